@@ -1,0 +1,1 @@
+"""Tenure: supervised, durable sessions for AI agents."""
