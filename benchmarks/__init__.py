@@ -1,0 +1,1 @@
+"""Benchmarks. Each module here is a suite: it lists its benchmarks in `BENCHMARKS`."""
