@@ -1,1 +1,95 @@
-"""Tenure: supervised, durable sessions for AI agents."""
+"""Tenure: supervised, durable sessions for AI agents.
+
+async def agent(turn: tenure.Turn) -> str:
+    return await turn.step("think", ask_model, turn.text)
+
+async with tenure.open(agent) as runtime:
+    session = runtime.session("customer-42")
+    receipt = await session.send("Hello")
+    result = await session.result(receipt.input_id)
+"""
+
+from tenure.actors.live import Delta, Phase
+from tenure.actors.scope.effects import Done
+from tenure.actors.scope.frames import action_id
+from tenure.actors.scope.turn import Turn
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.host.host import open
+from tenure.host.settings import Settings
+from tenure.kernel.answers import (
+    Admission,
+    Decision,
+    Outcome,
+    PastTurn,
+    Pending,
+    Policy,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
+from tenure.kernel.errors import (
+    CannotStart,
+    ChildFailed,
+    Code,
+    Conflict,
+    DependencyUnavailable,
+    EffectFailed,
+    InternalError,
+    InvalidArgument,
+    NotDone,
+    NotFound,
+    PermissionDenied,
+    RateLimited,
+    TenureError,
+    Unauthenticated,
+    Unavailable,
+    Uncertain,
+    UnsupportedCapability,
+)
+from tenure.kernel.events import Event
+from tenure.kernel.states import State
+from tenure.supervision.actor import Node
+
+__all__ = [
+    "Admission",
+    "CannotStart",
+    "ChildFailed",
+    "Code",
+    "Conflict",
+    "Decision",
+    "Delta",
+    "DependencyUnavailable",
+    "Done",
+    "EffectFailed",
+    "Event",
+    "InternalError",
+    "InvalidArgument",
+    "Node",
+    "NotDone",
+    "NotFound",
+    "Outcome",
+    "PastTurn",
+    "Pending",
+    "PermissionDenied",
+    "Phase",
+    "Policy",
+    "RateLimited",
+    "Receipt",
+    "Result",
+    "Runtime",
+    "Session",
+    "SessionInfo",
+    "Settings",
+    "Snapshot",
+    "State",
+    "TenureError",
+    "Turn",
+    "Unauthenticated",
+    "Unavailable",
+    "Uncertain",
+    "UnsupportedCapability",
+    "action_id",
+    "open",
+]

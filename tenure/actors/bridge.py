@@ -1,0 +1,95 @@
+"""From any thread onto an event loop, with one wake-up for all that has piled up."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, ref
+
+from tenure.ports.world import Scheduler, Workers
+
+T = TypeVar("T")
+
+
+class Bridge:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = ref(loop)
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._woken = False
+
+    def call(self, fn: Callable[..., object], /, *args: Any) -> None:
+        self._calls.append((fn, args))
+        if not self._woken and (loop := self._loop()):
+            self._woken = True
+            with suppress(RuntimeError):  # The loop has closed, and no one is left to tell.
+                if asyncio._get_running_loop() is loop:
+                    loop.call_soon(self._deliver)
+                else:
+                    loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._woken = False
+        calls = self._calls
+        for _ in range(len(calls)):
+            fn, args = calls.popleft()
+            try:
+                fn(*args)
+            except Exception as error:
+                context = {"message": "A Tenure callback failed", "exception": error}
+                asyncio.get_running_loop().call_exception_handler(context)
+
+
+_bridges: WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge] = WeakKeyDictionary()
+
+
+def bridge_to(loop: asyncio.AbstractEventLoop) -> Bridge:
+    return _bridges.get(loop) or _bridges.setdefault(loop, Bridge(loop))
+
+
+class Reply:
+    """A `Done` that any thread may call, and whose `future` the loop that made it may await."""
+
+    __slots__ = ("_bridge", "future")
+
+    def __init__(self, bridge: Bridge | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        self.future: asyncio.Future[Any] = loop.create_future()
+        self._bridge = bridge or bridge_to(loop)
+
+    def __call__(self, value: Any, error: BaseException | None) -> None:
+        self._bridge.call(_settle, self.future, value, error)
+
+
+def _settle(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(value)
+    elif isinstance(error, StopIteration):  # A future refuses to carry it.
+        future.set_exception(RuntimeError("The function raised StopIteration."))
+    else:
+        future.set_exception(error)
+
+
+async def in_worker(workers: Workers, work: Callable[[], T]) -> T:
+    reply = Reply()
+    workers.submit(work, reply)
+    result: T = await reply.future
+    return result
+
+
+async def on_scheduler(scheduler: Scheduler, work: Callable[[], T]) -> T:
+    reply = Reply()
+
+    def run() -> None:
+        try:
+            reply(work(), None)
+        except Exception as error:
+            reply(None, error)
+
+    scheduler.soon(run)
+    result: T = await reply.future
+    return result

@@ -1,0 +1,205 @@
+"""Tells listeners in this process what has been committed, and what turns are saying.
+
+Any thread may use it. It is only a short cut: a listener that falls behind, or is nudged, finds
+every event in the store.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from tenure.actors.live import Delta, Phase, Transcript
+from tenure.kernel import events as e
+from tenure.kernel import views
+from tenure.kernel.events import Event, SessionKey
+from tenure.ports.world import Done
+
+News: TypeAlias = Event | Delta | Phase
+
+NEWS_MAX = 512
+TRANSCRIPTS_MAX = 20_000
+
+_OF_INPUTS = frozenset({e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.INPUT_DROPPED, e.TURN_ENDED})
+
+
+class Listener:
+    """Holds a bounded amount of news. With `input_id`, only what that input's turn says."""
+
+    def __init__(
+        self, wake: Callable[[], None], *, live: bool, input_id: str | None = None
+    ) -> None:
+        self._wake, self.live, self.input_id = wake, live, input_id
+        self._news: deque[News] = deque()
+        self.behind = False
+        """It has missed events, which the store has."""
+
+    def take(self) -> tuple[deque[News], bool]:
+        """Call with the feed's lock held."""
+        taken = self._news, self.behind
+        self._news, self.behind = deque(), False
+        return taken
+
+    def hear(self, news: News) -> None:
+        if not self._news:
+            self._wake()
+        self._news.append(news)
+        if len(self._news) > NEWS_MAX:
+            self._squeeze()
+
+    def nudge(self) -> None:
+        self.behind = True
+        self._wake()
+
+    def _squeeze(self) -> None:
+        """Drops the events, and keeps the latest turn's text as one delta."""
+        deltas = [news for news in self._news if isinstance(news, Delta)]
+        self._news.clear()
+        self.behind = True
+        text, discard = "", 0
+        for delta in deltas:
+            if delta.input_ids[0] == deltas[-1].input_ids[0]:
+                discard += max(0, delta.discard - len(text))
+                text = delta.apply(text)
+        if deltas:
+            self._news.append(Delta(text, discard, deltas[-1].input_ids))
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.taps: list[Callable[[SessionKey, Sequence[Event]], None]] = []
+        """Each gets all that this host commits, on the scheduler, and must be quick."""
+        self.live_taps: list[Callable[[SessionKey, Delta | Phase], None]] = []
+        self._listeners: dict[SessionKey, dict[Listener, None]] = {}
+        self._waiters: dict[SessionKey, dict[str, list[Done]]] = {}
+        self._unfinished: dict[SessionKey, set[str]] = {}
+        self._transcripts: OrderedDict[SessionKey, Transcript] = OrderedDict()
+
+    # ---- For sessions and turns ----
+
+    def publish(self, key: SessionKey, events: Sequence[Event]) -> None:
+        with self.lock:
+            for listener in self._listeners.get(key, ()):
+                if listener.input_id is None:
+                    for event in events:
+                        listener.hear(event)
+            for event in events:
+                if event.type in _OF_INPUTS:
+                    self._track(key, event)
+        for tap in self.taps:
+            tap(key, events)
+
+    def nudge(self, key: SessionKey) -> None:
+        """Something may have been committed that was never published."""
+        with self.lock:
+            self._unfinished.pop(key, None)
+            for listener in self._listeners.get(key, ()):
+                listener.nudge()
+            for waiters in self._waiters.pop(key, {}).values():
+                for done in waiters:
+                    done(None, None)
+
+    def followed(self) -> list[SessionKey]:
+        with self.lock:
+            return list(dict.fromkeys([*self._listeners, *self._waiters]))
+
+    def forget(self, key: SessionKey, *, text_too: bool = False) -> None:
+        with self.lock:
+            self._unfinished.pop(key, None)
+            if text_too:
+                self._transcripts.pop(key, None)
+
+    def transcript(self, key: SessionKey, turn: str) -> Transcript | None:
+        """Call with the lock held, and use the transcript only while it is."""
+        found = self._transcripts.get(key)
+        return found if found and found.turn == turn else None
+
+    def open_transcript(self, key: SessionKey, turn: str, input_ids: tuple[str, ...]) -> Transcript:
+        transcript = self._transcripts[key] = Transcript(turn, input_ids, partial(self.say, key))
+        if len(self._transcripts) > TRANSCRIPTS_MAX:
+            self._transcripts.popitem(last=False)
+        return transcript
+
+    def say(self, key: SessionKey, news: Delta | Phase) -> None:
+        with self.lock:
+            for listener in self._listeners.get(key, ()):
+                self._offer(listener, news)
+            for tap in self.live_taps:
+                tap(key, news)
+
+    # ---- For callers ----
+
+    def listen(self, key: SessionKey, listener: Listener) -> None:
+        """A listener that joins in mid-turn hears the text so far first."""
+        with self.lock:
+            self._listeners.setdefault(key, {})[listener] = None
+            self._catch_up(key, listener)
+
+    def leave(self, key: SessionKey, listener: Listener) -> None:
+        with self.lock:
+            del self._listeners[key][listener]
+            if not self._listeners[key]:
+                del self._listeners[key]
+
+    def expect(self, key: SessionKey, input_id: str, done: Done) -> bool:
+        """`done` gets the input's result, or None if the store must be asked again.
+
+        Returns whether the input is known to be unfinished, which saves asking the store now.
+        """
+        with self.lock:
+            self._waiters.setdefault(key, {}).setdefault(input_id, []).append(done)
+            return input_id in self._unfinished.get(key, ())
+
+    def stop_expecting(self, key: SessionKey, input_id: str, done: Done) -> None:
+        with self.lock:
+            waiters = self._waiters.get(key, {}).get(input_id, [])
+            if done in waiters:
+                waiters.remove(done)
+                if not waiters:
+                    self._pop_waiters(key, input_id)
+
+    def _offer(self, listener: Listener, news: Delta | Phase) -> None:
+        if listener.live and (listener.input_id is None or listener.input_id in news.input_ids):
+            listener.hear(news)
+
+    def _catch_up(self, key: SessionKey, listener: Listener) -> None:
+        if transcript := self._transcripts.get(key):
+            if text := transcript.so_far():
+                self._offer(listener, Delta(text, 0, transcript.input_ids))
+            if transcript.phase:
+                self._offer(listener, transcript.phase)
+
+    def _track(self, key: SessionKey, event: Event) -> None:
+        payload = event.payload
+        if event.type == e.INPUT_ADMITTED:
+            self._unfinished.setdefault(key, set()).add(payload["input_id"])
+        elif event.type == e.INPUT_DROPPED:
+            self._finish(key, payload["input_id"], event)
+        elif event.type == e.TURN_ENDED:
+            self._transcripts.pop(key, None)
+            for input_id in payload["input_ids"]:
+                self._finish(key, input_id, event)
+        elif payload.get("steering") and (transcript := self._transcripts.get(key)):
+            transcript.input_ids += (payload["input_id"],)
+            for listener in self._listeners.get(key, ()):
+                if listener.input_id == payload["input_id"]:
+                    self._catch_up(key, listener)
+
+    def _finish(self, key: SessionKey, input_id: str, event: Event) -> None:
+        if unfinished := self._unfinished.get(key):
+            unfinished.discard(input_id)
+        for done in self._pop_waiters(key, input_id):
+            done(views.result(event), None)
+
+    def _pop_waiters(self, key: SessionKey, input_id: str) -> list[Done]:
+        by_input = self._waiters.get(key)
+        if by_input is None:
+            return []
+        waiters = by_input.pop(input_id, [])
+        if not by_input:
+            del self._waiters[key]
+        return waiters

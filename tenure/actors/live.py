@@ -1,0 +1,114 @@
+"""What a turn says while it runs. It is for live listeners, and is never stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from tenure.kernel.errors import InvalidArgument
+
+TEXT_MAX = 32 * 1024 * 1024
+
+
+class Delta(str):
+    """A piece of a turn's text, to be added after taking back the last `discard` characters.
+
+    `discard` is 0 unless a step runs again and says something else this time.
+    """
+
+    discard: int
+    input_ids: tuple[str, ...]
+
+    def __new__(cls, text: str, discard: int = 0, input_ids: tuple[str, ...] = ()) -> Delta:
+        delta = super().__new__(cls, text)
+        delta.discard, delta.input_ids = discard, input_ids
+        return delta
+
+    @property
+    def text(self) -> str:
+        return str.__str__(self)
+
+    def apply(self, so_far: str) -> str:
+        """The whole text after this delta."""
+        return so_far[: max(0, len(so_far) - self.discard)] + self
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What a turn says it is doing. `progress` runs from 0 to 1."""
+
+    name: str
+    progress: float | None = None
+    input_ids: tuple[str, ...] = ()
+
+
+class Transcript:
+    """A turn's text across its attempts.
+
+    A replay says again what listeners already have. That part is `_ahead` of the replay, and is
+    taken back only if the replay turns out to say something else.
+    """
+
+    def __init__(
+        self, turn: str, input_ids: tuple[str, ...], tell: Callable[[Delta], None]
+    ) -> None:
+        self.turn, self.input_ids, self._tell = turn, input_ids, tell
+        self.phase: Phase | None = None
+        self._pieces: list[tuple[tuple[str, ...], str]] = []
+        self._by_call: dict[str, list[str]] = {}
+        self._size = 0
+        self._ahead, self._caught_up = "", 0
+
+    def so_far(self) -> str:
+        return "".join(text for _, text in self._pieces) + self._ahead[self._caught_up :]
+
+    def said_by(self, call: str) -> str:
+        return "".join(self._by_call.get(call, ()))
+
+    def emit(self, calls: tuple[str, ...], text: str) -> None:
+        """`calls` are those that the text was emitted inside of."""
+        if self._size + len(text) > TEXT_MAX:
+            raise InvalidArgument(
+                f"A turn may emit at most {TEXT_MAX:,} characters.", "Emit less, or end the turn."
+            )
+        self._size += len(text)
+        self._pieces.append((calls, text))
+        for call in calls:
+            self._by_call.setdefault(call, []).append(text)
+        expected = self._ahead[self._caught_up : self._caught_up + len(text)]
+        agreed = len(commonprefix([expected, text])) if expected else 0
+        self._caught_up += agreed
+        if agreed < len(text):
+            self._diverge(text[agreed:])
+
+    def replay(self) -> None:
+        self._ahead, self._caught_up = self.so_far(), 0
+        self._pieces, self._size = [], 0
+
+    def rerun(self, call: str) -> None:
+        """The call is about to run, so what it said in any earlier run no longer stands."""
+        if self._by_call.pop(call, None) is None or all(call not in c for c, _ in self._pieces):
+            return
+        kept = [(calls, text) for calls, text in self._pieces if call not in calls]
+        self.replay()
+        for calls, _ in kept:
+            for each in calls:
+                self._by_call.pop(each, None)
+        for calls, text in kept:
+            self.emit(calls, text)
+
+    def reuse(self, calls: tuple[str, ...], otherwise: str) -> None:
+        """The last of `calls` is answered from the record, so what it once said stands."""
+        said = "".join(self._by_call.pop(calls[-1], ())) or otherwise
+        if said:
+            self.emit(calls, said)
+
+    def finish(self) -> None:
+        if self._caught_up < len(self._ahead):
+            self._diverge("")
+
+    def _diverge(self, text: str) -> None:
+        discard = len(self._ahead) - self._caught_up
+        self._ahead, self._caught_up = "", 0
+        self._tell(Delta(text, discard, self.input_ids))

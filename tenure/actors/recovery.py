@@ -1,0 +1,90 @@
+"""Finds the sessions with unfinished work and wakes them, a page at a time.
+
+Each session then recovers itself as it loads. Waking one twice is harmless, so this actor keeps
+nothing that matters and can be killed at any point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tenure.actors.wiring import Ports
+from tenure.kernel.events import SessionKey
+from tenure.ports.store import FIRST_KEY
+from tenure.ports.world import Cancellable, Done
+from tenure.supervision.actor import Actor
+
+PAGE = 256
+_PAGE_PATIENCE_SECONDS = 2.0
+_RETRY_SECONDS = 0.25
+
+
+class Recovery(Actor):
+    def __init__(
+        self,
+        ports: Ports,
+        host: str,
+        wake: Callable[[SessionKey, Done], None],
+        on_scanned: Callable[[int], None],
+    ) -> None:
+        super().__init__(ports.scheduler)
+        self._ports, self._host, self._wake, self._on_scanned = ports, host, wake, on_scanned
+        self._scanning = self._again = False
+        self._woken = 0
+        self._page: Cancellable | None = None
+
+    def on_start(self) -> None:
+        self.scan()
+
+    def scan(self) -> None:
+        self._again = self._scanning
+        if not self._scanning:
+            self._scanning, self._woken = True, 0
+            self._read(FIRST_KEY)
+
+    def detail(self) -> dict[str, Any]:
+        return {"scanning": self._scanning, "sessions": self._woken}
+
+    def _read(self, after: SessionKey) -> None:
+        read = partial(self._ports.store.unfinished, self._host, after, PAGE)
+        self.offload(self._ports.readers, read, partial(self._found, after))
+
+    def _found(
+        self, after: SessionKey, keys: list[SessionKey], error: BaseException | None
+    ) -> None:
+        if error:
+            self.after(_RETRY_SECONDS, partial(self._read, after))
+        elif keys:
+            self._wake_page(keys)
+        else:
+            self._scanning = False
+            self._on_scanned(self._woken)
+            if self._again:
+                self.scan()
+
+    def _wake_page(self, keys: list[SessionKey]) -> None:
+        """Goes on when all have recovered, or when none has for a while: one may be stuck."""
+        unanswered = len(keys)
+
+        def go_on(left: int) -> None:
+            if self._page is not page:
+                return
+            if unanswered and unanswered < left:
+                self.after(_PAGE_PATIENCE_SECONDS, partial(go_on, unanswered))
+            else:
+                page.cancel()
+                self._page = None
+                self._read(keys[-1])
+
+        def woken(_: object, error: BaseException | None) -> None:
+            nonlocal unanswered
+            unanswered -= 1
+            if not unanswered:
+                self.tell(partial(go_on, 0))
+
+        page = self._page = self.after(_PAGE_PATIENCE_SECONDS, partial(go_on, unanswered))
+        self._woken += len(keys)
+        for key in keys:
+            self._wake(key, woken)

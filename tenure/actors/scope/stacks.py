@@ -1,0 +1,49 @@
+"""Where an attempt's code is just now, for an operator who wonders why it does not end."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from tenure.actors.scope.attempt import Attempt
+from tenure.actors.scope.jobs import thread_of
+from tenure.logs import redact
+
+_PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "asyncio"))
+
+
+def stack_of(attempt: Attempt | None) -> list[str]:
+    """Lines like a traceback's, outermost first. Any thread may ask, so a blocked loop shows."""
+    if attempt is None:
+        return []
+    runs, by_thread = list(attempt.effects), sys._current_frames()
+    tasks = [attempt.task, *(frame.task for frame in list(attempt.active))]
+    frames: list[FrameType] = []
+    for task in dict.fromkeys([*tasks, *(run.work for run in runs)]):
+        if task and not task.done():
+            coroutine: Any = task.get_coro()
+            if getattr(coroutine, "cr_running", False):
+                frames += _running(by_thread.get(attempt.runner.thread))
+            else:
+                frames += _awaiting(coroutine)
+    for job in [*attempt.threads, *(job for run in runs for job in list(run.threads))]:
+        frames += _running(by_thread.get(thread_of.get(job, 0)))
+    ours = [(f, f.f_lineno) for f in frames if not f.f_code.co_filename.startswith(_PLUMBING)]
+    return [redact(line.rstrip()) for line in traceback.StackSummary.extract(iter(ours)).format()]
+
+
+def _awaiting(awaitable: Any) -> Iterator[FrameType]:
+    while frame := getattr(awaitable, "cr_frame", None):
+        yield frame
+        awaitable = awaitable.cr_await
+
+
+def _running(frame: FrameType | None) -> list[FrameType]:
+    """A thread's frames from where Tenure called the user's code."""
+    frames = [each for each, _ in traceback.walk_stack(frame)][::-1] if frame else []
+    entries = [at for at, f in enumerate(frames) if f.f_code.co_filename.startswith(_PLUMBING[0])]
+    return frames[entries[0] :] if entries else []

@@ -1,0 +1,271 @@
+"""`Turn`: all that an agent function is given."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar, overload
+
+from tenure.actors.bridge import in_worker
+from tenure.actors.scope import effects, steps
+from tenure.actors.scope.attempt import Attempt
+from tenure.actors.scope.calls import OpenCall
+from tenure.actors.scope.record import read
+from tenure.actors.wiring import Agent
+from tenure.kernel.answers import Decision, PastTurn, text_of
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, UnsupportedCapability
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.model import APPROVAL, CHILD, SLEEP, SPEND, STEERING, Call
+from tenure.kernel.patch import diff
+from tenure.values import checks
+from tenure.values.data import clean_text, copy_of, to_data
+from tenure.values.returns import ANYTHING, Returns, returns_of
+
+T = TypeVar("T")
+
+PREVIEW_BYTES_MAX = 1024 * 1024
+_TIME_FOR_SIBLINGS = 0.05
+
+
+class Turn:
+    """One run of the agent over one input, or several coalesced ones.
+
+    After a crash the agent starts again from the top, and each recorded call returns what it
+    returned before. So keep what can vary, and what touches the world, in steps and effects.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._plan = attempt, attempt.plan
+
+    @property
+    def session_id(self) -> str:
+        return self._plan.key.id
+
+    @property
+    def tenant(self) -> str:
+        return self._plan.key.tenant
+
+    @property
+    def number(self) -> int:
+        """Counts the session's turns from 1."""
+        return self._plan.turn
+
+    @cached_property
+    def metadata(self) -> Json:
+        """What the session was made with."""
+        return copy_of(self._plan.metadata)
+
+    @cached_property
+    def inputs(self) -> list[Json]:
+        """The contents of this turn's inputs, in order."""
+        return [copy_of(content) for content in self._plan.contents]
+
+    @property
+    def text(self) -> str:
+        """The text of all the inputs, joined by newlines."""
+        return text_of(self._plan.contents)
+
+    @cached_property
+    def state(self) -> dict[str, Json]:
+        """The session's own JSON mapping. Changes are saved only if the turn succeeds."""
+        state: dict[str, Json] = copy_of(self._plan.data)
+        return state
+
+    def emit(self, delta: str) -> None:
+        """Streams text to live listeners. It is not stored. Any thread may call this."""
+        if not isinstance(delta, str):
+            raise InvalidArgument(f"A delta is text, not {type(delta).__name__}.", "Emit a str.")
+        if delta and not self._attempt.stopping:
+            self._attempt.voice.emit(self._attempt.parent_frame(), clean_text(delta))
+
+    def phase(self, name: str, progress: float | None = None) -> None:
+        """Tells live listeners what the turn is doing. `progress` runs from 0 to 1."""
+        name, progress = checks.name(name, "A phase's name"), checks.amount(progress, "progress")
+        if not self._attempt.stopping:
+            self._attempt.voice.phase(name, progress)
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        *args: object,
+        key: object = None,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> T: ...
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        *args: object,
+        key: object = None,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> T: ...
+
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: object,
+        key: object = None,
+        retries: int = 0,
+        timeout: float | None = None,
+    ) -> Any:
+        """Calls `fn(*args)`, which must be safe to repeat, and returns once its result is stored.
+
+        A failure is tried `retries` more times, with backoff. `timeout` bounds each try.
+        """
+        checks.function(fn, "step")
+        if retries or timeout is not None:
+            checks.amount(retries, "retries")
+            checks.amount(timeout, "timeout")
+        return await steps.step(self._attempt, name, fn, args, key, retries, timeout)
+
+    @overload
+    async def effect(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        *args: object,
+        key: object = None,
+        idempotent: bool = False,
+        reconcile: Callable[[str], object] | None = None,
+        timeout: float | None = None,
+        cost: Mapping[str, float] | None = None,
+    ) -> T: ...
+
+    @overload
+    async def effect(
+        self,
+        name: str,
+        fn: Callable[..., T],
+        *args: object,
+        key: object = None,
+        idempotent: bool = False,
+        reconcile: Callable[[str], object] | None = None,
+        timeout: float | None = None,
+        cost: Mapping[str, float] | None = None,
+    ) -> T: ...
+
+    async def effect(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: object,
+        key: object = None,
+        idempotent: bool = False,
+        reconcile: Callable[[str], object] | None = None,
+        timeout: float | None = None,
+        cost: Mapping[str, float] | None = None,
+    ) -> Any:
+        """Calls `fn(*args)`, which changes the world, and never repeats it on a guess.
+
+        If it is cut off, it runs again when `idempotent`, or when `reconcile(action_id)` returns
+        `NotDone`. Otherwise the turn waits for a person. `cost` is held from the budget in the
+        commit that lets it run, and is given back if it raises `NotDone`.
+        """
+        checks.function(fn, "effect")
+        checks.amount(timeout, "timeout")
+        amounts = checks.amounts(cost, "cost")
+        wanted = effects.Effect(name, fn, args, key, idempotent, reconcile, timeout, amounts)
+        return await effects.effect(self._attempt, wanted)
+
+    async def approve(
+        self,
+        name: str,
+        *,
+        preview: object = None,
+        timeout: float | None = None,
+        editable: bool = False,
+    ) -> Decision:
+        """Asks a person, and waits for as long as it takes, or until `timeout` denies it."""
+        shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
+        checks.amount(timeout, "timeout")
+        with OpenCall(self._attempt, APPROVAL, name, shown) as call:
+            unasked = self._attempt.record.unasked
+            unasked.pop(call.frame.id, None)
+            answered = await call.reuse()
+            if answered is None:
+                # One of this name that the replay does not ask for showed a preview now outdated.
+                if call.recorded is None and any(each.name == name for each in unasked.values()):
+                    await asyncio.sleep(_TIME_FOR_SIBLINGS)
+                stale = [id for id, each in unasked.items() if each.name == name]
+                call.about |= {"preview": shown, "editable": bool(editable), "timeout": timeout}
+                answered = await call.settle(call.about | {"replaces": stale})
+            return Decision(**copy_of(answered.outcome["value"]))
+
+    async def steering(self) -> list[Json]:
+        """What was sent with `steer` and has not been read yet. It shares this turn's result."""
+        call = await self._session_call(STEERING, STEERING, None, {})
+        self._attempt.voice.steered(call.outcome["input_ids"])
+        return list(copy_of(call.outcome["value"]))
+
+    async def history(self, last: int | None = None) -> list[PastTurn]:
+        """The session's finished turns, oldest first, or only the `last` so many."""
+        checks.amount(last, "last")
+        system = self._attempt.runner.system
+        reading = partial(system.reader.history, self._plan.key, self._plan.turn, last)
+        while True:
+            try:
+                return await in_worker(system.ports.readers, reading)
+            except DependencyUnavailable:
+                await asyncio.sleep(0.5)
+
+    async def sleep(self, seconds: float) -> None:
+        """Waits without holding an actor, and wakes once, also after downtime."""
+        await self._session_call(SLEEP, SLEEP, None, {"seconds": checks.amount(seconds, "seconds")})
+
+    async def spend(self, **amounts: float) -> None:
+        """Charges the budgets. If one cannot pay, the session pauses until it is topped up."""
+        charge = checks.amounts(amounts, "A spend")
+        await self._session_call(SPEND, SPEND, charge, {"amounts": charge or {}})
+
+    async def child(self, agent: str | Agent, content: object, *, key: object = None) -> Any:
+        """Runs one of the host's agents in a session of its own, once, and returns its output."""
+        name, returns = self._agent_named(agent)
+        data = to_data(content, "The content")
+        identity = data if key is None else {"key": to_data(key, "The key", "rich")}
+        with OpenCall(self._attempt, CHILD, name, identity) as call:
+            call.about["content"] = data
+            finished = await call.reuse()
+            await call.keep_to_path()
+            return read(finished or await call.settle(), returns)
+
+    async def tool(self, name: str, arguments: Mapping[str, Json] | None = None, **how: Any) -> Any:
+        """Runs an installed extension's command, as a step or an effect by its manifest."""
+        tools = self._attempt.runner.tools
+        if tools is None:
+            raise UnsupportedCapability(
+                "This host has no extensions.", "Install them with: pip install '.[extensions]'"
+            )
+        return await tools(self, name, arguments or {}, **how)
+
+    async def _session_call(self, kind: str, name: str, identity: Json, about: Payload) -> Call:
+        with OpenCall(self._attempt, kind, name, identity) as call:
+            return await call.reuse() or await call.settle(call.about | about)
+
+    def _agent_named(self, agent: str | Agent) -> tuple[str, Returns]:
+        agents = self._attempt.runner.agents
+        for name, fn in agents.items():
+            if agent in (name, fn):
+                return name, returns_of(fn) if agent == fn else ANYTHING
+        raise InvalidArgument(
+            f"This host has no agent {getattr(agent, '__name__', agent)!r}.",
+            "Give tenure.open a mapping that names it, so that it can be found after a restart. "
+            f"It now has: {', '.join(agents)}.",
+        )
+
+    def _conclude(self, output: object) -> Payload:
+        """The details of a successful end: the output, and what changed in the state."""
+        details = {"output": to_data(output, "The agent's output", "rich")}
+        if "state" in self.__dict__:
+            if not isinstance(self.state, dict):
+                raise InvalidArgument("turn.state must stay a mapping.", "Keep values under keys.")
+            if edits := diff(self._plan.data, to_data(self.state, "turn.state")):
+                details["state"] = edits
+        return details

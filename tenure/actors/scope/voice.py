@@ -1,0 +1,70 @@
+"""An attempt's hand on its turn's transcript. A turn that says nothing has none."""
+
+from __future__ import annotations
+
+from tenure.actors.feed import Feed
+from tenure.actors.live import Phase, Transcript
+from tenure.actors.scope.frames import Frame
+from tenure.kernel.change import Plan
+from tenure.kernel.model import Call
+
+
+class Voice:
+    """Any thread may use it, since a sync step emits from its own."""
+
+    def __init__(self, feed: Feed, plan: Plan) -> None:
+        self._feed, self._plan = feed, plan
+        self._input_ids = tuple(plan.input_ids)
+        self.transcript: Transcript | None = None
+
+    def begin(self) -> None:
+        with self._feed.lock:
+            self.transcript = self._feed.transcript(self._plan.key, self._turn)
+            if self.transcript:
+                self.transcript.replay()
+
+    def emit(self, frame: Frame, text: str) -> None:
+        with self._feed.lock:
+            if not frame.attempt.stopping and not frame.over:
+                self._open().emit(frame.path, text)
+
+    def phase(self, name: str, progress: float | None) -> None:
+        with self._feed.lock:
+            transcript = self._open()
+            transcript.phase = Phase(name, progress, transcript.input_ids)
+            self._feed.say(self._plan.key, transcript.phase)
+
+    def steered(self, input_ids: list[str]) -> None:
+        """These inputs now share the turn, and its text."""
+        self._input_ids = tuple(dict.fromkeys([*self._input_ids, *input_ids]))
+
+    def rerun(self, frame: Frame) -> None:
+        if self.transcript:
+            with self._feed.lock:
+                self.transcript.rerun(frame.id)
+
+    def reuse(self, frame: Frame, call: Call) -> None:
+        """A step that returned just what it emitted can say it again even after a crash."""
+        echo = call.outcome["value"] if call.outcome.get("echo") else ""
+        if self.transcript or echo:
+            with self._feed.lock:
+                self._open().reuse(frame.path, echo)
+
+    def echoes(self, frame: Frame, value: object) -> bool:
+        with self._feed.lock:
+            return bool(value and self.transcript and self.transcript.said_by(frame.id) == value)
+
+    def end(self) -> None:
+        if self.transcript:
+            with self._feed.lock:
+                self.transcript.finish()
+
+    @property
+    def _turn(self) -> str:
+        return f"{self._plan.root}/{self._plan.turn}"
+
+    def _open(self) -> Transcript:
+        if self.transcript is None:
+            key = self._plan.key
+            self.transcript = self._feed.open_transcript(key, self._turn, self._input_ids)
+        return self.transcript

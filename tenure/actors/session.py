@@ -1,0 +1,379 @@
+"""A session's actor: takes commands in order, commits what the kernel decides, and only then acts.
+
+It never waits for the store. While a read or a commit is under way, commands gather in `_held`,
+and are then decided together and committed as one.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from tenure.actors.directory import Ask, SessionAddress, ignore, refuse
+from tenure.actors.tenancy import Tenancy
+from tenure.journal import codec
+from tenure.journal.loading import Loaded
+from tenure.journal.writing import Write
+from tenure.kernel import commands as c
+from tenure.kernel import turns, views
+from tenure.kernel.change import Change, Plan, Signal
+from tenure.kernel.decide import decide, row_needed
+from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
+from tenure.kernel.events import Origin, Payload, SessionKey
+from tenure.kernel.model import RowKey
+from tenure.kernel.states import COMPLETED
+from tenure.ports.world import Cancellable
+from tenure.supervision.actor import Actor, Killed
+from tenure.supervision.address import Request
+from tenure.supervision.supervisor import backoff
+
+if TYPE_CHECKING:
+    from tenure.actors.scope.attempt import Attempt
+    from tenure.actors.system import System
+
+_Replies = list[tuple[Request[Ask], Any, TenureError | None]]
+
+COMMANDS_A_COMMIT = 256
+RESIDENTS_MAX = 20_000
+_CRASHES_A_REQUEST = 3
+_BRIEFLY = 0.2
+
+
+class Reload(Killed):
+    """The actor's state is no longer the store's, through no fault of its turn."""
+
+
+class SessionActor(Actor):
+    def __init__(
+        self, system: System, address: SessionAddress, cause: BaseException | None
+    ) -> None:
+        super().__init__(system.ports.scheduler)
+        self._system, self._address, self._key = system, address, address.key
+        self._after_crash = cause is not None and not isinstance(cause, Killed)
+        self._tenancy: Tenancy | None = None
+        self._refusal: TenureError | None = None
+        self._held: deque[Request[Ask]] = deque()
+        self._busy = True
+        self._recover: c.Recover | None = None
+        self._wants_slot = self._winding_down = self._leaving = False
+        self._writing_to: set[str] = set()
+        self._deadline: Cancellable | None = None
+        self._idle_check: Cancellable | None = None
+        self._idle_check_at = self._used_at = 0.0
+        self.attempt: Attempt | None = None
+
+    def on_start(self) -> None:
+        self._address.bind(self)
+        load = partial(self._read, partial(self._system.reader.load, self._key), self._loaded)
+        if self._address.writing:
+            self._address.after_write = partial(self.tell, load)
+        else:
+            load()
+
+    def on_stop(self) -> None:
+        self._signal(Signal("fence"))
+        if self._idle_check:
+            self._idle_check.cancel()
+        self._system.slots.give_back(self._key)
+        self._system.feed.forget(self._key)
+
+    def on_receive(self, request: Request[Ask]) -> None:
+        self._held.append(request)
+
+    def on_idle(self) -> None:
+        while self.alive and not self._busy and (self._held or self._has_own_work()):
+            self._advance()
+        if self.alive and not self._busy:
+            self._consider_leaving()
+
+    def wind_down(self) -> None:
+        """Suspends the turn, to go on at the next start."""
+        self._winding_down = True
+        self._signal(Signal("fence"))
+
+    def shut_down(self) -> None:
+        self.wind_down()
+        self._leaving = True
+
+    def backlog(self) -> int:
+        return len(self._address.unanswered)
+
+    def detail(self) -> dict[str, Any]:
+        if self._refusal or not self._tenancy or not (summary := self._tenancy.summary):
+            return {"waiting_for": str(self._refusal or "The store.")}
+        session, now = self._tenancy.session, self._system.ports.clock.now()
+        return {
+            "state": summary.state,
+            "agent": summary.agent,
+            "queued": summary.queued,
+            "pending": summary.pending,
+            "turn_seconds": now - session.turn.started_at if session.turn else None,
+            "waiting_for": views.waiting_for(session),
+        }
+
+    # ---- Reading ----
+
+    def _read(self, work: Callable[[], Any], then: Callable[[Any], None], tries: int = 0) -> None:
+        def done(value: Any, error: BaseException | None) -> None:
+            if isinstance(error, DependencyUnavailable):
+                if tries:
+                    self._address.refuse_callers(error)
+                delay = backoff(tries, 0.02, 2.0, self._system.ports.randomness)
+                self.after(delay, partial(self._read, work, then, tries + 1))
+                return
+            self._busy = False
+            if isinstance(error, TenureError):
+                self._refusal = error
+            elif error:
+                self._address.refuse_callers(InternalError(f"The session cannot be read: {error}"))
+                raise error
+            else:
+                then(value)
+
+        self._busy = True
+        self.offload(self._system.ports.readers, work, done)
+
+    def _loaded(self, loaded: Loaded) -> None:
+        system, head = self._system, loaded.head
+        if loaded.damaged and loaded.buried:
+            self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
+            return
+        self._tenancy = Tenancy(loaded, system.host, system.rules)
+        if head.last_seq:
+            ours = head.owner == system.host
+            live = system.runner.live_runs(self._key)
+            lingers = not ours and head.owner_is != "dead"
+            self._recover = c.Recover(live, self._after_crash or not ours, lingers)
+            system.schedule(self._key, self._tenancy.summary)
+        system.feed.nudge(self._key)
+
+    def _look_up(self, tenancy: Tenancy) -> None:
+        def found(rows: dict[RowKey, Payload | None]) -> None:
+            tenancy.known.update(rows | tenancy.known)
+
+        needs = (_unknown_row(tenancy, each) for each in islice(self._held, COMMANDS_A_COMMIT))
+        wanted = [need for need in needs if need]
+        self._read(partial(self._system.reader.rows, self._key, wanted), found)
+
+    # ---- Deciding ----
+
+    def _has_own_work(self) -> bool:
+        if self._tenancy is None:
+            return False
+        turn = self._tenancy.session.turn
+        return bool(self._recover or (self._winding_down and turn and turn.attempt))
+
+    def _advance(self) -> None:
+        self._used_at = self.scheduler.monotonic()
+        if self._refusal:
+            while self._held:
+                refuse(self._held.popleft(), self._refusal)
+            return
+        tenancy, system = self._tenancy, self._system
+        assert tenancy
+        change = tenancy.change(system.ports.clock.now())
+        if self._recover:
+            decide(change, self._recover)
+            self._recover = None
+            self._fill_slot(change)
+        replies = self._decide_held(tenancy, change)
+        turn = change.session.turn
+        if self._winding_down and turn and turn.attempt:
+            decide(change, c.Suspend(turn.attempt, "shutdown", []))
+        if write := tenancy.write(change):
+            self._commit(write, change, replies)
+        elif replies or not self._held:
+            self._act(change, replies)
+        elif self._held[0].open:
+            self._look_up(tenancy)
+
+    def _decide_held(self, tenancy: Tenancy, change: Change) -> _Replies:
+        held, slots = self._held, self._system.slots
+        replies: _Replies = []
+        while held and len(replies) < COMMANDS_A_COMMIT and not change.erased:
+            request = held[0]
+            if request.open and _unknown_row(tenancy, request):
+                break
+            held.popleft()
+            if not request.open:
+                continue
+            command, origin, _ = request.message
+            if slots.contended:
+                backlog = slots.backlog(self._key.tenant)
+                change.overloaded = backlog >= self._system.limits.backlog_max
+            try:
+                replies.append((request, decide(change, command, origin), None))
+            except TenureError as refusal:
+                replies.append((request, None, refusal))
+            except Exception as error:
+                request.crashes += 1
+                if request.crashes >= _CRASHES_A_REQUEST:
+                    request.answer(error=InternalError(f"The call crashed its session: {error!r}"))
+                raise
+            self._fill_slot(change)
+        return replies
+
+    def _fill_slot(self, change: Change) -> None:
+        """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
+        session, slots = change.session, self._system.slots
+        if session.turn and session.turn.attempt:
+            if session.turn.alone and not session.turn.deaths:
+                slots.acquit(self._key)
+            return
+        ready_at = turns.ready_at(session)
+        ready = ready_at is not None and ready_at <= change.now and not self._winding_down
+        ready = ready and session.agent in self._system.rules.agents
+        if not (ready and self._wants_slot):
+            slots.give_back(self._key)
+        alone = turns.must_run_alone(session)
+        self._wants_slot = ready and not slots.take(self._key, alone=alone)
+        if ready and not self._wants_slot:
+            decide(change, c.Run(alone))
+
+    # ---- Committing, then acting ----
+
+    def _commit(self, write: Write, change: Change, replies: _Replies) -> None:
+        fresh = []
+        for request, _, _ in replies:
+            if request.message.from_caller:
+                write.for_callers = True
+                if not request.taken:
+                    fresh.append(request)
+                request.taken = True
+        self._busy = True
+        self._system.commit(
+            self._address, write, partial(self._committed, write, change, replies, fresh)
+        )
+
+    def _committed(
+        self,
+        write: Write,
+        change: Change,
+        replies: _Replies,
+        fresh: list[Request[Ask]],
+        written: bool | None,
+        error: BaseException | None,
+    ) -> None:
+        if error:
+            for request in fresh:
+                request.taken = False
+            if isinstance(error, DependencyUnavailable):
+                self._address.refuse_callers(error)
+                self.exit(Reload(error.message))
+            else:
+                self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
+                self.exit(error)
+        elif not written:
+            self.exit(Reload("Another owner has written to the session."))
+        else:
+            self.tell(partial(self._act, change, replies, write))
+
+    def _act(self, change: Change, replies: _Replies, write: Write | None = None) -> None:
+        assert self._tenancy
+        if write:
+            self._tenancy.written(write)
+            self._busy = False
+        for action in change.actions:
+            if type(action) is Plan:
+                self._signal(Signal("fence"))
+                self.attempt = self._system.runner.start(action)
+            else:
+                assert isinstance(action, Signal)
+                self._signal(action)
+        if self.attempt and not change.session.turn:
+            self._drop_attempt()
+        for request, value, error in replies:
+            request.answer(value, error)
+        if change.session.letters:
+            self._deliver_letters(change.session.letters)
+
+    def _signal(self, signal: Signal) -> None:
+        if self.attempt is None:
+            return
+        self.attempt.signal(signal)
+        if signal.verb in ("cancel", "drain"):
+            if self._deadline:
+                self._deadline.cancel()
+            overdue = Ask(c.Overdue(self.attempt.plan.attempt))
+            self._deadline = self.after(
+                self._system.limits.cancel_timeout, partial(self._address.call, overdue, ignore)
+            )
+        elif signal.verb == "fence":
+            self._drop_attempt()
+
+    def _drop_attempt(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self.attempt = self._deadline = None
+
+    def _deliver_letters(self, letters: dict[str, Payload]) -> None:
+        """One at a time to each recipient, so that they arrive in order."""
+        for id, letter in letters.items():
+            if letter["to"] not in self._writing_to:
+                self._writing_to.add(letter["to"])
+                ask = Ask(
+                    c.Letter(self._key.id, letter["kind"], letter["body"]), Origin("agent", id)
+                )
+                to = SessionKey(self._key.tenant, letter["to"])
+                self._system.directory.ask(to, ask, partial(self._letter_answered, id, to.id))
+
+    def _letter_answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:
+        def free(*_: object) -> None:
+            self._writing_to.discard(to)
+            self._address.call(Ask(c.Wake()), ignore)
+
+        if error:
+            self.after(5.0, free)
+        elif self.alive:
+            self._address.call(Ask(c.Delivered(id)), lambda *_: self.tell(free))
+
+    # ---- Leaving memory ----
+
+    def _consider_leaving(self) -> None:
+        if self._leaving:
+            return self._checkpoint_and_exit()
+        if self.attempt or self._wants_slot or self._writing_to or self._address.unanswered:
+            return None
+        due = self._used_at + self._patience()
+        now = self.scheduler.monotonic()
+        if due <= now:
+            self._system.directory.leave(self._address)
+            self.exit()
+        elif self._idle_check is None or due < self._idle_check_at:
+            if self._idle_check:
+                self._idle_check.cancel()
+            self._idle_check, self._idle_check_at = self.after(due - now, self._check_idle), due
+        return None
+
+    def _check_idle(self) -> None:
+        self._idle_check = None
+
+    def _patience(self) -> float:
+        """How long to stay with nothing to do. A turn that waits may wait for days."""
+        session = self._tenancy.session if self._tenancy else None
+        if session is None or not session.about:
+            return 0.0
+        timeout = self._system.limits.idle_timeout
+        crowded = self._system.directory.size > RESIDENTS_MAX
+        if session.turn or session.state is COMPLETED or crowded:
+            return min(timeout, _BRIEFLY)
+        return timeout
+
+    def _checkpoint_and_exit(self) -> None:
+        if self._tenancy:
+            change = self._tenancy.change(self._system.ports.clock.now())
+            if write := self._tenancy.write(change, leaving=True):
+                return self._commit(write, change, [])
+        self._system.directory.leave(self._address)
+        return self.exit()
+
+
+def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
+    command, origin, resent = request.message
+    need = row_needed(command, origin, resent=resent or request.deliveries > 1)
+    if need is None or need in tenancy.known or need in tenancy.session.rows:
+        return None
+    return need if tenancy.head.last_seq else None

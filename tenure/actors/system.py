@@ -1,0 +1,223 @@
+"""The supervision tree and the plain objects that its actors share, on whatever ports it is given.
+
+/
+├── journal
+├── sessions ── <tenant> ── <session>
+├── timers
+├── recovery
+└── the host's own branches, such as transports
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tenure import logs
+from tenure.actors.bridge import Reply, on_scheduler
+from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
+from tenure.actors.feed import Feed
+from tenure.actors.journal import JournalAddress, JournalWriter
+from tenure.actors.recovery import Recovery
+from tenure.actors.scope.runner import Runner
+from tenure.actors.session import SessionActor
+from tenure.actors.slots import Slots
+from tenure.actors.timers import Timers
+from tenure.actors.wiring import Agents, Limits, Ports
+from tenure.journal.reading import Reader
+from tenure.journal.writing import Write
+from tenure.kernel.change import Rules
+from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
+from tenure.kernel.events import SessionKey
+from tenure.kernel.views import Summary
+from tenure.ports.world import Done
+from tenure.supervision.actor import Killed, Node
+from tenure.supervision.supervisor import Child, Supervisor, describe
+
+CALLS_MAX = 100_000
+"""How many callers' calls may be unanswered at once, over all sessions."""
+
+
+class System:
+    """Make it on the event loop that agents are to run on."""
+
+    def __init__(
+        self, ports: Ports, agents: Agents, rules: Rules, limits: Limits, host: str | None = None
+    ) -> None:
+        self.ports, self.limits = ports, limits
+        self.rules = rules._replace(agents=tuple(agents))
+        self.host = host or ports.ids.new()
+        """This run of this process, as the owner of sessions."""
+        self.reader = Reader(ports.store, ports.blobs)
+        self.feed = Feed()
+        self.directory = Directory(ports, partial(SessionActor, self))
+        self.slots = Slots(limits.max_active, self.directory.wake)
+        self.journal = JournalAddress(self._store_changed)
+        self.runner = Runner(self, agents)
+        self.branches: list[Child] = []
+        """More children for the root, to be added before `start`. They stop first."""
+        self.on_store_change: Callable[[DependencyUnavailable | None], None] = lambda down: None
+        self.on_failure: Callable[[BaseException], None] = lambda cause: None
+        self.refusal: TenureError | None = None
+        """Why callers are turned away, once the system is stopping or has failed."""
+        self.stopped = False
+        self.root: Supervisor | None = None
+        self._root_restarts = 0
+        self._started_at = ports.scheduler.monotonic()
+        self._calls = 0
+        self._recovered: Done = ignore
+        self._exited: Done = ignore
+
+    async def start(self) -> int:
+        """Returns how many sessions had unfinished work, once all have been recovered."""
+        recovered = self._recovered = Reply()
+        self.ports.scheduler.soon(self._start_root)
+        return int(await recovered.future)
+
+    async def stop(self) -> None:
+        """Suspends every turn, lets running effects finish, and stops within the timeout."""
+        scheduler, timeout = self.ports.scheduler, self.limits.shutdown_timeout
+        deadline = scheduler.monotonic() + timeout
+        exited = Reply()
+        try:
+            await on_scheduler(scheduler, self._wind_down)
+            await self.runner.drain(timeout - min(1.0, timeout / 5))
+            scheduler.soon(self._shut_down, exited)
+            await asyncio.wait([exited.future], timeout=max(0.1, deadline - scheduler.monotonic()))
+        finally:
+            await on_scheduler(scheduler, self._halt)
+            await self.runner.close()
+
+    # ---- On the scheduler ----
+
+    def call(self, key: SessionKey, ask: Ask, reply: Done) -> None:
+        """The door for callers, who are refused at once when they could only be kept waiting."""
+        if refusal := self.refusal or self.journal.down:
+            return reply(None, type(refusal)(refusal.message, refusal.suggestion))
+        if self._calls >= CALLS_MAX:
+            full = f"{CALLS_MAX:,} calls are not answered yet."
+            return reply(None, RateLimited(full, "Wait for their answers before you send more."))
+
+        def answered(value: object, error: BaseException | None) -> None:
+            self._calls -= 1
+            reply(value, error)
+
+        self._calls += 1
+        return self.directory.ask(key, ask, answered)
+
+    def commit(self, address: SessionAddress, write: Write, then: Done) -> None:
+        """What is committed is published, whether or not its actor lives to hear of it."""
+
+        def done(written: bool | None, error: BaseException | None) -> None:
+            address.writing = False
+            if written:
+                self._publish(write)
+            then(written, error)
+            if waiting := address.after_write:
+                address.after_write = None
+                waiting()
+
+        address.writing = True
+        write.batch = self.ports.ids.new()
+        self.journal.call(write, done)
+
+    def schedule(self, key: SessionKey, summary: Summary | None) -> None:
+        if summary and summary.wake_at is not None:
+            timers = self.root and self.root.child("timers")
+            if isinstance(timers, Timers):
+                timers.tell(partial(timers.note, summary.wake_at))
+
+    def clock_jumped(self) -> None:
+        if isinstance(timers := self.root and self.root.child("timers"), Timers):
+            timers.tell(timers.check)
+
+    def tree(self, limit: int | None = None) -> Node:
+        if self.root is None or not self.root.alive:
+            return Node("/", "stopped", self._root_restarts)
+        node = describe(self.root, "/", limit)
+        node.restarts = self._root_restarts
+        node.uptime = self.ports.scheduler.monotonic() - self._started_at
+        node.status = "stopping" if self.refusal else node.status
+        return node
+
+    def kill(self, path: str) -> bool:
+        if self.root is None or self.refusal:
+            return False
+        if path == "/":
+            self.root.exit(Killed("It was killed by an operator."))
+            return True
+        return path.startswith("/") and self.root.kill(path[1:])
+
+    def _children(self) -> Iterator[Child]:
+        ports, wake = self.ports, self.directory.wake
+        yield Child("journal", lambda cause: JournalWriter(ports, self.journal))
+        yield Child("sessions", self.directory.supervisor)
+        yield Child("timers", lambda cause: Timers(ports, wake))
+        yield Child("recovery", lambda cause: Recovery(ports, self.host, wake, self._scanned))
+        yield from self.branches
+
+    def _start_root(self) -> None:
+        self.root = Supervisor(self.ports.scheduler, self.ports.randomness, self._children)
+        self.root.launch(self._root_exited)
+
+    def _root_exited(self, cause: BaseException | None) -> None:
+        if self.refusal:
+            self._exited(None, None)
+        elif isinstance(cause, Killed):
+            self._root_restarts += 1
+            self._start_root()
+        else:
+            logs.error("system.failed", exc_info=cause)
+            self.refusal = InternalError(f"The runtime has failed: {cause}", "Start it again.")
+            self._recovered(None, self.refusal)
+            self._halt()
+            self.on_failure(cause or self.refusal)
+
+    def _scanned(self, sessions: int) -> None:
+        recovered, self._recovered = self._recovered, ignore
+        recovered(sessions, None)
+
+    def _publish(self, write: Write) -> None:
+        if write.clear:
+            self.feed.forget(write.key, text_too=True)
+            self.feed.nudge(write.key)
+        if write.events:
+            self.feed.publish(write.key, write.events)
+        if write.summary:
+            self.schedule(write.key, write.summary)
+
+    def _store_changed(self, down: DependencyUnavailable | None) -> None:
+        if down:
+            logs.warning("store.read_only", reason=down.message)
+            for address in self.directory.addresses():
+                address.refuse_callers(down)
+        else:
+            logs.info("store.writable")
+        self.on_store_change(down)
+
+    def _wind_down(self) -> None:
+        self.refusal = self.refusal or DependencyUnavailable(
+            "The runtime has stopped.", "Unfinished turns go on at its next start."
+        )
+        self.slots.closed = True
+        for address in self.directory.addresses():
+            if isinstance(address.actor, SessionActor):
+                address.actor.tell(address.actor.wind_down)
+
+    def _shut_down(self, exited: Done) -> None:
+        self._exited = exited
+        if self.root and self.root.alive:
+            self.root.tell(self.root.shut_down)
+        else:
+            exited(None, None)
+
+    def _halt(self) -> None:
+        assert self.refusal
+        self.stopped = self.slots.closed = True
+        if self.root:
+            self.root.exit(Killed("The runtime has stopped."))
+        for address in self.directory.addresses():
+            address.refuse_callers(self.refusal)
+        for key in self.feed.followed():
+            self.feed.nudge(key)

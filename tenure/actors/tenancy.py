@@ -1,0 +1,85 @@
+"""One owner's hold on a session: its state in memory, and what the next commit must contain."""
+
+from __future__ import annotations
+
+from tenure.journal.loading import Loaded
+from tenure.journal.writing import Write
+from tenure.kernel import events as e
+from tenure.kernel import views
+from tenure.kernel.change import Change, Rules
+from tenure.kernel.events import Payload
+from tenure.kernel.model import RowKey, dump
+from tenure.ports.store import Head
+
+CHECKPOINT_WEIGHT = 64 * 1024
+ROWS_REMEMBERED = 64
+
+
+class Tenancy:
+    """Ownership is taken by the first commit, which raises the epoch and so fences the last owner.
+
+    Until that commit is through, the holder has only read, and must not act or answer.
+    """
+
+    def __init__(self, loaded: Loaded, host: str, rules: Rules) -> None:
+        self.session, self.head = loaded.session, loaded.head
+        self.known: dict[RowKey, Payload | None] = {}
+        """Rows that were looked up or written of late. Any other row is as the store has it."""
+        self._host, self._rules = host, rules
+        self._epoch = loaded.head.epoch + 1
+        self._lost = loaded.damaged
+        self._summary = views.summary(self.session) if self.session.about else None
+        self._checkpoint_size, self._tail_weight = loaded.checkpoint_size, loaded.tail_weight
+
+    def change(self, now: float) -> Change:
+        change = Change(self.session, self._rules, now, self.known)
+        if self._lost:
+            self.session.seq = self._lost[1]
+            change.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
+        return change
+
+    def write(self, change: Change, *, leaving: bool = False) -> Write | None:
+        """What to commit for this change, if anything."""
+        session = self.session = change.session
+        unclaimed = self.head.last_seq and self.head.owner != self._host
+        if not (change.events or change.erased or unclaimed or self._wants_checkpoint(leaving)):
+            return None
+        if change.erased:
+            self._epoch += 1
+            self.known.clear()
+            self._summary, self._checkpoint_size, self._tail_weight = None, 0, 0
+        head = Head(self._epoch, session.seq, self._host)
+        write = Write(session.key, "", self.head, head, () if change.erased else change.events)
+        if session.rows:
+            write.rows = session.take_rows()
+            self.known.update(write.rows)
+        if change.erased:
+            write.clear = "all"
+        elif self._lost:
+            write.clear, write.set_aside = "derived", self._lost
+            self._lost = self._summary = None
+        if session.about and (summary := views.summary(session)) != self._summary:
+            write.summary = self._summary = summary
+        if self._wants_checkpoint(leaving):
+            write.checkpoint = dump(session)
+        return write
+
+    def written(self, write: Write) -> None:
+        self.head = write.head
+        if write.checkpoint is None:
+            self._tail_weight += write.weight
+        else:
+            self._checkpoint_size, self._tail_weight = write.checkpoint_size, 0
+        if len(self.known) > ROWS_REMEMBERED:
+            self.known.clear()
+
+    @property
+    def summary(self) -> views.Summary | None:
+        return self._summary
+
+    def _wants_checkpoint(self, leaving: bool) -> bool:
+        """Only once the tail outweighs the last checkpoint, so that their cost stays linear."""
+        if self._tail_weight <= max(self._checkpoint_size, 0 if leaving else CHECKPOINT_WEIGHT):
+            return False
+        turn = self.session.turn
+        return bool(self.session.about) and not (turn and turn.attempt)

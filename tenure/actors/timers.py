@@ -1,0 +1,110 @@
+"""The durable timer: wakes each session when its `wake_at` comes, also after downtime.
+
+The times are in the store, and the session decides what was due. So this actor holds one time,
+may wake a session twice, and can be killed at any point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+from tenure.actors.wiring import Ports
+from tenure.kernel.events import SessionKey
+from tenure.ports.store import FIRST_KEY
+from tenure.ports.world import Cancellable, Done
+from tenure.supervision.actor import Actor
+
+PAGE = 256
+_CLOCK_CHECK_SECONDS = 2.0
+"""The wall clock can step, so a long wait is cut into pieces. These cost no read."""
+_PAGE_PATIENCE_SECONDS = 1.0
+
+
+class Timers(Actor):
+    def __init__(self, ports: Ports, wake: Callable[[SessionKey, Done], None]) -> None:
+        super().__init__(ports.scheduler)
+        self._ports, self._wake = ports, wake
+        self._cursor = (-inf, FIRST_KEY)
+        """Every timer up to here has had its session woken."""
+        self._next = -inf
+        self._busy = False
+        self._alarm: Cancellable | None = None
+
+    def on_start(self) -> None:
+        self.tell(self.check)
+
+    def on_stop(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+
+    def note(self, wake_at: float) -> None:
+        """A session has committed this time."""
+        self._cursor = min(self._cursor, (wake_at, FIRST_KEY))
+        if wake_at < self._next:
+            self._next = wake_at
+            self.check()
+
+    def check(self) -> None:
+        if self._busy or self._next == inf:
+            return
+        if self._alarm:
+            self._alarm.cancel()
+        wait = self._next - self._ports.clock.now()
+        if wait > 0:
+            self._alarm = self.after(min(wait, _CLOCK_CHECK_SECONDS), self.check)
+            return
+        self._busy, self._next = True, inf
+        start, self._cursor = self._cursor, (inf, FIRST_KEY)
+        read = partial(self._ports.store.timers, start, PAGE)
+        self.offload(self._ports.readers, read, partial(self._found, start))
+
+    def detail(self) -> dict[str, Any]:
+        return {"next": self._next if abs(self._next) != inf else None}
+
+    def _found(
+        self,
+        start: tuple[float, SessionKey],
+        timers: list[tuple[float, SessionKey]],
+        error: BaseException | None,
+    ) -> None:
+        if error:
+            self._cursor, self._next = min(self._cursor, start), -inf
+            self._alarm = self.after(_PAGE_PATIENCE_SECONDS, self._go_on)
+            return
+        now = self._ports.clock.now()
+        due = [timer for timer in timers if timer[0] <= now]
+        # `note` may have pulled the cursor back during the read.
+        self._cursor = min(self._cursor, due[-1] if due else start)
+        if len(due) < len(timers):
+            self._next = min(self._next, timers[len(due)][0])
+        elif len(due) == PAGE:
+            self._next = -inf
+        self._wake_all(due)
+
+    def _wake_all(self, due: list[tuple[float, SessionKey]]) -> None:
+        """Waits for the page before reading the next, but not for a session that is stuck."""
+        unanswered = len(due)
+        if not due:
+            return self._go_on()
+        alarm = self._alarm = self.after(_PAGE_PATIENCE_SECONDS, self._go_on)
+
+        def woken(wake_at: float, _: object, error: BaseException | None) -> None:
+            nonlocal unanswered
+            unanswered -= 1
+            if self._ports.clock.now() < wake_at:  # The clock stepped back before it looked.
+                self.tell(partial(self.note, wake_at))
+            if not unanswered and self._alarm is alarm:
+                self.tell(self._go_on)
+
+        for wake_at, key in due:
+            self._wake(key, partial(woken, wake_at))
+        return None
+
+    def _go_on(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._busy, self._alarm = False, None
+        self.check()

@@ -1,0 +1,39 @@
+"""What a system is built from. The host fills these from settings, and a simulation with fakes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Store
+from tenure.ports.world import Clock, Ids, Randomness, Scheduler, Workers
+
+Agent: TypeAlias = Callable[[Any], Any]
+"""A function of one `Turn`, usually async."""
+
+Agents: TypeAlias = Mapping[str, Agent]
+
+
+@dataclass(frozen=True)
+class Ports:
+    store: Store
+    blobs: Blobs
+    clock: Clock
+    ids: Ids
+    randomness: Randomness
+    scheduler: Scheduler
+    writers: Workers
+    """For commits, which must never queue behind reads."""
+    readers: Workers
+    threads: Workers
+    """For users' sync functions."""
+
+
+class Limits(NamedTuple):
+    max_active: int = 500
+    backlog_max: int = 10_000
+    cancel_timeout: float = 10.0
+    shutdown_timeout: float = 30.0
+    idle_timeout: float = 30.0

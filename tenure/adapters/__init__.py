@@ -1,0 +1,1 @@
+"""The ports, implemented on real things. Only `tenure.host` names them."""

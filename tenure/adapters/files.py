@@ -1,0 +1,75 @@
+"""Blobs as files, in a folder for each session."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.events import SessionKey
+from tenure.kernel.identity import digest
+
+
+class FileBlobs:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def put(self, key: SessionKey, name: str, data: bytes) -> None:
+        folder = self._folder(key)
+        with self._available():
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, exist_ok=True)
+            # The name starts as the blob's does, so a draft left by a crash is deleted with it.
+            handle, draft = tempfile.mkstemp(dir=folder, prefix=f"{name}.")
+            try:
+                with open(handle, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(handle)
+                os.replace(draft, folder / name)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+            for each in (folder, self._root, self._root.parent):
+                sync_folder(each)
+
+    def get(self, key: SessionKey, name: str) -> bytes | None:
+        with self._available(), suppress(FileNotFoundError):
+            return (self._folder(key) / name).read_bytes()
+        return None
+
+    def names(self, key: SessionKey) -> list[str]:
+        with self._available(), suppress(FileNotFoundError):
+            return sorted(os.listdir(self._folder(key)))
+        return []
+
+    def delete(self, key: SessionKey, names: list[str]) -> None:
+        with self._available():
+            for name in names:
+                (self._folder(key) / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self._folder(key).rmdir()
+
+    def _folder(self, key: SessionKey) -> Path:
+        return self._root / digest(list(key))
+
+    @contextmanager
+    def _available(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DependencyUnavailable(
+                f"The blob folder {self._root} cannot be used: {error.strerror}.",
+                "Check its disk and permissions.",
+            ) from error
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's entries survive a power cut."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,86 @@
+"""The home folder, and the lock that keeps it to one process."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import sys
+import threading
+from pathlib import Path
+
+from tenure.kernel.errors import CannotStart, Conflict
+
+# `struct flock`, whose fields the two systems order differently.
+_FLOCK, _PID_AT = ("qqihh", 2) if sys.platform == "darwin" else ("hhqqi", 4)
+
+_held: set[tuple[int, Path]] = set()
+_held_lock = threading.Lock()
+
+
+def make_home(home: Path) -> None:
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unusable(home, error) from None
+
+
+class HomeLock:
+    """A POSIX record lock. The system drops it when its holder dies, and no child inherits it.
+
+    Such a lock does not keep out its own process, and goes when that process closes the file
+    anywhere. So a second runtime in the process is turned away before it opens the file.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._claim = os.getpid(), home.resolve()
+        with _held_lock:
+            if self._claim in _held:
+                raise _held_by(home, os.getpid())
+            try:
+                self._file = os.open(home / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError as error:
+                raise _unusable(home, error) from None
+            while not self._take():
+                if pid := self._holder():
+                    os.close(self._file)
+                    raise _held_by(home, pid)
+            _held.add(self._claim)
+
+    def close(self) -> None:
+        with _held_lock:
+            os.close(self._file)
+            _held.discard(self._claim)
+
+    def _take(self) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _holder(self) -> int | str | None:
+        """The holder's pid, or None if it has let go since."""
+        query = [0, 0, 0, 0, 0]
+        type_at = 3 if sys.platform == "darwin" else 0
+        query[type_at] = fcntl.F_WRLCK
+        packed = struct.pack(_FLOCK, *query).ljust(32, b"\0")
+        answer = struct.unpack_from(_FLOCK, fcntl.fcntl(self._file, fcntl.F_GETLK, packed))
+        if answer[type_at] == fcntl.F_UNLCK:
+            return None
+        return answer[_PID_AT] or "unknown, in another container"
+
+
+def _held_by(home: Path, pid: int | str) -> Conflict:
+    return Conflict(
+        f"The home {home} is in use by another runtime (pid {pid}).",
+        "Stop it or use another home. For several workers, run one sidecar (`tenure serve`) and "
+        "connect to it, or use PostgreSQL as the store.",
+    )
+
+
+def _unusable(home: Path, error: OSError) -> CannotStart:
+    return CannotStart(
+        f"The home {home} is not a writable folder: {error.strerror}.",
+        "Set home to a folder that you can write to.",
+    )

@@ -1,0 +1,163 @@
+"""One writing connection and a few reading ones, set up so that a commit survives a power cut."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from tenure.kernel.errors import CannotStart
+from tenure.ports.store import StoreDown
+
+SCHEMA_VERSION = 1
+BUSY_MILLISECONDS = 3000
+
+_ROWS_A_STATEMENT = 512
+_UNAVAILABLE = (
+    apsw.BusyError,
+    apsw.CantOpenError,
+    apsw.ConnectionClosedError,
+    apsw.FullError,
+    apsw.IOError,
+    apsw.LockedError,
+    apsw.NoMemError,
+    apsw.PermissionsError,
+    apsw.ProtocolError,
+    apsw.ReadOnlyError,
+)
+_FAILED_BEFORE_COMMIT = (apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_READ)
+
+
+class Connections:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._write_lock = threading.Lock()
+        self._readers: list[apsw.Connection] = []
+        self._closed = False
+        try:
+            if not path.exists():
+                os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+            self._writer = self._connect()
+            try:
+                self._set_up()
+            except BaseException:
+                self._writer.close()
+                raise
+        except (OSError, apsw.Error, StoreDown) as error:
+            raise CannotStart(
+                f"The store {path} cannot be opened: {getattr(error, 'message', error)}",
+                "Check that it is Tenure's file, that you can write to it, and that there is room.",
+            ) from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[apsw.Connection]:
+        with self._write_lock:
+            writer = self._writer
+            try:
+                writer.execute("BEGIN IMMEDIATE")
+                try:
+                    yield writer
+                    writer.execute("COMMIT")
+                finally:
+                    if writer.in_transaction:
+                        writer.execute("ROLLBACK")
+            except _UNAVAILABLE as error:
+                self._reclaim_log()
+                raise _down(error) from error
+
+    def read(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        try:
+            try:
+                reader = self._readers.pop()
+            except IndexError:
+                reader = self._connect()
+            try:
+                return reader.execute(sql, parameters).fetchall()
+            finally:
+                self._readers.append(reader)
+                if self._closed:
+                    self._close_readers()
+        except _UNAVAILABLE as error:
+            raise _down(error) from error
+
+    def run_many(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Runs a statement over many rows in one step, inside `transaction`.
+
+        Each step lets go of the GIL, and can wait 5 ms to get it back from a busy thread. Row
+        counts are rounded up to a power of two, with blank rows, so that few statements are
+        ever prepared.
+        """
+        results = []
+        for start in range(0, len(rows), _ROWS_A_STATEMENT):
+            chunk = rows[start : start + _ROWS_A_STATEMENT]
+            width, count = len(chunk[0]), 1 << (len(chunk) - 1).bit_length()
+            parameters = [value for row in chunk for value in row]
+            parameters += [None] * (width * (count - len(chunk)))
+            results += self._writer.execute(_for_rows(sql, width, count), parameters).fetchall()
+        return results
+
+    def close(self) -> None:
+        self._closed = True
+        self._close_readers()
+        with self._write_lock:
+            self._writer.close()
+
+    def _connect(self) -> apsw.Connection:
+        if self._closed:
+            raise StoreDown("The store is closed.", "Open the runtime again.")
+        connection = apsw.Connection(str(self.path), apsw.SQLITE_OPEN_READWRITE)
+        connection.set_busy_timeout(BUSY_MILLISECONDS)
+        return connection
+
+    def _set_up(self) -> None:
+        writer = self._writer
+        version = writer.pragma("user_version")
+        if version > SCHEMA_VERSION:
+            raise CannotStart(
+                f"The store {self.path} has schema version {version}, from a newer Tenure. "
+                f"This one knows version {SCHEMA_VERSION}.",
+                "Upgrade Tenure. The store has not been touched.",
+            )
+        writer.pragma("journal_mode", "wal")
+        writer.pragma("synchronous", "full")
+        writer.pragma("fullfsync", True)
+        writer.pragma("secure_delete", True)
+        writer.pragma("temp_store", "memory")
+        writer.pragma("cache_size", -32_768)
+        writer.pragma("journal_size_limit", 8 * 1024 * 1024)
+        if version == 0:
+            with self.transaction():
+                if writer.pragma("user_version") == 0:
+                    writer.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
+                    writer.pragma("user_version", SCHEMA_VERSION)
+
+    def _reclaim_log(self) -> None:
+        """On a full disk, the write-ahead log may be the only room that there is to be had."""
+        with suppress(apsw.Error):
+            self._writer.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_PASSIVE)
+
+    def _close_readers(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._readers.pop().close()
+
+
+@lru_cache(maxsize=256)
+def _for_rows(sql: str, width: int, count: int) -> str:
+    values = ",".join([f"({','.join('?' * width)})"] * count)
+    return sql.format(rows=f"(SELECT * FROM (VALUES {values}) WHERE column1 IS NOT NULL)")
+
+
+def _down(error: apsw.Error) -> StoreDown:
+    code = getattr(error, "extendedresult", None)
+    return StoreDown(
+        f"The store cannot be used: {error}.",
+        "Tenure goes on by itself once the disk has room and no other program locks the store.",
+        maybe_written=isinstance(error, apsw.IOError) and code not in _FAILED_BEFORE_COMMIT,
+    )

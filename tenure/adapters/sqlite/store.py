@@ -1,0 +1,135 @@
+"""The `Store` port on SQLite. The home's lock makes every earlier owner a dead one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import apsw
+from pydantic_core import from_json, to_json
+
+from tenure.adapters.sql import named_statements
+from tenure.adapters.sqlite.connections import Connections
+from tenure.kernel.events import SessionKey
+from tenure.kernel.views import Summary
+from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
+
+_SQL = named_statements(Path(__file__).with_name("statements.sql"))
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._db = Connections(path)
+
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        expected = [
+            (index, require_tenant(a.key[0]), a.key[1], a.after.epoch, a.after.last_seq, a.batch)
+            for index, a in enumerate(appends)
+        ]
+        with self._db.transaction() as writer:
+            moved = {
+                index: bool(ours)
+                for (found,) in self._db.run_many(_SQL["moved_heads"], expected)
+                for index, ours in from_json(found)
+            }
+            self._write(writer, [a for index, a in enumerate(appends) if index not in moved])
+        return [moved.get(index, True) for index in range(len(appends))]
+
+    def _write(self, writer: apsw.Connection, appends: list[Append]) -> None:
+        for a in appends:
+            if a.set_aside or a.clear:
+                self._remove(writer, a)
+        run = self._db.run_many
+        run(_SQL["put_heads"], [(*a.key, *a.head[:3], a.batch) for a in appends])
+        run(_SQL["put_events"], [a.key + event for a in appends for event in a.events])
+        run(_SQL["put_records"], [a.key + row for a in appends for row in a.rows])
+        run(_SQL["put_sessions"], [_session_row(a.key, a.summary) for a in appends if a.summary])
+        run(_SQL["put_checkpoints"], [a.key + a.checkpoint for a in appends if a.checkpoint])
+
+    def _remove(self, writer: apsw.Connection, append: Append) -> None:
+        names: dict[str, Any] = {"tenant": append.key.tenant, "session": append.key.id}
+        if append.set_aside:
+            first, last = append.set_aside
+            writer.execute(_SQL["set_aside"], names | {"first": first, "last": last})
+        if append.clear:
+            writer.execute(_SQL["clear_derived"], names)
+        if append.clear == "all":
+            writer.execute(_SQL["clear_events"], names)
+
+    def head(self, key: SessionKey) -> Head:
+        return next((Head(*row) for row in self._read("head", *key)), Head())
+
+    def checkpoint(self, key: SessionKey) -> Sealed | None:
+        return next(map(Sealed._make, self._read("checkpoint", *key)), None)
+
+    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]:
+        return list(map(Sealed._make, self._read("events", *key, after, limit)))
+
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
+        return list(map(Sealed._make, self._read("events_at", *key, to_json(seqs).decode())))
+
+    def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
+        return next((body for (body,) in self._read("row", *key, table, id)), None)
+
+    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
+        found = self._read("rows_from_last", *key, table, -1 if last is None else last)
+        return [_row(*row) for row in reversed(found)]
+
+    def summary(self, key: SessionKey) -> Summary | None:
+        return next(map(_summary, self._read("summary", *key)), None)
+
+    def sessions(
+        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+    ) -> list[tuple[str, Summary]]:
+        statement = "sessions" if state in (None, "IDLE") else "sessions_not_idle"
+        found = self._read(statement, tenant, after, state, archived, limit)
+        return [(row[1], _summary(row)) for row in found]
+
+    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
+        found = self._read("open_items", tenant, *after, limit)
+        return [(session, _row(*row)) for session, *row in found]
+
+    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        return list(map(SessionKey._make, self._db.read(_SQL["keys"], (*after, limit))))
+
+    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
+        return list(map(SessionKey._make, self._db.read(_SQL["unfinished"], (*after, limit))))
+
+    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
+        found = self._db.read(_SQL["timers"], (after[0], *after[1], limit))
+        return [(wake_at, SessionKey(*key)) for wake_at, *key in found]
+
+    def log_host(self, body: bytes) -> None:
+        with self._db.transaction() as writer:
+            writer.execute(_SQL["log_host"], (body,))
+
+    def host_log(self, last: int) -> list[tuple[int, bytes]]:
+        return self._db.read(_SQL["host_log"], (last,))[::-1]
+
+    def probe(self) -> None:
+        with self._db.transaction() as writer:
+            writer.execute(_SQL["probe"])
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _read(self, statement: str, tenant: str, *parameters: Any) -> list[Any]:
+        return self._db.read(_SQL[statement], (require_tenant(tenant), *parameters))
+
+
+def _session_row(key: SessionKey, summary: Summary) -> tuple[Any, ...]:
+    return (*key, *summary[:-1], to_json(summary.metadata))
+
+
+def _summary(row: tuple[Any, ...]) -> Summary:
+    summary = Summary(*row[2:])
+    return summary._replace(
+        archived=bool(summary.archived),
+        active=bool(summary.active),
+        metadata=from_json(summary.metadata),
+    )
+
+
+def _row(table: str, id: str, body: bytes, open: int) -> Row:
+    return Row(table, id, body, bool(open))

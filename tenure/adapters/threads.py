@@ -1,0 +1,77 @@
+"""A pool of daemon threads, so that code which never returns cannot keep the process alive."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from tenure import logs
+from tenure.ports.world import Done
+
+_IDLE_SECONDS = 10.0
+
+
+class ThreadPool:
+    """Grows on demand up to `size`. The thread that rested least goes first, so spare ones end."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._lock = threading.Lock()
+        self._jobs: deque[tuple[Callable[[], object], Done]] = deque()
+        self._resting: dict[threading.Thread, threading.Lock] = {}
+        self._count = 0
+        self._closed = False
+
+    def submit(self, work: Callable[[], object], done: Done) -> None:
+        with self._lock:
+            self._jobs.append((work, done))
+            if self._resting:
+                self._resting.popitem()[1].release()
+                return
+            if self._count == self._size:
+                return
+            self._count += 1
+        threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+
+    def close(self) -> None:
+        """Ends the resting threads now, and each of the others when it runs out of work."""
+        with self._lock:
+            self._closed = True
+            resting, self._resting = self._resting, {}
+        for thread, bell in resting.items():
+            bell.release()
+            thread.join(timeout=1)
+
+    def _serve(self) -> None:
+        bell = threading.Lock()
+        bell.acquire()
+        while job := self._next_job(bell):
+            _run(*job)
+            del job
+
+    def _next_job(self, bell: threading.Lock) -> tuple[Callable[[], object], Done] | None:
+        me, tired = threading.current_thread(), False
+        while True:
+            with self._lock:
+                if tired and self._resting.pop(me, None) is None:
+                    bell.acquire(blocking=False)  # It was rung as the wait ended.
+                if self._jobs:
+                    return self._jobs.popleft()
+                if tired or self._closed:
+                    self._count -= 1
+                    return None
+                self._resting[me] = bell
+            tired = not bell.acquire(timeout=_IDLE_SECONDS)
+
+
+def _run(work: Callable[[], object], done: Done) -> None:
+    value, failure = None, None
+    try:
+        value = work()
+    except BaseException as error:
+        failure = error
+    try:
+        done(value, failure)
+    except Exception as error:
+        logs.error("worker.callback_failed", exc_info=error)

@@ -1,0 +1,147 @@
+"""The `Service` of a system in this process. Any thread's event loop may call it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from tenure import logs
+from tenure.actors.bridge import Reply, in_worker, on_scheduler
+from tenure.actors.directory import Ask, InDoubt
+from tenure.actors.feed import News
+from tenure.actors.live import Delta
+from tenure.actors.scope.stacks import stack_of
+from tenure.actors.system import System
+from tenure.api import door, following
+from tenure.api.service import PAGE_MAX, Caller
+from tenure.journal.writing import erase_blobs
+from tenure.kernel import commands as c
+from tenure.kernel.answers import Admission, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
+from tenure.kernel.events import Event, Origin, SessionKey
+from tenure.kernel.states import State
+from tenure.supervision.actor import Node
+from tenure.values import checks
+from tenure.values.data import clean_text
+
+T = TypeVar("T")
+
+_UNTRACED = nullcontext()
+
+
+class Hooks:
+    """What a host adds to the service of its system."""
+
+    def trace(self, key: SessionKey, command: c.Command) -> AbstractContextManager[str | None]:
+        """Wraps a command, and gives the trace id that its events are to carry."""
+        return _UNTRACED
+
+    def answered(self, key: SessionKey, receipt: Receipt) -> None:
+        if receipt.status is Admission.REJECTED:
+            logs.info("input.rejected", session=key.id, code=receipt.code, reason=receipt.reason)
+
+    def killed(self, caller: Caller, path: str) -> None:
+        logs.info("actor.killed", path=path, by=caller.name)
+
+    async def diagnostics(self) -> dict[str, Any]:
+        return {}
+
+
+class LocalService:
+    def __init__(self, system: System, caller: Caller, hooks: Hooks | None = None) -> None:
+        self.system, self.caller, self._hooks = system, caller, hooks or Hooks()
+
+    async def command(
+        self, session_id: str, command: c.CallerCommand, request: str | None = None
+    ) -> Any:
+        key, command, system = self._key(session_id), door.checked(command), self.system
+        request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
+        reply = Reply()
+        with self._hooks.trace(key, command) as trace_id:
+            ask = Ask(command, Origin(self.caller.name, request_id, trace_id), request is not None)
+            system.ports.scheduler.soon(system.call, key, ask, reply)
+            try:
+                answer = await reply.future
+            except (DependencyUnavailable, RateLimited) as refusal:
+                if not isinstance(command, c.Send) or isinstance(refusal, InDoubt):
+                    raise
+                answer = Receipt.rejecting(command.input_id or request_id, refusal)
+        if isinstance(answer, Receipt):
+            self._hooks.answered(key, answer)
+        elif command == ("delete",) and isinstance(command, c.Control):
+            await self._read(self._erase_blobs, key)
+        return answer
+
+    async def fork(
+        self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
+    ) -> None:
+        checks.amount(after_turn, "after_turn")
+        fork = await self._read(self.system.reader.fork, self._key(session_id), after_turn)
+        await self.command(new_id, fork, request)
+
+    async def result(self, session_id: str, input_id: str) -> Result:
+        input_id = checks.name(input_id, "input_id")
+        return await following.result(self.system, self._key(session_id), input_id)
+
+    async def snapshot(self, session_id: str) -> Snapshot:
+        return await self._read(self.system.reader.snapshot, self._key(session_id))
+
+    async def events(self, session_id: str, after: int) -> list[Event]:
+        checks.amount(after, "after")
+        return await self._read(self.system.reader.events, self._key(session_id), after)
+
+    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+        checks.amount(after, "after")
+        return following.follow(self.system, self._key(session_id), after, live)
+
+    def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
+        input_id = checks.name(input_id, "input_id")
+        return following.stream(self.system, self._key(session_id), input_id)
+
+    async def sessions(
+        self, after: str, limit: int, state: str | None, archived: bool
+    ) -> list[SessionInfo]:
+        if state is not None and state not in list(State):
+            raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
+        read, state = self.system.reader.sessions, state and str(state)
+        return await self._read(
+            read, self.caller.tenant, clean_text(after), _page(limit), state, archived
+        )
+
+    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
+        after = clean_text(after[0]), clean_text(after[1])
+        return await self._read(self.system.reader.pending, self.caller.tenant, after, _page(limit))
+
+    async def stack(self, session_id: str) -> list[str]:
+        return stack_of(self.system.runner.attempts.get(self._key(session_id)))
+
+    async def tree(self, limit: int | None) -> Node:
+        return await on_scheduler(self.system.ports.scheduler, partial(self.system.tree, limit))
+
+    async def kill(self, path: str) -> None:
+        system, path = self.system, clean_text(path)
+        if not await on_scheduler(system.ports.scheduler, partial(system.kill, path)):
+            raise NotFound(
+                f"No actor is at {path!r}.",
+                "`tenure tree` lists the paths. An idle or waiting session has no actor.",
+            )
+        self._hooks.killed(self.caller, path)
+
+    async def diagnostics(self) -> dict[str, Any]:
+        return await self._hooks.diagnostics()
+
+    def _key(self, session_id: str) -> SessionKey:
+        return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))
+
+    async def _read(self, read: Callable[..., T], *args: object) -> T:
+        return await in_worker(self.system.ports.readers, partial(read, *args))
+
+    def _erase_blobs(self, key: SessionKey) -> None:
+        ports = self.system.ports
+        erase_blobs(ports.store, ports.blobs, key)
+
+
+def _page(limit: int) -> int:
+    return min(int(checks.amount(limit, "limit")), PAGE_MAX)

@@ -1,0 +1,70 @@
+"""`Runtime`: the way to a host's sessions, and to the host itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tenure.api.service import PAGE_MAX, Service
+from tenure.api.session import Session, new_session_id
+from tenure.kernel.answers import Pending, SessionInfo
+from tenure.kernel.commands import Create
+from tenure.supervision.actor import Node
+
+
+class Runtime:
+    """What `tenure.open`, `tenure.spawn` and `tenure.connect` give."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        agent: str | None = None,
+        metadata: object = None,
+        budget: Mapping[str, float] | None = None,
+    ) -> Session:
+        """A handle, which costs nothing. The first input makes the session, with these options."""
+        create = Create(agent, metadata, budget)  # type: ignore[arg-type]  # The door checks it.
+        return Session(self.service, new_session_id() if id is None else id, create)
+
+    async def sessions(
+        self,
+        *,
+        state: str | None = None,
+        after: str = "",
+        limit: int | None = None,
+        archived: bool = False,
+    ) -> list[SessionInfo]:
+        """Sessions in order of id. To page, pass the last id as `after`."""
+        found: list[SessionInfo] = []
+        while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
+            found += (page := await self.service.sessions(after, wanted, state, archived))
+            if len(page) < wanted:
+                break
+            after = page[-1].id
+        return found
+
+    async def pending(self, *, limit: int | None = None) -> list[Pending]:
+        """Open approvals and uncertain effects, oldest first."""
+        found: list[Pending] = []
+        after = "", ""
+        while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
+            found += (page := await self.service.pending(after, wanted))
+            if len(page) < wanted:
+                break
+            after = page[-1].session_id, page[-1].id
+        return sorted(found, key=lambda pending: pending.requested_at)
+
+    async def tree(self, *, limit: int | None = None) -> Node:
+        """The live supervision tree, with at most `limit` children to a branch."""
+        return await self.service.tree(limit)
+
+    async def kill(self, path: str) -> None:
+        """Ends the actor at a path of the tree. Its supervisor restarts it."""
+        await self.service.kill(path)
+
+    async def diagnostics(self) -> dict[str, Any]:
+        return await self.service.diagnostics()

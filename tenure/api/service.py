@@ -1,0 +1,62 @@
+"""What a `Runtime` needs from a host, whether that is in this process or across a connection."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from typing import Any, NamedTuple, Protocol
+
+from tenure.actors.feed import News
+from tenure.actors.live import Delta
+from tenure.kernel.answers import Pending, Result, SessionInfo, Snapshot
+from tenure.kernel.commands import CallerCommand
+from tenure.kernel.events import Event
+from tenure.supervision.actor import Node
+
+DEFAULT_TENANT = "default"
+PAGE_MAX = 1000
+
+
+class Caller(NamedTuple):
+    """Whose sessions these are, and whom the log is to name for what is done to them."""
+
+    tenant: str = DEFAULT_TENANT
+    name: str = "local"
+
+
+class Service(Protocol):
+    """One caller's view of a host. It checks every argument, since they may come off a wire."""
+
+    async def command(
+        self, session_id: str, command: CallerCommand, request: str | None = None
+    ) -> Any:
+        """`request` is given by a client that may be sending the command for a second time."""
+
+    async def fork(
+        self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
+    ) -> None: ...
+
+    async def result(self, session_id: str, input_id: str) -> Result: ...
+
+    async def snapshot(self, session_id: str) -> Snapshot: ...
+
+    async def events(self, session_id: str, after: int) -> list[Event]:
+        """The next page of events, which is empty at the tail."""
+
+    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+        """Every later event once and in order, for good. With `live`, deltas and phases too."""
+
+    def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]: ...
+
+    async def sessions(
+        self, after: str, limit: int, state: str | None, archived: bool
+    ) -> list[SessionInfo]: ...
+
+    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]: ...
+
+    async def stack(self, session_id: str) -> list[str]: ...
+
+    async def tree(self, limit: int | None) -> Node: ...
+
+    async def kill(self, path: str) -> None: ...
+
+    async def diagnostics(self) -> dict[str, Any]: ...

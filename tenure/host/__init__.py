@@ -1,0 +1,1 @@
+"""Settings, start and stop: the one place that binds adapters to ports."""

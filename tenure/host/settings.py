@@ -1,0 +1,135 @@
+"""The settings model, and where its values come from."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from tenure.kernel.errors import CannotStart
+
+PREFIX = "TENURE_"
+
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Settings(BaseModel):
+    """A keyword or flag beats `TENURE_<KEY>`, which beats `.env`, which beats `tenure.toml`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    home: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+        Path(".tenure"), description="The folder for the store, blobs and lock. Private to you."
+    )
+    policy: Literal["queue", "reject", "interrupt", "coalesce"] = Field(
+        "queue", description="What happens to an input that finds its session busy."
+    )
+    queue_max: Count = Field(32, description="Inputs that may wait in one session.")
+    coalesce_max: Count = Field(256, description="Inputs that may be coalesced into one turn.")
+    coalesce_quiet: float = Field(
+        0, ge=0, description="Seconds without a new part before a coalesced turn starts."
+    )
+    max_active: Count = Field(500, description="Turns that may run at once in this process.")
+    backlog_max: Count = Field(10_000, description="Sessions per tenant that may wait for a slot.")
+    approvals: Literal["ask", "deny", "fail"] = Field(
+        "ask", description="With no one to ask: deny each approval, or fail its turn."
+    )
+    cancel_timeout: Seconds = Field(10, description="Seconds for a cancelled turn to clean up.")
+    shutdown_timeout: Seconds = Field(30, description="Seconds for running effects at a stop.")
+    idle_timeout: float = Field(
+        30, ge=0, le=10**9, description="Seconds before an idle session leaves memory."
+    )
+    recovery_strict: bool = Field(
+        False, description="Check every log at the start, and refuse to start on any damage."
+    )
+
+
+def load_settings(given: Mapping[str, object] | None = None) -> Settings:
+    """A value of None in `given` counts as not given."""
+    keywords = {key: value for key, value in (given or {}).items() if value is not None}
+    values: dict[str, object] = {}
+    sources: dict[str, str] = {}
+    for source, layer in _layers(keywords):
+        values |= layer
+        sources |= dict.fromkeys(layer, source)
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            near = get_close_matches(key, Settings.model_fields, n=1)
+            raise CannotStart(
+                f"There is no setting {key!r} (from {sources[key]}).",
+                f"Did you mean {near[0]!r}?" if near else "`.env.example` lists the settings.",
+            ) from None
+        raise CannotStart(
+            f"The setting {key!r} (from {sources[key]}) is not valid: {problem['msg']}.",
+            Settings.model_fields[key].description or "",
+        ) from None
+
+
+def env_example() -> str:
+    lines = ["# Copy to .env and uncomment what you change. Durations are seconds."]
+    for key, field in Settings.model_fields.items():
+        default = "" if field.default in (None, ()) else str(field.default)
+        value = default.lower() if isinstance(field.default, bool) else default
+        lines += ["", f"# {field.description}", f"# {PREFIX}{key.upper()}={value}"]
+    return "\n".join(lines) + "\n"
+
+
+def _layers(keywords: dict[str, object]) -> Iterator[tuple[str, Mapping[str, object]]]:
+    toml, dotenv = Path("tenure.toml"), Path(".env")
+    if toml.is_file():
+        yield str(toml), _read_toml(toml)
+    if dotenv.is_file():
+        yield str(dotenv), _from_variables(_read_dotenv(dotenv))
+    yield "the environment", _from_variables(os.environ)
+    yield "a keyword or flag", keywords
+
+
+def _from_variables(variables: Mapping[str, str | None]) -> dict[str, object]:
+    return {
+        name[len(PREFIX) :].lower(): value.strip()
+        for name, value in variables.items()
+        if name.upper().startswith(PREFIX) and value and value.strip()
+    }
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise CannotStart(f"{path} is not valid TOML: {error}.", "Mend that line.") from None
+
+
+def _read_dotenv(path: Path) -> dict[str, str | None]:
+    from io import StringIO
+
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    text = _text(path)
+    for line in parse_stream(StringIO(text)):
+        broken = line.error or (line.key and line.value is None)
+        if broken and PREFIX in line.original.string.upper():
+            raise CannotStart(
+                f"{path} has a setting that cannot be read, at or after line {line.original.line}.",
+                "Write it as TENURE_KEY=value.",
+            )
+    return dotenv_values(stream=StringIO(text))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise CannotStart(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except OSError as error:
+        raise CannotStart(f"{path} cannot be read: {error.strerror}.", "Check it.") from None

@@ -1,0 +1,1 @@
+"""The stored form of a session, and its reading and writing through the ports. It blocks."""

@@ -1,0 +1,100 @@
+"""An event or a checkpoint as stored bytes: JSON, a checksum, and a blob if it is large."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from zlib import crc32
+
+from pydantic_core import from_json, to_json
+
+from tenure.kernel.errors import Damaged, DependencyUnavailable
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Sealed
+
+INLINE_MAX = 64 * 1024
+CHECKPOINT = "checkpoint.1"
+"""The number goes up when the shape of a session changes. Other checkpoints are then ignored."""
+
+_BLOB_MARK = b'{"blob":'
+
+
+def seal(seq: int, type: str, body: bytes) -> Sealed:
+    return Sealed(seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF)))
+
+
+def intact(sealed: Sealed) -> bool:
+    return seal(sealed.seq, sealed.type, sealed.body).checksum == sealed.checksum
+
+
+def blob_name(sealed: Sealed) -> str | None:
+    return from_json(sealed.body)["blob"] if sealed.body.startswith(_BLOB_MARK) else None
+
+
+def encode(event: Event) -> bytes:
+    envelope = {"v": event.version, "time": event.time, "actor": event.actor, "data": event.payload}
+    if event.trace_id:
+        envelope["trace"] = event.trace_id
+    if event.request:
+        envelope["request"] = event.request
+    return to_json(envelope)
+
+
+def put_aside(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
+    """What to store for a large body: a blob's name, or the body itself if blobs are down."""
+    name = f"{epoch}-{sha256(body).hexdigest()}"
+    try:
+        blobs.put(key, name, body)
+    except DependencyUnavailable:
+        return body
+    return to_json({"blob": name})
+
+
+def body_of(key: SessionKey, sealed: Sealed, blobs: Blobs) -> bytes:
+    if not intact(sealed):
+        raise damaged(key, sealed.seq, "fails its checksum")
+    name = blob_name(sealed)
+    if name is None:
+        return sealed.body
+    body = blobs.get(key, name)
+    if body is None:
+        # Not damage: a volume that is not mounted yet must never cost a session its tail.
+        raise DependencyUnavailable(
+            f"The blob of event {sealed.seq} of session {key.id!r} is missing.",
+            "Check the blobs setting, or restore the blob from a backup.",
+        )
+    if sha256(body).hexdigest() != name.partition("-")[2]:
+        raise damaged(key, sealed.seq, "has a blob that fails its checksum")
+    return body
+
+
+def decode(key: SessionKey, sealed: Sealed, body: bytes) -> Event:
+    saved = from_json(body)
+    return Event(
+        key.id,
+        sealed.seq,
+        sealed.type,
+        saved["data"],
+        saved["time"],
+        saved["actor"],
+        saved.get("trace"),
+        saved.get("request"),
+        saved["v"],
+    )
+
+
+def encode_checkpoint(saved: Payload) -> Sealed:
+    return seal(saved["seq"], CHECKPOINT, to_json(saved))
+
+
+def decode_checkpoint(sealed: Sealed | None) -> Payload | None:
+    if sealed and sealed.type == CHECKPOINT and intact(sealed):
+        return dict(from_json(sealed.body))
+    return None
+
+
+def damaged(key: SessionKey, seq: int, how: str) -> Damaged:
+    return Damaged(
+        f"Event {seq} of session {key.id!r} {how}.",
+        "`tenure verify` shows the damage, and `tenure verify --repair` releases the session.",
+    )

@@ -1,0 +1,98 @@
+"""Brings a session back from its checkpoint and the events after it, noticing any damage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tenure.journal import codec
+from tenure.kernel import events as e
+from tenure.kernel.errors import Damaged
+from tenure.kernel.events import Event, SessionKey
+from tenure.kernel.evolve import apply
+from tenure.kernel.model import SessionState, restore
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Head, Sealed, Store
+
+PAGE = 512
+EVENT_WEIGHT = 200
+"""What folding an event costs beyond its bytes, counted in bytes."""
+
+
+@dataclass(slots=True)
+class Loaded:
+    session: SessionState
+    head: Head
+    checkpoint_size: int = 0
+    tail_weight: int = 0
+    """How much there was to fold after the checkpoint."""
+    buried: bool = False
+    """Sound events follow the damage, so it is more than a torn tail."""
+
+    @property
+    def damaged(self) -> tuple[int, int] | None:
+        """The seqs from the first that could not be read to the last."""
+        if self.session.seq < self.head.last_seq:
+            return self.session.seq + 1, self.head.last_seq
+        return None
+
+
+def load(store: Store, blobs: Blobs, key: SessionKey) -> Loaded:
+    head = store.head(key)
+    if head.last_seq == 0:
+        return Loaded(SessionState(key), head)
+    sealed = store.checkpoint(key)
+    saved = codec.decode_checkpoint(sealed)
+    if sealed and saved:
+        if sealed.seq > head.last_seq:
+            head = store.head(key)
+        if any(map(codec.intact, store.events_at(key, [sealed.seq]))):
+            loaded = Loaded(SessionState(key), head, len(sealed.body))
+            restore(loaded.session, saved)
+            _fold(store, blobs, loaded, head.last_seq)
+            if not loaded.damaged:
+                loaded.session.rows.clear()
+                return loaded
+    loaded = replay(store, blobs, key, head)
+    if not loaded.damaged:
+        loaded.session.rows.clear()
+    return loaded
+
+
+def replay(
+    store: Store, blobs: Blobs, key: SessionKey, head: Head, until: int | None = None
+) -> Loaded:
+    """Folds the log from its start, which leaves every derived row in `session.rows`."""
+    loaded = Loaded(SessionState(key), head)
+    _fold(store, blobs, loaded, until or head.last_seq)
+    return loaded
+
+
+def follows(event: Event, seq: int) -> bool:
+    """Whether an event may come straight after `seq`. Only two kinds can stand behind a gap."""
+    if event.seq == seq + 1 or event.type == e.SNAPSHOT:
+        return True
+    return event.type == e.TRUNCATED and event.payload["from"] <= seq + 1
+
+
+def sealed_events(store: Store, key: SessionKey, after: int, until: int) -> Iterator[Sealed]:
+    while after < until and (page := store.events(key, after, min(PAGE, until - after))):
+        yield from (sealed for sealed in page if sealed.seq <= until)
+        after = page[-1].seq
+
+
+def _fold(store: Store, blobs: Blobs, loaded: Loaded, until: int) -> None:
+    session = loaded.session
+    unread = sealed_events(store, session.key, session.seq, until)
+    for sealed in unread:
+        try:
+            body = codec.body_of(session.key, sealed, blobs)
+        except Damaged:
+            loaded.buried = any(map(codec.intact, unread))
+            return
+        event = codec.decode(session.key, sealed, body)
+        if not follows(event, session.seq):
+            loaded.buried = True
+            return
+        apply(session, event)
+        loaded.tail_weight += len(body) + EVENT_WEIGHT

@@ -1,0 +1,157 @@
+"""Answers from what is committed. Reading needs no actor, so it works for any session anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pydantic_core import from_json
+
+from tenure.journal import codec, loading
+from tenure.kernel import events as e
+from tenure.kernel import views
+from tenure.kernel.admission import unknown_input
+from tenure.kernel.answers import Outcome, PastTurn, Pending, Result, SessionInfo, Snapshot
+from tenure.kernel.commands import Create, Fork
+from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.evolve import turn_row_id
+from tenure.kernel.lifecycle import unknown_session
+from tenure.kernel.model import INPUTS, TURNS, RowKey
+from tenure.kernel.states import State
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import FIRST_KEY, Store
+
+PAGE_BYTES = 8 * 1024 * 1024
+
+
+class Reader:
+    def __init__(self, store: Store, blobs: Blobs) -> None:
+        self.store, self.blobs = store, blobs
+
+    def load(self, key: SessionKey) -> loading.Loaded:
+        return loading.load(self.store, self.blobs, key)
+
+    def keys(self) -> Iterator[SessionKey]:
+        after = FIRST_KEY
+        while page := self.store.keys(after, loading.PAGE):
+            yield from page
+            after = page[-1]
+
+    def rows(self, key: SessionKey, wanted: Iterable[RowKey]) -> dict[RowKey, Payload | None]:
+        return {(table, id): self._row(key, table, id) for table, id in wanted}
+
+    def snapshot(self, key: SessionKey) -> Snapshot:
+        loaded = self.load(key)
+        if loaded.damaged and loaded.buried:
+            raise codec.damaged(key, loaded.damaged[0], "is damaged or missing")
+        if not loaded.session.about:
+            raise unknown_session(key.id)
+        return views.snapshot(loaded.session, loaded.head.epoch)
+
+    def events(self, key: SessionKey, after: int) -> list[Event]:
+        """The next page of events. It is empty at the tail."""
+        page = self.store.events(key, after, loading.PAGE)
+        if not page and after > (tail := self.store.head(key).last_seq):
+            raise Conflict(
+                f"Session {key.id!r} ends at seq {tail}, before {after}.",
+                f"Resume from seq {tail} or earlier.",
+            )
+        events, size = [], 0
+        for sealed in page:
+            body = codec.body_of(key, sealed, self.blobs)
+            event = codec.decode(key, sealed, body)
+            if not loading.follows(event, after):
+                raise codec.damaged(key, after + 1, "is missing")
+            events.append(event)
+            after, size = event.seq, size + len(body)
+            if size > PAGE_BYTES:
+                break
+        return events
+
+    def result(self, key: SessionKey, input_id: str) -> Result | None:
+        """None while the input is unfinished."""
+        row = self._row(key, INPUTS, input_id)
+        if row is None:
+            raise unknown_input(input_id)
+        if "ended" not in row:
+            return None
+        for event in self._events_at(key, [row["ended"]]).values():
+            return views.result(event)
+        return Result(Outcome(row["outcome"]), error="Its details are no longer kept.")
+
+    def history(self, key: SessionKey, before: int, last: int | None) -> list[PastTurn]:
+        """The turns before turn `before`, as far as their events are still kept."""
+        rows = self.store.rows(key, TURNS, last)
+        turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
+        seqs = [seq for row in turns.values() for seq in (*row["heard"], row["ended"])]
+        found = self._events_at(key, seqs)
+        past = []
+        for number, row in turns.items():
+            if ended := found.get(row["ended"]):
+                heard = [found[seq].payload["content"] for seq in row["heard"] if seq in found]
+                result = views.result(ended)
+                inputs = ended.payload.get("inputs", heard)
+                past.append(PastTurn(number, inputs, result.outcome, result.output, result.error))
+        return past
+
+    def fork(self, key: SessionKey, after_turn: int | None) -> Fork:
+        """What a fork starts with: the state and the history, and none of the record."""
+        session = self.load(key).session
+        if not session.about:
+            raise unknown_session(key.id)
+        latest = session.turns - (session.turn is not None)
+        number = latest if after_turn is None else after_turn
+        row = self._row(key, TURNS, turn_row_id(number)) if number <= latest else None
+        if row is None:
+            raise NotFound(
+                f"Session {key.id!r} has no finished turn{f' {number}' if number else ''}.",
+                f"It has finished {latest} turns.",
+            )
+        if number < latest:
+            then = loading.replay(self.store, self.blobs, key, self.store.head(key), row["ended"])
+            ended = self._events_at(key, [row["ended"]]).get(row["ended"])
+            if not ended or ended.type != e.TURN_ENDED or then.session.seq != row["ended"]:
+                raise Conflict(
+                    f"Session {key.id!r} does not keep the state that it had after turn {number}.",
+                    "Fork from a later turn, or from the session that ran that turn.",
+                )
+            session = then.session
+        turns = [
+            {"turn": turn.number, "inputs": turn.inputs, "outcome": turn.outcome.value}
+            | {"output": turn.output, "error": turn.error}
+            for turn in self.history(key, number + 1, None)
+        ]
+        create = Create(session.agent, session.about["metadata"], session.about.get("budget"))
+        return Fork(key.id, create, session.data, turns)
+
+    def sessions(
+        self, tenant: str, after: str, limit: int, state: str | None, archived: bool
+    ) -> list[SessionInfo]:
+        return [
+            SessionInfo(
+                id,
+                State(row.state),
+                row.agent,
+                row.metadata,
+                row.turns,
+                row.queued,
+                row.pending,
+                row.created_at,
+                row.updated_at,
+            )
+            for id, row in self.store.sessions(tenant, after, limit, state, archived)
+        ]
+
+    def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
+        items = self.store.open_items(tenant, after, limit)
+        return [views.pending(session, row.id, from_json(row.body)) for session, row in items]
+
+    def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
+        body = self.store.row(key, table, id)
+        return None if body is None else dict(from_json(body))
+
+    def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
+        return {
+            sealed.seq: codec.decode(key, sealed, codec.body_of(key, sealed, self.blobs))
+            for sealed in self.store.events_at(key, seqs)
+        }

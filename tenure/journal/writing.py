@@ -1,0 +1,89 @@
+"""Turns what a session decided into an append, and commits many of them at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic_core import to_json
+
+from tenure.journal import codec
+from tenure.journal.loading import EVENT_WEIGHT, sealed_events
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.model import ITEMS, RowKey
+from tenure.kernel.views import Summary
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Append, Head, Row, Store
+
+CHECKPOINT_BYTES_MAX = 256 * 1024 * 1024
+
+
+@dataclass(slots=True)
+class Write:
+    """An `Append` before it is encoded, which is done off the mailbox."""
+
+    key: SessionKey
+    batch: str
+    after: Head
+    head: Head
+    events: Sequence[Event] = ()
+    rows: Mapping[RowKey, Payload] = field(default_factory=dict)
+    summary: Summary | None = None
+    checkpoint: Payload | None = None
+    clear: Literal["derived", "all"] | None = None
+    set_aside: tuple[int, int] | None = None
+    for_callers: bool = False
+    """Callers are waiting for it, so it is given up rather than kept if the store refuses it."""
+    maybe_written: bool = False
+    weight: int = 0
+    checkpoint_size: int = 0
+    encoded: Append | None = None
+
+
+def commit(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
+    return store.append([write.encoded or _encode(write, blobs) for write in writes])
+
+
+def erase_blobs(store: Store, blobs: Blobs, key: SessionKey) -> None:
+    """Deletes the blobs that no event refers to, and that no commit under way can refer to."""
+    head = store.head(key)
+    names = [name for name in blobs.names(key) if int(name.partition("-")[0]) < head.epoch]
+    if names:
+        used = set(map(codec.blob_name, sealed_events(store, key, 0, head.last_seq)))
+        blobs.delete(key, [name for name in names if name not in used])
+
+
+def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
+    return [
+        Row(table, id, to_json(body), table == ITEMS and "answer" not in body)
+        for (table, id), body in rows.items()
+    ]
+
+
+def _encode(write: Write, blobs: Blobs) -> Append:
+    key, epoch = write.key, write.head.epoch
+    events = []
+    for event in write.events:
+        body = codec.encode(event)
+        write.weight += len(body) + EVENT_WEIGHT
+        if len(body) > codec.INLINE_MAX:
+            body = codec.put_aside(key, body, blobs, epoch)
+        events.append(codec.seal(event.seq, event.type, body))
+    checkpoint = None
+    if write.checkpoint is not None:
+        checkpoint = codec.encode_checkpoint(write.checkpoint)
+        write.checkpoint_size = len(checkpoint.body)
+    write.encoded = Append(
+        key,
+        write.batch,
+        write.after,
+        write.head,
+        events,
+        encode_rows(write.rows) if write.rows else (),
+        write.summary,
+        checkpoint if write.checkpoint_size <= CHECKPOINT_BYTES_MAX else None,
+        write.clear,
+        write.set_aside,
+    )
+    return write.encoded

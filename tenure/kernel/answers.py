@@ -1,0 +1,164 @@
+"""What callers and agents get back from a session."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tenure.kernel.errors import Code, TenureError
+from tenure.kernel.events import Json
+from tenure.kernel.states import State
+
+
+class Policy(StrEnum):
+    QUEUE = "queue"
+    REJECT = "reject"
+    INTERRUPT = "interrupt"
+    COALESCE = "coalesce"
+
+
+class Admission(StrEnum):
+    ADMITTED = "admitted"
+    QUEUED = "queued"
+    COALESCED = "coalesced"
+    REJECTED = "rejected"
+
+
+class Outcome(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The answer to an input. Unless it is `rejected`, the input is committed."""
+
+    status: Admission
+    input_id: str
+    duplicate: bool = False
+    position: int | None = None
+    merged_into: str | None = None
+    code: Code | None = None
+    reason: str | None = None
+    suggestion: str | None = None
+    retry_after_ms: int | None = None
+
+    @classmethod
+    def rejecting(cls, input_id: str, error: TenureError) -> Receipt:
+        return cls(
+            Admission.REJECTED,
+            input_id,
+            code=error.code,
+            reason=error.message,
+            suggestion=error.suggestion,
+            retry_after_ms=1000 if error.retryable else None,
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """How an input ended. `error` says why, for every outcome but `succeeded`."""
+
+    outcome: Outcome
+    output: Json = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A question for a person: an `approval`, or the `confirmation` of an uncertain effect."""
+
+    id: str
+    session_id: str
+    kind: str
+    name: str
+    preview: Json
+    requested_at: float
+    reason: str | None = None
+    action_id: str | None = None
+    expires_at: float | None = None
+    editable: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answer to an approval. `arguments` is set only if the person changed the request."""
+
+    approved: bool
+    by: str
+    reason: str | None = None
+    arguments: Json = None
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A session as of `last_seq`. `queue` and `running` hold input ids, in order."""
+
+    session_id: str
+    state: State
+    last_seq: int
+    epoch: int
+    queue: list[str]
+    pending: list[Pending]
+    running: list[str]
+    agent: str
+    metadata: Json
+    turns: int
+    waiting_for: str
+    budget: dict[str, float] = field(default_factory=dict)
+    archived: bool = False
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    """A session's line in a listing."""
+
+    id: str
+    state: State
+    agent: str
+    metadata: Json
+    turns: int
+    queued: int
+    pending: int
+    created_at: float
+    updated_at: float
+
+
+@dataclass(frozen=True)
+class PastTurn:
+    """A finished turn, as `Turn.history` gives it. `inputs` ends with any steering it read."""
+
+    number: int
+    inputs: list[Json]
+    outcome: Outcome
+    output: Json = None
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return text_of(self.inputs)
+
+
+def text_of(contents: list[Json]) -> str:
+    """The text of some inputs: strings as they are, the `text` of an object, or else JSON."""
+    return "\n".join(map(_text, contents))
+
+
+def _text(content: Json) -> str:
+    if isinstance(content, str):
+        return content
+    if _has_text(content):
+        return str(content["text"])
+    if isinstance(content, list) and any(map(_has_text, content)):
+        return text_of([part for part in content if isinstance(part, str) or _has_text(part)])
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _has_text(content: Json) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("text"), str)

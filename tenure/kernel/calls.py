@@ -1,0 +1,70 @@
+"""What an attempt asks of its session, call by call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tenure.kernel import budgets, effects, family, questions
+from tenure.kernel import events as e
+from tenure.kernel.change import Change
+from tenure.kernel.commands import Begin, Hold, RecordStep
+from tenure.kernel.effects import Verdict
+from tenure.kernel.events import Payload
+from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, SLEEP, SPEND, STEERING, Call
+from tenure.kernel.states import CLOSED, DRAINING, PAUSED
+
+
+def record_step(change: Change, command: RecordStep) -> Call:
+    about, outcome, calls = command.about, command.outcome, change.session.calls
+    known = calls.get(about["call"])
+    if outcome is None:
+        if known is None:
+            change.emit(e.ITEM_STARTED, about)
+    elif known is None or not known.finished:
+        change.emit(e.ITEM_FAILED if "error" in outcome else e.ITEM_COMPLETED, about | outcome)
+    return calls[about["call"]]
+
+
+def begin(change: Change, command: Begin) -> tuple[Verdict, Call | None]:
+    session, about = change.session, command.about
+    assert session.turn
+    call = session.calls.get(about["call"])
+    if call and call.finished:
+        return Verdict.READ, call
+    if session.state in (PAUSED, DRAINING) or session.turn.cancelling:
+        return Verdict.ASK_AGAIN, None
+    if about["kind"] == EFFECT:
+        return effects.begin(change, command, call), session.calls.get(about["call"])
+    if call is None or call.status == CLEARED:
+        _OPENERS[about["kind"]](change, about)
+    call = session.calls.get(about["call"])
+    return Verdict.READ if call and call.finished else Verdict.WAIT, call
+
+
+def hold(change: Change, command: Hold) -> None:
+    if change.session.state not in (PAUSED, *CLOSED):
+        change.move(PAUSED, command.reason)
+
+
+def _read_steering(change: Change, about: Payload) -> None:
+    session = change.session
+    assert session.turn
+    parts = [entry[0] for entry in session.waiting if entry[0].about["policy"] == "steer"]
+    for part in parts:
+        promotion = {"input_id": part.id, "turn": session.turn.number, "steering": True}
+        change.emit(e.INPUT_PROMOTED, promotion)
+    read = {"value": [part.about["content"] for part in parts], "input_ids": [p.id for p in parts]}
+    change.emit(e.ITEM_COMPLETED, about | read)
+
+
+def _sleep(change: Change, about: Payload) -> None:
+    change.emit(e.ITEM_STARTED, about | {"due": change.now + about["seconds"]})
+
+
+_OPENERS: dict[str, Callable[[Change, Payload], None]] = {
+    APPROVAL: questions.request_approval,
+    STEERING: _read_steering,
+    SLEEP: _sleep,
+    CHILD: family.start_child,
+    SPEND: budgets.spend,
+}

@@ -1,0 +1,116 @@
+"""One commit's worth of decisions: the events to store, and what to do once they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from tenure.kernel import events as e
+from tenure.kernel.events import RUNTIME, Event, Json, Origin, Payload, SessionKey
+from tenure.kernel.evolve import apply
+from tenure.kernel.identity import digest
+from tenure.kernel.model import Call, RowKey, SessionState
+from tenure.kernel.states import DRAINING, PAUSED, State, check_move
+
+
+class Rules(NamedTuple):
+    """The settings that bear on decisions. The first of `agents` is for sessions that name none."""
+
+    agents: tuple[str, ...] = ("default",)
+    policy: str = "queue"
+    queue_max: int = 32
+    coalesce_max: int = 256
+    coalesce_quiet: float = 0.0
+    approvals: str = "ask"
+
+
+class Plan(NamedTuple):
+    """All that an attempt starts from."""
+
+    key: SessionKey
+    agent: str
+    metadata: Json
+    turn: int
+    attempt: int
+    root: str
+    """The parent of the turn's outermost calls. No other turn or session has it, bar a retry."""
+    input_ids: list[str]
+    contents: list[Json]
+    data: Json
+    calls: dict[str, Call]
+    metered: bool
+    trace_id: str | None
+
+
+class Signal(NamedTuple):
+    """For the live attempt.
+
+    `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
+    `cancel` asks it to end, `fence` disowns it, and `changed` tells it to ask again about `call`.
+    """
+
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "changed"]
+    call: str = ""
+
+
+Action: TypeAlias = Plan | Signal
+
+
+@dataclass(slots=True)
+class Change:
+    """Events are applied as they are emitted, so that each decision sees the ones before it.
+
+    The session is therefore ahead of the store until the change is committed. No one but its
+    holder may see it meanwhile, and if the commit is given up, the session goes with it.
+    """
+
+    session: SessionState
+    rules: Rules
+    now: float
+    known: Mapping[RowKey, Payload | None]
+    """Stored rows, among them any that `decide.row_needed` has named."""
+    origin: Origin = RUNTIME
+    events: list[Event] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    erased: bool = False
+    overloaded: bool = False
+    """The tenant has as many sessions waiting for a slot as it may."""
+
+    def emit(self, type: str, payload: Payload) -> None:
+        session = self.session
+        actor, request, trace_id = self.origin
+        if trace_id is None and session.turn:
+            trace_id = session.turn.trace_id
+        event = Event(
+            session.key.id, session.seq + 1, type, payload, self.now, actor, trace_id, request
+        )
+        apply(session, event)
+        self.events.append(event)
+
+    def emit_for(self, call: Call, type: str, payload: Payload) -> None:
+        """Emits news of a call that the agent may be waiting for."""
+        self.emit(type, {"call": call.id, "kind": call.kind, "name": call.name} | payload)
+        self.signal(Signal("changed", call.id))
+
+    def signal(self, signal: Signal) -> None:
+        if self.session.turn and self.session.turn.attempt:
+            self.actions.append(signal)
+
+    def move(self, target: State, reason: str) -> None:
+        source = self.session.state
+        check_move(source, target)
+        self.emit(e.STATE_CHANGED, {"from": source.value, "to": target.value, "reason": reason})
+        if target is PAUSED:
+            self.signal(Signal("hold"))
+        elif target is DRAINING:
+            self.signal(Signal("drain"))
+        elif source is PAUSED:
+            self.signal(Signal("release"))
+
+    def row(self, table: str, id: str) -> Payload | None:
+        return self.session.rows.get((table, id)) or self.known.get((table, id))
+
+    def new_id(self) -> str:
+        """An id for the next event to hand out, which no other event of any session has."""
+        return digest([self.session.about["nonce"], self.session.seq + 1])[:16]

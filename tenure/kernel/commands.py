@@ -1,0 +1,180 @@
+"""Everything that can be asked of a session. Commands are plain data, so they can cross hosts."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from tenure.kernel.events import Json, Payload
+
+# ---- From callers ----
+
+
+class Create(NamedTuple):
+    """What a session is made with. If it exists, only a different `agent` matters."""
+
+    agent: str | None = None
+    metadata: Json = None
+    budget: dict[str, float] | None = None
+
+
+class Send(NamedTuple):
+    """`policy` is one of the four, or `steer`. `input_id` defaults to the request's id."""
+
+    content: Json
+    input_id: str | None = None
+    policy: str | None = None
+    coalesce_key: str | None = None
+    delay: float | None = None
+    budget: dict[str, float] | None = None
+    create: Create = Create()
+
+
+class Withdraw(NamedTuple):
+    input_id: str
+
+
+class Control(NamedTuple):
+    verb: Literal["interrupt", "pause", "resume", "retry", "close", "archive", "delete"]
+
+
+class TopUp(NamedTuple):
+    amounts: dict[str, float]
+
+
+class Answer(NamedTuple):
+    id: str
+    approved: bool
+    reason: str | None = None
+    arguments: Json = None
+
+
+class Resolve(NamedTuple):
+    id: str
+    verdict: Literal["done", "retry", "fail"]
+    result: Json = None
+    reason: str | None = None
+
+
+class Fork(NamedTuple):
+    """Makes a session from what `source` had after a turn."""
+
+    source: str
+    create: Create
+    data: Json
+    turns: list[Payload]
+
+
+# ---- From an attempt, which is one run of the agent function ----
+
+
+class RecordStep(NamedTuple):
+    """Without an `outcome`, this only says that the step is under way."""
+
+    attempt: int
+    about: Payload
+    outcome: Payload | None
+
+
+class Begin(NamedTuple):
+    """Asks where a call other than a step stands, and opens it if it is new."""
+
+    attempt: int
+    about: Payload
+    run: str | None = None
+
+
+class EffectEnded(NamedTuple):
+    """Heard from any attempt, fenced or not: what happened in the world is always wanted."""
+
+    call: str
+    run: str
+    how: Literal["completed", "failed", "uncertain", "unstarted"]
+    outcome: Payload
+
+
+class Reconciled(NamedTuple):
+    attempt: int
+    call: str
+    finding: Literal["done", "not_done", "unknown"]
+    outcome: Payload
+
+
+class RefuseResult(NamedTuple):
+    """The result that a person gave for an effect does not fit the effect's type."""
+
+    attempt: int
+    call: str
+    reason: str
+
+
+class Hold(NamedTuple):
+    """Pauses the session, because something that the turn needs is down."""
+
+    attempt: int
+    reason: str
+
+
+class Suspend(NamedTuple):
+    attempt: int
+    reason: Literal["waiting", "shutdown", "died"]
+    awaits: list[str]
+
+
+class End(NamedTuple):
+    attempt: int
+    outcome: str
+    details: Payload
+
+
+# ---- From the runtime ----
+
+
+class Run(NamedTuple):
+    """There is a slot for the session's next attempt."""
+
+    alone: bool
+
+
+class Overdue(NamedTuple):
+    """The time that an attempt had to finish in has passed."""
+
+    attempt: int
+
+
+class Recover(NamedTuple):
+    """The session has a new owner. `live` names the effect runs still under way in its process."""
+
+    live: frozenset[str]
+    blame: bool
+    lingers: bool
+
+
+class Wake(NamedTuple):
+    """Brings the session into memory, where it finds for itself what is due."""
+
+
+class Letter(NamedTuple):
+    """A message between a parent and a child. It can arrive more than once."""
+
+    sender: str
+    kind: Literal["start", "cancel", "charge", "settle"]
+    body: Payload
+
+
+class Delivered(NamedTuple):
+    letter: str
+
+
+CallerCommand: TypeAlias = Create | Send | Withdraw | Control | TopUp | Answer | Resolve | Fork
+AttemptCommand: TypeAlias = RecordStep | Begin | Reconciled | RefuseResult | Hold | Suspend | End
+Command: TypeAlias = (
+    CallerCommand
+    | AttemptCommand
+    | EffectEnded
+    | Run
+    | Overdue
+    | Recover
+    | Wake
+    | Letter
+    | Delivered
+)

@@ -1,0 +1,139 @@
+"""The kernel's one door: a command goes in, and its reply comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast, get_args
+
+from tenure.kernel import (
+    admission,
+    budgets,
+    calls,
+    effects,
+    family,
+    letters,
+    lifecycle,
+    questions,
+    recovery,
+    turns,
+)
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.change import Change
+from tenure.kernel.events import RUNTIME, Origin
+from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
+from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING, WAITING_APPROVAL
+
+FROM_CALLERS = frozenset(get_args(c.CallerCommand))
+_FROM_ATTEMPTS = frozenset(get_args(c.AttemptCommand))
+_NEED_A_SESSION = FROM_CALLERS - {c.Create, c.Send, c.Fork}
+_ACT_ONCE = frozenset({c.Control, c.Withdraw, c.TopUp, c.Fork})
+
+
+def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
+    """Records what the command causes, and returns its reply or raises its refusal.
+
+    A command from a fenced attempt causes nothing, and its reply is None.
+    """
+    session, kind = change.session, type(command)
+    if session.timers or session.delayed:
+        _pass_time(change)
+    if kind in _FROM_ATTEMPTS:
+        if session.turn is None or session.turn.attempt != cast(c.AttemptCommand, command).attempt:
+            return None
+    elif kind in _NEED_A_SESSION and not session.about:
+        raise lifecycle.unknown_session(session.key.id)
+    elif kind in _ACT_ONCE and origin.request in session.requests and command != ("retry",):
+        return True
+    change.origin = origin
+    try:
+        return _RULES[kind](change, command)
+    finally:
+        change.origin = RUNTIME
+        _follow_up(change)
+
+
+def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:
+    """The stored row that must be in `Change.known` before this command is decided."""
+    match command:
+        case c.Send(input_id=None) | c.Control("retry"):
+            return (INPUTS, origin.request) if resent and origin.request else None
+        case c.Send(input_id=str(id)) | c.Withdraw(id):
+            return INPUTS, id
+        case c.Answer(id) | c.Resolve(id):
+            return ITEMS, id
+        case c.Letter(kind="start"):
+            return INPUTS, command.body["input_id"]
+    return None
+
+
+def _pass_time(change: Change) -> None:
+    """Runs before every command, so that no answer is taken after its time is up."""
+    session, before = change.session, len(change.events)
+    for id in [id for id, due in session.timers.items() if due <= change.now]:
+        call = session.calls[id]
+        if call.kind == APPROVAL:
+            questions.expire(change, call)
+        else:
+            change.emit_for(call, e.ITEM_COMPLETED, {"value": None})
+    admission.release_delayed(change)
+    if len(change.events) > before:
+        _follow_up(change)
+
+
+def _follow_up(change: Change) -> None:
+    """Brings the session's state into line with its turn."""
+    session = change.session
+    if session.state is DRAINING and session.turn is None:
+        change.move(COMPLETED, "drained")
+    elif session.state is WAITING_APPROVAL or (session.state is RUNNING and session.questions):
+        state = turns.working_state(session)
+        if state is not session.state and not (session.turn and session.turn.cancelling):
+            change.move(state, "answered" if state is RUNNING else "a person must decide")
+
+
+def _resume(change: Change) -> None:
+    lifecycle.resume(change)
+    budgets.pay_what_waits(change)
+
+
+def _top_up(change: Change, command: c.TopUp) -> None:
+    budgets.top_up(change, command)
+    if change.session.state is PAUSED and str(change.session.paused_by).startswith(budgets.SPENT):
+        _resume(change)
+
+
+_CONTROLS: dict[str, Callable[[Change], object]] = {
+    "interrupt": lifecycle.interrupt,
+    "pause": lifecycle.pause,
+    "resume": _resume,
+    "retry": admission.retry,
+    "close": lifecycle.close,
+    "archive": lifecycle.archive,
+    "delete": lifecycle.delete,
+}
+
+_RULES: dict[type, Callable[[Change, Any], object]] = {
+    c.Create: lifecycle.create,
+    c.Send: admission.send,
+    c.Withdraw: admission.withdraw,
+    c.Control: lambda change, command: _CONTROLS[command.verb](change),
+    c.TopUp: _top_up,
+    c.Answer: questions.answer,
+    c.Resolve: questions.resolve,
+    c.Fork: lifecycle.fork,
+    c.RecordStep: calls.record_step,
+    c.Begin: calls.begin,
+    c.EffectEnded: effects.ended,
+    c.Reconciled: effects.reconciled,
+    c.RefuseResult: effects.refuse_result,
+    c.Hold: calls.hold,
+    c.Suspend: turns.suspend,
+    c.End: turns.ended,
+    c.Run: turns.run,
+    c.Overdue: turns.overdue,
+    c.Recover: recovery.recover,
+    c.Wake: lambda change, command: None,
+    c.Letter: family.read,
+    c.Delivered: letters.delivered,
+}

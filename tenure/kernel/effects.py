@@ -1,0 +1,199 @@
+"""Effects: when one may run, and what is done when no one knows whether it ran."""
+
+from __future__ import annotations
+
+from enum import Enum, StrEnum, auto
+
+from tenure.kernel import budgets
+from tenure.kernel import events as e
+from tenure.kernel.change import Change
+from tenure.kernel.commands import Begin, EffectEnded, Reconciled, RefuseResult
+from tenure.kernel.events import Payload
+from tenure.kernel.identity import action_id
+from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN, Call
+
+CUTOFFS_MAX = 3
+"""How often an idempotent effect may time out or raise `Uncertain` before a person is asked."""
+
+_LOG_DAMAGED = "Part of the session's log was damaged, and this effect may have run in that part."
+
+
+class Verdict(Enum):
+    """What an attempt is to do about a call."""
+
+    READ = auto()
+    RUN = auto()
+    RECONCILE = auto()
+    WAIT = auto()
+    ASK_AGAIN = auto()
+
+
+class RecoveryClass(StrEnum):
+    REUSED = "reused"
+    REPLAYABLE = "replayable"
+    RECONCILED = "reconciled"
+    NEEDS_CONFIRMATION = "needs_confirmation"
+    RUNNING = "running"
+
+
+def classify(call: Call) -> RecoveryClass:
+    """What a replay does on meeting this call."""
+    if call.finished:
+        return RecoveryClass.REUSED
+    if call.kind != EFFECT:
+        return RecoveryClass.REPLAYABLE
+    if call.status == CONFIRMING:
+        return RecoveryClass.NEEDS_CONFIRMATION
+    if call.status in (STARTED, CLEARED):
+        return RecoveryClass.RUNNING if call.running else RecoveryClass.REPLAYABLE
+    if call.about["idempotent"] and not call.running and call.cutoffs < CUTOFFS_MAX:
+        return RecoveryClass.REPLAYABLE
+    if call.about["reconcilable"]:
+        return RecoveryClass.RECONCILED
+    return RecoveryClass.NEEDS_CONFIRMATION
+
+
+def begin(change: Change, command: Begin, call: Call | None) -> Verdict:
+    if call is None:
+        return _begin_new(change, command)
+    kind = classify(call)
+    about = {"call": call.id, "kind": EFFECT, "name": call.name}
+    if kind is RecoveryClass.RUNNING or call.status == CONFIRMING:
+        return Verdict.WAIT
+    if _older_than_damage(change, call):
+        return _doubt(change, about, _LOG_DAMAGED)
+    if kind is RecoveryClass.REPLAYABLE:
+        return _start(change, command, about, paid=call.paid)
+    if kind is RecoveryClass.RECONCILED and (not call.running or _same_attempt(call, command)):
+        return Verdict.RECONCILE
+    ask(change, call)
+    return Verdict.WAIT
+
+
+def _older_than_damage(change: Change, call: Call) -> bool:
+    """Whether the lost part of the log may have held a run that no person has ruled on since."""
+    suspect = change.session.turn.suspect if change.session.turn else 0
+    return bool(suspect) and call.ruled < suspect
+
+
+def _same_attempt(call: Call, command: Begin) -> bool:
+    return str(call.run).startswith(f"{command.attempt}.")
+
+
+def _begin_new(change: Change, command: Begin) -> Verdict:
+    session, about = change.session, command.about
+    assert session.turn
+    about = about | {"action_id": action_id(about["call"])}
+    about.pop("cost", None)
+    if session.turn.suspect:
+        return _doubt(change, about, _LOG_DAMAGED)
+    if not about["idempotent"] and (earlier := session.turn.doubts.get(about["same"])):
+        about |= {"action_id": session.calls[earlier].about["action_id"], "repeats": earlier}
+        reason = "The same call failed earlier in this turn, and may have taken place all the same."
+        return _doubt(change, about, reason)
+    return _start(change, command, about, paid=None)
+
+
+def _start(change: Change, command: Begin, about: Payload, *, paid: Payload | None) -> Verdict:
+    """An effect's cost is held in the commit that lets it run, and only once."""
+    if not paid and (cost := command.about.get("cost")):
+        if not budgets.affordable(change, cost):
+            return Verdict.ASK_AGAIN
+        about = about | {"cost": cost}
+    change.emit(e.ITEM_STARTED, about | {"run": command.run})
+    return Verdict.RUN
+
+
+def _doubt(change: Change, about: Payload, reason: str) -> Verdict:
+    change.emit(e.ITEM_UNCERTAIN, about | {"reason": reason, "running": False, "lingers": True})
+    _ask(change, change.session.calls[about["call"]], reason)
+    return Verdict.WAIT
+
+
+def ended(change: Change, command: EffectEnded) -> Call | None:
+    call = change.session.calls.get(command.call)
+    if call is None or call.run != command.run or call.finished:
+        ours = call and call.run == command.run and "by" not in call.outcome
+        if change.session.about and not ours and command.how in ("completed", "failed"):
+            change.emit(e.ITEM_LATE_RESULT, {"call": command.call} | command.outcome)
+        return call
+    if command.how == "completed":
+        change.emit_for(call, e.ITEM_COMPLETED, command.outcome)
+    elif command.how == "failed":
+        refund = _refund(call) if command.outcome.get("not_done") else {}
+        change.emit_for(call, e.ITEM_FAILED, command.outcome | refund)
+    elif command.how == "unstarted":
+        if call.running or call.status != CLEARED:
+            change.emit_for(call, e.ITEM_CLEARED, {"reason": "It never started."} | _refund(call))
+    elif call.running and (call.status == STARTED or not command.outcome["running"]):
+        change.emit_for(call, e.ITEM_UNCERTAIN, command.outcome)
+        ask_if_needed(change, change.session.calls.get(call.id))
+    return change.session.calls.get(call.id)
+
+
+def _refund(call: Call) -> Payload:
+    """A run that did nothing gives its cost back, unless an earlier run may have used it."""
+    return {"refund": call.paid} if call.paid and not call.cutoffs else {}
+
+
+def reconciled(change: Change, command: Reconciled) -> None:
+    call = change.session.calls[command.call]
+    if call.status != UNCERTAIN:
+        return
+    if command.finding == "done":
+        change.emit_for(call, e.ITEM_COMPLETED, command.outcome | {"by": "reconcile"})
+    elif command.finding == "unknown":
+        _ask(change, call, f"{_why(call)} Its reconcile read {command.outcome['reason']}")
+    elif call.lingers or call.running:
+        _ask(change, call, f"{_why(call)} No trace of it was found, but it may yet land.")
+    else:
+        change.emit_for(call, e.ITEM_CLEARED, {"by": "reconcile"})
+
+
+def refuse_result(change: Change, command: RefuseResult) -> None:
+    call = change.session.calls[command.call]
+    if call.finished and "answer" in call.outcome:
+        _ask(change, call, f"It was resolved as done, but {command.reason}")
+
+
+def lose(change: Change, call: Call, *, lingers: bool) -> None:
+    """Marks an effect whose process is gone."""
+    reason = "Its process stopped while it was running."
+    change.emit_for(
+        call, e.ITEM_UNCERTAIN, {"reason": reason, "running": False, "lingers": lingers}
+    )
+
+
+def abandon(change: Change, call: Call) -> None:
+    """Lists an effect that its turn leaves unsettled. No replay will come to reconcile it."""
+    if call.status == STARTED:
+        reason = "Its turn ended while it was running."
+        change.emit_for(
+            call, e.ITEM_UNCERTAIN, {"reason": reason, "running": True, "lingers": True}
+        )
+    ask(change, change.session.calls[call.id])
+
+
+def ask_if_needed(change: Change, call: Call | None) -> None:
+    if call and classify(call) is RecoveryClass.NEEDS_CONFIRMATION:
+        ask(change, call)
+
+
+def ask(change: Change, call: Call) -> None:
+    if call.status == UNCERTAIN:
+        _ask(change, call, _why(call))
+
+
+def _why(call: Call) -> str:
+    return str(call.outcome.get("reason", "It failed, but may have taken place all the same."))
+
+
+def _ask(change: Change, call: Call, reason: str) -> None:
+    payload = {
+        "call": call.id,
+        "id": change.new_id(),
+        "name": call.name,
+        "action_id": call.about["action_id"],
+        "reason": reason,
+    }
+    change.emit(e.ITEM_NEEDS_CONFIRMATION, payload)

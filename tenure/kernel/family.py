@@ -1,0 +1,95 @@
+"""Sub-agents. Each is a session of its own, which its parent reaches by letter."""
+
+from __future__ import annotations
+
+from tenure.kernel import admission, budgets, letters, lifecycle, turns
+from tenure.kernel import events as e
+from tenure.kernel.change import Change
+from tenure.kernel.commands import Create, Letter
+from tenure.kernel.errors import TenureError
+from tenure.kernel.events import Payload
+from tenure.kernel.identity import digest
+from tenure.kernel.model import INPUTS, SPEND
+
+DEPTH_MAX = 8
+
+
+def start_child(change: Change, about: Payload) -> None:
+    session, about = change.session, dict(about)
+    content, depth = about.pop("content"), session.about.get("depth", 0) + 1
+    child_id = f"{session.key.id[:230]}/{digest(about['call'])}"
+    change.emit(e.ITEM_STARTED, about | {"session": child_id})
+    if depth > DEPTH_MAX:
+        reason = f"Sub-agents nest at most {DEPTH_MAX} deep. Look for an agent that calls itself."
+        return change.emit_for(session.calls[about["call"]], e.ITEM_FAILED, {"reason": reason})
+    funds = budgets.remaining(session)
+    body = {
+        "input_id": change.new_id(),
+        "call": about["call"],
+        "agent": about["name"],
+        "content": content,
+        "metadata": session.about["metadata"],
+        "lineage": {
+            "parent": session.key.id,
+            "depth": depth,
+            "funded": bool(funds) or session.about.get("funded", False),
+            "metered": "seconds" in funds or session.about.get("metered", False),
+        },
+    }
+    return letters.post(change, child_id, "start", body)
+
+
+def read(change: Change, letter: Letter) -> None:
+    if letter.kind == "start":
+        _start(change, letter.body)
+    elif letter.kind == "cancel":
+        for part in turns.unpromoted(change.session):
+            turns.drop(change, part, "Its parent's turn ended.")
+        turns.cancel(change, "Its parent's turn ended.")
+    elif letter.kind == "charge":
+        _charge(change, letter)
+    else:
+        _settle(change, letter.body)
+
+
+def _start(change: Change, body: Payload) -> None:
+    if change.row(INPUTS, body["input_id"]):
+        return
+    lifecycle.create(change, Create(body["agent"], body["metadata"]), body["lineage"])
+    about = {
+        "input_id": body["input_id"],
+        "content": body["content"],
+        "digest": digest(body["content"]),
+        "policy": "retry" if change.session.failed else "queue",
+        "for_call": body["call"],
+    }
+    try:
+        admission.admit(change, about)
+    except TenureError as refusal:
+        result = {"call": body["call"], "result": {"reason": str(refusal)}}
+        letters.post(change, body["lineage"]["parent"], "settle", result)
+
+
+def _charge(change: Change, letter: Letter) -> None:
+    session, body = change.session, letter.body
+    if body["call"] in session.calls:
+        return
+    about = {
+        "call": body["call"],
+        "kind": SPEND,
+        "name": SPEND,
+        "amounts": body["amounts"],
+        "used": body["used"],
+        "for_session": letter.sender,
+    }
+    # Without its child call the parent's turn is over, and a cancel is on its way to the child.
+    if session.turn and body["under"] in session.calls:
+        budgets.spend(change, about)
+
+
+def _settle(change: Change, body: Payload) -> None:
+    call = change.session.calls.get(body["call"])
+    if call and call.blocks:
+        type = e.ITEM_COMPLETED if "value" in body["result"] else e.ITEM_FAILED
+        change.emit_for(call, type, body["result"])
+        budgets.tell_child(change, call.about)

@@ -1,0 +1,26 @@
+"""Names that come out the same on every replay."""
+
+from __future__ import annotations
+
+import json
+from hashlib import blake2b
+
+from tenure.kernel.events import Json
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(value: Json) -> str:
+    """A fingerprint of a value that ignores the order of its objects' keys."""
+    return blake2b(_canonical(value).encode(), digest_size=12).hexdigest()
+
+
+def call_family(parent: str, kind: str, name: str, identity: Json) -> str:
+    """What the occurrences of one call share. A call's id is this, a dot and its occurrence."""
+    return digest([parent, kind, name, identity])
+
+
+def action_id(call_id: str) -> str:
+    """An effect's idempotency key, in the UUID shape that remote services accept."""
+    h = blake2b(call_id.encode(), digest_size=16).hexdigest()
+    return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-8{h[17:20]}-{h[20:]}"

@@ -1,0 +1,32 @@
+"""Messages to other sessions.
+
+A letter is committed together with its cause, and stays in the sender's log until the recipient
+has committed it too. So a parent and its child cannot lose each other in a crash.
+"""
+
+from __future__ import annotations
+
+from tenure.kernel import events as e
+from tenure.kernel.change import Change
+from tenure.kernel.commands import Delivered
+from tenure.kernel.events import Payload
+from tenure.kernel.model import Input
+
+
+def post(change: Change, to: str, kind: str, body: Payload) -> None:
+    change.emit(e.LETTER_POSTED, {"letter": change.new_id(), "to": to, "kind": kind, "body": body})
+
+
+def delivered(change: Change, command: Delivered) -> None:
+    if command.letter in change.session.letters:
+        change.emit(e.LETTER_DELIVERED, {"letter": command.letter})
+
+
+def tell_parent(change: Change, part: Input, outcome: str, details: Payload) -> None:
+    """If a parent's call is waiting for this input, gives it the result."""
+    if call := part.about.get("for_call"):
+        if outcome == "succeeded":
+            result = {"value": details["output"]}
+        else:
+            result = {"reason": f"Sub-agent {change.session.agent!r} {outcome}: {details['error']}"}
+        post(change, change.session.about["parent"], "settle", {"call": call, "result": result})

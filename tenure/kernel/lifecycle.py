@@ -1,0 +1,96 @@
+"""A session from its making to its deletion."""
+
+from __future__ import annotations
+
+from tenure.kernel import events as e
+from tenure.kernel import turns
+from tenure.kernel.change import Change, Signal
+from tenure.kernel.commands import Create, Fork
+from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, TenureError
+from tenure.kernel.events import Payload
+from tenure.kernel.model import SessionState
+from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
+
+
+def create(change: Change, command: Create, extra: Payload | None = None) -> None:
+    session, agents = change.session, change.rules.agents
+    if session.about:
+        if command.agent not in (None, session.agent):
+            raise Conflict(
+                f"Session {session.key.id!r} belongs to agent {session.agent!r}.",
+                f"Use a new session for agent {command.agent!r}.",
+            )
+        return
+    agent = command.agent or next(iter(agents), None)
+    if agent not in agents and extra is None:
+        raise InvalidArgument(
+            f"This host has no agent {agent!r}." if agent else "This host runs no agent.",
+            f"Its agents are: {', '.join(agents)}." if agents else "Start one that does.",
+        )
+    about = {"agent": agent, "metadata": command.metadata, "nonce": change.origin.request}
+    if command.budget:
+        about["budget"] = command.budget
+    change.emit(e.CREATED, about | (extra or {}))
+
+
+def fork(change: Change, command: Fork) -> None:
+    if change.session.about:
+        raise Conflict(f"Session {change.session.key.id!r} exists.", "Fork to a new id.")
+    create(change, command.create, {"forked_from": command.source, "data": command.data})
+    for turn in command.turns:
+        change.emit(e.TURN_INHERITED, turn)
+
+
+def interrupt(change: Change) -> bool:
+    return turns.cancel(change, "The turn was interrupted.")
+
+
+def pause(change: Change) -> None:
+    change.move(PAUSED, "request")
+
+
+def resume(change: Change) -> None:
+    session = change.session
+    if session.state is not PAUSED:
+        raise Conflict(
+            f"A session cannot resume from {session.state} to {RUNNING}.",
+            f"Only a {PAUSED} session can be resumed.",
+        )
+    change.move(turns.working_state(session), "resumed")
+
+
+def close(change: Change) -> None:
+    """A turn that is at work may still finish, if it needs no new call and no answer."""
+    session = change.session
+    change.move(DRAINING, "closed")
+    for part in turns.unpromoted(session):
+        turns.drop(change, part, "The session was closed.")
+    if session.turn and (not session.turn.attempt or turns.has_question(session)):
+        turns.cancel(change, turns.CLOSED_REASON)
+
+
+def archive(change: Change) -> None:
+    session = change.session
+    if session.state is not COMPLETED:
+        raise Conflict(
+            f"Only a {COMPLETED} session can be archived, and this one is {session.state}.",
+            "Close it first.",
+        )
+    if not session.archived:
+        change.emit(e.ARCHIVED, {})
+
+
+def delete(change: Change) -> None:
+    session = change.session
+    if session.running or session.letters or turns.open_children(session):
+        raise Conflict(
+            "The session has an effect or a sub-agent under way.",
+            "Close it, and delete it when that has ended.",
+        )
+    change.signal(Signal("fence"))
+    change.erased = True
+    change.session = SessionState(session.key)
+
+
+def unknown_session(session_id: str) -> TenureError:
+    return NotFound(f"There is no session {session_id!r}.", "A session is made by its first input.")

@@ -1,0 +1,96 @@
+"""Changes to `turn.state`, kept as edits so that storage grows with what changed.
+
+An edit is `["set", path, value]`, `["remove", path]`, or `["splice", path, start, count, new]`,
+which replaces part of a list or a string.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from tenure.kernel.events import Json
+
+_SHIFTS_TRIED = 8
+
+
+def diff(old: Json, new: Json) -> list[Json]:
+    return list(_edits(old, new, []))
+
+
+def patched(value: Json, edits: list[Json]) -> Json:
+    """The value after the edits. The original is shared where it can be, and never changed."""
+    holder = [value]
+    copies = {id(holder): holder}
+    for verb, path, *operands in edits:
+        parent: Json = holder
+        steps = [0, *path]
+        last = steps.pop()
+        for step in steps:
+            if id(parent[step]) not in copies:
+                parent[step] = parent[step].copy()
+                copies[id(parent[step])] = parent[step]
+            parent = parent[step]
+        if verb == "set":
+            parent[last] = operands[0]
+        elif verb == "remove":
+            del parent[last]
+        else:
+            start, count, new = operands
+            parent[last] = parent[last][:start] + new + parent[last][start + count :]
+    return holder[0]
+
+
+def _same(old: Json, new: Json) -> bool:
+    """Equality that tells 1 from 1.0 and True, which `==` does not."""
+    if old is new:
+        return True
+    if type(old) is not type(new) or old != new:
+        return False
+    if type(old) is dict:
+        return all(_same(value, new[key]) for key, value in old.items())
+    return type(old) is not list or all(map(_same, old, new))
+
+
+def _edits(old: Json, new: Json, path: list[Json]) -> Iterator[Json]:
+    if type(old) is type(new) is dict:
+        yield from (["remove", [*path, key]] for key in old if key not in new)
+        for key, value in new.items():
+            if key not in old:
+                yield ["set", [*path, key], value]
+            elif not _same(old[key], value):
+                yield from _edits(old[key], value, [*path, key])
+    elif type(old) is type(new) is list:
+        yield from _list_edits(old, new, path)
+    elif type(old) is type(new) is str and len(old) > 32 and new.startswith(old):
+        yield ["splice", path, len(old), 0, new[len(old) :]]
+    elif not _same(old, new):
+        yield ["set", path, new]
+
+
+def _list_edits(old: list[Json], new: list[Json], path: list[Json]) -> Iterator[Json]:
+    start, tail, shorter = 0, 0, min(len(old), len(new))
+    while start < shorter and _same(old[start], new[start]):
+        start += 1
+    while tail < shorter - start and _same(old[-1 - tail], new[-1 - tail]):
+        tail += 1
+    old, new = old[start : len(old) - tail], new[start : len(new) - tail]
+    if shift := _window_shift(old, new):
+        kept = len(old) - shift
+        yield ["splice", path, start, shift, []]
+        yield ["splice", path, start + kept, 0, new[kept:]]
+        return
+    paired = min(len(old), len(new))
+    for index in range(paired):
+        yield from _edits(old[index], new[index], [*path, start + index])
+    if len(old) != len(new):
+        yield ["splice", path, start + paired, len(old) - paired, new[paired:]]
+
+
+def _window_shift(old: list[Json], new: list[Json]) -> int:
+    """How many items fell off the front, if the list is a window that has moved on."""
+    shifts = (at for at in range(1, len(old)) if new and old[at] == new[0])
+    for shift in islice(shifts, _SHIFTS_TRIED):
+        if _same(old[shift:], new[: len(old) - shift]):
+            return shift
+    return 0

@@ -1,0 +1,211 @@
+"""Folds the events of recorded calls into a session's record, which a replay reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tenure.kernel import events as e
+from tenure.kernel.events import Event, Payload
+from tenure.kernel.model import (
+    APPROVAL,
+    CHILD,
+    CLEARED,
+    COMPLETED,
+    CONFIRMING,
+    EFFECT,
+    FAILED,
+    ITEMS,
+    SPEND,
+    STARTED,
+    STEP,
+    UNCERTAIN,
+    Call,
+    SessionState,
+)
+
+
+def forget(session: SessionState) -> None:
+    """Drops the record of a turn that will never replay. Its unsettled effects stay listed."""
+    session.calls = {id: call for id, call in session.calls.items() if call.unsettled}
+
+
+def reopen(session: SessionState, scope: int) -> None:
+    """Readies a failed turn's record for its retry, which tries again what failed.
+
+    A failure that the agent moved on from, to a later effect, stays on record. Were it to go
+    another way this time, the agent would leave the path on which that effect ran.
+    """
+    calls = [call for call in session.calls.values() if call.scope == scope]
+    last_effect = max((call.seq for call in calls if call.kind in (EFFECT, CHILD)), default=0)
+    for call in calls:
+        if call.status != FAILED:
+            if call.status == STARTED and "due" in call.about:
+                session.timers[call.id] = call.about["due"]
+        elif call.kind == STEP:
+            del session.calls[call.id]
+        elif call.changed > last_effect and not call.outcome.get("took_place"):
+            safe = call.kind == CHILD or call.outcome.get("safe")
+            session.calls[call.id] = call._replace(
+                status=CLEARED if safe else UNCERTAIN, lingers=not safe
+            )
+
+
+def adjust(budget: dict[str, float], amounts: Payload, sign: int) -> None:
+    """Rounds, so that three payments of 0.1 use up 0.3 exactly."""
+    for name in budget.keys() & amounts.keys():
+        budget[name] = round(budget[name] + sign * amounts[name], 9)
+
+
+def _charge(session: SessionState, call: Call, amounts: Payload, sign: int) -> None:
+    adjust(session.budget, amounts, sign)
+    turn = session.turn or session.failed
+    if turn and turn.scope == call.scope:
+        adjust(turn.budget, amounts, sign)
+
+
+def _refunded(session: SessionState, call: Call, event: Event) -> Call:
+    if "refund" not in event.payload:
+        return call
+    _charge(session, call, event.payload["refund"], +1)
+    return call._replace(paid=None)
+
+
+def _call(session: SessionState, event: Event, status: str, kind: str | None = None) -> Call:
+    """The event's call with its new status. The first event of a call also describes it."""
+    payload = event.payload
+    if call := session.calls.get(payload["call"]):
+        return call._replace(status=status, outcome=payload, changed=event.seq)
+    assert session.turn
+    scope, seq = session.turn.scope, event.seq
+    return Call(payload["call"], kind or payload["kind"], status, scope, seq, payload, payload, seq)
+
+
+def _put(session: SessionState, call: Call) -> None:
+    if call.running:
+        session.running[call.id] = None
+    else:
+        session.running.pop(call.id, None)
+    turn = session.turn or session.failed
+    if call.unsettled or (turn and turn.scope == call.scope):
+        session.calls[call.id] = call
+    else:
+        del session.calls[call.id]
+
+
+def _ask(session: SessionState, call: Call, event: Event, question: Payload) -> None:
+    id = event.payload["id"]
+    row = {"call": call.id, "name": call.name, "requested_at": event.time} | question
+    session.questions[id] = session.rows[ITEMS, id] = row
+    _put(session, call._replace(pending=id))
+
+
+def _close_question(session: SessionState, call: Call, event: Event) -> Call:
+    session.timers.pop(call.id, None)
+    if call.pending is None:
+        return call
+    answer = {"answer": event.payload.get("answer", "closed"), "ended": event.seq}
+    session.rows[ITEMS, call.pending] = session.questions.pop(call.pending) | answer
+    return call._replace(pending=None)
+
+
+def _started(session: SessionState, event: Event) -> None:
+    call = _call(session, event, STARTED)
+    if call.kind == EFFECT:
+        call = call._replace(run=event.payload["run"], running=True, lingers=False)
+        if cost := event.payload.get("cost"):
+            _charge(session, call, cost, -1)
+            call = call._replace(paid=cost)
+    elif "due" in call.about:
+        session.timers[call.id] = call.about["due"]
+    _put(session, call)
+
+
+def _finished(session: SessionState, event: Event) -> None:
+    call = _call(session, event, COMPLETED if event.type == e.ITEM_COMPLETED else FAILED)
+    turn = session.turn or session.failed
+    if turn:
+        turn.deaths = 0
+    if call.kind == STEP:
+        session.calls[call.id] = call
+        return
+    call = _close_question(session, call, event)._replace(running=False)
+    if call.kind == SPEND:
+        _charge(session, call, call.about["amounts"], -1)
+    elif call.kind == EFFECT:
+        call = _refunded(session, call, event)
+        if turn and turn.scope == call.scope:
+            if call.status == FAILED and not call.outcome.get("safe"):
+                turn.doubts[call.about["same"]] = call.id
+            elif call.about.get("repeats") or turn.doubts.get(call.about["same"]) == call.id:
+                turn.doubts.pop(call.about["same"], None)
+    _put(session, call)
+
+
+def _uncertain(session: SessionState, event: Event) -> None:
+    payload = event.payload
+    known = session.calls.get(payload["call"])
+    asked = known is not None and known.status in (CONFIRMING, CLEARED)
+    call = _call(session, event, known.status if known and asked else UNCERTAIN)
+    _put(
+        session,
+        call._replace(
+            running=payload["running"],
+            lingers=call.lingers or payload["lingers"],
+            cutoffs=call.cutoffs + payload.get("cut_off", False),
+        ),
+    )
+
+
+def _needs_confirmation(session: SessionState, event: Event) -> None:
+    call = _call(session, event, CONFIRMING)
+    question = {
+        "kind": "confirmation",
+        "preview": call.about["arguments"],
+        "reason": event.payload["reason"],
+        "action_id": call.about["action_id"],
+    }
+    _ask(session, call, event, question)
+
+
+def _cleared(session: SessionState, event: Event) -> None:
+    call = _close_question(session, _call(session, event, CLEARED), event)
+    call = _refunded(session, call, event)._replace(cutoffs=0)
+    # A person's word does not stop a run that is still under way: the next one waits for it.
+    if "answer" in event.payload:
+        _put(session, call._replace(ruled=event.seq))
+    else:
+        _put(session, call._replace(running=False))
+
+
+def _approval_requested(session: SessionState, event: Event) -> None:
+    call = _call(session, event, STARTED, APPROVAL)
+    question = {name: event.payload[name] for name in ("preview", "expires_at", "editable")}
+    if question["expires_at"] is not None:
+        session.timers[call.id] = question["expires_at"]
+    _ask(session, call, event, question | {"kind": "approval"})
+
+
+def _approval_answered(session: SessionState, event: Event) -> None:
+    _put(session, _close_question(session, _call(session, event, COMPLETED, APPROVAL), event))
+    if session.turn:
+        session.turn.deaths = 0
+
+
+def _approval_cancelled(session: SessionState, event: Event) -> None:
+    _close_question(session, session.calls.pop(event.payload["call"]), event)
+
+
+FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
+    e.ITEM_STARTED: _started,
+    e.ITEM_COMPLETED: _finished,
+    e.ITEM_FAILED: _finished,
+    e.ITEM_UNCERTAIN: _uncertain,
+    e.ITEM_NEEDS_CONFIRMATION: _needs_confirmation,
+    e.ITEM_CLEARED: _cleared,
+    e.APPROVAL_REQUESTED: _approval_requested,
+    e.APPROVAL_GRANTED: _approval_answered,
+    e.APPROVAL_DENIED: _approval_answered,
+    e.APPROVAL_DENIED_HEADLESS: _approval_answered,
+    e.APPROVAL_EXPIRED: _approval_answered,
+    e.APPROVAL_CANCELLED: _approval_cancelled,
+}

@@ -1,0 +1,107 @@
+"""A session as others see it: its snapshot, and its row in the table of sessions."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tenure.kernel import budgets, turns
+from tenure.kernel import events as e
+from tenure.kernel.answers import Outcome, Pending, Result, Snapshot
+from tenure.kernel.events import Event, Json, Payload
+from tenure.kernel.model import STARTED, SessionState
+from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
+
+
+class Summary(NamedTuple):
+    state: str
+    agent: str
+    turns: int
+    queued: int
+    pending: int
+    created_at: float
+    updated_at: float
+    archived: bool
+    active: bool
+    """It has work that goes on with no one's help, which recovery must pick up."""
+    wake_at: float | None
+    metadata: Json
+
+
+def summary(session: SessionState) -> Summary:
+    ready_at, turn = turns.ready_at(session), session.turn
+    times = [*session.timers.values(), *(part.about["due"] for part in session.delayed.values())]
+    if ready_at:
+        times.append(ready_at)
+    return Summary(
+        session.state.value,
+        session.about["agent"],
+        session.turns,
+        len(session.waiting),
+        len(session.questions),
+        session.created_at,
+        session.updated_at,
+        session.archived,
+        bool(ready_at == 0 or (turn and turn.attempt) or session.running or session.letters),
+        min(times) if times else None,
+        session.about["metadata"],
+    )
+
+
+def snapshot(session: SessionState, epoch: int) -> Snapshot:
+    id = session.key.id
+    return Snapshot(
+        session_id=id,
+        state=session.state,
+        last_seq=session.seq,
+        epoch=epoch,
+        queue=[part.id for part in turns.unpromoted(session)],
+        pending=[pending(id, question, row) for question, row in session.questions.items()],
+        running=[part.id for part in session.turn.inputs] if session.turn else [],
+        agent=session.agent,
+        metadata=session.about["metadata"],
+        turns=session.turns,
+        waiting_for=waiting_for(session),
+        budget=budgets.remaining(session),
+        archived=session.archived,
+    )
+
+
+def pending(session_id: str, id: str, row: Payload) -> Pending:
+    return Pending(id, session_id, **{name: row[name] for name in row if name != "call"})
+
+
+def result(event: Event) -> Result:
+    """The result in the event that ended an input."""
+    payload = event.payload
+    if event.type == e.INPUT_DROPPED:
+        return Result(Outcome.DROPPED, error=payload["reason"])
+    return Result(Outcome(payload["outcome"]), payload.get("output"), payload.get("error"))
+
+
+def waiting_for(session: SessionState) -> str:
+    """What must happen before the session goes on, in one sentence."""
+    turn = session.turn
+    if session.state is COMPLETED:
+        return "Nothing: it is closed."
+    if session.state is PAUSED:
+        way_out = "A top-up" if str(session.paused_by).startswith(budgets.SPENT) else "A resume"
+        return f"{way_out}: it is paused ({session.paused_by})."
+    if turn is None:
+        if session.waiting:
+            return f"A free slot on a host that runs agent {session.agent!r}."
+        if session.state is FAILED:
+            return "A retry or a new input: its last turn failed."
+        return "A delayed input's time, or a new input." if session.delayed else "An input."
+    if turn.cancelling or session.state is DRAINING:
+        return f"Turn {turn.number} to stop."
+    for id, row in session.questions.items():
+        if session.calls[row["call"]].scope == turn.scope:
+            if row["kind"] == "approval":
+                return f"A person to approve or deny {row['name']!r} ({id})."
+            return f"A person to say whether effect {row['name']!r} took place ({id})."
+    if turns.ready_at(session) == 0:
+        return f"A free slot on a host that runs agent {session.agent!r}."
+    for call in session.calls.values():
+        if call.status == STARTED and call.scope == turn.scope:
+            return f"The end of {call.kind} {call.name!r} in turn {turn.number}."
+    return f"The agent's own code, in turn {turn.number}."

@@ -1,0 +1,80 @@
+"""Structured logs on the standard `tenure` logger, and the redaction that they share."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import MutableMapping
+from functools import cache
+from typing import Any
+
+_logger = logging.getLogger("tenure")
+_logger.addHandler(logging.NullHandler())
+
+_MASK = "***"
+_SHORTEST_SECRET = 6
+_CREDENTIALS = re.compile(
+    r"(?P<lead>://[^\s:/@]{0,256}:)[^\s/]{1,512}(?=@)"
+    r"|(?P<label>\bBearer |\b(?i:password|api_?key|access_token|client_secret)=)[^\s'\"&]{8,}"
+    r"|\bsk-[\w-]{20,}"
+)
+_secrets: set[str] = set()
+
+
+def keep_secret(secret: str) -> None:
+    """From now on, `redact` masks this value wherever it stands."""
+    if len(secret) >= _SHORTEST_SECRET:
+        _secrets.add(secret)
+
+
+def redact(text: str) -> str:
+    """Masks known secrets, and whatever has the shape of a credential."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, _MASK)
+    return _CREDENTIALS.sub(lambda found: (found["lead"] or found["label"] or "") + _MASK, text)
+
+
+def debug(event: str, **fields: object) -> None:
+    _log(logging.DEBUG, event, fields)
+
+
+def info(event: str, **fields: object) -> None:
+    _log(logging.INFO, event, fields)
+
+
+def warning(event: str, **fields: object) -> None:
+    _log(logging.WARNING, event, fields)
+
+
+def error(event: str, **fields: object) -> None:
+    _log(logging.ERROR, event, fields)
+
+
+def enabled(level: int) -> bool:
+    return _logger.isEnabledFor(level)
+
+
+def _log(level: int, event: str, fields: dict[str, object]) -> None:
+    if _logger.isEnabledFor(level):
+        _structured().log(level, event, **fields)
+
+
+@cache
+def _structured() -> Any:
+    """structlog takes a quarter of the cold-start budget to import, so it waits for a line."""
+    import structlog
+
+    return structlog.wrap_logger(
+        _logger,
+        wrapper_class=structlog.stdlib.BoundLogger,
+        processors=[
+            structlog.processors.format_exc_info,
+            _redacted,
+            structlog.processors.JSONRenderer(),
+        ],
+    )
+
+
+def _redacted(logger: object, method: str, fields: MutableMapping[str, Any]) -> dict[str, Any]:
+    plain = (bool, int, float, type(None))
+    return {k: v if isinstance(v, plain) else redact(str(v)) for k, v in fields.items()}

@@ -1,0 +1,1 @@
+"""What the runtime needs from outside, as protocols. `tenure.adapters` implements them."""

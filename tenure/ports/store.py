@@ -1,0 +1,129 @@
+"""The store: a log per session, conditional appends to it, and tables derived from it.
+
+Every method blocks, and any thread may call it. A store keeps bytes and does not read them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument
+from tenure.kernel.events import SessionKey
+from tenure.kernel.views import Summary
+
+
+class StoreDown(DependencyUnavailable):
+    """The store cannot be used just now. Unless `maybe_written`, the call changed nothing."""
+
+    def __init__(self, message: str, suggestion: str = "", *, maybe_written: bool = False) -> None:
+        super().__init__(message, suggestion)
+        self.maybe_written = maybe_written
+
+
+class Sealed(NamedTuple):
+    """An event or a checkpoint, as stored."""
+
+    seq: int
+    type: str
+    body: bytes
+    checksum: int
+
+
+class Head(NamedTuple):
+    """Where a session's log ends, and who may extend it. It outlives the session's deletion."""
+
+    epoch: int = 0
+    last_seq: int = 0
+    owner: str | None = None
+    owner_is: Literal["alive", "dead", "silent"] = "dead"
+    """A `silent` host has let its lease run out, and may only be frozen or cut off."""
+
+
+class Row(NamedTuple):
+    """A row of `inputs`, `turns` or `items`. An item is `open` while it waits for a person."""
+
+    table: str
+    id: str
+    body: bytes
+    open: bool = False
+
+
+class Append(NamedTuple):
+    """One session's part of a commit. It takes effect only if the head is still `after`."""
+
+    key: SessionKey
+    batch: str
+    """Names this append, so that sending it again is harmless."""
+    after: Head
+    head: Head
+    events: Sequence[Sealed] = ()
+    rows: Sequence[Row] = ()
+    summary: Summary | None = None
+    checkpoint: Sealed | None = None
+    clear: Literal["derived", "all"] | None = None
+    """Delete the session's derived rows and checkpoint first, or with `all` its events too."""
+    set_aside: tuple[int, int] | None = None
+    """First move the events of this closed range out of the log, to where damage is kept."""
+
+
+class Store(Protocol):
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        """Commits appends, each for another session, in one durable transaction.
+
+        True means that the append is in the log, by this call or an earlier one with its batch id.
+        False means that the head had moved, and that nothing of that append was written.
+        """
+
+    def head(self, key: SessionKey) -> Head: ...
+
+    def checkpoint(self, key: SessionKey) -> Sealed | None: ...
+
+    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]: ...
+
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
+        """Those of these events that exist, in order of seq."""
+
+    def row(self, key: SessionKey, table: str, id: str) -> bytes | None: ...
+
+    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
+        """A session's rows in order of id, or only the `last` so many."""
+
+    def summary(self, key: SessionKey) -> Summary | None: ...
+
+    def sessions(
+        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+    ) -> list[tuple[str, Summary]]:
+        """A tenant's sessions in order of id. Archived ones are left out, or with `archived` in."""
+
+    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
+        """A tenant's open items with their session ids, in order of session id and item id."""
+
+    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        """Every tenant's sessions that have a log, in order, whatever the derived tables say."""
+
+    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
+        """Active sessions in order, bar those that a live host other than `host` owns."""
+
+    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
+        """Sessions that have a `wake_at`, in order of it and then of key."""
+
+    def log_host(self, body: bytes) -> None:
+        """Appends to the host log, which has a seq of its own."""
+
+    def host_log(self, last: int) -> list[tuple[int, bytes]]: ...
+
+    def probe(self) -> None:
+        """Commits a write of no consequence, to learn whether the store takes writes."""
+
+    def close(self) -> None: ...
+
+
+FIRST_KEY = SessionKey("", "")
+"""Sorts before every session."""
+
+
+def require_tenant(tenant: str) -> str:
+    if not tenant:
+        raise InvalidArgument("A store call must name a tenant.", "Embedded use has 'default'.")
+    return tenant

@@ -1,0 +1,58 @@
+"""Checks on the small arguments of the API, each with an error that names the way out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import TypeVar
+
+from tenure.kernel.errors import InvalidArgument
+from tenure.values.data import clean_text
+
+N = TypeVar("N", bound=float | None)
+
+ID_MAX = 256
+AMOUNTS_MAX = 32
+
+
+def name(value: object, what: str) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= ID_MAX:
+        raise InvalidArgument(
+            f"{what} must be text of 1 to {ID_MAX} characters, not {value!r:.80}.",
+            "Pass a str, and shorten a long one, for instance by hashing it.",
+        )
+    return clean_text(value)
+
+
+def optional_name(value: object, what: str) -> str | None:
+    return None if value is None else name(value, what)
+
+
+def amount(value: N, what: str) -> N:
+    """A finite number that is not negative, or None."""
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < 1e18):
+        raise InvalidArgument(
+            f"{what} must be a number from 0 up, not {value!r:.80}.", "Durations are in seconds."
+        )
+    return value
+
+
+def amounts(value: Mapping[str, float] | None, what: str) -> dict[str, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) or len(value) > AMOUNTS_MAX or None in value.values():
+        raise InvalidArgument(
+            f"{what} must map at most {AMOUNTS_MAX} names to numbers.",
+            'For example: {"tokens": 10_000, "usd": 2.5, "seconds": 600}.',
+        )
+    return {name(key, "An amount's name"): amount(each, key) for key, each in value.items()}
+
+
+def function(fn: object, kind: str) -> None:
+    if not callable(fn):
+        if inspect.iscoroutine(fn):
+            fn.close()
+        raise InvalidArgument(
+            f"A {kind} needs a function, not {type(fn).__name__}.",
+            f"Write turn.{kind}(name, fn, *args), without calling fn yourself.",
+        )

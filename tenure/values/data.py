@@ -1,0 +1,184 @@
+"""Turns values into JSON that Tenure can always read back, or refuses them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from base64 import urlsafe_b64encode
+from collections import deque
+from collections.abc import Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, Literal, TypeAlias
+from uuid import UUID
+
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
+
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Json
+
+DEPTH_MAX = 128
+BYTES_MAX = 32 * 1024 * 1024
+_INT_BITS_MAX = 13_000
+
+_Mode: TypeAlias = Literal["json", "rich", "typed", "identity"]
+"""How much besides plain JSON is taken.
+
+`json` adds tuples, models and dataclasses. `rich` adds what has an evident JSON form, such as
+dates and sets. `typed` adds bytes, which need a type to come back as bytes. `identity` takes
+anything, and stands None in for what is not data.
+"""
+
+_LEAVES = (date, time, timedelta, Decimal, UUID, PurePath)
+
+
+class _NotData(Exception):
+    pass
+
+
+def to_data(value: object, what: str, mode: _Mode = "json", limit: int = BYTES_MAX) -> Json:
+    """A copy of `value` as JSON. `what` names it in the error."""
+    if value is None or type(value) is bool:
+        return value
+    try:
+        data = _walk(value, mode, DEPTH_MAX, [limit])
+    except _NotData as cause:
+        raise InvalidArgument(
+            f"{what} cannot be stored: {cause}.",
+            "Use JSON values, pydantic models or dataclasses, and keep large data outside.",
+        ) from None
+    if not (type(data) is str and len(data) * 6 < limit) and len(to_json(data)) > limit:
+        raise InvalidArgument(
+            f"{what} is larger than the limit of {limit:,} bytes.",
+            "Keep large data outside, and pass a reference to it.",
+        )
+    return data
+
+
+def identity_of(value: object) -> Json:
+    """The data in a call's arguments, leaving out clients, secrets and the like."""
+    return _walk(value, "identity", DEPTH_MAX, [BYTES_MAX])
+
+
+def copy_of(data: Json) -> Json:
+    """A copy that its receiver may change without touching the record."""
+    return from_json(to_json(data)) if isinstance(data, dict | list) else data
+
+
+def clean_text(text: str) -> str:
+    """Replaces each lone surrogate with U+FFFD."""
+    if type(text) is not str:
+        text = str.__str__(text)
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _walk(
+    value: Any, mode: _Mode, depth: int, room: list[int], above: tuple[int, ...] = ()
+) -> Json:
+    """`room` counts values down, so that one list held a million times is refused in time."""
+    kind = type(value)
+    room[0] -= 2
+    if kind is str:
+        return clean_text(value)
+    if value is None or kind is bool or (kind is int and value.bit_length() <= _INT_BITS_MAX):
+        return value
+    if kind is float and math.isfinite(value):
+        return value
+    try:
+        if room[0] < 0:
+            raise _NotData("it has too many values")
+        if id(value) in above:
+            raise _NotData("it contains itself")
+        if not depth:
+            raise _NotData(f"it is nested more than {DEPTH_MAX} deep")
+        inside = (*above, id(value))
+        value = value if kind is dict or kind is list else _plainer(value, mode)
+        if type(value) is dict:
+            data = {
+                _key(key, mode): _walk(item, mode, depth - 1, room, inside)
+                for key, item in value.items()
+            }
+            if len(data) < len(value):
+                raise _NotData("two of its keys are the same as text")
+            return data
+        if type(value) is list:
+            return [_walk(item, mode, depth - 1, room, inside) for item in value]
+        return _walk(value, mode, depth, room, inside)
+    except _NotData:
+        if mode == "identity":
+            return None
+        raise
+
+
+def _plainer(value: Any, mode: _Mode) -> object:
+    """One step closer to JSON."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, str):
+        return clean_text(value)
+    if isinstance(value, int | float):
+        return _number(value, mode)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple | deque):
+        return list(value)
+    if isinstance(value, BaseModel):
+        return dict(value) if mode == "identity" else _model(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    if mode != "json":
+        if isinstance(value, _LEAVES):
+            return to_jsonable_python(value)
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=lambda item: to_json(identity_of(item)))
+        if isinstance(value, bytes | bytearray):
+            if mode == "rich":
+                raise _NotData("it holds bytes, which need a return annotation to be read back")
+            return urlsafe_b64encode(value).decode()
+    raise _NotData(f"JSON cannot hold a {type(value).__name__}")
+
+
+def _number(value: float, mode: _Mode) -> object:
+    if isinstance(value, int):
+        if value.bit_length() > _INT_BITS_MAX:
+            raise _NotData(f"it holds an integer of more than {_INT_BITS_MAX} bits")
+        return int(value)
+    if math.isfinite(value):
+        return float(value)
+    if mode == "identity":
+        return repr(value)
+    raise _NotData(f"JSON cannot hold {value!r}, as it has no NaN or infinity")
+
+
+def _model(model: BaseModel) -> object:
+    try:
+        _refuse_silent_loss(model.model_dump(round_trip=True, warnings=False))
+        return model.model_dump(mode="json", round_trip=True, by_alias=False, warnings=False)
+    except (PydanticSerializationError, ValueError) as cause:
+        raise _NotData(f"its {type(model).__name__} has no JSON form ({cause})") from None
+
+
+def _refuse_silent_loss(value: object) -> None:
+    """pydantic writes NaN as null and a secret as stars, and neither would come back."""
+    if isinstance(value, float):
+        _number(value, "json")
+    elif isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_silent_loss(item)
+    elif hasattr(value, "get_secret_value"):
+        raise _NotData("it holds a secret, and secrets are never recorded")
+
+
+def _key(key: object, mode: _Mode) -> str:
+    if isinstance(key, str):
+        return clean_text(key)
+    if mode == "identity":
+        return to_json(identity_of(key)).decode()
+    if mode != "json" and isinstance(key, (int, float, Enum, *_LEAVES)):
+        return str(next(iter(to_jsonable_python({key: None}))))
+    raise _NotData(f"it has the key {key!r}, and JSON's keys are strings")

@@ -1,0 +1,117 @@
+"""Reads a recorded value back as the type that its function says it returns."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property, lru_cache, partial
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
+
+import pydantic
+from pydantic_core import ValidationError, to_json
+
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Json, Payload
+from tenure.values.data import copy_of, to_data
+
+_PLAIN = (str, int, float, bool)
+
+
+class Returns:
+    """A function's return type. With no usable annotation, values come back as plain JSON."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+
+    def record(self, value: object, what: str) -> Json:
+        """The value as JSON, which `read` is known to accept."""
+        if self._annotation is Any or type(value) is self._annotation in _PLAIN:
+            return to_data(value, what, "rich")
+        data = to_data(value, what, "typed" if self._adapter else "rich")
+        self.read(data, what)
+        return data
+
+    def read(self, data: Json, what: str) -> Any:
+        if self._annotation is Any or type(data) is self._annotation in _PLAIN or not self._adapter:
+            return copy_of(data)
+        try:
+            return self._adapter.validate_json(to_json([data]), by_name=True, by_alias=True)[0]
+        except ValidationError as error:
+            problems = "; ".join(
+                f"{'.'.join(map(str, each['loc'][1:])) or 'value'}: {each['msg']}"
+                for each in error.errors()[:3]
+            )
+            raise InvalidArgument(
+                f"{what} does not fit {inspect.formatannotation(self._annotation)} ({problems}).",
+                "Mend the value, or the function's return annotation.",
+            ) from None
+
+    @cached_property
+    def shape(self) -> Payload | None:
+        """The JSON types and required keys of a fitting value, if the annotation limits them."""
+        try:
+            schema = self._adapter.json_schema() if self._adapter else None
+        except pydantic.PydanticUserError:
+            return None
+        if schema is None:
+            return None
+        root = schema["prefixItems"][0]
+        options = [
+            schema["$defs"][each["$ref"].rpartition("/")[2]] if "$ref" in each else each
+            for each in root.get("anyOf", [root])
+        ]
+        if not all(isinstance(each.get("type"), str) for each in options):
+            return None
+        objects = [set(each.get("required", ())) for each in options if each["type"] == "object"]
+        return {
+            "types": sorted({each["type"].replace("integer", "number") for each in options}),
+            "required": sorted(set.intersection(*objects)) if objects else [],
+        }
+
+    @cached_property
+    def _adapter(self) -> pydantic.TypeAdapter[Any] | None:
+        if self._annotation is Any:
+            return None
+        try:
+            # Inside a tuple, since a dataclass or a model at the top would refuse the config.
+            wrapped: Any = tuple.__class_getitem__((self._annotation,))
+            adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
+                wrapped, config={"val_json_bytes": "base64"}
+            )
+        except pydantic.PydanticUserError:
+            return None
+        return adapter if adapter.pydantic_complete else None
+
+
+ANYTHING = Returns(Any)
+
+
+def returns_of(fn: Callable[..., object]) -> Returns:
+    while isinstance(fn, partial):
+        fn = fn.func
+    if isinstance(fn, type):
+        return _returns(fn, "")
+    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
+        fn = type(fn).__call__
+    annotation = getattr(fn, "__annotations__", {}).get("return")
+    if annotation is None:
+        return ANYTHING
+    try:
+        return _returns(annotation, fn.__module__)
+    except TypeError:  # An annotation that cannot be hashed.
+        return _returns.__wrapped__(annotation, fn.__module__)
+
+
+@lru_cache(maxsize=4096)
+def _returns(annotation: Any, module: str) -> Returns:
+    names = vars(sys.modules[module]) if module in sys.modules else {}
+    holder = SimpleNamespace(__annotations__={"return": annotation})
+    try:
+        resolved = get_type_hints(holder, names, include_extras=True)["return"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return ANYTHING
+    if get_origin(resolved) in (Awaitable, Coroutine):
+        resolved = get_args(resolved)[-1]
+    return ANYTHING if resolved is type(None) else Returns(resolved)
