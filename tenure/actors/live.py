@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from tenure.kernel.errors import InvalidArgument
 
@@ -77,7 +76,7 @@ class Transcript:
         for call in calls:
             self._by_call.setdefault(call, []).append(text)
         expected = self._ahead[self._caught_up : self._caught_up + len(text)]
-        agreed = len(commonprefix([expected, text])) if expected else 0
+        agreed = next((at for at, old in enumerate(expected) if old != text[at]), len(expected))
         self._caught_up += agreed
         if agreed < len(text):
             self._diverge(text[agreed:])

@@ -94,7 +94,7 @@ class Host(Hooks):
 
     def _refuse_damage(self) -> None:
         ports = self.system.ports
-        for key in self.system.reader.keys():
+        for key in self.system.reader.every_key():
             if lost := loading.replay(ports.store, ports.blobs, key, ports.store.head(key)).damaged:
                 raise CannotStart(
                     f"The log of session {key.id!r} is damaged at seq {lost[0]}, and "

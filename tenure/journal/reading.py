@@ -31,7 +31,7 @@ class Reader:
     def load(self, key: SessionKey) -> loading.Loaded:
         return loading.load(self.store, self.blobs, key)
 
-    def keys(self) -> Iterator[SessionKey]:
+    def every_key(self) -> Iterator[SessionKey]:
         after = FIRST_KEY
         while page := self.store.keys(after, loading.PAGE):
             yield from page

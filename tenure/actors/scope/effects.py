@@ -137,7 +137,7 @@ class EffectRun:
             if verdict is None or (verdict is Verdict.RUN and attempt.stopping):
                 # The intent may be on record even if this attempt never heard so.
                 record = await self._report("unstarted", {})
-            elif verdict is Verdict.RUN:
+            elif verdict is Verdict.RUN and record:
                 record = await self._run(record)
             self._answer(verdict, record)
         except Exception as error:

@@ -65,6 +65,7 @@ async def _run_with_retries(
 ) -> tuple[object, Exception | None]:
     attempt, runner, failures = call.attempt, call.attempt.runner, 0
     frame = call.frame
+    outcome: tuple[object, Exception | None]
     while True:
         if attempt.shut:
             await attempt.gate(call.frame)

@@ -1,0 +1,57 @@
+"""The entry point. A command's module is imported only when that command is used."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from tenure.cli.output import plain
+from tenure.kernel.errors import CannotStart, TenureError
+
+EXIT_CANNOT_START = 78
+
+COMMANDS: dict[str, dict[str, str]] = {}
+"""By job, each command's `module:name` under `tenure.cli`."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for job in COMMANDS.values() for name in job]
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        for job in COMMANDS.values():
+            if name in job:
+                module, _, attribute = job[name].partition(":")
+                command: click.Command = getattr(import_module(f"tenure.cli.{module}"), attribute)
+                return command
+        return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for job, names in COMMANDS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(name, c.get_short_help_str(limit=66)) for name, c in commands.items() if c]
+                )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TenureError as error:
+            click.echo(plain(f"tenure: {error.code}: {error.message}"), err=True)
+            if error.suggestion:
+                click.echo(plain(error.suggestion), err=True)
+            sys.exit(EXIT_CANNOT_START if isinstance(error, CannotStart) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tenure", prog_name="tenure")
+def tenure() -> None:
+    """Supervised, durable sessions for AI agents."""
+
+
+def main() -> None:
+    tenure(prog_name="tenure")

@@ -1,0 +1,32 @@
+"""What commands print: JSON for programs, and for terminals text that is only ever text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+import click
+from pydantic_core import to_json
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def plain(text: str) -> str:
+    """Spells out the characters that would steer a terminal."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def print_json(value: object) -> None:
+    """One line. JSON leaves C1 and bidirectional controls bare, so these are escaped too."""
+    line = _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value).decode())
+    click.echo(line.encode())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut short, so that an id can always be copied."""
+    lines = [list(headings), *([plain(str(c)).replace("\n", r"\n") for c in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
