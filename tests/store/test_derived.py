@@ -1,0 +1,136 @@
+"""The tables that are derived from the log, and the listings that read them."""
+
+import pytest
+
+from tenure.kernel.events import SessionKey
+from tenure.ports.store import FIRST_KEY, Row
+from tests.store.appends import (
+    AWKWARD_NAMES,
+    OTHER_TENANTS_A,
+    A,
+    B,
+    C,
+    append,
+    event,
+    summary,
+    write,
+)
+
+
+def ids(listing):
+    return [id for id, _ in listing]
+
+
+def test_a_summary_comes_back_with_every_field(store):
+    metadata = {"z": "\0😀", "a": [1.0, 2**70, 1e-7, None, True]}
+    full = summary(
+        state="PAUSED",
+        agent="a\0😀",
+        turns=3,
+        queued=2,
+        pending=1,
+        created_at=1_800_000_000.123456,
+        archived=True,
+        active=True,
+        wake_at=1_900_000_000.654321,
+        metadata=metadata,
+    )
+    write(store, A, summary=full)
+    assert repr(store.summary(A)) == repr(full)
+    assert store.sessions("acme", "", 9, archived=True) == [("a", full)]
+
+
+def test_a_summary_or_checkpoint_stays_until_the_next_one(store):
+    write(store, A, summary=summary(turns=1), checkpoint=event(1))
+    write(store, A)
+    assert (store.summary(A), store.checkpoint(A)) == (summary(turns=1), event(1))
+    write(store, A, summary=summary(turns=2), checkpoint=event(3))
+    assert (store.summary(A), store.checkpoint(A)) == (summary(turns=2), event(3))
+
+
+def test_a_row_is_known_by_its_session_table_and_id(store):
+    write(store, A, rows=[Row("inputs", "x", b"old"), Row("turns", "x", b"turn")])
+    write(store, OTHER_TENANTS_A, rows=[Row("inputs", "x", b"theirs")])
+    write(store, A, rows=[Row("inputs", "x", b"new")])
+    assert store.row(A, "inputs", "x") == b"new"
+    assert store.row(A, "turns", "x") == b"turn"
+    assert store.row(A, "items", "x") is store.row(B, "inputs", "x") is None
+    assert store.rows(A, "inputs") == [Row("inputs", "x", b"new")]
+
+
+def test_of_two_rows_with_one_id_in_an_append_the_later_stays(store):
+    write(store, A, rows=[Row("items", "x", b"asked", True), Row("items", "x", b"answered")])
+    assert store.rows(A, "items") == [Row("items", "x", b"answered")]
+
+
+def test_rows_come_in_order_of_id(store):
+    rows = [Row("items", id, id.encode(), open=id == "A") for id in AWKWARD_NAMES]
+    write(store, A, rows=rows)
+    assert store.rows(A, "items") == sorted(rows)
+    assert store.rows(A, "items", last=2) == sorted(rows)[-2:]
+    assert store.rows(A, "items", last=0) == []
+
+
+def test_a_tenants_sessions_are_listed_in_pages_in_order_of_id(store):
+    keys = [SessionKey("acme", id) for id in AWKWARD_NAMES]
+    store.append([append(key, summary=summary()) for key in [*keys, OTHER_TENANTS_A]])
+    in_order = sorted(AWKWARD_NAMES)
+    assert ids(store.sessions("acme", "", 99)) == in_order
+    for place, after in enumerate(in_order, 1):
+        assert ids(store.sessions("acme", after, 2)) == in_order[place : place + 2]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ({}, "ab"),
+        ({"archived": True}, "abc"),
+        ({"state": "IDLE"}, "a"),
+        ({"state": "COMPLETED"}, "b"),
+        ({"state": "COMPLETED", "archived": True}, "bc"),
+        ({"state": "FAILED"}, ""),
+    ],
+    ids=str,
+)
+def test_sessions_are_listed_by_state_and_without_the_archived(store, wanted, expected):
+    write(store, A, summary=summary())
+    write(store, B, summary=summary(state="COMPLETED"))
+    write(store, C, summary=summary(state="COMPLETED", archived=True))
+    assert ids(store.sessions("acme", "", 9, **wanted)) == list(expected)
+
+
+def test_open_items_are_listed_in_pages_until_they_close(store):
+    one, two = Row("items", "1", b"one", True), Row("items", "2", b"two", True)
+    write(store, B, rows=[one])
+    write(store, A, rows=[two, one, Row("items", "3", b"closed")])
+    write(store, OTHER_TENANTS_A, rows=[one])
+    assert store.open_items("acme", ("", ""), 2) == [("a", one), ("a", two)]
+    assert store.open_items("acme", ("a", "1"), 9) == [("a", two), ("b", one)]
+    write(store, A, rows=[one._replace(open=False)])
+    assert store.open_items("acme", ("", ""), 9) == [("a", two), ("b", one)]
+
+
+def test_keys_lists_every_log_in_pages_with_or_without_a_summary(store):
+    store.append([append(key) for key in (OTHER_TENANTS_A, B, A)] + [append(C, count=0)])
+    assert store.keys(FIRST_KEY, 2) == [A, B]
+    assert store.keys(B, 2) == [OTHER_TENANTS_A]
+
+
+def test_only_active_sessions_are_unfinished(store):
+    store.append([append(key, summary=summary(active=True)) for key in (OTHER_TENANTS_A, B, A)])
+    write(store, C, summary=summary(state="WAITING_APPROVAL"))
+    assert store.unfinished("host", FIRST_KEY, 2) == [A, B]
+    assert store.unfinished("next host", B, 2) == [OTHER_TENANTS_A]
+    write(store, A, summary=summary())
+    assert store.unfinished("next host", FIRST_KEY, 9) == [B, OTHER_TENANTS_A]
+
+
+def test_timers_come_in_order_of_time_and_then_of_key(store):
+    timers = [(1.25, C), (2.5, A), (2.5, OTHER_TENANTS_A)]
+    store.append([append(key, summary=summary(wake_at=time)) for time, key in reversed(timers)])
+    write(store, B, summary=summary())
+    assert store.timers((0, FIRST_KEY), 9) == timers
+    assert store.timers(timers[0], 1) == timers[1:2]
+    assert store.timers(timers[1], 9) == timers[2:]
+    write(store, C, summary=summary())
+    assert store.timers((0, FIRST_KEY), 9) == timers[1:]
