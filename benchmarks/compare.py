@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ SESSIONS = 100
 async def throughput(system: str, seconds: float = 2, **options: Any) -> Figures:
     """Workload W: 100 sessions, each sending its next turn as soon as it has the last result."""
     async with _connect(system, **options) as run_turn:
-        await _converse(run_turn, SESSIONS, seconds=0)  # Sessions exist and caches are warm.
+        await _converse(run_turn, 10, seconds=0)  # To warm caches and pools.
         cpu, started = cpu_seconds(), time.perf_counter()
         turns = len(await _converse(run_turn, SESSIONS, seconds))
         elapsed, cpu = time.perf_counter() - started, cpu_seconds() - cpu
@@ -45,15 +45,16 @@ async def latency(system: str, **options: Any) -> Figures:
 
 def start(system: str, server: str | None = None, **options: Any) -> Figures:
     """A new process on a store that an earlier one set up, with any server already running."""
-    timings: list[float] = []
     with _server(server) as address:
-        command = _program(system, "turn", server=address, **options)
-        subprocess.run(command, check=True)
-        with timed(timings):
-            program = subprocess.Popen(command, stdout=subprocess.PIPE)
-            assert program.stdout and int(program.stdout.readline()) == len(STEPS)
-        program.communicate()
-    return {"ms": timings[0]}
+        time_to_first_result(system, address, **options)
+        return {"ms": time_to_first_result(system, address, **options)}
+
+
+def time_to_first_result(system: str, address: str | None = None, **options: Any) -> float:
+    command, started = _program(system, "turn", server=address, **options), time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as program:
+        assert program.stdout and int(program.stdout.readline()) == len(STEPS)
+        return (time.perf_counter() - started) * 1000
 
 
 def crash(system: str, server: str | None = None, **options: Any) -> Figures:
@@ -101,7 +102,54 @@ def _program(system: str, job: str, **arguments: Any) -> list[str]:
     return [sys.executable, "-m", "benchmarks.systems", system, job, json.dumps(arguments)]
 
 
+def _on_sqlite(measure: Callable[..., Any]) -> list[Case]:
+    """The peers' options are the best of those in `tuning`."""
+    return [
+        Case("Tenure", measure, system="tenure"),
+        Case("DBOS", measure, system="dbos", threads=1),
+        Case("LangGraph", measure, system="langgraph", threads=1),
+        Case("Temporal", measure, system="temporal", server="temporal"),
+    ]
+
+
 BENCHMARKS = [
+    Benchmark(
+        "sqlite",
+        "Workload W on SQLite",
+        _on_sqlite(throughput),
+        [Target("turns/s", at_least=15, relative=True)],
+    ),
+    Benchmark(
+        "postgres",
+        "Workload W on PostgreSQL",
+        [
+            Case("Tenure", throughput, system="tenure", server="postgres"),
+            Case("DBOS", throughput, system="dbos", server="postgres", threads=4),
+            Case("LangGraph", throughput, system="langgraph", server="postgres", pool=20),
+        ],
+        [Target("turns/s", at_least=10, relative=True)],
+    ),
+    Benchmark(
+        "websocket",
+        "Workload W through the sidecar",
+        [
+            Case("Tenure, WebSocket", throughput, system="tenure", server="sidecar"),
+            Case("Tenure, embedded", throughput, system="tenure"),
+        ],
+        [Target("turns/s", at_least=0.5, relative=True)],
+    ),
+    Benchmark(
+        "alone",
+        "One turn alone, send to result",
+        _on_sqlite(latency),
+        [Target("median ms", at_most=1 / 3, relative=True)],
+    ),
+    Benchmark(
+        "start",
+        "Process start to first result",
+        _on_sqlite(start),
+        [Target("ms", at_most=0.5, relative=True), Target("ms", at_most=300)],
+    ),
     Benchmark(
         "crash",
         "kill -9 inside a side effect",

@@ -6,13 +6,13 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.harness import Benchmark, Case, Figures, Target
+from benchmarks.harness.worker import OUTPUT, command_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,11 +88,10 @@ def judge(target: Target, subject: Series, others: Sequence[Series]) -> Verdict 
 
 def _measure(case: Case, timeout: float, scratch: Path) -> Figures:
     with tempfile.TemporaryDirectory(prefix="tenure-bench-", dir=scratch) as directory:
-        output, log = Path(directory, "figures.json"), Path(directory, "worker.log")
-        command = [sys.executable, "-m", "benchmarks.harness.worker", case.function]
+        log = Path(directory, "worker.log")
         with log.open("w") as sink:
             worker = subprocess.Popen(
-                [*command, json.dumps(case.arguments), str(output)],
+                command_for(case),
                 cwd=directory,
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
@@ -111,7 +110,7 @@ def _measure(case: Case, timeout: float, scratch: Path) -> Figures:
             worker.wait()
         if worker.returncode:
             raise ChildProcessError(f"{ending}\n{log.read_text(errors='replace')[-2000:]}")
-        figures: Figures = json.loads(output.read_text())
+        figures: Figures = json.loads(Path(directory, OUTPUT).read_text())
         return figures
 
 

@@ -19,10 +19,10 @@ async def agent(turn: tenure.Turn) -> int:
 
 
 @contextlib.asynccontextmanager
-async def connect(server: str | None) -> AsyncIterator[RunTurn]:
+async def connect(server: str | None, home: str | None = None) -> AsyncIterator[RunTurn]:
     """Embedded on SQLite or a PostgreSQL `server`, or else a client of the sidecar at `server`."""
     if not server:
-        entry = tenure.open(agent)
+        entry = tenure.open(agent, home=home)
     elif server.startswith("postgresql:"):
         entry = tenure.open(agent, store=server)
     else:
