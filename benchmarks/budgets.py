@@ -1,6 +1,5 @@
 """The embedded runtime's budgets, and its journal beside the bare SQLite driver."""
 
-import asyncio
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,17 @@ import tenure
 from benchmarks import compare
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import p95, peak_memory_mb, timed
-from benchmarks.harness.load import admit, ask, echo, for_each, grow, output, stepper
+from benchmarks.harness.load import (
+    admit,
+    ask,
+    echo,
+    fan_out,
+    for_each,
+    grow,
+    one_step,
+    output,
+    rendezvous,
+)
 from benchmarks.harness.stores import key_of, open_ports
 from tenure.actors.wiring import Ports
 from tenure.journal import codec, loading, writing
@@ -100,7 +109,7 @@ def bare_appends() -> Figures:
 
 async def replay(events: int) -> Figures:
     """Reads and folds the whole log, as when there is no checkpoint."""
-    async with tenure.open(stepper) as runtime:
+    async with tenure.open(fan_out) as runtime:
         length = await grow(runtime.session("long"), events)
     key, timings = key_of("long"), list[float]()
     with open_ports() as ports:
@@ -113,15 +122,8 @@ async def replay(events: int) -> Figures:
 
 async def running_at_once(turns: int) -> Figures:
     """No turn's step returns until every turn is inside its own."""
-    everyone, timings = asyncio.Barrier(turns), list[float]()
-
-    async def meet() -> None:
-        await everyone.wait()
-
-    async def agent(turn: tenure.Turn) -> None:
-        await turn.step("meet", meet)
-
-    async with tenure.open(agent) as runtime:
+    timings: list[float] = []
+    async with tenure.open(one_step(rendezvous(turns))) as runtime:
         with timed(timings):
             await for_each(turns, lambda name: ask(runtime.session(name), "go"), at_once=turns)
     return {"turns": turns, "ms for all": timings[0], "peak MB": peak_memory_mb()}

@@ -5,18 +5,18 @@ import statistics
 import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import disk_mb, timed
-from benchmarks.harness.load import ask, echo, grow, stepper
+from benchmarks.harness.load import ask, echo, fan_out, grow
 
-_WAKINGS = 50
+_WAKINGS = 30
 
 
 async def wake(events: int) -> Figures:
     """From `send` to the result, for a session that is not in memory."""
-    async with tenure.open(stepper) as runtime:
+    async with tenure.open(fan_out) as runtime:
         await grow(runtime.session("model"), events)
     timings: list[float] = []
     for _ in range(_WAKINGS):
-        async with tenure.open(stepper) as runtime:
+        async with tenure.open(fan_out) as runtime:
             await ask(runtime.session(), 0)  # The runtime's own first turn is not the subject.
             with timed(timings):
                 await ask(runtime.session("model"), 0)

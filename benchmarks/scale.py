@@ -7,13 +7,12 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 
 import tenure
 from benchmarks import compare
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import disk_mb, memory_mb, p95, peak_memory_mb, timed
-from benchmarks.harness.load import admit, ask, echo, for_each, output
+from benchmarks.harness.load import admit, ask, echo, for_each, one_step, output, rendezvous
 from benchmarks.harness.stores import copy_session
 from benchmarks.harness.worker import in_new_process, until_killed
 from tenure.api.service import Caller
@@ -26,10 +25,10 @@ async def running(turns: int) -> Figures:
 
     Throughout, one more session is sent an input every 10 ms or so, to time its receipts.
     """
-    everyone, receipts = asyncio.Barrier(turns), list[float]()
+    meet, receipts = rendezvous(turns), list[float]()
 
     async def think() -> None:
-        await everyone.wait()
+        await meet()
         await asyncio.sleep(1)
 
     async def agent(turn: tenure.Turn) -> None:
@@ -119,21 +118,14 @@ def _session_actors(node: tenure.Node) -> int:
     return node.path.startswith("/sessions/default/") + sum(map(_session_actors, node.children))
 
 
-def _one_step(step: Callable[[], Awaitable[None]]) -> Callable[[tenure.Turn], Awaitable[None]]:
-    async def agent(turn: tenure.Turn) -> None:
-        await turn.step("work", step)
-
-    return agent
-
-
 async def die_with(turns: int) -> None:
-    everyone = asyncio.Barrier(turns)
+    meet = rendezvous(turns)
 
     async def work() -> None:
-        await everyone.wait()
+        await meet()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    async with tenure.open(_one_step(work), max_active=turns) as runtime:
+    async with tenure.open(one_step(work), max_active=turns) as runtime:
         await for_each(turns, lambda n: ask(runtime.session(n), "go", input_id=n), at_once=turns)
 
 
@@ -141,7 +133,7 @@ async def restart(turns: int) -> Figures:
     """After kill -9 with every turn inside a step."""
     until_killed(die_with, turns=turns)
     started = time.perf_counter()
-    async with tenure.open(_one_step(lambda: asyncio.sleep(0))) as runtime:
+    async with tenure.open(one_step(lambda: asyncio.sleep(0))) as runtime:
         ready = time.perf_counter() - started
         await for_each(turns, lambda n: output(runtime.session(n), n))
         return {"s to ready": ready, "s to finish all": time.perf_counter() - started}
@@ -168,7 +160,7 @@ async def overload(seconds: int) -> Figures:
         with timed(waits):
             await ask(session, "work")
 
-    agents = {"default": _one_step(lambda: asyncio.sleep(1))}
+    agents = {"default": one_step(lambda: asyncio.sleep(1))}
     async with Host(agents, limits) as host, asyncio.TaskGroup() as group:
         loud, quiet = host.runtime(Caller(tenant="loud")), host.runtime(Caller(tenant="quiet"))
         started = time.perf_counter()
@@ -188,30 +180,6 @@ async def overload(seconds: int) -> Figures:
     }
 
 
-def _stored(name: str, sessions: int, default: bool) -> Benchmark:
-    return Benchmark(
-        name,
-        f"{sessions:,} stored sessions, against an empty store",
-        [Case("Tenure", stored, sessions=sessions)],
-        [Target("start / empty", at_most=1.1), Target("idle MB / empty", at_most=1.1)],
-        rounds=1,
-        timeout=900,
-        default=default,
-    )
-
-
-def _approvals(name: str, count: int, default: bool) -> Benchmark:
-    return Benchmark(
-        name,
-        f"{count:,} waiting approvals",
-        [Case("Tenure", approvals, count=count)],
-        [Target("idle CPU %", at_most=1), Target("session actors", at_most=0)],
-        rounds=1,
-        timeout=900,
-        default=default,
-    )
-
-
 BENCHMARKS = [
     Benchmark(
         "running",
@@ -220,8 +188,24 @@ BENCHMARKS = [
         [Target("peak MB", at_most=500), Target("receipt p95 ms", at_most=15)],
         rounds=1,
     ),
-    _stored("stored", 1_000_000, default=False),
-    _approvals("approvals", 100_000, default=False),
+    Benchmark(
+        "stored",
+        "1,000,000 stored sessions, against an empty store",
+        [Case("Tenure", stored, sessions=1_000_000)],
+        [Target("start / empty", at_most=1.1), Target("idle MB / empty", at_most=1.1)],
+        rounds=1,
+        timeout=900,
+        default=False,
+    ),
+    Benchmark(
+        "approvals",
+        "100,000 waiting approvals",
+        [Case("Tenure", approvals, count=100_000)],
+        [Target("idle CPU %", at_most=1), Target("session actors", at_most=0)],
+        rounds=1,
+        timeout=900,
+        default=False,
+    ),
     Benchmark(
         "restart",
         "Restart with 1,000 unfinished turns",

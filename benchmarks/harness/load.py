@@ -1,6 +1,7 @@
 """Ways to put work on a Tenure runtime."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ async def stepper(turn: tenure.Turn) -> None:
     """Takes as many steps as its input says."""
     for number in range(turn.inputs[0]):
         await turn.step("step", _identity, number)
+
+
+async def fan_out(turn: tenure.Turn) -> None:
+    """Like `stepper`, but takes them all at once, which fills a log sooner."""
+    await asyncio.gather(*(turn.step("step", _identity, n) for n in range(turn.inputs[0])))
 
 
 async def _identity(value: int) -> int:
@@ -50,9 +56,28 @@ async def for_each(count: int, job: Callable[[str], Awaitable[object]], at_once:
     await asyncio.gather(*(work() for _ in range(at_once)))
 
 
+def rendezvous(parties: int) -> Callable[[], Awaitable[None]]:
+    """Gives a function that returns once so many callers are inside it."""
+    arrivals, everyone = itertools.count(1), asyncio.Event()
+
+    async def meet() -> None:
+        if next(arrivals) == parties:
+            everyone.set()
+        await everyone.wait()
+
+    return meet
+
+
+def one_step(step: Callable[[], Awaitable[None]]) -> Callable[[tenure.Turn], Awaitable[None]]:
+    async def agent(turn: tenure.Turn) -> None:
+        await turn.step("work", step)
+
+    return agent
+
+
 async def grow(session: tenure.Session, events: int) -> int:
-    """Runs `stepper` turns until the log has at least so many events. Returns how many it has."""
+    """Runs `fan_out` turns until the log has at least so many events. Returns how many it has."""
     while True:
-        await ask(session, min(1000, events // 10))
+        await ask(session, min(500, events // 10))
         if (length := (await session.snapshot()).last_seq) >= events:
             return length
