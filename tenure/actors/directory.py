@@ -24,6 +24,8 @@ class Ask(NamedTuple):
     origin: Origin = RUNTIME
     resent: bool = False
     """It may have been heard before, by another host or through another connection."""
+    forwarded: bool = False
+    """Another host's relay sent it."""
 
     @property
     def from_caller(self) -> bool:
@@ -41,6 +43,9 @@ class SessionAddress(Address[Ask]):
         self.writing = False
         """A commit is under way, perhaps a dead incarnation's. The next one reads after it."""
         self.after_write: Callable[[], None] | None = None
+        self.owner: str | None = None
+        """The other host that has the session, if one does. The actor is then a relay."""
+        self.misses = 0
 
     def refuse_callers(self, error: TenureError) -> None:
         for request in list(self.unanswered):
@@ -104,6 +109,13 @@ class Directory:
     def leave(self, address: SessionAddress) -> None:
         del self._addresses[address.key.tenant][address.key.id]
         self.size -= 1
+
+    def hand_over(self, address: SessionAddress, owner: str | None) -> None:
+        """Replaces the address's actor: with a relay to `owner`, or with one that looks again."""
+        assert address.actor
+        address.owner = owner
+        address.actor.exit()
+        self._start(address)
 
     def supervisor(self, cause: BaseException | None) -> Supervisor:
         self._top = self._supervising(lambda: map(self._tenant, self._addresses))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from tenure.actors.live import Delta, Phase, Transcript
+from tenure.actors.live import Delta, Phase, Transcript, Words
 from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.events import Event, SessionKey
@@ -73,7 +73,8 @@ class Feed:
         self.lock = threading.RLock()
         self.taps: list[Callable[[SessionKey, Sequence[Event]], None]] = []
         """Each gets all that this host commits, on the scheduler, and must be quick."""
-        self.live_taps: list[Callable[[SessionKey, Delta | Phase], None]] = []
+        self.on_interest: Callable[[SessionKey], None] | None = None
+        self.on_live: Callable[[SessionKey, Words | Phase], None] | None = None
         self._listeners: dict[SessionKey, dict[Listener, None]] = {}
         self._waiters: dict[SessionKey, dict[str, list[Done]]] = {}
         self._unfinished: dict[SessionKey, set[str]] = {}
@@ -82,16 +83,19 @@ class Feed:
     # ---- For sessions and turns ----
 
     def publish(self, key: SessionKey, events: Sequence[Event]) -> None:
-        with self.lock:
-            for listener in self._listeners.get(key, ()):
-                if listener.input_id is None:
-                    for event in events:
-                        listener.hear(event)
-            for event in events:
-                if event.type in _OF_INPUTS:
-                    self._track(key, event)
+        self.relay(key, events, ours=True)
         for tap in self.taps:
             tap(key, events)
+
+    def relay(self, key: SessionKey, events: Sequence[Event], *, ours: bool = False) -> None:
+        """Other hosts' events can overtake each other, so they never prove an input unfinished."""
+        with self.lock:
+            for event in events:
+                if event.type in _OF_INPUTS and (ours or event.type != e.INPUT_ADMITTED):
+                    self._track(key, event)
+                for listener in self._listeners.get(key, ()):
+                    if listener.input_id is None:
+                        listener.hear(event)
 
     def nudge(self, key: SessionKey) -> None:
         """Something may have been committed that was never published."""
@@ -128,8 +132,30 @@ class Feed:
         with self.lock:
             for listener in self._listeners.get(key, ()):
                 self._offer(listener, news)
-            for tap in self.live_taps:
-                tap(key, news)
+            if self.on_live and (ours := self._transcripts.get(key)) and not ours.mirrored:
+                if isinstance(news, Phase):
+                    self.on_live(key, news)
+                else:
+                    offset = ours.told - len(news)
+                    self.on_live(key, Words(ours.turn, ours.input_ids, offset, news.text))
+
+    # ---- For other hosts ----
+
+    def words_so_far(self, key: SessionKey) -> Words | None:
+        ours = self._transcripts.get(key)
+        if ours is None or ours.mirrored:
+            return None
+        return Words(ours.turn, ours.input_ids, 0, ours.so_far())
+
+    def mirror(self, key: SessionKey, words: Words) -> None:
+        with self.lock:
+            transcript = self.transcript(key, words.turn)
+            (transcript or self.open_transcript(key, words.turn, words.input_ids)).mirror(words)
+
+    def forget_mirror(self, key: SessionKey) -> None:
+        with self.lock:
+            if key in self._transcripts and self._transcripts[key].mirrored:
+                del self._transcripts[key]
 
     # ---- For callers ----
 
@@ -138,6 +164,8 @@ class Feed:
         with self.lock:
             self._listeners.setdefault(key, {})[listener] = None
             self._catch_up(key, listener)
+        if self.on_interest:
+            self.on_interest(key)
 
     def leave(self, key: SessionKey, listener: Listener) -> None:
         with self.lock:
@@ -152,7 +180,10 @@ class Feed:
         """
         with self.lock:
             self._waiters.setdefault(key, {}).setdefault(input_id, []).append(done)
-            return input_id in self._unfinished.get(key, ())
+            unfinished = input_id in self._unfinished.get(key, ())
+        if self.on_interest:
+            self.on_interest(key)
+        return unfinished
 
     def stop_expecting(self, key: SessionKey, input_id: str, done: Done) -> None:
         with self.lock:
@@ -180,7 +211,10 @@ class Feed:
         elif event.type == e.INPUT_DROPPED:
             self._finish(key, payload["input_id"], event)
         elif event.type == e.TURN_ENDED:
-            self._transcripts.pop(key, None)
+            transcript = self._transcripts.get(key)
+            if transcript and transcript.input_ids[0] == payload["input_ids"][0]:
+                transcript.finish()
+                del self._transcripts[key]
             for input_id in payload["input_ids"]:
                 self._finish(key, input_id, event)
         elif payload.get("steering") and (transcript := self._transcripts.get(key)):

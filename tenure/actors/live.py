@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenure.kernel.errors import InvalidArgument
 
@@ -42,6 +43,15 @@ class Phase:
     input_ids: tuple[str, ...] = ()
 
 
+class Words(NamedTuple):
+    """A turn's text for another host: its first `offset` characters, and then `text`."""
+
+    turn: str
+    input_ids: tuple[str, ...]
+    offset: int
+    text: str
+
+
 class Transcript:
     """A turn's text across its attempts.
 
@@ -54,6 +64,10 @@ class Transcript:
     ) -> None:
         self.turn, self.input_ids, self._tell = turn, input_ids, tell
         self.phase: Phase | None = None
+        self.mirrored = False
+        """The turn runs on another host, and this is a copy."""
+        self.told = 0
+        """The length of the text that listeners have."""
         self._pieces: list[tuple[tuple[str, ...], str]] = []
         self._by_call: dict[str, list[str]] = {}
         self._size = 0
@@ -103,6 +117,14 @@ class Transcript:
         if said:
             self.emit(calls, said)
 
+    def mirror(self, words: Words) -> None:
+        self.mirrored, self.input_ids = True, words.input_ids
+        kept = ""
+        if words.offset != self._size:
+            kept = self.so_far()[: words.offset]
+            self.replay()
+        self.emit((), kept + words.text)
+
     def finish(self) -> None:
         if self._caught_up < len(self._ahead):
             self._diverge("")
@@ -110,4 +132,5 @@ class Transcript:
     def _diverge(self, text: str) -> None:
         discard = len(self._ahead) - self._caught_up
         self._ahead, self._caught_up = "", 0
+        self.told += len(text) - discard
         self._tell(Delta(text, discard, self.input_ids))

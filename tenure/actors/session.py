@@ -59,6 +59,7 @@ class SessionActor(Actor):
         self._busy = True
         self._recover: c.Recover | None = None
         self._wants_slot = self._winding_down = self._leaving = False
+        self._placed: tuple[int, str | None] = -1, None
         self._writing_to: set[str] = set()
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
@@ -67,7 +68,8 @@ class SessionActor(Actor):
 
     def on_start(self) -> None:
         self._address.bind(self)
-        load = partial(self._read, partial(self._system.reader.load, self._key), self._loaded)
+        read = partial(self._system.reader.load, self._key, self._system.host)
+        load = partial(self._read, read, self._loaded)
         if self._address.writing:
             self._address.after_write = partial(self.tell, load)
         else:
@@ -138,9 +140,11 @@ class SessionActor(Actor):
 
     def _loaded(self, loaded: Loaded) -> None:
         system, head = self._system, loaded.head
+        if head.taken_from(system.host):
+            return self._relay_to(head.owner, wake=False)
         if loaded.damaged and loaded.buried:
             self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
-            return
+            return None
         self._tenancy = Tenancy(loaded, system.host, system.rules)
         if head.last_seq:
             ours = head.owner == system.host
@@ -148,7 +152,7 @@ class SessionActor(Actor):
             lingers = not ours and head.owner_is != "dead"
             self._recover = c.Recover(live, self._after_crash or not ours, lingers)
             system.schedule(self._key, self._tenancy.summary)
-        system.feed.nudge(self._key)
+        return system.feed.nudge(self._key)
 
     def _look_up(self, tenancy: Tenancy) -> None:
         def found(rows: dict[RowKey, Payload | None]) -> None:
@@ -164,7 +168,8 @@ class SessionActor(Actor):
         if self._tenancy is None:
             return False
         turn = self._tenancy.session.turn
-        return bool(self._recover or (self._winding_down and turn and turn.attempt))
+        suspending = self._winding_down and turn and turn.attempt
+        return bool(self._recover or suspending or (self._system.peers and self._may_move()))
 
     def _advance(self) -> None:
         self._used_at = self.scheduler.monotonic()
@@ -174,6 +179,9 @@ class SessionActor(Actor):
             return
         tenancy, system = self._tenancy, self._system
         assert tenancy
+        if system.peers and self._may_move():
+            self._move(tenancy)
+            return
         change = tenancy.change(system.ports.clock.now())
         if self._recover:
             decide(change, self._recover)
@@ -183,7 +191,8 @@ class SessionActor(Actor):
         turn = change.session.turn
         if self._winding_down and turn and turn.attempt:
             decide(change, c.Suspend(turn.attempt, "shutdown", []))
-        if write := tenancy.write(change):
+        # Among several hosts, an answer given without a commit could be a fenced owner's.
+        if write := tenancy.write(change, confirm=bool(system.peers and _need_truth(replies))):
             self._commit(write, change, replies)
         elif replies or not self._held:
             self._act(change, replies)
@@ -200,7 +209,7 @@ class SessionActor(Actor):
             held.popleft()
             if not request.open:
                 continue
-            command, origin, _ = request.message
+            command, origin = request.message[:2]
             if slots.contended:
                 backlog = slots.backlog(self._key.tenant)
                 change.overloaded = backlog >= self._system.limits.backlog_max
@@ -225,7 +234,7 @@ class SessionActor(Actor):
             return
         ready_at = turns.ready_at(session)
         ready = ready_at is not None and ready_at <= change.now and not self._winding_down
-        ready = ready and session.agent in self._system.rules.agents
+        ready = ready and session.agent in self._system.rules.agents and not self._better_host()
         if not (ready and self._wants_slot):
             slots.give_back(self._key)
         alone = turns.must_run_alone(session)
@@ -330,6 +339,46 @@ class SessionActor(Actor):
         elif self.alive:
             self._address.call(Ask(c.Delivered(id)), lambda *_: self.tell(free))
 
+    # ---- Moving to another host ----
+
+    def _better_host(self) -> str | None:
+        peers = self._system.peers
+        if peers is None or self._tenancy is None:
+            return None
+        if not self._tenancy.session.about:
+            return peers.roster.place(self._key, _agent_asked_for(self._address))
+        if self._placed[0] != peers.roster.version:
+            agent = self._tenancy.session.agent
+            self._placed = peers.roster.version, peers.roster.place(self._key, agent)
+        return self._placed[1]
+
+    def _may_move(self) -> bool:
+        """At a safe point: nothing of the session is running here, nor thought to be."""
+        assert self._tenancy
+        if not self._better_host():
+            return False
+        session = self._tenancy.session
+        claimed = session.running or (session.turn and session.turn.attempt)
+        return self._tenancy.head.owner != self._system.host or not claimed
+
+    def _move(self, tenancy: Tenancy) -> None:
+        def released(written: bool | None, error: BaseException | None) -> None:
+            if self.alive:
+                self._relay_to(target if written else None, wake=unfinished)
+
+        target, summary = self._better_host(), tenancy.summary
+        unfinished = bool(summary and (summary.active or summary.wake_at is not None))
+        self._busy = True
+        if tenancy.head.owner == self._system.host and tenancy.head.last_seq:
+            self._system.commit(self._address, tenancy.release(), released)
+        else:
+            released(True, None)
+
+    def _relay_to(self, host: str | None, *, wake: bool) -> None:
+        if wake:
+            self._address.call(Ask(c.Wake()), ignore)
+        self._system.directory.hand_over(self._address, host)
+
     # ---- Leaving memory ----
 
     def _consider_leaving(self) -> None:
@@ -372,8 +421,23 @@ class SessionActor(Actor):
 
 
 def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
-    command, origin, resent = request.message
+    command, origin, resent, _ = request.message
     need = row_needed(command, origin, resent=resent or request.deliveries > 1)
     if need is None or need in tenancy.known or need in tenancy.session.rows:
         return None
     return need if tenancy.head.last_seq else None
+
+
+def _need_truth(replies: _Replies) -> bool:
+    asks = (request.message for request, _, _ in replies)
+    return any(ask.from_caller or type(ask.command) in (c.Confirm, c.Letter) for ask in asks)
+
+
+def _agent_asked_for(address: SessionAddress) -> str | None:
+    for request in address.unanswered:
+        match request.message.command:
+            case c.Send(create=c.Create(agent)) | c.Create(agent):
+                return agent
+            case c.Letter(kind="start", body=body):
+                return str(body["agent"])
+    return None

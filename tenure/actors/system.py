@@ -2,6 +2,7 @@
 
 /
 ├── journal
+├── cluster ── courier, lease          (only if the store has room for other hosts)
 ├── sessions ── <tenant> ── <session>
 ├── timers
 ├── recovery
@@ -16,6 +17,8 @@ from functools import partial
 
 from tenure import logs
 from tenure.actors.bridge import Reply, on_scheduler
+from tenure.actors.cluster.peers import Peers
+from tenure.actors.cluster.relay import Relay
 from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
 from tenure.actors.feed import Feed
 from tenure.actors.journal import JournalAddress, JournalWriter
@@ -28,11 +31,12 @@ from tenure.actors.wiring import Agents, Limits, Ports
 from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
 from tenure.kernel.change import Rules
+from tenure.kernel.commands import Confirm
 from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.world import Done
-from tenure.supervision.actor import Killed, Node
+from tenure.supervision.actor import Actor, Killed, Node
 from tenure.supervision.supervisor import Child, Supervisor, describe
 
 CALLS_MAX = 100_000
@@ -51,9 +55,10 @@ class System:
         """This run of this process, as the owner of sessions."""
         self.reader = Reader(ports.store, ports.blobs)
         self.feed = Feed()
-        self.directory = Directory(ports, partial(SessionActor, self))
+        self.directory = Directory(ports, self._session_actor)
         self.slots = Slots(limits.max_active, self.directory.wake)
         self.journal = JournalAddress(self._store_changed)
+        self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.runner = Runner(self, agents)
         self.branches: list[Child] = []
         """More children for the root, to be added before `start`. They stop first."""
@@ -72,6 +77,8 @@ class System:
     async def start(self) -> int:
         """Returns how many sessions had unfinished work, once all have been recovered."""
         recovered = self._recovered = Reply()
+        if self.peers:
+            await self.peers.join()
         self.ports.scheduler.soon(self._start_root)
         return int(await recovered.future)
 
@@ -87,13 +94,19 @@ class System:
             await asyncio.wait([exited.future], timeout=max(0.1, deadline - scheduler.monotonic()))
         finally:
             await on_scheduler(scheduler, self._halt)
-            await self.runner.close()
+            effects_ended = await self.runner.close()
+            if self.peers and effects_ended:
+                await self.peers.leave()
 
     # ---- On the scheduler ----
 
     def call(self, key: SessionKey, ask: Ask, reply: Done) -> None:
         """The door for callers, who are refused at once when they could only be kept waiting."""
-        if refusal := self.refusal or self.journal.down:
+        # While it stops, a host still serves others for the sessions that it cannot give up yet.
+        refusal = self.journal.down if ask.forwarded else self.refusal or self.journal.down
+        if ask.forwarded and self.stopped:
+            return None
+        if refusal and ask.from_caller:
             return reply(None, type(refusal)(refusal.message, refusal.suggestion))
         if self._calls >= CALLS_MAX:
             full = f"{CALLS_MAX:,} calls are not answered yet."
@@ -113,6 +126,8 @@ class System:
             address.writing = False
             if written:
                 self._publish(write)
+            if self.peers and (write.clear or not written):
+                self.peers.watching.nudge(write.key)
             then(written, error)
             if waiting := address.after_write:
                 address.after_write = None
@@ -127,6 +142,19 @@ class System:
             timers = self.root and self.root.child("timers")
             if isinstance(timers, Timers):
                 timers.tell(partial(timers.note, summary.wake_at))
+
+    def reconsider(self, *, doubt: bool) -> None:
+        """The hosts have changed. With `doubt`, this one may have lost sessions unawares."""
+        for address in self.directory.addresses():
+            if isinstance(address.actor, SessionActor):
+                address.actor.tell(address.actor.on_idle)
+                if doubt and (attempt := address.actor.attempt):
+                    address.call(Ask(Confirm(attempt.plan.attempt)), ignore)
+        if self.root and not self.refusal:
+            if isinstance(recovery := self.root.child("recovery"), Recovery):
+                recovery.tell(recovery.scan)
+            if isinstance(timers := self.root.child("timers"), Timers):
+                timers.tell(timers.start_over)
 
     def clock_jumped(self) -> None:
         if isinstance(timers := self.root and self.root.child("timers"), Timers):
@@ -152,10 +180,15 @@ class System:
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.directory.wake
         yield Child("journal", lambda cause: JournalWriter(ports, self.journal))
+        if self.peers:
+            yield Child("cluster", self.peers.branch)
         yield Child("sessions", self.directory.supervisor)
         yield Child("timers", lambda cause: Timers(ports, wake))
         yield Child("recovery", lambda cause: Recovery(ports, self.host, wake, self._scanned))
         yield from self.branches
+
+    def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Actor:
+        return Relay(self, address) if address.owner else SessionActor(self, address, cause)
 
     def _start_root(self) -> None:
         self.root = Supervisor(self.ports.scheduler, self.ports.randomness, self._children)
@@ -201,6 +234,8 @@ class System:
             "The runtime has stopped.", "Unfinished turns go on at its next start."
         )
         self.slots.closed = True
+        if self.peers:
+            self.peers.drain()
         for address in self.directory.addresses():
             if isinstance(address.actor, SessionActor):
                 address.actor.tell(address.actor.wind_down)

@@ -38,10 +38,12 @@ class Tenancy:
             change.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
         return change
 
-    def write(self, change: Change, *, leaving: bool = False) -> Write | None:
-        """What to commit for this change, if anything."""
+    def write(
+        self, change: Change, *, leaving: bool = False, confirm: bool = False
+    ) -> Write | None:
+        """What to commit, if anything. To `confirm`, an empty change meets the head's check too."""
         session = self.session = change.session
-        unclaimed = self.head.last_seq and self.head.owner != self._host
+        unclaimed = self.head.last_seq and (confirm or self.head.owner != self._host)
         if not (change.events or change.erased or unclaimed or self._wants_checkpoint(leaving)):
             return None
         if change.erased:
@@ -63,6 +65,10 @@ class Tenancy:
         if self._wants_checkpoint(leaving):
             write.checkpoint = dump(session)
         return write
+
+    def release(self) -> Write:
+        """A commit that leaves the session to whoever takes it next."""
+        return Write(self.session.key, "", self.head, self.head._replace(owner=None))
 
     def written(self, write: Write) -> None:
         self.head = write.head

@@ -47,6 +47,10 @@ class Timers(Actor):
             self._next = wake_at
             self.check()
 
+    def start_over(self) -> None:
+        """Another host's timers may have fallen to this one."""
+        self.note(-inf)
+
     def check(self) -> None:
         if self._busy or self._next == inf:
             return

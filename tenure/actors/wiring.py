@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tenure.ports.blobs import Blobs
+from tenure.ports.cluster import Bus, Leases
 from tenure.ports.store import Store
 from tenure.ports.world import Clock, Ids, Randomness, Scheduler, Workers
 
@@ -14,6 +15,20 @@ Agent: TypeAlias = Callable[[Any], Any]
 """A function of one `Turn`, usually async."""
 
 Agents: TypeAlias = Mapping[str, Agent]
+
+
+class Cluster(NamedTuple):
+    """What a host needs if its store has others."""
+
+    leases: Leases
+    bus: Bus
+    couriers: Workers
+    """For sending on the bus."""
+    lease_ttl: float = 30.0
+    name: str = ""
+    """The host's place under `/hosts` in others' trees. It may hold slashes."""
+    spread: bool = False
+    """Spread sessions evenly over the hosts that say so, and move them as hosts come and go."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class Ports:
     readers: Workers
     threads: Workers
     """For users' sync functions."""
+    cluster: Cluster | None = None
 
 
 class Limits(NamedTuple):

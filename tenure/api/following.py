@@ -40,12 +40,12 @@ async def result(system: System, key: SessionKey, input_id: str) -> Result:
 
 
 async def stream(system: System, key: SessionKey, input_id: str) -> AsyncGenerator[Delta]:
-    """If the listener heard nothing, as when it comes late, it gets the output if that is text."""
+    """If what was heard is only the start of a text output, or nothing, the rest follows."""
     woken = asyncio.Event()
     listener = _listen(system, key, woken, live=True, input_id=input_id)
     ending = asyncio.ensure_future(result(system, key, input_id))
     ending.add_done_callback(lambda _: woken.set())
-    heard = False
+    heard: list[str] = []
     try:
         while True:
             woken.clear()
@@ -54,14 +54,16 @@ async def stream(system: System, key: SessionKey, input_id: str) -> AsyncGenerat
                 news, _ = listener.take()
             for each in news:
                 if isinstance(each, Delta):
-                    heard = True
+                    if each.discard:
+                        heard = ["".join(heard)[: -each.discard]]
+                    heard.append(each)
                     yield each
             if over:
                 break
             await woken.wait()
-        output = ending.result().output
-        if not heard and output and isinstance(output, str):
-            yield Delta(output, 0, (input_id,))
+        output, text = ending.result().output, "".join(heard)
+        if isinstance(output, str) and output != text and output.startswith(text):
+            yield Delta(output[len(text) :], 0, (input_id,))
     finally:
         ending.cancel()
         system.feed.leave(key, listener)

@@ -115,14 +115,23 @@ class LocalService:
         return await self._read(self.system.reader.pending, self.caller.tenant, after, _page(limit))
 
     async def stack(self, session_id: str) -> list[str]:
-        return stack_of(self.system.runner.attempts.get(self._key(session_id)))
+        key, peers = self._key(session_id), self.system.peers
+        here = stack_of(self.system.runner.attempts.get(key))
+        if here or not peers:
+            return here
+        return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])
 
     async def tree(self, limit: int | None) -> Node:
-        return await on_scheduler(self.system.ports.scheduler, partial(self.system.tree, limit))
+        system = self.system
+        root = await on_scheduler(system.ports.scheduler, partial(system.tree, limit))
+        if system.peers and (hosts := await system.peers.trees(limit)).children:
+            root.children.append(hosts)
+        return root
 
     async def kill(self, path: str) -> None:
         system, path = self.system, clean_text(path)
-        if not await on_scheduler(system.ports.scheduler, partial(system.kill, path)):
+        here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
+        if not (system.peers and await system.peers.kill(path)) and not here:
             raise NotFound(
                 f"No actor is at {path!r}.",
                 "`tenure tree` lists the paths. An idle or waiting session has no actor.",

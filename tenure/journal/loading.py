@@ -37,9 +37,10 @@ class Loaded:
         return None
 
 
-def load(store: Store, blobs: Blobs, key: SessionKey) -> Loaded:
+def load(store: Store, blobs: Blobs, key: SessionKey, for_host: str | None = None) -> Loaded:
+    """A host that wants to own the session gets only its head if another live host does."""
     head = store.head(key)
-    if head.last_seq == 0:
+    if head.last_seq == 0 or (for_host and head.taken_from(for_host)):
         return Loaded(SessionState(key), head)
     sealed = store.checkpoint(key)
     saved = codec.decode_checkpoint(sealed)

@@ -28,8 +28,8 @@ class Reader:
     def __init__(self, store: Store, blobs: Blobs) -> None:
         self.store, self.blobs = store, blobs
 
-    def load(self, key: SessionKey) -> loading.Loaded:
-        return loading.load(self.store, self.blobs, key)
+    def load(self, key: SessionKey, for_host: str | None = None) -> loading.Loaded:
+        return loading.load(self.store, self.blobs, key, for_host)
 
     def every_key(self) -> Iterator[SessionKey]:
         after = FIRST_KEY

@@ -114,6 +114,12 @@ class Hold(NamedTuple):
     reason: str
 
 
+class Confirm(NamedTuple):
+    """Has the store confirm that the session is still this owner's."""
+
+    attempt: int
+
+
 class Suspend(NamedTuple):
     attempt: int
     reason: Literal["waiting", "shutdown", "died"]
@@ -166,7 +172,9 @@ class Delivered(NamedTuple):
 
 
 CallerCommand: TypeAlias = Create | Send | Withdraw | Control | TopUp | Answer | Resolve | Fork
-AttemptCommand: TypeAlias = RecordStep | Begin | Reconciled | RefuseResult | Hold | Suspend | End
+AttemptCommand: TypeAlias = (
+    Confirm | RecordStep | Begin | Reconciled | RefuseResult | Hold | Suspend | End
+)
 Command: TypeAlias = (
     CallerCommand
     | AttemptCommand

@@ -128,6 +128,7 @@ _RULES: dict[type, Callable[[Change, Any], object]] = {
     c.Reconciled: effects.reconciled,
     c.RefuseResult: effects.refuse_result,
     c.Hold: calls.hold,
+    c.Confirm: lambda change, command: True,
     c.Suspend: turns.suspend,
     c.End: turns.ended,
     c.Run: turns.run,

@@ -82,7 +82,8 @@ def _word(verdict: str, value: Json) -> str:
 def _open_question(change: Change, id: str, kind: str, word: str) -> Call | None:
     """The call that waits for this answer, or None if it has had the same answer already."""
     row = change.session.questions.get(id) or change.row(ITEMS, id)
-    if row is None:
+    # An open row that the session does not know is a later owner's, and this one is fenced.
+    if row is None or ("answer" not in row and id not in change.session.questions):
         raise NotFound(
             f"The session has no {kind} {id!r}.", "`tenure pending` lists the open ones."
         )

@@ -39,6 +39,9 @@ class Head(NamedTuple):
     owner_is: Literal["alive", "dead", "silent"] = "dead"
     """A `silent` host has let its lease run out, and may only be frozen or cut off."""
 
+    def taken_from(self, host: str) -> bool:
+        return self.last_seq > 0 and self.owner not in (None, host) and self.owner_is == "alive"
+
 
 class Row(NamedTuple):
     """A row of `inputs`, `turns` or `items`. An item is `open` while it waits for a person."""

@@ -50,6 +50,7 @@ class Attempt:
         self.deadline = 0.0
         self.metered_at = runner.now()
         self.serial = 0
+        self._lapses = runner.roster.lapses if runner.roster else 0
         # Set by `signal`, from the scheduler, so that they hold even while the loop is blocked.
         self.stopping = self.shut = False
         self._held = self._draining = self._cancelled = self._fenced = False
@@ -103,7 +104,6 @@ class Attempt:
         if self._fenced:
             return None
         self.charge_time()
-        self.voice.end()
         if died:
             return self.runner.tell(self.plan.key, c.Suspend(self.plan.attempt, "died", []))
         outcome, details = self._ending or ("cancelled", {})
@@ -222,6 +222,14 @@ class Attempt:
         if self.stopping:
             await self.halt()
         return reply
+
+    async def still_owned(self) -> bool:
+        """A host that was frozen or cut off asks the store before it starts anything."""
+        roster = self.runner.roster
+        if roster and (self.runner.now() > roster.lease_until or self._lapses != roster.lapses):
+            self._lapses = roster.lapses
+            return bool(await self.runner.ask(self.plan.key, c.Confirm(self.plan.attempt)))
+        return True
 
     async def disowned(self) -> NoReturn:
         """The session has answered as it does to a fenced attempt."""

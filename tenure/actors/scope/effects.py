@@ -134,6 +134,8 @@ class EffectRun:
         try:
             begin = c.Begin(attempt.plan.attempt, self._call.about, self.id)
             verdict, record = await self._runner.ask(self.key, begin) or (None, None)
+            if verdict is Verdict.RUN and not await attempt.still_owned():
+                verdict = None
             if verdict is None or (verdict is Verdict.RUN and attempt.stopping):
                 # The intent may be on record even if this attempt never heard so.
                 record = await self._report("unstarted", {})

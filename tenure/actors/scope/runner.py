@@ -24,6 +24,7 @@ from tenure.kernel.events import Origin, SessionKey
 from tenure.values import exceptions
 
 if TYPE_CHECKING:
+    from tenure.actors.cluster.roster import Roster
     from tenure.actors.system import System
 
 ANNOUNCE_STEPS_AFTER = 0.02
@@ -39,6 +40,7 @@ class Runner:
         self.threads, self.randomness = system.ports.threads, system.ports.randomness
         self.now = system.ports.scheduler.monotonic
         self.loop = asyncio.get_running_loop()
+        self.roster: Roster | None = system.peers.roster if system.peers else None
         self.thread = threading.get_ident()
         self.bridge = bridge_to(self.loop)
         self.observe: Callable[[str, str, Plan], AbstractContextManager[object]]
@@ -110,8 +112,8 @@ class Runner:
             left = min(deadline - self.now(), self.limits.cancel_timeout)
             await asyncio.wait(self._tasks, timeout=max(0, left))
 
-    async def close(self) -> None:
-        """Cancels what is left. Nothing that it does from here on can be recorded."""
+    async def close(self) -> bool:
+        """Cancels what is left, and says whether every effect had ended."""
         if self._announcer:
             self._announcer.cancel()
         runs = self._all_runs()
@@ -121,6 +123,7 @@ class Runner:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=0.1)
+        return not runs
 
     def _all_runs(self) -> list[EffectRun]:
         return [run for runs in self._runs.values() for run in runs.values()]

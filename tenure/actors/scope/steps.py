@@ -69,6 +69,8 @@ async def _run_with_retries(
     while True:
         if attempt.shut:
             await attempt.gate(call.frame)
+        if runner.roster and not await attempt.still_owned():
+            await attempt.disowned()
         attempt.voice.rerun(frame)
         token = current.set(frame)
         runner.step_began(call)

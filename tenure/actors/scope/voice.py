@@ -21,6 +21,7 @@ class Voice:
         with self._feed.lock:
             self.transcript = self._feed.transcript(self._plan.key, self._turn)
             if self.transcript:
+                self.transcript.mirrored = False
                 self.transcript.replay()
 
     def emit(self, frame: Frame, text: str) -> None:
@@ -53,11 +54,6 @@ class Voice:
     def echoes(self, frame: Frame, value: object) -> bool:
         with self._feed.lock:
             return bool(value and self.transcript and self.transcript.said_by(frame.id) == value)
-
-    def end(self) -> None:
-        if self.transcript:
-            with self._feed.lock:
-                self.transcript.finish()
 
     @property
     def _turn(self) -> str:

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WORKERS ?= 3
+
+.PHONY: run test check bench constraints clean
+
+run: $(VENV)/product  ## The demo
+	$(BIN)/tenure demo
+
+test: $(VENV)/everything  ## The whole test suite, with the servers that it needs
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+check: $(VENV)/everything  ## Style, types, import rules and the count of public types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python .ci/count_public_types.py tenure 400
+
+bench: .venv-bench/installed  ## Benchmarks beside the peers; ONLY=compare.sqlite picks some
+	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+constraints:  ## Pin the newest versions that pyproject.toml allows (needs uv)
+	uv pip compile -q --universal --all-extras --python-version 3.11 --no-annotate --no-header \
+		pyproject.toml | sed 's/\[.*\]==/==/' > constraints.txt
+
+clean:
+	rm -rf $(VENV) .venv-bench .cache
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tenure needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/product: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/everything: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-bench/installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q -e '.[dev]' -r benchmarks/requirements.txt
+	command -v temporal || ! command -v micromamba || \
+		micromamba create -qy -p $(CURDIR)/.venv-bench/temporal -c conda-forge temporalio-cli=1.7.0
+	touch $@
