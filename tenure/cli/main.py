@@ -13,7 +13,18 @@ from tenure.kernel.errors import CannotStart, TenureError
 
 EXIT_CANNOT_START = 78
 
-COMMANDS: dict[str, dict[str, str]] = {}
+COMMANDS: dict[str, dict[str, str]] = {
+    "Try": {"demo": "demo:demo"},
+    "Run": {"run": "run:run"},
+    "Talk": {"tail": "inspect:tail"},
+    "Decide": {name: f"decide:{name}" for name in ("pending", "approve", "deny", "resolve")},
+    "Inspect": {
+        "sessions": "inspect:sessions",
+        "show": "inspect:show",
+        "tree": "tree:tree",
+        "kill": "tree:kill",
+    },
+}
 """By job, each command's `module:name` under `tenure.cli`."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import click
 from pydantic_core import to_json
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -18,10 +18,13 @@ def plain(text: str) -> str:
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def json_line(value: object) -> str:
+    """JSON leaves C1, bidirectional controls and line separators bare, so these are escaped too."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value).decode())
+
+
 def print_json(value: object) -> None:
-    """One line. JSON leaves C1 and bidirectional controls bare, so these are escaped too."""
-    line = _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value).decode())
-    click.echo(line.encode())
+    click.echo(json_line(value).encode())
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -113,6 +113,8 @@ class Snapshot:
     waiting_for: str
     budget: dict[str, float] = field(default_factory=dict)
     archived: bool = False
+    children: list[str] = field(default_factory=list)
+    """The sessions of the sub-agents that its turn is waiting for."""
 
 
 @dataclass(frozen=True)

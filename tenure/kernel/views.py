@@ -63,6 +63,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         waiting_for=waiting_for(session),
         budget=budgets.remaining(session),
         archived=session.archived,
+        children=[call.about["session"] for call in turns.open_children(session)],
     )
 
 
