@@ -1,0 +1,82 @@
+"""Checks a session: that its log is whole, and that all that is derived from it equals a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from tenure.journal import codec, loading
+from tenure.journal.writing import encode_rows
+from tenure.kernel import views
+from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.events import SessionKey
+from tenure.kernel.model import INPUTS, ITEMS, TURNS, RowKey, SessionState, dump
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Head, Row, Store, StoreDown
+
+_TRIES = 5
+
+
+class Problem(NamedTuple):
+    tenant: str
+    session: str
+    part: Literal["log", "blob", "derived"]
+    detail: str
+
+
+def verify(store: Store, blobs: Blobs, key: SessionKey) -> list[Problem] | None:
+    """None if a running host kept writing to the session, so that no two reads could agree."""
+    for _ in range(_TRIES):
+        head = store.head(key)
+        problems = list(_problems(store, blobs, key, head))
+        if not problems or store.head(key)[:2] == head[:2]:
+            return problems
+    return None
+
+
+def stored_rows(store: Store, key: SessionKey) -> dict[RowKey, Row]:
+    tables = (store.rows(key, table) for table in (INPUTS, TURNS, ITEMS))
+    return {(row.table, row.id): row for rows in tables for row in rows}
+
+
+def _problems(store: Store, blobs: Blobs, key: SessionKey, head: Head) -> Iterator[Problem]:
+    try:
+        loaded = loading.replay(store, blobs, key, head)
+    except StoreDown:
+        raise
+    except DependencyUnavailable as error:
+        yield Problem(*key, "blob", str(error))
+        return
+    if loaded.damaged:
+        first, last = loaded.damaged
+        yield Problem(*key, "log", f"Event {first} of {last} is damaged or missing.")
+        return
+    for detail in _differences(store, blobs, loaded.session):
+        yield Problem(*key, "derived", detail)
+
+
+def _differences(store: Store, blobs: Blobs, session: SessionState) -> Iterator[str]:
+    key = session.key
+    if store.summary(key) != (views.summary(session) if session.about else None):
+        yield "Its row in the table of sessions differs from a replay."
+    stored = stored_rows(store, key)
+    replayed = {(row.table, row.id): row for row in encode_rows(session.rows)}
+    for table, id in sorted(stored.keys() | replayed.keys()):
+        if _content(stored.get((table, id))) != _content(replayed.get((table, id))):
+            yield f"Row {id!r} of its {table} differs from a replay."
+    checkpoint = store.checkpoint(key)
+    if checkpoint and not codec.intact(checkpoint):
+        yield "Its checkpoint fails its checksum."
+    elif checkpoint:
+        resumed = loading.load(store, blobs, key).session
+        if from_json(to_json(dump(resumed))) != from_json(to_json(dump(session))):
+            yield "Its checkpoint differs from a replay."
+
+
+def _content(row: Row | None) -> object:
+    try:
+        return row and (from_json(row.body), row.open)
+    except (ValueError, TypeError):
+        return row

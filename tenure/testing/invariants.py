@@ -1,0 +1,209 @@
+"""The one checker: what must hold of a store, and of what a witness saw, whatever went wrong."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from tenure.api.service import DEFAULT_TENANT
+from tenure.journal import codec, loading
+from tenure.journal.reading import Reader
+from tenure.journal.verify import verify
+from tenure.kernel import events as e
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.model import EFFECT
+
+
+class Violation(NamedTuple):
+    invariant: str
+    session: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.invariant}: session {self.session!r}: {self.detail}"
+
+
+class _Story:
+    """One session, as its log tells it and as the witness does."""
+
+    def __init__(self, log: list[Event], notes: list[Payload]) -> None:
+        self.log = log
+        self.logged: dict[str, list[Event]] = defaultdict(list)
+        self.saw: dict[str, list[Payload]] = defaultdict(list)
+        for event in log:
+            self.logged[event.type].append(event)
+        for note in notes:
+            self.saw[note["saw"]].append(note)
+        self.admitted = {v.payload["input_id"]: v.payload for v in self.logged[e.INPUT_ADMITTED]}
+        self.outcomes: dict[str, list[str]] = defaultdict(list)
+        for event in self.logged[e.INPUT_DROPPED]:
+            self.outcomes[event.payload["input_id"]].append("dropped")
+        for event in self.logged[e.TURN_ENDED]:
+            for input_id in event.payload["input_ids"]:
+                self.outcomes[input_id].append(event.payload["outcome"])
+        self.intents = {
+            event.payload["call"]: event.payload
+            for event in self.logged[e.ITEM_STARTED] + self.logged[e.ITEM_UNCERTAIN]
+            if "action_id" in event.payload
+        }
+
+    def verdicts(self, verdict: str) -> Counter[str]:
+        """By action id, how many different requests a person answered so."""
+        said = {(n["id"], n["action"]) for n in self.saw["verdict"] if n["verdict"] == verdict}
+        return Counter(action for _, action in said)
+
+
+def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> list[Violation]:
+    """Every broken invariant. Nothing may write to the store meanwhile.
+
+    With `ended`, the faults have stopped and there has been time for all work to end.
+    """
+    by_session: dict[SessionKey, list[Payload]] = {key: [] for key in reader.every_key()}
+    for note in notes:
+        by_session.setdefault(SessionKey(DEFAULT_TENANT, note["session"]), []).append(note)
+    return [
+        Violation(invariant, key.id, detail)
+        for key, seen in by_session.items()
+        for invariant, detail in _check_session(reader, key, seen, ended)
+    ]
+
+
+def _check_session(
+    reader: Reader, key: SessionKey, notes: list[Payload], ended: bool
+) -> Iterator[tuple[str, str]]:
+    store, blobs = reader.store, reader.blobs
+    sealed = loading.sealed_events(store, key, 0, store.head(key).last_seq)
+    log = [codec.decode(key, each, codec.body_of(key, each, blobs)) for each in sealed]
+    story = _Story(log, notes)
+    for invariant, breaches in _INVARIANTS.items():
+        yield from ((invariant, detail) for detail in breaches(story))
+    try:
+        problems = [problem.detail for problem in verify(store, blobs, key) or ()]
+    except Exception as error:
+        problems = [f"The log cannot be replayed: {error!r}"]
+    yield from (("derived tables equal a replay", detail) for detail in problems)
+    if ended:
+        for input_id in [id for id in story.admitted if id not in story.outcomes]:
+            yield "all work ends", f"Input {input_id!r} has no outcome."
+        if (summary := store.summary(key)) and (summary.active or summary.wake_at is not None):
+            yield "all work ends", f"It is {summary.state}, and still has work or a timer."
+
+
+def _one_outcome(story: _Story) -> Iterator[str]:
+    admissions = Counter(event.payload["input_id"] for event in story.logged[e.INPUT_ADMITTED])
+    for note in story.saw["receipt"]:
+        if note["accepted"] and note["input"] not in admissions:
+            yield f"Input {note['input']!r} was acknowledged, and is not in the log."
+    for input_id, count in admissions.items():
+        if count > 1:
+            yield f"Input {input_id!r} was admitted {count} times."
+    for input_id, outcomes in story.outcomes.items():
+        if len(outcomes) > 1:
+            yield f"Input {input_id!r} ended more than once: {', '.join(outcomes)}."
+    turns = defaultdict(set)
+    for note in story.saw["turn"]:
+        for input_id in note["inputs"]:
+            turns[input_id].add(note["turn"])
+    for input_id, numbers in turns.items():
+        if len(numbers) > 1 or "dropped" in story.outcomes.get(input_id, ()):
+            yield f"Input {input_id!r} was dropped or repeated, and ran in turns {sorted(numbers)}."
+
+
+def _order(story: _Story) -> Iterator[str]:
+    """A delayed input takes its place in line when it falls due."""
+    places = {
+        event.payload["input_id"]: event.seq
+        for event in story.logged[e.INPUT_ADMITTED] + story.logged[e.INPUT_DUE]
+    }
+    promoted = (event.payload["input_id"] for event in story.logged[e.INPUT_PROMOTED])
+    queued = [id for id in promoted if story.admitted[id]["policy"] in ("queue", "reject")]
+    for earlier, later in pairwise(queued):
+        if places[earlier] > places[later]:
+            yield f"Input {earlier!r} ran before {later!r}, which was ahead of it."
+
+
+def _one_turn(story: _Story) -> Iterator[str]:
+    turn, attempting, attempts = None, False, {}
+    for event in story.log:
+        if event.type in (e.TURN_STARTED, e.TURN_RESUMED):
+            expected = None if event.type == e.TURN_STARTED else event.payload["turn"]
+            if attempting or turn != expected:
+                yield f"Turn {event.payload['turn']} starts at seq {event.seq}, inside turn {turn}."
+            turn = attempts[event.seq] = event.payload["turn"]
+            attempting = True
+        elif event.type in (e.TURN_SUSPENDED, e.ORPHAN_DETECTED, e.TURN_ENDED):
+            turn, attempting = None if event.type == e.TURN_ENDED else turn, False
+    for note in story.saw["turn"]:
+        if attempts.pop(note["attempt"], None) != note["turn"]:
+            yield f"Turn {note['turn']} ran without a claim of its own at seq {note['attempt']}."
+        if note["beside"]:
+            yield f"Turn {note['turn']} ran beside the attempt from seq {note['beside'][0]}."
+
+
+def _one_writer(story: _Story) -> Iterator[str]:
+    for before, after in pairwise(story.saw["commit"]):
+        if after["epoch"] < before["epoch"]:
+            yield f"The store took a write of epoch {after['epoch']} after {before['epoch']}."
+
+
+def _no_repeat(story: _Story) -> Iterator[str]:
+    """An effect may start again if it certainly did nothing. It may never take place again."""
+    retries = story.verdicts("retry")
+    did_nothing = Counter(
+        story.intents[event.payload["call"]]["action_id"]
+        for event in story.logged[e.ITEM_CLEARED] + story.logged[e.ITEM_FAILED]
+        if event.payload.get("not_done") or event.payload.get("by") == "reconcile"
+    )
+    intents = {intent["action_id"]: intent for intent in story.intents.values()}
+    for action, runs in Counter(note["action"] for note in story.saw["ran"]).items():
+        intent = intents.get(action)
+        if intent is None:
+            yield f"Effect {action} ran with no intent on record."
+        elif not intent["idempotent"] and runs > 1 + retries[action] + did_nothing[action]:
+            yield f"Effect {intent['name']!r} ({action}) ran {runs} times."
+    landings = defaultdict(list)
+    for note in story.saw["landed"]:
+        landings[note["what"], note["idempotent"]].append(note["action"])
+    for (what, idempotent), actions in landings.items():
+        if len(set(actions)) > 1:
+            yield f"Effect {what!r} took place under {len(set(actions))} action ids."
+        elif not idempotent and len(actions) > 1 + retries[actions[0]]:
+            yield f"Effect {what!r} ({actions[0]}) took place {len(actions)} times."
+
+
+def _nothing_invented(story: _Story) -> Iterator[str]:
+    vouched = {note["action"] for note in story.saw["ran"] + story.saw["landed"]}
+    said_done = story.verdicts("done")
+    for event in story.logged[e.ITEM_COMPLETED]:
+        if event.payload.get("kind") == EFFECT:
+            action = story.intents[event.payload["call"]]["action_id"]
+            if action not in (said_done if "answer" in event.payload else vouched):
+                yield f"Seq {event.seq} calls effect {action} done, and no one saw or said so."
+    ran = {note["turn"] for note in story.saw["turn"]}
+    for event in story.logged[e.TURN_ENDED]:
+        if event.payload["outcome"] == "succeeded" and event.payload["turn"] not in ran:
+            yield f"Turn {event.payload['turn']} succeeded, and its agent never ran."
+    for note in story.saw["result"]:
+        if note["outcome"] not in story.outcomes.get(note["input"], ()):
+            yield f"A caller heard that {note['input']!r} {note['outcome']}, and the log does not."
+
+
+def _no_gaps(story: _Story) -> Iterator[str]:
+    seq = 0
+    for event in story.log:
+        if not loading.follows(event, seq):
+            yield f"Seq {event.seq} follows {seq}."
+        seq = event.seq
+
+
+_INVARIANTS: dict[str, Callable[[_Story], Iterator[str]]] = {
+    "one outcome for each input": _one_outcome,
+    "order holds": _order,
+    "one turn at a time": _one_turn,
+    "one writer": _one_writer,
+    "no effect is repeated": _no_repeat,
+    "no completion is invented": _nothing_invented,
+    "seq has no gaps": _no_gaps,
+}

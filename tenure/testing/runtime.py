@@ -1,0 +1,198 @@
+"""A real runtime in a folder that is thrown away, with a clock that jumps and a plug to pull."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+from uuid import uuid4
+
+from tenure.actors.bridge import on_scheduler
+from tenure.actors.wiring import Agent, Agents, Ports
+from tenure.api.runtime import Runtime
+from tenure.api.service import Service
+from tenure.host.host import Host, named_agents
+from tenure.host.settings import Settings, load_settings
+from tenure.kernel.commands import CallerCommand
+from tenure.kernel.errors import TenureError
+from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
+from tenure.ports.store import Append, Store
+from tenure.ports.world import Clock
+from tenure.testing.witness import Witness
+from tenure.values import checks
+
+_ELSEWHERE = ("store", "redis", "blobs", "backend")
+_CLAIMS = (TURN_STARTED, TURN_RESUMED)
+
+
+@asynccontextmanager
+async def throwaway(agent: Agent | Agents, **settings: Any) -> AsyncIterator[ThrowawayRuntime]:
+    """`tenure.open` for tests. It never uses the store or the home that your settings name."""
+    with TemporaryDirectory(prefix="tenure-") as home:
+        runtime = ThrowawayRuntime(named_agents(agent), scratch_settings(home, settings))
+        await runtime._start()
+        try:
+            yield runtime
+        finally:
+            await runtime._life.stack.aclose()
+
+
+def scratch_settings(home: str, given: dict[str, Any]) -> Settings:
+    """The usual settings, but that data goes to `home` unless `given` itself says otherwise."""
+    fields = Settings.model_fields
+    local = {key: fields[key].default for key in _ELSEWHERE if key in fields and key not in given}
+    return load_settings({"home": home} | given).model_copy(update=local)
+
+
+class ThrowawayRuntime(Runtime):
+    """Its sessions' handles, and calls that wait on them, last through a crash or a restart."""
+
+    def __init__(self, agents: Agents, settings: Settings) -> None:
+        super().__init__(cast(Service, _Lasting(self)))
+        self.witness = Witness()
+        self._agents, self._settings = agents, settings
+        self._skipped = 0.0
+        self._life: _Life
+
+    def now(self) -> float:
+        return self._life.host.system.ports.clock.now()
+
+    async def advance(self, seconds: float) -> None:
+        """Moves the clock on, so that sleeps, delays and approvals' timeouts fall due."""
+        self._skipped += checks.amount(seconds, "seconds")
+        system = self._life.host.system
+        await on_scheduler(system.ports.scheduler, system.clock_jumped)
+
+    async def restart(self) -> None:
+        """Stops cleanly, and starts again on the same home."""
+        life = self._life
+        life.over = True
+        try:
+            await life.stack.aclose()
+            await self._start()
+        finally:
+            life.replaced.set()
+
+    async def crash(self) -> None:
+        """Starts again with only what was committed before this call, as after `kill -9`.
+
+        An effect that is under way finishes, as it would on a remote service. Its result is lost.
+        """
+        life = self._life
+        life.over = life.crashed = True
+        restarting = asyncio.ensure_future(self.restart())
+        system = life.host.system
+        try:
+            while not system.refusal and not restarting.done():
+                await asyncio.sleep(0.001)
+            await on_scheduler(system.ports.scheduler, lambda: None)
+        finally:
+            life.fenced.set()
+        await restarting
+
+    async def _start(self) -> None:
+        life = _Life()
+
+        def adapt(ports: Ports) -> Ports:
+            life.store = ports.store
+            clock = _JumpingClock(ports.clock, lambda: self._skipped)
+            return replace(ports, store=cast(Store, life), clock=clock)
+
+        life.host = WitnessedHost(self._agents, self._settings, adapt, self.witness)
+        await life.stack.enter_async_context(life.host)
+        life.service, self._life = life.host.runtime().service, life
+
+
+class WitnessedHost(Host):
+    """A host whose system is watched from before it recovers its first session."""
+
+    def __init__(
+        self, agents: Agents, settings: Settings, adapt: Callable[[Ports], Ports], witness: Witness
+    ) -> None:
+        super().__init__(agents, settings, adapt)
+        self._witness = witness
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "system":
+            self._witness.watch(value)
+        super().__setattr__(name, value)
+
+
+class _JumpingClock:
+    def __init__(self, clock: Clock, skipped: Callable[[], float]) -> None:
+        self._clock, self._skipped = clock, skipped
+
+    def now(self) -> float:
+        return self._clock.now() + self._skipped()
+
+
+class _Life:
+    """One run of the host, and the store as that host sees it.
+
+    Code in a process cannot be killed. So after a crash its writes go nowhere, and are answered
+    only once every turn is fenced, and never so that a new one starts. From then on it can do no
+    more than a dead process can.
+    """
+
+    host: Host
+    store: Store
+    service: Service
+
+    def __init__(self) -> None:
+        self.stack = AsyncExitStack()
+        self.over = self.crashed = False
+        self.fenced, self.replaced = threading.Event(), asyncio.Event()
+        self.lost: list[Append] = []
+        self.trip: Callable[[Sequence[Append], str], None] = lambda appends, when: None
+        """Hears of each commit, `before` and `after` it, and may set `crashed`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
+
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        self.trip(appends, "before")
+        if self.crashed:
+            self.lost += appends
+            written = [not any(v.type in _CLAIMS for v in each.events) for each in appends]
+        else:
+            written = self.store.append(appends)
+            self.trip(appends, "after")
+        if self.crashed:
+            self.fenced.wait(timeout=10)
+        return written
+
+
+class _Lasting:
+    """Asks again after a restart, as a client does when its connection is lost."""
+
+    def __init__(self, runtime: ThrowawayRuntime) -> None:
+        self._runtime = runtime
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("follow", "stream"):
+            return getattr(self._runtime._life.service, name)
+        return lambda *args: self._ask(lambda service: getattr(service, name)(*args))
+
+    async def command(
+        self, session_id: str, command: CallerCommand, request: str | None = None
+    ) -> Any:
+        request = request or uuid4().hex
+        return await self._ask(lambda service: service.command(session_id, command, request))
+
+    async def _ask(self, call: Callable[[Service], Awaitable[Any]]) -> Any:
+        while True:
+            life = self._runtime._life
+            try:
+                answer = await call(life.service)
+                if not life.over:
+                    return answer
+            except TenureError:
+                if not life.over:
+                    raise
+            await life.replaced.wait()
+            if self._runtime._life is life:
+                raise TenureError("The runtime did not start again.")

@@ -1,0 +1,70 @@
+"""What is seen from outside the runtime: receipts, people's answers, and code that really ran.
+
+The checker holds these notes against the log. A note is a small JSON mapping with `saw`, `session`
+and, by what was seen:
+
+| `saw`     | Fields                                   | Meaning                               |
+|-----------|------------------------------------------|---------------------------------------|
+| `receipt` | `input`, `accepted`, `duplicate`         | A caller got a receipt.               |
+| `result`  | `input`, `outcome`                       | A caller got a result.                |
+| `verdict` | `id`, `action`, `verdict`                | A person is about to settle an effect.|
+| `turn`    | `turn`, `attempt`, `inputs`, `beside`    | The agent function was entered.       |
+| `ran`     | `action`, `name`                         | An effect's function was entered.     |
+| `landed`  | `action`, `what`, `idempotent`           | An effect changed the world.          |
+| `commit`  | `epoch`                                  | The store took an append.             |
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tenure.actors.scope.frames import action_id
+from tenure.actors.system import System
+from tenure.kernel.change import Plan
+from tenure.kernel.events import Json, Payload, SessionKey
+from tenure.kernel.model import EFFECT
+
+
+class Witness:
+    def __init__(self) -> None:
+        self.notes: list[Payload] = []
+
+    def note(self, saw: str, session: str, **fields: Json) -> None:
+        self.notes.append({"saw": saw, "session": session, **fields})
+
+    def watch(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
+        """Notes every turn and effect that the system runs. Call it before the system starts."""
+        observe = system.runner.observe
+        inside: dict[SessionKey, dict[asyncio.Task[Any], tuple[int, float]]] = {}
+
+        @contextmanager
+        def turn(plan: Plan) -> Iterator[None]:
+            task, others = asyncio.current_task(), inside.setdefault(plan.key, {})
+            assert task
+            # Code that ignores its cancellation may be left behind, but only after the deadline.
+            beside = [
+                attempt
+                for other, (attempt, began) in others.items()
+                if not other.cancelling() or now() - began < system.limits.cancel_timeout
+            ]
+            about = {"turn": plan.turn, "attempt": plan.attempt, "inputs": plan.input_ids}
+            self.note("turn", plan.key.id, **about, beside=beside)
+            others[task] = plan.attempt, now()
+            try:
+                with observe("turn", plan.agent, plan):
+                    yield
+            finally:
+                del others[task]
+                if not others:
+                    del inside[plan.key]
+
+        def watching(kind: str, name: str, plan: Plan) -> Any:
+            if kind == EFFECT:
+                self.note("ran", plan.key.id, action=action_id(), name=name)
+            return turn(plan) if kind == "turn" else observe(kind, name, plan)
+
+        system.runner.observe = watching
