@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
 
-.PHONY: run test check bench constraints clean
+.PHONY: run test check bench simulate chaos soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -20,6 +20,15 @@ check: $(VENV)/everything  ## Style, types, import rules and the count of public
 
 bench: .venv-bench/installed  ## Benchmarks beside the peers; ONLY=compare.sqlite picks some
 	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+simulate: $(VENV)/everything  ## 100,000 seeds of the simulator
+	$(BIN)/python -m tests.simulation --seeds 100000
+
+chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
+	$(BIN)/python -m tests.chaos.big
+
+soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
+	$(BIN)/python -m tests.chaos.soak
 
 constraints:  ## Pin the newest versions that pyproject.toml allows (needs uv)
 	uv pip compile -q --universal --all-extras --python-version 3.11 --no-annotate --no-header \

@@ -95,8 +95,8 @@ class System:
         finally:
             await on_scheduler(scheduler, self._halt)
             effects_ended = await self.runner.close()
-            if self.peers and effects_ended:
-                await self.peers.leave()
+            if self.peers:
+                await self.peers.leave(certainly=effects_ended)
 
     # ---- On the scheduler ----
 

@@ -51,6 +51,7 @@ class Hooks:
 
 class LocalService:
     def __init__(self, system: System, caller: Caller, hooks: Hooks | None = None) -> None:
+        checks.tenant(caller.tenant)
         self.system, self.caller, self._hooks = system, caller, hooks or Hooks()
 
     async def command(

@@ -24,6 +24,8 @@ COMMANDS: dict[str, dict[str, str]] = {
         "tree": "tree:tree",
         "kill": "tree:kill",
     },
+    "Keep": {"verify": "verify:verify", "rebuild": "verify:rebuild"},
+    "Break": {"chaos": "chaos:chaos"},
 }
 """By job, each command's `module:name` under `tenure.cli`."""
 

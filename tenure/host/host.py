@@ -68,6 +68,7 @@ class Host(Hooks):
             rules = Rules(**{key: getattr(settings, key) for key in Rules._fields[1:]})
             limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
             self.system = System(ports, self.agents, rules, limits)
+            self.prepare(self.system)
             if settings.recovery_strict:
                 await in_worker(ports.readers, self._refuse_damage)
             try:
@@ -81,6 +82,9 @@ class Host(Hooks):
     async def __aexit__(self, *error: object) -> None:
         with self._resources:
             await self.system.stop()
+
+    def prepare(self, system: System) -> None:
+        """For subclasses: the system is built, and has not started."""
 
     async def diagnostics(self) -> dict[str, Any]:
         system = self.system

@@ -17,6 +17,7 @@ PREFIX = "TENURE_"
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Count = Annotated[int, Field(ge=1)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 class Settings(BaseModel):
@@ -24,8 +25,31 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    home: Annotated[Path, AfterValidator(Path.expanduser)] = Field(
+    home: Folder = Field(
         Path(".tenure"), description="The folder for the store, blobs and lock. Private to you."
+    )
+    store: str | None = Field(
+        None,
+        repr=False,
+        description="A postgresql:// URL, or env:NAME or file:PATH holding one. Default: SQLite.",
+    )
+    redis: str | None = Field(
+        None, repr=False, description="A redis:// URL, to speed up several hosts on PostgreSQL."
+    )
+    blobs: str | None = Field(
+        None,
+        repr=False,
+        description="s3://BUCKET/PREFIX or a folder, for large values. Default: with the store.",
+    )
+    store_connections: Count = Field(8, description="The size of the PostgreSQL connection pool.")
+    lease_ttl: Seconds = Field(
+        30, description="Seconds until a frozen host's sessions move. Renewed each third."
+    )
+    retention: Seconds | None = Field(
+        None, description="Seconds after which events are pruned. Default: keep everything."
+    )
+    archives: Folder | None = Field(
+        None, description="A folder that events are copied to before they are pruned."
     )
     policy: Literal["queue", "reject", "interrupt", "coalesce"] = Field(
         "queue", description="What happens to an input that finds its session busy."

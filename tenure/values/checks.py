@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -14,6 +15,8 @@ N = TypeVar("N", bound=float | None)
 ID_MAX = 256
 AMOUNTS_MAX = 32
 
+_TENANT = re.compile(r"[^/\x00-\x1f\x7f\ud800-\udfff]{1,128}")
+
 
 def name(value: object, what: str) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= ID_MAX:
@@ -22,6 +25,15 @@ def name(value: object, what: str) -> str:
             "Pass a str, and shorten a long one, for instance by hashing it.",
         )
     return clean_text(value)
+
+
+def tenant(value: str) -> str:
+    if not _TENANT.fullmatch(value):
+        raise InvalidArgument(
+            f"{value!r:.80} cannot be a tenant's name.",
+            "Use 1 to 128 printable characters, with no slash.",
+        )
+    return value
 
 
 def optional_name(value: object, what: str) -> str | None:

@@ -57,16 +57,19 @@ class Peers:
         members = await in_worker(self._ports.writers, cluster.leases.members)
         await on_scheduler(self._ports.scheduler, partial(roster.update, members))
 
-    async def leave(self) -> None:
-        """Hands over at once. If the store cannot be told, the lease runs out by itself."""
+    async def leave(self, *, certainly: bool) -> None:
+        """Hands over at once. Unless `certainly`, an effect of this host's may yet land."""
 
         def goodbye() -> None:
             with suppress(DependencyUnavailable):
-                self._cluster.leases.leave(self.roster.host)
+                if certainly:
+                    leases.leave(roster.host)
+                else:
+                    leases.renew(roster.host, 0, to_json(roster.profile._asdict()))
                 for host in others:
                     self._cluster.bus.send(host, self._links.goodbye())
 
-        others = list(self.roster.others)
+        leases, roster, others = self._cluster.leases, self.roster, list(self.roster.others)
         with suppress(TimeoutError):
             await asyncio.wait_for(in_worker(self._ports.writers, goodbye), INSPECT_SECONDS)
 
