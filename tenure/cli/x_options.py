@@ -1,0 +1,72 @@
+"""Turns a manifest into click commands, so that parsing, help and completion run no code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tenure.cli.output import plain
+from tenure.extensions.schemas import from_text
+from tenure.extensions.tools import Tool
+
+
+def command_for(tool: Tool, run: Callable[[Tool, dict[str, Any], bool], None]) -> click.Command:
+    aliases = ", ".join(tool.command.aliases)
+    help = plain(tool.description) + (f"\n\nAlso called: {aliases}." if aliases else "")
+    if tool.command.mode == "passthrough":
+        return _Passthrough(
+            tool.command_name, help=help, callback=lambda args: run(tool, {"args": args}, False)
+        )
+    fields: dict[str, Any] = tool.parameters.get("properties", {})
+    names = {f"field{number}": name for number, name in enumerate(fields)}
+    required = tool.parameters.get("required", ())
+
+    def call(as_json: bool = False, **typed: Any) -> None:
+        given = {names[key]: value for key, value in typed.items() if value not in (None, ())}
+        run(tool, {name: _value(value, fields[name]) for name, value in given.items()}, as_json)
+
+    options: list[click.Parameter] = [
+        _option(key, name, fields[name], name in required) for key, name in names.items()
+    ]
+    if "home" not in fields:
+        options.append(click.Option(["--home"], hidden=True, expose_value=False))
+    if "json" not in fields:
+        options.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+    return click.Command(tool.command_name, help=help, params=options, callback=call)
+
+
+class _Passthrough(click.Command):
+    """Every word is the program's, `--help` and `--` included."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["args"] = args
+        return []
+
+
+def _option(key: str, name: str, field: Any, required: bool) -> click.Option:
+    field = field if isinstance(field, dict) else {}
+    flag = "--" + "".join(c if c.isalnum() else "-" for c in name)
+    kind, choices = field.get("type"), field.get("enum")
+    help = plain(str(field.get("description", "")))
+    if "default" in field:
+        help += plain(f"  [default: {field['default']}]")
+    if kind == "boolean":
+        return click.Option([f"{flag}/--no-{flag[2:]}", key], default=None, help=help)
+    are_words = choices and all(isinstance(c, str) and c.isprintable() for c in choices)
+    return click.Option(
+        [flag, key],
+        type=click.Choice(choices) if choices and are_words else str,
+        metavar=None if are_words else _METAVARS.get(str(kind), "JSON"),
+        multiple=kind == "array",
+        required=required,
+        help=f"{help} Give it once for each item.".strip() if kind == "array" else help,
+    )
+
+
+_METAVARS = {"string": "TEXT", "integer": "INTEGER", "number": "NUMBER", "array": "ITEM"}
+
+
+def _value(typed: bool | str | tuple[str, ...], field: Any) -> Any:
+    if isinstance(typed, tuple):
+        return [from_text(item, field.get("items")) for item in typed]
+    return typed if isinstance(typed, bool) else from_text(typed, field)

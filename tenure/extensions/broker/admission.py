@@ -1,0 +1,227 @@
+"""The one admission point. Every dispatch and every protected action passes through `admit`.
+
+The order is the whole design: look things up, commit the audit record, and only then make the
+check that counts, with nothing awaited between that check and the caller's send.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tenure.extensions.author import Access
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.logins import Login, Logins
+from tenure.extensions.broker.policy import STORED, PolicyFile, Resource
+from tenure.extensions.broker.rules import Permit, Request, judge, subjects_of
+from tenure.extensions.broker.service import Advice, Adviser
+from tenure.kernel.errors import (
+    DependencyUnavailable,
+    PermissionDenied,
+    TenureError,
+    Unauthenticated,
+)
+from tenure.kernel.events import BROKER_DECIDED
+from tenure.ports.secrets import Secrets
+
+Record = Callable[[str, dict[str, Any]], Awaitable[None]]
+"""Commits an event to the caller's session."""
+
+
+class _Judged(NamedTuple):
+    permit: Permit
+    revocations: int
+    logins: dict[str, Login]
+
+
+class Rules:
+    """A home's policy, grants and logins, read anew for each question."""
+
+    def __init__(self, home: Path) -> None:
+        self.policy = PolicyFile(home)
+        self._home = home
+        self._grants = Grants(home / "extensions")
+
+    def foresee(self, request: Request) -> Permit:
+        """What the local rules say now. It asks no one, records nothing and permits nothing."""
+        return self._judge(request).permit
+
+    def subject(self, caller: str) -> str:
+        return subjects_of(caller, Logins(self._home, self.policy.current()).current())[0]
+
+    def _judge(self, request: Request) -> _Judged:
+        policy = self.policy.current()
+        try:
+            standing = self._grants.standing(request.command)
+            logins = Logins(self._home, policy).current()
+        except (OSError, ValueError) as error:
+            raise DependencyUnavailable(
+                f"The grants and logins in {self._home} cannot be read: {error}.",
+                "Restore them, or delete them and allow and log in again.",
+            ) from None
+        return _Judged(judge(request, policy, standing, logins), standing.revocations, logins)
+
+
+class Broker(Rules):
+    def __init__(self, home: Path, secrets: Secrets) -> None:
+        super().__init__(home)
+        self._secrets = secrets
+        self._adviser: Adviser | None = None
+
+    async def prepare(self, request: Request, record: Record) -> Permit:
+        """Refuses early what could never be admitted, before anyone is asked for consent."""
+        try:
+            return self.foresee(request)
+        except TenureError as refusal:
+            await self.audit(request, record, "prepare", refusal)
+            raise
+
+    async def admit(
+        self,
+        request: Request,
+        record: Record,
+        *,
+        action_id: str | None = None,
+        with_credential: bool = False,
+        is_open: Callable[[], bool] = lambda: True,
+        precondition: Callable[[], Awaitable[object]] | None = None,
+    ) -> Access | None:
+        """Return only if the request may go ahead at this instant."""
+        stage = "action" if with_credential else "dispatch"
+        advice = access = None
+        try:
+            before = self._check(request, is_open)
+            reason, resource = before.permit.reason, before.permit.resource
+            if before.permit.needs_service:
+                advice = await self._advice(request, before, stage, action_id)
+                reason = f"{reason} The decision service agrees. {advice.reason}".strip()
+            if with_credential and resource:
+                access = Access(resource.url, await self._credential(request, resource))
+            if precondition and await precondition() is not True:
+                raise PermissionDenied(
+                    f"The precondition of {request.command} no longer holds.",
+                    "Look at the current state, then make a new call.",
+                )
+            self._check_again(request, is_open, before, advice)
+        except TenureError as refusal:
+            await self.audit(request, record, stage, refusal, action_id)
+            raise
+        await self.audit(request, record, stage, reason, action_id)
+        try:
+            self._check_again(request, is_open, before, advice)
+        except TenureError as refusal:
+            await self.audit(request, record, stage, refusal, action_id)
+            raise
+        return access
+
+    async def audit(
+        self,
+        request: Request,
+        record: Record,
+        stage: str,
+        answer: str | TenureError,
+        action_id: str | None = None,
+    ) -> None:
+        """Record the reason for an allow, or a refusal."""
+        entry = {
+            "decision": decision_of(answer),
+            "subject": self.subject(request.caller),
+            "command": request.command,
+            "resource": request.resource,
+            "reason": answer if isinstance(answer, str) else answer.message,
+            "operation": request.operation,
+            "stage": stage,
+            "spend": request.spend,
+            "action_id": action_id,
+        }
+        try:
+            await record(BROKER_DECIDED, entry)
+        except Exception as error:
+            raise DependencyUnavailable(
+                f"The audit record could not be written ({error}).",
+                "Nothing was sent. Try again when the store is well.",
+            ) from error
+
+    def _check(self, request: Request, is_open: Callable[[], bool]) -> _Judged:
+        if not is_open():
+            raise PermissionDenied(
+                "The call is finishing, so it gets no new protected action.", "Make a new call."
+            )
+        judged = self._judge(request)
+        if (seconds := judged.permit.consent) is not None:
+            if request.consented_at is None:
+                raise PermissionDenied(
+                    f"{request.command} needs consent, and has none.", "Make a new call."
+                )
+            if time.time() > request.consented_at + seconds:
+                raise PermissionDenied(
+                    f"The consent to {request.command} expired after {seconds:g} s.",
+                    "Make a new call, which asks again.",
+                )
+        return judged
+
+    def _check_again(
+        self, request: Request, is_open: Callable[[], bool], before: _Judged, advice: Advice | None
+    ) -> None:
+        """What was looked up counts only if nothing it rested on has changed since."""
+        now = self._check(request, is_open)
+        if now.revocations != before.revocations:
+            raise PermissionDenied(
+                f"Access to {request.command} was revoked while it was being decided.",
+                "Make a new call.",
+            )
+        if now.logins != before.logins:
+            raise Unauthenticated("The login changed while this was decided.", "Make a new call.")
+        if now.permit.resource != before.permit.resource or (
+            now.permit.needs_service and (advice is None or advice.is_stale)
+        ):
+            raise DependencyUnavailable(
+                "The decision went stale before it could be used.", "Nothing was sent. Try again."
+            )
+
+    async def _credential(self, request: Request, resource: Resource) -> str | None:
+        if resource.login or resource.secret == STORED:
+            logins = Logins(self._home, self.policy.current())
+            return await asyncio.to_thread(logins.credential, str(request.resource), resource)
+        try:
+            return resource.secret and self._secrets.reveal(resource.secret)
+        except TenureError as error:
+            raise DependencyUnavailable(error.message, error.suggestion) from None
+
+    async def _advice(
+        self, request: Request, judged: _Judged, stage: str, action_id: str | None
+    ) -> Advice:
+        service = self.policy.current().service
+        assert service, "the policy file was checked for this"
+        if self._adviser is None or self._adviser.service != service:
+            self._adviser = Adviser(service, self._secrets)
+        question = {
+            "subjects": subjects_of(request.caller, judged.logins),
+            "command": request.command,
+            "operation": request.operation,
+            "stage": stage,
+            "resource": request.resource,
+            "target": request.target,
+            "payload": request.payload,
+            "spend": request.spend,
+            "action_id": action_id,
+        }
+        advice = await self._adviser.advice(question, judged.revocations)
+        if not advice.allowed:
+            raise PermissionDenied(
+                f"The decision service refuses {request.command}. {advice.reason}".strip(),
+                "Ask whoever keeps that service.",
+            )
+        return advice
+
+
+def decision_of(answer: str | TenureError) -> str:
+    match answer:
+        case str():
+            return "allow"
+        case Unauthenticated():
+            return "login_required"
+        case DependencyUnavailable():
+            return "undecided"
+    return "deny"

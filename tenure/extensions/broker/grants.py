@@ -1,0 +1,86 @@
+"""What `tenure ext allow` and `tenure ext revoke` have said. They take effect in every process."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tenure.extensions.files import locked, read_json, write_json
+
+_REVOKED = "revoked"
+
+
+class Standing(NamedTuple):
+    revoked: bool
+    revocations: int
+    """Grows at each revocation, so that an answer asked for before one can be recognised."""
+    operations: list[str]
+    resources: list[str]
+    publisher: str | None
+
+
+class Grants:
+    """A name is an extension or one command of it. The command's own entry counts first."""
+
+    def __init__(self, root: Path) -> None:
+        self._file = root / "grants.json"
+
+    def standing(self, command: str) -> Standing:
+        stored, extension = self._read(), _extension(command)
+        entry = stored["entries"].get(command) or stored["entries"].get(extension) or {}
+        grant = {} if entry == _REVOKED else entry
+        return Standing(
+            entry == _REVOKED,
+            stored["revocations"].get(extension, 0),
+            grant.get("operations", []),
+            grant.get("resources", []),
+            grant.get("publisher"),
+        )
+
+    def summary(self, extension: str) -> str:
+        entries = self._read()["entries"]
+        if any(name.startswith(f"{extension}.") for name in entries):
+            return "by command"
+        if extension not in entries:
+            return "by policy only"
+        return _REVOKED if entries[extension] == _REVOKED else "allowed"
+
+    def allow(
+        self, name: str, operations: Iterable[str], resources: Iterable[str], publisher: str | None
+    ) -> None:
+        """Adds to what `name` has. Resources that an update asks for later are not covered."""
+        with self._changing(name) as stored:
+            had = self.standing(name)
+            kept = had.operations if had.publisher == publisher else []
+            stored["entries"][name] = {
+                "operations": sorted({*kept, *operations}),
+                "resources": sorted(resources),
+                "publisher": publisher,
+            }
+
+    def revoke(self, name: str) -> None:
+        with self._changing(name) as stored:
+            stored["entries"][name] = _REVOKED
+            extension = _extension(name)
+            stored["revocations"][extension] = stored["revocations"].get(extension, 0) + 1
+
+    def forget(self, name: str) -> None:
+        """Leave `name` to the policy file alone."""
+        with self._changing(name) as stored:
+            stored["entries"].pop(name, None)
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[dict[str, Any]]:
+        with locked(self._file.with_suffix(".lock")):
+            stored = self._read()
+            for key in [key for key in stored["entries"] if key.startswith(f"{name}.")]:
+                del stored["entries"][key]
+            yield stored
+            write_json(self._file, stored)
+
+    def _read(self) -> dict[str, Any]:
+        return dict(read_json(self._file, {"entries": {}, "revocations": {}}))
+
+
+def _extension(command: str) -> str:
+    return command.partition(".")[0]

@@ -1,0 +1,150 @@
+"""Who is logged in, and the short-lived tokens that their logins yield.
+
+`logins.json` says who and until when, and holds no secret. Tokens are in the credential store
+under the login's own id, so those of an ended login can never pass for a later one's.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tenure.extensions.broker.credentials import CredentialStore
+from tenure.extensions.broker.policy import AccessPolicy, Resource
+from tenure.extensions.files import locked, read_json, write_json
+from tenure.kernel.errors import TenureError, Unauthenticated
+
+if TYPE_CHECKING:
+    from tenure.extensions.broker.oauth import Invite, OAuth, Tokens
+
+_MARGIN_SECONDS = 30
+
+
+class Login(NamedTuple):
+    id: str
+    subject: str
+    issuer: str
+    expires_at: float
+
+
+class Logins:
+    def __init__(self, home: Path, policy: AccessPolicy, *, interactive: bool = False) -> None:
+        self._file = home / "extensions" / "logins.json"
+        self._lock = self._file.with_suffix(".lock")
+        self._policy = policy
+        self._home, self._interactive = home, interactive
+
+    def current(self) -> dict[str, Login]:
+        providers = self._policy.logins
+        return {
+            name: login
+            for name, login in (self._stored() if providers else {}).items()
+            if name in providers
+            and login.issuer == providers[name].issuer
+            and time.time() < login.expires_at
+        }
+
+    def names(self) -> list[str]:
+        """Those with tokens left to destroy, expired ones included."""
+        return list(self._stored())
+
+    def log_in(self, name: str, invite: Invite, *, device: bool) -> Login:
+        self._store.get("probe")  # fail before the person has done their part
+        provider, oauth = self._policy.logins[name], self._oauth(name)
+        tokens = oauth.by_device(invite) if device else oauth.by_browser(invite)
+        subject, expires_at = f"{name}:{oauth.subject(tokens)}", time.time() + provider.lifetime
+        if "refresh_token" not in tokens:
+            expires_at = min(expires_at, tokens.get("expires_at", expires_at))
+        login = Login(uuid.uuid4().hex, subject, provider.issuer, expires_at)
+        kept = {"refresh": tokens.get("refresh_token"), "access": {"": _access(tokens)}}
+        with locked(self._lock):
+            stored = self._stored()
+            self._store.put(f"login/{login.id}", json.dumps(kept))
+            write_json(self._file, stored | {name: login})
+        if name in stored:
+            self._store.delete(f"login/{stored[name].id}")
+        return login
+
+    def log_out(self, name: str) -> str | None:
+        """Ends the login first. Returns what went wrong in the tidying up after, if anything."""
+        with locked(self._lock):
+            stored = self._stored()
+            if (login := stored.pop(name, None)) is None:
+                return None
+            write_json(self._file, stored)
+        try:
+            kept = json.loads(self._store.get(f"login/{login.id}") or "{}")
+            self._store.delete(f"login/{login.id}")
+            provider = self._policy.logins.get(name)
+            if kept.get("refresh") and provider and provider.issuer == login.issuer:
+                self._oauth(name).revoke(kept["refresh"])
+        except TenureError as error:
+            return error.message
+        return None
+
+    def keep_secret(self, resource: str, secret: str | None) -> None:
+        if secret is None:
+            self._store.delete(f"secret/{resource}")
+        else:
+            self._store.put(f"secret/{resource}", secret)
+
+    def credential(self, name: str, resource: Resource) -> str:
+        """What an admitted call gets for `resource`. It never gets a refresh token. Blocking."""
+        if resource.login:
+            # One refresh at a time: a provider may end a login whose refresh token is used twice.
+            with locked(self._file.with_name(f"refresh-{resource.login}.lock")):
+                return self._access_token(resource.login, resource)
+        if (secret := self._store.get(f"secret/{name}")) is None:
+            raise Unauthenticated(f"No secret is stored for {name}.", f"Run `tenure login {name}`.")
+        return secret
+
+    def _access_token(self, name: str, resource: Resource) -> str:
+        login = self.current().get(name)
+        kept = json.loads((login and self._store.get(f"login/{login.id}")) or "null")
+        if login is None or kept is None:
+            raise login_required(name)
+        audience = f"{resource.url} {resource.scope}"
+        if not kept["refresh"] and not resource.scope:
+            audience = ""  # the provider cannot narrow the login's own token, and none was asked
+        token, expires_at = kept["access"].get(audience, ("", 0))
+        if time.time() < expires_at - _MARGIN_SECONDS:
+            return str(token)
+        if not kept["refresh"]:
+            raise login_required(name)
+        oauth = self._oauth(name)
+        tokens = oauth.refresh(kept["refresh"], resource.scope, resource.url)
+        kept["refresh"] = tokens.get("refresh_token", kept["refresh"])
+        kept["access"] = {key: pair for key, pair in kept["access"].items() if key}
+        kept["access"][audience] = _access(tokens)
+        with locked(self._lock):
+            if self.current().get(name) == login:
+                self._store.put(f"login/{login.id}", json.dumps(kept))
+                return str(tokens["access_token"])
+        with suppress(TenureError):  # The login ended meanwhile, so these belong to no one.
+            oauth.revoke(kept["refresh"])
+        raise login_required(name)
+
+    @property
+    def _store(self) -> CredentialStore:
+        store = self._policy.credentials.store
+        return CredentialStore(self._home, store, interactive=self._interactive)
+
+    def _stored(self) -> dict[str, Login]:
+        return {name: Login(*fields) for name, fields in read_json(self._file, {}).items()}
+
+    def _oauth(self, name: str) -> OAuth:
+        from tenure.extensions.broker.oauth import OAuth
+
+        return OAuth(name, self._policy.logins[name])
+
+
+def login_required(name: str) -> Unauthenticated:
+    return Unauthenticated(f"This needs a login to {name}.", f"Run `tenure login {name}`.")
+
+
+def _access(tokens: Tokens) -> tuple[str, float]:
+    return tokens["access_token"], tokens.get("expires_at") or time.time() + 300

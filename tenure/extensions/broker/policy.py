@@ -1,0 +1,214 @@
+"""`policy.toml` in the home: the operator's rules, and the outside parties that they name."""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from tenure import logs
+from tenure.extensions import POLICY
+from tenure.extensions.documents import Table, read_document
+from tenure.extensions.manifest import Guarantee, Name
+from tenure.extensions.urls import SecureUrl
+from tenure.kernel.errors import CannotStart, InvalidArgument
+
+STORED = "stored"
+
+Operation = Literal["run", "program", "build", "describe", "reconcile"]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _pattern(text: str) -> str:
+    # A pattern that can never match would quietly switch a deny rule off.
+    if not text or text != text.strip() or "," in text:
+        raise ValueError(f'{text!r} matches nothing; for several, write ["one", "another"]')
+    return text
+
+
+def _command_pattern(text: str) -> str:
+    if not text.startswith("effect:") and (" " in text or not set(text) & set(".*")):
+        raise ValueError('write "EXTENSION.COMMAND", "EXTENSION.*" or "effect:NAME"')
+    return text
+
+
+def _subject_pattern(text: str) -> str:
+    if text not in ("local", "*") and ":" not in text:
+        raise ValueError('write "local", "LOGIN:USER", "token:NAME", "tenant:NAME" or "*"')
+    return text
+
+
+def _reference(text: str) -> str:
+    if text != STORED and not text.startswith(("env:", "file:")):
+        raise ValueError(f'never the secret itself: write "env:NAME", "file:PATH" or "{STORED}"')
+    return text
+
+
+def _declared(table: str) -> AfterValidator:
+    def check(pattern: str, info: ValidationInfo) -> str:
+        known = (info.context or {}).get(table)
+        names = known if isinstance(known, dict) else {}
+        if pattern != "*" and not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"there is no [{table}.{pattern}]")
+        return pattern
+
+    return AfterValidator(check)
+
+
+_Pattern = Annotated[str, AfterValidator(_pattern)]
+_CommandPattern = Annotated[_Pattern, AfterValidator(_command_pattern)]
+_SubjectPattern = Annotated[_Pattern, AfterValidator(_subject_pattern)]
+_T = TypeVar("_T")
+_OneOrMore = Annotated[list[_T], Field(min_length=1), BeforeValidator(_listed)]
+_Reference = Annotated[str, AfterValidator(_reference)]
+_Seconds = Annotated[float, Field(gt=0)]
+
+
+class _Rule(Table):
+    subject: _OneOrMore[_SubjectPattern] = ["*"]
+    command: _OneOrMore[_CommandPattern] = ["*"]
+    resource: _OneOrMore[Annotated[_Pattern, _declared("resources")]] = ["*"]
+    operation: _OneOrMore[Operation] = list(get_args(Operation))
+
+    def names(self, subjects: Iterable[str]) -> bool:
+        return any(_matches(subject, self.subject) for subject in subjects)
+
+    def covers(self, command: str, resource: str | None, operation: str) -> bool:
+        return (
+            _matches(command, self.command)
+            and _matches(resource or "", self.resource)
+            and operation in self.operation
+        )
+
+
+class _Allow(_Rule):
+    subject: _OneOrMore[_SubjectPattern]
+    command: _OneOrMore[_CommandPattern]
+    operation: _OneOrMore[Operation] = ["run", "build"]
+    limit: dict[str, Annotated[float, Field(ge=0)]] = {}
+    consent: _Seconds | None = None
+    service: bool = False
+
+    @model_validator(mode="after")
+    def _has_its_service(self, info: ValidationInfo) -> Self:
+        if self.service and not (info.context or {}).get("service"):
+            raise ValueError("`service = true` needs a [service] table")
+        return self
+
+
+class Resource(Table):
+    """Something protected. Tenure hands out its address and credential only on admission."""
+
+    url: SecureUrl
+    guarantees: list[Guarantee] = []
+    login: Annotated[Name, _declared("logins")] | None = None
+    scope: str | None = None
+    secret: _Reference | None = None
+
+    @model_validator(mode="after")
+    def _has_one_credential(self) -> Self:
+        if self.login and self.secret:
+            raise ValueError("give `login` or `secret`, not both")
+        return self
+
+
+class Provider(Table):
+    """An OpenID Connect provider."""
+
+    issuer: SecureUrl
+    client_id: str
+    scope: str = "openid"
+    lifetime: _Seconds = 12 * 3600
+    endpoints: dict[Literal["device_authorization", "revocation"], SecureUrl] = {}
+    """Those that the provider has but leaves out of its metadata."""
+
+
+class Service(Table):
+    url: SecureUrl | None = None
+    token: Annotated[str, Field(pattern="^(env|file):")] | None = None
+    adapter: str | None = None
+    timeout: _Seconds = 2
+
+    @model_validator(mode="after")
+    def _has_one_way_in(self) -> Self:
+        if (self.url is None) == (self.adapter is None):
+            raise ValueError("give either `url` or `adapter`")
+        return self
+
+
+class Catalogue(Table):
+    url: SecureUrl
+    required: bool = True
+
+
+class _Credentials(Table):
+    store: str = "keyring"
+
+
+class _Limits(Table):
+    slots: Annotated[int, Field(ge=1, le=4096)] = 64
+    stall: _Seconds = 30
+
+
+class AccessPolicy(Table):
+    allow: list[_Allow] = []
+    deny: list[_Rule] = []
+    resources: dict[Name, Resource] = {}
+    logins: dict[Name, Provider] = {}
+    service: Service | None = None
+    credentials: _Credentials = _Credentials()
+    catalogue: list[Catalogue] = []
+    limits: _Limits = _Limits()
+
+    @model_validator(mode="after")
+    def _subjects_are_distinct(self) -> Self:
+        if taken := self.logins.keys() & {"token", "tenant"}:
+            raise ValueError(f"a login cannot be called {taken.pop()}")
+        return self
+
+
+def read_policy(home: Path) -> AccessPolicy:
+    path = home / POLICY
+    if not path.exists() and not path.is_symlink():
+        return AccessPolicy()
+    try:
+        return read_document(path, AccessPolicy)
+    except InvalidArgument as error:
+        raise CannotStart(error.message, error.suggestion) from None
+
+
+class PolicyFile:
+    """The policy as it is now. A bad file stops the start; later, the last good one stays."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._seen = self._stamp()
+        self._policy = read_policy(home)
+
+    def current(self) -> AccessPolicy:
+        stamp = self._stamp()
+        # An editor may empty or remove the file while it saves; that must not drop the deny rules.
+        if stamp is not None and stamp != self._seen:
+            self._seen = stamp
+            try:
+                self._policy = read_policy(self._home)
+            except CannotStart as error:
+                logs.error("policy.reload.refused", keeping="the last good one", error=error)
+        return self._policy
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            stat = (self._home / POLICY).stat()
+        except OSError:
+            return None
+        return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat.st_size else None
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,147 @@
+"""The local rules, as one pure function. Whatever they do not allow is denied."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tenure.extensions import POLICY
+from tenure.extensions.broker.grants import Standing
+from tenure.extensions.broker.logins import Login, login_required
+from tenure.extensions.broker.policy import AccessPolicy, Operation, Resource
+from tenure.kernel.errors import PermissionDenied, Unauthenticated, UnsupportedCapability
+
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Someone's wish to do one thing. `target` and `payload` are fixed when it is prepared."""
+
+    caller: str
+    command: str
+    operation: Operation = "run"
+    resource: str | None = None
+    target: str | None = None
+    payload: Any = None
+    spend: dict[str, int | float] = field(default_factory=dict)
+    requires: list[str] = field(default_factory=list)
+    reads_only: bool = False
+    publisher: str | None = None
+    consented_at: float | None = None
+
+
+class Permit(NamedTuple):
+    """Why the rules allow a request, and what else they ask of it."""
+
+    reason: str
+    consent: float | None
+    needs_service: bool
+    resource: Resource | None
+
+
+def subjects_of(caller: str, logins: dict[str, Login]) -> list[str]:
+    """Logins are the local user's. A caller from elsewhere is only who its transport says."""
+    return [*(login.subject for login in logins.values() if caller == LOCAL), caller]
+
+
+def judge(
+    request: Request, policy: AccessPolicy, standing: Standing, logins: dict[str, Login]
+) -> Permit:
+    """A revocation or any deny rule refuses. Else the conditions of every matching allow apply."""
+    subjects = subjects_of(request.caller, logins)
+    what = request.command, request.resource, request.operation
+    if standing.revoked:
+        raise PermissionDenied(f"Access to {request.command} was revoked.", _how_to_allow(request))
+    for number, denial in enumerate(policy.deny, 1):
+        if denial.covers(*what) and denial.names(subjects):
+            raise PermissionDenied(
+                f"Deny rule {number} of {POLICY} refuses {request.command}.",
+                "Only a change to that rule can allow it.",
+            )
+    covering = {n: rule for n, rule in enumerate(policy.allow, 1) if rule.covers(*what)}
+    rules = {n: rule for n, rule in covering.items() if rule.names(subjects)}
+    reasons = [f"allow rule {number} of {POLICY}" for number in rules]
+    if _is_granted(request, standing):
+        reasons.append("`tenure ext allow`")
+    if not reasons:
+        wanted = {name.partition(":")[0] for rule in covering.values() for name in rule.subject}
+        for name in sorted(wanted & policy.logins.keys() - logins.keys()):
+            if request.caller == LOCAL:
+                raise login_required(name)
+        raise PermissionDenied(f"Nothing allows {_wish(request)}.", _how_to_allow(request))
+    for number, rule in rules.items():
+        _check_limit(request, rule.limit, number)
+    consents = [rule.consent for rule in rules.values() if rule.consent]
+    return Permit(
+        f"Allowed by {' and '.join(reasons)}.",
+        min(consents) if consents and request.operation in ("run", "program") else None,
+        any(rule.service for rule in rules.values()),
+        _resource(request, policy, logins),
+    )
+
+
+def _is_granted(request: Request, standing: Standing) -> bool:
+    return (
+        request.caller == LOCAL
+        and request.operation in standing.operations
+        and request.publisher == standing.publisher
+        and (request.resource is None or request.resource in standing.resources)
+    )
+
+
+def _check_limit(request: Request, limit: dict[str, float], number: int) -> None:
+    if request.reads_only:
+        return
+    for unit, most in limit.items():
+        # An action that does not say what it costs must not slip under the limit.
+        if request.spend.get(unit, float("inf")) > most:
+            cost = request.spend.get(unit, "an unstated amount of")
+            raise PermissionDenied(
+                f"{request.command} spends {cost} {unit}, "
+                f"and allow rule {number} of {POLICY} permits {most:.15g} at a time.",
+                "Spend less, or raise that limit.",
+            )
+
+
+def _resource(request: Request, policy: AccessPolicy, logins: dict[str, Login]) -> Resource | None:
+    name = request.resource
+    if name is None:
+        return None
+    if (resource := policy.resources.get(name)) is None:
+        raise PermissionDenied(
+            f"{request.command} uses the resource {name}, which this home does not have.",
+            f"Add [resources.{name}] with its `url` to {POLICY}.",
+        )
+    if request.target not in (None, resource.url):
+        raise PermissionDenied(
+            f"The address of {name} changed after this action was prepared.", "Make a new call."
+        )
+    if lacking := sorted(set(request.requires) - set(resource.guarantees)):
+        raise UnsupportedCapability(
+            f"{request.command} demands {' and '.join(lacking)}, which {name} does not guarantee.",
+            f"If it does, say so in `guarantees` under [resources.{name}] in {POLICY}.",
+        )
+    if resource.login and request.caller != LOCAL:
+        raise Unauthenticated(
+            f"{name} needs a login, and the local user's is not lent to {request.caller}.",
+            f"Call it from this machine, or give [resources.{name}] a secret of its own.",
+        )
+    if resource.login and resource.login not in logins:
+        raise login_required(resource.login)
+    return resource
+
+
+def _wish(request: Request) -> str:
+    verb = {
+        "run": "run",
+        "program": "run the whole program behind",
+        "build": "build the environment of",
+    }.get(request.operation, request.operation)
+    using = f" with the resource {request.resource}" if request.resource else ""
+    return f"{request.caller} to {verb} {request.command}{using}"
+
+
+def _how_to_allow(request: Request) -> str:
+    if request.caller != LOCAL or request.command.startswith("effect:"):
+        return f"Add an [[allow]] rule to {POLICY} in the home, and lift any revocation."
+    extra = "" if request.operation in ("run", "build") else f" --for {request.operation}"
+    return f"Allow it with `tenure ext allow {request.command.partition('.')[0]}{extra}`."

@@ -1,0 +1,110 @@
+"""The port for an outside decision service, its HTTP adapter, and the reuse of its answers."""
+
+import asyncio
+import pkgutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, Field
+
+from tenure.extensions.broker.policy import Service
+from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.identity import digest
+from tenure.ports.secrets import Secrets
+
+FRESH_SECONDS = 30
+"""How long a one-time answer may wait for the audit commit before it counts as stale."""
+MAX_REUSABLE = 1000
+
+
+class DecisionService(Protocol):
+    async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Answer `{"decision": "allow" or "deny", "reason"?, "reuse"?: {"seconds", "uses"}}`."""
+
+
+class _Reuse(BaseModel):
+    seconds: Annotated[float, Field(gt=0, le=3600)]
+    uses: Annotated[int, Field(ge=1)]
+
+
+class _Reply(BaseModel):
+    decision: Literal["allow", "deny"]
+    reason: str = ""
+    reuse: _Reuse | None = None
+
+
+@dataclass
+class Advice:
+    allowed: bool
+    reason: str
+    good_until: float
+    uses_left: int
+
+    @property
+    def is_stale(self) -> bool:
+        # Wall time, because a monotonic clock stands still while a laptop sleeps.
+        return time.time() >= self.good_until
+
+
+class Adviser:
+    """Asks one service. No answer, a late one and a garbled one all mean "cannot decide"."""
+
+    def __init__(self, service: Service, secrets: Secrets) -> None:
+        self.service, self._secrets = service, secrets
+        self._ask: DecisionService | None = None
+        self._reusable: dict[str, Advice] = {}
+
+    async def advice(self, question: dict[str, Any], revocations: int) -> Advice:
+        key = digest([question | {"action_id": None}, revocations])
+        known = self._reusable.pop(key, None)
+        advice = known if known and not known.is_stale else await self._consult(question)
+        advice.uses_left -= 1
+        if advice.uses_left > 0 and len(self._reusable) < MAX_REUSABLE:
+            self._reusable[key] = advice
+        return advice
+
+    async def _consult(self, question: dict[str, Any]) -> Advice:
+        try:
+            self._ask = self._ask or await asyncio.to_thread(_adapter, self.service, self._secrets)
+            asked_at = time.time()
+            async with asyncio.timeout(self.service.timeout):
+                reply = _Reply.model_validate(await self._ask(question))
+            if time.time() > asked_at + self.service.timeout:  # it blocked, or hid the cancel
+                raise TimeoutError
+        except Exception as error:
+            problem = "answered too late" if isinstance(error, TimeoutError) else "failed"
+            raise DependencyUnavailable(
+                f"The decision service {problem} ({type(error).__name__}).",
+                "Nothing was sent. Try again when the service is well.",
+            ) from None
+        reuse = reply.reuse or _Reuse(seconds=FRESH_SECONDS, uses=1)
+        self._reusable = {key: old for key, old in self._reusable.items() if not old.is_stale}
+        return Advice(
+            reply.decision == "allow", reply.reason[:500], time.time() + reuse.seconds, reuse.uses
+        )
+
+
+def _adapter(service: Service, secrets: Secrets) -> DecisionService:
+    if service.url is None:
+        custom: DecisionService = pkgutil.resolve_name(str(service.adapter))
+        return custom
+    return _Http(service.url, service.token, secrets)
+
+
+class _Http:
+    def __init__(self, url: str, token: str | None, secrets: Secrets) -> None:
+        import httpx2
+
+        self._url, self._token, self._secrets = url, token, secrets
+        tls = httpx2.create_ssl_context()  # slow to make, so made once
+        self._client = partial(httpx2.AsyncClient, verify=tls, timeout=None)
+
+    async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
+        token = self._token and self._secrets.reveal(self._token)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        async with self._client() as client:
+            reply = await client.post(self._url, json=question, headers=headers)
+        return dict(reply.raise_for_status().json())

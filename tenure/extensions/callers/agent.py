@@ -1,0 +1,103 @@
+"""The built-in agent: the turn's end of a call from the shell or over MCP."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tenure.actors.scope.turn import Turn
+from tenure.extensions.callers.line import Line
+from tenure.extensions.calls import Call, Plan
+from tenure.extensions.dispatcher import Toolbox
+from tenure.extensions.run.streams import Caller, no_one_to_ask
+from tenure.extensions.scope import Scope, report_of
+from tenure.kernel.errors import InvalidArgument, TenureError
+from tenure.kernel.events import TOOL_FAILED
+from tenure.kernel.identity import digest
+
+_PROGRESS_SECONDS = 0.05
+
+
+async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
+    order = turn.inputs[0]
+    if not isinstance(order, dict) or not {"tool", "arguments", "ticket"} <= order.keys():
+        raise InvalidArgument("This agent takes no messages.", "Use `tenure x` or `tenure mcp`.")
+    scope = Scope(turn)
+    async with _caller(toolbox.shop.home, order, turn.session_id) as caller:
+        try:
+            if "reconcile" not in order:
+                return await toolbox.call(turn, order["tool"], order["arguments"], caller=caller)
+            if caller.is_gone:
+                raise InvalidArgument("The caller has gone.", "Run `tenure ext reconcile` again.")
+            plan = TypeAdapter(Plan).validate_python(order["arguments"])
+            read = Call(toolbox.shop, scope, caller).reconcile
+            return await turn.step("reconcile", read, plan, order["reconcile"])
+        except TenureError as error:
+            await scope.record(TOOL_FAILED, report_of(error))  # for the caller to raise again
+            raise
+
+
+@asynccontextmanager
+async def _caller(home: Path, order: dict[str, Any], session_id: str) -> AsyncIterator[Caller]:
+    with ExitStack() as held:
+        hello: dict[str, Any] = {}
+        try:
+            line, descriptors = await Line.dial(home, order["ticket"])
+        except (OSError, ValueError):
+            pass
+        else:
+            held.enter_context(closing(line))
+            for descriptor in descriptors:
+                held.callback(os.close, descriptor)
+            hello = await line.hear()
+        if hello.get("order") == digest([session_id, order]):
+            caller = _OnTheLine(line, descriptors, hello)
+            held.callback(asyncio.create_task(caller.listen()).cancel)
+            yield caller
+        else:
+            yield _Gone()
+
+
+class _Gone(Caller):
+    """A replay may still settle what was begun for it, but nothing new starts."""
+
+    def __init__(self) -> None:
+        super().__init__("nobody")
+        self.is_gone = True
+        self.cancelled.set_result(None)
+
+
+class _OnTheLine(Caller):
+    def __init__(self, line: Line, descriptors: list[int], hello: dict[str, Any]) -> None:
+        super().__init__(hello["subject"])
+        self._line, self.streams, self.has_slot = line, descriptors, True
+        self.cwd, self.timeout, self.binding = hello["cwd"], hello["timeout"], hello["binding"]
+        self.describes, self.may_build = hello["describes"], hello["may_build"]
+        self.can_wait_for_consent = hello["can_wait_for_consent"]
+        self._answers: asyncio.Queue[str | None] = asyncio.Queue()
+        self._last_progress = 0.0
+        if hello["cancelled"]:
+            self.cancelled.set_result(None)
+
+    async def listen(self) -> None:
+        while "answer" in (message := await self._line.hear()):
+            self._answers.put_nowait(message["answer"])
+        if not self.cancelled.done():  # It said so, or it has gone.
+            self.cancelled.set_result(None)
+
+    async def ask(self, question: str) -> str:
+        self._line.say(question=question)
+        if (answer := await self._answers.get()) is None:
+            raise no_one_to_ask(question)
+        return answer
+
+    def progress(self, message: str, fraction: float | None) -> None:
+        now = time.monotonic()
+        if now > self._last_progress + _PROGRESS_SECONDS and not self._line.is_backed_up:
+            self._last_progress = now
+            self._line.say(progress=message, fraction=fraction)

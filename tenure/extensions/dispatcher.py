@@ -1,0 +1,163 @@
+"""The one dispatcher. Whoever calls, a command runs as recorded calls of a turn:
+
+    step      prepare: bind a release, check the input, pin the files, build the environment
+    approval  consent, if the policy asks for it
+    step or   run it: the effect's intent holds the budget, the broker admits, the child sends
+    effect
+
+So replay, recovery, cancelling, draining and budgets are the runtime's own.
+"""
+
+import asyncio
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tenure.actors.scope.effects import Effect
+from tenure.actors.scope.frames import action_id, arguments_of
+from tenure.actors.scope.turn import Turn
+from tenure.actors.system import System
+from tenure.extensions import require_extra
+from tenure.extensions.action import Action, admitted
+from tenure.extensions.broker.admission import Broker
+from tenure.extensions.broker.rules import Request
+from tenure.extensions.calls import Call, Plan, Workshop
+from tenure.extensions.profile import Profile
+from tenure.extensions.run import leases
+from tenure.extensions.run.environments import Environments
+from tenure.extensions.run.process import Spawner
+from tenure.extensions.run.streams import Caller
+from tenure.extensions.scope import NotSent, Scope
+from tenure.extensions.tools import Tool, offered_tools
+from tenure.kernel.errors import TenureError, Uncertain
+from tenure.kernel.events import TOOL_PLANNED
+from tenure.ports.secrets import Secrets
+
+
+class Toolbox:
+    def __init__(self, home: Path, system: System, secrets: Secrets) -> None:
+        root = home / "extensions"
+        spawner = Spawner(root / "leases")
+        broker = Broker(home, secrets)
+        self.shop = Workshop(home, system, Profile(root), broker, spawner, Environments(spawner))
+        self._has_extra = False
+
+    def offered_to(self, turn: Turn) -> list[Tool]:
+        return offered_tools(self.shop.profile, self.shop.broker, Scope(turn).subject)
+
+    async def call(
+        self,
+        turn: Turn,
+        name: str,
+        arguments: Any,
+        *,
+        key: object = None,
+        timeout: float | None = None,
+        caller: Caller | None = None,
+    ) -> Any:
+        if not self._has_extra:
+            require_extra()
+            self._has_extra = True
+        scope = Scope(turn)
+        if caller is None:
+            caller = Caller(scope.subject)
+            caller.timeout = timeout
+        call = Call(self.shop, scope, caller)
+        plan = await turn.step("prepare", call.prepare, name, arguments, key=key and [name, key])
+        # A cancel passes through with the pin in place: the turn may be parked, or in doubt.
+        try:
+            request = await scope.consent(
+                self.shop.broker, plan.request, plan.consent, can_wait=caller.can_wait_for_consent
+            )
+            value = await _run(scope, call, replace(plan, request=request), key)
+        except Exception:
+            call.unpin(plan)
+            raise
+        call.unpin(plan)
+        return value
+
+    async def guard(self, turn: Turn, wanted: Effect, action: Action) -> Any:
+        """A plain effect, through the same prepare, consent and admission as a command."""
+        scope, broker = Scope(turn), self.shop.broker
+        payload = arguments_of(wanted.fn, wanted.args)
+        command, spend, requires = f"effect:{wanted.name}", wanted.cost or {}, [*action.requires]
+
+        async def prepare() -> tuple[Request, float | None]:
+            asked = Request(
+                scope.subject, command, "run", action.resource, None, payload, spend, requires
+            )
+            permit = await broker.prepare(asked, scope.record)
+            target = permit.resource.url if permit.resource else None
+            return replace(asked, target=target), permit.consent
+
+        identity = [command, payload if wanted.key is None else wanted.key]
+        prepared, seconds = await turn.step("prepare", prepare, key=identity)
+        request = await scope.consent(broker, prepared, seconds)
+
+        async def admit(request: Request, id: str, precondition: Any = None) -> None:
+            access = await broker.admit(
+                request,
+                scope.record,
+                action_id=id,
+                with_credential=True,
+                is_open=lambda: not scope.interruption.done(),
+                precondition=precondition and partial(scope.invoke, precondition),
+            )
+            admitted.set(access)
+
+        async def before_sending() -> None:
+            try:
+                await admit(request, action_id(), action.precondition)
+            except TenureError as refusal:
+                raise NotSent(refusal) from None
+
+        async def reconcile(id: str) -> Any:
+            assert wanted.reconcile
+            restore = admitted.set(None)  # This runs in the agent's own context.
+            try:
+                await admit(replace(request, operation="reconcile", reads_only=True), id)
+                return await scope.invoke(wanted.reconcile, id)
+            finally:
+                admitted.reset(restore)
+
+        guarded = wanted._replace(admit=before_sending, reconcile=wanted.reconcile and reconcile)
+        return await scope.effect(guarded)
+
+    async def sweep(self) -> None:
+        await asyncio.to_thread(leases.sweep, self.shop.profile.root / "leases")
+
+    async def close(self) -> None:
+        await self.shop.environments.close()
+        await self.shop.spawner.close()
+
+
+async def _run(scope: Scope, call: Call, plan: Plan, key: object) -> Any:
+    name, payload = plan.request.command, plan.request.payload
+
+    async def read(_: object) -> Any:
+        ending = await call.perform(plan, None)
+        if ending.error:
+            raise ending.error
+        return ending.value
+
+    async def act(_: object) -> Any:
+        if plan.has_reconcile:  # so that `tenure ext reconcile` can do it after the turn has ended
+            await scope.record(TOOL_PLANNED, {"action_id": action_id(), "plan": asdict(plan)})
+        ending = await call.perform(plan, action_id())
+        if ending.error is None:
+            return ending.value
+        if ending.certainty == "not_done":
+            raise NotSent(ending.error)
+        # An idempotent effect that raised `Uncertain` would be run again, and no command is.
+        if ending.certainty == "cut_off" and plan.kind == "effect":
+            raise Uncertain(ending.error.message)
+        raise ending.error
+
+    if plan.kind == "read":
+        return await scope.turn.step(name, read, payload, key=key)
+    reconcile = partial(call.reconcile, plan) if plan.has_reconcile else None
+    is_idempotent, cost = plan.kind == "idempotent", plan.request.spend
+    return await scope.effect(
+        Effect(name, act, (payload,), key, is_idempotent, reconcile, None, cost)
+    )

@@ -1,0 +1,264 @@
+"""Install, update, roll back and remove: each checks everything first, then publishes once."""
+
+import errno
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.policy import read_policy
+from tenure.extensions.files import flush, private_folder, try_lock
+from tenure.extensions.install import catalogue
+from tenure.extensions.install.download import Download, Progress, get
+from tenure.extensions.install.release import Staging, digest_of, refusal
+from tenure.extensions.install.signing import Publishers, signer_of
+from tenure.extensions.manifest import (
+    NAME_PATTERN,
+    Manifest,
+    object_schema,
+    read_manifest,
+)
+from tenure.extensions.profile import Installed, Profile, Revision
+from tenure.extensions.schemas import check_schemas, checked, from_text
+from tenure.extensions.urls import shown
+from tenure.kernel.errors import (
+    Conflict,
+    DependencyUnavailable,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+)
+
+
+class Installer:
+    """One change to a home's extensions.
+
+    Given the `operation` id of a change that was already published, it returns that revision
+    and changes nothing, so a caller who never heard the answer can simply ask again.
+    """
+
+    def __init__(
+        self, home: Path, *, operation: str | None = None, progress: Progress | None = None
+    ) -> None:
+        self._home = home
+        self._root = home / "extensions"
+        self._profile = Profile(self._root)
+        self._publishers = Publishers(self._root)
+        self._operation = operation or uuid.uuid4().hex
+        self._progress = progress
+        self._staged: Path | None = None
+
+    def install(
+        self,
+        source: str,
+        *,
+        digest: str | None = None,
+        settings: Mapping[str, str] = {},
+        trust_hints: bool = False,
+    ) -> Revision:
+        def change(base: Revision, scratch: Path) -> Revision:
+            new, manifest = self._stage(source, digest, scratch)
+            old = base.extensions.get(new.name)
+            if old and old.publisher != new.publisher:
+                raise _other_publisher(old)
+            new = replace(new, trust_hints=trust_hints)
+            return _with(base, _configured(new, manifest, old, settings), "install")
+
+        return self._apply(change)
+
+    def update(
+        self,
+        name: str,
+        source: str | None = None,
+        *,
+        digest: str | None = None,
+        settings: Mapping[str, str] = {},
+    ) -> Revision:
+        """Fetch `name` again. With only `settings`, keep its release and change those."""
+
+        def change(base: Revision, scratch: Path) -> Revision:
+            old = base[name]
+            if settings and source is None and digest is None:
+                new, manifest = old, self._profile.manifest(old.digest)
+            else:
+                new, manifest = self._stage(source or old.source, digest, scratch)
+                _check_successor(old, new)
+            new = replace(new, trust_hints=old.trust_hints)
+            return _with(base, _configured(new, manifest, old, settings), "update")
+
+        return self._apply(change)
+
+    def rollback(self, number: int | None = None) -> Revision:
+        def change(base: Revision, _: Path) -> Revision:
+            if number is None and base.number < 2:
+                raise NotFound(
+                    "There is no earlier revision.", suggestion="Use `tenure ext remove NAME`."
+                )
+            target = self._profile.revision(base.number - 1 if number is None else number)
+            return replace(target, summary=f"roll back to revision {target.number}")
+
+        return self._apply(change)
+
+    def remove(self, name: str) -> Revision:
+        def change(base: Revision, _: Path) -> Revision:
+            gone = base[name]
+            kept = {key: entry for key, entry in base.extensions.items() if entry is not gone}
+            # First, so that a crash cannot leave rights for whatever takes the name next.
+            Grants(self._root).forget(name)
+            return Revision(summary=f"remove {name}", extensions=kept)
+
+        return self._apply(change)
+
+    def _apply(self, change: Callable[[Revision, Path], Revision]) -> Revision:
+        try:
+            if (published := self._profile.outcome(self._operation)) is not None:
+                return self._profile.revision(published)
+            base = self._profile.current()
+            with _scratch(self._root) as scratch:
+                draft = change(base, scratch)
+                if draft.extensions == base.extensions:
+                    return replace(base, summary="nothing to change")
+                revision = replace(draft, number=base.number + 1, operation=self._operation)
+                with self._profile.changing():
+                    self._activate(revision, base)
+                    self._profile.publish(revision)
+                return revision
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            raise DependencyUnavailable(
+                f"Could not change the extensions in {self._home}: {error}.",
+                suggestion="Free some space (`tenure ext gc`), then try again."
+                if full
+                else "Check the path and its permissions, then try again.",
+            ) from None
+
+    def _stage(self, source: str, digest: str | None, scratch: Path) -> tuple[Installed, Manifest]:
+        location, listed = source, None
+        if re.fullmatch(NAME_PATTERN, source):  # never a folder that happens to have that name
+            listed = catalogue.newest(read_policy(self._home).catalogue, source)
+            location, digest = listed.source, digest or listed.digest
+        elif "://" not in source:
+            location = source = str(Path(source).expanduser().resolve())
+        staging = Staging(private_folder(scratch / "release"))
+        is_local_folder = self._fetch(location, scratch, staging)
+        found = digest_of(staging.folder)
+        if digest is not None and digest != found:
+            raise refusal(f"its digest is {found}, not {digest}")
+        publisher = None if is_local_folder else signer_of(staging.folder, found)
+        if publisher:
+            self._publishers.require(publisher)
+        try:
+            manifest = read_manifest(staging.folder)
+        except InvalidArgument as error:
+            message = error.message.replace(str(staging.folder), shown(location))
+            raise InvalidArgument(message, suggestion=error.suggestion) from None
+        if listed and (listed.name, listed.version) != (manifest.name, manifest.version):
+            raise refusal(f"it is {manifest.name} {manifest.version}, not what the catalogue says")
+        check_schemas(manifest)
+        self._staged = staging.folder
+        entry = Installed(
+            manifest.name, manifest.version, manifest.description, found, shown(source), publisher
+        )
+        return entry, manifest
+
+    def _fetch(self, source: str, scratch: Path, staging: Staging) -> bool:
+        """Fill `staging`. True if the source is a local folder, which needs no signature."""
+        archive = scratch / "release.tar.gz"
+        if source.startswith("git+"):
+            from tenure.extensions.install.git import export
+
+            export(source, scratch, staging, self._progress)
+            return False
+        if source.startswith("oci://"):
+            from tenure.extensions.install.oci import pull
+
+            pull(source, archive, self._progress)
+        elif "://" in source:
+            with archive.open("wb") as file:
+                get(source, Download(file, self._progress))
+        elif Path(source).is_dir():
+            staging.add_folder(Path(source))
+            return True
+        elif not (archive := Path(source)).is_file():
+            raise NotFound(
+                f"There is no folder or archive at {source}.",
+                suggestion="Give a folder, a .tar.gz, https://..., oci://... or git+https://....",
+            )
+        staging.add_archive(archive)
+        return False
+
+    def _activate(self, revision: Revision, base: Revision) -> None:
+        """Put the files of each newly bound release in place, if its publisher is still trusted."""
+        for entry in revision.extensions.values():
+            if entry == base.extensions.get(entry.name):
+                continue
+            if entry.publisher:
+                self._publishers.require(entry.publisher)
+            folder = self._profile.folder(entry.digest)
+            if self._staged and not folder.exists():
+                for path in (*self._staged.rglob("*"), self._staged):
+                    flush(path)
+                self._staged.rename(private_folder(folder.parent) / folder.name)
+                flush(folder.parent)
+            if digest_of(folder) != entry.digest:
+                raise Conflict(
+                    f"The files of {entry.name} {entry.version} in {folder} are gone or changed.",
+                    suggestion="Delete that folder, then install the release again.",
+                )
+
+
+def _with(base: Revision, entry: Installed, verb: str) -> Revision:
+    summary = f"{verb} {entry.name} {entry.version}"
+    return Revision(summary=summary, extensions=base.extensions | {entry.name: entry})
+
+
+def _configured(
+    entry: Installed, manifest: Manifest, old: Installed | None, typed: Mapping[str, str]
+) -> Installed:
+    """`entry` with the settings that the operator chose, now or earlier. Defaults stay out."""
+    earlier = old.settings if old else {}
+    chosen: dict[str, Any] = {key: earlier[key] for key in earlier if key in manifest.settings}
+    chosen |= {key: from_text(text, manifest.settings.get(key)) for key, text in typed.items()}
+    fix = "Give each as `--set KEY=VALUE`."
+    checked(chosen, object_schema(manifest.settings), f"settings for {entry.name}", fix)
+    return replace(entry, settings=chosen)
+
+
+def _check_successor(old: Installed, new: Installed) -> None:
+    if new.name != old.name:
+        raise refusal(f"it is {new.name}, not {old.name}")
+    if new.publisher != old.publisher:
+        raise _other_publisher(old)
+    if catalogue.version_key(new.version) < catalogue.version_key(old.version):
+        raise Conflict(
+            f"The source has {old.name} {new.version}, which is older than {old.version}.",
+            suggestion="To go back on purpose, use `tenure ext install` or `tenure ext rollback`.",
+        )
+
+
+def _other_publisher(old: Installed) -> PermissionDenied:
+    return PermissionDenied(
+        f"The installed {old.name} came from {old.publisher or 'a local folder'}; this does not.",
+        suggestion=f"To change publisher, run `tenure ext remove {old.name}` first.",
+    )
+
+
+@contextmanager
+def _scratch(root: Path) -> Iterator[Path]:
+    """A folder on the home's own disk, locked so that `gc` can tell it from a crash's leftover."""
+    with Profile(root).changing():
+        folder = Path(tempfile.mkdtemp(dir=private_folder(root / "staging")))
+        lock = try_lock(folder / "lock")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if lock is not None:
+            os.close(lock)

@@ -1,0 +1,153 @@
+"""A release is a folder of plain files, known by one digest whatever source it came from."""
+
+import gzip
+import hashlib
+import json
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from tenure.kernel.errors import InvalidArgument
+
+SIGNATURE = "tenure-extension.sig"
+MAX_BYTES = 256 << 20
+MAX_FILES = 10_000
+MAX_DEPTH = 32
+
+_CLUTTER = {"__pycache__", "venv"}
+
+
+class Staging:
+    """The only way into a new release's folder, so that every source meets the same limits."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = 0
+        self._bytes = 0
+
+    def add(self, name: str, content: IO[bytes], size: int, *, executable: bool) -> None:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
+            raise refusal(f"{name!r} would be written outside its folder")
+        if is_left_out(path):
+            return
+        self._files += 1
+        self._bytes += size
+        if self._files > MAX_FILES or len(path.parts) > MAX_DEPTH:
+            raise refusal(f"it has more than {MAX_FILES} files or {MAX_DEPTH} levels")
+        if self._bytes > MAX_BYTES:
+            raise too_large()
+        target = self.folder / path
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("xb") as file:
+                while size and (chunk := content.read(min(size, 1 << 20))):
+                    size -= file.write(chunk)
+        except (FileExistsError, NotADirectoryError):
+            raise refusal(f"it holds {name!r} twice") from None
+        target.chmod(0o555 if executable else 0o444)
+
+    def add_folder(self, source: Path) -> None:
+        for name, path in files_of(source):
+            with path.open("rb") as content:
+                self.add(name, content, path.stat().st_size, executable=_is_executable(path))
+
+    def add_archive(self, archive: Path) -> None:
+        try:
+            with (
+                gzip.open(archive) as unzipped,
+                tarfile.open(fileobj=_Bounded(unzipped), mode="r|") as tar,  # type: ignore[call-overload]
+            ):
+                for count, member in enumerate(tar):
+                    if count > 2 * MAX_FILES:
+                        raise refusal(f"it has more than {MAX_FILES} files")
+                    if member.isdir():
+                        continue
+                    if not member.isreg():
+                        raise not_a_file(member.name)
+                    executable = bool(member.mode & stat.S_IXUSR)
+                    self.add(
+                        member.name, tar.extractfile(member), member.size, executable=executable
+                    )
+        except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise refusal(f"it is not a whole .tar.gz archive ({error})") from None
+
+
+class _Bounded:
+    """Bounds what tarfile reads for itself: headers and skipped members can be bombs too."""
+
+    def __init__(self, source: gzip.GzipFile) -> None:
+        self._source = source
+
+    def read(self, size: int) -> bytes:
+        if self._source.tell() > MAX_BYTES + MAX_FILES * 4096:
+            raise too_large()
+        return self._source.read(size)
+
+
+def is_left_out(path: PurePosixPath) -> bool:
+    """Hidden files (`.env`, `.git`) and Python's clutter are never part of a release."""
+    return any(part.startswith(".") or part in _CLUTTER for part in path.parts)
+
+
+def files_of(folder: Path) -> Iterator[tuple[str, Path]]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not is_left_out(PurePosixPath(name)))
+        for name in (*folders, *sorted(files)):
+            path = Path(parent, name)
+            if is_left_out(PurePosixPath(name)):
+                continue
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                raise not_a_file(str(path))
+            if path.is_file():
+                yield path.relative_to(folder).as_posix(), path
+
+
+def digest_of(folder: Path) -> str:
+    """Covers each file's name, bytes and executable bit. Only the signature is left out."""
+    listing = []
+    for name, path in files_of(folder):
+        if name != SIGNATURE:
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+            listing.append([name, _is_executable(path), content])
+    return "sha256:" + hashlib.sha256(json.dumps(sorted(listing)).encode()).hexdigest()
+
+
+def pack(folder: Path, archive: Path) -> None:
+    """The same files always give the same bytes."""
+    files = list(files_of(folder))
+    with (
+        archive.open("wb") as raw,
+        gzip.GzipFile("", "wb", fileobj=raw, mtime=0) as zipped,
+        tarfile.open(fileobj=zipped, mode="w") as tar,
+    ):
+        for name, path in files:
+            member = tarfile.TarInfo(name)
+            member.size = path.stat().st_size
+            member.mode = 0o755 if _is_executable(path) else 0o644
+            with path.open("rb") as content:
+                tar.addfile(member, content)
+
+
+def refusal(reason: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"The release is refused: {reason}.",
+        suggestion="Its publisher can make a good one with `tenure ext pack`.",
+    )
+
+
+def too_large() -> InvalidArgument:
+    return refusal(f"it is larger than {MAX_BYTES >> 20} MiB")
+
+
+def not_a_file(name: str) -> InvalidArgument:
+    return refusal(f"{name!r} is a link or a device, and only plain files are allowed")
+
+
+def _is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & stat.S_IXUSR)

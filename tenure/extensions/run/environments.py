@@ -1,0 +1,143 @@
+"""Python environments, each built once from wheels and shared by all who need the same one."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tenure.extensions.files import flush, private_folder, try_lock, write_json
+from tenure.extensions.manifest import Environment
+from tenure.extensions.run.process import Spawner, bare_environment
+from tenure.kernel.errors import Conflict, DependencyUnavailable
+from tenure.kernel.identity import digest
+
+READY = "ready"
+WHEELS = "wheels"
+_INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HOME")
+
+
+def folder_for(root: Path, environment: Environment, release: Path) -> Path | None:
+    if not environment.requirements:
+        return None
+    # A release's own wheels could be anything, whatever their names, so they are never shared.
+    own_wheels = release.name if (release / WHEELS).is_dir() else None
+    wanted = [sorted(environment.requirements), environment.index, own_wheels]
+    return root / "environments" / digest([wanted, sys.base_prefix, sys.version_info[:2]])
+
+
+def is_ready(folder: Path) -> bool:
+    return (folder / READY).exists()
+
+
+@dataclass
+class _Build:
+    task: asyncio.Task[None]
+    waiters: int = 0
+
+
+class Environments:
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
+        self._builds: dict[Path, _Build] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def prepare(
+        self,
+        folder: Path,
+        environment: Environment,
+        release: Path,
+        permission: Callable[[], Awaitable[object]],
+    ) -> None:
+        """Wait until `folder` is usable. Its build stops when the last one waiting gives up."""
+        if is_ready(folder):
+            return
+        await permission()
+        if (build := self._builds.get(folder)) is None:
+            task = asyncio.create_task(self._build(folder, environment, release))
+            build = self._builds[folder] = _Build(task)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        build.waiters += 1
+        try:
+            await asyncio.shield(build.task)
+        finally:
+            build.waiters -= 1
+            if not build.waiters:
+                del self._builds[folder]
+                build.task.cancel()
+
+    async def close(self) -> None:
+        """Let the builds that were given up finish cleaning."""
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _build(self, folder: Path, environment: Environment, release: Path) -> None:
+        while (lock := try_lock(folder.with_suffix(".lock"))) is None:
+            await asyncio.sleep(0.1)  # Another process is building it; flock cannot be awaited.
+        try:
+            if is_ready(folder):
+                return
+            if folder.exists():
+                raise Conflict(
+                    f"A build that never finished left {folder} behind.",
+                    f"Look at {folder.with_suffix('.log')}, then clear it with `tenure ext gc`.",
+                )
+            await self._install(private_folder(folder), environment, release)
+        finally:
+            os.close(lock)
+
+    async def _install(self, folder: Path, environment: Environment, release: Path) -> None:
+        from uv import find_uv_bin
+
+        uv = [find_uv_bin(), "--no-config", "--no-python-downloads"]
+        install = [*uv, "pip", "install", "--python", str(folder), "--only-binary", ":all:"]
+        if (release / WHEELS).is_dir():
+            install += ["--find-links", str(release / WHEELS)]
+        if not environment.index:
+            install.append("--no-index")
+        folder.with_suffix(".log").write_bytes(b"")
+        try:
+            await self._run([*uv, "venv", "--python", sys.executable, str(folder)], folder, release)
+            await self._run([*install, "--", *environment.requirements], folder, release)
+            await asyncio.to_thread(_flush_all, folder)
+            write_json(folder / READY, environment.requirements)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    async def _run(self, argv: list[str], folder: Path, release: Path) -> None:
+        # Only uv runs here, so the index's address and password reach none of a publisher's code.
+        env = {
+            key: os.environ[key] for key in os.environ if key.upper().startswith(_INDEX_SETTINGS)
+        }
+        if index := os.environ.get("PIP_INDEX_URL"):
+            env.setdefault("UV_DEFAULT_INDEX", index)
+        log_file = folder.with_suffix(".log")
+        with open(os.devnull) as nothing, log_file.open("ab") as log:
+            process = await self._spawner.spawn(
+                argv,
+                env=bare_environment() | env,
+                cwd=str(folder.parent),
+                streams=[nothing.fileno(), log.fileno(), log.fileno()],
+                command="an environment's build",
+                uses=[folder.name, release.name],
+            )
+        try:
+            end = await asyncio.shield(process.ended)
+        finally:
+            process.kill()
+            await process.ended
+        if end.status != 0:
+            detail = end.start_error or " ".join(log_file.read_text(errors="replace").split())
+            raise DependencyUnavailable(
+                f"The environment could not be built from wheels: {detail[-600:]}",
+                f"The whole log is in {log_file}.",
+            )
+
+
+def _flush_all(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if not path.is_symlink():
+            flush(path)

@@ -1,0 +1,87 @@
+"""Everything that one run of a command needs, and the command line that follows from it."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from tenure.extensions import author
+from tenure.extensions.author import Access
+from tenure.extensions.manifest import Command
+from tenure.extensions.run.lifecycle import Life, ToolFailed
+from tenure.extensions.run.process import bare_environment
+from tenure.extensions.run.streams import Caller
+
+
+class _Admit(Protocol):
+    def __call__(self, *, with_credential: bool) -> Awaitable[Access | None]: ...
+
+
+@dataclass
+class Job:
+    name: str | None
+    """The command, or None to ask the extension to describe itself."""
+    command: Command
+    arguments: dict[str, Any]
+    settings: dict[str, Any]
+    release: Path
+    environment: Path | None
+    action_id: str | None
+    stall: float
+    life: Life
+    caller: Caller
+    ask_broker: _Admit
+    began: bool = False
+    """Whether the child has been given what it needs to change anything."""
+    secrets: set[str] = field(default_factory=set)
+
+    async def admit(self, *, with_credential: bool) -> Access | None:
+        access = await self.ask_broker(with_credential=with_credential)
+        if access and access.credential:
+            self.secrets |= {access.credential, json.dumps(access.credential)[1:-1]}
+        return access
+
+    def redacted(self, text: str) -> str:
+        """A command that echoes its credential must not get it into the log."""
+        for secret in self.secrets:
+            text = text.replace(secret, "[redacted]")
+        return text
+
+    def variables(self) -> dict[str, str]:
+        variables = bare_environment()
+        if self.environment:
+            path = variables.get("PATH", os.defpath)
+            variables["PATH"] = f"{self.environment / 'bin'}{os.pathsep}{path}"
+        if self.action_id:
+            variables["TENUREX_ACTION_ID"] = self.action_id
+        if self.command.mode != "managed":
+            variables["TENUREX_SETTINGS"] = json.dumps(self.settings)
+        return variables
+
+    def argv(self) -> list[str]:
+        """Words of `run` that name a file of the release become paths; the caller's never do."""
+        program, *words = (
+            str(self.release / word) if os.path.isfile(self.release / word) else word
+            for word in self.command.run or ()
+        )
+        extra = self.arguments["args"] if self.command.mode == "passthrough" else []
+        if program != "python":
+            return [self._find(program), *words, *extra]
+        if words and words[0].endswith(".py"):
+            words.insert(0, author.__file__)
+        if self.environment:
+            return [str(self.environment / "bin" / "python"), "-I", *words, *extra]
+        return [sys.executable, "-I", "-S", *words, *extra]  # -S: none of the host's packages
+
+    def _find(self, program: str) -> str:
+        if found := shutil.which(program, path=self.variables().get("PATH")):
+            return found
+        raise ToolFailed(
+            f"{self.life.command} could not start: {program} is missing or not executable.",
+            "Install it, or correct `run` in the manifest.",
+            "execution_failed",
+        )

@@ -1,0 +1,71 @@
+"""A lease is a file that stands for processes that may be alive, and keeps their files from `gc`.
+
+Its keeper holds it locked, and removes it once it has seen every process end. One that is there
+but not locked was abandoned: its processes are then found by a mark in their environment.
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from tenure import logs
+from tenure.extensions.files import try_lock
+
+MARK = "TENUREX_CALL"
+
+
+def take(path: Path, command: str, uses: list[str]) -> int:
+    draft = path.with_name(f".{path.name}")  # so that no one sees it before it is locked
+    descriptor = try_lock(draft)
+    assert descriptor is not None
+    try:
+        os.write(descriptor, json.dumps({"command": command, "uses": uses}).encode())
+        draft.rename(path)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def hunt(path: Path) -> tuple[list[int], list[int]]:
+    """Kill the processes of an abandoned lease. Returns those found, and those still alive."""
+    import psutil
+
+    def marked() -> list[psutil.Process]:
+        return [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get(MARK) == path.name
+            and process.info["status"] != psutil.STATUS_ZOMBIE
+        ]
+
+    found: set[int] = set()
+    for _ in range(20):
+        if not (alive := marked()):
+            path.unlink(missing_ok=True)
+            break
+        for process in alive:
+            found.add(process.pid)
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(alive, timeout=0.1)
+    return sorted(found), [process.pid for process in alive]
+
+
+def sweep(folder: Path) -> list[str]:
+    """Deal with every abandoned lease, and say what was found."""
+    reports = []
+    for path in folder.glob("[!.]*"):
+        if (lock := try_lock(path)) is None:
+            continue
+        try:
+            command = json.loads(path.read_bytes() or "{}").get("command")
+            found, alive = hunt(path)
+        finally:
+            os.close(lock)
+        if found:
+            fate = f"{alive} could not be killed, so its files are kept" if alive else "now killed"
+            reports.append(f"Orphaned processes {found} of {command}: {fate}.")
+            logs.warning("tool.orphan.detected", command=command, pids=found, alive=alive)
+    return reports

@@ -1,0 +1,114 @@
+"""Where a call stands, and how it ended."""
+
+import asyncio
+import uuid
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from tenure.extensions.run.process import Process
+from tenure.kernel.errors import Code, TenureError
+
+_T = TypeVar("_T")
+
+Phase = Literal["Preparing", "Starting", "Running", "Finishing", "Finished"]
+CallOutcome = Literal["succeeded", "command_failed", "rejected", "execution_failed", "cancelled"]
+Certainty = Literal["not_done", "ended", "cut_off"]
+"""Of the work: it never began, it came to its own end, or no one saw how far it got."""
+
+
+class ToolFailed(TenureError):
+    """A call ended as `command_failed`, `execution_failed` or `cancelled`, as `outcome` says."""
+
+    code = Code.CONFLICT
+
+    def __init__(
+        self, message: str, suggestion: str = "", outcome: CallOutcome = "command_failed"
+    ) -> None:
+        super().__init__(message, suggestion)
+        self.outcome = outcome
+
+
+@dataclass
+class Ending:
+    certainty: Certainty
+    value: Any = None
+    error: TenureError | None = None
+    exit_code: int | None = None
+    survivors: list[int] = field(default_factory=list)
+
+    @property
+    def outcome(self) -> CallOutcome:
+        if self.error is None:
+            return "succeeded"
+        return self.error.outcome if isinstance(self.error, ToolFailed) else "rejected"
+
+
+async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+class Life:
+    """A call's phase, its timeout, and the first reason given for stopping it."""
+
+    def __init__(self, command: str, timeout: float) -> None:
+        loop = asyncio.get_running_loop()
+        self.id = uuid.uuid4().hex[:12]
+        self.command = command
+        self.phase: Phase = "Preparing"
+        self.process: Process | None = None
+        self.stopping: asyncio.Future[ToolFailed] = loop.create_future()
+        self.deadline = loop.time() + timeout
+        self._timer = loop.call_at(self.deadline, self.cancel, "it ran out of time")
+
+    def is_open(self) -> bool:
+        return self.phase not in ("Finishing", "Finished")
+
+    def enter(self, phase: Phase) -> None:
+        if self.is_open():
+            self.phase = phase
+
+    def cancel(self, reason: str) -> None:
+        self.stop(ToolFailed(f"{self.command} was cancelled: {reason}.", outcome="cancelled"))
+
+    @contextmanager
+    def cancelled_by(self, cause: asyncio.Future[None], reason: str) -> Iterator[None]:
+        def cancel(_: object) -> None:
+            self.cancel(reason)
+
+        if cause.done():
+            cancel(cause)
+        cause.add_done_callback(cancel)
+        try:
+            yield
+        finally:
+            cause.remove_done_callback(cancel)
+
+    def break_off(self, fault: str) -> None:
+        message = f"{self.command} was stopped: {fault}."
+        self.stop(ToolFailed(message, "Tell its author.", "execution_failed"))
+
+    def stop(self, error: ToolFailed) -> None:
+        if not self.stopping.done():
+            self.enter("Finishing")
+            self.stopping.set_result(error)
+
+    def finish(self) -> None:
+        self._timer.cancel()
+        self.phase = "Finished"
+
+    async def unless_stopped(self, work: Coroutine[Any, Any, _T]) -> _T:
+        if self.stopping.done():
+            work.close()
+            raise self.stopping.result()
+        task = asyncio.ensure_future(work)
+        try:
+            await first_of([task, self.stopping])
+        finally:
+            if not task.done():
+                task.cancel()
+                await asyncio.wait([task])
+        if task.cancelled():
+            raise self.stopping.result()
+        return task.result()

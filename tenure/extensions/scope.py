@@ -1,0 +1,102 @@
+"""What the dispatcher needs of a turn's scope, beyond what any agent has."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tenure.actors.scope import effects
+from tenure.actors.scope.jobs import invoke
+from tenure.actors.scope.turn import Turn
+from tenure.extensions.broker.admission import Broker
+from tenure.extensions.broker.rules import LOCAL, Request
+from tenure.extensions.run.lifecycle import ToolFailed
+from tenure.kernel import commands as c
+from tenure.kernel.errors import ERROR_BY_CODE, Conflict, NotDone, PermissionDenied, TenureError
+from tenure.logs import redact
+from tenure.values.data import to_data
+
+
+class Scope:
+    def __init__(self, turn: Turn) -> None:
+        self.turn, self._attempt = turn, turn._attempt
+
+    @property
+    def subject(self) -> str:
+        return subject_of(self.turn.tenant)
+
+    @property
+    def interruption(self) -> asyncio.Future[None]:
+        return self._attempt.interruption()
+
+    async def record(self, type: str, payload: dict[str, Any]) -> None:
+        """Commit an event that replay ignores."""
+        payload = {k: redact(v) if k == "reason" and v else v for k, v in payload.items()}
+        note = c.Note(type, to_data(payload, "The record"))
+        if not await self._attempt.runner.ask(self._attempt.plan.key, note):
+            raise Conflict("The session is gone.")
+
+    async def effect(self, wanted: effects.Effect) -> Any:
+        try:
+            return await effects.effect(self._attempt, wanted)
+        except NotSent as carrier:
+            raise carrier.error() from None
+
+    async def invoke(self, fn: Callable[..., Any], *args: object) -> Any:
+        return await invoke(self._attempt.runner.threads, set(), fn, args)
+
+    async def consent(
+        self, broker: Broker, request: Request, seconds: float | None, *, can_wait: bool = True
+    ) -> Request:
+        """`request` with the time of a person's consent, if its rule asks for one.
+
+        The question is an ordinary approval, bound to the target and payload that it shows.
+        """
+        if seconds is None:
+            return request
+        why = "There is no terminal to ask at."
+        if can_wait:
+            shown = ("resource", "target", "payload", "spend")
+            preview = {name: getattr(request, name) for name in shown}
+            decision = await self.turn.approve(request.command, preview=preview)
+            if decision:
+                return replace(request, consented_at=decision.at)
+            why = f"It was refused by {decision.by}. {decision.reason or ''}".strip()
+
+        async def refuse() -> None:
+            error = PermissionDenied(f"{request.command} needs consent. {why}", "Nothing was sent.")
+            await broker.audit(request, self.record, "consent", error)
+            raise error
+
+        await self.turn.step("refuse", refuse, key=[request.command, request.payload])
+        raise AssertionError("the step always raises")
+
+
+class NotSent(NotDone):
+    """Carries an error out of an effect, as the one kind that also gives the budget back."""
+
+    def __init__(self, error: TenureError) -> None:
+        super().__init__(error.message)
+        self.report = report_of(error)
+
+    def error(self) -> TenureError:
+        return error_from(self.report)
+
+
+def subject_of(tenant: str) -> str:
+    return LOCAL if tenant == "default" else f"tenant:{tenant}"
+
+
+def report_of(error: TenureError) -> dict[str, str]:
+    return {
+        "outcome": error.outcome if isinstance(error, ToolFailed) else "rejected",
+        "code": error.code,
+        "message": redact(error.message),
+        "suggestion": error.suggestion,
+    }
+
+
+def error_from(report: dict[str, Any]) -> TenureError:
+    if report["outcome"] == "rejected":
+        return ERROR_BY_CODE[report["code"]](report["message"], report["suggestion"])
+    return ToolFailed(report["message"], report["suggestion"], report["outcome"])

@@ -1,0 +1,141 @@
+"""Installed commands as callers see them. All of it is read from manifests; no code runs."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tenure.extensions.broker.admission import Rules
+from tenure.extensions.broker.policy import Operation
+from tenure.extensions.broker.rules import Request
+from tenure.extensions.manifest import Command, Kind, Manifest
+from tenure.extensions.profile import Installed, Profile, Revision
+from tenure.extensions.schemas import checked
+from tenure.kernel.errors import InvalidArgument, TenureError, UnsupportedCapability
+
+
+@dataclass(frozen=True)
+class Tool:
+    """One command of one installed extension."""
+
+    extension: Installed
+    manifest: Manifest
+    command_name: str | None
+    """None for the extension's own `describe`."""
+    command: Command
+
+    @property
+    def name(self) -> str:
+        """What `turn.tool` and the policy call it, such as `hello.greet`."""
+        return f"{self.extension.name}.{self.command_name or 'describe'}"
+
+    @property
+    def model_name(self) -> str:
+        """A name that model providers accept: at most 64 letters, digits, `_` and `-`."""
+        plain = re.sub(r"[^\w-]", "_", self.name)
+        is_ambiguous = self.name.count(".") > 1 or "_" in self.extension.name
+        return _tagged(plain, self.name) if is_ambiguous or len(plain) > 64 else plain
+
+    @property
+    def bound_name(self) -> str:
+        """Like `model_name`, but it stands for this release and these settings alone."""
+        return _tagged(self.model_name, f"{self.name} {self.extension.binding}")
+
+    @property
+    def description(self) -> str:
+        return self.command.help or self.extension.description
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments."""
+        return self.command.parameters
+
+    @property
+    def kind(self) -> Kind:
+        """What Tenure takes it for, which may be less than it claims."""
+        if self.command.mode == "mcp" and self.command_name and not self.extension.trust_hints:
+            return "effect"
+        if self.command.kind == "idempotent" and self.command.resource:
+            return "effect"  # It is harmless only under one action id, and a new call has another.
+        return self.command.kind
+
+    @property
+    def operation(self) -> Operation:
+        if self.command_name is None:
+            return "describe"
+        return "program" if self.command.mode == "passthrough" else "run"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        declared = self.manifest.settings.items()
+        defaults = {name: field["default"] for name, field in declared if "default" in field}
+        return defaults | self.extension.settings
+
+    def checked(self, arguments: object) -> dict[str, Any]:
+        fix = f"See `tenure x {self.extension.name} {self.command_name} --help`."
+        if not isinstance(arguments, dict):
+            raise InvalidArgument(f"The arguments of {self.name} must be an object.", fix)
+        return checked(arguments, self.parameters, f"input for {self.name}", fix)
+
+    def request(self, caller: str, arguments: dict[str, Any] | None = None) -> Request:
+        """What a call asks of the broker. With no `arguments`, what the cheapest call would."""
+        spend = {
+            unit: (arguments or {}).get(amount, 0) if isinstance(amount, str) else amount
+            for unit, amount in self.command.spend.items()
+        }
+        return Request(
+            caller,
+            self.name,
+            self.operation,
+            self.command.resource,
+            payload=arguments,
+            spend=spend,
+            requires=list(self.command.requires),
+            reads_only=self.kind == "read",
+            publisher=self.extension.publisher,
+        )
+
+
+def find_tool(profile: Profile, revision: Revision, name: str) -> Tool:
+    extension, dot, command = name.partition(".")
+    if not dot:
+        raise InvalidArgument(
+            f"{name!r} is not the name of a command.", "Write EXTENSION.COMMAND, as in hello.greet."
+        )
+    return tool_of(profile, revision[extension], command)
+
+
+def tool_of(profile: Profile, extension: Installed, command: str | None) -> Tool:
+    manifest = profile.manifest(extension.digest)
+    if command is not None:
+        command = manifest.resolve(command)
+        return Tool(extension, manifest, command, manifest.commands[command])
+    if manifest.run is None:
+        raise UnsupportedCapability(
+            f"{extension.name} has no program of its own to describe it.",
+            f"`tenure x {extension.name} --help` shows what its manifest says.",
+        )
+    describe = Command(kind="read", mode=manifest.mode, run=manifest.run, timeout=600)
+    return Tool(extension, manifest, None, describe)
+
+
+def installed_tools(profile: Profile) -> Iterator[Tool]:
+    for extension in profile.current().extensions.values():
+        for name in profile.manifest(extension.digest).commands:
+            yield tool_of(profile, extension, name)
+
+
+def offered_tools(profile: Profile, rules: Rules, caller: str) -> list[Tool]:
+    """Those that the local rules allow. Being offered permits nothing: each call is admitted."""
+    offered = []
+    for tool in installed_tools(profile):
+        with suppress(TenureError):
+            rules.foresee(tool.request(caller))
+            offered.append(tool)
+    return offered
+
+
+def _tagged(name: str, identity: str) -> str:
+    return f"{name[:55]}_{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

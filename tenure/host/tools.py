@@ -1,0 +1,47 @@
+"""Binds extensions to a host. One that has none never imports them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tenure.actors.scope.turn import Turn
+from tenure.actors.system import System
+from tenure.adapters.secrets import LocalSecrets
+from tenure.extensions import AGENT, POLICY
+
+if TYPE_CHECKING:
+    from tenure.extensions.dispatcher import Toolbox
+
+
+class Tools:
+    _system: System
+
+    def __init__(self, home: Path) -> None:
+        self.agents = {AGENT: self._take_call}
+        self._home = home.absolute()
+        self._toolbox: Toolbox | None = None
+
+    async def start(self, system: System) -> None:
+        """A bad policy stops the start, and the last run's orphans go before anything recovers."""
+        self._system = system
+        system.runner.toolbox = self.toolbox
+        has_leases = any(self._home.glob("extensions/leases/*"))
+        if system.runner.agents and (has_leases or (self._home / POLICY).exists()):
+            await self.toolbox().sweep()
+
+    async def stop(self) -> None:
+        if self._toolbox:
+            await self._toolbox.close()
+
+    def toolbox(self) -> Toolbox:
+        if self._toolbox is None:
+            from tenure.extensions.dispatcher import Toolbox
+
+            self._toolbox = Toolbox(self._home, self._system, LocalSecrets())
+        return self._toolbox
+
+    async def _take_call(self, turn: Turn) -> object:
+        from tenure.extensions.callers.agent import take_call
+
+        return await take_call(self.toolbox(), turn)

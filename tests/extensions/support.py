@@ -1,0 +1,127 @@
+"""What the extension tests share: small extensions, and servers on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.install import scaffold, signing
+from tenure.extensions.install.installer import Installer
+from tenure.extensions.install.release import pack
+from tenure.extensions.manifest import MANIFEST, read_manifest
+from tenure.extensions.profile import Profile
+
+HERE = Path(__file__).parent
+REPOSITORY = HERE.parent.parent
+KIT = HERE / "kit"
+TENURE = [sys.executable, "-m", "tenure"]
+PATIENCE = 60
+
+
+def hello(folder, version="0.1.0", greeting="Hello"):
+    """What `tenure ext init` makes, at another version if asked."""
+    for name in (MANIFEST, "main.py"):
+        (folder / name).unlink(missing_ok=True)
+    scaffold.create(folder)
+    edit(folder / MANIFEST, "0.1.0", version)
+    edit(folder / "main.py", "Hello", greeting)
+    return folder
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def signed_archive(folder, key, archive):
+    signing.sign(folder, key)
+    pack(folder, archive)
+    return archive
+
+
+def install(home, folder, *also, **options):
+    """Install and allow."""
+    Installer(home).install(str(folder), **options)
+    manifest = read_manifest(folder)
+    resources = {command.resource for command in manifest.commands.values()} - {None}
+    Grants(home / "extensions").allow(manifest.name, ["run", "build", *also], resources, None)
+
+
+def current(home):
+    return Profile(home / "extensions").current()
+
+
+def set_policy(home, text):
+    (home / "policy.draft").write_text(text)
+    (home / "policy.draft").replace(home / "policy.toml")
+
+
+def environment(home, **more):
+    return {**os.environ, "TENURE_HOME": str(home), "PYTHONPATH": str(REPOSITORY), **more}
+
+
+def cli(home, *args, input="", check=True, env=None, **options):
+    done = subprocess.run(
+        [*TENURE, *map(str, args)],
+        input=input,
+        capture_output=True,
+        text=isinstance(input, str),
+        env=environment(home, **(env or {})),
+        timeout=PATIENCE * 2,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(argv, **options):
+    with subprocess.Popen(list(map(str, argv)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def serving(handler, tls=None):
+    server = handler if isinstance(handler, ThreadingHTTPServer) else None
+    server = server or ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
