@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
 
-.PHONY: run test check bench simulate chaos soak constraints clean
+.PHONY: run test test-model check bench simulate chaos soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
 
 test: $(VENV)/everything  ## The whole test suite, with the servers that it needs
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+
+test-model: $(VENV)/everything  ## A conversation with a real model; needs llama-server on PATH
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,model]'
+	$(BIN)/python -m pytest tests/integrations/real_model.py
 
 check: $(VENV)/everything  ## Style, types, import rules and the count of public types
 	$(BIN)/ruff check .

@@ -15,12 +15,14 @@ from tenure.actors.scope.frames import action_id
 from tenure.actors.scope.turn import Turn
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
+from tenure.extensions.action import Action, access
 from tenure.host.host import open
 from tenure.host.settings import Settings
 from tenure.kernel.answers import (
     Admission,
     Decision,
     Outcome,
+    PastCall,
     PastTurn,
     Pending,
     Policy,
@@ -53,6 +55,7 @@ from tenure.kernel.states import State
 from tenure.supervision.actor import Node
 
 __all__ = [
+    "Action",
     "Admission",
     "CannotStart",
     "ChildFailed",
@@ -70,6 +73,7 @@ __all__ = [
     "NotDone",
     "NotFound",
     "Outcome",
+    "PastCall",
     "PastTurn",
     "Pending",
     "PermissionDenied",
@@ -90,6 +94,7 @@ __all__ = [
     "Unavailable",
     "Uncertain",
     "UnsupportedCapability",
+    "access",
     "action_id",
     "open",
 ]

@@ -15,7 +15,7 @@ EXIT_CANNOT_START = 78
 
 COMMANDS: dict[str, dict[str, str]] = {
     "Try": {"demo": "demo:demo"},
-    "Run": {"run": "run:run"},
+    "Run": {"run": "run:run", "acp": "acp:acp"},
     "Talk": {"tail": "inspect:tail"},
     "Decide": {name: f"decide:{name}" for name in ("pending", "approve", "deny", "resolve")},
     "Inspect": {
@@ -26,6 +26,14 @@ COMMANDS: dict[str, dict[str, str]] = {
     },
     "Keep": {"verify": "verify:verify", "rebuild": "verify:rebuild"},
     "Break": {"chaos": "chaos:chaos"},
+    "Extend": {
+        "ext": "ext:ext",
+        "x": "x:x",
+        "mcp": "mcp:mcp",
+        "login": "login:login",
+        "logout": "login:logout",
+        "audit": "audit:audit",
+    },
 }
 """By job, each command's `module:name` under `tenure.cli`."""
 

@@ -14,6 +14,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.host.assembly import assemble
 from tenure.host.settings import Settings, load_settings
+from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.kernel.change import Rules
 from tenure.kernel.errors import CannotStart, InvalidArgument
@@ -51,10 +52,20 @@ class Host(Hooks):
     system: System
 
     def __init__(
-        self, agents: Agents, settings: Settings, adapt: Callable[[Ports], Ports] | None = None
+        self,
+        agents: Agents,
+        settings: Settings,
+        adapt: Callable[[Ports], Ports] | None = None,
+        *,
+        takes_tool_calls: bool = False,
     ) -> None:
-        """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps."""
-        self.agents, self.settings, self._adapt = agents, settings, adapt
+        """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
+
+        A host that others can reach `takes_tool_calls`, from `tenure x` and `tenure mcp`.
+        """
+        self.tools = Tools(settings.home)
+        self.agents = {**agents, **self.tools.agents} if takes_tool_calls else agents
+        self.settings, self._adapt = settings, adapt
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
@@ -69,6 +80,7 @@ class Host(Hooks):
             limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
             self.system = System(ports, self.agents, rules, limits)
             self.prepare(self.system)
+            await self.tools.start(self.system)
             if settings.recovery_strict:
                 await in_worker(ports.readers, self._refuse_damage)
             try:
@@ -82,6 +94,7 @@ class Host(Hooks):
     async def __aexit__(self, *error: object) -> None:
         with self._resources:
             await self.system.stop()
+            await self.tools.stop()
 
     def prepare(self, system: System) -> None:
         """For subclasses: the system is built, and has not started."""

@@ -10,13 +10,22 @@ from tenure.journal import codec, loading
 from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.admission import unknown_input
-from tenure.kernel.answers import Outcome, PastTurn, Pending, Result, SessionInfo, Snapshot
+from tenure.kernel.answers import (
+    Outcome,
+    PastCall,
+    PastTurn,
+    Pending,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.kernel.commands import Create, Fork
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
 from tenure.kernel.lifecycle import unknown_session
 from tenure.kernel.model import INPUTS, TURNS, RowKey
+from tenure.kernel.past import calls_by_scope
 from tenure.kernel.states import State
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, Store
@@ -79,23 +88,35 @@ class Reader:
             return views.result(event)
         return Result(Outcome(row["outcome"]), error="Its details are no longer kept.")
 
-    def history(self, key: SessionKey, before: int, last: int | None) -> list[PastTurn]:
-        """The turns before turn `before`, as far as their events are still kept."""
+    def history(
+        self, key: SessionKey, before: int, last: int | None, scope: int = 0, calls: bool = False
+    ) -> list[PastTurn]:
+        """The turns before turn `before`, whose scope is given, as far as they are still kept."""
         rows = self.store.rows(key, TURNS, last)
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
         seqs = [seq for row in turns.values() for seq in (*row["heard"], row["ended"])]
         found = self._events_at(key, seqs)
+        scopes = {number: row["heard"][0] for number, row in turns.items() if row["heard"]}
+        log = self._events_from(key, min(scopes.values())) if calls and scopes else ()
+        made = calls_by_scope(log, scopes)
+        scopes[before] = scope
         past = []
         for number, row in turns.items():
             if ended := found.get(row["ended"]):
                 heard = [found[seq].payload["content"] for seq in row["heard"] if seq in found]
-                result = views.result(ended)
-                inputs = ended.payload.get("inputs", heard)
-                past.append(PastTurn(number, inputs, result.outcome, result.output, result.error))
+                if number in scopes:
+                    retried = scopes[number] == scopes.get(number + 1)
+                    own = [] if retried else made.get(scopes[number], [])
+                else:
+                    heard, retried = ended.payload["inputs"], ended.payload["retried"]
+                    own = [PastCall(**call) for call in ended.payload["calls"]] if calls else []
+                end = views.result(ended)
+                turn = PastTurn(number, heard, end.outcome, end.output, end.error, retried, own)
+                past.append(turn)
         return past
 
     def fork(self, key: SessionKey, after_turn: int | None) -> Fork:
-        """What a fork starts with: the state and the history, and none of the record."""
+        """What a fork starts with: the state and the history, and no call that it could replay."""
         session = self.load(key).session
         if not session.about:
             raise unknown_session(key.id)
@@ -118,8 +139,9 @@ class Reader:
             session = then.session
         turns = [
             {"turn": turn.number, "inputs": turn.inputs, "outcome": turn.outcome.value}
-            | {"output": turn.output, "error": turn.error}
-            for turn in self.history(key, number + 1, None)
+            | {"output": turn.output, "error": turn.error, "retried": turn.retried}
+            | {"calls": [vars(call) for call in turn.calls]}
+            for turn in self.history(key, number + 1, None, calls=True)
         ]
         create = Create(session.agent, session.about["metadata"], session.about.get("budget"))
         return Fork(key.id, create, session.data, turns)
@@ -149,6 +171,13 @@ class Reader:
     def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
         body = self.store.row(key, table, id)
         return None if body is None else dict(from_json(body))
+
+    def _events_from(self, key: SessionKey, after: int) -> Iterator[Event]:
+        while page := self.store.events(key, after, loading.PAGE):
+            after = page[-1].seq
+            for sealed in page:
+                if sealed.type.startswith(("item.", "approval.", e.TURN_STARTED)):
+                    yield codec.decode(key, sealed, codec.body_of(key, sealed, self.blobs))
 
     def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
         return {

@@ -91,6 +91,8 @@ class Decision:
     by: str
     reason: str | None = None
     arguments: Json = None
+    at: float | None = field(default=None, compare=False)
+    """When a person answered, in seconds since the epoch."""
 
     def __bool__(self) -> bool:
         return self.approved
@@ -133,14 +135,31 @@ class SessionInfo:
 
 
 @dataclass(frozen=True)
+class PastCall:
+    """A recorded call of a finished turn: `done`, `failed`, `unknown` or `not_started`."""
+
+    kind: str
+    name: str
+    key: Json
+    status: str
+    value: Json = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class PastTurn:
-    """A finished turn, as `Turn.history` gives it. `inputs` ends with any steering it read."""
+    """A finished turn, as `Turn.history` gives it. `inputs` ends with any steering it read.
+
+    One that was `retried` has handed its inputs and its calls on to the next turn.
+    """
 
     number: int
     inputs: list[Json]
     outcome: Outcome
     output: Json = None
     error: str | None = None
+    retried: bool = False
+    calls: list[PastCall] = field(default_factory=list)
 
     @property
     def text(self) -> str:

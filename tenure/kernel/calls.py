@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tenure.kernel import budgets, effects, family, questions
 from tenure.kernel import events as e
 from tenure.kernel.change import Change
-from tenure.kernel.commands import Begin, Hold, RecordStep
+from tenure.kernel.commands import Begin, Hold, Note, RecordStep
 from tenure.kernel.effects import Verdict
 from tenure.kernel.events import Payload
 from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, SLEEP, SPEND, STEERING, Call
@@ -44,6 +44,12 @@ def begin(change: Change, command: Begin) -> tuple[Verdict, Call | None]:
 def hold(change: Change, command: Hold) -> None:
     if change.session.state not in (PAUSED, *CLOSED):
         change.move(PAUSED, command.reason)
+
+
+def note(change: Change, command: Note) -> bool:
+    if change.session.about:
+        change.emit(command.type, command.payload)
+    return bool(change.session.about)
 
 
 def _read_steering(change: Change, about: Payload) -> None:

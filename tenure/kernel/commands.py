@@ -132,6 +132,13 @@ class End(NamedTuple):
     details: Payload
 
 
+class Note(NamedTuple):
+    """A fact for the log that replay ignores. Like an effect's end, it may outlive its attempt."""
+
+    type: str
+    payload: Payload
+
+
 # ---- From the runtime ----
 
 
@@ -179,6 +186,7 @@ Command: TypeAlias = (
     CallerCommand
     | AttemptCommand
     | EffectEnded
+    | Note
     | Run
     | Overdue
     | Recover

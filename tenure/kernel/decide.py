@@ -129,6 +129,7 @@ _RULES: dict[type, Callable[[Change, Any], object]] = {
     c.RefuseResult: effects.refuse_result,
     c.Hold: calls.hold,
     c.Confirm: lambda change, command: True,
+    c.Note: calls.note,
     c.Suspend: turns.suspend,
     c.End: turns.ended,
     c.Run: turns.run,

@@ -83,6 +83,11 @@ APPROVAL_CANCELLED = "approval.cancelled"
 LETTER_POSTED = "session.letter.posted"
 LETTER_DELIVERED = "session.letter.delivered"
 
+BROKER_DECIDED = "broker.decided"
+TOOL_PLANNED = "tool.planned"
+TOOL_FINISHED = "tool.finished"
+TOOL_FAILED = "tool.failed"
+
 ORPHAN_DETECTED = "session.orphan.detected"
 RECOVERY_SCANNED = "session.recovery.scanned"
 RECOVERY_COMPLETED = "session.recovery.completed"

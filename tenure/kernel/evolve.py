@@ -240,5 +240,9 @@ _FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.RECOVERY_SCANNED: _noted,
     e.RECOVERY_COMPLETED: _noted,
     e.ITEM_LATE_RESULT: _noted,
+    e.BROKER_DECIDED: _noted,
+    e.TOOL_PLANNED: _noted,
+    e.TOOL_FINISHED: _noted,
+    e.TOOL_FAILED: _noted,
     **record.FOLDS,
 }

@@ -52,6 +52,7 @@ def answer(change: Change, command: Answer) -> None:
         "by": change.origin.actor,
         "reason": command.reason,
         "arguments": command.arguments,
+        "at": change.now,
     }
     type = e.APPROVAL_GRANTED if command.approved else e.APPROVAL_DENIED
     change.emit_for(call, type, {"id": command.id, "answer": word, "value": decision})

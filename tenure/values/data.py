@@ -6,7 +6,7 @@ import dataclasses
 import math
 from base64 import urlsafe_b64encode
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -23,6 +23,8 @@ from tenure.kernel.events import Json
 DEPTH_MAX = 128
 BYTES_MAX = 32 * 1024 * 1024
 _INT_BITS_MAX = 13_000
+
+Path: TypeAlias = tuple[str | int, ...]
 
 _Mode: TypeAlias = Literal["json", "rich", "typed", "identity"]
 """How much besides plain JSON is taken.
@@ -66,6 +68,14 @@ def identity_of(value: object) -> Json:
 def copy_of(data: Json) -> Json:
     """A copy that its receiver may change without touching the record."""
     return from_json(to_json(data)) if isinstance(data, dict | list) else data
+
+
+def parts_of(data: Json, path: Path = ()) -> Iterator[tuple[Path, Json]]:
+    """The value and every value in it, each with the keys and indexes that lead to it."""
+    yield path, data
+    if isinstance(data, dict | list):
+        for step, part in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from parts_of(part, (*path, step))
 
 
 def clean_text(text: str) -> str:

@@ -51,6 +51,7 @@ class Attempt:
         self.metered_at = runner.now()
         self.serial = 0
         self._lapses = runner.roster.lapses if runner.roster else 0
+        self.interrupted: asyncio.Future[None] | None = None
         # Set by `signal`, from the scheduler, so that they hold even while the loop is blocked.
         self.stopping = self.shut = False
         self._held = self._draining = self._cancelled = self._fenced = False
@@ -84,6 +85,8 @@ class Attempt:
             self.notify(RELEASE)
         elif self.stopping:
             self._unwind()
+        if self.interrupted:
+            self.interruption()
         if overdue:
             self._cut_effects()
 
@@ -191,6 +194,13 @@ class Attempt:
         raise asyncio.CancelledError
 
     # ---- For recorded calls ----
+
+    def interruption(self) -> asyncio.Future[None]:
+        """Done once the turn is cancelled, for an effect that would rather stop than finish."""
+        self.interrupted = self.interrupted or self.runner.loop.create_future()
+        if self._cancelled and not self.interrupted.done():
+            self.interrupted.set_result(None)
+        return self.interrupted
 
     def parent_frame(self) -> Frame:
         if self.stopping and self._ending and self.task and self.task.done():

@@ -43,6 +43,8 @@ class Effect(NamedTuple):
     reconcile: Callable[[str], Any] | None
     timeout: float | None
     cost: Payload | None
+    admit: Callable[[], Awaitable[None]] | None = None
+    """Runs after the intent is committed and just before `fn`, which it can stop by raising."""
 
 
 async def effect(attempt: Attempt, wanted: Effect) -> Any:
@@ -176,6 +178,8 @@ class EffectRun:
         current.set(frame)
         self._attempt.voice.rerun(frame)
         try:
+            if wanted.admit:
+                await wanted.admit()
             with self._runner.observe(EFFECT, frame.name, self._attempt.plan):
                 value = await invoke(self._runner.threads, self.threads, wanted.fn, wanted.args)
         except Uncertain as doubt:

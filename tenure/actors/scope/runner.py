@@ -26,6 +26,7 @@ from tenure.values import exceptions
 if TYPE_CHECKING:
     from tenure.actors.cluster.roster import Roster
     from tenure.actors.system import System
+    from tenure.extensions.dispatcher import Toolbox
 
 ANNOUNCE_STEPS_AFTER = 0.02
 """A step's start is written only if it lasts. Replay has no need of it, but operators do."""
@@ -46,8 +47,8 @@ class Runner:
         self.observe: Callable[[str, str, Plan], AbstractContextManager[object]]
         self.observe = lambda kind, name, plan: _UNOBSERVED
         """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
-        self.tools: Any = None
-        """What `Turn.tool` calls, if the host has extensions."""
+        self.toolbox: Callable[[], Toolbox] | None = None
+        """Gives what `Turn.tool` calls."""
         self.attempts: dict[SessionKey, Attempt] = {}
         self.fresh_steps: dict[OpenCall, None] = {}
         self._announcer: asyncio.TimerHandle | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from tenure.actors.scope.attempt import Attempt
 from tenure.actors.scope.calls import OpenCall
@@ -20,6 +20,8 @@ from tenure.values import exceptions
 from tenure.values.data import identity_of
 from tenure.values.returns import returns_of
 
+Failures: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 30.0
 
 
@@ -30,16 +32,19 @@ async def step(
     args: tuple[object, ...],
     key: object,
     retries: int,
+    retry_on: Failures,
     timeout: float | None,
 ) -> Any:
     identity = arguments_of(fn, args) if key is None else {"key": identity_of(key)}
     returns = returns_of(fn)
     with OpenCall(attempt, STEP, name, identity) as call:
+        if key is not None:
+            call.about |= identity
         if (call.recorded or attempt.stopping) and (recorded := await call.reuse()):
             return read(recorded, returns)
         if attempt.plan.metered:
             await call.pay_for_time()
-        value, error = await _run_with_retries(call, fn, args, retries, timeout)
+        value, error = await _run_with_retries(call, fn, args, retries, retry_on, timeout)
         outcome: Payload = {}
         if error is None:
             try:
@@ -48,8 +53,8 @@ async def step(
                 error = refusal
         if error is not None:
             outcome = {"error": exceptions.record(error)}
-        elif attempt.voice.transcript and attempt.voice.echoes(call.frame, outcome["value"]):
-            outcome["echo"] = True
+        elif attempt.voice.transcript:
+            outcome |= attempt.voice.echo(call.frame, outcome["value"])
         recorded = await attempt.ask(c.RecordStep(attempt.plan.attempt, call.about, outcome))
         if recorded is None:
             await attempt.disowned()
@@ -61,6 +66,7 @@ async def _run_with_retries(
     fn: Callable[..., Any],
     args: tuple[object, ...],
     retries: int,
+    retry_on: Failures,
     timeout: float | None,
 ) -> tuple[object, Exception | None]:
     attempt, runner, failures = call.attempt, call.attempt.runner, 0
@@ -88,7 +94,7 @@ async def _run_with_retries(
             await attempt.halt()
         if outcome[1] is None:
             return outcome
-        if failures < retries:
+        if failures < retries and isinstance(outcome[1], retry_on):
             await asyncio.sleep(backoff(failures, _FIRST_DELAY, _LONGEST_DELAY, runner.randomness))
             failures += 1
         elif isinstance(outcome[1], Unavailable):

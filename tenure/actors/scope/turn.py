@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tenure.actors.bridge import in_worker
 from tenure.actors.scope import effects, steps
@@ -21,6 +21,11 @@ from tenure.kernel.patch import diff
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_of
+
+if TYPE_CHECKING:
+    from tenure.extensions.action import Action
+    from tenure.extensions.dispatcher import Toolbox
+    from tenure.extensions.tools import Tool
 
 T = TypeVar("T")
 
@@ -93,6 +98,7 @@ class Turn:
         *args: object,
         key: object = None,
         retries: int = 0,
+        retry_on: steps.Failures = Exception,
         timeout: float | None = None,
     ) -> T: ...
 
@@ -104,6 +110,7 @@ class Turn:
         *args: object,
         key: object = None,
         retries: int = 0,
+        retry_on: steps.Failures = Exception,
         timeout: float | None = None,
     ) -> T: ...
 
@@ -114,17 +121,19 @@ class Turn:
         *args: object,
         key: object = None,
         retries: int = 0,
+        retry_on: steps.Failures = Exception,
         timeout: float | None = None,
     ) -> Any:
         """Calls `fn(*args)`, which must be safe to repeat, and returns once its result is stored.
 
-        A failure is tried `retries` more times, with backoff. `timeout` bounds each try.
+        A failure of the kind `retry_on` is tried `retries` more times, with backoff. `timeout`
+        bounds each try.
         """
         checks.function(fn, "step")
         if retries or timeout is not None:
             checks.amount(retries, "retries")
             checks.amount(timeout, "timeout")
-        return await steps.step(self._attempt, name, fn, args, key, retries, timeout)
+        return await steps.step(self._attempt, name, fn, args, key, retries, retry_on, timeout)
 
     @overload
     async def effect(
@@ -137,6 +146,7 @@ class Turn:
         reconcile: Callable[[str], object] | None = None,
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
+        action: Action | None = None,
     ) -> T: ...
 
     @overload
@@ -150,6 +160,7 @@ class Turn:
         reconcile: Callable[[str], object] | None = None,
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
+        action: Action | None = None,
     ) -> T: ...
 
     async def effect(
@@ -162,17 +173,21 @@ class Turn:
         reconcile: Callable[[str], object] | None = None,
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
+        action: Action | None = None,
     ) -> Any:
         """Calls `fn(*args)`, which changes the world, and never repeats it on a guess.
 
         If it is cut off, it runs again when `idempotent`, or when `reconcile(action_id)` returns
         `NotDone`. Otherwise the turn waits for a person. `cost` is held from the budget in the
-        commit that lets it run, and is given back if it raises `NotDone`.
+        commit that lets it run, and is given back if it raises `NotDone`. With an `action`, it
+        runs only if the broker admits it.
         """
         checks.function(fn, "effect")
         checks.amount(timeout, "timeout")
         amounts = checks.amounts(cost, "cost")
         wanted = effects.Effect(name, fn, args, key, idempotent, reconcile, timeout, amounts)
+        if action:
+            return await self._toolbox().guard(self, wanted, action)
         return await effects.effect(self._attempt, wanted)
 
     async def approve(
@@ -205,11 +220,15 @@ class Turn:
         self._attempt.voice.steered(call.outcome["input_ids"])
         return list(copy_of(call.outcome["value"]))
 
-    async def history(self, last: int | None = None) -> list[PastTurn]:
-        """The session's finished turns, oldest first, or only the `last` so many."""
+    async def history(self, last: int | None = None, *, calls: bool = False) -> list[PastTurn]:
+        """The session's finished turns, oldest first, or only the `last` so many.
+
+        With `calls`, each comes with what it recorded, also if it failed or was cancelled.
+        """
         checks.amount(last, "last")
-        system = self._attempt.runner.system
-        reading = partial(system.reader.history, self._plan.key, self._plan.turn, last)
+        system, plan = self._attempt.runner.system, self._plan
+        scope = int(plan.root.rpartition(":")[2])
+        reading = partial(system.reader.history, plan.key, plan.turn, last, scope, calls)
         while True:
             try:
                 return await in_worker(system.ports.readers, reading)
@@ -236,14 +255,28 @@ class Turn:
             await call.keep_to_path()
             return read(finished or await call.settle(), returns)
 
-    async def tool(self, name: str, arguments: Mapping[str, Json] | None = None, **how: Any) -> Any:
-        """Runs an installed extension's command, as a step or an effect by its manifest."""
-        tools = self._attempt.runner.tools
-        if tools is None:
-            raise UnsupportedCapability(
-                "This host has no extensions.", "Install them with: pip install '.[extensions]'"
-            )
-        return await tools(self, name, arguments or {}, **how)
+    async def tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Json] | None = None,
+        *,
+        key: object = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Runs a command such as `hello.greet`, as a step or an effect by its manifest."""
+        name, timeout = checks.name(name, "A tool's name"), checks.amount(timeout, "timeout")
+        data = to_data({} if arguments is None else arguments, "A tool's arguments")
+        return await self._toolbox().call(self, name, data, key=key, timeout=timeout)
+
+    def tools(self) -> list[Tool]:
+        """The installed commands that this turn may call, as they are now. It is not recorded."""
+        return self._toolbox().offered_to(self)
+
+    def _toolbox(self) -> Toolbox:
+        toolbox = self._attempt.runner.toolbox
+        if toolbox is None:
+            raise UnsupportedCapability("This runtime has no home for tools.", "Use tenure.open.")
+        return toolbox()
 
     async def _session_call(self, kind: str, name: str, identity: Json, about: Payload) -> Call:
         with OpenCall(self._attempt, kind, name, identity) as call:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import getitem
+
 from tenure.actors.feed import Feed
 from tenure.actors.live import Phase, Transcript
 from tenure.actors.scope.frames import Frame
 from tenure.kernel.change import Plan
+from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import Call
+from tenure.values.data import parts_of
 
 
 class Voice:
@@ -45,15 +50,19 @@ class Voice:
                 self.transcript.rerun(frame.id)
 
     def reuse(self, frame: Frame, call: Call) -> None:
-        """A step that returned just what it emitted can say it again even after a crash."""
-        echo = call.outcome["value"] if call.outcome.get("echo") else ""
+        """A step whose result holds what it emitted can say it again even after a crash."""
+        outcome = call.outcome
+        echo = reduce(getitem, outcome["echo"], outcome["value"]) if "echo" in outcome else ""
         if self.transcript or echo:
             with self._feed.lock:
                 self._open().reuse(frame.path, echo)
 
-    def echoes(self, frame: Frame, value: object) -> bool:
+    def echo(self, frame: Frame, value: Json) -> Payload:
+        """Notes where in a step's result the text that it emitted is, if it is there."""
         with self._feed.lock:
-            return bool(value and self.transcript and self.transcript.said_by(frame.id) == value)
+            said = self.transcript and self.transcript.said_by(frame.id)
+        paths = (path for path, part in parts_of(value) if part == said) if said else iter(())
+        return next(({"echo": list(path)} for path in paths), {})
 
     @property
     def _turn(self) -> str:
