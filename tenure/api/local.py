@@ -52,7 +52,7 @@ class Hooks:
 class LocalService:
     def __init__(self, system: System, caller: Caller, hooks: Hooks | None = None) -> None:
         checks.tenant(caller.tenant)
-        self.system, self.caller, self._hooks = system, caller, hooks or Hooks()
+        self.system, self.caller, self.hooks = system, caller, hooks or Hooks()
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
@@ -60,7 +60,7 @@ class LocalService:
         key, command, system = self._key(session_id), door.checked(command), self.system
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
         reply = Reply()
-        with self._hooks.trace(key, command) as trace_id:
+        with self.hooks.trace(key, command) as trace_id:
             ask = Ask(command, Origin(self.caller.name, request_id, trace_id), request is not None)
             system.ports.scheduler.soon(system.call, key, ask, reply)
             try:
@@ -70,7 +70,7 @@ class LocalService:
                     raise
                 answer = Receipt.rejecting(command.input_id or request_id, refusal)
         if isinstance(answer, Receipt):
-            self._hooks.answered(key, answer)
+            self.hooks.answered(key, answer)
         elif command == ("delete",) and isinstance(command, c.Control):
             await self._read(self._erase_blobs, key)
         return answer
@@ -137,10 +137,10 @@ class LocalService:
                 f"No actor is at {path!r}.",
                 "`tenure tree` lists the paths. An idle or waiting session has no actor.",
             )
-        self._hooks.killed(self.caller, path)
+        self.hooks.killed(self.caller, path)
 
     async def diagnostics(self) -> dict[str, Any]:
-        return await self._hooks.diagnostics()
+        return await self.hooks.diagnostics()
 
     def _key(self, session_id: str) -> SessionKey:
         return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))

@@ -9,15 +9,21 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tenure.kernel.errors import CannotStart
 
 PREFIX = "TENURE_"
+FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
+"""Variables with which commands find a host. They are not its settings."""
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Count = Annotated[int, Field(ge=1)]
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Place = Annotated[Path, AfterValidator(Path.expanduser)]
+Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
+]
 
 
 class Settings(BaseModel):
@@ -25,7 +31,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    home: Folder = Field(
+    home: Place = Field(
         Path(".tenure"), description="The folder for the store, blobs and lock. Private to you."
     )
     store: str | None = Field(
@@ -48,7 +54,7 @@ class Settings(BaseModel):
     retention: Seconds | None = Field(
         None, description="Seconds after which events are pruned. Default: keep everything."
     )
-    archives: Folder | None = Field(
+    archives: Place | None = Field(
         None, description="A folder that events are copied to before they are pruned."
     )
     policy: Literal["queue", "reject", "interrupt", "coalesce"] = Field(
@@ -69,6 +75,21 @@ class Settings(BaseModel):
     idle_timeout: float = Field(
         30, ge=0, le=10**9, description="Seconds before an idle session leaves memory."
     )
+    listen: str | None = Field(
+        None, description="HOST:PORT for clients and operators. Port 0 takes a free one."
+    )
+    socket: Place | None = Field(None, description="A Unix socket to serve on. Private to you.")
+    tokens: Words = Field(
+        (), description="Hashed tokens, as `tenure token create --for-settings` prints them."
+    )
+    tls_cert: Place | None = Field(None, description="A PEM certificate chain, to serve TLS.")
+    tls_key: Place | None = Field(None, description="Its PEM key, unless that is in the same file.")
+    tls_proxy: bool = Field(False, description="A proxy in front of this host serves TLS.")
+    allowed_hosts: Words = Field((), description="Host names that clients may reach this host by.")
+    allowed_origins: Words = Field((), description="Origins of other web pages that may call it.")
+    frame_max_bytes: int = Field(1024 * 1024, ge=1024, description="The size of one request.")
+    max_connections: Count = Field(4096, description="Sockets and event streams open at once.")
+    rate_limit: Count = Field(2000, description="Requests a second for one token.")
     recovery_strict: bool = Field(
         False, description="Check every log at the start, and refuse to start on any damage."
     )
@@ -122,7 +143,7 @@ def _from_variables(variables: Mapping[str, str | None]) -> dict[str, object]:
     return {
         name[len(PREFIX) :].lower(): value.strip()
         for name, value in variables.items()
-        if name.upper().startswith(PREFIX) and value and value.strip()
+        if name.upper().startswith(PREFIX) and name not in FOR_CLIENTS and value and value.strip()
     }
 
 

@@ -116,6 +116,14 @@ class Store(Protocol):
 
     def host_log(self, last: int) -> list[tuple[int, bytes]]: ...
 
+    def set_token(self, digest: str, body: bytes | None) -> None:
+        """Stores what a token grants, under its hash, or with None removes it."""
+
+    def token(self, digest: str) -> bytes | None: ...
+
+    def tokens(self) -> list[tuple[str, bytes]]:
+        """In order of digest."""
+
     def probe(self) -> None:
         """Commits a write of no consequence, to learn whether the store takes writes."""
 

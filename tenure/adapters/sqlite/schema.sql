@@ -25,6 +25,8 @@ CREATE TABLE damaged_events (tenant, session, seq, type, body, checksum);
 
 CREATE TABLE host_log (seq INTEGER PRIMARY KEY, body BLOB NOT NULL);
 
+CREATE TABLE tokens (digest TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
+
 CREATE TABLE probes (id INTEGER PRIMARY KEY, count INTEGER NOT NULL);
 
 -- Derived: everything below can be made again from the events.

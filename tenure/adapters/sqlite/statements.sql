@@ -94,5 +94,15 @@ DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;
 -- name: host_log
 SELECT seq, body FROM host_log ORDER BY seq DESC LIMIT ?
 
+-- name: set_token
+DELETE FROM tokens WHERE digest = :digest;
+INSERT INTO tokens SELECT :digest, :body WHERE :body IS NOT NULL;
+
+-- name: token
+SELECT body FROM tokens WHERE digest = ?
+
+-- name: tokens
+SELECT digest, body FROM tokens ORDER BY digest
+
 -- name: probe
 INSERT INTO probes VALUES (1, 1) ON CONFLICT DO UPDATE SET count = count + 1

@@ -107,6 +107,16 @@ class SqliteStore:
     def host_log(self, last: int) -> list[tuple[int, bytes]]:
         return self._db.read(_SQL["host_log"], (last,))[::-1]
 
+    def set_token(self, digest: str, body: bytes | None) -> None:
+        with self._db.transaction() as writer:
+            writer.execute(_SQL["set_token"], {"digest": digest, "body": body})
+
+    def token(self, digest: str) -> bytes | None:
+        return next((body for (body,) in self._db.read(_SQL["token"], (digest,))), None)
+
+    def tokens(self) -> list[tuple[str, bytes]]:
+        return self._db.read(_SQL["tokens"], ())
+
     def probe(self) -> None:
         with self._db.transaction() as writer:
             writer.execute(_SQL["probe"])
