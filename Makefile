@@ -9,7 +9,7 @@ run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
 
 test: $(VENV)/everything  ## The whole test suite, with the servers that it needs
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
 test-model: $(VENV)/everything  ## A conversation with a real model; needs llama-server on PATH
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev,model]'

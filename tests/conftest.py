@@ -18,3 +18,11 @@ def _own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def home(tmp_path):
     return tmp_path / "home"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay on one worker, so that its costly fixtures are made once."""
+    for item in items:
+        if item.path.parent.name != "contract" and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))

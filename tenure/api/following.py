@@ -13,6 +13,7 @@ from tenure.actors.feed import Listener, News
 from tenure.actors.live import Delta
 from tenure.actors.system import System
 from tenure.kernel.answers import Result
+from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.store import StoreDown
 from tenure.values.data import copy_of
@@ -28,7 +29,7 @@ async def result(system: System, key: SessionKey, input_id: str) -> Result:
         unfinished = system.feed.expect(key, input_id, reply)
         try:
             if not unfinished or system.stopped:
-                stored = await _patiently(system, partial(system.reader.result, key, input_id))
+                stored = await _patiently(system, key, partial(system.reader.result, key, input_id))
                 if stored:
                     return stored
             found: Result | None = await reply.future
@@ -80,7 +81,7 @@ async def follow(system: System, key: SessionKey, after: int, live: bool) -> Asy
             with system.feed.lock:
                 news, behind = listener.take()
             while behind:
-                page = await _patiently(system, partial(system.reader.events, key, after))
+                page = await _patiently(system, key, partial(system.reader.events, key, after))
                 for event in page:
                     after = event.seq
                     yield event
@@ -112,11 +113,24 @@ def _listen(
     return listener
 
 
-async def _patiently(system: System, read: Callable[[], T]) -> T:
+async def read(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
+    """A read that meets damage wakes the session, which sets a torn tail aside, and tries again."""
+    try:
+        return await in_worker(system.ports.readers, reading)
+    except Damaged:
+        if system.refusal or system.journal.down or system.root is None:
+            raise
+    woken = Reply()
+    system.ports.scheduler.soon(system.directory.wake, key, woken)
+    await woken.future
+    return await in_worker(system.ports.readers, reading)
+
+
+async def _patiently(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
     """One who is waiting anyway also waits out a store that is down."""
     while not system.stopped:
         try:
-            return await in_worker(system.ports.readers, read)
+            return await read(system, key, reading)
         except StoreDown:
             await asyncio.sleep(_RETRY_SECONDS)
     assert system.refusal

@@ -24,7 +24,6 @@ from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.states import State
 from tenure.supervision.actor import Node
 from tenure.values import checks
-from tenure.values.data import clean_text
 
 T = TypeVar("T")
 
@@ -78,7 +77,7 @@ class LocalService:
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None:
-        checks.amount(after_turn, "after_turn")
+        checks.optional_count(after_turn, "after_turn")
         fork = await self._read(self.system.reader.fork, self._key(session_id), after_turn)
         await self.command(new_id, fork, request)
 
@@ -87,14 +86,17 @@ class LocalService:
         return await following.result(self.system, self._key(session_id), input_id)
 
     async def snapshot(self, session_id: str) -> Snapshot:
-        return await self._read(self.system.reader.snapshot, self._key(session_id))
+        key = self._key(session_id)
+        return await following.read(self.system, key, partial(self.system.reader.snapshot, key))
 
     async def events(self, session_id: str, after: int) -> list[Event]:
-        checks.amount(after, "after")
-        return await self._read(self.system.reader.events, self._key(session_id), after)
+        checks.count(after, "after")
+        key = self._key(session_id)
+        page = partial(self.system.reader.events, key, after)
+        return await following.read(self.system, key, page)
 
     def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
-        checks.amount(after, "after")
+        checks.count(after, "after")
         return following.follow(self.system, self._key(session_id), after, live)
 
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
@@ -108,11 +110,11 @@ class LocalService:
             raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
         read, state = self.system.reader.sessions, state and str(state)
         return await self._read(
-            read, self.caller.tenant, clean_text(after), _page(limit), state, archived
+            read, self.caller.tenant, checks.text(after, "after"), _page(limit), state, archived
         )
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
-        after = clean_text(after[0]), clean_text(after[1])
+        after = checks.text(after[0], "after"), checks.text(after[1], "after")
         return await self._read(self.system.reader.pending, self.caller.tenant, after, _page(limit))
 
     async def stack(self, session_id: str) -> list[str]:
@@ -123,14 +125,14 @@ class LocalService:
         return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])
 
     async def tree(self, limit: int | None) -> Node:
-        system = self.system
+        system, limit = self.system, checks.optional_count(limit, "limit")
         root = await on_scheduler(system.ports.scheduler, partial(system.tree, limit))
         if system.peers and (hosts := await system.peers.trees(limit)).children:
             root.children.append(hosts)
         return root
 
     async def kill(self, path: str) -> None:
-        system, path = self.system, clean_text(path)
+        system, path = self.system, checks.text(path, "The path")
         here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
         if not (system.peers and await system.peers.kill(path)) and not here:
             raise NotFound(
@@ -154,4 +156,4 @@ class LocalService:
 
 
 def _page(limit: int) -> int:
-    return min(int(checks.amount(limit, "limit")), PAGE_MAX)
+    return min(checks.count(limit, "limit"), PAGE_MAX)

@@ -51,7 +51,7 @@ class Reader:
 
     def snapshot(self, key: SessionKey) -> Snapshot:
         loaded = self.load(key)
-        if loaded.damaged and loaded.buried:
+        if loaded.damaged:
             raise codec.damaged(key, loaded.damaged[0], "is damaged or missing")
         if not loaded.session.about:
             raise unknown_session(key.id)

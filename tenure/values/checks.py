@@ -49,6 +49,24 @@ def amount(value: N, what: str) -> N:
     return value
 
 
+def count(value: object, what: str) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**62:
+        raise InvalidArgument(
+            f"{what} must be a whole number from 0 up, not {value!r:.80}.", "Pass an int."
+        )
+    return value
+
+
+def optional_count(value: object, what: str) -> int | None:
+    return None if value is None else count(value, what)
+
+
+def text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{what} must be text, not {value!r:.80}.", "Pass a str.")
+    return clean_text(value)
+
+
 def amounts(value: Mapping[str, float] | None, what: str) -> dict[str, float] | None:
     if value is None:
         return None
@@ -60,11 +78,11 @@ def amounts(value: Mapping[str, float] | None, what: str) -> dict[str, float] | 
     return {name(key, "An amount's name"): amount(each, key) for key, each in value.items()}
 
 
-def function(fn: object, kind: str) -> None:
+def function(fn: object, what: str) -> None:
     if not callable(fn):
         if inspect.iscoroutine(fn):
             fn.close()
         raise InvalidArgument(
-            f"A {kind} needs a function, not {type(fn).__name__}.",
-            f"Write turn.{kind}(name, fn, *args), without calling fn yourself.",
+            f"{what} must be a function, not {type(fn).__name__}.",
+            "Pass the function itself, as in turn.step(name, fn, *args), without calling it.",
         )

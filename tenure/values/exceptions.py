@@ -6,7 +6,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from pathlib import PurePath
+from types import MemberDescriptorType
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticCustomError, ValidationError
@@ -18,7 +20,6 @@ from tenure.values.data import clean_text, copy_of, to_data
 
 TEXT_MAX = 65_536
 _GROUP_MAX, _GROUP_DEPTH_MAX = 64, 8
-_OS_ERROR_FIELDS = ("errno", "strerror", "filename", "filename2")
 
 _seen: WeakValueDictionary[str, type[BaseException]] = WeakValueDictionary()
 """Settles which class is meant where two have one name, as a function's local classes do."""
@@ -30,21 +31,24 @@ def describe(error: BaseException) -> str:
 
 
 def trace(error: BaseException) -> str:
-    return _text("".join(traceback.format_exception(error))[-TEXT_MAX:])
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:  # Formatting reads attributes, which an exception's class may get wrong.
+        lines = [*traceback.format_tb(error.__traceback__), describe(error)]
+    return _text("".join(lines)[-TEXT_MAX:])
 
 
 def record(error: BaseException, depth: int = 0) -> Payload:
     kind = type(error)
     _seen[_name(kind)] = kind
-    attributes = vars(error).copy()
-    if isinstance(error, OSError):
-        attributes |= {name: value for name in _OS_ERROR_FIELDS if (value := getattr(error, name))}
+    attributes = dict(_slots(error)) | vars(error)
     kept = {name: data for name, value in attributes.items() for data in _data(value)}
     saved = {
         "types": [_name(base) for base in kind.__mro__ if issubclass(base, Exception)],
         "message": _message(error),
         "args": [next(_data(arg), None) for arg in error.args],
         "attributes": kept,
+        "lost": [name for name in attributes if name not in kept],
         "traceback": trace(error) if depth == 0 else "",
     }
     if isinstance(error, ExceptionGroup) and depth < _GROUP_DEPTH_MAX:
@@ -75,9 +79,19 @@ def _instance(kind: Any, saved: Payload) -> Exception:
     if "members" in saved:
         args = [args[0], [rebuild(member) for member in saved["members"]]]
     error = _bare(kind, args, attributes)
-    if _message(error) != saved["message"] and "members" not in saved:
-        error = _bare(_speaking(kind), args, attributes | {"_recorded_message": saved["message"]})
+    if saved["lost"] or (_message(error) != saved["message"] and "members" not in saved):
+        recorded = {"_recorded_message": saved["message"], "_lost": saved["lost"]}
+        error = _bare(_stand_in(kind), args, attributes | recorded)
     return error
+
+
+def _slots(error: BaseException) -> Iterator[tuple[str, object]]:
+    """Fields that are not in `vars`, such as an OSError's errno and an ImportError's name."""
+    for base in type(error).__mro__:
+        for name, slot in vars(base).items():
+            is_field = isinstance(slot, MemberDescriptorType) and not name.startswith("__")
+            if is_field and isinstance(value := getattr(error, name, None), str | int | PurePath):
+                yield name, value
 
 
 def _bare(kind: Any, args: list[Json], attributes: Payload) -> Exception:
@@ -91,15 +105,26 @@ def _bare(kind: Any, args: list[Json], attributes: Payload) -> Exception:
 
 
 @lru_cache(maxsize=1024)
-def _speaking(kind: type) -> type:
-    """A stand-in for a class whose `__str__` needs more than data."""
+def _stand_in(kind: type) -> type:
+    """For an exception that held more than data, which its own methods may count on."""
     namespace = {
         "__str__": lambda self: self._recorded_message,
+        "__getattr__": _no_attribute,
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "_stands_in": True,
     }
     return type(kind.__name__, (kind,), namespace)
+
+
+def _no_attribute(error: Exception, name: str) -> NoReturn:
+    message = f"{type(error).__name__!r} object has no attribute {name!r}"
+    if name in vars(error).get("_lost", ()):
+        message += (
+            ": it is not data, so the exception was recorded without it. Read it inside the step "
+            "or effect, and return or raise what the agent needs."
+        )
+    raise AttributeError(message)
 
 
 def _find(name: str) -> type[BaseException] | None:

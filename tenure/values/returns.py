@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
@@ -14,7 +15,7 @@ from pydantic_core import ValidationError, to_json
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
-from tenure.values.data import copy_of, to_data
+from tenure.values.data import clean_text, copy_of, to_data
 
 _PLAIN = (str, int, float, bool)
 
@@ -30,7 +31,13 @@ class Returns:
         if self._annotation is Any or type(value) is self._annotation in _PLAIN:
             return to_data(value, what, "rich")
         data = to_data(value, what, "typed" if self._adapter else "rich")
-        self.read(data, what)
+        if not _survives(value, self.read(data, what)):
+            annotation = inspect.formatannotation(self._annotation)
+            raise InvalidArgument(
+                f"{what} would change if read back as {annotation}.",
+                "Annotate bytes as bytes alone, give a union of models a discriminator, and set "
+                "fields only through the constructor.",
+            )
         return data
 
     def read(self, data: Json, what: str) -> Any:
@@ -86,6 +93,35 @@ class Returns:
 
 
 ANYTHING = Returns(Any)
+
+
+def _survives(value: Any, back: Any) -> bool:
+    """Whether `back` says what `value` did. Its form may change, as a tuple's does."""
+    if isinstance(value, bytes | bytearray) or isinstance(back, bytes | bytearray):
+        return bool(value == back)
+    if (names := _fields(back)) is not None and _fields(value) is not None:
+        kept = (_survives(getattr(value, name, None), getattr(back, name, None)) for name in names)
+        return isinstance(value, _unparametrised(type(back))) and all(kept)
+    if isinstance(value, Mapping) and isinstance(back, Mapping):
+        return all(_survives(value[key], item) for key, item in back.items() if key in value)
+    if isinstance(value, list | tuple) and isinstance(back, list | tuple):
+        return all(map(_survives, value, back))
+    if type(value) is type(back) in _PLAIN:
+        return bool(value == back or (type(value) is str and clean_text(value) == back))
+    return True
+
+
+def _fields(value: object) -> list[str] | None:
+    if isinstance(value, pydantic.BaseModel):
+        return [name for name, field in type(value).model_fields.items() if not field.exclude]
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    return None
+
+
+def _unparametrised(kind: type) -> type:
+    """`Page` for `Page[int]`, which pydantic makes a class of its own."""
+    return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
 
 
 def returns_of(fn: Callable[..., object]) -> Returns:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenure.actors.scope.frames import Frame, current
-from tenure.actors.scope.jobs import invoke
+from tenure.actors.scope.jobs import cancel_with_awaited, invoke
 from tenure.actors.scope.record import Record
 from tenure.actors.scope.voice import Voice
 from tenure.kernel import commands as c
@@ -173,11 +173,11 @@ class Attempt:
         if self._watch:
             self._watch.cancel()
         if self._in_agent and self.task:
-            self.task.cancel()
+            cancel_with_awaited(self.task)
         for frame in self.active:
             task, spared = frame.task, frame.action_id and not frame.waits
             if task and task is not self.task and not task.cancelling() and not spared:
-                task.cancel()
+                cancel_with_awaited(task)
 
     def end(self, outcome: str, error: str) -> None:
         """Ends the turn over the agent's head, in a way that it cannot catch."""

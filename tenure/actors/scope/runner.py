@@ -147,9 +147,9 @@ class Runner:
         if task.cancelled():
             self.tell(plan.key, c.Suspend(plan.attempt, "died", []))
         elif error := task.exception():
-            logs.error("attempt.crashed", exc_info=error)
             failure = {"error": exceptions.describe(error), "traceback": exceptions.trace(error)}
             self.tell(plan.key, c.End(plan.attempt, "failed", failure))
+            logs.error("attempt.crashed", **failure)
 
     def _announce_steps(self) -> None:
         steps, self.fresh_steps, self._announcer = self.fresh_steps, {}, None

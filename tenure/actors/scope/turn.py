@@ -129,9 +129,9 @@ class Turn:
         A failure of the kind `retry_on` is tried `retries` more times, with backoff. `timeout`
         bounds each try.
         """
-        checks.function(fn, "step")
-        if retries or timeout is not None:
-            checks.amount(retries, "retries")
+        if retries != 0 or timeout is not None or not callable(fn):
+            checks.function(fn, "A step's fn")
+            checks.count(retries, "retries")
             checks.amount(timeout, "timeout")
         return await steps.step(self._attempt, name, fn, args, key, retries, retry_on, timeout)
 
@@ -182,7 +182,9 @@ class Turn:
         commit that lets it run, and is given back if it raises `NotDone`. With an `action`, it
         runs only if the broker admits it.
         """
-        checks.function(fn, "effect")
+        checks.function(fn, "An effect's fn")
+        if reconcile is not None:
+            checks.function(reconcile, "reconcile")
         checks.amount(timeout, "timeout")
         amounts = checks.amounts(cost, "cost")
         wanted = effects.Effect(name, fn, args, key, idempotent, reconcile, timeout, amounts)
@@ -225,7 +227,7 @@ class Turn:
 
         With `calls`, each comes with what it recorded, also if it failed or was cancelled.
         """
-        checks.amount(last, "last")
+        checks.optional_count(last, "last")
         system, plan = self._attempt.runner.system, self._plan
         scope = int(plan.root.rpartition(":")[2])
         reading = partial(system.reader.history, plan.key, plan.turn, last, scope, calls)
