@@ -1,0 +1,1 @@
+"""The store, blobs, leases and a bus on PostgreSQL, for any number of hosts."""

@@ -1,0 +1,141 @@
+"""The pool, and the watch that notices a server which has stopped answering."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
+
+from tenure.adapters.postgres.connection import SQL, Connection, reason
+from tenure.kernel.errors import InternalError
+from tenure.ports.store import StoreDown
+
+PATIENCE = 8.0
+"""Seconds for a statement. Past that, the server or the way to it is taken for lost."""
+PATIENCE_FOR_BULK = 300.0
+
+_POOL_SECONDS = 5.0
+_UNAVAILABLE = (
+    psycopg.OperationalError,
+    errors.ReadOnlySqlTransaction,
+    errors.InsufficientPrivilege,
+)
+
+# Without a handler, Python would print the pool's warnings, and Tenure prints nothing.
+logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
+
+
+class Database:
+    def __init__(self, url: Callable[[], str], size: int) -> None:
+        """`url` is asked at every connect, so that a changed password is picked up."""
+        self._url = url
+        self._deadlines: dict[Connection, float] = {}
+        self._closed = threading.Event()
+        self._cut_at = 0.0
+        self._pool = ConnectionPool(
+            url,
+            connection_class=Connection,
+            name="tenure",
+            min_size=1,
+            max_size=size,
+            num_workers=2,
+            timeout=_POOL_SECONDS,
+            reconnect_timeout=2,  # Its pauses double. Giving up lets the next caller start anew.
+            open=True,
+        )
+        self._watch = threading.Thread(target=self._keep_watch, name="tenure-postgres", daemon=True)
+        self._watch.start()
+
+    def run(self, statement: str, *parameters: Any, bulk: bool = False) -> list[Any]:
+        """Sends it once more if the connection was dead, as all are after a server's restart."""
+        started = time.monotonic()
+        try:
+            return self._run_pooled(statement, parameters, bulk)
+        except StoreDown as first:
+            if not first.maybe_written or self._cut_at > started:
+                raise
+        try:
+            return self._run_pooled(statement, parameters, bulk)
+        except StoreDown as second:
+            second.maybe_written = True
+            raise
+
+    def connect(self) -> Connection:
+        """A connection outside the pool, which is the caller's to close."""
+        try:
+            return Connection.connect(self._url())
+        except psycopg.Error as error:
+            raise _down(reason(error)) from None
+
+    def run_on(
+        self, connection: Connection, sql: str, *parameters: Any, bulk: bool = False
+    ) -> list[Any]:
+        self._deadlines[connection] = time.monotonic() + (PATIENCE_FOR_BULK if bulk else PATIENCE)
+        try:
+            return connection.run(sql, parameters)
+        except _UNAVAILABLE as error:
+            lost = connection.closed or error.sqlstate is None or error.sqlstate.startswith("08")
+            if lost or isinstance(error, errors.ReadOnlySqlTransaction):
+                connection.close()  # After a failover, a new one finds the new primary.
+            raise _down(reason(error), maybe_written=lost) from None
+        except psycopg.Error as error:
+            raise InternalError(f"PostgreSQL refused a statement: {reason(error)}.") from None
+        finally:
+            del self._deadlines[connection]
+
+    def backend(self, connection: Connection) -> int | None:
+        """The server process behind a connection, or None if a pooler stands between them."""
+        claimed = connection.info.backend_pid
+        return claimed if self.run_on(connection, SQL["backend"]) == [(claimed,)] else None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watch.join()
+        self._cut_all()
+        self._pool.close(timeout=1)
+
+    def _run_pooled(self, statement: str, parameters: tuple[Any, ...], bulk: bool) -> list[Any]:
+        with self._borrowed() as connection:
+            return self.run_on(connection, SQL[statement], *parameters, bulk=bulk)
+
+    @contextmanager
+    def _borrowed(self) -> Iterator[Connection]:
+        try:
+            connection = self._pool.getconn()
+        except PoolClosed:
+            raise StoreDown("The store is closed.", "Open the runtime again.") from None
+        except PoolTimeout:
+            self.connect().close()  # The pool does not say why it has none. This may.
+            raise _down(f"no connection came free in {_POOL_SECONDS:.0f} s") from None
+        try:
+            yield connection
+        finally:
+            if connection.closed and not self._closed.is_set():
+                self._pool.drain()  # The idle ones have most likely gone the same way.
+            self._pool.putconn(connection)
+
+    def _keep_watch(self) -> None:
+        """TCP's own timeouts do not see past a pooler, nor into a server that is frozen."""
+        while not self._closed.wait(1):
+            if min(self._deadlines.copy().values(), default=float("inf")) < time.monotonic():
+                self._cut_all()
+
+    def _cut_all(self) -> None:
+        self._cut_at = time.monotonic()
+        for connection in self._deadlines.copy():
+            connection.cut()
+
+
+def _down(why: str, *, maybe_written: bool = False) -> StoreDown:
+    return StoreDown(
+        f"PostgreSQL cannot be used: {why}.",
+        "Tenure goes on by itself once the database is reachable and takes writes.",
+        maybe_written=maybe_written,
+    )

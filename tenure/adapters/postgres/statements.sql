@@ -1,0 +1,164 @@
+-- Each is a transaction of its own, and may be sent twice.
+
+-- name: append
+SELECT tenure.append(
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
+    $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38
+)
+
+-- name: head
+SELECT epoch, last_seq, owner,
+    CASE WHEN owner IS NULL THEN 'dead' ELSE coalesce(status, 'silent') END
+FROM tenure.heads LEFT JOIN tenure.members ON host = owner
+WHERE tenant = $1 AND session = $2
+
+-- name: checkpoint
+SELECT seq, type, body, checksum FROM tenure.checkpoints WHERE tenant = $1 AND session = $2
+
+-- name: events
+SELECT seq, type, body, checksum FROM tenure.events
+WHERE tenant = $1 AND session = $2 AND seq > $3 ORDER BY seq LIMIT $4
+
+-- name: events_at
+SELECT seq, type, body, checksum FROM tenure.events
+WHERE tenant = $1 AND session = $2 AND seq = ANY($3) ORDER BY seq
+
+-- name: row
+SELECT body FROM tenure.records WHERE tenant = $1 AND session = $2 AND kind = $3 AND id = $4
+
+-- name: rows_from_last
+SELECT kind, id, body, open FROM tenure.records
+WHERE tenant = $1 AND session = $2 AND kind = $3 ORDER BY id DESC LIMIT $4
+
+-- name: summary
+SELECT * FROM tenure.sessions WHERE tenant = $1 AND session = $2
+
+-- name: sessions
+SELECT * FROM tenure.sessions
+WHERE tenant = $1 AND session > $2 AND ($3::text IS NULL OR state = $3) AND ($4 OR NOT archived)
+ORDER BY session LIMIT $5
+
+-- name: open_items
+SELECT session, kind, id, body, open FROM tenure.records
+WHERE open AND tenant = $1 AND (session, id) > ($2, $3) ORDER BY session, id LIMIT $4
+
+-- name: keys
+SELECT tenant, session FROM tenure.heads
+WHERE (tenant, session) > ($1, $2) AND last_seq > 0 ORDER BY tenant, session LIMIT $3
+
+-- name: unfinished
+SELECT tenant, session FROM tenure.sessions AS s
+WHERE active AND (tenant, session) > ($1, $2) AND NOT EXISTS (
+    SELECT FROM tenure.heads AS h JOIN tenure.members ON host = owner
+    WHERE (h.tenant, h.session) = (s.tenant, s.session) AND status = 'alive' AND owner <> $3
+)
+ORDER BY tenant, session LIMIT $4
+
+-- name: timers
+SELECT wake_at, tenant, session FROM tenure.sessions
+WHERE wake_at IS NOT NULL AND (wake_at, tenant, session) > ($1, $2, $3)
+ORDER BY wake_at, tenant, session LIMIT $4
+
+-- name: log_host
+WITH new AS (INSERT INTO tenure.host_log (body) VALUES ($1) RETURNING seq)
+DELETE FROM tenure.host_log WHERE seq <= (SELECT seq - 10000 FROM new)
+
+-- name: host_log
+SELECT seq, body FROM tenure.host_log ORDER BY seq DESC LIMIT $1
+
+-- name: put_token
+INSERT INTO tenure.tokens SELECT $1, $2 FROM tenure.commit_durably()
+ON CONFLICT (digest) DO UPDATE SET body = excluded.body
+
+-- name: delete_token
+DELETE FROM tenure.tokens USING tenure.commit_durably() WHERE digest = $1
+
+-- name: token
+SELECT body FROM tenure.tokens WHERE digest = $1
+
+-- name: tokens
+SELECT digest, body FROM tenure.tokens ORDER BY digest
+
+-- name: probe
+INSERT INTO tenure.probes VALUES (1, 1) ON CONFLICT (id) DO UPDATE SET count = probes.count + 1
+
+-- name: put_blob
+INSERT INTO tenure.blobs SELECT $1, $2, $3, $4 FROM tenure.commit_durably()
+ON CONFLICT (tenant, session, name) DO UPDATE SET body = excluded.body
+
+-- name: blob
+SELECT body FROM tenure.blobs WHERE tenant = $1 AND session = $2 AND name = $3
+
+-- name: blob_names
+SELECT name FROM tenure.blobs WHERE tenant = $1 AND session = $2 ORDER BY name
+
+-- name: delete_blobs
+DELETE FROM tenure.blobs WHERE tenant = $1 AND session = $2 AND name = ANY($3)
+
+-- name: renew
+INSERT INTO tenure.hosts
+VALUES ($1, $2, now() + make_interval(secs => $3), $4, NULL, $5, $6, false)
+ON CONFLICT (host) DO UPDATE SET (info, expires_at, backend, missed_at, dead)
+    = (excluded.info, excluded.expires_at, excluded.backend, NULL, false)
+
+-- name: mark_dead
+UPDATE tenure.hosts SET dead = true, expires_at = now() WHERE host = $1
+
+-- name: members
+WITH missed AS (
+    UPDATE tenure.hosts SET missed_at = CASE WHEN missed_at IS NULL THEN now() END WHERE host IN (
+        SELECT host FROM tenure.hosts
+        WHERE NOT dead AND (missed_at IS NULL) = (backend NOT IN (SELECT pid FROM pg_stat_activity))
+        FOR UPDATE SKIP LOCKED
+    )
+)
+SELECT host, status, info, machine, pid FROM tenure.members
+WHERE expires_at > now() - interval '10 minutes' OR (machine = $1 AND NOT dead) ORDER BY host
+
+-- name: forget_hosts
+DELETE FROM tenure.hosts WHERE host IN (
+    SELECT host FROM tenure.hosts WHERE expires_at < now() - interval '30 days'
+    FOR UPDATE SKIP LOCKED
+)
+
+-- name: send
+WITH sent AS (INSERT INTO tenure.messages (host, body) VALUES ($1, $2))
+SELECT FROM pg_notify($3, '')
+
+-- name: receive
+WITH received AS (
+    DELETE FROM tenure.messages WHERE host = $1 AND id IN (
+        SELECT id FROM tenure.messages WHERE host = $1 ORDER BY id LIMIT $2
+    )
+    RETURNING id, body
+)
+SELECT body FROM received ORDER BY id
+
+-- name: drop_stale_messages
+DELETE FROM tenure.messages WHERE (host, id) IN (
+    SELECT host, id FROM tenure.messages WHERE sent_at < now() - interval '20 s'
+    FOR UPDATE SKIP LOCKED
+)
+
+-- name: backend
+SELECT pg_backend_pid()
+
+-- name: server
+SELECT current_setting('transaction_read_only') = 'on',
+    EXISTS (SELECT FROM pg_tables WHERE schemaname = 'tenure' AND tablename = 'migrations')
+
+-- name: schema_version
+SELECT coalesce(max(version), 0) FROM tenure.migrations
+
+-- name: migrate
+DO $migration$ BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('tenure.migrations'));
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tenure') THEN
+        CREATE SCHEMA tenure;
+    END IF;
+    CREATE TABLE IF NOT EXISTS tenure.migrations (version integer PRIMARY KEY);
+    INSERT INTO tenure.migrations VALUES ({version}) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        EXECUTE $step${step}$step$;
+    END IF;
+END $migration$

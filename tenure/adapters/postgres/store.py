@@ -1,0 +1,168 @@
+"""The `Store` and `Blobs` ports on PostgreSQL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from tenure.adapters.postgres.arrays import (
+    BIGINT,
+    BOOLEAN,
+    BYTES,
+    FLOAT,
+    TEXT,
+    USERS_TEXT,
+    Array,
+    columns,
+)
+from tenure.adapters.postgres.database import Database
+from tenure.kernel.events import SessionKey
+from tenure.kernel.views import Summary
+from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
+
+_BULK_BYTES = 4 * 1024 * 1024
+
+_HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
+_REMOVAL = (TEXT, BIGINT, BIGINT)
+_SEALED = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
+_RECORD = (BIGINT, TEXT, USERS_TEXT, BYTES, BOOLEAN)
+_SUMMARY = (BIGINT, TEXT, USERS_TEXT, *[BIGINT] * 3, FLOAT, FLOAT, BOOLEAN, BOOLEAN, FLOAT, BYTES)
+
+
+class PostgresStore:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def append(self, appends: Sequence[Append]) -> list[bool]:
+        for a in appends:
+            require_tenant(a.key.tenant)
+        ordered = sorted(appends, key=lambda a: a.key)
+        arrays = _arrays(ordered)
+        bulk = sum(map(len, arrays)) > _BULK_BYTES or any(a.clear for a in appends)
+        [(stored,)] = self._db.run("append", *arrays, bulk=bulk)
+        by_key = {a.key: outcome for a, outcome in zip(ordered, stored, strict=True)}
+        return [by_key[a.key] for a in appends]
+
+    def head(self, key: SessionKey) -> Head:
+        return next(map(Head._make, self._db.run("head", *_key(key))), Head())
+
+    def checkpoint(self, key: SessionKey) -> Sealed | None:
+        return next(map(Sealed._make, self._db.run("checkpoint", *_key(key), bulk=True)), None)
+
+    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]:
+        return list(map(Sealed._make, self._db.run("events", *_key(key), after, limit, bulk=True)))
+
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
+        found = self._db.run("events_at", *_key(key), BIGINT(seqs), bulk=True)
+        return list(map(Sealed._make, found))
+
+    def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
+        return next((body for (body,) in self._db.run("row", *_key(key), table, id.encode())), None)
+
+    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
+        found = self._db.run("rows_from_last", *_key(key), table, last, bulk=True)
+        return [_row(*row) for row in reversed(found)]
+
+    def summary(self, key: SessionKey) -> Summary | None:
+        return next(map(_summary, self._db.run("summary", *_key(key))), None)
+
+    def sessions(
+        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+    ) -> list[tuple[str, Summary]]:
+        found = self._db.run("sessions", *_key((tenant, after)), state, archived, limit)
+        return [(row[1].decode(), _summary(row)) for row in found]
+
+    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
+        found = self._db.run("open_items", *_key((tenant, after[0])), after[1].encode(), limit)
+        return [(session.decode(), _row(*row)) for session, *row in found]
+
+    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        return [_session_key(*row) for row in self._db.run("keys", *_encoded(after), limit)]
+
+    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
+        found = self._db.run("unfinished", *_encoded(after), host, limit)
+        return [_session_key(*row) for row in found]
+
+    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
+        found = self._db.run("timers", float(after[0]), *_encoded(after[1]), limit)
+        return [(wake_at, _session_key(*key)) for wake_at, *key in found]
+
+    def log_host(self, body: bytes) -> None:
+        self._db.run("log_host", body)
+
+    def host_log(self, last: int) -> list[tuple[int, bytes]]:
+        return self._db.run("host_log", last)[::-1]
+
+    def set_token(self, digest: str, body: bytes | None) -> None:
+        if body is None:
+            self._db.run("delete_token", digest)
+        else:
+            self._db.run("put_token", digest, body)
+
+    def token(self, digest: str) -> bytes | None:
+        return next((body for (body,) in self._db.run("token", digest)), None)
+
+    def tokens(self) -> list[tuple[str, bytes]]:
+        return self._db.run("tokens")
+
+    def probe(self) -> None:
+        self._db.run("probe")
+
+    def close(self) -> None:
+        self._db.close()
+
+
+class PostgresBlobs:
+    def __init__(self, database: Database) -> None:
+        self._db = database
+
+    def put(self, key: SessionKey, name: str, data: bytes) -> None:
+        self._db.run("put_blob", *_key(key), name, data, bulk=len(data) > _BULK_BYTES)
+
+    def get(self, key: SessionKey, name: str) -> bytes | None:
+        return next((body for (body,) in self._db.run("blob", *_key(key), name, bulk=True)), None)
+
+    def names(self, key: SessionKey) -> list[str]:
+        return [name for (name,) in self._db.run("blob_names", *_key(key))]
+
+    def delete(self, key: SessionKey, names: list[str]) -> None:
+        self._db.run("delete_blobs", *_key(key), TEXT(names), bulk=True)
+
+
+def _arrays(appends: list[Append]) -> list[Array]:
+    """The arguments of the function `tenure.append`."""
+    placed = list(enumerate(appends, 1))
+    records = {(at, row.table, row.id): (at, *row) for at, a in placed for row in a.rows}
+    summaries = [(at, a.summary) for at, a in placed if a.summary]
+    return [
+        *columns([(*a.key, a.batch, *a.after[:2], *a.head[:3]) for a in appends], *_HEAD),
+        *columns([(a.clear, *(a.set_aside or (None, None))) for a in appends], *_REMOVAL),
+        *columns([(at, *event) for at, a in placed for event in a.events], *_SEALED),
+        *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_SEALED),
+        *columns(list(records.values()), *_RECORD),
+        *columns([(at, *row[:-1], to_json(row.metadata)) for at, row in summaries], *_SUMMARY),
+    ]
+
+
+def _key(key: tuple[str, str]) -> tuple[bytes, bytes]:
+    require_tenant(key[0])
+    return _encoded(key)
+
+
+def _encoded(key: tuple[str, str]) -> tuple[bytes, bytes]:
+    return key[0].encode(), key[1].encode()
+
+
+def _session_key(tenant: bytes, id: bytes) -> SessionKey:
+    return SessionKey(tenant.decode(), id.decode())
+
+
+def _summary(row: tuple[Any, ...]) -> Summary:
+    _, _, state, agent, *plain, metadata = row
+    return Summary._make((state, agent.decode(), *plain, from_json(metadata)))
+
+
+def _row(table: str, id: bytes, body: bytes, open: bool) -> Row:
+    return Row(table, id.decode(), body, open)

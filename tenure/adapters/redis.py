@@ -1,0 +1,111 @@
+"""The bus on Redis or Valkey, with another bus behind it for whatever Redis does not take.
+
+Only channels are used. Redis holds no key, so there is nothing to expire, and nothing to lose.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import redis
+
+from tenure import logs
+from tenure.adapters.bus import deliver
+from tenure.kernel.errors import CannotStart, TenureError
+from tenure.ports.cluster import Bus
+
+MESSAGE_MAX = 256 * 1024
+"""Redis drops a subscriber that is 32 MB behind, so larger messages go the other way."""
+
+_TIMEOUT_SECONDS = 1.0
+_RECONNECT_SECONDS = 0.25
+
+
+class RedisBus:
+    def __init__(self, url: Callable[[], str], fallback: Bus) -> None:
+        self._url, self._fallback = url, fallback
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._publisher: redis.Redis | None = None
+        """Set while this host's own subscription is sound, so that no send waits for a dead one."""
+        self._check()
+
+    def listen(self, host: str, hear: Callable[[bytes], None]) -> None:
+        self._fallback.listen(host, hear)
+        thread = threading.Thread(
+            target=self._listen, args=(host, hear), name="tenure-redis-bus", daemon=True
+        )
+        self._threads.append(thread)
+        thread.start()
+
+    def send(self, host: str, message: bytes) -> None:
+        if (publisher := self._publisher) and len(message) <= MESSAGE_MAX:
+            # An emptied Redis has no subscribers yet, and says so by counting none.
+            with suppress(redis.RedisError):
+                if publisher.publish(_channel(host), message):
+                    return
+        self._fallback.send(host, message)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._fallback.close()
+        for thread in self._threads:
+            thread.join(timeout=2 * _TIMEOUT_SECONDS)
+
+    def _client(self) -> redis.Redis:
+        """`from_url`, unlike the constructor, makes a client that never sends a command twice."""
+        return redis.Redis.from_url(
+            self._url(), socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
+        )
+
+    def _check(self) -> None:
+        """A Redis that is down may come back. A wrong URL or password will not mend itself."""
+        try:
+            with closing(self._client()) as client:
+                client.ping()
+        except (ValueError, TypeError):
+            raise CannotStart(
+                "The setting 'redis' is not a valid Redis URL.",
+                "Write it as redis://:PASSWORD@HOST:PORT, with the password percent-encoded.",
+            ) from None
+        except redis.AuthenticationError:
+            raise CannotStart(
+                "Redis refuses the user or password in the setting 'redis'.", "Correct it."
+            ) from None
+        except redis.RedisError as error:
+            logs.warning("redis.down", reason=error)
+
+    def _listen(self, host: str, hear: Callable[[bytes], None]) -> None:
+        while not self._closed.is_set():
+            try:
+                with closing(self._client()) as client:
+                    self._receive(client, host, hear)
+            except (redis.RedisError, TenureError, ValueError) as error:
+                if self._publisher:
+                    logs.warning("redis.down", reason=error)
+            self._publisher = None
+            self._closed.wait(_RECONNECT_SECONDS)
+
+    def _receive(self, client: redis.Redis, host: str, hear: Callable[[bytes], None]) -> None:
+        with closing(client.pubsub()) as subscription:
+            subscription.subscribe(_channel(host))
+            heard_at = time.monotonic()
+            while not self._closed.is_set():
+                if message := subscription.get_message(timeout=_RECONNECT_SECONDS):
+                    heard_at = time.monotonic()
+                    if not self._publisher:
+                        logs.info("redis.up")
+                    self._publisher = client
+                    if message["type"] == "message":
+                        deliver(hear, message["data"])
+                elif (quiet := time.monotonic() - heard_at) > 2 * _TIMEOUT_SECONDS:
+                    raise redis.TimeoutError("Redis does not answer.")
+                elif quiet > _TIMEOUT_SECONDS:
+                    subscription.ping()
+
+
+def _channel(host: str) -> str:
+    return f"tenure:host:{host}"

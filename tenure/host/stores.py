@@ -1,0 +1,110 @@
+"""Chooses where data is kept, from the settings `store`, `blobs` and `redis`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from tenure.adapters.files import FileBlobs
+from tenure.adapters.secrets import LocalSecrets
+from tenure.host.settings import Settings
+from tenure.kernel.errors import CannotStart
+from tenure.ports.blobs import Blobs
+from tenure.ports.cluster import Bus, Leases
+from tenure.ports.store import Store
+
+STORE_FILE = "tenure.db"
+
+_reveal = LocalSecrets().reveal
+
+
+class Stores(NamedTuple):
+    store: Store
+    blobs: Blobs
+    leases: Leases | None = None
+    """With `bus`, only on a store that several hosts can share."""
+    bus: Bus | None = None
+
+
+def open_stores(settings: Settings, resources: ExitStack, *, writable: bool = True) -> Stores:
+    """Opens everything, to be closed by `resources`. For SQLite, the home must exist."""
+    if settings.store:
+        return _on_postgres(settings, resources, writable)
+    if settings.redis:
+        raise CannotStart(
+            "The setting 'redis' is for several hosts, and SQLite serves only one.",
+            "Set 'store' to a postgresql:// URL, or leave 'redis' out.",
+        )
+    from tenure.adapters.sqlite.store import SqliteStore
+
+    home = settings.home.absolute()
+    store = resources.enter_context(closing(SqliteStore(home / STORE_FILE)))
+    return Stores(store, _blobs_elsewhere(settings) or FileBlobs(home / "blobs"))
+
+
+def migrate(settings: Settings) -> tuple[int, int]:
+    """Brings a PostgreSQL schema up to date, and returns its versions before and after."""
+    with _extra("postgres"):
+        from tenure.adapters.postgres import schema
+
+    return schema.migrate(_postgres_url(settings))
+
+
+def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
+    url = partial(_postgres_url, settings)
+    url()
+    with _extra("postgres"):
+        from tenure.adapters.postgres import schema
+        from tenure.adapters.postgres.bus import PostgresBus
+        from tenure.adapters.postgres.database import Database
+        from tenure.adapters.postgres.leases import PostgresLeases
+        from tenure.adapters.postgres.store import PostgresBlobs, PostgresStore
+
+    schema.prepare(url(), writable=writable)
+    database = resources.enter_context(closing(Database(url, settings.store_connections)))
+    leases = resources.enter_context(closing(PostgresLeases(database)))
+    bus: Bus = PostgresBus(database)
+    if settings.redis:
+        with _extra("redis"):
+            from tenure.adapters.redis import RedisBus
+
+        bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
+    resources.callback(bus.close)
+    blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
+    return Stores(PostgresStore(database), blobs, leases, bus)
+
+
+def _blobs_elsewhere(settings: Settings) -> Blobs | None:
+    if not settings.blobs:
+        return None
+    if "://" not in settings.blobs:
+        return FileBlobs(Path(settings.blobs).expanduser().absolute())
+    with _extra("s3"):
+        from tenure.adapters.s3 import S3Blobs
+
+    return S3Blobs(settings.blobs)
+
+
+def _postgres_url(settings: Settings) -> str:
+    url = _reveal(settings.store or "")
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise CannotStart(
+            "The setting 'store' does not start with postgresql://.",
+            "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or as env:NAME or "
+            "file:PATH that holds such a URL. Leave it out for SQLite in the home.",
+        )
+    return url
+
+
+@contextmanager
+def _extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise CannotStart(
+            f"These settings need Tenure's {name} extra, and {error.name or name} is missing.",
+            f'Install it from Tenure\'s folder: pip install ".[{name}]"',
+        ) from None

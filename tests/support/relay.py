@@ -1,0 +1,82 @@
+"""A TCP relay on loopback, which can go silent or lose the reply to a commit."""
+
+import contextlib
+import socket
+import threading
+from urllib.parse import urlsplit
+
+from tests.support.servers import at_port
+
+
+class Relay:
+    """Stands before a PostgreSQL server. `url` leads through it."""
+
+    def __init__(self, url):
+        target = urlsplit(url)
+        self._target = target.hostname, target.port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = at_port(url, self._listener.getsockname()[1]) + "?sslmode=disable"
+        self.replies_dropped = 0
+        self._drop_next = False
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._sockets = set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        _hang_up(self._listener)
+        self.hang_up()
+        self.heal()
+
+    def go_silent(self):
+        """Holds everything back, and delivers it late at `heal`, as a network can."""
+        self._flowing.clear()
+
+    def heal(self):
+        self._flowing.set()
+
+    def hang_up(self):
+        _hang_up(*self._sockets.copy())
+
+    def drop_next_commit_reply(self):
+        self._drop_next = True
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    server = socket.create_connection(self._target)
+                except OSError:
+                    client.close()
+                    continue
+                doomed = threading.Event()
+                for ends in ((client, server, doomed, True), (server, client, doomed, False)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.add(ends[0])
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink, doomed, from_client):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                self._flowing.wait()
+                if from_client and self._drop_next and b"tenure.append(" in data:
+                    self._drop_next = False
+                    doomed.set()
+                elif not from_client and doomed.is_set():
+                    self.replies_dropped += 1
+                    break
+                sink.sendall(data)
+        self._flowing.wait()
+        self._sockets -= {source, sink}
+        _hang_up(source, sink)
+
+
+def _hang_up(*sockets):
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()
