@@ -13,6 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tenure.actors.directory import Ask, SessionAddress, ignore, refuse
+from tenure.actors.post import Post
 from tenure.actors.tenancy import Tenancy
 from tenure.journal import codec
 from tenure.journal.loading import Loaded
@@ -20,9 +21,9 @@ from tenure.journal.writing import Write
 from tenure.kernel import commands as c
 from tenure.kernel import turns, views
 from tenure.kernel.change import Change, Plan, Signal
-from tenure.kernel.decide import decide, row_needed
+from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
-from tenure.kernel.events import Origin, Payload, SessionKey
+from tenure.kernel.events import Payload
 from tenure.kernel.model import RowKey
 from tenure.kernel.states import COMPLETED
 from tenure.ports.world import Cancellable
@@ -60,7 +61,8 @@ class SessionActor(Actor):
         self._recover: c.Recover | None = None
         self._wants_slot = self._winding_down = self._leaving = False
         self._placed: tuple[int, str | None] = -1, None
-        self._writing_to: set[str] = set()
+        self._post: Post | None = None
+        self._committing: tuple[Write, Change, _Replies] | None = None
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
@@ -70,7 +72,7 @@ class SessionActor(Actor):
         self._address.bind(self)
         read = partial(self._system.reader.load, self._key, self._system.host)
         load = partial(self._read, read, self._loaded)
-        if self._address.writing:
+        if self._address.on_written:
             self._address.after_write = partial(self.tell, load)
         else:
             load()
@@ -86,10 +88,13 @@ class SessionActor(Actor):
         self._held.append(request)
 
     def on_idle(self) -> None:
-        while self.alive and not self._busy and (self._held or self._has_own_work()):
-            self._advance()
-        if self.alive and not self._busy:
-            self._consider_leaving()
+        while not self._busy and self.alive:
+            if self._held or self._has_own_work():
+                self._advance()
+            else:
+                if self._leaving or not self.attempt:
+                    self._consider_leaving()
+                break
 
     def wind_down(self) -> None:
         """Suspends the turn, to go on at the next start."""
@@ -165,11 +170,11 @@ class SessionActor(Actor):
     # ---- Deciding ----
 
     def _has_own_work(self) -> bool:
-        if self._tenancy is None:
+        if not (self._recover or self._winding_down or self._system.peers) or not self._tenancy:
             return False
         turn = self._tenancy.session.turn
         suspending = self._winding_down and turn and turn.attempt
-        return bool(self._recover or suspending or (self._system.peers and self._may_move()))
+        return bool(self._recover or suspending or self._may_move())
 
     def _advance(self) -> None:
         self._used_at = self.scheduler.monotonic()
@@ -188,11 +193,11 @@ class SessionActor(Actor):
             self._recover = None
             self._fill_slot(change)
         replies = self._decide_held(tenancy, change)
-        turn = change.session.turn
-        if self._winding_down and turn and turn.attempt:
+        if self._winding_down and (turn := change.session.turn) and turn.attempt:
             decide(change, c.Suspend(turn.attempt, "shutdown", []))
         # Among several hosts, an answer given without a commit could be a fenced owner's.
-        if write := tenancy.write(change, confirm=bool(system.peers and _need_truth(replies))):
+        confirm = system.peers is not None and _need_truth(replies)
+        if write := tenancy.write(change, confirm):
             self._commit(write, change, replies)
         elif replies or not self._held:
             self._act(change, replies)
@@ -202,15 +207,15 @@ class SessionActor(Actor):
     def _decide_held(self, tenancy: Tenancy, change: Change) -> _Replies:
         held, slots = self._held, self._system.slots
         replies: _Replies = []
-        while held and len(replies) < COMMANDS_A_COMMIT and not change.erased:
+        while held and not change.erased and len(replies) < COMMANDS_A_COMMIT:
             request = held[0]
-            if request.open and _unknown_row(tenancy, request):
+            command, origin, _, _ = request.message
+            if type(command) in MAY_NEED_A_ROW and request.open and _unknown_row(tenancy, request):
                 break
             held.popleft()
             if not request.open:
                 continue
-            command, origin = request.message[:2]
-            if slots.contended:
+            if type(command) is c.Send and slots.contended:
                 backlog = slots.backlog(self._key.tenant)
                 change.overloaded = backlog >= self._system.limits.backlog_max
             try:
@@ -245,46 +250,36 @@ class SessionActor(Actor):
     # ---- Committing, then acting ----
 
     def _commit(self, write: Write, change: Change, replies: _Replies) -> None:
-        fresh = []
         for request, _, _ in replies:
-            if request.message.from_caller:
+            if type(request.message.command) in FROM_CALLERS:
                 write.for_callers = True
-                if not request.taken:
-                    fresh.append(request)
-                request.taken = True
-        self._busy = True
-        self._system.commit(
-            self._address, write, partial(self._committed, write, change, replies, fresh)
-        )
+                request.taken += 1
+        self._busy, self._committing = True, (write, change, replies)
+        self._system.commit(self._address, write, self._committed)
 
-    def _committed(
-        self,
-        write: Write,
-        change: Change,
-        replies: _Replies,
-        fresh: list[Request[Ask]],
-        written: bool | None,
-        error: BaseException | None,
-    ) -> None:
-        if error:
-            for request in fresh:
-                request.taken = False
-            if isinstance(error, DependencyUnavailable):
-                self._address.refuse_callers(error)
-                self.exit(Reload(error.message))
-            else:
-                self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
-                self.exit(error)
-        elif not written:
-            self.exit(Reload("Another owner has written to the session."))
-        else:
-            self.tell(partial(self._act, change, replies, write))
+    def _committed(self, written: bool, error: BaseException | None) -> None:
+        """Called even if this incarnation has died meanwhile."""
+        if written:
+            return self.handle(self._act_on_commit)
+        if error is None:
+            return self.exit(Reload("Another owner has written to the session."))
+        assert self._committing
+        for request, _, _ in self._committing[2]:
+            request.taken -= request.message.from_caller
+        if isinstance(error, DependencyUnavailable):
+            self._address.refuse_callers(error)
+            return self.exit(Reload(error.message))
+        self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
+        return self.exit(error)
 
-    def _act(self, change: Change, replies: _Replies, write: Write | None = None) -> None:
-        assert self._tenancy
-        if write:
-            self._tenancy.written(write)
-            self._busy = False
+    def _act_on_commit(self) -> None:
+        assert self._tenancy and self._committing
+        write, change, replies = self._committing
+        self._busy, self._committing = False, None
+        self._tenancy.written(write)
+        self._act(change, replies)
+
+    def _act(self, change: Change, replies: _Replies) -> None:
         for action in change.actions:
             if type(action) is Plan:
                 self._signal(Signal("fence"))
@@ -297,7 +292,8 @@ class SessionActor(Actor):
         for request, value, error in replies:
             request.answer(value, error)
         if change.session.letters:
-            self._deliver_letters(change.session.letters)
+            self._post = self._post or Post(self, self._address, self._system.directory)
+            self._post.deliver(change.session.letters)
 
     def _signal(self, signal: Signal) -> None:
         if self.attempt is None:
@@ -317,27 +313,6 @@ class SessionActor(Actor):
         if self._deadline:
             self._deadline.cancel()
         self.attempt = self._deadline = None
-
-    def _deliver_letters(self, letters: dict[str, Payload]) -> None:
-        """One at a time to each recipient, so that they arrive in order."""
-        for id, letter in letters.items():
-            if letter["to"] not in self._writing_to:
-                self._writing_to.add(letter["to"])
-                ask = Ask(
-                    c.Letter(self._key.id, letter["kind"], letter["body"]), Origin("agent", id)
-                )
-                to = SessionKey(self._key.tenant, letter["to"])
-                self._system.directory.ask(to, ask, partial(self._letter_answered, id, to.id))
-
-    def _letter_answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:
-        def free(*_: object) -> None:
-            self._writing_to.discard(to)
-            self._address.call(Ask(c.Wake()), ignore)
-
-        if error:
-            self.after(5.0, free)
-        elif self.alive:
-            self._address.call(Ask(c.Delivered(id)), lambda *_: self.tell(free))
 
     # ---- Moving to another host ----
 
@@ -362,7 +337,7 @@ class SessionActor(Actor):
         return self._tenancy.head.owner != self._system.host or not claimed
 
     def _move(self, tenancy: Tenancy) -> None:
-        def released(written: bool | None, error: BaseException | None) -> None:
+        def released(written: bool, error: BaseException | None) -> None:
             if self.alive:
                 self._relay_to(target if written else None, wake=unfinished)
 
@@ -382,9 +357,11 @@ class SessionActor(Actor):
     # ---- Leaving memory ----
 
     def _consider_leaving(self) -> None:
+        if self._address.unanswered:
+            return None
         if self._leaving:
             return self._checkpoint_and_exit()
-        if self.attempt or self._wants_slot or self._writing_to or self._address.unanswered:
+        if self._wants_slot or (self._post and self._post.writing_to):
             return None
         due = self._used_at + self._patience()
         now = self.scheduler.monotonic()

@@ -21,7 +21,7 @@ from tenure.actors.cluster.peers import Peers
 from tenure.actors.cluster.relay import Relay
 from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
 from tenure.actors.feed import Feed
-from tenure.actors.journal import JournalAddress, JournalWriter
+from tenure.actors.journal import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
 from tenure.actors.scope.runner import Runner
 from tenure.actors.session import SessionActor
@@ -30,8 +30,9 @@ from tenure.actors.timers import Timers
 from tenure.actors.wiring import Agents, Limits, Ports
 from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
+from tenure.kernel.admission import overloaded
 from tenure.kernel.change import Rules
-from tenure.kernel.commands import Confirm
+from tenure.kernel.commands import Confirm, Send
 from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
@@ -57,7 +58,7 @@ class System:
         self.feed = Feed()
         self.directory = Directory(ports, self._session_actor)
         self.slots = Slots(limits.max_active, self.directory.wake)
-        self.journal = JournalAddress(self._store_changed)
+        self.journal = Journal(self._settled, self._store_changed)
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.runner = Runner(self, agents)
         self.branches: list[Child] = []
@@ -70,7 +71,7 @@ class System:
         self.root: Supervisor | None = None
         self._root_restarts = 0
         self._started_at = ports.scheduler.monotonic()
-        self._calls = 0
+        self._calls = self._batches = 0
         self._recovered: Done = ignore
         self._exited: Done = ignore
 
@@ -108,6 +109,8 @@ class System:
             return None
         if refusal and ask.from_caller:
             return reply(None, type(refusal)(refusal.message, refusal.suggestion))
+        if self.slots.contended and self._beyond_backlog(key, ask):
+            return reply(None, overloaded())
         if self._calls >= CALLS_MAX:
             full = f"{CALLS_MAX:,} calls are not answered yet."
             return reply(None, RateLimited(full, "Wait for their answers before you send more."))
@@ -119,23 +122,15 @@ class System:
         self._calls += 1
         return self.directory.ask(key, ask, answered)
 
-    def commit(self, address: SessionAddress, write: Write, then: Done) -> None:
-        """What is committed is published, whether or not its actor lives to hear of it."""
-
-        def done(written: bool | None, error: BaseException | None) -> None:
-            address.writing = False
-            if written:
-                self._publish(write)
-            if self.peers and (write.clear or not written):
-                self.peers.watching.nudge(write.key)
-            then(written, error)
-            if waiting := address.after_write:
-                address.after_write = None
-                waiting()
-
-        address.writing = True
-        write.batch = self.ports.ids.new()
-        self.journal.call(write, done)
+    def commit(
+        self,
+        address: SessionAddress,
+        write: Write,
+        then: Callable[[bool, BaseException | None], None],
+    ) -> None:
+        self._batches += 1
+        address.on_written, write.batch = then, f"{self.host}.{self._batches}"
+        self.journal.submit(write)
 
     def schedule(self, key: SessionKey, summary: Summary | None) -> None:
         if summary and summary.wake_at is not None:
@@ -177,6 +172,12 @@ class System:
             return True
         return path.startswith("/") and self.root.kill(path[1:])
 
+    def _beyond_backlog(self, key: SessionKey, ask: Ask) -> bool:
+        """Saves starting an actor only to refuse. An input that may be a duplicate needs one."""
+        new = isinstance(ask.command, Send) and ask.command.input_id is None and not ask.resent
+        full = self.slots.backlog(key.tenant) >= self.limits.backlog_max
+        return new and full and self.directory.address(key) is None
+
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.directory.wake
         yield Child("journal", lambda cause: JournalWriter(ports, self.journal))
@@ -211,14 +212,25 @@ class System:
         recovered, self._recovered = self._recovered, ignore
         recovered(sessions, None)
 
-    def _publish(self, write: Write) -> None:
-        if write.clear:
-            self.feed.forget(write.key, text_too=True)
-            self.feed.nudge(write.key)
-        if write.events:
-            self.feed.publish(write.key, write.events)
-        if write.summary:
-            self.schedule(write.key, write.summary)
+    def _settled(self, write: Write, written: bool, error: BaseException | None) -> None:
+        """What is committed is published, whether or not its actor lives to hear of it."""
+        key = write.key
+        if write.clear and written:
+            self.feed.forget(key, text_too=True)
+            self.feed.nudge(key)
+        if written:
+            self.feed.publish(key, write.events)
+            if write.summary:
+                self.schedule(key, write.summary)
+        if self.peers and (write.clear or not written):
+            self.peers.watching.nudge(key)
+        address = self.directory.address(key)
+        assert address and address.on_written
+        then, waiting = address.on_written, address.after_write
+        address.on_written = address.after_write = None
+        then(written, error)
+        if waiting:
+            waiting()
 
     def _store_changed(self, down: DependencyUnavailable | None) -> None:
         if down:

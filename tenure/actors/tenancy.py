@@ -28,7 +28,7 @@ class Tenancy:
         self._host, self._rules = host, rules
         self._epoch = loaded.head.epoch + 1
         self._lost = loaded.damaged
-        self._summary = views.summary(self.session) if self.session.about else None
+        self.summary = views.summary(self.session) if self.session.about else None
         self._checkpoint_size, self._tail_weight = loaded.checkpoint_size, loaded.tail_weight
 
     def change(self, now: float) -> Change:
@@ -38,31 +38,27 @@ class Tenancy:
             change.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
         return change
 
-    def write(
-        self, change: Change, *, leaving: bool = False, confirm: bool = False
-    ) -> Write | None:
+    def write(self, change: Change, confirm: bool = False, leaving: bool = False) -> Write | None:
         """What to commit, if anything. To `confirm`, an empty change meets the head's check too."""
-        session = self.session = change.session
-        unclaimed = self.head.last_seq and (confirm or self.head.owner != self._host)
-        if not (change.events or change.erased or unclaimed or self._wants_checkpoint(leaving)):
-            return None
+        session, events, after = change.session, change.events, self.head
         if change.erased:
-            self._epoch += 1
-            self.known.clear()
-            self._summary, self._checkpoint_size, self._tail_weight = None, 0, 0
-        head = Head(self._epoch, session.seq, self._host)
-        write = Write(session.key, "", self.head, head, () if change.erased else change.events)
+            return self._erase(change)
+        checkpoint = (leaving or self._tail_weight > CHECKPOINT_WEIGHT) and self._worth_checkpoint()
+        if not (
+            events or checkpoint or (after.last_seq and (confirm or after.owner != self._host))
+        ):
+            return None
+        write = Write(session.key, "", after, Head(self._epoch, session.seq, self._host), events)
         if session.rows:
             write.rows = session.take_rows()
             self.known.update(write.rows)
-        if change.erased:
-            write.clear = "all"
-        elif self._lost:
+        if self._lost:
             write.clear, write.set_aside = "derived", self._lost
-            self._lost = self._summary = None
-        if session.about and (summary := views.summary(session)) != self._summary:
-            write.summary = self._summary = summary
-        if self._wants_checkpoint(leaving):
+            self._lost = self.summary = None
+        stirred = len(events) > change.steps or self.summary is None
+        if stirred and session.about and (summary := views.summary(session)) != self.summary:
+            write.summary = self.summary = summary
+        if checkpoint:
             write.checkpoint = dump(session)
         return write
 
@@ -79,13 +75,14 @@ class Tenancy:
         if len(self.known) > ROWS_REMEMBERED:
             self.known.clear()
 
-    @property
-    def summary(self) -> views.Summary | None:
-        return self._summary
+    def _erase(self, change: Change) -> Write:
+        self.session, self.summary = change.session, None
+        self.known.clear()
+        self._epoch += 1
+        self._checkpoint_size = self._tail_weight = 0
+        return Write(self.session.key, "", self.head, Head(self._epoch, 0, self._host), clear="all")
 
-    def _wants_checkpoint(self, leaving: bool) -> bool:
+    def _worth_checkpoint(self) -> bool:
         """Only once the tail outweighs the last checkpoint, so that their cost stays linear."""
-        if self._tail_weight <= max(self._checkpoint_size, 0 if leaving else CHECKPOINT_WEIGHT):
-            return False
         turn = self.session.turn
-        return bool(self.session.about) and not (turn and turn.attempt)
+        return self._tail_weight > self._checkpoint_size and not (turn and turn.attempt)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic_core import to_json
@@ -28,7 +28,7 @@ class Write:
     after: Head
     head: Head
     events: Sequence[Event] = ()
-    rows: Mapping[RowKey, Payload] = field(default_factory=dict)
+    rows: Mapping[RowKey, Payload] | None = None
     summary: Summary | None = None
     checkpoint: Payload | None = None
     clear: Literal["derived", "all"] | None = None

@@ -112,15 +112,19 @@ def unknown_input(input_id: str) -> TenureError:
     )
 
 
+def overloaded() -> TenureError:
+    return RateLimited(
+        "Too many sessions are waiting for a slot.",
+        "Send it again shortly, or raise max_active or backlog_max.",
+    )
+
+
 def _make_room(change: Change, about: Payload, *, bounded: bool = True) -> Payload:
     """Applies the input's policy, and returns its receipt."""
     session, rules, policy = change.session, change.rules, about["policy"]
     if not busy(session):
         if bounded and change.overloaded:
-            raise RateLimited(
-                "Too many sessions are waiting for a slot.",
-                "Send it again shortly, or raise max_active or backlog_max.",
-            )
+            raise overloaded()
         return {"status": "admitted"}
     if policy == "reject":
         raise Conflict(

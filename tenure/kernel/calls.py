@@ -22,6 +22,7 @@ def record_step(change: Change, command: RecordStep) -> Call:
             change.emit(e.ITEM_STARTED, about)
     elif known is None or not known.finished:
         change.emit(e.ITEM_FAILED if "error" in outcome else e.ITEM_COMPLETED, about | outcome)
+        change.steps += 1
     return calls[about["call"]]
 
 

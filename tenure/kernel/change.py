@@ -73,6 +73,8 @@ class Change:
     origin: Origin = RUNTIME
     events: list[Event] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)
+    steps: int = 0
+    """How many of the events are of steps, which alter nothing that a listing shows."""
     erased: bool = False
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""

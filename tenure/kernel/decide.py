@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 from tenure.kernel import (
     admission,
@@ -25,6 +25,7 @@ from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING, WAITING_APPROVAL
 
 FROM_CALLERS = frozenset(get_args(c.CallerCommand))
+MAY_NEED_A_ROW = frozenset({c.Send, c.Control, c.Withdraw, c.Answer, c.Resolve, c.Letter})
 _FROM_ATTEMPTS = frozenset(get_args(c.AttemptCommand))
 _NEED_A_SESSION = FROM_CALLERS - {c.Create, c.Send, c.Fork}
 _ACT_ONCE = frozenset({c.Control, c.Withdraw, c.TopUp, c.Fork})
@@ -39,7 +40,7 @@ def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
     if session.timers or session.delayed:
         _pass_time(change)
     if kind in _FROM_ATTEMPTS:
-        if session.turn is None or session.turn.attempt != cast(c.AttemptCommand, command).attempt:
+        if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
     elif kind in _NEED_A_SESSION and not session.about:
         raise lifecycle.unknown_session(session.key.id)
@@ -50,7 +51,8 @@ def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
         return _RULES[kind](change, command)
     finally:
         change.origin = RUNTIME
-        _follow_up(change)
+        if kind is not c.RecordStep:
+            _follow_up(change)
 
 
 def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:

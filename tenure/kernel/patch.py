@@ -1,17 +1,18 @@
 """Changes to `turn.state`, kept as edits so that storage grows with what changed.
 
-An edit is `["set", path, value]`, `["remove", path]`, or `["splice", path, start, count, new]`,
-which replaces part of a list or a string.
+An edit is `["set", path, value]`, `["remove", path]`, `["add", path, {key: value}]`, which gives
+an object new keys, or `["splice", path, start, count, new]`, for part of a list or a string.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import takewhile
+from operator import is_
 
 from tenure.kernel.events import Json
 
-_SHIFTS_TRIED = 8
+_SPLITS_MAX = 4
 
 
 def diff(old: Json, new: Json) -> list[Json]:
@@ -33,6 +34,8 @@ def patched(value: Json, edits: list[Json]) -> Json:
             parent = parent[step]
         if verb == "set":
             parent[last] = operands[0]
+        elif verb == "add":
+            parent[last] = parent[last] | operands[0]
         elif verb == "remove":
             del parent[last]
         else:
@@ -55,42 +58,39 @@ def _same(old: Json, new: Json) -> bool:
 def _edits(old: Json, new: Json, path: list[Json]) -> Iterator[Json]:
     if type(old) is type(new) is dict:
         yield from (["remove", [*path, key]] for key in old if key not in new)
-        for key, value in new.items():
-            if key not in old:
-                yield ["set", [*path, key], value]
-            elif not _same(old[key], value):
-                yield from _edits(old[key], value, [*path, key])
+        for key, value in old.items():
+            if key in new and not _same(value, new[key]):
+                yield from _edits(value, new[key], [*path, key])
+        if added := {key: value for key, value in new.items() if key not in old}:
+            yield ["add", path, added]
     elif type(old) is type(new) is list:
-        yield from _list_edits(old, new, path)
+        yield from _list_edits(old, new, path, 0, _SPLITS_MAX)
     elif type(old) is type(new) is str and len(old) > 32 and new.startswith(old):
         yield ["splice", path, len(old), 0, new[len(old) :]]
     elif not _same(old, new):
         yield ["set", path, new]
 
 
-def _list_edits(old: list[Json], new: list[Json], path: list[Json]) -> Iterator[Json]:
-    start, tail, shorter = 0, 0, min(len(old), len(new))
+def _list_edits(
+    old: list[Json], new: list[Json], path: list[Json], at: int, splits: int
+) -> Iterator[Json]:
+    """Edits for the part of a list that starts `at` an index."""
+    tail, shorter = 0, min(len(old), len(new))
+    start = sum(takewhile(bool, map(is_, old, new)))
     while start < shorter and _same(old[start], new[start]):
         start += 1
     while tail < shorter - start and _same(old[-1 - tail], new[-1 - tail]):
         tail += 1
-    old, new = old[start : len(old) - tail], new[start : len(new) - tail]
-    if shift := _window_shift(old, new):
-        kept = len(old) - shift
-        yield ["splice", path, start, shift, []]
-        yield ["splice", path, start + kept, 0, new[kept:]]
+    old, new, at = old[start : len(old) - tail], new[start : len(new) - tail], at + start
+    # Items that only moved, as in a sliding window, line up again around the middle one.
+    middle = len(old) // 2
+    if splits and old and (found := [i for i, item in enumerate(new) if _same(old[middle], item)]):
+        moved = min(found, key=lambda index: abs(index - middle))
+        yield from _list_edits(old[middle:], new[moved:], path, at + middle, splits - 1)
+        yield from _list_edits(old[:middle], new[:moved], path, at, splits - 1)
         return
     paired = min(len(old), len(new))
     for index in range(paired):
-        yield from _edits(old[index], new[index], [*path, start + index])
+        yield from _edits(old[index], new[index], [*path, at + index])
     if len(old) != len(new):
-        yield ["splice", path, start + paired, len(old) - paired, new[paired:]]
-
-
-def _window_shift(old: list[Json], new: list[Json]) -> int:
-    """How many items fell off the front, if the list is a window that has moved on."""
-    shifts = (at for at in range(1, len(old)) if new and old[at] == new[0])
-    for shift in islice(shifts, _SHIFTS_TRIED):
-        if _same(old[shift:], new[: len(old) - shift]):
-            return shift
-    return 0
+        yield ["splice", path, at + paired, len(old) - paired, new[paired:]]

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import pykka
@@ -18,8 +19,6 @@ from pykka._envelope import Envelope
 from tenure.ports.world import Cancellable, Done, Scheduler, Workers
 
 T = TypeVar("T")
-
-_MESSAGES_A_TURN = 256
 
 
 class Killed(Exception):
@@ -43,23 +42,20 @@ class Node:
     """How many more children it has than are listed."""
 
 
-class _Mailbox:
-    __slots__ = ("envelopes", "on_mail")
+class _Mailbox(deque[object]):
+    """Holds bare messages. pykka's own `tell` comes in through `put`, with an envelope."""
 
-    def __init__(self) -> None:
-        self.envelopes: deque[Envelope[Any]] = deque()
-        self.on_mail: Callable[[], None] | None = None
+    __slots__ = ("deliver",)
+    deliver: Callable[[object], None]
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        self.envelopes.append(envelope)
-        if self.on_mail:
-            self.on_mail()
+        self.deliver(envelope.message)
 
     def get(self) -> Envelope[Any]:
-        return self.envelopes.popleft()
+        return Envelope(self.popleft())
 
     def empty(self) -> bool:
-        return not self.envelopes
+        return not self
 
 
 class Actor(pykka.Actor):
@@ -81,16 +77,29 @@ class Actor(pykka.Actor):
     def tell(self, message: object) -> None:
         """Mail for the dead is dropped. What must survive a restart goes to an `Address`."""
         if self.alive:
-            self._mailbox.put(Envelope(message))
+            self._mailbox.append(message)
+            if not self._scheduled:
+                self._scheduled = True
+                self.scheduler.soon(self._take_turn)
+
+    def handle(self, message: Callable[[], object]) -> None:
+        """Gives the actor a message now, ahead of its mailbox. It must not be in a turn itself."""
+        if self.alive:
+            try:
+                message()
+                if self.alive:
+                    self.on_idle()
+            except BaseException as error:
+                self._die(error)
 
     def after(self, delay: float, then: Callable[[], object]) -> Cancellable:
         return self.scheduler.later(delay, self.tell, then)
 
     def offload(self, workers: Workers, work: Callable[[], T], then: Done) -> None:
-        """Does blocking work elsewhere, and takes its end through the mailbox."""
+        """Does blocking work elsewhere, and takes its end as a message."""
 
         def done(value: T, error: BaseException | None) -> None:
-            self.scheduler.soon(self.tell, lambda: then(value, error))
+            self.scheduler.soon(self.handle, partial(then, value, error))
 
         workers.submit(work, done)
 
@@ -103,8 +112,8 @@ class Actor(pykka.Actor):
             return
         self.alive = False
         self.actor_stopped.set()
-        self._mailbox.on_mail = None
-        self._mailbox.envelopes.clear()
+        self._mailbox.deliver = _drop
+        self._mailbox.clear()
         try:
             self.on_stop()
         except Exception as error:
@@ -117,7 +126,7 @@ class Actor(pykka.Actor):
         """Called after a run of messages, so that an actor can act on them together."""
 
     def backlog(self) -> int:
-        return len(self._mailbox.envelopes)
+        return len(self._mailbox)
 
     def detail(self) -> dict[str, Any]:
         """What an operator would want to see beside this actor in the tree."""
@@ -133,34 +142,38 @@ class Actor(pykka.Actor):
 
     def _start_actor_loop(self) -> None:
         self.alive = True
-        self._mailbox.on_mail = self._schedule
+        self._mailbox.deliver = self.tell
         try:
             self.on_start()
         except Exception as error:
             self.exit(error)
 
-    def _schedule(self) -> None:
-        if not self._scheduled:
-            self._scheduled = True
-            self.scheduler.soon(self._take_turn)
-
     def _take_turn(self) -> None:
-        envelopes = self._mailbox.envelopes
+        """Takes only the messages that are there now, so that no actor can starve the others."""
+        mailbox = self._mailbox
+        count = len(mailbox)
         try:
-            for _ in range(min(len(envelopes), _MESSAGES_A_TURN)):
-                message = envelopes.popleft().message
+            while count and self.alive:
+                count -= 1
+                message = mailbox.popleft()
                 if callable(message):
                     message()
                 else:
                     self.on_receive(message)
-                if not self.alive:
-                    return
             if self.alive:
                 self.on_idle()
         except BaseException as error:
-            self.exit(error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-        self._scheduled = False
-        if envelopes:
-            self._schedule()
+            self._die(error)
+        if mailbox:
+            self.scheduler.soon(self._take_turn)
+        else:
+            self._scheduled = False
+
+    def _die(self, error: BaseException) -> None:
+        self.exit(error)
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+
+
+def _drop(message: object) -> None:
+    """What becomes of mail for the dead."""

@@ -13,27 +13,23 @@ M = TypeVar("M")
 class Request(Generic[M]):
     """A message that is delivered to each incarnation in turn, until one answers it."""
 
-    __slots__ = ("_address", "_reply", "crashes", "deliveries", "message", "taken")
+    __slots__ = ("_reply", "_unanswered", "crashes", "deliveries", "message", "open", "taken")
 
-    def __init__(self, message: M, reply: Done) -> None:
-        self.message = message
+    def __init__(self, message: M, reply: Done, unanswered: dict[Request[M], None]) -> None:
+        self.message, self._reply, self._unanswered = message, reply, unanswered
+        self.open = True
         self.deliveries = 0
         self.crashes = 0
         """How many incarnations died of this very message."""
-        self.taken = False
-        """An incarnation has acted on it, so it may take effect even if it gets no answer."""
-        self._reply = reply
-        self._address: Address[M] | None = None
-
-    @property
-    def open(self) -> bool:
-        return self._address is not None
+        self.taken = 0
+        """How many times it was acted on in a way that may take effect, answer or no answer."""
+        unanswered[self] = None
 
     def answer(self, value: Any = None, error: BaseException | None = None) -> None:
         """Only the first answer counts."""
-        if self._address is not None:
-            del self._address.unanswered[self]
-            self._address = None
+        if self.open:
+            self.open = False
+            del self._unanswered[self]
             self._reply(value, error)
 
 
@@ -43,9 +39,7 @@ class Address(Generic[M]):
         self.unanswered: dict[Request[M], None] = {}
 
     def call(self, message: M, reply: Done) -> None:
-        request = Request(message, reply)
-        request._address = self
-        self.unanswered[request] = None
+        request = Request(message, reply, self.unanswered)
         if self.actor and self.actor.alive:
             request.deliveries = 1
             self.actor.tell(request)

@@ -23,6 +23,7 @@ from tenure.kernel.events import Json
 DEPTH_MAX = 128
 BYTES_MAX = 32 * 1024 * 1024
 _INT_BITS_MAX = 13_000
+_SMALL_TEXT = 2048
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -41,12 +42,14 @@ class _NotData(Exception):
     pass
 
 
-def to_data(value: object, what: str, mode: _Mode = "json", limit: int = BYTES_MAX) -> Json:
-    """A copy of `value` as JSON. `what` names it in the error."""
-    if value is None or type(value) is bool:
+def to_data(
+    value: object, what: str, mode: _Mode = "json", limit: int = BYTES_MAX, depth: int = 0
+) -> Json:
+    """A copy of `value` as JSON. `what` names it in the error, and it stands `depth` deep."""
+    if _is_small(value):
         return value
     try:
-        data = _walk(value, mode, DEPTH_MAX, [limit])
+        data = _walk(value, mode, max(0, DEPTH_MAX - depth), [limit])
     except _NotData as cause:
         raise InvalidArgument(
             f"{what} cannot be stored: {cause}.",
@@ -62,6 +65,8 @@ def to_data(value: object, what: str, mode: _Mode = "json", limit: int = BYTES_M
 
 def identity_of(value: object) -> Json:
     """The data in a call's arguments, leaving out clients, secrets and the like."""
+    if type(value) is list and all(map(_is_small, value)):
+        return value[:]
     return _walk(value, "identity", DEPTH_MAX, [BYTES_MAX])
 
 
@@ -85,6 +90,14 @@ def clean_text(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _is_small(value: Any) -> bool:
+    """Most values are, and need no walk."""
+    kind = type(value)
+    if kind is str:
+        return len(value) <= _SMALL_TEXT and bool(value.isascii())
+    return value is None or kind is bool or (kind is int and value.bit_length() <= 64)
 
 
 def _walk(

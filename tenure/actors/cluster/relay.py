@@ -44,7 +44,7 @@ class Relay(Actor):
             self._peers.look_soon()
             for each in list(self._address.unanswered):
                 if each.message.forwarded:
-                    each.answer(error=wire.Moved(each.taken))
+                    each.answer(error=wire.Moved(each.taken > 0))
             self._leaving = True
         else:
             self._held.append(request)
@@ -71,20 +71,19 @@ class Relay(Actor):
         return {"owner": self._peers.name_of(self.owner)}
 
     def _send(self, batch: list[Request[Ask]]) -> None:
-        fresh = [not request.taken for request in batch]
-        asks = [wire.pack_ask(request.message, resent=request.taken) for request in batch]
+        asks = [wire.pack_ask(request.message, resent=request.taken > 0) for request in batch]
         for request in batch:
-            request.taken = True
+            request.taken += 1
         self._busy = True
-        answered = partial(self._answered, batch, fresh)
+        answered = partial(self._answered, batch)
         call = ["asks", self._address.key, asks]
         self._peers.call(self.owner, call, lambda answers: self.tell(partial(answered, answers)))
 
-    def _answered(self, batch: list[Request[Ask]], fresh: list[bool], answers: Json) -> None:
-        for request, was_fresh, answer in zip(batch, fresh, answers or (), strict=False):
+    def _answered(self, batch: list[Request[Ask]], answers: Json) -> None:
+        for request, answer in zip(batch, answers or (), strict=False):
             value, error = wire.unpack_answer(answer)
             if isinstance(error, wire.Moved):
-                request.taken = not was_fresh or error.taken
+                request.taken -= not error.taken
             else:
                 request.answer(value, error)
         if any(request.open for request in batch):

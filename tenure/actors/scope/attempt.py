@@ -42,7 +42,7 @@ class Attempt:
         self.runner, self.plan = runner, plan
         self.record = Record(plan.calls)
         self.voice = Voice(runner.system.feed, plan)
-        self.root = Frame(self, plan.root, plan.agent, None)
+        self.root: Frame | None = Frame(self, plan.root, plan.agent, None)
         self.active: dict[Frame, None] = {}
         self.threads: set[asyncio.Future[Any]] = set()
         self.effects: dict[EffectRun, None] = {}
@@ -100,6 +100,7 @@ class Attempt:
             current.set(self.root)
             self.voice.begin()
             died = await self._call_agent(turn)
+            current.set(None)
         self._raise_fence()
         if self.active or self.effects or self.threads:
             self._unwind()
@@ -203,8 +204,10 @@ class Attempt:
         return self.interrupted
 
     def parent_frame(self) -> Frame:
-        if self.stopping and self._ending and self.task and self.task.done():
-            raise Conflict("This turn has ended.", "Await every call before the agent returns.")
+        if self.root is None:
+            if self._ending:
+                raise Conflict("This turn has ended.", "Await every call before the agent returns.")
+            raise asyncio.CancelledError
         frame = current.get()
         return frame if frame and frame.attempt is self else self.root
 

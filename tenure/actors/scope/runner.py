@@ -140,6 +140,7 @@ class Runner:
     def _finished(self, attempt: Attempt, task: asyncio.Task[None]) -> None:
         plan = attempt.plan
         del self._tasks[task]
+        attempt.root = None  # The last cycle, so that the turn's memory goes without a collection.
         if self.attempts.get(plan.key) is attempt:
             del self.attempts[plan.key]
         if self.system.stopped:

@@ -17,10 +17,10 @@ from tenure.kernel.answers import Decision, PastTurn, text_of
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import APPROVAL, CHILD, SLEEP, SPEND, STEERING, Call
-from tenure.kernel.patch import diff
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_of
+from tenure.values.state import edits_to, working_copy
 
 if TYPE_CHECKING:
     from tenure.extensions.action import Action
@@ -74,7 +74,7 @@ class Turn:
     @cached_property
     def state(self) -> dict[str, Json]:
         """The session's own JSON mapping. Changes are saved only if the turn succeeds."""
-        state: dict[str, Json] = copy_of(self._plan.data)
+        state: dict[str, Json] = working_copy(self._plan.data)
         return state
 
     def emit(self, delta: str) -> None:
@@ -298,9 +298,6 @@ class Turn:
     def _conclude(self, output: object) -> Payload:
         """The details of a successful end: the output, and what changed in the state."""
         details = {"output": to_data(output, "The agent's output", "rich")}
-        if "state" in self.__dict__:
-            if not isinstance(self.state, dict):
-                raise InvalidArgument("turn.state must stay a mapping.", "Keep values under keys.")
-            if edits := diff(self._plan.data, to_data(self.state, "turn.state")):
-                details["state"] = edits
+        if "state" in vars(self) and (edits := edits_to(self._plan.data, self.state, self.number)):
+            details["state"] = edits
         return details

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ class Connections:
         for start in range(0, len(rows), _ROWS_A_STATEMENT):
             chunk = rows[start : start + _ROWS_A_STATEMENT]
             width, count = len(chunk[0]), 1 << (len(chunk) - 1).bit_length()
-            parameters = [value for row in chunk for value in row]
+            parameters = list(chain.from_iterable(chunk))
             parameters += [None] * (width * (count - len(chunk)))
             results += self._writer.execute(_for_rows(sql, width, count), parameters).fetchall()
         return results

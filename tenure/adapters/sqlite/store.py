@@ -16,6 +16,9 @@ from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
+_PUTS = [
+    _SQL[f"put_{table}"] for table in ("heads", "events", "records", "sessions", "checkpoints")
+]
 
 
 class SqliteStore:
@@ -37,15 +40,22 @@ class SqliteStore:
         return [moved.get(index, True) for index in range(len(appends))]
 
     def _write(self, writer: apsw.Connection, appends: list[Append]) -> None:
-        for a in appends:
-            if a.set_aside or a.clear:
-                self._remove(writer, a)
-        run = self._db.run_many
-        run(_SQL["put_heads"], [(*a.key, *a.head[:3], a.batch) for a in appends])
-        run(_SQL["put_events"], [a.key + event for a in appends for event in a.events])
-        run(_SQL["put_records"], [a.key + row for a in appends for row in a.rows])
-        run(_SQL["put_sessions"], [_session_row(a.key, a.summary) for a in appends if a.summary])
-        run(_SQL["put_checkpoints"], [a.key + a.checkpoint for a in appends if a.checkpoint])
+        tables: list[list[tuple[Any, ...]]] = [[] for _ in _PUTS]
+        heads, events, records, sessions, checkpoints = tables
+        for append in appends:
+            key, batch, _, head, sealed, rows, summary, checkpoint, clear, set_aside = append
+            if set_aside or clear:
+                self._remove(writer, append)
+            heads.append((*key, *head[:3], batch))
+            events += map(key.__add__, sealed)
+            records += map(key.__add__, rows)
+            if summary:
+                sessions.append(_session_row(key, summary))
+            if checkpoint:
+                checkpoints.append(key + checkpoint)
+        for statement, new in zip(_PUTS, tables, strict=True):
+            if new:
+                self._db.run_many(statement, new)
 
     def _remove(self, writer: apsw.Connection, append: Append) -> None:
         names: dict[str, Any] = {"tenant": append.key.tenant, "session": append.key.id}
