@@ -9,6 +9,7 @@ run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
 
 test: $(VENV)/everything  ## The whole test suite, with the servers that it needs
+	$(BIN)/python -m tests.support.servers
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
 test-model: $(VENV)/everything  ## A conversation with a real model; needs llama-server on PATH

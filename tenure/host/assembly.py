@@ -5,16 +5,13 @@ from __future__ import annotations
 from contextlib import ExitStack, closing
 from random import Random
 
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.dispatcher import Dispatcher
-from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import HomeLock, make_home
-from tenure.adapters.sqlite.store import SqliteStore
 from tenure.adapters.threads import ThreadPool
 from tenure.adapters.world import RandomIds, SystemClock
 from tenure.host.settings import Settings
-
-STORE_FILE = "tenure.db"
+from tenure.host.stores import open_stores
 
 
 def assemble(settings: Settings, resources: ExitStack, *, lock: bool = True) -> Ports:
@@ -24,11 +21,15 @@ def assemble(settings: Settings, resources: ExitStack, *, lock: bool = True) -> 
         return resources.enter_context(closing(ThreadPool(f"tenure-{name}", size)))
 
     make_home(settings.home)
-    if lock:
+    if lock and not settings.store:
         resources.enter_context(closing(HomeLock(settings.home)))
+    stores = open_stores(settings, resources, writable=lock)
+    cluster = None
+    if stores.leases and stores.bus:
+        cluster = Cluster(stores.leases, stores.bus, pool("courier", 4), settings.lease_ttl)
     return Ports(
-        store=resources.enter_context(closing(SqliteStore(settings.home.absolute() / STORE_FILE))),
-        blobs=FileBlobs(settings.home.absolute() / "blobs"),
+        store=stores.store,
+        blobs=stores.blobs,
         clock=SystemClock(),
         ids=RandomIds(),
         randomness=Random(),
@@ -36,4 +37,5 @@ def assemble(settings: Settings, resources: ExitStack, *, lock: bool = True) -> 
         writers=pool("writer", 4),
         readers=pool("reader", 4),
         threads=pool("agent", max(1024, 2 * settings.max_active)),
+        cluster=cluster,
     )

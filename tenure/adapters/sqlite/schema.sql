@@ -29,6 +29,25 @@ CREATE TABLE tokens (digest TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE probes (id INTEGER PRIMARY KEY, count INTEGER NOT NULL);
 
+CREATE TABLE projections (name TEXT PRIMARY KEY) WITHOUT ROWID;
+
+CREATE TABLE offsets (
+    tenant     TEXT NOT NULL,
+    session    TEXT NOT NULL,
+    projection TEXT NOT NULL,
+    seq        INTEGER NOT NULL,
+    PRIMARY KEY (tenant, session, projection)
+) WITHOUT ROWID;
+
+CREATE TABLE dead_letters (
+    tenant     TEXT NOT NULL,
+    session    TEXT NOT NULL,
+    projection TEXT NOT NULL,
+    seq        INTEGER NOT NULL,
+    error      TEXT NOT NULL,
+    PRIMARY KEY (tenant, session, projection, seq)
+) WITHOUT ROWID;
+
 -- Derived: everything below can be made again from the events.
 
 CREATE TABLE sessions (

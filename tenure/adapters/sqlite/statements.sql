@@ -35,6 +35,8 @@ DELETE FROM checkpoints WHERE tenant = :tenant AND session = :session;
 -- name: clear_events
 DELETE FROM events WHERE tenant = :tenant AND session = :session;
 DELETE FROM damaged_events WHERE tenant = :tenant AND session = :session;
+DELETE FROM offsets WHERE tenant = :tenant AND session = :session;
+DELETE FROM dead_letters WHERE tenant = :tenant AND session = :session;
 
 -- name: head
 SELECT epoch, last_seq, owner FROM heads WHERE tenant = ? AND session = ?

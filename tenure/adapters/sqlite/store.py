@@ -23,7 +23,7 @@ _PUTS = [
 
 class SqliteStore:
     def __init__(self, path: Path) -> None:
-        self._db = Connections(path)
+        self.connections = self._db = Connections(path)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         expected = [
