@@ -1,0 +1,175 @@
+"""Events, questions and times as lines for people. Users' text never becomes markup or control."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from tenure.cli.holdups import answers_to
+from tenure.cli.output import plain
+from tenure.kernel import events as e
+from tenure.kernel.answers import Pending
+from tenure.kernel.events import Event, Json
+
+STYLES = {
+    "RUNNING": "green",
+    "WAITING_APPROVAL": "yellow",
+    "PAUSED": "yellow",
+    "DRAINING": "yellow",
+    "FAILED": "red",
+    "COMPLETED": "dim",
+    "running": "green",
+    "restarting": "red",
+    "stopping": "yellow",
+    "stopped": "dim",
+}
+"""By a session's state or an actor's status."""
+
+_BRIEF = 100
+
+
+def print_lines(lines: Iterable[Text]) -> None:
+    console = Console(soft_wrap=True)
+    for line in lines:
+        console.print(line)
+
+
+def one_line(text: str) -> str:
+    return plain(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def brief(value: Json, width: int = _BRIEF) -> str:
+    return clip(json.dumps(value, ensure_ascii=False), width)
+
+
+def clip(text: str, width: int = _BRIEF) -> str:
+    return one_line(text if len(text) <= width else f"{text[: width - 1]}…")
+
+
+def span(seconds: float) -> str:
+    minutes, rest = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes}m"
+    return f"{minutes}m {rest}s" if minutes else f"{rest}s"
+
+
+def ago(moment: float) -> str:
+    return f"{span(time.time() - moment)} ago"
+
+
+def indented(text: str, depth: int, style: str = "") -> list[Text]:
+    return [Text(line and " " * depth + line, style) for line in plain(text).rstrip().split("\n")]
+
+
+def question_lines(item: Pending, flags: str | None = None) -> list[Text]:
+    """The preview is never cut short, since an answer is bound to all of it."""
+    approval = item.kind == "approval"
+    title = f"Approve {item.name!r}?" if approval else f"Did effect {item.name!r} take place?"
+    about = f"  {item.id}, session {item.session_id!r}, asked {ago(item.requested_at)}"
+    if item.expires_at is not None:
+        about += f", expires in {span(item.expires_at - time.time())}"
+    lines = [Text.assemble((one_line(title), "bold yellow"), (one_line(about), "dim"))]
+    if item.reason:
+        lines += indented(item.reason, 2)
+    if item.preview is not None:
+        shown = json.dumps(item.preview, ensure_ascii=False)
+        if approval and isinstance(item.preview, str):
+            shown = item.preview
+        elif len(shown) > _BRIEF:
+            shown = json.dumps(item.preview, ensure_ascii=False, indent=2)
+        lines += indented(shown if approval else f"arguments  {shown}", 2)
+    if item.action_id:
+        lines += indented(f"action id  {item.action_id}", 2)
+    if flags is not None:
+        lines += [Text(plain(f"  $ {command}"), "cyan") for command in answers_to(item, flags)]
+    return lines
+
+
+def event_lines(event: Event) -> list[Text]:
+    """One line, and under it the traceback of a failure."""
+    words, style = _words(event)
+    today = time.localtime(event.time)[:3] == time.localtime()[:3]
+    clock = time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(event.time))
+    lines = [Text.assemble((f"{event.seq:>5}  {clock}  ", "dim"), (one_line(words), style))]
+    error = event.payload.get("error")
+    if trace := (error if isinstance(error, dict) else event.payload).get("traceback"):
+        lines += indented(trace, 19, "dim")
+    return lines
+
+
+def _words(event: Event) -> tuple[str, str]:
+    data: Any = event.payload
+    turn = f"turn {data.get('turn')}"
+    call = f"  {data.get('kind', 'effect')} {data.get('name')!r}"
+    approval = f"  approval {data.get('name', data.get('id'))!r}"
+    by = f" by {data['by']}" if "by" in data else ""
+    match event.type:
+        case e.CREATED:
+            return f"created for agent {data['agent']!r}", "dim"
+        case e.STATE_CHANGED:
+            return f"{data['from']} → {data['to']} ({data['reason']})", "dim"
+        case e.INPUT_ADMITTED:
+            how = f"{data['receipt']['status']}, {data['policy']}"
+            return f"input {brief(data['content'])} ({how}, id {data['input_id']})", "cyan"
+        case e.INPUT_PROMOTED:
+            return f"input {data['input_id']} goes to {turn}", "dim"
+        case e.INPUT_DROPPED:
+            return f"input {data['input_id']} dropped: {data['reason']}", "yellow"
+        case e.BACKPRESSURE:
+            return f"queue full ({data['setting']} is {data['limit']})", "yellow"
+        case e.TURN_STARTED:
+            return f"{turn} started", "bold"
+        case e.TURN_RESUMED:
+            return f"{turn} resumed", ""
+        case e.TURN_SUSPENDED:
+            return f"{turn} suspended ({data['reason']})", "dim"
+        case e.TURN_CANCELLING:
+            return f"{turn} told to stop by {event.actor}", "yellow"
+        case e.TURN_ENDED if data["outcome"] == "succeeded":
+            return f"{turn} succeeded: {brief(data.get('output'))}", "green"
+        case e.TURN_ENDED:
+            cleanup = " (clean-up incomplete)" if data.get("cleanup") else ""
+            style = "red" if data["outcome"] == "failed" else "yellow"
+            return f"{turn} {data['outcome']}: {clip(data.get('error', ''), 400)}{cleanup}", style
+        case e.ITEM_STARTED:
+            given = data.get("arguments") or data.get("session") or data.get("seconds")
+            return f"{call} started{f' with {brief(given)}' if given else ''}", ""
+        case e.ITEM_COMPLETED:
+            return f"{call} {f'settled as done{by}' if by else 'done'}: {brief(data['value'])}", ""
+        case e.ITEM_FAILED:
+            why = data["error"]["message"] if "error" in data else data.get("reason", "")
+            return f"{call} failed: {clip(why, 400)}", "red"
+        case e.ITEM_UNCERTAIN:
+            return f"{call} is uncertain: {data['reason']}", "yellow"
+        case e.ITEM_NEEDS_CONFIRMATION:
+            return f"{call} needs confirmation ({data['id']})", "yellow"
+        case e.ITEM_CLEARED:
+            return f"{call} cleared to run again{by}", ""
+        case e.APPROVAL_REQUESTED:
+            return f"{approval} asked ({data['id']}): {brief(data['preview'])}", "yellow"
+        case (
+            e.APPROVAL_GRANTED | e.APPROVAL_DENIED | e.APPROVAL_DENIED_HEADLESS | e.APPROVAL_EXPIRED
+        ):
+            decision = data["value"]
+            verdict = "granted" if decision["approved"] else "denied"
+            why = f": {clip(decision['reason'], 400)}" if decision["reason"] else ""
+            return f"{approval} {verdict} by {decision['by']}{why}", ""
+        case e.APPROVAL_CANCELLED:
+            return f"{approval} withdrawn", "dim"
+        case e.ORPHAN_DETECTED:
+            return f"{turn} was cut off: its actor or process died", "red"
+        case e.RECOVERY_SCANNED:
+            found = [f"{n} {kind.replace('_', ' ')}" for kind, n in data.items() if n]
+            return f"recovery found {', '.join(found)}", "magenta"
+        case e.TRUNCATED:
+            return f"a damaged tail was set aside: {brief(data)}", "red"
+    return f"{event.type} {brief(data) if data else ''}".rstrip(), "dim"
