@@ -1,0 +1,165 @@
+"""`tenure run`: hosts an agent behind a chat at a terminal, or a filter in a pipe."""
+
+from __future__ import annotations
+
+import asyncio
+import getpass
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from tenure.actors.system import System
+from tenure.api.runtime import Runtime
+from tenure.api.service import Caller
+from tenure.cli.access import home_option
+from tenure.cli.apps import load_app
+from tenure.cli.filter import Filter
+from tenure.cli.filter_formats import JsonLines, TextLines
+from tenure.cli.holdups import place_flags
+from tenure.host.host import Host
+from tenure.host.settings import load_settings
+from tenure.kernel.answers import Policy
+from tenure.kernel.errors import CannotStart
+from tenure.kernel.events import APPROVAL_DENIED_HEADLESS, Event, SessionKey
+from tenure.values import checks
+
+DEFAULT_SESSION = "main"
+
+_Front: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_TIME_TO_LEAVE = 2.0
+
+
+@click.command()
+@click.argument("app")
+@click.option("--session", help=f"The session to talk to.  [default: {DEFAULT_SESSION}]")
+@click.option("--agent", help="Which of APP's agents new sessions get.  [default: the first]")
+@click.option(
+    "--policy",
+    type=click.Choice([policy.value for policy in Policy]),
+    help="What happens to an input that finds its session busy.  [default: queue]",
+)
+@click.option("--jsonl", is_flag=True, help="Read and print one JSON object a line.")
+@home_option
+def run(
+    app: str,
+    session: str | None,
+    agent: str | None,
+    policy: str | None,
+    jsonl: bool,
+    home: Path | None,
+) -> None:
+    """Chat with an agent, or pipe lines through it.
+
+    APP is module:name or path/to/file.py:name. A piped run that was cut off goes on where it
+    stopped when you give it the same input again.
+
+    \b
+    With --jsonl:
+      in   {"session": "s1", "content": "Hello", "input_id": "m1", "policy": "queue"}
+      out  {"session": "s1", "input_id": "m1", "outcome": "succeeded", "output": "Hi"}
+    """
+    settings = load_settings({"home": home, "policy": policy})
+    checks.optional_name(session, "A session's id")
+    front: _Front
+    if not jsonl and os.isatty(0) and os.isatty(1):
+        from tenure.cli.chat import chat
+
+        host = Host(agents := load_app(app), settings)
+        front = partial(chat, session or DEFAULT_SESSION, agent, list(agents))
+    else:
+        source, sink = _take_stdio()
+        if "approvals" not in settings.model_fields_set:
+            settings = settings.model_copy(update={"approvals": "deny"})
+        host = _Headless(agents := load_app(app), settings)
+        form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
+        front = Filter(form, source, sink, settings.home, agent, list(agents), place_flags()).run
+    if agent is not None and agent not in agents:
+        raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
+    sys.exit(asyncio.run(_host(host, front)))
+
+
+class _Headless(Host):
+    """Says so on the first approval that it denies, which an agent's output might never show."""
+
+    _told = False
+
+    def prepare(self, system: System) -> None:
+        super().prepare(system)
+        system.feed.taps.append(self._notice)
+
+    def _notice(self, key: SessionKey, events: Sequence[Event]) -> None:
+        if not self._told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
+            self._told = True
+            click.echo(
+                "tenure: approvals are denied, as there is no terminal to ask at. To keep them "
+                "open for `tenure approve` instead, set TENURE_APPROVALS=ask.",
+                err=True,
+            )
+
+
+def _take_stdio() -> tuple[int, int]:
+    """Keeps the pipe to the filter. What agent code prints goes to stderr, and it reads nothing."""
+    source, sink = os.dup(0), os.dup(1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return source, sink
+
+
+async def _host(host: Host, front: _Front) -> int:
+    """Agents get this thread and the front another, so that neither can freeze the other."""
+    signalled = _first_signal()
+    async with host:
+        loop, ended = asyncio.new_event_loop(), Future[int]()
+        task = loop.create_task(front(host.runtime(Caller(name=getpass.getuser()))))
+        threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
+        status = asyncio.wrap_future(ended)
+        await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if not signalled.done():
+            return status.result()
+        loop.call_soon_threadsafe(task.cancel)
+        await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+        if signalled.result() != signal.SIGHUP:
+            click.echo(
+                "Stopping once running effects end; Ctrl-C again stops at once.\n"
+                "Unfinished turns go on at the next start.",
+                err=True,
+            )
+        return 128 + signalled.result()
+
+
+def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:
+    try:
+        ended.set_result(task.get_loop().run_until_complete(task))
+    except asyncio.CancelledError:
+        ended.set_result(1)
+    except BaseException as error:
+        ended.set_exception(error)
+
+
+def _first_signal() -> asyncio.Future[int]:
+    """The second one ends the process, even if agent code is blocking the event loop."""
+    loop = asyncio.get_running_loop()
+    signalled: asyncio.Future[int] = loop.create_future()
+    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+    def stop(number: int, frame: object) -> None:
+        for each in heeded:
+            signal.signal(each, signal.SIG_DFL)
+        loop.call_soon_threadsafe(signalled.set_result, number)
+
+    for number in heeded:
+        # This wakes the loop whichever thread the signal lands on; `stop` needs no free loop.
+        loop.add_signal_handler(number, lambda: None)
+        signal.signal(number, stop)
+    return signalled

@@ -1,0 +1,220 @@
+import json
+import os
+import re
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+
+from tenure.cli.filter import WINDOW_LINES
+from tests.cli.commands import command, jsonl, outcomes, parsed, reported, run
+from tests.support.waiting import until
+
+BLOCKED = ("blocked", None)
+
+
+def test_each_line_of_text_is_a_turn_and_the_session_goes_on_in_the_next_run():
+    first, second = run("hello\n\n  \nworld"), run("hello\n")
+    assert (first.returncode, first.stdout, first.stderr) == (0, "1: hello\n2: world\n", "")
+    assert second.stdout == "3: hello\n"
+
+
+def test_more_lines_than_a_queue_holds_are_all_answered_in_order():
+    lines = [(f"s{n % 3}", f"line {n}", {"input_id": n}) for n in range(150)]
+    done = run(jsonl(*lines), "--jsonl", queue_max=2, max_active=1)
+    assert done.returncode == 0, done.stderr
+    for s in range(3):
+        assert [r for r in parsed(done.stdout) if r["session"] == f"s{s}"] == [
+            {
+                "session": f"s{s}",
+                "input_id": str(n),
+                "outcome": "succeeded",
+                "output": f"{n // 3 + 1}: line {n}",
+            }
+            for n in range(s, 150, 3)
+        ]
+
+
+def test_a_rerun_prints_the_results_of_lines_with_ids_and_runs_none_again():
+    text = jsonl(("a", "one", {"input_id": "1"}), ("a", "two", {"input_id": "2"}))
+    assert run(text, "--jsonl").stdout == run(text, "--jsonl").stdout
+    assert reported("show", "a")["turns"] == 2
+
+
+def test_lines_without_ids_take_up_a_killed_run_even_after_another_run(start):
+    text = "yes\nyes\nwait\nyes\n"
+    process = start()
+    process.stdin.write(text)
+    assert [process.stdout.readline() for _ in range(2)] == ["1: yes\n", "2: yes\n"]
+    until(Path("waiting").exists)
+    process.kill()
+    process.wait()
+    assert run("hello\n", "--session", "other").returncode == 0
+    Path("open").touch()
+    assert run(text).stdout == "1: yes\n2: yes\nthinking aloud, and done\n3: yes\n"
+    assert run("yes\n").stdout == "4: yes\n"
+
+
+BAD_LINES = {
+    b'{"session": "a", "content": ': "not JSON",
+    b'["a", "b"]': "not a JSON object",
+    b'{"session": "a"}': "no content",
+    b'{"content": "x"}': "no session",
+    b'{"session": "", "content": "x"}': "1 to 256 characters",
+    b'{"session": "a", "content": "x", "inputId": "1"}': "no key 'inputId'",
+    b'{"session": "a", "content": "x", "policy": "later"}': "no policy 'later'",
+    b'{"session": "a", "content": "x", "policy": []}': "no policy []",
+    b'{"session": "a", "content": NaN}': "NaN",
+    b'{"session": "a", "content": "caf\xe9"}': "not UTF-8",
+    b'{"session": "a", "content": %s}' % (b"[" * 200 + b"]" * 200): "nested more than 128",
+    b'{"session": "a", "content": %s}' % (b"[" * 99_999 + b"]" * 99_999): "nested too deeply",
+    b'{"session": "a", "content": "%s"}' % (b"x" * 2**26): "longer than",
+}
+
+
+def test_bad_lines_are_reported_by_number_and_the_others_run():
+    good = b'{"session": "a", "content": "good"}\n'
+    done = run(b"".join(bad + b"\n" + good for bad in BAD_LINES), "--jsonl")
+    assert done.returncode == 1
+    assert [out for _, out in outcomes(done.stdout, "a")] == [
+        f"{n + 1}: good" for n in range(len(BAD_LINES))
+    ]
+    problems = dict(re.findall(r"^tenure: line (\d+): (.*)", done.stderr, re.MULTILINE))
+    assert len(problems) == len(BAD_LINES)
+    for n, cause in enumerate(BAD_LINES.values()):
+        assert cause in problems[str(2 * n + 1)]
+
+
+def test_a_file_saved_on_windows_reads_the_same():
+    text = jsonl(("a", "one"), ("a", "two")).replace("\n", "\r\n\r\n").encode("utf-8-sig")
+    assert outcomes(run(text, "--jsonl").stdout, "a") == [
+        ("succeeded", "1: one"),
+        ("succeeded", "2: two"),
+    ]
+    assert run(b"\xef\xbb\xbfone\r\ntwo\r\n").stdout == "1: one\n2: two\n"
+
+
+def test_any_text_comes_back_as_it_was_sent_on_one_line():
+    text = "same \x00 \x1b[2J \x85 \u2028 é 🙂"
+    line = json.dumps({"content": text}, ensure_ascii=False)
+    assert outcomes(run(line, "--jsonl", "--session", "s").stdout, "s") == [("succeeded", text)]
+
+
+def test_agent_code_can_neither_write_into_the_output_nor_eat_the_input():
+    done = run("noisy\nnext\n")
+    assert done.stdout == "read ''\n1: next\n"
+    assert "from print" in done.stderr and "from a child" in done.stderr
+
+
+def test_a_failed_turn_and_a_reused_id_are_reported_and_later_lines_run():
+    ids = ({"input_id": id} for id in "112")
+    done = run(jsonl(*zip("aaa", ["fail 7", "other", "on"], ids, strict=True)), "--jsonl")
+    failed, rejected, last = parsed(done.stdout)
+    assert (failed["outcome"], failed["error"]) == ("failed", "ValueError: no such order 7")
+    assert rejected["outcome"] == "rejected" and "other content" in rejected["error"]
+    assert (last["output"], done.returncode) == ("1: on", 1)
+
+
+def test_a_line_with_policy_interrupt_overtakes_the_turn_that_runs():
+    done = run(jsonl(("a", "wait"), ("a", "x"), ("a", "now", {"policy": "interrupt"})), "--jsonl")
+    ends = [("cancelled", None), ("dropped", None), ("succeeded", "1: now")]
+    assert (outcomes(done.stdout, "a"), done.returncode) == (ends, 0)
+
+
+def test_with_no_terminal_an_approval_is_denied_with_a_hint():
+    done = run("ask 7\n")
+    assert done.stdout.startswith("refused: No one is there to ask.")
+    assert "TENURE_APPROVALS=ask" in done.stderr
+
+
+def test_an_approval_that_was_already_open_is_never_denied():
+    text = jsonl(("a", "ask 7"), ("a", "after"))
+    assert outcomes(run(text, "--jsonl", approvals="ask").stdout, "a") == [BLOCKED] * 2
+    (question,) = reported("pending")
+    assert outcomes(run(text, "--jsonl").stdout, "a") == [BLOCKED] * 2
+    command("approve", question["id"])
+    done = run(text, "--jsonl")
+    assert [output for _, output in outcomes(done.stdout, "a")] == ["refunded 7", "1: after"]
+
+
+def test_an_uncertain_effect_blocks_its_session_alone_until_the_printed_command_is_run():
+    text = jsonl(("a", "one"), ("a", "die 7"), *[("a", "more")] * 40, ("b", "hello"))
+    flags = "--jsonl", "--home", "my home"
+    assert run(text, *flags).returncode == -signal.SIGKILL
+
+    blocked = run(text, *flags)
+    assert blocked.returncode == 1
+    assert outcomes(blocked.stdout, "a") == [("succeeded", "1: one"), *[BLOCKED] * 41]
+    assert outcomes(blocked.stdout, "b") == [("succeeded", "1: hello")]
+
+    printed = re.search(r"tenure (resolve \w+ done .*)", blocked.stderr)[1]
+    command(*shlex.split(printed, comments=True), "--result", '"R-9"')
+    done = run(text, *flags)
+    assert done.returncode == 0
+    more = [f"{n}: more" for n in range(2, 42)]
+    assert [output for _, output in outcomes(done.stdout, "a")] == ["1: one", "paid R-9", *more]
+    assert Path("ledger").read_text() == "7\n"
+
+
+def test_a_sub_agents_uncertain_effect_blocks_its_parent_instead_of_hanging():
+    done = run("delegate doubt 7\n")
+    (question,) = reported("pending")
+    assert done.returncode == 1 and f"tenure resolve {question['id']} done" in done.stderr
+
+
+def test_reading_stops_a_window_ahead_of_the_answers(start):
+    line = "x" * 999 + "\n"
+    Path("input").write_text("wait\n" + line * 3 * WINDOW_LINES)
+    with open("input") as source:
+        process = start(stdin=source)
+
+        def lines_read():
+            return os.lseek(source.fileno(), 0, os.SEEK_CUR) // len(line)
+
+        until(lambda: Path("waiting").exists() and lines_read() >= WINDOW_LINES - 1)
+        process.terminate()
+        process.wait()
+        assert lines_read() < WINDOW_LINES + 200
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_lets_a_running_effect_finish_and_the_rerun_reuses_it(start, stop):
+    process = start(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process.stdin.write("slow 7\n")
+    until(Path("waiting").exists)
+    process.send_signal(stop)
+    assert "Stopping" in process.stderr.readline()
+    Path("open").touch()
+    assert process.wait() == 128 + stop
+    assert process.stderr.read() == "Unfinished turns go on at the next start.\n"
+    assert run("slow 7\n").stdout == "paid R-1\n"
+    assert Path("ledger").read_text() == "7\n"
+
+
+def test_a_second_signal_ends_a_process_whose_agent_blocks_the_event_loop(start):
+    process = start()
+    process.stdin.write("block\n")
+    until(Path("waiting").exists)
+    assert until(lambda: process.terminate() or process.poll()) == -signal.SIGTERM
+
+
+def test_a_reader_that_leaves_ends_the_run_quietly(start):
+    process = start()
+    process.stdout.close()
+    process.stdin.write("hello\n")
+    assert (process.wait(), process.stderr.read()) == (128 + signal.SIGPIPE, "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "cause"),
+    [
+        (["--agent", "other"], {}, "no agent 'other'"),
+        ([], {"queue_max": "many"}, "'queue_max'"),
+        (["--home", f"{os.devnull}/home"], {}, "not a writable folder"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why_with_status_78(flags, settings, cause):
+    done = run("hello\n", *flags, **settings)
+    assert (done.returncode, done.stdout) == (78, "")
+    assert cause in done.stderr and "Traceback" not in done.stderr
