@@ -1,9 +1,10 @@
-"""How an operator's command reaches a home."""
+"""How an operator's command reaches a host, or a home that none is serving."""
 
 from __future__ import annotations
 
 import asyncio
 import getpass
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -13,10 +14,14 @@ from typing import Any
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.api.service import Caller
-from tenure.host.host import Host
+from tenure.api.service import DEFAULT_TENANT, Caller
+from tenure.host.connecting import connect
+from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import load_settings
+from tenure.host.visiting import visit
 from tenure.kernel.errors import NotFound
+
+_RECONNECT_SECONDS = 15
 
 home_option = click.option(
     "--home", type=click.Path(path_type=Path), help="The runtime's folder.  [default: .tenure]"
@@ -27,10 +32,19 @@ def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
     """Makes a click callback of an async function whose first argument is the home's runtime."""
 
     @home_option
+    @click.option("--url", help="A host's address, in place of its home.  [env: TENURE_URL]")
+    @click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
+    @click.option("--tenant", help="Whose sessions.  [default: the token's, or default]")
     @wraps(command)
-    def callback(home: Path | None, **options: Any) -> None:
+    def callback(
+        home: Path | None, url: str | None, token: str | None, tenant: str | None, **options: Any
+    ) -> None:
+        if home and url:
+            raise click.UsageError("Give --home or --url, and not both.")
+
         async def run() -> None:
-            async with reach(home) as runtime:
+            address = url or (None if home else os.environ.get("TENURE_URL"))
+            async with reach(home, address, token, tenant) as runtime:
                 await command(runtime, **options)
 
         asyncio.run(run())
@@ -39,10 +53,27 @@ def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
 
 
 @asynccontextmanager
-async def reach(home: Path | None) -> AsyncIterator[Runtime]:
-    """A stopped home is opened with no agents, so that nothing runs."""
-    settings = load_settings({"home": home})
-    if not settings.home.is_dir():
+async def reach(
+    home: Path | None, url: str | None = None, token: str | None = None, tenant: str | None = None
+) -> AsyncIterator[Runtime]:
+    """The host at `url`, or the one that serves the home, or else the home itself."""
+    user = _user()
+    if url:
+        way = connect(
+            url, token=token, tenant=tenant, user=user, reconnect_timeout=_RECONNECT_SECONDS
+        )
+    elif find_endpoint((settings := load_settings({"home": home})).home):
+        way = connect(home=home, tenant=tenant, user=user, reconnect_timeout=_RECONNECT_SECONDS)
+    elif settings.home.is_dir() or settings.store:
+        way = visit(settings, Caller(tenant or DEFAULT_TENANT, user))
+    else:
         raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
-    async with Host({}, settings) as host:
-        yield host.runtime(Caller(name=getpass.getuser()))
+    async with way as runtime:
+        yield runtime
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"

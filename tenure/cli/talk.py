@@ -1,0 +1,163 @@
+"""Commands that talk to one session."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.cli.access import with_runtime
+from tenure.cli.output import json_option, plain, print_json
+from tenure.kernel.answers import Admission, Outcome, Policy, Receipt
+from tenure.kernel.errors import ERROR_BY_CODE, Code
+from tenure.protocol import frames
+
+_session = click.argument("session_id", metavar="SESSION")
+_input_id = click.option("--input-id", metavar="ID", help="With it, sending again is safe.")
+_wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print its output.")
+
+
+@click.command()
+@_session
+@click.argument("text")
+@_input_id
+@click.option("--policy", type=click.Choice([policy.value for policy in Policy]), help="If busy.")
+@click.option("--agent", help="The agent of a new session.")
+@click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
+@click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")
+@_wait
+@json_option
+@with_runtime
+async def send(
+    runtime: Runtime,
+    session_id: str,
+    text: str,
+    input_id: str | None,
+    policy: str | None,
+    agent: str | None,
+    delay: float | None,
+    data: bool,
+    wait: bool,
+    as_json: bool,
+) -> None:
+    """Send an input to a session. With - as TEXT, it is read from stdin."""
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    content = frames.parse(text.encode(errors="replace")) if data else text
+    session = runtime.session(session_id, agent=agent)
+    receipt = await session.send(content, input_id=input_id, policy=policy, delay=delay)
+    await _report(session, receipt, wait, as_json)
+
+
+@click.command()
+@_session
+@click.argument("text")
+@_input_id
+@_wait
+@json_option
+@with_runtime
+async def steer(
+    runtime: Runtime, session_id: str, text: str, input_id: str | None, wait: bool, as_json: bool
+) -> None:
+    """Send text that the running turn may read."""
+    session = runtime.session(session_id)
+    await _report(session, await session.steer(text, input_id=input_id), wait, as_json)
+
+
+@click.command()
+@_session
+@_wait
+@json_option
+@with_runtime
+async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) -> None:
+    """Run a failed turn again, less what it had finished."""
+    session = runtime.session(session_id)
+    await _report(session, await session.retry(), wait, as_json)
+
+
+@click.command()
+@_session
+@click.argument("input_id")
+@json_option
+@with_runtime
+async def withdraw(runtime: Runtime, session_id: str, input_id: str, as_json: bool) -> None:
+    """Drop an input that is still waiting."""
+    await runtime.session(session_id).withdraw(input_id)
+    _say(f"Withdrew {input_id}.", {"withdrawn": input_id}, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def interrupt(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Cancel the running turn. Waiting inputs stay."""
+    was = await runtime.session(session_id).interrupt()
+    _say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def pause(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Hold a session at its next recorded call."""
+    await (session := runtime.session(session_id)).pause()
+    await _show_state(session, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def resume(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Let a paused session go on."""
+    await (session := runtime.session(session_id)).resume()
+    await _show_state(session, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """End a session for good. Its log stays."""
+    await (session := runtime.session(session_id)).close()
+    await _show_state(session, as_json)
+
+
+async def _report(session: Session, receipt: Receipt, wait: bool, as_json: bool) -> None:
+    if receipt.status is Admission.REJECTED:
+        if as_json:
+            print_json(receipt)
+        refusal = ERROR_BY_CODE[receipt.code or Code.CONFLICT]
+        raise refusal(receipt.reason or "", receipt.suggestion or "")
+    if not wait:
+        place = f" at position {receipt.position}" if receipt.position else ""
+        again = ", as it was before" if receipt.duplicate else ""
+        _say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt, as_json)
+        return
+    result = await session.result(receipt.input_id)
+    if as_json:
+        print_json({"input_id": receipt.input_id} | vars(result))
+    elif result.outcome is not Outcome.SUCCEEDED:
+        click.echo(plain(f"The input {result.outcome}: {result.error}"), err=True)
+    elif isinstance(result.output, str):
+        click.echo(plain(result.output))
+    elif result.output is not None:
+        print_json(result.output)
+    sys.exit(int(result.outcome is not Outcome.SUCCEEDED))
+
+
+async def _show_state(session: Session, as_json: bool) -> None:
+    state = (await session.snapshot()).state
+    _say(f"Session {session.id} is {state}.", {"session_id": session.id, "state": state}, as_json)
+
+
+def _say(sentence: str, value: object, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(plain(sentence))

@@ -1,0 +1,124 @@
+"""`tenure token`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from tenure.api.service import DEFAULT_TENANT
+from tenure.cli.access import home_option
+from tenure.cli.output import json_option, print_json, print_table
+from tenure.host.assembly import assemble
+from tenure.host.settings import load_settings
+from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.events import Payload
+from tenure.ports.store import Store
+from tenure.protocol import tokens
+from tenure.protocol.grants import ROLES, Grant, Role
+
+_ID_LENGTH = 12
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke the tokens that clients present."""
+
+
+@token.command()
+@home_option
+@click.option("--role", type=click.Choice(ROLES), default="client", show_default=True)
+@click.option("--tenant", default=DEFAULT_TENANT, show_default=True)
+@click.option("--all-tenants", is_flag=True, help="Any tenant, and the host's metrics and tree.")
+@click.option("--session", metavar="ID", help="Limit it to one session.")
+@click.option("--ttl", type=click.FloatRange(0, 10**9, min_open=True), metavar="SECONDS")
+@click.option("--name", help="Whom events are to name as the actor.  [default: the token's id]")
+@click.option("--for-settings", is_flag=True, help="Store nothing, and print a TENURE_TOKENS line.")
+@json_option
+def create(
+    home: Path | None,
+    role: Role,
+    tenant: str,
+    all_tenants: bool,
+    session: str | None,
+    ttl: float | None,
+    name: str | None,
+    for_settings: bool,
+    as_json: bool,
+) -> None:
+    """Make a token and print it, this once. Only its hash is kept."""
+    secret = tokens.new_token()
+    digest = tokens.digest_of(secret)
+    name = name or f"token-{digest[:_ID_LENGTH]}"
+    expires_at = None if ttl is None else round(time.time() + ttl, 3)
+    grant = Grant(tenant, role, name, session, expires_at, all_tenants)
+    entry = tokens.entry(digest, grant)
+    if not for_settings:
+        with _store(home, existing=False) as store:
+            store.set_token(digest, entry.encode())
+    if as_json:
+        print_json({"token": secret, "id": digest[:_ID_LENGTH], "entry": entry} | asdict(grant))
+    else:
+        click.echo(f"{secret}\nTENURE_TOKENS='{entry}'" if for_settings else secret)
+
+
+@token.command("list")
+@home_option
+@json_option
+def list_tokens(home: Path | None, as_json: bool) -> None:
+    """List the tokens in the store and in the settings."""
+    with _store(home) as store:
+        stored = dict(tokens.read_entry(body.decode()) for _, body in store.tokens())
+    places = {"store": stored, "settings": _in_settings(home)}
+    rows: list[Payload] = [
+        {"id": digest[:_ID_LENGTH]} | asdict(grant) | {"kept_in": place}
+        for place, grants in places.items()
+        for digest, grant in grants.items()
+    ]
+    if as_json:
+        return print_json(rows)
+    for row in rows:
+        at = row["expires_at"] and datetime.fromtimestamp(row["expires_at"], UTC)
+        row["expires_at"] = f"{at:%Y-%m-%d %H:%M} UTC" if at else "never"
+        row["tenant"] = "all" if row.pop("all_tenants") else row["tenant"]
+        row["session"] = row["session"] or "any"
+    headings = "ID", "TENANT", "ROLE", "NAME", "SESSION", "EXPIRES", "KEPT IN"
+    return print_table(headings, [list(row.values()) for row in rows])
+
+
+@token.command()
+@click.argument("id")
+@home_option
+def revoke(id: str, home: Path | None) -> None:
+    """End a token, given its id or itself. Its open connections close within seconds."""
+
+    def matches(digest: str) -> bool:
+        return id == digest[:_ID_LENGTH] or tokens.digest_of(id) == digest
+
+    if any(map(matches, _in_settings(home))):
+        raise Conflict("That token is in the settings.", "Remove it there, and restart the hosts.")
+    with _store(home) as store:
+        found = next((digest for digest, _ in store.tokens() if matches(digest)), None)
+        if found is None:
+            raise NotFound("There is no such token.", "`tenure token list` shows their ids.")
+        store.set_token(found, None)
+    click.echo(f"Revoked {found[:_ID_LENGTH]}.")
+
+
+def _in_settings(home: Path | None) -> dict[str, Grant]:
+    return tokens.configured(load_settings({"home": home}).tokens)
+
+
+@contextmanager
+def _store(home: Path | None, *, existing: bool = True) -> Iterator[Store]:
+    """It takes no lock, so hosts may be running."""
+    settings = load_settings({"home": home})
+    if existing and not (settings.home.is_dir() or settings.store or settings.tokens):
+        raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
+    with ExitStack() as resources:
+        yield assemble(settings, resources, lock=False).store

@@ -1,0 +1,1 @@
+"""JSON-RPC and HTTP: the methods, their server and client, and the transports between them."""

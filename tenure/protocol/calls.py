@@ -1,0 +1,77 @@
+"""What a method is given while it serves one request."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from tenure.api.service import Caller, Service
+from tenure.protocol import frames
+from tenure.protocol.declaring import Notification
+from tenure.protocol.gateway import Gateway
+from tenure.protocol.grants import Grant
+
+if TYPE_CHECKING:
+    from tenure.protocol.connection import Connection
+
+T = TypeVar("T")
+
+
+class Subscription(Protocol):
+    """What goes on after a call's answer, until the client cancels it or leaves."""
+
+    async def follow(self) -> None: ...
+
+    async def catch_up(self) -> None:
+        """Sends what is already there, for a client that has said its last."""
+
+
+class Peer:
+    """A caller, for one HTTP request or for the length of a connection."""
+
+    service: Service
+    tenant: str
+
+    def __init__(self, gateway: Gateway, grant: Grant) -> None:
+        self.gateway, self.grant = gateway, grant
+
+    def act_for(self, tenant: str | None, user: str | None = None) -> None:
+        self.tenant = self.grant.acting_for(tenant)
+        name = f"{self.grant.name}:{user}" if user else self.grant.name
+        self.service = self.gateway.service(Caller(self.tenant, name))
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    peer: Peer
+    id: frames.Id = None
+    request: str | None = None
+    """The client's `requestId`, which is the same each time that it sends this call."""
+    subscription: Subscription | None = None
+
+    @property
+    def service(self) -> Service:
+        return self.peer.service
+
+    @property
+    def grant(self) -> Grant:
+        return self.peer.grant
+
+    @property
+    def tenant(self) -> str:
+        return self.peer.tenant
+
+    @property
+    def gateway(self) -> Gateway:
+        return self.peer.gateway
+
+    @property
+    def connection(self) -> Connection:
+        """Only for methods that no HTTP route calls."""
+        return cast("Connection", self.peer)
+
+    async def notify(self, kind: Notification[T], value: T) -> None:
+        """Waits while the client is behind with its reading."""
+        outbox = self.connection.outbox
+        await outbox.room()
+        outbox.put(frames.notification(kind.name, self.id, kind.dump(value)))

@@ -1,0 +1,98 @@
+"""What carries frames, seen the same way from either end and on every transport."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from typing import Protocol
+
+_CHUNK = 256 * 1024
+_BATCH_FRAMES = 256
+_ROOM = 256 * 1024
+
+
+class Channel(Protocol):
+    """Both methods raise `OSError` once the other end has gone."""
+
+    async def receive(self) -> bytes | None:
+        """The next frame, or None if the other end has said all that it will."""
+
+    async def send(self, frame: bytes) -> None: ...
+
+
+class Lines:
+    """A frame to a line. Of a line past `limit`, only enough is kept to show that it was."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, limit: int | None = None
+    ) -> None:
+        self._reader, self._writer, self._limit = reader, writer, limit
+        self._lines: deque[bytes] = deque()
+        self._partial = bytearray()
+
+    async def receive(self) -> bytes | None:
+        while not self._lines:
+            chunk = await self._reader.read(_CHUNK)
+            if not chunk and not self._partial:
+                return None
+            *ends, rest = (chunk or b"\n").split(b"\n")
+            if ends and self._partial:
+                ends[0] = b"".join((self._partial, ends[0]))
+                self._partial.clear()
+            self._lines.extend(line for line in ends if line and not line.isspace())
+            if self._limit is None or len(self._partial) <= self._limit:
+                self._partial += rest
+        return self._lines.popleft()
+
+    async def send(self, frame: bytes) -> None:
+        self._writer.write(frame + b"\n")
+        await self._writer.drain()
+
+
+class Outbox:
+    """Frames on their way out. With `batch_bytes`, those that wait together leave as one array.
+
+    A write lets go of the interpreter's lock and must win it back, so few writes beat many.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self.batch_bytes = 0
+        self.size = 0
+        self._channel = channel
+        self._frames: deque[bytes] = deque()
+        self._filled, self._shrunk = asyncio.Event(), asyncio.Event()
+
+    def put(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        self.size += len(frame)
+        self._filled.set()
+
+    async def room(self, size: int = _ROOM) -> None:
+        """Waits until no more than this is left to write."""
+        while self.size > size:
+            self._shrunk.clear()
+            await self._shrunk.wait()
+
+    async def run(self) -> None:
+        """Writes until the other end has gone."""
+        with suppress(OSError):
+            while await self._filled.wait():
+                while self._frames:
+                    batch, size = self._take()
+                    await self._channel.send(array(batch) if len(batch) > 1 else batch[0])
+                    self.size -= size
+                    self._shrunk.set()
+                self._filled.clear()
+
+    def _take(self) -> tuple[list[bytes], int]:
+        frames, batch = self._frames, [self._frames.popleft()]
+        size, most = len(batch[0]), self.batch_bytes - _BATCH_FRAMES - 1
+        while frames and len(batch) < _BATCH_FRAMES and size + len(frames[0]) <= most:
+            size += len(frames[0])
+            batch.append(frames.popleft())
+        return batch, size
+
+
+def array(frames: list[bytes]) -> bytes:
+    return b"[%b]" % b",".join(frames)

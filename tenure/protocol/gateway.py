@@ -1,0 +1,76 @@
+"""What all of a host's connections share: the way to its service, and the limits on them."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+from tenure.api.service import Caller, Service
+from tenure.kernel.errors import RateLimited
+from tenure.kernel.events import Payload
+from tenure.protocol.grants import OWNER, Grant
+
+BURST_SECONDS = 5
+_CALLERS_MAX = 100_000
+
+
+class Operations(Protocol):
+    """What a host says of itself. Any thread's event loop may ask."""
+
+    async def health(self) -> tuple[bool, Payload]: ...
+
+    async def readiness(self, smoke: bool) -> tuple[bool, Payload]: ...
+
+    async def metrics(self) -> bytes: ...
+
+    async def bundle(self) -> Payload: ...
+
+
+class Bounds(NamedTuple):
+    frame_max_bytes: int
+    max_connections: int
+    rate_limit: int
+
+
+class Gateway:
+    """It belongs to one event loop. The home's owner is always let in, to see what is wrong."""
+
+    def __init__(
+        self, service: Callable[[Caller], Service], operations: Operations, bounds: Bounds
+    ) -> None:
+        self.service, self.operations, self.bounds = service, operations, bounds
+        self.connections = 0
+        self.kills: deque[tuple[str, str]] = deque(maxlen=1024)
+        """The latest by tenant and request id. A kill can cut off its own answer, and be resent."""
+        self._paid_until: dict[Grant, float] = {}
+
+    @contextmanager
+    def connection(self, grant: Grant) -> Iterator[None]:
+        if self.connections >= self.bounds.max_connections and grant is not OWNER:
+            raise RateLimited(
+                f"The host has {self.connections:,} connections open, which is its limit.",
+                "Try again later, or raise max_connections.",
+            )
+        self.connections += 1
+        try:
+            yield
+        finally:
+            self.connections -= 1
+
+    def charge(self, grant: Grant) -> None:
+        """Each request costs a share of a second, and a caller may be a few seconds in debt."""
+        if grant is OWNER:
+            return
+        now, rate = time.monotonic(), self.bounds.rate_limit
+        paid_until = max(now, self._paid_until.get(grant, now)) + 1 / rate
+        if paid_until > now + BURST_SECONDS + 1e-6:
+            raise RateLimited(
+                f"The caller has sent more than {rate:,} requests a second.",
+                "Slow down, or raise rate_limit.",
+            )
+        if len(self._paid_until) >= _CALLERS_MAX:
+            self._paid_until.clear()
+        self._paid_until[grant] = paid_until

@@ -1,0 +1,183 @@
+"""`open`, `spawn` and `connect` for programs with no event loop, such as Flask's or Django's.
+
+    runtime = tenure.sync.connect(home="data")
+    session = runtime.session("customer-42")
+    print(session.result(session.send("Hello").input_id).output)
+
+Each runs the async runtime on a thread of its own, and any thread may call it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from concurrent.futures import CancelledError
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial, wraps
+from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from tenure.api import runtime as _runtime
+from tenure.api import session as _session
+from tenure.host import connecting, host
+from tenure.kernel.errors import Conflict, DependencyUnavailable
+from tenure.protocol.loops import LoopThread
+
+A = TypeVar("A")
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_Entry = AbstractAsyncContextManager[_runtime.Runtime]
+
+
+class _Thread(LoopThread):
+    def __init__(self) -> None:
+        super().__init__("tenure-sync")
+        self.pid, self.closed = os.getpid(), False
+
+    def run(self, work: Callable[[], Awaitable[R]]) -> R:
+        async def run() -> R:
+            return await work()
+
+        if self.pid != os.getpid():
+            raise Conflict(
+                "This runtime was opened before the process forked.",
+                "Open it in each worker, after the fork.",
+            )
+        if asyncio._get_running_loop() is self.loop:
+            raise Conflict(
+                "A blocking call from async agent code would wait for itself.",
+                "Make the call in a sync function, through turn.step or turn.effect.",
+            )
+        with suppress(CancelledError):
+            if not self.closed:
+                return self.wait_for(run())
+        raise DependencyUnavailable("The runtime has stopped or been closed.", "Open it again.")
+
+
+class _Facade(Generic[A]):
+    def __init__(self, inner: A, thread: _Thread) -> None:
+        self._inner, self._thread = inner, thread
+
+
+def _blocking(
+    method: Callable[Concatenate[A, P], Awaitable[R]],
+) -> Callable[Concatenate[_Facade[A], P], R]:
+    @wraps(method)
+    def call(self: _Facade[A], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._thread.run(partial(method, self._inner, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[A, P], AsyncGenerator[R]],
+) -> Callable[Concatenate[_Facade[A], P], Generator[R]]:
+    @wraps(method)
+    def iterate(self: _Facade[A], /, *args: P.args, **kwargs: P.kwargs) -> Generator[R]:
+        # When the generator is dropped, the loop that ran it closes it.
+        items = method(self._inner, *args, **kwargs)
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self._thread.run(items.__anext__)
+
+    return iterate
+
+
+class Session(_Facade[_session.Session]):
+    """`tenure.Session`, with methods that block."""
+
+    send = _blocking(_session.Session.send)
+    steer = _blocking(_session.Session.steer)
+    withdraw = _blocking(_session.Session.withdraw)
+    result = _blocking(_session.Session.result)
+    create = _blocking(_session.Session.create)
+    interrupt = _blocking(_session.Session.interrupt)
+    pause = _blocking(_session.Session.pause)
+    resume = _blocking(_session.Session.resume)
+    retry = _blocking(_session.Session.retry)
+    close = _blocking(_session.Session.close)
+    archive = _blocking(_session.Session.archive)
+    delete = _blocking(_session.Session.delete)
+    approve = _blocking(_session.Session.approve)
+    deny = _blocking(_session.Session.deny)
+    resolve = _blocking(_session.Session.resolve)
+    snapshot = _blocking(_session.Session.snapshot)
+    stack = _blocking(_session.Session.stack)
+    events = _iterating(_session.Session.events)
+    stream = _iterating(_session.Session.stream)
+    watch = _iterating(_session.Session.watch)
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def top_up(self, **amounts: float) -> None:
+        self._thread.run(partial(self._inner.top_up, **amounts))
+
+    def fork(self, new_id: str | None = None, *, after_turn: int | None = None) -> Session:
+        fork = self._thread.run(partial(self._inner.fork, new_id, after_turn=after_turn))
+        return Session(fork, self._thread)
+
+
+class Runtime(_Facade[_runtime.Runtime]):
+    """`tenure.Runtime`, with methods that block. `with`, `close` or the program's end closes it."""
+
+    sessions = _blocking(_runtime.Runtime.sessions)
+    pending = _blocking(_runtime.Runtime.pending)
+    tree = _blocking(_runtime.Runtime.tree)
+    kill = _blocking(_runtime.Runtime.kill)
+    diagnostics = _blocking(_runtime.Runtime.diagnostics)
+
+    def __init__(self, entry: _Entry) -> None:
+        self._entry, thread = entry, _Thread()
+        try:
+            super().__init__(thread.run(entry.__aenter__), thread)
+        except BaseException:
+            thread.close()
+            raise
+        atexit.register(self.close)
+
+    def session(
+        self,
+        id: str | None = None,
+        *,
+        agent: str | None = None,
+        metadata: object = None,
+        budget: Mapping[str, float] | None = None,
+    ) -> Session:
+        inner = self._inner.session(id, agent=agent, metadata=metadata, budget=budget)
+        return Session(inner, self._thread)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        thread = self._thread
+        if not thread.closed and thread.pid == os.getpid():
+            try:
+                thread.run(partial(self._entry.__aexit__, None, None, None))
+            finally:
+                thread.closed = True
+                thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _entering(entry: Callable[P, _Entry]) -> Callable[P, Runtime]:
+    @wraps(entry)
+    def enter(*args: P.args, **kwargs: P.kwargs) -> Runtime:
+        return Runtime(entry(*args, **kwargs))
+
+    return enter
+
+
+open = _entering(host.open)
+spawn = _entering(connecting.spawn)
+connect = _entering(connecting.connect)
