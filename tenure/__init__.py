@@ -9,6 +9,7 @@ async with tenure.open(agent) as runtime:
     result = await session.result(receipt.input_id)
 """
 
+from tenure import sync
 from tenure.actors.live import Delta, Phase
 from tenure.actors.scope.effects import Done
 from tenure.actors.scope.frames import action_id
@@ -16,7 +17,9 @@ from tenure.actors.scope.turn import Turn
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions.action import Action, access
+from tenure.host.connecting import connect, spawn
 from tenure.host.host import open
+from tenure.host.mounting import routes
 from tenure.host.settings import Settings
 from tenure.kernel.answers import (
     Admission,
@@ -52,6 +55,7 @@ from tenure.kernel.errors import (
 )
 from tenure.kernel.events import Event
 from tenure.kernel.states import State
+from tenure.protocol.grants import Grant
 from tenure.supervision.actor import Node
 
 __all__ = [
@@ -67,6 +71,7 @@ __all__ = [
     "Done",
     "EffectFailed",
     "Event",
+    "Grant",
     "InternalError",
     "InvalidArgument",
     "Node",
@@ -96,5 +101,9 @@ __all__ = [
     "UnsupportedCapability",
     "access",
     "action_id",
+    "connect",
     "open",
+    "routes",
+    "spawn",
+    "sync",
 ]

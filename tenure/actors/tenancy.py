@@ -33,6 +33,8 @@ class Tenancy:
 
     def change(self, now: float) -> Change:
         change = Change(self.session, self._rules, now, self.known)
+        if not self.session.about:
+            change.owner = f"{self._host}.{self._epoch}"
         if self._lost:
             self.session.seq = self._lost[1]
             change.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})

@@ -13,10 +13,16 @@ from tenure.kernel.errors import CannotStart, TenureError
 
 EXIT_CANNOT_START = 78
 
+_TALK = "steer", "withdraw", "interrupt", "pause", "resume", "retry", "close"
+
 COMMANDS: dict[str, dict[str, str]] = {
     "Try": {"demo": "demo:demo"},
-    "Run": {"run": "run:run", "acp": "acp:acp"},
-    "Talk": {"tail": "inspect:tail"},
+    "Run": {"run": "run:run", "serve": "serve:serve", "acp": "acp:acp"},
+    "Talk": {
+        "send": "talk:send",
+        "tail": "inspect:tail",
+        **{name: f"talk:{name}" for name in _TALK},
+    },
     "Decide": {name: f"decide:{name}" for name in ("pending", "approve", "deny", "resolve")},
     "Inspect": {
         "sessions": "inspect:sessions",
@@ -24,7 +30,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "tree": "tree:tree",
         "kill": "tree:kill",
     },
-    "Keep": {"verify": "verify:verify", "rebuild": "verify:rebuild"},
+    "Keep": {"verify": "verify:verify", "rebuild": "verify:rebuild", "token": "tokens:token"},
     "Break": {"chaos": "chaos:chaos"},
     "Extend": {
         "ext": "ext:ext",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tenure.actors.bridge import in_worker
 from tenure.actors.system import System
@@ -19,6 +19,10 @@ from tenure.journal import loading
 from tenure.kernel.change import Rules
 from tenure.kernel.errors import CannotStart, InvalidArgument
 from tenure.values import checks
+
+if TYPE_CHECKING:
+    from tenure.host.serving import Serving
+    from tenure.protocol.stdio import Stdio
 
 DEFAULT_AGENT = "default"
 
@@ -50,6 +54,8 @@ class Host(Hooks):
     """With no agents, it serves operators: it reads, answers and recovers, and runs nothing."""
 
     system: System
+    serving: Serving | None = None
+    recovered = False
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class Host(Hooks):
         adapt: Callable[[Ports], Ports] | None = None,
         *,
         takes_tool_calls: bool = False,
+        stdio: Stdio | None = None,
     ) -> None:
         """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
 
@@ -65,7 +72,7 @@ class Host(Hooks):
         """
         self.tools = Tools(settings.home)
         self.agents = {**agents, **self.tools.agents} if takes_tool_calls else agents
-        self.settings, self._adapt = settings, adapt
+        self.settings, self._adapt, self._stdio = settings, adapt, stdio
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
@@ -80,6 +87,10 @@ class Host(Hooks):
             limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
             self.system = System(ports, self.agents, rules, limits)
             self.prepare(self.system)
+            if settings.listen or settings.socket or self._stdio:
+                from tenure.host.serving import Serving
+
+                self.serving = resources.enter_context(Serving(self, self._stdio))
             await self.tools.start(self.system)
             if settings.recovery_strict:
                 await in_worker(ports.readers, self._refuse_damage)
@@ -88,7 +99,7 @@ class Host(Hooks):
             except BaseException:
                 await self.system.stop()
                 raise
-            self._resources = resources.pop_all()
+            self.recovered, self._resources = True, resources.pop_all()
         return self
 
     async def __aexit__(self, *error: object) -> None:

@@ -70,6 +70,8 @@ class Change:
     now: float
     known: Mapping[RowKey, Payload | None]
     """Stored rows, among them any that `decide.row_needed` has named."""
+    owner: str = ""
+    """Names this owner and its epoch, and so sets a session apart from one deleted before it."""
     origin: Origin = RUNTIME
     events: list[Event] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)

@@ -8,6 +8,7 @@ from tenure.kernel.change import Change, Signal
 from tenure.kernel.commands import Create, Fork
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Payload
+from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
 
@@ -27,7 +28,8 @@ def create(change: Change, command: Create, extra: Payload | None = None) -> Non
             f"This host has no agent {agent!r}." if agent else "This host runs no agent.",
             f"Its agents are: {', '.join(agents)}." if agents else "Start one that does.",
         )
-    about = {"agent": agent, "metadata": command.metadata, "nonce": change.origin.request}
+    nonce = digest([change.owner, change.origin.request, list(session.key)])
+    about = {"agent": agent, "metadata": command.metadata, "nonce": nonce}
     if command.budget:
         about["budget"] = command.budget
     change.emit(e.CREATED, about | (extra or {}))
