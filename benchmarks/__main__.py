@@ -27,8 +27,15 @@ _DIRECTORY = click.Path(file_okay=False, path_type=Path)
     default="/var/tmp",  # /tmp is often in memory, where fsync costs nothing.
     help="Where the stores go: a directory on the disk to measure.",
 )
+@click.option("--publish", is_flag=True, help="Put the figures in docs/performance.md.")
 def main(
-    names: Sequence[str], list_only: bool, only: str, rounds: int | None, out: Path, scratch: Path
+    names: Sequence[str],
+    list_only: bool,
+    only: str,
+    rounds: int | None,
+    out: Path,
+    scratch: Path,
+    publish: bool,
 ) -> None:
     """Run the benchmarks in NAMES, each a SUITE or SUITE.BENCHMARK, or else the default ones."""
     if list_only:
@@ -38,6 +45,8 @@ def main(
             )
         return
 
+    if publish and only:
+        raise click.UsageError("--publish needs every case of a benchmark; leave out --only.")
     chosen = [(name, b) for name, b in _select(names or _suites()) if names or b.default]
     machine, runs = report.machine(), []
     out.mkdir(parents=True, exist_ok=True)
@@ -53,7 +62,17 @@ def main(
     (out / "results.md").write_text("\n".join(map(report.markdown, runs)))
     (out / "results.svg").write_text(chart.svg(runs))
     click.echo(f"Wrote results.json, results.md and results.svg in {out}.")
-    sys.exit(any(series.error for run in runs for series in run.series))
+    complete = [run for run in runs if not any(series.error for series in run.series)]
+    if publish:
+        _publish(complete)
+    sys.exit(len(complete) < len(runs))
+
+
+def _publish(runs: Sequence[runner.Run]) -> None:
+    page = runner.ROOT / "docs" / "performance.md"
+    page.write_text(report.with_figures(page.read_text("utf-8"), runs), "utf-8")
+    if compared := [run for run in runs if run.name.startswith("compare.")]:
+        page.with_suffix(".svg").write_text(chart.svg(compared), "utf-8")
 
 
 def _suites() -> list[str]:

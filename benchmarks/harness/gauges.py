@@ -36,12 +36,12 @@ def cpu_seconds() -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             used = child.cpu_times()
             total += used.user + used.system + used.children_user + used.children_system
-    return total
+    return float(total)
 
 
 def memory_mb(pid: int | None = None) -> float:
     """Resident memory now."""
-    return psutil.Process(pid).memory_info().rss / 1e6
+    return float(psutil.Process(pid).memory_info().rss) / 1e6
 
 
 def peak_memory_mb() -> float:

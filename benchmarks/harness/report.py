@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
@@ -35,8 +36,23 @@ def markdown(run: Run) -> str:
     table = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
     verdicts = [f"- {_sentence(verdict)}" for verdict in run.verdicts]
     errors = [f"- {s.case.label} FAILED: {s.error}" for s in run.series if s.error]
-    blocks = [[f"### {run.title} (`{run.name}`)"], table, verdicts + errors]
+    blocks = [
+        [f"### {run.title}"],
+        [f"`{run.name}`, at load {run.load:.1f}"],
+        table,
+        verdicts + errors,
+    ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def with_figures(page: str, runs: Sequence[Run]) -> str:
+    """Replaces or adds these runs' sections under the page's last heading, `## Figures`."""
+    prose, heading, figures = page.partition("\n## Figures\n")
+    introduction, *sections = re.split(r"^(?=### )", figures, flags=re.MULTILINE)
+    by_name = {re.findall(r"^`(.+?)`", section, re.MULTILINE)[0]: section for section in sections}
+    by_name |= {run.name: markdown(run) for run in runs}
+    parts = [prose + heading + introduction, *by_name.values()]
+    return "\n\n".join(part.rstrip() for part in parts) + "\n"
 
 
 def _sentence(verdict: Verdict) -> str:
@@ -54,7 +70,6 @@ def machine() -> dict[str, Any]:
         "python": platform.python_version(),
         "cores": os.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
-        "load_at_start": round(os.getloadavg()[0], 2),
         "packages": {d.name: d.version for d in metadata.distributions() if d.name in _PACKAGES},
     }
 
@@ -63,6 +78,7 @@ def as_json(runs: Sequence[Run]) -> dict[str, Any]:
     return {
         run.name: {
             "title": run.title,
+            "load": run.load,
             "cases": {
                 s.case.label: {
                     "arguments": s.case.arguments,

@@ -43,6 +43,8 @@ class Run:
     title: str
     series: Sequence[Series]
     verdicts: Sequence[Verdict]
+    load: float
+    """The machine's load average over the run's last minute, this benchmark included."""
 
     @property
     def metrics(self) -> list[str]:
@@ -66,7 +68,7 @@ def run(name: str, benchmark: Benchmark, cases: Sequence[Case], rounds: int, scr
     subject, *others = all_series
     targets = benchmark.targets if subject.case is benchmark.cases[0] else ()
     verdicts = [verdict for target in targets if (verdict := judge(target, subject, others))]
-    return Run(name, benchmark.title, all_series, verdicts)
+    return Run(name, benchmark.title, all_series, verdicts, os.getloadavg()[0])
 
 
 def judge(target: Target, subject: Series, others: Sequence[Series]) -> Verdict | None:

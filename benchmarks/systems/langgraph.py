@@ -6,7 +6,7 @@ turn on WAL and leave `synchronous` at its default, FULL.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypedDict
 
@@ -59,7 +59,7 @@ async def checkout(server: str | None, recovering: bool) -> None:
         graph.invoke(None if recovering else {"number": 0}, **_on("checkout"))
 
 
-def _graph(node: Callable[[_State], Any], saver: Any) -> Any:
+def _graph(node: Any, saver: Any) -> Any:
     builder = StateGraph(_State).add_sequence([(name, node) for name in STEPS])
     return builder.add_edge(START, STEPS[0]).compile(saver)
 
@@ -92,5 +92,6 @@ async def _async_saver(server: str | None, pool: int) -> AsyncIterator[Any]:
     from psycopg_pool import AsyncConnectionPool
 
     options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
-    async with AsyncConnectionPool(server, min_size=pool or 1, kwargs=options) as connections:
+    connections: Any = AsyncConnectionPool(server, min_size=pool or 1, kwargs=options, open=False)
+    async with connections:
         yield AsyncPostgresSaver(connections)

@@ -7,6 +7,7 @@ import contextlib
 import uuid
 from collections.abc import AsyncIterator
 from datetime import timedelta
+from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.client import Client
@@ -71,7 +72,7 @@ async def checkout(server: str, recovering: bool, attempts: int = 0) -> None:
         await client.get_workflow_handle("checkout").result()
 
 
-def _worker(client: Client, eager: bool = True, slots: int = 100, **options: timedelta) -> Worker:
+def _worker(client: Client, eager: bool = True, slots: int = 100, **options: Any) -> Worker:
     return Worker(
         client,
         task_queue=_QUEUE,

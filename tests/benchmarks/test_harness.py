@@ -1,0 +1,107 @@
+"""The harness's own arithmetic and plumbing. No figure is asserted here."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from benchmarks.harness import Benchmark, Case, Target, chart, report, runner
+
+
+async def constant(value):
+    return {"speed": value}
+
+
+def whereabouts():
+    Path("mark").touch(exist_ok=False)
+    return {"pid": os.getpid(), "at": time.time()}
+
+
+def broken():
+    raise ValueError("no such peer")
+
+
+def leaves_a_child():
+    return {"pid": subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"]).pid}
+
+
+def run(tmp_path, cases, targets=(), rounds=1):
+    return runner.run("s.b", Benchmark("b", "Title", cases, targets), cases, rounds, tmp_path)
+
+
+def series(label, *values):
+    return runner.Series(Case(label, constant), {"speed": list(values)})
+
+
+def test_cases_take_turns_each_in_a_new_process_and_directory(tmp_path):
+    first, second = run(tmp_path, [Case("a", whereabouts), Case("b", whereabouts)], rounds=2).series
+
+    a, b = first.samples, second.samples
+    assert len({*a["pid"], *b["pid"]}) == 4
+    assert a["at"][0] < b["at"][0] < a["at"][1] < b["at"][1]
+
+
+def test_a_failed_case_is_reported_and_the_others_still_run(tmp_path):
+    cases = [Case("ours", constant, value=5), Case("peer", broken)]
+
+    text = report.markdown(run(tmp_path, cases, [Target("speed", at_least=2, relative=True)]))
+
+    assert "| ours | 5 " in text
+    assert "ValueError: no such peer" in text
+    assert "Met" not in text
+
+
+def test_what_a_measurement_started_ends_with_it(tmp_path):
+    (pid,) = run(tmp_path, [Case("a", leaves_a_child)]).series[0].samples["pid"]
+
+    deadline = time.monotonic() + 30
+    with pytest.raises(psutil.NoSuchProcess):
+        while time.monotonic() < deadline:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                raise psutil.ZombieProcess(pid)
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "met", "compared_with"),
+    [
+        (Target("speed", at_least=20), 20, True, None),
+        (Target("speed", at_most=19), 20, False, None),
+        (Target("speed", at_least=3, relative=True), 2, False, "high"),
+        (Target("speed", at_most=5, relative=True), 5, True, "low"),
+    ],
+)
+def test_a_target_judges_the_median_against_the_best_rival(target, value, met, compared_with):
+    verdict = runner.judge(
+        target, series("ours", 1, 20, 900), [series("low", 4), series("high", 10)]
+    )
+
+    assert verdict == runner.Verdict(target, value, met, compared_with)
+
+
+def test_publishing_replaces_only_the_figures_that_were_measured_again():
+    def measured(name, value):
+        return runner.Run(name, name.title(), [series("ours", value)], [], load=1)
+
+    prose = "# Page\n\n### Method\n\n`kept`\n\n## Figures\n\nMedians.\n"
+    page = report.with_figures(prose, [measured("s.one", 1), measured("s.two", 2)])
+
+    again = report.with_figures(page, [measured("s.one", 7)])
+
+    assert again.startswith(prose)
+    assert again == report.with_figures(prose, [measured("s.one", 7), measured("s.two", 2)])
+
+
+def test_the_charts_bars_are_in_proportion_and_its_labels_stay_text():
+    compared = runner.Run("s.b", "A <title>", [series("a & b", 10), series("c", 5)], [], load=1)
+
+    image = ElementTree.fromstring(chart.svg([compared]))
+
+    _, first, second = image.findall("{*}rect")
+    assert float(first.get("width")) == 2 * float(second.get("width"))
+    assert {"A <title>", "a & b"} <= set(image.itertext())
