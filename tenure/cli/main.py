@@ -28,6 +28,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "sessions": "inspect:sessions",
         "show": "inspect:show",
         "tree": "tree:tree",
+        "top": "top:top",
         "kill": "tree:kill",
     },
     "Keep": {"verify": "verify:verify", "rebuild": "verify:rebuild", "token": "tokens:token"},

@@ -17,9 +17,17 @@ PREFIX = "TENURE_"
 FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
 """Variables with which commands find a host. They are not its settings."""
 
+
+def _not_blank(value: object) -> object:
+    """An empty path would mean the current folder, and is more often a variable that is unset."""
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("the path is empty")
+    return value
+
+
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Count = Annotated[int, Field(ge=1)]
-Place = Annotated[Path, AfterValidator(Path.expanduser)]
+Place = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(Path.expanduser)]
 Words = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
@@ -32,66 +40,97 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     home: Place = Field(
-        Path(".tenure"), description="The folder for the store, blobs and lock. Private to you."
+        default=Path(".tenure"),
+        description="The folder for the store, blobs and lock. Private to you.",
     )
     store: str | None = Field(
-        None,
+        default=None,
         repr=False,
         description="A postgresql:// URL, or env:NAME or file:PATH holding one. Default: SQLite.",
     )
     redis: str | None = Field(
-        None, repr=False, description="A redis:// URL, to speed up several hosts on PostgreSQL."
+        default=None,
+        repr=False,
+        description="A redis:// URL, to speed up several hosts on PostgreSQL.",
     )
     blobs: str | None = Field(
-        None,
+        default=None,
         repr=False,
         description="s3://BUCKET/PREFIX or a folder, for large values. Default: with the store.",
     )
-    store_connections: Count = Field(8, description="The size of the PostgreSQL connection pool.")
+    store_connections: Count = Field(
+        default=8, description="The size of the PostgreSQL connection pool."
+    )
     lease_ttl: Seconds = Field(
-        30, description="Seconds until a frozen host's sessions move. Renewed each third."
+        default=30, description="Seconds until a frozen host's sessions move. Renewed each third."
     )
     retention: Seconds | None = Field(
-        None, description="Seconds after which events are pruned. Default: keep everything."
+        default=None, description="Seconds after which events are pruned. Default: keep everything."
     )
     archives: Place | None = Field(
-        None, description="A folder that events are copied to before they are pruned."
+        default=None, description="A folder that events are copied to before they are pruned."
     )
     policy: Literal["queue", "reject", "interrupt", "coalesce"] = Field(
-        "queue", description="What happens to an input that finds its session busy."
+        default="queue", description="What happens to an input that finds its session busy."
     )
-    queue_max: Count = Field(32, description="Inputs that may wait in one session.")
-    coalesce_max: Count = Field(256, description="Inputs that may be coalesced into one turn.")
+    queue_max: Count = Field(default=32, description="Inputs that may wait in one session.")
+    coalesce_max: Count = Field(
+        default=256, description="Inputs that may be coalesced into one turn."
+    )
     coalesce_quiet: float = Field(
-        0, ge=0, description="Seconds without a new part before a coalesced turn starts."
+        default=0, ge=0, description="Seconds without a new part before a coalesced turn starts."
     )
-    max_active: Count = Field(500, description="Turns that may run at once in this process.")
-    backlog_max: Count = Field(10_000, description="Sessions per tenant that may wait for a slot.")
+    max_active: Count = Field(
+        default=500, description="Turns that may run at once in this process."
+    )
+    backlog_max: Count = Field(
+        default=10_000, description="Sessions per tenant that may wait for a slot."
+    )
     approvals: Literal["ask", "deny", "fail"] = Field(
-        "ask", description="With no one to ask: deny each approval, or fail its turn."
+        default="ask", description="With no one to ask: deny each approval, or fail its turn."
     )
-    cancel_timeout: Seconds = Field(10, description="Seconds for a cancelled turn to clean up.")
-    shutdown_timeout: Seconds = Field(30, description="Seconds for running effects at a stop.")
+    cancel_timeout: Seconds = Field(
+        default=10, description="Seconds for a cancelled turn to clean up."
+    )
+    shutdown_timeout: Seconds = Field(
+        default=30, description="Seconds for running effects at a stop."
+    )
     idle_timeout: float = Field(
-        30, ge=0, le=10**9, description="Seconds before an idle session leaves memory."
+        default=30, ge=0, le=10**9, description="Seconds before an idle session leaves memory."
     )
     listen: str | None = Field(
-        None, description="HOST:PORT for clients and operators. Port 0 takes a free one."
+        default=None, description="HOST:PORT for clients and operators. Port 0 takes a free one."
     )
-    socket: Place | None = Field(None, description="A Unix socket to serve on. Private to you.")
+    socket: Place | None = Field(
+        default=None, description="A Unix socket to serve on. Private to you."
+    )
     tokens: Words = Field(
-        (), description="Hashed tokens, as `tenure token create --for-settings` prints them."
+        default=(),
+        description="Hashed tokens, as `tenure token create --for-settings` prints them.",
     )
-    tls_cert: Place | None = Field(None, description="A PEM certificate chain, to serve TLS.")
-    tls_key: Place | None = Field(None, description="Its PEM key, unless that is in the same file.")
-    tls_proxy: bool = Field(False, description="A proxy in front of this host serves TLS.")
-    allowed_hosts: Words = Field((), description="Host names that clients may reach this host by.")
-    allowed_origins: Words = Field((), description="Origins of other web pages that may call it.")
-    frame_max_bytes: int = Field(1024 * 1024, ge=1024, description="The size of one request.")
-    max_connections: Count = Field(4096, description="Sockets and event streams open at once.")
-    rate_limit: Count = Field(2000, description="Requests a second for one token.")
+    tls_cert: Place | None = Field(
+        default=None, description="A PEM certificate chain, to serve TLS."
+    )
+    tls_key: Place | None = Field(
+        default=None, description="Its PEM key, unless that is in the same file."
+    )
+    tls_proxy: bool = Field(default=False, description="A proxy in front of this host serves TLS.")
+    allowed_hosts: Words = Field(
+        default=(), description="Host names that clients may reach this host by."
+    )
+    allowed_origins: Words = Field(
+        default=(), description="Origins of other web pages that may call it."
+    )
+    frame_max_bytes: int = Field(
+        default=1024 * 1024, ge=1024, description="The size of one request."
+    )
+    max_connections: Count = Field(
+        default=4096, description="Sockets and event streams open at once."
+    )
+    rate_limit: Count = Field(default=2000, description="Requests a second for one token.")
     recovery_strict: bool = Field(
-        False, description="Check every log at the start, and refuse to start on any damage."
+        default=False,
+        description="Check every log at the start, and refuse to start on any damage.",
     )
 
 

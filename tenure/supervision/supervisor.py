@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
-from itertools import islice
+from heapq import nlargest
 from typing import NamedTuple
 
 from tenure import logs
@@ -123,7 +123,11 @@ class Supervisor(Actor):
         return found is not None
 
     def nodes(self, prefix: str, limit: int | None) -> list[Node]:
-        return [self._node(slot, prefix, limit) for slot in islice(self._slots.values(), limit)]
+        """If not all fit, those that are down or have restarted are the ones shown."""
+        slots = list(self._slots.values())
+        if limit is not None and len(slots) > limit:
+            slots = nlargest(limit, slots, key=lambda slot: (slot.actor is None, slot.restarts))
+        return [self._node(slot, prefix, limit) for slot in slots]
 
     def count(self) -> int:
         return len(self._slots)

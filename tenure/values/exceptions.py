@@ -19,6 +19,7 @@ from tenure.logs import redact
 from tenure.values.data import clean_text, copy_of, to_data
 
 TEXT_MAX = 65_536
+_CALLERS = "tenure.actors.scope"
 _GROUP_MAX, _GROUP_DEPTH_MAX = 64, 8
 
 _seen: WeakValueDictionary[str, type[BaseException]] = WeakValueDictionary()
@@ -31,10 +32,13 @@ def describe(error: BaseException) -> str:
 
 
 def trace(error: BaseException) -> str:
+    start = error.__traceback__
+    while start and start.tb_next and start.tb_frame.f_globals.get("__package__") == _CALLERS:
+        start = start.tb_next
     try:
-        lines = traceback.format_exception(error)
+        lines = traceback.format_exception(type(error), error, start)
     except Exception:  # Formatting reads attributes, which an exception's class may get wrong.
-        lines = [*traceback.format_tb(error.__traceback__), describe(error)]
+        lines = [*traceback.format_tb(start), describe(error)]
     return _text("".join(lines)[-TEXT_MAX:])
 
 
