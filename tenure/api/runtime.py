@@ -10,6 +10,7 @@ from tenure.api.session import Session, new_session_id
 from tenure.kernel.answers import Pending, SessionInfo
 from tenure.kernel.commands import Create
 from tenure.supervision.actor import Node
+from tenure.values import checks
 
 
 class Runtime:
@@ -39,6 +40,7 @@ class Runtime:
         archived: bool = False,
     ) -> list[SessionInfo]:
         """Sessions in order of id. To page, pass the last id as `after`."""
+        checks.optional_count(limit, "limit")
         found: list[SessionInfo] = []
         while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
             found += (page := await self.service.sessions(after, wanted, state, archived))
@@ -49,6 +51,7 @@ class Runtime:
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
         """Open approvals and uncertain effects, oldest first."""
+        checks.optional_count(limit, "limit")
         found: list[Pending] = []
         after = "", ""
         while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):

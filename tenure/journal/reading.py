@@ -60,11 +60,15 @@ class Reader:
     def events(self, key: SessionKey, after: int) -> list[Event]:
         """The next page of events. It is empty at the tail."""
         page = self.store.events(key, after, loading.PAGE)
-        if not page and after > (tail := self.store.head(key).last_seq):
-            raise Conflict(
-                f"Session {key.id!r} ends at seq {tail}, before {after}.",
-                f"Resume from seq {tail} or earlier.",
-            )
+        if not page and after != (tail := self.store.head(key).last_seq):
+            if after > tail:
+                raise Conflict(
+                    f"Session {key.id!r} ends at seq {tail}, before {after}.",
+                    f"Resume from seq {tail} or earlier.",
+                )
+            # A commit may have landed between the two reads.
+            if not (page := self.store.events(key, after, loading.PAGE)):
+                raise codec.damaged(key, after + 1, "is missing")
         events, size = [], 0
         for sealed in page:
             body = codec.body_of(key, sealed, self.blobs)
@@ -86,6 +90,8 @@ class Reader:
             return None
         for event in self._events_at(key, [row["ended"]]).values():
             return views.result(event)
+        if not self.store.events(key, row["ended"], 1):  # Pruning leaves a later event.
+            raise codec.damaged(key, row["ended"], "is missing")
         return Result(Outcome(row["outcome"]), error="Its details are no longer kept.")
 
     def history(
