@@ -38,6 +38,10 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "initdb": ("postgresql", "postgresql"),
     "pgbouncer": ("pgbouncer", None),
     "redis-server": ("redis-server", "redis-server"),
+    "docker-registry": ("docker-registry", None),
+    "dbus-daemon": ("dbus-daemon", "dbus"),
+    "gnome-keyring-daemon": ("gnome-keyring", None),
+    "git": ("git", "git"),
     "weed": (None, "seaweedfs>=4.18"),
 }
 
@@ -52,7 +56,7 @@ def program(name):
     with open(_CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if debian and not _find(name):
-            _from_debian(debian)
+            _from_debian(debian, unpack=not conda)
         if conda and not _find(name):
             _from_conda(conda)
     found = _find(name)
@@ -62,12 +66,12 @@ def program(name):
 
 def _find(name):
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    ours = [_UNPACKED / "usr/sbin", *_CACHE.glob("*/bin")]
+    ours = [*_UNPACKED.glob("usr/*bin"), *_CACHE.glob("*/bin")]
     places = [*debian, *os.get_exec_path(), "/usr/sbin", *ours]
     return shutil.which(name, path=os.pathsep.join(map(str, places)))
 
 
-def _from_debian(package):
+def _from_debian(package, unpack):
     if not shutil.which("apt-get"):
         return
     if _ROOT:
@@ -75,8 +79,7 @@ def _from_debian(package):
         apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=120"]
         subprocess.run([*apt, "update"], env=env)
         subprocess.run([*apt, "install", "-y", "--no-install-recommends", package], env=env)
-    elif package == "pgbouncer":
-        # It is in few other places, and runs from wherever it is unpacked.
+    elif unpack:
         plan = subprocess.run(["apt-get", "-s", "install", package], capture_output=True, text=True)
         names = [line.split()[1] for line in plan.stdout.splitlines() if line.startswith("Inst ")]
         with tempfile.TemporaryDirectory() as folder:
