@@ -9,14 +9,18 @@ import pytest
 import pytest_asyncio
 
 from tests.contract import profiles
+from tests.support.fixtures import world as world
 from tests.support.variants import variants
-from tests.support.world import World
 
 SETTINGS = {"cancel_timeout": 1, "idle_timeout": 0.2}
 """Short, so that deadlines pass, turns park and sessions leave memory all through the suite."""
 
 
-@pytest_asyncio.fixture(scope="package", loop_scope="session", params=variants(profiles, "runtime"))
+@pytest_asyncio.fixture(
+    scope="package",
+    loop_scope="session",
+    params=variants(profiles, "runtime", one_worker_each=True),
+)
 async def open_runtime(request):
     """`await open_runtime(**settings)` gives the profile's runtime for those settings."""
     opened, holders, done = {}, [], asyncio.Event()
@@ -46,13 +50,6 @@ async def open_runtime(request):
 @pytest_asyncio.fixture(loop_scope="session")
 async def runtime(open_runtime):
     return await open_runtime()
-
-
-@pytest.fixture
-def world(tmp_path):
-    world = World(tmp_path)
-    yield world
-    world.open_all()
 
 
 @pytest.fixture

@@ -1,0 +1,166 @@
+"""Plays a transcript's commands to the kernel, as a host with a slot always free would.
+
+A command is a verb, its operands, and `name=value` options. Inputs and calls go by the names that
+the transcript gives them. What a command prints is its events, and then its reply or refusal.
+"""
+
+from itertools import count
+
+from tenure import Receipt, TenureError
+from tenure.kernel import commands as c
+from tenure.kernel import turns
+from tenure.kernel.change import Change, Rules
+from tenure.kernel.decide import decide
+from tenure.kernel.events import Origin, SessionKey
+from tenure.kernel.model import SessionState
+
+KEY = SessionKey("default", "session")
+CONTROLS = ("interrupt", "pause", "resume", "retry", "close", "archive")
+
+
+class Driver:
+    def __init__(self):
+        self.session, self.rules, self.now = SessionState(KEY), Rules(), 1000.0
+        self.log, self.rows = [], {}
+        self.refusal = None
+        self._ids = count(1)
+        self._attempts, self._runs, self._questions = [], {}, {}
+        self.do("create")
+
+    def do(self, line):
+        verb, *words = line.split()
+        operands = [word for word in words if "=" not in word]
+        options = dict(word.split("=") for word in words if "=" in word)
+        origin = Origin("tester", options.pop("request", f"request-{next(self._ids)}"))
+        if verb in CONTROLS:
+            command = c.Control(verb)
+        else:
+            command = getattr(self, f"_{verb}")(*operands, **options)
+        change = Change(self.session, self.rules, self.now, self.rows)
+        try:
+            reply, self.refusal = _reply(decide(change, command, origin)), None
+        except TenureError as refusal:
+            reply, self.refusal = f"refused {refusal.code}", refusal
+        if turns.ready_at(self.session) == 0:
+            decide(change, c.Run(alone=False))
+        self._commit(change)
+        return [*map(self._shown, change.events), *([f"=> {reply}"] if reply else [])]
+
+    def _commit(self, change):
+        self.rows |= self.session.take_rows()
+        self.log += change.events
+        for event in change.events:
+            if event.type in ("turn.started", "turn.resumed"):
+                self._attempts.append(event.seq)
+            elif event.type in ("approval.requested", "item.needs_confirmation"):
+                self._questions[event.payload["call"]] = event.payload["id"]
+            elif event.type == "item.started":
+                self._runs[event.payload["call"]] = event.payload.get("run")
+
+    def _shown(self, event):
+        payload = event.payload
+        if event.type == "session.runner.state.changed":
+            return f"{payload['from']} -> {payload['to']}"
+        if event.type == "session.recovery.scanned":
+            return " ".join([event.type, *(f"{kind}={n}" for kind, n in payload.items() if n)])
+        about = [payload.get(name) for name in ("input_id", "call", "outcome", "cleanup")]
+        return " ".join([event.type, *filter(None, about)])
+
+    def _attempt(self, attempt="latest"):
+        return self._attempts[{"latest": -1, "old": -2}[attempt]]
+
+    # ---- The host ----
+
+    def _set(self, **rules):
+        numbers = {name: int(value) for name, value in rules.items() if value.isdigit()}
+        self.rules = self.rules._replace(**rules | numbers)
+        return c.Wake()
+
+    def _wait(self, seconds):
+        self.now += float(seconds)
+        return c.Wake()
+
+    def _deadline(self):
+        return c.Overdue(self._attempt())
+
+    def _recover(self, owner="dead", running=None):
+        live = frozenset([self._runs[running]] if running else [])
+        return c.Recover(live, blame=True, lingers=owner == "frozen")
+
+    # ---- Callers ----
+
+    def _create(self):
+        return c.Create()
+
+    def _send(self, id, policy=None, key=None, content=None):
+        return c.Send(content or id, id, policy, key)
+
+    def _steer(self, id):
+        return self._send(id, "steer")
+
+    def _withdraw(self, id):
+        return c.Withdraw(id)
+
+    def _approve(self, name):
+        return c.Answer(self._questions.get(name, name), True)
+
+    def _deny(self, name):
+        return c.Answer(self._questions.get(name, name), False)
+
+    def _resolve(self, name, verdict):
+        return c.Resolve(self._questions.get(name, name), verdict)
+
+    # ---- The agent ----
+
+    def _step(self, name, how="completed", **which):
+        outcome = {"completed": {"value": name}, "failed": {"error": {}}, "started": None}[how]
+        return c.RecordStep(self._attempt(**which), _about("step", name), outcome)
+
+    def _effect(self, name, *traits, **which):
+        """`pay` and `pay.again` have the same name and arguments."""
+        about = _about("effect", name) | {"arguments": [], "same": name.partition(".")[0]}
+        about |= {trait: trait in traits for trait in ("idempotent", "reconcilable")}
+        attempt = self._attempt(**which)
+        return c.Begin(attempt, about, f"{attempt}.{next(self._ids)}")
+
+    def _effect_ends(self, name, how):
+        cut_off = {"reason": "It was cut off.", "lingers": True, "cut_off": True}
+        ending = {
+            "returning": ("completed", {"value": name}),
+            "raising": ("failed", {"error": {}, "safe": False}),
+            "not_done": ("failed", {"error": {}, "safe": True, "not_done": True}),
+            "uncertain": ("uncertain", cut_off | {"running": False}),
+            "timed_out": ("uncertain", cut_off | {"running": True}),
+        }[how]
+        return c.EffectEnded(name, self._runs[name], *ending)
+
+    def _reconcile(self, name, finding):
+        return c.Reconciled(self._attempt(), name, finding, {"value": name, "reason": "failed."})
+
+    def _ask(self, name, timeout=None):
+        options = {"preview": None, "editable": False, "replaces": []}
+        options["timeout"] = timeout and float(timeout)
+        return c.Begin(self._attempt(), _about("approval", name) | options)
+
+    def _steering(self, name):
+        return c.Begin(self._attempt(), _about("steering", name))
+
+    def _model_down(self):
+        return c.Hold(self._attempt(), "The model is down.")
+
+    def _park(self, *awaits):
+        return c.Suspend(self._attempt(), "waiting", list(awaits))
+
+    def _end(self, outcome="succeeded", **which):
+        return c.End(self._attempt(**which), outcome, {})
+
+
+def _about(kind, name):
+    return {"call": name, "kind": kind, "name": name}
+
+
+def _reply(reply):
+    if isinstance(reply, Receipt):
+        words = [reply.status, reply.code, reply.position, reply.merged_into]
+        return " ".join(map(str, filter(None, [*words, reply.duplicate and "duplicate"])))
+    return reply[0].name.lower() if type(reply) is tuple else None
