@@ -1,0 +1,93 @@
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tenure.host.endpoint import find_endpoint
+from tenure.host.host import Host
+from tenure.host.settings import load_settings
+from tenure.protocol import tokens
+from tenure.protocol.grants import Grant
+from tests.protocol.app import AGENTS
+from tests.protocol.wire import bearer, over_unix, over_websocket
+from tests.support.waiting import DEADLINE
+from tests.support.world import World
+
+
+class Served:
+    """A listening host in the test's own process, and clients of it that close with the test."""
+
+    def __init__(self, host, stack):
+        self.host, self.runtime, self._stack = host, host.runtime(), stack
+        self.home, self.socket = host.settings.home, host.settings.socket
+        self.url, self.token, *_ = find_endpoint(self.home)
+
+    def new_token(self, **grant):
+        token = tokens.new_token()
+        digest = tokens.digest_of(token)
+        self.host.system.ports.store.set_token(
+            digest, tokens.entry(digest, Grant(**grant)).encode()
+        )
+        return token
+
+    async def dial(self, way="websocket", token=None):
+        opened = (
+            over_unix(self.socket)
+            if way == "unix"
+            else over_websocket(self.url, token or self.token)
+        )
+        return await self._stack.enter_async_context(opened)
+
+    async def wire(self, way="websocket", token=None):
+        wire = await self.dial(way, token)
+        await wire.initialize()
+        return wire
+
+    def http(self, token):
+        client = httpx.AsyncClient(
+            base_url=self.url,
+            headers=bearer(token),
+            timeout=DEADLINE,
+            trust_env=False,
+            verify=False,
+        )
+        self._stack.push_async_callback(client.aclose)
+        return client
+
+
+@pytest.fixture
+def short_folder():
+    """tmp_path leaves no room for a Unix socket's name."""
+    with tempfile.TemporaryDirectory(prefix="tenure-") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+async def serve(home, short_folder):
+    async def serve(adapt=None, **given):
+        given = {"home": home, "listen": "127.0.0.1:0", "socket": short_folder / "s"} | given
+        return Served(
+            await stack.enter_async_context(Host(AGENTS, load_settings(given), adapt)), stack
+        )
+
+    async with AsyncExitStack() as stack:
+        yield serve
+
+
+@pytest.fixture
+async def served(serve):
+    return await serve()
+
+
+@pytest.fixture(params=["unix", "websocket"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def world(tmp_path):
+    world = World(tmp_path)
+    yield world
+    world.open_all()
