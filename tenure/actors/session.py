@@ -321,7 +321,10 @@ class SessionActor(Actor):
         if peers is None or self._tenancy is None:
             return None
         if not self._tenancy.session.about:
-            return peers.roster.place(self._key, _agent_asked_for(self._address))
+            # If no host has the agent, one that has any refuses it better than a gateway can.
+            agent, gateway = _agent_asked_for(self._address), not self._system.rules.agents
+            able = peers.roster.place(self._key, agent)
+            return able or (peers.roster.place(self._key, None) if gateway else None)
         if self._placed[0] != peers.roster.version:
             agent = self._tenancy.session.agent
             self._placed = peers.roster.version, peers.roster.place(self._key, agent)
