@@ -78,8 +78,11 @@ def nodes(node):
 
 
 async def node_of(runtime, session):
-    found = (node for node in nodes(await runtime.tree()) if node.path == path_of(session))
-    return next(found, None)
+    """The session's actor, on whichever host. A node that names an owner only passes calls on."""
+    for node in nodes(await runtime.tree()):
+        if node.path.endswith(path_of(session)) and "owner" not in node.detail:
+            return node
+    return None
 
 
 async def leaves_memory(runtime, session):
