@@ -146,6 +146,8 @@ def _one_writer(story: _Story) -> Iterator[str]:
     for before, after in pairwise(story.saw["commit"]):
         if after["epoch"] < before["epoch"]:
             yield f"The store took a write of epoch {after['epoch']} after {before['epoch']}."
+        elif after["epoch"] == before["epoch"] and after["owner"] not in (None, before["owner"]):
+            yield f"The store took a write of epoch {after['epoch']} from a second owner."
 
 
 def _no_repeat(story: _Story) -> Iterator[str]:
@@ -167,10 +169,9 @@ def _no_repeat(story: _Story) -> Iterator[str]:
     for note in story.saw["landed"]:
         landings[note["what"], note["idempotent"]].append(note["action"])
     for (what, idempotent), actions in landings.items():
-        if len(set(actions)) > 1:
-            yield f"Effect {what!r} took place under {len(set(actions))} action ids."
-        elif not idempotent and len(actions) > 1 + retries[actions[0]]:
-            yield f"Effect {what!r} ({actions[0]}) took place {len(actions)} times."
+        times = len(set(actions) if idempotent else actions)
+        if times > 1 + sum(retries[action] for action in set(actions)):
+            yield f"Effect {what!r} ({actions[0]}) took place {times} times."
 
 
 def _nothing_invented(story: _Story) -> Iterator[str]:
@@ -190,6 +191,10 @@ def _nothing_invented(story: _Story) -> Iterator[str]:
             yield f"A caller heard that {note['input']!r} {note['outcome']}, and the log does not."
 
 
+def _right_answers(story: _Story) -> Iterator[str]:
+    return (note["detail"] for note in story.saw["wrong"])
+
+
 def _no_gaps(story: _Story) -> Iterator[str]:
     seq = 0
     for event in story.log:
@@ -205,5 +210,6 @@ _INVARIANTS: dict[str, Callable[[_Story], Iterator[str]]] = {
     "one writer": _one_writer,
     "no effect is repeated": _no_repeat,
     "no completion is invented": _nothing_invented,
+    "answers are right": _right_answers,
     "seq has no gaps": _no_gaps,
 }

@@ -12,6 +12,7 @@ from typing import Any, cast
 from uuid import uuid4
 
 from tenure.actors.bridge import on_scheduler
+from tenure.actors.system import System
 from tenure.actors.wiring import Agent, Agents, Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Service
@@ -116,10 +117,9 @@ class WitnessedHost(Host):
         super().__init__(agents, settings, adapt)
         self._witness = witness
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "system":
-            self._witness.watch(value)
-        super().__setattr__(name, value)
+    def prepare(self, system: System) -> None:
+        super().prepare(system)
+        self._witness.watch(system)
 
 
 class _JumpingClock:

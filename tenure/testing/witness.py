@@ -5,13 +5,14 @@ and, by what was seen:
 
 | `saw`     | Fields                                   | Meaning                               |
 |-----------|------------------------------------------|---------------------------------------|
-| `receipt` | `input`, `accepted`, `duplicate`         | A caller got a receipt.               |
+| `receipt` | `input`, `accepted`                      | A caller got a receipt.               |
 | `result`  | `input`, `outcome`                       | A caller got a result.                |
 | `verdict` | `id`, `action`, `verdict`                | A person is about to settle an effect.|
 | `turn`    | `turn`, `attempt`, `inputs`, `beside`    | The agent function was entered.       |
 | `ran`     | `action`, `name`                         | An effect's function was entered.     |
 | `landed`  | `action`, `what`, `idempotent`           | An effect changed the world.          |
-| `commit`  | `epoch`                                  | The store took an append.             |
+| `wrong`   | `detail`                                 | An agent or caller was misinformed.   |
+| `commit`  | `epoch`, `owner`                         | The store took an append.             |
 """
 
 from __future__ import annotations
@@ -35,6 +36,9 @@ class Witness:
 
     def note(self, saw: str, session: str, **fields: Json) -> None:
         self.notes.append({"saw": saw, "session": session, **fields})
+
+    def has_landed(self, action: str) -> bool:
+        return any(note["saw"] == "landed" and note["action"] == action for note in self.notes)
 
     def watch(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
         """Notes every turn and effect that the system runs. Call it before the system starts."""

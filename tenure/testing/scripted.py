@@ -1,0 +1,181 @@
+"""An agent that does what its input lists, and so can make every kind of recorded call.
+
+An input is `{"id": ..., "script": [name, ...]}`. Its effects change nothing but the witness's
+notes, where each is known by its place in the script and not by any id of the runtime's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from random import Random
+from typing import Any
+
+from tenure.actors.scope.effects import Done
+from tenure.actors.scope.frames import action_id
+from tenure.actors.scope.turn import Turn
+from tenure.journal.codec import INLINE_MAX
+from tenure.kernel.errors import EffectFailed, NotDone, Unavailable, Uncertain
+from tenure.kernel.events import Json
+from tenure.testing.witness import Witness
+
+AGENT = "scripted"
+COIN = {"coins": 1}
+
+_WEIGHTS = {
+    "step": 6, "flaky_step": 2, "large_step": 0.1, "effect": 6, "idempotent": 2, "reconciled": 3,
+    "blocking": 2, "hasty": 2, "doubtful": 1, "retried": 2, "nested": 1, "parallel": 3,
+    "approval": 3, "steering": 2, "sleep": 1.5, "child": 2, "spend": 1.5, "history": 1,
+}  # fmt: skip
+
+
+def script(input_id: str, longest: int = 3) -> Json:
+    """The same id always gives the same input."""
+    random = Random(input_id)
+    names = random.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=random.randint(1, longest))
+    return {"id": input_id, "script": names}
+
+
+def scripted(witness: Witness, random: Random) -> Callable[[Turn], Awaitable[int]]:
+    async def agent(turn: Turn) -> int:
+        player = _Player(turn, witness, random)
+        for content in turn.inputs:
+            for place, name in enumerate(content["script"]):
+                await getattr(player, name)(f"{content['id']}/{place}")
+        turn.state["succeeded"] = turn.state.get("succeeded", 0) + 1
+        return turn.number
+
+    return agent
+
+
+class _Player:
+    """Each public method is a line of a script. `what` names that line, across replays."""
+
+    def __init__(self, turn: Turn, witness: Witness, random: Random) -> None:
+        self._turn, self._witness, self._random = turn, witness, random
+
+    async def step(self, what: str) -> None:
+        self._expect(what, await self._turn.step("read", self._read, what))
+
+    async def flaky_step(self, what: str) -> None:
+        async def read() -> str:
+            self._maybe_raise(0.5, self._random.choice([ConnectionError, Unavailable]))
+            return what
+
+        self._expect(what, await self._turn.step("flaky", read, key=what, retries=1))
+
+    async def large_step(self, what: str) -> None:
+        large = what.ljust(INLINE_MAX + 1)
+        self._expect(large, await self._turn.step("large", self._read, large))
+
+    async def effect(self, what: str, **how: Any) -> None:
+        self._expect(what, await self._turn.effect("act", self._act, what, **how))
+
+    async def idempotent(self, what: str) -> None:
+        self._expect(what, await self._turn.effect("put", self._act, what, True, idempotent=True))
+
+    async def reconciled(self, what: str) -> None:
+        await self.effect(what, reconcile=partial(self._look_for, what))
+
+    async def blocking(self, what: str) -> None:
+        """In a thread, which may outlive the timeout and land after `reconcile` has looked."""
+        how: Any = {"timeout": 0.05, "reconcile": partial(self._look_for, what)}
+        self._expect(what, await self._turn.effect("block", self._land, what, **how))
+
+    async def hasty(self, what: str) -> None:
+        await self.effect(what, timeout=0.01, reconcile=partial(self._look_for, what))
+
+    async def doubtful(self, what: str) -> None:
+        await self._turn.effect("doubt", self._misbehave, what, True)
+
+    async def retried(self, what: str) -> None:
+        """The agent's own loop calls again after an error that may hide a lost reply."""
+        for _ in range(2):
+            with suppress(ConnectionError, NotDone, EffectFailed):
+                await self._turn.effect("try", self._misbehave, what, False)
+                return
+
+    async def nested(self, what: str) -> None:
+        async def tool() -> None:
+            await self.effect(what)
+            self._maybe_raise(0.3, ConnectionError)
+
+        await self._turn.step("tool", tool, key=what, retries=1)
+
+    async def parallel(self, what: str) -> None:
+        names = Random(what).choices(["effect", "approval", "flaky_step", "sleep", "child"], k=2)
+        await asyncio.gather(*(getattr(self, n)(f"{what}.{at}") for at, n in enumerate(names)))
+
+    async def approval(self, what: str) -> None:
+        """The effect is in a `finally`, which neither parking nor a stop may pass through."""
+        decision = None
+        try:
+            timeout = Random(what).choice([None, 0.5])
+            decision = await self._turn.approve("go on", preview=what, timeout=timeout)
+        finally:
+            if decision is None:
+                await self._turn.effect("unasked", self._complain, f"{what} ran unanswered.")
+        if decision:
+            await self.effect(what)
+
+    async def steering(self, what: str) -> None:
+        self._turn.emit(what)
+        await self._turn.steering()
+
+    async def sleep(self, what: str) -> None:
+        await self._turn.sleep(Random(what).choice([0.01, 0.3, 1.5]))
+
+    async def child(self, what: str) -> None:
+        if what.count("/") < 3:
+            await self._turn.child(AGENT, script(what, longest=2))
+
+    async def spend(self, what: str) -> None:
+        await self._turn.spend(**COIN)
+        await self.effect(what, cost=COIN)
+
+    async def history(self, what: str) -> None:
+        succeeded = sum(past.outcome == "succeeded" for past in await self._turn.history())
+        self._expect(succeeded, self._turn.state.get("succeeded", 0))
+
+    async def _read(self, what: str) -> str:
+        await self._dawdle()
+        return what
+
+    async def _act(self, what: str, idempotent: bool = False) -> str:
+        await self._dawdle()
+        self._land(what, idempotent)
+        await self._dawdle()
+        return what
+
+    async def _misbehave(self, what: str, admits_doubt: bool) -> str:
+        self._maybe_raise(0.2, NotDone)
+        await self._act(what)
+        self._maybe_raise(0.5, Uncertain if admits_doubt else ConnectionError)
+        return what
+
+    def _land(self, what: str, idempotent: bool = False) -> str:
+        about = {"action": action_id(), "what": what, "idempotent": idempotent}
+        self._witness.note("landed", self._turn.session_id, **about)
+        return what
+
+    async def _look_for(self, what: str, action: str) -> object:
+        found = self._witness.has_landed(action)
+        await self._dawdle()
+        return Done(what) if found else NotDone
+
+    async def _complain(self, detail: str) -> None:
+        self._witness.note("wrong", self._turn.session_id, detail=detail)
+
+    def _expect(self, wanted: object, found: object) -> None:
+        if found != wanted:
+            detail = f"Turn {self._turn.number} got {found!r:.80} for {wanted!r:.80}."
+            self._witness.note("wrong", self._turn.session_id, detail=detail)
+
+    async def _dawdle(self) -> None:
+        await asyncio.sleep(self._random.choice([0, 0, 0.002, 0.03, 0.3]))
+
+    def _maybe_raise(self, chance: float, error: type[Exception]) -> None:
+        if self._random.random() < chance:
+            raise error("As scripted.")

@@ -1,0 +1,192 @@
+"""The store, blobs and leases, in memory. The first two pass the stores' contract suite."""
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tenure.ports.cluster import Member
+from tenure.ports.store import Head, StoreDown, require_tenant
+
+
+@dataclass
+class _Kept:
+    head: Head = field(default_factory=Head)
+    batch: str | None = None
+    events: dict = field(default_factory=dict)
+    rows: dict = field(default_factory=dict)
+    summary: object = None
+    checkpoint: object = None
+
+
+_NOTHING = _Kept()
+
+
+class Database:
+    """What outlasts every process."""
+
+    def __init__(self, now=lambda: 0.0):
+        self.sessions = {}
+        self.host_log, self.tokens = [], {}
+        self.lock = threading.Lock()
+        self.leases = MemoryLeases(now)
+
+
+class MemoryStore:
+    def __init__(self, database):
+        self._database, self._closed = database, False
+
+    def append(self, appends):
+        for append in appends:
+            self._kept(append.key)
+        with self._database.lock:
+            return [self._append(append) for append in appends]
+
+    def _append(self, append):
+        kept = self._kept(append.key)
+        if kept.batch == append.batch:
+            return True
+        if not self._still_at(kept.head, append.after):
+            return False
+        new = _Kept(append.head, append.batch, dict(kept.events))
+        if append.clear == "all":
+            new.events.clear()
+        if not append.clear:
+            new.rows, new.summary, new.checkpoint = dict(kept.rows), kept.summary, kept.checkpoint
+        if append.set_aside:
+            first, last = append.set_aside
+            new.events = {seq: v for seq, v in new.events.items() if not first <= seq <= last}
+        new.events.update((event.seq, event) for event in append.events)
+        new.rows.update(((row.table, row.id), row) for row in append.rows)
+        new.summary = append.summary or new.summary
+        new.checkpoint = append.checkpoint or new.checkpoint
+        self._database.sessions[append.key] = new
+        return True
+
+    def _still_at(self, head, expected):
+        return (head.epoch, head.last_seq) == (expected.epoch, expected.last_seq)
+
+    def head(self, key):
+        head = self._kept(key).head
+        return head._replace(owner_is=self._database.leases.status(head.owner))
+
+    def checkpoint(self, key):
+        return self._kept(key).checkpoint
+
+    def events(self, key, after, limit):
+        return [event for seq, event in self._kept(key).events.items() if seq > after][:limit]
+
+    def events_at(self, key, seqs):
+        events = self._kept(key).events
+        return [events[seq] for seq in sorted(set(seqs)) if seq in events]
+
+    def row(self, key, table, id):
+        row = self._kept(key).rows.get((table, id))
+        return row and row.body
+
+    def rows(self, key, table, last=None):
+        rows = sorted(row for row in self._kept(key).rows.values() if row.table == table)
+        return rows if last is None else rows[max(0, len(rows) - last) :]
+
+    def summary(self, key):
+        return self._kept(key).summary
+
+    def sessions(self, tenant, after, limit, state=None, archived=False):
+        return [
+            (key.id, kept.summary)
+            for key, kept in self._all(require_tenant(tenant))
+            if key.id > after and kept.summary and state in (None, kept.summary.state)
+            if archived or not kept.summary.archived
+        ][:limit]
+
+    def open_items(self, tenant, after, limit):
+        return [
+            (key.id, row)
+            for key, kept in self._all(require_tenant(tenant))
+            for row in sorted(row for row in kept.rows.values() if row.open)
+            if (key.id, row.id) > after
+        ][:limit]
+
+    def keys(self, after, limit):
+        return [key for key, kept in self._all() if key > after and kept.head.last_seq][:limit]
+
+    def unfinished(self, host, after, limit):
+        active = [key for key, kept in self._all() if kept.summary and kept.summary.active]
+        return [key for key in active if key > after and not self.head(key).taken_from(host)][
+            :limit
+        ]
+
+    def timers(self, after, limit):
+        timers = [(kept.summary.wake_at, key) for key, kept in self._all() if kept.summary]
+        return sorted(timer for timer in timers if timer[0] is not None and timer > after)[:limit]
+
+    def log_host(self, body):
+        self.probe()
+        self._database.host_log.append(body)
+
+    def host_log(self, last):
+        return list(enumerate(self._database.host_log, 1))[::-1][:last][::-1]
+
+    def set_token(self, digest, body):
+        self.probe()
+        self._database.tokens[digest] = body
+
+    def token(self, digest):
+        return dict(self.tokens()).get(digest)
+
+    def tokens(self):
+        self.probe()
+        return sorted(each for each in self._database.tokens.items() if each[1] is not None)
+
+    def probe(self):
+        if self._closed:
+            raise StoreDown("The store is closed.")
+
+    def close(self):
+        self._closed = True
+
+    def _kept(self, key):
+        self.probe()
+        require_tenant(key.tenant)
+        return self._database.sessions.get(key, _NOTHING)
+
+    def _all(self, tenant=None):
+        self.probe()
+        sessions = self._database.sessions
+        return [(key, sessions[key]) for key in sorted(sessions) if tenant in (None, key.tenant)]
+
+
+class MemoryBlobs:
+    def __init__(self):
+        self._blobs = defaultdict(dict)
+
+    def put(self, key, name, data):
+        self._blobs[key][name] = data
+
+    def get(self, key, name):
+        return self._blobs[key].get(name)
+
+    def names(self, key):
+        return sorted(self._blobs[key])
+
+    def delete(self, key, names):
+        for name in names:
+            self._blobs[key].pop(name, None)
+
+
+class MemoryLeases:
+    def __init__(self, now):
+        self._now, self._leases, self._gone = now, {}, set()
+
+    def renew(self, host, ttl, info):
+        self._leases[host] = self._now() + ttl, info
+
+    def leave(self, host):
+        self._gone.add(host)
+
+    def members(self):
+        return [Member(host, self.status(host), info) for host, (_, info) in self._leases.items()]
+
+    def status(self, host):
+        if host in self._gone or host not in self._leases:
+            return "dead"
+        return "alive" if self._leases[host][0] > self._now() else "silent"

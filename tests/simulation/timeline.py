@@ -1,0 +1,111 @@
+"""Virtual time, and event loops on it that can be frozen or killed between any two callbacks."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from heapq import heappop, heappush
+from itertools import count
+
+
+class Timeline:
+    def __init__(self):
+        self.now = 0.0
+        self.errors = []
+        """What callbacks raised that no one caught."""
+        self.ready, self._timers, self._order = deque(), [], count()
+        self._loops = []
+
+    def new_loop(self):
+        self._loops.append(_Loop(self))
+        return self._loops[-1]
+
+    def at(self, when, handle):
+        heappush(self._timers, (when, next(self._order), handle))
+
+    def step(self):
+        """Runs one callback. Returns False if there is none left."""
+        while self.ready or self._timers:
+            if self.ready:
+                handle = self.ready.popleft()
+            else:
+                when, _, handle = heappop(self._timers)
+                self.now = self.now if handle._cancelled else max(self.now, when)
+            loop = handle._loop
+            if handle._cancelled or loop.killed:
+                continue
+            if loop.held is not None:
+                loop.held.append(handle)
+                continue
+            asyncio._set_running_loop(loop)
+            handle._run()
+            return True
+        return False
+
+    def failures(self):
+        """The exceptions of tasks that no one awaited."""
+        return [
+            task.exception() for loop in self._loops for task in loop.tasks if task._log_traceback
+        ]
+
+    def close(self):
+        """Only now does a killed process's code unwind, when nothing that it does can matter."""
+        self.errors = []
+        for loop in self._loops:
+            asyncio._set_running_loop(loop)
+            for task in loop.tasks:
+                task._log_destroy_pending = False
+                with suppress(Exception, asyncio.CancelledError):
+                    task.get_coro().close()
+        asyncio._set_running_loop(None)
+
+
+class _Loop(asyncio.AbstractEventLoop):
+    def __init__(self, timeline):
+        self._timeline = timeline
+        self.tasks = []
+        self.killed = False
+        self.held = None
+
+    def freeze(self):
+        self.held = self.held or []
+
+    def thaw(self):
+        held, self.held = self.held or [], None
+        self._timeline.ready.extend(held)
+
+    def time(self):
+        return self._timeline.now
+
+    def call_soon(self, callback, *args, context=None):
+        handle = asyncio.Handle(callback, args, self, context)
+        self._timeline.ready.append(handle)
+        return handle
+
+    call_soon_threadsafe = call_soon
+
+    def call_later(self, delay, callback, *args, context=None):
+        # Never quite at once, as on a real clock, or a wait for a rounding error would not end.
+        return self.call_at(self._timeline.now + delay + 1e-9, callback, *args, context=context)
+
+    def call_at(self, when, callback, *args, context=None):
+        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        self._timeline.at(when, handle)
+        return handle
+
+    def create_future(self):
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro, *, name=None, context=None):
+        self.tasks.append(asyncio.Task(coro, loop=self, name=name, context=context))
+        return self.tasks[-1]
+
+    def call_exception_handler(self, context):
+        # A future's own report comes whenever the collector runs, which no seed fixes.
+        if "future" not in context and "task" not in context:
+            self._timeline.errors.append(context.get("exception") or context["message"])
+
+    def get_debug(self):
+        return False
+
+    def _timer_handle_cancelled(self, handle):
+        pass
