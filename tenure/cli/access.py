@@ -57,7 +57,7 @@ async def reach(
     home: Path | None, url: str | None = None, token: str | None = None, tenant: str | None = None
 ) -> AsyncIterator[Runtime]:
     """The host at `url`, or the one that serves the home, or else the home itself."""
-    user = _user()
+    user = user_name()
     if url:
         way = connect(
             url, token=token, tenant=tenant, user=user, reconnect_timeout=_RECONNECT_SECONDS
@@ -72,7 +72,7 @@ async def reach(
         yield runtime
 
 
-def _user() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.

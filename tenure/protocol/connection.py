@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, RateLimited, TenureError
-from tenure.kernel.events import Json
+from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, methods, news, trace
 from tenure.protocol.calls import Call, Peer
 from tenure.protocol.channel import Channel, Outbox, array
@@ -46,6 +46,7 @@ class Connection(Peer):
         self._begun = False
         self._tasks: dict[Call, asyncio.Task[None]] = {}
         self._by_id: dict[frames.Id, set[Call]] = {}
+        self._changing: dict[object, asyncio.Task[None]] = {}
         self._writing = asyncio.ensure_future(self.outbox.run())
 
     async def serve(self, *, patience: float = 0) -> None:
@@ -155,7 +156,8 @@ class Connection(Peer):
     ) -> None:
         try:
             try:
-                value = await method.serve(call, **self._admit(call, method, request))
+                arguments = self._admit(call, method, request)
+                value = await self._in_order(call, method, arguments)
                 frame = frames.result(call.id, method.result.dump(value))
             except asyncio.CancelledError:
                 answer(frames.failure(call.id, _cancelled()))
@@ -172,7 +174,21 @@ class Connection(Peer):
             if not same:
                 del self._by_id[call.id]
 
-    def _admit(self, call: Call, method: Method[..., Any], request: Json) -> dict[str, Any]:
+    async def _in_order(self, call: Call, method: Method[..., Any], arguments: Payload) -> object:
+        """A read of a session sees the changes sent before it, answered yet or not."""
+        session, this = arguments.get("session_id"), self._tasks[call]
+        if method.role == "reader" or session is None:
+            if change := self._changing.get(session):
+                await asyncio.wait([change])
+            return await method.serve(call, **arguments)
+        self._changing[session] = this
+        try:
+            return await method.serve(call, **arguments)
+        finally:
+            if self._changing.get(session) is this:
+                del self._changing[session]
+
+    def _admit(self, call: Call, method: Method[..., Any], request: Json) -> Payload:
         params = request.get("params") or {}
         if type(params) is not dict:
             raise InvalidArgument("params must be an object.", "Name each parameter.")

@@ -33,7 +33,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 METHODS: dict[str, Method[..., Any]] = {}
-NOTIFICATIONS: dict[str, Notification[Any]] = {}
 
 camel = cache(to_camel)
 
@@ -67,7 +66,6 @@ class Notification(Shape[R]):
     def __init__(self, name: str, kind: type[R], summary: str) -> None:
         super().__init__(kind)
         self.name, self.summary = name, summary
-        NOTIFICATIONS[name] = self
 
 
 class Method(Generic[P, R]):

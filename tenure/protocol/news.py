@@ -86,6 +86,7 @@ DELTA = Notification(
 PHASE = Notification("agent.phase", _Phase, "What a turn says it is doing.")
 APPROVAL = Notification("approval.requested", _Approval, "Follows the event of the same name.")
 ERROR = Notification("error", _Error, "The subscription has ended, for this reason.")
+NOTIFICATIONS: list[Notification[Any]] = [EVENT, DELTA, PHASE, APPROVAL, ERROR]
 
 
 def notifications(session_id: str, news: News) -> Iterator[tuple[Notification[Any], Any]]:

@@ -20,22 +20,32 @@ _CHUNK = 256 * 1024
 _LAST_WORDS_SECONDS = 1.0
 
 
-class Stdio:
-    """Make it before any agent code is imported.
+def claim_streams() -> tuple[int, int]:
+    """Moves stdin and stdout to descriptors that no child gets. Call it before importing an agent.
 
-    It moves the two streams to descriptors that no child inherits. From then on descriptor 0 is
-    empty and 1 leads to stderr, for Python, C and child processes alike. The streams may be pipes,
-    files or a terminal, so two threads copy them to and from a socket that asyncio can serve.
+    From then on descriptor 0 is empty and 1 leads to stderr, for Python, C and children alike.
     """
+    sys.stdout.flush()
+    streams = os.dup(0), os.dup(1)
+
+    def empty(*descriptors: int, inheritable: bool) -> None:
+        with open(os.devnull, "r+b") as nothing:
+            for descriptor in descriptors:
+                os.dup2(nothing.fileno(), descriptor, inheritable)
+
+    empty(0, inheritable=True)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    # A forked child that kept them open would hide this process's death.
+    os.register_at_fork(after_in_child=lambda: empty(*streams, inheritable=False))
+    return streams
+
+
+class Stdio:
+    """The streams may be pipes, files or a terminal, so threads copy them to and from a socket."""
 
     def __init__(self) -> None:
-        sys.stdout.flush()
-        self._input, self._output = os.dup(0), os.dup(1)
-        with open(os.devnull, "rb") as nothing:
-            os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
-        sys.stdout = sys.stderr
-        os.register_at_fork(after_in_child=self._let_go)
+        self._input, self._output = claim_streams()
         self._near, self._far = socket.socketpair()
         self._writing = threading.Thread(target=self._copy_out, name="tenure-stdout", daemon=True)
         self._connection: Connection | None = None
@@ -93,10 +103,3 @@ class Stdio:
                         data = data[os.write(self._output, data) :]
         except OSError:
             self._far.shutdown(socket.SHUT_RDWR)
-
-    def _let_go(self) -> None:
-        """A forked child that kept the streams open would hide this process's death."""
-        streams, self._input, self._output = (self._input, self._output), -1, -1
-        for stream in streams:
-            if stream >= 0:
-                os.close(stream)

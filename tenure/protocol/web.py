@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from math import ceil
@@ -56,8 +57,8 @@ class Routes:
                 Route("/healthz", self._health),
                 Route("/readyz", self._readiness),
                 Route("/metrics", self._metrics),
-                Route("/api/v1/sessions/{id:path}/messages", self._message, methods=["POST"]),
-                Route("/api/v1/sessions/{id:path}/events", self._events),
+                _of_session("messages", self._message, "POST"),
+                _of_session("events", self._events, "GET"),
                 Route("/api/v1/diagnostics", self._diagnostics),
                 Route("/api/v1/diagnostics/export", self._bundle, methods=["POST"]),
                 WebSocketRoute("/rpc", self._rpc),
@@ -239,6 +240,13 @@ class _EventStream:
 
     async def _write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+def _of_session(name: str, endpoint: Callable[..., Any], verb: str) -> Route:
+    """A session's id is any text, slashes and line breaks included."""
+    route = Route(f"/api/v1/sessions/{{id:path}}/{name}", endpoint, methods=[verb])
+    route.path_regex = re.compile(route.path_regex.pattern, re.DOTALL)
+    return route
 
 
 async def _first(*works: Awaitable[None]) -> None:

@@ -38,7 +38,7 @@ async def fickle(turn):
 
 async def count(turn):
     async def one(number):
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(0.001)
         return number
 
     for number in range(turn.inputs[0]):

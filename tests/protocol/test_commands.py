@@ -1,0 +1,114 @@
+"""The talk commands and `tenure token`, on a host, on a stopped home and on a held one."""
+
+import asyncio
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import tenure
+from tenure.cli.access import reach
+from tenure.cli.main import tenure as cli
+from tenure.host import visiting
+from tests.protocol.app import AGENTS
+from tests.protocol.hosts import APP, sidecar
+from tests.support.sessions import log, output, output_of, question, reaches
+
+
+async def run(*words, status=0, **options):
+    done = await asyncio.to_thread(CliRunner().invoke, cli, list(map(str, words)), **options)
+    assert done.exit_code == status, (done.output, done.exception)
+    return done.output
+
+
+async def test_the_talk_commands_find_the_host_through_its_home(served):
+    home, session = f"--home={served.home}", served.runtime.session("s")
+    assert await run("send", "e", "hi \x1b[2J", "--wait", home) == "hi \\x1b[2J\n"
+    assert (
+        await run("send", "e", "-", "--data", "--wait", home, input='{"a": 1}\r\n') == '{"a":1}\n'
+    )
+    assert "is admitted" in await run("send", "s", "?", "--agent=ask", "--input-id=m", home)
+    await question(session)
+    assert json.loads(await run("send", "s", "2", "--input-id=n", "--json", home))["position"] == 1
+    assert "CONFLICT" in await run("send", "s", "3", "--policy=reject", home, status=1)
+    assert await run("withdraw", "s", "n", home) == "Withdrew n.\n"
+    assert await run("pause", "s", home) == "Session s is PAUSED.\n"
+    assert "PAUSED" not in await run("resume", "s", home)
+    assert await run("interrupt", "s", home) == "Interrupted the turn.\n"
+    assert (await session.result("m")).outcome == "cancelled"
+    assert await run("steer", "e", "left", "--wait", home) == "left\n"
+    assert "TypeError" in await run("send", "f", "x", "--agent=count", "--wait", home, status=1)
+    assert "TypeError" in await run("retry", "f", "--wait", home, status=1)
+    await run("close", "s", home)
+    await reaches(session, "COMPLETED")
+    assert (await log(session))[0].actor.startswith("owner:")
+
+
+async def test_a_token_works_by_url_from_its_making_until_it_is_revoked(served):
+    home = f"--home={served.home}"
+    token = (
+        await run("token", "create", "--tenant=acme", "--name=shop", "--ttl=600", home)
+    ).strip()
+    remote = {"TENURE_URL": served.url, "TENURE_TOKEN": token}
+    assert await run("send", "s", "hi", "--wait", env=remote) == "hi\n"
+    assert json.loads(await run("sessions", "--json", home)) == []
+    assert "IDLE" in await run("sessions", "--tenant=acme", home)
+
+    (listed,) = json.loads(await run("token", "list", "--json", home))
+    assert (listed["tenant"], listed["role"], listed["name"]) == ("acme", "client", "shop")
+    assert listed["id"] in await run("token", "list", home)
+    wire = await served.wire(token=token)
+    await run("token", "revoke", listed["id"], home)
+    await wire.socket.wait_closed()
+    assert "UNAUTHENTICATED" in await run("send", "s", "hi", env=remote, status=1)
+
+
+async def test_only_a_tokens_hash_is_stored(home):
+    token = (await run("token", "create", "--home", home)).strip()
+    kept = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    assert token.encode() not in kept and b"role=client" in kept
+
+
+async def test_the_line_printed_for_settings_works_in_a_dotenv_file(serve, tmp_path):
+    token, line = (await run("token", "create", "--for-settings", "--name=a b")).splitlines()
+    (tmp_path / ".env").write_text(line)
+    assert (await (await (await serve()).dial(token=token)).initialize())["name"] == "a b"
+    assert "settings" in await run("token", "revoke", token, status=1)
+
+
+async def test_a_home_that_a_crash_left_can_be_read_and_answered(home, world):
+    async with sidecar(APP, home), tenure.connect(home=home) as runtime:
+        await runtime.session("s", agent="pay").send(str(world.folder), input_id="m")
+        await world.reached()
+    (doubt,) = json.loads(await run("pending", "--json", "--home", home))
+    await run("resolve", doubt["id"], "fail", "--home", home)
+    assert "queued" in await run("send", "s", "next", "--home", home)
+    async with tenure.open(AGENTS, home=home) as runtime:
+        assert "EffectFailed" in (await runtime.session("s").result("m")).error
+        world.open_all()
+    assert world.lines() == ["charged"]
+
+
+async def test_a_home_held_without_listening_can_be_read_and_says_how_to_do_more(home, monkeypatch):
+    monkeypatch.setattr(visiting, "_LOCK_SECONDS", 0)
+    async with tenure.open(AGENTS, home=home) as runtime:
+        await output_of(runtime.session("customer"))
+        assert "customer" in await run("sessions", "--home", home)
+        assert "TENURE_LISTEN" in await run("pause", "customer", "--home", home, status=1)
+
+
+async def test_a_visitor_keeps_no_host_out_and_sees_what_it_commits(home):
+    home.mkdir()
+    async with reach(home) as visitor:
+        events = visitor.session("s").events(follow=True)
+        first = asyncio.ensure_future(anext(events))
+        async with tenure.open(AGENTS, home=home) as runtime:
+            await runtime.session("s").send("hi", input_id="m")
+            assert (await first).type == "session.created"
+            assert await output(visitor.session("s"), "m") == "hi"
+        await events.aclose()
+
+
+@pytest.mark.parametrize("words", [["--home=nowhere"], ["--url=localhost:80"]])
+async def test_a_wrong_home_or_url_is_named(words):
+    assert words[0].partition("=")[2] in await run("pause", "s", *words, status=1)
