@@ -185,6 +185,25 @@ async def test_a_withdrawn_input_is_never_seen(start, world):
     assert world.lines() == [["first"], ["last"]]
 
 
+async def test_a_withdrawal_that_races_its_promotion_either_drops_or_is_refused(start, world):
+    async def race(session, delay):
+        await session.send("ahead")
+        await session.send(session.id, input_id="m")
+        await asyncio.sleep(delay)
+        try:
+            await session.withdraw("m")
+        except tenure.Conflict:
+            expected = "succeeded", 1
+        else:
+            expected = "dropped", 0
+        outcome = (await session.result("m")).outcome
+        await output_of(session, "behind")
+        assert (outcome, world.lines().count([session.id])) == expected
+
+    world.open()
+    await asyncio.gather(*(race(start(gated), number / 1000) for number in range(10)))
+
+
 @agent
 async def steered(turn, world):
     if turn.text != "first":

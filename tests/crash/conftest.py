@@ -36,9 +36,10 @@ class App:
         return self.process.wait(DEADLINE)
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(params=["sqlite", "postgres"])
 def settings(request, home):
-    return {"home": str(home)}
+    store = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+    return {"home": str(home), "store": store}
 
 
 @pytest.fixture

@@ -122,7 +122,7 @@ async def test_an_effect_that_kills_its_process_runs_once_in_five_starts(launch,
         assert f"output='{start}'" in app.call("echo", "result", input_id=start)
         app.end()
     async with reopen() as runtime:
-        [doubt] = await runtime.pending()
-        assert (doubt.kind, doubt.session_id) == ("confirmation", "killer")
+        doubt = await question(runtime.session("killer"))
+        assert (doubt.kind, await runtime.pending()) == ("confirmation", [doubt])
         assert len(await payloads(runtime.session("killer"), "item.needs_confirmation")) == 1
     assert world.lines() == ["paid"]

@@ -91,7 +91,7 @@ async def two_sessions_at_rest(reopen):
             await output_of(runtime.session(id, agent="echo"), id, input_id="m")
 
 
-@pytest.mark.parametrize("damage", ["garbled"])
+@pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("read", ["result", "snapshot", "events"])
 async def test_reading_an_idle_session_sets_its_damaged_tail_aside(reopen, sql, damage, read):
     await two_sessions_at_rest(reopen)

@@ -85,6 +85,7 @@ BAD_CALLS = {
     "events after a fraction": lambda runtime: anext(runtime.session("s").events(after=1.5)),
     "events after nothing": lambda runtime: anext(runtime.session("s").events(after=None)),
     "a negative page": lambda runtime: runtime.sessions(limit=-1),
+    "a page as text": lambda runtime: runtime.pending(limit="10"),
     "an unknown state": lambda runtime: runtime.sessions(state="ASLEEP"),
     "a negative tree": lambda runtime: runtime.tree(limit=-1),
     "no path": lambda runtime: runtime.kill(None),
