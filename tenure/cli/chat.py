@@ -16,12 +16,13 @@ from rich.text import Text
 
 from tenure.actors.live import Delta, Phase
 from tenure.api.runtime import Runtime
+from tenure.cli.answering import answer, choices
 from tenure.cli.describe import one_line, print_lines, question_lines
 from tenure.cli.holdups import holdup
 from tenure.cli.output import plain
 from tenure.kernel import events as e
 from tenure.kernel.answers import Admission, Pending, Receipt
-from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, TenureError
+from tenure.kernel.errors import Conflict, DependencyUnavailable, TenureError
 from tenure.kernel.events import Event, Payload
 from tenure.kernel.states import COMPLETED, PAUSED
 
@@ -122,7 +123,7 @@ class _Chat:
         if typed.startswith("/") and not typed.startswith("//"):
             await self._command(*typed.strip().partition(" ")[::2])
         elif self._question:
-            await self._answer(self._question, *typed.strip().partition(" ")[::2])
+            await answer(self._runtime, self._question, typed)
             self._question = None
             self._changed.set()
         else:
@@ -140,24 +141,6 @@ class _Chat:
             await self._session.resume()
         else:
             _note(_HELP)
-
-    async def _answer(self, question: Pending, word: str, rest: str) -> None:
-        session, id = self._runtime.session(question.session_id), question.id
-        match question.kind, word.lower():
-            case "approval", "y" | "yes" if not rest:
-                await session.approve(id)
-            case "approval", "edit" if question.editable and rest:
-                await session.approve(id, arguments=_parsed(rest))
-            case "approval", "n" | "no":
-                await session.deny(id, reason=rest or None)
-            case "confirmation", "done":
-                await session.resolve(id, "done", _parsed(rest) if rest else None)
-            case "confirmation", "retry" if not rest:
-                await session.resolve(id, "retry")
-            case "confirmation", "fail":
-                await session.resolve(id, "fail", reason=rest or None)
-            case _:
-                raise InvalidArgument("That is no answer to the question.", _choices(question))
 
     # ---- What the session does ----
 
@@ -254,22 +237,8 @@ class _Chat:
         if self._question:
             self._end_line()
             print_lines(question_lines(self._question))
-            _note(f"  {_choices(self._question)}")
+            _note(f"  {choices(self._question)}")
         self._prompt.app.invalidate()
-
-
-def _choices(question: Pending) -> str:
-    if question.kind != "approval":
-        return "Type done and its result as JSON if it did, retry if it did not, or fail."
-    edit = ", or edit and the changed arguments as JSON" if question.editable else ""
-    return f"Type y, or n with a reason if you like{edit}."
-
-
-def _parsed(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise InvalidArgument("That is not JSON.", 'Text needs its quotes: "R-17".') from None
 
 
 def _tell(receipt: Receipt) -> None:

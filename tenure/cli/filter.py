@@ -224,7 +224,7 @@ class Filter:
                 _say(f"line {line.number}: {result.outcome}: {result.error}")
             self._print(self.form.write(line, result.outcome, result.output, result.error))
         else:
-            _say(f"line {line.number}: blocked, as session {session.id!r} is.")
+            _say(f"line {line.number}: blocked, with session {session.id!r}.")
             self._print(self.form.write(line, "blocked", None, self._blocked[session.id]))
 
     async def _result(self, session: Session, input_id: str) -> Result | None:
@@ -261,7 +261,7 @@ class Filter:
 
     def _block(self, session: Session, waiting_for: str, advice: list[str]) -> None:
         self._blocked[session.id] = f"Waiting for: {waiting_for}"
-        heading = f"session {session.id!r} is blocked. Waiting for: {waiting_for}"
+        heading = f"session {session.id!r} is blocked. {self._blocked[session.id]}"
         _say("\n  ".join([heading, *advice, "Then give the same input again."]))
 
     def _fault(self, number: int, problem: str) -> None:

@@ -10,7 +10,7 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.kernel.answers import Pending, Snapshot
 from tenure.kernel.errors import NotFound
-from tenure.kernel.states import PAUSED, WAITING_APPROVAL
+from tenure.kernel.states import FAILED, PAUSED, WAITING_APPROVAL
 
 
 async def holdup(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
@@ -28,29 +28,28 @@ async def holdup(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
 
 
 def is_stopped(runtime: Runtime) -> bool:
-    """Whether an operator's command found no host, and so has opened the home itself."""
+    """Whether an operator's command found no host listening, and so reads the home itself."""
     return isinstance(runtime.service, LocalService)
 
 
 def place_flags() -> str:
     """The flags by which the running command found its host, for the commands that it suggests."""
     given = click.get_current_context().params
-    flags = [
-        f" --{key} {shlex.quote(str(given[key]))}" for key in ("home", "url") if given.get(key)
-    ]
-    return "".join(flags)
+    keys = [key for key in ("home", "url", "tenant") if given.get(key)]
+    return "".join(f" --{key} {shlex.quote(str(given[key]))}" for key in keys)
 
 
 def ways_out(snapshot: Snapshot, flags: str) -> list[str]:
     commands = [command for item in snapshot.pending for command in answers_to(item, flags)]
-    return [*commands, resume] if (resume := resume_command(snapshot, flags)) else commands
+    return [*commands, last] if (last := release_command(snapshot, flags)) else commands
 
 
-def resume_command(snapshot: Snapshot, flags: str) -> str | None:
-    if snapshot.state is not PAUSED:
+def release_command(snapshot: Snapshot, flags: str) -> str | None:
+    verb = {PAUSED: "resume", FAILED: "retry"}.get(snapshot.state)
+    if verb is None:
         return None
     id = snapshot.session_id
-    return f"tenure resume{flags} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}"
+    return f"tenure {verb}{flags} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}"
 
 
 def answers_to(item: Pending, flags: str) -> list[str]:

@@ -12,7 +12,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import PAGE_MAX
 from tenure.cli.access import with_runtime
 from tenure.cli.describe import ago, event_lines, print_lines
-from tenure.cli.holdups import is_stopped, place_flags
+from tenure.cli.holdups import place_flags
 from tenure.cli.inspect_report import EVENTS_SHOWN, envelope, gather
 from tenure.cli.output import json_option, plain, print_json, print_table
 from tenure.kernel.answers import SessionInfo
@@ -123,10 +123,6 @@ async def tail(
     handle = runtime.session(session)
     tail_seq = (await handle.snapshot()).last_seq
     after = after if last is None else max(after, tail_seq - last)
-    if follow and is_stopped(runtime):
-        # To wait here would hold the home's lock, and keep out the very host that it waits for.
-        click.echo("No host is running on this home, so there is nothing to follow.", err=True)
-        follow = False
     live_text = follow and not as_json
     mid_line = False
     async with aclosing(handle.watch(after) if live_text else handle.events(after, follow)) as feed:

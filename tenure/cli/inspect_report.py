@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tenure.api.runtime import Runtime
 from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, question_lines
-from tenure.cli.holdups import holdup, resume_command
+from tenure.cli.holdups import holdup, release_command
 from tenure.kernel import events as e
 from tenure.kernel.answers import Pending, Snapshot
 from tenure.kernel.events import Event
@@ -73,7 +73,7 @@ class Report:
         yield Text.assemble(("Waiting for: ", "bold"), one_line(session.waiting_for))
         if held and held is not session:
             yield Text(one_line(f"Its sub-agent {held.session_id!r} waits for: {held.waiting_for}"))
-        if held and flags is not None and (command := resume_command(held, flags)):
+        if flags is not None and (command := release_command(held or session, flags)):
             yield Text(one_line(f"  $ {command}"), "cyan")
         if session.budget:
             left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())

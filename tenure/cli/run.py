@@ -24,6 +24,8 @@ from tenure.cli.apps import load_app
 from tenure.cli.filter import Filter
 from tenure.cli.filter_formats import JsonLines, TextLines
 from tenure.cli.holdups import place_flags
+from tenure.cli.signals import first_signal
+from tenure.host.endpoint import reachable
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel.answers import Policy
@@ -34,7 +36,6 @@ from tenure.values import checks
 DEFAULT_SESSION = "main"
 
 _Front: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _TIME_TO_LEAVE = 2.0
 
 
@@ -67,19 +68,19 @@ def run(
       in   {"session": "s1", "content": "Hello", "input_id": "m1", "policy": "queue"}
       out  {"session": "s1", "input_id": "m1", "outcome": "succeeded", "output": "Hi"}
     """
-    settings = load_settings({"home": home, "policy": policy})
+    settings = reachable(load_settings({"home": home, "policy": policy}))
     checks.optional_name(session, "A session's id")
     front: _Front
     if not jsonl and os.isatty(0) and os.isatty(1):
         from tenure.cli.chat import chat
 
-        host = Host(agents := load_app(app), settings)
+        host = Host(agents := load_app(app), settings, takes_tool_calls=True)
         front = partial(chat, session or DEFAULT_SESSION, agent, list(agents))
     else:
         source, sink = _take_stdio()
         if "approvals" not in settings.model_fields_set:
             settings = settings.model_copy(update={"approvals": "deny"})
-        host = _Headless(agents := load_app(app), settings)
+        host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
         form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         front = Filter(form, source, sink, settings.home, agent, list(agents), place_flags()).run
     if agent is not None and agent not in agents:
@@ -118,7 +119,7 @@ def _take_stdio() -> tuple[int, int]:
 
 async def _host(host: Host, front: _Front) -> int:
     """Agents get this thread and the front another, so that neither can freeze the other."""
-    signalled = _first_signal()
+    signalled = first_signal()
     async with host:
         loop, ended = asyncio.new_event_loop(), Future[int]()
         task = loop.create_task(front(host.runtime(Caller(name=getpass.getuser()))))
@@ -145,21 +146,3 @@ def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:
         ended.set_result(1)
     except BaseException as error:
         ended.set_exception(error)
-
-
-def _first_signal() -> asyncio.Future[int]:
-    """The second one ends the process, even if agent code is blocking the event loop."""
-    loop = asyncio.get_running_loop()
-    signalled: asyncio.Future[int] = loop.create_future()
-    heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-
-    def stop(number: int, frame: object) -> None:
-        for each in heeded:
-            signal.signal(each, signal.SIG_DFL)
-        loop.call_soon_threadsafe(signalled.set_result, number)
-
-    for number in heeded:
-        # This wakes the loop whichever thread the signal lands on; `stop` needs no free loop.
-        loop.add_signal_handler(number, lambda: None)
-        signal.signal(number, stop)
-    return signalled

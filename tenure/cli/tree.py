@@ -18,7 +18,7 @@ from tenure.supervision.actor import Node
 
 CHILDREN_SHOWN = 20
 
-_HEADINGS = ("ACTOR", "STATUS", "UPTIME", "RESTARTS", "MAILBOX", "")
+HEADINGS = ("ACTOR", "STATUS", "UPTIME", "RESTARTS", "MAILBOX", "")
 
 
 @click.command()
@@ -51,7 +51,7 @@ async def tree(
 
     if text or troubled:
         whole = await runtime.tree()
-        root = _narrowed(whole, wanted, limit) or replace(whole, children=[])
+        root = narrowed(whole, wanted, limit) or replace(whole, children=[])
     else:
         root = await runtime.tree(limit=limit)
     if is_stopped(runtime):
@@ -76,7 +76,10 @@ async def kill(runtime: Runtime, path: str, as_json: bool) -> None:
             f"{path!r} is not an actor's path.", f"A session is at /sessions/default/{path}."
         )
     if is_stopped(runtime):
-        raise NotFound("No host is running on this home.", "Name a running one: --home or --url.")
+        raise NotFound(
+            "No host is listening on this home.",
+            "Name one with --home or --url. An embedded host listens if it has the setting listen.",
+        )
     await runtime.kill(path)
     if as_json:
         print_json({"killed": path})
@@ -89,16 +92,16 @@ def matches(node: Node, text: str) -> bool:
     return any(text.casefold() in field.casefold() for field in fields if field)
 
 
-def _narrowed(node: Node, wanted: Callable[[Node], bool], limit: int | None) -> Node | None:
+def narrowed(node: Node, wanted: Callable[[Node], bool], limit: int | None) -> Node | None:
     """The wanted actors, and the supervisors above them."""
-    kept = [found for child in node.children if (found := _narrowed(child, wanted, limit))]
+    kept = [found for child in node.children if (found := narrowed(child, wanted, limit))]
     if not kept and not wanted(node):
         return None
     return replace(node, children=kept[:limit], hidden=len(kept) - len(kept[:limit]))
 
 
 def tree_lines(root: Node) -> Iterator[Text]:
-    rows = [[Text(heading, "bold") for heading in _HEADINGS], *(row for _, row in tree_rows(root))]
+    rows = [[Text(heading, "bold") for heading in HEADINGS], *(row for _, row in tree_rows(root))]
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         for cell, width in zip(row[:-1], widths, strict=False):
@@ -131,7 +134,7 @@ def tree_rows(
         yield from tree_rows(child, prefix, below + fork, below + stem)
     if node.hidden:
         folded = Text(f"{below}└─ … {node.hidden:,} more", "dim")
-        yield None, [folded, *(Text() for _ in _HEADINGS[1:])]
+        yield None, [folded, *(Text() for _ in HEADINGS[1:])]
 
 
 def _notes(node: Node) -> Text:

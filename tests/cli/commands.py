@@ -1,6 +1,5 @@
 """Runs the `tenure` command: in a process of its own to host agents, and in this one to look."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -51,12 +50,3 @@ def command(*arguments, status=0):
 
 def reported(*arguments):
     return json.loads(command(*arguments, "--json"))
-
-
-async def beside(*arguments):
-    """A command in another process, while this one hosts."""
-    done = await asyncio.to_thread(
-        subprocess.run, [*TENURE, *arguments], capture_output=True, text=True, timeout=DEADLINE
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout

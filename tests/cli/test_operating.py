@@ -85,7 +85,6 @@ def test_tail_prints_every_event_or_the_later_ones():
     assert parsed(command("tail", "s", "--json", "--after", "2")) == events[2:]
     assert parsed(command("tail", "s", "--json", "-n", "2")) == events[-2:]
     assert 'turn 1 succeeded: "1: hi"' in command("tail", "s")
-    assert "nothing to follow" in command("tail", "s", "--follow")
 
 
 def test_users_text_reaches_the_terminal_as_text():
@@ -139,5 +138,5 @@ def test_a_missing_home_session_or_host_is_named():
     leave(s=["hi"])
     assert "no session 'other'" in command("show", "other", status=1)
     assert "no session 'other'" in command("tail", "other", status=1)
-    assert "No host is running" in command("kill", "/journal", status=1)
+    assert "No host is listening" in command("kill", "/journal", status=1)
     assert "No host is running" in command("tree")
