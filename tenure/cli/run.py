@@ -31,6 +31,7 @@ from tenure.host.settings import load_settings
 from tenure.kernel.answers import Policy
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import APPROVAL_DENIED_HEADLESS, Event, SessionKey
+from tenure.protocol.stdio import claim_streams
 from tenure.values import checks
 
 DEFAULT_SESSION = "main"
@@ -77,7 +78,7 @@ def run(
         host = Host(agents := load_app(app), settings, takes_tool_calls=True)
         front = partial(chat, session or DEFAULT_SESSION, agent, list(agents))
     else:
-        source, sink = _take_stdio()
+        source, sink = claim_streams()
         if "approvals" not in settings.model_fields_set:
             settings = settings.model_copy(update={"approvals": "deny"})
         host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
@@ -105,16 +106,6 @@ class _Headless(Host):
                 "open for `tenure approve` instead, set TENURE_APPROVALS=ask.",
                 err=True,
             )
-
-
-def _take_stdio() -> tuple[int, int]:
-    """Keeps the pipe to the filter. What agent code prints goes to stderr, and it reads nothing."""
-    source, sink = os.dup(0), os.dup(1)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return source, sink
 
 
 async def _host(host: Host, front: _Front) -> int:
