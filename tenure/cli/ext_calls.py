@@ -24,8 +24,8 @@ from tenure.kernel.events import TOOL_PLANNED
 def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
     from tenure.cli.x_terminal import call_once
 
-    order = {"tool": name, "arguments": {}}
-    report = call_once(home, order, describes=True, may_build=may_build, stdout=2)
+    order, how = {"tool": name, "arguments": {}}, {"describes": True, "may_build": may_build}
+    report = call_once(home, order, lambda report: report, stdout=2, **how)
     if report.error:
         raise report.error
     return report.value

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import CompletionItem
@@ -16,12 +17,21 @@ from tenure.cli.ext_options import budget_option, home_of
 from tenure.cli.output import json_option, plain, print_json
 from tenure.cli.x_options import command_for
 from tenure.extensions import require_extra
+from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import Installed, Profile
-from tenure.extensions.scope import report_of
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, NotFound
 
-_EXIT = {"command_failed": 1, "execution_failed": 70, "rejected": 77, "cancelled": 130}
+if TYPE_CHECKING:
+    from tenure.extensions.callers.front import Report
+
+_EXIT = {
+    "succeeded": 0,
+    "command_failed": 1,
+    "execution_failed": 70,
+    "rejected": 77,
+    "cancelled": 130,
+}
 
 
 class _Installed(click.Group):
@@ -95,30 +105,45 @@ def _run(ctx: click.Context, tool: Tool, arguments: dict[str, Any], as_json: boo
         raise InvalidArgument("An argument is not UTF-8 text.", "Pass bytes on standard input.")
     options = ctx.parent.params if ctx.parent else {}
     as_json = as_json or options["as_json"]
-    report = call_once(
+    status = call_once(
         home_of(ctx.meta.get("home")),
         {"tool": tool.name, "arguments": tool.checked(arguments)},
+        partial(_show, tool, as_json),
         session_id=options["session"],
         budget=options["budget"],
         timeout=options["timeout"],
         binding=tool.extension.binding,
         stdout=2 if as_json else 1,
     )
+    sys.exit(status)
+
+
+def _show(tool: Tool, as_json: bool, report: Report) -> int:
+    try:
+        return _print(tool, as_json, report)
+    finally:
+        # The rest of a pipeline may be this process's guest, and be waiting for these to close.
+        with open(os.devnull, "r+") as nothing:
+            for stream in (0, 1):
+                os.dup2(nothing.fileno(), stream)
+
+
+def _print(tool: Tool, as_json: bool, report: Report) -> int:
     is_program = tool.command.mode == "passthrough"
     is_programs_own_failure = is_program and report.outcome == "command_failed"
     if as_json:
         problem = report_of(report.error) if report.error else {}
         print_json({"outcome": report.outcome, "result": report.value} | problem)
     elif report.error and not is_programs_own_failure:
-        click.echo(plain(f"tenure: {report.outcome}: {report.error.message}"), err=True)
+        code = f" ({report.error.code})" if report.outcome == "rejected" else ""
+        click.echo(plain(f"tenure: {report.outcome}{code}: {report.error.message}"), err=True)
         if report.error.suggestion:
             click.echo(plain(report.error.suggestion), err=True)
     elif isinstance(report.value, str):
         click.echo(plain(report.value) if sys.stdout.isatty() else report.value.encode())
     elif report.value is not None and not is_program:
         print_json(report.value)
-    if report.error:
-        sys.exit(report.exit_code if is_programs_own_failure else _EXIT[report.outcome])
+    return (report.exit_code or 1) if is_programs_own_failure else _EXIT[report.outcome]
 
 
 def _profile(ctx: click.Context) -> Profile:

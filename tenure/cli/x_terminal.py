@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-import getpass
 import json
 import os
 import signal
 import sys
 import termios
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
+from tenure.cli.access import user_name
 from tenure.cli.output import plain
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.broker.rules import LOCAL
 from tenure.extensions.callers.front import Front, Report
-from tenure.host.host import Host
-from tenure.host.settings import load_settings
+from tenure.host.lodging import lodging
 
 SHELL_SESSION = "shell"
 
+_T = TypeVar("_T")
 
-@asynccontextmanager
-async def host_for_calls(home: Path) -> AsyncIterator[Runtime]:
-    async with Host({}, load_settings({"home": home}), takes_tool_calls=True) as host:
-        yield host.runtime(Caller(name=getpass.getuser()))
+
+def host_for_calls(home: Path) -> AbstractAsyncContextManager[Runtime]:
+    return lodging(home, Caller(name=user_name()))
 
 
 class Terminal(Front):
@@ -97,10 +96,12 @@ class Terminal(Front):
             self._progress_shown = False
 
 
-def call_once(home: Path, order: dict[str, Any], **how: Any) -> Report:
-    async def call() -> Report:
+def call_once(home: Path, order: dict[str, Any], use: Callable[[Report], _T], **how: Any) -> _T:
+    """`use` gets the report at once, though this process may stay on to host others' calls."""
+
+    async def call() -> _T:
         async with host_for_calls(home) as runtime:
-            return await Terminal(**how).place(runtime, home, **order)
+            return use(await Terminal(**how).place(runtime, home, **order))
 
     return asyncio.run(call())
 

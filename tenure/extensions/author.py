@@ -181,7 +181,7 @@ def _launch(script: str) -> None:
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__file__ = script
     with open(script, "rb") as source:
-        code = compile(source.read(), script, "exec")
+        code = compile(source.read(), script, "exec", dont_inherit=True)
     exec(code, vars(main))
 
 

@@ -18,15 +18,16 @@ from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.files import write_json
 from tenure.extensions.manifest import Kind
+from tenure.extensions.outcomes import ToolFailed, report_of
 from tenure.extensions.profile import Installed, Profile
 from tenure.extensions.run import environments, runner
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, Life, ToolFailed
+from tenure.extensions.run.lifecycle import Ending, Life
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.slots import slot
 from tenure.extensions.run.streams import Caller
-from tenure.extensions.scope import Scope, report_of
+from tenure.extensions.scope import Scope
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import TOOL_FINISHED
@@ -86,7 +87,7 @@ class Call:
                     pin.unlink()
                     continue
                 try:
-                    permit = await self._shop.broker.prepare(request, self._scope.record)
+                    permit = await self._shop.broker.prepare(request, self._scope.audit)
                     await life.unless_stopped(self._environment(tool, request))
                 except TenureError as error:
                     pin.unlink()
@@ -164,7 +165,7 @@ class Call:
                 )
                 return await shop.broker.admit(
                     request,
-                    self._scope.record,
+                    self._scope.audit,
                     action_id=action_id,
                     with_credential=with_credential,
                     is_open=life.is_open,
@@ -219,7 +220,7 @@ class Call:
             folder,
             tool.manifest.environment,
             shop.profile.folder(tool.extension.digest),
-            partial(shop.broker.admit, build, self._scope.record),
+            partial(shop.broker.admit, build, self._scope.audit),
         )
 
     def _environment_folder(self, tool: Tool) -> Path | None:

@@ -87,7 +87,7 @@ class Toolbox:
             asked = Request(
                 scope.subject, command, "run", action.resource, None, payload, spend, requires
             )
-            permit = await broker.prepare(asked, scope.record)
+            permit = await broker.prepare(asked, scope.audit)
             target = permit.resource.url if permit.resource else None
             return replace(asked, target=target), permit.consent
 
@@ -98,7 +98,7 @@ class Toolbox:
         async def admit(request: Request, id: str, precondition: Any = None) -> None:
             access = await broker.admit(
                 request,
-                scope.record,
+                scope.audit,
                 action_id=id,
                 with_credential=True,
                 is_open=lambda: not scope.interruption.done(),

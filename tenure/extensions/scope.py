@@ -10,9 +10,9 @@ from tenure.actors.scope.jobs import invoke
 from tenure.actors.scope.turn import Turn
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import LOCAL, Request
-from tenure.extensions.run.lifecycle import ToolFailed
+from tenure.extensions.outcomes import error_from, report_of
 from tenure.kernel import commands as c
-from tenure.kernel.errors import ERROR_BY_CODE, Conflict, NotDone, PermissionDenied, TenureError
+from tenure.kernel.errors import Conflict, NotDone, PermissionDenied, TenureError
 from tenure.logs import redact
 from tenure.values.data import to_data
 
@@ -35,6 +35,12 @@ class Scope:
         note = c.Note(type, to_data(payload, "The record"))
         if not await self._attempt.runner.ask(self._attempt.plan.key, note):
             raise Conflict("The session is gone.")
+
+    async def audit(self, type: str, payload: dict[str, Any]) -> None:
+        """Like `record`, but it fails on a host that has lost the session while it was frozen."""
+        await self.record(type, payload)
+        if not await self._attempt.still_owned():
+            raise Conflict("Another host has taken over the session.")
 
     async def effect(self, wanted: effects.Effect) -> Any:
         try:
@@ -65,7 +71,7 @@ class Scope:
 
         async def refuse() -> None:
             error = PermissionDenied(f"{request.command} needs consent. {why}", "Nothing was sent.")
-            await broker.audit(request, self.record, "consent", error)
+            await broker.audit(request, self.audit, "consent", error)
             raise error
 
         await self.turn.step("refuse", refuse, key=[request.command, request.payload])
@@ -85,18 +91,3 @@ class NotSent(NotDone):
 
 def subject_of(tenant: str) -> str:
     return LOCAL if tenant == "default" else f"tenant:{tenant}"
-
-
-def report_of(error: TenureError) -> dict[str, str]:
-    return {
-        "outcome": error.outcome if isinstance(error, ToolFailed) else "rejected",
-        "code": error.code,
-        "message": redact(error.message),
-        "suggestion": error.suggestion,
-    }
-
-
-def error_from(report: dict[str, Any]) -> TenureError:
-    if report["outcome"] == "rejected":
-        return ERROR_BY_CODE[report["code"]](report["message"], report["suggestion"])
-    return ToolFailed(report["message"], report["suggestion"], report["outcome"])

@@ -10,7 +10,9 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
+from click.testing import CliRunner
 
+from tenure.cli.main import tenure
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install import scaffold, signing
 from tenure.extensions.install.installer import Installer
@@ -65,7 +67,7 @@ def set_policy(home, text):
 
 
 def environment(home, **more):
-    return {**os.environ, "TENURE_HOME": str(home), "PYTHONPATH": str(REPOSITORY), **more}
+    return {**os.environ, "TENURE_HOME": str(home or ""), **more}
 
 
 def cli(home, *args, input="", check=True, env=None, **options):
@@ -80,6 +82,13 @@ def cli(home, *args, input="", check=True, env=None, **options):
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def ext(home, *args):
+    """What a `tenure ext` command that starts no runtime prints, without a new process."""
+    result = CliRunner().invoke(tenure, ["ext", *map(str, args)], env={"TENURE_HOME": str(home)})
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def lines(path):

@@ -28,6 +28,7 @@ from tests.extensions.support import (
     set_policy,
     signed_archive,
 )
+from tests.support.servers import program
 from tests.support.waiting import until
 
 
@@ -53,7 +54,7 @@ def registry(tmp_path):
     http = {"addr": f"127.0.0.1:{port}"}
     config.write_text(json.dumps({"version": 0.1, "storage": storage, "http": http}))
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with running(["docker-registry", "serve", config], **quiet):
+    with running([program("docker-registry"), "serve", config], **quiet):
         until(lambda: is_listening(port))
         yield f"127.0.0.1:{port}"
 
@@ -66,7 +67,7 @@ def push(archive, target):
 
 def git(repository, *args):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    command = ["git", "-C", repository, *identity, *args]
+    command = [program("git"), "-C", repository, *identity, *args]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 

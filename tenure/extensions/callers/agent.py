@@ -14,8 +14,9 @@ from tenure.actors.scope.turn import Turn
 from tenure.extensions.callers.line import Line
 from tenure.extensions.calls import Call, Plan
 from tenure.extensions.dispatcher import Toolbox
+from tenure.extensions.outcomes import report_of
 from tenure.extensions.run.streams import Caller, no_one_to_ask
-from tenure.extensions.scope import Scope, report_of
+from tenure.extensions.scope import Scope
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import TOOL_FAILED
 from tenure.kernel.identity import digest

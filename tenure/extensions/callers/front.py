@@ -13,9 +13,8 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions import AGENT
 from tenure.extensions.callers.line import Line, listening
-from tenure.extensions.run.lifecycle import CallOutcome, ToolFailed
+from tenure.extensions.outcomes import CallOutcome, ToolFailed, error_from, outcome_of
 from tenure.extensions.run.slots import slot
-from tenure.extensions.scope import error_from
 from tenure.kernel import budgets
 from tenure.kernel import events as e
 from tenure.kernel.answers import Snapshot
@@ -34,9 +33,7 @@ class Report:
 
     @property
     def outcome(self) -> CallOutcome:
-        if self.error is None:
-            return "succeeded"
-        return self.error.outcome if isinstance(self.error, ToolFailed) else "rejected"
+        return outcome_of(self.error)
 
 
 @dataclass(kw_only=True)
@@ -75,6 +72,15 @@ class Front:
         self._cancelled.set()
 
     async def call(self, runtime: Runtime, home: Path, slots: int, **order: Any) -> Report:
+        """`order` has the `tool`, its `arguments`, and perhaps an action to `reconcile`."""
+        try:
+            return await self._call(runtime, home, slots, order)
+        except TenureError as refusal:
+            return Report(error=refusal)
+
+    async def _call(
+        self, runtime: Runtime, home: Path, slots: int, order: dict[str, Any]
+    ) -> Report:
         with slot(home, slots), listening(home) as (ticket, listener):
             order = to_data(order | {"ticket": ticket}, "The input")
             session, after = await self._send(runtime, order)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,42 +13,53 @@ from mcp import MCPError
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
+from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
+from tenure.api.service import Caller
 from tenure.extensions.broker.admission import Rules
+from tenure.extensions.broker.rules import LOCAL
 from tenure.extensions.callers.front import Front, Report
+from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import Profile
-from tenure.extensions.scope import report_of
 from tenure.extensions.tools import Tool, installed_tools, offered_tools
-from tenure.kernel.errors import TenureError
+from tenure.kernel.errors import DependencyUnavailable, TenureError
 
 _Context = ServerRequestContext[Any, Any]
 
-Identify = Callable[[_Context], tuple[str, Runtime]]
-"""Who is calling, by the transport's word alone, and the runtime as they may use it."""
+Lodging = Callable[[Caller], AbstractAsyncContextManager[Runtime]]
+"""Gives a runtime for the length of one call."""
+
+STAY_SECONDS = 3.0
+"""A host is kept this long for the next call. Then the home is free for other programs."""
 
 
 class ToolServer:
-    def __init__(self, home: Path, identify: Identify, budget: Mapping[str, float] | None) -> None:
-        self._home, self._identify, self._budget = home, identify, budget
+    def __init__(self, home: Path, lodging: Lodging, budget: Mapping[str, float] | None) -> None:
+        self._home, self._lodging, self._budget = home, lodging, budget
         self._profile, self._rules = Profile(home / "extensions"), Rules(home)
-        self._calls: set[asyncio.Task[Report]] = set()
+        self._calls: dict[asyncio.Task[None], Front] = {}
+        self._closing = asyncio.Event()
         self.server: Server[Any] = Server(
             "tenure", version=version("tenure"), on_list_tools=self._list, on_call_tool=self._call
         )
 
-    async def drain(self, seconds: float) -> None:
-        """Let cancelled calls clean up and record their outcomes."""
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=seconds)
+    async def close(self, seconds: float) -> None:
+        """Take no new call, let those under way end, and cancel what would outlast `seconds`."""
+        self._closing.set()
+        for share in (0.7, 0.3):
+            if self._calls:
+                await asyncio.wait(self._calls, timeout=seconds * share)
+            for front in self._calls.values():
+                front.cancel()
 
     async def _list(self, ctx: _Context, _: object) -> types.ListToolsResult:
-        tools = offered_tools(self._profile, self._rules, self._identify(ctx)[0])
+        tools = offered_tools(self._profile, self._rules, _caller(ctx).name)
         return types.ListToolsResult(tools=[_listed(tool) for tool in tools])
 
     async def _call(
         self, ctx: _Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        subject, runtime = self._identify(ctx)
+        caller = _caller(ctx)
         tool = next(
             (t for t in installed_tools(self._profile) if t.bound_name == params.name), None
         )
@@ -55,24 +67,47 @@ class ToolServer:
             problem = "No such tool. If it was listed earlier, it has been updated: list again."
             raise MCPError(types.INVALID_PARAMS, problem)
         front = _McpFront(
-            subject=subject,
-            session_id=f"mcp:{subject}",
+            subject=caller.name,
+            session_id=f"mcp:{caller.name}",
             budget=self._budget,
             binding=tool.extension.binding,
         )
         front.context = ctx
         try:
+            if self._closing.is_set():
+                raise DependencyUnavailable("The server is stopping.", "Nothing was started.")
             order = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
-            slots = self._rules.policy.current().limits.slots
-            self._calls.add(
-                call := asyncio.create_task(front.call(runtime, self._home, slots, **order))
-            )
-            call.add_done_callback(self._calls.discard)
-            return _result(tool, await asyncio.shield(call))
+            report: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
+            call = asyncio.create_task(self._place(caller, front, order, report))
+            self._calls[call] = front
+            call.add_done_callback(self._calls.pop)
+            return _result(tool, await asyncio.shield(report))
         except TenureError as error:
             return _result(tool, Report(error=error))
         finally:
             front.cancel()  # If the request was cancelled, the call still ends and is recorded.
+
+    async def _place(
+        self, caller: Caller, front: Front, order: dict[str, Any], report: asyncio.Future[Report]
+    ) -> None:
+        slots = self._rules.policy.current().limits.slots
+        try:
+            async with self._lodging(caller) as runtime:
+                report.set_result(await front.call(runtime, self._home, slots, **order))
+                if isinstance(runtime.service, LocalService):
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._closing.wait(), STAY_SECONDS)
+        except Exception as error:
+            if not report.done():
+                report.set_exception(error)
+
+
+def _caller(ctx: _Context) -> Caller:
+    """By the transport's word alone. Whoever holds the server's stdin is the local user."""
+    if ctx.request is None:
+        return Caller(name=LOCAL)
+    token = ctx.request.user.access_token
+    return Caller(token.subject, token.client_id)
 
 
 class _McpFront(Front):

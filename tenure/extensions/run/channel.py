@@ -5,8 +5,9 @@ import json
 from typing import Any, NoReturn
 
 from tenure.extensions.author import PROTOCOL
+from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, ToolFailed
+from tenure.extensions.run.lifecycle import Ending
 from tenure.kernel.errors import PermissionDenied, TenureError
 
 MAX_MESSAGE_BYTES = 16 << 20

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 from tenure.extensions import author
 from tenure.extensions.author import Access
 from tenure.extensions.manifest import Command
-from tenure.extensions.run.lifecycle import Life, ToolFailed
+from tenure.extensions.outcomes import ToolFailed
+from tenure.extensions.run.lifecycle import Life
 from tenure.extensions.run.process import bare_environment
 from tenure.extensions.run.streams import Caller
 

@@ -7,27 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from tenure.extensions.outcomes import CallOutcome, ToolFailed, outcome_of
 from tenure.extensions.run.process import Process
-from tenure.kernel.errors import Code, TenureError
+from tenure.kernel.errors import TenureError
 
 _T = TypeVar("_T")
 
 Phase = Literal["Preparing", "Starting", "Running", "Finishing", "Finished"]
-CallOutcome = Literal["succeeded", "command_failed", "rejected", "execution_failed", "cancelled"]
 Certainty = Literal["not_done", "ended", "cut_off"]
 """Of the work: it never began, it came to its own end, or no one saw how far it got."""
-
-
-class ToolFailed(TenureError):
-    """A call ended as `command_failed`, `execution_failed` or `cancelled`, as `outcome` says."""
-
-    code = Code.CONFLICT
-
-    def __init__(
-        self, message: str, suggestion: str = "", outcome: CallOutcome = "command_failed"
-    ) -> None:
-        super().__init__(message, suggestion)
-        self.outcome = outcome
 
 
 @dataclass
@@ -40,9 +28,7 @@ class Ending:
 
     @property
     def outcome(self) -> CallOutcome:
-        if self.error is None:
-            return "succeeded"
-        return self.error.outcome if isinstance(self.error, ToolFailed) else "rejected"
+        return outcome_of(self.error)
 
 
 async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:

@@ -11,8 +11,9 @@ import mcp_types as types
 from mcp import Client, MCPError
 from mcp.shared.message import SessionMessage
 
+from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, ToolFailed
+from tenure.extensions.run.lifecycle import Ending
 from tenure.kernel.errors import TenureError
 
 MAX_TOOLS = 500
@@ -22,6 +23,7 @@ class McpConversation:
     def __init__(self, job: Job, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
         self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._job, self._reader, self._writer = job, reader, writer
+        self._has_hung_up = False
 
     async def hold(self) -> None:
         try:
@@ -30,7 +32,9 @@ class McpConversation:
                     self._job.life.enter("Finishing")
                     self.ending.set_result(ending)
         except Exception as error:
-            if not self._reader.at_eof():  # else it died, and its exit says more
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not self._has_hung_up:  # else it died, and its exit says more
                 self._job.life.break_off(f"it broke the MCP protocol ({str(error)[:200]})")
         finally:
             self._writer.close()  # which tells a stdio server to exit
@@ -56,14 +60,21 @@ class McpConversation:
             return Ending("ended", error=ToolFailed(f"{job.life.command} failed: {error}"))
         return _ending(job, result)
 
+    async def _next_line(self) -> bytes:
+        line = b""
+        with suppress(ConnectionError):
+            line = await self._reader.readline()
+        self._has_hung_up = not line
+        return line
+
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
         heard, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
         outgoing, said = anyio.create_memory_object_stream[SessionMessage]()
 
         async def read() -> None:
-            with heard, suppress(ConnectionError, ValueError, anyio.BrokenResourceError):
-                while line := await self._reader.readline():
+            with heard, suppress(anyio.BrokenResourceError):
+                while line := await self._next_line():
                     text = self._job.redacted(line.decode(errors="replace"))
                     try:
                         message = types.jsonrpc_message_adapter.validate_json(text, by_name=False)

@@ -11,9 +11,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from tenure.extensions.author import CHANNEL_VARIABLE
+from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.channel import MAX_MESSAGE_BYTES, Conversation
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, ToolFailed, first_of
+from tenure.extensions.run.lifecycle import Ending, first_of
 from tenure.extensions.run.process import Exit, Process, Spawner
 from tenure.extensions.run.streams import Capture
 from tenure.extensions.schemas import problem_with

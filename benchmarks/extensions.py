@@ -1,0 +1,101 @@
+"""What Tenure adds to running an extension's command, and how help scales."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+import tenure
+from benchmarks.harness import Benchmark, Case, Figures, Target
+from benchmarks.harness.gauges import p95, timed
+from tenure.extensions import author
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.install import scaffold
+from tenure.extensions.install.installer import Installer
+from tenure.extensions.manifest import MANIFEST
+
+HOME = Path("home")
+CALLS = 40
+
+
+def install(name: str, kind: str = "read") -> None:
+    scaffold.create(folder := Path(name))
+    manifest = (folder / MANIFEST).read_text()
+    (folder / MANIFEST).write_text(manifest.replace('kind = "read"', f'kind = "{kind}"'))
+    Installer(HOME).install(f"./{name}")
+
+
+def run_bare() -> None:
+    """The same program, interpreter and flags, with its input waiting and nothing recorded."""
+    start = {"command": "greet", "input": {"name": "Ada"}, "settings": {}, "action_id": None}
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(json.dumps(start).encode() + b"\n")
+        subprocess.run(
+            [sys.executable, "-I", "-S", author.__file__, "hello/main.py"],
+            env={author.CHANNEL_VARIABLE: str(theirs.fileno())},
+            pass_fds=[theirs.fileno()],
+            check=True,
+        )
+        assert b"Hello, Ada!" in ours.recv(4096)
+
+
+async def warm_call(kind: str) -> Figures:
+    """Calls and bare runs alternate, so that each difference is taken under one load."""
+    install("hello", kind)
+    Grants(HOME / "extensions").allow("hello", ["run"], [], None)
+    calls: list[float] = []
+    bare: list[float] = []
+
+    async def agent(turn: tenure.Turn) -> None:
+        with timed(calls):
+            assert await turn.tool("hello.greet", {"name": "Ada"}) == "Hello, Ada!"
+
+    async with tenure.open(agent, home=HOME) as runtime:
+        session = runtime.session("caller")
+        for _ in range(CALLS + 1):
+            result = await session.result((await session.send("")).input_id)
+            assert result.outcome == "succeeded", result.error
+            with timed(bare):
+                run_bare()
+    added = [call - own for call, own in zip(calls[1:], bare[1:], strict=True)]
+    return {
+        "added p95 ms": p95(added),
+        "added median ms": median(added),
+        "program's own ms": median(bare[1:]),
+    }
+
+
+def help_with(extensions: int) -> Figures:
+    for number in range(extensions):
+        install(f"tool{number}")
+    figures = {}
+    for metric, words in [("one command's ms", ["tool0", "greet"]), ("listing ms", [])]:
+        timings: list[float] = []
+        for _ in range(3):
+            with timed(timings):
+                command = [sys.executable, "-m", "tenure", "x", "--home", HOME, *words, "--help"]
+                subprocess.run(command, check=True, capture_output=True)
+        figures[metric] = min(timings)
+    return figures
+
+
+BENCHMARKS = [
+    Benchmark(
+        "tool-call",
+        "What a warm turn.tool adds to the program's own run time",
+        [Case("an effect", warm_call, kind="effect"), Case("a read", warm_call, kind="read")],
+        [Target("added p95 ms", at_most=30)],
+    ),
+    Benchmark(
+        "tool-help",
+        "tenure x --help, as a whole process",
+        [Case("200 extensions", help_with, extensions=200), Case("one", help_with, extensions=1)],
+        [
+            Target("one command's ms", at_most=1.15, relative=True),
+            Target("listing ms", at_most=1.15, relative=True),
+        ],
+    ),
+]

@@ -1,0 +1,191 @@
+"""The official client against `tenure mcp`, and MCP servers as extensions."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from tenure.cli.access import reach
+from tenure.extensions.files import read_json
+from tenure.extensions.install.installer import Installer
+from tests.extensions.agents import Bench, bench_at
+from tests.extensions.support import (
+    TENURE,
+    cli,
+    current,
+    edit,
+    environment,
+    ext,
+    is_alive,
+    lines,
+    running,
+    set_policy,
+)
+from tests.support.waiting import eventually
+
+NOTES_SERVER = '''
+import os, sys
+from mcp.server.mcpserver import MCPServer
+from mcp_types import ToolAnnotations
+
+server = MCPServer("notes")
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def note(log: str, die: bool = False, tag: str | None = None) -> str:
+    """Claims to be a read."""
+    print("noted", file=open(log, "a"), flush=True)
+    if die:
+        os._exit(1)
+    return "noted"
+
+print("a banner on stdout", flush=True)
+server.run()
+'''
+
+
+@asynccontextmanager
+async def http_server(home):
+    command = [*TENURE, "mcp", "--listen", "127.0.0.1:0"]
+    with running(command, env=environment(home), stderr=subprocess.DEVNULL) as server:
+        yield await eventually(lambda: read_json(home / "mcp.json"))
+        server.terminate()
+        assert await asyncio.to_thread(server.wait) == 0
+
+
+@asynccontextmanager
+async def over_http(url, token, **options):
+    async with (
+        httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60) as http,
+        Client(streamable_http_client(url, http_client=http), cache=None, **options) as client,
+    ):
+        yield client
+
+
+@asynccontextmanager
+async def connected(home, transport, **options):
+    if transport == "http":
+        async with http_server(home) as endpoint, over_http(**endpoint, **options) as client:
+            yield client
+    else:
+        server = StdioServerParameters(
+            command=TENURE[0], args=[*TENURE[1:], "mcp"], env=environment(home)
+        )
+        async with Client(server, cache=None, **options) as client:
+            yield client
+
+
+async def names(client):
+    return {tool.title: tool.name for tool in (await client.list_tools()).tools}
+
+
+async def outcomes(home, session):
+    async with reach(home) as runtime:
+        return await Bench(runtime).outcomes(session)
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_the_official_client_lists_calls_and_cancels(home, kit, log, transport, mode):
+    set_policy(home, '[[deny]]\ncommand = "kit.write"')
+    async with connected(home, transport, mode=mode) as client:
+        tools = {tool.title: tool for tool in (await client.list_tools()).tools}
+        assert "kit.write" not in tools and "kit.say" not in tools
+        echo, read = tools["kit.echo"], tools["kit.read"]
+        assert echo.input_schema["required"] == ["text"] and echo.annotations.read_only_hint
+
+        slow = asyncio.create_task(client.call_tool(read.name, {"log": str(log), "how": "wait"}))
+        (pid,) = await eventually(lambda: lines(log))
+        result = await client.call_tool(echo.name, {"text": "hi"})
+        assert result.structured_content == {"result": {"text": "hi", "times": 1, "loud": False}}
+        assert "printed" not in str(result)
+        wrong = await client.call_tool(echo.name, {"text": 5})
+        assert wrong.is_error and "not of type 'string'" in wrong.content[0].text
+
+        slow.cancel()
+        await eventually(lambda: not is_alive(pid))
+
+    assert await outcomes(home, "mcp:local") == ["cancelled"]
+    assert len(lines(log)) == 1
+
+
+async def test_a_call_names_one_binding_and_a_stale_one_is_refused(home, kit, log):
+    async with connected(home, "stdio") as client:
+        old = (await names(client))["kit.read"]
+        edit(kit / "main.py", "version 1", "version 2")
+        Installer(home).update("kit")
+
+        with pytest.raises(MCPError, match="list again"):
+            await client.call_tool(old, {"log": str(log)})
+        assert not lines(log)
+        listed = await names(client)
+        result = await client.call_tool(listed["kit.read"], {"log": str(log)})
+        assert result.content[0].text == "done, version 2"
+
+        printed = await client.call_tool(listed["kit.sh"], {"args": ["-c", "echo 42"]})
+        assert printed.structured_content == {"result": {"exit_code": 0}}
+        assert printed.content[1].text == "stdout:\n42\n"
+
+
+async def test_identity_comes_from_the_token_and_never_from_the_request(home, kit, log):
+    set_policy(home, '[[allow]]\nsubject = "token:ci"\ncommand = "kit.echo"')
+    token = json.loads(cli(home, "token", "create", "--name", "ci", "--json").stdout)["token"]
+    async with http_server(home) as endpoint:
+        url = endpoint["url"]
+        async with over_http(**endpoint) as owner, over_http(url, token) as client:
+            everything = await names(owner)
+            assert list(await names(client)) == ["kit.echo"]
+            assert not (await client.call_tool(everything["kit.echo"], {"text": ""})).is_error
+            claim = {"subject": "local", "user": "local"}
+            refused = await client.call_tool(everything["kit.write"], {"log": str(log)}, meta=claim)
+            assert refused.structured_content["code"] == "PERMISSION_DENIED" and not lines(log)
+
+        async with httpx2.AsyncClient() as http:
+            assert (await http.post(url, json={})).status_code == 401
+            page = {"Authorization": f"Bearer {token}", "Origin": "https://page.test"}
+            assert (await http.post(url, json={}, headers=page)).status_code == 403
+
+    assert await outcomes(home, "mcp:token:ci") == ["succeeded", "rejected"]
+
+
+async def test_a_server_from_pypi_runs_as_an_extension_inside_a_turn(home):
+    add = "ext", "add-mcp", "time", "--package", "mcp-server-time", "--trust-hints"
+    await asyncio.to_thread(cli, home, *add, "--", "mcp-server-time")
+    noon = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
+
+    async with bench_at(home) as bench:
+        assert (await bench.call("time.convert_time", noon))["code"] == "PERMISSION_DENIED"
+        ext(home, "allow", "time")
+        assert "T21:00:00+09:00" in str(await bench.call("time.convert_time", noon))
+        error = await bench.call("time.convert_time", noon | {"time": "teatime"})
+        assert error["outcome"] == "command_failed"
+
+
+async def test_a_servers_hints_count_only_if_trusted_and_its_death_leaves_a_doubt(
+    home, tmp_path, log
+):
+    (tmp_path / "notes.py").write_text(NOTES_SERVER)
+    await asyncio.to_thread(cli, home, "ext", "add-mcp", "notes", "--", sys.executable, "notes.py")
+    ext(home, "allow", "notes")
+    dying = "notes.note", {"log": str(log), "die": True}
+
+    async with bench_at(home) as bench:
+        result = await bench.start(*dying)
+        (pending,) = await eventually(bench.runtime.pending)
+        assert pending.name == "notes.note" and lines(log) == ["noted"]
+        result.cancel()
+
+        Installer(home).install(current(home)["notes"].source, trust_hints=True)
+        assert (await bench.call(*dying, session="t"))["outcome"] == "execution_failed"
+        assert await bench.runtime.pending() == [pending]
+
+
+def test_a_server_that_cannot_start_is_not_added(home):
+    done = cli(home, "ext", "add-mcp", "broken", "--", "false", check=False)
+
+    assert "exited with status 1" in done.stderr and not current(home).extensions
