@@ -11,9 +11,10 @@ from typing import NamedTuple
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.secrets import LocalSecrets
 from tenure.host.settings import Settings
-from tenure.kernel.errors import CannotStart
+from tenure.kernel.errors import CannotStart, NotFound
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
+from tenure.ports.keeping import Keeping
 from tenure.ports.store import Store
 
 STORE_FILE = "tenure.db"
@@ -24,6 +25,7 @@ _reveal = LocalSecrets().reveal
 class Stores(NamedTuple):
     store: Store
     blobs: Blobs
+    keeping: Keeping
     leases: Leases | None = None
     """With `bus`, only on a store that several hosts can share."""
     bus: Bus | None = None
@@ -38,15 +40,31 @@ def open_stores(settings: Settings, resources: ExitStack, *, writable: bool = Tr
             "The setting 'redis' is for several hosts, and SQLite serves only one.",
             "Set 'store' to a postgresql:// URL, or leave 'redis' out.",
         )
+    from tenure.adapters.sqlite.keeping import SqliteKeeping
     from tenure.adapters.sqlite.store import SqliteStore
 
     home = settings.home.absolute()
     store = resources.enter_context(closing(SqliteStore(home / STORE_FILE)))
-    return Stores(store, _blobs_elsewhere(settings) or FileBlobs(home / "blobs"))
+    blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
+    return Stores(store, blobs, SqliteKeeping(store.connections))
+
+
+@contextmanager
+def opened(settings: Settings) -> Iterator[Stores]:
+    """A store that exists already, for work beside any host that runs on it."""
+    if not settings.store and not (settings.home / STORE_FILE).is_file():
+        raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
+    with ExitStack() as resources:
+        yield open_stores(settings, resources, writable=False)
 
 
 def migrate(settings: Settings) -> tuple[int, int]:
-    """Brings a PostgreSQL schema up to date, and returns its versions before and after."""
+    """Brings the schema up to date, and returns its versions before and after."""
+    if not settings.store:
+        from tenure.adapters.sqlite.connections import SCHEMA_VERSION
+
+        with opened(settings):
+            return SCHEMA_VERSION, SCHEMA_VERSION  # It has had only one.
     with _extra("postgres"):
         from tenure.adapters.postgres import schema
 
@@ -60,6 +78,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         from tenure.adapters.postgres import schema
         from tenure.adapters.postgres.bus import PostgresBus
         from tenure.adapters.postgres.database import Database
+        from tenure.adapters.postgres.keeping import PostgresKeeping
         from tenure.adapters.postgres.leases import PostgresLeases
         from tenure.adapters.postgres.store import PostgresBlobs, PostgresStore
 
@@ -74,7 +93,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
     resources.callback(bus.close)
     blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
-    return Stores(PostgresStore(database), blobs, leases, bus)
+    return Stores(PostgresStore(database), blobs, PostgresKeeping(database), leases, bus)
 
 
 def _blobs_elsewhere(settings: Settings) -> Blobs | None:

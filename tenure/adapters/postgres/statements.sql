@@ -162,3 +162,57 @@ DO $migration$ BEGIN
         EXECUTE $step${step}$step$;
     END IF;
 END $migration$
+
+-- Keeping data
+
+-- name: tails
+SELECT tenant, session, last_seq, checksum FROM tenure.heads AS h LEFT JOIN LATERAL (
+    SELECT checksum FROM tenure.events AS e
+    WHERE (e.tenant, e.session, e.seq) = (h.tenant, h.session, h.last_seq) LIMIT 1
+) AS last ON true
+WHERE last_seq > 0 ORDER BY tenant, session
+
+-- name: prune
+SELECT tenure.prune($1, $2, $3, $4, $5, $6, $7, $8, $9)
+
+-- name: read_by_all
+SELECT least(
+    (SELECT min(coalesce(seq, 0)) FROM tenure.projections
+     LEFT JOIN tenure.offsets ON tenant = $1 AND session = $2 AND projection = name),
+    (SELECT min(seq) - 1 FROM tenure.dead_letters WHERE tenant = $1 AND session = $2)
+)
+
+-- name: enrol
+INSERT INTO tenure.projections VALUES ($1) ON CONFLICT DO NOTHING
+
+-- name: forget
+DELETE FROM tenure.projections WHERE name = $1
+
+-- name: projections
+SELECT name FROM tenure.projections ORDER BY name
+
+-- name: behind
+SELECT h.tenant, h.session, coalesce(seq, 0), last_seq FROM tenure.heads AS h
+LEFT JOIN tenure.offsets AS o ON (o.tenant, o.session, projection) = (h.tenant, h.session, $1)
+    AND (o.tenant, o.session) > ($2, $3)
+WHERE (h.tenant, h.session) > ($2, $3) AND last_seq > coalesce(seq, 0)
+ORDER BY h.tenant, h.session LIMIT $4
+
+-- name: advance
+WITH seen AS (
+    SELECT tenant, session, name, seq FROM tenure.events, tenure.projections
+    WHERE name = $1 AND tenant = $2 AND session = $3 AND seq = $4 AND checksum = $5
+    FOR KEY SHARE
+), dead AS (
+    INSERT INTO tenure.dead_letters SELECT *, $6::bytea FROM seen WHERE $6 IS NOT NULL
+    ON CONFLICT (tenant, session, projection, seq) DO UPDATE SET error = excluded.error
+)
+INSERT INTO tenure.offsets SELECT * FROM seen
+ON CONFLICT (tenant, session, projection) DO UPDATE SET seq = greatest(offsets.seq, excluded.seq)
+
+-- name: dead_letters
+SELECT tenant, session, seq, error FROM tenure.dead_letters
+WHERE projection = $1 ORDER BY tenant, session, seq
+
+-- name: drop_dead_letter
+DELETE FROM tenure.dead_letters WHERE projection = $1 AND tenant = $2 AND session = $3 AND seq = $4

@@ -18,6 +18,7 @@ from tenure.adapters.postgres.arrays import (
     columns,
 )
 from tenure.adapters.postgres.database import Database
+from tenure.adapters.postgres.keys import decode_key, encode_cursor, encode_key
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
@@ -46,48 +47,56 @@ class PostgresStore:
         return [by_key[a.key] for a in appends]
 
     def head(self, key: SessionKey) -> Head:
-        return next(map(Head._make, self._db.run("head", *_key(key))), Head())
+        return next(map(Head._make, self._db.run("head", *encode_key(key))), Head())
 
     def checkpoint(self, key: SessionKey) -> Sealed | None:
-        return next(map(Sealed._make, self._db.run("checkpoint", *_key(key), bulk=True)), None)
+        return next(
+            map(Sealed._make, self._db.run("checkpoint", *encode_key(key), bulk=True)), None
+        )
 
     def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]:
-        return list(map(Sealed._make, self._db.run("events", *_key(key), after, limit, bulk=True)))
+        return list(
+            map(Sealed._make, self._db.run("events", *encode_key(key), after, limit, bulk=True))
+        )
 
     def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
-        found = self._db.run("events_at", *_key(key), BIGINT(seqs), bulk=True)
+        found = self._db.run("events_at", *encode_key(key), BIGINT(seqs), bulk=True)
         return list(map(Sealed._make, found))
 
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
-        return next((body for (body,) in self._db.run("row", *_key(key), table, id.encode())), None)
+        return next(
+            (body for (body,) in self._db.run("row", *encode_key(key), table, id.encode())), None
+        )
 
     def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
-        found = self._db.run("rows_from_last", *_key(key), table, last, bulk=True)
+        found = self._db.run("rows_from_last", *encode_key(key), table, last, bulk=True)
         return [_row(*row) for row in reversed(found)]
 
     def summary(self, key: SessionKey) -> Summary | None:
-        return next(map(_summary, self._db.run("summary", *_key(key))), None)
+        return next(map(_summary, self._db.run("summary", *encode_key(key))), None)
 
     def sessions(
         self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
     ) -> list[tuple[str, Summary]]:
-        found = self._db.run("sessions", *_key((tenant, after)), state, archived, limit)
+        found = self._db.run("sessions", *encode_key((tenant, after)), state, archived, limit)
         return [(row[1].decode(), _summary(row)) for row in found]
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
-        found = self._db.run("open_items", *_key((tenant, after[0])), after[1].encode(), limit)
+        found = self._db.run(
+            "open_items", *encode_key((tenant, after[0])), after[1].encode(), limit
+        )
         return [(session.decode(), _row(*row)) for session, *row in found]
 
     def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
-        return [_session_key(*row) for row in self._db.run("keys", *_encoded(after), limit)]
+        return [decode_key(*row) for row in self._db.run("keys", *encode_cursor(after), limit)]
 
     def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        found = self._db.run("unfinished", *_encoded(after), host, limit)
-        return [_session_key(*row) for row in found]
+        found = self._db.run("unfinished", *encode_cursor(after), host, limit)
+        return [decode_key(*row) for row in found]
 
     def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
-        found = self._db.run("timers", float(after[0]), *_encoded(after[1]), limit)
-        return [(wake_at, _session_key(*key)) for wake_at, *key in found]
+        found = self._db.run("timers", float(after[0]), *encode_cursor(after[1]), limit)
+        return [(wake_at, decode_key(*key)) for wake_at, *key in found]
 
     def log_host(self, body: bytes) -> None:
         self._db.run("log_host", body)
@@ -119,16 +128,18 @@ class PostgresBlobs:
         self._db = database
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
-        self._db.run("put_blob", *_key(key), name, data, bulk=len(data) > _BULK_BYTES)
+        self._db.run("put_blob", *encode_key(key), name, data, bulk=len(data) > _BULK_BYTES)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
-        return next((body for (body,) in self._db.run("blob", *_key(key), name, bulk=True)), None)
+        return next(
+            (body for (body,) in self._db.run("blob", *encode_key(key), name, bulk=True)), None
+        )
 
     def names(self, key: SessionKey) -> list[str]:
-        return [name for (name,) in self._db.run("blob_names", *_key(key))]
+        return [name for (name,) in self._db.run("blob_names", *encode_key(key))]
 
     def delete(self, key: SessionKey, names: list[str]) -> None:
-        self._db.run("delete_blobs", *_key(key), TEXT(names), bulk=True)
+        self._db.run("delete_blobs", *encode_key(key), TEXT(names), bulk=True)
 
 
 def _arrays(appends: list[Append]) -> list[Array]:
@@ -144,19 +155,6 @@ def _arrays(appends: list[Append]) -> list[Array]:
         *columns(list(records.values()), *_RECORD),
         *columns([(at, *row[:-1], to_json(row.metadata)) for at, row in summaries], *_SUMMARY),
     ]
-
-
-def _key(key: tuple[str, str]) -> tuple[bytes, bytes]:
-    require_tenant(key[0])
-    return _encoded(key)
-
-
-def _encoded(key: tuple[str, str]) -> tuple[bytes, bytes]:
-    return key[0].encode(), key[1].encode()
-
-
-def _session_key(tenant: bytes, id: bytes) -> SessionKey:
-    return SessionKey(tenant.decode(), id.decode())
 
 
 def _summary(row: tuple[Any, ...]) -> Summary:

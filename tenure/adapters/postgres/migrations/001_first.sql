@@ -47,6 +47,25 @@ CREATE TABLE tenure.tokens (digest text COLLATE "C" PRIMARY KEY, body bytea NOT 
 
 CREATE TABLE tenure.probes (id integer PRIMARY KEY, count bigint NOT NULL);
 
+CREATE TABLE tenure.projections (name text COLLATE "C" PRIMARY KEY);
+
+CREATE TABLE tenure.offsets (
+    tenant     bytea NOT NULL,
+    session    bytea NOT NULL,
+    projection text COLLATE "C" NOT NULL REFERENCES tenure.projections ON DELETE CASCADE,
+    seq        bigint NOT NULL,
+    PRIMARY KEY (tenant, session, projection)
+);
+
+CREATE TABLE tenure.dead_letters (
+    tenant     bytea NOT NULL,
+    session    bytea NOT NULL,
+    projection text COLLATE "C" NOT NULL REFERENCES tenure.projections ON DELETE CASCADE,
+    seq        bigint NOT NULL,
+    error      bytea NOT NULL,
+    PRIMARY KEY (tenant, session, projection, seq)
+);
+
 -- Derived: these can be made again from the events.
 
 CREATE TABLE tenure.sessions (
@@ -228,11 +247,38 @@ BEGIN
 END
 $$;
 
+-- Keeps apart those who delete from one log, and holds up no one who only adds to it.
+CREATE FUNCTION tenure.lock_log(tenant bytea, id bytea) RETURNS void LANGUAGE sql AS $$
+    SELECT pg_advisory_xact_lock(hashtext(encode(tenant, 'hex')), hashtext(encode(id, 'hex')))
+$$;
+
+CREATE FUNCTION tenure.prune(
+    its_tenant bytea, its_id bytea, old_checksum bigint,
+    new_seq bigint, new_type text, new_body bytea, new_checksum bigint,
+    record_kinds text[], record_ids bytea[]
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM tenure.commit_durably(), tenure.lock_log(its_tenant, its_id);
+    UPDATE tenure.events SET type = new_type, body = new_body, checksum = new_checksum
+    WHERE tenant = its_tenant AND session = its_id AND seq = new_seq
+      AND checksum IN (old_checksum, new_checksum);
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    DELETE FROM tenure.events WHERE tenant = its_tenant AND session = its_id AND seq < new_seq;
+    DELETE FROM tenure.checkpoints WHERE tenant = its_tenant AND session = its_id AND seq < new_seq;
+    DELETE FROM tenure.records WHERE tenant = its_tenant AND session = its_id
+      AND (kind, id) IN (SELECT * FROM unnest(record_kinds, record_ids));
+    RETURN true;
+END
+$$;
+
 -- What an append takes away before it adds anything.
 CREATE FUNCTION tenure.remove(
     its_tenant bytea, its_id bytea, clear text, aside_first bigint, aside_last bigint
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM tenure.lock_log(its_tenant, its_id);
     WITH damaged AS (
         DELETE FROM tenure.events
         WHERE tenant = its_tenant AND session = its_id AND seq BETWEEN aside_first AND aside_last
@@ -247,6 +293,8 @@ BEGIN
     IF clear = 'all' THEN
         DELETE FROM tenure.events WHERE tenant = its_tenant AND session = its_id;
         DELETE FROM tenure.damaged_events WHERE tenant = its_tenant AND session = its_id;
+        DELETE FROM tenure.offsets WHERE tenant = its_tenant AND session = its_id;
+        DELETE FROM tenure.dead_letters WHERE tenant = its_tenant AND session = its_id;
     END IF;
 END
 $$;

@@ -1,0 +1,168 @@
+"""The commands that keep data: migrate, backup, export, import, prune and delete."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.api.service import DEFAULT_TENANT
+from tenure.cli.access import home_option, with_runtime
+from tenure.cli.output import json_option, plain, print_json
+from tenure.host import keeping, stores
+from tenure.host.settings import load_settings
+
+_PATH = click.Path(path_type=Path)
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.command()
+@home_option
+@json_option
+def migrate(home: Path | None, as_json: bool) -> None:
+    """Bring the store's schema up to this version of Tenure."""
+    before, after = stores.migrate(load_settings({"home": home}))
+    if as_json:
+        print_json({"from": before, "to": after})
+    elif before == after:
+        click.echo(f"The schema is up to date, at version {after}.")
+    else:
+        click.echo(f"Migrated the schema from version {before} to {after}.")
+
+
+@click.command()
+@click.argument("folder", type=_PATH)
+@home_option
+@json_option
+def backup(folder: Path, home: Path | None, as_json: bool) -> None:
+    """Copy every session, as of one instant, to a new FOLDER.
+
+    Hosts may keep running. The folder is a home: use it with --home, or `tenure import` it.
+    """
+    with _progress("Backing up") as progress:
+        tally = keeping.backup(load_settings({"home": home}), folder, progress)
+    _report(tally, f"Backed up {_counts(tally)} to {folder}.", as_json)
+
+
+@click.command()
+@click.argument("file", type=_PATH)
+@click.option("--session", "ids", multiple=True, help="Only this one, with its sub-agents.")
+@click.option("--tenant", help="Only this tenant's sessions.")
+@home_option
+@json_option
+def export(
+    file: Path, ids: tuple[str, ...], tenant: str | None, home: Path | None, as_json: bool
+) -> None:
+    """Write sessions to a new FILE, for `tenure import`.
+
+    To move them, stop their hosts first. A name that ends in .gz is compressed.
+    """
+    tenant = tenant or (DEFAULT_TENANT if ids else None)
+    with _progress("Exporting") as progress:
+        tally = keeping.export(load_settings({"home": home}), file, tenant, ids, progress)
+    _report(tally, f"Exported {_counts(tally)} to {file}.", as_json)
+
+
+@click.command("import")
+@click.argument("source", type=_PATH)
+@home_option
+@json_option
+def import_(source: Path, home: Path | None, as_json: bool) -> None:
+    """Add the sessions of an export, a backup or a stopped home.
+
+    No session is overwritten, so an import that was cut off can be run again.
+    """
+    with _progress("Importing") as progress:
+        tally = keeping.import_(load_settings({"home": home}), source, progress)
+    there = f" {tally.there_already:,} there already." if tally.there_already else ""
+    _report(tally, f"Imported {_counts(tally)}.{there}", as_json)
+
+
+def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text.strip().replace("D", "d"))):
+        raise click.BadParameter("Give seconds, or a number with s, m, h or d, such as 90d.")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+@click.command()
+@click.option("--older-than", callback=_seconds, help="Such as 90d.  [default: retention]")
+@click.option("--archives", type=_PATH, help="Copy the events to this folder first.")
+@click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
+@home_option
+@json_option
+def prune(older_than: float | None, dry_run: bool, as_json: bool, **given: Any) -> None:
+    """Delete the events of old turns, keeping each session's state.
+
+    Open decisions, waiting inputs and the memory of input ids are kept too.
+    """
+    settings = load_settings(given)
+    seconds = settings.retention if older_than is None else older_than
+    if seconds is None:
+        raise click.UsageError("Say how much to keep, with --older-than or the retention setting.")
+    with _progress("Pruning") as progress:
+        tally = keeping.prune(settings, seconds, dry_run, progress)
+    counts = f"{_many(tally.events, 'event')} from {_many(tally.sessions, 'session')}"
+    _report(tally, f"{'Would prune' if dry_run else 'Pruned'} {counts}.", as_json)
+
+
+@click.command()
+@click.argument("session")
+@json_option
+@with_runtime
+async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
+    """Delete a SESSION for good: its events, rows and blobs.
+
+    Its forks and sub-agents are sessions of their own. Backups and archives are not touched.
+    """
+    await runtime.session(session).delete()
+    if as_json:
+        print_json({"deleted": session})
+    else:
+        click.echo(plain(f"Deleted session {session}."))
+
+
+@contextmanager
+def _progress(doing: str) -> Iterator[keeping.Progress]:
+    """A bar on standard error, if that is a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+    hidden = not sys.stderr.isatty()
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=hidden
+    ) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _report(tally: keeping.Tally, sentence: str, as_json: bool) -> None:
+    if as_json:
+        print_json(tally)
+    else:
+        click.echo(plain(sentence))
+        if tally.in_doubt:
+            click.echo(
+                f"In the copy, {_many(tally.in_doubt, 'session')} with unfinished inputs will ask "
+                "before each effect, since the original may run it first."
+            )
+        for problem in tally.problems:
+            click.echo(plain("Left out {tenant}/{session}: {error}".format(**problem)), err=True)
+    if tally.problems:
+        sys.exit(1)
+
+
+def _counts(tally: keeping.Tally) -> str:
+    return f"{_many(tally.sessions, 'session')} ({_many(tally.events, 'event')})"
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,192 @@
+"""Backups, exports, imports and pruning, on the store that the settings name.
+
+They go to the store itself, so all but an import into SQLite can run beside a host.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from tenure.adapters.home import HomeLock, make_home
+from tenure.host.settings import Settings
+from tenure.host.stores import Stores, open_stores, opened
+from tenure.keeping import copying, files
+from tenure.keeping.files import Copy, Token
+from tenure.keeping.pruning import Pruner
+from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.events import SessionKey
+from tenure.kernel.lifecycle import unknown_session
+from tenure.ports.store import StoreDown
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Told how many sessions are done, of how many."""
+
+
+@dataclass
+class Tally:
+    sessions: int = 0
+    events: int = 0
+    in_doubt: int = 0
+    """Copied sessions whose unfinished inputs will ask before any effect."""
+    there_already: int = 0
+    problems: list[dict[str, str]] = field(default_factory=list)
+
+    def fail(self, key: SessionKey, error: TenureError) -> None:
+        self.problems.append({"tenant": key.tenant, "session": key.id, "error": str(error)})
+
+
+def export(
+    settings: Settings, path: Path, tenant: str | None, ids: Collection[str], progress: Progress
+) -> Tally:
+    tally = Tally()
+    if path.exists():
+        raise Conflict(f"{path} exists.", "Name a new file.")
+    with opened(settings) as stores, _at_rest(settings, stores) as at_rest:
+        files.write(path, _contents(stores, tally, progress, not at_rest, tenant, ids))
+    return tally
+
+
+def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
+    """The backup is a home of its own, on SQLite, whatever the store."""
+    tally = Tally()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Conflict(f"{folder} exists, and is not an empty folder.", "Name a new folder.")
+    with opened(settings) as stores, _new_folder(folder.resolve()) as draft:
+        contents = _contents(stores, tally, progress, outlived=True)
+        with ExitStack() as resources:
+            copy = open_stores(Settings(home=draft), resources)
+            copying.copy_in(copy.store, copy.blobs, contents, lambda key, outcome: None)
+    return tally
+
+
+def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
+    """From an export, which is checked to its end first, or from a backup or any other home."""
+    tally, sizes = Tally(), dict[SessionKey, int]()
+
+    def noted(items: Iterator[Copy | Token]) -> Iterator[Copy | Token]:
+        for item in items:
+            if isinstance(item, Copy):
+                sizes[item.key] = len(item.events)
+            yield item
+
+    def report(key: SessionKey, outcome: bool | TenureError) -> None:
+        if isinstance(outcome, TenureError):
+            tally.fail(key, outcome)
+        elif outcome:
+            tally.sessions, tally.events = tally.sessions + 1, tally.events + sizes[key]
+        else:
+            tally.there_already += 1
+        if not source.is_dir():
+            progress(tally.sessions + tally.there_already + len(tally.problems), len(sizes))
+
+    with ExitStack() as resources:
+        if source.is_dir():
+            home = Settings(home=source)
+            origin = resources.enter_context(opened(home))
+            if not resources.enter_context(_at_rest(home, origin)):
+                raise Conflict(f"The home {source} is in use.", "Stop its runtime first.")
+            items = noted(_contents(origin, Tally(problems=tally.problems), progress, False))
+        else:
+            for item in noted(files.read(source)):
+                if isinstance(item, Copy):
+                    copying.check(item)
+            items = files.read(source)
+        if not settings.store:
+            make_home(settings.home)
+            resources.enter_context(closing(HomeLock(settings.home)))
+        stores = open_stores(settings, resources)
+        copying.copy_in(stores.store, stores.blobs, items, report)
+    return tally
+
+
+def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress) -> Tally:
+    tally, before = Tally(), time.time() - seconds
+    with opened(settings) as stores:
+        pruner = Pruner(stores.store, stores.blobs, stores.keeping, settings.archives)
+        tails = stores.keeping.tails()
+        for done, key in enumerate(tails, 1):
+            with _on_its_own(key, tally):
+                if pruned := pruner.prune(key, before, dry_run=dry_run):
+                    tally.sessions, tally.events = tally.sessions + 1, tally.events + pruned
+            progress(done, len(tails))
+    return tally
+
+
+def _contents(
+    stores: Stores,
+    tally: Tally,
+    progress: Progress,
+    outlived: bool,
+    tenant: str | None = None,
+    ids: Collection[str] = (),
+) -> Iterator[Copy | Token]:
+    """The sessions as they stood at one instant. A named one brings its sub-agents and parent."""
+    tails = {
+        key: tail for key, tail in stores.keeping.tails().items() if tenant in (None, key.tenant)
+    }
+    keys = [SessionKey(tenant or "", id) for id in dict.fromkeys(ids)] or list(tails)
+    if missing := [key for key in keys if key not in tails]:
+        raise unknown_session(missing[0].id)
+    listed = set(keys)
+    for done, key in enumerate(keys, 1):
+        with _on_its_own(key, tally):
+            copy = copying.copy_out(stores.store, stores.blobs, key, tails[key])
+            if ids:
+                keys += sorted(copying.relatives(copy) & tails.keys() - listed)
+                listed.update(keys)
+            if outlived and (marked := copying.outlived(copy, time.time())) is not copy:
+                copy, tally.in_doubt = marked, tally.in_doubt + 1
+            if copy.events:
+                tally.sessions, tally.events = tally.sessions + 1, tally.events + len(copy.events)
+                yield copy
+        progress(done, len(keys))
+    if tenant is None:
+        yield from map(Token._make, stores.store.tokens())
+
+
+@contextmanager
+def _on_its_own(key: SessionKey, tally: Tally) -> Iterator[None]:
+    """One damaged session does not stop the work on the others."""
+    try:
+        yield
+    except StoreDown:
+        raise
+    except TenureError as error:
+        tally.fail(key, error)
+
+
+@contextmanager
+def _at_rest(settings: Settings, stores: Stores) -> Iterator[bool]:
+    """Whether no host is running. On SQLite, none can start meanwhile."""
+    if stores.leases:
+        yield all(member.status == "dead" for member in stores.leases.members())
+        return
+    with ExitStack() as held:
+        try:
+            held.enter_context(closing(HomeLock(settings.home)))
+            at_rest = True
+        except Conflict:
+            at_rest = False
+        yield at_rest
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a draft, which takes the folder's name only once it is whole."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}."))
+        try:
+            yield draft
+            files.publish(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise files.unwritable(folder, error) from None

@@ -1,0 +1,1 @@
+"""Data that is kept for years: pruning, archives, copies between stores, and projections."""

@@ -1,0 +1,163 @@
+"""The file that exports and archives share: JSON lines, each with a checksum.
+
+{"format": "tenure.export", "version": 1}
+{"tenant": ..., "session": ..., "epoch": ...}     for each session, followed by its events:
+{"seq": ..., "type": ..., "event": {...}}
+{"token": ..., "grant": ...}
+{"lines": ...}                                    the count of the lines before this one
+"""
+
+from __future__ import annotations
+
+import gzip
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from tenure.journal import codec
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound
+from tenure.kernel.events import Event, Payload, SessionKey
+
+_HEADER = {"format": "tenure.export", "version": 1}
+_AGAIN = "Export it again, and copy the file whole."
+
+
+class Copy(NamedTuple):
+    """A session's log, away from any store."""
+
+    key: SessionKey
+    epoch: int
+    events: list[Event]
+
+
+class Token(NamedTuple):
+    digest: str
+    grant: bytes
+
+
+def write(path: Path, items: Iterable[Copy | Token]) -> None:
+    """The file is private, and appears whole and durable or not at all. `.gz` compresses it."""
+    with _replacing(path) as raw, _compressing(path, raw) as file:
+        count = 0
+        for line in chain([_HEADER], chain.from_iterable(map(_lines_of, items))):
+            file.write(_sealed(line))
+            count += 1
+        file.write(_sealed({"lines": count}))
+
+
+def read(path: Path) -> Iterator[Copy | Token]:
+    copy = None
+    for line in _checked_lines(path):
+        if "seq" in line and copy:
+            sealed = codec.seal(line["seq"], line["type"], to_json(line["event"]))
+            copy.events.append(codec.decode(copy.key, sealed, sealed.body))
+            continue
+        if copy:
+            yield copy
+        copy = None
+        if "session" in line:
+            copy = Copy(SessionKey(line["tenant"], line["session"]), line["epoch"], [])
+        elif "token" in line:
+            yield Token(line["token"], bytes.fromhex(line["grant"]))
+
+
+def _lines_of(item: Copy | Token) -> Iterator[Payload]:
+    if isinstance(item, Token):
+        yield {"token": item.digest, "grant": item.grant.hex()}
+        return
+    yield {"tenant": item.key.tenant, "session": item.key.id, "epoch": item.epoch}
+    for event in item.events:
+        yield {"seq": event.seq, "type": event.type, "event": from_json(codec.encode(event))}
+
+
+def _sealed(line: Payload) -> bytes:
+    return to_json(line | {"checksum": zlib.crc32(to_json(line))}) + b"\n"
+
+
+def _checked_lines(path: Path) -> Iterator[Payload]:
+    count, ended = 0, False
+    for number, text in enumerate(_text_lines(path), 1):
+        if not text.strip():
+            continue
+        line = _unsealed(text)
+        if count == 0 and line != _HEADER:
+            newer = line and line.get("format") == _HEADER["format"]
+            raise InvalidArgument(
+                f"{path} is {'from a newer Tenure' if newer else 'not an export'}.",
+                "Upgrade Tenure." if newer else "`tenure export FILE` makes one.",
+            )
+        if line is None or ended or line.get("lines", count) != count:
+            raise InvalidArgument(f"{path} is damaged, at or before line {number}.", _AGAIN)
+        count, ended = count + 1, "lines" in line
+        yield line
+    if not ended:
+        raise InvalidArgument(f"{path} is cut short.", _AGAIN)
+
+
+def _unsealed(text: str) -> Payload | None:
+    try:
+        line = from_json(text)
+    except ValueError:
+        return None
+    if isinstance(line, dict) and line.pop("checksum", None) == zlib.crc32(to_json(line)):
+        return line
+    return None
+
+
+def _text_lines(path: Path) -> Iterator[str]:
+    try:
+        with (gzip.open if path.suffix == ".gz" else open)(
+            path, "rt", encoding="utf-8-sig"
+        ) as file:
+            yield from file
+    except FileNotFoundError:
+        raise NotFound(f"There is no file {path}.", "Check its name.") from None
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InvalidArgument(
+            f"{path} cannot be read: {error}.",
+            "An export is UTF-8 text, and is gzipped if and only if its name ends in .gz.",
+        ) from None
+
+
+def _compressing(path: Path, raw: IO[bytes]) -> gzip.GzipFile | nullcontext[IO[bytes]]:
+    return gzip.GzipFile("", "wb", 6, raw) if path.suffix == ".gz" else nullcontext(raw)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with open(handle, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(handle)
+            publish(Path(draft), path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Gives a finished file or folder its name, so that it survives a power cut."""
+    draft.replace(path)
+    handle = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def unwritable(path: Path, error: OSError) -> DependencyUnavailable:
+    return DependencyUnavailable(
+        f"{path} cannot be written: {error.strerror}.", "Check its disk and permissions."
+    )

@@ -1,0 +1,122 @@
+"""Drops a log's old events, and leaves a snapshot of what they added up to.
+
+The snapshot takes the place of the last event that goes. So the log still folds from its first
+event, the events after the cut stay as they are, and the session's owner need not know.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+
+from tenure.journal import codec
+from tenure.keeping import files
+from tenure.keeping.walking import walk
+from tenure.kernel import events as e
+from tenure.kernel.errors import Conflict
+from tenure.kernel.events import Event, SessionKey
+from tenure.kernel.evolve import apply, turn_row_id
+from tenure.kernel.identity import digest
+from tenure.kernel.model import INPUTS, TURNS, RowKey, SessionState, dump
+from tenure.ports.blobs import Blobs
+from tenure.ports.keeping import Keeping
+from tenure.ports.store import Sealed, Store
+
+SNAPSHOT_BYTES_MAX = 512 * 1024 * 1024
+CUT_BYTES = 64 * 1024 * 1024
+"""About how much one transaction prunes, and one archive file holds."""
+
+_LAST_BEFORE_A_CUT = frozenset({e.STATE_CHANGED, e.ARCHIVED, e.LETTER_DELIVERED})
+"""No row refers to an event of these types, so none will find the snapshot in its place."""
+
+
+class Pruner:
+    def __init__(self, store: Store, blobs: Blobs, keeping: Keeping, archives: Path | None) -> None:
+        self._store, self._blobs, self._keeping, self._archives = store, blobs, keeping, archives
+
+    def prune(self, key: SessionKey, before: float, *, dry_run: bool = False) -> int:
+        """Drops whole turns that ended before this time. Returns how many events went."""
+        pruned = 0
+        for session, gone in self._cuts(key, before):
+            if not dry_run and not self._cut(session, gone):
+                break
+            pruned += sum(event.type != e.SNAPSHOT for _, event in gone)
+        return pruned
+
+    def _cuts(
+        self, key: SessionKey, before: float
+    ) -> Iterator[tuple[SessionState, list[tuple[Sealed, Event]]]]:
+        """Yields the session as it stands at each cut, with the events since the last."""
+        first = self._store.events(key, 0, 1)
+        if not first or self._time_of(key, first[0]) >= before:
+            return
+        until = self._keeping.read_by_all(key)
+        until = self._store.head(key).last_seq if until is None else until
+        log = walk(self._store, self._blobs, key, 0, until)
+        session, between_turns = SessionState(key), True
+        held: list[tuple[Sealed, Event]] = []
+        size = ripe = 0
+
+        def cut() -> tuple[SessionState, list[tuple[Sealed, Event]]]:
+            gone, held[:ripe] = held[:ripe], []
+            for _, each in gone:
+                apply(session, each)
+            return session, gone
+
+        for sealed, event in takewhile(lambda pair: pair[1].time < before, log):
+            held.append((sealed, event))
+            size += codec.INLINE_MAX * 16 if codec.blob_name(sealed) else len(sealed.body)
+            if event.type in (e.INPUT_PROMOTED, e.TURN_ENDED):
+                between_turns = event.type == e.TURN_ENDED
+            elif between_turns and event.type in _LAST_BEFORE_A_CUT:
+                ripe = len(held)
+                if size > CUT_BYTES:
+                    yield cut()
+                    size = ripe = 0
+        if ripe:
+            yield cut()
+
+    def _cut(self, session: SessionState, gone: list[tuple[Sealed, Event]]) -> bool:
+        key, (old, last) = session.key, gone[-1]
+        dropped = [row for row in session.rows if not _worth_keeping(session, row)]
+        for row in dropped:
+            del session.rows[row]
+        payload = {
+            "session": dump(session),
+            "rows": [[*at, row] for at, row in session.rows.items()],
+        }
+        # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
+        body = codec.encode(
+            Event(key.id, last.seq, e.SNAPSHOT, payload, last.time, e.RUNTIME.actor)
+        )
+        if len(body) > SNAPSHOT_BYTES_MAX:
+            raise Conflict(
+                f"The state and input ids of session {key.id!r} are too large for a snapshot.",
+                "Fork it to a new session, and delete this one.",
+            )
+        if self._archives:
+            self._archive(self._archives, key, gone)
+        if not self._keeping.prune(key, old, codec.seal(last.seq, e.SNAPSHOT, body), dropped):
+            return False
+        if names := [name for sealed, _ in gone if (name := codec.blob_name(sealed))]:
+            self._blobs.delete(key, names)
+        return True
+
+    def _archive(self, archives: Path, key: SessionKey, gone: list[tuple[Sealed, Event]]) -> None:
+        """The checksum in the name tells a session from an earlier one with the same id."""
+        first, last = gone[0][0], gone[-1][0]
+        name = f"{digest(list(key))}-{first.seq:012d}-{last.seq:012d}-{last.checksum:08x}.jsonl.gz"
+        copy = files.Copy(key, self._store.head(key).epoch, [event for _, event in gone])
+        files.write(archives / name, [copy])
+
+    def _time_of(self, key: SessionKey, sealed: Sealed) -> float:
+        return codec.decode(key, sealed, codec.body_of(key, sealed, self._blobs)).time
+
+
+def _worth_keeping(session: SessionState, row: RowKey) -> bool:
+    """Input ids, so that a resend is still a duplicate; open decisions; and a turn to fork from."""
+    table, id = row
+    if table == TURNS:
+        return id == turn_row_id(session.turns)
+    return table == INPUTS or id in session.questions

@@ -1,0 +1,55 @@
+"""What a store does for its data's keepers: backups, pruning and projections.
+
+None of it moves a head, so it needs no owner. A write names the event that it rests on, and does
+nothing if that has gone, as when the session was deleted meanwhile. Every method blocks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tenure.kernel.events import SessionKey
+from tenure.kernel.model import RowKey
+from tenure.ports.store import Sealed
+
+Tail: TypeAlias = tuple[int, int | None]
+"""A log's last seq, and that event's checksum unless it is missing."""
+
+
+class DeadLetter(NamedTuple):
+    key: SessionKey
+    seq: int
+    error: str
+
+
+class Keeping(Protocol):
+    def tails(self) -> dict[SessionKey, Tail]:
+        """Where every log ends, all at one instant, in order of key."""
+
+    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey]) -> bool:
+        """At once: puts the snapshot in the place of `old`, and deletes all before it, and rows."""
+
+    def read_by_all(self, key: SessionKey) -> int | None:
+        """The seq up to which no projection needs the log any more. None if there are none."""
+
+    def enrol(self, projection: str) -> None: ...
+
+    def forget(self, projection: str) -> None:
+        """Drops its offsets and dead letters too."""
+
+    def projections(self) -> list[str]: ...
+
+    def behind(
+        self, projection: str, after: SessionKey, limit: int
+    ) -> list[tuple[SessionKey, int, int]]:
+        """The sessions with events that it has not read, in order, with offset and last seq."""
+
+    def advance(
+        self, projection: str, key: SessionKey, event: Sealed, error: str | None = None
+    ) -> None:
+        """Raises the offset to this event, which with an `error` becomes a dead letter."""
+
+    def dead_letters(self, projection: str) -> list[DeadLetter]: ...
+
+    def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None: ...
