@@ -17,6 +17,7 @@ from tenure.actors.scope.turn import Turn
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions.action import Action, access
+from tenure.extensions.outcomes import ToolFailed
 from tenure.host.connecting import connect, spawn
 from tenure.host.host import open
 from tenure.host.mounting import routes
@@ -94,6 +95,7 @@ __all__ = [
     "Snapshot",
     "State",
     "TenureError",
+    "ToolFailed",
     "Turn",
     "Unauthenticated",
     "Unavailable",

@@ -156,7 +156,9 @@ class SessionActor(Actor):
             live = system.runner.live_runs(self._key)
             lingers = not ours and head.owner_is != "dead"
             self._recover = c.Recover(live, self._after_crash or not ours, lingers)
-            system.schedule(self._key, self._tenancy.summary)
+            summary = self._tenancy.summary
+            if summary and (summary.wake_at or 0) > system.ports.clock.now():
+                system.schedule(self._key, summary)
         return system.feed.nudge(self._key)
 
     def _look_up(self, tenancy: Tenancy) -> None:

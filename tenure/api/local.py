@@ -68,10 +68,12 @@ class LocalService:
                 if not isinstance(command, c.Send) or isinstance(refusal, InDoubt):
                     raise
                 answer = Receipt.rejecting(command.input_id or request_id, refusal)
+            finally:
+                # Also if it was gone already: an earlier delete may have stopped half way.
+                if type(command) is c.Control and command.verb == "delete":
+                    await self._read(erase_blobs, system.ports.store, system.ports.blobs, key)
         if isinstance(answer, Receipt):
             self.hooks.answered(key, answer)
-        elif command == ("delete",) and isinstance(command, c.Control):
-            await self._read(self._erase_blobs, key)
         return answer
 
     async def fork(
@@ -149,10 +151,6 @@ class LocalService:
 
     async def _read(self, read: Callable[..., T], *args: object) -> T:
         return await in_worker(self.system.ports.readers, partial(read, *args))
-
-    def _erase_blobs(self, key: SessionKey) -> None:
-        ports = self.system.ports
-        erase_blobs(ports.store, ports.blobs, key)
 
 
 def _page(limit: int) -> int:
