@@ -21,6 +21,7 @@ from tenure.extensions.outcomes import ToolFailed
 from tenure.host.connecting import connect, spawn
 from tenure.host.host import open
 from tenure.host.mounting import routes
+from tenure.host.projecting import project
 from tenure.host.settings import Settings
 from tenure.kernel.answers import (
     Admission,
@@ -105,6 +106,7 @@ __all__ = [
     "action_id",
     "connect",
     "open",
+    "project",
     "routes",
     "spawn",
     "sync",

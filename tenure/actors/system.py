@@ -65,6 +65,8 @@ class System:
         """More children for the root, to be added before `start`. They stop first."""
         self.on_store_change: Callable[[DependencyUnavailable | None], None] = lambda down: None
         self.on_failure: Callable[[BaseException], None] = lambda cause: None
+        self.on_restart: Callable[[str, BaseException], None] = lambda actor, cause: None
+        """Told of a new incarnation of a `session`, or of a child of the root by its name."""
         self.refusal: TenureError | None = None
         """Why callers are turned away, once the system is stopping or has failed."""
         self.stopped = False
@@ -172,6 +174,10 @@ class System:
             return True
         return path.startswith("/") and self.root.kill(path[1:])
 
+    def fail(self, cause: BaseException) -> None:
+        if self.root and not self.refusal:
+            self.root.exit(cause)
+
     def _beyond_backlog(self, key: SessionKey, ask: Ask) -> bool:
         """Saves starting an actor only to refuse. An input that may be a duplicate needs one."""
         new = isinstance(ask.command, Send) and ask.command.input_id is None and not ask.resent
@@ -189,10 +195,20 @@ class System:
         yield from self.branches
 
     def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Actor:
+        if cause:
+            self.on_restart("session", cause)
         return Relay(self, address) if address.owner else SessionActor(self, address, cause)
 
     def _start_root(self) -> None:
-        self.root = Supervisor(self.ports.scheduler, self.ports.randomness, self._children)
+        def make(child: Child, cause: BaseException | None) -> Actor:
+            if cause:
+                self.on_restart(child.name, cause)
+            return child.make(cause)
+
+        def children() -> list[Child]:
+            return [child._replace(make=partial(make, child)) for child in self._children()]
+
+        self.root = Supervisor(self.ports.scheduler, self.ports.randomness, children)
         self.root.launch(self._root_exited)
 
     def _root_exited(self, cause: BaseException | None) -> None:

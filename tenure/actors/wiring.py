@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
+from tenure.ports.keeping import Keeping
 from tenure.ports.store import Store
 from tenure.ports.world import Clock, Ids, Randomness, Scheduler, Workers
 
@@ -45,6 +46,7 @@ class Ports:
     threads: Workers
     """For users' sync functions."""
     cluster: Cluster | None = None
+    keeping: Keeping | None = None
 
 
 class Limits(NamedTuple):

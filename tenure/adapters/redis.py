@@ -49,6 +49,10 @@ class RedisBus:
                     return
         self._fallback.send(host, message)
 
+    def probe(self) -> None:
+        with closing(self._client()) as client:
+            client.ping()
+
     def close(self) -> None:
         self._closed.set()
         self._fallback.close()

@@ -21,14 +21,15 @@ from tenure.kernel.answers import (
 )
 from tenure.kernel.commands import Create, Fork
 from tenure.kernel.errors import Conflict, NotFound
-from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
 from tenure.kernel.lifecycle import unknown_session
 from tenure.kernel.model import INPUTS, TURNS, RowKey
 from tenure.kernel.past import calls_by_scope
 from tenure.kernel.states import State
+from tenure.kernel.turns import unpromoted
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, Store
+from tenure.ports.store import FIRST_KEY, Head, Store
 
 PAGE_BYTES = 8 * 1024 * 1024
 
@@ -102,6 +103,7 @@ class Reader:
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
         seqs = [seq for row in turns.values() for seq in (*row["heard"], row["ended"])]
         found = self._events_at(key, seqs)
+        said = self._contents(key, found, turns.values())
         scopes = {number: row["heard"][0] for number, row in turns.items() if row["heard"]}
         log = self._events_from(key, min(scopes.values())) if calls and scopes else ()
         made = calls_by_scope(log, scopes)
@@ -109,7 +111,7 @@ class Reader:
         past = []
         for number, row in turns.items():
             if ended := found.get(row["ended"]):
-                heard = [found[seq].payload["content"] for seq in row["heard"] if seq in found]
+                heard = [said[seq] for seq in row["heard"] if seq in said]
                 if number in scopes:
                     retried = scopes[number] == scopes.get(number + 1)
                     own = [] if retried else made.get(scopes[number], [])
@@ -177,6 +179,18 @@ class Reader:
     def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
         body = self.store.row(key, table, id)
         return None if body is None else dict(from_json(body))
+
+    def _contents(
+        self, key: SessionKey, found: dict[int, Event], turns: Iterable[Payload]
+    ) -> dict[int, Json]:
+        """What the turns heard, by seq. An input that waited through a prune is in the snapshot."""
+        heard = {seq for row in turns if row["ended"] in found for seq in row["heard"]}
+        said = {seq: found[seq].payload["content"] for seq in heard if seq in found}
+        if len(said) < len(heard) and (first := self.store.events(key, 0, 1)):
+            then = loading.replay(self.store, self.blobs, key, Head(), first[0].seq).session
+            parts = [*unpromoted(then), *(then.failed.inputs if then.failed else ())]
+            said |= {part.seq: part.about.get("content") for part in parts if part.seq in heard}
+        return said
 
     def _events_from(self, key: SessionKey, after: int) -> Iterator[Event]:
         while page := self.store.events(key, after, loading.PAGE):

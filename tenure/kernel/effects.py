@@ -15,7 +15,7 @@ from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN,
 CUTOFFS_MAX = 3
 """How often an idempotent effect may time out or raise `Uncertain` before a person is asked."""
 
-_LOG_DAMAGED = "Part of the session's log was damaged, and this effect may have run in that part."
+_LOG_DAMAGED = "Part of the log is damaged or is newer than this copy. It may have run there."
 
 
 class Verdict(Enum):

@@ -111,6 +111,9 @@ class Store(Protocol):
     def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
         """Sessions that have a `wake_at`, in order of it and then of key."""
 
+    def census(self) -> list[tuple[str, int, int, int]]:
+        """For each state, over all tenants: its sessions, their waiting inputs and open items."""
+
     def log_host(self, body: bytes) -> None:
         """Appends to the host log, which has a seq of its own."""
 

@@ -119,6 +119,12 @@ class MemoryStore:
         timers = [(kept.summary.wake_at, key) for key, kept in self._all() if kept.summary]
         return sorted(timer for timer in timers if timer[0] is not None and timer > after)[:limit]
 
+    def census(self):
+        by_state = {}
+        for summary in (kept.summary for _, kept in self._all() if kept.summary):
+            by_state.setdefault(summary.state, []).append((1, summary.queued, summary.pending))
+        return [(state, *map(sum, zip(*rows, strict=True))) for state, rows in by_state.items()]
+
     def log_host(self, body):
         self.probe()
         self._database.host_log.append(body)

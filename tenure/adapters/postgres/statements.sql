@@ -59,6 +59,10 @@ SELECT wake_at, tenant, session FROM tenure.sessions
 WHERE wake_at IS NOT NULL AND (wake_at, tenant, session) > ($1, $2, $3)
 ORDER BY wake_at, tenant, session LIMIT $4
 
+-- name: census
+SELECT state, count(*), sum(queued)::bigint, sum(pending)::bigint FROM tenure.sessions
+GROUP BY state
+
 -- name: log_host
 WITH new AS (INSERT INTO tenure.host_log (body) VALUES ($1) RETURNING seq)
 DELETE FROM tenure.host_log WHERE seq <= (SELECT seq - 10000 FROM new)

@@ -98,6 +98,9 @@ class PostgresStore:
         found = self._db.run("timers", float(after[0]), *encode_cursor(after[1]), limit)
         return [(wake_at, decode_key(*key)) for wake_at, *key in found]
 
+    def census(self) -> list[tuple[str, int, int, int]]:
+        return self._db.run("census")
+
     def log_host(self, body: bytes) -> None:
         self._db.run("log_host", body)
 

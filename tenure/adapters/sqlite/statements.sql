@@ -89,6 +89,9 @@ SELECT wake_at, tenant, session FROM sessions INDEXED BY sessions_by_wake
 WHERE wake_at IS NOT NULL AND (wake_at, tenant, session) > (?, ?, ?)
 ORDER BY wake_at, tenant, session LIMIT ?
 
+-- name: census
+SELECT state, count(*), sum(queued), sum(pending) FROM sessions GROUP BY state;
+
 -- name: log_host
 INSERT INTO host_log (body) VALUES (?);
 DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;

@@ -110,6 +110,9 @@ class SqliteStore:
         found = self._db.read(_SQL["timers"], (after[0], *after[1], limit))
         return [(wake_at, SessionKey(*key)) for wake_at, *key in found]
 
+    def census(self) -> list[tuple[str, int, int, int]]:
+        return self._db.read(_SQL["census"], ())
+
     def log_host(self, body: bytes) -> None:
         with self._db.transaction() as writer:
             writer.execute(_SQL["log_host"], (body,))
