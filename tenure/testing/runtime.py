@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -22,11 +23,10 @@ from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
 from tenure.ports.store import Append, Store
-from tenure.ports.world import Clock
 from tenure.testing.witness import Witness
 from tenure.values import checks
 
-_ELSEWHERE = ("store", "redis", "blobs", "backend")
+_BEYOND_THE_HOME = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
 _CLAIMS = (TURN_STARTED, TURN_RESUMED)
 
 
@@ -43,9 +43,10 @@ async def throwaway(agent: Agent | Agents, **settings: Any) -> AsyncIterator[Thr
 
 
 def scratch_settings(home: str, given: dict[str, Any]) -> Settings:
-    """The usual settings, but that data goes to `home` unless `given` itself says otherwise."""
+    """The usual settings, less those that reach beyond `home`, unless they are in `given`."""
     fields = Settings.model_fields
-    local = {key: fields[key].default for key in _ELSEWHERE if key in fields and key not in given}
+    ignored = [key for key in _BEYOND_THE_HOME if key in fields and key not in given]
+    local = {key: fields[key].default for key in ignored}
     return load_settings({"home": home} | given).model_copy(update=local)
 
 
@@ -56,17 +57,15 @@ class ThrowawayRuntime(Runtime):
         super().__init__(cast(Service, _Lasting(self)))
         self.witness = Witness()
         self._agents, self._settings = agents, settings
-        self._skipped = 0.0
+        self._clock = JumpingClock()
         self._life: _Life
 
     def now(self) -> float:
-        return self._life.host.system.ports.clock.now()
+        return self._clock.now()
 
     async def advance(self, seconds: float) -> None:
         """Moves the clock on, so that sleeps, delays and approvals' timeouts fall due."""
-        self._skipped += checks.amount(seconds, "seconds")
-        system = self._life.host.system
-        await on_scheduler(system.ports.scheduler, system.clock_jumped)
+        await self._clock.advance(self._life.host.system, checks.amount(seconds, "seconds"))
 
     async def restart(self) -> None:
         """Stops cleanly, and starts again on the same home."""
@@ -100,8 +99,7 @@ class ThrowawayRuntime(Runtime):
 
         def adapt(ports: Ports) -> Ports:
             life.store = ports.store
-            clock = _JumpingClock(ports.clock, lambda: self._skipped)
-            return replace(ports, store=cast(Store, life), clock=clock)
+            return replace(ports, store=cast(Store, life), clock=self._clock)
 
         life.host = WitnessedHost(self._agents, self._settings, adapt, self.witness)
         await life.stack.enter_async_context(life.host)
@@ -122,12 +120,16 @@ class WitnessedHost(Host):
         self._witness.watch(system)
 
 
-class _JumpingClock:
-    def __init__(self, clock: Clock, skipped: Callable[[], float]) -> None:
-        self._clock, self._skipped = clock, skipped
+class JumpingClock:
+    def __init__(self) -> None:
+        self._skipped = 0.0
 
     def now(self) -> float:
-        return self._clock.now() + self._skipped()
+        return time.time() + self._skipped
+
+    async def advance(self, system: System, seconds: float) -> None:
+        self._skipped += seconds
+        await on_scheduler(system.ports.scheduler, system.clock_jumped)
 
 
 class _Life:

@@ -161,7 +161,8 @@ class _Player:
         return what
 
     async def _look_for(self, what: str, action: str) -> object:
-        found = self._witness.has_landed(action)
+        notes = self._witness.about(self._turn.session_id)
+        found = any(note["saw"] == "landed" and note["action"] == action for note in notes)
         await self._dawdle()
         return Done(what) if found else NotDone
 

@@ -20,13 +20,17 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json, to_json
 
 from tenure.actors.scope.frames import action_id
 from tenure.actors.system import System
 from tenure.kernel.change import Plan
 from tenure.kernel.events import Json, Payload, SessionKey
+from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT
 
 
@@ -37,8 +41,8 @@ class Witness:
     def note(self, saw: str, session: str, **fields: Json) -> None:
         self.notes.append({"saw": saw, "session": session, **fields})
 
-    def has_landed(self, action: str) -> bool:
-        return any(note["saw"] == "landed" and note["action"] == action for note in self.notes)
+    def about(self, session: str) -> list[Payload]:
+        return [note for note in self.notes if note["session"] == session]
 
     def watch(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
         """Notes every turn and effect that the system runs. Call it before the system starts."""
@@ -72,3 +76,29 @@ class Witness:
             return turn(plan) if kind == "turn" else observe(kind, name, plan)
 
         system.runner.observe = watching
+
+
+class FileWitness(Witness):
+    """Shared by processes that may be killed: a file for each session, and one write for a note."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def note(self, saw: str, session: str, **fields: Json) -> None:
+        # Each note starts its own line, so that one that a kill cut short spoils no other.
+        line = b"\n" + to_json({"saw": saw, "session": session, **fields})
+        with open(self.folder / digest(session), "ab", buffering=0) as file:
+            file.write(line)
+
+    def about(self, session: str) -> list[Payload]:
+        return list(_read(self.folder / digest(session)))
+
+    def everything(self) -> Iterator[Payload]:
+        for path in self.folder.iterdir():
+            yield from _read(path)
+
+
+def _read(path: Path) -> Iterator[Payload]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            yield from_json(line)

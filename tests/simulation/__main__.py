@@ -12,7 +12,7 @@ from tests.simulation.world import World
 
 def report(seed, violations):
     lines = [f"Seed {seed} fails. Repeat it with: python -m tests.simulation --seed {seed}"]
-    return "\n  ".join([*lines, *map(str, violations)])
+    return "\n  ".join([*lines, *dict.fromkeys(map(str, violations))])
 
 
 def tell_story(world):

@@ -1,0 +1,262 @@
+"""Where a chaos run takes place: its hosts' processes, the faults from outside, and the verdict."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from pydantic_core import to_json
+
+from tenure.host.assembly import assemble
+from tenure.journal.reading import Reader
+from tenure.kernel.errors import CannotStart
+from tenure.kernel.events import Json
+from tenure.ports.store import FIRST_KEY
+from tenure.testing.invariants import Violation, check
+from tenure.testing.runtime import scratch_settings
+from tenure.testing.witness import FileWitness
+
+_START_SECONDS = 120
+_VICTIM = "from tenure.cli.apps import load_app; from tenure.testing.chaos.victim import main; "
+
+
+@dataclass(frozen=True)
+class Verdict:
+    seed: int
+    seconds: float
+    faults: int
+    faults_by_kind: dict[str, int]
+    inputs: int
+    """How many were acknowledged."""
+    outcomes: dict[str, int]
+    """Of those whose caller lived to hear of them."""
+    effects: int
+    violations: list[Violation]
+
+
+class Arena:
+    """Hosts on this machine. A subclass brings its own servers and faults.
+
+    It overrides `prepare` to start what it needs and fill in `settings`, and `faults` to add to the
+    menu. A fault is a method with no arguments, which is counted under its name. One that lasts
+    has `later` undo it.
+    """
+
+    victim = (sys.executable, "-c", _VICTIM + "main(load_app)")
+    """The command that starts a host's process."""
+
+    def __init__(
+        self,
+        folder: Path,
+        seed: int,
+        *,
+        app: str | None = None,
+        inputs: Sequence[Json] = ("Hello",),
+        hosts: int = 1,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        """With no `app`, the scripted agent runs, and makes every kind of call."""
+        self.folder, self.seed, self.random = folder.absolute(), seed, Random(seed)
+        self.settings: dict[str, Any] = {"idle_timeout": 0.3, "lease_ttl": 3, "approvals": "ask"}
+        self.settings |= settings or {}
+        self.witness = FileWitness(self.folder / "notes")
+        # A user's agent may cost money, and need many seconds for a step.
+        pace = (4, 0.5, 3) if app else (12, 0.05, 10)
+        self.job: dict[str, Json] = {"app": app, "inputs": list(inputs)}
+        self.job |= zip(("callers", "pause", "kills_a_second"), pace, strict=True)
+        self.patience = 120.0
+        """Seconds for all work to end, once the faults have."""
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._hosts, self._lives = hosts, 0
+        self._undo: list[tuple[float, Callable[[], object]]] = []
+        self._violations: list[Violation] = []
+
+    # ---- For subclasses ----
+
+    def prepare(self, resources: ExitStack) -> None:
+        """Runs before any host starts. `resources` is closed after the verdict."""
+
+    def faults(self) -> dict[Callable[[], object], float]:
+        """Each fault with its weight. One that returns False was not made, and is not counted."""
+        return {self.kill_process: 1, self.stop_process: 1, self.fail_store: 2}
+
+    def later(self, seconds: float, undo: Callable[[], object]) -> None:
+        self._undo.append((time.monotonic() + seconds, undo))
+
+    def kill_process(self) -> bool:
+        """Only one that has opened its store, so that it is at work or recovering."""
+        slot = self.random.randrange(len(self.processes))
+        if self.processes[slot].pid not in self._pids("up"):
+            return False
+        _end(self.processes[slot])
+        self.processes[slot] = self._launch(slot)
+        return True
+
+    def stop_process(self) -> None:
+        """Among several hosts, sometimes for longer than its lease."""
+        process, ttl = self.random.choice(self.processes), self.settings["lease_ttl"]
+        process.send_signal(signal.SIGSTOP)
+        seconds = 1.5 * ttl if self._hosts > 1 and self.random.random() < 0.2 else 0.3
+        self.later(seconds, lambda: process.send_signal(signal.SIGCONT))
+
+    def fail_store(self) -> bool:
+        process = self.random.choice(self.processes)
+        if ready := process.pid in self._pids("ready"):
+            _order(process, f"fail-store {self.random.choice([0.02, 0.1, 0.4])}")
+        return ready
+
+    # ---- The run ----
+
+    def run(self, enough: Callable[[float, Counter[str]], bool]) -> Verdict:
+        """Makes faults until `enough(seconds, faults)`, which may also show the progress."""
+        self.witness.folder.mkdir(parents=True)
+        with ExitStack() as resources:
+            self.prepare(resources)
+            self._refuse_a_store_in_use()
+            with ExitStack() as hosts:
+                hosts.callback(self._end_all)
+                self._start()
+                began = time.monotonic()
+                while not enough(time.monotonic() - began, self._tally()):
+                    time.sleep(self.random.uniform(0.2, 0.7))
+                    self._make_a_fault()
+                seconds = time.monotonic() - began
+                self._rest()
+            return self._judge(seconds)
+
+    def _refuse_a_store_in_use(self) -> None:
+        with ExitStack() as resources:
+            if self._reader(resources).store.keys(FIRST_KEY, 1):
+                raise CannotStart(
+                    "The store has sessions in it, and chaos would run and answer them.",
+                    "Give it an empty database.",
+                )
+
+    def _start(self) -> None:
+        self._spare = self._spawn()
+        for slot in range(self._hosts):
+            self.processes.append(self._launch(slot))
+        give_up = time.monotonic() + _START_SECONDS
+        while len(self._pids("ready")) < self._hosts:
+            if time.monotonic() > give_up or any(p.poll() is not None for p in self.processes):
+                raise CannotStart(f"The host did not start: {self._last_words()}", "Mend that.")
+            time.sleep(0.05)
+
+    def _make_a_fault(self) -> None:
+        self._undo_until(time.monotonic())
+        for slot, process in enumerate(self.processes):
+            if process.poll() is not None:
+                self._died(process)
+                self.processes[slot] = self._launch(slot)
+        menu = self.faults()
+        [fault] = self.random.choices(list(menu), list(menu.values()))
+        if fault() is not False:
+            self.witness.note("fault", "", fault=fault.__name__.replace("_", " "))
+
+    def _rest(self) -> None:
+        self._undo_until(float("inf"))
+        give_up = time.monotonic() + self.patience
+        for process in self.processes:
+            _order(process, "rest")
+        for process in self.processes:
+            try:
+                if process.wait(max(0, give_up - time.monotonic())):
+                    self._died(process)
+            except subprocess.TimeoutExpired:
+                detail = f"A host was still at work {self.patience:.0f} s after the last fault."
+                self._violations.append(Violation("all work ends", "", detail))
+
+    def _judge(self, seconds: float) -> Verdict:
+        notes, faults = list(self.witness.everything()), self._tally()
+        with ExitStack() as resources:
+            violations = self._violations + check(self._reader(resources), notes)
+        inputs = {n["input"] for n in notes if n["saw"] == "receipt" and n["accepted"]}
+        outcomes = {n["input"]: n["outcome"] for n in notes if n["saw"] == "result"}
+        return Verdict(
+            self.seed,
+            round(seconds, 1),
+            faults.total(),
+            dict(faults),
+            len(inputs),
+            dict(Counter(outcomes.values())),
+            sum(note["saw"] == "ran" for note in notes),
+            violations,
+        )
+
+    def _undo_until(self, now: float) -> None:
+        due, self._undo = self._undo, [each for each in self._undo if each[0] > now]
+        for when, undo in due:
+            if when <= now:
+                undo()
+
+    def _tally(self) -> Counter[str]:
+        return Counter(note["fault"] for note in self.witness.about("") if note["saw"] == "fault")
+
+    def _pids(self, stage: str) -> set[int]:
+        return {note["pid"] for note in self.witness.about("") if note["saw"] == stage}
+
+    def _reader(self, resources: ExitStack) -> Reader:
+        ports = assemble(scratch_settings(str(self.folder / "home-0"), self.settings), resources)
+        return Reader(ports.store, ports.blobs)
+
+    # ---- Processes ----
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        with open(self.folder / "hosts.log", "ab") as log:
+            return subprocess.Popen(
+                self.victim,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+
+    def _launch(self, slot: int) -> subprocess.Popen[bytes]:
+        process, self._spare = self._spare, self._spawn()
+        self._lives += 1
+        job = self.job | {
+            "name": f"{self.seed}.{self._lives}",
+            "home": str(self.folder / f"home-{slot}"),
+            "notes": str(self.witness.folder),
+            "settings": self.settings,
+        }
+        _order(process, to_json(job).decode())
+        return process
+
+    def _died(self, process: subprocess.Popen[bytes]) -> None:
+        detail = f"A host exited with status {process.returncode}: {self._last_words()}"
+        self._violations.append(Violation("nothing crashes by itself", "", detail))
+        _end(process)
+
+    def _last_words(self) -> str:
+        return (self.folder / "hosts.log").read_text(errors="replace").strip()[-2000:]
+
+    def _end_all(self) -> None:
+        for process in [*self.processes, self._spare]:
+            _end(process)
+
+
+def _order(process: subprocess.Popen[bytes], line: str) -> None:
+    assert process.stdin
+    with suppress(BrokenPipeError):
+        process.stdin.write(f"{line}\n".encode())
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """With its group, so that nothing that the agent started is left behind."""
+    if process.returncode is None:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert process.stdin
+    process.stdin.close()
