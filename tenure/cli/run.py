@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import getpass
 import os
 import signal
 import sys
@@ -19,7 +18,7 @@ import click
 from tenure.actors.system import System
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.cli.access import home_option
+from tenure.cli.access import home_option, user_name
 from tenure.cli.apps import load_app
 from tenure.cli.filter import Filter
 from tenure.cli.filter_formats import JsonLines, TextLines
@@ -113,7 +112,7 @@ async def _host(host: Host, front: _Front) -> int:
     signalled = first_signal()
     async with host:
         loop, ended = asyncio.new_event_loop(), Future[int]()
-        task = loop.create_task(front(host.runtime(Caller(name=getpass.getuser()))))
+        task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
         threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
         status = asyncio.wrap_future(ended)
         await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)

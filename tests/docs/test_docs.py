@@ -1,0 +1,57 @@
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tenure
+from tenure.kernel import events
+from tests.docs.generated import DOCS, PARTS, current
+from tests.support.waiting import DEADLINE
+
+
+@pytest.mark.parametrize("page", PARTS)
+def test_generated_parts_match_the_code(page):
+    assert (DOCS / page).read_text() == current(page), "Run: python -m tests.docs.generated"
+
+
+def test_the_quickstart_does_what_it_shows():
+    page = (DOCS / "quickstart.md").read_text()
+    for name, code in re.findall(r"Save this as `(.+?)`:\s+```python\n(.*?)```", page, re.DOTALL):
+        Path(name).write_text(code)
+    transcript = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
+    steps = [step.split("\n", 1) for step in re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]]
+    assert len(steps) > 5
+    prelude = 'python() { "$PYTHON" "$@"; }; tenure() { python -m tenure "$@"; }; '
+    for command, shown in steps:
+        done = subprocess.run(
+            ["sh", "-c", prelude + command],
+            capture_output=True,
+            text=True,
+            timeout=DEADLINE,
+            env=os.environ | {"PYTHON": sys.executable},
+        )
+        assert (done.returncode, done.stderr) == (0, ""), command
+        pattern = ".*".join(map(re.escape, shown.split("...")))
+        assert re.fullmatch(pattern, done.stdout, re.DOTALL), f"{command}\n{done.stdout}"
+
+
+def test_every_event_type_is_described():
+    page = (DOCS / "reference/events.md").read_text()
+    types = [v for k, v in vars(events).items() if k.isupper() and isinstance(v, str)]
+    assert types and [type for type in types if f"`{type}`" not in page] == []
+
+
+@pytest.mark.parametrize("kind", [tenure.Runtime, tenure.Session, tenure.Turn])
+def test_every_method_is_described_with_its_parameters(kind):
+    page = (DOCS / "reference/python.md").read_text()
+    section = page.split(f"\n## {kind.__name__}\n")[1].split("\n## ")[0]
+    described = {
+        name: re.findall(r"\w+", given) for name, given in re.findall(r"`(\w+)\((.*?)\)`", section)
+    }
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        if not name.startswith("_"):
+            assert described.get(name) == list(inspect.signature(method).parameters)[1:], name
