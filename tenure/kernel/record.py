@@ -25,8 +25,12 @@ from tenure.kernel.model import (
 
 
 def forget(session: SessionState) -> None:
-    """Drops the record of a turn that will never replay. Its unsettled effects stay listed."""
-    session.calls = {id: call for id, call in session.calls.items() if call.unsettled}
+    """Drops the record of a turn that will never replay. Its unsettled effects stay listed.
+
+    So does one that is still running, although a person has ruled on it.
+    """
+    calls = session.calls.items()
+    session.calls = {id: call for id, call in calls if call.unsettled or call.running}
 
 
 def reopen(session: SessionState, scope: int) -> None:
@@ -86,7 +90,7 @@ def _put(session: SessionState, call: Call) -> None:
     else:
         session.running.pop(call.id, None)
     turn = session.turn or session.failed
-    if call.unsettled or (turn and turn.scope == call.scope):
+    if call.unsettled or call.running or (turn and turn.scope == call.scope):
         session.calls[call.id] = call
     else:
         del session.calls[call.id]
