@@ -1,16 +1,14 @@
 // A Tenure client in plain Node.js. It sends a message, prints the reply as it is written,
 // approves what it is asked to, and carries on if the sidecar is killed and started again.
 //
-//   tenure serve examples/refunds.py:support --home data
-//   node examples/node-client.mjs data customer-42 "order 7"
-//
-// Before Node.js 22, add the flag --experimental-websocket.
+//   tenure serve examples/refunds.py:support --socket tenure.sock
+//   node examples/node-client.mjs tenure.sock customer-42 "order 7"
 
 import { randomUUID } from "node:crypto";
-import { readFileSync } from "node:fs";
+import { createConnection } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";
 
-const [home, sessionId, content] = process.argv.slice(2);
+const [path, sessionId, content] = process.argv.slice(2);
 const inputId = randomUUID(); // Made once, so that sending again is safe.
 let fromSeq; // The last event seen.
 let shown = ""; // The text printed so far.
@@ -18,21 +16,22 @@ let shown = ""; // The text printed so far.
 class Refusal extends Error {}
 
 async function connect(onNotification) {
-  // The port and the token are new at each start.
-  const { url, token } = JSON.parse(readFileSync(`${home}/endpoint.json`, "utf8"));
-  const socket = new WebSocket(`${url.replace("http", "ws")}/rpc`, ["tenure", `bearer.${token}`]);
-  const lost = new Promise((_, reject) => (socket.onclose = socket.onerror = reject));
+  const socket = createConnection(path).setEncoding("utf8");
+  const lost = new Promise((_, reject) => socket.on("error", reject).on("close", reject));
   const answers = [];
-  socket.onmessage = ({ data }) => {
-    const frame = JSON.parse(data);
-    frame.method ? onNotification(frame.method, frame.params) : answers[frame.id](frame);
-  };
-  await Promise.race([lost, new Promise((resolve) => (socket.onopen = resolve))]);
+  let unfinished = "";
+  socket.on("data", (data) => {
+    const lines = (unfinished + data).split("\n");
+    unfinished = lines.pop();
+    for (const frame of lines.map((line) => JSON.parse(line))) {
+      frame.method ? onNotification(frame.method, frame.params) : answers[frame.id](frame);
+    }
+  });
 
   return async (method, params) => {
     const answer = new Promise((resolve) => {
       const id = answers.push(resolve) - 1;
-      socket.send(JSON.stringify({ jsonrpc: "2.0", id, method, params }));
+      socket.write(JSON.stringify({ jsonrpc: "2.0", id, method, params }) + "\n");
     });
     const { result, error } = await Promise.race([lost, answer]);
     if (error) throw new (error.data.retryable ? Error : Refusal)(error.message);
