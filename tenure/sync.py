@@ -34,7 +34,7 @@ _Entry = AbstractAsyncContextManager[_runtime.Runtime]
 class _Thread(LoopThread):
     def __init__(self) -> None:
         super().__init__("tenure-sync")
-        self.pid, self.closed = os.getpid(), False
+        self.pid = os.getpid()
 
     def run(self, work: Callable[[], Awaitable[R]]) -> R:
         async def run() -> R:
@@ -51,8 +51,7 @@ class _Thread(LoopThread):
                 "Make the call in a sync function, through turn.step or turn.effect.",
             )
         with suppress(CancelledError):
-            if not self.closed:
-                return self.wait_for(run())
+            return self.wait_for(run())
         raise DependencyUnavailable("The runtime has stopped or been closed.", "Open it again.")
 
 
@@ -160,7 +159,6 @@ class Runtime(_Facade[_runtime.Runtime]):
             try:
                 thread.run(partial(self._entry.__aexit__, None, None, None))
             finally:
-                thread.closed = True
                 thread.close()
 
     def __enter__(self) -> Self:

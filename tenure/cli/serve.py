@@ -49,7 +49,8 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
     try:
         if note is not None:
             os.set_inheritable(note, False)
-            given = json.loads(os.pread(note, os.fstat(note).st_size, 0))
+            orders = json.loads(os.pread(note, os.fstat(note).st_size, 0))
+            given, sys.path[:] = orders["settings"], orders["path"]
         settings = load_settings(given)
         settings = settings.model_copy(update={"listen": settings.listen or ANY_LOCAL_PORT})
         asyncio.run(_serve(load_app(app), settings, streams, quiet=note is not None))

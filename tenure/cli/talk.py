@@ -6,6 +6,7 @@ import sys
 
 import click
 
+from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.access import with_runtime
@@ -48,7 +49,7 @@ async def send(
     content = frames.parse(text.encode(errors="replace")) if data else text
     session = runtime.session(session_id, agent=agent)
     receipt = await session.send(content, input_id=input_id, policy=policy, delay=delay)
-    await _report(session, receipt, wait, as_json)
+    await _report(runtime, session, receipt, wait, as_json)
 
 
 @click.command()
@@ -63,7 +64,7 @@ async def steer(
 ) -> None:
     """Send text that the running turn may read."""
     session = runtime.session(session_id)
-    await _report(session, await session.steer(text, input_id=input_id), wait, as_json)
+    await _report(runtime, session, await session.steer(text, input_id=input_id), wait, as_json)
 
 
 @click.command()
@@ -74,7 +75,7 @@ async def steer(
 async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) -> None:
     """Run a failed turn again, less what it had finished."""
     session = runtime.session(session_id)
-    await _report(session, await session.retry(), wait, as_json)
+    await _report(runtime, session, await session.retry(), wait, as_json)
 
 
 @click.command()
@@ -128,12 +129,16 @@ async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
     await _show_state(session, as_json)
 
 
-async def _report(session: Session, receipt: Receipt, wait: bool, as_json: bool) -> None:
+async def _report(
+    runtime: Runtime, session: Session, receipt: Receipt, wait: bool, as_json: bool
+) -> None:
     if receipt.status is Admission.REJECTED:
         if as_json:
             print_json(receipt)
         refusal = ERROR_BY_CODE[receipt.code or Code.CONFLICT]
         raise refusal(receipt.reason or "", receipt.suggestion or "")
+    if isinstance(runtime.service, LocalService):
+        click.echo("No host is serving this home. The input runs when one takes it up.", err=True)
     if not wait:
         place = f" at position {receipt.position}" if receipt.position else ""
         again = ", as it was before" if receipt.duplicate else ""

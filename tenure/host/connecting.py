@@ -54,7 +54,7 @@ async def connect(
         dial = partial(dialing.unix, url.removeprefix("unix:"))
     else:
         dial = partial(dialing.websocket, url, token, dialing.trusting(ca) if ca else None)
-    async with _linked(dial, tenant, user, reconnect_timeout) as runtime:
+    async with _linked(dial, tenant, user, reconnect_timeout, eager=False) as runtime:
         yield runtime
 
 
@@ -70,14 +70,15 @@ async def spawn(app: str, **settings: Any) -> AsyncIterator[Runtime]:
             'Write it as "module:name" or "path/to/file.py:name".',
         )
     patience = load_settings(settings).shutdown_timeout + 5
-    dial = partial(_child, app, to_json(settings), Path.cwd(), patience)
-    async with _linked(dial, None, None, RECONNECT_SECONDS) as runtime:
+    orders = to_json({"settings": settings, "path": sys.path})
+    dial = partial(_child, app, orders, Path.cwd(), patience)
+    async with _linked(dial, None, None, RECONNECT_SECONDS, eager=True) as runtime:
         yield runtime
 
 
 @asynccontextmanager
 async def _linked(
-    dial: Dial, tenant: str | None, user: str | None, patience: float
+    dial: Dial, tenant: str | None, user: str | None, patience: float, *, eager: bool
 ) -> AsyncIterator[Runtime]:
     from tenure.protocol import frames, methods
     from tenure.protocol.client import RemoteService
@@ -85,7 +86,7 @@ async def _linked(
 
     about = {"user": user} if user else None
     hello = methods.initialize.request(frames.VERSION, {"batches": True}, tenant, about)
-    link = Link(dial, hello, patience)
+    link = Link(dial, hello, patience, eager=eager)
     try:
         await link.start()
         yield Runtime(RemoteService(link))
@@ -115,7 +116,7 @@ async def _through_home(home: Path, token: str | None) -> AsyncIterator[Channel]
 
 
 @asynccontextmanager
-async def _child(app: str, settings: bytes, cwd: Path, patience: float) -> AsyncIterator[Channel]:
+async def _child(app: str, orders: bytes, cwd: Path, patience: float) -> AsyncIterator[Channel]:
     """Settings go in a file with no name, as they may hold secrets. A refusal comes back in it."""
     from tempfile import TemporaryFile
 
@@ -123,7 +124,7 @@ async def _child(app: str, settings: bytes, cwd: Path, patience: float) -> Async
     from tenure.protocol.channel import Lines
 
     with TemporaryFile(buffering=0) as note:
-        note.write(settings)
+        note.write(orders)
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "tenure", "serve", "--stdio", f"--note={note.fileno()}"),
             *("--", app),
@@ -150,7 +151,7 @@ async def _child(app: str, settings: bytes, cwd: Path, patience: float) -> Async
                 if child.returncode is None:
                     child.kill()
                     await child.wait()
-        note.seek(len(settings))
+        note.seek(len(orders))
         if refusal := note.read():
             error = frames.rebuild(from_json(refusal))
             if isinstance(error, InvalidArgument):

@@ -114,6 +114,9 @@ class RemoteService:
     async def bundle(self) -> Payload:
         return await self.call(m.bundle)
 
+    async def smoke(self) -> Payload:
+        return await self.call(m.smoke)
+
     def _new_request(self) -> str:
         return f"{self._prefix}{next(self._numbers):08x}"
 

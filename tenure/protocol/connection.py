@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -33,6 +34,7 @@ UNREAD_MAX = 256 * 1024 * 1024
 _BATCH_BYTES = 256 * 1024
 _FRAMES_A_TURN = 256
 _FOR_ANY_CALLER = (methods.initialize, methods.cancel)
+_WAITING = (methods.result, methods.stream, methods.smoke, methods.bundle)
 
 _Answer = Callable[[bytes | None], None]
 """Called once for each request, with None if it is to get no answer."""
@@ -154,6 +156,7 @@ class Connection(Peer):
     async def _run(
         self, call: Call, method: Method[..., Any], request: Json, answer: _Answer
     ) -> None:
+        started = time.perf_counter()
         try:
             try:
                 arguments = self._admit(call, method, request)
@@ -165,6 +168,8 @@ class Connection(Peer):
             except Exception as error:
                 call.subscription, frame = None, frames.failure(call.id, error)
             answer(frame)
+            if method not in _WAITING:
+                self.gateway.on_served(time.perf_counter() - started)
             if call.subscription:
                 await self._reporting(call, call.subscription.follow())
         finally:

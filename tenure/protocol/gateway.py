@@ -43,9 +43,11 @@ class Gateway:
     ) -> None:
         self.service, self.operations, self.bounds = service, operations, bounds
         self.connections = 0
+        self.on_served: Callable[[float], None] = lambda seconds: None
+        """Told how long each call took, bar those that wait by design."""
         self.kills: deque[tuple[str, str]] = deque(maxlen=1024)
         """The latest by tenant and request id. A kill can cut off its own answer, and be resent."""
-        self._paid_until: dict[Grant, float] = {}
+        self._paid_until: dict[tuple[str, str, str | None], float] = {}
 
     @contextmanager
     def connection(self, grant: Grant) -> Iterator[None]:
@@ -65,7 +67,8 @@ class Gateway:
         if grant is OWNER:
             return
         now, rate = time.monotonic(), self.bounds.rate_limit
-        paid_until = max(now, self._paid_until.get(grant, now)) + 1 / rate
+        caller = grant.tenant, grant.name, grant.session
+        paid_until = max(now, self._paid_until.get(caller, now)) + 1 / rate
         if paid_until > now + BURST_SECONDS + 1e-6:
             raise RateLimited(
                 f"The caller has sent more than {rate:,} requests a second.",
@@ -73,4 +76,4 @@ class Gateway:
             )
         if len(self._paid_until) >= _CALLERS_MAX:
             self._paid_until.clear()
-        self._paid_until[grant] = paid_until
+        self._paid_until[caller] = paid_until

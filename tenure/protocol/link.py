@@ -40,10 +40,10 @@ class Interrupted(Exception):
 class _Open:
     """A call that is not answered yet, or a subscription."""
 
-    __slots__ = ("answer", "frame", "notes", "sent", "size", "woken")
+    __slots__ = ("answer", "changes", "frame", "notes", "sent", "size", "woken")
 
-    def __init__(self, frame: bytes, subscribing: bool) -> None:
-        self.frame, self.sent, self.size = frame, False, 0
+    def __init__(self, frame: bytes, changes: bool, subscribing: bool) -> None:
+        self.frame, self.changes, self.sent, self.size = frame, changes, False, 0
         self.answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self.notes: deque[tuple[Payload, int]] | None = deque() if subscribing else None
         self.woken = asyncio.Event() if subscribing else None
@@ -56,9 +56,12 @@ class _Open:
 
 
 class Link:
-    def __init__(self, dial: Dial, hello: Payload, patience: float) -> None:
-        """Calls fail once the host has been out of reach for `patience` seconds."""
-        self._dial, self._hello, self._patience = dial, hello, patience
+    def __init__(self, dial: Dial, hello: Payload, patience: float, *, eager: bool) -> None:
+        """Calls fail once the host has been out of reach for `patience` seconds.
+
+        Unless it is `eager`, a link with no open call stays down until the next one.
+        """
+        self._dial, self._hello, self._patience, self._eager = dial, hello, patience, eager
         self.welcome: methods.Welcome
         self.losses = 0
         """How many connections have ended. If it grew during a call, that may have been resent."""
@@ -130,7 +133,7 @@ class Link:
         frame = to_json({"jsonrpc": "2.0", "id": id, "method": method.name, "params": params})
         if len(frame) > self.welcome.frame_max_bytes:
             raise frames.too_large(self.welcome.frame_max_bytes)
-        call = self._open[id] = _Open(frame, subscribing)
+        call = self._open[id] = _Open(frame, "requestId" in params, subscribing)
         if self._outbox:
             call.sent = True
             self._outbox.put(frame)
@@ -149,7 +152,6 @@ class Link:
     # ---- Connecting ----
 
     async def _keep(self, started: asyncio.Future[None] | None) -> None:
-        """Connects, and does so again for as long as any call is open."""
         failures, reached_at = 0, time.monotonic()
         while True:
             losses = self.losses
@@ -161,7 +163,7 @@ class Link:
                 error = refusal
             except OSError as cause:
                 error = DependencyUnavailable(
-                    f"The host cannot be reached: {cause or type(cause).__name__}.",
+                    f"The host cannot be reached: {str(cause) or type(cause).__name__}.",
                     "Check that it is running, and its address.",
                 )
             except Exception as cause:
@@ -174,7 +176,7 @@ class Link:
                 return self._fail_all(error)
             await asyncio.sleep(backoff(failures, 0.02, 1.0, Random()))
             failures += 1
-            if not self._open:
+            if not (self._open or self._eager):
                 return None
 
     async def _converse(self, channel: Channel, started: asyncio.Future[None] | None) -> None:
@@ -207,7 +209,7 @@ class Link:
     def _fail_all(self, error: TenureError) -> None:
         calls, self._open = self._open, {}
         for call in calls.values():
-            if call.sent and b'"requestId"' in call.frame:
+            if call.sent and call.changes:
                 call.end(None, in_doubt(error.message))
             else:
                 call.end(None, type(error)(error.message, error.suggestion))

@@ -352,3 +352,9 @@ async def diagnostics(call: Call) -> Payload:
 async def bundle(call: Call) -> Payload:
     """The diagnostics bundle, which holds no secrets and no users' text."""
     return await call.gateway.operations.bundle()
+
+
+@method("diagnostics.smoke", "operator", "host")
+async def smoke(call: Call) -> Payload:
+    """Runs the smoke probes, if `probe_smoke` is on."""
+    return (await call.gateway.operations.readiness(True))[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
@@ -12,6 +12,7 @@ from tenure.actors.feed import News
 from tenure.actors.live import Delta, Phase
 from tenure.api.service import Service
 from tenure.kernel import events as e
+from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Event, Json, Payload
 from tenure.protocol.declaring import Notification
 
@@ -126,7 +127,8 @@ class Follower:
     async def check(self) -> None:
         """Refuses a seq that is past the tail, while there is still an answer to say so in."""
         if self._after:
-            await self._service.events(self._session_id, self._after)
+            with suppress(DependencyUnavailable):  # `follow` waits for the store, and checks then.
+                await self._service.events(self._session_id, self._after)
 
     async def follow(self) -> None:
         async with aclosing(self._service.follow(self._session_id, self._after, self._live)) as all:

@@ -95,6 +95,7 @@ def http_server(
         app,
         interface="asgi3",
         lifespan="off",
+        http="h11",
         ws="websockets-sansio",
         # Up to here an oversized message gets an error. Past it, the connection is closed.
         ws_max_size=max(16 * 1024 * 1024, 2 * frame_max_bytes),

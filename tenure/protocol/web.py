@@ -85,7 +85,9 @@ class Routes:
         except TenureError as error:
             await _refusal(error)(scope, receive, send)
         except HTTPException as error:
-            await Response(error.detail, error.status_code, error.headers)(scope, receive, send)
+            await Response(str(error.detail), error.status_code, error.headers)(
+                scope, receive, send
+            )
 
     async def _admit(
         self, request: HTTPConnection, role: Role, reach: Reach, session_id: str | None = None
@@ -177,6 +179,7 @@ class Routes:
 
     async def _rpc(self, socket: WebSocket) -> None:
         grant = await self._guard.identify(socket)
+        self._gateway.charge(grant)
         with self._gateway.connection(grant):
             offered = SUBPROTOCOL in socket.scope.get("subprotocols", ())
             await socket.accept(SUBPROTOCOL if offered else None)

@@ -40,6 +40,7 @@ CALLS = {
     "effect.resolve": ("operator", S | {"id": None, "verdict": "fail"}),
     "supervision.kill": ("operator", {"path": "/sessions/acme/victim"}),
     "diagnostics.get": ("operator", {}),
+    "diagnostics.smoke": ("operator", {}),
     "diagnostics.export": ("operator", {}),
     "session.result": ("reader", S | {"inputId": "asking"}),
     "session.stream": ("reader", S | {"inputId": "asking"}),

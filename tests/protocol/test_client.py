@@ -190,6 +190,19 @@ async def test_a_spawned_child_that_dies_comes_back_and_leaves_with_its_parent(h
     assert not (home / "endpoint.json").exists()
 
 
+async def test_a_spawned_child_comes_back_with_no_caller_asking_and_imports_as_its_parent_does(
+    home, world, tmp_path, monkeypatch
+):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/beside_the_script.py").write_text("from tests.protocol.app import fickle")
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    async with tenure.spawn("beside_the_script:fickle", home=home) as runtime:
+        await runtime.session("s").send(str(world.folder))
+        await world.reached()
+        os.kill(find_endpoint(home).pid, signal.SIGKILL)
+        await world.reached(times=2)
+
+
 async def test_spawn_raises_what_kept_the_child_from_starting(served):
     with pytest.raises(tenure.CannotStart, match="no module 'nowhere'"):
         await tenure.spawn("nowhere:agent").__aenter__()
