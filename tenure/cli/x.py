@@ -111,7 +111,7 @@ def _run(ctx: click.Context, tool: Tool, arguments: dict[str, Any], as_json: boo
         partial(_show, tool, as_json),
         session_id=options["session"],
         budget=options["budget"],
-        timeout=options["timeout"],
+        timeout=options["timeout"] or tool.command.timeout,
         binding=tool.extension.binding,
         stdout=2 if as_json else 1,
     )

@@ -81,6 +81,14 @@ class Call:
     def progress(self, message: str, fraction: float | None = None) -> None:
         self._send({"type": "progress", "message": message, "fraction": fraction})
 
+    def _end(self, message: dict[str, Any]) -> None:
+        if not sys.stdout.closed:
+            try:  # Soon after the last message the process is killed, and a pipe may be slow.
+                sys.stdout.flush()
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        self._send(message)
+
     def _request(self, message: dict[str, Any]) -> dict[str, Any]:
         with self._asking:
             self._send(message)
@@ -119,12 +127,12 @@ def serve() -> None:
     call = Call(int(os.environ.pop(CHANNEL_VARIABLE)))
     try:
         value = _run(call, call._start["command"], call._start["input"])
-        call._send({"type": "result", "value": value})
+        call._end({"type": "result", "value": value})
     except Failed as error:
-        call._send({"type": "error", "message": str(error), "done": error.done})
+        call._end({"type": "error", "message": str(error), "done": error.done})
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        call._send({"type": "error", "message": f"{type(error).__name__}: {error}"})
+        call._end({"type": "error", "message": f"{type(error).__name__}: {error}"})
 
 
 def _run(call: Call, name: str | None, values: dict[str, Any]) -> Any:

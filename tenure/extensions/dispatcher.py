@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tenure.actors.scope.effects import Effect
+from tenure.actors.scope.effects import Done, Effect
 from tenure.actors.scope.frames import action_id, arguments_of
 from tenure.actors.scope.turn import Turn
 from tenure.actors.system import System
@@ -64,13 +64,16 @@ class Toolbox:
             caller = Caller(scope.subject)
             caller.timeout = timeout
         call = Call(self.shop, scope, caller)
-        plan = await turn.step("prepare", call.prepare, name, arguments, key=key and [name, key])
+        identity = None if key is None else [name, key]
+        plan = await turn.step("prepare", call.prepare, name, arguments, key=identity)
         # A cancel passes through with the pin in place: the turn may be parked, or in doubt.
         try:
             request = await scope.consent(
                 self.shop.broker, plan.request, plan.consent, can_wait=caller.can_wait_for_consent
             )
-            value = await _run(scope, call, replace(plan, request=request), key)
+            value = await _run(
+                scope, call, replace(plan, request=request), key, caller.waits_in_doubt
+            )
         except Exception:
             call.unpin(plan)
             raise
@@ -132,7 +135,7 @@ class Toolbox:
         await self.shop.spawner.close()
 
 
-async def _run(scope: Scope, call: Call, plan: Plan, key: object) -> Any:
+async def _run(scope: Scope, call: Call, plan: Plan, key: object, waits_in_doubt: bool) -> Any:
     name, payload = plan.request.command, plan.request.payload
 
     async def read(_: object) -> Any:
@@ -154,10 +157,17 @@ async def _run(scope: Scope, call: Call, plan: Plan, key: object) -> Any:
             raise Uncertain(ending.error.message)
         raise ending.error
 
+    async def reconcile(id: str) -> Done | None:
+        found = None
+        try:
+            found = await call.reconcile(plan, id) if plan.has_reconcile else None
+            return found
+        finally:
+            if found is None and not waits_in_doubt:  # The doubt stays listed after the turn.
+                scope.give_up(f"It is not known whether {name} took place.")
+
     if plan.kind == "read":
         return await scope.turn.step(name, read, payload, key=key)
-    reconcile = partial(call.reconcile, plan) if plan.has_reconcile else None
+    settle = reconcile if plan.has_reconcile or not waits_in_doubt else None
     is_idempotent, cost = plan.kind == "idempotent", plan.request.spend
-    return await scope.effect(
-        Effect(name, act, (payload,), key, is_idempotent, reconcile, None, cost)
-    )
+    return await scope.effect(Effect(name, act, (payload,), key, is_idempotent, settle, None, cost))

@@ -48,6 +48,9 @@ class Scope:
         except NotSent as carrier:
             raise carrier.error() from None
 
+    def give_up(self, reason: str) -> None:
+        self._attempt.end("cancelled", reason)
+
     async def invoke(self, fn: Callable[..., Any], *args: object) -> Any:
         return await invoke(self._attempt.runner.threads, set(), fn, args)
 

@@ -24,7 +24,8 @@ def shown(url: str) -> str:
     parts = urlsplit(url)
     if not parts.netloc:
         return url
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
+    user = f"{parts.username}@" if parts.username and parts.scheme.endswith("ssh") else ""
+    return parts._replace(netloc=user + parts.netloc.rpartition("@")[2], query="").geturl()
 
 
 SecureUrl = Annotated[str, AfterValidator(secure)]

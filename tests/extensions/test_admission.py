@@ -15,10 +15,11 @@ import secretstorage
 import tenure
 from tenure.adapters.sqlite.store import SqliteStore
 from tenure.extensions.broker.grants import Grants
+from tenure.extensions.run import runner
 from tenure.ports.store import StoreDown
 from tests.extensions.agents import attempt, bench_at
-from tests.extensions.support import cli, free_port, install, lines, running, serving, set_policy
-from tests.support.servers import program
+from tests.extensions.support import cli, install, lines, running, serving, set_policy
+from tests.support.servers import free_port, program
 from tests.support.waiting import eventually, until
 
 BANK = '[resources.bank]\nurl = "https://bank.test"\n'
@@ -82,7 +83,8 @@ async def test_nothing_is_sent_if_the_target_moves_after_prepare(bench, home, lo
     await assert_nothing_sent(bench, log, (await result).output, "PERMISSION_DENIED", "address")
 
 
-async def test_nothing_is_sent_by_a_call_that_is_already_finishing(bench, log, gate):
+async def test_nothing_is_sent_by_a_call_that_is_already_finishing(bench, log, gate, monkeypatch):
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 60)
     result = await at_the_gate(bench, log, gate)
     (node,) = await bench.nodes()
     await bench.runtime.kill(node.path)  # SIGTERM makes the command hurry on and ask.
@@ -92,7 +94,8 @@ async def test_nothing_is_sent_by_a_call_that_is_already_finishing(bench, log, g
     assert "finishing" in (await bench.events("broker.decided"))[-1]["reason"]
 
 
-async def test_a_cancel_gives_an_action_in_flight_time_to_finish(bench, log):
+async def test_a_cancel_gives_an_action_in_flight_time_to_finish(bench, log, monkeypatch):
+    monkeypatch.setattr(runner, "IN_FLIGHT_SECONDS", 60)
     result = await bench.start(*send(log, how="wait"))
     await eventually(lambda: lines(log))
     await bench.runtime.session("s").interrupt()

@@ -12,17 +12,22 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Logins
 from tenure.extensions.broker.policy import read_policy
 from tenure.kernel.errors import Unauthenticated
+from tests.extensions.agents import bench_at
 from tests.extensions.support import (
     HERE,
-    free_port,
+    TENURE,
+    cli,
+    environment,
     is_listening,
     lines,
     running,
     set_policy,
 )
+from tests.support.servers import free_port
 from tests.support.waiting import until
 
 POLICY = """
@@ -166,3 +171,32 @@ def test_a_login_that_the_provider_ended_asks_for_a_new_one(home, provider):
 
     with pytest.raises(Unauthenticated, match="invalid_grant"):
         credential(home)
+
+
+async def test_from_tenure_login_to_a_tool_and_on_to_tenure_logout(home, provider, kit, log):
+    Grants(home / "extensions").forget("kit")
+    rule = '[[allow]]\nsubject = "corp:alice"\ncommand = "kit.send"'
+    configure(home, provider, more=rule)
+    send = "kit.send", {"log": str(log), "how": "tell"}
+
+    async with bench_at(home) as bench:
+        assert "tenure login corp" in (await bench.call(*send))["message"]
+        with running([*TENURE, "login"], env=environment(home), stderr=subprocess.PIPE) as login:
+            browse(login.stderr.readline().decode().split()[1])
+            assert login.wait() == 0
+
+        assert (await bench.call("kit.look", {}))["code"] == "PERMISSION_DENIED"
+        assert await bench.call(*send) == "I hold [redacted]"
+        assert works(provider, *lines(log))
+        cli(home, "logout")
+        assert (await bench.call(*send))["code"] == "UNAUTHENTICATED"
+
+        decided = [
+            (each["subject"], each["decision"]) for each in await bench.events("broker.decided")
+        ]
+    assert decided == [
+        ("local", "login_required"),
+        ("corp:alice", "deny"),
+        *[("corp:alice", "allow")] * 2,
+        ("local", "login_required"),
+    ]

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install import signing
 from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
@@ -22,7 +24,7 @@ from tenure.kernel.errors import (
     NotFound,
     PermissionDenied,
 )
-from tests.extensions.support import current, edit, environment, hello, signed_archive
+from tests.extensions.support import current, edit, environment, hello, install, signed_archive
 
 # Updates a copy of a home again and again, each time killed just before one more change to disk.
 KILLED_AT_EVERY_STEP = """
@@ -167,3 +169,22 @@ def test_collection_keeps_the_newest_revisions_and_their_files(home, tmp_path):
         Installer(home).rollback(2)
     Installer(home).rollback()
     assert assert_whole(home) == "3"
+
+
+def test_installing_again_restores_files_that_were_deleted(home, tmp_path):
+    entry = Installer(home).install(str(hello(tmp_path / "hello", "1")))["hello"]
+    shutil.rmtree(Profile(home / "extensions").folder(entry.digest))
+    collect(home, keep=0)
+
+    Installer(home).update("hello")
+
+    assert assert_whole(home) == "1"
+
+
+def test_removal_drops_what_was_allowed_and_keeps_what_was_revoked(home, tmp_path):
+    install(home, hello(tmp_path / "hello"))
+    (grants := Grants(home / "extensions")).revoke("hello.greet")
+
+    Installer(home).remove("hello")
+
+    assert grants.standing("hello.greet").revoked and not grants.standing("hello.other").operations

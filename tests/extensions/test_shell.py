@@ -218,6 +218,15 @@ def test_a_call_whose_caller_was_killed_is_not_started_again(home, kit, log):
     assert len(lines(log)) == 1
 
 
+def test_a_doubt_left_by_a_killed_caller_holds_up_no_later_call(home, kit, log):
+    mine = "x", "--session", "mine", "kit"
+    with in_background(home, *mine, "write", "--log", log, "--how", "wait"):
+        until(lambda: lines(log))
+
+    assert cli(home, *mine, "upper", input="next").stdout == "NEXT"
+    assert "kit.write" in cli(home, "pending").stdout and len(lines(log)) == 1
+
+
 def test_with_every_slot_taken_no_call_is_recorded(home, kit, log):
     set_policy(home, "limits.slots = 1")
     with in_background(home, "x", "kit", "read", "--log", log, "--how", "wait") as first:

@@ -21,14 +21,13 @@ from tenure.kernel.errors import (
 from tests.extensions.support import (
     current,
     edit,
-    free_port,
     hello,
     is_listening,
     running,
     set_policy,
     signed_archive,
 )
-from tests.support.servers import program
+from tests.support.servers import free_port, program
 from tests.support.waiting import until
 
 

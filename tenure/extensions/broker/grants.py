@@ -69,11 +69,21 @@ class Grants:
         with self._changing(name) as stored:
             stored["entries"].pop(name, None)
 
+    def withdraw(self, extension: str) -> None:
+        """Drop what was allowed, and keep what was revoked."""
+        with self._changing(None) as stored:
+            stored["entries"] = {
+                name: entry
+                for name, entry in stored["entries"].items()
+                if _extension(name) != extension or entry == _REVOKED
+            }
+
     @contextmanager
-    def _changing(self, name: str) -> Iterator[dict[str, Any]]:
+    def _changing(self, name: str | None) -> Iterator[dict[str, Any]]:
+        """What is said of an extension replaces what was said of its commands."""
         with locked(self._file.with_suffix(".lock")):
             stored = self._read()
-            for key in [key for key in stored["entries"] if key.startswith(f"{name}.")]:
+            for key in [key for key in stored["entries"] if key != name == _extension(key)]:
                 del stored["entries"][key]
             yield stored
             write_json(self._file, stored)
@@ -83,4 +93,4 @@ class Grants:
 
 
 def _extension(command: str) -> str:
-    return command.partition(".")[0]
+    return command if command.startswith("effect:") else command.partition(".")[0]

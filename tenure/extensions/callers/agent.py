@@ -69,7 +69,7 @@ class _Gone(Caller):
 
     def __init__(self) -> None:
         super().__init__("nobody")
-        self.is_gone = True
+        self.is_gone, self.waits_in_doubt = True, False
         self.cancelled.set_result(None)
 
 
@@ -77,6 +77,7 @@ class _OnTheLine(Caller):
     def __init__(self, line: Line, descriptors: list[int], hello: dict[str, Any]) -> None:
         super().__init__(hello["subject"])
         self._line, self.streams, self.has_slot = line, descriptors, True
+        self.waits_in_doubt = False  # The call is over, and its session must be free for the next.
         self.cwd, self.timeout, self.binding = hello["cwd"], hello["timeout"], hello["binding"]
         self.describes, self.may_build = hello["describes"], hello["may_build"]
         self.can_wait_for_consent = hello["can_wait_for_consent"]

@@ -112,7 +112,7 @@ class Front:
                 known = await session.snapshot()
             must_queue = bool(self.one_session or self.budget or (known and known.budget))
             if known:
-                self._check(known, must_queue)
+                self._check(known)
             policy = "queue" if must_queue else "reject"
             receipt = await session.send(order, input_id=order["ticket"], policy=policy)
             if receipt.code is None:
@@ -121,7 +121,7 @@ class Front:
                 raise ERROR_BY_CODE[receipt.code](str(receipt.reason), receipt.suggestion or "")
         return session, known.last_seq if known else 0
 
-    def _check(self, session: Snapshot, must_queue: bool) -> None:
+    def _check(self, session: Snapshot) -> None:
         id = session.session_id
         if session.agent != AGENT:
             raise Conflict(f"Session {id!r} belongs to an agent.", "Name another session.")
@@ -130,11 +130,8 @@ class Front:
                 f"Session {id!r} was made with no budget of {unknown[0]}.",
                 "A budget is given when a session is made, so name a new session.",
             )
-        is_in_doubt = session.state == State.WAITING_APPROVAL and not any(
-            pending.kind == "approval" for pending in session.pending
-        )
-        if session.state == State.PAUSED or (must_queue and is_in_doubt):
-            raise Conflict(f"Session {id!r} is waiting.", f"It waits for: {session.waiting_for}")
+        if session.state == State.PAUSED:
+            raise Conflict(f"Session {id!r} is paused.", f"It waits for: {session.waiting_for}")
 
     async def _follow(self, session: Session, after: int, ticket: str) -> None:
         is_ours, asking = False, []
@@ -165,12 +162,10 @@ class Front:
         elif type in (e.APPROVAL_GRANTED, e.APPROVAL_DENIED):
             self._waits_for_a_person.clear()
         elif type == e.ITEM_NEEDS_CONFIRMATION:
-            # The call is over. Its doubt stays listed, and need not hold up the caller's session.
             report.warnings.append(
                 f"It is not known whether {payload['name']} took place. Settle {payload['id']} "
                 f"of session {session.id} with `tenure ext reconcile` or `tenure resolve`."
             )
-            await session.interrupt()
         elif type == e.STATE_CHANGED and str(payload["reason"]).startswith(budgets.SPENT):
             report.error = RateLimited(
                 f"Session {session.id!r} cannot pay for this call ({payload['reason']}).",
@@ -189,9 +184,11 @@ class Front:
 
     async def _give_up(self, session: Session, ticket: str) -> None:
         """A running call hears of a cancel over the line. This is for one that is waiting."""
-        await self._cancelled.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._cancelled.wait(), self.timeout)
         with suppress(Conflict):
             await session.withdraw(ticket)
+        await self._cancelled.wait()
         await self._waits_for_a_person.wait()
         await session.interrupt()
 

@@ -70,6 +70,7 @@ class ToolServer:
             subject=caller.name,
             session_id=f"mcp:{caller.name}",
             budget=self._budget,
+            timeout=tool.command.timeout,
             binding=tool.extension.binding,
         )
         front.context = ctx

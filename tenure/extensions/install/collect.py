@@ -28,16 +28,8 @@ def collect(home: Path, *, keep: int) -> _Collected:
         for revision in history[:cut]:
             (root / "revisions" / f"{revision.number}.json").unlink()
             report.removed.append(f"revision {revision.number}")
-        needed: set[str] = set()
-        for digest in {
-            entry.digest for kept in history[cut:] for entry in kept.extensions.values()
-        }:
-            release = profile.folder(digest)
-            built = environments.folder_for(root, profile.manifest(digest).environment, release)
-            needed |= {
-                release.name,
-                *([built.name] if built and environments.is_ready(built) else []),
-            }
+        digests = {entry.digest for kept in history[cut:] for entry in kept.extensions.values()}
+        needed = {name for digest in digests for name in _folders_of(profile, digest)}
         in_use = dict(_in_use(root))
         for folder in (*root.glob("releases/*"), *root.glob("environments/*/")):
             if not folder.is_dir() or folder.name in needed:
@@ -60,6 +52,14 @@ def pinning_sessions(home: Path) -> dict[Path, tuple[str, str]]:
     """Each pin, with its tenant and session."""
     pins = {path: read_json(path) for path in (home / "extensions").glob("pins/[!.]*")}
     return {path: (pin["tenant"], pin["session"]) for path, pin in pins.items() if pin}
+
+
+def _folders_of(profile: Profile, digest: str) -> Iterator[str]:
+    if (release := profile.folder(digest)).is_dir():
+        yield release.name
+        built = environments.folder_for(profile.root, profile.manifest(digest).environment, release)
+        if built and environments.is_ready(built):
+            yield built.name
 
 
 def _in_use(root: Path) -> Iterator[tuple[str, str]]:

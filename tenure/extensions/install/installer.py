@@ -53,7 +53,7 @@ class Installer:
         self._publishers = Publishers(self._root)
         self._operation = operation or uuid.uuid4().hex
         self._progress = progress
-        self._staged: Path | None = None
+        self._staged: dict[str, Path] = {}
 
     def install(
         self,
@@ -111,7 +111,7 @@ class Installer:
             gone = base[name]
             kept = {key: entry for key, entry in base.extensions.items() if entry is not gone}
             # First, so that a crash cannot leave rights for whatever takes the name next.
-            Grants(self._root).forget(name)
+            Grants(self._root).withdraw(name)
             return Revision(summary=f"remove {name}", extensions=kept)
 
         return self._apply(change)
@@ -123,7 +123,7 @@ class Installer:
             base = self._profile.current()
             with _scratch(self._root) as scratch:
                 draft = change(base, scratch)
-                if draft.extensions == base.extensions:
+                if draft.extensions == base.extensions and not self._restores_files():
                     return replace(base, summary="nothing to change")
                 revision = replace(draft, number=base.number + 1, operation=self._operation)
                 with self._profile.changing():
@@ -162,7 +162,7 @@ class Installer:
         if listed and (listed.name, listed.version) != (manifest.name, manifest.version):
             raise refusal(f"it is {manifest.name} {manifest.version}, not what the catalogue says")
         check_schemas(manifest)
-        self._staged = staging.folder
+        self._staged[found] = staging.folder
         entry = Installed(
             manifest.name, manifest.version, manifest.description, found, shown(source), publisher
         )
@@ -194,18 +194,22 @@ class Installer:
         staging.add_archive(archive)
         return False
 
+    def _restores_files(self) -> bool:
+        return any(not self._profile.folder(digest).exists() for digest in self._staged)
+
     def _activate(self, revision: Revision, base: Revision) -> None:
         """Put the files of each newly bound release in place, if its publisher is still trusted."""
         for entry in revision.extensions.values():
-            if entry == base.extensions.get(entry.name):
+            staged = self._staged.get(entry.digest)
+            if entry == base.extensions.get(entry.name) and not staged:
                 continue
             if entry.publisher:
                 self._publishers.require(entry.publisher)
             folder = self._profile.folder(entry.digest)
-            if self._staged and not folder.exists():
-                for path in (*self._staged.rglob("*"), self._staged):
+            if staged and not folder.exists():
+                for path in (*staged.rglob("*"), staged):
                     flush(path)
-                self._staged.rename(private_folder(folder.parent) / folder.name)
+                staged.rename(private_folder(folder.parent) / folder.name)
                 flush(folder.parent)
             if digest_of(folder) != entry.digest:
                 raise Conflict(

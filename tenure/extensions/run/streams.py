@@ -22,6 +22,8 @@ class Caller:
         """If set, the only release and settings that the caller means."""
         self.describes = self.may_build = self.has_slot = self.is_gone = False
         self.can_wait_for_consent = True
+        self.waits_in_doubt = True
+        """Whether the turn waits for a person to settle an uncertain effect."""
         self.cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def ask(self, question: str) -> str:
