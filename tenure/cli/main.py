@@ -29,6 +29,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "show": "inspect:show",
         "tree": "tree:tree",
         "top": "top:top",
+        "console": "console:console",
         "kill": "tree:kill",
         "doctor": "doctor:doctor",
     },
