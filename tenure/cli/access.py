@@ -23,8 +23,16 @@ from tenure.kernel.errors import NotFound
 
 _RECONNECT_SECONDS = 15
 
+
+def _named(context: click.Context, option: click.Parameter, home: str | None) -> Path | None:
+    """An unset shell variable must not make the current folder the home."""
+    if home is not None and not home.strip():
+        raise click.BadParameter("It is empty.")
+    return None if home is None else Path(home)
+
+
 home_option = click.option(
-    "--home", type=click.Path(path_type=Path), help="The runtime's folder.  [default: .tenure]"
+    "--home", type=click.Path(), callback=_named, help="The runtime's folder.  [default: .tenure]"
 )
 
 
@@ -54,7 +62,10 @@ def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
 
 @asynccontextmanager
 async def reach(
-    home: Path | None, url: str | None = None, token: str | None = None, tenant: str | None = None
+    home: Path | None,
+    url: str | None = None,
+    token: str | None = None,
+    tenant: str | None = None,
 ) -> AsyncIterator[Runtime]:
     """The host at `url`, or the one that serves the home, or else the home itself."""
     user = user_name()

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import resource
-import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -20,14 +19,13 @@ from tenure.actors.wiring import Agents
 from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
 from tenure.cli.output import plain
+from tenure.cli.signals import first_signal
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
 from tenure.protocol.stdio import Stdio
-
-_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 @click.command()
@@ -73,15 +71,7 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(stopping.set)
 
-    def on_signal(number: int, frame: object) -> None:
-        """A second signal ends the process at once, which loses nothing that was acknowledged."""
-        for each in _SIGNALS:
-            signal.signal(each, signal.SIG_DFL)
-        stop()
-
-    for each in _SIGNALS:
-        loop.add_signal_handler(each, stop)  # This wakes the loop, whichever thread is signalled.
-        signal.signal(each, on_signal)
+    first_signal().add_done_callback(lambda _: stop())
     if stdio:
         stdio.on_end = stop
     async with Host(agents, settings, takes_tool_calls=True, stdio=stdio) as host:

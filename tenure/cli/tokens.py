@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,11 +12,11 @@ import click
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import home_option
 from tenure.cli.output import json_option, print_json, print_table
-from tenure.host.assembly import assemble
 from tenure.host.settings import load_settings
+from tenure.host.stores import opened
+from tenure.host.visiting import store_for_tokens
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Payload
-from tenure.ports.store import Store
 from tenure.protocol import tokens
 from tenure.protocol.grants import ROLES, Grant, Role
 
@@ -59,7 +57,7 @@ def create(
     grant = Grant(tenant, role, name, session, expires_at, all_tenants)
     entry = tokens.entry(digest, grant)
     if not for_settings:
-        with _store(home, existing=False) as store:
+        with store_for_tokens(load_settings({"home": home})) as store:
             store.set_token(digest, entry.encode())
     if as_json:
         print_json({"token": secret, "id": digest[:_ID_LENGTH], "entry": entry} | asdict(grant))
@@ -72,9 +70,13 @@ def create(
 @json_option
 def list_tokens(home: Path | None, as_json: bool) -> None:
     """List the tokens in the store and in the settings."""
-    with _store(home) as store:
-        stored = dict(tokens.read_entry(body.decode()) for _, body in store.tokens())
-    places = {"store": stored, "settings": _in_settings(home)}
+    places = {"settings": _in_settings(home)}
+    try:
+        with opened(load_settings({"home": home})) as (store, *_):
+            places["store"] = dict(tokens.read_entry(body.decode()) for _, body in store.tokens())
+    except NotFound:
+        if not places["settings"]:
+            raise
     rows: list[Payload] = [
         {"id": digest[:_ID_LENGTH]} | asdict(grant) | {"kept_in": place}
         for place, grants in places.items()
@@ -102,7 +104,7 @@ def revoke(id: str, home: Path | None) -> None:
 
     if any(map(matches, _in_settings(home))):
         raise Conflict("That token is in the settings.", "Remove it there, and restart the hosts.")
-    with _store(home) as store:
+    with opened(load_settings({"home": home})) as (store, *_):
         found = next((digest for digest, _ in store.tokens() if matches(digest)), None)
         if found is None:
             raise NotFound("There is no such token.", "`tenure token list` shows their ids.")
@@ -112,13 +114,3 @@ def revoke(id: str, home: Path | None) -> None:
 
 def _in_settings(home: Path | None) -> dict[str, Grant]:
     return tokens.configured(load_settings({"home": home}).tokens)
-
-
-@contextmanager
-def _store(home: Path | None, *, existing: bool = True) -> Iterator[Store]:
-    """It takes no lock, so hosts may be running."""
-    settings = load_settings({"home": home})
-    if existing and not (settings.home.is_dir() or settings.store or settings.tokens):
-        raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
-    with ExitStack() as resources:
-        yield assemble(settings, resources, lock=False).store

@@ -12,8 +12,8 @@ from tenure.protocol import tokens
 from tenure.protocol.grants import Grant
 from tests.protocol.app import AGENTS
 from tests.protocol.wire import bearer, over_unix, over_websocket
+from tests.support.fixtures import world  # noqa: F401
 from tests.support.waiting import DEADLINE
-from tests.support.world import World
 
 
 class Served:
@@ -84,10 +84,3 @@ async def served(serve):
 @pytest.fixture(params=["unix", "websocket"])
 def way(request):
     return request.param
-
-
-@pytest.fixture
-def world(tmp_path):
-    world = World(tmp_path)
-    yield world
-    world.open_all()

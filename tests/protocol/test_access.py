@@ -7,6 +7,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import tenure
 from tenure.api.service import Caller
+from tenure.ports.store import StoreDown
 from tenure.protocol import tokens
 from tenure.protocol.declaring import METHODS
 from tenure.protocol.guard import Guard
@@ -212,6 +213,19 @@ async def test_revoking_a_token_closes_its_websocket_and_event_stream(served):
         assert await stream.aread() == b""
     with pytest.raises(ConnectionClosed, match="1008"):
         await wire.next()
+
+
+async def test_while_the_store_is_down_known_tokens_still_get_the_tree(served, monkeypatch):
+    def down(digest):
+        raise StoreDown("The store is down.")
+
+    known, unseen = served.new_token(), served.new_token()
+    await served.wire(token=known)
+    monkeypatch.setattr(tokens, "RECHECK_SECONDS", 0.01)
+    monkeypatch.setattr(served.host.system.ports.store, "token", down)
+    for token in known, served.token:
+        assert await (await served.wire(token=token)).call("supervision.tree")
+    assert (await served.http(unseen).get("/api/v1/sessions/s/events")).status_code == 503
 
 
 async def test_a_token_in_the_settings_needs_no_store(serve):

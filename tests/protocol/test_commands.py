@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -12,7 +13,8 @@ from tenure.cli.main import tenure as cli
 from tenure.host import visiting
 from tests.protocol.app import AGENTS
 from tests.protocol.hosts import APP, sidecar
-from tests.support.sessions import log, output, output_of, question, reaches
+from tests.support.sessions import log, nodes, output, output_of, question, reaches
+from tests.support.waiting import eventually
 
 
 async def run(*words, status=0, **options):
@@ -112,3 +114,36 @@ async def test_a_visitor_keeps_no_host_out_and_sees_what_it_commits(home):
 @pytest.mark.parametrize("words", [["--home=nowhere"], ["--url=localhost:80"]])
 async def test_a_wrong_home_or_url_is_named(words):
     assert words[0].partition("=")[2] in await run("pause", "s", *words, status=1)
+
+
+async def test_an_empty_home_is_not_taken_for_the_current_folder():
+    assert "empty" in await run("token", "create", "--home=", status=2)
+
+
+async def test_hosts_that_share_only_a_database_share_tokens_and_keep_tenants_apart(
+    postgres_url, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TENURE_STORE", postgres_url)
+    acme, rival = [
+        (await run("token", "create", "--role=operator", f"--tenant={name}")).strip()
+        for name in ("acme", "rival")
+    ]
+    async with (
+        tenure.open(AGENTS, home=tmp_path / "a", listen="0"),
+        tenure.open(AGENTS, home=tmp_path / "b", listen="0"),
+        tenure.connect(home=tmp_path / "a", token=acme) as acme_at_a,
+        tenure.connect(home=tmp_path / "b", token=acme) as acme_at_b,
+        tenure.connect(home=tmp_path / "b", token=rival) as rival_at_b,
+    ):
+        assert await output_of(acme_at_a.session("secret"), "hi") == "hi"
+
+        async def elsewhere():
+            paths = [node.path for node in nodes(await acme_at_b.tree(limit=1))]
+            return [path for path in paths if re.fullmatch("/hosts/.*/acme/secret", path)]
+
+        (path,) = await eventually(elsewhere)
+        assert (await rival_at_b.tree()).children == []
+        with pytest.raises(tenure.PermissionDenied):
+            await rival_at_b.kill(path)
+        await acme_at_b.kill(path)
+        assert await run("send", "secret", "again", "--wait", "--tenant=acme") == "again\n"
