@@ -89,6 +89,12 @@ def delete(change: Change) -> None:
             "The session has an effect or a sub-agent under way.",
             "Close it, and delete it when that has ended.",
         )
+    unfinished = [*turns.unpromoted(session), *(session.turn.inputs if session.turn else ())]
+    if any("for_call" in part.about for part in unfinished):
+        raise Conflict(
+            f"Session {session.about['parent']!r} is waiting for this sub-agent.",
+            "Close it, which tells its parent, and delete it when it has ended.",
+        )
     change.signal(Signal("fence"))
     change.erased = True
     change.session = SessionState(session.key)

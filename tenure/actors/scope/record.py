@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from tenure.kernel.errors import ChildFailed, EffectFailed
 from tenure.kernel.events import Payload
-from tenure.kernel.model import APPROVAL, CHILD, CLEARED, COMPLETED, EFFECT, STARTED, Call
+from tenure.kernel.model import APPROVAL, CHILD, CLEARED, COMPLETED, EFFECT, SLEEP, STARTED, Call
 from tenure.values import exceptions
 from tenure.values.returns import Returns
 
@@ -22,6 +22,8 @@ class Record:
         """Effects that an earlier attempt started, and that this one has not asked for yet."""
         self.unasked: dict[str, Call] = {}
         """Likewise, open approvals."""
+        self.unslept: dict[tuple[str, ...], list[float]] = {}
+        """Likewise, the lengths of sleeps, by the calls that they are inside of."""
         self.held_back: Payload = {}
         self._inside: dict[str, list[str]] = {}
         for call in calls.values():
@@ -31,6 +33,9 @@ class Record:
                     self._inside.setdefault(ancestor, []).append(call.id)
             elif call.kind == APPROVAL and call.status == STARTED:
                 self.unasked[call.id] = call
+            elif call.kind == SLEEP:
+                inside = tuple(call.about.get("inside", ()))
+                self.unslept.setdefault(inside, []).append(call.about["seconds"])
 
     def claim(self, id: str) -> None:
         self.unclaimed.pop(id, None)

@@ -239,7 +239,16 @@ class Turn:
 
     async def sleep(self, seconds: float) -> None:
         """Waits without holding an actor, and wakes once, also after downtime."""
-        await self._session_call(SLEEP, SLEEP, None, {"seconds": checks.amount(seconds, "seconds")})
+        if checks.amount(seconds, "seconds") is None:
+            raise InvalidArgument("seconds must be a number, not None.", "Say how long to sleep.")
+        # A sleep is known by its length. One that no recorded sleep has, such as a random one or
+        # the time left until noon, stands for the first that the replay does not ask for.
+        unslept = self._attempt.record.unslept.get(self._attempt.parent_frame().path, [])
+        if unslept and seconds not in unslept:
+            await asyncio.sleep(_TIME_FOR_SIBLINGS)
+        if unslept:
+            seconds = unslept.pop(unslept.index(seconds) if seconds in unslept else 0)
+        await self._session_call(SLEEP, SLEEP, seconds, {"seconds": seconds})
 
     async def spend(self, **amounts: float) -> None:
         """Charges the budgets. If one cannot pay, the session pauses until it is topped up."""
