@@ -1,0 +1,174 @@
+"""A conversation's messages, kept in the records of its turns.
+
+A turn writes *notes*, each a step whose result says how the list of messages has changed. Notes
+survive a cancel and a failure, as `turn.state` does not. A note holds no long value that the turn
+has on record already, such as an input or a model's answer: it says where to copy it from.
+
+    {"edits":  [{"keep": [start, stop]}, {"add": [message, ...]}],
+     "copies": [[path in the edits, digest of a recorded value, path in that value], ...],
+     "heard":  how many of the turn's inputs the messages hold}
+
+Positions count from the end, so they hold when older turns are pruned or left unread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
+from functools import reduce
+from operator import getitem
+from typing import Protocol
+
+from pydantic_core import to_json
+
+from tenure.kernel.answers import PastCall, PastTurn, text_of
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import digest
+from tenure.kernel.model import EFFECT, STEP
+from tenure.values.data import Path, copy_of, parts_of
+
+NOTE = "transcript"
+"""The name of the step that writes a note."""
+
+NOT_STARTED = "This call was not started: the turn ended first."
+UNKNOWN = "The turn ended while this call ran. It is unknown whether it took place."
+
+_WORTH_A_COPY = 96
+_NO_LONGER_KEPT = "(no longer kept)"
+
+
+class Dialect(Protocol):
+    """How a framework writes its messages, as JSON."""
+
+    def user(self, text: str, id: str) -> Json: ...
+
+    def calls(self, message: Json) -> Iterable[tuple[str, str]]:
+        """The id and tool name of each call that the message asks for."""
+
+    def results(self, message: Json) -> Iterable[str]:
+        """The ids of the calls that the message answers."""
+
+    def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
+        """A message that answers a call: with its recorded value, or with why there is none."""
+
+
+class Transcript:
+    def __init__(self, messages: list[Json]) -> None:
+        self.messages = messages
+        self._sources: dict[str, Json] = {}
+        self._places: dict[bytes, tuple[str, Path]] = {}
+
+    def on_record(self, value: Json) -> None:
+        """Lets later notes copy from a value that the turn has recorded."""
+        source = digest(value)
+        self._sources[source] = value = copy_of(value)
+        for path, part in parts_of(value):
+            if len(text := to_json(part)) >= _WORTH_A_COPY:
+                self._places.setdefault(text, (source, path))
+
+    def note(self, messages: list[Json], heard: int) -> Payload:
+        """What makes `messages` of the present ones."""
+        edits, copies = list(_edits(self.messages, messages)), list[Json]()
+        return {"edits": self._hollowed(edits, (), copies), "copies": copies, "heard": heard}
+
+    def apply(self, note: Payload) -> None:
+        self.messages = _applied(self.messages, note, self._sources)
+
+    def _hollowed(self, part: Json, path: Path, copies: list[Json]) -> Json:
+        if place := self._places.get(to_json(part)):
+            return copies.append([path, *place])
+        if isinstance(part, dict):
+            return {key: self._hollowed(each, (*path, key), copies) for key, each in part.items()}
+        if isinstance(part, list):
+            return [self._hollowed(each, (*path, at), copies) for at, each in enumerate(part)]
+        return part
+
+
+def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
+    """The messages of finished turns. Every tool call in them has its result."""
+    messages: list[Json] = []
+    for turn in turns:
+        if not turn.retried and not _refused(turn):
+            messages = _after(turn, messages, dialect)
+    return messages
+
+
+def _refused(turn: PastTurn) -> bool:
+    """An input that no model would answer, say for its length, must not fail later turns too."""
+    return turn.outcome == "failed" and not any(map(_is_tool, turn.calls))
+
+
+def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
+    values = [*turn.inputs, *(call.value for call in turn.calls if not _is_note(call))]
+    sources, heard = {digest(value): value for value in values}, 0
+    unfinished = turn.outcome != "succeeded"
+    tools: dict[str, PastCall] = {}
+    for call in turn.calls:
+        if _is_note(call) and call.status == "done":
+            messages, heard = _applied(messages, call.value, sources), call.value["heard"]
+            if unfinished and tools and not _open_calls(messages, dialect):
+                tools.clear()  # Some models use one id again and again.
+        elif _is_tool(call):
+            tools[call.key] = call
+    if unfinished or _open_calls(messages[-1:], dialect):
+        for id, tool in _open_calls(messages, dialect).items():
+            value, ok = _outcome(tools.get(id))
+            messages.append(dialect.result(id, tool, value, ok=ok))
+    if unheard := turn.inputs[heard:]:
+        messages.append(dialect.user(text_of(unheard), f"turn-{turn.number}-unheard"))
+    return messages
+
+
+def _is_note(call: PastCall) -> bool:
+    return call.kind == STEP and call.name == NOTE and call.key is None
+
+
+def _is_tool(call: PastCall) -> bool:
+    """A tool call's key is the id that the model gave it."""
+    return call.kind in (STEP, EFFECT) and isinstance(call.key, str)
+
+
+def _open_calls(messages: list[Json], dialect: Dialect) -> dict[str, str]:
+    calls: dict[str, str] = {}
+    for message in messages:
+        calls.update(dialect.calls(message))
+        for id in dialect.results(message):
+            calls.pop(id, None)
+    return calls
+
+
+def _outcome(call: PastCall | None) -> tuple[Json, bool]:
+    if call is None or call.status == "not_started":
+        return NOT_STARTED, False
+    if call.status == "unknown":
+        return UNKNOWN, False
+    return (call.value, True) if call.status == "done" else (f"It failed: {call.error}", False)
+
+
+def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
+    """Mostly messages are only added. A framework that trims or sums up changes old ones too."""
+    size = len(old)
+    changes = [("equal", 0, size, 0, size), ("insert", size, size, size, len(new))]
+    if new[:size] != old:
+        digests = [list(map(digest, messages)) for messages in (old, new)]
+        changes = [*SequenceMatcher(None, digests[0], digests[1]).get_opcodes()]
+    for verb, start, stop, new_start, new_stop in changes:
+        if verb == "equal":
+            yield {"keep": [size - start if start else None, size - stop]}
+        elif new_start < new_stop:
+            yield {"add": new[new_start:new_stop]}
+
+
+def _applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
+    edits = note["edits"]
+    for (*path, last), source, inside in note["copies"]:
+        value = reduce(getitem, inside, sources[source]) if source in sources else _NO_LONGER_KEPT
+        reduce(getitem, path, edits)[last] = value
+    new: list[Json] = []
+    for edit in edits:
+        if "add" in edit:
+            new += edit["add"]
+        else:
+            start, stop = edit["keep"]
+            new += old[-start if start else None : -stop or None]
+    return new

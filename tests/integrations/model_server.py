@@ -1,0 +1,118 @@
+"""A scripted model behind a real chat-completions endpoint, which every framework can talk to.
+
+Like a real one, it refuses a history in which a tool call and its result are not paired.
+"""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
+
+BREAK = object()
+"""As the last of a reply's calls: the stream breaks inside the arguments of the one before."""
+
+
+class ModelServer:
+    """`script(messages)` gives text, a list of text and `(tool, arguments)`, or an HTTP status."""
+
+    def __init__(self):
+        self.script = lambda messages: "Hello there."
+        self.requests = []
+        self.ids = count(1)
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.model = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.02,)).start()
+        return self
+
+    def __exit__(self, *_):
+        self._http.shutdown()
+        self._http.server_close()
+
+    def heard(self, request=-1):
+        """A request's messages as `(role, text)`, and an assistant's calls by their names."""
+        return [
+            (each["role"], [call["function"]["name"] for call in each["tool_calls"]])
+            if each.get("tool_calls")
+            else (each["role"], text_of(each))
+            for each in self.requests[request]
+            if each["role"] not in ("system", "developer")
+        ]
+
+
+def text_of(message):
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _is_paired(messages):
+    waiting = set()
+    for message in messages:
+        if message["role"] == "tool":
+            if message["tool_call_id"] not in waiting:
+                return False
+            waiting.remove(message["tool_call_id"])
+        elif waiting:
+            return False
+        waiting |= {call["id"] for call in message.get("tool_calls") or ()}
+    return not waiting
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        try:
+            super().handle()
+        except ConnectionError:
+            self.close_connection = True
+
+    def do_POST(self):
+        model = self.server.model
+        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
+        model.requests.append(messages)
+        reply = model.script(messages) if _is_paired(messages) else 400
+        if isinstance(reply, int):
+            return self._send(reply, "application/json", '{"error": {"message": "No."}}')
+        reply = [reply] if isinstance(reply, str) else reply
+        deltas = list(self._deltas([part for part in reply if part is not BREAK]))
+        chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+        if BREAK in reply:
+            return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing=100)
+        reason = "tool_calls" if "tool_calls" in deltas[-1] else "stop"
+        usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+        chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]})
+        chunks.append({"choices": [], "usage": usage})
+        return self._send(200, "text/event-stream", self._events(chunks) + "data: [DONE]\n\n")
+
+    def _deltas(self, reply):
+        yield {"role": "assistant"}
+        for text in (part for part in reply if isinstance(part, str)):
+            yield from ({"content": half} for half in (text[:3], text[3:]) if half)
+        for index, (name, arguments) in enumerate(p for p in reply if not isinstance(p, str)):
+            text, id = json.dumps(arguments), f"call_{next(self.server.model.ids)}"
+            function = {"name": name, "arguments": text[:4]}
+            yield {
+                "tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]
+            }
+            yield {"tool_calls": [{"index": index, "function": {"arguments": text[4:]}}]}
+
+    def _events(self, chunks):
+        id = f"chat_{next(self.server.model.ids)}"
+        head = {"id": id, "object": "chat.completion.chunk", "created": 1, "model": "scripted"}
+        return "".join(f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
+
+    def _send(self, status, type, text, missing=0):
+        body = text.encode()
+        self.send_response(status)
+        self.send_header("Content-Type", type)
+        self.send_header("Content-Length", str(len(body) + missing))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)

@@ -1,0 +1,317 @@
+"""What holds for an agent of any framework."""
+
+import asyncio
+import json
+from collections import Counter
+
+import pytest
+
+import tenure
+from tenure.integrations import current_turn
+from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
+from tenure.testing import crash_at_every_call, throwaway
+from tests.integrations.frameworks import FRAMEWORKS
+from tests.integrations.model_server import BREAK, text_of
+from tests.support.sessions import outcome_of, question, questions, reaches
+from tests.support.waiting import eventually
+
+IMPATIENT = {"cancel_timeout": 0.05, "shutdown_timeout": 0.05}
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def build(request, model):
+    return lambda *tools, **options: request.param(model.url, tools, **options)
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def pay(ran):
+    async def pay(to: str) -> str:
+        """Pays someone."""
+        ran.append(to)
+        if to == "slow":
+            await asyncio.Event().wait()
+        return f"paid {to}"
+
+    return pay
+
+
+def calling(*calls):
+    """A model that answers "go" with these calls, and anything else with text."""
+    return lambda messages: list(calls) if text_of(messages[-1]) == "go" else "All done."
+
+
+def results(model):
+    return [text for role, text in model.heard() if role == "tool"]
+
+
+async def stored(session):
+    return json.dumps([event.payload async for event in session.events()])
+
+
+@pytest.mark.timeout(900)
+async def test_a_crash_at_any_call_repeats_no_effect_and_no_finished_model_call(build, model, ran):
+    def find(order: int) -> str:
+        """Finds an order."""
+        return f"order {order}"
+
+    async def mail(to: str) -> str:
+        """Mails someone."""
+        ran.append(to)
+        return "sent"
+
+    async def refund(order: int) -> str:
+        """Refunds an order."""
+        ran.append("refund")
+        return "refunded"
+
+    replies = [
+        ["Looking.", ("find", {"order": 7}), ("mail", {"to": "a"}), ("mail", {"to": "b"})],
+        [("refund", {"order": 7})],
+        "Refunded.",
+    ]
+    model.script = lambda messages: replies[_round(messages)]
+
+    def reset():
+        ran.clear()
+        model.requests.clear()
+
+    def check(trial):
+        assert Counter(ran) == {"a": 1, "b": 1, "refund": 1}
+        assert trial.result.output == "Refunded."
+        assert sum(event.type == "approval.requested" for event in trial.events) == 1
+        again = len(model.requests) - len(replies)
+        assert again <= ("model" in str(trial.crash) and "before" in str(trial.crash)), trial.crash
+
+    agent = build(find, mail, refund, ask=["refund"], read_only=["find"])
+    trials = await crash_at_every_call(agent, "go", reset=reset, check=check)
+    assert len(trials) > 20
+
+
+def _round(messages):
+    return sum(bool(message.get("tool_calls")) for message in messages)
+
+
+async def test_the_model_hears_earlier_turns_after_a_restart_and_in_a_fork(build, model, pay):
+    model.script = calling(("pay", {"to": "ann"}))
+    async with throwaway(build(pay)) as runtime:
+        session = runtime.session("s")
+        assert (await outcome_of(session, "go")).output == "All done."
+        await runtime.crash()
+        fork = await session.fork()
+        await outcome_of(session, "thanks")
+        own = model.heard()
+        await session.delete()
+        await outcome_of(fork, "thanks")
+    before = [("user", "go"), ("assistant", ["pay"]), ("tool", "paid ann")]
+    assert own == model.heard() == [*before, ("assistant", "All done."), ("user", "thanks")]
+
+
+async def test_each_text_is_stored_once_and_storage_grows_linearly(build, model, home):
+    def read(page: int) -> str:
+        """Reads a page."""
+        return f"page {page} " + "x" * 200
+
+    def script(messages):
+        page = _round(messages)
+        if messages[-1]["role"] == "user":
+            return [f"thought {page} " + "x" * 200, ("read", {"page": page})]
+        return "Read."
+
+    model.script, sizes = script, [0]
+    async with tenure.open(build(read), home=home) as runtime:
+        session = runtime.session()
+        for number in range(8):
+            await outcome_of(session, f"question {number} " + "x" * 200)
+            sizes.append(len(log := await stored(session)))
+    assert [log.count(f"{kind} 3 ") for kind in ("question", "thought", "page")] == [1, 1, 1]
+    assert sizes[8] - sizes[7] < 1.05 * (sizes[2] - sizes[1])
+
+
+async def test_tokens_stream_and_are_said_again_after_a_crash(build, model, pay):
+    model.script = calling("One moment.", ("pay", {"to": "ann"}))
+    async with throwaway(build(pay, ask=["pay"])) as runtime:
+        session = runtime.session()
+        await session.send("go", input_id="m")
+        asked = await question(session)
+        assert (asked.name, asked.preview) == ("pay", {"to": "ann"})
+        await runtime.crash()
+
+        async def listen():
+            return [delta async for delta in session.stream("m")]
+
+        deltas, _ = await asyncio.gather(listen(), session.approve(asked.id))
+    assert "".join(deltas) == "One moment.\n\nAll done."
+    assert deltas[-2:] == ["All", " done."]
+
+
+async def test_a_denied_tool_does_not_run_and_the_model_hears_why(build, model, pay, ran, home):
+    model.script = calling(("pay", {"to": "ann"}), ("pay", {"to": "bob"}))
+    async with tenure.open(build(pay, ask=["pay"]), home=home, idle_timeout=0.01) as runtime:
+        session = runtime.session()
+        await session.send("go", input_id="m")
+        ann, bob = sorted(await questions(session, 2), key=lambda asked: asked.preview["to"])
+        await session.deny(ann.id, reason="Not Ann.")
+        await session.approve(bob.id)
+        assert (await session.result("m")).output == "All done."
+    assert ran == ["bob"]
+    assert ["Not Ann." in text for text in results(model) if text != "paid bob"] == [True]
+
+
+@pytest.mark.parametrize("crash", [False, True])
+async def test_after_an_interrupt_the_model_hears_done_unknown_and_not_started(
+    build, model, pay, ran, crash
+):
+    model.script = calling(*(("pay", {"to": to}) for to in ("ann", "slow", "bob")))
+    async with throwaway(build(pay, one_at_a_time=True), **IMPATIENT) as runtime:
+        session = runtime.session()
+        await session.send("go")
+        await eventually(lambda: "slow" in ran)
+        if crash:
+            await runtime.crash()
+            await question(session)
+        assert (await outcome_of(session, "stop", policy="interrupt")).output == "All done."
+        heard = model.heard()
+        await outcome_of(session, "and now?")
+    assert ran == ["ann", "slow"]
+    assert heard[:2] == [("user", "go"), ("assistant", ["pay"] * 3)]
+    outcomes = [("tool", "paid ann"), ("tool", UNKNOWN), ("tool", NOT_STARTED)]
+    assert heard[2:] == [*outcomes, ("user", "stop")]
+    assert model.heard()[: len(heard)] == heard
+
+
+async def test_a_person_settles_a_tool_that_a_crash_cut_off(build, model, pay, ran):
+    model.script = calling(("pay", {"to": "slow"}))
+    async with throwaway(build(pay), **IMPATIENT) as runtime:
+        session = runtime.session()
+        await session.send("go", input_id="m")
+        await eventually(lambda: ran)
+        await runtime.crash()
+        asked = await question(session)
+        assert (asked.kind, asked.name, asked.preview) == ("confirmation", "pay", [{"to": "slow"}])
+        await session.resolve(asked.id, "done", "paid by hand")
+        assert (await session.result("m")).output == "All done."
+    assert (ran, results(model)) == (["slow"], ["paid by hand"])
+
+
+@pytest.mark.parametrize("mark", ["read_only", "idempotent"])
+async def test_a_marked_tool_runs_again_after_a_crash(build, model, ran, mark):
+    async def look() -> str:
+        """Looks."""
+        ran.append(current_turn().session_id)
+        if len(ran) == 1:
+            await asyncio.Event().wait()
+        return "seen"
+
+    model.script = calling(("look", {}))
+    async with throwaway(build(look, **{mark: ["look"]}), **IMPATIENT) as runtime:
+        session = runtime.session("s")
+        await session.send("go", input_id="m")
+        await eventually(lambda: ran)
+        await runtime.crash()
+        assert (await session.result("m")).output == "All done."
+    assert ran == ["s", "s"]
+
+
+async def test_a_tool_that_cannot_tell_waits_for_a_person(build, model, home):
+    def wire() -> str:
+        """Wires money."""
+        raise tenure.Uncertain("The line dropped.")
+
+    model.script = calling(("wire", {}))
+    async with tenure.open(build(wire), home=home) as runtime:
+        await (session := runtime.session()).send("go")
+        assert "The line dropped" in (await question(session)).reason
+    assert len(model.requests) == 1
+
+
+async def test_a_call_whose_arguments_break_off_never_runs(build, model, pay, ran, home):
+    model.script = calling(("pay", {"to": "ann"}), BREAK)
+    async with tenure.open(build(pay, retries=0), home=home) as runtime:
+        session = runtime.session()
+        await session.send("go")
+        await reaches(session, "PAUSED")
+        await session.send("again", input_id="m", policy="interrupt")
+        await session.resume()
+        assert (await session.result("m")).output == "All done."
+    assert ran == []
+    assert model.heard() == [("user", "go"), ("user", "again")]
+
+
+async def test_steering_arrives_before_the_next_model_call_and_stays(build, model, home):
+    working, release = asyncio.Event(), asyncio.Event()
+
+    async def work() -> str:
+        """Works."""
+        working.set()
+        await release.wait()
+        return "worked"
+
+    model.script = calling(("work", {}))
+    async with tenure.open(build(work), home=home) as runtime:
+        session = runtime.session()
+        await session.send("go")
+        await working.wait()
+        steer = await session.steer("in French")
+        release.set()
+        assert (await session.result(steer.input_id)).output == "All done."
+        heard = model.heard()
+        await outcome_of(session, "more")
+    assert heard[2:] == [("tool", "worked"), ("user", "in French")]
+    assert model.heard() == [*heard, ("assistant", "All done."), ("user", "more")]
+
+
+async def test_a_model_that_stays_down_pauses_the_session_until_it_is_resumed(build, model, home):
+    model.script = lambda messages: 503
+    async with tenure.open(build(retries=1), home=home) as runtime:
+        session = runtime.session()
+        await session.send("hi", input_id="m")
+        await reaches(session, "PAUSED")
+        assert "503" in (await session.snapshot()).waiting_for
+        assert len(model.requests) == 2
+        model.script = lambda messages: "Back."
+        await session.resume()
+        assert (await session.result("m")).output == "Back."
+
+
+async def test_a_refused_input_fails_its_own_turn_only_and_can_be_retried(build, model, home):
+    model.script = lambda messages: 400 if "bad" in json.dumps(messages) else "Fine."
+    async with tenure.open(build(), home=home) as runtime:
+        session = runtime.session()
+        assert (await outcome_of(session, "bad")).outcome == "failed"
+        assert len(model.requests) == 1
+        assert (await outcome_of(session, "good")).output == "Fine."
+        await outcome_of(session, "bad")
+        model.script = lambda messages: "Fine."
+        assert (await session.result((await session.retry()).input_id)).output == "Fine."
+        await outcome_of(session, "last")
+    assert [text for role, text in model.heard() if role == "user"] == ["good", "bad", "last"]
+
+
+async def test_tokens_are_charged_to_the_budget(build, model, pay, ran, home):
+    model.script = calling(("pay", {"to": "ann"}))
+    async with tenure.open(build(pay), home=home) as runtime:
+        session = runtime.session(budget={"tokens": 5})
+        await session.send("go", input_id="m")
+        await reaches(session, "PAUSED")
+        assert ran == []
+        await session.top_up(tokens=20)
+        assert (await session.result("m")).output == "All done."
+        assert (await session.snapshot()).budget == {"tokens": 5}
+
+
+async def test_last_turns_bounds_what_the_model_hears(build, model, home):
+    async with tenure.open(build(last_turns=1), home=home) as runtime:
+        session = runtime.session()
+        for text in "abcd":
+            await outcome_of(session, text)
+    assert model.heard() == [("user", "c"), ("assistant", "Hello there."), ("user", "d")]
+
+
+def test_one_name_in_place_of_a_list_is_refused(build):
+    with pytest.raises(tenure.InvalidArgument, match="list of their names"):
+        build(read_only="find")
