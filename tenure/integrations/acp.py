@@ -1,0 +1,269 @@
+"""Tenure's sessions for editors, over the Agent Client Protocol."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from textwrap import indent
+from typing import Any
+from uuid import uuid4
+
+from pydantic_core import to_json
+
+from tenure import logs
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.integrations import needs_extra
+from tenure.integrations.chat import Chat, Text, accepted, follow
+from tenure.kernel.answers import Pending, Result, Snapshot
+from tenure.kernel.errors import Conflict, InvalidArgument, TenureError
+from tenure.kernel.states import PAUSED
+
+with needs_extra("acp"):
+    import acp
+    from acp import schema
+
+_PAGE = 100
+_ERROR_CODES = {"INVALID_ARGUMENT": -32602, "NOT_FOUND": -32002}
+_INTERNAL_ERROR = -32603
+
+_APPROVAL = {"approve": ("Approve", "allow_once"), "deny": ("Deny", "reject_once")}
+# None is of an "allow" kind, which an editor may be set to pick with no one looking.
+_CONFIRMATION = {
+    "fail": ("Count it as failed", "reject_once"),
+    "done": ("It took place", "reject_once"),
+    "retry": ("It did not take place: run it again", "reject_once"),
+}
+_PAUSE = {"stop": ("Cancel the turn", "reject_once"), "resume": ("Resume", "reject_once")}
+
+
+async def serve(
+    runtime: Runtime, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """Serves one editor until it closes its end."""
+    agent: Any = _Agent(runtime)
+    try:
+        await acp.run_agent(agent, writer, reader)
+    finally:
+        for task in agent.followers.values():
+            task.cancel()
+
+
+class _Agent:
+    _client: acp.Client
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.followers: dict[str, asyncio.Task[None]] = {}
+        """For each loaded session, what shows the turns that it had left unfinished."""
+        self._sending = asyncio.Lock()
+
+    def on_connect(self, client: acp.Client) -> None:
+        self._client = client
+
+    async def initialize(self, **_: Any) -> schema.InitializeResponse:
+        return schema.InitializeResponse(
+            protocol_version=acp.PROTOCOL_VERSION,
+            agent_info=schema.Implementation(name="tenure", version=version("tenure")),
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(embedded_context=True),
+                session_capabilities=schema.SessionCapabilities(
+                    list=schema.SessionListCapabilities()
+                ),
+            ),
+        )
+
+    async def new_session(self, cwd: str, **_: Any) -> schema.NewSessionResponse:
+        with _as_request_errors():
+            session = self._runtime.session(metadata={"cwd": cwd})
+            await session.create()
+        return schema.NewSessionResponse(session_id=session.id)
+
+    async def list_sessions(
+        self, cwd: str | None = None, cursor: str | None = None, **_: Any
+    ) -> schema.ListSessionsResponse:
+        with _as_request_errors():
+            page = await self._runtime.sessions(after=cursor or "", limit=_PAGE)
+        sessions = [
+            schema.SessionInfo(
+                session_id=each.id,
+                cwd=each.metadata["cwd"],
+                updated_at=datetime.fromtimestamp(each.updated_at, UTC).isoformat(),
+            )
+            for each in page
+            if isinstance(each.metadata, dict) and "cwd" in each.metadata
+            if cwd in (None, each.metadata["cwd"]) and "/" not in each.id  # No sub-agents.
+        ]
+        more = page[-1].id if len(page) == _PAGE else None
+        return schema.ListSessionsResponse(sessions=sessions, next_cursor=more)
+
+    async def load_session(self, session_id: str, **_: Any) -> schema.LoadSessionResponse:
+        with _as_request_errors():
+            session = self._runtime.session(session_id)
+            await session.snapshot()
+            chat = await Chat.of(session)
+        show = partial(self._client.session_update, session_id)
+        for exchange in chat.exchanges.values():
+            if exchange.said:
+                await show(schema.UserMessageChunk(content=_block(exchange.said)))
+            if exchange.reply:
+                await show(schema.AgentMessageChunk(content=_block(exchange.reply)))
+        if earlier := self.followers.pop(session_id, None):
+            earlier.cancel()
+        if chat.unfinished:
+            self.followers[session_id] = asyncio.create_task(self._go_on(session, chat))
+        return schema.LoadSessionResponse()
+
+    async def prompt(self, session_id: str, prompt: list[Any], **_: Any) -> schema.PromptResponse:
+        with _as_request_errors():
+            session = self._runtime.session(session_id)
+            async with self._sending:
+                since = (await session.snapshot()).last_seq
+                input_id = accepted(await session.send("\n".join(map(_text, prompt))))
+            if earlier := self.followers.get(session_id):
+                await asyncio.wait([earlier])
+            result = await _Reply(self._client, self._runtime, session).show(input_id, since)
+        if result.outcome == "failed":
+            raise acp.RequestError(_INTERNAL_ERROR, f"The turn failed: {result.error}")
+        finished = result.outcome == "succeeded"
+        return schema.PromptResponse(stop_reason="end_turn" if finished else "cancelled")
+
+    async def cancel(self, session_id: str, **_: Any) -> None:
+        session = self._runtime.session(session_id)
+        # The lock keeps a cancel behind the prompt that it follows.
+        async with self._sending:
+            for input_id in (await session.snapshot()).queue:
+                with suppress(Conflict):
+                    await session.withdraw(input_id)
+            await session.interrupt()
+
+    async def _go_on(self, session: Session, chat: Chat) -> None:
+        """A permission request dies with its connection, so an open one is made again here."""
+        for input_id in chat.unfinished:
+            reply = _Reply(self._client, self._runtime, session)
+            try:
+                result = await reply.show(input_id, chat.turn_seq)
+            except TenureError as error:
+                return logs.info("acp.follow.ended", session=session.id, reason=str(error))
+            if result.outcome == "failed":
+                await reply.say(f"\n\nThe turn failed: {result.error}")
+        return None
+
+
+class _Reply:
+    """Shows one input's turn in the editor, and puts its questions to the user."""
+
+    def __init__(self, client: acp.Client, runtime: Runtime, session: Session) -> None:
+        self._client, self._runtime, self._session = client, runtime, session
+        self._message_id = str(uuid4())
+        self._asking: dict[str, asyncio.Task[None]] = {}
+
+    async def show(self, input_id: str, since: int) -> Result:
+        try:
+            async with aclosing(follow(self._runtime, self._session, input_id, since)) as following:
+                async for news in following:
+                    if isinstance(news, Text):
+                        await self._show_text(news)
+                    elif isinstance(news, Snapshot):
+                        self._ask_about(news)
+        finally:
+            for task in self._asking.values():
+                task.cancel()
+        assert isinstance(news, Result)
+        return news
+
+    async def say(self, text: str) -> None:
+        chunk = schema.AgentMessageChunk(content=_block(text), message_id=self._message_id)
+        await self._client.session_update(self._session.id, chunk)
+
+    async def _show_text(self, news: Text) -> None:
+        if news.replaces:
+            # The protocol has no way to take text back.
+            await self.say("\n\n(That answer was cut off. It starts again.)\n\n")
+            self._message_id = str(uuid4())
+        await self.say(news.text)
+
+    def _ask_about(self, snapshot: Snapshot) -> None:
+        session = self._runtime.session(snapshot.session_id)
+        for pending in snapshot.pending:
+            if pending.id not in self._asking:
+                self._asking[pending.id] = asyncio.create_task(self._decide(session, pending))
+        pause = self._asking.get(session.id)
+        if snapshot.state == PAUSED and (pause is None or pause.done()):
+            self._asking[session.id] = asyncio.create_task(self._unpause(session, snapshot))
+
+    async def _decide(self, session: Session, pending: Pending) -> None:
+        is_approval = pending.kind == "approval"
+        title = f"{'Approve' if is_approval else 'What became of'} {pending.name}?"
+        choices = _APPROVAL if is_approval else _CONFIRMATION
+        while choice := await self._ask(pending.id, title, pending.preview, choices):
+            try:
+                if choice == "approve":
+                    return await session.approve(pending.id)
+                if choice == "deny":
+                    return await session.deny(pending.id)
+                return await session.resolve(pending.id, choice)
+            except TenureError as error:
+                await self.say(f"\n\n{error}\n\n")
+                if isinstance(error, Conflict):
+                    break
+        return None
+
+    async def _unpause(self, session: Session, snapshot: Snapshot) -> None:
+        choice = await self._ask(str(uuid4()), "Paused", snapshot.waiting_for, _PAUSE)
+        del self._asking[session.id]
+        with suppress(Conflict):
+            if choice == "stop":
+                await session.interrupt()
+            if choice:
+                await session.resume()
+
+    async def _ask(self, id: str, title: str, preview: object, choices: dict[str, Any]) -> Any:
+        """The id of the user's choice, or None if they made none."""
+        shown = preview if isinstance(preview, str) else to_json(preview, indent=2).decode()
+        # Indented, it is a code block to the editor's Markdown, whatever it holds.
+        content = schema.ContentToolCallContent(content=_block(indent(shown, "    ")))
+        call = schema.ToolCallUpdate(
+            tool_call_id=id, title=title, status="pending", raw_input=preview, content=[content]
+        )
+        options = [
+            schema.PermissionOption(option_id=option, name=name, kind=kind)
+            for option, (name, kind) in choices.items()
+        ]
+        answer = await self._client.request_permission(
+            session_id=self._session.id, tool_call=call, options=options
+        )
+        await self._client.session_update(
+            self._session.id, schema.ToolCallProgress(tool_call_id=id, status="completed")
+        )
+        choice = getattr(answer.outcome, "option_id", None)
+        return choice if choice in choices else None
+
+
+def _block(text: str) -> schema.TextContentBlock:
+    return schema.TextContentBlock(text=text)
+
+
+def _text(block: Any) -> str:
+    match block:
+        case schema.TextContentBlock(text=text):
+            return text
+        case schema.ResourceContentBlock(uri=uri):
+            return uri
+        case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as file):
+            return f"{file.uri}:\n{file.text}"
+    raise InvalidArgument(f"This agent cannot read a binary {block.type}.", "Send text or a link.")
+
+
+@contextmanager
+def _as_request_errors() -> Iterator[None]:
+    try:
+        yield
+    except TenureError as error:
+        code = _ERROR_CODES.get(error.code, _INTERNAL_ERROR)
+        raise acp.RequestError(code, str(error), {"code": error.code}) from None

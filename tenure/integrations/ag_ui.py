@@ -1,0 +1,238 @@
+"""Answers AG-UI's runs. A thread is a session, and a turn that asks a person spans several runs."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Any, Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, StrictBool, ValidationError
+
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.integrations import needs_extra
+from tenure.integrations.chat import Chat, Text, accepted, follow
+from tenure.kernel.answers import Pending, Result, Snapshot, text_of
+from tenure.kernel.errors import InvalidArgument, TenureError
+from tenure.kernel.events import Json
+from tenure.kernel.states import PAUSED
+
+with needs_extra("ag-ui"):
+    from ag_ui import core as ui
+    from ag_ui.encoder import EventEncoder
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse, Response, StreamingResponse
+
+BODY_MAX = 32 * 1024 * 1024
+_HEARTBEAT = 15.0
+
+
+class _Approval(BaseModel, extra="forbid", title="Approval"):
+    approved: StrictBool
+    reason: str | None = None
+    editedArgs: Any = None
+
+
+class _Confirmation(BaseModel, extra="forbid", title="Confirmation"):
+    verdict: Literal["done", "retry", "fail"]
+    result: Any = None
+
+
+_ANSWERS: dict[str, type[_Approval | _Confirmation]]
+_ANSWERS = {"approval": _Approval, "confirmation": _Confirmation}
+
+
+async def respond(request: Request, runtime: Runtime, *, user: str, **options: Any) -> Response:
+    """Answers one POST. `user` is who your app knows the caller to be, and owns the thread.
+
+    The session's id is `user:threadId`. `options` go to `Runtime.session`.
+    """
+    # A form on another site can post with the user's cookies, but not with this type.
+    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+        return _refusal(415, "Send the run as application/json.")
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > BODY_MAX:
+            return _refusal(413, f"A run may be at most {BODY_MAX:,} bytes. Send fewer messages.")
+    try:
+        run = ui.RunAgentInput.model_validate_json(body)
+        session = runtime.session(f"{quote(user, safe='@')}:{run.thread_id}", **options)
+    except ValidationError as error:
+        return _refusal(400, f"This is not an AG-UI run: {_problem(error)}")
+    except InvalidArgument as error:
+        return _refusal(400, str(error))
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(
+        _Run(runtime, session, run).frames(), 200, headers, "text/event-stream"
+    )
+
+
+class _Run:
+    def __init__(self, runtime: Runtime, session: Session, run: ui.RunAgentInput) -> None:
+        self._runtime, self._session, self._run = runtime, session, run
+        self._ids: dict[str, Any] = {"thread_id": run.thread_id, "run_id": run.run_id}
+        self._messages = {message.id: message for message in run.messages}
+        self._answers = {entry.interrupt_id: entry for entry in run.resume or ()}
+        self._answered: set[str] = set()
+        self._open_message: str | None = None
+
+    async def frames(self) -> AsyncIterator[str]:
+        """A client takes a stream that just stops for a success, so an error must be told."""
+        encode = EventEncoder().encode
+        yield encode(ui.RunStartedEvent(**self._ids))
+        try:
+            async for event in self._events():
+                yield ":\n\n" if event is None else encode(event)
+        except TenureError as error:
+            yield encode(ui.RunErrorEvent(message=str(error), code=error.code))
+
+    async def _events(self) -> AsyncIterator[ui.BaseEvent | None]:
+        chat = await Chat.of(self._session)
+        is_behind = any(v.said and id not in self._messages for id, v in chat.exchanges.items())
+        props = self._run.forwarded_props
+        if isinstance(props, dict) and props.get("cancel") and chat.unfinished:
+            await self._session.interrupt()
+        sent = await self._send(chat)
+        if is_behind:
+            stored = {message.id: message for message in _messages_of(chat)}
+            self._messages = stored | self._messages
+            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+        if not (input_ids := sent or chat.unfinished or self._cut_short(chat)):
+            yield self._finished(ui.RunFinishedSuccessOutcome())
+        for input_id in input_ids:
+            async with aclosing(self._follow(input_id, chat)) as following:
+                async for news in following:
+                    if isinstance(news, Text):
+                        for event in self._say(_reply_id(input_id), news):
+                            yield event
+                    elif news is None:
+                        yield None
+                    elif ending := await self._ending(news, input_id == input_ids[-1]):
+                        for event in (*self._end_message(), ending):
+                            yield event
+                        return
+
+    def _follow(self, input_id: str, chat: Chat) -> Any:
+        reply = self._messages.get(_reply_id(input_id))
+        shown = str(reply.content or "") if reply else ""
+        return follow(
+            self._runtime, self._session, input_id, chat.turn_seq, shown=shown, heartbeat=_HEARTBEAT
+        )
+
+    async def _send(self, chat: Chat) -> list[str]:
+        """The client posts all its messages each time. The user's own at the end may be new."""
+        sent = []
+        latest = takewhile(lambda message: message.role == "user", reversed(self._run.messages))
+        for message in reversed(list(latest)):
+            content = message.model_dump(mode="json", by_alias=True)["content"]
+            known = chat.exchanges.get(message.id)
+            if known is None or known.said != text_of([content]):
+                sent.append(accepted(await self._session.send(content, input_id=message.id)))
+        return sent
+
+    def _cut_short(self, chat: Chat) -> list[str]:
+        """The user's last input has ended, but the client may have missed some of that."""
+        users = [message.id for message in self._run.messages if message.role == "user"]
+        return [id for id in users[-1:] if id in chat.exchanges]
+
+    def _say(self, id: str, news: Text) -> Iterator[ui.BaseEvent]:
+        if news.replaces or self._open_message != id:
+            yield from self._end_message()
+        if news.replaces:
+            self._messages[id] = ui.AssistantMessage(id=id, content=news.text)
+            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+            return
+        if not self._open_message:
+            self._open_message = id
+            yield ui.TextMessageStartEvent(message_id=id, role="assistant")
+        before = self._messages[id].content if id in self._messages else ""
+        self._messages[id] = ui.AssistantMessage(id=id, content=f"{before or ''}{news.text}")
+        yield ui.TextMessageContentEvent(message_id=id, delta=news.text)
+
+    def _end_message(self) -> Iterator[ui.BaseEvent]:
+        if id := self._open_message:
+            self._open_message = None
+            yield ui.TextMessageEndEvent(message_id=id)
+
+    async def _ending(self, news: Snapshot | Result, is_last: bool) -> ui.BaseEvent | None:
+        if isinstance(news, Snapshot):
+            return await self._interrupted(news)
+        if not is_last:
+            return None
+        if news.outcome == "failed":
+            # The agent's own error is for operators, and may tell of what users should not see.
+            return ui.RunErrorEvent(message="The agent failed on this message.", code="FAILED")
+        if news.outcome == "succeeded":
+            return self._finished(ui.RunFinishedSuccessOutcome(), news.output)
+        return self._finished(ui.RunFinishedCancelledOutcome())
+
+    async def _interrupted(self, snapshot: Snapshot) -> ui.BaseEvent | None:
+        for pending in snapshot.pending:
+            if entry := self._answers.pop(pending.id, None):
+                await _answer(self._runtime.session(pending.session_id), pending, entry)
+                self._answered.add(pending.id)
+        if snapshot.state == PAUSED:
+            message = "The conversation is paused. Your message is kept, and goes on afterwards."
+            return ui.RunErrorEvent(message=message, code="PAUSED")
+        asked = [_interrupt(each) for each in snapshot.pending if each.id not in self._answered]
+        return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked)) if asked else None
+
+    def _finished(self, outcome: Any, result: Json = None) -> ui.BaseEvent:
+        return ui.RunFinishedEvent(**self._ids, outcome=outcome, result=result)
+
+
+async def _answer(session: Session, pending: Pending, entry: ui.ResumeEntry) -> None:
+    if entry.status == "cancelled":
+        # No verdict is made up for an uncertain effect: its turn is cancelled, and it stays listed.
+        await (session.deny(pending.id) if pending.kind == "approval" else session.interrupt())
+        return
+    try:
+        answer = _ANSWERS[pending.kind].model_validate(entry.payload)
+    except ValidationError as error:
+        raise InvalidArgument(
+            f"The answer to interrupt {pending.id} does not fit: {_problem(error)}",
+            "Follow its responseSchema.",
+        ) from None
+    if isinstance(answer, _Confirmation):
+        await session.resolve(pending.id, answer.verdict, answer.result)
+    elif answer.approved:
+        await session.approve(pending.id, reason=answer.reason, arguments=answer.editedArgs)
+    else:
+        await session.deny(pending.id, reason=answer.reason)
+
+
+def _interrupt(pending: Pending) -> ui.Interrupt:
+    expiry = pending.expires_at
+    return ui.Interrupt(
+        id=pending.id,
+        reason=pending.kind,
+        message=f"{'Approve' if pending.kind == 'approval' else 'What became of'} {pending.name}?",
+        response_schema=_ANSWERS[pending.kind].model_json_schema(),
+        expires_at=datetime.fromtimestamp(expiry, UTC).isoformat() if expiry else None,
+        metadata={"name": pending.name, "preview": pending.preview, "editable": pending.editable},
+    )
+
+
+def _messages_of(chat: Chat) -> Iterator[ui.Message]:
+    for id, exchange in chat.exchanges.items():
+        if exchange.said is not None:
+            yield ui.UserMessage(id=id, content=exchange.said)
+        if exchange.reply:
+            yield ui.AssistantMessage(id=_reply_id(id), content=exchange.reply)
+
+
+def _reply_id(input_id: str) -> str:
+    return f"{input_id}:reply"
+
+
+def _problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'the value'}: {first['msg']}."
+
+
+def _refusal(status: int, message: str) -> Response:
+    return JSONResponse({"code": InvalidArgument.code, "message": message}, status)

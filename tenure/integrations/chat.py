@@ -1,0 +1,181 @@
+"""A session as a chat front end sees it, through the public API alone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic_core import to_json
+
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.kernel import events as e
+from tenure.kernel.answers import Receipt, Result, Snapshot, text_of
+from tenure.kernel.errors import ERROR_BY_CODE
+from tenure.kernel.events import Json
+from tenure.kernel.model import CHILD
+from tenure.kernel.states import PAUSED, WAITING_APPROVAL
+
+_MAY_NEED_A_PERSON = (e.APPROVAL_REQUESTED, e.ITEM_NEEDS_CONFIRMATION, e.STATE_CHANGED)
+
+
+@dataclass
+class _Exchange:
+    """An input, and its reply once it has ended. Only the last input of a turn has any text."""
+
+    said: str | None
+    reply: str | None = None
+
+
+@dataclass
+class Chat:
+    exchanges: dict[str, _Exchange] = field(default_factory=dict)
+    """By input id."""
+    turn_seq: int = 0
+    """Where the latest turn began."""
+
+    @classmethod
+    async def of(cls, session: Session) -> Chat:
+        chat = cls()
+        exchanges = chat.exchanges
+        async for event in session.events():
+            about = event.payload
+            if event.type == e.INPUT_ADMITTED and "due" not in about:
+                said = None if about["policy"] == "retry" else text_of([about["content"]])
+                exchanges[about["input_id"]] = _Exchange(said)
+            elif event.type == e.INPUT_DROPPED:
+                exchanges.setdefault(about["input_id"], _Exchange(None)).reply = ""
+            elif event.type == e.TURN_STARTED:
+                chat.turn_seq = event.seq
+            elif event.type == e.TURN_ENDED:
+                for id in about["input_ids"]:
+                    exchanges.setdefault(id, _Exchange(None)).reply = ""
+                exchanges[id].reply = _as_text(about.get("output"))
+            elif event.type == e.TURN_INHERITED:
+                inherited = _Exchange(text_of(about["inputs"]), _as_text(about["output"]))
+                exchanges[f"turn-{about['turn']}"] = inherited
+        return chat
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [id for id, exchange in self.exchanges.items() if exchange.reply is None]
+
+
+class Text(NamedTuple):
+    """More of the reply or, if it `replaces`, the reply so far in place of what was shown."""
+
+    text: str
+    replaces: bool = False
+
+
+_News: TypeAlias = Text | Snapshot | Result | None
+
+
+def accepted(receipt: Receipt) -> str:
+    """The id of the input, or the reason for its rejection as an error."""
+    if receipt.code:
+        raise ERROR_BY_CODE[receipt.code](receipt.reason or "", receipt.suggestion or "")
+    return receipt.input_id
+
+
+async def follow(
+    runtime: Runtime,
+    session: Session,
+    input_id: str,
+    since: int,
+    *,
+    shown: str = "",
+    heartbeat: float | None = None,
+) -> AsyncGenerator[_News]:
+    """An input's reply, less what is `shown` already, and at last its result.
+
+    In between comes a snapshot whenever the session or one of its sub-agents waits for a person
+    or is paused, and None after each `heartbeat` of silence. `since` is a chat's `turn_seq`.
+    """
+    follower = _Follower(runtime, shown)
+    follower.start(follower.listen(session, input_id))
+    follower.start(follower.watch(session, since))
+    try:
+        while True:
+            try:
+                async with asyncio.timeout(heartbeat):
+                    news = await follower.news.get()
+            except TimeoutError:
+                news = None
+            if isinstance(news, BaseException):
+                raise news
+            yield news
+            if isinstance(news, Result):
+                return
+    finally:
+        for task in follower.tasks:
+            task.cancel()
+
+
+class _Follower:
+    def __init__(self, runtime: Runtime, shown: str) -> None:
+        self._runtime, self._shown = runtime, shown
+        # With room for one, a slow reader leaves the rest with the runtime, which bounds it.
+        self.news: asyncio.Queue[_News | Exception] = asyncio.Queue(1)
+        self.tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        async def reporting() -> None:
+            try:
+                await work
+            except Exception as error:
+                await self.news.put(error)
+
+        task = asyncio.create_task(reporting())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        task.add_done_callback(lambda _: work.close())
+        return task
+
+    async def listen(self, session: Session, input_id: str) -> None:
+        text = ""
+        async with aclosing(session.stream(input_id)) as deltas:
+            async for delta in deltas:
+                text = delta.apply(text)
+                if not self._shown.startswith(text):  # Else a replay is still catching up.
+                    await self._show(text)
+        result = await session.result(input_id)
+        if (output := _as_text(result.output)) not in text:
+            text = f"{text}\n\n{output}" if text else output
+        if text and not self._shown.endswith(text):
+            await self._show(text)
+        await self.news.put(result)
+
+    async def _show(self, text: str) -> None:
+        shown, self._shown = self._shown, text
+        more = text.startswith(shown)
+        await self.news.put(Text(text[len(shown) :]) if more else Text(text, replaces=True))
+
+    async def watch(self, session: Session, since: int) -> None:
+        children: dict[str, asyncio.Task[None]] = {}
+        seen = await self._look(session) if since else 0
+        async with aclosing(session.events(since, follow=True)) as events:
+            async for event in events:
+                about = event.payload
+                if event.type in _MAY_NEED_A_PERSON and event.seq > seen:
+                    seen = await self._look(session)
+                elif event.type == e.ITEM_STARTED and about.get("kind") == CHILD:
+                    child = self._runtime.session(about["session"])
+                    children[about["call"]] = self.start(self.watch(child, 0))
+                elif about.get("call") in children:
+                    children.pop(about["call"]).cancel()
+
+    async def _look(self, session: Session) -> int:
+        snapshot = await session.snapshot()
+        if snapshot.state in (WAITING_APPROVAL, PAUSED):
+            await self.news.put(snapshot)
+        return snapshot.last_seq
+
+
+def _as_text(output: Json) -> str:
+    if output is None or isinstance(output, str):
+        return output or ""
+    return to_json(output, indent=2).decode()

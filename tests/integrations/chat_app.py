@@ -1,0 +1,102 @@
+"""An agent for front ends. `python -m tests.integrations.chat_app FD` serves it over AG-UI."""
+
+import socket
+import sys
+from contextlib import asynccontextmanager
+
+import tenure
+from tests.support.world import World
+
+world = World(".")
+print("An agent may print when it is imported.")
+
+
+async def support(turn):
+    return await _WAYS.get(turn.text, _echo)(turn)
+
+
+async def _echo(turn):
+    return f"You said: {turn.text}"
+
+
+async def _refund(turn):
+    def think():
+        turn.emit("Let me ")
+        turn.emit("look. ")
+        return "Let me look. "
+
+    said = await turn.step("think", think)
+    decision = await turn.approve("refund", preview={"order": 7}, editable=True)
+    if decision:
+        await turn.effect("refund", world.write, decision.arguments or "refund")
+    turn.emit(answer := "Refunded." if decision else "No refund.")
+    return said + answer
+
+
+async def _ramble(turn):
+    async def think():
+        turn.emit(text := f"Try {world.count('tries')}")
+        await world.wait()
+        turn.emit(" is done.")
+        return f"{text} is done."
+
+    return await turn.step("think", think)
+
+
+async def _wire(turn):
+    def wire():
+        if world.count("wires") == 1:
+            raise tenure.Uncertain("The line dropped.")
+        return "Wired."
+
+    return await turn.effect("wire", wire)
+
+
+async def _outage(turn):
+    def ask():
+        if world.count("asks") == 1:
+            raise tenure.Unavailable("The model is down.")
+        return "Back."
+
+    return await turn.step("ask", ask)
+
+
+async def _delegate(turn):
+    return await turn.child(support, "refund")
+
+
+async def _report(turn):
+    return {"total": 3}
+
+
+async def _fail(turn):
+    raise RuntimeError("The database password is wrong.")
+
+
+_WAYS = {
+    way.__name__[1:]: way for way in (_refund, _ramble, _wire, _outage, _delegate, _report, _fail)
+}
+
+
+def web_app():
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
+    from tenure.integrations import ag_ui
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with tenure.open(support, home="home") as runtime:
+            yield {"runtime": runtime}
+
+    async def chat(request):
+        return await ag_ui.respond(request, request.state.runtime, user=request.path_params["user"])
+
+    return Starlette(routes=[Route("/{user}", chat, methods=["POST"])], lifespan=lifespan)
+
+
+if __name__ == "__main__":
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(web_app(), log_level="warning"))
+    server.run([socket.socket(fileno=int(sys.argv[1]))])

@@ -1,0 +1,153 @@
+"""The official npm client, against a real server that gets killed."""
+
+import fcntl
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from tests.conftest import ROOT
+from tests.support.fixtures import world as world
+
+CLIENT = "@ag-ui/client@1.0.5"
+
+
+@pytest.fixture(scope="session")
+def packages():
+    folder = ROOT / ".cache" / CLIENT.replace("/", "-")
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "installed", "a") as mark:
+        fcntl.flock(mark, fcntl.LOCK_EX)
+        if not Path(mark.name).read_text():
+            flags = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"]
+            subprocess.run(["npm", "install", "--prefix", folder, *flags, CLIENT], check=True)
+            mark.write(CLIENT)
+    return folder
+
+
+class Server:
+    """The test holds the listening socket, so that a restarted server has the same address."""
+
+    def __init__(self, listener):
+        self._fd, self.url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    def start(self):
+        command = [sys.executable, "-m", "tests.integrations.chat_app", str(self._fd)]
+        self._process = subprocess.Popen(command, pass_fds=[self._fd])
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+class Browser:
+    def __init__(self, process, url):
+        self._process, self._url = process, url
+
+    def start(self, say=None, page="first", user="ann", **parameters):
+        run = {"page": page, "url": f"{self._url}/{user}", "say": say, **parameters}
+        print(json.dumps(run), file=self._process.stdin, flush=True)
+
+    def hear(self):
+        return json.loads(self._process.stdout.readline())
+
+    def finish(self):
+        deltas = []
+        while "delta" in (heard := self.hear()):
+            deltas.append(heard["delta"])
+        return heard | {"deltas": deltas}
+
+    def run(self, say=None, **how):
+        self.start(say, **how)
+        ended = self.finish()
+        assert ended["error"] is None
+        return ended
+
+    def answer(self, asked, payload, status="resolved", **how):
+        entry = {"interruptId": asked["asks"][0]["id"], "status": status, "payload": payload}
+        return self.run(resume=[entry], **how)
+
+
+@pytest.fixture
+def server(world):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = Server(listener)
+        server.start()
+        yield server
+        server.kill()
+
+
+@pytest.fixture
+def browser(packages, server):
+    command = ["node", Path(__file__).with_name("ag_ui_client.mjs"), packages]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as node:
+        yield Browser(node, server.url)
+        node.kill()
+
+
+def test_a_conversation_with_an_approval_goes_on_across_a_kill(browser, server, world):
+    assert browser.run("hi")["deltas"] == ["You said: hi"]
+    asked = browser.run("refund")
+    assert asked["asks"][0]["metadata"]["preview"] == {"order": 7}
+    server.kill()
+    server.start()
+
+    assert browser.run(page="reloaded")["asks"] == asked["asks"]
+    done = browser.answer(asked, {"approved": True})
+    whole = ["hi", "You said: hi", "refund", "Let me look. Refunded."]
+    assert (done["messages"], done["last"]["outcome"]) == (whole, {"type": "success"})
+    assert browser.answer(asked, {"approved": True}, page="reloaded")["messages"] == whole
+    assert browser.run(page="new")["messages"] == whole
+    assert browser.run(page="someone else's", user="bob")["messages"] == []
+    assert world.lines() == ["refund"]
+
+
+def test_an_answer_that_a_kill_cut_off_is_replaced_by_the_whole_one(browser, server, world):
+    browser.start("ramble")
+    assert browser.hear() == {"delta": "Try 1"}
+    server.kill()
+    browser.finish()
+    server.start()
+    browser.start()
+    world.open()
+    assert browser.finish()["messages"] == ["ramble", "Try 2 is done."]
+
+
+def test_questions_of_every_kind_reach_the_user(browser, world):
+    asked = browser.run("refund")
+    refused = browser.answer(asked, {"approved": "no"})["last"]
+    assert (refused["type"], refused["code"]) == ("RUN_ERROR", "INVALID_ARGUMENT")
+    assert browser.answer(asked, None, "cancelled")["messages"][-1].endswith("No refund.")
+
+    from_child = browser.run("delegate")
+    done = browser.answer(from_child, {"approved": True, "editedArgs": {"order": 8}})
+    assert (done["messages"][-1], world.lines()) == ("Let me look. Refunded.", [{"order": 8}])
+
+    uncertain = browser.run("wire")
+    assert uncertain["asks"][0]["reason"] == "confirmation"
+    done = browser.answer(uncertain, {"verdict": "done", "result": "By hand."})
+    assert (done["messages"][-1], len(world.lines("wires"))) == ("By hand.", 1)
+
+
+def test_each_way_that_a_turn_ends_is_told(browser):
+    assert json.loads(browser.run("report")["messages"][-1]) == {"total": 3}
+    failed = browser.run("fail")["last"]
+    assert (failed["code"], "password" in failed["message"]) == ("FAILED", False)
+    browser.run("refund")
+    cancelled = browser.run(page="other tab", forwardedProps={"cancel": True})
+    assert cancelled["last"]["outcome"] == {"type": "cancelled"}
+    assert browser.run("outage", page="other tab")["last"]["code"] == "PAUSED"
+
+
+def test_what_is_not_a_run_is_refused_with_the_cause(server):
+    with httpx2.Client(base_url=server.url, trust_env=False, timeout=60) as http:
+        assert http.post("/ann", data={"a": "form"}).status_code == 415
+        assert "threadId" in http.post("/ann", json={}).json()["message"]
+        long = {"threadId": "x" * 300, "runId": "r", "messages": []}
+        assert http.post("/ann", json=long).status_code == 400
