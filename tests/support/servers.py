@@ -42,6 +42,7 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "dbus-daemon": ("dbus-daemon", "dbus"),
     "gnome-keyring-daemon": ("gnome-keyring", None),
     "git": ("git", "git"),
+    "node": ("nodejs", "nodejs"),
     "weed": (None, "seaweedfs>=4.18"),
 }
 
