@@ -4,7 +4,7 @@ import asyncio
 import signal
 from itertools import count
 
-from tests.support.relay import Relay
+from tenure.testing.chaos.relay import Relay
 from tests.support.servers import Postgres, sql
 from tests.support.sessions import output, payloads, question
 from tests.support.waiting import eventually

@@ -4,7 +4,7 @@ import pytest
 
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Append, Head, Sealed, StoreDown
-from tests.support.relay import Relay
+from tenure.testing.chaos.relay import Relay
 from tests.support.servers import sql
 from tests.support.waiting import until
 

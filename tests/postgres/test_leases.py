@@ -8,7 +8,7 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.cluster import Member
 from tenure.ports.store import FIRST_KEY, Append, Head, StoreDown
-from tests.support.relay import Relay
+from tenure.testing.chaos.relay import Relay
 from tests.support.servers import sql
 from tests.support.waiting import until
 

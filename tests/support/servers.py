@@ -13,22 +13,17 @@ import functools
 import json
 import os
 import shutil
-import signal
-import socket
 import subprocess
 import tempfile
-import time
 import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psycopg
 import pytest
-import redis
 
-from tests.support.waiting import DEADLINE
-
-PASSWORD = "not-for-any-log"
+from tenure.testing.chaos import servers
+from tenure.testing.chaos.servers import PASSWORD, at_port, free_port
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tenure-tests")
 _UNPACKED = _CACHE / "debian"
@@ -43,6 +38,7 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "gnome-keyring-daemon": ("gnome-keyring", None),
     "git": ("git", "git"),
     "node": ("nodejs", "nodejs"),
+    "chromium": ("chromium", None),
     "weed": (None, "seaweedfs>=4.18"),
 }
 
@@ -66,9 +62,8 @@ def program(name):
 
 
 def _find(name):
-    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     ours = [*_UNPACKED.glob("usr/*bin"), *_CACHE.glob("*/bin")]
-    places = [*debian, *os.get_exec_path(), "/usr/sbin", *ours]
+    places = [*servers.places(), "/usr/sbin", *ours]
     return shutil.which(name, path=os.pathsep.join(map(str, places)))
 
 
@@ -95,111 +90,27 @@ def _from_conda(package):
         subprocess.run([tool, "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", package])
 
 
-def free_port():
-    """One below the range that the system gives to clients, so that a restart finds it free."""
-    while True:
-        port = 10_000 + uuid.uuid4().int % 10_000
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-
-
 # ---- Local servers ----
 
 
-class Server:
-    """A process on loopback, with a folder of its own. It can be stopped and started again."""
+class _Installing:
+    find = staticmethod(program)
 
-    user = None
-    stop_signal = signal.SIGKILL
-
-    def __init__(self):
-        self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="tenure-server-"))
-        self.process = None
-        if self.user:
-            shutil.chown(self.folder, self.user)
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *error):
-        self.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def start(self):
-        log, give_up = self.folder / "log", time.monotonic() + DEADLINE
+    def environment(self):
         libraries = os.pathsep.join(map(str, _UNPACKED.glob("usr/lib/*-linux-gnu")))
-        with log.open("a") as output:
-            self.process = subprocess.Popen(
-                list(map(str, self.command())),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=self.folder,
-                user=self.user,
-                env=os.environ | ({"LD_LIBRARY_PATH": libraries} if libraries else {}),
-            )
-        while not self._answers():
-            assert self.process.poll() is None and time.monotonic() < give_up, log.read_text()
-            time.sleep(0.02)
-
-    def stop(self, how=None):
-        if self.process:
-            self.process.send_signal(signal.SIGCONT)
-            self.process.send_signal(how or self.stop_signal)
-            self.process.wait(DEADLINE)
-
-    def restart(self):
-        self.stop()
-        self.start()
-
-    def _answers(self):
-        try:
-            self.ping()
-        except (OSError, psycopg.OperationalError, redis.RedisError):
-            return False
-        return True
+        return os.environ | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
 
 
-class Postgres(Server):
-    """`stop` is a crash: the next start recovers from the write-ahead log."""
+class Server(_Installing, servers.Server):
+    pass
 
-    user = "nobody" if _ROOT else None  # PostgreSQL refuses to run as root.
-    stop_signal = signal.SIGQUIT
 
-    def __init__(self):
-        super().__init__()
-        self.url = f"postgresql://tenure:{PASSWORD}@127.0.0.1:{self.port}/postgres"
-        (self.folder / "password").write_text(PASSWORD)
-        (self.folder / "password").chmod(0o644)
-        options = ["--no-sync", "--auth=password", "--pwfile=password", "--username=tenure"]
-        subprocess.run(
-            [program("initdb"), *options, "--encoding=UTF8", "--locale=C", "data"],
-            cwd=self.folder,
-            user=self.user,
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+class Postgres(_Installing, servers.Postgres):
+    pass
 
-    def command(self):
-        # Tests kill processes, never the machine, so what the system has cached is safe.
-        settings = ["-c", "fsync=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB"]
-        address = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        return [
-            program("initdb").resolve().with_name("postgres"),
-            "-D",
-            "data",
-            *address,
-            *settings,
-        ]
 
-    def ping(self):
-        psycopg.connect(self.url).close()
+class Redis(_Installing, servers.Redis):
+    pass
 
 
 class PgBouncer(Server):
@@ -224,25 +135,6 @@ class PgBouncer(Server):
 
     def command(self):
         return [program("pgbouncer"), "pgbouncer.ini"]
-
-    def ping(self):
-        psycopg.connect(self.before(self._server_url)).close()
-
-
-class Redis(Server):
-    """It keeps nothing, so `restart` brings it back empty."""
-
-    @property
-    def url(self):
-        return f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
-
-    def command(self):
-        address = ["--bind", "127.0.0.1", "--port", self.port]
-        return [program("redis-server"), *address, "--save", "", "--requirepass", PASSWORD]
-
-    def ping(self):
-        with redis.Redis.from_url(self.url) as client:
-            client.ping()
 
 
 class S3(Server):
@@ -272,7 +164,7 @@ class S3(Server):
         sockets = [f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("filer", "s3")]
         return [program("weed"), "server", "-dir=.", *s3, *address, *small, *sockets]
 
-    def ping(self):
+    def answers(self):
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
 
@@ -281,13 +173,9 @@ class S3(Server):
         store = S3Store("tenure", config=config, client_options=options, retry_config=_NO_RETRY)
         try:
             store.put("ping", b"ping")  # An administrator's first write makes the bucket.
-        except BaseError as error:
-            raise OSError(error) from None
-
-
-def at_port(url, port):
-    parts = urlsplit(url)
-    return parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@127.0.0.1:{port}").geturl()
+        except (BaseError, OSError):
+            return False
+        return True
 
 
 @contextlib.contextmanager

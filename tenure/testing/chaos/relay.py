@@ -1,50 +1,62 @@
 """A TCP relay on loopback, which can go silent or lose the reply to a commit."""
 
+from __future__ import annotations
+
 import contextlib
 import socket
 import threading
+from typing import Self
 from urllib.parse import urlsplit
 
-from tests.support.servers import at_port
+from tenure.testing.chaos.servers import at_port
 
 
 class Relay:
     """Stands before a PostgreSQL server. `url` leads through it."""
 
-    def __init__(self, url):
+    def __init__(self, url: str) -> None:
         target = urlsplit(url)
-        self._target = target.hostname, target.port
+        self._target = target.hostname, target.port or 5432
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = at_port(url, self._listener.getsockname()[1]) + "?sslmode=disable"
         self.replies_dropped = 0
         self._drop_next = False
-        self._flowing = threading.Event()
+        self._dropped, self._flowing = threading.Event(), threading.Event()
         self._flowing.set()
-        self._sockets = set()
+        self._sockets: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error):
+    def __exit__(self, *error: object) -> None:
         _hang_up(self._listener)
         self.hang_up()
         self.heal()
 
-    def go_silent(self):
+    def go_silent(self) -> None:
         """Holds everything back, and delivers it late at `heal`, as a network can."""
         self._flowing.clear()
 
-    def heal(self):
+    def heal(self) -> None:
         self._flowing.set()
 
-    def hang_up(self):
+    def hang_up(self) -> None:
         _hang_up(*self._sockets.copy())
 
-    def drop_next_commit_reply(self):
+    def drop_next_commit_reply(self) -> None:
         self._drop_next = True
 
-    def _accept(self):
+    def drop_a_commit_reply(self, within: float) -> bool:
+        """Waits for it, and says whether a commit came by."""
+        self._dropped.clear()
+        self.drop_next_commit_reply()
+        try:
+            return self._dropped.wait(within)
+        finally:
+            self._drop_next = False
+
+    def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
@@ -54,12 +66,16 @@ class Relay:
                     client.close()
                     continue
                 doomed = threading.Event()
-                for ends in ((client, server, doomed, True), (server, client, doomed, False)):
+                both_ways = (client, server, doomed, True), (server, client, doomed, False)
+                for ends in both_ways:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._sockets.add(ends[0])
+                for ends in both_ways:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
-    def _pump(self, source, sink, doomed, from_client):
+    def _pump(
+        self, source: socket.socket, sink: socket.socket, doomed: threading.Event, from_client: bool
+    ) -> None:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self._flowing.wait()
@@ -68,6 +84,7 @@ class Relay:
                     doomed.set()
                 elif not from_client and doomed.is_set():
                     self.replies_dropped += 1
+                    self._dropped.set()
                     break
                 sink.sendall(data)
         self._flowing.wait()
@@ -75,7 +92,7 @@ class Relay:
         _hang_up(source, sink)
 
 
-def _hang_up(*sockets):
+def _hang_up(*sockets: socket.socket) -> None:
     for each in sockets:
         with contextlib.suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,168 @@
+"""Throw-away servers on loopback, from the programs on this machine."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from tenure.kernel.errors import CannotStart
+
+PASSWORD = secrets.token_hex(12)
+_PATIENCE_SECONDS = 60
+
+
+class Server:
+    """A process with a folder of its own. It can be stopped and started again on the same port."""
+
+    user: str | None = None
+    stop_signal = signal.SIGKILL
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="tenure-server-"))
+        self.process: subprocess.Popen[bytes] | None = None
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def command(self) -> list[object]:
+        raise NotImplementedError
+
+    def environment(self) -> Mapping[str, str]:
+        return os.environ
+
+    def answers(self) -> bool:
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self.port)) == 0
+
+    @staticmethod
+    def find(program: str) -> Path:
+        if found := shutil.which(program, path=os.pathsep.join(places())):
+            return Path(found)
+        raise CannotStart(
+            f"`{program}` is not on the PATH, so no private server can be started.",
+            "Install PostgreSQL and Redis, or give --store for a run with no faults in servers.",
+        )
+
+    def start(self) -> None:
+        self.process = self._run(self.command())
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while not self.answers():
+            if self.process.poll() is not None or time.monotonic() > give_up:
+                raise self._failure()
+            time.sleep(0.02)
+
+    def stop(self, how: signal.Signals | None = None) -> None:
+        if self.process:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.send_signal(how or self.stop_signal)
+            self.process.wait(_PATIENCE_SECONDS)
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def _run(self, command: list[object]) -> subprocess.Popen[bytes]:
+        with open(self.folder / "log", "ab") as log:
+            return subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                user=self.user,
+                env=self.environment(),
+            )
+
+    def _failure(self) -> CannotStart:
+        log = (self.folder / "log").read_text(errors="replace")[-2000:]
+        return CannotStart(f"A private {type(self).__name__} did not start: {log}", "Mend that.")
+
+
+class Postgres(Server):
+    """`stop` is a crash: the next start recovers from the write-ahead log."""
+
+    user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+    stop_signal = signal.SIGQUIT
+
+    @property
+    def url(self) -> str:
+        return f"postgresql://tenure:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+
+    def start(self) -> None:
+        if not self.process:
+            (self.folder / "password").write_text(PASSWORD)
+            (self.folder / "password").chmod(0o644)  # Its folder is private.
+            login = ["--auth=password", "--pwfile=password", "--username=tenure"]
+            layout = ["--no-sync", "--encoding=UTF8", "--locale=C", "data"]
+            if self._run([self.find("initdb"), *login, *layout]).wait():
+                raise self._failure()
+        super().start()
+
+    def command(self) -> list[object]:
+        # Processes are killed, never the machine, so what the system has cached is safe.
+        settings = ["-c", "fsync=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB"]
+        address = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
+        postgres = self.find("initdb").resolve().with_name("postgres")
+        return [postgres, "-D", "data", *address, *settings]
+
+    def answers(self) -> bool:
+        """By the file in which it says who it is and how far it has come."""
+        assert self.process
+        with suppress(FileNotFoundError):
+            words = (self.folder / "data" / "postmaster.pid").read_text().split()
+            return words[:1] + words[-1:] == [str(self.process.pid), "ready"]
+        return False
+
+
+class Redis(Server):
+    """It keeps nothing, so `restart` brings it back empty."""
+
+    @property
+    def url(self) -> str:
+        return f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
+
+    def command(self) -> list[object]:
+        address = ["--bind", "127.0.0.1", "--port", self.port]
+        return [self.find("redis-server"), *address, "--save", "", "--requirepass", PASSWORD]
+
+
+def places() -> list[str]:
+    """Debian keeps PostgreSQL's server programs off the PATH."""
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    return [*map(str, debian), *os.get_exec_path()]
+
+
+def free_port() -> int:
+    """One below the range that the system gives to clients, so that a restart finds it free."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def at_port(url: str, port: int) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=f"{parts.netloc.rpartition('@')[0]}@127.0.0.1:{port}").geturl()
