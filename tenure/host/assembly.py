@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from random import Random
+from typing import TypeVar
 
 from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.threads import ThreadPool
 from tenure.adapters.world import RandomIds, SystemClock
+from tenure.host.plugins import Plugin, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.host.stores import open_stores
 
+T = TypeVar("T")
 
-def assemble(settings: Settings, resources: ExitStack, *, lock: bool = True) -> Ports:
+
+def assemble(
+    settings: Settings,
+    resources: ExitStack,
+    *,
+    lock: bool = True,
+    plugins: Sequence[Plugin] | None = None,
+) -> Ports:
     """Opens everything, to be closed by `resources`. Without the `lock`, one may only read."""
+    chosen = find_plugins(settings) if plugins is None else plugins
 
-    def pool(name: str, size: int) -> ThreadPool:
-        return resources.enter_context(closing(ThreadPool(f"tenure-{name}", size)))
+    def bound(port: str, built_in: T) -> T:
+        return plugged(port, built_in, chosen, settings, resources)
 
     make_home(settings.home)
     if lock and not settings.store:
@@ -26,16 +38,22 @@ def assemble(settings: Settings, resources: ExitStack, *, lock: bool = True) -> 
     stores = open_stores(settings, resources, writable=lock)
     cluster = None
     if stores.leases and stores.bus:
-        cluster = Cluster(stores.leases, stores.bus, pool("courier", 4), settings.lease_ttl)
+        couriers = pool("courier", 4, resources)
+        cluster = Cluster(stores.leases, bound("bus", stores.bus), couriers, settings.lease_ttl)
     return Ports(
-        store=stores.store,
-        blobs=stores.blobs,
-        clock=SystemClock(),
-        ids=RandomIds(),
+        store=bound("store", stores.store),
+        blobs=bound("blobs", stores.blobs),
+        clock=bound("clock", SystemClock()),
+        ids=bound("ids", RandomIds()),
         randomness=Random(),
         scheduler=resources.enter_context(closing(Dispatcher())),
-        writers=pool("writer", 4),
-        readers=pool("reader", 4),
-        threads=pool("agent", max(1024, 2 * settings.max_active)),
+        writers=pool("writer", 4, resources),
+        readers=pool("reader", 4, resources),
+        threads=pool("agent", max(1024, 2 * settings.max_active), resources),
         cluster=cluster,
+        keeping=stores.keeping,
     )
+
+
+def pool(name: str, size: int, resources: ExitStack) -> ThreadPool:
+    return resources.enter_context(closing(ThreadPool(f"tenure-{name}", size)))

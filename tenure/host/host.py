@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from tenure.actors.bridge import in_worker
+from tenure.actors.bridge import in_worker, on_scheduler
 from tenure.actors.system import System
 from tenure.actors.wiring import Agent, Agents, Limits, Ports
 from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.host.assembly import assemble
+from tenure.host.assembly import assemble, pool
+from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
+from tenure.host.meters import Meters, TimedWorkers
+from tenure.host.monitor import Monitor
+from tenure.host.plan import adapters_of
+from tenure.host.plugins import find_plugins, plugin_probes
+from tenure.host.probes import Probe
 from tenure.host.settings import Settings, load_settings
 from tenure.host.tools import Tools
 from tenure.journal import loading
+from tenure.kernel.answers import Receipt
 from tenure.kernel.change import Rules
+from tenure.kernel.commands import Command
 from tenure.kernel.errors import CannotStart, InvalidArgument
+from tenure.kernel.events import SessionKey
+from tenure.supervision.supervisor import Child
 from tenure.values import checks
 
 if TYPE_CHECKING:
+    from tenure.host.operations import HostOperations
     from tenure.host.serving import Serving
+    from tenure.host.tracing import Tracer
     from tenure.protocol.stdio import Stdio
 
 DEFAULT_AGENT = "default"
+
+_PROBE_THREADS = 64
 
 
 @asynccontextmanager
@@ -54,8 +72,8 @@ class Host(Hooks):
     """With no agents, it serves operators: it reads, answers and recovers, and runs nothing."""
 
     system: System
+    monitor: Monitor
     serving: Serving | None = None
-    recovered = False
 
     def __init__(
         self,
@@ -68,57 +86,125 @@ class Host(Hooks):
     ) -> None:
         """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
 
-        A host that others can reach `takes_tool_calls`, from `tenure x` and `tenure mcp`.
+        Calls from `tenure x` and `tenure mcp` are taken by a host that has agents and can be
+        reached, and by any that `takes_tool_calls`.
         """
-        self.tools = Tools(settings.home)
-        self.agents = {**agents, **self.tools.agents} if takes_tool_calls else agents
         self.settings, self._adapt, self._stdio = settings, adapt, stdio
+        self.tools, self.agents = Tools(settings.home), dict(agents)
+        self._reachable = bool(settings.listen or settings.socket or stdio)
+        self._keeps_log = bool(agents) or self._reachable
+        """An operator's command on a stopped home is no event in the life of its hosts."""
+        if takes_tool_calls or (agents and self._reachable):
+            self.agents |= self.tools.agents
+        if agents and settings.probe_smoke:
+            from tenure.host import smoke
+
+            self.agents[smoke.AGENT] = smoke.agent
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
         return Runtime(LocalService(self.system, caller, self))
 
-    async def __aenter__(self) -> Self:
-        settings = self.settings
-        with ExitStack() as resources:
-            ports = assemble(settings, resources)
-            ports = self._adapt(ports) if self._adapt else ports
-            rules = Rules(**{key: getattr(settings, key) for key in Rules._fields[1:]})
-            limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
-            self.system = System(ports, self.agents, rules, limits)
-            self.prepare(self.system)
-            if settings.listen or settings.socket or self._stdio:
-                from tenure.host.serving import Serving
+    def prepare(self, system: System) -> None:
+        """For subclasses: the system is built, and has not started."""
 
-                self.serving = resources.enter_context(Serving(self, self._stdio))
-            await self.tools.start(self.system)
-            if settings.recovery_strict:
-                await in_worker(ports.readers, self._refuse_damage)
+    @cached_property
+    def operations(self) -> HostOperations:
+        from tenure.host.operations import HostOperations
+
+        return HostOperations(self)
+
+    # ---- Starting and stopping ----
+
+    async def __aenter__(self) -> Self:
+        self.lifecycle, self.meters = Lifecycle(), Meters()
+        self.lifecycle.record(STARTED, {"pid": os.getpid(), "agents": list(self.agents)})
+        with ExitStack() as resources:
             try:
-                await self.system.start()
-            except BaseException:
-                await self.system.stop()
+                await self._start(resources)
+            except BaseException as error:
+                self.lifecycle.move(HostState.FAILED)
+                await self._record_stop(error)
                 raise
-            self.recovered, self._resources = True, resources.pop_all()
+            self._resources = resources.pop_all()
         return self
 
     async def __aexit__(self, *error: object) -> None:
         with self._resources:
+            self.lifecycle.move(HostState.DRAINING)
             await self.system.stop()
             await self.tools.stop()
+            self.lifecycle.move(HostState.STOPPED)
+            await self._record_stop()
 
-    def prepare(self, system: System) -> None:
-        """For subclasses: the system is built, and has not started."""
+    async def _start(self, resources: ExitStack) -> None:
+        settings, stage = self.settings, self.lifecycle.stage
+        with stage("plan"):
+            self.plugins = find_plugins(settings)
+        with stage("plugins"):
+            probes, tracer = plugin_probes(self.plugins), _tracer(settings, resources)
+        with stage("ports"):
+            self._build(probes, tracer, resources)
+        with stage("probes"):
+            await self.monitor.probe_at_start()
+        with stage("listen"):
+            if self._reachable:
+                from tenure.host.serving import Serving
 
-    async def diagnostics(self) -> dict[str, Any]:
+                self.serving = resources.enter_context(Serving(self, self._stdio))
+        with stage("recovery"):
+            await self._recover()
+        if tracer:
+            tracer.started(self.lifecycle)
+
+    def _build(
+        self, probes: Mapping[str, Probe], tracer: Tracer | None, resources: ExitStack
+    ) -> None:
+        settings, lifecycle, meters = self.settings, self.lifecycle, self.meters
+        ports = assemble(settings, resources, plugins=self.plugins)
+        ports = self._adapt(ports) if self._adapt else ports
+        self.adapters = adapters_of(ports)
+        plugins = [plugin._asdict() for plugin in self.plugins]
+        lifecycle.record(PLAN_CREATED, {"ports": self.adapters, "plugins": plugins})
+
+        ports = replace(ports, writers=TimedWorkers(ports.writers, meters.latency["append"]))
+        rules = Rules(**{key: getattr(settings, key) for key in Rules._fields[1:]})
+        limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
+        system = self.system = System(ports, self.agents, rules, limits)
+        self.workers = pool("probe", _PROBE_THREADS, resources)
+        """For probes and reports, which must neither wait for sessions' work nor delay it."""
+        if self._keeps_log:
+            lifecycle.keep_in(system, self.workers)
+        self.monitor = Monitor(
+            system, settings, lifecycle, meters, probes, self.workers, tracer, self._save_bundle
+        )
+        if settings.retention:
+            from tenure.keeping.retention import Retention
+
+            retention = partial(Retention, ports, settings.retention, settings.archives)
+            system.branches.append(Child("retention", lambda cause: retention()))
+        self.prepare(system)
+
+    async def _recover(self) -> None:
         system = self.system
-        return {
-            "agents": list(self.agents),
-            "read_only": system.journal.down is not None,
-            "sessions_in_memory": system.directory.size,
-            "turns_running": system.slots.active,
-            "commits": system.journal.commits,
-        }
+        await self.tools.start(system)
+        if self.settings.recovery_strict:
+            await in_worker(system.ports.readers, self._refuse_damage)
+        try:
+            with self.meters.recovery_at_start(system.ports.clock):
+                await system.start()
+            await on_scheduler(system.ports.scheduler, self.monitor.settle)
+        except BaseException:
+            await system.stop()
+            raise
+
+    async def _record_stop(self, error: BaseException | None = None) -> None:
+        state = self.lifecycle.state.value
+        self.lifecycle.record(STOPPED, {"state": state, "error": error and type(error).__name__})
+        await self.lifecycle.close()
+
+    def _save_bundle(self) -> None:
+        self.operations.save_bundle()
 
     def _refuse_damage(self) -> None:
         ports = self.system.ports
@@ -129,3 +215,33 @@ class Host(Hooks):
                     "recovery_strict is on.",
                     "Run `tenure verify --repair`, or restore a backup.",
                 )
+
+    # ---- For the service ----
+
+    def trace(self, key: SessionKey, command: Command) -> AbstractContextManager[str | None]:
+        return self.monitor.command(key, command)
+
+    def answered(self, key: SessionKey, receipt: Receipt) -> None:
+        if not receipt.duplicate:
+            self.meters.inputs[receipt.status] += 1
+        if receipt.code:
+            self.meters.rejections[str(receipt.code)] += 1
+            super().answered(key, receipt)
+
+    async def diagnostics(self) -> dict[str, Any]:
+        return await self.operations.diagnostics()
+
+
+def _tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
+    """A program that has not imported OpenTelemetry has set up no tracer."""
+    if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
+        return None
+    try:
+        from tenure.host.tracing import make_tracer
+
+        return make_tracer(settings.otlp_endpoint, resources)
+    except ImportError as error:
+        raise CannotStart(
+            f"The setting 'otlp_endpoint' needs Tenure's otel extra, and {error.name} is missing.",
+            'Install it from Tenure\'s folder: pip install ".[otel]"',
+        ) from None

@@ -8,10 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from tenure import logs
-from tenure.actors.bridge import on_scheduler
 from tenure.host.endpoint import Endpoint
 from tenure.host.listening import open_http, open_unix
-from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.protocol import tokens, transports
 from tenure.protocol.gateway import Bounds, Gateway
@@ -28,7 +26,9 @@ if TYPE_CHECKING:
 
 def gateway_to(host: Host) -> Gateway:
     bounds = Bounds(**{key: getattr(host.settings, key) for key in Bounds._fields})
-    return Gateway(lambda caller: host.runtime(caller).service, _Probes(host), bounds)
+    gateway = Gateway(lambda caller: host.runtime(caller).service, host.operations, bounds)
+    gateway.on_served = host.meters.latency["request"].add
+    return gateway
 
 
 def public_routes() -> list[BaseRoute]:
@@ -85,28 +85,3 @@ class Serving:
         app = Routes(self.gateway, guard, public_routes())
         serve = transports.http_server(app, listener, tls, settings.frame_max_bytes)
         self._transports["http"] = serve, {"url": self.url}
-
-
-class _Probes:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    async def health(self) -> tuple[bool, Payload]:
-        system = self._host.system
-        alive = await on_scheduler(
-            system.ports.scheduler, lambda: bool(system.root and system.root.child("journal"))
-        )
-        return alive, {"status": "alive" if alive else "failed"}
-
-    async def readiness(self, smoke: bool) -> tuple[bool, Payload]:
-        system = self._host.system
-        if smoke:
-            raise UnsupportedCapability("This host has no smoke probes.")
-        ready = self._host.recovered and not (system.refusal or system.journal.down)
-        return ready, {"status": "ready" if ready else "not ready"}
-
-    async def metrics(self) -> bytes:
-        raise UnsupportedCapability("This host has no metrics.")
-
-    async def bundle(self) -> Payload:
-        raise UnsupportedCapability("This host has no diagnostics bundle.")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -17,12 +18,37 @@ PREFIX = "TENURE_"
 FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
 """Variables with which commands find a host. They are not its settings."""
 
+ENDPOINTS_MAX = 32
+
 
 def _not_blank(value: object) -> object:
     """An empty path would mean the current folder, and is more often a variable that is unset."""
     if isinstance(value, str) and not value.strip():
         raise ValueError("the path is empty")
     return value
+
+
+def _address(url: str, schemes: tuple[str, ...]) -> str:
+    """Addresses are shown in plans and reports, so none may hold a credential."""
+    try:
+        parts = urlsplit(url)
+        whole = parts.hostname and (parts.port or parts.scheme != "tcp")
+    except ValueError:
+        whole = False
+    if not (whole and parts.scheme in schemes and url.isascii()) or {*"@?"} & {*url}:
+        form = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
+        raise ValueError(f"an address is {form} in ASCII, with no user, password or query")
+    return url
+
+
+def _endpoints(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if len(urls) > ENDPOINTS_MAX:
+        raise ValueError(f"there may be {ENDPOINTS_MAX} at most")
+    return tuple(_address(url, ("http", "https", "tcp")) for url in urls)
+
+
+def _collector(url: str) -> str:
+    return _address(url, ("http", "https"))
 
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
@@ -131,6 +157,23 @@ class Settings(BaseModel):
     recovery_strict: bool = Field(
         default=False,
         description="Check every log at the start, and refuse to start on any damage.",
+    )
+    required_endpoints: Annotated[Words, AfterValidator(_endpoints)] = Field(
+        default=(),
+        description="http://, https:// or tcp:// URLs without which this host is not ready.",
+    )
+    probe_interval: Seconds = Field(
+        default=5, description="Seconds between probes of what this host depends on."
+    )
+    probe_timeout: Seconds = Field(default=2, description="Seconds for one probe to answer.")
+    probe_smoke: bool = Field(
+        default=False, description="Let operators run real work through /readyz?smoke=full."
+    )
+    plugins: Words = Field(
+        default=(), description="The plugins to use, by distribution, or none. Default: all."
+    )
+    otlp_endpoint: Annotated[str, AfterValidator(_collector)] | None = Field(
+        default=None, description="An OTLP/HTTP collector for spans, as http://HOST:4318."
     )
 
 

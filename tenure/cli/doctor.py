@@ -1,0 +1,115 @@
+"""`tenure doctor`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from tenure.cli.access import home_option, user_name
+from tenure.cli.output import json_option, plain, print_json, print_table
+from tenure.host.examining import examine
+from tenure.host.plan import as_toml
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Payload
+
+
+@click.command()
+@home_option
+@click.option("--url", help="A host's address, in place of its home.  [env: TENURE_URL]")
+@click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
+@click.option("--print-plan", is_flag=True, help="Print only the plan, as a tenure.toml.")
+@click.option("--smoke", is_flag=True, help="Run real work through the store, an agent and tools.")
+@click.option(
+    "--export",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write a bundle for a bug report. It holds no secrets and no users' text.",
+)
+@json_option
+def doctor(
+    home: Path | None,
+    url: str | None,
+    token: str | None,
+    print_plan: bool,
+    smoke: bool,
+    export: Path | None,
+    as_json: bool,
+) -> None:
+    """Check the settings, the plugins and all that a host depends on.
+
+    It asks the running host, or else starts one that runs none of your agents. The exit status is
+    1 if something is down, and 78 if a host could not start.
+    """
+    if home and url:
+        raise click.UsageError("Give --home or --url, and not both.")
+    report, bundle = asyncio.run(
+        examine(home, url, token, user_name(), smoke=smoke, bundle=export is not None)
+    )
+    if export:
+        _export(bundle, export)
+    if as_json:
+        print_json(report["plan"] if print_plan else report)
+    elif print_plan:
+        click.echo(plain(as_toml(report["plan"])))
+    else:
+        _print(report)
+    failed = any(probe["status"] == "failed" for probe in report.get("smoke", ()))
+    if failed or (report["state"] != "Ready" and not print_plan):
+        sys.exit(1)
+
+
+def _export(bundle: Payload, path: Path) -> None:
+    try:
+        path.write_text(json.dumps(bundle, indent=1) + "\n")
+    except OSError as error:
+        raise InvalidArgument(
+            f"{path} cannot be written: {error.strerror}.", "Name another file."
+        ) from None
+    click.echo(plain(f"The bundle is in {path}."), err=True)
+
+
+def _print(report: Payload) -> None:
+    store, recovery = report["store"], report["recovery"]
+    running = f"for {report['uptime']:,.0f} s" if report["running"] else "(no host is running)"
+    facts = {
+        "State": f"{report['state']} {running}",
+        "Version": report["version"],
+        "Home": report["plan"]["settings"]["home"],
+        "Ports": ", ".join(f"{port}: {name}" for port, name in report["plan"]["ports"].items()),
+        "Plugins": ", ".join(
+            "{distribution} {version} ({kind} {name})".format_map(p) for p in report["plugins"]
+        ),
+        "Sessions": _counts(store["sessions"]) if store["sessions"] else "not counted",
+        "Waiting": _counts({"inputs": store["queued"], "decisions": store["pending"]}),
+        "Recovered": _counts({"sessions": recovery["sessions"]} | recovery["classes"]),
+        "Restarts": _counts(report["counters"]["restarts"]),
+    }
+    for name, fact in facts.items():
+        click.echo(plain(f"{name:<11}{fact or 'none'}"))
+    click.echo()
+    print_table(("CAPABILITY", "STATUS", "REQUIRED", "CAUSE"), map(_row, report["capabilities"]))
+    if probes := report.get("smoke"):
+        click.echo()
+        print_table(
+            ("SMOKE", "STATUS", "TIME", "CAUSE"),
+            ((p["name"], p["status"], f"{p['seconds']:.3f} s", p.get("cause", "")) for p in probes),
+        )
+
+
+def _row(capability: Payload) -> tuple[str, ...]:
+    up, features = capability["up"], ", ".join(capability["features"])
+    cause = "" if up else capability["cause"] + (f" (off: {features})" if features else "")
+    return (
+        capability["name"],
+        "up" if up else "DOWN",
+        "yes" if capability["required"] else "no",
+        cause,
+    )
+
+
+def _counts(counts: Payload) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items() if count)

@@ -1,0 +1,51 @@
+"""Examines a running host, or else one that is started for the purpose."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tenure.host.connecting import connect
+from tenure.host.endpoint import find_endpoint
+from tenure.host.host import Host
+from tenure.host.plan import settings_of
+from tenure.host.settings import Settings, load_settings
+from tenure.host.smoke import AGENT, agent
+from tenure.kernel.events import Payload
+from tenure.protocol.client import RemoteService
+
+_RECONNECT_SECONDS = 5
+
+
+async def examine(
+    home: Path | None, url: str | None, token: str | None, user: str, *, smoke: bool, bundle: bool
+) -> tuple[Payload, Payload]:
+    """The diagnostics, with `running` and any `smoke` results, and the bundle if it is wanted."""
+    if url := url or (None if home else os.environ.get("TENURE_URL")):
+        way = connect(url, token=token, user=user, reconnect_timeout=_RECONNECT_SECONDS)
+    elif find_endpoint((settings := load_settings({"home": home})).home):
+        way = connect(home=home, user=user, reconnect_timeout=_RECONNECT_SECONDS)
+    else:
+        return await _own_host(settings, smoke, bundle)
+    async with way as runtime:
+        service = runtime.service
+        assert isinstance(service, RemoteService)
+        report = await service.diagnostics() | {"running": True}
+        if smoke:
+            report["smoke"] = (await service.smoke())["probes"]
+        return report, await service.bundle() if bundle else {}
+
+
+async def _own_host(settings: Settings, smoke: bool, bundle: bool) -> tuple[Payload, Payload]:
+    """It listens nowhere and prunes nothing.
+
+    On a shared store it has no agent, not even the probe's: other hosts would take it for a worker.
+    """
+    quiet = dict.fromkeys(("listen", "socket", "retention")) | {"probe_smoke": smoke}
+    agents = {AGENT: agent} if smoke and not settings.store else {}
+    async with Host(agents, settings.model_copy(update=quiet)) as host:
+        report: Payload = await host.diagnostics() | {"running": False}
+        report["plan"]["settings"] = settings_of(settings, host.plugins)
+        if smoke:
+            report["smoke"] = (await host.operations.readiness(True))[1]["probes"]
+        return report, await host.operations.bundle() if bundle else {}

@@ -1,0 +1,133 @@
+"""Adapters and probes from other distributions, found through their entry points."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import EntryPoint, distributions
+from typing import Any, NamedTuple, TypeVar
+
+from tenure.host.probes import CALL_FEATURES, COMMAND_FEATURES, Probe, cause_of
+from tenure.host.settings import Settings
+from tenure.kernel.errors import CannotStart
+from tenure.ports.blobs import Blobs
+from tenure.ports.cluster import Bus
+from tenure.ports.store import Store
+from tenure.ports.world import Clock, Ids
+
+T = TypeVar("T")
+
+PORTS: dict[str, type] = {"store": Store, "blobs": Blobs, "bus": Bus, "clock": Clock, "ids": Ids}
+
+_KINDS = {"tenure.adapters": "adapter", "tenure.probes": "probe"}
+_BUILT_IN_PROBES = "store", "blobs", "redis"
+_LEAVE_OUT = "Mend or uninstall it, or leave it out with the setting plugins."
+
+
+class Plugin(NamedTuple):
+    distribution: str
+    version: str
+    kind: str
+    name: str
+    """The port that an adapter is for, or the capability that a probe checks."""
+    target: str
+
+    def load(self) -> Any:
+        return EntryPoint(self.name, self.target, "").load()
+
+
+def find_plugins(settings: Settings) -> list[Plugin]:
+    """Imports none of them, so that two which conflict cannot have done any harm."""
+    if settings.plugins == ("none",):
+        return []
+    found, wanted = sorted(_installed()), {_normal(name) for name in settings.plugins}
+    if missing := wanted - {plugin.distribution for plugin in found}:
+        raise CannotStart(
+            f"The setting 'plugins' names {min(missing)}, which is not an installed plugin.",
+            "Install it, or take it out of the setting.",
+        )
+    chosen: dict[tuple[str, str], Plugin] = {}
+    for plugin in found:
+        if wanted and plugin.distribution not in wanted:
+            continue
+        _check_name(plugin)
+        if (other := chosen.setdefault((plugin.kind, plugin.name), plugin)) is not plugin:
+            raise CannotStart(
+                f"The plugins {other.distribution} and {plugin.distribution} both give the "
+                f"{plugin.kind} for {plugin.name!r}.",
+                "Uninstall one, or list the plugins that you want in the setting plugins.",
+            )
+    return list(chosen.values())
+
+
+def plugged(
+    port: str, built_in: T, plugins: Sequence[Plugin], settings: Settings, resources: ExitStack
+) -> T:
+    """The adapter for a port. A plugin is given the built-in one, to wrap or to ignore."""
+    for plugin in plugins:
+        if (plugin.kind, plugin.name) == ("adapter", port):
+            with _blaming(plugin):
+                adapter: T = plugin.load()(settings, built_in)
+                if adapter is not built_in and (close := getattr(adapter, "close", None)):
+                    resources.callback(close)
+                methods = [name for name in vars(PORTS[port]) if not name.startswith("_")]
+                if lacking := [name for name in methods if not hasattr(adapter, name)]:
+                    raise TypeError(f"its adapter lacks {', '.join(lacking)}")
+            return adapter
+    return built_in
+
+
+def plugin_probes(plugins: Sequence[Plugin]) -> dict[str, Probe]:
+    return {plugin.name: _probe(plugin) for plugin in plugins if plugin.kind == "probe"}
+
+
+def _probe(plugin: Plugin) -> Probe:
+    with _blaming(plugin):
+        given = plugin.load()
+        probe = given if isinstance(given, Probe) else Probe(given)
+        if not callable(probe.check) or inspect.iscoroutinefunction(probe.check):
+            raise TypeError("a probe is a plain function, or a tenure.Probe of one")
+        for feature in probe.features:
+            if feature not in COMMAND_FEATURES and not feature.startswith(CALL_FEATURES):
+                known = *COMMAND_FEATURES, *(f"{kind}NAME" for kind in CALL_FEATURES)
+                raise ValueError(f"there is no feature {feature!r}, only {', '.join(known)}")
+    return probe
+
+
+def _installed() -> Iterator[Plugin]:
+    """`entry_points()` parses every distribution's file, which the cold start cannot afford."""
+    seen = set()
+    for distribution in distributions():
+        if "[tenure." in (distribution.read_text("entry_points.txt") or ""):
+            if (name := _normal(distribution.name)) in seen:
+                continue
+            seen.add(name)
+            for entry in distribution.entry_points:
+                if kind := _KINDS.get(entry.group):
+                    yield Plugin(name, distribution.version, kind, entry.name, entry.value)
+
+
+def _check_name(plugin: Plugin) -> None:
+    with _blaming(plugin):
+        if plugin.kind == "adapter" and plugin.name not in PORTS:
+            raise ValueError(f"there is no such port, only {', '.join(PORTS)}")
+        if plugin.kind == "probe" and plugin.name in _BUILT_IN_PROBES:
+            raise ValueError("Tenure probes that itself")
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+@contextmanager
+def _blaming(plugin: Plugin) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CannotStart(
+            f"The {plugin.kind} for {plugin.name!r} from the plugin {plugin.distribution} cannot "
+            f"be used: {cause_of(error).rstrip('.')}.",
+            _LEAVE_OUT,
+        ) from error
