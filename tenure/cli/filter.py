@@ -32,6 +32,8 @@ WINDOW_LINES = 4096
 WINDOW_CHARACTERS = 32 * 1024 * 1024
 
 _FIRST_LOOK, _LONGEST_LOOK = 0.2, 3.0
+_LOOKS_A_SECOND = 100
+"""Over all lanes. Results are late when the host is busy, and looking why must not add to that."""
 
 
 class _Window:
@@ -230,15 +232,15 @@ class Filter:
     async def _result(self, session: Session, input_id: str) -> Result | None:
         """None if the result cannot come until a person acts."""
         result = asyncio.ensure_future(session.result(input_id))
-        patience = 0 if session.id in self._blocked else _FIRST_LOOK
+        patience, look = _FIRST_LOOK, session.id in self._blocked
         try:
-            while True:
-                await asyncio.wait([result], timeout=patience)
+            while not (look and await self._is_blocked(session, input_id)):
+                timeout = max(patience, len(self._lanes) / _LOOKS_A_SECOND)
+                await asyncio.wait([result], timeout=timeout)
                 if result.done():
                     return result.result()
-                if await self._is_blocked(session, input_id):
-                    return None
-                patience = min(2 * patience or _FIRST_LOOK, _LONGEST_LOOK)
+                patience, look = min(2 * patience, _LONGEST_LOOK), True
+            return None
         finally:
             result.cancel()
 

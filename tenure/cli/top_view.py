@@ -238,7 +238,9 @@ class _Overview(_Acting):
         entries = [
             e for e in self._survey.entries.values() if text in f"{e.id} {e.state}".casefold()
         ]
-        entries.sort(key=lambda entry: (-ORDERS[self._order](entry), entry.id))
+        entries.sort(
+            key=lambda entry: (-ORDERS[self._order](entry), entry.state == "IDLE", entry.id)
+        )
         rows: _Rows = [(entry.id, _cells(entry)) for entry in entries[:ROWS_MAX]]
         if len(entries) > ROWS_MAX:
             rows.append((None, [Text(f"… {len(entries) - ROWS_MAX:,} more", "dim")]))

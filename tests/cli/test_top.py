@@ -112,7 +112,7 @@ async def test_the_cursor_stays_with_its_session_and_interrupting_asks_first(run
     first, second = await sent(runtime, "a", "wait"), await sent(runtime, "b", "wait")
     async with top() as operator:
         await operator.sees_rows("a", "b")
-        await operator.press("i")
+        await operator.press("up", "i")
         await operator.sees("Cancel the turn of session 'a'?")
         await operator.press("enter", "n", "s")
         await second.send("more")
