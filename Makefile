@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
 
-.PHONY: run test test-model check bench simulate chaos soak constraints clean
+.PHONY: run test test-model check bench simulate chaos chaos-cluster soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -31,6 +31,9 @@ simulate: $(VENV)/everything  ## 100,000 seeds of the simulator
 
 chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
 	$(BIN)/python -m tests.chaos.big
+
+chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreSQL, Redis, the network and themselves
+	$(BIN)/python -m tests.cluster.chaos
 
 soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
 	$(BIN)/python -m tests.chaos.soak

@@ -21,6 +21,7 @@ from tenure.extensions.outcomes import ToolFailed
 from tenure.host.connecting import connect, spawn
 from tenure.host.host import open
 from tenure.host.mounting import routes
+from tenure.host.probes import Probe
 from tenure.host.projecting import project
 from tenure.host.settings import Settings
 from tenure.kernel.answers import (
@@ -86,6 +87,7 @@ __all__ = [
     "PermissionDenied",
     "Phase",
     "Policy",
+    "Probe",
     "RateLimited",
     "Receipt",
     "Result",
