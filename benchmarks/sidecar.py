@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import http.client
 import json
+import resource
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -18,15 +20,18 @@ import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import memory_mb, p95, timed
 from tenure.host.endpoint import Endpoint, find_endpoint
+from tenure.protocol.channel import Lines
+
+Receive = Callable[[], Awaitable[Any]]
 
 APP = "benchmarks._sidecar_agents:AGENTS"
 HOME = Path(".tenure")
 
 
 @contextlib.contextmanager
-def ready_sidecar() -> Iterator[Endpoint]:
+def ready_sidecar(*options: str) -> Iterator[Endpoint]:
     """It is ended by SIGKILL, so its unfinished turns are left for the next one to recover."""
-    process = subprocess.Popen([sys.executable, "-m", "tenure", "serve", APP])
+    process = subprocess.Popen([sys.executable, "-m", "tenure", "serve", APP, *options])
     try:
         while not ((endpoint := find_endpoint(HOME)) and is_ready(endpoint)):
             if process.poll() is not None:
@@ -94,16 +99,21 @@ def readiness() -> Figures:
 async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Figures:
     """Each listener has a WebSocket. All follow one session, and the first a flooded one too.
 
-    Without `stalled` the first listener reads the flood, which shows what the flood itself costs.
+    The first is on the Unix socket instead, where no unanswered ping ends a stall early.
+    Without `stalled` it reads the flood, which shows what the flood itself costs.
     """
-    with ready_sidecar() as endpoint:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4 * count), most))
+    with ready_sidecar("--socket", "socket") as endpoint:
         at_rest = memory_mb(endpoint.pid)
-        first = await listen(endpoint, "talk", "flood")
-        sockets = [await listen(endpoint, "talk") for _ in range(count - 1)]
+        reader, writer = await asyncio.open_unix_connection("socket")
+        first = Lines(reader, writer)
+        await subscribe(first.send, first.receive, "talk", "flood")
+        sockets = [await listen(endpoint) for _ in range(count - 1)]
         if stalled:
-            first.transport.pause_reading()
-        readers = [asyncio.create_task(hear(socket, {"talk": 20})) for socket in sockets]
-        first_reader = asyncio.create_task(hear(first, {"talk": 20, "flood": flood_mb * 10}))
+            writer.transport.pause_reading()
+        readers = [asyncio.create_task(hear(socket.recv, {"talk": 20})) for socket in sockets]
+        first_reader = asyncio.create_task(hear(first.receive, {"talk": 20, "flood": flood_mb * 2}))
         async with tenure.connect() as runtime:
             receipts: list[float] = []
             for number in range(20):
@@ -112,10 +122,11 @@ async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Fi
             await asyncio.gather(*readers)
             before = memory_mb(endpoint.pid)
             flood = runtime.session("flood")
-            for _ in range(flood_mb * 10):
-                await flood.result((await flood.send("x" * 50_000)).input_id)
+            for _ in range(flood_mb * 2):
+                receipt = await flood.send("x" * 250_000)  # It comes in two events.
+                await flood.result(receipt.input_id)
             after = memory_mb(endpoint.pid)
-        first.transport.resume_reading()
+        writer.transport.resume_reading()
         await first_reader
     return {
         "growth in the flood MB": after - before,
@@ -125,28 +136,31 @@ async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Fi
     }
 
 
-async def listen(endpoint: Endpoint, *session_ids: str) -> ClientConnection:
+async def listen(endpoint: Endpoint) -> ClientConnection:
     socket = await connect(
         f"ws{str(endpoint.url).removeprefix('http')}/rpc",
         additional_headers={"Authorization": f"Bearer {endpoint.token}"},
         proxy=None,
         ping_interval=None,
     )
-    calls = [("initialize", {"protocolVersion": "1.0"})]
-    calls += [("session.resume", {"sessionId": id}) for id in session_ids]
-    for method, params in calls:
-        await socket.send(
-            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        )
-        assert "result" in json.loads(await socket.recv())
+    await subscribe(socket.send, socket.recv, "talk")
     return socket
 
 
-async def hear(socket: ClientConnection, turns: dict[str, int]) -> None:
+async def subscribe(send: Callable[[bytes], Awaitable[None]], receive: Receive, *ids: str) -> None:
+    calls = [("initialize", {"protocolVersion": "1.0"})]
+    calls += [("session.resume", {"sessionId": id}) for id in ids]
+    for method, params in calls:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        await send(json.dumps(request).encode())
+        assert "result" in json.loads(await receive())
+
+
+async def hear(receive: Receive, turns: dict[str, int]) -> None:
     """Reads so many turns of each session, and checks that no event is missing or repeated."""
     seqs = dict.fromkeys(turns, 0)
     while any(turns.values()):
-        event = json.loads(await socket.recv())["params"]
+        event = json.loads(await receive())["params"]
         id = event["sessionId"]
         seqs[id] += 1
         assert event["seq"] == seqs[id]
