@@ -41,21 +41,27 @@ async def connect(
     the host has been away for `reconnect_timeout` seconds. `ca` is a file of certificates to
     trust. A token for every tenant may choose a `tenant`, and name the `user` that it acts for.
     """
+    async with _linked(dialer(url, token, home, ca), tenant, user, reconnect_timeout) as runtime:
+        yield runtime
+
+
+def dialer(
+    url: str | None,
+    token: str | None,
+    home: str | os.PathLike[str] | None,
+    ca: str | os.PathLike[str] | None = None,
+) -> Dial:
     from tenure.protocol import dialing
 
-    dial: Dial
     if url is None:
-        dial = partial(_through_home, load_settings({"home": home}).home.absolute(), token)
-    elif home is not None:
+        return partial(_through_home, load_settings({"home": home}).home.absolute(), token)
+    if home is not None:
         raise InvalidArgument("Both a url and a home are given.", "Give one of them.")
-    elif url.startswith("unix:"):
+    if url.startswith("unix:"):
         if token:
             raise InvalidArgument("A Unix socket takes no token.", "Its owner has every right.")
-        dial = partial(dialing.unix, url.removeprefix("unix:"))
-    else:
-        dial = partial(dialing.websocket, url, token, dialing.trusting(ca) if ca else None)
-    async with _linked(dial, tenant, user, reconnect_timeout, eager=False) as runtime:
-        yield runtime
+        return partial(dialing.unix, url.removeprefix("unix:"))
+    return partial(dialing.websocket, url, token, dialing.trusting(ca) if ca else None)
 
 
 @asynccontextmanager
@@ -78,7 +84,7 @@ async def spawn(app: str, **settings: Any) -> AsyncIterator[Runtime]:
 
 @asynccontextmanager
 async def _linked(
-    dial: Dial, tenant: str | None, user: str | None, patience: float, *, eager: bool
+    dial: Dial, tenant: str | None, user: str | None, patience: float, *, eager: bool = False
 ) -> AsyncIterator[Runtime]:
     from tenure.protocol import frames, methods
     from tenure.protocol.client import RemoteService

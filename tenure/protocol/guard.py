@@ -51,7 +51,7 @@ class Guard:
     async def identify(self, request: HTTPConnection) -> Grant:
         judge = self._judge
         if isinstance(judge, Tokens):
-            grant: object = await judge.grant(_token_in(request))
+            grant: object = await judge.grant(token_in(request))
         elif inspect.iscoroutinefunction(judge):
             grant = await judge(request)
         elif inspect.isawaitable(grant := await run_in_threadpool(judge, request)):
@@ -77,7 +77,7 @@ class Guard:
                 continue
 
 
-def _token_in(request: HTTPConnection) -> str | None:
+def token_in(request: HTTPConnection) -> str | None:
     """A browser cannot set a WebSocket's headers, and a URL ends up in logs."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":

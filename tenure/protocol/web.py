@@ -83,7 +83,7 @@ class Routes:
         except ClientDisconnect:
             pass
         except TenureError as error:
-            await _refusal(error)(scope, receive, send)
+            await refusal(error)(scope, receive, send)
         except HTTPException as error:
             await Response(str(error.detail), error.status_code, error.headers)(
                 scope, receive, send
@@ -135,7 +135,7 @@ class Routes:
         grant = await self._admit(request, methods.send.role, "session", id)
         limit = self._gateway.bounds.frame_max_bytes
         if (body := await _body(request, limit)) is None:
-            return _refusal(frames.too_large(limit), 413)
+            return refusal(frames.too_large(limit), 413)
         params = frames.parse(body)
         if type(params) is not dict or params.setdefault("sessionId", id) != id:
             raise InvalidArgument("The body is not a message.", 'Send {"content": ...}.')
@@ -167,7 +167,7 @@ class Routes:
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             with self._gateway.connection(grant):
                 await stream.start(send)
-                await _first(
+                await first_of(
                     stream.tell(follower.follow if follow else follower.catch_up),
                     stream.keep_alive(),
                     _disconnect(receive),
@@ -183,15 +183,15 @@ class Routes:
         with self._gateway.connection(grant):
             offered = SUBPROTOCOL in socket.scope.get("subprotocols", ())
             await socket.accept(SUBPROTOCOL if offered else None)
-            connection = Connection(self._gateway, grant, _Socket(socket))
-            await _first(connection.serve(), self._guard.lapse(socket, grant))
+            connection = Connection(self._gateway, grant, SocketChannel(socket))
+            await first_of(connection.serve(), self._guard.lapse(socket, grant))
             if socket.client_state is socket.application_state is WebSocketState.CONNECTED:
                 with suppress(OSError, WebSocketDisconnect, TimeoutError):
                     reason = "The token has lapsed, or too much was left unread."
                     await asyncio.wait_for(socket.close(1008, reason), 1)
 
 
-class _Socket:
+class SocketChannel:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
 
@@ -252,7 +252,7 @@ def _of_session(name: str, endpoint: Callable[..., Any], verb: str) -> Route:
     return route
 
 
-async def _first(*works: Awaitable[None]) -> None:
+async def first_of(*works: Awaitable[None]) -> None:
     """Runs them together until one has ended."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
@@ -304,7 +304,7 @@ def _verdict(good: bool, report: Payload) -> Response:
     return _json(to_json(report), 200 if good else 503)
 
 
-def _refusal(error: TenureError, status: int | None = None) -> Response:
+def refusal(error: TenureError, status: int | None = None) -> Response:
     headers = {"Retry-After": "1"} if error.retryable else {}
     if error.code is Code.UNAUTHENTICATED:
         headers["WWW-Authenticate"] = "Bearer"
