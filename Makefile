@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
 
-.PHONY: run test test-model check bench simulate chaos chaos-cluster soak constraints clean
+.PHONY: run test test-model check bench simulate chaos chaos-cluster chaos-ray soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -34,6 +34,9 @@ chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
 
 chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreSQL, Redis, the network and themselves
 	$(BIN)/python -m tests.cluster.chaos
+
+chaos-ray: $(VENV)/everything  ## 100 faults on a three-node Ray cluster
+	$(BIN)/python -m tests.on_ray.chaos
 
 soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
 	$(BIN)/python -m tests.chaos.soak

@@ -77,24 +77,29 @@ class Peers:
         """The other hosts' trees. One that does not answer is marked, and holds nothing up."""
         profiles = self.roster.silent | self.roster.others
         answers = await self.ask_all(["tree", limit])
-        nodes = []
+        top = Node(HOSTS, "running")
+        branches = {HOSTS: top}
         for host, profile in sorted(profiles.items(), key=lambda item: item[1].name):
             path = f"{HOSTS}/{profile.name}"
             if answers.get(host):
-                nodes.append(wire.unpack_node(answers[host], path))
+                _graft(wire.unpack_node(answers[host], path), branches)
             elif host in answers or profile.name not in map(self.name_of, answers):
-                nodes.append(Node(path, "unreachable"))
-        return Node(HOSTS, "running", children=nodes)
+                _graft(Node(path, "unreachable"), branches)
+        return top
 
     async def kill(self, path: str) -> bool:
-        """Kills below `/hosts/<name>`, or else a session's actor wherever it is."""
+        """Kills at or below `/hosts/<name>`, or else a session's actor wherever it is."""
+        targets: dict[str, list[str]] = {}
         for host, profile in self.roster.others.items():
             prefix = f"{HOSTS}/{profile.name}"
-            if path == prefix or path.startswith(f"{prefix}/"):
-                answers = await self.ask_all(["kill", path[len(prefix) :] or "/"], [host])
-                return bool(answers[host])
-        is_session = path.startswith("/sessions/") and path.count("/") > 2
-        return is_session and any((await self.ask_all(["kill", path])).values())
+            if f"{prefix}/".startswith(f"{path}/") and path.startswith(HOSTS):
+                targets.setdefault("/", []).append(host)
+            elif path.startswith(f"{prefix}/"):
+                targets.setdefault(path[len(prefix) :], []).append(host)
+            elif path.startswith("/sessions/") and path.count("/") > 2:
+                targets.setdefault(path, []).append(host)
+        answers = [await self.ask_all(["kill", inner], hosts) for inner, hosts in targets.items()]
+        return any(killed for each in answers for killed in each.values())
 
     async def ask_all(self, call: Json, hosts: list[str] | None = None) -> dict[str, Json]:
         """Each host's answer, or None if it gave none in time."""
@@ -221,3 +226,14 @@ class Peers:
 
         for index, packed in enumerate(asks):
             self._system.call(key, wire.unpack_ask(packed), partial(answered, index))
+
+
+def _graft(node: Node, branches: dict[str, Node]) -> None:
+    """A name with slashes, such as a Ray shard's, gets a branch for each of its parts."""
+    above = node.path.rpartition("/")[0]
+    if above not in branches:
+        branches[above] = Node(above, "unreachable")
+        _graft(branches[above], branches)
+    branches[above].children.append(node)
+    if node.status != "unreachable":
+        branches[above].status = "running"
