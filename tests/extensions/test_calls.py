@@ -266,7 +266,7 @@ async def test_an_interrupt_leaves_no_child_or_grandchild(home, kit, log, comman
 
         assert (await result).outcome == "cancelled"
         assert not any(map(is_alive, pids))
-        assert await bench.outcomes() == ["cancelled"]
+        assert await eventually(bench.outcomes) == ["cancelled"]
 
 
 async def test_a_call_that_succeeds_leaves_no_descendant(bench, log):

@@ -19,7 +19,7 @@ import signal
 import socket
 import time
 
-SWEEP_SECONDS = 2.0
+SWEEP_ROUNDS = 50
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
@@ -120,8 +120,7 @@ def _reap() -> tuple[int, int] | None:
 
 def _sweep() -> bool:
     """Kill children until there are none. Each one's own children then become ours."""
-    deadline = time.monotonic() + SWEEP_SECONDS
-    while time.monotonic() < deadline:
+    for attempt in range(SWEEP_ROUNDS):  # not a deadline, which a busy machine would use up
         try:
             while _reap():
                 pass
@@ -130,7 +129,7 @@ def _sweep() -> bool:
         for pid in _children():
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-        time.sleep(0.002)
+        time.sleep(0.002 * attempt)
     return False
 
 

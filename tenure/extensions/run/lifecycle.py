@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -32,7 +32,21 @@ class Ending:
 
 
 async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:
-    await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    """Not `asyncio.wait`: cancelling a turn cancels what that waits for, clean-up included."""
+    done = asyncio.Event()
+
+    def notice(_: object) -> None:
+        done.set()
+
+    for future in futures:
+        future.add_done_callback(notice)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await done.wait()
+    finally:
+        for future in futures:
+            future.remove_done_callback(notice)
 
 
 class Life:
