@@ -6,7 +6,13 @@ from tenure.kernel import events as e
 from tenure.kernel import turns
 from tenure.kernel.change import Change, Signal
 from tenure.kernel.commands import Create, Fork
-from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, TenureError
+from tenure.kernel.errors import (
+    Conflict,
+    DependencyUnavailable,
+    InvalidArgument,
+    NotFound,
+    TenureError,
+)
 from tenure.kernel.events import Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
@@ -24,9 +30,10 @@ def create(change: Change, command: Create, extra: Payload | None = None) -> Non
         return
     agent = command.agent or next(iter(agents), None)
     if agent not in agents and extra is None:
+        if not agents:
+            raise DependencyUnavailable("No host that runs an agent is up.", "Start one.")
         raise InvalidArgument(
-            f"This host has no agent {agent!r}." if agent else "This host runs no agent.",
-            f"Its agents are: {', '.join(agents)}." if agents else "Start one that does.",
+            f"This host has no agent {agent!r}.", f"Its agents are: {', '.join(agents)}."
         )
     nonce = digest([change.owner, change.origin.request, list(session.key)])
     about = {"agent": agent, "metadata": command.metadata, "nonce": nonce}
