@@ -1,7 +1,9 @@
 import contextlib
+import os
 
 import pytest
 
+from tenure.kernel.errors import InternalError
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Append, Head, Sealed, StoreDown
 from tenure.testing.chaos.relay import Relay
@@ -25,6 +27,18 @@ def test_a_commit_whose_reply_is_lost_is_stored_once(stores, postgres_url):
         assert store.append([FIRST]) == [True]
         assert relay.replies_dropped == 1
         assert store.events(KEY, 0, 10) == [EVENT]
+
+
+def test_a_write_past_the_servers_limits_is_refused_and_not_taken_for_an_outage(
+    stores, postgres_url, monkeypatch
+):
+    store = stores(postgres_url).store
+    with pytest.raises(InternalError, match="index row"):
+        store.append([FIRST._replace(key=SessionKey("acme", os.urandom(4096).hex()))])
+    monkeypatch.setattr("tenure.adapters.postgres.database.STATEMENT_BYTES_MAX", 10_000)
+    with pytest.raises(InternalError, match="in one statement"):
+        store.append([FIRST._replace(events=[EVENT._replace(body=bytes(10_000))])])
+    assert store.append([FIRST]) == [True]
 
 
 def test_a_black_hole_is_noticed_and_healed(stores, postgres_url):

@@ -29,6 +29,7 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tenure-
 _UNPACKED = _CACHE / "debian"
 _NO_RETRY = {"max_retries": 0}
 _ROOT = os.geteuid() == 0
+_NEVER_INSTALLED = {"prometheus"}  # Installing it would start a service.
 _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "initdb": ("postgresql", "postgresql"),
     "pgbouncer": ("pgbouncer", None),
@@ -39,6 +40,9 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "git": ("git", "git"),
     "node": ("nodejs", "nodejs"),
     "chromium": ("chromium", None),
+    "promtool": ("prometheus", None),
+    "docker-compose": (None, "docker-compose"),
+    "systemd-analyze": ("systemd", None),
     "weed": (None, "seaweedfs>=4.18"),
 }
 
@@ -70,13 +74,14 @@ def _find(name):
 def _from_debian(package, unpack):
     if not shutil.which("apt-get"):
         return
+    apt = ["apt-get", "-o", "DPkg::Lock::Timeout=120", "--no-install-recommends"]
     if _ROOT:
+        subprocess.run([*apt, "-qq", "update"])
+    if _ROOT and package not in _NEVER_INSTALLED:
         env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=120"]
-        subprocess.run([*apt, "update"], env=env)
-        subprocess.run([*apt, "install", "-y", "--no-install-recommends", package], env=env)
+        subprocess.run([*apt, "-qq", "install", "-y", package], env=env)
     elif unpack:
-        plan = subprocess.run(["apt-get", "-s", "install", package], capture_output=True, text=True)
+        plan = subprocess.run([*apt, "-s", "install", package], capture_output=True, text=True)
         names = [line.split()[1] for line in plan.stdout.splitlines() if line.startswith("Inst ")]
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run(["apt-get", "-qq", "download", *names], cwd=folder)

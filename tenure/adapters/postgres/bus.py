@@ -19,7 +19,6 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.identity import digest
 
 _PAGE = 256
-_BULK_BYTES = 4 * 1024 * 1024
 _RECONNECT_SECONDS = 0.2
 _SWEEP_SECONDS = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
@@ -40,7 +39,7 @@ class PostgresBus:
         thread.start()
 
     def send(self, host: str, message: bytes) -> None:
-        self._db.run("send", host, message, _channel(host), bulk=len(message) > _BULK_BYTES)
+        self._db.run("send", host, message, _channel(host))
 
     def close(self) -> None:
         self._closed.set()

@@ -20,7 +20,9 @@ from tenure.ports.store import StoreDown
 PATIENCE = 8.0
 """Seconds for a statement. Past that, the server or the way to it is taken for lost."""
 PATIENCE_FOR_BULK = 300.0
+STATEMENT_BYTES_MAX = 1_000_000_000
 
+_BULK_BYTES = 4 * 1024 * 1024
 _POOL_SECONDS = 5.0
 _UNAVAILABLE = (
     psycopg.OperationalError,
@@ -77,16 +79,23 @@ class Database:
     def run_on(
         self, connection: Connection, sql: str, *parameters: Any, bulk: bool = False
     ) -> list[Any]:
-        self._deadlines[connection] = time.monotonic() + (PATIENCE_FOR_BULK if bulk else PATIENCE)
+        size = sum(len(each) for each in parameters if isinstance(each, bytes))
+        if size > STATEMENT_BYTES_MAX:
+            # The server would hang up, which looks like an outage, and it would be sent for ever.
+            raise InternalError(f"PostgreSQL cannot take {size:,} bytes in one statement.")
+        patience = PATIENCE_FOR_BULK if bulk or size > _BULK_BYTES else PATIENCE
+        self._deadlines[connection] = time.monotonic() + patience
         try:
             return connection.run(sql, parameters)
-        except _UNAVAILABLE as error:
+        except psycopg.Error as error:
+            if not isinstance(error, _UNAVAILABLE) or isinstance(
+                error, errors.ProgramLimitExceeded
+            ):
+                raise InternalError(f"PostgreSQL refused a statement: {reason(error)}.") from None
             lost = connection.closed or error.sqlstate is None or error.sqlstate.startswith("08")
             if lost or isinstance(error, errors.ReadOnlySqlTransaction):
                 connection.close()  # After a failover, a new one finds the new primary.
             raise _down(reason(error), maybe_written=lost) from None
-        except psycopg.Error as error:
-            raise InternalError(f"PostgreSQL refused a statement: {reason(error)}.") from None
         finally:
             del self._deadlines[connection]
 

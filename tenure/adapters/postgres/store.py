@@ -23,8 +23,6 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
 
-_BULK_BYTES = 4 * 1024 * 1024
-
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (TEXT, BIGINT, BIGINT)
 _SEALED = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
@@ -40,9 +38,7 @@ class PostgresStore:
         for a in appends:
             require_tenant(a.key.tenant)
         ordered = sorted(appends, key=lambda a: a.key)
-        arrays = _arrays(ordered)
-        bulk = sum(map(len, arrays)) > _BULK_BYTES or any(a.clear for a in appends)
-        [(stored,)] = self._db.run("append", *arrays, bulk=bulk)
+        [(stored,)] = self._db.run("append", *_arrays(ordered), bulk=any(a.clear for a in appends))
         by_key = {a.key: outcome for a, outcome in zip(ordered, stored, strict=True)}
         return [by_key[a.key] for a in appends]
 
@@ -131,7 +127,7 @@ class PostgresBlobs:
         self._db = database
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
-        self._db.run("put_blob", *encode_key(key), name, data, bulk=len(data) > _BULK_BYTES)
+        self._db.run("put_blob", *encode_key(key), name, data)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
         return next(
