@@ -116,9 +116,7 @@ class Tracer:
         return trace.set_span_in_context(NonRecordingSpan(context), _NO_PARENT)
 
     @contextmanager
-    def _span(
-        self, name: str, parent: Context | None, attributes: Payload
-    ) -> Iterator[Span]:
+    def _span(self, name: str, parent: Context | None, attributes: Payload) -> Iterator[Span]:
         with self._tracer.start_as_current_span(
             name,
             parent,
