@@ -1,6 +1,7 @@
 """Runs a range of seeds, or with --seed tells the whole story of one."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -35,6 +36,8 @@ def main():
     options = parser.parse_args()
     alone = options.seed is not None
     seeds = [options.seed] if alone else range(options.first, options.first + options.seeds)
+    gc.freeze()
+    gc.set_threshold(50_000)  # A run's garbage is all of one age, and is best collected at once.
     failed, totals = 0, Counter()
     for count, seed in enumerate(seeds, 1):
         world = World(seed)

@@ -21,7 +21,7 @@ from tests.simulation.timeline import Timeline
 
 SECONDS_TO_END = 300
 STEPS_MAX = 300_000
-_LOOK_SECONDS = 0.6
+_LOOK_SECONDS = (0.05, 0.3, 0.8)
 
 _FAULTS = {"kill actor": 8, "crash actor": 2, "kill host": 4, "stop host": 1, "step clock": 1}
 _FAULTS |= {"freeze host": 0.5, "cut off host": 2}
@@ -123,7 +123,7 @@ class World:
         else:
             settled = not busy and now > self._busy_at and all(map(_ready, self._hosts.values()))
             self._ended = settled or now > self._calm_since + SECONDS_TO_END
-        self.outside.call_later(_LOOK_SECONDS, self._look)
+        self.outside.call_later(self.random.choice(_LOOK_SECONDS), self._look)
 
     def _unanswered(self):
         hosts = [host for host in self._hosts.values() if host]

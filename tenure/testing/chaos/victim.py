@@ -126,7 +126,8 @@ class _Victim:
 
     async def _take_pulse(self) -> None:
         while not self._resting:
-            self._witness.note("pulse", "", time=time.time(), tasks=len(asyncio.all_tasks()))
+            tasks, objects = len(asyncio.all_tasks()), sys.getallocatedblocks()
+            self._witness.note("pulse", "", tasks=tasks, objects=objects)
             await asyncio.sleep(1)
 
     async def _come_to_rest(self) -> None:

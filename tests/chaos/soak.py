@@ -1,0 +1,59 @@
+"""Ten minutes of load, actor kills and store failures in one process, which must not grow."""
+
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tenure.cli.chaos import show
+from tenure.testing.chaos.arena import Arena
+
+ROOM = {"MB": 1.1, "objects": 1.1, "threads": 1.5, "tasks": 1.5, "descriptors": 1.25}
+"""How far the last quarter's median may be above the second's. The first quarter warms up."""
+
+
+class Soak(Arena):
+    def __init__(self, folder, seconds):
+        super().__init__(folder, seed=1)
+        self.seconds, self.samples = seconds, []
+
+    def faults(self):
+        """A new process would start level again, so this one is never killed."""
+        return {self.stop_process: 1, self.fail_store: 2}
+
+    def sample(self, seconds, faults):
+        process = psutil.Process(self.processes[0].pid)
+        if pulses := [note for note in self.witness.about("") if note["saw"] == "pulse"]:
+            outside = {
+                "MB": process.memory_info().rss / 1e6,
+                "threads": process.num_threads(),
+                "descriptors": process.num_fds(),
+            }
+            self.samples.append(pulses[-1] | outside)
+        return seconds >= self.seconds
+
+    def quarters(self, gauge):
+        size = len(self.samples) // 4
+        parts = (self.samples[at * size : (at + 1) * size] for at in range(4))
+        return [median(sample[gauge] for sample in part) for part in parts]
+
+
+def main(seconds=600):
+    with tempfile.TemporaryDirectory(prefix="tenure-soak-") as folder:
+        soak = Soak(Path(folder), float(seconds))
+        verdict = soak.run(soak.sample)
+    show(verdict)
+    grown = False
+    for gauge, room in ROOM.items():
+        quarters = soak.quarters(gauge)
+        level = quarters[3] <= quarters[1] * room
+        grown |= not level
+        medians = "".join(f"{each:12,.0f}" for each in quarters)
+        print(f"{gauge:12}{medians}  {'level' if level else 'GROWS'}")
+    return grown or bool(verdict.violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
