@@ -11,16 +11,25 @@ from tenure.testing.chaos.arena import Arena
 WANTED = Counter({"kill actor": 10_000, "kill process": 200})
 
 
-def enough(seconds, faults):
-    print(f"\r{seconds:5.0f} s, still to make: {dict(WANTED - faults)}  ", end="", file=sys.stderr)
-    return faults >= WANTED
+class Big(Arena):
+    made = Counter()
+
+    def faults(self):
+        """Processes are killed in step with actors, so that on a slow machine each gets to work."""
+        ahead = self.made["kill process"] * 50 > self.made["kill actor"] + 100
+        return super().faults() | {self.kill_process: 0 if ahead else 6}
+
+    def enough(self, seconds, faults):
+        self.made = faults
+        print(f"\r{seconds:5.0f} s, to make: {dict(WANTED - faults)}  ", end="", file=sys.stderr)
+        return faults >= WANTED
 
 
 def main(seed=1):
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
-    arena = Arena(folder, int(seed))
-    arena.job["kills_a_second"] = 50
-    verdict = arena.run(enough)
+    arena = Big(folder, int(seed))
+    arena.job["kills_a_second"] = 60
+    verdict = arena.run(arena.enough)
     print(f"\nSeconds:  {verdict.seconds:.0f}. The home and the notes are in {folder}.")
     killed = Counter(note["actor"] for note in arena.witness.about("") if "actor" in note)
     print(f"Actors:   {dict(killed.most_common())}")
