@@ -42,10 +42,8 @@ class Timeline:
         return False
 
     def failures(self):
-        """The exceptions of tasks that no one awaited."""
-        return [
-            task.exception() for loop in self._loops for task in loop.tasks if task._log_traceback
-        ]
+        """The tasks that raised, and that no one has asked about it."""
+        return [task for loop in self._loops for task in loop.tasks if task._log_traceback]
 
     def close(self):
         """Only now does a killed process's code unwind, when nothing that it does can matter."""

@@ -135,7 +135,9 @@ class World:
             violations.append(Violation("all work ends", "", "The run never came to rest."))
         for task in self._unanswered():
             violations.append(Violation("all work ends", "", f"A call hangs in {_where(task)}."))
-        for error in self.timeline.errors + self.timeline.failures():
+        # The agent's own tasks raise as scripted, and a kill may come before it hears of that.
+        failed = [t for t in self.timeline.failures() if "_Player" not in t.get_coro().__qualname__]
+        for error in self.timeline.errors + [task.exception() for task in failed]:
             text = error if isinstance(error, str) else "".join(traceback.format_exception(error))
             violations.append(Violation("nothing crashes by itself", "", text))
         return violations
