@@ -30,7 +30,7 @@ _REAL = (
 @click.command()
 @click.argument("app", required=False)
 @click.option("--seed", type=int, help="Fixes the choice of faults.  [default: a new one]")
-@click.option("--seconds", type=click.FloatRange(0, 86_400), default=30, show_default=True)
+@click.option("--seconds", type=click.IntRange(1, 86_400), default=30, show_default=True)
 @click.option("--input", "inputs", multiple=True, help="Text to send to APP. May be repeated.")
 @click.option("--hosts", type=click.IntRange(1, 16), default=1, help="More than 1 needs --store.")
 @click.option("--store", help="An empty PostgreSQL database, in place of SQLite.")
@@ -44,7 +44,7 @@ _REAL = (
 def chaos(
     app: str | None,
     seed: int | None,
-    seconds: float,
+    seconds: int,
     inputs: tuple[str, ...],
     hosts: int,
     home: Path | None,
@@ -66,7 +66,7 @@ def chaos(
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = _scratch(home)
     arena = Arena(folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings)
-    click.echo(f"Seed {seed}, for {seconds:g} s.", err=True)
+    click.echo(f"Seed {seed}, for {seconds} s.", err=True)
     verdict = None
     try:
         verdict = arena.run(_Progress(seconds))

@@ -12,7 +12,7 @@ WANTED = Counter({"kill actor": 10_000, "kill process": 200})
 
 
 class Big(Arena):
-    made = Counter()
+    made = None
 
     def faults(self):
         """Processes are killed in step with actors, so that on a slow machine each gets to work."""

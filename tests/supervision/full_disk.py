@@ -49,7 +49,7 @@ async def main(how):
             acknowledged.append((session, receipt.input_id))
         return receipt.code != "DEPENDENCY_UNAVAILABLE"
 
-    settings, witness = load_settings({"home": DISK / how}), Witness()
+    settings, witness = load_settings({"home": DISK / f"home-{how}"}), Witness()
     host = WitnessedHost({"agent": agent}, settings, lambda ports: ports, witness)
     async with host, asyncio.timeout(80):
         runtime, make_room = host.runtime(), squeeze(how)
