@@ -59,8 +59,11 @@ def _problems(store: Store, blobs: Blobs, key: SessionKey, head: Head) -> Iterat
 
 def _differences(store: Store, blobs: Blobs, session: SessionState) -> Iterator[str]:
     key = session.key
-    if store.summary(key) != (views.summary(session) if session.about else None):
-        yield "Its row in the table of sessions differs from a replay."
+    try:
+        if store.summary(key) != (views.summary(session) if session.about else None):
+            yield "Its row in the table of sessions differs from a replay."
+    except (ValueError, TypeError):
+        yield "Its row in the table of sessions cannot be read."
     stored = stored_rows(store, key)
     replayed = {(row.table, row.id): row for row in encode_rows(session.rows)}
     for table, id in sorted(stored.keys() | replayed.keys()):

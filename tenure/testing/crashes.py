@@ -120,7 +120,7 @@ class _Run:
 
     async def finish(self, content: object, timeout: float) -> Trial:
         runtime, session = self._runtime, self._runtime.session(SESSION)
-        crashing = asyncio.ensure_future(self._crash_when_tripped())
+        crashing = asyncio.ensure_future(self._crash_when_tripped(timeout))
         try:
             async with asyncio.timeout(timeout):
                 result = await self._see_through(content)
@@ -141,9 +141,9 @@ class _Run:
     def _reader(self) -> Reader:
         return self._runtime._life.host.system.reader
 
-    async def _crash_when_tripped(self) -> None:
+    async def _crash_when_tripped(self, timeout: float) -> None:
         await self._tripped.wait()
-        await self._runtime.crash()
+        await self._runtime.crash(grace=timeout)
 
     async def _see_through(self, content: object) -> Result:
         runtime, session = self._runtime, self._runtime.session(SESSION)

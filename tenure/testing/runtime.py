@@ -77,15 +77,17 @@ class ThrowawayRuntime(Runtime):
         finally:
             life.replaced.set()
 
-    async def crash(self) -> None:
+    async def crash(self, grace: float = 1.0) -> None:
         """Starts again with only what was committed before this call, as after `kill -9`.
 
-        An effect that is under way finishes, as it would on a remote service. Its result is lost.
+        An effect that is under way gets `grace` seconds to finish, as it might on a remote service.
+        Its result is lost either way.
         """
         life = self._life
         life.over = life.crashed = True
-        restarting = asyncio.ensure_future(self.restart())
         system = life.host.system
+        system.limits = system.limits._replace(shutdown_timeout=checks.amount(grace, "grace"))
+        restarting = asyncio.ensure_future(self.restart())
         try:
             while not system.refusal and not restarting.done():
                 await asyncio.sleep(0.001)

@@ -40,11 +40,28 @@ async def test_a_crash_loses_the_result_of_a_running_effect_and_keeps_waiting_ca
         ending = asyncio.ensure_future(session.result((await session.send("go")).input_id))
         await began.wait()
         asyncio.get_running_loop().call_soon(go_on.set)
-        await runtime.crash()
+        await runtime.crash(grace=60)
         [question] = await runtime.pending()
         await session.resolve(question.id, "done", "by hand")
         assert (await ending).output == "by hand"
     assert runs == ["paid"]
+
+
+async def test_a_crash_does_not_wait_for_an_effect_that_never_ends():
+    began = asyncio.Event()
+
+    async def hang():
+        began.set()
+        await asyncio.Event().wait()
+
+    async def agent(turn):
+        await turn.effect("hang", hang)
+
+    async with throwaway(agent, shutdown_timeout=3600) as runtime:
+        await runtime.session("s").send("go")
+        await began.wait()
+        await runtime.crash()
+        assert [question.kind for question in await runtime.pending()] == ["confirmation"]
 
 
 async def test_it_leaves_the_configured_home_alone(monkeypatch):

@@ -80,6 +80,8 @@ class Arena:
         self._hosts, self._lives = hosts, 0
         self._undo: list[tuple[float, Callable[[], object]]] = []
         self._violations: list[Violation] = []
+        self._tried: set[str] = set()
+        """Each fault is tried once before chance takes over, so that a short run has them all."""
 
     # ---- For subclasses ----
 
@@ -88,7 +90,7 @@ class Arena:
 
     def faults(self) -> dict[Callable[[], object], float]:
         """Each fault with its weight. One that returns False was not made, and is not counted."""
-        return {self.kill_process: 1, self.stop_process: 1, self.fail_store: 2}
+        return {self.fail_store: 2, self.stop_process: 1, self.kill_process: 1}
 
     def later(self, seconds: float, undo: Callable[[], object]) -> None:
         self._undo.append((time.monotonic() + seconds, undo))
@@ -159,7 +161,9 @@ class Arena:
                 self._died(process)
                 self.processes[slot] = self._launch(slot)
         menu = self.faults()
-        [fault] = self.random.choices(list(menu), list(menu.values()))
+        untried = [each for each in menu if menu[each] and each.__name__ not in self._tried]
+        [fault] = untried[:1] or self.random.choices(list(menu), list(menu.values()))
+        self._tried.add(fault.__name__)
         if fault() is not False:
             self.witness.note("fault", "", fault=fault.__name__.replace("_", " "))
 
