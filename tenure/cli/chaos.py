@@ -19,6 +19,7 @@ from tenure.cli.apps import load_app
 from tenure.cli.output import json_option, plain, print_json
 from tenure.kernel.errors import CannotStart
 from tenure.testing.chaos.arena import Arena, Verdict
+from tenure.testing.chaos.cluster import ClusterArena
 
 _VIOLATIONS_SHOWN = 20
 _REAL = (
@@ -32,7 +33,7 @@ _REAL = (
 @click.option("--seed", type=int, help="Fixes the choice of faults.  [default: a new one]")
 @click.option("--seconds", type=click.IntRange(1, 86_400), default=30, show_default=True)
 @click.option("--input", "inputs", multiple=True, help="Text to send to APP. May be repeated.")
-@click.option("--hosts", type=click.IntRange(1, 16), default=1, help="More than 1 needs --store.")
+@click.option("--hosts", type=click.IntRange(1, 16), default=1, show_default=True)
 @click.option("--store", help="An empty PostgreSQL database, in place of SQLite.")
 @click.option("--redis", help="A Redis server for the hosts to share.")
 @click.option(
@@ -55,17 +56,18 @@ def chaos(
 
     It kills actors, kills and freezes the process, and makes the store fail. With no APP, a
     built-in agent makes every kind of call. The exit status is 1 if an invariant is broken.
+
+    Several hosts with no --store get a private PostgreSQL and Redis, which are broken too.
     """
     settings = {key: value for key, value in settings.items() if value}
-    if hosts > 1 and "store" not in settings:
-        raise click.UsageError("Several hosts need a database to share. Give --store.")
+    kind = ClusterArena if hosts > 1 and "store" not in settings else Arena
     if app:
         click.echo(plain(_REAL.format(app)), err=True)
         with redirect_stdout(sys.stderr):
             load_app(app)
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = _scratch(home)
-    arena = Arena(folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings)
+    arena = kind(folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings)
     click.echo(f"Seed {seed}, for {seconds} s.", err=True)
     verdict = None
     try:

@@ -17,8 +17,8 @@ def pay(what):
         ledger.write(f"{tenure.action_id()} {what}\\n")
 
 async def agent(turn):
-    if await turn.approve("pay", preview=turn.text):
-        await turn.effect("pay", pay, turn.text)
+    await turn.effect("pay", pay, turn.text)
+    await turn.approve("go on")
     if turn.number == 1:
         await turn.sleep(7 * 86_400)
 """
@@ -66,7 +66,7 @@ def test_a_users_agent_is_warned_about_and_no_effect_of_it_is_repeated(monkeypat
     assert done.stderr.startswith("The effects of app.py:agent are real.")
     assert done.stdout.startswith("Faults:") and "every invariant held" in done.stdout
     lines = Path("ledger").read_text().splitlines()
-    assert len(set(lines)) == len(lines) and all(line.endswith(" order 7") for line in lines)
+    assert len(set(lines)) == len(lines) > 0 and all(line.endswith(" order 7") for line in lines)
     assert not Path("precious").exists()
 
 
@@ -84,7 +84,6 @@ def test_a_violation_is_listed_keeps_its_evidence_and_fails_the_command():
     ("arguments", "status", "told"),
     [
         (["nowhere.py:agent"], 78, "There is no file"),
-        (["--hosts", "2"], 2, "Give --store"),
         (["--seconds", "nan"], 2, "--seconds"),
     ],
 )

@@ -18,7 +18,7 @@ DERIVED = ["sessions", "records"]
 @pytest.fixture
 def run(home):
     def run(*arguments):
-        done = CliRunner().invoke(command, [*arguments, "--home", home], catch_exceptions=False)
+        done = CliRunner().invoke(command, [*arguments, f"--home={home}"], catch_exceptions=False)
         return done.exit_code, json.loads(done.stdout) if "--json" in arguments else done.output
 
     return run
