@@ -30,11 +30,19 @@ _BEAT = 1.2
     type=click.Path(path_type=Path, file_okay=False),
     help="A new folder for the demo's store and ledger.  [default: a temporary one]",
 )
-def demo(home: Path | None) -> None:
+@click.option("--console", is_flag=True, help="Keep a busy system running, in the web console.")
+@click.option("--print", "print_only", is_flag=True, help="With --console, open no browser.")
+def demo(home: Path | None, console: bool, print_only: bool) -> None:
     """Watch a support agent survive kill -9 in the middle of a refund."""
     if home and home.exists() and any(home.iterdir()):
         raise CannotStart(f"{home} is not empty.", "Give the demo a new folder, or no --home.")
-    asyncio.run(_demo(home or Path(tempfile.mkdtemp(prefix="tenure-demo-"))))
+    home = home or Path(tempfile.mkdtemp(prefix="tenure-demo-"))
+    if console:
+        from tenure.cli.demo_console import explore
+
+        asyncio.run(explore(home, print_only))
+    else:
+        asyncio.run(_demo(home))
 
 
 async def _demo(home: Path) -> None:

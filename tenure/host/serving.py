@@ -33,7 +33,9 @@ def gateway_to(host: Host) -> Gateway:
 
 def public_routes() -> list[BaseRoute]:
     """What is served with no token, besides the health probes."""
-    return []
+    from tenure.console import pages
+
+    return pages.routes()
 
 
 class Serving:

@@ -1,0 +1,57 @@
+// Builds elements, and brings the page in line with them. A string only ever becomes a text node.
+
+const SVG_TAGS = new Set(["svg", "path", "line"]);
+const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
+
+/** `h("a.quiet", {href}, "text")`. `key` names an element that is to stay itself across redraws. */
+export function h(selector, ...content) {
+  const [tag, ...classes] = selector.split(".");
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  const attributes = content[0]?.constructor === Object ? content.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "key" || HANDLERS.includes(name)) element[name] = value;
+    else if (name === "class") classes.push(...[value].flat().filter(Boolean));
+    else if (isShown(value)) element.setAttribute(name, value === true ? "" : value);
+  }
+  if (classes.length) element.classList.add(...classes);
+  for (const child of content.flat(Infinity)) if (isShown(child)) element.append(child);
+  return element;
+}
+
+function isShown(value) {
+  return value !== null && value !== undefined && value !== false;
+}
+
+/** Changes only what differs, so focus, scrolling, selections and half-typed text stay. */
+export function patch(parent, wanted) {
+  const spare = Map.groupBy(parent.childNodes, identity);
+  const pairs = wanted.map((fresh) => [spare.get(identity(fresh))?.shift(), fresh]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let place = parent.firstChild;
+  for (const [old, fresh] of pairs) {
+    if (old) update(old, fresh);
+    if (old && old === place) place = place.nextSibling;
+    else parent.insertBefore(old ?? fresh, place);
+  }
+}
+
+function identity(node) {
+  return `${node.nodeName} ${node.key ?? node.classList?.[0]}`;
+}
+
+function update(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) old[name] = fresh[name];
+  patch(old, [...fresh.childNodes]);
+}

@@ -1,0 +1,53 @@
+// Values as words for people.
+
+// These would hide or reorder the text around them.
+const INVISIBLE = /[\u007f-\u009f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]/g;
+
+export function visible(text) {
+  const escape = (each) => `\\u${each.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return text.replace(INVISIBLE, escape);
+}
+
+export const json = (value, indent) => visible(JSON.stringify(value ?? null, null, indent));
+
+export const asText = (value) => (typeof value === "string" ? visible(value) : json(value, 2));
+
+export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
+
+export const number = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 }) ?? "–";
+
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const words = (name) => name.toLowerCase().replaceAll("_", " ");
+
+export const now = () => Date.now() / 1000;
+
+export function span(seconds) {
+  const whole = Math.max(0, Math.floor(seconds));
+  const [minutes, hours, days] = [60, 3600, 86400].map((unit) => Math.floor(whole / unit));
+  if (days) return `${days}d ${hours % 24}h`;
+  if (hours) return `${hours}h ${minutes % 60}m`;
+  return minutes ? `${minutes}m ${whole % 60}s` : `${whole}s`;
+}
+
+export const ago = (moment) => `${span(now() - moment)} ago`;
+
+export function duration(seconds) {
+  if (seconds === null || seconds === undefined) return "–";
+  return seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`;
+}
+
+export function clock(moment) {
+  const date = new Date(moment * 1000);
+  const time = date.toTimeString().slice(0, 8);
+  const today = date.toDateString() === new Date().toDateString();
+  return today ? time : `${date.toLocaleDateString()} ${time}`;
+}
+
+/** `JSON.parse`, except that an id or amount too long for a double keeps its digits. */
+export function parseExactly(text) {
+  if (!/\d{16}/.test(text) || !JSON.rawJSON) return JSON.parse(text);
+  return JSON.parse(text, (key, value, { source }) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value,
+  );
+}

@@ -1,0 +1,68 @@
+// Signs in, and keeps the view that the address names on the page.
+
+import { patch } from "./dom.js";
+import { Link } from "./link.js";
+import { Scope } from "./scope.js";
+import { shell } from "./shell.js";
+import { credentials, signInPage } from "./signing.js";
+import { audit } from "./views/audit.js";
+import { inbox } from "./views/inbox.js";
+import { overview } from "./views/overview.js";
+import { session } from "./views/session.js";
+import { sessions } from "./views/sessions.js";
+import { tree } from "./views/tree.js";
+import { watchVitals } from "./vitals.js";
+
+// A view takes its scope and the host's vitals, and returns the function that draws it.
+const VIEWS = { overview, tree, sessions, inbox, audit };
+const NAMES = Object.keys(VIEWS);
+
+const who = await credentials();
+const link = new Link(who);
+const vitals = watchVitals(new Scope(link, redraw));
+let current = null;
+let frame = null;
+
+function redraw() {
+  frame ??= requestAnimationFrame(() => {
+    frame = null;
+    const refused = link.status === "refused";
+    const page = refused ? signInPage(Boolean(who.token)) : shell(link, vitals, NAMES, current);
+    patch(document.getElementById("app"), [page]);
+  });
+}
+
+function navigate() {
+  const [, wanted, id] = location.hash.match(/^#\/(\w+)(?:\/(.+))?$/) ?? [];
+  const name = NAMES.includes(wanted) ? wanted : "overview";
+  const scope = new Scope(link, redraw);
+  current?.scope.end();
+  const one = name === "sessions" && id;
+  const draw = one ? session(scope, decodeURIComponent(id)) : VIEWS[name](scope, vitals);
+  current = { name, scope, draw, key: location.hash };
+  scrollTo(0, 0);
+  redraw();
+}
+
+function onKey(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.matches("input, textarea, select")) {
+    if (event.key === "Escape") event.target.blur();
+  } else if (event.key === "/") {
+    event.preventDefault();
+    document.querySelector("main :is([type=search], [name=message])")?.focus();
+  } else if (NAMES[event.key - 1]) {
+    location.hash = `#/${NAMES[event.key - 1]}`;
+  }
+}
+
+link.addEventListener("change", () => {
+  if (link.welcome && !current) navigate();
+  redraw();
+});
+addEventListener("hashchange", () => {
+  if (location.hash.startsWith("#ticket=")) location.reload();
+  else if (link.welcome) navigate();
+});
+addEventListener("keydown", onKey);
+redraw();

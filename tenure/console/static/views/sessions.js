@@ -1,0 +1,72 @@
+// The stored sessions, a page at a time, in order of id.
+
+import { h } from "../dom.js";
+import { ago, number, words } from "../format.js";
+import * as ui from "../widgets.js";
+
+const POLL_MS = 2000;
+const PAGE = 50;
+const STATES = ["RUNNING", "WAITING_APPROVAL", "PAUSED", "FAILED", "IDLE", "DRAINING", "COMPLETED"];
+const COLUMNS = {
+  Session: (row) => ui.sessionLink(row.id),
+  State: (row) => ui.badge(row.state),
+  Agent: (row) => row.agent,
+  Turns: (row) => number(row.turns),
+  Queued: (row) => number(row.queued),
+  Questions: (row) => number(row.pending),
+  Changed: (row) => h("time", ago(row.updatedAt)),
+};
+
+export function sessions(scope) {
+  let query = { prefix: "", state: "", archived: false, cursors: [] };
+  let rows = null;
+
+  scope.poll(POLL_MS, async () => {
+    const { prefix, state, archived, cursors } = query;
+    const after = cursors.at(-1) ?? justBefore(prefix);
+    const params = { after, state: state || null, archived, limit: PAGE + 1 };
+    const page = await scope.link.call("session.list", params);
+    rows = page.filter(({ id }) => id.startsWith(prefix));
+  });
+
+  function change(changes) {
+    query = { ...query, cursors: [], ...changes };
+    scope.refresh();
+  }
+
+  function pager() {
+    const { cursors } = query;
+    const previous = () => change({ cursors: cursors.slice(0, -1) });
+    const next = () => change({ cursors: [...cursors, rows[PAGE - 1].id] });
+    return h(
+      "div.controls.pager",
+      h("button", { disabled: !cursors.length, onclick: previous }, "Previous"),
+      h("span.quiet", `Page ${cursors.length + 1}`),
+      h("button", { disabled: rows.length <= PAGE, onclick: next }, "Next"),
+    );
+  }
+
+  const states = { "": "Any state", ...Object.fromEntries(STATES.map((s) => [s, words(s)])) };
+  return () => [
+    ui.heading(
+      "Sessions",
+      ui.searchBox("Id starts with", (prefix) => change({ prefix })),
+      ui.choice("State", states, { onchange: ({ target }) => change({ state: target.value }) }),
+      ui.checkBox("Archived too", (archived) => change({ archived })),
+    ),
+    h(
+      "section.card",
+      rows?.length
+        ? ui.table(rows.slice(0, PAGE), (row) => row.id, COLUMNS)
+        : ui.empty(rows ? "No session matches." : "Loading…"),
+    ),
+    rows && pager(),
+  ];
+}
+
+/** A listing starts after the id that it is given, and the prefix may itself be an id. */
+function justBefore(prefix) {
+  const points = [...prefix];
+  const last = points.pop()?.codePointAt(0);
+  return last ? points.join("") + String.fromCodePoint(last - 1, 0x10ffff) : "";
+}
