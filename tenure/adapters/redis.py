@@ -6,7 +6,6 @@ Only channels are used. Redis holds no key, so there is nothing to expire, and n
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -22,6 +21,7 @@ MESSAGE_MAX = 256 * 1024
 
 _TIMEOUT_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.25
+_WAITS_BEFORE_A_PING = 4
 
 
 class RedisBus:
@@ -96,19 +96,19 @@ class RedisBus:
     def _receive(self, client: redis.Redis, host: str, hear: Callable[[bytes], None]) -> None:
         with closing(client.pubsub()) as subscription:
             subscription.subscribe(_channel(host))
-            heard_at = time.monotonic()
+            quiet = 0  # In waits, not seconds, lest this host's own pause pass for Redis's.
             while not self._closed.is_set():
                 if message := subscription.get_message(timeout=_RECONNECT_SECONDS):
-                    heard_at = time.monotonic()
+                    quiet = 0
                     if not self._publisher:
                         logs.info("redis.up")
                     self._publisher = client
                     if message["type"] == "message":
                         deliver(hear, message["data"])
-                elif (quiet := time.monotonic() - heard_at) > 2 * _TIMEOUT_SECONDS:
-                    raise redis.TimeoutError("Redis does not answer.")
-                elif quiet > _TIMEOUT_SECONDS:
+                elif (quiet := quiet + 1) == _WAITS_BEFORE_A_PING:
                     subscription.ping()
+                elif quiet > 3 * _WAITS_BEFORE_A_PING:
+                    raise redis.TimeoutError("Redis does not answer.")
 
 
 def _channel(host: str) -> str:

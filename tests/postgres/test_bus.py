@@ -1,4 +1,5 @@
 import os
+import signal
 from queue import SimpleQueue
 
 import pytest
@@ -61,6 +62,8 @@ def test_postgres_carries_the_messages_only_while_redis_is_away(stores, postgres
         assert not goes_by_redis()
         redis.start()
         until(goes_by_redis)
+        redis.process.send_signal(signal.SIGSTOP)
+        assert not goes_by_redis()
 
 
 def test_a_listener_goes_on_after_postgres_restarts(stores, own_postgres):

@@ -6,6 +6,7 @@ psycopg can dump a list, but it inspects every element, and a commit has thousan
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from struct import Struct
 from typing import Any, TypeAlias
 
@@ -30,9 +31,15 @@ class ArrayDumper(adapt.Dumper):
 Column: TypeAlias = Callable[[Sequence[Any]], Array]
 
 
-def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> list[Array]:
-    values = zip(*rows, strict=True) if rows else [()] * len(kinds)
-    return [kind(column) for kind, column in zip(kinds, values, strict=True)]
+def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> Sequence[Array]:
+    if not rows:
+        return _empty(kinds)
+    return [kind(column) for kind, column in zip(kinds, zip(*rows, strict=True), strict=True)]
+
+
+@cache
+def _empty(kinds: tuple[Column, ...]) -> tuple[Array, ...]:
+    return tuple(kind(()) for kind in kinds)
 
 
 def _column(type_name: str, elements: Callable[[Sequence[Any]], list[bytes]]) -> Column:

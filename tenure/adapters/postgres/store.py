@@ -24,7 +24,7 @@ from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
 
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
-_REMOVAL = (TEXT, BIGINT, BIGINT)
+_REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
 _SEALED = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
 _RECORD = (BIGINT, TEXT, USERS_TEXT, BYTES, BOOLEAN)
 _SUMMARY = (BIGINT, TEXT, USERS_TEXT, *[BIGINT] * 3, FLOAT, FLOAT, BOOLEAN, BOOLEAN, FLOAT, BYTES)
@@ -144,11 +144,13 @@ class PostgresBlobs:
 def _arrays(appends: list[Append]) -> list[Array]:
     """The arguments of the function `tenure.append`."""
     placed = list(enumerate(appends, 1))
+    removing = [(at, a) for at, a in placed if a.clear or a.set_aside]
+    removals = [(at, a.clear, *(a.set_aside or (None, None))) for at, a in removing]
     records = {(at, row.table, row.id): (at, *row) for at, a in placed for row in a.rows}
     summaries = [(at, a.summary) for at, a in placed if a.summary]
     return [
         *columns([(*a.key, a.batch, *a.after[:2], *a.head[:3]) for a in appends], *_HEAD),
-        *columns([(a.clear, *(a.set_aside or (None, None))) for a in appends], *_REMOVAL),
+        *columns(removals, *_REMOVAL),
         *columns([(at, *event) for at, a in placed for event in a.events], *_SEALED),
         *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_SEALED),
         *columns(list(records.values()), *_RECORD),

@@ -147,7 +147,8 @@ $$;
 CREATE FUNCTION tenure.append(
     tenants bytea[], ids bytea[], batches text[], after_epochs bigint[], after_seqs bigint[],
     epochs bigint[], last_seqs bigint[], owners text[],
-    clears text[], aside_firsts bigint[], aside_lasts bigint[],
+
+    removal_of bigint[], clears text[], aside_firsts bigint[], aside_lasts bigint[],
 
     event_of bigint[], event_seqs bigint[], event_types text[], event_bodies bytea[],
     event_checksums bigint[],
@@ -188,10 +189,14 @@ BEGIN
                 SELECT FROM tenure.heads
                 WHERE tenant = tenants[i] AND session = ids[i] AND batch = batches[i]
             );
-        ELSIF clears[i] IS NOT NULL OR aside_firsts[i] IS NOT NULL THEN
-            PERFORM tenure.remove(tenants[i], ids[i], clears[i], aside_firsts[i], aside_lasts[i]);
         END IF;
     END LOOP;
+
+    IF cardinality(removal_of) > 0 THEN
+        PERFORM tenure.remove(tenants[of], ids[of], clear, first, last)
+        FROM unnest(removal_of, clears, aside_firsts, aside_lasts) AS old (of, clear, first, last)
+        WHERE taken[of];
+    END IF;
 
     INSERT INTO tenure.events
     SELECT tenants[of], ids[of], seq, type, body, checksum
