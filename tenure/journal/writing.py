@@ -42,7 +42,11 @@ class Write:
 
 
 def commit(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
-    return store.append([write.encoded or _encode(write, blobs) for write in writes])
+    """If the store raises, each write keeps its encoding, so that a resend is the same bytes."""
+    written = store.append([write.encoded or _encode(write, blobs) for write in writes])
+    for write in writes:
+        write.encoded = None
+    return written
 
 
 def erase_blobs(store: Store, blobs: Blobs, key: SessionKey) -> None:
@@ -63,7 +67,7 @@ def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
 
 def _encode(write: Write, blobs: Blobs) -> Append:
     key, epoch = write.key, write.head.epoch
-    events = []
+    events, write.weight = [], 0
     for event in write.events:
         body = codec.encode(event)
         write.weight += len(body) + EVENT_WEIGHT

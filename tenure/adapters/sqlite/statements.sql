@@ -11,7 +11,7 @@ WHERE coalesce(heads.epoch, 0) != wanted.column4 OR coalesce(heads.last_seq, 0) 
 INSERT OR REPLACE INTO heads SELECT * FROM {rows}
 
 -- name: put_events
-INSERT INTO events SELECT * FROM {rows}
+INSERT OR FAIL INTO events SELECT * FROM {rows}
 
 -- name: put_records
 INSERT OR REPLACE INTO records SELECT * FROM {rows}
