@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from tenure.actors.scope.turn import Turn
@@ -26,7 +27,7 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai import durable_exec as engine
     from pydantic_ai import exceptions as errors
     from pydantic_ai.agent import AbstractAgent
-    from pydantic_ai.capabilities import ModelFallback
+    from pydantic_ai.capabilities import ModelFallback, ReinjectSystemPrompt
     from pydantic_ai.durable_exec import _toolset as results
 
 _PACKED = "$pydantic-ai"
@@ -56,13 +57,14 @@ def durable(
     """A Tenure agent that runs `agent`. `run_options` go to `agent.run`."""
     options = Options(read_only, idempotent, retries, last_turns)
     toolsets = run_options.pop("toolsets", ())
+    # The system prompt lives in the first message, which may be out of the history by now.
+    capabilities = [*run_options.pop("capabilities", ()), ReinjectSystemPrompt()]
     if TenureDurability.from_agent(agent) is None:
-        durability = TenureDurability[Any](name=agent.name or "agent", stream=stream)
-        run_options["capabilities"] = [*run_options.get("capabilities", ()), durability]
+        capabilities.append(TenureDurability(name=agent.name or "agent", stream=stream))
 
     async def run(turn: Turn) -> Any:
         conversation = await Conversation.open(turn, options, _Messages())
-        history = ai.ModelMessagesTypeAdapter.validate_python(conversation.past)
+        history = _load(conversation.past)
         installed = [await _installed(conversation)] if installed_tools else []
         with conversation.entered():
             result = await agent.run(
@@ -70,6 +72,7 @@ def durable(
                 message_history=history,
                 deps=deps and deps(turn),
                 toolsets=[*toolsets, *installed],
+                capabilities=capabilities,
                 **run_options,
             )
         await conversation.note(partial(_dump, result.all_messages()))
@@ -291,11 +294,31 @@ def _is_outage(ctx: ai.RunContext[Any] | None, error: BaseException) -> bool:
 
 
 def _dump(messages: Sequence[ai.ModelMessage]) -> list[Json]:
-    """Each run brings its own instructions, so they are not kept with every request."""
+    """Each run brings its own instructions, so they are not kept with every request.
+
+    The system prompt is kept apart, lest putting it back should store an old request again.
+    """
     dumped: list[Json] = ai.ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
     for message in dumped:
         message.pop("instructions", None)
+    parts = dumped[0]["parts"]
+    if (prompt := list(takewhile(_is_system_prompt, parts))) and prompt != parts:
+        dumped[0]["parts"] = parts[len(prompt) :]
+        dumped.insert(0, {"kind": "request", "parts": prompt})
     return dumped
+
+
+def _load(messages: list[Json]) -> list[ai.ModelMessage]:
+    match messages:
+        case [{"parts": prompt}, {"kind": "request"} as first, *rest] if all(
+            map(_is_system_prompt, prompt)
+        ):
+            messages = [first | {"parts": prompt + first["parts"]}, *rest]
+    return ai.ModelMessagesTypeAdapter.validate_python(messages)
+
+
+def _is_system_prompt(part: Json) -> bool:
+    return bool(part["part_kind"] == "system-prompt")
 
 
 class _Messages:

@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import reduce
+from itertools import dropwhile
 from operator import getitem
 from typing import Protocol
 
@@ -90,7 +91,8 @@ def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
     for turn in turns:
         if not turn.retried and not _refused(turn):
             messages = _after(turn, messages, dialect)
-    return messages
+    # Where older turns are left out, the first messages may answer calls that went with them.
+    return list(dropwhile(lambda message: any(dialect.results(message)), messages))
 
 
 def _refused(turn: PastTurn) -> bool:
@@ -100,20 +102,21 @@ def _refused(turn: PastTurn) -> bool:
 
 def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
     values = [*turn.inputs, *(call.value for call in turn.calls if not _is_note(call))]
-    sources, heard = {digest(value): value for value in values}, 0
-    unfinished = turn.outcome != "succeeded"
+    sources, heard, added = {digest(value): value for value in values}, 0, 0
     tools: dict[str, PastCall] = {}
+    unanswered: dict[str, str] = {}
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
             messages, heard = _applied(messages, call.value, sources), call.value["heard"]
-            if unfinished and tools and not _open_calls(messages, dialect):
-                tools.clear()  # Some models use one id again and again.
+            added += sum(len(edit.get("add", ())) for edit in call.value["edits"])
+            unanswered = _open_calls(messages[-added:], dialect)
+            # Some models use one id again and again, so an answered call's record must go.
+            tools = {id: tools[id] for id in unanswered if id in tools}
         elif _is_tool(call):
             tools[call.key] = call
-    if unfinished or _open_calls(messages[-1:], dialect):
-        for id, tool in _open_calls(messages, dialect).items():
-            value, ok = _outcome(tools.get(id))
-            messages.append(dialect.result(id, tool, value, ok=ok))
+    for id, tool in unanswered.items():
+        value, ok = _outcome(tools.get(id))
+        messages.append(dialect.result(id, tool, value, ok=ok))
     if unheard := turn.inputs[heard:]:
         messages.append(dialect.user(text_of(unheard), f"turn-{turn.number}-unheard"))
     return messages

@@ -8,8 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
-BREAK = object()
-"""As the last of a reply's calls: the stream breaks inside the arguments of the one before."""
+BREAK, STOP = object(), object()
+"""After a call: the connection breaks, or the stream just ends, inside that call's arguments."""
 
 
 class ModelServer:
@@ -81,10 +81,11 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply, int):
             return self._send(reply, "application/json", '{"error": {"message": "No."}}')
         reply = [reply] if isinstance(reply, str) else reply
-        deltas = list(self._deltas([part for part in reply if part is not BREAK]))
+        deltas = list(self._deltas([part for part in reply if part not in (BREAK, STOP)]))
         chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
-        if BREAK in reply:
-            return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing=100)
+        if reply[-1] in (BREAK, STOP):
+            missing = 100 * (reply[-1] is BREAK)
+            return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing)
         reason = "tool_calls" if "tool_calls" in deltas[-1] else "stop"
         usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
         chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]})
@@ -97,11 +98,11 @@ class _Handler(BaseHTTPRequestHandler):
             yield from ({"content": half} for half in (text[:3], text[3:]) if half)
         for index, (name, arguments) in enumerate(p for p in reply if not isinstance(p, str)):
             text, id = json.dumps(arguments), f"call_{next(self.server.model.ids)}"
-            function = {"name": name, "arguments": text[:4]}
+            function = {"name": name, "arguments": text[:-3]}
             yield {
                 "tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]
             }
-            yield {"tool_calls": [{"index": index, "function": {"arguments": text[4:]}}]}
+            yield {"tool_calls": [{"index": index, "function": {"arguments": text[-3:]}}]}
 
     def _events(self, chunks):
         id = f"chat_{next(self.server.model.ids)}"

@@ -11,8 +11,8 @@ from tenure.integrations import current_turn
 from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
 from tenure.testing import crash_at_every_call, throwaway
 from tests.integrations.frameworks import FRAMEWORKS
-from tests.integrations.model_server import BREAK, text_of
-from tests.support.sessions import outcome_of, question, questions, reaches
+from tests.integrations.model_server import BREAK, STOP, text_of
+from tests.support.sessions import logged, outcome_of, question, questions, reaches
 from tests.support.waiting import eventually
 
 IMPATIENT = {"cancel_timeout": 0.05, "shutdown_timeout": 0.05}
@@ -229,17 +229,21 @@ async def test_a_tool_that_cannot_tell_waits_for_a_person(build, model, home):
     assert len(model.requests) == 1
 
 
-async def test_a_call_whose_arguments_break_off_never_runs(build, model, pay, ran, home):
-    model.script = calling(("pay", {"to": "ann"}), BREAK)
+@pytest.mark.parametrize("ending", [BREAK, STOP], ids=["broken", "stopped"])
+async def test_a_call_whose_arguments_break_off_never_runs(build, model, pay, ran, home, ending):
+    model.script = calling(("pay", {"to": "annabel"}), ending)
     async with tenure.open(build(pay, retries=0), home=home) as runtime:
         session = runtime.session()
         await session.send("go")
-        await reaches(session, "PAUSED")
+        # The framework either tells the model of the bad call, or the model counts as down.
+        _, then = await logged(session, "session.runner.state.changed", times=2)
         await session.send("again", input_id="m", policy="interrupt")
-        await session.resume()
+        if then["to"] == "PAUSED":
+            await session.resume()
         assert (await session.result("m")).output == "All done."
     assert ran == []
-    assert model.heard() == [("user", "go"), ("user", "again")]
+    halves = [role for role, text in model.heard() if role == "tool" or text == ["pay"]]
+    assert halves == ([] if then["to"] == "PAUSED" else ["assistant", "tool"])
 
 
 async def test_steering_arrives_before_the_next_model_call_and_stays(build, model, home):
@@ -310,6 +314,17 @@ async def test_last_turns_bounds_what_the_model_hears(build, model, home):
         for text in "abcd":
             await outcome_of(session, text)
     assert model.heard() == [("user", "c"), ("assistant", "Hello there."), ("user", "d")]
+
+
+async def test_history_is_valid_when_an_interrupted_turn_falls_out_of_it(build, model, pay, home):
+    model.script = calling(("pay", {"to": "ann"}), ("pay", {"to": "bob"}))
+    async with tenure.open(build(pay, ask=["pay"], last_turns=1), home=home) as runtime:
+        session = runtime.session()
+        await session.send("go")
+        await questions(session, 2)
+        await outcome_of(session, "stop", policy="interrupt")
+        assert (await outcome_of(session, "next")).output == "All done."
+    assert model.heard() == [("user", "stop"), ("assistant", "All done."), ("user", "next")]
 
 
 def test_one_name_in_place_of_a_list_is_refused(build):

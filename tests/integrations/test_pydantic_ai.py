@@ -88,3 +88,14 @@ async def test_history_that_a_processor_has_rewritten_stays_rewritten(model):
             await output_of(session, text)
     assert seen == [1, 3, 5, 5, 5]
     assert model.heard() == [("user", "d"), ("assistant", "Hello there."), ("user", "e")]
+
+
+async def test_the_system_prompt_outlasts_the_first_turn(model):
+    agent = Agent(pydantic_model(model.url), system_prompt="Be kind.")
+    async with throwaway(durable(agent, last_turns=1)) as runtime:
+        session = runtime.session()
+        for text in "abcd":
+            await output_of(session, text)
+    said = [[each["content"] for each in request] for request in model.requests]
+    assert [(texts[0], texts.count("Be kind.")) for texts in said] == [("Be kind.", 1)] * 4
+    assert said[-1] == ["Be kind.", "c", "Hello there.", "d"]
