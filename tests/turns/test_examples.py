@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+
+PRINTS = {
+    "reminders": ["Reminder: drink water", "Reminder: stretch"],
+    "forks": ["Lyon", "Lyon, Turin", "Lyon, Geneva"],
+    "webhooks": ["Shipping order 7.", "Delivery 1: 200", "Delivery 2: 200"],
+    "sub_agents": [
+        "A top-up: it is paused (budget spent: usd).",
+        "['A page on owls.', 'A page on otters.']",
+        "Left: {'usd': 0.8}",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PRINTS)
+def test_an_example_prints_what_it_promises(name):
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / f"{name}.py"], text=True)
+    assert sorted(printed.splitlines()) == sorted(PRINTS[name])
