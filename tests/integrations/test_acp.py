@@ -9,6 +9,7 @@ import acp
 import pytest
 from acp import schema
 
+import tenure
 from tests.support.fixtures import world as world
 from tests.support.waiting import eventually
 
@@ -67,6 +68,8 @@ async def test_a_conversation_with_an_approval_goes_on_across_a_kill(world):
         prompting = first.prompt("refund")
         asked, _ = await first.asked.get()
         assert asked.raw_input == {"order": 7}
+        async with tenure.connect(home="home") as operator:
+            assert [pending.id for pending in await operator.pending()] == [asked.tool_call_id]
         await kill(first, prompting)
 
     async with editor() as second:
