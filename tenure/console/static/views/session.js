@@ -116,9 +116,9 @@ export function session(scope, sessionId) {
           snapshot.queue.length > 0 && queue(snapshot.queue),
           Object.keys(snapshot.budget).length > 0 && budget(snapshot.budget),
           about(snapshot),
-          stack.length > 0 && card("Stack", h("pre", { tabindex: 0 }, stack.join("\n"))),
         ),
       ),
+      stack.length > 0 && card("Stack", h("pre", { tabindex: 0 }, stack.join("\n"))),
     ];
   };
 }

@@ -1,0 +1,38 @@
+"""The protocol's agents, and a few more that give the console something to show."""
+
+from tests.protocol import app
+from tests.support.world import World
+
+
+async def wait(turn):
+    await turn.step("ponder", World(turn.text).wait)
+
+
+async def parrot(turn):
+    """Puts its input everywhere that an agent can put text."""
+    turn.phase(turn.text)
+    turn.emit(turn.text)
+    await turn.approve(turn.text, preview={turn.text: turn.text})
+    raise ValueError(turn.text)
+
+
+async def transfer(turn):
+    decision = await turn.approve("transfer", preview=turn.inputs[0], editable=True)
+    return [decision.approved, decision.by, decision.reason, decision.arguments]
+
+
+async def refund(turn):
+    world = World(turn.text)
+
+    async def send(usd):
+        world.write(usd)
+        await world.wait()
+
+    return await turn.effect("refund", send, 42)
+
+
+async def greet(turn):
+    return await turn.tool("hello.greet", {"name": turn.text})
+
+
+AGENTS = app.AGENTS | {agent.__name__: agent for agent in (wait, parrot, transfer, refund, greet)}

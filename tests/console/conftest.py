@@ -1,0 +1,68 @@
+"""A file's tests share one browser, and so one event loop. Each has a profile of its own."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import expect
+
+from tenure.host.host import Host
+from tenure.host.settings import load_settings
+from tests.console.app import AGENTS
+from tests.protocol.conftest import Served
+from tests.support.browser import chromium
+from tests.support.waiting import DEADLINE
+from tests.support.world import World
+
+expect.set_options(timeout=DEADLINE * 1000)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser):
+    """A test fails if its page throws, breaks its own policy, or asks anyone but loopback."""
+    faults = []
+
+    def on_message(message):
+        if "Content Security Policy" in message.text or "TrustedHTML" in message.text:
+            faults.append(message.text)
+
+    def on_request(request):
+        if not request.url.startswith("http://127.0.0.1:"):
+            faults.append(request.url)
+
+    async with await browser.new_context(reduced_motion="reduce") as context:
+        context.set_default_timeout(DEADLINE * 1000)
+        context.on("weberror", lambda each: faults.append(each.error.stack))
+        context.on("console", on_message)
+        context.on("request", on_request)
+        yield await context.new_page()
+    assert not faults
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def serve(home, tmp_path):
+    async def serve(adapt=None, **given):
+        # An idle actor stays in the tree for however long a test takes.
+        usual = {"home": home, "listen": "127.0.0.1:0", "idle_timeout": 600}
+        settings = load_settings(usual | given)
+        return Served(await stack.enter_async_context(Host(AGENTS, settings, adapt)), stack)
+
+    async with AsyncExitStack() as stack:
+        yield serve
+        World(tmp_path).open_all()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def served(serve):
+    return await serve()
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path)

@@ -1,0 +1,295 @@
+"""Each view in real Chromium, against a real host."""
+
+import asyncio
+import json
+import logging
+
+import pytest
+from playwright.async_api import expect
+
+import tenure
+from tests.console.using import APP, actor, button, go, region, sign_in
+from tests.extensions.support import hello, install
+from tests.protocol.hosts import sidecar
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
+
+
+async def start(served, id, agent, content):
+    session = served.runtime.session(id, agent=agent)
+    await session.send(content, input_id="first")
+    return session
+
+
+async def test_a_killed_actor_is_seen_to_restart_and_the_log_says_who_killed_it(
+    page, served, world, caplog
+):
+    caplog.set_level(logging.INFO, "tenure")
+    await start(served, "busy", "wait", str(world.folder))
+    await world.reached()
+    await sign_in(page, served, "tree", served.new_token(role="operator", name="ada"))
+
+    await actor(page, "/sessions/default/busy").click()
+    await button(page, "Kill").click()
+
+    await expect(actor(page, "/sessions/default/busy")).to_contain_text("↻1")
+    await expect(region(page, "Restarts seen")).to_contain_text("killed by an operator")
+    (line,) = [json.loads(each) for each in caplog.messages if "actor.killed" in each]
+    assert (line["path"], line["by"]) == ("/sessions/default/busy", "ada")
+    await page.get_by_role("link", name="Open session").click()
+    await expect(region(page, "Timeline")).to_contain_text("Crash: turn 1 was cut off")
+    await expect(region(page, "Timeline")).to_contain_text("Recovered")
+    await expect(region(page, "Stack")).to_contain_text("world.py")
+    await expect(page.get_by_text("The end of step 'ponder' in turn 1.")).to_be_visible()
+
+
+async def test_a_kill_of_the_console_s_own_transport_is_logged_too(page, served, caplog):
+    caplog.set_level(logging.INFO, "tenure")
+    await sign_in(page, served, "tree")
+    await actor(page, "/transports/http").click()
+    await button(page, "Kill").click()
+
+    await expect(actor(page, "/transports/http")).to_contain_text("↻1")
+    assert [each for each in caplog.messages if "actor.killed" in each and "owner" in each]
+
+
+async def test_a_wide_branch_folds_and_a_filter_finds_what_was_not_listed(page, served):
+    for number in range(60):
+        await served.runtime.session(f"s{number}").send("hi")
+    await sign_in(page, served, "tree")
+    sessions = page.get_by_title("/sessions/default/")
+    await expect(button(page, "12 more")).to_be_visible()
+    await expect(sessions).to_have_count(48)
+
+    await button(page, "Children of /sessions/default").click()
+    await expect(sessions).to_have_count(0)
+    await page.get_by_label("Filter actors").fill("S59")
+    await expect(sessions).to_have_count(1)
+    await expect(actor(page, "/journal")).to_have_count(0)
+
+
+async def test_the_tree_shows_and_kills_the_actors_of_another_host(
+    page, serve, postgres_url, tmp_path
+):
+    here = await serve(store=postgres_url)
+    await serve(store=postgres_url, home=tmp_path / "other")
+    await sign_in(page, here, "tree")
+    journal = page.locator('[title^="/hosts/"][title$="/journal"]')
+
+    await journal.click()
+    await button(page, "Kill").click()
+
+    await expect(journal).to_contain_text("↻1")
+    await expect(actor(page, "/journal")).not_to_contain_text("↻")
+
+
+async def test_sessions_page_and_filter(page, served):
+    for number in range(55):
+        await served.runtime.session(f"s{number:02}").send("hi")
+    await start(served, "s5", "ask", "well?")
+    await sign_in(page, served, "sessions")
+    ids = page.get_by_role("table").get_by_role("link")
+    await expect(ids).to_have_count(50)
+
+    await button(page, "Next").click()
+    await expect(ids).to_have_text(["s5", "s50", "s51", "s52", "s53", "s54"])
+    await page.get_by_label("Id starts with").fill("s00")
+    await expect(ids).to_have_text(["s00"])
+    await page.get_by_label("Id starts with").fill("")
+    await page.get_by_label("State").select_option("WAITING_APPROVAL")
+    await expect(ids).to_have_text(["s5"])
+
+
+async def test_an_effect_cut_off_by_a_crash_is_resolved_from_the_inbox(page, serve, home, world):
+    async with sidecar(APP, home), tenure.connect(home=home) as runtime:
+        await runtime.session("order", agent="refund").send(str(world.folder), input_id="first")
+        await world.reached()
+    served = await serve()
+    session = served.runtime.session("order")
+    (item,) = await eventually(served.runtime.pending)
+    await sign_in(page, served, "inbox", served.new_token(role="operator", name="ada"))
+    card = page.get_by_role("article", name="Did “refund” take place?")
+    await expect(card).to_contain_text(item.action_id)
+    await expect(card.locator("pre")).to_contain_text("42")
+
+    await card.get_by_label("Its result").fill("R-1")
+    await button(card, "It took place").click()
+    await expect(card.get_by_label("Its result")).to_be_focused()  # It is not JSON.
+    await card.get_by_label("Its result").fill('"R-1"')
+    await button(card, "It took place").click()
+
+    assert (await session.result("first")).output == "R-1"
+    assert world.lines() == [42]
+    await card.get_by_role("link", name="order").click()
+    await expect(region(page, "Timeline")).to_contain_text("settled as done by ada")
+
+
+async def test_approvals_are_granted_changed_and_denied_with_every_digit_kept(page, served):
+    account = 12345678901234567891
+    granted = await start(served, "a", "transfer", {"account": account, "usd": 9})
+    denied = await start(served, "b", "transfer", {"account": 7})
+    await sign_in(page, served, "inbox", served.new_token(name="ada"))
+    first, second = (
+        page.get_by_role("article").filter(has=page.get_by_role("link", name=id, exact=True))
+        for id in "ab"
+    )
+    await expect(first.locator("pre")).to_contain_text(str(account))
+
+    await first.get_by_text("Change the request").click()
+    await first.get_by_label("The changed request").fill(f'{{"account": {account}, "usd": 5}}')
+    await button(first, "Approve").click()
+    await second.get_by_label("Reason").fill("Unknown account")
+    await button(second, "Deny").click()
+
+    changed = {"account": account, "usd": 5}
+    assert (await granted.result("first")).output == [True, "ada", None, changed]
+    assert (await denied.result("first")).output == [False, "ada", "Unknown account", None]
+    await expect(button(first, "Approve")).to_be_disabled()
+
+
+async def test_the_box_sends_with_every_policy_and_each_action_names_its_operator(
+    page, served, world
+):
+    text = str(world.folder)
+    session = await start(served, "busy", "wait", text)
+    await world.reached()
+    await sign_in(page, served, "sessions/busy", served.new_token(role="operator", name="ada"))
+    box = page.get_by_label("Message")
+
+    async def send(policy):
+        await page.get_by_label("Policy").select_option(policy)
+        await box.fill(text)
+        await box.press("Enter")
+
+    await send("reject")
+    await expect(page.locator("output")).to_contain_text("Rejected.")
+    await expect(box).to_have_value(text)
+    await send("queue")
+    await button(page, "Withdraw").click()
+    await expect(region(page, "Timeline")).to_contain_text("Input dropped")
+    await expect(box).to_have_value("")
+    for policy in "coalesce", "steer", "interrupt":
+        await send(policy)
+        await expect(box).to_have_value("")
+    await button(page, "Pause").click()
+    await button(page, "Resume").click()
+    await expect(button(page, "Pause")).to_be_visible()
+
+    events = [event async for event in session.events() if event.actor == "ada"]
+    policies = [e.payload["policy"] for e in events if e.type == "session.input.admitted"]
+    assert policies == ["queue", "coalesce", "steer", "interrupt"]
+    assert {"turn.cancelling", "session.input.dropped"} <= {event.type for event in events}
+    assert any(event.payload.get("to") == "PAUSED" for event in events)
+    assert any(event.payload.get("from") == "PAUSED" for event in events)
+
+
+async def test_a_long_timeline_opens_at_its_end_and_goes_back_on_request(page, served):
+    await (await start(served, "long", "count", 400)).result("first")
+    await sign_in(page, served, "sessions/long")
+    await expect(region(page, "Timeline")).to_contain_text("Turn 1 succeeded")
+    await expect(region(page, "Timeline")).not_to_contain_text("Turn 1 started")
+
+    await button(page, "Earlier events").click()
+
+    await expect(region(page, "Timeline").get_by_text("Step “count” done")).not_to_have_count(0)
+    await expect(region(page, "Timeline")).to_contain_text("Turn 1 started")
+
+
+async def test_markup_is_text_in_every_view(page, served):
+    await start(served, MARKUP, "parrot", MARKUP)
+    await sign_in(page, served, f"sessions/{MARKUP}")
+    await expect(page.get_by_role("heading", level=1)).to_contain_text(MARKUP)
+    await expect(page.get_by_label("Live text")).to_have_text(MARKUP)
+    await expect(page.locator(".timeline blockquote")).to_have_text(MARKUP)
+    await button(page, "Approve").click()
+    await expect(region(page, "Timeline")).to_contain_text(f"ValueError: {MARKUP}")
+
+    for view in "Tree", "Sessions", "Overview":
+        await expect(page.locator("main img")).to_have_count(0)
+        await go(page, view)
+        await expect(page.get_by_role("heading", level=1)).to_contain_text(view, ignore_case=True)
+        await expect(page.get_by_role("main")).to_contain_text(MARKUP)
+
+
+async def test_the_overview_charts_turns_and_reports_the_last_recovery(page, served):
+    await sign_in(page, served, "overview")
+    await expect(region(page, "Last recovery")).to_contain_text("0 sessions taken up")
+    await expect(region(page, "Capabilities")).to_contain_text("store")
+    latency = page.get_by_role("figure", name="Turn latency").locator("path.line")
+
+    async def charted():
+        await served.runtime.session("s").send("hi")
+        return await latency.count()
+
+    await eventually(charted)
+
+
+async def test_a_capability_that_goes_down_is_announced_with_its_cause(page, serve):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 %d -\r\nContent-Length: 0\r\n\r\n" % status)
+        writer.close()
+
+    status = 200
+    async with await asyncio.start_server(answer, "127.0.0.1") as model:
+        address = f"127.0.0.1:{model.sockets[0].getsockname()[1]}"
+        served = await serve(required_endpoints=[f"http://{address}"], probe_interval=0.2)
+        await sign_in(page, served, "overview")
+        await expect(region(page, "Capabilities")).to_contain_text(address)
+
+        status = 503
+
+        await expect(page.get_by_role("alert")).to_contain_text(f"{address} is down.")
+        await expect(region(page, "Capabilities")).to_contain_text("503")
+
+
+async def test_the_audit_lists_the_broker_s_decisions(page, serve, home, tmp_path):
+    home.mkdir(mode=0o700)
+    install(home, hello(tmp_path / "hello"))
+    served = await serve()
+    await (await start(served, "greeter", "greet", "Ada")).result("first")
+    await sign_in(page, served, "audit")
+
+    row = page.get_by_role("row").filter(has_text="hello.greet").first
+    await expect(row).to_contain_text("allow")
+    await expect(row.get_by_role("link")).to_have_text("greeter")
+    await page.get_by_label("Decision").select_option("deny")
+    await expect(page.get_by_text("0 records in 1 session")).to_be_visible()
+
+
+async def test_the_keyboard_alone_reaches_an_actor_and_kills_it(page, served):
+    await sign_in(page, served, "overview")
+    await page.keyboard.press("2")
+    await expect(actor(page, "/journal")).to_be_visible()
+    await page.keyboard.press("/")
+    await page.keyboard.type("journal")
+    await expect(actor(page, "/timers")).to_have_count(0)
+    for key in "Tab", "Tab", "ArrowDown", "ArrowDown", "Enter":
+        await page.keyboard.press(key)
+    await expect(button(page, "Kill")).to_be_visible()
+    await expect(actor(page, "/journal")).to_be_focused()
+
+    await page.keyboard.press("Tab")
+    await page.keyboard.press("Enter")
+
+    await expect(actor(page, "/journal")).to_contain_text("↻1")
+
+
+async def test_every_view_fits_a_phone_and_follows_its_theme(page, served):
+    id = "a-long-id-" + "x" * 150
+    await start(served, id, "ask", "y" * 300)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await sign_in(page, served, "overview")
+    for view in "overview", "sessions", "inbox", f"sessions/{id}", "tree", "audit":
+        await page.goto(f"{served.url}/#/{view}")
+        await page.reload()
+        sign = {"tree": "journal", "audit": "No decisions"}.get(view, id)
+        await expect(page.get_by_role("main")).to_contain_text(sign)
+        assert await page.evaluate("() => document.documentElement.scrollWidth") <= 360, view
+
+    await expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 247)")
+    await page.emulate_media(color_scheme="dark")
+    await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 20)")
