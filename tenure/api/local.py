@@ -58,19 +58,21 @@ class LocalService:
     ) -> Any:
         key, command, system = self._key(session_id), door.checked(command), self.system
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
-        reply = Reply()
+        reply, deleting = Reply(), type(command) is c.Control and command.verb == "delete"
         with self.hooks.trace(key, command) as trace_id:
             ask = Ask(command, Origin(self.caller.name, request_id, trace_id), request is not None)
             system.ports.scheduler.soon(system.call, key, ask, reply)
             try:
                 answer = await reply.future
+                if deleting:
+                    logs.info("session.deleted", tenant=key[0], session=key[1], by=ask.origin.actor)
             except (DependencyUnavailable, RateLimited) as refusal:
                 if not isinstance(command, c.Send) or isinstance(refusal, InDoubt):
                     raise
                 answer = Receipt.rejecting(command.input_id or request_id, refusal)
             finally:
                 # Also if it was gone already: an earlier delete may have stopped half way.
-                if type(command) is c.Control and command.verb == "delete":
+                if deleting:
                     await self._read(erase_blobs, system.ports.store, system.ports.blobs, key)
         if isinstance(answer, Receipt):
             self.hooks.answered(key, answer)
