@@ -35,14 +35,14 @@ def assemble(
     make_home(settings.home)
     if lock and not settings.store:
         resources.enter_context(closing(HomeLock(settings.home)))
-    stores = open_stores(settings, resources, writable=lock)
+    stores = open_stores(settings, resources, writable=lock, plugins=chosen)
     cluster = None
     if stores.leases and stores.bus:
         couriers = pool("courier", 4, resources)
-        cluster = Cluster(stores.leases, bound("bus", stores.bus), couriers, settings.lease_ttl)
+        cluster = Cluster(stores.leases, stores.bus, couriers, settings.lease_ttl)
     return Ports(
-        store=bound("store", stores.store),
-        blobs=bound("blobs", stores.blobs),
+        store=stores.store,
+        blobs=stores.blobs,
         clock=bound("clock", SystemClock()),
         ids=bound("ids", RandomIds()),
         randomness=Random(),

@@ -61,7 +61,7 @@ def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
     with opened(settings) as stores, _new_folder(folder.resolve()) as draft:
         contents = _contents(stores, tally, progress, outlived=True)
         with ExitStack() as resources:
-            copy = open_stores(Settings(home=draft), resources)
+            copy = open_stores(Settings(home=draft), resources, plugins=())
             copying.copy_in(copy.store, copy.blobs, contents, lambda key, outcome: None)
     return tally
 
@@ -88,7 +88,7 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
 
     with ExitStack() as resources:
         if source.is_dir():
-            home = Settings(home=source)
+            home = Settings(home=source, plugins=("none",))
             origin = resources.enter_context(opened(home))
             if not resources.enter_context(_at_rest(home, origin)):
                 raise Conflict(f"The home {source} is in use.", "Stop its runtime first.")

@@ -14,12 +14,20 @@ from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus
+from tenure.ports.keeping import Keeping
 from tenure.ports.store import Store
 from tenure.ports.world import Clock, Ids
 
 T = TypeVar("T")
 
-PORTS: dict[str, type] = {"store": Store, "blobs": Blobs, "bus": Bus, "clock": Clock, "ids": Ids}
+PORTS: dict[str, type] = {
+    "store": Store,
+    "blobs": Blobs,
+    "keeping": Keeping,
+    "bus": Bus,
+    "clock": Clock,
+    "ids": Ids,
+}
 
 _KINDS = {"tenure.adapters": "adapter", "tenure.probes": "probe"}
 _BUILT_IN_PROBES = "store", "blobs", "redis"
@@ -62,21 +70,24 @@ def find_plugins(settings: Settings) -> list[Plugin]:
     return list(chosen.values())
 
 
+def adapter_for(port: str, plugins: Sequence[Plugin]) -> Plugin | None:
+    return next((each for each in plugins if (each.kind, each.name) == ("adapter", port)), None)
+
+
 def plugged(
     port: str, built_in: T, plugins: Sequence[Plugin], settings: Settings, resources: ExitStack
 ) -> T:
     """The adapter for a port. A plugin is given the built-in one, to wrap or to ignore."""
-    for plugin in plugins:
-        if (plugin.kind, plugin.name) == ("adapter", port):
-            with _blaming(plugin):
-                adapter: T = plugin.load()(settings, built_in)
-                if adapter is not built_in and (close := getattr(adapter, "close", None)):
-                    resources.callback(close)
-                methods = [name for name in vars(PORTS[port]) if not name.startswith("_")]
-                if lacking := [name for name in methods if not hasattr(adapter, name)]:
-                    raise TypeError(f"its adapter lacks {', '.join(lacking)}")
-            return adapter
-    return built_in
+    if not (plugin := adapter_for(port, plugins)):
+        return built_in
+    with _blaming(plugin):
+        adapter: T = plugin.load()(settings, built_in)
+        if adapter is not built_in and (close := getattr(adapter, "close", None)):
+            resources.callback(close)
+        methods = [name for name in vars(PORTS[port]) if not name.startswith("_")]
+        if lacking := [name for name in methods if not hasattr(adapter, name)]:
+            raise TypeError(f"its adapter lacks {', '.join(lacking)}")
+    return adapter
 
 
 def plugin_probes(plugins: Sequence[Plugin]) -> dict[str, Probe]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.secrets import LocalSecrets
+from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, NotFound
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.keeping import Keeping
 from tenure.ports.store import Store
+
+T = TypeVar("T")
 
 STORE_FILE = "tenure.db"
 
@@ -31,8 +34,52 @@ class Stores(NamedTuple):
     bus: Bus | None = None
 
 
-def open_stores(settings: Settings, resources: ExitStack, *, writable: bool = True) -> Stores:
+def open_stores(
+    settings: Settings,
+    resources: ExitStack,
+    *,
+    writable: bool = True,
+    plugins: Sequence[Plugin] | None = None,
+) -> Stores:
     """Opens everything, to be closed by `resources`. For SQLite, the home must exist."""
+    chosen = find_plugins(settings) if plugins is None else plugins
+
+    def bound(port: str, built_in: T) -> T:
+        return plugged(port, built_in, chosen, settings, resources)
+
+    store, blobs, keeping, leases, bus = _built_in(settings, resources, writable)
+    if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
+        unkept = _Unkept(plugin)
+        if settings.retention:
+            unkept.refuse()
+        keeping = cast(Keeping, unkept)
+    return Stores(
+        bound("store", store),
+        bound("blobs", blobs),
+        bound("keeping", keeping),
+        leases,
+        bus and bound("bus", bus),
+    )
+
+
+class _Unkept:
+    """The built-in `keeping` cannot see into a plugin's store, and would back up none of it."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+
+    def __getattr__(self, name: str) -> object:
+        return self.refuse
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        raise CannotStart(
+            f"The plugin {self._plugin.distribution} gives the store but no adapter for 'keeping', "
+            "which backups, exports, pruning, retention and projections need.",
+            "Add one to the plugin. If it only wraps the built-in store, it can return `built_in`.",
+        )
+
+
+def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
     if settings.store:
         return _on_postgres(settings, resources, writable)
     if settings.redis:

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 import tenure
+from tenure.host import keeping
+from tenure.host.settings import load_settings
+from tenure.host.visiting import store_for_tokens
 from tests.operating.support import APP, ask, becomes, command, host_log, host_of
 
 ADAPTER = """
@@ -17,6 +20,17 @@ class Numbered:
 
     def new(self):
         return __name__ + self.built_in.new()
+"""
+ELSEWHERE = """
+from pathlib import Path
+from tenure.adapters.files import FileBlobs
+from tenure.adapters.sqlite.store import SqliteStore
+
+def blobs(settings, built_in):
+    return FileBlobs(Path("far").absolute())
+
+def store(settings, built_in):
+    return SqliteStore(Path("far.db").absolute())
 """
 PROBES = """
 from pathlib import Path
@@ -33,6 +47,8 @@ DISTRIBUTIONS = {
     "red": (ADAPTER, {"adapters": {"ids": "red:Numbered"}}),
     "blue": (ADAPTER, {"adapters": {"ids": "blue:Numbered"}}),
     "misfit": (ADAPTER, {"adapters": {"blobs": "misfit:Numbered"}}),
+    "cellar": (ELSEWHERE, {"adapters": {"blobs": "cellar:blobs"}}),
+    "vault": (ELSEWHERE, {"adapters": {"store": "vault:store"}}),
     "stray": ("", {"adapters": {"storage": "stray:make"}}),
     "broken": ("import not_installed", {"probes": {"gpu": "broken:check"}}),
     "hasty": ("async def check(): ...", {"probes": {"gpu": "hasty:check"}}),
@@ -110,6 +126,36 @@ async def test_a_plugin_that_cannot_be_used_is_named(home, install, name, why):
         await host_of(home).__aenter__()
     async with host_of(home, plugins="none"):  # The home was let go.
         pass
+
+
+async def echo(turn):
+    return turn.text
+
+
+async def test_a_backup_holds_what_a_plugin_keeps_and_needs_no_plugin(home, install):
+    install("cellar")
+    async with tenure.open(echo, home=home) as runtime:
+        await runtime.session("s").send("x" * 200_000, input_id="m")
+        await runtime.session("s").result("m")
+    assert any(Path("far").iterdir())
+    tally = keeping.backup(load_settings({"home": home}), Path("copy"), lambda *_: None)
+    assert (tally.sessions, tally.problems) == (1, [])
+    async with tenure.open(echo, home="copy", plugins="none") as runtime:
+        assert (await runtime.session("s").result("m")).output == "x" * 200_000
+
+
+async def test_a_plugins_store_holds_the_tokens_and_is_never_backed_up_as_empty(home, install):
+    install("vault")
+    settings = load_settings({"home": home})
+    with store_for_tokens(settings) as store:
+        store.set_token("digest", b"entry")
+    async with host_of(home) as host:
+        assert host.system.ports.store.token("digest") == b"entry"
+    with pytest.raises(tenure.CannotStart, match=r"tenure-vault .* 'keeping'"):
+        keeping.backup(settings, Path("copy"), lambda *_: None)
+    assert not Path("copy").exists()
+    with pytest.raises(tenure.CannotStart, match="retention"):
+        await host_of(home, retention=60).__aenter__()
 
 
 async def test_a_listed_plugin_must_be_installed(home):
