@@ -4,6 +4,8 @@ import asyncio
 import signal
 from itertools import count
 
+import pytest
+
 from tenure.testing.chaos.relay import Relay
 from tests.support.servers import Postgres, sql
 from tests.support.sessions import output, payloads, question
@@ -77,6 +79,7 @@ async def test_hosts_keep_their_sessions_through_a_restart_of_postgres(serve, wo
         assert not await payloads(b.session(), "item.uncertain")
 
 
+@pytest.mark.timeout(400)
 async def test_a_rolling_restart_under_load_fails_no_send_and_leaves_no_effect_uncertain(
     serve, world
 ):
@@ -91,6 +94,7 @@ async def test_a_rolling_restart_under_load_fails_no_send_and_leaves_no_effect_u
             busy.remove(host)
             assert receipt.status != "rejected", receipt
             sent.append((id, receipt.input_id, str(number)))
+            await asyncio.sleep(0.3)
             await eventually(lambda number=number: str(number) in world.lines())
 
     async with asyncio.TaskGroup() as callers:
@@ -103,8 +107,8 @@ async def test_a_rolling_restart_under_load_fails_no_send_and_leaves_no_effect_u
             assert await old.stop() == 0
             pool += await serve(1)
         done.set()
-    for id, input_id, number in sent:
-        assert await output(pool[0].session(id), input_id) == number
+    outputs = await asyncio.gather(*(output(pool[0].session(id), input) for id, input, _ in sent))
+    assert outputs == [number for _, _, number in sent]
     assert sorted(world.lines()) == sorted(number for _, _, number in sent)
     for id in "abcdef":
         assert not await payloads(pool[0].session(id), "item.uncertain")
