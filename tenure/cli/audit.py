@@ -12,7 +12,7 @@ from tenure.cli.access import with_runtime
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.extensions.broker.audit import audit_records
 
-_COLUMNS = ("decision", "subject", "command", "resource", "stage", "reason")
+_COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", "reason")
 
 
 @click.command()

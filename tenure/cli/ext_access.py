@@ -38,15 +38,15 @@ def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]
 @click.argument("command", required=False)
 @click.option(
     "--for",
-    "also",
+    "operations",
     multiple=True,
     type=click.Choice(_OPERATIONS),
-    help="Also allow a passthrough `program`, `describe` or `reconcile`.",
+    help="What to allow: `program` is a passthrough.  [default: run]",
 )
 @click.option("--by-policy", is_flag=True, help="Only lift a revocation; policy.toml decides.")
 @with_home
 def allow(
-    home: Path, name: str, command: str | None, also: tuple[str, ...], by_policy: bool
+    home: Path, name: str, command: str | None, operations: tuple[str, ...], by_policy: bool
 ) -> None:
     """Let the local user run an extension, or one COMMAND of it."""
     grants = Grants(home / "extensions")
@@ -59,12 +59,13 @@ def allow(
         raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
     resources = sorted({tool.command.resource for tool in tools if tool.command.resource})
     publisher = Profile(home / "extensions").current()[name.partition(".")[0]].publisher
-    grants.allow(name, ["run", "build", *also], resources, publisher)
-    click.echo(f"Allowed {name}. It runs with your own rights on this machine.")
+    grants.allow(name, ["build", *(operations or ["run"])], resources, publisher)
+    what = f"{name} for {' and '.join(operations)}" if operations else name
+    click.echo(f"Allowed {what}. It runs with your own rights on this machine.")
     if resources:
         click.echo(f"It may use these resources: {', '.join(resources)}.")
-    if "program" not in also and (programs := [t.name for t in tools if t.operation == "program"]):
-        click.echo(f"To let {', '.join(programs)} take any arguments, add: --for program")
+    if not operations and (programs := [t.name for t in tools if t.operation == "program"]):
+        click.echo(f"To let {', '.join(programs)} take any arguments, repeat with: --for program")
 
 
 @click.command()

@@ -63,6 +63,7 @@ def add_mcp(
     write_manifest(folder, words, list(packages), [])
     Installer(home).install(str(folder))
     try:
+        Grants(root).forget(name)
         Grants(root).allow(name, ["describe", "build"], [], None)
         tools = _describe(home, name, may_build=True)["tools"]
         write_manifest(folder, words, list(packages), tools)

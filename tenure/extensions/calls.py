@@ -91,7 +91,7 @@ class Call:
                     await life.unless_stopped(self._environment(tool, request))
                 except TenureError as error:
                     pin.unlink()
-                    await self._finish(life, Ending("not_done", error=error), None)
+                    self._finish(life, Ending("not_done", error=error), None)
                     raise
             return Plan(
                 tool.extension,
@@ -105,7 +105,7 @@ class Call:
             )
 
     def unpin(self, plan: Plan) -> None:
-        (self._shop.profile.root / "pins" / plan.pin).unlink(missing_ok=True)
+        (self._shop.profile.pins / plan.pin).unlink(missing_ok=True)
 
     async def perform(self, plan: Plan, action_id: str | None) -> Ending:
         shop = self._shop
@@ -136,9 +136,9 @@ class Call:
         helper = tool_of(self._shop.profile, tool.extension, name)
         takes = helper.parameters.get("properties", {})
         arguments = helper.checked({key: v for key, v in main.payload.items() if key in takes})
-        request = replace(helper.request(main.caller, arguments), **changes)
-        if request.resource == main.resource:
-            request = replace(request, target=main.target, consented_at=main.consented_at)
+        request = helper.request(main.caller, arguments)
+        target = main.target if request.resource == main.resource else None
+        request = replace(request, target=target, consented_at=main.consented_at, **changes)
         call = Call(self._shop, self._scope, Caller(request.caller))
         ending = await call._run(helper, request, helper.command.timeout, action_id, is_helper=True)
         if ending.error:
@@ -157,13 +157,12 @@ class Call:
         shop, command = self._shop, tool.command
         with self._alive(tool.name, timeout) as life:
 
-            async def admit(*, with_credential: bool) -> Access | None:
+            async def admit(*, with_credential: bool, is_last: bool) -> Access | None:
                 shop.profile.current()[tool.extension.name]  # Its removal ends access too.
-                is_last = with_credential or command.resource is None
                 check = partial(
                     self._help, tool, command.precondition or "", request, action_id, {}
                 )
-                return await shop.broker.admit(
+                admission = await shop.broker.admit(
                     request,
                     self._scope.audit,
                     action_id=action_id,
@@ -171,6 +170,7 @@ class Call:
                     is_open=life.is_open,
                     precondition=check if is_last and command.precondition else None,
                 )
+                return admission.access
 
             job = Job(
                 name=tool.command_name,
@@ -189,18 +189,12 @@ class Call:
                 await life.unless_stopped(self._environment(tool, request))
                 ending = await runner.run(job, shop.spawner)
             except TenureError as error:
-                ending = Ending("not_done", error=error)
+                ending = job.failure(error)
             except asyncio.CancelledError:
                 life.cancel("its turn was stopped")
-                ending = Ending(
-                    "cut_off" if job.began else "not_done", error=life.stopping.result()
-                )
-                note = asyncio.ensure_future(self._finish(life, ending, action_id, is_helper))
-                await asyncio.wait(
-                    [note], timeout=0.5
-                )  # It goes on by itself if the store is slow.
+                self._finish(life, job.failure(life.stopping.result()), action_id, is_helper)
                 raise
-            await self._finish(life, ending, action_id, is_helper)
+            self._finish(life, ending, action_id, is_helper)
         return ending
 
     async def _environment(self, tool: Tool, request: Request) -> None:
@@ -238,7 +232,7 @@ class Call:
             "tenant": turn.tenant,
             "session": turn.session_id,
         }
-        write_json(path := profile.root / "pins" / id, pin)
+        write_json(path := profile.pins / id, pin)
         return path
 
     @contextmanager
@@ -251,13 +245,10 @@ class Call:
         ):
             yield life
 
-    async def _finish(
-        self,
-        life: Life,
-        ending: Ending,
-        action_id: str | None,
-        is_helper: bool = False,
+    def _finish(
+        self, life: Life, ending: Ending, action_id: str | None, is_helper: bool = False
     ) -> None:
+        """It does not wait, so neither a cancel nor a sick store can cost a known result."""
         if ending.survivors:
             logs.warning("tool.survivors", command=life.command, pids=ending.survivors)
         facts = {
@@ -268,6 +259,6 @@ class Call:
             "survivors": ending.survivors,
             "helper": is_helper,
         }
-        await self._scope.record(
+        self._scope.mention(
             TOOL_FINISHED, facts | (report_of(ending.error) if ending.error else {})
         )

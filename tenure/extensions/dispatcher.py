@@ -10,19 +10,18 @@ So replay, recovery, cancelling, draining and budgets are the runtime's own.
 
 import asyncio
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tenure.actors.scope.effects import Done, Effect
-from tenure.actors.scope.frames import action_id, arguments_of
+from tenure.actors.scope.frames import action_id
 from tenure.actors.scope.turn import Turn
 from tenure.actors.system import System
 from tenure.extensions import require_extra
-from tenure.extensions.action import Action, admitted
+from tenure.extensions.action import Action
 from tenure.extensions.broker.admission import Broker
-from tenure.extensions.broker.rules import Request
 from tenure.extensions.calls import Call, Plan, Workshop
+from tenure.extensions.guard import guarded_effect
 from tenure.extensions.profile import Profile
 from tenure.extensions.run import leases
 from tenure.extensions.run.environments import Environments
@@ -30,7 +29,7 @@ from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.streams import Caller
 from tenure.extensions.scope import NotSent, Scope
 from tenure.extensions.tools import Tool, offered_tools
-from tenure.kernel.errors import TenureError, Uncertain
+from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
 from tenure.ports.secrets import Secrets
 
@@ -82,50 +81,7 @@ class Toolbox:
 
     async def guard(self, turn: Turn, wanted: Effect, action: Action) -> Any:
         """A plain effect, through the same prepare, consent and admission as a command."""
-        scope, broker = Scope(turn), self.shop.broker
-        payload = arguments_of(wanted.fn, wanted.args)
-        command, spend, requires = f"effect:{wanted.name}", wanted.cost or {}, [*action.requires]
-
-        async def prepare() -> tuple[Request, float | None]:
-            asked = Request(
-                scope.subject, command, "run", action.resource, None, payload, spend, requires
-            )
-            permit = await broker.prepare(asked, scope.audit)
-            target = permit.resource.url if permit.resource else None
-            return replace(asked, target=target), permit.consent
-
-        identity = [command, payload if wanted.key is None else wanted.key]
-        prepared, seconds = await turn.step("prepare", prepare, key=identity)
-        request = await scope.consent(broker, prepared, seconds)
-
-        async def admit(request: Request, id: str, precondition: Any = None) -> None:
-            access = await broker.admit(
-                request,
-                scope.audit,
-                action_id=id,
-                with_credential=True,
-                is_open=lambda: not scope.interruption.done(),
-                precondition=precondition and partial(scope.invoke, precondition),
-            )
-            admitted.set(access)
-
-        async def before_sending() -> None:
-            try:
-                await admit(request, action_id(), action.precondition)
-            except TenureError as refusal:
-                raise NotSent(refusal) from None
-
-        async def reconcile(id: str) -> Any:
-            assert wanted.reconcile
-            restore = admitted.set(None)  # This runs in the agent's own context.
-            try:
-                await admit(replace(request, operation="reconcile", reads_only=True), id)
-                return await scope.invoke(wanted.reconcile, id)
-            finally:
-                admitted.reset(restore)
-
-        guarded = wanted._replace(admit=before_sending, reconcile=wanted.reconcile and reconcile)
-        return await scope.effect(guarded)
+        return await guarded_effect(Scope(turn), self.shop.broker, wanted, action)
 
     async def sweep(self) -> None:
         await asyncio.to_thread(leases.sweep, self.shop.profile.root / "leases")

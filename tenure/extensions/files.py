@@ -31,13 +31,14 @@ def write_json(path: Path, value: object) -> None:
     """Replace `path` durably. A reader sees the old value or the new one, never a part."""
     draft = private_folder(path.parent) / f".{secrets.token_hex(8)}.draft"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-            file.write(json.dumps(value))
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(json.dumps(value).encode())
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
     flush(path.parent)
 
 

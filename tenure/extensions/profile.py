@@ -62,8 +62,10 @@ class Revision:
 
 class Profile:
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.pins = root, root / "pins"
+        self._link = root / "current"
         self._latest = Revision()
+        self.folder = lru_cache(maxsize=1024)(self._folder)
         self.manifest = lru_cache(maxsize=1024)(self._read_manifest)
 
     def current(self) -> Revision:
@@ -87,9 +89,6 @@ class Profile:
     def history(self) -> list[Revision]:
         numbers = sorted(int(path.stem) for path in self.root.glob("revisions/*.json"))
         return [self.revision(n) for n in numbers if n <= self._current_number()]
-
-    def folder(self, digest: str) -> Path:
-        return self.root / "releases" / digest.removeprefix("sha256:")
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -116,7 +115,7 @@ class Profile:
         link = self.root / "current.next"
         link.unlink(missing_ok=True)
         link.symlink_to(f"revisions/{revision.number}.json")
-        link.replace(self.root / "current")
+        link.replace(self._link)
         flush(self.root)
 
     def _settle(self) -> None:
@@ -127,12 +126,15 @@ class Profile:
                 write_json(self._operation_file(operation), current.number)
             (self.root / "pending.json").unlink()
 
+    def _folder(self, digest: str) -> Path:
+        return self.root / "releases" / digest.removeprefix("sha256:")
+
     def _operation_file(self, operation: str) -> Path:
         return self.root / "operations" / hashlib.sha256(operation.encode()).hexdigest()[:32]
 
     def _current_number(self) -> int:
         try:
-            return int(Path(os.readlink(self.root / "current")).stem)
+            return int(os.readlink(self._link).removeprefix("revisions/").removesuffix(".json"))
         except FileNotFoundError:
             return 0
 

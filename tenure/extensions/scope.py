@@ -31,10 +31,12 @@ class Scope:
 
     async def record(self, type: str, payload: dict[str, Any]) -> None:
         """Commit an event that replay ignores."""
-        payload = {k: redact(v) if k == "reason" and v else v for k, v in payload.items()}
-        note = c.Note(type, to_data(payload, "The record"))
-        if not await self._attempt.runner.ask(self._attempt.plan.key, note):
+        if not await self._attempt.runner.ask(self._attempt.plan.key, _note(type, payload)):
             raise Conflict("The session is gone.")
+
+    def mention(self, type: str, payload: dict[str, Any]) -> None:
+        """Like `record` with no wait: it is committed no later than the turn's next record."""
+        self._attempt.runner.tell(self._attempt.plan.key, _note(type, payload))
 
     async def audit(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record`, but it fails on a host that has lost the session while it was frozen."""
@@ -90,6 +92,11 @@ class NotSent(NotDone):
 
     def error(self) -> TenureError:
         return error_from(self.report)
+
+
+def _note(type: str, payload: dict[str, Any]) -> c.Note:
+    payload = {k: redact(v) if k == "reason" and v else v for k, v in payload.items()}
+    return c.Note(type, to_data(payload, "The record"))
 
 
 def subject_of(tenant: str) -> str:

@@ -48,9 +48,7 @@ async def serve_http(
                 return await _refusal(error)(scope, receive, send)
             subject = LOCAL if grant is OWNER else f"token:{grant.name}"
             # The SDK ties each MCP session to this, so that no other token can use it.
-            who = AccessToken(
-                token="", client_id=subject, subject=grant.tenant, scopes=[]
-            )
+            who = AccessToken(token="", client_id=subject, subject=grant.tenant, scopes=[])
             return await app({**scope, "user": AuthenticatedUser(who)}, receive, send)
 
         write_json(settings.home / ENDPOINT, {"url": f"{url}/mcp", "token": token})

@@ -5,7 +5,9 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
@@ -84,11 +86,17 @@ def cli(home, *args, input="", check=True, env=None, **options):
     return done
 
 
-def ext(home, *args):
-    """What a `tenure ext` command that starts no runtime prints, without a new process."""
-    result = CliRunner().invoke(tenure, ["ext", *map(str, args)], env={"TENURE_HOME": str(home)})
+def printed(home, *args):
+    """What a command that runs no extension prints, without the cost of a new process."""
+    invoke = partial(CliRunner().invoke, tenure, [*map(str, args)], env={"TENURE_HOME": str(home)})
+    with ThreadPoolExecutor() as pool:  # It may run an event loop of its own.
+        result = pool.submit(invoke).result()
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def ext(home, *args):
+    return printed(home, "ext", *args)
 
 
 def lines(path):

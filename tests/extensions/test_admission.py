@@ -17,7 +17,7 @@ from tenure.adapters.sqlite.store import SqliteStore
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.run import runner
 from tenure.ports.store import StoreDown
-from tests.extensions.agents import attempt, bench_at
+from tests.extensions.agents import bench_at
 from tests.extensions.support import cli, install, lines, running, serving, set_policy
 from tests.support.servers import free_port, program
 from tests.support.waiting import eventually, until
@@ -173,6 +173,35 @@ async def test_a_precondition_is_checked_at_admission(bench, home, log):
 
     log.with_suffix(".sold").unlink()
     assert await bench.call("kit.send-if", {"log": str(log)}) == "done, version 1"
+
+
+async def test_consent_to_an_action_covers_its_precondition(bench, home, log):
+    set_policy(home, BANK + 'guarantees = ["idempotency"]\n' + RULE + "consent = 600")
+    result = await bench.start("kit.send-if", {"log": str(log)})
+    (pending,) = await eventually(bench.runtime.pending)
+    await bench.runtime.session("s").approve(pending.id)
+
+    assert (await result).output == "done, version 1"
+
+
+@pytest.mark.parametrize("kind", ["a program that fails", "a wrong result"])
+async def test_any_failure_after_admission_is_a_doubt_that_holds_its_budget(bench, log, kind):
+    program = "kit.bank-sh", {"args": ["-c", f"echo sent > '{log}'; exit 52"]}
+    order = send(log, how="garble") if kind == "a wrong result" else program
+    (await bench.start(*order, **BUDGET)).cancel()
+
+    (pending,) = await eventually(bench.runtime.pending)
+    assert (pending.kind, pending.name) == ("confirmation", order[0])
+    assert len(lines(log)) == 1 and await bench.budget() == {"cents": 9}
+
+
+async def test_damaged_logins_decide_nothing_and_that_is_audited(bench, home, log):
+    set_policy(home, BANK + '[logins.corp]\nissuer = "https://id.test"\nclient_id = "c"')
+    (home / "extensions" / "logins.json").write_text("{")
+    error = await bench.call(*send(log), **BUDGET)
+
+    await assert_nothing_sent(bench, log, error, "DEPENDENCY_UNAVAILABLE", "cannot be read")
+    assert await bench.decisions() == [("prepare", "undecided")]
 
 
 async def test_a_credential_reaches_the_command_and_never_the_log(bench, home, log, monkeypatch):
@@ -344,62 +373,3 @@ async def test_a_decision_service_can_be_a_function(bench, home, log):
     assert (await bench.call("kit.echo", {"text": "hi"}, **BUDGET))["text"] == "hi"
     error = await bench.call(*send(log))
     await assert_nothing_sent(bench, log, error, "PERMISSION_DENIED", "service refuses")
-
-
-async def test_a_plain_effect_can_ask_for_admission(home, log, monkeypatch):
-    monkeypatch.setenv("BANK_KEY", "hunter-two")
-    in_stock = True
-
-    def refund(order: int) -> int:
-        log.write_text(f"{tenure.access().url} {tenure.access().credential}")
-        return order
-
-    async def agent(turn):
-        action = tenure.Action("bank", precondition=lambda: in_stock)
-        return await attempt(turn.effect("refund", refund, 7, cost={"cents": 4}, action=action))
-
-    rule = BANK + 'secret = "env:BANK_KEY"\n' + RULE.replace("*", "effect:refund")
-    async with bench_at(home, agent) as bench:
-        error = await bench.call("", **BUDGET)
-        await assert_nothing_sent(bench, log, error, "PERMISSION_DENIED", "Nothing allows")
-
-        set_policy(home, rule + "consent = 600")
-        result = await bench.start("")
-        (pending,) = await eventually(bench.runtime.pending)
-        in_stock = False
-        await bench.runtime.session("s").approve(pending.id)
-        error = (await result).output
-        await assert_nothing_sent(bench, log, error, "PERMISSION_DENIED", "precondition")
-
-        in_stock = True
-        set_policy(home, rule)
-        assert await bench.call("") == 7
-        assert lines(log) == ["https://bank.test hunter-two"]
-        assert await bench.budget() == {"cents": 6}
-
-
-@pytest.mark.parametrize("may_reconcile", [True, False])
-async def test_a_plain_effects_reconcile_read_needs_its_own_permission(home, may_reconcile):
-    reads = []
-
-    def lose_the_reply():
-        raise tenure.Uncertain
-
-    def find(action_id):
-        reads.append(tenure.access().url)
-        return tenure.Done("found")
-
-    async def agent(turn):
-        return await turn.effect(
-            "pay", lose_the_reply, reconcile=find, action=tenure.Action("bank")
-        )
-
-    set_policy(home, BANK + RULE + 'operation = ["run", "reconcile"]' * may_reconcile)
-    async with bench_at(home, agent) as bench:
-        result = await bench.start("")
-        if may_reconcile:
-            assert (await result).output == "found" and reads == ["https://bank.test"]
-        else:
-            (pending,) = await eventually(bench.runtime.pending)
-            assert "Nothing allows local to reconcile" in pending.reason and not reads
-            result.cancel()

@@ -12,8 +12,10 @@ from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.run import runner
+from tenure.kernel.errors import Conflict
 from tests.extensions.agents import bench_at, host_command
-from tests.extensions.support import cli, edit, install, is_alive, lines, running, set_policy
+from tests.extensions.support import edit, ext, install, is_alive, lines, running, set_policy
 from tests.support.waiting import eventually
 
 
@@ -98,6 +100,17 @@ async def test_an_effect_whose_process_dies_waits_for_a_person(bench, log):
     assert (await result).output == "I checked"
     assert lines(log) == [pending.action_id]
     assert await bench.outcomes() == ["execution_failed"]
+
+
+async def test_a_call_that_has_acted_is_never_reported_as_not_done(bench, log, monkeypatch):
+    def fail(*_):
+        raise Conflict("Something went wrong in the host.")
+
+    monkeypatch.setattr(runner._Child, "ending", fail)
+    (await bench.start(*doing("write", log, "return"))).cancel()
+
+    (pending,) = await eventually(bench.runtime.pending)
+    assert lines(log) == [pending.action_id]
 
 
 async def test_an_idempotent_command_that_dies_is_not_retried(bench, log):
@@ -221,7 +234,7 @@ async def test_a_replay_runs_the_release_that_the_call_was_prepared_with(home, k
         await eventually(lambda: lines(log))
     await eventually(lambda: not list(home.glob("extensions/leases/*")))
     update(home, kit)
-    assert "Kept" in cli(home, "ext", "gc", "--keep", 0).stdout
+    assert "Kept" in ext(home, "gc", "--keep", 0)
     release_the(log)
 
     async with bench_at(home) as bench:
@@ -250,11 +263,11 @@ async def test_files_in_doubt_are_kept_until_the_doubt_is_settled(home, kit, log
         assert (await result).outcome == "cancelled"
         (pending,) = await bench.runtime.pending()
     update(home, kit)
-    assert "Kept" in cli(home, "ext", "gc", "--keep", 0).stdout
+    assert "Kept" in ext(home, "gc", "--keep", 0)
 
     async with bench_at(home) as bench:
         await bench.runtime.session("s").resolve(pending.id, "fail")
-    assert "Removed releases/" in cli(home, "ext", "gc", "--keep", 0).stdout
+    assert "Removed releases/" in ext(home, "gc", "--keep", 0)
 
 
 @pytest.mark.parametrize("command", ["read", "write"])

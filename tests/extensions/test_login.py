@@ -20,10 +20,10 @@ from tests.extensions.agents import bench_at
 from tests.extensions.support import (
     HERE,
     TENURE,
-    cli,
     environment,
     is_listening,
     lines,
+    printed,
     running,
     set_policy,
 )
@@ -188,7 +188,7 @@ async def test_from_tenure_login_to_a_tool_and_on_to_tenure_logout(home, provide
         assert (await bench.call("kit.look", {}))["code"] == "PERMISSION_DENIED"
         assert await bench.call(*send) == "I hold [redacted]"
         assert works(provider, *lines(log))
-        cli(home, "logout")
+        printed(home, "logout")
         assert (await bench.call(*send))["code"] == "UNAUTHENTICATED"
 
         decided = [

@@ -24,6 +24,7 @@ from tests.extensions.support import (
     ext,
     is_alive,
     lines,
+    printed,
     running,
     set_policy,
 )
@@ -127,14 +128,14 @@ async def test_a_call_names_one_binding_and_a_stale_one_is_refused(home, kit, lo
         result = await client.call_tool(listed["kit.read"], {"log": str(log)})
         assert result.content[0].text == "done, version 2"
 
-        printed = await client.call_tool(listed["kit.sh"], {"args": ["-c", "echo 42"]})
-        assert printed.structured_content == {"result": {"exit_code": 0}}
-        assert printed.content[1].text == "stdout:\n42\n"
+        program = await client.call_tool(listed["kit.sh"], {"args": ["-c", "echo 42"]})
+        assert program.structured_content == {"result": {"exit_code": 0}}
+        assert program.content[1].text == "stdout:\n42\n"
 
 
 async def test_identity_comes_from_the_token_and_never_from_the_request(home, kit, log):
     set_policy(home, '[[allow]]\nsubject = "token:ci"\ncommand = "kit.echo"')
-    token = json.loads(cli(home, "token", "create", "--name", "ci", "--json").stdout)["token"]
+    token = json.loads(printed(home, "token", "create", "--name", "ci", "--json"))["token"]
     async with http_server(home) as endpoint:
         url = endpoint["url"]
         async with over_http(**endpoint) as owner, over_http(url, token) as client:

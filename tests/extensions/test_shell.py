@@ -1,5 +1,6 @@
 """`tenure ext`, `tenure x` and `tenure audit`, run as a user runs them."""
 
+import asyncio
 import json
 import os
 import pty
@@ -19,6 +20,7 @@ from tenure.extensions.manifest import MANIFEST
 from tenure.host.endpoint import find_endpoint
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
+from tests.extensions.agents import bench_at
 from tests.extensions.support import (
     TENURE,
     cli,
@@ -28,6 +30,7 @@ from tests.extensions.support import (
     hello,
     is_alive,
     lines,
+    printed,
     running,
     set_policy,
     signed_archive,
@@ -72,7 +75,7 @@ def in_background(home, *args):
 
 
 def audit(home):
-    return [json.loads(line) for line in cli(home, "audit", "--json").stdout.splitlines()]
+    return [json.loads(line) for line in printed(home, "audit", "--json").splitlines()]
 
 
 def test_a_new_extension_runs_once_it_is_allowed_and_until_it_is_revoked(tmp_path):
@@ -81,12 +84,12 @@ def test_a_new_extension_runs_once_it_is_allowed_and_until_it_is_revoked(tmp_pat
     def greet():
         return cli(None, "x", "hello", "greet", "--name", "Ada", "--home", home, check=False)
 
-    cli(home, "ext", "init", "hello")
-    cli(home, "ext", "install", "./hello")
+    ext(home, "init", "hello")
+    ext(home, "install", "./hello")
     before = greet()
-    cli(home, "ext", "allow", "hello")
+    ext(home, "allow", "hello")
     allowed = greet()
-    cli(home, "ext", "revoke", "hello")
+    ext(home, "revoke", "hello")
 
     assert (allowed.returncode, allowed.stdout, allowed.stderr) == (0, "Hello, Ada!\n", "")
     for refused in (before, greet()):
@@ -153,9 +156,9 @@ def test_calls_can_be_piped_into_each_other(home, kit):
     x = shlex.join([*TENURE, "x", "kit"])
     pipeline = f"{x} sh -c 'yes | head -n 100000' | {x} upper | {x} sh -c 'uniq -c'"
 
-    printed = subprocess.check_output(pipeline, shell=True, env=environment(home), timeout=120)
+    output = subprocess.check_output(pipeline, shell=True, env=environment(home), timeout=120)
 
-    assert printed.split() == [b"100000", b"Y"]
+    assert output.split() == [b"100000", b"Y"]
 
 
 def test_a_call_goes_to_the_host_that_is_serving_the_home(home, tmp_path, kit, log):
@@ -166,9 +169,25 @@ def test_a_call_goes_to_the_host_that_is_serving_the_home(home, tmp_path, kit, l
 
         with in_background(home, "x", "kit", "read", "--log", log, "--how", "wait"):
             (pid,) = until(lambda: lines(log))
-            assert "kit.read" in cli(home, "tree").stdout
+            assert "kit.read" in printed(home, "tree")
         until(lambda: not is_alive(pid))  # Its caller was killed.
         assert host.poll() is None
+
+
+def test_a_call_goes_to_a_tenure_run_that_holds_the_home(home, tmp_path, kit):
+    (tmp_path / "app.py").write_text("async def agent(turn): return turn.text")
+    with in_background(home, "run", "app.py:agent") as host:
+        until(lambda: find_endpoint(home))
+        assert cli(home, "x", "kit", "upper", input="piped").stdout == "PIPED"
+
+        assert host.communicate("still here\n")[0] == "still here\n" and host.returncode == 0
+
+
+async def test_a_call_goes_to_a_program_that_listens(home, kit):
+    async with bench_at(home, listen="127.0.0.1:0") as bench:
+        done = await asyncio.to_thread(cli, home, "x", "kit", "upper", input="piped")
+
+        assert done.stdout == "PIPED" and await bench.outcomes("shell") == ["succeeded"]
 
 
 def test_at_a_terminal_tenure_asks_the_questions(home, kit, log):
@@ -224,7 +243,7 @@ def test_a_doubt_left_by_a_killed_caller_holds_up_no_later_call(home, kit, log):
         until(lambda: lines(log))
 
     assert cli(home, *mine, "upper", input="next").stdout == "NEXT"
-    assert "kit.write" in cli(home, "pending").stdout and len(lines(log)) == 1
+    assert "kit.write" in printed(home, "pending") and len(lines(log)) == 1
 
 
 def test_with_every_slot_taken_no_call_is_recorded(home, kit, log):
@@ -236,7 +255,7 @@ def test_with_every_slot_taken_no_call_is_recorded(home, kit, log):
         first.wait()
 
     assert refused.returncode == 77 and "RATE_LIMITED" in refused.stderr
-    sessions = cli(home, "sessions", "--json").stdout
+    sessions = printed(home, "sessions", "--json")
     assert "shell:2" not in sessions and len(audit(home)) == 1
 
 
@@ -282,6 +301,25 @@ def test_describe_is_a_call_with_rights_of_its_own(home, tmp_path):
     described = json.loads(cli(home, "ext", "describe", "hello").stdout)
 
     assert described["commands"]["greet"]["signature"] == "(name: str) -> str"
+
+
+def test_allowing_one_operation_allows_no_other_and_lifts_no_revocation(home, kit):
+    def decisions(command):
+        asked = [ext(home, "explain", "kit", command, "--for", each, "--json") for each in both]
+        return [json.loads(answer)["decision"] for answer in asked]
+
+    both = "run", "reconcile"
+    ext(home, "allow", "kit", "--by-policy")
+    ext(home, "allow", "kit", "put")
+    ext(home, "revoke", "kit", "read")
+    ext(home, "allow", "kit", "--for", "reconcile")
+
+    assert decisions("write") == ["deny", "allow"]
+    assert decisions("put") == ["allow", "allow"]
+    assert decisions("read") == ["deny", "deny"]
+    ext(home, "revoke", "kit")
+    with pytest.raises(AssertionError, match="would not lift"):
+        ext(home, "allow", "kit", "--for", "reconcile")
 
 
 def test_explain_says_why_and_records_nothing(home, kit):

@@ -24,7 +24,9 @@ def charge(call: Call, customer: str, cents: int) -> dict:
     except HTTPError as error:
         if error.code < 500:  # The bank answered, and said no.
             raise Failed(f"The bank declined: {error.reason}.", done=False) from None
-        raise  # Any other error may hide a charge, so Tenure marks the action uncertain.
+        raise Failed(f"The bank broke down: {error}") from None
+    except OSError as error:  # With no `done=False`, Tenure marks the action uncertain.
+        raise Failed(f"The bank did not answer: {error}") from None
 
 
 @command

@@ -7,15 +7,17 @@ check that counts, with nothing awaited between that check and the caller's send
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure.extensions.author import Access
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Login, Logins
-from tenure.extensions.broker.policy import STORED, PolicyFile, Resource
+from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource
 from tenure.extensions.broker.rules import Permit, Request, judge, subjects_of
 from tenure.extensions.broker.service import Advice, Adviser
+from tenure.extensions.outcomes import outcome_of
 from tenure.kernel.errors import (
     DependencyUnavailable,
     PermissionDenied,
@@ -24,6 +26,7 @@ from tenure.kernel.errors import (
 )
 from tenure.kernel.events import BROKER_DECIDED
 from tenure.ports.secrets import Secrets
+from tenure.values.exceptions import describe
 
 Record = Callable[[str, dict[str, Any]], Awaitable[None]]
 """Commits an event to the caller's session."""
@@ -33,6 +36,12 @@ class _Judged(NamedTuple):
     permit: Permit
     revocations: int
     logins: dict[str, Login]
+
+
+class _Admission(NamedTuple):
+    access: Access | None
+    confirm: Callable[[], Awaitable[None]]
+    """Makes the last check again, for a caller that has had to wait before it can send."""
 
 
 class Rules:
@@ -48,13 +57,18 @@ class Rules:
         return self._judge(request).permit
 
     def subject(self, caller: str) -> str:
-        return subjects_of(caller, Logins(self._home, self.policy.current()).current())[0]
+        with suppress(OSError, ValueError):  # Damaged logins are refused, and that is audited too.
+            return subjects_of(caller, self._logins(self.policy.current()))[0]
+        return caller
+
+    def _logins(self, policy: AccessPolicy) -> dict[str, Login]:
+        return Logins(self._home, policy).current() if policy.logins else {}
 
     def _judge(self, request: Request) -> _Judged:
         policy = self.policy.current()
         try:
             standing = self._grants.standing(request.command)
-            logins = Logins(self._home, policy).current()
+            logins = self._logins(policy)
         except (OSError, ValueError) as error:
             raise DependencyUnavailable(
                 f"The grants and logins in {self._home} cannot be read: {error}.",
@@ -86,7 +100,7 @@ class Broker(Rules):
         with_credential: bool = False,
         is_open: Callable[[], bool] = lambda: True,
         precondition: Callable[[], Awaitable[object]] | None = None,
-    ) -> Access | None:
+    ) -> _Admission:
         """Return only if the request may go ahead at this instant."""
         stage = "action" if with_credential else "dispatch"
         advice = access = None
@@ -98,22 +112,24 @@ class Broker(Rules):
                 reason = f"{reason} The decision service agrees. {advice.reason}".strip()
             if with_credential and resource:
                 access = Access(resource.url, await self._credential(request, resource))
-            if precondition and await precondition() is not True:
-                raise PermissionDenied(
-                    f"The precondition of {request.command} no longer holds.",
-                    "Look at the current state, then make a new call.",
-                )
-            self._check_again(request, is_open, before, advice)
+            if precondition:
+                await _require(precondition, request.command)
+            if advice or access or precondition:  # so that no allow known to be void is recorded
+                self._check_again(request, is_open, before, advice)
         except TenureError as refusal:
             await self.audit(request, record, stage, refusal, action_id)
             raise
+
+        async def confirm() -> None:
+            try:
+                self._check_again(request, is_open, before, advice)
+            except TenureError as refusal:
+                await self.audit(request, record, stage, refusal, action_id)
+                raise
+
         await self.audit(request, record, stage, reason, action_id)
-        try:
-            self._check_again(request, is_open, before, advice)
-        except TenureError as refusal:
-            await self.audit(request, record, stage, refusal, action_id)
-            raise
-        return access
+        await confirm()
+        return _Admission(access, confirm)
 
     async def audit(
         self,
@@ -183,7 +199,13 @@ class Broker(Rules):
     async def _credential(self, request: Request, resource: Resource) -> str | None:
         if resource.login or resource.secret == STORED:
             logins = Logins(self._home, self.policy.current())
-            return await asyncio.to_thread(logins.credential, str(request.resource), resource)
+            try:
+                return await asyncio.to_thread(logins.credential, str(request.resource), resource)
+            except (OSError, ValueError) as error:
+                raise DependencyUnavailable(
+                    f"The credential of {request.resource} cannot be read: {type(error).__name__}.",
+                    "Nothing was sent. Run `tenure login` again.",
+                ) from None
         try:
             return resource.secret and self._secrets.reveal(resource.secret)
         except TenureError as error:
@@ -214,6 +236,23 @@ class Broker(Rules):
                 "Ask whoever keeps that service.",
             )
         return advice
+
+
+async def _require(precondition: Callable[[], Awaitable[object]], command: str) -> None:
+    try:
+        holds = await precondition()
+    except Exception as error:
+        if isinstance(error, TenureError) and outcome_of(error) in ("rejected", "cancelled"):
+            raise
+        raise DependencyUnavailable(
+            f"The precondition of {command} could not be checked ({describe(error)}).",
+            "Nothing was sent. Try again.",
+        ) from error
+    if holds is not True:
+        raise PermissionDenied(
+            f"The precondition of {command} no longer holds.",
+            "Look at the current state, then make a new call.",
+        )
 
 
 def decision_of(answer: str | TenureError) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure.extensions.files import locked, read_json, write_json
+from tenure.kernel.errors import Conflict
 
 _REVOKED = "revoked"
 
@@ -48,15 +49,26 @@ class Grants:
     def allow(
         self, name: str, operations: Iterable[str], resources: Iterable[str], publisher: str | None
     ) -> None:
-        """Adds to what `name` has. Resources that an update asks for later are not covered."""
-        with self._changing(name) as stored:
-            had = self.standing(name)
-            kept = had.operations if had.publisher == publisher else []
-            stored["entries"][name] = {
-                "operations": sorted({*kept, *operations}),
-                "resources": sorted(resources),
-                "publisher": publisher,
-            }
+        """Adds to what `name` has. Resources that an update asks for later are not covered.
+
+        Only leave to `run` lifts a revocation, or replaces what was said of single commands.
+        """
+        operations, resources = set(operations), sorted(resources)
+        with self._changing(name if "run" in operations else None) as stored:
+            if "run" not in operations and self.standing(name).revoked:
+                raise Conflict(
+                    f"{name} is revoked, and this would not lift that.",
+                    f"First run `tenure ext allow {name}`, perhaps with --by-policy.",
+                )
+            for each in {name, *(key for key in stored["entries"] if _extension(key) == name)}:
+                had = self.standing(each)
+                if each == name or not had.revoked:
+                    kept = had.operations if had.publisher == publisher else []
+                    stored["entries"][each] = {
+                        "operations": sorted({*kept, *operations}),
+                        "resources": resources,
+                        "publisher": publisher,
+                    }
 
     def revoke(self, name: str) -> None:
         with self._changing(name) as stored:

@@ -187,7 +187,7 @@ class PolicyFile:
     """The policy as it is now. A bad file stops the start; later, the last good one stays."""
 
     def __init__(self, home: Path) -> None:
-        self._home = home
+        self._home, self._file = home, home / POLICY
         self._seen = self._stamp()
         self._policy = read_policy(home)
 
@@ -204,7 +204,7 @@ class PolicyFile:
 
     def _stamp(self) -> tuple[int, ...] | None:
         try:
-            stat = (self._home / POLICY).stat()
+            stat = self._file.stat()
         except OSError:
             return None
         return (stat.st_ino, stat.st_size, stat.st_ctime_ns) if stat.st_size else None

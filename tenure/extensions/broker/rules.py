@@ -1,6 +1,6 @@
 """The local rules, as one pure function. Whatever they do not allow is denied."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tenure.extensions import POLICY
@@ -50,7 +50,10 @@ def judge(
     subjects = subjects_of(request.caller, logins)
     what = request.command, request.resource, request.operation
     if standing.revoked:
-        raise PermissionDenied(f"Access to {request.command} was revoked.", _how_to_allow(request))
+        raise PermissionDenied(
+            f"Access to {request.command} was revoked.",
+            _how_to_allow(replace(request, operation="run")),
+        )
     for number, denial in enumerate(policy.deny, 1):
         if denial.covers(*what) and denial.names(subjects):
             raise PermissionDenied(

@@ -105,7 +105,7 @@ class Conversation:
                     f"{job.life.command} asked for a resource, but its manifest declares none.",
                     "Its author must give the command a `resource`.",
                 )
-            elif access := await job.admit(with_credential=True):
+            elif access := await job.admit(with_credential=True, is_last=True):
                 job.began = True
                 self._send(type="admitted", url=access.url, credential=access.credential)
         except TenureError as refusal:
@@ -114,12 +114,11 @@ class Conversation:
 
     def _failure(self, text: str, done: object) -> Ending:
         job = self._job
-        error = self._refusal or ToolFailed(f"{job.life.command} failed: {text}")
-        if done is False or not job.began:
-            return Ending("not_done", error=error)
-        if job.command.resource:  # an error after admission may well be a lost reply
-            return Ending("cut_off", error=ToolFailed(f"{job.life.command} failed: {text}"))
-        return Ending("ended", error=error)
+        own = ToolFailed(f"{job.life.command} failed: {text}")
+        if done is False:
+            return Ending("not_done", error=self._refusal or own)
+        was_admitted = job.began and job.command.resource  # and `rejected` says nothing was sent
+        return job.failure(own if was_admitted else self._refusal or own, reported=True)
 
     def _end(self, ending: Ending) -> None:
         self._job.life.enter("Finishing")

@@ -13,13 +13,14 @@ from tenure.extensions import author
 from tenure.extensions.author import Access
 from tenure.extensions.manifest import Command
 from tenure.extensions.outcomes import ToolFailed
-from tenure.extensions.run.lifecycle import Life
+from tenure.extensions.run.lifecycle import Ending, Life
 from tenure.extensions.run.process import bare_environment
 from tenure.extensions.run.streams import Caller
+from tenure.kernel.errors import TenureError
 
 
 class _Admit(Protocol):
-    def __call__(self, *, with_credential: bool) -> Awaitable[Access | None]: ...
+    def __call__(self, *, with_credential: bool, is_last: bool) -> Awaitable[Access | None]: ...
 
 
 @dataclass
@@ -40,11 +41,18 @@ class Job:
     """Whether the child has been given what it needs to change anything."""
     secrets: set[str] = field(default_factory=set)
 
-    async def admit(self, *, with_credential: bool) -> Access | None:
-        access = await self.ask_broker(with_credential=with_credential)
+    async def admit(self, *, with_credential: bool, is_last: bool) -> Access | None:
+        """`is_last` if the command may act on this answer, so that its precondition must hold."""
+        access = await self.ask_broker(with_credential=with_credential, is_last=is_last)
         if access and access.credential:
             self.secrets |= {access.credential, json.dumps(access.credential)[1:-1]}
         return access
+
+    def failure(self, error: TenureError, *, reported: bool = False) -> Ending:
+        """A command that has used a resource may have lost a reply, even if it `reported` this."""
+        if not self.began:
+            return Ending("not_done", error=error)
+        return Ending("ended" if reported and not self.command.resource else "cut_off", error=error)
 
     def redacted(self, text: str) -> str:
         """A command that echoes its credential must not get it into the log."""

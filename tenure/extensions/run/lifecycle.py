@@ -61,6 +61,7 @@ class Life:
         self.stopping: asyncio.Future[ToolFailed] = loop.create_future()
         self.deadline = loop.time() + timeout
         self._timer = loop.call_at(self.deadline, self.cancel, "it ran out of time")
+        self._wait: asyncio.Timeout | None = None
 
     def is_open(self) -> bool:
         return self.phase not in ("Finishing", "Finished")
@@ -93,22 +94,24 @@ class Life:
         if not self.stopping.done():
             self.enter("Finishing")
             self.stopping.set_result(error)
+            if self._wait:
+                self._wait.reschedule(0)
 
     def finish(self) -> None:
         self._timer.cancel()
         self.phase = "Finished"
 
     async def unless_stopped(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """In the caller's own task, so that nothing runs between `work` and what follows it."""
         if self.stopping.done():
             work.close()
             raise self.stopping.result()
-        task = asyncio.ensure_future(work)
         try:
-            await first_of([task, self.stopping])
+            async with asyncio.timeout(None) as self._wait:
+                return await work
+        except TimeoutError:
+            if self._wait and self._wait.expired():
+                raise self.stopping.result() from None
+            raise
         finally:
-            if not task.done():
-                task.cancel()
-                await asyncio.wait([task])
-        if task.cancelled():
-            raise self.stopping.result()
-        return task.result()
+            self._wait = None

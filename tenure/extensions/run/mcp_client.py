@@ -49,7 +49,8 @@ class McpConversation:
             job.caller.progress(message or "", progress / total if total else None)
 
         try:
-            await job.admit(with_credential=False)  # A server is slow to start, so ask again.
+            # A server is slow to start, so ask again.
+            await job.admit(with_credential=False, is_last=True)
             job.began = True
             result = await client.call_tool(job.name, job.arguments, progress_callback=progress)
         except TenureError as refusal:
@@ -57,7 +58,7 @@ class McpConversation:
         except MCPError as error:
             if error.code == types.CONNECTION_CLOSED:
                 return None
-            return Ending("ended", error=ToolFailed(f"{job.life.command} failed: {error}"))
+            return job.failure(ToolFailed(f"{job.life.command} failed: {error}"), reported=True)
         return _ending(job, result)
 
     async def _next_line(self) -> bytes:
@@ -112,7 +113,7 @@ def _ending(job: Job, result: types.CallToolResult) -> Ending:
     texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
     if result.is_error:
         problem = " ".join(texts)[:4000]
-        return Ending("ended", error=ToolFailed(f"{job.life.command} failed: {problem}"))
+        return job.failure(ToolFailed(f"{job.life.command} failed: {problem}"), reported=True)
     if result.structured_content is not None:
         return Ending("ended", result.structured_content)
     if len(texts) == len(result.content):

@@ -78,8 +78,11 @@ class _Child:
                 streams.append(theirs)
             elif command.mode == "mcp":
                 streams[:2] = theirs, theirs
-            gets_it_now = command.mode != "managed" and command.resource is not None
-            access = await job.life.unless_stopped(job.admit(with_credential=gets_it_now))
+            is_managed, has_resource = command.mode == "managed", command.resource is not None
+            asks_again = has_resource if is_managed else command.mode == "mcp"
+            access = await job.life.unless_stopped(
+                job.admit(with_credential=has_resource and not is_managed, is_last=not asks_again)
+            )
             if access:
                 variables["TENUREX_RESOURCE_URL"] = access.url
                 if access.credential:
@@ -133,20 +136,19 @@ class _Child:
             if reported.error:
                 return replace(reported, error=stopped or reported.error)
             if job.command.output and (problem := problem_with(reported.value, job.command.output)):
-                return Ending("ended", error=self._crash(f"gave a wrong result: {problem}"))
+                return job.failure(self._crash(f"gave a wrong result: {problem}"), reported=True)
             return reported  # even if cancelled meanwhile: the work is known to be done
         if self._talk or stopped or end.status is None or end.status < 0:
-            error = stopped or self._crash(f"{_fate(end.status)} without a result")
-            return Ending("cut_off" if job.began else "not_done", error=error)
+            return job.failure(stopped or self._crash(f"{_fate(end.status)} without a result"))
         if end.status:
             message = f"{life.command} {_fate(end.status)}.{self._last_words()}"
-            return Ending("ended", error=ToolFailed(message))
+            return job.failure(ToolFailed(message), reported=True)
         return Ending("ended", self._printed())
 
     def _streams(self, until_spawned: ExitStack) -> list[int]:
         """A terminal is lent only to a passthrough command. A managed one asks through Tenure."""
         job = self._job
-        nothing = until_spawned.enter_context(open(os.devnull)).fileno()  # noqa: SIM115
+        until_spawned.callback(os.close, nothing := os.open(os.devnull, os.O_RDONLY))
         if job.caller.streams:
             stdin, stdout, stderr = job.caller.streams
             keeps_terminal = job.command.mode != "passthrough" and os.isatty(stdin)

@@ -64,6 +64,8 @@ def act(call, log, how):
             raise ValueError("it went wrong")
         case "decline":
             raise Failed("not today", done=False)
+        case "garble":
+            return 7
         case "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         case "wait" | "family" | "hidden family":

@@ -1,0 +1,94 @@
+"""A plain effect that asks for the broker's admission."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tenure.actors.scope.effects import Effect
+from tenure.actors.scope.frames import action_id, arguments_of
+from tenure.actors.scope.jobs import is_async
+from tenure.extensions.action import Action, admitted
+from tenure.extensions.broker.admission import Broker
+from tenure.extensions.broker.rules import Request
+from tenure.extensions.scope import NotSent, Scope
+from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.identity import digest
+
+_Check = Callable[[], Awaitable[None]]
+
+
+async def guarded_effect(scope: Scope, broker: Broker, wanted: Effect, action: Action) -> Any:
+    payload = arguments_of(wanted.fn, wanted.args)
+    command, spend, requires = f"effect:{wanted.name}", wanted.cost or {}, [*action.requires]
+    asked = Request(scope.subject, command, "run", action.resource, None, payload, spend, requires)
+
+    async def prepare() -> tuple[Request, float | None]:
+        permit = await broker.prepare(asked, scope.audit)
+        target = permit.resource.url if permit.resource else None
+        return replace(asked, target=target), permit.consent
+
+    identity = [command, payload if wanted.key is None else wanted.key]
+    prepared, seconds = await scope.turn.step("prepare", prepare, key=identity)
+    request = await scope.consent(broker, prepared, seconds)
+
+    async def admit(request: Request, id: str, precondition: Any = None) -> _Check:
+        access, confirm = await broker.admit(
+            request,
+            scope.audit,
+            action_id=id,
+            with_credential=True,
+            is_open=lambda: not scope.interruption.done(),
+            precondition=precondition and partial(scope.invoke, precondition),
+        )
+        admitted.set(access)
+        return confirm
+
+    async def before_sending() -> Any:
+        try:
+            if _terms(asked) != _terms(prepared):  # A replay has computed them anew.
+                changed = Conflict(
+                    f"The arguments, cost or resource of {command} changed after it was prepared.",
+                    "Nothing was sent. Compute them in a step, so that a replay gets the same.",
+                )
+                await broker.audit(request, scope.audit, "action", changed, action_id())
+                raise changed
+            confirm = await admit(request, action_id(), action.precondition)
+        except TenureError as refusal:
+            raise NotSent(refusal) from None
+        return wanted.fn if is_async(wanted.fn) else _in_its_thread(confirm, wanted.fn)
+
+    async def reconcile(id: str) -> Any:
+        assert wanted.reconcile
+        restore = admitted.set(None)  # This runs in the agent's own context.
+        try:
+            await admit(replace(request, operation="reconcile", reads_only=True), id)
+            return await scope.invoke(wanted.reconcile, id)
+        finally:
+            admitted.reset(restore)
+
+    guarded = wanted._replace(admit=before_sending, reconcile=wanted.reconcile and reconcile)
+    return await scope.effect(guarded)
+
+
+def _terms(request: Request) -> str:
+    spend = {unit: float(amount) for unit, amount in request.spend.items()}
+    return digest([request.resource, request.payload, spend, request.requires])
+
+
+def _in_its_thread(confirm: _Check, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """With every thread taken, `fn` may start long after it was admitted."""
+    loop = asyncio.get_running_loop()
+
+    async def check() -> None:
+        try:
+            await confirm()
+        except TenureError as refusal:
+            raise NotSent(refusal) from None
+
+    def send(*args: object) -> Any:
+        asyncio.run_coroutine_threadsafe(check(), loop).result()
+        return fn(*args)
+
+    return send
