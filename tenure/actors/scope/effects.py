@@ -43,8 +43,8 @@ class Effect(NamedTuple):
     reconcile: Callable[[str], Any] | None
     timeout: float | None
     cost: Payload | None
-    admit: Callable[[], Awaitable[None]] | None = None
-    """Runs after the intent is committed and just before `fn`, which it can stop by raising."""
+    admit: Callable[[], Awaitable[Callable[..., Any]]] | None = None
+    """Runs after the intent is committed. It raises, or gives what to run in place of `fn`."""
 
 
 async def effect(attempt: Attempt, wanted: Effect) -> Any:
@@ -178,10 +178,9 @@ class EffectRun:
         current.set(frame)
         self._attempt.voice.rerun(frame)
         try:
-            if wanted.admit:
-                await wanted.admit()
+            fn = await wanted.admit() if wanted.admit else wanted.fn
             with self._runner.observe(EFFECT, frame.name, self._attempt.plan):
-                value = await invoke(self._runner.threads, self.threads, wanted.fn, wanted.args)
+                value = await invoke(self._runner.threads, self.threads, fn, wanted.args)
         except Uncertain as doubt:
             self.cut(f"It raised {exceptions.describe(doubt)}".rstrip(".") + ".")
             return "uncertain", self._cut_off(running=False)
