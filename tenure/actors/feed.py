@@ -22,6 +22,7 @@ News: TypeAlias = Event | Delta | Phase
 
 NEWS_MAX = 512
 TRANSCRIPTS_MAX = 20_000
+KEPT_TEXT_MAX = 1024 * 1024
 
 _OF_INPUTS = frozenset({e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.INPUT_DROPPED, e.TURN_ENDED})
 
@@ -127,6 +128,12 @@ class Feed:
         if len(self._transcripts) > TRANSCRIPTS_MAX:
             self._transcripts.popitem(last=False)
         return transcript
+
+    def kept_text(self, key: SessionKey, input_id: str) -> str:
+        with self.lock:
+            found = self._transcripts.get(key)
+            kept = found and found.kept and found.input_ids[0] == input_id
+            return found.so_far()[-KEPT_TEXT_MAX:] if found and kept else ""
 
     def say(self, key: SessionKey, news: Delta | Phase) -> None:
         with self.lock:

@@ -1,4 +1,4 @@
-"""What a turn says while it runs. It is for live listeners, and is never stored."""
+"""What a turn says while it runs. It is for live listeners, and is stored only on request."""
 
 from __future__ import annotations
 
@@ -66,6 +66,8 @@ class Transcript:
         self.phase: Phase | None = None
         self.mirrored = False
         """The turn runs on another host, and this is a copy."""
+        self.kept = False
+        """It is to be stored if the turn is cancelled."""
         self.told = 0
         """The length of the text that listeners have."""
         self._pieces: list[tuple[tuple[str, ...], str]] = []

@@ -190,6 +190,7 @@ class SessionActor(Actor):
             self._move(tenancy)
             return
         change = tenancy.change(system.ports.clock.now())
+        change.said = system.feed.kept_text
         if self._recover:
             decide(change, self._recover)
             self._recover = None

@@ -118,9 +118,10 @@ class Reader:
                 else:
                     heard, retried = ended.payload["inputs"], ended.payload["retried"]
                     own = [PastCall(**call) for call in ended.payload["calls"]] if calls else []
-                end = views.result(ended)
-                turn = PastTurn(number, heard, end.outcome, end.output, end.error, retried, own)
-                past.append(turn)
+                end, text = views.result(ended), ended.payload.get("said", "")
+                past.append(
+                    PastTurn(number, heard, end.outcome, end.output, end.error, retried, own, text)
+                )
         return past
 
     def fork(self, key: SessionKey, after_turn: int | None) -> Fork:
@@ -148,7 +149,7 @@ class Reader:
         turns = [
             {"turn": turn.number, "inputs": turn.inputs, "outcome": turn.outcome.value}
             | {"output": turn.output, "error": turn.error, "retried": turn.retried}
-            | {"calls": [vars(call) for call in turn.calls]}
+            | {"calls": [vars(call) for call in turn.calls], "said": turn.said}
             for turn in self.history(key, number + 1, None, calls=True)
         ]
         create = Create(session.agent, session.about["metadata"], session.about.get("budget"))

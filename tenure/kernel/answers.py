@@ -160,6 +160,8 @@ class PastTurn:
     error: str | None = None
     retried: bool = False
     calls: list[PastCall] = field(default_factory=list)
+    said: str = ""
+    """What it had emitted, if it called `keep_text` and was then cancelled."""
 
     @property
     def text(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -80,6 +80,8 @@ class Change:
     erased: bool = False
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
+    said: Callable[[SessionKey, str], str] | None = None
+    """The text that the turn of an input has emitted, if it asked for that to be kept."""
 
     def emit(self, type: str, payload: Payload) -> None:
         session = self.session

@@ -191,6 +191,8 @@ def end(change: Change, outcome: str, details: Payload, *, fence: bool = True) -
         elif call.unsettled:
             effects.abandon(change, call)
     input_ids = [part.id for part in turn.inputs]
+    if outcome == "cancelled" and change.said and (said := change.said(session.key, input_ids[0])):
+        details = details | {"said": said}
     change.emit(
         e.TURN_ENDED, {"turn": turn.number, "input_ids": input_ids, "outcome": outcome} | details
     )

@@ -39,6 +39,7 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "gnome-keyring-daemon": ("gnome-keyring", None),
     "git": ("git", "git"),
     "node": ("nodejs", "nodejs"),
+    "npm": ("npm", "nodejs"),
     "chromium": ("chromium", None),
     "promtool": ("prometheus", None),
     "docker-compose": (None, "docker-compose"),

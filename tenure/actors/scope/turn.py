@@ -84,6 +84,11 @@ class Turn:
         if delta and not self._attempt.stopping:
             self._attempt.voice.emit(self._attempt.parent_frame(), clean_text(delta))
 
+    def keep_text(self) -> None:
+        """If this turn is cancelled, what it has emitted is stored, as `PastTurn.said`."""
+        if not self._attempt.stopping:
+            self._attempt.voice.keep()
+
     def phase(self, name: str, progress: float | None = None) -> None:
         """Tells live listeners what the turn is doing. `progress` runs from 0 to 1."""
         name, progress = checks.name(name, "A phase's name"), checks.amount(progress, "progress")

@@ -40,6 +40,10 @@ class Voice:
             transcript.phase = Phase(name, progress, transcript.input_ids)
             self._feed.say(self._plan.key, transcript.phase)
 
+    def keep(self) -> None:
+        with self._feed.lock:
+            self._open().kept = True
+
     def steered(self, input_ids: list[str]) -> None:
         """These inputs now share the turn, and its text."""
         self._input_ids = tuple(dict.fromkeys([*self._input_ids, *input_ids]))
