@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -136,7 +137,11 @@ class LocalService:
         return root
 
     async def kill(self, path: str) -> None:
-        system, path = self.system, checks.text(path, "The path")
+        """A caller that leaves, or loses its transport by this, cannot keep it out of the log."""
+        await asyncio.shield(self._kill(checks.text(path, "The path")))
+
+    async def _kill(self, path: str) -> None:
+        system = self.system
         here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
         if not (system.peers and await system.peers.kill(path)) and not here:
             raise NotFound(
