@@ -141,12 +141,14 @@ class RemoteService:
         return receipt if send.input_id else replace(receipt, duplicate=False)
 
     async def _delete(self, id: str, request: str) -> None:
-        losses = self.link.losses
         try:
             await self._change(request, m.delete, id)
-        except NotFound:
-            if self.link.losses == losses:  # Otherwise it was the first attempt that deleted it.
-                raise
+        except Interrupted:
+            with suppress(NotFound):
+                await self.snapshot(id)
+                raise in_doubt("The connection was lost, and a session has that id.") from None
+            with suppress(NotFound):  # It is gone, but its blobs may not be.
+                await self._delete(id, request)
 
     async def _follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
         text = _Text()

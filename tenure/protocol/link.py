@@ -34,16 +34,17 @@ _UNREAD_BYTES_MAX = 16 * 1024 * 1024
 
 
 class Interrupted(Exception):
-    """A subscription lost its connection, or its reader fell behind. It is to be made again."""
+    """A call that cannot be resent lost its connection, or a subscription's reader fell behind."""
 
 
 class _Open:
     """A call that is not answered yet, or a subscription."""
 
-    __slots__ = ("answer", "changes", "frame", "notes", "sent", "size", "woken")
+    __slots__ = ("answer", "changes", "frame", "notes", "once", "sent", "size", "woken")
 
-    def __init__(self, frame: bytes, changes: bool, subscribing: bool) -> None:
-        self.frame, self.changes, self.sent, self.size = frame, changes, False, 0
+    def __init__(self, frame: bytes, changes: bool, once: bool, subscribing: bool) -> None:
+        self.frame, self.changes, self.once = frame, changes, once
+        self.sent = self.size = 0
         self.answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self.notes: deque[tuple[Payload, int]] | None = deque() if subscribing else None
         self.woken = asyncio.Event() if subscribing else None
@@ -133,9 +134,11 @@ class Link:
         frame = to_json({"jsonrpc": "2.0", "id": id, "method": method.name, "params": params})
         if len(frame) > self.welcome.frame_max_bytes:
             raise frames.too_large(self.welcome.frame_max_bytes)
-        call = self._open[id] = _Open(frame, "requestId" in params, subscribing)
+        # A deleted session remembers no request, so a second delete could take its successor.
+        once = subscribing or method is methods.delete
+        call = self._open[id] = _Open(frame, "requestId" in params, once, subscribing)
         if self._outbox:
-            call.sent = True
+            call.sent += 1
             self._outbox.put(frame)
         elif not self._keeping or self._keeping.done():
             self._keeping = asyncio.create_task(self._keep(None))
@@ -191,7 +194,7 @@ class Link:
         outbox = self._outbox = Outbox(channel)
         outbox.batch_bytes = welcome.frame_max_bytes if welcome.capabilities.get("batches") else 0
         for call in self._open.values():
-            call.sent = True
+            call.sent += 1
             outbox.put(call.frame)
         if started and not started.done():
             started.set_result(None)
@@ -203,7 +206,7 @@ class Link:
             writing.cancel()
             self._outbox = None
             self.losses += 1
-            for id in [id for id, call in self._open.items() if call.woken]:
+            for id in [id for id, call in self._open.items() if call.once]:
                 self._open.pop(id).end(None, Interrupted())
 
     def _fail_all(self, error: TenureError) -> None:
@@ -227,7 +230,11 @@ class Link:
                 self._note(message, len(frame) // len(messages))
             elif call := self._open.get(id := message["id"]):
                 if "error" in message:
-                    self._open.pop(id).end(None, frames.rebuild(message["error"]))
+                    error = frames.rebuild(message["error"])
+                    # A second attempt that is turned away says nothing of the first.
+                    if call.changes and call.sent > 1 and error.retryable:
+                        error = error if isinstance(error, InDoubt) else in_doubt(error.message)
+                    self._open.pop(id).end(None, error)
                 elif not (call.woken and message["result"]):
                     self._open.pop(id).end(message["result"])
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import aclosing
+from functools import wraps
 from random import Random
 
 import pytest
@@ -11,7 +12,7 @@ from opentelemetry import trace as otel
 
 import tenure
 from tenure.host.endpoint import find_endpoint
-from tenure.protocol import link, trace
+from tenure.protocol import link, methods, trace
 from tests.protocol.hosts import APP, certificates, sidecar
 from tests.support.sessions import log, nodes, output, output_of, payloads, question
 from tests.support.waiting import eventually
@@ -123,6 +124,57 @@ async def test_calls_in_flight_through_many_lost_connections_each_act_once(serve
     assert await work == [list(range(20))] * 10
     for session in sessions:
         assert len(await payloads(session, "session.input.admitted")) == 20
+
+
+def lose_answer(monkeypatch, method):
+    """The next such call takes effect, and is never answered. The list fills when it has."""
+    serve, served = method.serve, []
+
+    @wraps(serve)
+    async def unanswered(call, **arguments):
+        monkeypatch.setattr(method, "serve", serve)
+        served.append(await serve(call, **arguments))
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(method, "serve", unanswered)
+    return served
+
+
+@pytest.mark.parametrize("made_again", [False, True])
+async def test_a_delete_whose_answer_was_lost_spares_a_newer_session(
+    served, remote, monkeypatch, made_again
+):
+    session = served.runtime.session("s")
+    await session.create()
+    acted = lose_answer(monkeypatch, methods.delete)
+    deleting = asyncio.create_task(remote.session("s").delete())
+    await eventually(lambda: acted)
+    if made_again:
+        await session.send("acknowledged", input_id="m")
+    await cut(served, remote)
+    if made_again:
+        with pytest.raises(tenure.DependencyUnavailable, match="not known whether"):
+            await deleting
+        assert await output(session, "m") == "acknowledged"
+    else:
+        await deleting
+
+
+async def test_a_resent_change_that_is_turned_away_is_never_called_refused(
+    served, remote, monkeypatch
+):
+    @wraps(methods.top_up.serve)
+    async def busy(call, **arguments):
+        raise tenure.RateLimited("Too fast.")
+
+    await remote.session("s", budget={"usd": 1}).create()
+    acted = lose_answer(monkeypatch, methods.top_up)
+    topping_up = asyncio.create_task(remote.session("s").top_up(usd=5))
+    await eventually(lambda: acted)
+    monkeypatch.setattr(methods.top_up, "serve", busy)
+    await cut(served, remote)
+    with pytest.raises(tenure.DependencyUnavailable, match="not known whether"):
+        await topping_up
 
 
 @pytest.mark.parametrize("path", ["/", "/transports", "own"])
