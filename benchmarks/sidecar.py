@@ -10,6 +10,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -115,10 +117,8 @@ async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Fi
         readers = [asyncio.create_task(hear(socket.recv, {"talk": 20})) for socket in sockets]
         first_reader = asyncio.create_task(hear(first.receive, {"talk": 20, "flood": flood_mb * 2}))
         async with tenure.connect() as runtime:
-            receipts: list[float] = []
-            for number in range(20):
-                with timed(receipts):
-                    await runtime.session("talk").send(number)
+            with ProcessPoolExecutor(1, get_context("spawn")) as elsewhere:
+                receipts = await asyncio.wrap_future(elsewhere.submit(talk, 20))
             await asyncio.gather(*readers)
             before = memory_mb(endpoint.pid)
             flood = runtime.session("flood")
@@ -134,6 +134,16 @@ async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Fi
         "sidecar MB": after,
         "receipt p95 ms": p95(receipts),
     }
+
+
+def talk(inputs: int) -> list[float]:
+    """In a process of its own, where no listener's reading delays the receipts."""
+    receipts: list[float] = []
+    with tenure.sync.connect() as runtime:
+        for number in range(inputs):
+            with timed(receipts):
+                runtime.session("talk").send(number)
+    return receipts
 
 
 async def listen(endpoint: Endpoint) -> ClientConnection:

@@ -73,5 +73,6 @@ class Call:
     async def notify(self, kind: Notification[T], value: T) -> None:
         """Waits while the client is behind with its reading."""
         outbox = self.connection.outbox
+        await self.gateway.turnstile.enter()
         await outbox.room()
         outbox.put(frames.notification(kind.name, self.id, kind.dump(value)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +11,7 @@ from tenure.api.service import Caller, Service
 from tenure.kernel.errors import RateLimited
 from tenure.kernel.events import Payload
 from tenure.protocol.grants import OWNER, Grant
-
-BURST_SECONDS = 5
-_CALLERS_MAX = 100_000
+from tenure.protocol.pacing import Throttle, Turnstile
 
 
 class Operations(Protocol):
@@ -47,7 +44,8 @@ class Gateway:
         """Told how long each call took, bar those that wait by design."""
         self.kills: deque[tuple[str, str]] = deque(maxlen=1024)
         """The latest by tenant and request id. A kill can cut off its own answer, and be resent."""
-        self._paid_until: dict[tuple[str, str, str | None], float] = {}
+        self.turnstile = Turnstile()
+        self._throttle = Throttle(bounds.rate_limit)
 
     @contextmanager
     def connection(self, grant: Grant) -> Iterator[None]:
@@ -63,17 +61,9 @@ class Gateway:
             self.connections -= 1
 
     def charge(self, grant: Grant) -> None:
-        """Each request costs a share of a second, and a caller may be a few seconds in debt."""
-        if grant is OWNER:
-            return
-        now, rate = time.monotonic(), self.bounds.rate_limit
         caller = grant.tenant, grant.name, grant.session
-        paid_until = max(now, self._paid_until.get(caller, now)) + 1 / rate
-        if paid_until > now + BURST_SECONDS + 1e-6:
+        if grant is not OWNER and not self._throttle.admits(caller):
             raise RateLimited(
-                f"The caller has sent more than {rate:,} requests a second.",
+                f"The caller has sent more than {self._throttle.rate:,} requests a second.",
                 "Slow down, or raise rate_limit.",
             )
-        if len(self._paid_until) >= _CALLERS_MAX:
-            self._paid_until.clear()
-        self._paid_until[caller] = paid_until

@@ -12,14 +12,22 @@ from urllib.parse import urlsplit
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection
 
-from tenure.kernel.errors import DependencyUnavailable, PermissionDenied, Unauthenticated
+from tenure.kernel.errors import (
+    DependencyUnavailable,
+    PermissionDenied,
+    RateLimited,
+    Unauthenticated,
+)
 from tenure.protocol.grants import OWNER, Grant
+from tenure.protocol.pacing import Throttle
 from tenure.protocol.tokens import RECHECK_SECONDS, Tokens
 
 Authorize: TypeAlias = Callable[[HTTPConnection], Grant | Awaitable[Grant | None] | None]
 """Says what a request or WebSocket may do, or with None that its caller is unknown."""
 
 SUBPROTOCOL = "tenure"
+STRANGERS_A_SECOND = 200
+
 _BEARER_SUBPROTOCOL = "bearer."
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -29,7 +37,7 @@ class Guard:
         self, judge: Tokens | Authorize, hosts: Collection[str] | None, origins: Collection[str]
     ) -> None:
         """With `hosts` None, the application that the routes are mounted in checks the host."""
-        self._judge = judge
+        self._judge, self._strangers = judge, Throttle(STRANGERS_A_SECOND)
         self._hosts = None if hosts is None else _LOOPBACK | set(map(_host_name, hosts))
         self.origins = [origin.lower().rstrip("/") for origin in origins]
 
@@ -49,6 +57,20 @@ class Guard:
             )
 
     async def identify(self, request: HTTPConnection) -> Grant:
+        """A token that has been let in before is never held up by strangers at its address."""
+        if not isinstance(self._judge, Tokens) or self._judge.has_seen(token_in(request)):
+            return await self._grant(request)
+        address = request.client and request.client.host
+        if not self._strangers.admits(address):
+            raise RateLimited(
+                "Too many requests with no valid token have come from this address.",
+                "Check the token, and try again shortly.",
+            )
+        grant = await self._grant(request)
+        self._strangers.refund(address)
+        return grant
+
+    async def _grant(self, request: HTTPConnection) -> Grant:
         judge = self._judge
         if isinstance(judge, Tokens):
             grant: object = await judge.grant(token_in(request))
@@ -70,7 +92,7 @@ class Guard:
         while True:
             await asyncio.sleep(RECHECK_SECONDS / 2)
             try:
-                await self.identify(request)
+                await self._grant(request)
             except Unauthenticated:
                 return
             except DependencyUnavailable:

@@ -68,6 +68,10 @@ class Tokens:
         self._fixed, self._store, self._readers = fixed, store, readers
         self._remembered: dict[str, tuple[float, Grant]] = {}
 
+    def has_seen(self, token: str | None) -> bool:
+        digest = digest_of(token or "")
+        return digest in self._fixed or digest in self._remembered
+
     async def grant(self, token: str | None) -> Grant:
         if not token:
             raise Unauthenticated(

@@ -6,7 +6,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from tenure.kernel.events import Payload
@@ -84,42 +84,7 @@ def http_server(
     tls: ssl.SSLContext | None,
     frame_max_bytes: int,
 ) -> Serve:
-    """uvicorn, less what a library must not do: set up logging, take signals, or poll."""
-    import uvicorn
+    from tenure.protocol import web_server
 
-    class Config(uvicorn.Config):
-        def configure_logging(self) -> None:
-            pass
-
-    config = Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        http="h11",
-        ws="websockets-sansio",
-        # Up to here an oversized message gets an error. Past it, the connection is closed.
-        ws_max_size=max(16 * 1024 * 1024, 2 * frame_max_bytes),
-        ws_per_message_deflate=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-    )
-    config.load()
-    config.ssl = tls
-
-    async def serve(stop: asyncio.Event) -> None:
-        server = uvicorn.Server(config)
-        server.lifespan, server.servers = config.lifespan_class(config), []
-        state = server.server_state
-        try:
-            await server.startup([listener.dup()])
-            await stop.wait()
-        finally:
-            for each in server.servers:
-                each.close()
-            for connection in list(state.connections):
-                with suppress(Exception):  # One that is half closed refuses to close politely.
-                    connection.shutdown()
-                connection.transport.abort()
-
-    return serve
+    config = web_server.configure(app, tls, frame_max_bytes, BACKLOG)
+    return partial(web_server.serve, config, listener)

@@ -29,6 +29,7 @@ from tenure.protocol.gateway import Gateway
 from tenure.protocol.grants import Grant, Reach, Role
 from tenure.protocol.guard import SUBPROTOCOL, Guard
 from tenure.protocol.news import APPROVAL, EVENT, Follower
+from tenure.protocol.pacing import Turnstile
 from tenure.values import checks
 
 STATUSES = {
@@ -158,7 +159,7 @@ class Routes:
         after = request.headers.get("last-event-id") or query.get("after", "0")
         if not (after.isascii() and after.isdigit() and len(after) < 19):
             raise InvalidArgument(f"{after!r:.40} is not a seq.", "Give the last event's id.")
-        stream = _EventStream()
+        stream = _EventStream(self._gateway.turnstile)
         service, id = self._call(request, grant).service, checks.name(id, "A session's id")
         follower = Follower(service, id, int(after), _flag(request, "live", False), stream.notify)
         await follower.check()
@@ -213,6 +214,9 @@ class SocketChannel:
 class _EventStream:
     """Server-sent events. Only an event has an `id`, so `Last-Event-ID` is always a seq."""
 
+    def __init__(self, turnstile: Turnstile) -> None:
+        self._turnstile = turnstile
+
     async def start(self, send: Send) -> None:
         self._send = send
         extra = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
@@ -220,6 +224,7 @@ class _EventStream:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def notify(self, kind: Notification[Any], value: Any) -> None:
+        await self._turnstile.enter()
         if kind is EVENT:
             await self._write(b"id: %d\ndata: %b\n\n" % (value.seq, kind.dump(value)))
         elif kind is not APPROVAL:

@@ -1,14 +1,18 @@
 """Who gets what. The tables name every method and route, and a test fails if one is missing."""
 
+import asyncio
 import time
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import tenure
 from tenure.api.service import Caller
+from tenure.host.serving import public_routes
 from tenure.ports.store import StoreDown
-from tenure.protocol import tokens
+from tenure.protocol import guard, pacing, tokens, web_server
 from tenure.protocol.declaring import METHODS
 from tenure.protocol.guard import Guard
 from tenure.protocol.trees import tenant_at
@@ -16,7 +20,7 @@ from tenure.protocol.web import Routes
 from tests.protocol.hosts import configured_token
 from tests.protocol.wire import code_of, over_websocket
 from tests.support.sessions import log, nodes, output_of, question
-from tests.support.waiting import eventually
+from tests.support.waiting import DEADLINE, eventually
 
 SECRET = "acme's own words"
 WEAKER = {"reader": [], "client": ["reader"], "operator": ["reader", "client"]}
@@ -87,8 +91,8 @@ async def fetch(http, route):
 
 
 def test_the_tables_name_every_method_and_route():
-    ours = {name for name, m in METHODS.items() if m.serve.__module__.startswith("tenure.protocol")}
-    assert CALLS.keys() | OF_THE_CONNECTION == ours
+    public_routes()  # It imports the console, and so any method that the console declares.
+    assert CALLS.keys() | OF_THE_CONNECTION == METHODS.keys()
     paths = {route.split()[1].partition("?")[0].replace("victim", "{id:path}") for route in ROUTES}
     served = Routes(None, Guard(None, None, [])).router.routes
     assert paths | {"/healthz", "/rpc"} == {route.path for route in served}
@@ -293,3 +297,45 @@ async def test_connections_past_the_limit_are_refused_but_never_the_owners(serve
         await first.socket.close()
     await eventually(lambda: not served.host.serving.gateway.connections)
     await served.wire(token=token)
+
+
+async def test_strangers_are_slowed_before_the_store_and_known_tokens_are_not(serve, monkeypatch):
+    monkeypatch.setattr(guard, "STRANGERS_A_SECOND", 0.001)
+    monkeypatch.setattr(pacing, "BURST_SECONDS", 3000)
+    served, route = await serve(), "/api/v1/sessions/s/events?follow=false"
+    known = [served.http(served.new_token()) for _ in range(4)]
+    assert [(await http.get(route)).status_code for http in known] == [200] * 4
+    stranger = served.http("made-up")
+    assert [(await stranger.get(route)).status_code for _ in range(4)] == [401, 401, 401, 429]
+    assert (await served.http(None).get(route)).status_code == 429
+    for http in known[0], served.http(served.token):
+        assert (await http.get(route)).status_code == 200
+    assert (await stranger.get("/healthz")).status_code == 200
+
+
+HALF_A_REQUEST = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
+
+
+@pytest.mark.parametrize("said", [b"", HALF_A_REQUEST, HALF_A_REQUEST + b"\r\n" + HALF_A_REQUEST])
+async def test_a_connection_with_no_whole_request_is_closed_in_time(served, monkeypatch, said):
+    monkeypatch.setattr(web_server, "IDLE_SECONDS", 0.2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(served.url).port)
+    writer.write(said)
+    async with asyncio.timeout(DEADLINE):
+        with suppress(ConnectionResetError):
+            await reader.read()
+    writer.close()
+
+
+async def test_too_many_idle_connections_cost_the_oldest_and_no_one_at_work(served, monkeypatch):
+    monkeypatch.setattr(web_server, "IDLE_MAX", 2)
+    monkeypatch.setattr(web_server, "IDLE_SECONDS", 3600)
+    wire, port = await served.wire(), urlsplit(served.url).port
+    async with served.http(served.token).stream("GET", "/api/v1/sessions/s/events") as stream:
+        idle = [await asyncio.open_connection("127.0.0.1", port) for _ in range(3)]
+        assert await asyncio.wait_for(idle[0][0].read(), DEADLINE) == b""
+        assert (await served.http(None).get("/healthz")).status_code == 200
+        await wire.call("session.create", sessionId="s")
+        assert await anext(stream.aiter_lines()) == "id: 1"
+    for _, writer in idle:
+        writer.close()

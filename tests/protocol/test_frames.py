@@ -4,10 +4,12 @@ import asyncio
 from random import Random
 
 import pytest
+from websockets.exceptions import ConnectionClosed
 
-from tenure.protocol import connection, frames
+from tenure.protocol import connection, frames, web_server
 from tenure.protocol.channel import Lines
 from tenure.protocol.declaring import METHODS
+from tenure.protocol.pacing import Turnstile
 from tests.protocol.wire import code_of, request
 from tests.support.sessions import log, output_of
 from tests.support.waiting import eventually
@@ -41,6 +43,20 @@ async def test_each_bad_frame_gets_its_error_and_the_connection_goes_on(served, 
         assert error["data"].keys() == {"code", "retryable", "suggestion", "traceId"}
         assert error["data"]["suggestion"]
     assert await wire.call("session.list") == []
+
+
+async def test_a_websocket_message_too_large_to_hold_closes_that_connection_alone(
+    serve, monkeypatch
+):
+    monkeypatch.setattr(web_server, "MESSAGE_MAX", 4096)
+    served = await serve(frame_max_bytes=1024)
+    wire, other = await served.wire(), await served.wire()
+    await wire.send(b"x" * 4096)
+    assert code_of(await wire.next()) == "INVALID_ARGUMENT"
+    await wire.send(b"x" * 4097)
+    with pytest.raises(ConnectionClosed, match="1009"):
+        await wire.next()
+    assert await other.call("session.list") == []
 
 
 async def test_a_call_before_initialize_is_refused_and_does_nothing(served, way):
@@ -181,6 +197,38 @@ async def test_a_client_that_stops_reading_holds_up_no_one_and_misses_nothing(se
     while not stalled.heard or stalled.heard[-1]["params"]["seq"] < last:
         stalled.heard.append(await stalled.next())
     assert [note["params"]["seq"] for note in stalled.heard] == list(range(1, last + 1))
+
+
+async def test_a_crowd_of_listeners_takes_turns_and_leaves_the_loop_free_between():
+    turnstile, passed, rounds = Turnstile(), [], []
+
+    async def listener(number):
+        for _ in range(5):
+            await turnstile.enter()
+            passed.append(number)
+
+    crowd = [asyncio.create_task(listener(number)) for number in range(1000)]
+    await asyncio.sleep(0)
+    for leaving in crowd[500:600]:
+        leaving.cancel()
+    while not all(task.done() for task in crowd):
+        rounds.append(len(passed))
+        await asyncio.sleep(0)
+        assert len(passed) - rounds[-1] < 150 and len(rounds) < 5000
+    assert len(passed) == 900 * 5
+
+
+async def test_a_crowd_of_subscriptions_all_get_every_event_in_order(served):
+    wire = await served.wire("unix")
+    ids = [await wire.start("session.resume", sessionId="s") for _ in range(200)]
+    await output_of(served.runtime.session("s"))
+    seqs = [event.seq for event in await log(served.runtime.session("s"))]
+    while len(wire.heard) < len(ids) * len(seqs):
+        await wire._take()
+    heard = {id: [] for id in ids}
+    for note in wire.heard:
+        heard[note["params"]["subscription"]].append(note["params"]["seq"])
+    assert heard == dict.fromkeys(ids, seqs)
 
 
 async def test_calls_past_the_limit_of_a_connection_are_refused(served, monkeypatch):
