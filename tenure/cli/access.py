@@ -24,10 +24,15 @@ from tenure.kernel.errors import NotFound
 _RECONNECT_SECONDS = 15
 
 
-def _named(context: click.Context, option: click.Parameter, home: str | None) -> Path | None:
-    """An unset shell variable must not make the current folder the home."""
-    if home is not None and not home.strip():
+def filled(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """An unset shell variable must not aim a command at another home, host or tenant."""
+    if value is not None and not value.strip():
         raise click.BadParameter("It is empty.")
+    return value
+
+
+def _named(context: click.Context, option: click.Parameter, home: str | None) -> Path | None:
+    home = filled(context, option, home)
     return None if home is None else Path(home)
 
 
@@ -40,9 +45,13 @@ def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
     """Makes a click callback of an async function whose first argument is the home's runtime."""
 
     @home_option
-    @click.option("--url", help="A host's address, in place of its home.  [env: TENURE_URL]")
+    @click.option(
+        "--url", callback=filled, help="A host's address, in place of its home.  [env: TENURE_URL]"
+    )
     @click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
-    @click.option("--tenant", help="Whose sessions.  [default: the token's, or default]")
+    @click.option(
+        "--tenant", callback=filled, help="Whose sessions.  [default: the token's, or default]"
+    )
     @wraps(command)
     def callback(
         home: Path | None, url: str | None, token: str | None, tenant: str | None, **options: Any

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from tenure.cli.access import home_option, user_name
+from tenure.cli.access import filled, home_option, user_name
 from tenure.cli.output import json_option, plain, print_json, print_table
 from tenure.host.examining import examine
 from tenure.host.plan import as_toml
@@ -19,7 +19,9 @@ from tenure.kernel.events import Payload
 
 @click.command()
 @home_option
-@click.option("--url", help="A host's address, in place of its home.  [env: TENURE_URL]")
+@click.option(
+    "--url", callback=filled, help="A host's address, in place of its home.  [env: TENURE_URL]"
+)
 @click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
 @click.option("--print-plan", is_flag=True, help="Print only the plan, as a tenure.toml.")
 @click.option("--smoke", is_flag=True, help="Run real work through the store, an agent and tools.")

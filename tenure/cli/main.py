@@ -13,7 +13,7 @@ from tenure.kernel.errors import CannotStart, TenureError
 
 EXIT_CANNOT_START = 78
 
-_TALK = "steer", "withdraw", "interrupt", "pause", "resume", "retry", "close"
+_TALK = "steer", "withdraw", "interrupt", "pause", "resume", "retry", "close", "archive", "fork"
 
 COMMANDS: dict[str, dict[str, str]] = {
     "Try": {"demo": "demo:demo"},
@@ -22,6 +22,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "send": "talk:send",
         "tail": "inspect:tail",
         **{name: f"talk:{name}" for name in _TALK},
+        "top-up": "talk:top_up",
     },
     "Decide": {name: f"decide:{name}" for name in ("pending", "approve", "deny", "resolve")},
     "Inspect": {

@@ -9,15 +9,15 @@ import os
 import resource
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
 from pydantic_core import to_json
 
 from tenure.actors.wiring import Agents
-from tenure.cli.access import home_option
+from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
+from tenure.cli.collector import collect_less
 from tenure.cli.output import plain
 from tenure.cli.signals import first_signal
 from tenure.host.endpoint import ANY_LOCAL_PORT
@@ -32,8 +32,10 @@ from tenure.protocol.stdio import Stdio
 @click.argument("app")
 @home_option
 @click.option("--stdio", is_flag=True, help="Also serve on stdin and stdout, until stdin ends.")
-@click.option("--listen", metavar="HOST:PORT", help="[default: loopback, on a free port]")
-@click.option("--socket", type=click.Path(path_type=Path), help="Also serve on a Unix socket.")
+@click.option(
+    "--listen", metavar="HOST:PORT", callback=filled, help="[default: loopback, on a free port]"
+)
+@click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
 @click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")
 def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
     """Run an agent as a sidecar, for clients in any language.
@@ -51,7 +53,9 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             given, sys.path[:] = orders["settings"], orders["path"]
         settings = load_settings(given)
         settings = settings.model_copy(update={"listen": settings.listen or ANY_LOCAL_PORT})
-        asyncio.run(_serve(load_app(app), settings, streams, quiet=note is not None))
+        agents = load_app(app)
+        collect_less()
+        asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
     except TenureError as error:
         if note is None:
             raise

@@ -129,6 +129,65 @@ async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
     await _show_state(session, as_json)
 
 
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def archive(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Hide a completed session from listings."""
+    await runtime.session(session_id).archive()
+    _say(f"Archived {session_id}.", {"archived": session_id}, as_json)
+
+
+@click.command()
+@_session
+@click.argument("new_id", required=False)
+@click.option("--after-turn", type=click.IntRange(0), metavar="N", help="[default: the last]")
+@json_option
+@with_runtime
+async def fork(
+    runtime: Runtime, session_id: str, new_id: str | None, after_turn: int | None, as_json: bool
+) -> None:
+    """Start a new session from another's state and history."""
+    new = await runtime.session(session_id).fork(new_id, after_turn=after_turn)
+    _say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
+
+
+def _amounts(
+    context: click.Context, argument: click.Parameter, words: tuple[str, ...]
+) -> dict[str, float]:
+    amounts: dict[str, float] = {}
+    for word in words:
+        name, _, number = word.rpartition("=")
+        try:
+            amount = int(number) if number.isdecimal() else float(number)
+        except ValueError:
+            name = ""
+        if not name or name in amounts:
+            raise click.BadParameter(f"{word!r:.80}. Give each name once, as in usd=2.50.")
+        amounts[name] = amount
+    return amounts
+
+
+@click.command("top-up")
+@_session
+@click.argument("amounts", metavar="NAME=AMOUNT...", nargs=-1, required=True, callback=_amounts)
+@json_option
+@with_runtime
+async def top_up(
+    runtime: Runtime, session_id: str, amounts: dict[str, float], as_json: bool
+) -> None:
+    """Add to a session's budget."""
+    await (session := runtime.session(session_id)).top_up(**amounts)
+    now = await session.snapshot()
+    budget = ", ".join(f"{name}={amount}" for name, amount in (now.budget or {}).items())
+    _say(
+        f"Session {session_id} is {now.state}, with a budget of {budget}.",
+        {"session_id": session_id, "state": now.state, "budget": now.budget},
+        as_json,
+    )
+
+
 async def _report(
     runtime: Runtime, session: Session, receipt: Receipt, wait: bool, as_json: bool
 ) -> None:

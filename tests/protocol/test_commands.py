@@ -147,3 +147,22 @@ async def test_hosts_that_share_only_a_database_share_tokens_and_keep_tenants_ap
             await rival_at_b.kill(path)
         await acme_at_b.kill(path)
         assert await run("send", "secret", "again", "--wait", "--tenant=acme") == "again\n"
+
+
+@pytest.mark.parametrize("option", ["--home", "--url", "--tenant"])
+async def test_an_empty_option_is_refused_and_not_taken_for_the_default(option):
+    assert "It is empty" in await run("close", "s", option, "", status=2)
+
+
+async def test_a_session_is_topped_up_forked_and_archived(served):
+    home = f"--home={served.home}"
+    await output_of(served.runtime.session("s", budget={"usd": 1, "tokens": 10}))
+    said = json.loads(await run("top-up", "s", "usd=2.5", "tokens=5", "--json", home))
+    assert said["budget"] == {"usd": 3.5, "tokens": 15}
+    for words in ["5"], ["usd=$5"], ["usd=1,000"], ["usd=1", "usd=2"]:
+        assert "usd=2.50" in await run("top-up", "s", *words, home, status=2)
+    assert "INVALID_ARGUMENT" in await run("top-up", "s", "usd=nan", home, status=1)
+    assert await run("fork", "s", "t", "--after-turn=1", home) == "Forked s as t.\n"
+    await run("close", "s", home)
+    assert await run("archive", "s", home) == "Archived s.\n"
+    assert [session.id for session in await served.runtime.sessions()] == ["t"]
