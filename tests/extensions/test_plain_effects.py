@@ -1,8 +1,12 @@
 """`turn.effect(..., action=)`: the same admission, for an agent's own function."""
 
+import threading
+
 import pytest
 
 import tenure
+from tenure.adapters.threads import ThreadPool
+from tenure.extensions.broker.grants import Grants
 from tests.extensions.agents import attempt, bench_at
 from tests.extensions.support import lines, set_policy
 from tests.extensions.test_admission import BANK, BUDGET, RULE, assert_nothing_sent
@@ -101,3 +105,26 @@ async def test_a_precondition_that_fails_decides_nothing_and_costs_nothing(home,
 
         await assert_nothing_sent(bench, log, error, "DEPENDENCY_UNAVAILABLE", "ZeroDivisionError")
         assert await bench.decisions() == [("action", "undecided")]
+
+
+async def test_a_revocation_stops_an_effect_that_still_waits_for_a_thread(home, log, monkeypatch):
+    submit, waiting, has_thread = ThreadPool.submit, [], threading.Event()
+
+    def submit_to_a_busy_pool(pool, work, done):
+        def late():
+            waiting.append(work)
+            has_thread.wait(120)
+            return work()
+
+        submit(pool, late if pool._name == "tenure-agent" else work, done)
+
+    monkeypatch.setattr(ThreadPool, "submit", submit_to_a_busy_pool)
+    set_policy(home, BANK + RULE)
+    async with bench_at(home, refunding(log)) as bench:
+        result = await bench.start("", **BUDGET)
+        await eventually(lambda: waiting)
+        Grants(home / "extensions").revoke("effect:refund")
+        has_thread.set()
+
+        await assert_nothing_sent(bench, log, (await result).output, "PERMISSION_DENIED", "revoked")
+        assert await bench.decisions() == [("action", "allow"), ("action", "deny")]
