@@ -215,3 +215,20 @@ async def test_a_message_that_meets_its_session_leaving_memory_is_not_lost(home)
             return not [node for node in nodes(await runtime.tree()) if node.path.count("/") > 2]
 
         await eventually(all_gone)
+
+
+async def test_a_session_recovers_after_its_turn_left_a_ruled_on_effect_running(home, world):
+    async def agent(turn):
+        if turn.text == "pay":
+            await turn.effect("pay", world.block, timeout=0.01)
+        return turn.text
+
+    async with tenure.open(agent, home=home) as runtime:
+        session = runtime.session("s")
+        await session.send("pay", input_id="m")
+        await session.resolve((await question(session)).id, "retry")
+        await session.interrupt()
+        assert await output_of(session, "next") == "next"
+        await runtime.kill(path_of(session))
+        assert await output_of(session, "after a restart") == "after a restart"
+        world.open()
