@@ -17,6 +17,7 @@ import click
 
 from tenure.cli.apps import load_app
 from tenure.cli.output import json_option, plain, print_json
+from tenure.host.ray import require_extra
 from tenure.kernel.errors import CannotStart
 from tenure.testing.chaos.arena import Arena, Verdict
 from tenure.testing.chaos.cluster import ClusterArena
@@ -36,6 +37,11 @@ _REAL = (
 @click.option("--hosts", type=click.IntRange(1, 16), default=1, show_default=True)
 @click.option("--store", help="An empty PostgreSQL database, in place of SQLite.")
 @click.option("--redis", help="A Redis server for the hosts to share.")
+@click.option(
+    "--backend",
+    type=click.Choice(["local", "ray"]),
+    help="With ray, the hosts are gateways to a private cluster of three nodes.",
+)
 @click.option(
     "--home",
     type=click.Path(path_type=Path, file_okay=False),
@@ -61,6 +67,11 @@ def chaos(
     """
     settings = {key: value for key, value in settings.items() if value}
     kind = ClusterArena if hosts > 1 and "store" not in settings else Arena
+    if settings.get("backend") == "ray":
+        require_extra()
+        from tenure.testing.chaos.ray import RayArena
+
+        kind = RayArena
     if app:
         click.echo(plain(_REAL.format(app)), err=True)
         with redirect_stdout(sys.stderr):

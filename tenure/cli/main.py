@@ -17,7 +17,7 @@ _TALK = "steer", "withdraw", "interrupt", "pause", "resume", "retry", "close", "
 
 COMMANDS: dict[str, dict[str, str]] = {
     "Try": {"demo": "demo:demo"},
-    "Run": {"run": "run:run", "serve": "serve:serve", "acp": "acp:acp"},
+    "Run": {"run": "run:run", "serve": "serve:serve", "acp": "acp:acp", "drain": "drain:drain"},
     "Talk": {
         "send": "talk:send",
         "tail": "inspect:tail",

@@ -36,6 +36,7 @@ from tenure.values import checks
 
 if TYPE_CHECKING:
     from tenure.host.operations import HostOperations
+    from tenure.host.ray import Shards
     from tenure.host.serving import Serving
     from tenure.host.tracing import Tracer
     from tenure.protocol.stdio import Stdio
@@ -74,6 +75,8 @@ class Host(Hooks):
     system: System
     monitor: Monitor
     serving: Serving | None = None
+    shards: Shards | None = None
+    """With the Ray backend, the agents run there, and this host is their gateway."""
 
     def __init__(
         self,
@@ -94,12 +97,16 @@ class Host(Hooks):
         self._reachable = bool(settings.listen or settings.socket or stdio)
         self._keeps_log = bool(agents) or self._reachable
         """An operator's command on a stopped home is no event in the life of its hosts."""
-        if takes_tool_calls or (agents and self._reachable):
+        if takes_tool_calls := takes_tool_calls or bool(agents and self._reachable):
             self.agents |= self.tools.agents
         if agents and settings.probe_smoke:
             from tenure.host import smoke
 
             self.agents[smoke.AGENT] = smoke.agent
+        if agents and settings.backend == "ray":
+            from tenure.host.ray import Shards
+
+            self.shards = Shards(agents, settings, takes_tool_calls=takes_tool_calls)
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
@@ -134,6 +141,8 @@ class Host(Hooks):
             self.lifecycle.move(HostState.DRAINING)
             await self.system.stop()
             await self.tools.stop()
+            if self.shards:
+                await self.shards.stop()
             self.lifecycle.move(HostState.STOPPED)
             await self._record_stop()
 
@@ -144,7 +153,10 @@ class Host(Hooks):
         with stage("plugins"):
             probes, tracer = plugin_probes(self.plugins), _tracer(settings, resources)
         with stage("ports"):
-            self._build(probes, tracer, resources)
+            self._build(probes | (self.shards.probes if self.shards else {}), tracer, resources)
+        if self.shards:
+            with stage("shards"):
+                await self.shards.start(self.system, resources)
         with stage("probes"):
             await self.monitor.probe_at_start()
         with stage("listen"):
@@ -162,6 +174,7 @@ class Host(Hooks):
     ) -> None:
         settings, lifecycle, meters = self.settings, self.lifecycle, self.meters
         ports = assemble(settings, resources, plugins=self.plugins)
+        ports = self.shards.adapt(ports) if self.shards else ports
         ports = self._adapt(ports) if self._adapt else ports
         self.adapters = adapters_of(ports)
         plugins = [plugin._asdict() for plugin in self.plugins]
@@ -170,7 +183,7 @@ class Host(Hooks):
         ports = replace(ports, writers=TimedWorkers(ports.writers, meters.latency["append"]))
         rules = Rules(**{key: getattr(settings, key) for key in Rules._fields[1:]})
         limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
-        system = self.system = System(ports, self.agents, rules, limits)
+        system = self.system = System(ports, {} if self.shards else self.agents, rules, limits)
         self.workers = pool("probe", _PROBE_THREADS, resources)
         """For probes and reports, which must neither wait for sessions' work nor delay it."""
         if self._keeps_log:

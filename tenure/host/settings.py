@@ -51,6 +51,15 @@ def _collector(url: str) -> str:
     return _address(url, ("http", "https"))
 
 
+def _ray_head(address: str) -> str:
+    try:
+        if "/" not in address:
+            return _address(f"tcp://{address}", ("tcp",)).removeprefix("tcp://")
+    except ValueError:
+        pass
+    raise ValueError("it is the head's HOST:PORT, such as 10.0.0.5:6379, with no scheme")
+
+
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Count = Annotated[int, Field(ge=1)]
 Place = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(Path.expanduser)]
@@ -89,6 +98,15 @@ class Settings(BaseModel):
     )
     lease_ttl: Seconds = Field(
         default=30, description="Seconds until a frozen host's sessions move. Renewed each third."
+    )
+    backend: Literal["local", "ray"] = Field(
+        default="local", description="Where agents run: in this process, or in shards on Ray."
+    )
+    ray_address: Annotated[str, AfterValidator(_ray_head)] | None = Field(
+        default=None, description="HOST:PORT of a Ray head. Default: a private, local cluster."
+    )
+    ray_shards: Annotated[int, Field(ge=1, le=256)] | None = Field(
+        default=None, description="Shards on each Ray node. Default: one for each of its CPUs."
     )
     retention: Seconds | None = Field(
         default=None, description="Seconds after which events are pruned. Default: keep everything."

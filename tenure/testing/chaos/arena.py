@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -156,16 +156,19 @@ class Arena:
 
     def _make_a_fault(self) -> None:
         self._undo_until(time.monotonic())
-        for slot, process in enumerate(self.processes):
-            if process.poll() is not None:
-                self._died(process)
-                self.processes[slot] = self._launch(slot)
+        self._replace_the_dead()
         menu = self.faults()
         untried = [each for each in menu if menu[each] and each.__name__ not in self._tried]
         [fault] = untried[:1] or self.random.choices(list(menu), list(menu.values()))
         self._tried.add(fault.__name__)
         if fault() is not False:
             self.witness.note("fault", "", fault=fault.__name__.replace("_", " "))
+
+    def _replace_the_dead(self) -> None:
+        for slot, process in enumerate(self.processes):
+            if process.poll() is not None:
+                self._died(process)
+                self.processes[slot] = self._launch(slot)
 
     def _rest(self) -> None:
         self._undo_until(float("inf"))
@@ -215,6 +218,9 @@ class Arena:
 
     # ---- Processes ----
 
+    def environment(self) -> Mapping[str, str]:
+        return os.environ
+
     def _spawn(self) -> subprocess.Popen[bytes]:
         with open(self.folder / "hosts.log", "ab") as log:
             return subprocess.Popen(
@@ -223,6 +229,7 @@ class Arena:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                env=self.environment(),
                 process_group=0,
             )
 

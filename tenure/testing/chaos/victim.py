@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import inf
 from pathlib import Path
 from random import Random
@@ -23,6 +24,7 @@ from typing import Any, TextIO, cast
 from pydantic_core import from_json
 
 from tenure.actors.bridge import in_worker
+from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
 from tenure.api.service import DEFAULT_TENANT
 from tenure.kernel.errors import TenureError
@@ -60,9 +62,13 @@ class _Victim:
         self._witness, self._clock = FileWitness(Path(job["notes"])), JumpingClock()
         content = (lambda id: Random(id).choice(job["inputs"])) if agents else None
         self._load = Load(self._witness, self._random, job["name"], content)
-        agents = agents or {scripted.AGENT: scripted.scripted(self._witness, self._random)}
         settings = scratch_settings(job["home"], job["settings"])
+        # Gateways share their shards only if their agents are alike.
+        luck = Random(job["notes"]) if settings.backend == "ray" else self._random
+        agents = agents or {scripted.AGENT: scripted.scripted(self._witness, luck)}
         self._host = WitnessedHost(agents, settings, self._adapt, self._witness)
+        if self._host.shards:
+            self._host.shards.prepare = partial(_watch_shard, self._witness)
         self._store = _FailingStore(self._random)
         self._resting = False
         logging.getLogger("tenure").addHandler(_Crashes(self._witness))
@@ -156,6 +162,12 @@ class _Victim:
             for _, each in listed
             if each.active or each.pending or each.wake_at or each.state == State.PAUSED
         ]
+
+
+def _watch_shard(witness: Witness, system: System) -> None:
+    witness.watch(system)
+    witness.note("shard", "", pid=os.getpid())
+    logging.getLogger("tenure").addHandler(_Crashes(witness))
 
 
 class _FailingStore:

@@ -1,0 +1,147 @@
+"""A gateway's end of the line to its driver, which it replaces when that dies or falls silent."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.ray.private import LOOPBACK, ON_LOOPBACK, PrivateCluster
+from tenure.kernel.errors import CannotStart
+
+_KNOCK_SECONDS = 5.0
+_STALE_SECONDS = 8.0
+_SILENT_SECONDS = 15.0
+_JOIN_SECONDS = 90.0
+
+
+class Orders(NamedTuple):
+    address: str
+    gateway: str
+    """The gateway's id as a host."""
+    opener: bytes
+    """A pickled `shard.Opener`."""
+    identity: bytes
+    """Equal among gateways that may share shards."""
+    runtime_env: dict[str, Any]
+    shards: int | None
+    """To a node. None means one to a CPU."""
+
+
+class Report(NamedTuple):
+    hosts: frozenset[str] = frozenset()
+    """Those of the shards that are open."""
+    nodes: int = 0
+    missing: int = 0
+    refusal: tuple[str, str] | None = None
+
+
+class Liaison:
+    """Every method may block, and any thread may call it."""
+
+    def __init__(self) -> None:
+        self.bus = RayBus(self._offer)
+        self._child: _Child | None = None
+        self._mending, self._closed = threading.Lock(), False
+
+    @property
+    def report(self) -> Report | None:
+        """None while the cluster is not heard from."""
+        child = self._child
+        return child.report if child and child.silence() < _STALE_SECONDS else None
+
+    def mend(self, orders: Orders, private: PrivateCluster | None) -> None:
+        """Sees that a driver is at work, and the head too if the cluster is `private`."""
+        with self._mending:
+            if self._closed or (self._child and self._child.is_sound()):
+                return
+            if self._child:
+                self._child.end()
+            if private and not private.is_up():
+                private.start_head()
+            variables = private.environment() if private else reach(orders.address)
+            self._child = _Child(orders, variables, self.bus)
+
+    def close(self, patience: float) -> None:
+        """Waits for the shards to stop, unless they have another gateway."""
+        with self._mending:
+            self._closed = True
+        if child := self._child:
+            if self.report and child.send(None):
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(patience)
+            child.end()
+
+    def _offer(self, host: str, message: bytes) -> bool:
+        child, report = self._child, self.report
+        return bool(child and report and host in report.hosts and child.send((host, message)))
+
+
+def reach(address: str) -> dict[str, str]:
+    """The environment in which to join a cluster. Ray would try an absent one for minutes."""
+    place = urlsplit(f"//{address}")
+    try:
+        socket.create_connection((place.hostname, place.port or 0), _KNOCK_SECONDS).close()
+    except OSError as error:
+        raise CannotStart(
+            f"No Ray cluster answers at {address}: {error}.",
+            "Start its head, or leave ray_address out for a private cluster on this machine.",
+        ) from None
+    return (ON_LOOPBACK if place.hostname in (LOOPBACK, "localhost") else {}) | dict(os.environ)
+
+
+class _Child:
+    def __init__(self, orders: Orders, variables: dict[str, str], bus: RayBus) -> None:
+        self._line, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.driver", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What shards print comes this way, and stdout may be a protocol's.
+                pass_fds=[theirs.fileno()],
+                env=variables,
+                start_new_session=True,  # Ctrl-C is for the gateway, which then says goodbye.
+            )
+        self.report: Report | None = None
+        self._heard, self._sending = time.monotonic(), threading.Lock()
+        threading.Thread(
+            target=self._listen, args=(orders, bus), name="tenure-ray", daemon=True
+        ).start()
+
+    def silence(self) -> float:
+        return time.monotonic() - self._heard
+
+    def is_sound(self) -> bool:
+        patience = _SILENT_SECONDS if self.report else _JOIN_SECONDS
+        return not self._line.closed and self.silence() < patience
+
+    def send(self, order: object) -> bool:
+        with self._sending, suppress(OSError):
+            self._line.send(order)
+            return True
+        return False
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _listen(self, orders: Orders, bus: RayBus) -> None:
+        self.send(orders)
+        with suppress(EOFError, OSError):
+            while True:
+                if isinstance(news := self._line.recv(), Report):
+                    self.report, self._heard = news, time.monotonic()
+                else:
+                    bus.receive(news)
+        why = "Ray's driver has ended.", "What it wrote to stderr may say why."
+        self.report = Report(refusal=(self.report and self.report.refusal) or why)
+        with self._sending:
+            self._line.close()

@@ -1,0 +1,139 @@
+"""The Ray actor in which a host runs.
+
+It belongs to no gateway, so that it serves several and outlives a crash of any. It ends when the
+last one leaves, when none has called for a minute, or when its node is drained.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, TypeAlias
+
+import ray
+from ray.exceptions import RayError
+
+from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.ray.lines import Line, Outbox
+from tenure.adapters.ray.nodes import seconds_left
+from tenure.kernel.errors import TenureError
+
+ABANDONED_SECONDS = 60.0
+_POLL_SECONDS = 2.0
+_PRESENT_SECONDS = 3 * _POLL_SECONDS
+
+Opener: TypeAlias = Callable[[str, RayBus], AbstractAsyncContextManager[Callable[[float], None]]]
+"""Runs a host of this name on this bus. It gives a way to set how long its stop may take."""
+
+
+class Shard:
+    """Its host has a thread of its own, so that an agent which blocks holds up no message."""
+
+    def __init__(self) -> None:
+        self._bus = RayBus(self._offer)
+        self._thread: threading.Thread | None = None
+        self._opened, self._retiring, self._closed = Future[Any](), Future[Any](), Future[Any]()
+        self._peers: dict[str, Line] = {}
+        self._outboxes: dict[str, Outbox] = {}
+        self._called = {"": time.monotonic()}
+        """When each gateway last called. The nameless one is that which has yet to."""
+        context = ray.get_runtime_context()
+        self._itself, self._node = context.current_actor, context.get_node_id()
+        self._watcher = asyncio.ensure_future(self._watch())
+
+    async def open(self, name: str, opener: bytes) -> str | tuple[str, str]:
+        """The host's id, or else why it cannot start and the way out. Any gateway may ask again."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, args=(name, opener), daemon=True)
+            self._thread.start()
+        answer: str | tuple[str, str] = await _outcome(self._opened)
+        return answer
+
+    async def hear(self, host: str, messages: list[bytes]) -> None:
+        """Ray may have restarted this actor since, and then it is another host."""
+        if host == self._bus.host:
+            self._bus.receive(messages)
+
+    async def collect(self, host: str, gateway: str) -> list[bytes] | None:
+        """A driver cannot be called, so it waits here. None means that the host is gone."""
+        if host != self._bus.host:
+            return None
+        self._called[gateway] = time.monotonic()
+        self._called.pop("", None)
+        outbox = self._outboxes.get(gateway) or self._outboxes.setdefault(gateway, Outbox())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                return await outbox.take()
+        return []
+
+    async def meet(self, shards: dict[str, Any]) -> None:
+        for host in self._peers.keys() - shards.keys():
+            self._peers.pop(host).close()
+        for host in shards.keys() - self._peers.keys() - {self._bus.host}:
+            self._peers[host] = Line(shards[host], host)
+
+    async def leave(self, gateway: str) -> None:
+        self._forget(gateway)
+        if not any(map(self._is_present, self._outboxes)):
+            await self._retire(None)
+
+    async def _retire(self, seconds: float | None) -> None:
+        """Running effects have `seconds` to end, or else the host's usual time."""
+        if not self._retiring.done():
+            self._retiring.set_result(seconds)
+        if self._thread:
+            await _outcome(self._closed)
+        await asyncio.to_thread(ray.kill, self._itself)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            for gateway, called in list(self._called.items()):
+                if time.monotonic() - called > ABANDONED_SECONDS:
+                    self._forget(gateway)
+            if not self._called:
+                await self._retire(None)
+            with suppress(RayError):
+                if seconds := await asyncio.to_thread(seconds_left, self._node):
+                    await self._retire(seconds)
+
+    def _forget(self, gateway: str) -> None:
+        self._called.pop(gateway, None)
+        self._outboxes.pop(gateway, None)
+
+    def _is_present(self, gateway: str) -> bool:
+        return time.monotonic() < self._called.get(gateway, -_PRESENT_SECONDS) + _PRESENT_SECONDS
+
+    def _offer(self, host: str, message: bytes) -> bool:
+        outbox = self._outboxes.get(host) if self._is_present(host) else self._peers.get(host)
+        return outbox is not None and outbox.put(message)
+
+    def _run(self, name: str, opener: bytes) -> None:
+        async def serve(open_host: Opener) -> None:
+            async with open_host(name, self._bus) as allow:
+                self._opened.set_result(self._bus.host)
+                if (seconds := await _outcome(self._retiring)) is not None:
+                    allow(seconds)
+            self._closed.set_result(None)
+
+        try:
+            asyncio.run(serve(pickle.loads(opener)))
+        except BaseException as error:
+            if self._opened.done():
+                traceback.print_exc()
+                os._exit(1)  # Ray starts it again.
+            refusal = error if isinstance(error, TenureError) else TenureError(repr(error))
+            self._opened.set_result((refusal.message, refusal.suggestion))
+            self._closed.set_result(None)
+
+
+async def _outcome(future: Future[Any]) -> Any:
+    """Many wait for each, and none of them may cancel it."""
+    return await asyncio.shield(asyncio.wrap_future(future))

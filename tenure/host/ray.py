@@ -1,0 +1,202 @@
+"""`backend="ray"`: the host becomes a gateway, and its agents run in shards on Ray's nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tenure import logs
+from tenure.actors.system import System
+from tenure.actors.wiring import Agents, Ports
+from tenure.adapters.ray.liaison import Liaison, Orders, reach
+from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
+from tenure.host.assembly import pool
+from tenure.host.probes import Probe
+from tenure.host.ray_shard import ShardPlan
+from tenure.host.settings import Settings
+from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
+from tenure.ports.world import Scheduler, Workers
+from tenure.supervision.actor import Actor
+from tenure.supervision.supervisor import Child
+
+START_SECONDS = 180.0
+_LOOK_SECONDS = 1.0
+_OF_GATEWAYS = (
+    *("backend", "ray_address", "ray_shards", "retention", "archives", "required_endpoints"),
+    *("listen", "socket", "tokens", "tls_cert", "tls_key", "allowed_hosts", "allowed_origins"),
+)
+
+
+class Shards:
+    """A gateway's shards, wherever they are."""
+
+    prepare: Callable[[System], None] | None = None
+    """As `Host.prepare`, in each shard. It travels as the agents do."""
+
+    def __init__(self, agents: Agents, settings: Settings, *, takes_tool_calls: bool) -> None:
+        if not settings.store:
+            raise CannotStart(
+                "The Ray backend needs PostgreSQL, since SQLite serves only one process.",
+                "Set 'store' to a postgresql:// URL, or 'backend' to local.",
+            )
+        require_extra()
+        self._agents, self._settings, self._takes_tool_calls = agents, settings, takes_tool_calls
+        self._liaison = Liaison()
+        self.probes = {"ray": Probe(self._check, required=True)}
+
+    def adapt(self, ports: Ports) -> Ports:
+        assert ports.cluster
+        self._leases, bus = ports.cluster.leases, self._liaison.bus.before(ports.cluster.bus)
+        return replace(ports, cluster=ports.cluster._replace(bus=bus))
+
+    async def start(self, system: System, resources: ExitStack) -> None:
+        """Returns when every live node has its shards."""
+        address, private = self._settings.ray_address, None
+        if not address:
+            private = resources.enter_context(closing(PrivateCluster()))
+            address = private.address
+        mend = partial(self._liaison.mend, self._orders(system.host, address), private)
+        resources.callback(self._close)
+        await asyncio.to_thread(mend)
+        await self._all_open()
+        workers = pool("ray", 1, resources)
+        keeper = partial(_Keeper, system.ports.scheduler, workers, self._liaison, mend)
+        system.branches.append(Child("ray", lambda cause: keeper()))
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def _close(self) -> None:
+        self._liaison.close(self._settings.shutdown_timeout + 5)
+
+    async def _all_open(self) -> None:
+        give_up = time.monotonic() + START_SECONDS
+        while time.monotonic() < give_up:
+            if report := self._liaison.report:
+                if report.refusal:
+                    raise CannotStart(*report.refusal)
+                if not report.nodes:
+                    raise CannotStart(
+                        "No node of the Ray cluster has a CPU, so none can run a shard.",
+                        "Add one with `ray start --address`.",
+                    )
+                if not report.missing:
+                    return
+            await asyncio.sleep(0.05)
+
+    def _check(self) -> None:
+        report = self._liaison.report
+        if not report:
+            raise DependencyUnavailable("The Ray cluster does not answer.")
+        if not report.hosts:
+            raise DependencyUnavailable(report.refusal[0] if report.refusal else "No shard is up.")
+        if not any(m.status == "alive" and m.host in report.hosts for m in self._leases.members()):
+            raise DependencyUnavailable("No shard holds a lease in this gateway's database.")
+
+    def _orders(self, gateway: str, address: str) -> Orders:
+        import cloudpickle
+
+        settings, here = self._settings, Path.cwd()
+        try:
+            code = cloudpickle.dumps((dict(self._agents), self.prepare))
+        except Exception as error:
+            raise CannotStart(
+                f"The agent cannot be sent to Ray's nodes: {error}.",
+                "Make it a top-level function of a module that you import, so that each shard "
+                "imports it for itself.",
+            ) from None
+        path = [Path(entry).absolute() for entry in sys.path]
+        runtime_env: dict[str, Any] = {}
+        if settings.ray_address:  # A private cluster sees this machine's files as they are.
+            runtime_env = _shipping(here, settings)
+            path = [entry.relative_to(here) for entry in path if entry.is_relative_to(here)]
+        usual = {key: Settings.model_fields[key].default for key in _OF_GATEWAYS}
+        if settings.blobs and "://" not in settings.blobs:
+            usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
+        theirs = settings.model_copy(update=usual | {"home": settings.home.absolute()})
+        plan = ShardPlan(code, list(map(str, path)), theirs, self._takes_tool_calls)
+        alike = theirs.model_dump_json(exclude={"home"}) + str(self._takes_tool_calls)
+        opener, identity = pickle.dumps(plan.open), code + alike.encode()
+        return Orders(address, gateway, opener, identity, runtime_env, settings.ray_shards)
+
+
+def _shipping(here: Path, settings: Settings) -> dict[str, Any]:
+    """The current folder, less what `.gitignore` names and what is known to hold secrets."""
+    if Path.home().is_relative_to(here):
+        raise CannotStart(
+            f"The current folder goes to Ray's nodes, and {here} holds far more than an agent.",
+            "Start in the folder of the agent's code.",
+        )
+    secrets = [each[5:] for each in (settings.store, settings.redis) if (each or "")[:5] == "file:"]
+    private = [settings.home, settings.tls_key, settings.tls_cert, settings.socket, *secrets]
+    paths = [Path(each).expanduser().absolute() for each in private if each]
+    within = [f"/{path.relative_to(here)}" for path in paths if path.is_relative_to(here)]
+    return {"working_dir": str(here), "excludes": [".?*", "node_modules", "/tenure.toml", *within]}
+
+
+class _Keeper(Actor):
+    """Sees that the gateway has a driver. Killing it ends neither that nor any shard."""
+
+    def __init__(
+        self, scheduler: Scheduler, workers: Workers, liaison: Liaison, mend: Callable[[], None]
+    ) -> None:
+        super().__init__(scheduler)
+        self._workers, self._liaison, self._mend = workers, liaison, mend
+        self._trouble: str | None = None
+
+    def on_start(self) -> None:
+        self.after(_LOOK_SECONDS, self._look)
+
+    def detail(self) -> dict[str, Any]:
+        report = self._liaison.report
+        counts = {"nodes": report.nodes, "shards": len(report.hosts)} if report else {}
+        return counts | {"trouble": self._trouble}
+
+    def _look(self) -> None:
+        self.offload(self._workers, self._mend, self._looked)
+
+    def _looked(self, _: object, error: BaseException | None) -> None:
+        if error and not isinstance(error, TenureError):
+            raise error
+        report = self._liaison.report
+        refusal = (report.refusal and report.refusal[0]) if report else "It does not answer."
+        trouble = error.message if error else refusal and logs.redact(refusal)
+        if trouble and trouble != self._trouble:
+            logs.warning("ray.trouble", reason=trouble)
+        self._trouble = trouble
+        self.after(_LOOK_SECONDS, self._look)
+
+
+def drain(settings: Settings, node: str, seconds: float) -> None:
+    """For a command's own short process, since it imports Ray."""
+    if not settings.ray_address:
+        raise CannotStart("No Ray cluster is named.", "Give --ray-address, or set ray_address.")
+    require_extra()
+    os.environ.update(reach(settings.ray_address))
+    from ray.exceptions import RayError
+
+    from tenure.adapters.ray import nodes
+
+    try:
+        nodes.drain(settings.ray_address, node, seconds)
+    except RayError as error:
+        raise DependencyUnavailable(f"Ray refuses: {error}", "Check RAY_AUTH_TOKEN.") from None
+
+
+def require_extra() -> None:
+    for module in ("ray", "cloudpickle", "psutil"):
+        if find_spec(module) is None:
+            raise CannotStart(
+                f"The Ray backend needs Tenure's ray extra, and {module} is missing.",
+                'Install it from Tenure\'s folder: pip install ".[ray]"',
+            )

@@ -1,0 +1,47 @@
+"""`python -m tests.on_ray.chaos [FAULTS [SEED [NODES]]]`: faults from outside, of every kind."""
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tenure.cli.chaos import show
+from tenure.testing.chaos.ray import RayArena
+from tenure.testing.isolation import isolated, require_isolation
+from tests.cluster.chaos import from_outside
+from tests.support.servers import Postgres, program
+
+
+class Arena(RayArena):
+    postgres = Postgres
+    wanted = 0
+
+    def faults(self):
+        """Once there have been enough, it makes those that chance has left out."""
+        made, menu = self._tally(), super().faults()
+        left = {f: weight for f, weight in menu.items() if not made[f.__name__.replace("_", " ")]}
+        return left if left and from_outside(made) + len(left) >= self.wanted else menu
+
+
+def main(wanted=100, seed=None, nodes=3):
+    require_isolation()
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
+    print(f"Seed {seed}. The notes and the gateways' output are in {folder}.", flush=True)
+    arena = Arena(folder, seed, hosts=2 if nodes > 2 else 1)
+    arena.wanted, arena.nodes = wanted, nodes
+    verdict = arena.run(lambda _, faults: from_outside(faults) >= wanted)
+    show(verdict)
+    if failed := bool(verdict.violations or not verdict.effects):
+        return failed
+    return shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--inside"]:
+        sys.exit(main(*map(int, sys.argv[2:])))
+    program("initdb")
+    command = isolated(sys.executable, "-m", __spec__.name, "--inside", *sys.argv[1:])
+    os.execvp(command[0], command)
