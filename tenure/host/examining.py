@@ -41,7 +41,8 @@ async def _own_host(settings: Settings, smoke: bool, bundle: bool) -> tuple[Payl
 
     On a shared store it has no agent, not even the probe's: other hosts would take it for a worker.
     """
-    quiet = dict.fromkeys(("listen", "socket", "retention")) | {"probe_smoke": smoke}
+    quiet = dict.fromkeys(("listen", "socket", "retention"))
+    quiet |= {"probe_smoke": smoke, "backend": "local"}
     agents = {AGENT: agent} if smoke and not settings.store else {}
     async with Host(agents, settings.model_copy(update=quiet)) as host:
         report: Payload = await host.diagnostics() | {"running": False}

@@ -30,7 +30,7 @@ PORTS: dict[str, type] = {
 }
 
 _KINDS = {"tenure.adapters": "adapter", "tenure.probes": "probe"}
-_BUILT_IN_PROBES = "store", "blobs", "redis"
+_BUILT_IN_PROBES = "store", "blobs", "redis", "ray"
 _LEAVE_OUT = "Mend or uninstall it, or leave it out with the setting plugins."
 
 

@@ -137,7 +137,8 @@ def _shipping(here: Path, settings: Settings) -> dict[str, Any]:
             f"The current folder goes to Ray's nodes, and {here} holds far more than an agent.",
             "Start in the folder of the agent's code.",
         )
-    secrets = [each[5:] for each in (settings.store, settings.redis) if (each or "")[:5] == "file:"]
+    urls = settings.store or "", settings.redis or ""
+    secrets = [each.removeprefix("file:") for each in urls if each.startswith("file:")]
     private = [settings.home, settings.tls_key, settings.tls_cert, settings.socket, *secrets]
     paths = [Path(each).expanduser().absolute() for each in private if each]
     within = [f"/{path.relative_to(here)}" for path in paths if path.is_relative_to(here)]
@@ -170,7 +171,7 @@ class _Keeper(Actor):
             raise error
         report = self._liaison.report
         refusal = (report.refusal and report.refusal[0]) if report else "It does not answer."
-        trouble = error.message if error else refusal and logs.redact(refusal)
+        trouble = str(error) if error else refusal and logs.redact(refusal)
         if trouble and trouble != self._trouble:
             logs.warning("ray.trouble", reason=trouble)
         self._trouble = trouble

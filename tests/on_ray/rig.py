@@ -40,18 +40,23 @@ class Rig:
         usual = {"store": self.store, "backend": "ray", "ray_address": self.address}
         return environment(**usual | settings) | self.variables
 
-    def run(self, *command, env=None, cwd=None):
+    def run(self, *command, env=None):
         return subprocess.run(
             beside(self.pid, *map(str, command)),
             env=env or self.environment(),
-            cwd=cwd or self.folder,
+            cwd=self.folder,
             capture_output=True,
             text=True,
             timeout=PATIENCE,
         )
 
-    async def gateway(self, app, cwd=None, **settings):
-        gateway = Gateway(self, app, cwd, settings)
+    def sql(self, query):
+        ask = "import sys, json, psycopg; c = psycopg.connect(sys.argv[1]); "
+        ask += "print(json.dumps(c.execute(sys.argv[2]).fetchall()))"
+        return json.loads(self.run(sys.executable, "-c", ask, self.store, query).stdout)
+
+    async def gateway(self, app, **settings):
+        gateway = Gateway(self, app, settings)
         self._resources.callback(gateway.kill)
 
         def serving():
@@ -63,14 +68,14 @@ class Rig:
 
 
 class Gateway:
-    def __init__(self, rig, app, cwd, settings):
+    def __init__(self, rig, app, settings):
         self._rig, self.home = rig, Path(tempfile.mkdtemp(prefix=".", dir=rig.folder))
         self.log = self.home / "log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 beside(rig.pid, *TENURE, "serve", app),
                 env=rig.environment(home=self.home, socket=self.home / "socket", **settings),
-                cwd=cwd or rig.folder,
+                cwd=rig.folder,
                 stdin=subprocess.DEVNULL,
                 stderr=log,
             )

@@ -42,6 +42,9 @@ def _start(name: str, address: str, cpus: int | None, folder: str) -> Any:
         node_name=name,
         node_ip_address=LOOPBACK,
         temp_dir=folder,
+        # Nodes that start together would choose the same names.
+        raylet_socket_name=f"{folder}/raylet-{os.getpid()}",
+        plasma_store_socket_name=f"{folder}/objects-{os.getpid()}",
         num_cpus=cpus,
         num_gpus=0,
         resources={"TPU": 0},  # Or it asks a metadata address what kind of TPU it has.

@@ -6,7 +6,7 @@ import time
 from typing import Any, NamedTuple
 
 from ray._private.state import GlobalState, state
-from ray._raylet import GcsClient, GcsClientOptions
+from ray._raylet import GcsClient, GcsClientOptions  # type: ignore[attr-defined]
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 from tenure.kernel.errors import Conflict, DependencyUnavailable, NotFound

@@ -1,0 +1,94 @@
+"""The cluster that Tenure starts when it is given no address."""
+
+import ipaddress
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tenure.testing.isolation import beside
+from tests.on_ray.rig import rig
+from tests.protocol.hosts import environment
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(600)]
+
+SCRIPT = """
+import asyncio, os, sys, tenure
+
+async def agent(turn):
+    return os.getpid()
+
+async def main():
+    async with tenure.open(agent, backend="ray", ray_shards=1) as runtime:
+        session = runtime.session("s")
+        print((await session.result((await session.send("Hello")).input_id)).output, flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+asyncio.run(main())
+"""
+ASK_THE_HEAD = """
+import sys
+from ray._raylet import GcsClient
+print(len(GcsClient(address=sys.argv[1]).get_all_node_info(timeout=30)))
+"""
+
+
+@pytest.fixture(scope="module")
+def running():
+    with rig() as namespace:
+        with subprocess.Popen(
+            beside(namespace.pid, sys.executable, "-c", SCRIPT),
+            env=environment(store=namespace.store),
+            cwd=namespace.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        ) as script:
+            shard = psutil.Process(int(script.stdout.readline()))
+            everyone = psutil.Process(script.pid).children(recursive=True)
+            assert shard in everyone
+            yield namespace, everyone
+        assert script.returncode == 0
+        until(lambda: not any(map(is_alive, everyone)))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_it_listens_on_loopback_only(running):
+    namespace, _ = running
+    listing = "import psutil; print(*(c.laddr.ip for c in psutil.net_connections() if not c.raddr))"
+    addresses = namespace.run(sys.executable, "-c", listing).stdout.split()
+    assert len(addresses) >= 5  # PostgreSQL, the head, the node, the driver and the shard.
+    for address in addresses:
+        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def test_it_tries_to_reach_nothing_outside(running):
+    """The kernel counts every attempt for which the namespace has no route."""
+    net = Path(f"/proc/{running[0].pid}/net")
+    names, values = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
+    assert values[names.index("OutNoRoutes")] == "0"
+
+
+def test_it_needs_its_token(running):
+    namespace, everyone = running
+    [head] = [process for process in everyone if process.name() == "gcs_server"]
+    [port] = [word.partition("=")[2] for word in head.cmdline() if "gcs_server_port" in word]
+    token = Path(head.environ()["RAY_AUTH_TOKEN_PATH"])
+    assert token.parent.stat().st_mode & 0o077 == 0
+
+    def ask(**variables):
+        env = environment() | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} | variables
+        return namespace.run(sys.executable, "-c", ASK_THE_HEAD, f"127.0.0.1:{port}", env=env)
+
+    assert ask(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token.read_text()).stdout == "1\n"
+    for refused in ask(RAY_AUTH_MODE="disabled"), ask(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="0"):
+        assert refused.returncode != 0
+        assert "authenticat" in refused.stderr.lower()
