@@ -37,14 +37,15 @@ class _Node(Node):  # type: ignore[misc]
 
 def _start(name: str, address: str, cpus: int | None, folder: str) -> Any:
     head = name == HEAD
+    own = f"{folder}/ray"  # Ray opens its folder to everyone, so it lies within the private one.
     of_head = {"gcs_server_port": int(address.rpartition(":")[2]), "_system_config": _LEAN}
     parameters = RayParams(
         node_name=name,
         node_ip_address=LOOPBACK,
-        temp_dir=folder,
+        temp_dir=own,
         # Nodes that start together would choose the same names.
-        raylet_socket_name=f"{folder}/raylet-{os.getpid()}",
-        plasma_store_socket_name=f"{folder}/objects-{os.getpid()}",
+        raylet_socket_name=f"{own}/raylet-{os.getpid()}",
+        plasma_store_socket_name=f"{own}/objects-{os.getpid()}",
         num_cpus=cpus,
         num_gpus=0,
         resources={"TPU": 0},  # Or it asks a metadata address what kind of TPU it has.

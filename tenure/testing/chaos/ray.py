@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from tenure.testing.chaos.arena import Arena
 from tenure.testing.chaos.servers import Postgres
 
 _WORK_SECONDS = 30.0
+_REFUSED = re.compile("No Ray cluster answers|cannot be joined|driver has ended|'ray' is missing")
 
 
 class RayArena(Arena):
@@ -89,7 +91,7 @@ class RayArena(Arena):
 
     def _died(self, process: subprocess.Popen[bytes]) -> None:
         """A gateway that finds the cluster broken at its start is right to exit."""
-        if process.pid in self._pids("ready") or process.returncode != 1:
+        if process.pid in self._pids("ready") or not _REFUSED.search(self._last_words()):
             super()._died(process)
         elif process.stdin:
             process.stdin.close()

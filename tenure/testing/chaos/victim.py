@@ -63,8 +63,12 @@ class _Victim:
         content = (lambda id: Random(id).choice(job["inputs"])) if agents else None
         self._load = Load(self._witness, self._random, job["name"], content)
         settings = scratch_settings(job["home"], job["settings"])
-        # Gateways share their shards only if their agents are alike.
-        luck = Random(job["notes"]) if settings.backend == "ray" else self._random
+        luck = self._random
+        if settings.backend == "ray" and not agents:
+            # Gateways share shards only if their agents, and the folders that they send, are alike.
+            luck, empty = Random(job["notes"]), self._witness.folder.with_name("code")
+            empty.mkdir(exist_ok=True)
+            os.chdir(empty)
         agents = agents or {scripted.AGENT: scripted.scripted(self._witness, luck)}
         self._host = WitnessedHost(agents, settings, self._adapt, self._witness)
         if self._host.shards:
