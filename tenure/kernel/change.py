@@ -118,5 +118,8 @@ class Change:
         return self.session.rows.get((table, id)) or self.known.get((table, id))
 
     def new_id(self) -> str:
-        """An id for the next event to hand out, which no other event of any session has."""
-        return digest([self.session.about["nonce"], self.session.seq + 1])[:16]
+        """An id for the next event to hand out, which no other event of any session has.
+
+        The time sets it apart from the event that has the same seq in a restored copy.
+        """
+        return digest([self.session.about["nonce"], self.session.seq + 1, self.now])[:16]

@@ -8,6 +8,7 @@ from tenure.kernel import events as e
 from tenure.kernel import record
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Event
+from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, TURNS, Input, SessionState, TurnState, restore
 from tenure.kernel.patch import patched
 from tenure.kernel.states import PAUSED, State
@@ -57,6 +58,9 @@ def _truncated(session: SessionState, event: Event) -> None:
     for turn in (session.turn, session.failed):
         if turn:
             turn.suspect = seq
+    for id, letter in session.letters.items():
+        if letter["kind"] == "start":
+            session.letters[id] = letter | {"body": letter["body"] | {"suspect": True}}
 
 
 def _state_changed(session: SessionState, event: Event) -> None:
@@ -76,7 +80,8 @@ def _admitted(session: SessionState, event: Event) -> None:
     row = {"seq": event.seq, "digest": about["digest"], "receipt": about["receipt"]}
     if event.request != about["input_id"]:
         row["request"] = event.request
-    part = Input(about["input_id"], event.seq, about, row, event.trace_id)
+    suspect = event.seq if "suspect" in about else 0
+    part = Input(about["input_id"], event.seq, about, row, event.trace_id, suspect)
     session.rows[INPUTS, part.id] = row
     session.updated_at = event.time
     if "due" in about:
@@ -146,10 +151,12 @@ def _promoted(session: SessionState, event: Event) -> None:
 def _open_turn(session: SessionState, first: Input, event: Event) -> TurnState:
     number = session.turns = event.payload["turn"]
     turn = session.turn = TurnState(number, first.seq, [], [], [], {}, first.trace_id, event.time)
+    turn.nonce = digest(first.id)
     failed, session.failed = session.failed, None
     if failed and first.about["policy"] == "retry":
         turn.scope, turn.contents, turn.heard = failed.scope, failed.contents, failed.heard[:]
         turn.budget, turn.doubts, turn.suspect = failed.budget, failed.doubts, failed.suspect
+        turn.nonce = failed.nonce
         record.reopen(session, turn.scope)
     elif failed:
         record.forget(session)

@@ -36,6 +36,8 @@ def start_child(change: Change, about: Payload) -> None:
             "metered": "seconds" in funds or session.about.get("metered", False),
         },
     }
+    if session.turn and session.turn.suspect:
+        body["suspect"] = True
     return letters.post(change, child_id, "start", body)
 
 
@@ -63,6 +65,8 @@ def _start(change: Change, body: Payload) -> None:
         "policy": "retry" if change.session.failed else "queue",
         "for_call": body["call"],
     }
+    if "suspect" in body:
+        about["suspect"] = True
     try:
         admission.admit(change, about)
     except TenureError as refusal:

@@ -31,7 +31,7 @@ class Input(NamedTuple):
     row: Payload
     trace_id: str | None
     suspect: int = 0
-    """The seq of a truncation that it lived through. Its effects may have run in the lost part."""
+    """When it, or its parent's turn, lived through a truncation. Its effects may have run there."""
 
 
 class Call(NamedTuple):
@@ -92,6 +92,8 @@ class TurnState:
     budget: dict[str, float]
     trace_id: str | None
     started_at: float
+    nonce: str = ""
+    """From its first input's id, since a restored copy gives the same seq to another input."""
     suspect: int = 0
     attempt: int = 0
     """The seq that opened the live attempt, or 0 if the agent function is not running."""

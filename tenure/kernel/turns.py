@@ -90,7 +90,7 @@ def _plan(session: SessionState) -> Plan:
         about["metadata"],
         turn.number,
         turn.attempt,
-        f"{about['nonce']}:{turn.scope}",
+        f"{about['nonce']}:{turn.nonce}:{turn.scope}",
         [part.id for part in turn.inputs],
         turn.contents,
         session.data,
