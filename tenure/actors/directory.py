@@ -26,6 +26,8 @@ class Ask(NamedTuple):
     """It may have been heard before, by another host or through another connection."""
     forwarded: bool = False
     """Another host's relay sent it."""
+    root: str = ""
+    """Of the plan whose attempt sent it. A session made after a deletion repeats its numbers."""
 
     @property
     def from_caller(self) -> bool:

@@ -212,11 +212,14 @@ class SessionActor(Actor):
         replies: _Replies = []
         while held and not change.erased and len(replies) < COMMANDS_A_COMMIT:
             request = held[0]
-            command, origin, _, _ = request.message
+            command, origin, _, _, root = request.message
             if type(command) in MAY_NEED_A_ROW and request.open and _unknown_row(tenancy, request):
                 break
             held.popleft()
             if not request.open:
+                continue
+            if root and root.partition(":")[0] != change.session.about.get("nonce"):
+                replies.append((request, None, None))
                 continue
             if type(command) is c.Send and slots.contended:
                 backlog = slots.backlog(self._key.tenant)
@@ -404,8 +407,10 @@ class SessionActor(Actor):
 
 
 def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
-    command, origin, resent, _ = request.message
-    need = row_needed(command, origin, resent=resent or request.deliveries > 1)
+    ask = request.message
+    # A forwarded call may have been on its way for so long that its own resend has overtaken it.
+    resent = ask.resent or ask.forwarded or request.deliveries > 1
+    need = row_needed(ask.command, ask.origin, resent=resent)
     if need is None or need in tenancy.known or need in tenancy.session.rows:
         return None
     return need if tenancy.head.last_seq else None

@@ -31,7 +31,7 @@ class Scope:
 
     async def record(self, type: str, payload: dict[str, Any]) -> None:
         """Commit an event that replay ignores."""
-        if not await self._attempt.runner.ask(self._attempt.plan.key, _note(type, payload)):
+        if not await self._attempt.runner.ask(self._attempt.plan, _note(type, payload)):
             raise Conflict("The session is gone.")
 
     def mention(self, type: str, payload: dict[str, Any]) -> None:

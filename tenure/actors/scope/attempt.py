@@ -109,9 +109,9 @@ class Attempt:
             return None
         self.charge_time()
         if died:
-            return self.runner.tell(self.plan.key, c.Suspend(self.plan.attempt, "died", []))
+            return self.runner.tell(self.plan, c.Suspend(self.plan.attempt, "died", []))
         outcome, details = self._ending or ("cancelled", {})
-        return self.runner.tell(self.plan.key, c.End(self.plan.attempt, outcome, details))
+        return self.runner.tell(self.plan, c.End(self.plan.attempt, outcome, details))
 
     async def _call_agent(self, turn: Turn) -> bool:
         """Returns whether the agent's task was cancelled by someone other than Tenure."""
@@ -231,7 +231,7 @@ class Attempt:
             await self.wait(RELEASE, frame)
 
     async def ask(self, command: c.AttemptCommand) -> Any:
-        reply = await self.runner.ask(self.plan.key, command)
+        reply = await self.runner.ask(self.plan, command)
         if self.stopping:
             await self.halt()
         return reply
@@ -241,7 +241,7 @@ class Attempt:
         roster = self.runner.roster
         if roster and (self.runner.now() > roster.lease_until or self._lapses != roster.lapses):
             self._lapses = roster.lapses
-            return bool(await self.runner.ask(self.plan.key, c.Confirm(self.plan.attempt)))
+            return bool(await self.runner.ask(self.plan, c.Confirm(self.plan.attempt)))
         return True
 
     async def disowned(self) -> NoReturn:
@@ -296,7 +296,7 @@ class Attempt:
     def charge_time(self) -> None:
         if self.plan.metered:
             about = self.time_charge() | {"used": True}
-            self.runner.tell(self.plan.key, c.Begin(self.plan.attempt, about))
+            self.runner.tell(self.plan, c.Begin(self.plan.attempt, about))
 
     # ---- Parking ----
 
@@ -319,6 +319,6 @@ class Attempt:
             self._fenced = True
             self._raise_fence()
             awaits = [] if RELEASE in self._waiters else awaits
-            self.runner.tell(self.plan.key, c.Suspend(self.plan.attempt, "waiting", awaits))
+            self.runner.tell(self.plan, c.Suspend(self.plan.attempt, "waiting", awaits))
             return self._unwind()
         return self._watch_for_stall(quiet)

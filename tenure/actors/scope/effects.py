@@ -135,7 +135,7 @@ class EffectRun:
         attempt = self._attempt
         try:
             begin = c.Begin(attempt.plan.attempt, self._call.about, self.id)
-            verdict, record = await self._runner.ask(self.key, begin) or (None, None)
+            verdict, record = await self._runner.ask(attempt.plan, begin) or (None, None)
             if verdict is Verdict.RUN and not await attempt.still_owned():
                 verdict = None
             if verdict is None or (verdict is Verdict.RUN and attempt.stopping):
@@ -205,7 +205,8 @@ class EffectRun:
         return {"reason": reason, "running": running, "lingers": True, "cut_off": first}
 
     def _report(self, how: Any, outcome: Payload) -> Awaitable[Call | None]:
-        return self._runner.ask(self.key, c.EffectEnded(self._call.frame.id, self.id, how, outcome))
+        ended = c.EffectEnded(self._call.frame.id, self.id, how, outcome)
+        return self._runner.ask(self._attempt.plan, ended)
 
     def _answer(self, verdict: Verdict | None, record: Call | None) -> None:
         if not self.verdict.done():

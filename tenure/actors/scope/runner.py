@@ -75,13 +75,13 @@ class Runner:
 
     # ---- On the agent's loop ----
 
-    def ask(self, key: SessionKey, command: c.Command) -> asyncio.Future[Any]:
+    def ask(self, plan: Plan, command: c.Command) -> asyncio.Future[Any]:
         reply = Reply(self.bridge)
-        self._soon(self._ask, key, Ask(command, _AGENT), reply)
+        self._soon(self._ask, plan.key, Ask(command, _AGENT, root=plan.root), reply)
         return reply.future
 
-    def tell(self, key: SessionKey, command: c.Command) -> None:
-        self._soon(self._ask, key, Ask(command, _AGENT), ignore)
+    def tell(self, plan: Plan, command: c.Command) -> None:
+        self._soon(self._ask, plan.key, Ask(command, _AGENT, root=plan.root), ignore)
 
     def step_began(self, call: OpenCall) -> None:
         self.fresh_steps[call] = None
@@ -146,10 +146,10 @@ class Runner:
         if self.system.stopped:
             return
         if task.cancelled():
-            self.tell(plan.key, c.Suspend(plan.attempt, "died", []))
+            self.tell(plan, c.Suspend(plan.attempt, "died", []))
         elif error := task.exception():
             failure = {"error": exceptions.describe(error), "traceback": exceptions.trace(error)}
-            self.tell(plan.key, c.End(plan.attempt, "failed", failure))
+            self.tell(plan, c.End(plan.attempt, "failed", failure))
             logs.error("attempt.crashed", **failure)
 
     def _announce_steps(self) -> None:
@@ -157,4 +157,4 @@ class Runner:
         for call in steps:
             plan = call.attempt.plan
             if not call.attempt.stopping:
-                self.tell(plan.key, c.RecordStep(plan.attempt, call.about, None))
+                self.tell(plan, c.RecordStep(plan.attempt, call.about, None))
