@@ -36,7 +36,7 @@ class Scope:
 
     def mention(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record` with no wait: it is committed no later than the turn's next record."""
-        self._attempt.runner.tell(self._attempt.plan.key, _note(type, payload))
+        self._attempt.runner.tell(self._attempt.plan, _note(type, payload))
 
     async def audit(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record`, but it fails on a host that has lost the session while it was frozen."""
