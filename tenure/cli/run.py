@@ -20,6 +20,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.cli.access import home_option, user_name
 from tenure.cli.apps import load_app
+from tenure.cli.collector import collect_less
 from tenure.cli.filter import Filter
 from tenure.cli.filter_formats import JsonLines, TextLines
 from tenure.cli.holdups import place_flags
@@ -85,6 +86,7 @@ def run(
         front = Filter(form, source, sink, settings.home, agent, list(agents), place_flags()).run
     if agent is not None and agent not in agents:
         raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
+    collect_less()
     sys.exit(asyncio.run(_host(host, front)))
 
 

@@ -75,16 +75,17 @@ def test_a_wrong_password_port_or_database_is_named(stores, own_postgres):
 @pytest.mark.parametrize(
     "url",
     [
-        f"postgresql://me:a@{PASSWORD}@127.0.0.1/db",
-        f"postgresql://me:a/{PASSWORD}@127.0.0.1/db",
-        f"postgresql://me:{PASSWORD}%zz@127.0.0.1/db",
-        f"postgresql://me:{PASSWORD}@127.0.0.1/db?no_such_option=1",
-        f"postgresql+asyncpg://me:{PASSWORD}@127.0.0.1/db",
-        f"mysql://me:{PASSWORD}@127.0.0.1/db",
+        "postgresql://me:a@{}@127.0.0.1/db",
+        "postgresql://me:a/{}@127.0.0.1/db",
+        "postgresql://me:{}%zz@127.0.0.1/db",
+        "postgresql://me:{}@127.0.0.1/db?no_such_option=1",
+        "postgresql+asyncpg://me:{}@127.0.0.1/db",
+        "mysql://me:{}@127.0.0.1/db",
     ],
 )
 def test_a_malformed_url_is_refused_with_its_form_and_no_piece_of_it(stores, url):
-    assert "postgresql://USER:PASSWORD@HOST:PORT/DATABASE" in refusal(stores, url)
+    said = refusal(stores, url.format(PASSWORD))
+    assert "postgresql://USER:PASSWORD@HOST:PORT/DATABASE" in said
 
 
 def test_the_url_may_be_held_by_reference(stores, postgres_url, tmp_path):
