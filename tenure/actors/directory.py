@@ -58,7 +58,7 @@ class SessionAddress(Address[Ask]):
 
 def refuse(request: Request[Ask], error: TenureError) -> None:
     """Says plainly whether the refusal is sure: a request that was taken may have been stored."""
-    if request.taken or request.message.resent:
+    if (request.taken or request.message.resent) and not isinstance(error, InDoubt):
         error = InDoubt(
             f"{error.message} It is not known whether this call took effect.",
             "Send an input again with the same input_id; look at the session for anything else.",

@@ -1,11 +1,13 @@
 """The bus on Redis or Valkey, with another bus behind it for whatever Redis does not take.
 
-Only channels are used. Redis holds no key, so there is nothing to expire, and nothing to lose.
+A host has a channel, and a key of the same name that lasts only while it is hearing from Redis.
+Redis may count a subscriber for minutes after the way to it is lost, so the key has the last word.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -22,6 +24,7 @@ MESSAGE_MAX = 256 * 1024
 _TIMEOUT_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.25
 _WAITS_BEFORE_A_PING = 4
+_HEARING_SECONDS = 3
 
 
 class RedisBus:
@@ -44,8 +47,10 @@ class RedisBus:
     def send(self, host: str, message: bytes) -> None:
         if (publisher := self._publisher) and len(message) <= MESSAGE_MAX:
             # An emptied Redis has no subscribers yet, and says so by counting none.
-            with suppress(redis.RedisError):
-                if publisher.publish(_channel(host), message):
+            with suppress(redis.RedisError), publisher.pipeline(transaction=False) as both:
+                both.exists(_channel(host))
+                both.publish(_channel(host), message)
+                if all(both.execute()):
                     return
         self._fallback.send(host, message)
 
@@ -97,6 +102,7 @@ class RedisBus:
         with closing(client.pubsub()) as subscription:
             subscription.subscribe(_channel(host))
             quiet = 0  # In waits, not seconds, lest this host's own pause pass for Redis's.
+            renew_at = 0.0
             while not self._closed.is_set():
                 if message := subscription.get_message(timeout=_RECONNECT_SECONDS):
                     quiet = 0
@@ -105,6 +111,9 @@ class RedisBus:
                     self._publisher = client
                     if message["type"] == "message":
                         deliver(hear, message["data"])
+                    if renew_at < time.monotonic():
+                        client.set(_channel(host), b"", ex=_HEARING_SECONDS)
+                        renew_at = time.monotonic() + _HEARING_SECONDS / 4
                 elif (quiet := quiet + 1) == _WAITS_BEFORE_A_PING:
                     subscription.ping()
                 elif quiet > 3 * _WAITS_BEFORE_A_PING:

@@ -111,6 +111,8 @@ class Projector:
     async def _feed(self, key: SessionKey, offset: int, last: int) -> int:
         advance, count = partial(self._keeping.advance, self._name, key), 0
         while page := await asyncio.to_thread(self._page, key, offset, last):
+            if offset != await asyncio.to_thread(self._keeping.offset, self._name, key):
+                break  # The session was deleted, and this page is of a new one with its id.
             for sealed, event in page:
                 if error := await self._hand_over(key, event, RETRY_PAUSES):
                     logs.error("projection.dead_letter", projection=self._name, seq=sealed.seq)

@@ -45,6 +45,9 @@ class Keeping(Protocol):
     ) -> list[tuple[SessionKey, int, int]]:
         """The sessions with events that it has not read, in order, with offset and last seq."""
 
+    def offset(self, projection: str, key: SessionKey) -> int:
+        """The last seq that it has read, or 0."""
+
     def advance(
         self, projection: str, key: SessionKey, event: Sealed, error: str | None = None
     ) -> None:

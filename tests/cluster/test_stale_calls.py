@@ -1,15 +1,23 @@
 """Calls that arrive after the world has moved on."""
 
 import asyncio
+from contextlib import suppress
+from queue import Queue
 
+import pytest
+
+import tenure
 from tenure.actors.bridge import Reply, on_scheduler
 from tenure.actors.cluster import wire
 from tenure.actors.directory import Ask, ignore
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel import commands as c
+from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Origin, SessionKey
-from tests.support.sessions import leaves_memory, output, payloads
+from tests.support.servers import Postgres
+from tests.support.sessions import leaves_memory, output, output_of, payloads
+from tests.support.waiting import DEADLINE
 
 KEY = SessionKey("default", "s")
 
@@ -54,3 +62,45 @@ async def test_a_deleted_sessions_turn_does_not_end_the_first_turn_of_its_succes
         await on_scheduler(system.ports.scheduler, all_at_once)
         await admitted.future
         assert await output(session, "m") == "new"
+
+
+async def test_a_host_that_only_relays_refuses_its_callers_while_postgres_is_down():
+    async def agent(turn):
+        return turn.text
+
+    with Postgres() as server:
+        settings = {"store": server.url, "lease_ttl": 3, "shutdown_timeout": 1}
+        async with (
+            tenure.open(agent, home="a", **settings),
+            tenure.open({}, home="b", **settings) as gateway,
+        ):
+            await output_of(gateway.session("s"))
+            await asyncio.to_thread(server.stop)
+            with suppress(DependencyUnavailable):
+                receipt = await asyncio.wait_for(gateway.session("s").send("late"), DEADLINE)
+                assert receipt.code == "DEPENDENCY_UNAVAILABLE"
+
+
+async def test_a_deletion_whose_answer_is_lost_is_not_sent_again(postgres_url):
+    async def agent(turn):
+        return turn.text
+
+    async with (
+        tenure.open(agent, home="a", store=postgres_url) as owner,
+        Host({}, load_settings({"home": "b", "store": postgres_url})) as gateway,
+    ):
+        await output_of(owner.session("s"), "old")
+        peers, lost = gateway.system.peers, Queue()
+
+        def lose_the_answer(host, call, then):
+            del peers.call
+            peers.call(host, call, lambda answer: lost.put(then))
+
+        peers.call = lose_the_answer
+        deleting = asyncio.create_task(gateway.runtime().session("s").delete())
+        then = await asyncio.to_thread(lost.get, timeout=DEADLINE)
+        await output_of(owner.session("s"), "new", input_id="m")
+        gateway.system.ports.scheduler.soon(then, None)
+        with pytest.raises(DependencyUnavailable, match="not known whether"):
+            await deleting
+        assert await output(owner.session("s"), "m") == "new"

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 import tenure
+from tenure.host import projecting
+from tenure.host.settings import load_settings
 from tests.keeping.clerk import LARGE, clerk, command, reported
 from tests.support.sessions import log, output_of
 from tests.support.waiting import eventually
@@ -90,3 +92,22 @@ async def test_pruning_waits_for_a_projection_until_that_is_forgotten(project):
     assert "books" in await command("projection", "forget", "typo", status=1)
     await command("projection", "forget", "books")
     assert (await reported("prune", "--older-than", "0"))["sessions"] == 1
+
+
+async def test_a_session_that_is_made_anew_during_a_round_is_read_from_its_start(monkeypatch):
+    monkeypatch.setattr("tenure.keeping.projections.PAGE", 2)
+    seen = []
+
+    async def handle(tenant, event):
+        if not seen:
+            await session.delete()
+            await output_of(session, "say new")
+        seen.append(event)
+
+    async with tenure.open(clerk) as runtime:
+        session = runtime.session("s")
+        await output_of(session, "say old")
+        async with projecting.projector(load_settings({}), "books", handle) as projector:
+            await projector.catch_up()
+            await projector.catch_up()
+        assert seen[2:] == await log(session)

@@ -5,6 +5,7 @@ from queue import SimpleQueue
 import pytest
 
 from tenure.adapters.bus import LocalBus
+from tenure.testing.chaos.relay import Relay
 from tests.support.servers import Redis, sql
 from tests.support.waiting import DEADLINE, until
 
@@ -72,3 +73,24 @@ def test_a_listener_goes_on_after_postgres_restarts(stores, own_postgres):
     own_postgres.restart()
     bus.send(host, b"hello")
     assert heard.get(timeout=DEADLINE) == b"hello"
+
+
+def test_postgres_carries_the_messages_for_a_host_that_alone_has_lost_redis(
+    stores, postgres_url, redis_url
+):
+    """Redis has not seen the connection go, so it still counts that host as a subscriber."""
+    with Relay(redis_url) as relay:
+        one = stores(postgres_url, redis=redis_url).bus
+        two = stores(postgres_url, redis=relay.url.partition("?")[0]).bus
+        _, (host, heard) = listening(one), listening(two)
+
+        def goes_by_redis():
+            before = sql(postgres_url, SENT)
+            one.send(host, b"hello")
+            return sql(postgres_url, SENT) == before
+
+        until(goes_by_redis)
+        relay.go_silent()
+        until(lambda: not goes_by_redis())
+        one.send(host, b"through")
+        assert b"through" in iter(lambda: heard.get(timeout=DEADLINE), None)

@@ -153,8 +153,16 @@ class Peers:
 
     def _make_keeper(self, cause: BaseException | None) -> LeaseKeeper:
         leases, ttl = self._cluster.leases, self._cluster.lease_ttl
-        self._keeper = LeaseKeeper(self._ports, leases, ttl, self.roster, self._looked)
+        self._keeper = LeaseKeeper(
+            self._ports, leases, ttl, self.roster, self._looked, self._cut_off
+        )
         return self._keeper
+
+    def _cut_off(self, error: DependencyUnavailable) -> None:
+        """A relay would wait for news of its owner, and none can come."""
+        for address in self._system.directory.addresses():
+            if address.owner:
+                address.refuse_callers(error)
 
     def _looked(self, changed: bool) -> None:
         alive, now = self.roster.others, self._ports.scheduler.monotonic()

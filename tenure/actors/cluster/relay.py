@@ -7,7 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tenure.actors.cluster import wire
-from tenure.actors.directory import Ask, SessionAddress
+from tenure.actors.directory import Ask, SessionAddress, refuse
+from tenure.kernel.commands import Control
+from tenure.kernel.errors import DependencyUnavailable, RateLimited
 from tenure.kernel.events import Json
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Request
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 BATCH_MAX = 256
 _LINGER_SECONDS = 5.0
+_AT_THE_DOOR = DependencyUnavailable, RateLimited
 
 
 class Relay(Actor):
@@ -35,6 +38,12 @@ class Relay(Actor):
         self._address.bind(self)
         self.tell(self._linger)
 
+    def on_stop(self) -> None:
+        """A deletion leaves no trace of its request, so a second could erase a new session."""
+        for request in list(self._address.unanswered):
+            if request.taken and _deletes(request.message):
+                refuse(request, DependencyUnavailable("The session's host did not answer."))
+
     def on_receive(self, request: Request[Ask]) -> None:
         self._used = True
         if type(request.message.command).__name__ not in wire.TRAVELLING:
@@ -47,6 +56,8 @@ class Relay(Actor):
                     each.answer(error=wire.Moved(each.taken > 0))
             self._leaving = True
         else:
+            while self._held and not self._held[0].open:
+                self._held.popleft()
             self._held.append(request)
 
     def on_idle(self) -> None:
@@ -84,6 +95,9 @@ class Relay(Actor):
             value, error = wire.unpack_answer(answer)
             if isinstance(error, wire.Moved):
                 request.taken -= not error.taken
+            elif request.taken > 1 and isinstance(error, _AT_THE_DOOR):
+                # This owner's refusal says nothing of what an earlier one did with it.
+                refuse(request, error)
             else:
                 request.answer(value, error)
         if any(request.open for request in batch):
@@ -98,3 +112,7 @@ class Relay(Actor):
         self._leaving |= not self._used
         self._used = False
         self.after(min(_LINGER_SECONDS, max(self._system.limits.idle_timeout, 0.05)), self._linger)
+
+
+def _deletes(ask: Ask) -> bool:
+    return isinstance(ask.command, Control) and ask.command.verb == "delete"

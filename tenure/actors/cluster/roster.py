@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from tenure import logs
 from tenure.actors.wiring import Ports
+from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.ports.cluster import Leases, Member
 from tenure.supervision.actor import Actor
@@ -84,11 +85,12 @@ class LeaseKeeper(Actor):
         ttl: float,
         roster: Roster,
         on_look: Callable[[bool], None],
+        on_cut_off: Callable[[DependencyUnavailable], None],
     ) -> None:
-        """`on_look` is told whether anything changed."""
+        """`on_look` is told whether anything changed, and `on_cut_off` why the lease is out."""
         super().__init__(ports.scheduler)
         self._ports, self._leases, self._ttl = ports, leases, ttl
-        self._roster, self._on_look = roster, on_look
+        self._roster, self._on_look, self._on_cut_off = roster, on_look, on_cut_off
         self._announced: Profile | None = None
         self._renew_at = -inf
         self._busy = self._again = self._interrupted = False
@@ -122,6 +124,8 @@ class LeaseKeeper(Actor):
         self._busy, self._round = False, self._round + 1
         if error:
             self._interrupted, self._renew_at = True, -inf
+            if now > roster.lease_until and isinstance(error, DependencyUnavailable):
+                self._on_cut_off(error)
         else:
             listed = any(each.host == roster.host and each.status == "alive" for each in members)
             lapsed = self._interrupted or not listed or now > roster.lease_until

@@ -44,6 +44,9 @@ class PostgresKeeping:
         found = self._db.run("behind", projection, *encode_cursor(after), limit, bulk=True)
         return [(decode_key(*key), offset, last) for *key, offset, last in found]
 
+    def offset(self, projection: str, key: SessionKey) -> int:
+        return next((seq for (seq,) in self._db.run("offset", projection, *encode_key(key))), 0)
+
     def advance(
         self, projection: str, key: SessionKey, event: Sealed, error: str | None = None
     ) -> None:

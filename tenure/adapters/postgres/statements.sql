@@ -202,6 +202,9 @@ LEFT JOIN tenure.offsets AS o ON (o.tenant, o.session, projection) = (h.tenant, 
 WHERE (h.tenant, h.session) > ($2, $3) AND last_seq > coalesce(seq, 0)
 ORDER BY h.tenant, h.session LIMIT $4
 
+-- name: offset
+SELECT seq FROM tenure.offsets WHERE projection = $1 AND tenant = $2 AND session = $3
+
 -- name: advance
 WITH seen AS (
     SELECT tenant, session, name, seq FROM tenure.events, tenure.projections

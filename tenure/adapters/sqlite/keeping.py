@@ -52,6 +52,9 @@ class SqliteKeeping:
         found = self._db.read(_SQL["behind"], (projection, *after, limit))
         return [(SessionKey(*key), offset, last) for *key, offset, last in found]
 
+    def offset(self, projection: str, key: SessionKey) -> int:
+        return next((seq for (seq,) in self._db.read(_SQL["offset"], (projection, *key))), 0)
+
     def advance(
         self, projection: str, key: SessionKey, event: Sealed, error: str | None = None
     ) -> None:

@@ -39,6 +39,9 @@ LEFT JOIN offsets ON (offsets.tenant, offsets.session, projection) = (heads.tena
 WHERE (heads.tenant, heads.session) > (?, ?) AND last_seq > coalesce(seq, 0)
 ORDER BY heads.tenant, heads.session LIMIT ?
 
+-- name: offset
+SELECT seq FROM offsets WHERE projection = ? AND tenant = ? AND session = ?
+
 -- name: advance
 INSERT OR REPLACE INTO dead_letters SELECT tenant, session, name, seq, :error FROM events, projections
 WHERE name = :projection AND tenant = :tenant AND session = :id AND seq = :seq
