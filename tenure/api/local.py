@@ -59,22 +59,18 @@ class LocalService:
     ) -> Any:
         key, command, system = self._key(session_id), door.checked(command), self.system
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
-        reply, deleting = Reply(), type(command) is c.Control and command.verb == "delete"
+        reply = Reply()
         with self.hooks.trace(key, command) as trace_id:
             ask = Ask(command, Origin(self.caller.name, request_id, trace_id), request is not None)
             system.ports.scheduler.soon(system.call, key, ask, reply)
+            if type(command) is c.Control and command.verb == "delete":
+                return await self._finish_delete(key, reply)
             try:
                 answer = await reply.future
-                if deleting:
-                    logs.info("session.deleted", tenant=key[0], session=key[1], by=ask.origin.actor)
             except (DependencyUnavailable, RateLimited) as refusal:
                 if not isinstance(command, c.Send) or isinstance(refusal, InDoubt):
                     raise
                 answer = Receipt.rejecting(command.input_id or request_id, refusal)
-            finally:
-                # Also if it was gone already: an earlier delete may have stopped half way.
-                if deleting:
-                    await self._read(erase_blobs, system.ports.store, system.ports.blobs, key)
         if isinstance(answer, Receipt):
             self.hooks.answered(key, answer)
         return answer
@@ -152,6 +148,16 @@ class LocalService:
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.hooks.diagnostics()
+
+    async def _finish_delete(self, key: SessionKey, reply: Reply) -> None:
+        erase = partial(erase_blobs, self.system.ports.store, self.system.ports.blobs, key)
+        try:
+            await reply.future
+        except NotFound:
+            await self._read(erase)  # An earlier delete may have stopped before its blobs.
+            raise
+        logs.info("session.deleted", tenant=key.tenant, session=key.id, by=self.caller.name)
+        await self._read(erase)
 
     def _key(self, session_id: str) -> SessionKey:
         return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))
