@@ -15,7 +15,7 @@ from tenure.keeping import files
 from tenure.keeping.walking import walk
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict
-from tenure.kernel.events import Event, SessionKey
+from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import apply, turn_row_id
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, TURNS, RowKey, SessionState, dump
@@ -37,6 +37,12 @@ class Pruner:
 
     def prune(self, key: SessionKey, before: float, *, dry_run: bool = False) -> int:
         """Drops whole turns that ended before this time. Returns how many events went."""
+        if not (first := self._first_event(key)):
+            return 0
+        if first.type == e.SNAPSHOT and not dry_run:
+            self._delete_blobs(key, first.payload)  # The last prune may have ended before it could.
+        if first.time >= before:
+            return 0
         pruned = 0
         for session, gone in self._cuts(key, before):
             if not dry_run and not self._cut(session, gone):
@@ -48,9 +54,6 @@ class Pruner:
         self, key: SessionKey, before: float
     ) -> Iterator[tuple[SessionState, list[tuple[Sealed, Event]]]]:
         """Yields the session as it stands at each cut, with the events since the last."""
-        first = self._store.events(key, 0, 1)
-        if not first or self._time_of(key, first[0]) >= before:
-            return
         until = self._keeping.read_by_all(key)
         until = self._store.head(key).last_seq if until is None else until
         log = walk(self._store, self._blobs, key, 0, until)
@@ -85,6 +88,7 @@ class Pruner:
         payload = {
             "session": dump(session),
             "rows": [[*at, row] for at, row in session.rows.items()],
+            "blobs": [name for sealed, _ in gone if (name := codec.blob_name(sealed))],
         }
         # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
         body = codec.encode(
@@ -99,9 +103,12 @@ class Pruner:
             self._archive(self._archives, key, gone)
         if not self._keeping.prune(key, old, codec.seal(last.seq, e.SNAPSHOT, body), dropped):
             return False
-        if names := [name for sealed, _ in gone if (name := codec.blob_name(sealed))]:
-            self._blobs.delete(key, names)
+        self._delete_blobs(key, payload)
         return True
+
+    def _delete_blobs(self, key: SessionKey, snapshot: Payload) -> None:
+        if names := snapshot.get("blobs"):
+            self._blobs.delete(key, names)
 
     def _archive(self, archives: Path, key: SessionKey, gone: list[tuple[Sealed, Event]]) -> None:
         """The checksum in the name tells a session from an earlier one with the same id."""
@@ -110,8 +117,10 @@ class Pruner:
         copy = files.Copy(key, self._store.head(key).epoch, [event for _, event in gone])
         files.write(archives / name, [copy])
 
-    def _time_of(self, key: SessionKey, sealed: Sealed) -> float:
-        return codec.decode(key, sealed, codec.body_of(key, sealed, self._blobs)).time
+    def _first_event(self, key: SessionKey) -> Event | None:
+        for sealed in self._store.events(key, 0, 1):
+            return codec.decode(key, sealed, codec.body_of(key, sealed, self._blobs))
+        return None
 
 
 def _worth_keeping(session: SessionState, row: RowKey) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 import tenure
 from tenure.keeping import files, pruning
+from tenure.kernel.errors import DependencyUnavailable
 from tests.keeping.clerk import LARGE, clerk, command, reported, stored_bytes
 from tests.support.sessions import log, output, output_of, question
 from tests.support.waiting import eventually
@@ -149,3 +150,19 @@ async def test_a_deleted_sessions_text_is_in_no_table_or_blob_and_its_fork_is_wh
     assert "NOT_FOUND" in await command("delete", "s", status=1)
     async with tenure.open(clerk) as runtime:
         assert await output_of(runtime.session("fork"), "recall") == [[f"say inherited {LARGE}"]]
+
+
+async def test_blobs_that_one_prune_could_not_delete_go_with_the_next():
+    def down(*arguments):
+        raise DependencyUnavailable("The blobs are down.")
+
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session("s"), f"say old secret {LARGE}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tenure.adapters.files.FileBlobs.delete", down)
+        patch.setattr("tenure.adapters.postgres.store.PostgresBlobs.delete", down)
+        await command("prune", "--older-than", "0", status=1)
+    await command("prune", "--older-than", "0", "--dry-run")
+    assert "old secret" in stored_bytes()
+    await command("prune", "--older-than", "90d")
+    assert "old secret" not in stored_bytes()
