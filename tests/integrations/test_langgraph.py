@@ -63,7 +63,8 @@ async def test_a_tool_that_interrupts_does_not_make_its_siblings_run_again(model
         return "paid"
 
     model.script = once(("mail", {"to": "ann"}), ("pay", {}))
-    async with throwaway(durable(hand_made(model.url, ToolNode([mail, pay])))) as runtime:
+    agent = durable(hand_made(model.url, ToolNode([mail, pay])), step_nodes=["think"])
+    async with throwaway(agent) as runtime:
         session = runtime.session()
         await session.send("go", input_id="m")
         assert await answered_across_a_crash(runtime, session, arguments=5) == "How much?"
@@ -95,7 +96,8 @@ async def test_a_tool_called_by_hand_runs_only_in_a_node_that_is_an_effect(
         return {"messages": [mail.invoke(call) for call in state["messages"][-1].tool_calls]}
 
     model.script = once(("mail", {"to": "ann"}))
-    agent = durable(hand_made(model.url, by_hand), effect_nodes=effect_nodes)
+    step_nodes = {"think", "tools"} - {*effect_nodes}
+    agent = durable(hand_made(model.url, by_hand), step_nodes=step_nodes, effect_nodes=effect_nodes)
     async with throwaway(agent) as runtime:
         result = await outcome_of(runtime.session())
     if effect_nodes:
@@ -117,7 +119,7 @@ async def test_state_that_is_no_message_lasts_from_turn_to_turn_with_its_types()
         return [Send("book", day) for day in state["days"]]
 
     graph = StateGraph(State).add_node(book).add_conditional_edges(START, fan_out).compile()
-    async with throwaway(durable(graph)) as runtime:
+    async with throwaway(durable(graph, step_nodes=["book"])) as runtime:
         session = runtime.session()
         await output_of(session, {"days": [1, 2]})
         await runtime.crash()
@@ -129,4 +131,11 @@ def test_a_graph_that_cannot_be_run_is_refused_at_once(model, mail):
     with pytest.raises(tenure.InvalidArgument, match="compile"):
         durable(StateGraph(MessagesState))
     with pytest.raises(tenure.InvalidArgument, match="think, tools"):
-        durable(hand_made(model.url, ToolNode([mail])), effect_nodes=["tool"])
+        durable(hand_made(model.url, lambda state: {}), effect_nodes=["tool"])
+
+
+def test_a_node_that_may_change_the_world_is_not_taken_for_safe_to_repeat(model):
+    inner = hand_made(model.url, lambda state: {})
+    outer = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner").compile()
+    with pytest.raises(tenure.InvalidArgument, match=r"after a crash: \['tools'\]"):
+        durable(outer, step_nodes=["think"])

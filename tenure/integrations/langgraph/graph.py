@@ -27,7 +27,7 @@ from langgraph.types import Command, interrupt
 
 from tenure.actors.scope.turn import Turn
 from tenure.integrations.conversation import Conversation, Options, is_outage_status
-from tenure.integrations.langgraph import interrupts, values
+from tenure.integrations.langgraph import interrupts, marks, values
 from tenure.integrations.langgraph.watcher import Watcher, node_tally
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
@@ -46,6 +46,7 @@ def durable(
     context: Callable[[Turn], object] | None = None,
     read_only: Collection[str] = (),
     idempotent: Collection[str] = (),
+    step_nodes: Collection[str] = (),
     effect_nodes: Collection[str] = (),
     retries: int = 5,
     last_turns: int | None = None,
@@ -54,18 +55,19 @@ def durable(
 ) -> Callable[[Turn], Awaitable[Any]]:
     """A Tenure agent that runs `graph`, or the graph that a function makes of the installed tools.
 
-    `effect_nodes` are those that change the world with their own code.
+    Each node of your own is one of the `step_nodes`, which are safe to repeat, or of the
+    `effect_nodes`, which change the world.
     """
     options = Options(read_only, idempotent, retries, last_turns)
     if not callable(graph):
-        _check(graph, effect_nodes)
+        marks.check(graph, step_nodes, effect_nodes)
 
     async def run(turn: Turn) -> Any:
         conversation = await Conversation.open(turn, options, values.DIALECT)
         made = graph
         if callable(made):
             made = made([_offered(conversation, t) for t in await conversation.installed_tools()])
-            _check(made, effect_nodes)
+            marks.check(made, step_nodes, effect_nodes)
         own: RunnableConfig = {
             "configurable": {"thread_id": turn.session_id, "checkpoint_ns": ""},
             "callbacks": [Watcher(conversation)],
@@ -192,7 +194,7 @@ class _Run:
         return _delivered(await task, partial(values.tool_output, call["id"], tool.name))
 
     async def _call(self, tool: BaseTool, call: Json, config: RunnableConfig) -> Json:
-        marks, shown = tool.metadata or {}, tool.args
+        hints, shown = tool.metadata or {}, tool.args
 
         async def run() -> Json:
             return await _outcome(tool.ainvoke(call, config))
@@ -202,8 +204,8 @@ class _Run:
             call["id"],
             {name: value for name, value in call["args"].items() if name in shown},
             run,
-            read_only=bool(marks.get("readOnlyHint")),
-            idempotent=bool(marks.get("idempotentHint")),
+            read_only=bool(hints.get("readOnlyHint")),
+            idempotent=bool(hints.get("idempotentHint")),
         )
 
 
@@ -216,18 +218,6 @@ class _InstalledTool(BaseTool):
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         raise InvalidArgument(f"{self.name!r} is for a ToolNode to call.", "Use turn.tool here.")
-
-
-def _check(graph: Graph, effect_nodes: Collection[str]) -> None:
-    if not isinstance(graph, CompiledStateGraph):
-        raise InvalidArgument(
-            f"A {type(graph).__name__} is not a compiled StateGraph.", "Pass builder.compile()."
-        )
-    if unknown := set(effect_nodes) - _node_names(graph):
-        raise InvalidArgument(
-            f"The graph has no node {min(unknown)!r}.",
-            f"Give effect_nodes a list of these: {', '.join(sorted(_node_names(graph)))}.",
-        )
 
 
 def _offered(conversation: Conversation, tool: Json) -> BaseTool:
@@ -280,12 +270,6 @@ def _holding(state: dict[str, Any], config: RunnableConfig) -> InMemorySaver:
     checkpoint["channel_values"], checkpoint["channel_versions"] = state, versions
     saver.put(config, checkpoint, {"source": "update", "step": -1, "parents": {}}, versions)
     return saver
-
-
-def _node_names(graph: Graph) -> set[str]:
-    inner = (node.bound for node in graph.nodes.values())
-    names = (_node_names(each) for each in inner if isinstance(each, CompiledStateGraph))
-    return set(graph.nodes).union(*names) - {START}
 
 
 def _measure(done: Json) -> tuple[bool, int]:
