@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.support.fixtures import world as world
+from tests.support.servers import program
 
 CLIENT = "@ag-ui/client@1.0.5"
 
@@ -24,7 +26,11 @@ def packages():
         fcntl.flock(mark, fcntl.LOCK_EX)
         if not Path(mark.name).read_text():
             flags = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"]
-            subprocess.run(["npm", "install", "--prefix", folder, *flags, CLIENT], check=True)
+            npm = program("npm")
+            env = os.environ | {"PATH": f"{npm.parent}{os.pathsep}{os.environ['PATH']}"}
+            subprocess.run(
+                [npm, "install", "--prefix", folder, *flags, CLIENT], env=env, check=True
+            )
             mark.write(CLIENT)
     return folder
 
@@ -83,7 +89,7 @@ def server(world):
 
 @pytest.fixture
 def browser(packages, server):
-    command = ["node", Path(__file__).with_name("ag_ui_client.mjs"), packages]
+    command = [program("node"), Path(__file__).with_name("ag_ui_client.mjs"), packages]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as node:
