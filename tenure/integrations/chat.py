@@ -15,7 +15,7 @@ from tenure.api.session import Session
 from tenure.kernel import events as e
 from tenure.kernel.answers import Receipt, Result, Snapshot, text_of
 from tenure.kernel.errors import ERROR_BY_CODE
-from tenure.kernel.events import Json
+from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CHILD
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
@@ -53,9 +53,9 @@ class Chat:
             elif event.type == e.TURN_ENDED:
                 for id in about["input_ids"]:
                     exchanges.setdefault(id, _Exchange(None)).reply = ""
-                exchanges[id].reply = _as_text(about.get("output"))
+                exchanges[id].reply = _reply(about)
             elif event.type == e.TURN_INHERITED:
-                inherited = _Exchange(text_of(about["inputs"]), _as_text(about["output"]))
+                inherited = _Exchange(text_of(about["inputs"]), _reply(about))
                 exchanges[f"turn-{about['turn']}"] = inherited
         return chat
 
@@ -173,6 +173,10 @@ class _Follower:
         if snapshot.state in (WAITING_APPROVAL, PAUSED):
             await self.news.put(snapshot)
         return snapshot.last_seq
+
+
+def _reply(ended: Payload) -> str:
+    return ended.get("said") or _as_text(ended.get("output"))
 
 
 def _as_text(output: Json) -> str:

@@ -69,6 +69,7 @@ class Conversation:
 
     @classmethod
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
+        turn.keep_text()
         turns = await turn.history(options.last_turns, calls=True)
         return cls(turn, options, recall(turns, dialect))
 

@@ -308,6 +308,13 @@ class _Items:
     def user(self, text: str, id: str) -> Json:
         return {"role": "user", "content": text}
 
+    def assistant(self, text: str, id: str) -> Json:
+        return {"role": "assistant", "content": text}
+
+    def texts(self, message: Json) -> Iterator[str]:
+        if message.get("role") == "assistant" and isinstance(message["content"], list):
+            yield from (part.get("text", "") for part in message["content"])
+
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         if message.get("type") == "function_call":
             yield message["call_id"], message["name"]

@@ -325,6 +325,13 @@ class _Messages:
     def user(self, text: str, id: str) -> Json:
         return _dump([ai.ModelRequest.user_text_prompt(text)])[0]
 
+    def assistant(self, text: str, id: str) -> Json:
+        answer = ai.ModelResponse([ai.TextPart(text)])
+        return ai.ModelMessagesTypeAdapter.dump_python([answer], mode="json")[0]
+
+    def texts(self, message: Json) -> Iterator[str]:
+        return (part["content"] for part in message["parts"] if part["part_kind"] == "text")
+
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         for part in message["parts"]:
             if part["part_kind"] == "tool-call":

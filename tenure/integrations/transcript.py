@@ -14,6 +14,7 @@ Positions count from the end, so they hold when older turns are pruned or left u
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import reduce
 from itertools import dropwhile
@@ -33,7 +34,9 @@ NOTE = "transcript"
 
 NOT_STARTED = "This call was not started: the turn ended first."
 UNKNOWN = "The turn ended while this call ran. It is unknown whether it took place."
+TOO_LONG = "This call was done. Its result is left out for its length, as that turn then failed."
 
+_FAILED_RESULT_MAX = 16 * 1024
 _WORTH_A_COPY = 96
 _NO_LONGER_KEPT = "(no longer kept)"
 
@@ -42,6 +45,11 @@ class Dialect(Protocol):
     """How a framework writes its messages, as JSON."""
 
     def user(self, text: str, id: str) -> Json: ...
+
+    def assistant(self, text: str, id: str) -> Json: ...
+
+    def texts(self, message: Json) -> Iterable[str]:
+        """What a model says in the message."""
 
     def calls(self, message: Json) -> Iterable[tuple[str, str]]:
         """The id and tool name of each call that the message asks for."""
@@ -55,7 +63,7 @@ class Dialect(Protocol):
 
 class Transcript:
     def __init__(self, messages: list[Json]) -> None:
-        self.messages = messages
+        self.messages = list(messages)
         self._sources: dict[str, Json] = {}
         self._places: dict[bytes, tuple[str, Path]] = {}
 
@@ -89,15 +97,32 @@ def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
     messages: list[Json] = []
     for turn in turns:
-        if not turn.retried and not _refused(turn):
-            messages = _after(turn, messages, dialect)
+        if not turn.retried and (kept := _to_recall(turn)):
+            messages = _after(kept, messages, dialect)
     # Where older turns are left out, the first messages may answer calls that went with them.
     return list(dropwhile(lambda message: any(dialect.results(message)), messages))
 
 
-def _refused(turn: PastTurn) -> bool:
-    """An input that no model would answer, say for its length, must not fail later turns too."""
-    return turn.outcome == "failed" and not any(map(_is_tool, turn.calls))
+def _to_recall(turn: PastTurn) -> PastTurn | None:
+    """An input or a result that the model refused must not fail every later turn too.
+
+    So a failed turn is kept only as far as it acted, without its last calls' long results.
+    """
+    if turn.outcome != "failed":
+        return turn
+    acts = [at for at, call in enumerate(turn.calls) if _is_tool(call) or call.kind == EFFECT]
+    if not acts:
+        return None
+    if not _is_tool(turn.calls[acts[-1]]):
+        return turn
+    calls = turn.calls[: acts[-1] + 1]
+    noted = max((at for at, call in enumerate(calls) if _is_note(call)), default=0)
+    return replace(turn, calls=[*calls[:noted], *map(_brief, calls[noted:])])
+
+
+def _brief(call: PastCall) -> PastCall:
+    is_long = _is_tool(call) and len(to_json(call.value)) > _FAILED_RESULT_MAX
+    return replace(call, value=TOO_LONG) if is_long else call
 
 
 def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
@@ -114,12 +139,22 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
             tools = {id: tools[id] for id in unanswered if id in tools}
         elif _is_tool(call):
             tools[call.key] = call
+    cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""
     for id, tool in unanswered.items():
         value, ok = _outcome(tools.get(id))
         messages.append(dialect.result(id, tool, value, ok=ok))
+    if cut_off:
+        messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
     if unheard := turn.inputs[heard:]:
         messages.append(dialect.user(text_of(unheard), f"turn-{turn.number}-unheard"))
     return messages
+
+
+def _unnoted(said: str, messages: list[Json], dialect: Dialect) -> str:
+    """What a turn said after the last answer that its messages hold."""
+    for text in (text for message in messages for text in dialect.texts(message) if text):
+        said = said.split(text, 1)[-1]
+    return said.strip()
 
 
 def _is_note(call: PastCall) -> bool:
@@ -163,11 +198,14 @@ def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
 
 
 def _applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
+    """It may change `old`. Copying it for each note would take time by the square of its length."""
     edits = note["edits"]
     for (*path, last), source, inside in note["copies"]:
         value = reduce(getitem, inside, sources[source]) if source in sources else _NO_LONGER_KEPT
         reduce(getitem, path, edits)[last] = value
     new: list[Json] = []
+    if edits and edits[0] == {"keep": [None, 0]}:
+        new, edits = old, edits[1:]
     for edit in edits:
         if "add" in edit:
             new += edit["add"]

@@ -10,6 +10,8 @@ from itertools import count
 
 BREAK, STOP = object(), object()
 """After a call: the connection breaks, or the stream just ends, inside that call's arguments."""
+HANG = object()
+"""After text: nothing more comes, until the client leaves."""
 
 
 class ModelServer:
@@ -81,8 +83,11 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(reply, int):
             return self._send(reply, "application/json", '{"error": {"message": "No."}}')
         reply = [reply] if isinstance(reply, str) else reply
-        deltas = list(self._deltas([part for part in reply if part not in (BREAK, STOP)]))
+        deltas = list(self._deltas([part for part in reply if part not in (BREAK, STOP, HANG)]))
         chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+        if reply[-1] is HANG:
+            self._send(200, "text/event-stream", self._events(chunks), missing=100)
+            return self.rfile.read(1)
         if reply[-1] in (BREAK, STOP):
             missing = 100 * (reply[-1] is BREAK)
             return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing)

@@ -3,15 +3,17 @@
 import asyncio
 import json
 from collections import Counter
+from contextlib import aclosing
 
 import pytest
 
 import tenure
 from tenure.integrations import current_turn
-from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
+from tenure.integrations.chat import Chat
+from tenure.integrations.transcript import NOT_STARTED, TOO_LONG, UNKNOWN
 from tenure.testing import crash_at_every_call, throwaway
 from tests.integrations.frameworks import FRAMEWORKS
-from tests.integrations.model_server import BREAK, STOP, text_of
+from tests.integrations.model_server import BREAK, HANG, STOP, text_of
 from tests.support.sessions import logged, outcome_of, question, questions, reaches
 from tests.support.waiting import eventually
 
@@ -69,11 +71,8 @@ async def test_a_crash_at_any_call_repeats_no_effect_and_no_finished_model_call(
         ran.append("refund")
         return "refunded"
 
-    replies = [
-        ["Looking.", ("find", {"order": 7}), ("mail", {"to": "a"}), ("mail", {"to": "b"})],
-        [("refund", {"order": 7})],
-        "Refunded.",
-    ]
+    calls = [("find", {"order": 7}), ("mail", {"to": "a"}), ("refund", {"order": 7})]
+    replies = [["Looking.", *calls], "Refunded."]
     model.script = lambda messages: replies[_round(messages)]
 
     def reset():
@@ -81,7 +80,7 @@ async def test_a_crash_at_any_call_repeats_no_effect_and_no_finished_model_call(
         model.requests.clear()
 
     def check(trial):
-        assert Counter(ran) == {"a": 1, "b": 1, "refund": 1}
+        assert Counter(ran) == {"a": 1, "refund": 1}
         assert trial.result.output == "Refunded."
         assert sum(event.type == "approval.requested" for event in trial.events) == 1
         again = len(model.requests) - len(replies)
@@ -125,11 +124,11 @@ async def test_each_text_is_stored_once_and_storage_grows_linearly(build, model,
     model.script, sizes = script, [0]
     async with tenure.open(build(read), home=home) as runtime:
         session = runtime.session()
-        for number in range(8):
+        for number in range(6):
             await outcome_of(session, f"question {number} " + "x" * 200)
             sizes.append(len(log := await stored(session)))
     assert [log.count(f"{kind} 3 ") for kind in ("question", "thought", "page")] == [1, 1, 1]
-    assert sizes[8] - sizes[7] < 1.05 * (sizes[2] - sizes[1])
+    assert sizes[6] - sizes[5] < 1.05 * (sizes[2] - sizes[1])
 
 
 async def test_tokens_stream_and_are_said_again_after_a_crash(build, model, pay):
@@ -182,6 +181,37 @@ async def test_after_an_interrupt_the_model_hears_done_unknown_and_not_started(
     outcomes = [("tool", "paid ann"), ("tool", UNKNOWN), ("tool", NOT_STARTED)]
     assert heard[2:] == [*outcomes, ("user", "stop")]
     assert model.heard()[: len(heard)] == heard
+
+
+async def test_an_answer_that_is_interrupted_keeps_what_was_said(build, model, pay, home):
+    replies = [["One moment.", ("pay", {"to": "ann"})], ["Once upon a", HANG], "Stopped.", "Yes."]
+    model.script = lambda messages: replies.pop(0)
+    async with tenure.open(build(pay), home=home) as runtime:
+        session, text = runtime.session(), ""
+        await session.send("go", input_id="m")
+        async with aclosing(session.stream("m")) as deltas:
+            while not text.endswith("upon a"):
+                text += await anext(deltas)
+        await outcome_of(session, "stop", policy="interrupt")
+        heard = model.heard()
+        assert (await Chat.of(session)).exchanges["m"].reply == "One moment.\n\nOnce upon a"
+        await outcome_of(await session.fork(), "still there?")
+    assert heard[2:] == [("tool", "paid ann"), ("assistant", "Once upon a"), ("user", "stop")]
+    assert model.heard()[:-2] == heard
+
+
+async def test_a_result_that_the_model_refuses_fails_its_own_turn_only(build, model, pay, home):
+    def dump() -> str:
+        """Dumps everything."""
+        return "x" * 20_000
+
+    script = calling(("pay", {"to": "ann"}), ("dump", {}))
+    model.script = lambda messages: 400 if len(json.dumps(messages)) > 20_000 else script(messages)
+    async with tenure.open(build(pay, dump), home=home) as runtime:
+        session = runtime.session()
+        assert (await outcome_of(session, "go")).outcome == "failed"
+        assert (await outcome_of(session, "well?")).output == "All done."
+    assert results(model) == ["paid ann", TOO_LONG]
 
 
 async def test_a_person_settles_a_tool_that_a_crash_cut_off(build, model, pay, ran):

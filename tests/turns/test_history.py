@@ -1,8 +1,10 @@
 import asyncio
 import threading
 
+import pytest
+
 import tenure
-from tests.support.sessions import outcome_of, question, questions
+from tests.support.sessions import logged, outcome_of, question, questions
 from tests.support.waiting import eventually
 
 
@@ -41,6 +43,23 @@ async def test_a_cancelled_turn_lists_what_was_done_and_what_is_unknown_until_it
     read = ["read", "a", "done", 1]
     assert before.output == [["cancelled", False, [read, ["slow", "b", "unknown", None]]]]
     assert after.output[0] == ["cancelled", False, [read, ["slow", "b", "done", "late"]]]
+
+
+@pytest.mark.parametrize("keep", [False, True])
+async def test_a_cancelled_turns_text_is_stored_only_if_it_asked(home, keep):
+    async def agent(turn):
+        if turn.text == "recall":
+            return [past.said for past in await turn.history()]
+        if keep:
+            turn.keep_text()
+        turn.emit("So far")
+        return await turn.approve("go on")
+
+    async with tenure.open(agent, home=home, idle_timeout=0.01) as runtime:
+        session = runtime.session()
+        await session.send("talk")
+        await logged(session, "turn.suspended")
+        assert (await outcome_of(session, "recall", policy="interrupt")).output == ["So far" * keep]
 
 
 async def test_a_retry_takes_over_the_calls_of_the_failed_turn_also_in_a_fork(home):

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import (
+    AIMessage,
     BaseMessage,
     HumanMessage,
     ToolMessage,
@@ -92,6 +93,13 @@ def tool_output(id: str, tool: str, value: Json) -> Any:
 class _Messages:
     def user(self, text: str, id: str) -> Json:
         return dump(HumanMessage(text, id=id))
+
+    def assistant(self, text: str, id: str) -> Json:
+        return dump(AIMessage(text, id=id))
+
+    def texts(self, message: Json) -> Iterator[str]:
+        if isinstance(loaded := load(message), AIMessage):
+            yield str(loaded.text)
 
     def calls(self, message: Json) -> Iterator[tuple[str, str]]:
         fields = message["value"]["data"]
