@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from tenure.actors.cluster.placement import Placement
 from tenure.actors.directory import Ask, SessionAddress, ignore, refuse
 from tenure.actors.post import Post
 from tenure.actors.tenancy import Tenancy
@@ -60,7 +61,7 @@ class SessionActor(Actor):
         self._busy = True
         self._recover: c.Recover | None = None
         self._wants_slot = self._winding_down = self._leaving = False
-        self._placed: tuple[int, str | None] = -1, None
+        self._placement: Placement | None = None
         self._post: Post | None = None
         self._committing: tuple[Write, Change, _Replies] | None = None
         self._deadline: Cancellable | None = None
@@ -151,6 +152,8 @@ class SessionActor(Actor):
             self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
             return None
         self._tenancy = Tenancy(loaded, system.host, system.rules)
+        if system.peers:
+            self._placement = Placement(system.peers.roster, self._address, self._tenancy)
         if head.last_seq:
             ours = head.owner == system.host
             live = system.runner.live_runs(self._key)
@@ -172,11 +175,11 @@ class SessionActor(Actor):
     # ---- Deciding ----
 
     def _has_own_work(self) -> bool:
-        if not (self._recover or self._winding_down or self._system.peers) or not self._tenancy:
+        if not (self._recover or self._winding_down or self._placement) or not self._tenancy:
             return False
         turn = self._tenancy.session.turn
         suspending = self._winding_down and turn and turn.attempt
-        return bool(self._recover or suspending or self._may_move())
+        return bool(self._recover or suspending or (self._placement and self._placement.may_move()))
 
     def _advance(self) -> None:
         self._used_at = self.scheduler.monotonic()
@@ -186,8 +189,8 @@ class SessionActor(Actor):
             return
         tenancy, system = self._tenancy, self._system
         assert tenancy
-        if system.peers and self._may_move():
-            self._move(tenancy)
+        if self._placement and self._placement.may_move():
+            self._move(tenancy, self._placement.better_host())
             return
         change = tenancy.change(system.ports.clock.now())
         change.said = system.feed.kept_text
@@ -245,7 +248,8 @@ class SessionActor(Actor):
             return
         ready_at = turns.ready_at(session)
         ready = ready_at is not None and ready_at <= change.now and not self._winding_down
-        ready = ready and session.agent in self._system.rules.agents and not self._better_host()
+        ready = ready and session.agent in self._system.rules.agents
+        ready = ready and not (self._placement and self._placement.better_host())
         if not (ready and self._wants_slot):
             slots.give_back(self._key)
         alone = turns.must_run_alone(session)
@@ -322,35 +326,12 @@ class SessionActor(Actor):
 
     # ---- Moving to another host ----
 
-    def _better_host(self) -> str | None:
-        peers = self._system.peers
-        if peers is None or self._tenancy is None:
-            return None
-        if not self._tenancy.session.about:
-            # If no host has the agent, one that has any refuses it better than a gateway can.
-            agent, gateway = _agent_asked_for(self._address), not self._system.rules.agents
-            able = peers.roster.place(self._key, agent)
-            return able or (peers.roster.place(self._key, None) if gateway else None)
-        if self._placed[0] != peers.roster.version:
-            agent = self._tenancy.session.agent
-            self._placed = peers.roster.version, peers.roster.place(self._key, agent)
-        return self._placed[1]
-
-    def _may_move(self) -> bool:
-        """At a safe point: nothing of the session is running here, nor thought to be."""
-        assert self._tenancy
-        if not self._better_host():
-            return False
-        session = self._tenancy.session
-        claimed = session.running or (session.turn and session.turn.attempt)
-        return self._tenancy.head.owner != self._system.host or not claimed
-
-    def _move(self, tenancy: Tenancy) -> None:
+    def _move(self, tenancy: Tenancy, target: str | None) -> None:
         def released(written: bool, error: BaseException | None) -> None:
             if self.alive:
                 self._relay_to(target if written else None, wake=unfinished)
 
-        target, summary = self._better_host(), tenancy.summary
+        summary = tenancy.summary
         unfinished = bool(summary and (summary.active or summary.wake_at is not None))
         self._busy = True
         if tenancy.head.owner == self._system.host and tenancy.head.last_seq:
@@ -419,13 +400,3 @@ def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
 def _need_truth(replies: _Replies) -> bool:
     asks = (request.message for request, _, _ in replies)
     return any(ask.from_caller or type(ask.command) in (c.Confirm, c.Letter) for ask in asks)
-
-
-def _agent_asked_for(address: SessionAddress) -> str | None:
-    for request in address.unanswered:
-        match request.message.command:
-            case c.Send(create=c.Create(agent)) | c.Create(agent):
-                return agent
-            case c.Letter(kind="start", body=body):
-                return str(body["agent"])
-    return None

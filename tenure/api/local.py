@@ -134,17 +134,18 @@ class LocalService:
 
     async def kill(self, path: str) -> None:
         """A caller that leaves, or loses its transport by this, cannot keep it out of the log."""
-        await asyncio.shield(self._kill(checks.text(path, "The path")))
-
-    async def _kill(self, path: str) -> None:
-        system = self.system
-        here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
-        if not (system.peers and await system.peers.kill(path)) and not here:
+        if not await asyncio.shield(self._kill(checks.text(path, "The path"))):
             raise NotFound(
                 f"No actor is at {path!r}.",
                 "`tenure tree` lists the paths. An idle or waiting session has no actor.",
             )
-        self.hooks.killed(self.caller, path)
+
+    async def _kill(self, path: str) -> bool:
+        system = self.system
+        here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
+        if killed := (system.peers and await system.peers.kill(path)) or here:
+            self.hooks.killed(self.caller, path)
+        return bool(killed)
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.hooks.diagnostics()
