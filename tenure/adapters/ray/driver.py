@@ -86,7 +86,7 @@ class _Driver:
             places = [place for place in self._places.values() if not place.task.done()]
             self._gateway.send(
                 Report(
-                    hosts=frozenset(self._lines),
+                    hosts=frozenset(host for host, line in self._lines.items() if line.is_sound()),
                     nodes=len({place.node.id for place in places}),
                     missing=sum(place.host is None for place in places),
                     refusal=next((place.refusal for place in places if place.refusal), None),

@@ -38,7 +38,7 @@ class Orders(NamedTuple):
 
 class Report(NamedTuple):
     hosts: frozenset[str] = frozenset()
-    """Those of the shards that are open."""
+    """Those of the shards that are open, and answer."""
     nodes: int = 0
     missing: int = 0
     refusal: tuple[str, str] | None = None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from contextlib import suppress
+import time
+from math import inf
 from typing import Any
-
-from ray.exceptions import RayError
 
 from tenure.adapters.ray.bus import MESSAGE_MAX
 
+DOUBT_SECONDS = 5.0
 _WAITING_BYTES_MAX = 2 * MESSAGE_MAX
 
 
@@ -48,7 +48,15 @@ class Line(Outbox):
     def __init__(self, shard: Any, host: str) -> None:
         super().__init__()
         self.shard = shard
+        self._called_at, self._failed_at = inf, -inf
         self._task = asyncio.create_task(self._carry(host))
+
+    def is_sound(self) -> bool:
+        """Not while a call is overdue, nor soon after one failed. Another way may still be open."""
+        return self._failed_at < time.monotonic() - DOUBT_SECONDS < self._called_at
+
+    def put(self, message: bytes) -> bool:
+        return self.is_sound() and super().put(message)
 
     def close(self) -> None:
         self._task.cancel()
@@ -56,5 +64,9 @@ class Line(Outbox):
     async def _carry(self, host: str) -> None:
         while True:
             messages = await self.take()
-            with suppress(RayError):  # What is not acknowledged, its sender sends again.
+            self._called_at = time.monotonic()
+            try:
                 await self.shard.hear.remote(host, messages)
+            except Exception:  # What is not acknowledged, its sender sends again.
+                self._failed_at = time.monotonic()
+            self._called_at = inf
