@@ -10,6 +10,7 @@ import asyncio
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,7 +89,7 @@ class Filter:
         self._lanes: dict[str, _Lane] = {}
         self._blocked: dict[str, str] = {}
         self._faults = self._repeats = 0
-        self._store_down = False
+        self._store_down = self._all_answered = False
 
     async def run(self, runtime: Runtime) -> int:
         """Returns the exit status."""
@@ -102,6 +103,7 @@ class Filter:
                     if isinstance(text, OSError):
                         raise text
                     self._take(number := number + 1, text)
+                self._ids.end_of_input()
         except ExceptionGroup as group:
             match error := group.exceptions[0]:
                 case BrokenPipeError():
@@ -112,11 +114,17 @@ class Filter:
                         "Mend that, and give the same input again: it goes on where it stopped.",
                     ) from None
             raise error from None
-        if self._repeats:
+        if self._repeats > 1:
             _say(f"lines that were sent before, and so did not run again: {self._repeats}.")
-        if not self._blocked:
-            self._ids.finish()
+        self._all_answered = not self._blocked
+        if self._all_answered and self._faults and self._ids.in_use:
+            _say("this run has ended. Its lines with no input_id run again if you give them again.")
         return 1 if self._faults or self._blocked else 0
+
+    def finish(self) -> None:
+        """Ends the run, after which the same lines are new input."""
+        if self._all_answered:
+            self._ids.finish()
 
     # ---- Reading ----
 
@@ -219,6 +227,8 @@ class Filter:
             self._fault(line.number, reason := f"{receipt.reason} {receipt.suggestion}")
             self._print(self.form.write(line, "rejected", None, reason))
         elif receipt and (result := await self._result(session, line.input_id)):
+            if receipt.duplicate and not self._repeats:
+                _say(f"line {line.number} was sent before, so it does not run again.")
             self._repeats += receipt.duplicate
             if result.outcome is Outcome.FAILED:
                 self._fault(line.number, f"Its turn failed: {result.error}")
@@ -232,14 +242,15 @@ class Filter:
     async def _result(self, session: Session, input_id: str) -> Result | None:
         """None if the result cannot come until a person acts."""
         result = asyncio.ensure_future(session.result(input_id))
-        patience, look = _FIRST_LOOK, session.id in self._blocked
+        patience, look, looked_at = _FIRST_LOOK, session.id in self._blocked, time.monotonic()
         try:
             while not (look and await self._is_blocked(session, input_id)):
-                timeout = max(patience, len(self._lanes) / _LOOKS_A_SECOND)
-                await asyncio.wait([result], timeout=timeout)
+                await asyncio.wait([result], timeout=patience)
                 if result.done():
                     return result.result()
-                patience, look = min(2 * patience, _LONGEST_LOOK), True
+                patience, now = min(2 * patience, _LONGEST_LOOK), time.monotonic()
+                if look := now - looked_at >= len(self._lanes) / _LOOKS_A_SECOND:
+                    looked_at = now
             return None
         finally:
             result.cancel()

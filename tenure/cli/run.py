@@ -38,6 +38,7 @@ DEFAULT_SESSION = "main"
 
 _Front: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
 _TIME_TO_LEAVE = 2.0
+_BY_SIGNAL = 128
 
 
 @click.command()
@@ -72,6 +73,7 @@ def run(
     settings = reachable(load_settings({"home": home, "policy": policy}))
     checks.optional_name(session, "A session's id")
     front: _Front
+    piped = None
     if not jsonl and os.isatty(0) and os.isatty(1):
         from tenure.cli.chat import chat
 
@@ -83,11 +85,16 @@ def run(
             settings = settings.model_copy(update={"approvals": "deny"})
         host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
         form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
-        front = Filter(form, source, sink, settings.home, agent, list(agents), place_flags()).run
+        piped = Filter(form, source, sink, settings.home, agent, list(agents), place_flags())
+        front = piped.run
     if agent is not None and agent not in agents:
         raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
     collect_less()
-    sys.exit(asyncio.run(_host(host, front)))
+    status = asyncio.run(_host(host, front))
+    # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
+    if piped and status < _BY_SIGNAL:
+        piped.finish()
+    sys.exit(status)
 
 
 class _Headless(Host):
@@ -118,17 +125,16 @@ async def _host(host: Host, front: _Front) -> int:
         threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
         status = asyncio.wrap_future(ended)
         await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
-        if not signalled.done():
-            return status.result()
-        loop.call_soon_threadsafe(task.cancel)
-        await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
-        if signalled.result() != signal.SIGHUP:
-            click.echo(
-                "Stopping once running effects end; Ctrl-C again stops at once.\n"
-                "Unfinished turns go on at the next start.",
-                err=True,
-            )
-        return 128 + signalled.result()
+        if signalled.done():
+            loop.call_soon_threadsafe(task.cancel)
+            await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+            if signalled.result() != signal.SIGHUP:
+                click.echo(
+                    "Stopping once running effects end; Ctrl-C again stops at once.\n"
+                    "Unfinished turns go on at the next start.",
+                    err=True,
+                )
+    return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
 
 
 def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:

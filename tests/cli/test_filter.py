@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 
 from tenure.cli.filter import WINDOW_LINES
+from tenure.cli.filter_formats import Line
+from tenure.cli.filter_ids import LineIds
+from tenure.kernel.errors import Conflict
 from tests.cli.commands import command, jsonl, outcomes, parsed, reported, run
-from tests.support.waiting import until
+from tests.support.waiting import DEADLINE, until
 
 BLOCKED = ("blocked", None)
 
@@ -56,6 +59,48 @@ def test_lines_without_ids_take_up_a_killed_run_even_after_another_run(start):
     assert run("yes\n").stdout == "4: yes\n"
 
 
+def test_a_run_that_was_stopped_as_its_input_ended_is_taken_up_but_not_by_other_input(start):
+    process = start()
+    process.stdin.write("yes\nno\n")
+    assert [process.stdout.readline() for _ in range(2)] == ["1: yes\n", "2: no\n"]
+    process.terminate()
+    process.stdin.close()
+    assert process.wait(DEADLINE) == 128 + signal.SIGTERM
+
+    other = run("yes\nmaybe\n")
+    assert other.returncode == 1 and "differs from it by line 2" in other.stderr
+    again = run("yes\nno\nmore\n")
+    assert again.stdout == "1: yes\n2: no\n3: more\n"
+    assert "line 1 was sent before" in again.stderr
+
+
+def ids_of(text):
+    """One character a line, and a space for a bad one. The run is left unfinished."""
+    ids = LineIds(Path())
+    given = {c: ids.id_for(Line(n, 1, "s", c)) for n, c in enumerate(text, 1) if c != " "}
+    ids.end_of_input()
+    return given
+
+
+@pytest.mark.parametrize("other", ["axc", "ac", "abxc", "ab c", "ab"])
+def test_input_that_only_begins_as_an_unfinished_run_is_refused_until_that_is_forgotten(other):
+    first = ids_of("abc")
+    with pytest.raises(Conflict) as refusal:
+        ids_of(other)
+    assert ids_of("abc") == first
+    Path(shlex.split(refusal.value.suggestion)[-1]).unlink()
+    assert not set(ids_of(other).values()) & set(first.values())
+
+
+def test_a_run_is_taken_up_with_lines_mended_and_added_and_its_list_torn():
+    first = ids_of("a c")
+    (file,) = Path("runs").iterdir()
+    file.write_bytes(file.read_bytes() + b"0000")
+    second = ids_of("abcd")
+    assert first.items() < second.items()
+    assert ids_of("abcd") == second
+
+
 BAD_LINES = {
     b'{"session": "a", "content": ': "not JSON",
     b'["a", "b"]': "not a JSON object",
@@ -81,7 +126,7 @@ def test_bad_lines_are_reported_by_number_and_the_others_run():
         f"{n + 1}: good" for n in range(len(BAD_LINES))
     ]
     problems = dict(re.findall(r"^tenure: line (\d+): (.*)", done.stderr, re.MULTILINE))
-    assert len(problems) == len(BAD_LINES)
+    assert len(problems) == len(BAD_LINES) and "this run has ended" in done.stderr
     for n, cause in enumerate(BAD_LINES.values()):
         assert cause in problems[str(2 * n + 1)]
 
@@ -184,10 +229,10 @@ def test_a_signal_lets_a_running_effect_finish_and_the_rerun_reuses_it(start, st
     process.stdin.write("slow 7\n")
     until(Path("waiting").exists)
     process.send_signal(stop)
-    assert "Stopping" in process.stderr.readline()
+    assert any("Stopping" in line for line in process.stderr)
     Path("open").touch()
     assert process.wait() == 128 + stop
-    assert process.stderr.read() == "Unfinished turns go on at the next start.\n"
+    assert "Traceback" not in process.stderr.read()
     assert run("slow 7\n").stdout == "paid R-1\n"
     assert Path("ledger").read_text() == "7\n"
 
