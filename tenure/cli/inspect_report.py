@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, 
 from tenure.cli.holdups import holdup, release_command
 from tenure.kernel import events as e
 from tenure.kernel.answers import Pending, Snapshot
+from tenure.kernel.errors import PermissionDenied
 from tenure.kernel.events import Event
 
 EVENTS_SHOWN = 60
@@ -97,7 +98,11 @@ async def gather(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) ->
             if event.seq > snapshot.last_seq:
                 break
             events.append(event)
-    return Report(snapshot, await holdup(runtime, snapshot), await session.stack(), events)
+    held, stack = None, list[str]()
+    with suppress(PermissionDenied):  # A token may not reach sub-agents, or the stack.
+        held = await holdup(runtime, snapshot)
+        stack = await session.stack()
+    return Report(snapshot, held, stack, events)
 
 
 def envelope(event: Event) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from typing import ClassVar
 
 from rich.text import Text
@@ -115,9 +116,10 @@ class _Detail(_Acting):
     def __init__(self, runtime: Runtime, id: str, overview: _Overview) -> None:
         super().__init__(runtime)
         self._session_id, self._overview = id, overview
+        self._report = Static(id="report")  # An answer may come while the screen is taken down.
 
     def compose(self) -> ComposeResult:
-        yield VerticalScroll(Static(id="report"))
+        yield VerticalScroll(self._report)
         yield Footer()
 
     def on_mount(self) -> None:
@@ -131,7 +133,7 @@ class _Detail(_Acting):
             text = Text("\n").join((await gather(self.runtime, self._session_id)).lines(None))
         except TenureError as error:
             text = Text(plain(str(error)), "red")
-        self.query_one("#report", Static).update(text)
+        self._report.update(text)
 
 
 class _Overview(_Acting):
@@ -148,12 +150,13 @@ class _Overview(_Acting):
         super().__init__(runtime)
         self._order, self._as_tree, self._survey = order, False, Survey()
         self._keys: list[str | None] = []
+        self._summary, self._banner = Static(id="summary"), Static(id="trouble")
         self._table = DataTable[Text](cursor_type="row")
         self._filter = Input(placeholder="Part of an id or a state", compact=True)
 
     def compose(self) -> ComposeResult:
-        yield Static(id="summary")
-        yield Static(id="trouble")
+        yield self._summary
+        yield self._banner
         yield self._table
         yield self._filter
         yield Footer()
@@ -173,7 +176,10 @@ class _Overview(_Acting):
         return entry.path if entry else None
 
     async def look(self) -> None:
-        self._survey = await survey(self.runtime)
+        found = await survey(self.runtime)
+        if self._survey.root and not found.root:  # The last that was seen is more use than nothing.
+            found = replace(self._survey, trouble=found.trouble)
+        self._survey = found
         self._draw()
 
     def action_open(self) -> None:
@@ -227,11 +233,9 @@ class _Overview(_Acting):
             row = self._keys.index(selected) if selected and selected in self._keys else row
             table.scroll_to(left, down, animate=False, immediate=True)
             table.move_cursor(row=row, scroll=False)
-        self.query_one("#summary", Static).update(_summary(self._survey))
-        trouble = self._survey.trouble
-        banner = self.query_one("#trouble", Static)
-        banner.update(Text(plain(trouble or "")))
-        banner.display = bool(trouble)
+        self._summary.update(_summary(self._survey))
+        self._banner.update(Text(plain(self._survey.trouble or "")))
+        self._banner.display = bool(self._survey.trouble)
 
     def _session_rows(self) -> _Rows:
         text = self._filter.value.casefold()

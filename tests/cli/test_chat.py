@@ -100,7 +100,7 @@ def test_a_stop_restores_the_terminal_and_the_turn_goes_on_at_the_next_start(cha
     until(Path("waiting").exists)
     terminal.sendintr() if stop is signal.SIGINT else terminal.kill(stop)
     terminal.expect_exact("Stopping")
-    assert termios.tcgetattr(terminal.child_fd)[3] & termios.ICANON
+    until(lambda: termios.tcgetattr(terminal.child_fd)[3] & termios.ICANON)
     Path("open").touch()
     assert status(terminal) == 128 + stop
     assert reported("pending") == []

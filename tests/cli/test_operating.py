@@ -1,6 +1,7 @@
 """The operator's commands on a stopped home."""
 
 import asyncio
+import logging
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,15 @@ def test_a_wrong_answer_says_why_and_changes_nothing():
     assert "returns a JSON string" in command("resolve", id, "done", status=1)
     assert "needs its quotes" in command("resolve", id, "done", "--result", "R-1", status=2)
     assert reported("pending") == before
+
+
+async def test_a_kill_is_logged_even_if_its_caller_leaves_at_once(caplog):
+    caplog.set_level(logging.INFO, "tenure")
+    async with tenure.open(agent) as runtime:
+        killing = asyncio.create_task(runtime.kill("/timers"))
+        await asyncio.sleep(0)
+        killing.cancel()
+        await eventually(lambda: "actor.killed" in caplog.text)
 
 
 def test_a_missing_home_session_or_host_is_named():

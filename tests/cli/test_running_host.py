@@ -50,7 +50,7 @@ def test_the_tree_answers_while_the_store_is_down_and_the_filter_drops_no_line(h
         intruder.set_busy_timeout(60_000)
         intruder.execute("BEGIN IMMEDIATE")
         host.send(("first", "again"))
-        assert "waiting for the store" in host.stderr.readline()
+        assert any("waiting for the store" in line for line in host.stderr)
         assert actors()["/journal"]["detail"]["read_only"]
         assert "read only" in command("tree")
     assert host.result()["output"] == "2: again"

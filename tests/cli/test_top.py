@@ -1,12 +1,13 @@
 """`tenure top`, driven by its keys against a host that it reaches over a socket."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pexpect
 import pytest
-from textual.widgets import DataTable, Static
+from textual.widgets import DataTable, Input, Static
 
 from tenure.api.service import Caller
 from tenure.cli.access import reach
@@ -16,6 +17,7 @@ from tenure.host.settings import load_settings
 from tenure.ports.store import StoreDown
 from tests.cli.app import agent
 from tests.cli.commands import TENURE, command, run
+from tests.protocol.conftest import Served
 from tests.support.sessions import leaves_memory, node_of, output, question, reaches
 from tests.support.waiting import DEADLINE, eventually
 
@@ -57,7 +59,16 @@ def runtime(host):
 
 class Operator:
     def __init__(self, pilot):
-        self.press, self.app = pilot.press, pilot.app
+        self.pilot, self.app = pilot, pilot.app
+
+    async def press(self, *keys):
+        """One at a time, since the pilot only guesses when a key in mid-sequence has been heard."""
+        for key in keys:
+            await self.pilot.press(key)
+
+    async def types(self, text):
+        await eventually(lambda: isinstance(self.app.focused, Input))
+        await self.press(*text, "enter")
 
     def text(self):
         screen = self.app.screen
@@ -70,10 +81,14 @@ class Operator:
 
     async def sees(self, text):
         await eventually(lambda: text in self.text())
+        await self.pilot.pause()
 
     async def sees_rows(self, *ids):
-        table = self.app.screen.query_one(DataTable)
-        await eventually(lambda: tuple(map(str, table.get_column_at(0))) == ids)
+        def rows():
+            tables = self.app.screen.query(DataTable)
+            return tuple(str(cell) for table in tables for cell in table.get_column_at(0))
+
+        await eventually(lambda: rows() == ids)
 
 
 @asynccontextmanager
@@ -102,7 +117,8 @@ async def test_it_sorts_by_time_queue_and_restarts_and_filters(runtime):
         await operator.sees_rows("long", "shaky", "old")
         await operator.press("s")
         await operator.sees_rows("shaky", "long", "old")
-        await operator.press("slash", *"sha", "enter")
+        await operator.press("slash")
+        await operator.types("sha")
         await operator.sees_rows("shaky")
         await operator.press("escape")
         await operator.sees_rows("shaky", "long", "old")
@@ -114,7 +130,9 @@ async def test_the_cursor_stays_with_its_session_and_interrupting_asks_first(run
         await operator.sees_rows("a", "b")
         await operator.press("up", "i")
         await operator.sees("Cancel the turn of session 'a'?")
-        await operator.press("enter", "n", "s")
+        await operator.press("enter", "n")
+        await operator.sees_rows("a", "b")
+        await operator.press("s")
         await second.send("more")
         await operator.sees_rows("b", "a")
         assert (await first.snapshot()).running == ["m0"]
@@ -136,7 +154,11 @@ async def test_it_opens_a_session_at_its_stack_and_kills_its_actor(runtime):
         await operator.press("y")
         await operator.sees("turn 1 resumed")
         assert (await node_of(runtime, session)).restarts == 1
-        await operator.press("escape", "t", "down", "k")
+        await operator.press("escape")
+        await operator.sees_rows("a")
+        await operator.press("t")
+        await operator.sees("journal")
+        await operator.press("down", "k")
         await operator.sees("Kill and restart /journal?")
         await operator.press("y")
         await operator.sees("last error: Killed")
@@ -151,7 +173,7 @@ async def test_it_lists_and_answers_an_approval_that_has_left_memory(runtime, ke
         await operator.sees_rows(r"[red]\x1b")
         await operator.press("a")
         await operator.sees('{"order": "[b]7"}')
-        await operator.press(key, "enter")
+        await operator.types(key)
         assert await output(session, "m0") == expected
 
 
@@ -162,9 +184,9 @@ async def test_it_resolves_an_uncertain_effect_once_the_result_fits(runtime):
         await operator.sees_rows("a")
         await operator.press("a")
         await operator.sees("Did effect 'pay' take place?")
-        await operator.press(*"done", "enter")
+        await operator.types("done")
         await operator.sees("returns a JSON string")
-        await operator.press(*'done "fr"', "enter")
+        await operator.types('done "fr"')
         assert await output(session, "m0") == "paid fr"
     assert Path("ledger").read_text() == "7\n"
 
@@ -184,6 +206,24 @@ async def test_with_the_store_down_it_says_so_and_still_shows_the_tree(runtime, 
         await operator.sees_rows("a")
         outage.down = False
         await eventually(lambda: "cable" not in operator.text())
+
+
+async def test_while_the_host_does_not_answer_it_says_so_over_the_last_rows(runtime, monkeypatch):
+    await sent(runtime, "a", "wait")
+    async with top() as operator:
+        await operator.sees_rows("a")
+        monkeypatch.setattr("tenure.cli.top_survey._PATIENCE", 0)
+        await operator.sees("The host does not answer")
+        await operator.sees_rows("a")
+
+
+async def test_a_reader_is_shown_a_running_session_without_its_stack(host, runtime):
+    await sent(runtime, "a", "wait")
+    await eventually(Path("waiting").exists)
+    served = Served(host, None)
+    flags = "--url", served.url, f"--token={served.new_token(role='reader')}"
+    shown = await asyncio.to_thread(command, "show", "a", *flags)
+    assert "The end of step 'wait'" in shown and "until_file" not in shown
 
 
 def test_it_opens_on_a_real_terminal_and_on_nothing_else(monkeypatch):
