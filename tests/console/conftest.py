@@ -50,7 +50,7 @@ async def serve(home, tmp_path):
     async def serve(adapt=None, **given):
         # An idle actor stays in the tree for however long a test takes.
         usual = {"home": home, "listen": "127.0.0.1:0", "idle_timeout": 600}
-        settings = load_settings(usual | given)
+        settings = load_settings(usual | {"probe_timeout": DEADLINE} | given)
         return Served(await stack.enter_async_context(Host(AGENTS, settings, adapt)), stack)
 
     async with AsyncExitStack() as stack:

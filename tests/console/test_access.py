@@ -17,11 +17,14 @@ from tenure.host.endpoint import find_endpoint
 from tenure.protocol.tokens import digest_of
 from tenure.protocol.transports import http_server
 from tests.console.app import AGENTS
-from tests.console.using import APP, actor, button, command, go, region, sign_in
+from tests.console.using import APP, actor, alert, button, command, go, push, region, sign_in
 from tests.protocol.hosts import sidecar
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+NOTE_TOASTS = """() => new MutationObserver(() => { window.answered = true; })
+    .observe(document.getElementById("toasts"), { childList: true })"""
 
 
 async def test_the_files_need_no_token_and_forbid_all_that_is_not_theirs(served):
@@ -41,7 +44,7 @@ async def test_a_reader_sees_but_is_offered_no_action_and_is_out_once_revoked(pa
     await expect(page.get_by_text("Answering this needs the role client.")).to_be_visible()
     await expect(page.get_by_role("main").get_by_role("button")).to_have_count(0)
     await go(page, "Tree")
-    await actor(page, "/").click()
+    await push(actor(page, "/"))
     await expect(region(page, "Actor")).to_contain_text("running")
     await expect(button(page, "Kill")).to_have_count(0)
 
@@ -59,17 +62,18 @@ async def test_a_tenant_s_operator_sees_that_tenant_alone_and_the_owner_any(page
     await expect(page.get_by_text("need an operator's token for all tenants")).to_be_visible()
     for view, sign in ("Tree", "acme-chat"), ("Inbox", "acme-question"), ("Sessions", "acme-chat"):
         await go(page, view)
+        await expect(page.get_by_role("heading", level=1)).to_contain_text(view, ignore_case=True)
         await expect(page.get_by_role("main")).to_contain_text(sign)
         await expect(page.get_by_role("main")).not_to_contain_text("rival")
     await page.goto(f"{served.url}/?tenant=rival#/sessions")
-    await expect(page.get_by_role("alert")).to_contain_text("limited to tenant 'acme'")
+    await expect(alert(page, "limited to tenant 'acme'")).to_be_visible()
 
     await page.goto(served.url)
     async with page.expect_event("load"):
-        await button(page, "Sign out").click()
+        await push(button(page, "Sign out"))
     await sign_in(page, served, "tree")
-    await actor(page, "/sessions/rival/rival-chat").click()
-    await page.get_by_role("link", name="Open session").click()
+    await push(actor(page, "/sessions/rival/rival-chat"))
+    await push(page.get_by_role("link", name="Open session"))
     await expect(region(page, "Timeline")).to_contain_text("Turn 1 succeeded")
 
 
@@ -100,17 +104,17 @@ async def test_a_stream_is_followed_across_a_sidecar_s_restart(page, home, world
         await runtime.session("s", agent="talk").send(str(world.folder))
         await page.goto(link)
         await go(page, "Sessions")
-        await page.get_by_role("link", name="s", exact=True).click()
+        await push(page.get_by_role("link", name="s", exact=True))
         world.open("start")
         await expect(page.get_by_label("Live text")).to_have_text("One 😀")
 
         host.kill()
-        await expect(page.get_by_role("alert")).to_contain_text("The connection is lost.")
+        await expect(alert(page, "The connection is lost.")).to_be_visible()
         await host.start()
         await expect(region(page, "Timeline")).to_contain_text("Crash: turn 1 was cut off")
         world.open("middle")
         await expect(page.get_by_label("Live text")).to_have_text("One 😀 two")
-        await button(page, "Approve").click()
+        await push(button(page, "Approve"))
         world.open("end")
 
         await expect(page.locator(".timeline blockquote").last).to_have_text("One 😀 two three.")
@@ -152,10 +156,13 @@ async def test_a_stopped_home_takes_answers_and_the_page_moves_to_a_host_that_st
         await eventually(runtime.pending)
     async with command("console", "--home", home, "--print") as link:
         await page.goto(link)
-        await expect(page.get_by_role("alert")).to_contain_text("No host is listening")
+        await expect(alert(page, "No host is listening")).to_be_visible()
         await go(page, "Inbox")
-        await button(page, "Approve").click()
+        await page.evaluate(NOTE_TOASTS)
+        await push(button(page, "Approve"))
         await expect(page.get_by_text("settled", exact=True)).to_be_visible()
+        # The console holds the home while it answers, and the page may learn of the answer first.
+        await eventually(lambda: page.evaluate("() => window.answered"))
 
         served = await serve()
 
@@ -169,7 +176,7 @@ async def test_the_demo_has_actors_at_work_and_questions_to_answer(page, home):
         await page.goto(link)
         await go(page, "Inbox")
         await expect(button(page, "Approve").first).to_be_visible()
-        await expect(button(page, "It took place")).to_be_visible()
+        await expect(button(page, "It took place").first).to_be_visible()
         await go(page, "Tree")
         await expect(page.get_by_title("/sessions/default/customer-").first).to_be_visible()
     assert not find_endpoint(home)

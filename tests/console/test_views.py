@@ -8,9 +8,10 @@ import pytest
 from playwright.async_api import expect
 
 import tenure
-from tests.console.using import APP, actor, button, go, region, sign_in
+from tests.console.using import APP, actor, alert, button, go, push, region, sign_in
 from tests.extensions.support import hello, install
 from tests.protocol.hosts import sidecar
+from tests.support.sessions import output_of
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -32,14 +33,14 @@ async def test_a_killed_actor_is_seen_to_restart_and_the_log_says_who_killed_it(
     await world.reached()
     await sign_in(page, served, "tree", served.new_token(role="operator", name="ada"))
 
-    await actor(page, "/sessions/default/busy").click()
-    await button(page, "Kill").click()
+    await push(actor(page, "/sessions/default/busy"))
+    await push(button(page, "Kill"))
 
     await expect(actor(page, "/sessions/default/busy")).to_contain_text("↻1")
     await expect(region(page, "Restarts seen")).to_contain_text("killed by an operator")
     (line,) = [json.loads(each) for each in caplog.messages if "actor.killed" in each]
     assert (line["path"], line["by"]) == ("/sessions/default/busy", "ada")
-    await page.get_by_role("link", name="Open session").click()
+    await push(page.get_by_role("link", name="Open session"))
     await expect(region(page, "Timeline")).to_contain_text("Crash: turn 1 was cut off")
     await expect(region(page, "Timeline")).to_contain_text("Recovered")
     await expect(region(page, "Stack")).to_contain_text("world.py")
@@ -49,8 +50,8 @@ async def test_a_killed_actor_is_seen_to_restart_and_the_log_says_who_killed_it(
 async def test_a_kill_of_the_console_s_own_transport_is_logged_too(page, served, caplog):
     caplog.set_level(logging.INFO, "tenure")
     await sign_in(page, served, "tree")
-    await actor(page, "/transports/http").click()
-    await button(page, "Kill").click()
+    await push(actor(page, "/transports/http"))
+    await push(button(page, "Kill"))
 
     await expect(actor(page, "/transports/http")).to_contain_text("↻1")
     assert [each for each in caplog.messages if "actor.killed" in each and "owner" in each]
@@ -64,7 +65,7 @@ async def test_a_wide_branch_folds_and_a_filter_finds_what_was_not_listed(page, 
     await expect(button(page, "12 more")).to_be_visible()
     await expect(sessions).to_have_count(48)
 
-    await button(page, "Children of /sessions/default").click()
+    await push(button(page, "Children of /sessions/default"))
     await expect(sessions).to_have_count(0)
     await page.get_by_label("Filter actors").fill("S59")
     await expect(sessions).to_have_count(1)
@@ -79,8 +80,8 @@ async def test_the_tree_shows_and_kills_the_actors_of_another_host(
     await sign_in(page, here, "tree")
     journal = page.locator('[title^="/hosts/"][title$="/journal"]')
 
-    await journal.click()
-    await button(page, "Kill").click()
+    await push(journal)
+    await push(button(page, "Kill"))
 
     await expect(journal).to_contain_text("↻1")
     await expect(actor(page, "/journal")).not_to_contain_text("↻")
@@ -94,7 +95,7 @@ async def test_sessions_page_and_filter(page, served):
     ids = page.get_by_role("table").get_by_role("link")
     await expect(ids).to_have_count(50)
 
-    await button(page, "Next").click()
+    await push(button(page, "Next"))
     await expect(ids).to_have_text(["s5", "s50", "s51", "s52", "s53", "s54"])
     await page.get_by_label("Id starts with").fill("s00")
     await expect(ids).to_have_text(["s00"])
@@ -116,14 +117,14 @@ async def test_an_effect_cut_off_by_a_crash_is_resolved_from_the_inbox(page, ser
     await expect(card.locator("pre")).to_contain_text("42")
 
     await card.get_by_label("Its result").fill("R-1")
-    await button(card, "It took place").click()
+    await push(button(card, "It took place"))
     await expect(card.get_by_label("Its result")).to_be_focused()  # It is not JSON.
     await card.get_by_label("Its result").fill('"R-1"')
-    await button(card, "It took place").click()
+    await push(button(card, "It took place"))
 
     assert (await session.result("first")).output == "R-1"
     assert world.lines() == [42]
-    await card.get_by_role("link", name="order").click()
+    await push(card.get_by_role("link", name="order"))
     await expect(region(page, "Timeline")).to_contain_text("settled as done by ada")
 
 
@@ -138,11 +139,11 @@ async def test_approvals_are_granted_changed_and_denied_with_every_digit_kept(pa
     )
     await expect(first.locator("pre")).to_contain_text(str(account))
 
-    await first.get_by_text("Change the request").click()
+    await push(first.get_by_text("Change the request"))
     await first.get_by_label("The changed request").fill(f'{{"account": {account}, "usd": 5}}')
-    await button(first, "Approve").click()
+    await push(button(first, "Approve"))
     await second.get_by_label("Reason").fill("Unknown account")
-    await button(second, "Deny").click()
+    await push(button(second, "Deny"))
 
     changed = {"account": account, "usd": 5}
     assert (await granted.result("first")).output == [True, "ada", None, changed]
@@ -168,14 +169,15 @@ async def test_the_box_sends_with_every_policy_and_each_action_names_its_operato
     await expect(page.locator("output")).to_contain_text("Rejected.")
     await expect(box).to_have_value(text)
     await send("queue")
-    await button(page, "Withdraw").click()
+    await push(button(page, "Withdraw"))
     await expect(region(page, "Timeline")).to_contain_text("Input dropped")
     await expect(box).to_have_value("")
     for policy in "coalesce", "steer", "interrupt":
         await send(policy)
         await expect(box).to_have_value("")
-    await button(page, "Pause").click()
-    await button(page, "Resume").click()
+    await expect(page.get_by_text("The end of step 'ponder' in turn 2.")).to_be_visible()
+    await push(button(page, "Pause"))
+    await push(button(page, "Resume"))
     await expect(button(page, "Pause")).to_be_visible()
 
     events = [event async for event in session.events() if event.actor == "ada"]
@@ -192,7 +194,7 @@ async def test_a_long_timeline_opens_at_its_end_and_goes_back_on_request(page, s
     await expect(region(page, "Timeline")).to_contain_text("Turn 1 succeeded")
     await expect(region(page, "Timeline")).not_to_contain_text("Turn 1 started")
 
-    await button(page, "Earlier events").click()
+    await push(button(page, "Earlier events"))
 
     await expect(region(page, "Timeline").get_by_text("Step “count” done")).not_to_have_count(0)
     await expect(region(page, "Timeline")).to_contain_text("Turn 1 started")
@@ -204,7 +206,7 @@ async def test_markup_is_text_in_every_view(page, served):
     await expect(page.get_by_role("heading", level=1)).to_contain_text(MARKUP)
     await expect(page.get_by_label("Live text")).to_have_text(MARKUP)
     await expect(page.locator(".timeline blockquote")).to_have_text(MARKUP)
-    await button(page, "Approve").click()
+    await push(button(page, "Approve"))
     await expect(region(page, "Timeline")).to_contain_text(f"ValueError: {MARKUP}")
 
     for view in "Tree", "Sessions", "Overview":
@@ -212,6 +214,9 @@ async def test_markup_is_text_in_every_view(page, served):
         await go(page, view)
         await expect(page.get_by_role("heading", level=1)).to_contain_text(view, ignore_case=True)
         await expect(page.get_by_role("main")).to_contain_text(MARKUP)
+
+    await start(served, "pay\u202e01", "ask", "well?")
+    await expect(region(page, "Needs attention")).to_contain_text(r"pay\u202e01")
 
 
 async def test_the_overview_charts_turns_and_reports_the_last_recovery(page, served):
@@ -221,7 +226,7 @@ async def test_the_overview_charts_turns_and_reports_the_last_recovery(page, ser
     latency = page.get_by_role("figure", name="Turn latency").locator("path.line")
 
     async def charted():
-        await served.runtime.session("s").send("hi")
+        await output_of(served.runtime.session("s"), "hi")
         return await latency.count()
 
     await eventually(charted)
@@ -242,7 +247,7 @@ async def test_a_capability_that_goes_down_is_announced_with_its_cause(page, ser
 
         status = 503
 
-        await expect(page.get_by_role("alert")).to_contain_text(f"{address} is down.")
+        await expect(alert(page, f"{address} is down.")).to_be_visible()
         await expect(region(page, "Capabilities")).to_contain_text("503")
 
 

@@ -23,6 +23,19 @@ async def go(page, tab):
     await page.get_by_role("navigation").get_by_role("link", name=tab).click()
 
 
+async def push(control):
+    """Checks that a pointer could reach it, and uses the keyboard.
+
+    The page is live, and a click is lost if a redraw moves its target between down and up.
+    """
+    await control.click(trial=True)
+    await control.press("Enter")
+
+
+def alert(page, text):
+    return page.get_by_role("alert").filter(has_text=text)
+
+
 def button(place, name):
     return place.get_by_role("button", name=name, exact=True)
 

@@ -1,5 +1,7 @@
 // Builds elements, and brings the page in line with them. A string only ever becomes a text node.
 
+import { visible } from "./format.js";
+
 const SVG_TAGS = new Set(["svg", "path", "line"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
 
@@ -16,7 +18,9 @@ export function h(selector, ...content) {
     else if (isShown(value)) element.setAttribute(name, value === true ? "" : value);
   }
   if (classes.length) element.classList.add(...classes);
-  for (const child of content.flat(Infinity)) if (isShown(child)) element.append(child);
+  for (const child of content.flat(Infinity).filter(isShown)) {
+    element.append(typeof child === "string" ? visible(child) : child);
+  }
   return element;
 }
 

@@ -8,9 +8,9 @@ export function visible(text) {
   return text.replace(INVISIBLE, escape);
 }
 
-export const json = (value, indent) => visible(JSON.stringify(value ?? null, null, indent));
+export const json = (value, indent) => JSON.stringify(value ?? null, null, indent);
 
-export const asText = (value) => (typeof value === "string" ? visible(value) : json(value, 2));
+export const asText = (value) => (typeof value === "string" ? value : json(value, 2));
 
 export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
 
