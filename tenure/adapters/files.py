@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tenure import disk
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.kernel.identity import digest
@@ -23,17 +23,10 @@ class FileBlobs:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
             # The name starts as the blob's does, so a draft left by a crash is deleted with it.
-            handle, draft = tempfile.mkstemp(dir=folder, prefix=f"{name}.")
-            try:
-                with open(handle, "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(handle)
-                os.replace(draft, folder / name)
-            finally:
-                Path(draft).unlink(missing_ok=True)
-            for each in (folder, self._root, self._root.parent):
-                sync_folder(each)
+            with disk.replacing(folder / name, draft_prefix=f"{name}.") as file:
+                file.write(data)
+            disk.flush(self._root)
+            disk.flush(self._root.parent)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
         with self._available(), suppress(FileNotFoundError):
@@ -64,12 +57,3 @@ class FileBlobs:
                 f"The blob folder {self._root} cannot be used: {error.strerror}.",
                 "Check its disk and permissions.",
             ) from error
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes the folder's entries survive a power cut."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)

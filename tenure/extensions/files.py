@@ -3,11 +3,12 @@
 import fcntl
 import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from tenure import disk
 
 
 def private_folder(path: Path) -> Path:
@@ -18,28 +19,11 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def flush(path: Path) -> None:
-    """Make a file's bytes, or a folder's names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def write_json(path: Path, value: object) -> None:
     """Replace `path` durably. A reader sees the old value or the new one, never a part."""
-    draft = private_folder(path.parent) / f".{secrets.token_hex(8)}.draft"
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(json.dumps(value).encode())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
-    flush(path.parent)
+    private_folder(path.parent)
+    with disk.replacing(path) as file:
+        file.write(json.dumps(value).encode())
 
 
 def read_json(path: Path, default: Any = None) -> Any:

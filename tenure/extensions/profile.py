@@ -19,7 +19,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tenure.extensions.files import flush, locked, read_json, write_json
+from tenure import disk
+from tenure.extensions.files import locked, read_json, write_json
 from tenure.extensions.manifest import Manifest, read_manifest
 from tenure.kernel.errors import Conflict, NotFound
 
@@ -115,8 +116,7 @@ class Profile:
         link = self.root / "current.next"
         link.unlink(missing_ok=True)
         link.symlink_to(f"revisions/{revision.number}.json")
-        link.replace(self._link)
-        flush(self.root)
+        disk.publish(link, self._link)
 
     def _settle(self) -> None:
         """Record what became of the last operation, before the next one hides the evidence."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+from tenure import disk
 from tenure.adapters.home import HomeLock, make_home
 from tenure.host.settings import Settings
 from tenure.host.stores import Stores, open_stores, opened
@@ -185,7 +186,7 @@ def _new_folder(folder: Path) -> Iterator[Path]:
         draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}."))
         try:
             yield draft
-            files.publish(draft, folder)
+            disk.publish(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:

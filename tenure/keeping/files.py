@@ -10,8 +10,6 @@
 from __future__ import annotations
 
 import gzip
-import os
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,6 +19,7 @@ from typing import IO, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from tenure import disk
 from tenure.journal import codec
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
@@ -134,27 +133,10 @@ def _compressing(path: Path, raw: IO[bytes]) -> gzip.GzipFile | nullcontext[IO[b
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        try:
-            with open(handle, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(handle)
-            publish(Path(draft), path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with disk.replacing(path, draft_prefix=f".{path.name}.") as file:
+            yield file
     except OSError as error:
         raise unwritable(path, error) from None
-
-
-def publish(draft: Path, path: Path) -> None:
-    """Gives a finished file or folder its name, so that it survives a power cut."""
-    draft.replace(path)
-    handle = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def unwritable(path: Path, error: OSError) -> DependencyUnavailable:

@@ -12,9 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tenure import disk
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import read_policy
-from tenure.extensions.files import flush, private_folder, try_lock
+from tenure.extensions.files import private_folder, try_lock
 from tenure.extensions.install import catalogue
 from tenure.extensions.install.download import Download, Progress, get
 from tenure.extensions.install.release import Staging, digest_of, refusal
@@ -208,9 +209,8 @@ class Installer:
             folder = self._profile.folder(entry.digest)
             if staged and not folder.exists():
                 for path in (*staged.rglob("*"), staged):
-                    flush(path)
-                staged.rename(private_folder(folder.parent) / folder.name)
-                flush(folder.parent)
+                    disk.flush(path)
+                disk.publish(staged, private_folder(folder.parent) / folder.name)
             if digest_of(folder) != entry.digest:
                 raise Conflict(
                     f"The files of {entry.name} {entry.version} in {folder} are gone or changed.",

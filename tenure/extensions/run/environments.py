@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tenure.extensions.files import flush, private_folder, try_lock, write_json
+from tenure import disk
+from tenure.extensions.files import private_folder, try_lock, write_json
 from tenure.extensions.manifest import Environment
 from tenure.extensions.run.process import Spawner, bare_environment
 from tenure.kernel.errors import Conflict, DependencyUnavailable
@@ -140,4 +141,4 @@ class Environments:
 def _flush_all(folder: Path) -> None:
     for path in folder.rglob("*"):
         if not path.is_symlink():
-            flush(path)
+            disk.flush(path)
