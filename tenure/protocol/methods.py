@@ -17,7 +17,8 @@ from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, trees
 from tenure.protocol.calls import Call
-from tenure.protocol.declaring import METHODS, Method, method
+from tenure.protocol.declaring import METHODS as METHODS
+from tenure.protocol.declaring import Method, method
 from tenure.protocol.news import Envelope, Follower
 from tenure.supervision.actor import Node
 from tenure.values.checks import name

@@ -9,8 +9,9 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from tenure.kernel.events import Payload
-from tenure.protocol import frames, methods, news
-from tenure.protocol.declaring import METHODS, Method
+from tenure.protocol import frames, news
+from tenure.protocol.declaring import Method
+from tenure.protocol.methods import METHODS
 
 _SUBSCRIPTION = {
     "name": "subscription",
@@ -33,9 +34,7 @@ class _Plain(GenerateJsonSchema):
 
 
 def document() -> Payload:
-    """The console's own methods are left out, since they change with its page."""
-    ours = [m for m in METHODS.values() if m.serve.__module__ == methods.__name__]
-    notes = news.NOTIFICATIONS
+    ours, notes = METHODS.values(), news.NOTIFICATIONS
     inputs: list[Any] = [(m.params, "validation", m.params) for m in ours]
     inputs += [(s.adapter, "serialization", s.adapter) for s in (*(m.result for m in ours), *notes)]
     found, rest = TypeAdapter.json_schemas(

@@ -45,8 +45,7 @@ async def throwaway(agent: Agent | Agents, **settings: Any) -> AsyncIterator[Thr
 def scratch_settings(home: str, given: dict[str, Any]) -> Settings:
     """The usual settings, less those that reach beyond `home`, unless they are in `given`."""
     fields = Settings.model_fields
-    ignored = [key for key in _BEYOND_THE_HOME if key in fields and key not in given]
-    local = {key: fields[key].default for key in ignored}
+    local = {key: fields[key].default for key in _BEYOND_THE_HOME if key not in given}
     return load_settings({"home": home} | given).model_copy(update=local)
 
 
