@@ -4,7 +4,6 @@ from queue import SimpleQueue
 
 import pytest
 
-from tenure.adapters.bus import LocalBus
 from tenure.testing.chaos.relay import Relay
 from tests.support.servers import Redis, sql
 from tests.support.waiting import DEADLINE, until
@@ -12,10 +11,8 @@ from tests.support.waiting import DEADLINE, until
 SENT = "SELECT coalesce(pg_sequence_last_value('tenure.messages_id_seq'), 0)"
 
 
-@pytest.fixture(params=["local", "postgres", "pgbouncer", "redis"])
+@pytest.fixture(params=["postgres", "pgbouncer", "redis"])
 def buses(request, stores):
-    if request.param == "local":
-        return (LocalBus(),) * 2
     url = request.getfixturevalue(
         "pgbouncer_url" if request.param == "pgbouncer" else "postgres_url"
     )
