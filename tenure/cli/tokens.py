@@ -13,8 +13,7 @@ from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import home_option
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.host.settings import load_settings
-from tenure.host.stores import opened
-from tenure.host.visiting import store_for_tokens
+from tenure.host.stores import opened, store_for_tokens
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Payload
 from tenure.protocol import tokens

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
 from tenure.adapters.files import FileBlobs
+from tenure.adapters.home import make_home
 from tenure.adapters.secrets import LocalSecrets
+from tenure.host import extras
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, NotFound
@@ -105,6 +107,15 @@ def opened(settings: Settings) -> Iterator[Stores]:
         yield open_stores(settings, resources, writable=False)
 
 
+@contextmanager
+def store_for_tokens(settings: Settings) -> Iterator[Store]:
+    """Set up if it is new, since a host that faces others needs a token before its first start."""
+    if not settings.store:
+        make_home(settings.home)
+    with ExitStack() as resources:
+        yield open_stores(settings, resources).store
+
+
 def migrate(settings: Settings) -> tuple[int, int]:
     """Brings the schema up to date, and returns its versions before and after."""
     if not settings.store:
@@ -112,7 +123,7 @@ def migrate(settings: Settings) -> tuple[int, int]:
 
         with opened(settings):
             return SCHEMA_VERSION, SCHEMA_VERSION  # It has had only one.
-    with _extra("postgres"):
+    with extras.importing("postgres"):
         from tenure.adapters.postgres import schema
 
     return schema.migrate(_postgres_url(settings))
@@ -121,7 +132,7 @@ def migrate(settings: Settings) -> tuple[int, int]:
 def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
     url = partial(_postgres_url, settings)
     url()
-    with _extra("postgres"):
+    with extras.importing("postgres"):
         from tenure.adapters.postgres import schema
         from tenure.adapters.postgres.bus import PostgresBus
         from tenure.adapters.postgres.database import Database
@@ -134,7 +145,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
     leases = resources.enter_context(closing(PostgresLeases(database)))
     bus: Bus = PostgresBus(database)
     if settings.redis:
-        with _extra("redis"):
+        with extras.importing("redis"):
             from tenure.adapters.redis import RedisBus
 
         bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
@@ -148,7 +159,7 @@ def _blobs_elsewhere(settings: Settings) -> Blobs | None:
         return None
     if "://" not in settings.blobs:
         return FileBlobs(Path(settings.blobs).expanduser().absolute())
-    with _extra("s3"):
+    with extras.importing("s3"):
         from tenure.adapters.s3 import S3Blobs
 
     return S3Blobs(settings.blobs)
@@ -163,14 +174,3 @@ def _postgres_url(settings: Settings) -> str:
             "file:PATH that holds such a URL. Leave it out for SQLite in the home.",
         )
     return url
-
-
-@contextmanager
-def _extra(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise CannotStart(
-            f"These settings need Tenure's {name} extra, and {error.name or name} is missing.",
-            f'Install it from Tenure\'s folder: pip install ".[{name}]"',
-        ) from None

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from tenure.actors.system import System
 from tenure.actors.wiring import Limits
-from tenure.adapters.home import make_home
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller, Service
 from tenure.host.assembly import assemble
 from tenure.host.host import Host
 from tenure.host.settings import Settings
-from tenure.host.stores import open_stores
 from tenure.kernel.change import Rules
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict
-from tenure.ports.store import Store
 from tenure.supervision.actor import Node
 
 _LOOK_SECONDS = 0.2
@@ -43,15 +40,6 @@ async def visit(settings: Settings, caller: Caller) -> AsyncIterator[Runtime]:
         system = System(assemble(settings, resources, lock=False), {}, Rules(), Limits())
         resources.callback(asyncio.create_task(_keep_looking(system)).cancel)
         yield Runtime(_Visitor(system, caller, settings))
-
-
-@contextmanager
-def store_for_tokens(settings: Settings) -> Iterator[Store]:
-    """Set up if it is new, since a host that faces others needs a token before its first start."""
-    if not settings.store:
-        make_home(settings.home)
-    with ExitStack() as resources:
-        yield open_stores(settings, resources).store
 
 
 async def _keep_looking(system: System) -> None:

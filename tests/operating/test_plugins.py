@@ -10,7 +10,7 @@ import pytest
 import tenure
 from tenure.host import keeping
 from tenure.host.settings import load_settings
-from tenure.host.visiting import store_for_tokens
+from tenure.host.stores import store_for_tokens
 from tests.operating.support import APP, ask, becomes, command, host_log, host_of
 
 ADAPTER = """
