@@ -73,8 +73,7 @@ class RedisBus:
     def _check(self) -> None:
         """A Redis that is down may come back. A wrong URL or password will not mend itself."""
         try:
-            with closing(self._client()) as client:
-                client.ping()
+            self.probe()
         except (ValueError, TypeError):
             raise CannotStart(
                 "The setting 'redis' is not a valid Redis URL.",

@@ -23,6 +23,7 @@ def _plain_requirement(text: str) -> str:
 
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Version = Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9}){0,3}$")]
 Kind = Literal["read", "idempotent", "effect"]
 Schema = dict[str, JsonValue]
 Guarantee = Literal["idempotency", "lookup"]
@@ -98,7 +99,7 @@ class Command(Table):
 
 class Manifest(Table):
     name: Name
-    version: Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9}){0,3}$")]
+    version: Version
     description: Annotated[str, Field(max_length=500)] = ""
     run: _Program | None = None
     mode: Literal["managed", "mcp"] = "managed"

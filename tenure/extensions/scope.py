@@ -8,6 +8,7 @@ from typing import Any
 from tenure.actors.scope import effects
 from tenure.actors.scope.jobs import invoke
 from tenure.actors.scope.turn import Turn
+from tenure.api.service import DEFAULT_TENANT
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import LOCAL, Request
 from tenure.extensions.outcomes import error_from, report_of
@@ -23,7 +24,8 @@ class Scope:
 
     @property
     def subject(self) -> str:
-        return subject_of(self.turn.tenant)
+        tenant = self.turn.tenant
+        return LOCAL if tenant == DEFAULT_TENANT else f"tenant:{tenant}"
 
     @property
     def interruption(self) -> asyncio.Future[None]:
@@ -97,7 +99,3 @@ class NotSent(NotDone):
 def _note(type: str, payload: dict[str, Any]) -> c.Note:
     payload = {k: redact(v) if k == "reason" and v else v for k, v in payload.items()}
     return c.Note(type, to_data(payload, "The record"))
-
-
-def subject_of(tenant: str) -> str:
-    return LOCAL if tenant == "default" else f"tenant:{tenant}"

@@ -22,7 +22,7 @@ from tenure.kernel.change import Plan
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import SessionKey
 from tenure.ports.world import Workers
-from tenure.protocol.trace import traceparent
+from tenure.protocol.trace import callers_trace_id
 from tenure.supervision.supervisor import Child
 
 if TYPE_CHECKING:
@@ -148,8 +148,7 @@ class _Command:
         self._histogram, self._start = histogram, monotonic()
 
     def __enter__(self) -> str | None:
-        header = traceparent.get()
-        return header and header[3:35]
+        return callers_trace_id()
 
     def __exit__(self, *error: object) -> None:
         if self._histogram:

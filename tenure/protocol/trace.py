@@ -19,9 +19,13 @@ def join(header: object) -> None:
         traceparent.set(header)
 
 
-def trace_id() -> str:
+def callers_trace_id() -> str | None:
     header = traceparent.get()
-    return header[3:35] if header else uuid4().hex
+    return header and header[3:35]
+
+
+def trace_id() -> str:
+    return callers_trace_id() or uuid4().hex
 
 
 def outgoing() -> str | None:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tenure.extensions.broker.policy import Catalogue
 from tenure.extensions.install.download import Download, get
-from tenure.extensions.manifest import Name
+from tenure.extensions.manifest import Name, Version
 from tenure.extensions.urls import shown
 from tenure.kernel.errors import DependencyUnavailable, NotFound, TenureError
 
@@ -17,7 +17,7 @@ MAX_CATALOGUE_BYTES = 16 << 20
 
 class Listing(BaseModel):
     name: Name
-    version: Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9}){0,3}$")]
+    version: Version
     description: str = ""
     # Never a local path: a folder would be installed with no signature.
     source: Annotated[str, Field(pattern=r"^(https?|oci|git\+(https?|ssh|git))://")]
