@@ -15,7 +15,11 @@ from tenure.testing.chaos.arena import Arena
 from tenure.testing.chaos.servers import Postgres
 
 _WORK_SECONDS = 30.0
-_REFUSED = re.compile("No Ray cluster answers|cannot be joined|driver has ended|'ray' is missing")
+_REFUSED = re.compile(
+    r"^(No Ray cluster answers|Ray at \S+ cannot be joined|Ray's driver has ended"
+    r"|The required capability 'ray')",
+    re.MULTILINE,
+)
 
 
 class RayArena(Arena):
@@ -28,7 +32,7 @@ class RayArena(Arena):
         if "store" not in self.settings:
             self.settings["store"] = resources.enter_context(self.postgres()).url
         self._cluster = resources.enter_context(closing(PrivateCluster(cpus=1)))
-        self._nodes_made = 0
+        self._nodes_made = self._excused = 0
         self._start_cluster()
         self.settings |= {"backend": "ray", "ray_address": self._cluster.address}
         self.job |= {"callers": min(6, self.job["callers"]), "kills_a_second": 1}
@@ -91,9 +95,12 @@ class RayArena(Arena):
 
     def _died(self, process: subprocess.Popen[bytes]) -> None:
         """A gateway that finds the cluster broken at its start is right to exit."""
-        if process.pid in self._pids("ready") or not _REFUSED.search(self._last_words()):
+        # The whole log, since a driver that loses its head drowns the last words in a stack trace.
+        refusals = _REFUSED.findall((self.folder / "hosts.log").read_text(errors="replace"))
+        if process.pid in self._pids("ready") or len(refusals) <= self._excused:
             super()._died(process)
         elif process.stdin:
+            self._excused += 1
             process.stdin.close()
 
     def _rest(self) -> None:
