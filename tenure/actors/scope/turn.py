@@ -78,7 +78,7 @@ class Turn:
         return state
 
     def emit(self, delta: str) -> None:
-        """Streams text to live listeners. It is not stored. Any thread may call this."""
+        """Streams text to live listeners. Only `keep_text` stores it. Any thread may call this."""
         if not isinstance(delta, str):
             raise InvalidArgument(f"A delta is text, not {type(delta).__name__}.", "Emit a str.")
         if delta and not self._attempt.stopping:
