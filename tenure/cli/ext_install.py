@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import reach
 from tenure.cli.ext_options import pairs, with_home
 from tenure.cli.output import json_option, plain, print_json, print_table
@@ -170,7 +171,8 @@ def gc(home: Path, keep: int, as_json: bool) -> None:
 
 async def _drop_spent_pins(home: Path) -> None:
     """A cancelled or crashed call leaves its pin. It is spent once its session has no open work."""
-    pins = {pin: id for pin, (tenant, id) in pinning_sessions(home).items() if tenant == "default"}
+    pinning = pinning_sessions(home).items()
+    pins = {pin: id for pin, (tenant, id) in pinning if tenant == DEFAULT_TENANT}
     if pins:
         async with reach(home) as runtime:
             for pin, session_id in pins.items():

@@ -16,6 +16,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import BinaryIO
 
+from tenure import disk
 from tenure.cli.filter_formats import Line
 from tenure.kernel.errors import Conflict
 from tenure.kernel.identity import digest
@@ -89,8 +90,4 @@ def _begin(file: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     file.write_text(f"{token_hex(6)}\n")
     for path in (file, file.parent, file.parent.parent):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        disk.flush(path)
