@@ -40,28 +40,39 @@ home_option = click.option(
     "--home", type=click.Path(), callback=_named, help="The runtime's folder.  [default: .tenure]"
 )
 
+tenant_option = click.option(
+    "--tenant", callback=filled, help="Whose sessions.  [default: the token's, or default]"
+)
 
-def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Makes a click callback of an async function whose first argument is the home's runtime."""
+
+def with_place(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives `command` a `token`, and a `home` or a `url` or neither."""
 
     @home_option
     @click.option(
         "--url", callback=filled, help="A host's address, in place of its home.  [env: TENURE_URL]"
     )
     @click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
-    @click.option(
-        "--tenant", callback=filled, help="Whose sessions.  [default: the token's, or default]"
-    )
+    @wraps(command)
+    def callback(home: Path | None, url: str | None, **options: Any) -> None:
+        if home and url:
+            raise click.UsageError("Give --home or --url, and not both.")
+        command(home=home, url=url or (None if home else os.environ.get("TENURE_URL")), **options)
+
+    return callback
+
+
+def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Makes a click callback of an async function whose first argument is the home's runtime."""
+
+    @with_place
+    @tenant_option
     @wraps(command)
     def callback(
         home: Path | None, url: str | None, token: str | None, tenant: str | None, **options: Any
     ) -> None:
-        if home and url:
-            raise click.UsageError("Give --home or --url, and not both.")
-
         async def run() -> None:
-            address = url or (None if home else os.environ.get("TENURE_URL"))
-            async with reach(home, address, token, tenant) as runtime:
+            async with reach(home, url, token, tenant) as runtime:
                 await command(runtime, **options)
 
         asyncio.run(run())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 import webbrowser
 from copy import copy
@@ -15,7 +14,7 @@ import click
 
 from tenure.api.local import LocalService
 from tenure.api.service import Caller, Service
-from tenure.cli.access import home_option, reach, user_name
+from tenure.cli.access import reach, tenant_option, user_name, with_place
 from tenure.cli.holdups import is_stopped
 from tenure.cli.signals import first_signal
 from tenure.console.relay import Upstream, pass_frames, relay
@@ -34,20 +33,16 @@ _LOOK_SECONDS = 0.5
 
 
 @click.command()
-@home_option
-@click.option("--url", help="A host's address, in place of its home.  [env: TENURE_URL]")
-@click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
-@click.option("--tenant", help="Whose sessions.  [default: the token's, or default]")
+@with_place
+@tenant_option
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
 @click.option("--print", "print_only", is_flag=True, help="Print the link, and open no browser.")
-def console(home: Path | None, url: str | None, **options: Any) -> None:
+def console(**options: Any) -> None:
     """Open the web console, signed in, until Ctrl-C.
 
     It is served on loopback, and follows a host across restarts. Its link works once.
     """
-    if home and url:
-        raise click.UsageError("Give --home or --url, and not both.")
-    asyncio.run(_console(home, url or (None if home else os.environ.get("TENURE_URL")), **options))
+    asyncio.run(_console(**options))
 
 
 async def _console(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from tenure.cli.access import filled, home_option, user_name
+from tenure.cli.access import user_name, with_place
 from tenure.cli.output import json_option, plain, print_json, print_table
 from tenure.host.examining import examine
 from tenure.host.plan import as_toml
@@ -18,11 +18,7 @@ from tenure.kernel.events import Payload
 
 
 @click.command()
-@home_option
-@click.option(
-    "--url", callback=filled, help="A host's address, in place of its home.  [env: TENURE_URL]"
-)
-@click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
+@with_place
 @click.option("--print-plan", is_flag=True, help="Print only the plan, as a tenure.toml.")
 @click.option("--smoke", is_flag=True, help="Run real work through the store, an agent and tools.")
 @click.option(
@@ -46,8 +42,6 @@ def doctor(
     It asks the running host, or else starts one that runs none of your agents. The exit status is
     1 if something is down, and 78 if a host could not start.
     """
-    if home and url:
-        raise click.UsageError("Give --home or --url, and not both.")
     report, bundle = asyncio.run(
         examine(home, url, token, user_name(), smoke=smoke, bundle=export is not None)
     )

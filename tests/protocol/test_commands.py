@@ -152,6 +152,7 @@ async def test_hosts_that_share_only_a_database_share_tokens_and_keep_tenants_ap
 @pytest.mark.parametrize("option", ["--home", "--url", "--tenant"])
 async def test_an_empty_option_is_refused_and_not_taken_for_the_default(option):
     assert "It is empty" in await run("close", "s", option, "", status=2)
+    assert "It is empty" in await run("console", "--print", option, "", status=2)
 
 
 async def test_a_session_is_topped_up_forked_and_archived(served):
