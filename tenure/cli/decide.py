@@ -12,7 +12,7 @@ from tenure.api.session import Session
 from tenure.cli.access import with_runtime
 from tenure.cli.describe import print_lines, question_lines
 from tenure.cli.holdups import place_flags
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 
 _VERDICTS = ("done", "retry", "fail")
@@ -124,7 +124,5 @@ async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str
 
 
 def _report(session: Session, id: str, answer: str, as_json: bool) -> None:
-    if as_json:
-        print_json({"id": id, "session_id": session.id, "answer": answer})
-    else:
-        click.echo(plain(f"Recorded {id} of session {session.id!r} as {answer}."))
+    sentence = f"Recorded {id} of session {session.id!r} as {answer}."
+    say(sentence, {"id": id, "session_id": session.id, "answer": answer}, as_json)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, say
 from tenure.host import ray
 from tenure.host.settings import load_settings
 
@@ -26,7 +26,4 @@ def drain(node: str, ray_address: str | None, timeout: int, as_json: bool) -> No
     NODE is its name as under /hosts in the tree, or its machine's host name.
     """
     ray.drain(load_settings({"ray_address": ray_address}), node, timeout)
-    if as_json:
-        print_json({"drained": node})
-    else:
-        click.echo(plain(f"{node} has left the cluster."))
+    say(f"{node} has left the cluster.", {"drained": node}, as_json)

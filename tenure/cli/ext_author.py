@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.ext_options import with_home
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, plain, say
 from tenure.extensions.install import release, scaffold
 from tenure.extensions.manifest import read_manifest
 from tenure.extensions.schemas import check_schemas
@@ -47,10 +47,7 @@ def pack(_: Path, folder: Path, output: Path | None, as_json: bool) -> None:
         raise InvalidArgument(f"{output} cannot be written.", f"Name a place outside {folder}.")
     release.pack(folder, output)
     digest = release.digest_of(folder)
-    if as_json:
-        print_json({"archive": str(output), "digest": digest})
-    else:
-        click.echo(plain(f"Packed {output}\nDigest: {digest}"))
+    say(f"Packed {output}\nDigest: {digest}", {"archive": str(output), "digest": digest}, as_json)
 
 
 @click.command()
@@ -78,7 +75,5 @@ def sign(_: Path, target: Path, key: Path, new_key: bool, as_json: bool) -> None
         if folder != target:
             release.pack(folder, signed := Path(scratch, "signed"))
             signed.replace(target)
-    if as_json:
-        print_json({"key": public, "digest": digest})
-    else:
-        click.echo(plain(f"Signed {target}\nDigest: {digest}\nPublic key: {public}"))
+    sentence = f"Signed {target}\nDigest: {digest}\nPublic key: {public}"
+    say(sentence, {"key": public, "digest": digest}, as_json)

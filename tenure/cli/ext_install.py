@@ -15,7 +15,7 @@ import click
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import reach
 from tenure.cli.ext_options import pairs, with_home
-from tenure.cli.output import json_option, plain, print_json, print_table
+from tenure.cli.output import json_option, plain, print_json, print_table, say
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.collect import collect, pinning_sessions
 from tenure.extensions.profile import Profile, Revision
@@ -58,10 +58,7 @@ def _installer(home: Path, operation: str | None) -> Iterator[Installer]:
 
 
 def _announce(revision: Revision, as_json: bool) -> None:
-    if as_json:
-        print_json(asdict(revision))
-    else:
-        click.echo(f"Revision {revision.number}: {revision.summary}.")
+    say(f"Revision {revision.number}: {revision.summary}.", asdict(revision), as_json)
 
 
 @click.command()

@@ -14,7 +14,7 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import home_option, with_runtime
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, plain, print_json, say
 from tenure.host import keeping, stores
 from tenure.host.settings import load_settings
 
@@ -123,10 +123,7 @@ async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
     Its forks and sub-agents are sessions of their own. Backups and archives are not touched.
     """
     await runtime.session(session).delete()
-    if as_json:
-        print_json({"deleted": session})
-    else:
-        click.echo(plain(f"Deleted session {session}."))
+    say(f"Deleted session {session}.", {"deleted": session}, as_json)
 
 
 @contextmanager

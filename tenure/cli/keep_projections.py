@@ -12,7 +12,7 @@ import click
 
 from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
-from tenure.cli.output import json_option, print_json, print_table
+from tenure.cli.output import json_option, print_json, print_table, say
 from tenure.host import projecting
 from tenure.host.settings import load_settings
 from tenure.host.stores import opened
@@ -72,10 +72,8 @@ def dead_letters(name: str, home: Path | None, as_json: bool) -> None:
 def replay(name: str, handler: str, home: Path | None, as_json: bool) -> None:
     """Give the dead letters to HANDLER again."""
     replayed, left = _with_projector(home, name, handler, Projector.replay_dead_letters)
-    if as_json:
-        print_json({"replayed": replayed, "left": left})
-    else:
-        click.echo(f"{replayed:,} went through, and {left:,} failed again.")
+    sentence = f"{replayed:,} went through, and {left:,} failed again."
+    say(sentence, {"replayed": replayed, "left": left}, as_json)
     raise SystemExit(1 if left else 0)
 
 

@@ -27,6 +27,14 @@ def print_json(value: object) -> None:
     click.echo(json_line(value).encode())
 
 
+def say(sentence: str, value: object, as_json: bool) -> None:
+    """What a command has done: `sentence` for a person, or `value` for a program."""
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(plain(sentence))
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut short, so that an id can always be copied."""
     lines = [list(headings), *([plain(str(c)).replace("\n", r"\n") for c in row] for row in rows)]

@@ -10,7 +10,7 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.access import with_runtime
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, plain, print_json, say
 from tenure.kernel.answers import Admission, Outcome, Policy, Receipt
 from tenure.kernel.errors import ERROR_BY_CODE, Code
 from tenure.protocol import frames
@@ -86,7 +86,7 @@ async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) ->
 async def withdraw(runtime: Runtime, session_id: str, input_id: str, as_json: bool) -> None:
     """Drop an input that is still waiting."""
     await runtime.session(session_id).withdraw(input_id)
-    _say(f"Withdrew {input_id}.", {"withdrawn": input_id}, as_json)
+    say(f"Withdrew {input_id}.", {"withdrawn": input_id}, as_json)
 
 
 @click.command()
@@ -96,7 +96,7 @@ async def withdraw(runtime: Runtime, session_id: str, input_id: str, as_json: bo
 async def interrupt(runtime: Runtime, session_id: str, as_json: bool) -> None:
     """Cancel the running turn. Waiting inputs stay."""
     was = await runtime.session(session_id).interrupt()
-    _say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
+    say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
 
 
 @click.command()
@@ -136,7 +136,7 @@ async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
 async def archive(runtime: Runtime, session_id: str, as_json: bool) -> None:
     """Hide a completed session from listings."""
     await runtime.session(session_id).archive()
-    _say(f"Archived {session_id}.", {"archived": session_id}, as_json)
+    say(f"Archived {session_id}.", {"archived": session_id}, as_json)
 
 
 @click.command()
@@ -150,7 +150,7 @@ async def fork(
 ) -> None:
     """Start a new session from another's state and history."""
     new = await runtime.session(session_id).fork(new_id, after_turn=after_turn)
-    _say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
+    say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
 
 
 def _amounts(
@@ -181,7 +181,7 @@ async def top_up(
     await (session := runtime.session(session_id)).top_up(**amounts)
     now = await session.snapshot()
     budget = ", ".join(f"{name}={amount}" for name, amount in (now.budget or {}).items())
-    _say(
+    say(
         f"Session {session_id} is {now.state}, with a budget of {budget}.",
         {"session_id": session_id, "state": now.state, "budget": now.budget},
         as_json,
@@ -201,7 +201,7 @@ async def _report(
     if not wait:
         place = f" at position {receipt.position}" if receipt.position else ""
         again = ", as it was before" if receipt.duplicate else ""
-        _say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt, as_json)
+        say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt, as_json)
         return
     result = await session.result(receipt.input_id)
     if as_json:
@@ -217,11 +217,4 @@ async def _report(
 
 async def _show_state(session: Session, as_json: bool) -> None:
     state = (await session.snapshot()).state
-    _say(f"Session {session.id} is {state}.", {"session_id": session.id, "state": state}, as_json)
-
-
-def _say(sentence: str, value: object, as_json: bool) -> None:
-    if as_json:
-        print_json(value)
-    else:
-        click.echo(plain(sentence))
+    say(f"Session {session.id} is {state}.", {"session_id": session.id, "state": state}, as_json)

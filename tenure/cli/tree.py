@@ -12,7 +12,7 @@ from tenure.api.runtime import Runtime
 from tenure.cli.access import with_runtime
 from tenure.cli.describe import STYLES, clip, one_line, print_lines, span
 from tenure.cli.holdups import is_stopped
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 from tenure.supervision.actor import Node
 
@@ -81,10 +81,7 @@ async def kill(runtime: Runtime, path: str, as_json: bool) -> None:
             "Name one with --home or --url. An embedded host listens if it has the setting listen.",
         )
     await runtime.kill(path)
-    if as_json:
-        print_json({"killed": path})
-    else:
-        click.echo(plain(f"Killed {path}. Its supervisor restarts it."))
+    say(f"Killed {path}. Its supervisor restarts it.", {"killed": path}, as_json)
 
 
 def matches(node: Node, text: str) -> bool:
