@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from tenure.host.connecting import connect
@@ -21,7 +20,7 @@ async def examine(
     home: Path | None, url: str | None, token: str | None, user: str, *, smoke: bool, bundle: bool
 ) -> tuple[Payload, Payload]:
     """The diagnostics, with `running` and any `smoke` results, and the bundle if it is wanted."""
-    if url := url or (None if home else os.environ.get("TENURE_URL")):
+    if url:
         way = connect(url, token=token, user=user, reconnect_timeout=_RECONNECT_SECONDS)
     elif find_endpoint((settings := load_settings({"home": home})).home):
         way = connect(home=home, user=user, reconnect_timeout=_RECONNECT_SECONDS)

@@ -16,6 +16,7 @@ from tenure.actors.wiring import Agent, Agents, Limits, Ports
 from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
+from tenure.host import extras
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.meters import Meters, TimedWorkers
@@ -249,12 +250,7 @@ def _tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
     """A program that has not imported OpenTelemetry has set up no tracer."""
     if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
         return None
-    try:
+    with extras.importing("otel", "The setting 'otlp_endpoint' needs"):
         from tenure.host.tracing import make_tracer
 
         return make_tracer(settings.otlp_endpoint, resources)
-    except ImportError as error:
-        raise CannotStart(
-            f"The setting 'otlp_endpoint' needs Tenure's otel extra, and {error.name} is missing.",
-            'Install it from Tenure\'s folder: pip install ".[otel]"',
-        ) from None

@@ -20,6 +20,7 @@ from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
 from tenure.adapters.ray.liaison import Liaison, Orders, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
+from tenure.host import extras
 from tenure.host.assembly import pool
 from tenure.host.probes import Probe
 from tenure.host.ray_shard import ShardPlan
@@ -197,7 +198,4 @@ def drain(settings: Settings, node: str, seconds: float) -> None:
 def require_extra() -> None:
     for module in ("ray", "cloudpickle", "psutil"):
         if find_spec(module) is None:
-            raise CannotStart(
-                f"The Ray backend needs Tenure's ray extra, and {module} is missing.",
-                'Install it from Tenure\'s folder: pip install ".[ray]"',
-            )
+            raise extras.missing("ray", module, "The Ray backend needs")
