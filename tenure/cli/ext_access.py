@@ -8,7 +8,8 @@ from typing import get_args
 
 import click
 
-from tenure.cli.ext_options import amounts, with_home
+from tenure.cli.amounts import amounts
+from tenure.cli.ext_options import with_home
 from tenure.cli.output import json_option, plain, print_json, print_table
 from tenure.extensions.broker.admission import Rules, decision_of
 from tenure.extensions.broker.grants import Grants

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tenure.cli.access import home_option
+from tenure.cli.amounts import amounts
 from tenure.extensions import require_extra
 from tenure.host.settings import load_settings
 
@@ -34,16 +35,6 @@ def pairs(_: click.Context, __: click.Parameter, typed: tuple[str, ...]) -> dict
     if bad := [pair for pair in typed if "=" not in pair]:
         raise click.BadParameter(f"write KEY=VALUE, not {bad[0]!r}")
     return dict(pair.split("=", 1) for pair in typed)
-
-
-def amounts(
-    ctx: click.Context, option: click.Parameter, typed: tuple[str, ...]
-) -> dict[str, float] | None:
-    found = pairs(ctx, option, typed)
-    try:
-        return {unit: float(text) for unit, text in found.items()} or None
-    except ValueError:
-        raise click.BadParameter("write UNIT=NUMBER, as in cents=500") from None
 
 
 budget_option = click.option(

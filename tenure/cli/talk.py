@@ -10,6 +10,7 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.access import with_runtime
+from tenure.cli.amounts import amounts
 from tenure.cli.output import json_option, plain, print_json, say
 from tenure.kernel.answers import Admission, Outcome, Policy, Receipt
 from tenure.kernel.errors import ERROR_BY_CODE, Code
@@ -153,25 +154,9 @@ async def fork(
     say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
 
 
-def _amounts(
-    context: click.Context, argument: click.Parameter, words: tuple[str, ...]
-) -> dict[str, float]:
-    amounts: dict[str, float] = {}
-    for word in words:
-        name, _, number = word.rpartition("=")
-        try:
-            amount = int(number) if number.isdecimal() else float(number)
-        except ValueError:
-            name = ""
-        if not name or name in amounts:
-            raise click.BadParameter(f"{word!r:.80}. Give each name once, as in usd=2.50.")
-        amounts[name] = amount
-    return amounts
-
-
 @click.command("top-up")
 @_session
-@click.argument("amounts", metavar="NAME=AMOUNT...", nargs=-1, required=True, callback=_amounts)
+@click.argument("amounts", metavar="NAME=AMOUNT...", nargs=-1, required=True, callback=amounts)
 @json_option
 @with_runtime
 async def top_up(

@@ -96,8 +96,8 @@ def _check_limit(request: Request, limit: dict[str, float], number: int) -> None
         return
     for unit, most in limit.items():
         # An action that does not say what it costs must not slip under the limit.
-        if request.spend.get(unit, float("inf")) > most:
-            cost = request.spend.get(unit, "an unstated amount of")
+        if (spend := request.spend.get(unit, float("inf"))) > most:
+            cost = f"{spend:.15g}" if unit in request.spend else "an unstated amount of"
             raise PermissionDenied(
                 f"{request.command} spends {cost} {unit}, "
                 f"and allow rule {number} of {POLICY} permits {most:.15g} at a time.",
