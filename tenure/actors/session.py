@@ -247,6 +247,9 @@ class SessionActor(Actor):
                 slots.acquit(self._key)
             return
         ready_at = turns.ready_at(session)
+        if ready_at and ready_at > change.now and self._tenancy:
+            # The timers may have passed this time already, before the clock stepped back.
+            self._system.schedule(self._key, self._tenancy.summary)
         ready = ready_at is not None and ready_at <= change.now and not self._winding_down
         ready = ready and session.agent in self._system.rules.agents
         ready = ready and not (self._placement and self._placement.better_host())
