@@ -18,7 +18,7 @@ from tenure.ports.store import StoreDown
 from tests.cli.app import agent
 from tests.cli.commands import TENURE, command, run
 from tests.protocol.conftest import Served
-from tests.support.sessions import leaves_memory, node_of, output, question, reaches
+from tests.support.sessions import leaves_memory, logged, node_of, output, question, reaches
 from tests.support.waiting import DEADLINE, eventually
 
 
@@ -218,8 +218,7 @@ async def test_while_the_host_does_not_answer_it_says_so_over_the_last_rows(runt
 
 
 async def test_a_reader_is_shown_a_running_session_without_its_stack(host, runtime):
-    await sent(runtime, "a", "wait")
-    await eventually(Path("waiting").exists)
+    await logged(await sent(runtime, "a", "wait"), "item.started")
     served = Served(host, None)
     flags = "--url", served.url, f"--token={served.new_token(role='reader')}"
     shown = await asyncio.to_thread(command, "show", "a", *flags)
