@@ -34,9 +34,9 @@ _STOCK_SYSTEM_DOWN = 0.25
 
 async def explore(home: Path, print_only: bool) -> None:
     """With default settings, whatever the environment says."""
-    settings = {"home": home, "listen": ANY_LOCAL_PORT, "shutdown_timeout": 1}
+    settings = tenure.Settings(home=home, listen=ANY_LOCAL_PORT, shutdown_timeout=1)
     agents = {"support": _support, "refunds": _refunds, "reports": _reports, "stock": _stock}
-    async with Host(agents, tenure.Settings.model_validate(settings)) as host:
+    async with Host(agents, settings) as host:
         traffic = asyncio.create_task(_traffic(host.runtime()))
         try:
             await show(partial(pass_frames, dialer(None, None, home)), print_only=print_only)

@@ -37,7 +37,7 @@ class Desk:
 
     def host(self) -> Host:
         """With default settings, whatever the environment says."""
-        settings = tenure.Settings.model_validate({"home": self.home})
+        settings = tenure.Settings(home=self.home)
         return Host({DEFAULT_AGENT: self.support}, settings)
 
     async def support(self, turn: tenure.Turn) -> str:

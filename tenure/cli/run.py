@@ -70,19 +70,19 @@ def run(
       in   {"session": "s1", "content": "Hello", "input_id": "m1", "policy": "queue"}
       out  {"session": "s1", "input_id": "m1", "outcome": "succeeded", "output": "Hi"}
     """
-    settings = reachable(load_settings({"home": home, "policy": policy}))
+    chatting = not jsonl and os.isatty(0) and os.isatty(1)
+    given = {"home": home, "policy": policy}
+    settings = reachable(load_settings(given, approvals="ask" if chatting else "deny"))
     checks.optional_name(session, "A session's id")
     front: _Front
     piped = None
-    if not jsonl and os.isatty(0) and os.isatty(1):
+    if chatting:
         from tenure.cli.chat import chat
 
         host = Host(agents := load_app(app), settings, takes_tool_calls=True)
         front = partial(chat, session or DEFAULT_SESSION, agent, list(agents))
     else:
         source, sink = claim_streams()
-        if "approvals" not in settings.model_fields_set:
-            settings = settings.model_copy(update={"approvals": "deny"})
         host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
         form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         piped = Filter(form, source, sink, settings.home, agent, list(agents), place_flags())

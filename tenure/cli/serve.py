@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -54,7 +55,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             orders = json.loads(os.pread(note, os.fstat(note).st_size, 0))
             given, sys.path[:] = orders["settings"], orders["path"]
         settings = load_settings(given)
-        settings = settings.model_copy(update={"listen": settings.listen or ANY_LOCAL_PORT})
+        settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
         agents = load_app(app)
         collect_less()
         asyncio.run(_serve(agents, settings, streams, quiet=note is not None))

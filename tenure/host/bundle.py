@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FrameType
 
 from tenure import logs
-from tenure.host.settings import Settings
+from tenure.host.settings import DEFAULTS
 from tenure.kernel.events import Json, Payload
 from tenure.supervision.actor import Node
 
@@ -62,7 +62,7 @@ def raised_at(error: BaseException) -> list[str]:
 def _setting(key: str, value: Json) -> Json:
     """A setting that is added later is withheld too, unless it is a number or a switch."""
     harmless = isinstance(value, int | float) or not value or key in _WORDS_OF_OURS
-    return value if harmless and key in Settings.model_fields else _WITHHELD
+    return value if harmless and key in DEFAULTS else _WITHHELD
 
 
 def _node(node: Node, name: str, nameless: bool = False) -> Payload:

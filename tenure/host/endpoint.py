@@ -6,6 +6,7 @@ import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
@@ -57,5 +58,5 @@ def reachable(settings: Settings) -> Settings:
         return settings
     socket = settings.home.absolute() / "socket"
     if settings.store or len(bytes(socket)) > _SOCKET_PATH_MAX:
-        return settings.model_copy(update={"listen": ANY_LOCAL_PORT})
-    return settings.model_copy(update={"socket": socket})
+        return replace(settings, listen=ANY_LOCAL_PORT)
+    return replace(settings, socket=socket)

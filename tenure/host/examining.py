@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from tenure.host.connecting import connect
@@ -40,10 +41,10 @@ async def _own_host(settings: Settings, smoke: bool, bundle: bool) -> tuple[Payl
 
     On a shared store it has no agent, not even the probe's: other hosts would take it for a worker.
     """
-    quiet = dict.fromkeys(("listen", "socket", "retention"))
+    quiet: Payload = dict.fromkeys(("listen", "socket", "retention"))
     quiet |= {"probe_smoke": smoke, "backend": "local"}
     agents = {AGENT: agent} if smoke and not settings.store else {}
-    async with Host(agents, settings.model_copy(update=quiet)) as host:
+    async with Host(agents, replace(settings, **quiet)) as host:
         report: Payload = await host.diagnostics() | {"running": False}
         report["plan"]["settings"] = settings_of(settings, host.plugins)
         if smoke:

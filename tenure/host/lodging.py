@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -41,7 +42,7 @@ async def lodging(home: Path, caller: Caller) -> AsyncIterator[Runtime]:
                 return
             socket = Path(held.enter_context(tempfile.TemporaryDirectory()), "socket")
             settings = load_settings({"home": home, "socket": socket})
-            host = Host({}, settings.model_copy(update={"listen": None}), takes_tool_calls=True)
+            host = Host({}, replace(settings, listen=None), takes_tool_calls=True)
             try:
                 await held.enter_async_context(host)
             except Conflict as taken:  # perhaps by a host that is only just starting

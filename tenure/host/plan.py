@@ -6,6 +6,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic_core import to_jsonable_python
+
 from tenure.actors.wiring import Ports
 from tenure.host.plugins import Plugin
 from tenure.host.settings import PREFIX, Settings
@@ -26,9 +28,10 @@ def settings_of(settings: Settings, plugins: Sequence[Plugin]) -> Payload:
 
     A URL that may hold a password becomes a reference. Left out, it would quietly mean SQLite.
     """
-    values = settings.model_dump(mode="json", exclude_none=True)
+    given = {key: value for key, value in vars(settings).items() if value is not None}
+    values: Payload = to_jsonable_python(given)
     values["plugins"] = sorted({plugin.distribution for plugin in plugins}) or ["none"]
-    for key, value in settings:
+    for key, value in given.items():
         if isinstance(value, Path) or (key == "blobs" and value and "://" not in value):
             values[key] = str(Path(value).expanduser().absolute())
         elif key in _MAY_HOLD_A_PASSWORD and value and not value.startswith(("env:", "file:")):

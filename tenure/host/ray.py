@@ -15,6 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from tenure import logs
 from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
@@ -24,7 +26,7 @@ from tenure.host import extras
 from tenure.host.assembly import pool
 from tenure.host.probes import Probe
 from tenure.host.ray_shard import ShardPlan
-from tenure.host.settings import Settings
+from tenure.host.settings import DEFAULTS, Settings
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
 from tenure.ports.world import Scheduler, Workers
 from tenure.supervision.actor import Actor
@@ -121,13 +123,13 @@ class Shards:
         if settings.ray_address:  # A private cluster sees this machine's files as they are.
             runtime_env = _shipping(here, settings)
             path = [entry.relative_to(here) for entry in path if entry.is_relative_to(here)]
-        usual = {key: Settings.model_fields[key].default for key in _OF_GATEWAYS}
+        usual = {key: DEFAULTS[key] for key in _OF_GATEWAYS}
         if settings.blobs and "://" not in settings.blobs:
             usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
-        theirs = settings.model_copy(update=usual | {"home": settings.home.absolute()})
+        theirs = replace(settings, **usual, home=settings.home.absolute())
         plan = ShardPlan(code, list(map(str, path)), theirs, self._takes_tool_calls)
-        alike = theirs.model_dump_json(exclude={"home"}) + str(self._takes_tool_calls)
-        opener, identity = pickle.dumps(plan.open), code + alike.encode()
+        alike = to_json([vars(theirs) | {"home": None}, self._takes_tool_calls])
+        opener, identity = pickle.dumps(plan.open), code + alike
         return Orders(address, gateway, opener, identity, runtime_env, settings.ray_shards)
 
 

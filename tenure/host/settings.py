@@ -3,230 +3,181 @@
 from __future__ import annotations
 
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError
 
+from tenure.host import setting_kinds as kinds
 from tenure.kernel.errors import CannotStart
 
 PREFIX = "TENURE_"
 FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
 """Variables with which commands find a host. They are not its settings."""
 
-ENDPOINTS_MAX = 32
+
+def _setting(default: object, kind: CoreSchema, description: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "description": description})
 
 
-def _not_blank(value: object) -> object:
-    """An empty path would mean the current folder, and is more often a variable that is unset."""
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("the path is empty")
-    return value
-
-
-def _address(url: str, schemes: tuple[str, ...]) -> str:
-    """Addresses are shown in plans and reports, so none may hold a credential."""
-    try:
-        parts = urlsplit(url)
-        whole = parts.hostname and (parts.port or parts.scheme != "tcp")
-    except ValueError:
-        whole = False
-    if not (whole and parts.scheme in schemes and url.isascii()) or {*"@?"} & {*url}:
-        form = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
-        raise ValueError(f"an address is {form} in ASCII, with no user, password or query")
-    return url
-
-
-def _endpoints(urls: tuple[str, ...]) -> tuple[str, ...]:
-    if len(urls) > ENDPOINTS_MAX:
-        raise ValueError(f"there may be {ENDPOINTS_MAX} at most")
-    return tuple(_address(url, ("http", "https", "tcp")) for url in urls)
-
-
-def _collector(url: str) -> str:
-    return _address(url, ("http", "https"))
-
-
-def _ray_head(address: str) -> str:
-    try:
-        if "/" not in address:
-            return _address(f"tcp://{address}", ("tcp",)).removeprefix("tcp://")
-    except ValueError:
-        pass
-    raise ValueError("it is the head's HOST:PORT, such as 10.0.0.5:6379, with no scheme")
-
-
-Seconds = Annotated[float, Field(gt=0, le=10**9)]
-Count = Annotated[int, Field(ge=1)]
-Place = Annotated[Path, BeforeValidator(_not_blank), AfterValidator(Path.expanduser)]
-Words = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda v: v.replace(",", " ").split() if isinstance(v, str) else v),
-]
-
-
-class Settings(BaseModel):
+@dataclass(frozen=True, repr=False)  # A URL among them may hold a password.
+class Settings:
     """A keyword or flag beats `TENURE_<KEY>`, which beats `.env`, which beats `tenure.toml`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    home: Place = Field(
-        default=Path(".tenure"),
-        description="The folder for the store, blobs and lock. Private to you.",
+    home: Path = _setting(
+        Path(".tenure"), kinds.PLACE, "The folder for the store, blobs and lock. Private to you."
     )
-    store: str | None = Field(
-        default=None,
-        repr=False,
-        description="A postgresql:// URL, or env:NAME or file:PATH holding one. Default: SQLite.",
+    store: str | None = _setting(
+        None,
+        kinds.TEXT,
+        "A postgresql:// URL, or env:NAME or file:PATH holding one. Default: SQLite.",
     )
-    redis: str | None = Field(
-        default=None,
-        repr=False,
-        description="A redis:// URL, to speed up several hosts on PostgreSQL.",
+    redis: str | None = _setting(
+        None, kinds.TEXT, "A redis:// URL, to speed up several hosts on PostgreSQL."
     )
-    blobs: str | None = Field(
-        default=None,
-        repr=False,
-        description="s3://BUCKET/PREFIX or a folder, for large values. Default: with the store.",
+    blobs: str | None = _setting(
+        None,
+        kinds.TEXT,
+        "s3://BUCKET/PREFIX or a folder, for large values. Default: with the store.",
     )
-    store_connections: Count = Field(
-        default=8, description="The size of the PostgreSQL connection pool."
+    store_connections: int = _setting(8, kinds.COUNT, "The size of the PostgreSQL connection pool.")
+    lease_ttl: float = _setting(
+        30, kinds.SECONDS, "Seconds until a frozen host's sessions move. Renewed each third."
     )
-    lease_ttl: Seconds = Field(
-        default=30, description="Seconds until a frozen host's sessions move. Renewed each third."
+    backend: str = _setting(
+        "local",
+        kinds.one_of("local", "ray"),
+        "Where agents run: in this process, or in shards on Ray.",
     )
-    backend: Literal["local", "ray"] = Field(
-        default="local", description="Where agents run: in this process, or in shards on Ray."
+    ray_address: str | None = _setting(
+        None, kinds.RAY_HEAD, "HOST:PORT of a Ray head. Default: a private, local cluster."
     )
-    ray_address: Annotated[str, AfterValidator(_ray_head)] | None = Field(
-        default=None, description="HOST:PORT of a Ray head. Default: a private, local cluster."
+    ray_shards: int | None = _setting(
+        None, kinds.whole(most=256), "Shards on each Ray node. Default: one for each of its CPUs."
     )
-    ray_shards: Annotated[int, Field(ge=1, le=256)] | None = Field(
-        default=None, description="Shards on each Ray node. Default: one for each of its CPUs."
+    retention: float | None = _setting(
+        None, kinds.SECONDS, "Seconds after which events are pruned. Default: keep everything."
     )
-    retention: Seconds | None = Field(
-        default=None, description="Seconds after which events are pruned. Default: keep everything."
+    archives: Path | None = _setting(
+        None, kinds.PLACE, "A folder that events are copied to before they are pruned."
     )
-    archives: Place | None = Field(
-        default=None, description="A folder that events are copied to before they are pruned."
+    policy: str = _setting(
+        "queue",
+        kinds.one_of("queue", "reject", "interrupt", "coalesce"),
+        "What happens to an input that finds its session busy.",
     )
-    policy: Literal["queue", "reject", "interrupt", "coalesce"] = Field(
-        default="queue", description="What happens to an input that finds its session busy."
+    queue_max: int = _setting(32, kinds.COUNT, "Inputs that may wait in one session.")
+    coalesce_max: int = _setting(256, kinds.COUNT, "Inputs that may be coalesced into one turn.")
+    coalesce_quiet: float = _setting(
+        0, kinds.SECONDS_OR_ZERO, "Seconds without a new part before a coalesced turn starts."
     )
-    queue_max: Count = Field(default=32, description="Inputs that may wait in one session.")
-    coalesce_max: Count = Field(
-        default=256, description="Inputs that may be coalesced into one turn."
+    max_active: int = _setting(500, kinds.COUNT, "Turns that may run at once in this process.")
+    backlog_max: int = _setting(
+        10_000, kinds.COUNT, "Sessions per tenant that may wait for a slot."
     )
-    coalesce_quiet: float = Field(
-        default=0, ge=0, description="Seconds without a new part before a coalesced turn starts."
+    approvals: str = _setting(
+        "ask",
+        kinds.one_of("ask", "deny", "fail"),
+        "With no one to ask: deny each approval, or fail its turn.",
     )
-    max_active: Count = Field(
-        default=500, description="Turns that may run at once in this process."
+    cancel_timeout: float = _setting(10, kinds.SECONDS, "Seconds for a cancelled turn to clean up.")
+    shutdown_timeout: float = _setting(30, kinds.SECONDS, "Seconds for running effects at a stop.")
+    idle_timeout: float = _setting(
+        30, kinds.SECONDS_OR_ZERO, "Seconds before an idle session leaves memory."
     )
-    backlog_max: Count = Field(
-        default=10_000, description="Sessions per tenant that may wait for a slot."
+    listen: str | None = _setting(
+        None, kinds.TEXT, "HOST:PORT for clients and operators. Port 0 takes a free one."
     )
-    approvals: Literal["ask", "deny", "fail"] = Field(
-        default="ask", description="With no one to ask: deny each approval, or fail its turn."
+    socket: Path | None = _setting(None, kinds.PLACE, "A Unix socket to serve on. Private to you.")
+    tokens: tuple[str, ...] = _setting(
+        (), kinds.WORDS, "Hashed tokens, as `tenure token create --for-settings` prints them."
     )
-    cancel_timeout: Seconds = Field(
-        default=10, description="Seconds for a cancelled turn to clean up."
+    tls_cert: Path | None = _setting(None, kinds.PLACE, "A PEM certificate chain, to serve TLS.")
+    tls_key: Path | None = _setting(
+        None, kinds.PLACE, "Its PEM key, unless that is in the same file."
     )
-    shutdown_timeout: Seconds = Field(
-        default=30, description="Seconds for running effects at a stop."
+    tls_proxy: bool = _setting(False, kinds.SWITCH, "A proxy in front of this host serves TLS.")
+    allowed_hosts: tuple[str, ...] = _setting(
+        (), kinds.WORDS, "Host names that clients may reach this host by."
     )
-    idle_timeout: float = Field(
-        default=30, ge=0, le=10**9, description="Seconds before an idle session leaves memory."
+    allowed_origins: tuple[str, ...] = _setting(
+        (), kinds.WORDS, "Origins of other web pages that may call it."
     )
-    listen: str | None = Field(
-        default=None, description="HOST:PORT for clients and operators. Port 0 takes a free one."
+    frame_max_bytes: int = _setting(1024 * 1024, kinds.whole(1024), "The size of one request.")
+    max_connections: int = _setting(4096, kinds.COUNT, "Sockets and event streams open at once.")
+    rate_limit: int = _setting(2000, kinds.COUNT, "Requests a second for one token.")
+    recovery_strict: bool = _setting(
+        False, kinds.SWITCH, "Check every log at the start, and refuse to start on any damage."
     )
-    socket: Place | None = Field(
-        default=None, description="A Unix socket to serve on. Private to you."
+    required_endpoints: tuple[str, ...] = _setting(
+        (),
+        kinds.ENDPOINTS,
+        "http://, https:// or tcp:// URLs without which this host is not ready.",
     )
-    tokens: Words = Field(
-        default=(),
-        description="Hashed tokens, as `tenure token create --for-settings` prints them.",
+    probe_interval: float = _setting(
+        5, kinds.SECONDS, "Seconds between probes of what this host depends on."
     )
-    tls_cert: Place | None = Field(
-        default=None, description="A PEM certificate chain, to serve TLS."
+    probe_timeout: float = _setting(2, kinds.SECONDS, "Seconds for one probe to answer.")
+    probe_smoke: bool = _setting(
+        False, kinds.SWITCH, "Let operators run real work through /readyz?smoke=full."
     )
-    tls_key: Place | None = Field(
-        default=None, description="Its PEM key, unless that is in the same file."
+    plugins: tuple[str, ...] = _setting(
+        (), kinds.WORDS, "The plugins to use, by distribution, or none. Default: all."
     )
-    tls_proxy: bool = Field(default=False, description="A proxy in front of this host serves TLS.")
-    allowed_hosts: Words = Field(
-        default=(), description="Host names that clients may reach this host by."
-    )
-    allowed_origins: Words = Field(
-        default=(), description="Origins of other web pages that may call it."
-    )
-    frame_max_bytes: int = Field(
-        default=1024 * 1024, ge=1024, description="The size of one request."
-    )
-    max_connections: Count = Field(
-        default=4096, description="Sockets and event streams open at once."
-    )
-    rate_limit: Count = Field(default=2000, description="Requests a second for one token.")
-    recovery_strict: bool = Field(
-        default=False,
-        description="Check every log at the start, and refuse to start on any damage.",
-    )
-    required_endpoints: Annotated[Words, AfterValidator(_endpoints)] = Field(
-        default=(),
-        description="http://, https:// or tcp:// URLs without which this host is not ready.",
-    )
-    probe_interval: Seconds = Field(
-        default=5, description="Seconds between probes of what this host depends on."
-    )
-    probe_timeout: Seconds = Field(default=2, description="Seconds for one probe to answer.")
-    probe_smoke: bool = Field(
-        default=False, description="Let operators run real work through /readyz?smoke=full."
-    )
-    plugins: Words = Field(
-        default=(), description="The plugins to use, by distribution, or none. Default: all."
-    )
-    otlp_endpoint: Annotated[str, AfterValidator(_collector)] | None = Field(
-        default=None, description="An OTLP/HTTP collector for spans, as http://HOST:4318."
+    otlp_endpoint: str | None = _setting(
+        None, kinds.WEB_ADDRESS, "An OTLP/HTTP collector for spans, as http://HOST:4318."
     )
 
 
-def load_settings(given: Mapping[str, object] | None = None) -> Settings:
-    """A value of None in `given` counts as not given."""
+DEFAULTS: dict[str, Any] = {each.name: each.default for each in fields(Settings)}
+DESCRIPTIONS: dict[str, str] = {
+    each.name: each.metadata["description"] for each in fields(Settings)
+}
+_KINDS: dict[str, CoreSchema] = {each.name: each.metadata["kind"] for each in fields(Settings)}
+
+
+def load_settings(given: Mapping[str, object] | None = None, **defaults: object) -> Settings:
+    """A value of None in `given` counts as not given. Any source beats `defaults`."""
     keywords = {key: value for key, value in (given or {}).items() if value is not None}
-    values: dict[str, object] = {}
-    sources: dict[str, str] = {}
-    for source, layer in _layers(keywords):
-        values |= layer
-        sources |= dict.fromkeys(layer, source)
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            near = get_close_matches(key, Settings.model_fields, n=1)
-            raise CannotStart(
-                f"There is no setting {key!r} (from {sources[key]}).",
-                f"Did you mean {near[0]!r}?" if near else "`.env.example` lists the settings.",
-            ) from None
-        raise CannotStart(
-            f"The setting {key!r} (from {sources[key]}) is not valid: {problem['msg']}.",
-            Settings.model_fields[key].description or "",
-        ) from None
+    found = {
+        key: (value, source) for source, layer in _layers(keywords) for key, value in layer.items()
+    }
+    values: dict[str, Any] = defaults | {key: _checked(key, *found[key]) for key in found}
+    return Settings(**values)
 
 
 def env_example() -> str:
     lines = ["# Copy to .env and uncomment what you change. Durations are seconds."]
-    for key, field in Settings.model_fields.items():
-        default = "" if field.default in (None, ()) else str(field.default)
-        value = default.lower() if isinstance(field.default, bool) else default
-        lines += ["", f"# {field.description}", f"# {PREFIX}{key.upper()}={value}"]
+    for key, description in DESCRIPTIONS.items():
+        lines += ["", f"# {description}", f"# {PREFIX}{key.upper()}={shown_default(key)}"]
     return "\n".join(lines) + "\n"
+
+
+def shown_default(key: str) -> str:
+    default = DEFAULTS[key]
+    if isinstance(default, bool):
+        return str(default).lower()
+    return "" if default in (None, ()) else str(default)
+
+
+def _checked(key: str, value: object, source: str) -> Any:
+    if key not in _KINDS:
+        from difflib import get_close_matches
+
+        near = get_close_matches(key, _KINDS, n=1)
+        raise CannotStart(
+            f"There is no setting {key!r} (from {source}).",
+            f"Did you mean {near[0]!r}?" if near else "`.env.example` lists the settings.",
+        )
+    try:
+        return SchemaValidator(_KINDS[key]).validate_python(value)
+    except ValidationError as error:
+        raise CannotStart(
+            f"The setting {key!r} (from {source}) is not valid: {error.errors()[0]['msg']}.",
+            DESCRIPTIONS[key],
+        ) from None
 
 
 def _layers(keywords: dict[str, object]) -> Iterator[tuple[str, Mapping[str, object]]]:
@@ -248,6 +199,8 @@ def _from_variables(variables: Mapping[str, str | None]) -> dict[str, object]:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    import tomllib
+
     try:
         return tomllib.loads(_text(path))
     except tomllib.TOMLDecodeError as error:

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from tenure.actors.system import System
@@ -28,7 +29,7 @@ _LOCK_SECONDS = 2.0
 @asynccontextmanager
 async def visit(settings: Settings, caller: Caller) -> AsyncIterator[Runtime]:
     """Reads take no lock, so they work beside a process that holds the home, and keep none out."""
-    settings = settings.model_copy(update={"listen": None, "socket": None})
+    settings = replace(settings, listen=None, socket=None)
     if settings.store:  # There it can be one more host, which runs no agent.
         async with Host({}, settings) as host:
             yield host.runtime(caller)

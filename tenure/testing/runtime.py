@@ -18,7 +18,7 @@ from tenure.actors.wiring import Agent, Agents, Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Service
 from tenure.host.host import Host, named_agents
-from tenure.host.settings import Settings, load_settings
+from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
@@ -44,9 +44,8 @@ async def throwaway(agent: Agent | Agents, **settings: Any) -> AsyncIterator[Thr
 
 def scratch_settings(home: str, given: dict[str, Any]) -> Settings:
     """The usual settings, less those that reach beyond `home`, unless they are in `given`."""
-    fields = Settings.model_fields
-    local = {key: fields[key].default for key in _BEYOND_THE_HOME if key not in given}
-    return load_settings({"home": home} | given).model_copy(update=local)
+    local = {key: DEFAULTS[key] for key in _BEYOND_THE_HOME if key not in given}
+    return replace(load_settings({"home": home} | given), **local)
 
 
 class ThrowawayRuntime(Runtime):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from base64 import urlsafe_b64encode
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -11,14 +12,16 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import PurePath
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard
 from uuid import UUID
 
-from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 DEPTH_MAX = 128
 BYTES_MAX = 32 * 1024 * 1024
@@ -92,6 +95,11 @@ def clean_text(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def is_model(value: object) -> TypeGuard[BaseModel]:
+    """A program that has not imported pydantic has no models, and is spared the import."""
+    return isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
+
+
 def _is_small(value: Any) -> bool:
     """Most values are, and need no walk."""
     kind = type(value)
@@ -150,7 +158,7 @@ def _plainer(value: Any, mode: _Mode) -> object:
         return dict(value)
     if isinstance(value, list | tuple | deque):
         return list(value)
-    if isinstance(value, BaseModel):
+    if is_model(value):
         return dict(value) if mode == "identity" else _model(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}

@@ -8,14 +8,16 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
-import pydantic
 from pydantic_core import ValidationError, to_json
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
-from tenure.values.data import clean_text, copy_of, to_data
+from tenure.values.data import clean_text, copy_of, is_model, to_data
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _PLAIN = (str, int, float, bool)
 
@@ -58,11 +60,13 @@ class Returns:
     @cached_property
     def shape(self) -> Payload | None:
         """The JSON types and required keys of a fitting value, if the annotation limits them."""
-        try:
-            schema = self._adapter.json_schema() if self._adapter else None
-        except pydantic.PydanticUserError:
+        if not self._adapter:
             return None
-        if schema is None:
+        from pydantic import PydanticUserError
+
+        try:
+            schema = self._adapter.json_schema()
+        except PydanticUserError:
             return None
         root = schema["prefixItems"][0]
         options = [
@@ -78,16 +82,16 @@ class Returns:
         }
 
     @cached_property
-    def _adapter(self) -> pydantic.TypeAdapter[Any] | None:
+    def _adapter(self) -> TypeAdapter[Any] | None:
         if self._annotation is Any:
             return None
+        from pydantic import PydanticUserError, TypeAdapter
+
         try:
             # Inside a tuple, since a dataclass or a model at the top would refuse the config.
             wrapped: Any = tuple.__class_getitem__((self._annotation,))
-            adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(
-                wrapped, config={"val_json_bytes": "base64"}
-            )
-        except pydantic.PydanticUserError:
+            adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config={"val_json_bytes": "base64"})
+        except PydanticUserError:
             return None
         return adapter if adapter.pydantic_complete else None
 
@@ -112,7 +116,7 @@ def _survives(value: Any, back: Any) -> bool:
 
 
 def _fields(value: object) -> list[str] | None:
-    if isinstance(value, pydantic.BaseModel):
+    if is_model(value):
         return [name for name, field in type(value).model_fields.items() if not field.exclude]
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value)]

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tenure.host.settings import Settings
+from tenure.host.settings import DESCRIPTIONS, shown_default
 from tenure.kernel.states import IDLE, MOVES
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -15,14 +15,10 @@ def state_diagram():
 
 
 def settings_rows():
-    def shown(default):
-        text = str(default).lower() if isinstance(default, bool) else default
-        return "" if default in (None, ()) else f"`{text}`"
+    def shown(key):
+        return shown_default(key) and f"`{shown_default(key)}`"
 
-    return "".join(
-        f"| `{key}` | {shown(field.default)} | {field.description} |\n"
-        for key, field in Settings.model_fields.items()
-    )
+    return "".join(f"| `{key}` | {shown(key)} | {text} |\n" for key, text in DESCRIPTIONS.items())
 
 
 PARTS = {

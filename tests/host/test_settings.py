@@ -23,7 +23,7 @@ def test_the_defaults_are_those_that_are_documented():
         "frame_max_bytes": 2**20,
         "recovery_strict": False,
     }
-    assert load_settings().model_dump(include=set(expected)) == expected
+    assert vars(load_settings()).items() >= expected.items()
 
 
 def test_a_keyword_beats_the_environment_which_beats_dotenv_which_beats_toml(monkeypatch):

@@ -5,19 +5,24 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Any
+from typing import Any, TypeAlias
 
 from tenure.adapters.ray.bus import MESSAGE_MAX
 
 DOUBT_SECONDS = 5.0
 _WAITING_BYTES_MAX = 2 * MESSAGE_MAX
 
+Gather: TypeAlias = Callable[[], Awaitable[object]]
+"""Waits for as long as more messages are worth waiting for."""
+
 
 class Outbox:
     """Any thread may put. The loop that made it takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, gather: Gather | None = None) -> None:
+        self._gather = gather
         self._loop, self._filled = asyncio.get_running_loop(), asyncio.Event()
         self._lock = threading.Lock()
         self._messages: list[bytes] = []
@@ -36,6 +41,8 @@ class Outbox:
 
     async def take(self) -> list[bytes]:
         await self._filled.wait()
+        if self._gather:
+            await self._gather()
         with self._lock:
             self._filled.clear()
             messages, self._messages, self._size = self._messages, [], 0
@@ -45,8 +52,8 @@ class Outbox:
 class Line(Outbox):
     """To a shard. Ray keeps no order among an async actor's calls, so one is out at a time."""
 
-    def __init__(self, shard: Any, host: str) -> None:
-        super().__init__()
+    def __init__(self, shard: Any, host: str, gather: Gather | None = None) -> None:
+        super().__init__(gather)
         self.shard = shard
         self._called_at, self._failed_at = inf, -inf
         self._task = asyncio.create_task(self._carry(host))

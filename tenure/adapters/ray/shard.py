@@ -26,6 +26,7 @@ from tenure.adapters.ray.nodes import seconds_left
 from tenure.kernel.errors import TenureError
 
 ABANDONED_SECONDS = 60.0
+_GATHER_SECONDS = 0.05
 _POLL_SECONDS = 2.0
 _PRESENT_SECONDS = 3 * _POLL_SECONDS
 
@@ -34,11 +35,12 @@ Opener: TypeAlias = Callable[[str, RayBus], AbstractAsyncContextManager[Callable
 
 
 class Shard:
-    """Its host has a thread of its own, so that an agent which blocks holds up no message."""
+    """Its host has a thread of its own, so that an agent which blocks cannot cut it off."""
 
     def __init__(self) -> None:
         self._bus = RayBus(self._offer)
         self._thread: threading.Thread | None = None
+        self._agents_loop: asyncio.AbstractEventLoop | None = None
         self._opened, self._retiring, self._closed = Future[Any](), Future[Any](), Future[Any]()
         self._peers: dict[str, Line] = {}
         self._outboxes: dict[str, Outbox] = {}
@@ -67,22 +69,34 @@ class Shard:
             return None
         self._called[gateway] = time.monotonic()
         self._called.pop("", None)
-        outbox = self._outboxes.get(gateway) or self._outboxes.setdefault(gateway, Outbox())
+        if gateway not in self._outboxes:
+            self._outboxes[gateway] = Outbox(self._gather)
         with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
-                return await outbox.take()
+                return await self._outboxes[gateway].take()
         return []
 
     async def meet(self, shards: dict[str, Any]) -> None:
         for host in self._peers.keys() - shards.keys():
             self._peers.pop(host).close()
         for host in shards.keys() - self._peers.keys() - {self._bus.host}:
-            self._peers[host] = Line(shards[host], host)
+            self._peers[host] = Line(shards[host], host, self._gather)
 
     async def leave(self, gateway: str) -> None:
         self._forget(gateway)
         if not any(map(self._is_present, self._outboxes)):
             await self._retire(None)
+
+    async def _gather(self) -> None:
+        """Lets messages pile up while the agents keep their loop busy, and no longer.
+
+        Every call to Ray would take a few milliseconds of the processor from them.
+        """
+        if self._agents_loop:
+            lull = Future[None]()
+            with suppress(RuntimeError):  # The loop has just closed.
+                self._agents_loop.call_soon_threadsafe(lull.set_result, None)
+                await asyncio.wait([asyncio.wrap_future(lull)], timeout=_GATHER_SECONDS)
 
     async def _retire(self, seconds: float | None) -> None:
         """Running effects have `seconds` to end, or else the host's usual time."""
@@ -117,6 +131,7 @@ class Shard:
 
     def _run(self, name: str, opener: bytes) -> None:
         async def serve(open_host: Opener) -> None:
+            self._agents_loop = asyncio.get_running_loop()
             async with open_host(name, self._bus) as allow:
                 self._opened.set_result(self._bus.host)
                 if (seconds := await _outcome(self._retiring)) is not None:

@@ -1,0 +1,87 @@
+"""What a setting's value may be, as schemas for pydantic's core.
+
+A pydantic model would say the same, but importing and building one takes a quarter of a cold start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_core import CoreSchema
+from pydantic_core import core_schema as schema
+
+ENDPOINTS_MAX = 32
+_SECONDS_MAX = 10**9
+
+
+def whole(least: int = 1, most: int | None = None) -> CoreSchema:
+    return schema.int_schema(ge=least, le=most)
+
+
+def one_of(*choices: str) -> CoreSchema:
+    return schema.literal_schema(list(choices))
+
+
+def _then(kind: CoreSchema, check: Callable[[Any], object]) -> CoreSchema:
+    return schema.no_info_after_validator_function(check, kind)
+
+
+def _place(value: object) -> Path:
+    if not isinstance(value, str | Path):
+        raise ValueError("it is not a path")
+    # An empty path would mean the current folder, and is more often a variable that is unset.
+    if not str(value).strip():
+        raise ValueError("the path is empty")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError("it starts with the ~ of an unknown user") from None
+
+
+def _words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _address(url: str, *schemes: str) -> str:
+    """Addresses are shown in plans and reports, so none may hold a credential."""
+    try:
+        parts = urlsplit(url)
+        whole = parts.hostname and (parts.port or parts.scheme != "tcp")
+    except ValueError:
+        whole = False
+    if not (whole and parts.scheme in schemes and url.isascii()) or {*"@?"} & {*url}:
+        form = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
+        raise ValueError(f"an address is {form} in ASCII, with no user, password or query")
+    return url
+
+
+def _endpoints(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if len(urls) > ENDPOINTS_MAX:
+        raise ValueError(f"there may be {ENDPOINTS_MAX} at most")
+    return tuple(_address(url, "http", "https", "tcp") for url in urls)
+
+
+def _ray_head(address: str) -> str:
+    try:
+        if "/" not in address:
+            return _address(f"tcp://{address}", "tcp").removeprefix("tcp://")
+    except ValueError:
+        pass
+    raise ValueError("it is the head's HOST:PORT, such as 10.0.0.5:6379, with no scheme")
+
+
+TEXT = schema.str_schema()
+SWITCH = schema.bool_schema()
+COUNT = whole()
+SECONDS = schema.float_schema(gt=0, le=_SECONDS_MAX, allow_inf_nan=False)
+SECONDS_OR_ZERO = schema.float_schema(ge=0, le=_SECONDS_MAX, allow_inf_nan=False)
+PLACE = schema.no_info_plain_validator_function(_place)
+WORDS = schema.no_info_before_validator_function(
+    _words, schema.tuple_schema([TEXT], variadic_item_index=0)
+)
+ENDPOINTS = _then(WORDS, _endpoints)
+WEB_ADDRESS = _then(TEXT, lambda url: _address(url, "http", "https"))
+RAY_HEAD = _then(TEXT, _ray_head)
