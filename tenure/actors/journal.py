@@ -14,6 +14,7 @@ from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import backoff
 
 BATCH_MAX = 1024
+_WORTH_A_COMMIT = 16
 _RESENDS_BEFORE_READ_ONLY = 3
 
 
@@ -53,7 +54,7 @@ class JournalWriter(Actor):
         self._ports, self._journal = ports, journal
         self._busy = False
         self._failures = 0
-        self._one_by_one = 0
+        self._one_by_one = self._last_size = 0
 
     def on_start(self) -> None:
         journal = self._journal
@@ -67,7 +68,7 @@ class JournalWriter(Actor):
         journal, ports = self._journal, self._ports
         if self._busy or not (journal.writes or journal.down):
             return
-        batch = journal.writes[: 1 if self._one_by_one else BATCH_MAX]
+        batch = journal.writes[: self._batch_size()]
         self._busy, journal.sending = True, len(batch)
         work = partial(commit, ports.store, ports.blobs, batch) if batch else ports.store.probe
         self.offload(ports.writers, work, self._committed)
@@ -78,6 +79,17 @@ class JournalWriter(Actor):
     def detail(self) -> dict[str, Any]:
         down = self._journal.down
         return {"commits": self._journal.commits, "read_only": down.message if down else None}
+
+    def _batch_size(self) -> int:
+        """Under load, half of the sessions work while the other half's writes are committed.
+
+        Those in the last commit are likely to be back. If all went in one commit, the store and
+        the agents would take turns to wait for each other.
+        """
+        if self._one_by_one:
+            return 1
+        half = (len(self._journal.writes) + self._last_size + 1) // 2
+        return min(max(half, _WORTH_A_COMMIT), BATCH_MAX)
 
     def _committed(self, written: list[bool] | None, error: BaseException | None) -> None:
         journal = self._journal
@@ -92,6 +104,7 @@ class JournalWriter(Actor):
         if error and not batch:
             raise error
         del journal.writes[: len(batch)]
+        self._last_size = len(batch)
         self._one_by_one = max(0, self._one_by_one - 1)
         if not error:
             self._failures = 0

@@ -20,12 +20,16 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Callable[[], object], Done]] = deque()
         self._resting: dict[threading.Thread, threading.Lock] = {}
+        self._reporting: set[int] = set()
+        """Threads that are giving a result. One that submits more meanwhile will do it itself."""
         self._count = 0
         self._closed = False
 
     def submit(self, work: Callable[[], object], done: Done) -> None:
         with self._lock:
             self._jobs.append((work, done))
+            if (me := threading.get_ident()) in self._reporting:
+                return self._reporting.remove(me)
             if self._resting:
                 self._resting.popitem()[1].release()
                 return
@@ -47,7 +51,7 @@ class ThreadPool:
         bell = threading.Lock()
         bell.acquire()
         while job := self._next_job(bell):
-            _run(*job)
+            self._run(*job)
             del job
 
     def _next_job(self, bell: threading.Lock) -> tuple[Callable[[], object], Done] | None:
@@ -64,14 +68,15 @@ class ThreadPool:
                 self._resting[me] = bell
             tired = not bell.acquire(timeout=_IDLE_SECONDS)
 
-
-def _run(work: Callable[[], object], done: Done) -> None:
-    value, failure = None, None
-    try:
-        value = work()
-    except BaseException as error:
-        failure = error
-    try:
-        done(value, failure)
-    except Exception as error:
-        logs.error("worker.callback_failed", exc_info=error)
+    def _run(self, work: Callable[[], object], done: Done) -> None:
+        value, failure, me = None, None, threading.get_ident()
+        try:
+            value = work()
+        except BaseException as error:
+            failure = error
+        self._reporting.add(me)
+        try:
+            done(value, failure)
+        except Exception as error:
+            logs.error("worker.callback_failed", exc_info=error)
+        self._reporting.discard(me)

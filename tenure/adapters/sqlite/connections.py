@@ -6,20 +6,18 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import apsw
 
+from tenure.adapters.sqlite.appending import CHANGES
 from tenure.kernel.errors import CannotStart
 from tenure.ports.store import StoreDown
 
 SCHEMA_VERSION = 1
 BUSY_MILLISECONDS = 3000
 
-_ROWS_A_STATEMENT = 512
 _UNAVAILABLE = (
     apsw.BusyError,
     apsw.CantOpenError,
@@ -57,20 +55,26 @@ class Connections:
             ) from None
 
     @contextmanager
-    def transaction(self) -> Iterator[apsw.Connection]:
+    def writing(self) -> Iterator[apsw.Connection]:
+        """The writing connection, on which each statement is a commit of its own."""
         with self._write_lock:
             writer = self._writer
             try:
-                writer.execute("BEGIN IMMEDIATE")
                 try:
                     yield writer
-                    writer.execute("COMMIT")
                 finally:
                     if writer.in_transaction:
                         writer.execute("ROLLBACK")
             except _UNAVAILABLE as error:
                 self._reclaim_log()
                 raise _down(error) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[apsw.Connection]:
+        with self.writing() as writer:
+            writer.execute("BEGIN IMMEDIATE")
+            yield writer
+            writer.execute("COMMIT")
 
     def read(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
         try:
@@ -86,22 +90,6 @@ class Connections:
                     self._close_readers()
         except _UNAVAILABLE as error:
             raise _down(error) from error
-
-    def run_many(self, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Runs a statement over many rows in one step, inside `transaction`.
-
-        Each step lets go of the GIL, and can wait 5 ms to get it back from a busy thread. Row
-        counts are rounded up to a power of two, with blank rows, so that few statements are
-        ever prepared.
-        """
-        results = []
-        for start in range(0, len(rows), _ROWS_A_STATEMENT):
-            chunk = rows[start : start + _ROWS_A_STATEMENT]
-            width, count = len(chunk[0]), 1 << (len(chunk) - 1).bit_length()
-            parameters = list(chain.from_iterable(chunk))
-            parameters += [None] * (width * (count - len(chunk)))
-            results += self._writer.execute(_for_rows(sql, width, count), parameters).fetchall()
-        return results
 
     def close(self) -> None:
         self._closed = True
@@ -137,6 +125,7 @@ class Connections:
                 if writer.pragma("user_version") == 0:
                     writer.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
                     writer.pragma("user_version", SCHEMA_VERSION)
+        writer.execute(CHANGES.read_text("utf-8"))
 
     def _reclaim_log(self) -> None:
         """On a full disk, the write-ahead log may be the only room that there is to be had."""
@@ -147,12 +136,6 @@ class Connections:
         with suppress(IndexError):
             while True:
                 self._readers.pop().close()
-
-
-@lru_cache(maxsize=256)
-def _for_rows(sql: str, width: int, count: int) -> str:
-    values = ",".join([f"({','.join('?' * width)})"] * count)
-    return sql.format(rows=f"(SELECT * FROM (VALUES {values}) WHERE column1 IS NOT NULL)")
 
 
 def _down(error: apsw.Error) -> StoreDown:

@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import apsw
 from pydantic_core import from_json, to_json
 
 from tenure.adapters.sql import named_statements
+from tenure.adapters.sqlite import appending
 from tenure.adapters.sqlite.connections import Connections
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
-_PUTS = [
-    _SQL[f"put_{table}"] for table in ("heads", "events", "records", "sessions", "checkpoints")
-]
 
 
 class SqliteStore:
@@ -26,46 +23,8 @@ class SqliteStore:
         self.connections = self._db = Connections(path)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        expected = [
-            (index, require_tenant(a.key[0]), a.key[1], a.after.epoch, a.after.last_seq, a.batch)
-            for index, a in enumerate(appends)
-        ]
-        with self._db.transaction() as writer:
-            moved = {
-                index: bool(ours)
-                for (found,) in self._db.run_many(_SQL["moved_heads"], expected)
-                for index, ours in from_json(found)
-            }
-            self._write(writer, [a for index, a in enumerate(appends) if index not in moved])
-        return [moved.get(index, True) for index in range(len(appends))]
-
-    def _write(self, writer: apsw.Connection, appends: list[Append]) -> None:
-        tables: list[list[tuple[Any, ...]]] = [[] for _ in _PUTS]
-        heads, events, records, sessions, checkpoints = tables
-        for append in appends:
-            key, batch, _, head, sealed, rows, summary, checkpoint, clear, set_aside = append
-            if set_aside or clear:
-                self._remove(writer, append)
-            heads.append((*key, *head[:3], batch))
-            events += map(key.__add__, sealed)
-            records += map(key.__add__, rows)
-            if summary:
-                sessions.append(_session_row(key, summary))
-            if checkpoint:
-                checkpoints.append(key + checkpoint)
-        for statement, new in zip(_PUTS, tables, strict=True):
-            if new:
-                self._db.run_many(statement, new)
-
-    def _remove(self, writer: apsw.Connection, append: Append) -> None:
-        names: dict[str, Any] = {"tenant": append.key.tenant, "session": append.key.id}
-        if append.set_aside:
-            first, last = append.set_aside
-            writer.execute(_SQL["set_aside"], names | {"first": first, "last": last})
-        if append.clear:
-            writer.execute(_SQL["clear_derived"], names)
-        if append.clear == "all":
-            writer.execute(_SQL["clear_events"], names)
+        with self._db.writing() as writer:
+            return appending.append(writer, appends)
 
     def head(self, key: SessionKey) -> Head:
         return next((Head(*row) for row in self._read("head", *key)), Head())
@@ -139,10 +98,6 @@ class SqliteStore:
 
     def _read(self, statement: str, tenant: str, *parameters: Any) -> list[Any]:
         return self._db.read(_SQL[statement], (require_tenant(tenant), *parameters))
-
-
-def _session_row(key: SessionKey, summary: Summary) -> tuple[Any, ...]:
-    return (*key, *summary[:-1], to_json(summary.metadata))
 
 
 def _summary(row: tuple[Any, ...]) -> Summary:
