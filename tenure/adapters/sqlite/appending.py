@@ -19,7 +19,8 @@ from tenure.ports.store import Append, require_tenant
 CHANGES = Path(__file__).with_name("changes.sql")
 
 _WIDTH = 14
-_ROWS_A_STATEMENT = 1024
+_ROWS_A_STATEMENT = 512
+"""apsw keeps no statement prepared whose text is over 16 KiB."""
 _BLANKS = [(None,) * count for count in range(_WIDTH)]
 
 
