@@ -29,7 +29,8 @@ class ThreadPool:
         with self._lock:
             self._jobs.append((work, done))
             if (me := threading.get_ident()) in self._reporting:
-                return self._reporting.remove(me)
+                self._reporting.remove(me)
+                return
             if self._resting:
                 self._resting.popitem()[1].release()
                 return

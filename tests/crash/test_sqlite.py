@@ -8,6 +8,8 @@ import pytest
 
 import tenure
 from tenure.adapters.sqlite import connections
+from tenure.adapters.sqlite.store import SqliteStore
+from tests.store.appends import A, B, append, event
 from tests.support.sessions import log, output, output_of, payloads, question
 from tests.support.waiting import eventually
 
@@ -136,3 +138,12 @@ async def test_recovery_strict_refuses_to_start_on_damage(reopen, sql, damage):
     with pytest.raises(tenure.CannotStart, match=r"'hurt'.*seq 5"):
         async with reopen(recovery_strict=True):
             pass
+
+
+def test_a_commit_that_is_too_large_is_refused_whole(tmp_path):
+    with closing(SqliteStore(tmp_path / "tenure.db")) as store:
+        with store.connections.writing() as writer:
+            writer.limit(apsw.SQLITE_LIMIT_LENGTH, 10_000)
+        with pytest.raises(tenure.InvalidArgument, match="at most 1 GB"):
+            store.append([append(A), append(B, events=[event(1, b"x" * 10_000)])])
+        assert store.head(A).last_seq == store.head(B).last_seq == 0

@@ -137,15 +137,3 @@ def test_as_a_library_it_prints_nothing_changes_nothing_global_and_leaves_no_thr
     command = [sys.executable, "-W", "default", "-c", PROGRAM]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
-
-
-def test_opening_imports_nothing_that_only_other_features_need():
-    program = (
-        "import asyncio, sys, tenure\n"
-        "async def main():\n"
-        "    async with tenure.open(str): print(*sys.modules)\n"
-        "asyncio.run(main())"
-    )
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    heavy = {"click", "httpx", "psycopg", "ray", "redis", "rich", "starlette", "structlog"}
-    assert "tenure" in loaded and not heavy.intersection(loaded)

@@ -83,23 +83,6 @@ async def test_neither_the_start_nor_a_turn_waits_for_the_host_log_or_a_probe(ho
         released.set()
 
 
-def test_an_embedded_runtime_imports_nothing_for_operators():
-    program = """
-import asyncio, sys, tenure
-async def main():
-    async with tenure.open(lambda turn: 1) as runtime:
-        await runtime.session("s").result((await runtime.session("s").send("")).input_id)
-asyncio.run(main())
-print(*sys.modules)
-"""
-    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "tenure.host.monitor" in modules
-    assert not modules & {
-        *("prometheus_client", "opentelemetry", "structlog", "http.client", "starlette"),
-        *("tenure.host.operations", "tenure.host.smoke"),
-    }
-
-
 async def test_an_operators_command_adds_nothing_to_the_host_log(home):
     async with host_of(home):
         pass

@@ -1,5 +1,7 @@
 """The tables that are derived from the log, and the listings that read them."""
 
+import random
+
 import pytest
 
 from tenure.kernel.events import SessionKey
@@ -38,6 +40,15 @@ def test_a_summary_comes_back_with_every_field(store):
     write(store, A, summary=full)
     assert repr(store.summary(A)) == repr(full)
     assert store.sessions("acme", "", 9, archived=True) == [("a", full)]
+
+
+def test_times_come_back_to_the_last_bit(store):
+    rng = random.Random(0)
+    times = {f"{n:04}": rng.uniform(0, 4e9) for n in range(1000)}
+    store.append(
+        [append(A._replace(id=id), summary=summary(wake_at=at)) for id, at in times.items()]
+    )
+    assert {id: found.wake_at for id, found in store.sessions("acme", "", 1000)} == times
 
 
 def test_a_summary_or_checkpoint_stays_until_the_next_one(store):

@@ -11,7 +11,7 @@ from typing import Any
 
 import apsw
 
-from tenure.adapters.sqlite.appending import CHANGES
+from tenure.adapters.sqlite.appending import COMMITS
 from tenure.kernel.errors import CannotStart
 from tenure.ports.store import StoreDown
 
@@ -125,7 +125,7 @@ class Connections:
                 if writer.pragma("user_version") == 0:
                     writer.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
                     writer.pragma("user_version", SCHEMA_VERSION)
-        writer.execute(CHANGES.read_text("utf-8"))
+        writer.execute(COMMITS.read_text("utf-8"))
 
     def _reclaim_log(self) -> None:
         """On a full disk, the write-ahead log may be the only room that there is to be had."""

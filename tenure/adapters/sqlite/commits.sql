@@ -1,0 +1,57 @@
+-- A whole group commit is one row, inserted into a view that only the writing connection has.
+-- Each column is a JSON list of rows. Where a row has bytes, it ends with their place in `bodies`.
+
+CREATE TEMP VIEW commits (heads, removals, events, records, summaries, checkpoints, bodies) AS
+VALUES (0, 0, 0, 0, 0, 0, 0);
+
+CREATE TEMP VIEW removals (tenant, session, first_seq, last_seq, clear) AS VALUES (0, 0, 0, 0, 0);
+
+CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
+    -- After a head's new row come the epoch and the last seq that are expected.
+    SELECT RAISE(ABORT, 'A head has moved.')
+    FROM jsonb_each(NEW.heads) LEFT JOIN heads ON tenant = value->>0 AND session = value->>1
+    WHERE ifnull(epoch, 0) != value->>6 OR ifnull(last_seq, 0) != value->>7 OR batch = value->>5;
+
+    INSERT OR REPLACE INTO heads
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5
+    FROM jsonb_each(NEW.heads);
+
+    INSERT INTO removals
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4 FROM jsonb_each(NEW.removals);
+
+    INSERT INTO events (tenant, session, seq, type, checksum, body)
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
+        substr(NEW.bodies, value->>5, value->>6)
+    FROM jsonb_each(NEW.events);
+
+    INSERT OR REPLACE INTO records (tenant, session, kind, id, open, body)
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
+        substr(NEW.bodies, value->>5, value->>6)
+    FROM jsonb_each(NEW.records);
+
+    INSERT OR REPLACE INTO sessions
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7,
+        value->>8, value->>9, value->>10, value->>11, substr(NEW.bodies, value->>12, value->>13)
+    FROM jsonb_each(NEW.summaries);
+
+    INSERT OR REPLACE INTO checkpoints (tenant, session, seq, type, checksum, body)
+    SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
+        substr(NEW.bodies, value->>5, value->>6)
+    FROM jsonb_each(NEW.checkpoints);
+END;
+
+CREATE TEMP TRIGGER removing INSTEAD OF INSERT ON removals BEGIN
+    INSERT INTO damaged_events SELECT * FROM events
+    WHERE tenant = NEW.tenant AND session = NEW.session AND seq BETWEEN NEW.first_seq AND NEW.last_seq;
+    DELETE FROM events
+    WHERE tenant = NEW.tenant AND session = NEW.session AND seq BETWEEN NEW.first_seq AND NEW.last_seq;
+
+    DELETE FROM sessions WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM records WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM checkpoints WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+
+    DELETE FROM events WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM damaged_events WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM offsets WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM dead_letters WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;
+END;
