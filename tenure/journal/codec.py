@@ -50,6 +50,10 @@ def put_aside(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
     return to_json({"blob": name})
 
 
+def read(key: SessionKey, sealed: Sealed, blobs: Blobs) -> Event:
+    return decode(key, sealed, body_of(key, sealed, blobs))
+
+
 def body_of(key: SessionKey, sealed: Sealed, blobs: Blobs) -> bytes:
     if not intact(sealed):
         raise damaged(key, sealed.seq, "fails its checksum")

@@ -198,10 +198,10 @@ class Reader:
             after = page[-1].seq
             for sealed in page:
                 if sealed.type.startswith(("item.", "approval.", e.TURN_STARTED)):
-                    yield codec.decode(key, sealed, codec.body_of(key, sealed, self.blobs))
+                    yield codec.read(key, sealed, self.blobs)
 
     def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
         return {
-            sealed.seq: codec.decode(key, sealed, codec.body_of(key, sealed, self.blobs))
+            sealed.seq: codec.read(key, sealed, self.blobs)
             for sealed in self.store.events_at(key, seqs)
         }

@@ -85,7 +85,7 @@ def _still_readable(
 ) -> Iterator[Event]:
     for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
         with suppress(Damaged):
-            yield codec.decode(key, sealed, codec.body_of(key, sealed, blobs))
+            yield codec.read(key, sealed, blobs)
 
 
 def _replace_derived(store: Store, blobs: Blobs, session: SessionState, write: Write) -> None:

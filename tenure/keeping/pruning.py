@@ -119,7 +119,7 @@ class Pruner:
 
     def _first_event(self, key: SessionKey) -> Event | None:
         for sealed in self._store.events(key, 0, 1):
-            return codec.decode(key, sealed, codec.body_of(key, sealed, self._blobs))
+            return codec.read(key, sealed, self._blobs)
         return None
 
 

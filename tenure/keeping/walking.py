@@ -14,7 +14,7 @@ def walk(
     store: Store, blobs: Blobs, key: SessionKey, after: int, until: int
 ) -> Iterator[tuple[Sealed, Event]]:
     for sealed in loading.sealed_events(store, key, after, until):
-        event = codec.decode(key, sealed, codec.body_of(key, sealed, blobs))
+        event = codec.read(key, sealed, blobs)
         if not loading.follows(event, after):
             raise codec.damaged(key, after + 1, "is missing")
         after = event.seq

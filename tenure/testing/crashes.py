@@ -206,4 +206,4 @@ class _Run:
 
     def _events(self, appends: Sequence[Append]) -> Iterator[Event]:
         for key, sealed in ((append.key, each) for append in appends for each in append.events):
-            yield codec.decode(key, sealed, codec.body_of(key, sealed, self._reader.blobs))
+            yield codec.read(key, sealed, self._reader.blobs)

@@ -75,7 +75,7 @@ def _check_session(
 ) -> Iterator[tuple[str, str]]:
     store, blobs = reader.store, reader.blobs
     sealed = loading.sealed_events(store, key, 0, store.head(key).last_seq)
-    log = [codec.decode(key, each, codec.body_of(key, each, blobs)) for each in sealed]
+    log = [codec.read(key, each, blobs) for each in sealed]
     story = _Story(log, notes)
     for invariant, breaches in _INVARIANTS.items():
         yield from ((invariant, detail) for detail in breaches(story))

@@ -39,7 +39,7 @@ ALIKE = trees(st.sampled_from([0, 1, 1.0, True, None, "x" * 40, "x" * 50]), st.s
 def stored(value):
     event = Event(KEY.id, 1, "item.completed", {"value": value}, 0.0, "agent")
     sealed = codec.seal(1, event.type, codec.encode(event))
-    return codec.decode(KEY, sealed, codec.body_of(KEY, sealed, MemoryBlobs())).payload["value"]
+    return codec.read(KEY, sealed, MemoryBlobs()).payload["value"]
 
 
 @seeded

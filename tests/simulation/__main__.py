@@ -22,7 +22,7 @@ def tell_story(world):
         if isinstance(what, Append):
             print(f"{when:9.4f} commit {what.key.id} epoch {what.head.epoch} by {what.head.owner}")
             for sealed in what.events:
-                event = codec.decode(what.key, sealed, codec.body_of(what.key, sealed, world.blobs))
+                event = codec.read(what.key, sealed, world.blobs)
                 print(f"{'':12}{event.seq} {event.type} {event.payload!s:.240}")
         else:
             print(f"{when:9.4f} {what}")
