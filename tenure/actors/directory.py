@@ -38,6 +38,13 @@ class InDoubt(DependencyUnavailable):
     """The call got no answer, and may yet take effect."""
 
 
+def in_doubt(cause: str) -> InDoubt:
+    return InDoubt(
+        f"{cause} It is not known whether this call took effect.",
+        "Send an input again with the same input_id; look at the session for anything else.",
+    )
+
+
 class SessionAddress(Address[Ask]):
     def __init__(self, key: SessionKey) -> None:
         super().__init__()
@@ -59,10 +66,7 @@ class SessionAddress(Address[Ask]):
 def refuse(request: Request[Ask], error: TenureError) -> None:
     """Says plainly whether the refusal is sure: a request that was taken may have been stored."""
     if (request.taken or request.message.resent) and not isinstance(error, InDoubt):
-        error = InDoubt(
-            f"{error.message} It is not known whether this call took effect.",
-            "Send an input again with the same input_id; look at the session for anything else.",
-        )
+        error = in_doubt(error.message)
     else:
         error = type(error)(error.message, error.suggestion)
     request.answer(error=error)

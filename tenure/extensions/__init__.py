@@ -4,8 +4,7 @@
 strings the three together inside a turn. Shell and MCP calls are turns too (`callers`).
 """
 
-from importlib.util import find_spec
-
+from tenure import extras
 from tenure.kernel.errors import UnsupportedCapability
 
 POLICY = "policy.toml"
@@ -14,8 +13,5 @@ AGENT = "tenure.tools"
 
 
 def require_extra() -> None:
-    if not all(map(find_spec, ("jsonschema", "psutil", "oras", "dulwich"))):
-        raise UnsupportedCapability(
-            "Extensions need packages that are not installed.",
-            "In Tenure's folder, run: pip install '.[extensions]'",
-        )
+    with extras.importing("extensions", "Extensions need", UnsupportedCapability):
+        extras.look_for("jsonschema", "psutil", "oras", "dulwich")

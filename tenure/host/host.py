@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
+from tenure import extras
 from tenure.actors.bridge import in_worker, on_scheduler
 from tenure.actors.system import System
 from tenure.actors.wiring import Agent, Agents, Limits, Ports
 from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.host import extras
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.meters import Meters, TimedWorkers

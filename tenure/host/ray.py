@@ -11,18 +11,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 
-from tenure import logs
+from tenure import extras, logs
 from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
 from tenure.adapters.ray.liaison import Liaison, Orders, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
-from tenure.host import extras
 from tenure.host.assembly import pool
 from tenure.host.probes import Probe
 from tenure.host.ray_shard import ShardPlan
@@ -198,6 +196,5 @@ def drain(settings: Settings, node: str, seconds: float) -> None:
 
 
 def require_extra() -> None:
-    for module in ("ray", "cloudpickle", "psutil"):
-        if find_spec(module) is None:
-            raise extras.missing("ray", module, "The Ray backend needs")
+    with extras.importing("ray", "The Ray backend needs"):
+        extras.look_for("ray", "cloudpickle", "psutil")

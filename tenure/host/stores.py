@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
+from tenure import extras
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import make_home
 from tenure.adapters.secrets import LocalSecrets
-from tenure.host import extras
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, NotFound

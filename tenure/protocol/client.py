@@ -9,6 +9,7 @@ from itertools import count
 from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
+from tenure.actors.directory import in_doubt
 from tenure.actors.feed import News
 from tenure.actors.live import Delta
 from tenure.api import door
@@ -19,7 +20,7 @@ from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Payload
 from tenure.protocol import methods as m
 from tenure.protocol.declaring import Method
-from tenure.protocol.link import Interrupted, Link, in_doubt
+from tenure.protocol.link import Interrupted, Link
 from tenure.protocol.news import news_in
 from tenure.supervision.actor import Node
 from tenure.values import checks

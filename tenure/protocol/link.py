@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from pydantic_core import from_json, to_json
 
-from tenure.actors.directory import InDoubt
+from tenure.actors.directory import InDoubt, in_doubt
 from tenure.kernel.errors import (
     DependencyUnavailable,
     InternalError,
@@ -251,13 +251,6 @@ class Link:
             call.notes.append((message, size))
             call.size += size
             call.woken.set()
-
-
-def in_doubt(cause: str) -> InDoubt:
-    return InDoubt(
-        f"{cause} It is not known whether this call took effect.",
-        "Send an input again with the same input_id; look at the session for anything else.",
-    )
 
 
 def _closed() -> TenureError:

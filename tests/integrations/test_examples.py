@@ -59,4 +59,4 @@ def test_a_missing_extra_gives_the_command_that_installs_it(extra, library):
     module = f"tenure.integrations.{extra.replace('-', '_')}"
     code = f"import sys; sys.modules[{library!r}] = None; import {module}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert f"pip install '.[{extra}]'" in done.stderr.splitlines()[-1]
+    assert f'pip install ".[{extra}]"' in done.stderr.splitlines()[-1]
