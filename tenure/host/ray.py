@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -122,7 +123,8 @@ class Shards:
         runtime_env: dict[str, Any] = {}
         if settings.ray_address:  # A private cluster sees this machine's files as they are.
             runtime_env = _shipping(here, settings)
-            path = [entry.relative_to(here) for entry in path if entry.is_relative_to(here)]
+            names = dict.fromkeys(name for entry in path for name in _true_names(entry))
+            path = [name.relative_to(here) for name in names if _is_within(name, here)]
         usual = {key: DEFAULTS[key] for key in _OF_GATEWAYS}
         if settings.blobs and "://" not in settings.blobs:
             usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
@@ -134,18 +136,30 @@ class Shards:
 
 
 def _shipping(here: Path, settings: Settings) -> dict[str, Any]:
-    """The current folder, less what `.gitignore` names and what is known to hold secrets."""
-    if Path.home().is_relative_to(here):
+    """The current folder, less what `.gitignore` names and what holds secrets or data."""
+    if Path.home().resolve().is_relative_to(here):
         raise CannotStart(
             f"The current folder goes to Ray's nodes, and {here} holds far more than an agent.",
             "Start in the folder of the agent's code.",
         )
     urls = settings.store or "", settings.redis or ""
     secrets = [each.removeprefix("file:") for each in urls if each.startswith("file:")]
-    private = [settings.home, settings.tls_key, settings.tls_cert, settings.socket, *secrets]
-    paths = [Path(each).expanduser().absolute() for each in private if each]
-    within = [f"/{path.relative_to(here)}" for path in paths if path.is_relative_to(here)]
-    return {"working_dir": str(here), "excludes": [".?*", "node_modules", "/tenure.toml", *within]}
+    keys = settings.tls_key, settings.tls_cert, *secrets
+    data = settings.home, settings.socket, settings.blobs, settings.archives
+    paths = [path for each in (*keys, *data) if each for path in _true_names(Path(each))]
+    within = [path.relative_to(here) for path in paths if _is_within(path, here)]
+    literal = [re.sub(r"[][*?\\]", r"\\\g<0>", f"/{path}") for path in dict.fromkeys(within)]
+    return {"working_dir": str(here), "excludes": [".?*", "node_modules", "/tenure.toml", *literal]}
+
+
+def _true_names(path: Path) -> list[Path]:
+    """Ray follows links, so it would send a file under each name that leads to it."""
+    path = path.expanduser().absolute()
+    return [each.resolve() / path.relative_to(each) for each in (path, *path.parents)]
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return path.is_relative_to(folder) and ".." not in path.parts
 
 
 class _Keeper(Actor):
