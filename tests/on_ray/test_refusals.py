@@ -1,5 +1,6 @@
 """What stops a start before Ray is as much as imported."""
 
+import asyncio
 import socket
 import sys
 import threading
@@ -44,6 +45,18 @@ async def test_a_missing_extra_gives_the_command_that_installs_it(nowhere, monke
 async def test_a_cluster_that_is_not_there_is_named(postgres_url, nowhere):
     said = await refusal(agent, store=postgres_url, ray_address=nowhere)
     assert f"No Ray cluster answers at {nowhere}" in said
+
+
+@pytest.mark.parametrize("answer", [b"-ERR unknown command 'PRI'\r\n", b""])
+async def test_another_kind_of_server_is_not_taken_for_a_head(postgres_url, answer):
+    async def serve(reader, writer):
+        await reader.readuntil(b"SM\r\n\r\n")
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        assert "not Ray's head" in await refusal(agent, store=postgres_url, ray_address=address)
 
 
 async def test_an_agent_that_cannot_travel_is_refused(postgres_url, nowhere):

@@ -21,6 +21,7 @@ _KNOCK_SECONDS = 5.0
 _STALE_SECONDS = 8.0
 _SILENT_SECONDS = 15.0
 _JOIN_SECONDS = 90.0
+_HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 class Orders(NamedTuple):
@@ -89,13 +90,24 @@ def reach(address: str) -> dict[str, str]:
     """The environment in which to join a cluster. Ray would try an absent one for minutes."""
     place = urlsplit(f"//{address}")
     try:
-        socket.create_connection((place.hostname, place.port or 0), _KNOCK_SECONDS).close()
+        with socket.create_connection((place.hostname, place.port or 0), _KNOCK_SECONDS) as line:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                _greet(line)
     except OSError as error:
         raise CannotStart(
             f"No Ray cluster answers at {address}: {error}.",
             "Start its head, or leave ray_address out for a private cluster on this machine.",
         ) from None
     return (ON_LOOPBACK if place.hostname in (LOOPBACK, "localhost") else {}) | dict(os.environ)
+
+
+def _greet(line: socket.socket) -> None:
+    """A head speaks gRPC, and its default port is Redis's. Silence may be a busy head's."""
+    with suppress(TimeoutError):
+        line.sendall(_HTTP2_PREFACE)
+        with line.makefile("rb") as answer:
+            if answer.read(4)[3:] != _HTTP2_SETTINGS:
+                raise ConnectionError("what listens there is not Ray's head")
 
 
 class _Child:
