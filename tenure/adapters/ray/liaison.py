@@ -155,5 +155,6 @@ class _Child:
                     bus.receive(news)
         why = "Ray's driver has ended.", "What it wrote to stderr may say why."
         self.report = Report(refusal=(self.report and self.report.refusal) or why)
+        self._heard = time.monotonic()
         with self._sending:
             self._line.close()
