@@ -179,6 +179,14 @@ async def test_drain_refuses_the_head_and_a_node_that_is_not_there(cluster, node
     assert words in answer.stderr
 
 
+async def test_drain_with_no_token_says_so(cluster, tmp_path):
+    env = cluster.environment() | {"HOME": str(tmp_path)}
+    env = {name: value for name, value in env.items() if not name.startswith("RAY_AUTH_TOKEN")}
+    answer = await asyncio.to_thread(cluster.run, *TENURE, "drain", "third", env=env)
+    assert answer.returncode == 1
+    assert answer.stderr.strip().endswith("Check RAY_AUTH_TOKEN.")
+
+
 async def test_a_second_gateway_shares_the_shards_and_leaves_them_running(cluster, runtime):
     ids = new_ids(20)
     before = await places(runtime, ids)

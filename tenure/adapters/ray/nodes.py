@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.state import GlobalState, state
 from ray._raylet import GcsClient, GcsClientOptions  # type: ignore[attr-defined]
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
@@ -40,6 +41,7 @@ def seconds_left(node_id: str) -> float | None:
 
 def drain(address: str, name: str, seconds: float) -> None:
     """Returns when the node has left, which it does once nothing runs on it."""
+    ensure_token_if_auth_enabled(create_token_if_missing=False)  # Or Ray aborts the process.
     control, cluster = GcsClient(address=address), GlobalState()
     options = GcsClientOptions.create(address, control.cluster_id.hex(), False, False)
     cluster._initialize_global_state(options)
