@@ -15,5 +15,4 @@ if __name__ == "__main__":
         print(json.dumps(about), flush=True)
         for line in sys.stdin:
             method, *arguments = json.loads(line)
-            getattr(cluster, method)(*arguments)
-            print("null", flush=True)
+            print(json.dumps(getattr(cluster, method)(*arguments)), flush=True)

@@ -30,7 +30,9 @@ class Rig:
     def tell(self, method, *arguments):
         """Calls a method of the `PrivateCluster`."""
         print(json.dumps([method, *arguments]), file=self._keeper.stdin, flush=True)
-        assert self._keeper.stdout.readline(), f"The cluster failed at {method}."
+        answer = self._keeper.stdout.readline()
+        assert answer, f"The cluster failed at {method}."
+        return json.loads(answer)
 
     def start_cluster(self, *others):
         self.tell("start_head")

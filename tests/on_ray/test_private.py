@@ -92,3 +92,19 @@ def test_it_needs_its_token(running):
     for refused in ask(RAY_AUTH_MODE="disabled"), ask(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="0"):
         assert refused.returncode != 0
         assert "authenticat" in refused.stderr.lower()
+
+
+def test_a_new_head_ends_what_a_killed_one_left_running():
+    with rig() as cluster:
+        cluster.tell("start_head")
+        everyone = psutil.Process(cluster.pid).children(recursive=True)
+        [head] = [process.parent() for process in everyone if process.name() == "gcs_server"]
+        left = head.children(recursive=True)
+        try:
+            head.kill()
+            until(lambda: not cluster.tell("is_up"))
+            cluster.tell("start_head")
+            until(lambda: not any(map(is_alive, left)))
+        finally:
+            for process in filter(is_alive, left):
+                process.kill()

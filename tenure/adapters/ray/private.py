@@ -58,9 +58,9 @@ class PrivateCluster:
     def kill(self, *names: str) -> None:
         for name in names:
             process = self.nodes.pop(name)
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+            # Ray's processes outlive a node's own if that is killed, and keep the head's port.
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses for zombies.
+                os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
 
     def close(self) -> None:
