@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import pytest_asyncio
 
+from tenure.kernel.errors import NotFound
 from tenure.supervision.supervisor import walk
 from tests.on_ray.rig import PATIENCE, rig
 from tests.protocol.hosts import TENURE
@@ -52,13 +54,13 @@ async def runtime(gateway):
 
 
 async def shards_are(runtime, number):
-    async def running():
-        nodes = [node for node in walk(await runtime.tree(limit=0)) if node.status == "running"]
-        if sum(node.path.endswith("/0") for node in nodes) == number:
-            return True
-        return await asyncio.sleep(0.3)
+    """And they and the gateway know of each other, and of no other host."""
 
-    await eventually(running, PATIENCE)
+    async def all_agree():
+        leases = [n for n in walk(await runtime.tree(limit=9)) if n.path.endswith("/cluster/lease")]
+        return [node.detail["other_hosts"] for node in leases] == [number] * (number + 1)
+
+    await eventually(all_agree, PATIENCE)
 
 
 async def output(session, text="Hello"):
@@ -106,14 +108,22 @@ async def test_messages_go_by_ray_and_not_through_the_database(cluster, runtime)
 
 async def test_one_tree_has_nodes_shards_and_sessions_and_any_branch_can_be_killed(runtime, world):
     inputs = await held(runtime, world, "waiting")
-    paths = {node.path for node in walk(await runtime.tree())}
-    assert {"/ray", "/hosts/head", "/hosts/second", "/hosts/third/0"} <= paths
-    assert any(path.startswith("/hosts/third/0/sessions/default/") for path in paths)
 
-    for path in ("/ray", "/hosts/second/0/journal", "/hosts/third"):
-        await runtime.kill(path)
-    restarted = {node.path for node in walk(await runtime.tree()) if node.restarts}
-    assert {"/ray", "/hosts/second/0/journal", "/hosts/third/0"} <= restarted
+    async def it_is_whole():
+        paths = {node.path for node in walk(await runtime.tree())}
+        has_sessions = any(path.startswith("/hosts/third/0/sessions/default/") for path in paths)
+        return has_sessions and {"/ray", "/hosts/head", "/hosts/second"} <= paths
+
+    async def they_have_restarted():
+        restarted = {node.path for node in walk(await runtime.tree()) if node.restarts}
+        return {"/ray", "/hosts/second/0/journal", "/hosts/third/0"} <= restarted
+
+    await eventually(it_is_whole)
+    await runtime.kill("/ray")
+    for path in ("/hosts/second/0/journal", "/hosts/third"):
+        with suppress(NotFound):  # A shard that answers late has killed it all the same.
+            await runtime.kill(path)
+    await eventually(they_have_restarted)
     world.open()
     assert [result.output for result in await results(inputs)] == [each.id for each in inputs]
 
@@ -139,12 +149,6 @@ async def test_a_fourth_node_takes_a_quarter_and_draining_it_leaves_nothing_unce
     before = await places(runtime, ids)
     await asyncio.to_thread(cluster.tell, "add", "fourth")
     await shards_are(runtime, 4)
-
-    async def all_have_seen_it():
-        leases = [n for n in walk(await runtime.tree(limit=9)) if n.path.endswith("/cluster/lease")]
-        return [node.detail["other_hosts"] for node in leases] == [4] * 5
-
-    await eventually(all_have_seen_it)
     after = await places(runtime, ids)
     moved = Counter(after[id] for id in ids if after[id] != before[id])
     [(newcomer, share)] = moved.items()
@@ -167,6 +171,7 @@ async def test_a_fourth_node_takes_a_quarter_and_draining_it_leaves_nothing_unce
     assert {result.outcome for result in await results(inputs)} == {"succeeded"}
     assert sorted(world.lines()) == sorted(session.id for session in inputs)
     assert await runtime.pending() == []
+    await shards_are(runtime, 3)
     assert await places(runtime, ids) == before
 
 
@@ -209,7 +214,7 @@ async def test_without_the_head_the_gateway_is_not_ready_and_then_recovers(
     cluster, gateway, runtime, world
 ):
     inputs = await held(runtime, world, "waiting")
-    assert await gateway.is_ready()
+    await eventually(gateway.is_ready, PATIENCE)
     await asyncio.to_thread(cluster.tell, "kill", "head")
 
     async def is_not_ready():
