@@ -29,4 +29,9 @@ async def waiting(turn):
     return turn.text
 
 
-AGENTS = {"where": where, "paying": paying, "waiting": waiting}
+async def blocking(turn):
+    World(turn.metadata["world"]).block()
+    return turn.text
+
+
+AGENTS = {"where": where, "blocking": blocking, "paying": paying, "waiting": waiting}

@@ -128,6 +128,14 @@ async def test_one_tree_has_nodes_shards_and_sessions_and_any_branch_can_be_kill
     assert [result.output for result in await results(inputs)] == [each.id for each in inputs]
 
 
+async def test_a_shard_whose_agent_blocks_its_loop_still_answers(runtime, world):
+    [(session, first)] = (await held(runtime, world, "blocking", number=1)).items()
+    second = (await session.send("second")).input_id
+    await shards_are(runtime, 3)
+    world.open()
+    assert [(await session.result(id)).output for id in (first, second)] == [session.id, "second"]
+
+
 async def test_a_frozen_shard_is_marked_and_a_killed_one_is_replaced(runtime, world):
     pid = next(iter((await places(runtime, new_ids(1))).values()))
     inputs = await held(runtime, world, "waiting")

@@ -55,3 +55,21 @@ async def test_while_a_call_is_overdue_it_takes_nothing(line, clock):
 async def test_it_holds_only_so_much(line):
     largest = bytes(lines.MESSAGE_MAX)
     assert [line.put(largest) for _ in range(3)] == [True, True, False]
+
+
+async def test_a_take_that_is_cancelled_while_it_gathers_loses_nothing():
+    gathering, lull = asyncio.Event(), asyncio.Event()
+
+    async def gather():
+        gathering.set()
+        await lull.wait()
+
+    outbox = lines.Outbox(gather)
+    outbox.put(b"first")
+    taking = asyncio.create_task(outbox.take())
+    await gathering.wait()
+    outbox.put(b"second")
+    taking.cancel()
+    await asyncio.wait([taking])
+    lull.set()
+    assert await outbox.take() == [b"first", b"second"]
