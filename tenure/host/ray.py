@@ -64,7 +64,7 @@ class Shards:
         return replace(ports, cluster=ports.cluster._replace(bus=bus))
 
     async def start(self, system: System, resources: ExitStack) -> None:
-        """Returns when every live node has its shards."""
+        """Returns when every live node has its shards, or at length with those that opened."""
         address, private = self._settings.ray_address, None
         if not address:
             private = resources.enter_context(closing(PrivateCluster()))
@@ -72,7 +72,7 @@ class Shards:
         mend = partial(self._liaison.mend, self._orders(system.host, address), private)
         resources.callback(self._close)
         await asyncio.to_thread(mend)
-        await self._all_open()
+        await self._all_open(address)
         workers = pool("ray", 1, resources)
         keeper = partial(_Keeper, system.ports.scheduler, workers, self._liaison, mend)
         system.branches.append(Child("ray", lambda cause: keeper()))
@@ -83,7 +83,7 @@ class Shards:
     def _close(self) -> None:
         self._liaison.close(self._settings.shutdown_timeout + 5)
 
-    async def _all_open(self) -> None:
+    async def _all_open(self, address: str) -> None:
         give_up = time.monotonic() + START_SECONDS
         while time.monotonic() < give_up:
             if report := self._liaison.report:
@@ -97,6 +97,11 @@ class Shards:
                 if not report.missing:
                     return
             await asyncio.sleep(0.05)
+        if not ((report := self._liaison.report) and report.hosts):
+            raise CannotStart(
+                f"Ray at {address} cannot be joined: no shard opened in {START_SECONDS:g} s.",
+                "What Ray wrote to stderr may say why. The agent's import may be too slow.",
+            )
 
     def _check(self) -> None:
         report = self._liaison.report
