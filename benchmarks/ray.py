@@ -55,14 +55,27 @@ async def turns(runtime: tenure.Runtime, id: str, count: int = 1) -> None:
         assert result.outcome == "succeeded"
 
 
-async def burning(shards: int, sessions: int = 200, each: int = 4) -> Figures:
+async def burning(shards: int, sessions: int = 200, seconds: float = 20) -> Figures:
+    """Counts the turns that end within a stretch of time, all through which each shard has work."""
+    count = 0
+
+    async def converse(id: str) -> None:
+        nonlocal count
+        while True:
+            await turns(runtime, id)
+            count += 1
+
     async with opened(burn, shards) as runtime:
         await asyncio.gather(*(turns(runtime, f"s{n}") for n in range(sessions)))
-        began, spent = time.perf_counter(), cpu_seconds()
-        await asyncio.gather(*(turns(runtime, f"s{n}", each) for n in range(sessions)))
-        seconds, spent = time.perf_counter() - began, cpu_seconds() - spent
-    count = sessions * each
-    return {"turns a second": count / seconds, "CPU ms a turn": 1000 * spent / count}
+        async with asyncio.TaskGroup() as group:
+            callers = [group.create_task(converse(f"s{n}")) for n in range(sessions)]
+            await asyncio.sleep(seconds / 4)
+            count, began, spent = 0, time.perf_counter(), cpu_seconds()
+            await asyncio.sleep(seconds)
+            ended, elapsed, spent = count, time.perf_counter() - began, cpu_seconds() - spent
+            for caller in callers:
+                caller.cancel()
+    return {"turns a second": ended / elapsed, "CPU ms a turn": 1000 * spent / ended}
 
 
 async def latency(shards: int) -> Figures:

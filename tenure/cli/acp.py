@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import signal
 from contextlib import suppress
 from importlib import import_module
 from io import FileIO
@@ -14,6 +13,7 @@ import click
 from tenure.actors.wiring import Agents
 from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
+from tenure.cli.signals import first_signal
 from tenure.host.endpoint import reachable
 from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
@@ -43,8 +43,7 @@ async def _serve(agents: Agents, settings: Settings, streams: tuple[int, int]) -
     reader, writer = await _connect(*streams)
     async with Host(agents, settings) as host:
         serving = asyncio.create_task(serve(host.runtime(), reader, writer))
-        for each in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(each, serving.cancel)
+        first_signal().add_done_callback(serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import signal
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ import click
 
 from tenure.cli.ext_options import budget_option, with_home
 from tenure.cli.output import plain
+from tenure.cli.signals import first_signal
 from tenure.extensions.run.lifecycle import first_of
 from tenure.host.settings import Settings, load_settings
 
@@ -36,10 +36,7 @@ async def _serve(home: Path, listen: str | None, budget: dict[str, float] | None
     settings = load_settings({"home": home, "listen": listen})
     tools, stop = ToolServer(home, partial(lodging, home), budget), asyncio.Event()
     serving = asyncio.create_task(_on_http(tools, settings, stop) if listen else _on_stdio(tools))
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    await first_of([serving, asyncio.create_task(signalled.wait())])
+    await first_of([serving, first_signal()])
     await tools.close(settings.shutdown_timeout)
     stop.set()
     if not listen and not serving.done():

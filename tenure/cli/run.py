@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,11 +21,11 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.cli.access import home_option, user_name
 from tenure.cli.apps import load_app
-from tenure.cli.collector import collect_less
 from tenure.cli.filter import Filter
 from tenure.cli.filter_formats import JsonLines, TextLines
 from tenure.cli.holdups import place_flags
-from tenure.cli.signals import first_signal
+from tenure.cli.signals import first_signal, started
+from tenure.host.collector import collect_less
 from tenure.host.endpoint import reachable
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
@@ -119,21 +120,22 @@ class _Headless(Host):
 async def _host(host: Host, front: _Front) -> int:
     """Agents get this thread and the front another, so that neither can freeze the other."""
     signalled = first_signal()
-    async with host:
-        loop, ended = asyncio.new_event_loop(), Future[int]()
-        task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
-        threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
-        status = asyncio.wrap_future(ended)
-        await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
-        if signalled.done():
-            loop.call_soon_threadsafe(task.cancel)
-            await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
-            if signalled.result() != signal.SIGHUP:
-                click.echo(
-                    "Stopping once running effects end; Ctrl-C again stops at once.\n"
-                    "Unfinished turns go on at the next start.",
-                    err=True,
-                )
+    with suppress(asyncio.CancelledError):
+        async with started(host, signalled):
+            loop, ended = asyncio.new_event_loop(), Future[int]()
+            task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
+            threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
+            status = asyncio.wrap_future(ended)
+            await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if signalled.done():
+                loop.call_soon_threadsafe(task.cancel)
+                await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+                if signalled.result() != signal.SIGHUP:
+                    click.echo(
+                        "Stopping once running effects end; Ctrl-C again stops at once.\n"
+                        "Unfinished turns go on at the next start.",
+                        err=True,
+                    )
     return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
 
 

@@ -18,9 +18,9 @@ from pydantic_core import to_json
 from tenure.actors.wiring import Agents
 from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
-from tenure.cli.collector import collect_less
 from tenure.cli.output import plain
-from tenure.cli.signals import first_signal
+from tenure.cli.signals import first_signal, started
+from tenure.host.collector import collect_less
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
@@ -58,7 +58,8 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
         settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
         agents = load_app(app)
         collect_less()
-        asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
+        with suppress(asyncio.CancelledError):
+            asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
     except TenureError as error:
         if note is None:
             raise
@@ -78,10 +79,12 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(stopping.set)
 
-    first_signal().add_done_callback(lambda _: stop())
+    signalled = first_signal()
+    signalled.add_done_callback(lambda _: stop())
     if stdio:
         stdio.on_end = stop
-    async with Host(agents, settings, takes_tool_calls=True, stdio=stdio) as host:
+    host = Host(agents, settings, takes_tool_calls=True, stdio=stdio)
+    async with started(host, signalled):
         before = host.system.on_failure
 
         def failed(cause: BaseException) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import signal
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -24,3 +27,16 @@ def first_signal() -> asyncio.Future[int]:
         loop.add_signal_handler(number, lambda: None)
         signal.signal(number, stop)
     return signalled
+
+
+@asynccontextmanager
+async def started(
+    host: AbstractAsyncContextManager[Any], signalled: asyncio.Future[int]
+) -> AsyncIterator[None]:
+    """A signal that comes while the host is starting cancels the caller, and so the start."""
+    task = asyncio.current_task()
+    assert task
+    signalled.add_done_callback(task.cancel)
+    async with host:
+        signalled.remove_done_callback(task.cancel)
+        yield

@@ -79,7 +79,7 @@ class Monitor:
             elif each.name in self._needed_to_start:
                 raise CannotStart(
                     f"The required capability {each.name!r} is missing: {each.cause}",
-                    "Provide it, or leave its plugin out with the setting plugins.",
+                    "Provide it. If a plugin requires it, the setting plugins can leave that out.",
                 )
 
     def settle(self) -> None:

@@ -20,7 +20,7 @@ from pydantic_core import to_json
 from tenure import extras, logs
 from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
-from tenure.adapters.ray.liaison import Liaison, Orders, reach
+from tenure.adapters.ray.liaison import START_SECONDS, Liaison, Orders, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
 from tenure.host.assembly import pool
 from tenure.host.probes import Probe
@@ -31,7 +31,6 @@ from tenure.ports.world import Scheduler, Workers
 from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import Child
 
-START_SECONDS = 180.0
 _LOOK_SECONDS = 1.0
 _OF_GATEWAYS = (
     *("backend", "ray_address", "ray_shards", "retention", "archives", "required_endpoints"),

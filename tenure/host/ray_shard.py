@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tenure.actors.system import System
 from tenure.actors.wiring import Agents, Ports
 from tenure.adapters.ray.bus import RayBus
+from tenure.host.collector import collect_less
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
@@ -38,6 +39,7 @@ class ShardPlan(NamedTuple):
 
         logging.getLogger("tenure").addHandler(logging.StreamHandler(sys.stderr))
         agents, prepare = self._load()
+        collect_less()
         host = _ShardHost(agents, self.settings, adapt, takes_tool_calls=self.takes_tool_calls)
         host.also_prepare = prepare
         async with host:

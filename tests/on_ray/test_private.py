@@ -29,6 +29,17 @@ async def main():
 
 asyncio.run(main())
 """
+SLOW_IMPORT = """
+import sys, time
+
+if shard := sys.modules.get("tenure.adapters.ray.shard"):
+    usual, shard.ABANDONED_SECONDS = shard.ABANDONED_SECONDS, 0.5
+    time.sleep(2.5 * shard._POLL_SECONDS)
+    shard.ABANDONED_SECONDS = usual
+
+async def agent(turn):
+    return "at last"
+"""
 ASK_THE_HEAD = """
 import sys
 from ray._raylet import GcsClient
@@ -108,3 +119,17 @@ def test_a_new_head_ends_what_a_killed_one_left_running():
         finally:
             for process in filter(is_alive, left):
                 process.kill()
+
+
+def test_a_shard_that_is_still_importing_its_agent_is_not_abandoned():
+    script = SCRIPT.replace("async def main", "from slow import agent\n\nasync def main")
+    with rig() as namespace:
+        (namespace.folder / "slow.py").write_text(SLOW_IMPORT)
+        ran = subprocess.run(
+            beside(namespace.pid, sys.executable, "-c", script),
+            env=environment(store=namespace.store),
+            cwd=namespace.folder,
+            input=b"",
+            stdout=subprocess.PIPE,
+        )
+    assert (ran.returncode, ran.stdout) == (0, b"at last\n")

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -131,6 +133,23 @@ async def test_sigterm_refuses_new_input_and_lets_a_running_effect_finish(home, 
         await host.start()
         assert (await output(session, "m"), world.lines()) == ("paid", ["charged"])
         assert host.token not in host.log.read_text()
+
+
+@pytest.mark.parametrize(("command", "status"), [("serve", 0), ("run", 128 + signal.SIGTERM)])
+def test_sigterm_calls_off_a_start_that_is_still_waiting(home, command, status):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(DEADLINE)
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        variables = environment(home=home, required_endpoints=url, probe_timeout=10 * DEADLINE)
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([*TENURE, command, APP], env=variables, **pipes) as process:
+            try:
+                with silent.accept()[0]:
+                    process.terminate()
+                    assert process.wait(DEADLINE) == status
+            finally:
+                process.kill()
+            assert b"Traceback" not in process.stderr.read()
 
 
 async def test_a_socket_file_that_a_crash_left_does_not_block_the_next_start(home, short_folder):

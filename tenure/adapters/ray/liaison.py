@@ -17,6 +17,9 @@ from tenure.adapters.ray.bus import RayBus
 from tenure.adapters.ray.private import LOOPBACK, ON_LOOPBACK, PrivateCluster
 from tenure.kernel.errors import CannotStart
 
+START_SECONDS = 180.0
+"""How long a gateway waits for its shards to open."""
+
 _KNOCK_SECONDS = 5.0
 _STALE_SECONDS = 8.0
 _SILENT_SECONDS = 15.0

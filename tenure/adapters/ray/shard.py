@@ -21,6 +21,7 @@ import ray
 from ray.exceptions import RayError
 
 from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.ray.liaison import START_SECONDS
 from tenure.adapters.ray.lines import Line, Outbox
 from tenure.adapters.ray.nodes import seconds_left
 from tenure.kernel.errors import TenureError
@@ -44,7 +45,7 @@ class Shard:
         self._opened, self._retiring, self._closed = Future[Any](), Future[Any](), Future[Any]()
         self._peers: dict[str, Line] = {}
         self._outboxes: dict[str, Outbox] = {}
-        self._called = {"": time.monotonic()}
+        self._called = {"": time.monotonic() + START_SECONDS}
         """When each gateway last called. The nameless one is that which has yet to."""
         context = ray.get_runtime_context()
         self._itself, self._node = context.current_actor, context.get_node_id()
@@ -103,7 +104,9 @@ class Shard:
         if not self._retiring.done():
             self._retiring.set_result(seconds)
         if self._thread:
-            await _outcome(self._closed)
+            with suppress(TimeoutError):  # An agent's import may never end.
+                await asyncio.wait_for(_outcome(self._opened), ABANDONED_SECONDS)
+                await _outcome(self._closed)
         await asyncio.to_thread(ray.kill, self._itself)
 
     async def _watch(self) -> None:

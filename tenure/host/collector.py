@@ -1,4 +1,4 @@
-"""The garbage collector's settings, for a command that has its process to itself."""
+"""The garbage collector's settings, for a host that has its process to itself."""
 
 from __future__ import annotations
 
