@@ -27,7 +27,7 @@ from tenure.adapters.ray.nodes import seconds_left
 from tenure.kernel.errors import TenureError
 
 ABANDONED_SECONDS = 60.0
-_GATHER_SECONDS = 0.05
+_GATHER_SECONDS = 0.1
 _POLL_SECONDS = 2.0
 _PRESENT_SECONDS = 3 * _POLL_SECONDS
 
