@@ -78,6 +78,6 @@ class ThreadPool:
         self._reporting.add(me)
         try:
             done(value, failure)
-        except Exception as error:
+        except BaseException as error:
             logs.error("worker.callback_failed", exc_info=error)
         self._reporting.discard(me)

@@ -1,6 +1,7 @@
 """The pool of threads behind commits, reads and users' sync functions."""
 
 import threading
+from asyncio import CancelledError
 from concurrent.futures import Future
 from contextlib import closing
 
@@ -22,6 +23,18 @@ def test_a_job_that_follows_from_a_result_stays_on_its_thread():
     with closing(ThreadPool("test", 8)) as pool:
         pool.submit(threading.current_thread, follow)
         assert first.result(DEADLINE) is second.result(DEADLINE)
+
+
+def test_a_job_that_follows_from_a_result_runs_however_the_callback_ends():
+    result = Future()
+
+    def follow(value, error):
+        pool.submit(lambda: "ran", into(result))
+        raise CancelledError
+
+    with closing(ThreadPool("test", 8)) as pool:
+        pool.submit(int, follow)
+        assert result.result(DEADLINE) == "ran"
 
 
 def test_several_jobs_that_follow_from_one_result_run_at_once():
