@@ -6,14 +6,19 @@ import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import pytest
 
 import tenure
+from tenure.adapters.sqlite.store import SqliteStore
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
+from tenure.journal.loading import load
+from tenure.kernel.events import SessionKey
+from tenure.ports.store import Row
+from tests.store.appends import append, event, summary
 from tests.support.sessions import nodes, output_of
 from tests.support.waiting import DEADLINE, eventually
 
@@ -28,7 +33,7 @@ class CountedStore:
         self.writable.set()
 
     def adapt(self, ports):
-        self._store = ports.store
+        self._store, self.blobs = ports.store, ports.blobs
         return dataclasses.replace(ports, store=self)
 
     def append(self, appends):
@@ -117,6 +122,39 @@ async def test_waking_reads_as_little_of_a_long_session_as_of_a_short_one(home):
             await runtime.session(name).send(["step", 0])
             read[name] = store.reads.total()
         assert 0 < read["long"] <= read["short"]
+
+
+async def test_waking_after_a_crash_reads_only_the_end_of_a_long_session(home):
+    async with counting(calls, home) as (runtime, store):
+        for _ in range(100):
+            await output_of(runtime.session("s"), ["step", 3])
+        store.reads.clear()
+        assert load(store, store.blobs, SessionKey("default", "s")).session.seq > 900
+        assert store.reads.total() < 300
+
+
+def test_a_commit_is_as_much_work_for_sqlite_in_a_full_store_as_in_a_small_one(tmp_path):
+    def appends(tenant, count, **parts):
+        parts |= {"rows": [Row("items", "i", b"{}")], "summary": summary(), "checkpoint": event(1)}
+        return [append(SessionKey(tenant, str(n)), **parts) for n in range(count)]
+
+    def instructions(tenant):
+        ticks = []
+
+        def tick():
+            ticks.append(None)
+            return False
+
+        with store.connections.writing() as writer:
+            writer.set_progress_handler(tick, 1)
+        assert all(store.append(appends(tenant, 10, clear="all", set_aside=(1, 1))))
+        writer.set_progress_handler(None)
+        return len(ticks)
+
+    with closing(SqliteStore(tmp_path / "tenure.db")) as store:
+        small = instructions("small")
+        store.append(appends("others", 2000))
+        assert 0 < instructions("full") < 1.1 * small
 
 
 async def test_a_turn_of_three_steps_takes_under_a_thousand_calls_of_tenures_own(home):
