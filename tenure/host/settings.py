@@ -174,9 +174,9 @@ def _checked(key: str, value: object, source: str) -> Any:
     try:
         return SchemaValidator(_KINDS[key]).validate_python(value)
     except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise CannotStart(
-            f"The setting {key!r} (from {source}) is not valid: {error.errors()[0]['msg']}.",
-            DESCRIPTIONS[key],
+            f"The setting {key!r} (from {source}) is not valid: {problem}.", DESCRIPTIONS[key]
         ) from None
 
 

@@ -61,6 +61,7 @@ def test_a_file_is_read_as_people_save_it(name, saved):
         ("tenure.toml", b"queue_max = 0", r"'queue_max'.*tenure\.toml"),
         ("tenure.toml", b"\npolicy = reject", r"tenure\.toml.*line 2"),
         ("tenure.toml", "queue_max = 7".encode("utf-16"), r"tenure\.toml.*UTF-8"),
+        ("tenure.toml", b"home = 7", r"'home'.*is not valid: it is not a path\."),
         (".env", b"TENURE_POLICY=later", r"'policy'.*\.env.*'coalesce'"),
         (".env", b"TENURE_CANCEL_TIMEOUT=10s", r"'cancel_timeout'.*Seconds"),
         (".env", b"TENURE_CANCEL_TIMEOUT=nan", r"'cancel_timeout'"),
