@@ -44,7 +44,7 @@ class Settings:
     )
     store_connections: int = _setting(8, kinds.COUNT, "The size of the PostgreSQL connection pool.")
     lease_ttl: float = _setting(
-        30, kinds.SECONDS, "Seconds until a frozen host's sessions move. Renewed each third."
+        30.0, kinds.SECONDS, "Seconds until a frozen host's sessions move. Renewed each third."
     )
     backend: str = _setting(
         "local",
@@ -71,7 +71,7 @@ class Settings:
     queue_max: int = _setting(32, kinds.COUNT, "Inputs that may wait in one session.")
     coalesce_max: int = _setting(256, kinds.COUNT, "Inputs that may be coalesced into one turn.")
     coalesce_quiet: float = _setting(
-        0, kinds.SECONDS_OR_ZERO, "Seconds without a new part before a coalesced turn starts."
+        0.0, kinds.SECONDS_OR_ZERO, "Seconds without a new part before a coalesced turn starts."
     )
     max_active: int = _setting(500, kinds.COUNT, "Turns that may run at once in this process.")
     backlog_max: int = _setting(
@@ -82,10 +82,14 @@ class Settings:
         kinds.one_of("ask", "deny", "fail"),
         "With no one to ask: deny each approval, or fail its turn.",
     )
-    cancel_timeout: float = _setting(10, kinds.SECONDS, "Seconds for a cancelled turn to clean up.")
-    shutdown_timeout: float = _setting(30, kinds.SECONDS, "Seconds for running effects at a stop.")
+    cancel_timeout: float = _setting(
+        10.0, kinds.SECONDS, "Seconds for a cancelled turn to clean up."
+    )
+    shutdown_timeout: float = _setting(
+        30.0, kinds.SECONDS, "Seconds for running effects at a stop."
+    )
     idle_timeout: float = _setting(
-        30, kinds.SECONDS_OR_ZERO, "Seconds before an idle session leaves memory."
+        30.0, kinds.SECONDS_OR_ZERO, "Seconds before an idle session leaves memory."
     )
     listen: str | None = _setting(
         None, kinds.TEXT, "HOST:PORT for clients and operators. Port 0 takes a free one."
@@ -117,9 +121,9 @@ class Settings:
         "http://, https:// or tcp:// URLs without which this host is not ready.",
     )
     probe_interval: float = _setting(
-        5, kinds.SECONDS, "Seconds between probes of what this host depends on."
+        5.0, kinds.SECONDS, "Seconds between probes of what this host depends on."
     )
-    probe_timeout: float = _setting(2, kinds.SECONDS, "Seconds for one probe to answer.")
+    probe_timeout: float = _setting(2.0, kinds.SECONDS, "Seconds for one probe to answer.")
     probe_smoke: bool = _setting(
         False, kinds.SWITCH, "Let operators run real work through /readyz?smoke=full."
     )
@@ -159,7 +163,7 @@ def shown_default(key: str) -> str:
     default = DEFAULTS[key]
     if isinstance(default, bool):
         return str(default).lower()
-    return "" if default in (None, ()) else str(default)
+    return "" if default in (None, ()) else str(default).removesuffix(".0")
 
 
 def _checked(key: str, value: object, source: str) -> Any:

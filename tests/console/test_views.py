@@ -191,13 +191,16 @@ async def test_the_box_sends_with_every_policy_and_each_action_names_its_operato
 async def test_a_long_timeline_opens_at_its_end_and_goes_back_on_request(page, served):
     await (await start(served, "long", "count", 400)).result("first")
     await sign_in(page, served, "sessions/long")
-    await expect(region(page, "Timeline")).to_contain_text("Turn 1 succeeded")
-    await expect(region(page, "Timeline")).not_to_contain_text("Turn 1 started")
+    timeline = region(page, "Timeline")
+    await expect(timeline).to_contain_text("Turn 1 succeeded")
+    await expect(timeline).not_to_contain_text("Turn 1 started")
 
-    await push(button(page, "Earlier events"))
+    while "Turn 1 started" not in await timeline.text_content():
+        shown = await timeline.get_by_role("listitem").count()
+        await push(button(page, "Earlier events"))
+        await expect(timeline.get_by_role("listitem")).not_to_have_count(shown)
 
-    await expect(region(page, "Timeline").get_by_text("Step “count” done")).not_to_have_count(0)
-    await expect(region(page, "Timeline")).to_contain_text("Turn 1 started")
+    await expect(timeline.get_by_text("Step “count” done")).to_have_count(400)
 
 
 async def test_markup_is_text_in_every_view(page, served):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import tenure
-from tenure.host.settings import env_example, load_settings
+from tenure.host.settings import DEFAULTS, env_example, load_settings
 from tests.conftest import ROOT
 
 
@@ -89,3 +89,8 @@ def test_the_env_example_gives_the_defaults_when_it_is_uncommented():
     defaults = load_settings()
     Path(".env").write_text(env_example().replace("# TENURE_", "TENURE_"))
     assert load_settings() == defaults
+
+
+def test_a_default_that_is_given_gives_the_same_settings_to_the_letter():
+    given = {key: value for key, value in DEFAULTS.items() if value is not None}
+    assert repr(load_settings(given)) == repr(load_settings({}))
