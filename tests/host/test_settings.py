@@ -93,4 +93,4 @@ def test_the_env_example_gives_the_defaults_when_it_is_uncommented():
 
 def test_a_default_that_is_given_gives_the_same_settings_to_the_letter():
     given = {key: value for key, value in DEFAULTS.items() if value is not None}
-    assert repr(load_settings(given)) == repr(load_settings({}))
+    assert repr(vars(load_settings(given))) == repr(vars(load_settings({})))
