@@ -1,9 +1,8 @@
 """The console: how soon it answers on a full host, and what an open one costs a busy host."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator
+from statistics import mean
 
 import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
@@ -17,7 +16,7 @@ from tenure.host.settings import load_settings
 _LOOKS = 40
 _TREE_LIMIT, _PAGE = 48, 51  # What the page asks for.
 _SENDERS = 100
-_WARM_UP_SECONDS = 2
+_WARM_UP_SECONDS = 1
 
 
 async def answers(live: int, stored: int) -> Figures:
@@ -61,8 +60,10 @@ async def look(live: int, stored: int) -> Figures:
     return {f"{name} p95 ms": p95(each) for name, each in timings.items()}
 
 
-async def throughput(view: str | None, seconds: float) -> Figures:
-    """The host's own processor time is given too, since the browser shares this machine."""
+async def throughput(spells: int, seconds: float) -> Figures:
+    """Short spells with and without the page alternate, so that noise hits both alike."""
+    from tests.support.browser import chromium
+
     turns, going = 0, True
 
     async def keep_asking(id: str) -> None:
@@ -71,39 +72,34 @@ async def throughput(view: str | None, seconds: float) -> Figures:
             await ask(runtime.session(id), "hello")
             turns += 1
 
-    async with tenure.open(echo, listen=ANY_LOCAL_PORT) as runtime, _watching(view):
-        load = asyncio.create_task(for_each(_SENDERS, keep_asking, _SENDERS))
+    async def rate() -> float:
         await asyncio.sleep(_WARM_UP_SECONDS)
-        before, started, cpu = turns, time.perf_counter(), time.process_time()
+        before, started = turns, time.perf_counter()
         await asyncio.sleep(seconds)
-        done, elapsed, cpu = (
-            turns - before,
-            time.perf_counter() - started,
-            time.process_time() - cpu,
-        )
-        going = False
-        await load
-    return {"turns/s": done / elapsed, "host's CPU ms a turn": 1000 * cpu / done}
+        return (turns - before) / (time.perf_counter() - started)
 
-
-@contextlib.asynccontextmanager
-async def _watching(view: str | None) -> AsyncIterator[None]:
-    """Real Chromium, signed in to the host in this directory, with `view` open."""
-    if view is None:
-        yield
-        return
-    from tests.support.browser import chromium
-
-    endpoint = find_endpoint(load_settings({}).home)
-    assert endpoint
-    async with chromium() as browser:
-        page = await browser.new_page()
-        await page.goto(f"{endpoint.url}/#/{view}")
+    opened, closed = list[float](), list[float]()
+    async with tenure.open(echo, listen=ANY_LOCAL_PORT) as runtime, chromium() as browser:
+        endpoint, page = find_endpoint(load_settings({}).home), await browser.new_page()
+        assert endpoint
+        await page.goto(endpoint.url)
         await page.get_by_label("Token").fill(endpoint.token)
         await page.keyboard.press("Enter")
         await page.get_by_text("Live", exact=True).wait_for()
-        yield
-        await page.get_by_title("/sessions/default/").first.wait_for()
+        load = asyncio.create_task(for_each(_SENDERS, keep_asking, _SENDERS))
+        for _ in range(spells):
+            await page.goto("about:blank")
+            closed.append(await rate())
+            await page.goto(f"{endpoint.url}/#/tree")
+            await page.get_by_title("/sessions/default/").first.wait_for()
+            opened.append(await rate())
+        going = False
+        await load
+    return {
+        "turns/s, open": mean(opened),
+        "turns/s, closed": mean(closed),
+        "open / closed": mean(opened) / mean(closed),
+    }
 
 
 BENCHMARKS = [
@@ -122,11 +118,7 @@ BENCHMARKS = [
     Benchmark(
         "cost",
         "Throughput with the live tree open in Chromium",
-        [
-            Case("open", throughput, view="tree", seconds=10),
-            Case("closed", throughput, view=None, seconds=10),
-        ],
-        [Target("turns/s", at_least=0.95, relative=True)],
-        rounds=5,
+        [Case("Tenure", throughput, spells=10, seconds=3)],
+        [Target("open / closed", at_least=0.95)],
     ),
 ]

@@ -14,7 +14,9 @@ export const asText = (value) => (typeof value === "string" ? value : json(value
 
 export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
 
-export const number = (value) => value?.toLocaleString("en", { maximumFractionDigits: 1 }) ?? "–";
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+
+export const number = (value) => (typeof value === "number" ? NUMBERS.format(value) : "–");
 
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -3,7 +3,7 @@
 import { toast } from "./widgets.js";
 
 /** A poll rests this many times as long as its answer took, so a slow host is asked less. */
-const REST = 25;
+const REST = 75;
 const REST_MAX_MS = 10_000;
 
 export class Scope {

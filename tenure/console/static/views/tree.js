@@ -6,7 +6,7 @@ import { checkBox, empty, heading, searchBox, toneOf } from "../widgets.js";
 import { actorPanel, restartLog } from "./actor-panel.js";
 import { isTroubled, matches, narrowed, nodeAt, restartedSince } from "./actors.js";
 
-const POLL_MS = 700;
+const POLL_MS = 1000;
 const FLASH_SECONDS = 5;
 const FIRST_LIMIT = 48;
 const LIMIT_MAX = 768;
