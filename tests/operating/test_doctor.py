@@ -53,7 +53,11 @@ async def test_smoke_on_a_stopped_home_runs_none_of_the_users_turns(home):
 
 
 async def test_smoke_on_a_running_host_finds_what_readiness_does_not(home, tmp_path):
+    async def is_ready():
+        return (await get(f"{host.url}/readyz")).status_code == 200
+
     async with sidecar(APP, home, probe_smoke=True, **QUICK) as host:
+        await eventually(is_ready)  # Its endpoint is published before its recovery ends.
         assert (await get(f"{host.url}/readyz?smoke=full", host.token)).status_code == 200
         (home / "blobs").rmdir()
         (home / "blobs").touch()
