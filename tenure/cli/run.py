@@ -118,25 +118,35 @@ class _Headless(Host):
 
 
 async def _host(host: Host, front: _Front) -> int:
-    """Agents get this thread and the front another, so that neither can freeze the other."""
     signalled = first_signal()
     with suppress(asyncio.CancelledError):
         async with started(host, signalled):
-            loop, ended = asyncio.new_event_loop(), Future[int]()
-            task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
-            threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
-            status = asyncio.wrap_future(ended)
-            await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
-            if signalled.done():
-                loop.call_soon_threadsafe(task.cancel)
-                await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
-                if signalled.result() != signal.SIGHUP:
-                    click.echo(
-                        "Stopping once running effects end; Ctrl-C again stops at once.\n"
-                        "Unfinished turns go on at the next start.",
-                        err=True,
-                    )
+            status = await _run_front(host, front, signalled)
     return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
+
+
+async def _run_front(
+    host: Host, front: _Front, signalled: asyncio.Future[int]
+) -> asyncio.Future[int]:
+    """Agents get this thread and the front another, so that neither can freeze the other.
+
+    Gives the front's exit status, which may never come if there was a signal.
+    """
+    loop, ended = asyncio.new_event_loop(), Future[int]()
+    task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
+    threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
+    status = asyncio.wrap_future(ended)
+    await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done():
+        loop.call_soon_threadsafe(task.cancel)
+        await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+        if signalled.result() != signal.SIGHUP:
+            click.echo(
+                "Stopping once running effects end; Ctrl-C again stops at once.\n"
+                "Unfinished turns go on at the next start.",
+                err=True,
+            )
+    return status
 
 
 def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:

@@ -49,10 +49,10 @@ def _address(url: str, *schemes: str) -> str:
     """Addresses are shown in plans and reports, so none may hold a credential."""
     try:
         parts = urlsplit(url)
-        whole = parts.hostname and (parts.port or parts.scheme != "tcp")
+        complete = parts.hostname and (parts.port or parts.scheme != "tcp")
     except ValueError:
-        whole = False
-    if not (whole and parts.scheme in schemes and url.isascii()) or {*"@?"} & {*url}:
+        complete = False
+    if not (complete and parts.scheme in schemes and url.isascii()) or {*"@?"} & {*url}:
         form = " or ".join(f"{scheme}://HOST:PORT" for scheme in schemes)
         raise ValueError(f"an address is {form} in ASCII, with no user, password or query")
     return url
