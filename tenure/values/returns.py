@@ -28,6 +28,14 @@ class Returns:
     def __init__(self, annotation: Any) -> None:
         self._annotation = annotation
 
+    def outcome(self, value: object, what: str) -> Payload:
+        """The value as a call's outcome, which `restore` is known to accept."""
+        return {"value": self.record(value, what)}
+
+    def restore(self, outcome: Payload, what: str) -> Any:
+        """The value that a call's outcome holds."""
+        return self.read(outcome["value"], what)
+
     def record(self, value: object, what: str) -> Json:
         """The value as JSON, which `read` is known to accept."""
         if self._annotation is Any or type(value) is self._annotation in _PLAIN:
