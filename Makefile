@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
 
-.PHONY: run test test-model check bench simulate chaos chaos-cluster chaos-ray soak constraints clean
+.PHONY: run test test-model check bench simulate replay chaos chaos-cluster chaos-ray soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -28,6 +28,9 @@ bench: .venv-bench/installed  ## Benchmarks beside the peers; ONLY=compare.sqlit
 
 simulate: $(VENV)/everything  ## 100,000 seeds of the simulator
 	$(BIN)/python -m tests.simulation --seeds 100000
+
+replay: $(VENV)/everything  ## 100,000 random programs, killed and replayed, on both event loops
+	$(BIN)/python -m tests.replay --seeds 100000
 
 chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
 	$(BIN)/python -m tests.chaos.big

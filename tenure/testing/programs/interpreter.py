@@ -1,0 +1,103 @@
+"""Runs a program as an agent, through nothing but Tenure's public API."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from random import Random
+
+from tenure import Conflict, Turn
+from tenure.kernel.events import Json
+from tenure.testing.programs import calls, state, tasks
+from tenure.testing.programs.run import MAIN_LANE, Run, Scope
+from tenure.testing.programs.tree import Node
+from tenure.testing.witness import Witness
+
+_LONGEST_IO = 0.02
+
+
+def agent(witness: Witness, random: Random, version: int) -> Callable[[Turn], Awaitable[Json]]:
+    """An agent for inputs made by `content`. Its code is of `version` 0 or 1."""
+
+    async def run_program(turn: Turn) -> Json:
+        [given] = turn.inputs
+        tree = Node.load(given["tree"])
+        await play(turn, witness, random, version, given["program"], tree)
+        return [tree.place]
+
+    return run_program
+
+
+async def play(
+    turn: Turn, witness: Witness, random: Random, version: int, program: str, tree: Node
+) -> None:
+    run = Run(turn, witness, random, version, program, tree, _MEANINGS)
+    run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
+    scope = Scope(run, MAIN_LANE, [])
+    if stateful := tree.has("writes"):
+        state.reset(run)
+    await scope.play(tree.body)
+    scope.decide(tree, "finished")
+    run.note("finished", state=state.read(turn.state) if stateful else None, counted=scope.counted)
+
+
+def _may_fail(tree: Node) -> str | None:
+    """Why Tenure may refuse to go on with the program."""
+    if any(node.options.get("how") in ("unasked", "renamed") for node in tree.body):
+        return "leaves the path"
+    return "needs keys" if tree.has("bare") else None
+
+
+async def _write(scope: Scope, node: Node) -> None:
+    try:
+        scope.counted.extend(state.write(scope.run, node))
+    except Conflict:
+        if node.options["writes"] != "assign":
+            raise
+        scope.decide(node, "conflict")
+
+
+async def _read(scope: Scope, node: Node) -> None:
+    """Where real I/O may have decided the order of the tallies, that order is not looked at."""
+    if scope.run.tree.has("writes"):
+        seen = state.read(scope.run.turn.state)
+        if scope.run.tree.has("loose"):
+            seen["log"].sort()
+        scope.decide(node, seen)
+
+
+async def _draw(scope: Scope, node: Node) -> None:
+    what = node.options["what"]
+    scope.decide(node, {what: str(getattr(scope.run.turn, what)())})
+
+
+async def _io(scope: Scope, node: Node) -> None:
+    await scope.run.dawdle(_LONGEST_IO)
+    if node.options["thread"]:
+        await asyncio.to_thread(len, node.place)
+
+
+_MEANINGS: dict[str, Callable[[Scope, Node], Awaitable[None]]] = {
+    "step": calls.call,
+    "effect": calls.call,
+    "approval": calls.approval,
+    "sleep": calls.sleep,
+    "child": calls.child,
+    "overdue": calls.overdue,
+    "hold": calls.hold,
+    "changed": calls.changed,
+    "drift": calls.drift,
+    "together": tasks.together,
+    "race": tasks.race,
+    "as_completed": tasks.as_completed,
+    "lock": tasks.lock,
+    "queue": tasks.queue,
+    "cancel": tasks.cancel,
+    "deadline": tasks.deadline,
+    "regroup": tasks.regroup,
+    "heartbeat": tasks.heartbeat,
+    "write": _write,
+    "read": _read,
+    "draw": _draw,
+    "io": _io,
+}

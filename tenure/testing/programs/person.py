@@ -1,0 +1,37 @@
+"""The person whom programs ask. About an uncertain effect, they tell the truth from the ledger."""
+
+from __future__ import annotations
+
+from random import Random
+
+from tenure import Pending, Session
+from tenure.testing.programs.generator import NAMES
+from tenure.testing.witness import Witness
+
+
+def is_from_a_program(question: Pending) -> bool:
+    return question.name.startswith((*NAMES, "settle", "sign off"))
+
+
+async def answer(session: Session, question: Pending, witness: Witness, random: Random) -> bool:
+    """Does what the question's preview says, and returns False if that is to leave it open."""
+    notes = witness.about(session.id)
+    if question.kind == "confirmation":
+        action = question.action_id
+        landed = [n["place"] for n in notes if n["saw"] == "landed" and n["action"] == action]
+        verdict = "done" if landed else "retry"
+        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
+        await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
+        return True
+    program, place = question.preview["program"], question.preview.get("place")
+    says = question.preview.get("says") or random.choice(["yes", "no"])
+    turns = {n["turn"] for n in notes if n["saw"] == "began" and n["program"] == program}
+    witness.note("shown", session.id, program=program, place=place)
+    if says == "nothing" or (says == "yes to a retry" and len(turns) < 2):
+        return False
+    if says == "interrupt":
+        await session.interrupt()
+    else:
+        reply = session.deny if says == "no" else session.approve
+        await reply(question.id, reason=place or question.id)
+    return True

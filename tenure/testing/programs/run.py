@@ -1,0 +1,92 @@
+"""One run of a program from its top, and the notes that it leaves with the witness.
+
+Each of these notes names its `program` and its `run`:
+
+| `saw`      | Fields                             | Meaning                                      |
+|------------|------------------------------------|----------------------------------------------|
+| `began`    | `turn`, `version`, `may_fail`      | The agent function was entered.              |
+| `asked`    | `place`, `kind`, `seconds`         | It makes a recorded call or sets a deadline. |
+| `entered`  | `place`, `action`, `idempotent`    | A step's or an effect's function runs.       |
+| `landed`   | `place`, `action`, `idempotent`    | An effect changed the world.                 |
+| `got`      | `place`, `lane`, `value`, `failed` | A call returned or raised.                   |
+| `decided`  | `place`, `lane`, `value`           | It saw a winner, an order, state or a draw.  |
+| `raised`   | `place`                            | A failure is on its way to end the turn.     |
+| `finished` | `state`, `counted`                 | The agent function returns.                  |
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tenure.kernel.events import Json, Payload
+from tenure.testing.programs.tree import Node
+from tenure.testing.witness import Witness
+
+if TYPE_CHECKING:
+    from tenure import Turn
+
+AGENT = "program"
+"""The name that a host must give the agent, by which programs start their children."""
+MAIN_LANE = "main"
+
+
+def content(program: str, tree: Node) -> Json:
+    """The input that has the agent run `tree`. No two programs may have the same name."""
+    return {"program": program, "tree": tree.dump()}
+
+
+@dataclass
+class Run:
+    turn: Turn
+    witness: Witness
+    random: Random
+    """For what differs from run to run, such as how long I/O takes."""
+    version: int
+    program: str
+    tree: Node
+    meanings: dict[str, Callable[[Scope, Node], Awaitable[None]]]
+    """What to do for each kind of node."""
+    id: str = field(init=False)
+    jobs: dict[str, Any] = field(default_factory=dict)
+    """The object behind the call at each place, so that calling again passes the same one."""
+    told: set[str] = field(default_factory=set)
+    """The places whose calls have returned."""
+
+    def __post_init__(self) -> None:
+        self.id = f"{self.random.getrandbits(40):010x}"
+
+    def note(self, saw: str, **fields: Json) -> None:
+        self.witness.note(saw, self.turn.session_id, program=self.program, run=self.id, **fields)
+
+    def recall(self, saw: str) -> list[Payload]:
+        """The notes of this kind from every run of the program so far."""
+        notes = self.witness.about(self.turn.session_id)
+        return [note for note in notes if note["saw"] == saw and note["program"] == self.program]
+
+    async def dawdle(self, longest: float) -> None:
+        await asyncio.sleep(self.random.random() * longest)
+
+
+class Scope(NamedTuple):
+    """Where in a run some code is."""
+
+    run: Run
+    lane: str | None
+    """What is seen in one lane must come in the same order on every run. `None` is not compared."""
+    counted: list[str]
+    """The tallies that the enclosing call or turn has made, or knows its own calls to have made."""
+
+    async def play(self, block: Sequence[Node]) -> None:
+        for node in block:
+            await self.run.meanings[node.kind](self, node)
+
+    def decide(self, node: Node, value: Json) -> None:
+        self.run.note("decided", place=node.place, lane=self.lane, value=value)
+
+    def apart(self, node: Node) -> Scope:
+        """A lane of its own, for code whose order against the code around it is not promised."""
+        return self._replace(lane=self.lane and node.place)

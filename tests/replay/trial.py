@@ -1,0 +1,287 @@
+"""Runs a few programs on one real runtime, which is killed, crashed and stopped as they go.
+
+The store is in memory. A crash copies it for the next host, and cuts the old host off from the
+witness, so that nothing it does from then on reaches the world.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from random import Random
+
+import tenure
+from tenure.actors.system import System
+from tenure.actors.wiring import Limits, Ports
+from tenure.adapters.dispatcher import Dispatcher
+from tenure.adapters.threads import ThreadPool
+from tenure.adapters.world import RandomIds, SystemClock
+from tenure.api.local import LocalService
+from tenure.api.service import DEFAULT_TENANT, Caller
+from tenure.journal import codec
+from tenure.kernel import events
+from tenure.kernel.change import Rules
+from tenure.testing import programs
+from tenure.testing.programs import Fault, state
+from tenure.testing.witness import Witness
+from tests.simulation.store import Database, MemoryBlobs, MemoryStore
+
+PATIENCE = 20
+"""Seconds without a note or a commit, after which the programs that are left count as hung."""
+
+_CRASHES_MAX = _KILLS_MAX = 2
+"""Together they stay below the number of deaths that fails a turn."""
+_QUESTIONS = (events.APPROVAL_REQUESTED, events.ITEM_NEEDS_CONFIRMATION)
+
+
+@dataclass
+class Verdict:
+    tree: programs.Node
+    faults: list
+    notes: list
+    log: list
+
+
+@contextmanager
+def shared_threads():
+    """The scheduler and the pool that all trials in a process use."""
+    with ExitStack() as stack:
+        yield (
+            stack.enter_context(closing(Dispatcher())),
+            stack.enter_context(closing(ThreadPool("programs", 64))),
+        )
+
+
+class Trial:
+    def __init__(self, trees, seed, threads):
+        """`trees` holds the programs by name. `seed` picks the settings and plans the faults."""
+        random = self.random = Random(seed)
+        self.trees, self.threads = trees, threads
+        self.limits = Limits(cancel_timeout=PATIENCE / 2)
+        if "max_waiting" in Limits._fields:
+            waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
+            self.limits = self.limits._replace(max_waiting=waiting)
+        self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
+        self.counts, self.moved_at = Counter(), time.monotonic()
+        self._gap = len(trees) * random.choice([4, 10, 25])
+        self._faults_left = random.choice([0, 2, 4, 6, 10])
+        self._until_fault = random.randint(1, 2 * self._gap)
+        self._kills, self._saved, self._unfinished = Counter(), {}, set(trees)
+
+    async def run(self):
+        """Returns a verdict for each program."""
+        version, stopping = 0, []
+        while True:
+            host = _Host(self, version)
+            ending = await host.serve(self._attend)
+            stopping.append(asyncio.create_task(host.stop()))
+            if ending not in ("crash", "stop"):
+                break
+            if ending == "stop":
+                await stopping[-1]
+            await asyncio.sleep(self.random.choice([0, 0, 0.05]))
+            version = version or self.random.choice([0, 1])
+        verdicts = self._judge(hung=ending == "hung")
+        await asyncio.gather(*stopping)
+        return verdicts
+
+    # ---- Faults ----
+
+    def tick(self, host, session):
+        """Any thread calls this at each note, and before and after each commit."""
+        self.moved_at = time.monotonic()
+        self._until_fault -= 1
+        if self._until_fault > 0 or not self._faults_left or not host.serving:
+            return
+        self._until_fault = self.random.randint(1, 2 * self._gap)
+        self._faults_left -= 1
+        fault = self.random.choice(["kill", "kill", "crash", "stop"])
+        if fault == "kill" and self._kills[session] < _KILLS_MAX:
+            self._kills[session] += 1
+            host.kill(session)
+        elif fault == "crash" and self.counts["crash"] < _CRASHES_MAX:
+            host.crash()
+        else:
+            fault = "stop"
+            host.end("stop")
+        self.counts[fault] += 1
+        for name in [session] if fault == "kill" else self.trees:
+            self.notes[name].append({"saw": fault, "session": name, "at": time.time()})
+
+    # ---- Callers ----
+
+    async def _attend(self, runtime):
+        """Starts from the top with each host, so all that it does is safe to do again."""
+        await asyncio.gather(*(self._drive(runtime, name) for name in list(self._unfinished)))
+        while any(kept.summary.active for kept in list(self.database.sessions.values())):
+            await asyncio.sleep(0.02)
+
+    async def _drive(self, runtime, name):
+        session, tree = runtime.session(name), self.trees[name]
+        await session.send(programs.content(name, tree), input_id="go")
+        if tree.options["plot"] == "interrupt" and self.random.random() < 0.6:
+            await asyncio.sleep(self.random.random() * self.random.choice([0.05, 0.3]))
+            await session.interrupt()
+        failed = (await session.result("go")).outcome == "failed"
+        if failed and tree.has("fatal") and (await session.snapshot()).turns == 1:
+            with suppress(tenure.Conflict):
+                await session.retry()
+        await session.send("What is saved?", input_id="look")
+        self._saved[name] = (await session.result("look")).output
+        self._unfinished.remove(name)
+
+    # ---- Judging ----
+
+    def _judge(self, hung):
+        logs, notes, endings, busy = defaultdict(list), defaultdict(list), {}, set()
+        for key, kept in list(self.database.sessions.items()):
+            name = key.id.partition("/")[0]
+            logs[name] += [(key, stored) for stored in kept.events.values()]
+            notes[name] += self.notes[key.id]
+            if hung and (kept.summary.active or name in self._unfinished):
+                busy.add(name)
+            for stored in kept.events.values():
+                if stored.type == events.TURN_ENDED:
+                    ending = codec.read(key, stored, self.blobs).payload
+                    endings[key.id, ending["turn"]] = ending
+        verdicts = {}
+        for name, tree in self.trees.items():
+            faults = programs.judge(notes[name], endings)
+            faults += self._judge_the_end(name, endings, name in busy)
+            log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
+            verdicts[name] = Verdict(tree, faults, notes[name], log)
+            self.counts.update(note["saw"] for note in notes[name] if "program" in note)
+        return verdicts
+
+    def _judge_the_end(self, name, endings, hung):
+        if hung:
+            yield Fault("every program ends", name, f"Nothing happened for {PATIENCE} s.")
+            return
+        notes = self.notes[name]
+        turn = max((note["turn"] for note in notes if note["saw"] == "began"), default=1)
+        outcome = endings[name, turn]["outcome"]
+        self.counts[outcome] += 1
+        if outcome == "cancelled" and self.trees[name].options["plot"] != "interrupt":
+            yield Fault("outcome", name, "The turn was cancelled, and no one asked for that.")
+        seen = [note["state"] for note in notes if note["saw"] == "finished"]
+        expected = (seen[-1] if outcome == "succeeded" else None) or state.read({})
+        if self._saved[name] not in (None, expected):
+            yield Fault("state", name, f"The turn left {expected}, and saved {self._saved[name]}.")
+
+
+class _Host(Witness):
+    """One run of the host's process. It is its own witness, and stands before its own store."""
+
+    def __init__(self, trial, version):
+        self._trial, self._store = trial, MemoryStore(trial.database)
+        self._loop = asyncio.get_running_loop()
+        self._ended, self._asked = self._loop.create_future(), asyncio.Event()
+        self.serving = self._crashed = False
+        scheduler, pool = trial.threads
+        ports = Ports(
+            store=self,
+            blobs=trial.blobs,
+            clock=SystemClock(),
+            ids=RandomIds(),
+            randomness=trial.random,
+            scheduler=scheduler,
+            writers=pool,
+            readers=pool,
+            threads=pool,
+        )
+        play = programs.agent(self, trial.random, version)
+
+        async def agent(turn):
+            return state.read(turn.state) if turn.inputs == ["What is saved?"] else await play(turn)
+
+        self._system = System(ports, {programs.AGENT: agent}, Rules(), trial.limits)
+
+    async def serve(self, attend):
+        """Returns how it ends: `done`, `hung`, `crash` or `stop`."""
+        await self._system.start()
+        self.serving = True
+        runtime = tenure.Runtime(LocalService(self._system, Caller()))
+        tasks = [asyncio.create_task(work(runtime)) for work in (attend, self._answer_questions)]
+        try:
+            while time.monotonic() < self._trial.moved_at + PATIENCE:
+                either = [self._ended, *tasks]
+                done, _ = await asyncio.wait(either, timeout=1, return_when="FIRST_COMPLETED")
+                if self._crashed:
+                    return "crash"
+                if done:
+                    return done.pop().result() or "done"
+            return "hung"
+        finally:
+            self.serving = False
+            for task in tasks:
+                task.cancel()
+
+    async def stop(self):
+        await self._system.stop()
+        self._crashed = True
+
+    async def _answer_questions(self, runtime):
+        seen, random = set(), self._trial.random
+
+        async def answer(question):
+            slow = random.random() < 0.02
+            await asyncio.sleep(1.2 if slow else random.random() * random.choice([0, 0.02, 0.1]))
+            with suppress(tenure.Conflict):  # It was withdrawn.
+                await programs.answer(runtime.session(question.session_id), question, self, random)
+
+        async with asyncio.TaskGroup() as group:
+            while True:
+                self._asked.clear()
+                for question in await runtime.pending():
+                    if question.id not in seen:
+                        seen.add(question.id)
+                        group.create_task(answer(question))
+                await self._asked.wait()
+
+    # ---- Faults, from any thread ----
+
+    def end(self, how):
+        self.serving = False
+        self._loop.call_soon_threadsafe(lambda: self._ended.done() or self._ended.set_result(how))
+
+    def crash(self):
+        self._crashed = True
+        left, survivor = self._trial.database, Database()
+        with left.lock:
+            survivor.sessions = dict(left.sessions)
+        self._trial.database = survivor
+        self.end("crash")
+
+    def kill(self, session):
+        path = f"/sessions/{DEFAULT_TENANT}/{session}"
+        self._system.ports.scheduler.later(1e-6, self._system.kill, path)
+
+    # ---- As the witness ----
+
+    def note(self, saw, session, **fields):
+        if not self._crashed:
+            note = {"saw": saw, "session": session, "at": time.time(), **fields}
+            self._trial.notes[session].append(note)
+            self._trial.tick(self, session)
+
+    def about(self, session):
+        return list(self._trial.notes[session])
+
+    # ---- As the store ----
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+    def append(self, appends):
+        self._tick(appends)
+        written = self._store.append(appends)
+        self._tick(appends)
+        if any(stored.type in _QUESTIONS for each in appends for stored in each.events):
+            self._loop.call_soon_threadsafe(self._asked.set)
+        return written
+
+    def _tick(self, appends):
+        for append in appends:
+            if not self._crashed:
+                self._trial.tick(self, append.key.id)
