@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 3
+NEWEST_PYTHON ?= 3.15
 
-.PHONY: run test test-model check bench simulate replay chaos chaos-cluster chaos-ray soak constraints clean
+.PHONY: run test test-newest test-model check bench simulate replay chaos chaos-cluster chaos-ray soak constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -11,6 +12,9 @@ run: $(VENV)/product  ## The demo
 test: $(VENV)/everything  ## The whole test suite, with the servers that it needs
 	$(BIN)/python -m tests.support.servers
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-newest: .venv-newest/installed  ## The turn's own tests on the newest Python; needs micromamba
+	.venv-newest/bin/python -m pytest -n $(WORKERS) tests/values tests/turns tests/kit tests/replay $(ARGS)
 
 test-model: $(VENV)/everything  ## A conversation with a real model; needs llama-server on PATH
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev,model]'
@@ -49,7 +53,7 @@ constraints:  ## Pin the newest versions that pyproject.toml allows (needs uv)
 		pyproject.toml | sed 's/\[.*\]==/==/' > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-bench .cache
+	rm -rf $(VENV) .venv-bench .venv-newest .cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tenure needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -61,6 +65,14 @@ $(VENV)/product: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/everything: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-newest/installed: pyproject.toml constraints.txt
+	rm -rf .venv-newest
+	micromamba create -qy -p $(CURDIR)/.venv-newest -c conda-forge python=$(NEWEST_PYTHON) pip
+	.venv-newest/bin/python -m pip install -q -c constraints.txt -e '.[postgres,pydantic-ai]' \
+		aiohttp anthropic httpx hypothesis openai psutil pytest pytest-asyncio pytest-timeout \
+		pytest-xdist requests tiktoken uvloop
 	touch $@
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
