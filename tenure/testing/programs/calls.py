@@ -151,6 +151,9 @@ async def _noted(scope: Scope, node: Node, pending: Awaitable[Json]) -> Json:
     run.note("asked", place=place, kind=node.kind, seconds=node.options.get("seconds"))
     try:
         value = await pending
+    except asyncio.CancelledError:
+        run.note("gave up", place=place)
+        raise
     except Exception as error:
         if node.has("fatal") or isinstance(error, ChildFailed):
             run.note("raised", place=place)

@@ -298,6 +298,8 @@ class _Generator:
         stuck, again = self._stuck(0.3), False
         if not stuck and self._chance(0.25):
             body, again = [self._repeatable(inside)], True
+        elif not stuck and self._chance(0.15):
+            body = [self._approval(inside)._replace(body=[])]
         else:
             body = self._block(inside, 0 if stuck else 1)
         if not stuck and not any(each.kind in ("step", "effect", "approval") for each in body):

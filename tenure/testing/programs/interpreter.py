@@ -9,7 +9,7 @@ from random import Random
 from tenure import Conflict, Turn
 from tenure.kernel.events import Json
 from tenure.testing.programs import calls, state, tasks
-from tenure.testing.programs.run import MAIN_LANE, Run, Scope
+from tenure.testing.programs.run import Run, Scope
 from tenure.testing.programs.tree import Node
 from tenure.testing.witness import Witness
 
@@ -33,7 +33,7 @@ async def play(
 ) -> None:
     run = Run(turn, witness, random, version, program, tree, _MEANINGS)
     run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
-    scope = Scope(run, MAIN_LANE, [])
+    scope = Scope(run, tree.place, [])
     if stateful := tree.has("writes"):
         state.reset(run)
     await scope.play(tree.body)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from tenure.kernel.events import Json, Payload
-from tenure.testing.programs.run import MAIN_LANE
-
-Endings = Mapping[tuple[str, int], Payload]
-"""The payload of each `turn.ended`, by session id and turn."""
+from tenure.kernel.events import Payload
+from tenure.testing.programs.history import Endings, History
 
 _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
@@ -33,14 +30,10 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
     so a turn may reach the limit on crashes, and its clean-up may run out of time.
     """
     by_program: dict[str, list[Payload]] = defaultdict(list)
-    verdicts: list[Payload] = []
     for note in notes:
         if "program" in note:
             by_program[note["program"]].append(note)
-        elif note["saw"] == "verdict":
-            verdicts.append(note)
-    retries = Counter(note["action"] for note in verdicts if note["verdict"] == "retry")
-    histories = {name: _History(seen, endings, retries, rough) for name, seen in by_program.items()}
+    histories = {name: History(seen, endings, rough) for name, seen in by_program.items()}
     return [
         Fault(rule, program, detail)
         for program, history in histories.items()
@@ -49,81 +42,23 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
     ]
 
 
-class _History:
-    """All the runs of one program."""
-
-    def __init__(
-        self, notes: list[Payload], endings: Endings, retries: Counter[str], rough: bool
-    ) -> None:
-        self.notes, self.retries, self.rough = notes, retries, rough
-        self.saw: dict[str, list[Payload]] = defaultdict(list)
-        for note in notes:
-            self.saw[note["saw"]].append(note)
-        self.runs = {note["run"]: note for note in self.saw["began"]}
-        turns = dict.fromkeys((note["session"], note["turn"]) for note in self.runs.values())
-        self.endings = [endings[turn] for turn in turns if turn in endings]
-        self.succeeded = any(ending["outcome"] == "succeeded" for ending in self.endings)
-        self.last_run = self.saw["began"][-1]["run"]
-        self.landings = _grouped(self.saw["landed"], "place")
-
-    def number(self, run: str) -> int:
-        return list(self.runs).index(run) + 1
-
-    def notes_in(self, turn: int, saw: str) -> list[Payload]:
-        return [note for note in self.saw[saw] if self.runs[note["run"]]["turn"] == turn]
-
-    def binding(self) -> dict[str, dict[str, list[Json]]]:
-        """By run and by lane, what each run saw before a call that it is known to have committed.
-
-        A crash may undo what came later. A retry may undo what came after the failure.
-        """
-        committed, failed = self._committed(), dict[str, int]()
-        lanes: dict[str, dict[str, list[Json]]] = {run: defaultdict(list) for run in self.runs}
-        for at, note in enumerate(self.notes):
-            run = note.get("run", "")
-            if note["saw"] == "raised":
-                failed.setdefault(run, at)
-            elif note.get("lane") and run not in failed and at < committed.get(run, 0):
-                lanes[run][note["lane"]].append([note["place"], note["value"]])
-        return lanes
-
-    def _committed(self) -> dict[str, int]:
-        """For each run, the position among the notes of the last call that it had committed."""
-        asked: dict[str, dict[str, int]] = defaultdict(dict)
-        entered, committed = set(), dict[str, int]()
-        for at, note in enumerate(self.notes):
-            saw, run, place = note["saw"], note.get("run", ""), note.get("place", "")
-            proven = None
-            if saw == "asked":
-                asked[place].setdefault(run, at)
-            elif saw == "entered":
-                entered.add((place, run))
-                proven = run if note["action"] else None  # An effect's intent is committed first.
-            elif saw == "got" and (place, run) in entered:
-                proven = run
-            elif saw in ("got", "shown") and len(asked[place]) == 1:
-                [proven] = asked[place]
-            if proven:
-                committed[proven] = max(committed.get(proven, 0), asked[place].get(proven, 0))
-        if self.succeeded:
-            committed[self.last_run] = len(self.notes)
-        return committed
-
-
-def _one_path(history: _History) -> Iterator[str]:
-    for (earlier, first), (later, second) in combinations(history.binding().items(), 2):
-        for lane in first.keys() & second.keys():
-            for one, other in zip(first[lane], second[lane], strict=False):
-                if one != other:
-                    where = "" if lane == MAIN_LANE else f" inside {lane}"
+def _one_path(history: History) -> Iterator[str]:
+    runs = {
+        history.number(run): _grouped([note for note in notes if note.get("lane")], "lane")
+        for run, notes in history.binding.items()
+    }
+    for earlier, later in combinations(runs, 2):
+        for lane, notes in runs[earlier].items():
+            for one, other in zip(notes, runs[later].get(lane, ()), strict=False):
+                if (one["place"], one["value"]) != (other["place"], other["value"]):
                     yield (
-                        f"Where run {history.number(earlier)} saw {one[1]} at {one[0]}{where}, "
-                        f"run {history.number(later)} saw {other[1]} at {other[0]}."
+                        f"Where run {earlier} saw {one['value']} at {one['place']}, "
+                        f"run {later} saw {other['value']} at {other['place']}."
                     )
                     return
 
 
-def _own_results(history: _History) -> Iterator[str]:
+def _own_results(history: History) -> Iterator[str]:
     for note in history.saw["got"]:
         if note["value"][0] != note["place"]:
             yield f"The call at {note['place']} got what was meant for {note['value'][0]}."
@@ -137,7 +72,7 @@ def _own_results(history: _History) -> Iterator[str]:
         yield f"The draws at {places} gave one and the same uuid."
 
 
-def _own_action_ids(history: _History) -> Iterator[str]:
+def _own_action_ids(history: History) -> Iterator[str]:
     effects = [note for note in history.saw["entered"] if note["action"]]
     for places in _places_by(effects, lambda note: note["action"]):
         yield f"The effects at {places} share an action id."
@@ -146,22 +81,24 @@ def _own_action_ids(history: _History) -> Iterator[str]:
             yield f"The idempotent effect at {place} was tried again under a new action id."
 
 
-def _effects_once(history: _History) -> Iterator[str]:
-    for place, landings in history.landings.items():
+def _effects_once(history: History) -> Iterator[str]:
+    landed = _grouped(history.saw["landed"], "place")
+    retries = Counter(n["action"] for n in history.saw["verdict"] if n["verdict"] == "retry")
+    for place, landings in landed.items():
         actions, runs = ({note[field] for note in landings} for field in ("action", "run"))
         times = len(actions if landings[0]["idempotent"] else landings)
         # A person who finds no trace of an effect cannot know that an old run will yet land it.
-        misled = min(sum(history.retries[action] for action in actions), len(runs) - 1)
+        misled = min(sum(retries[action] for action in actions), len(runs) - 1)
         if times > 1 + misled:
             yield f"The effect at {place} took place {times} times."
     effects = {note["place"] for note in history.saw["asked"] if note["kind"] == "effect"}
     for note in history.saw["got"]:
         place = note["place"]
-        if place in effects and not note["failed"] and place not in history.landings:
+        if place in effects and not note["failed"] and place not in landed:
             yield f"The effect at {place} was called done, and never took place."
 
 
-def _denials(history: _History) -> Iterator[str]:
+def _denials(history: History) -> Iterator[str]:
     """Any other approval stands before its effects in every version of the code."""
     denied: set[str] = set()
     denied_before: dict[str, set[str]] = {}
@@ -174,7 +111,7 @@ def _denials(history: _History) -> Iterator[str]:
             yield f"The effect at {note['place']} took place after a person had denied it."
 
 
-def _time(history: _History) -> Iterator[str]:
+def _time(history: History) -> Iterator[str]:
     due: dict[str, float] = {}
     for note in history.notes:
         if "at" not in note:
@@ -187,7 +124,32 @@ def _time(history: _History) -> Iterator[str]:
                 yield f"The timer at {note['place']} fired {early:.3f} s early."
 
 
-def _state(history: _History) -> Iterator[str]:
+def _answers_in_time(history: History) -> Iterator[str]:
+    """`around` names the approval that is all there is inside a deadline."""
+    answered = _grouped([note for note in history.saw["answered"] if note["place"]], "place")
+    bound = (note for notes in history.binding.values() for note in notes)
+    fired = {note["place"] for note in bound if note.get("value") == "timed out"}
+    for place, (first, *_) in _grouped(history.saw["asked"], "place").items():
+        if place in fired and "at" in first and first.get("around") in answered:
+            spare = first["at"] + first["seconds"] - answered[first["around"]][0]["at"]
+            if spare > _CLOCK_SLACK:
+                yield f"The deadline at {place} beat an answer that had {spare:.3f} s to spare."
+
+
+def _withdrawn(history: History) -> Iterator[str]:
+    """A question that is asked a second time, as after a failure, may be open again."""
+    asks = Counter((note["place"], note["run"]) for note in history.saw["asked"])
+    asked_again = {place for (place, _), times in asks.items() if times > 1}
+    answered = {note["place"] for note in history.saw["answered"]} - asked_again
+    shown = {n["place"]: at for at, n in enumerate(history.notes) if n["saw"] == "shown"}
+    for at, note in enumerate(() if history.saw["raised"] else history.notes):
+        if note["saw"] == "gave up" and note["place"] in answered:
+            before = shown[note["place"]]
+            if any(p.run == note["run"] and at < p.asked < p.seen < before for p in history.proofs):
+                yield f"The approval at {note['place']} took an answer after the agent gave up."
+
+
+def _state(history: History) -> Iterator[str]:
     """A call that failed or was given up on may have counted or not, but never twice."""
     for note in history.saw["finished"]:
         if state := note["state"]:
@@ -202,7 +164,7 @@ def _state(history: _History) -> Iterator[str]:
                     yield f"The tally at {place} is lost."
 
 
-def _clean_up(history: _History) -> Iterator[str]:
+def _clean_up(history: History) -> Iterator[str]:
     order = [note["place"] for note in history.saw["landed"]]
     last = history.endings[-1] if history.endings else {"outcome": "failed"}
     incomplete = last.get("cleanup") == "incomplete"
@@ -216,7 +178,7 @@ def _clean_up(history: _History) -> Iterator[str]:
             yield f"The effect at {release} took place before that at {hold}."
 
 
-def _outcomes(history: _History) -> Iterator[str]:
+def _outcomes(history: History) -> Iterator[str]:
     may_fail = history.saw["began"][0]["may_fail"]
     versions = {note["version"] for note in history.runs.values()}
     planned = 0
@@ -253,9 +215,11 @@ def _places_by(notes: list[Payload], key: Callable[[Payload], object]) -> Iterat
     return (" and ".join(sorted(shared)) for shared in places.values() if len(shared) > 1)
 
 
-_RULES: dict[str, Callable[[_History], Iterator[str]]] = {
+_RULES: dict[str, Callable[[History], Iterator[str]]] = {
     "one path": _one_path,
-    "time": _time,
+    "timers last": _time,
+    "answers beat deadlines": _answers_in_time,
+    "questions are withdrawn": _withdrawn,
     "own results": _own_results,
     "own action ids": _own_action_ids,
     "effects once": _effects_once,

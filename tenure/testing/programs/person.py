@@ -20,7 +20,9 @@ async def answer(session: Session, question: Pending, witness: Witness, random: 
         action = question.action_id
         landed = [n["place"] for n in notes if n["saw"] == "landed" and n["action"] == action]
         verdict = "done" if landed else "retry"
-        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
+        runs = [note for note in notes if note["saw"] == "entered" and note["action"] == action]
+        whose = {"program": runs[0]["program"]} if runs else {}
+        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict, **whose)
         await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
         return True
     program, place = question.preview["program"], question.preview.get("place")
@@ -34,4 +36,5 @@ async def answer(session: Session, question: Pending, witness: Witness, random: 
     else:
         reply = session.deny if says == "no" else session.approve
         await reply(question.id, reason=place or question.id)
+        witness.note("answered", session.id, program=program, place=place)
     return True

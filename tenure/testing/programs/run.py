@@ -9,9 +9,12 @@ Each of these notes names its `program` and its `run`:
 | `entered`  | `place`, `action`, `idempotent`    | A step's or an effect's function runs.       |
 | `landed`   | `place`, `action`, `idempotent`    | An effect changed the world.                 |
 | `got`      | `place`, `lane`, `value`, `failed` | A call returned or raised.                   |
+| `gave up`  | `place`                            | A call was cancelled.                        |
 | `decided`  | `place`, `lane`, `value`           | It saw a winner, an order, state or a draw.  |
 | `raised`   | `place`                            | A failure is on its way to end the turn.     |
 | `finished` | `state`, `counted`                 | The agent function returns.                  |
+
+The person adds `shown` and `answered` for an approval, and `verdict` for an uncertain effect.
 """
 
 from __future__ import annotations
@@ -31,7 +34,6 @@ if TYPE_CHECKING:
 
 AGENT = "program"
 """The name that a host must give the agent, by which programs start their children."""
-MAIN_LANE = "main"
 
 
 def content(program: str, tree: Node) -> Json:

@@ -126,7 +126,9 @@ async def deadline(scope: Scope, node: Node) -> None:
         await get_stuck(scope, node)
 
     seconds = node.options["seconds"]
-    scope.run.note("asked", place=node.place, kind=node.kind, seconds=seconds)
+    inside = [each.place for call in node.body for each in call.walk()]
+    around = inside[0] if len(inside) == 1 and not node.options["stuck"] else None
+    scope.run.note("asked", place=node.place, kind=node.kind, seconds=seconds, around=around)
     try:
         await _within(node.options["how"], seconds, work)
     except TimeoutError:
