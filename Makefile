@@ -72,7 +72,7 @@ $(VENV)/everything: pyproject.toml constraints.txt | $(BIN)/python
 	micromamba create -qy -p $(CURDIR)/.venv-newest -c conda-forge python=$(NEWEST_PYTHON) pip
 	.venv-newest/bin/python -m pip install -q -c constraints.txt -e '.[postgres,pydantic-ai]' \
 		aiohttp anthropic httpx hypothesis openai psutil pytest pytest-asyncio pytest-timeout \
-		pytest-xdist requests tiktoken uvloop
+		pytest-xdist requests tiktoken trustme uvloop
 	touch $@
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
