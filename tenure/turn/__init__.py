@@ -1,0 +1,1 @@
+"""A turn: the agent's code, the calls that it records, and their replay."""

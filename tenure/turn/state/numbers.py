@@ -1,0 +1,65 @@
+"""Numbers that remember where a call read them, so that `n + 1` is recorded as an increase."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Reading:
+    """One read of a number by one try."""
+
+    place: tuple[object, object, object]
+    """The try, the node and the key."""
+    value: float
+    last_write: int
+    """When the try had last written there. A later write of its own makes the reading void."""
+
+
+class Number:
+    """An int or float from a `Reading`. Adding and subtracting keep the link, and all else not."""
+
+    reading: Reading
+    is_sum: bool
+
+    def __add__(self, other: Any) -> Any:
+        return self._sum(plain(self) + plain(other), other)
+
+    def __radd__(self, other: Any) -> Any:
+        return self._sum(plain(other) + plain(self), other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._sum(plain(self) - plain(other), other)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(plain(self)), (plain(self),)
+
+    def _sum(self, total: Any, other: object) -> Any:
+        if isinstance(other, Number) and other.reading.place == self.reading.place:
+            return total
+        return linked(total, self.reading, is_sum=True) if is_number(total) else total
+
+
+class _Int(Number, int):
+    pass
+
+
+class _Float(Number, float):
+    pass
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def linked(value: float, reading: Reading, *, is_sum: bool = False) -> Number:
+    number = _Int(value) if type(value) is int else _Float(value)
+    number.reading, number.is_sum = reading, is_sum
+    return number
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Number):
+        return int(value) if isinstance(value, _Int) else float.__float__(value)  # type: ignore[arg-type]
+    return value

@@ -1,0 +1,63 @@
+"""What all the containers of one turn's state share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from itertools import count
+from secrets import token_urlsafe
+from threading import RLock
+
+from tenure.kernel.events import Json
+from tenure.turn.state.access import Access
+from tenure.turn.state.aliases import Aliases
+from tenure.turn.state.edits import Try
+from tenure.turn.state.nodes import Name, Node
+
+
+class Tree:
+    def __init__(self, saved: Json, writer: Callable[[], Hashable | None]) -> None:
+        self.writer = writer
+        self.lock = RLock()
+        self.clock = count(1)
+        self.nodes: dict[Name, Node] = {}
+        self.tries: dict[Hashable, Try] = {}
+        self.running: set[Try] = set()
+        self.aliases = Aliases(self)
+        self._numbers: Counter[Name] = Counter()
+        self.root = Node(self, ("saved",), dict, None, None)
+        self.root.load(saved)
+
+    def try_of(self, token: Hashable | None) -> Try | None:
+        """A token that is not known is that of a try that began before the state was made."""
+        if token is None:
+            return None
+        if token not in self.tries:
+            self.tries[token] = Try()
+            self.running.add(self.tries[token])
+            self.aliases.began(self.tries[token])
+        return self.tries[token]
+
+    def access(self, node: Node) -> Access:
+        """The way to a node for the code that is running now."""
+        caller = self.try_of(self.writer())
+        self.aliases.before_access(node, caller)
+        return Access(node, caller)
+
+    def find(self, name: Name) -> Node | None:
+        if name not in self.nodes and name[0] == "saved" and (parent := self.find(name[:-1])):
+            try:
+                if type(parent.saved[name[-1]]) in (dict, list):
+                    return parent.open(name[-1])
+            except (LookupError, TypeError):
+                return None
+        return self.nodes.get(name)
+
+    def new_name(self, parent: Node, key: str | None, author: Try | None) -> Name:
+        """The agent's are counted by place, so that its writes elsewhere cannot change them."""
+        if author:
+            return (token_urlsafe(9),)
+        place = ("agent", *parent.name[parent.name[0] == "agent" :], key or "")
+        while (*place, self._numbers[place]) in self.nodes:
+            self._numbers[place] += 1
+        return (*place, self._numbers[place])
