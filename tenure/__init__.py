@@ -11,9 +11,6 @@ async with tenure.open(agent) as runtime:
 
 from tenure import sync
 from tenure.actors.live import Delta, Phase
-from tenure.actors.scope.effects import Done
-from tenure.actors.scope.frames import action_id
-from tenure.actors.scope.turn import Turn
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions.action import Action, access
@@ -60,6 +57,9 @@ from tenure.kernel.events import Event
 from tenure.kernel.states import State
 from tenure.protocol.grants import Grant
 from tenure.supervision.actor import Node
+from tenure.turn.effects import Done
+from tenure.turn.frames import action_id
+from tenure.turn.turn import Turn
 
 __all__ = [
     "Action",

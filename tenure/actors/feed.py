@@ -118,6 +118,22 @@ class Feed:
             if text_too:
                 self._transcripts.pop(key, None)
 
+    def park(self, key: SessionKey) -> None:
+        """Drops the text of a turn that has left memory, once no one is listening to it."""
+        with self.lock:
+            if transcript := self._transcripts.get(key):
+                transcript.parked = True
+                self._drop_parked(key)
+
+    def _drop_parked(self, key: SessionKey) -> None:
+        transcript = self._transcripts.get(key)
+        if (
+            transcript
+            and transcript.parked
+            and not any(v.live for v in self._listeners.get(key, ()))
+        ):
+            del self._transcripts[key]
+
     def transcript(self, key: SessionKey, turn: str) -> Transcript | None:
         """Call with the lock held, and use the transcript only while it is."""
         found = self._transcripts.get(key)
@@ -179,6 +195,7 @@ class Feed:
             del self._listeners[key][listener]
             if not self._listeners[key]:
                 del self._listeners[key]
+            self._drop_parked(key)
 
     def expect(self, key: SessionKey, input_id: str, done: Done) -> bool:
         """`done` gets the input's result, or None if the store must be asked again.

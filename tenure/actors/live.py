@@ -6,10 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenure.kernel.errors import InvalidArgument
-
-TEXT_MAX = 32 * 1024 * 1024
-
 
 class Delta(str):
     """A piece of a turn's text, to be added after taking back the last `discard` characters.
@@ -64,6 +60,10 @@ class Transcript:
     ) -> None:
         self.turn, self.input_ids, self._tell = turn, input_ids, tell
         self.phase: Phase | None = None
+        self.attempt = 0
+        """The latest attempt to have had it. Earlier ones are not heard."""
+        self.parked = False
+        """The turn is out of memory, so this is kept only for those who are listening."""
         self.mirrored = False
         """The turn runs on another host, and this is a copy."""
         self.kept = False
@@ -83,10 +83,6 @@ class Transcript:
 
     def emit(self, calls: tuple[str, ...], text: str) -> None:
         """`calls` are those that the text was emitted inside of."""
-        if self._size + len(text) > TEXT_MAX:
-            raise InvalidArgument(
-                f"A turn may emit at most {TEXT_MAX:,} characters.", "Emit less, or end the turn."
-            )
         self._size += len(text)
         self._pieces.append((calls, text))
         for call in calls:
@@ -98,6 +94,7 @@ class Transcript:
             self._diverge(text[agreed:])
 
     def replay(self) -> None:
+        self.parked = False
         self._ahead, self._caught_up = self.so_far(), 0
         self._pieces, self._size = [], 0
 

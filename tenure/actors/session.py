@@ -21,7 +21,7 @@ from tenure.journal.loading import Loaded
 from tenure.journal.writing import Write
 from tenure.kernel import commands as c
 from tenure.kernel import turns, views
-from tenure.kernel.change import Change, Plan, Signal
+from tenure.kernel.change import AttemptSpec, Change, Signal
 from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
@@ -33,7 +33,6 @@ from tenure.supervision.address import Request
 from tenure.supervision.supervisor import backoff
 
 if TYPE_CHECKING:
-    from tenure.actors.scope.attempt import Attempt
     from tenure.actors.system import System
 
 _Replies = list[tuple[Request[Ask], Any, TenureError | None]]
@@ -67,7 +66,9 @@ class SessionActor(Actor):
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
-        self.attempt: Attempt | None = None
+        self.attempt = 0
+        """The turn's attempt that is in memory, running or suspended."""
+        self._suspended = self._evicted = False
 
     def on_start(self) -> None:
         self._address.bind(self)
@@ -79,7 +80,7 @@ class SessionActor(Actor):
             load()
 
     def on_stop(self) -> None:
-        self._signal(Signal("fence"))
+        self._fence()
         if self._idle_check:
             self._idle_check.cancel()
         self._system.slots.give_back(self._key)
@@ -90,17 +91,19 @@ class SessionActor(Actor):
 
     def on_idle(self) -> None:
         while not self._busy and self.alive:
+            if self._evicted:
+                self._fence()
             if self._held or self._has_own_work():
                 self._advance()
             else:
-                if self._leaving or not self.attempt:
+                if self._leaving or self._suspended or not self.attempt:
                     self._consider_leaving()
                 break
 
     def wind_down(self) -> None:
         """Suspends the turn, to go on at the next start."""
         self._winding_down = True
-        self._signal(Signal("fence"))
+        self._fence()
 
     def shut_down(self) -> None:
         self.wind_down()
@@ -156,7 +159,7 @@ class SessionActor(Actor):
             self._placement = Placement(system.peers.roster, self._address, self._tenancy)
         if head.last_seq:
             ours = head.owner == system.host
-            live = system.runner.live_runs(self._key)
+            live = system.turn_host.live_runs(self._key)
             lingers = not ours and head.owner_is != "dead"
             self._recover = c.Recover(live, self._after_crash or not ours, lingers)
             summary = self._tenancy.summary
@@ -193,14 +196,14 @@ class SessionActor(Actor):
             self._move(tenancy, self._placement.better_host())
             return
         change = tenancy.change(system.ports.clock.now())
-        change.said = system.feed.kept_text
+        change.said, change.in_memory = system.feed.kept_text, self.attempt
         if self._recover:
             decide(change, self._recover)
             self._recover = None
             self._fill_slot(change)
         replies = self._decide_held(tenancy, change)
         if self._winding_down and (turn := change.session.turn) and turn.attempt:
-            decide(change, c.Suspend(turn.attempt, "shutdown", []))
+            decide(change, c.Suspend(turn.attempt, "shutdown"))
         # Among several hosts, an answer given without a commit could be a fenced owner's.
         confirm = system.peers is not None and _need_truth(replies)
         if write := tenancy.write(change, confirm):
@@ -256,7 +259,11 @@ class SessionActor(Actor):
         if not (ready and self._wants_slot):
             slots.give_back(self._key)
         alone = turns.must_run_alone(session)
-        self._wants_slot = ready and not slots.take(self._key, alone=alone)
+        # A cancelled turn has only to clean up, which must not wait behind other turns.
+        exempt = session.turn and session.turn.cancelling and not alone
+        if exempt:
+            slots.give_back(self._key)
+        self._wants_slot = ready and not exempt and not slots.take(self._key, alone=alone)
         if ready and not self._wants_slot:
             decide(change, c.Run(alone))
 
@@ -294,38 +301,68 @@ class SessionActor(Actor):
 
     def _act(self, change: Change, replies: _Replies) -> None:
         for action in change.actions:
-            if type(action) is Plan:
-                self._signal(Signal("fence"))
-                self.attempt = self._system.runner.start(action)
-            else:
-                assert isinstance(action, Signal)
+            if isinstance(action, Signal):
                 self._signal(action)
-        if self.attempt and not change.session.turn:
+            else:
+                self._start(action)
+        turn = change.session.turn
+        if self.attempt and not turn:
             self._drop_attempt()
+        elif self.attempt and turn and not turn.attempt and not self._suspended:
+            self._suspended = True
+            self._system.waiting.add(self._key, partial(self.tell, self._evict))
         for request, value, error in replies:
             request.answer(value, error)
         if change.session.letters:
             self._post = self._post or Post(self, self._address, self._system.directory)
             self._post.deliver(change.session.letters)
 
+    def _start(self, spec: AttemptSpec) -> None:
+        if self.attempt:
+            self._signal(Signal("fence"))
+        self.attempt = spec.attempt
+        self._system.runner.start(spec, self._system.turn_host.lease())
+        if spec.cancelled:
+            self._set_deadline()
+
     def _signal(self, signal: Signal) -> None:
-        if self.attempt is None:
+        if not self.attempt:
             return
-        self.attempt.signal(signal)
+        self._system.runner.signal(self._key, signal)
         if signal.verb in ("cancel", "drain"):
-            if self._deadline:
-                self._deadline.cancel()
-            overdue = Ask(c.Overdue(self.attempt.plan.attempt))
-            self._deadline = self.after(
-                self._system.limits.cancel_timeout, partial(self._address.call, overdue, ignore)
-            )
+            self._set_deadline()
+        elif signal.verb == "resume":
+            self._stop_waiting()
         elif signal.verb == "fence":
             self._drop_attempt()
+
+    def _set_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        overdue = partial(self._address.call, Ask(c.Overdue(self.attempt)), ignore)
+        self._deadline = self.after(self._system.limits.cancel_timeout, overdue)
+
+    def _evict(self) -> None:
+        """The fence waits for `on_idle`, since a commit under way may be resuming the attempt."""
+        self._evicted = self._suspended
+
+    def _fence(self) -> None:
+        parked = self._suspended
+        self._signal(Signal("fence"))
+        if parked:
+            self._system.feed.park(self._key)
+
+    def _stop_waiting(self) -> None:
+        if self._suspended:
+            self._system.waiting.discard(self._key)
+        self._suspended = self._evicted = False
 
     def _drop_attempt(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self.attempt = self._deadline = None
+        self._stop_waiting()
+        self._system.runner.forget(self._key)
+        self.attempt, self._deadline = 0, None
 
     # ---- Moving to another host ----
 
@@ -371,13 +408,13 @@ class SessionActor(Actor):
         self._idle_check = None
 
     def _patience(self) -> float:
-        """How long to stay with nothing to do. A turn that waits may wait for days."""
+        """How long to stay with nothing to do. A turn that is out of memory may wait for days."""
         session = self._tenancy.session if self._tenancy else None
         if session is None or not session.about:
             return 0.0
         timeout = self._system.limits.idle_timeout
         crowded = self._system.directory.size > RESIDENTS_MAX
-        if session.turn or session.state is COMPLETED or crowded:
+        if not self._suspended and (session.turn or session.state is COMPLETED or crowded):
             return min(timeout, _BRIEFLY)
         return timeout
 

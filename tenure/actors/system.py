@@ -16,18 +16,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tenure import logs
-from tenure.actors.bridge import Reply, on_scheduler
 from tenure.actors.cluster.peers import Peers
 from tenure.actors.cluster.relay import Relay
 from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
 from tenure.actors.feed import Feed
 from tenure.actors.journal import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
-from tenure.actors.scope.runner import Runner
 from tenure.actors.session import SessionActor
 from tenure.actors.slots import Slots
 from tenure.actors.timers import Timers
-from tenure.actors.wiring import Agents, Limits, Ports
+from tenure.actors.turn_host import TurnHost
+from tenure.actors.waiting import WaitingTurns
+from tenure.actors.wiring import Limits, Ports
+from tenure.bridge import Reply, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
 from tenure.kernel.admission import overloaded
@@ -39,6 +40,8 @@ from tenure.kernel.views import Summary
 from tenure.ports.world import Done
 from tenure.supervision.actor import Actor, Killed, Node
 from tenure.supervision.supervisor import Child, Supervisor, describe
+from tenure.turn.port import Agents
+from tenure.turn.runner import Runner
 
 CALLS_MAX = 100_000
 """How many callers' calls may be unanswered at once, over all sessions."""
@@ -60,7 +63,12 @@ class System:
         self.slots = Slots(limits.max_active, self.directory.wake)
         self.journal = Journal(self._settled, self._store_changed)
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
-        self.runner = Runner(self, agents)
+        self.waiting = WaitingTurns(limits.max_waiting)
+        self.turn_host = TurnHost(self)
+        now = ports.scheduler.monotonic
+        self.runner = Runner(
+            self.turn_host, agents, ports.threads, ports.randomness, now, limits.cancel_timeout
+        )
         self.branches: list[Child] = []
         """More children for the root, to be added before `start`. They stop first."""
         self.on_store_change: Callable[[DependencyUnavailable | None], None] = lambda down: None
@@ -146,7 +154,7 @@ class System:
             if isinstance(address.actor, SessionActor):
                 address.actor.tell(address.actor.on_idle)
                 if doubt and (attempt := address.actor.attempt):
-                    address.call(Ask(Confirm(attempt.plan.attempt)), ignore)
+                    address.call(Ask(Confirm(attempt)), ignore)
         if self.root and not self.refusal:
             if isinstance(recovery := self.root.child("recovery"), Recovery):
                 recovery.tell(recovery.scan)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.keeping import Keeping
 from tenure.ports.store import Store
 from tenure.ports.world import Clock, Ids, Randomness, Scheduler, Workers
-
-Agent: TypeAlias = Callable[[Any], Any]
-"""A function of one `Turn`, usually async."""
-
-Agents: TypeAlias = Mapping[str, Agent]
 
 
 class Cluster(NamedTuple):
@@ -51,6 +45,7 @@ class Ports:
 
 class Limits(NamedTuple):
     max_active: int = 500
+    max_waiting: int = 1000
     backlog_max: int = 10_000
     cancel_timeout: float = 10.0
     shutdown_timeout: float = 30.0

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from tenure.actors.bridge import Reply, bridge_to, in_worker
 from tenure.actors.feed import Listener, News
 from tenure.actors.live import Delta
 from tenure.actors.system import System
+from tenure.bridge import Reply, bridge_to, in_worker
 from tenure.kernel.answers import Result
 from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Event, SessionKey

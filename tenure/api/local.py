@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tenure import logs
-from tenure.actors.bridge import Reply, in_worker, on_scheduler
 from tenure.actors.directory import Ask, InDoubt
 from tenure.actors.feed import News
 from tenure.actors.live import Delta
-from tenure.actors.scope.stacks import stack_of
 from tenure.actors.system import System
 from tenure.api import door, following
 from tenure.api.service import PAGE_MAX, Caller
+from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.writing import erase_blobs
 from tenure.kernel import commands as c
 from tenure.kernel.answers import Admission, Pending, Receipt, Result, SessionInfo, Snapshot
@@ -120,7 +119,7 @@ class LocalService:
 
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.system.peers
-        here = stack_of(self.system.runner.attempts.get(key))
+        here = self.system.runner.stack(key)
         if here or not peers:
             return here
         return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])

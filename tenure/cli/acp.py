@@ -10,7 +10,6 @@ from pathlib import Path
 
 import click
 
-from tenure.actors.wiring import Agents
 from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
 from tenure.cli.signals import first_signal
@@ -19,6 +18,7 @@ from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.protocol.stdio import claim_streams
+from tenure.turn.port import Agents
 from tenure.values.data import BYTES_MAX
 
 

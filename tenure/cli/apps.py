@@ -10,9 +10,9 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from tenure.actors.wiring import Agent
 from tenure.host.host import named_agents
 from tenure.kernel.errors import CannotStart, InvalidArgument
+from tenure.turn.port import Agent
 
 _FORM = "Write APP as module:name or path/to/file.py:name."
 

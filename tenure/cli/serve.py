@@ -15,7 +15,6 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
-from tenure.actors.wiring import Agents
 from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
 from tenure.cli.output import plain
@@ -27,6 +26,7 @@ from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
 from tenure.protocol.stdio import Stdio
+from tenure.turn.port import Agents
 
 
 @click.command()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure import logs
-from tenure.actors.scope.effects import Done
 from tenure.actors.system import System
 from tenure.extensions.author import Access
 from tenure.extensions.branch import in_tree
@@ -31,6 +30,7 @@ from tenure.extensions.scope import Scope
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import TOOL_FINISHED
+from tenure.turn.effects import Done
 from tenure.values import checks
 
 

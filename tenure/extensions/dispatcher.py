@@ -13,9 +13,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tenure.actors.scope.effects import Done, Effect
-from tenure.actors.scope.frames import action_id
-from tenure.actors.scope.turn import Turn
 from tenure.actors.system import System
 from tenure.extensions import require_extra
 from tenure.extensions.action import Action
@@ -32,6 +29,9 @@ from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
 from tenure.ports.secrets import Secrets
+from tenure.turn.effects import Done, Effect
+from tenure.turn.frames import action_id
+from tenure.turn.turn import Turn
 
 
 class Toolbox:
@@ -126,4 +126,7 @@ async def _run(scope: Scope, call: Call, plan: Plan, key: object, waits_in_doubt
         return await scope.turn.step(name, read, payload, key=key)
     settle = reconcile if plan.has_reconcile or not waits_in_doubt else None
     is_idempotent, cost = plan.kind == "idempotent", plan.request.spend
-    return await scope.effect(Effect(name, act, (payload,), key, is_idempotent, settle, None, cost))
+    wanted = Effect(
+        name, act, (payload,), key, is_idempotent, settle, None, cost, by_arguments=True
+    )
+    return await scope.effect(wanted)

@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tenure.actors.scope.effects import Effect
-from tenure.actors.scope.frames import action_id, arguments_of
-from tenure.actors.scope.jobs import is_async
 from tenure.extensions.action import Action, admitted
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.scope import NotSent, Scope
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.identity import digest
+from tenure.turn.effects import Effect
+from tenure.turn.frames import action_id
+from tenure.turn.identity import arguments_of
+from tenure.turn.jobs import is_async
 
 _Check = Callable[[], Awaitable[None]]
 

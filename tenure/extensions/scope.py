@@ -5,9 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tenure.actors.scope import effects
-from tenure.actors.scope.jobs import invoke
-from tenure.actors.scope.turn import Turn
 from tenure.api.service import DEFAULT_TENANT
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import LOCAL, Request
@@ -15,6 +12,9 @@ from tenure.extensions.outcomes import error_from, report_of
 from tenure.kernel import commands as c
 from tenure.kernel.errors import Conflict, NotDone, PermissionDenied, TenureError
 from tenure.logs import redact
+from tenure.turn import effects
+from tenure.turn.jobs import invoke
+from tenure.turn.turn import Turn
 from tenure.values.data import to_data
 
 
@@ -33,12 +33,12 @@ class Scope:
 
     async def record(self, type: str, payload: dict[str, Any]) -> None:
         """Commit an event that replay ignores."""
-        if not await self._attempt.runner.ask(self._attempt.plan, _note(type, payload)):
+        if not await self._attempt.channel.request(_note(type, payload)):
             raise Conflict("The session is gone.")
 
     def mention(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record` with no wait: it is committed no later than the turn's next record."""
-        self._attempt.runner.tell(self._attempt.plan, _note(type, payload))
+        self._attempt.channel.send(_note(type, payload))
 
     async def audit(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record`, but it fails on a host that has lost the session while it was frozen."""
@@ -53,7 +53,7 @@ class Scope:
             raise carrier.error() from None
 
     def give_up(self, reason: str) -> None:
-        self._attempt.end("cancelled", reason)
+        self._attempt.give_up(reason)
 
     async def invoke(self, fn: Callable[..., Any], *args: object) -> Any:
         return await invoke(self._attempt.runner.threads, set(), fn, args)

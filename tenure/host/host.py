@@ -11,12 +11,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from tenure import extras
-from tenure.actors.bridge import in_worker, on_scheduler
 from tenure.actors.system import System
-from tenure.actors.wiring import Agent, Agents, Limits, Ports
+from tenure.actors.wiring import Limits, Ports
 from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
+from tenure.bridge import in_worker, on_scheduler
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.meters import Meters, TimedWorkers
@@ -33,6 +33,7 @@ from tenure.kernel.commands import Command
 from tenure.kernel.errors import CannotStart, InvalidArgument
 from tenure.kernel.events import SessionKey
 from tenure.supervision.supervisor import Child
+from tenure.turn.port import Agent, Agents
 from tenure.values import checks
 
 if TYPE_CHECKING:

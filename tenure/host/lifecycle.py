@@ -13,9 +13,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tenure import logs
-from tenure.actors.bridge import in_worker
 from tenure.actors.directory import ignore
 from tenure.actors.system import System
+from tenure.bridge import in_worker
 from tenure.kernel.events import Payload
 from tenure.ports.world import Workers
 

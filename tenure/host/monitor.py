@@ -10,15 +10,15 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tenure.actors.bridge import Reply
 from tenure.actors.system import System
+from tenure.bridge import Reply
 from tenure.host import lifecycle as events
 from tenure.host.lifecycle import HostState, Lifecycle
 from tenure.host.meters import Histogram, Meters, TimedReader
 from tenure.host.probes import STORE, Capabilities, Capability, Probe, Prober, built_in_probes
 from tenure.host.settings import Settings
 from tenure.kernel import commands as c
-from tenure.kernel.change import Plan
+from tenure.kernel.change import AttemptSpec
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import SessionKey
 from tenure.ports.world import Workers
@@ -99,8 +99,8 @@ class Monitor:
         return timer
 
     @contextmanager
-    def _observe(self, kind: str, name: str, plan: Plan) -> Iterator[None]:
-        with self._tracer.observe(kind, name, plan) if self._tracer else nullcontext():
+    def _observe(self, kind: str, name: str, spec: AttemptSpec) -> Iterator[None]:
+        with self._tracer.observe(kind, name, spec) if self._tracer else nullcontext():
             self.capabilities.require(f"{kind}:{name}")
             yield
 

@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, TypeVar
 
-from tenure.actors.bridge import in_worker, on_scheduler
+from tenure.bridge import in_worker, on_scheduler
 from tenure.host import bundle
 from tenure.host.lifecycle import EVENTS_KEPT, HostState
 from tenure.host.meters import BOUNDS

@@ -19,7 +19,7 @@ from pydantic_core import to_json
 
 from tenure import extras, logs
 from tenure.actors.system import System
-from tenure.actors.wiring import Agents, Ports
+from tenure.actors.wiring import Ports
 from tenure.adapters.ray.liaison import START_SECONDS, Liaison, Orders, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
 from tenure.host.assembly import pool
@@ -30,6 +30,7 @@ from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
 from tenure.ports.world import Scheduler, Workers
 from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import Child
+from tenure.turn.port import Agents
 
 _LOOK_SECONDS = 1.0
 _OF_GATEWAYS = (

@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tenure.actors.system import System
-from tenure.actors.wiring import Agents, Ports
+from tenure.actors.wiring import Ports
 from tenure.adapters.ray.bus import RayBus
 from tenure.host.collector import collect_less
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
+from tenure.turn.port import Agents
 
 
 class ShardPlan(NamedTuple):

@@ -89,7 +89,10 @@ class Settings:
         30.0, kinds.SECONDS, "Seconds for running effects at a stop."
     )
     idle_timeout: float = _setting(
-        30.0, kinds.SECONDS_OR_ZERO, "Seconds before an idle session leaves memory."
+        30.0, kinds.SECONDS_OR_ZERO, "Seconds before an idle session or waiting turn leaves memory."
+    )
+    max_waiting: int = _setting(
+        1000, kinds.whole(0), "Waiting turns that stay in memory. The others replay when they wake."
     )
     listen: str | None = _setting(
         None, kinds.TEXT, "HOST:PORT for clients and operators. Port 0 takes a free one."

@@ -8,14 +8,14 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tenure.actors.bridge import in_worker
-from tenure.actors.scope.turn import Turn
 from tenure.api.service import Caller
+from tenure.bridge import in_worker
 from tenure.extensions import require_extra
 from tenure.host.lifecycle import SMOKE_TESTED
 from tenure.host.probes import PROBE_TENANT, cause_of
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Payload, SessionKey
+from tenure.turn.turn import Turn
 
 if TYPE_CHECKING:
     from tenure.host.host import Host

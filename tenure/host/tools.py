@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenure.actors.scope.turn import Turn
 from tenure.actors.system import System
 from tenure.adapters.secrets import LocalSecrets
 from tenure.extensions import AGENT, POLICY
+from tenure.turn.turn import Turn
 
 if TYPE_CHECKING:
     from tenure.extensions.dispatcher import Toolbox

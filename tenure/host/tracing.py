@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from tenure.host.lifecycle import Lifecycle
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.change import Plan
+from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.protocol.trace import traceparent
 
@@ -96,13 +96,13 @@ class Tracer:
                         self._admissions.popitem(last=False)
             yield trace_id
 
-    def observe(self, kind: str, name: str, plan: Plan) -> AbstractContextManager[object]:
+    def observe(self, kind: str, name: str, spec: AttemptSpec) -> AbstractContextManager[object]:
         """A step or effect runs in its turn's task, and so finds its parent by itself."""
         if kind != "turn":
             return self._span(f"tenure.{kind}", None, {"tenure.name": name})
-        about = _tenant(plan.key) | {"tenure.agent": name, "tenure.turn": plan.turn}
+        about = _tenant(spec.key) | {"tenure.agent": name, "tenure.turn": spec.turn}
         return self._span(
-            "tenure.turn", self._parent(plan.key, plan.trace_id, plan.input_ids), about
+            "tenure.turn", self._parent(spec.key, spec.trace_id, spec.input_ids), about
         )
 
     def _parent(self, key: SessionKey, trace_id: str | None, inputs: Sequence[str]) -> Context:

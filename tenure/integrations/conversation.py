@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from pydantic_core import to_json
 
-from tenure.actors.scope.turn import Turn
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, recall
 from tenure.kernel.answers import Decision, text_of
 from tenure.kernel.errors import Conflict, InvalidArgument, TenureError, Unavailable
 from tenure.kernel.events import Json
+from tenure.turn.identity import CallKey
+from tenure.turn.turn import Turn
 from tenure.values import checks, exceptions
 
 Work = Callable[[], Awaitable[Json]]
@@ -163,7 +164,7 @@ class Conversation:
             result = await turn.step(name, running, arguments, key=id, timeout=timeout)
         else:
             result = await turn.effect(
-                name, running, arguments, key=id, idempotent=idempotent, timeout=timeout
+                name, running, arguments, key=CallKey(id), idempotent=idempotent, timeout=timeout
             )
         self._transcript.on_record(result)
         return result
@@ -184,7 +185,7 @@ class Conversation:
         """`Turn.tool` records the call itself, and its errors are fit for a model to read."""
         self._end_paragraph()
         try:
-            result = await self.turn.tool(tool["command"], arguments, key=id)
+            result = await self.turn.tool(tool["command"], arguments, key=CallKey(id))
         except TenureError as error:
             return f"It failed: {error}"
         return result if isinstance(result, str) else to_json(result).decode()

@@ -15,7 +15,6 @@ from typing import Any
 
 from pydantic_core import from_json, to_jsonable_python
 
-from tenure.actors.scope.turn import Turn
 from tenure.integrations import needs_extra
 from tenure.integrations.conversation import (
     Conversation,
@@ -26,6 +25,7 @@ from tenure.integrations.conversation import (
 )
 from tenure.kernel.errors import InvalidArgument, NotDone
 from tenure.kernel.events import Json
+from tenure.turn.turn import Turn
 
 with needs_extra("openai-agents"):
     import agents as sdk

@@ -9,7 +9,6 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from tenure.actors.scope.turn import Turn
 from tenure.integrations import current_turn, needs_extra
 from tenure.integrations.conversation import (
     Conversation,
@@ -21,6 +20,7 @@ from tenure.integrations.conversation import (
 )
 from tenure.kernel.errors import NotDone
 from tenure.kernel.events import Json
+from tenure.turn.turn import Turn
 
 with needs_extra("pydantic-ai"):
     import pydantic_ai as ai

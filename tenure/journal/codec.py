@@ -13,7 +13,7 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.store import Sealed
 
 INLINE_MAX = 64 * 1024
-CHECKPOINT = "checkpoint.1"
+CHECKPOINT = "checkpoint.2"
 """The number goes up when the shape of a session changes. Other checkpoints are then ignored."""
 
 _BLOB_MARK = b'{"blob":'

@@ -4,35 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tenure.kernel import budgets, effects, family, questions
+from tenure.kernel import budgets, effects, family, questions, turns
 from tenure.kernel import events as e
 from tenure.kernel.change import Change
-from tenure.kernel.commands import Begin, Hold, Note, RecordStep
+from tenure.kernel.commands import Begin, Hold, Mark, Note, RecordStep
 from tenure.kernel.effects import Verdict
 from tenure.kernel.events import Payload
-from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, SLEEP, SPEND, STEERING, Call
+from tenure.kernel.model import (
+    APPROVAL,
+    CHILD,
+    CLEARED,
+    EFFECT,
+    SLEEP,
+    SPEND,
+    STEERING,
+    TIMER,
+    Call,
+    SessionState,
+)
 from tenure.kernel.states import CLOSED, DRAINING, PAUSED
 
 
-def record_step(change: Change, command: RecordStep) -> Call:
-    about, outcome, calls = command.about, command.outcome, change.session.calls
-    known = calls.get(about["call"])
+def record_step(change: Change, command: RecordStep) -> None:
+    about, outcome = command.about, command.outcome
+    known = change.session.calls.get(about["call"])
     if outcome is None:
-        if known is None:
+        if known is None or known.status == CLEARED:
             change.emit(e.ITEM_STARTED, about)
     elif known is None or not known.finished:
         change.emit(e.ITEM_FAILED if "error" in outcome else e.ITEM_COMPLETED, about | outcome)
         change.steps += 1
-    return calls[about["call"]]
 
 
 def begin(change: Change, command: Begin) -> tuple[Verdict, Call | None]:
     session, about = change.session, command.about
-    assert session.turn
     call = session.calls.get(about["call"])
     if call and call.finished:
         return Verdict.READ, call
-    if session.state in (PAUSED, DRAINING) or session.turn.cancelling:
+    if not _may_start(session, about):
         return Verdict.ASK_AGAIN, None
     if about["kind"] == EFFECT:
         return effects.begin(change, command, call), session.calls.get(about["call"])
@@ -40,6 +49,25 @@ def begin(change: Change, command: Begin) -> tuple[Verdict, Call | None]:
         _OPENERS[about["kind"]](change, about)
     call = session.calls.get(about["call"])
     return Verdict.READ if call and call.finished else Verdict.WAIT, call
+
+
+def _may_start(session: SessionState, about: Payload) -> bool:
+    """Clean-up goes on after a cancel and a close, and so does the clock."""
+    assert session.turn
+    if session.turn.cancelling or session.state is DRAINING:
+        return about["kind"] == TIMER or "cleanup" in about
+    return about["kind"] == TIMER or session.state is not PAUSED
+
+
+def mark(change: Change, command: Mark) -> None:
+    """A question or a child that the agent has abandoned is called off. An effect goes on."""
+    session = change.session
+    assert session.turn
+    change.emit(command.type, command.payload)
+    if command.type == e.ITEM_ABANDONED:
+        id = command.payload["call"]
+        if call := session.calls.get(str(session.turn.marks.get(id, {}).get("joins", id))):
+            turns.call_off(change, call)
 
 
 def hold(change: Change, command: Hold) -> None:
@@ -72,6 +100,7 @@ _OPENERS: dict[str, Callable[[Change, Payload], None]] = {
     APPROVAL: questions.request_approval,
     STEERING: _read_steering,
     SLEEP: _sleep,
+    TIMER: _sleep,
     CHILD: family.start_child,
     SPEND: budgets.spend,
 }

@@ -25,7 +25,7 @@ class Rules(NamedTuple):
     approvals: str = "ask"
 
 
-class Plan(NamedTuple):
+class AttemptSpec(NamedTuple):
     """All that an attempt starts from."""
 
     key: SessionKey
@@ -34,27 +34,49 @@ class Plan(NamedTuple):
     turn: int
     attempt: int
     root: str
-    """The parent of the turn's outermost calls. No other turn or session has it, bar a retry."""
+    """Prefix of this turn's call ids. Unique, except that a retry inherits it."""
     input_ids: list[str]
     contents: list[Json]
     data: Json
     calls: dict[str, Call]
+    marks: dict[str, Payload]
+    clock_reads: dict[str, float]
+    started_at: float
+    resumed: bool
+    """An earlier attempt has run this turn."""
+    cancelled: Payload | None
     metered: bool
     trace_id: str | None
 
 
 class Signal(NamedTuple):
-    """For the live attempt.
+    """What the session tells the attempt that is in memory.
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
-    `cancel` asks it to end, `fence` disowns it, and `changed` tells it to ask again about `call`.
+    `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
+    `changed` brings a call's new record.
     """
 
-    verb: Literal["hold", "release", "drain", "cancel", "fence", "changed"]
-    call: str = ""
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "changed"]
+    call: Call | None = None
+    cancelled: Payload | None = None
 
 
-Action: TypeAlias = Plan | Signal
+Action: TypeAlias = AttemptSpec | Signal
+
+_CHANGE_A_CALL = frozenset(
+    {
+        e.ITEM_COMPLETED,
+        e.ITEM_FAILED,
+        e.ITEM_UNCERTAIN,
+        e.ITEM_CLEARED,
+        e.APPROVAL_GRANTED,
+        e.APPROVAL_DENIED,
+        e.APPROVAL_DENIED_HEADLESS,
+        e.APPROVAL_EXPIRED,
+        e.APPROVAL_CANCELLED,
+    }
+)
 
 
 @dataclass(slots=True)
@@ -77,6 +99,8 @@ class Change:
     actions: list[Action] = field(default_factory=list)
     steps: int = 0
     """How many of the events are of steps, which alter nothing that a listing shows."""
+    in_memory: int = 0
+    """The turn's attempt that has not been fenced, even if it is suspended."""
     erased: bool = False
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
@@ -93,15 +117,20 @@ class Change:
         )
         apply(session, event)
         self.events.append(event)
+        if type in _CHANGE_A_CALL and self.in_memory and session.turn:
+            call = session.calls.get(payload["call"])
+            if call and call.scope == session.turn.scope:
+                self.actions.append(Signal("changed", call))
 
     def emit_for(self, call: Call, type: str, payload: Payload) -> None:
-        """Emits news of a call that the agent may be waiting for."""
+        """Emits a later event of a call."""
         self.emit(type, {"call": call.id, "kind": call.kind, "name": call.name} | payload)
-        self.signal(Signal("changed", call.id))
 
     def signal(self, signal: Signal) -> None:
-        if self.session.turn and self.session.turn.attempt:
+        if self.in_memory:
             self.actions.append(signal)
+        if signal.verb == "fence":
+            self.in_memory = 0
 
     def move(self, target: State, reason: str) -> None:
         source = self.session.state

@@ -81,6 +81,16 @@ class Begin(NamedTuple):
     attempt: int
     about: Payload
     run: str | None = None
+    doubt: str | None = None
+    """Why a person must say whether this new effect may run."""
+
+
+class Mark(NamedTuple):
+    """An event that tells a replay what the agent did between its calls."""
+
+    attempt: int
+    type: str
+    payload: Payload
 
 
 class EffectEnded(NamedTuple):
@@ -99,8 +109,8 @@ class Reconciled(NamedTuple):
     outcome: Payload
 
 
-class RefuseResult(NamedTuple):
-    """The result that a person gave for an effect does not fit the effect's type."""
+class Doubt(NamedTuple):
+    """What is on record for an effect cannot be used as it is, so a person must settle it."""
 
     attempt: int
     call: str
@@ -121,9 +131,20 @@ class Confirm(NamedTuple):
 
 
 class Suspend(NamedTuple):
+    """`heard` is the seq of the last change to a call that the attempt has heard of."""
+
     attempt: int
-    reason: Literal["waiting", "shutdown", "died"]
-    awaits: list[str]
+    reason: Literal["waiting", "paused", "shutdown", "died"]
+    heard: int = 0
+
+
+class Resume(NamedTuple):
+    """A suspended attempt's own code has moved on, and needs the session again."""
+
+
+class Cancel(NamedTuple):
+    attempt: int
+    reason: str
 
 
 class End(NamedTuple):
@@ -180,13 +201,14 @@ class Delivered(NamedTuple):
 
 CallerCommand: TypeAlias = Create | Send | Withdraw | Control | TopUp | Answer | Resolve | Fork
 AttemptCommand: TypeAlias = (
-    Confirm | RecordStep | Begin | Reconciled | RefuseResult | Hold | Suspend | End
+    Confirm | RecordStep | Begin | Mark | Reconciled | Doubt | Hold | Suspend | Cancel | End
 )
 Command: TypeAlias = (
     CallerCommand
     | AttemptCommand
     | EffectEnded
     | Note
+    | Resume
     | Run
     | Overdue
     | Recover

@@ -37,7 +37,7 @@ def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
     A command from a fenced attempt causes nothing, and its reply is None.
     """
     session, kind = change.session, type(command)
-    if session.timers or session.delayed:
+    if session.timers.by_call or session.delayed:
         _pass_time(change)
     if kind in _FROM_ATTEMPTS:
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
@@ -72,8 +72,8 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
 def _pass_time(change: Change) -> None:
     """Runs before every command, so that no answer is taken after its time is up."""
     session, before = change.session, len(change.events)
-    for id in [id for id, due in session.timers.items() if due <= change.now]:
-        call = session.calls[id]
+    while (earliest := session.timers.earliest()) and earliest[0] <= change.now:
+        call = session.calls[earliest[1]]
         if call.kind == APPROVAL:
             questions.expire(change, call)
         else:
@@ -128,11 +128,14 @@ _RULES: dict[type, Callable[[Change, Any], object]] = {
     c.Begin: calls.begin,
     c.EffectEnded: effects.ended,
     c.Reconciled: effects.reconciled,
-    c.RefuseResult: effects.refuse_result,
+    c.Mark: calls.mark,
+    c.Doubt: effects.doubt,
     c.Hold: calls.hold,
     c.Confirm: lambda change, command: True,
     c.Note: calls.note,
     c.Suspend: turns.suspend,
+    c.Resume: turns.resume,
+    c.Cancel: lambda change, command: turns.cancel(change, command.reason),
     c.End: turns.ended,
     c.Run: turns.run,
     c.Overdue: turns.overdue,

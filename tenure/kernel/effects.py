@@ -7,7 +7,7 @@ from enum import Enum, StrEnum, auto
 from tenure.kernel import budgets
 from tenure.kernel import events as e
 from tenure.kernel.change import Change
-from tenure.kernel.commands import Begin, EffectEnded, Reconciled, RefuseResult
+from tenure.kernel.commands import Begin, Doubt, EffectEnded, Reconciled
 from tenure.kernel.events import Payload
 from tenure.kernel.identity import action_id
 from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN, Call
@@ -83,14 +83,15 @@ def _same_attempt(call: Call, command: Begin) -> bool:
 def _begin_new(change: Change, command: Begin) -> Verdict:
     session, about = change.session, command.about
     assert session.turn
-    about = about | {"action_id": action_id(about["call"])}
+    earlier = session.calls.get(about.get("repeats", ""))
+    about = about | {
+        "action_id": earlier.about["action_id"] if earlier else action_id(about["call"])
+    }
     about.pop("cost", None)
     if session.turn.suspect:
         return _doubt(change, about, _LOG_DAMAGED)
-    if not about["idempotent"] and (earlier := session.turn.doubts.get(about["same"])):
-        about |= {"action_id": session.calls[earlier].about["action_id"], "repeats": earlier}
-        reason = "The same call failed earlier in this turn, and may have taken place all the same."
-        return _doubt(change, about, reason)
+    if command.doubt:
+        return _doubt(change, about, command.doubt)
     return _start(change, command, about, paid=None)
 
 
@@ -150,10 +151,11 @@ def reconciled(change: Change, command: Reconciled) -> None:
         change.emit_for(call, e.ITEM_CLEARED, {"by": "reconcile"})
 
 
-def refuse_result(change: Change, command: RefuseResult) -> None:
+def doubt(change: Change, command: Doubt) -> Call:
     call = change.session.calls[command.call]
-    if call.finished and "answer" in call.outcome:
-        _ask(change, call, f"It was resolved as done, but {command.reason}")
+    if call.status != CONFIRMING:
+        _ask(change, call, command.reason)
+    return change.session.calls[command.call]
 
 
 def lose(change: Change, call: Call, *, lingers: bool) -> None:

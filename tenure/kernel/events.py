@@ -62,6 +62,8 @@ TURN_STARTED = "turn.started"
 TURN_SUSPENDED = "turn.suspended"
 TURN_RESUMED = "turn.resumed"
 TURN_CANCELLING = "turn.cancelling"
+TURN_REORDERED = "turn.reordered"
+TURN_CLOCK_READ = "turn.clock_read"
 TURN_ENDED = "turn.ended"
 TURN_INHERITED = "turn.inherited"
 
@@ -72,6 +74,9 @@ ITEM_UNCERTAIN = "item.uncertain"
 ITEM_NEEDS_CONFIRMATION = "item.needs_confirmation"
 ITEM_CLEARED = "item.cleared"
 ITEM_LATE_RESULT = "item.late_result"
+ITEM_ABANDONED = "item.abandoned"
+ITEM_JOINED = "item.joined"
+ITEM_REOPENED = "item.reopened"
 
 APPROVAL_REQUESTED = "approval.requested"
 APPROVAL_GRANTED = "approval.granted"
@@ -102,6 +107,9 @@ _INTERNAL = frozenset(
         TURN_SUSPENDED,
         TURN_RESUMED,
         TURN_CANCELLING,
+        TURN_REORDERED,
+        TURN_CLOCK_READ,
+        ITEM_REOPENED,
         LETTER_DELIVERED,
         ORPHAN_DETECTED,
         RECOVERY_SCANNED,

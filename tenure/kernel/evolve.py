@@ -151,13 +151,13 @@ def _promoted(session: SessionState, event: Event) -> None:
 def _open_turn(session: SessionState, first: Input, event: Event) -> TurnState:
     number = session.turns = event.payload["turn"]
     turn = session.turn = TurnState(number, first.seq, [], [], [], {}, first.trace_id, event.time)
-    turn.nonce = digest(first.id)
+    turn.nonce, turn.first_started_at = digest(first.id), event.time
     failed, session.failed = session.failed, None
     if failed and first.about["policy"] == "retry":
         turn.scope, turn.contents, turn.heard = failed.scope, failed.contents, failed.heard[:]
-        turn.budget, turn.doubts, turn.suspect = failed.budget, failed.doubts, failed.suspect
-        turn.nonce = failed.nonce
-        record.reopen(session, turn.scope)
+        turn.budget, turn.suspect, turn.nonce = failed.budget, failed.suspect, failed.nonce
+        turn.first_started_at = failed.first_started_at or failed.started_at
+        record.inherit(session, turn, failed)
     elif failed:
         record.forget(session)
     return turn
@@ -165,15 +165,19 @@ def _open_turn(session: SessionState, first: Input, event: Event) -> TurnState:
 
 def _attempted(session: SessionState, event: Event) -> None:
     assert session.turn
-    session.turn.attempt = event.seq
+    session.turn.attempt = event.payload.get("attempt", event.seq)
     session.turn.alone = event.payload.get("alone", False)
-    session.turn.awaits = []
+    session.turn.idle = False
 
 
 def _suspended(session: SessionState, event: Event) -> None:
     assert session.turn
     session.turn.attempt = 0
-    session.turn.awaits = event.payload["awaits"]
+    session.turn.idle = event.payload["reason"] == "waiting"
+    session.turn.suspended = event.seq if session.turn.idle else session.turn.suspended
+    if "awaits" in event.payload:  # In stored format 1, the turn waits only if all of these do.
+        awaited = [session.calls.get(id) for id in event.payload["awaits"]]
+        session.turn.idle = bool(awaited) and all(call and call.blocks for call in awaited)
 
 
 def _orphaned(session: SessionState, event: Event) -> None:
@@ -185,6 +189,7 @@ def _orphaned(session: SessionState, event: Event) -> None:
 def _cancelling(session: SessionState, event: Event) -> None:
     assert session.turn
     session.turn.cancelling = event.payload["reason"]
+    session.turn.cancelled = {"seq": event.seq, "time": event.time}
 
 
 def _ended(session: SessionState, event: Event) -> None:
@@ -199,7 +204,7 @@ def _ended(session: SessionState, event: Event) -> None:
     session.timers.clear()
     # A parent's retry asks its cancelled child again, which must then know what it already did.
     if outcome == "failed" or (outcome == "cancelled" and "parent" in session.about):
-        session.failed = turn
+        session.failed, turn.causes = turn, event.payload.get("causes")
     else:
         record.forget(session)
 
@@ -210,7 +215,9 @@ def _inherited(session: SessionState, event: Event) -> None:
 
 
 def _posted(session: SessionState, event: Event) -> None:
-    session.letters[event.payload["letter"]] = event.payload
+    letter = session.letters[event.payload["letter"]] = event.payload
+    if letter["kind"] == "cancel" and (call := session.calls.get(letter["body"].get("call"))):
+        session.calls[call.id] = call._replace(cancelling=True)
 
 
 def _delivered(session: SessionState, event: Event) -> None:

@@ -13,6 +13,8 @@ from tenure.kernel.model import INPUTS, SPEND
 
 DEPTH_MAX = 8
 
+_CALLED_OFF = "Its parent stopped waiting for it."
+
 
 def start_child(change: Change, about: Payload) -> None:
     session, about = change.session, dict(about)
@@ -46,8 +48,8 @@ def read(change: Change, letter: Letter) -> None:
         _start(change, letter.body)
     elif letter.kind == "cancel":
         for part in turns.unpromoted(change.session):
-            turns.drop(change, part, "Its parent's turn ended.")
-        turns.cancel(change, "Its parent's turn ended.")
+            turns.drop(change, part, _CALLED_OFF)
+        turns.cancel(change, _CALLED_OFF)
     elif letter.kind == "charge":
         _charge(change, letter)
     else:
@@ -93,7 +95,9 @@ def _charge(change: Change, letter: Letter) -> None:
 
 def _settle(change: Change, body: Payload) -> None:
     call = change.session.calls.get(body["call"])
-    if call and call.blocks:
+    if call and call.blocks and call.cancelling and "value" not in body["result"]:
+        change.emit_for(call, e.ITEM_CLEARED, body["result"])
+    elif call and call.blocks:
         type = e.ITEM_COMPLETED if "value" in body["result"] else e.ITEM_FAILED
         change.emit_for(call, type, body["result"])
         budgets.tell_child(change, call.about)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple, TypeAlias
 
+from tenure.kernel.deadlines import Deadlines
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.states import IDLE, State
 
 # The kinds of recorded call.
 STEP, EFFECT, APPROVAL, STEERING = "step", "effect", "approval", "steering"
-SLEEP, CHILD, SPEND = "sleep", "child", "spend"
+SLEEP, CHILD, SPEND, TIMER, CLEANUP = "sleep", "child", "spend", "timer", "cleanup"
 
 # Where a call stands. An UNCERTAIN effect becomes CONFIRMING once a person is asked about it, and
-# CLEARED once it is known to be safe to run again.
+# CLEARED once it is known to be safe to run again. Any other call is CLEARED if it was withdrawn or
+# reopened, and starts afresh if the agent asks for it.
 STARTED, COMPLETED, FAILED = "started", "completed", "failed"
 UNCERTAIN, CONFIRMING, CLEARED = "uncertain", "confirming", "cleared"
 
@@ -57,6 +59,20 @@ class Call(NamedTuple):
     ruled: int = 0
     """The seq at which a person last let it run."""
     pending: str | None = None
+    at: float = 0.0
+    """The time of its last event."""
+    cancelling: bool = False
+    """The child has been told to stop, so its failure is not one for the agent to hear of."""
+
+    @property
+    def task(self) -> str | None:
+        """The place in the tree of tasks from which it was made. Stored format 1 has none."""
+        return self.about.get("task")
+
+    @property
+    def parent(self) -> str | None:
+        """The call that it was made inside of."""
+        return self.about["inside"][-1] if "inside" in self.about else None
 
     @property
     def name(self) -> str:
@@ -99,10 +115,23 @@ class TurnState:
     """The seq that opened the live attempt, or 0 if the agent function is not running."""
     alone: bool = False
     deaths: int = 0
-    awaits: list[str] = field(default_factory=list)
+    idle: bool = False
+    """It is suspended, and none of its calls has had a result since."""
+    suspended: int = 0
+    """The seq at which it last came to wait, having had every result before that."""
+    changed: int = 0
+    """The seq of the last event that let one of its calls go on."""
     cancelling: str | None = None
-    doubts: dict[str, str] = field(default_factory=dict)
-    """Effects that failed in a way that may hide a lost reply: call ids by name and arguments."""
+    cancelled: Payload | None = None
+    """The `seq` and `time` of the cancel, which place it among the results."""
+    marks: dict[str, Payload] = field(default_factory=dict)
+    """What a replay needs besides the calls, by call id: the `task` that asked, the result after
+    which it was `abandoned`, the call that it `joins`, and a `place` other than the log's."""
+    clock_reads: dict[str, float] = field(default_factory=dict)
+    first_started_at: float = 0.0
+    """As `started_at`, except that a retry inherits it."""
+    causes: list[str] | None = None
+    """The calls that it failed of."""
 
 
 @dataclass(slots=True)
@@ -131,8 +160,7 @@ class SessionState:
     running: dict[str, None] = field(default_factory=dict)
     questions: dict[str, Payload] = field(default_factory=dict)
     """The rows of the open approvals and confirmations."""
-    timers: dict[str, float] = field(default_factory=dict)
-    """When sleeps end and approvals expire, by call id."""
+    timers: Deadlines = field(default_factory=Deadlines)
     letters: dict[str, Payload] = field(default_factory=dict)
     requests: dict[str, None] = field(default_factory=dict)
     """The latest requests that acted, so that a resent one does not act again."""
@@ -154,6 +182,7 @@ def dump(session: SessionState) -> Payload:
     del saved["key"], saved["rows"]
     return saved | {
         "state": session.state.value,
+        "timers": dict(session.timers.by_call),
         "waiting": [[part._asdict() for part in entry] for entry in session.waiting],
         "delayed": [part._asdict() for part in session.delayed.values()],
         "calls": [call._asdict() for call in session.calls.values()],
@@ -167,6 +196,7 @@ def restore(session: SessionState, saved: Payload) -> None:
     for name, value in saved.items():
         setattr(session, name, _copy(value))
     session.state = State(saved["state"])
+    session.timers = Deadlines(saved["timers"])
     session.waiting = [[Input(**part) for part in entry] for entry in saved["waiting"]]
     session.delayed = {part["id"]: Input(**part) for part in saved["delayed"]}
     session.calls = {call["id"]: Call(**call) for call in saved["calls"]}
@@ -183,7 +213,9 @@ def _dump_turn(turn: TurnState | None) -> Payload | None:
 def _restore_turn(saved: Payload | None) -> TurnState | None:
     if saved is None:
         return None
-    turn = TurnState(**{name: _copy(value) for name, value in saved.items()})
+    # A snapshot in stored format 1 has fields that have gone, and lacks those that have defaults.
+    known = (each.name for each in fields(TurnState) if each.name in saved)
+    turn = TurnState(**{name: _copy(saved[name]) for name in known})
     turn.inputs = [Input(**part) for part in saved["inputs"]]
     return turn
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tenure.kernel import events as e
 from tenure.kernel.answers import PastCall
 from tenure.kernel.events import Event
-from tenure.kernel.model import APPROVAL
+from tenure.kernel.model import APPROVAL, CLEANUP, TIMER
 
 _STATUS_AFTER = {
     e.ITEM_STARTED: "unknown",
@@ -35,8 +35,8 @@ def calls_by_scope(events: Iterable[Event], scopes: Mapping[int, int]) -> dict[i
             scope = scopes.get(about["turn"])
         elif status := _STATUS_AFTER.get(event.type):
             id = about["call"]
-            if id not in found and scope and "name" in about:
-                kind = about.get("kind", APPROVAL)
+            kind = about.get("kind", APPROVAL)
+            if id not in found and scope and "name" in about and kind not in (TIMER, CLEANUP):
                 found[id] = scope, PastCall(kind, about["name"], about.get("key"), status)
             if id in found:
                 error = about["error"]["message"] if "error" in about else about.get("reason")

@@ -9,7 +9,7 @@ from tenure.kernel.commands import Answer, Resolve
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
-from tenure.kernel.model import ITEMS, Call
+from tenure.kernel.model import ITEMS, Call, SessionState
 
 _HEADLESS_HINT = "No one is there to ask. Set approvals to 'ask' and answer with `tenure approve`."
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
@@ -18,9 +18,8 @@ _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", ty
 def request_approval(change: Change, about: Payload) -> None:
     about = dict(about)
     timeout, mode = about.pop("timeout"), change.rules.approvals
-    for stale in map(change.session.calls.get, about.pop("replaces")):
-        if stale and stale.pending:
-            change.emit(e.APPROVAL_CANCELLED, {"call": stale.id, "id": stale.pending})
+    for stale in filter(None, map(change.session.calls.get, about.get("replaces", ()))):
+        turns.call_off(change, stale)
     if mode == "deny":
         decision = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
         change.emit(e.APPROVAL_DENIED_HEADLESS, about | {"hint": _HEADLESS_HINT, "value": decision})
@@ -43,6 +42,12 @@ def answer(change: Change, command: Answer) -> None:
     call = _open_question(change, command.id, "approval", word)
     if call is None:
         return
+    if _timed_out(change.session, call):
+        turns.call_off(change, call)
+        raise Conflict(
+            f"The approval {command.id} is no longer open: the agent's timeout ran out.",
+            "`tenure pending` lists the open ones.",
+        )
     if command.arguments is not None and not call.about["editable"]:
         raise InvalidArgument(
             f"Approval {command.id} is not editable.", "Approve or deny it as it was asked."
@@ -56,6 +61,13 @@ def answer(change: Change, command: Answer) -> None:
     }
     type = e.APPROVAL_GRANTED if command.approved else e.APPROVAL_DENIED
     change.emit_for(call, type, {"id": command.id, "answer": word, "value": decision})
+
+
+def _timed_out(session: SessionState, call: Call) -> bool:
+    """Whether a timeout around the question has fired, and the agent has yet to withdraw it."""
+    assert session.turn
+    timers = filter(None, map(session.calls.get, call.outcome.get("timers", ())))
+    return any(timer.finished and timer.changed > session.turn.suspended for timer in timers)
 
 
 def resolve(change: Change, command: Resolve) -> None:

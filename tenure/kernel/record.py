@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tenure.kernel import events as e
+from tenure.kernel import reopening
 from tenure.kernel.events import Event, Payload
 from tenure.kernel.model import (
     APPROVAL,
-    CHILD,
     CLEARED,
     COMPLETED,
     CONFIRMING,
@@ -18,9 +18,11 @@ from tenure.kernel.model import (
     SPEND,
     STARTED,
     STEP,
+    TIMER,
     UNCERTAIN,
     Call,
     SessionState,
+    TurnState,
 )
 
 
@@ -33,25 +35,16 @@ def forget(session: SessionState) -> None:
     session.calls = {id: call for id, call in calls if call.unsettled or call.running}
 
 
-def reopen(session: SessionState, scope: int) -> None:
-    """Readies a failed turn's record for its retry, which tries again what failed.
-
-    A failure that the agent moved on from, to a later effect, stays on record. Were it to go
-    another way this time, the agent would leave the path on which that effect ran.
-    """
-    calls = [call for call in session.calls.values() if call.scope == scope]
-    last_effect = max((call.seq for call in calls if call.kind in (EFFECT, CHILD)), default=0)
+def inherit(session: SessionState, turn: TurnState, failed: TurnState) -> None:
+    """Hands a failed turn's record to its retry, less what ended it and its running timers."""
+    turn.marks, turn.clock_reads = failed.marks, failed.clock_reads
+    calls = [call for call in session.calls.values() if call.scope == turn.scope]
+    causes = reopening.unnamed_causes(calls) if failed.causes is None else failed.causes
+    timers = [call.id for call in calls if call.kind == TIMER and not call.finished]
+    reopening.reopen(session.calls, turn.marks, causes + timers)
     for call in calls:
-        if call.status != FAILED:
-            if call.status == STARTED and "due" in call.about:
-                session.timers[call.id] = call.about["due"]
-        elif call.kind == STEP:
-            del session.calls[call.id]
-        elif call.changed > last_effect and not call.outcome.get("took_place"):
-            safe = call.kind == CHILD or call.outcome.get("safe")
-            session.calls[call.id] = call._replace(
-                status=CLEARED if safe else UNCERTAIN, lingers=not safe
-            )
+        if call.kind != TIMER and "abandoned" not in turn.marks.get(call.id, ()):
+            _restart_clock(session, call)
 
 
 def adjust(budget: dict[str, float], amounts: Payload, sign: int) -> None:
@@ -78,10 +71,10 @@ def _call(session: SessionState, event: Event, status: str, kind: str | None = N
     """The event's call with its new status. The first event of a call also describes it."""
     payload = event.payload
     if call := session.calls.get(payload["call"]):
-        return call._replace(status=status, outcome=payload, changed=event.seq)
+        return call._replace(status=status, outcome=payload, changed=event.seq, at=event.time)
     assert session.turn
-    scope, seq = session.turn.scope, event.seq
-    return Call(payload["call"], kind or payload["kind"], status, scope, seq, payload, payload, seq)
+    kind, scope, seq = kind or payload["kind"], session.turn.scope, event.seq
+    return Call(payload["call"], kind, status, scope, seq, payload, payload, seq, at=event.time)
 
 
 def _put(session: SessionState, call: Call) -> None:
@@ -94,6 +87,8 @@ def _put(session: SessionState, call: Call) -> None:
         session.calls[call.id] = call
     else:
         del session.calls[call.id]
+    if turn and turn.scope == call.scope and not call.blocks:
+        turn.changed, turn.idle = call.changed, False
 
 
 def _ask(session: SessionState, call: Call, event: Event, question: Payload) -> None:
@@ -104,7 +99,7 @@ def _ask(session: SessionState, call: Call, event: Event, question: Payload) -> 
 
 
 def _close_question(session: SessionState, call: Call, event: Event) -> Call:
-    session.timers.pop(call.id, None)
+    session.timers.discard(call.id)
     if call.pending is None:
         return call
     answer = {"answer": event.payload.get("answer", "closed"), "ended": event.seq}
@@ -119,8 +114,13 @@ def _started(session: SessionState, event: Event) -> None:
         if cost := event.payload.get("cost"):
             _charge(session, call, cost, -1)
             call = call._replace(paid=cost)
+    elif call.kind == STEP:
+        session.calls[call.id] = call
+        return
     elif "due" in call.about:
-        session.timers[call.id] = call.about["due"]
+        session.timers.add(call.id, call.about["due"])
+    elif call.cancelling:
+        call = call._replace(cancelling=False)
     _put(session, call)
 
 
@@ -137,11 +137,6 @@ def _finished(session: SessionState, event: Event) -> None:
         _charge(session, call, call.about["amounts"], -1)
     elif call.kind == EFFECT:
         call = _refunded(session, call, event)
-        if turn and turn.scope == call.scope:
-            if call.status == FAILED and not call.outcome.get("safe"):
-                turn.doubts[call.about["same"]] = call.id
-            elif call.about.get("repeats") or turn.doubts.get(call.about["same"]) == call.id:
-                turn.doubts.pop(call.about["same"], None)
     _put(session, call)
 
 
@@ -185,7 +180,7 @@ def _approval_requested(session: SessionState, event: Event) -> None:
     call = _call(session, event, STARTED, APPROVAL)
     question = {name: event.payload[name] for name in ("preview", "expires_at", "editable")}
     if question["expires_at"] is not None:
-        session.timers[call.id] = question["expires_at"]
+        session.timers.add(call.id, question["expires_at"])
     _ask(session, call, event, question | {"kind": "approval"})
 
 
@@ -196,7 +191,56 @@ def _approval_answered(session: SessionState, event: Event) -> None:
 
 
 def _approval_cancelled(session: SessionState, event: Event) -> None:
-    _close_question(session, session.calls.pop(event.payload["call"]), event)
+    _put(session, _close_question(session, _call(session, event, CLEARED), event))
+
+
+def _mark(session: SessionState, id: str, **facts: object) -> Payload:
+    assert session.turn
+    mark = session.turn.marks[id] = session.turn.marks.get(id, {}) | facts
+    return mark
+
+
+def _abandoned(session: SessionState, event: Event) -> None:
+    id = event.payload["call"]
+    session.timers.discard(id)
+    if event.payload["kind"] == TIMER:
+        session.calls.pop(id, None)
+    else:
+        _mark(session, id, **_whereabouts(event), abandoned=event.payload["after"])
+
+
+def _joined(session: SessionState, event: Event) -> None:
+    assert session.turn
+    id, target = event.payload["call"], event.payload["joins"]
+    if target == id:
+        session.turn.marks[id] = reopening.without(session.turn.marks.get(id, {}), "abandoned")
+    else:
+        _mark(session, id, **_whereabouts(event), joins=target)
+    _restart_clock(session, session.calls.get(target))
+
+
+def _whereabouts(event: Event) -> Payload:
+    return {name: event.payload[name] for name in ("task", "inside") if name in event.payload}
+
+
+def _restart_clock(session: SessionState, call: Call | None) -> None:
+    if call and call.status == STARTED and "due" in call.about:
+        session.timers.add(call.id, call.about["due"])
+
+
+def _reopened(session: SessionState, event: Event) -> None:
+    assert session.turn
+    reopening.reopen(session.calls, session.turn.marks, event.payload["calls"])
+
+
+def _reordered(session: SessionState, event: Event) -> None:
+    for id, place in event.payload["places"].items():
+        _mark(session, id, place=place)
+
+
+def _clock_read(session: SessionState, event: Event) -> None:
+    assert session.turn
+    session.turn.clock_reads.update(event.payload["reads"])
 
 
 FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
@@ -206,6 +250,11 @@ FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.ITEM_UNCERTAIN: _uncertain,
     e.ITEM_NEEDS_CONFIRMATION: _needs_confirmation,
     e.ITEM_CLEARED: _cleared,
+    e.ITEM_ABANDONED: _abandoned,
+    e.ITEM_JOINED: _joined,
+    e.ITEM_REOPENED: _reopened,
+    e.TURN_REORDERED: _reordered,
+    e.TURN_CLOCK_READ: _clock_read,
     e.APPROVAL_REQUESTED: _approval_requested,
     e.APPROVAL_GRANTED: _approval_answered,
     e.APPROVAL_DENIED: _approval_answered,

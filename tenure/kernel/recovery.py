@@ -8,7 +8,6 @@ from tenure.kernel.change import Change
 from tenure.kernel.commands import Recover
 from tenure.kernel.effects import RecoveryClass, classify
 from tenure.kernel.model import EFFECT, STEP
-from tenure.kernel.states import DRAINING
 
 
 def recover(change: Change, command: Recover) -> None:
@@ -31,8 +30,5 @@ def recover(change: Change, command: Recover) -> None:
     for id in lost:
         effects.ask_if_needed(change, session.calls.get(id))
     if turn and orphaned:
-        if turn.cancelling or session.state is DRAINING:
-            turns.end(change, "cancelled", {"error": turn.cancelling or turns.CLOSED_REASON})
-        else:
-            turns.fail_if_poison(change)
+        turns.after_death(change)
     change.emit(e.RECOVERY_COMPLETED, {})

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tenure.kernel import effects, letters
 from tenure.kernel import events as e
-from tenure.kernel.change import Change, Plan, Signal
-from tenure.kernel.commands import End, Overdue, Run, Suspend
+from tenure.kernel.change import AttemptSpec, Change, Signal
+from tenure.kernel.commands import End, Overdue, Resume, Run, Suspend
 from tenure.kernel.events import Payload
 from tenure.kernel.model import APPROVAL, CHILD, STARTED, Call, Input, SessionState
 from tenure.kernel.states import (
@@ -23,16 +23,18 @@ CLOSED_REASON = "The session was closed."
 DEATHS_TO_ISOLATE = 2
 DEATHS_TO_FAIL = 5
 
+_OF_A_CANCEL = ("cleanup", "refused")
+
 
 def ready_at(session: SessionState) -> float | None:
     """From when the session could use a slot: 0 for at once, None if it has no use for one."""
+    turn = session.turn
+    if turn and turn.cancelling:
+        return None if turn.attempt else 0
     if session.state is PAUSED or session.state in CLOSED:
         return None
-    if turn := session.turn:
-        if turn.attempt:
-            return None
-        awaited = [session.calls.get(id) for id in turn.awaits]
-        return None if awaited and all(call and call.blocks for call in awaited) else 0
+    if turn:
+        return None if turn.attempt or turn.idle else 0
     if session.waiting:
         return float(session.waiting[0][-1].about.get("quiet_until", 0))
     return None
@@ -67,9 +69,14 @@ def open_children(session: SessionState) -> list[Call]:
 
 
 def run(change: Change, command: Run) -> None:
-    session = change.session
-    if session.turn:
-        change.emit(e.TURN_RESUMED, {"turn": session.turn.number, "alone": command.alone})
+    """An attempt that is still in memory goes on where it was. Any other starts from the top."""
+    session, resumed = change.session, change.session.turn
+    if resumed:
+        payload = {"turn": resumed.number, "alone": command.alone}
+        if change.in_memory:
+            change.emit(e.TURN_RESUMED, payload | {"attempt": change.in_memory})
+            return change.signal(Signal("resume"))
+        change.emit(e.TURN_RESUMED, payload)
     else:
         if session.state is FAILED:
             change.move(IDLE, "next input")
@@ -78,13 +85,14 @@ def run(change: Change, command: Run) -> None:
             change.emit(e.INPUT_PROMOTED, {"input_id": part.id, "turn": number})
         change.move(RUNNING, "input promoted")
         change.emit(e.TURN_STARTED, {"turn": number})
-    change.actions.append(_plan(session))
+    change.in_memory = session.seq
+    return change.actions.append(_spec(session, resumed=resumed is not None))
 
 
-def _plan(session: SessionState) -> Plan:
+def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
     turn, about = session.turn, session.about
     assert turn
-    return Plan(
+    return AttemptSpec(
         session.key,
         about["agent"],
         about["metadata"],
@@ -95,6 +103,11 @@ def _plan(session: SessionState) -> Plan:
         turn.contents,
         session.data,
         {id: call for id, call in session.calls.items() if call.scope == turn.scope},
+        turn.marks.copy(),
+        turn.clock_reads.copy(),
+        turn.first_started_at or turn.started_at,
+        resumed,
+        turn.cancelled,
         "seconds" in session.budget or "seconds" in turn.budget or about.get("metered", False),
         turn.trace_id,
     )
@@ -106,17 +119,25 @@ def drop(change: Change, part: Input, reason: str) -> None:
 
 
 def suspend(change: Change, command: Suspend) -> None:
-    turn = change.session.turn
+    """An attempt that waits stays in memory, until its actor fences it."""
+    turn, reason = change.session.turn, str(command.reason)
     assert turn
-    change.signal(Signal("fence"))
-    if turn.cancelling or change.session.state is DRAINING:
-        end(change, "cancelled", {"error": turn.cancelling or CLOSED_REASON})
-    elif command.reason == "died":
+    if reason in ("died", "shutdown"):
+        change.signal(Signal("fence"))
+    if reason == "died":
         orphan(change, blame=True)
-        fail_if_poison(change)
-    else:
-        payload = {"turn": turn.number, "reason": command.reason, "awaits": command.awaits}
-        change.emit(e.TURN_SUSPENDED, payload)
+        return after_death(change)
+    if reason == "waiting" and turn.changed > command.heard:
+        reason = "ready"
+    change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": reason})
+    if change.session.state is DRAINING:
+        cancel(change, CLOSED_REASON)
+    return None
+
+
+def resume(change: Change, command: Resume) -> None:
+    if (turn := change.session.turn) and turn.idle:
+        change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "ready"})
 
 
 def orphan(change: Change, *, blame: bool) -> None:
@@ -127,36 +148,49 @@ def orphan(change: Change, *, blame: bool) -> None:
     change.emit(e.ORPHAN_DETECTED, payload)
 
 
-def fail_if_poison(change: Change) -> None:
+def after_death(change: Change) -> None:
+    """The turn replays, unless it has been shown to take down whatever runs it."""
     session, turn = change.session, change.session.turn
     assert turn
-    if turn.deaths < DEATHS_TO_FAIL or not turn.alone:
+    if session.state is DRAINING or turn.cancelling:
+        cancel(change, CLOSED_REASON)
+    if session.turn is None or turn.deaths < DEATHS_TO_FAIL or not turn.alone:
         return
-    if has_question(session):
-        # A wait for a person is no crime, so the turn is only kept from running until the answer.
-        awaits = [row["call"] for row in session.questions.values()]
-        change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "waiting", "awaits": awaits})
-        return
-    error = (
-        f"The turn took its actor or process down {turn.deaths} times in a row with no new "
-        "result. Mend the agent, then retry the turn."
-    )
-    end(change, "failed", {"error": error})
+    if turn.cancelling:
+        _end_uncleanly(change)
+    elif has_question(session):
+        # At the crash limit, a turn with an open question is suspended until the answer.
+        change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "waiting"})
+    else:
+        error = (
+            f"The turn took its actor or process down {turn.deaths} times in a row with no new "
+            "result. Mend the agent, then retry the turn."
+        )
+        end(change, "failed", {"error": error})
 
 
 def cancel(change: Change, reason: str) -> bool:
-    """Returns whether there was a turn to cancel. The first reason wins."""
-    turn = change.session.turn
+    """Returns whether there was a turn to cancel. The first reason wins.
+
+    A turn that is out of memory is replayed, so that it can clean up.
+    """
+    session, turn = change.session, change.session.turn
     if turn is None:
         return False
     if not turn.cancelling:
         change.emit(e.TURN_CANCELLING, {"turn": turn.number, "reason": reason})
-        if turn.attempt:
-            _withdraw_approvals(change)
-            change.signal(Signal("cancel"))
-        else:
-            end(change, "cancelled", {"error": reason})
+        change.signal(Signal("cancel", cancelled=turn.cancelled))
+        for call in list(session.calls.values()):
+            if "cleanup" not in call.about:
+                call_off(change, call)
+    if not turn.attempt and session.agent not in change.rules.agents:
+        _end_uncleanly(change)
     return True
+
+
+def _end_uncleanly(change: Change) -> None:
+    assert change.session.turn
+    end(change, "cancelled", {"error": change.session.turn.cancelling, "cleanup": "incomplete"})
 
 
 def overdue(change: Change, command: Overdue) -> None:
@@ -164,7 +198,7 @@ def overdue(change: Change, command: Overdue) -> None:
     if turn is None or turn.attempt != command.attempt:
         return
     if turn.cancelling:
-        end(change, "cancelled", {"error": turn.cancelling, "cleanup": "incomplete"})
+        _end_uncleanly(change)
     else:
         cancel(change, CLOSED_REASON)
 
@@ -173,7 +207,8 @@ def ended(change: Change, command: End) -> None:
     turn = change.session.turn
     assert turn
     if turn.cancelling:
-        end(change, "cancelled", {"error": turn.cancelling}, fence=False)
+        kept = {name: command.details[name] for name in _OF_A_CANCEL if name in command.details}
+        end(change, "cancelled", {"error": turn.cancelling} | kept, fence=False)
     else:
         end(change, command.outcome, command.details, fence=False)
 
@@ -183,13 +218,14 @@ def end(change: Change, outcome: str, details: Payload, *, fence: bool = True) -
     assert turn
     if fence:
         change.signal(Signal("fence"))
-    if session.questions:
-        _withdraw_approvals(change)
+    change.in_memory = 0
     for call in list(session.calls.values()):
-        if call.kind == CHILD and call.blocks:
-            letters.post(change, call.about["session"], "cancel", {})
-        elif call.unsettled:
+        if call.unsettled:
             effects.abandon(change, call)
+        elif call.status == STARTED:
+            call_off(change, call)
+    if outcome == "failed" or (outcome == "cancelled" and "parent" in session.about):
+        details = {"causes": []} | details
     input_ids = [part.id for part in turn.inputs]
     if outcome == "cancelled" and change.said and (said := change.said(session.key, input_ids[0])):
         details = details | {"said": said}
@@ -202,8 +238,9 @@ def end(change: Change, outcome: str, details: Payload, *, fence: bool = True) -
         change.move(FAILED if outcome == "failed" else IDLE, f"turn {outcome}")
 
 
-def _withdraw_approvals(change: Change) -> None:
-    for row in list(change.session.questions.values()):
-        call = change.session.calls[row["call"]]
-        if call.kind == APPROVAL and call.status == STARTED:
-            change.emit(e.APPROVAL_CANCELLED, {"call": call.id, "id": call.pending})
+def call_off(change: Change, call: Call) -> None:
+    """Withdraws an open approval, or tells a child to stop."""
+    if call.kind == APPROVAL and call.status == STARTED:
+        change.emit(e.APPROVAL_CANCELLED, {"call": call.id, "id": call.pending})
+    elif call.kind == CHILD and call.status == STARTED and not call.cancelling:
+        letters.post(change, call.about["session"], "cancel", {"call": call.id})

@@ -8,7 +8,7 @@ from tenure.kernel import budgets, turns
 from tenure.kernel import events as e
 from tenure.kernel.answers import Outcome, Pending, Result, Snapshot
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.model import STARTED, SessionState
+from tenure.kernel.model import STARTED, TIMER, SessionState
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
 
 
@@ -29,7 +29,9 @@ class Summary(NamedTuple):
 
 def summary(session: SessionState) -> Summary:
     ready_at, turn = turns.ready_at(session), session.turn
-    times = [*session.timers.values(), *(part.about["due"] for part in session.delayed.values())]
+    times = [part.about["due"] for part in session.delayed.values()]
+    if earliest := session.timers.earliest():
+        times.append(earliest[0])
     if ready_at:
         times.append(ready_at)
     return Summary(
@@ -103,6 +105,7 @@ def waiting_for(session: SessionState) -> str:
     if turns.ready_at(session) == 0:
         return f"A free slot on a host that runs agent {session.agent!r}."
     for call in session.calls.values():
-        if call.status == STARTED and call.scope == turn.scope:
+        awaited = call.kind != TIMER and "abandoned" not in turn.marks.get(call.id, ())
+        if call.status == STARTED and call.scope == turn.scope and awaited:
             return f"The end of {call.kind} {call.name!r} in turn {turn.number}."
     return f"The agent's own code, in turn {turn.number}."

@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from tenure.actors.bridge import in_worker
+from tenure.bridge import in_worker
 from tenure.kernel.errors import CannotStart, InvalidArgument, Unauthenticated
 from tenure.ports.store import Store, StoreDown
 from tenure.ports.world import Workers

@@ -11,7 +11,6 @@ from itertools import count
 from math import inf
 from typing import Any
 
-from tenure.actors.wiring import Agent, Agents
 from tenure.journal import codec
 from tenure.journal.reading import Reader
 from tenure.kernel import events as e
@@ -22,6 +21,7 @@ from tenure.kernel.model import EFFECT, STEP
 from tenure.ports.store import FIRST_KEY, Append
 from tenure.testing import invariants
 from tenure.testing.runtime import ThrowawayRuntime, throwaway
+from tenure.turn.port import Agent, Agents
 
 SESSION = "test"
 

@@ -12,11 +12,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, cast
 from uuid import uuid4
 
-from tenure.actors.bridge import on_scheduler
 from tenure.actors.system import System
-from tenure.actors.wiring import Agent, Agents, Ports
+from tenure.actors.wiring import Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Service
+from tenure.bridge import on_scheduler
 from tenure.host.host import Host, named_agents
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.kernel.commands import CallerCommand
@@ -24,6 +24,7 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
 from tenure.ports.store import Append, Store
 from tenure.testing.witness import Witness
+from tenure.turn.port import Agent, Agents
 from tenure.values import checks
 
 _BEYOND_THE_HOME = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")

@@ -13,13 +13,13 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from tenure.actors.scope.effects import Done
-from tenure.actors.scope.frames import action_id
-from tenure.actors.scope.turn import Turn
 from tenure.journal.codec import INLINE_MAX
 from tenure.kernel.errors import EffectFailed, NotDone, Unavailable, Uncertain
 from tenure.kernel.events import Json
 from tenure.testing.witness import Witness
+from tenure.turn.effects import Done
+from tenure.turn.frames import action_id
+from tenure.turn.turn import Turn
 
 AGENT = "scripted"
 COIN = {"coins": 1}

@@ -26,12 +26,12 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from tenure.actors.scope.frames import action_id
 from tenure.actors.system import System
-from tenure.kernel.change import Plan
+from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT
+from tenure.turn.frames import action_id
 
 
 class Witness:
@@ -50,8 +50,8 @@ class Witness:
         inside: dict[SessionKey, dict[asyncio.Task[Any], tuple[int, float]]] = {}
 
         @contextmanager
-        def turn(plan: Plan) -> Iterator[None]:
-            task, others = asyncio.current_task(), inside.setdefault(plan.key, {})
+        def turn(spec: AttemptSpec) -> Iterator[None]:
+            task, others = asyncio.current_task(), inside.setdefault(spec.key, {})
             assert task
             # Code that ignores its cancellation may be left behind, but only after the deadline.
             beside = [
@@ -59,21 +59,21 @@ class Witness:
                 for other, (attempt, began) in others.items()
                 if not other.cancelling() or now() - began < system.limits.cancel_timeout
             ]
-            about = {"turn": plan.turn, "attempt": plan.attempt, "inputs": plan.input_ids}
-            self.note("turn", plan.key.id, **about, beside=beside)
-            others[task] = plan.attempt, now()
+            about = {"turn": spec.turn, "attempt": spec.attempt, "inputs": spec.input_ids}
+            self.note("turn", spec.key.id, **about, beside=beside)
+            others[task] = spec.attempt, now()
             try:
-                with observe("turn", plan.agent, plan):
+                with observe("turn", spec.agent, spec):
                     yield
             finally:
                 del others[task]
                 if not others:
-                    del inside[plan.key]
+                    del inside[spec.key]
 
-        def watching(kind: str, name: str, plan: Plan) -> Any:
+        def watching(kind: str, name: str, spec: AttemptSpec) -> Any:
             if kind == EFFECT:
-                self.note("ran", plan.key.id, action=action_id(), name=name)
-            return turn(plan) if kind == "turn" else observe(kind, name, plan)
+                self.note("ran", spec.key.id, action=action_id(), name=name)
+            return turn(spec) if kind == "turn" else observe(kind, name, spec)
 
         system.runner.observe = watching
 

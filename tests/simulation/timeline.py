@@ -62,7 +62,7 @@ class _Loop(asyncio.AbstractEventLoop):
         self._timeline = timeline
         self.tasks = []
         self.killed = False
-        self.held = None
+        self.held = self._factory = None
 
     def freeze(self):
         self.held = self.held or []
@@ -94,8 +94,15 @@ class _Loop(asyncio.AbstractEventLoop):
         return asyncio.Future(loop=self)
 
     def create_task(self, coro, *, name=None, context=None):
-        self.tasks.append(asyncio.Task(coro, loop=self, name=name, context=context))
+        make = self._factory or (lambda loop, coro, **kw: asyncio.Task(coro, loop=loop, **kw))
+        self.tasks.append(make(self, coro, name=name, context=context))
         return self.tasks[-1]
+
+    def get_task_factory(self):
+        return self._factory
+
+    def set_task_factory(self, factory):
+        self._factory = factory
 
     def call_exception_handler(self, context):
         # A future's own report comes whenever the collector runs, which no seed fixes.

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json, to_json
 
-from tenure.actors.bridge import Reply, in_worker, on_scheduler
 from tenure.actors.cluster import wire
 from tenure.actors.cluster.links import Courier, Links
 from tenure.actors.cluster.roster import LeaseKeeper, Profile, Roster
 from tenure.actors.cluster.watching import Watching
-from tenure.actors.scope.stacks import stack_of
 from tenure.actors.wiring import Cluster
+from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Json, SessionKey
 from tenure.supervision.actor import Node
@@ -220,7 +219,7 @@ class Peers:
             case ["kill", path]:
                 answer(system.kill(path))
             case ["stack", key]:
-                answer(stack_of(system.runner.attempts.get(SessionKey(*key))))
+                answer(system.runner.stack(SessionKey(*key)))
             case _:
                 answer(None)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tenure.actors.scope.turn import Turn
 from tenure.extensions.callers.line import Line
 from tenure.extensions.calls import Call, Plan
 from tenure.extensions.dispatcher import Toolbox
@@ -20,6 +19,7 @@ from tenure.extensions.scope import Scope
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import TOOL_FAILED
 from tenure.kernel.identity import digest
+from tenure.turn.turn import Turn
 
 _PROGRESS_SECONDS = 0.05
 

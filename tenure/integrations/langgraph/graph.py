@@ -25,12 +25,12 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
-from tenure.actors.scope.turn import Turn
 from tenure.integrations.conversation import Conversation, Options, is_outage_status
 from tenure.integrations.langgraph import interrupts, marks, values
 from tenure.integrations.langgraph.watcher import Watcher, node_tally
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.turn.turn import Turn
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from langgraph.types import Interrupt
 
-from tenure.actors.scope.turn import Turn
 from tenure.integrations.conversation import refusal
 from tenure.kernel.events import Json
+from tenure.turn.turn import Turn
 
 
 async def answer(turn: Turn, interrupt: Interrupt[Any]) -> tuple[str, Json]:

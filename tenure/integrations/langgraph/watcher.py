@@ -13,9 +13,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
-from tenure.actors.scope.frames import action_id
 from tenure.integrations.conversation import Conversation, recording
 from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
+from tenure.turn.frames import action_id
 
 node_tally: ContextVar[dict[str, Any] | None] = ContextVar("tenure_tally", default=None)
 """Whether the running node's models have spoken, and the tokens that they have used."""

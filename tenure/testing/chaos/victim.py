@@ -23,10 +23,10 @@ from typing import Any, TextIO, cast
 
 from pydantic_core import from_json
 
-from tenure.actors.bridge import in_worker
 from tenure.actors.system import System
-from tenure.actors.wiring import Agents, Ports
+from tenure.actors.wiring import Ports
 from tenure.api.service import DEFAULT_TENANT
+from tenure.bridge import in_worker
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.states import State
@@ -37,6 +37,7 @@ from tenure.testing import scripted
 from tenure.testing.load import Load
 from tenure.testing.runtime import JumpingClock, WitnessedHost, scratch_settings
 from tenure.testing.witness import FileWitness, Witness
+from tenure.turn.port import Agents
 
 _SESSIONS = 12
 _SECONDS_A_GENERATION = 15

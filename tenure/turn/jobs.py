@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from tenure.actors.bridge import Reply
+from tenure.bridge import Reply
 from tenure.ports.world import Workers
 
 thread_of: dict[asyncio.Future[Any], int] = {}
@@ -59,23 +59,3 @@ def _outcome(
 def _discard_coroutine(future: asyncio.Future[Any]) -> None:
     if not future.cancelled() and inspect.iscoroutine(value := future.result()[0]):
         value.close()
-
-
-def cancel_with_awaited(task: asyncio.Future[Any]) -> None:
-    """Also cancels what the task awaits through `asyncio.wait`, which passes no cancel on."""
-    for each in [task, *_waited_for(task)]:
-        each.cancel()
-
-
-def _waited_for(future: Any) -> Iterator[asyncio.Future[Any]]:
-    """asyncio has no public way to ask what a task awaits, so this reads its frames."""
-    for child in getattr(future, "_children", ()):
-        yield from _waited_for(child)
-    if isinstance(future, asyncio.Task):
-        coroutine: Any = future.get_coro()
-        while frame := getattr(coroutine, "cr_frame", None):
-            if frame.f_code is asyncio.wait.__code__:
-                for awaited in frame.f_locals["fs"]:
-                    yield from [awaited, *_waited_for(awaited)]
-            coroutine = coroutine.cr_await
-        yield from _waited_for(getattr(future, "_fut_waiter", None))

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from tenure.actors.scope.attempt import Attempt
-from tenure.actors.scope.jobs import thread_of
 from tenure.logs import redact
+from tenure.turn.attempt import Attempt
+from tenure.turn.internals import frames_of
+from tenure.turn.jobs import thread_of
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "asyncio"))
 
 
-def stack_of(attempt: Attempt | None) -> list[str]:
+def stack_of(attempt: Attempt) -> list[str]:
     """Lines like a traceback's, outermost first. Any thread may ask, so a blocked loop shows."""
-    if attempt is None:
-        return []
     runs, by_thread = list(attempt.effects), sys._current_frames()
-    tasks = [attempt.task, *(frame.task for frame in list(attempt.active))]
+    tasks = [attempt.task, *(call.branch.task for call in list(attempt.activity.calls))]
     frames: list[FrameType] = []
     for task in dict.fromkeys([*tasks, *(run.work for run in runs)]):
         if task and not task.done():
@@ -29,17 +27,11 @@ def stack_of(attempt: Attempt | None) -> list[str]:
             if getattr(coroutine, "cr_running", False):
                 frames += _running(by_thread.get(attempt.runner.thread))
             else:
-                frames += _awaiting(coroutine)
+                frames += frames_of(task)
     for job in [*attempt.threads, *(job for run in runs for job in list(run.threads))]:
         frames += _running(by_thread.get(thread_of.get(job, 0)))
     ours = [(f, f.f_lineno) for f in frames if not f.f_code.co_filename.startswith(_PLUMBING)]
     return [redact(line.rstrip()) for line in traceback.StackSummary.extract(iter(ours)).format()]
-
-
-def _awaiting(awaitable: Any) -> Iterator[FrameType]:
-    while frame := getattr(awaitable, "cr_frame", None):
-        yield frame
-        awaitable = awaitable.cr_await
 
 
 def _running(frame: FrameType | None) -> list[FrameType]:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+from uuid import UUID
 
-from tenure.actors.bridge import in_worker
-from tenure.actors.scope import effects, steps
-from tenure.actors.scope.attempt import Attempt
-from tenure.actors.scope.calls import OpenCall
-from tenure.actors.scope.record import read
-from tenure.actors.wiring import Agent
 from tenure.kernel.answers import Decision, PastTurn, text_of
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, UnsupportedCapability
-from tenure.kernel.events import Json, Payload
-from tenure.kernel.model import APPROVAL, CHILD, SLEEP, SPEND, STEERING, Call
+from tenure.kernel.events import Json
+from tenure.kernel.model import SPEND, STEERING
+from tenure.turn import effects, steps, varying, waits
+from tenure.turn.attempt import Attempt
+from tenure.turn.cleanup import Cleanup
+from tenure.turn.port import Agent, ReadHistory
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_of
-from tenure.values.state import edits_to, working_copy
 
 if TYPE_CHECKING:
     from tenure.extensions.action import Action
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PREVIEW_BYTES_MAX = 1024 * 1024
-_TIME_FOR_SIBLINGS = 0.05
 
 
 class Turn:
@@ -41,59 +41,74 @@ class Turn:
     """
 
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._plan = attempt, attempt.plan
+        self._attempt, self._spec = attempt, attempt.spec
 
     @property
     def session_id(self) -> str:
-        return self._plan.key.id
+        return self._spec.key.id
 
     @property
     def tenant(self) -> str:
-        return self._plan.key.tenant
+        return self._spec.key.tenant
 
     @property
     def number(self) -> int:
         """Counts the session's turns from 1."""
-        return self._plan.turn
+        return self._spec.turn
 
     @cached_property
     def metadata(self) -> Json:
         """What the session was made with."""
-        return copy_of(self._plan.metadata)
+        return copy_of(self._spec.metadata)
 
     @cached_property
     def inputs(self) -> list[Json]:
         """The contents of this turn's inputs, in order."""
-        return [copy_of(content) for content in self._plan.contents]
+        return [copy_of(content) for content in self._spec.contents]
 
     @property
     def text(self) -> str:
         """The text of all the inputs, joined by newlines."""
-        return text_of(self._plan.contents)
+        return text_of(self._spec.contents)
 
-    @cached_property
+    @property
     def state(self) -> dict[str, Json]:
         """The session's own JSON mapping. Changes are saved only if the turn succeeds."""
-        state: dict[str, Json] = working_copy(self._plan.data)
-        return state
+        return self._attempt.open_state().mapping
+
+    @state.setter
+    def state(self, value: dict[str, Json]) -> None:
+        self._attempt.open_state().replace(value)
+
+    def now(self) -> datetime:
+        """The time in UTC: when the turn began, or when it last got what it had waited for."""
+        return datetime.fromtimestamp(varying.now(self._attempt), UTC)
+
+    def random(self) -> float:
+        """A number from 0 up to 1. A replay gets the same. It is not fit for secrets."""
+        return (int.from_bytes(varying.draw(self._attempt)) >> 75) / 2**53
+
+    def uuid(self) -> UUID:
+        """A new UUID. A replay gets the same."""
+        return UUID(bytes=varying.draw(self._attempt), version=4)
 
     def emit(self, delta: str) -> None:
         """Streams text to live listeners. Only `keep_text` stores it. Any thread may call this."""
         if not isinstance(delta, str):
             raise InvalidArgument(f"A delta is text, not {type(delta).__name__}.", "Emit a str.")
         if delta and not self._attempt.stopping:
-            self._attempt.voice.emit(self._attempt.parent_frame(), clean_text(delta))
+            self._attempt.emitter.emit(self._attempt.frame(), clean_text(delta))
 
     def keep_text(self) -> None:
         """If this turn is cancelled, what it has emitted is stored, as `PastTurn.said`."""
         if not self._attempt.stopping:
-            self._attempt.voice.keep()
+            self._attempt.emitter.keep()
 
     def phase(self, name: str, progress: float | None = None) -> None:
         """Tells live listeners what the turn is doing. `progress` runs from 0 to 1."""
         name, progress = checks.name(name, "A phase's name"), checks.amount(progress, "progress")
         if not self._attempt.stopping:
-            self._attempt.voice.phase(name, progress)
+            self._attempt.emitter.phase(name, progress)
 
     @overload
     async def step(
@@ -138,7 +153,8 @@ class Turn:
             checks.function(fn, "A step's fn")
             checks.count(retries, "retries")
             checks.amount(timeout, "timeout")
-        return await steps.step(self._attempt, name, fn, args, key, retries, retry_on, timeout)
+        wanted = steps.Step(name, fn, args, key, retries, retry_on, timeout)
+        return await steps.step(self._attempt, wanted)
 
     @overload
     async def effect(
@@ -208,23 +224,14 @@ class Turn:
         """Asks a person, and waits for as long as it takes, or until `timeout` denies it."""
         shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
         checks.amount(timeout, "timeout")
-        with OpenCall(self._attempt, APPROVAL, name, shown) as call:
-            unasked = self._attempt.record.unasked
-            unasked.pop(call.frame.id, None)
-            answered = await call.reuse()
-            if answered is None:
-                # One of this name that the replay does not ask for showed a preview now outdated.
-                if call.recorded is None and any(each.name == name for each in unasked.values()):
-                    await asyncio.sleep(_TIME_FOR_SIBLINGS)
-                stale = [id for id, each in unasked.items() if each.name == name]
-                call.about |= {"preview": shown, "editable": bool(editable), "timeout": timeout}
-                answered = await call.settle(call.about | {"replaces": stale})
-            return Decision(**copy_of(answered.outcome["value"]))
+        about = {"preview": shown, "editable": bool(editable), "timeout": timeout}
+        answered = await waits.approval(self._attempt, name, about)
+        return Decision(**copy_of(answered.outcome["value"]))
 
     async def steering(self) -> list[Json]:
         """What was sent with `steer` and has not been read yet. It shares this turn's result."""
-        call = await self._session_call(STEERING, STEERING, None, {})
-        self._attempt.voice.steered(call.outcome["input_ids"])
+        call = await waits.plain(self._attempt, STEERING, None, {})
+        self._attempt.emitter.steered(call.outcome["input_ids"])
         return list(copy_of(call.outcome["value"]))
 
     async def history(self, last: int | None = None, *, calls: bool = False) -> list[PastTurn]:
@@ -233,43 +240,36 @@ class Turn:
         With `calls`, each comes with what it recorded, also if it failed or was cancelled.
         """
         checks.optional_count(last, "last")
-        system, plan = self._attempt.runner.system, self._plan
-        scope = int(plan.root.rpartition(":")[2])
-        reading = partial(system.reader.history, plan.key, plan.turn, last, scope, calls)
         while True:
             try:
-                return await in_worker(system.ports.readers, reading)
+                return list(await self._attempt.channel.request(ReadHistory(last, calls)))
             except DependencyUnavailable:
                 await asyncio.sleep(0.5)
 
     async def sleep(self, seconds: float) -> None:
-        """Waits without holding an actor, and wakes once, also after downtime."""
+        """Waits without holding a slot, and wakes once, also after downtime."""
         if checks.amount(seconds, "seconds") is None:
             raise InvalidArgument("seconds must be a number, not None.", "Say how long to sleep.")
-        # A sleep is known by its length. One that no recorded sleep has, such as a random one or
-        # the time left until noon, stands for the first that the replay does not ask for.
-        unslept = self._attempt.record.unslept.get(self._attempt.parent_frame().path, [])
-        if unslept and seconds not in unslept:
-            await asyncio.sleep(_TIME_FOR_SIBLINGS)
-        if unslept:
-            seconds = unslept.pop(unslept.index(seconds) if seconds in unslept else 0)
-        await self._session_call(SLEEP, SLEEP, seconds, {"seconds": seconds})
+        await waits.sleep(self._attempt, seconds, sys._getframe(1))
 
     async def spend(self, **amounts: float) -> None:
         """Charges the budgets. If one cannot pay, the session pauses until it is topped up."""
         charge = checks.amounts(amounts, "A spend")
-        await self._session_call(SPEND, SPEND, charge, {"amounts": charge or {}})
+        await waits.plain(self._attempt, SPEND, charge, {"amounts": charge or {}})
 
     async def child(self, agent: str | Agent, content: object, *, key: object = None) -> Any:
         """Runs one of the host's agents in a session of its own, once, and returns its output."""
         name, returns = self._agent_named(agent)
         data = to_data(content, "The content")
         identity = data if key is None else {"key": to_data(key, "The key", "rich")}
-        with OpenCall(self._attempt, CHILD, name, identity) as call:
-            call.about["content"] = data
-            finished = await call.reuse()
-            await call.keep_to_path()
-            return read(finished or await call.settle(), returns)
+        return await waits.child(self._attempt, name, identity, data, returns)
+
+    def cleanup(self) -> AbstractAsyncContextManager[None]:
+        """A block whose calls may still start after an interrupt or a close, for `cancel_timeout`.
+
+        No cancel breaks into it, and it first waits for the effects that are running to end.
+        """
+        return Cleanup(self._attempt, partial(waits.running_effects, self._attempt))
 
     async def tool(
         self,
@@ -294,10 +294,6 @@ class Turn:
             raise UnsupportedCapability("This runtime has no home for tools.", "Use tenure.open.")
         return toolbox()
 
-    async def _session_call(self, kind: str, name: str, identity: Json, about: Payload) -> Call:
-        with OpenCall(self._attempt, kind, name, identity) as call:
-            return await call.reuse() or await call.settle(call.about | about)
-
     def _agent_named(self, agent: str | Agent) -> tuple[str, Returns]:
         agents = self._attempt.runner.agents
         for name, fn in agents.items():
@@ -308,10 +304,3 @@ class Turn:
             "Give tenure.open a mapping that names it, so that it can be found after a restart. "
             f"It now has: {', '.join(agents)}.",
         )
-
-    def _conclude(self, output: object) -> Payload:
-        """The details of a successful end: the output, and what changed in the state."""
-        details = {"output": to_data(output, "The agent's output", "rich")}
-        if "state" in vars(self) and (edits := edits_to(self._plan.data, self.state, self.number)):
-            details["state"] = edits
-        return details

@@ -1,0 +1,61 @@
+"""What trying again does to a record. `retry()` and a step's next try both go by these rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tenure.kernel.events import Payload
+from tenure.kernel.model import CHILD, CLEARED, EFFECT, FAILED, STEP, TIMER, UNCERTAIN, Call
+
+
+def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> None:
+    """Takes back the failures and timers in `causes`, and the cancels that they led to.
+
+    A failed call takes with it the calls inside it that it failed of. All else stays on record.
+    """
+    left, reopened = list(causes), set()
+    while left:
+        call = calls.get(left.pop())
+        if call is None or call.id in reopened:
+            continue
+        if call.kind == TIMER:
+            del calls[call.id]
+        elif call.status == FAILED and not call.outcome.get("took_place"):
+            left += _causes_of(call, calls)
+            safe = call.kind != EFFECT or call.outcome.get("safe")
+            calls[call.id] = call._replace(status=CLEARED if safe else UNCERTAIN, lingers=not safe)
+        else:
+            continue
+        reopened.add(call.id)
+    for id, mark in list(marks.items()) if reopened else ():
+        if mark.get("joins", id) in reopened:
+            mark = marks[id] = without(mark, "place")
+        if mark.get("abandoned") in reopened:
+            marks[id] = without(mark, "abandoned")
+
+
+def late_failures(calls: Iterable[Call]) -> list[str]:
+    """The failures and fired timers after which the agent started no effect or child."""
+    calls = list(calls)
+    last_effect = max((call.seq for call in calls if call.kind in (EFFECT, CHILD)), default=0)
+    return [
+        call.id
+        for call in calls
+        if call.changed > last_effect and (call.status == FAILED or call.kind == TIMER)
+    ]
+
+
+def unnamed_causes(calls: list[Call]) -> list[str]:
+    """What to take back after a failure in stored format 1, which does not name its causes."""
+    steps = [call.id for call in calls if call.kind == STEP and call.status == FAILED]
+    return steps + late_failures(calls)
+
+
+def without(mark: Payload, name: str) -> Payload:
+    return {key: value for key, value in mark.items() if key != name}
+
+
+def _causes_of(call: Call, calls: dict[str, Call]) -> list[str]:
+    if call.task is not None or "causes" in call.outcome:
+        return list(call.outcome.get("causes", ()))
+    return unnamed_causes([each for each in calls.values() if each.parent == call.id])

@@ -1,0 +1,135 @@
+"""What an attempt is doing: working in a call, running its own code, or only waiting."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tenure.kernel.events import Payload
+from tenure.kernel.model import SPEND
+from tenure.turn import internals
+from tenure.turn.internals import Task
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+    from tenure.turn.calls import OpenCall
+
+
+class Waiter(asyncio.Future[bool]):
+    """What a task is blocked on while its recorded call waits."""
+
+
+class Activity:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._now = attempt, attempt.runner.now
+        self.calls: dict[OpenCall, None] = {}
+        self.busy = 0
+        """How many of the open calls are at work, and not just waiting."""
+        self.tasks: dict[Task, None] = {}
+        """The turn's live tasks, but for the agent's own."""
+        self.callbacks = 0
+        """Counts the callbacks that the turn schedules while someone waits for it to go quiet."""
+        self._unchecked: OrderedDict[Task, None] = OrderedDict()
+        self._metered = attempt.spec.metered
+        self._paid_until = self._now()
+        self._idle_since: float | None = None
+        self._charges = 0
+
+    # ---- Calls ----
+
+    def open(self, call: OpenCall) -> None:
+        self.calls[call] = None
+        self.busy += 1
+        call.branch.has_called = True
+        call.branch.open_calls += 1
+        call.parent.open_calls += 1
+        if self._metered:
+            self._meter()
+
+    def close(self, call: OpenCall) -> None:
+        del self.calls[call]
+        self.busy -= not call.waits
+        call.branch.open_calls -= 1
+        call.parent.open_calls -= 1
+        if self._metered:
+            self._meter()
+
+    def count_wait(self, call: OpenCall | None, change: int) -> None:
+        """A step or an effect counts as waiting while a call inside it does."""
+        while call:
+            was_busy = not call.waits
+            call.waits += change
+            if call in self.calls:
+                self.busy += (not call.waits) - was_busy
+            call = call.parent.call
+        if self._metered:
+            self._meter()
+
+    # ---- Tasks ----
+
+    def track(self, task: Task, on_done: Callable[[], object] | None = None) -> None:
+        def done(_: object) -> None:
+            self.tasks.pop(task, None)
+            self._unchecked.pop(task, None)
+            if on_done:
+                on_done()
+
+        if task is not self._attempt.task:
+            self.tasks[task] = None
+        self._unchecked[task] = None
+        self._attempt.runner.hooks.when_done(task, done)
+
+    def in_own_code(self) -> bool:
+        """Whether a task may go on by itself, as it waits for more than the turn's calls and tasks.
+
+        A task is looked at again only once it has woken, so this costs the same for any number.
+        """
+        root = self._attempt.task
+        if root and not self._attempt.root_tracked:
+            self._attempt.root_tracked = True
+            self.track(root)
+        while self._unchecked:
+            task = next(iter(self._unchecked))
+            if not task.done():
+                waiter = internals.waiter_of(task)
+                if waiter is None or not self._waits_for_the_turn(task, waiter):
+                    return True
+                self._check_again(task, waiter)
+            del self._unchecked[task]
+        return False
+
+    def _waits_for_the_turn(self, task: Task, waiter: internals.Future) -> bool:
+        if isinstance(waiter, Waiter):
+            return True
+        awaited = internals.awaited_by(task)
+        return bool(awaited) and all(each in self.tasks for each in awaited)
+
+    def _check_again(self, task: Task, waiter: internals.Future) -> None:
+        self._attempt.runner.hooks.when_done(waiter, lambda _: self._unchecked.setdefault(task))
+
+    # ---- Time ----
+
+    @property
+    def has_charged(self) -> bool:
+        return bool(self._charges)
+
+    def unpaid(self) -> float:
+        """The seconds that the turn has worked since its last charge."""
+        return max(0.0, (self._idle_since or self._now()) - self._paid_until)
+
+    def time_charge(self) -> Payload:
+        spec, seconds = self._attempt.spec, self.unpaid()
+        self._paid_until += seconds
+        self._charges += 1
+        id, amounts = f"{spec.root}:{spec.attempt}:{self._charges}", {"seconds": round(seconds, 6)}
+        return {"call": id, "kind": SPEND, "name": "time", "amounts": amounts}
+
+    def _meter(self) -> None:
+        idle = bool(self.calls) and not self.busy
+        if idle and self._idle_since is None:
+            self._idle_since = self._now()
+        elif not idle and self._idle_since is not None:
+            self._paid_until += self._now() - self._idle_since
+            self._idle_since = None

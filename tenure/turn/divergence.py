@@ -1,0 +1,78 @@
+"""What is said and done when a replay's code no longer fits its record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from pydantic_core import to_json
+
+from tenure.kernel.events import Payload
+from tenure.kernel.model import APPROVAL, EFFECT, Call
+from tenure.turn.record import Record
+
+if TYPE_CHECKING:
+    from tenure.turn.calls import OpenCall
+
+
+def left_the_path(record: Record, held: Iterable[OpenCall]) -> str:
+    recorded = "; ".join(_recorded(record.calls[id]) for id in islice(record.binding, 5))
+    return (
+        f"The replay left the recorded path. It asked for {_shown(next(iter(held)).about)}, but "
+        f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
+        "step, give the effect a key, or restore the earlier code; then retry the turn."
+    )
+
+
+def cannot_tell(call: OpenCall) -> str:
+    return (
+        f"Several tasks make an effect {call.name!r} that looks the same, and a replay could not "
+        "tell which is which. This one has not run. Give each its own key=."
+    )
+
+
+def replaced_by(call: OpenCall, record: Record) -> list[str]:
+    """The approval that a new one of its name stands for, with any that that one stood for.
+
+    A denial passes only to the task that was denied. Another task's question is about something
+    else, and its answer must not let the denied action through.
+    """
+    candidates = [record.calls[id] for id in record.approvals.get(call.name, ())]
+    own = [each for each in candidates if each.task == call.task]
+    moved = [each for each in candidates if not call.parent.has_spawned(each.task or "/")]
+    for old in (*own, *moved, *(each for each in candidates if not _is_denial(each))):
+        del record.approvals[call.name][old.id]
+        return [old.id, *old.about.get("replaces", ())]
+    return []
+
+
+def overlapped(effect: Call, record: Record) -> bool:
+    """Whether an effect in stored format 1, which names no task, ran beside one that is like it,
+    and no person has spoken of it since."""
+    if effect.task is not None or effect.ruled or "answer" in effect.outcome:
+        return False
+    family, _, number = effect.id.rpartition(".")
+    earlier, later = (record.calls.get(f"{family}.{int(number) + step}") for step in (-1, 1))
+    return any(
+        first and second and second.task is None and (first.unsettled or second.seq < first.changed)
+        for first, second in ((earlier, effect), (effect, later))
+    )
+
+
+def _is_denial(call: Call) -> bool:
+    return call.finished and not call.outcome["value"]["approved"]
+
+
+def _recorded(call: Call) -> str:
+    if call.kind == APPROVAL:
+        verdict = "denied" if _is_denial(call) else "granted"
+        return f"{_shown(call.about | {'kind': APPROVAL})} ({verdict})"
+    return _shown({"kind": EFFECT} | call.about)
+
+
+def _shown(about: Payload) -> str:
+    given = next((about[name] for name in ("arguments", "content", "preview") if name in about), 0)
+    key = f" (key {about['key']!r})" if "key" in about else ""
+    data = f" with {to_json(given).decode()[:500]}" if given != 0 else ""
+    return f"{about['kind']} {about['name']!r}{key}{data}"

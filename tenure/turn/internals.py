@@ -1,0 +1,290 @@
+"""The one module that leans on asyncio's internals.
+
+Agent code is ordinary asyncio code on the caller's loop, and a replay has to know things about it
+that asyncio offers no way to ask: which tasks and timeouts it makes, whether any of its callbacks
+are still to run, and what a task is waiting for. So four methods of the loop object are wrapped,
+and tasks' private fields and frames are read. Code outside a turn passes straight through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
+from contextvars import Context
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from tenure.turn.frames import current
+
+Task = asyncio.Task[Any]
+Future = asyncio.Future[Any]
+
+_PASSES_MAX = 1000
+"""A task that spins on `sleep(0)` never goes quiet, and is waited for this many loop passes."""
+
+_TIMEOUTS = frozenset(
+    {
+        "Timeout._on_timeout",
+        "CancelScope._timeout",
+        "_release_waiter",
+        "as_completed.<locals>._on_timeout",
+        "_AsCompletedIterator._handle_timeout",
+    }
+)
+_AWAITED: dict[str, Callable[[dict[str, Any]], Collection[Future]]] = {
+    "_wait": lambda names: names["fs"],
+    "wait_for": lambda names: [names["fut"]],
+    "_cancel_and_wait": lambda names: [names["fut"]],
+    "TaskGroup.__aexit__": lambda names: names["self"]._tasks,
+    "TaskGroup._aexit": lambda names: names["self"]._tasks,
+    "as_completed.<locals>._wait_for_one": lambda names: _todo(names),
+    "_AsCompletedIterator._wait_for_one": lambda names: names["self"]._todo,
+}
+_LOCKS = frozenset({"Lock.acquire", "Semaphore.acquire", "CapacityLimiter.acquire_on_behalf_of"})
+_QUEUES = frozenset(
+    {"Queue.get", "Queue.put", "Queue.join", "Condition.wait"}
+    | {"MemoryObjectReceiveStream.receive", "MemoryObjectSendStream.send"}
+)
+
+
+class OrderedTask(asyncio.Task[Any]):
+    """A task with the same hash on every replay, so that a set of tasks has the same order."""
+
+    def __init__(self, hash: int, coro: Coroutine[Any, Any, Any], **options: Any) -> None:
+        self._hash = hash
+        super().__init__(coro, **options)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+class Hooks:
+    """Shows the tasks and timeouts that a turn makes on one loop to that turn's attempt."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop: Any = loop
+        self._users = self._probes = 0
+        self._replaced: dict[str, object] = {}
+        self._outside = Context()
+        self._create_task, self._call_soon = loop.create_task, loop.call_soon
+        self._call_at, self._call_later = loop.call_at, loop.call_later
+
+    @staticmethod
+    def install(loop: asyncio.AbstractEventLoop) -> Hooks:
+        hooks = _hooks.get(loop) or _hooks.setdefault(loop, Hooks(loop))
+        hooks._users += 1
+        if hooks._users == 1:
+            hooks._wrap("create_task", hooks._on_task)
+            hooks._wrap("call_at", hooks._on_call_at)
+            hooks._wrap("call_later", hooks._on_call_later)
+            vars(asyncio.tasks)["set"] = _set
+        return hooks
+
+    def uninstall(self) -> None:
+        self._users -= 1
+        if not self._users:
+            del _hooks[self._loop]
+            for name in ("create_task", "call_at", "call_later"):
+                self._unwrap(name)
+
+    def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
+        """Starts a task of Tenure's own, which has no place in a turn's tree."""
+        return self._create_task(coro, context=context)
+
+    def soon(self, callback: Callable[..., object], *args: object) -> None:
+        self._call_soon(callback, *args, context=self._outside)
+
+    def later(self, delay: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
+        return self._call_later(max(delay, 0), callback, context=self._outside)
+
+    def when_done(self, future: Future, callback: Callable[[Future], object]) -> None:
+        future.add_done_callback(callback, context=self._outside)
+
+    def when_quiet(self, count: Callable[[], int], then: Callable[[], None]) -> None:
+        """Calls `then` after a whole pass of the loop in which the turn scheduled no callback."""
+
+        def probe(before: int, passes: int) -> None:
+            if count() != before and passes < _PASSES_MAX:
+                return self.soon(probe, count(), passes + 1)
+            self._probes -= 1
+            if not self._probes:
+                self._unwrap("call_soon")
+            return then()
+
+        if not self._probes:
+            self._wrap("call_soon", self._on_call_soon)
+        self._probes += 1
+        self.soon(probe, count(), 0)
+
+    def _wrap(self, name: str, wrapper: Callable[..., object]) -> None:
+        self._replaced[name] = vars(self._loop).get(name)
+        setattr(self._loop, name, wrapper)
+
+    def _unwrap(self, name: str) -> None:
+        delattr(self._loop, name)
+        if replaced := self._replaced.pop(name):
+            setattr(self._loop, name, replaced)
+
+    def _on_call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        if frame := current.get() if context is None else context.get(current):
+            frame.attempt.activity.callbacks += 1
+        return self._call_soon(callback, *args, context=context)
+
+    def _on_task(self, coro: Any, **options: Any) -> Task:
+        context = options.get("context")
+        frame = (context is not None and context.get(current)) or current.get()
+        if frame is None:
+            return self._create_task(coro, **options)
+
+        def create(hash: int) -> Task:
+            loop = self._loop
+            if loop.get_task_factory():
+                return self._create_task(coro, **options)
+            loop.set_task_factory(lambda loop, coro, **kw: ordered(hash, coro, loop, kw))
+            try:
+                return self._create_task(coro, **options)
+            finally:
+                loop.set_task_factory(None)
+
+        def ordered(hash: int, coro: Any, loop: Any, options: dict[str, Any]) -> Task:
+            loop.set_task_factory(None)  # An eager task runs, and may start others, in here.
+            return OrderedTask(hash, coro, loop=loop, **options)
+
+        return frame.spawn(coro, create)
+
+    def _on_call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        timer = self._timer(when, callback, args, context)
+        return timer or self._call_at(when, callback, *args, context=context)
+
+    def _on_call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        timer = self._timer(self._loop.time() + delay, callback, args, context)
+        return timer or self._call_later(delay, callback, *args, context=context)
+
+    def _timer(self, when: float, callback: Any, args: tuple[Any, ...], context: Any) -> Any:
+        frame = current.get()
+        if frame is None or frame.attempt.stopping or not asyncio.current_task():
+            return None
+        name = getattr(callback, "__qualname__", "")
+        watchdog = name.endswith(".cancel") and asyncio.isfuture(getattr(callback, "__self__", 0))
+        if name not in _TIMEOUTS and not watchdog:
+            return None
+        cancels = name.startswith(("Timeout", "Cancel")) or _caller(3) == "wait_for"
+        return frame.attempt.timers.create(frame, when, callback, args, context, cancels)
+
+
+_hooks: WeakKeyDictionary[asyncio.AbstractEventLoop, Hooks] = WeakKeyDictionary()
+
+
+def _set(items: Iterable[Any] = ()) -> Any:
+    """`as_completed` starts its coroutines in the order of a set, which is that of addresses."""
+    if current.get() and _caller(2) in ("as_completed", "_AsCompletedIterator.__init__"):
+        return dict.fromkeys(items)
+    return set(items)
+
+
+def _caller(depth: int) -> str:
+    return sys._getframe(depth).f_code.co_qualname
+
+
+def _todo(names: dict[str, Any]) -> Collection[Future]:
+    """Before Python 3.13, only the generator of an `as_completed` has its tasks."""
+    return [task for task in asyncio.all_tasks() if _reports_to(task, names["done"])]
+
+
+def _reports_to(task: Task, queue: object) -> bool:
+    return any(value is queue for value in _closed_over(task))
+
+
+def _closed_over(future: Future) -> Iterator[object]:
+    for callback, _ in future._callbacks or ():
+        yield from (cell.cell_contents for cell in getattr(callback, "__closure__", None) or ())
+
+
+def fire_timeout(callback: Any, args: tuple[object, ...], now: float) -> None:
+    """Fires a timeout now, even early. anyio would look at the clock and ignore that."""
+    if getattr(callback, "__qualname__", "") == "CancelScope._timeout":
+        callback.__self__.deadline = min(now, callback.__self__.deadline)
+    else:
+        callback(*args)
+
+
+def frames_of(task: Task) -> Iterator[FrameType]:
+    """The frames of a task that is not running, outermost first."""
+    coroutine: Any = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = coroutine.cr_await
+
+
+def waiter_of(task: Task) -> Future | None:
+    """The future that the task is blocked on, or None if it is about to run."""
+    waiter: Future | None = task._fut_waiter  # type: ignore[attr-defined]
+    return None if waiter is None or waiter.done() else waiter
+
+
+def cancel_is_pending(task: Task) -> bool:
+    return bool(task._must_cancel)  # type: ignore[attr-defined]
+
+
+def awaited_by(task: Task, *, shielded: bool = True) -> list[Future]:
+    """The futures that a task waits for, seen through `gather`, `wait`, task groups and so on."""
+    waiter = waiter_of(task)
+    if waiter is None:
+        return []
+    found: Collection[Future] = [waiter]
+    for frame in [*frames_of(task)][:-3:-1]:
+        read = _AWAITED.get(frame.f_code.co_qualname)
+        if read and _is_library(frame) and not isinstance(waiter, asyncio.Task):
+            awaited = read(frame.f_locals)
+            found = awaited if all(map(asyncio.isfuture, awaited)) else found
+            break
+    return [each for future in found for each in _parts(future, shielded) if not each.done()]
+
+
+def _parts(future: Future, shielded: bool) -> Iterator[Future]:
+    parts = getattr(future, "_children", None)
+    if parts is None and shielded and type(future) is asyncio.Future:
+        names = (getattr(callback, "__qualname__", "") for callback, _ in future._callbacks or ())
+        if "shield.<locals>._outer_done_callback" in names:
+            parts = [each for each in _closed_over(future) if asyncio.isfuture(each)][:1]
+    if parts is None:
+        yield future
+    for part in parts or ():
+        yield from _parts(part, shielded)
+
+
+def waits_for_lock(task: Task) -> bool:
+    return _is_in(task, _LOCKS)
+
+
+def waits_for_queue(task: Task) -> bool:
+    return _is_in(task, _QUEUES)
+
+
+def _is_in(task: Task, functions: frozenset[str]) -> bool:
+    return any(f.f_code.co_qualname in functions and _is_library(f) for f in frames_of(task))
+
+
+def _is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("asyncio.", "anyio."))
+
+
+def divert_cancels(task: Task, divert: Callable[[object], bool]) -> None:
+    """Each cancel's message goes to `divert` first, which says whether it has taken the cancel.
+
+    `asyncio.shield` protects an awaitable, but nothing public protects a block of a running task.
+    """
+
+    def cancel(msg: object = None) -> bool:
+        return divert(msg) or type(task).cancel(task, msg)
+
+    vars(task)["cancel"] = cancel
+
+
+def restore_cancels(task: Task) -> None:
+    vars(task).pop("cancel", None)

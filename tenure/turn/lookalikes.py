@@ -1,0 +1,204 @@
+"""Whether a call repeats an earlier one that looks like it.
+
+Two calls can have one name and equal data, and still differ in what a lambda closes over or in a
+plain object. None of that is stored, so it is compared in memory, and the decision is recorded.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
+from uuid import UUID
+
+from tenure.kernel.events import Payload
+from tenure.kernel.identity import digest
+from tenure.kernel.model import EFFECT, FAILED, Call
+from tenure.turn.record import Record
+from tenure.values.data import is_model
+
+_DEPTH_MAX = 16
+_DATA = (str, bytes, int, float, type(None), date, time, timedelta, Decimal, UUID, PurePath, Enum)
+_UNSET = object()
+
+_FAILED_BEFORE = (
+    "A call like it failed earlier in this turn, and may have taken place all the same."
+)
+
+
+class _Function(NamedTuple):
+    """A function as it was at one moment. The variables that it closes over can change later."""
+
+    code: object
+    bound: tuple[object, ...]
+
+
+Fingerprint: TypeAlias = tuple[object, ...]
+"""What a call was given. It is empty if the call's id says all, as it does with a key."""
+
+
+def fingerprint(fn: Callable[..., object], args: tuple[object, ...]) -> Fingerprint:
+    return _frozen(fn, 4), *args
+
+
+def is_opaque(given: Fingerprint) -> bool:
+    """Whether the call depends on something that is no part of its id."""
+    if not given:
+        return False
+    fn, *args = given
+    while isinstance(fn, _Function) and fn.code is partial:
+        fn, *bound = fn.bound
+        args += bound
+    plain = isinstance(fn, type) or (isinstance(fn, _Function) and not fn.bound)
+    return not (plain and _is_data(args, _DEPTH_MAX))
+
+
+def same(one: Any, other: Any, depth: int = _DEPTH_MAX) -> bool:
+    """Whether two values are the same object, or are of one type and hold the same."""
+    if one is other:
+        return True
+    if type(one) is not type(other) or not depth:
+        return False
+    if isinstance(one, _DATA):
+        return bool(one == other)
+    if isinstance(one, set | frozenset):
+        return bool(one == other)
+    if isinstance(one, FunctionType | MethodType | BuiltinMethodType | partial):
+        return same(_frozen(one, 1), _frozen(other, 1), depth - 1)
+    ours, theirs = _contents(one), _contents(other)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        return False
+    return all(same(value, theirs[key], depth - 1) for key, value in ours.items())
+
+
+class Lookalikes:
+    """The calls that a later one may repeat: those given up on, and effects that have failed."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._abandoned: dict[str, dict[str, Fingerprint]] = {}
+        self._failed: dict[str, dict[str, None]] = {}
+        self._given: dict[str, Fingerprint] = {}
+        self._repeated_by: dict[str, str] = {}
+        for call in record.calls.values():
+            if call.kind == EFFECT:
+                self.note(call)
+
+    def abandon(self, family: str, id: str, given: Fingerprint) -> None:
+        self._abandoned.setdefault(family, {})[id] = given
+
+    def to_join(self, family: str, given: Fingerprint) -> str | None:
+        """The abandoned call that is the same as this one."""
+        abandoned = self._abandoned.get(family, {})
+        return next((id for id, earlier in abandoned.items() if same(earlier, given)), None)
+
+    def join(self, family: str, id: str) -> None:
+        self._abandoned.get(family, {}).pop(id, None)
+
+    def note(self, effect: Call) -> None:
+        if earlier := effect.about.get("repeats"):
+            self._repeated_by[earlier] = effect.id
+        if effect.status == FAILED:
+            self._failed.setdefault(effect.about["same"], {})[effect.id] = None
+            if effect.task is None and "key" in effect.about:  # Stored format 1 went by arguments.
+                keyed = likeness(effect.name, {"key": effect.about["key"]})
+                self._failed.setdefault(keyed, {})[effect.id] = None
+        elif effect.finished:
+            self._given.pop(effect.id, None)
+
+    def remember(self, id: str, given: Fingerprint) -> None:
+        self._given[id] = given
+
+    def repeats(self, about: Payload, given: Fingerprint) -> tuple[str | None, str | None]:
+        """The failed effect whose action id a new one takes over, and why to ask a person first."""
+        repeated = doubt = None
+        for earlier in self._failures_like(about["same"]):
+            # One that was made inside a finished step was not seen by this replay.
+            known = self._given.get(earlier.id)
+            is_same = not is_opaque(given) if known is None else same(known, given)
+            safe = earlier.outcome.get("safe")
+            if not (safe or about["idempotent"]):
+                doubt = _FAILED_BEFORE
+            if safe and not about["idempotent"]:
+                continue
+            if is_same and earlier.id not in self._repeated_by:
+                repeated = repeated or earlier.id
+            elif known is None and not is_same and not earlier.outcome.get("not_done"):
+                doubt = _FAILED_BEFORE
+        if repeated:
+            self._repeated_by[repeated] = about["call"]
+        return repeated, doubt
+
+    def _failures_like(self, likeness: str) -> Iterator[Call]:
+        """A failure is settled once the call that repeats it has finished."""
+        calls, failed = self._record.calls, self._failed.get(likeness, {})
+        for id in list(failed):
+            repeat = calls.get(self._repeated_by.get(id, ""))
+            if calls[id].status != FAILED or (repeat and repeat.finished):
+                del failed[id]
+            else:
+                yield calls[id]
+
+
+def likeness(name: str, identity: object) -> str:
+    """What lookalike effects share, wherever in the turn they are made."""
+    return digest([name, identity])
+
+
+def _frozen(fn: object, depth: int) -> object:
+    if not depth:
+        return fn
+    if type(fn) is FunctionType:
+        if not (fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__):
+            return _Function(fn.__code__, ())
+        bound = [*map(_cell, fn.__closure__ or ()), *(fn.__defaults__ or ())]
+        bound += (fn.__kwdefaults__ or {}).values()
+        return _Function(fn.__code__, tuple(_frozen(each, depth - 1) for each in bound))
+    if isinstance(fn, MethodType):
+        return _Function(fn.__func__, (fn.__self__,))
+    if isinstance(fn, BuiltinMethodType):
+        is_function = fn.__self__ is None or isinstance(fn.__self__, ModuleType | type)
+        return _Function(fn.__qualname__, () if is_function else (fn.__self__,))
+    if isinstance(fn, partial):
+        return _Function(partial, (_frozen(fn.func, depth), fn.args, fn.keywords))
+    return fn
+
+
+def _cell(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
+
+
+def _contents(value: object) -> Mapping[Any, object] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return (
+        None if isinstance(value, type | ModuleType) else getattr(value, "__dict__", None) or None
+    )
+
+
+def _is_data(value: object, depth: int) -> bool:
+    if isinstance(value, _DATA):
+        return True
+    if isinstance(value, set | frozenset):
+        value = list(value)
+    if not (isinstance(value, Mapping | list | tuple | deque) or _has_fields(value)) or not depth:
+        return False
+    return all(_is_data(each, depth - 1) for each in (_contents(value) or {}).values())
+
+
+def _has_fields(value: object) -> bool:
+    return is_model(value) or (dataclasses.is_dataclass(value) and not isinstance(value, type))

@@ -1,0 +1,92 @@
+"""The one order in which results reach the agent."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import TypeAlias
+
+Place: TypeAlias = tuple[int, ...]
+"""The seq of a result's event. One that was moved has the place it follows, and two more."""
+
+HandOver: TypeAlias = Callable[[], None]
+
+
+class Order:
+    """A result is *expected* once it is committed, and *offered* once the agent waits for it.
+
+    The order is the log's. Where changed code forces another, `moved` hears of the new place, so
+    that later replays take the same.
+    """
+
+    def __init__(self, attempt: int, moved: Callable[[str, Place | None], None]) -> None:
+        self._attempt, self._moved = attempt, moved
+        self.places: dict[str, Place] = {}
+        self.offered: dict[str, HandOver] = {}
+        self._heap: list[tuple[Place, str]] = []
+        self._placeless: OrderedDict[str, None] = OrderedDict()
+        self._new: OrderedDict[str, None] = OrderedDict()
+        """Offered results that were committed during this attempt."""
+        self.reached: Place = (0,)
+        self.last = ""
+        """The result that was handed over last."""
+        self._moves = 0
+
+    def expect(self, id: str, place: Place) -> None:
+        self.places[id] = place
+        heappush(self._heap, (place, id))
+
+    def offer(self, id: str, hand_over: HandOver) -> None:
+        self.offered[id] = hand_over
+        if id not in self.places:
+            self._placeless[id] = None
+        elif self.places[id][0] > self._attempt:
+            self._new[id] = None
+
+    def drop(self, id: str) -> None:
+        for ids in (self.places, self.offered, self._placeless, self._new):
+            ids.pop(id, None)
+
+    def head(self) -> str | None:
+        heap = self._heap
+        while heap and self.places.get(heap[0][1]) != heap[0][0]:
+            heappop(heap)
+        return heap[0][1] if heap else None
+
+    def replaying(self) -> bool:
+        """Whether results from before this attempt are still to be handed over."""
+        head = self.head()
+        return head is not None and self.places[head][0] < self._attempt
+
+    def first_new(self) -> str | None:
+        return next(iter(self._new), None)
+
+    def advance(self) -> bool:
+        """Hands over the next result, if the agent is waiting for it."""
+        head = self.head()
+        if head in self.offered:
+            self.reached = max(self.reached, self.places[head])
+            self._hand_over(head)
+        elif self._placeless:
+            self.bring_forward(next(iter(self._placeless)))
+        else:
+            return False
+        return True
+
+    def bring_forward(self, id: str) -> None:
+        """Hands a result over now. It goes before whatever earlier attempts moved to this point."""
+        self._moves += 1
+        self._moved(id, (*self.reached, -self._attempt, self._moves))
+        self._hand_over(id)
+
+    def skip(self) -> None:
+        """Goes past the results that no one waits for, up to the first that someone does."""
+        while (head := self.head()) is not None and head not in self.offered:
+            self._moved(head, None)
+            self.drop(head)
+
+    def _hand_over(self, id: str) -> None:
+        hand_over, self.last = self.offered[id], id
+        self.drop(id)
+        hand_over()

@@ -1,0 +1,161 @@
+"""Runs attempts on the agent's event loop, and keeps track of the effects that outlive them."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tenure import logs
+from tenure.bridge import bridge_to
+from tenure.kernel import commands as c
+from tenure.kernel.change import AttemptSpec, Signal
+from tenure.kernel.events import SessionKey
+from tenure.ports.world import Randomness, Workers
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import OpenCall
+from tenure.turn.effects import EffectRun
+from tenure.turn.frames import current
+from tenure.turn.internals import Hooks
+from tenure.turn.port import Agents, Host
+from tenure.turn.stacks import stack_of
+from tenure.turn.turn import Turn
+from tenure.values import exceptions
+
+if TYPE_CHECKING:
+    from tenure.extensions.dispatcher import Toolbox
+
+ANNOUNCE_STEPS_AFTER = 0.02
+"""A step's start is written only if it lasts. Replay has no need of it, but operators do."""
+
+_UNOBSERVED = nullcontext()
+
+
+class Runner:
+    """The turns' end of the port. Make it on the event loop that agents are to run on."""
+
+    def __init__(
+        self,
+        host: Host,
+        agents: Agents,
+        threads: Workers,
+        randomness: Randomness,
+        now: Callable[[], float],
+        cancel_timeout: float,
+    ) -> None:
+        self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
+        self.threads, self.randomness, self.now = threads, randomness, now
+        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
+        self.bridge = bridge_to(self.loop)
+        self.observe: Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
+        self.observe = lambda kind, name, spec: _UNOBSERVED
+        """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
+        self.toolbox: Callable[[], Toolbox] | None = None
+        """Gives what `Turn.tool` calls."""
+        self.runs: dict[EffectRun, None] = {}
+        self.fresh_steps: dict[OpenCall, None] = {}
+        self._hooks: Hooks | None = None
+        self._listening: dict[SessionKey, Attempt] = {}
+        self._latest: dict[SessionKey, Attempt] = {}
+        self._announcer: asyncio.TimerHandle | None = None
+        self._context = copy_context()
+        self._context.run(current.set, None)
+        self._tasks: dict[asyncio.Future[None], None] = {}
+        self._closed = False
+
+    # ---- From the host, on any one thread at a time ----
+
+    def start(self, spec: AttemptSpec, lease: int | None) -> None:
+        """With a `lease`, the attempt checks that it holds before it starts anything."""
+        attempt = self._listening[spec.key] = Attempt(self, spec, lease)
+        self.bridge.call(self._launch, attempt)
+
+    def signal(self, key: SessionKey, signal: Signal) -> None:
+        self._listening[key].hear(signal)
+
+    def forget(self, key: SessionKey) -> None:
+        """The session has no more to say to its attempt."""
+        del self._listening[key]
+
+    def stack(self, key: SessionKey) -> list[str]:
+        attempt = self._latest.get(key)
+        return stack_of(attempt) if attempt else []
+
+    # ---- On the agent's loop ----
+
+    @property
+    def hooks(self) -> Hooks:
+        """Installed by the first turn, so that a host that runs none leaves the loop as it is."""
+        self._hooks = self._hooks or Hooks.install(self.loop)
+        return self._hooks
+
+    def step_began(self, call: OpenCall) -> None:
+        self.fresh_steps[call] = None
+        if self._announcer is None:
+            self._announcer = self.hooks.later(ANNOUNCE_STEPS_AFTER, self._announce_steps)
+
+    async def drain(self, seconds: float) -> None:
+        """Lets effects finish and fenced agents unwind. An effect that is too slow is cut off."""
+        deadline = self.now() + seconds
+        while (runs := list(self.runs)) and (left := deadline - self.now()) > 0:
+            await asyncio.wait([run.task for run in runs], timeout=left)
+        for run in runs:
+            run.cut("The runtime stopped before it ended.")
+        for run in runs:
+            either = [run.task, run.reported_cut]
+            timeout = max(0, deadline + 0.5 - self.now())
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if self._tasks:
+            left = min(deadline - self.now(), self.cancel_timeout)
+            await asyncio.wait(self._tasks, timeout=max(0, left))
+
+    async def close(self) -> bool:
+        """Cancels what is left, and says whether every effect had ended."""
+        if self._announcer:
+            self._announcer.cancel()
+        runs, self._closed = list(self.runs), True
+        tasks: list[asyncio.Future[Any]] = [*self._tasks, *(run.task for run in runs)]
+        tasks += [run.work for run in runs if run.work]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=0.1)
+        if self._hooks:
+            self._hooks.uninstall()
+        return not runs
+
+    def _launch(self, attempt: Attempt) -> None:
+        key = attempt.spec.key
+        attempt.begin()
+        if self._closed:
+            return
+        running = attempt.run(Turn(attempt), self._latest.get(key))
+        self._latest[key] = attempt
+        task = attempt.task = self.hooks.start(running, self._context.copy())
+        self._tasks[task] = None
+        self.hooks.when_done(task, partial(self._finished, attempt))
+
+    def _finished(self, attempt: Attempt, task: asyncio.Future[None]) -> None:
+        spec = attempt.spec
+        del self._tasks[task]
+        attempt.release()
+        if self._latest.get(spec.key) is attempt:
+            del self._latest[spec.key]
+        if self._closed:
+            return
+        if task.cancelled():
+            attempt.channel.tell(c.Suspend(spec.attempt, "died"))
+        elif error := task.exception():
+            failure = {"error": exceptions.describe(error), "traceback": exceptions.trace(error)}
+            attempt.channel.tell(c.End(spec.attempt, "failed", failure))
+            logs.error("attempt.crashed", **failure)
+
+    def _announce_steps(self) -> None:
+        steps, self.fresh_steps, self._announcer = self.fresh_steps, {}, None
+        for call in steps:
+            if not call.attempt.stopping:
+                call.announce(urgent=True)

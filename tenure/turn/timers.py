@@ -1,0 +1,256 @@
+"""asyncio's and anyio's timeouts, for as long as they stand around recorded calls.
+
+A timeout starts on the loop's own clock. Once its task waits on a recorded call, directly or
+through other tasks, the turn *adopts* it: the session keeps its deadline, and its firing is a
+result like any other. So it outlives parking, and a replay gets it where the first run did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextvars import Context, copy_context
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.identity import call_family
+from tenure.kernel.model import TIMER
+from tenure.ports.world import Cancellable
+from tenure.turn import internals
+from tenure.turn.frames import Branch, Frame
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+    from tenure.turn.calls import OpenCall
+
+
+class Timer:
+    """Stands in for the loop's handle of one timeout."""
+
+    id = ""
+    """Its id in the record, once it is adopted."""
+    first_child = ""
+    """The first task that its own task started while it ran."""
+    alarm: Cancellable | None = None
+    _cancelled = False
+
+    def __init__(
+        self, timers: Timers, branch: Branch, when: float, fire: Callable[[], None], cancels: bool
+    ) -> None:
+        self._timers, self.branch, self._when, self.fire = timers, branch, when, fire
+        self.cancels = cancels
+        """It cancels what it stands around, as `asyncio.wait(timeout=)` does not."""
+
+    def when(self) -> float:
+        return self._when
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._timers.cancel(self)
+
+
+class Timers:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self.running: dict[Timer, None] = {}
+        self.recorded: dict[str, Timer] = {}
+        """The adopted ones, by id."""
+        self.unrecorded: dict[Timer, None] = {}
+        """Adopted ones that are not on record. A replay holds them until it has caught up."""
+        self.fired_in: dict[FrameType, str] = {}
+        self.dropped: set[str] = set()
+        """Cancelled ones, which the session may fire before it hears of that."""
+        self._unadopted: dict[Timer, None] = {}
+        self._to_review: dict[Timer, None] = {}
+
+    def create(
+        self,
+        frame: Frame,
+        when: float,
+        callback: Callable[..., object],
+        args: tuple[object, ...],
+        context: Context | None,
+        cancels: bool,
+    ) -> Timer:
+        def fire() -> None:
+            run(internals.fire_timeout, callback, args, self._attempt.runner.loop.time())
+
+        run = (copy_context() if context is None else context).run
+        timer = Timer(self, frame.branch(), when, fire, cancels)
+        self.running[timer] = self._unadopted[timer] = timer.branch.timers[timer] = None
+        self._set_alarm(timer)
+        if frame.open_calls:
+            self._review_soon(timer)
+        return timer
+
+    def cancel(self, timer: Timer) -> None:
+        if timer not in self.running:
+            return
+        attempt, on_record = self._attempt, timer.id and timer not in self.unrecorded
+        self._forget(timer)
+        if on_record and not attempt.stopping:
+            self.dropped.add(timer.id)
+            attempt.record.calls.pop(timer.id, None)
+            attempt.delivery.order.drop(timer.id)
+            attempt.channel.mark(e.ITEM_ABANDONED, {"call": timer.id, "kind": TIMER, "name": TIMER})
+
+    def stop(self) -> None:
+        """The attempt is over, so code that is still unwinding goes by the loop's clock again."""
+        for timer in self.recorded.values():
+            self._set_alarm(timer)
+        self.fired_in.clear()
+
+    # ---- Adopting ----
+
+    def enclose(self, call: OpenCall) -> None:
+        """Adopts the timeouts that a call is made inside of."""
+        for timer in list(self._around(call)):
+            if not timer.id:
+                self._adopt(timer, call.id)
+        branch = call.branch.parent
+        while branch:
+            for timer in branch.timers:
+                if not timer.id:
+                    self._review_soon(timer)
+            branch = branch.parent
+
+    def cancelling(self, call: OpenCall) -> list[str]:
+        """The timers after which the agent will no longer wait for this call."""
+        return [timer.id for timer in self._around(call) if timer.cancels and timer.id]
+
+    def review(self, head: str | None) -> None:
+        """Adopts timeouts that have come to wait for calls that were made earlier."""
+        if self._to_review:
+            timers, self._to_review = self._to_review, {}
+            for timer in timers:
+                self._adopt_if_waiting(timer, queues=False)
+        record = self._attempt.record.calls.get(head) if head and self._unadopted else None
+        if record and record.kind == TIMER and head not in self.recorded:
+            for timer in list(self._unadopted):
+                if timer.branch.path == record.task:
+                    self._adopt_if_waiting(timer, queues=True)
+
+    def review_all(self) -> bool:
+        """Returns whether it has adopted any."""
+        timers = list(self._unadopted)
+        for timer in timers:
+            self._adopt_if_waiting(timer, queues=False)
+        return len(self._unadopted) < len(timers)
+
+    def record_all(self) -> None:
+        for timer in list(self.unrecorded):
+            self._record(timer)
+
+    def offer(self, id: str) -> None:
+        if timer := self.recorded.get(id):
+            self._attempt.delivery.offer(id, partial(self._fire, timer))
+
+    def _around(self, call: OpenCall) -> Iterator[Timer]:
+        outer: OpenCall | None = call
+        while outer and self.running:
+            branch: Branch | None = outer.branch
+            yield from outer.branch.timers
+            while branch:
+                yield from (timer for timer in branch.enclosing if timer in self.running)
+                branch = branch.parent
+            outer = outer.parent.call
+
+    def _review_soon(self, timer: Timer) -> None:
+        self._to_review[timer] = None
+        self._attempt.delivery.nudge()
+
+    def _adopt_if_waiting(self, timer: Timer, *, queues: bool) -> bool:
+        """A task that only ever reads a queue may be a heartbeat, so its wait needs `queues`."""
+        branch = timer.branch
+        if timer not in self._unadopted or not branch.frame.open_calls or not branch.task:
+            return False
+        queues = queues or branch.has_called or not branch.path
+        left, seen = [branch.task], set()
+        while left:
+            task = left.pop()
+            inner = branch.frame.branch_of(task)
+            if inner is None or task in seen:
+                continue
+            seen.add(task)
+            blocked = internals.waits_for_lock(task) or (queues and internals.waits_for_queue(task))
+            if inner.open_calls or blocked:
+                self._adopt(timer, branch.path)
+                return True
+            left += internals.awaited_by(task)  # type: ignore[arg-type]
+        return False
+
+    def _adopt(self, timer: Timer, anchor: str) -> None:
+        """The id comes from the first task or call under the timeout, which no I/O can change."""
+        attempt, frame = self._attempt, timer.branch.frame
+        ids = frame.ids or attempt.delivery.enter(frame)
+        timer.id = ids.next_timer(call_family(frame.id, TIMER, TIMER, timer.first_child or anchor))
+        ids.taken.add(timer.id)
+        del self._unadopted[timer]
+        self.recorded[timer.id] = timer
+        if timer.alarm:
+            timer.alarm.cancel()
+        record = attempt.record.calls.get(timer.id)
+        if record is None:
+            self.unrecorded[timer] = None
+            if attempt.delivery.caught_up:
+                self._record(timer)
+        elif record.finished:
+            self.offer(timer.id)
+
+    def _record(self, timer: Timer) -> None:
+        attempt, branch = self._attempt, timer.branch
+        del self.unrecorded[timer]
+        self.dropped.discard(timer.id)
+        seconds = round(min(max(0.0, timer.when() - attempt.runner.loop.time()), 1e15), 6)
+        about = {"call": timer.id, "kind": TIMER, "name": TIMER, "task": branch.path}
+        inside = {"inside": list(branch.frame.path)} if branch.frame.call else {}
+        begin = c.Begin(attempt.spec.attempt, about | inside | {"seconds": seconds})
+        attempt.channel.ride(begin, urgent=True)
+
+    # ---- Firing ----
+
+    def _set_alarm(self, timer: Timer) -> None:
+        runner = self._attempt.runner
+        timer.alarm = runner.hooks.later(
+            timer.when() - runner.loop.time(), partial(self._due, timer)
+        )
+
+    def _due(self, timer: Timer) -> None:
+        """Its time is up. On a busy loop, a task under it may not have started yet."""
+        attempt, activity = self._attempt, self._attempt.activity
+
+        def decide() -> None:
+            queues = not attempt.channel.suspended
+            adopted = not attempt.stopping and (
+                timer.id or self._adopt_if_waiting(timer, queues=queues)
+            )
+            if timer in self.running and not adopted:
+                self._fire(timer)
+
+        if activity.tasks:
+            attempt.runner.hooks.when_quiet(lambda: activity.callbacks, decide)
+        else:
+            decide()
+
+    def _fire(self, timer: Timer) -> None:
+        self._forget(timer)
+        if record := self._attempt.record.calls.get(timer.id):
+            self._attempt.delivery.apply(timer.branch.frame, record)
+        for frame in internals.frames_of(timer.branch.task) if timer.branch.task else ():
+            if timer.id:
+                self.fired_in[frame] = timer.id
+            else:
+                self.fired_in.pop(frame, None)
+        timer.fire()
+
+    def _forget(self, timer: Timer) -> None:
+        if timer.alarm:
+            timer.alarm.cancel()
+        for timers in (self.running, self._unadopted, self.unrecorded, timer.branch.timers):
+            timers.pop(timer, None)
+        self.recorded.pop(timer.id, None)

@@ -1,0 +1,63 @@
+"""One run of a step's or an effect's function, with the text and the state that it changes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from contextvars import Token
+
+from tenure.kernel.events import Payload
+from tenure.turn.calls import OpenCall
+from tenure.turn.causes import causes_of
+from tenure.turn.frames import Frame, current
+from tenure.values import exceptions
+
+
+def prepare(call: OpenCall, *, retrying: bool = False) -> Frame:
+    """A frame for the call's next run. What earlier runs recorded inside it is replayed."""
+    attempt = call.attempt
+    if call.frame:
+        attempt.delivery.leave(call.frame)
+    frame = call.frame = Frame(attempt, call.target, call)
+    if retrying:
+        frame.retrying = True
+    if call.target != call.id:
+        frame.rejoined = attempt.record.abandoned_after(call.target)
+    if call.target in attempt.record.children:
+        attempt.delivery.enter(frame)
+    return frame
+
+
+def begin(frame: Frame) -> None:
+    attempt = frame.attempt
+    if attempt.emitter.in_use:
+        attempt.emitter.retract(frame)
+    if attempt.state:
+        attempt.state.begin(frame)
+
+
+def reset(token: Token[Frame | None]) -> None:
+    with suppress(ValueError):  # The collector closes a lost coroutine in another context.
+        current.reset(token)
+
+
+def discard(frame: Frame) -> None:
+    """The run was cut off or is to be tried again, so its changes to the state do not count."""
+    frame.attempt.emitter.forget(frame)
+    if frame.attempt.state:
+        frame.attempt.state.discard(frame)
+
+
+def finish(frame: Frame) -> Payload:
+    """The run's changes to the state, to be recorded with its outcome."""
+    attempt = frame.attempt
+    edits = attempt.state and attempt.state.finish(frame)
+    if not edits:
+        return {}
+    attempt.writers[frame.id] = frame
+    return {"state": edits}
+
+
+def failure(frame: Frame, error: BaseException) -> Payload:
+    causes = causes_of(error, frame.attempt.timers.fired_in)
+    inside = [id for id in causes if id in frame.attempt.record.children.get(frame.id, ())]
+    return {"error": exceptions.record(error)} | ({"causes": inside} if inside else {})

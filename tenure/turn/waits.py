@@ -1,0 +1,77 @@
+"""The calls that run no function, such as approvals, sleeps and children."""
+
+from __future__ import annotations
+
+import linecache
+from types import FrameType
+from typing import Any
+
+from tenure.kernel import commands as c
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import digest
+from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import OpenCall
+from tenure.values.returns import Returns
+
+
+async def plain(attempt: Attempt, kind: str, identity: Json, about: Payload) -> Call:
+    with OpenCall(attempt, kind, kind, identity) as call:
+        call.about |= about
+        await call.claim()
+        await call.settle(call.about)
+        return await call.result()
+
+
+async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:
+    """The text of the calling line tells a sleep whose length varies from one that is new."""
+    code = caller.f_code
+    line = linecache.getline(code.co_filename, caller.f_lineno).strip()
+    is_own_task = str(caller.f_globals.get("__name__")).startswith("asyncio")
+    site = "" if is_own_task else digest([code.co_name, line])[:8]
+    del caller
+    await plain(attempt, SLEEP, seconds, {"seconds": seconds, "site": site})
+
+
+async def approval(attempt: Attempt, name: str, about: Payload) -> Call:
+    with OpenCall(attempt, APPROVAL, name, about["preview"]) as call:
+        call.about |= about
+        await call.claim()
+        if call.record is None:
+            # One of this name that the replay never asks for showed a preview that is outdated.
+            while attempt.record.approvals.get(call.name) and "replaces" not in call.about:
+                await attempt.delivery.hold_undecided(call, call.name)
+            if not attempt.delivery.caught_up:
+                await attempt.delivery.hold_early(call)
+        await call.settle(call.about)
+        return await call.result()
+
+
+async def child(
+    attempt: Attempt, name: str, identity: Json, content: Json, returns: Returns
+) -> Any:
+    with OpenCall(attempt, CHILD, name, identity) as call:
+        call.about["content"] = content
+        await call.claim()
+        if call.record is None:
+            await attempt.delivery.hold_new(call)
+        await call.settle(call.about)
+        return call.read(await call.result(), returns)
+
+
+async def running_effects(attempt: Attempt) -> None:
+    """Waits for the effects that are running to end. That moment has a place in the order."""
+    with OpenCall(attempt, CLEANUP, CLEANUP, None) as call:
+        await call.claim()
+        if not call.finished:
+            calls, around = attempt.record.calls, call.parent.path
+            starting = [run for run in attempt.effects if run.call not in around]
+            for run in starting:
+                await run.started()
+            for id in [id for id, each in calls.items() if each.running and id not in around]:
+                with attempt.watching(id, call):
+                    while calls[id].running:
+                        await call.wait()
+            done = c.RecordStep(attempt.spec.attempt, call.about, {"value": None})
+            attempt.channel.tell(done)
+        await call.result()
