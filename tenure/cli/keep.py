@@ -26,7 +26,10 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 @home_option
 @json_option
 def migrate(home: Path | None, as_json: bool) -> None:
-    """Bring the store's schema up to this version of Tenure."""
+    """Bring the store's schema up to this version of Tenure.
+
+    Stop its hosts first. Afterwards, an older Tenure refuses the store.
+    """
     before, after = stores.migrate(load_settings({"home": home}))
     if as_json:
         print_json({"from": before, "to": after})

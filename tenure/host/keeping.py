@@ -17,7 +17,7 @@ from typing import TypeAlias
 from tenure import disk
 from tenure.adapters.home import HomeLock, make_home
 from tenure.host.settings import Settings
-from tenure.host.stores import Stores, open_stores, opened
+from tenure.host.stores import Stores, migrate, open_stores, opened
 from tenure.keeping import copying, files
 from tenure.keeping.files import Copy, Token
 from tenure.keeping.pruning import Pruner
@@ -109,6 +109,8 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
 
 def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress) -> Tally:
     tally, before = Tally(), time.time() - seconds
+    if not (settings.store or dry_run):
+        migrate(settings)  # The snapshots that it writes are in the newest format.
     with opened(settings) as stores:
         pruner = Pruner(stores.store, stores.blobs, stores.keeping, settings.archives)
         tails = stores.keeping.tails()

@@ -10,11 +10,11 @@ from typing import NamedTuple, NoReturn, TypeVar, cast
 
 from tenure import extras
 from tenure.adapters.files import FileBlobs
-from tenure.adapters.home import make_home
+from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.secrets import LocalSecrets
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
-from tenure.kernel.errors import CannotStart, NotFound
+from tenure.kernel.errors import CannotStart, Conflict, NotFound
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.keeping import Keeping
@@ -43,7 +43,10 @@ def open_stores(
     writable: bool = True,
     plugins: Sequence[Plugin] | None = None,
 ) -> Stores:
-    """Opens everything, to be closed by `resources`. For SQLite, the home must exist."""
+    """Opens everything, to be closed by `resources`.
+
+    For SQLite the home must exist. `writable` migrates it, so the caller must hold its lock.
+    """
     chosen = find_plugins(settings) if plugins is None else plugins
 
     def bound(port: str, built_in: T) -> T:
@@ -93,7 +96,7 @@ def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Store
     from tenure.adapters.sqlite.store import SqliteStore
 
     home = settings.home.absolute()
-    store = resources.enter_context(closing(SqliteStore(home / STORE_FILE)))
+    store = resources.enter_context(closing(SqliteStore(home / STORE_FILE, migrate=writable)))
     blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
     return Stores(store, blobs, SqliteKeeping(store.connections))
 
@@ -101,8 +104,8 @@ def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Store
 @contextmanager
 def opened(settings: Settings) -> Iterator[Stores]:
     """A store that exists already, for work beside any host that runs on it."""
-    if not settings.store and not (settings.home / STORE_FILE).is_file():
-        raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
+    if not settings.store:
+        _require_home(settings.home)
     with ExitStack() as resources:
         yield open_stores(settings, resources, writable=False)
 
@@ -113,20 +116,42 @@ def store_for_tokens(settings: Settings) -> Iterator[Store]:
     if not settings.store:
         make_home(settings.home)
     with ExitStack() as resources:
-        yield open_stores(settings, resources).store
+        # A token is the same in each schema version, so a home needs no lock and no migration.
+        yield open_stores(settings, resources, writable=bool(settings.store)).store
 
 
 def migrate(settings: Settings) -> tuple[int, int]:
     """Brings the schema up to date, and returns its versions before and after."""
     if not settings.store:
-        from tenure.adapters.sqlite.connections import SCHEMA_VERSION
-
-        with opened(settings):
-            return SCHEMA_VERSION, SCHEMA_VERSION  # It has had only one.
+        return _migrate_home(settings.home)
     with extras.importing("postgres"):
         from tenure.adapters.postgres import schema
 
     return schema.migrate(_postgres_url(settings))
+
+
+def _migrate_home(home: Path) -> tuple[int, int]:
+    """Takes the home's lock only if it is behind, so that it can run beside a current host."""
+    from tenure.adapters.sqlite.connections import STEPS, Connections
+
+    _require_home(home)
+    with closing(Connections(home / STORE_FILE, migrate=False)) as connections:
+        before = connections.version()
+    if before < len(STEPS):
+        try:
+            with closing(HomeLock(home)):
+                Connections(home / STORE_FILE, migrate=True).close()
+        except Conflict as held:
+            raise Conflict(
+                f"{held.message} It has schema version {before}, and must be migrated first.",
+                "Stop that runtime, which is of an older Tenure, and run this again.",
+            ) from None
+    return before, len(STEPS)
+
+
+def _require_home(home: Path) -> None:
+    if not (home / STORE_FILE).is_file():
+        raise NotFound(f"There is no home at {home}.", "Name yours with --home.")
 
 
 def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> Stores:

@@ -1,6 +1,6 @@
 """The file that exports and archives share: JSON lines, each with a checksum.
 
-{"format": "tenure.export", "version": 1}
+{"format": "tenure.export", "version": 2}
 {"tenant": ..., "session": ..., "epoch": ...}     for each session, followed by its events:
 {"seq": ..., "type": ..., "event": {...}}
 {"token": ..., "grant": ...}
@@ -24,7 +24,9 @@ from tenure.journal import codec
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 
-_HEADER = {"format": "tenure.export", "version": 1}
+_FORMAT, _VERSION = "tenure.export", 2
+_READABLE = range(1, _VERSION + 1)
+"""The versions differ only in which events a file may hold."""
 _AGAIN = "Export it again, and copy the file whole."
 
 
@@ -44,8 +46,8 @@ class Token(NamedTuple):
 def write(path: Path, items: Iterable[Copy | Token]) -> None:
     """The file is private, and appears whole and durable or not at all. `.gz` compresses it."""
     with _replacing(path) as raw, _compressing(path, raw) as file:
-        count = 0
-        for line in chain([_HEADER], chain.from_iterable(map(_lines_of, items))):
+        count, header = 0, {"format": _FORMAT, "version": _VERSION}
+        for line in chain([header], chain.from_iterable(map(_lines_of, items))):
             file.write(_sealed(line))
             count += 1
         file.write(_sealed({"lines": count}))
@@ -86,18 +88,25 @@ def _checked_lines(path: Path) -> Iterator[Payload]:
         if not text.strip():
             continue
         line = _unsealed(text)
-        if count == 0 and line != _HEADER:
-            newer = line and line.get("format") == _HEADER["format"]
-            raise InvalidArgument(
-                f"{path} is {'from a newer Tenure' if newer else 'not an export'}.",
-                "Upgrade Tenure." if newer else "`tenure export FILE` makes one.",
-            )
+        if count == 0:
+            _check_header(path, line or {})
         if line is None or ended or line.get("lines", count) != count:
             raise InvalidArgument(f"{path} is damaged, at or before line {number}.", _AGAIN)
         count, ended = count + 1, "lines" in line
         yield line
     if not ended:
         raise InvalidArgument(f"{path} is cut short.", _AGAIN)
+
+
+def _check_header(path: Path, header: Payload) -> None:
+    if header.get("format") != _FORMAT:
+        raise InvalidArgument(f"{path} is not an export.", "`tenure export FILE` makes one.")
+    if header.get("version") not in _READABLE:
+        raise InvalidArgument(
+            f"{path} has format version {header.get('version')!r:.20}, from a newer Tenure. "
+            f"This one knows version {_VERSION}.",
+            "Upgrade Tenure.",
+        )
 
 
 def _unsealed(text: str) -> Payload | None:

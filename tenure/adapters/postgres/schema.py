@@ -9,7 +9,7 @@ from pathlib import Path
 import psycopg
 
 from tenure.adapters.postgres.connection import SQL, Connection, reason
-from tenure.kernel.errors import CannotStart
+from tenure.kernel.errors import CannotStart, Conflict
 
 STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 OLDEST_SERVER = 14
@@ -24,14 +24,24 @@ def prepare(url: str, *, writable: bool = True) -> None:
         elif version < len(STEPS):
             raise CannotStart(
                 f"The database has schema version {version}, and this Tenure needs {len(STEPS)}.",
-                "Back it up, and run `tenure migrate`.",
+                "Stop its hosts, back it up with the Tenure that they ran or with pg_dump, "
+                "and run `tenure migrate`.",
             )
 
 
 def migrate(url: str) -> tuple[int, int]:
-    """Returns the versions before and after."""
+    """Brings the schema up to date, and returns its versions before and after.
+
+    It refuses while hosts run, since they could not record the effects that they have begun.
+    """
     with _connected(url) as connection:
         version = _version(connection, writable=True)
+        if 0 < version < len(STEPS) and (held := connection.run(SQL["leases_held"])[0][0]):
+            raise Conflict(
+                f"Hosts of schema version {version} are still running on the database: {held}.",
+                "Stop them all, and run `tenure migrate` again. One that was killed counts until "
+                "its lease runs out, after lease_ttl.",
+            )
         _apply_steps(connection, version)
         return version, len(STEPS)
 

@@ -9,7 +9,7 @@ SELECT tenure.append(
 -- name: head
 SELECT epoch, last_seq, owner,
     CASE WHEN owner IS NULL THEN 'dead' ELSE coalesce(status, 'silent') END
-FROM tenure.heads LEFT JOIN tenure.members ON host = owner
+FROM tenure.heads LEFT JOIN tenure.members_v2 ON host = owner
 WHERE tenant = $1 AND session = $2
 
 -- name: checkpoint
@@ -49,7 +49,7 @@ WHERE (tenant, session) > ($1, $2) AND last_seq > 0 ORDER BY tenant, session LIM
 -- name: unfinished
 SELECT tenant, session FROM tenure.sessions AS s
 WHERE active AND (tenant, session) > ($1, $2) AND NOT EXISTS (
-    SELECT FROM tenure.heads AS h JOIN tenure.members ON host = owner
+    SELECT FROM tenure.heads AS h JOIN tenure.members_v2 ON host = owner
     WHERE (h.tenant, h.session) = (s.tenant, s.session) AND status = 'alive' AND owner <> $3
 )
 ORDER BY tenant, session LIMIT $4
@@ -84,7 +84,8 @@ SELECT body FROM tenure.tokens WHERE digest = $1
 SELECT digest, body FROM tenure.tokens ORDER BY digest
 
 -- name: probe
-INSERT INTO tenure.probes VALUES (1, 1) ON CONFLICT (id) DO UPDATE SET count = probes.count + 1
+INSERT INTO tenure.probes SELECT 1, 1 FROM set_config('tenure.schema_version', '2', true)
+ON CONFLICT (id) DO UPDATE SET count = probes.count + 1
 
 -- name: put_blob
 INSERT INTO tenure.blobs SELECT $1, $2, $3, $4 FROM tenure.commit_durably()
@@ -101,7 +102,8 @@ DELETE FROM tenure.blobs WHERE tenant = $1 AND session = $2 AND name = ANY($3)
 
 -- name: renew
 INSERT INTO tenure.hosts
-VALUES ($1, $2, now() + make_interval(secs => $3), $4, NULL, $5, $6, false)
+SELECT $1, $2, now() + make_interval(secs => $3), $4, NULL, $5, $6, false
+FROM set_config('tenure.schema_version', '2', true)
 ON CONFLICT (host) DO UPDATE SET (info, expires_at, backend, missed_at, dead)
     = (excluded.info, excluded.expires_at, excluded.backend, NULL, false)
 
@@ -116,7 +118,7 @@ WITH missed AS (
         FOR UPDATE SKIP LOCKED
     )
 )
-SELECT host, status, info, machine, pid FROM tenure.members
+SELECT host, status, info, machine, pid FROM tenure.members_v2
 WHERE expires_at > now() - interval '10 minutes' OR (machine = $1 AND NOT dead) ORDER BY host
 
 -- name: forget_hosts
@@ -154,6 +156,9 @@ SELECT current_setting('transaction_read_only') = 'on',
 -- name: schema_version
 SELECT coalesce(max(version), 0) FROM tenure.migrations
 
+-- name: leases_held
+SELECT count(*) FROM tenure.hosts WHERE NOT dead AND expires_at > now()
+
 -- name: migrate
 DO $migration$ BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('tenure.migrations'));
@@ -177,7 +182,7 @@ SELECT tenant, session, last_seq, checksum FROM tenure.heads AS h LEFT JOIN LATE
 WHERE last_seq > 0 ORDER BY tenant, session
 
 -- name: prune
-SELECT tenure.prune($1, $2, $3, $4, $5, $6, $7, $8, $9)
+SELECT tenure.prune_v2($1, $2, $3, $4, $5, $6, $7, $8, $9)
 
 -- name: read_by_all
 SELECT least(

@@ -15,7 +15,8 @@ from tenure.adapters.sqlite.appending import COMMITS
 from tenure.kernel.errors import CannotStart
 from tenure.ports.store import StoreDown
 
-SCHEMA_VERSION = 1
+STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+"""A fresh schema is made by the same steps that migrate an old one."""
 BUSY_MILLISECONDS = 3000
 
 _UNAVAILABLE = (
@@ -34,7 +35,7 @@ _FAILED_BEFORE_COMMIT = (apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_READ)
 
 
 class Connections:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, migrate: bool) -> None:
         self.path = path
         self._write_lock = threading.Lock()
         self._readers: list[apsw.Connection] = []
@@ -44,7 +45,7 @@ class Connections:
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
             self._writer = self._connect()
             try:
-                self._set_up()
+                self._set_up(migrate)
             except BaseException:
                 self._writer.close()
                 raise
@@ -91,6 +92,11 @@ class Connections:
         except _UNAVAILABLE as error:
             raise _down(error) from error
 
+    def version(self) -> int:
+        """The schema's version, which is 0 in a file that is not set up yet."""
+        version: int = self._writer.pragma("user_version")
+        return version
+
     def close(self) -> None:
         self._closed = True
         self._close_readers()
@@ -104,13 +110,13 @@ class Connections:
         connection.set_busy_timeout(BUSY_MILLISECONDS)
         return connection
 
-    def _set_up(self) -> None:
+    def _set_up(self, migrate: bool) -> None:
         writer = self._writer
-        version = writer.pragma("user_version")
-        if version > SCHEMA_VERSION:
+        version = self.version()
+        if version > len(STEPS):
             raise CannotStart(
                 f"The store {self.path} has schema version {version}, from a newer Tenure. "
-                f"This one knows version {SCHEMA_VERSION}.",
+                f"This one knows version {len(STEPS)}.",
                 "Upgrade Tenure. The store has not been touched.",
             )
         writer.pragma("journal_mode", "wal")
@@ -120,12 +126,17 @@ class Connections:
         writer.pragma("temp_store", "memory")
         writer.pragma("cache_size", -32_768)
         writer.pragma("journal_size_limit", 8 * 1024 * 1024)
-        if version == 0:
-            with self.transaction():
-                if writer.pragma("user_version") == 0:
-                    writer.execute(Path(__file__).with_name("schema.sql").read_text("utf-8"))
-                    writer.pragma("user_version", SCHEMA_VERSION)
+        if version == 0 or (migrate and version < len(STEPS)):
+            self._apply_steps()
         writer.execute(COMMITS.read_text("utf-8"))
+
+    def _apply_steps(self) -> None:
+        """Migrates in one transaction, from the version that it finds once it has the lock."""
+        with self.transaction() as writer:
+            after = self.version()
+            for version, step in enumerate(STEPS[after:], after + 1):
+                writer.execute(step.read_text("utf-8"))
+                writer.pragma("user_version", version)
 
     def _reclaim_log(self) -> None:
         """On a full disk, the write-ahead log may be the only room that there is to be had."""

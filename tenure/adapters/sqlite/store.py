@@ -19,8 +19,12 @@ _SQL = named_statements(Path(__file__).with_name("statements.sql"))
 
 
 class SqliteStore:
-    def __init__(self, path: Path) -> None:
-        self.connections = self._db = Connections(path)
+    def __init__(self, path: Path, *, migrate: bool = True) -> None:
+        """Only the holder of the home's lock may `migrate`, since an older host may be running.
+
+        For anyone else an older schema stays as it is, and they must write no event to it.
+        """
+        self.connections = self._db = Connections(path, migrate=migrate)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         with self._db.writing() as writer:

@@ -1,0 +1,2 @@
+-- Version 2 adds event types and payload fields that a release of version 1 would misread.
+-- The tables and the stored events stay as they are. The new number keeps such a release out.
