@@ -33,7 +33,7 @@ def story(verdict):
     lines.sort(key=lambda line: line[0])
     history = [f"{at - lines[0][0]:7.3f} {text}" for at, text in lines]
     faults = map(str, verdict.faults or ["No rule was broken."])
-    return "\n".join([programs.show(verdict.tree), "", *history, "", *faults])
+    return "\n".join([programs.show(verdict.tree), "", str(verdict.limits), *history, "", *faults])
 
 
 def _short(session):

@@ -41,6 +41,7 @@ class Verdict:
     faults: list
     notes: list
     log: list
+    limits: Limits
 
 
 @contextmanager
@@ -58,10 +59,8 @@ class Trial:
         """`trees` holds the programs by name. `seed` picks the settings and plans the faults."""
         random = self.random = Random(seed)
         self.trees, self.threads = trees, threads
-        self.limits = Limits(cancel_timeout=PATIENCE / 2)
-        if "max_waiting" in Limits._fields:
-            waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
-            self.limits = self.limits._replace(max_waiting=waiting)
+        waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
+        self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2)
         self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
         self.counts, self.moved_at = Counter(), time.monotonic()
         self._gap = len(trees) * random.choice([4, 10, 25])
@@ -150,7 +149,7 @@ class Trial:
             faults = programs.judge(notes[name], endings)
             faults += self._judge_the_end(name, endings, name in busy)
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
-            verdicts[name] = Verdict(tree, faults, notes[name], log)
+            verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if "program" in note)
         return verdicts
 

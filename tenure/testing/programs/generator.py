@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from itertools import count
 from random import Random
@@ -53,7 +54,7 @@ class _Generator:
         self._room = random.choice([4, 7, 10, 14])
         self._fatal_left = self._plot == "failure"
         # Each program leans on a few constructs and forms, so that rare pairs meet often enough.
-        self._taste: dict[str, float] = {}
+        self._taste: dict[str, float] = defaultdict(lambda: random.choice([0.3, 1, 3]))
         self._forms = {form: weight * random.random() ** 3 for form, weight in _FORMS.items()}
         self._names = NAMES[: random.choice([1, 1, 2])]
         self._stateful = self._chance(0.5)
@@ -129,10 +130,7 @@ class _Generator:
         )
 
     def _choose(self, context: _Context, makers: dict[Callable[[_Context], Node], float]) -> Node:
-        weights = [
-            weight * self._taste.setdefault(maker.__name__, self._random.choice([0.3, 1, 3]))
-            for maker, weight in makers.items()
-        ]
+        weights = [weight * self._taste[maker.__name__] for maker, weight in makers.items()]
         return self._random.choices(list(makers), weights)[0](context)
 
     # ---- Recorded calls ----

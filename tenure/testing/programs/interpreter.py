@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from random import Random
 
@@ -21,7 +22,7 @@ def agent(witness: Witness, random: Random, version: int) -> Callable[[Turn], Aw
 
     async def run_program(turn: Turn) -> Json:
         [given] = turn.inputs
-        tree = Node.load(given["tree"])
+        tree = Node.load(json.loads(given["tree"]))
         await play(turn, witness, random, version, given["program"], tree)
         return [tree.place]
 

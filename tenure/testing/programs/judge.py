@@ -193,7 +193,7 @@ def _outcomes(history: History) -> Iterator[str]:
             or (may_fail == "leaves the path" and len(versions) > 1)
             or (may_fail == "needs keys" and "key=" in error)
         ):
-            yield f"Turn {turn} failed: {ending.get('traceback') or error}"
+            yield f"Turn {turn} failed: {error}"
     if planned > 1 and not history.rough:
         yield f"The retry failed as the turn had: {history.endings[-1].get('error')}"
     if history.succeeded and not history.saw["finished"]:

@@ -20,6 +20,7 @@ The person adds `shown` and `answered` for an approval, and `verdict` for an unc
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -38,7 +39,7 @@ AGENT = "program"
 
 def content(program: str, tree: Node) -> Json:
     """The input that has the agent run `tree`. No two programs may have the same name."""
-    return {"program": program, "tree": tree.dump()}
+    return {"program": program, "tree": json.dumps(tree)}
 
 
 @dataclass

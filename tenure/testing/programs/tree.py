@@ -33,12 +33,9 @@ class Node(NamedTuple):
         """Whether this node, or any in it, has the option."""
         return any(node.options.get(option) for node in self.walk())
 
-    def dump(self) -> Json:
-        blocks = ([node.dump() for node in block] for block in (self.body, self.then))
-        return [self.kind, self.place, self.options, *blocks]
-
     @classmethod
     def load(cls, data: Json) -> Node:
+        """From what JSON makes of a node."""
         kind, place, options, body, then = data
         return cls(kind, place, options, [*map(cls.load, body)], [*map(cls.load, then)])
 
