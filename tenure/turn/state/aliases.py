@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from operator import is_
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_json
+
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import records
@@ -90,7 +92,7 @@ class Alias:
         if value.alias and value.alias.owner in (None, self.owner):
             return value.alias.plain
         keeps_source = value.source is not None and value.parent is self.node
-        return value.source if keeps_source else value.view
+        return value.source if keeps_source else value.held
 
 
 class Aliases:
@@ -102,6 +104,9 @@ class Aliases:
         self._alone: list[Try] = []
         """The running calls, if each is nested in the one before and the agent has been still."""
         self._last_caller: Try | None = None
+        self._lent: list[Node] = []
+        self._made: set[bytes] = set()
+        """The changes that have entered the agent's view through an alias."""
         self._busy = False
 
     def add(self, node: Node, plain: Any, owner: Try | None) -> None:
@@ -133,21 +138,25 @@ class Aliases:
         """The caller is about to start a call, or to get a result."""
         self._last_caller = caller
         if self._alone and caller is not self._alone[-1]:
-            self._alone = []
+            self._set_alone([])
 
     def began(self, started: Try) -> None:
         nested = self._alone and self._last_caller is self._alone[-1]
-        self._alone = [*self._alone, started] if nested or len(self.tree.running) == 1 else []
+        self._set_alone([*self._alone, started] if nested or len(self.tree.running) == 1 else [])
 
     def ended(self, ended: Try) -> None:
-        self._alone = self._alone[:-1] if self._alone[-1:] == [ended] else []
+        self._set_alone(self._alone[:-1] if self._alone[-1:] == [ended] else [])
         for alias in [alias for alias in self._by_id.values() if alias.owner is ended]:
             self._remove(alias)
+        # An alias that lives on must not hold the try's plain values, which are followed no more.
+        for edit in ended.edits:
+            if edit.creates and edit.node.alias:
+                edit.node.alias.stale = True
 
     def before_access(self, node: Node, caller: Try | None) -> None:
         """Small aliases are all compared, for the sake of C code that reads nested values."""
         if caller is None and self._alone:
-            self._alone = []
+            self._set_alone([])
         if node is self.tree.root and 0 < len(self._by_id) <= _FEW and not self._busy:
             for alias in list(self._by_id.values()):
                 if len(alias.plain) <= _SHORT and alias.owner in (None, caller):
@@ -178,13 +187,29 @@ class Aliases:
             alias.refill()
 
     def note(self, edit: Edit) -> None:
-        """Keeps an edit that is about to be made as the agent's, if it may be a call's."""
+        """Keeps an edit from an alias that is about to be made as the agent's."""
         if self.noting:
             node = edit.node
             if edit.verb != "append":
                 edit.expects = records.digest_at(edit, draft=False)
             size = list.__len__(node.view) if node.kind is list else None
-            self.unattributed.append(["maybe", size, records.record(edit)])
+            maybe = ["maybe", size, records.record(edit)]
+            self._made.add(_signature(maybe))
+            if self.tree.running:
+                self.unattributed.append(maybe)
+
+    def has_made(self, maybe: Json) -> bool:
+        return _signature(maybe) in self._made
+
+    def lend(self, node: Node) -> None:
+        """While a call runs alone, the agent's objects show that call's edits even to C code."""
+        if self._alone and node.lend():
+            self._lent.append(node)
+
+    def _set_alone(self, tries: list[Try]) -> None:
+        self._alone = tries
+        while self._lent and not tries:
+            self._lent.pop().take_back()
 
     def _author(self, alias: Alias) -> Try | None:
         if self._alone and (alias.owner is None or alias.owner in self._alone):
@@ -206,7 +231,7 @@ class Aliases:
         access, now = Access(alias.node, author), alias.node.kind(alias.plain)
         outer = self.noting, self._busy
         alias.syncing = self._busy = True
-        self.noting = author is None and bool(self.tree.running)
+        self.noting = author is None
         try:
             if type(now) is dict:
                 access.assign(alias.shadow, now)
@@ -219,6 +244,12 @@ class Aliases:
             alias.shadow = now
         finally:
             alias.syncing, (self.noting, self._busy) = False, outer
+
+
+def _signature(maybe: Json) -> bytes:
+    """What a `maybe` record does and to what, without the value."""
+    _, size, (*_, (verb, name, key, _, expects)) = maybe
+    return to_json([size, verb, name, key, expects])
 
 
 def _unshared(node: Node) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.numbers import is_number
+from tenure.turn.state.numbers import Number, is_number
 
 if TYPE_CHECKING:
     from tenure.turn.state.nodes import Node
@@ -92,7 +92,7 @@ def dict_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str
         in_place = key in kept
         if key in old and not in_place:
             yield key, ABSENT
-        if not in_place or old[key] is not value:
+        if not (in_place and _same(old[key], value)):
             yield key, value
 
 
@@ -101,3 +101,7 @@ def list_change(old: list[Any], new: list[Any]) -> tuple[int, int, list[Any]]:
     start = sum(takewhile(bool, map(is_, old, new)))
     tail = sum(takewhile(bool, map(is_, reversed(old[start:]), reversed(new[start:]))))
     return start, len(old) - tail - start, new[start : len(new) - tail]
+
+
+def _same(old: object, new: object) -> bool:
+    return old is new or (isinstance(new, Number) and repr(old) == repr(new))

@@ -22,7 +22,7 @@ A saved one is `("saved", *path)`. One that the agent made is `("agent", *parent
 One that a call made has a random name, which is recorded with its contents.
 """
 
-_SMALL = 200
+_SMALL, _LEND_MAX = 200, 1000
 
 
 class Node:
@@ -32,7 +32,8 @@ class Node:
         self.tree, self.name, self.kind = tree, name, kind
         self.parent, self.key = parent, key
         self.depth: int = parent.depth + 1 if parent else 0
-        self.view = self._empty()
+        self.view = self.held = self._empty()
+        """The agent's version, and the object that the agent holds: the same, unless it is lent."""
         self.saved: Json = None
         self.opened: dict[str | int, Node] = {}
         self.pending: dict[Edit, None] = {}
@@ -70,6 +71,8 @@ class Node:
             self._stale = False
             self._draft = self._empty() if self._draft is None else self._draft
             self.fill(self._draft, items)
+            if self.held is not self.view:
+                self.fill(self.held, items)
         return self._draft
 
     def invalidate(self) -> None:
@@ -80,6 +83,8 @@ class Node:
 
     def change(self, edit: Edit, draft: bool) -> None:
         perform(edit, self.version(draft), _drafted if draft else _viewed)
+        if draft and self.held is not self.view:
+            perform(edit, self.held, _viewed)
         self.shifted |= edit.verb == "splice" and edit.key[1] != len(edit.value)
         if self.alias and self.alias.follows_draft == draft:
             self.alias.mirror(edit)
@@ -91,6 +96,19 @@ class Node:
             self.invalidate()
         else:
             self.change(edit, draft=True)
+
+    def lend(self) -> bool:
+        """Shows the draft in the agent's object, for C code in a call that has it by a closure."""
+        if self.held is not self.view or self.kind.__len__(self.view) > _LEND_MAX:
+            return False
+        draft, self.view = self.version(draft=True), self._empty()
+        self.fill(self.view, self.items(self.held))
+        self.fill(self.held, self.items(draft))
+        return True
+
+    def take_back(self) -> None:
+        self.fill(self.held, self.items(self.view))
+        self.view = self.held
 
     def start_with(self, items: Any) -> None:
         """Gives a new container its scalars and nodes."""
@@ -142,7 +160,7 @@ class Node:
                     key < list.__len__(self.view) and list.__getitem__(self.view, key) is saved
                 )
             if in_place:
-                self.kind.__setitem__(self.view, key, node.view)
+                self.kind.__setitem__(self.view, key, node.held)
         return self.opened[key]
 
     def load(self, saved: Json, room: list[int] | None = None) -> None:
@@ -195,7 +213,7 @@ class Node:
 
 
 def _viewed(value: Any) -> Any:
-    return value.view if isinstance(value, Node) else value
+    return value.held if isinstance(value, Node) else value
 
 
 def _drafted(value: Any) -> Any:

@@ -23,6 +23,7 @@ class Part(Enum):
 def add(edit: Edit, owner: Try) -> None:
     """Changes the draft, and keeps the edit, as part of the one before it where it can."""
     node = edit.node
+    node.tree.aliases.lend(node)
     node.change(edit, draft=True)
     place = node, edit.key if node.kind is dict else Part.WHOLE
     last = owner.mergeable.pop(place, None)

@@ -148,8 +148,9 @@ class State:
 
     def _apply_again(self, edits: list[Json], outer: Try | None) -> None:
         for maybe in (edit for edit in edits if edit[0] == "maybe"):
-            with suppress(Conflict):
-                Transaction(self._tree, None).run_if_missing(*maybe[1:])
+            if not self._aliases.has_made(maybe):
+                with suppress(Conflict):
+                    Transaction(self._tree, None).run_if_missing(*maybe[1:])
             if outer:
                 outer.unattributed.append(maybe)
         transaction = Transaction(self._tree, outer)
