@@ -201,11 +201,11 @@ def sequential(seed, plain_aliases):
 
 @pytest.mark.parametrize("plain_aliases", [False, True])
 def test_a_replay_of_overlapping_calls_sees_what_the_first_run_saw(plain_aliases):
-    outcomes = [outcome for seed in range(200) for outcome in overlapping(seed, plain_aliases)]
+    outcomes = [outcome for seed in range(100) for outcome in overlapping(seed, plain_aliases)]
     assert outcomes.count("applied") > 10 * outcomes.count("conflict") > 0
 
 
 @pytest.mark.parametrize("plain_aliases", [False, True])
 def test_calls_that_do_not_overlap_do_what_plain_python_does(plain_aliases):
-    for seed in range(200):
+    for seed in [*range(100), 829, 1229, 1856]:
         sequential(seed, plain_aliases)

@@ -230,10 +230,13 @@ class Access:
         creator = node.creator
         if not self.caller or node.applied or not creator or creator in self.caller.creators:
             return
-        if creator.verb == "default":
+        parent, is_pending = creator.node, creator in creator.node.pending
+        if creator.verb == "default" and (
+            not is_pending or parent.get(parent.version(draft=True), creator.key) is creator.value
+        ):
             self._repeat(creator)
-        elif creator not in creator.node.pending or is_unsure(creator.owner, creator.made_at):
-            raise conflict(creator.node, creator.key)
+        elif not is_pending or is_unsure(creator.owner, creator.made_at):
+            raise conflict(parent, creator.key)
 
     def _write(self, edit: Edit) -> None:
         if not self.caller:

@@ -99,7 +99,8 @@ class Aliases:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.unattributed: list[Json] = []
-        self.noting = False
+        self.syncing: Access | None = None
+        """Who the changes that are being picked up belong to, whoever is running."""
         self._by_id: dict[int, Alias] = {}
         self._alone: list[Try] = []
         """The running calls, if each is nested in the one before and the agent has been still."""
@@ -107,7 +108,11 @@ class Aliases:
         self._lent: list[Node] = []
         self._made: set[bytes] = set()
         """The changes that have entered the agent's view through an alias."""
-        self._busy = False
+
+    @property
+    def noting(self) -> bool:
+        """Whether a change is being picked up that may have to be recorded as `maybe`."""
+        return self.syncing is not None and self.syncing.caller is None
 
     def add(self, node: Node, plain: Any, owner: Try | None) -> None:
         if id(plain) not in self._by_id and not isinstance(plain, Container):
@@ -124,15 +129,13 @@ class Aliases:
     @contextmanager
     def all_or_none(self) -> Iterator[None]:
         """Keeps none of the aliases of a value that is refused halfway."""
-        before, busy, self._busy = len(self._by_id), self._busy, True
+        before = len(self._by_id)
         try:
             yield
         except BaseException:
             for alias in list(self._by_id.values())[before:]:
                 self._remove(alias)
             raise
-        finally:
-            self._busy = busy
 
     def calling(self, caller: Try | None) -> None:
         """The caller is about to start a call, or to get a result."""
@@ -157,7 +160,7 @@ class Aliases:
         """Small aliases are all compared, for the sake of C code that reads nested values."""
         if caller is None and self._alone:
             self._set_alone([])
-        if node is self.tree.root and 0 < len(self._by_id) <= _FEW and not self._busy:
+        if node is self.tree.root and 0 < len(self._by_id) <= _FEW:
             for alias in list(self._by_id.values()):
                 if len(alias.plain) <= _SHORT and alias.owner in (None, caller):
                     self._visit(alias, quiet=True)
@@ -229,9 +232,7 @@ class Aliases:
 
     def _take_changes(self, alias: Alias, author: Try | None) -> None:
         access, now = Access(alias.node, author), alias.node.kind(alias.plain)
-        outer = self.noting, self._busy
-        alias.syncing = self._busy = True
-        self.noting = author is None
+        outer, self.syncing, alias.syncing = self.syncing, access, True
         try:
             if type(now) is dict:
                 access.assign(alias.shadow, now)
@@ -243,7 +244,7 @@ class Aliases:
                     access.splice(start, count, items)
             alias.shadow = now
         finally:
-            alias.syncing, (self.noting, self._busy) = False, outer
+            self.syncing, alias.syncing = outer, False
 
 
 def _signature(maybe: Json) -> bytes:

@@ -40,6 +40,9 @@ class Tree:
 
     def access(self, node: Node) -> Access:
         """The way to a node for the code that is running now."""
+        if syncing := self.aliases.syncing:
+            self.aliases.sync(node, None)
+            return Access(node, syncing.caller)
         caller = self.try_of(self.writer())
         self.aliases.before_access(node, caller)
         return Access(node, caller)
