@@ -55,7 +55,7 @@ def _may_start(session: SessionState, about: Payload) -> bool:
     """Clean-up goes on after a cancel and a close, and so does the clock."""
     assert session.turn
     if session.turn.cancelling or session.state is DRAINING:
-        return about["kind"] == TIMER or "cleanup" in about
+        return about["kind"] == TIMER or "in_cleanup" in about
     return about["kind"] == TIMER or session.state is not PAUSED
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from tenure.kernel.events import Json, Payload
@@ -98,7 +99,7 @@ class EffectEnded(NamedTuple):
 
     call: str
     run: str
-    how: Literal["completed", "failed", "uncertain", "unstarted"]
+    how: Literal["completed", "failed", "uncertain", "unstarted", "parked"]
     outcome: Payload
 
 
@@ -136,6 +137,8 @@ class Suspend(NamedTuple):
     attempt: int
     reason: Literal["waiting", "paused", "shutdown", "died"]
     heard: int = 0
+    effects: Sequence[str] = ()
+    """Effects that only wait in a call inside them, and may run again if the attempt is lost."""
 
 
 class Resume(NamedTuple):

@@ -16,6 +16,7 @@ CUTOFFS_MAX = 3
 """How often an idempotent effect may time out or raise `Uncertain` before a person is asked."""
 
 _LOG_DAMAGED = "Part of the log is damaged or is newer than this copy. It may have run there."
+_PARKED = {"reason": "It was only waiting when its turn left memory.", "parked": True}
 
 
 class Verdict(Enum):
@@ -123,6 +124,8 @@ def ended(change: Change, command: EffectEnded) -> Call | None:
     elif command.how == "failed":
         refund = _refund(call) if command.outcome.get("not_done") else {}
         change.emit_for(call, e.ITEM_FAILED, command.outcome | refund)
+    elif command.how == "parked":
+        change.emit_for(call, e.ITEM_CLEARED, _PARKED)
     elif command.how == "unstarted":
         if call.running or call.status != CLEARED:
             change.emit_for(call, e.ITEM_CLEARED, {"reason": "It never started."} | _refund(call))
@@ -160,10 +163,12 @@ def doubt(change: Change, command: Doubt) -> Call:
 
 def lose(change: Change, call: Call, *, lingers: bool) -> None:
     """Marks an effect whose process is gone."""
-    reason = "Its process stopped while it was running."
-    change.emit_for(
-        call, e.ITEM_UNCERTAIN, {"reason": reason, "running": False, "lingers": lingers}
-    )
+    if change.session.turn and call.id in change.session.turn.waiting_effects:
+        change.emit_for(call, e.ITEM_CLEARED, _PARKED)
+    else:
+        reason = "Its process stopped while it was running."
+        outcome = {"reason": reason, "running": False, "lingers": lingers}
+        change.emit_for(call, e.ITEM_UNCERTAIN, outcome)
 
 
 def abandon(change: Change, call: Call) -> None:

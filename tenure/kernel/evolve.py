@@ -167,7 +167,7 @@ def _attempted(session: SessionState, event: Event) -> None:
     assert session.turn
     session.turn.attempt = event.payload.get("attempt", event.seq)
     session.turn.alone = event.payload.get("alone", False)
-    session.turn.idle = False
+    session.turn.idle, session.turn.waiting_effects = False, []
 
 
 def _suspended(session: SessionState, event: Event) -> None:
@@ -175,6 +175,7 @@ def _suspended(session: SessionState, event: Event) -> None:
     session.turn.attempt = 0
     session.turn.idle = event.payload["reason"] == "waiting"
     session.turn.suspended = event.seq if session.turn.idle else session.turn.suspended
+    session.turn.waiting_effects = event.payload.get("effects", [])
     if "awaits" in event.payload:  # In stored format 1, the turn waits only if all of these do.
         awaited = [session.calls.get(id) for id in event.payload["awaits"]]
         session.turn.idle = bool(awaited) and all(call and call.blocks for call in awaited)

@@ -117,6 +117,8 @@ class TurnState:
     deaths: int = 0
     idle: bool = False
     """It is suspended, and none of its calls has had a result since."""
+    waiting_effects: list[str] = field(default_factory=list)
+    """The effects that it was suspended in the middle of."""
     suspended: int = 0
     """The seq at which it last came to wait, having had every result before that."""
     changed: int = 0

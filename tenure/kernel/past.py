@@ -34,7 +34,7 @@ def calls_by_scope(events: Iterable[Event], scopes: Mapping[int, int]) -> dict[i
         if event.type == e.TURN_STARTED:
             scope = scopes.get(about["turn"])
         elif status := _STATUS_AFTER.get(event.type):
-            id = about["call"]
+            id, status = about["call"], "unknown" if "parked" in about else status
             kind = about.get("kind", APPROVAL)
             if id not in found and scope and "name" in about and kind not in (TIMER, CLEANUP):
                 found[id] = scope, PastCall(kind, about["name"], about.get("key"), status)

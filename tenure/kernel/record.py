@@ -88,6 +88,8 @@ def _put(session: SessionState, call: Call) -> None:
     else:
         del session.calls[call.id]
     if turn and turn.scope == call.scope and not call.blocks:
+        if call.status == CLEARED and call.id in turn.waiting_effects:
+            return
         turn.changed, turn.idle = call.changed, False
 
 

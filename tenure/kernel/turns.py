@@ -129,7 +129,8 @@ def suspend(change: Change, command: Suspend) -> None:
         return after_death(change)
     if reason == "waiting" and turn.changed > command.heard:
         reason = "ready"
-    change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": reason})
+    waiting = {"effects": list(command.effects)} if command.effects else {}
+    change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": reason} | waiting)
     if change.session.state is DRAINING:
         cancel(change, CLOSED_REASON)
     return None
@@ -181,7 +182,7 @@ def cancel(change: Change, reason: str) -> bool:
         change.emit(e.TURN_CANCELLING, {"turn": turn.number, "reason": reason})
         change.signal(Signal("cancel", cancelled=turn.cancelled))
         for call in list(session.calls.values()):
-            if "cleanup" not in call.about:
+            if "in_cleanup" not in call.about:
                 call_off(change, call)
     if not turn.attempt and session.agent not in change.rules.agents:
         _end_uncleanly(change)

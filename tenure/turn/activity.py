@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenure.kernel.events import Payload
 from tenure.kernel.model import SPEND
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tenure.turn.calls import OpenCall
 
 
-class Waiter(asyncio.Future[bool]):
+class Waiter(asyncio.Future[Any]):
     """What a task is blocked on while its recorded call waits."""
 
 
@@ -25,6 +25,8 @@ class Activity:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._now = attempt, attempt.runner.now
         self.calls: dict[OpenCall, None] = {}
+        self.families: dict[str, int] = {}
+        """How many calls of each family are open."""
         self.busy = 0
         """How many of the open calls are at work, and not just waiting."""
         self.tasks: dict[Task, None] = {}
@@ -41,6 +43,7 @@ class Activity:
 
     def open(self, call: OpenCall) -> None:
         self.calls[call] = None
+        self.families[call.family] = self.families.get(call.family, 0) + 1
         self.busy += 1
         call.branch.has_called = True
         call.branch.open_calls += 1
@@ -50,6 +53,8 @@ class Activity:
 
     def close(self, call: OpenCall) -> None:
         del self.calls[call]
+        if others := self.families.pop(call.family) - 1:
+            self.families[call.family] = others
         self.busy -= not call.waits
         call.branch.open_calls -= 1
         call.parent.open_calls -= 1
@@ -80,6 +85,17 @@ class Activity:
             self.tasks[task] = None
         self._unchecked[task] = None
         self._attempt.runner.hooks.when_done(task, done)
+
+    async def quiet(self) -> None:
+        """Returns once the turn's other tasks have done all that they can without waiting."""
+        waiter = Waiter()
+
+        def wake() -> None:
+            if not waiter.done():
+                waiter.set_result(None)
+
+        self._attempt.runner.hooks.when_quiet(self, wake)
+        await waiter
 
     def in_own_code(self) -> bool:
         """Whether a task may go on by itself, as it waits for more than the turn's calls and tasks.

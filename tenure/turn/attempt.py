@@ -31,7 +31,6 @@ from tenure.turn.jobs import invoke
 from tenure.turn.lookalikes import Lookalikes
 from tenure.turn.port import CheckLease
 from tenure.turn.record import Record
-from tenure.turn.state import State
 from tenure.turn.timers import Timers
 from tenure.values import exceptions
 from tenure.values.data import to_data
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
     from tenure.turn.calls import OpenCall
     from tenure.turn.effects import EffectRun
     from tenure.turn.runner import Runner
+    from tenure.turn.state import State
     from tenure.turn.turn import Turn
 
 REFUSALS_NAMED_MAX = 32
@@ -119,6 +119,8 @@ class Attempt:
     def _react(self, signal: Signal) -> None:
         if signal.verb == "fence":
             self.channel.close()
+            for run in self.effects:
+                run.park()
             self._unwind()
             if self.cancelling:
                 self._cut_effects()
@@ -405,7 +407,8 @@ class Attempt:
         """Gives up the slot. The attempt goes on where it is if the session resumes it in time."""
         self.charge_time()
         reason: Any = "paused" if self.at_gate else "waiting"
-        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._heard))
+        effects = [run.call for run in self.effects]
+        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._heard, effects))
         self.channel.suspended = True
 
     def charge_time(self) -> None:
@@ -416,7 +419,10 @@ class Attempt:
     # ---- State ----
 
     def open_state(self) -> State:
-        self.state = self.state or State(self.spec.data, self._writer)
+        if self.state is None:
+            from tenure.turn.state import State  # An agent that keeps none starts sooner.
+
+            self.state = State(self.spec.data, self._writer)
         return self.state
 
     def apply_edits(self, frame: Frame, call: Call) -> None:

@@ -78,7 +78,7 @@ class OpenCall:
         if parent.call:
             self.about["inside"] = list(parent.path)
         if self.in_cleanup:
-            self.about["cleanup"] = True
+            self.about["in_cleanup"] = True
 
     def __enter__(self) -> OpenCall:
         self.attempt.activity.open(self)
@@ -125,6 +125,8 @@ class OpenCall:
 
     async def claim(self) -> None:
         attempt = self.attempt
+        if attempt.activity.families[self.family] > 1 and self.kind not in _NEVER_JOINED:
+            await attempt.activity.quiet()  # A cancel may be on its way to the open lookalike.
         if attempt.shut:
             await attempt.check_open(self)
         while not (id := self.ids.find(self)):
@@ -293,7 +295,7 @@ class OpenCall:
         if meter.unpaid() > _SMALLEST_TIME_CHARGE or not meter.has_charged:
             charge = meter.time_charge()
             if self.in_cleanup:
-                charge["cleanup"] = True
+                charge["in_cleanup"] = True
             with self.attempt.watching(charge["call"], self):
                 await self.settle(charge)
 

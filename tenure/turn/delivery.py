@@ -247,7 +247,7 @@ class Delivery:
         attempt = self._attempt
         if not (self._probing or attempt.stopping or attempt.channel.suspended):
             self._probing = True
-            attempt.runner.hooks.when_quiet(lambda: self._activity.callbacks, self._next)
+            attempt.runner.hooks.when_quiet(self._activity, self._next)
 
     def _next(self) -> None:
         attempt, order, self._probing = self._attempt, self.order, False
@@ -290,7 +290,7 @@ class Delivery:
         target = self._record.target(head) if head else None
         if target and (waiting := self.waiting.get(target.id)) and waiting.id == head:
             return None
-        certain = not activity.in_own_code()
+        certain = not (activity.busy or activity.in_own_code())
         patient = not certain and self._waited() < PATIENCE
         if new and new not in (CANCEL, CANCEL_REST):
             own_task = self._record.task_of(new) == self._record.task_of(str(head))
@@ -351,7 +351,9 @@ class Delivery:
 
     def _consider_suspending(self) -> None:
         attempt, activity = self._attempt, self._activity
-        if activity.busy or not activity.calls or attempt.effects or attempt.cancelling:
+        if activity.busy or not activity.calls or attempt.cancelling:
+            return None
+        if not all(run.may_park for run in attempt.effects):
             return None
         needed = SUSPEND_OWN_CODE_AFTER if activity.in_own_code() else SUSPEND_AFTER
         left = needed - (attempt.runner.now() - self._nudged_at)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tenure.kernel import commands as c
-from tenure.kernel.effects import Verdict
+from tenure.kernel.effects import RecoveryClass, Verdict, classify
 from tenure.kernel.errors import InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.turn import divergence, tries
+from tenure.turn.activity import Waiter
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.frames import Frame, current
@@ -53,6 +54,8 @@ class Effect(NamedTuple):
     """Runs after the intent is committed. It raises, or gives what to run in place of `fn`."""
     by_arguments: bool = False
     """Its name and arguments say what it is, whatever `fn` closes over."""
+    resumable: bool = False
+    """While it only waits in a call inside it, it may be parked, and `fn` then runs again."""
 
 
 async def effect(attempt: Attempt, wanted: Effect) -> Any:
@@ -103,6 +106,8 @@ async def _claim(call: OpenCall) -> None:
         await attempt.delivery.hold_new(call)
     elif divergence.overlapped(record, attempt.record) and call.opaque:
         await _doubt(call, _OVERLAPPED)
+    elif classify(record) is RecoveryClass.REPLAYABLE:
+        tries.prepare(call)  # The results inside it keep their places while it asks to run again.
 
 
 async def _doubt(call: OpenCall, reason: str) -> None:
@@ -124,7 +129,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> BaseExcept
         if call.finished:
             break
         run = EffectRun(call, wanted, returns, doubt)
-        verdict, record = await run.wait()
+        verdict, record = await run.verdict
         if verdict is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
         error, record = run.error, record and attempt.record.keep(record)
@@ -151,8 +156,9 @@ class EffectRun:
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
         self.error: BaseException | None = None
-        self._verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
-        self._verdict = self._runner.loop.create_future()
+        self.verdict = Waiter()
+        """The session's word on the effect, and its record."""
+        self._parked = False
         self._cut: asyncio.Future[str] = self._runner.loop.create_future()
         self.threads: set[asyncio.Future[Any]] = set()
         self.work: asyncio.Task[tuple[str, Payload]] | None = None
@@ -161,8 +167,16 @@ class EffectRun:
         self._begun = attempt.channel.ask(c.Begin(attempt.spec.attempt, call.about, self.id, doubt))
         self.task = self._runner.hooks.start(self._see_through())
 
-    async def wait(self) -> tuple[Verdict | None, Call | None]:
-        return await asyncio.shield(self._verdict)
+    @property
+    def may_park(self) -> bool:
+        at_rest = self.work and not self.work.done() and not self.threads
+        return bool(self._wanted.resumable and at_rest and self._call.waits)
+
+    def park(self) -> None:
+        """Its attempt is fenced. If it only waits, it is ended, to go on in the next."""
+        if self.may_park and not self._attempt.cancelling:
+            self._parked = True
+            self.cut("Its turn left memory.")
 
     async def started(self) -> None:
         """Returns once the attempt's record shows whether the effect is running."""
@@ -192,8 +206,8 @@ class EffectRun:
                 record = await self._run(record)
             self._answer(verdict, record)
         except Exception as error:
-            if not self._verdict.done():
-                self._verdict.set_exception(error)
+            if not self.verdict.done():
+                self.verdict.set_exception(error)
         finally:
             self._answer(None, None)
             self._leave_attempt()
@@ -209,6 +223,7 @@ class EffectRun:
         frame = tries.prepare(self._call)
         frame.action_id = record.about["action_id"]
         work = self.work = self._runner.hooks.start(self._work(frame))
+        self._attempt.activity.track(work)
         timeout = self._wanted.timeout
         either: list[asyncio.Future[Any]] = [work, self._cut]
         await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -223,6 +238,8 @@ class EffectRun:
             self._answer(Verdict.ASK_AGAIN, lasting)
             self.reported_cut.set_result(None)
             await asyncio.wait([work])
+        if self._parked and not self.reported_cut.done():
+            return await self._report("parked", {})
         if work.cancelled():
             tries.discard(frame)
             return await self._report("uncertain", self._cut_off(running=False))
@@ -270,8 +287,8 @@ class EffectRun:
         return self._attempt.channel.report(ended)
 
     def _answer(self, verdict: Verdict | None, record: Call | None) -> None:
-        if not self._verdict.done():
-            self._verdict.set_result((verdict, record))
+        if not self.verdict.done():
+            self.verdict.set_result((verdict, record))
 
 
 async def _reconcile(

@@ -13,10 +13,13 @@ import sys
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from contextvars import Context
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from tenure.turn.frames import current
+
+if TYPE_CHECKING:
+    from tenure.turn.activity import Activity
 
 Task = asyncio.Task[Any]
 Future = asyncio.Future[Any]
@@ -105,21 +108,22 @@ class Hooks:
     def when_done(self, future: Future, callback: Callable[[Future], object]) -> None:
         future.add_done_callback(callback, context=self._outside)
 
-    def when_quiet(self, count: Callable[[], int], then: Callable[[], None]) -> None:
+    def when_quiet(self, turn: Activity, then: Callable[[], object]) -> None:
         """Calls `then` after a whole pass of the loop in which the turn scheduled no callback."""
 
         def probe(before: int, passes: int) -> None:
-            if count() != before and passes < _PASSES_MAX:
-                return self.soon(probe, count(), passes + 1)
+            if turn.callbacks != before and passes < _PASSES_MAX:
+                self.soon(probe, turn.callbacks, passes + 1)
+                return
             self._probes -= 1
             if not self._probes:
                 self._unwrap("call_soon")
-            return then()
+            then()
 
         if not self._probes:
             self._wrap("call_soon", self._on_call_soon)
         self._probes += 1
-        self.soon(probe, count(), 0)
+        self.soon(probe, turn.callbacks, 0)
 
     def _wrap(self, name: str, wrapper: Callable[..., object]) -> None:
         self._replaced[name] = vars(self._loop).get(name)
@@ -283,8 +287,8 @@ def divert_cancels(task: Task, divert: Callable[[object], bool]) -> None:
     def cancel(msg: object = None) -> bool:
         return divert(msg) or type(task).cancel(task, msg)
 
-    vars(task)["cancel"] = cancel
+    task.cancel = cancel  # type: ignore[method-assign]
 
 
 def restore_cancels(task: Task) -> None:
-    vars(task).pop("cancel", None)
+    del task.cancel

@@ -233,7 +233,7 @@ class Timers:
                 self._fire(timer)
 
         if activity.tasks:
-            attempt.runner.hooks.when_quiet(lambda: activity.callbacks, decide)
+            attempt.runner.hooks.when_quiet(activity, decide)
         else:
             decide()
 

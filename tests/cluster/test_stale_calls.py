@@ -43,21 +43,20 @@ async def test_a_forwarded_input_that_its_resend_has_overtaken_runs_once():
 async def test_a_deleted_sessions_turn_does_not_end_the_first_turn_of_its_successor():
     async def agent(turn):
         if turn.text == "old":
-            running.set()
+            running.set_result(turn._attempt.channel.sender)
             await asyncio.Event().wait()
         return turn.text
 
-    running = asyncio.Event()
+    running = asyncio.Future()
     async with Host({"default": agent}, load_settings({})) as host:
         system, session, admitted = host.system, host.runtime().session("s"), Reply()
         await session.send("old")
-        await running.wait()
-        plan = system.runner.attempts[KEY].plan
+        old = await running
 
         def all_at_once():
             system.call(KEY, Ask(c.Control("delete"), Origin("caller", "d")), ignore)
             system.call(KEY, Ask(c.Send("new", "m"), Origin("caller", "r")), admitted)
-            system.runner.tell(plan, c.End(plan.attempt, "succeeded", {"output": "old"}))
+            system.turn_host.send(old, [c.End(old.attempt, "succeeded", {"output": "old"})])
 
         await on_scheduler(system.ports.scheduler, all_at_once)
         await admitted.future

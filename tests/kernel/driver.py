@@ -23,6 +23,7 @@ class Driver:
         self.session, self.rules, self.now = SessionState(KEY), Rules(), 1000.0
         self.log, self.rows = [], {}
         self.refusal = None
+        self.in_memory = 0
         self._ids = count(1)
         self._attempts, self._runs, self._questions = [], {}, {}
         self.do("create")
@@ -37,6 +38,7 @@ class Driver:
         else:
             command = getattr(self, f"_{verb}")(*operands, **options)
         change = Change(self.session, self.rules, self.now, self.rows)
+        change.in_memory = self.in_memory
         try:
             reply, self.refusal = _reply(decide(change, command, origin)), None
         except TenureError as refusal:
@@ -49,9 +51,10 @@ class Driver:
     def _commit(self, change):
         self.rows |= self.session.take_rows()
         self.log += change.events
+        self.in_memory = change.in_memory
         for event in change.events:
             if event.type in ("turn.started", "turn.resumed"):
-                self._attempts.append(event.seq)
+                self._attempts.append(event.payload.get("attempt", event.seq))
             elif event.type in ("approval.requested", "item.needs_confirmation"):
                 self._questions[event.payload["call"]] = event.payload["id"]
             elif event.type == "item.started":
@@ -64,6 +67,8 @@ class Driver:
         if event.type == "session.recovery.scanned":
             return " ".join([event.type, *(f"{kind}={n}" for kind, n in payload.items() if n)])
         about = [payload.get(name) for name in ("input_id", "call", "outcome", "cleanup")]
+        if event.type == "turn.resumed" and "attempt" in payload:
+            about = ["in memory"]
         return " ".join([event.type, *filter(None, about)])
 
     def _attempt(self, attempt="latest"):
@@ -84,8 +89,17 @@ class Driver:
         return c.Overdue(self._attempt())
 
     def _recover(self, owner="dead", running=None):
+        self.in_memory = 0
         live = frozenset([self._runs[running]] if running else [])
         return c.Recover(live, blame=True, lingers=owner == "frozen")
+
+    def _evict(self):
+        self.in_memory = 0
+        return c.Wake()
+
+    def _lose_agent(self):
+        self.rules, self.in_memory = self.rules._replace(agents=("another",)), 0
+        return c.Wake()
 
     # ---- Callers ----
 
@@ -117,11 +131,11 @@ class Driver:
         return c.RecordStep(self._attempt(**which), _about("step", name), outcome)
 
     def _effect(self, name, *traits, **which):
-        """`pay` and `pay.again` have the same name and arguments."""
-        about = _about("effect", name) | {"arguments": [], "same": name.partition(".")[0]}
+        about = _about("effect", name) | {"arguments": [], "same": name}
+        about |= {"in_cleanup": True} if "cleanup" in traits else {}
         about |= {trait: trait in traits for trait in ("idempotent", "reconcilable")}
-        attempt = self._attempt(**which)
-        return c.Begin(attempt, about, f"{attempt}.{next(self._ids)}")
+        attempt, doubt = self._attempt(**which), "It may repeat." if "doubted" in traits else None
+        return c.Begin(attempt, about, f"{attempt}.{next(self._ids)}", doubt)
 
     def _effect_ends(self, name, how):
         cut_off = {"reason": "It was cut off.", "lingers": True, "cut_off": True}
@@ -131,14 +145,21 @@ class Driver:
             "not_done": ("failed", {"error": {}, "safe": True, "not_done": True}),
             "uncertain": ("uncertain", cut_off | {"running": False}),
             "timed_out": ("uncertain", cut_off | {"running": True}),
+            "parked": ("parked", {}),
         }[how]
         return c.EffectEnded(name, self._runs[name], *ending)
 
     def _reconcile(self, name, finding):
         return c.Reconciled(self._attempt(), name, finding, {"value": name, "reason": "failed."})
 
-    def _ask(self, name, timeout=None):
-        options = {"preview": None, "editable": False, "replaces": []}
+    def _timer(self, name, seconds):
+        return c.Begin(self._attempt(), _about("timer", name) | {"seconds": float(seconds)})
+
+    def _abandon(self, name, kind):
+        return c.Mark(self._attempt(), "item.abandoned", _about(kind, name) | {"after": ""})
+
+    def _ask(self, name, timeout=None, under=None):
+        options = {"preview": None, "editable": False, "timers": [under] if under else []}
         options["timeout"] = timeout and float(timeout)
         return c.Begin(self._attempt(), _about("approval", name) | options)
 
@@ -148,15 +169,16 @@ class Driver:
     def _model_down(self):
         return c.Hold(self._attempt(), "The model is down.")
 
-    def _park(self, *awaits):
-        return c.Suspend(self._attempt(), "waiting", list(awaits))
+    def _suspend(self, heard="all", inside=None):
+        seq = self.session.seq if heard == "all" else 0
+        return c.Suspend(self._attempt(), "waiting", seq, [inside] if inside else [])
 
-    def _end(self, outcome="succeeded", **which):
-        return c.End(self._attempt(**which), outcome, {})
+    def _end(self, outcome="succeeded", of=None, **which):
+        return c.End(self._attempt(**which), outcome, {"causes": [of]} if of else {})
 
 
 def _about(kind, name):
-    return {"call": name, "kind": kind, "name": name}
+    return {"call": name, "kind": kind, "name": name, "task": ""}
 
 
 def _reply(reply):

@@ -18,7 +18,7 @@ STORIES = {
     ("RUNNING", "DRAINING"): "send a; close",
     ("RUNNING", "FAILED"): "send a; end failed",
     ("WAITING_APPROVAL", "RUNNING"): "send a; ask x; approve x",
-    ("WAITING_APPROVAL", "IDLE"): "send a; ask x; park x; interrupt",
+    ("WAITING_APPROVAL", "IDLE"): "send a; ask x; interrupt; end",
     ("WAITING_APPROVAL", "PAUSED"): "send a; ask x; pause",
     ("WAITING_APPROVAL", "FAILED"): "send a; ask x; end failed",
     ("WAITING_APPROVAL", "DRAINING"): "send a; ask x; close",

@@ -122,8 +122,6 @@ class Admission(RuleBasedStateMachine):
     def crash_and_recover_from_a_checkpoint(self):
         saved, self.session = from_json(to_json(dump(self.session))), SessionState(KEY)
         restore(self.session, saved)
-        if self.model.cancelling:
-            self.model.end("cancelled")
         self.do(c.Recover(frozenset(), blame=False, lingers=False))
 
     @invariant()
