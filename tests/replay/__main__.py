@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import re
 import sys
 import time
 from collections import Counter
@@ -12,6 +13,7 @@ from tenure.testing import programs
 from tests.replay import running
 
 _SEEDS_A_JOB = 5000
+_NOT_SHOWN = ("content", "traceback", "returns", "same", "idempotent", "reconcilable", "run")
 
 
 def report(seed, loop, verdict):
@@ -41,7 +43,13 @@ def _short(session):
 
 
 def _logged(event):
-    return f"{event.seq} {event.type} {event.payload!s:.400}"
+    shown = {k: v for k, v in event.payload.items() if k not in _NOT_SHOWN and v not in ("", None)}
+    causes = [line for line in event.payload.get("traceback", "").splitlines() if _raises(line)]
+    return "\n".join([f"{event.seq} {event.type} {shown!s:.400}", *causes])
+
+
+def _raises(line):
+    return re.match(r"[ |]*[\w.]+: ", line)
 
 
 def examine(seed, loop, times):

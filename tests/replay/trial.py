@@ -146,27 +146,36 @@ class Trial:
                     endings[key.id, ending["turn"]] = ending
         verdicts = {}
         for name, tree in self.trees.items():
-            faults = programs.judge(notes[name], endings)
-            faults += self._judge_the_end(name, endings, name in busy)
+            faults = [*self._judge_the_end(name, endings, name in busy, notes[name])]
+            faults += programs.judge(notes[name], endings)
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if "program" in note)
         return verdicts
 
-    def _judge_the_end(self, name, endings, hung):
+    def _judge_the_end(self, name, endings, hung, all_notes):
         if hung:
-            yield Fault("every program ends", name, f"Nothing happened for {PATIENCE} s.")
+            yield Fault("every program ends", name, name, f"Nothing happened for {PATIENCE} s.")
             return
         notes = self.notes[name]
         turn = max((note["turn"] for note in notes if note["saw"] == "began"), default=1)
         outcome = endings[name, turn]["outcome"]
         self.counts[outcome] += 1
         if outcome == "cancelled" and self.trees[name].options["plot"] != "interrupt":
-            yield Fault("outcome", name, "The turn was cancelled, and no one asked for that.")
-        seen = [note["state"] for note in notes if note["saw"] == "finished"]
-        expected = (seen[-1] if outcome == "succeeded" else None) or state.read({})
-        if self._saved[name] not in (None, expected):
-            yield Fault("state", name, f"The turn left {expected}, and saved {self._saved[name]}.")
+            yield Fault("outcome", name, name, "The turn was cancelled, and no one asked for that.")
+        saved, ends = self._saved[name], [note for note in notes if note["saw"] == "finished"]
+        seen = (outcome == "succeeded" and ends[-1]["state"]) or state.read({})
+        if saved in (None, seen):
+            return
+        # A call that the agent gave up on may write after the agent's last look.
+        run = [note for note in notes if ends and note.get("run") == ends[-1]["run"]]
+        got = {note["place"] for note in run if note["saw"] == "got"}
+        calls = [n for n in run if n["saw"] == "asked" and n["kind"] in ("step", "effect")]
+        if outcome != "succeeded" or all(note["place"] in got for note in calls):
+            yield Fault("state", name, name, f"The turn left {seen}, and saved {saved}.")
+        else:
+            counted = [place for place in seen["log"] if place != "start"]
+            all_notes.append(ends[-1] | {"saw": "saved", "state": saved, "counted": counted})
 
 
 class _Host(Witness):

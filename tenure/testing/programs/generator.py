@@ -38,18 +38,14 @@ class _Context(NamedTuple):
         return self._replace(depth=self.depth + 1, **changes)
 
 
-def generate(seed: int | str, without: Collection[str] = ()) -> Node:
-    """The same seed always gives the same program.
-
-    `without` may name `anyio`, which is not always installed, and `coroutines`, which are given to
-    `as_completed` bare and so start in an order that no seed fixes.
-    """
-    return _Generator(Random(seed), without).program()
+def generate(seed: int | str, *, anyio: bool = True) -> Node:
+    """The same seed always gives the same program. It may use anyio, unless that is ruled out."""
+    return _Generator(Random(seed), anyio).program()
 
 
 class _Generator:
-    def __init__(self, random: Random, without: Collection[str]) -> None:
-        self._random, self._without, self._places = random, without, count(1)
+    def __init__(self, random: Random, anyio: bool) -> None:
+        self._random, self._anyio, self._places = random, anyio, count(1)
         self._plot = self._pick(_PLOTS)
         self._room = random.choice([4, 7, 10, 14])
         self._fatal_left = self._plot == "failure"
@@ -251,7 +247,7 @@ class _Generator:
     # ---- Concurrency ----
 
     def _together(self, context: _Context) -> Node:
-        how = self._pick({"gather": 3, "TaskGroup": 2, "anyio": "anyio" not in self._without})
+        how = self._pick({"gather": 3, "TaskGroup": 2, "anyio": self._anyio})
         loose = context.loose or (context.alone and self._chance(0.3))
         inside = context.deeper(alone=False, loose=loose)
         branches = []
@@ -266,8 +262,7 @@ class _Generator:
         return self._make("race", self._branches(context), cancels=cancels, stuck=stuck)
 
     def _as_completed(self, context: _Context) -> Node:
-        may_be_bare = self._plot == "plain" and context == _Context()
-        if may_be_bare and "coroutines" not in self._without and self._chance(0.2):
+        if self._plot == "plain" and context == _Context() and self._chance(0.2):
             branches = [self._make("branch", [self._call("effect", context)]) for _ in range(3)]
             return self._make("as_completed", branches, bare=True)
         return self._make("as_completed", self._branches(context))
@@ -289,7 +284,7 @@ class _Generator:
 
     def _deadline(self, context: _Context) -> Node:
         inside = context.deeper(alone=False, awaited=False)
-        anyio = "anyio" not in self._without
+        anyio = self._anyio
         how = self._pick(
             {"timeout": 3, "wait_for": 3, "wait": 2, "fail_after": anyio, "move_on_after": anyio}
         )
@@ -336,8 +331,12 @@ class _Generator:
         ]
 
     def _stuck(self, chance: float) -> str:
-        """A wait that does not end by itself, or none."""
-        return self._random.choice(["approval", "sleep"]) if self._chance(chance) else ""
+        """A wait that does not end by itself, or none.
+
+        A replay that has left the path fails only once its other tasks have stopped waiting.
+        """
+        stuck = self._plot != "drift" and self._chance(chance)
+        return self._random.choice(["approval", "sleep"]) if stuck else ""
 
     # ---- Chance ----
 

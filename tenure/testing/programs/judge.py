@@ -16,6 +16,7 @@ _CLOCK_SLACK = 0.005
 
 class Fault(NamedTuple):
     rule: str
+    session: str
     program: str
     detail: str
 
@@ -35,7 +36,7 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
             by_program[note["program"]].append(note)
     histories = {name: History(seen, endings, rough) for name, seen in by_program.items()}
     return [
-        Fault(rule, program, detail)
+        Fault(rule, history.notes[0]["session"], program, detail)
         for program, history in histories.items()
         for rule, breaches in _RULES.items()
         for detail in dict.fromkeys(breaches(history))
@@ -151,7 +152,7 @@ def _withdrawn(history: History) -> Iterator[str]:
 
 def _state(history: History) -> Iterator[str]:
     """A call that failed or was given up on may have counted or not, but never twice."""
-    for note in history.saw["finished"]:
+    for note in history.saw["finished"] + history.saw["saved"]:
         if state := note["state"]:
             tallies = Counter(place for place in state["log"] if place != "start")
             if state["count"] != tallies.total():

@@ -13,8 +13,8 @@ def is_from_a_program(question: Pending) -> bool:
     return question.name.startswith((*NAMES, "settle", "sign off"))
 
 
-async def answer(session: Session, question: Pending, witness: Witness, random: Random) -> bool:
-    """Does what the question's preview says, and returns False if that is to leave it open."""
+async def answer(session: Session, question: Pending, witness: Witness, random: Random) -> None:
+    """Does what the question's preview says, which may be to leave it open."""
     notes = witness.about(session.id)
     if question.kind == "confirmation":
         action = question.action_id
@@ -24,17 +24,16 @@ async def answer(session: Session, question: Pending, witness: Witness, random: 
         whose = {"program": runs[0]["program"]} if runs else {}
         witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict, **whose)
         await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
-        return True
+        return
     program, place = question.preview["program"], question.preview.get("place")
     says = question.preview.get("says") or random.choice(["yes", "no"])
     turns = {n["turn"] for n in notes if n["saw"] == "began" and n["program"] == program}
     witness.note("shown", session.id, program=program, place=place)
     if says == "nothing" or (says == "yes to a retry" and len(turns) < 2):
-        return False
+        return
     if says == "interrupt":
         await session.interrupt()
     else:
         reply = session.deny if says == "no" else session.approve
         await reply(question.id, reason=place or question.id)
         witness.note("answered", session.id, program=program, place=place)
-    return True

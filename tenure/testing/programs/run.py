@@ -15,6 +15,7 @@ Each of these notes names its `program` and its `run`:
 | `finished` | `state`, `counted`                 | The agent function returns.                  |
 
 The person adds `shown` and `answered` for an approval, and `verdict` for an uncertain effect.
+Whoever reads the session's state after the turn may add `saved`, with the fields of `finished`.
 """
 
 from __future__ import annotations
@@ -60,7 +61,8 @@ class Run:
     """The places whose calls have returned."""
 
     def __post_init__(self) -> None:
-        self.id = f"{self.random.getrandbits(40):010x}"
+        # Hosts may share a seed, and two of them may begin a run at once.
+        self.id = f"{len(self.recall('began'))}.{self.random.getrandbits(24):06x}"
 
     def note(self, saw: str, **fields: Json) -> None:
         self.witness.note(saw, self.turn.session_id, program=self.program, run=self.id, **fields)

@@ -122,7 +122,8 @@ async def deadline(scope: Scope, node: Node) -> None:
     """With `again`, the call that was given up on is asked for once more, with no deadline."""
 
     async def work() -> None:
-        await scope.play(node.body)
+        body = scope.play(node.body)
+        await (asyncio.create_task(body) if _has_a_failing_group(node) else body)
         await get_stuck(scope, node)
 
     seconds = node.options["seconds"]
@@ -139,6 +140,12 @@ async def deadline(scope: Scope, node: Node) -> None:
     if node.options.get("again"):
         await _play_unless_told(scope, node)
     return None
+
+
+def _has_a_failing_group(node: Node) -> bool:
+    """Before Python 3.13, such a `TaskGroup` leaves its task counted as cancelled. A timeout in
+    that task then raises `CancelledError`, with or without Tenure."""
+    return any(each.kind == "regroup" or each.options.get("retries") for each in node.walk())
 
 
 async def _within(how: str, seconds: float, work: Callable[[], Coroutine[Any, Any, None]]) -> None:

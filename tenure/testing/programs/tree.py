@@ -64,8 +64,8 @@ def _shorter(block: Sequence[Node]) -> Iterator[list[Node]]:
 
 
 def _enclosed(node: Node) -> list[Sequence[Node]]:
-    """The blocks that can stand in for the node. What a step retries cannot do without it."""
-    if node.kind == "branch" or node.options.get("retries") or not node.body:
+    """The blocks that can stand in for the node. What is retried cannot do without its retry."""
+    if node.kind in ("branch", "regroup") or node.options.get("retries") or not node.body:
         return []
     if node.body[0].kind == "branch":
         return [[*branch.body, *branch.then] for branch in node.body]
