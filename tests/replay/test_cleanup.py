@@ -1,0 +1,205 @@
+"""`turn.cleanup()` runs after an interrupt or a close, and at no other time that a turn is cut."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+
+from tests.replay.people import Deploys, approve, asked, started
+from tests.replay.test_order import with_a_task_group, with_anyio, with_gather, with_wait
+from tests.support.sessions import logged, output, payloads, reaches
+from tests.support.waiting import eventually
+
+
+def saga(world, middle=lambda turn: turn.approve("ship"), seat="a"):
+    async def agent(turn):
+        await turn.effect("hold", world.append, f"hold {seat}")
+        try:
+            await middle(turn)
+        finally:
+            async with turn.cleanup():
+                await turn.step("look up", str, seat)
+                await turn.effect("release", world.append, f"release {seat}")
+
+    return agent
+
+
+async def ending(session):
+    assert (await session.result("m")).outcome == "cancelled"
+    return (await payloads(session, "turn.ended"))[0]
+
+
+@pytest.mark.parametrize("how", ["interrupt", "close", "pause, then interrupt"])
+async def test_a_waiting_turn_cleans_up(opened, how):
+    world = []
+    async with opened(saga(world)) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        for verb in how.split(", then "):
+            await getattr(session, verb)()
+        assert not {"cleanup", "refused"} & (await ending(session)).keys()
+    assert world == ["hold a", "release a"]
+
+
+@pytest.mark.parametrize("run_all", [with_gather, with_a_task_group, with_anyio, with_wait])
+async def test_each_task_cleans_up(opened, run_all):
+    world = []
+
+    async def agent(turn):
+        await run_all(lambda seat: saga(world, seat=seat)(turn), "abc")
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "approval.requested", times=3)
+        await asked(session)
+        await session.interrupt()
+        assert "cleanup" not in await ending(session)
+    assert sorted(world) == [f"{verb} {seat}" for verb in ("hold", "release") for seat in "abc"]
+
+
+async def test_parking_and_restarting_run_no_clean_up(replaying):
+    world = []
+    async with replaying(saga(world)) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await runtime.restart()
+        await runtime.crash()
+        assert world == ["hold a"]
+        await approve(session)
+        await output(session, "m")
+    assert world == ["hold a", "release a"]
+
+
+async def test_a_release_waits_for_its_hold(replaying):
+    world, may_land = [], asyncio.Event()
+
+    async def hold():
+        world.append("holding")
+        await may_land.wait()
+        world.append("held")
+
+    async def agent(turn):
+        try:
+            await turn.effect("hold", hold)
+        finally:
+            asyncio.get_running_loop().call_later(0.1, may_land.set)
+            async with turn.cleanup():
+                await turn.effect("release", world.append, "released")
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await eventually(lambda: world)
+        await session.interrupt()
+        await ending(session)
+    assert world == ["holding", "held", "released"]
+
+
+async def test_clean_up_goes_on_after_its_host_has_died(replaying):
+    world, steps, back = [], [], asyncio.Event()
+
+    async def slow(name):
+        steps.append(name)
+        await back.wait()
+
+    async def agent(turn):
+        try:
+            await turn.step("work", slow, "work")
+        finally:
+            async with turn.cleanup():
+                await turn.effect("first", world.append, "first")
+                await turn.step("slow", slow, "clean-up")
+                await turn.effect("second", world.append, "second")
+
+    async with replaying(agent, cancel_timeout=600) as runtime:
+        session = await started(runtime)
+        await eventually(lambda: steps)
+        await session.interrupt()
+        await eventually(lambda: "clean-up" in steps)
+        await runtime.crash()
+        back.set()
+        assert "cleanup" not in await ending(session)
+    assert (world, steps) == (["first", "second"], ["work", "clean-up", "clean-up"])
+
+
+@pytest.mark.parametrize("by", ["interrupt", "timeout"])
+async def test_no_cancel_breaks_into_the_block(replaying, by):
+    world, inside, go_on = [], asyncio.Event(), asyncio.Event()
+
+    async def agent(turn):
+        async with asyncio.timeout(3600):
+            async with turn.cleanup():
+                inside.set()
+                await go_on.wait()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(turn.sleep(60), 0.01)
+                await turn.effect("release", world.append, "release")
+            world.append("went on")
+
+    async with replaying(agent, cancel_timeout=600) as runtime:
+        session = await started(runtime)
+        await inside.wait()
+        await (session.interrupt() if by == "interrupt" else runtime.advance(3600))
+        await logged(
+            session, *(["turn.cancelling"] if by == "interrupt" else ["item.completed", 2])
+        )
+        go_on.set()
+        result = await session.result("m")
+    assert world == ["release"]
+    assert result.outcome == ("cancelled" if by == "interrupt" else "failed")
+
+
+async def test_the_turns_end_names_a_call_that_stood_outside_the_block(opened):
+    world = []
+
+    async def agent(turn):
+        try:
+            await turn.approve("ship")
+        finally:
+            await turn.effect("release", world.append, "release")
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert (await ending(session))["refused"] == ["effect 'release'"]
+    assert world == []
+
+
+async def test_clean_up_that_outlasts_its_time_is_incomplete(replaying):
+    async def agent(turn):
+        try:
+            await turn.approve("ship")
+        finally:
+            async with turn.cleanup():
+                await turn.sleep(3600)
+
+    async with replaying(agent, cancel_timeout=0.2) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert (await ending(session))["cleanup"] == "incomplete"
+
+
+async def test_clean_up_that_no_replay_reaches_is_incomplete(replaying):
+    world = []
+    agent = Deploys(saga(world))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, saga(world, seat="b"))
+        await session.interrupt()
+        assert (await ending(session))["cleanup"] == "incomplete"
+    assert world == ["hold a"]
+
+
+async def test_a_cancelled_turn_needs_no_slot(replaying):
+    world = []
+    agents = {"saga": saga(world), "hog": lambda turn: turn.step("hog", asyncio.Event().wait)}
+    async with replaying(agents, max_active=1) as runtime:
+        session, hog = await started(runtime), runtime.session(agent="hog")
+        await asked(session)
+        await hog.send("go")
+        await reaches(hog, "RUNNING")
+        await session.interrupt()
+        await ending(session)
+    assert world == ["hold a", "release a"]

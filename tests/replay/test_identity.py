@@ -1,0 +1,359 @@
+"""A call never gets another's result or action id, and trying again repeats no finished effect."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+import pytest
+
+import tenure
+from tests.replay.people import Deploys, approve, approved, asked, started
+from tests.support.sessions import log, logged, outcome_of, output, output_of, question
+
+
+class Mail:
+    def __init__(self, send, to):
+        self._send, self.to, self.secret = send, to, "hunter2"
+
+    async def send(self):
+        return await self._send(self.to)
+
+
+FORMS = {
+    "lambda": lambda turn, send, to, **how: turn.effect("mail", lambda: send(to), **how),
+    "method": lambda turn, send, to, **how: turn.effect("mail", Mail(send, to).send, **how),
+    "object": lambda turn, send, to, **how: turn.effect("mail", Mail.send, Mail(send, to), **how),
+    "partial": lambda turn, send, to, **how: turn.effect(
+        "mail", partial(Mail.send, Mail(send, to)), **how
+    ),
+}
+each_form = pytest.mark.parametrize("mail", FORMS.values(), ids=FORMS)
+
+
+def failing(*errors):
+    left = list(errors)
+
+    def fail():
+        if left:
+            raise left.pop(0)
+
+    return fail
+
+
+@each_form
+async def test_lookalikes_keep_their_results_when_real_io_reorders_them(replaying, mail):
+    sent, runs = [], count()
+
+    async def send(to):
+        sent.append(to)
+        return f"sent to {to}"
+
+    async def agent(turn):
+        async def one(to, pause):
+            await asyncio.sleep(pause)
+            return await mail(turn, send, to)
+
+        pauses = (0.05, 0) if next(runs) else (0, 0.05)
+        results = await asyncio.gather(*map(one, "ab", pauses))
+        await turn.approve("go on")
+        return results
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session)
+        assert await output(session, "m") == ["sent to a", "sent to b"]
+        assert "hunter2" not in repr(await log(session))
+    assert sorted(sent) == ["a", "b"]
+
+
+@pytest.mark.parametrize("change", ["renamed", "reordered", "wrapped"])
+async def test_a_task_that_has_moved_is_known_by_its_calls(replaying, change):
+    sent = []
+
+    async def send(to):
+        sent.append(to)
+        return to
+
+    async def one(turn, to):
+        await turn.approve("mail", preview=to)
+        return await turn.effect("mail", lambda: send(to))
+
+    async def renamed(turn, to):
+        return await one(turn, to)
+
+    async def wrapped(turn, to):
+        return await asyncio.create_task(one(turn, to))
+
+    def code(branch, order):
+        async def agent(turn):
+            results = await asyncio.gather(*(branch(turn, to) for to in order))
+            return dict(zip(order, results, strict=True))
+
+        return agent
+
+    agent = Deploys(code(one, "abc"))
+    changed = {"renamed": (renamed, "abc"), "reordered": (one, "cab"), "wrapped": (wrapped, "abc")}
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "b")
+        await logged(session, "item.completed")
+        await agent.deploy(runtime, code(*changed[change]))
+        await approve(session, "c", "a")
+        assert await output(session, "m") == {to: to for to in "abc"}
+    assert sent == ["b", "c", "a"]
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_lookalikes_from_tasks_with_no_place_need_a_key(replaying, keyed):
+    sent = []
+
+    async def agent(turn):
+        def in_a_thread():
+            for to in "ab":
+                mail = turn.effect("mail", lambda to=to: sent.append(to), key=to if keyed else None)
+                asyncio.run_coroutine_threadsafe(mail, loop).result()
+
+        loop = asyncio.get_running_loop()
+        await asyncio.to_thread(in_a_thread)
+
+    async with replaying(agent) as runtime:
+        result = await outcome_of(runtime.session())
+    assert sent == (["a", "b"] if keyed else ["a"])
+    assert result.error is None if keyed else "key=" in result.error
+
+
+@each_form
+@pytest.mark.parametrize("second", ["alice", "bob"])
+async def test_only_the_same_call_joins_one_that_timed_out(replaying, mail, second):
+    sent, timed_out = [], asyncio.Event()
+
+    async def send(to):
+        sent.append(to)
+        await timed_out.wait()
+        return f"sent to {to}"
+
+    async def agent(turn):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.05):
+                await mail(turn, send, "alice")
+        timed_out.set()
+        result = await mail(turn, send, second)
+        await turn.approve("go on")
+        return result
+
+    async with replaying(agent) as runtime:
+        assert await approved(runtime) == f"sent to {second}"
+    assert sent == sorted({"alice", second})
+
+
+async def test_a_loop_variable_is_read_when_the_call_is_made(replaying):
+    sent, timed_out = [], asyncio.Event()
+
+    async def agent(turn):
+        async def send():
+            sent.append(to)
+            await timed_out.wait()
+
+        for to in ("alice", "bob"):  # noqa: B007
+            with suppress(TimeoutError):
+                await asyncio.wait_for(turn.effect("mail", send), 0.05)
+        timed_out.set()
+
+    async with replaying(agent) as runtime:
+        await output_of(runtime.session())
+    assert sent == ["alice", "bob"]
+
+
+@pytest.mark.parametrize("inside", ["nothing", "a step", "a child"])
+async def test_a_task_group_that_is_tried_again_pays_once(replaying, inside):
+    paid, stock, paying, failed = [], failing(ConnectionError()), asyncio.Event(), asyncio.Event()
+
+    async def pay():
+        paid.append("paid")
+        paying.set()
+        await failed.wait()
+
+    async def pays(turn):
+        await turn.effect("pay", pay)
+
+    async def check():
+        await paying.wait()
+        stock()
+
+    async def agent(turn):
+        ways = {"a step": partial(turn.step, "outer", pays, turn)}
+        ways |= {"a child": partial(turn.child, "pays", ""), "nothing": partial(pays, turn)}
+        for _ in range(2):
+            with suppress(ExceptionGroup):
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(ways[inside]())
+                    group.create_task(turn.step("stock", check))
+                break
+            failed.set()
+        await turn.approve("ship")
+
+    async with replaying({"agent": agent, "pays": pays}) as runtime:
+        await approved(runtime)
+    assert paid == ["paid"]
+
+
+@each_form
+async def test_an_idempotent_effect_that_is_tried_again_keeps_its_action_id(replaying, mail):
+    ids, lose_reply = [], failing(ConnectionError(), ConnectionError())
+
+    async def send(to):
+        ids.append((to, tenure.action_id()))
+        lose_reply()
+
+    async def agent(turn):
+        for to in ("alice", "bob", "alice", "alice"):
+            with suppress(ConnectionError):
+                await mail(turn, send, to, idempotent=True)
+            await turn.sleep(0.05)
+
+    async with replaying(agent) as runtime:
+        await output_of(runtime.session())
+    first, other, again, afresh = ids
+    assert again == first and len({first[1], other[1], afresh[1]}) == 3
+
+
+@pytest.mark.parametrize(("key", "asks"), [("order 7", True), ("order 8", False)])
+async def test_the_key_says_what_is_the_same_after_a_lost_reply(replaying, key, asks):
+    ids, lose_reply = [], failing(ConnectionError())
+
+    def charge(sent_at):
+        ids.append(tenure.action_id())
+        lose_reply()
+
+    async def agent(turn):
+        with suppress(ConnectionError):
+            await turn.effect("charge", charge, 1, key="order 7")
+        await turn.effect("charge", charge, 2 if asks else 1, key=key)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        if asks:
+            doubt = await question(session)
+            assert ids == [doubt.action_id]
+            await session.resolve(doubt.id, "retry")
+        await output(session, "m")
+    assert len(ids) == 2 and (ids[0] == ids[1]) == asks
+
+
+async def test_after_a_lost_reply_a_different_lookalike_asks_and_has_its_own_action_id(replaying):
+    ids, lose_reply = [], failing(ConnectionError())
+
+    async def send(to):
+        ids.append(tenure.action_id())
+        lose_reply()
+
+    async def agent(turn):
+        for to in ("alice", "bob"):
+            with suppress(ConnectionError):
+                await FORMS["lambda"](turn, send, to)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await session.resolve((await question(session)).id, "retry")
+        await output(session, "m")
+    assert len(set(ids)) == 2
+
+
+@pytest.mark.parametrize("through", ["step", "child"])
+@pytest.mark.parametrize("again_by", ["retries", "retry"])
+async def test_trying_again_repeats_no_effect_at_any_depth(opened, through, again_by):
+    paid, flaky = [], failing(ConnectionError())
+
+    async def work(turn):
+        await turn.effect("pay", paid.append, "paid")
+        await turn.step("flaky", flaky)
+
+    async def agent(turn):
+        inner = {"step": partial(turn.step, "inner", work, turn)}
+        inner["child"] = partial(turn.child, "work", "")
+        await turn.step("outer", inner[through], retries=int(again_by == "retries"))
+        await turn.approve("go on")
+
+    async with opened({"agent": agent, "work": work}) as runtime:
+        session, input_id = await started(runtime), "m"
+        if again_by == "retry":
+            assert (await session.result("m")).outcome == "failed"
+            input_id = (await session.retry()).input_id
+        await approve(session)
+        await output(session, input_id)
+    assert paid == ["paid"]
+
+
+async def test_a_retry_runs_again_what_ended_the_turn_and_not_what_was_handled(replaying):
+    handled, fatal = failing(KeyError()), failing(ConnectionError())
+    runs, first_try_is_over = [], asyncio.Event()
+
+    async def sibling():
+        runs.append("sibling")
+        await first_try_is_over.wait()
+
+    async def agent(turn):
+        try:
+            await turn.step("handled", handled)
+            branch = "worked"
+        except KeyError:
+            branch = "fell back"
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(turn.step("sibling", sibling))
+                group.create_task(turn.step("fatal", fatal))
+        except ExceptionGroup as errors:
+            raise RuntimeError("It went wrong.") from errors
+        return branch
+
+    async with replaying(agent) as runtime:
+        session = runtime.session()
+        assert "It went wrong." in (await outcome_of(session)).error
+        first_try_is_over.set()
+        assert await output(session, (await session.retry()).input_id) == "fell back"
+    assert runs == ["sibling", "sibling"]
+
+
+@pytest.mark.parametrize("limit", ["timeout", "wait_for"])
+async def test_a_retry_starts_afresh_the_timeout_that_ended_the_turn(replaying, limit):
+    async def agent(turn):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(turn.approve("handled"), 0.01)
+            return "asked again"
+        if limit == "wait_for":
+            return bool(await asyncio.wait_for(turn.approve("fatal", preview=1), 3600))
+        async with asyncio.timeout(3600):
+            return bool(await turn.approve("fatal", preview=1))
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session, 1)
+        await runtime.advance(3600)
+        assert "TimeoutError" in (await session.result("m")).error
+        receipt = await session.retry()
+        await approve(session, 1)
+        assert await output(session, receipt.input_id) is True
+
+
+class Stop(BaseException):
+    pass
+
+
+async def raises(error):
+    raise error
+
+
+ODD = [SystemExit(3), Stop(), asyncio.CancelledError(), BaseExceptionGroup("odd", [Stop()])]
+
+
+@pytest.mark.parametrize("error", ODD, ids=lambda error: type(error).__name__)
+async def test_an_odd_exception_fails_its_step_and_makes_its_effect_uncertain(replaying, error):
+    async def agent(turn):
+        [failure] = await asyncio.gather(turn.step("odd", raises, error), return_exceptions=True)
+        return isinstance(failure, Exception), await turn.effect("odd", raises, error)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await session.resolve((await asked(session)).id, "done", "settled")
+        assert await output(session, "m") == [True, "settled"]

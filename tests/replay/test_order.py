@@ -1,0 +1,295 @@
+"""A replay takes the path of the first run, and changed code gets past what it no longer asks."""
+
+import asyncio
+from itertools import count
+
+import anyio
+import pytest
+
+from tests.replay.people import Deploys, approve, approved, asked, started, suspended
+from tests.support.sessions import outcome_of, output, payloads
+
+
+class Invoice:
+    def __init__(self, number, ledger):
+        self.number, self.ledger = number, ledger
+
+    def pay(self):
+        self.ledger.append(self.number)
+        return f"receipt {self.number}"
+
+
+async def with_gather(one, items):
+    await asyncio.gather(*map(one, items))
+
+
+async def with_a_task_group(one, items):
+    async with asyncio.TaskGroup() as group:
+        for item in items:
+            group.create_task(one(item))
+
+
+async def with_anyio(one, items):
+    async with anyio.create_task_group() as group:
+        for item in items:
+            group.start_soon(one, item)
+
+
+async def with_wait(one, items):
+    await asyncio.wait([asyncio.create_task(one(item)) for item in items])
+
+
+async def with_as_completed(one, items):
+    for next_one in asyncio.as_completed(one(item) for item in items):
+        await next_one
+
+
+@pytest.mark.parametrize(
+    "run_all", [with_gather, with_a_task_group, with_anyio, with_wait, with_as_completed]
+)
+async def test_each_invoice_is_paid_once_in_the_order_of_its_approval(opened, run_all):
+    ledger = []
+
+    async def agent(turn):
+        async def one(invoice):
+            if await turn.approve("pay", preview=invoice.number):
+                receipts[invoice.number] = await turn.effect("pay", invoice.pay)
+
+        receipts = {}
+        await run_all(one, [Invoice(number, ledger) for number in "abcd"])
+        return list(receipts.items())
+
+    async with opened(agent) as runtime:
+        assert await approved(runtime, *"cadb") == [[n, f"receipt {n}"] for n in "cadb"]
+    assert ledger == list("cadb")
+
+
+async def test_a_race_has_the_same_winner_on_every_replay(replaying):
+    fast_is_in, winners = asyncio.Event(), []
+
+    async def quote(vendor):
+        if vendor == "slow":
+            await fast_is_in.wait()
+        return vendor
+
+    async def agent(turn):
+        tasks = [asyncio.create_task(turn.step("quote", quote, v)) for v in ("slow", "fast")]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        winners.append([task.result() for task in done])
+        fast_is_in.set()
+        await asyncio.gather(*tasks)
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert winners == [["fast"], ["fast"]]
+
+
+async def test_a_set_of_tasks_has_the_same_order_on_every_replay(replaying):
+    orders = []
+
+    async def agent(turn):
+        tasks = [asyncio.create_task(turn.step("read", str, number)) for number in range(12)]
+        done, _ = await asyncio.wait(tasks)
+        orders.append([task.result() for task in done])
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert len(orders) == 2 and orders[0] == orders[1]
+
+
+async def test_a_lock_is_taken_in_the_same_order_on_every_replay(replaying):
+    async def agent(turn):
+        async def one(name):
+            await turn.approve("start", preview=name)
+            async with lock:
+                taken.append(name)
+                await turn.approve("finish", preview=len(taken))
+
+        lock, taken = asyncio.Lock(), []
+        await asyncio.gather(*map(one, "ab"))
+        return taken
+
+    async with replaying(agent) as runtime:
+        assert await approved(runtime, "b", "a", 1, 2) == ["b", "a"]
+
+
+async def test_a_step_that_the_agent_gave_up_on_does_not_run_on_a_replay(replaying):
+    runs = []
+
+    async def slow():
+        runs.append("slow")
+        await asyncio.Event().wait()
+
+    async def agent(turn):
+        loser = asyncio.create_task(turn.step("slow", slow))
+        await turn.step("fast", str)
+        loser.cancel()
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert runs == ["slow"]
+
+
+async def test_a_task_that_spins_holds_no_result_back(replaying):
+    async def agent(turn):
+        step = asyncio.create_task(turn.step("read", str, 1))
+        while not step.done():
+            await asyncio.sleep(0)
+        return step.result()
+
+    async with replaying(agent) as runtime:
+        assert (await outcome_of(runtime.session())).output == "1"
+
+
+def steps_then_a_question(names, runs, paid):
+    async def agent(turn):
+        async def branch(side):
+            for name in names:
+                await turn.step(name, lambda *given: runs.append(given), name, side)
+            await turn.effect("pay", paid.append, side)
+
+        await asyncio.gather(branch("left"), branch("right"))
+        await turn.approve("one", preview=1)
+        await turn.approve("two", preview=2)
+
+    return agent
+
+
+@pytest.mark.parametrize("names", ["xab", "axb", "abx", "a", "b", "", "ba", "xy"])
+async def test_adding_or_removing_steps_is_harmless(replaying, names):
+    runs, paid = [], []
+    agent = Deploys(steps_then_a_question("ab", runs, paid))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, steps_then_a_question(names, runs, paid))
+        await approve(session, 1)
+        await asked(session, 2)
+        moves = len(await payloads(session, "turn.reordered"))
+        await approve(session, 2)
+        await output(session, "m")
+        assert len(await payloads(session, "turn.reordered")) == moves
+    assert sorted(paid) == ["left", "right"]
+    assert sorted(runs) == [
+        (n, side) for n in sorted({*"ab", *names}) for side in ("left", "right")
+    ]
+
+
+async def test_a_removed_step_is_passed_although_a_heartbeat_runs(replaying):
+    def code(with_step):
+        async def agent(turn):
+            async def heartbeat():
+                while True:
+                    await asyncio.sleep(0.05)
+
+            beating = asyncio.create_task(heartbeat())
+            try:
+                if with_step:
+                    await turn.step("gone", str)
+                return bool(await turn.approve("go on"))
+            finally:
+                beating.cancel()
+
+        return agent
+
+    agent = Deploys(code(True))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, code(False))
+        await approve(session)
+        assert await output(session, "m") is True
+
+
+def refunds(paid, preview):
+    async def agent(turn):
+        if preview is None or await turn.approve("refund", preview=preview):
+            await turn.effect("refund", paid.append, "refund")
+        await turn.approve("close", preview="close")
+
+    return agent
+
+
+@pytest.mark.parametrize("another_question", [False, True])
+async def test_a_denied_action_does_not_run_when_the_code_no_longer_asks(
+    replaying, another_question
+):
+    async def unasked(turn):
+        others = [turn.approve("refund", preview="another")] if another_question else []
+        await asyncio.gather(refunds(paid, None)(turn), *others)
+
+    async def asking(turn):
+        await asyncio.gather(refunds(paid, 100)(turn))
+
+    paid, agent = [], Deploys(asking)
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await session.deny((await asked(session, 100)).id)
+        closing = await asked(session, "close")
+        await agent.deploy(runtime, unasked)
+        await session.approve(closing.id)
+        if another_question:
+            await approve(session, "another")
+        result = await session.result("m")
+    assert paid == []
+    assert "left the recorded path" in result.error and "(denied)" in result.error
+
+
+@pytest.mark.parametrize("first_answer", ["approve", "deny"])
+async def test_a_changed_preview_asks_again_and_the_new_answer_holds(replaying, first_answer):
+    def code(preview):
+        async def agent(turn):
+            granted = await turn.approve("refund", preview=preview)
+            await turn.approve("ready", preview="ready")
+            if granted:
+                await turn.effect("refund", paid.append, preview)
+
+        return agent
+
+    paid, agent = [], Deploys(code(100))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await getattr(session, first_answer)((await asked(session, 100)).id)
+        await asked(session, "ready")
+        await agent.deploy(runtime, code(200))
+        await approve(session, "ready", 200)
+        await output(session, "m")
+    assert paid == [200]
+
+
+async def test_a_new_effect_waits_for_those_on_record(replaying):
+    paid, amounts = [], count(1)
+
+    async def agent(turn):
+        await turn.effect("pay", paid.append, next(amounts))
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session)
+        result = await session.result("m")
+    assert paid == [1]
+    assert "'pay' with [2]" in result.error and "'pay' with [1]" in result.error
+
+
+async def test_an_added_question_comes_before_the_results_on_record(replaying):
+    def code(with_question):
+        async def agent(turn):
+            if with_question:
+                await turn.approve("first", preview="first")
+            await turn.effect("pay", paid.append, "paid")
+            await turn.approve("last", preview="last")
+
+        return agent
+
+    paid, agent = [], Deploys(code(False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await suspended(session)
+        await agent.deploy(runtime, code(True))
+        await approve(session, "last", "first")
+        await output(session, "m")
+    assert paid == ["paid"]

@@ -1,0 +1,326 @@
+"""Timeouts around recorded calls, sleeps, and the small things that vary."""
+
+import asyncio
+import random
+from datetime import timedelta
+
+import anyio
+import pytest
+
+import tenure
+from tests.replay.people import Deploys, approve, approved, asked, started, suspended
+from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads
+
+HOUR = 3600
+
+
+async def timeout(waiting, seconds):
+    async with asyncio.timeout(seconds):
+        await waiting
+
+
+async def wait_for_a_task(waiting, seconds):
+    task = asyncio.ensure_future(waiting)
+    await asyncio.sleep(0)
+    await asyncio.wait_for(task, seconds)
+
+
+async def wait(waiting, seconds):
+    _, late = await asyncio.wait([asyncio.ensure_future(waiting)], timeout=seconds)
+    for task in late:
+        task.cancel()
+        raise TimeoutError
+
+
+async def as_completed(waiting, seconds):
+    task = asyncio.ensure_future(waiting)
+    try:
+        await next(iter(asyncio.as_completed([task], timeout=seconds)))
+    finally:
+        task.cancel()
+
+
+async def fail_after(waiting, seconds):
+    with anyio.fail_after(seconds):
+        await waiting
+
+
+async def around_a_task_group(waiting, seconds):
+    async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
+        group.create_task(waiting)
+
+
+LIMITS = [timeout, asyncio.wait_for, wait_for_a_task, wait, as_completed, fail_after]
+LIMITS += [around_a_task_group]
+
+
+def limited(limit, call=lambda turn: turn.approve("refund", preview="refund")):
+    async def agent(turn):
+        try:
+            await limit(call(turn), HOUR)
+            branch = "in time"
+        except TimeoutError:
+            branch = "timed out"
+        await turn.approve("tell", preview=branch)
+        return branch
+
+    return agent
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+async def test_a_timeout_keeps_its_first_deadline_and_withdraws_the_question(opened, limit):
+    async with opened(limited(limit)) as runtime:
+        session = await started(runtime)
+        question = await asked(session)
+        await runtime.advance(HOUR - 600)
+        await runtime.crash()
+        assert (await session.snapshot()).pending == [question]
+        await runtime.advance(600)
+        await asked(session, "timed out")
+        with pytest.raises(tenure.Conflict):
+            await session.approve(question.id)
+        await runtime.restart()
+        await approve(session)
+        assert await output(session, "m") == "timed out"
+        assert len(await payloads(session, "approval.requested")) == 2
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+async def test_an_answer_before_the_deadline_wins_however_late_the_replay(replaying, limit):
+    async with replaying(limited(limit)) as runtime:
+        session = await started(runtime)
+        question = await asked(session)
+        await session.pause()
+        await session.approve(question.id)
+        await runtime.advance(2 * HOUR)
+        await session.resume()
+        await approve(session, "in time")
+        assert await output(session, "m") == "in time"
+
+
+async def test_an_answer_after_the_deadline_is_refused_before_the_turn_has_woken(replaying):
+    async with replaying(limited(timeout)) as runtime:
+        session = await started(runtime)
+        question = await asked(session)
+        await session.pause()
+        await runtime.advance(HOUR)
+        with pytest.raises(tenure.Conflict, match="timeout"):
+            await session.approve(question.id)
+        await session.resume()
+        await approve(session, "timed out")
+        assert await output(session, "m") == "timed out"
+
+
+async def test_a_question_outlives_a_timeout_that_it_is_shielded_from(opened):
+    async def agent(turn):
+        with anyio.move_on_after(HOUR):
+            question = asyncio.create_task(turn.approve("refund"))
+            await asyncio.shield(question)
+        await turn.effect("remind", str)
+        return bool(await question)
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        question = await asked(session)
+        await runtime.advance(HOUR)
+        await logged(session, "item.completed", times=2)
+        await suspended(session)
+        await session.approve(question.id)
+        assert await output(session, "m") is True
+
+
+@pytest.mark.parametrize("what", ["sleep", "child"])
+async def test_a_timeout_fires_around_a_sleep_and_stops_a_child(opened, what):
+    async def slow(turn):
+        await turn.sleep(9 * HOUR)
+
+    agent = limited(asyncio.wait_for, slow if what == "sleep" else lambda t: t.child("slow", ""))
+    async with opened({"agent": agent, "slow": slow}) as runtime:
+        session = await started(runtime)
+        await suspended(session)
+        children = [runtime.session(id) for id in (await session.snapshot()).children]
+        await runtime.advance(HOUR)
+        await asked(session, "timed out")
+        for child in children:
+            assert (await logged(child, "turn.ended"))[0]["outcome"] == "cancelled"
+        await approve(session)
+        assert await output(session, "m") == "timed out"
+    assert len(children) == (what == "child")
+
+
+async def test_a_timeout_on_the_turns_own_lock_takes_the_same_branch_again(replaying):
+    async def agent(turn):
+        async def holder():
+            async with lock:
+                await turn.approve("release", preview="release")
+
+        async def impatient():
+            try:
+                async with asyncio.timeout(HOUR), lock:
+                    return "got it"
+            except TimeoutError:
+                return "gave up"
+
+        lock = asyncio.Lock()
+        return (await asyncio.gather(holder(), impatient()))[1]
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await runtime.advance(HOUR)
+        await logged(session, "item.completed")
+        await approve(session)
+        assert await output(session, "m") == "gave up"
+
+
+async def test_other_timers_run_on_the_real_clock_and_wake_no_parked_turn(replaying):
+    async def read():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.Event().wait(), 0.01)
+
+    async def agent(turn):
+        async def heartbeat():
+            while not stop.is_set():
+                with anyio.move_on_after(0.01):
+                    await stop.wait()
+
+        stop = asyncio.Event()
+        beating = asyncio.create_task(heartbeat())
+        await read()
+        await turn.step("read", read)
+        try:
+            await turn.approve("go on")
+        finally:
+            stop.set()
+            await beating
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session)
+        await output(session, "m")
+        events = await log(session)
+    assert [event.type for event in events].count("turn.resumed") == 1
+    assert not [event for event in events if event.payload.get("kind") == "timer"]
+
+
+async def test_each_sleep_starts_when_its_own_task_reaches_it(replaying):
+    woke = []
+
+    async def agent(turn):
+        async def one(who):
+            await turn.approve("wire", preview=who)
+            await turn.sleep(HOUR)
+            await turn.effect("wire", woke.append, who)
+
+        await asyncio.gather(one("alice"), one("bob"))
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session, "bob")
+        await logged(session, "item.started")
+        await runtime.advance(HOUR - 600)
+        await approve(session, "alice")
+        await logged(session, "item.started", times=2)
+        await runtime.advance(600)
+        await logged(session, "item.completed", times=2)
+        await suspended(session)
+        assert woke == ["bob"]
+        await runtime.advance(HOUR - 600)
+        await output(session, "m")
+
+
+async def test_a_sleep_after_a_retry_does_not_take_over_an_earlier_one(replaying):
+    failures = [ConnectionError()]
+
+    def flaky():
+        if failures:
+            raise failures.pop()
+
+    async def agent(turn):
+        async def nap(seconds):
+            await turn.sleep(seconds)
+
+        try:
+            await turn.step("flaky", flaky)
+        except ConnectionError:
+            await nap(0.01)
+            raise
+        await nap(24 * HOUR)
+
+    async with replaying(agent) as runtime:
+        session = runtime.session()
+        await outcome_of(session)
+        await session.retry()
+        started_sleeps = await logged(session, "item.started", times=2)
+        assert started_sleeps[-1]["seconds"] == 24 * HOUR
+
+
+async def test_a_sleep_that_a_deploy_adds_does_not_take_over_another(replaying):
+    async def before(turn):
+        await turn.sleep(random.random() / 100)
+        await turn.approve("go on")
+
+    async def after(turn):
+        await turn.sleep(24 * HOUR)
+        await before(turn)
+
+    agent = Deploys(before)
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, after)
+        await approve(session)
+        assert (await logged(session, "item.started", times=2))[-1]["seconds"] == 24 * HOUR
+        await runtime.advance(24 * HOUR)
+        await output(session, "m")
+        assert len(await payloads(session, "item.started")) == 2
+
+
+async def test_now_random_and_uuid_are_the_same_on_a_replay(replaying):
+    seen = []
+
+    async def agent(turn):
+        def draw():
+            return turn.now(), turn.random(), turn.uuid()
+
+        async def branch(pause):
+            await turn.step("read", draw)
+            await asyncio.sleep(pause)
+            return draw()
+
+        pauses = (0, 0.05) if seen else (0.05, 0)
+        seen.append([draw(), *await asyncio.gather(*map(branch, pauses)), draw()])
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert len(seen) == 2 and seen[0] == seen[1]
+    times, numbers, uuids = zip(*seen[0], strict=True)
+    assert times[0] < times[-1] and times[0].utcoffset() == timedelta(0)
+    assert len(set(numbers)) == len(set(uuids)) == 4
+    assert all(0 <= number < 1 for number in numbers) and uuids[0].version == 4
+
+
+async def test_now_moves_on_with_a_sleep(opened):
+    async def agent(turn):
+        before = turn.now()
+        await turn.sleep(HOUR)
+        return (turn.now() - before).total_seconds()
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await suspended(session)
+        await runtime.advance(HOUR)
+        assert HOUR <= await output(session, "m") < HOUR + 600
+
+
+async def test_they_cost_no_event_and_differ_between_turns(replaying):
+    async def agent(turn):
+        return turn.text and [str(turn.now()), turn.random(), str(turn.uuid())]
+
+    async with replaying(agent) as runtime:
+        drawing, plain = runtime.session(), runtime.session()
+        first, second = await output_of(drawing), await output_of(drawing)
+        await output_of(plain, ""), await output_of(plain, "")
+        assert len(await log(drawing)) == len(await log(plain))
+    assert not set(first) & set(second)
