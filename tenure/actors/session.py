@@ -260,7 +260,7 @@ class SessionActor(Actor):
             slots.give_back(self._key)
         alone = turns.must_run_alone(session)
         # A cancelled turn has only to clean up, which must not wait behind other turns.
-        exempt = session.turn and session.turn.cancelling and not alone
+        exempt = session.turn and session.turn.cancelling and not (alone or slots.closed)
         if exempt:
             slots.give_back(self._key)
         self._wants_slot = ready and not exempt and not slots.take(self._key, alone=alone)

@@ -54,7 +54,7 @@ class Signal(NamedTuple):
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
     `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
-    `changed` brings a call's new record.
+    `changed` brings a call's new record. A `fence` that has `cancelled` says that time is up.
     """
 
     verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "changed"]

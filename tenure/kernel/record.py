@@ -232,7 +232,8 @@ def _restart_clock(session: SessionState, call: Call | None) -> None:
 
 def _reopened(session: SessionState, event: Event) -> None:
     assert session.turn
-    reopening.reopen(session.calls, session.turn.marks, event.payload["calls"])
+    for id in reopening.reopen(session.calls, session.turn.marks, event.payload["calls"]):
+        _restart_clock(session, session.calls.get(id))
 
 
 def _reordered(session: SessionState, event: Event) -> None:

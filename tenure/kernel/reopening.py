@@ -8,10 +8,11 @@ from tenure.kernel.events import Payload
 from tenure.kernel.model import CHILD, CLEARED, EFFECT, FAILED, STEP, TIMER, UNCERTAIN, Call
 
 
-def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> None:
+def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> list[str]:
     """Takes back the failures and timers in `causes`, and the cancels that they led to.
 
     A failed call takes with it the calls inside it that it failed of. All else stays on record.
+    Returns the calls that no longer count as abandoned.
     """
     left, reopened = list(causes), set()
     while left:
@@ -27,11 +28,14 @@ def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[s
         else:
             continue
         reopened.add(call.id)
+    revived = []
     for id, mark in list(marks.items()) if reopened else ():
         if mark.get("joins", id) in reopened:
             mark = marks[id] = without(mark, "place")
         if mark.get("abandoned") in reopened:
             marks[id] = without(mark, "abandoned")
+            revived.append(id)
+    return revived
 
 
 def late_failures(calls: Iterable[Call]) -> list[str]:

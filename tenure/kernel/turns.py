@@ -218,7 +218,7 @@ def end(change: Change, outcome: str, details: Payload, *, fence: bool = True) -
     session, turn = change.session, change.session.turn
     assert turn
     if fence:
-        change.signal(Signal("fence"))
+        change.signal(Signal("fence", cancelled=turn.cancelled))
     change.in_memory = 0
     for call in list(session.calls.values()):
         if call.unsettled:

@@ -122,7 +122,7 @@ class Attempt:
             for run in self.effects:
                 run.park()
             self._unwind()
-            if self.cancelling:
+            if signal.cancelled:
                 self._cut_effects()
         elif signal.verb == "resume":
             self.channel.resume()

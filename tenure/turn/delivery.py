@@ -17,7 +17,7 @@ from tenure.kernel.model import TIMER, Call
 from tenure.turn import divergence
 from tenure.turn.frames import Frame
 from tenure.turn.identity import Ambiguous, Ids
-from tenure.turn.order import HandOver, Order, Place
+from tenure.turn.order import HandOver, NotYet, Order, Place
 from tenure.turn.record import is_asked_for
 
 if TYPE_CHECKING:
@@ -113,10 +113,16 @@ class Delivery:
 
     def apply(self, frame: Frame, call: Call) -> None:
         """What comes with a result: the time, and the call's changes to `turn.state`."""
-        self.time = max(self.time, call.at)
         if "state" in call.outcome and frame.ids and call.id not in frame.ids.applied:
+            try:
+                self._attempt.apply_edits(frame, call)
+            except Conflict:
+                # What the changes build on may be written by a task that is slower this time.
+                if call.changed < self._attempt.spec.attempt and self._may_yet_ask():
+                    raise NotYet from None
+                raise
             frame.ids.applied.add(call.id)
-            self._attempt.apply_edits(frame, call)
+        self.time = max(self.time, call.at)
 
     # ---- Calls that must wait for the replay ----
 
@@ -236,14 +242,14 @@ class Delivery:
     def nudge(self) -> None:
         """Something has changed, so what is to happen next is worked out once the turn is quiet."""
         self._nudged_at = self._attempt.runner.now()
-        self._probe()
+        self.probe()
 
     def stop(self) -> None:
         if self._look:
             self._look.cancel()
         self._frames.clear()
 
-    def _probe(self) -> None:
+    def probe(self) -> None:
         attempt = self._attempt
         if not (self._probing or attempt.stopping or attempt.channel.suspended):
             self._probing = True
@@ -258,9 +264,12 @@ class Delivery:
             return self._catch_up()
         if order.head() == CANCEL and self._still_reaching_cancel():
             return self._look_again(_LOOK_EVERY)
-        if order.advance():
-            self._progress_at = attempt.runner.now()
-            return self.nudge()
+        try:
+            if order.advance():
+                self._progress_at = attempt.runner.now()
+                return self.nudge()
+        except NotYet:
+            return self._look_again(_LOOK_EVERY)
         if self.caught_up and self._early:
             _wake(self._early)
             return self.nudge()
@@ -278,7 +287,10 @@ class Delivery:
         if not (self._attempt.spec.cancelled or self._record.unclaimed):
             return False
         arrived = not self._record.unclaimed and self._activity.calls
-        return not arrived and self._waited() < PATIENCE and self._activity.in_own_code()
+        return not arrived and self._may_yet_ask()
+
+    def _may_yet_ask(self) -> bool:
+        return self._waited() < PATIENCE and self._activity.in_own_code()
 
     def _is_blocked(self) -> bool:
         held = self._undecided or self._early or self._abandoned or self._off_path
@@ -369,7 +381,7 @@ class Delivery:
     def _look_again(self, seconds: float) -> None:
         if self._look:
             self._look.cancel()
-        self._look = self._attempt.runner.hooks.later(seconds, self._probe)
+        self._look = self._attempt.runner.hooks.later(seconds, self.probe)
 
 
 def _wake(calls: Iterable[OpenCall]) -> None:

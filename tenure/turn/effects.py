@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tenure.kernel import commands as c
 from tenure.kernel.effects import RecoveryClass, Verdict, classify
-from tenure.kernel.errors import InvalidArgument, NotDone, Uncertain
+from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.turn import divergence, tries
@@ -270,7 +270,7 @@ class EffectRun:
             if error is None:
                 what = f"Effect {name!r} has run, but its result"
                 return "completed", self._returns.outcome(value, what) | edits
-        except InvalidArgument as refusal:
+        except (InvalidArgument, Conflict) as refusal:
             if error is None:
                 return "failed", tries.failure(frame, refusal) | edits | {"took_place": True}
         not_done = isinstance(error, NotDone)

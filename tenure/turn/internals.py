@@ -42,7 +42,7 @@ _AWAITED: dict[str, Callable[[dict[str, Any]], Collection[Future]]] = {
     "_cancel_and_wait": lambda names: [names["fut"]],
     "TaskGroup.__aexit__": lambda names: names["self"]._tasks,
     "TaskGroup._aexit": lambda names: names["self"]._tasks,
-    "as_completed.<locals>._wait_for_one": lambda names: _todo(names),
+    "as_completed.<locals>._wait_for_one": lambda names: _todo(names["done"]),
     "_AsCompletedIterator._wait_for_one": lambda names: names["self"]._todo,
 }
 _LOCKS = frozenset({"Lock.acquire", "Semaphore.acquire", "CapacityLimiter.acquire_on_behalf_of"})
@@ -186,22 +186,22 @@ _hooks: WeakKeyDictionary[asyncio.AbstractEventLoop, Hooks] = WeakKeyDictionary(
 
 def _set(items: Iterable[Any] = ()) -> Any:
     """`as_completed` starts its coroutines in the order of a set, which is that of addresses."""
-    if current.get() and _caller(2) in ("as_completed", "_AsCompletedIterator.__init__"):
-        return dict.fromkeys(items)
-    return set(items)
+    caller = sys._getframe(1)
+    name = caller.f_code.co_qualname
+    if not current.get() or name not in ("as_completed", "_AsCompletedIterator.__init__"):
+        return set(items)
+    if name == "as_completed":  # Before Python 3.13, only this generator has its tasks.
+        caller.f_locals["done"].generator = caller
+    return dict.fromkeys(items)
 
 
 def _caller(depth: int) -> str:
     return sys._getframe(depth).f_code.co_qualname
 
 
-def _todo(names: dict[str, Any]) -> Collection[Future]:
-    """Before Python 3.13, only the generator of an `as_completed` has its tasks."""
-    return [task for task in asyncio.all_tasks() if _reports_to(task, names["done"])]
-
-
-def _reports_to(task: Task, queue: object) -> bool:
-    return any(value is queue for value in _closed_over(task))
+def _todo(queue: object) -> Collection[Future]:
+    generator = getattr(queue, "generator", None)
+    return generator.f_locals.get("todo", ()) if generator else ()
 
 
 def _closed_over(future: Future) -> Iterator[object]:

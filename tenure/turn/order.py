@@ -13,6 +13,10 @@ Place: TypeAlias = tuple[int, ...]
 HandOver: TypeAlias = Callable[[], None]
 
 
+class NotYet(Exception):
+    """A `HandOver` raises this to keep its result where it is."""
+
+
 class Order:
     """A result is *expected* once it is committed, and *offered* once the agent waits for it.
 
@@ -66,8 +70,9 @@ class Order:
         """Hands over the next result, if the agent is waiting for it."""
         head = self.head()
         if head in self.offered:
-            self.reached = max(self.reached, self.places[head])
+            place = self.places[head]
             self._hand_over(head)
+            self.reached = max(self.reached, place)
         elif self._placeless:
             self.bring_forward(next(iter(self._placeless)))
         else:
@@ -76,9 +81,9 @@ class Order:
 
     def bring_forward(self, id: str) -> None:
         """Hands a result over now. It goes before whatever earlier attempts moved to this point."""
+        self._hand_over(id)
         self._moves += 1
         self._moved(id, (*self.reached, -self._attempt, self._moves))
-        self._hand_over(id)
 
     def skip(self) -> None:
         """Goes past the results that no one waits for, up to the first that someone does."""
@@ -87,6 +92,6 @@ class Order:
             self.drop(head)
 
     def _hand_over(self, id: str) -> None:
-        hand_over, self.last = self.offered[id], id
+        self.offered[id]()
+        self.last = id
         self.drop(id)
-        hand_over()

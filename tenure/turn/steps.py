@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel import reopening
-from tenure.kernel.errors import InvalidArgument, Unavailable
+from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
 from tenure.kernel.events import Payload
 from tenure.kernel.model import STEP, Call
 from tenure.supervision.supervisor import backoff
@@ -154,7 +154,7 @@ def _outcome(
             if frame.said:
                 outcome |= attempt.emitter.echo(frame, outcome["value"])
             return outcome | edits if edits else outcome, None
-    except InvalidArgument as refusal:
+    except (InvalidArgument, Conflict) as refusal:
         error = error or refusal
     return tries.failure(frame, error) | edits, error
 

@@ -162,7 +162,7 @@ class Timers:
 
     def _review_soon(self, timer: Timer) -> None:
         self._to_review[timer] = None
-        self._attempt.delivery.nudge()
+        self._attempt.delivery.probe()
 
     def _adopt_if_waiting(self, timer: Timer, *, queues: bool) -> bool:
         """A task that only ever reads a queue may be a heartbeat, so its wait needs `queues`."""

@@ -49,12 +49,13 @@ def discard(frame: Frame) -> None:
 
 def finish(frame: Frame) -> Payload:
     """The run's changes to the state, to be recorded with its outcome."""
-    attempt = frame.attempt
-    edits = attempt.state and attempt.state.finish(frame)
-    if not edits:
-        return {}
-    attempt.writers[frame.id] = frame
-    return {"state": edits}
+    state = frame.attempt.state
+    if state and (edits := state.finish(frame)):
+        frame.attempt.writers[frame.id] = frame
+        return {"state": edits}
+    if state:
+        state.apply([], pending=frame, into=None)
+    return {}
 
 
 def failure(frame: Frame, error: BaseException) -> Payload:

@@ -357,3 +357,38 @@ async def test_an_odd_exception_fails_its_step_and_makes_its_effect_uncertain(re
         session = await started(runtime)
         await session.resolve((await asked(session)).id, "done", "settled")
         assert await output(session, "m") == [True, "settled"]
+
+
+async def test_a_steps_next_try_waits_again_for_what_its_last_one_gave_up_on(opened):
+    declined = failing(tenure.NotDone())
+
+    async def agent(turn):
+        async def both():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(turn.sleep(0.5))
+                group.create_task(turn.effect("pay", declined))
+
+        await turn.step("both", both, retries=1)
+
+    async with opened(agent) as runtime:
+        await output_of(runtime.session())
+
+
+async def test_a_call_joins_one_whose_cancel_is_still_on_its_way(replaying):
+    paid, cancelled = [], asyncio.Event()
+
+    async def pay():
+        paid.append("paid")
+        await cancelled.wait()
+
+    async def agent(turn):
+        first = asyncio.gather(turn.effect("pay", pay))
+        await asyncio.wait([first], timeout=0.01)
+        first.cancel()
+        cancelled.set()
+        await turn.effect("pay", pay)
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert paid == ["paid"]

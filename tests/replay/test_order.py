@@ -40,7 +40,7 @@ async def with_wait(one, items):
 
 
 async def with_as_completed(one, items):
-    for next_one in asyncio.as_completed(one(item) for item in items):
+    for next_one in asyncio.as_completed(map(one, items)):
         await next_one
 
 

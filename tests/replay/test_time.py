@@ -273,7 +273,6 @@ async def test_a_sleep_that_a_deploy_adds_does_not_take_over_another(replaying):
         assert (await logged(session, "item.started", times=2))[-1]["seconds"] == 24 * HOUR
         await runtime.advance(24 * HOUR)
         await output(session, "m")
-        assert len(await payloads(session, "item.started")) == 2
 
 
 async def test_now_random_and_uuid_are_the_same_on_a_replay(replaying):

@@ -13,7 +13,7 @@ from tenure.turn.state.edits import Edit, Try, conflict, dict_changes, list_chan
 from tenure.turn.state.nodes import Node
 from tenure.turn.state.numbers import Number, Reading, is_number
 from tenure.turn.state.pending import Part, add, is_unsure, last_write, refuse_overlap, stamp
-from tenure.values.data import to_data
+from tenure.values.data import clean_text, to_data
 
 
 class Access:
@@ -35,11 +35,11 @@ class Access:
             raise IndexError("list index out of range") from None
 
     def has(self, key: Any) -> bool:
-        self._read(key)
+        self._read(key := _as_stored(key))
         return dict.__contains__(self._version(), key)
 
     def get(self, key: Any, default: Any = ABSENT) -> Any:
-        self._read(key)
+        self._read(key := _as_stored(key))
         value = self.node.get(version := self._version(), key)
         if isinstance(value, Node):
             self.node.tree.aliases.sync(value, None)
@@ -96,7 +96,7 @@ class Access:
         return self.get(key)
 
     def remove(self, key: Any) -> None:
-        self._sync(key)
+        self._sync(key := _as_stored(key))
         if (old := self.node.get(self._version(), key)) is ABSENT:
             raise KeyError(key)
         edit = Edit("remove", self.node, key)
@@ -300,6 +300,10 @@ class Access:
         if self.caller or tree.aliases.noting:
             edit.creates.append(records.creation(node, base))
         return node
+
+
+def _as_stored(key: Any) -> Any:
+    return clean_text(key) if type(key) is str else key
 
 
 def _checked_key(key: object) -> str:
