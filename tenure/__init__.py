@@ -60,6 +60,7 @@ from tenure.supervision.actor import Node
 from tenure.turn.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.turn import Turn
+from tenure.values.files import File
 
 __all__ = [
     "Action",
@@ -74,6 +75,7 @@ __all__ = [
     "Done",
     "EffectFailed",
     "Event",
+    "File",
     "Grant",
     "InternalError",
     "InvalidArgument",

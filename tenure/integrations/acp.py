@@ -19,8 +19,10 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
+from tenure.integrations.content import Content, content_of
 from tenure.kernel.answers import Pending, Result, Snapshot
-from tenure.kernel.errors import Conflict, InvalidArgument, TenureError
+from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.events import Json
 from tenure.kernel.states import PAUSED
 
 with needs_extra("acp"):
@@ -71,7 +73,9 @@ class _Agent:
             agent_info=schema.Implementation(name="tenure", version=version("tenure")),
             agent_capabilities=schema.AgentCapabilities(
                 load_session=True,
-                prompt_capabilities=schema.PromptCapabilities(embedded_context=True),
+                prompt_capabilities=schema.PromptCapabilities(
+                    image=True, audio=True, embedded_context=True
+                ),
                 session_capabilities=schema.SessionCapabilities(
                     list=schema.SessionListCapabilities()
                 ),
@@ -124,7 +128,7 @@ class _Agent:
             session = self._runtime.session(session_id)
             async with self._sending:
                 since = (await session.snapshot()).last_seq
-                input_id = accepted(await session.send("\n".join(map(_text, prompt))))
+                input_id = accepted(await session.send(_content(prompt)))
             if earlier := self.followers.get(session_id):
                 await asyncio.wait([earlier])
             result = await _Reply(self._client, self._runtime, session).show(input_id, since)
@@ -249,7 +253,11 @@ def _block(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(text=text)
 
 
-def _text(block: Any) -> str:
+def _content(prompt: list[Any]) -> Content:
+    return content_of([_part(block) for block in prompt])
+
+
+def _part(block: Any) -> Json:
     match block:
         case schema.TextContentBlock(text=text):
             return text
@@ -257,7 +265,10 @@ def _text(block: Any) -> str:
             return uri
         case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as file):
             return f"{file.uri}:\n{file.text}"
-    raise InvalidArgument(f"This agent cannot read a binary {block.type}.", "Send text or a link.")
+        case schema.EmbeddedResourceContentBlock(resource=file):
+            name = file.uri.rpartition("/")[2]
+            return {"type": "file", "data": file.blob, "media_type": file.mime_type, "name": name}
+    return {"type": "file", "data": block.data, "media_type": block.mime_type}
 
 
 @contextmanager

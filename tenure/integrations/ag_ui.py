@@ -15,7 +15,8 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
-from tenure.kernel.answers import Pending, Result, Snapshot, text_of
+from tenure.integrations.content import caption_of, file_of
+from tenure.kernel.answers import Pending, Result, Snapshot
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.states import PAUSED
@@ -128,9 +129,9 @@ class _Run:
         sent = []
         latest = takewhile(lambda message: message.role == "user", reversed(self._run.messages))
         for message in reversed(list(latest)):
-            content = message.model_dump(mode="json", by_alias=True)["content"]
+            content = _content(message)
             known = chat.exchanges.get(message.id)
-            if known is None or known.said != text_of([content]):
+            if known is None or known.said != caption_of([content]):
                 sent.append(accepted(await self._session.send(content, input_id=message.id)))
         return sent
 
@@ -183,6 +184,13 @@ class _Run:
 
     def _finished(self, outcome: Any, result: Json = None) -> ui.BaseEvent:
         return ui.RunFinishedEvent(**self._ids, outcome=outcome, result=result)
+
+
+def _content(message: ui.Message) -> Json:
+    content = message.model_dump(mode="json", by_alias=True)["content"]
+    if isinstance(content, str):
+        return content
+    return [part if part["type"] == "text" else file_of(part) for part in content]
 
 
 async def _answer(session: Session, pending: Pending, entry: ui.ResumeEntry) -> None:

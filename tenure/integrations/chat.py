@@ -12,8 +12,9 @@ from pydantic_core import to_json
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
+from tenure.integrations.content import caption_of
 from tenure.kernel import events as e
-from tenure.kernel.answers import Receipt, Result, Snapshot, text_of
+from tenure.kernel.answers import Receipt, Result, Snapshot
 from tenure.kernel.errors import ERROR_BY_CODE
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CHILD
@@ -44,7 +45,7 @@ class Chat:
         async for event in session.events():
             about = event.payload
             if event.type == e.INPUT_ADMITTED and "due" not in about:
-                said = None if about["policy"] == "retry" else text_of([about["content"]])
+                said = None if about["policy"] == "retry" else caption_of([about["content"]])
                 exchanges[about["input_id"]] = _Exchange(said)
             elif event.type == e.INPUT_DROPPED:
                 exchanges.setdefault(about["input_id"], _Exchange(None)).reply = ""
@@ -55,7 +56,7 @@ class Chat:
                     exchanges.setdefault(id, _Exchange(None)).reply = ""
                 exchanges[id].reply = _reply(about)
             elif event.type == e.TURN_INHERITED:
-                inherited = _Exchange(text_of(about["inputs"]), _reply(about))
+                inherited = _Exchange(caption_of(about["inputs"]), _reply(about))
                 exchanges[f"turn-{about['turn']}"] = inherited
         return chat
 

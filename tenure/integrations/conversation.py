@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from copy import copy
 
 from pydantic_core import to_json
 
-from tenure.integrations.transcript import NOTE, Dialect, Transcript, recall
-from tenure.kernel.answers import Decision, text_of
-from tenure.kernel.errors import Conflict, InvalidArgument, TenureError, Unavailable
+from tenure.integrations import outages
+from tenure.integrations.changes.tracker import Tracker
+from tenure.integrations.content import Content, content_of
+from tenure.integrations.failures import ServerError
+from tenure.integrations.history import CUT, History, read_turns
+from tenure.integrations.models import ModelCall
+from tenure.integrations.models import Work as Work
+from tenure.integrations.options import Hints as Hints
+from tenure.integrations.options import Options as Options
+from tenure.integrations.outages import is_outage_status as is_outage_status
+from tenure.integrations.stops import StateKeeper
+from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
+from tenure.kernel.answers import Decision, PastTurn, text_of
+from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
+from tenure.kernel.identity import digest
+from tenure.kernel.model import STEP
+from tenure.turn import effects
 from tenure.turn.identity import CallKey
 from tenure.turn.turn import Turn
-from tenure.values import checks, exceptions
-
-Work = Callable[[], Awaitable[Json]]
+from tenure.values.data import identity_of
 
 _GAP = "\n\n"
+_NOT_RUN_AGAIN = "This call was not run again. An earlier one just like it ended with this error:"
 
 _current: ContextVar[Conversation | None] = ContextVar("tenure_conversation", default=None)
-_in_tool: ContextVar[bool] = ContextVar("tenure_in_tool", default=False)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords that every framework's `durable` takes."""
-
-    read_only: Collection[str]
-    idempotent: Collection[str]
-    retries: int
-    last_turns: int | None
-
-    def __post_init__(self) -> None:
-        checks.amount(self.retries, "retries")
-        checks.amount(self.last_turns, "last_turns")
-        for names in (self.read_only, self.idempotent):
-            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-                raise InvalidArgument(
-                    f"Tools are marked by a list of their names, not by {names!r}.",
-                    'Write it as read_only=["find_order"].',
-                )
 
 
 def current_turn() -> Turn:
@@ -53,34 +46,73 @@ def current_turn() -> Turn:
 
 
 def recording() -> Conversation | None:
-    """The conversation to record in. What a tool does, models included, is part of its call."""
-    return None if _in_tool.get() else _current.get()
+    """The conversation to record in. Inside a tool, it is one that is nested in the tool's call."""
+    return _current.get()
 
 
 class Conversation:
-    def __init__(self, turn: Turn, options: Options, past: list[Json]) -> None:
-        self.turn, self._options = turn, options
-        self.past = past
+    """A nested one records a sub-agent's calls, but keeps no messages and streams no text."""
+
+    def __init__(
+        self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
+    ) -> None:
+        self.turn, self._options, self._history = turn, options, history
+        self.unsaved = unsaved
+        """The turns since the last one that succeeded."""
+        self.past = history.messages
         """The messages of earlier turns."""
-        self._transcript = Transcript(past)
-        self._heard = len(turn.inputs)
+        self.prompt = content_of(turn.inputs)
+        self._transcript = Transcript(self.past)
+        self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
+        self._server_errors: dict[str, str] = {}
+        self._notices: list[str] = []
+        self._heard, self._prefix = len(turn.inputs), ""
         self._spoke = self._needs_gap = False
-        for content in turn.inputs:
-            self._transcript.on_record(content)
 
     @classmethod
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
         turn.keep_text()
-        turns = await turn.history(options.last_turns, calls=True)
-        return cls(turn, options, recall(turns, dialect))
+        turns, unsaved = await read_turns(turn, options.last_turns)
+        self = cls(turn, options, History(turns, dialect), unsaved)
+        limit = options.max_history_tokens
+        if limit is not None and self._history.tokens > limit:
+            # A summary costs a model call, so it makes room for several turns.
+            await self._cut(limit // 2 if options.summarize else limit)
+            self.past = self._history.messages
+            self._transcript = Transcript(self.past)
+        for content in turn.inputs:
+            self._transcript.on_input(content)
+        return self
+
+    @property
+    def is_nested(self) -> bool:
+        return bool(self._prefix)
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Whether this turn has calls in stored format 1, which a new effect must not precede."""
+        calls = self.turn._attempt.record.calls.values()
+        return any(call.kind == STEP and call.task is None for call in calls)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
+        with _as_current(self):
             yield
-        finally:
-            _current.reset(token)
+        self._tracker.forget()
+
+    @contextmanager
+    def nested(self, label: str) -> Iterator[Conversation]:
+        inner = copy(self)
+        inner.past, inner._notices, inner._spoke = [], [], False
+        inner._prefix = f"{self._prefix}{label}/"
+        with _as_current(inner):
+            yield inner
+
+    def track(self, **roots: object) -> None:
+        """From now on, what a call changes in these objects is recorded with it."""
+        self._tracker.track(roots)
+
+    # ---- Messages ----
 
     async def note(self, messages: Callable[[], list[Json]]) -> None:
         """Saves the conversation as it now stands. Do so before and after each model call."""
@@ -88,14 +120,53 @@ class Conversation:
         async def changes() -> Json:
             return self._transcript.note(messages(), self._heard)
 
-        self._transcript.apply(await self.turn.step(NOTE, changes))
+        if not self.is_nested:
+            self._transcript.apply(await self.turn.step(NOTE, changes))
 
     async def steering(self) -> str:
-        contents = await self.turn.steering()
+        return text_of([await self.steering_content()])
+
+    async def steering_content(self) -> Content:
+        """What the model is to hear before its next call: of edited approvals, and from users."""
+        contents = [] if self.is_nested else await self.turn.steering()
         self._heard += len(contents)
         for content in contents:
-            self._transcript.on_record(content)
-        return text_of(contents)
+            self._transcript.on_input(content)
+        notices, self._notices = self._notices, []
+        return content_of([*notices, *contents], strict=False)
+
+    @property
+    def is_cut(self) -> bool:
+        return not self.is_nested and self._history.messages is not self.past
+
+    def fit(self, messages: list[Json]) -> list[Json]:
+        """The messages of a request, less the turns that were cut since `past` was read."""
+        if not self.is_cut:
+            return messages
+        kept, preface = self._history.messages, self._history.preface
+        left_out = Counter(map(digest, self.past[: len(self.past) - len(kept) + len(preface)]))
+        rest = []
+        for message in messages:
+            if left_out[id := digest(message)]:
+                left_out[id] -= 1
+            else:
+                rest.append(message)
+        return [*preface, *rest]
+
+    async def _cut(self, tokens_to_keep: int) -> None:
+        """Leaves out the oldest turns, if there are any."""
+        history = self._history
+        if not (turns := history.oldest(tokens_to_keep)):
+            return
+
+        async def cut() -> Json:
+            with self.nested(CUT):
+                summary = await history.summarize(turns, self._options.summarize)
+            return {"from": turns[-1].number + 1, "summary": summary}
+
+        history.apply(await self.turn.step(CUT, cut))
+
+    # ---- Models ----
 
     async def model(
         self,
@@ -105,38 +176,73 @@ class Conversation:
         *,
         key: list[Json] | None = None,
         name: str = "model",
+        watch: bool = True,
+        hosted: Collection[str] = (),
     ) -> Json:
         """A model call. An outage is retried, and then pauses the session.
 
-        `measure` says whether the answer has text, and how many tokens it cost.
+        `measure` says whether the answer has text, and how many tokens it cost. `hosted` names the
+        provider's own tools that can change the world.
         """
 
         async def asking() -> Json:
             self._needs_gap = self._spoke
-            try:
-                return await ask()
-            except Exception as error:
-                if is_outage(error):
-                    raise Unavailable(exceptions.describe(error)) from error
-                raise
+            return await ask()
 
-        retries = self._options.retries
-        answer = await self.turn.step(name, asking, key=key, retries=retries, retry_on=Unavailable)
-        self._transcript.on_record(answer)
+        acting = sorted(tool for tool in hosted if not self.is_repeatable(tool))
+        call = ModelCall(self.turn, self._options, asking, is_outage, watch, acting)
+        while True:
+            try:
+                can_cut = not self.is_nested and self._history.has_turns
+                answer = await call.record(name, key, can_cut)
+                break
+            except outages.TooLong:
+                await self._cut(self._history.tokens // 2)
         spoke, tokens = measure(answer)
-        self._spoke |= spoke
+        if not self.is_nested:
+            self._transcript.on_record(answer)
+            self._spoke |= spoke
         if tokens:
             await self.turn.spend(tokens=tokens)
         return answer
 
+    def alive(self) -> None:
+        """The model has given a sign of life, so `model_timeout` starts afresh."""
+        outages.alive()
+
+    def answered(self) -> None:
+        """No model is being asked until the next `alive`."""
+        outages.answered()
+
     def say(self, text: str) -> None:
         """Streams a model's text. Each answer is a paragraph of its own."""
-        if text:
+        outages.alive()
+        if text and not self.is_nested:
             self.turn.emit(_GAP * self._needs_gap + text)
             self._needs_gap = False
 
-    def is_repeatable(self, tool: str) -> bool:
-        return tool in self._options.read_only or tool in self._options.idempotent
+    def say_whole(self, text: str) -> None:
+        """Emits an answer that was held back. Call it outside any step."""
+        if text and not self.is_nested:
+            self.turn.emit(_GAP * self._spoke + text)
+            self._spoke = True
+
+    def _end_paragraph(self) -> None:
+        """Outside any step, where each replay says it again."""
+        if self._spoke:
+            self._spoke = False
+            self.turn.emit(_GAP)
+
+    # ---- Tools ----
+
+    def is_repeatable(self, tool: str, hints: Hints | None = None) -> bool:
+        return self._options.is_read_only(tool, hints) or self._options.is_idempotent(tool, hints)
+
+    async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:
+        decision = await self.turn.approve(name, preview=arguments, editable=editable)
+        if decision and decision.arguments not in (None, arguments):
+            self._notices.append(edit_notice(name, decision.arguments))
+        return decision
 
     async def tool(
         self,
@@ -148,26 +254,65 @@ class Conversation:
         read_only: bool = False,
         idempotent: bool = False,
         timeout: float | None = None,
+        hints: Hints | None = None,
     ) -> Json:
-        """A tool call: an effect, unless the framework or the user has marked the tool."""
-
-        async def running(arguments: Json) -> Json:
-            token = _in_tool.set(True)
-            try:
-                return await run()
-            finally:
-                _in_tool.reset(token)
-
+        """A tool call: an effect, unless the tool is marked."""
+        read_only = read_only or self._options.is_read_only(name, hints)
+        idempotent = idempotent or self._options.is_idempotent(name, hints)
         self._end_paragraph()
-        turn, idempotent = self.turn, idempotent or name in self._options.idempotent
-        if read_only or name in self._options.read_only:
-            result = await turn.step(name, running, arguments, key=id, timeout=timeout)
-        else:
-            result = await turn.effect(
-                name, running, arguments, key=CallKey(id), idempotent=idempotent, timeout=timeout
+        likeness = digest([name, identity_of(arguments)])
+        if likeness in self._server_errors:
+            raise ServerError(f"{_NOT_RUN_AGAIN} {self._server_errors[likeness]}")
+        key = CallKey(self._prefix + id)
+        try:
+            result = await self._record(
+                name, run, (arguments,), key, not read_only, idempotent, timeout
             )
-        self._transcript.on_record(result)
+        except ServerError as error:
+            # It may have acted, so only a person could let it run again.
+            if not (read_only or idempotent):
+                self._server_errors[likeness] = str(error)
+            raise
+        if not self.is_nested:
+            self._transcript.on_record(result)
         return result
+
+    async def call(self, name: str, run: Work, *, key: list[Json], effect: bool = False) -> Json:
+        """A recorded call of the user's code that is no tool, such as a node."""
+        return await self._record(name, run, (), key, effect, False, None)
+
+    async def _record(
+        self,
+        name: str,
+        run: Work,
+        args: tuple[Json, ...],
+        key: Json,
+        is_effect: bool,
+        idempotent: bool,
+        timeout: float | None,
+    ) -> Json:
+        slot = digest([self._prefix, name, key])
+
+        async def running(*_: Json) -> Json:
+            with self.nested(slot[:8]):
+                return await self._tracker.run(name, slot, run)
+
+        try:
+            if is_effect:
+                wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
+                result = await effects.effect(self.turn._attempt, wanted._replace(resumable=True))
+            else:
+                result = await self.turn.step(name, running, *args, key=key, timeout=timeout)
+        except Exception:
+            await self._after_call(slot)
+            raise
+        await self._after_call(slot)
+        return result
+
+    async def _after_call(self, slot: str) -> None:
+        self._tracker.restore(slot)
+        if not self.is_nested:
+            await self._keeper.keep()
 
     async def installed_tools(self) -> list[Json]:
         """The extensions' commands. A replay offers the model the same ones."""
@@ -190,17 +335,17 @@ class Conversation:
             return f"It failed: {error}"
         return result if isinstance(result, str) else to_json(result).decode()
 
-    def _end_paragraph(self) -> None:
-        """Outside any step, where each replay says it again."""
-        if self._spoke:
-            self._spoke = False
-            self.turn.emit(_GAP)
-
 
 def refusal(decision: Decision) -> str:
     """What the model is told of a denial."""
     return f"This call was denied, and did not run. {decision.reason or ''}".rstrip()
 
 
-def is_outage_status(status: object) -> bool:
-    return isinstance(status, int) and (status in (408, 429) or status >= 500)
+@contextmanager
+def _as_current(conversation: Conversation) -> Iterator[None]:
+    token = _current.set(conversation)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes a lost coroutine in another context.
+            _current.reset(token)

@@ -19,14 +19,15 @@ from difflib import SequenceMatcher
 from functools import reduce
 from itertools import dropwhile
 from operator import getitem
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 
-from tenure.kernel.answers import PastCall, PastTurn, text_of
+from tenure.integrations.content import content_of, encodings_of
+from tenure.kernel.answers import PastCall, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
-from tenure.kernel.model import EFFECT, STEP
+from tenure.kernel.model import APPROVAL, EFFECT, STEP
 from tenure.values.data import Path, copy_of, parts_of
 
 NOTE = "transcript"
@@ -44,7 +45,8 @@ _NO_LONGER_KEPT = "(no longer kept)"
 class Dialect(Protocol):
     """How a framework writes its messages, as JSON."""
 
-    def user(self, text: str, id: str) -> Json: ...
+    def user(self, content: Any, id: str, /) -> Json:
+        """A user's message, of `Content`."""
 
     def assistant(self, text: str, id: str) -> Json: ...
 
@@ -66,6 +68,10 @@ class Transcript:
         self.messages = list(messages)
         self._sources: dict[str, Json] = {}
         self._places: dict[bytes, tuple[str, Path]] = {}
+
+    def on_input(self, content: Json) -> None:
+        for value in (content, *encodings_of(content)):
+            self.on_record(value)
 
     def on_record(self, value: Json) -> None:
         """Lets later notes copy from a value that the turn has recorded."""
@@ -93,14 +99,23 @@ class Transcript:
         return part
 
 
-def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
+def recall(turns: Iterable[PastTurn], dialect: Dialect, first: Iterable[Json] = ()) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
-    messages: list[Json] = []
+    preface = list(first)
+    messages = preface[:]
     for turn in turns:
         if not turn.retried and (kept := _to_recall(turn)):
             messages = _after(kept, messages, dialect)
     # Where older turns are left out, the first messages may answer calls that went with them.
-    return list(dropwhile(lambda message: any(dialect.results(message)), messages))
+    start = len(preface) if messages[: len(preface)] == preface else 0
+    rest = dropwhile(lambda message: any(dialect.results(message)), messages[start:])
+    return [*messages[:start], *rest]
+
+
+def edit_notice(name: str, arguments: Json) -> str:
+    """What the model is told when a person has edited a call before approving it."""
+    edited = to_json(arguments).decode()
+    return f"(A person edited your call of {name}, and approved it with these arguments: {edited})"
 
 
 def _to_recall(turn: PastTurn) -> PastTurn | None:
@@ -110,10 +125,10 @@ def _to_recall(turn: PastTurn) -> PastTurn | None:
     """
     if turn.outcome != "failed":
         return turn
-    acts = [at for at, call in enumerate(turn.calls) if _is_tool(call) or call.kind == EFFECT]
+    acts = [at for at, call in enumerate(turn.calls) if is_tool(call) or call.kind == EFFECT]
     if not acts:
         return None
-    if not _is_tool(turn.calls[acts[-1]]):
+    if not is_tool(turn.calls[acts[-1]]):
         return turn
     calls = turn.calls[: acts[-1] + 1]
     noted = max((at for at, call in enumerate(calls) if _is_note(call)), default=0)
@@ -121,15 +136,17 @@ def _to_recall(turn: PastTurn) -> PastTurn | None:
 
 
 def _brief(call: PastCall) -> PastCall:
-    is_long = _is_tool(call) and len(to_json(call.value)) > _FAILED_RESULT_MAX
+    is_long = is_tool(call) and len(to_json(call.value)) > _FAILED_RESULT_MAX
     return replace(call, value=TOO_LONG) if is_long else call
 
 
 def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
     values = [*turn.inputs, *(call.value for call in turn.calls if not _is_note(call))]
+    values += (each for content in turn.inputs for each in encodings_of(content))
     sources, heard, added = {digest(value): value for value in values}, 0, 0
     tools: dict[str, PastCall] = {}
     unanswered: dict[str, str] = {}
+    edited: list[str] = []
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
             messages, heard = _applied(messages, call.value, sources), call.value["heard"]
@@ -137,16 +154,22 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
             unanswered = _open_calls(messages[-added:], dialect)
             # Some models use one id again and again, so an answered call's record must go.
             tools = {id: tools[id] for id in unanswered if id in tools}
-        elif _is_tool(call):
+            edited = edited if unanswered else []
+        elif call.kind == APPROVAL and (arguments := (call.value or {}).get("arguments")):
+            edited.append(edit_notice(call.name, arguments))
+        elif is_tool(call):
             tools[call.key] = call
     cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""
     for id, tool in unanswered.items():
         value, ok = _outcome(tools.get(id))
         messages.append(dialect.result(id, tool, value, ok=ok))
+    if edited and unanswered:
+        messages.append(dialect.user("\n".join(edited), f"turn-{turn.number}-edited"))
     if cut_off:
         messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
     if unheard := turn.inputs[heard:]:
-        messages.append(dialect.user(text_of(unheard), f"turn-{turn.number}-unheard"))
+        content = content_of(unheard, strict=False)
+        messages.append(dialect.user(content, f"turn-{turn.number}-unheard"))
     return messages
 
 
@@ -161,7 +184,7 @@ def _is_note(call: PastCall) -> bool:
     return call.kind == STEP and call.name == NOTE and call.key is None
 
 
-def _is_tool(call: PastCall) -> bool:
+def is_tool(call: PastCall) -> bool:
     """A tool call's key is the id that the model gave it."""
     return call.kind in (STEP, EFFECT) and isinstance(call.key, str)
 

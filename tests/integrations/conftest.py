@@ -13,6 +13,9 @@ os.environ.update(
 )
 
 
+pytest.register_assert_rewrite("tests.integrations.differential")
+
+
 @pytest.fixture
 def model():
     from tests.integrations.model_server import ModelServer

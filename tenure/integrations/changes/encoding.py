@@ -1,0 +1,154 @@
+"""Data as JSON that keeps its types: a scalar as it is, and all else as `[tag, ...]`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from base64 import b64decode, b64encode
+from collections import defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from enum import Enum
+from functools import reduce
+from typing import Any
+from weakref import WeakValueDictionary
+from zoneinfo import ZoneInfo
+
+from tenure.integrations.changes.shapes import SCALARS, Kind, Shape, kind_of_class, snapshot
+from tenure.kernel.errors import Conflict, InvalidArgument
+from tenure.kernel.events import Json
+
+_TAGS = ("leaf", "mapping", "sequence", "set", "object")
+
+_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+"""Settles which class is meant where two have one name, as a function's local classes do."""
+
+
+class NotData(Exception):
+    """Its text is the name of the type that cannot be stored."""
+
+
+def encode(shape: Shape, place_of: Callable[[object], Json]) -> Json:
+    """What is not data is written as the place where it already was, which `place_of` gives."""
+    kind, value = shape.kind, shape.value
+    if kind is Kind.LEAF:
+        return _leaf(value)
+    if kind is Kind.PRIVATE or kind is Kind.FOREIGN:
+        if place := place_of(value):
+            return ["at", place]
+        if kind is Kind.FOREIGN:
+            raise NotData(type(value).__name__)
+        return None
+    if kind is Kind.SEQUENCE:
+        items = [encode(item, place_of) for item in shape.items.values()]
+        return ["sequence", _name(type(value)), items, getattr(value, "maxlen", None)]
+    pairs = [[encode_key(key), encode(item, place_of)] for key, item in shape.items.items()]
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    if factory and not (isinstance(factory, type) and _tag(factory) in _TAGS):
+        raise NotData("defaultdict that has a function for its default")
+    return [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
+
+
+def encode_key(key: object) -> Json:
+    shape = snapshot({"key": key}).items["key"]
+    if shape.kind is Kind.PRIVATE:
+        raise NotData(f"{type(key).__name__} as a key")
+    return encode(shape, lambda value: None)
+
+
+def decode(data: Json, value_at: Callable[[Json], object]) -> Any:
+    match data:
+        case ["at", place]:
+            return value_at(place)
+        case ["leaf", name, form]:
+            return _from_leaf(_class(name, "leaf"), form)
+        case ["enum", name, value]:
+            return _class(name, "leaf")(decode(value, value_at))
+        case ["sequence", name, items, maxlen]:
+            cls, items = _class(name, "sequence"), [decode(item, value_at) for item in items]
+            if issubclass(cls, tuple):
+                return tuple.__new__(cls, items)
+            return cls(items, maxlen) if issubclass(cls, deque) else cls(items)
+        case [tag, name, pairs, factory]:
+            items = {decode(key, value_at): decode(item, value_at) for key, item in pairs}
+            return _filled(tag, _class(name, tag), items, factory and _class(factory, *_TAGS))
+    return data
+
+
+def _filled(tag: str, cls: Any, items: dict[Any, Any], factory: Any) -> Any:
+    """An object's own `__init__` is skipped, since its parameters need not be its attributes."""
+    if tag == "set":
+        return cls(items.keys())
+    made = cls.__new__(cls)
+    for key, item in items.items():
+        if tag == "object":
+            object.__setattr__(made, key, item)
+        else:
+            made[key] = item
+    if factory:
+        made.default_factory = factory
+    return made
+
+
+def _leaf(value: Any) -> Json:
+    if type(value) in SCALARS and not (type(value) is float and not math.isfinite(value)):
+        return value
+    if isinstance(value, Enum):
+        return ["enum", _name(type(value)), encode_key(value.value)]
+    form: Json = str(value)
+    if isinstance(value, bytes):
+        form = b64encode(value).decode()
+    elif isinstance(value, timedelta):
+        form = [value.days, value.seconds, value.microseconds]
+    elif isinstance(value, date | time):
+        form = [value.isoformat(), getattr(getattr(value, "tzinfo", None), "key", None)]
+    return ["leaf", _name(type(value)), form]
+
+
+def _from_leaf(cls: Any, form: Json) -> Any:
+    if issubclass(cls, bytes):
+        return cls(b64decode(form))
+    if issubclass(cls, timedelta):
+        return cls(*form)
+    if issubclass(cls, date | time):
+        value, zone = cls.fromisoformat(form[0]), form[1]
+        return value.astimezone(ZoneInfo(zone)) if zone and isinstance(value, datetime) else value
+    return cls(form)
+
+
+def _name(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    _classes[name] = cls
+    return name
+
+
+def _tag(cls: Any) -> str:
+    return kind_of_class(cls).name.lower()
+
+
+def _class(name: str, *tags: str) -> Any:
+    """A person can give a call's result, so only a class of data may be made from one."""
+    if _tag(cls := _find(name)) not in tags:
+        raise InvalidArgument(f"{name} is not a class of data.", "Give a plain JSON value.")
+    return cls
+
+
+def _find(name: str) -> type:
+    """No module is imported for this."""
+    if found := _classes.get(name):
+        return found
+    module, _, path = name.partition(":")
+    named: Any = reduce(
+        lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module)
+    )
+    unvisited: list[type] = [named] if isinstance(named, type) else [object]
+    while unvisited:
+        cls = unvisited.pop()
+        if cls is named or (cls.__module__, cls.__qualname__) == (module, path):
+            _classes[name] = cls
+            return cls
+        unvisited += type.__subclasses__(cls)
+    raise Conflict(
+        f"The record holds a {path}, and {module} has no such class now.",
+        "Define or import that class when the program starts.",
+    )

@@ -1,0 +1,171 @@
+"""Tells data from clients and secrets, and takes snapshots of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+from collections import deque
+from collections.abc import Iterable
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum, auto
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from pathlib import PurePath
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
+from uuid import UUID
+from zlib import crc32
+
+from pydantic import AnyUrl, BaseModel
+
+from tenure.kernel.errors import InvalidArgument
+from tenure.turn.state.containers import Container
+
+VALUES_MAX = 1_000_000
+DEPTH_MAX = 32
+
+SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
+_LEAVES: tuple[type, ...] = (
+    *SCALARS,
+    bytes,
+    date,
+    time,
+    timedelta,
+    Decimal,
+    Fraction,
+    UUID,
+    PurePath,
+    Enum,
+    AnyUrl,
+)
+_CLIENT_METHODS = ("close", "aclose", "dispose", "__enter__", "__aenter__")
+_CLIENT_NAMES = ("Client", "Pool", "Connection")
+_CLIENT_PACKAGES = {"_asyncio", "asyncio", "concurrent", "logging", "queue", "ssl", "threading"}
+
+
+class Kind(Enum):
+    LEAF = auto()
+    MAPPING = auto()
+    SEQUENCE = auto()
+    SET = auto()
+    OBJECT = auto()
+    PRIVATE = auto()
+    """A client, a pool or a secret. It is never stored, and may change."""
+    FOREIGN = auto()
+    """Anything else. It cannot be stored, so a tool may use it but not put it there."""
+
+
+class Shape(NamedTuple):
+    """A value as it was at one moment. `items` has the shapes of its contents, by key."""
+
+    kind: Kind
+    value: Any
+    items: dict[Any, Shape]
+    checksum: int = 0
+
+
+_NO_ITEMS: dict[Any, Shape] = {}
+
+
+def snapshot(roots: dict[str, object]) -> Shape:
+    room = [VALUES_MAX]
+    items = {name: _shape(root, _kind_of_root(root), (), room) for name, root in roots.items()}
+    return Shape(Kind.MAPPING, roots, items)
+
+
+def _shape(value: Any, kind: Kind, above: tuple[int, ...], room: list[int]) -> Shape:
+    if kind is Kind.LEAF or kind is Kind.PRIVATE:
+        return Shape(kind, value, _NO_ITEMS)
+    if kind is Kind.FOREIGN or id(value) in above or len(above) >= DEPTH_MAX:
+        return Shape(Kind.FOREIGN, value, _NO_ITEMS, _checksum(value))
+    contents, inside = list(_contents(value, kind)), (*above, id(value))
+    room[0] -= len(contents)
+    if room[0] < 0:
+        raise InvalidArgument(
+            f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
+            "Keep large data behind an object that has a close() method, as a client does.",
+        )
+    items = {key: _shape(item, kind_of(item), inside, room) for key, item in contents}
+    return Shape(kind, value, items)
+
+
+def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
+    """Each is copied in one go, since a tool's thread may be changing it."""
+    if kind is Kind.MAPPING:
+        return list(value.items())
+    if kind is Kind.SEQUENCE:
+        return enumerate(list(value))
+    if kind is Kind.SET:
+        return dict.fromkeys(list(value), True).items()
+    slots, cached = _layout(value.__class__)
+    found = dict(getattr(value, "__dict__", ()))
+    found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return (each for each in found.items() if each[0] not in cached)
+
+
+@lru_cache(maxsize=4096)
+def _layout(cls: type) -> tuple[list[str], set[str]]:
+    """The names of a class's slots, and of the attributes that only cache something."""
+    members = [each for base in cls.__mro__ for each in vars(base).items()]
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    cached = {name for name, member in members if isinstance(member, cached_property)}
+    return [name for name in slots if name != "__dict__"], cached | {"__orig_class__"}
+
+
+def _checksum(value: Any) -> int:
+    """An array can change in place."""
+    try:
+        return crc32(memoryview(value).tobytes())
+    except (TypeError, ValueError):
+        return 0
+
+
+def kind_of(value: Any) -> Kind:
+    cls: Any = type(value)
+    return Kind.LEAF if cls in SCALARS else kind_of_class(cls)
+
+
+def _kind_of_root(value: Any) -> Kind:
+    """What holds the clients often has methods like theirs."""
+    cls, kind = type(value), kind_of(value)
+    is_holder = kind is Kind.PRIVATE and _is_users(cls) and not _is_named_as_client(cls)
+    return Kind.OBJECT if is_holder and not hasattr(cls, "get_secret_value") else kind
+
+
+@lru_cache(maxsize=4096)
+def kind_of_class(cls: type) -> Kind:
+    # `turn.state` records its own changes.
+    if issubclass(cls, Container) or hasattr(cls, "get_secret_value"):
+        return Kind.PRIVATE
+    if issubclass(cls, _LEAVES):
+        return Kind.LEAF
+    if issubclass(cls, dict):
+        return Kind.MAPPING
+    if issubclass(cls, list | tuple | deque | bytearray):
+        return Kind.SEQUENCE
+    if issubclass(cls, set | frozenset):
+        return Kind.SET
+    if _is_named_as_client(cls) or any(hasattr(cls, name) for name in _CLIENT_METHODS):
+        return Kind.PRIVATE
+    if dataclasses.is_dataclass(cls) or issubclass(cls, BaseModel | SimpleNamespace):
+        return Kind.OBJECT
+    methods = (member for base in cls.__mro__ for member in vars(base).values())
+    package = cls.__module__.partition(".")[0]
+    if package in (*_CLIENT_PACKAGES, "tenure") or any(map(inspect.iscoroutinefunction, methods)):
+        return Kind.PRIVATE
+    return Kind.OBJECT if _is_users(cls) and not issubclass(cls, BaseException) else Kind.FOREIGN
+
+
+def _is_named_as_client(cls: type) -> bool:
+    return any(base.__name__.endswith(_CLIENT_NAMES) for base in cls.__mro__)
+
+
+def _is_users(cls: type) -> bool:
+    """A library's plain objects keep their own affairs, which are not the turn's data."""
+    package = cls.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package == "tenure":
+        return False
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"} & set(PurePath(file).parts)

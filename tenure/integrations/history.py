@@ -1,0 +1,121 @@
+"""The earlier turns that a model hears, and the cuts that keep them within its context window.
+
+A *cut* is a step whose result is `{"from": the first turn that is kept, "summary": text or None}`.
+The latest one holds for all later turns.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+
+from pydantic_core import to_json
+
+from tenure.integrations.content import caption_of
+from tenure.integrations.transcript import Dialect, is_tool, recall
+from tenure.kernel.answers import PastTurn, text_of
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.model import STEP
+from tenure.turn.jobs import is_async
+from tenure.turn.turn import Turn
+
+CUT = "history cut"
+"""The name of the step that makes a cut."""
+
+_BYTES_PER_TOKEN = 4
+_FILE_BYTES = 1500 * _BYTES_PER_TOKEN
+_FILE_DATA = re.compile(rb"[\w+/=-]{%d,}" % _FILE_BYTES)
+_RESULT_MAX = 2000
+
+
+class History:
+    def __init__(self, turns: list[PastTurn], dialect: Dialect) -> None:
+        self._turns, self._dialect = turns, dialect
+        self.summary: str | None = None
+        self.messages: list[Json] = []
+        cuts = (
+            call.value
+            for turn in reversed(turns)
+            if not turn.retried
+            for call in reversed(turn.calls)
+            if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
+        )
+        self.apply(next(cuts, {"from": 0, "summary": None}))
+
+    @property
+    def tokens(self) -> int:
+        return _tokens(self.messages)
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._turns)
+
+    def apply(self, cut: Payload) -> None:
+        self._turns = [turn for turn in self._turns if turn.number >= cut["from"]]
+        self.summary = cut["summary"]
+        self.messages = recall(self._turns, self._dialect, self.preface)
+
+    @property
+    def preface(self) -> list[Json]:
+        if not self.summary:
+            return []
+        text = f"A summary of the earlier part of this conversation:\n\n{self.summary}"
+        return [self._dialect.user(text, "summary")]
+
+    def oldest(self, tokens_to_keep: int) -> list[PastTurn]:
+        """The fewest turns, and at least one, to leave out so that the rest are that short."""
+
+        def fits(count: int) -> bool:
+            return _tokens(recall(self._turns[count:], self._dialect)) <= tokens_to_keep
+
+        return self._turns[: bisect_left(range(len(self._turns)), True, lo=1, key=fits)]
+
+    async def summarize(
+        self, turns: list[PastTurn], summarize: Callable[[str], object] | None
+    ) -> str | None:
+        """A summary of these turns and of the summary so far."""
+        lines = [line for turn in turns for line in self._lines(turn)] if summarize else []
+        if not (summarize and lines):
+            return self.summary
+        earlier = [f"Summary of what came before: {self.summary}"] if self.summary else []
+        text = "\n\n".join([*earlier, *lines])
+        made = summarize(text) if is_async(summarize) else await asyncio.to_thread(summarize, text)
+        summary = await made if inspect.isawaitable(made) else made
+        if not isinstance(summary, str):
+            raise InvalidArgument(
+                f"summarize returned a {type(summary).__name__}.", "Return the summary as a str."
+            )
+        return summary
+
+    def _lines(self, turn: PastTurn) -> Iterator[str]:
+        if not (messages := recall([turn], self._dialect)):
+            return
+        yield f"User: {caption_of(turn.inputs)}"
+        for call in filter(is_tool, turn.calls):
+            outcome = text_of([call.error or call.value])[:_RESULT_MAX]
+            yield f"Tool {call.name} ({call.status}): {outcome}"
+        said = [text for message in messages for text in self._dialect.texts(message) if text]
+        if said or turn.output is not None:
+            yield f"Assistant: {text_of([*said] or [turn.output])}"
+
+
+async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list[PastTurn]]:
+    """The `last` turns, and all those since the last success, whose state was never saved."""
+    count = None if last is None else max(last, 1)
+    while True:
+        turns = await turn.history(count, calls=True)
+        saved = [at for at, each in enumerate(turns) if each.outcome == "succeeded"]
+        if saved or count is None or len(turns) < count:
+            heard = turns if last is None else turns[max(0, len(turns) - last) :]
+            return heard, turns[saved[-1] + 1 :] if saved else turns
+        count *= 4
+
+
+def _tokens(messages: list[Json]) -> int:
+    """An estimate, since no tokenizer is at hand. A file counts the same whatever its size."""
+    text, files = _FILE_DATA.subn(b"", to_json(messages)) if messages else (b"", 0)
+    return (len(text) + files * _FILE_BYTES) // _BYTES_PER_TOKEN

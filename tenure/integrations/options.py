@@ -1,0 +1,106 @@
+"""The keywords that every framework's `durable` takes, and the checks on them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from tenure.kernel.errors import InvalidArgument
+from tenure.values import checks
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class Hints(NamedTuple):
+    """What an MCP server says of its own tool."""
+
+    read_only: bool = False
+    idempotent: bool = False
+
+
+@dataclass(frozen=True)
+class Options:
+    read_only: Collection[str] = ()
+    idempotent: Collection[str] = ()
+    retries: int = 5
+    last_turns: int | None = None
+    trust_hints: bool = False
+    model_timeout: float | None = 300.0
+    max_history_tokens: int | None = None
+    summarize: Callable[[str], Awaitable[str] | str] | None = None
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any]) -> Options:
+        """Removes its own from `keywords`."""
+        names = [each.name for each in fields(cls) if each.name in keywords]
+        return cls(**{name: keywords.pop(name) for name in names})
+
+    def __post_init__(self) -> None:
+        checks.count(self.retries, "retries")
+        checks.optional_count(self.last_turns, "last_turns")
+        checks.optional_count(self.max_history_tokens, "max_history_tokens")
+        if checks.amount(self.model_timeout, "model_timeout") == 0:
+            raise InvalidArgument("model_timeout must be above 0.", "Pass None for no limit.")
+        if not isinstance(self.trust_hints, bool):
+            raise InvalidArgument(
+                f"trust_hints must be True or False, not {self.trust_hints!r:.80}.",
+                "To trust only some tools, name them in read_only or idempotent.",
+            )
+        if self.summarize is not None and not callable(self.summarize):
+            raise InvalidArgument(
+                f"summarize must be a function, not {self.summarize!r:.80}.",
+                "Pass one that takes the text of the oldest turns, and returns a summary.",
+            )
+        for names in (self.read_only, self.idempotent):
+            is_list = isinstance(names, Collection) and not isinstance(names, str)
+            if not (is_list and all(isinstance(name, str) for name in names)):
+                raise InvalidArgument(
+                    f"Tools are marked by a list of their names, not by {names!r}.",
+                    'Write it as read_only=["find_order"].',
+                )
+
+    def is_read_only(self, tool: str, hints: Hints | None = None) -> bool:
+        hinted = self.trust_hints and hints is not None and hints.read_only
+        return hinted or any(_matches(tool, mark) for mark in self.read_only)
+
+    def is_idempotent(self, tool: str, hints: Hints | None = None) -> bool:
+        hinted = self.trust_hints and hints is not None and hints.idempotent
+        return hinted or any(_matches(tool, mark) for mark in self.idempotent)
+
+    def check_tools(self, names: Iterable[str]) -> None:
+        """Refuses a mark that matches none of the agent's tools."""
+        tools = sorted(set(names))
+        for keyword in ("read_only", "idempotent"):
+            for mark in getattr(self, keyword):
+                if not any(_matches(tool, mark) for tool in tools):
+                    raise InvalidArgument(
+                        f"{keyword} has {mark!r}, which matches none of the agent's tools.",
+                        _nearest(mark, tools),
+                    )
+
+
+def check_keywords(keywords: Iterable[str], *functions: Callable[..., object]) -> None:
+    """Refuses a keyword that is no option, and that none of the functions has by name."""
+    known = {each.name for each in fields(Options)}
+    for function in functions:
+        parameters = inspect.signature(function).parameters.values()
+        known |= {each.name for each in parameters if each.kind in _NAMED}
+    for keyword in keywords:
+        if keyword not in known:
+            raise InvalidArgument(
+                f"durable() takes no keyword {keyword!r}.", _nearest(keyword, sorted(known))
+            )
+
+
+def _matches(tool: str, mark: str) -> bool:
+    return tool == mark or fnmatchcase(tool, mark)
+
+
+def _nearest(word: str, known: list[str]) -> str:
+    if close := get_close_matches(word, known, 1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known[:50])}." if known else "Leave it out."
