@@ -20,7 +20,7 @@ from tenure.integrations.models import Work as Work
 from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
 from tenure.integrations.outages import is_outage_status as is_outage_status
-from tenure.integrations.stops import StateKeeper
+from tenure.integrations.stops import StateKeeper, result_of, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
 from tenure.kernel.answers import Decision, PastTurn, text_of
 from tenure.kernel.errors import Conflict, TenureError
@@ -57,7 +57,7 @@ class Conversation:
         self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
-        self.unsaved = unsaved
+        self.unsaved = with_plain_results(unsaved)
         """The turns since the last one that succeeded."""
         self.past = history.messages
         """The messages of earlier turns."""
@@ -73,7 +73,7 @@ class Conversation:
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
         turn.keep_text()
         turns, unsaved = await read_turns(turn, options.last_turns)
-        self = cls(turn, options, History(turns, dialect), unsaved)
+        self = cls(turn, options, History(with_plain_results(turns), dialect), unsaved)
         limit = options.max_history_tokens
         if limit is not None and self._history.tokens > limit:
             # A summary costs a model call, so it makes room for several turns.
@@ -164,7 +164,8 @@ class Conversation:
                 summary = await history.summarize(turns, self._options.summarize)
             return {"from": turns[-1].number + 1, "summary": summary}
 
-        history.apply(await self.turn.step(CUT, cut))
+        call = ModelCall(self.turn, self._options, cut, outages.is_outage, False, [])
+        history.apply(await call.record(CUT, None, can_cut=False))
 
     # ---- Models ----
 
@@ -295,7 +296,7 @@ class Conversation:
 
         async def running(*_: Json) -> Json:
             with self.nested(slot[:8]):
-                return await self._tracker.run(name, slot, run)
+                return self._keeper.carrying(await self._tracker.run(name, slot, run))
 
         try:
             if is_effect:
@@ -307,7 +308,7 @@ class Conversation:
             await self._after_call(slot)
             raise
         await self._after_call(slot)
-        return result
+        return result_of(result)
 
     async def _after_call(self, slot: str) -> None:
         self._tracker.restore(slot)

@@ -1,20 +1,22 @@
 """The earlier turns that a model hears, and the cuts that keep them within its context window.
 
 A *cut* is a step whose result is `{"from": the first turn that is kept, "summary": text or None}`.
-The latest one holds for all later turns.
+The latest one holds for all later turns, unless its turn failed: one input that is too long by
+itself must not cost the conversation its past.
 """
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import re
+from asyncio import to_thread
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from pydantic_core import to_json
 
 from tenure.integrations.content import caption_of
+from tenure.integrations.outages import is_too_long
 from tenure.integrations.transcript import Dialect, is_tool, recall
 from tenure.kernel.answers import PastTurn, text_of
 from tenure.kernel.errors import InvalidArgument
@@ -30,6 +32,7 @@ _BYTES_PER_TOKEN = 4
 _FILE_BYTES = 1500 * _BYTES_PER_TOKEN
 _FILE_DATA = re.compile(rb"[\w+/=-]{%d,}" % _FILE_BYTES)
 _RESULT_MAX = 2000
+_SHORTEST_PIECE = 1000
 
 
 class History:
@@ -40,7 +43,7 @@ class History:
         cuts = (
             call.value
             for turn in reversed(turns)
-            if not turn.retried
+            if turn.outcome != "failed"
             for call in reversed(turn.calls)
             if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
         )
@@ -78,18 +81,10 @@ class History:
         self, turns: list[PastTurn], summarize: Callable[[str], object] | None
     ) -> str | None:
         """A summary of these turns and of the summary so far."""
-        lines = [line for turn in turns for line in self._lines(turn)] if summarize else []
-        if not (summarize and lines):
+        if summarize is None:
             return self.summary
-        earlier = [f"Summary of what came before: {self.summary}"] if self.summary else []
-        text = "\n\n".join([*earlier, *lines])
-        made = summarize(text) if is_async(summarize) else await asyncio.to_thread(summarize, text)
-        summary = await made if inspect.isawaitable(made) else made
-        if not isinstance(summary, str):
-            raise InvalidArgument(
-                f"summarize returned a {type(summary).__name__}.", "Return the summary as a str."
-            )
-        return summary
+        text = "\n\n".join(line for turn in turns for line in self._lines(turn))
+        return await _summary(summarize, self.summary, text) if text else self.summary
 
     def _lines(self, turn: PastTurn) -> Iterator[str]:
         if not (messages := recall([turn], self._dialect)):
@@ -101,6 +96,26 @@ class History:
         said = [text for message in messages for text in self._dialect.texts(message) if text]
         if said or turn.output is not None:
             yield f"Assistant: {text_of([*said] or [turn.output])}"
+
+
+async def _summary(summarize: Callable[[str], object], so_far: str | None, text: str) -> str:
+    """What is too long for the summariser's own model goes to it in halves."""
+    given = f"Summary of what came before: {so_far}\n\n{text}" if so_far else text
+    try:
+        made = summarize(given) if is_async(summarize) else await to_thread(summarize, given)
+        summary = await made if inspect.isawaitable(made) else made
+    except Exception as error:
+        if len(text) < _SHORTEST_PIECE or not is_too_long(error):
+            raise
+        half = len(text) // 2
+        return await _summary(
+            summarize, await _summary(summarize, so_far, text[:half]), text[half:]
+        )
+    if not isinstance(summary, str):
+        raise InvalidArgument(
+            f"summarize returned a {type(summary).__name__}.", "Return the summary as a str."
+        )
+    return summary
 
 
 async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list[PastTurn]]:

@@ -167,7 +167,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
         messages.append(dialect.user("\n".join(edited), f"turn-{turn.number}-edited"))
     if cut_off:
         messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
-    if unheard := turn.inputs[heard:]:
+    if turn.outcome != "failed" and (unheard := turn.inputs[heard:]):
         content = content_of(unheard, strict=False)
         messages.append(dialect.user(content, f"turn-{turn.number}-unheard"))
     return messages

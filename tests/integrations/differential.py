@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 import tenure
 from tenure.integrations.transcript import NOTE
 from tenure.testing import throwaway
-from tenure.turn import effects, steps
+from tenure.turn import delivery, effects, steps
 from tests.support.waiting import DEADLINE
 
 HOW_TO = Path(__file__).parents[2] / "docs" / "how-to"
@@ -163,24 +163,37 @@ async def _under_tenure(case, **settings):
 
 
 async def see_through(session, content, world):
-    """Sends an input, and gives each approval the world's answer once the turn only waits."""
+    """Sends an input, and each time that its turn is suspended, answers one approval."""
     receipt = await session.send(content)
-    ending = asyncio.ensure_future(session.result(receipt.input_id))
+    tasks = [
+        asyncio.ensure_future(session.result(receipt.input_id)),
+        asyncio.ensure_future(_answer_all(session, world)),
+    ]
     try:
-        async with asyncio.timeout(DEADLINE):
-            while not (await asyncio.wait([ending], timeout=0.002))[0]:
-                await _answer(session, world)
-        return ending.result()
+        with patch.multiple(delivery, SUSPEND_AFTER=0.002, SUSPEND_OWN_CODE_AFTER=0.05):
+            done, _ = await asyncio.wait(tasks, timeout=DEADLINE, return_when="FIRST_COMPLETED")
+        assert done, f"It still waits for: {(await session.snapshot()).waiting_for}"
+        return done.pop().result()
     finally:
-        ending.cancel()
+        for task in tasks:
+            task.cancel()
 
 
-async def _answer(session, world):
-    snapshot = await session.snapshot()
+async def _answer_all(session, world):
+    async with aclosing(session.events(follow=True)) as events:
+        suspended = False
+        async for event in events:
+            if event.type in ("turn.suspended", "turn.resumed", "turn.ended"):
+                suspended = event.type == "turn.suspended"
+            if suspended and (snapshot := await session.snapshot()).last_seq == event.seq:
+                await _answer(session, snapshot, world)
+
+
+async def _answer(session, snapshot, world):
     assert snapshot.state != "PAUSED", snapshot.waiting_for
     for asked in snapshot.pending:
         assert asked.kind == "approval", f"{asked.name} needs a confirmation: {asked.reason}"
-    if snapshot.state != "WAITING_APPROVAL" or not snapshot.pending:
+    if not snapshot.pending:
         return
     asked = snapshot.pending[0]
     if asked.name.startswith(_REPLAY):

@@ -7,6 +7,7 @@ taken out of it as the call returns.
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
@@ -108,7 +109,7 @@ class Tracker:
 
     def restore(self, slot: str) -> None:
         """Runs as the call returns. If the call was on record, its edits are applied now."""
-        if not self._roots or PREFIX + slot not in self._turn.state:
+        if not self._turn._attempt.state or PREFIX + slot not in self._turn.state:
             return
         record = copy_of(self._turn.state[PREFIX + slot])
         del self._turn.state[PREFIX + slot]
@@ -157,7 +158,8 @@ class Tracker:
         if run is None:
             return
         found = Difference(old, self._seen)
-        self._tick += bool(found.edits)
+        # By the clock, so that a call that runs again shares no tick with one that is on record.
+        self._tick = max(self._tick + 1, time.time_ns() // 1000)
         marks = {"tick": self._tick} | ({"unsure": True} if unsure or run is self._unsure else {})
         run.edits += (edit | marks for edit, _ in found.edits)
         run.changed += (container for _, container in found.edits)
