@@ -19,7 +19,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
-from tenure.integrations.content import Content, content_of
+from tenure.integrations.content import content_of
 from tenure.kernel.answers import Pending, Result, Snapshot
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
@@ -253,8 +253,11 @@ def _block(text: str) -> schema.TextContentBlock:
     return schema.TextContentBlock(text=text)
 
 
-def _content(prompt: list[Any]) -> Content:
-    return content_of([_part(block) for block in prompt])
+def _content(prompt: list[Any]) -> Json:
+    content = content_of([_part(block) for block in prompt])
+    if isinstance(content, str):
+        return content
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
 
 
 def _part(block: Any) -> Json:

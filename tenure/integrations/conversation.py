@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from copy import copy
+from dataclasses import replace
 
 from pydantic_core import to_json
 
@@ -57,6 +58,11 @@ class Conversation:
         self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
+        calls = turn._attempt.record.calls.values()
+        self.is_from_first_release = any(call.kind == STEP and call.task is None for call in calls)
+        """Whether this turn has calls in stored format 1, which a new effect must not precede."""
+        if self.is_from_first_release:  # It trusted hints, and so recorded such calls as steps.
+            self._options = replace(options, trust_hints=True)
         self.unsaved = with_plain_results(unsaved)
         """The turns since the last one that succeeded."""
         self.past = history.messages
@@ -87,12 +93,6 @@ class Conversation:
     @property
     def is_nested(self) -> bool:
         return bool(self._prefix)
-
-    @property
-    def is_from_first_release(self) -> bool:
-        """Whether this turn has calls in stored format 1, which a new effect must not precede."""
-        calls = self.turn._attempt.record.calls.values()
-        return any(call.kind == STEP and call.task is None for call in calls)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -183,19 +183,22 @@ class Conversation:
         """A model call. An outage is retried, and then pauses the session.
 
         `measure` says whether the answer has text, and how many tokens it cost. `hosted` names the
-        provider's own tools that can change the world.
+        provider's own tools that can change the world. Without `watch`, `ask` is the user's own
+        code, which may change the tracked data, and is timed only from an `alive`.
         """
 
         async def asking() -> Json:
             self._needs_gap = self._spoke
-            return await ask()
+            return await (self._tracker.run(tracked, ask) if tracked else ask())
 
+        slot = digest([self._prefix, name, key])
         acting = sorted(tool for tool in hosted if not self.is_repeatable(tool))
         call = ModelCall(self.turn, self._options, asking, is_outage, watch, acting)
         while True:
             try:
                 can_cut = not self.is_nested and self._history.has_turns
-                answer = await call.record(name, key, can_cut)
+                with nullcontext() if watch else self._tracker.around(name, slot) as tracked:
+                    answer = await call.record(name, key, can_cut)
                 break
             except outages.TooLong:
                 await self._cut(self._history.tokens // 2)
@@ -296,24 +299,16 @@ class Conversation:
 
         async def running(*_: Json) -> Json:
             with self.nested(slot[:8]):
-                return self._keeper.carrying(await self._tracker.run(name, slot, run))
+                return self._keeper.carrying(await self._tracker.run(tracked, run))
 
-        try:
-            if is_effect:
-                wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
-                result = await effects.effect(self.turn._attempt, wanted._replace(resumable=True))
-            else:
-                result = await self.turn.step(name, running, *args, key=key, timeout=timeout)
-        except Exception:
-            await self._after_call(slot)
-            raise
-        await self._after_call(slot)
-        return result_of(result)
-
-    async def _after_call(self, slot: str) -> None:
-        self._tracker.restore(slot)
-        if not self.is_nested:
-            await self._keeper.keep()
+        wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
+        async with nullcontext() if self.is_nested else self._keeper.around():
+            with self._tracker.around(name, slot) as tracked:
+                if is_effect:
+                    making = effects.effect(self.turn._attempt, wanted._replace(resumable=True))
+                else:
+                    making = self.turn.step(name, running, *args, key=key, timeout=timeout)
+                return result_of(await making)
 
     async def installed_tools(self) -> list[Json]:
         """The extensions' commands. A replay offers the model the same ones."""

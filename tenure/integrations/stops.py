@@ -7,6 +7,8 @@ step can start after a Stop, so a tool that ends then carries the patch in its o
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import count
 from operator import itemgetter
@@ -32,8 +34,17 @@ class StateKeeper:
         if self._patch:
             turn.state = _users_own(patched(self._attempt.spec.data, self._patch))
 
-    async def keep(self) -> None:
-        """Call it after a tool has returned."""
+    @asynccontextmanager
+    async def around(self) -> AsyncIterator[None]:
+        """Goes around a tool's recorded call."""
+        try:
+            yield
+        except Exception:
+            await self._keep()
+            raise
+        await self._keep()
+
+    async def _keep(self) -> None:
         state = self._attempt.state
         patch = state.conclude(self._turn.number) if state else []
 

@@ -16,7 +16,14 @@ async def support(turn):
 
 
 async def _echo(turn):
-    return f"You said: {turn.text}"
+    parts = turn.inputs[0] if isinstance(turn.inputs[0], list) else []
+    files = [
+        tenure.File.from_json(part)
+        for part in parts
+        if isinstance(part, dict) and part["type"] == "file"
+    ]
+    shown = "".join(f" + {file.media_type} {file.url or file.data}" for file in files)
+    return f"You said: {turn.text}{shown}"
 
 
 async def _refund(turn):

@@ -127,8 +127,13 @@ async def test_files_reach_the_agent_and_errors_reach_the_editor(world):
         await user.shows("You said: read\nfile:///a.py:\npass")
         with pytest.raises(acp.RequestError, match="RuntimeError"):
             await user.prompt("fail")
-        with pytest.raises(acp.RequestError, match="cannot read"):
-            await user.prompt([schema.ImageContentBlock(data="AAAA", mime_type="image/png")])
+        image = schema.ImageContentBlock(data="cG5n", mime_type="image/png")
+        blob = schema.BlobResourceContents(uri="file:///a.pdf", blob="cGRm")
+        document = schema.EmbeddedResourceContentBlock(resource=blob)
+        await user.prompt([schema.TextContentBlock(text="look"), image, document])
+        await user.shows("You said: look + image/png b'png' + application/pdf b'pdf'")
+        with pytest.raises(acp.RequestError, match="not base64"):
+            await user.prompt([schema.ImageContentBlock(data="?", mime_type="image/png")])
         with pytest.raises(acp.RequestError, match="no session"):
             await user.agent.load_session(cwd="/", session_id="made up", mcp_servers=[])
         user.process.stdin.close()

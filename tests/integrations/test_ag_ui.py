@@ -157,3 +157,17 @@ def test_what_is_not_a_run_is_refused_with_the_cause(server):
         assert "threadId" in http.post("/ann", json={}).json()["message"]
         long = {"threadId": "x" * 300, "runId": "r", "messages": []}
         assert http.post("/ann", json=long).status_code == 400
+
+
+def test_files_reach_the_agent_but_only_by_their_bytes_or_a_web_address(browser):
+    def image(**source):
+        return {"type": "image", "source": source}
+
+    sent = image(type="data", value="cG5n", mimeType="image/png")
+    linked = image(type="url", value="https://files.example/7")
+    said = browser.run([{"type": "text", "text": "look"}, sent, linked])["messages"][-1]
+    assert said == "You said: look + image/png b'png' + image/* https://files.example/7"
+    loaded = browser.run(page="second")["messages"]
+    assert loaded == ["look\n[image/png]\n[https://files.example/7]", said]
+    refused = browser.run([image(type="url", value="s3://bucket/a.png")])["last"]
+    assert refused["code"] == "INVALID_ARGUMENT" and "http or https" in refused["message"]

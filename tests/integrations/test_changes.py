@@ -23,7 +23,7 @@ from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
 from tests.integrations.differential import Agents, Case, World, compare, see_through
-from tests.integrations.plain import durable, use
+from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import log, outcome_of, output_of, question
 
 T = TypeVar("T")
@@ -166,6 +166,22 @@ async def test_concurrent_tools_each_keep_their_own_changes():
     assert "total=116," in (await same_alone(run)).outputs[0]
 
 
+async def test_tools_in_threads_and_a_tool_that_waits_lose_nothing_and_double_nothing():
+    def add(deps, lock):
+        with lock:
+            deps.total += 1
+
+    async def asks(deps):
+        await wait_for_a_person()
+        deps.log.append("asked")
+
+    async def run(deps):
+        lock = threading.Lock()
+        await asyncio.gather(*(use(add, deps, lock, id=id) for id in "abc"), use(asks, deps))
+
+    assert "total=3, log=['asked']" in (await same_alone(run)).outputs[0]
+
+
 async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
     async def run(deps):
         first, second, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -205,6 +221,17 @@ async def test_a_tool_inside_a_tool_changes_the_data_once():
         deps.log.append("after")
 
     assert "total=11," in (await same_alone(lambda deps: use(outer, deps))).outputs[0]
+
+
+async def test_a_node_that_asks_a_model_keeps_its_changes_too():
+    async def run(deps):
+        def node(messages):
+            deps.total += 1
+            return "Counted."
+
+        await (ask(node, watch=False) if recording() else use(node, []))
+
+    assert "total=1," in (await same_alone(run)).outputs[0]
 
 
 async def test_an_object_that_outlives_a_replay_is_not_set_back():

@@ -109,7 +109,7 @@ class Replayer:
         if verb == "insert":
             self._insert(edit, container, key, value)
         elif "concurrent" in edit and "old" in edit and _is_number(now := _get(container, key, 0)):
-            if not ("unsure" in edit and now == value):
+            if not ("unsure" in edit and latest is edit and now == value):
                 _set(container, key, _increased(now, edit, latest if is_stale else edit))
         elif is_stale:
             pass

@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Generator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 from uuid import uuid4
@@ -26,6 +26,13 @@ PREFIX = "$changes:"
 """Begins the keys of `turn.state` that edits travel in."""
 
 _CALLS_REMEMBERED = 10_000
+_HAND_OFFS = {
+    "to_thread",
+    "AsyncIOBackend.run_sync_in_worker_thread",
+    "run_in_executor",
+    "wait_for",
+    "wait",
+}
 
 _changed: OrderedDict[str, list[object]] = OrderedDict()
 """The containers that each run of a call changed in this process, until its turn ends.
@@ -33,28 +40,25 @@ _changed: OrderedDict[str, list[object]] = OrderedDict()
 One that outlives a replay, such as a global, must not be changed a second time.
 """
 
-_running: ContextVar[_Run | None] = ContextVar("tenure_tracked_run", default=None)
+_enclosing: ContextVar[TrackedCall | None] = ContextVar("tenure_tracked_call", default=None)
 
 
-class _Run:
-    """One run of a call's function."""
+class TrackedCall:
+    """A recorded call from when it is made until it returns, whether it runs or is replayed."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.parent = name, _running.get()
+    def __init__(self, name: str, slot: str) -> None:
+        self.name, self.key, self.parent = name, PREFIX + slot, _enclosing.get()
         self.edits: list[Payload] = []
         self.changed: list[object] = []
         self.problems: list[str] = []
+        self.token: str | None = None
+        """Names the edits that its function made in this attempt."""
         self.is_concurrent = False
         self.in_background = False
         """It waits for a thread or a task, which may change the data at any moment."""
 
-    def is_within(self, other: _Run | None) -> bool:
+    def is_within(self, other: TrackedCall) -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
-
-    def take(self, other: _Run) -> None:
-        self.edits += other.edits
-        self.changed += other.changed
-        self.problems += other.problems
 
 
 class Tracker:
@@ -62,10 +66,10 @@ class Tracker:
         self._turn = turn
         self._roots: dict[str, object] = {}
         self._seen, self._replayer = snapshot(self._roots), Replayer(self._roots)
-        self._open: list[_Run] = []
-        self._unsure = _Run("")
-        """Edits that any open run may have made. The next to end records them."""
-        self._own: set[str] = set()
+        self._open: list[TrackedCall] = []
+        self._running: list[TrackedCall] = []
+        self._anyone = TrackedCall("", "")
+        """Has the edits that any running call may have made. The next to end records them."""
         self._tokens: list[str] = []
         self._tick = 0
 
@@ -80,114 +84,132 @@ class Tracker:
         for token in self._tokens:
             _changed.pop(token, None)
 
-    async def run(self, name: str, slot: str, work: Callable[[], Awaitable[Json]]) -> Json:
-        """Runs inside the recorded call. `slot` is what `restore` then finds the edits by."""
-        if not self._roots:
-            return await work()
-        run = _Run(name)
-        self._catch_up()
-        self._mark_concurrent(run)
-        self._open.append(run)
-        token = _running.set(run)
+    @contextmanager
+    def around(self, name: str, slot: str) -> Iterator[TrackedCall]:
+        """Goes around a recorded call. If that was on record, its edits are applied at the end."""
+        call = TrackedCall(name, slot)
+        for other in self._open:
+            if not call.is_within(other):
+                call.is_concurrent = other.is_concurrent = True
+        self._open.append(call)
         try:
-            value = await _Stepped(self, run, work())
+            yield call
         except Exception:
-            self._record(run, slot)
+            self._restore(call)
             raise
         else:
-            self._record(run, slot)
+            self._restore(call)
         finally:
-            self._open.remove(run)
+            self._open.remove(call)
+
+    async def run(self, call: TrackedCall, work: Callable[[], Awaitable[Json]]) -> Json:
+        """Runs the call's function, inside the recorded call."""
+        if not self._roots:
+            return await work()
+        self._catch_up()
+        self._running.append(call)
+        token = _enclosing.set(call)
+        try:
+            value = await _Stepped(self, call, work())
+        except Exception:
+            self._record(call)
+            raise
+        else:
+            self._record(call)
+        finally:
+            self._running.remove(call)
             with suppress(ValueError):  # The collector closes a coroutine in another context.
-                _running.reset(token)
-        if run.problems:
+                _enclosing.reset(token)
+        if call.problems:
             raise InvalidArgument(
-                f"{name!r} has run, but its change to {run.problems[0]}, cannot be recorded.",
+                f"{call.name!r} has run, but its change to {call.problems[0]}, cannot be recorded.",
                 "Keep only data there: JSON values, dates, sets, dataclasses and models.",
             )
         return value
 
-    def restore(self, slot: str) -> None:
-        """Runs as the call returns. If the call was on record, its edits are applied now."""
-        if not self._turn._attempt.state or PREFIX + slot not in self._turn.state:
-            return
-        record = copy_of(self._turn.state[PREFIX + slot])
-        del self._turn.state[PREFIX + slot]
-        token, edits, outer = record["token"], record["edits"], _running.get()
-        self._tokens.append(token)
-        changed = _changed.get(token, [])
-        if token not in self._own or self._replayer.early:
-            self._catch_up()
-            self._replayer.apply([] if token in self._own else edits, changed)
-            self._seen = snapshot(self._roots)
-            self._tick = max(self._tick, *(edit["tick"] for edit in edits))
-            for run in self._open:
-                run.is_concurrent |= not (outer and outer.is_within(run))
-        if outer:
-            outer.edits += edits
-            outer.changed += changed
-
-    def before_step(self, run: _Run) -> None:
+    def before_step(self, call: TrackedCall) -> None:
         if not self._is_alone():
-            others = [each for each in self._open if each.in_background]
-            self._collect(others[0] if len(others) == 1 else self._unsure, unsure=True)
-        run.in_background = False
+            self._catch_up()
+        call.in_background = False
 
-    def after_step(self, run: _Run, is_first: bool) -> None:
+    def after_step(self, call: TrackedCall, is_first: bool) -> None:
         if is_first or not self._is_alone():
-            is_sure = not any(each.in_background and not run.is_within(each) for each in self._open)
-            self._collect(run if is_sure else self._unsure)
+            others = (each for each in self._running if not call.is_within(each))
+            self._collect(self._anyone if any(each.in_background for each in others) else call)
 
     def _is_alone(self) -> bool:
-        """Whether each open run is inside the one before, so that no two are concurrent."""
-        return all(self._open[-1].is_within(run) for run in self._open)
+        """Whether each running call is inside the one before."""
+        return all(self._running[-1].is_within(call) for call in self._running)
 
     def _catch_up(self) -> None:
-        """Credits the changes so far, before another call makes some."""
-        last = self._open[-1] if self._open else None
-        self._collect(last if self._is_alone() else self._unsure, unsure=last is not _running.get())
+        """Credits what has changed while no call's own code was seen to run."""
+        busy = [call for call in self._running if call.in_background]
+        if not self._running:
+            self._seen = snapshot(self._roots)  # It was the agent's own code, which replays.
+        elif self._is_alone():
+            last = self._running[-1]
+            self._collect(last, unsure=not busy and last is not _enclosing.get())
+        elif busy and all(busy[-1].is_within(call) for call in busy):
+            self._collect(busy[-1])
+        else:
+            self._collect(self._anyone, unsure=not busy)
 
-    def _mark_concurrent(self, run: _Run) -> None:
-        for other in self._open:
-            if not run.is_within(other):
-                run.is_concurrent = other.is_concurrent = True
-
-    def _collect(self, run: _Run | None, *, unsure: bool = False) -> None:
-        """Credits what has changed to `run`. None is the agent's own code, which replays."""
+    def _collect(self, call: TrackedCall, *, unsure: bool = False) -> None:
+        """An `unsure` edit may be a hook's, which a replay makes again by itself."""
         old, self._seen = self._seen, snapshot(self._roots)
-        if run is None:
-            return
         found = Difference(old, self._seen)
-        # By the clock, so that a call that runs again shares no tick with one that is on record.
-        self._tick = max(self._tick + 1, time.time_ns() // 1000)
-        marks = {"tick": self._tick} | ({"unsure": True} if unsure or run is self._unsure else {})
-        run.edits += (edit | marks for edit, _ in found.edits)
-        run.changed += (container for _, container in found.edits)
-        run.problems += found.problems
+        marks = {"tick": self._next_tick()} | ({"unsure": True} if unsure else {})
+        call.edits += (edit | marks for edit, _ in found.edits)
+        call.changed += (container for _, container in found.edits)
+        call.problems += found.problems
 
-    def _record(self, run: _Run, slot: str) -> None:
-        self._collect(run)
-        run.take(self._unsure)
-        self._unsure = _Run("")
-        if not run.edits:
+    def _next_tick(self) -> int:
+        """By the clock, so that a call that runs again shares no tick with one on record."""
+        self._tick = max(self._tick + 1, time.time_ns() // 1000)
+        return self._tick
+
+    def _record(self, call: TrackedCall) -> None:
+        self._collect(call)
+        anyone, self._anyone = self._anyone, TrackedCall("", "")
+        call.problems += anyone.problems
+        marks = {"concurrent": True} if call.is_concurrent else {}
+        edits = [edit | marks for edit in (*call.edits, *anyone.edits)]
+        if edits:
+            call.token = uuid4().hex
+            edits.sort(key=lambda edit: edit["tick"])
+            self._turn.state[call.key] = {"token": call.token, "edits": edits}
+            _changed[call.token] = [*{id(v): v for v in (*call.changed, *anyone.changed)}.values()]
+            if len(_changed) > _CALLS_REMEMBERED:
+                _changed.popitem(last=False)
+
+    def _restore(self, call: TrackedCall) -> None:
+        if not self._turn._attempt.state or call.key not in self._turn.state:
             return
-        token, marks = uuid4().hex, {"concurrent": True} if run.is_concurrent else {}
-        edits = sorted((edit | marks for edit in run.edits), key=lambda edit: edit["tick"])
-        self._turn.state[PREFIX + slot] = {"token": token, "edits": edits}
-        self._own.add(token)
-        _changed[token] = list({id(each): each for each in run.changed}.values())
-        if len(_changed) > _CALLS_REMEMBERED:
-            _changed.popitem(last=False)
+        record = copy_of(self._turn.state[call.key])
+        del self._turn.state[call.key]
+        token, edits = record["token"], record["edits"]
+        changed, is_replayed = _changed.get(token, []), token != call.token
+        self._tokens.append(token)
+        if is_replayed or self._replayer.early:
+            self._catch_up()
+            self._replayer.apply(edits if is_replayed else [], changed)
+            self._seen = snapshot(self._roots)
+            self._tick = max(self._tick, edits[-1]["tick"])
+        if call.parent:
+            # Replayed edits come after what the enclosing call has just done again.
+            ticks = {edit["tick"]: self._next_tick() for edit in edits if is_replayed}
+            call.parent.edits += (v | {"tick": ticks.get(v["tick"], v["tick"])} for v in edits)
+            call.parent.changed += changed
 
 
 class _Stepped:
     """Awaits some work, and tells the tracker each time that the work's own code runs."""
 
-    def __init__(self, tracker: Tracker, run: _Run, work: Awaitable[Json]) -> None:
-        self._tracker, self._run, self._work = tracker, run, work
+    def __init__(self, tracker: Tracker, call: TrackedCall, work: Awaitable[Json]) -> None:
+        self._tracker, self._call, self._work = tracker, call, work
 
     def __await__(self) -> Generator[Any, Any, Json]:
-        tracker, run, steps = self._tracker, self._run, self._work.__await__()
+        tracker, call, steps = self._tracker, self._call, self._work.__await__()
         error: BaseException | None = None
         is_first = True
         while True:
@@ -195,8 +217,8 @@ class _Stepped:
                 awaited = steps.throw(error) if error else steps.send(None)
             except StopIteration as end:
                 return end.value
-            run.in_background = _is_background(awaited, self._work)
-            tracker.after_step(run, is_first)
+            call.in_background = _is_background(awaited, self._work)
+            tracker.after_step(call, is_first)
             error, is_first = None, False
             try:
                 yield awaited
@@ -205,13 +227,13 @@ class _Stepped:
                 raise
             except BaseException as thrown:
                 error = thrown
-            tracker.before_step(run)
+            tracker.before_step(call)
 
 
 def _is_background(awaited: object, work: Any) -> bool:
     """Whether a suspended coroutine waits for a task or a thread, going by what it has called."""
     while code := getattr(work, "cr_code", None):
-        if any(word in code.co_name for word in ("thread", "executor", "wait_for", "_wait")):
+        if code.co_qualname in _HAND_OFFS:
             return True
         work = work.cr_await
     return isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children")
