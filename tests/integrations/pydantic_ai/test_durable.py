@@ -12,7 +12,7 @@ from tests.support.sessions import output, output_of, payloads, question
 
 
 def once(*calls):
-    return lambda messages: list(calls) if messages[-1]["role"] == "user" else "Done."
+    return lambda messages: "Done." if any(m["role"] == "tool" for m in messages) else list(calls)
 
 
 async def test_typed_output_deps_and_read_only_marks_work_as_they_do_without_tenure():

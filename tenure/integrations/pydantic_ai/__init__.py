@@ -1,0 +1,17 @@
+"""Runs a pydantic-ai agent in Tenure's sessions, as one of its durable-execution engines.
+
+run         `durable`, with `checks` for what it refuses
+capability  the engine's hooks: notes, steering, approvals; `models` records model requests
+toolsets    where in a tree of toolsets each call is recorded; `calls` records one
+outcomes    what a tool returned or raised, as JSON; `mcp` says what a server's errors mean
+subagents   gives the capability to an agent that a tool or a hook runs
+messages    the conversation, as JSON
+"""
+
+from tenure.integrations import needs_extra
+
+with needs_extra("pydantic-ai"):
+    from tenure.integrations.pydantic_ai.capability import TenureDurability
+    from tenure.integrations.pydantic_ai.run import durable
+
+__all__ = ["TenureDurability", "durable"]

@@ -1,0 +1,147 @@
+"""Records one call of the user's code: a tool, an output function or a check of arguments.
+
+The code gets pydantic-ai's guarded run context. What it enqueues, emits or writes to a capability's
+state is recorded with its result, and what a replay could not repeat raises a `UserError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai import _enqueue, _run_context
+from pydantic_ai import durable_exec as engine
+from pydantic_ai.durable_exec import _toolset as results
+
+from tenure.integrations.conversation import Conversation
+from tenure.integrations.failures import Failed, NotRun, ServerError
+from tenure.integrations.options import Hints
+from tenure.integrations.pydantic_ai import mcp, outcomes
+from tenure.kernel.errors import Uncertain
+from tenure.kernel.events import Json
+
+Body = Callable[[ai.RunContext[Any]], Awaitable[Any]]
+
+_USAGE = "_tenure_usage"
+"""The attribute of an exception that says what its call's sub-agents had used."""
+
+
+@dataclass
+class Call:
+    conversation: Conversation
+    ctx: ai.RunContext[Any]
+    body: Body
+    server: Any = None
+    """The MCP server whose tool it is."""
+    shares_context: bool = False
+    """The code is given `ctx` itself, and not the copy that `body` gets."""
+
+    _is_repeatable = True
+    _is_server_error = _has_counted = False
+
+    async def as_tool(
+        self, name: str, id: str, arguments: Json, marks: ai.tools.ToolAnnotations | None = None
+    ) -> Any:
+        said = Hints(bool(marks and marks.read_only), bool(marks and marks.idempotent))
+        own, hints = (Hints(), said) if self.server else (said, None)
+        self._is_repeatable = any(own) or self.conversation.is_repeatable(name, hints)
+        return await self._replay(
+            self.conversation.tool(
+                name,
+                id,
+                arguments,
+                self._run,
+                read_only=own.read_only,
+                idempotent=own.idempotent,
+                hints=hints,
+            )
+        )
+
+    async def as_step(self, name: str) -> Any:
+        key: list[Json] = [self.ctx.run_step, self.ctx.tool_call_id]
+        return await self._replay(self.conversation.call(name[:256], self._run, key=key))
+
+    async def _replay(self, recorded: Awaitable[Json]) -> Any:
+        """Returns or raises what the code did, and repeats what it did to the run."""
+        with _enqueue.unit_bodies_run_here() as run_here:
+            try:
+                outcome = outcomes.from_record(await recorded)
+            except outcomes._ToolFailed as failure:
+                outcome = failure.result
+            except Exception as error:
+                if not (isinstance(error, Failed) and error.value):
+                    await self._after_error(error, run_here)
+                    raise self._as_alone(error) from error.__cause__
+                outcome = error.value
+        result = outcomes.load(outcome)
+        if result.usage_delta and not self._has_counted:
+            self.ctx.usage.incr(result.usage_delta)
+        await results.apply_unit_side_effects(self.ctx, result.side_effects, run_here=run_here)
+        return results.unwrap_tool_call_result(result)
+
+    async def _after_error(self, error: Exception, run_here: set[str]) -> None:
+        if (used := vars(error).pop(_USAGE, None)) and not self._has_counted:
+            self.ctx.usage.incr(engine.JSON_CODEC.load(ai.RunUsage, used))
+        if recorded := results.failed_unit_side_effects(error):
+            effects = results.load_failed_unit_side_effects(recorded)
+            await results.apply_unit_side_effects(self.ctx, effects, run_here=run_here)
+
+    def _as_alone(self, error: Exception) -> Exception:
+        if isinstance(error, ServerError) and self.server:
+            return mcp.tool_error(self.server, str(error))
+        return ai.ModelRetry(str(error)) if isinstance(error, Failed) else error
+
+    async def _run(self) -> Json:
+        # With a count of its own, what its sub-agents use is told from what concurrent calls do.
+        before = copy(self.ctx.usage)
+        usage = self.ctx.usage if self.shares_context else copy(before)
+        self._has_counted = self.shares_context
+        ctx = results.guard_run_context(
+            replace(self.ctx, usage=usage), unit_noun="call", container_noun="turn"
+        )
+        self._is_server_error = False
+        try:
+            with (
+                _run_context.durable_unit_scope(),
+                _run_context.set_current_run_context(ctx),
+                _run_context.guarding_tool_call(replace(ctx)),
+            ):
+                result = await results.record_tool_call_result(self._watched(ctx))
+        except Exception as error:
+            if self._is_server_error:
+                raise ServerError(str(error)) from error
+            if usage != before:
+                vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, usage - before)
+            raise
+        if usage != before:
+            result = replace(result, usage_delta=usage - before)
+        return self._record_of(outcomes.dump(result))
+
+    async def _watched(self, ctx: ai.RunContext[Any]) -> Any:
+        """Looks at an error while it still has its cause."""
+        try:
+            return await self.body(ctx)
+        except Exception as error:
+            if not self._is_repeatable and (_is_timeout(error) or mcp.is_unanswered(error)):
+                raise Uncertain(str(error)) from error
+            self._is_server_error = bool(self.server) and mcp.is_tool_error(error)
+            raise
+
+    def _record_of(self, outcome: Json) -> Json:
+        """pydantic-ai hands over a failure as a value. Tenure must not take it for success."""
+        kind = outcome["kind"]
+        if kind in outcomes.RETURNS or kind == outcomes.DEFERRED:
+            return outcomes.to_record(outcome)
+        failure = ServerError if self._is_server_error else Failed
+        raise (NotRun if kind == "approval_required" else failure)(
+            outcome.get("message", kind), outcome
+        )
+
+
+def _is_timeout(error: Exception) -> bool:
+    """pydantic-ai makes a `ModelRetry` of a tool's timeout, and lets its thread run on."""
+    is_retry = isinstance(error, ai.ModelRetry) and error.message.startswith("Timed out after")
+    return is_retry and isinstance(error.__context__, TimeoutError)

@@ -1,0 +1,160 @@
+"""A conversation's messages as JSON, and an input as a prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, NoReturn
+
+import pydantic_ai as ai
+from pydantic_ai import models
+
+from tenure.integrations.content import Content
+from tenure.integrations.conversation import Conversation
+from tenure.integrations.pydantic_ai import outcomes
+from tenure.integrations.pydantic_ai.scopes import setting
+from tenure.kernel.errors import UnsupportedCapability
+from tenure.kernel.events import Json
+from tenure.values.files import File
+
+_FROM_INPUT = "input:"
+"""Begins the identifier of a URL that came in an input."""
+
+_URLS: dict[str, Any] = {"image": ai.ImageUrl, "audio": ai.AudioUrl, "video": ai.VideoUrl}
+
+
+def prompt_of(content: Content) -> str | list[ai.UserContent]:
+    return content if isinstance(content, str) else list(map(_part_of, content))
+
+
+def _part_of(part: str | File) -> Any:
+    if isinstance(part, str):
+        return part
+    if part.data is None:
+        kind = _URLS.get(part.media_type.partition("/")[0], ai.DocumentUrl)
+        return kind(
+            part.url, media_type=part.media_type, identifier=_FROM_INPUT + (part.name or "")
+        )
+    binary = ai.BinaryContent(part.data, media_type=part.media_type, identifier=part.name)
+    return ai.BinaryContent.narrow_type(binary)
+
+
+def without_downloads(messages: Sequence[ai.ModelMessage]) -> AbstractContextManager[None]:
+    """Keeps pydantic-ai from fetching anything for a request that holds a URL from an input."""
+    has_url = any(
+        isinstance(item, ai.FileUrl) and item.identifier.startswith(_FROM_INPUT)
+        for message in messages
+        for part in message.parts
+        if isinstance(part, ai.UserPromptPart) and not isinstance(part.content, str)
+        for item in part.content
+    )
+    refusing: Any = _RefusingLock()
+    budget = models._DownloadBudget(0, shared_lock=refusing)
+    return setting(models._request_download_budget, budget) if has_url else nullcontext()
+
+
+class _RefusingLock:
+    """Each download takes its request's lock before it connects."""
+
+    async def __aenter__(self) -> NoReturn:
+        raise UnsupportedCapability(
+            "This model takes no URL of that kind, so pydantic-ai would download it. Tenure "
+            "fetches nothing for a conversation that has a URL in an input.",
+            "Send the file itself, as tenure.File(data, media_type).",
+        )
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+
+def dump(messages: Sequence[ai.ModelMessage]) -> list[Json]:
+    """Each run brings its own instructions, so they are not kept with every request.
+
+    The system prompt is kept apart, lest putting it back should store an old request again.
+    """
+    dumped: list[Json] = ai.ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
+    for message in dumped:
+        message.pop("instructions", None)
+    parts = dumped[0]["parts"] if dumped else []
+    if (prompt := list(takewhile(_is_system_prompt, parts))) and prompt != parts:
+        dumped[0]["parts"] = parts[len(prompt) :]
+        dumped.insert(0, {"kind": "request", "parts": prompt})
+    return dumped
+
+
+def load(messages: list[Json]) -> list[ai.ModelMessage]:
+    match messages:
+        case [{"parts": prompt}, {"kind": "request"} as first, *rest] if all(
+            map(_is_system_prompt, prompt)
+        ):
+            messages = [first | {"parts": prompt + first["parts"]}, *rest]
+    return ai.ModelMessagesTypeAdapter.validate_python(messages)
+
+
+def _is_system_prompt(part: Json) -> bool:
+    return bool(part["part_kind"] == "system-prompt")
+
+
+def fit(conversation: Conversation, messages: list[ai.ModelMessage]) -> list[ai.ModelMessage]:
+    """A request's messages, less the turns that were cut. The system prompt stays.
+
+    By now pydantic-ai has merged and rewritten messages, so they cannot be compared whole. All goes
+    up to the last response that was cut, and then whatever of those turns follows it.
+    """
+    if not conversation.is_cut:
+        return messages
+    past, kept = conversation.past, conversation.fit(conversation.past)
+    gone = load([message for message in past if message not in kept])
+    summary = load([message for message in kept if message not in past])
+    responses = {_identity(each) for each in gone if isinstance(each, ai.ModelResponse)}
+    last = max((at for at, each in enumerate(messages) if _identity(each) in responses), default=-1)
+    first, *rest = messages[last + 1 :]
+    gone_parts = [part for message in gone for part in message.parts]
+    gone_calls = {part.tool_call_id for part in gone_parts if isinstance(part, ai.ToolCallPart)}
+    parts: list[Any] = list(takewhile(_is_system_part, messages[0].parts))
+    parts += (part for message in summary for part in message.parts)
+    if isinstance(first, ai.ModelResponse):
+        return [ai.ModelRequest(parts), first, *rest]
+    for part in first.parts:
+        if not (part in (*parts, *gone_parts) or getattr(part, "tool_call_id", 0) in gone_calls):
+            parts.append(part)
+    return [replace(first, parts=parts), *rest]
+
+
+def _identity(message: ai.ModelMessage) -> object:
+    return message.kind, message.run_id, message.timestamp
+
+
+def _is_system_part(part: object) -> bool:
+    return isinstance(part, ai.SystemPromptPart)
+
+
+class _Messages:
+    def user(self, content: Content, id: str, /) -> Json:
+        return dump([ai.ModelRequest([ai.UserPromptPart(prompt_of(content))])])[0]
+
+    def assistant(self, text: str, id: str) -> Json:
+        answer = ai.ModelResponse([ai.TextPart(text)])
+        return ai.ModelMessagesTypeAdapter.dump_python([answer], mode="json")[0]
+
+    def texts(self, message: Json) -> Iterator[str]:
+        return (part["content"] for part in message["parts"] if part["part_kind"] == "text")
+
+    def calls(self, message: Json) -> Iterator[tuple[str, str]]:
+        for part in message["parts"]:
+            if part["part_kind"] == "tool-call":
+                yield part["tool_call_id"], part["tool_name"]
+
+    def results(self, message: Json) -> Iterator[str]:
+        if message["kind"] == "request":
+            yield from (part["tool_call_id"] for part in message["parts"] if "tool_call_id" in part)
+
+    def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
+        content, is_result = outcomes.content_of(value)
+        outcome: Any = "success" if ok and is_result else "interrupted"
+        return dump([ai.ModelRequest([ai.ToolReturnPart(tool, content, id, outcome=outcome)])])[0]
+
+
+DIALECT = _Messages()

@@ -1,0 +1,124 @@
+"""Records model requests, and the other operations that pydantic-ai hands to an engine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import pydantic_ai as ai
+from pydantic_ai import durable_exec as engine
+from pydantic_ai import exceptions as errors
+from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+
+from tenure.integrations import outages
+from tenure.integrations.conversation import Work, recording
+from tenure.kernel.events import Json
+
+_OUTAGES = (
+    errors.ModelConnectionError,
+    errors.ModelRateLimitError,
+    errors.ModelRequestTimeout,
+    errors.ModelServerError,
+    errors.ModelUnavailableError,
+)
+_HARMLESS = frozenset(
+    {
+        *("advisor", "file_search", "tool_search", "web_fetch", "web_search", "x_search"),
+        *("code_execution", "image_generation"),  # They change only the provider's sandbox.
+        *("computer", "memory"),  # The agent's own tools carry these out.
+    }
+)
+"""The kinds of native tool that cannot change the world inside a model call."""
+
+_ADDRESS = re.compile(r"\.?#(\d+)$")
+
+_lent: WeakValueDictionary[int, Model[Any]] = WeakValueDictionary()
+
+
+class Backend(engine.JournalCallableOperationBackend[Any]):
+    async def execute(
+        self,
+        *,
+        operation_id: engine.DurableOperationId,
+        name: str,
+        body: Work,
+        cache_key: tuple[object, ...],
+        config: Any,
+    ) -> object:
+        conversation = recording()
+        # The event handler only emits text, which has no need of a record.
+        if conversation is None or isinstance(operation_id, engine.EventStreamHandlerId):
+            return await body()
+        # Messages hold times and ids that each replay makes anew, so they are no part of a key.
+        ctx = next((each for each in cache_key if isinstance(each, ai.RunContext)), None)
+        name = _ADDRESS.sub("", name)
+        key: list[Json] = [name, ctx and ctx.run_step, ctx and ctx.tool_call_id]
+        if not isinstance(operation_id, engine.ModelRequestId):
+            return await conversation.turn.step(name[-256:], body, key=key)
+        request = next(each for each in cache_key if isinstance(each, ModelRequestParameters))
+        hosted = [tool.unique_id for tool in request.native_tools if tool.kind not in _HARMLESS]
+        is_outage = partial(_is_outage, ctx)
+        return await conversation.model(body, is_outage, _measure, key=key, hosted=hosted)
+
+
+def lend(model: Model[Any], name: str | None) -> str:
+    """An id for an instance that was not registered. Only its `name` goes on record."""
+    _lent[id(model)] = model
+    return f"{name or ''}#{id(model)}"
+
+
+def lent(model_id: str | None) -> Model[Any] | None:
+    address = _ADDRESS.search(model_id or "")
+    return _lent.get(int(address[1])) if address else None
+
+
+def is_lent(model: Model[Any]) -> bool:
+    return id(model) in _lent
+
+
+async def emit(ctx: ai.RunContext[Any], events: AsyncIterable[ai.AgentStreamEvent]) -> None:
+    conversation = recording()
+    async for event in events:
+        outages.alive()
+        match event:
+            case (
+                ai.PartStartEvent(part=ai.TextPart(content=text))
+                | ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
+            ) if conversation:
+                conversation.say(text)
+
+
+def check_finished(streamed: StreamedResponse, response: ai.ModelResponse) -> None:
+    """Raises if a provider's stream broke off. A model with no provider gives no finish reason."""
+    has_reason = bool(
+        response.finish_reason or "finish_reason" in (response.provider_details or {})
+    )
+    # OpenAI's chat model makes up "stop" for a stream that had none.
+    has_reason = getattr(streamed, "_has_finish_reason", has_reason)
+    is_exempt = not streamed.provider_url or response.state == "suspended"
+    if response.finish_reason == "error":
+        why = "The stream ended with an error."
+    elif not (has_reason or is_exempt or response.finish_reason == "content_filter"):
+        why = "The stream ended with no finish reason."
+    else:
+        return
+    raise errors.ModelConnectionError(model_name=streamed.model_name, message=why, phase="read")
+
+
+def _measure(answer: Json) -> tuple[bool, int]:
+    response = answer.get("response", answer)
+    spoke = any(part["part_kind"] == "text" and part["content"] for part in response["parts"])
+    return spoke, response["usage"]["input_tokens"] + response["usage"]["output_tokens"]
+
+
+def _is_outage(ctx: ai.RunContext[Any] | None, error: BaseException) -> bool:
+    """An agent that names a fallback has said what is to happen instead of a pause."""
+    if ctx and any(isinstance(each, ModelFallback) for each in ctx.capabilities.values()):
+        return False
+    if isinstance(error, errors.FallbackExceptionGroup):
+        return all(_is_outage(ctx, each) for each in error.exceptions)
+    return isinstance(error, _OUTAGES) or outages.is_outage(error)

@@ -1,0 +1,86 @@
+"""`durable`: one turn is one run of the agent."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import ReinjectSystemPrompt
+from pydantic_ai.models import Model
+
+from tenure.integrations.conversation import Conversation
+from tenure.integrations.options import Options, check_keywords
+from tenure.integrations.pydantic_ai import checks, messages, subagents
+from tenure.integrations.pydantic_ai.capability import with_durability
+from tenure.kernel.events import Json
+from tenure.turn.turn import Turn
+
+_SUMMARIZE = "Sum up this conversation. Keep every fact that is needed to go on with it."
+
+
+def durable(
+    agent: AbstractAgent[Any, Any],
+    *,
+    deps: Callable[[Turn], object] | None = None,
+    stream: bool = True,
+    installed_tools: bool = False,
+    **keywords: Any,
+) -> Callable[[Turn], Awaitable[Any]]:
+    """A Tenure agent that runs `agent`.
+
+    `keywords` are the options that every framework takes, and those of `agent.run`.
+    """
+    if isinstance(summarizer := keywords.get("summarize"), AbstractAgent | Model):
+        keywords["summarize"] = partial(_summarize, summarizer)
+    options = Options.take(keywords)
+    checks.check_agent(agent, deps, keywords)
+    check_keywords(keywords, durable, agent.run)
+    marks = checks.Marks(agent, options, keywords, installed_tools)
+    toolsets = keywords.pop("toolsets", None) or ()
+    # The system prompt lives in the first message, which may be out of the history by now.
+    given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *marks.later()]
+    capabilities = with_durability(agent, given, stream=stream)
+    subagents.install()
+
+    async def run(turn: Turn) -> Any:
+        with subagents.recorded():
+            conversation = await Conversation.open(turn, options, messages.DIALECT)
+        installed = [await _installed(conversation)] if installed_tools else []
+        with conversation.entered():
+            own_deps = deps and deps(turn)
+            conversation.track(deps=own_deps)
+            with subagents.recorded(beside=capabilities, deps=own_deps):
+                result = await agent.run(
+                    messages.prompt_of(conversation.prompt),
+                    message_history=messages.load(conversation.past),
+                    deps=own_deps,
+                    toolsets=[*toolsets, *installed],
+                    capabilities=capabilities,
+                    **keywords,
+                )
+            await conversation.note(partial(messages.dump, result.all_messages()))
+        return result.output
+
+    return run
+
+
+async def _summarize(summarizer: AbstractAgent[Any, Any] | Model[Any], text: str) -> Any:
+    if isinstance(summarizer, Model):
+        summarizer = ai.Agent(summarizer, name="summarizer", instructions=_SUMMARIZE)
+    return (await summarizer.run(text)).output
+
+
+async def _installed(conversation: Conversation) -> ai.AbstractToolset[Any]:
+    def offered(tool: Json) -> ai.Tool[Any]:
+        async def call(ctx: ai.RunContext[Any], /, **arguments: Json) -> str:
+            return await conversation.installed_tool(tool, str(ctx.tool_call_id), arguments)
+
+        about = tool["name"], tool["description"], tool["parameters"]
+        made = ai.Tool[Any].from_schema(call, *about, takes_ctx=True)
+        made.durable = False
+        return made
+
+    return ai.FunctionToolset(list(map(offered, await conversation.installed_tools())))

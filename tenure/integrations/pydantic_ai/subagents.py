@@ -1,0 +1,73 @@
+"""Records an agent that a tool, a hook or a summariser runs inside a turn.
+
+pydantic-ai has no way to give a capability to runs that someone else starts. So `Agent.iter`, which
+every way of running an agent goes through, is wrapped. Outside a turn the wrapper does nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, wraps
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai._run_context import _IN_DURABLE_UNIT
+
+from tenure.integrations.conversation import recording
+from tenure.integrations.pydantic_ai.capability import with_durability
+from tenure.integrations.pydantic_ai.scopes import setting
+
+
+@dataclass(frozen=True)
+class _TopRun:
+    loop: asyncio.AbstractEventLoop
+    capabilities: list[Any]
+    deps: object
+
+    def is_it(self, capabilities: list[Any]) -> bool:
+        return any(each is own for each in capabilities for own in self.capabilities[-1:])
+
+
+_top: ContextVar[_TopRun | None] = ContextVar("tenure_top_run", default=None)
+
+
+@contextmanager
+def recorded(*, beside: list[Any] | None = None, deps: object = None) -> Iterator[None]:
+    """Every run in this block is a sub-agent's, but for the one with the capabilities `beside`."""
+    with setting(_top, _TopRun(asyncio.get_running_loop(), beside or [], deps)):
+        yield
+
+
+@cache
+def install() -> None:
+    alone: Any = ai.Agent.iter
+
+    @wraps(alone)
+    def iterate(agent: ai.Agent[Any, Any], /, *args: Any, **keywords: Any) -> Any:
+        top = _top.get()
+        # A run on a thread's own loop cannot reach the turn, and is part of the call around it.
+        in_turn = top and recording() and top.loop is asyncio._get_running_loop()
+        if top and in_turn and not top.is_it(keywords.get("capabilities") or []):
+            return _nested(top, alone, agent, args, keywords)
+        return alone(agent, *args, **keywords)
+
+    ai.Agent.iter = iterate  # type: ignore[method-assign,assignment]
+
+
+@asynccontextmanager
+async def _nested(
+    top: _TopRun, alone: Any, agent: ai.Agent[Any, Any], args: Any, keywords: dict[str, Any]
+) -> AsyncIterator[Any]:
+    outer = recording()
+    assert outer
+    given = keywords.get("capabilities") or []
+    keywords["capabilities"] = with_durability(agent, given, stream=False, name="sub-agent")
+    if (deps := keywords.get("deps")) is not None and deps is not top.deps:
+        outer.track(**{f"deps of sub-agent {outer.turn.uuid().hex[:8]}": deps})
+    with outer.nested("sub-agent"), setting(_IN_DURABLE_UNIT, False):
+        async with alone(agent, *args, **keywords) as run:
+            yield run

@@ -1,0 +1,139 @@
+"""Where in a run's tree of toolsets each call is recorded.
+
+That is at the first toolset on its way that may act: a wrapper of the user's own, or a leaf.
+pydantic-ai's own wrappers only rename, filter and ask, so they run again on a replay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai import durable_exec as engine
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.durable_exec._toolset import run_args_validator
+
+from tenure.integrations.conversation import Conversation, recording
+from tenure.integrations.pydantic_ai import mcp
+from tenure.integrations.pydantic_ai.calls import Call
+from tenure.integrations.pydantic_ai.scopes import setting
+from tenure.kernel.events import Json
+
+Toolset = ai.AbstractToolset[Any]
+Tools = dict[str, ai.ToolsetTool[Any]]
+
+_DEFINITIONS = dict[str, ai.ToolDefinition]
+
+_running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
+
+
+class RecordTools(AbstractCapability[Any]):
+    """The outermost capability, so that it sees the toolsets that the others add."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
+
+    def get_wrapper_toolset(self, toolset: Toolset) -> Toolset | None:
+        return _recorded(toolset, count()) if recording() else None
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+
+def _recorded(toolset: Toolset, servers: Iterator[int]) -> Toolset:
+    if isinstance(toolset, ai.WrapperToolset):
+        inner, toolset = _recorded(toolset.wrapped, servers), copy(toolset)
+        toolset.wrapped = inner
+    elif isinstance(toolset, ai.CombinedToolset):
+        inners, toolset = [_recorded(each, servers) for each in toolset.toolsets], copy(toolset)
+        toolset.toolsets = inners
+    elif mcp.is_server(toolset):
+        return _RecordedServer(toolset, next(servers))
+    else:
+        return _Recorded(toolset) if toolset._executes_tools else toolset
+    is_built_in = type(toolset).call_tool.__module__.startswith("pydantic_ai.")
+    return toolset if is_built_in else _RecordedWrapper(toolset)
+
+
+@dataclass
+class _Recorded(ai.WrapperToolset[Any]):
+    def _lists_without_user_functions(self) -> bool:
+        return self.wrapped._lists_without_user_functions()
+
+    async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
+        tools = await self.wrapped.get_tools(ctx)
+        return {name: _with_recorded_validator(tool) for name, tool in tools.items()}
+
+    async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
+        conversation, call = recording(), ctx._tool_call
+        if not (conversation and call and self._records(conversation, call, tool.tool_def)):
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        async def body(guarded: ai.RunContext[Any]) -> Any:
+            with setting(_running, call):
+                return await self.wrapped.call_tool(name, tool_args, guarded, tool)
+
+        return await Call(conversation, ctx, body, mcp.server_of(self.wrapped, name)).as_tool(
+            call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
+        )
+
+    def _records(
+        self, conversation: Conversation, call: ai.ToolCallPart, tool: ai.ToolDefinition
+    ) -> bool:
+        return tool.durable is not False and _running.get() is not call
+
+
+class _RecordedWrapper(_Recorded):
+    async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
+        return await self.wrapped.get_tools(ctx)
+
+    def _records(
+        self, conversation: Conversation, call: ai.ToolCallPart, tool: ai.ToolDefinition
+    ) -> bool:
+        """A turn in stored format 1 has its calls on record as the leaves made them."""
+        return super()._records(conversation, call, tool) and not conversation.is_from_first_release
+
+
+@dataclass
+class _RecordedServer(_Recorded):
+    """A replay is offered the tools that the server had then. Only a changed list is stored."""
+
+    number: int
+    listed: dict[str, Json] = field(default_factory=dict)
+
+    async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
+        server: Any = self.wrapped
+
+        async def listing() -> Json:
+            tools = {name: tool.tool_def for name, tool in (await server.get_tools(ctx)).items()}
+            listed = engine.JSON_CODEC.dump(_DEFINITIONS, tools)
+            return None if listed == self.listed else listed
+
+        conversation = recording()
+        assert conversation
+        key = [self.number, ctx.run_step, conversation.is_nested]
+        if (changed := await conversation.turn.step("MCP tools", listing, key=key)) is not None:
+            self.listed = changed
+        tools = engine.JSON_CODEC.load(_DEFINITIONS, self.listed)
+        return {name: server.tool_for_tool_def(tool, ctx=ctx) for name, tool in tools.items()}
+
+
+def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:
+    """A check of arguments may look something up, and decide by that to ask for approval."""
+    if tool.args_validator_func is None or tool.tool_def.durable is False:
+        return tool
+
+    async def validate(ctx: ai.RunContext[Any], /, **arguments: Any) -> None:
+        conversation = recording()
+        assert conversation
+        body = partial(run_args_validator, tool, arguments)
+        await Call(conversation, ctx, body).as_step(f"check {ctx.tool_name}")
+
+    return replace(tool, args_validator_func=validate)
