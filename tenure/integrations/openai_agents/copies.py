@@ -1,0 +1,102 @@
+"""Copies of agents and of a run's config, all of whose calls go through the record."""
+
+from __future__ import annotations
+
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import agents as sdk
+from agents._public_agent import get_public_agent
+
+from tenure.integrations.openai_agents import guardrails, handoffs, models, sandbox, tools
+from tenure.integrations.openai_agents.run import Agent, conversation, current
+
+
+def of_config(config: sdk.RunConfig) -> sdk.RunConfig:
+    return replace(
+        config,
+        model=models.recorded(config.model),
+        model_provider=models.Provider(config.model_provider),
+        input_guardrails=guardrails.recorded(config.input_guardrails, "run input"),
+        output_guardrails=guardrails.recorded(config.output_guardrails, "run output"),
+        sandbox=sandbox.recorded(config.sandbox),
+    )
+
+
+def of_agent(agent: Agent) -> Agent:
+    agent, copies = original_of(agent), current.get().copies
+    if id(agent) not in copies:
+        twin: Any = copy(agent)
+        copies[id(agent)] = agent, twin
+        twin.__class__ = _recording(twin.__class__)
+        vars(twin).pop("_sandbox_concurrency_guard", None)
+        twin._original, twin._original_tools = agent, None
+        twin.handoffs = list(agent.handoffs)
+        twin.input_guardrails = guardrails.recorded(agent.input_guardrails, "input")
+        twin.output_guardrails = guardrails.recorded(agent.output_guardrails, "output")
+        _follow_tools(twin)
+    found: Agent = copies[id(agent)][1]
+    return found
+
+
+def original_of(agent: Agent) -> Agent:
+    found: Agent = vars(agent).get("_original", agent)
+    return found
+
+
+def _of_handoff(handoff: Any) -> Any:
+    if "_original" in vars(handoff):
+        return handoff
+    if isinstance(handoff, sdk.Agent):
+        return of_agent(handoff)
+    twin = handoffs.recorded(handoff, of_agent)
+    vars(twin)["_original"] = handoff
+    return twin
+
+
+def _of_tool(tool: sdk.Tool, workspace: sandbox.Workspace | None = None) -> sdk.Tool:
+    copies = current.get().copies
+    if id(tool) not in copies:
+        copies[id(tool)] = tool, tools.recorded(tool, workspace)
+    found: sdk.Tool = copies[id(tool)][1]
+    return found
+
+
+def _follow_tools(twin: Any) -> None:
+    """Code may change the tools of the user's agent during a run, or those of its copy."""
+    if twin._original_tools != (ids := list(map(id, twin._original.tools))):
+        twin._original_tools, twin.tools = ids, list(map(_of_tool, twin._original.tools))
+
+
+@cache
+def _recording(kind: type) -> type:
+    """A class, not an attribute, since the SDK clones a `SandboxAgent` before it runs it."""
+    if issubclass(kind, _Recording):
+        return kind
+    return type(kind.__name__, (_Recording, kind), {"__module__": kind.__module__})
+
+
+class _Recording(sdk.Agent[Any]):
+    def __getattribute__(self, name: str) -> Any:
+        """A hook may set the model or add a handoff at any time, so reading one wraps it."""
+        value = super().__getattribute__(name)
+        if name == "model":
+            value = vars(self)[name] = models.recorded(value)
+        elif name == "handoffs" and current.get(None) is not None:
+            value[:] = map(_of_handoff, value)
+        return value
+
+    async def get_all_tools(self, run_context: Any) -> list[sdk.Tool]:
+        """The SDK asks for these before each model call, and before it runs approved calls."""
+        run, twin = current.get(), get_public_agent(self)
+        if run.top and run.agent is not None and run.agent is not twin:
+            await handoffs.note_move(conversation().turn, run.top, original_of(twin))
+        run.agent, run.context = twin, run_context
+        if "_original" in vars(twin):
+            _follow_tools(twin)
+        for tool in getattr(self, "_sandbox_capability_tools", None) or ():
+            _of_tool(tool, sandbox.workspace_of(self))
+        run.tools = list(map(_of_tool, await super().get_all_tools(run_context)))
+        return [*run.tools, *run.installed]

@@ -1,0 +1,76 @@
+"""Guardrails whose verdicts are recorded, so that a replay gets the same ones, and for free."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import agents as sdk
+
+from tenure.integrations.openai_agents.run import conversation, current
+from tenure.integrations.packing import pack, unpack
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Json
+
+
+def recorded(guardrails: Sequence[Any] | None, kind: str) -> list[Any]:
+    """Copies of an agent's, a run's or a tool's guardrails."""
+    copies = list(map(copy, guardrails or ()))
+    for place, each in enumerate(copies):
+        check = each.guardrail_function
+        own = check.function if isinstance(check, _Check) else check
+        each.name = each.get_name()
+        each.guardrail_function = _Check(own, each.name, kind, place)
+    return copies
+
+
+async def check_steering(items: list[Json]) -> None:
+    """The input guardrails check a message that steers the turn, as they check its first."""
+    run = current.get()
+    if run.top is None:
+        return
+    guardrails = [*run.top.input_guardrails, *(run.config.input_guardrails or ())]
+    for guardrail in recorded(guardrails, "steering"):
+        result = await guardrail.run(run.top, items, run.context)
+        if result.output.tripwire_triggered:
+            raise sdk.InputGuardrailTripwireTriggered(result)
+
+
+class _Check:
+    def __init__(self, function: Any, name: str, kind: str, place: int) -> None:
+        self.function, self._name, self._kind, self._place = function, name, kind, place
+
+    async def __call__(self, *given: Any) -> Any:
+        async def check() -> Json:
+            verdict = await settled(self.function(*given))
+            info = _info(verdict.output_info)
+            if isinstance(verdict, sdk.ToolGuardrailFunctionOutput):
+                return {"info": info, "behavior": dict(verdict.behavior)}
+            return {"info": info, "tripped": bool(verdict.tripwire_triggered)}
+
+        key = [self._kind, self._place, getattr(given[0].context, "tool_call_id", None)]
+        verdict = await conversation().call(f"guardrail {self._name}", check, key=key)
+        info = unpack(verdict["info"])
+        if "behavior" in verdict:
+            return sdk.ToolGuardrailFunctionOutput(info, verdict["behavior"])
+        if self._kind.endswith("input") and not verdict["tripped"]:
+            run = current.get()
+            run.unchecked = max(0, run.unchecked - 1)
+            if not run.holds_text:
+                run.release_text()
+        return sdk.GuardrailFunctionOutput(info, verdict["tripped"])
+
+
+def _info(info: object) -> Json:
+    """It only explains the verdict, so its text does where the value cannot be recorded."""
+    try:
+        return pack(info)
+    except InvalidArgument:
+        return pack(str(info))
+
+
+async def settled(value: Any) -> Any:
+    """The result of a function of the user's, which may be sync or async."""
+    return await value if inspect.isawaitable(value) else value

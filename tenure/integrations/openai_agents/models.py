@@ -1,0 +1,261 @@
+"""Models whose calls are recorded."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import agents as sdk
+from agents.usage import (
+    _extract_raw_usage_snapshot,
+    _response_usage_to_usage,
+    deserialize_usage,
+    serialize_usage,
+)
+from openai.types import responses
+
+from tenure.integrations import outages
+from tenure.integrations.openai_agents import guardrails
+from tenure.integrations.openai_agents.items import Items, text_of
+from tenure.integrations.openai_agents.run import conversation, current
+from tenure.kernel.events import Json
+
+_OPTIONAL = ("request_id", "raw_usage", "checkpoint_reason", "end_turn")
+_PASSING_ERRORS = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")
+
+
+def recorded(model: str | sdk.Model | None) -> Any:
+    return Model(model) if isinstance(model, sdk.Model) and not isinstance(model, Model) else model
+
+
+class Provider(sdk.ModelProvider):
+    def __init__(self, provider: sdk.ModelProvider) -> None:
+        self._provider = provider
+
+    def get_model(self, model_name: str | None) -> Any:
+        return recorded(self._provider.get_model(model_name))
+
+
+class Model(sdk.Model):
+    def __init__(self, model: sdk.Model) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_model"), name)
+
+    def get_default_model_settings(self) -> sdk.ModelSettings | None:
+        return self._model.get_default_model_settings()
+
+    def get_retry_advice(self, request: Any) -> Any:
+        # A recorded error is rebuilt from data. On the first run its cause is the model's own.
+        own = request.error.__cause__
+        is_own = isinstance(own, Exception) and isinstance(request.error, type(own))
+        return self._model.get_retry_advice(replace(request, error=own) if is_own else request)
+
+    def _get_request_settings(self, *args: Any, **how: Any) -> sdk.ModelSettings:
+        return self._model._get_request_settings(*args, **how)
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self._model._cleanup_on_run_end(owner)
+
+    async def get_response(self, *args: Any, **request: Any) -> sdk.ModelResponse:
+        return await self._answer(current.get().stream, *args, **request)
+
+    async def stream_response(self, *args: Any, **request: Any) -> AsyncIterator[Any]:
+        """Only a sub-agent asks for this. Its events come once the answer is on record."""
+        for event in _events(await self._answer(True, *args, **request)):
+            yield event
+
+    async def _answer(
+        self,
+        stream: bool,
+        system_instructions: str | None,
+        input: list[Json],
+        model_settings: sdk.ModelSettings,
+        tools: list[sdk.Tool],
+        *args: Any,
+        **how: Any,
+    ) -> sdk.ModelResponse:
+        run, talk = current.get(), conversation()
+        items = await _steered(input)
+        await talk.note(lambda: items)
+
+        async def ask() -> Json:
+            request: Any = system_instructions, talk.fit(items), model_settings, tools, *args
+            if stream:
+                events = _stream(self._model, *request, **how)
+                return await _listen(events, bool(model_settings.preserve_raw_usage))
+            return _packed(await self._model.get_response(*request, **how))
+
+        answer = await talk.model(ask, outages.is_outage, _measure, hosted=list(acting(tools)))
+        run.answer, response = answer["output"], _unpacked(answer)
+        if answer.get("held"):
+            run.held.append(text_of(run.answer))
+        if not run.holds_text:
+            run.release_text()
+        await talk.note(lambda: items + response.to_input_items())
+        return response
+
+
+async def _steered(items: list[Json]) -> list[Json]:
+    run = current.get()
+    if not run.holds_text:
+        run.release_text()
+    if content := await conversation().steering_content():
+        message = Items().user(content, "")
+        await guardrails.check_steering([*run.steered(items), message])
+        run.steering.append((run.steered(items)[-1], message))
+    return run.steered(items)
+
+
+def acting(tools: list[sdk.Tool]) -> Iterator[str]:
+    """The names of the hosted tools that can change the world."""
+    for tool in tools:
+        if isinstance(tool, sdk.HostedMCPTool):
+            yield tool.tool_config["server_label"]
+        elif isinstance(tool, sdk.ShellTool) and not tool.executor:
+            yield tool.name
+        elif isinstance(tool, sdk.CodeInterpreterTool):
+            container: Any = tool.tool_config["container"]
+            is_lasting = isinstance(container, str)
+            if is_lasting or container.get("network_policy", {}).get("type") == "allowlist":
+                yield tool.name
+
+
+def _stream(
+    model: sdk.Model, system: Any, items: Any, settings: sdk.ModelSettings, *args: Any, **how: Any
+) -> Any:
+    """From any chat endpoint but OpenAI's, the SDK asks for no usage and needs no finish reason."""
+    if isinstance(model, sdk.OpenAIChatCompletionsModel):
+        fetch, model = model._fetch_response, copy(model)
+        vars(model)["_fetch_response"] = partial(_fetch_finished, fetch)
+        if settings.include_usage is None:
+            settings = replace(settings, include_usage=True)
+    return model.stream_response(system, items, settings, *args, **how)
+
+
+async def _fetch_finished(fetch: Any, *args: Any, **how: Any) -> tuple[Any, Any]:
+    response, chunks = await fetch(*args, **how)
+    return response, _Finished(chunks)
+
+
+class _Finished:
+    """A chat completion's chunks, which raise if they end with no finish reason."""
+
+    def __init__(self, chunks: Any) -> None:
+        self._chunks = chunks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._chunks, name)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        reason = None
+        async for chunk in self._chunks:
+            conversation().alive()
+            reason = next((each.finish_reason for each in chunk.choices or ()), None) or reason
+            yield chunk
+        if reason in (None, "error"):
+            raise outages.BrokenStream(f"The model's stream ended with finish reason {reason}.")
+
+
+async def _listen(events: Any, keeps_raw: bool) -> Json:
+    run, talk = current.get(), conversation()
+    ending, items, unsaid = None, [], ""
+    async with aclosing(events):
+        async for event in events:
+            talk.alive()
+            if event.type == "response.output_text.delta":
+                unsaid += event.delta
+                if not run.holds_text:
+                    talk.say(unsaid)
+                    unsaid = ""
+            elif event.type == "response.output_item.done":
+                items.append(event.item)
+            elif event.type in ("response.completed", "response.incomplete"):
+                ending = event
+            elif event.type in ("response.failed", "response.error", "error"):
+                raise _failure(event)
+    if ending is None:
+        raise outages.BrokenStream("The model's stream ended before its answer was complete.")
+    return _packed(_response(ending, items, keeps_raw)) | ({"held": True} if unsaid else {})
+
+
+def _failure(event: Any) -> Exception:
+    error = event.response.error if event.type == "response.failed" else event
+    code = getattr(error, "code", None)
+    message = f"The model's stream failed ({code}): {getattr(error, 'message', event.type)}"
+    return (outages.BrokenStream if code in _PASSING_ERRORS else sdk.ModelBehaviorError)(message)
+
+
+def _response(ending: Any, items: list[Any], keeps_raw: bool) -> sdk.ModelResponse:
+    whole, control = ending.response, getattr(ending, "_agents_control", None)
+    checkpoint = control and control.checkpoint_reason
+    if (control and control.rejected) or (ending.type == "response.incomplete" and not checkpoint):
+        raise sdk.ModelBehaviorError(f"The answer is incomplete: {whole.incomplete_details}.")
+    return sdk.ModelResponse._from_provider_output(
+        output=whole.output or items,
+        usage=_response_usage_to_usage(whole.usage) if whole.usage else sdk.Usage(requests=1),
+        response_id=whole.id,
+        request_id=getattr(whole, "_request_id", None),
+        raw_usage=_extract_raw_usage_snapshot(whole) if keeps_raw else None,
+        checkpoint_reason=checkpoint,
+        end_turn=control and control.end_turn,
+    )
+
+
+def _packed(response: sdk.ModelResponse) -> Json:
+    return {
+        "output": [item.to_dict(mode="json") for item in response._ordered_output()],
+        "usage": serialize_usage(response.usage),
+        "id": response.response_id,
+    } | {name: value for name in _OPTIONAL if (value := getattr(response, name)) is not None}
+
+
+def _unpacked(answer: Json) -> sdk.ModelResponse:
+    return sdk.ModelResponse._from_provider_output(
+        output=responses.Response.construct(output=answer["output"]).output,
+        usage=deserialize_usage(answer["usage"]),
+        response_id=answer["id"],
+        **{name: answer.get(name) for name in _OPTIONAL},
+    )
+
+
+def _measure(answer: Json) -> tuple[bool, int]:
+    spoke = not answer.get("held") and any(item["type"] == "message" for item in answer["output"])
+    return spoke, answer["usage"]["total_tokens"]
+
+
+def _events(response: sdk.ModelResponse) -> Iterator[Any]:
+    """A stream that gives each text as one delta."""
+    numbers = count()
+
+    def event(kind: Any, type: str, **fields: Any) -> Any:
+        return kind.model_construct(type=type, sequence_number=next(numbers), **fields)
+
+    whole = responses.Response.construct(id=response.response_id, output=[], status="in_progress")
+    yield event(responses.ResponseCreatedEvent, "response.created", response=whole)
+    for at, item in enumerate(response.output):
+        place: Any = {"output_index": at, "item": item}
+        yield event(responses.ResponseOutputItemAddedEvent, "response.output_item.added", **place)
+        for index, part in enumerate(item.content if item.type == "message" else ()):
+            if part.type == "output_text":
+                place = {"output_index": at, "item_id": item.id, "content_index": index}
+                kind = responses.ResponseTextDeltaEvent, "response.output_text.delta"
+                yield event(*kind, delta=part.text, logprobs=[], **place)
+        place = {"output_index": at, "item": item}
+        yield event(responses.ResponseOutputItemDoneEvent, "response.output_item.done", **place)
+    counts = {name: getattr(response.usage, name) for name in responses.ResponseUsage.model_fields}
+    usage = responses.ResponseUsage.model_construct(**counts)
+    whole = whole.model_copy(
+        update={"output": response.output, "usage": usage, "status": "completed"}
+    )
+    yield sdk.Model.with_turn_decision(
+        event(responses.ResponseCompletedEvent, "response.completed", response=whole),
+        end_turn=response.end_turn,
+        checkpoint_reason=response.checkpoint_reason,
+    )

@@ -1,0 +1,87 @@
+"""The state of one call of the SDK's runner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import agents as sdk
+
+from tenure.integrations.conversation import Conversation, recording
+from tenure.kernel.errors import Conflict
+from tenure.kernel.events import Json
+
+Agent = sdk.Agent[Any]
+
+current: ContextVar[Run] = ContextVar("tenure_openai_agents_run")
+
+
+@dataclass
+class Run:
+    """The turn's own run, or a sub-agent's. The copies of models and tools find it in `current`."""
+
+    stream: bool
+    config: sdk.RunConfig = field(default_factory=sdk.RunConfig)
+    top: Agent | None = None
+    """The agent that `durable` was given. A sub-agent's run has none."""
+    installed: list[sdk.Tool] = field(default_factory=list)
+
+    copies: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    """By the id of each agent and tool: itself, which keeps the id taken, and its copy."""
+    agent: Agent | None = None
+    """The copy that is answering, with its `context` and its `tools`."""
+    context: Any = None
+    tools: list[sdk.Tool] = field(default_factory=list)
+    answer: list[Json] = field(default_factory=list)
+    """The items of the model's latest answer."""
+    edits: dict[str, Json] = field(default_factory=dict)
+    """The arguments that a person gave with an approval, by call id."""
+    delegated: set[str] = field(default_factory=set)
+    """The ids of the `as_tool` calls whose agent has started."""
+
+    steering: list[tuple[Json, Json]] = field(default_factory=list)
+    """Each message that steered the run, after the item that it followed."""
+    unchecked: int = 0
+    """How many input guardrails have yet to pass."""
+    held: list[str] = field(default_factory=list)
+    """Answers that listeners may not see until the guardrails have passed."""
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+
+    @property
+    def holds_text(self) -> bool:
+        checks_output = self.config.output_guardrails or (
+            self.agent and self.agent.output_guardrails
+        )
+        return bool(self.unchecked or checks_output)
+
+    def release_text(self) -> None:
+        while self.held:
+            conversation().say_whole(self.held.pop(0))
+
+    def steered(self, items: list[Json]) -> list[Json]:
+        """The SDK knows nothing of steering, so each list of its items is given it anew."""
+        items = list(items)
+        for before, message in self.steering:
+            found = (at for at in range(len(items), 0, -1) if items[at - 1] == before)
+            items.insert(next(found, len(items)), message)
+        return items
+
+
+def conversation() -> Conversation:
+    """The conversation to record in, which inside a tool is nested in that tool's call."""
+    if found := recording():
+        return found
+    raise Conflict(
+        "This is a durable turn's copy of an agent, and no turn is running here.",
+        "Run your own agent, not one that a hook or a tool was given.",
+    )
