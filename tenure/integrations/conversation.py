@@ -326,7 +326,8 @@ class Conversation:
         """`Turn.tool` records the call itself, and its errors are fit for a model to read."""
         self._end_paragraph()
         try:
-            result = await self.turn.tool(tool["command"], arguments, key=CallKey(id))
+            key = CallKey(self._prefix + id)
+            result = await self.turn.tool(tool["command"], arguments, key=key)
         except TenureError as error:
             return f"It failed: {error}"
         return result if isinstance(result, str) else to_json(result).decode()

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from tenure.integrations.changes.shapes import adopt_caller
 from tenure.kernel.errors import InvalidArgument
 from tenure.values import checks
 
@@ -40,6 +41,7 @@ class Options:
         return cls(**{name: keywords.pop(name) for name in names})
 
     def __post_init__(self) -> None:
+        adopt_caller()
         checks.count(self.retries, "retries")
         checks.optional_count(self.last_turns, "last_turns")
         checks.optional_count(self.max_history_tokens, "max_history_tokens")

@@ -155,8 +155,9 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
             # Some models use one id again and again, so an answered call's record must go.
             tools = {id: tools[id] for id in unanswered if id in tools}
             edited = edited if unanswered else []
-        elif call.kind == APPROVAL and (arguments := (call.value or {}).get("arguments")):
-            edited.append(edit_notice(call.name, arguments))
+        elif call.kind == APPROVAL and call.name in unanswered.values():
+            if arguments := (call.value or {}).get("arguments"):
+                edited.append(edit_notice(call.name, arguments))
         elif is_tool(call):
             tools[call.key] = call
     cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""

@@ -10,12 +10,17 @@ from itertools import count
 
 BREAK, STOP = object(), object()
 """After a call: the connection breaks, or the stream just ends, inside that call's arguments."""
+ERROR = object()
+"""After text: the stream carries a server's error."""
 HANG = object()
 """After text: nothing more comes, until the client leaves."""
 
 
 class ModelServer:
-    """`script(messages)` gives text, a list of text and `(tool, arguments)`, or an HTTP status."""
+    """`script(messages)` gives text, a list of text and `(tool, arguments)`, or an HTTP status.
+
+    A status may come as `(status, message, headers)`.
+    """
 
     def __init__(self):
         self.script = lambda messages: "Hello there."
@@ -46,7 +51,7 @@ class ModelServer:
 
 def text_of(message):
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 def _is_paired(messages):
@@ -80,14 +85,19 @@ class _Handler(BaseHTTPRequestHandler):
         messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
         model.requests.append(messages)
         reply = model.script(messages) if _is_paired(messages) else 400
-        if isinstance(reply, int):
-            return self._send(reply, "application/json", '{"error": {"message": "No."}}')
+        if isinstance(reply, int | tuple):
+            status, message, headers = (reply, "No.", {}) if isinstance(reply, int) else reply
+            body = json.dumps({"error": {"message": message}})
+            return self._send(status, "application/json", body, headers=headers)
         reply = [reply] if isinstance(reply, str) else reply
-        deltas = list(self._deltas([part for part in reply if part not in (BREAK, STOP, HANG)]))
+        deltas = list(self._deltas([part for part in reply if type(part) is not object]))
         chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
         if reply[-1] is HANG:
             self._send(200, "text/event-stream", self._events(chunks), missing=100)
             return self.rfile.read(1)
+        if reply[-1] is ERROR:
+            error = {"error": {"message": "Something broke.", "type": "server_error"}}
+            return self._send(200, "text/event-stream", self._events([*chunks, error]))
         if reply[-1] in (BREAK, STOP):
             missing = 100 * (reply[-1] is BREAK)
             return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing)
@@ -114,11 +124,13 @@ class _Handler(BaseHTTPRequestHandler):
         head = {"id": id, "object": "chat.completion.chunk", "created": 1, "model": "scripted"}
         return "".join(f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
 
-    def _send(self, status, type, text, missing=0):
+    def _send(self, status, type, text, missing=0, headers=()):
         body = text.encode()
         self.send_response(status)
         self.send_header("Content-Type", type)
         self.send_header("Content-Length", str(len(body) + missing))
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(body)

@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import sys
 import threading
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 from zoneinfo import ZoneInfo
 
@@ -232,6 +234,22 @@ async def test_a_node_that_asks_a_model_keeps_its_changes_too():
         await (ask(node, watch=False) if recording() else use(node, []))
 
     assert "total=1," in (await same_alone(run)).outputs[0]
+
+
+async def test_the_plain_classes_of_an_installed_application_are_data(monkeypatch):
+    shop = ModuleType("shop")
+    shop.__file__ = "/lib/site-packages/shop.py"
+    monkeypatch.setitem(sys.modules, "shop", shop)
+    exec(
+        "from tenure.integrations.options import Options\nOptions()\n"
+        "class Till:\n total = 0\n def __repr__(self): return str(self.total)",
+        vars(shop),
+    )
+
+    def ring(till):
+        till.total = 500
+
+    assert (await same_alone(lambda till: use(ring, till), shop.Till)).outputs == ["500"]
 
 
 async def test_an_object_that_outlives_a_replay_is_not_set_back():

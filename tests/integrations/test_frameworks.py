@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from contextlib import aclosing
 
@@ -12,8 +13,9 @@ from tenure.integrations import current_turn
 from tenure.integrations.chat import Chat
 from tenure.integrations.transcript import NOT_STARTED, TOO_LONG, UNKNOWN
 from tenure.testing import crash_at_every_call, throwaway
+from tests.integrations.differential import World, see_through
 from tests.integrations.frameworks import FRAMEWORKS
-from tests.integrations.model_server import BREAK, HANG, STOP, text_of
+from tests.integrations.model_server import BREAK, ERROR, HANG, STOP, text_of
 from tests.support.sessions import logged, outcome_of, question, questions, reaches
 from tests.support.waiting import eventually
 
@@ -355,6 +357,63 @@ async def test_history_is_valid_when_an_interrupted_turn_falls_out_of_it(build, 
         await outcome_of(session, "stop", policy="interrupt")
         assert (await outcome_of(session, "next")).output == "All done."
     assert model.heard() == [("user", "stop"), ("assistant", "All done."), ("user", "next")]
+
+
+async def test_only_a_whole_answer_counts_and_retry_after_is_honoured(build, model, monkeypatch):
+    monkeypatch.setattr("tenure.turn.steps._FIRST_DELAY", 0.001)
+    replies = [["No fee", STOP], ["No fee", ERROR], ["No fee", HANG]]
+    replies += [(429, "Slow down.", {"Retry-After": "0.3"})]
+    asked = []
+
+    def script(messages):
+        asked.append(time.monotonic())
+        return replies.pop(0) if replies else "A fee of 5."
+
+    model.script = script
+    async with throwaway(build(model_timeout=1, retries=20)) as runtime:
+        assert (await outcome_of(runtime.session())).output == "A fee of 5."
+    assert asked[4] - asked[3] >= 0.3
+
+
+async def test_files_reach_the_model_in_later_turns_too_and_are_stored_once(build, model):
+    photo = tenure.File(b"\xfb\xff" * 100, "image/png")
+    linked = tenure.File("https://files.example/a.png")
+    async with throwaway(build()) as runtime:
+        session = runtime.session()
+        for content in (["Look.", photo, linked], "And?"):
+            assert (await outcome_of(session, content)).output == "Hello there."
+        log = await stored(session)
+    for request in model.requests:
+        parts = next(each["content"] for each in request if each["role"] == "user")
+        sent = [part.get("text") or part["image_url"]["url"] for part in parts]
+        assert sent == ["Look.", photo.data_url, linked.url]
+    assert log.count(photo.base64) + log.count(photo.base64.translate({43: "-", 47: "_"})) == 1
+
+
+async def test_a_conversation_that_outgrows_the_model_goes_on_with_a_summary(build, model, pay):
+    def script(messages):
+        if sum(len(text_of(each)) for each in messages) > 1000:
+            return 400, "This model's maximum context length is 250 tokens.", {}
+        return [("pay", {"to": "ann"})] if text_of(messages[-1]).startswith("c") else "ok"
+
+    model.script = script
+    agent = build(pay, ask=["pay"], summarize=lambda text: f"They wrote {text.count('a' * 400)} a.")
+    async with throwaway(agent, max_waiting=0) as runtime:
+        session = runtime.session()
+        for text in ("a" * 400, "b" * 300, "c" * 400, "d"):
+            assert (await see_through(session, text, World())).output == "ok"
+    assert len(model.requests) == 6
+    for request in (3, 4, 5):
+        assert text_of(model.requests[request][0]) == "Be brief."
+        heard = "".join(text for role, text in model.heard(request) if role == "user")
+        assert "They wrote 1 a." in heard and "aa" not in heard and "b" * 300 + "c" in heard
+
+
+def test_a_misspelt_tool_or_keyword_is_refused_at_once(build, pay):
+    with pytest.raises(tenure.InvalidArgument, match="Did you mean 'pay'"):
+        build(pay, idempotent=["pai"])
+    with pytest.raises(tenure.InvalidArgument, match="Did you mean 'read_only'"):
+        build(pay, readonly=["pay"])
 
 
 def test_one_name_in_place_of_a_list_is_refused(build):

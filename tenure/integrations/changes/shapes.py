@@ -13,6 +13,7 @@ from enum import Enum, auto
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from pathlib import PurePath
+from traceback import walk_stack
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -43,6 +44,8 @@ _LEAVES: tuple[type, ...] = (
 _CLIENT_METHODS = ("close", "aclose", "dispose", "__enter__", "__aenter__")
 _CLIENT_NAMES = ("Client", "Pool", "Connection")
 _CLIENT_PACKAGES = {"_asyncio", "asyncio", "concurrent", "logging", "queue", "ssl", "threading"}
+
+_own_packages: set[str] = set()
 
 
 class Kind(Enum):
@@ -162,10 +165,20 @@ def _is_named_as_client(cls: type) -> bool:
     return any(base.__name__.endswith(_CLIENT_NAMES) for base in cls.__mro__)
 
 
+def adopt_caller() -> None:
+    """Counts the package that is calling Tenure as the user's own, also if it is installed."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    packages = (name.partition(".")[0] for name in names)
+    if (package := next((each for each in packages if each != "tenure"), "")) not in _own_packages:
+        _own_packages.add(package)
+        kind_of_class.cache_clear()
+
+
 def _is_users(cls: type) -> bool:
     """A library's plain objects keep their own affairs, which are not the turn's data."""
     package = cls.__module__.partition(".")[0]
     if package in sys.stdlib_module_names or package == "tenure":
         return False
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return not {"site-packages", "dist-packages"} & set(PurePath(file).parts)
+    is_installed = {"site-packages", "dist-packages"} & set(PurePath(file).parts)
+    return package in _own_packages or not is_installed
