@@ -60,6 +60,7 @@ from tenure.supervision.actor import Node
 from tenure.turn.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.turn import Turn
+from tenure.values.registry import register_type
 
 __all__ = [
     "Action",
@@ -109,6 +110,7 @@ __all__ = [
     "connect",
     "open",
     "project",
+    "register_type",
     "routes",
     "spawn",
     "sync",

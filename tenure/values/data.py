@@ -7,7 +7,7 @@ import math
 import sys
 from base64 import urlsafe_b64encode
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -19,6 +19,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json, to_jso
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.values.registry import REGISTERED, Codec
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -30,19 +31,19 @@ _SMALL_TEXT = 2048
 
 Path: TypeAlias = tuple[str | int, ...]
 
-_Mode: TypeAlias = Literal["json", "rich", "typed", "identity"]
+_Mode: TypeAlias = Literal["plain", "json", "rich", "typed", "identity"]
 """How much besides plain JSON is taken.
 
-`json` adds tuples, models and dataclasses. `rich` adds what has an evident JSON form, such as
-dates and sets. `typed` adds bytes, which need a type to come back as bytes. `identity` takes
-anything, and stands None in for what is not data.
+`plain` adds nothing. `json` adds tuples, models and dataclasses. `rich` adds registered types and
+what has an evident JSON form, such as dates and sets. `typed` adds bytes, which need a type to come
+back as bytes. `identity` takes anything, and stands None in for what is not data.
 """
 
 _LEAVES = (date, time, timedelta, Decimal, UUID, PurePath)
 
 
-class _NotData(Exception):
-    pass
+class NotData(Exception):
+    """Says why a value cannot be stored, in words that follow "It cannot be stored:"."""
 
 
 def to_data(
@@ -53,7 +54,7 @@ def to_data(
         return value
     try:
         data = _walk(value, mode, max(0, DEPTH_MAX - depth), [limit])
-    except _NotData as cause:
+    except NotData as cause:
         raise InvalidArgument(
             f"{what} cannot be stored: {cause}.",
             "Use JSON values, pydantic models or dataclasses, and keep large data outside.",
@@ -66,11 +67,16 @@ def to_data(
     return data
 
 
+def walk(value: object, mode: _Mode) -> Json:
+    """Like `to_data` for a part of a larger value. It raises NotData, and measures no bytes."""
+    return _walk(value, mode, DEPTH_MAX, [BYTES_MAX])
+
+
 def identity_of(value: object) -> Json:
     """The data in a call's arguments, leaving out clients, secrets and the like."""
     if type(value) is list and all(map(_is_small, value)):
         return value[:]
-    return _walk(value, "identity", DEPTH_MAX, [BYTES_MAX])
+    return walk(value, "identity")
 
 
 def copy_of(data: Json) -> Json:
@@ -100,6 +106,24 @@ def is_model(value: object) -> TypeGuard[BaseModel]:
     return isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
 
 
+def in_order(items: Iterable[object]) -> list[object]:
+    """A set's items, in an order that is the same in every process."""
+    return sorted(items, key=lambda item: to_json(identity_of(item)))
+
+
+def encoded_by(codec: Codec, value: object) -> object:
+    """What a codec makes of a value. Its error's text is left out, as it may quote a secret."""
+    try:
+        simpler = codec.encode(value)
+    except NotData:
+        raise
+    except Exception as error:
+        raise NotData(f"the encoder of {codec.name} raised {type(error).__name__}") from error
+    if type(simpler) is type(value):
+        raise NotData(f"the encoder of {codec.name} gave a {type(value).__name__} again")
+    return simpler
+
+
 def _is_small(value: Any) -> bool:
     """Most values are, and need no walk."""
     kind = type(value)
@@ -122,11 +146,11 @@ def _walk(
         return value
     try:
         if room[0] < 0:
-            raise _NotData("it has too many values")
+            raise NotData("it has too many values")
         if id(value) in above:
-            raise _NotData("it contains itself")
+            raise NotData("it contains itself")
         if not depth:
-            raise _NotData(f"it is nested more than {DEPTH_MAX} deep")
+            raise NotData(f"it is nested more than {DEPTH_MAX} deep")
         inside = (*above, id(value))
         value = value if kind is dict or kind is list else _plainer(value, mode)
         if type(value) is dict:
@@ -135,12 +159,12 @@ def _walk(
                 for key, item in value.items()
             }
             if len(data) < len(value):
-                raise _NotData("two of its keys are the same as text")
+                raise NotData("two of its keys are the same as text")
             return data
         if type(value) is list:
             return [_walk(item, mode, depth - 1, room, inside) for item in value]
         return _walk(value, mode, depth, room, inside)
-    except _NotData:
+    except NotData:
         if mode == "identity":
             return None
         raise
@@ -148,6 +172,10 @@ def _walk(
 
 def _plainer(value: Any, mode: _Mode) -> object:
     """One step closer to JSON."""
+    if mode == "plain":
+        raise NotData("it is not plain JSON")
+    if mode in ("rich", "typed") and (codec := REGISTERED.get(type(value))):
+        return encoded_by(codec, value)
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, str):
@@ -166,24 +194,24 @@ def _plainer(value: Any, mode: _Mode) -> object:
         if isinstance(value, _LEAVES):
             return to_jsonable_python(value)
         if isinstance(value, set | frozenset):
-            return sorted(value, key=lambda item: to_json(identity_of(item)))
+            return in_order(value)
         if isinstance(value, bytes | bytearray):
             if mode == "rich":
-                raise _NotData("it holds bytes, which need a return annotation to be read back")
+                raise NotData("it holds bytes, which need a return annotation to be read back")
             return urlsafe_b64encode(value).decode()
-    raise _NotData(f"JSON cannot hold a {type(value).__name__}")
+    raise NotData(f"JSON cannot hold a {type(value).__name__}")
 
 
 def _number(value: float, mode: _Mode) -> object:
     if isinstance(value, int):
         if value.bit_length() > _INT_BITS_MAX:
-            raise _NotData(f"it holds an integer of more than {_INT_BITS_MAX} bits")
+            raise NotData(f"it holds an integer of more than {_INT_BITS_MAX} bits")
         return int(value)
     if math.isfinite(value):
         return float(value)
     if mode == "identity":
         return repr(value)
-    raise _NotData(f"JSON cannot hold {value!r}, as it has no NaN or infinity")
+    raise NotData(f"JSON cannot hold {value!r}, as it has no NaN or infinity")
 
 
 def _model(model: BaseModel) -> object:
@@ -191,7 +219,7 @@ def _model(model: BaseModel) -> object:
         _refuse_silent_loss(model.model_dump(round_trip=True, warnings=False))
         return model.model_dump(mode="json", round_trip=True, by_alias=False, warnings=False)
     except (PydanticSerializationError, ValueError) as cause:
-        raise _NotData(f"its {type(model).__name__} has no JSON form ({cause})") from None
+        raise NotData(f"its {type(model).__name__} has no JSON form ({cause})") from None
 
 
 def _refuse_silent_loss(value: object) -> None:
@@ -202,14 +230,14 @@ def _refuse_silent_loss(value: object) -> None:
         for item in value.values() if isinstance(value, dict) else value:
             _refuse_silent_loss(item)
     elif hasattr(value, "get_secret_value"):
-        raise _NotData("it holds a secret, and secrets are never recorded")
+        raise NotData("it holds a secret, and secrets are never recorded")
 
 
 def _key(key: object, mode: _Mode) -> str:
-    if isinstance(key, str):
+    if type(key) is str or (isinstance(key, str) and mode != "plain"):
         return clean_text(key)
     if mode == "identity":
         return to_json(identity_of(key)).decode()
-    if mode != "json" and isinstance(key, (int, float, Enum, *_LEAVES)):
+    if mode in ("rich", "typed") and isinstance(key, (int, float, Enum, *_LEAVES)):
         return str(next(iter(to_jsonable_python({key: None}))))
-    raise _NotData(f"it has the key {key!r}, and JSON's keys are strings")
+    raise NotData(f"it has the key {key!r}, and JSON's keys are strings")

@@ -1,20 +1,21 @@
-"""Reads a recorded value back as the type that its function says it returns."""
+"""Records a function's result so that it comes back whole, as its annotated type."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from functools import cached_property, lru_cache, partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import ValidationError, to_json
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
-from tenure.values.data import clean_text, copy_of, is_model, to_data
+from tenure.values import hints, objects, tagged
+from tenure.values.classes import unparametrised
+from tenure.values.data import clean_text, copy_of, to_data
+from tenure.values.schemas import adapter_for
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -23,43 +24,66 @@ _PLAIN = (str, int, float, bool)
 
 
 class Returns:
-    """A function's return type. With no usable annotation, values come back as plain JSON."""
+    """A function's return type, which writes the function's results and reads them back."""
 
     def __init__(self, annotation: Any) -> None:
         self._annotation = annotation
 
     def outcome(self, value: object, what: str) -> Payload:
-        """The value as a call's outcome, which `restore` is known to accept."""
-        return {"value": self.record(value, what)}
+        """The result as a call's outcome, of which `restore` makes the whole value again.
+
+        `value` is plain JSON. Beside it stand `types`, if the annotation alone would not bring it
+        back, and `unset`, if it has models with fields that were left at their defaults.
+        """
+        if type(value) is self._annotation in _PLAIN or not self._adapter:
+            try:
+                return {"value": to_data(value, what, "plain")}
+            except InvalidArgument:
+                return self._tagged(value, what)
+        data = back = objects.ABSENT
+        with suppress(InvalidArgument):
+            data = to_data(value, what, "typed")
+            back = self.read(data, what)
+        if not objects.is_same(value, back):
+            try:
+                checked = self._adapter.validate_python((value,), by_name=True, by_alias=True)[0]
+            except Exception:  # It may still fit as JSON, as a model fits `dict`.
+                return {"value": self.record(value, what)}
+            value = _converted(value, checked)
+            if not objects.is_same(value, back):
+                return self._tagged(value, what)
+        return {"value": data} | (_unset(value) if self._classes else {})
 
     def restore(self, outcome: Payload, what: str) -> Any:
-        """The value that a call's outcome holds."""
-        return self.read(outcome["value"], what)
+        """A new copy of the result that a call's outcome holds."""
+        if "types" in outcome:
+            value = tagged.decode(outcome, what, self._classes)
+        else:
+            value = self.read(outcome["value"], what)
+        if "unset" in outcome:
+            objects.mark_unset(value, outcome["unset"])
+        return value
 
     def record(self, value: object, what: str) -> Json:
-        """The value as JSON, which `read` is known to accept."""
-        if self._annotation is Any or type(value) is self._annotation in _PLAIN:
-            return to_data(value, what, "rich")
+        """The value as JSON alone, from which `read` gets all its fields and keys back."""
         data = to_data(value, what, "typed" if self._adapter else "rich")
         if not _survives(value, self.read(data, what)):
             annotation = inspect.formatannotation(self._annotation)
             raise InvalidArgument(
                 f"{what} would change if read back as {annotation}.",
-                "Annotate bytes as bytes alone, give a union of models a discriminator, and set "
-                "fields only through the constructor.",
+                "Annotate the function with the very types that it returns, such as bytes, "
+                "dict[int, str] or the subclass.",
             )
         return data
 
     def read(self, data: Json, what: str) -> Any:
+        """JSON, such as a person's answer, as the annotated type."""
         if self._annotation is Any or type(data) is self._annotation in _PLAIN or not self._adapter:
             return copy_of(data)
         try:
             return self._adapter.validate_json(to_json([data]), by_name=True, by_alias=True)[0]
-        except ValidationError as error:
-            problems = "; ".join(
-                f"{'.'.join(map(str, each['loc'][1:])) or 'value'}: {each['msg']}"
-                for each in error.errors()[:3]
-            )
+        except Exception as error:  # A validator or an abstract class may raise anything.
+            problems = _problems(error)
             raise InvalidArgument(
                 f"{what} does not fit {inspect.formatannotation(self._annotation)} ({problems}).",
                 "Mend the value, or the function's return annotation.",
@@ -89,77 +113,86 @@ class Returns:
             "required": sorted(set.intersection(*objects)) if objects else [],
         }
 
+    def _tagged(self, value: object, what: str) -> Payload:
+        outcome = tagged.Encoder(self._classes).encode(value, what)
+        tagged.decode(outcome, what, self._classes)  # A decoder's fault must not reach the log.
+        return outcome | _unset(value)
+
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         if self._annotation is Any:
             return None
-        from pydantic import PydanticUserError, TypeAdapter
+        return adapter_for(hints.with_decoders(self._annotation))
 
-        try:
-            # Inside a tuple, since a dataclass or a model at the top would refuse the config.
-            wrapped: Any = tuple.__class_getitem__((self._annotation,))
-            adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config={"val_json_bytes": "base64"})
-        except PydanticUserError:
-            return None
-        return adapter if adapter.pydantic_complete else None
+    @cached_property
+    def _classes(self) -> list[type]:
+        return hints.classes_in(self._annotation)
 
 
 ANYTHING = Returns(Any)
+
+
+def returns_of(fn: Callable[..., object]) -> Returns:
+    annotation, module = hints.return_annotation(fn)
+    if annotation is None:
+        return ANYTHING
+    try:
+        return _returns(annotation, module)
+    except TypeError:  # An annotation that cannot be hashed.
+        return _returns.__wrapped__(annotation, module)
+
+
+@lru_cache(maxsize=4096)
+def _returns(annotation: Any, module: str) -> Returns:
+    resolved = hints.resolve(annotation, module)
+    return ANYTHING if resolved is Any else Returns(resolved)
+
+
+def _problems(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}"
+    return "; ".join(
+        f"{'.'.join(map(str, each['loc'][1:])) or 'value'}: {each['msg']}"
+        for each in error.errors()[:3]
+    )
+
+
+def _unset(value: object) -> Payload:
+    return {"unset": unset} if (unset := objects.unset_fields(value)) else {}
+
+
+def _converted(value: Any, checked: Any) -> Any:
+    """What pydantic made of `value`, with the subclasses and the keys that it dropped put back."""
+    kind = type(checked)
+    if checked is value or isinstance(checked, Iterator):
+        return value
+    if objects.has_fields(value) and isinstance(value, kind):
+        return value
+    if kind not in (dict, list, tuple) or not isinstance(value, kind):
+        return checked
+    if type(value) is not kind and value == checked:
+        return value
+    if kind is dict:
+        kept = {k: _converted(value[k], v) if k in value else v for k, v in checked.items()}
+        dropped = checked.keys() < value.keys()
+        return {**value, **kept} if dropped else kept
+    return kind(map(_converted, value, checked)) if len(value) == len(checked) else checked
 
 
 def _survives(value: Any, back: Any) -> bool:
     """Whether `back` says what `value` did. Its form may change, as a tuple's does."""
     if isinstance(value, bytes | bytearray) or isinstance(back, bytes | bytearray):
         return bool(value == back)
-    if (names := _fields(back)) is not None and _fields(value) is not None:
-        kept = (_survives(getattr(value, name, None), getattr(back, name, None)) for name in names)
-        return isinstance(value, _unparametrised(type(back))) and all(kept)
+    if objects.has_fields(value) and objects.has_fields(back):
+        is_alike = unparametrised(type(value)) is unparametrised(type(back))
+        return is_alike and _survives(objects.fields_of(value), objects.fields_of(back))
     if isinstance(value, Mapping) and isinstance(back, Mapping):
-        return all(_survives(value[key], item) for key, item in back.items() if key in value)
+        return all(
+            _survives(item, back[key]) if key in back else isinstance(key, str)
+            for key, item in value.items()
+        )
     if isinstance(value, list | tuple) and isinstance(back, list | tuple):
         return all(map(_survives, value, back))
     if type(value) is type(back) in _PLAIN:
         return bool(value == back or (type(value) is str and clean_text(value) == back))
     return True
-
-
-def _fields(value: object) -> list[str] | None:
-    if is_model(value):
-        return [name for name, field in type(value).model_fields.items() if not field.exclude]
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)]
-    return None
-
-
-def _unparametrised(kind: type) -> type:
-    """`Page` for `Page[int]`, which pydantic makes a class of its own."""
-    return getattr(kind, "__pydantic_generic_metadata__", {}).get("origin") or kind
-
-
-def returns_of(fn: Callable[..., object]) -> Returns:
-    while isinstance(fn, partial):
-        fn = fn.func
-    if isinstance(fn, type):
-        return _returns(fn, "")
-    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
-        fn = type(fn).__call__
-    annotation = getattr(fn, "__annotations__", {}).get("return")
-    if annotation is None:
-        return ANYTHING
-    try:
-        return _returns(annotation, fn.__module__)
-    except TypeError:  # An annotation that cannot be hashed.
-        return _returns.__wrapped__(annotation, fn.__module__)
-
-
-@lru_cache(maxsize=4096)
-def _returns(annotation: Any, module: str) -> Returns:
-    names = vars(sys.modules[module]) if module in sys.modules else {}
-    holder = SimpleNamespace(__annotations__={"return": annotation})
-    try:
-        resolved = get_type_hints(holder, names, include_extras=True)["return"]
-    except (NameError, AttributeError, SyntaxError, TypeError):
-        return ANYTHING
-    if get_origin(resolved) in (Awaitable, Coroutine):
-        resolved = get_args(resolved)[-1]
-    return ANYTHING if resolved is type(None) else Returns(resolved)

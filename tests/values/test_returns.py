@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import NamedTuple
@@ -18,6 +19,10 @@ from tenure.values.returns import returns_of
 
 class Cat(pydantic.BaseModel):
     name: str
+
+
+class Kitten(Cat):
+    weeks: int
 
 
 class Dog(pydantic.BaseModel):
@@ -79,7 +84,7 @@ def test_a_value_comes_back_as_its_annotated_type(annotation, value):
 
 
 @pytest.mark.parametrize("fn", [lambda: None, returning("NoSuchType")], ids=["none", "unknown"])
-def test_without_a_usable_annotation_a_value_comes_back_as_plain_json(fn):
+def test_without_a_usable_annotation_json_alone_is_read_as_it_is(fn):
     value = (Cat(name="Tom"), date(2030, 1, 2))
     assert through_the_log(fn, value) == [{"name": "Tom"}, "2030-01-02"]
 
@@ -105,6 +110,21 @@ def test_the_annotation_is_found_on_any_kind_of_function(fn):
     assert through_the_log(fn, {"name": "Tom"}) == Cat(name="Tom")
 
 
+def test_a_name_that_only_type_checkers_import_costs_no_other_annotation():
+    source = """
+@functools.lru_cache
+def adopt(shelter: Unknown) -> Cat: ...
+
+def count(cat: Cat) -> list[Unknown]: ...
+"""
+    # Before Python 3.14, such a name needs this import, which makes annotations strings.
+    future = "from __future__ import annotations" if sys.version_info < (3, 14) else ""
+    made = {}
+    exec(future + source, globals(), made)
+    assert returns_of(made["adopt"]).read({"name": "Tom"}, "It") == Cat(name="Tom")
+    assert returns_of(made["count"]).read([1], "It") == [1]
+
+
 def test_a_value_that_does_not_fit_is_refused_before_it_is_recorded():
     with pytest.raises(InvalidArgument, match=r"Cat.*name"):
         returns_of(returning(Cat)).record({"nom": "Tom"}, "It")
@@ -128,9 +148,11 @@ def measured(file):
         (bytes | str, "abcd"),
         (Cat | Dog, Dog(name="Rex")),
         (File, measured(File(b"hello"))),
+        (list[Cat], [Kitten(name="Tom", weeks=3)]),
+        (dict, {1: "a"}),
     ],
-    ids=["bytes as text", "bytes in a dict", "text as bytes", "look-alikes", "a field set later"],
+    ids=["bytes as text", "in a dict", "as bytes", "look-alikes", "set later", "subclass", "keys"],
 )
-def test_a_value_that_would_come_back_changed_is_refused(annotation, value):
+def test_a_value_that_json_alone_would_change_is_refused(annotation, value):
     with pytest.raises(InvalidArgument):
         through_the_log(returning(annotation), value)
