@@ -91,10 +91,11 @@ class Feed:
     def relay(self, key: SessionKey, events: Sequence[Event], *, ours: bool = False) -> None:
         """Other hosts' events can overtake each other, so they never prove an input unfinished."""
         with self.lock:
+            listeners = self._listeners.get(key, ())
             for event in events:
                 if event.type in _OF_INPUTS and (ours or event.type != e.INPUT_ADMITTED):
                     self._track(key, event)
-                for listener in self._listeners.get(key, ()):
+                for listener in listeners:
                     if listener.input_id is None:
                         listener.hear(event)
 

@@ -329,6 +329,8 @@ class SessionActor(Actor):
         if not self.attempt:
             return
         self._system.runner.signal(self._key, signal)
+        if signal.call:
+            return
         if signal.verb in ("cancel", "drain"):
             self._set_deadline()
         elif signal.verb == "resume":

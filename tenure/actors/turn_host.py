@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tenure.actors.system import System
 
 _AGENT = Origin("agent")
-_TEXT = frozenset(get_args(port.Text))
+_COMMANDS, _TEXT = frozenset(get_args(c.Command)), frozenset(get_args(port.Text))
 
 
 class TurnHost:
@@ -39,7 +39,9 @@ class TurnHost:
 
     def send(self, sender: Sender, messages: Sequence[Message], reply: Done | None = None) -> None:
         last: Any = messages[-1]
-        if type(last) in _TEXT:
+        if type(last) in _COMMANDS:
+            self._soon(self._pass_on, sender, messages, reply or ignore)
+        elif type(last) in _TEXT:
             with self._feed.lock:
                 self._say(sender, last)
         elif type(last) is port.CheckLease:
@@ -47,20 +49,20 @@ class TurnHost:
         elif type(last) is port.ReadHistory:
             self._read_history(sender, last, reply or ignore)
         else:
-            self._soon(self._pass_on, sender, messages, reply or ignore)
+            self._soon(self._run_ended, sender.key, last.run)
 
     def _pass_on(self, sender: Sender, messages: Sequence[Any], reply: Done) -> None:
         key, last = sender.key, messages[-1]
-        if type(last) is port.RunEnded:
-            self._runs.get(key, set()).discard(last.run)
-            if not self._runs.get(key):
-                self._runs.pop(key, None)
-            return
         if type(last) is c.Begin and last.run:
             self._runs.setdefault(key, set()).add(last.run)
         for rider in messages[:-1]:
             self._ask(key, Ask(rider, _AGENT, root=sender.root), ignore)
         self._ask(key, Ask(last, _AGENT, root=sender.root), reply)
+
+    def _run_ended(self, key: SessionKey, run: str) -> None:
+        self._runs.get(key, set()).discard(run)
+        if not self._runs.get(key):
+            self._runs.pop(key, None)
 
     def _check_lease(self, sender: Sender, lease: int, reply: Done) -> None:
         """A host that was frozen or cut off asks the store."""

@@ -29,7 +29,7 @@ class Scope:
 
     @property
     def interruption(self) -> asyncio.Future[None]:
-        return self._attempt.interruption()
+        return self._attempt.scope.interruption()
 
     async def record(self, type: str, payload: dict[str, Any]) -> None:
         """Commit an event that replay ignores."""

@@ -67,14 +67,14 @@ def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
 
 def _encode(write: Write, blobs: Blobs) -> Append:
     key, epoch = write.key, write.head.epoch
-    events, write.weight = [], 0
+    events, weight = [], 0
     for event in write.events:
         body = codec.encode(event)
-        write.weight += len(body) + EVENT_WEIGHT
+        weight += len(body) + EVENT_WEIGHT
         if len(body) > codec.INLINE_MAX:
             body = codec.put_aside(key, body, blobs, epoch)
         events.append(codec.seal(event.seq, event.type, body))
-    checkpoint = None
+    checkpoint, write.weight = None, weight
     if write.checkpoint is not None:
         checkpoint = codec.encode_checkpoint(write.checkpoint)
         write.checkpoint_size = len(checkpoint.body)

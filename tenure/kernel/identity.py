@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from hashlib import blake2b
+from json import JSONEncoder, encoder
 
 from tenure.kernel.events import Json
 
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_canonical = encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, JSONEncoder().default, encoder.encode_basestring_ascii, None, ":", ",", True, False, True
+)
+"""`json.dumps` with sorted keys and no spaces, which would make this anew for each value."""
 
 
 def digest(value: Json) -> str:
     """A fingerprint of a value that ignores the order of its objects' keys."""
-    return blake2b(_canonical(value).encode(), digest_size=12).hexdigest()
+    return blake2b("".join(_canonical(value, 0)).encode(), digest_size=12).hexdigest()
 
 
 def call_family(parent: str, kind: str, name: str, identity: Json) -> str:

@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tenure.kernel.events import Payload
 from tenure.kernel.model import SPEND
 from tenure.turn import internals
-from tenure.turn.internals import Task
+from tenure.turn.internals import Future, Task
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
     from tenure.turn.calls import OpenCall
 
 
-class Waiter(asyncio.Future[Any]):
-    """What a task is blocked on while its recorded call waits."""
-
-
 class Activity:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._now = attempt, attempt.runner.now
         self.calls: dict[OpenCall, None] = {}
-        self.families: dict[str, int] = {}
-        """How many calls of each family are open."""
         self.busy = 0
         """How many of the open calls are at work, and not just waiting."""
         self.tasks: dict[Task, None] = {}
         """The turn's live tasks, but for the agent's own."""
-        self.callbacks = 0
-        """Counts the callbacks that the turn schedules while someone waits for it to go quiet."""
-        self._unchecked: OrderedDict[Task, None] = OrderedDict()
+        self.waiters: set[Future] = set()
+        """What the tasks that wait in a recorded call are blocked on."""
+        self.watchers: dict[str, dict[OpenCall, None]] | None = None
+        """Calls that wait for news of another call, or of the gate."""
         self._metered = attempt.spec.metered
-        self._paid_until = self._now()
+        self._paid_until = self._now() if self._metered else 0.0
         self._idle_since: float | None = None
         self._charges = 0
 
@@ -43,7 +39,6 @@ class Activity:
 
     def open(self, call: OpenCall) -> None:
         self.calls[call] = None
-        self.families[call.family] = self.families.get(call.family, 0) + 1
         self.busy += 1
         call.branch.has_called = True
         call.branch.open_calls += 1
@@ -53,8 +48,6 @@ class Activity:
 
     def close(self, call: OpenCall) -> None:
         del self.calls[call]
-        if others := self.families.pop(call.family) - 1:
-            self.families[call.family] = others
         self.busy -= not call.waits
         call.branch.open_calls -= 1
         call.parent.open_calls -= 1
@@ -72,7 +65,27 @@ class Activity:
         if self._metered:
             self._meter()
 
+    @contextmanager
+    def watching(self, what: str, call: OpenCall) -> Iterator[None]:
+        watchers = self.watchers = self.watchers or {}
+        watchers.setdefault(what, {})[call] = None
+        try:
+            yield
+        finally:
+            del watchers[what][call]
+            if not watchers[what]:
+                del watchers[what]
+
+    def wake_watchers(self, what: str) -> None:
+        for call in (self.watchers or {}).get(what, ()):
+            call.wake()
+
     # ---- Tasks ----
+
+    @cached_property
+    def _unchecked(self) -> OrderedDict[Task, None]:
+        """The tasks that have woken since it was last seen what they wait for."""
+        return OrderedDict.fromkeys([self._attempt.task] if self._attempt.task else [])
 
     def track(self, task: Task, on_done: Callable[[], object] | None = None) -> None:
         def done(_: object) -> None:
@@ -81,20 +94,18 @@ class Activity:
             if on_done:
                 on_done()
 
-        if task is not self._attempt.task:
-            self.tasks[task] = None
-        self._unchecked[task] = None
+        self.tasks[task] = self._unchecked[task] = None
         self._attempt.runner.hooks.when_done(task, done)
 
     async def quiet(self) -> None:
         """Returns once the turn's other tasks have done all that they can without waiting."""
-        waiter = Waiter()
+        waiter = self._attempt.runner.loop.create_future()
 
         def wake() -> None:
             if not waiter.done():
                 waiter.set_result(None)
 
-        self._attempt.runner.hooks.when_quiet(self, wake)
+        self._attempt.runner.hooks.when_quiet(self._attempt, wake)
         await waiter
 
     def in_own_code(self) -> bool:
@@ -102,10 +113,6 @@ class Activity:
 
         A task is looked at again only once it has woken, so this costs the same for any number.
         """
-        root = self._attempt.task
-        if root and not self._attempt.root_tracked:
-            self._attempt.root_tracked = True
-            self.track(root)
         while self._unchecked:
             task = next(iter(self._unchecked))
             if not task.done():
@@ -116,13 +123,13 @@ class Activity:
             del self._unchecked[task]
         return False
 
-    def _waits_for_the_turn(self, task: Task, waiter: internals.Future) -> bool:
-        if isinstance(waiter, Waiter):
+    def _waits_for_the_turn(self, task: Task, waiter: Future) -> bool:
+        if waiter in self.waiters:
             return True
         awaited = internals.awaited_by(task)
         return bool(awaited) and all(each in self.tasks for each in awaited)
 
-    def _check_again(self, task: Task, waiter: internals.Future) -> None:
+    def _check_again(self, task: Task, waiter: Future) -> None:
         self._attempt.runner.hooks.when_done(waiter, lambda _: self._unchecked.setdefault(task))
 
     # ---- Time ----

@@ -21,7 +21,6 @@ from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import call_family
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
 from tenure.turn import causes
-from tenure.turn.activity import Waiter
 from tenure.turn.cleanup import in_cleanup
 from tenure.turn.frames import Frame
 from tenure.turn.identity import Ids
@@ -42,20 +41,6 @@ _NEVER_JOINED = (APPROVAL, SLEEP, CLEANUP)
 class OpenCall:
     """A call from the moment the agent makes it until it returns. Use it in a `with`."""
 
-    id = ""
-    """This asking's own id, once it has claimed one."""
-    target = ""
-    """The call whose result it gets: itself, or an abandoned call that it has joined."""
-    frame: Frame | None = None
-    """The latest run of its function."""
-    waits = 0
-    """How many calls are waiting, of this one and those inside it."""
-    abandoned = False
-    """The record says that the agent stopped waiting for it, so it only waits to be cancelled."""
-    announced = False
-    _waiter: Waiter | None = None
-    _idle = _stirred = _wants_result = False
-
     def __init__(
         self, attempt: Attempt, kind: str, name: str, identity: Json, given: Fingerprint = ()
     ) -> None:
@@ -74,6 +59,20 @@ class OpenCall:
         self.attempt, self.kind, self.name, self.given = attempt, kind, clean_text(name), given
         self.family, self._identity = call_family(parent.id, kind, self.name, identity), identity
         self.branch, self.in_cleanup = parent.branch(), in_cleanup()
+        self.id = ""
+        """This asking's own id, once it has claimed one."""
+        self.target = ""
+        """The call whose result it gets: itself, or an abandoned call that it has joined."""
+        self.frame: Frame | None = None
+        """The latest run of its function."""
+        self.waits = 0
+        """How many calls are waiting, of this one and those inside it."""
+        self.abandoned = False
+        """On record the agent stopped waiting for it, so it only waits to be cancelled."""
+        self.committing = False
+        """It is a step whose result is on its way to the session."""
+        self.wants_result = self._announced = self._idle = self._stirred = False
+        self._waiter: asyncio.Future[bool] | None = None
         self.about: Payload = {"call": "", "kind": kind, "name": self.name}
         if parent.call:
             self.about["inside"] = list(parent.path)
@@ -91,7 +90,8 @@ class OpenCall:
         attempt.activity.close(self)
         if kind is asyncio.CancelledError and self.id and not attempt.stopping:
             self._abandon()
-        attempt.delivery.closed(self, finished=kind is None)
+        attempt.delivery.closed(self, handed_over=kind is None)
+        self.frame = None
 
     @property
     def record(self) -> Call | None:
@@ -124,37 +124,33 @@ class OpenCall:
     # ---- Claiming an id ----
 
     async def claim(self) -> None:
-        attempt = self.attempt
-        if attempt.activity.families[self.family] > 1 and self.kind not in _NEVER_JOINED:
-            await attempt.activity.quiet()  # A cancel may be on its way to the open lookalike.
+        attempt, record = self.attempt, self.attempt.record
         if attempt.shut:
             await attempt.check_open(self)
-        while not (id := self.ids.find(self)):
-            await attempt.delivery.hold_undecided(self)
-        self.take(id)
-        while self.abandoned:
-            await attempt.delivery.hold_abandoned(self)
-
-    def take(self, id: str) -> None:
-        attempt, record = self.attempt, self.attempt.record
-        self.id = self.target = id
-        if id in record.calls or id in record.marks:
-            self._follow_record()
-        else:
+        ids = self.parent.ids or attempt.delivery.enter(self.parent)
+        while not (id := ids.claim(self)):
+            await attempt.delivery.replaying().hold_undecided(self)
+        self.id = self.target = self.about["call"] = id
+        self.about["task"] = self.task
+        is_new = id not in record.calls and id not in record.marks
+        if is_new:
             self.branch.on_record = False
-            if target := attempt.lookalikes.to_join(self.family, self.given):
-                self._join(target)
-        self.about["call"], self.about["task"] = self.target, self.task
+        else:
+            self._follow_record()
         attempt.delivery.claimed(self)
         if self.parent.call:
             self.parent.call.announce()
-        if attempt.timers.running:
+        if self.branch.timers or self.branch.parent:
             attempt.timers.enclose(self)
+        if is_new and not id.endswith(".0") and self.kind not in _NEVER_JOINED:
+            await self._join_lookalike()
+        while self.abandoned:
+            await attempt.delivery.replaying().hold_abandoned(self)
 
     def announce(self, *, urgent: bool = False) -> None:
         """Records that a step is under way, and so which task the calls inside it belong to."""
-        if self.kind == STEP and not self.announced:
-            self.announced = True
+        if self.kind == STEP and not self._announced:
+            self._announced = True
             started = c.RecordStep(self.attempt.spec.attempt, self.about, None)
             self.attempt.channel.ride(started, urgent=urgent)
             if self.parent.call:
@@ -162,7 +158,7 @@ class OpenCall:
 
     def _follow_record(self) -> None:
         record = self.attempt.record
-        self.target = record.marks.get(self.id, {}).get("joins", self.id)
+        self.target = self.about["call"] = record.marks.get(self.id, {}).get("joins", self.id)
         self.attempt.lookalikes.join(self.family, self.target)
         after = record.abandoned_after(self.id)
         if after is not None and after == self.parent.rejoined:
@@ -172,14 +168,24 @@ class OpenCall:
         if not self.abandoned and (self.record is None or self.record.status == CLEARED):
             self.branch.on_record = False
 
-    def _join(self, target: str) -> None:
-        attempt, self.target = self.attempt, target
+    async def _join_lookalike(self) -> None:
+        """Takes up an earlier call that the agent has given up on, if this one is the same."""
+        attempt = self.attempt
+        if len(attempt.activity.calls) > len(self.parent.path) + 1:
+            await attempt.activity.quiet()  # A cancel may be on its way to that call.
+        target = attempt.lookalikes.to_join(self.family, self.given)
+        if target is None:
+            return
+        del attempt.delivery.waiting[self.id]
+        self.target = self.about["call"] = target
+        attempt.delivery.waiting[target] = self
         attempt.lookalikes.join(self.family, target)
+        self.committing = target in attempt.lookalikes.committing
         facts = self._whereabouts() | {"joins": target}
         attempt.record.mark(self.id, facts)
         attempt.channel.mark(e.ITEM_JOINED, self._named() | facts)
         if self.finished:
-            attempt.delivery.moved(self.id, None)
+            attempt.delivery.order.unplace(self.id)
 
     def revive(self) -> None:
         """The agent has not given up on the call this time, so it goes on after all."""
@@ -192,6 +198,8 @@ class OpenCall:
         attempt = self.attempt
         if self.kind not in _NEVER_JOINED:
             attempt.lookalikes.abandon(self.family, self.target, self.given)
+            if self.committing:
+                attempt.lookalikes.committing.add(self.target)
         if not self.abandoned and (self.in_cleanup or not attempt.cancelled):
             after, facts = attempt.delivery.order.last, self._whereabouts()
             attempt.record.mark(self.id, facts | {"abandoned": after})
@@ -211,11 +219,11 @@ class OpenCall:
     async def wait(self) -> None:
         """Waits until the call's record changes, or until someone has cause to `wake` it."""
         if not self._stirred:
-            await self._sleep(idle=True)
+            await self._sleep(for_result=False)
         self._stirred = False
 
     def wake(self) -> None:
-        if self._wants_result and self.finished:
+        if self.wants_result and self.finished:
             self._offer()
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(False)
@@ -224,49 +232,42 @@ class OpenCall:
 
     async def result(self) -> Call:
         """Waits for the call to finish, and then for its place in the order."""
-        self._wants_result = True
-        try:
-            while not await self._sleep(idle=False):
-                pass
-        finally:
-            self._wants_result = False
+        while not await self._sleep(for_result=True):
+            pass
         return self.attempt.record.calls[self.target]
 
-    @property
-    def wants_result(self) -> bool:
-        return self._wants_result and self._waiter is not None and not self._waiter.done()
-
     def hand_over(self) -> None:
-        attempt, record = self.attempt, self.attempt.record.calls[self.target]
-        waiter = self._waiter if self._waiter and not self._waiter.done() else None
+        attempt, waiter = self.attempt, self._waiter
         try:
-            attempt.delivery.apply(self.parent, record)
+            attempt.delivery.apply(self.parent, attempt.record.calls[self.target])
         except Conflict as conflict:
-            causes.tag(conflict, record.id)
-            if waiter:
+            causes.tag(conflict, self.target)
+            if waiter and not waiter.done():
                 waiter.set_exception(conflict)
-        else:
-            if waiter:
-                waiter.set_result(True)
+        if waiter and not waiter.done():
+            waiter.set_result(True)
 
     def _offer(self) -> None:
         self._set_idle(True)
         self.attempt.delivery.offer(self.id, self.hand_over)
 
-    async def _sleep(self, *, idle: bool) -> bool:
-        attempt = self.attempt
+    async def _sleep(self, *, for_result: bool) -> bool:
+        attempt, waiters = self.attempt, self.attempt.activity.waiters
         if attempt.stopping:
             await attempt.halt()
-        waiter = self._waiter = Waiter(loop=attempt.runner.loop)
-        if self._wants_result and self.finished:
-            self._offer()
-        elif idle:
+        waiter = self._waiter = attempt.runner.loop.create_future()
+        waiters.add(waiter)
+        self.wants_result = for_result
+        if not for_result:
             self._set_idle(True)
             attempt.delivery.nudge()
+        elif self.finished:
+            self._offer()
         try:
             handed_over: bool = await waiter
         finally:
-            self._waiter = None
+            waiters.remove(waiter)
+            self._waiter, self.wants_result = None, False
             if self._idle:
                 self._set_idle(False)
         if attempt.stopping:
@@ -280,23 +281,13 @@ class OpenCall:
 
     # ---- Asking the session ----
 
-    async def gate(self) -> None:
-        """Returns once the call may start, or has finished meanwhile."""
-        attempt = self.attempt
-        while attempt.shut and not self.finished and not await attempt.lets_pass(self):
-            attempt.at_gate[self] = None
-            try:
-                await self.wait()
-            finally:
-                del attempt.at_gate[self]
-
     async def pay_for_time(self) -> None:
         meter = self.attempt.activity
         if meter.unpaid() > _SMALLEST_TIME_CHARGE or not meter.has_charged:
             charge = meter.time_charge()
             if self.in_cleanup:
                 charge["in_cleanup"] = True
-            with self.attempt.watching(charge["call"], self):
+            with meter.watching(charge["call"], self):
                 await self.settle(charge)
 
     async def settle(self, about: Payload) -> None:
@@ -308,9 +299,9 @@ class OpenCall:
                 await self.wait()
                 continue
             if record and record.status == CLEARED:
-                await attempt.delivery.hold_early(self)
+                await attempt.delivery.replaying().hold_early(self)
             if attempt.shut:
-                await self.gate()
+                await attempt.gate(self)
                 if self.finished:
                     return
             if self.kind == APPROVAL and (timers := attempt.timers.cancelling(self)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tenure.bridge import Reply
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
     from tenure.turn.runner import Runner
 
 
+@dataclass(eq=False)
+class _Riders:
+    commands: list[Message] = field(default_factory=list)
+    merged: dict[tuple[str, str], Payload] = field(default_factory=dict)
+    """Entries for one mark each, by its type and field."""
+
+
 class Channel:
     """Sends commands in order, and keeps them back while the turn is suspended.
 
@@ -27,9 +35,8 @@ class Channel:
         self._runner = runner
         self.sender = Sender(spec.key, spec.root, spec.turn, spec.attempt)
         self.suspended = False
-        self._riders: list[Message] = []
-        self._merged: dict[tuple[str, str], Payload] = {}
-        self._kept: list[tuple[list[Message], Reply | None]] = []
+        self._riders: _Riders | None = None
+        self._kept: tuple[tuple[list[Message], Reply | None], ...] = ()
 
     def ask(self, command: c.AttemptCommand) -> asyncio.Future[Any]:
         reply = Reply(self._runner.bridge)
@@ -37,10 +44,15 @@ class Channel:
         return reply.future
 
     def tell(self, command: c.AttemptCommand | None, reply: Reply | None = None) -> None:
-        messages, self._riders = self._riders, []
-        while self._merged:
-            (type, field), entries = self._merged.popitem()
-            messages.insert(0, c.Mark(self.sender.attempt, type, {field: entries}))
+        if command and not (self._riders or self.suspended):
+            self._runner.host.send(self.sender, (command,), reply)
+            return
+        riders, self._riders = self._riders or _Riders(), None
+        messages: list[Message] = [
+            c.Mark(self.sender.attempt, type, {name: entries})
+            for (type, name), entries in riders.merged.items()
+        ]
+        messages += riders.commands
         if command:
             messages.append(command)
         if not messages:
@@ -50,7 +62,7 @@ class Channel:
             return
         if not self._kept:
             self.send(c.Resume())
-        self._kept.append((messages, reply))
+        self._kept += ((messages, reply),)
 
     def send(self, message: Message) -> None:
         """For what the host takes from any attempt, at any time and from any thread."""
@@ -70,35 +82,39 @@ class Channel:
 
     def ride(self, command: c.AttemptCommand, *, urgent: bool = False) -> None:
         """An `urgent` command goes by itself if no other follows at once."""
-        self._riders.append(command)
+        self._waiting().commands.append(command)
         if urgent:
-            self._runner.hooks.soon(self._flush, command)
+            self._runner.hooks.soon(self._flush, self._riders)
 
     def mark(self, type: str, payload: Payload, *, urgent: bool = False) -> None:
         self.ride(c.Mark(self.sender.attempt, type, payload), urgent=urgent)
 
     def note_place(self, id: str, place: Json) -> None:
-        self._merged.setdefault((e.TURN_REORDERED, "places"), {})[id] = place
+        self._waiting().merged.setdefault((e.TURN_REORDERED, "places"), {})[id] = place
 
     def note_time(self, read: str, time: float) -> None:
-        self._merged.setdefault((e.TURN_CLOCK_READ, "reads"), {})[read] = time
+        self._waiting().merged.setdefault((e.TURN_CLOCK_READ, "reads"), {})[read] = time
 
     def drop_riders(self) -> None:
-        self._riders, self._merged = [], {}
+        self._riders = None
 
     def resume(self) -> None:
-        kept, self._kept, self.suspended = self._kept, [], False
+        kept, self._kept, self.suspended = self._kept, (), False
         for messages, reply in kept:
             self._runner.host.send(self.sender, messages, reply)
 
     def close(self) -> None:
         """The attempt is fenced, so what it has kept back gets the answer that the fenced get."""
-        kept, self._kept, self.suspended = self._kept, [], False
+        kept, self._kept, self.suspended = self._kept, (), False
         self.drop_riders()
         for _, reply in kept:
             if reply:
                 reply(None, None)
 
-    def _flush(self, command: c.AttemptCommand) -> None:
-        if any(rider is command for rider in self._riders):
+    def _waiting(self) -> _Riders:
+        self._riders = self._riders or _Riders()
+        return self._riders
+
+    def _flush(self, riders: _Riders) -> None:
+        if riders is self._riders:
             self.tell(None)

@@ -41,9 +41,9 @@ class Cleanup:
             await attempt.halt()
         self._task, self._outer, self.is_open = task, _block.get(), True
         self._undo.callback(_block.reset, _block.set(self))
-        if task not in attempt.cleaning:
-            attempt.cleaning[task] = None
-            self._undo.callback(attempt.left_cleanup, task)
+        if task not in (cleaning := attempt.scope.cleaning):
+            cleaning[task] = None
+            self._undo.callback(cleaning.pop, task)
             internals.divert_cancels(task, self._divert)
             self._undo.callback(internals.restore_cancels, task)
         if anyio := sys.modules.get("anyio"):

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from tenure.turn.calls import OpenCall
 
 
-def left_the_path(record: Record, held: Iterable[OpenCall]) -> str:
-    recorded = "; ".join(_recorded(record.calls[id]) for id in islice(record.binding, 5))
+def left_the_path(held: OpenCall, unclaimed: Iterable[Call]) -> str:
+    recorded = "; ".join(map(_recorded, islice(unclaimed, 5)))
     return (
-        f"The replay left the recorded path. It asked for {_shown(next(iter(held)).about)}, but "
+        f"The replay left the recorded path. It asked for {_shown(held.about)}, but "
         f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
         "step, give the effect a key, or restore the earlier code; then retry the turn."
     )
@@ -32,19 +32,16 @@ def cannot_tell(call: OpenCall) -> str:
     )
 
 
-def replaced_by(call: OpenCall, record: Record) -> list[str]:
-    """The approval that a new one of its name stands for, with any that that one stood for.
+def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
+    """The approval that a new one of its name stands for, of those that were never asked for.
 
     A denial passes only to the task that was denied. Another task's question is about something
     else, and its answer must not let the denied action through.
     """
-    candidates = [record.calls[id] for id in record.approvals.get(call.name, ())]
     own = [each for each in candidates if each.task == call.task]
     moved = [each for each in candidates if not call.parent.has_spawned(each.task or "/")]
-    for old in (*own, *moved, *(each for each in candidates if not _is_denial(each))):
-        del record.approvals[call.name][old.id]
-        return [old.id, *old.about.get("replaces", ())]
-    return []
+    others = [each for each in candidates if not _is_denial(each)]
+    return next(iter([*own, *moved, *others]), None)
 
 
 def overlapped(effect: Call, record: Record) -> bool:

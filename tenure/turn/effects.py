@@ -13,7 +13,6 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.turn import divergence, tries
-from tenure.turn.activity import Waiter
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.frames import Frame, current
@@ -103,7 +102,8 @@ async def _claim(call: OpenCall) -> None:
     attempt.lookalikes.remember(call.target, call.given)
     record = call.record
     if record is None:
-        await attempt.delivery.hold_new(call)
+        if attempt.delivery.replay:
+            await attempt.delivery.replay.hold_new(call)
     elif divergence.overlapped(record, attempt.record) and call.opaque:
         await _doubt(call, _OVERLAPPED)
     elif classify(record) is RecoveryClass.REPLAYABLE:
@@ -125,11 +125,15 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> BaseExcept
     while not call.finished:
         if attempt.spec.metered:
             await call.pay_for_time()
-        await call.gate()
+        await attempt.gate(call)
         if call.finished:
             break
         run = EffectRun(call, wanted, returns, doubt)
-        verdict, record = await run.verdict
+        attempt.activity.waiters.add(run.verdict)
+        try:
+            verdict, record = await run.verdict
+        finally:
+            attempt.activity.waiters.remove(run.verdict)
         if verdict is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
         error, record = run.error, record and attempt.record.keep(record)
@@ -156,7 +160,8 @@ class EffectRun:
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
         self.error: BaseException | None = None
-        self.verdict = Waiter()
+        self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
+        self.verdict = self._runner.loop.create_future()
         """The session's word on the effect, and its record."""
         self._parked = False
         self._cut: asyncio.Future[str] = self._runner.loop.create_future()
@@ -216,7 +221,7 @@ class EffectRun:
 
     def _leave_attempt(self) -> None:
         self._attempt.effects.pop(self, None)
-        if self._call not in self._attempt.activity.calls:
+        if not self._attempt.stopping and self._call not in self._attempt.activity.calls:
             self._attempt.delivery.nudge()
 
     async def _run(self, record: Call) -> Call | None:

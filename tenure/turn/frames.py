@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -26,25 +26,19 @@ current: ContextVar[Frame | None] = ContextVar("tenure_frame", default=None)
 class Frame:
     """One run of the agent function, or of the function of a step or an effect."""
 
-    action_id: str | None = None
-    task: asyncio.Task[Any] | None = None
-    """The task that runs the function."""
-    ids: Ids | None = None
-    over = False
-    retrying = False
-    rejoined: str | None = None
-    """The result after which an enclosing step was abandoned. The agent now waits for it again."""
-    open_calls = 0
-    said: list[str] | None = None
-    _branches: dict[object, Branch] | None = None
-    _spawning: Branch | None = None
-
     def __init__(self, attempt: Attempt, id: str, call: OpenCall | None) -> None:
         self.attempt, self.id, self.call = attempt, id, call
-        if call and call.parent.call:
-            parent = call.parent
-            self.action_id, self.rejoined = parent.action_id, parent.rejoined
-            self.retrying = parent.retrying
+        self.task: asyncio.Task[Any] | None = None
+        """The task that runs the function."""
+        self.over, self.open_calls = False, 0
+        self.ids: Ids | None = None
+        self.said: list[str] | None = None
+        self.action_id: str | None = call.parent.action_id if call else None
+        self.retrying: bool = call.parent.retrying if call else False
+        self.rejoined: str | None = call.parent.rejoined if call else None
+        """The result after which an enclosing step was abandoned, which is now awaited again."""
+        self._branches: dict[object, Branch] | None = None
+        self._spawning: Branch | None = None
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -53,7 +47,7 @@ class Frame:
 
     def branch(self) -> Branch:
         """The running task's branch. A thread has that of the task that runs the function."""
-        task = asyncio.current_task() if asyncio._get_running_loop() else self.task
+        task = asyncio.current_task(loop) if (loop := asyncio._get_running_loop()) else self.task
         if self._branches is None:
             self._branches = {self.task: Branch(self, "", self.task)}
         if branch := self._branches.get(task) or self._spawning:
@@ -90,6 +84,9 @@ class Frame:
             displaced.path += "~"
         branch.path, self.ids.paths[path] = path, branch
 
+    def release(self) -> None:
+        self.ids = self._branches = self.task = None
+
     def _register(self, task: asyncio.Task[Any] | None, branch: Branch) -> Branch:
         assert self._branches is not None
         self._branches[task] = branch
@@ -100,8 +97,8 @@ class Frame:
         return branch
 
     def _ended(self, task: object) -> None:
-        assert self._branches
-        self._branches.pop(task).task = None
+        if self._branches:
+            self._branches.pop(task).task = None
 
 
 class Branch:
@@ -111,8 +108,6 @@ class Branch:
     of that name. So tasks that a library starts for its own I/O shift no other's place.
     """
 
-    has_called = False
-    open_calls = 0
     draws = 0
     clock_reads = 0
 
@@ -123,12 +118,16 @@ class Branch:
         self.path: str = parent.path + name if parent else name
         self.seed: str = parent.seed + name if parent else name
         """The path that it would have if no task had moved, which no other task shares."""
-        self.timers: dict[Timer, None] = {}
-        self.enclosing = tuple(parent.timers) if parent else ()
+        self.timers: tuple[Timer, ...] = ()
+        self.enclosing = parent.timers if parent else self.timers
         """The parent's timeouts that were running when it started this task."""
         self.on_record: bool = parent.on_record if parent else True
         """Every call that it has made so far was on record."""
-        self._children: dict[str, int] = {}
+        self.has_called, self.open_calls = False, 0
+
+    @cached_property
+    def _children(self) -> dict[str, int]:
+        return {}
 
     def child(self, name: str) -> str:
         number = self._children.get(name, 0)

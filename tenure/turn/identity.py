@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tenure.kernel.events import Json
 from tenure.kernel.model import EFFECT, SLEEP, TIMER
-from tenure.turn.frames import UNKNOWN, Branch
+from tenure.turn.frames import UNKNOWN, Branch, Frame
 from tenure.turn.record import Record
 from tenure.values.data import identity_of
 
@@ -39,12 +39,32 @@ class Ids:
     def __init__(self, record: Record, parent: str | None) -> None:
         self._record = record
         self.taken: set[str] = set()
-        self.applied: set[str] = set()
-        """The calls whose changes to `turn.state` this frame has had."""
-        self.paths: dict[str, Branch] = {}
         self._next: dict[str, int] = {}
+        self.on_record = parent in record.children
+        if self.on_record:
+            self._index(record, parent)
+
+    @cached_property
+    def applied(self) -> set[str]:
+        """The calls whose changes to `turn.state` this frame has had."""
+        return set()
+
+    @cached_property
+    def writers(self) -> dict[str, Frame]:
+        """The runs whose changes to `turn.state` are waiting to be applied, by call."""
+        return {}
+
+    @cached_property
+    def paths(self) -> dict[str, Branch]:
+        return {}
+
+    @cached_property
+    def _tasks(self) -> set[tuple[str, str]]:
+        """Families, each with a task whose calls in it need no more deciding."""
+        return set()
+
+    def _index(self, record: Record, parent: str | None) -> None:
         self._unclaimed: dict[str, dict[str, OrderedDict[str, None]]] = {}
-        self._tasks: set[tuple[str, str]] = set()
         self._sleeps: dict[str | None, OrderedDict[str, None]] = {}
         for id in sorted(record.children.get(parent, ()), key=_number):
             call, task = record.calls.get(id), record.task_of(id)
@@ -56,8 +76,16 @@ class Ids:
             if (call := record.calls.get(id)) and call.kind == SLEEP:
                 self._sleeps.setdefault(call.task, OrderedDict())[id] = None
 
-    def find(self, call: OpenCall) -> str | None:
+    def claim(self, call: OpenCall) -> str | None:
         """The call's id, or None while a record of another task could turn out to be its own."""
+        if not self.on_record:
+            self.taken.add(id := self.next_number(call.family))
+            return id
+        if found := self._find(call):
+            self._take(found)
+        return found
+
+    def _find(self, call: OpenCall) -> str | None:
         by_task = self._unclaimed.get(call.family)
         if by_task and call.task not in by_task and (call.family, call.task) not in self._tasks:
             return None
@@ -66,30 +94,26 @@ class Ids:
         if by_task and call.task in by_task:
             self._tasks.add((call.family, call.task))
             return next(iter(by_task[call.task]))
-        return self.next_in(call.family, retrying=call.parent.retrying)
+        return self._next_free(call)
 
-    def next_in(self, family: str, *, retrying: bool = False) -> str:
-        record, number = self._record, self._next.get(family, 0)
-        id = f"{family}.{number}"
-        while id in record.calls or id in record.marks:
-            if retrying and record.superseded(id):
-                record.claim(id)
-                record.claim_inside(id)
+    def _next_free(self, call: OpenCall) -> str:
+        record, replay = self._record, call.attempt.delivery.replaying()
+        while True:
+            id = self.next_number(call.family)
+            if call.parent.retrying and record.superseded(id):
+                replay.claim(id)
+                replay.claim_inside(id)
             elif record.task_of(id) is None and id not in self.taken:
-                break
-            number += 1
-            id = f"{family}.{number}"
-        self._next[family] = number + 1
-        return id
+                return id
 
-    def next_timer(self, family: str) -> str:
+    def next_number(self, family: str) -> str:
         number = self._next.get(family, 0)
         self._next[family] = number + 1
         return f"{family}.{number}"
 
-    def take(self, id: str) -> None:
+    def _take(self, id: str) -> None:
         self.taken.add(id)
-        if self._unclaimed and (by_task := self._unclaimed.get(_family(id))):
+        if by_task := self._unclaimed.get(_family(id)):
             task = str(self._record.task_of(id))
             by_task.get(task, OrderedDict()).pop(id, None)
             if task in by_task and not by_task[task]:
@@ -100,7 +124,7 @@ class Ids:
             self._sleeps.get(call.task, OrderedDict()).pop(id, None)
 
     def awaits_claim(self, family: str) -> bool:
-        return family in self._unclaimed
+        return self.on_record and family in self._unclaimed
 
     def match_moved(self, calls: list[OpenCall], waiting: Collection[str], certain: bool) -> None:
         """Pairs lookalikes with the records that their own tasks have not claimed.

@@ -9,6 +9,7 @@ and tasks' private fields and frames are read. Code outside a turn passes straig
 from __future__ import annotations
 
 import asyncio
+import inspect
 import sys
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from contextvars import Context
@@ -19,7 +20,7 @@ from weakref import WeakKeyDictionary
 from tenure.turn.frames import current
 
 if TYPE_CHECKING:
-    from tenure.turn.activity import Activity
+    from tenure.turn.attempt import Attempt
 
 Task = asyncio.Task[Any]
 Future = asyncio.Future[Any]
@@ -108,7 +109,7 @@ class Hooks:
     def when_done(self, future: Future, callback: Callable[[Future], object]) -> None:
         future.add_done_callback(callback, context=self._outside)
 
-    def when_quiet(self, turn: Activity, then: Callable[[], object]) -> None:
+    def when_quiet(self, turn: Attempt, then: Callable[[], object]) -> None:
         """Calls `then` after a whole pass of the loop in which the turn scheduled no callback."""
 
         def probe(before: int, passes: int) -> None:
@@ -136,13 +137,13 @@ class Hooks:
 
     def _on_call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
         if frame := current.get() if context is None else context.get(current):
-            frame.attempt.activity.callbacks += 1
+            frame.attempt.callbacks += 1
         return self._call_soon(callback, *args, context=context)
 
     def _on_task(self, coro: Any, **options: Any) -> Task:
         context = options.get("context")
         frame = (context is not None and context.get(current)) or current.get()
-        if frame is None:
+        if frame is None or frame.attempt.stopping:
             return self._create_task(coro, **options)
 
         def create(hash: int) -> Task:
@@ -229,6 +230,13 @@ def waiter_of(task: Task) -> Future | None:
     """The future that the task is blocked on, or None if it is about to run."""
     waiter: Future | None = task._fut_waiter  # type: ignore[attr-defined]
     return None if waiter is None or waiter.done() else waiter
+
+
+def has_started(task: Task) -> bool:
+    coroutine = task.get_coro()
+    return (
+        not inspect.iscoroutine(coroutine) or inspect.getcoroutinestate(coroutine) != "CORO_CREATED"
+    )
 
 
 def cancel_is_pending(task: Task) -> bool:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from tenure.bridge import Reply
@@ -18,6 +19,8 @@ thread_of: dict[asyncio.Future[Any], int] = {}
 
 
 def is_async(fn: Callable[..., object]) -> bool:
+    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

@@ -84,6 +84,8 @@ class Lookalikes:
     def __init__(self, record: Record) -> None:
         self._record = record
         self._abandoned: dict[str, dict[str, Fingerprint]] = {}
+        self.committing: set[str] = set()
+        """Abandoned steps that had sent their results, and so are not run again."""
         self._failed: dict[str, dict[str, None]] = {}
         self._given: dict[str, Fingerprint] = {}
         self._repeated_by: dict[str, str] = {}

@@ -10,6 +10,9 @@ from typing import TypeAlias
 Place: TypeAlias = tuple[int, ...]
 """The seq of a result's event. One that was moved has the place it follows, and two more."""
 
+CANCEL, CANCEL_REST = "cancel", "cancel the rest"
+"""The two steps of a cancel, which have places as results do."""
+
 HandOver: TypeAlias = Callable[[], None]
 
 
@@ -31,21 +34,25 @@ class Order:
         self._heap: list[tuple[Place, str]] = []
         self._placeless: OrderedDict[str, None] = OrderedDict()
         self._new: OrderedDict[str, None] = OrderedDict()
-        """Offered results that were committed during this attempt."""
+        """Offered results that were committed during this attempt, or made ahead."""
+        self._ahead: set[str] = set()
         self.reached: Place = (0,)
         self.last = ""
         """The result that was handed over last."""
         self._moves = 0
 
-    def expect(self, id: str, place: Place) -> None:
+    def expect(self, id: str, place: Place, *, ahead: bool = False) -> None:
+        """A call that was made `ahead` of results on record may belong before them."""
         self.places[id] = place
+        if ahead:
+            self._ahead.add(id)
         heappush(self._heap, (place, id))
 
     def offer(self, id: str, hand_over: HandOver) -> None:
         self.offered[id] = hand_over
         if id not in self.places:
             self._placeless[id] = None
-        elif self.places[id][0] > self._attempt:
+        elif self.places[id][0] > self._attempt or id in self._ahead:
             self._new[id] = None
 
     def drop(self, id: str) -> None:
@@ -62,6 +69,10 @@ class Order:
         """Whether results from before this attempt are still to be handed over."""
         head = self.head()
         return head is not None and self.places[head][0] < self._attempt
+
+    def passed(self, id: str, seq: int) -> None:
+        """A result was handed over that had no other to wait for."""
+        self.reached, self.last = (seq,), id
 
     def first_new(self) -> str | None:
         return next(iter(self._new), None)
@@ -85,11 +96,14 @@ class Order:
         self._moves += 1
         self._moved(id, (*self.reached, -self._attempt, self._moves))
 
+    def unplace(self, id: str) -> None:
+        self._moved(id, None)
+        self.drop(id)
+
     def skip(self) -> None:
         """Goes past the results that no one waits for, up to the first that someone does."""
         while (head := self.head()) is not None and head not in self.offered:
-            self._moved(head, None)
-            self.drop(head)
+            self.unplace(head)
 
     def _hand_over(self, id: str) -> None:
         self.offered[id]()

@@ -142,9 +142,9 @@ class Runner:
     def _finished(self, attempt: Attempt, task: asyncio.Future[None]) -> None:
         spec = attempt.spec
         del self._tasks[task]
-        attempt.release()
         if self._latest.get(spec.key) is attempt:
             del self._latest[spec.key]
+        attempt.release()
         if self._closed:
             return
         if task.cancelled():

@@ -18,8 +18,10 @@ _PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "
 
 def stack_of(attempt: Attempt) -> list[str]:
     """Lines like a traceback's, outermost first. Any thread may ask, so a blocked loop shows."""
+    activity = getattr(attempt, "activity", None)  # The attempt may be ending, on another thread.
+    calls = list(activity.calls) if activity else []
     runs, by_thread = list(attempt.effects), sys._current_frames()
-    tasks = [attempt.task, *(call.branch.task for call in list(attempt.activity.calls))]
+    tasks = [attempt.task, *(call.branch.task for call in calls)]
     frames: list[FrameType] = []
     for task in dict.fromkeys([*tasks, *(run.work for run in runs)]):
         if task and not task.done():

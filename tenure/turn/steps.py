@@ -41,19 +41,19 @@ class Step(NamedTuple):
 
 
 async def step(attempt: Attempt, wanted: Step) -> Any:
-    name, fn, args, key, *_ = wanted
+    name, fn, args, key, _, _, _ = wanted
     identity = arguments_of(fn, args) if key is None else {"key": identity_of(key)}
     given, returns = fingerprint(fn, args) if key is None else (), returns_of(fn)
     with OpenCall(attempt, STEP, name, identity, given) as call:
         if key is not None:
             call.about |= identity
         await call.claim()
-        if call.finished or call.target in attempt.committing:
+        if call.finished or call.committing:
             record = await _reuse(call)
             attempt.emitter.reuse(call, record)
             return call.read(record, returns)
         outcome, error = await _run_with_retries(call, wanted, returns)
-        attempt.committing.add(call.target)
+        call.committing = True
         attempt.channel.tell(c.RecordStep(attempt.spec.attempt, call.about, outcome))
         return call.read(await call.result(), returns, error)
 
@@ -74,14 +74,14 @@ async def _run_with_retries(
 ) -> tuple[Payload, BaseException | None]:
     attempt, failures = call.attempt, 0
     frame = tries.prepare(call)
-    task = frame.task = asyncio.current_task()
+    task = frame.task = call.branch.task
     assert task
     cancels = task.cancelling() - internals.cancel_is_pending(task)
     while True:
         if attempt.spec.metered:
             await call.pay_for_time()
         if attempt.shut:
-            await call.gate()
+            await attempt.gate(call)
         if attempt.lease is not None and not await attempt.still_owned():
             await attempt.disowned()
         value, error = await _try(frame, wanted, cancels)
@@ -129,7 +129,7 @@ async def _try(frame: Frame, wanted: Step, cancels: int) -> tuple[object, BaseEx
     finally:
         runner.fresh_steps.pop(call, None)
         frame.over = True
-        tries.reset(token)
+        current.reset(token)
     if attempt.stopping:
         await attempt.halt()
     return outcome
@@ -166,6 +166,7 @@ def _reopen(call: OpenCall, error: BaseException) -> None:
     causes = [*causes_of(error, attempt.timers.fired_in), *reopening.late_failures(inside)]
     own = {each.id for each in inside}
     if failed := [id for id in dict.fromkeys(causes) if id in own and not record.superseded(id)]:
+        attempt.lookalikes.committing.difference_update(failed)
         reopening.reopen(record.calls, record.marks, failed)
         attempt.channel.mark(e.ITEM_REOPENED, {"calls": failed})
 

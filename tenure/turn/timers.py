@@ -40,8 +40,8 @@ class Timer:
         self, timers: Timers, branch: Branch, when: float, fire: Callable[[], None], cancels: bool
     ) -> None:
         self._timers, self.branch, self._when, self.fire = timers, branch, when, fire
-        self.cancels = cancels
-        """It cancels what it stands around, as `asyncio.wait(timeout=)` does not."""
+        self.seconds, self.cancels = when - branch.frame.attempt.runner.loop.time(), cancels
+        """It `cancels` what it stands around, as `asyncio.wait(timeout=)` does not."""
 
     def when(self) -> float:
         return self._when
@@ -82,7 +82,8 @@ class Timers:
 
         run = (copy_context() if context is None else context).run
         timer = Timer(self, frame.branch(), when, fire, cancels)
-        self.running[timer] = self._unadopted[timer] = timer.branch.timers[timer] = None
+        self.running[timer] = self._unadopted[timer] = None
+        timer.branch.timers += (timer,)
         self._set_alarm(timer)
         if frame.open_calls:
             self._review_soon(timer)
@@ -146,6 +147,14 @@ class Timers:
         for timer in list(self.unrecorded):
             self._record(timer)
 
+    def fire_unrecorded(self, by: float) -> bool:
+        """Stored format 1 has no timers. One that ran out before the next result had fired."""
+        passed = by - self._attempt.delivery.time
+        timer = min(self.unrecorded, key=lambda timer: timer.seconds, default=None)
+        if timer and timer.seconds <= passed:
+            self._fire(timer)
+        return timer is not None and timer not in self.running
+
     def offer(self, id: str) -> None:
         if timer := self.recorded.get(id):
             self._attempt.delivery.offer(id, partial(self._fire, timer))
@@ -188,7 +197,7 @@ class Timers:
         """The id comes from the first task or call under the timeout, which no I/O can change."""
         attempt, frame = self._attempt, timer.branch.frame
         ids = frame.ids or attempt.delivery.enter(frame)
-        timer.id = ids.next_timer(call_family(frame.id, TIMER, TIMER, timer.first_child or anchor))
+        timer.id = ids.next_number(call_family(frame.id, TIMER, TIMER, timer.first_child or anchor))
         ids.taken.add(timer.id)
         del self._unadopted[timer]
         self.recorded[timer.id] = timer
@@ -222,7 +231,7 @@ class Timers:
 
     def _due(self, timer: Timer) -> None:
         """Its time is up. On a busy loop, a task under it may not have started yet."""
-        attempt, activity = self._attempt, self._attempt.activity
+        attempt = self._attempt
 
         def decide() -> None:
             queues = not attempt.channel.suspended
@@ -232,8 +241,8 @@ class Timers:
             if timer in self.running and not adopted:
                 self._fire(timer)
 
-        if activity.tasks:
-            attempt.runner.hooks.when_quiet(activity, decide)
+        if attempt.activity.tasks:
+            attempt.runner.hooks.when_quiet(attempt, decide)
         else:
             decide()
 
@@ -251,6 +260,7 @@ class Timers:
     def _forget(self, timer: Timer) -> None:
         if timer.alarm:
             timer.alarm.cancel()
-        for timers in (self.running, self._unadopted, self.unrecorded, timer.branch.timers):
+        for timers in (self.running, self._unadopted, self.unrecorded):
             timers.pop(timer, None)
+        timer.branch.timers = tuple(each for each in timer.branch.timers if each is not timer)
         self.recorded.pop(timer.id, None)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from contextvars import Token
-
 from tenure.kernel.events import Payload
 from tenure.turn.calls import OpenCall
 from tenure.turn.causes import causes_of
-from tenure.turn.frames import Frame, current
+from tenure.turn.frames import Frame
 from tenure.values import exceptions
 
 
@@ -35,11 +32,6 @@ def begin(frame: Frame) -> None:
         attempt.state.begin(frame)
 
 
-def reset(token: Token[Frame | None]) -> None:
-    with suppress(ValueError):  # The collector closes a lost coroutine in another context.
-        current.reset(token)
-
-
 def discard(frame: Frame) -> None:
     """The run was cut off or is to be tried again, so its changes to the state do not count."""
     frame.attempt.emitter.forget(frame)
@@ -51,7 +43,8 @@ def finish(frame: Frame) -> Payload:
     """The run's changes to the state, to be recorded with its outcome."""
     state = frame.attempt.state
     if state and (edits := state.finish(frame)):
-        frame.attempt.writers[frame.id] = frame
+        assert frame.call
+        frame.call.ids.writers[frame.id] = frame
         return {"state": edits}
     if state:
         state.apply([], pending=frame, into=None)

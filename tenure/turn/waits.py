@@ -37,12 +37,12 @@ async def approval(attempt: Attempt, name: str, about: Payload) -> Call:
     with OpenCall(attempt, APPROVAL, name, about["preview"]) as call:
         call.about |= about
         await call.claim()
-        if call.record is None:
+        if call.record is None and (replay := attempt.delivery.replay):
             # One of this name that the replay never asks for showed a preview that is outdated.
-            while attempt.record.approvals.get(call.name) and "replaces" not in call.about:
-                await attempt.delivery.hold_undecided(call, call.name)
+            while replay.approvals.get(call.name) and "replaces" not in call.about:
+                await replay.hold_undecided(call, call.name)
             if not attempt.delivery.caught_up:
-                await attempt.delivery.hold_early(call)
+                await replay.hold_early(call)
         await call.settle(call.about)
         return await call.result()
 
@@ -53,8 +53,8 @@ async def child(
     with OpenCall(attempt, CHILD, name, identity) as call:
         call.about["content"] = content
         await call.claim()
-        if call.record is None:
-            await attempt.delivery.hold_new(call)
+        if call.record is None and attempt.delivery.replay:
+            await attempt.delivery.replay.hold_new(call)
         await call.settle(call.about)
         return call.read(await call.result(), returns)
 
@@ -69,7 +69,7 @@ async def running_effects(attempt: Attempt) -> None:
             for run in starting:
                 await run.started()
             for id in [id for id, each in calls.items() if each.running and id not in around]:
-                with attempt.watching(id, call):
+                with attempt.activity.watching(id, call):
                     while calls[id].running:
                         await call.wait()
             done = c.RecordStep(attempt.spec.attempt, call.about, {"value": None})

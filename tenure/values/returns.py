@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import ValidationError, to_json
@@ -133,6 +134,12 @@ ANYTHING = Returns(Any)
 
 
 def returns_of(fn: Callable[..., object]) -> Returns:
+    holds_nothing = type(fn) is FunctionType and not (fn.__closure__ or fn.__defaults__)
+    return _returns_of(fn) if holds_nothing else _returns_of.__wrapped__(fn)
+
+
+@lru_cache(maxsize=4096)
+def _returns_of(fn: Callable[..., object]) -> Returns:
     annotation, module = hints.return_annotation(fn)
     if annotation is None:
         return ANYTHING

@@ -66,7 +66,8 @@ def _columns(appends: Sequence[Append]) -> list[bytes | bytearray]:
         if clear or aside:
             removals.append((tenant, id, *(aside or (None, None)), clear))
         for seq, type, body, checksum in sealed:
-            events.append((tenant, id, seq, type, checksum, *place(body)))
+            events.append((tenant, id, seq, type, checksum, len(bodies) + 1, len(body)))
+            bodies.extend(body)
         for row in rows:
             records.append((tenant, id, row.table, row.id, row.open, *place(row.body)))
         if summary:

@@ -1,0 +1,249 @@
+"""What a replay has still to ask for, the calls that wait for it, and the way on if it never does.
+
+The next result on record may be one that the agent has not asked for. While a task is in its own
+code it may yet ask, and is given `PATIENCE`. Otherwise the code has changed, and `unblock` takes
+the mildest way on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, TIMER, Call
+from tenure.turn import divergence
+from tenure.turn.identity import Ambiguous
+from tenure.turn.order import CANCEL, CANCEL_REST
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+    from tenure.turn.calls import OpenCall
+
+PATIENCE = 3.0
+"""How long a replay waits for the next call on record to be asked for."""
+
+_Calls: TypeAlias = "dict[OpenCall, None]"
+
+
+class Replay:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
+        self.unclaimed: dict[str, None] = {}
+        """Calls on record that this run has not asked for yet."""
+        self.binding: dict[str, None] = {}
+        """Those of them that bound the turn, and so hold back every new effect."""
+        self.approvals: dict[str, dict[str, None]] = {}
+        """Those of them that are approvals, by name."""
+        self.replaced: set[str] = set()
+        """Approvals that were asked again with another preview, and answered."""
+        self._undecided: dict[str, _Calls] = {}
+        """Calls that could be on record under another task or preview, by family or by name."""
+        self._early: _Calls = {}
+        self._abandoned: _Calls = {}
+        self._off_path: _Calls = {}
+        self._code_changed = False
+        self.progress_at = attempt.runner.now()
+        for call in self._record.calls.values():
+            self.changed(call)
+
+    # ---- What has been asked for ----
+
+    def claim(self, id: str) -> None:
+        if id in self.unclaimed:
+            del self.unclaimed[id]
+            self.binding.pop(id, None)
+            self.progress_at = self._attempt.runner.now()
+            if (call := self._record.calls.get(id)) and call.kind == APPROVAL:
+                self.approvals[call.name].pop(id, None)
+
+    def claim_inside(self, id: str) -> None:
+        """A call that has ended answers for the calls that it made."""
+        for child in self._record.children.get(id, ()):
+            self.claim(child)
+            self.claim_inside(child)
+
+    def unclaim_inside(self, id: str | None) -> None:
+        for child in self._record.children.get(id, ()):
+            call = self._record.calls.get(child)
+            if call and call.kind != TIMER and child not in self.replaced:
+                self.unclaimed[child] = None
+                if _binds(call):
+                    self.binding[child] = None
+                if call.kind == APPROVAL:
+                    self.approvals.setdefault(call.name, {})[child] = None
+            self.unclaim_inside(child)
+
+    def changed(self, call: Call) -> None:
+        if call.id in self.unclaimed and _binds(call):
+            self.binding[call.id] = None
+        if call.kind == APPROVAL and call.finished:
+            for id in call.about.get("replaces", ()):
+                self.replaced.add(id)
+                self.claim(id)
+            self.release()
+
+    # ---- Holding calls back ----
+
+    async def hold_undecided(self, call: OpenCall, name: str = "") -> None:
+        """Waits for other tasks to claim the records that are like this call's."""
+        group = name or call.family
+        try:
+            await _hold(call, self._undecided.setdefault(group, {}))
+        finally:
+            if not self._undecided.get(group):
+                self._undecided.pop(group, None)
+
+    async def hold_abandoned(self, call: OpenCall) -> None:
+        await _hold(call, self._abandoned)
+
+    async def hold_early(self, call: OpenCall) -> None:
+        """Holds a call back until the results that are committed, which may cancel it, are in."""
+        delivery = self._attempt.delivery
+        while not delivery.caught_up or delivery.order.head() in delivery.order.offered:
+            await _hold(call, self._early)
+
+    async def hold_new(self, call: OpenCall) -> None:
+        """Holds a new effect back until the replay has asked for all that bound the turn."""
+        if not self._attempt.delivery.caught_up:
+            await self.hold_early(call)
+        while self.binding and call.record is None:
+            await _hold(call, self._off_path)
+
+    def release(self, claimed: OpenCall | None = None) -> None:
+        """Lets go of the calls that have nothing left to wait for."""
+        if claimed and self._undecided:
+            if not claimed.ids.awaits_claim(claimed.family):
+                _wake(self._undecided.get(claimed.family, ()))
+            if not self.approvals.get(claimed.name):
+                _wake(self._undecided.get(claimed.name, ()))
+        if self._off_path and not self.binding:
+            _wake(self._off_path)
+
+    def release_early(self) -> bool:
+        _wake(self._early)
+        return bool(self._early)
+
+    # ---- The way on ----
+
+    def may_yet_ask(self) -> bool:
+        waited = self._attempt.runner.now() - self.progress_at
+        return waited < PATIENCE and bool(self._activity.busy or self._activity.in_own_code())
+
+    def still_reaching_cancel(self) -> bool:
+        """A replay is cancelled where the first run was, and not before it has got there."""
+        if not (self._attempt.spec.cancelled or self.unclaimed):
+            return False
+        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask()
+
+    def unblock(self) -> Literal["moved", "wait", "idle"]:
+        """Nothing can be handed over. Says whether that has been helped, may pass, or is so."""
+        attempt, order, timers = self._attempt, self._attempt.delivery.order, self._attempt.timers
+        held = self._undecided or self._early or self._abandoned or self._off_path
+        if not (held or order.offered or timers.unrecorded):
+            return "idle"
+        head = order.head()
+        next_call = self._record.target(head) if head else None
+        if next_call and (call := attempt.delivery.waiting.get(next_call.id)) and call.id == head:
+            return "wait"
+        if next_call and next_call.task is None and timers.fire_unrecorded(next_call.at):
+            return "moved"
+        patient = self.may_yet_ask()
+        if self._bring_forward(str(head), patient):
+            return "moved"
+        if self._code_changed and (plain := self._undecided_with_data()):
+            self._decide(plain)
+        elif patient:
+            return "wait"
+        elif timers.unrecorded:
+            timers.record_all()
+        elif self._activity.busy and CANCEL not in order.offered:
+            return "wait"
+        elif not self._leave_the_record():
+            return "idle"
+        self._code_changed = True
+        return "moved"
+
+    def _bring_forward(self, head: str, patient: bool) -> bool:
+        """A new result goes at once if the next on record is for its own task to ask for."""
+        order = self._attempt.delivery.order
+        new = order.first_new()
+        if new is None or new in (CANCEL, CANCEL_REST):
+            return False
+        if self._record.task_of(new) == self._record.task_of(head):
+            self.progress_at = self._attempt.runner.now()
+        elif patient and not self._code_changed:
+            return False
+        else:
+            self._code_changed = True
+        order.bring_forward(new)
+        return True
+
+    def _leave_the_record(self) -> bool:
+        """Takes one step off the recorded path, unless an answer could still lead back to it."""
+        delivery = self._attempt.delivery
+        if self._undecided:
+            self._decide(list(self._undecided))
+        elif self._early:
+            delivery.caught_up = True
+        elif delivery.order.offered:
+            delivery.order.skip()
+        elif self._abandoned:
+            for call in list(self._abandoned):
+                call.revive()
+                call.wake()
+        elif all(call in self._off_path or call.frame for call in self._activity.calls):
+            recorded = map(self._record.calls.__getitem__, self.binding)
+            self._attempt.fail(divergence.left_the_path(next(iter(self._off_path)), recorded))
+        else:
+            return False
+        return True
+
+    def _undecided_with_data(self) -> list[str]:
+        firsts = {group: next(iter(calls)) for group, calls in self._undecided.items()}
+        return [group for group, call in firsts.items() if not call.id and call.has_data]
+
+    def _decide(self, groups: list[str]) -> None:
+        """The records that the undecided calls waited on will not be claimed by anyone else."""
+        activity, held = self._activity, (self._early, self._off_path, *self._undecided.values())
+        certain = not (activity.busy or activity.in_own_code())
+        waiting = {call.task for call in activity.calls.keys() - {c for h in held for c in h}}
+        families = [group for group in groups if not next(iter(self._undecided[group])).id]
+        for group in families or groups:
+            calls = list(self._undecided[group])
+            try:
+                if families:
+                    calls[0].ids.match_moved(calls, waiting, certain)
+                else:
+                    self._replace(calls)
+            except Ambiguous:
+                self._attempt.fail(divergence.cannot_tell(calls[0]))
+                return
+            _wake(calls)
+
+    def _replace(self, approvals: list[OpenCall]) -> None:
+        for call in approvals:
+            unasked = self.approvals.get(call.name, {})
+            old = divergence.replaced_by(call, [self._record.calls[id] for id in unasked])
+            call.about["replaces"] = [old.id, *old.about.get("replaces", ())] if old else []
+            for id in call.about["replaces"]:
+                unasked.pop(id, None)
+                self._attempt.delivery.order.drop(id)
+
+
+async def _hold(call: OpenCall, among: _Calls) -> None:
+    among[call] = None
+    try:
+        await call.wait()
+    finally:
+        among.pop(call, None)
+
+
+def _wake(calls: Iterable[OpenCall]) -> None:
+    for call in list(calls):
+        call.wake()
+
+
+def _binds(call: Call) -> bool:
+    if call.kind == APPROVAL:
+        return call.finished
+    return call.kind == CHILD or (call.kind == EFFECT and call.status != CLEARED)
