@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from tenure.api.service import DEFAULT_TENANT
@@ -14,6 +14,7 @@ from tenure.journal.verify import verify
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import EFFECT
+from tenure.testing import programs
 
 
 class Violation(NamedTuple):
@@ -63,20 +64,29 @@ def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> li
     by_session: dict[SessionKey, list[Payload]] = {key: [] for key in reader.every_key()}
     for note in notes:
         by_session.setdefault(SessionKey(DEFAULT_TENANT, note["session"]), []).append(note)
-    return [
-        Violation(invariant, key.id, detail)
-        for key, seen in by_session.items()
-        for invariant, detail in _check_session(reader, key, seen, ended)
+    violations: list[Violation] = []
+    endings: dict[tuple[str, int], Payload] = {}
+    for key, seen in by_session.items():
+        story = _Story(_log_of(reader, key), seen)
+        broken = _check_session(reader, key, story, ended)
+        violations += [Violation(invariant, key.id, detail) for invariant, detail in broken]
+        endings |= {(key.id, v.payload["turn"]): v.payload for v in story.logged[e.TURN_ENDED]}
+    return violations + [
+        Violation(f"replay: {fault.rule}", fault.session, f"In {fault.program}: {fault.detail}")
+        for fault in programs.judge(chain(*by_session.values()), endings, rough=True)
     ]
 
 
-def _check_session(
-    reader: Reader, key: SessionKey, notes: list[Payload], ended: bool
-) -> Iterator[tuple[str, str]]:
+def _log_of(reader: Reader, key: SessionKey) -> list[Event]:
     store, blobs = reader.store, reader.blobs
     sealed = loading.sealed_events(store, key, 0, store.head(key).last_seq)
-    log = [codec.read(key, each, blobs) for each in sealed]
-    story = _Story(log, notes)
+    return [codec.read(key, each, blobs) for each in sealed]
+
+
+def _check_session(
+    reader: Reader, key: SessionKey, story: _Story, ended: bool
+) -> Iterator[tuple[str, str]]:
+    store, blobs = reader.store, reader.blobs
     for invariant, breaches in _INVARIANTS.items():
         yield from ((invariant, detail) for detail in breaches(story))
     try:

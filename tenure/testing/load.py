@@ -15,7 +15,7 @@ from tenure.kernel.budgets import SPENT
 from tenure.kernel.errors import Code, InternalError, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.states import State
-from tenure.testing import scripted
+from tenure.testing import programs, scripted
 from tenure.testing.witness import Witness
 
 _POLICIES = {"queue": 12, "coalesce": 3, "steer": 2, "reject": 1, "interrupt": 1}
@@ -65,7 +65,7 @@ class Load:
             await runtime.session(session_id).close()
 
     async def attend(self, runtime: Runtime) -> None:
-        """Answers every open question, and sets every paused session going."""
+        """Answers every open question that wants an answer, and sets every paused session going."""
         with self._refusals(""):
             for question in await runtime.pending():
                 with self._refusals(question.session_id):
@@ -104,6 +104,8 @@ class Load:
         return outcome
 
     async def _answer(self, session: Session, question: Pending) -> None:
+        if not self._content and programs.is_from_a_program(question):
+            return await programs.answer(session, question, self._witness, self._random)
         if question.kind == "approval":
             answer = session.approve if self._random.random() < 0.8 else session.deny
             return await answer(question.id)

@@ -1,13 +1,13 @@
 """An agent that does what its input lists, and so can make every kind of recorded call.
 
 An input is `{"id": ..., "script": [name, ...]}`. Its effects change nothing but the witness's
-notes, where each is known by its place in the script and not by any id of the runtime's.
+notes, where each is known by its place in the script and not by any id of the runtime's. One
+kind of line runs a whole random program, from `tenure.testing.programs`.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from random import Random
@@ -16,9 +16,11 @@ from typing import Any
 from tenure.journal.codec import INLINE_MAX
 from tenure.kernel.errors import EffectFailed, NotDone, Unavailable, Uncertain
 from tenure.kernel.events import Json
+from tenure.testing import programs
 from tenure.testing.witness import Witness
 from tenure.turn.effects import Done
 from tenure.turn.frames import action_id
+from tenure.turn.port import Agents
 from tenure.turn.turn import Turn
 
 AGENT = "scripted"
@@ -28,6 +30,7 @@ _WEIGHTS = {
     "step": 6, "flaky_step": 2, "large_step": 0.1, "effect": 6, "idempotent": 2, "reconciled": 3,
     "blocking": 2, "hasty": 2, "doubtful": 1, "retried": 2, "nested": 1, "parallel": 3,
     "approval": 3, "steering": 2, "sleep": 1.5, "child": 2, "spend": 1.5, "history": 1,
+    "program": 6,
 }  # fmt: skip
 
 
@@ -38,23 +41,26 @@ def script(input_id: str, longest: int = 3) -> Json:
     return {"id": input_id, "script": names}
 
 
-def scripted(witness: Witness, random: Random) -> Callable[[Turn], Awaitable[int]]:
+def agents(witness: Witness, random: Random) -> Agents:
+    """The scripted agent, and one for its programs' children. Chance picks the version."""
+    version = random.randrange(2)
+
     async def agent(turn: Turn) -> int:
-        player = _Player(turn, witness, random)
+        player = _Player(turn, witness, random, version)
         for content in turn.inputs:
             for place, name in enumerate(content["script"]):
                 await getattr(player, name)(f"{content['id']}/{place}")
         turn.state["succeeded"] = turn.state.get("succeeded", 0) + 1
         return turn.number
 
-    return agent
+    return {AGENT: agent, programs.AGENT: programs.agent(witness, random, version)}
 
 
 class _Player:
     """Each public method is a line of a script. `what` names that line, across replays."""
 
-    def __init__(self, turn: Turn, witness: Witness, random: Random) -> None:
-        self._turn, self._witness, self._random = turn, witness, random
+    def __init__(self, turn: Turn, witness: Witness, random: Random, version: int) -> None:
+        self._turn, self._witness, self._random, self._version = turn, witness, random, version
 
     async def step(self, what: str) -> None:
         self._expect(what, await self._turn.step("read", self._read, what))
@@ -138,6 +144,12 @@ class _Player:
     async def history(self, what: str) -> None:
         succeeded = sum(past.outcome == "succeeded" for past in await self._turn.history())
         self._expect(succeeded, self._turn.state.get("succeeded", 0))
+
+    async def program(self, what: str) -> None:
+        """Not in a child, which a retry takes up again after its clean-up has run."""
+        if what.count("/") == 1:
+            tree = programs.generate(what, anyio=False)
+            await programs.play(self._turn, self._witness, self._random, self._version, what, tree)
 
     async def _read(self, what: str) -> str:
         await self._dawdle()

@@ -13,6 +13,8 @@ and, by what was seen:
 | `landed`  | `action`, `what`, `idempotent`           | An effect changed the world.          |
 | `wrong`   | `detail`                                 | An agent or caller was misinformed.   |
 | `commit`  | `epoch`, `owner`                         | The store took an append.             |
+
+Random programs add notes of their own, which `tenure.testing.programs.run` lists.
 """
 
 from __future__ import annotations

@@ -32,6 +32,7 @@ PATIENCE = 20
 
 _CRASHES_MAX = _KILLS_MAX = 2
 """Together they stay below the number of deaths that fails a turn."""
+_IDS = RandomIds()
 _QUESTIONS = (events.APPROVAL_REQUESTED, events.ITEM_NEEDS_CONFIRMATION)
 
 
@@ -59,6 +60,7 @@ class Trial:
         """`trees` holds the programs by name. `seed` picks the settings and plans the faults."""
         random = self.random = Random(seed)
         self.trees, self.threads = trees, threads
+        self._contents = {name: programs.content(name, tree) for name, tree in trees.items()}
         waiting = random.choice([0, 0, 1, Limits().max_waiting, Limits().max_waiting])
         self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2)
         self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
@@ -113,12 +115,12 @@ class Trial:
     async def _attend(self, runtime):
         """Starts from the top with each host, so all that it does is safe to do again."""
         await asyncio.gather(*(self._drive(runtime, name) for name in list(self._unfinished)))
-        while any(kept.summary.active for kept in list(self.database.sessions.values())):
+        while any(map(_has_work, list(self.database.sessions.values()))):
             await asyncio.sleep(0.02)
 
     async def _drive(self, runtime, name):
         session, tree = runtime.session(name), self.trees[name]
-        await session.send(programs.content(name, tree), input_id="go")
+        await session.send(self._contents[name], input_id="go")
         if tree.options["plot"] == "interrupt" and self.random.random() < 0.6:
             await asyncio.sleep(self.random.random() * self.random.choice([0.05, 0.3]))
             await session.interrupt()
@@ -126,8 +128,9 @@ class Trial:
         if failed and tree.has("fatal") and (await session.snapshot()).turns == 1:
             with suppress(tenure.Conflict):
                 await session.retry()
-        await session.send("What is saved?", input_id="look")
-        self._saved[name] = (await session.result("look")).output
+        if tree.has("writes"):
+            await session.send("What is saved?", input_id="look")
+            self._saved[name] = (await session.result("look")).output
         self._unfinished.remove(name)
 
     # ---- Judging ----
@@ -138,7 +141,7 @@ class Trial:
             name = key.id.partition("/")[0]
             logs[name] += [(key, stored) for stored in kept.events.values()]
             notes[name] += self.notes[key.id]
-            if hung and (kept.summary.active or name in self._unfinished):
+            if hung and (_has_work(kept) or name in self._unfinished):
                 busy.add(name)
             for stored in kept.events.values():
                 if stored.type == events.TURN_ENDED:
@@ -146,36 +149,41 @@ class Trial:
                     endings[key.id, ending["turn"]] = ending
         verdicts = {}
         for name, tree in self.trees.items():
-            faults = [*self._judge_the_end(name, endings, name in busy, notes[name])]
+            faults = []
+            if name in busy:
+                faults += [Fault("every program ends", name, name, f"It hung for {PATIENCE} s.")]
+            elif any(note["saw"] == "began" for note in notes[name]):
+                faults += self._judge_the_end(name, endings, notes[name])
             faults += programs.judge(notes[name], endings)
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if "program" in note)
         return verdicts
 
-    def _judge_the_end(self, name, endings, hung, all_notes):
-        if hung:
-            yield Fault("every program ends", name, name, f"Nothing happened for {PATIENCE} s.")
-            return
-        notes = self.notes[name]
-        turn = max((note["turn"] for note in notes if note["saw"] == "began"), default=1)
-        outcome = endings[name, turn]["outcome"]
+    def _judge_the_end(self, name, endings, notes):
+        """What only the trial knows: who was interrupted, and what state the turn saved."""
+        *_, began = (note for note in self.notes[name] if note["saw"] == "began")
+        run = [note for note in notes if note.get("run") == began["run"]]
+        outcome = endings[name, began["turn"]]["outcome"]
         self.counts[outcome] += 1
         if outcome == "cancelled" and self.trees[name].options["plot"] != "interrupt":
             yield Fault("outcome", name, name, "The turn was cancelled, and no one asked for that.")
-        saved, ends = self._saved[name], [note for note in notes if note["saw"] == "finished"]
-        seen = (outcome == "succeeded" and ends[-1]["state"]) or state.read({})
+        ends = [note for note in run if note["saw"] == "finished" and outcome == "succeeded"]
+        saved, seen = self._saved.get(name), ends[0]["state"] if ends else state.read({}, name)
         if saved in (None, seen):
             return
         # A call that the agent gave up on may write after the agent's last look.
-        run = [note for note in notes if ends and note.get("run") == ends[-1]["run"]]
         got = {note["place"] for note in run if note["saw"] == "got"}
-        calls = [n for n in run if n["saw"] == "asked" and n["kind"] in ("step", "effect")]
-        if outcome != "succeeded" or all(note["place"] in got for note in calls):
-            yield Fault("state", name, name, f"The turn left {seen}, and saved {saved}.")
-        else:
+        calls = [note for note in run if note.get("kind") in ("step", "effect")]
+        if ends and any(note["place"] not in got for note in calls):
             counted = [place for place in seen["log"] if place != "start"]
-            all_notes.append(ends[-1] | {"saw": "saved", "state": saved, "counted": counted})
+            notes.append(ends[0] | {"saw": "saved", "state": saved, "counted": counted})
+        else:
+            yield Fault("state", name, name, f"The turn left {seen}, and saved {saved}.")
+
+
+def _has_work(kept):
+    return kept.summary.active or kept.summary.state in ("RUNNING", "WAITING_APPROVAL")
 
 
 class _Host(Witness):
@@ -191,7 +199,7 @@ class _Host(Witness):
             store=self,
             blobs=trial.blobs,
             clock=SystemClock(),
-            ids=RandomIds(),
+            ids=_IDS,
             randomness=trial.random,
             scheduler=scheduler,
             writers=pool,
@@ -201,7 +209,8 @@ class _Host(Witness):
         play = programs.agent(self, trial.random, version)
 
         async def agent(turn):
-            return state.read(turn.state) if turn.inputs == ["What is saved?"] else await play(turn)
+            looks = turn.inputs == ["What is saved?"]
+            return state.read(turn.state, turn.session_id) if looks else await play(turn)
 
         self._system = System(ports, {programs.AGENT: agent}, Rules(), trial.limits)
 

@@ -49,7 +49,7 @@ class Process:
             threads=_Workers(self, self.loop, slow=0.3),
             cluster=cluster if world.clustered else None,
         )
-        agents = {scripted.AGENT: scripted.scripted(world.witness, world.random)}
+        agents = scripted.agents(world.witness, world.random)
         self.system = System(ports, agents, world.rules, world.limits, self.id)
         self.system.on_failure = world.timeline.errors.append
         world.witness.watch(self.system, self.loop.time)

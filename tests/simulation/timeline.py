@@ -90,6 +90,11 @@ class _Loop(asyncio.AbstractEventLoop):
         self._timeline.at(when, handle)
         return handle
 
+    def run_in_executor(self, executor, fn, *args):
+        future = self.create_future()
+        self.call_later(0.001, lambda: future.done() or future.set_result(fn(*args)))
+        return future
+
     def create_future(self):
         return asyncio.Future(loop=self)
 

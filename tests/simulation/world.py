@@ -15,6 +15,7 @@ from tenure.supervision.supervisor import walk
 from tenure.testing.invariants import Violation, check
 from tenure.testing.load import Load
 from tenure.testing.witness import Witness
+from tenure.turn.state import tree
 from tests.simulation.process import LEASE_TTL, Process
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.simulation.timeline import Timeline
@@ -65,7 +66,11 @@ class World:
 
     def run(self):
         """Returns the violations."""
-        with patch.object(logs, "_log", self._logged):
+        names = Random(self.seed)
+        with (
+            patch.object(logs, "_log", self._logged),
+            patch.object(tree, "token_urlsafe", lambda size: names.randbytes(size).hex()),
+        ):
             try:
                 self._play()
                 return self._judge()
@@ -136,7 +141,7 @@ class World:
         for task in self._unanswered():
             violations.append(Violation("all work ends", "", f"A call hangs in {_where(task)}."))
         # The agent's own tasks raise as scripted, and a kill may come before it hears of that.
-        failed = [t for t in self.timeline.failures() if "_Player" not in t.get_coro().__qualname__]
+        failed = [t for t in self.timeline.failures() if not _is_the_agents(t)]
         for error in self.timeline.errors + [task.exception() for task in failed]:
             text = error if isinstance(error, str) else "".join(traceback.format_exception(error))
             violations.append(Violation("nothing crashes by itself", "", text))
@@ -235,6 +240,11 @@ class World:
 
 def _ready(host):
     return bool(host and host.runtime and not host.stopping)
+
+
+def _is_the_agents(task):
+    code = task.get_coro().cr_code
+    return "_Player" in code.co_qualname or "/testing/programs/" in code.co_filename
 
 
 def _where(task):

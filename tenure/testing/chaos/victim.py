@@ -70,7 +70,7 @@ class _Victim:
             luck, empty = Random(job["notes"]), self._witness.folder.with_name("code")
             empty.mkdir(exist_ok=True)
             os.chdir(empty)
-        agents = agents or {scripted.AGENT: scripted.scripted(self._witness, luck)}
+        agents = agents or scripted.agents(self._witness, luck)
         self._host = WitnessedHost(agents, settings, self._adapt, self._witness)
         if self._host.shards:
             self._host.shards.prepare = partial(_watch_shard, self._witness)

@@ -54,6 +54,8 @@ class _Generator:
         self._forms = {form: weight * random.random() ** 3 for form, weight in _FORMS.items()}
         self._names = NAMES[: random.choice([1, 1, 2])]
         self._stateful = self._chance(0.5)
+        self._steady = self._plot not in ("deploy", "drift")
+        """Without a step, code runs on sooner. So it may see another time, or fewer late writes."""
 
     def program(self) -> Node:
         top = _Context()
@@ -71,7 +73,7 @@ class _Generator:
             body.insert(self._random.randint(0, len(body)), extra)
         if self._plot == "interrupt" and self._chance(0.7):
             body = [self._make("hold", body, stuck=self._chance(0.5))]
-        if self._stateful:
+        if self._stateful and self._steady:
             body.append(self._make("read"))
         return Node("program", "0", {"plot": self._plot, "blank": self._chance(0.3)}, body)
 
@@ -84,7 +86,7 @@ class _Generator:
     def _node(self, context: _Context) -> Node:
         if self._room > 1 and context.depth < 3 and self._chance(0.35):
             return self._construct(context)
-        ordered, changes = not context.loose, self._plot in ("deploy", "drift")
+        ordered = not context.loose
         unordered = context.alone or context.loose
         return self._choose(
             context,
@@ -95,8 +97,9 @@ class _Generator:
                 self._sleep: 1.5,
                 self._tally: 1.5 * self._stateful,
                 self._assign: 0.7 * (self._stateful and ordered),
-                self._read: 2 * (self._stateful and ordered and not context.in_step),
-                self._now: 0.7 * (ordered and not changes),
+                self._read: 2
+                * (self._stateful and self._steady and ordered and not context.in_step),
+                self._now: 0.7 * (ordered and self._steady),
                 self._draw: 1 * ordered,
                 self._io: 1 * unordered,
                 self._changed: 3 * (unordered and self._plot == "deploy"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
@@ -22,8 +22,11 @@ class Proof(NamedTuple):
 
 
 class History:
-    def __init__(self, notes: list[Payload], endings: Endings, rough: bool) -> None:
-        self.notes, self.rough = notes, rough
+    def __init__(
+        self, notes: list[Payload], endings: Endings, retries: Counter[str], rough: bool
+    ) -> None:
+        """`retries` counts, by action id, how often a person let an effect run again."""
+        self.notes, self.retries, self.rough = notes, retries, rough
         self.saw: dict[str, list[Payload]] = defaultdict(list)
         for note in notes:
             self.saw[note["saw"]].append(note)

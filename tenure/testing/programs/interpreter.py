@@ -36,10 +36,14 @@ async def play(
     run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
     scope = Scope(run, tree.place, [])
     if stateful := tree.has("writes"):
-        state.reset(run)
+        state.prepare(run)
     await scope.play(tree.body)
     scope.decide(tree, "finished")
-    run.note("finished", state=state.read(turn.state) if stateful else None, counted=scope.counted)
+    run.note(
+        "finished",
+        state=state.read(turn.state, program) if stateful else None,
+        counted=scope.counted,
+    )
 
 
 def _may_fail(tree: Node) -> str | None:
@@ -61,7 +65,7 @@ async def _write(scope: Scope, node: Node) -> None:
 async def _read(scope: Scope, node: Node) -> None:
     """Where real I/O may have decided the order of the tallies, that order is not looked at."""
     if scope.run.tree.has("writes"):
-        seen = state.read(scope.run.turn.state)
+        seen = state.read(scope.run.turn.state, scope.run.program)
         if scope.run.tree.has("loose"):
             seen["log"].sort()
         scope.decide(node, seen)

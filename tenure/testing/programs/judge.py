@@ -31,10 +31,13 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
     so a turn may reach the limit on crashes, and its clean-up may run out of time.
     """
     by_program: dict[str, list[Payload]] = defaultdict(list)
+    retries: Counter[str] = Counter()
     for note in notes:
         if "program" in note:
             by_program[note["program"]].append(note)
-    histories = {name: History(seen, endings, rough) for name, seen in by_program.items()}
+        elif note["saw"] == "verdict" and note["verdict"] == "retry":
+            retries[note["action"]] += 1
+    histories = {name: History(seen, endings, retries, rough) for name, seen in by_program.items()}
     return [
         Fault(rule, history.notes[0]["session"], program, detail)
         for program, history in histories.items()
@@ -84,12 +87,11 @@ def _own_action_ids(history: History) -> Iterator[str]:
 
 def _effects_once(history: History) -> Iterator[str]:
     landed = _grouped(history.saw["landed"], "place")
-    retries = Counter(n["action"] for n in history.saw["verdict"] if n["verdict"] == "retry")
     for place, landings in landed.items():
         actions, runs = ({note[field] for note in landings} for field in ("action", "run"))
         times = len(actions if landings[0]["idempotent"] else landings)
         # A person who finds no trace of an effect cannot know that an old run will yet land it.
-        misled = min(sum(retries[action] for action in actions), len(runs) - 1)
+        misled = min(sum(history.retries[action] for action in actions), len(runs) - 1)
         if times > 1 + misled:
             yield f"The effect at {place} took place {times} times."
     effects = {note["place"] for note in history.saw["asked"] if note["kind"] == "effect"}

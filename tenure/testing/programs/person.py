@@ -20,9 +20,7 @@ async def answer(session: Session, question: Pending, witness: Witness, random: 
         action = question.action_id
         landed = [n["place"] for n in notes if n["saw"] == "landed" and n["action"] == action]
         verdict = "done" if landed else "retry"
-        runs = [note for note in notes if note["saw"] == "entered" and note["action"] == action]
-        whose = {"program": runs[0]["program"]} if runs else {}
-        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict, **whose)
+        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
         await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
         return
     program, place = question.preview["program"], question.preview.get("place")
