@@ -46,8 +46,8 @@ def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
 
 def overlapped(effect: Call, record: Record) -> bool:
     """Whether an effect in stored format 1, which names no task, ran beside one that is like it,
-    and no person has spoken of it since."""
-    if effect.task is not None or effect.ruled or "answer" in effect.outcome:
+    and no person has been asked about it."""
+    if effect.task is not None or effect.pending or effect.ruled or "answer" in effect.outcome:
         return False
     family, _, number = effect.id.rpartition(".")
     earlier, later = (record.calls.get(f"{family}.{int(number) + step}") for step in (-1, 1))

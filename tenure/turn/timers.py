@@ -208,6 +208,8 @@ class Timers:
             self.unrecorded[timer] = None
             if attempt.delivery.caught_up:
                 self._record(timer)
+            else:
+                attempt.delivery.probe()
         elif record.finished:
             self.offer(timer.id)
 
