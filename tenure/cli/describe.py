@@ -138,6 +138,8 @@ def _words(event: Event) -> tuple[str, str]:
             return f"{turn} succeeded: {brief(data.get('output'))}", "green"
         case e.TURN_ENDED:
             cleanup = " (clean-up incomplete)" if data.get("cleanup") else ""
+            if refused := data.get("refused"):
+                cleanup += f" (refused outside turn.cleanup(): {clip(', '.join(refused), 400)})"
             style = "red" if data["outcome"] == "failed" else "yellow"
             return f"{turn} {data['outcome']}: {clip(data.get('error', ''), 400)}{cleanup}", style
         case e.ITEM_STARTED:
@@ -154,6 +156,10 @@ def _words(event: Event) -> tuple[str, str]:
             return f"{call} needs confirmation ({data['id']})", "yellow"
         case e.ITEM_CLEARED:
             return f"{call} cleared to run again{by}", ""
+        case e.ITEM_ABANDONED:
+            return f"{call} is no longer waited for", "dim"
+        case e.ITEM_JOINED:
+            return f"{call} is waited for again", "dim"
         case e.APPROVAL_REQUESTED:
             return f"{approval} asked ({data['id']}): {brief(data['preview'])}", "yellow"
         case (

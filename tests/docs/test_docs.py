@@ -39,6 +39,22 @@ def test_the_quickstart_does_what_it_shows():
         assert re.fullmatch(pattern, done.stdout, re.DOTALL), f"{command}\n{done.stdout}"
 
 
+REPLAY_EXAMPLES = re.findall(
+    r"```python\n(.*?)```\s+```text\n(.*?)```",
+    (DOCS / "explanation/replay.md").read_text(),
+    re.DOTALL,
+)
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_an_example_of_replay_prints_what_it_shows(number):
+    code, shown = REPLAY_EXAMPLES[number]
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert (done.stdout, done.stderr) == (shown, "")
+
+
 def test_every_event_type_is_described():
     page = (DOCS / "reference/events.md").read_text()
     types = [v for k, v in vars(events).items() if k.isupper() and isinstance(v, str)]

@@ -69,6 +69,8 @@ const ENTRIES = {
   "item.uncertain": (p) => ({ text: `${call(p)} is uncertain`, note: p.reason, tone: "warn" }),
   "item.needs_confirmation": (p) => ({ text: `${call(p)} needs confirmation`, tone: "warn" }),
   "item.cleared": (p) => ({ text: `${call(p)} cleared to run again${by(p.by)}` }),
+  "item.abandoned": (p) => ({ text: `${call(p)} is no longer waited for` }),
+  "item.joined": (p) => ({ text: `${call(p)} is waited for again` }),
   "approval.requested": (p) => ({
     text: `Approval of “${p.name}” asked`,
     note: brief(p.preview),
