@@ -6,7 +6,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any, cast
@@ -31,11 +31,21 @@ _BEYOND_THE_HOME = ("store", "redis", "blobs", "archives", "backend", "listen", 
 _CLAIMS = (TURN_STARTED, TURN_RESUMED)
 
 
-@asynccontextmanager
-async def throwaway(agent: Agent | Agents, **settings: Any) -> AsyncIterator[ThrowawayRuntime]:
+def throwaway(
+    agent: Agent | Agents, **settings: Any
+) -> AbstractAsyncContextManager[ThrowawayRuntime]:
     """`tenure.open` for tests. It never uses the store or the home that your settings name."""
+    return prepared(agent, settings, lambda system: None)
+
+
+@asynccontextmanager
+async def prepared(
+    agent: Agent | Agents, settings: dict[str, Any], prepare: Callable[[System], None]
+) -> AsyncIterator[ThrowawayRuntime]:
+    """A throwaway that calls `prepare` at each start, before any session is recovered."""
     with TemporaryDirectory(prefix="tenure-") as home:
         runtime = ThrowawayRuntime(named_agents(agent), scratch_settings(home, settings))
+        runtime._prepare = prepare
         await runtime._start()
         try:
             yield runtime
@@ -57,13 +67,14 @@ class ThrowawayRuntime(Runtime):
         self.witness = Witness()
         self._agents, self._settings = agents, settings
         self._clock = JumpingClock()
+        self._prepare: Callable[[System], None] = lambda system: None
         self._life: _Life
 
     def now(self) -> float:
         return self._clock.now()
 
     async def advance(self, seconds: float) -> None:
-        """Moves the clock on, so that sleeps, delays and approvals' timeouts fall due."""
+        """Moves the clock on, so that sleeps, delays and the turns' timeouts fall due."""
         await self._clock.advance(self._life.host.system, checks.amount(seconds, "seconds"))
 
     async def restart(self) -> None:
@@ -102,7 +113,7 @@ class ThrowawayRuntime(Runtime):
             life.store = ports.store
             return replace(ports, store=cast(Store, life), clock=self._clock)
 
-        life.host = WitnessedHost(self._agents, self._settings, adapt, self.witness)
+        life.host = WitnessedHost(self._agents, self._settings, adapt, self.witness, self._prepare)
         await life.stack.enter_async_context(life.host)
         life.service, self._life = life.host.runtime().service, life
 
@@ -111,14 +122,20 @@ class WitnessedHost(Host):
     """A host whose system is watched from before it recovers its first session."""
 
     def __init__(
-        self, agents: Agents, settings: Settings, adapt: Callable[[Ports], Ports], witness: Witness
+        self,
+        agents: Agents,
+        settings: Settings,
+        adapt: Callable[[Ports], Ports],
+        witness: Witness,
+        prepare: Callable[[System], None] = lambda system: None,
     ) -> None:
         super().__init__(agents, settings, adapt)
-        self._witness = witness
+        self._witness, self._prepare_more = witness, prepare
 
     def prepare(self, system: System) -> None:
         super().prepare(system)
         self._witness.watch(system)
+        self._prepare_more(system)
 
 
 class JumpingClock:
@@ -137,8 +154,8 @@ class _Life:
     """One run of the host, and the store as that host sees it.
 
     Code in a process cannot be killed. So after a crash its writes go nowhere, and are answered
-    only once every turn is fenced, and never so that a new one starts. From then on it can do no
-    more than a dead process can.
+    only once every turn is fenced, and never so that one starts or resumes. From then on it can do
+    no more than a dead process can.
     """
 
     host: Host

@@ -46,7 +46,8 @@ async def test_a_sound_agent_ends_right_wherever_it_is_crashed():
         "the end of the turn",
     ]
     places = [f"{when} {moment} is stored" for moment in moments for when in ("before", "after")]
-    assert [trial.crash for trial in trials] == [None, *places]
+    assert [trial.crash for trial in trials] == [None, None, *places]
+    assert [trial.replayed for trial in trials[:3]] == [False, True, False]
     assert trials[-1].result.output == {"refunded": "A7"}
     asked = [t.crash for t in trials if "item.needs_confirmation" in {e.type for e in t.events}]
     assert asked == places[11:13]
@@ -69,7 +70,7 @@ async def test_parallel_effects_and_a_child_each_take_place_once():
         {"agent": agent, "clerk": clerk}, "", reset=shop.refunds.clear, check=each_once
     )
     assert trials[0].effects == {"refund": 2, "mail": 1}
-    assert len(trials) == 21
+    assert len(trials) == 22
 
 
 async def test_approvals_can_be_denied():

@@ -3,7 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
+import pytest
+
 from tenure.testing import throwaway
+from tests.support.sessions import logged
 from tests.support.waiting import eventually
 
 WEEK = 7 * 86_400
@@ -22,6 +26,53 @@ async def test_the_clock_jumps_over_an_approvals_timeout():
         assert await runtime.pending()
         await runtime.advance(3600)
         assert (await session.result(receipt.input_id)).output == "timeout"
+
+
+@pytest.mark.parametrize("max_waiting", [0, 1000])
+@pytest.mark.parametrize("library", ["asyncio", "anyio"])
+async def test_the_clock_jumps_over_the_agents_own_timeout(library, max_waiting):
+    async def agent(turn):
+        try:
+            if library == "asyncio":
+                return bool(await asyncio.wait_for(turn.approve("deploy"), WEEK))
+            with anyio.fail_after(WEEK):
+                return bool(await turn.approve("deploy"))
+        except TimeoutError:
+            return "too late"
+
+    async with throwaway(agent, max_waiting=max_waiting) as runtime:
+        session = runtime.session("s")
+        receipt = await session.send("go")
+        await eventually(runtime.pending)
+        await runtime.advance(WEEK - 3600)
+        assert await runtime.pending()
+        await runtime.advance(3600)
+        assert (await session.result(receipt.input_id)).output == "too late"
+        assert not await runtime.pending()
+
+
+async def test_a_turn_that_was_kept_in_memory_does_not_go_on_after_a_crash():
+    runs = []
+
+    async def agent(turn):
+        runs.append(reached := [])
+        await turn.approve("deploy")
+        reached.append("answered")
+
+    async with throwaway(agent) as runtime:
+        session = runtime.session("s")
+        receipt = await session.send("go")
+        await logged(session, "turn.suspended")
+        [question] = await runtime.pending()
+        life = runtime._life
+        life.over = life.crashed = True  # So that the answer reaches the host as it dies.
+        answering = asyncio.ensure_future(session.approve(question.id))
+        await eventually(lambda: life.lost)
+        await runtime.crash()
+        await answering
+        assert (await session.result(receipt.input_id)).outcome == "succeeded"
+    assert "turn.resumed" in {event.type for append in life.lost for event in append.events}
+    assert runs == [[], ["answered"]]
 
 
 async def test_a_crash_loses_the_result_of_a_running_effect_and_keeps_waiting_callers():

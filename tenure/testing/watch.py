@@ -1,0 +1,224 @@
+"""Watches the agent's code through one run, for what the log does not show.
+
+Each run is a new session, so its ids are new. Here a call gets a *place* that is the same in every
+run: its parent's place, its task, its name, and its number among that task's calls of that name.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar
+from uuid import UUID
+
+from tenure.actors.system import System
+from tenure.kernel.answers import Decision
+from tenure.kernel.change import AttemptSpec
+from tenure.kernel.events import Json
+from tenure.kernel.identity import digest
+from tenure.kernel.model import CHILD
+from tenure.testing.lost_writes import LostWrites, StaleRead
+from tenure.testing.reach import Reach
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import OpenCall
+from tenure.turn.delivery import SUSPEND_OWN_CODE_AFTER
+from tenure.turn.frames import Frame, current
+from tenure.turn.jobs import invoke
+from tenure.turn.port import Agent, Agents
+from tenure.turn.turn import Turn
+
+T = TypeVar("T")
+
+PATIENCE = SUSPEND_OWN_CODE_AFTER + 1.0
+"""How long to wait for a turn to be suspended, or to leave memory. One with a busy step cannot."""
+
+
+class Asked(NamedTuple):
+    """A call that the agent made, whether or not it came to be recorded."""
+
+    session: str
+    place: str
+    kind: str
+    name: str
+    identity: Json
+
+
+class Watch:
+    """`pinned` is shared with the runs that this one is compared with, and holds what they got
+    from `turn.now()`, `turn.random()` and `turn.uuid()`."""
+
+    def __init__(self, agents: Agents, pinned: dict[object, Any], *, replays: bool) -> None:
+        self.pinned, self.replays = pinned, replays
+        modules = (getattr(inspect.unwrap(agent), "__module__", "") for agent in agents.values())
+        self.packages = frozenset(str(module).partition(".")[0] for module in modules)
+        self.asked: dict[str, Asked] = {}
+        self.in_memory: dict[Attempt, None] = {}
+        self.reached: dict[str, Reach] = {}
+        """By place, what each function could reach when it began."""
+        self.ran: dict[str, tuple[Reach, Reach]] = {}
+        """By call id, what each function could reach before and after it ran."""
+        self.lost: list[LostWrites] = []
+        self.stale_reads: list[StaleRead] = []
+        self._children: dict[str, Asked] = {}
+
+    def attach(self, system: System) -> None:
+        runner, observe = system.runner, system.runner.observe
+
+        @contextmanager
+        def observing(kind: str, name: str, spec: AttemptSpec) -> Iterator[None]:
+            with observe(kind, name, spec), self._function_runs():
+                yield
+
+        runner.observe, runner.agents = observing, _WatchedAgents(runner.agents, self._run_agent)
+
+    def place_of(self, session_id: str) -> str:
+        call = self._started(session_id)
+        return call.place if call else ""
+
+    def holds(self, session_id: str) -> bool:
+        return any(attempt.spec.key.id == session_id for attempt in self.in_memory)
+
+    def _started(self, session_id: str) -> Asked | None:
+        """The call that started a child's session."""
+        return self._children.get(session_id.rpartition("/")[2])
+
+    async def _run_agent(self, agent: Agent, turn: Turn) -> object:
+        attempt = turn._attempt
+        self.in_memory[attempt] = None
+        try:
+            if self.replays and (call := self._started(turn.session_id)):
+                # A quick child would end before its parent had left memory.
+                deadline = time.monotonic() + PATIENCE
+                while self.holds(call.session) and time.monotonic() < deadline:
+                    await asyncio.sleep(0.005)
+            watched = _WatchedTurn(attempt, self)
+            return await invoke(attempt.runner.threads, attempt.threads, agent, (watched,))
+        finally:
+            del self.in_memory[attempt]
+
+    def note(self, call: OpenCall, asked: Asked) -> None:
+        self.asked[call.id] = asked
+        if call.kind == CHILD:
+            self._children[digest(call.id)] = asked
+
+    @contextmanager
+    def _function_runs(self) -> Iterator[None]:
+        frame, made = current.get(), _made.get()
+        if not (frame and made and made.call and made.call is frame.call):
+            yield
+            return
+        call, before = made.call, made.reach()
+        place, made.first = self.asked[call.id].place, made.first or before
+        self.reached.setdefault(place, before)
+        try:
+            yield
+        finally:
+            after = made.reach()
+            self.ran[call.target] = made.first, after
+            for path, lost in made.lost.read_by(before, after):
+                self.stale_reads.append(StaleRead(_title(call), place, path, lost))
+
+
+@dataclass
+class _Made:
+    """A step or an effect, from when the agent makes it until it returns."""
+
+    frame: Frame
+    reach: Callable[[], Reach]
+    lost: LostWrites
+    call: OpenCall | None = None
+    first: Reach | None = None
+    """What its function could reach when it first ran. None if the record has answered it."""
+
+
+_made: ContextVar[_Made | None] = ContextVar("tenure_made", default=None)
+
+
+class _WatchedAgents(dict[str, Agent]):
+    """Runs each agent through `run`. `turn.child` still finds the functions themselves in it."""
+
+    def __init__(self, agents: Agents, run: Callable[[Agent, Turn], object]) -> None:
+        super().__init__(agents)
+        self._run = run
+
+    def __getitem__(self, name: str) -> Agent:
+        return partial(self._run, super().__getitem__(name))
+
+
+def _watched(method: Any) -> Any:
+    @wraps(method)
+    async def make(turn: _WatchedTurn, name: str, fn: Any, *args: object, **options: Any) -> Any:
+        with turn.making(fn, args):
+            return await method(turn, name, fn, *args, **options)
+
+    return make
+
+
+class _WatchedTurn(Turn):
+    step, effect = _watched(Turn.step), _watched(Turn.effect)
+
+    def __init__(self, attempt: Attempt, watch: Watch) -> None:
+        super().__init__(attempt)
+        self._watch, self._lost = watch, LostWrites()
+        self._counts: Counter[object] = Counter()
+        watch.lost.append(self._lost)
+        self._claim = attempt.delivery.claimed
+        attempt.delivery.claimed = self._claimed  # type: ignore[method-assign]
+
+    def now(self) -> datetime:
+        return self._pin("now", super().now())
+
+    def random(self) -> float:
+        return self._pin("random", super().random())
+
+    def uuid(self) -> UUID:
+        return self._pin("uuid", super().uuid())
+
+    @wraps(Turn.approve)
+    async def approve(self, name: str, **options: Any) -> Decision:
+        decision = await super().approve(name, **options)
+        return replace(decision, at=decision.at and self._pin(f"answer {name}", decision.at))
+
+    @contextmanager
+    def making(self, fn: Callable[..., object], args: tuple[object, ...]) -> Iterator[None]:
+        reach = partial(Reach, fn, args, self._watch.packages)
+        made, outer = _Made(self._attempt.frame(), reach, self._lost), _made.get()
+        _made.set(made)
+        try:
+            yield
+        finally:
+            _made.set(outer)
+            call = made.call
+            ran = call and call.finished and not made.first and self._watch.ran.get(call.target)
+            if call and ran and not self._attempt.stopping:
+                self._lost.skipped(_title(call), *ran, reach())
+
+    def _claimed(self, call: OpenCall) -> None:
+        place = self._next_place(f"{call.kind} {call.name!r}")
+        self._watch.note(call, Asked(self.session_id, place, call.kind, call.name, call._identity))
+        if (made := _made.get()) and made.frame is call.parent:
+            made.call = call  # A guarded effect comes last, after the calls that admit it.
+        self._claim(call)
+
+    def _pin(self, what: str, value: T) -> T:
+        pinned: T = self._watch.pinned.setdefault(self._next_place(what), value)
+        return pinned
+
+    def _next_place(self, what: str) -> str:
+        frame, watch = self._attempt.frame(), self._watch
+        branch = frame.branch()
+        self._counts[branch, what] += 1
+        parent = watch.asked[frame.call.id].place if frame.call else watch.place_of(self.session_id)
+        return f"{parent}{branch.seed}/{what}#{self._counts[branch, what]}"
+
+
+def _title(call: OpenCall) -> str:
+    return f"{call.kind} {call.name!r}"
