@@ -45,6 +45,7 @@ class AttemptSpec(NamedTuple):
     resumed: bool
     """An earlier attempt has run this turn."""
     cancelled: Payload | None
+    has_parent: bool
     metered: bool
     trace_id: str | None
 

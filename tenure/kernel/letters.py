@@ -26,7 +26,7 @@ def tell_parent(change: Change, part: Input, outcome: str, details: Payload) -> 
     """If a parent's call is waiting for this input, gives it the result."""
     if call := part.about.get("for_call"):
         if outcome == "succeeded":
-            result = {"value": details["output"]}
+            result = {"value": details["output"]} | details.get("output_as", {})
         else:
             result = {"reason": f"Sub-agent {change.session.agent!r} {outcome}: {details['error']}"}
         post(change, change.session.about["parent"], "settle", {"call": call, "result": result})

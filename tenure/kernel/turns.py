@@ -108,6 +108,7 @@ def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
         turn.first_started_at or turn.started_at,
         resumed,
         turn.cancelled,
+        "parent" in about,
         "seconds" in session.budget or "seconds" in turn.budget or about.get("metered", False),
         turn.trace_id,
     )

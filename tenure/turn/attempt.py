@@ -15,7 +15,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.change import AttemptSpec, Signal
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Payload
-from tenure.kernel.model import EFFECT, TIMER, Call
+from tenure.kernel.model import EFFECT, STEP, TIMER, Call
 from tenure.kernel.turns import CLOSED_REASON
 from tenure.turn.activity import Activity
 from tenure.turn.causes import causes_of
@@ -26,12 +26,13 @@ from tenure.turn.frames import Frame, current
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import invoke
 from tenure.turn.lookalikes import Lookalikes
-from tenure.turn.port import CheckLease
+from tenure.turn.port import Agent, CheckLease
 from tenure.turn.record import Record
 from tenure.turn.scope import Scope
 from tenure.turn.timers import Timers
 from tenure.values import exceptions
 from tenure.values.data import to_data
+from tenure.values.returns import returns_of
 
 if TYPE_CHECKING:
     from tenure.turn.calls import OpenCall
@@ -192,10 +193,7 @@ class Attempt:
             with self.runner.observe("turn", spec.agent, spec):
                 output = await invoke(self.runner.threads, self.threads, agent, (turn,))
             if not self.stopping:
-                self._ending = (
-                    "succeeded",
-                    {"output": to_data(output, "The agent's output", "rich")},
-                )
+                self._ending = "succeeded", _output(spec, agent, output)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | GeneratorExit):
                 raise
@@ -266,6 +264,8 @@ class Attempt:
             await self.check_open(call)
             if call.in_cleanup if self.cancelling or self._draining else not self._held:
                 return
+            if self.cancelling and call.kind == STEP and call.target in self.record.children:
+                return  # It is replayed, since it may have clean-up of its own.
             if self._draining and not self.cancelling:
                 self.scope.refuse(call)
                 self.give_up(CLOSED_REASON)
@@ -306,6 +306,7 @@ class Attempt:
         """Ends the turn over the agent's head, in a way that it cannot catch."""
         if not self.stopping:
             self._ending = "failed", {"error": error}
+            self.scope.incomplete |= self.cancelling
             self._raise_fence()
             self.scope.unwind()
 
@@ -339,6 +340,14 @@ class Attempt:
         pending = frame.ids.writers.pop(call.id, None) if frame.ids else None
         into = frame if frame.call else None
         self.open_state().apply(call.outcome["state"], pending=pending, into=into)
+
+
+def _output(spec: AttemptSpec, agent: Agent, output: object) -> Payload:
+    """A caller gets JSON. A parent gets the whole value, as it does from any call."""
+    if not spec.has_parent:
+        return {"output": to_data(output, "The agent's output", "rich")}
+    outcome = returns_of(agent).outcome(output, "The agent's output")
+    return {"output": outcome.pop("value")} | ({"output_as": outcome} if outcome else {})
 
 
 def _writer(channel: Channel) -> Frame | None:

@@ -312,8 +312,8 @@ class OpenCall:
             if verdict is Verdict.WAIT and (record is None or record.blocks):
                 await self.wait()
 
-    def read(self, record: Call, returns: Returns, cause: BaseException | None = None) -> Any:
-        """Returns or raises what a finished call has on record. `cause` is the first run's own."""
+    def read(self, record: Call, returns: Returns) -> Any:
+        """Returns or raises what a finished call has on record."""
         outcome = record.outcome
         if record.status == COMPLETED:
             return returns.restore(outcome, f"The recorded result of {self.name!r}")
@@ -322,6 +322,4 @@ class OpenCall:
         else:
             error = (ChildFailed if record.kind == CHILD else EffectFailed)(outcome["reason"])
         causes.tag(error, record.id)
-        if cause:
-            raise error from cause
         raise error

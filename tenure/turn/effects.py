@@ -69,12 +69,12 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
         await _claim(call)
         while True:
             was_finished = call.finished
-            cause = await _drive(call, wanted, returns)
+            await _drive(call, wanted, returns)
             record = await call.result()
             if was_finished:
                 attempt.emitter.reuse(call, record)
             try:
-                return call.read(record, returns, cause)
+                return call.read(record, returns)
             except InvalidArgument as misfit:
                 if record.status != COMPLETED or "answer" not in record.outcome:
                     raise
@@ -116,9 +116,9 @@ async def _doubt(call: OpenCall, reason: str) -> None:
     attempt.record.keep(await attempt.ask(c.Doubt(attempt.spec.attempt, call.target, reason)))
 
 
-async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> BaseException | None:
-    """Does as the session says until the effect is finished. Returns what it raised, if it did."""
-    attempt, error, doubt = call.attempt, None, None
+async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
+    """Does as the session says until the effect is finished."""
+    attempt, doubt = call.attempt, None
     if call.record is None:
         repeats, doubt = attempt.lookalikes.repeats(call.about, call.given)
         call.about |= {"repeats": repeats} if repeats else {}
@@ -136,14 +136,13 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> BaseExcept
             attempt.activity.waiters.remove(run.verdict)
         if verdict is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
-        error, record = run.error, record and attempt.record.keep(record)
+        record = record and attempt.record.keep(record)
         unaffordable = call.in_cleanup and (record is None or record.status == CLEARED)
         if verdict is Verdict.RECONCILE:
             assert record
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
         elif record.blocks if record and verdict is Verdict.WAIT else unaffordable and attempt.shut:
             await call.wait()
-    return error
 
 
 class EffectRun:
@@ -159,7 +158,6 @@ class EffectRun:
         self._runner, self.call = attempt.runner, call.target
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
-        self.error: BaseException | None = None
         self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
         self.verdict = self._runner.loop.create_future()
         """The session's word on the effect, and its record."""
@@ -266,7 +264,7 @@ class EffectRun:
                 tries.discard(frame)
                 self.cut(f"It raised {exceptions.describe(raised)}".rstrip(".") + ".")
                 return "uncertain", self._cut_off(running=False)
-            error = self.error = raised
+            error = raised
         finally:
             frame.over = True
         edits = {}

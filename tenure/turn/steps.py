@@ -52,10 +52,10 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
             record = await _reuse(call)
             attempt.emitter.reuse(call, record)
             return call.read(record, returns)
-        outcome, error = await _run_with_retries(call, wanted, returns)
+        outcome = await _run_with_retries(call, wanted, returns)
         call.committing = True
         attempt.channel.tell(c.RecordStep(attempt.spec.attempt, call.about, outcome))
-        return call.read(await call.result(), returns, error)
+        return call.read(await call.result(), returns)
 
 
 async def _reuse(call: OpenCall) -> Call:
@@ -69,9 +69,7 @@ async def _reuse(call: OpenCall) -> Call:
     return await call.result()
 
 
-async def _run_with_retries(
-    call: OpenCall, wanted: Step, returns: Returns
-) -> tuple[Payload, BaseException | None]:
+async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> Payload:
     attempt, failures = call.attempt, 0
     frame = tries.prepare(call)
     task = frame.task = call.branch.task
@@ -96,8 +94,8 @@ async def _run_with_retries(
             await attempt.ask(c.Hold(attempt.spec.attempt, reason))
             failures = 0
         else:
-            outcome, error = _outcome(frame, returns, value, error)
-            return outcome | {"absorbed": True} if task.cancelling() > cancels else outcome, error
+            outcome = _outcome(frame, returns, value, error)
+            return outcome | {"absorbed": True} if task.cancelling() > cancels else outcome
         _reopen(call, error)
         frame = tries.prepare(call, retrying=True)
         frame.task = task
@@ -142,9 +140,7 @@ def _as_failure(cause: BaseException) -> Exception:
     return failure
 
 
-def _outcome(
-    frame: Frame, returns: Returns, value: object, error: BaseException | None
-) -> tuple[Payload, BaseException | None]:
+def _outcome(frame: Frame, returns: Returns, value: object, error: BaseException | None) -> Payload:
     attempt, edits = frame.attempt, {}
     assert frame.call
     try:
@@ -153,10 +149,10 @@ def _outcome(
             outcome = returns.outcome(value, f"The result of step {frame.call.name!r}")
             if frame.said:
                 outcome |= attempt.emitter.echo(frame, outcome["value"])
-            return outcome | edits if edits else outcome, None
+            return outcome | edits if edits else outcome
     except (InvalidArgument, Conflict) as refusal:
         error = error or refusal
-    return tries.failure(frame, error) | edits, error
+    return tries.failure(frame, error) | edits
 
 
 def _reopen(call: OpenCall, error: BaseException) -> None:

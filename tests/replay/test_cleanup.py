@@ -57,6 +57,16 @@ async def test_each_task_cleans_up(opened, run_all):
     assert sorted(world) == [f"{verb} {seat}" for verb in ("hold", "release") for seat in "abc"]
 
 
+async def test_clean_up_inside_a_step_is_reached(opened):
+    world = []
+    async with opened(lambda turn: turn.step("book", saga(world), turn)) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert "cleanup" not in await ending(session)
+    assert world == ["hold a", "release a"]
+
+
 async def test_parking_and_restarting_run_no_clean_up(replaying):
     world = []
     async with replaying(saga(world)) as runtime:

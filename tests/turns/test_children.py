@@ -157,3 +157,24 @@ async def test_an_agent_that_the_host_does_not_name_is_refused_with_the_way_out(
 
     async with throwaway(parent) as runtime:
         assert "a mapping that names it" in (await outcome_of(runtime.session())).error
+
+
+@dataclass
+class Payment:
+    cents: int
+
+
+@dataclass
+class Refund(Payment):
+    orders: dict
+
+
+async def test_a_childs_output_comes_back_whole():
+    async def decide(turn) -> Payment:
+        return Refund(500, {7: (1, 2)})
+
+    async def agent(turn):
+        return repr(await turn.child(decide, ""))
+
+    async with throwaway({"agent": agent, "decide": decide}) as runtime:
+        assert await output_of(runtime.session()) == repr(Refund(500, {7: (1, 2)}))
