@@ -61,6 +61,7 @@ from tenure.turn.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.turn import Turn
 from tenure.values.files import File
+from tenure.values.registry import register_type
 
 __all__ = [
     "Action",
@@ -111,6 +112,7 @@ __all__ = [
     "connect",
     "open",
     "project",
+    "register_type",
     "routes",
     "spawn",
     "sync",

@@ -13,7 +13,6 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.turn import divergence, tries
-from tenure.turn.activity import Waiter
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.frames import Frame, current
@@ -70,12 +69,12 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
         await _claim(call)
         while True:
             was_finished = call.finished
-            cause = await _drive(call, wanted, returns)
+            await _drive(call, wanted, returns)
             record = await call.result()
             if was_finished:
                 attempt.emitter.reuse(call, record)
             try:
-                return call.read(record, returns, cause)
+                return call.read(record, returns)
             except InvalidArgument as misfit:
                 if record.status != COMPLETED or "answer" not in record.outcome:
                     raise
@@ -103,7 +102,8 @@ async def _claim(call: OpenCall) -> None:
     attempt.lookalikes.remember(call.target, call.given)
     record = call.record
     if record is None:
-        await attempt.delivery.hold_new(call)
+        if attempt.delivery.replay:
+            await attempt.delivery.replay.hold_new(call)
     elif divergence.overlapped(record, attempt.record) and call.opaque:
         await _doubt(call, _OVERLAPPED)
     elif classify(record) is RecoveryClass.REPLAYABLE:
@@ -116,30 +116,33 @@ async def _doubt(call: OpenCall, reason: str) -> None:
     attempt.record.keep(await attempt.ask(c.Doubt(attempt.spec.attempt, call.target, reason)))
 
 
-async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> BaseException | None:
-    """Does as the session says until the effect is finished. Returns what it raised, if it did."""
-    attempt, error, doubt = call.attempt, None, None
+async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
+    """Does as the session says until the effect is finished."""
+    attempt, doubt = call.attempt, None
     if call.record is None:
         repeats, doubt = attempt.lookalikes.repeats(call.about, call.given)
         call.about |= {"repeats": repeats} if repeats else {}
     while not call.finished:
         if attempt.spec.metered:
             await call.pay_for_time()
-        await call.gate()
+        await attempt.gate(call)
         if call.finished:
             break
         run = EffectRun(call, wanted, returns, doubt)
-        verdict, record = await run.verdict
+        attempt.activity.waiters.add(run.verdict)
+        try:
+            verdict, record = await run.verdict
+        finally:
+            attempt.activity.waiters.remove(run.verdict)
         if verdict is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
-        error, record = run.error, record and attempt.record.keep(record)
+        record = record and attempt.record.keep(record)
         unaffordable = call.in_cleanup and (record is None or record.status == CLEARED)
         if verdict is Verdict.RECONCILE:
             assert record
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
         elif record.blocks if record and verdict is Verdict.WAIT else unaffordable and attempt.shut:
             await call.wait()
-    return error
 
 
 class EffectRun:
@@ -155,8 +158,8 @@ class EffectRun:
         self._runner, self.call = attempt.runner, call.target
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
-        self.error: BaseException | None = None
-        self.verdict = Waiter()
+        self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
+        self.verdict = self._runner.loop.create_future()
         """The session's word on the effect, and its record."""
         self._parked = False
         self._cut: asyncio.Future[str] = self._runner.loop.create_future()
@@ -216,7 +219,7 @@ class EffectRun:
 
     def _leave_attempt(self) -> None:
         self._attempt.effects.pop(self, None)
-        if self._call not in self._attempt.activity.calls:
+        if not self._attempt.stopping and self._call not in self._attempt.activity.calls:
             self._attempt.delivery.nudge()
 
     async def _run(self, record: Call) -> Call | None:
@@ -261,7 +264,7 @@ class EffectRun:
                 tries.discard(frame)
                 self.cut(f"It raised {exceptions.describe(raised)}".rstrip(".") + ".")
                 return "uncertain", self._cut_off(running=False)
-            error = self.error = raised
+            error = raised
         finally:
             frame.over = True
         edits = {}
