@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import pydantic_ai as ai
@@ -69,12 +68,23 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
     def get_run_clock(self) -> Callable[[], datetime] | None:
         return current_turn().now if recording() else None
 
+    async def wrap_run(self, ctx: ai.RunContext[Any], *, handler: Any) -> ai.AgentRunResult[Any]:
+        """pydantic-ai's own timer for a run's deadline would be lost with a parked turn."""
+        conversation = recording()
+        if conversation is None or conversation.is_nested or ctx.deadline is None:
+            return await super().wrap_run(ctx, handler=handler)
+        expiring = asyncio.create_task(_expire(ctx, ctx.deadline))
+        try:
+            return await super().wrap_run(ctx, handler=handler)
+        finally:
+            expiring.cancel()
+
     # ---- The conversation ----
 
     async def before_node_run(self, ctx: ai.RunContext[Any], *, node: Any) -> Any:
         if conversation := recording():
             if isinstance(node, ai.CallToolsNode):
-                await conversation.note(partial(messages.dump, ctx.messages))
+                await messages.note(conversation, ctx.messages)
             elif isinstance(node, ai.ModelRequestNode):
                 content = await conversation.steering_content()
                 heard = [ai.UserPromptPart(messages.prompt_of(content))] if content else []
@@ -83,7 +93,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
 
     async def before_model_request(self, ctx: ai.RunContext[Any], request_context: Any) -> Any:
         if conversation := recording():
-            await conversation.note(partial(messages.dump, ctx.messages))
+            await messages.note(conversation, ctx.messages)
         return await super().before_model_request(ctx, request_context)
 
     async def handle_deferred_tool_calls(
@@ -122,16 +132,19 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
     async def wrap_model_request(
         self, ctx: ai.RunContext[Any], *, request_context: Any, handler: Any
     ) -> ai.ModelResponse:
+        """Hooks may download too, as `FileUnderstanding` does. A stream opens elsewhere."""
         with messages.without_downloads([*ctx.messages, *request_context.messages]):
             return await super().wrap_model_request(
                 ctx, request_context=request_context, handler=handler
             )
 
     async def _model_request_operation(self, params: Any) -> ai.ModelResponse:
-        return await super()._model_request_operation(_fitted(params))
+        with messages.without_downloads(params.messages):
+            return await super()._model_request_operation(_fitted(params))
 
     async def _model_request_stream_operation(self, params: Any) -> Any:
-        return await super()._model_request_stream_operation(_fitted(params))
+        with messages.without_downloads(params.messages):
+            return await super()._model_request_stream_operation(_fitted(params))
 
     def _model_stream_event_handler(self) -> Any:
         return emit
@@ -179,6 +192,13 @@ def with_durability(
     if TenureDurability.from_agent(agent) or any(isinstance(c, TenureDurability) for c in given):
         return list(given)
     return [TenureDurability(name=name or agent.name or "agent", stream=stream), *given]
+
+
+async def _expire(ctx: ai.RunContext[Any], deadline: datetime) -> None:
+    turn = current_turn()
+    await turn.sleep(max((deadline - turn.now()).total_seconds(), 0))
+    assert ctx._cancellation
+    ctx._cancellation.expire()
 
 
 def _fitted(params: Any) -> Any:

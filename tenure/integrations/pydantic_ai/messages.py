@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, NoReturn
 
 import pydantic_ai as ai
 from pydantic_ai import models
+from pydantic_core import to_json
 
 from tenure.integrations.content import Content
 from tenure.integrations.conversation import Conversation
@@ -84,13 +85,35 @@ def dump(messages: Sequence[ai.ModelMessage]) -> list[Json]:
     return dumped
 
 
+async def note(conversation: Conversation, messages: Sequence[ai.ModelMessage]) -> None:
+    await conversation.note(lambda: _unmerged(dump(messages), conversation.past))
+
+
+def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
+    """pydantic-ai merges one turn's last request with the next turn's first.
+
+    They are kept apart, so that the older turn can be left out alone.
+    """
+    runs: dict[bytes, list[Json]] = {}
+    for is_request, group in groupby(past, lambda m: m["kind"] == "request" and not _is_prompt(m)):
+        if is_request and len(run := list(group)) > 1:
+            runs[to_json([part for message in run for part in message["parts"]])] = run
+    if not runs:
+        return messages
+    return [each for message in messages for each in runs.get(to_json(message["parts"]), [message])]
+
+
 def load(messages: list[Json]) -> list[ai.ModelMessage]:
-    match messages:
-        case [{"parts": prompt}, {"kind": "request"} as first, *rest] if all(
-            map(_is_system_prompt, prompt)
-        ):
-            messages = [first | {"parts": prompt + first["parts"]}, *rest]
+    """Where older turns are left out, the prompts that later ones replaced follow the latest."""
+    prompts = list(takewhile(_is_prompt, messages))
+    match messages[len(prompts) :]:
+        case [{"kind": "request"} as first, *rest] if prompts:
+            messages = [first | {"parts": prompts[0]["parts"] + first["parts"]}, *rest]
     return ai.ModelMessagesTypeAdapter.validate_python(messages)
+
+
+def _is_prompt(message: Json) -> bool:
+    return bool(message["parts"]) and all(map(_is_system_prompt, message["parts"]))
 
 
 def _is_system_prompt(part: Json) -> bool:

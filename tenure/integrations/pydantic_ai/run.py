@@ -61,7 +61,7 @@ def durable(
                     capabilities=capabilities,
                     **keywords,
                 )
-            await conversation.note(partial(messages.dump, result.all_messages()))
+            await messages.note(conversation, result.all_messages())
         return result.output
 
     return run
