@@ -1,281 +1,193 @@
-"""Each turn runs a copy of the graph, whose nodes are steps and whose tool calls are effects.
-
-LangGraph's checkpoints live in memory, for that one attempt. A replay makes them again.
-"""
+"""Each turn runs a copy of the graph, whose nodes are steps and whose tool calls are effects."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
-from contextvars import ContextVar
-from copy import copy
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
-from langgraph.checkpoint.base import empty_checkpoint
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.constants import START
-from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph._internal._constants import ROOT
+from langgraph.channels import LastValue
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.prebuilt import ToolNode
-from langgraph.types import Command, interrupt
+from langgraph.pregel.main import _coerce_context
+from langgraph.types import Command
 
-from tenure.integrations.conversation import Conversation, Options, is_outage_status
-from tenure.integrations.langgraph import interrupts, marks, values
-from tenure.integrations.langgraph.watcher import Watcher, node_tally
-from tenure.kernel.errors import InvalidArgument
+from tenure.integrations.conversation import Conversation
+from tenure.integrations.langgraph import hooks, memory, survey, threads, values
+from tenure.integrations.langgraph.edits import messages_in, with_messages
+from tenure.integrations.langgraph.messages import Messages, as_message
+from tenure.integrations.langgraph.recorder import Recorder, Run
+from tenure.integrations.langgraph.scope import Scope, current, here, setting
+from tenure.integrations.langgraph.survey import Graph
+from tenure.integrations.langgraph.tools import InstalledTool
+from tenure.integrations.langgraph.watcher import Watcher, watching
+from tenure.integrations.options import Options, check_keywords
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 
-Graph = CompiledStateGraph[Any, Any, Any, Any]
-
-_STATE_KEY = "langgraph"
-
-_place: ContextVar[tuple[Json, ...]] = ContextVar("tenure_place", default=())
-"""The tasks of outer graphs that a subgraph is running in."""
+_STRUCTURED = "structured_response"
 
 
 def durable(
     graph: Graph | Callable[[list[BaseTool]], Graph],
     *,
     context: Callable[[Turn], object] | None = None,
-    read_only: Collection[str] = (),
-    idempotent: Collection[str] = (),
     step_nodes: Collection[str] = (),
     effect_nodes: Collection[str] = (),
-    retries: int = 5,
-    last_turns: int | None = None,
+    uses: Collection[Graph | BaseTool] = (),
     stream: bool = True,
     config: RunnableConfig | None = None,
+    **keywords: Any,
 ) -> Callable[[Turn], Awaitable[Any]]:
     """A Tenure agent that runs `graph`, or the graph that a function makes of the installed tools.
 
     Each node of your own is one of the `step_nodes`, which are safe to repeat, or of the
-    `effect_nodes`, which change the world.
+    `effect_nodes`, which change the world. `uses` lists graphs and tools that your code calls
+    where Tenure cannot find them, so that they can be marked. The other keywords are those that
+    every framework's `durable` takes.
     """
-    options = Options(read_only, idempotent, retries, last_turns)
+    check_keywords(keywords, durable)
+    if isinstance(keywords.get("summarize"), Runnable):
+        keywords["summarize"] = partial(_summarize, keywords["summarize"])
+    options = Options.take(keywords)
+    check = partial(
+        survey.check, steps=step_nodes, effects=effect_nodes, options=options, uses=uses
+    )
     if not callable(graph):
-        marks.check(graph, step_nodes, effect_nodes)
+        check(graph)
+    hooks.install()
 
     async def run(turn: Turn) -> Any:
-        conversation = await Conversation.open(turn, options, values.DIALECT)
-        made = graph
-        if callable(made):
-            made = made([_offered(conversation, t) for t in await conversation.installed_tools()])
-            marks.check(made, step_nodes, effect_nodes)
-        own: RunnableConfig = {
-            "configurable": {"thread_id": turn.session_id, "checkpoint_ns": ""},
-            "callbacks": [Watcher(conversation)],
-        }
-        with conversation.entered():
-            return await _Run(conversation, effect_nodes).to_the_end(
-                made, merge_configs(config, own), context and context(turn), stream
-            )
+        dialect, watcher = Messages(), Watcher()
+        if not callable(graph):
+            dialect.follow(graph)
+        with (
+            setting(current, Scope(step_nodes, effect_nodes)),
+            setting(threads.turn_loop, asyncio.get_running_loop()),
+            setting(watching, watcher),
+        ):
+            conversation = await Conversation.open(turn, options, dialect)
+            if callable(graph):
+                tools = [InstalledTool.of(each) for each in await conversation.installed_tools()]
+                check(made := graph(list(tools)), uses=[*uses, *tools])
+                dialect.follow(made)
+            else:
+                made = graph
+            watcher.streams = stream and not survey.hides_output(made)
+            with conversation.entered():
+                given = _coerce_context(made.context_schema, context and context(turn))
+                conversation.track(context=given)
+                return await _Run(made, conversation, dialect).to_the_end(config, given, stream)
 
     return run
 
 
 class _Run:
-    def __init__(self, conversation: Conversation, effect_nodes: Collection[str]) -> None:
-        self._conversation, self._effect_nodes = conversation, effect_nodes
-        self._tool_calls: dict[tuple[str, str], asyncio.Task[Any]] = {}
-        self._steering: list[BaseMessage] = []
+    def __init__(self, graph: Graph, conversation: Conversation, dialect: Messages) -> None:
+        self._graph, self._conversation, self._dialect = graph, conversation, dialect
+        self._is_chat = "messages" in graph.builder.schemas[graph.builder.input_schema]
+        self._steering: list[Any] = []
         self._steers = 0
+        # A retry replays the calls of the turn that failed, and they may name its messages.
+        retried = takewhile(lambda turn: turn.retried, reversed(conversation.unsaved))
+        self._id = f"turn-{conversation.turn.number - len(list(retried))}"
 
-    async def to_the_end(
-        self, graph: Graph, config: RunnableConfig, context: object, stream: bool
-    ) -> Any:
-        turn, is_chat = self._conversation.turn, "messages" in graph.channels
-        state = values.load(turn.state.get(_STATE_KEY, {}))
-        given: Any = turn.inputs[-1]
-        if is_chat:
-            state["messages"] = values.load(self._conversation.past)
-            given = {"messages": [HumanMessage(turn.text, id=f"turn-{turn.number}")]}
-        graph = self._recorded(graph).copy({"checkpointer": _holding(state, config)})
+    async def to_the_end(self, config: RunnableConfig | None, context: Any, stream: bool) -> Any:
+        conversation, turn = self._conversation, self._conversation.turn
+        apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
+        kept = memory.GraphState(self._graph, conversation, apart)
+        state = kept.load()
+        recorder = Recorder(self._graph, here(), f"{turn.session_id}/{self._id}")
+        twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
+        thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
+        config = merge_configs(config, thread)
+        twin, config, _ = memory.starting_from(twin, config, state, memory.FIRST_STEP)
         # Models stream only when someone asks for messages. `Watcher` is the one who listens.
         modes: Any = ["values", "messages"] if stream else ["values"]
-        while given is not None:
-            running: Any = graph.astream(given, config, context=context, stream_mode=modes)
-            async with aclosing(running):
-                async for mode, chunk in running:
-                    if mode == "values" and "messages" in chunk:
-                        await self._conversation.note(partial(values.dump, chunk["messages"]))
-            reached = await graph.aget_state(config)
-            asking = (interrupts.answer(turn, each) for each in reached.interrupts)
-            if reached.interrupts:
-                given = Command(resume=dict(await asyncio.gather(*asking)))
-            else:
-                given = None
-        state = dict(reached.values)
-        messages, structured = state.pop("messages", None), state.pop("structured_response", None)
-        turn.state[_STATE_KEY] = values.dump(state)
-        if structured is not None:
+        running: Any = twin.astream(given, config, context=context, stream_mode=modes)
+        noted = 0
+        async with aclosing(running):
+            async for mode, chunk in running:
+                if mode == "values":
+                    state = {ROOT: chunk} if twin.stream_channels == ROOT else chunk
+                    await kept.record(state)
+                    if self._is_chat and "messages" in state:
+                        noted = len(state["messages"])
+                        await conversation.note(partial(values.dump, state["messages"]))
+        if self._is_chat and (
+            conversation.is_from_first_release or len(state["messages"]) != noted
+        ):
+            await self._note_afresh(state["messages"])
+        kept.save(state)
+        return self._output(state)
+
+    def _input(self, state: dict[str, Any]) -> Any:
+        """For a chat, this also puts the earlier messages in the state."""
+        conversation = self._conversation
+        if not self._is_chat:
+            return conversation.turn.inputs[-1]
+        past = state["messages"] = values.load(conversation.past)
+        message = values.load(self._dialect.user(conversation.prompt, self._id))
+        has_no_reducer = isinstance(self._graph.channels["messages"], LastValue)
+        return {"messages": [*past, message] if has_no_reducer else [message]}
+
+    def _output(self, state: dict[str, Any]) -> Any:
+        if isinstance(keys := self._graph.output_channels, str):
+            return state.get(keys)
+        output = {key: state[key] for key in keys if key in state}
+        if (structured := output.pop(_STRUCTURED, None)) is not None:
             return structured
-        return str(messages[-1].text) if messages else state
+        if self._is_chat and (messages := output.get("messages")):
+            last = as_message(messages[-1])
+            return str(last.text) if last else messages[-1]
+        return output
 
-    def _recorded(self, graph: Graph) -> Graph:
-        if graph.interrupt_before_nodes or graph.interrupt_after_nodes:
-            raise InvalidArgument(
-                "The graph has breakpoints (interrupt_before or interrupt_after).",
-                "Call interrupt() in a node, which becomes an approval.",
-            )
-        nodes = {
-            name: node if name == START else node.copy({"bound": self._bound(name, node.bound)})
-            for name, node in graph.nodes.items()
-        }
-        return graph.copy({"nodes": nodes})
+    async def _note_afresh(self, messages: list[Any]) -> None:
+        """Makes a note that is not on record. Stored format 1 has more notes than a replay asks."""
+        made: list[Json] = []
 
-    def _bound(self, name: str, bound: Runnable[Any, Any]) -> Runnable[Any, Any]:
-        if isinstance(bound, ToolNode):
-            twin = copy(bound)
-            twin.func, twin.afunc = twin._func, twin._afunc
-            twin._tools_by_name = {k: self._tool(v) for k, v in bound.tools_by_name.items()}
-            return twin
-        if isinstance(bound, CompiledStateGraph):
-            return RunnableLambda(partial(_subgraph, self._recorded(bound)), name=name)
-        return RunnableLambda(partial(self._node, name, bound), name=name)
+        def dump() -> Json:
+            made.append(values.dump(messages))
+            return made[0]
 
-    async def _node(
-        self, name: str, node: Runnable[Any, Any], state: Any, config: RunnableConfig
-    ) -> Any:
-        conversation, key = self._conversation, [*_place.get(), _task(config)]
-        state, steering = await self._steered(state)
-        known = state.get("messages") if isinstance(state, dict) else None
+        while not made:
+            await self._conversation.note(dump)
 
-        async def run() -> Json:
-            return await _outcome(node.ainvoke(state, config), known)
-
-        async def tallied() -> Json:
-            node_tally.set(tally := {"spoke": False, "tokens": 0})
-            output = await run()
-            return tally | {"output": output}
-
-        if name in self._effect_nodes:
-            outcome = await conversation.turn.effect(name, run, key=key)
-        else:
-            asking = conversation.model(tallied, _is_outage, _measure, key=key, name=name)
-            outcome = (await asking)["output"]
-        output = _delivered(outcome, partial(values.load, known=known))
-        if not steering:
-            return output
-        self._steering.clear()
-        outputs = output if isinstance(output, list) else [output]
-        return [Command(update={"messages": steering}), *outputs]
-
-    async def _steered(self, state: Any) -> tuple[Any, list[BaseMessage]]:
+    def _steered(self, run: Run) -> Run:
         """Steering joins the messages once tools have answered, which is between model calls."""
-        match state:
-            case {"messages": [*_, ToolMessage()] as messages} if not _place.get():
-                if text := await self._conversation.steering():
-                    self._steers += 1
-                    id = f"turn-{self._conversation.turn.number}-{self._steers}"
-                    self._steering.append(HumanMessage(text, id=id))
-                return state | {"messages": [*messages, *self._steering]}, self._steering[:]
-        return state, []
 
-    def _tool(self, tool: BaseTool) -> BaseTool:
-        if isinstance(tool, _InstalledTool):
-            return tool
-        twin = copy(tool)
-        vars(twin)["ainvoke"] = partial(self._call_once, tool)
-        return twin
+        async def steered(state: Any, config: RunnableConfig) -> Any:
+            messages = messages_in(state)
+            if not (messages and isinstance(as_message(messages[-1]), ToolMessage)):
+                return await run(state, config)
+            if content := await self._conversation.steering_content():
+                self._steers += 1
+                id = f"{self._id}-{self._steers}"
+                self._steering.append(values.load(self._dialect.user(content, id)))
+            if not (steering := self._steering[:]):
+                return await run(state, config)
+            output = await run(with_messages(state, [*messages, *steering]), config)
+            self._steering.clear()
+            outputs = output if isinstance(output, list) else [output]
+            return [Command(update={"messages": steering}), *outputs]
 
-    async def _call_once(self, tool: BaseTool, call: Json, config: RunnableConfig) -> Any:
-        """An interrupt makes LangGraph run a whole `ToolNode` again, finished calls included."""
-        key = config["metadata"]["langgraph_checkpoint_ns"], call["id"]
-        task = self._tool_calls.get(key)
-        if task is None or (task.done() and (task.cancelled() or _is_unfinished(task))):
-            task = self._tool_calls[key] = asyncio.create_task(self._call(tool, call, config))
-        return _delivered(await task, partial(values.tool_output, call["id"], tool.name))
-
-    async def _call(self, tool: BaseTool, call: Json, config: RunnableConfig) -> Json:
-        hints, shown = tool.metadata or {}, tool.args
-
-        async def run() -> Json:
-            return await _outcome(tool.ainvoke(call, config))
-
-        return await self._conversation.tool(
-            tool.name,
-            call["id"],
-            {name: value for name, value in call["args"].items() if name in shown},
-            run,
-            read_only=bool(hints.get("readOnlyHint")),
-            idempotent=bool(hints.get("idempotentHint")),
-        )
+        has_reducer = not isinstance(self._graph.channels.get("messages"), LastValue)
+        return steered if self._is_chat and has_reducer else run
 
 
-class _InstalledTool(BaseTool):
-    call: Callable[[str, Json], Awaitable[str]]
-
-    async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
-        content = await self.call(input["id"], input["args"])
-        return ToolMessage(content, tool_call_id=input["id"], name=self.name)
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        raise InvalidArgument(f"{self.name!r} is for a ToolNode to call.", "Use turn.tool here.")
-
-
-def _offered(conversation: Conversation, tool: Json) -> BaseTool:
-    return _InstalledTool(
-        name=tool["name"],
-        description=tool["description"],
-        args_schema=tool["parameters"],
-        call=partial(conversation.installed_tool, tool),
-    )
-
-
-async def _subgraph(graph: Graph, state: Any, config: RunnableConfig) -> Any:
-    _place.set((*_place.get(), _task(config)))
-    return await graph.ainvoke(state, config)
-
-
-def _task(config: RunnableConfig) -> Json:
-    """Names a node's run in a way that replays share. LangGraph's own task ids are random."""
-    return [config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"]]
-
-
-async def _outcome(running: Awaitable[Any], known: list[Any] | None = None) -> Json:
-    """LangGraph's signals are results too, so that a replay need not run the code to get them."""
-    try:
-        return values.dump(await running, known)
-    except GraphInterrupt as signal:
-        return {values.INTERRUPT: values.dump(signal.args[0][0].value)}
-    except ParentCommand as signal:
-        return {values.PARENT_COMMAND: values.dump(signal.args[0])}
-
-
-def _delivered(outcome: Json, load: Callable[[Json], Any]) -> Any:
-    match outcome:
-        case {values.INTERRUPT: question}:
-            while True:  # It returns the answers to the node's earlier questions, and then raises.
-                interrupt(values.load(question))
-        case {values.PARENT_COMMAND: command}:
-            raise ParentCommand(values.load(command))
-    return load(outcome)
-
-
-def _is_unfinished(call: asyncio.Task[Json]) -> bool:
-    return bool(call.exception()) or values.is_interrupt(call.result())
-
-
-def _holding(state: dict[str, Any], config: RunnableConfig) -> InMemorySaver:
-    """A checkpointer whose thread stands where the last turn left it."""
-    saver, checkpoint = InMemorySaver(), empty_checkpoint()
-    versions: Any = dict.fromkeys(state, saver.get_next_version(None, None))
-    checkpoint["channel_values"], checkpoint["channel_versions"] = state, versions
-    saver.put(config, checkpoint, {"source": "update", "step": -1, "parents": {}}, versions)
-    return saver
-
-
-def _measure(done: Json) -> tuple[bool, int]:
-    return done["spoke"], done["tokens"]
-
-
-def _is_outage(error: Exception) -> bool:
-    status = getattr(error, "status_code", None)
-    return bool(getattr(error, "is_retryable", False)) or is_outage_status(status)
+async def _summarize(summarizer: Runnable[Any, Any], text: str) -> str:
+    """Asks a chat model, or an agent, for a summary."""
+    messages = [
+        ("user", f"Summarize this conversation. Keep every fact that may matter.\n\n{text}")
+    ]
+    if isinstance(summarizer, CompiledStateGraph):
+        return str((await summarizer.ainvoke({"messages": messages}))["messages"][-1].text)
+    answer = await summarizer.ainvoke(messages)
+    return str(getattr(answer, "text", answer))

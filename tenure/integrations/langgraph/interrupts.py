@@ -1,35 +1,141 @@
-"""LangGraph's interrupts, as Tenure's approvals."""
+"""LangGraph's interrupts, as Tenure's approvals.
+
+A question is asked where it arose, and the node or tool then runs again with its own answers.
+LangGraph would give one list of answers to all the calls of a `ToolNode`, in the order they ask.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
-from langgraph.types import Interrupt
+from jsonschema import exceptions, validators
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal._config import patch_configurable
+from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD, CONFIG_KEY_SEND, RESUME
+from langgraph.errors import GraphInterrupt, is_invalid_resume
+from pydantic import ValidationError
+from referencing import Registry
 
-from tenure.integrations.conversation import refusal
-from tenure.kernel.events import Json
-from tenure.turn.turn import Turn
+from tenure.integrations.conversation import current_turn, refusal
+from tenure.integrations.langgraph import values
+from tenure.kernel.errors import PermissionDenied
+from tenure.kernel.events import Json, Payload
+from tenure.values.data import parts_of
+
+Write = tuple[str, Any]
 
 
-async def answer(turn: Turn, interrupt: Interrupt[Any]) -> tuple[str, Json]:
-    """The interrupt's id, and the value to resume it with."""
-    match interrupt.value:
+class Questions:
+    """The interrupts of one node or tool call, and their answers so far."""
+
+    def __init__(self, answers: list[Json]) -> None:
+        self._answers = answers
+        self._last: Payload | None = None
+
+    def answering(self, config: RunnableConfig, send: Callable[[list[Write]], object]) -> Any:
+        """A config in which `interrupt()` returns these answers. Other writes go to `send`."""
+
+        def write(writes: Iterable[Write]) -> None:
+            if others := [each for each in writes if each[0] != RESUME]:
+                send(others)
+
+        scratchpad = replace(
+            config["configurable"][CONFIG_KEY_SCRATCHPAD],
+            resume=values.load(self._answers),
+            interrupt_counter=count().__next__,
+            get_null_resume=lambda consume: None,
+        )
+        own = {CONFIG_KEY_SCRATCHPAD: scratchpad, CONFIG_KEY_SEND: write}
+        return patch_configurable(config, own)
+
+    def raised_by(self, error: Exception) -> Payload | None:
+        """The question that an error stands for. A bad answer stands for the last one again."""
+        if isinstance(error, GraphInterrupt) and error.args[0]:
+            asked = error.args[0][0]
+            schema = {"schema": asked.response_schema} if asked.response_schema else {}
+            return {values.INTERRUPT: values.dump(asked.value)} | schema
+        if self._last and isinstance(error, ValidationError) and is_invalid_resume(error):
+            problems = (": ".join(map(str, [*e["loc"], e["msg"]])) for e in error.errors())
+            return self._last | {"error": "; ".join(problems)}
+        return None
+
+    async def ask(self, question: Payload) -> None:
+        value, schema = values.load(question[values.INTERRUPT]), question.get("schema")
+        if (error := question.get("error")) and self._answers.pop() is False:
+            raise _cannot_deny("An interrupt", "Let its response_schema take False.")
+        self._last = question
+        self._answers.append(values.dump(await _answer(value, schema, error)))
+
+
+async def _answer(value: Any, schema: Json, error: str | None) -> Any:
+    match value:
         case {"action_requests": actions, "review_configs": reviews}:
-            editable = ["edit" in review["allowed_decisions"] for review in reviews]
-            asking = (_decide(turn, *each) for each in zip(actions, editable, strict=True))
-            return interrupt.id, {"decisions": await asyncio.gather(*asking)}
-        case {"type": "tool_approval"} as action:
-            return interrupt.id, await _decide(turn, action, editable=False)
-    decision = await turn.approve("interrupt", preview=interrupt.value, editable=True)
-    return interrupt.id, decision.approved if decision.arguments is None else decision.arguments
+            allowed = [review["allowed_decisions"] for review in reviews]
+            asking = (_decide(*each) for each in zip(actions, allowed, strict=True))
+            return {"decisions": await asyncio.gather(*asking)}
+        case {"type": "tool_approval", "name": _, "args": _}:
+            words = (part for path, part in parts_of(schema) if path[-2:] == ("type", "const"))
+            return await _decide(value, list(words) or ["approve", "reject"])
+        case {"type": "mcp_elicitation", "requests": requests}:
+            answers = {each["key"]: await _elicit(value["tool_name"], each) for each in requests}
+            return {"responses": answers}
+    while True:
+        shown = {"question": value, "response_schema": schema} if schema else value
+        preview = shown | {"error": error} if schema and error else shown
+        decision = await current_turn().approve("interrupt", preview=preview, editable=True)
+        if not decision:
+            return False
+        answer = True if decision.arguments is None else decision.arguments
+        if not (error := _misfit(answer, schema)):
+            return answer
 
 
-async def _decide(turn: Turn, action: Json, editable: bool) -> Json:
-    """An answer in the form that LangChain's `HumanInTheLoopMiddleware` reads."""
-    decision = await turn.approve(action["name"], preview=action["args"], editable=editable)
-    if not decision:
-        return {"type": "reject", "message": refusal(decision)}
-    if decision.arguments is None:
-        return {"type": "approve"}
-    return {"type": "edit", "edited_action": {"name": action["name"], "args": decision.arguments}}
+def _misfit(answer: Json, schema: Json) -> str | None:
+    """LangGraph checks an answer against a class, but not against a schema that is a dict."""
+    if not schema:
+        return None
+    # An empty registry fetches no `$ref`.
+    validator = validators.validator_for(schema)(schema, registry=Registry())
+    problem = exceptions.best_match(validator.iter_errors(answer))
+    return problem and ": ".join(map(str, [*problem.absolute_path, problem.message]))
+
+
+async def _decide(action: Json, allowed: Collection[str]) -> Json:
+    """An answer in the form that LangChain's `HumanInTheLoopMiddleware` reads.
+
+    If the middleware does not allow the answer, the person is asked again.
+    """
+    name, editable = action["name"], "edit" in allowed or "respond" in allowed
+    while True:
+        decision = await current_turn().approve(name, preview=action["args"], editable=editable)
+        given = decision.arguments
+        if not decision:
+            if kind := next((each for each in ("reject", "respond") if each in allowed), None):
+                return {"type": kind, "message": refusal(decision)}
+            raise _cannot_deny(f"A call of {name!r}", 'Add "reject" to its allowed_decisions.')
+        if given in (None, action["args"]) and "approve" in allowed:
+            return {"type": "approve"}
+        if isinstance(given, str) and "respond" in allowed:
+            return {"type": "respond", "message": given}
+        if isinstance(given, dict | None) and "edit" in allowed:
+            edited = {"name": name, "args": action["args"] if given is None else given}
+            return {"type": "edit", "edited_action": edited}
+
+
+async def _elicit(tool: str, request: Json) -> Json:
+    answer = await _answer(
+        {"tool": tool} | {key: request[key] for key in ("message", "url") if key in request},
+        request.get("requested_schema"),
+        None,
+    )
+    if answer is False:
+        return {"action": "decline"}
+    return {"action": "accept", "content": None if answer is True else answer}
+
+
+def _cannot_deny(what: str, hint: str) -> PermissionDenied:
+    return PermissionDenied(f"{what} was denied, and the graph has no way to hear that.", hint)

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    HumanMessage,
-    ToolMessage,
-    message_to_dict,
-    messages_from_dict,
-)
+from langchain_core import messages
+from langchain_core.messages import BaseMessage, ToolMessage, messages_from_dict
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.types import Command, Send
-from pydantic_core import to_json, to_jsonable_python
+from langgraph.types import Command, Overwrite, Send
+from pydantic_core import to_json
 
+from tenure.integrations.changes.shapes import Kind, kind_of
+from tenure.integrations.packing import pack, unpack
+from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 
 INTERRUPT, PARENT_COMMAND = "$interrupt", "$parent_command"
@@ -30,7 +26,7 @@ _checkpointers_own = JsonPlusSerializer()
 
 def dump(value: Any, known: list[Any] | None = None) -> Json:
     """`known` are the messages that a node was given. Many a node returns them all again."""
-    if value is None or type(value) in (str, int, float, bool):
+    if value is None or type(value) in (str, int, bool):
         return value
     if type(value) is list:
         if known and value[: len(known)] == known:
@@ -41,16 +37,36 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
     if isinstance(value, BaseMessage):
         # LangGraph would make up an id, and another one on each replay.
         value.id = value.id or str(uuid4())
-        return {_KIND: "message", "value": to_jsonable_python(message_to_dict(value))}
+        if getattr(messages, type(value).__name__, None) is type(value):
+            return {_KIND: "message", "value": {"type": value.type, "data": dump(dict(value))}}
     if type(value) is tuple:
-        return {_KIND: "tuple", "value": dump(list(value))}
+        return {_KIND: "tuple", "value": dump(list(value), known)}
     if isinstance(value, Command):
         fields = {name: getattr(value, name) for name in ("graph", "update", "resume", "goto")}
         return {_KIND: "command", "value": dump(fields, known)}
     if isinstance(value, Send):
+        if value.timeout:
+            raise InvalidArgument(
+                f"Send(timeout=...) to {value.node!r} is not supported.",
+                "Give the timeout to add_node().",
+            )
         return {_KIND: "send", "value": dump([value.node, value.arg], known)}
-    format, data = _checkpointers_own.dumps_typed(value)
-    return {_KIND: "other", "value": [format, b64encode(data).decode()]}
+    if isinstance(value, Overwrite):
+        return {_KIND: "overwrite", "value": dump(value.value, known)}
+    return _other(value)
+
+
+def _other(value: Any) -> Json:
+    """A checkpointer knows a few kinds more than Tenure does, such as arrays."""
+    if kind_of(value) is Kind.FOREIGN:
+        try:
+            format, data = _checkpointers_own.dumps_typed(value)
+        except TypeError:
+            pass
+        else:
+            return {_KIND: "other", "value": [format, b64encode(data).decode()]}
+    packed = pack(value, "A value in the graph")
+    return packed if type(packed) is float else {_KIND: "packed", "value": packed}
 
 
 def load(data: Json, known: list[Any] | None = None) -> Any:
@@ -60,65 +76,40 @@ def load(data: Json, known: list[Any] | None = None) -> Any:
         return data
     match data.get(_KIND):
         case "message":
-            return messages_from_dict([data["value"]])[0]
+            return messages_from_dict([load(data["value"])])[0]
         case "known and":
             return [*(known or ()), *load(data["value"])]
         case "tuple":
-            return tuple(load(data["value"]))
+            return tuple(load(data["value"], known))
         case "command":
             return Command(**load(data["value"], known))
         case "send":
             return Send(*load(data["value"], known))
+        case "overwrite":
+            return Overwrite(load(data["value"], known))
+        case "packed":
+            return unpack(data["value"])
         case "other":
             format, text = data["value"]
             return _checkpointers_own.loads_typed((format, b64decode(text)))
     return {key: load(each, known) for key, each in data.items()}
 
 
+def message_fields(data: Json) -> dict[str, Json] | None:
+    """The fields of one of LangChain's own messages, read without making the message."""
+    is_message = isinstance(data, dict) and data.get(_KIND) == "message"
+    return data["value"]["data"] if is_message else None
+
+
 def is_interrupt(outcome: Json) -> bool:
     return isinstance(outcome, dict) and INTERRUPT in outcome
 
 
-def tool_output(id: str, tool: str, value: Json) -> Any:
+def tool_output(id: str, tool: str, output: Any) -> Any:
     """A tool's recorded value, or the one that a person gave with `resolve`, as its output."""
-    output = load(value)
     if isinstance(output, ToolMessage | Command) or (
         isinstance(output, list) and output and isinstance(output[0], ToolMessage | Command)
     ):
         return output
     content = output if isinstance(output, str) else to_json(output).decode()
     return ToolMessage(content, tool_call_id=id, name=tool)
-
-
-class _Messages:
-    def user(self, text: str, id: str) -> Json:
-        return dump(HumanMessage(text, id=id))
-
-    def assistant(self, text: str, id: str) -> Json:
-        return dump(AIMessage(text, id=id))
-
-    def texts(self, message: Json) -> Iterator[str]:
-        if isinstance(loaded := load(message), AIMessage):
-            yield str(loaded.text)
-
-    def calls(self, message: Json) -> Iterator[tuple[str, str]]:
-        fields = message["value"]["data"]
-        for call in (*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())):
-            yield call["id"], call["name"]
-
-    def results(self, message: Json) -> Iterator[str]:
-        if id := message["value"]["data"].get("tool_call_id"):
-            yield id
-
-    def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
-        if is_interrupt(value):
-            value, ok = "It asked a person, and the turn ended before the answer.", False
-        message = tool_output(id, tool, value)
-        if not isinstance(message, ToolMessage):
-            message = ToolMessage("It was done.", tool_call_id=id, name=tool)
-        if not ok:
-            message.status = "error"
-        return dump(message)
-
-
-DIALECT = _Messages()

@@ -1,75 +1,127 @@
-"""Sees into nodes, through LangChain's callbacks."""
+"""Sees into nodes and tools, through LangChain's callbacks."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
-from tenure.integrations.conversation import Conversation, recording
-from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
-from tenure.turn.frames import action_id
+from tenure.integrations.langgraph.scope import Running, conversation, here
+from tenure.integrations.langgraph.survey import hosted_among
+from tenure.integrations.outages import BrokenStream
+from tenure.kernel.errors import InvalidArgument
 
-node_tally: ContextVar[dict[str, Any] | None] = ContextVar("tenure_tally", default=None)
-"""Whether the running node's models have spoken, and the tokens that they have used."""
+_ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finish_state")
+_LAST_STATUSES = ("completed", "incomplete")
+
+watching: ContextVar[Any] = ContextVar("tenure_langgraph_watcher", default=None)
+"""LangChain gives this handler to every run, also where code passes no config on."""
+register_configure_hook(watching, inheritable=True)
+
+
+@dataclass
+class _Request:
+    running: Running
+    is_streamed: bool = False
+    arguments: dict[object, list[str]] = field(default_factory=dict)
+    """The pieces of each tool call's arguments."""
 
 
 class Watcher(BaseCallbackHandler):
-    """Streams what models say, and stops a tool that would run unrecorded or on half its input."""
+    """Streams what models say, and stops a call that would run unrecorded or on half its input."""
 
     run_inline = raise_error = True
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
-        self._arguments: dict[UUID, dict[object, list[str]]] = {}
-        """For each model call under way, the pieces of each tool call's arguments."""
+    def __init__(self) -> None:
+        self.streams = False
+        self._requests: dict[UUID, _Request] = {}
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, **about: Any) -> None:
+        if (running := here().running) is None:
+            raise InvalidArgument(
+                "A tool wrapper asks a model in a way that Tenure cannot record.",
+                "Use the invoke() or ainvoke() of a chat model there.",
+            )
+        for name in hosted_among((about.get("invocation_params") or {}).get("tools") or ()):
+            if not (
+                running.may_act or name in running.hosted or conversation().is_repeatable(name)
+            ):
+                raise InvalidArgument(
+                    f"The hosted tool {name!r} is added where a crash could make it run twice.",
+                    "Name it in read_only, or name its node in effect_nodes.",
+                )
+        running.has_asked_a_model = True
+        self._requests[about["run_id"]] = _Request(running)
+        conversation().alive()
+
+    def on_llm_start(self, serialized: Any, prompts: Any, **about: Any) -> None:
+        self.on_chat_model_start(serialized, prompts, **about)
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **about: Any) -> None:
+        request = self._requests[about["run_id"]]
+        request.is_streamed = True
+        conversation().alive()
         for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
-            calls = self._arguments.setdefault(about["run_id"], {})
             call = piece["id"] if piece["index"] is None else piece["index"]
-            calls.setdefault(call, []).append(piece["args"] or "")
-        tally, text = node_tally.get(), chunk.text if chunk else token
-        if tally and text and recording() and TAG_NOSTREAM not in (about.get("tags") or ()):
-            tally["spoke"] = True
-            self._conversation.say(str(text))
+            request.arguments.setdefault(call, []).append(piece["args"] or "")
+        speaker, text = request.running.speaker, chunk.text if chunk else token
+        if self.streams and speaker and text and TAG_NOSTREAM not in (about.get("tags") or ()):
+            running: Running | None = request.running
+            while running:
+                running.spoke, running = not speaker.is_nested, running.outer
+            speaker.say(str(text))
+
+    def on_llm_error(self, error: BaseException, **about: Any) -> None:
+        if about["run_id"] in self._requests:
+            self._end(about["run_id"])
 
     def on_llm_end(self, response: Any, **about: Any) -> None:
+        request = self._end(about["run_id"])
         message = getattr(response.generations[0][0], "message", None)
-        if (tally := node_tally.get()) and (usage := getattr(message, "usage_metadata", None)):
-            tally["tokens"] += usage["total_tokens"]
-        for pieces in self._arguments.pop(about["run_id"], {}).values():
-            _refuse_if_cut_off("".join(pieces), getattr(message, "response_metadata", {}))
+        if usage := getattr(message, "usage_metadata", None):
+            request.running.tokens += usage["total_tokens"]
+        metadata = getattr(message, "response_metadata", {})
+        has_ended = any(map(metadata.get, _ENDINGS)) or metadata.get("status") in _LAST_STATUSES
+        # A provider's client names the provider. A model made for tests gives no reason to end.
+        if request.is_streamed and "model_provider" in metadata and not has_ended:
+            raise BrokenStream("The model's stream ended with no finish reason.")
+        for pieces in request.arguments.values():
+            _refuse_if_cut_off("".join(pieces), has_ended)
+
+    def _end(self, id: UUID) -> _Request:
+        request = self._requests.pop(id)
+        if not any(other.running is request.running for other in list(self._requests.values())):
+            conversation().answered()
+        return request
 
     def on_tool_start(self, serialized: Any, input_str: str, **about: Any) -> None:
-        if recording() is None or self._conversation.is_repeatable(serialized["name"]):
-            return
-        try:
-            action_id()
-        except Conflict:
+        running, name = here().running, serialized["name"]
+        if not ((running and running.may_act) or conversation().is_repeatable(name)):
             raise InvalidArgument(
-                f"Tool {serialized['name']!r} is called outside a ToolNode, where a crash could "
-                "make it run twice.",
+                f"Tool {name!r} is called outside a ToolNode, where a crash could make it run "
+                "twice.",
                 "Use a ToolNode, name the tool in read_only, or name its node in effect_nodes.",
-            ) from None
+            )
 
 
-def _refuse_if_cut_off(arguments: str, ending: dict[str, Any]) -> None:
+def _refuse_if_cut_off(arguments: str, has_ended: bool) -> None:
     """LangChain closes broken JSON by itself, and would pay 50 where the model was writing 500."""
     if _parses(partial(json.loads, strict=False), arguments):
         return
     if arguments and _parses(parse_partial_json, arguments):
         problem = "The model's answer broke off inside a tool call's arguments."
-        if ending.get("finish_reason") or ending.get("stop_reason"):
+        if has_ended:
             raise InvalidArgument(problem, "Allow the model more output tokens.")
-        raise Unavailable(problem)
+        raise BrokenStream(problem)
 
 
 def _parses(parse: Callable[[str], object], text: str) -> bool:

@@ -1,0 +1,233 @@
+"""One recorded call of a graph's code: a node, an edge, a task or a tool."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal._config import recast_checkpoint_ns
+from langgraph._internal._constants import CONFIG_KEY_CALL, CONFIG_KEY_SEND
+from langgraph._internal._runnable import is_async_callable
+from langgraph.config import get_config
+from langgraph.errors import NodeTimeoutError, ParentCommand
+from langgraph.pregel._retry import _arun_with_timeout, _resolve_timeout
+from langgraph.types import Command, TimeoutPolicy
+
+from tenure.integrations.changes.tracker import PREFIX
+from tenure.integrations.conversation import Work
+from tenure.integrations.langgraph import threads, values
+from tenure.integrations.langgraph.edits import Edits, messages_in
+from tenure.integrations.langgraph.interrupts import Questions, Write
+from tenure.integrations.langgraph.scope import Running, Scope, conversation, current, here, setting
+from tenure.kernel.errors import InvalidArgument, Uncertain
+from tenure.kernel.events import Json, Payload
+from tenure.values.data import copy_of
+
+_THIS_TASK = "$this_task"
+
+
+class Call:
+    """Runs some code in a recorded call, and again after each `interrupt()`, until it returns.
+
+    A subclass says how it is recorded, and what it runs. What the code did besides returning a
+    value travels in `turn.state`, which is recorded with a call whether it succeeds or fails:
+
+        edits     what it changed in the graph's state in place
+        writes    what it wrote to channels, as `push_message` does
+        tokens    what its models cost, unless its result says
+        finished  the calls of the graphs that it ran, if it has to run again
+    """
+
+    is_effect = False
+    counts_tokens = False
+    timeout: TimeoutPolicy | None = None
+    untracked: Collection[str] = ()
+    """The channels whose values are never stored."""
+
+    def __init__(self, name: str, scope: Scope, state: Any, config: RunnableConfig) -> None:
+        self.name, self.scope, self.config = name, scope, config
+        self.conversation, self._state = conversation(), state
+        self.running = Running(may_act=False)
+        self._slot = f"{PREFIX}langgraph:{scope.path}"
+        self._questions = Questions(scope.finished.setdefault(f"{scope.path} answers", []))
+        self._edits: Edits | None = None
+        """What the code has changed, if it ran in this process for the latest result."""
+        self._known = messages_in(state)
+
+    async def record(self, work: Work) -> Json:
+        raise NotImplementedError
+
+    async def run(self, state: Any, config: RunnableConfig) -> Any:
+        raise NotImplementedError
+
+    def begin(self) -> Running:
+        return Running(may_act=self.is_effect)
+
+    def given(self) -> Any:
+        """The state that the code gets."""
+        return self._state
+
+    async def result(self) -> Any:
+        finished, path = self.scope.finished, self.scope.path
+        while path not in finished:
+            self._edits = None
+            try:
+                outcome = await self.record(self._work)
+            except Exception:
+                await self._take_extras()
+                raise
+            extras = await self._take_extras()
+            if values.is_interrupt(outcome):
+                await self._questions.ask(outcome)
+            else:
+                finished[path] = {"outcome": outcome, "writes": extras.get("writes", [])}
+        if writes := finished[path]["writes"]:
+            self.config["configurable"][CONFIG_KEY_SEND](values.load(writes))
+        match finished[path]["outcome"]:
+            case {values.PARENT_COMMAND: data}:
+                command = values.load(data, self._known)
+                graph = self._namespace if command.graph == _THIS_TASK else command.graph
+                raise ParentCommand(replace(command, graph=graph))
+            case outcome:
+                return values.load(outcome, self._known)
+
+    @property
+    def _namespace(self) -> str:
+        return str(self.config["configurable"]["checkpoint_ns"])
+
+    async def _take_extras(self) -> Payload:
+        turn = self.conversation.turn
+        extras: Payload = copy_of(turn.state.pop(self._slot, {}))
+        if self._edits is None:
+            Edits.apply(self.given(), self.untracked, extras.get("edits", []))
+        self._carry(extras)
+        if "tokens" in extras:
+            await turn.spend(tokens=extras["tokens"])
+        return extras
+
+    def _carry(self, extras: Payload) -> None:
+        if "finished" in extras:
+            self.scope.finished[f"{self.scope.path} inside"] = extras["finished"]
+
+    async def _work(self) -> Json:
+        if self._edits:  # Its model was down, or the request was too long.
+            self._edits.undo()
+        turn, state, writes = self.conversation.turn, self.given(), list[Write]()
+        self._carry(copy_of(turn.state.pop(self._slot, {})))
+        self._edits = Edits(state, self.untracked)
+        self.running = self.begin()
+        carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))
+        inner = replace(self.scope.at("inside"), finished=carried, running=self.running)
+        config = self._questions.answering(self.config, writes.extend)
+        config["configurable"][CONFIG_KEY_CALL] = _start_task
+        extras: Payload = {"finished": carried}
+        try:
+            with (
+                setting(current, inner),
+                setting(var_child_runnable_config, config),
+                self.conversation.nested(self.scope.path[:8]),
+            ):
+                outcome = await self._outcome(state, config)
+            if values.is_interrupt(outcome):
+                self.interrupted(self._edits)
+            else:
+                extras = {"writes": values.dump(writes)}
+        except Exception:
+            self._leave_extras(self._edits, {"finished": carried, "tokens": self.running.tokens})
+            raise
+        tokens = 0 if self.counts_tokens else self.running.tokens
+        self._leave_extras(self._edits, extras | {"tokens": tokens})
+        return outcome
+
+    def _leave_extras(self, edits: Edits, extras: Payload) -> None:
+        extras["edits"] = edits.made(self.name)
+        if extras := {key: value for key, value in extras.items() if value}:
+            self.conversation.turn.state[self._slot] = extras
+
+    def interrupted(self, edits: Edits) -> None:
+        """LangGraph goes on from its checkpoint, which has nothing that was changed in place."""
+        edits.undo()
+
+    async def _outcome(self, state: Any, config: RunnableConfig) -> Json:
+        """LangGraph's signals are results too, so a replay need not run the code to get them."""
+        # If it returns the messages that a cut has left it, they stand for all of the messages.
+        known = self._known if state is self._state else messages_in(state)
+        try:
+            return values.dump(await self._in_time(state, config), known)
+        except ParentCommand as signal:
+            command: Command[Any] = signal.args[0]
+            if is_for(command, config):  # A task's namespace is another on each replay.
+                command = replace(command, graph=_THIS_TASK)
+            return {values.PARENT_COMMAND: values.dump(command, known)}
+        except Exception as error:
+            if question := self._questions.raised_by(error):
+                return question
+            raise
+
+    async def _in_time(self, state: Any, config: RunnableConfig) -> Any:
+        """A node's timeout runs inside the call, so a wait for its answer does not count."""
+        if not self.timeout:
+            return await self.run(state, config)
+        runnable = SimpleNamespace(ainvoke=self.run)
+        task: Any = SimpleNamespace(name=self.name, input=state, proc=runnable, writes=[])
+        limits = _resolve_timeout(self.timeout)
+        try:
+            return await _arun_with_timeout(task, config, limits, None, stream=False)
+        except NodeTimeoutError as error:
+            if self.is_effect:
+                raise Uncertain(str(error)) from error
+            raise
+
+
+class _Task(Call):
+    """A `@task` that a node calls. It is an effect, unless `step_nodes` names it."""
+
+    def __init__(self, name: str, work: Callable[[], Any], config: RunnableConfig) -> None:
+        scope = here()
+        self._number = scope.next_number()
+        super().__init__(name, scope.at(["task", self._number]), None, config)
+        self._work_itself, self.is_effect = work, name not in scope.step_nodes
+
+    def record(self, work: Work) -> Any:
+        key: list[Json] = ["task", self._number]
+        return self.conversation.call(self.name, work, key=key, effect=self.is_effect)
+
+    async def run(self, state: Any, config: RunnableConfig) -> Any:
+        work: Callable[[], Awaitable[Any]] = self._work_itself
+        return await (work() if is_async_callable(work) else threads.in_thread(work))
+
+
+def _start_task(fn: Callable[..., Any], given: Any, *, callbacks: object, **policies: Any) -> Any:
+    """Stands in for LangGraph's scheduler, and gives a future of the kind that the caller needs."""
+    check_task(fn.__name__, policies)
+    task = _Task(fn.__name__, partial(fn, *given[0], **given[1]), get_config())
+    if asyncio._get_running_loop():
+        return asyncio.create_task(task.result())
+    future: Future[Any] = Future()
+    try:
+        future.set_result(threads.on_loop(task.result, "A task"))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def check_task(name: str, policies: Mapping[str, object]) -> None:
+    for policy in ("retry_policy", "cache_policy", "timeout"):
+        if policies.get(policy):
+            raise InvalidArgument(
+                f"Task {name!r} has a {policy}, which is not supported for a @task.",
+                "Make it a node, and give that to add_node().",
+            )
+
+
+def is_for(command: Command[Any], config: RunnableConfig) -> bool:
+    """Whether a subgraph's command is addressed to the node that this config is for."""
+    namespace = config["configurable"]["checkpoint_ns"]
+    return command.graph in (namespace, recast_checkpoint_ns(namespace))

@@ -1,0 +1,118 @@
+"""A graph's messages: LangChain's objects, or plain dicts in OpenAI's form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, get_args, get_origin, get_type_hints
+from uuid import NAMESPACE_OID, uuid5
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+)
+from langgraph.constants import START
+from langgraph.graph.message import add_messages
+from langgraph.pregel._messages import ensure_message_ids
+from langgraph.types import Command
+
+from tenure.integrations.content import Content
+from tenure.integrations.langgraph import values
+from tenure.kernel.events import Json
+from tenure.values.files import File
+
+
+class Messages:
+    """The `Dialect` of a `messages` channel. Its type says whether it holds dicts."""
+
+    def __init__(self) -> None:
+        self._as_dicts = False
+
+    def follow(self, graph: Any) -> None:
+        channel = graph.channels.get("messages")
+        kind = channel and get_type_hints(graph.builder.input_schema).get("messages")
+        item = next(iter(get_args(kind)), None)
+        item = get_origin(item) or item
+        holds_dicts = isinstance(item, type) and issubclass(item, Mapping)
+        self._as_dicts = holds_dicts and getattr(channel, "operator", None) is not add_messages
+
+    def user(self, content: Content, id: str) -> Json:
+        blocks: Any = content if isinstance(content, str) else list(map(_block, content))
+        return self._dump(HumanMessage(blocks, id=id))
+
+    def assistant(self, text: str, id: str) -> Json:
+        return self._dump(AIMessage(text, id=id))
+
+    def texts(self, message: Json) -> Iterator[str]:
+        if isinstance(loaded := as_message(values.load(message)), AIMessage):
+            yield str(loaded.text)
+
+    def calls(self, message: Json) -> Iterator[tuple[str, str]]:
+        fields = _fields(message)
+        for call in (*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())):
+            yield call["id"], call["name"]
+
+    def results(self, message: Json) -> Iterator[str]:
+        if id := _fields(message).get("tool_call_id"):
+            yield id
+
+    def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
+        if values.is_interrupt(value):
+            value, ok = "It asked a person, and the turn ended before the answer.", False
+        answers = _answers(values.tool_output(id, tool, values.load(value)), id)
+        message = next(answers, ToolMessage("It was done.", tool_call_id=id, name=tool))
+        message.status = message.status if ok else "error"
+        # The same on each reading, since a node's record may name the message by it.
+        message.id = message.id or f"result-{id}-{tool}"
+        return self._dump(message)
+
+    def _dump(self, message: BaseMessage) -> Json:
+        return values.dump(convert_to_openai_messages(message) if self._as_dicts else message)
+
+
+def as_message(value: Any) -> BaseMessage | None:
+    try:
+        return convert_to_messages([value])[0]
+    except (ValueError, NotImplementedError):
+        return None
+
+
+def with_ids(output: Any, channels: Mapping[str, Any], seed: str) -> Any:
+    """A node's output or a graph's input, whose messages have the same ids on every replay."""
+    if isinstance(output, Command):
+        return replace(output, update=with_ids(output.update, channels, seed))
+    if isinstance(output, list | tuple) and any(isinstance(each, Command) for each in output):
+        return [with_ids(each, channels, f"{seed}/{at}") for at, each in enumerate(output)]
+    if output is None:
+        return None
+    writes = [(START, output)]
+    ensure_message_ids(channels, writes, input_run_id=uuid5(NAMESPACE_OID, seed))
+    return writes[0][1]
+
+
+def _fields(message: Json) -> dict[str, Any]:
+    return values.message_fields(message) or dict(as_message(values.load(message)) or ())
+
+
+def _answers(output: Any, id: str) -> Iterator[ToolMessage]:
+    for each in output if isinstance(output, list) else [output]:
+        if isinstance(each, Command) and isinstance(each.update, dict):
+            yield from _answers(each.update.get("messages", []), id)
+        elif isinstance(message := as_message(each), ToolMessage) and message.tool_call_id == id:
+            yield message
+
+
+def _block(part: str | File) -> Json:
+    """One of LangChain's standard content blocks."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    kind = part.media_type.partition("/")[0]
+    source = {"url": part.url} if part.url else {"base64": part.base64}
+    block = {"type": kind, "mime_type": part.media_type, **source}
+    if kind in ("image", "audio", "video"):
+        return block
+    return block | {"type": "file"} | ({"extras": {"filename": part.name}} if part.name else {})

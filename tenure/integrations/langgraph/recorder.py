@@ -1,0 +1,156 @@
+"""Makes the copy of a graph that a turn runs, whose nodes, edges and tools are recorded."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.constants import START
+from langgraph.errors import ParentCommand
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel._call import identifier
+from langgraph.pregel._read import PregelNode
+
+from tenure.integrations.langgraph import memory, survey, threads
+from tenure.integrations.langgraph.cache import RecordedCache
+from tenure.integrations.langgraph.calls import is_for
+from tenure.integrations.langgraph.messages import with_ids
+from tenure.integrations.langgraph.nodes import NodeCall
+from tenure.integrations.langgraph.scope import Scope, conversation, current, here, setting
+from tenure.integrations.langgraph.survey import Graph
+from tenure.integrations.langgraph.tools import run_tool_node
+from tenure.kernel.events import Json
+
+Run = Callable[[Any, RunnableConfig], Awaitable[Any]]
+
+
+class Recorded(Runnable[Any, Any]):
+    """Stands for a node's or an edge's own runnable."""
+
+    def __init__(self, original: Any, run: Run) -> None:
+        self._run, self.name = run, original.get_name()
+        # The cache knows a node by this name.
+        module, _, self.__qualname__ = (identifier(original) or "").rpartition(".")
+        self.__module__ = module
+
+    def invoke(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        return threads.on_loop(partial(self.ainvoke, input, config), "A node")
+
+    async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        return await self._run(input, config)
+
+
+class Recorder:
+    """One run of one graph. `seed` makes the ids of its messages."""
+
+    def __init__(self, graph: Graph, scope: Scope, seed: str) -> None:
+        self.graph, self._scope, self._seed = graph, scope, seed
+        self._facts = survey.facts_of(graph)
+
+    def copy(self, around: Callable[[Run], Run] = lambda run: run) -> Graph:
+        """`around` wraps each node but a `ToolNode` and a subgraph."""
+        nodes = {name: self._node(name, node, around) for name, node in self.graph.nodes.items()}
+        cache = self.graph.cache
+        if cache is not None and not isinstance(cache, RecordedCache):
+            cache = RecordedCache(cache)
+        twin = self.graph.copy({"nodes": nodes, "cache": cache, "checkpointer": False})
+        survey.copies.add(twin)
+        return twin
+
+    def _node(self, name: str, node: PregelNode, around: Callable[[Run], Run]) -> PregelNode:
+        writers = [self._edge(name, at, writer) for at, writer in enumerate(node.writers)]
+        run: Run
+        if name == START:
+            return node.copy({"writers": writers})
+        if isinstance(node.bound, ToolNode):
+            run = partial(run_tool_node, node, self._facts[name])
+        elif isinstance(node.bound, CompiledStateGraph):
+            run = partial(_subgraph, node.bound)
+        else:
+            run = around(partial(self._own_node, name, node))
+        bound = Recorded(node.bound, partial(self._task, run))
+        return node.copy({"bound": bound, "writers": writers, "timeout": None})
+
+    async def _task(self, run: Run, state: Any, config: RunnableConfig) -> Any:
+        scope = self._scope.at_task(config)
+        try:
+            with setting(current, scope):
+                output = await run(state, config)
+        except ParentCommand as signal:
+            if not is_for(signal.args[0], config):
+                raise
+            # LangGraph would follow this node's edges on the loop's thread, unrecorded.
+            output = replace(signal.args[0], graph=None)
+        return with_ids(output, self.graph.channels, f"{self._seed}/{scope.path}")
+
+    def input(self, given: Any) -> Any:
+        return with_ids(given, self.graph.channels, self._seed)
+
+    async def _own_node(self, name: str, node: PregelNode, state: Any, config: Any) -> Any:
+        scope, facts = here(), self._facts[name]
+        call = NodeCall(name, scope, state, config, node.bound, facts)
+        is_step = name in scope.step_nodes or facts.is_ready_made
+        call.is_effect = name in scope.effect_nodes or not is_step
+        call.counts_tokens, call.timeout = not call.is_effect, node.timeout
+        call.handles_errors = bool(node.retry_policy or node.error_handler_node)
+        return await call.output()
+
+    def _edge(self, node: str, at: int, writer: Any) -> Any:
+        """An edge may call a model or throw dice. The frameworks' own edges only read the state."""
+        if (facts := self._facts.get((node, at))) is None:
+            return writer
+        branch = writer.afunc.__self__
+
+        async def route(state: Any, config: RunnableConfig) -> Any:
+            scope = self._scope.at_task(config)
+            scope = replace(scope.at(at), place=(*scope.place, at))
+            call = NodeCall(f"edge from {node}", scope, state, config, branch.path, facts)
+            call.counts_tokens, call.streams = True, False
+            return await call.result()
+
+        return branch._replace(path=Recorded(branch.path, route)).run(**writer.kwargs)
+
+
+async def _subgraph(graph: Graph, state: Any, config: RunnableConfig) -> Any:
+    with _subgraph_run(graph, here(), state, config, 0) as (twin, state, own):
+        return await twin.ainvoke(state, own)
+
+
+async def stream_called(
+    graph: Graph, given: Any, config: RunnableConfig, label: Json, **how: Any
+) -> AsyncIterator[Any]:
+    """Runs a graph that a node or a tool calls. Its calls are recorded inside the caller's."""
+    outer = here()
+    number = outer.next_number()
+    scope = replace(outer.at(["graph", number]), place=(label,))
+    scope = replace(scope, running=None, enclosing=outer.running or outer.enclosing)
+    with _subgraph_run(graph, scope, given, config, number) as (twin, given, own):
+        chunks: Any = twin.astream(given, own, **how)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+
+@contextmanager
+def _subgraph_run(
+    graph: Graph, scope: Scope, given: Any, config: RunnableConfig, number: int
+) -> Iterator[tuple[Graph, Any, RunnableConfig]]:
+    """A subgraph's recorded copy, input and config. A second run begins as the first did."""
+    turn, name = conversation().turn, memory.name_of(config, number)
+    remembers = graph.checkpointer is True
+    start = scope.finished.setdefault(
+        f"{scope.path} start",
+        {"seed": turn.uuid().hex, "memory": memory.recalled(name) if remembers else None},
+    )
+    recorder = Recorder(graph, scope, start["seed"])
+    twin, given = recorder.copy(), recorder.input(given)
+    if not remembers:
+        yield twin, given, config
+        return
+    with memory.remembering(twin, config, name, start["memory"]) as (twin, config):
+        yield twin, given, config

@@ -1,0 +1,85 @@
+"""Where a graph's code is running: in which graph run, and in which recorded call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import TypeVar
+
+from langchain_core.runnables import RunnableConfig
+
+from tenure.integrations.conversation import Conversation, recording
+from tenure.kernel.events import Json
+from tenure.kernel.identity import digest
+
+T = TypeVar("T")
+
+current: ContextVar[Scope | None] = ContextVar("tenure_langgraph_scope", default=None)
+
+
+@dataclass
+class Running:
+    """One run of a recorded call's function, and what its models have done."""
+
+    may_act: bool
+    """Whether it may use any tool: it is an effect, or a tool that the user has marked."""
+    speaker: Conversation | None = None
+    """Where its models' text is streamed to."""
+    outer: Running | None = None
+    hosted: Collection[str] = ()
+    tokens: int = 0
+    spoke: bool = False
+    has_asked_a_model: bool = False
+
+
+@dataclass(frozen=True)
+class Scope:
+    step_nodes: Collection[str]
+    effect_nodes: Collection[str]
+    place: tuple[Json, ...] = ()
+    """The tasks of the outer graphs. It begins the key of a node's call."""
+    path: str = ""
+    """Names this place among all of the turn's. A node that is tried again has the same."""
+    finished: dict[str, Json] = field(default_factory=dict)
+    """By path, what must not be done again if LangGraph runs the code around it again."""
+    running: Running | None = None
+    """The recorded call that this code is in. A graph's own loop and a tool wrapper have none."""
+    enclosing: Running | None = None
+    """The call that this graph was started in."""
+    _numbers: Iterator[int] = field(default_factory=count)
+
+    def at(self, step: Json) -> Scope:
+        return replace(self, path=digest([self.path, step])[:16], _numbers=count())
+
+    def at_task(self, config: RunnableConfig) -> Scope:
+        """LangGraph's own task ids are random, so a task goes by its step and its place in it."""
+        task = [config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"]]
+        return replace(self.at(task), place=(*self.place, task))
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+
+def here() -> Scope:
+    scope = current.get()
+    assert scope
+    return scope
+
+
+def conversation() -> Conversation:
+    found = recording()
+    assert found
+    return found
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes a lost coroutine in another context.
+            variable.reset(token)

@@ -1,0 +1,271 @@
+"""A `ToolNode`'s calls as effects. Its wrappers, and so all middleware, run around them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from copy import copy
+from functools import partial
+from traceback import walk_tb
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langchain_core.tools.base import _handle_tool_error, _handle_validation_error
+from langgraph._internal._constants import CONFIG_KEY_SEND
+from langgraph.errors import is_invalid_resume
+from langgraph.prebuilt.tool_node import ToolCallRequest
+from pydantic import ValidationError
+
+from tenure.integrations.conversation import Hints, Work
+from tenure.integrations.failures import Failed, NotRun, ServerError
+from tenure.integrations.langgraph import threads, values
+from tenure.integrations.langgraph.calls import Call
+from tenure.integrations.langgraph.edits import Edits
+from tenure.integrations.langgraph.interrupts import Questions
+from tenure.integrations.langgraph.scope import Running, Scope, conversation, current, here, setting
+from tenure.integrations.langgraph.survey import Facts
+from tenure.kernel.errors import InvalidArgument, Uncertain
+from tenure.kernel.events import Json
+from tenure.values import exceptions
+
+Execute = Callable[[ToolCallRequest], Awaitable[Any]]
+
+_RAISED = "$raised"
+
+
+async def run_tool_node(node: Any, facts: Facts, state: Any, config: RunnableConfig) -> Any:
+    """If one call fails, the others end first, so that a retry of the node finds them finished."""
+    original, scope, calls = node.bound, here(), list[Any]()
+
+    async def wrapper(request: ToolCallRequest, execute: Execute) -> Any:
+        calls.append(asyncio.current_task())
+        own = scope.at([request.tool_call["id"], len(calls)])
+        try:
+            return await _wrapped(node, facts, own, request, execute)
+        except _Unhandled as unhandled:
+            escaped.append(unhandled.error)
+            return ToolMessage("", tool_call_id=request.tool_call["id"])
+
+    escaped: list[Exception] = []
+    twin = copy(original)
+    twin.func, twin.afunc, twin._awrap_tool_call = twin._func, twin._afunc, wrapper
+    try:
+        output = await twin.ainvoke(state, config)
+    except Exception:
+        await asyncio.gather(*calls, return_exceptions=True)
+        raise
+    if escaped:
+        raise escaped[0]
+    return output
+
+
+class _Unhandled(Exception):
+    """An error that must end the node. `ToolNode` shows the model any that a wrapper raises."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+async def _wrapped(
+    node: Any, facts: Facts, scope: Scope, request: ToolCallRequest, execute: Execute
+) -> Any:
+    """Runs the node's own wrapper, again after each `interrupt()` that it calls."""
+    tool_node, config = node.bound, request.runtime.config
+
+    async def handler(request: ToolCallRequest) -> Any:
+        own = here().at([here().next_number(), request.tool_call["name"]])
+        if request.tool and not isinstance(request.tool, InstalledTool):
+            twin = copy(request.tool)
+            vars(twin)["ainvoke"] = partial(_call, request, own, node, facts)
+            request = request.override(tool=twin)
+        return await execute(request)
+
+    def sync_handler(request: ToolCallRequest) -> Any:
+        return threads.on_loop(partial(handler, request), "A tool")
+
+    if not (tool_node._awrap_tool_call or tool_node._wrap_tool_call):
+        try:
+            with setting(current, scope):
+                return await handler(request)
+        except Exception as error:
+            raise _Unhandled(error) from None
+    questions = Questions(scope.finished.setdefault(f"{scope.path} answers", []))
+    while True:
+        answering = questions.answering(config, config["configurable"][CONFIG_KEY_SEND])
+        try:
+            with setting(current, scope.at("pass")), setting(var_child_runnable_config, answering):
+                if facts.is_sync:
+                    return await threads.in_thread(tool_node._wrap_tool_call, request, sync_handler)
+                return await tool_node._awrap_tool_call(request, handler)
+        except Exception as error:
+            if not (question := questions.raised_by(error)):
+                raise
+        try:
+            await questions.ask(question)
+        except Exception as error:
+            raise _Unhandled(error) from None
+
+
+async def _call(
+    request: ToolCallRequest, scope: Scope, node: Any, facts: Facts, given: Json, config: Any
+) -> Any:
+    assert request.tool
+    call = _ToolCall(request.tool, given, scope, request.state, config)
+    call.timeout, call.untracked = node.timeout, facts.untracked
+    try:
+        return values.tool_output(given["id"], call.name, await call.result())
+    except Failed as failure:
+        match failure.value:
+            case {"$raised": error}:
+                raise exceptions.rebuild(error) from None
+            case None:
+                text, id = str(failure), given["id"]
+                return ToolMessage(text, tool_call_id=id, name=call.name, status="error")
+        return values.load(failure.value)
+
+
+class _ToolCall(Call):
+    def __init__(self, tool: BaseTool, call: Json, scope: Scope, state: Any, config: Any) -> None:
+        shown = tool.args
+        self._arguments = {name: value for name, value in call["args"].items() if name in shown}
+        if isinstance(tool.args_schema, dict):
+            self._arguments = {k: v for k, v in call["args"].items() if _is_json(v)}
+        sees_state = len(self._arguments) < len(call["args"])
+        super().__init__(tool.name, scope, state if sees_state else None, config)
+        self._tool, self._call, self._hints = tool, call, hints_of(tool)
+        self.is_effect = not self.conversation.is_repeatable(tool.name, self._hints)
+
+    def record(self, work: Work) -> Any:
+        id, hints = self._call["id"], self._hints
+        return self.conversation.tool(self.name, id, self._arguments, work, hints=hints)
+
+    def begin(self) -> Running:
+        return Running(may_act=True)
+
+    def interrupted(self, edits: Edits) -> None:
+        """The other calls of its node share its state, and their changes must stay."""
+
+    async def run(self, state: Any, config: RunnableConfig) -> Any:
+        handled: list[Exception] = []
+        tool, call = _telling(self._tool, handled.append), self._with_config(config)
+        try:
+            if _is_sync(tool):
+                output = await threads.in_thread(tool.invoke, call, config)
+            else:
+                output = await tool.ainvoke(call, config)
+        except ValidationError as error:
+            if _is_about_arguments(error):
+                raise NotRun(str(error), {_RAISED: exceptions.record(error)}) from error
+            raise
+        if isinstance(output, ToolMessage) and output.status == "error":
+            self._fail(output, handled[0] if handled else None)
+        return output
+
+    def _with_config(self, config: RunnableConfig) -> Json:
+        """A tool may pass `runtime.config` on to a sub-agent, or to `interrupt()`."""
+        arguments = dict(self._call["args"])
+        for name, value in arguments.items():
+            if name not in self._arguments and hasattr(value, "tool_call_id"):
+                arguments[name] = copy(value)
+                arguments[name].config = config
+        return self._call | {"args": arguments}
+
+    def _fail(self, message: ToolMessage, error: Exception | None) -> None:
+        """A failure that LangChain has made into a message is still a failure."""
+        artifact = message.artifact if isinstance(message.artifact, dict) else {}
+        if artifact.get("exit_code") is not None:
+            return  # A shell command has run to its end, and its status is its result.
+        from_mcp = error is not None and _is_mcp(self._tool)
+        cause = error.__cause__ if error else None
+        is_lost = artifact.get("timed_out") or isinstance(cause, TimeoutError)
+        if self.is_effect and (is_lost or (from_mcp and cause and _is_lost(cause))):
+            raise Uncertain(str(message.text))
+        kind = Failed
+        if error and _is_about_arguments(error):
+            kind = NotRun
+        elif from_mcp:
+            kind = ServerError
+        raise kind(str(message.text), values.dump(message))
+
+
+def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:
+    """A copy of a tool that tells of each error which it handles by itself."""
+
+    def handle(handler: Any, flag: Any, error: Exception) -> Any:
+        if is_invalid_resume(error):
+            raise error
+        tell(error)
+        return handler(error, flag=flag)
+
+    twin = copy(tool)
+    if flag := tool.handle_tool_error:
+        twin.handle_tool_error = partial(handle, _handle_tool_error, flag)
+    if other := tool.handle_validation_error:
+        twin.handle_validation_error = partial(handle, _handle_validation_error, other)
+    return twin
+
+
+def _is_about_arguments(error: Exception) -> bool:
+    """Whether it arose before the tool's body, which may raise the same kind."""
+    names = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+    return "_parse_input" in names and not {"_run", "_arun"} & set(names)
+
+
+def _is_json(value: object) -> bool:
+    return isinstance(value, str | int | float | list | dict | None)
+
+
+def _is_sync(tool: BaseTool) -> bool:
+    if isinstance(tool, StructuredTool | Tool):
+        return tool.coroutine is None
+    return type(tool)._arun is BaseTool._arun and type(tool).ainvoke is BaseTool.ainvoke
+
+
+def _is_mcp(tool: BaseTool) -> bool:
+    module = getattr(getattr(tool, "coroutine", None), "__module__", None) or ""
+    return module.startswith(("langchain.mcp", "langchain_mcp"))
+
+
+def _is_lost(cause: BaseException) -> bool:
+    """Whether an MCP call got no answer. A JSON-RPC error is one, unless the client made it up."""
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    code = getattr(cause, "code", None)
+    if status in (401, 403):
+        return False
+    from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+
+    return code in (None, CONNECTION_CLOSED, REQUEST_TIMEOUT)
+
+
+def hints_of(tool: BaseTool) -> Hints:
+    """`langchain.mcp` keeps a server's annotations apart. Older adapters put them at the top."""
+    metadata = tool.metadata or {}
+    given = metadata.get("mcp", {}).get("tool", {}).get("annotations") or metadata
+    return Hints(
+        (given.get("read_only_hint") or given.get("readOnlyHint")) is True,
+        (given.get("idempotent_hint") or given.get("idempotentHint")) is True,
+    )
+
+
+class InstalledTool(BaseTool):
+    """A command of an extension. `Turn.tool` records its calls."""
+
+    command: Json
+
+    @classmethod
+    def of(cls, tool: Json) -> InstalledTool:
+        name, description = tool["name"], tool["description"]
+        return cls(name=name, description=description, args_schema=tool["parameters"], command=tool)
+
+    async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
+        scope, id = here(), input["id"]
+        if (path := scope.at(["installed", id]).path) not in scope.finished:
+            content = await conversation().installed_tool(self.command, id, input["args"])
+            scope.finished[path] = content
+        return ToolMessage(scope.finished[path], tool_call_id=id, name=self.name)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        raise InvalidArgument(f"{self.name!r} is for a ToolNode to call.", "Use turn.tool here.")
