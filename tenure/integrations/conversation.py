@@ -23,7 +23,7 @@ from tenure.integrations.options import Options as Options
 from tenure.integrations.outages import is_outage_status as is_outage_status
 from tenure.integrations.stops import StateKeeper, result_of, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
-from tenure.kernel.answers import Decision, PastTurn, text_of
+from tenure.kernel.answers import Decision, PastTurn
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -122,9 +122,6 @@ class Conversation:
 
         if not self.is_nested:
             self._transcript.apply(await self.turn.step(NOTE, changes))
-
-    async def steering(self) -> str:
-        return text_of([await self.steering_content()])
 
     async def steering_content(self) -> Content:
         """What the model is to hear before its next call: of edited approvals, and from users."""

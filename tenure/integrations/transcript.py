@@ -19,11 +19,11 @@ from difflib import SequenceMatcher
 from functools import reduce
 from itertools import dropwhile
 from operator import getitem
-from typing import Any, Protocol
+from typing import Protocol
 
 from pydantic_core import to_json
 
-from tenure.integrations.content import content_of, encodings_of
+from tenure.integrations.content import Content, content_of, encodings_of
 from tenure.kernel.answers import PastCall, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
@@ -45,8 +45,7 @@ _NO_LONGER_KEPT = "(no longer kept)"
 class Dialect(Protocol):
     """How a framework writes its messages, as JSON."""
 
-    def user(self, content: Any, id: str, /) -> Json:
-        """A user's message, of `Content`."""
+    def user(self, content: Content, id: str, /) -> Json: ...
 
     def assistant(self, text: str, id: str) -> Json: ...
 
