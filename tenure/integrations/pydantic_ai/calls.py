@@ -14,6 +14,7 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai import _enqueue, _run_context
 from pydantic_ai import durable_exec as engine
+from pydantic_ai._compaction_requests import CompactionRequests, RequestedCompaction
 from pydantic_ai.durable_exec import _toolset as results
 
 from tenure.integrations.conversation import Conversation
@@ -79,6 +80,8 @@ class Call:
         result = outcomes.load(outcome)
         if result.usage_delta and not self._has_counted:
             self.ctx.usage.incr(result.usage_delta)
+        if "compaction" in outcome:
+            self.ctx.request_compaction(**outcome["compaction"])
         await results.apply_unit_side_effects(self.ctx, result.side_effects, run_here=run_here)
         return results.unwrap_tool_call_result(result)
 
@@ -102,6 +105,7 @@ class Call:
         ctx = results.guard_run_context(
             replace(self.ctx, usage=usage), unit_noun="call", container_noun="turn"
         )
+        compaction = ctx._compaction_requests = _Compaction()
         self._is_server_error = False
         try:
             with (
@@ -118,7 +122,10 @@ class Call:
             raise
         if usage != before:
             result = replace(result, usage_delta=usage - before)
-        return self._record_of(outcomes.dump(result))
+        outcome = outcomes.dump(result)
+        if asked := compaction.requested:
+            outcome["compaction"] = {"reason": asked.reason, "focus": asked.focus}
+        return self._record_of(outcome)
 
     async def _watched(self, ctx: ai.RunContext[Any]) -> Any:
         """Looks at an error while it still has its cause."""
@@ -139,6 +146,18 @@ class Call:
         raise (NotRun if kind == "approval_required" else failure)(
             outcome.get("message", kind), outcome
         )
+
+
+class _Compaction(CompactionRequests):
+    """What one call has asked for with `request_compaction`."""
+
+    def request(self, requested: RequestedCompaction) -> None:
+        if requested.capabilities:
+            raise ai.UserError(
+                "`request_compaction(capability=...)` cannot be recorded with a tool's call. Leave "
+                "out `capability`, or ask from a hook."
+            )
+        super().request(requested)
 
 
 def _is_timeout(error: Exception) -> bool:

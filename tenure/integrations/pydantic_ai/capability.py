@@ -223,6 +223,7 @@ async def _result(
     given = await conversation.turn.approve(name, preview=preview, editable=True)
     if not given:
         return id, ai.ToolFailed(given.reason or "This call failed.")
-    edited = given.arguments
+    if (edited := given.arguments) is None:
+        return id, "A person said that this call was done, and gave no result."
     is_form = isinstance(edited, dict) and "result" in edited and edited.keys() <= preview.keys()
     return id, ai.ToolReturn(edited["result"] if is_form else edited)

@@ -17,11 +17,12 @@ def is_server(toolset: object) -> bool:
     return loaded is not None and isinstance(toolset, loaded.MCPToolset)
 
 
-def server_of(toolset: ai.AbstractToolset[Any], name: str) -> Any:
+def server_of(toolset: ai.AbstractToolset[Any], name: str, tool: ai.ToolDefinition) -> Any:
     """The server that the tool may come from. A wrapper can hide which toolset it really is."""
     leaves: list[Any] = []
     toolset.apply(leaves.append)
-    if any(isinstance(leaf, ai.FunctionToolset) and name in leaf.tools for leaf in leaves):
+    is_own = any(isinstance(leaf, ai.FunctionToolset) and name in leaf.tools for leaf in leaves)
+    if is_own and "annotations" not in (tool.metadata or {}):  # A server's tool has that key.
         return None
     return next(filter(is_server, leaves), None)
 

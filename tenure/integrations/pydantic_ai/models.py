@@ -57,11 +57,13 @@ class Backend(engine.JournalCallableOperationBackend[Any]):
         ctx = next((each for each in cache_key if isinstance(each, ai.RunContext)), None)
         name = _ADDRESS.sub("", name)
         key: list[Json] = [name, ctx and ctx.run_step, ctx and ctx.tool_call_id]
+        is_outage = partial(_is_outage, ctx)
+        if isinstance(operation_id, engine.ModelCompactMessagesId):
+            return await conversation.model(body, is_outage, _measure, key=key, name=name[-256:])
         if not isinstance(operation_id, engine.ModelRequestId):
-            return await conversation.turn.step(name[-256:], body, key=key)
+            return await conversation.call(name[-256:], body, key=key)
         request = next(each for each in cache_key if isinstance(each, ModelRequestParameters))
         hosted = [tool.unique_id for tool in request.native_tools if tool.kind not in _HARMLESS]
-        is_outage = partial(_is_outage, ctx)
         return await conversation.model(body, is_outage, _measure, key=key, hosted=hosted)
 
 

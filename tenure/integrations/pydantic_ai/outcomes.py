@@ -1,8 +1,8 @@
 """What a tool returned or raised, as JSON.
 
 An *outcome* is pydantic-ai's own record of a call, `{"kind": ..., "result": ...}`. Here it may also
-have `"typed"`, the result with its types. A plain result is recorded as it is, so that a person can
-give one with `resolve`.
+have `"typed"`, the result with its types, and `"compaction"`, which the call asked for. A plain
+result is recorded as it is, so that a person can give one with `resolve`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def dump(result: Any) -> Json:
 
 
 def load(outcome: Json) -> Any:
-    own = {key: value for key, value in outcome.items() if key != "typed"}
+    own = {key: value for key, value in outcome.items() if key not in ("typed", "compaction")}
     result = engine.JSON_CODEC.load(engine.CallToolResult, own)
     return replace(result, result=unpack(outcome["typed"])) if "typed" in outcome else result
 

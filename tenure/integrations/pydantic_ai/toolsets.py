@@ -80,7 +80,8 @@ class _Recorded(ai.WrapperToolset[Any]):
             with setting(_running, call):
                 return await self.wrapped.call_tool(name, tool_args, guarded, tool)
 
-        return await Call(conversation, ctx, body, mcp.server_of(self.wrapped, name)).as_tool(
+        server = mcp.server_of(self.wrapped, name, tool.tool_def)
+        return await Call(conversation, ctx, body, server).as_tool(
             call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
         )
 

@@ -3,6 +3,7 @@
 import pydantic_ai as ai
 import pytest
 from pydantic_ai import Agent
+from pydantic_ai.capabilities import FileUnderstanding
 
 import tenure
 from tenure.integrations.pydantic_ai import durable
@@ -10,7 +11,7 @@ from tenure.testing import throwaway
 from tests.integrations.differential import World
 from tests.integrations.frameworks import pydantic_model
 from tests.integrations.model_server import STOP
-from tests.integrations.pydantic_ai.kit import scripted
+from tests.integrations.with_pydantic_ai.kit import scripted
 from tests.support.sessions import log, outcome_of, output_of
 
 
@@ -57,11 +58,14 @@ async def test_a_file_is_stored_once():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_url_that_the_model_cannot_take_is_not_downloaded(model, stream):
-    async with throwaway(durable(Agent(pydantic_model(model.url)), stream=stream)) as runtime:
+@pytest.mark.parametrize("described", [False, True])
+async def test_a_url_that_the_model_cannot_take_is_not_downloaded(model, stream, described):
+    capabilities = [FileUnderstanding(pydantic_model(model.url))] * described
+    agent = Agent(pydantic_model(model.url), capabilities=capabilities)
+    async with throwaway(durable(agent, stream=stream)) as runtime:
         session = runtime.session()
         result = await outcome_of(
-            session, ["Listen.", tenure.File(f"{model.url}/a.mp3", "audio/mpeg")]
+            session, ["Read.", tenure.File(f"{model.url}/a.txt", "text/plain")]
         )
         assert "would download it" in result.error and model.requests == []
 

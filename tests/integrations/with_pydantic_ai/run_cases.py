@@ -12,7 +12,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 import tenure
-from tests.integrations.pydantic_ai.kit import Cases, asking, both, last_result, scripted, tool
+from tests.integrations.with_pydantic_ai.kit import Cases, asking, both, last_result, scripted, tool
 
 case = Cases()
 
@@ -134,6 +134,24 @@ def a_summariser_in_a_history_processor(world):
         return [ai.ModelRequest.user_text_prompt(summary), messages[-1]]
 
     return both(world, Agent(scripted(world, "a"), capabilities=[c.ProcessHistory(summarise)]))
+
+
+@case("Compaction", "a", "a", inputs=TWICE)
+def a_tool_asks_for_compaction(world):
+    class Compacts(c.AbstractCapability):
+        async def compact_history(self, ctx, request):
+            asked = request.conversation_request
+            prompt = [ai.ModelRequest.user_text_prompt(f"Sum up: {request.focus}.")]
+            summary = await asked.model.request(prompt, asked.settings, asked.parameters)
+            part = ai.CompactionPart(content=summary.text)
+            messages = [ai.ModelResponse([part]), ai.ModelRequest.user_text_prompt("Go on.")]
+            return c.CompactionResult(messages=messages, part=part, handler="compacts")
+
+    def tidy(ctx: RunContext) -> None:
+        ctx.request_compaction(focus="orders")
+
+    model = scripted(world, lambda sent: ("tidy", {}) if last_result(sent) == "go" else "a")
+    return both(world, Agent(model, tools=[tidy], capabilities=[Compacts()]))
 
 
 @dataclass

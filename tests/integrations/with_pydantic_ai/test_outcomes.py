@@ -10,11 +10,13 @@ from pydantic_ai import capabilities as c
 
 import tenure
 from tenure.integrations import current_turn
+from tenure.integrations.conversation import Conversation
 from tenure.integrations.pydantic_ai import durable
 from tenure.testing import throwaway
+from tenure.values import exceptions
 from tests.integrations.differential import World
-from tests.integrations.pydantic_ai.kit import last_result, scripted, tool
-from tests.integrations.pydantic_ai.tool_cases import shop
+from tests.integrations.with_pydantic_ai.kit import last_result, scripted, tool
+from tests.integrations.with_pydantic_ai.tool_cases import shop
 from tests.support.sessions import outcome_of, output, output_of, payloads, question
 
 
@@ -184,7 +186,7 @@ async def test_a_runs_timeout_ends_a_wait_for_a_person(world):
     "use",
     [
         lambda ctx: ctx.cancel(),
-        lambda ctx: ctx.request_compaction(),
+        lambda ctx: ctx.request_compaction(capability=c.Hooks()),
         lambda ctx: ctx.submit_output("final_result", {"response": 1}),
         lambda ctx: ctx.in_flight,
     ],
@@ -218,3 +220,17 @@ async def test_a_misspelt_tool_of_a_server_is_refused_before_the_model_is_asked(
     async with throwaway(durable(agent, read_only=["raed"])) as runtime:
         assert "Did you mean 'read'" in (await outcome_of(runtime.session())).error
     assert world.requests == []
+
+
+async def test_a_failure_in_stored_format_1_is_heard_as_it_was(world, monkeypatch):
+    result = {"kind": "model_retry", "message": "Less."}
+    types = ["tenure.integrations.pydantic_ai:_ToolFailed", "builtins:Exception"]
+    stored = {"types": types, "message": "Less.", "args": ["Less."], "lost": []}
+
+    async def on_record(*args, **keywords):
+        raise exceptions.rebuild(stored | {"attributes": {"result": result}})
+
+    monkeypatch.setattr(Conversation, "tool", on_record)
+    agent = Agent(scripted(world, ("pay", {}), last_result), tools=[tool(world, "pay")])
+    async with throwaway(durable(agent)) as runtime:
+        assert await output_of(runtime.session()) == "Less."

@@ -3,14 +3,16 @@
 import asyncio
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Generic, TypeVar
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import ClassVar, Generic, TypeVar
 
 import pydantic_ai as ai
 from pydantic import BaseModel, SecretStr
 from pydantic_ai import Agent, FunctionToolset, RunContext
 from pydantic_ai import capabilities as c
 
-from tests.integrations.pydantic_ai.kit import (
+from tests.integrations.with_pydantic_ai.kit import (
     Cases,
     both,
     hears_of_edit,
@@ -274,3 +276,46 @@ def shop(world, **options):
 def an_mcp_server(world):
     model = paying(world, ("read", {"path": "missing"}), ("read", {"path": "a"}))
     return both(world, Agent(model, toolsets=[shop(world)]))
+
+
+@dataclass
+class Count:
+    n: int = 0
+
+
+@case("Capability state", "2")
+def a_tool_writes_to_its_capabilitys_state(world):
+    class Counts(c.AbstractCapability):
+        id = "counts"
+        count: ClassVar[c.CapabilityState[Count]] = c.CapabilityState(Count, tool_access="copy")
+
+        def get_toolset(self):
+            async def add(ctx: RunContext) -> str:
+                self.count(ctx).n += 1
+                return str(self.count(ctx).n)
+
+            return FunctionToolset([add])
+
+    return both(world, Agent(paying(world, ("add", {}), ("add", {})), capabilities=[Counts()]))
+
+
+@case("Workspaces", "ab")
+def a_workspace(world):
+    folder = TemporaryDirectory()
+    Path(folder.name, "log").touch()
+
+    async def log(ctx: RunContext, text: str) -> str:
+        await ctx.workspace.write_text("log", await ctx.workspace.read_text("log") + text)
+        return Path(folder.name, "log").read_text()
+
+    model = paying(world, ("log", {"text": "a"}), ("log", {"text": "b"}))
+    return both(world, Agent(model, tools=[log], capabilities=[c.LocalWorkspace(folder.name)]))
+
+
+@case("Tools with `durable=False`", 7)
+def an_unrecorded_tool_submits_the_output(world):
+    async def finish(ctx: RunContext) -> None:
+        await ctx.submit_output("final_result", {"response": 7})
+
+    tools = [ai.Tool(finish, durable=False)]
+    return both(world, Agent(scripted(world, ("finish", {})), tools=tools, output_type=int))

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.integrations.differential import check_table, compare
-from tests.integrations.pydantic_ai import run_cases, tool_cases
+from tests.integrations.with_pydantic_ai import agent_cases, run_cases, tool_cases
 
-CASES = [*run_cases.case, *tool_cases.case]
+CASES = [*agent_cases.case, *run_cases.case, *tool_cases.case]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
