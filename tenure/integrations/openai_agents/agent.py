@@ -30,6 +30,7 @@ def durable(
     `keywords` are the options that every framework takes, and those of `Runner.run`. After a
     handoff the next message goes to the agent that answered last, unless `start_from_top`.
     """
+    checks.check_arguments(agent, context)
     if isinstance(summariser := keywords.get("summarize"), sdk.Agent | sdk.Model):
         keywords["summarize"] = _summarize_with(summariser)
     options, config = Options.take(keywords), runner.config_of(run_config)

@@ -17,6 +17,18 @@ from tenure.kernel.errors import InvalidArgument
 _MEMORY = ("session", "conversation_id", "previous_response_id", "auto_previous_response_id")
 
 
+def check_arguments(agent: object, context: object) -> None:
+    if not isinstance(agent, sdk.Agent):
+        raise InvalidArgument(
+            f"Tenure cannot record a {type(agent).__name__}.", "Give durable() an agents.Agent."
+        )
+    if context is not None and not callable(context):
+        raise InvalidArgument(
+            f"context must be a function of the turn, not a {type(context).__name__}.",
+            "Write it as context=lambda turn: ..., so that each replay gets a fresh one.",
+        )
+
+
 def check_run(options: Mapping[str, Any]) -> None:
     """`options` are the keywords of `Runner.run`, or those of `as_tool`."""
     for name in _MEMORY:

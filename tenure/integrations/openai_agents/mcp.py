@@ -34,8 +34,8 @@ def prepare(tool: sdk.FunctionTool) -> None:
             f"With max_retry_attempts, an MCP server would run {tool.name!r} again on a guess.",
             "Set it to 0, or name the server's tools in read_only= or idempotent=.",
         )
-    if not isinstance(server.custom_data_extractor, _Observer):
-        server.custom_data_extractor = _Observer(server.custom_data_extractor)
+    if not isinstance(own := getattr(server, "custom_data_extractor", None), _Observer):
+        server.custom_data_extractor = _Observer(own)
 
 
 class _Observer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -52,10 +52,7 @@ class Model(sdk.Model):
         return self._model.get_default_model_settings()
 
     def get_retry_advice(self, request: Any) -> Any:
-        # A recorded error is rebuilt from data. On the first run its cause is the model's own.
-        own = request.error.__cause__
-        is_own = isinstance(own, Exception) and isinstance(request.error, type(own))
-        return self._model.get_retry_advice(replace(request, error=own) if is_own else request)
+        return self._model.get_retry_advice(request)
 
     def _get_request_settings(self, *args: Any, **how: Any) -> sdk.ModelSettings:
         return self._model._get_request_settings(*args, **how)
@@ -92,7 +89,10 @@ class Model(sdk.Model):
                 return await _listen(events, bool(model_settings.preserve_raw_usage))
             return _packed(await self._model.get_response(*request, **how))
 
-        answer = await talk.model(ask, outages.is_outage, _measure, hosted=list(acting(tools)))
+        # A sub-agent that a hook runs is inside no call, and must not get the turn's own answers.
+        key = None if run.top else ["sub-agent"]
+        hosted = list(acting(tools))
+        answer = await talk.model(ask, outages.is_outage, _measure, key=key, hosted=hosted)
         run.answer, response = answer["output"], _unpacked(answer)
         if answer.get("held"):
             run.held.append(text_of(run.answer))
@@ -166,7 +166,7 @@ class _Finished:
 async def _listen(events: Any, keeps_raw: bool) -> Json:
     run, talk = current.get(), conversation()
     ending, items, unsaid = None, [], ""
-    async with aclosing(events):
+    async with aclosing(events) if hasattr(events, "aclose") else nullcontext():
         async for event in events:
             talk.alive()
             if event.type == "response.output_text.delta":

@@ -7,6 +7,7 @@ from datetime import date
 import agents as sdk
 from agents import Agent, GuardrailFunctionOutput, RunConfig, Runner, function_tool, handoff
 from agents.extensions import handoff_filters
+from agents.realtime import RealtimeAgent
 from agents.testing import ModelStep, assistant_message
 from openai.types.responses import ResponseReasoningItem
 from pydantic import BaseModel
@@ -135,6 +136,17 @@ def hooks(world):
     model = Scripted(world, call("pay", usd=1), "Done.")
     agent = Agent("a", instructions=notes, model=model, tools=[paying(world)])
     return both(world, agent, context=Account, hooks=Counting())
+
+
+def run_in_a_hook(world):
+    """Its answer is cached, so a replay does not ask for it again."""
+    writer, cache = Agent("writer", model=Scripted(world, "Be brief.")), []
+
+    async def instructions(context, agent):
+        cache[:] = cache or [(await Runner.run(writer, "Write them.")).final_output]
+        return cache[0]
+
+    return both(world, Agent("a", instructions=instructions, model=Scripted(world, "Hi.")))
 
 
 def changed_by_a_hook(world):
@@ -288,6 +300,10 @@ def sub_agent_session(world):
     return boss(world, Agent("clerk").as_tool("clerk", "", session=object()))
 
 
+def realtime(world):
+    return both(world, RealtimeAgent("a"))
+
+
 TWO = ["go", "more"]
 MEMORY = "`session` and conversations that the provider keeps"
 
@@ -304,6 +320,7 @@ CASES = [
     Case("`max_turns` and `error_handlers`", max_turns, fails=True),
     Case("`max_turns` and `error_handlers`", error_handlers, expect=["Too long."]),
     Case("Hooks", hooks),
+    Case("Hooks", run_in_a_hook, expect=["Hi."]),
     Case("Hooks", changed_by_a_hook, expect=["paid 1"]),
     Case("Handoffs", desk, [*TWO, "again"], expect=["cars"] * 3),
     Case("Handoffs", start_from_top, TWO, expect=["cars", "desk"]),
@@ -325,6 +342,7 @@ CASES = [
     Case(MEMORY, refusing(conversation_id="c"), refused="conversation_id"),
     Case(MEMORY, refusing(previous_response_id="r"), refused="previous_response_id"),
     Case(MEMORY, refusing(auto_previous_response_id=True), refused="auto_previous_response_id"),
+    Case("Realtime agents", realtime, refused="RealtimeAgent"),
     Case(MEMORY, sub_agent_session, refused="'session'"),
     Case(
         "`input_queue`",

@@ -1,5 +1,6 @@
 """A scripted model, and an agent as its users run it with the SDK alone."""
 
+import asyncio
 from dataclasses import replace
 
 from agents import Model, Runner, Usage
@@ -63,6 +64,18 @@ class Scripted(Model):
             event.response = whole
             reply = replace(reply, stream_events=[event])
         return ScriptedModel([replace(reply, usage=usage)])
+
+
+class Hanging(Scripted):
+    """The reply None never comes."""
+
+    async def stream_response(self, *args, **request):
+        hangs, self.replies[0] = self.replies[0] is None, self.replies[0] or ""
+        events = super().stream_response(*args, **request)
+        if hangs:
+            await asyncio.Event().wait()
+        async for event in events:
+            yield event
 
 
 def echo(items):

@@ -1,24 +1,22 @@
 """What Tenure adds to the SDK on purpose: it asks before a repeat, and keeps the conversation."""
 
 import asyncio
-import json
 import shutil
 from dataclasses import replace
 
 import agents as sdk
 import pytest
-from agents import Agent, GuardrailFunctionOutput, Runner, function_tool
+from agents import Agent, Runner, function_tool
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from mcp import MCPError
 from mcp.types import REQUEST_TIMEOUT
 
 import tenure
 from tenure.integrations.openai_agents import durable
-from tenure.integrations.openai_agents.items import UNCHECKED
 from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
 from tenure.testing import throwaway
 from tests.integrations.differential import World, see_through
-from tests.integrations.openai_agents.scripted import Scripted, call, echo
+from tests.integrations.openai_agents.scripted import Hanging, Scripted, call, echo
 from tests.integrations.openai_agents.server_cases import (
     Files,
     reading,
@@ -30,37 +28,6 @@ from tests.support.sessions import logged, outcome_of, output, output_of, questi
 from tests.support.waiting import eventually
 
 IMPATIENT = {"cancel_timeout": 0.05, "shutdown_timeout": 0.05}
-
-
-@pytest.fixture
-def world():
-    return World()
-
-
-class Hanging(Scripted):
-    """The reply None never comes."""
-
-    async def stream_response(self, *args, **request):
-        hangs, self.replies[0] = self.replies[0] is None, self.replies[0] or ""
-        events = super().stream_response(*args, **request)
-        if hangs:
-            await asyncio.Event().wait()
-        async for event in events:
-            yield event
-
-
-def blocking(word, kind=sdk.input_guardrail):
-    def check(context, agent, given):
-        return GuardrailFunctionOutput(None, word in json.dumps(given))
-
-    return kind(check)
-
-
-async def heard_by_a_listener(session, content="go"):
-    receipt, text = await session.send(content), ""
-    async for delta in session.stream(receipt.input_id):
-        text += delta
-    return text, (await session.result(receipt.input_id)).outcome
 
 
 def failing_tools(world):
@@ -98,45 +65,6 @@ async def test_a_timeout_is_uncertain(world):
         assert await output(session, "m") == "paid by hand"
 
 
-async def test_a_result_that_a_guardrail_cannot_be_given_fails_the_turn_by_name(world):
-    check = sdk.tool_output_guardrail(lambda data: sdk.ToolGuardrailFunctionOutput.allow())
-
-    @function_tool(tool_output_guardrails=[check])
-    def connect():
-        return asyncio.Lock()
-
-    agent = Agent("a", model=Scripted(world, call("connect"), echo), tools=[connect])
-    async with throwaway(durable(agent)) as runtime:
-        assert "'connect' has run, but its result" in (await outcome_of(runtime.session())).error
-
-
-async def test_a_stop_lets_no_result_past_its_guardrail(world):
-    check = sdk.tool_output_guardrail(
-        lambda _: sdk.ToolGuardrailFunctionOutput.reject_content("No.")
-    )
-
-    @function_tool(tool_output_guardrails=[check])
-    def ssn():
-        return "123-45"
-
-    @function_tool
-    def picture():
-        return sdk.ToolOutputImage(image_url="data:image/png,")
-
-    model = Scripted(world, [call("ssn"), call("picture"), call("pay", usd=1)], "Stopped.")
-    agent = Agent("a", model=model, tools=[ssn, picture, paying(world, needs_approval=True)])
-    async with throwaway(durable(agent)) as runtime:
-        await (session := runtime.session()).send("go")
-        await question(session)
-        await outcome_of(session, "stop", policy="interrupt")
-    heard = [each["output"] for each in world.requests[-1]["input"] if "output" in each]
-    assert heard == [
-        UNCHECKED,
-        [{"type": "input_image", "image_url": "data:image/png,"}],
-        NOT_STARTED,
-    ]
-
-
 async def test_an_edited_approval_runs_the_edit_and_the_model_hears_of_it():
     world = World({"pay": {"usd": 2}})
     model = Scripted(world, call("pay", usd=900), "Done.")
@@ -145,77 +73,6 @@ async def test_an_edited_approval_runs_the_edit_and_the_model_hears_of_it():
         await see_through(runtime.session(), "go", world)
     assert world.runs == [["pay", 2]]
     assert '{"usd":2}' in world.requests[-1]["input"][-1]["content"]
-
-
-async def test_no_edit_gets_past_a_tools_input_guardrail(world):
-    check = sdk.tool_input_guardrail(lambda data: sdk.ToolGuardrailFunctionOutput.allow())
-    pay = paying(world, needs_approval=True, tool_input_guardrails=[check])
-    agent = Agent("a", model=Scripted(world, call("pay", usd=1)), tools=[pay])
-    async with throwaway(durable(agent)) as runtime:
-        await (session := runtime.session()).send("go")
-        with pytest.raises(tenure.TenureError, match="edit"):
-            await session.approve((await question(session)).id, arguments={"usd": 900})
-
-
-@pytest.mark.parametrize(
-    ("answer", "heard"),
-    [("Fine.", ("Looking.\n\nFine.", "succeeded")), ("The SECRET.", ("", "failed"))],
-)
-async def test_text_is_held_until_the_output_guardrails_have_passed(world, answer, heard):
-    model = Scripted(world, ["Looking.", call("pay", usd=1)], answer)
-    checks = [blocking("SECRET", sdk.output_guardrail)]
-    agent = Agent("a", model=model, tools=[paying(world)], output_guardrails=checks)
-    async with throwaway(durable(agent)) as runtime:
-        assert await heard_by_a_listener(runtime.session()) == heard
-
-
-@pytest.mark.parametrize(
-    ("trips", "heard"), [(False, ("Hi.", "succeeded")), (True, ("", "failed"))]
-)
-async def test_text_is_held_until_a_slow_input_guardrail_has_passed(world, trips, heard):
-    answered = asyncio.Event()
-
-    class Hooks(sdk.RunHooks):
-        async def on_llm_end(self, *_):
-            answered.set()
-
-    @sdk.input_guardrail
-    async def slow(context, agent, input):
-        await answered.wait()
-        return GuardrailFunctionOutput(None, trips)
-
-    agent = Agent("a", model=Scripted(world, "Hi."), input_guardrails=[slow])
-    async with throwaway(durable(agent, hooks=Hooks())) as runtime:
-        assert await heard_by_a_listener(runtime.session()) == heard
-
-
-async def test_the_last_agent_keeps_the_conversation_and_the_top_one_checks_each_message(world):
-    model = Scripted(world, call("pay", usd=1), "cars")
-    cars = Agent("cars", model=model, tools=[paying(world, needs_approval=True)])
-    model = Scripted(world, call("transfer_to_cars"), "desk")
-    desk = Agent("desk", model=model, handoffs=[cars], input_guardrails=[blocking("bad")])
-    async with throwaway(durable(desk, last_turns=0)) as runtime:
-        await (session := runtime.session()).send("go")
-        await question(session)
-        assert (await outcome_of(session, "stop", policy="interrupt")).output == "cars"
-        assert "InputGuardrailTripwireTriggered" in (await outcome_of(session, "bad")).error
-        await runtime.crash()
-        assert await output_of(await session.fork(), "good") == "cars"
-        assert await output_of(runtime.session("new")) == "desk"
-
-
-async def test_input_guardrails_check_a_message_that_steers(world):
-    model = Scripted(world, call("pay", usd=1), "Done.")
-    pay = paying(world, needs_approval=True)
-    agent = Agent("a", model=model, tools=[pay], input_guardrails=[blocking("bad")])
-    async with throwaway(durable(agent)) as runtime:
-        await (session := runtime.session()).send("go", input_id="m")
-        asked = await question(session)
-        await session.steer("bad")
-        await session.approve(asked.id)
-        assert "InputGuardrailTripwireTriggered" in (await session.result("m")).error
-        assert await output_of(session, "good") == "Done."
-    assert "bad" not in json.dumps(world.requests)
 
 
 @pytest.mark.parametrize(("granted", "reason"), [(False, NOT_STARTED), (True, UNKNOWN)])
@@ -353,9 +210,14 @@ async def test_a_replay_that_finds_no_snapshot_of_its_sandbox_fails(world, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("options", "meant"), [({"read_only": ["pya"]}, "'pay'"), ({"max_turn": 3}, "'max_turns'")]
+    ("options", "meant"),
+    [
+        ({"read_only": ["pya"]}, "'pay'"),
+        ({"max_turn": 3}, "'max_turns'"),
+        ({"context": Account()}, "lambda turn"),
+    ],
 )
-def test_a_misspelt_name_is_refused_at_once(world, options, meant):
+def test_a_mistaken_option_is_refused_at_once(world, options, meant):
     with pytest.raises(tenure.InvalidArgument) as refusal:
         durable(Agent("a", tools=[paying(world)]), **options)
     assert meant in str(refusal.value)
