@@ -20,7 +20,6 @@ from tenure.integrations.models import ModelCall
 from tenure.integrations.models import Work as Work
 from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
-from tenure.integrations.outages import is_outage_status as is_outage_status
 from tenure.integrations.stops import StateKeeper, result_of, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
 from tenure.kernel.answers import Decision, PastTurn

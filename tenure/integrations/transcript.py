@@ -145,7 +145,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
     sources, heard, added = {digest(value): value for value in values}, 0, 0
     tools: dict[str, PastCall] = {}
     unanswered: dict[str, str] = {}
-    edited: list[str] = []
+    edited: list[PastCall] = []
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
             messages, heard = _applied(messages, call.value, sources), call.value["heard"]
@@ -154,17 +154,17 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
             # Some models use one id again and again, so an answered call's record must go.
             tools = {id: tools[id] for id in unanswered if id in tools}
             edited = edited if unanswered else []
-        elif call.kind == APPROVAL and call.name in unanswered.values():
-            if arguments := (call.value or {}).get("arguments"):
-                edited.append(edit_notice(call.name, arguments))
+        elif call.kind == APPROVAL and (call.value or {}).get("arguments"):
+            edited.append(call)
         elif is_tool(call):
             tools[call.key] = call
     cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""
     for id, tool in unanswered.items():
         value, ok = _outcome(tools.get(id))
         messages.append(dialect.result(id, tool, value, ok=ok))
-    if edited and unanswered:
-        messages.append(dialect.user("\n".join(edited), f"turn-{turn.number}-edited"))
+    ran = {tools[id].name for id in unanswered if id in tools}
+    if notices := [edit_notice(v.name, v.value["arguments"]) for v in edited if v.name in ran]:
+        messages.append(dialect.user("\n".join(notices), f"turn-{turn.number}-edited"))
     if cut_off:
         messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
     if turn.outcome != "failed" and (unheard := turn.inputs[heard:]):

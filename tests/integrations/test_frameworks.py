@@ -359,6 +359,18 @@ async def test_history_is_valid_when_an_interrupted_turn_falls_out_of_it(build, 
     assert model.heard() == [("user", "stop"), ("assistant", "All done."), ("user", "next")]
 
 
+@pytest.mark.parametrize("to", ["bob", "slow"], ids=["finished", "stopped"])
+async def test_the_model_hears_of_an_edited_approval(build, model, pay, ran, to):
+    model.script = calling(("pay", {"to": "ann"}))
+    async with throwaway(build(pay, ask=["pay"]), **IMPATIENT) as runtime:
+        session = runtime.session()
+        await session.send("go")
+        await session.approve((await question(session)).id, arguments={"to": to})
+        await eventually(lambda: ran)
+        await outcome_of(session, "and?", policy="interrupt" if to == "slow" else None)
+    assert ran == [to] and f'{{"to":"{to}"}}' in repr(model.heard()).replace(" ", "")
+
+
 async def test_only_a_whole_answer_counts_and_retry_after_is_honoured(build, model, monkeypatch):
     monkeypatch.setattr("tenure.turn.steps._FIRST_DELAY", 0.001)
     replies = [["No fee", STOP], ["No fee", ERROR], ["No fee", HANG]]
