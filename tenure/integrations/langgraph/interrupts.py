@@ -17,12 +17,13 @@ from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import patch_configurable
 from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD, CONFIG_KEY_SEND, RESUME
 from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.types import _interrupt_id
 from pydantic import ValidationError
 from referencing import Registry
 
 from tenure.integrations.conversation import current_turn, refusal
 from tenure.integrations.langgraph import values
-from tenure.kernel.errors import PermissionDenied
+from tenure.kernel.errors import InvalidArgument, PermissionDenied
 from tenure.kernel.events import Json, Payload
 from tenure.values.data import parts_of
 
@@ -35,6 +36,7 @@ class Questions:
     def __init__(self, answers: list[Json]) -> None:
         self._answers = answers
         self._last: Payload | None = None
+        self._next_id = ""
 
     def answering(self, config: RunnableConfig, send: Callable[[list[Write]], object]) -> Any:
         """A config in which `interrupt()` returns these answers. Other writes go to `send`."""
@@ -43,6 +45,7 @@ class Questions:
             if others := [each for each in writes if each[0] != RESUME]:
                 send(others)
 
+        self._next_id = _interrupt_id(config["configurable"]["checkpoint_ns"], len(self._answers))
         scratchpad = replace(
             config["configurable"][CONFIG_KEY_SCRATCHPAD],
             resume=values.load(self._answers),
@@ -56,6 +59,12 @@ class Questions:
         """The question that an error stands for. A bad answer stands for the last one again."""
         if isinstance(error, GraphInterrupt) and error.args[0]:
             asked = error.args[0][0]
+            if asked.id != self._next_id:
+                raise InvalidArgument(
+                    "An interrupt came from a graph that Tenure does not record, such as a "
+                    "RemoteGraph, or was raised by hand. No answer could reach it.",
+                    "Call interrupt() in a tool, or in a node of a StateGraph.",
+                ) from error
             schema = {"schema": asked.response_schema} if asked.response_schema else {}
             return {values.INTERRUPT: values.dump(asked.value)} | schema
         if self._last and isinstance(error, ValidationError) and is_invalid_resume(error):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.integrations.differential import check_table, compare
-from tests.integrations.langgraph import agents, graphs, middleware, subgraphs
+from tests.integrations.with_langgraph import agents, graphs, middleware, subgraphs
 
 CASES = [*graphs.CASES, *subgraphs.CASES, *agents.CASES, *middleware.CASES]
 

@@ -22,7 +22,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import CachePolicy, Command, Overwrite, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 
-from tests.integrations.langgraph.kit import both, chain, model, registry
+from tests.integrations.with_langgraph.kit import both, chain, model, registry
 
 CASES, case = registry()
 

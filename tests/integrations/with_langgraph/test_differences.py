@@ -13,6 +13,7 @@ from langchain.agents import middleware as m
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
+from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 from pydantic import SecretStr
@@ -22,7 +23,7 @@ from tenure.integrations import current_turn
 from tenure.integrations.langgraph import durable
 from tenure.testing import throwaway
 from tests.integrations.differential import World
-from tests.integrations.langgraph.agents import (
+from tests.integrations.with_langgraph.agents import (
     BANK,
     MAIL,
     PAY,
@@ -32,8 +33,8 @@ from tests.integrations.langgraph.agents import (
     mcp_server,
     mcp_tools,
 )
-from tests.integrations.langgraph.graphs import Log
-from tests.integrations.langgraph.kit import Scripted, chain, model, tool_loop, tool_named
+from tests.integrations.with_langgraph.graphs import Log
+from tests.integrations.with_langgraph.kit import Scripted, chain, model, tool_loop, tool_named
 from tests.support.sessions import logged, outcome_of, output, output_of, question
 
 IMPATIENT = {"cancel_timeout": 0.05, "shutdown_timeout": 0.05}
@@ -260,9 +261,14 @@ async def _invokes_on_the_loop(state):
     chain(Log, ("a", lambda state: None)).invoke({"log": []})
 
 
+async def _calls_a_graph_that_is_not_recorded(state):
+    await entrypoint()(lambda given: interrupt("Sure?")).ainvoke(1)
+
+
 @pytest.mark.parametrize(
     ("node", "error"),
     [
+        (_calls_a_graph_that_is_not_recorded, "No answer could reach it"),
         (_adds_a_hosted_tool, "hosted tool 'bank'"),
         (_invokes_on_the_loop, "ainvoke"),
         (lambda state: {"log": [SecretStr("hunter2")]}, "SecretStr"),

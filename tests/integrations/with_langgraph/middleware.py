@@ -10,8 +10,8 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
-from tests.integrations.langgraph.agents import MAIL, PAY, failing, mailer
-from tests.integrations.langgraph.kit import (
+from tests.integrations.with_langgraph.agents import MAIL, PAY, failing, mailer
+from tests.integrations.with_langgraph.kit import (
     Scripted,
     both,
     model,

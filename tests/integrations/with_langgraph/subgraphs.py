@@ -11,8 +11,8 @@ from langgraph.types import Command, Overwrite, interrupt
 
 from tenure.integrations.langgraph import durable
 from tests.integrations.differential import Agents
-from tests.integrations.langgraph.graphs import AT_ONCE, EMPTY, Log, logging
-from tests.integrations.langgraph.kit import both, chain, registry
+from tests.integrations.with_langgraph.graphs import AT_ONCE, EMPTY, Log, logging
+from tests.integrations.with_langgraph.kit import both, chain, registry
 
 CASES, case = registry()
 
@@ -77,6 +77,47 @@ def a_retry_after_a_called_graph(world):
 
     graph = StateGraph(Log).add_node(outer, retry_policy=AT_ONCE).add_edge(START, "outer")
     return both(world, graph.compile(), step_nodes=["outer", "fetch"])
+
+
+def _mails_and_asks(world):
+    def mail(state):
+        world.ran("mail", state["log"])
+
+    return chain(Log, mail, ("ask", lambda state: {"log": [interrupt("Go on?")]}))
+
+
+BATCH = [{"log": ["a"]}, {"log": ["b"]}]
+BOTH_ASKED = {"log": [["a", True], ["b", True]]}
+
+
+@case("A graph that a node calls", BOTH_ASKED, inputs=EMPTY)
+def one_graph_called_twice_side_by_side(world):
+    inner = _mails_and_asks(world)
+
+    async def outer(state):
+        return {"log": [each["log"] for each in await inner.abatch(BATCH)]}
+
+    return both(world, chain(Log, outer), step_nodes=["outer", "ask"])
+
+
+@case("A graph that a node calls", BOTH_ASKED, inputs=EMPTY)
+def one_graph_called_from_two_threads(world):
+    inner = _mails_and_asks(world)
+
+    def outer(state):
+        return {"log": [each["log"] for each in inner.batch(BATCH)]}
+
+    return both(world, chain(Log, outer), step_nodes=["outer", "ask"])
+
+
+@case("A graph that a node calls", {"log": [True]}, inputs=EMPTY)
+def the_events_of_a_called_graph(world):
+    inner = _mails_and_asks(world)
+
+    async def outer(state):
+        return [each async for each in inner.astream_events(state)][-1]["data"]["output"]
+
+    return both(world, chain(Log, outer), step_nodes=["outer", "ask"])
 
 
 @case("`Command.PARENT`", {"log": ["static", "called", "last"]}, inputs=EMPTY)

@@ -7,11 +7,11 @@ from langgraph.types import interrupt
 from tenure.integrations.langgraph import durable
 from tenure.testing import throwaway
 from tests.integrations.differential import World, see_through
-from tests.integrations.langgraph.agents import (
+from tests.integrations.with_langgraph.agents import (
     mailer,
 )
-from tests.integrations.langgraph.graphs import Log, Row
-from tests.integrations.langgraph.kit import chain
+from tests.integrations.with_langgraph.graphs import Log, Row
+from tests.integrations.with_langgraph.kit import chain
 from tests.support.sessions import output, question
 
 

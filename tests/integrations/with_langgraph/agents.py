@@ -22,8 +22,8 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 import tenure
-from tests.integrations.langgraph.graphs import AT_ONCE
-from tests.integrations.langgraph.kit import (
+from tests.integrations.with_langgraph.graphs import AT_ONCE
+from tests.integrations.with_langgraph.kit import (
     Scripted,
     both,
     model,
@@ -31,7 +31,7 @@ from tests.integrations.langgraph.kit import (
     tool_loop,
     tool_named,
 )
-from tests.integrations.langgraph.subgraphs import mails_only_once
+from tests.integrations.with_langgraph.subgraphs import mails_only_once
 
 CASES, case = registry()
 
