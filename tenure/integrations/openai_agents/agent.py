@@ -36,10 +36,17 @@ def durable(
     options, config = Options.take(keywords), runner.config_of(run_config)
     check_keywords(keywords, durable, sdk.Runner.run)
     checks.check_run(keywords | {"run_config": config})
-    checks.check_agents(agent, options, installed_tools=installed_tools)
+    names = checks.check_agents(agent, options)
+
+    def check_marks(listed: list[sdk.Tool]) -> None:
+        if names is not None:
+            options.check_tools([*names, *(tool.name for tool in listed)])
+
+    if not (agent.mcp_servers or installed_tools):
+        check_marks([])
 
     async def answer(turn: Turn) -> Any:
-        run, driver = Run(stream, config, top=agent), runner.install()
+        run, driver = Run(stream, config, agent, check_marks), runner.install()
         with run.entered():
             talk = await Conversation.open(turn, options, Items())
             if installed_tools:

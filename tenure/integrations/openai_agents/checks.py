@@ -48,9 +48,13 @@ def check_run(options: Mapping[str, Any]) -> None:
         )
 
 
-def check_agents(top: Agent, options: Options, *, installed_tools: bool) -> None:
-    """Checks every agent that `top` can reach, and the marks if all their tools are known."""
-    names, is_complete = list[str](), not installed_tools
+def check_agents(top: Agent, options: Options) -> list[str] | None:
+    """Checks every agent that `top` can reach.
+
+    It gives the names of their tools, if they have no others than those of `top`'s MCP servers.
+    """
+    names = list[str]()
+    is_complete = not any(getattr(server, "tool_filter", None) for server in top.mcp_servers)
     for agent in _reachable(top):
         if any(each.type == "memory" for each in getattr(agent, "capabilities", ())):
             raise InvalidArgument(
@@ -68,10 +72,9 @@ def check_agents(top: Agent, options: Options, *, installed_tools: bool) -> None
                 if not (options.is_read_only(name) or options.is_idempotent(name)):
                     raise handoffs.unrecordable(handoff)
         names += [*(tool.name for tool in agent.tools), *models.acting(agent.tools)]
-        is_complete &= not agent.mcp_servers and not hasattr(agent, "capabilities")
+        is_complete &= agent is top or not agent.mcp_servers
         is_complete &= type(agent).get_all_tools is sdk.Agent.get_all_tools
-    if is_complete:
-        options.check_tools(names)
+    return names if is_complete else None
 
 
 def _reachable(top: Agent) -> Iterator[Agent]:

@@ -99,4 +99,7 @@ class _Recording(sdk.Agent[Any]):
         for tool in getattr(self, "_sandbox_capability_tools", None) or ():
             _of_tool(tool, sandbox.workspace_of(self))
         run.tools = list(map(_of_tool, await super().get_all_tools(run_context)))
-        return [*run.tools, *run.installed]
+        offered = [*run.tools, *run.installed]
+        if run.check_marks and original_of(twin) is run.top:
+            run.check_marks(offered)
+        return offered

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,6 +27,8 @@ class Run:
     config: sdk.RunConfig = field(default_factory=sdk.RunConfig)
     top: Agent | None = None
     """The agent that `durable` was given. A sub-agent's run has none."""
+    check_marks: Callable[[list[sdk.Tool]], None] | None = None
+    """Refuses a misspelt mark, once `top` has listed its tools."""
     installed: list[sdk.Tool] = field(default_factory=list)
 
     copies: dict[int, tuple[object, Any]] = field(default_factory=dict)

@@ -221,3 +221,10 @@ def test_a_mistaken_option_is_refused_at_once(world, options, meant):
     with pytest.raises(tenure.InvalidArgument) as refusal:
         durable(Agent("a", tools=[paying(world)]), **options)
     assert meant in str(refusal.value)
+
+
+async def test_a_misspelt_mcp_tool_is_refused_before_the_model_is_called(world):
+    agent = Agent("a", model=Scripted(world, "Hi."), mcp_servers=[Files(reading(world))])
+    async with throwaway(durable(agent, read_only=["raed"])) as runtime:
+        assert "Did you mean 'read'" in (await outcome_of(runtime.session())).error
+    assert world.requests == []

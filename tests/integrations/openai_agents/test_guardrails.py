@@ -139,3 +139,12 @@ async def test_input_guardrails_check_a_message_that_steers(world):
         assert "InputGuardrailTripwireTriggered" in (await session.result("m")).error
         assert await output_of(session, "good") == "Done."
     assert "bad" not in json.dumps(world.requests)
+
+
+async def test_an_answer_that_an_error_handler_replaced_is_not_shown(world):
+    checks = [blocking("SECRET", sdk.output_guardrail)]
+    model = Scripted(world, "The SECRET, and no JSON.")
+    agent = Agent("a", model=model, output_type=list[int], output_guardrails=checks)
+    handlers = {"invalid_final_output": lambda data: [1]}
+    async with throwaway(durable(agent, error_handlers=handlers)) as runtime:
+        assert await heard_by_a_listener(runtime.session()) == ("", "succeeded")
