@@ -173,7 +173,7 @@ class Trial:
         if saved in (None, seen):
             return
         # A call that the agent gave up on may write after the agent's last look.
-        got = {note["place"] for note in run if note["saw"] == "got"}
+        got = {note["place"] for note in run if note["saw"] == "got" and not note["failed"]}
         calls = [note for note in run if note.get("kind") in ("step", "effect")]
         if ends and any(note["place"] not in got for note in calls):
             counted = [place for place in seen["log"] if place != "start"]
