@@ -32,6 +32,7 @@ PATIENCE = 20
 
 _CRASHES_MAX = _KILLS_MAX = 2
 """Together they stay below the number of deaths that fails a turn."""
+_FAULTS = ("kill", "kill", "crash", "stop")
 _IDS = RandomIds()
 _QUESTIONS = (events.APPROVAL_REQUESTED, events.ITEM_NEEDS_CONFIRMATION)
 
@@ -97,7 +98,7 @@ class Trial:
             return
         self._until_fault = self.random.randint(1, 2 * self._gap)
         self._faults_left -= 1
-        fault = self.random.choice(["kill", "kill", "crash", "stop"])
+        fault = self.random.choice(_FAULTS)
         if fault == "kill" and self._kills[session] < _KILLS_MAX:
             self._kills[session] += 1
             host.kill(session)
@@ -157,7 +158,7 @@ class Trial:
             faults += programs.judge(notes[name], endings)
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
-            self.counts.update(note["saw"] for note in notes[name] if "program" in note)
+            self.counts.update(note["saw"] for note in notes[name] if note["saw"] not in _FAULTS)
         return verdicts
 
     def _judge_the_end(self, name, endings, notes):
