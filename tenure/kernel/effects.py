@@ -196,6 +196,8 @@ def _why(call: Call) -> str:
 
 
 def _ask(change: Change, call: Call, reason: str) -> None:
+    if "key" in call.about:
+        reason = f"{reason} Its key is {call.about['key']!r:.200}."
     payload = {
         "call": call.id,
         "id": change.new_id(),

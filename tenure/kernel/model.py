@@ -128,7 +128,8 @@ class TurnState:
     """The `seq` and `time` of the cancel, which place it among the results."""
     marks: dict[str, Payload] = field(default_factory=dict)
     """What a replay needs besides the calls, by call id: the `task` that asked, the result after
-    which it was `abandoned`, the call that it `joins`, and a `place` other than the log's."""
+    which it was `abandoned`, the call that it `joins`, a `place` other than the log's, and whether
+    a replay has `skipped` it."""
     clock_reads: dict[str, float] = field(default_factory=dict)
     first_started_at: float = 0.0
     """As `started_at`, except that a retry inherits it."""

@@ -12,6 +12,10 @@ from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, Call, SessionState
 
 _HEADLESS_HINT = "No one is there to ask. Set approvals to 'ask' and answer with `tenure approve`."
+_ASKED_AGAIN = (
+    "It is asked again, because a replay showed another preview. If that happens each time, the "
+    "agent must take what varies in the preview from a step, or from turn.now() and its kin."
+)
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
@@ -20,6 +24,8 @@ def request_approval(change: Change, about: Payload) -> None:
     timeout, mode = about.pop("timeout"), change.rules.approvals
     for stale in filter(None, map(change.session.calls.get, about.get("replaces", ()))):
         turns.call_off(change, stale)
+    if about.get("replaces"):
+        about["reason"] = _ASKED_AGAIN
     if mode == "deny":
         decision = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
         change.emit(e.APPROVAL_DENIED_HEADLESS, about | {"hint": _HEADLESS_HINT, "value": decision})

@@ -181,6 +181,8 @@ def _cleared(session: SessionState, event: Event) -> None:
 def _approval_requested(session: SessionState, event: Event) -> None:
     call = _call(session, event, STARTED, APPROVAL)
     question = {name: event.payload[name] for name in ("preview", "expires_at", "editable")}
+    if "reason" in event.payload:
+        question["reason"] = event.payload["reason"]
     if question["expires_at"] is not None:
         session.timers.add(call.id, question["expires_at"])
     _ask(session, call, event, question | {"kind": "approval"})
@@ -237,8 +239,8 @@ def _reopened(session: SessionState, event: Event) -> None:
 
 
 def _reordered(session: SessionState, event: Event) -> None:
-    for id, place in event.payload["places"].items():
-        _mark(session, id, place=place)
+    for id, fact in event.payload["moves"].items():
+        _mark(session, id, **fact)
 
 
 def _clock_read(session: SessionState, event: Event) -> None:

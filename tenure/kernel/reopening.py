@@ -31,7 +31,7 @@ def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[s
     revived = []
     for id, mark in list(marks.items()) if reopened else ():
         if mark.get("joins", id) in reopened:
-            mark = marks[id] = without(mark, "place")
+            mark = marks[id] = without(without(mark, "place"), "skipped")
         if mark.get("abandoned") in reopened:
             marks[id] = without(mark, "abandoned")
             revived.append(id)

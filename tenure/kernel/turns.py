@@ -174,7 +174,8 @@ def after_death(change: Change) -> None:
 def cancel(change: Change, reason: str) -> bool:
     """Returns whether there was a turn to cancel. The first reason wins.
 
-    A turn that is out of memory is replayed, so that it can clean up.
+    A turn that is out of memory is replayed, so that it can clean up. A host that runs no agent
+    leaves that to one that does.
     """
     session, turn = change.session, change.session.turn
     if turn is None:
@@ -185,7 +186,7 @@ def cancel(change: Change, reason: str) -> bool:
         for call in list(session.calls.values()):
             if "in_cleanup" not in call.about:
                 call_off(change, call)
-    if not turn.attempt and session.agent not in change.rules.agents:
+    if not turn.attempt and change.rules.agents and session.agent not in change.rules.agents:
         _end_uncleanly(change)
     return True
 

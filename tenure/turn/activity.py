@@ -30,6 +30,7 @@ class Activity:
         """What the tasks that wait in a recorded call are blocked on."""
         self.watchers: dict[str, dict[OpenCall, None]] | None = None
         """Calls that wait for news of another call, or of the gate."""
+        self._on_quiet: list[Callable[[], None]] | None = None
         self._metered = attempt.spec.metered
         self._paid_until = self._now() if self._metered else 0.0
         self._idle_since: float | None = None
@@ -97,6 +98,18 @@ class Activity:
         self.tasks[task] = self._unchecked[task] = None
         self._attempt.runner.hooks.when_done(task, done)
 
+    def when_quiet(self, then: Callable[[], None]) -> None:
+        """All who wait share one probe, or each one's waking would start the others' again."""
+        if self._on_quiet is None:
+            self._on_quiet = []
+            self._attempt.runner.hooks.when_quiet(self._attempt, self._went_quiet)
+        self._on_quiet.append(then)
+
+    def _went_quiet(self) -> None:
+        waiting, self._on_quiet = self._on_quiet or [], None
+        for then in waiting:
+            then()
+
     async def quiet(self) -> None:
         """Returns once the turn's other tasks have done all that they can without waiting."""
         waiter = self._attempt.runner.loop.create_future()
@@ -105,7 +118,7 @@ class Activity:
             if not waiter.done():
                 waiter.set_result(None)
 
-        self._attempt.runner.hooks.when_quiet(self._attempt, wake)
+        self.when_quiet(wake)
         await waiter
 
     def in_own_code(self) -> bool:
@@ -117,14 +130,14 @@ class Activity:
             task = next(iter(self._unchecked))
             if not task.done():
                 waiter = internals.waiter_of(task)
-                if waiter is None or not self._waits_for_the_turn(task, waiter):
+                if waiter is None or not self.waits_for_the_turn(task):
                     return True
                 self._check_again(task, waiter)
             del self._unchecked[task]
         return False
 
-    def _waits_for_the_turn(self, task: Task, waiter: Future) -> bool:
-        if waiter in self.waiters:
+    def waits_for_the_turn(self, task: Task) -> bool:
+        if internals.waiter_of(task) in self.waiters:
             return True
         awaited = internals.awaited_by(task)
         return bool(awaited) and all(each in self.tasks for each in awaited)

@@ -58,8 +58,9 @@ class Attempt:
     def __init__(self, runner: Runner, spec: AttemptSpec, lease: int | None) -> None:
         self.runner, self.spec, self.lease = runner, spec, lease
         # Set by `hear`, on the session's thread, so that they hold even while the loop is blocked.
-        self.stopping = self.fenced = self._held = self._draining = False
+        self.stopping = self.fenced = self._held = self._draining = self.cancelled = False
         self.cancelling = self.shut = spec.cancelled is not None
+        """With `cancelling` a cancel is committed, and with `cancelled` the agent has had it."""
         self.deadline = 0.0
 
     def begin(self) -> None:
@@ -73,8 +74,7 @@ class Attempt:
         self.state: State | None = None
         self.threads: set[Future] = set()
         self.effects: dict[EffectRun, None] = {}
-        self.in_agent = self.cancelled = False
-        """`cancelled` says that the cancel has been handed to the agent."""
+        self.in_agent = False
         self.runs = self.callbacks = 0
         """`callbacks` counts those that the turn schedules while it is watched for going quiet."""
         self._heard = spec.attempt
@@ -111,7 +111,8 @@ class Attempt:
         self.fenced |= verb == "fence"
         if self.fenced:
             self._raise_fence()
-        self.shut = self.stopping or self._held or self._draining or self.cancelling
+        ending = self.stopping or self.cancelling or self.cancelled
+        self.shut = ending or self._held or self._draining
         return self.runner.bridge.call(self._react, signal)
 
     # ---- On the agent's loop ----
@@ -154,8 +155,10 @@ class Attempt:
             await asyncio.wait([before.task], timeout=max(0, before.deadline - self.runner.now()))
         del before
         died = not self.stopping and await self._call_agent(turn)
-        if self._scope:
-            await self._scope.finish_cleanup()
+        if self.activity.calls and not (self.stopping or died):
+            self.cancelled = self.shut = True  # As `asyncio.run` does with the tasks that are left.
+        if self._scope or self.cancelled:
+            await self.scope.finish_cleanup()
         self._raise_fence()
         if self.activity.calls or self.effects or self.threads:
             self.scope.unwind()
@@ -226,12 +229,17 @@ class Attempt:
                 outcome, details = "failed", self._failure(refusal)
         if self._scope and self._scope.refused:
             details["refused"] = list(self._scope.refused)
-        off_path = self.spec.cancelled and (
-            outcome == "failed" or self.delivery.replaying().binding
-        )
-        if off_path or (self._scope and self._scope.incomplete):
+        if (self._scope and self._scope.incomplete) or self._missed_cleanup(outcome):
             details["cleanup"] = "incomplete"
         return outcome, details
+
+    def _missed_cleanup(self, outcome: str) -> bool:
+        """Whether a replay that was started for a cancel has not got to where the first run was."""
+        if not self.spec.cancelled:
+            return False
+        outer = filter(None, map(self.record.calls.get, filter(None, self.record.children)))
+        not_entered = any(call.kind == EFFECT and not call.finished for call in outer)
+        return outcome == "failed" or not_entered or bool(self.delivery.replaying().binding)
 
     def _raise_fence(self) -> None:
         if not self.stopping:
@@ -262,7 +270,8 @@ class Attempt:
         """Returns once a call may start, or has finished meanwhile."""
         while self.shut and not call.finished:
             await self.check_open(call)
-            if call.in_cleanup if self.cancelling or self._draining else not self._held:
+            closing = self.cancelling or self._draining
+            if (closing and call.in_cleanup) or not (closing or self._held):
                 return
             if self.cancelling and call.kind == STEP and call.target in self.record.children:
                 return  # It is replayed, since it may have clean-up of its own.

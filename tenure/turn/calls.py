@@ -132,20 +132,24 @@ class OpenCall:
             await attempt.delivery.replaying().hold_undecided(self)
         self.id = self.target = self.about["call"] = id
         self.about["task"] = self.task
-        is_new = id not in record.calls and id not in record.marks
-        if is_new:
-            self.branch.on_record = False
-        else:
+        if id in record.calls or id in record.marks:
             self._follow_record()
+        else:
+            self.branch.on_record = False
         attempt.delivery.claimed(self)
         if self.parent.call:
             self.parent.call.announce()
         if self.branch.timers or self.branch.parent:
             attempt.timers.enclose(self)
-        if is_new and not id.endswith(".0") and self.kind not in _NEVER_JOINED:
-            await self._join_lookalike()
         while self.abandoned:
             await attempt.delivery.replaying().hold_abandoned(self)
+        if not id.endswith(".0") and self.target == id and id not in record.calls:
+            await self._join_lookalike()
+
+    def move_to(self, task: str) -> None:
+        """The record knows this call's task by another path."""
+        if task.endswith("!") == self.in_cleanup:
+            self.parent.move(self.branch, task.rstrip("!"))
 
     def announce(self, *, urgent: bool = False) -> None:
         """Records that a step is under way, and so which task the calls inside it belong to."""
@@ -171,6 +175,8 @@ class OpenCall:
     async def _join_lookalike(self) -> None:
         """Takes up an earlier call that the agent has given up on, if this one is the same."""
         attempt = self.attempt
+        if self.kind in _NEVER_JOINED:
+            return
         if len(attempt.activity.calls) > len(self.parent.path) + 1:
             await attempt.activity.quiet()  # A cancel may be on its way to that call.
         target = attempt.lookalikes.to_join(self.family, self.given)
@@ -223,7 +229,7 @@ class OpenCall:
         self._stirred = False
 
     def wake(self) -> None:
-        if self.wants_result and self.finished:
+        if self.wants_result and self.finished and not self.attempt.stopping:
             self._offer()
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(False)

@@ -10,7 +10,7 @@ from tenure.bridge import Reply
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.change import AttemptSpec
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import Payload
 from tenure.turn.port import Message, Sender
 
 if TYPE_CHECKING:
@@ -89,8 +89,9 @@ class Channel:
     def mark(self, type: str, payload: Payload, *, urgent: bool = False) -> None:
         self.ride(c.Mark(self.sender.attempt, type, payload), urgent=urgent)
 
-    def note_place(self, id: str, place: Json) -> None:
-        self._waiting().merged.setdefault((e.TURN_REORDERED, "places"), {})[id] = place
+    def note_move(self, id: str, fact: Payload) -> None:
+        moves = self._waiting().merged.setdefault((e.TURN_REORDERED, "moves"), {})
+        moves[id] = moves.get(id, {}) | fact
 
     def note_time(self, read: str, time: float) -> None:
         self._waiting().merged.setdefault((e.TURN_CLOCK_READ, "reads"), {})[read] = time

@@ -61,6 +61,8 @@ class Cleanup:
         self._close()
         if kind is GeneratorExit:
             return
+        if isinstance(error, Exception) and self._attempt.cancelled and self._attempt.root:
+            self._attempt.scope.incomplete = True
         for message in self._cancels:
             self._task.cancel(message)
         if self._cancels:

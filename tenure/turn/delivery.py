@@ -10,13 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tenure.kernel.errors import Conflict
+from tenure.kernel.events import Payload
 from tenure.kernel.model import TIMER, Call
 from tenure.turn.channel import Channel
 from tenure.turn.frames import Frame
 from tenure.turn.identity import Ids
-from tenure.turn.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order, Place
+from tenure.turn.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order
 from tenure.turn.record import Record, is_asked_for
-from tenure.turn.replay import Replay
+from tenure.turn.replay import Next, Replay
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
@@ -49,7 +50,7 @@ class Delivery:
     @property
     def order(self) -> Order:
         if self._order is None:
-            moved = partial(_moved, self._record, self._attempt.channel)
+            moved = partial(_mark, self._record, self._attempt.channel)
             self._order = Order(self._attempt.spec.attempt, moved)
             if self._last:
                 self._order.passed(self._last.id, self._last.changed)
@@ -67,9 +68,11 @@ class Delivery:
         ids = frame.ids = Ids(self._record, parent)
         self._frames[parent] = frame
         if parent in self._record.children:
-            self.replaying().unclaim_inside(parent)
+            self.replaying().unclaim_inside(parent, parent)
             for id in self._record.children[parent]:
                 self._expect(frame, id)
+        if self._order and not parent:
+            self.nudge()  # A cancel has come before the agent started.
         return ids
 
     def leave(self, frame: Frame) -> None:
@@ -169,25 +172,30 @@ class Delivery:
 
     def _expect(self, frame: Frame | None, id: str) -> None:
         record, call = self._record, self._record.target(id)
-        if frame is None or frame.ids is None or frame.over or call is None or not call.finished:
+        if not (frame and frame.ids and call and call.finished) or frame.over:
             return
-        if (self.replay and id in self.replay.replaced) or (
-            frame.retrying and record.superseded(id)
-        ):
-            return
-        place, waiting = record.place_of(id, call), self.waiting.get(call.id)
-        is_timer = call.kind == TIMER
-        is_open = id in self._attempt.timers.recorded if is_timer else waiting and waiting.id == id
-        wanted = is_open or id not in frame.ids.taken
-        if wanted and record.abandoned_after(id) in (None, frame.rejoined):
+        place = record.place_of(id, call)
+        if self._is_awaited(frame, id, call):
             if place:
                 self.order.expect(id, place, ahead="ahead" in call.about and len(place) == 1)
-            if is_timer:
+            if call.kind == TIMER:
                 self._attempt.timers.offer(id)
         elif id == call.id and "state" in call.outcome and id not in frame.ids.applied:
             # No one waits for it, but it has run, so its changes count.
             self.order.expect(id, place or (call.changed,))
             self.offer(id, partial(self._apply_unawaited, frame, call))
+
+    def _is_awaited(self, frame: Frame, id: str, call: Call) -> bool:
+        """Whether the agent waits for this result, or is yet to ask for it."""
+        assert frame.ids
+        if self._record.abandoned_after(id) not in (None, frame.rejoined):
+            return False
+        if id not in frame.ids.taken:
+            superseded = frame.retrying and self._record.superseded(id)
+            return not superseded and id not in self.replaying().replaced
+        if call.kind == TIMER:
+            return id in self._attempt.timers.recorded
+        return call.id in self.waiting and self.waiting[call.id].id == id
 
     def _apply_unawaited(self, frame: Frame, call: Call) -> None:
         try:
@@ -204,9 +212,10 @@ class Delivery:
 
     def probe(self) -> None:
         attempt = self._attempt
-        if not (self._probing or attempt.stopping or attempt.channel.suspended):
+        at_rest = not self._frames or attempt.stopping or attempt.channel.suspended
+        if not (self._probing or at_rest):
             self._probing = True
-            attempt.runner.hooks.when_quiet(attempt, self._next)
+            self._activity.when_quiet(self._next)
 
     def release(self) -> None:
         if self._look:
@@ -220,31 +229,31 @@ class Delivery:
         try:
             state = self._advance()
         except NotYet:
-            state = "wait"
-        if state == "moved":
+            state = Next.WAIT
+        if state is Next.GO_ON:
             self.nudge()
-        elif state == "wait":
+        elif state is Next.WAIT:
             self._look_again(_LOOK_EVERY)
         else:
             self._consider_suspending()
 
-    def _advance(self) -> str:
+    def _advance(self) -> Next:
         attempt, order, replay = self._attempt, self.order, self.replaying()
         attempt.timers.review(order.head())
         if not (self.caught_up or order.replaying()):
             self.caught_up = True
             attempt.timers.record_all()
         if order.head() == CANCEL and replay.still_reaching_cancel():
-            return "wait"
+            return Next.WAIT
         if order.advance():
             replay.progress_at = attempt.runner.now()
-            return "moved"
-        return "moved" if self.caught_up and replay.release_early() else replay.unblock()
+            return Next.GO_ON
+        return Next.GO_ON if self.caught_up and replay.release_early() else replay.unblock()
 
     def _consider_suspending(self) -> None:
         attempt, activity = self._attempt, self._activity
         at_work = activity.busy or not all(run.may_park for run in attempt.effects)
-        if at_work or not activity.calls or attempt.cancelling:
+        if at_work or not activity.calls or attempt.cancelling or attempt.cancelled:
             return
         needed = SUSPEND_OWN_CODE_AFTER if activity.in_own_code() else SUSPEND_AFTER
         left = needed - (attempt.runner.now() - self._nudged_at)
@@ -261,6 +270,6 @@ class Delivery:
         self._look = self._attempt.runner.hooks.later(seconds, self.probe)
 
 
-def _moved(record: Record, channel: Channel, id: str, place: Place | None) -> None:
-    record.mark(id, {"place": place and list(place)})
-    channel.note_place(id, place and list(place))
+def _mark(record: Record, channel: Channel, id: str, fact: Payload) -> None:
+    record.mark(id, fact)
+    channel.note_move(id, fact)

@@ -17,11 +17,18 @@ if TYPE_CHECKING:
 
 
 def left_the_path(held: OpenCall, unclaimed: Iterable[Call]) -> str:
-    recorded = "; ".join(map(_recorded, islice(unclaimed, 5)))
+    def inside(id: str | None) -> str:
+        outer = held.attempt.record.calls.get(id or "")
+        return f" inside {outer.kind} {outer.name!r}" if outer else ""
+
+    recorded = "; ".join(_recorded(call) + inside(call.parent) for call in islice(unclaimed, 5))
+    outer = held.parent.call
+    asked = _shown(held.about) + (f" inside {outer.kind} {outer.name!r}" if outer else "")
     return (
-        f"The replay left the recorded path. It asked for {_shown(held.about)}, but "
+        f"The replay left the recorded path. It asked for {asked}, but "
         f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
-        "step, give the effect a key, or restore the earlier code; then retry the turn."
+        "step, give the effect a key, or restore the earlier code; then retry the turn. If this "
+        "was a retry, and the failed run had already acted on its failure, send a new input."
     )
 
 
@@ -40,8 +47,30 @@ def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
     """
     own = [each for each in candidates if each.task == call.task]
     moved = [each for each in candidates if not call.parent.has_spawned(each.task or "/")]
-    others = [each for each in candidates if not _is_denial(each)]
+    others = [each for each in candidates if not is_denial(each)]
     return next(iter([*own, *moved, *others]), None)
+
+
+def is_covered(effect: OpenCall, approval: Call, record: Record) -> bool:
+    """Whether a new effect has a person's yes, in a turn where `approval` replaced a denial.
+
+    The new question may have been about something else than the denied one. So each yes since then
+    covers one effect of a name, until a person has been asked about one that had none.
+    """
+    later = [call for call in record.calls.values() if call.changed >= approval.changed]
+    effects = [call for call in later if call.kind == EFFECT]
+    if any(call.ruled or "answer" in call.outcome for call in effects):
+        return True
+    answers = (call for call in later if call.name == approval.name and call.kind == APPROVAL)
+    granted = sum(call.finished and not is_denial(call) for call in answers)
+    return granted > sum(call.name == effect.name for call in effects)
+
+
+def may_be_denied(denial: Call) -> str:
+    return (
+        f"It has not run. The replay no longer asks for {_recorded(denial)}, so this could be the "
+        "action that was denied. Say retry to let it run, or fail to stop it."
+    )
 
 
 def overlapped(effect: Call, record: Record) -> bool:
@@ -57,13 +86,13 @@ def overlapped(effect: Call, record: Record) -> bool:
     )
 
 
-def _is_denial(call: Call) -> bool:
+def is_denial(call: Call) -> bool:
     return call.finished and not call.outcome["value"]["approved"]
 
 
 def _recorded(call: Call) -> str:
     if call.kind == APPROVAL:
-        verdict = "denied" if _is_denial(call) else "granted"
+        verdict = "denied" if is_denial(call) else "granted"
         return f"{_shown(call.about | {'kind': APPROVAL})} ({verdict})"
     return _shown({"kind": EFFECT} | call.about)
 

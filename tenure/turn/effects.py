@@ -118,9 +118,12 @@ async def _doubt(call: OpenCall, reason: str) -> None:
 
 async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
     """Does as the session says until the effect is finished."""
-    attempt, doubt = call.attempt, None
+    attempt = call.attempt
+    doubt: str | None = None
     if call.record is None:
-        repeats, doubt = attempt.lookalikes.repeats(call.about, call.given)
+        repeats, doubt = attempt.lookalikes.repeats(call.about, call.family, call.given)
+        if attempt.delivery.replay:
+            doubt = doubt or attempt.delivery.replay.doubt_about(call)
         call.about |= {"repeats": repeats} if repeats else {}
     while not call.finished:
         if attempt.spec.metered:
@@ -137,12 +140,13 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         if verdict is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
         record = record and attempt.record.keep(record)
-        unaffordable = call.in_cleanup and (record is None or record.status == CLEARED)
         if verdict is Verdict.RECONCILE:
             assert record
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
-        elif record.blocks if record and verdict is Verdict.WAIT else unaffordable and attempt.shut:
+        elif verdict is Verdict.WAIT and record and record.blocks:
             await call.wait()
+        elif call.in_cleanup and attempt.shut and (record is None or record.status == CLEARED):
+            await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
 
 
 class EffectRun:
@@ -201,7 +205,8 @@ class EffectRun:
                 attempt.lookalikes.note(attempt.record.keep(record))
             if verdict is Verdict.RUN and not await attempt.still_owned():
                 verdict = None
-            called_off = attempt.stopping or (attempt.cancelling and not self._call.in_cleanup)
+            cancelled = attempt.cancelling or attempt.cancelled
+            called_off = attempt.stopping or (cancelled and not self._call.in_cleanup)
             if verdict is None or (verdict is Verdict.RUN and called_off):
                 # The intent may be on record even if this attempt never heard so.
                 record = await self._report("unstarted", {})

@@ -50,12 +50,27 @@ class Frame:
         task = asyncio.current_task(loop) if (loop := asyncio._get_running_loop()) else self.task
         if self._branches is None:
             self._branches = {self.task: Branch(self, "", self.task)}
-        if branch := self._branches.get(task) or self._spawning:
+        if branch := self._branches.get(task):
             return branch
+        if self._spawning:
+            self._spawning.task = task
+            return self._spawning
         return self._register(task, Branch(self, self._branches[self.task].child(UNKNOWN), task))
 
     def branch_of(self, task: object) -> Branch | None:
         return self._branches.get(task) if self._branches else None
+
+    def branch_around(self, task: object) -> Branch:
+        """The branch of a task that the running one descends from, or else the running one's."""
+        own = self.branch()
+        branch: Branch | None = own
+        while branch and branch.task is not task:
+            branch = branch.parent
+        return branch or own
+
+    def seed_of(self, task: object) -> str:
+        branch = self.branch_of(task)
+        return branch.seed if branch else ""
 
     def spawn(self, coro: Any, create: Callable[[int], asyncio.Task[Any]]) -> asyncio.Task[Any]:
         """Gives a new task its place in the tree. `create` takes the hash that it is to have."""
@@ -105,7 +120,9 @@ class Branch:
     """A task's place in its frame's tree of tasks.
 
     The `path` names each task on the way by its coroutine, and counts it among its parent's tasks
-    of that name. So tasks that a library starts for its own I/O shift no other's place.
+    of that name. So tasks that a library starts for its own I/O shift no other's place. A `?` is a
+    task that no task started, a `~` one whose place another has turned out to have, and a `!` is
+    added for calls in a clean-up block.
     """
 
     draws = 0

@@ -69,9 +69,8 @@ class Ids:
         for id in sorted(record.children.get(parent, ()), key=_number):
             call, task = record.calls.get(id), record.task_of(id)
             if task is not None and not (call and call.kind == TIMER):
-                self._unclaimed.setdefault(_family(id), {}).setdefault(task, OrderedDict())[id] = (
-                    None
-                )
+                by_task = self._unclaimed.setdefault(_family(id), {})
+                by_task.setdefault(task, OrderedDict())[id] = None
         for id in record.children.get(parent, ()):
             if (call := record.calls.get(id)) and call.kind == SLEEP:
                 self._sleeps.setdefault(call.task, OrderedDict())[id] = None
@@ -88,12 +87,16 @@ class Ids:
     def _find(self, call: OpenCall) -> str | None:
         by_task = self._unclaimed.get(call.family)
         if by_task and call.task not in by_task and (call.family, call.task) not in self._tasks:
-            return None
-        if self._sleeps and call.kind == SLEEP and (id := self._sleep_of_other_length(call)):
-            return id
+            if "key" not in call.about or len(by_task) > 1:
+                return None
+            [recorded] = by_task
+            call.move_to(recorded)
+            return next(iter(by_task[recorded]))
         if by_task and call.task in by_task:
             self._tasks.add((call.family, call.task))
             return next(iter(by_task[call.task]))
+        if call.kind == SLEEP and (id := self._sleep_of_other_length(call)):
+            return id
         return self._next_free(call)
 
     def _next_free(self, call: OpenCall) -> str:
@@ -130,18 +133,19 @@ class Ids:
         """Pairs lookalikes with the records that their own tasks have not claimed.
 
         A deploy can move a task, and tasks made from a set start in another order in each process.
-        The tasks that are `waiting` for something else may still claim theirs, and so may any
-        task unless it is `certain` that none is in its own code.
+        Calls that are all data are interchangeable. For others, the tasks that are `waiting` for
+        something else may still claim theirs, and so may any unless it is `certain` that none is
+        in its own code.
         """
         first, frame = calls[0], calls[0].parent
-        branches = {call.task: call.branch for call in calls}
-        asking = sorted(branches, key=_position)
+        by_task = {call.task: call for call in calls}
+        asking = sorted(by_task, key=_position)
         moved = [
             task
             for task in sorted(self._unclaimed.get(first.family, ()), key=_position)
             if not frame.has_spawned(task)
             or any(map(partial(_inside, task), asking))
-            or (first.has_data and task not in waiting)
+            or (first.has_data and not (first.opaque and task in waiting))
         ]
         if moved and any(call.opaque for call in calls):
             certain |= first.has_data
@@ -149,8 +153,7 @@ class Ids:
                 raise Ambiguous
             moved = moved if certain else []
         for task, recorded in zip(asking, moved, strict=False):
-            if task.endswith("!") == recorded.endswith("!"):
-                frame.move(branches[task], recorded.rstrip("!"))
+            by_task[task].move_to(recorded)
         self._tasks.update((first.family, call.task) for call in calls)
 
     def check_placed(self, call: OpenCall) -> None:

@@ -11,11 +11,12 @@ from __future__ import annotations
 import asyncio
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from contextvars import Context
 from types import FrameType
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from tenure.turn.frames import current
 
@@ -46,6 +47,7 @@ _AWAITED: dict[str, Callable[[dict[str, Any]], Collection[Future]]] = {
     "as_completed.<locals>._wait_for_one": lambda names: _todo(names["done"]),
     "_AsCompletedIterator._wait_for_one": lambda names: names["self"]._todo,
 }
+_MAKE_SETS = frozenset({"wait", "_wait", "as_completed", "_AsCompletedIterator.__init__"})
 _LOCKS = frozenset({"Lock.acquire", "Semaphore.acquire", "CapacityLimiter.acquire_on_behalf_of"})
 _QUEUES = frozenset(
     {"Queue.get", "Queue.put", "Queue.join", "Condition.wait"}
@@ -80,21 +82,28 @@ class Hooks:
 
     @staticmethod
     def install(loop: asyncio.AbstractEventLoop) -> Hooks:
-        hooks = _hooks.get(loop) or _hooks.setdefault(loop, Hooks(loop))
+        hooks: Hooks = vars(loop).get("_tenure_hooks") or Hooks(loop)
         hooks._users += 1
         if hooks._users == 1:
+            vars(loop)["_tenure_hooks"] = hooks
             hooks._wrap("create_task", hooks._on_task)
             hooks._wrap("call_at", hooks._on_call_at)
             hooks._wrap("call_later", hooks._on_call_later)
-            vars(asyncio.tasks)["set"] = _set
+            with _installing:
+                _installed.add(hooks)
+                vars(asyncio.tasks)["set"] = _set
         return hooks
 
     def uninstall(self) -> None:
         self._users -= 1
         if not self._users:
-            del _hooks[self._loop]
+            del self._loop._tenure_hooks
             for name in ("create_task", "call_at", "call_later"):
                 self._unwrap(name)
+            with _installing:
+                _installed.remove(self)
+                if not _installed:
+                    del vars(asyncio.tasks)["set"]
 
     def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
         """Starts a task of Tenure's own, which has no place in a turn's tree."""
@@ -178,22 +187,51 @@ class Hooks:
         watchdog = name.endswith(".cancel") and asyncio.isfuture(getattr(callback, "__self__", 0))
         if name not in _TIMEOUTS and not watchdog:
             return None
+        # Python 3.11's `wait_for` has the callback of `wait`, but unlike that it cancels.
         cancels = name.startswith(("Timeout", "Cancel")) or _caller(3) == "wait_for"
-        return frame.attempt.timers.create(frame, when, callback, args, context, cancels)
+        scope = getattr(callback, "__self__", None) if cancels else None
+        owner = getattr(scope, "_task", None) or getattr(scope, "_host_task", None)
+        branch = frame.branch_around(owner)  # Any task may reschedule a timeout.
+        return frame.attempt.timers.create(branch, when, callback, args, context, cancels)
 
 
-_hooks: WeakKeyDictionary[asyncio.AbstractEventLoop, Hooks] = WeakKeyDictionary()
+_installed: WeakSet[Hooks] = WeakSet()
+_installing = threading.Lock()
 
 
-def _set(items: Iterable[Any] = ()) -> Any:
-    """`as_completed` starts its coroutines in the order of a set, which is that of addresses."""
-    caller = sys._getframe(1)
+class OrderedSet(set[Any]):
+    """A set that gives its members in the order in which they were added."""
+
+    def __init__(self, members: Iterable[Any] = ()) -> None:
+        self._order = dict.fromkeys(members)
+        super().__init__(self._order)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._order |= dict.fromkeys(super().__iter__())
+        return (each for each in list(self._order) if each in self)
+
+    def add(self, member: Any) -> None:
+        self._order[member] = None
+        super().add(member)
+
+    def pop(self) -> Any:
+        first = next(iter(self)) if self else super().pop()
+        self.remove(first)
+        return first
+
+
+def _set(members: Iterable[Any] = ()) -> set[Any]:
+    """Stands for `set` in `asyncio.tasks`, where `wait` and `as_completed` would otherwise give
+    their tasks in the order of their addresses."""
+    caller, frame = sys._getframe(1), current.get()
     name = caller.f_code.co_qualname
-    if not current.get() or name not in ("as_completed", "_AsCompletedIterator.__init__"):
-        return set(items)
+    if frame is None or name not in _MAKE_SETS:
+        return set(members)
     if name == "as_completed":  # Before Python 3.13, only this generator has its tasks.
         caller.f_locals["done"].generator = caller
-    return dict.fromkeys(items)
+    if type(members) in (set, frozenset):
+        members = sorted(members, key=lambda each: frame.seed_of(next(_parts(each, True), None)))
+    return OrderedSet(members)
 
 
 def _caller(depth: int) -> str:
@@ -255,7 +293,9 @@ def awaited_by(task: Task, *, shielded: bool = True) -> list[Future]:
             awaited = read(frame.f_locals)
             found = awaited if all(map(asyncio.isfuture, awaited)) else found
             break
-    return [each for future in found for each in _parts(future, shielded) if not each.done()]
+    if not all(isinstance(future, asyncio.Task) for future in found):
+        found = [each for future in found for each in _parts(future, shielded)]
+    return [future for future in found if not future.done()]
 
 
 def _parts(future: Future, shielded: bool) -> Iterator[Future]:
@@ -278,8 +318,26 @@ def waits_for_queue(task: Task) -> bool:
     return _is_in(task, _QUEUES)
 
 
+def waits_for_event(task: Task) -> bool:
+    """One that is a library's way of waiting for a socket does not count."""
+    ours = (f.f_code.co_qualname in ("Event.wait", "wait_for") for f in _library_frames(task))
+    return _is_in(task, frozenset({"Event.wait"})) and all(ours)
+
+
 def _is_in(task: Task, functions: frozenset[str]) -> bool:
-    return any(f.f_code.co_qualname in functions and _is_library(f) for f in frames_of(task))
+    return any(frame.f_code.co_qualname in functions for frame in _library_frames(task))
+
+
+def _library_frames(task: Task) -> Iterator[FrameType]:
+    own = (frame for frame in frames_of(task) if frame.f_code.co_name != "_run_coro")
+    return filter(_is_library, own)
+
+
+def shares_cancels(task: Task) -> bool:
+    """Whether a cancel of whoever waits for the task reaches it. `shield` keeps one off."""
+    names = [getattr(callback, "__qualname__", "") for callback, _ in task._callbacks or ()]
+    waiters = [name for name in names if not name.startswith("Activity.")]
+    return bool(waiters) and not any(name.startswith(("shield.", "_wait.")) for name in waiters)
 
 
 def _is_library(frame: FrameType) -> bool:

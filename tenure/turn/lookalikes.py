@@ -14,7 +14,14 @@ from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
@@ -22,15 +29,39 @@ from tenure.kernel.events import Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT, FAILED, Call
 from tenure.turn.record import Record
-from tenure.values.data import is_model
+from tenure.values.data import StandIn, is_model
 
 _DEPTH_MAX = 16
-_DATA = (str, bytes, int, float, type(None), date, time, timedelta, Decimal, UUID, PurePath, Enum)
+_DATA = (
+    str,
+    bytes,
+    bytearray,
+    int,
+    float,
+    type(None),
+    date,
+    time,
+    timedelta,
+    Decimal,
+    UUID,
+    PurePath,
+    Enum,
+)
 _UNSET = object()
 
 _FAILED_BEFORE = (
     "A call like it failed earlier in this turn, and may have taken place all the same."
 )
+_GIVEN_UP_BEFORE = (
+    "The agent gave up on a call like it, and the two cannot be told apart. Give them a key."
+)
+
+
+class Repeat(NamedTuple):
+    of: str | None
+    """The failed effect whose action id it takes over."""
+    doubt: str | None
+    """Why a person must be asked before it runs."""
 
 
 class _Function(NamedTuple):
@@ -60,22 +91,30 @@ def is_opaque(given: Fingerprint) -> bool:
     return not (plain and _is_data(args, _DEPTH_MAX))
 
 
-def same(one: Any, other: Any, depth: int = _DEPTH_MAX) -> bool:
-    """Whether two values are the same object, or are of one type and hold the same."""
+def same(one: Any, other: Any, depth: int = _DEPTH_MAX) -> bool | None:
+    """Whether two values are the same object, or are of one type and hold the same.
+
+    None says that they differ only in objects that cannot be looked into, such as two clients.
+    """
     if one is other:
         return True
-    if type(one) is not type(other) or not depth:
+    if type(one) is not type(other):
         return False
-    if isinstance(one, _DATA):
+    if isinstance(one, (*_DATA, set, frozenset, CodeType)):
         return bool(one == other)
-    if isinstance(one, set | frozenset):
-        return bool(one == other)
-    if isinstance(one, FunctionType | MethodType | BuiltinMethodType | partial):
+    if isinstance(one, FunctionType | MethodType | BuiltinMethodType | partial) and depth:
         return same(_frozen(one, 1), _frozen(other, 1), depth - 1)
     ours, theirs = _contents(one), _contents(other)
-    if ours is None or theirs is None or ours.keys() != theirs.keys():
+    if ours is None or theirs is None or not depth:
+        return None
+    if ours.keys() != theirs.keys():
         return False
-    return all(same(value, theirs[key], depth - 1) for key, value in ours.items())
+    verdict: bool | None = True
+    for key, value in ours.items():
+        if (part := same(value, theirs[key], depth - 1)) is False:
+            return False
+        verdict = verdict and part
+    return verdict
 
 
 class Lookalikes:
@@ -118,25 +157,24 @@ class Lookalikes:
     def remember(self, id: str, given: Fingerprint) -> None:
         self._given[id] = given
 
-    def repeats(self, about: Payload, given: Fingerprint) -> tuple[str | None, str | None]:
-        """The failed effect whose action id a new one takes over, and why to ask a person first."""
+    def repeats(self, about: Payload, family: str, given: Fingerprint) -> Repeat:
+        """What a new effect that has joined no other may be repeating."""
         repeated = doubt = None
+        if any(same(each, given) is None for each in self._abandoned.get(family, {}).values()):
+            doubt = _GIVEN_UP_BEFORE
         for earlier in self._failures_like(about["same"]):
             # One that was made inside a finished step was not seen by this replay.
             known = self._given.get(earlier.id)
             is_same = not is_opaque(given) if known is None else same(known, given)
-            safe = earlier.outcome.get("safe")
-            if not (safe or about["idempotent"]):
-                doubt = _FAILED_BEFORE
-            if safe and not about["idempotent"]:
-                continue
-            if is_same and earlier.id not in self._repeated_by:
-                repeated = repeated or earlier.id
-            elif known is None and not is_same and not earlier.outcome.get("not_done"):
+            takes_over = is_same and not repeated and earlier.id not in self._repeated_by
+            did_nothing = earlier.outcome.get("not_done")
+            if takes_over and (about["idempotent"] or not did_nothing):
+                repeated = earlier.id
+            if not did_nothing and not (is_same and about["idempotent"]):
                 doubt = _FAILED_BEFORE
         if repeated:
             self._repeated_by[repeated] = about["call"]
-        return repeated, doubt
+        return Repeat(repeated, doubt)
 
     def _failures_like(self, likeness: str) -> Iterator[Call]:
         """A failure is settled once the call that repeats it has finished."""
@@ -180,27 +218,48 @@ def _cell(cell: Any) -> object:
         return _UNSET
 
 
-def _contents(value: object) -> Mapping[Any, object] | None:
+def _contents(value: object) -> dict[object, object] | None:
+    """An object's items and attributes, or None if it shows neither."""
+    if isinstance(value, type | ModuleType):
+        return None
+    attributes: dict[object, object] = {(".", k): v for k, v in _attributes(value).items()}
     if isinstance(value, Mapping):
-        return value
+        return attributes | dict(value)
     if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return (
-        None if isinstance(value, type | ModuleType) else getattr(value, "__dict__", None) or None
-    )
+        return attributes | dict(enumerate(value))
+    return attributes or ({} if _fields(value) is not None else None)
+
+
+def _attributes(value: object) -> dict[str, object]:
+    if isinstance(value, StandIn):
+        return {}
+    slots = (name for kind in type(value).__mro__ for name in _slots(kind))
+    found = {name: getattr(value, name, None) for name in slots}
+    found.pop("__pydantic_fields_set__", None)
+    return {k: v for k, v in found.items() if v is not None} | getattr(value, "__dict__", {})
+
+
+def _slots(kind: type) -> Iterator[str]:
+    declared = "__slots__" in vars(kind)
+    return (k for k, v in vars(kind).items() if declared and isinstance(v, MemberDescriptorType))
 
 
 def _is_data(value: object, depth: int) -> bool:
+    """Whether all that the value holds goes into a call's id."""
     if isinstance(value, _DATA):
         return True
     if isinstance(value, set | frozenset):
         value = list(value)
-    if not (isinstance(value, Mapping | list | tuple | deque) or _has_fields(value)) or not depth:
+    fields = _fields(value)
+    if not depth or (fields is None and not isinstance(value, Mapping | list | tuple | deque)):
         return False
-    return all(_is_data(each, depth - 1) for each in (_contents(value) or {}).values())
+    hidden = _attributes(value).keys() - (fields or ())
+    return not hidden and all(_is_data(v, depth - 1) for v in (_contents(value) or {}).values())
 
 
-def _has_fields(value: object) -> bool:
-    return is_model(value) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+def _fields(value: object) -> set[str] | None:
+    if is_model(value):
+        return {*type(value).model_fields, "__pydantic_extra__"}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name for field in dataclasses.fields(value)}
+    return None

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import TypeAlias
 
+from tenure.kernel.events import Payload
+
 Place: TypeAlias = tuple[int, ...]
 """The seq of a result's event. One that was moved has the place it follows, and two more."""
 
@@ -27,7 +29,7 @@ class Order:
     that later replays take the same.
     """
 
-    def __init__(self, attempt: int, moved: Callable[[str, Place | None], None]) -> None:
+    def __init__(self, attempt: int, moved: Callable[[str, Payload], None]) -> None:
         self._attempt, self._moved = attempt, moved
         self.places: dict[str, Place] = {}
         self.offered: dict[str, HandOver] = {}
@@ -36,6 +38,9 @@ class Order:
         self._new: OrderedDict[str, None] = OrderedDict()
         """Offered results that were committed during this attempt, or made ahead."""
         self._ahead: set[str] = set()
+        self._repeats: dict[str, Place] = {}
+        """Results that a step's next try gets again. They keep their order, and hold up none."""
+        self._offered_again: list[tuple[Place, str]] = []
         self.reached: Place = (0,)
         self.last = ""
         """The result that was handed over last."""
@@ -43,6 +48,9 @@ class Order:
 
     def expect(self, id: str, place: Place, *, ahead: bool = False) -> None:
         """A call that was made `ahead` of results on record may belong before them."""
+        if place <= self.reached:
+            self._repeats[id] = place
+            return
         self.places[id] = place
         if ahead:
             self._ahead.add(id)
@@ -50,13 +58,15 @@ class Order:
 
     def offer(self, id: str, hand_over: HandOver) -> None:
         self.offered[id] = hand_over
-        if id not in self.places:
+        if id in self._repeats:
+            heappush(self._offered_again, (self._repeats.pop(id), id))
+        elif id not in self.places:
             self._placeless[id] = None
         elif self.places[id][0] > self._attempt or id in self._ahead:
             self._new[id] = None
 
     def drop(self, id: str) -> None:
-        for ids in (self.places, self.offered, self._placeless, self._new):
+        for ids in (self.places, self.offered, self._placeless, self._new, self._repeats):
             ids.pop(id, None)
 
     def head(self) -> str | None:
@@ -79,6 +89,13 @@ class Order:
 
     def advance(self) -> bool:
         """Hands over the next result, if the agent is waiting for it."""
+        while self._offered_again:
+            id = self._offered_again[0][1]
+            if waited_for := id in self.offered:
+                self._hand_over(id)
+            heappop(self._offered_again)
+            if waited_for:
+                return True
         head = self.head()
         if head in self.offered:
             place = self.places[head]
@@ -94,16 +111,20 @@ class Order:
         """Hands a result over now. It goes before whatever earlier attempts moved to this point."""
         self._hand_over(id)
         self._moves += 1
-        self._moved(id, (*self.reached, -self._attempt, self._moves))
+        self._moved(id, {"place": [*self.reached, -self._attempt, self._moves]})
 
     def unplace(self, id: str) -> None:
-        self._moved(id, None)
+        self._moved(id, {"place": None})
         self.drop(id)
 
     def skip(self) -> None:
-        """Goes past the results that no one waits for, up to the first that someone does."""
+        """Goes past the results that no one waits for, up to the first that someone does.
+
+        They keep their places, in case the earlier code comes back.
+        """
         while (head := self.head()) is not None and head not in self.offered:
-            self.unplace(head)
+            self._moved(head, {"skipped": True})
+            self.drop(head)
 
     def _hand_over(self, id: str) -> None:
         self.offered[id]()

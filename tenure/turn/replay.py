@@ -8,7 +8,8 @@ the mildest way on.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from enum import Enum, auto
+from typing import TYPE_CHECKING, TypeAlias
 
 from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, TIMER, Call
 from tenure.turn import divergence
@@ -21,8 +22,18 @@ if TYPE_CHECKING:
 
 PATIENCE = 3.0
 """How long a replay waits for the next call on record to be asked for."""
+LONG_PATIENCE = 30.0
+"""The same, for a task that is seen to be in its own code, before the turn fails or times out."""
 
 _Calls: TypeAlias = "dict[OpenCall, None]"
+
+
+class Next(Enum):
+    GO_ON = auto()
+    WAIT = auto()
+    """Something that is under way may yet help."""
+    IDLE = auto()
+    """Only the session can help."""
 
 
 class Replay:
@@ -30,8 +41,11 @@ class Replay:
         self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
         self.unclaimed: dict[str, None] = {}
         """Calls on record that this run has not asked for yet."""
-        self.binding: dict[str, None] = {}
-        """Those of them that bound the turn, and so hold back every new effect."""
+        self.binding: dict[str, str | None] = {}
+        """Those of them that bound the turn, and so hold back every new effect. Where a step's next
+        try has to ask again, they hold back only effects inside that step, which is the value."""
+        self._overruled: dict[str, Call] = {}
+        """Denials that a new approval has taken the place of, by that approval."""
         self.approvals: dict[str, dict[str, None]] = {}
         """Those of them that are approvals, by name."""
         self.replaced: set[str] = set()
@@ -62,16 +76,16 @@ class Replay:
             self.claim(child)
             self.claim_inside(child)
 
-    def unclaim_inside(self, id: str | None) -> None:
+    def unclaim_inside(self, id: str | None, within: str | None = None) -> None:
         for child in self._record.children.get(id, ()):
             call = self._record.calls.get(child)
             if call and call.kind != TIMER and child not in self.replaced:
                 self.unclaimed[child] = None
                 if _binds(call):
-                    self.binding[child] = None
+                    self.binding.setdefault(child, within)
                 if call.kind == APPROVAL:
                     self.approvals.setdefault(call.name, {})[child] = None
-            self.unclaim_inside(child)
+            self.unclaim_inside(child, within)
 
     def changed(self, call: Call) -> None:
         if call.id in self.unclaimed and _binds(call):
@@ -80,7 +94,15 @@ class Replay:
             for id in call.about.get("replaces", ()):
                 self.replaced.add(id)
                 self.claim(id)
+                if (old := self._record.calls.get(id)) and divergence.is_denial(old):
+                    self._overruled[call.id] = old
             self.release()
+
+    def doubt_about(self, effect: OpenCall) -> str | None:
+        for id, denial in self._overruled.items():
+            if not divergence.is_covered(effect, self._record.calls[id], self._record):
+                return divergence.may_be_denied(denial)
+        return None
 
     # ---- Holding calls back ----
 
@@ -106,8 +128,12 @@ class Replay:
         """Holds a new effect back until the replay has asked for all that bound the turn."""
         if not self._attempt.delivery.caught_up:
             await self.hold_early(call)
-        while self.binding and call.record is None:
+        while call.record is None and self._holds_back(call):
             await _hold(call, self._off_path)
+
+    def _holds_back(self, call: OpenCall) -> bool:
+        around = call.parent.path
+        return any(within is None or within in around for within in self.binding.values())
 
     def release(self, claimed: OpenCall | None = None) -> None:
         """Lets go of the calls that have nothing left to wait for."""
@@ -116,8 +142,8 @@ class Replay:
                 _wake(self._undecided.get(claimed.family, ()))
             if not self.approvals.get(claimed.name):
                 _wake(self._undecided.get(claimed.name, ()))
-        if self._off_path and not self.binding:
-            _wake(self._off_path)
+        if self._off_path and next(iter(self.binding.values()), "") is not None:
+            _wake(call for call in self._off_path if not self._holds_back(call))
 
     def release_early(self) -> bool:
         _wake(self._early)
@@ -125,43 +151,58 @@ class Replay:
 
     # ---- The way on ----
 
-    def may_yet_ask(self) -> bool:
+    def may_yet_ask(self, patience: float | None = None) -> bool:
         waited = self._attempt.runner.now() - self.progress_at
-        return waited < PATIENCE and bool(self._activity.busy or self._activity.in_own_code())
+        return waited < (patience or PATIENCE) and bool(
+            self._activity.busy or self._activity.in_own_code()
+        )
 
     def still_reaching_cancel(self) -> bool:
         """A replay is cancelled where the first run was, and not before it has got there."""
         if not (self._attempt.spec.cancelled or self.unclaimed):
             return False
-        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask()
+        patience = self._attempt.runner.cancel_timeout / 2
+        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask(patience)
 
-    def unblock(self) -> Literal["moved", "wait", "idle"]:
-        """Nothing can be handed over. Says whether that has been helped, may pass, or is so."""
-        attempt, order, timers = self._attempt, self._attempt.delivery.order, self._attempt.timers
+    def unblock(self) -> Next:
+        """Nothing can be handed over. Tries the ways on, from those that cannot go wrong."""
+        order, timers = self._attempt.delivery.order, self._attempt.timers
         held = self._undecided or self._early or self._abandoned or self._off_path
         if not (held or order.offered or timers.unrecorded):
-            return "idle"
+            return Next.IDLE
         head = order.head()
-        next_call = self._record.target(head) if head else None
-        if next_call and (call := attempt.delivery.waiting.get(next_call.id)) and call.id == head:
-            return "wait"
-        if next_call and next_call.task is None and timers.fire_unrecorded(next_call.at):
-            return "moved"
+        if head and self._is_on_its_way(head):
+            return Next.WAIT
+        if head and self._pass_known_gap(head):
+            return Next.GO_ON
         patient = self.may_yet_ask()
         if self._bring_forward(str(head), patient):
-            return "moved"
+            return Next.GO_ON
         if self._code_changed and (plain := self._undecided_with_data()):
             self._decide(plain)
-        elif patient:
-            return "wait"
-        elif timers.unrecorded:
-            timers.record_all()
-        elif self._activity.busy and CANCEL not in order.offered:
-            return "wait"
-        elif not self._leave_the_record():
-            return "idle"
-        self._code_changed = True
-        return "moved"
+            return Next.GO_ON
+        if patient:
+            return Next.WAIT
+        # A new step that is still running may only end by its timeout, and may lead back.
+        if timers.record_stalled(anyway=not self.may_yet_ask(LONG_PATIENCE)):
+            return Next.GO_ON
+        if self._activity.busy and CANCEL not in order.offered:
+            return Next.WAIT
+        return self._leave_the_record()
+
+    def _is_on_its_way(self, head: str) -> bool:
+        """It has been asked for, and its call is about to wait for it."""
+        call = self._record.target(head)
+        waiting = call and self._attempt.delivery.waiting.get(call.id)
+        return bool(waiting and waiting.id == head)
+
+    def _pass_known_gap(self, head: str) -> bool:
+        """An earlier replay has gone past this result, or an unrecorded timeout came before it."""
+        if self._record.marks.get(head, {}).get("skipped"):
+            self._attempt.delivery.order.drop(head)
+            return True
+        call = self._record.target(head)
+        return bool(call and call.task is None and self._attempt.timers.fire_unrecorded(call.at))
 
     def _bring_forward(self, head: str, patient: bool) -> bool:
         """A new result goes at once if the next on record is for its own task to ask for."""
@@ -178,8 +219,8 @@ class Replay:
         order.bring_forward(new)
         return True
 
-    def _leave_the_record(self) -> bool:
-        """Takes one step off the recorded path, unless an answer could still lead back to it."""
+    def _leave_the_record(self) -> Next:
+        """Takes one step off the recorded path. Each may make those after it needless."""
         delivery = self._attempt.delivery
         if self._undecided:
             self._decide(list(self._undecided))
@@ -191,12 +232,29 @@ class Replay:
             for call in list(self._abandoned):
                 call.revive()
                 call.wake()
+        elif self._attempt.timers.unrecorded or self._owner_may_yet_ask():
+            return Next.WAIT
         elif all(call in self._off_path or call.frame for call in self._activity.calls):
             recorded = map(self._record.calls.__getitem__, self.binding)
             self._attempt.fail(divergence.left_the_path(next(iter(self._off_path)), recorded))
         else:
+            return Next.IDLE  # An answer could still lead back to the path.
+        self._code_changed = True
+        return Next.GO_ON
+
+    def _owner_may_yet_ask(self) -> bool:
+        """Whether a task that made one of the binding calls is alive, and in its own code."""
+        ids = self._attempt.root and self._attempt.root.ids
+        if not ids or not self.may_yet_ask(LONG_PATIENCE):
             return False
-        return True
+        owners = {self._record.calls[id].task for id in self.binding}
+        return any(
+            branch.task
+            and not branch.open_calls
+            and not self._activity.waits_for_the_turn(branch.task)
+            for path, branch in ids.paths.items()
+            if any(f"{owner}/".startswith(f"{path}/") for owner in owners)
+        )
 
     def _undecided_with_data(self) -> list[str]:
         firsts = {group: next(iter(calls)) for group, calls in self._undecided.items()}
@@ -206,7 +264,8 @@ class Replay:
         """The records that the undecided calls waited on will not be claimed by anyone else."""
         activity, held = self._activity, (self._early, self._off_path, *self._undecided.values())
         certain = not (activity.busy or activity.in_own_code())
-        waiting = {call.task for call in activity.calls.keys() - {c for h in held for c in h}}
+        others = activity.calls.keys() - {call for calls in held for call in calls}
+        waiting = {call.task for call in others if not call.finished}
         families = [group for group in groups if not next(iter(self._undecided[group])).id]
         for group in families or groups:
             calls = list(self._undecided[group])

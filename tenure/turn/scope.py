@@ -76,6 +76,8 @@ class Scope:
             self._attempt.timers.stop()
             self.cancel_agent()
             self.cancel_calls()
+            for call in self._activity.calls:
+                call.wake()  # One inside an effect may be waiting for a commit that will not come.
 
     def cut_effects(self) -> None:
         for run in list(self._attempt.effects):

@@ -80,6 +80,8 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
             await call.pay_for_time()
         if attempt.shut:
             await attempt.gate(call)
+        if attempt.channel.suspended:
+            await attempt.ask(c.Confirm(attempt.spec.attempt))  # The answer comes with a slot.
         if attempt.lease is not None and not await attempt.still_owned():
             await attempt.disowned()
         value, error = await _try(frame, wanted, cancels)

@@ -19,7 +19,8 @@ from tenure.kernel.identity import call_family
 from tenure.kernel.model import TIMER
 from tenure.ports.world import Cancellable
 from tenure.turn import internals
-from tenure.turn.frames import Branch, Frame
+from tenure.turn.frames import Branch
+from tenure.turn.internals import Task
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
@@ -70,7 +71,7 @@ class Timers:
 
     def create(
         self,
-        frame: Frame,
+        branch: Branch,
         when: float,
         callback: Callable[..., object],
         args: tuple[object, ...],
@@ -81,11 +82,11 @@ class Timers:
             run(internals.fire_timeout, callback, args, self._attempt.runner.loop.time())
 
         run = (copy_context() if context is None else context).run
-        timer = Timer(self, frame.branch(), when, fire, cancels)
+        timer = Timer(self, branch, when, fire, cancels)
         self.running[timer] = self._unadopted[timer] = None
         timer.branch.timers += (timer,)
         self._set_alarm(timer)
-        if frame.open_calls:
+        if branch.frame.open_calls:
             self._review_soon(timer)
         return timer
 
@@ -122,7 +123,8 @@ class Timers:
 
     def cancelling(self, call: OpenCall) -> list[str]:
         """The timers after which the agent will no longer wait for this call."""
-        return [timer.id for timer in self._around(call) if timer.cancels and timer.id]
+        around = self._around(call, cancelling=True)
+        return [timer.id for timer in around if timer.cancels and timer.id]
 
     def review(self, head: str | None) -> None:
         """Adopts timeouts that have come to wait for calls that were made earlier."""
@@ -147,6 +149,19 @@ class Timers:
         for timer in list(self.unrecorded):
             self._record(timer)
 
+    def record_stalled(self, *, anyway: bool) -> bool:
+        """Lets those run whose tasks are all in calls. Slow I/O on a replay is no cause to fire."""
+        activity = self._attempt.activity
+        stalled = [
+            timer
+            for timer in self.unrecorded
+            if anyway
+            or all(b.open_calls or activity.waits_for_the_turn(t) for t, b in self._under(timer))
+        ]
+        for timer in stalled:
+            self._record(timer)
+        return bool(stalled)
+
     def fire_unrecorded(self, by: float) -> bool:
         """Stored format 1 has no timers. One that ran out before the next result had fired."""
         passed = by - self._attempt.delivery.time
@@ -159,39 +174,49 @@ class Timers:
         if timer := self.recorded.get(id):
             self._attempt.delivery.offer(id, partial(self._fire, timer))
 
-    def _around(self, call: OpenCall) -> Iterator[Timer]:
+    def _around(self, call: OpenCall, *, cancelling: bool = False) -> Iterator[Timer]:
         outer: OpenCall | None = call
         while outer and self.running:
             branch: Branch | None = outer.branch
             yield from outer.branch.timers
-            while branch:
+            while branch and branch.parent:
+                if cancelling and not (branch.task and internals.shares_cancels(branch.task)):
+                    return
                 yield from (timer for timer in branch.enclosing if timer in self.running)
                 branch = branch.parent
-            outer = outer.parent.call
+            outer = None if cancelling and outer.parent.action_id else outer.parent.call
 
     def _review_soon(self, timer: Timer) -> None:
         self._to_review[timer] = None
         self._attempt.delivery.probe()
 
-    def _adopt_if_waiting(self, timer: Timer, *, queues: bool) -> bool:
-        """A task that only ever reads a queue may be a heartbeat, so its wait needs `queues`."""
+    def _adopt_if_waiting(self, timer: Timer, *, queues: bool) -> None:
+        """A task that has made no call may be a heartbeat, so only a lock counts for it.
+
+        With `queues`, when the timeout is firing while the turn is awake, a queue counts too.
+        """
         branch = timer.branch
-        if timer not in self._unadopted or not branch.frame.open_calls or not branch.task:
-            return False
-        queues = queues or branch.has_called or not branch.path
-        left, seen = [branch.task], set()
+        if timer not in self._unadopted or not branch.frame.open_calls:
+            return
+        waits = [internals.waits_for_lock]
+        if branch.has_called or not branch.path:
+            waits += [internals.waits_for_queue, internals.waits_for_event]
+        elif queues:
+            waits.append(internals.waits_for_queue)
+        under = self._under(timer)
+        if any(inner.open_calls or any(wait(task) for wait in waits) for task, inner in under):
+            self._adopt(timer, branch.path)
+
+    def _under(self, timer: Timer) -> Iterator[tuple[Task, Branch]]:
+        """The timer's task, and the tasks of its frame that that one awaits, at any depth."""
+        left: list[object] = [timer.branch.task]
+        seen = set()
         while left:
-            task = left.pop()
-            inner = branch.frame.branch_of(task)
-            if inner is None or task in seen:
-                continue
-            seen.add(task)
-            blocked = internals.waits_for_lock(task) or (queues and internals.waits_for_queue(task))
-            if inner.open_calls or blocked:
-                self._adopt(timer, branch.path)
-                return True
-            left += internals.awaited_by(task)  # type: ignore[arg-type]
-        return False
+            branch = timer.branch.frame.branch_of(left.pop())
+            if branch and branch.task and branch not in seen:
+                seen.add(branch)
+                yield branch.task, branch
+                left += internals.awaited_by(branch.task)
 
     def _adopt(self, timer: Timer, anchor: str) -> None:
         """The id comes from the first task or call under the timeout, which no I/O can change."""
@@ -236,15 +261,13 @@ class Timers:
         attempt = self._attempt
 
         def decide() -> None:
-            queues = not attempt.channel.suspended
-            adopted = not attempt.stopping and (
-                timer.id or self._adopt_if_waiting(timer, queues=queues)
-            )
-            if timer in self.running and not adopted:
+            if not attempt.stopping:
+                self._adopt_if_waiting(timer, queues=not attempt.channel.suspended)
+            if timer in self.running and (attempt.stopping or not timer.id):
                 self._fire(timer)
 
         if attempt.activity.tasks:
-            attempt.runner.hooks.when_quiet(attempt, decide)
+            attempt.activity.when_quiet(decide)
         else:
             decide()
 

@@ -9,11 +9,9 @@ from tenure.turn.attempt import Attempt
 
 
 def now(attempt: Attempt) -> float:
-    """The time of the latest result. Where real I/O could change which that is, it is noted."""
+    """The time of the latest result. Real I/O or a deploy could change that, so it is noted."""
     branch, reads = attempt.frame().branch(), attempt.spec.clock_reads
     branch.clock_reads += 1
-    if not (reads or attempt.activity.tasks or branch.frame.call):
-        return attempt.delivery.time
     read = f"{digest([branch.frame.id, branch.seed])[:12]}.{branch.clock_reads}"
     if read not in reads:
         reads[read] = attempt.delivery.time

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import traceback
+from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
@@ -14,6 +16,8 @@ from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.values.returns import Returns
 
+_NOT_THE_AGENT = ("asyncio.", "anyio.", "tenure.turn.")
+
 
 async def plain(attempt: Attempt, kind: str, identity: Json, about: Payload) -> Call:
     with OpenCall(attempt, kind, kind, identity) as call:
@@ -24,13 +28,15 @@ async def plain(attempt: Attempt, kind: str, identity: Json, about: Payload) -> 
 
 
 async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:
-    """The text of the calling line tells a sleep whose length varies from one that is new."""
-    code = caller.f_code
-    line = linecache.getline(code.co_filename, caller.f_lineno).strip()
-    is_own_task = str(caller.f_globals.get("__name__")).startswith("asyncio")
-    site = "" if is_own_task else digest([code.co_name, line])[:8]
-    del caller
-    await plain(attempt, SLEEP, seconds, {"seconds": seconds, "site": site})
+    await plain(attempt, SLEEP, seconds, {"seconds": seconds, "site": _site(caller)})
+
+
+def _site(caller: FrameType) -> str:
+    """The text of the lines that led to a sleep tells one whose length varies from a new one."""
+    stack = (frame for frame, _ in traceback.walk_stack(caller))
+    own = takewhile(lambda f: not f.f_globals.get("__name__", "").startswith(_NOT_THE_AGENT), stack)
+    lines = [linecache.getline(f.f_code.co_filename, f.f_lineno).strip() for f in islice(own, 4)]
+    return digest(lines)[:8]
 
 
 async def approval(attempt: Attempt, name: str, about: Payload) -> Call:
@@ -64,7 +70,12 @@ async def running_effects(attempt: Attempt) -> None:
     with OpenCall(attempt, CLEANUP, CLEANUP, None) as call:
         await call.claim()
         if not call.finished:
-            calls, around = attempt.record.calls, call.parent.path
+            # An effect that is itself waiting here would wait for the one around this call.
+            entering = (each for each in attempt.activity.calls if each.kind == CLEANUP)
+            calls, around = (
+                attempt.record.calls,
+                {id for each in entering for id in each.parent.path},
+            )
             starting = [run for run in attempt.effects if run.call not in around]
             for run in starting:
                 await run.started()

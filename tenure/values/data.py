@@ -42,6 +42,15 @@ back as bytes. `identity` takes anything, and stands None in for what is not dat
 _LEAVES = (date, time, timedelta, Decimal, UUID, PurePath)
 
 
+class StandIn:
+    """A subclass of dict, list, int or float that is recorded as if it were the plain one."""
+
+    __slots__ = ()
+
+    def as_plain(self: Any) -> object:
+        return next(kind for kind in (dict, list, int, float) if isinstance(self, kind))(self)
+
+
 class NotData(Exception):
     """Says why a value cannot be stored, in words that follow "It cannot be stored:"."""
 
@@ -172,6 +181,8 @@ def _walk(
 
 def _plainer(value: Any, mode: _Mode) -> object:
     """One step closer to JSON."""
+    if isinstance(value, StandIn):
+        return value.as_plain()
     if mode == "plain":
         raise NotData("it is not plain JSON")
     if mode in ("rich", "typed") and (codec := REGISTERED.get(type(value))):

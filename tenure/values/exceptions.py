@@ -37,6 +37,8 @@ _seen: WeakValueDictionary[str, type[BaseException]] = WeakValueDictionary()
 
 def describe(error: BaseException) -> str:
     message = _message(error, _masker(error))
+    if isinstance(error, BaseExceptionGroup):
+        message += f" [{'; '.join(map(describe, error.exceptions[:3]))[:TEXT_MAX]}]"
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -26,6 +26,7 @@ from tenure.values.data import (
     DEPTH_MAX,
     NotData,
     Path,
+    StandIn,
     clean_text,
     copy_of,
     encoded_by,
@@ -79,6 +80,8 @@ class Encoder:
         self._room -= 2 + len(at)
         if self._room < 0:
             raise NotData("it has too many values")
+        if isinstance(value, StandIn):
+            value = value.as_plain()
         if type(value) in _SCALARS:
             return self._text(value) if type(value) is str else walk(value, "json")
         if id(value) in self._above:

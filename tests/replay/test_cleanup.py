@@ -213,3 +213,48 @@ async def test_a_cancelled_turn_needs_no_slot(replaying):
         await session.interrupt()
         await ending(session)
     assert world == ["hold a", "release a"]
+
+
+@pytest.mark.parametrize("how", ["fails", "returns"])
+async def test_a_task_that_the_agent_leaves_behind_cleans_up(replaying, how):
+    world, held = [], asyncio.Event()
+
+    async def waits(turn):
+        held.set()
+        await turn.approve("ship")
+
+    async def agent(turn):
+        left_behind = asyncio.create_task(saga(world, waits)(turn))
+        await held.wait()
+        assert how == "returns" and left_behind
+
+    async with replaying(agent) as runtime:
+        await (await started(runtime)).result("m")
+    assert world == ["hold a", "release a"]
+
+
+async def test_effects_that_each_clean_up_do_not_wait_for_each_other(replaying):
+    world, both = [], asyncio.Barrier(2)
+
+    async def agent(turn):
+        bodies = (saga(world, lambda turn: both.wait(), seat) for seat in "ab")
+        await asyncio.gather(*(turn.effect("book", body, turn) for body in bodies))
+
+    async with replaying(agent) as runtime:
+        await output(await started(runtime), "m")
+    assert sorted(world) == ["hold a", "hold b", "release a", "release b"]
+
+
+async def test_clean_up_that_raises_is_incomplete(opened):
+    async def agent(turn):
+        try:
+            await turn.approve("ship")
+        finally:
+            async with turn.cleanup():
+                await turn.effect("release", int, "not a number")
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        assert (await ending(session))["cleanup"] == "incomplete"

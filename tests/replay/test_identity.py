@@ -1,15 +1,20 @@
 """A call never gets another's result or action id, and trying again repeats no finished effect."""
 
 import asyncio
+import threading
 from contextlib import suppress
+from dataclasses import InitVar, dataclass
 from functools import partial
 from itertools import count
 
+import pydantic
 import pytest
 
 import tenure
+from tenure.testing import crash_at_every_call
+from tenure.turn import replay
 from tests.replay.people import Deploys, approve, approved, asked, started
-from tests.support.sessions import log, logged, outcome_of, output, output_of, question
+from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads, question
 
 
 class Mail:
@@ -207,15 +212,14 @@ async def test_an_idempotent_effect_that_is_tried_again_keeps_its_action_id(repl
         lose_reply()
 
     async def agent(turn):
-        for to in ("alice", "bob", "alice", "alice"):
+        for _ in range(4):
             with suppress(ConnectionError):
-                await mail(turn, send, to, idempotent=True)
+                await mail(turn, send, "alice", idempotent=True)
             await turn.sleep(0.05)
 
     async with replaying(agent) as runtime:
         await output_of(runtime.session())
-    first, other, again, afresh = ids
-    assert again == first and len({first[1], other[1], afresh[1]}) == 3
+    assert ids[0] == ids[1] == ids[2] != ids[3]
 
 
 @pytest.mark.parametrize(("key", "asks"), [("order 7", True), ("order 8", False)])
@@ -241,7 +245,8 @@ async def test_the_key_says_what_is_the_same_after_a_lost_reply(replaying, key, 
     assert len(ids) == 2 and (ids[0] == ids[1]) == asks
 
 
-async def test_after_a_lost_reply_a_different_lookalike_asks_and_has_its_own_action_id(replaying):
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_after_a_lost_reply_another_lookalike_asks_and_has_its_own_id(replaying, idempotent):
     ids, lose_reply = [], failing(ConnectionError())
 
     async def send(to):
@@ -251,7 +256,7 @@ async def test_after_a_lost_reply_a_different_lookalike_asks_and_has_its_own_act
     async def agent(turn):
         for to in ("alice", "bob"):
             with suppress(ConnectionError):
-                await FORMS["lambda"](turn, send, to)
+                await FORMS["lambda"](turn, send, to, idempotent=idempotent)
 
     async with replaying(agent) as runtime:
         session = await started(runtime)
@@ -392,3 +397,129 @@ async def test_a_call_joins_one_whose_cancel_is_still_on_its_way(replaying):
     async with replaying(agent) as runtime:
         await approved(runtime)
     assert paid == ["paid"]
+
+
+class Private(pydantic.BaseModel):
+    _number: int
+
+    def __init__(self, number):
+        super().__init__()
+        self._number = number
+
+
+class Extra(pydantic.BaseModel, extra="allow"):
+    def __init__(self, number):
+        super().__init__(number=number)
+
+
+@dataclass
+class Hidden:
+    number: InitVar[int]
+
+    def __post_init__(self, number):
+        self.kept = number
+
+
+class Lines(list):
+    def __init__(self, number):
+        self.number = number
+
+
+class Slots:
+    __slots__ = ("number",)
+
+    def __init__(self, number):
+        self.number = number
+
+
+def gives_up_then_pays(paid, first, second):
+    gave_up = asyncio.Event()
+
+    async def pay(order):
+        paid.append(order)
+        await gave_up.wait()
+
+    async def agent(turn):
+        for order in (first, second):
+            with suppress(TimeoutError):
+                paying = turn.effect("pay", lambda order=order: pay(order))
+                await asyncio.wait_for(paying, None if gave_up.is_set() else 0.01)
+            gave_up.set()
+
+    return agent
+
+
+@pytest.mark.parametrize("make", [Private, Extra, Hidden, Lines, Slots, bytearray])
+@pytest.mark.parametrize("second", [1, 2])
+async def test_all_that_an_object_holds_says_whether_it_is_the_same(replaying, make, second):
+    paid = []
+    async with replaying(gives_up_then_pays(paid, make(1), make(second))) as runtime:
+        await output_of(runtime.session())
+    assert len(paid) == second
+
+
+async def test_a_person_is_asked_when_only_closed_objects_differ(replaying):
+    paid = []
+    async with replaying(gives_up_then_pays(paid, threading.Lock(), threading.Lock())) as runtime:
+        assert "cannot be told apart" in (await question(await started(runtime))).reason
+    assert len(paid) == 1
+
+
+async def test_a_steps_next_try_holds_up_no_other_task(replaying):
+    done, flaky, trying_again = [], failing(ConnectionError()), asyncio.Event()
+
+    async def agent(turn):
+        async def body():
+            if done:
+                trying_again.set()
+            async with lock:
+                await turn.effect("a", done.append, "a")
+            flaky()
+
+        async def other():
+            async with lock:
+                await turn.step("slow", trying_again.wait)
+                await turn.effect("b", done.append, "b")
+
+        lock = asyncio.Lock()
+        await asyncio.gather(turn.step("outer", body, retries=1), other())
+
+    async with replaying(agent) as runtime:
+        await output_of(runtime.session())
+    assert done == ["a", "b"]
+
+
+@pytest.mark.parametrize("told_by", ["key", "argument", "argument of a method"])
+async def test_a_pool_of_workers_may_share_out_its_items_differently(
+    replaying, told_by, monkeypatch
+):
+    monkeypatch.setattr(replay, "PATIENCE", 0.5)
+    sent, runs = [], count()
+
+    async def agent(turn):
+        def mail(item):
+            if told_by == "key":
+                return turn.effect("mail", lambda: sent.append(item) or item, key=item)
+            return turn.effect("mail", int if told_by == "argument" else sent.append, item)
+
+        async def worker(pause):
+            while items:
+                await mail(items.pop(0))
+                await asyncio.sleep(pause)
+
+        items, pauses = [*range(6)], (0.15, 0.01) if next(runs) else (0.01, 0.15)
+        await asyncio.gather(*map(worker, pauses))
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await approve(session)
+        await output(session, "m")
+        assert len(await payloads(session, "item.completed")) == 6
+
+
+async def test_a_fence_ends_an_effect_that_waits_for_the_commit_of_a_step_inside_it():
+    async def agent(turn):
+        await turn.effect("outer", lambda: turn.step("inner", str))
+
+    assert len(await crash_at_every_call(agent, "go", timeout=20)) > 4

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from tests.replay.people import Deploys, approve, approved, asked, started, suspended
-from tests.support.sessions import outcome_of, output, payloads
+from tests.support.sessions import logged, outcome_of, output, payloads
 
 
 class Invoice:
@@ -293,3 +293,88 @@ async def test_an_added_question_comes_before_the_results_on_record(replaying):
         await approve(session, "last", "first")
         await output(session, "m")
     assert paid == ["paid"]
+
+
+FACTORIES = {"none": None, "plain": lambda loop, coro, **kw: asyncio.Task(coro, loop=loop, **kw)}
+FACTORIES |= {name: getattr(asyncio, name) for name in dir(asyncio) if name == "eager_task_factory"}
+
+
+@pytest.mark.parametrize("factory", FACTORIES.values(), ids=FACTORIES)
+async def test_what_wait_returns_has_one_order_under_any_task_factory(replaying, factory):
+    paid = []
+
+    async def agent(turn):
+        done, _ = await asyncio.wait([asyncio.gather(turn.step("load", int, n)) for n in range(8)])
+        for at, future in enumerate(done):
+            await turn.effect("pay", lambda future=future: paid.extend(future.result()))
+            if at == 3:
+                await turn.approve("more")
+
+    asyncio.get_running_loop().set_task_factory(factory)
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+    assert paid == list(range(8))
+
+
+async def test_a_closed_runtime_leaves_the_loop_and_asyncio_as_they_were(replaying):
+    loop = asyncio.get_running_loop()
+    async with replaying(lambda turn: turn.approve("go on")) as runtime:
+        await approved(runtime)
+        assert "create_task" in vars(loop)
+    assert not {"create_task", "call_at", "call_later", "call_soon"} & vars(loop).keys()
+
+
+async def test_the_earlier_code_finds_its_order_again_after_a_bad_deploy(replaying):
+    bought, x_is_in = [], asyncio.Event()
+
+    def code(shops):
+        async def quote(shop):
+            await (x_is_in.wait() if shop == "y" else asyncio.sleep(0))
+
+        async def agent(turn):
+            async def one(shop):
+                await turn.step("quote", quote, shop)
+                order.append(shop)
+                x_is_in.set()
+
+            order = []
+            await asyncio.gather(*map(one, shops))
+            await turn.effect("buy", bought.append, order[0])
+            await turn.approve("ship")
+
+        return agent
+
+    agent = Deploys(code("yx"))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, code("y"))
+        await approve(session)
+        assert "left the recorded path" in (await session.result("m")).error
+        await agent.deploy(runtime, code("yx"))
+        await output(session, (await session.retry()).input_id)
+    assert bought == ["x"]
+
+
+@pytest.mark.parametrize("answer", ["approve", "deny"])
+async def test_the_answer_to_another_question_lets_no_denied_action_through(replaying, answer):
+    def code(amounts, limit):
+        async def agent(turn):
+            for amount in amounts:
+                if amount < limit or await turn.approve("pay", preview=amount):
+                    await turn.effect("pay", paid.append, amount)
+            await turn.sleep(3600)
+
+        return agent
+
+    paid, agent = [], Deploys(code([10], 0))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await session.deny((await asked(session, 10)).id)
+        await logged(session, "item.started")
+        await agent.deploy(runtime, code([900, 10], 100))
+        await runtime.advance(3600)
+        again = await asked(session, 900)
+        await getattr(session, answer)(again.id)
+        assert "denied" in (await asked(session, [10])).reason
+    assert "asked again" in again.reason and 10 not in paid

@@ -111,3 +111,18 @@ async def test_a_value_that_state_cannot_hold_is_refused_before_the_effect(repla
     async with replaying(agent) as runtime:
         assert "datetime" in (await outcome_of(runtime.session())).error
     assert sent == []
+
+
+@pytest.mark.parametrize("annotation", [None, dict])
+async def test_what_a_call_reads_from_the_state_can_be_its_result(replaying, annotation):
+    async def agent(turn):
+        def next_number():
+            turn.state["n"] = turn.state.get("n", 0) + 1
+            return {"n": turn.state["n"], "both": (turn.state["n"] + 0.5, turn.state["cart"])}
+
+        next_number.__annotations__ = {"return": annotation} if annotation else {}
+        turn.state["cart"] = [{"id": 1}]
+        return repr(await turn.effect("number", next_number))
+
+    async with replaying(agent) as runtime:
+        assert await output_of(runtime.session()) == "{'n': 1, 'both': (1.5, [{'id': 1}])}"

@@ -8,6 +8,7 @@ import anyio
 import pytest
 
 import tenure
+from tenure.turn import replay
 from tests.replay.people import Deploys, approve, approved, asked, started, suspended
 from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads
 
@@ -323,3 +324,86 @@ async def test_they_cost_no_event_and_differ_between_turns(replaying):
         await output_of(plain, ""), await output_of(plain, "")
         assert len(await log(drawing)) == len(await log(plain))
     assert not set(first) & set(second)
+
+
+async def test_slow_io_on_a_replay_fires_no_timeout_that_the_first_run_beat(replaying, monkeypatch):
+    monkeypatch.setattr(replay, "PATIENCE", 0.01)
+    runs = []
+
+    async def agent(turn):
+        runs.append(None)
+        async with asyncio.timeout(0.2 if runs[1:] else HOUR):
+            await turn.step("quote", str)
+            await asyncio.sleep(0.6 if runs[1:] else 0)
+            await turn.effect("book", str)
+        await turn.approve("go on")
+
+    async with replaying(agent) as runtime:
+        await approved(runtime)
+
+
+async def test_a_shielded_question_takes_an_answer_while_the_agent_is_at_work(opened):
+    reminding, answered = asyncio.Event(), asyncio.Event()
+
+    async def remind():
+        reminding.set()
+        await answered.wait()
+
+    async def agent(turn):
+        with anyio.move_on_after(HOUR):
+            question = asyncio.create_task(turn.approve("refund"))
+            await asyncio.shield(question)
+        await turn.effect("remind", remind)
+        return bool(await question)
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        question = await asked(session)
+        await runtime.advance(HOUR)
+        await reminding.wait()
+        await session.approve(question.id)
+        answered.set()
+        assert await output(session, "m") is True
+
+
+async def by_an_event(turn):
+    answered = asyncio.Event()
+    asking = asyncio.create_task(turn.approve("refund"))
+    asking.add_done_callback(lambda _: answered.set())
+    await asyncio.wait_for(answered.wait(), HOUR)
+
+
+async def rescheduled_by_a_child_task(turn):
+    async def shorten():
+        await turn.step("policy", str)
+        limit.reschedule(asyncio.get_running_loop().time() + HOUR)
+
+    async with asyncio.timeout(9 * HOUR) as limit:
+        await asyncio.gather(turn.approve("refund"), shorten())
+
+
+@pytest.mark.parametrize("agent", [by_an_event, rescheduled_by_a_child_task])
+async def test_an_indirect_timeout_is_not_lost_with_a_parked_turn(replaying, agent):
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await runtime.advance(HOUR)
+        assert "TimeoutError" in (await session.result("m")).error
+
+
+async def test_now_stays_what_it_was_when_a_deploy_changes_the_steps(replaying):
+    def code(step):
+        async def agent(turn):
+            await turn.step(step, str)
+            await turn.effect("stamp", str, str(turn.now()))
+            await turn.approve("go on")
+
+        return agent
+
+    agent = Deploys(code("old"))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await agent.deploy(runtime, code("new"))
+        await approve(session)
+        await output(session, "m")

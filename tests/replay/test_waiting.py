@@ -165,3 +165,41 @@ async def test_a_parked_turn_keeps_no_text_and_a_listener_gets_it_once(listened_
         listening = listening or asyncio.create_task(listen(session))
         await approve(session)
         assert "".join(await listening) == "x" * size + "!"
+
+
+async def test_a_step_that_its_own_code_reaches_waits_for_a_slot():
+    ready, free, order = asyncio.Event(), asyncio.Event(), []
+
+    async def agent(turn):
+        if turn.text == "hog":
+            await turn.step("hog", free.wait)
+            order.append("hog")
+            return
+        question = asyncio.create_task(turn.approve("go on"))
+        await ready.wait()
+        await turn.step("late", order.append, "late")
+        question.cancel()
+
+    async with throwaway(agent, max_active=1) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await logged(await started(runtime, "hog"), "item.started")
+        ready.set()
+        await logged(session, "turn.suspended", times=2)
+        free.set()
+        await output(session, "m")
+    assert order == ["hog", "late"]
+
+
+async def test_lookalikes_side_by_side_cost_no_more_than_their_number():
+    async def nothing():
+        pass
+
+    async def agent(turn):
+        with Calls() as calls:
+            await asyncio.gather(*(turn.step("same", nothing) for _ in range(turn.inputs[0])))
+        return calls.count
+
+    async with throwaway(agent) as runtime:
+        few, many = [await output_of(runtime.session(), count) for count in (40, 400)]
+    assert many < 15 * few

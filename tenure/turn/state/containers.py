@@ -12,6 +12,8 @@ from functools import wraps
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
+from tenure.values.data import StandIn
+
 if TYPE_CHECKING:
     from tenure.turn.state.access import Access
     from tenure.turn.state.nodes import Node
@@ -40,7 +42,7 @@ def _on_copy(function: Callable[..., Any], *, keeps_items: bool = True) -> Any:
     return method
 
 
-class Container:
+class Container(StandIn):
     __slots__ = ()
     _node: Node
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from tenure.values.data import StandIn
+
 
 @dataclass(slots=True)
 class Reading:
@@ -17,7 +19,7 @@ class Reading:
     """When the try had last written there. A later write of its own makes the reading void."""
 
 
-class Number:
+class Number(StandIn):
     """An int or float from a `Reading`. Adding and subtracting keep the link, and all else not."""
 
     reading: Reading

@@ -8,6 +8,7 @@ a change that may have been the agent's own: see `aliases`.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from functools import partial
 from hashlib import blake2b
@@ -72,7 +73,7 @@ class Transaction:
         """Whether the edits did something else here than they did to the draft."""
         self._into, self._nested = into, Try()
         self._created: list[Json] = []
-        self._stand_ins: dict[Name, Node] = {}
+        self._stand_ins = ChainMap[Name, Node]({}, tree.stand_ins)
         self._undo: list[Callable[[], object]] = []
         self._copied: set[Node] = set()
 
@@ -91,6 +92,8 @@ class Transaction:
             raise
         if self._into:
             pending.hand_over(self._nested, self._into)
+        else:
+            self.tree.stand_ins |= self._stand_ins.maps[0]
 
     def run_if_missing(self, size: int | None, records: list[Json]) -> None:
         """Applies a `maybe` record, if its container is still as it was before that change."""

@@ -21,6 +21,8 @@ class Tree:
         self.lock = RLock()
         self.clock = count(1)
         self.nodes: dict[Name, Node] = {}
+        self.stand_ins: dict[Name, Node] = {}
+        """The values that were there already, by the name of the default that was not needed."""
         self.tries: dict[Hashable, Try] = {}
         self.running: set[Try] = set()
         self.aliases = Aliases(self)
