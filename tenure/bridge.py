@@ -14,7 +14,7 @@ from tenure.ports.world import Scheduler, Workers
 T = TypeVar("T")
 
 
-class Bridge:
+class _Bridge:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = ref(loop)
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -42,11 +42,11 @@ class Bridge:
                 asyncio.get_running_loop().call_exception_handler(context)
 
 
-_bridges: WeakKeyDictionary[asyncio.AbstractEventLoop, Bridge] = WeakKeyDictionary()
+_bridges: WeakKeyDictionary[asyncio.AbstractEventLoop, _Bridge] = WeakKeyDictionary()
 
 
-def bridge_to(loop: asyncio.AbstractEventLoop) -> Bridge:
-    return _bridges.get(loop) or _bridges.setdefault(loop, Bridge(loop))
+def bridge_to(loop: asyncio.AbstractEventLoop) -> _Bridge:
+    return _bridges.get(loop) or _bridges.setdefault(loop, _Bridge(loop))
 
 
 class Reply:
@@ -54,7 +54,7 @@ class Reply:
 
     __slots__ = ("_bridge", "future")
 
-    def __init__(self, bridge: Bridge | None = None) -> None:
+    def __init__(self, bridge: _Bridge | None = None) -> None:
         loop = asyncio.get_running_loop()
         self.future: asyncio.Future[Any] = loop.create_future()
         self._bridge = bridge or bridge_to(loop)

@@ -43,7 +43,7 @@ _CRASHES_A_REQUEST = 3
 _BRIEFLY = 0.2
 
 
-class Reload(Killed):
+class _Reload(Killed):
     """The actor's state is no longer the store's, through no fault of its turn."""
 
 
@@ -282,13 +282,13 @@ class SessionActor(Actor):
         if written:
             return self.handle(self._act_on_commit)
         if error is None:
-            return self.exit(Reload("Another owner has written to the session."))
+            return self.exit(_Reload("Another owner has written to the session."))
         assert self._committing
         for request, _, _ in self._committing[2]:
             request.taken -= request.message.from_caller
         if isinstance(error, DependencyUnavailable):
             self._address.refuse_callers(error)
-            return self.exit(Reload(error.message))
+            return self.exit(_Reload(error.message))
         self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
         return self.exit(error)
 

@@ -52,7 +52,7 @@ _MOVES = {
 }
 
 
-class Stage(NamedTuple):
+class _Stage(NamedTuple):
     began: float
     seconds: float
 
@@ -67,7 +67,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self.state = HostState.STARTING
         self.began = time.time()
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, _Stage] = {}
         self.recent: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._unwritten: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._moving, self._writing = threading.Lock(), threading.Lock()
@@ -77,7 +77,7 @@ class Lifecycle:
     def stage(self, name: str) -> Iterator[None]:
         began, start = time.time(), time.monotonic()
         yield
-        self.stages[name] = stage = Stage(began, time.monotonic() - start)
+        self.stages[name] = stage = _Stage(began, time.monotonic() - start)
         logs.info("host.stage", stage=name, seconds=round(stage.seconds, 4))
 
     def move(self, target: HostState) -> bool:

@@ -35,7 +35,7 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 
-_watchdog: ContextVar[Watchdog | None] = ContextVar("tenure_watchdog", default=None)
+_watchdog: ContextVar[_Watchdog | None] = ContextVar("tenure_watchdog", default=None)
 
 
 class Outage(Unavailable):
@@ -107,7 +107,7 @@ def _seconds(headers: dict[str, str]) -> float:
     return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
 
 
-class Watchdog:
+class _Watchdog:
     """Ends a model call that has been silent for too long. Any thread may reset it."""
 
     def __init__(self, seconds: float, limit: asyncio.Timeout) -> None:
@@ -137,7 +137,7 @@ async def watched(seconds: float | None) -> AsyncIterator[None]:
         return
     try:
         async with asyncio.timeout(None) as limit:
-            token = _watchdog.set(watchdog := Watchdog(seconds, limit))
+            token = _watchdog.set(watchdog := _Watchdog(seconds, limit))
             try:
                 yield
             finally:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Subscription(Protocol):
+class _Subscription(Protocol):
     """What goes on after a call's answer, until the client cancels it or leaves."""
 
     async def follow(self) -> None: ...
@@ -47,7 +47,7 @@ class Call:
     id: frames.Id = None
     request: str | None = None
     """The client's `requestId`, which is the same each time that it sends this call."""
-    subscription: Subscription | None = None
+    subscription: _Subscription | None = None
 
     @property
     def service(self) -> Service:

@@ -12,9 +12,9 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from tenure.kernel.events import Json
-from tenure.testing.history import Decided, Handed, History, TurnHistory, as_text
-from tenure.testing.lost_writes import WAY_OUT, LostWrite
-from tenure.testing.reach import Opaque, differ
+from tenure.testing.history import History, _Decided, _Handed, _TurnHistory, as_text
+from tenure.testing.lost_writes import WAY_OUT, _LostWrite
+from tenure.testing.reach import _Opaque, differ
 from tenure.testing.trial import Trial
 from tenure.testing.watch import Watch
 from tenure.values.data import parts_of
@@ -98,19 +98,19 @@ def _other_ending(run: Observed, peaceful: Observed) -> Iterator[str]:
         yield f"it ran {dict(trial.effects)}, not {dict(expected.effects)}.{hint}"
 
 
-def _unmatched(run: Observed, other: Observed) -> list[Decided]:
+def _unmatched(run: Observed, other: Observed) -> list[_Decided]:
     """The decisions that `run` made more often than `other` did."""
     extra = run.trial.decisions - other.trial.decisions
     decided = (each for turn in run.history.turns.values() for each in turn.decided)
     return [each for each in decided if str(each) in extra]
 
 
-def _paired(ours: TurnHistory, theirs: TurnHistory) -> Iterator[tuple[Decided, Decided]]:
+def _paired(ours: _TurnHistory, theirs: _TurnHistory) -> Iterator[tuple[_Decided, _Decided]]:
     by_place = {each.place: each for each in theirs.decided}
     return ((each, by_place[each.place]) for each in ours.decided if each.place in by_place)
 
 
-def _turns(run: Observed, peaceful: Observed) -> Iterator[tuple[TurnHistory, TurnHistory]]:
+def _turns(run: Observed, peaceful: Observed) -> Iterator[tuple[_TurnHistory, _TurnHistory]]:
     theirs = peaceful.history.turns
     return ((turn, theirs[place]) for place, turn in run.history.turns.items() if place in theirs)
 
@@ -123,9 +123,9 @@ def _counterparts(run: Observed, peaceful: Observed) -> Iterator[tuple[str, Json
         yield _STATE, ours.state, theirs.state
 
 
-def _accounts_for(lost: LostWrite, ours: Json, theirs: Json) -> bool:
+def _accounts_for(lost: _LostWrite, ours: Json, theirs: Json) -> bool:
     """Whether one run has the stale value just where the other has the one that was written."""
-    if isinstance(lost.written, Opaque) or isinstance(lost.stale, Opaque):
+    if isinstance(lost.written, _Opaque) or isinstance(lost.stale, _Opaque):
         return False
     parts, stale, written = dict(parts_of(theirs)), str(lost.stale), str(lost.written)
     return any(
@@ -136,14 +136,14 @@ def _accounts_for(lost: LostWrite, ours: Json, theirs: Json) -> bool:
     )
 
 
-def _agreed(ours: TurnHistory, theirs: TurnHistory) -> int:
+def _agreed(ours: _TurnHistory, theirs: _TurnHistory) -> int:
     """How many results the two were handed alike. It is -1 if even their inputs differ."""
     pairs = zip(ours.handed, theirs.handed, strict=False)
     alike = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     return alike if ours.content == theirs.content else -1
 
 
-def _varied(run: Observed, peaceful: Observed) -> Iterator[Handed]:
+def _varied(run: Observed, peaceful: Observed) -> Iterator[_Handed]:
     """The results that differ, for as long as the two runs make the same calls."""
     for ours, theirs in _turns(run, peaceful):
         for one, other in zip(ours.handed, theirs.handed, strict=False):
@@ -153,13 +153,13 @@ def _varied(run: Observed, peaceful: Observed) -> Iterator[Handed]:
                 yield one
 
 
-def _raced(ours: TurnHistory, theirs: TurnHistory) -> bool:
+def _raced(ours: _TurnHistory, theirs: _TurnHistory) -> bool:
     """Tasks that are made from a set change places between runs, so calls are matched in three
     ways: by place, by data and by result."""
     begun = [turn.begun | {each.value for each in turn.handed} for turn in (ours, theirs)]
     pairs = list(zip(ours.handed, theirs.handed, strict=False))
 
-    def swapped(by: Callable[[Handed], str]) -> bool:
+    def swapped(by: Callable[[_Handed], str]) -> bool:
         for one, other in pairs:
             if by(one) != by(other):
                 return by(other) in begun[0] and by(one) in begun[1]

@@ -20,7 +20,7 @@ from tenure.testing import invariants
 from tenure.testing.comparison import Observed
 from tenure.testing.history import History
 from tenure.testing.runtime import ThrowawayRuntime
-from tenure.testing.slow_person import SlowPerson
+from tenure.testing.slow_person import _SlowPerson
 from tenure.testing.trial import Trial
 from tenure.testing.watch import Watch
 
@@ -37,7 +37,7 @@ _MOMENTS = {
 }
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     order: tuple[int, ...] = ()
     """Which approval to answer, each time that several are open."""
     replays: bool = False
@@ -46,17 +46,17 @@ class Plan(NamedTuple):
     when: str = "never"
 
 
-class Run:
+class _Run:
     def __init__(
         self,
         runtime: ThrowawayRuntime,
-        plan: Plan,
+        plan: _Plan,
         watch: Watch,
         approve: Callable[[Pending], bool],
         ignore: Callable[[Pending], bool],
     ) -> None:
         self._runtime, self._plan, self._watch, self._left = runtime, plan, watch, plan.moment
-        self.person = SlowPerson(
+        self.person = _SlowPerson(
             runtime,
             watch,
             plan.order,

@@ -17,7 +17,7 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.model import EFFECT, STEP
 from tenure.testing import comparison
 from tenure.testing.comparison import Observed
-from tenure.testing.crash_run import Plan, Run
+from tenure.testing.crash_run import _Plan, _Run
 from tenure.testing.runtime import prepared
 from tenure.testing.trial import Trial
 from tenure.testing.watch import Watch
@@ -63,7 +63,7 @@ async def crash_at_every_call(
         baselines.append(baseline)
         orders += islice(baseline.other_orders(), max_orders)
         if baseline.waits():
-            await series.against(baseline, Plan(baseline.order, replays=True))
+            await series.against(baseline, _Plan(baseline.order, replays=True))
     for plan in _crashes():
         if not await series.against(baselines[0], plan):
             break
@@ -105,14 +105,14 @@ class _Series:
     trials: list[Trial] = field(default_factory=list)
 
     async def in_peace(self, order: tuple[int, ...]) -> _Baseline:
-        async with self._running(Plan(order), {}) as (run, observed):
+        async with self._running(_Plan(order), {}) as (run, observed):
             result = observed.trial.result
             if result.outcome != "succeeded":
                 raise AssertionError(f"the turn {result.outcome}: {result.error}")
             await self._keep(observed.trial)
         return _Baseline(order, run.person.choices, observed)
 
-    async def against(self, baseline: _Baseline, plan: Plan) -> bool:
+    async def against(self, baseline: _Baseline, plan: _Plan) -> bool:
         """Returns False if the turn ended before the planned crash."""
         peaceful = baseline.observed
         async with self._running(plan, peaceful.watch.pinned) as (run, observed):
@@ -126,7 +126,7 @@ class _Series:
                 return True
             if baseline.unsteady is not None:
                 raise AssertionError(fault)
-        async with self._running(Plan(baseline.order), peaceful.watch.pinned) as (_, again):
+        async with self._running(_Plan(baseline.order), peaceful.watch.pinned) as (_, again):
             baseline.unsteady = comparison.unsteady_between(peaceful, again)
         if fault := comparison.fault(observed, peaceful, baseline.unsteady):
             raise AssertionError(f"With {run}: {fault}")
@@ -134,13 +134,13 @@ class _Series:
 
     @asynccontextmanager
     async def _running(
-        self, plan: Plan, pinned: dict[object, Any]
-    ) -> AsyncIterator[tuple[Run, Observed]]:
+        self, plan: _Plan, pinned: dict[object, Any]
+    ) -> AsyncIterator[tuple[_Run, Observed]]:
         await _call(self.reset)
         watch = Watch(self.agents, pinned, replays=plan.replays)
         settings = self.settings | _overrides(plan, self.timeout)
         async with prepared(self.agents, settings, watch.attach) as runtime:
-            run = Run(runtime, plan, watch, self.approve, self.ignore)
+            run = _Run(runtime, plan, watch, self.approve, self.ignore)
             try:
                 yield run, await run.finish(self.content, self.timeout)
             except AssertionError as failure:
@@ -151,7 +151,7 @@ class _Series:
         self.trials.append(trial)
 
 
-def _overrides(plan: Plan, timeout: float) -> dict[str, Any]:
+def _overrides(plan: _Plan, timeout: float) -> dict[str, Any]:
     """A run in peace keeps its turns in memory, whatever the settings say."""
     if plan.replays:
         return {"max_waiting": 0}
@@ -159,10 +159,10 @@ def _overrides(plan: Plan, timeout: float) -> dict[str, Any]:
     return in_memory if plan.when == "never" else {}
 
 
-def _crashes() -> Iterator[Plan]:
+def _crashes() -> Iterator[_Plan]:
     for moment in count(1):
-        yield Plan(moment=moment, when="before")
-        yield Plan(moment=moment, when="after")
+        yield _Plan(moment=moment, when="before")
+        yield _Plan(moment=moment, when="after")
 
 
 async def _call(fn: Callable[..., object] | None, *args: object) -> None:

@@ -13,13 +13,13 @@ from tenure.journal.reading import Reader
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.model import EFFECT, TIMER
-from tenure.testing.watch import Asked, Watch
+from tenure.testing.watch import Watch, _Asked
 
 _ANSWERS = (e.APPROVAL_GRANTED, e.APPROVAL_DENIED, e.APPROVAL_DENIED_HEADLESS, e.APPROVAL_EXPIRED)
 _RESULTS = (e.ITEM_COMPLETED, e.ITEM_FAILED, *_ANSWERS)
 
 
-class Handed(NamedTuple):
+class _Handed(NamedTuple):
     """A call's result."""
 
     title: str
@@ -30,7 +30,7 @@ class Handed(NamedTuple):
     expired: bool = False
 
 
-class Decided(NamedTuple):
+class _Decided(NamedTuple):
     """An approval that was asked, an effect or a child that was started, or a timeout's firing."""
 
     title: str
@@ -45,10 +45,10 @@ class Decided(NamedTuple):
 
 
 @dataclass
-class TurnHistory:
+class _TurnHistory:
     content: str = ""
-    handed: list[Handed] = field(default_factory=list)
-    decided: list[Decided] = field(default_factory=list)
+    handed: list[_Handed] = field(default_factory=list)
+    decided: list[_Decided] = field(default_factory=list)
     begun: set[str] = field(default_factory=set)
     """The `place` and the `call` of everything that it waited for, finished or not."""
     state: Json = None
@@ -65,35 +65,35 @@ class History:
     def decisions(self) -> Counter[str]:
         return Counter(str(each) for turn in self.turns.values() for each in turn.decided)
 
-    def _read(self, reader: Reader, key: SessionKey) -> TurnHistory:
-        turn = TurnHistory(state=self._portable(reader.load(key).session.data))
+    def _read(self, reader: Reader, key: SessionKey) -> _TurnHistory:
+        turn = _TurnHistory(state=self._portable(reader.load(key).session.data))
         calls = {id: call for id, call in self._watch.asked.items() if call.session == key.id}
-        decided: dict[tuple[str, str], Decided] = {}
+        decided: dict[tuple[str, str], _Decided] = {}
         for event in _events(reader, key):
             payload = event.payload
             if event.type == e.INPUT_ADMITTED:
                 turn.content = as_text(self._portable(payload.get("content")))
             elif event.type == e.ITEM_STARTED and payload["kind"] == TIMER:
                 place = f"{payload['task']}/timeout of {ceil(payload['seconds'])} s"
-                calls[payload["call"]] = Asked(key.id, place, TIMER, TIMER, place)
+                calls[payload["call"]] = _Asked(key.id, place, TIMER, TIMER, place)
             id = payload.get("call") or payload.get("body", {}).get("call")
             if (call := calls.get(id)) is None:
                 continue
             title = "a timeout's firing" if call.kind == TIMER else f"{call.kind} {call.name!r}"
             if (data := _decision(event, call)) is not None:
-                decision = Decided(title, call.place, self._portable(data), len(turn.handed))
+                decision = _Decided(title, call.place, self._portable(data), len(turn.handed))
                 decided.setdefault((id, str(decision)), decision)
             if event.type in _RESULTS:
                 value = as_text(self._portable(_outcome(event)))
                 expired = event.type == e.APPROVAL_EXPIRED
-                turn.handed.append(Handed(title, call.place, self._describe(call), value, expired))
+                turn.handed.append(_Handed(title, call.place, self._describe(call), value, expired))
         turn.decided = list(decided.values())
         turn.begun = {
             each for call in calls.values() for each in (call.place, self._describe(call))
         }
         return turn
 
-    def _describe(self, call: Asked) -> str:
+    def _describe(self, call: _Asked) -> str:
         return as_text(self._portable([call.kind, call.name, call.identity]))
 
     def _portable(self, value: Json) -> Json:
@@ -115,7 +115,7 @@ def _events(reader: Reader, key: SessionKey) -> Iterator[Event]:
         after = page[-1].seq
 
 
-def _decision(event: Event, call: Asked) -> Payload | None:
+def _decision(event: Event, call: _Asked) -> Payload | None:
     payload = event.payload
     if event.type in (e.APPROVAL_REQUESTED, e.APPROVAL_DENIED_HEADLESS):
         return {"preview": payload["preview"]}

@@ -13,10 +13,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tenure.testing.reach import UNSET, Path, Reach, Slot, differ, shown
+from tenure.testing.reach import UNSET, Path, Reach, _Slot, differ, shown
 
 
-class LostWrite(NamedTuple):
+class _LostWrite(NamedTuple):
     writer: str
     path: Path
     owner: object
@@ -31,12 +31,12 @@ class LostWrite(NamedTuple):
         return f"{self.writer} changed `{name}` from {self.stale!r:.200} to {self.written!r:.200}"
 
 
-class StaleRead(NamedTuple):
+class _StaleRead(NamedTuple):
     reader: str
     call: str
     """The reader's place, which is the same in every run."""
     path: Path
-    lost: LostWrite
+    lost: _LostWrite
 
 
 WAY_OUT = (
@@ -46,13 +46,13 @@ WAY_OUT = (
 )
 
 
-class LostWrites:
+class _LostWrites:
     """The changes that one replay of a turn is without."""
 
     def __init__(self) -> None:
-        self.by_owner: dict[int, dict[Slot, LostWrite]] = {}
+        self.by_owner: dict[int, dict[_Slot, _LostWrite]] = {}
 
-    def __iter__(self) -> Iterator[LostWrite]:
+    def __iter__(self) -> Iterator[_LostWrite]:
         return (lost for slots in self.by_owner.values() for lost in slots.values())
 
     def skipped(self, writer: str, before: Reach, after: Reach, now: Reach) -> None:
@@ -65,9 +65,9 @@ class LostWrites:
             found, written = now.value(path), after.value(path)
             was_lost = lost.pop(path[-1], None)
             if differ(found, written) and (was_lost or not differ(found, before.value(path))):
-                lost[path[-1]] = LostWrite(writer, path, holder.owner, found, written)
+                lost[path[-1]] = _LostWrite(writer, path, holder.owner, found, written)
 
-    def read_by(self, before: Reach, after: Reach) -> Iterator[tuple[Path, LostWrite]]:
+    def read_by(self, before: Reach, after: Reach) -> Iterator[tuple[Path, _LostWrite]]:
         """Those that a call has depended on, given what it could reach before and after it ran."""
         changed = set(before.changes(after)) if self.by_owner else set()
         touched = {path[:-1] for path in changed}

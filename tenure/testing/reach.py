@@ -37,7 +37,7 @@ _CALLABLES = (FunctionType, MethodType, BuiltinMethodType, partial)
 _READ_EVERY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple", "model_dump", "model_dump_json"}
 
 
-class Slot(NamedTuple):
+class _Slot(NamedTuple):
     """Where a value is in its holder."""
 
     kind: str
@@ -45,10 +45,10 @@ class Slot(NamedTuple):
     name: Any = None
 
 
-Path: TypeAlias = tuple[Slot, ...]
+Path: TypeAlias = tuple[_Slot, ...]
 
 
-class Opaque(NamedTuple):
+class _Opaque(NamedTuple):
     """Stands for a value that is not plain data. What it holds has paths of its own."""
 
     text: str
@@ -57,14 +57,14 @@ class Opaque(NamedTuple):
         return self.text
 
 
-UNSET = Opaque("not set")
+UNSET = _Opaque("not set")
 
 
-class Holder(NamedTuple):
+class _Holder(NamedTuple):
     """An object, and what it held at one moment."""
 
     owner: object
-    values: dict[Slot, object]
+    values: dict[_Slot, object]
 
 
 class Reach:
@@ -73,7 +73,7 @@ class Reach:
     def __init__(
         self, fn: Callable[..., object], args: tuple[object, ...], packages: frozenset[str]
     ) -> None:
-        self.holders: dict[Path, Holder] = {}
+        self.holders: dict[Path, _Holder] = {}
         self._packages = packages
         self._functions: list[FunctionType] = []
         self._methods = {"__call__"}
@@ -88,7 +88,7 @@ class Reach:
             if (contents := self._contents(owner)) is not None:
                 held = dict(islice(contents, room))
                 room -= len(held)
-                self.holders[path] = Holder(owner, {s: _shallow(v) for s, v in held.items()})
+                self.holders[path] = _Holder(owner, {s: _shallow(v) for s, v in held.items()})
                 left += (((*path, s), v) for s, v in held.items() if not _is(v, _DATA))
 
     def value(self, path: Path) -> object:
@@ -109,7 +109,7 @@ class Reach:
             if slot.kind in ("attribute", "key")
         )
 
-    def names(self, slot: Slot) -> bool:
+    def names(self, slot: _Slot) -> bool:
         return slot.kind == "cell" or (slot.kind != "item" and slot.name in self._names)
 
     def takes_whole(self, path: Path) -> bool:
@@ -153,25 +153,25 @@ class Reach:
                 elif self._is_users(type(each).__module__):
                     scopes[id(type(each))] = type(each)
 
-    def _contents(self, owner: Any) -> Iterable[tuple[Slot, object]] | None:
+    def _contents(self, owner: Any) -> Iterable[tuple[_Slot, object]] | None:
         kind = type(owner)
         if issubclass(kind, _CALLABLES):
-            return [(Slot("variable", name), value) for name, value in self._bound(owner)]
+            return [(_Slot("variable", name), value) for name, value in self._bound(owner)]
         if kind is CellType:
             with suppress(ValueError):
-                return [(Slot("cell"), owner.cell_contents)]
+                return [(_Slot("cell"), owner.cell_contents)]
             return []
         is_users = self._is_users(kind.__module__)
         if is_users or kind.__module__ in ("builtins", "collections"):
             if issubclass(kind, dict):
                 items = list(dict.items(owner))
-                return ((Slot("key", key), value) for key, value in items if _is(key, _DATA))
+                return ((_Slot("key", key), value) for key, value in items if _is(key, _DATA))
             if issubclass(kind, set | frozenset):
-                return ((Slot("item", each), True) for each in list(owner) if _is(each, _DATA))
+                return ((_Slot("item", each), True) for each in list(owner) if _is(each, _DATA))
             if issubclass(kind, list | tuple | deque | bytearray):
-                return ((Slot("item", index), each) for index, each in enumerate(list(owner)))
+                return ((_Slot("item", index), each) for index, each in enumerate(list(owner)))
         if is_users or kind is SimpleNamespace:
-            return ((Slot("attribute", name), value) for name, value in _attributes(owner))
+            return ((_Slot("attribute", name), value) for name, value in _attributes(owner))
         return None
 
     def _bound(self, fn: Any) -> Iterator[tuple[str, object]]:
@@ -230,7 +230,7 @@ def _is(value: object, kinds: Any) -> bool:
 
 
 def _shallow(value: object) -> object:
-    return value if _is(value, _DATA) else Opaque(f"a {type(value).__name__}")
+    return value if _is(value, _DATA) else _Opaque(f"a {type(value).__name__}")
 
 
 def _attributes(owner: object) -> Iterator[tuple[str, object]]:

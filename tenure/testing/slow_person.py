@@ -19,7 +19,7 @@ from tenure.testing.watch import PATIENCE, Watch
 _QUIET = 0.05
 
 
-class SlowPerson:
+class _SlowPerson:
     """Where several approvals are open, `order` says which to answer. After its end, the first.
 
     A turn with a task in its own code, as a framework's has, takes a second to be suspended. One

@@ -25,7 +25,7 @@ from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import CHILD
-from tenure.testing.lost_writes import LostWrites, StaleRead
+from tenure.testing.lost_writes import _LostWrites, _StaleRead
 from tenure.testing.reach import Reach
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
@@ -41,7 +41,7 @@ PATIENCE = SUSPEND_OWN_CODE_AFTER + 1.0
 """How long to wait for a turn to be suspended, or to leave memory. One with a busy step cannot."""
 
 
-class Asked(NamedTuple):
+class _Asked(NamedTuple):
     """A call that the agent made, whether or not it came to be recorded."""
 
     session: str
@@ -59,15 +59,15 @@ class Watch:
         self.pinned, self.replays = pinned, replays
         modules = (getattr(inspect.unwrap(agent), "__module__", "") for agent in agents.values())
         self.packages = frozenset(str(module).partition(".")[0] for module in modules)
-        self.asked: dict[str, Asked] = {}
+        self.asked: dict[str, _Asked] = {}
         self.in_memory: dict[Attempt, None] = {}
         self.reached: dict[str, Reach] = {}
         """By place, what each function could reach when it began."""
         self.ran: dict[str, tuple[Reach, Reach]] = {}
         """By call id, what each function could reach before and after it ran."""
-        self.lost: list[LostWrites] = []
-        self.stale_reads: list[StaleRead] = []
-        self._children: dict[str, Asked] = {}
+        self.lost: list[_LostWrites] = []
+        self.stale_reads: list[_StaleRead] = []
+        self._children: dict[str, _Asked] = {}
 
     def attach(self, system: System) -> None:
         runner, observe = system.runner, system.runner.observe
@@ -86,7 +86,7 @@ class Watch:
     def holds(self, session_id: str) -> bool:
         return any(attempt.spec.key.id == session_id for attempt in self.in_memory)
 
-    def _started(self, session_id: str) -> Asked | None:
+    def _started(self, session_id: str) -> _Asked | None:
         """The call that started a child's session."""
         return self._children.get(session_id.rpartition("/")[2])
 
@@ -104,7 +104,7 @@ class Watch:
         finally:
             del self.in_memory[attempt]
 
-    def note(self, call: OpenCall, asked: Asked) -> None:
+    def note(self, call: OpenCall, asked: _Asked) -> None:
         self.asked[call.id] = asked
         if call.kind == CHILD:
             self._children[digest(call.id)] = asked
@@ -124,7 +124,7 @@ class Watch:
             after = made.reach()
             self.ran[call.target] = made.first, after
             for path, lost in made.lost.read_by(before, after):
-                self.stale_reads.append(StaleRead(_title(call), place, path, lost))
+                self.stale_reads.append(_StaleRead(_title(call), place, path, lost))
 
 
 @dataclass
@@ -133,7 +133,7 @@ class _Made:
 
     frame: Frame
     reach: Callable[[], Reach]
-    lost: LostWrites
+    lost: _LostWrites
     call: OpenCall | None = None
     first: Reach | None = None
     """What its function could reach when it first ran. None if the record has answered it."""
@@ -167,7 +167,7 @@ class _WatchedTurn(Turn):
 
     def __init__(self, attempt: Attempt, watch: Watch) -> None:
         super().__init__(attempt)
-        self._watch, self._lost = watch, LostWrites()
+        self._watch, self._lost = watch, _LostWrites()
         self._counts: Counter[object] = Counter()
         watch.lost.append(self._lost)
         self._claim = attempt.delivery.claimed
@@ -203,7 +203,7 @@ class _WatchedTurn(Turn):
 
     def _claimed(self, call: OpenCall) -> None:
         place = self._next_place(f"{call.kind} {call.name!r}")
-        self._watch.note(call, Asked(self.session_id, place, call.kind, call.name, call._identity))
+        self._watch.note(call, _Asked(self.session_id, place, call.kind, call.name, call._identity))
         if (made := _made.get()) and made.frame is call.parent:
             made.call = call  # A guarded effect comes last, after the calls that admit it.
         self._claim(call)

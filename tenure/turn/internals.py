@@ -55,7 +55,7 @@ _QUEUES = frozenset(
 )
 
 
-class OrderedTask(asyncio.Task[Any]):
+class _OrderedTask(asyncio.Task[Any]):
     """A task with the same hash on every replay, so that a set of tasks has the same order."""
 
     def __init__(self, hash: int, coro: Coroutine[Any, Any, Any], **options: Any) -> None:
@@ -167,7 +167,7 @@ class Hooks:
 
         def ordered(hash: int, coro: Any, loop: Any, options: dict[str, Any]) -> Task:
             loop.set_task_factory(None)  # An eager task runs, and may start others, in here.
-            return OrderedTask(hash, coro, loop=loop, **options)
+            return _OrderedTask(hash, coro, loop=loop, **options)
 
         return frame.spawn(coro, create)
 
@@ -199,7 +199,7 @@ _installed: WeakSet[Hooks] = WeakSet()
 _installing = threading.Lock()
 
 
-class OrderedSet(set[Any]):
+class _OrderedSet(set[Any]):
     """A set that gives its members in the order in which they were added."""
 
     def __init__(self, members: Iterable[Any] = ()) -> None:
@@ -231,7 +231,7 @@ def _set(members: Iterable[Any] = ()) -> set[Any]:
         caller.f_locals["done"].generator = caller
     if type(members) in (set, frozenset):
         members = sorted(members, key=lambda each: frame.seed_of(next(_parts(each, True), None)))
-    return OrderedSet(members)
+    return _OrderedSet(members)
 
 
 def _caller(depth: int) -> str:

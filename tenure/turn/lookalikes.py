@@ -57,7 +57,7 @@ _GIVEN_UP_BEFORE = (
 )
 
 
-class Repeat(NamedTuple):
+class _Repeat(NamedTuple):
     of: str | None
     """The failed effect whose action id it takes over."""
     doubt: str | None
@@ -157,7 +157,7 @@ class Lookalikes:
     def remember(self, id: str, given: Fingerprint) -> None:
         self._given[id] = given
 
-    def repeats(self, about: Payload, family: str, given: Fingerprint) -> Repeat:
+    def repeats(self, about: Payload, family: str, given: Fingerprint) -> _Repeat:
         """What a new effect that has joined no other may be repeating."""
         repeated = doubt = None
         if any(same(each, given) is None for each in self._abandoned.get(family, {}).values()):
@@ -174,7 +174,7 @@ class Lookalikes:
                 doubt = _FAILED_BEFORE
         if repeated:
             self._repeated_by[repeated] = about["call"]
-        return Repeat(repeated, doubt)
+        return _Repeat(repeated, doubt)
 
     def _failures_like(self, likeness: str) -> Iterator[Call]:
         """A failure is settled once the call that repeats it has finished."""

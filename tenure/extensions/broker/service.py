@@ -20,7 +20,7 @@ FRESH_SECONDS = 30
 MAX_REUSABLE = 1000
 
 
-class DecisionService(Protocol):
+class _DecisionService(Protocol):
     async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
         """Answer `{"decision": "allow" or "deny", "reason"?, "reuse"?: {"seconds", "uses"}}`."""
 
@@ -54,7 +54,7 @@ class Adviser:
 
     def __init__(self, service: Service, secrets: Secrets) -> None:
         self.service, self._secrets = service, secrets
-        self._ask: DecisionService | None = None
+        self._ask: _DecisionService | None = None
         self._reusable: dict[str, Advice] = {}
 
     async def advice(self, question: dict[str, Any], revocations: int) -> Advice:
@@ -87,9 +87,9 @@ class Adviser:
         )
 
 
-def _adapter(service: Service, secrets: Secrets) -> DecisionService:
+def _adapter(service: Service, secrets: Secrets) -> _DecisionService:
     if service.url is None:
-        custom: DecisionService = pkgutil.resolve_name(str(service.adapter))
+        custom: _DecisionService = pkgutil.resolve_name(str(service.adapter))
         return custom
     return _Http(service.url, service.token, secrets)
 

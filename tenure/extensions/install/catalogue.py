@@ -15,7 +15,7 @@ from tenure.kernel.errors import DependencyUnavailable, NotFound, TenureError
 MAX_CATALOGUE_BYTES = 16 << 20
 
 
-class Listing(BaseModel):
+class _Listing(BaseModel):
     name: Name
     version: Version
     description: str = ""
@@ -25,11 +25,11 @@ class Listing(BaseModel):
 
 
 class _Index(BaseModel):
-    extensions: list[Listing]
+    extensions: list[_Listing]
 
 
 class _Found(NamedTuple):
-    listings: list[Listing]
+    listings: list[_Listing]
     unreachable: list[str]
     """Why each optional catalogue is missing. If there are any, the results are partial."""
 
@@ -61,7 +61,7 @@ def search(catalogues: list[Catalogue], words: str = "") -> _Found:
     return found
 
 
-def newest(catalogues: list[Catalogue], name: str) -> Listing:
+def newest(catalogues: list[Catalogue], name: str) -> _Listing:
     found = search(catalogues, name)
     listings = [listing for listing in found.listings if listing.name == name]
     if not listings:
@@ -76,7 +76,7 @@ def version_key(version: str) -> tuple[int, ...]:
     return tuple([*map(int, version.split(".")), 0, 0, 0][:4])
 
 
-def _read(url: str) -> list[Listing]:
+def _read(url: str) -> list[_Listing]:
     content = io.BytesIO()
     get(url, Download(content, None, MAX_CATALOGUE_BYTES))
     try:

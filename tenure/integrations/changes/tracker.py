@@ -40,10 +40,10 @@ _changed: OrderedDict[str, list[object]] = OrderedDict()
 One that outlives a replay, such as a global, must not be changed a second time.
 """
 
-_enclosing: ContextVar[TrackedCall | None] = ContextVar("tenure_tracked_call", default=None)
+_enclosing: ContextVar[_TrackedCall | None] = ContextVar("tenure_tracked_call", default=None)
 
 
-class TrackedCall:
+class _TrackedCall:
     """A recorded call from when it is made until it returns, whether it runs or is replayed."""
 
     def __init__(self, name: str, slot: str) -> None:
@@ -57,7 +57,7 @@ class TrackedCall:
         self.in_background = False
         """It waits for a thread or a task, which may change the data at any moment."""
 
-    def is_within(self, other: TrackedCall) -> bool:
+    def is_within(self, other: _TrackedCall) -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
 
 
@@ -66,9 +66,9 @@ class Tracker:
         self._turn = turn
         self._roots: dict[str, object] = {}
         self._seen, self._replayer = snapshot(self._roots), Replayer(self._roots)
-        self._open: list[TrackedCall] = []
-        self._running: list[TrackedCall] = []
-        self._anyone = TrackedCall("", "")
+        self._open: list[_TrackedCall] = []
+        self._running: list[_TrackedCall] = []
+        self._anyone = _TrackedCall("", "")
         """Has the edits that any running call may have made. The next to end records them."""
         self._tokens: list[str] = []
         self._tick = 0
@@ -85,9 +85,9 @@ class Tracker:
             _changed.pop(token, None)
 
     @contextmanager
-    def around(self, name: str, slot: str) -> Iterator[TrackedCall]:
+    def around(self, name: str, slot: str) -> Iterator[_TrackedCall]:
         """Goes around a recorded call. If that was on record, its edits are applied at the end."""
-        call = TrackedCall(name, slot)
+        call = _TrackedCall(name, slot)
         for other in self._open:
             if not call.is_within(other):
                 call.is_concurrent = other.is_concurrent = True
@@ -102,7 +102,7 @@ class Tracker:
         finally:
             self._open.remove(call)
 
-    async def run(self, call: TrackedCall, work: Callable[[], Awaitable[Json]]) -> Json:
+    async def run(self, call: _TrackedCall, work: Callable[[], Awaitable[Json]]) -> Json:
         """Runs the call's function, inside the recorded call."""
         if not self._roots:
             return await work()
@@ -127,12 +127,12 @@ class Tracker:
             )
         return value
 
-    def before_step(self, call: TrackedCall) -> None:
+    def before_step(self, call: _TrackedCall) -> None:
         if not self._is_alone():
             self._catch_up()
         call.in_background = False
 
-    def after_step(self, call: TrackedCall, is_first: bool) -> None:
+    def after_step(self, call: _TrackedCall, is_first: bool) -> None:
         if is_first or not self._is_alone():
             others = (each for each in self._running if not call.is_within(each))
             self._collect(self._anyone if any(each.in_background for each in others) else call)
@@ -154,7 +154,7 @@ class Tracker:
         else:
             self._collect(self._anyone, unsure=not busy)
 
-    def _collect(self, call: TrackedCall, *, unsure: bool = False) -> None:
+    def _collect(self, call: _TrackedCall, *, unsure: bool = False) -> None:
         """An `unsure` edit may be a hook's, which a replay makes again by itself."""
         old, self._seen = self._seen, snapshot(self._roots)
         found = Difference(old, self._seen)
@@ -168,9 +168,9 @@ class Tracker:
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
         return self._tick
 
-    def _record(self, call: TrackedCall) -> None:
+    def _record(self, call: _TrackedCall) -> None:
         self._collect(call)
-        anyone, self._anyone = self._anyone, TrackedCall("", "")
+        anyone, self._anyone = self._anyone, _TrackedCall("", "")
         call.problems += anyone.problems
         marks = {"concurrent": True} if call.is_concurrent else {}
         edits = [edit | marks for edit in (*call.edits, *anyone.edits)]
@@ -182,7 +182,7 @@ class Tracker:
             if len(_changed) > _CALLS_REMEMBERED:
                 _changed.popitem(last=False)
 
-    def _restore(self, call: TrackedCall) -> None:
+    def _restore(self, call: _TrackedCall) -> None:
         if not self._turn._attempt.state or call.key not in self._turn.state:
             return
         record = copy_of(self._turn.state[call.key])
@@ -205,7 +205,7 @@ class Tracker:
 class _Stepped:
     """Awaits some work, and tells the tracker each time that the work's own code runs."""
 
-    def __init__(self, tracker: Tracker, call: TrackedCall, work: Awaitable[Json]) -> None:
+    def __init__(self, tracker: Tracker, call: _TrackedCall, work: Awaitable[Json]) -> None:
         self._tracker, self._call, self._work = tracker, call, work
 
     def __await__(self) -> Generator[Any, Any, Json]:

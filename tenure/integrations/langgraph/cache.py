@@ -13,7 +13,7 @@ from tenure.integrations.langgraph.scope import conversation
 from tenure.kernel.events import Json
 
 
-class RecordedCache(BaseCache[Any]):
+class _RecordedCache(BaseCache[Any]):
     """A replay must take the same nodes from the cache as the first run did."""
 
     def __init__(self, cache: BaseCache[Any]) -> None:

@@ -23,9 +23,16 @@ from langgraph.types import Command, TimeoutPolicy
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
-from tenure.integrations.langgraph.edits import Edits, messages_in
-from tenure.integrations.langgraph.interrupts import Questions, Write
-from tenure.integrations.langgraph.scope import Running, Scope, conversation, current, here, setting
+from tenure.integrations.langgraph.edits import _Edits, messages_in
+from tenure.integrations.langgraph.interrupts import Write, _Questions
+from tenure.integrations.langgraph.scope import (
+    _Running,
+    _Scope,
+    conversation,
+    current,
+    here,
+    setting,
+)
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.values.data import copy_of
@@ -33,7 +40,7 @@ from tenure.values.data import copy_of
 _THIS_TASK = "$this_task"
 
 
-class Call:
+class _Call:
     """Runs some code in a recorded call, and again after each `interrupt()`, until it returns.
 
     A subclass says how it is recorded, and what it runs. What the code did besides returning a
@@ -51,13 +58,13 @@ class Call:
     untracked: Collection[str] = ()
     """The channels whose values are never stored."""
 
-    def __init__(self, name: str, scope: Scope, state: Any, config: RunnableConfig) -> None:
+    def __init__(self, name: str, scope: _Scope, state: Any, config: RunnableConfig) -> None:
         self.name, self.scope, self.config = name, scope, config
         self.conversation, self._state = conversation(), state
-        self.running = Running(may_act=False)
+        self.running = _Running(may_act=False)
         self._slot = f"{PREFIX}langgraph:{scope.path}"
-        self._questions = Questions(scope.finished.setdefault(f"{scope.path} answers", []))
-        self._edits: Edits | None = None
+        self._questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))
+        self._edits: _Edits | None = None
         """What the code has changed, if it ran in this process for the latest result."""
         self._known = messages_in(state)
 
@@ -67,8 +74,8 @@ class Call:
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         raise NotImplementedError
 
-    def begin(self) -> Running:
-        return Running(may_act=self.is_effect)
+    def begin(self) -> _Running:
+        return _Running(may_act=self.is_effect)
 
     def given(self) -> Any:
         """The state that the code gets."""
@@ -106,7 +113,7 @@ class Call:
         turn = self.conversation.turn
         extras: Payload = copy_of(turn.state.pop(self._slot, {}))
         if self._edits is None:
-            Edits.apply(self.given(), self.untracked, extras.get("edits", []))
+            _Edits.apply(self.given(), self.untracked, extras.get("edits", []))
         self._carry(extras)
         if "tokens" in extras:
             await turn.spend(tokens=extras["tokens"])
@@ -121,7 +128,7 @@ class Call:
             self._edits.undo()
         turn, state, writes = self.conversation.turn, self.given(), list[Write]()
         self._carry(copy_of(turn.state.pop(self._slot, {})))
-        self._edits = Edits(state, self.untracked)
+        self._edits = _Edits(state, self.untracked)
         self.running = self.begin()
         carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))
         inner = replace(self.scope.at("inside"), finished=carried, running=self.running)
@@ -146,12 +153,12 @@ class Call:
         self._leave_extras(self._edits, extras | {"tokens": tokens})
         return outcome
 
-    def _leave_extras(self, edits: Edits, extras: Payload) -> None:
+    def _leave_extras(self, edits: _Edits, extras: Payload) -> None:
         extras["edits"] = edits.made(self.name)
         if extras := {key: value for key, value in extras.items() if value}:
             self.conversation.turn.state[self._slot] = extras
 
-    def interrupted(self, edits: Edits) -> None:
+    def interrupted(self, edits: _Edits) -> None:
         """LangGraph goes on from its checkpoint, which has nothing that was changed in place."""
         edits.undo()
 
@@ -186,7 +193,7 @@ class Call:
             raise
 
 
-class _Task(Call):
+class _Task(_Call):
     """A `@task` that a node calls. It is an effect, unless `step_nodes` names it."""
 
     def __init__(self, name: str, work: Callable[[], Any], config: RunnableConfig) -> None:

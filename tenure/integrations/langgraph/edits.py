@@ -15,7 +15,7 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
 
 
-class Edits:
+class _Edits:
     def __init__(self, state: Any, untracked: Collection[str]) -> None:
         self._state, self._roots = state, _roots(state, untracked)
         self._before = snapshot(self._roots)

@@ -22,12 +22,12 @@ from langgraph.types import Command
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.langgraph import hooks, memory, survey, threads, values
 from tenure.integrations.langgraph.edits import messages_in, with_messages
-from tenure.integrations.langgraph.messages import Messages, as_message
-from tenure.integrations.langgraph.recorder import Recorder, Run
-from tenure.integrations.langgraph.scope import Scope, current, here, setting
+from tenure.integrations.langgraph.messages import _Messages, as_message
+from tenure.integrations.langgraph.recorder import Run, _Recorder
+from tenure.integrations.langgraph.scope import _Scope, current, here, setting
 from tenure.integrations.langgraph.survey import Graph
-from tenure.integrations.langgraph.tools import InstalledTool
-from tenure.integrations.langgraph.watcher import Watcher, watching
+from tenure.integrations.langgraph.tools import _InstalledTool
+from tenure.integrations.langgraph.watcher import _Watcher, watching
 from tenure.integrations.options import Options, check_keywords
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
@@ -65,17 +65,17 @@ def durable(
     hooks.install()
 
     async def run(turn: Turn) -> Any:
-        dialect, watcher = Messages(), Watcher()
+        dialect, watcher = _Messages(), _Watcher()
         if not callable(graph):
             dialect.follow(graph)
         with (
-            setting(current, Scope(step_nodes, effect_nodes)),
+            setting(current, _Scope(step_nodes, effect_nodes)),
             setting(threads.turn_loop, asyncio.get_running_loop()),
             setting(watching, watcher),
         ):
             conversation = await Conversation.open(turn, options, dialect)
             if callable(graph):
-                tools = [InstalledTool.of(each) for each in await conversation.installed_tools()]
+                tools = [_InstalledTool.of(each) for each in await conversation.installed_tools()]
                 check(made := graph(list(tools)), uses=[*uses, *tools])
                 dialect.follow(made)
             else:
@@ -90,7 +90,7 @@ def durable(
 
 
 class _Run:
-    def __init__(self, graph: Graph, conversation: Conversation, dialect: Messages) -> None:
+    def __init__(self, graph: Graph, conversation: Conversation, dialect: _Messages) -> None:
         self._graph, self._conversation, self._dialect = graph, conversation, dialect
         self._is_chat = "messages" in graph.builder.schemas[graph.builder.input_schema]
         self._steering: list[Any] = []
@@ -102,14 +102,14 @@ class _Run:
     async def to_the_end(self, config: RunnableConfig | None, context: Any, stream: bool) -> Any:
         conversation, turn = self._conversation, self._conversation.turn
         apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
-        kept = memory.GraphState(self._graph, conversation, apart)
+        kept = memory._GraphState(self._graph, conversation, apart)
         state = kept.load()
-        recorder = Recorder(self._graph, here(), f"{turn.session_id}/{self._id}")
+        recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}")
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
         config = merge_configs(config, thread)
         twin, config, _ = memory.starting_from(twin, config, state, memory.FIRST_STEP)
-        # Models stream only when someone asks for messages. `Watcher` is the one who listens.
+        # Models stream only when someone asks for messages. `_Watcher` is the one who listens.
         modes: Any = ["values", "messages"] if stream else ["values"]
         running: Any = twin.astream(given, config, context=context, stream_mode=modes)
         noted = 0

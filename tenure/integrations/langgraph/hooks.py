@@ -22,7 +22,7 @@ from langgraph.graph.state import CompiledStateGraph
 from tenure.integrations.langgraph import survey, threads, values
 from tenure.integrations.langgraph.nodes import is_outage
 from tenure.integrations.langgraph.recorder import stream_called
-from tenure.integrations.langgraph.scope import Running, conversation, current, here, setting
+from tenure.integrations.langgraph.scope import _Running, conversation, current, here, setting
 from tenure.integrations.langgraph.survey import Graph
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -97,7 +97,7 @@ async def _recorded(ask: Method) -> Any:
     scope = here()
 
     async def asking() -> Json:
-        with setting(current, replace(scope, running=(running := Running(may_act=False)))):
+        with setting(current, replace(scope, running=(running := _Running(may_act=False)))):
             answer = await ask()
         return {"answer": values.dump(answer), "tokens": running.tokens}
 

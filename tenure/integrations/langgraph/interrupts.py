@@ -30,7 +30,7 @@ from tenure.values.data import parts_of
 Write = tuple[str, Any]
 
 
-class Questions:
+class _Questions:
     """The interrupts of one node or tool call, and their answers so far."""
 
     def __init__(self, answers: list[Json]) -> None:

@@ -35,7 +35,7 @@ _STATE_KEY = "langgraph"
 _PROGRESS = "graph state"
 
 
-class GraphState:
+class _GraphState:
     """The outermost graph's channels, but for its messages, which are the conversation.
 
     A turn that succeeds saves them in `turn.state`. In case it is stopped or fails, a step records

@@ -26,7 +26,7 @@ from tenure.kernel.events import Json
 from tenure.values.files import File
 
 
-class Messages:
+class _Messages:
     """The `Dialect` of a `messages` channel. Its type says whether it holds dicts."""
 
     def __init__(self) -> None:

@@ -11,16 +11,16 @@ from langgraph.types import Command
 from tenure.integrations import outages
 from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
-from tenure.integrations.langgraph.calls import Call
+from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import messages_in, with_messages
-from tenure.integrations.langgraph.scope import Running, Scope, here
-from tenure.integrations.langgraph.survey import Facts
+from tenure.integrations.langgraph.scope import _Running, _Scope, here
+from tenure.integrations.langgraph.survey import _Facts
 from tenure.kernel.events import Json
 
 _UNSTORED = "$untracked"
 
 
-class NodeCall(Call):
+class _NodeCall(_Call):
     """A step, unless `is_effect` is set."""
 
     handles_errors = False
@@ -28,7 +28,7 @@ class NodeCall(Call):
     streams = True
 
     def __init__(
-        self, name: str, scope: Scope, state: Any, config: Any, code: Any, facts: Facts
+        self, name: str, scope: _Scope, state: Any, config: Any, code: Any, facts: _Facts
     ) -> None:
         super().__init__(name, scope, state, config)
         self._code, self._facts, self.untracked = code, facts, facts.untracked
@@ -44,11 +44,11 @@ class NodeCall(Call):
             await self.run(self.given(), self.config)
         return [Command(update=self._unstored or {}), *_as_list(marks["rest"])]
 
-    def begin(self) -> Running:
+    def begin(self) -> _Running:
         outer, acts = self.scope.enclosing, self.is_effect
         speaker = outer.speaker if outer else self.conversation
         streams = self.streams and not acts
-        return Running(acts, speaker if streams else None, outer, self._facts.hosted)
+        return _Running(acts, speaker if streams else None, outer, self._facts.hosted)
 
     def given(self) -> Any:
         """The state, less the messages that no longer fit in the model's context."""

@@ -17,11 +17,11 @@ from langgraph.pregel._call import identifier
 from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.langgraph import memory, survey, threads
-from tenure.integrations.langgraph.cache import RecordedCache
+from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import is_for
 from tenure.integrations.langgraph.messages import with_ids
-from tenure.integrations.langgraph.nodes import NodeCall
-from tenure.integrations.langgraph.scope import Scope, conversation, current, here, setting
+from tenure.integrations.langgraph.nodes import _NodeCall
+from tenure.integrations.langgraph.scope import _Scope, conversation, current, here, setting
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
@@ -29,7 +29,7 @@ from tenure.kernel.events import Json
 Run = Callable[[Any, RunnableConfig], Awaitable[Any]]
 
 
-class Recorded(Runnable[Any, Any]):
+class _Recorded(Runnable[Any, Any]):
     """Stands for a node's or an edge's own runnable."""
 
     def __init__(self, original: Any, run: Run) -> None:
@@ -45,10 +45,10 @@ class Recorded(Runnable[Any, Any]):
         return await self._run(input, config)
 
 
-class Recorder:
+class _Recorder:
     """One run of one graph. `seed` makes the ids of its messages."""
 
-    def __init__(self, graph: Graph, scope: Scope, seed: str) -> None:
+    def __init__(self, graph: Graph, scope: _Scope, seed: str) -> None:
         self.graph, self._scope, self._seed = graph, scope, seed
         self._facts = survey.facts_of(graph)
 
@@ -56,8 +56,8 @@ class Recorder:
         """`around` wraps each node but a `ToolNode` and a subgraph."""
         nodes = {name: self._node(name, node, around) for name, node in self.graph.nodes.items()}
         cache = self.graph.cache
-        if cache is not None and not isinstance(cache, RecordedCache):
-            cache = RecordedCache(cache)
+        if cache is not None and not isinstance(cache, _RecordedCache):
+            cache = _RecordedCache(cache)
         twin = self.graph.copy({"nodes": nodes, "cache": cache, "checkpointer": False})
         survey.copies.add(twin)
         return twin
@@ -73,7 +73,7 @@ class Recorder:
             run = partial(_subgraph, node.bound)
         else:
             run = around(partial(self._own_node, name, node))
-        bound = Recorded(node.bound, partial(self._task, run))
+        bound = _Recorded(node.bound, partial(self._task, run))
         return node.copy({"bound": bound, "writers": writers, "timeout": None})
 
     async def _task(self, run: Run, state: Any, config: RunnableConfig) -> Any:
@@ -93,7 +93,7 @@ class Recorder:
 
     async def _own_node(self, name: str, node: PregelNode, state: Any, config: Any) -> Any:
         scope, facts = here(), self._facts[name]
-        call = NodeCall(name, scope, state, config, node.bound, facts)
+        call = _NodeCall(name, scope, state, config, node.bound, facts)
         is_step = name in scope.step_nodes or facts.is_ready_made
         call.is_effect = name in scope.effect_nodes or not is_step
         call.counts_tokens, call.timeout = not call.is_effect, node.timeout
@@ -109,11 +109,11 @@ class Recorder:
         async def route(state: Any, config: RunnableConfig) -> Any:
             scope = self._scope.at_task(config)
             scope = replace(scope.at(at), place=(*scope.place, at))
-            call = NodeCall(f"edge from {node}", scope, state, config, branch.path, facts)
+            call = _NodeCall(f"edge from {node}", scope, state, config, branch.path, facts)
             call.counts_tokens, call.streams = True, False
             return await call.result()
 
-        return branch._replace(path=Recorded(branch.path, route)).run(**writer.kwargs)
+        return branch._replace(path=_Recorded(branch.path, route)).run(**writer.kwargs)
 
 
 async def _subgraph(graph: Graph, state: Any, config: RunnableConfig) -> Any:
@@ -138,7 +138,7 @@ async def stream_called(
 
 @contextmanager
 def _subgraph_run(
-    graph: Graph, scope: Scope, given: Any, config: RunnableConfig, number: int
+    graph: Graph, scope: _Scope, given: Any, config: RunnableConfig, number: int
 ) -> Iterator[tuple[Graph, Any, RunnableConfig]]:
     """A subgraph's recorded copy, input and config. A second run begins as the first did."""
     turn, name = conversation().turn, memory.name_of(config, number)
@@ -147,7 +147,7 @@ def _subgraph_run(
         f"{scope.path} start",
         {"seed": turn.uuid().hex, "memory": memory.recalled(name) if remembers else None},
     )
-    recorder = Recorder(graph, scope, start["seed"])
+    recorder = _Recorder(graph, scope, start["seed"])
     twin, given = recorder.copy(), recorder.input(given)
     if not remembers:
         yield twin, given, config

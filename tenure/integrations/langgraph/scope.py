@@ -17,18 +17,18 @@ from tenure.kernel.identity import digest
 
 T = TypeVar("T")
 
-current: ContextVar[Scope | None] = ContextVar("tenure_langgraph_scope", default=None)
+current: ContextVar[_Scope | None] = ContextVar("tenure_langgraph_scope", default=None)
 
 
 @dataclass
-class Running:
+class _Running:
     """One run of a recorded call's function, and what its models have done."""
 
     may_act: bool
     """Whether it may use any tool: it is an effect, or a tool that the user has marked."""
     speaker: Conversation | None = None
     """Where its models' text is streamed to."""
-    outer: Running | None = None
+    outer: _Running | None = None
     hosted: Collection[str] = ()
     tokens: int = 0
     spoke: bool = False
@@ -36,7 +36,7 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Scope:
+class _Scope:
     step_nodes: Collection[str]
     effect_nodes: Collection[str]
     place: tuple[Json, ...] = ()
@@ -45,16 +45,16 @@ class Scope:
     """Names this place among all of the turn's. A node that is tried again has the same."""
     finished: dict[str, Json] = field(default_factory=dict)
     """By path, what must not be done again if LangGraph runs the code around it again."""
-    running: Running | None = None
+    running: _Running | None = None
     """The recorded call that this code is in. A graph's own loop and a tool wrapper have none."""
-    enclosing: Running | None = None
+    enclosing: _Running | None = None
     """The call that this graph was started in."""
     _numbers: Iterator[int] = field(default_factory=count)
 
-    def at(self, step: Json) -> Scope:
+    def at(self, step: Json) -> _Scope:
         return replace(self, path=digest([self.path, step])[:16], _numbers=count())
 
-    def at_task(self, config: RunnableConfig) -> Scope:
+    def at_task(self, config: RunnableConfig) -> _Scope:
         """LangGraph's own task ids are random, so a task goes by its step and its place in it."""
         task = [config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"]]
         return replace(self.at(task), place=(*self.place, task))
@@ -63,7 +63,7 @@ class Scope:
         return next(self._numbers)
 
 
-def here() -> Scope:
+def here() -> _Scope:
     scope = current.get()
     assert scope
     return scope

@@ -40,11 +40,11 @@ _HARMLESS_TOOLS = (
 copies: WeakSet[Graph] = WeakSet()
 """The graphs that are Tenure's own recorded copies."""
 
-_facts: WeakKeyDictionary[Graph, dict[object, Facts]] = WeakKeyDictionary()
+_facts: WeakKeyDictionary[Graph, dict[object, _Facts]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Facts:
+class _Facts:
     """What is known of a node or an edge."""
 
     is_sync: bool
@@ -55,7 +55,7 @@ class Facts:
     untracked: Collection[str]
 
 
-def facts_of(graph: Graph) -> dict[object, Facts]:
+def facts_of(graph: Graph) -> dict[object, _Facts]:
     """By a node's name, and for the user's own edges by their node and their place in it."""
     if graph not in _facts:
         _check_graph(graph)
@@ -63,14 +63,14 @@ def facts_of(graph: Graph) -> dict[object, Facts]:
     return _facts[graph]
 
 
-def _survey(graph: Graph) -> Iterator[tuple[object, Facts]]:
+def _survey(graph: Graph) -> Iterator[tuple[object, _Facts]]:
     untracked = {key for key, each in graph.channels.items() if isinstance(each, UntrackedValue)}
     functions = (getattr(node.bound, "func", None) for node in graph.nodes.values())
     is_ready_made = any(getattr(fn, "__module__", "") in _AGENT_MAKERS for fn in functions)
     for name, node in graph.nodes.items():
-        yield name, Facts(_is_sync(node.bound), is_ready_made, _hosted(node.bound), untracked)
+        yield name, _Facts(_is_sync(node.bound), is_ready_made, _hosted(node.bound), untracked)
         for at, path in _edges(node):
-            yield (name, at), Facts(_is_sync(path), True, _hosted(path), ())
+            yield (name, at), _Facts(_is_sync(path), True, _hosted(path), ())
 
 
 def _edges(node: Any) -> Iterator[tuple[int, Any]]:

@@ -22,11 +22,18 @@ from pydantic import ValidationError
 from tenure.integrations.conversation import Hints, Work
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.langgraph import threads, values
-from tenure.integrations.langgraph.calls import Call
-from tenure.integrations.langgraph.edits import Edits
-from tenure.integrations.langgraph.interrupts import Questions
-from tenure.integrations.langgraph.scope import Running, Scope, conversation, current, here, setting
-from tenure.integrations.langgraph.survey import Facts
+from tenure.integrations.langgraph.calls import _Call
+from tenure.integrations.langgraph.edits import _Edits
+from tenure.integrations.langgraph.interrupts import _Questions
+from tenure.integrations.langgraph.scope import (
+    _Running,
+    _Scope,
+    conversation,
+    current,
+    here,
+    setting,
+)
+from tenure.integrations.langgraph.survey import _Facts
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json
 from tenure.values import exceptions
@@ -36,7 +43,7 @@ Execute = Callable[[ToolCallRequest], Awaitable[Any]]
 _RAISED = "$raised"
 
 
-async def run_tool_node(node: Any, facts: Facts, state: Any, config: RunnableConfig) -> Any:
+async def run_tool_node(node: Any, facts: _Facts, state: Any, config: RunnableConfig) -> Any:
     """If one call fails, the others end first, so that a retry of the node finds them finished."""
     original, scope, calls = node.bound, here(), list[Any]()
 
@@ -70,14 +77,14 @@ class _Unhandled(Exception):
 
 
 async def _wrapped(
-    node: Any, facts: Facts, scope: Scope, request: ToolCallRequest, execute: Execute
+    node: Any, facts: _Facts, scope: _Scope, request: ToolCallRequest, execute: Execute
 ) -> Any:
     """Runs the node's own wrapper, again after each `interrupt()` that it calls."""
     tool_node, config = node.bound, request.runtime.config
 
     async def handler(request: ToolCallRequest) -> Any:
         own = here().at([here().next_number(), request.tool_call["name"]])
-        if request.tool and not isinstance(request.tool, InstalledTool):
+        if request.tool and not isinstance(request.tool, _InstalledTool):
             twin = copy(request.tool)
             vars(twin)["ainvoke"] = partial(_call, request, own, node, facts)
             request = request.override(tool=twin)
@@ -92,7 +99,7 @@ async def _wrapped(
                 return await handler(request)
         except Exception as error:
             raise _Unhandled(error) from None
-    questions = Questions(scope.finished.setdefault(f"{scope.path} answers", []))
+    questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))
     while True:
         answering = questions.answering(config, config["configurable"][CONFIG_KEY_SEND])
         try:
@@ -110,7 +117,7 @@ async def _wrapped(
 
 
 async def _call(
-    request: ToolCallRequest, scope: Scope, node: Any, facts: Facts, given: Json, config: Any
+    request: ToolCallRequest, scope: _Scope, node: Any, facts: _Facts, given: Json, config: Any
 ) -> Any:
     assert request.tool
     call = _ToolCall(request.tool, given, scope, request.state, config)
@@ -127,8 +134,8 @@ async def _call(
         return values.load(failure.value)
 
 
-class _ToolCall(Call):
-    def __init__(self, tool: BaseTool, call: Json, scope: Scope, state: Any, config: Any) -> None:
+class _ToolCall(_Call):
+    def __init__(self, tool: BaseTool, call: Json, scope: _Scope, state: Any, config: Any) -> None:
         shown = tool.args
         self._arguments = {name: value for name, value in call["args"].items() if name in shown}
         if isinstance(tool.args_schema, dict):
@@ -142,10 +149,10 @@ class _ToolCall(Call):
         id, hints = self._call["id"], self._hints
         return self.conversation.tool(self.name, id, self._arguments, work, hints=hints)
 
-    def begin(self) -> Running:
-        return Running(may_act=True)
+    def begin(self) -> _Running:
+        return _Running(may_act=True)
 
-    def interrupted(self, edits: Edits) -> None:
+    def interrupted(self, edits: _Edits) -> None:
         """The other calls of its node share its state, and their changes must stay."""
 
     async def run(self, state: Any, config: RunnableConfig) -> Any:
@@ -250,13 +257,13 @@ def hints_of(tool: BaseTool) -> Hints:
     )
 
 
-class InstalledTool(BaseTool):
+class _InstalledTool(BaseTool):
     """A command of an extension. `Turn.tool` records its calls."""
 
     command: Json
 
     @classmethod
-    def of(cls, tool: Json) -> InstalledTool:
+    def of(cls, tool: Json) -> _InstalledTool:
         name, description = tool["name"], tool["description"]
         return cls(name=name, description=description, args_schema=tool["parameters"], command=tool)
 

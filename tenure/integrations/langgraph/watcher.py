@@ -15,7 +15,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
-from tenure.integrations.langgraph.scope import Running, conversation, here
+from tenure.integrations.langgraph.scope import _Running, conversation, here
 from tenure.integrations.langgraph.survey import hosted_among
 from tenure.integrations.outages import BrokenStream
 from tenure.kernel.errors import InvalidArgument
@@ -30,13 +30,13 @@ register_configure_hook(watching, inheritable=True)
 
 @dataclass
 class _Request:
-    running: Running
+    running: _Running
     is_streamed: bool = False
     arguments: dict[object, list[str]] = field(default_factory=dict)
     """The pieces of each tool call's arguments."""
 
 
-class Watcher(BaseCallbackHandler):
+class _Watcher(BaseCallbackHandler):
     """Streams what models say, and stops a call that would run unrecorded or on half its input."""
 
     run_inline = raise_error = True
@@ -75,7 +75,7 @@ class Watcher(BaseCallbackHandler):
             request.arguments.setdefault(call, []).append(piece["args"] or "")
         speaker, text = request.running.speaker, chunk.text if chunk else token
         if self.streams and speaker and text and TAG_NOSTREAM not in (about.get("tags") or ()):
-            running: Running | None = request.running
+            running: _Running | None = request.running
             while running:
                 running.spoke, running = not speaker.is_nested, running.outer
             speaker.say(str(text))

@@ -9,8 +9,8 @@ import agents as sdk
 
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.openai_agents import checks, copies, guardrails, handoffs, runner, tools
-from tenure.integrations.openai_agents.items import Items, without_open_approvals
-from tenure.integrations.openai_agents.run import Agent, Run
+from tenure.integrations.openai_agents.items import _Items, without_open_approvals
+from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords
 from tenure.turn.turn import Turn
 
@@ -46,9 +46,9 @@ def durable(
         check_marks([])
 
     async def answer(turn: Turn) -> Any:
-        run, driver = Run(stream, config, agent, check_marks), runner.install()
+        run, driver = _Run(stream, config, agent, check_marks), runner.install()
         with run.entered():
-            talk = await Conversation.open(turn, options, Items())
+            talk = await Conversation.open(turn, options, _Items())
             if installed_tools:
                 run.installed = list(map(tools.offered, await talk.installed_tools()))
             stays = start_from_top or not agent.handoffs
@@ -76,10 +76,10 @@ def _first(start: Agent, top: Agent) -> Agent:
 def _input(talk: Conversation) -> Any:
     if isinstance(talk.prompt, str) and not talk.past:
         return talk.prompt
-    return [*without_open_approvals(talk.past), Items().user(talk.prompt, "")]
+    return [*without_open_approvals(talk.past), _Items().user(talk.prompt, "")]
 
 
-def _release_checked(run: Run, result: sdk.RunResult) -> None:
+def _release_checked(run: _Run, result: sdk.RunResult) -> None:
     """Where an error handler gave the output, the guardrails never saw the model's last answer."""
     messages = [each for each in result.new_items if isinstance(each, sdk.MessageOutputItem)]
     if run.held and not run.held[-1].endswith(sdk.ItemHelpers.text_message_output(messages[-1])):

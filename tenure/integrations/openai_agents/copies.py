@@ -18,7 +18,7 @@ def of_config(config: sdk.RunConfig) -> sdk.RunConfig:
     return replace(
         config,
         model=models.recorded(config.model),
-        model_provider=models.Provider(config.model_provider),
+        model_provider=models._Provider(config.model_provider),
         input_guardrails=guardrails.recorded(config.input_guardrails, "run input"),
         output_guardrails=guardrails.recorded(config.output_guardrails, "run output"),
         sandbox=sandbox.recorded(config.sandbox),
@@ -56,7 +56,7 @@ def _of_handoff(handoff: Any) -> Any:
     return twin
 
 
-def _of_tool(tool: sdk.Tool, workspace: sandbox.Workspace | None = None) -> sdk.Tool:
+def _of_tool(tool: sdk.Tool, workspace: sandbox._Workspace | None = None) -> sdk.Tool:
     copies = current.get().copies
     if id(tool) not in copies:
         copies[id(tool)] = tool, tools.recorded(tool, workspace)

@@ -27,7 +27,7 @@ _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav", "wave": "wav"}
 _PLAIN_CALL = ResponseFunctionToolCall(arguments="", call_id="", name="", type="function_call")
 
 
-class Items:
+class _Items:
     """The SDK's dialect. Where a tool's name is asked for, it gives the call's type."""
 
     def user(self, content: Content, id: str) -> Json:
@@ -75,7 +75,7 @@ def _part(part: str | File) -> Json:
 
 
 def text_of(items: list[Json]) -> str:
-    return "".join(text for item in items for text in Items().texts(item))
+    return "".join(text for item in items for text in _Items().texts(item))
 
 
 def without_open_approvals(items: list[Json]) -> list[Json]:

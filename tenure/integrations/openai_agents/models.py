@@ -21,7 +21,7 @@ from openai.types import responses
 
 from tenure.integrations import outages
 from tenure.integrations.openai_agents import guardrails
-from tenure.integrations.openai_agents.items import Items, text_of
+from tenure.integrations.openai_agents.items import _Items, text_of
 from tenure.integrations.openai_agents.run import conversation, current
 from tenure.kernel.events import Json
 
@@ -30,10 +30,12 @@ _PASSING_ERRORS = (None, "server_error", "rate_limit_exceeded", "server_is_overl
 
 
 def recorded(model: str | sdk.Model | None) -> Any:
-    return Model(model) if isinstance(model, sdk.Model) and not isinstance(model, Model) else model
+    return (
+        _Model(model) if isinstance(model, sdk.Model) and not isinstance(model, _Model) else model
+    )
 
 
-class Provider(sdk.ModelProvider):
+class _Provider(sdk.ModelProvider):
     def __init__(self, provider: sdk.ModelProvider) -> None:
         self._provider = provider
 
@@ -41,7 +43,7 @@ class Provider(sdk.ModelProvider):
         return recorded(self._provider.get_model(model_name))
 
 
-class Model(sdk.Model):
+class _Model(sdk.Model):
     def __init__(self, model: sdk.Model) -> None:
         self._model = model
 
@@ -107,7 +109,7 @@ async def _steered(items: list[Json]) -> list[Json]:
     if not run.holds_text:
         run.release_text()
     if content := await conversation().steering_content():
-        message = Items().user(content, "")
+        message = _Items().user(content, "")
         await guardrails.check_steering([*run.steered(items), message])
         run.steering.append((run.steered(items)[-1], message))
     return run.steered(items)

@@ -16,11 +16,11 @@ from tenure.kernel.events import Json
 
 Agent = sdk.Agent[Any]
 
-current: ContextVar[Run] = ContextVar("tenure_openai_agents_run")
+current: ContextVar[_Run] = ContextVar("tenure_openai_agents_run")
 
 
 @dataclass
-class Run:
+class _Run:
     """The turn's own run, or a sub-agent's. The copies of models and tools find it in `current`."""
 
     stream: bool

@@ -15,15 +15,15 @@ from agents.tool_context import ToolContext
 from tenure.integrations.conversation import recording, refusal
 from tenure.integrations.openai_agents import checks, copies
 from tenure.integrations.openai_agents.items import arguments_of
-from tenure.integrations.openai_agents.run import Agent, Run, conversation, current
+from tenure.integrations.openai_agents.run import Agent, _Run, conversation, current
 from tenure.kernel.errors import InvalidArgument
 
 
-def install() -> Runner:
-    """Makes `Runner` the SDK's default, which is how it learns of a run that a tool starts."""
+def install() -> _Runner:
+    """Makes `_Runner` the SDK's default, which is how it learns of a run that a tool starts."""
     runner = sdk_run.get_default_agent_runner()
-    if not isinstance(runner, Runner):
-        sdk_run.set_default_agent_runner(runner := Runner(runner))
+    if not isinstance(runner, _Runner):
+        sdk_run.set_default_agent_runner(runner := _Runner(runner))
     return runner
 
 
@@ -31,7 +31,7 @@ def config_of(given: Any) -> sdk.RunConfig:
     return sdk.RunConfig() if given is None else _coerce_run_config(given)
 
 
-class Runner(sdk_run.AgentRunner):
+class _Runner(sdk_run.AgentRunner):
     """Records the runs inside a durable turn. Any other goes to the runner that it replaced."""
 
     def __init__(self, inner: sdk_run.AgentRunner) -> None:
@@ -98,10 +98,10 @@ def _loop_of_the_turn() -> asyncio.AbstractEventLoop:
 
 
 @contextmanager
-def _sub_run(agent: Agent, options: dict[str, Any]) -> Iterator[Run]:
+def _sub_run(agent: Agent, options: dict[str, Any]) -> Iterator[_Run]:
     config, outer, talk = config_of(options.get("run_config")), current.get(None), conversation()
     checks.check_run(options | {"run_config": config})
-    run = Run(stream=bool(outer and outer.stream), config=config)
+    run = _Run(stream=bool(outer and outer.stream), config=config)
     given = options.get("context")
     if outer and isinstance(given, ToolContext):
         outer.delegated.add(given.tool_call_id)

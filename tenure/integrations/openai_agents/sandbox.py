@@ -48,17 +48,17 @@ class _Client:
 
 async def _watched(session: Any) -> Any:
     restored = await session.state.snapshot.restorable(dependencies=session.dependencies)
-    vars(session)["_tenure_workspace"] = Workspace(session, restored)
+    vars(session)["_tenure_workspace"] = _Workspace(session, restored)
     return session
 
 
-def workspace_of(agent: Any) -> Workspace | None:
+def workspace_of(agent: Any) -> _Workspace | None:
     """A session that the user passed in has none: it outlives the run as it is."""
     sessions = (capability.session for capability in agent.capabilities)
     return next((vars(each).get("_tenure_workspace") for each in sessions), None)
 
 
-class Workspace:
+class _Workspace:
     def __init__(self, session: Any, restored: bool) -> None:
         self._session, self._restored = session, restored
         self._saving = asyncio.Lock()

@@ -18,7 +18,7 @@ from tenure.integrations.openai_agents import guardrails, mcp
 from tenure.integrations.openai_agents.guardrails import settled
 from tenure.integrations.openai_agents.items import arguments_of, packed, unpacked
 from tenure.integrations.openai_agents.run import conversation, current
-from tenure.integrations.openai_agents.sandbox import Workspace
+from tenure.integrations.openai_agents.sandbox import _Workspace
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json
 
@@ -43,7 +43,7 @@ def check(tool: sdk.Tool) -> None:
         )
 
 
-def recorded(tool: sdk.Tool, workspace: Workspace | None = None) -> sdk.Tool:
+def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
     """A copy of the tool. `workspace` is the sandbox that it works in, if it is a capability's."""
     if _ORIGINAL in vars(tool):
         return tool
@@ -82,7 +82,7 @@ class _Invoker(SdkInvoker):
     The SDK checks the arguments for a callable `needs_approval` only through this base class.
     """
 
-    def __init__(self, tool: sdk.FunctionTool, workspace: Workspace | None) -> None:
+    def __init__(self, tool: sdk.FunctionTool, workspace: _Workspace | None) -> None:
         self._tool, self._workspace = tool, workspace
         self._bare = sdk_tools.set_function_tool_failure_error_function(copy(tool), None)
         self._bare.timeout_behavior, self._bare._is_agent_tool = "raise_exception", False
@@ -177,7 +177,7 @@ class _Invoker(SdkInvoker):
 
 
 async def _invoke_custom(
-    tool: sdk.CustomTool, workspace: Workspace | None, context: ToolContext[Any], input: str
+    tool: sdk.CustomTool, workspace: _Workspace | None, context: ToolContext[Any], input: str
 ) -> Json:
     async def run() -> str:
         return str(await settled(tool.on_invoke_tool(context, input)))
@@ -187,7 +187,7 @@ async def _invoke_custom(
 
 
 def _in(
-    workspace: Workspace | None, call: Any, run: Callable[[], Awaitable[Json]]
+    workspace: _Workspace | None, call: Any, run: Callable[[], Awaitable[Json]]
 ) -> Awaitable[Json]:
     return workspace.keep(call, run) if workspace else call(run)
 

@@ -31,7 +31,7 @@ _USAGE = "_tenure_usage"
 
 
 @dataclass
-class Call:
+class _Call:
     conversation: Conversation
     ctx: ai.RunContext[Any]
     body: Body

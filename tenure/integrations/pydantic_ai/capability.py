@@ -18,9 +18,9 @@ from pydantic_core import to_jsonable_python
 
 from tenure.integrations.conversation import Conversation, current_turn, recording, refusal
 from tenure.integrations.pydantic_ai import messages, models
-from tenure.integrations.pydantic_ai.calls import Call
+from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.models import emit
-from tenure.integrations.pydantic_ai.toolsets import RecordTools
+from tenure.integrations.pydantic_ai.toolsets import _RecordTools
 from tenure.kernel.events import Json
 
 
@@ -32,7 +32,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
         durable_unit_noun="call",
         durable_container_noun="turn",
         codec=engine.JSON_CODEC,
-        wrapped_toolset_kinds=frozenset(),  # `RecordTools` sees to every kind, with an id or none.
+        wrapped_toolset_kinds=frozenset(),  # `_RecordTools` sees to every kind, with an id or none.
     )
 
     def __init__(self, *, name: str | None = None, stream: bool = True, models: Any = None) -> None:
@@ -44,12 +44,12 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
 
     def get_durable_operation_backend(self) -> engine.DurableOperationBackend[Any]:
         config = engine.RoleBasedOperationConfig[Any](model={}, event={}, capability={}, tool={})
-        return models.Backend(
+        return models._Backend(
             agent_name=self.name, default_model_id=self.default_model_id, config=config
         )
 
     def _companion_capabilities(self) -> list[Any]:
-        return [RecordTools(), *super()._companion_capabilities()]
+        return [_RecordTools(), *super()._companion_capabilities()]
 
     def _register_toolsets(self, agent: AbstractAgent[Any, Any]) -> None:
         """Calls are known by their own ids, so a toolset has no need of one."""
@@ -124,7 +124,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
             except ai.exceptions.ToolRetryError as retry:
                 raise ai.ModelRetry(str(retry.tool_retry.content)) from retry
 
-        recorded = Call(conversation, ctx, body, shares_context=True)
+        recorded = _Call(conversation, ctx, body, shares_context=True)
         return await recorded.as_tool(output_context.function_name or "output", id, arguments)
 
     # ---- Model requests ----

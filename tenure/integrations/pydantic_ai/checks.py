@@ -60,7 +60,7 @@ def _why_not(capability: AbstractCapability[Any]) -> str | None:
     return capability.durable_unsupported_reason(TenureDurability.engine_spec)
 
 
-class Marks:
+class _Marks:
     """Checks the names in `read_only` and `idempotent` as soon as the agent's tools are known."""
 
     def __init__(

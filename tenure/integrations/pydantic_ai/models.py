@@ -39,7 +39,7 @@ _ADDRESS = re.compile(r"\.?#(\d+)$")
 _lent: WeakValueDictionary[int, Model[Any]] = WeakValueDictionary()
 
 
-class Backend(engine.JournalCallableOperationBackend[Any]):
+class _Backend(engine.JournalCallableOperationBackend[Any]):
     async def execute(
         self,
         *,

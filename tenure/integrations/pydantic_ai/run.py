@@ -38,7 +38,7 @@ def durable(
     options = Options.take(keywords)
     checks.check_agent(agent, deps, keywords)
     check_keywords(keywords, durable, agent.run)
-    marks = checks.Marks(agent, options, keywords, installed_tools)
+    marks = checks._Marks(agent, options, keywords, installed_tools)
     toolsets = keywords.pop("toolsets", None) or ()
     # The system prompt lives in the first message, which may be out of the history by now.
     given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *marks.later()]

@@ -21,7 +21,7 @@ from pydantic_ai.durable_exec._toolset import run_args_validator
 
 from tenure.integrations.conversation import Conversation, recording
 from tenure.integrations.pydantic_ai import mcp
-from tenure.integrations.pydantic_ai.calls import Call
+from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.events import Json
 
@@ -33,7 +33,7 @@ _DEFINITIONS = dict[str, ai.ToolDefinition]
 _running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
 
 
-class RecordTools(AbstractCapability[Any]):
+class _RecordTools(AbstractCapability[Any]):
     """The outermost capability, so that it sees the toolsets that the others add."""
 
     def get_ordering(self) -> CapabilityOrdering:
@@ -81,7 +81,7 @@ class _Recorded(ai.WrapperToolset[Any]):
                 return await self.wrapped.call_tool(name, tool_args, guarded, tool)
 
         server = mcp.server_of(self.wrapped, name, tool.tool_def)
-        return await Call(conversation, ctx, body, server).as_tool(
+        return await _Call(conversation, ctx, body, server).as_tool(
             call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
         )
 
@@ -135,6 +135,6 @@ def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:
         conversation = recording()
         assert conversation
         body = partial(run_args_validator, tool, arguments)
-        await Call(conversation, ctx, body).as_step(f"check {ctx.tool_name}")
+        await _Call(conversation, ctx, body).as_step(f"check {ctx.tool_name}")
 
     return replace(tool, args_validator_func=validate)

@@ -10,13 +10,13 @@ from tenure import ChildFailed, Conflict, NotDone
 from tenure.kernel.events import Json
 from tenure.testing.programs.generator import FOREVER, NAMES
 from tenure.testing.programs.jobs import as_passed, job_at
-from tenure.testing.programs.run import AGENT, Scope, content
+from tenure.testing.programs.run import AGENT, _Scope, content
 from tenure.testing.programs.tree import Node
 
 PLANNED_ERRORS = (ConnectionError, NotDone)
 
 
-async def call(scope: Scope, node: Node) -> None:
+async def call(scope: _Scope, node: Node) -> None:
     """A step or an effect. With `tries`, it is in a loop of the agent's own that handles errors."""
     for _ in range(node.options.get("tries", 0)):
         with suppress(*PLANNED_ERRORS):
@@ -26,7 +26,7 @@ async def call(scope: Scope, node: Node) -> None:
     return None
 
 
-async def _call_once(scope: Scope, node: Node) -> None:
+async def _call_once(scope: _Scope, node: Node) -> None:
     run, options = scope.run, node.options
     name, passed = options.get("name", NAMES[0]), as_passed(scope, node)
     key = f"{run.program}:{node.place}" if options.get("keyed") else None
@@ -48,7 +48,7 @@ async def _call_once(scope: Scope, node: Node) -> None:
         scope.decide(node, "conflict")
 
 
-async def child(scope: Scope, node: Node) -> None:
+async def child(scope: _Scope, node: Node) -> None:
     run = scope.run
     program = f"{run.program}:{node.place}"
     tree = node._replace(kind="program", options=run.tree.options)
@@ -56,7 +56,7 @@ async def child(scope: Scope, node: Node) -> None:
     await _noted(scope, node, run.turn.child(AGENT, content(program, tree), key=key))
 
 
-async def sleep(scope: Scope, node: Node) -> None:
+async def sleep(scope: _Scope, node: Node) -> None:
     async def slept() -> Json:
         await scope.run.turn.sleep(node.options["seconds"])
         return [node.place]
@@ -64,12 +64,12 @@ async def sleep(scope: Scope, node: Node) -> None:
     await _noted(scope, node, slept())
 
 
-async def approval(scope: Scope, node: Node) -> None:
+async def approval(scope: _Scope, node: Node) -> None:
     if await _approved(scope, node):
         await scope.play(node.body)
 
 
-async def _approved(scope: Scope, node: Node, **shown: Json) -> bool:
+async def _approved(scope: _Scope, node: Node, **shown: Json) -> bool:
     """The preview tells the person what to say. An `unnamed` one looks like any other."""
     run, options = scope.run, node.options
     preview = {"program": run.program}
@@ -85,7 +85,7 @@ async def _approved(scope: Scope, node: Node, **shown: Json) -> bool:
     return bool((await _noted(scope, node, decision()))[1])
 
 
-async def get_stuck(scope: Scope, node: Node) -> None:
+async def get_stuck(scope: _Scope, node: Node) -> None:
     """Waits until the agent gives up, if the node is `stuck`."""
     place = f"{node.place}.stuck"
     if node.options.get("stuck") == "sleep":
@@ -95,7 +95,7 @@ async def get_stuck(scope: Scope, node: Node) -> None:
         await approval(scope, Node("approval", place, {"says": says}))
 
 
-async def overdue(scope: Scope, node: Node) -> None:
+async def overdue(scope: _Scope, node: Node) -> None:
     """A deadline ends the turn, because the person answers only once it has been retried."""
     run = scope.run
     retried = run.turn.number > run.recall("began")[0]["turn"]
@@ -107,7 +107,7 @@ async def overdue(scope: Scope, node: Node) -> None:
         raise
 
 
-async def hold(scope: Scope, node: Node) -> None:
+async def hold(scope: _Scope, node: Node) -> None:
     """Takes something, and gives it back whatever ends the body."""
     take, give_back = (
         Node("effect", f"{node.place}.{verb}", {"form": "method", "slow": 0.01})
@@ -122,14 +122,14 @@ async def hold(scope: Scope, node: Node) -> None:
             await call(scope, give_back)
 
 
-async def changed(scope: Scope, node: Node) -> None:
+async def changed(scope: _Scope, node: Node) -> None:
     """A step that only one version of the code has."""
     if scope.run.version == node.options["only_in"]:
         step = Node("step", node.place, {"name": f"extra {node.place}", "form": "lambda"})
         await call(scope._replace(lane=None), step)
 
 
-async def drift(scope: Scope, node: Node) -> None:
+async def drift(scope: _Scope, node: Node) -> None:
     """A new version no longer asks first, renames an effect, or rewords a preview."""
     scope, how, version = scope._replace(lane=None), node.options["how"], scope.run.version
     question = Node("approval", f"{node.place}.question", {"name": "sign off", "says": "yes"})
@@ -145,7 +145,7 @@ async def drift(scope: Scope, node: Node) -> None:
     await sleep(scope, Node("sleep", f"{node.place}.sleep", {"seconds": 0.1}))
 
 
-async def _noted(scope: Scope, node: Node, pending: Awaitable[Json]) -> Json:
+async def _noted(scope: _Scope, node: Node, pending: Awaitable[Json]) -> Json:
     """Awaits a recorded call, whose result starts with the place that it was meant for."""
     run, place = scope.run, node.place
     run.note("asked", place=place, kind=node.kind, seconds=node.options.get("seconds"))

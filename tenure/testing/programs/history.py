@@ -13,7 +13,7 @@ Endings = Mapping[tuple[str, int], Payload]
 """The payload of each `turn.ended`, by session id and turn."""
 
 
-class Proof(NamedTuple):
+class _Proof(NamedTuple):
     """A sign that a run's call was committed. The numbers are positions among the notes."""
 
     run: str
@@ -21,7 +21,7 @@ class Proof(NamedTuple):
     seen: int
 
 
-class History:
+class _History:
     def __init__(
         self, notes: list[Payload], endings: Endings, retries: Counter[str], rough: bool
     ) -> None:
@@ -61,10 +61,10 @@ class History:
         return binding
 
     @cached_property
-    def proofs(self) -> list[Proof]:
+    def proofs(self) -> list[_Proof]:
         return list(self._proofs())
 
-    def _proofs(self) -> Iterator[Proof]:
+    def _proofs(self) -> Iterator[_Proof]:
         """A result that a run is handed proves nothing if an earlier run may have recorded it."""
         asked: dict[str, dict[str, int]] = defaultdict(dict)
         entered = set()
@@ -76,6 +76,6 @@ class History:
                 entered.add((place, run))
             # An effect's intent is committed before it runs, and a step's result after.
             if (saw == "entered" and note["action"]) or (saw == "got" and (place, run) in entered):
-                yield Proof(run, asked[place].get(run, 0), at)
+                yield _Proof(run, asked[place].get(run, 0), at)
             elif saw in ("got", "shown") and len(asked[place]) == 1:
-                yield from (Proof(*only, at) for only in asked[place].items())
+                yield from (_Proof(*only, at) for only in asked[place].items())

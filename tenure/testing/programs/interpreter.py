@@ -10,7 +10,7 @@ from random import Random
 from tenure import Conflict, Turn
 from tenure.kernel.events import Json
 from tenure.testing.programs import calls, state, tasks
-from tenure.testing.programs.run import Run, Scope
+from tenure.testing.programs.run import _Run, _Scope
 from tenure.testing.programs.tree import Node
 from tenure.testing.witness import Witness
 
@@ -32,9 +32,9 @@ def agent(witness: Witness, random: Random, version: int) -> Callable[[Turn], Aw
 async def play(
     turn: Turn, witness: Witness, random: Random, version: int, program: str, tree: Node
 ) -> None:
-    run = Run(turn, witness, random, version, program, tree, _MEANINGS)
+    run = _Run(turn, witness, random, version, program, tree, _MEANINGS)
     run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
-    scope = Scope(run, tree.place, [])
+    scope = _Scope(run, tree.place, [])
     if stateful := tree.has("writes"):
         state.prepare(run)
     await scope.play(tree.body)
@@ -53,7 +53,7 @@ def _may_fail(tree: Node) -> str | None:
     return "needs keys" if tree.has("bare") else None
 
 
-async def _write(scope: Scope, node: Node) -> None:
+async def _write(scope: _Scope, node: Node) -> None:
     try:
         scope.counted.extend(state.write(scope.run, node))
     except Conflict:
@@ -62,7 +62,7 @@ async def _write(scope: Scope, node: Node) -> None:
         scope.decide(node, "conflict")
 
 
-async def _read(scope: Scope, node: Node) -> None:
+async def _read(scope: _Scope, node: Node) -> None:
     """Where real I/O may have decided the order of the tallies, that order is not looked at."""
     if scope.run.tree.has("writes"):
         seen = state.read(scope.run.turn.state, scope.run.program)
@@ -71,18 +71,18 @@ async def _read(scope: Scope, node: Node) -> None:
         scope.decide(node, seen)
 
 
-async def _draw(scope: Scope, node: Node) -> None:
+async def _draw(scope: _Scope, node: Node) -> None:
     what = node.options["what"]
     scope.decide(node, {what: str(getattr(scope.run.turn, what)())})
 
 
-async def _io(scope: Scope, node: Node) -> None:
+async def _io(scope: _Scope, node: Node) -> None:
     await scope.run.dawdle(_LONGEST_IO)
     if node.options["thread"]:
         await asyncio.to_thread(len, node.place)
 
 
-_MEANINGS: dict[str, Callable[[Scope, Node], Awaitable[None]]] = {
+_MEANINGS: dict[str, Callable[[_Scope, Node], Awaitable[None]]] = {
     "step": calls.call,
     "effect": calls.call,
     "approval": calls.approval,

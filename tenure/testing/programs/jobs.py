@@ -8,7 +8,7 @@ from typing import Any
 
 from tenure import Done, NotDone, Uncertain, action_id
 from tenure.testing.programs import state
-from tenure.testing.programs.run import Scope
+from tenure.testing.programs.run import _Scope
 from tenure.testing.programs.tree import Node
 
 _ERRORS: dict[str, type[Exception]] = {
@@ -20,13 +20,13 @@ _ERRORS: dict[str, type[Exception]] = {
 _LANDS_ALL_THE_SAME = ("lost", "uncertain")
 
 
-class Job:
+class _Job:
     """A plain object, so that nothing in it enters a call's id. Only its first run ever fails.
 
     Its result is its place, followed by the tallies that it made.
     """
 
-    def __init__(self, scope: Scope, node: Node) -> None:
+    def __init__(self, scope: _Scope, node: Node) -> None:
         self._scope, self._run, self._node = scope, scope.run, node
 
     async def perform(self) -> list[str]:
@@ -35,7 +35,7 @@ class Job:
         if slow:
             await self._run.dawdle(slow)
         lane = None if node.options.get("retries") else self._scope.apart(node).lane
-        inside = Scope(self._run, lane, [])
+        inside = _Scope(self._run, lane, [])
         await inside.play(node.body)
         try:
             return self._act(failure) + inside.counted
@@ -75,12 +75,12 @@ class Job:
         self._run.note(saw, place=node.place, action=action, idempotent=idempotent, **fields)
 
 
-def job_at(scope: Scope, node: Node) -> Job:
-    job: Job = scope.run.jobs.setdefault(node.place, Job(scope, node))
+def job_at(scope: _Scope, node: Node) -> _Job:
+    job: _Job = scope.run.jobs.setdefault(node.place, _Job(scope, node))
     return job
 
 
-def as_passed(scope: Scope, node: Node) -> tuple[Callable[..., Any], *tuple[object, ...]]:
+def as_passed(scope: _Scope, node: Node) -> tuple[Callable[..., Any], *tuple[object, ...]]:
     """The function and the arguments that the agent gives to `step` or `effect`."""
     job, sync = job_at(scope, node), node.options.get("sync")
     place = f"{scope.run.program}:{node.place}"
@@ -88,7 +88,7 @@ def as_passed(scope: Scope, node: Node) -> tuple[Callable[..., Any], *tuple[obje
     async def by_place(place: str) -> list[str]:
         return await job.perform()
 
-    on_job: Callable[[Job], Any] = Job.perform_sync if sync else Job.perform
+    on_job: Callable[[_Job], Any] = _Job.perform_sync if sync else _Job.perform
     on_data: Callable[[str], Any] = (lambda place: job.perform_sync()) if sync else by_place
     match node.options.get("form", "data"):
         case "lambda":

@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tenure.kernel.events import Payload
-from tenure.testing.programs.history import Endings, History
+from tenure.testing.programs.history import Endings, _History
 
 _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
@@ -37,7 +37,7 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
             by_program[note["program"]].append(note)
         elif note["saw"] == "verdict" and note["verdict"] == "retry":
             retries[note["action"]] += 1
-    histories = {name: History(seen, endings, retries, rough) for name, seen in by_program.items()}
+    histories = {name: _History(seen, endings, retries, rough) for name, seen in by_program.items()}
     return [
         Fault(rule, history.notes[0]["session"], program, detail)
         for program, history in histories.items()
@@ -46,7 +46,7 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
     ]
 
 
-def _one_path(history: History) -> Iterator[str]:
+def _one_path(history: _History) -> Iterator[str]:
     runs = {
         history.number(run): _grouped([note for note in notes if note.get("lane")], "lane")
         for run, notes in history.binding.items()
@@ -62,7 +62,7 @@ def _one_path(history: History) -> Iterator[str]:
                     return
 
 
-def _own_results(history: History) -> Iterator[str]:
+def _own_results(history: _History) -> Iterator[str]:
     for note in history.saw["got"]:
         if note["value"][0] != note["place"]:
             yield f"The call at {note['place']} got what was meant for {note['value'][0]}."
@@ -76,7 +76,7 @@ def _own_results(history: History) -> Iterator[str]:
         yield f"The draws at {places} gave one and the same uuid."
 
 
-def _own_action_ids(history: History) -> Iterator[str]:
+def _own_action_ids(history: _History) -> Iterator[str]:
     effects = [note for note in history.saw["entered"] if note["action"]]
     for places in _places_by(effects, lambda note: note["action"]):
         yield f"The effects at {places} share an action id."
@@ -85,7 +85,7 @@ def _own_action_ids(history: History) -> Iterator[str]:
             yield f"The idempotent effect at {place} was tried again under a new action id."
 
 
-def _effects_once(history: History) -> Iterator[str]:
+def _effects_once(history: _History) -> Iterator[str]:
     landed = _grouped(history.saw["landed"], "place")
     for place, landings in landed.items():
         actions, runs = ({note[field] for note in landings} for field in ("action", "run"))
@@ -101,7 +101,7 @@ def _effects_once(history: History) -> Iterator[str]:
             yield f"The effect at {place} was called done, and never took place."
 
 
-def _denials(history: History) -> Iterator[str]:
+def _denials(history: _History) -> Iterator[str]:
     """Any other approval stands before its effects in every version of the code."""
     denied: set[str] = set()
     denied_before: dict[str, set[str]] = {}
@@ -114,7 +114,7 @@ def _denials(history: History) -> Iterator[str]:
             yield f"The effect at {note['place']} took place after a person had denied it."
 
 
-def _time(history: History) -> Iterator[str]:
+def _time(history: _History) -> Iterator[str]:
     due: dict[str, float] = {}
     for note in history.notes:
         if "at" not in note:
@@ -127,7 +127,7 @@ def _time(history: History) -> Iterator[str]:
                 yield f"The timer at {note['place']} fired {early:.3f} s early."
 
 
-def _answers_in_time(history: History) -> Iterator[str]:
+def _answers_in_time(history: _History) -> Iterator[str]:
     """`around` names the approval that is all there is inside a deadline."""
     answered = _grouped([note for note in history.saw["answered"] if note["place"]], "place")
     bound = (note for notes in history.binding.values() for note in notes)
@@ -139,7 +139,7 @@ def _answers_in_time(history: History) -> Iterator[str]:
                 yield f"The deadline at {place} beat an answer that had {spare:.3f} s to spare."
 
 
-def _withdrawn(history: History) -> Iterator[str]:
+def _withdrawn(history: _History) -> Iterator[str]:
     """A question that is asked a second time, as after a failure, may be open again."""
     asks = Counter((note["place"], note["run"]) for note in history.saw["asked"])
     asked_again = {place for (place, _), times in asks.items() if times > 1}
@@ -152,7 +152,7 @@ def _withdrawn(history: History) -> Iterator[str]:
                 yield f"The approval at {note['place']} took an answer after the agent gave up."
 
 
-def _state(history: History) -> Iterator[str]:
+def _state(history: _History) -> Iterator[str]:
     """A call that failed or was given up on may have counted or not, but never twice."""
     for note in history.saw["finished"] + history.saw["saved"]:
         if state := note["state"]:
@@ -167,7 +167,7 @@ def _state(history: History) -> Iterator[str]:
                     yield f"The tally at {place} is lost."
 
 
-def _clean_up(history: History) -> Iterator[str]:
+def _clean_up(history: _History) -> Iterator[str]:
     order = [note["place"] for note in history.saw["landed"]]
     last = history.endings[-1] if history.endings else {"outcome": "failed"}
     incomplete = last.get("cleanup") == "incomplete"
@@ -181,7 +181,7 @@ def _clean_up(history: History) -> Iterator[str]:
             yield f"The effect at {release} took place before that at {hold}."
 
 
-def _outcomes(history: History) -> Iterator[str]:
+def _outcomes(history: _History) -> Iterator[str]:
     may_fail = history.saw["began"][0]["may_fail"]
     versions = {note["version"] for note in history.runs.values()}
     planned = 0
@@ -218,7 +218,7 @@ def _places_by(notes: list[Payload], key: Callable[[Payload], object]) -> Iterat
     return (" and ".join(sorted(shared)) for shared in places.values() if len(shared) > 1)
 
 
-_RULES: dict[str, Callable[[History], Iterator[str]]] = {
+_RULES: dict[str, Callable[[_History], Iterator[str]]] = {
     "one path": _one_path,
     "timers last": _time,
     "answers beat deadlines": _answers_in_time,

@@ -44,7 +44,7 @@ def content(program: str, tree: Node) -> Json:
 
 
 @dataclass
-class Run:
+class _Run:
     turn: Turn
     witness: Witness
     random: Random
@@ -52,7 +52,7 @@ class Run:
     version: int
     program: str
     tree: Node
-    meanings: dict[str, Callable[[Scope, Node], Awaitable[None]]]
+    meanings: dict[str, Callable[[_Scope, Node], Awaitable[None]]]
     """What to do for each kind of node."""
     id: str = field(init=False)
     jobs: dict[str, Any] = field(default_factory=dict)
@@ -76,10 +76,10 @@ class Run:
         await asyncio.sleep(self.random.random() * longest)
 
 
-class Scope(NamedTuple):
+class _Scope(NamedTuple):
     """Where in a run some code is."""
 
-    run: Run
+    run: _Run
     lane: str | None
     """What is seen in one lane must come in the same order on every run. `None` is not compared."""
     counted: list[str]
@@ -92,6 +92,6 @@ class Scope(NamedTuple):
     def decide(self, node: Node, value: Json) -> None:
         self.run.note("decided", place=node.place, lane=self.lane, value=value)
 
-    def apart(self, node: Node) -> Scope:
+    def apart(self, node: Node) -> _Scope:
         """A lane of its own, for code whose order against the code around it is not promised."""
         return self._replace(lane=self.lane and node.place)

@@ -6,14 +6,14 @@ import threading
 from collections.abc import Mapping
 
 from tenure.kernel.events import Json
-from tenure.testing.programs.run import Run
+from tenure.testing.programs.run import _Run
 from tenure.testing.programs.tree import Node
 
 _threads = threading.Lock()
 """`+=` is not atomic, and sync calls run in threads."""
 
 
-def prepare(run: Run) -> None:
+def prepare(run: _Run) -> None:
     """A `blank` program leaves it to its first writers to make the keys."""
     if not run.tree.options.get("blank"):
         count, log, _ = _keys(run.program)
@@ -22,7 +22,7 @@ def prepare(run: Run) -> None:
         entries.append("start")
 
 
-def write(run: Run, node: Node) -> list[str]:
+def write(run: _Run, node: Node) -> list[str]:
     """Makes the node's write, if it has one, and returns the tallies that it made."""
     state, writes = run.turn.state, node.options.get("writes")
     count, log, last = _keys(run.program)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tenure.testing.programs.calls import get_stuck
-from tenure.testing.programs.run import Scope
+from tenure.testing.programs.run import _Scope
 from tenure.testing.programs.tree import Node
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _WORKERS = 2
 _BEAT_SECONDS = 0.05
 
 
-async def together(scope: Scope, node: Node) -> None:
+async def together(scope: _Scope, node: Node) -> None:
     loose = node.options["loose"]
     plays = [partial((scope.apart(b) if loose else scope).play, b.body) for b in node.body]
     if node.options["how"] == "gather":
@@ -35,7 +35,7 @@ async def together(scope: Scope, node: Node) -> None:
                 anyio_group.start_soon(play)
 
 
-async def race(scope: Scope, node: Node) -> None:
+async def race(scope: _Scope, node: Node) -> None:
     stuck = [get_stuck(scope, node)] if node.options["stuck"] else []
     with _started(*(_finish(scope, branch) for branch in node.body), *stuck) as tasks:
         done, losers = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -50,7 +50,7 @@ async def race(scope: Scope, node: Node) -> None:
             await asyncio.gather(*tasks)
 
 
-async def as_completed(scope: Scope, node: Node) -> None:
+async def as_completed(scope: _Scope, node: Node) -> None:
     """`bare` leaves it to asyncio to start the tasks, which it does in no fixed order."""
 
     async def follow(running: list[Any]) -> None:
@@ -66,7 +66,7 @@ async def as_completed(scope: Scope, node: Node) -> None:
         return await follow(tasks)
 
 
-async def lock(scope: Scope, node: Node) -> None:
+async def lock(scope: _Scope, node: Node) -> None:
     permits, patience = node.options["permits"], node.options.get("patience") or None
     guard = asyncio.Lock() if permits == 1 else asyncio.Semaphore(permits)
 
@@ -86,7 +86,7 @@ async def lock(scope: Scope, node: Node) -> None:
     await asyncio.gather(*map(contend, node.body))
 
 
-async def queue(scope: Scope, node: Node) -> None:
+async def queue(scope: _Scope, node: Node) -> None:
     items: asyncio.Queue[Node] = asyncio.Queue(node.options["size"])
     unclaimed = list(node.body)
 
@@ -104,7 +104,7 @@ async def queue(scope: Scope, node: Node) -> None:
     await asyncio.gather(*map(work, range(_WORKERS)), *map(produce, node.body))
 
 
-async def cancel(scope: Scope, node: Node) -> None:
+async def cancel(scope: _Scope, node: Node) -> None:
     """Cancels its first branch when its second has finished."""
 
     async def victim() -> None:
@@ -118,7 +118,7 @@ async def cancel(scope: Scope, node: Node) -> None:
         scope.decide(node, "cancelled" if task.cancelled() else task.result())
 
 
-async def deadline(scope: Scope, node: Node) -> None:
+async def deadline(scope: _Scope, node: Node) -> None:
     """With `again`, the call that was given up on is asked for once more, with no deadline."""
 
     async def work() -> None:
@@ -169,7 +169,7 @@ async def _within(how: str, seconds: float, work: Callable[[], Coroutine[Any, An
             raise TimeoutError
 
 
-async def regroup(scope: Scope, node: Node) -> None:
+async def regroup(scope: _Scope, node: Node) -> None:
     for last in (False, True):
         try:
             async with asyncio.TaskGroup() as group:
@@ -181,7 +181,7 @@ async def regroup(scope: Scope, node: Node) -> None:
             scope.decide(node, "once more")
 
 
-async def heartbeat(scope: Scope, node: Node) -> None:
+async def heartbeat(scope: _Scope, node: Node) -> None:
     async def beat() -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
@@ -191,12 +191,12 @@ async def heartbeat(scope: Scope, node: Node) -> None:
         await scope.play(node.body)
 
 
-async def _play_unless_told(scope: Scope, node: Node) -> None:
+async def _play_unless_told(scope: _Scope, node: Node) -> None:
     """To ask again for a call that has returned would be to ask for a second one."""
     await scope.play([call for call in node.body if call.place not in scope.run.told])
 
 
-async def _finish(scope: Scope, branch: Node) -> Node:
+async def _finish(scope: _Scope, branch: Node) -> Node:
     await scope.play(branch.body)
     return branch
 

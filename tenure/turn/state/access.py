@@ -9,19 +9,19 @@ from typing import Any
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.turn.state import numbers, records
 from tenure.turn.state.containers import ABSENT, Container
-from tenure.turn.state.edits import Edit, Try, conflict, dict_changes, list_change
-from tenure.turn.state.nodes import Node
-from tenure.turn.state.numbers import Number, Reading, is_number
-from tenure.turn.state.pending import Part, add, is_unsure, last_write, refuse_overlap, stamp
+from tenure.turn.state.edits import _Edit, _Try, conflict, dict_changes, list_change
+from tenure.turn.state.nodes import _Node
+from tenure.turn.state.numbers import _Number, _Reading, is_number
+from tenure.turn.state.pending import _Part, add, is_unsure, last_write, refuse_overlap, stamp
 from tenure.values.data import clean_text, to_data
 
 
-class Access:
+class _Access:
     """The agent's writes change its view at once. A call's become pending edits."""
 
     __slots__ = ("caller", "draft", "node")
 
-    def __init__(self, node: Node, caller: Try | None) -> None:
+    def __init__(self, node: _Node, caller: _Try | None) -> None:
         self.node, self.caller, self.draft = node, caller, caller is not None
 
     def size(self) -> int:
@@ -41,25 +41,25 @@ class Access:
     def get(self, key: Any, default: Any = ABSENT) -> Any:
         self._read(key := _as_stored(key))
         value = self.node.get(version := self._version(), key)
-        if isinstance(value, Node):
+        if isinstance(value, _Node):
             self.node.tree.aliases.sync(value, None)
             self.node.kind.__setitem__(version, key, value.version(self.draft))
             return value.version(self.draft)
         value = default if value is ABSENT else value
         if self.caller and self.node.kind is dict and is_number(value):
             place = self.caller, self.node, key
-            return numbers.linked(value, Reading(place, value, last_write(*place)))
+            return numbers.linked(value, _Reading(place, value, last_write(*place)))
         return value
 
     def keys(self) -> Any:
         """Those of the draft are copied, since another thread may make the draft again."""
-        self._read(Part.WHOLE)
+        self._read(_Part.WHOLE)
         keys = dict.keys(self._version())
         return dict.fromkeys(keys).keys() if self.draft else keys
 
     def peek(self) -> Any:
         """A plain copy to compare or print. It holds saved values, so user code may not keep it."""
-        self._read(Part.WHOLE)
+        self._read(_Part.WHOLE)
         items = self.node.items(version := self._version())
         for key, child in self.node.children(version):
             items[key] = child.version(self.draft)
@@ -78,7 +78,7 @@ class Access:
         old = self.node.get(self._version(), key)
         if self._is(old, value) or self._increase(key, value):
             return
-        edit = Edit("set", self.node, key)
+        edit = _Edit("set", self.node, key)
         if (read_at := self._read_at(key, old)) and self._starts_empty(key, old, value):
             edit.verb = "default"
         elif read_at:
@@ -88,7 +88,7 @@ class Access:
 
     def setdefault(self, key: Any, value: Any) -> Any:
         if not self.has(key := _checked_key(key)):
-            edit = Edit("default", self.node, key)
+            edit = _Edit("default", self.node, key)
             edit.value = self._adopt(edit, [value])[0]
             self._write(edit)
         else:
@@ -99,31 +99,31 @@ class Access:
         self._sync(key := _as_stored(key))
         if (old := self.node.get(self._version(), key)) is ABSENT:
             raise KeyError(key)
-        edit = Edit("remove", self.node, key)
+        edit = _Edit("remove", self.node, key)
         if read_at := self._read_at(key, old):
             self._expect(edit, old, read_at)
         self._write(edit)
 
     def append(self, values: list[Any], at: int | None = None) -> None:
         if values:
-            edit = Edit("append", self.node, at)
+            edit = _Edit("append", self.node, at)
             edit.value = self._adopt(edit, values)
             self._write(edit)
 
     def splice(self, start: int, count: int, values: list[Any]) -> None:
         for index in range(start, start + count):
             self._sync(index)
-        edit = Edit("splice", self.node, [start, count])
+        edit = _Edit("splice", self.node, [start, count])
         if count == len(values) == 1 and self._is(self.node.get(self._version(), start), values[0]):
             return
         if self.caller and count == len(values):
             for index in range(start, start + count):
                 refuse_overlap(self.caller, self.node, index, self._read_at(index))
-            refuse_overlap(self.caller, self.node, Part.POSITIONS, self._read_at(start))
+            refuse_overlap(self.caller, self.node, _Part.POSITIONS, self._read_at(start))
             if start + count > list.__len__(self.node.view):
-                refuse_overlap(self.caller, self.node, Part.WHOLE)
+                refuse_overlap(self.caller, self.node, _Part.WHOLE)
         elif self.caller:
-            refuse_overlap(self.caller, self.node, Part.WHOLE, self._read_at(start))
+            refuse_overlap(self.caller, self.node, _Part.WHOLE, self._read_at(start))
         if self.caller:
             edit.expects = records.digest_at(edit, draft=True)
         edit.value = self._adopt(edit, values)
@@ -167,26 +167,26 @@ class Access:
         """When the call last read what it now overwrites, or 0 if the write is blind."""
         if not self.caller:
             return 0
-        places = [(self.node, key), (self.node, Part.WHOLE)]
-        if isinstance(old, Node):
-            places += [(old, Part.WHOLE), (old, 0)]
+        places = [(self.node, key), (self.node, _Part.WHOLE)]
+        if isinstance(old, _Node):
+            places += [(old, _Part.WHOLE), (old, 0)]
         read_at = max(self.caller.reads.get(place, 0) for place in places)
         return read_at if read_at > last_write(self.caller, self.node, key) else 0
 
-    def _expect(self, edit: Edit, old: object, read_at: int) -> None:
+    def _expect(self, edit: _Edit, old: object, read_at: int) -> None:
         """Makes the edit hold only if the value that the call read is still there."""
         assert self.caller
         refuse_overlap(self.caller, self.node, edit.key, read_at)
-        for node in old.walk(draft=True) if isinstance(old, Node) else ():
+        for node in old.walk(draft=True) if isinstance(old, _Node) else ():
             self.node.tree.aliases.sync(node)
-            refuse_overlap(self.caller, node, Part.WHOLE, read_at)
+            refuse_overlap(self.caller, node, _Part.WHOLE, read_at)
             self.caller.mergeable.clear()
         edit.expects = records.digest_at(edit, draft=True)
         edit.old_text = old if isinstance(old, str) else ""
 
     def _is(self, old: object, value: object) -> bool:
         """Whether the container is put back where it is, as `state["log"] += [1]` does."""
-        return isinstance(old, Node) and old is self._node_of(value)
+        return isinstance(old, _Node) and old is self._node_of(value)
 
     def _starts_empty(self, key: str, old: object, value: Any) -> bool:
         """`if key not in state: state[key] = []` means what `setdefault` means."""
@@ -196,19 +196,19 @@ class Access:
     def _increase(self, key: str, value: object) -> bool:
         """Writes a sum as an increase, if it was made from the number that it overwrites."""
         place = self.caller, self.node, key
-        if not (self.caller and isinstance(value, Number) and value.is_sum):
+        if not (self.caller and isinstance(value, _Number) and value.is_sum):
             return False
         reading, total = value.reading, to_data(numbers.plain(value), "turn.state")
         if reading.place != place or reading.last_write != last_write(self.caller, self.node, key):
             return False
-        refuse_overlap(self.caller, self.node, (Part.VALUE, key))
+        refuse_overlap(self.caller, self.node, (_Part.VALUE, key))
         if (old := self.node.get(self._version(), key)) is ABSENT:
-            self._write(Edit("default", self.node, key, reading.value))
+            self._write(_Edit("default", self.node, key, reading.value))
         elif is_number(old):
             self._share_default(key)
         else:
             raise conflict(self.node, key)
-        self._write(Edit("increase", self.node, key, total, reading.value))
+        self._write(_Edit("increase", self.node, key, total, reading.value))
         reading.value, reading.last_write = total, last_write(self.caller, self.node, key)
         return True
 
@@ -219,13 +219,13 @@ class Access:
             if default and not last_write(self.caller, self.node, key):
                 self._repeat(default)
 
-    def _repeat(self, default: Edit) -> None:
+    def _repeat(self, default: _Edit) -> None:
         assert self.caller
         if default not in self.caller.creators:
-            Access(default.node, self.caller)._write(replace(default))
+            _Access(default.node, self.caller)._write(replace(default))
             self.caller.creators.add(default)
 
-    def _build_on(self, node: Node) -> None:
+    def _build_on(self, node: _Node) -> None:
         """Makes sure that a container will exist by the time this call's edits are applied."""
         creator = node.creator
         if not self.caller or node.applied or not creator or creator in self.caller.creators:
@@ -238,7 +238,7 @@ class Access:
         elif not is_pending or is_unsure(creator.owner, creator.made_at):
             raise conflict(parent, creator.key)
 
-    def _write(self, edit: Edit) -> None:
+    def _write(self, edit: _Edit) -> None:
         if not self.caller:
             self.node.tree.aliases.note(edit)
             self.node.change_both(edit)
@@ -252,13 +252,13 @@ class Access:
                 "Wait for the threads and tasks that a call starts before it returns.",
             )
 
-    def _node_of(self, value: object) -> Node | None:
+    def _node_of(self, value: object) -> _Node | None:
         tree = self.node.tree
         if isinstance(value, Container):
             return value._node if value._node.tree is tree else None
         return tree.aliases.node_of(value, self.caller)
 
-    def _adopt(self, edit: Edit, values: list[Any], base: object = None) -> list[Any]:
+    def _adopt(self, edit: _Edit, values: list[Any], base: object = None) -> list[Any]:
         """The values as scalars and nodes. `base` is what a new container may be made from."""
         depth, key = self.node.depth + 1, edit.key if self.node.kind is dict else None
         data = [to_data(value, "turn.state", depth=depth) for value in values]
@@ -269,7 +269,7 @@ class Access:
             ]
 
     def _convert(
-        self, edit: Edit, value: Any, data: Any, parent: Node, key: Any, base: object = None
+        self, edit: _Edit, value: Any, data: Any, parent: _Node, key: Any, base: object = None
     ) -> Any:
         if type(data) not in (dict, list):
             return data
@@ -281,7 +281,7 @@ class Access:
                 )
             self._build_on(node)
             return node
-        node = Node(tree, tree.new_name(parent, key, self.caller), type(data), parent, key)
+        node = _Node(tree, tree.new_name(parent, key, self.caller), type(data), parent, key)
         if self.caller:
             node.creator, node.applied = edit, False
         if isinstance(value, dict | list):

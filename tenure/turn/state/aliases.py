@@ -20,20 +20,20 @@ from pydantic_core import to_json
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import records
-from tenure.turn.state.access import Access
+from tenure.turn.state.access import _Access
 from tenure.turn.state.containers import ABSENT, Container
-from tenure.turn.state.edits import Edit, Try, list_change, perform
-from tenure.turn.state.nodes import Node
-from tenure.turn.state.pending import Part
+from tenure.turn.state.edits import _Edit, _Try, list_change, perform
+from tenure.turn.state.nodes import _Node
+from tenure.turn.state.pending import _Part
 
 if TYPE_CHECKING:
-    from tenure.turn.state.tree import Tree
+    from tenure.turn.state.tree import _Tree
 
 _FEW, _SHORT = 16, 256
 
 
-class Alias:
-    def __init__(self, node: Node, plain: Any, owner: Try | None) -> None:
+class _Alias:
+    def __init__(self, node: _Node, plain: Any, owner: _Try | None) -> None:
         self.node, self.plain, self.owner = node, plain, owner
         self.shadow = node.kind(plain)
         self.follows_draft = owner is not None
@@ -47,16 +47,16 @@ class Alias:
         if len(plain) != len(shadow) or key is None:
             return len(plain) != len(shadow)
         if type(shadow) is list:
-            if key is Part.WHOLE:
+            if key is _Part.WHOLE:
                 return not all(map(is_, plain, shadow))
             return key < len(plain) and plain[key] is not shadow[key]
-        if key is Part.WHOLE:
+        if key is _Part.WHOLE:
             return not (
                 all(map(is_, plain, shadow)) and all(map(is_, plain.values(), shadow.values()))
             )
         return plain.get(key, ABSENT) is not shadow.get(key, ABSENT)
 
-    def mirror(self, edit: Edit) -> None:
+    def mirror(self, edit: _Edit) -> None:
         if self.syncing or self.stale:
             return
         perform(edit, self.shadow, self._outward)
@@ -87,7 +87,7 @@ class Alias:
         return sys.getrefcount(self.plain)
 
     def _outward(self, value: Any) -> Any:
-        if not isinstance(value, Node):
+        if not isinstance(value, _Node):
             return value
         if value.alias and value.alias.owner in (None, self.owner):
             return value.alias.plain
@@ -95,17 +95,17 @@ class Alias:
         return value.source if keeps_source else value.held
 
 
-class Aliases:
-    def __init__(self, tree: Tree) -> None:
+class _Aliases:
+    def __init__(self, tree: _Tree) -> None:
         self.tree = tree
         self.unattributed: list[Json] = []
-        self.syncing: Access | None = None
+        self.syncing: _Access | None = None
         """Who the changes that are being picked up belong to, whoever is running."""
-        self._by_id: dict[int, Alias] = {}
-        self._alone: list[Try] = []
+        self._by_id: dict[int, _Alias] = {}
+        self._alone: list[_Try] = []
         """The running calls, if each is nested in the one before and the agent has been still."""
-        self._last_caller: Try | None = None
-        self._lent: list[Node] = []
+        self._last_caller: _Try | None = None
+        self._lent: list[_Node] = []
         self._made: set[bytes] = set()
         """The changes that have entered the agent's view through an alias."""
 
@@ -114,15 +114,15 @@ class Aliases:
         """Whether a change is being picked up that may have to be recorded as `maybe`."""
         return self.syncing is not None and self.syncing.caller is None
 
-    def add(self, node: Node, plain: Any, owner: Try | None) -> None:
+    def add(self, node: _Node, plain: Any, owner: _Try | None) -> None:
         if id(plain) not in self._by_id and not isinstance(plain, Container):
-            node.alias = self._by_id[id(plain)] = Alias(node, plain, owner)
+            node.alias = self._by_id[id(plain)] = _Alias(node, plain, owner)
 
-    def release(self, node: Node) -> None:
+    def release(self, node: _Node) -> None:
         if node.alias:
             self._remove(node.alias)
 
-    def node_of(self, plain: object, caller: Try | None) -> Node | None:
+    def node_of(self, plain: object, caller: _Try | None) -> _Node | None:
         alias = self._by_id.get(id(plain))
         return alias.node if alias and alias.owner in (None, caller) else None
 
@@ -137,17 +137,17 @@ class Aliases:
                 self._remove(alias)
             raise
 
-    def calling(self, caller: Try | None) -> None:
+    def calling(self, caller: _Try | None) -> None:
         """The caller is about to start a call, or to get a result."""
         self._last_caller = caller
         if self._alone and caller is not self._alone[-1]:
             self._set_alone([])
 
-    def began(self, started: Try) -> None:
+    def began(self, started: _Try) -> None:
         nested = self._alone and self._last_caller is self._alone[-1]
         self._set_alone([*self._alone, started] if nested or len(self.tree.running) == 1 else [])
 
-    def ended(self, ended: Try) -> None:
+    def ended(self, ended: _Try) -> None:
         self._set_alone(self._alone[:-1] if self._alone[-1:] == [ended] else [])
         for alias in [alias for alias in self._by_id.values() if alias.owner is ended]:
             self._remove(alias)
@@ -156,7 +156,7 @@ class Aliases:
             if edit.creates and edit.node.alias:
                 edit.node.alias.stale = True
 
-    def before_access(self, node: Node, caller: Try | None) -> None:
+    def before_access(self, node: _Node, caller: _Try | None) -> None:
         """Small aliases are all compared, for the sake of C code that reads nested values."""
         if caller is None and self._alone:
             self._set_alone([])
@@ -167,29 +167,29 @@ class Aliases:
         if node.alias:
             self.sync(node, None)
 
-    def sweep(self, caller: Try | None, *, quiet: bool = False) -> None:
+    def sweep(self, caller: _Try | None, *, quiet: bool = False) -> None:
         """Picks up every change. A bad value is an error only for code that can have put it in."""
         for alias in list(self._by_id.values()):
             self._visit(alias, quiet or self._author(alias) not in (None, caller))
 
-    def reset(self, ended: Try) -> None:
+    def reset(self, ended: _Try) -> None:
         """Takes back what a try put in an alias and the state could not hold."""
         for alias in self._by_id.values():
-            if self._author(alias) is ended and alias.differs(Part.WHOLE):
+            if self._author(alias) is ended and alias.differs(_Part.WHOLE):
                 alias.refill()
 
-    def sync(self, node: Node, key: Any = Part.WHOLE) -> None:
+    def sync(self, node: _Node, key: Any = _Part.WHOLE) -> None:
         """Brings a node and its alias together, if they differ at the key."""
         if not (alias := node.alias) or alias.syncing:
             return
         author = self._author(alias)
         alias.follow(draft=author is not None)
-        if alias.differs(Part.WHOLE if alias.stale else key):
+        if alias.differs(_Part.WHOLE if alias.stale else key):
             self._take_changes(alias, author)
         if alias.stale:
             alias.refill()
 
-    def note(self, edit: Edit) -> None:
+    def note(self, edit: _Edit) -> None:
         """Keeps an edit from an alias that is about to be made as the agent's."""
         if self.noting:
             node = edit.node
@@ -204,34 +204,34 @@ class Aliases:
     def has_made(self, maybe: Json) -> bool:
         return _signature(maybe) in self._made
 
-    def lend(self, node: Node) -> None:
+    def lend(self, node: _Node) -> None:
         """While a call runs alone, the agent's objects show that call's edits even to C code."""
         if self._alone and node.lend():
             self._lent.append(node)
 
-    def _set_alone(self, tries: list[Try]) -> None:
+    def _set_alone(self, tries: list[_Try]) -> None:
         self._alone = tries
         while self._lent and not tries:
             self._lent.pop().take_back()
 
-    def _author(self, alias: Alias) -> Try | None:
+    def _author(self, alias: _Alias) -> _Try | None:
         if self._alone and (alias.owner is None or alias.owner in self._alone):
             return self._alone[-1]
         return alias.owner
 
-    def _visit(self, alias: Alias, quiet: bool) -> None:
+    def _visit(self, alias: _Alias, quiet: bool) -> None:
         with suppress(*(InvalidArgument, Conflict) if quiet else ()):
             self.sync(alias.node)
             # Most values are literals that no one else holds, and those can change no more.
             if alias.node.alias is alias and alias.references() <= _unshared(alias.node):
                 self._remove(alias)
 
-    def _remove(self, alias: Alias) -> None:
+    def _remove(self, alias: _Alias) -> None:
         del self._by_id[id(alias.plain)]
         alias.node.alias = alias.plain = alias.shadow = None
 
-    def _take_changes(self, alias: Alias, author: Try | None) -> None:
-        access, now = Access(alias.node, author), alias.node.kind(alias.plain)
+    def _take_changes(self, alias: _Alias, author: _Try | None) -> None:
+        access, now = _Access(alias.node, author), alias.node.kind(alias.plain)
         outer, self.syncing, alias.syncing = self.syncing, access, True
         try:
             if type(now) is dict:
@@ -253,6 +253,6 @@ def _signature(maybe: Json) -> bytes:
     return to_json([size, verb, name, key, expects])
 
 
-def _unshared(node: Node) -> int:
+def _unshared(node: _Node) -> int:
     """The count of references to a value that only its alias holds."""
-    return Alias(node, node.kind(), None).references()
+    return _Alias(node, node.kind(), None).references()

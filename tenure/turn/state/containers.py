@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 from tenure.values.data import StandIn
 
 if TYPE_CHECKING:
-    from tenure.turn.state.access import Access
-    from tenure.turn.state.nodes import Node
+    from tenure.turn.state.access import _Access
+    from tenure.turn.state.nodes import _Node
 
 ABSENT: Any = object()
 
 
 def _atomic(method: Callable[..., Any]) -> Any:
-    """Gives the method its caller's `Access` in place of `self`, and keeps other threads out."""
+    """Gives the method its caller's `_Access` in place of `self`, and keeps other threads out."""
 
     @wraps(method)
     def locked(self: Container, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,18 +44,18 @@ def _on_copy(function: Callable[..., Any], *, keeps_items: bool = True) -> Any:
 
 class Container(StandIn):
     __slots__ = ()
-    _node: Node
+    _node: _Node
 
     @_atomic
-    def _copy(access: Access, keeps_items: bool = True) -> Any:
+    def _copy(access: _Access, keeps_items: bool = True) -> Any:
         return access.copy() if keeps_items else access.peek()
 
     @_atomic
-    def __len__(access: Access) -> int:
+    def __len__(access: _Access) -> int:
         return access.size()
 
     @_atomic
-    def clear(access: Access) -> None:
+    def clear(access: _Access) -> None:
         access.clear()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -67,7 +67,7 @@ class Container(StandIn):
     __repr__ = _on_copy(repr, keeps_items=False)
 
 
-class StateDict(Container, dict[str, Any]):
+class _StateDict(Container, dict[str, Any]):
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -75,37 +75,37 @@ class StateDict(Container, dict[str, Any]):
         return dict(*args, **kwargs)
 
     @_atomic
-    def __getitem__(access: Access, key: str) -> Any:
+    def __getitem__(access: _Access, key: str) -> Any:
         if (value := access.get(key)) is ABSENT:
             raise KeyError(key)
         return value
 
     @_atomic
-    def get(access: Access, key: str, default: Any = None) -> Any:
+    def get(access: _Access, key: str, default: Any = None) -> Any:
         return access.get(key, default)
 
     @_atomic
-    def __contains__(access: Access, key: str) -> bool:
+    def __contains__(access: _Access, key: str) -> bool:
         return access.has(key)
 
     @_atomic
-    def keys(access: Access) -> Any:
+    def keys(access: _Access) -> Any:
         return access.keys()
 
     @_atomic
-    def __setitem__(access: Access, key: str, value: Any) -> None:
+    def __setitem__(access: _Access, key: str, value: Any) -> None:
         access.set(key, value)
 
     @_atomic
-    def setdefault(access: Access, key: str, default: Any = None) -> Any:
+    def setdefault(access: _Access, key: str, default: Any = None) -> Any:
         return access.setdefault(key, default)
 
     @_atomic
-    def __delitem__(access: Access, key: str) -> None:
+    def __delitem__(access: _Access, key: str) -> None:
         access.remove(key)
 
     @_atomic
-    def pop(access: Access, key: str, default: Any = ABSENT) -> Any:
+    def pop(access: _Access, key: str, default: Any = ABSENT) -> Any:
         value = access.get(key, default)
         if default is ABSENT or access.has(key):
             access.remove(key)
@@ -137,7 +137,7 @@ class StateDict(Container, dict[str, Any]):
     __ror__ = _on_copy(lambda items, other: other | items)
 
 
-class StateList(Container, list[Any]):
+class _StateList(Container, list[Any]):
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any) -> Any:
@@ -145,12 +145,12 @@ class StateList(Container, list[Any]):
         return list(*args)
 
     @_atomic
-    def __getitem__(access: Access, index: SupportsIndex | slice) -> Any:
+    def __getitem__(access: _Access, index: SupportsIndex | slice) -> Any:
         at = access.locate(index)
         return [access.get(each) for each in at] if isinstance(at, range) else access.get(at)
 
     @_atomic
-    def _item(access: Access, index: int) -> Any:
+    def _item(access: _Access, index: int) -> Any:
         return access.get(index) if index < access.size() else ABSENT
 
     def __iter__(self) -> Iterator[Any]:
@@ -166,22 +166,22 @@ class StateList(Container, list[Any]):
             yield item
 
     @_atomic
-    def append(access: Access, value: Any) -> None:
+    def append(access: _Access, value: Any) -> None:
         access.append([value])
 
     def extend(self, values: Iterable[Any]) -> None:
         self._extend(list(values))
 
     @_atomic
-    def _extend(access: Access, values: list[Any]) -> None:
+    def _extend(access: _Access, values: list[Any]) -> None:
         access.append(values)
 
     @_atomic
-    def insert(access: Access, index: SupportsIndex, value: Any) -> None:
+    def insert(access: _Access, index: SupportsIndex, value: Any) -> None:
         access.splice(access.locate(slice(index, None)).start, 0, [value])
 
     @_atomic
-    def __setitem__(access: Access, index: SupportsIndex | slice, value: Any) -> None:
+    def __setitem__(access: _Access, index: SupportsIndex | slice, value: Any) -> None:
         at = access.locate(index)
         if not isinstance(at, range):
             access.splice(at, 1, [value])
@@ -191,7 +191,7 @@ class StateList(Container, list[Any]):
             access.rearrange(lambda items: operator.setitem(items, index, value))
 
     @_atomic
-    def __delitem__(access: Access, index: SupportsIndex | slice) -> None:
+    def __delitem__(access: _Access, index: SupportsIndex | slice) -> None:
         at = access.locate(index)
         if not isinstance(at, range):
             access.splice(at, 1, [])
@@ -201,21 +201,21 @@ class StateList(Container, list[Any]):
             access.rearrange(lambda items: operator.delitem(items, index))
 
     @_atomic
-    def pop(access: Access, index: SupportsIndex = -1) -> Any:
+    def pop(access: _Access, index: SupportsIndex = -1) -> Any:
         value = access.get(at := access.locate(index))
         access.splice(at, 1, [])
         return value
 
     @_atomic
-    def remove(access: Access, value: Any) -> None:
+    def remove(access: _Access, value: Any) -> None:
         access.splice(access.peek().index(value), 1, [])
 
     @_atomic
-    def sort(access: Access, **options: Any) -> None:
+    def sort(access: _Access, **options: Any) -> None:
         access.rearrange(lambda items: items.sort(**options))
 
     @_atomic
-    def reverse(access: Access) -> None:
+    def reverse(access: _Access) -> None:
         access.rearrange(list.reverse)
 
     def __iadd__(self, values: Iterable[Any]) -> Self:  # type: ignore[misc]

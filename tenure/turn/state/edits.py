@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.numbers import Number, is_number
+from tenure.turn.state.numbers import _Number, is_number
 
 if TYPE_CHECKING:
-    from tenure.turn.state.nodes import Node
+    from tenure.turn.state.nodes import _Node
 
 Verb: TypeAlias = Literal["set", "remove", "default", "increase", "append", "splice"]
 
 
 @dataclass(eq=False, slots=True)
-class Edit:
+class _Edit:
     """`value` is a scalar or a node, or a list of those for `append` and `splice`."""
 
     verb: Verb
-    node: Node
+    node: _Node
     key: Any = None
     """A dict's key, or the start and count of a splice."""
     value: Any = None
@@ -34,29 +34,29 @@ class Edit:
     """The records of the containers that are new in `value`."""
     old_text: str = ""
     """The text that the edit expects, which need not be recorded again if `value` starts so."""
-    owner: Try | None = None
+    owner: _Try | None = None
     made_at: int = 0
 
 
 @dataclass(eq=False)
-class Try:
+class _Try:
     """What one try of a recorded call has read and written. Times are ticks of `Tree.clock`."""
 
     running: bool = True
-    edits: list[Edit] = field(default_factory=list)
-    reads: dict[tuple[Node, object], int] = field(default_factory=dict)
+    edits: list[_Edit] = field(default_factory=list)
+    reads: dict[tuple[_Node, object], int] = field(default_factory=dict)
     read_at: int = 0
-    writes: set[tuple[Node, object]] = field(default_factory=set)
-    creators: set[Edit] = field(default_factory=set)
+    writes: set[tuple[_Node, object]] = field(default_factory=set)
+    creators: set[_Edit] = field(default_factory=set)
     """The edits whose new values it may build on: its own, and the defaults that it repeated."""
-    mergeable: dict[tuple[Node, object], Edit] = field(default_factory=dict)
+    mergeable: dict[tuple[_Node, object], _Edit] = field(default_factory=dict)
     called_at: int = 0
     """When it last started a nested call, which may build on what it had written by then."""
     unattributed: list[Json] = field(default_factory=list)
     """The `maybe` records that are stored with this try."""
 
 
-def conflict(node: Node, key: object = None) -> Conflict:
+def conflict(node: _Node, key: object = None) -> Conflict:
     return Conflict(
         f"{node.label}{f'[{key!r}]' if isinstance(key, str) else ''} was changed by other code "
         "while this call's write depended on it.",
@@ -65,7 +65,7 @@ def conflict(node: Node, key: object = None) -> Conflict:
     )
 
 
-def perform(edit: Edit, items: Any, convert: Callable[[Any], Any]) -> None:
+def perform(edit: _Edit, items: Any, convert: Callable[[Any], Any]) -> None:
     """Changes a dict or list, without calling any method that a subclass has replaced."""
     key, value = edit.key, edit.value
     if edit.verb == "append":
@@ -104,4 +104,4 @@ def list_change(old: list[Any], new: list[Any]) -> tuple[int, int, list[Any]]:
 
 
 def _same(old: object, new: object) -> bool:
-    return old is new or (isinstance(new, Number) and repr(old) == repr(new))
+    return old is new or (isinstance(new, _Number) and repr(old) == repr(new))

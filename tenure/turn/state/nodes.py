@@ -8,12 +8,12 @@ from itertools import compress, count, repeat
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tenure.kernel.events import Json
-from tenure.turn.state.containers import ABSENT, Container, StateDict, StateList
-from tenure.turn.state.edits import Edit, Try, perform
+from tenure.turn.state.containers import ABSENT, Container, _StateDict, _StateList
+from tenure.turn.state.edits import _Edit, _Try, perform
 
 if TYPE_CHECKING:
-    from tenure.turn.state.aliases import Alias
-    from tenure.turn.state.tree import Tree
+    from tenure.turn.state.aliases import _Alias
+    from tenure.turn.state.tree import _Tree
 
 Name: TypeAlias = tuple[str | int, ...]
 """What edits call a container, wherever it is moved to. It is the same on a replay.
@@ -25,28 +25,28 @@ One that a call made has a random name, which is recorded with its contents.
 _SMALL, _LEND_MAX = 200, 1000
 
 
-class Node:
+class _Node:
     """One container. Its items are scalars, containers, or saved values that no one has opened."""
 
-    def __init__(self, tree: Tree, name: Name, kind: Any, parent: Node | None, key: Any) -> None:
+    def __init__(self, tree: _Tree, name: Name, kind: Any, parent: _Node | None, key: Any) -> None:
         self.tree, self.name, self.kind = tree, name, kind
         self.parent, self.key = parent, key
         self.depth: int = parent.depth + 1 if parent else 0
         self.view = self.held = self._empty()
         """The agent's version, and the object that the agent holds: the same, unless it is lent."""
         self.saved: Json = None
-        self.opened: dict[str | int, Node] = {}
-        self.pending: dict[Edit, None] = {}
-        self.writes: dict[object, dict[Try | None, int]] = {}
+        self.opened: dict[str | int, _Node] = {}
+        self.pending: dict[_Edit, None] = {}
+        self.writes: dict[object, dict[_Try | None, int]] = {}
         """Who last wrote when, by key, for as long as that can matter to a running call."""
-        self.defaults: dict[str, Edit] = {}
+        self.defaults: dict[str, _Edit] = {}
         """The pending `default` that gives each key its value in the draft."""
         self.shifted = False
         """Whether items of the list have moved to other indexes."""
-        self.creator: Edit | None = None
+        self.creator: _Edit | None = None
         self.applied = True
         """False while it exists only in pending edits."""
-        self.alias: Alias | None = None
+        self.alias: _Alias | None = None
         self.source: object = None
         """The tuple, model or dataclass that it was made from."""
         self._draft: Any = None
@@ -81,7 +81,7 @@ class Node:
         if self.alias and self.alias.follows_draft:
             self.alias.stale = True
 
-    def change(self, edit: Edit, draft: bool) -> None:
+    def change(self, edit: _Edit, draft: bool) -> None:
         perform(edit, self.version(draft), _drafted if draft else _viewed)
         if draft and self.held is not self.view:
             perform(edit, self.held, _viewed)
@@ -89,7 +89,7 @@ class Node:
         if self.alias and self.alias.follows_draft == draft:
             self.alias.mirror(edit)
 
-    def change_both(self, edit: Edit) -> None:
+    def change_both(self, edit: _Edit) -> None:
         """Makes an edit that is not pending, and so comes before those that are."""
         self.change(edit, draft=False)
         if self._stale or self.pending:
@@ -116,7 +116,7 @@ class Node:
         self.fill(self.view, zip(items, values, strict=True) if self.kind is dict else values)
         self.invalidate()
 
-    def placed_by(self, edit: Edit) -> None:
+    def placed_by(self, edit: _Edit) -> None:
         """Tells a container that was made from a record where it first went."""
         if self.parent is None:
             self.parent, self.depth, self.creator = edit.node, edit.node.depth + 1, edit
@@ -147,11 +147,11 @@ class Node:
             key = self._saved_indexes.get(id(item))
         return item if key is None else self.open(key)
 
-    def open(self, key: Any, room: list[int] | None = None) -> Node:
+    def open(self, key: Any, room: list[int] | None = None) -> _Node:
         """The node for a container in the saved value."""
         if key not in self.opened:
             saved = self.saved[key]
-            self.opened[key] = node = Node(self.tree, (*self.name, key), type(saved), self, key)
+            self.opened[key] = node = _Node(self.tree, (*self.name, key), type(saved), self, key)
             node.load(saved, room or [_SMALL])
             if self.kind is dict:
                 in_place = dict.get(self.view, key) is saved
@@ -173,7 +173,7 @@ class Node:
                 if type(item) in (dict, list) and len(item) <= room[0]:
                     self.open(key, room)
 
-    def children(self, version: Any) -> Iterator[tuple[Any, Node]]:
+    def children(self, version: Any) -> Iterator[tuple[Any, _Node]]:
         """The items that have nodes, found without a Python loop over the others."""
         items = self.items(version)
         values = items.values() if self.kind is dict else items
@@ -185,7 +185,7 @@ class Node:
             keys: Iterable[Any] = items if self.kind is dict else count()
             yield from ((key, self.get(version, key)) for key in compress(keys, found))
 
-    def walk(self, draft: bool) -> Iterator[Node]:
+    def walk(self, draft: bool) -> Iterator[_Node]:
         """This node and each below it."""
         stack, seen = [self], {self}
         while stack:
@@ -207,14 +207,14 @@ class Node:
         return dict(zip(map(id, self.saved), count()))
 
     def _empty(self) -> Any:
-        version = self.kind.__new__(StateDict if self.kind is dict else StateList)
+        version = self.kind.__new__(_StateDict if self.kind is dict else _StateList)
         version._node = self
         return version
 
 
 def _viewed(value: Any) -> Any:
-    return value.held if isinstance(value, Node) else value
+    return value.held if isinstance(value, _Node) else value
 
 
 def _drafted(value: Any) -> Any:
-    return value.version(draft=True) if isinstance(value, Node) else value
+    return value.version(draft=True) if isinstance(value, _Node) else value

@@ -9,7 +9,7 @@ from tenure.values.data import StandIn
 
 
 @dataclass(slots=True)
-class Reading:
+class _Reading:
     """One read of a number by one try."""
 
     place: tuple[object, object, object]
@@ -19,10 +19,10 @@ class Reading:
     """When the try had last written there. A later write of its own makes the reading void."""
 
 
-class Number(StandIn):
-    """An int or float from a `Reading`. Adding and subtracting keep the link, and all else not."""
+class _Number(StandIn):
+    """An int or float from a `_Reading`. Adding and subtracting keep the link, and all else not."""
 
-    reading: Reading
+    reading: _Reading
     is_sum: bool
 
     def __add__(self, other: Any) -> Any:
@@ -38,16 +38,16 @@ class Number(StandIn):
         return type(plain(self)), (plain(self),)
 
     def _sum(self, total: Any, other: object) -> Any:
-        if isinstance(other, Number) and other.reading.place == self.reading.place:
+        if isinstance(other, _Number) and other.reading.place == self.reading.place:
             return total
         return linked(total, self.reading, is_sum=True) if is_number(total) else total
 
 
-class _Int(Number, int):
+class _Int(_Number, int):
     pass
 
 
-class _Float(Number, float):
+class _Float(_Number, float):
     pass
 
 
@@ -55,13 +55,13 @@ def is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
-def linked(value: float, reading: Reading, *, is_sum: bool = False) -> Number:
+def linked(value: float, reading: _Reading, *, is_sum: bool = False) -> _Number:
     number = _Int(value) if type(value) is int else _Float(value)
     number.reading, number.is_sum = reading, is_sum
     return number
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Number):
+    if isinstance(value, _Number):
         return int(value) if isinstance(value, _Int) else float.__float__(value)  # type: ignore[arg-type]
     return value

@@ -6,11 +6,11 @@ from collections import Counter
 from enum import Enum, auto
 from itertools import islice
 
-from tenure.turn.state.edits import Edit, Try, conflict
-from tenure.turn.state.nodes import Node
+from tenure.turn.state.edits import _Edit, _Try, conflict
+from tenure.turn.state.nodes import _Node
 
 
-class Part(Enum):
+class _Part(Enum):
     """What can be read or written in a container, besides one key."""
 
     WHOLE = auto()
@@ -20,12 +20,12 @@ class Part(Enum):
     """Paired with a key: its value was replaced, and not only increased."""
 
 
-def add(edit: Edit, owner: Try) -> None:
+def add(edit: _Edit, owner: _Try) -> None:
     """Changes the draft, and keeps the edit, as part of the one before it where it can."""
     node = edit.node
     node.tree.aliases.lend(node)
     node.change(edit, draft=True)
-    place = node, edit.key if node.kind is dict else Part.WHOLE
+    place = node, edit.key if node.kind is dict else _Part.WHOLE
     last = owner.mergeable.pop(place, None)
     times = node.writes.get(place[1], {})
     if last and next(reversed(times), None) is owner and _merge(last, edit):
@@ -43,17 +43,17 @@ def add(edit: Edit, owner: Try) -> None:
     stamp(edit, owner)
 
 
-def stamp(edit: Edit, author: Try | None) -> None:
+def stamp(edit: _Edit, author: _Try | None) -> None:
     """Notes who made an edit and when."""
     node = edit.node
     if not node.tree.running:
         return
-    parts: list[object] = [Part.WHOLE]
+    parts: list[object] = [_Part.WHOLE]
     if edit.verb == "splice":
         start, count = edit.key
-        parts += range(start, start + count) if count == len(edit.value) else [Part.POSITIONS]
+        parts += range(start, start + count) if count == len(edit.value) else [_Part.POSITIONS]
     elif edit.verb in ("set", "remove"):
-        parts += [edit.key, (Part.VALUE, edit.key)]
+        parts += [edit.key, (_Part.VALUE, edit.key)]
     elif edit.verb != "append":
         parts.append(edit.key)
     now = next(node.tree.clock)
@@ -65,23 +65,23 @@ def stamp(edit: Edit, author: Try | None) -> None:
             author.writes.add((node, part))
 
 
-def last_write(author: Try, node: Node, part: object) -> int:
+def last_write(author: _Try, node: _Node, part: object) -> int:
     return node.writes.get(part, {}).get(author, 0)
 
 
-def is_unsure(author: Try | None, time: int) -> bool:
+def is_unsure(author: _Try | None, time: int) -> bool:
     """Whether a write is that of a running call, which cannot have meant it for a nested one."""
     return author is not None and author.running and time > author.called_at
 
 
-def refuse_overlap(caller: Try, node: Node, part: object, read_at: int = 0) -> None:
+def refuse_overlap(caller: _Try, node: _Node, part: object, read_at: int = 0) -> None:
     """Raises if other code wrote there since `read_at`, or has written and may yet be undone."""
     for author, time in node.writes.get(part, {}).items():
         if author is not caller and (is_unsure(author, time) or 0 < read_at < time):
             raise conflict(node, part[1] if isinstance(part, tuple) else part)
 
 
-def move_last(owner: Try) -> None:
+def move_last(owner: _Try) -> None:
     """Puts a finished try's edits where they will be applied: after those that finished before."""
     for node, count in Counter(edit.node for edit in owner.edits).items():
         if any(edit.owner is not owner for edit in islice(reversed(node.pending), count)):
@@ -90,7 +90,7 @@ def move_last(owner: Try) -> None:
         edit.node.pending[edit] = edit.node.pending.pop(edit)
 
 
-def hand_over(inner: Try, outer: Try) -> None:
+def hand_over(inner: _Try, outer: _Try) -> None:
     """Makes the edits of a nested call those of the call around it."""
     for edit in inner.edits:
         edit.owner = outer
@@ -101,7 +101,7 @@ def hand_over(inner: Try, outer: Try) -> None:
     _forget(inner, outer)
 
 
-def drop(owner: Try, *, applied: bool) -> None:
+def drop(owner: _Try, *, applied: bool) -> None:
     """Ends the pending edits of a try. A draft stays right if they were its first, and applied."""
     for node, count in Counter(edit.node for edit in owner.edits).items():
         if not applied or any(edit.owner is not owner for edit in islice(node.pending, count)):
@@ -119,7 +119,7 @@ def drop(owner: Try, *, applied: bool) -> None:
     _forget(owner, None)
 
 
-def _take_back_writes(owner: Try) -> None:
+def _take_back_writes(owner: _Try) -> None:
     """Undoing a write is a change too, but only to a call that may have seen it."""
     for node, part in owner.writes:
         del node.writes[part][owner]
@@ -129,7 +129,7 @@ def _take_back_writes(owner: Try) -> None:
             stamp(edit, None)
 
 
-def _forget(owner: Try, heir: Try | None) -> None:
+def _forget(owner: _Try, heir: _Try | None) -> None:
     for node, part in owner.writes:
         times = node.writes[part]
         times[heir] = max(times.pop(owner), times.get(heir, 0))
@@ -140,10 +140,10 @@ def _forget(owner: Try, heir: Try | None) -> None:
         notes.clear()
 
 
-def _merge(last: Edit, edit: Edit) -> bool:
+def _merge(last: _Edit, edit: _Edit) -> bool:
     """Keeps a loop's edits as small as its result. Only scalars can move to an earlier edit."""
     values = edit.value if edit.verb == "append" else [edit.value, last.value]
-    if last.verb != edit.verb or any(isinstance(value, Node) for value in values):
+    if last.verb != edit.verb or any(isinstance(value, _Node) for value in values):
         return False
     if edit.verb == "append" and edit.key is last.key is None:
         last.value += edit.value

@@ -21,16 +21,16 @@ from tenure.kernel.events import Json
 from tenure.kernel.patch import diff, patched
 from tenure.turn.state import pending
 from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.edits import Edit, Try, conflict
-from tenure.turn.state.nodes import Name, Node
+from tenure.turn.state.edits import _Edit, _Try, conflict
+from tenure.turn.state.nodes import Name, _Node
 from tenure.turn.state.numbers import is_number
 from tenure.values.data import copy_of
 
 if TYPE_CHECKING:
-    from tenure.turn.state.tree import Tree
+    from tenure.turn.state.tree import _Tree
 
 
-def record(edit: Edit) -> list[Json]:
+def record(edit: _Edit) -> list[Json]:
     """The edit as JSON, after the containers that it makes."""
     value = edit.value
     if edit.verb in ("append", "splice"):
@@ -40,10 +40,10 @@ def record(edit: Edit) -> list[Json]:
     return [*edit.creates, [edit.verb, edit.node.name, edit.key, _encode(value), edit.expects]]
 
 
-def creation(node: Node, base: object) -> Json:
+def creation(node: _Node, base: object) -> Json:
     """The record of a new container, as a patch to the one that it replaces if that is shorter."""
     contents = _contents(node, draft=False)
-    if isinstance(base, Node) and base.kind is node.kind:
+    if isinstance(base, _Node) and base.kind is node.kind:
         patch = diff(old := _contents(base, draft=True), contents)
         whole = to_json(contents)
         if len(to_json(patch)) < len(whole) and to_json(patched(old, patch)) == whole:
@@ -51,7 +51,7 @@ def creation(node: Node, base: object) -> Json:
     return ["new", node.name, contents]
 
 
-def digest_at(edit: Edit, draft: bool) -> str:
+def digest_at(edit: _Edit, draft: bool) -> str:
     """A short stand-in for what the edit overwrites."""
     node, version = edit.node, edit.node.version(draft)
     if edit.verb == "splice":
@@ -59,23 +59,23 @@ def digest_at(edit: Edit, draft: bool) -> str:
         old = [_encode(node.get(version, index)) for index in indexes]
     elif (old := node.get(version, edit.key)) is ABSENT:
         return "absent"
-    data = old.export(draft) if isinstance(old, Node) else old
+    data = old.export(draft) if isinstance(old, _Node) else old
     return blake2b(to_json(data), digest_size=8).hexdigest()
 
 
-class Transaction:
+class _Transaction:
     """Applies recorded edits, all or none, to the agent's view or as pending edits of a try."""
 
-    def __init__(self, tree: Tree, into: Try | None) -> None:
+    def __init__(self, tree: _Tree, into: _Try | None) -> None:
         self.tree, self.draft = tree, into is not None
-        self._done: list[Edit] = []
+        self._done: list[_Edit] = []
         self.diverged = False
         """Whether the edits did something else here than they did to the draft."""
-        self._into, self._nested = into, Try()
+        self._into, self._nested = into, _Try()
         self._created: list[Json] = []
-        self._stand_ins = ChainMap[Name, Node]({}, tree.stand_ins)
+        self._stand_ins = ChainMap[Name, _Node]({}, tree.stand_ins)
         self._undo: list[Callable[[], object]] = []
-        self._copied: set[Node] = set()
+        self._copied: set[_Node] = set()
 
     def run(self, records: list[Json]) -> None:
         try:
@@ -108,7 +108,7 @@ class Transaction:
             edit.node.invalidate()
             pending.stamp(edit, None)
 
-    def _find(self, name: Json) -> Node:
+    def _find(self, name: Json) -> _Node:
         node = self._stand_ins.get(tuple(name)) or self.tree.find(tuple(name))
         if not node or not (node.applied or self.draft):
             raise Conflict(
@@ -134,13 +134,13 @@ class Transaction:
             items: Any = {key: self._decode(value) for key, value in contents.items()}
         else:
             items = list(map(self._decode, contents))
-        node = node or Node(self.tree, name, type(contents), None, None)
+        node = node or _Node(self.tree, name, type(contents), None, None)
         node.start_with(items)
         node.applied = not self.draft
         self._undo.append(partial(setattr, node, "applied", False))
 
-    def _change(self, verb: Any, node: Node, key: Json, value: Json, expects: Json) -> None:
-        edit = Edit(verb, node, key, None, expects, self._created)
+    def _change(self, verb: Any, node: _Node, key: Json, value: Json, expects: Json) -> None:
+        edit = _Edit(verb, node, key, None, expects, self._created)
         self._created, version = [], node.version(self.draft)
         if (node.kind is list) != (verb in ("append", "splice")):
             raise conflict(node)
@@ -162,7 +162,7 @@ class Transaction:
             return
         self._perform(edit)
 
-    def _perform(self, edit: Edit) -> None:
+    def _perform(self, edit: _Edit) -> None:
         for _, name, *_ in edit.creates:
             self.tree.nodes[tuple(name)].placed_by(edit)
         if self.draft:
@@ -174,7 +174,7 @@ class Transaction:
 
     def _stand_in(self, found: object, unused: object) -> None:
         """Sends the edits of a default that was not needed to the value that is there."""
-        if isinstance(unused, Node) and isinstance(found, Node) and found is not unused:
+        if isinstance(unused, _Node) and isinstance(found, _Node) and found is not unused:
             self._stand_ins[unused.name], self.diverged = found, True
             if found.kind is unused.kind is dict:
                 for key, child in unused.children(unused.view):
@@ -182,7 +182,7 @@ class Transaction:
             if unused.name[0] not in ("saved", "agent") and not self.draft:
                 unused.applied = False
 
-    def _is_there(self, edit: Edit) -> bool:
+    def _is_there(self, edit: _Edit) -> bool:
         """Whether an append through a plain alias was the agent's own, which it has made again."""
         if edit.key is None:
             return False
@@ -191,13 +191,13 @@ class Transaction:
         found = [node.get(version, index) for index in indexes]
         return _exported(found, self.draft) == _exported(edit.value, draft=False)
 
-    def _keep_undo(self, edit: Edit) -> None:
+    def _keep_undo(self, edit: _Edit) -> None:
         node, key, view = edit.node, edit.key, edit.node.view
         if node.kind is list:
             start, count = key if edit.verb == "splice" else (list.__len__(view), 0)
             start = min(start, list.__len__(view))
             old = [node.get(view, index) for index in range(start, start + count)]
-            undo = Edit("splice", node, [start, len(edit.value)], old)
+            undo = _Edit("splice", node, [start, len(edit.value)], old)
         elif edit.verb == "remove":
             # A key cannot be put back in its old place, so the first removal keeps the order.
             if node not in self._copied:
@@ -206,7 +206,7 @@ class Transaction:
             return
         else:
             old = node.get(view, key)
-            undo = Edit("remove" if old is ABSENT else "set", node, key, old)
+            undo = _Edit("remove" if old is ABSENT else "set", node, key, old)
         self._undo.append(partial(node.change, undo, draft=False))
 
 
@@ -216,10 +216,10 @@ def as_stored(records: list[Json]) -> list[Json]:
 
 
 def _encode(value: Any) -> Any:
-    return value.name if isinstance(value, Node) else value
+    return value.name if isinstance(value, _Node) else value
 
 
-def _contents(node: Node, draft: bool) -> Json:
+def _contents(node: _Node, draft: bool) -> Json:
     version = node.version(draft)
     if node.kind is dict:
         return {key: _encode(node.get(version, key)) for key in dict.keys(version)}
@@ -227,4 +227,4 @@ def _contents(node: Node, draft: bool) -> Json:
 
 
 def _exported(values: list[Any], draft: bool) -> bytes:
-    return to_json([value.export(draft) if isinstance(value, Node) else value for value in values])
+    return to_json([value.export(draft) if isinstance(value, _Node) else value for value in values])

@@ -13,14 +13,14 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.patch import diff, patched
 from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.nodes import Node
+from tenure.turn.state.nodes import _Node
 from tenure.values.data import to_data
 
 STATE_BYTES_MAX = 128 * 1024 * 1024
 _SMALL_EDITS, _WEIGH_EVERY = 64 * 1024, 256
 
 
-def patch_of(root: Node, turn: int) -> list[Json]:
+def patch_of(root: _Node, turn: int) -> list[Json]:
     """Only what changed is checked, since the rest was checked when it was saved."""
     try:
         edits = list(_patch(root.saved, root, []))
@@ -42,7 +42,7 @@ def patch_of(root: Node, turn: int) -> list[Json]:
 
 def _patch(saved: Json, value: Any, path: list[Json]) -> Iterator[Json]:
     """Leaves `diff` only the items that are no longer the saved objects."""
-    if isinstance(value, Node) and value.saved is saved:
+    if isinstance(value, _Node) and value.saved is saved:
         now = value.items(value.view)
         if value.kind is dict:
             return _dict_patch(value, now, path)
@@ -51,7 +51,7 @@ def _patch(saved: Json, value: Any, path: list[Json]) -> Iterator[Json]:
     return ([verb, [*path, *at], *rest] for verb, at, *rest in diff(saved, _exported(value)))
 
 
-def _dict_patch(node: Node, now: dict[str, Any], path: list[Json]) -> Iterator[Json]:
+def _dict_patch(node: _Node, now: dict[str, Any], path: list[Json]) -> Iterator[Json]:
     saved, added = node.saved, {}
     for key in compress(now, map(is_not, now.values(), map(saved.get, now, repeat(ABSENT)))):
         if key in saved:
@@ -64,7 +64,7 @@ def _dict_patch(node: Node, now: dict[str, Any], path: list[Json]) -> Iterator[J
         yield ["add", path, added]
 
 
-def _list_patch(node: Node, now: list[Any], path: list[Json]) -> Iterator[Json]:
+def _list_patch(node: _Node, now: list[Any], path: list[Json]) -> Iterator[Json]:
     saved = node.saved
     for index in compress(count(), map(is_not, saved, now)):
         yield from _patch(saved[index], node.get(node.view, index), [*path, index])
@@ -73,4 +73,4 @@ def _list_patch(node: Node, now: list[Any], path: list[Json]) -> Iterator[Json]:
 
 
 def _exported(value: Any) -> Json:
-    return value.export(draft=False) if isinstance(value, Node) else value
+    return value.export(draft=False) if isinstance(value, _Node) else value

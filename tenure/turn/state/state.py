@@ -8,10 +8,10 @@ from contextlib import suppress
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import pending as pending_edits
-from tenure.turn.state.edits import Try
-from tenure.turn.state.records import Transaction, as_stored, record
+from tenure.turn.state.edits import _Try
+from tenure.turn.state.records import _Transaction, as_stored, record
 from tenure.turn.state.saving import patch_of
-from tenure.turn.state.tree import Tree
+from tenure.turn.state.tree import _Tree
 from tenure.values.data import to_data
 
 
@@ -23,7 +23,7 @@ class State:
     """
 
     def __init__(self, saved: Json, writer: Callable[[], Hashable | None]) -> None:
-        self._tree = Tree(saved, writer)
+        self._tree = _Tree(saved, writer)
         self._aliases, self._lock = self._tree.aliases, self._tree.lock
 
     @property
@@ -124,20 +124,20 @@ class State:
             self._aliases.sweep(None)
             return patch_of(self._tree.root, turn)
 
-    def _try(self, token: Hashable) -> Try:
+    def _try(self, token: Hashable) -> _Try:
         found = self._tree.try_of(token)
         assert found
         return found
 
-    def _end(self, ended: Try) -> None:
+    def _end(self, ended: _Try) -> None:
         if ended.running:
             ended.running = False
             self._tree.running.remove(ended)
             self._aliases.ended(ended)
 
-    def _apply_first(self, edits: list[Json], made_by: Try) -> None:
+    def _apply_first(self, edits: list[Json], made_by: _Try) -> None:
         """Works from the record too, so that it cannot do anything else than a replay does."""
-        transaction, as_drafted = Transaction(self._tree, None), False
+        transaction, as_drafted = _Transaction(self._tree, None), False
         try:
             transaction.run([edit for edit in edits if edit[0] != "maybe"])
             as_drafted = not transaction.diverged
@@ -146,13 +146,13 @@ class State:
         if not as_drafted:
             transaction.announce()
 
-    def _apply_again(self, edits: list[Json], outer: Try | None) -> None:
+    def _apply_again(self, edits: list[Json], outer: _Try | None) -> None:
         for maybe in (edit for edit in edits if edit[0] == "maybe"):
             if not self._aliases.has_made(maybe):
                 with suppress(Conflict):
-                    Transaction(self._tree, None).run_if_missing(*maybe[1:])
+                    _Transaction(self._tree, None).run_if_missing(*maybe[1:])
             if outer:
                 outer.unattributed.append(maybe)
-        transaction = Transaction(self._tree, outer)
+        transaction = _Transaction(self._tree, outer)
         transaction.run([edit for edit in edits if edit[0] != "maybe"])
         transaction.announce()

@@ -9,47 +9,47 @@ from secrets import token_urlsafe
 from threading import RLock
 
 from tenure.kernel.events import Json
-from tenure.turn.state.access import Access
-from tenure.turn.state.aliases import Aliases
-from tenure.turn.state.edits import Try
-from tenure.turn.state.nodes import Name, Node
+from tenure.turn.state.access import _Access
+from tenure.turn.state.aliases import _Aliases
+from tenure.turn.state.edits import _Try
+from tenure.turn.state.nodes import Name, _Node
 
 
-class Tree:
+class _Tree:
     def __init__(self, saved: Json, writer: Callable[[], Hashable | None]) -> None:
         self.writer = writer
         self.lock = RLock()
         self.clock = count(1)
-        self.nodes: dict[Name, Node] = {}
-        self.stand_ins: dict[Name, Node] = {}
+        self.nodes: dict[Name, _Node] = {}
+        self.stand_ins: dict[Name, _Node] = {}
         """The values that were there already, by the name of the default that was not needed."""
-        self.tries: dict[Hashable, Try] = {}
-        self.running: set[Try] = set()
-        self.aliases = Aliases(self)
+        self.tries: dict[Hashable, _Try] = {}
+        self.running: set[_Try] = set()
+        self.aliases = _Aliases(self)
         self._numbers: Counter[Name] = Counter()
-        self.root = Node(self, ("saved",), dict, None, None)
+        self.root = _Node(self, ("saved",), dict, None, None)
         self.root.load(saved)
 
-    def try_of(self, token: Hashable | None) -> Try | None:
+    def try_of(self, token: Hashable | None) -> _Try | None:
         """A token that is not known is that of a try that began before the state was made."""
         if token is None:
             return None
         if token not in self.tries:
-            self.tries[token] = Try()
+            self.tries[token] = _Try()
             self.running.add(self.tries[token])
             self.aliases.began(self.tries[token])
         return self.tries[token]
 
-    def access(self, node: Node) -> Access:
+    def access(self, node: _Node) -> _Access:
         """The way to a node for the code that is running now."""
         if syncing := self.aliases.syncing:
             self.aliases.sync(node, None)
-            return Access(node, syncing.caller)
+            return _Access(node, syncing.caller)
         caller = self.try_of(self.writer())
         self.aliases.before_access(node, caller)
-        return Access(node, caller)
+        return _Access(node, caller)
 
-    def find(self, name: Name) -> Node | None:
+    def find(self, name: Name) -> _Node | None:
         if name not in self.nodes and name[0] == "saved" and (parent := self.find(name[:-1])):
             try:
                 if type(parent.saved[name[-1]]) in (dict, list):
@@ -58,7 +58,7 @@ class Tree:
                 return None
         return self.nodes.get(name)
 
-    def new_name(self, parent: Node, key: str | None, author: Try | None) -> Name:
+    def new_name(self, parent: _Node, key: str | None, author: _Try | None) -> Name:
         """The agent's are counted by place, so that its writes elsewhere cannot change them."""
         if author:
             return (token_urlsafe(9),)
