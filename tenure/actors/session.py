@@ -395,6 +395,8 @@ class SessionActor(Actor):
             return self._checkpoint_and_exit()
         if self._wants_slot or (self._post and self._post.writing_to):
             return None
+        if self._waits_inside_an_effect():
+            return None
         due = self._used_at + self._patience()
         now = self.scheduler.monotonic()
         if due <= now:
@@ -405,6 +407,11 @@ class SessionActor(Actor):
                 self._idle_check.cancel()
             self._idle_check, self._idle_check_at = self.after(due - now, self._check_idle), due
         return None
+
+    def _waits_inside_an_effect(self) -> bool:
+        """A replay would enter that effect again, which a slow person is no reason for."""
+        turn = self._tenancy.session.turn if self._tenancy else None
+        return bool(self._suspended and turn and turn.waiting_effects)
 
     def _check_idle(self) -> None:
         self._idle_check = None

@@ -169,7 +169,10 @@ class PastTurn:
 
 
 def text_of(contents: list[Json]) -> str:
-    """The text of some inputs: strings as they are, the `text` of an object, or else JSON."""
+    """The text of some inputs: strings as they are, the `text` of an object, or else JSON.
+
+    A `File` has no text.
+    """
     return "\n".join(map(_text, contents))
 
 
@@ -178,9 +181,15 @@ def _text(content: Json) -> str:
         return content
     if _has_text(content):
         return str(content["text"])
-    if isinstance(content, list) and any(map(_has_text, content)):
+    if _is_file(content):
+        return ""
+    if isinstance(content, list) and any(_has_text(part) or _is_file(part) for part in content):
         return text_of([part for part in content if isinstance(part, str) or _has_text(part)])
     return json.dumps(content, ensure_ascii=False)
+
+
+def _is_file(content: Json) -> bool:
+    return isinstance(content, dict) and content.get("type") == "file" and "media_type" in content
 
 
 def _has_text(content: Json) -> bool:

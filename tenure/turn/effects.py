@@ -165,7 +165,7 @@ class EffectRun:
         self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
         self.verdict = self._runner.loop.create_future()
         """The session's word on the effect, and its record."""
-        self._parked = False
+        self._parked = self._cancelled_at_rest = False
         self._cut: asyncio.Future[str] = self._runner.loop.create_future()
         self.threads: set[asyncio.Future[Any]] = set()
         self.work: asyncio.Task[tuple[str, Payload]] | None = None
@@ -184,6 +184,10 @@ class EffectRun:
         if self.may_park and not self._attempt.cancelling:
             self._parked = True
             self.cut("Its turn left memory.")
+
+    def note_cancel(self) -> None:
+        """If it only waits and the cancel ends it, it is left as it would be out of memory."""
+        self._cancelled_at_rest = self.may_park
 
     async def started(self) -> None:
         """Returns once the attempt's record shows whether the effect is running."""
@@ -246,7 +250,8 @@ class EffectRun:
             self._answer(Verdict.ASK_AGAIN, lasting)
             self.reported_cut.set_result(None)
             await asyncio.wait([work])
-        if self._parked and not self.reported_cut.done():
+        parked = self._parked or (self._cancelled_at_rest and work.cancelled())
+        if parked and not self.reported_cut.done():
             return await self._report("parked", {})
         if work.cancelled():
             tries.discard(frame)

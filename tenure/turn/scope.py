@@ -56,6 +56,9 @@ class Scope:
     def cancel_agent(self) -> None:
         attempt = self._attempt
         attempt.cancelled = not attempt.stopping or attempt.cancelled
+        if not attempt.stopping:
+            for run in attempt.effects:
+                run.note_cancel()
         if attempt.in_agent and attempt.task:
             self._cancel(attempt.task)
 
