@@ -47,7 +47,7 @@ def outage():
 
 @pytest.fixture
 async def host(outage):
-    settings = load_settings({"listen": "127.0.0.1:0", "idle_timeout": 600})
+    settings = load_settings({"listen": "127.0.0.1:0", "idle_timeout": 600, "max_waiting": 0})
     async with Host({"default": agent}, settings, outage.around) as host:
         yield host
 

@@ -89,7 +89,7 @@ async def test_the_first_run_gets_the_values_and_exceptions_that_a_replay_gets(
     await session.send("go")
     await replay(runtime, session, world)
     order = "[Order(id=1, placed=datetime.date(2030, 1, 2))]"
-    assert world.lines() == [[order, "[1, 2]", "Only 2 of tea.", 2]] * 2
+    assert world.lines() == [[order, "(1, 2)", "Only 2 of tea.", 2]] * 2
 
 
 @agent
