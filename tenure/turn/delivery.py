@@ -111,11 +111,12 @@ class Delivery:
     def apply(self, frame: Frame, call: Call) -> None:
         """What comes with a result: the call's changes to `turn.state`, and the time."""
         if "state" in call.outcome and frame.ids and call.id not in frame.ids.applied:
+            is_replayed = call.id not in frame.ids.writers and not self._attempt.stopping
             try:
                 self._attempt.apply_edits(frame, call)
             except Conflict:
                 # What the changes build on may be written by a task that is slower this time.
-                if call.changed < self._attempt.spec.attempt and self.replaying().may_yet_ask():
+                if is_replayed and self.replaying().may_yet_ask():
                     raise NotYet from None
                 raise
             frame.ids.applied.add(call.id)

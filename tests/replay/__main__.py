@@ -72,7 +72,7 @@ def run_range(loop, seeds):
     def heard(seed, verdict):
         if verdict.faults:
             faults.update(["failed programs", *{f"broke {each.rule!r}" for each in verdict.faults}])
-            print(report(seed, loop, verdict), flush=True)
+            print(report(seed, loop, verdict), story(verdict), sep="\n", flush=True)
 
     gc.freeze()
     gc.set_threshold(50_000)
