@@ -212,12 +212,24 @@ class Replay:
             return False
         if self._record.task_of(new) == self._record.task_of(head):
             self.progress_at = self._attempt.runner.now()
-        elif patient and not self._code_changed:
+        elif (patient and not self._code_changed) or self._has_gone_past(head):
             return False
         else:
             self._code_changed = True
         order.bring_forward(new)
         return True
+
+    def _has_gone_past(self, head: str) -> bool:
+        """Whether its task, or one under it, already waits for a later result on record."""
+        record, first = self._record, self._record.target(head)
+        return any(
+            call.parent == first.parent
+            and call.changed < self._attempt.spec.attempt
+            and "ahead" not in call.about
+            and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
+            for id in self._attempt.delivery.order.offered
+            if first and (call := record.target(id))
+        )
 
     def _leave_the_record(self) -> Next:
         """Takes one step off the recorded path. Each may make those after it needless."""

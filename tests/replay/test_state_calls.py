@@ -369,3 +369,28 @@ def test_a_replay_does_not_repeat_what_the_agent_added_to_a_plain_alias_and_took
         active.remove(1)
         run.inner.apply(edits, pending="a" if run is turn else None, into=None)
         assert active == []
+
+
+@pytest.mark.parametrize("agent_first", [True, False])
+def test_a_call_finds_a_default_that_the_agent_and_another_call_raced_to_make(agent_first):
+    def note(what):
+        return lambda state: state.setdefault("by", {}).setdefault("day", []).append(what)
+
+    first, again = Turn(), Turn()
+    if agent_first:
+        first.start("early")
+        with first.inside("early") as state:
+            note("early")(state)
+        note("agent")(first.state)
+        first.end("early")
+    else:
+        first.step(note("early"))
+        note("agent")(first.state)
+    first.step(note("late"))
+
+    early, late = first.records
+    if agent_first:
+        again.replay(early)
+    note("agent")(again.state)
+    again.replay(*([late] if agent_first else [early, late]))
+    assert sorted(again.result()["by"]["day"]) == ["agent", "early", "late"]

@@ -93,6 +93,8 @@ class _Access:
             self._write(edit)
         else:
             self._share_default(key)
+            if not self.caller:
+                self.node.tree.share_name(self.node, key)
         return self.get(key)
 
     def remove(self, key: Any) -> None:

@@ -27,6 +27,7 @@ class _Tree:
         self.running: set[_Try] = set()
         self.aliases = _Aliases(self)
         self._numbers: Counter[Name] = Counter()
+        self._shared: dict[_Node, Name] = {}
         self.root = _Node(self, ("saved",), dict, None, None)
         self.root.load(saved)
 
@@ -62,7 +63,15 @@ class _Tree:
         """The agent's are counted by place, so that its writes elsewhere cannot change them."""
         if author:
             return (token_urlsafe(9),)
-        place = ("agent", *parent.name[parent.name[0] == "agent" :], key or "")
-        while (*place, self._numbers[place]) in self.nodes:
+        above = self._shared.get(parent, parent.name)
+        place = ("agent", *above[above[0] == "agent" :], key or "")
+        while (name := (*place, self._numbers[place])) in self.nodes or name in self.stand_ins:
             self._numbers[place] += 1
-        return (*place, self._numbers[place])
+        return name
+
+    def share_name(self, parent: _Node, key: str) -> None:
+        """The agent's default has lost to a call's. In another run it may win, and be named."""
+        found = parent.get(parent.view, key)
+        if isinstance(found, _Node) and found.creator and found not in self._shared:
+            self._shared[found] = name = self.new_name(parent, key, None)
+            self.stand_ins[name] = found
