@@ -178,6 +178,36 @@ async def test_adding_or_removing_steps_is_harmless(replaying, names):
     ]
 
 
+async def test_a_race_keeps_its_winner_when_a_step_before_it_is_removed(replaying):
+    winners = []
+
+    def code(with_step):
+        async def slow():
+            if with_step:
+                await asyncio.Event().wait()
+            return "step"
+
+        async def agent(turn):
+            if with_step:
+                await turn.step("gone", str)
+            racers = [turn.step("slow", slow), turn.step("quick", lambda: "quick")]
+            tasks = [asyncio.ensure_future(racer) for racer in racers]
+            winners.append(await next(asyncio.as_completed(tasks)))
+            await turn.approve("go on")
+            await tasks[0]
+
+        return agent
+
+    agent = Deploys(code(True))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "approval.requested")
+        await agent.deploy(runtime, code(False))
+        await approve(session)
+        await output(session, "m")
+    assert len(winners) > 1 and set(winners) == {"quick"}
+
+
 async def test_a_removed_step_is_passed_although_a_heartbeat_runs(replaying):
     def code(with_step):
         async def agent(turn):
