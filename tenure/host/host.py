@@ -64,9 +64,10 @@ def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
     for name, fn in agents.items():
         checks.name(name, "An agent's name")
         if not callable(fn):
+            kind = type(fn)
             raise InvalidArgument(
-                f"Agent {name!r} is a {type(fn).__name__}, not a function.",
-                "Write it as: async def agent(turn: tenure.Turn)",
+                f"Agent {name!r} is not a function. Its type is {kind.__module__}.{kind.__name__}.",
+                "Write `async def agent(turn)`, or wrap a framework's agent in its `durable()`.",
             )
     return agents
 

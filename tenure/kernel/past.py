@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tenure.kernel import events as e
 from tenure.kernel.answers import PastCall
-from tenure.kernel.events import Event
+from tenure.kernel.events import Event, Payload
 from tenure.kernel.model import APPROVAL, CLEANUP, TIMER
 
 _STATUS_AFTER = {
@@ -39,7 +39,7 @@ def calls_by_scope(events: Iterable[Event], scopes: Mapping[int, int]) -> dict[i
             if id not in found and scope and "name" in about and kind not in (TIMER, CLEANUP):
                 found[id] = scope, PastCall(kind, about["name"], about.get("key"), status)
             if id in found:
-                error = about["error"]["message"] if "error" in about else about.get("reason")
+                error = _cause(about["error"]) if "error" in about else about.get("reason")
                 owner, call = found[id]
                 call = replace(call, status=status, value=about.get("value"), error=error)
                 found[id] = owner, call
@@ -47,3 +47,8 @@ def calls_by_scope(events: Iterable[Event], scopes: Mapping[int, int]) -> dict[i
     for owner, call in found.values():
         by_scope.setdefault(owner, []).append(call)
     return by_scope
+
+
+def _cause(error: Payload) -> str:
+    """Its message, or the name of its class if it has none."""
+    return str(error["message"] or error["types"][0].rpartition(":")[2])
