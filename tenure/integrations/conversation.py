@@ -20,7 +20,7 @@ from tenure.integrations.models import ModelCall
 from tenure.integrations.models import Work as Work
 from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
-from tenure.integrations.stops import StateKeeper, result_of, with_plain_results
+from tenure.integrations.stops import StateKeeper, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
 from tenure.kernel.answers import Decision, PastTurn
 from tenure.kernel.errors import Conflict, TenureError
@@ -295,7 +295,7 @@ class Conversation:
 
         async def running(*_: Json) -> Json:
             with self.nested(slot[:8]):
-                return self._keeper.carrying(await self._tracker.run(tracked, run))
+                return self._keeper.carrying(await self._tracker.run(tracked, run), self.is_nested)
 
         wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
         async with nullcontext() if self.is_nested else self._keeper.around():
@@ -304,7 +304,7 @@ class Conversation:
                     making = effects.effect(self.turn._attempt, wanted._replace(resumable=True))
                 else:
                     making = self.turn.step(name, running, *args, key=key, timeout=timeout)
-                return result_of(await making)
+                return self._keeper.result_of(await making)
 
     async def installed_tools(self) -> list[Json]:
         """The extensions' commands. A replay offers the model the same ones."""
@@ -331,7 +331,8 @@ class Conversation:
 
 def refusal(decision: Decision) -> str:
     """What the model is told of a denial."""
-    return f"This call was denied, and did not run. {decision.reason or ''}".rstrip()
+    reason = f" The reason given: {decision.reason}" if decision.reason else ""
+    return f"This call was denied, and did not run.{reason}"
 
 
 @contextmanager

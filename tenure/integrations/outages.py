@@ -87,6 +87,11 @@ def is_too_long(error: BaseException) -> bool:
     )
 
 
+def says_too_long(error: str) -> bool:
+    """The same, for an error of which only the text is kept."""
+    return bool(_TOO_LONG.search(error) or re.search(r"(code|status)\W+413\b", error))
+
+
 def retry_after(error: BaseException) -> float:
     """The seconds that the response asked to wait, or 0."""
     for cause in _causes(error):

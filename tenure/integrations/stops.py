@@ -2,15 +2,16 @@
 
 Such a turn saves no state, but the model will hear that its tools ran. So after each tool that
 changed the state, a step records the patch from the saved state, and the next turn applies it. No
-step can start after a Stop, so a tool that ends then carries the patch in its own result.
+step can start after a Stop, so a tool that ends then carries the patch in its own result. So does a
+sub-agent's tool, whose writes the agent sees only when the enclosing call ends.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from itertools import count
 from operator import itemgetter
 
 from tenure.integrations.changes.tracker import PREFIX
@@ -28,7 +29,8 @@ _CARRIED = "$state"
 class StateKeeper:
     def __init__(self, turn: Turn, unsaved: list[PastTurn]) -> None:
         self._turn, self._attempt = turn, turn._attempt
-        self._order = count()
+        self._order = 0
+        self._carried: list[Json] | None = None
         patches = (_latest_patch(past) for past in reversed(unsaved) if not past.retried)
         self._patch: list[Json] = next((each for each in patches if each is not None), [])
         if self._patch:
@@ -49,30 +51,49 @@ class StateKeeper:
         patch = state.conclude(self._turn.number) if state else []
 
         async def so_far() -> Json:
-            return patch
+            if self._carried is None:
+                return self._stamped(patch)
+            self._carried = self._as_calls_see_it()
+            return self._stamped(self._carried)
 
         if patch != self._patch:
             self._patch = patch
             await self._turn.step(_NAME, so_far)
 
-    def carrying(self, result: Json) -> Json:
+    def carrying(self, result: Json, is_nested: bool) -> Json:
         """Call it inside a tool's call, on what is to be recorded."""
-        if not (self._attempt.cancelling and self._attempt.state):
+        is_due = is_nested or self._attempt.cancelling or self._carried is not None
+        if not (is_due and self._attempt.state):
             return result
-        patch = diff(self._attempt.spec.data, _users_own(self._turn.state))
-        if not (patch or self._patch):
+        patch = self._as_calls_see_it()
+        if patch == (self._patch if self._carried is None else self._carried):
             return result
-        return {_CARRIED: {"order": next(self._order), "patch": patch}, "result": result}
+        self._carried = patch
+        return {_CARRIED: self._stamped(patch), "result": result}
+
+    def result_of(self, recorded: Json) -> Json:
+        if _carries(recorded) and self._carried is None:
+            self._carried = recorded[_CARRIED]["patch"]
+        return _plain(recorded)
+
+    def _as_calls_see_it(self) -> list[Json]:
+        """With the writes of calls that have not ended, and so those of their sub-agents."""
+        return diff(self._attempt.spec.data, _users_own(self._turn.state))
+
+    def _stamped(self, patch: list[Json]) -> Json:
+        """By the clock, so that it comes after those of an earlier attempt."""
+        self._order = max(self._order + 1, time.time_ns() // 1000)
+        return {"order": self._order, "patch": patch}
 
 
-def result_of(recorded: Json) -> Json:
+def _plain(recorded: Json) -> Json:
     return recorded["result"] if _carries(recorded) else recorded
 
 
 def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
     return [
-        replace(turn, calls=[replace(call, value=result_of(call.value)) for call in turn.calls])
-        if turn.outcome != "succeeded"
+        replace(turn, calls=[replace(call, value=_plain(call.value)) for call in turn.calls])
+        if any(_carries(call.value) for call in turn.calls)
         else turn
         for turn in turns
     ]
@@ -82,7 +103,7 @@ def _latest_patch(turn: PastTurn) -> Json:
     done = [call for call in turn.calls if call.status == "done"]
     kept = [call.value for call in done if (call.kind, call.name, call.key) == (STEP, _NAME, None)]
     carried = [call.value[_CARRIED] for call in done if _carries(call.value)]
-    return max(carried, key=itemgetter("order"))["patch"] if carried else [None, *kept][-1]
+    return max([*kept, *carried], key=itemgetter("order"), default={"patch": None})["patch"]
 
 
 def _carries(recorded: Json) -> bool:

@@ -24,6 +24,7 @@ from typing import Protocol
 from pydantic_core import to_json
 
 from tenure.integrations.content import Content, content_of, encodings_of
+from tenure.integrations.outages import says_too_long
 from tenure.kernel.answers import PastCall, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
@@ -36,8 +37,11 @@ NOTE = "transcript"
 NOT_STARTED = "This call was not started: the turn ended first."
 UNKNOWN = "The turn ended while this call ran. It is unknown whether it took place."
 TOO_LONG = "This call was done. Its result is left out for its length, as that turn then failed."
+BY_NODES = "$nodes"
+"""Stands for the result of a call that a graph's own nodes may have run. It lists their values."""
 
 _FAILED_RESULT_MAX = 16 * 1024
+_OVERFLOWED_RESULT_MAX = 1024
 _WORTH_A_COPY = 96
 _NO_LONGER_KEPT = "(no longer kept)"
 
@@ -134,8 +138,8 @@ def _to_recall(turn: PastTurn) -> PastTurn | None:
     return replace(turn, calls=[*calls[:noted], *map(_brief, calls[noted:])])
 
 
-def _brief(call: PastCall) -> PastCall:
-    is_long = is_tool(call) and len(to_json(call.value)) > _FAILED_RESULT_MAX
+def _brief(call: PastCall, limit: int = _FAILED_RESULT_MAX) -> PastCall:
+    is_long = is_tool(call) and len(to_json(call.value)) > limit
     return replace(call, value=TOO_LONG) if is_long else call
 
 
@@ -146,6 +150,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
     tools: dict[str, PastCall] = {}
     unanswered: dict[str, str] = {}
     edited: list[PastCall] = []
+    nodes: dict[str, list[PastCall]] = {}
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
             messages, heard = _applied(messages, call.value, sources), call.value["heard"]
@@ -153,15 +158,24 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
             unanswered = _open_calls(messages[-added:], dialect)
             # Some models use one id again and again, so an answered call's record must go.
             tools = {id: tools[id] for id in unanswered if id in tools}
+            nodes = {id: nodes.get(id, []) for id in unanswered}
             edited = edited if unanswered else []
         elif call.kind == APPROVAL and (call.value or {}).get("arguments"):
             edited.append(call)
         elif is_tool(call):
             tools[call.key] = call
+        elif _is_node_that_began(call):
+            for each in nodes.values():
+                each.append(call)
     cut_off = _unnoted(turn.said, messages[-added:], dialect) if turn.said and added else ""
     for id, tool in unanswered.items():
         value, ok = _outcome(tools.get(id))
+        if id not in tools and nodes[id]:
+            value, ok = {BY_NODES: [call.value for call in nodes[id]]}, False
         messages.append(dialect.result(id, tool, value, ok=ok))
+    if added and turn.outcome == "failed" and says_too_long(turn.error or ""):
+        own = added + len(unanswered)
+        messages[-own:] = _without_long_results(messages[-own:], turn, dialect)
     ran = {tools[id].name for id in unanswered if id in tools}
     if notices := [edit_notice(v.name, v.value["arguments"]) for v in edited if v.name in ran]:
         messages.append(dialect.user("\n".join(notices), f"turn-{turn.number}-edited"))
@@ -173,6 +187,21 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
     return messages
 
 
+def _without_long_results(messages: list[Json], turn: PastTurn, dialect: Dialect) -> Iterator[Json]:
+    """What a turn gathered until the model refused it would push all earlier turns out."""
+    names = dict(call for message in messages for call in dialect.calls(message))
+    calls = {call.key: call for call in turn.calls if is_tool(call)}
+    for message in messages:
+        ids = list(dialect.results(message))
+        is_known = ids and all(id in calls and id in names for id in ids)
+        if not is_known or len(to_json(message)) <= _OVERFLOWED_RESULT_MAX:
+            yield message
+            continue
+        for id in ids:
+            value, ok = _outcome(_brief(calls[id], _OVERFLOWED_RESULT_MAX))
+            yield dialect.result(id, names[id], value, ok=ok)
+
+
 def _unnoted(said: str, messages: list[Json], dialect: Dialect) -> str:
     """What a turn said after the last answer that its messages hold."""
     for text in (text for message in messages for text in dialect.texts(message) if text):
@@ -182,6 +211,12 @@ def _unnoted(said: str, messages: list[Json], dialect: Dialect) -> str:
 
 def _is_note(call: PastCall) -> bool:
     return call.kind == STEP and call.name == NOTE and call.key is None
+
+
+def _is_node_that_began(call: PastCall) -> bool:
+    """A node's key begins with a list."""
+    is_node = isinstance(call.key, list) and call.key and isinstance(call.key[0], list)
+    return bool(is_node) and call.kind == EFFECT and call.status != "not_started"
 
 
 def is_tool(call: PastCall) -> bool:
@@ -203,7 +238,9 @@ def _outcome(call: PastCall | None) -> tuple[Json, bool]:
         return NOT_STARTED, False
     if call.status == "unknown":
         return UNKNOWN, False
-    return (call.value, True) if call.status == "done" else (f"It failed: {call.error}", False)
+    if call.status == "done":
+        return call.value, True
+    return f"It failed: {call.error or 'the error had no message.'}", False
 
 
 def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:

@@ -184,6 +184,192 @@ async def test_tools_in_threads_and_a_tool_that_waits_lose_nothing_and_double_no
     assert "total=3, log=['asked']" in (await same_alone(run)).outputs[0]
 
 
+async def test_a_change_before_a_wait_counts_once_beside_a_tool_in_a_thread():
+    async def run(deps):
+        changed = threading.Event()
+
+        def slow():
+            changed.wait()
+
+        async def asks():
+            await asyncio.sleep(0.02)
+            deps.total += 500
+            deps.log.append("before")
+            changed.set()
+            await wait_for_a_person()
+            deps.total += 1
+
+        await asyncio.gather(use(slow), use(asks))
+
+    assert "total=501, log=['before']" in (await same_alone(run)).outputs[0]
+
+
+async def test_a_thread_s_change_during_the_step_of_a_tool_that_waits_is_kept():
+    async def run(deps):
+        stepping, changed = threading.Event(), threading.Event()
+
+        def add():
+            stepping.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            await asyncio.sleep(0.02)
+            stepping.set()
+            changed.wait(0.1)
+            await wait_for_a_person()
+
+        await asyncio.gather(use(add), use(asks))
+
+    assert "total=500," in (await same_alone(run)).outputs[0]
+
+
+async def test_a_change_that_may_count_twice_fails_its_call():
+    async def run(deps):
+        handed_off, changed = threading.Event(), threading.Event()
+
+        def slow():
+            changed.wait()
+
+        def add():
+            handed_off.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            asyncio.get_running_loop().call_later(0.02, handed_off.set)
+            await asyncio.to_thread(add)
+            await wait_for_a_person()
+
+        await asyncio.gather(use(slow), use(asks))
+
+    async with throwaway(durable(run, lambda turn: Deps()), max_waiting=0) as runtime:
+        assert "may now count twice" in (await see_through(runtime.session(), "go", World())).error
+
+
+async def test_concurrent_changes_count_once_in_data_that_is_loaded_with_them():
+    stored = Deps(total=1000, log=["opened"])
+
+    async def spend(deps, amount):
+        for each in (deps, stored):
+            each.total -= amount
+            each.log.append(amount)
+        await asyncio.sleep(0.01)
+
+    async def run(deps):
+        await asyncio.gather(use(spend, deps, 100, id="1"), use(spend, deps, 200, id="2"))
+        await wait_for_a_person()
+        return [deps.total, deps.log]
+
+    agent = durable(run, lambda turn: Deps(stored.total, stored.log[:]))
+    async with throwaway(agent, max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert result.output == [700, ["opened", 100, 200]]
+
+
+async def test_an_object_in_two_places_stays_one_object():
+    async def select(deps):
+        deps.other = deps.log[0]
+
+    async def reorder(deps):
+        deps.log.reverse()
+
+    async def move(deps):
+        (cart := deps.log.pop(0)).items.append("moved")
+        deps.notes["moved"] = cart
+
+    async def create(deps):
+        deps.log.append(new := Cart())
+        deps.notes["new"] = {"cart": new}
+
+    async def fill(deps):
+        for cart in (deps.other, deps.notes["moved"], deps.notes["new"]["cart"]):
+            cart.items.append("paid")
+
+    async def run(deps):
+        held = deps.log[2]
+        for tool in (select, reorder, move, create, fill):
+            await use(tool, deps)
+        deps.notes["held"] = repr(held)
+
+    [shown] = (await same_alone(run, lambda: Deps(log=[Cart(1), Cart(2), Cart(3)]))).outputs
+    assert "log=[Cart[2], Cart[1, 'paid'], Cart['paid']]" in shown
+    assert "'held': \"Cart[3, 'moved', 'paid']\"" in shown
+
+
+class Ticket(BaseModel):
+    items: list = []
+
+    def close(self): ...
+
+
+@dataclass
+class LegalClient:
+    items: list = field(default_factory=list)
+    close: int = 0
+
+
+class Basket(Cart):
+    async def total(self): ...
+
+
+class Bank:
+    def __init__(self, token="first"):
+        self.access_token, self.headers, self.items = token, {}, []
+
+    async def aclose(self): ...
+
+
+@pytest.mark.parametrize("cls", [Ticket, LegalClient, Basket])
+async def test_data_that_looks_like_a_client_is_recorded(cls):
+    async def add(deps):
+        deps.other.items.append("kept")
+        deps.log.append(cls())
+
+    assert "kept" in (await same_alone(lambda d: use(add, d), lambda: Deps(other=cls()))).outputs[0]
+
+
+async def test_a_client_of_the_user_s_own_keeps_its_credentials_to_itself():
+    async def log_in(deps):
+        deps.other.access_token = deps.other.headers["x"] = "hidden token"
+        deps.other.pages = iter([])
+        deps.other.items.append("kept")
+        deps.cart = Bank("hidden other")
+        deps.cart.items.append("hidden item")
+
+    async def run(deps):
+        await use(log_in, deps)
+        await wait_for_a_person()
+        return [deps.other.access_token, deps.other.items, repr(deps.cart)]
+
+    async with throwaway(durable(run, lambda turn: Deps(other=Bank())), max_waiting=0) as runtime:
+        session = runtime.session()
+        assert (await see_through(session, "go", World())).output == ["first", ["kept"], "Cart[]"]
+        assert "hidden" not in repr(await log(session))
+
+
+async def test_what_two_sessions_share_is_in_neither_s_log():
+    cache, looking, done = {}, asyncio.Event(), asyncio.Event()
+
+    async def look(deps):
+        who = current_turn().session_id
+        deps.other[who] = deps.notes["own"] = f"card of {who}"
+        looking.set()
+        if who == "ann":
+            await done.wait()
+
+    async with throwaway(
+        durable(lambda d: use(look, d), lambda turn: Deps(other=cache))
+    ) as runtime:
+        ann = asyncio.ensure_future(output_of(runtime.session("ann")))
+        await looking.wait()
+        await output_of(runtime.session("bob"))
+        done.set()
+        await ann
+        events = repr(await log(runtime.session("ann")))
+    assert "card of ann" in events and "card of bob" not in events
+
+
 async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
     async def run(deps):
         first, second, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -303,9 +489,9 @@ async def test_a_change_that_cannot_be_recorded_fails_its_call(change, named):
         assert named in (await outcome_of(runtime.session())).error
 
 
-@pytest.mark.parametrize("stop", ["after the tool", "during the tool"])
+@pytest.mark.parametrize("stop", ["after the tool", "during the tool", "sub-agent", "beside one"])
 async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
-    running, stopped = asyncio.Event(), asyncio.Event()
+    running, refunded, stopped = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def refund(deps):
         if stop == "during the tool":
@@ -314,10 +500,25 @@ async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
         deps.other["refunded"] = deps.other.get("refunded", 0) + 500
         return "refunded"
 
+    async def delegate(deps):
+        await use(refund, deps)
+        (running if stop == "sub-agent" else refunded).set()
+        await current_turn().approve("mail")
+
+    async def note(deps):
+        await refunded.wait()
+        deps.other["noted"] = True
+
+    async def beside(deps):
+        await use(note, deps)
+        running.set()
+
     async def run(deps):
         if current_turn().text == "refund":
             try:
-                await use(refund, deps)
+                if stop == "beside one":
+                    await asyncio.gather(use(delegate, deps), beside(deps))
+                await use(delegate if stop == "sub-agent" else refund, deps)
                 running.set()
                 await asyncio.Event().wait()
             finally:
@@ -333,7 +534,7 @@ async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
         await running.wait()
         await outcome_of(session, "fail", policy="interrupt")
         total, values = await output_of(session, "well?")
-        assert (total, values[0]) == (500, "refunded")
+        assert total == 500 and "refunded" in values
         assert await output_of(session, "and now?") == [500, []]
 
 

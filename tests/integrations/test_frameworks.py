@@ -421,6 +421,31 @@ async def test_a_conversation_that_outgrows_the_model_goes_on_with_a_summary(bui
         assert "They wrote 1 a." in heard and "aa" not in heard and "b" * 300 + "c" in heard
 
 
+async def test_a_turn_that_overflows_the_model_costs_no_earlier_turn(build, model):
+    def read(page: int) -> str:
+        """Reads a page."""
+        return str(page) * 3000
+
+    def script(messages):
+        if sum(len(text_of(each)) for each in messages) > 8000:
+            return 400, "This model's maximum context length is 2000 tokens.", {}
+        pages = sum(each["role"] == "tool" for each in messages)
+        asked = [text_of(each) for each in messages if each["role"] == "user"][-1]
+        return [("read", {"page": pages})] if asked == "research" else "ok"
+
+    model.script = script
+    async with throwaway(build(read)) as runtime:
+        session = runtime.session()
+        outcomes = [
+            (await see_through(session, text, World())).outcome
+            for text in ("hello", "research", "well?", "and?")
+        ]
+    assert outcomes == ["succeeded", "failed", "succeeded", "succeeded"]
+    heard = model.heard()
+    assert ("user", "hello") in heard
+    assert ["left out" in text for role, text in heard if role == "tool"] == [True] * 3
+
+
 def test_a_misspelt_tool_or_keyword_is_refused_at_once(build, pay):
     with pytest.raises(tenure.InvalidArgument, match="Did you mean 'pay'"):
         build(pay, idempotent=["pai"])

@@ -9,24 +9,28 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, reduce
+from itertools import groupby
 from typing import Any
 
 from tenure.integrations.changes.encoding import NotData, decode, encode, encode_key
-from tenure.integrations.changes.shapes import Kind, Shape
+from tenure.integrations.changes.shapes import Kind, Shape, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 
 Keys = tuple[Any, ...]
 
-_OPAQUE = (Kind.PRIVATE, Kind.FOREIGN)
+_MISSING = (LookupError, AttributeError, TypeError)
 _ABSENT = Shape(Kind.PRIVATE, object(), {})
 
 
 class Difference:
-    def __init__(self, old: Shape, new: Shape) -> None:
-        self._old = old
+    def __init__(self, old: Shape, new: Shape, ignored: Collection[int] = ()) -> None:
+        """`ignored` has the ids of containers whose changes are left out."""
+        self._old, self._new, self._ignored = old, new, ignored
+        self._compared: set[int] = set()
         self.edits: list[tuple[Payload, object]] = []
         """Each with the container that it changed."""
         self.problems: list[str] = []
@@ -34,8 +38,11 @@ class Difference:
 
     def _compare(self, old: Shape, new: Shape, path: Keys) -> None:
         """Two snapshots of one container."""
+        if id(new.value) in self._ignored:
+            return None
+        self._compared.add(id(new.value))
         if new.kind is Kind.SEQUENCE and len(new.items) < len(old.items):
-            return self._add("refill", new, path, None, new)
+            return self._add("refill", new, path, None, None)
         for key in old.items:
             if key not in new.items:
                 self._add("remove", new, path, key, None)
@@ -48,16 +55,24 @@ class Difference:
                     self._compare(was, now, (*path, key))
             elif was is _ABSENT and new.kind is Kind.SEQUENCE:
                 self._add("insert", new, path, key, now)
-            elif now.kind is not Kind.PRIVATE and not _same_leaf(was, now):
+            elif not (now.kind is Kind.PRIVATE or self._is_new_client(now) or _same_leaf(was, now)):
                 self._add("set", new, path, key, now, 0 if was is _ABSENT else was.value)
         return None
+
+    def _is_new_client(self, shape: Shape) -> bool:
+        return shape.is_client and id(shape.value) not in self._places
 
     def _add(
         self, verb: str, container: Shape, path: Keys, key: Any, now: Shape | None, old: Any = None
     ) -> None:
         try:
             edit = {"verb": verb, "in": list(map(encode_key, path)), "key": encode_key(key)}
-            edit["value"] = now and encode(now, self._place_of)
+            if verb == "refill":
+                items = container.items.values()
+                values = [encode(item, self._place_of, self._identified) for item in items]
+                edit["value"] = ["sequence", "builtins:list", values, None]
+            else:
+                edit["value"] = now and encode(now, self._place_of, self._identified)
         except NotData as cause:
             return self._refuse(path if verb == "refill" else (*path, key), str(cause))
         if _is_number(old) and _is_number(edit["value"]):
@@ -69,12 +84,31 @@ class Difference:
         self.problems.append(f"{path[0]}{''.join(steps)}, which holds a {what}")
 
     def _place_of(self, value: object) -> Json:
-        path = self._places.get(id(value))
-        return path and list(map(encode_key, path))
+        path, _ = self._places.get(id(value), ((), None))
+        return list(map(encode_key, path))
+
+    def _identified(self, shape: Shape, copy: Json) -> Json:
+        """A container that was somewhere before, or is in two places now, stays one container."""
+        label = id(shape.value)
+        if isinstance(shape.value, tuple | frozenset):
+            return copy
+        if label not in self._places:
+            return ["same", label, None, None, copy] if self._counts[label] > 1 else copy
+        path, was = self._places[label]
+        if label not in self._compared and was.kind is shape.kind:
+            self._compare(was, shape, path)
+        holder = reduce(lambda at, key: at.items[key], path[:-1], self._old)
+        size = len(holder.items) if holder.kind is Kind.SEQUENCE else None
+        return ["same", label, self._place_of(shape.value), size, copy]
 
     @cached_property
-    def _places(self) -> dict[int, Keys]:
-        return dict(_opaque_in(self._old, ()))
+    def _places(self) -> dict[int, tuple[Keys, Shape]]:
+        found = reversed(list(shapes_in(self._old)))
+        return {id(shape.value): (path, shape) for path, shape in found}
+
+    @cached_property
+    def _counts(self) -> Counter[int]:
+        return Counter(id(shape.value) for _, shape in shapes_in(self._new))
 
 
 class Replayer:
@@ -82,6 +116,8 @@ class Replayer:
 
     def __init__(self, roots: dict[str, object]) -> None:
         self._roots = roots
+        self.start = snapshot({})
+        """The data as it was given, where that is known."""
         self._latest: dict[tuple[int, object], Payload] = {}
         self._inserted: dict[int, list[int]] = {}
         self._done: dict[tuple[int, object, int], object] = {}
@@ -92,24 +128,56 @@ class Replayer:
     def apply(self, edits: list[Payload], changed: list[object]) -> None:
         """`changed` has the containers that outlived the first run, and so have the edits."""
         waiting, self.early = [*((edit, changed) for edit in edits), *self.early], []
-        for edit, outlived in waiting:
-            try:
-                container = self._value_at(edit["in"])
-                if not any(container is each for each in outlived):
-                    self._apply(edit, container)
-            except (LookupError, AttributeError, TypeError):
-                self.early.append((edit, outlived))
+        for _, batch in groupby(waiting, key=lambda each: each[0]["tick"]):
+            # The paths of one tick all lead through the data as it was before that tick.
+            ready, made = [], dict[int, object]()
+            for edit, outlived in batch:
+                with self._or_later(edit, outlived):
+                    container = self._value_at(edit["in"])
+                    if not any(container is each for each in outlived):
+                        value = self._value_of(edit["value"], made, "concurrent" in edit)
+                        ready.append((edit, outlived, container, value))
+            for edit, outlived, container, value in ready:
+                with self._or_later(edit, outlived):
+                    self._apply(edit, container, value)
 
-    def _apply(self, edit: Payload, container: Any) -> None:
+    def start_of(self, edit: Payload) -> float | None:
+        """The number that an edit changes, or the length of its list, as the data was given."""
+        if edit["verb"] != "insert" and "old" not in edit:
+            return None
+        shape = self.start
+        for key in edit["in"]:
+            shape = shape.items.get(self._decode(key), _ABSENT)
+        if shape is _ABSENT or edit["verb"] == "insert":
+            return None if shape is _ABSENT else len(shape.items)
+        number = shape.items[key].value if (key := self._decode(edit["key"])) in shape.items else 0
+        return number if _is_number(number) else None
+
+    @contextmanager
+    def _or_later(self, edit: Payload, outlived: list[object]) -> Iterator[None]:
+        try:
+            yield
+        except _MISSING:
+            self.early.append((edit, outlived))
+
+    def _head_start(self, edit: Payload) -> float:
+        """Data that is loaded from a database may have the first run's changes already."""
+        if edit.get("start") is None or (start := self.start_of(edit)) is None:
+            return 0
+        ahead: float = start - edit["start"]
+        return ahead
+
+    def _apply(self, edit: Payload, container: Any, value: Any) -> None:
         verb, key = edit["verb"], self._decode(edit["key"])
         if (mark := (id(container), key, edit["tick"])) in self._done:
             return
-        value, latest = self._decode(edit["value"]), self._latest.get((id(container), key), edit)
+        latest = self._latest.get((id(container), key), edit)
         is_stale = "concurrent" in edit and latest["tick"] > edit["tick"]
         if verb == "insert":
             self._insert(edit, container, key, value)
         elif "concurrent" in edit and "old" in edit and _is_number(now := _get(container, key, 0)):
             if not ("unsure" in edit and latest is edit and now == value):
+                now -= self._head_start(edit) if latest is edit else 0
                 _set(container, key, _increased(now, edit, latest if is_stale else edit))
         elif is_stale:
             pass
@@ -126,24 +194,34 @@ class Replayer:
     def _insert(self, edit: Payload, items: Any, index: int, value: object) -> None:
         if "concurrent" not in edit:
             items.append(value) if index >= len(items) else _set(items, index, value)
-        elif not ("unsure" in edit and index < len(items) and items[index] == value):
+            return
+        may_be_there = "unsure" in edit or self._head_start(edit) > 0
+        if not (may_be_there and index < len(items) and items[index] == value):
             ticks = self._inserted.setdefault(id(items), [])
             at = bisect_left(ticks, order := (edit["tick"] << 32) + index)
             items.insert(min(index, len(items) - (len(ticks) - at)), value)
             ticks.insert(at, order)
 
     def _decode(self, data: Json) -> Any:
-        return decode(data, self._value_at)
+        return self._value_of(data, {}, False)
+
+    def _value_of(self, data: Json, made: dict[int, object], is_concurrent: bool) -> Any:
+        def referred_to(reference: Json) -> object:
+            if reference[0] == "at":
+                return self._value_at(reference[1])
+            _, label, place, size, copy = reference
+            with suppress(*_MISSING):
+                # In a list of another length, the index may be that of another item.
+                if place and (is_concurrent or not size or len(self._value_at(place[:-1])) == size):
+                    made.setdefault(label, self._value_at(place))
+            if label not in made:
+                made[label] = decode(copy, referred_to)
+            return made[label]
+
+        return decode(data, referred_to)
 
     def _value_at(self, path: Json) -> Any:
         return reduce(_get, map(self._decode, path), self._roots)
-
-
-def _opaque_in(shape: Shape, path: Keys) -> Iterator[tuple[int, Keys]]:
-    if shape.kind in _OPAQUE:
-        yield id(shape.value), path
-    for key, item in shape.items.items():
-        yield from _opaque_in(item, (*path, key))
 
 
 def _same_leaf(old: Shape, new: Shape) -> bool:

@@ -28,25 +28,34 @@ class NotData(Exception):
     """Its text is the name of the type that cannot be stored."""
 
 
-def encode(shape: Shape, place_of: Callable[[object], Json]) -> Json:
-    """What is not data is written as the place where it already was, which `place_of` gives."""
+def encode(
+    shape: Shape,
+    place_of: Callable[[object], Json],
+    identified: Callable[[Shape, Json], Json] = lambda shape, copy: copy,
+) -> Json:
+    """What is not data is written as the place where it already was, which `place_of` gives.
+
+    `identified` may add to the copy of a container what says which one it is.
+    """
     kind, value = shape.kind, shape.value
     if kind is Kind.LEAF:
         return _leaf(value)
-    if kind is Kind.PRIVATE or kind is Kind.FOREIGN:
+    if kind is Kind.PRIVATE or kind is Kind.FOREIGN or shape.is_client:
         if place := place_of(value):
             return ["at", place]
         if kind is Kind.FOREIGN:
             raise NotData(type(value).__name__)
         return None
+    items = [encode(item, place_of, identified) for item in shape.items.values()]
     if kind is Kind.SEQUENCE:
-        items = [encode(item, place_of) for item in shape.items.values()]
-        return ["sequence", _name(type(value)), items, getattr(value, "maxlen", None)]
-    pairs = [[encode_key(key), encode(item, place_of)] for key, item in shape.items.items()]
+        maxlen = getattr(value, "maxlen", None)
+        return identified(shape, ["sequence", _name(type(value)), items, maxlen])
+    pairs = [[encode_key(key), item] for key, item in zip(shape.items, items, strict=True)]
     factory = value.default_factory if isinstance(value, defaultdict) else None
     if factory and not (isinstance(factory, type) and _tag(factory) in _TAGS):
         raise NotData("defaultdict that has a function for its default")
-    return [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
+    copy = [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
+    return identified(shape, copy)
 
 
 def encode_key(key: object) -> Json:
@@ -57,9 +66,10 @@ def encode_key(key: object) -> Json:
 
 
 def decode(data: Json, value_at: Callable[[Json], object]) -> Any:
+    """`value_at` gives what a reference to another value stands for."""
     match data:
-        case ["at", place]:
-            return value_at(place)
+        case ["at" | "same", *_]:
+            return value_at(data)
         case ["leaf", name, form]:
             return _from_leaf(_class(name, "leaf"), form)
         case ["enum", name, value]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum, auto
@@ -44,6 +45,11 @@ _LEAVES: tuple[type, ...] = (
 _CLIENT_METHODS = ("close", "aclose", "dispose", "__enter__", "__aenter__")
 _CLIENT_NAMES = ("Client", "Pool", "Connection")
 _CLIENT_PACKAGES = {"_asyncio", "asyncio", "concurrent", "logging", "queue", "ssl", "threading"}
+_CREDENTIAL = re.compile(
+    r"(token|secret|password|(api|access|secret|private)_?key|credentials?|auth|authorization"
+    r"|bearer|jwt|headers|cookies?|dsn)$",
+    re.IGNORECASE,
+)
 
 _own_packages: set[str] = set()
 
@@ -67,6 +73,8 @@ class Shape(NamedTuple):
     value: Any
     items: dict[Any, Shape]
     checksum: int = 0
+    is_client: bool = False
+    """It looks like a client and holds one, or a credential. So it is never stored whole."""
 
 
 _NO_ITEMS: dict[Any, Shape] = {}
@@ -78,7 +86,18 @@ def snapshot(roots: dict[str, object]) -> Shape:
     return Shape(Kind.MAPPING, roots, items)
 
 
-def _shape(value: Any, kind: Kind, above: tuple[int, ...], room: list[int]) -> Shape:
+def shapes_in(shape: Shape, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Shape]]:
+    """All but the leaves, each with the keys that lead to it."""
+    yield path, shape
+    for key, item in shape.items.items():
+        if item.kind is not Kind.LEAF:
+            yield from shapes_in(item, (*path, key))
+
+
+def _shape(
+    value: Any, kind: Kind, above: tuple[int, ...], room: list[int], wary: bool = False
+) -> Shape:
+    """It is `wary` inside an object that may be a client."""
     if kind is Kind.LEAF or kind is Kind.PRIVATE:
         return Shape(kind, value, _NO_ITEMS)
     if kind is Kind.FOREIGN or id(value) in above or len(above) >= DEPTH_MAX:
@@ -88,10 +107,23 @@ def _shape(value: Any, kind: Kind, above: tuple[int, ...], room: list[int]) -> S
     if room[0] < 0:
         raise InvalidArgument(
             f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
-            "Keep large data behind an object that has a close() method, as a client does.",
+            "Keep large data in a plain class whose name ends in Client.",
         )
-    items = {key: _shape(item, kind_of(item), inside, room) for key, item in contents}
-    return Shape(kind, value, items)
+    may_be_client = kind is Kind.OBJECT and _may_be_client(value.__class__, not above)
+    wary |= may_be_client
+    items = {
+        key: _shape(item, _wary_kind(key, item) if wary else kind_of(item), inside, room, wary)
+        for key, item in contents
+    }
+    is_client = may_be_client and any(item.kind is Kind.PRIVATE for item in items.values())
+    return Shape(kind, value, items, 0, is_client)
+
+
+def _wary_kind(key: object, value: object) -> Kind:
+    kind = kind_of(value)
+    is_credential = isinstance(key, str) and _CREDENTIAL.search(key)
+    is_harmless = value is None or isinstance(value, int | float)
+    return Kind.PRIVATE if kind is Kind.FOREIGN or (is_credential and not is_harmless) else kind
 
 
 def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
@@ -150,15 +182,30 @@ def kind_of_class(cls: type) -> Kind:
         return Kind.SEQUENCE
     if issubclass(cls, set | frozenset):
         return Kind.SET
-    if _is_named_as_client(cls) or any(hasattr(cls, name) for name in _CLIENT_METHODS):
+    libraries = [base for base in cls.__mro__ if not _is_users(base)]
+    if any(base.__name__.endswith(_CLIENT_NAMES) or _closes(base) for base in libraries):
         return Kind.PRIVATE
     if dataclasses.is_dataclass(cls) or issubclass(cls, BaseModel | SimpleNamespace):
         return Kind.OBJECT
-    methods = (member for base in cls.__mro__ for member in vars(base).values())
-    package = cls.__module__.partition(".")[0]
-    if package in (*_CLIENT_PACKAGES, "tenure") or any(map(inspect.iscoroutinefunction, methods)):
+    is_plumbing = cls.__module__.partition(".")[0] in (*_CLIENT_PACKAGES, "tenure")
+    if is_plumbing or _is_named_as_client(cls) or any(map(_has_async_method, libraries)):
         return Kind.PRIVATE
     return Kind.OBJECT if _is_users(cls) and not issubclass(cls, BaseException) else Kind.FOREIGN
+
+
+@lru_cache(maxsize=4096)
+def _may_be_client(cls: type, is_root: bool) -> bool:
+    """A `Ticket` has a `close` too, so the data in such an object of the user's is recorded."""
+    own = [] if is_root else filter(_is_users, cls.__mro__)
+    return _is_named_as_client(cls) or any(_closes(v) or _has_async_method(v) for v in own)
+
+
+def _closes(cls: type) -> bool:
+    return any(callable(vars(cls).get(name)) for name in _CLIENT_METHODS)
+
+
+def _has_async_method(cls: type) -> bool:
+    return any(map(inspect.iscoroutinefunction, vars(cls).values()))
 
 
 def _is_named_as_client(cls: type) -> bool:
@@ -172,6 +219,7 @@ def adopt_caller() -> None:
     if (package := next((each for each in packages if each != "tenure"), "")) not in _own_packages:
         _own_packages.add(package)
         kind_of_class.cache_clear()
+        _may_be_client.cache_clear()
 
 
 def _is_users(cls: type) -> bool:

@@ -7,6 +7,7 @@ taken out of it as the call returns.
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator, Iterator
@@ -14,10 +15,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 from uuid import uuid4
+from weakref import WeakSet
 
+from tenure.integrations.changes.doubts import _Doubts
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.shapes import snapshot
-from tenure.kernel.errors import InvalidArgument
+from tenure.integrations.changes.shapes import shapes_in, snapshot
+from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
@@ -40,6 +43,10 @@ _changed: OrderedDict[str, list[object]] = OrderedDict()
 One that outlives a replay, such as a global, must not be changed a second time.
 """
 
+_trackers: WeakSet[Tracker] = WeakSet()
+"""Those of the turns that are in memory."""
+_trackers_lock = threading.Lock()
+
 _enclosing: ContextVar[_TrackedCall | None] = ContextVar("tenure_tracked_call", default=None)
 
 
@@ -49,6 +56,8 @@ class _TrackedCall:
     def __init__(self, name: str, slot: str) -> None:
         self.name, self.key, self.parent = name, PREFIX + slot, _enclosing.get()
         self.edits: list[Payload] = []
+        self.made: list[Payload] = []
+        """The edits that its own function made, or may have made, in this attempt."""
         self.changed: list[object] = []
         self.problems: list[str] = []
         self.token: str | None = None
@@ -72,15 +81,33 @@ class Tracker:
         """Has the edits that any running call may have made. The next to end records them."""
         self._tokens: list[str] = []
         self._tick = 0
+        self._doubts = _Doubts()
+        self._given: set[int] = set()
+        self._shared: set[int] = set()
+        """The ids of the containers that another session was given too. They are not recorded."""
 
     def track(self, roots: dict[str, object]) -> None:
         for name, root in roots.items():
             if root is not None and self._roots.get(name) is not root:
                 self._roots[name] = root
-                self._seen.items[name] = snapshot({name: root}).items[name]
+                shape = snapshot({name: root}).items[name]
+                self._seen.items[name] = shape
+                self._replayer.start.items[name] = shape
+                self._claim({id(each.value) for _, each in shapes_in(shape)})
+
+    def _claim(self, ids: set[int]) -> None:
+        with _trackers_lock:
+            self._given |= ids
+            for other in _trackers:
+                if (both := ids & other._given) and other._turn.session_id != self._turn.session_id:
+                    self._shared |= both
+                    other._shared |= both
+            _trackers.add(self)
 
     def forget(self) -> None:
         """The turn has ended, so no replay will come."""
+        with _trackers_lock:
+            _trackers.discard(self)
         for token in self._tokens:
             _changed.pop(token, None)
 
@@ -92,6 +119,7 @@ class Tracker:
             if not call.is_within(other):
                 call.is_concurrent = other.is_concurrent = True
         self._open.append(call)
+        self._doubts.returned.pop(call.key, None)
         try:
             yield call
         except Exception:
@@ -115,7 +143,7 @@ class Tracker:
             self._record(call)
             raise
         else:
-            self._record(call)
+            doubled = self._record(call)
         finally:
             self._running.remove(call)
             with suppress(ValueError):  # The collector closes a coroutine in another context.
@@ -125,6 +153,13 @@ class Tracker:
                 f"{call.name!r} has run, but its change to {call.problems[0]}, cannot be recorded.",
                 "Keep only data there: JSON values, dates, sets, dataclasses and models.",
             )
+        if doubled:
+            place = ".".join(map(str, doubled[0]["in"]))
+            raise Conflict(
+                f"{call.name!r} has run again, and its change in {place} may now count twice. "
+                "Another tool ran beside it in a thread or a task, and either may have made it.",
+                "Keep that data in turn.state, or change it only in the body of an async tool.",
+            )
         return value
 
     def before_step(self, call: _TrackedCall) -> None:
@@ -133,9 +168,10 @@ class Tracker:
         call.in_background = False
 
     def after_step(self, call: _TrackedCall, is_first: bool) -> None:
-        if is_first or not self._is_alone():
-            others = (each for each in self._running if not call.is_within(each))
-            self._collect(self._anyone if any(each.in_background for each in others) else call)
+        if is_first or not self._is_alone() or call.key in self._doubts:
+            edits = self._collect(call)
+            if any(each.in_background and not call.is_within(each) for each in self._running):
+                self._anyone.edits += (edit | {"of": call.key} for edit in edits)
 
     def _is_alone(self) -> bool:
         """Whether each running call is inside the one before."""
@@ -152,28 +188,40 @@ class Tracker:
         elif busy and all(busy[-1].is_within(call) for call in busy):
             self._collect(busy[-1])
         else:
-            self._collect(self._anyone, unsure=not busy)
+            for edit in self._collect(self._anyone, unsure=not busy):
+                edit["any"] = [call.key for call in busy]
+                for call in busy:
+                    call.made.append(edit)
 
-    def _collect(self, call: _TrackedCall, *, unsure: bool = False) -> None:
+    def _collect(self, call: _TrackedCall, *, unsure: bool = False) -> list[Payload]:
         """An `unsure` edit may be a hook's, which a replay makes again by itself."""
         old, self._seen = self._seen, snapshot(self._roots)
-        found = Difference(old, self._seen)
+        found = Difference(old, self._seen, self._shared)
         marks = {"tick": self._next_tick()} | ({"unsure": True} if unsure else {})
-        call.edits += (edit | marks for edit, _ in found.edits)
+        edits = [edit | marks for edit, _ in found.edits]
+        call.edits += edits
+        call.made += [] if unsure else edits
         call.changed += (container for _, container in found.edits)
         call.problems += found.problems
+        return edits
 
     def _next_tick(self) -> int:
         """By the clock, so that a call that runs again shares no tick with one on record."""
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
         return self._tick
 
-    def _record(self, call: _TrackedCall) -> None:
+    def _record(self, call: _TrackedCall) -> list[Payload]:
+        """Returns the edits on record that the call may have made a second time."""
         self._collect(call)
+        lacking, doubled = self._doubts.settle(call.key, call.made)
+        if lacking:
+            self._replayer.apply(lacking, [])
+            self._collect(call)
         anyone, self._anyone = self._anyone, _TrackedCall("", "")
         call.problems += anyone.problems
-        marks = {"concurrent": True} if call.is_concurrent else {}
-        edits = [edit | marks for edit in (*call.edits, *anyone.edits)]
+        edits = [*call.edits, *(edit for edit in anyone.edits if edit.get("of") != call.key)]
+        if call.is_concurrent:
+            edits = [v | {"concurrent": True, "start": self._replayer.start_of(v)} for v in edits]
         if edits:
             call.token = uuid4().hex
             edits.sort(key=lambda edit: edit["tick"])
@@ -181,25 +229,35 @@ class Tracker:
             _changed[call.token] = [*{id(v): v for v in (*call.changed, *anyone.changed)}.values()]
             if len(_changed) > _CALLS_REMEMBERED:
                 _changed.popitem(last=False)
+        return doubled
 
     def _restore(self, call: _TrackedCall) -> None:
-        if not self._turn._attempt.state or call.key not in self._turn.state:
-            return
+        is_recorded = self._turn._attempt.state and call.key in self._turn.state
+        self._doubts.returned[call.key] = self._take_record(call) if is_recorded else []
+        if lacking := self._doubts.lacking():
+            self._replay(lacking, [])
+
+    def _replay(self, edits: list[Payload], changed: list[object]) -> None:
+        self._catch_up()
+        self._replayer.apply(edits, changed)
+        self._seen = snapshot(self._roots)
+
+    def _take_record(self, call: _TrackedCall) -> list[Payload]:
         record = copy_of(self._turn.state[call.key])
         del self._turn.state[call.key]
         token, edits = record["token"], record["edits"]
         changed, is_replayed = _changed.get(token, []), token != call.token
         self._tokens.append(token)
         if is_replayed or self._replayer.early:
-            self._catch_up()
-            self._replayer.apply(edits if is_replayed else [], changed)
-            self._seen = snapshot(self._roots)
+            self._doubts.read(replayed := edits if is_replayed else [])
+            self._replay([edit for edit in replayed if "of" not in edit], changed)
             self._tick = max(self._tick, edits[-1]["tick"])
         if call.parent:
             # Replayed edits come after what the enclosing call has just done again.
             ticks = {edit["tick"]: self._next_tick() for edit in edits if is_replayed}
             call.parent.edits += (v | {"tick": ticks.get(v["tick"], v["tick"])} for v in edits)
             call.parent.changed += changed
+        return list(edits)
 
 
 class _Stepped:
