@@ -4,15 +4,9 @@ import array
 import asyncio
 import sys
 import threading
-from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
-from decimal import Decimal
-from enum import Enum
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
-from zoneinfo import ZoneInfo
 
 import httpx
 import pytest
@@ -24,94 +18,10 @@ from tenure.integrations.changes import encoding
 from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
-from tests.integrations.differential import Agents, Case, World, compare, see_through
+from tests.integrations.deps import VALUES, Cart, Deps, Login, same_alone, wait_for_a_person
+from tests.integrations.differential import World, see_through
 from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import log, outcome_of, output_of, question
-
-T = TypeVar("T")
-
-
-class Size(Enum):
-    LARGE = "large"
-
-
-class Page(BaseModel, Generic[T]):
-    items: list[T]
-
-
-class Point(NamedTuple):
-    x: int
-    y: int
-
-
-class Cart:
-    def __init__(self, *items):
-        self.items = list(items)
-
-    def __repr__(self):
-        return f"Cart{self.items}"
-
-
-@dataclass(frozen=True, slots=True)
-class Login:
-    user: str
-    password: SecretStr
-
-
-class BankClient:
-    token = "first"
-
-    def __repr__(self):
-        return "client"
-
-
-@dataclass
-class Deps:
-    total: float = 0
-    log: list = field(default_factory=list)
-    notes: dict = field(default_factory=dict)
-    seen: set = field(default_factory=set)
-    cart: Cart = field(default_factory=Cart)
-    page: Page[int] = field(default_factory=lambda: Page[int](items=[]))
-    login: Login = Login("ann", SecretStr("old password"))
-    bank: BankClient = field(default_factory=BankClient)
-    other: Any = None
-
-
-VALUES = [
-    datetime(2030, 1, 2, 3, tzinfo=ZoneInfo("Europe/Oslo")),
-    timedelta(days=-1, microseconds=1),
-    Decimal("1.10"),
-    Size.LARGE,
-    b"\xff",
-    float("inf"),
-    Point(1, 2),
-    Page[Point](items=[Point(1, 2)]),
-    {1: (2,), (3, 4): frozenset({5})},
-    Counter("aab"),
-    defaultdict(list, a=[1]),
-    deque([1], maxlen=2),
-    {"$typed": ["leaf"]},
-    Cart("pen"),
-]
-
-
-def same_alone(run, make=Deps):
-    """Compares `run(deps)`, and what `deps` then holds."""
-
-    async def shown(deps):
-        await run(deps)
-        return repr(deps)
-
-    def build(world):
-        return Agents(lambda content: shown(make()), lambda: durable(shown, lambda turn: make()))
-
-    return compare(Case("Changes", build))
-
-
-async def wait_for_a_person():
-    if recording():
-        await current_turn().approve("Replay after a wait")
 
 
 async def test_changes_of_every_kind_keep_their_types():
@@ -142,129 +52,6 @@ async def test_changes_of_every_kind_keep_their_types():
 
     [shown] = (await same_alone(run)).outputs
     assert "total=501" in shown and "'b': ['old']" in shown
-
-
-async def test_concurrent_tools_each_keep_their_own_changes():
-    async def add(deps, name, delay):
-        for _ in range(2):
-            deps.total += 1
-            deps.notes.setdefault("all", set()).add(len(name))
-            await asyncio.sleep(delay)
-
-    def in_thread(deps):
-        deps.log.append("thread")
-
-    async def asks(deps):
-        deps.total += 10
-        await wait_for_a_person()
-        deps.total += 100
-
-    async def run(deps):
-        await asyncio.gather(
-            use(add, deps, "slow", 0.01, id="1"), use(asks, deps), use(add, deps, "a", 0, id="2")
-        )
-        await asyncio.gather(use(in_thread, deps), use(add, deps, "b", 0, id="3"))
-
-    assert "total=116," in (await same_alone(run)).outputs[0]
-
-
-async def test_tools_in_threads_and_a_tool_that_waits_lose_nothing_and_double_nothing():
-    def add(deps, lock):
-        with lock:
-            deps.total += 1
-
-    async def asks(deps):
-        await wait_for_a_person()
-        deps.log.append("asked")
-
-    async def run(deps):
-        lock = threading.Lock()
-        await asyncio.gather(*(use(add, deps, lock, id=id) for id in "abc"), use(asks, deps))
-
-    assert "total=3, log=['asked']" in (await same_alone(run)).outputs[0]
-
-
-async def test_a_change_before_a_wait_counts_once_beside_a_tool_in_a_thread():
-    async def run(deps):
-        changed = threading.Event()
-
-        def slow():
-            changed.wait()
-
-        async def asks():
-            await asyncio.sleep(0.02)
-            deps.total += 500
-            deps.log.append("before")
-            changed.set()
-            await wait_for_a_person()
-            deps.total += 1
-
-        await asyncio.gather(use(slow), use(asks))
-
-    assert "total=501, log=['before']" in (await same_alone(run)).outputs[0]
-
-
-async def test_a_thread_s_change_during_the_step_of_a_tool_that_waits_is_kept():
-    async def run(deps):
-        stepping, changed = threading.Event(), threading.Event()
-
-        def add():
-            stepping.wait()
-            deps.total += 500
-            changed.set()
-
-        async def asks():
-            await asyncio.sleep(0.02)
-            stepping.set()
-            changed.wait(0.1)
-            await wait_for_a_person()
-
-        await asyncio.gather(use(add), use(asks))
-
-    assert "total=500," in (await same_alone(run)).outputs[0]
-
-
-async def test_a_change_that_may_count_twice_fails_its_call():
-    async def run(deps):
-        handed_off, changed = threading.Event(), threading.Event()
-
-        def slow():
-            changed.wait()
-
-        def add():
-            handed_off.wait()
-            deps.total += 500
-            changed.set()
-
-        async def asks():
-            asyncio.get_running_loop().call_later(0.02, handed_off.set)
-            await asyncio.to_thread(add)
-            await wait_for_a_person()
-
-        await asyncio.gather(use(slow), use(asks))
-
-    async with throwaway(durable(run, lambda turn: Deps()), max_waiting=0) as runtime:
-        assert "may now count twice" in (await see_through(runtime.session(), "go", World())).error
-
-
-async def test_concurrent_changes_count_once_in_data_that_is_loaded_with_them():
-    stored = Deps(total=1000, log=["opened"])
-
-    async def spend(deps, amount):
-        for each in (deps, stored):
-            each.total -= amount
-            each.log.append(amount)
-        await asyncio.sleep(0.01)
-
-    async def run(deps):
-        await asyncio.gather(use(spend, deps, 100, id="1"), use(spend, deps, 200, id="2"))
-        await wait_for_a_person()
-        return [deps.total, deps.log]
-
-    agent = durable(run, lambda turn: Deps(stored.total, stored.log[:]))
-    async with throwaway(agent, max_waiting=0) as runtime:
-        result = await see_through(runtime.session(), "go", World())
-    assert result.output == [700, ["opened", 100, 200]]
 
 
 async def test_an_object_in_two_places_stays_one_object():
@@ -346,54 +133,6 @@ async def test_a_client_of_the_user_s_own_keeps_its_credentials_to_itself():
         session = runtime.session()
         assert (await see_through(session, "go", World())).output == ["first", ["kept"], "Cart[]"]
         assert "hidden" not in repr(await log(session))
-
-
-async def test_what_two_sessions_share_is_in_neither_s_log():
-    cache, looking, done = {}, asyncio.Event(), asyncio.Event()
-
-    async def look(deps):
-        who = current_turn().session_id
-        deps.other[who] = deps.notes["own"] = f"card of {who}"
-        looking.set()
-        if who == "ann":
-            await done.wait()
-
-    async with throwaway(
-        durable(lambda d: use(look, d), lambda turn: Deps(other=cache))
-    ) as runtime:
-        ann = asyncio.ensure_future(output_of(runtime.session("ann")))
-        await looking.wait()
-        await output_of(runtime.session("bob"))
-        done.set()
-        await ann
-        events = repr(await log(runtime.session("ann")))
-    assert "card of ann" in events and "card of bob" not in events
-
-
-async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
-    async def run(deps):
-        first, second, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
-
-        async def early():
-            deps.other = "early"
-            deps.log.append(1)
-            first.set()
-            await second.wait()
-            deps.log.append(3)
-            await ended.wait()
-
-        async def late():
-            await first.wait()
-            deps.other = "late"
-            deps.log.append(2)
-            second.set()
-            await asyncio.sleep(0.01)
-            asyncio.get_running_loop().call_later(0.02, ended.set)
-
-        await asyncio.gather(use(early), use(late))
-
-    [shown] = (await same_alone(run)).outputs
-    assert "log=[1, 2, 3]" in shown and "other='late'" in shown
 
 
 async def test_a_tool_inside_a_tool_changes_the_data_once():

@@ -82,7 +82,8 @@ class Tracker:
         self._tokens: list[str] = []
         self._tick = 0
         self._doubts = _Doubts()
-        self._given: set[int] = set()
+        self._given: dict[int, object] = {}
+        """By id. Each is held here, so that its id stays its own."""
         self._shared: set[int] = set()
         """The ids of the containers that another session was given too. They are not recorded."""
 
@@ -93,13 +94,14 @@ class Tracker:
                 shape = snapshot({name: root}).items[name]
                 self._seen.items[name] = shape
                 self._replayer.start.items[name] = shape
-                self._claim({id(each.value) for _, each in shapes_in(shape)})
+                self._claim({id(each.value): each.value for _, each in shapes_in(shape)})
 
-    def _claim(self, ids: set[int]) -> None:
+    def _claim(self, given: dict[int, object]) -> None:
         with _trackers_lock:
-            self._given |= ids
+            self._given |= given
             for other in _trackers:
-                if (both := ids & other._given) and other._turn.session_id != self._turn.session_id:
+                if other._turn.session_id != self._turn.session_id:
+                    both = given.keys() & other._given.keys()
                     self._shared |= both
                     other._shared |= both
             _trackers.add(self)

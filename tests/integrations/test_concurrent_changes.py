@@ -1,0 +1,182 @@
+"""Each change that concurrent tools make is recorded once, and with its own session."""
+
+import asyncio
+import threading
+
+from tenure.integrations import current_turn
+from tenure.testing import throwaway
+from tests.integrations.deps import Deps, same_alone, wait_for_a_person
+from tests.integrations.differential import World, see_through
+from tests.integrations.plain import durable, use
+from tests.support.sessions import log, output_of
+
+
+async def test_concurrent_tools_each_keep_their_own_changes():
+    async def add(deps, name, delay):
+        for _ in range(2):
+            deps.total += 1
+            deps.notes.setdefault("all", set()).add(len(name))
+            await asyncio.sleep(delay)
+
+    def in_thread(deps):
+        deps.log.append("thread")
+
+    async def asks(deps):
+        deps.total += 10
+        await wait_for_a_person()
+        deps.total += 100
+
+    async def run(deps):
+        await asyncio.gather(
+            use(add, deps, "slow", 0.01, id="1"), use(asks, deps), use(add, deps, "a", 0, id="2")
+        )
+        await asyncio.gather(use(in_thread, deps), use(add, deps, "b", 0, id="3"))
+
+    assert "total=116," in (await same_alone(run)).outputs[0]
+
+
+async def test_tools_in_threads_and_a_tool_that_waits_lose_nothing_and_double_nothing():
+    def add(deps, lock):
+        with lock:
+            deps.total += 1
+
+    async def asks(deps):
+        await wait_for_a_person()
+        deps.log.append("asked")
+
+    async def run(deps):
+        lock = threading.Lock()
+        await asyncio.gather(*(use(add, deps, lock, id=id) for id in "abc"), use(asks, deps))
+
+    assert "total=3, log=['asked']" in (await same_alone(run)).outputs[0]
+
+
+async def test_a_change_before_a_wait_counts_once_beside_a_tool_in_a_thread():
+    async def run(deps):
+        changed = threading.Event()
+
+        def slow():
+            changed.wait()
+
+        async def asks():
+            await asyncio.sleep(0.02)
+            deps.total += 500
+            deps.log.append("before")
+            changed.set()
+            await wait_for_a_person()
+            deps.total += 1
+
+        await asyncio.gather(use(slow), use(asks))
+
+    assert "total=501, log=['before']" in (await same_alone(run)).outputs[0]
+
+
+async def test_a_thread_s_change_during_the_step_of_a_tool_that_waits_is_kept():
+    async def run(deps):
+        stepping, changed = threading.Event(), threading.Event()
+
+        def add():
+            stepping.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            await asyncio.sleep(0.02)
+            stepping.set()
+            changed.wait(0.1)
+            await wait_for_a_person()
+
+        await asyncio.gather(use(add), use(asks))
+
+    assert "total=500," in (await same_alone(run)).outputs[0]
+
+
+async def test_a_change_that_may_count_twice_fails_its_call():
+    async def run(deps):
+        handed_off, changed = threading.Event(), threading.Event()
+
+        def slow():
+            changed.wait()
+
+        def add():
+            handed_off.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            asyncio.get_running_loop().call_later(0.02, handed_off.set)
+            await asyncio.to_thread(add)
+            await wait_for_a_person()
+
+        await asyncio.gather(use(slow), use(asks))
+
+    async with throwaway(durable(run, lambda turn: Deps()), max_waiting=0) as runtime:
+        assert "may now count twice" in (await see_through(runtime.session(), "go", World())).error
+
+
+async def test_concurrent_changes_count_once_in_data_that_is_loaded_with_them():
+    stored = Deps(total=1000, log=["opened"])
+
+    async def spend(deps, amount):
+        for each in (deps, stored):
+            each.total -= amount
+            each.log.append(amount)
+        await asyncio.sleep(0.01)
+
+    async def run(deps):
+        await asyncio.gather(use(spend, deps, 100, id="1"), use(spend, deps, 200, id="2"))
+        await wait_for_a_person()
+        return [deps.total, deps.log]
+
+    agent = durable(run, lambda turn: Deps(stored.total, stored.log[:]))
+    async with throwaway(agent, max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert result.output == [700, ["opened", 100, 200]]
+
+
+async def test_what_two_sessions_share_is_in_neither_s_log():
+    cache, looking, done = {}, asyncio.Event(), asyncio.Event()
+
+    async def look(deps):
+        who = current_turn().session_id
+        deps.other[who] = deps.notes["own"] = f"card of {who}"
+        looking.set()
+        if who == "ann":
+            await done.wait()
+
+    async with throwaway(
+        durable(lambda d: use(look, d), lambda turn: Deps(other=cache))
+    ) as runtime:
+        ann = asyncio.ensure_future(output_of(runtime.session("ann")))
+        await looking.wait()
+        await output_of(runtime.session("bob"))
+        done.set()
+        await ann
+        events = repr(await log(runtime.session("ann")))
+    assert "card of ann" in events and "card of bob" not in events
+
+
+async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
+    async def run(deps):
+        first, second, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def early():
+            deps.other = "early"
+            deps.log.append(1)
+            first.set()
+            await second.wait()
+            deps.log.append(3)
+            await ended.wait()
+
+        async def late():
+            await first.wait()
+            deps.other = "late"
+            deps.log.append(2)
+            second.set()
+            await asyncio.sleep(0.01)
+            asyncio.get_running_loop().call_later(0.02, ended.set)
+
+        await asyncio.gather(use(early), use(late))
+
+    [shown] = (await same_alone(run)).outputs
+    assert "log=[1, 2, 3]" in shown and "other='late'" in shown
