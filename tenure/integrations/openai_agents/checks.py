@@ -19,14 +19,24 @@ _MEMORY = ("session", "conversation_id", "previous_response_id", "auto_previous_
 
 def check_arguments(agent: object, context: object) -> None:
     if not isinstance(agent, sdk.Agent):
+        kind = type(agent)
         raise InvalidArgument(
-            f"Tenure cannot record a {type(agent).__name__}.", "Give durable() an agents.Agent."
+            f"durable() takes an agents.Agent, not a {kind.__module__}.{kind.__name__}.",
+            "Pass one, or import durable from your own framework's module.",
         )
     if context is not None and not callable(context):
         raise InvalidArgument(
             f"context must be a function of the turn, not a {type(context).__name__}.",
             "Write it as context=lambda turn: ..., so that each replay gets a fresh one.",
         )
+    if callable(context):
+        try:
+            inspect.signature(context).bind(None)
+        except (TypeError, ValueError):
+            raise InvalidArgument(
+                "context must be a function that takes the turn, and nothing else.",
+                "Write it as context=lambda turn: ....",
+            ) from None
 
 
 def check_run(options: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import agents as sdk
 from agents.handoffs import _invoke_handoff_with_redaction
 
+from tenure.integrations.openai_agents import policies
 from tenure.integrations.openai_agents.items import arguments_of
 from tenure.integrations.openai_agents.run import Agent, conversation, current
 from tenure.kernel.errors import InvalidArgument
@@ -64,6 +65,7 @@ def recorded(handoff: Handoff, copy_of: Callable[[Agent], Agent]) -> Handoff:
 
     twin = copy(handoff)
     twin.on_invoke_handoff = hand_over
+    policies.record(twin, handoff.tool_name)
     return twin
 
 

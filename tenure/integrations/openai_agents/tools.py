@@ -14,12 +14,12 @@ from agents.tool import _FailureHandlingFunctionToolInvoker as SdkInvoker
 from agents.tool_context import ToolContext
 
 from tenure.integrations.failures import Failed, NotRun
-from tenure.integrations.openai_agents import guardrails, mcp
+from tenure.integrations.openai_agents import guardrails, mcp, policies
 from tenure.integrations.openai_agents.guardrails import settled
 from tenure.integrations.openai_agents.items import arguments_of, packed, unpacked
 from tenure.integrations.openai_agents.run import conversation, current
 from tenure.integrations.openai_agents.sandbox import _Workspace
-from tenure.kernel.errors import InvalidArgument, Uncertain
+from tenure.kernel.errors import EffectFailed, InvalidArgument, Uncertain
 from tenure.kernel.events import Json
 
 _ORIGINAL = "_tenure_original"
@@ -46,6 +46,7 @@ def check(tool: sdk.Tool) -> None:
 def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
     """A copy of the tool. `workspace` is the sandbox that it works in, if it is a capability's."""
     if _ORIGINAL in vars(tool):
+        policies.record(tool, tool.name)  # The SDK may have added an agent's policy for MCP tools.
         return tool
     check(tool)
     twin: Any = copy(tool)
@@ -61,6 +62,7 @@ def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
         twin.on_approval_request = partial(_decide, tool.on_approval_request)
     else:
         return tool
+    policies.record(twin, tool.name)
     vars(twin)[_ORIGINAL] = tool
     return twin  # type: ignore[no-any-return]
 
@@ -106,8 +108,9 @@ class _Invoker(SdkInvoker):
         except Failed as error:
             return str(error) if error.value is None else unpacked(error.value)
         except Exception as error:
-            if isinstance(error, sdk.ToolTimeoutError) and self._tool.timeout_seconds:
-                return await self._handle_timeout(ctx, error)
+            seconds = self._tool.timeout_seconds
+            if seconds and isinstance(error, sdk.ToolTimeoutError | EffectFailed):
+                return await self._handle_timeout(ctx, error, seconds)
             return await self._handle(ctx, input, error)
 
     async def _call(self, context: ToolContext[Any], arguments: str) -> Json:
@@ -167,13 +170,19 @@ class _Invoker(SdkInvoker):
         report = self._own._on_handled_error if self._own else lambda *_: None
         return await SdkInvoker(fail, report, function_tool=self._tool)(context, arguments)
 
-    async def _handle_timeout(self, context: ToolContext[Any], error: sdk.ToolTimeoutError) -> Any:
+    async def _handle_timeout(
+        self, context: ToolContext[Any], error: Exception, seconds: float
+    ) -> Any:
+        """`error` is the timeout, or a person's verdict that the call which timed out failed."""
+        verdict = ""
+        if isinstance(error, EffectFailed):
+            verdict, error = f" {error}", sdk.ToolTimeoutError(self._tool.name, seconds)
         if self._tool.timeout_behavior == "raise_exception":
             raise error
         if self._tool.timeout_error_function:
             return await settled(self._tool.timeout_error_function(context, error))
         setattr(context, sdk_tools._DEFAULT_FAILURE_HANDLED_ATTR, True)
-        return str(error)
+        return f"{error}{verdict}"
 
 
 async def _invoke_custom(

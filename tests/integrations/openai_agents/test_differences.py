@@ -65,6 +65,30 @@ async def test_a_timeout_is_uncertain(world):
         assert await output(session, "m") == "paid by hand"
 
 
+@pytest.mark.parametrize(
+    ("own", "heard"),
+    [
+        (None, "Tool 'pay' timed out after 0.01 seconds. Effect 'pay' was resolved as failed"),
+        (lambda context, error: f"Too slow for {error.timeout_seconds}", "Too slow for 0.01"),
+    ],
+)
+async def test_a_timeout_that_is_resolved_as_failed_is_the_sdks_timeout(world, own, heard):
+    @function_tool(timeout=0.01, timeout_error_function=own)
+    async def pay():
+        await asyncio.Event().wait()
+
+    agent = Agent("a", model=Scripted(world, call("pay"), echo), tools=[pay])
+    async with throwaway(durable(agent)) as runtime:
+        await (session := runtime.session()).send("go", input_id="m")
+        await session.resolve((await question(session)).id, "fail")
+        assert (await output(session, "m")).startswith(heard)
+
+
+def test_a_context_function_must_take_the_turn():
+    with pytest.raises(tenure.InvalidArgument, match="takes the turn"):
+        durable(Agent("a"), context=dict)
+
+
 async def test_an_edited_approval_runs_the_edit_and_the_model_hears_of_it():
     world = World({"pay": {"usd": 2}})
     model = Scripted(world, call("pay", usd=900), "Done.")
