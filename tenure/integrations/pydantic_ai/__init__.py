@@ -1,10 +1,12 @@
 """Runs a pydantic-ai agent in Tenure's sessions, as one of its durable-execution engines.
 
 run         `durable`, with `checks` for what it refuses
-capability  the engine's hooks: notes, steering, approvals; `models` records model requests
+capability  the engine's hooks: notes and steering; `models` records model requests
 toolsets    where in a tree of toolsets each call is recorded; `calls` records one
+policies    which tools are offered and need approval; `gates`, what hooks let through
+deferred    answers approvals, and calls that are carried out elsewhere
 outcomes    what a tool returned or raised, as JSON; `mcp` says what a server's errors mean
-subagents   gives the capability to an agent that a tool or a hook runs
+subagents   gives the capability to an agent that a tool or a hook runs; `usage` counts its use
 messages    the conversation, as JSON
 """
 

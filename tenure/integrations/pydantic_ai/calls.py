@@ -7,7 +7,6 @@ state is recorded with its result, and what a replay could not repeat raises a `
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +19,8 @@ from pydantic_ai.durable_exec import _toolset as results
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.options import Hints
-from tenure.integrations.pydantic_ai import mcp, outcomes
-from tenure.kernel.errors import Uncertain
+from tenure.integrations.pydantic_ai import mcp, outcomes, usage
+from tenure.kernel.errors import EffectFailed, Uncertain
 from tenure.kernel.events import Json
 
 Body = Callable[[ai.RunContext[Any]], Awaitable[Any]]
@@ -37,8 +36,7 @@ class _Call:
     body: Body
     server: Any = None
     """The MCP server whose tool it is."""
-    shares_context: bool = False
-    """The code is given `ctx` itself, and not the copy that `body` gets."""
+    timeout: float | None = None
 
     _is_repeatable = True
     _is_server_error = _has_counted = False
@@ -95,20 +93,18 @@ class _Call:
     def _as_alone(self, error: Exception) -> Exception:
         if isinstance(error, ServerError) and self.server:
             return mcp.tool_error(self.server, str(error))
-        return ai.ModelRetry(str(error)) if isinstance(error, Failed) else error
+        if isinstance(error, EffectFailed) and self.timeout:
+            return ai.ModelRetry(f"Timed out after {self.timeout} seconds. {error}")
+        return ai.ModelRetry(str(error)) if isinstance(error, Failed | EffectFailed) else error
 
     async def _run(self) -> Json:
-        # With a count of its own, what its sub-agents use is told from what concurrent calls do.
-        before = copy(self.ctx.usage)
-        usage = self.ctx.usage if self.shares_context else copy(before)
-        self._has_counted = self.shares_context
-        ctx = results.guard_run_context(
-            replace(self.ctx, usage=usage), unit_noun="call", container_noun="turn"
-        )
+        self._has_counted = True
+        ctx = results.guard_run_context(replace(self.ctx), unit_noun="call", container_noun="turn")
         compaction = ctx._compaction_requests = _Compaction()
         self._is_server_error = False
         try:
             with (
+                usage.tally(ctx.usage) as used,
                 _run_context.durable_unit_scope(),
                 _run_context.set_current_run_context(ctx),
                 _run_context.guarding_tool_call(replace(ctx)),
@@ -117,11 +113,11 @@ class _Call:
         except Exception as error:
             if self._is_server_error:
                 raise ServerError(str(error)) from error
-            if usage != before:
-                vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, usage - before)
+            if used.has_values():
+                vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, used)
             raise
-        if usage != before:
-            result = replace(result, usage_delta=usage - before)
+        if used.has_values():
+            result = replace(result, usage_delta=used)
         outcome = outcomes.dump(result)
         if asked := compaction.requested:
             outcome["compaction"] = {"reason": asked.reason, "focus": asked.focus}

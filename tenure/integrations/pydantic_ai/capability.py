@@ -16,12 +16,11 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_core import to_jsonable_python
 
-from tenure.integrations.conversation import Conversation, current_turn, recording, refusal
+from tenure.integrations.conversation import current_turn, recording
 from tenure.integrations.pydantic_ai import messages, models
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.models import emit
 from tenure.integrations.pydantic_ai.toolsets import _RecordTools
-from tenure.kernel.events import Json
 
 
 class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
@@ -96,17 +95,6 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
             await messages.note(conversation, ctx.messages)
         return await super().before_model_request(ctx, request_context)
 
-    async def handle_deferred_tool_calls(
-        self, ctx: ai.RunContext[Any], *, requests: ai.DeferredToolRequests
-    ) -> ai.DeferredToolResults | None:
-        if (conversation := recording()) is None:
-            return None
-        asked = [_approval(conversation, call) for call in requests.approvals]
-        awaited = [_result(conversation, call, requests.metadata) for call in requests.calls]
-        answers = await asyncio.gather(*asked, *awaited)
-        approvals, results = dict(answers[: len(asked)]), dict(answers[len(asked) :])
-        return requests.build_results(approvals=approvals, calls=results)
-
     async def wrap_output_process(
         self, ctx: ai.RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
     ) -> Any:
@@ -124,7 +112,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
             except ai.exceptions.ToolRetryError as retry:
                 raise ai.ModelRetry(str(retry.tool_retry.content)) from retry
 
-        recorded = _Call(conversation, ctx, body, shares_context=True)
+        recorded = _Call(conversation, ctx, body)
         return await recorded.as_tool(output_context.function_name or "output", id, arguments)
 
     # ---- Model requests ----
@@ -205,25 +193,3 @@ def _fitted(params: Any) -> Any:
     conversation = recording()
     assert conversation
     return replace(params, messages=messages.fit(conversation, params.messages))
-
-
-async def _approval(conversation: Conversation, call: ai.ToolCallPart) -> tuple[str, Any]:
-    if asked := await conversation.approve(call.tool_name, call.args_as_dict()):
-        return call.tool_call_id, ai.ToolApproved(override_args=asked.arguments)
-    return call.tool_call_id, ai.ToolDenied(refusal(asked))
-
-
-async def _result(
-    conversation: Conversation, call: ai.ToolCallPart, metadata: dict[str, Json]
-) -> tuple[str, Any]:
-    """Waits for the result of a call that is carried out elsewhere."""
-    id = call.tool_call_id
-    preview = {"arguments": call.args_as_dict(), "metadata": metadata.get(id), "result": None}
-    name = f"result of {call.tool_name}"
-    given = await conversation.turn.approve(name, preview=preview, editable=True)
-    if not given:
-        return id, ai.ToolFailed(given.reason or "This call failed.")
-    if (edited := given.arguments) is None:
-        return id, "A person said that this call was done, and gave no result."
-    is_form = isinstance(edited, dict) and "result" in edited and edited.keys() <= preview.keys()
-    return id, ai.ToolReturn(edited["result"] if is_form else edited)

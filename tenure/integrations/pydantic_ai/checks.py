@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +33,9 @@ _VARYING_HOOKS = ("prepare_tools", "get_wrapper_toolset", "for_run")
 
 def check_agent(agent: AbstractAgent[Any, Any], deps: object, keywords: dict[str, Any]) -> None:
     if not isinstance(agent, AbstractAgent):
+        kind = type(agent)
         raise InvalidArgument(
-            f"durable() takes a pydantic-ai agent, not a {type(agent).__name__}.",
+            f"durable() takes a pydantic-ai agent, not a {kind.__module__}.{kind.__name__}.",
             "Pass an Agent, or import durable from your own framework's module.",
         )
     if deps is not None and not callable(deps):
@@ -41,6 +43,14 @@ def check_agent(agent: AbstractAgent[Any, Any], deps: object, keywords: dict[str
             f"deps must be a function of the turn, not a {type(deps).__name__}.",
             "Write it as deps=lambda turn: Deps(...).",
         )
+    if callable(deps):
+        try:
+            inspect.signature(deps).bind(None)
+        except (TypeError, ValueError):
+            raise InvalidArgument(
+                "deps must be a function that takes the turn, and nothing else.",
+                "Write it as deps=lambda turn: Deps(...).",
+            ) from None
     for keyword, instead in _REFUSED.items():
         if keyword in keywords:
             raise UnsupportedCapability(f"durable() cannot pass on {keyword}.", instead)
@@ -120,7 +130,7 @@ def _capabilities(agent: AbstractAgent[Any, Any], run: dict[str, Any]) -> Iterat
 
 def _may_change_tools(capability: AbstractCapability[Any]) -> bool:
     kind = type(capability)
-    if kind.__name__ in ("ToolSearch", "RecordTools") or isinstance(capability, TenureDurability):
+    if kind.__name__ in ("ToolSearch", "_RecordTools") or isinstance(capability, TenureDurability):
         return False
     is_own = (
         getattr(kind, hook) is not getattr(AbstractCapability, hook) for hook in _VARYING_HOOKS

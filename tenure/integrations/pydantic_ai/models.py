@@ -16,6 +16,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
 from tenure.integrations import outages
 from tenure.integrations.conversation import Work, recording
+from tenure.integrations.pydantic_ai import usage
 from tenure.kernel.events import Json
 
 _OUTAGES = (
@@ -64,7 +65,10 @@ class _Backend(engine.JournalCallableOperationBackend[Any]):
             return await conversation.call(name[-256:], body, key=key)
         request = next(each for each in cache_key if isinstance(each, ModelRequestParameters))
         hosted = [tool.unique_id for tool in request.native_tools if tool.kind not in _HARMLESS]
-        return await conversation.model(body, is_outage, _measure, key=key, hosted=hosted)
+        answer = await conversation.model(body, is_outage, _measure, key=key, hosted=hosted)
+        if ctx and conversation.is_cut:
+            await usage.add_summaries(ctx.usage)
+        return answer
 
 
 def lend(model: Model[Any], name: str | None) -> str:

@@ -13,7 +13,7 @@ from pydantic_ai.models import Model
 
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.options import Options, check_keywords
-from tenure.integrations.pydantic_ai import checks, messages, subagents
+from tenure.integrations.pydantic_ai import checks, messages, subagents, usage
 from tenure.integrations.pydantic_ai.capability import with_durability
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
@@ -46,10 +46,17 @@ def durable(
     subagents.install()
 
     async def run(turn: Turn) -> Any:
+        with usage.counting_summaries():
+            return await answer(turn)
+
+    async def answer(turn: Turn) -> Any:
         with subagents.recorded():
             conversation = await Conversation.open(turn, options, messages.DIALECT)
         installed = [await _installed(conversation)] if installed_tools else []
         with conversation.entered():
+            used = ai.RunUsage()
+            if options.summarize and options.max_history_tokens is not None:
+                await usage.add_summaries(used)
             own_deps = deps and deps(turn)
             conversation.track(deps=own_deps)
             with subagents.recorded(beside=capabilities, deps=own_deps):
@@ -57,6 +64,7 @@ def durable(
                     messages.prompt_of(conversation.prompt),
                     message_history=messages.load(conversation.past),
                     deps=own_deps,
+                    usage=used,
                     toolsets=[*toolsets, *installed],
                     capabilities=capabilities,
                     **keywords,

@@ -1,7 +1,8 @@
 """Records an agent that a tool, a hook or a summariser runs inside a turn.
 
 pydantic-ai has no way to give a capability to runs that someone else starts. So `Agent.iter`, which
-every way of running an agent goes through, is wrapped. Outside a turn the wrapper does nothing.
+every way of running an agent goes through, is wrapped. So is `run`, which hands a run on a thread's
+own loop to the turn's. Outside a turn the wrappers do nothing.
 """
 
 from __future__ import annotations
@@ -16,10 +17,13 @@ from typing import Any
 
 import pydantic_ai as ai
 from pydantic_ai._run_context import _IN_DURABLE_UNIT
+from pydantic_ai.agent import AbstractAgent
 
 from tenure.integrations.conversation import recording
+from tenure.integrations.pydantic_ai import usage
 from tenure.integrations.pydantic_ai.capability import with_durability
 from tenure.integrations.pydantic_ai.scopes import setting
+from tenure.kernel.errors import InvalidArgument
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,29 @@ def recorded(*, beside: list[Any] | None = None, deps: object = None) -> Iterato
 @cache
 def install() -> None:
     alone: Any = ai.Agent.iter
+    run_alone: Any = AbstractAgent.run
+
+    @wraps(run_alone)
+    async def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        # pydantic-ai names an agent by its caller's variable, and looks past frames with a `self`.
+        running, top = run_alone(self, *args, **keywords), _top.get()
+        if top and recording() and top.loop is not asyncio.get_running_loop():
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(running, top.loop))
+        return await running
 
     @wraps(alone)
     def iterate(agent: ai.Agent[Any, Any], /, *args: Any, **keywords: Any) -> Any:
         top = _top.get()
-        # A run on a thread's own loop cannot reach the turn, and is part of the call around it.
-        in_turn = top and recording() and top.loop is asyncio._get_running_loop()
-        if top and in_turn and not top.is_it(keywords.get("capabilities") or []):
-            return _nested(top, alone, agent, args, keywords)
-        return alone(agent, *args, **keywords)
+        if not (top and recording()) or top.is_it(keywords.get("capabilities") or []):
+            return alone(agent, *args, **keywords)
+        if top.loop is not asyncio._get_running_loop():
+            raise InvalidArgument(
+                "Tenure cannot record agent.iter or a streamed run on a thread's own event loop.",
+                "Make the tool async, or use agent.run.",
+            )
+        return _nested(top, alone, agent, args, keywords)
 
+    AbstractAgent.run = run  # type: ignore[method-assign,assignment]
     ai.Agent.iter = iterate  # type: ignore[method-assign,assignment]
 
 
@@ -70,4 +87,5 @@ async def _nested(
         outer.track(**{f"deps of sub-agent {outer.turn.uuid().hex[:8]}": deps})
     with outer.nested("sub-agent"), setting(_IN_DURABLE_UNIT, False):
         async with alone(agent, *args, **keywords) as run:
-            yield run
+            with usage.of_sub_agent(outer, run.usage):
+                yield run

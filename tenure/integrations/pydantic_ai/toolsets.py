@@ -1,7 +1,8 @@
 """Where in a run's tree of toolsets each call is recorded.
 
 That is at the first toolset on its way that may act: a wrapper of the user's own, or a leaf.
-pydantic-ai's own wrappers only rename, filter and ask, so they run again on a replay.
+pydantic-ai's own wrappers only rename, filter and ask, so they run again on a replay, and
+`policies` records what they decide.
 """
 
 from __future__ import annotations
@@ -20,27 +21,31 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec._toolset import run_args_validator
 
 from tenure.integrations.conversation import Conversation, recording
-from tenure.integrations.pydantic_ai import mcp
+from tenure.integrations.pydantic_ai import deferred, mcp, policies
 from tenure.integrations.pydantic_ai.calls import _Call
+from tenure.integrations.pydantic_ai.gates import _Gated, _RecordHooks
+from tenure.integrations.pydantic_ai.policies import Tools, Toolset
 from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.events import Json
-
-Toolset = ai.AbstractToolset[Any]
-Tools = dict[str, ai.ToolsetTool[Any]]
 
 _DEFINITIONS = dict[str, ai.ToolDefinition]
 
 _running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
 
 
-class _RecordTools(AbstractCapability[Any]):
+class _RecordTools(_RecordHooks):
     """The outermost capability, so that it sees the toolsets that the others add."""
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
 
     def get_wrapper_toolset(self, toolset: Toolset) -> Toolset | None:
-        return _recorded(toolset, count()) if recording() else None
+        return _Gated(_recorded(toolset, count())) if recording() else None
+
+    async def handle_deferred_tool_calls(
+        self, ctx: ai.RunContext[Any], *, requests: ai.DeferredToolRequests
+    ) -> ai.DeferredToolResults | None:
+        return await deferred.answer(ctx, requests)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -59,7 +64,7 @@ def _recorded(toolset: Toolset, servers: Iterator[int]) -> Toolset:
     else:
         return _Recorded(toolset) if toolset._executes_tools else toolset
     is_built_in = type(toolset).call_tool.__module__.startswith("pydantic_ai.")
-    return toolset if is_built_in else _RecordedWrapper(toolset)
+    return policies.recorded(toolset) if is_built_in else _RecordedWrapper(toolset)
 
 
 @dataclass
@@ -68,7 +73,7 @@ class _Recorded(ai.WrapperToolset[Any]):
         return self.wrapped._lists_without_user_functions()
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
-        tools = await self.wrapped.get_tools(ctx)
+        tools = await policies.tools_of(self.wrapped, ctx)
         return {name: _with_recorded_validator(tool) for name, tool in tools.items()}
 
     async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
@@ -81,7 +86,8 @@ class _Recorded(ai.WrapperToolset[Any]):
                 return await self.wrapped.call_tool(name, tool_args, guarded, tool)
 
         server = mcp.server_of(self.wrapped, name, tool.tool_def)
-        return await _Call(conversation, ctx, body, server).as_tool(
+        timeout = tool.tool_def.timeout or getattr(tool.toolset, "timeout", None)
+        return await _Call(conversation, ctx, body, server, timeout).as_tool(
             call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
         )
 

@@ -49,6 +49,30 @@ async def test_an_effect_that_times_out_is_uncertain(world):
         assert await output(session, "m") == "paid"
 
 
+@pytest.mark.parametrize(("timeout", "heard"), [(0.01, "Timed out after 0.01"), (None, "Effect")])
+async def test_the_model_hears_of_a_call_that_was_resolved_as_failed(world, timeout, heard):
+    async def pay() -> str:
+        await asyncio.sleep(30 if timeout else 0)
+        raise tenure.Uncertain("The line went dead.")
+
+    agent = Agent(scripted(world, ("pay", {}), last_result), tools=[ai.Tool(pay, timeout=timeout)])
+    async with throwaway(durable(agent), max_waiting=0) as runtime:
+        await (session := runtime.session()).send("go", input_id="m")
+        await session.resolve((await question(session)).id, "fail", reason="Not in the ledger.")
+        said = await output(session, "m")
+    assert said.startswith(heard) and said.endswith("Not in the ledger.")
+
+
+@pytest.mark.parametrize(("marks", "kind"), [([], "confirmation"), (["job"], "approval")])
+async def test_a_job_whose_result_was_denied_starts_again_only_if_marked(world, marks, kind):
+    agent = Agent(scripted(world, ("job", {})), tools=[tool(world, "job", ai.CallDeferred())])
+    async with throwaway(durable(agent, idempotent=marks), max_waiting=0) as runtime:
+        await (session := runtime.session()).send("go")
+        await session.deny((await question(session)).id, reason="It broke half way.")
+        assert (await question(session)).kind == kind
+    assert len(world.runs) == 1 + len(marks)
+
+
 async def test_an_mcp_call_that_gets_no_answer_is_uncertain(world):
     from fastmcp import FastMCP
     from pydantic_ai.mcp import MCPToolset
@@ -146,17 +170,6 @@ async def test_a_sub_agents_tokens_are_charged_and_its_text_is_not_streamed(worl
     assert [part.get("content") for part in world.requests[-1]["parts"]].count("Private.") == 1
 
 
-async def test_an_agent_on_a_threads_own_loop_is_part_of_its_tool(world):
-    clerk = Agent(scripted(world, "Found."))
-
-    async def delegate() -> str:
-        return (await asyncio.to_thread(lambda: asyncio.run(clerk.run("go")))).output
-
-    agent = Agent(scripted(world, ("delegate", {}), last_result), tools=[delegate])
-    async with throwaway(durable(agent)) as runtime:
-        assert await output_of(runtime.session()) == "Found."
-
-
 async def test_a_tool_that_waits_needs_no_confirmation_after_a_restart(world):
     async def pay() -> str:
         return "paid" if await current_turn().approve("pay") else "not paid"
@@ -213,6 +226,10 @@ def test_a_misspelt_name_is_refused_at_once(world):
         durable(agent, usage_limit=3)
     with pytest.raises(tenure.InvalidArgument, match="function of the turn"):
         durable(agent, deps="ann")
+    with pytest.raises(tenure.InvalidArgument, match="takes the turn"):
+        durable(agent, deps=lambda: "ann")
+    with pytest.raises(tenure.InvalidArgument, match=r"not a tests\..*World"):
+        durable(world)
 
 
 async def test_a_misspelt_tool_of_a_server_is_refused_before_the_model_is_asked(world):

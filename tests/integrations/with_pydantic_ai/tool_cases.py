@@ -109,7 +109,9 @@ def a_read_only_tool_times_out(world):
 
 
 @case(
-    "Approvals", "This call was denied, and did not run. Too much.", answers={"mail": "Too much."}
+    "Approvals",
+    "This call was denied, and did not run. The reason given: Too much.",
+    answers={"mail": "Too much."},
 )
 def one_approved_and_one_denied(world):
     tools = [tool(world, name, requires_approval=True) for name in ("pay", "mail")]

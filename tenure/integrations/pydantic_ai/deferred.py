@@ -1,0 +1,100 @@
+"""Answers the calls that a run has deferred: those to approve, and those carried out elsewhere."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai import durable_exec as engine
+
+from tenure.integrations.conversation import Conversation, recording, refusal
+from tenure.integrations.failures import Failed
+from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
+from tenure.integrations.pydantic_ai.scopes import setting
+from tenure.kernel.events import Json
+from tenure.kernel.identity import digest
+
+_offered: ContextVar[object] = ContextVar("tenure_deferred_calls", default=None)
+
+
+async def answer(
+    ctx: ai.RunContext[Any], requests: ai.DeferredToolRequests
+) -> ai.DeferredToolResults | None:
+    """The agent's own handlers go first, and the session is asked about the calls they leave."""
+    conversation = recording()
+    if conversation is None or _offered.get() is requests:
+        return None
+    results = await _own_answers(ctx, requests)
+    if left := requests.remaining(results):
+        asked = [_approval(conversation, call) for call in left.approvals]
+        awaited = [_result(conversation, call, left.metadata) for call in left.calls]
+        answers = await asyncio.gather(*asked, *awaited)
+        approvals, calls = dict(answers[: len(asked)]), dict(answers[len(asked) :])
+        results.update(left.build_results(approvals=approvals, calls=calls))
+    failed = {
+        digest([call.tool_name, call.args_as_dict()]): (call, error.message)
+        for call in requests.calls
+        if isinstance(error := results.calls[call.tool_call_id], ai.ToolFailed | ai.ModelRetry)
+    }
+    for call, reason in failed.values():
+        await _record_failure(conversation, ctx, call, reason)
+    return results
+
+
+async def _own_answers(
+    ctx: ai.RunContext[Any], requests: ai.DeferredToolRequests
+) -> ai.DeferredToolResults:
+    """A handler runs again on a replay, but what it first said of each approval holds."""
+    results = None
+    if has_hook(ctx, "handle_deferred_tool_calls") and ctx.root_capability:
+        with setting(_offered, requests):
+            results = await ctx.root_capability.handle_deferred_tool_calls(ctx, requests=requests)
+        results = results or ai.DeferredToolResults()
+        now = engine.JSON_CODEC.dump(_APPROVALS, results.approvals)
+        if (first := await first_answer("approval handler", [ctx.run_step], now)) != now:
+            results.approvals = engine.JSON_CODEC.load(_APPROVALS, first)
+    return results or ai.DeferredToolResults()
+
+
+_APPROVALS = dict[str, bool | ai.ToolApproved | ai.ToolDenied]
+
+
+async def _record_failure(
+    conversation: Conversation, ctx: Any, call: ai.ToolCallPart, reason: str
+) -> None:
+    """The effect that started the job is on record as done. With this one, a repeat asks first."""
+
+    async def fail() -> Json:
+        raise Failed(reason)
+
+    tool = ctx.tool_manager.get_tool_def(call.tool_name)
+    if tool is None or tool.kind == "external" or tool.durable is False:
+        return
+    if not (tool.annotations and (tool.annotations.read_only or tool.annotations.idempotent)):
+        with suppress(Failed):
+            await conversation.tool(call.tool_name, call.tool_call_id, call.args_as_dict(), fail)
+
+
+async def _approval(conversation: Conversation, call: ai.ToolCallPart) -> tuple[str, Any]:
+    if asked := await conversation.approve(call.tool_name, call.args_as_dict()):
+        return call.tool_call_id, ai.ToolApproved(override_args=asked.arguments)
+    return call.tool_call_id, ai.ToolDenied(refusal(asked))
+
+
+async def _result(
+    conversation: Conversation, call: ai.ToolCallPart, metadata: dict[str, Json]
+) -> tuple[str, Any]:
+    """Waits for the result of a call that is carried out elsewhere."""
+    id = call.tool_call_id
+    preview = {"arguments": call.args_as_dict(), "metadata": metadata.get(id), "result": None}
+    name = f"result of {call.tool_name}"
+    given = await conversation.turn.approve(name, preview=preview, editable=True)
+    if not given:
+        return id, ai.ToolFailed(given.reason or "This call failed.")
+    if (edited := given.arguments) is None:
+        return id, "A person said that this call was done, and gave no result."
+    is_form = isinstance(edited, dict) and "result" in edited and edited.keys() <= preview.keys()
+    return id, ai.ToolReturn(edited["result"] if is_form else edited)

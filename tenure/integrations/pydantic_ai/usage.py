@@ -1,0 +1,89 @@
+"""What sub-agents add to a run's usage, which a replay must add without running them.
+
+Concurrent calls share the run's own object, since pydantic-ai holds the requests that are under way
+against its limits by that object. So it is made to tell each call's part from the others'.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from functools import cache
+from typing import Any
+
+import pydantic_ai as ai
+from pydantic_ai import durable_exec as engine
+
+from tenure.integrations.conversation import Conversation
+from tenure.integrations.history import CUT
+from tenure.integrations.pydantic_ai.policies import first_answer
+from tenure.integrations.pydantic_ai.scopes import setting
+
+_tallies: ContextVar[tuple[tuple[ai.RunUsage, ai.RunUsage], ...]]
+_tallies = ContextVar("tenure_usage_tallies", default=())
+_summaries: ContextVar[list[ai.RunUsage]] = ContextVar("tenure_usage_of_summaries")
+
+
+@contextmanager
+def tally(usage: ai.RunUsage) -> Iterator[ai.RunUsage]:
+    """Gives the count of what this block, and the tasks that it starts, add to `usage`."""
+    kind: type = type(usage)
+    usage.__class__, part = _tallied(kind), ai.RunUsage()
+    with setting(_tallies, (*_tallies.get(), (usage, part))):
+        yield part
+
+
+@contextmanager
+def counting_summaries() -> Iterator[None]:
+    """Goes around a turn."""
+    with setting(_summaries, []):
+        yield
+
+
+@contextmanager
+def of_sub_agent(caller: Conversation, usage: ai.RunUsage) -> Iterator[None]:
+    """Goes around a sub-agent's run. If it is a summariser's, its use is kept for the turn's."""
+    is_summarizer = caller._prefix == f"{CUT}/"
+    before = copy(usage)
+    try:
+        yield
+    finally:
+        if is_summarizer:
+            _summaries.get().append(usage - before)
+
+
+async def add_summaries(usage: ai.RunUsage) -> None:
+    """Adds what summarisers have used since the last time. It is a step."""
+    unadded = _summaries.get([])
+    now = engine.JSON_CODEC.dump(ai.RunUsage, sum(unadded, ai.RunUsage()))
+    unadded.clear()
+    usage.incr(engine.JSON_CODEC.load(ai.RunUsage, await first_answer("summary usage", [], now)))
+
+
+@cache
+def _tallied(kind: type) -> type:
+    return kind if issubclass(kind, _Tallied) else type(kind.__name__, (_Tallied, kind), {})
+
+
+class _Tallied(ai.RunUsage):
+    def __setattr__(self, name: str, value: Any) -> None:
+        parts = _parts_of(self)
+        before = copy(self) if parts else self
+        super().__setattr__(name, value)
+        for part in parts:
+            part.incr(self - before)
+
+    def incr(self, incr_usage: Any) -> None:
+        """The details are changed in place, so `__setattr__` does not see them."""
+        super().incr(incr_usage)
+        for part in _parts_of(self):
+            part.incr(ai.RunUsage(details=incr_usage.details))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ai.RunUsage) and vars(self) == vars(other)
+
+
+def _parts_of(usage: ai.RunUsage) -> list[ai.RunUsage]:
+    return [part for whole, part in _tallies.get() if whole is usage]
