@@ -4,15 +4,9 @@ import array
 import asyncio
 import sys
 import threading
-from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
-from decimal import Decimal
-from enum import Enum
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
-from zoneinfo import ZoneInfo
 
 import httpx
 import pytest
@@ -24,94 +18,10 @@ from tenure.integrations.changes import encoding
 from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
-from tests.integrations.differential import Agents, Case, World, compare, see_through
+from tests.integrations.deps import VALUES, Cart, Deps, Login, same_alone, wait_for_a_person
+from tests.integrations.differential import World, see_through
 from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import log, outcome_of, output_of, question
-
-T = TypeVar("T")
-
-
-class Size(Enum):
-    LARGE = "large"
-
-
-class Page(BaseModel, Generic[T]):
-    items: list[T]
-
-
-class Point(NamedTuple):
-    x: int
-    y: int
-
-
-class Cart:
-    def __init__(self, *items):
-        self.items = list(items)
-
-    def __repr__(self):
-        return f"Cart{self.items}"
-
-
-@dataclass(frozen=True, slots=True)
-class Login:
-    user: str
-    password: SecretStr
-
-
-class BankClient:
-    token = "first"
-
-    def __repr__(self):
-        return "client"
-
-
-@dataclass
-class Deps:
-    total: float = 0
-    log: list = field(default_factory=list)
-    notes: dict = field(default_factory=dict)
-    seen: set = field(default_factory=set)
-    cart: Cart = field(default_factory=Cart)
-    page: Page[int] = field(default_factory=lambda: Page[int](items=[]))
-    login: Login = Login("ann", SecretStr("old password"))
-    bank: BankClient = field(default_factory=BankClient)
-    other: Any = None
-
-
-VALUES = [
-    datetime(2030, 1, 2, 3, tzinfo=ZoneInfo("Europe/Oslo")),
-    timedelta(days=-1, microseconds=1),
-    Decimal("1.10"),
-    Size.LARGE,
-    b"\xff",
-    float("inf"),
-    Point(1, 2),
-    Page[Point](items=[Point(1, 2)]),
-    {1: (2,), (3, 4): frozenset({5})},
-    Counter("aab"),
-    defaultdict(list, a=[1]),
-    deque([1], maxlen=2),
-    {"$typed": ["leaf"]},
-    Cart("pen"),
-]
-
-
-def same_alone(run, make=Deps):
-    """Compares `run(deps)`, and what `deps` then holds."""
-
-    async def shown(deps):
-        await run(deps)
-        return repr(deps)
-
-    def build(world):
-        return Agents(lambda content: shown(make()), lambda: durable(shown, lambda turn: make()))
-
-    return compare(Case("Changes", build))
-
-
-async def wait_for_a_person():
-    if recording():
-        await current_turn().approve("Replay after a wait")
 
 
 async def test_changes_of_every_kind_keep_their_types():
@@ -144,70 +54,85 @@ async def test_changes_of_every_kind_keep_their_types():
     assert "total=501" in shown and "'b': ['old']" in shown
 
 
-async def test_concurrent_tools_each_keep_their_own_changes():
-    async def add(deps, name, delay):
-        for _ in range(2):
-            deps.total += 1
-            deps.notes.setdefault("all", set()).add(len(name))
-            await asyncio.sleep(delay)
+async def test_an_object_in_two_places_stays_one_object():
+    async def select(deps):
+        deps.other = deps.log[0]
 
-    def in_thread(deps):
-        deps.log.append("thread")
+    async def reorder(deps):
+        deps.log.reverse()
 
-    async def asks(deps):
-        deps.total += 10
+    async def move(deps):
+        (cart := deps.log.pop(0)).items.append("moved")
+        deps.notes["moved"] = cart
+
+    async def create(deps):
+        deps.log.append(new := Cart())
+        deps.notes["new"] = {"cart": new}
+
+    async def fill(deps):
+        for cart in (deps.other, deps.notes["moved"], deps.notes["new"]["cart"]):
+            cart.items.append("paid")
+
+    async def run(deps):
+        held = deps.log[2]
+        for tool in (select, reorder, move, create, fill):
+            await use(tool, deps)
+        deps.notes["held"] = repr(held)
+
+    [shown] = (await same_alone(run, lambda: Deps(log=[Cart(1), Cart(2), Cart(3)]))).outputs
+    assert "log=[Cart[2], Cart[1, 'paid'], Cart['paid']]" in shown
+    assert "'held': \"Cart[3, 'moved', 'paid']\"" in shown
+
+
+class Ticket(BaseModel):
+    items: list = []
+
+    def close(self): ...
+
+
+@dataclass
+class LegalClient:
+    items: list = field(default_factory=list)
+    close: int = 0
+
+
+class Basket(Cart):
+    async def total(self): ...
+
+
+class Bank:
+    def __init__(self, token="first"):
+        self.access_token, self.headers, self.items = token, {}, []
+
+    async def aclose(self): ...
+
+
+@pytest.mark.parametrize("cls", [Ticket, LegalClient, Basket])
+async def test_data_that_looks_like_a_client_is_recorded(cls):
+    async def add(deps):
+        deps.other.items.append("kept")
+        deps.log.append(cls())
+
+    assert "kept" in (await same_alone(lambda d: use(add, d), lambda: Deps(other=cls()))).outputs[0]
+
+
+async def test_a_client_of_the_user_s_own_keeps_its_credentials_to_itself():
+    async def log_in(deps):
+        deps.other.access_token = deps.other.headers["x"] = "hidden token"
+        deps.other.pages = iter([])
+        deps.other.items.append("kept")
+        deps.cart = Bank("hidden other")
+        deps.cart.items.append("hidden item")
+
+    async def run(deps):
+        await use(log_in, deps)
         await wait_for_a_person()
-        deps.total += 100
+        return [deps.other.access_token, deps.other.items, repr(deps.cart)]
 
-    async def run(deps):
-        await asyncio.gather(
-            use(add, deps, "slow", 0.01, id="1"), use(asks, deps), use(add, deps, "a", 0, id="2")
-        )
-        await asyncio.gather(use(in_thread, deps), use(add, deps, "b", 0, id="3"))
-
-    assert "total=116," in (await same_alone(run)).outputs[0]
-
-
-async def test_tools_in_threads_and_a_tool_that_waits_lose_nothing_and_double_nothing():
-    def add(deps, lock):
-        with lock:
-            deps.total += 1
-
-    async def asks(deps):
-        await wait_for_a_person()
-        deps.log.append("asked")
-
-    async def run(deps):
-        lock = threading.Lock()
-        await asyncio.gather(*(use(add, deps, lock, id=id) for id in "abc"), use(asks, deps))
-
-    assert "total=3, log=['asked']" in (await same_alone(run)).outputs[0]
-
-
-async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
-    async def run(deps):
-        first, second, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
-
-        async def early():
-            deps.other = "early"
-            deps.log.append(1)
-            first.set()
-            await second.wait()
-            deps.log.append(3)
-            await ended.wait()
-
-        async def late():
-            await first.wait()
-            deps.other = "late"
-            deps.log.append(2)
-            second.set()
-            await asyncio.sleep(0.01)
-            asyncio.get_running_loop().call_later(0.02, ended.set)
-
-        await asyncio.gather(use(early), use(late))
-
-    [shown] = (await same_alone(run)).outputs
-    assert "log=[1, 2, 3]" in shown and "other='late'" in shown
+    async with throwaway(durable(run, lambda turn: Deps(other=Bank())), max_waiting=0) as runtime:
+        session = runtime.session()
+        assert (await see_through(session, "go", World())).output == ["first", ["kept"], "Cart[]"]
+        assert "hidden" not in repr(await log(session))
 
 
 async def test_a_tool_inside_a_tool_changes_the_data_once():
@@ -303,9 +228,9 @@ async def test_a_change_that_cannot_be_recorded_fails_its_call(change, named):
         assert named in (await outcome_of(runtime.session())).error
 
 
-@pytest.mark.parametrize("stop", ["after the tool", "during the tool"])
+@pytest.mark.parametrize("stop", ["after the tool", "during the tool", "sub-agent", "beside one"])
 async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
-    running, stopped = asyncio.Event(), asyncio.Event()
+    running, refunded, stopped = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def refund(deps):
         if stop == "during the tool":
@@ -314,10 +239,25 @@ async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
         deps.other["refunded"] = deps.other.get("refunded", 0) + 500
         return "refunded"
 
+    async def delegate(deps):
+        await use(refund, deps)
+        (running if stop == "sub-agent" else refunded).set()
+        await current_turn().approve("mail")
+
+    async def note(deps):
+        await refunded.wait()
+        deps.other["noted"] = True
+
+    async def beside(deps):
+        await use(note, deps)
+        running.set()
+
     async def run(deps):
         if current_turn().text == "refund":
             try:
-                await use(refund, deps)
+                if stop == "beside one":
+                    await asyncio.gather(use(delegate, deps), beside(deps))
+                await use(delegate if stop == "sub-agent" else refund, deps)
                 running.set()
                 await asyncio.Event().wait()
             finally:
@@ -333,7 +273,7 @@ async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
         await running.wait()
         await outcome_of(session, "fail", policy="interrupt")
         total, values = await output_of(session, "well?")
-        assert (total, values[0]) == (500, "refunded")
+        assert total == 500 and "refunded" in values
         assert await output_of(session, "and now?") == [500, []]
 
 
