@@ -394,3 +394,35 @@ def test_a_call_finds_a_default_that_the_agent_and_another_call_raced_to_make(ag
     note("agent")(again.state)
     again.replay(*([late] if agent_first else [early, late]))
     assert sorted(again.result()["by"]["day"]) == ["agent", "early", "late"]
+
+
+def test_a_write_outlives_the_failed_call_that_made_its_default():
+    first, retried = Turn(), Turn()
+    for what in ("failed", "paid"):
+        first.step(lambda state: state.setdefault("by", {}).setdefault("day", []).append(what))  # noqa: B023
+    assert retried.replay(first.records[1]) == {"by": {"day": ["paid"]}}
+
+
+def test_a_default_that_the_agent_took_away_is_not_put_back():
+    turn = Turn()
+    turn.step(lambda state: log(state, 1))
+    turn.start("slow")
+    with turn.inside("slow") as state:
+        log(state, 2)
+    turn.state.pop("log")
+    turn.end("slow")
+    assert turn.result() == {}
+
+
+def test_a_replayed_nested_call_may_meet_the_default_of_one_that_runs_again():
+    first, again = Turn(), Turn()
+    first.step(lambda state: log(state, "replayed"))
+    again.start("outer")
+    with again.inside("outer"):
+        again.start("inner")
+        with again.inside("inner") as state:
+            log(state, "rerun")
+        again.replay(*first.records)
+        again.end("inner")
+    again.end("outer")
+    assert again.result() == Turn().replay(*again.records) == {"log": ["replayed", "rerun"]}

@@ -15,6 +15,8 @@ from tenure.turn.state.numbers import _Number, _Reading, is_number
 from tenure.turn.state.pending import _Part, add, is_unsure, last_write, refuse_overlap, stamp
 from tenure.values.data import clean_text, to_data
 
+_DEFAULT_ITEMS_MAX = 16
+
 
 class _Access:
     """The agent's writes change its view at once. A call's become pending edits."""
@@ -230,10 +232,16 @@ class _Access:
     def _build_on(self, node: _Node) -> None:
         """Makes sure that a container will exist by the time this call's edits are applied."""
         creator = node.creator
-        if not self.caller or node.applied or not creator or creator in self.caller.creators:
+        if not self.caller or not creator or creator in self.caller.creators:
             return
         parent, is_pending = creator.node, creator in creator.node.pending
-        if creator.verb == "default" and (
+        if node.applied:
+            # A retry of the turn takes back what a failed call made.
+            if creator.verb == "default" and parent.applied and _is_small(creator):
+                self._build_on(parent)
+                self.caller.extra_records += records.record(creator)
+                self.caller.creators.add(creator)
+        elif creator.verb == "default" and (
             not is_pending or parent.get(parent.version(draft=True), creator.key) is creator.value
         ):
             self._repeat(creator)
@@ -312,3 +320,10 @@ def _checked_key(key: object) -> str:
     if type(key) is str and key.isascii():
         return key
     return str(next(iter(to_data({key: None}, "turn.state"))))
+
+
+def _is_small(default: _Edit) -> bool:
+    """Whether a default is cheap enough to be recorded with each call that builds on it."""
+    return (
+        0 < sum(1 + len(contents) for _, _, contents, *_ in default.creates) <= _DEFAULT_ITEMS_MAX
+    )

@@ -52,8 +52,8 @@ class _Try:
     mergeable: dict[tuple[_Node, object], _Edit] = field(default_factory=dict)
     called_at: int = 0
     """When it last started a nested call, which may build on what it had written by then."""
-    unattributed: list[Json] = field(default_factory=list)
-    """The `maybe` records that are stored with this try."""
+    extra_records: list[Json] = field(default_factory=list)
+    """Stored before its edits: `maybe` records, and other calls' defaults that it builds on."""
 
 
 def conflict(node: _Node, key: object = None) -> Conflict:

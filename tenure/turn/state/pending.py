@@ -96,7 +96,7 @@ def hand_over(inner: _Try, outer: _Try) -> None:
         edit.owner = outer
     outer.edits += inner.edits
     outer.creators |= inner.creators
-    outer.unattributed += inner.unattributed
+    outer.extra_records += inner.extra_records
     outer.mergeable.clear()
     _forget(inner, outer)
 
@@ -135,7 +135,7 @@ def _forget(owner: _Try, heir: _Try | None) -> None:
         times[heir] = max(times.pop(owner), times.get(heir, 0))
     if heir:
         heir.writes |= owner.writes
-    owner.edits, owner.unattributed = [], []
+    owner.edits, owner.extra_records = [], []
     for notes in owner.reads, owner.writes, owner.creators, owner.mergeable:
         notes.clear()
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
@@ -76,6 +77,8 @@ class _Transaction:
         self._stand_ins = ChainMap[Name, _Node]({}, tree.stand_ins)
         self._undo: list[Callable[[], object]] = []
         self._copied: set[_Node] = set()
+        self._placed: set[Name] = set()
+        """Containers that an earlier call has made. A repeated default does not put one back."""
 
     def run(self, records: list[Json]) -> None:
         try:
@@ -123,6 +126,8 @@ class _Transaction:
 
     def _create(self, name: Name, contents: Json, base: Json = None) -> None:
         node = self.tree.nodes.get(name)
+        if node and node.applied:
+            self._placed.add(name)
         if node and (node.applied or self.draft):
             return
         if base:
@@ -142,6 +147,8 @@ class _Transaction:
     def _change(self, verb: Any, node: _Node, key: Json, value: Json, expects: Json) -> None:
         edit = _Edit(verb, node, key, None, expects, self._created)
         self._created, version = [], node.version(self.draft)
+        if verb == "default" and isinstance(value, list | tuple) and tuple(value) in self._placed:
+            return
         if (node.kind is list) != (verb in ("append", "splice")):
             raise conflict(node)
         if verb != "increase" and expects not in (None, expects and digest_at(edit, self.draft)):
@@ -157,6 +164,9 @@ class _Transaction:
             edit.value = self._decode(value)
         if verb == "default" and old is not ABSENT:
             self._stand_in(old, edit.value)
+            winner = self.draft and not dict.__contains__(node.view, key) and node.defaults.get(key)
+            if winner and winner.value is not edit.value:
+                self._perform(replace(winner))  # The edits that follow now name its container.
         elif verb == "append" and self._is_there(edit):
             self.diverged = True
             return

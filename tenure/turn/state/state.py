@@ -75,13 +75,13 @@ class State:
             except (InvalidArgument, Conflict):
                 self.discard(writer)
                 raise
-            ended.unattributed += self._aliases.unattributed
+            ended.extra_records += self._aliases.unattributed
             self._aliases.unattributed = []
             self._end(ended)
             pending_edits.move_last(ended)
             self._aliases.sweep(None, quiet=True)
             records = [each for edit in ended.edits for each in record(edit)]
-            return as_stored([*ended.unattributed, *records])
+            return as_stored([*ended.extra_records, *records])
 
     def discard(self, writer: Hashable) -> None:
         """Drops the edits of a try. Any later write of that try raises `Conflict`."""
@@ -89,7 +89,7 @@ class State:
             ended = self._try(writer)
             self._aliases.sweep(ended, quiet=True)
             self._aliases.reset(ended)
-            self._aliases.unattributed[:0] = ended.unattributed
+            self._aliases.unattributed[:0] = [r for r in ended.extra_records if r[0] == "maybe"]
             pending_edits.drop(ended, applied=False)
             self._end(ended)
             self._aliases.sweep(None, quiet=True)
@@ -152,7 +152,7 @@ class State:
                 with suppress(Conflict):
                     _Transaction(self._tree, None).run_if_missing(*maybe[1:])
             if outer:
-                outer.unattributed.append(maybe)
+                outer.extra_records.append(maybe)
         transaction = _Transaction(self._tree, outer)
         transaction.run([edit for edit in edits if edit[0] != "maybe"])
         transaction.announce()
