@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -16,16 +18,17 @@ from langgraph._internal._config import recast_checkpoint_ns
 from langgraph._internal._constants import CONFIG_KEY_CALL, CONFIG_KEY_SEND
 from langgraph._internal._runnable import is_async_callable
 from langgraph.config import get_config
-from langgraph.errors import NodeTimeoutError, ParentCommand
+from langgraph.errors import NodeCancelledError, NodeTimeoutError, ParentCommand
 from langgraph.pregel._retry import _arun_with_timeout, _resolve_timeout
 from langgraph.types import Command, TimeoutPolicy
 
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
-from tenure.integrations.langgraph.edits import _Edits, messages_in
+from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
 from tenure.integrations.langgraph.interrupts import Write, _Questions
 from tenure.integrations.langgraph.scope import (
+    OUTERMOST,
     _Running,
     _Scope,
     conversation,
@@ -54,6 +57,10 @@ class _Call:
 
     is_effect = False
     counts_tokens = False
+    updates_state = False
+    """What it returns is to count even if the turn is stopped before its superstep ends."""
+    has_company = False
+    """Another call could change the same state while this one ran."""
     timeout: TimeoutPolicy | None = None
     untracked: Collection[str] = ()
     """The channels whose values are never stored."""
@@ -86,7 +93,8 @@ class _Call:
         while path not in finished:
             self._edits = None
             try:
-                outcome = await self.record(self._work)
+                with self._editing():
+                    outcome = values.output_of(await self.record(self._work))
             except Exception:
                 await self._take_extras()
                 raise
@@ -104,6 +112,17 @@ class _Call:
                 raise ParentCommand(replace(command, graph=graph))
             case outcome:
                 return values.load(outcome, self._known)
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        calls = [] if self._state is None else self.scope.editing
+        calls.append(self)
+        for call in calls:
+            call.has_company = len(calls) > 1
+        try:
+            yield
+        finally:
+            calls.remove(self)
 
     @property
     def _namespace(self) -> str:
@@ -132,6 +151,7 @@ class _Call:
         self.running = self.begin()
         carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))
         inner = replace(self.scope.at("inside"), finished=carried, running=self.running)
+        inner = replace(inner, editing=[])
         config = self._questions.answering(self.config, writes.extend)
         config["configurable"][CONFIG_KEY_CALL] = _start_task
         extras: Payload = {"finished": carried}
@@ -150,13 +170,31 @@ class _Call:
             self._leave_extras(self._edits, {"finished": carried, "tokens": self.running.tokens})
             raise
         tokens = 0 if self.counts_tokens else self.running.tokens
-        self._leave_extras(self._edits, extras | {"tokens": tokens})
-        return outcome
+        edits = self._leave_extras(self._edits, extras | {"tokens": tokens})
+        return outcome if values.is_interrupt(outcome) else self._for_a_stop(outcome, state, edits)
 
-    def _leave_extras(self, edits: _Edits, extras: Payload) -> None:
-        extras["edits"] = edits.made(self.name)
+    def _for_a_stop(self, outcome: Json, state: Any, edits: list[Payload]) -> Json:
+        """A later turn reads only a call's result, so that says what `memory` is to keep of it."""
+        graphs, own = self.scope.lasting, fields_of(state)
+        is_outermost = [(graph.name, graph.keys) for graph in graphs] == [(OUTERMOST, None)]
+        if not graphs or not (edits or (self.updates_state and not is_outermost)):
+            return outcome
+        kept = {}
+        for graph in graphs:
+            # What a `Send` or a subgraph holds under a channel's name may be another value.
+            shared = [key for key, value in graph.read().items() if own.get(key) is value]
+            kept[graph.name] = {
+                "keys": graph.keys if self.updates_state else [],
+                "edits": [edit for edit in edits if _Edits.channel_of(edit) in shared],
+                "ended": time.time_ns() // 1000,
+            }
+        return {values.KEPT: kept, "output": outcome}
+
+    def _leave_extras(self, edits: _Edits, extras: Payload) -> list[Payload]:
+        made = extras["edits"] = edits.made(self.name)
         if extras := {key: value for key, value in extras.items() if value}:
             self.conversation.turn.state[self._slot] = extras
+        return made
 
     def interrupted(self, edits: _Edits) -> None:
         """LangGraph goes on from its checkpoint, which has nothing that was changed in place."""
@@ -167,7 +205,8 @@ class _Call:
         # If it returns the messages that a cut has left it, they stand for all of the messages.
         known = self._known if state is self._state else messages_in(state)
         try:
-            return values.dump(await self._in_time(state, config), known)
+            with cancelling():
+                return values.dump(await self._in_time(state, config), known)
         except ParentCommand as signal:
             command: Command[Any] = signal.args[0]
             if is_for(command, config):  # A task's namespace is another on each replay.
@@ -223,6 +262,15 @@ def _start_task(fn: Callable[..., Any], given: Any, *, callbacks: object, **poli
     except Exception as error:
         future.set_exception(error)
     return future
+
+
+@contextmanager
+def cancelling() -> Iterator[None]:
+    """LangGraph makes an error of a cancel that a node raises, as recorded calls do at a Stop."""
+    try:
+        yield
+    except NodeCancelledError as error:
+        raise asyncio.CancelledError from error
 
 
 def check_task(name: str, policies: Mapping[str, object]) -> None:

@@ -37,6 +37,10 @@ class _Edits:
         self._before = snapshot(self._roots)
 
     @staticmethod
+    def channel_of(edit: Payload) -> Any:
+        return edit["in"][1] if len(edit["in"]) > 1 else None
+
+    @staticmethod
     def apply(state: Any, untracked: Collection[str], edits: list[Payload]) -> None:
         Replayer(_roots(state, untracked)).apply(edits, [])
 

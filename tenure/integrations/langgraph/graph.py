@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
 from functools import partial
+from inspect import signature
 from itertools import takewhile
 from typing import Any
 
@@ -24,11 +25,12 @@ from tenure.integrations.langgraph import hooks, memory, survey, threads, values
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
-from tenure.integrations.langgraph.scope import _Scope, current, here, setting
+from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here, setting
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import _InstalledTool
 from tenure.integrations.langgraph.watcher import _Watcher, watching
 from tenure.integrations.options import Options, check_keywords
+from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 
@@ -54,6 +56,7 @@ def durable(
     every framework's `durable` takes.
     """
     check_keywords(keywords, durable)
+    _check_context(context)
     if isinstance(keywords.get("summarize"), Runnable):
         keywords["summarize"] = partial(_summarize, keywords["summarize"])
     options = Options.take(keywords)
@@ -89,6 +92,17 @@ def durable(
     return run
 
 
+def _check_context(context: Any) -> None:
+    try:
+        if context is not None:
+            signature(context).bind("turn")
+    except (TypeError, ValueError):
+        raise InvalidArgument(
+            "context must be a function that takes the turn.",
+            "Pass context=lambda turn: Context(...).",
+        ) from None
+
+
 class _Run:
     def __init__(self, graph: Graph, conversation: Conversation, dialect: _Messages) -> None:
         self._graph, self._conversation, self._dialect = graph, conversation, dialect
@@ -104,7 +118,7 @@ class _Run:
         apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
         kept = memory._GraphState(self._graph, conversation, apart)
         state = kept.load()
-        recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}")
+        recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}", OUTERMOST)
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
         config = merge_configs(config, thread)
@@ -114,13 +128,14 @@ class _Run:
         running: Any = twin.astream(given, config, context=context, stream_mode=modes)
         noted = 0
         async with aclosing(running):
-            async for mode, chunk in running:
-                if mode == "values":
-                    state = {ROOT: chunk} if twin.stream_channels == ROOT else chunk
-                    await kept.record(state)
-                    if self._is_chat and "messages" in state:
-                        noted = len(state["messages"])
-                        await conversation.note(partial(values.dump, state["messages"]))
+            with recorder.running():
+                async for mode, chunk in running:
+                    if mode == "values":
+                        state = {ROOT: chunk} if twin.stream_channels == ROOT else chunk
+                        await kept.record(state)
+                        if self._is_chat and "messages" in state:
+                            noted = len(state["messages"])
+                            await conversation.note(partial(values.dump, state["messages"]))
         if self._is_chat and (
             conversation.is_from_first_release or len(state["messages"]) != noted
         ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,26 +13,26 @@ from langgraph._internal._constants import (
     CONFIG_KEY_DURABILITY,
     CONFIG_KEY_RESUMING,
 )
-from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, DeltaChannel, EphemeralValue, UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 from langgraph.errors import ParentCommand
-from langgraph.types import Command
 
 from tenure.integrations.conversation import Conversation, current_turn
-from tenure.integrations.langgraph import survey, values
+from tenure.integrations.langgraph import progress, survey, values
+from tenure.integrations.langgraph.messages import with_every_result
+from tenure.integrations.langgraph.progress import _Progress
+from tenure.integrations.langgraph.scope import OUTERMOST
 from tenure.integrations.langgraph.survey import Graph
-from tenure.kernel.answers import PastCall, PastTurn
+from tenure.kernel.answers import PastTurn
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.model import EFFECT, STEP
 from tenure.values.data import copy_of
 
 FIRST_STEP, SUBGRAPH_STEP = -1, -2
 """What a run's count of supersteps starts from. The keys of recorded nodes have that count."""
 
-_STATE_KEY = "langgraph"
-_PROGRESS = "graph state"
+_CALLS = "$calls"
+"""In the memory of a subgraph that was cut off, the calls that it has yet to take in."""
 
 
 class _GraphState:
@@ -46,77 +46,48 @@ class _GraphState:
         self._turn, self._channels = conversation.turn, graph.channels
         passing = (UntrackedValue, EphemeralValue)
         self._apart = {*apart, *(k for k, v in graph.channels.items() if isinstance(v, passing))}
-        self._recorded: Payload = copy_of(self._turn.state.get(_STATE_KEY, {}))
-        for turn in conversation.unsaved:
-            has_acted = any(call.kind == EFFECT for call in turn.calls)
-            if not turn.retried and (turn.outcome != "failed" or has_acted):
-                self._go_on_from(turn)
+        self._progress = _Progress(OUTERMOST, self._turn.state.get(OUTERMOST, {}))
+        self._go_on_from(filter(progress.counts, conversation.unsaved))
 
     def load(self) -> dict[str, Any]:
-        return {key: values.load(value) for key, value in self._recorded.items()}
+        specs = {key: spec for key, spec in self._channels.items() if key not in self._apart}
+        return self._progress.state(specs)
 
     async def record(self, state: dict[str, Any]) -> None:
-        old, new = self._recorded, self._dump(state)
-        changes = {k: _change(old.get(k), v) for k, v in new.items() if k not in old or old[k] != v}
-        self._recorded = new
-
-        async def progress() -> Json:
-            return changes
-
-        if changes:
-            await self._turn.step(_PROGRESS, progress)
+        await self._progress.record(self._turn, self._dump(state))
 
     def save(self, state: dict[str, Any]) -> None:
-        self._turn.state[_STATE_KEY] = self._dump(state)
+        self._turn.state[OUTERMOST] = self._dump(state)
 
     def _dump(self, state: dict[str, Any]) -> Payload:
         return {key: values.dump(value) for key, value in state.items() if key not in self._apart}
 
-    def _go_on_from(self, turn: PastTurn) -> None:
-        """The calls that finished in its last superstep count too, as the model hears of them."""
-        pending: list[PastCall] = []
-        for call in turn.calls:
-            if (call.kind, call.name, call.key, call.status) == (STEP, _PROGRESS, None, "done"):
-                for key, change in call.value.items():
-                    kept = self._recorded.get(key, []) if "add" in change else None
-                    self._recorded[key] = change["set"] if kept is None else kept + change["add"]
-                pending.clear()
-            elif call.status == "done" and _may_update(call):
-                pending.append(call)
-        for call in pending:
-            for key, update in _updates(values.load(call.value), isinstance(call.key, list)):
-                spec = self._channels.get(key)
-                if key not in self._apart and isinstance(spec, BaseChannel):
-                    old = values.load(self._recorded[key]) if key in self._recorded else MISSING
-                    channel = spec.from_checkpoint(old)
-                    channel.update([update])
-                    self._recorded[key] = values.dump(channel.get())
+    def _go_on_from(self, turns: Iterable[PastTurn]) -> None:
+        """A subgraph's reducers are not known until it runs, so its calls wait in its memory."""
+        graphs, saved = {OUTERMOST: self._progress}, self._turn._attempt.spec.data
+        for turn in turns:
+            for name, news, is_call in progress.read(turn):
+                if name not in graphs:
+                    graphs[name] = _progress_in(name, saved.get(name, {}))
+                if is_call:
+                    graphs[name].calls.append(news)
+                else:
+                    graphs[name].follow(news)
+            self._progress.channels, self._progress.calls = self._dump(self.load()), []
+        for name, graph in graphs.items():
+            if name != OUTERMOST:
+                self._turn.state[name] = graph.channels | {_CALLS: graph.calls}
 
 
-def _change(old: Json, new: Json) -> Payload:
-    grew = isinstance(old, list) and isinstance(new, list) and new[: len(old)] == old
-    return {"add": new[len(old) :]} if grew else {"set": new}
-
-
-def _may_update(call: PastCall) -> bool:
-    """A tool call or an effect node, unless it is in a graph that some other call has started."""
-    if isinstance(call.key, str):
-        return call.kind in (STEP, EFFECT) and call.key[8:9] != "/"
-    return call.kind == EFFECT and isinstance(call.key, list) and isinstance(call.key[0], list)
-
-
-def _updates(output: Any, is_node: bool) -> Iterator[tuple[str, Any]]:
-    for each in output if isinstance(output, list) else [output]:
-        if isinstance(each, Command):
-            yield from each._update_as_tuples()
-        elif is_node and isinstance(each, dict):
-            yield from each.items()
+def _progress_in(name: str, memory: Payload) -> _Progress:
+    channels = {key: value for key, value in copy_of(memory).items() if key != _CALLS}
+    return _Progress(name, channels, copy_of(memory).get(_CALLS, ()))
 
 
 def name_of(config: RunnableConfig, number: int) -> str:
     """A subgraph's memory goes by the names of the nodes that lead to it, as in LangGraph."""
     namespace = recast_checkpoint_ns(config.get("configurable", {}).get("checkpoint_ns", ""))
-    return f"{_STATE_KEY} {namespace} {number}"
+    return f"{OUTERMOST} {namespace} {number}"
 
 
 def recalled(name: str) -> Json:
@@ -128,12 +99,20 @@ def remembering(
     graph: Graph, config: RunnableConfig, name: str, memory: Json
 ) -> Iterator[tuple[Graph, RunnableConfig]]:
     """For a subgraph with `checkpointer=True`. Its state is recorded with the call around it."""
-    twin, config, saver = starting_from(graph, config, values.load(memory), SUBGRAPH_STEP)
+    so_far = _progress_in(name, memory)
+    state = so_far.state(graph.channels)
+    if _CALLS in memory and isinstance(state.get("messages"), list):
+        state["messages"] = with_every_result(state["messages"], graph)
+    twin, config, saver = starting_from(graph, config, state, SUBGRAPH_STEP)
+
+    def dump() -> Json:
+        own = graph.builder.channels
+        return values.dump({k: v for k, v in saver.channel_values.items() if k in own})
 
     def save() -> None:
-        kept = {k: v for k, v in saver.channel_values.items() if k in graph.builder.channels}
-        current_turn().state[name] = values.dump(kept)
+        current_turn().state[name] = dump()
 
+    saver.on_change = lambda: so_far.record(current_turn(), dump())
     try:
         yield twin, config
     except ParentCommand:
@@ -165,6 +144,7 @@ class _Saver(BaseCheckpointSaver[int]):
     def __init__(self, channel_values: dict[str, Any], step: int) -> None:
         super().__init__()
         self.channel_values, self._step = channel_values, step
+        self.on_change: Callable[[], Awaitable[None]] | None = None
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple:
         checkpoint = empty_checkpoint()
@@ -174,6 +154,8 @@ class _Saver(BaseCheckpointSaver[int]):
 
     async def aput(self, config: RunnableConfig, checkpoint: Any, *_: Any) -> RunnableConfig:
         self.channel_values = checkpoint["channel_values"]
+        if self.on_change:
+            await self.on_change()
         return config
 
     async def aput_writes(self, *_: Any, **__: Any) -> None:

@@ -22,6 +22,7 @@ from langgraph.types import Command
 
 from tenure.integrations.content import Content
 from tenure.integrations.langgraph import values
+from tenure.integrations.transcript import BY_NODES, UNKNOWN
 from tenure.kernel.events import Json
 from tenure.values.files import File
 
@@ -63,7 +64,12 @@ class _Messages:
     def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
         if values.is_interrupt(value):
             value, ok = "It asked a person, and the turn ended before the answer.", False
-        answers = _answers(values.tool_output(id, tool, values.load(value)), id)
+        elif not ok and isinstance(value, dict) and BY_NODES in value:
+            outputs = values.load(list(map(values.output_of, value[BY_NODES])))
+            found = next(answers_in(outputs, id), None)
+            value, ok = (values.dump(found), True) if found else (UNKNOWN, False)
+        output = values.load(values.output_of(value))
+        answers = answers_in(values.tool_output(id, tool, output), id)
         message = next(answers, ToolMessage("It was done.", tool_call_id=id, name=tool))
         message.status = message.status if ok else "error"
         # The same on each reading, since a node's record may name the message by it.
@@ -77,7 +83,7 @@ class _Messages:
 def as_message(value: Any) -> BaseMessage | None:
     try:
         return convert_to_messages([value])[0]
-    except (ValueError, NotImplementedError):
+    except (KeyError, ValueError, NotImplementedError):
         return None
 
 
@@ -94,15 +100,33 @@ def with_ids(output: Any, channels: Mapping[str, Any], seed: str) -> Any:
     return writes[0][1]
 
 
+def with_every_result(messages: list[Any], graph: Any) -> list[Any]:
+    """The messages of a graph that was cut off. A model refuses a call that has no result."""
+    dialect, dumped = _Messages(), values.dump(messages)
+    dialect.follow(graph)
+    calls = dict(call for message in dumped for call in dialect.calls(message))
+    answered = {id for message in dumped for id in dialect.results(message)}
+    open_calls = (call for call in calls.items() if call[0] not in answered)
+    return [*messages, *(values.load(dialect.result(*c, UNKNOWN, ok=False)) for c in open_calls)]
+
+
 def _fields(message: Json) -> dict[str, Any]:
     return values.message_fields(message) or dict(as_message(values.load(message)) or ())
 
 
-def _answers(output: Any, id: str) -> Iterator[ToolMessage]:
-    for each in output if isinstance(output, list) else [output]:
-        if isinstance(each, Command) and isinstance(each.update, dict):
-            yield from _answers(each.update.get("messages", []), id)
-        elif isinstance(message := as_message(each), ToolMessage) and message.tool_call_id == id:
+def answers_in(output: Any, id: str) -> Iterator[ToolMessage]:
+    """The messages that answer a call, in what a tool or a node returned."""
+    if isinstance(output, list):
+        for each in output:
+            yield from answers_in(each, id)
+    elif isinstance(output, Command):
+        updates = output._update_as_tuples()
+        yield from answers_in([value for key, value in updates if key == "messages"], id)
+    elif isinstance(output, dict) and "messages" in output:
+        yield from answers_in(output["messages"], id)
+    elif isinstance(output, ToolMessage | dict):
+        message = as_message(output)
+        if isinstance(message, ToolMessage) and message.tool_call_id == id:
             yield message
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_READ
 from langgraph.constants import START
 from langgraph.errors import ParentCommand
 from langgraph.graph.state import CompiledStateGraph
@@ -18,10 +20,17 @@ from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.langgraph import memory, survey, threads
 from tenure.integrations.langgraph.cache import _RecordedCache
-from tenure.integrations.langgraph.calls import is_for
+from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
 from tenure.integrations.langgraph.nodes import _NodeCall
-from tenure.integrations.langgraph.scope import _Scope, conversation, current, here, setting
+from tenure.integrations.langgraph.scope import (
+    _Lasting,
+    _Scope,
+    conversation,
+    current,
+    here,
+    setting,
+)
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
@@ -46,9 +55,13 @@ class _Recorded(Runnable[Any, Any]):
 
 
 class _Recorder:
-    """One run of one graph. `seed` makes the ids of its messages."""
+    """One run of one graph.
 
-    def __init__(self, graph: Graph, scope: _Scope, seed: str) -> None:
+    `seed` makes the ids of its messages. `name` is what its state is kept under, if it lasts.
+    """
+
+    def __init__(self, graph: Graph, scope: _Scope, seed: str, name: str | None) -> None:
+        self._name, self._was_cancelled = name, False
         self.graph, self._scope, self._seed = graph, scope, seed
         self._facts = survey.facts_of(graph)
 
@@ -78,15 +91,29 @@ class _Recorder:
 
     async def _task(self, run: Run, state: Any, config: RunnableConfig) -> Any:
         scope = self._scope.at_task(config)
+        if self._name:
+            read = partial(config["configurable"][CONFIG_KEY_READ], list(self.graph.channels))
+            scope = replace(scope, lasting=(*scope.lasting, _Lasting(self._name, read)))
         try:
             with setting(current, scope):
                 output = await run(state, config)
+        except asyncio.CancelledError:
+            self._was_cancelled = True
+            raise
         except ParentCommand as signal:
             if not is_for(signal.args[0], config):
                 raise
             # LangGraph would follow this node's edges on the loop's thread, unrecorded.
             output = replace(signal.args[0], graph=None)
         return with_ids(output, self.graph.channels, f"{self._seed}/{scope.path}")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A run with a cancelled node is cancelled. LangGraph would fail it, or call it done."""
+        with cancelling():
+            yield
+        if self._was_cancelled:
+            raise asyncio.CancelledError
 
     def input(self, given: Any) -> Any:
         return with_ids(given, self.graph.channels, self._seed)
@@ -96,6 +123,7 @@ class _Recorder:
         call = _NodeCall(name, scope, state, config, node.bound, facts)
         is_step = name in scope.step_nodes or facts.is_ready_made
         call.is_effect = name in scope.effect_nodes or not is_step
+        call.updates_state = call.is_effect
         call.counts_tokens, call.timeout = not call.is_effect, node.timeout
         call.handles_errors = bool(node.retry_policy or node.error_handler_node)
         return await call.output()
@@ -117,7 +145,10 @@ class _Recorder:
 
 
 async def _subgraph(graph: Graph, state: Any, config: RunnableConfig) -> Any:
-    with _subgraph_run(graph, here(), state, config, 0) as (twin, state, own):
+    keys, scope = graph.output_channels, here()
+    outputs = [keys] if isinstance(keys, str) else keys
+    scope = replace(scope, lasting=tuple(each.through(outputs) for each in scope.lasting))
+    with _subgraph_run(graph, scope, state, config, 0) as (twin, state, own):
         return await twin.ainvoke(state, own)
 
 
@@ -127,7 +158,7 @@ async def stream_called(
     """Runs a graph that a node or a tool calls. Its calls are recorded inside the caller's."""
     outer = here()
     number = outer.next_number()
-    scope = replace(outer.at(["graph", number]), place=(label,))
+    scope = replace(outer.at(["graph", number]), place=(label,), lasting=())
     scope = replace(scope, running=None, enclosing=outer.running or outer.enclosing)
     with _subgraph_run(graph, scope, given, config, number) as (twin, given, own):
         chunks: Any = twin.astream(given, own, **how)
@@ -147,10 +178,11 @@ def _subgraph_run(
         f"{scope.path} start",
         {"seed": turn.uuid().hex, "memory": memory.recalled(name) if remembers else None},
     )
-    recorder = _Recorder(graph, scope, start["seed"])
+    recorder = _Recorder(graph, scope, start["seed"], name if remembers else None)
     twin, given = recorder.copy(), recorder.input(given)
-    if not remembers:
-        yield twin, given, config
-        return
-    with memory.remembering(twin, config, name, start["memory"]) as (twin, config):
-        yield twin, given, config
+    with recorder.running():
+        if not remembers:
+            yield twin, given, config
+            return
+        with memory.remembering(twin, config, name, start["memory"]) as (twin, config):
+            yield twin, given, config

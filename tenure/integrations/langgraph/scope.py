@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
@@ -16,6 +16,9 @@ from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 
 T = TypeVar("T")
+
+OUTERMOST = "langgraph"
+"""The key of `turn.state` that has the outermost graph's state."""
 
 current: ContextVar[_Scope | None] = ContextVar("tenure_langgraph_scope", default=None)
 
@@ -36,6 +39,19 @@ class _Running:
 
 
 @dataclass(frozen=True)
+class _Lasting:
+    """A graph whose state lasts from turn to turn, as one of its tasks sees it."""
+
+    name: str
+    read: Callable[[], dict[str, Any]]
+    keys: Collection[str] | None = None
+    """The channels that the subgraphs on the way to it give back, if there are any such graphs."""
+
+    def through(self, outputs: Collection[str]) -> _Lasting:
+        return replace(self, keys=[key for key in outputs if self.keys is None or key in self.keys])
+
+
+@dataclass(frozen=True)
 class _Scope:
     step_nodes: Collection[str]
     effect_nodes: Collection[str]
@@ -49,6 +65,10 @@ class _Scope:
     """The recorded call that this code is in. A graph's own loop and a tool wrapper have none."""
     enclosing: _Running | None = None
     """The call that this graph was started in."""
+    lasting: tuple[_Lasting, ...] = ()
+    """The graphs that an update from here will reach."""
+    editing: list[Any] = field(default_factory=list)
+    """The calls that are under way side by side, and can change the state in place."""
     _numbers: Iterator[int] = field(default_factory=count)
 
     def at(self, step: Json) -> _Scope:

@@ -118,8 +118,17 @@ def hosted_among(tools: Iterable[object]) -> Iterator[str]:
     """The names of the provider's own tools that may change the world. An unknown kind may."""
     for tool in tools:
         fields = tool if isinstance(tool, dict) else {}
-        if isinstance(kind := fields.get("type"), str) and not kind.startswith(_HARMLESS_TOOLS):
+        if isinstance(kind := fields.get("type"), str) and _may_act(kind, fields):
             yield fields.get("server_label") or fields.get("mcp_server_name") or kind
+
+
+def _may_act(kind: str, tool: dict[str, Any]) -> bool:
+    """Code is harmless only in a container that is new, and has no network."""
+    container = tool.get("container") or {}
+    is_open = isinstance(container, str) or (
+        (container.get("network_policy") or {}).get("type", "disabled") != "disabled"
+    )
+    return is_open or not kind.startswith(_HARMLESS_TOOLS)
 
 
 def hides_output(graph: Graph) -> bool:
@@ -146,8 +155,9 @@ def check(
 ) -> None:
     if not isinstance(graph, CompiledStateGraph):
         _check_kind(graph)
+        kind = f"{type(graph).__module__}.{type(graph).__name__}"
         raise InvalidArgument(
-            f"A {type(graph).__name__} is not a compiled StateGraph.", "Pass builder.compile()."
+            f"This {kind} is not a compiled StateGraph.", "Pass builder.compile()."
         )
     found = _Inventory()
     for each in (graph, *uses):

@@ -24,7 +24,9 @@ from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.langgraph import threads, values
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import _Edits
+from tenure.integrations.langgraph.gates import _Gate
 from tenure.integrations.langgraph.interrupts import _Questions
+from tenure.integrations.langgraph.messages import answers_in
 from tenure.integrations.langgraph.scope import (
     _Running,
     _Scope,
@@ -90,8 +92,19 @@ async def _wrapped(
             request = request.override(tool=twin)
         return await execute(request)
 
-    def sync_handler(request: ToolCallRequest) -> Any:
-        return threads.on_loop(partial(handler, request), "A tool")
+    async def gated(request: ToolCallRequest) -> Any:
+        await gate.let_through()
+        return await handler(request)
+
+    def sync_gated(request: ToolCallRequest) -> Any:
+        return threads.on_loop(partial(gated, request), "A tool")
+
+    async def wrapper() -> Any:
+        answering = questions.answering(config, config["configurable"][CONFIG_KEY_SEND])
+        with setting(current, scope.at("pass")), setting(var_child_runnable_config, answering):
+            if facts.is_sync:
+                return await threads.in_thread(tool_node._wrap_tool_call, request, sync_gated)
+            return await tool_node._awrap_tool_call(request, gated)
 
     if not (tool_node._awrap_tool_call or tool_node._wrap_tool_call):
         try:
@@ -101,17 +114,11 @@ async def _wrapped(
             raise _Unhandled(error) from None
     questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))
     while True:
-        answering = questions.answering(config, config["configurable"][CONFIG_KEY_SEND])
+        gate = _Gate(scope, questions)
+        if "output" in (decision := await gate.run(wrapper)):
+            return decision["output"]
         try:
-            with setting(current, scope.at("pass")), setting(var_child_runnable_config, answering):
-                if facts.is_sync:
-                    return await threads.in_thread(tool_node._wrap_tool_call, request, sync_handler)
-                return await tool_node._awrap_tool_call(request, handler)
-        except Exception as error:
-            if not (question := questions.raised_by(error)):
-                raise
-        try:
-            await questions.ask(question)
+            await questions.ask(decision["question"])
         except Exception as error:
             raise _Unhandled(error) from None
 
@@ -135,6 +142,8 @@ async def _call(
 
 
 class _ToolCall(_Call):
+    updates_state = True
+
     def __init__(self, tool: BaseTool, call: Json, scope: _Scope, state: Any, config: Any) -> None:
         shown = tool.args
         self._arguments = {name: value for name, value in call["args"].items() if name in shown}
@@ -153,7 +162,9 @@ class _ToolCall(_Call):
         return _Running(may_act=True)
 
     def interrupted(self, edits: _Edits) -> None:
-        """The other calls of its node share its state, and their changes must stay."""
+        """The changes of a call that ran beside it must stay, and cannot be told from its own."""
+        if not self.has_company:
+            edits.undo()
 
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         handled: list[Exception] = []
@@ -167,8 +178,9 @@ class _ToolCall(_Call):
             if _is_about_arguments(error):
                 raise NotRun(str(error), {_RAISED: exceptions.record(error)}) from error
             raise
-        if isinstance(output, ToolMessage) and output.status == "error":
-            self._fail(output, handled[0] if handled else None)
+        for message in answers_in(output, self._call["id"]):
+            if message.status == "error":
+                self._fail(message, output, handled[0] if handled else None)
         return output
 
     def _with_config(self, config: RunnableConfig) -> Json:
@@ -180,7 +192,7 @@ class _ToolCall(_Call):
                 arguments[name].config = config
         return self._call | {"args": arguments}
 
-    def _fail(self, message: ToolMessage, error: Exception | None) -> None:
+    def _fail(self, message: ToolMessage, output: Any, error: Exception | None) -> None:
         """A failure that LangChain has made into a message is still a failure."""
         artifact = message.artifact if isinstance(message.artifact, dict) else {}
         if artifact.get("exit_code") is not None:
@@ -195,7 +207,7 @@ class _ToolCall(_Call):
             kind = NotRun
         elif from_mcp:
             kind = ServerError
-        raise kind(str(message.text), values.dump(message))
+        raise kind(str(message.text), values.dump(output))
 
 
 def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:

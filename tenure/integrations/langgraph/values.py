@@ -18,9 +18,11 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 
 INTERRUPT, PARENT_COMMAND = "$interrupt", "$parent_command"
+KEPT = "$kept"
+"""Beside a call's `output`, it says what the call leaves in each graph's state after a Stop."""
 
 _KIND = "$langgraph"
-_RESERVED = {_KIND, INTERRUPT, PARENT_COMMAND}
+_RESERVED = {_KIND, INTERRUPT, PARENT_COMMAND, KEPT}
 _checkpointers_own = JsonPlusSerializer()
 
 
@@ -99,6 +101,10 @@ def message_fields(data: Json) -> dict[str, Json] | None:
     """The fields of one of LangChain's own messages, read without making the message."""
     is_message = isinstance(data, dict) and data.get(_KIND) == "message"
     return data["value"]["data"] if is_message else None
+
+
+def output_of(outcome: Json) -> Json:
+    return outcome["output"] if isinstance(outcome, dict) and KEPT in outcome else outcome
 
 
 def is_interrupt(outcome: Json) -> bool:

@@ -118,10 +118,12 @@ def _refuse_if_cut_off(arguments: str, has_ended: bool) -> None:
     if _parses(partial(json.loads, strict=False), arguments):
         return
     if arguments and _parses(parse_partial_json, arguments):
-        problem = "The model's answer broke off inside a tool call's arguments."
         if has_ended:
-            raise InvalidArgument(problem, "Allow the model more output tokens.")
-        raise BrokenStream(problem)
+            raise InvalidArgument(
+                "The model's answer has a tool call whose arguments are not whole JSON.",
+                "If it ran out of output tokens, allow it more. Otherwise send the message again.",
+            )
+        raise BrokenStream("The model's answer broke off inside a tool call's arguments.")
 
 
 def _parses(parse: Callable[[str], object], text: str) -> bool:

@@ -357,3 +357,9 @@ async def test_only_a_silent_model_counts_against_model_timeout(world):
             assert (await output(session, "m"), len(world.requests)) == ("Back.", 2)
         finally:
             release.set()
+
+
+@pytest.mark.parametrize("context", [dict, {"user": "ann"}])
+def test_a_context_that_takes_no_turn_is_refused(context):
+    with pytest.raises(tenure.InvalidArgument, match="takes the turn"):
+        durable(create_agent(model(World()), []), context=context)
