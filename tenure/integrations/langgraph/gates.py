@@ -6,12 +6,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from langchain_core.messages import ToolMessage
+
 from tenure.integrations.langgraph import values
 from tenure.integrations.langgraph.interrupts import _Questions
 from tenure.integrations.langgraph.scope import _Scope, conversation
 from tenure.kernel.events import Json, Payload
 
 _PASSED = {"passed": True}
+_DENIED = "This call was denied, and did not run."
 
 
 class _Overruled(BaseException):
@@ -29,20 +32,27 @@ class _Gate:
 
     def __init__(self, scope: _Scope, questions: _Questions) -> None:
         self._scope, self._questions, self._turn = scope, questions, conversation().turn
-        self._slot = f"{scope.path} held back"
+        self._slot, self._asked = f"{scope.path} held back", f"{scope.path} asked first"
         self._decision: Payload | Exception | None = None
         self._lock = asyncio.Lock()
 
-    async def let_through(self) -> None:
+    async def let_through(self, call: Json) -> None:
         """Call it each time that the wrapper calls its handler."""
         async with self._lock:
             if self._decision is None:
                 try:
-                    self._decision = await self._record(lambda: _PASSED)
+                    self._decision = await self._record(lambda: self._unless_denied(call))
                 except Exception as error:
                     self._decision = error
         if self._decision != _PASSED:
             raise _Overruled(self._decision)
+
+    def _unless_denied(self, call: Json) -> Json:
+        """A wrapper whose policy changed during the wait no longer asks, but the answer holds."""
+        if not self._questions.skips_a_denial(self._scope.finished.get(self._asked, 0)):
+            return _PASSED
+        denial = ToolMessage(_DENIED, tool_call_id=call["id"], name=call["name"], status="error")
+        return {"output": values.dump(denial)}
 
     async def run(self, wrapper: Callable[[], Awaitable[Any]]) -> Payload:
         if self._slot in self._scope.finished:
@@ -73,6 +83,8 @@ class _Gate:
         recorded = _unless_raised(decision)
         if "output" in recorded:
             self._scope.finished[self._slot] = recorded["output"]
+        else:
+            self._scope.finished[self._asked] = len(self._questions) + 1
         loaded: Payload = values.load(recorded)
         return loaded
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from jsonschema import exceptions, validators
@@ -29,6 +28,8 @@ from tenure.values.data import parts_of
 
 Write = tuple[str, Any]
 
+_DENIALS = ("reject", "respond")
+
 
 class _Questions:
     """The interrupts of one node or tool call, and their answers so far."""
@@ -37,6 +38,8 @@ class _Questions:
         self._answers = answers
         self._last: Payload | None = None
         self._next_id = ""
+        self._read = 0
+        """How many answers the code has read in its latest run."""
 
     def answering(self, config: RunnableConfig, send: Callable[[list[Write]], object]) -> Any:
         """A config in which `interrupt()` returns these answers. Other writes go to `send`."""
@@ -45,15 +48,30 @@ class _Questions:
             if others := [each for each in writes if each[0] != RESUME]:
                 send(others)
 
+        def next_number() -> int:
+            self._read += 1
+            return self._read - 1
+
+        self._read = 0
         self._next_id = _interrupt_id(config["configurable"]["checkpoint_ns"], len(self._answers))
         scratchpad = replace(
             config["configurable"][CONFIG_KEY_SCRATCHPAD],
             resume=values.load(self._answers),
-            interrupt_counter=count().__next__,
+            interrupt_counter=next_number,
             get_null_resume=lambda consume: None,
         )
         own = {CONFIG_KEY_SCRATCHPAD: scratchpad, CONFIG_KEY_SEND: write}
         return patch_configurable(config, own)
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    def skips_a_denial(self, among: int) -> bool:
+        """Whether the code has not asked again for a denial that is among the first answers."""
+        return any(
+            answer is False or (isinstance(answer, dict) and answer.get("type") in _DENIALS)
+            for answer in self._answers[self._read : among]
+        )
 
     def raised_by(self, error: Exception) -> Payload | None:
         """The question that an error stands for. A bad answer stands for the last one again."""
@@ -123,7 +141,7 @@ async def _decide(action: Json, allowed: Collection[str]) -> Json:
         decision = await current_turn().approve(name, preview=action["args"], editable=editable)
         given = decision.arguments
         if not decision:
-            if kind := next((each for each in ("reject", "respond") if each in allowed), None):
+            if kind := next((each for each in _DENIALS if each in allowed), None):
                 return {"type": kind, "message": refusal(decision)}
             raise _cannot_deny(f"A call of {name!r}", 'Add "reject" to its allowed_decisions.')
         if given in (None, action["args"]) and "approve" in allowed:

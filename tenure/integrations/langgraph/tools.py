@@ -93,7 +93,7 @@ async def _wrapped(
         return await execute(request)
 
     async def gated(request: ToolCallRequest) -> Any:
-        await gate.let_through()
+        await gate.let_through(request.tool_call)
         return await handler(request)
 
     def sync_gated(request: ToolCallRequest) -> Any:

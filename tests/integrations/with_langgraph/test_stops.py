@@ -293,3 +293,27 @@ async def test_an_error_inside_a_command_is_a_failure(in_a_list):
 def test_hosted_code_acts_if_it_has_a_network_or_a_lasting_container(container, acts):
     names = list(hosted_among([{"type": "code_interpreter", "container": container}]))
     assert names == ["code_interpreter"] * acts
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("approved", [False, True])
+async def test_an_answer_holds_though_the_wrapper_no_longer_asks(approved, crashes):
+    world, after_hours = World(), [True]
+
+    async def gate(request, handler):
+        if after_hours and not interrupt("Refund?"):
+            return ToolMessage("denied", tool_call_id=request.tool_call["id"])
+        return await handler(request)
+
+    node = ToolNode([tool_named(world, "refund")], awrap_tool_call=gate)
+    graph = tool_loop(model(world, [("refund", {})]), node)
+    async with throwaway(durable(graph, step_nodes=["think"])) as runtime:
+        session = runtime.session()
+        await session.send("go", input_id="m")
+        asked = await question(session)
+        after_hours.clear()
+        if crashes:
+            await runtime.crash()
+        await (session.approve if approved else session.deny)(asked.id)
+        assert ("refund" if approved else "denied") in await output(session, "m")
+    assert len(world.runs) == approved
