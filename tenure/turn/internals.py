@@ -28,6 +28,8 @@ Future = asyncio.Future[Any]
 
 _PASSES_MAX = 1000
 """A task that spins on `sleep(0)` never goes quiet, and is waited for this many loop passes."""
+_PASSES_MAX_IN_CLEANUP = 50
+"""anyio spins while it cancels a task that waits for another's clean-up, which has a deadline."""
 
 _TIMEOUTS = frozenset(
     {
@@ -122,7 +124,8 @@ class Hooks:
         """Calls `then` after a whole pass of the loop in which the turn scheduled no callback."""
 
         def probe(before: int, passes: int) -> None:
-            if turn.callbacks != before and passes < _PASSES_MAX:
+            limit = _PASSES_MAX_IN_CLEANUP if turn.cancelled else _PASSES_MAX
+            if turn.callbacks != before and passes < limit:
                 self.soon(probe, turn.callbacks, passes + 1)
                 return
             self._probes -= 1

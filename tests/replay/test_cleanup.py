@@ -1,6 +1,7 @@
 """`turn.cleanup()` runs after an interrupt or a close, and at no other time that a turn is cut."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import pytest
@@ -258,3 +259,25 @@ async def test_clean_up_that_raises_is_incomplete(opened):
         await asked(session)
         await session.interrupt()
         assert (await ending(session))["cleanup"] == "incomplete"
+
+
+async def test_a_busy_loop_has_time_to_clean_up_while_anyio_spins_in_its_cancel(opened):
+    world = []
+
+    async def agent(turn):
+        await with_anyio(lambda _: with_a_task_group(saga(world), [turn]), [1])
+
+    async def other_work():
+        while True:
+            time.sleep(0.006)
+            await asyncio.sleep(0)
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        busy = asyncio.create_task(other_work())
+        await session.interrupt()
+        await session.result("m")
+        busy.cancel()
+        assert "cleanup" not in (await payloads(session, "turn.ended"))[0]
+    assert world == ["hold a", "release a"]
