@@ -165,6 +165,12 @@ class _ToolCall(_Call):
         """The changes of a call that ran beside it must stay, and cannot be told from its own."""
         if not self.has_company:
             edits.undo()
+        elif edits.made(self.name):
+            raise InvalidArgument(
+                f"The state was changed in place while {self.name!r} ran beside another call, and "
+                "it then called interrupt(). Run again, it might make that change twice.",
+                "Return the change in a Command(update=...).",
+            )
 
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         handled: list[Exception] = []

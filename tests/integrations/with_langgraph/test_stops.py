@@ -19,7 +19,7 @@ from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
 from tenure.testing import throwaway
 from tests.integrations.differential import World
 from tests.integrations.with_langgraph.kit import Scripted, chain, model, tool_loop, tool_named
-from tests.support.sessions import output, output_of, question
+from tests.support.sessions import outcome_of, output, output_of, question
 
 
 class Order(TypedDict, total=False):
@@ -259,6 +259,29 @@ async def test_a_tool_that_appends_and_then_interrupts_appends_once():
         await session.send("go", input_id="m")
         await session.approve((await question(session)).id)
         assert await output(session, "m") == "[500]"
+
+
+async def test_a_change_in_place_that_could_double_fails_its_call():
+    class State(MessagesState):
+        charges: Annotated[list, operator.add]
+
+    beside = asyncio.Barrier(2)
+
+    @tool
+    async def charge(runtime: ToolRuntime):
+        """Charges."""
+        await beside.wait()
+        runtime.state["charges"].append(500)
+        interrupt("Go on?")
+
+    @tool
+    async def look(runtime: ToolRuntime):
+        """Looks."""
+        await beside.wait()
+
+    graph = tool_loop(model(World(), [("charge", {}), ("look", {})]), [charge, look], State)
+    async with throwaway(durable(graph, step_nodes=["think"])) as runtime:
+        assert "might make that change twice" in (await outcome_of(runtime.session())).error
 
 
 @pytest.mark.parametrize("in_a_list", [False, True])
