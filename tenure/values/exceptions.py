@@ -27,7 +27,7 @@ ATTRIBUTE_TEXT_MAX = 262_144
 BYTES_MAX = 4 * 1024 * 1024
 """For the arguments and attributes of an exception, and of all those that it holds."""
 _COUNT_MAX, _GROUP_MAX, _DEPTH_MAX, _NOTES_MAX = 128, 64, 8, 32
-_NOTE_MAX = 2048
+_NOTE_MAX, _TRACE_LINES_MAX = 2048, 2000
 _CALLERS = "tenure.turn."
 _CUT = "\n[...]\n"
 
@@ -48,7 +48,8 @@ def trace(error: BaseException) -> str:
     while start and start.tb_next and _is_caller(start):
         start = start.tb_next
     try:
-        lines = traceback.format_exception(type(error), error, start)
+        whole = traceback.TracebackException(type(error), error, start, compact=True)
+        lines = list(islice(whole.format(), _TRACE_LINES_MAX))
     except Exception:  # Formatting reads attributes, which an exception's class may get wrong.
         lines = [*traceback.format_tb(start), describe(error)]
     for each in _related(error):

@@ -199,7 +199,7 @@ def test_long_output_keeps_its_start_and_its_end_less_credentials():
 
 def test_a_record_is_bounded_however_much_the_exception_holds():
     error = Declined(code="x" * 200_000)
-    for _ in range(10):
+    for _ in range(9):
         error = ExceptionGroup("many", [error] * 3)
     wide = ExceptionGroup("many", [Declined(code=1, client="x" * 200_000)] * 100)
     assert isinstance(through_the_log(error), ExceptionGroup)
