@@ -228,7 +228,7 @@ class Replay:
             and "ahead" not in call.about
             and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
             for id in self._attempt.delivery.order.offered
-            if first and (call := record.target(id))
+            if first and id not in self.unclaimed and (call := record.target(id))
         )
 
     def _leave_the_record(self) -> Next:

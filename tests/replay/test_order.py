@@ -208,6 +208,55 @@ async def test_a_race_keeps_its_winner_when_a_step_before_it_is_removed(replayin
     assert len(winners) > 1 and set(winners) == {"quick"}
 
 
+async def test_a_step_that_no_one_waits_for_does_not_make_a_replay_skip_results(replaying):
+    orders = []
+
+    def code(with_step):
+        async def agent(turn):
+            if with_step:
+                await turn.step("added", str)
+            order = []
+
+            async def first():
+                await turn.approve("first", preview=1)
+                order.append("first")
+
+            async def second():
+                await turn.approve("second", preview=2)
+                order.append("second")
+
+            async def leaves_a_write():
+                release = asyncio.Event()
+                writing = asyncio.create_task(turn.effect("write", write, release))
+                await first()
+                writing.cancel()
+                release.set()
+
+            async def write(release):
+                await release.wait()
+                turn.state["written"] = True
+
+            await asyncio.gather(second(), leaves_a_write())
+            orders.append(order)
+            await turn.approve("end", preview=3)
+
+        return agent
+
+    agent = Deploys(code(False))
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "approval.requested", 2)
+        pending = {each.preview: each.id for each in (await session.snapshot()).pending}
+        await session.approve(pending[1])
+        await logged(session, "item.completed")
+        await approve(session, 2)
+        await asked(session, 3)
+        await agent.deploy(runtime, code(True))
+        await approve(session, 3)
+        await output(session, "m")
+    assert len(orders) > 1 and all(order == ["first", "second"] for order in orders)
+
+
 async def test_a_removed_step_is_passed_although_a_heartbeat_runs(replaying):
     def code(with_step):
         async def agent(turn):
