@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 
 import pytest
 
@@ -426,3 +427,10 @@ def test_a_replayed_nested_call_may_meet_the_default_of_one_that_runs_again():
         again.end("inner")
     again.end("outer")
     assert again.result() == Turn().replay(*again.records) == {"log": ["replayed", "rerun"]}
+
+
+def test_an_increase_outlives_the_failed_call_that_started_its_count():
+    first = Turn()
+    for i in range(2):
+        first.step(partial(increase_from_nothing, i=i))
+    assert Turn().replay(first.records[1]) == {"new": 1}

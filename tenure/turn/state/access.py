@@ -50,7 +50,8 @@ class _Access:
         value = default if value is ABSENT else value
         if self.caller and self.node.kind is dict and is_number(value):
             place = self.caller, self.node, key
-            return numbers.linked(value, _Reading(place, value, last_write(*place)))
+            fallback = numbers.plain(default) if is_number(default) else None
+            return numbers.linked(value, _Reading(place, value, last_write(*place), fallback))
         return value
 
     def keys(self) -> Any:
@@ -212,7 +213,9 @@ class _Access:
             self._share_default(key)
         else:
             raise conflict(self.node, key)
-        self._write(_Edit("increase", self.node, key, total, reading.value))
+        self._write(
+            _Edit("increase", self.node, key, total, reading.value, fallback=reading.fallback)
+        )
         reading.value, reading.last_write = total, last_write(self.caller, self.node, key)
         return True
 

@@ -34,6 +34,8 @@ class _Edit:
     """The records of the containers that are new in `value`."""
     old_text: str = ""
     """The text that the edit expects, which need not be recorded again if `value` starts so."""
+    fallback: float | None = None
+    """What an increase starts from if its key has gone, as a retry of the turn can make it."""
     owner: _Try | None = None
     made_at: int = 0
 

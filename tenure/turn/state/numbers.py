@@ -17,6 +17,8 @@ class _Reading:
     value: float
     last_write: int
     """When the try had last written there. A later write of its own makes the reading void."""
+    fallback: float | None = None
+    """What the try would have read if the key had been missing."""
 
 
 class _Number(StandIn):

@@ -1,7 +1,8 @@
 """Edits as JSON, to be stored with a call's outcome and applied when it is handed over.
 
-An edit is `[verb, container, key, value, expects]`. A container is given by its name, which is a
-list, and so is each container in a value. `["new", name, contents]` makes one, and
+An edit is `[verb, container, key, value, expects]`, and an increase may have its fallback after
+that. A container is given by its name, which is a list, and so is each container in a value.
+`["new", name, contents]` makes one, and
 `["new", name, patch, base]` makes one that is much like another. `["maybe", size, edits]` holds
 a change that may have been the agent's own: see `aliases`.
 """
@@ -38,7 +39,8 @@ def record(edit: _Edit) -> list[Json]:
         value = list(map(_encode, value))
     elif edit.old_text and isinstance(value, str) and value.startswith(edit.old_text):
         value = {"suffix": value[len(edit.old_text) :]}
-    return [*edit.creates, [edit.verb, edit.node.name, edit.key, _encode(value), edit.expects]]
+    fields = [edit.verb, edit.node.name, edit.key, _encode(value), edit.expects]
+    return [*edit.creates, fields if edit.fallback is None else [*fields, edit.fallback]]
 
 
 def creation(node: _Node, base: object) -> Json:
@@ -144,8 +146,10 @@ class _Transaction:
         node.applied = not self.draft
         self._undo.append(partial(setattr, node, "applied", False))
 
-    def _change(self, verb: Any, node: _Node, key: Json, value: Json, expects: Json) -> None:
-        edit = _Edit(verb, node, key, None, expects, self._created)
+    def _change(
+        self, verb: Any, node: _Node, key: Json, value: Json, expects: Json, fallback: Json = None
+    ) -> None:
+        edit = _Edit(verb, node, key, None, expects, self._created, fallback=fallback)
         self._created, version = [], node.version(self.draft)
         if verb == "default" and isinstance(value, list | tuple) and tuple(value) in self._placed:
             return
@@ -154,7 +158,10 @@ class _Transaction:
         if verb != "increase" and expects not in (None, expects and digest_at(edit, self.draft)):
             raise conflict(node, key)
         old = None if node.kind is list else node.get(version, key)
-        if verb == "increase" and not is_number(old):
+        if old is ABSENT and fallback is not None:
+            self._perform(_Edit("default", node, key, fallback))
+            self.diverged = True
+        elif verb == "increase" and not is_number(old):
             raise conflict(node, key)
         if node.kind is list:
             edit.value = list(map(self._decode, value))
