@@ -39,6 +39,15 @@ def test_hosts_that_start_together_set_up_an_empty_database_once(request, way):
     assert not sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
 
 
+def test_a_set_up_that_breaks_off_leaves_no_older_schema(postgres_url, tmp_path, monkeypatch):
+    (broken := tmp_path / "broken.sql").write_text("SELECT 1 / 0;")
+    with monkeypatch.context() as patch, pytest.raises(CannotStart, match="division by zero"):
+        patch.setattr(schema, "STEPS", [schema.STEPS[0], broken])
+        schema.prepare(postgres_url)
+    schema.prepare(postgres_url)
+    assert sql(postgres_url, "SELECT count(*) FROM tenure.migrations") == [(len(schema.STEPS),)]
+
+
 def test_an_older_schema_is_refused_until_migrated_and_then_equals_a_fresh_one(
     stores, postgres_url, postgres_server, next_version
 ):

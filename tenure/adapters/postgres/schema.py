@@ -69,9 +69,14 @@ def _version(connection: Connection, writable: bool) -> int:
 
 
 def _apply_steps(connection: Connection, after: int) -> None:
-    """Each step takes a lock and looks again, so it runs once however many hosts start together."""
+    """Each step takes a lock and looks again, so it runs once however many hosts start together.
+
+    The steps are one transaction, so no other host sees a version between.
+    """
+    connection.run("BEGIN ISOLATION LEVEL READ COMMITTED")
     for version, step in enumerate(STEPS[after:], after + 1):
         connection.run(SQL["migrate"].format(version=version, step=step.read_text("utf-8")))
+    connection.run("COMMIT")
 
 
 @contextmanager
