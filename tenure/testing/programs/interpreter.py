@@ -39,6 +39,7 @@ async def play(
         state.prepare(run)
     await scope.play(tree.body)
     scope.decide(tree, "finished")
+    run.finished = True
     run.note(
         "finished",
         state=state.read(turn.state, program) if stateful else None,
@@ -54,6 +55,8 @@ def _may_fail(tree: Node) -> str | None:
 
 
 async def _write(scope: _Scope, node: Node) -> None:
+    if scope.run.finished:
+        return
     try:
         scope.counted.extend(state.write(scope.run, node))
     except Conflict:

@@ -59,6 +59,8 @@ class _Run:
     """The object behind the call at each place, so that calling again passes the same one."""
     told: set[str] = field(default_factory=set)
     """The places whose calls have returned."""
+    finished: bool = False
+    """It has told the witness its final state, which a task that it cancelled must leave be."""
 
     def __post_init__(self) -> None:
         # Hosts may share a seed, and two of them may begin a run at once.
