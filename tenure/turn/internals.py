@@ -108,8 +108,8 @@ class Hooks:
                     del vars(asyncio.tasks)["set"]
 
     def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
-        """Starts a task of Tenure's own, which has no place in a turn's tree."""
-        return self._create_task(coro, context=context)
+        """Starts a task of Tenure's own, which has no place in a turn's tree and is never eager."""
+        return asyncio.Task(coro, loop=self._loop, context=context)
 
     def soon(self, callback: Callable[..., object], *args: object) -> None:
         self._call_soon(callback, *args, context=self._outside)

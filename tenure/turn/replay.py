@@ -168,7 +168,7 @@ class Replay:
         """Nothing can be handed over. Tries the ways on, from those that cannot go wrong."""
         order, timers = self._attempt.delivery.order, self._attempt.timers
         held = self._undecided or self._early or self._abandoned or self._off_path
-        if not (held or order.offered or timers.unrecorded):
+        if not (held or self._result_is_awaited() or timers.unrecorded):
             return Next.IDLE
         head = order.head()
         if head and self._is_on_its_way(head):
@@ -189,6 +189,10 @@ class Replay:
         if self._activity.busy and CANCEL not in order.offered:
             return Next.WAIT
         return self._leave_the_record()
+
+    def _result_is_awaited(self) -> bool:
+        """The changes of a call that was given up on are offered too, but no one waits for them."""
+        return any(id not in self.unclaimed for id in self._attempt.delivery.order.offered)
 
     def _is_on_its_way(self, head: str) -> bool:
         """It has been asked for, and its call is about to wait for it."""
@@ -238,7 +242,7 @@ class Replay:
             self._decide(list(self._undecided))
         elif self._early:
             delivery.caught_up = True
-        elif delivery.order.offered:
+        elif self._result_is_awaited():
             delivery.order.skip()
         elif self._abandoned:
             for call in list(self._abandoned):

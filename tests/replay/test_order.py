@@ -208,13 +208,16 @@ async def test_a_race_keeps_its_winner_when_a_step_before_it_is_removed(replayin
     assert len(winners) > 1 and set(winners) == {"quick"}
 
 
-async def test_a_step_that_no_one_waits_for_does_not_make_a_replay_skip_results(replaying):
+@pytest.mark.parametrize("added", ["step", "approval"])
+async def test_a_write_that_no_one_waits_for_does_not_make_a_replay_skip_results(replaying, added):
     orders = []
 
-    def code(with_step):
+    def code(is_new):
         async def agent(turn):
-            if with_step:
-                await turn.step("added", str)
+            if is_new:
+                await (
+                    turn.step("added", str) if added == "step" else turn.approve("added", preview=4)
+                )
             order = []
 
             async def first():
@@ -252,7 +255,7 @@ async def test_a_step_that_no_one_waits_for_does_not_make_a_replay_skip_results(
         await approve(session, 2)
         await asked(session, 3)
         await agent.deploy(runtime, code(True))
-        await approve(session, 3)
+        await approve(session, *([3] if added == "step" else [3, 4]))
         await output(session, "m")
     assert len(orders) > 1 and all(order == ["first", "second"] for order in orders)
 
