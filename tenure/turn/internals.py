@@ -109,7 +109,12 @@ class Hooks:
 
     def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
         """Starts a task of Tenure's own, which has no place in a turn's tree and is never eager."""
-        return asyncio.Task(coro, loop=self._loop, context=context)
+        factory = self._loop.get_task_factory()
+        self._loop.set_task_factory(None)
+        try:
+            return self._create_task(coro, context=context)
+        finally:
+            self._loop.set_task_factory(factory)
 
     def soon(self, callback: Callable[..., object], *args: object) -> None:
         self._call_soon(callback, *args, context=self._outside)
