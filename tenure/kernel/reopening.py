@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tenure.kernel.events import Payload
-from tenure.kernel.model import CHILD, CLEARED, EFFECT, FAILED, STEP, TIMER, UNCERTAIN, Call
+from tenure.kernel.model import (
+    CHILD,
+    CLEARED,
+    COMPLETED,
+    EFFECT,
+    FAILED,
+    STEP,
+    TIMER,
+    UNCERTAIN,
+    Call,
+)
 
 
 def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> list[str]:
@@ -39,14 +49,28 @@ def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[s
 
 
 def late_failures(calls: Iterable[Call]) -> list[str]:
-    """The failures and fired timers after which the agent started no effect or child."""
+    """The failures and fired timers after which the agent started no effect or child.
+
+    A failure that a lookalike followed with success stays, or the next would get that result.
+    """
     calls = list(calls)
+    succeeded = {
+        _lookalikes(call): call.changed
+        for call in sorted(calls, key=lambda call: call.changed)
+        if call.status == COMPLETED and call.kind != TIMER
+    }
     last_effect = max((call.seq for call in calls if call.kind in (EFFECT, CHILD)), default=0)
     return [
         call.id
         for call in calls
-        if call.changed > last_effect and (call.status == FAILED or call.kind == TIMER)
+        if call.changed > max(last_effect, succeeded.get(_lookalikes(call), 0))
+        and (call.status == FAILED or call.kind == TIMER)
     ]
+
+
+def _lookalikes(call: Call) -> tuple[str, str]:
+    """What the calls that one task made alike have in common. Stored format 1 names no task."""
+    return (call.id, "") if call.task is None else (call.id.rpartition(".")[0], call.task)
 
 
 def unnamed_causes(calls: list[Call]) -> list[str]:

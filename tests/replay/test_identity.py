@@ -290,6 +290,24 @@ async def test_trying_again_repeats_no_effect_at_any_depth(opened, through, agai
     assert paid == ["paid"]
 
 
+async def test_a_steps_next_try_gives_no_lookalike_the_result_of_another(opened):
+    fetch_a, fetch_b = failing(ConnectionError()), failing(ConnectionError())
+
+    async def agent(turn):
+        async def both():
+            try:
+                a = await turn.step("fetch", lambda: [fetch_a(), "a"])
+            except ConnectionError:
+                a = await turn.step("fetch", lambda: [fetch_a(), "a"])
+            b = await turn.step("fetch", lambda: [fetch_b(), "b"])
+            return a[1] + b[1]
+
+        return await turn.step("both", both, retries=1)
+
+    async with opened(agent) as runtime:
+        assert await output_of(runtime.session()) == "ab"
+
+
 async def test_a_retry_runs_again_what_ended_the_turn_and_not_what_was_handled(replaying):
     handled, fatal = failing(KeyError()), failing(ConnectionError())
     runs, first_try_is_over = [], asyncio.Event()
