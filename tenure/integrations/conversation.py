@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from tenure.integrations import outages
 from tenure.integrations.changes.tracker import Tracker
 from tenure.integrations.content import Content, content_of
+from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History, read_turns
 from tenure.integrations.models import ModelCall
@@ -95,7 +96,7 @@ class Conversation:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with _as_current(self):
+        with setting(_current, self):
             yield
         self._tracker.forget()
 
@@ -104,7 +105,7 @@ class Conversation:
         inner = copy(self)
         inner.past, inner._notices, inner._spoke = [], [], False
         inner._prefix = f"{self._prefix}{label}/"
-        with _as_current(inner):
+        with setting(_current, inner):
             yield inner
 
     def track(self, **roots: object) -> None:
@@ -333,13 +334,3 @@ def refusal(decision: Decision) -> str:
     """What the model is told of a denial."""
     reason = f" The reason given: {decision.reason}" if decision.reason else ""
     return f"This call was denied, and did not run.{reason}"
-
-
-@contextmanager
-def _as_current(conversation: Conversation) -> Iterator[None]:
-    token = _current.set(conversation)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The collector closes a lost coroutine in another context.
-            _current.reset(token)

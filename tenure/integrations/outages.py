@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import Context, ContextVar
 from email.utils import parsedate_to_datetime
 
+from tenure.integrations.context import setting
 from tenure.kernel.errors import Unavailable
 
 RETRY_AFTER_MAX = 300.0
@@ -142,13 +143,11 @@ async def watched(seconds: float | None) -> AsyncIterator[None]:
         return
     try:
         async with asyncio.timeout(None) as limit:
-            token = _watchdog.set(watchdog := _Watchdog(seconds, limit))
-            try:
-                yield
-            finally:
-                watchdog.stop()
-                with suppress(ValueError):  # The collector closes a coroutine in another context.
-                    _watchdog.reset(token)
+            with setting(_watchdog, watchdog := _Watchdog(seconds, limit)):
+                try:
+                    yield
+                finally:
+                    watchdog.stop()
     except TimeoutError:
         if limit.expired():
             raise Outage(f"The model was silent for its model_timeout of {seconds} s.") from None

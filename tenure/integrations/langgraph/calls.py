@@ -23,6 +23,7 @@ from langgraph.pregel._retry import _arun_with_timeout, _resolve_timeout
 from langgraph.types import Command, TimeoutPolicy
 
 from tenure.integrations.changes.tracker import PREFIX
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
 from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
@@ -34,7 +35,6 @@ from tenure.integrations.langgraph.scope import (
     conversation,
     current,
     here,
-    setting,
 )
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json, Payload

@@ -20,12 +20,13 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel.main import _coerce_context
 from langgraph.types import Command
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.langgraph import hooks, memory, survey, threads, values
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
-from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here, setting
+from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import _InstalledTool
 from tenure.integrations.langgraph.watcher import _Watcher, watching

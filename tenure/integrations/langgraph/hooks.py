@@ -19,10 +19,11 @@ from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
 
+from tenure.integrations.context import setting
 from tenure.integrations.langgraph import survey, threads, values
 from tenure.integrations.langgraph.nodes import is_outage
 from tenure.integrations.langgraph.recorder import stream_called
-from tenure.integrations.langgraph.scope import _Running, conversation, current, here, setting
+from tenure.integrations.langgraph.scope import _Running, conversation, current, here
 from tenure.integrations.langgraph.survey import Graph
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest

@@ -18,6 +18,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel._call import identifier
 from langgraph.pregel._read import PregelNode
 
+from tenure.integrations.context import setting
 from tenure.integrations.langgraph import memory, survey, threads
 from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import cancelling, is_for
@@ -29,7 +30,6 @@ from tenure.integrations.langgraph.scope import (
     conversation,
     current,
     here,
-    setting,
 )
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import run_tool_node

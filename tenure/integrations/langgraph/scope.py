@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
 from tenure.integrations.conversation import Conversation, recording
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
-
-T = TypeVar("T")
 
 OUTERMOST = "langgraph"
 """The key of `turn.state` that has the outermost graph's state."""
@@ -93,13 +90,3 @@ def conversation() -> Conversation:
     found = recording()
     assert found
     return found
-
-
-@contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # The collector closes a lost coroutine in another context.
-            variable.reset(token)

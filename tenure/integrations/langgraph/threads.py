@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar
 
-from tenure.integrations.langgraph.scope import setting
+from tenure.integrations.context import setting
 from tenure.kernel.errors import InvalidArgument
 
 T = TypeVar("T")

@@ -19,6 +19,7 @@ from langgraph.errors import is_invalid_resume
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from pydantic import ValidationError
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Hints, Work
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.langgraph import threads, values
@@ -33,7 +34,6 @@ from tenure.integrations.langgraph.scope import (
     conversation,
     current,
     here,
-    setting,
 )
 from tenure.integrations.langgraph.survey import _Facts
 from tenure.kernel.errors import InvalidArgument, Uncertain

@@ -10,10 +10,10 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as engine
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation, recording, refusal
 from tenure.integrations.failures import Failed
 from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
-from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 

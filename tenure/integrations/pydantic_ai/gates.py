@@ -19,10 +19,10 @@ from pydantic_ai.durable_exec import _toolset as results
 from pydantic_ai.exceptions import SkipToolExecution
 from pydantic_ai.tool_manager import ValidatedToolCall, _copy_args, _ValidationDeferral
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import recording
 from tenure.integrations.pydantic_ai import outcomes
 from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
-from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 

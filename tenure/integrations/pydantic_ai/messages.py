@@ -13,9 +13,9 @@ from pydantic_ai import models
 from pydantic_core import to_json
 
 from tenure.integrations.content import Content
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.pydantic_ai import outcomes
-from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.values.files import File

@@ -19,10 +19,10 @@ import pydantic_ai as ai
 from pydantic_ai._run_context import _IN_DURABLE_UNIT
 from pydantic_ai.agent import AbstractAgent
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import recording
 from tenure.integrations.pydantic_ai import usage
 from tenure.integrations.pydantic_ai.capability import with_durability
-from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.errors import InvalidArgument
 
 

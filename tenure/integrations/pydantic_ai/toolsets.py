@@ -20,12 +20,12 @@ from pydantic_ai import durable_exec as engine
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec._toolset import run_args_validator
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation, recording
 from tenure.integrations.pydantic_ai import deferred, mcp, policies
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.gates import _Gated, _RecordHooks
 from tenure.integrations.pydantic_ai.policies import Tools, Toolset
-from tenure.integrations.pydantic_ai.scopes import setting
 from tenure.kernel.events import Json
 
 _DEFINITIONS = dict[str, ai.ToolDefinition]

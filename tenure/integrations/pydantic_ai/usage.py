@@ -16,10 +16,10 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai import durable_exec as engine
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.history import CUT
 from tenure.integrations.pydantic_ai.policies import first_answer
-from tenure.integrations.pydantic_ai.scopes import setting
 
 _tallies: ContextVar[tuple[tuple[ai.RunUsage, ai.RunUsage], ...]]
 _tallies = ContextVar("tenure_usage_tallies", default=())
