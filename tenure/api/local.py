@@ -60,7 +60,9 @@ class LocalService:
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
         reply = Reply()
         with self.hooks.trace(key, command) as trace_id:
-            ask = Ask(command, Origin(self.caller.name, request_id, trace_id), request is not None)
+            _, name, subject, staff = self.caller
+            origin = Origin(name, request_id, trace_id, subject, staff)
+            ask = Ask(command, origin, request is not None)
             system.ports.scheduler.soon(system.call, key, ask, reply)
             if type(command) is c.Control and command.verb == "delete":
                 return await self._finish_delete(key, reply)

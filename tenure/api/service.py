@@ -9,7 +9,7 @@ from tenure.actors.feed import News
 from tenure.actors.live import Delta
 from tenure.kernel.answers import Pending, Result, SessionInfo, Snapshot
 from tenure.kernel.commands import CallerCommand
-from tenure.kernel.events import Event
+from tenure.kernel.events import LOCAL, Event
 from tenure.supervision.actor import Node
 
 DEFAULT_TENANT = "default"
@@ -21,6 +21,9 @@ class Caller(NamedTuple):
 
     tenant: str = DEFAULT_TENANT
     name: str = "local"
+    subject: str = LOCAL
+    """What the access policy calls the caller."""
+    staff: bool = True
 
 
 class Service(Protocol):

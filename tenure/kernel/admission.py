@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from tenure.kernel import consent, lifecycle, turns
 from tenure.kernel import events as e
-from tenure.kernel import lifecycle, turns
 from tenure.kernel.answers import Admission, Receipt
 from tenure.kernel.change import Change
 from tenure.kernel.commands import Send, Withdraw
 from tenure.kernel.errors import Conflict, NotFound, RateLimited, TenureError
-from tenure.kernel.events import Payload
+from tenure.kernel.events import LOCAL, Payload
 from tenure.kernel.evolve import place_in_queue
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, Input, SessionState
@@ -39,6 +39,8 @@ def send(change: Change, command: Send) -> Receipt:
         about["due"] = change.now + command.delay
     if command.budget:
         about["budget"] = command.budget
+    if change.origin.subject != LOCAL:
+        about["senders"] = [change.origin.subject]
     try:
         if earlier := _earlier_receipt(change, about):
             return earlier
@@ -60,6 +62,7 @@ def retry(change: Change) -> Receipt:
         )
     if session.waiting and session.waiting[0][0].about["policy"] == "retry":
         raise Conflict("A retry of this turn is already waiting.", "Wait for its result.")
+    about |= consent.senders(session.failed, change.origin.subject)
     return admit(change, about | {"retry_of": session.failed.number})
 
 

@@ -5,10 +5,16 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Final, Literal, TypeAlias
 
 from tenure.kernel.errors import Code, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.states import State
+
+Audience: TypeAlias = Literal["staff", "user"]
+"""Whom a question is put to. Staff may also answer what is put to the user."""
+STAFF: Final = "staff"
+USER: Final = "user"
 
 
 class Policy(StrEnum):
@@ -81,6 +87,9 @@ class Pending:
     action_id: str | None = None
     expires_at: float | None = None
     editable: bool = False
+    to: Audience = STAFF
+    consent: Json = None
+    """If the access policy asks it: the `askers`, who cannot grant it, and the `approvers`."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +126,8 @@ class Snapshot:
     archived: bool = False
     children: list[str] = field(default_factory=list)
     """The sessions of the sub-agents that its turn is waiting for."""
+    parent: str | None = None
+    """The session that this one is a sub-agent of."""
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class Change:
 
     def emit(self, type: str, payload: Payload) -> None:
         session = self.session
-        actor, request, trace_id = self.origin
+        actor, request, trace_id, _, _ = self.origin
         if trace_id is None and session.turn:
             trace_id = session.turn.trace_id
         event = Event(

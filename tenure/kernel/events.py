@@ -10,6 +10,9 @@ Json: TypeAlias = Any
 
 Payload: TypeAlias = dict[str, Json]
 
+LOCAL = "local"
+"""The subject that the home's owner is, as is any code that embeds a runtime."""
+
 
 class SessionKey(NamedTuple):
     tenant: str
@@ -22,6 +25,9 @@ class Origin(NamedTuple):
     actor: str
     request: str | None = None
     trace_id: str | None = None
+    subject: str = LOCAL
+    """Who the transport found the caller to be. Unlike `actor`, no part of it is their own word."""
+    staff: bool = True
 
 
 RUNTIME = Origin("runtime")

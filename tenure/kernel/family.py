@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tenure.kernel import admission, budgets, letters, lifecycle, turns
+from tenure.kernel import admission, budgets, consent, letters, lifecycle, turns
 from tenure.kernel import events as e
 from tenure.kernel.change import Change
 from tenure.kernel.commands import Create, Letter
@@ -40,7 +40,7 @@ def start_child(change: Change, about: Payload) -> None:
     }
     if session.turn and session.turn.suspect:
         body["suspect"] = True
-    return letters.post(change, child_id, "start", body)
+    return letters.post(change, child_id, "start", body | consent.senders(session.turn))
 
 
 def read(change: Change, letter: Letter) -> None:
@@ -67,8 +67,7 @@ def _start(change: Change, body: Payload) -> None:
         "policy": "retry" if change.session.failed else "queue",
         "for_call": body["call"],
     }
-    if "suspect" in body:
-        about["suspect"] = True
+    about |= {name: body[name] for name in ("suspect", "senders") if name in body}
     try:
         admission.admit(change, about)
     except TenureError as refusal:

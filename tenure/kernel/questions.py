@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from tenure.kernel import consent, turns
 from tenure.kernel import events as e
-from tenure.kernel import turns
+from tenure.kernel.answers import USER
 from tenure.kernel.change import Change
 from tenure.kernel.commands import Answer, Resolve
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import LOCAL, Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, Call, SessionState
 
@@ -26,6 +27,9 @@ def request_approval(change: Change, about: Payload) -> None:
         turns.call_off(change, stale)
     if about.get("replaces"):
         about["reason"] = _ASKED_AGAIN
+    if terms := about.get("consent"):
+        askers = consent.senders(change.session.turn, *terms["askers"]).get("senders", [])
+        about["consent"] = terms | {"askers": askers}
     if mode == "deny":
         decision = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
         change.emit(e.APPROVAL_DENIED_HEADLESS, about | {"hint": _HEADLESS_HINT, "value": decision})
@@ -39,7 +43,7 @@ def request_approval(change: Change, about: Payload) -> None:
 
 def expire(change: Change, call: Call) -> None:
     decision = {"approved": False, "by": "timeout", "reason": "No one answered in time."}
-    payload = {"id": call.pending, "answer": "expired", "value": decision}
+    payload = turns.question_of(change.session, call) | {"answer": "expired", "value": decision}
     change.emit_for(call, e.APPROVAL_EXPIRED, payload)
 
 
@@ -58,6 +62,11 @@ def answer(change: Change, command: Answer) -> None:
         raise InvalidArgument(
             f"Approval {command.id} is not editable.", "Approve or deny it as it was asked."
         )
+    payload, subject = turns.question_of(change.session, call), change.origin.subject
+    if command.approved and (terms := change.session.questions[command.id].get("consent")):
+        consent.check_approver(subject, terms["askers"], terms["approvers"])
+    if subject != LOCAL:
+        payload["subject"] = subject
     decision = {
         "approved": command.approved,
         "by": change.origin.actor,
@@ -66,7 +75,7 @@ def answer(change: Change, command: Answer) -> None:
         "at": change.now,
     }
     type = e.APPROVAL_GRANTED if command.approved else e.APPROVAL_DENIED
-    change.emit_for(call, type, {"id": command.id, "answer": word, "value": decision})
+    change.emit_for(call, type, payload | {"answer": word, "value": decision})
 
 
 def _timed_out(session: SessionState, call: Call) -> bool:
@@ -101,6 +110,8 @@ def _word(verdict: str, value: Json) -> str:
 def _open_question(change: Change, id: str, kind: str, word: str) -> Call | None:
     """The call that waits for this answer, or None if it has had the same answer already."""
     row = change.session.questions.get(id) or change.row(ITEMS, id)
+    if row and not change.origin.staff and row.get("to") != USER:
+        row = None  # To an end user, a question for staff is as if it did not exist.
     # An open row that the session does not know is a later owner's, and this one is fenced.
     if row is None or ("answer" not in row and id not in change.session.questions):
         raise NotFound(

@@ -181,8 +181,9 @@ def _cleared(session: SessionState, event: Event) -> None:
 def _approval_requested(session: SessionState, event: Event) -> None:
     call = _call(session, event, STARTED, APPROVAL)
     question = {name: event.payload[name] for name in ("preview", "expires_at", "editable")}
-    if "reason" in event.payload:
-        question["reason"] = event.payload["reason"]
+    for name in ("reason", "to", "consent"):
+        if name in event.payload:
+            question[name] = event.payload[name]
     if question["expires_at"] is not None:
         session.timers.add(call.id, question["expires_at"])
     _ask(session, call, event, question | {"kind": "approval"})

@@ -52,6 +52,13 @@ def has_question(session: SessionState) -> bool:
     )
 
 
+def question_of(session: SessionState, call: Call) -> Payload:
+    """What the event that closes an approval repeats of it, so that it can be shown on its own."""
+    assert call.pending
+    row = session.questions[call.pending]
+    return {"id": call.pending} | ({"to": row["to"]} if "to" in row else {})
+
+
 def working_state(session: SessionState) -> State:
     if session.turn is None:
         return IDLE
@@ -244,6 +251,6 @@ def end(change: Change, outcome: str, details: Payload, *, fence: bool = True) -
 def call_off(change: Change, call: Call) -> None:
     """Withdraws an open approval, or tells a child to stop."""
     if call.kind == APPROVAL and call.status == STARTED:
-        change.emit(e.APPROVAL_CANCELLED, {"call": call.id, "id": call.pending})
+        change.emit(e.APPROVAL_CANCELLED, {"call": call.id} | question_of(change.session, call))
     elif call.kind == CHILD and call.status == STARTED and not call.cancelling:
         letters.post(change, call.about["session"], "cancel", {"call": call.id})

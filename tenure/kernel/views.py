@@ -66,6 +66,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         budget=budgets.remaining(session),
         archived=session.archived,
         children=[call.about["session"] for call in turns.open_children(session)],
+        parent=session.about.get("parent"),
     )
 
 

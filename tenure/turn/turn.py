@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
-from tenure.kernel.answers import Decision, PastTurn, text_of
+from tenure.kernel.answers import STAFF, USER, Audience, Decision, PastTurn, text_of
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
@@ -220,11 +220,21 @@ class Turn:
         preview: object = None,
         timeout: float | None = None,
         editable: bool = False,
+        to: Audience = STAFF,
     ) -> Decision:
-        """Asks a person, and waits for as long as it takes, or until `timeout` denies it."""
+        """Asks a person, and waits for as long as it takes, or until `timeout` denies it.
+
+        An end user sees and answers it only if it is put `to="user"`.
+        """
+        if to not in (STAFF, USER):
+            raise InvalidArgument(
+                f"An approval cannot be put to {to!r:.80}.", 'Pass to="staff" or to="user".'
+            )
         shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
         checks.amount(timeout, "timeout")
         about = {"preview": shown, "editable": bool(editable), "timeout": timeout}
+        if to == USER:
+            about["to"] = USER
         answered = await waits.approval(self._attempt, name, about)
         return Decision(**copy_of(answered.outcome["value"]))
 
