@@ -43,6 +43,7 @@ class FileBlobs:
             for name in names:
                 (self._folder(key) / name).unlink(missing_ok=True)
         with suppress(OSError):
+            disk.flush(self._folder(key))
             self._folder(key).rmdir()
 
     def _folder(self, key: SessionKey) -> Path:

@@ -114,6 +114,21 @@ class Store(Protocol):
     def census(self) -> list[tuple[str, int, int, int]]:
         """For each state, over all tenants: its sessions, their waiting inputs and open items."""
 
+    def agents(self) -> dict[str, int]:
+        """For each agent, over all tenants: how many of its sessions are not completed."""
+
+    def deleted(self, limit: int) -> list[SessionKey]:
+        """The first deleted sessions, in order, whose heads still bear their ids."""
+
+    def anonymize(self, keys: Sequence[SessionKey]) -> None:
+        """Files the heads of those that are deleted under a keyed hash, in place of their ids.
+
+        Such a head loses its owner. To `head` and `append` it is otherwise as it was.
+        """
+
+    def scrub(self) -> bool:
+        """Clears deleted rows from the files that Tenure manages. False if a reader prevents it."""
+
     def log_host(self, body: bytes) -> None:
         """Appends to the host log, which has a seq of its own."""
 

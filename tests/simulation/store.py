@@ -1,7 +1,7 @@
 """The store, blobs and leases, in memory. The first two pass the stores' contract suite."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tenure.ports.cluster import Member
@@ -16,6 +16,7 @@ class _Kept:
     rows: dict = field(default_factory=dict)
     summary: object = None
     checkpoint: object = None
+    hashed: bool = False
 
 
 _NOTHING = _Kept()
@@ -124,6 +125,22 @@ class MemoryStore:
         for summary in (kept.summary for _, kept in self._all() if kept.summary):
             by_state.setdefault(summary.state, []).append((1, summary.queued, summary.pending))
         return [(state, *map(sum, zip(*rows, strict=True))) for state, rows in by_state.items()]
+
+    def agents(self):
+        summaries = (kept.summary for _, kept in self._all() if kept.summary)
+        return Counter(each.agent for each in summaries if each.state != "COMPLETED")
+
+    def deleted(self, limit):
+        return [key for key, kept in self._all() if not (kept.head.last_seq or kept.hashed)][:limit]
+
+    def anonymize(self, keys):
+        with self._database.lock:
+            for kept in map(self._kept, keys):
+                if kept is not _NOTHING and not kept.head.last_seq:
+                    kept.head, kept.hashed = Head(kept.head.epoch), True
+
+    def scrub(self):
+        return True
 
     def log_host(self, body):
         self.probe()

@@ -145,3 +145,10 @@ def test_timers_come_in_order_of_time_and_then_of_key(store):
     assert store.timers(timers[1], 9) == timers[2:]
     write(store, C, summary=summary())
     assert store.timers((0, FIRST_KEY), 9) == timers[1:]
+
+
+def test_agents_are_counted_by_their_sessions_that_are_not_completed(store):
+    write(store, A, summary=summary(agent="désk"))
+    write(store, OTHER_TENANTS_A, summary=summary(agent="désk", state="FAILED"))
+    write(store, B, summary=summary(agent="retired", state="COMPLETED"))
+    assert store.agents() == {"désk": 2}

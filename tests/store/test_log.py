@@ -224,6 +224,46 @@ def test_the_epoch_outlives_the_session(store):
     assert store.append([append(A, (5, 0), epoch=6)]) == [True]
 
 
+def delete(store, key):
+    epoch, last_seq, *_ = store.head(key)
+    deletion = append(key, (epoch, last_seq), count=0, epoch=epoch + 1, clear="all")
+    deletion = deletion._replace(head=deletion.head._replace(last_seq=0))
+    assert store.append([deletion]) == [True]
+    return deletion
+
+
+def test_a_head_under_its_hash_still_fences_every_old_owner(open_store):
+    store = open_store()
+    write(store, A, count=2, epoch=4)
+    deletion = delete(store, A)
+    store.anonymize([A])
+    store = open_store()
+    assert store.head(A)[:3] == (5, 0, None)
+    assert store.head(OTHER_TENANTS_A)[:2] == (0, 0)
+    for stale in ((0, 0), (4, 0), (4, 2), (6, 0)):
+        assert store.append([append(A, stale)]) == [False]
+    assert store.append([deletion]) == [True]
+    assert store.deleted(9) == store.keys(FIRST_KEY, 9) == []
+    assert store.append([append(A, (5, 0), epoch=6), append(B)]) == [True, True]
+    assert (store.head(A)[:2], seqs(store, A)) == ((6, 1), [1])
+    delete(store, A)
+    store.anonymize([A])
+    assert store.append([append(A, (5, 0), epoch=6)]) == [False]
+    assert store.head(A)[:2] == (7, 0)
+
+
+def test_only_deleted_sessions_are_listed_as_such_and_anonymized(store):
+    store.append([append(key) for key in (A, B, C, OTHER_TENANTS_A)])
+    for key in (OTHER_TENANTS_A, C, A):
+        delete(store, key)
+    assert (store.deleted(9), store.deleted(2)) == ([A, C, OTHER_TENANTS_A], [A, C])
+    store.anonymize([])
+    store.anonymize([B, A, SessionKey("acme", "never")])
+    assert store.deleted(9) == [C, OTHER_TENANTS_A]
+    assert (store.keys(FIRST_KEY, 9), store.head(B)[:3]) == ([B], (1, 1, "host"))
+    assert store.scrub()
+
+
 def test_events_set_aside_leave_the_log(store):
     store.append([append(key, count=5) for key in (A, B, OTHER_TENANTS_A)])
     write(store, A, set_aside=(3, 5))

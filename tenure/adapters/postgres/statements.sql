@@ -11,6 +11,8 @@ SELECT epoch, last_seq, owner,
     CASE WHEN owner IS NULL THEN 'dead' ELSE coalesce(status, 'silent') END
 FROM tenure.heads LEFT JOIN tenure.members_v2 ON host = owner
 WHERE tenant = $1 AND session = $2
+UNION ALL SELECT epoch, 0, NULL, 'dead' FROM tenure.tombstone($1, $2)
+WHERE NOT EXISTS (SELECT FROM tenure.heads WHERE tenant = $1 AND session = $2)
 
 -- name: checkpoint
 SELECT seq, type, body, checksum FROM tenure.checkpoints WHERE tenant = $1 AND session = $2
@@ -62,6 +64,24 @@ ORDER BY wake_at, tenant, session LIMIT $4
 -- name: census
 SELECT state, count(*), sum(queued)::bigint, sum(pending)::bigint FROM tenure.sessions
 GROUP BY state
+
+-- name: agents
+SELECT agent, count(*) FROM tenure.sessions WHERE state <> 'COMPLETED' GROUP BY agent
+
+-- name: deleted
+SELECT tenant, session FROM tenure.heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT $1
+
+-- name: anonymize
+WITH moved AS (
+    DELETE FROM tenure.heads USING tenure.commit_durably() WHERE (tenant, session) IN (
+        SELECT tenant, session FROM tenure.heads
+        WHERE (tenant, session) IN (SELECT * FROM unnest($1::bytea[], $2::bytea[])) AND last_seq = 0
+        ORDER BY tenant, session FOR UPDATE
+    )
+    RETURNING tenure.tombstone_digest(tenant, session), epoch, batch
+)
+INSERT INTO tenure.tombstones SELECT * FROM moved
+ON CONFLICT (digest) DO UPDATE SET (epoch, batch) = (excluded.epoch, excluded.batch)
 
 -- name: log_host
 WITH new AS (INSERT INTO tenure.host_log (body) VALUES ($1) RETURNING seq)

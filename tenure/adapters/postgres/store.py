@@ -97,6 +97,19 @@ class PostgresStore:
     def census(self) -> list[tuple[str, int, int, int]]:
         return self._db.run("census")
 
+    def agents(self) -> dict[str, int]:
+        return {agent.decode(): count for agent, count in self._db.run("agents", bulk=True)}
+
+    def deleted(self, limit: int) -> list[SessionKey]:
+        return [decode_key(*row) for row in self._db.run("deleted", limit, bulk=True)]
+
+    def anonymize(self, keys: Sequence[SessionKey]) -> None:
+        self._db.run("anonymize", *columns(keys, USERS_TEXT, USERS_TEXT))
+
+    def scrub(self) -> bool:
+        """The server's files are the server's to clear."""
+        return True
+
     def log_host(self, body: bytes) -> None:
         self._db.run("log_host", body)
 

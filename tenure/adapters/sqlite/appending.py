@@ -7,43 +7,44 @@ work while the agents go on with theirs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import apsw
 from pydantic_core import to_json
 
+from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.errors import InvalidArgument
 from tenure.ports.store import Append, require_tenant
-
-COMMITS = Path(__file__).with_name("commits.sql")
 
 _COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 6}?)"
 
 
-def append(writer: apsw.Connection, appends: Sequence[Append]) -> list[bool]:
+def append(
+    writer: apsw.Connection, tombstones: Tombstones, appends: Sequence[Append]
+) -> list[bool]:
     """Heads hardly ever move on SQLite, so it looks for those that have only if one has."""
     try:
-        _commit(writer, appends)
+        _commit(writer, _columns(tombstones, appends))
         return [True] * len(appends)
     except apsw.ConstraintError:
-        settled = [_settled(writer, each) for each in appends]
+        settled = [_settled(writer, tombstones, each) for each in appends]
     fresh = [each for each, outcome in zip(appends, settled, strict=True) if outcome is None]
-    _commit(writer, fresh)
+    _commit(writer, _columns(tombstones, fresh))
     return [outcome is not False for outcome in settled]
 
 
-def _settled(writer: apsw.Connection, append: Append) -> bool | None:
+def _settled(writer: apsw.Connection, tombstones: Tombstones, append: Append) -> bool | None:
     """True if it is in the log already, False if its head has moved, and otherwise None."""
-    head = "SELECT epoch, last_seq, batch FROM heads WHERE tenant = ? AND session = ?"
-    epoch, last_seq, batch = writer.execute(head, append.key).get or (0, 0, None)
+    head = "SELECT last_seq, epoch, batch FROM heads WHERE tenant = ? AND session = ?"
+    found = writer.execute(head, append.key).get
+    last_seq, epoch, batch = found or (0, *tombstones.find(append.key))
     if batch == append.batch:
         return True
     return None if (epoch, last_seq) == append.after[:2] else False
 
 
-def _commit(writer: apsw.Connection, appends: Sequence[Append]) -> None:
+def _commit(writer: apsw.Connection, columns: list[bytes | bytearray]) -> None:
     try:
-        writer.execute(_COMMIT, _columns(appends))
+        writer.execute(_COMMIT, columns)
     except apsw.TooBigError:
         raise InvalidArgument(
             "A commit may hold at most 1 GB, not counting blobs.",
@@ -51,7 +52,7 @@ def _commit(writer: apsw.Connection, appends: Sequence[Append]) -> None:
         ) from None
 
 
-def _columns(appends: Sequence[Append]) -> list[bytes | bytearray]:
+def _columns(tombstones: Tombstones, appends: Sequence[Append]) -> list[bytes | bytearray]:
     lists: tuple[list[tuple[object, ...]], ...] = [], [], [], [], [], []
     heads, removals, events, records, summaries, checkpoints = lists
     bodies = bytearray(1)  # To `substr`, an empty blob is NULL.
@@ -61,8 +62,10 @@ def _columns(appends: Sequence[Append]) -> list[bytes | bytearray]:
         bodies.extend(body)
         return start, len(body)
 
-    for (tenant, id), batch, after, head, sealed, rows, summary, saved, clear, aside in appends:
-        heads.append((require_tenant(tenant), id, *head[:3], batch, *after[:2]))
+    for key, batch, after, head, sealed, rows, summary, saved, clear, aside in appends:
+        tenant, id = key
+        tombstone = None if after.last_seq else tombstones.digest(key)
+        heads.append((require_tenant(tenant), id, *head[:3], batch, *after[:2], tombstone))
         if clear or aside:
             removals.append((tenant, id, *(aside or (None, None)), clear))
         for seq, type, body, checksum in sealed:

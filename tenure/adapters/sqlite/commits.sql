@@ -7,10 +7,12 @@ VALUES (0, 0, 0, 0, 0, 0, 0);
 CREATE TEMP VIEW removals (tenant, session, first_seq, last_seq, clear) AS VALUES (0, 0, 0, 0, 0);
 
 CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
-    -- After a head's new row come the epoch and the last seq that are expected.
+    -- After a head's new row come the epoch and the last seq that are expected, and then,
+    -- if that is an empty log, the digest of the tombstone that the session may have.
     SELECT RAISE(ABORT, 'A head has moved.')
     FROM jsonb_each(NEW.heads) LEFT JOIN heads ON tenant = value->>0 AND session = value->>1
-    WHERE ifnull(epoch, 0) != value->>6 OR ifnull(last_seq, 0) != value->>7 OR batch = value->>5;
+    WHERE coalesce(epoch, (SELECT epoch FROM tombstones WHERE digest = value->>8), 0) != value->>6
+        OR ifnull(last_seq, 0) != value->>7 OR batch = value->>5;
 
     INSERT OR REPLACE INTO heads
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5

@@ -11,13 +11,15 @@ from typing import Any
 
 import apsw
 
-from tenure.adapters.sqlite.appending import COMMITS
 from tenure.kernel.errors import CannotStart
 from tenure.ports.store import StoreDown
 
 STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 """A fresh schema is made by the same steps that migrate an old one."""
+COMMITS = Path(__file__).with_name("commits.sql")
 BUSY_MILLISECONDS = 3000
+_TRUNCATE_MILLISECONDS = 20
+"""How long commits may be held up while a checkpoint waits for readers."""
 
 _UNAVAILABLE = (
     apsw.BusyError,
@@ -91,6 +93,18 @@ class Connections:
                     self._close_readers()
         except _UNAVAILABLE as error:
             raise _down(error) from error
+
+    def truncate_log(self) -> bool:
+        """Moves the write-ahead log into the database, and empties it, unless a reader needs it."""
+        with self.writing() as writer:
+            writer.set_busy_timeout(_TRUNCATE_MILLISECONDS)
+            try:
+                writer.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+            except apsw.BusyError:
+                return False
+            finally:
+                writer.set_busy_timeout(BUSY_MILLISECONDS)
+        return True
 
     def version(self) -> int:
         """The schema's version, which is 0 in a file that is not set up yet."""

@@ -52,6 +52,12 @@ ORDER BY wake_at, tenant, session LIMIT ?
 -- name: census
 SELECT state, count(*), sum(queued), sum(pending) FROM sessions GROUP BY state;
 
+-- name: agents
+SELECT agent, count(*) FROM sessions WHERE state != 'COMPLETED' GROUP BY agent
+
+-- name: deleted
+SELECT tenant, session FROM heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT ?
+
 -- name: log_host
 INSERT INTO host_log (body) VALUES (?);
 DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;

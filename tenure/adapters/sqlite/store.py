@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from tenure.adapters.sql import named_statements
 from tenure.adapters.sqlite import appending
 from tenure.adapters.sqlite.connections import Connections
+from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
@@ -25,13 +26,16 @@ class SqliteStore:
         For anyone else an older schema stays as it is, and they must write no event to it.
         """
         self.connections = self._db = Connections(path, migrate=migrate)
+        self._tombstones = Tombstones(self._db)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         with self._db.writing() as writer:
-            return appending.append(writer, appends)
+            return appending.append(writer, self._tombstones, appends)
 
     def head(self, key: SessionKey) -> Head:
-        return next((Head(*row) for row in self._read("head", *key)), Head())
+        for row in self._read("head", *key):
+            return Head(*row)
+        return Head(self._tombstones.find(key)[0])
 
     def checkpoint(self, key: SessionKey) -> Sealed | None:
         return next(map(Sealed._make, self._read("checkpoint", *key)), None)
@@ -75,6 +79,19 @@ class SqliteStore:
 
     def census(self) -> list[tuple[str, int, int, int]]:
         return self._db.read(_SQL["census"], ())
+
+    def agents(self) -> dict[str, int]:
+        return dict(self._db.read(_SQL["agents"], ()))
+
+    def deleted(self, limit: int) -> list[SessionKey]:
+        return list(map(SessionKey._make, self._db.read(_SQL["deleted"], (limit,))))
+
+    def anonymize(self, keys: Sequence[SessionKey]) -> None:
+        self._tombstones.replace_heads(keys)
+
+    def scrub(self) -> bool:
+        """`secure_delete` has zeroed the rows in the newest pages. Older ones are in the log."""
+        return self._db.truncate_log()
 
     def log_host(self, body: bytes) -> None:
         with self._db.transaction() as writer:

@@ -1,5 +1,5 @@
 -- Version 2 adds event types and payload fields that a release of version 1 would misread.
--- The tables and the stored events stay as they are.
+-- The stored events stay as they are.
 --
 -- A host checks the version only at its start, and one that was frozen or cut off during the
 -- migration may come back. So this takes away what it needs to load, prune or own a session.
@@ -24,3 +24,144 @@ EXECUTE FUNCTION tenure.refuse_old_host();
 CREATE TRIGGER refuse_old_host BEFORE INSERT ON tenure.probes FOR EACH ROW
 WHEN (current_setting('tenure.schema_version', true) IS DISTINCT FROM '2')
 EXECUTE FUNCTION tenure.refuse_old_host();
+
+-- The head of a deleted session moves here, under a keyed hash of its tenant and id. A tombstone
+-- stands in for a session's head whenever `heads` has no row for it.
+CREATE TABLE tenure.tombstones (
+    digest bytea PRIMARY KEY,
+    epoch  bigint NOT NULL,
+    batch  text NOT NULL
+);
+
+CREATE TABLE tenure.tombstone_secret (secret bytea PRIMARY KEY);
+INSERT INTO tenure.tombstone_secret
+VALUES (uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()));
+
+CREATE FUNCTION tenure.tombstone_digest(tenant bytea, id bytea) RETURNS bytea
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT sha256(secret || sha256(tenant) || sha256(id)) FROM tenure.tombstone_secret);
+END
+$$;
+
+CREATE FUNCTION tenure.tombstone(tenant bytea, id bytea) RETURNS SETOF tenure.tombstones
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM tenure.tombstones WHERE digest = tenure.tombstone_digest(tenant, id)
+$$;
+
+-- A whole group commit, as in version 1, except that it knows of tombstones.
+CREATE OR REPLACE FUNCTION tenure.append(
+    tenants bytea[], ids bytea[], batches text[], after_epochs bigint[], after_seqs bigint[],
+    epochs bigint[], last_seqs bigint[], owners text[],
+
+    removal_of bigint[], clears text[], aside_firsts bigint[], aside_lasts bigint[],
+
+    event_of bigint[], event_seqs bigint[], event_types text[], event_bodies bytea[],
+    event_checksums bigint[],
+
+    checkpoint_of bigint[], checkpoint_seqs bigint[], checkpoint_types text[],
+    checkpoint_bodies bytea[], checkpoint_checksums bigint[],
+
+    record_of bigint[], record_kinds text[], record_ids bytea[], record_bodies bytea[],
+    record_opens boolean[],
+
+    summary_of bigint[], states text[], agents bytea[], turn_counts bigint[],
+    queued_counts bigint[], pending_counts bigint[], created_ats float8[], updated_ats float8[],
+    archiveds boolean[], actives boolean[], wake_ats float8[], metadatas bytea[]
+) RETURNS boolean[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    taken  boolean[] := '{}';
+    stored boolean[] := '{}';
+BEGIN
+    PERFORM tenure.commit_durably();
+
+    FOR i IN 1 .. cardinality(ids) LOOP
+        UPDATE tenure.heads
+        SET epoch = epochs[i], last_seq = last_seqs[i], owner = owners[i], batch = batches[i]
+        WHERE tenant = tenants[i] AND session = ids[i]
+          AND epoch = after_epochs[i] AND last_seq = after_seqs[i] AND batch <> batches[i];
+        taken[i] := FOUND;
+        IF NOT taken[i] AND after_seqs[i] = 0 THEN
+            INSERT INTO tenure.heads
+            VALUES (tenants[i], ids[i], epochs[i], last_seqs[i], owners[i], batches[i])
+            ON CONFLICT DO NOTHING;
+            taken[i] := FOUND;
+            -- The insert has waited for whoever was moving the head, so this sees their tombstone.
+            IF taken[i] AND after_epochs[i] <> coalesce(
+                (SELECT epoch FROM tenure.tombstone(tenants[i], ids[i])), 0
+            ) THEN
+                DELETE FROM tenure.heads WHERE tenant = tenants[i] AND session = ids[i];
+                taken[i] := false;
+            END IF;
+        END IF;
+
+        stored[i] := taken[i];
+        IF NOT taken[i] THEN
+            stored[i] := EXISTS (
+                SELECT FROM tenure.heads
+                WHERE tenant = tenants[i] AND session = ids[i] AND batch = batches[i]
+                UNION ALL SELECT FROM tenure.tombstone(tenants[i], ids[i]) WHERE batch = batches[i]
+            );
+        END IF;
+    END LOOP;
+
+    IF cardinality(removal_of) > 0 THEN
+        PERFORM tenure.remove(tenants[of], ids[of], clear, first, last)
+        FROM unnest(removal_of, clears, aside_firsts, aside_lasts) AS old (of, clear, first, last)
+        WHERE taken[of];
+    END IF;
+
+    INSERT INTO tenure.events
+    SELECT tenants[of], ids[of], seq, type, body, checksum
+    FROM unnest(event_of, event_seqs, event_types, event_bodies, event_checksums)
+        AS new (of, seq, type, body, checksum)
+    WHERE taken[of];
+
+    IF cardinality(checkpoint_of) > 0 THEN
+        INSERT INTO tenure.checkpoints
+        SELECT tenants[of], ids[of], seq, type, body, checksum
+        FROM unnest(
+            checkpoint_of, checkpoint_seqs, checkpoint_types, checkpoint_bodies,
+            checkpoint_checksums
+        ) AS new (of, seq, type, body, checksum)
+        WHERE taken[of]
+        ON CONFLICT (tenant, session) DO UPDATE SET (seq, type, body, checksum)
+            = (excluded.seq, excluded.type, excluded.body, excluded.checksum);
+    END IF;
+
+    IF cardinality(record_of) > 0 THEN
+        INSERT INTO tenure.records
+        SELECT tenants[of], ids[of], kind, id, body, open
+        FROM unnest(record_of, record_kinds, record_ids, record_bodies, record_opens)
+            AS new (of, kind, id, body, open)
+        WHERE taken[of]
+        ON CONFLICT (tenant, session, kind, id) DO UPDATE
+        SET (body, open) = (excluded.body, excluded.open);
+    END IF;
+
+    IF cardinality(summary_of) > 0 THEN
+        INSERT INTO tenure.sessions
+        SELECT tenants[of], ids[of], state, agent, turns, queued, pending, created_at, updated_at,
+            archived, active, wake_at, metadata
+        FROM unnest(
+            summary_of, states, agents, turn_counts, queued_counts, pending_counts, created_ats,
+            updated_ats, archiveds, actives, wake_ats, metadatas
+        ) AS new (
+            of, state, agent, turns, queued, pending, created_at, updated_at, archived, active,
+            wake_at, metadata
+        )
+        WHERE taken[of]
+        ON CONFLICT (tenant, session) DO UPDATE SET (
+            state, agent, turns, queued, pending, created_at, updated_at, archived, active,
+            wake_at, metadata
+        ) = (
+            excluded.state, excluded.agent, excluded.turns, excluded.queued, excluded.pending,
+            excluded.created_at, excluded.updated_at, excluded.archived, excluded.active,
+            excluded.wake_at, excluded.metadata
+        );
+    END IF;
+
+    RETURN stored;
+END
+$$;

@@ -1,2 +1,12 @@
 -- Version 2 adds event types and payload fields that a release of version 1 would misread.
--- The tables and the stored events stay as they are. The new number keeps such a release out.
+-- The stored events stay as they are. The new number keeps such a release out.
+
+-- The head of a deleted session moves here, under a keyed hash of its tenant and id.
+CREATE TABLE tombstones (
+    digest TEXT PRIMARY KEY,
+    epoch  INTEGER NOT NULL,
+    batch  TEXT NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE tombstone_secret (secret BLOB NOT NULL);
+INSERT INTO tombstone_secret VALUES (randomblob(32));
