@@ -2,7 +2,7 @@
 
 Agent code is ordinary asyncio code on the caller's loop, and a replay has to know things about it
 that asyncio offers no way to ask: which tasks and timeouts it makes, whether any of its callbacks
-are still to run, and what a task is waiting for. So four methods of the loop object are wrapped,
+are still to run, and what a task is waiting for. So five methods of the loop object are wrapped,
 and tasks' private fields and frames are read. Code outside a turn passes straight through.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
@@ -18,7 +19,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from tenure.turn.frames import current
+from tenure.turn.frames import Frame, current
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
@@ -40,6 +41,7 @@ _TIMEOUTS = frozenset(
         "_AsCompletedIterator._handle_timeout",
     }
 )
+_READ_THE_CLOCK_FIRST = frozenset({"Timeout.reschedule", "CancelScope._timeout"})
 _AWAITED: dict[str, Callable[[dict[str, Any]], Collection[Future]]] = {
     "_wait": lambda names: names["fs"],
     "wait_for": lambda names: [names["fut"]],
@@ -81,6 +83,7 @@ class Hooks:
         self._outside = Context()
         self._create_task, self._call_soon = loop.create_task, loop.call_soon
         self._call_at, self._call_later = loop.call_at, loop.call_later
+        self._time: Callable[[], float] = loop.time
 
     @staticmethod
     def install(loop: asyncio.AbstractEventLoop) -> Hooks:
@@ -91,6 +94,7 @@ class Hooks:
             hooks._wrap("create_task", hooks._on_task)
             hooks._wrap("call_at", hooks._on_call_at)
             hooks._wrap("call_later", hooks._on_call_later)
+            hooks._wrap("time", hooks._on_time)
             with _installing:
                 _installed.add(hooks)
                 vars(asyncio.tasks)["set"] = _set
@@ -100,7 +104,7 @@ class Hooks:
         self._users -= 1
         if not self._users:
             del self._loop._tenure_hooks
-            for name in ("create_task", "call_at", "call_later"):
+            for name in ("create_task", "call_at", "call_later", "time"):
                 self._unwrap(name)
             with _installing:
                 _installed.remove(self)
@@ -116,8 +120,8 @@ class Hooks:
         finally:
             self._loop.set_task_factory(factory)
 
-    def soon(self, callback: Callable[..., object], *args: object) -> None:
-        self._call_soon(callback, *args, context=self._outside)
+    def soon(self, callback: Callable[..., object], *args: object) -> asyncio.Handle:
+        return self._call_soon(callback, *args, context=self._outside)
 
     def later(self, delay: float, callback: Callable[[], object]) -> asyncio.TimerHandle:
         return self._call_later(max(delay, 0), callback, context=self._outside)
@@ -179,17 +183,24 @@ class Hooks:
 
         return frame.spawn(coro, create)
 
+    def _on_time(self) -> float:
+        """A timeout that finds its time already up would fire with no timer, and so unrecorded."""
+        frame = current.get()
+        if frame and _caller(2) in _READ_THE_CLOCK_FIRST and _sets_timers(frame):
+            return -math.inf
+        return self._time()
+
     def _on_call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         timer = self._timer(when, callback, args, context)
         return timer or self._call_at(when, callback, *args, context=context)
 
     def _on_call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
-        timer = self._timer(self._loop.time() + delay, callback, args, context)
+        timer = self._timer(self._time() + delay, callback, args, context)
         return timer or self._call_later(delay, callback, *args, context=context)
 
     def _timer(self, when: float, callback: Any, args: tuple[Any, ...], context: Any) -> Any:
         frame = current.get()
-        if frame is None or frame.attempt.stopping or not asyncio.current_task():
+        if frame is None or not _sets_timers(frame):
             return None
         name = getattr(callback, "__qualname__", "")
         watchdog = name.endswith(".cancel") and asyncio.isfuture(getattr(callback, "__self__", 0))
@@ -242,6 +253,10 @@ def _set(members: Iterable[Any] = ()) -> set[Any]:
     return _OrderedSet(members)
 
 
+def _sets_timers(frame: Frame) -> bool:
+    return not frame.attempt.stopping and asyncio.current_task() is not None
+
+
 def _caller(depth: int) -> str:
     return sys._getframe(depth).f_code.co_qualname
 
@@ -259,7 +274,9 @@ def _closed_over(future: Future) -> Iterator[object]:
 def fire_timeout(callback: Any, args: tuple[object, ...], now: float) -> None:
     """Fires a timeout now, even early. anyio would look at the clock and ignore that."""
     if getattr(callback, "__qualname__", "") == "CancelScope._timeout":
-        callback.__self__.deadline = min(now, callback.__self__.deadline)
+        scope = callback.__self__
+        scope._deadline = min(now, scope.deadline)
+        scope.cancel()
     else:
         callback(*args)
 

@@ -251,10 +251,9 @@ class Timers:
     # ---- Firing ----
 
     def _set_alarm(self, timer: Timer) -> None:
-        runner = self._attempt.runner
-        timer.alarm = runner.hooks.later(
-            timer.when() - runner.loop.time(), partial(self._due, timer)
-        )
+        hooks, due = self._attempt.runner.hooks, partial(self._due, timer)
+        left = timer.when() - self._attempt.runner.loop.time()
+        timer.alarm = hooks.later(left, due) if left > 0 else hooks.soon(due)
 
     def _due(self, timer: Timer) -> None:
         """Its time is up. On a busy loop, a task under it may not have started yet."""

@@ -407,3 +407,51 @@ async def test_now_stays_what_it_was_when_a_deploy_changes_the_steps(replaying):
         await agent.deploy(runtime, code("new"))
         await approve(session)
         await output(session, "m")
+
+
+async def until_a_time(waiting, when):
+    async with asyncio.timeout_at(when):
+        await waiting
+
+
+async def until_a_time_with_anyio(waiting, when):
+    with anyio.fail_after(when - anyio.current_time()):
+        await waiting
+
+
+async def until_a_time_in_a_task(waiting, when):
+    await until_a_time(asyncio.gather(waiting), when)
+
+
+@pytest.mark.parametrize("until", [until_a_time, until_a_time_with_anyio, until_a_time_in_a_task])
+async def test_a_timeout_that_was_up_before_its_block_fires_on_the_replay_too(replaying, until):
+    allowed = iter([-1, HOUR, HOUR, HOUR])  # Only the first run finds that its time is up.
+
+    async def agent(turn):
+        try:
+            await until(turn.sleep(2 * HOUR), asyncio.get_running_loop().time() + next(allowed))
+            branch = "in time"
+        except TimeoutError:
+            branch = "timed out"
+        await turn.approve("tell", preview=branch)
+        return branch
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session, "timed out")
+        await runtime.restart()
+        await approve(session)
+        assert await output(session, "m") == "timed out"
+
+
+@pytest.mark.parametrize("limit", [timeout, fail_after])
+async def test_a_timeout_of_zero_around_no_call_fires_at_the_first_await(opened, limit):
+    async def agent(turn):
+        with pytest.raises(TimeoutError):
+            await limit(asyncio.sleep(0), 0)
+        return "timed out"
+
+    async with opened(agent) as runtime:
+        session = await started(runtime)
+        assert await output(session, "m") == "timed out"
+        assert await payloads(session, "item.started") == []

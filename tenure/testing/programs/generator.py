@@ -17,6 +17,8 @@ FOREVER = 3600.0
 
 _FORMS = {"lambda": 4, "method": 3, "object": 2, "partial": 1, "partial data": 1, "data": 2}
 _SECONDS = (0.002, 0.01, 0.03, 0.08)
+_AN_INSTANT = 2e-6
+"""A timeout this short is often up before its block is entered."""
 _PLOTS = {"plain": 12, "failure": 3, "interrupt": 3, "deploy": 2, "drift": 1}
 """What befalls a program, besides restarts. They exclude each other: after a clean-up has released
 something, say, a retry must not go on with the work that needed it."""
@@ -300,7 +302,7 @@ class _Generator:
             body = self._block(inside, 0 if stuck else 1)
         if not stuck and not any(each.kind in ("step", "effect", "approval") for each in body):
             body.append(self._effect(inside))
-        seconds = self._random.choice(_SECONDS if stuck else (*_SECONDS, 0.3, FOREVER))
+        seconds = self._random.choice((_AN_INSTANT, *_SECONDS, *(() if stuck else (0.3, FOREVER))))
         then = self._block(context.deeper(), 0)
         return self._make(
             "deadline", body, then, how=how, seconds=seconds, stuck=stuck, again=again

@@ -47,8 +47,6 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
 
 
 def _one_path(history: _History) -> Iterator[str]:
-    if history.saw["stalled"]:
-        return
     runs = {
         history.number(run): _grouped([note for note in notes if note.get("lane")], "lane")
         for run, notes in history.binding.items()

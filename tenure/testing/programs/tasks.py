@@ -73,9 +73,7 @@ async def lock(scope: _Scope, node: Node) -> None:
     async def contend(branch: Node) -> None:
         await scope.play(branch.body)
         try:
-            entered = _watch_entry(scope, patience)
             async with asyncio.timeout(patience):
-                entered()
                 await guard.acquire()
         except TimeoutError:
             return scope.decide(branch, "gave up")
@@ -124,7 +122,6 @@ async def deadline(scope: _Scope, node: Node) -> None:
     """With `again`, the call that was given up on is asked for once more, with no deadline."""
 
     async def work() -> None:
-        entered()
         body = scope.play(node.body)
         await (asyncio.create_task(body) if _has_a_failing_group(node) else body)
         await get_stuck(scope, node)
@@ -133,7 +130,6 @@ async def deadline(scope: _Scope, node: Node) -> None:
     inside = [each.place for call in node.body for each in call.walk()]
     around = inside[0] if len(inside) == 1 and not node.options["stuck"] else None
     scope.run.note("asked", place=node.place, kind=node.kind, seconds=seconds, around=around)
-    entered = _watch_entry(scope, seconds)
     try:
         await _within(node.options["how"], seconds, work)
     except TimeoutError:
@@ -144,21 +140,6 @@ async def deadline(scope: _Scope, node: Node) -> None:
     if node.options.get("again"):
         await _play_unless_told(scope, node)
     return None
-
-
-def _watch_entry(scope: _Scope, seconds: float | None) -> Callable[[], None]:
-    """On a stalled machine, a short timeout can run out before its block is entered.
-
-    asyncio and anyio then set no timer, so there is nothing to record. The judge is told.
-    """
-    task, now = asyncio.current_task(), asyncio.get_running_loop().time
-    began = now()
-
-    def entered() -> None:
-        if seconds and now() - began >= seconds and asyncio.current_task() is task:
-            scope.run.note("stalled")
-
-    return entered
 
 
 def _has_a_failing_group(node: Node) -> bool:
