@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, Literal
 
 import click
@@ -12,20 +11,11 @@ from tenure.api.session import Session
 from tenure.cli.access import with_runtime
 from tenure.cli.describe import print_lines, question_lines
 from tenure.cli.holdups import place_flags
+from tenure.cli.json_text import json_value
 from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 
 _VERDICTS = ("done", "retry", "fail")
-
-
-class _Json(click.ParamType[Any]):
-    name = "json"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            self.fail("It is not JSON. Text needs its quotes, as in '\"R-17\"'.", param, ctx)
 
 
 _target = click.argument("target", nargs=-1, required=True, metavar="[SESSION] ID")
@@ -57,7 +47,12 @@ async def pending(runtime: Runtime, session: str | None, limit: int | None, as_j
 @click.command()
 @_target
 @_reason
-@click.option("--arguments", type=_Json(), help="Changed arguments, if the request is editable.")
+@click.option(
+    "--arguments",
+    callback=json_value,
+    metavar="JSON",
+    help="Changed arguments, if the request is editable.",
+)
 @json_option
 @with_runtime
 async def approve(
@@ -86,7 +81,12 @@ async def deny(
 @click.command()
 @_target
 @click.argument("verdict", type=click.Choice(_VERDICTS))
-@click.option("--result", type=_Json(), help="With done: what the effect would have returned.")
+@click.option(
+    "--result",
+    callback=json_value,
+    metavar="JSON",
+    help="With done: what the effect would have returned.",
+)
 @_reason
 @json_option
 @with_runtime

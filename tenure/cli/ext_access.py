@@ -14,10 +14,11 @@ from tenure.cli.output import json_option, plain, print_json, print_table
 from tenure.extensions.broker.admission import Rules, decision_of
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import Operation
-from tenure.extensions.broker.rules import LOCAL, Permit, Request
+from tenure.extensions.broker.rules import Permit, Request
 from tenure.extensions.profile import Profile
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, TenureError
+from tenure.kernel.events import LOCAL
 
 _OPERATIONS = get_args(Operation)
 
@@ -126,6 +127,7 @@ def _conditions(permit: Permit) -> tuple[str, str]:
     reason = permit.reason
     if permit.consent:
         reason += f" A person must consent first, which then holds for {permit.consent:g} s."
+        reason += "".join(f" It must be one of: {', '.join(each)}." for each in permit.approvers)
     if permit.needs_service:
         return "undecided", f"{reason} The decision service has the last word, at each call."
     return "allow", reason

@@ -6,11 +6,14 @@ import time
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import home_option
+from tenure.cli.amounts import amounts
+from tenure.cli.json_text import json_value
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.host.settings import load_settings
 from tenure.host.stores import opened, store_for_tokens
@@ -18,6 +21,7 @@ from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Payload
 from tenure.protocol import tokens
 from tenure.protocol.grants import ROLES, Grant, Role
+from tenure.protocol.methods import METHODS
 
 _ID_LENGTH = 12
 
@@ -32,7 +36,14 @@ def token() -> None:
 @click.option("--role", type=click.Choice(ROLES), default="client", show_default=True)
 @click.option("--tenant", default=DEFAULT_TENANT, show_default=True)
 @click.option("--all-tenants", is_flag=True, help="Any tenant, and the host's metrics and tree.")
-@click.option("--session", metavar="ID", help="Limit it to one session.")
+@click.option("--session", metavar="ID", help="Limit it to one session, as an end user.")
+@click.option("--staff", is_flag=True, help="With --session: it is staff all the same.")
+@click.option("--allow", multiple=True, metavar="METHOD", help="Let an end user call this too.")
+@click.option("--agent", metavar="NAME", help="The agent of the sessions that it makes.")
+@click.option("--metadata", callback=json_value, metavar="JSON", help="Their metadata.")
+@click.option(
+    "--budget", multiple=True, callback=amounts, metavar="UNIT=AMOUNT", help="Their budget."
+)
 @click.option("--ttl", type=click.FloatRange(0, 10**9, min_open=True), metavar="SECONDS")
 @click.option("--name", help="Whom events are to name as the actor.  [default: the token's id]")
 @click.option("--for-settings", is_flag=True, help="Store nothing, and print a TENURE_TOKENS line.")
@@ -43,17 +54,27 @@ def create(
     tenant: str,
     all_tenants: bool,
     session: str | None,
+    staff: bool,
+    allow: tuple[str, ...],
     ttl: float | None,
     name: str | None,
     for_settings: bool,
     as_json: bool,
+    **creation: Any,
 ) -> None:
     """Make a token and print it, this once. Only its hash is kept."""
+    staff = staff or session is None
+    if allow and staff:
+        raise click.UsageError("--allow is for an end user, and this token would be staff.")
+    if unknown := sorted(set(allow) - METHODS.keys()):
+        raise click.UsageError(f"There is no method {unknown[0]!r}. Use: {', '.join(METHODS)}.")
     secret = tokens.new_token()
     digest = tokens.digest_of(secret)
     name = name or f"token-{digest[:_ID_LENGTH]}"
     expires_at = None if ttl is None else round(time.time() + ttl, 3)
-    grant = Grant(tenant, role, name, session, expires_at, all_tenants)
+    grant = Grant(
+        tenant, role, name, session, expires_at, all_tenants, staff=staff, allow=allow, **creation
+    )
     entry = tokens.entry(digest, grant)
     if not for_settings:
         with store_for_tokens(load_settings({"home": home})) as store:
@@ -83,13 +104,22 @@ def list_tokens(home: Path | None, as_json: bool) -> None:
     ]
     if as_json:
         return print_json(rows)
-    for row in rows:
-        at = row["expires_at"] and datetime.fromtimestamp(row["expires_at"], UTC)
-        row["expires_at"] = f"{at:%Y-%m-%d %H:%M} UTC" if at else "never"
-        row["tenant"] = "all" if row.pop("all_tenants") else row["tenant"]
-        row["session"] = row["session"] or "any"
-    headings = "ID", "TENANT", "ROLE", "NAME", "SESSION", "EXPIRES", "KEPT IN"
-    return print_table(headings, [list(row.values()) for row in rows])
+    headings = "ID", "TENANT", "ROLE", "NAME", "SESSION", "STAFF", "EXPIRES", "KEPT IN"
+    return print_table(headings, list(map(_cells, rows)))
+
+
+def _cells(row: Payload) -> list[str]:
+    at = row["expires_at"] and datetime.fromtimestamp(row["expires_at"], UTC)
+    return [
+        row["id"],
+        "all" if row["all_tenants"] else row["tenant"],
+        row["role"],
+        row["name"],
+        row["session"] or "any",
+        "yes" if row["staff"] else "no",
+        f"{at:%Y-%m-%d %H:%M} UTC" if at else "never",
+        row["kept_in"],
+    ]
 
 
 @token.command()

@@ -20,9 +20,9 @@ from tenure.api.service import Caller
 from tenure.cli.access import user_name
 from tenure.cli.output import plain
 from tenure.extensions.broker.policy import read_policy
-from tenure.extensions.broker.rules import LOCAL
 from tenure.extensions.callers.front import Front, Report
 from tenure.host.lodging import lodging
+from tenure.kernel.events import LOCAL
 
 SHELL_SESSION = "shell"
 

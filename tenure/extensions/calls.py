@@ -97,7 +97,7 @@ class Call:
                 tool.extension,
                 tool.command_name,
                 tool.kind,
-                replace(request, target=permit.resource.url if permit.resource else None),
+                permit.prepared(request),
                 permit.consent,
                 max(timeout - (time.monotonic() - began), 0),
                 tool.command.reconcile is not None,
@@ -138,7 +138,8 @@ class Call:
         arguments = helper.checked({key: v for key, v in main.payload.items() if key in takes})
         request = helper.request(main.caller, arguments)
         target = main.target if request.resource == main.resource else None
-        request = replace(request, target=target, consented_at=main.consented_at, **changes)
+        request = replace(request, consented_at=main.consented_at, consented_by=main.consented_by)
+        request = replace(request, target=target, **changes)
         call = Call(self._shop, self._scope, Caller(request.caller))
         ending = await call._run(helper, request, helper.command.timeout, action_id, is_helper=True)
         if ending.error:

@@ -27,8 +27,7 @@ async def guarded_effect(scope: Scope, broker: Broker, wanted: Effect, action: A
 
     async def prepare() -> tuple[Request, float | None]:
         permit = await broker.prepare(asked, scope.audit)
-        target = permit.resource.url if permit.resource else None
-        return replace(asked, target=target), permit.consent
+        return permit.prepared(asked), permit.consent
 
     identity = [command, payload if wanted.key is None else wanted.key]
     prepared, seconds = await scope.turn.step("prepare", prepare, key=identity)

@@ -7,12 +7,14 @@ from typing import Any
 
 from tenure.api.service import DEFAULT_TENANT
 from tenure.extensions.broker.admission import Broker
-from tenure.extensions.broker.rules import LOCAL, Request
+from tenure.extensions.broker.rules import Request
 from tenure.extensions.outcomes import error_from, report_of
 from tenure.kernel import commands as c
+from tenure.kernel.answers import Decision
 from tenure.kernel.errors import Conflict, NotDone, PermissionDenied, TenureError
+from tenure.kernel.events import LOCAL
 from tenure.logs import redact
-from tenure.turn import effects
+from tenure.turn import effects, waits
 from tenure.turn.jobs import invoke
 from tenure.turn.turn import Turn
 from tenure.values.data import to_data
@@ -61,9 +63,9 @@ class Scope:
     async def consent(
         self, broker: Broker, request: Request, seconds: float | None, *, can_wait: bool = True
     ) -> Request:
-        """`request` with the time of a person's consent, if its rule asks for one.
+        """`request` with a person's consent, if its rule asks for one.
 
-        The question is an ordinary approval, bound to the target and payload that it shows.
+        The question is an approval for staff, bound to the target and payload that it shows.
         """
         if seconds is None:
             return request
@@ -71,9 +73,11 @@ class Scope:
         if can_wait:
             shown = ("resource", "target", "payload", "spend")
             preview = {name: getattr(request, name) for name in shown}
-            decision = await self.turn.approve(request.command, preview=preview)
-            if decision:
-                return replace(request, consented_at=decision.at)
+            terms = {"askers": [request.caller], "approvers": request.approvers}
+            call = await waits.approval(self._attempt, request.command, preview, consent=terms)
+            if decision := Decision(**call.outcome["value"]):
+                by = call.outcome.get("subject", LOCAL)
+                return replace(request, consented_at=decision.at, consented_by=by)
             why = f"It was refused by {decision.by}. {decision.reason or ''}".strip()
 
         async def refuse() -> None:

@@ -15,14 +15,12 @@ from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from tenure.extensions.broker.rules import LOCAL
 from tenure.extensions.files import write_json
 from tenure.host.assembly import assemble
 from tenure.host.listening import open_http
 from tenure.host.settings import Settings
 from tenure.kernel.errors import PermissionDenied, TenureError, Unauthenticated
 from tenure.protocol import tokens, transports
-from tenure.protocol.grants import OWNER
 
 ENDPOINT = "mcp.json"
 
@@ -43,12 +41,11 @@ async def serve_http(
             try:
                 guard.check_route(request := HTTPConnection(scope))
                 grant = await guard.identify(request)
-                grant.require("client", "tenant")
+                grant.require("mcp", "client", "tenant")
             except TenureError as error:
                 return await _refusal(error)(scope, receive, send)
-            subject = LOCAL if grant is OWNER else f"token:{grant.name}"
             # The SDK ties each MCP session to this, so that no other token can use it.
-            who = AccessToken(token="", client_id=subject, subject=grant.tenant, scopes=[])
+            who = AccessToken(token="", client_id=grant.subject, subject=grant.tenant, scopes=[])
             return await app({**scope, "user": AuthenticatedUser(who)}, receive, send)
 
         write_json(settings.home / ENDPOINT, {"url": f"{url}/mcp", "token": token})

@@ -12,10 +12,8 @@ from tenure.kernel.model import TurnState
 
 def senders(turn: TurnState | None, *others: str) -> Payload:
     """The field `senders`: the subjects behind a turn's inputs, and `others`, but for the owner."""
-    found = {*others}.union(
-        *(part.about.get("senders", ()) for part in turn.inputs) if turn else ()
-    )
-    found.discard(LOCAL)
+    inputs = turn.inputs if turn else []
+    found = {*others}.union(*(part.about.get("senders", ()) for part in inputs)) - {LOCAL}
     return {"senders": sorted(found)} if found else {}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
+from tenure.api.end_users import EndUserService
 from tenure.api.service import Caller, Service
 from tenure.protocol import frames
 from tenure.protocol.declaring import Notification
@@ -36,9 +37,11 @@ class Peer:
         self.gateway, self.grant = gateway, grant
 
     def act_for(self, tenant: str | None, user: str | None = None) -> None:
-        self.tenant = self.grant.acting_for(tenant)
-        name = f"{self.grant.name}:{user}" if user else self.grant.name
-        self.service = self.gateway.service(Caller(self.tenant, name))
+        grant = self.grant
+        self.tenant = grant.acting_for(tenant)
+        name = f"{grant.name}:{user}" if user else grant.name
+        service = self.gateway.service(Caller(self.tenant, name, grant.subject, bool(grant.staff)))
+        self.service = service if grant.staff else EndUserService(service, name)
 
 
 @dataclass(slots=True, eq=False)

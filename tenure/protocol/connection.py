@@ -207,7 +207,7 @@ class Connection(Peer):
                 f'Call initialize first, with {{"protocolVersion": "{frames.VERSION}"}}.',
             )
         if method not in _FOR_ANY_CALLER:
-            self.grant.require(method.role, method.reach, params.get("sessionId"))
+            self.grant.require(method.name, method.role, method.reach, params.get("sessionId"))
         if "requestId" in params:
             call.request = checks.optional_name(params.pop("requestId"), "requestId")
         if method is methods.initialize:  # A newer client may say more than this host knows of.

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
+from urllib.parse import quote
 
+from tenure.api import door
 from tenure.api.service import DEFAULT_TENANT
+from tenure.kernel.commands import Create
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
+from tenure.kernel.events import LOCAL, Json
 from tenure.values import checks
 
 Role: TypeAlias = Literal["reader", "client", "operator"]
@@ -14,6 +19,27 @@ Reach: TypeAlias = Literal["session", "tenant", "host"]
 """What a method touches: the one session that it names, a tenant's sessions, or every tenant's."""
 
 ROLES: tuple[Role, ...] = get_args(Role)
+
+FOR_END_USERS = frozenset(
+    {
+        "initialize",
+        "cancel",
+        "session.sendMessage",
+        "session.steer",
+        "session.withdraw",
+        "session.interrupt",
+        "session.retry",
+        "approval.respond",
+        "session.result",
+        "session.stream",
+        "session.snapshot",
+        "session.attach",
+        "session.resume",
+        "session.events",
+        "pending.list",
+    }
+)
+"""Any other method needs staff, or a grant that names it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +54,16 @@ class Grant:
     """In seconds since 1970. Open connections end then, too."""
     all_tenants: bool = False
     """It may act for any tenant, and see the host as a whole."""
+    _: KW_ONLY
+    staff: bool | None = None
+    """Whether it is more than an end user. If this is not given, a token is staff unless it is for
+    one session, and the grant of a mounted route is staff if it is an operator's."""
+    allow: Collection[str] = field(default=(), hash=False)
+    """The methods that an end user may call besides their usual ones, if the role suffices."""
+    agent: str | None = None
+    metadata: Json = field(default=None, hash=False)
+    budget: Mapping[str, float] | None = field(default=None, hash=False)
+    """These three are what its sessions are made with. Only staff may choose otherwise."""
 
     def __post_init__(self) -> None:
         checks.tenant(checks.name(self.tenant, "A tenant's name"))
@@ -37,8 +73,31 @@ class Grant:
         checks.amount(self.expires_at, "expires_at")
         if checks.optional_name(self.session, "A session's id") and self.all_tenants:
             raise InvalidArgument("A session belongs to one tenant.", "Name that tenant.")
+        if not isinstance(self.staff, bool | None):
+            raise InvalidArgument(f"staff cannot be {self.staff!r:.80}.", "Pass True or False.")
+        is_list = isinstance(self.allow, Collection) and not isinstance(self.allow, str)
+        if not (is_list and all(isinstance(name, str) for name in self.allow)):
+            raise InvalidArgument(
+                f"allow cannot be {self.allow!r:.80}.", 'Write it as allow=["session.close"].'
+            )
+        if "effect.resolve" in self.allow:
+            raise InvalidArgument(
+                "An end user can never settle an uncertain effect.", "Make the caller staff."
+            )
+        door.checked(self._creation)
 
-    def require(self, role: Role, reach: Reach, session_id: object = None) -> None:
+    @property
+    def subject(self) -> str:
+        """What the access policy calls the caller. A name counts only within its tenant."""
+        if self is OWNER:
+            return LOCAL
+        tenant = "" if self.tenant == DEFAULT_TENANT else f"{quote(self.tenant, safe='@')}/"
+        return f"{tenant}token:{self.name}"
+
+    def staff_by_default(self, staff: bool) -> Grant:
+        return replace(self, staff=staff) if self.staff is None else self
+
+    def require(self, method: str, role: Role, reach: Reach, session_id: object = None) -> None:
         """The answer depends on nothing stored, so a refusal tells no one what exists."""
         if ROLES.index(self.role) < ROLES.index(role):
             raise PermissionDenied(
@@ -55,6 +114,30 @@ class Grant:
                 f"This concerns the whole host, and the caller is limited to {self.tenant!r}.",
                 "Use a token made with `tenure token create --all-tenants`.",
             )
+        if not (self.staff or method in FOR_END_USERS or method in self.allow):
+            raise PermissionDenied(
+                f"{method} is for staff, and the caller is an end user.",
+                "Use a grant with staff=True, or a token made with `tenure token create --staff`.",
+            )
+
+    def creation(self, asked: Create) -> Create:
+        """What a session that this caller makes is made with."""
+        given = self._creation
+        if chosen := {name: wish for name, wish in asked._asdict().items() if wish is not None}:
+            self.require_staff_to_choose(" or ".join(chosen))
+            return given._replace(**chosen)
+        return given
+
+    def require_staff_to_choose(self, name: str) -> None:
+        if not self.staff:
+            raise PermissionDenied(
+                f"An end user cannot choose the {name}.",
+                "Leave it out. The grant or token sets it.",
+            )
+
+    @property
+    def _creation(self) -> Create:
+        return Create(self.agent, self.metadata, self.budget)  # type: ignore[arg-type]
 
     def acting_for(self, tenant: str | None) -> str:
         if self.all_tenants:
@@ -66,5 +149,5 @@ class Grant:
         return self.tenant
 
 
-OWNER = Grant(role="operator", name="owner", all_tenants=True)
+OWNER = Grant(role="operator", name="owner", all_tenants=True, staff=True)
 """For whoever can read the home, open the Unix socket or write to the host's stdin."""

@@ -82,7 +82,7 @@ class Guard:
             raise Unauthenticated("The caller is not signed in.", "Sign in, and try again.")
         if grant.expires_at is not None and grant.expires_at <= time.time():
             raise Unauthenticated("The token has expired.", "Get a new one.")
-        return grant
+        return grant.staff_by_default(grant.role == "operator")
 
     async def lapse(self, request: HTTPConnection, grant: Grant) -> None:
         """Returns when a caller who is still connected would no longer be let in."""

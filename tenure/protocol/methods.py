@@ -40,6 +40,7 @@ class Welcome:
     name: str
     session_id: str | None
     all_tenants: bool
+    staff: bool = True
 
 
 @method("initialize", "reader", "session")
@@ -72,6 +73,7 @@ async def initialize(
         grant.name,
         grant.session,
         grant.all_tenants,
+        bool(grant.staff),
     )
 
 
@@ -99,7 +101,8 @@ async def create(
 ) -> _Created:
     """Makes a session now, rather than with its first input. Doing so twice is fine."""
     id = (call.request or uuid4().hex) if session_id is None else session_id
-    await call.service.command(id, c.Create(agent, metadata, budget), call.request)
+    command = call.grant.creation(c.Create(agent, metadata, budget))
+    await call.service.command(id, command, call.request)
     return _Created(name(id, "A session's id"))
 
 
@@ -118,7 +121,9 @@ async def send(
     session_budget: Amounts | None = None,
 ) -> Receipt:
     """Answers once the input is committed or rejected. The last three are for a new session."""
-    create = c.Create(agent, metadata, session_budget)
+    if budget is not None:  # A running turn's budget grows by that of each input that it reads.
+        call.grant.require_staff_to_choose("budget")
+    create = call.grant.creation(c.Create(agent, metadata, session_budget))
     command = c.Send(content, input_id, policy, coalesce_key, delay, budget, create)
     receipt: Receipt = await call.service.command(session_id, command, call.request)
     return receipt
@@ -332,7 +337,7 @@ async def tree(call: Call, limit: Count | None = None) -> Node:
 async def kill(call: Call, path: str) -> None:
     """Ends an actor, which its supervisor restarts. A tenant may kill only in its branch."""
     if trees.tenant_at(path) != call.tenant:
-        call.grant.require("operator", "host")
+        call.grant.require(kill.name, "operator", "host")
     kills, this = call.gateway.kills, (call.tenant, call.request or uuid4().hex)
     if this not in kills:
         kills.append(this)

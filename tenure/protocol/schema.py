@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from tenure.kernel.events import Payload
 from tenure.protocol import frames, news
 from tenure.protocol.declaring import Method
+from tenure.protocol.grants import FOR_END_USERS
 from tenure.protocol.methods import METHODS
 
 _SUBSCRIPTION = {
@@ -56,6 +57,7 @@ def document() -> Payload:
             "summary": method.summary,
             "x-role": method.role,
             "x-reach": method.reach,
+            "x-end-users": method.name in FOR_END_USERS,
             "paramStructure": "by-name",
             "params": members(method.params)
             + [{"$ref": f"#/components/contentDescriptors/{name}"} for name in _FOR_ANY_CALL],

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -16,11 +16,13 @@ from tenure.kernel.errors import CannotStart, InvalidArgument, Unauthenticated
 from tenure.ports.store import Store, StoreDown
 from tenure.ports.world import Workers
 from tenure.protocol.grants import Grant
+from tenure.values.data import to_data
 
 RECHECK_SECONDS = 2.0
 """How long a revoked token may still be honoured."""
 
 _REMEMBERED_MAX = 100_000
+_AS_JSON = ("staff", "allow", "metadata", "budget")
 
 
 def new_token() -> str:
@@ -34,7 +36,11 @@ def digest_of(token: str) -> str:
 
 def entry(digest: str, grant: Grant) -> str:
     """A token's hash and grant as one word, which is how both the store and settings hold it."""
-    fields = {key: value for key, value in asdict(grant).items() if value}
+    fields = {
+        key: json.dumps(to_data(value, key)) if key in _AS_JSON else value
+        for key, value in (vars(grant) | {"allow": list(grant.allow) or None}).items()
+        if (value is not None if key in _AS_JSON else value)
+    }
     return urlencode({"sha256": digest} | fields)
 
 
@@ -46,7 +52,9 @@ def read_entry(text: str) -> tuple[str, Grant]:
     if "expires_at" in fields:
         fields["expires_at"] = float(fields["expires_at"])
     fields["all_tenants"] = {"True": True, "False": False}[fields.get("all_tenants", "False")]
-    return digest.hex(), Grant(fields.pop("tenant"), fields.pop("role"), **fields)
+    fields |= {key: json.loads(fields[key]) for key in _AS_JSON if key in fields}
+    grant = Grant(fields.pop("tenant"), fields.pop("role"), **fields)
+    return digest.hex(), grant.staff_by_default(grant.session is None)
 
 
 def configured(entries: Iterable[str]) -> dict[str, Grant]:

@@ -24,9 +24,9 @@ from tenure.kernel.events import Payload
 from tenure.protocol import frames, methods, trace
 from tenure.protocol.calls import Call, Peer
 from tenure.protocol.connection import Connection
-from tenure.protocol.declaring import Notification
+from tenure.protocol.declaring import Method, Notification
 from tenure.protocol.gateway import Gateway
-from tenure.protocol.grants import Grant, Reach, Role
+from tenure.protocol.grants import Grant
 from tenure.protocol.guard import SUBPROTOCOL, Guard
 from tenure.protocol.news import APPROVAL, EVENT, Follower
 from tenure.protocol.pacing import Turnstile
@@ -90,12 +90,17 @@ class Routes:
                 scope, receive, send
             )
 
-    async def _admit(
-        self, request: HTTPConnection, role: Role, reach: Reach, session_id: str | None = None
-    ) -> Grant:
+    async def _identify(self, request: HTTPConnection) -> Grant:
         grant = await self._guard.identify(request)
         self._gateway.charge(grant)
-        grant.require(role, reach, session_id)
+        return grant
+
+    async def _admit(
+        self, request: HTTPConnection, method: Method[..., Any], session_id: str | None = None
+    ) -> Grant:
+        """A route needs what its method does."""
+        grant = await self._identify(request)
+        grant.require(method.name, method.role, method.reach, session_id)
         return grant
 
     def _call(self, request: HTTPConnection, grant: Grant) -> Call:
@@ -110,22 +115,22 @@ class Routes:
 
     async def _readiness(self, request: Request) -> Response:
         if smoke := "smoke" in request.query_params:
-            await self._admit(request, "operator", "host")
+            await self._admit(request, methods.smoke)
             if request.query_params["smoke"] != "full":
                 raise InvalidArgument("There is no such smoke test.", "Ask for ?smoke=full.")
         return _verdict(*await self._gateway.operations.readiness(smoke))
 
     async def _metrics(self, request: Request) -> Response:
-        await self._admit(request, "reader", "host")
+        (await self._identify(request)).require("metrics", "reader", "host")
         text = await self._gateway.operations.metrics()
         return Response(text, 200, _HEADERS, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _diagnostics(self, request: Request) -> Response:
-        grant = await self._admit(request, methods.diagnostics.role, methods.diagnostics.reach)
+        grant = await self._admit(request, methods.diagnostics)
         return _json(to_json(await self._call(request, grant).service.diagnostics()))
 
     async def _bundle(self, request: Request) -> Response:
-        await self._admit(request, methods.bundle.role, methods.bundle.reach)
+        await self._admit(request, methods.bundle)
         download = {"Content-Disposition": 'attachment; filename="tenure-diagnostics.json"'}
         return _json(to_json(await self._gateway.operations.bundle(), indent=1), 200, download)
 
@@ -133,7 +138,7 @@ class Routes:
 
     async def _message(self, request: Request) -> Response:
         id = request.path_params["id"]
-        grant = await self._admit(request, methods.send.role, "session", id)
+        grant = await self._admit(request, methods.send, id)
         limit = self._gateway.bounds.frame_max_bytes
         if (body := await _body(request, limit)) is None:
             return refusal(frames.too_large(limit), 413)
@@ -155,7 +160,7 @@ class Routes:
 
     async def _events(self, request: Request) -> ASGIApp:
         id, query = request.path_params["id"], request.query_params
-        grant = await self._admit(request, methods.resume.role, "session", id)
+        grant = await self._admit(request, methods.resume, id)
         after = request.headers.get("last-event-id") or query.get("after", "0")
         if not (after.isascii() and after.isdigit() and len(after) < 19):
             raise InvalidArgument(f"{after!r:.40} is not a seq.", "Give the last event's id.")
@@ -179,8 +184,7 @@ class Routes:
         return respond
 
     async def _rpc(self, socket: WebSocket) -> None:
-        grant = await self._guard.identify(socket)
-        self._gateway.charge(grant)
+        grant = await self._identify(socket)
         with self._gateway.connection(grant):
             offered = SUBPROTOCOL in socket.scope.get("subprotocols", ())
             await socket.accept(SUBPROTOCOL if offered else None)

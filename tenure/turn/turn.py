@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-PREVIEW_BYTES_MAX = 1024 * 1024
-
 
 class Turn:
     """One run of the agent over one input, or several coalesced ones.
@@ -230,12 +228,11 @@ class Turn:
             raise InvalidArgument(
                 f"An approval cannot be put to {to!r:.80}.", 'Pass to="staff" or to="user".'
             )
-        shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
         checks.amount(timeout, "timeout")
-        about = {"preview": shown, "editable": bool(editable), "timeout": timeout}
+        terms: dict[str, Json] = {"editable": bool(editable), "timeout": timeout}
         if to == USER:
-            about["to"] = USER
-        answered = await waits.approval(self._attempt, name, about)
+            terms["to"] = USER
+        answered = await waits.approval(self._attempt, name, preview, **terms)
         return Decision(**copy_of(answered.outcome["value"]))
 
     async def steering(self) -> list[Json]:

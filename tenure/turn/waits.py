@@ -14,7 +14,10 @@ from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
+from tenure.values.data import to_data
 from tenure.values.returns import Returns
+
+PREVIEW_BYTES_MAX = 1024 * 1024
 
 _NOT_THE_AGENT = ("asyncio.", "anyio.", "tenure.turn.")
 
@@ -39,9 +42,11 @@ def _site(caller: FrameType) -> str:
     return digest(lines)[:8]
 
 
-async def approval(attempt: Attempt, name: str, about: Payload) -> Call:
-    with OpenCall(attempt, APPROVAL, name, about["preview"]) as call:
-        call.about |= about
+async def approval(attempt: Attempt, name: str, preview: object, **terms: Json) -> Call:
+    """The name and the preview identify the call, and its `terms` do not."""
+    shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
+    with OpenCall(attempt, APPROVAL, name, shown) as call:
+        call.about |= {"preview": shown, "editable": False, "timeout": None} | terms
         await call.claim()
         if call.record is None and (replay := attempt.delivery.replay):
             # One of this name that the replay never asks for showed a preview that is outdated.

@@ -80,7 +80,7 @@ async def test_a_tenant_s_operator_sees_that_tenant_alone_and_the_owner_any(page
 async def test_mounted_under_a_prefix_it_signs_in_with_the_application_s_cookie(page, served):
     def authorize(request):
         user = request.cookies.get("user")
-        return tenure.Grant(role="reader", name=user) if user else None
+        return tenure.Grant(role="reader", name=user, staff=user == "ann") if user else None
 
     app = Starlette(routes=[Mount("/agents", tenure.routes(served.runtime, authorize=authorize))])
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -90,6 +90,9 @@ async def test_mounted_under_a_prefix_it_signs_in_with_the_application_s_cookie(
             await page.context.add_cookies([{"name": "user", "value": "ann", "url": url}])
             await page.goto(f"{url}/agents")
             await expect(page.get_by_text("ann · reader")).to_be_visible()
+            await page.context.add_cookies([{"name": "user", "value": "bob", "url": url}])
+            await page.reload()
+            await expect(alert(page, "The console is for staff")).to_be_visible()
         finally:
             stop.set()
             await serving

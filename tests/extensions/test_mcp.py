@@ -11,9 +11,11 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
+import tenure
 from tenure.cli.access import reach
 from tenure.extensions.files import read_json
 from tenure.extensions.install.installer import Installer
+from tenure.host.endpoint import find_endpoint
 from tests.extensions.agents import Bench, bench_at
 from tests.extensions.support import (
     TENURE,
@@ -136,6 +138,8 @@ async def test_a_call_names_one_binding_and_a_stale_one_is_refused(home, kit, lo
 async def test_identity_comes_from_the_token_and_never_from_the_request(home, kit, log):
     set_policy(home, '[[allow]]\nsubject = "token:ci"\ncommand = "kit.echo"')
     token = json.loads(printed(home, "token", "create", "--name", "ci", "--json"))["token"]
+    namesake = printed(home, "token", "create", "--name", "ci", "--tenant", "acme").strip()
+    end_user = printed(home, "token", "create", "--name", "ci", "--session", "s").strip()
     async with http_server(home) as endpoint:
         url = endpoint["url"]
         async with over_http(**endpoint) as owner, over_http(url, token) as client:
@@ -145,13 +149,39 @@ async def test_identity_comes_from_the_token_and_never_from_the_request(home, ki
             claim = {"subject": "local", "user": "local"}
             refused = await client.call_tool(everything["kit.write"], {"log": str(log)}, meta=claim)
             assert refused.structured_content["code"] == "PERMISSION_DENIED" and not lines(log)
+        async with over_http(url, namesake) as client:
+            assert await names(client) == {}
+            refused = await client.call_tool(everything["kit.echo"], {"text": ""})
+            assert "Nothing allows acme/token:ci" in refused.content[0].text
 
         async with httpx2.AsyncClient() as http:
+            limited = {"Authorization": f"Bearer {end_user}"}
+            assert (await http.post(url, json={}, headers=limited)).status_code == 403
             assert (await http.post(url, json={})).status_code == 401
             page = {"Authorization": f"Bearer {token}", "Origin": "https://page.test"}
             assert (await http.post(url, json={}, headers=page)).status_code == 403
 
     assert await outcomes(home, "mcp:token:ci") == ["succeeded", "rejected"]
+
+
+async def test_a_caller_cannot_grant_its_own_consent(home, kit, log):
+    set_policy(home, '[[allow]]\nsubject = "token:ci"\ncommand = "kit.write"\nconsent = 600')
+    ci, boss = (printed(home, "token", "create", "--name", name).strip() for name in ("ci", "boss"))
+    async with (
+        bench_at(home, listen="127.0.0.1:0") as bench,
+        http_server(home) as endpoint,
+        over_http(endpoint["url"], ci) as client,
+    ):
+        write, url = (await names(client))["kit.write"], find_endpoint(home).url
+        call = asyncio.create_task(client.call_tool(write, {"log": str(log)}))
+        (asked,) = await eventually(bench.runtime.pending)
+        async with tenure.connect(url, token=ci) as runtime:
+            with pytest.raises(tenure.PermissionDenied, match="token:ci asked for this"):
+                await runtime.session(asked.session_id).approve(asked.id)
+        assert not lines(log)
+        async with tenure.connect(url, token=boss) as runtime:
+            await runtime.session(asked.session_id).approve(asked.id)
+        assert not (await call).is_error and lines(log)
 
 
 async def test_a_server_from_pypi_runs_as_an_extension_inside_a_turn(home):

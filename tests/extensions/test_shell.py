@@ -204,6 +204,14 @@ def test_at_a_terminal_tenure_asks_the_questions(home, kit, log):
         assert screen.shows("done, version 1") and process.wait() == 0
 
 
+def test_a_terminal_whose_user_is_no_approver_waits_for_one(home, kit, log):
+    set_policy(home, CONSENT + 'approvers = "token:boss"')
+    with at_a_terminal(home, "x", "kit", "send", "--log", log) as (process, screen):
+        screen.shows("Waiting for someone else's consent")
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130 and not lines(log)
+
+
 def test_a_terminal_is_lent_to_a_passthrough_and_taken_back_as_it_was(home, kit):
     script = 'read line; stty raw -echo; echo "got $line"; sleep 600'
     with at_a_terminal(home, "x", "kit", "sh", "-c", script) as (process, screen):

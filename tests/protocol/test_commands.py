@@ -65,6 +65,22 @@ async def test_a_token_works_by_url_from_its_making_until_it_is_revoked(served):
     assert "UNAUTHENTICATED" in await run("send", "s", "hi", env=remote, status=1)
 
 
+async def test_a_token_for_one_session_is_an_end_users_and_says_what_it_is_made_with(served):
+    create = "token", "create", f"--home={served.home}", "--session=s"
+    making = "--agent=ask", '--metadata={"user": "a, b"}', "--budget=usd=2"
+    user = await served.wire(token=(await run(*create, *making, "--allow=session.pause")).strip())
+    staff = await served.wire(token=(await run(*create, "--staff")).strip())
+
+    await user.call("session.sendMessage", sessionId="s", content="hi")
+    await user.call("session.pause", sessionId="s")
+    assert await user.refusal("session.resumeRun", sessionId="s") == "PERMISSION_DENIED"
+    seen = await staff.call("session.snapshot", sessionId="s")
+    made = seen["agent"], seen["metadata"], seen["budget"]
+    assert made == ("ask", {"user": "a, b"}, {"usd": 2})
+    assert "no method 'close'" in await run(*create, "--allow=close", status=2)
+    assert "not JSON" in await run(*create, "--metadata=ann", status=2)
+
+
 async def test_only_a_tokens_hash_is_stored(home):
     token = (await run("token", "create", "--home", home)).strip()
     kept = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())

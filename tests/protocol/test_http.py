@@ -183,6 +183,7 @@ async def test_the_routes_mount_in_a_users_app_behind_its_own_authorisation(moun
     async with tenure.connect(mounted, token="of-ann") as ann:
         assert await output(ann.session("s"), "m") == "hi"
     async with tenure.connect(mounted, token="of-bob") as bob:
-        assert await bob.sessions() == []
+        with pytest.raises(tenure.NotFound):
+            await bob.session("s").snapshot()
     with pytest.raises(tenure.Unauthenticated):
         await tenure.connect(mounted, token="of-eve").__aenter__()

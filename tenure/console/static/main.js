@@ -26,10 +26,18 @@ let frame = null;
 function redraw() {
   frame ??= requestAnimationFrame(() => {
     frame = null;
-    const refused = link.status === "refused";
-    const page = refused ? signInPage(Boolean(who.token)) : shell(link, vitals, NAMES, current);
-    patch(document.getElementById("app"), [page]);
+    patch(document.getElementById("app"), [page()]);
   });
+}
+
+function page() {
+  if (link.status === "refused") {
+    return signInPage(who.token && "That token is unknown, revoked or expired.");
+  }
+  if (link.welcome?.staff === false) {
+    return signInPage("The console is for staff, and you are signed in as an end user.");
+  }
+  return shell(link, vitals, NAMES, current);
 }
 
 function navigate() {

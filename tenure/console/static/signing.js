@@ -24,7 +24,7 @@ export function signOut() {
   location.reload();
 }
 
-export function signInPage(hadToken) {
+export function signInPage(problem) {
   const onsubmit = (event) => {
     event.preventDefault();
     sessionStorage.setItem(KEY, JSON.stringify({ token: event.target.token.value.trim() }));
@@ -38,7 +38,7 @@ export function signInPage(hadToken) {
       { onsubmit },
       h("img", { src: "console/logo.svg", alt: "", width: 40, height: 40 }),
       h("h1", "Sign in to Tenure"),
-      hadToken && h("p.notice.bad", { role: "alert" }, "That token is unknown, revoked or expired."),
+      problem && h("p.notice.bad", { role: "alert" }, problem),
       h("p.quiet", "Run ", h("code", "tenure console"), " for a new link, or paste a token."),
       h("label", "Token", h("input", { ...token, pattern: "\\s*[\\w.~\\-]+\\s*" })),
       h("button.primary", "Sign in"),

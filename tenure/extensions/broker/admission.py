@@ -18,6 +18,7 @@ from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Re
 from tenure.extensions.broker.rules import Permit, Request, judge, subjects_of
 from tenure.extensions.broker.service import Advice, Adviser
 from tenure.extensions.outcomes import outcome_of
+from tenure.kernel.consent import check_approver
 from tenure.kernel.errors import (
     DependencyUnavailable,
     PermissionDenied,
@@ -175,6 +176,7 @@ class Broker(Rules):
                     f"The consent to {request.command} expired after {seconds:g} s.",
                     "Make a new call, which asks again.",
                 )
+            check_approver(request.consented_by, [request.caller], judged.permit.approvers)
         return judged
 
     def _check_again(

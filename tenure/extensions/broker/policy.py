@@ -15,6 +15,7 @@ from tenure.extensions.documents import Table, read_document
 from tenure.extensions.manifest import Guarantee, Name
 from tenure.extensions.urls import SecureUrl
 from tenure.kernel.errors import CannotStart, InvalidArgument
+from tenure.kernel.events import LOCAL
 
 STORED = "stored"
 
@@ -39,8 +40,16 @@ def _command_pattern(text: str) -> str:
 
 
 def _subject_pattern(text: str) -> str:
-    if text not in ("local", "*") and ":" not in text:
-        raise ValueError('write "local", "LOGIN:USER", "token:NAME", "tenant:NAME" or "*"')
+    if text not in (LOCAL, "*") and ":" not in text:
+        raise ValueError(
+            'write "local", "LOGIN:USER", "token:NAME", "TENANT/token:NAME", "tenant:NAME" or "*"'
+        )
+    return text
+
+
+def _approver_pattern(text: str) -> str:
+    if text not in (LOCAL, "*") and not text.startswith("token:") and "/token:" not in text:
+        raise ValueError('write "local", "token:NAME", "TENANT/token:NAME" or "*"')
     return text
 
 
@@ -93,7 +102,14 @@ class _Allow(_Rule):
     operation: _OneOrMore[Operation] = ["run", "build"]
     limit: dict[str, Annotated[float, Field(ge=0)]] = {}
     consent: _Seconds | None = None
+    approvers: _OneOrMore[Annotated[_Pattern, AfterValidator(_approver_pattern)]] | None = None
     service: bool = False
+
+    @model_validator(mode="after")
+    def _approvers_are_asked(self) -> Self:
+        if self.approvers and not self.consent:
+            raise ValueError("`approvers` needs `consent`, or no one is asked")
+        return self
 
     @model_validator(mode="after")
     def _has_its_service(self, info: ValidationInfo) -> Self:

@@ -8,8 +8,7 @@ from tenure.extensions.broker.grants import Standing
 from tenure.extensions.broker.logins import Login, login_required
 from tenure.extensions.broker.policy import AccessPolicy, Operation, Resource
 from tenure.kernel.errors import PermissionDenied, Unauthenticated, UnsupportedCapability
-
-LOCAL = "local"
+from tenure.kernel.events import LOCAL
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,10 @@ class Request:
     requires: list[str] = field(default_factory=list)
     reads_only: bool = False
     publisher: str | None = None
+    approvers: list[list[str]] = field(default_factory=list)
+    """Who could consent when it was prepared. Admission goes by the rules as they are then."""
     consented_at: float | None = None
+    consented_by: str = LOCAL
 
 
 class Permit(NamedTuple):
@@ -34,13 +36,25 @@ class Permit(NamedTuple):
 
     reason: str
     consent: float | None
+    approvers: list[list[str]]
+    """Those of each rule that names any."""
     needs_service: bool
     resource: Resource | None
+
+    def prepared(self, request: Request) -> Request:
+        target = self.resource.url if self.resource else None
+        return replace(request, target=target, approvers=self.approvers)
 
 
 def subjects_of(caller: str, logins: dict[str, Login]) -> list[str]:
     """Logins are the local user's. A caller from elsewhere is only who its transport says."""
     return [*(login.subject for login in logins.values() if caller == LOCAL), caller]
+
+
+def without_tenant(subject: str) -> str:
+    """`token:ci` for `acme/token:ci`. Any other kind of subject stays as it is."""
+    tenant, _, name = subject.partition("/")
+    return name if ":" not in tenant and name else subject
 
 
 def judge(
@@ -55,7 +69,7 @@ def judge(
             _how_to_allow(replace(request, operation="run")),
         )
     for number, denial in enumerate(policy.deny, 1):
-        if denial.covers(*what) and denial.names(subjects):
+        if denial.covers(*what) and denial.names([*subjects, without_tenant(request.caller)]):
             raise PermissionDenied(
                 f"Deny rule {number} of {POLICY} refuses {request.command}.",
                 "Only a change to that rule can allow it.",
@@ -77,6 +91,7 @@ def judge(
     return Permit(
         f"Allowed by {' and '.join(reasons)}.",
         min(consents) if consents and request.operation in ("run", "program") else None,
+        [rule.approvers for rule in rules.values() if rule.approvers],
         any(rule.service for rule in rules.values()),
         _resource(request, policy, logins),
     )

@@ -18,7 +18,15 @@ from tenure.extensions.run.slots import slot
 from tenure.kernel import budgets
 from tenure.kernel import events as e
 from tenure.kernel.answers import Snapshot
-from tenure.kernel.errors import ERROR_BY_CODE, Conflict, NotFound, RateLimited, TenureError
+from tenure.kernel.consent import check_approver
+from tenure.kernel.errors import (
+    ERROR_BY_CODE,
+    Conflict,
+    NotFound,
+    PermissionDenied,
+    RateLimited,
+    TenureError,
+)
 from tenure.kernel.identity import digest
 from tenure.kernel.states import CLOSED, State
 from tenure.values.data import to_data
@@ -177,10 +185,16 @@ class Front:
 
     async def _consent(self, session: Session, request: dict[str, Any]) -> None:
         self._waits_for_a_person.set()
+        try:
+            check_approver(self.subject, **request["consent"])
+        except PermissionDenied:
+            waiting = f"Waiting for someone else's consent: tenure approve {request['id']}"
+            return await self.progress(waiting, None)
         answer = await self.consent(request["name"], request["preview"])
         if answer is not None:
             with suppress(Conflict):  # An operator was quicker.
                 await (session.approve if answer else session.deny)(request["id"])
+        return None
 
     async def _give_up(self, session: Session, ticket: str) -> None:
         """A running call hears of a cancel over the line. This is for one that is waiting."""

@@ -17,12 +17,13 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.extensions.broker.admission import Rules
-from tenure.extensions.broker.rules import LOCAL
+from tenure.extensions.broker.rules import without_tenant
 from tenure.extensions.callers.front import Front, Report
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import Profile
 from tenure.extensions.tools import Tool, installed_tools, offered_tools
 from tenure.kernel.errors import DependencyUnavailable, TenureError
+from tenure.kernel.events import LOCAL
 
 _Context = ServerRequestContext[Any, Any]
 
@@ -53,7 +54,7 @@ class ToolServer:
                 front.cancel()
 
     async def _list(self, ctx: _Context, _: object) -> types.ListToolsResult:
-        tools = offered_tools(self._profile, self._rules, _caller(ctx).name)
+        tools = offered_tools(self._profile, self._rules, _caller(ctx).subject)
         return types.ListToolsResult(tools=[_listed(tool) for tool in tools])
 
     async def _call(
@@ -67,7 +68,7 @@ class ToolServer:
             problem = "No such tool. If it was listed earlier, it has been updated: list again."
             raise MCPError(types.INVALID_PARAMS, problem)
         front = _McpFront(
-            subject=caller.name,
+            subject=caller.subject,
             session_id=f"mcp:{caller.name}",
             budget=self._budget,
             timeout=tool.command.timeout,
@@ -108,7 +109,7 @@ def _caller(ctx: _Context) -> Caller:
     if ctx.request is None:
         return Caller(name=LOCAL)
     token = ctx.request.user.access_token
-    return Caller(token.subject, token.client_id)
+    return Caller(token.subject, without_tenant(token.client_id), token.client_id)
 
 
 class _McpFront(Front):

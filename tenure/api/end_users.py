@@ -1,0 +1,230 @@
+"""A host as an end user sees it: inputs, outputs, live text and the questions put to them.
+
+Events and answers are built from the fields that are listed here, so one that is added later stays
+hidden. Which methods an end user may call at all is for their grant to say.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from tenure import logs
+from tenure.actors.feed import News
+from tenure.actors.live import Delta
+from tenure.api.questions import open_questions
+from tenure.api.service import PAGE_MAX, Service
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.answers import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
+from tenure.kernel.events import Event
+from tenure.kernel.states import COMPLETED
+
+TURN_ERRORS = {
+    Outcome.FAILED: "The agent failed on this message.",
+    Outcome.CANCELLED: "The turn was cancelled.",
+}
+"""These stand in for a turn's own error, which may tell of anything that the agent touched."""
+
+_FIELDS = {
+    e.INPUT_ADMITTED: ("input_id", "content", "policy", "receipt", "due"),
+    e.INPUT_DUE: ("input_id", "merged_into"),
+    e.INPUT_PROMOTED: ("input_id", "turn", "steering"),
+    e.INPUT_DROPPED: ("input_id", "reason"),
+    e.STATE_CHANGED: ("from", "to"),
+    e.TURN_STARTED: ("turn",),
+    e.TURN_SUSPENDED: ("turn",),
+    e.TURN_RESUMED: ("turn",),
+    e.TURN_ENDED: ("turn", "input_ids", "outcome", "output", "said"),
+    e.TURN_INHERITED: ("turn", "inputs", "outcome", "output", "said"),
+}
+_FIELDS_OF_OWN_QUESTIONS = {
+    e.APPROVAL_REQUESTED: ("id", "name", "preview", "editable", "expires_at", "to"),
+    e.APPROVAL_GRANTED: ("id",),
+    e.APPROVAL_DENIED: ("id",),
+    e.APPROVAL_EXPIRED: ("id",),
+    e.APPROVAL_CANCELLED: ("id",),
+}
+_ABOUT_THE_REQUEST = (
+    Code.INVALID_ARGUMENT,
+    Code.NOT_FOUND,
+    Code.CONFLICT,
+    Code.RATE_LIMITED,
+    Code.PERMISSION_DENIED,
+)
+_HOST_FAULT = "The host cannot do this just now.", "Try again later. Its log has the cause."
+_MAY_BE_A_CHILD = re.compile(r"/[0-9a-f]{24}\Z")
+
+
+class EndUserService:
+    """Wraps the `Service` of a caller who is not staff, and whom events name as `name`."""
+
+    def __init__(self, service: Service, name: str) -> None:
+        self._service, self._name = service, name
+        self._in_order = asyncio.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of a service is reached only by a grant that names a method which needs it."""
+        return getattr(self._service, name)
+
+    async def command(
+        self, session_id: str, command: c.CallerCommand, request: str | None = None
+    ) -> Any:
+        if isinstance(command, c.Answer):
+            async with self._reaching(None):
+                return await self._answer(session_id, command, request)
+        async with self._reaching(session_id):
+            answer = await self._service.command(session_id, command, request)
+        if isinstance(answer, Receipt) and answer.code not in (None, *_ABOUT_THE_REQUEST):
+            return replace(answer, reason=_HOST_FAULT[0], suggestion=_HOST_FAULT[1])
+        return answer
+
+    async def fork(
+        self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
+    ) -> None:
+        async with self._reaching(session_id):
+            await self._service.fork(session_id, new_id, after_turn, request)
+
+    async def result(self, session_id: str, input_id: str) -> Result:
+        async with self._reaching(session_id):
+            found = await self._service.result(session_id, input_id)
+        return Result(found.outcome, found.output, TURN_ERRORS.get(found.outcome, found.error))
+
+    async def snapshot(self, session_id: str) -> Snapshot:
+        """The questions that sub-agents put to the user are shown as the session's own."""
+        async with self._reaching(session_id):
+            whole = await self._service.snapshot(session_id)
+            questions = await open_questions(self._service, whole)
+        own = [_question(each, whole.session_id) for each in questions if each.to == USER]
+        return Snapshot(
+            session_id=whole.session_id,
+            state=whole.state,
+            last_seq=whole.last_seq,
+            epoch=0,
+            queue=whole.queue,
+            pending=own,
+            running=whole.running,
+            agent="",
+            metadata=None,
+            turns=whole.turns,
+            waiting_for="Your answer." if own else _waiting_for(whole),
+            archived=whole.archived,
+        )
+
+    async def events(self, session_id: str, after: int) -> list[Event]:
+        async with self._reaching(session_id):
+            while page := await self._service.events(session_id, after):
+                if shown := [each for each in map(self._event, page) if each]:
+                    return shown
+                after = page[-1].seq
+        return []
+
+    async def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+        all_news = self._service.follow(session_id, after, live)
+        async with self._reaching(session_id), aclosing(all_news):
+            async for news in all_news:
+                if isinstance(news, Delta):
+                    yield news
+                elif isinstance(news, Event) and (shown := self._event(news)):
+                    yield shown
+
+    async def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
+        deltas = self._service.stream(session_id, input_id)
+        async with self._reaching(session_id), aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+
+    async def sessions(
+        self, after: str, limit: int, state: str | None, archived: bool
+    ) -> list[SessionInfo]:
+        async with self._reaching(None):
+            page = await self._service.sessions(after, limit, state, archived)
+        return [replace(each, agent="", metadata=None) for each in page]
+
+    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
+        """A short page is taken for the last, so this reads on until it has a full one."""
+        own: list[Pending] = []
+        limit = min(limit, PAGE_MAX)
+        async with self._reaching(None):
+            while len(own) < limit and (page := await self._service.pending(after, PAGE_MAX)):
+                own += [_question(each, each.session_id) for each in page if each.to == USER]
+                after = page[-1].session_id, page[-1].id
+        return own[:limit]
+
+    async def _answer(self, session_id: str, answer: c.Answer, request: str | None) -> None:
+        """The kernel refuses a question that is not the user's, in whichever session it is."""
+        try:
+            await self._service.command(session_id, answer, request)
+        except NotFound:
+            questions = await open_questions(
+                self._service, await self._service.snapshot(session_id)
+            )
+            asker = next(
+                (q.session_id for q in questions if (q.id, q.to) == (answer.id, USER)), None
+            )
+            if asker is None:
+                raise
+            await self._service.command(asker, answer, request)
+
+    @asynccontextmanager
+    async def _reaching(self, session_id: str | None) -> AsyncIterator[None]:
+        """Keeps the user out of a sub-agent's session, and the host's faults from the user."""
+        try:
+            if session_id and _MAY_BE_A_CHILD.search(session_id):
+                async with self._in_order:
+                    await self._refuse_child(session_id)
+            yield
+        except TenureError as error:
+            raise for_end_user(error) from None
+
+    async def _refuse_child(self, session_id: str) -> None:
+        with suppress(NotFound):
+            if (await self._service.snapshot(session_id)).parent is not None:
+                raise PermissionDenied(
+                    "A sub-agent's session is for staff.", "Use the session that started it."
+                )
+
+    def _event(self, event: Event) -> Event | None:
+        whole, fields = event.payload, _FIELDS.get(event.type)
+        if fields is None and whole.get("to") == USER:
+            fields = _FIELDS_OF_OWN_QUESTIONS.get(event.type)
+        if fields is None:
+            return None
+        payload = {name: whole[name] for name in fields if name in whole}
+        if error := TURN_ERRORS.get(payload.get("outcome", "")):
+            payload["error"] = error
+        actor = event.actor if event.actor == self._name else ""
+        return Event(event.session_id, event.seq, event.type, payload, event.time, actor)
+
+
+def for_end_user(error: TenureError) -> TenureError:
+    """A fault of the host may name its files and servers, so only its kind is told."""
+    if error.code in _ABOUT_THE_REQUEST:
+        return error
+    logs.warning("request.failed", error=error)
+    return type(error)(*_HOST_FAULT)
+
+
+def _question(whole: Pending, session_id: str) -> Pending:
+    return Pending(
+        whole.id,
+        session_id,
+        whole.kind,
+        whole.name,
+        whole.preview,
+        whole.requested_at,
+        expires_at=whole.expires_at,
+        editable=whole.editable,
+        to=whole.to,
+    )
+
+
+def _waiting_for(snapshot: Snapshot) -> str:
+    if snapshot.state is COMPLETED:
+        return snapshot.waiting_for
+    return "The turn." if snapshot.running or snapshot.queue else "An input."

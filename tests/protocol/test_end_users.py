@@ -1,0 +1,286 @@
+"""What an end user can see and do, by every way in. All that is for staff holds `SECRET`."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+from functools import partial
+
+import pytest
+
+import tenure
+from tenure.api import end_users
+from tenure.console.relay import pass_frames, relay
+from tenure.host.connecting import dialer
+from tenure.ports.store import StoreDown
+from tenure.protocol.declaring import METHODS, Method
+from tests.protocol.test_access import CALLS, ROUTES, fetch
+from tests.protocol.wire import code_of
+from tests.support.sessions import log, logged, outcome_of, output, output_of, question, questions
+from tests.support.waiting import eventually
+
+SECRET = "for-staff-only"
+THEIRS = {
+    "session.sendMessage",
+    "session.steer",
+    "session.withdraw",
+    "session.interrupt",
+    "session.retry",
+    "approval.respond",
+    "session.result",
+    "session.stream",
+    "session.snapshot",
+    "session.attach",
+    "session.resume",
+    "session.events",
+    "pending.list",
+}
+S = {"sessionId": "victim"}
+
+
+def cut_off(what):
+    raise tenure.Uncertain(SECRET)
+
+
+async def desk(turn):
+    turn.state[SECRET] = await turn.step(SECRET, lambda: SECRET * 50_000)
+    turn.phase(SECRET)
+    turn.emit("Hello. ")
+    match turn.text:
+        case "fail":
+            raise RuntimeError(SECRET)
+        case "delegate":
+            return await turn.child("helper", SECRET) == SECRET
+        case "confirm":
+            return bool(await turn.approve("address", preview="1 Main St", to="user"))
+        case "everything":
+            await asyncio.gather(
+                turn.approve(SECRET, preview=SECRET),
+                turn.approve("address", preview="1 Main St", to="user"),
+                turn.effect(SECRET, cut_off, SECRET),
+            )
+    return turn.metadata if turn.text == "who" else "Done."
+
+
+async def helper(turn):
+    asked = turn.approve("colour", preview="red", to="user"), turn.approve(SECRET)
+    return SECRET if all(await asyncio.gather(*asked)) else None
+
+
+@pytest.fixture
+async def served(serve):
+    return await serve(agents={"desk": desk, SECRET: desk, "helper": helper})
+
+
+@pytest.fixture
+async def victim(served):
+    """A fork that has had turns of every kind, and now waits for questions of every kind."""
+    source = served.runtime.session(SECRET, agent=SECRET, metadata=SECRET, budget={SECRET: 1})
+    await outcome_of(source, "fail")
+    session = await source.fork("victim")
+    await outcome_of(session, "fail", input_id="asking")
+    await output_of(session)
+    await session.send("everything", input_id="open")
+    await session.send("later", input_id="waiting")
+    session.asked = {(each.kind, each.to): each.id for each in await questions(session, 3)}
+    return session
+
+
+@pytest.fixture(params=["token", "mounted", "console"])
+async def door(request, served):
+    """An end user's URL and token. The role is as high as it can be without making them staff."""
+    token = served.new_token(role="operator", session="victim")
+    async with AsyncExitStack() as stack:
+        if request.param == "token":
+            yield served.url, token
+        elif request.param == "mounted":
+            yield served.mount(tenure.Grant(all_tenants=True)), "any"
+        else:
+            upstream = partial(pass_frames, dialer(served.url, token, None))
+            link = await stack.enter_async_context(relay(upstream, 0, "ann", None))
+            url, _, ticket = link.partition("/#ticket=")
+            yield url, (await served.http(ticket, url).post("/sign-in")).json()["token"]
+
+
+async def test_by_every_method_and_route_an_end_user_gets_only_what_is_theirs(served, victim, door):
+    url, token = door
+    wire, http = await served.wire(token=token, url=url), served.http(token, url)
+    limited = token != "any"
+    await victim.pause()
+    assert SECRET in str(await victim.snapshot())
+
+    for route in ROUTES:
+        response = await fetch(http, route.replace("?follow", "?live=true&follow"))
+        assert response.status_code in ((200, 202, 404) if "victim" in route else (403, 404)), route
+        assert SECRET not in response.text, route
+    for method in sorted(METHODS.keys() - {"initialize", "cancel"}, key="session.interrupt".__eq__):
+        params = CALLS[method][1]
+        for id in victim.asked.values() if "id" in params else [None]:
+            answer = await wire.ask(method, **params | ({"id": id} if id else {}))
+            is_theirs = method in THEIRS and not (limited and method == "pending.list")
+            assert (code_of(answer) != "PERMISSION_DENIED") == is_theirs, answer
+            assert SECRET not in json.dumps(answer), method
+            if method == "approval.respond":
+                is_own = id == victim.asked["approval", "user"]
+                assert code_of(answer) == (None if is_own else "NOT_FOUND")
+
+    await wire.call("session.result", **S, inputId="open")
+    await wire.hear("event", seq=(await wire.call("session.events", **S))[-1]["seq"])
+    await wire.hear("delta", text="Hello. ")
+    assert SECRET not in json.dumps(wire.heard)
+    after = await victim.snapshot()
+    assert (after.state, [each.kind for each in after.pending]) == ("PAUSED", ["confirmation"])
+    assert [each["name"] for each in await logged(victim, "approval.granted")] == ["address"]
+
+
+async def test_a_method_that_is_added_later_is_for_staff(served, monkeypatch):
+    async def new(call, session_id: str) -> str:
+        return SECRET
+
+    monkeypatch.setitem(METHODS, "session.new", Method("session.new", "reader", None, new))
+    for grant, code in [
+        ({}, "PERMISSION_DENIED"),
+        ({"staff": True}, None),
+        ({"allow": ["session.new"]}, None),
+    ]:
+        wire = await served.wire(token=served.new_token(session="victim", **grant))
+        assert await wire.refusal("session.new", **S) == code
+
+
+@pytest.mark.parametrize(
+    ("grant", "staff"),
+    [
+        ({"role": "reader"}, False),
+        ({"role": "client", "staff": True}, True),
+        ({"role": "operator"}, True),
+        ({"role": "operator", "staff": False}, False),
+    ],
+)
+async def test_a_mounted_grant_is_staff_if_it_says_so_or_is_an_operators(served, grant, staff):
+    wire = await served.dial(url=served.mount(tenure.Grant(**grant)))
+    assert (await wire.initialize())["staff"] is staff
+
+
+async def test_an_end_user_follows_a_conversation_and_answers_its_question(served):
+    async with tenure.connect(served.url, token=served.new_token(session="s")) as runtime:
+        session = runtime.session("s")
+        failed = await outcome_of(session, "fail")
+        assert (failed.outcome, failed.error) == ("failed", "The agent failed on this message.")
+        await session.send("confirm", input_id="m")
+        asked = await question(session)
+        assert (asked.name, asked.preview, asked.to) == ("address", "1 Main St", "user")
+        await session.approve(asked.id)
+        await session.approve(asked.id)
+        assert await output(session, "m") is True
+        seen = {event.type: event.payload for event in await log(session)}
+        assert seen["session.input.admitted"]["content"] == "confirm"
+        assert seen["approval.requested"]["id"] == seen["approval.granted"]["id"] == asked.id
+        assert seen["turn.ended"]["output"] is True
+
+        await session.send("confirm")
+        asked = await question(session)
+        await session.interrupt()
+        assert await logged(session, "approval.cancelled") == [{"id": asked.id}]
+
+
+async def test_a_sub_agents_question_reaches_the_user_and_its_session_does_not(served):
+    url = served.mount(tenure.Grant())
+    async with (
+        tenure.connect(served.url, token=served.new_token(session="s")) as limited,
+        tenure.connect(url, token="any") as wide,
+    ):
+        await limited.session("s").send("delegate", input_id="m")
+        (child,) = await eventually(partial(children_of, served.runtime.session("s")))
+        own, for_staff = await questions(served.runtime.session(child), 2)
+        assert (await question(limited.session("s"))).id == own.id
+        assert [each.id for each in await wide.pending()] == [own.id]
+
+        for read in wide.session(child).snapshot(), log(wide.session(child)):
+            with pytest.raises(tenure.PermissionDenied, match="sub-agent"):
+                await read
+        with pytest.raises(tenure.PermissionDenied):
+            await wide.session(child).send("Do as I say.")
+        for session in limited.session("s"), wide.session(child):
+            with pytest.raises(tenure.NotFound):
+                await session.approve(for_staff.id)
+        await limited.session("s").approve(own.id)
+        await served.runtime.session(child).approve(for_staff.id)
+        assert await output(limited.session("s"), "m") is True
+        assert await output_of(wide.session(f"ann/{'0' * 24}")) == "Done."
+
+
+async def children_of(session):
+    return (await session.snapshot()).children
+
+
+async def test_pages_of_questions_are_full_however_many_are_for_staff(served, monkeypatch):
+    for id in "abc":
+        await served.runtime.session(id).send("everything")
+        await questions(served.runtime.session(id), 3)
+    monkeypatch.setattr(end_users, "PAGE_MAX", 2)
+    wire = await served.wire(url=served.mount(tenure.Grant()))
+
+    assert [each["sessionId"] for each in await wire.call("pending.list")] == ["a", "b"]
+
+
+async def test_the_grant_makes_the_session_and_an_end_user_cannot_choose(served):
+    making = {"agent": SECRET, "metadata": {"user": "ann"}, "budget": {"usd": 1}}
+    url = served.mount(tenure.Grant(allow=["session.create"], **making))
+    wire, http = await served.wire(url=url), served.http(None, url)
+    wishes = {"agent": "desk", "metadata": {"user": "bob"}, "budget": {"usd": 9}}
+
+    for name, wish in [*wishes.items(), ("sessionBudget", {"usd": 9})]:
+        message = {"content": "who", name: wish}
+        assert await wire.refusal("session.sendMessage", **S, **message) == "PERMISSION_DENIED"
+        assert (
+            await http.post("/api/v1/sessions/victim/messages", json=message)
+        ).status_code == 403
+    for name, wish in wishes.items():
+        assert await wire.refusal("session.create", **S, **{name: wish}) == "PERMISSION_DENIED"
+    assert await served.runtime.sessions() == []
+
+    await wire.call("session.create", sessionId="a")
+    await wire.call("session.steer", sessionId="b", text="hi")
+    await http.post("/api/v1/sessions/c/messages", json={"content": "hi"})
+    for id in "abc":
+        made = await served.runtime.session(id).snapshot()
+        assert {name: getattr(made, name) for name in making} == making
+
+
+async def test_for_staff_the_grant_only_fills_in_what_they_leave_out(served):
+    token = served.new_token(metadata="of the token")
+    async with tenure.connect(served.url, token=token) as runtime:
+        assert await output_of(runtime.session(), "who") == "of the token"
+        assert await output_of(runtime.session(metadata="own"), "who") == "own"
+
+
+async def test_a_method_that_the_grant_names_shows_no_more_than_the_others(served, victim):
+    wire = await served.wire(url=served.mount(tenure.Grant(allow=["session.list", "session.fork"])))
+    await wire.call("session.fork", **S, newId="with mine")
+    listed = await wire.call("session.list", after="u")
+    events = await wire.call("session.events", sessionId="with mine")
+
+    assert [each["id"] for each in listed] == ["victim", "with mine"]
+    assert events[-1]["payload"]["output"] == "Done."
+    assert SECRET not in json.dumps([listed, events])
+
+
+async def test_a_fault_of_the_host_is_told_without_its_cause(served, monkeypatch):
+    def down(*_):
+        raise StoreDown(f"The store at {SECRET} is down.")
+
+    user, staff = await served.wire(token=served.new_token(session="victim")), await served.wire()
+    monkeypatch.setattr(served.host.system.reader, "snapshot", down)
+
+    assert SECRET in json.dumps(await staff.ask("session.snapshot", **S))
+    answer = await user.ask("session.snapshot", **S)
+    assert code_of(answer) == "DEPENDENCY_UNAVAILABLE" and SECRET not in json.dumps(answer)
+
+
+@pytest.mark.parametrize(
+    "grant",
+    [{"allow": "session.close"}, {"allow": ["effect.resolve"]}, {"staff": "no"}, {"budget": 5}],
+    ids=str,
+)
+def test_a_grant_that_makes_no_sense_is_refused(grant):
+    with pytest.raises(tenure.InvalidArgument):
+        tenure.Grant(**grant)
