@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 import redis
+from redis.exceptions import NoPermissionError
 
 from tenure import logs
 from tenure.adapters.bus import deliver
@@ -25,6 +26,7 @@ _TIMEOUT_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.25
 _WAITS_BEFORE_A_PING = 4
 _HEARING_SECONDS = 3
+_RIGHTS = "~tenure:host:* &tenure:host:* +ping +set +exists +publish +subscribe"
 
 
 class RedisBus:
@@ -34,6 +36,7 @@ class RedisBus:
         self._threads: list[threading.Thread] = []
         self._publisher: redis.Redis | None = None
         """Set while this host's own subscription is sound, so that no send waits for a dead one."""
+        self._warned = False
         self._check()
 
     def listen(self, host: str, hear: Callable[[bytes], None]) -> None:
@@ -55,8 +58,16 @@ class RedisBus:
         self._fallback.send(host, message)
 
     def probe(self) -> None:
-        with closing(self._client()) as client:
+        """Uses every command that the bus does. A replica, or a user with no rights, can ping."""
+        name = _channel("probe")
+        with closing(self._client()) as client, closing(client.pubsub()) as subscription:
             client.ping()
+            client.set(name, b"", ex=_HEARING_SECONDS)
+            client.exists(name)
+            client.publish(name, b"")
+            subscription.subscribe(name)
+            if not subscription.get_message(timeout=_TIMEOUT_SECONDS):
+                raise redis.TimeoutError("Redis does not answer.")
 
     def close(self) -> None:
         self._closed.set()
@@ -71,7 +82,7 @@ class RedisBus:
         )
 
     def _check(self) -> None:
-        """A Redis that is down may come back. A wrong URL or password will not mend itself."""
+        """A Redis that is down may come back. A wrong URL, password or ACL will not mend itself."""
         try:
             self.probe()
         except (ValueError, TypeError):
@@ -83,17 +94,28 @@ class RedisBus:
             raise CannotStart(
                 "Redis refuses the user or password in the setting 'redis'.", "Correct it."
             ) from None
+        except NoPermissionError as error:
+            raise CannotStart(
+                f"Redis refuses the user in the setting 'redis': {str(error).rstrip('.')}.",
+                f"Give it the rights `{_RIGHTS}` with ACL SETUSER.",
+            ) from None
         except redis.RedisError as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        """Once for each outage."""
+        if not self._warned:
             logs.warning("redis.down", reason=error)
+        self._warned = True
 
     def _listen(self, host: str, hear: Callable[[bytes], None]) -> None:
         while not self._closed.is_set():
             try:
+                self.probe()
                 with closing(self._client()) as client:
                     self._receive(client, host, hear)
             except (redis.RedisError, TenureError, ValueError) as error:
-                if self._publisher:
-                    logs.warning("redis.down", reason=error)
+                self._warn(error)
             self._publisher = None
             self._closed.wait(_RECONNECT_SECONDS)
 
@@ -105,14 +127,14 @@ class RedisBus:
             while not self._closed.is_set():
                 if message := subscription.get_message(timeout=_RECONNECT_SECONDS):
                     quiet = 0
-                    if not self._publisher:
-                        logs.info("redis.up")
-                    self._publisher = client
                     if message["type"] == "message":
                         deliver(hear, message["data"])
                     if renew_at < time.monotonic():
                         client.set(_channel(host), b"", ex=_HEARING_SECONDS)
                         renew_at = time.monotonic() + _HEARING_SECONDS / 4
+                    if not self._publisher:
+                        logs.info("redis.up")
+                        self._publisher, self._warned = client, False
                 elif (quiet := quiet + 1) == _WAITS_BEFORE_A_PING:
                     subscription.ping()
                 elif quiet > 3 * _WAITS_BEFORE_A_PING:

@@ -1,11 +1,16 @@
 import os
+import re
 import signal
+import socket
 from queue import SimpleQueue
 
 import pytest
+from redis import Redis as Client
+from redis import ResponseError
 
+from tenure.kernel.errors import CannotStart
 from tenure.testing.chaos.relay import Relay
-from tests.support.servers import Redis, sql
+from tests.support.servers import PASSWORD, Redis, sql
 from tests.support.waiting import DEADLINE, until
 
 SENT = "SELECT coalesce(pg_sequence_last_value('tenure.messages_id_seq'), 0)"
@@ -91,3 +96,63 @@ def test_postgres_carries_the_messages_for_a_host_that_alone_has_lost_redis(
         until(lambda: not goes_by_redis())
         one.send(host, b"through")
         assert b"through" in iter(lambda: heard.get(timeout=DEADLINE), None)
+
+
+RIGHTS = "~tenure:host:* &tenure:host:* +ping +set +exists +publish +subscribe".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def own_redis():
+    with Redis() as server:
+        yield server
+
+
+def user_with(server, rights):
+    """The URL of the user `app`, whose rights these now are."""
+    with Client.from_url(server.url) as admin:
+        rules = "resetkeys", "resetchannels", "-@all", *rights
+        admin.execute_command("ACL SETUSER app on", f">{PASSWORD}", *rules)
+    return server.url.replace("//:", "//app:")
+
+
+@pytest.mark.parametrize("missing", RIGHTS)
+def test_a_redis_user_that_lacks_a_right_is_refused_and_told_which_it_needs(
+    stores, postgres_url, own_redis, missing
+):
+    url = user_with(own_redis, [right for right in RIGHTS if right != missing])
+    with pytest.raises(CannotStart) as caught:
+        stores(postgres_url, redis=url)
+    assert " ".join(RIGHTS) in caught.value.suggestion
+    assert PASSWORD not in str(caught.value)
+
+
+@pytest.mark.parametrize("fault", ["no keys", "no channels", "a replica"])
+def test_a_redis_that_stops_serving_the_bus_fails_the_probe_and_is_logged_once(
+    stores, postgres_url, own_redis, caplog, fault
+):
+    caplog.set_level("INFO", "tenure")
+    bus = stores(postgres_url, redis=user_with(own_redis, RIGHTS)).bus
+    host, heard = listening(bus)
+
+    def logged():
+        return re.findall(r"redis\.(up|down)", caplog.text)
+
+    until(logged)
+    with Client.from_url(own_redis.url) as admin, socket.socket() as absent:
+        if fault == "a replica":
+            absent.bind(("127.0.0.1", 0))
+            admin.replicaof(*absent.getsockname())
+        else:
+            user_with(own_redis, [r for r in RIGHTS if r[0] != "~&"[fault == "no channels"]])
+        until(lambda: "down" in logged())
+        with pytest.raises(ResponseError):
+            bus.probe()
+        connections = admin.info()["total_connections_received"]
+        until(lambda: admin.info()["total_connections_received"] > connections + 2)
+        bus.send(host, b"hello")
+        assert heard.get(timeout=DEADLINE) == b"hello"
+        assert logged() == ["up", "down"]
+        admin.replicaof("NO", "ONE")
+    user_with(own_redis, RIGHTS)
+    until(lambda: logged() == ["up", "down", "up"])
+    bus.probe()
