@@ -24,6 +24,7 @@ from tenure.host.settings import Settings
 from tenure.kernel.answers import (
     Admission,
     Decision,
+    Deletion,
     Outcome,
     PastCall,
     PastTurn,
@@ -71,6 +72,7 @@ __all__ = [
     "Code",
     "Conflict",
     "Decision",
+    "Deletion",
     "Delta",
     "DependencyUnavailable",
     "Done",

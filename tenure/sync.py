@@ -99,6 +99,7 @@ class Session(_Facade[_session.Session]):
     close = _blocking(_session.Session.close)
     archive = _blocking(_session.Session.archive)
     delete = _blocking(_session.Session.delete)
+    forks = _blocking(_session.Session.forks)
     approve = _blocking(_session.Session.approve)
     deny = _blocking(_session.Session.deny)
     resolve = _blocking(_session.Session.resolve)
@@ -128,6 +129,7 @@ class Runtime(_Facade[_runtime.Runtime]):
 
     sessions = _blocking(_runtime.Runtime.sessions)
     pending = _blocking(_runtime.Runtime.pending)
+    delete_tenant = _blocking(_runtime.Runtime.delete_tenant)
     tree = _blocking(_runtime.Runtime.tree)
     kill = _blocking(_runtime.Runtime.kill)
     diagnostics = _blocking(_runtime.Runtime.diagnostics)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -13,12 +13,20 @@ from tenure.actors.directory import Ask, InDoubt
 from tenure.actors.feed import News
 from tenure.actors.live import Delta
 from tenure.actors.system import System
-from tenure.api import door, following
+from tenure.api import deleting, door, following
 from tenure.api.service import PAGE_MAX, Caller
 from tenure.bridge import Reply, in_worker, on_scheduler
-from tenure.journal.writing import erase_blobs
+from tenure.journal import lineage
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Admission, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.answers import (
+    Admission,
+    Deletion,
+    Pending,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.states import State
@@ -44,6 +52,13 @@ class Hooks:
     def killed(self, caller: Caller, path: str) -> None:
         logs.info("actor.killed", path=path, by=caller.name)
 
+    async def erase(self, keys: list[SessionKey]) -> bool:
+        """Removes what deleted sessions have left, and returns whether nothing remains."""
+        return False
+
+    async def revoke_tokens(self, tenant: str) -> None:
+        """Revokes the stored tokens that are limited to a tenant."""
+
     async def diagnostics(self) -> dict[str, Any]:
         return {}
 
@@ -58,16 +73,12 @@ class LocalService:
     ) -> Any:
         key, command, system = self._key(session_id), door.checked(command), self.system
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
-        reply = Reply()
         with self.hooks.trace(key, command) as trace_id:
-            _, name, subject, staff = self.caller
-            origin = Origin(name, request_id, trace_id, subject, staff)
-            ask = Ask(command, origin, request is not None)
-            system.ports.scheduler.soon(system.call, key, ask, reply)
+            reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is c.Control and command.verb == "delete":
-                return await self._finish_delete(key, reply)
+                return await asyncio.shield(self._delete(key, reply))
             try:
-                answer = await reply.future
+                answer = await reply
             except (DependencyUnavailable, RateLimited) as refusal:
                 if not isinstance(command, c.Send) or isinstance(refusal, InDoubt):
                     raise
@@ -82,6 +93,14 @@ class LocalService:
         checks.optional_count(after_turn, "after_turn")
         fork = await self._read(self.system.reader.fork, self._key(session_id), after_turn)
         await self.command(new_id, fork, request)
+
+    async def forks(self, session_id: str) -> list[str]:
+        ports = self.system.ports
+        return await self._read(lineage.forks, ports.store, ports.blobs, self._key(session_id))
+
+    async def delete_tenant(self, tenant: str) -> Deletion:
+        tenant = checks.tenant(checks.name(tenant, "A tenant's name"))
+        return await asyncio.shield(self._delete_tenant(tenant))
 
     async def result(self, session_id: str, input_id: str) -> Result:
         input_id = checks.name(input_id, "input_id")
@@ -151,15 +170,30 @@ class LocalService:
     async def diagnostics(self) -> dict[str, Any]:
         return await self.hooks.diagnostics()
 
-    async def _finish_delete(self, key: SessionKey, reply: Reply) -> None:
-        erase = partial(erase_blobs, self.system.ports.store, self.system.ports.blobs, key)
-        try:
-            await reply.future
-        except NotFound:
-            await self._read(erase)  # An earlier delete may have stopped before its blobs.
-            raise
-        logs.info("session.deleted", tenant=key.tenant, session=key.id, by=self.caller.name)
-        await self._read(erase)
+    async def _delete(self, key: SessionKey, reply: Awaitable[object]) -> Deletion:
+        done = await deleting.delete_session(self.system, self._ask, self.hooks.erase, key, reply)
+        logs.info("session.deleted", tenant=key.tenant, sessions=done.sessions, by=self.caller.name)
+        return done
+
+    async def _delete_tenant(self, tenant: str) -> Deletion:
+        await self.hooks.revoke_tokens(tenant)
+        done = await deleting.delete_tenant(self.system, self._ask, self.hooks.erase, tenant)
+        logs.info("tenant.deleted", sessions=done.sessions, by=self.caller.name)
+        return done
+
+    def _ask(
+        self,
+        key: SessionKey,
+        command: c.Command,
+        request: str | None = None,
+        trace_id: str | None = None,
+        resent: bool = False,
+    ) -> Awaitable[Any]:
+        """Hands the command over at once, so that a caller's commands keep their order."""
+        _, name, subject, staff = self.caller
+        ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
+        self.system.ports.scheduler.soon(self.system.call, key, ask, reply)
+        return reply.future
 
     def _key(self, session_id: str) -> SessionKey:
         return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenure.api.service import PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
-from tenure.kernel.answers import Pending, SessionInfo
+from tenure.kernel.answers import Deletion, Pending, SessionInfo
 from tenure.kernel.commands import Create
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -60,6 +60,10 @@ class Runtime:
                 break
             after = page[-1].session_id, page[-1].id
         return sorted(found, key=lambda pending: pending.requested_at)
+
+    async def delete_tenant(self, tenant: str) -> Deletion:
+        """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
+        return await self.service.delete_tenant(tenant)
 
     async def tree(self, *, limit: int | None = None) -> Node:
         """The live supervision tree, with at most `limit` children to a branch."""

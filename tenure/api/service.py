@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tenure.actors.feed import News
 from tenure.actors.live import Delta
-from tenure.kernel.answers import Pending, Result, SessionInfo, Snapshot
+from tenure.kernel.answers import Deletion, Pending, Result, SessionInfo, Snapshot
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.events import LOCAL, Event
 from tenure.supervision.actor import Node
@@ -37,6 +37,10 @@ class Service(Protocol):
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None: ...
+
+    async def forks(self, session_id: str) -> list[str]: ...
+
+    async def delete_tenant(self, tenant: str) -> Deletion: ...
 
     async def result(self, session_id: str, input_id: str) -> Result: ...
 

@@ -11,7 +11,7 @@ from tenure.actors.feed import News
 from tenure.actors.live import Delta
 from tenure.api.service import Service
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Receipt, Result, Snapshot
+from tenure.kernel.answers import Deletion, Receipt, Result, Snapshot
 from tenure.kernel.events import Event
 from tenure.values import checks
 
@@ -98,15 +98,20 @@ class Session:
         """Hides a completed session from listings."""
         await self._do(c.Control("archive"))
 
-    async def delete(self) -> None:
-        """Removes the session's events, rows and blobs for good."""
-        await self._do(c.Control("delete"))
+    async def delete(self) -> Deletion:
+        """Erases the session and its sub-agents for good. Its `forks` stay."""
+        deletion: Deletion = await self._do(c.Control("delete"))
+        return deletion
 
     async def fork(self, new_id: str | None = None, *, after_turn: int | None = None) -> Session:
         """A new session with this one's state and history as of a turn, the last by default."""
         fork = Session(self._service, new_session_id() if new_id is None else new_id, c.Create())
         await self._service.fork(self.id, fork.id, after_turn)
         return fork
+
+    async def forks(self) -> list[str]:
+        """The ids of its forks, its sub-agents' and theirs. It reads all of the tenant."""
+        return await self._service.forks(self.id)
 
     # ---- Decisions ----
 

@@ -13,10 +13,12 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
-from tenure.cli.access import home_option, with_runtime
+from tenure.cli.access import filled, home_option, with_runtime
 from tenure.cli.output import json_option, plain, print_json, say
-from tenure.host import keeping, stores
+from tenure.host import keeping
 from tenure.host.settings import load_settings
+from tenure.kernel.answers import Deletion
+from tenure.kernel.errors import DependencyUnavailable
 
 _PATH = click.Path(path_type=Path)
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -30,7 +32,7 @@ def migrate(home: Path | None, as_json: bool) -> None:
 
     Stop its hosts first. Afterwards, an older Tenure refuses the store.
     """
-    before, after = stores.migrate(load_settings({"home": home}))
+    before, after = keeping.upgrade(load_settings({"home": home}))
     if as_json:
         print_json({"from": before, "to": after})
     elif before == after:
@@ -121,12 +123,47 @@ def prune(older_than: float | None, dry_run: bool, as_json: bool, **given: Any) 
 @json_option
 @with_runtime
 async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
-    """Delete a SESSION for good: its events, rows and blobs.
+    """Erase a SESSION and its sub-agents for good.
 
-    Its forks and sub-agents are sessions of their own. Backups and archives are not touched.
+    Its forks stay, and are named. Backups, exports and archives are not touched.
     """
-    await runtime.session(session).delete()
-    say(f"Deleted session {session}.", {"deleted": session}, as_json)
+    handle, forks = runtime.session(session), None
+    try:
+        forks = await handle.forks()
+    except DependencyUnavailable as error:  # Another session's trouble must not keep this one.
+        staying = f"Any forks stay, and cannot be listed: {error.message}"
+    else:
+        staying = "\n  ".join(["Its forks stay:", *forks]) if forks else "It has no forks."
+    done = await handle.delete()
+    lines = [f"Deleted {session}: {_many(done.sessions, 'session')}, with its sub-agents.", staying]
+    _report_deletion(done, lines, {"deleted": session, "forks": forks}, as_json)
+
+
+@click.command("delete-tenant")
+@click.argument("name", callback=filled)
+@click.confirmation_option("--yes", "-y", prompt="Erase all of this tenant's sessions for good?")
+@json_option
+@with_runtime
+async def delete_tenant(runtime: Runtime, name: str, as_json: bool) -> None:
+    """Erase all sessions of the tenant NAME for good, and revoke its stored tokens.
+
+    Backups, exports and archives are not touched.
+    """
+    done = await runtime.delete_tenant(name)
+    lines = [f"Deleted tenant {name}: {_many(done.sessions, 'session')}."]
+    _report_deletion(done, lines, {"deleted": name}, as_json)
+
+
+def _report_deletion(
+    done: Deletion, lines: list[str], about: dict[str, Any], as_json: bool
+) -> None:
+    lines = [*lines, "Backups, exports and archives stay as they are."]
+    if done.pending:
+        lines.append(
+            "Erasure is pending: another program is reading the store, or the blob store is down. "
+            "A running host finishes it by itself, and so does the next start."
+        )
+    say("\n".join(lines), about | vars(done), as_json)
 
 
 @contextmanager

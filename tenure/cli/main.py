@@ -43,6 +43,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "import": "keep:import_",
         "prune": "keep:prune",
         "delete": "keep:delete",
+        "delete-tenant": "keep:delete_tenant",
         "projection": "keep_projections:projection",
         "token": "tokens:token",
     },

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -17,6 +18,7 @@ from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
+from tenure.host import erasure
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.meters import Meters, TimedWorkers
@@ -41,11 +43,13 @@ if TYPE_CHECKING:
     from tenure.host.ray import Shards
     from tenure.host.serving import Serving
     from tenure.host.tracing import Tracer
+    from tenure.protocol.grants import Grant
     from tenure.protocol.stdio import Stdio
 
 DEFAULT_AGENT = "default"
 
 _PROBE_THREADS = 64
+_CHORES_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -169,6 +173,7 @@ class Host(Hooks):
                 self.serving = resources.enter_context(Serving(self, self._stdio))
         with stage("recovery"):
             await self._recover()
+            await self._begin_chores()
         if tracer:
             tracer.started(self.lifecycle)
 
@@ -189,6 +194,7 @@ class Host(Hooks):
         system = self.system = System(ports, {} if self.shards else self.agents, rules, limits)
         self.workers = pool("probe", _PROBE_THREADS, resources)
         """For probes and reports, which must neither wait for sessions' work nor delay it."""
+        self._erase = erasure.eraser(system, settings.home, pool("eraser", 1, resources))
         if self._keeps_log:
             lifecycle.keep_in(system, self.workers)
         self.monitor = Monitor(
@@ -213,6 +219,11 @@ class Host(Hooks):
         except BaseException:
             await system.stop()
             raise
+
+    async def _begin_chores(self) -> None:
+        """They read a row of every session, so in a large store they go on after the start."""
+        chores = [asyncio.ensure_future(self._erase([]))]
+        await asyncio.wait(chores, timeout=_CHORES_SECONDS)
 
     async def _record_stop(self, error: BaseException | None = None) -> None:
         state = self.lifecycle.state.value
@@ -243,6 +254,16 @@ class Host(Hooks):
         if receipt.code:
             self.meters.rejections[str(receipt.code)] += 1
             super().answered(key, receipt)
+
+    async def erase(self, keys: list[SessionKey]) -> bool:
+        return await self._erase(keys)
+
+    async def revoke_tokens(self, tenant: str) -> None:
+        def limited(grant: Grant) -> bool:
+            return grant.tenant == tenant and not grant.all_tenants
+
+        store = self.system.ports.store
+        await in_worker(self.workers, partial(erasure.revoke_tokens, store, limited))
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.operations.diagnostics()

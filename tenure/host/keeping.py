@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from tenure import disk
 from tenure.adapters.home import HomeLock, make_home
+from tenure.host import erasure
 from tenure.host.settings import Settings
 from tenure.host.stores import Stores, migrate, open_stores, opened
 from tenure.keeping import copying, files
@@ -41,6 +42,16 @@ class Tally:
 
     def fail(self, key: SessionKey, error: TenureError) -> None:
         self.problems.append({"tenant": key.tenant, "session": key.id, "error": str(error)})
+
+
+def upgrade(settings: Settings) -> tuple[int, int]:
+    """Migrates the schema, and then erases what an older release left of its deleted sessions."""
+    before, after = migrate(settings)
+    if before < after:
+        with opened(settings) as stores:
+            erasure.erase_all(stores.store, stores.blobs, settings.home)
+            stores.store.scrub()
+    return before, after
 
 
 def export(
@@ -110,7 +121,7 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
 def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress) -> Tally:
     tally, before = Tally(), time.time() - seconds
     if not (settings.store or dry_run):
-        migrate(settings)  # The snapshots that it writes are in the newest format.
+        upgrade(settings)  # The snapshots that it writes are in the newest format.
     with opened(settings) as stores:
         pruner = Pruner(stores.store, stores.blobs, stores.keeping, settings.archives)
         tails = stores.keeping.tails()

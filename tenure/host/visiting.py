@@ -17,6 +17,7 @@ from tenure.api.service import Caller, Service
 from tenure.host.assembly import assemble
 from tenure.host.host import Host
 from tenure.host.settings import Settings
+from tenure.kernel.answers import Deletion
 from tenure.kernel.change import Rules
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict
@@ -63,6 +64,10 @@ class _Visitor(LocalService):
     ) -> Any:
         async with self._hosted() as service:
             return await service.command(session_id, command, request)
+
+    async def delete_tenant(self, tenant: str) -> Deletion:
+        async with self._hosted() as service:
+            return await service.delete_tenant(tenant)
 
     async def tree(self, limit: int | None) -> Node:
         async with self._hosted() as service:

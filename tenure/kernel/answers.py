@@ -146,6 +146,14 @@ class SessionInfo:
 
 
 @dataclass(frozen=True)
+class Deletion:
+    """How many sessions were deleted. While erasure is `pending`, files still hold their traces."""
+
+    sessions: int
+    pending: bool = False
+
+
+@dataclass(frozen=True)
 class PastCall:
     """A recorded call of a finished turn: `done`, `failed`, `unknown` or `not_started`."""
 

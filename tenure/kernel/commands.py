@@ -35,7 +35,13 @@ class Withdraw(NamedTuple):
 
 
 class Control(NamedTuple):
-    verb: Literal["interrupt", "pause", "resume", "retry", "close", "archive", "delete"]
+    """`cascade` deletes a session together with its parent or its tenant."""
+
+    verb: Literal["interrupt", "pause", "resume", "retry", "close", "archive", "delete", "cascade"]
+
+    @property
+    def deletes(self) -> bool:
+        return self.verb in ("delete", "cascade")
 
 
 class TopUp(NamedTuple):

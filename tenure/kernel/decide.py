@@ -43,7 +43,9 @@ def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
     elif kind in _NEED_A_SESSION and not session.about:
-        raise lifecycle.unknown_session(session.key.id)
+        # A log that has lost its start to damage can still be deleted.
+        if not (session.seq and isinstance(command, c.Control) and command.deletes):
+            raise lifecycle.unknown_session(session.key.id)
     elif kind in _ACT_ONCE and origin.request in session.requests and command != ("retry",):
         return True
     change.origin = origin
@@ -113,6 +115,7 @@ _CONTROLS: dict[str, Callable[[Change], object]] = {
     "close": lifecycle.close,
     "archive": lifecycle.archive,
     "delete": lifecycle.delete,
+    "cascade": lifecycle.cascade,
 }
 
 _RULES: dict[type, Callable[[Change, Any], object]] = {

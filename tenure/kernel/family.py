@@ -16,10 +16,15 @@ DEPTH_MAX = 8
 _CALLED_OFF = "Its parent stopped waiting for it."
 
 
+def child_prefix(session_id: str) -> str:
+    """How the ids of a session's sub-agents begin, and of theirs."""
+    return f"{session_id[:230]}/"
+
+
 def start_child(change: Change, about: Payload) -> None:
     session, about = change.session, dict(about)
     content, depth = about.pop("content"), session.about.get("depth", 0) + 1
-    child_id = f"{session.key.id[:230]}/{digest(about['call'])}"
+    child_id = child_prefix(session.key.id) + digest(about["call"])
     change.emit(e.ITEM_STARTED, about | {"session": child_id})
     if depth > DEPTH_MAX:
         reason = f"Sub-agents nest at most {DEPTH_MAX} deep. Look for an agent that calls itself."

@@ -102,6 +102,14 @@ def delete(change: Change) -> None:
             f"Session {session.about['parent']!r} is waiting for this sub-agent.",
             "Close it, which tells its parent, and delete it when it has ended.",
         )
+    cascade(change)
+
+
+def cascade(change: Change) -> None:
+    """Deletes a session whose relatives go too. A sub-agent that it starts must exist first."""
+    session = change.session
+    if session.running or any(letter["kind"] == "start" for letter in session.letters.values()):
+        raise Conflict("The session has an effect under way, or is starting a sub-agent.")
     change.signal(Signal("fence"))
     change.erased = True
     change.session = SessionState(session.key)

@@ -15,7 +15,7 @@ from tenure.actors.live import Delta
 from tenure.api import door
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.answers import Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.answers import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Payload
 from tenure.protocol import methods as m
@@ -75,6 +75,16 @@ class RemoteService:
     ) -> None:
         checks.amount(after_turn, "after_turn")
         await self._change(request or self._new_request(), m.fork, session_id, new_id, after_turn)
+
+    async def forks(self, session_id: str) -> list[str]:
+        return await self.call(m.forks, session_id)
+
+    async def delete_tenant(self, tenant: str) -> Deletion:
+        tenant = checks.name(tenant, "A tenant's name")
+        try:
+            return await self._change(self._new_request(), m.delete_tenant, tenant)
+        except Interrupted:
+            raise in_doubt("The connection was lost.") from None
 
     async def result(self, session_id: str, input_id: str) -> Result:
         return await self.call(m.result, session_id, checks.name(input_id, "input_id"))
@@ -141,15 +151,17 @@ class RemoteService:
             raise in_doubt(receipt.reason or "")
         return receipt if send.input_id else replace(receipt, duplicate=False)
 
-    async def _delete(self, id: str, request: str) -> None:
+    async def _delete(self, id: str, request: str) -> Deletion:
         try:
-            await self._change(request, m.delete, id)
+            return await self._change(request, m.delete, id)
         except Interrupted:
             with suppress(NotFound):
                 await self.snapshot(id)
                 raise in_doubt("The connection was lost, and a session has that id.") from None
-            with suppress(NotFound):  # It is gone, but its blobs may not be.
-                await self._delete(id, request)
+            with suppress(NotFound):  # It is gone, but its sub-agents and its traces may not be.
+                rest = await self._delete(id, request)
+                return replace(rest, sessions=rest.sessions + 1)
+            return Deletion(1)
 
     async def _follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
         text = _Text()

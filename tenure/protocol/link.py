@@ -135,7 +135,7 @@ class Link:
         if len(frame) > self.welcome.frame_max_bytes:
             raise frames.too_large(self.welcome.frame_max_bytes)
         # A deleted session remembers no request, so a second delete could take its successor.
-        once = subscribing or method is methods.delete
+        once = subscribing or method in (methods.delete, methods.delete_tenant)
         call = self._open[id] = _Open(frame, "requestId" in params, once, subscribing)
         if self._outbox:
             call.sent += 1

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from tenure.api.service import PAGE_MAX
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.answers import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, trees
@@ -188,9 +188,16 @@ async def archive(call: Call, session_id: str) -> None:
 
 
 @method("session.delete", "operator")
-async def delete(call: Call, session_id: str) -> None:
-    """Removes the session for good."""
-    await call.service.command(session_id, c.Control("delete"), call.request)
+async def delete(call: Call, session_id: str) -> Deletion:
+    """Erases the session and its sub-agents for good. Its forks stay."""
+    deletion: Deletion = await call.service.command(session_id, c.Control("delete"), call.request)
+    return deletion
+
+
+@method("tenant.delete", "operator", "host")
+async def delete_tenant(call: Call, tenant: str) -> Deletion:
+    """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
+    return await call.service.delete_tenant(tenant)
 
 
 CONTROLS: dict[str, Method[[str], Any]] = {
@@ -214,6 +221,12 @@ async def top_up(call: Call, session_id: str, amounts: Amounts) -> None:
 async def fork(call: Call, session_id: str, new_id: str, after_turn: Count | None = None) -> None:
     """Makes a session with this one's state and history as of a turn, the last by default."""
     await call.service.fork(session_id, new_id, after_turn, call.request)
+
+
+@method("session.forks", "reader", "tenant")
+async def forks(call: Call, session_id: str) -> list[str]:
+    """The ids of the session's forks, its sub-agents' forks, and the forks of those."""
+    return await call.service.forks(session_id)
 
 
 # ---- Decisions ----

@@ -54,3 +54,9 @@ def stored_bytes():
         db.close()
     files = [path.read_bytes() for path in Path(".tenure/blobs").glob("*/*")]
     return repr([rows, files])
+
+
+def files_with(*words):
+    """The home's files that hold any of the words."""
+    files = (path for path in Path(".tenure").rglob("*") if path.is_file())
+    return [str(path) for path in files if any(w.encode() in path.read_bytes() for w in words)]

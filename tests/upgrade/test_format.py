@@ -18,7 +18,9 @@ from tenure.host import keeping, stores
 from tenure.host.settings import load_settings
 from tenure.keeping import files
 from tests.cli.commands import command, reported
+from tests.keeping.clerk import files_with, stored_bytes
 from tests.support.servers import new_database, sql
+from tests.support.waiting import eventually
 from tests.upgrade.releases import FOLDER, RELEASES, load_dump, unpack_home
 
 VERSION = 2
@@ -168,6 +170,24 @@ def test_a_host_that_slept_through_the_migration_is_shut_out(old_database, state
     schema.migrate(old_database)
     with pytest.raises(psycopg.Error, match=refusal):
         sql(old_database, statement)
+
+
+# ---- Sessions that version 1 deleted ----
+
+
+async def test_a_home_forgets_the_ids_of_deleted_sessions_when_it_migrates(old_home):
+    query(old_home, "INSERT INTO heads VALUES ('default', 'ann@example.com', 7, 0, 'old', 'old.1')")
+    async with tenure.open(lambda turn: None) as runtime:
+        await eventually(lambda: not files_with("ann@example.com"))
+        await runtime.session("ann@example.com").create()
+        assert (await runtime.session("ann@example.com").snapshot()).epoch == 8
+
+
+def test_a_database_forgets_the_ids_of_deleted_sessions_when_it_migrates(old_database):
+    sql(old_database, "INSERT INTO tenure.heads VALUES ('default', 'ann@', 7, 0, 'old', 'old.1')")
+    command("migrate")
+    assert "ann@" not in stored_bytes()
+    assert sql(old_database, "SELECT epoch FROM tenure.tombstone('default', 'ann@')") == [(7,)]
 
 
 # ---- Files ----

@@ -115,4 +115,4 @@ class Relay(Actor):
 
 
 def _deletes(ask: Ask) -> bool:
-    return isinstance(ask.command, Control) and ask.command.verb == "delete"
+    return isinstance(ask.command, Control) and ask.command.deletes
