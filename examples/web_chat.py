@@ -15,7 +15,7 @@ from tenure.integrations import ag_ui
 
 
 async def agent(turn: tenure.Turn) -> str:
-    approved = await turn.approve("shout", preview=turn.text)
+    approved = await turn.approve("shout", preview=turn.text, to="user")
     return turn.text.upper() if approved else turn.text
 
 

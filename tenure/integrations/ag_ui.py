@@ -11,15 +11,17 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, StrictBool, ValidationError
 
+from tenure.api.end_users import TURN_ERRORS, for_end_user
+from tenure.api.questions import open_questions
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
 from tenure.integrations.content import caption_of, file_of
-from tenure.kernel.answers import Pending, Result, Snapshot
+from tenure.kernel.answers import USER, Outcome, Pending, Result, Snapshot
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
-from tenure.kernel.states import PAUSED
+from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
 with needs_extra("ag-ui"):
     from ag_ui import core as ui
@@ -46,11 +48,16 @@ _ANSWERS: dict[str, type[_Approval | _Confirmation]]
 _ANSWERS = {"approval": _Approval, "confirmation": _Confirmation}
 
 
-async def respond(request: Request, runtime: Runtime, *, user: str, **options: Any) -> Response:
+async def respond(
+    request: Request, runtime: Runtime, *, user: str, staff: bool = False, **options: Any
+) -> Response:
     """Answers one POST. `user` is who your app knows the caller to be, and owns the thread.
 
-    The session's id is `user:threadId`. `options` go to `Runtime.session`.
+    The session's id is `user:threadId`. `options` go to `Runtime.session`. The caller is an end
+    user, who gets only the questions that are put to the user, unless `staff`.
     """
+    if not isinstance(staff, bool):
+        raise InvalidArgument(f"staff cannot be {staff!r:.80}.", "Pass True or False.")
     # A form on another site can post with the user's cookies, but not with this type.
     if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
         return _refusal(415, "Send the run as application/json.")
@@ -68,17 +75,18 @@ async def respond(request: Request, runtime: Runtime, *, user: str, **options: A
         return _refusal(400, str(error))
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(
-        _Run(runtime, session, run).frames(), 200, headers, "text/event-stream"
+        _Run(runtime, session, run, staff).frames(), 200, headers, "text/event-stream"
     )
 
 
 class _Run:
-    def __init__(self, runtime: Runtime, session: Session, run: ui.RunAgentInput) -> None:
-        self._runtime, self._session, self._run = runtime, session, run
+    def __init__(
+        self, runtime: Runtime, session: Session, run: ui.RunAgentInput, staff: bool
+    ) -> None:
+        self._runtime, self._session, self._run, self._staff = runtime, session, run, staff
         self._ids: dict[str, Any] = {"thread_id": run.thread_id, "run_id": run.run_id}
         self._messages = {message.id: message for message in run.messages}
         self._answers = {entry.interrupt_id: entry for entry in run.resume or ()}
-        self._answered: set[str] = set()
         self._open_message: str | None = None
 
     async def frames(self) -> AsyncIterator[str]:
@@ -89,7 +97,8 @@ class _Run:
             async for event in self._events():
                 yield ":\n\n" if event is None else encode(event)
         except TenureError as error:
-            yield encode(ui.RunErrorEvent(message=str(error), code=error.code))
+            told = error if self._staff else for_end_user(error)
+            yield encode(ui.RunErrorEvent(message=str(told), code=told.code))
 
     async def _events(self) -> AsyncIterator[ui.BaseEvent | None]:
         chat = await Chat.of(self._session)
@@ -165,22 +174,31 @@ class _Run:
         if not is_last:
             return None
         if news.outcome == "failed":
-            # The agent's own error is for operators, and may tell of what users should not see.
-            return ui.RunErrorEvent(message="The agent failed on this message.", code="FAILED")
+            return ui.RunErrorEvent(message=TURN_ERRORS[Outcome.FAILED], code="FAILED")
         if news.outcome == "succeeded":
             return self._finished(ui.RunFinishedSuccessOutcome(), news.output)
         return self._finished(ui.RunFinishedCancelledOutcome())
 
-    async def _interrupted(self, snapshot: Snapshot) -> ui.BaseEvent | None:
-        for pending in snapshot.pending:
+    async def _interrupted(self, waiting: Snapshot) -> ui.BaseEvent | None:
+        """`waiting` may be a sub-agent's, and may be out of date, so this looks at all anew."""
+        for pending in await self._own_questions():
             if entry := self._answers.pop(pending.id, None):
                 await _answer(self._runtime.session(pending.session_id), pending, entry)
-                self._answered.add(pending.id)
-        if snapshot.state == PAUSED:
+        state = (await self._runtime.session(waiting.session_id).snapshot()).state
+        if state == PAUSED:
             message = "The conversation is paused. Your message is kept, and goes on afterwards."
             return ui.RunErrorEvent(message=message, code="PAUSED")
-        asked = [_interrupt(each) for each in snapshot.pending if each.id not in self._answered]
-        return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked)) if asked else None
+        if state != WAITING_APPROVAL:
+            return None
+        if asked := [_interrupt(each) for each in await self._own_questions()]:
+            return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
+        message = "The conversation is waiting. Your message is kept, and goes on afterwards."
+        return ui.RunErrorEvent(message=message, code="WAITING")
+
+    async def _own_questions(self) -> list[Pending]:
+        """A consent is not for staff here either, since it was their message that asked for it."""
+        questions = await open_questions(self._runtime.service, await self._session.snapshot())
+        return [each for each in questions if each.to == USER or (self._staff and not each.consent)]
 
     def _finished(self, outcome: Any, result: Json = None) -> ui.BaseEvent:
         return ui.RunFinishedEvent(**self._ids, outcome=outcome, result=result)

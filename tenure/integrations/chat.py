@@ -20,7 +20,13 @@ from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CHILD
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
-_MAY_NEED_A_PERSON = (e.APPROVAL_REQUESTED, e.ITEM_NEEDS_CONFIRMATION, e.STATE_CHANGED)
+_MAY_NEED_A_PERSON = (
+    e.APPROVAL_REQUESTED,
+    e.APPROVAL_GRANTED,
+    e.APPROVAL_DENIED,
+    e.ITEM_NEEDS_CONFIRMATION,
+    e.STATE_CHANGED,
+)
 
 
 @dataclass

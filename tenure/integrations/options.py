@@ -10,8 +10,12 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from tenure.integrations.changes.shapes import adopt_caller
+from tenure.kernel.answers import STAFF, USER, Audience
 from tenure.kernel.errors import InvalidArgument
 from tenure.values import checks
+
+INTERRUPT, RESULT_OF = "interrupt", "result of "
+"""How a graph's own question is named, and how that for a deferred call's result begins."""
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -27,6 +31,7 @@ class Hints(NamedTuple):
 class Options:
     read_only: Collection[str] = ()
     idempotent: Collection[str] = ()
+    user_approves: Collection[str] = ()
     retries: int = 5
     last_turns: int | None = None
     trust_hints: bool = False
@@ -57,7 +62,7 @@ class Options:
                 f"summarize must be a function, not {self.summarize!r:.80}.",
                 "Pass one that takes the text of the oldest turns, and returns a summary.",
             )
-        for names in (self.read_only, self.idempotent):
+        for names in (self.read_only, self.idempotent, self.user_approves):
             is_list = isinstance(names, Collection) and not isinstance(names, str)
             if not (is_list and all(isinstance(name, str) for name in names)):
                 raise InvalidArgument(
@@ -73,12 +78,17 @@ class Options:
         hinted = self.trust_hints and hints is not None and hints.idempotent
         return hinted or any(_matches(tool, mark) for mark in self.idempotent)
 
+    def audience(self, question: str) -> Audience:
+        return USER if any(_matches(question, mark) for mark in self.user_approves) else STAFF
+
     def check_tools(self, names: Iterable[str]) -> None:
         """Refuses a mark that matches none of the agent's tools."""
         tools = sorted(set(names))
-        for keyword in ("read_only", "idempotent"):
+        questions = [*tools, *(f"{RESULT_OF}{tool}" for tool in tools), INTERRUPT]
+        for keyword in ("read_only", "idempotent", "user_approves"):
+            known = questions if keyword == "user_approves" else tools
             for mark in getattr(self, keyword):
-                if not any(_matches(tool, mark) for tool in tools):
+                if not any(_matches(name, mark) for name in known):
                     raise InvalidArgument(
                         f"{keyword} has {mark!r}, which matches none of the agent's tools.",
                         _nearest(mark, tools),

@@ -1,5 +1,6 @@
 """An agent for front ends. `python -m tests.integrations.chat_app FD` serves it over AG-UI."""
 
+import asyncio
 import socket
 import sys
 from contextlib import asynccontextmanager
@@ -33,11 +34,22 @@ async def _refund(turn):
         return "Let me look. "
 
     said = await turn.step("think", think)
-    decision = await turn.approve("refund", preview={"order": 7}, editable=True)
+    decision = await turn.approve("refund", preview={"order": 7}, editable=True, to="user")
     if decision:
         await turn.effect("refund", world.write, decision.arguments or "refund")
     turn.emit(answer := "Refunded." if decision else "No refund.")
     return said + answer
+
+
+async def _discount(turn):
+    """Asks staff, while a sub-agent asks the user."""
+    asked = turn.approve("discount", preview="the margin")
+    allowed, said = await asyncio.gather(asked, turn.child(support, "refund"))
+    return f"{said} Discount: {bool(allowed)}."
+
+
+async def _guarded(turn):
+    return await turn.effect("pay", lambda: "Paid.", action=tenure.Action("bank"))
 
 
 async def _ramble(turn):
@@ -81,7 +93,8 @@ async def _fail(turn):
 
 
 _WAYS = {
-    way.__name__[1:]: way for way in (_refund, _ramble, _wire, _outage, _delegate, _report, _fail)
+    way.__name__[1:]: way
+    for way in (_refund, _discount, _guarded, _ramble, _wire, _outage, _delegate, _report, _fail)
 }
 
 
@@ -97,7 +110,8 @@ def web_app():
             yield {"runtime": runtime}
 
     async def chat(request):
-        return await ag_ui.respond(request, request.state.runtime, user=request.path_params["user"])
+        user, staff = request.path_params["user"], "staff" in request.query_params
+        return await ag_ui.respond(request, request.state.runtime, user=user, staff=staff)
 
     return Starlette(routes=[Route("/{user}", chat, methods=["POST"])], lifespan=lifespan)
 

@@ -125,7 +125,7 @@ def test_an_answer_that_a_kill_cut_off_is_replaced_by_the_whole_one(browser, ser
     assert browser.finish()["messages"] == ["ramble", "Try 2 is done."]
 
 
-def test_questions_of_every_kind_reach_the_user(browser, world):
+def test_the_users_questions_reach_them_and_a_sub_agents_too(browser, world):
     asked = browser.run("refund")
     refused = browser.answer(asked, {"approved": "no"})["last"]
     assert (refused["type"], refused["code"]) == ("RUN_ERROR", "INVALID_ARGUMENT")
@@ -135,10 +135,48 @@ def test_questions_of_every_kind_reach_the_user(browser, world):
     done = browser.answer(from_child, {"approved": True, "editedArgs": {"order": 8}})
     assert (done["messages"][-1], world.lines()) == ("Let me look. Refunded.", [{"order": 8}])
 
-    uncertain = browser.run("wire")
+
+STAFF = {"page": "of staff", "user": "ann?staff"}
+
+
+def post(server, asked, payload):
+    """Answers an interrupt that this caller was never sent, which the official client will not."""
+    entry = {"interruptId": asked["asks"][0]["id"], "status": "resolved", "payload": payload}
+    run = {"threadId": "thread", "runId": "r", "messages": [], "resume": [entry]}
+    return httpx2.post(f"{server.url}/ann", json=run, trust_env=False, timeout=60).text
+
+
+def test_an_uncertain_effect_is_for_staff_and_the_user_only_waits(browser, server, world):
+    waiting = browser.run("wire")
+    assert (waiting["last"]["code"], waiting["asks"]) == ("WAITING", [])
+    uncertain = browser.run(**STAFF)
     assert uncertain["asks"][0]["reason"] == "confirmation"
-    done = browser.answer(uncertain, {"verdict": "done", "result": "By hand."})
-    assert (done["messages"][-1], len(world.lines("wires"))) == ("By hand.", 1)
+
+    assert "WAITING" in post(server, uncertain, {"verdict": "retry"})
+    browser.answer(uncertain, {"verdict": "done", "result": "By hand."}, **STAFF)
+    assert (browser.run()["messages"][-1], len(world.lines("wires"))) == ("By hand.", 1)
+
+
+def test_a_question_for_staff_neither_reaches_the_user_nor_hides_theirs(browser, server):
+    browser.start("discount")
+    browser.finish()
+    while not (asked := browser.run(page="reloaded"))["asks"]:
+        assert asked["last"]["code"] == "WAITING"
+    assert [each["metadata"]["name"] for each in asked["asks"]] == ["refund"]
+    assert browser.answer(asked, {"approved": True}, page="reloaded")["last"]["code"] == "WAITING"
+
+    discount = browser.run(**STAFF)
+    said = post(server, discount, {"approved": True})
+    assert "WAITING" in said and "margin" not in said
+    done = browser.answer(discount, {"approved": False}, **STAFF)
+    assert done["messages"][-1].endswith("Refunded. Discount: False.")
+
+
+def test_staff_are_not_offered_a_consent_that_their_own_message_asked_for(browser):
+    rule = '[[allow]]\nsubject = "local"\ncommand = "effect:pay"\nconsent = 600'
+    browser.run("hi", **STAFF)
+    Path("home/policy.toml").write_text(f'[resources.bank]\nurl = "https://bank.test"\n{rule}')
+    assert browser.run("guarded", **STAFF)["last"]["code"] == "WAITING"
 
 
 def test_each_way_that_a_turn_ends_is_told(browser):
