@@ -80,6 +80,7 @@ def test_the_published_schema_and_its_page_are_current():
     for method in PUBLISHED["methods"]:
         (row,) = re.findall(rf"^\| `{method['name']}` \| {method['x-role']}.*", page, re.M)
         assert all(f"`{param['name']}" in row for param in method["params"] if "name" in param)
+        assert ("staff" not in row.split("|")[2]) == method["x-end-users"], row
 
 
 async def test_what_a_host_sends_fits_the_published_schema(served, world):
