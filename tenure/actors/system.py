@@ -40,6 +40,7 @@ from tenure.kernel.views import Summary
 from tenure.ports.world import Done
 from tenure.supervision.actor import Actor, Killed, Node
 from tenure.supervision.supervisor import Child, Supervisor, describe
+from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents
 from tenure.turn.runner import Runner
 
@@ -65,9 +66,9 @@ class System:
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.waiting = WaitingTurns(limits.max_waiting)
         self.turn_host = TurnHost(self)
-        now = ports.scheduler.monotonic
+        now, threads = ports.scheduler.monotonic, Threads(ports.threads, limits.max_active)
         self.runner = Runner(
-            self.turn_host, agents, ports.threads, ports.randomness, now, limits.cancel_timeout
+            self.turn_host, agents, threads, ports.randomness, now, limits.cancel_timeout
         )
         self.branches: list[Child] = []
         """More children for the root, to be added before `start`. They stop first."""
@@ -243,7 +244,7 @@ class System:
             self.feed.forget(key, text_too=True)
             self.feed.nudge(key)
         if written:
-            self.feed.publish(key, write.events)
+            self.feed.publish(key, write.events, write.weight)
             if write.summary:
                 self.schedule(key, write.summary)
         if self.peers and (write.clear or not written):

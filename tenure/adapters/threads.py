@@ -15,7 +15,7 @@ _IDLE_SECONDS = 10.0
 class ThreadPool:
     """Grows on demand up to `size`. The thread that rested least goes first, so spare ones end."""
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int | None) -> None:
         self._name, self._size = name, size
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Callable[[], object], Done]] = deque()
@@ -27,7 +27,7 @@ class ThreadPool:
 
     def submit(self, work: Callable[[], object], done: Done) -> None:
         with self._lock:
-            self._jobs.append((work, done))
+            self._jobs.append(job := (work, done))
             if (me := threading.get_ident()) in self._reporting:
                 self._reporting.remove(me)
                 return
@@ -37,7 +37,10 @@ class ThreadPool:
             if self._count == self._size:
                 return
             self._count += 1
-        threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        try:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        except RuntimeError as error:
+            self._refuse(job, error)
 
     def close(self) -> None:
         """Ends the resting threads now, and each of the others when it runs out of work."""
@@ -47,6 +50,15 @@ class ThreadPool:
         for thread, bell in resting.items():
             bell.release()
             thread.join(timeout=1)
+
+    def _refuse(self, job: tuple[Callable[[], object], Done], error: RuntimeError) -> None:
+        """The system has no thread to give. The job fails, unless another thread has taken it."""
+        with self._lock:
+            self._count -= 1
+            if job not in self._jobs:
+                return
+            self._jobs.remove(job)
+        job[1](None, error)
 
     def _serve(self) -> None:
         bell = threading.Lock()

@@ -49,11 +49,11 @@ def assemble(
         scheduler=resources.enter_context(closing(Dispatcher())),
         writers=pool("writer", 4, resources),
         readers=pool("reader", 4, resources),
-        threads=pool("agent", max(1024, 2 * settings.max_active), resources),
+        threads=pool("agent", None, resources),  # The runner limits each session and each agent.
         cluster=cluster,
         keeping=stores.keeping,
     )
 
 
-def pool(name: str, size: int, resources: ExitStack) -> ThreadPool:
+def pool(name: str, size: int | None, resources: ExitStack) -> ThreadPool:
     return resources.enter_context(closing(ThreadPool(f"tenure-{name}", size)))

@@ -15,6 +15,7 @@ from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN,
 CUTOFFS_MAX = 3
 """How often an idempotent effect may time out or raise `Uncertain` before a person is asked."""
 
+NEVER_STARTED = "It never started."
 _LOG_DAMAGED = "Part of the log is damaged or is newer than this copy. It may have run there."
 _PARKED = {"reason": "It was only waiting when its turn left memory.", "parked": True}
 
@@ -128,7 +129,7 @@ def ended(change: Change, command: EffectEnded) -> Call | None:
         change.emit_for(call, e.ITEM_CLEARED, _PARKED)
     elif command.how == "unstarted":
         if call.running or call.status != CLEARED:
-            change.emit_for(call, e.ITEM_CLEARED, {"reason": "It never started."} | _refund(call))
+            change.emit_for(call, e.ITEM_CLEARED, {"reason": NEVER_STARTED} | _refund(call))
     elif call.running and (call.status == STARTED or not command.outcome["running"]):
         change.emit_for(call, e.ITEM_UNCERTAIN, command.outcome)
         ask_if_needed(change, change.session.calls.get(call.id))

@@ -12,6 +12,7 @@ from tenure.journal import codec, loading
 from tenure.journal.reading import Reader
 from tenure.journal.verify import verify
 from tenure.kernel import events as e
+from tenure.kernel.effects import NEVER_STARTED
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import EFFECT
 from tenure.testing import programs
@@ -166,7 +167,9 @@ def _no_repeat(story: _Story) -> Iterator[str]:
     did_nothing = Counter(
         story.intents[event.payload["call"]]["action_id"]
         for event in story.logged[e.ITEM_CLEARED] + story.logged[e.ITEM_FAILED]
-        if event.payload.get("not_done") or event.payload.get("by") == "reconcile"
+        if event.payload.get("not_done")
+        or event.payload.get("by") == "reconcile"
+        or event.payload.get("reason") == NEVER_STARTED
     )
     intents = {intent["action_id"]: intent for intent in story.intents.values()}
     for action, runs in Counter(note["action"] for note in story.saw["ran"]).items():

@@ -17,7 +17,7 @@ from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.frames import Frame, current
 from tenure.turn.identity import Ambiguous, CallKey, arguments_of
-from tenure.turn.jobs import invoke
+from tenure.turn.jobs import Release, invoke, is_async
 from tenure.turn.lookalikes import fingerprint, likeness
 from tenure.turn.port import RunEnded
 from tenure.values import exceptions
@@ -131,7 +131,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         await attempt.gate(call)
         if call.finished:
             break
-        run = EffectRun(call, wanted, returns, doubt)
+        run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
         attempt.activity.waiters.add(run.verdict)
         try:
             verdict, record = await run.verdict
@@ -149,6 +149,13 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
             await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
 
 
+async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
+    """The wait for a thread comes before the intent, so that it leaves nothing in doubt."""
+    if wanted.admit or is_async(wanted.fn):  # Admission may need a thread of its own first.
+        return None
+    return await attempt.runner.threads.reserve(attempt.spec)
+
+
 class EffectRun:
     """Asks to run an effect and, if it may, sees it through, whatever becomes of its attempt.
 
@@ -156,7 +163,14 @@ class EffectRun:
     meanwhile waits for it.
     """
 
-    def __init__(self, call: OpenCall, wanted: Effect, returns: Returns, doubt: str | None) -> None:
+    def __init__(
+        self,
+        call: OpenCall,
+        wanted: Effect,
+        returns: Returns,
+        doubt: str | None,
+        thread: Release | None,
+    ) -> None:
         attempt = self._attempt = call.attempt
         self._call, self._wanted, self._returns = call, wanted, returns
         self._runner, self.call = attempt.runner, call.target
@@ -165,7 +179,8 @@ class EffectRun:
         self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
         self.verdict = self._runner.loop.create_future()
         """The session's word on the effect, and its record."""
-        self._parked = self._cancelled_at_rest = False
+        self._thread = thread
+        self._parked = self._cancelled_at_rest = self._unstarted = False
         self._cut: asyncio.Future[str] = self._runner.loop.create_future()
         self.threads: set[asyncio.Future[Any]] = set()
         self.work: asyncio.Task[tuple[str, Payload]] | None = None
@@ -209,9 +224,7 @@ class EffectRun:
                 attempt.lookalikes.note(attempt.record.keep(record))
             if verdict is Verdict.RUN and not await attempt.still_owned():
                 verdict = None
-            cancelled = attempt.cancelling or attempt.cancelled
-            called_off = attempt.stopping or (cancelled and not self._call.in_cleanup)
-            if verdict is None or (verdict is Verdict.RUN and called_off):
+            if verdict is None or (verdict is Verdict.RUN and self._called_off()):
                 # The intent may be on record even if this attempt never heard so.
                 record = await self._report("unstarted", {})
             elif verdict is Verdict.RUN and record:
@@ -221,10 +234,19 @@ class EffectRun:
             if not self.verdict.done():
                 self.verdict.set_exception(error)
         finally:
+            if self._thread:
+                self._thread()
             self._answer(None, None)
             self._leave_attempt()
             del self._runner.runs[self]
             attempt.channel.send(RunEnded(self.id))
+
+    def _called_off(self) -> bool:
+        """Checks the fence. The last check is in the function's own thread, as it starts."""
+        attempt = self._attempt
+        cancelled = attempt.cancelling or attempt.cancelled
+        self._unstarted = attempt.stopping or (cancelled and not self._call.in_cleanup)
+        return self._unstarted
 
     def _leave_attempt(self) -> None:
         self._attempt.effects.pop(self, None)
@@ -250,6 +272,9 @@ class EffectRun:
             self._answer(Verdict.ASK_AGAIN, lasting)
             self.reported_cut.set_result(None)
             await asyncio.wait([work])
+        if self._unstarted:
+            tries.discard(frame)
+            return await self._report("unstarted", {})
         parked = self._parked or (self._cancelled_at_rest and work.cancelled())
         if parked and not self.reported_cut.done():
             return await self._report("parked", {})
@@ -264,9 +289,18 @@ class EffectRun:
         current.set(frame)
         tries.begin(frame)
         try:
+            if self._called_off():  # Another agent may have blocked the loop since the last check.
+                raise asyncio.CancelledError
             fn = await wanted.admit() if wanted.admit else wanted.fn
             with self._runner.observe(EFFECT, name, self._attempt.spec):
-                value = await invoke(self._runner.threads, self.threads, fn, wanted.args)
+                value = await invoke(
+                    self._runner.threads,
+                    self.threads,
+                    fn,
+                    wanted.args,
+                    reserved=self._thread,
+                    called_off=self._called_off,
+                )
         except BaseException as raised:
             if isinstance(raised, KeyboardInterrupt | GeneratorExit | asyncio.CancelledError):
                 raise
@@ -318,7 +352,7 @@ async def _reconcile(
             found = await invoke(attempt.runner.threads, set(), wanted.reconcile, arguments)
         if isinstance(found, Done):
             return finding("done", returns.outcome(found.result, "Its result"))
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, BaseExceptionGroup) as error:
         return finding("unknown", {"reason": f"failed with {exceptions.describe(error)}"})
     if found is NotDone or isinstance(found, NotDone):
         return finding("not_done", {})

@@ -1,18 +1,34 @@
-"""Calls a user's function: on the loop if it is async, and in a thread if it is not."""
+"""Calls a user's function: on the loop if it is async, and in a thread if it is not.
+
+Threads are shared out, so that those that hang hold up only their own session or agent.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import threading
+from collections import Counter, OrderedDict
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from types import FunctionType
 from typing import Any
 
+from tenure import logs
 from tenure.bridge import Reply
+from tenure.kernel.change import AttemptSpec
 from tenure.ports.world import Workers
+from tenure.turn.frames import current
+
+SESSION_THREADS_MAX = 256
+AGENT_THREADS_MAX = 1024
+"""Or twice `max_active`, if that is more."""
+
+_in_thread: ContextVar[bool] = ContextVar("tenure_in_thread", default=False)
+"""Whether a sync function has made this call, and so keeps a thread until the call returns."""
+
+Release = Callable[..., None]
 
 thread_of: dict[asyncio.Future[Any], int] = {}
 """The thread that each job in a `running` set is on."""
@@ -25,21 +41,40 @@ def is_async(fn: Callable[..., object]) -> bool:
 
 
 async def invoke(
-    threads: Workers,
+    threads: Threads,
     running: set[asyncio.Future[Any]],
     fn: Callable[..., Any],
     args: tuple[object, ...],
+    *,
+    reserved: Release | None = None,
+    called_off: Callable[[], bool] | None = None,
 ) -> Any:
-    """A thread cannot be cancelled, so it stays in `running` until it really ends."""
+    """A thread cannot be cancelled, so it stays in `running` until it really ends.
+
+    A sync function does not start, and this raises `CancelledError`, if its call has been
+    cancelled or is `called_off` by the time that it has its thread. By default a fence does that.
+    """
     if is_async(fn):
         return await fn(*args)
-    reply = Reply()
+    frame, cancelled = current.get(), False
+    assert frame
+    attempt = frame.attempt
+
+    def start() -> object:
+        if cancelled or (called_off() if called_off else attempt.stopping):
+            raise asyncio.CancelledError
+        _in_thread.set(True)
+        return fn(*args)
+
+    release, reply = reserved or await threads.reserve(attempt.spec), Reply()
     running.add(reply.future)
     reply.future.add_done_callback(running.discard)
-    threads.submit(partial(_outcome, reply.future, partial(copy_context().run, fn, *args)), reply)
+    reply.future.add_done_callback(release)
+    threads.submit(partial(_outcome, reply.future, partial(copy_context().run, start)), reply)
     try:
         value, error = await asyncio.shield(reply.future)
     except asyncio.CancelledError:
+        cancelled = True
         reply.future.add_done_callback(_discard_coroutine)
         raise
     if error:
@@ -60,5 +95,76 @@ def _outcome(
 
 
 def _discard_coroutine(future: asyncio.Future[Any]) -> None:
-    if not future.cancelled() and inspect.iscoroutine(value := future.result()[0]):
+    if future.cancelled() or future.exception():
+        return
+    if inspect.iscoroutine(value := future.result()[0]):
         value.close()
+
+
+class Threads:
+    """Limits the threads of each session and of each agent. `workers` must have no limit itself."""
+
+    def __init__(self, workers: Workers, max_active: int) -> None:
+        self.submit = workers.submit
+        self._by_session = _Semaphores(SESSION_THREADS_MAX)
+        self._by_agent = _Semaphores(max(AGENT_THREADS_MAX, 2 * max_active))
+
+    async def reserve(self, spec: AttemptSpec) -> Release:
+        """Waits for the right to start one thread. Only the first release counts."""
+        held: list[tuple[_Semaphores, object]] = []
+
+        def release(*_: object) -> None:
+            while held:
+                semaphores, key = held.pop()
+                semaphores.release(key)
+
+        wanted = [(self._by_session, spec.key), (self._by_agent, spec.agent)]
+        try:
+            # The threads that fill a session's share may all be waiting for calls like this one.
+            for semaphores, key in wanted[1:] if _in_thread.get() else wanted:
+                if not semaphores.try_acquire(key):
+                    await semaphores.wait(key, spec)
+                held.append((semaphores, key))
+        except BaseException:
+            release()
+            raise
+        return release
+
+
+class _Semaphores:
+    """A fair semaphore for each key. One that nobody holds takes no memory."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._held: Counter[object] = Counter()
+        self._waiting: dict[object, OrderedDict[asyncio.Future[None], None]] = {}
+
+    def try_acquire(self, key: object) -> bool:
+        free = self._held[key] < self._size
+        self._held[key] += free
+        return free
+
+    async def wait(self, key: object, spec: AttemptSpec) -> None:
+        if key not in self._waiting:
+            about = {"tenant": spec.key.tenant, "session": spec.key.id, "agent": spec.agent}
+            logs.warning("threads.exhausted", limit=self._size, **about)
+        line = self._waiting.setdefault(key, OrderedDict())
+        line[granted := asyncio.get_running_loop().create_future()] = None
+        try:
+            await granted
+        except asyncio.CancelledError:
+            line.pop(granted, None)
+            if granted.done() and not granted.cancelled():
+                self.release(key)
+            raise
+
+    def release(self, key: object) -> None:
+        line = self._waiting.get(key)
+        while line:
+            if not (granted := line.popitem(last=False)[0]).done():
+                return granted.set_result(None)
+        self._held[key] -= 1
+        if not self._held[key]:
+            del self._held[key]
+            self._waiting.pop(key, None)
+        return None

@@ -15,12 +15,13 @@ from tenure.bridge import bridge_to
 from tenure.kernel import commands as c
 from tenure.kernel.change import AttemptSpec, Signal
 from tenure.kernel.events import SessionKey
-from tenure.ports.world import Randomness, Workers
+from tenure.ports.world import Randomness
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.effects import EffectRun
 from tenure.turn.frames import current
 from tenure.turn.internals import Hooks
+from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, Host
 from tenure.turn.stacks import stack_of
 from tenure.turn.turn import Turn
@@ -42,7 +43,7 @@ class Runner:
         self,
         host: Host,
         agents: Agents,
-        threads: Workers,
+        threads: Threads,
         randomness: Randomness,
         now: Callable[[], float],
         cancel_timeout: float,
