@@ -13,7 +13,7 @@ import inspect
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Iterator
 from contextvars import Context
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -71,6 +71,48 @@ class _OrderedTask(asyncio.Task[Any]):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+
+def _without_exit(coro: Any) -> Any:
+    """The same coroutine, but that a `SystemExit` leaves it inside a `BaseExceptionGroup`.
+
+    A task hands that to whoever awaits it, where it would raise a bare one out of the loop.
+    """
+    return _NoExit(coro) if inspect.iscoroutine(coro) else coro
+
+
+class _NoExit(Coroutine[Any, Any, Any]):
+    """An `async def` wrapper would hide the coroutine's name and state, which libraries read."""
+
+    __slots__ = ("_coro",)
+
+    def __init__(self, coro: Coroutine[Any, Any, Any]) -> None:
+        self._coro = coro
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coro, name)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._coro.__await__()
+
+    def send(self, value: Any) -> Any:
+        try:
+            return self._coro.send(value)
+        except SystemExit as exit:
+            raise _exit_group(exit) from None
+
+    def throw(self, *error: Any) -> Any:
+        try:
+            return self._coro.throw(*error)
+        except SystemExit as exit:
+            raise _exit_group(exit) from None
+
+    def close(self) -> None:
+        self._coro.close()
+
+
+def _exit_group(exit: SystemExit) -> BaseExceptionGroup[SystemExit]:
+    return BaseExceptionGroup("A task called sys.exit", [exit])
 
 
 class Hooks:
@@ -164,7 +206,10 @@ class Hooks:
     def _on_task(self, coro: Any, **options: Any) -> Task:
         context = options.get("context")
         frame = (context is not None and context.get(current)) or current.get()
-        if frame is None or frame.attempt.stopping:
+        if frame is None:
+            return self._create_task(coro, **options)
+        coro = _without_exit(coro)
+        if frame.attempt.stopping:
             return self._create_task(coro, **options)
 
         def create(hash: int) -> Task:
@@ -296,10 +341,9 @@ def waiter_of(task: Task) -> Future | None:
 
 
 def has_started(task: Task) -> bool:
-    coroutine = task.get_coro()
-    return (
-        not inspect.iscoroutine(coroutine) or inspect.getcoroutinestate(coroutine) != "CORO_CREATED"
-    )
+    coroutine: Any = task.get_coro()
+    native = hasattr(coroutine, "cr_suspended")
+    return not native or inspect.getcoroutinestate(coroutine) != "CORO_CREATED"
 
 
 def cancel_is_pending(task: Task) -> bool:
