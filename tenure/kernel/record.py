@@ -129,7 +129,7 @@ def _started(session: SessionState, event: Event) -> None:
 def _finished(session: SessionState, event: Event) -> None:
     call = _call(session, event, COMPLETED if event.type == e.ITEM_COMPLETED else FAILED)
     turn = session.turn or session.failed
-    if turn:
+    if turn and call.kind != SPEND:  # Each attempt pays for its time anew, however far it gets.
         turn.deaths = 0
     if call.kind == STEP:
         session.calls[call.id] = call
