@@ -114,8 +114,11 @@ class Directory:
         return [address for tenant in self._addresses.values() for address in tenant.values()]
 
     def leave(self, address: SessionAddress) -> None:
-        del self._addresses[address.key.tenant][address.key.id]
+        tenant = address.key.tenant
+        del self._addresses[tenant][address.key.id]
         self.size -= 1
+        if not self._addresses[tenant]:
+            self._ports.scheduler.soon(self._drop_if_empty, tenant)
 
     def hand_over(self, address: SessionAddress, owner: str | None) -> None:
         """Replaces the address's actor: with a relay to `owner`, or with one that looks again."""
@@ -137,9 +140,17 @@ class Directory:
 
     def _tenant(self, tenant: str) -> Child:
         def sessions() -> Iterator[Child]:
-            return map(self._session, self._addresses[tenant].values())
+            if not (addresses := self._addresses.get(tenant, {})):
+                self._ports.scheduler.soon(self._drop_if_empty, tenant)
+            return map(self._session, addresses.values())
 
-        return Child(tenant, lambda cause: self._supervising(sessions))
+        return Child(tenant, lambda cause: self._supervising(sessions), Restart.TRANSIENT)
+
+    def _drop_if_empty(self, tenant: str) -> None:
+        if not self._addresses.get(tenant):
+            self._addresses.pop(tenant, None)
+            if supervisor := self._top and self._top.child(tenant):
+                supervisor.exit()
 
     def _session(self, address: SessionAddress) -> Child:
         return Child(address.key.id, partial(self._make, address), Restart.TRANSIENT)

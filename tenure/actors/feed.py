@@ -10,6 +10,7 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import TypeAlias
 
 from tenure.actors.live import Delta, Phase, Transcript, Words
@@ -21,9 +22,11 @@ from tenure.ports.world import Done
 News: TypeAlias = Event | Delta | Phase
 
 NEWS_MAX = 512
+EVENT_BYTES_MAX = 512 * 1024
 TRANSCRIPTS_MAX = 20_000
 KEPT_TEXT_MAX = 1024 * 1024
 
+_LONG_TEXT = 256 * 1024
 _OF_INPUTS = frozenset({e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.INPUT_DROPPED, e.TURN_ENDED})
 
 
@@ -35,13 +38,14 @@ class Listener:
     ) -> None:
         self._wake, self.live, self.input_id = wake, live, input_id
         self._news: deque[News] = deque()
+        self._event_bytes = 0
         self.behind = False
         """It has missed events, which the store has."""
 
     def take(self) -> tuple[deque[News], bool]:
         """Call with the feed's lock held."""
         taken = self._news, self.behind
-        self._news, self.behind = deque(), False
+        self._news, self._event_bytes, self.behind = deque(), 0, False
         return taken
 
     def hear(self, news: News) -> None:
@@ -51,22 +55,41 @@ class Listener:
         if len(self._news) > NEWS_MAX:
             self._squeeze()
 
+    def hear_events(self, events: Sequence[Event], size: int) -> None:
+        """A listener that has yet to take the last events gets large ones from the store."""
+        if self.behind:
+            return
+        if self._event_bytes and self._event_bytes + size > EVENT_BYTES_MAX:
+            self._squeeze()
+            return
+        self._event_bytes += size
+        for event in events:
+            self.hear(event)
+
     def nudge(self) -> None:
         self.behind = True
         self._wake()
 
     def _squeeze(self) -> None:
-        """Drops the events, and keeps the latest turn's text as one delta."""
-        deltas = [news for news in self._news if isinstance(news, Delta)]
+        """Drops the events, and keeps the latest turn's text as a few long deltas."""
+        said = [news for news in self._news if isinstance(news, Delta)]
+        deltas = deque(each for each in said if each.input_ids[0] == said[-1].input_ids[0])
         self._news.clear()
         self.behind = True
-        text, discard = "", 0
+        if not any(delta.discard for delta in islice(deltas, 1, None)):
+            # Copying all the text each time would take quadratic time.
+            while deltas and len(deltas[0]) >= _LONG_TEXT:
+                self._news.append(deltas.popleft())
+        pieces: list[str] = []
+        discard = 0
         for delta in deltas:
-            if delta.input_ids[0] == deltas[-1].input_ids[0]:
+            if delta.discard:
+                text = "".join(pieces)
                 discard += max(0, delta.discard - len(text))
-                text = delta.apply(text)
+                pieces = [text[: -delta.discard]]
+            pieces.append(delta)
         if deltas:
-            self._news.append(Delta(text, discard, deltas[-1].input_ids))
+            self._news.append(Delta("".join(pieces), discard, deltas[-1].input_ids))
 
 
 class Feed:
@@ -75,6 +98,7 @@ class Feed:
         self.taps: list[Callable[[SessionKey, Sequence[Event]], None]] = []
         """Each gets all that this host commits, on the scheduler, and must be quick."""
         self.on_interest: Callable[[SessionKey], None] | None = None
+        self.on_forget: Callable[[SessionKey], None] = lambda key: None
         self.on_live: Callable[[SessionKey, Words | Phase], None] | None = None
         self._listeners: dict[SessionKey, dict[Listener, None]] = {}
         self._waiters: dict[SessionKey, dict[str, list[Done]]] = {}
@@ -83,21 +107,22 @@ class Feed:
 
     # ---- For sessions and turns ----
 
-    def publish(self, key: SessionKey, events: Sequence[Event]) -> None:
-        self.relay(key, events, ours=True)
+    def publish(self, key: SessionKey, events: Sequence[Event], size: int) -> None:
+        self.relay(key, events, size, ours=True)
         for tap in self.taps:
             tap(key, events)
 
-    def relay(self, key: SessionKey, events: Sequence[Event], *, ours: bool = False) -> None:
+    def relay(
+        self, key: SessionKey, events: Sequence[Event], size: int, *, ours: bool = False
+    ) -> None:
         """Other hosts' events can overtake each other, so they never prove an input unfinished."""
         with self.lock:
-            listeners = self._listeners.get(key, ())
             for event in events:
                 if event.type in _OF_INPUTS and (ours or event.type != e.INPUT_ADMITTED):
                     self._track(key, event)
-                for listener in listeners:
-                    if listener.input_id is None:
-                        listener.hear(event)
+            for listener in self._listeners.get(key, ()):
+                if listener.input_id is None:
+                    listener.hear_events(events, size)
 
     def nudge(self, key: SessionKey) -> None:
         """Something may have been committed that was never published."""
@@ -118,6 +143,7 @@ class Feed:
             self._unfinished.pop(key, None)
             if text_too:
                 self._transcripts.pop(key, None)
+        self.on_forget(key)
 
     def park(self, key: SessionKey) -> None:
         """Drops the text of a turn that has left memory, once no one is listening to it."""

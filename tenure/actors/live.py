@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from tenure.values.data import append_text
 
 
 class Delta(str):
@@ -48,6 +51,31 @@ class Words(NamedTuple):
     text: str
 
 
+class _Pieces:
+    """Text, with the calls that each piece of it was emitted inside of. A piece takes 8 bytes."""
+
+    def __init__(self) -> None:
+        self.chunks: list[str] = []
+        self.size = 0
+        self.paths: dict[tuple[str, ...], int] = {}
+        self._numbers, self._lengths = array("I"), array("I")
+
+    def add(self, calls: tuple[str, ...], text: str) -> None:
+        append_text(self.chunks, text)
+        self.size += len(text)
+        number = self.paths.setdefault(calls, len(self.paths))
+        if not self._numbers or self._numbers[-1] != number:
+            self._numbers.append(number)
+            self._lengths.append(0)
+        self._lengths[-1] += len(text)
+
+    def __iter__(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        text, paths, at = "".join(self.chunks), list(self.paths), 0
+        for number, length in zip(self._numbers, self._lengths, strict=True):
+            yield paths[number], text[at : at + length]
+            at += length
+
+
 class Transcript:
     """A turn's text across its attempts.
 
@@ -70,23 +98,18 @@ class Transcript:
         """It is to be stored if the turn is cancelled."""
         self.told = 0
         """The length of the text that listeners have."""
-        self._pieces: list[tuple[tuple[str, ...], str]] = []
+        self._pieces = _Pieces()
         self._by_call: dict[str, list[str]] = {}
-        self._size = 0
         self._ahead, self._caught_up = "", 0
 
     def so_far(self) -> str:
-        return "".join(text for _, text in self._pieces) + self._ahead[self._caught_up :]
-
-    def said_by(self, call: str) -> str:
-        return "".join(self._by_call.get(call, ()))
+        return "".join(self._pieces.chunks) + self._ahead[self._caught_up :]
 
     def emit(self, calls: tuple[str, ...], text: str) -> None:
         """`calls` are those that the text was emitted inside of."""
-        self._size += len(text)
-        self._pieces.append((calls, text))
+        self._pieces.add(calls, text)
         for call in calls:
-            self._by_call.setdefault(call, []).append(text)
+            append_text(self._by_call.setdefault(call, []), text)
         expected = self._ahead[self._caught_up : self._caught_up + len(text)]
         agreed = next((at for at, old in enumerate(expected) if old != text[at]), len(expected))
         self._caught_up += agreed
@@ -96,19 +119,19 @@ class Transcript:
     def replay(self) -> None:
         self.parked = False
         self._ahead, self._caught_up = self.so_far(), 0
-        self._pieces, self._size = [], 0
+        self._pieces = _Pieces()
 
     def rerun(self, call: str) -> None:
         """The call is about to run, so what it said in any earlier run no longer stands."""
-        if self._by_call.pop(call, None) is None or all(call not in c for c, _ in self._pieces):
+        before = self._pieces
+        if self._by_call.pop(call, None) is None or all(call not in c for c in before.paths):
             return
-        kept = [(calls, text) for calls, text in self._pieces if call not in calls]
         self.replay()
-        for calls, _ in kept:
-            for each in calls:
-                self._by_call.pop(each, None)
-        for calls, text in kept:
-            self.emit(calls, text)
+        for each in {each for calls in before.paths if call not in calls for each in calls}:
+            self._by_call.pop(each, None)
+        for calls, text in before:
+            if call not in calls:
+                self.emit(calls, text)
 
     def reuse(self, calls: tuple[str, ...], otherwise: str) -> None:
         """The last of `calls` is answered from the record, so what it once said stands."""
@@ -119,7 +142,7 @@ class Transcript:
     def mirror(self, words: Words) -> None:
         self.mirrored, self.input_ids = True, words.input_ids
         kept = ""
-        if words.offset != self._size:
+        if words.offset != self._pieces.size:
             kept = self.so_far()[: words.offset]
             self.replay()
         self.emit((), kept + words.text)

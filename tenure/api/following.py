@@ -16,7 +16,7 @@ from tenure.kernel.answers import Result
 from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.store import StoreDown
-from tenure.values.data import copy_of
+from tenure.values.data import append_text, copy_of
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ async def stream(system: System, key: SessionKey, input_id: str) -> AsyncGenerat
                 if isinstance(each, Delta):
                     if each.discard:
                         heard = ["".join(heard)[: -each.discard]]
-                    heard.append(each)
+                    append_text(heard, each)
                     yield each
             if over:
                 break

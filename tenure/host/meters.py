@@ -103,11 +103,15 @@ class Meters:
             if event.type in on:
                 on[event.type](key, event)
 
+    def forget(self, key: SessionKey) -> None:
+        """The session is deleted or has left this host, perhaps in the middle of a turn."""
+        self._running.pop(key, None)
+
     def _turn_began(self, key: SessionKey, event: Event) -> None:
         self._running[key] = event.time
 
     def _turn_left(self, key: SessionKey, event: Event) -> None:
-        self._running.pop(key, None)
+        self.forget(key)
 
     def _turn_ended(self, key: SessionKey, event: Event) -> None:
         self.turns[event.payload["outcome"]] += 1

@@ -55,6 +55,7 @@ class Monitor:
         )
         system.reader = TimedReader(system.reader, meters.latency["load"])
         system.feed.taps.append(meters.tap)
+        system.feed.on_forget = meters.forget
         system.on_store_change = partial(self.capabilities.note, STORE)
         system.on_restart, system.on_failure = self._restarted, self._failed
         if tracer:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from tenure.kernel.events import Payload
 from tenure.ports.world import Scheduler
+from tenure.protocol.accepting import accept_until
 from tenure.protocol.channel import Lines
 from tenure.protocol.connection import Connection
 from tenure.protocol.gateway import Gateway
@@ -68,12 +69,12 @@ async def serve_unix(
         clients.add(client := asyncio.create_task(converse(reader, writer)))
         client.add_done_callback(clients.discard)
 
-    # `start_unix_server` would remove the socket's file, which the next incarnation needs.
-    server = await asyncio.start_server(accept, sock=listener.dup(), backlog=BACKLOG)
+    def protocol() -> asyncio.StreamReaderProtocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)
+
     try:
-        await stop.wait()
+        await accept_until(stop, listener, protocol)
     finally:
-        server.close()
         for client in clients:
             client.cancel()
 
@@ -86,5 +87,5 @@ def http_server(
 ) -> Serve:
     from tenure.protocol import web_server
 
-    config = web_server.configure(app, tls, frame_max_bytes, BACKLOG)
+    config = web_server.configure(app, tls, frame_max_bytes)
     return partial(web_server.serve, config, listener)

@@ -12,6 +12,9 @@ from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from tenure.protocol.accepting import accept_until, connections_max
 
 MESSAGE_MAX = 16 * 1024 * 1024
 """Up to here an oversized WebSocket message gets an error. Past it, the connection is closed."""
@@ -32,7 +35,7 @@ class _Http(H11Protocol):
 
     def __init__(self, idle: dict[_Http, asyncio.TimerHandle], **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self._idle = idle
+        self._idle, self._idle_max = idle, min(IDLE_MAX, connections_max() // 2)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -55,7 +58,7 @@ class _Http(H11Protocol):
 
     def _await_request(self) -> None:
         self._stop_waiting()
-        if len(self._idle) >= IDLE_MAX:
+        if len(self._idle) >= self._idle_max:
             next(iter(self._idle))._give_up()
         self._idle[self] = self.loop.call_later(IDLE_SECONDS, self._give_up)
 
@@ -72,7 +75,6 @@ def configure(
     app: Callable[..., Awaitable[None]],
     tls: ssl.SSLContext | None,
     frame_max_bytes: int,
-    backlog: int,
 ) -> uvicorn.Config:
     config = _Config(
         app,
@@ -84,7 +86,6 @@ def configure(
         ws_per_message_deflate=False,
         proxy_headers=False,
         server_header=False,
-        backlog=backlog,
     )
     config.load()
     config.ssl = tls
@@ -92,15 +93,13 @@ def configure(
 
 
 async def serve(config: uvicorn.Config, listener: socket.socket, stop: asyncio.Event) -> None:
-    server = uvicorn.Server(config)
-    server.lifespan, server.servers = config.lifespan_class(config), []
+    state = ServerState()
+    http: Any = config.http_protocol_class
+    protocol = partial(http, config=config, server_state=state, app_state={})
     try:
-        await server.startup([listener.dup()])
-        await stop.wait()
+        await accept_until(stop, listener, protocol, config.ssl)
     finally:
-        for each in server.servers:
-            each.close()
-        for connection in list(server.server_state.connections):
+        for connection in list(state.connections):
             with suppress(Exception):  # One that is half closed refuses to close politely.
                 connection.shutdown()
             connection.transport.abort()

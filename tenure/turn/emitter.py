@@ -13,7 +13,7 @@ from tenure.kernel.model import Call
 from tenure.turn import port
 from tenure.turn.channel import Channel
 from tenure.turn.frames import Frame
-from tenure.values.data import parts_of
+from tenure.values.data import append_text, parts_of
 
 if TYPE_CHECKING:
     from tenure.turn.calls import OpenCall
@@ -79,5 +79,5 @@ class Emitter:
         self._size += len(text)
         while frame.call:
             frame.said = frame.said or []
-            frame.said.append(text)
+            append_text(frame.said, text)
             frame = frame.call.parent

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 DEPTH_MAX = 128
 BYTES_MAX = 32 * 1024 * 1024
+ARGUMENTS_BYTES_MAX = 128 * 1024 * 1024
 _INT_BITS_MAX = 13_000
 _SMALL_TEXT = 2048
 
@@ -55,6 +56,24 @@ class NotData(Exception):
     """Says why a value cannot be stored, in words that follow "It cannot be stored:"."""
 
 
+class _TooLarge(Exception):
+    """The value's text alone is over the limit, so there is no need to write it out and see."""
+
+
+class _Room:
+    """What is left for a value. A part counts each time that it is held, as it would in JSON."""
+
+    __slots__ = ("text", "values")
+
+    def __init__(self, values: int, text: int) -> None:
+        self.values, self.text = values, text
+
+    def take(self, size: int) -> None:
+        self.text -= size
+        if self.text < 0:
+            raise _TooLarge
+
+
 def to_data(
     value: object, what: str, mode: _Mode = "json", limit: int = BYTES_MAX, depth: int = 0
 ) -> Json:
@@ -62,30 +81,42 @@ def to_data(
     if _is_small(value):
         return value
     try:
-        data = _walk(value, mode, max(0, DEPTH_MAX - depth), [limit])
+        data = _walk(value, mode, max(0, DEPTH_MAX - depth), _Room(limit, limit))
+        if not (type(data) is str and len(data) * 6 < limit) and len(to_json(data)) > limit:
+            raise _TooLarge
     except NotData as cause:
         raise InvalidArgument(
             f"{what} cannot be stored: {cause}.",
             "Use JSON values, pydantic models or dataclasses, and keep large data outside.",
         ) from None
-    if not (type(data) is str and len(data) * 6 < limit) and len(to_json(data)) > limit:
-        raise InvalidArgument(
-            f"{what} is larger than the limit of {limit:,} bytes.",
-            "Keep large data outside, and pass a reference to it.",
-        )
+    except _TooLarge:
+        raise too_large(what, limit) from None
     return data
 
 
+def too_large(what: str, limit: int) -> InvalidArgument:
+    return InvalidArgument(
+        f"{what} is larger than the limit of {limit:,} bytes.",
+        "Keep large data outside, and pass a reference to it.",
+    )
+
+
 def walk(value: object, mode: _Mode) -> Json:
-    """Like `to_data` for a part of a larger value. It raises NotData, and measures no bytes."""
-    return _walk(value, mode, DEPTH_MAX, [BYTES_MAX])
+    """Like `to_data` for a part of a larger value. It raises NotData, and writes no JSON."""
+    try:
+        return _walk(value, mode, DEPTH_MAX, _Room(BYTES_MAX, BYTES_MAX))
+    except _TooLarge:
+        raise NotData(f"it is larger than the limit of {BYTES_MAX:,} bytes") from None
 
 
 def identity_of(value: object) -> Json:
     """The data in a call's arguments, leaving out clients, secrets and the like."""
     if type(value) is list and all(map(_is_small, value)):
         return value[:]
-    return walk(value, "identity")
+    try:
+        return _walk(value, "identity", DEPTH_MAX, _Room(BYTES_MAX, ARGUMENTS_BYTES_MAX))
+    except _TooLarge:
+        raise too_large("The data in a call's arguments", ARGUMENTS_BYTES_MAX) from None
 
 
 def copy_of(data: Json) -> Json:
@@ -107,7 +138,16 @@ def clean_text(text: str) -> str:
         text = str.__str__(text)
     if text.isascii():
         return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    cleaned = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text if cleaned == text else cleaned  # Text that is held many times stays shared.
+
+
+def append_text(chunks: list[str], text: str) -> None:
+    """Adds to a list that is to be joined. Small pieces merge, as each would cost fifty bytes."""
+    if chunks and len(chunks[-1]) < _SMALL_TEXT:
+        chunks[-1] += text
+    else:
+        chunks.append(text)
 
 
 def is_model(value: object) -> TypeGuard[BaseModel]:
@@ -117,7 +157,9 @@ def is_model(value: object) -> TypeGuard[BaseModel]:
 
 def in_order(items: Iterable[object]) -> list[object]:
     """A set's items, in an order that is the same in every process."""
-    return sorted(items, key=lambda item: to_json(identity_of(item)))
+    items = list(items)
+    keys = list(map(to_json, walk(items, "identity")))
+    return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__)]
 
 
 def encoded_by(codec: Codec, value: object) -> object:
@@ -141,20 +183,24 @@ def _is_small(value: Any) -> bool:
     return value is None or kind is bool or (kind is int and value.bit_length() <= 64)
 
 
-def _walk(
-    value: Any, mode: _Mode, depth: int, room: list[int], above: tuple[int, ...] = ()
-) -> Json:
-    """`room` counts values down, so that one list held a million times is refused in time."""
+def _walk(value: Any, mode: _Mode, depth: int, room: _Room, above: tuple[int, ...] = ()) -> Json:
     kind = type(value)
-    room[0] -= 2
+    room.values -= 2
     if kind is str:
+        room.text -= len(value)
+        if room.text < 0:
+            raise _TooLarge
         return clean_text(value)
-    if value is None or kind is bool or (kind is int and value.bit_length() <= _INT_BITS_MAX):
+    if value is None or kind is bool:
+        return value
+    if kind is int and (bits := value.bit_length()) <= _INT_BITS_MAX:
+        if bits > 64:
+            room.take(bits // 4)
         return value
     if kind is float and math.isfinite(value):
         return value
     try:
-        if room[0] < 0:
+        if room.values < 0:
             raise NotData("it has too many values")
         if id(value) in above:
             raise NotData("it contains itself")
@@ -169,6 +215,7 @@ def _walk(
             }
             if len(data) < len(value):
                 raise NotData("two of its keys are the same as text")
+            room.take(sum(map(len, data)))
             return data
         if type(value) is list:
             return [_walk(item, mode, depth - 1, room, inside) for item in value]
@@ -227,19 +274,22 @@ def _number(value: float, mode: _Mode) -> object:
 
 def _model(model: BaseModel) -> object:
     try:
-        _refuse_silent_loss(model.model_dump(round_trip=True, warnings=False))
+        dumped = model.model_dump(round_trip=True, warnings=False)
+        _check_dump(dumped, _Room(BYTES_MAX, ARGUMENTS_BYTES_MAX))
         return model.model_dump(mode="json", round_trip=True, by_alias=False, warnings=False)
     except (PydanticSerializationError, ValueError) as cause:
         raise NotData(f"its {type(model).__name__} has no JSON form ({cause})") from None
 
 
-def _refuse_silent_loss(value: object) -> None:
+def _check_dump(value: object, room: _Room) -> None:
     """pydantic writes NaN as null and a secret as stars, and neither would come back."""
-    if isinstance(value, float):
+    if isinstance(value, str | bytes):
+        room.take(len(value))  # Its JSON form would hold a copy of each.
+    elif isinstance(value, float):
         _number(value, "json")
     elif isinstance(value, dict | list | tuple | set | frozenset):
         for item in value.values() if isinstance(value, dict) else value:
-            _refuse_silent_loss(item)
+            _check_dump(item, room)
     elif hasattr(value, "get_secret_value"):
         raise NotData("it holds a secret, and secrets are never recorded")
 

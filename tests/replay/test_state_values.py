@@ -148,7 +148,7 @@ def test_heapq_works_in_the_agents_own_code():
 def test_a_state_over_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(saving, "STATE_BYTES_MAX", 100_000)
     turn = Turn()
-    turn.state["big"] = "x" * 100_000
+    turn.state["big"], turn.state["more"] = "x" * 60_000, "y" * 60_000
     with pytest.raises(InvalidArgument, match="larger than the limit"):
         turn.result()
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from pydantic_core import to_json
+
 from tenure.actors.cluster.links import Links
 from tenure.actors.cluster.roster import Roster
 from tenure.actors.cluster.wire import unpack_event
@@ -55,7 +57,8 @@ class Watching:
 
     def hear(self, host: str, kind: str, *parts: Json) -> None:
         if kind == "events":
-            self._feed.relay(SessionKey(*parts[0]), [unpack_event(each) for each in parts[1]])
+            events = [unpack_event(each) for each in parts[1]]
+            self._feed.relay(SessionKey(*parts[0]), events, len(to_json(parts[1])))
         elif kind == "words":
             turn, input_ids, offset, text = parts[1]
             if (key := SessionKey(*parts[0])) in self._watched:

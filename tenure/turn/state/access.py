@@ -13,6 +13,7 @@ from tenure.turn.state.edits import _Edit, _Try, conflict, dict_changes, list_ch
 from tenure.turn.state.nodes import _Node
 from tenure.turn.state.numbers import _Number, _Reading, is_number
 from tenure.turn.state.pending import _Part, add, is_unsure, last_write, refuse_overlap, stamp
+from tenure.turn.state.saving import state_data
 from tenure.values.data import clean_text, to_data
 
 _DEFAULT_ITEMS_MAX = 16
@@ -274,7 +275,7 @@ class _Access:
     def _adopt(self, edit: _Edit, values: list[Any], base: object = None) -> list[Any]:
         """The values as scalars and nodes. `base` is what a new container may be made from."""
         depth, key = self.node.depth + 1, edit.key if self.node.kind is dict else None
-        data = [to_data(value, "turn.state", depth=depth) for value in values]
+        data = [state_data(values[0], depth)] if len(values) == 1 else state_data(values, depth - 1)
         with self.node.tree.aliases.all_or_none():
             return [
                 self._convert(edit, value, checked, self.node, key, base)

@@ -26,7 +26,10 @@ from tenure.turn.state.containers import ABSENT
 from tenure.turn.state.edits import _Edit, _Try, conflict
 from tenure.turn.state.nodes import Name, _Node
 from tenure.turn.state.numbers import is_number
-from tenure.values.data import copy_of
+from tenure.turn.state.saving import state_data
+
+_NESTING = 8
+"""How much deeper a value can lie in a record than in the state."""
 
 if TYPE_CHECKING:
     from tenure.turn.state.tree import _Tree
@@ -229,7 +232,7 @@ class _Transaction:
 
 def as_stored(records: list[Json]) -> list[Json]:
     """The records as they will be read back."""
-    return list(copy_of(records)) if records else []
+    return list(state_data(records, depth=-_NESTING)) if records else []
 
 
 def _encode(value: Any) -> Any:

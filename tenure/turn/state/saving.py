@@ -14,7 +14,7 @@ from tenure.kernel.events import Json
 from tenure.kernel.patch import diff, patched
 from tenure.turn.state.containers import ABSENT
 from tenure.turn.state.nodes import _Node
-from tenure.values.data import to_data
+from tenure.values.data import to_data, too_large
 
 STATE_BYTES_MAX = 128 * 1024 * 1024
 _SMALL_EDITS, _WEIGH_EVERY = 64 * 1024, 256
@@ -28,16 +28,22 @@ def patch_of(root: _Node, turn: int) -> list[Json]:
         raise InvalidArgument(
             "turn.state cannot be stored: it contains itself.", "Store a copy instead."
         ) from None
+    size = 0
     for edit in edits:
         if edit[0] != "remove":
-            edit[-1] = to_data(edit[-1], "turn.state", depth=len(edit[1]))
-    weigh = edits and (turn % _WEIGH_EVERY == 0 or len(to_json(edits)) > _SMALL_EDITS)
+            edit[-1] = state_data(edit[-1], depth=len(edit[1]))
+            size += len(to_json(edit[-1]))
+        if size > STATE_BYTES_MAX:
+            raise too_large("turn.state", STATE_BYTES_MAX)
+    weigh = edits and (turn % _WEIGH_EVERY == 0 or size > _SMALL_EDITS)
     if weigh and len(to_json(patched(root.saved, edits))) > STATE_BYTES_MAX:
-        raise InvalidArgument(
-            f"turn.state is larger than the limit of {STATE_BYTES_MAX:,} bytes.",
-            "Keep large data outside, and a reference to it in the state.",
-        )
+        raise too_large("turn.state", STATE_BYTES_MAX)
     return edits
+
+
+def state_data(value: object, depth: int = 0) -> Json:
+    """A copy of a part of the state as JSON. One part may take all of the state's room."""
+    return to_data(value, "turn.state", limit=STATE_BYTES_MAX, depth=depth)
 
 
 def _patch(saved: Json, value: Any, path: list[Json]) -> Iterator[Json]:

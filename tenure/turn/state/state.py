@@ -10,9 +10,8 @@ from tenure.kernel.events import Json
 from tenure.turn.state import pending as pending_edits
 from tenure.turn.state.edits import _Try
 from tenure.turn.state.records import _Transaction, as_stored, record
-from tenure.turn.state.saving import patch_of
+from tenure.turn.state.saving import patch_of, state_data
 from tenure.turn.state.tree import _Tree
-from tenure.values.data import to_data
 
 
 class State:
@@ -43,7 +42,7 @@ class State:
                 return
             access, new = self._tree.access(self._tree.root), dict(value)
             old = access.peek()
-            to_data({k: v for k, v in new.items() if k not in old or old[k] is not v}, "turn.state")
+            state_data({k: v for k, v in new.items() if k not in old or old[k] is not v})
             self._aliases.release(access.node)
             access.assign(old, new)
             if not access.caller:
@@ -81,7 +80,11 @@ class State:
             pending_edits.move_last(ended)
             self._aliases.sweep(None, quiet=True)
             records = [each for edit in ended.edits for each in record(edit)]
-            return as_stored([*ended.extra_records, *records])
+            try:
+                return as_stored([*ended.extra_records, *records])
+            except InvalidArgument:
+                self.discard(writer)
+                raise
 
     def discard(self, writer: Hashable) -> None:
         """Drops the edits of a try. Any later write of that try raises `Conflict`."""
