@@ -28,6 +28,12 @@ from tenure.turn.turn import Turn
 CUT = "history cut"
 """The name of the step that makes a cut."""
 
+GONE = (
+    "Some earlier turns of this conversation are no longer kept, so you cannot see them. "
+    "Do not guess what was said or done in them."
+)
+"""What the model is told of turns that it would hear, had they not been pruned or set aside."""
+
 _BYTES_PER_TOKEN = 4
 _FILE_BYTES = 1500 * _BYTES_PER_TOKEN
 _FILE_DATA = re.compile(rb"[\w+/=-]{%d,}" % _FILE_BYTES)
@@ -36,8 +42,9 @@ _SHORTEST_PIECE = 1000
 
 
 class History:
-    def __init__(self, turns: list[PastTurn], dialect: Dialect) -> None:
-        self._turns, self._dialect = turns, dialect
+    def __init__(self, turns: list[PastTurn], dialect: Dialect, numbers: range) -> None:
+        """`numbers` are those of the turns that were asked for."""
+        self._turns, self._dialect, self._numbers = turns, dialect, numbers
         self.summary: str | None = None
         self.messages: list[Json] = []
         cuts = (
@@ -59,15 +66,18 @@ class History:
 
     def apply(self, cut: Payload) -> None:
         self._turns = [turn for turn in self._turns if turn.number >= cut["from"]]
+        self._numbers = range(max(self._numbers.start, cut["from"]), self._numbers.stop)
         self.summary = cut["summary"]
         self.messages = recall(self._turns, self._dialect, self.preface)
 
     @property
     def preface(self) -> list[Json]:
-        if not self.summary:
-            return []
-        text = f"A summary of the earlier part of this conversation:\n\n{self.summary}"
-        return [self._dialect.user(text, "summary")]
+        texts = []
+        if self.summary:
+            texts.append(f"A summary of the earlier part of this conversation:\n\n{self.summary}")
+        if len(self._turns) < len(self._numbers):
+            texts.append(GONE)
+        return [self._dialect.user("\n\n".join(texts), "summary")] if texts else []
 
     def oldest(self, tokens_to_keep: int) -> list[PastTurn]:
         """The fewest turns, and at least one, to leave out so that the rest are that short."""

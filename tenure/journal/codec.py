@@ -7,7 +7,7 @@ from zlib import crc32
 
 from pydantic_core import from_json, to_json
 
-from tenure.kernel.errors import Damaged, DependencyUnavailable
+from tenure.kernel.errors import Damaged, DependencyUnavailable, MissingBlob
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Sealed
@@ -62,8 +62,7 @@ def body_of(key: SessionKey, sealed: Sealed, blobs: Blobs) -> bytes:
         return sealed.body
     body = blobs.get(key, name)
     if body is None:
-        # Not damage: a volume that is not mounted yet must never cost a session its tail.
-        raise DependencyUnavailable(
+        raise MissingBlob(
             f"The blob of event {sealed.seq} of session {key.id!r} is missing.",
             "Check the blobs setting, or restore the blob from a backup.",
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from pydantic_core import from_json
 
@@ -98,7 +99,14 @@ class Reader:
     def history(
         self, key: SessionKey, before: int, last: int | None, scope: int = 0, calls: bool = False
     ) -> list[PastTurn]:
-        """The turns before turn `before`, whose scope is given, as far as they are still kept."""
+        """The turns before turn `before`, as far as they are still kept.
+
+        That turn itself gives its `scope`, and gets their calls as they stood when it started.
+        """
+
+        def is_earlier(event: Event) -> bool:
+            return not (scope and event.type == e.TURN_STARTED and event.payload["turn"] == before)
+
         rows = self.store.rows(key, TURNS, last)
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
         seqs = [seq for row in turns.values() for seq in (*row["heard"], row["ended"])]
@@ -106,7 +114,7 @@ class Reader:
         said = self._contents(key, found, turns.values())
         scopes = {number: row["heard"][0] for number, row in turns.items() if row["heard"]}
         log = self._events_from(key, min(scopes.values())) if calls and scopes else ()
-        made = calls_by_scope(log, scopes)
+        made = calls_by_scope(takewhile(is_earlier, log), scopes)
         scopes[before] = scope
         past = []
         for number, row in turns.items():

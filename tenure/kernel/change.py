@@ -48,6 +48,7 @@ class AttemptSpec(NamedTuple):
     has_parent: bool
     metered: bool
     trace_id: str | None
+    history_depth: int
 
 
 class Signal(NamedTuple):

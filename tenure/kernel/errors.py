@@ -84,6 +84,10 @@ class Damaged(InternalError):
     """A stored event is missing or fails its checksum."""
 
 
+class MissingBlob(DependencyUnavailable):
+    """An event's blob is not there. That is not damage yet, since a volume may be unmounted."""
+
+
 class EffectFailed(TenureError):
     """A person settled an uncertain effect as failed."""
 

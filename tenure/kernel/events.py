@@ -55,6 +55,7 @@ CREATED = "session.created"
 ARCHIVED = "session.archived"
 SNAPSHOT = "session.snapshot"
 TRUNCATED = "session.truncated"
+HISTORY_READ = "session.history.read"
 STATE_CHANGED = "session.runner.state.changed"
 TOPPED_UP = "session.budget.topped_up"
 
@@ -107,6 +108,7 @@ _INTERNAL = frozenset(
     {
         ARCHIVED,
         TRUNCATED,
+        HISTORY_READ,
         TOPPED_UP,
         BACKPRESSURE,
         TURN_STARTED,

@@ -63,6 +63,10 @@ def _truncated(session: SessionState, event: Event) -> None:
             session.letters[id] = letter | {"body": letter["body"] | {"suspect": True}}
 
 
+def _history_read(session: SessionState, event: Event) -> None:
+    session.history_depth = max(session.history_depth, event.payload["depth"])
+
+
 def _state_changed(session: SessionState, event: Event) -> None:
     session.state = _STATES[event.payload["to"]]
     session.paused_by = event.payload["reason"] if session.state is PAUSED else None
@@ -236,6 +240,7 @@ _FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.ARCHIVED: _archived,
     e.SNAPSHOT: _snapshot,
     e.TRUNCATED: _truncated,
+    e.HISTORY_READ: _history_read,
     e.STATE_CHANGED: _state_changed,
     e.TOPPED_UP: _topped_up,
     e.INPUT_ADMITTED: _admitted,

@@ -19,6 +19,9 @@ SLEEP, CHILD, SPEND, TIMER, CLEANUP = "sleep", "child", "spend", "timer", "clean
 STARTED, COMPLETED, FAILED = "started", "completed", "failed"
 UNCERTAIN, CONFIRMING, CLEARED = "uncertain", "confirming", "cleared"
 
+ALL_TURNS = 2**31 - 1
+"""The depth of a read of the whole history."""
+
 # The derived tables, beside the table of sessions.
 INPUTS, TURNS, ITEMS = "inputs", "turns", "items"
 RowKey: TypeAlias = tuple[str, str]
@@ -155,6 +158,8 @@ class SessionState:
     delayed: dict[str, Input] = field(default_factory=dict)
     backpressure: bool = False
     turns: int = 0
+    history_depth: int = 0
+    """The most turns that its agent has asked `Turn.history` for, which pruning must respect."""
     turn: TurnState | None = None
     failed: TurnState | None = None
     """The last turn, for as long as it can be retried."""

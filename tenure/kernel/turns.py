@@ -118,6 +118,7 @@ def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
         "parent" in about,
         "seconds" in session.budget or "seconds" in turn.budget or about.get("metered", False),
         turn.trace_id,
+        session.history_depth,
     )
 
 

@@ -16,6 +16,9 @@ from tenure.ports.store import Sealed
 Tail: TypeAlias = tuple[int, int | None]
 """A log's last seq, and that event's checksum unless it is missing."""
 
+Since: TypeAlias = tuple[int, Sequence[str]]
+"""The events that come after a seq, and have one of these types."""
+
 
 class DeadLetter(NamedTuple):
     key: SessionKey
@@ -27,8 +30,13 @@ class Keeping(Protocol):
     def tails(self) -> dict[SessionKey, Tail]:
         """Where every log ends, all at one instant, in order of key."""
 
-    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey]) -> bool:
-        """At once: puts the snapshot in the place of `old`, and deletes all before it, and rows."""
+    def prune(
+        self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey], unless: Since
+    ) -> bool:
+        """At once: puts the snapshot in the place of `old`, and deletes all before it, and rows.
+
+        It does nothing, and returns False, if an event that `unless` names is committed first.
+        """
 
     def read_by_all(self, key: SessionKey) -> int | None:
         """The seq up to which no projection needs the log any more. None if there are none."""

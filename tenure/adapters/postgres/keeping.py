@@ -9,7 +9,7 @@ from tenure.adapters.postgres.database import Database
 from tenure.adapters.postgres.keys import decode_key, encode_cursor, encode_key
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
-from tenure.ports.keeping import DeadLetter, Tail
+from tenure.ports.keeping import DeadLetter, Since, Tail
 from tenure.ports.store import Sealed
 
 
@@ -21,8 +21,10 @@ class PostgresKeeping:
         found = self._db.run("tails", bulk=True)
         return {decode_key(*key): (seq, checksum) for *key, seq, checksum in found}
 
-    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey]) -> bool:
+    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey], unless: Since) -> bool:
         parameters = *encode_key(key), old.checksum, *snapshot, *columns(rows, TEXT, USERS_TEXT)
+        after, types = unless
+        parameters += after, *columns([(type,) for type in types], TEXT)
         return self._db.run("prune", *parameters, bulk=True) == [(True,)]
 
     def read_by_all(self, key: SessionKey) -> int | None:

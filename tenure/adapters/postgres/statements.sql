@@ -202,7 +202,7 @@ SELECT tenant, session, last_seq, checksum FROM tenure.heads AS h LEFT JOIN LATE
 WHERE last_seq > 0 ORDER BY tenant, session
 
 -- name: prune
-SELECT tenure.prune_v2($1, $2, $3, $4, $5, $6, $7, $8, $9)
+SELECT tenure.prune_unless($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 
 -- name: read_by_all
 SELECT least(

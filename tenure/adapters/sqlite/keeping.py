@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from tenure.adapters.sql import named_statements
 from tenure.adapters.sqlite.connections import Connections
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
-from tenure.ports.keeping import DeadLetter, Tail
+from tenure.ports.keeping import DeadLetter, Since, Tail
 from tenure.ports.store import Sealed
 
 _SQL = named_statements(Path(__file__).with_name("keeping.sql"))
@@ -24,8 +26,13 @@ class SqliteKeeping:
         found = self._db.read(_SQL["tails"], ())
         return {SessionKey(*key): (seq, checksum) for *key, seq, checksum in found}
 
-    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey]) -> bool:
+    def prune(
+        self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey], unless: Since
+    ) -> bool:
+        after, types = unless
         with self._db.transaction() as writer:
+            if writer.execute(_SQL["has_event"], (*key, after, to_json(types).decode())).get:
+                return False
             writer.execute(_SQL["replace_event"], (*key, old.checksum, *snapshot))
             if not writer.changes():
                 return False

@@ -3,6 +3,12 @@ SELECT heads.tenant, heads.session, last_seq, checksum FROM heads
 LEFT JOIN events ON (events.tenant, events.session, seq) = (heads.tenant, heads.session, last_seq)
 WHERE last_seq > 0 ORDER BY heads.tenant, heads.session
 
+-- name: has_event
+SELECT EXISTS (
+    SELECT * FROM events
+    WHERE tenant = ? AND session = ? AND seq > ? AND type IN (SELECT value FROM json_each(?))
+)
+
 -- name: replace_event
 UPDATE events SET type = ?5, body = ?6, checksum = ?7
 WHERE tenant = ?1 AND session = ?2 AND seq = ?4 AND checksum IN (?3, ?7)

@@ -165,3 +165,30 @@ BEGIN
     RETURN stored;
 END
 $$;
+
+-- Undoes the prune if an event of one of these types has come after that seq. The head is locked
+-- last, so that the session's commits wait only for this one, and not for the deletes.
+CREATE FUNCTION tenure.prune_unless(
+    its_tenant bytea, its_id bytea, old_checksum bigint,
+    new_seq bigint, new_type text, new_body bytea, new_checksum bigint,
+    record_kinds text[], record_ids bytea[], after_seq bigint, types text[]
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT tenure.prune_v2(
+        its_tenant, its_id, old_checksum, new_seq, new_type, new_body, new_checksum,
+        record_kinds, record_ids
+    ) THEN
+        RETURN false;
+    END IF;
+    SET LOCAL lock_timeout = '200ms'; -- A deletion may hold the head, and wait for the log.
+    PERFORM FROM tenure.heads WHERE tenant = its_tenant AND session = its_id FOR SHARE;
+    PERFORM FROM tenure.events
+    WHERE tenant = its_tenant AND session = its_id AND seq > after_seq AND type = ANY(types);
+    IF FOUND THEN
+        RAISE lock_not_available;
+    END IF;
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END
+$$;

@@ -1,0 +1,49 @@
+"""Reads a session's finished turns for an attempt, so that every replay gets the same ones."""
+
+from __future__ import annotations
+
+import asyncio
+
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.answers import PastTurn
+from tenure.kernel.errors import Damaged, DependencyUnavailable, MissingBlob
+from tenure.kernel.model import ALL_TURNS, STEP
+from tenure.ports.store import StoreDown
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import OpenCall
+from tenure.turn.port import ReadHistory
+
+_RETRY_SECONDS = 0.5
+_OUTAGE_RETRIES = 120
+
+
+async def read(attempt: Attempt, last: int | None, calls: bool) -> list[PastTurn]:
+    """What cannot be read pauses the session. An error would send the agent down another path."""
+    await _keep_from_pruning(attempt, min(ALL_TURNS if last is None else last, ALL_TURNS))
+    failures = 0
+    while True:
+        try:
+            return list(await attempt.channel.request(ReadHistory(last, calls)))
+        except StoreDown:
+            pass  # The host reports it, and a pause could not be committed.
+        except (DependencyUnavailable, Damaged) as error:
+            failures += 1
+            # One more try gets past a prune that was under way.
+            if failures > (1 if isinstance(error, MissingBlob | Damaged) else _OUTAGE_RETRIES):
+                await _pause(attempt, f"its history cannot be read: {error}")
+                failures = 0
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _keep_from_pruning(attempt: Attempt, depth: int) -> None:
+    """Commits how far back the agent reads, before it does. Later turns need not say it again."""
+    if attempt.spec.turn > 1 and depth > attempt.spec.history_depth:
+        await attempt.channel.request(c.Note(e.HISTORY_READ, {"depth": depth}))
+        attempt.spec = attempt.spec._replace(history_depth=depth)
+
+
+async def _pause(attempt: Attempt, reason: str) -> None:
+    with OpenCall(attempt, STEP, "history", None) as call:
+        await attempt.ask(c.Hold(attempt.spec.attempt, reason))
+        await attempt.gate(call)
