@@ -191,8 +191,14 @@ def _report(tally: keeping.Tally, sentence: str, as_json: bool) -> None:
                 f"In the copy, {_many(tally.in_doubt, 'session')} with unfinished inputs will ask "
                 "before each effect, since the original may run it first."
             )
+        if tally.deferred:
+            click.echo(
+                f"In {_many(tally.deferred, 'session')}, an open turn reads old turns. "
+                "They can be pruned once it has ended."
+            )
         for problem in tally.problems:
-            click.echo(plain("Left out {tenant}/{session}: {error}".format(**problem)), err=True)
+            line = "Left out {tenant}/{session}: {error}" if problem["session"] else "{error}"
+            click.echo(plain(line.format(**problem)), err=True)
     if tally.problems:
         sys.exit(1)
 

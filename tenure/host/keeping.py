@@ -17,15 +17,16 @@ from typing import TypeAlias
 from tenure import disk
 from tenure.adapters.home import HomeLock, make_home
 from tenure.host import erasure
+from tenure.host.salvaging import salvaged
 from tenure.host.settings import Settings
 from tenure.host.stores import Stores, migrate, open_stores, opened
 from tenure.keeping import copying, files
 from tenure.keeping.files import Copy, Token
 from tenure.keeping.pruning import Pruner
-from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.errors import Conflict, Damaged, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.lifecycle import unknown_session
-from tenure.ports.store import StoreDown
+from tenure.ports.store import FIRST_KEY, StoreDown
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Told how many sessions are done, of how many."""
@@ -38,7 +39,10 @@ class Tally:
     in_doubt: int = 0
     """Copied sessions whose unfinished inputs will ask before any effect."""
     there_already: int = 0
+    deferred: int = 0
+    """Sessions whose old turns were not all pruned, because an open turn reads them."""
     problems: list[dict[str, str]] = field(default_factory=list)
+    """A problem of the whole store names no tenant and no session."""
 
     def fail(self, key: SessionKey, error: TenureError) -> None:
         self.problems.append({"tenant": key.tenant, "session": key.id, "error": str(error)})
@@ -60,8 +64,9 @@ def export(
     tally = Tally()
     if path.exists():
         raise Conflict(f"{path} exists.", "Name a new file.")
-    with opened(settings) as stores, _at_rest(settings, stores) as at_rest:
-        files.write(path, _contents(stores, tally, progress, not at_rest, tenant, ids))
+    with _source(settings, tally) as (stores, is_sound), _at_rest(settings, stores) as at_rest:
+        outlived = not (at_rest and is_sound)
+        files.write(path, _contents(stores, tally, progress, outlived, tenant, ids))
     return tally
 
 
@@ -70,7 +75,7 @@ def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
     tally = Tally()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Conflict(f"{folder} exists, and is not an empty folder.", "Name a new folder.")
-    with opened(settings) as stores, _new_folder(folder.resolve()) as draft:
+    with _source(settings, tally) as (stores, _), _new_folder(folder.resolve()) as draft:
         contents = _contents(stores, tally, progress, outlived=True)
         with ExitStack() as resources:
             copy = open_stores(Settings(home=draft), resources, plugins=())
@@ -101,10 +106,10 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
     with ExitStack() as resources:
         if source.is_dir():
             home = Settings(home=source, plugins=("none",))
-            origin = resources.enter_context(opened(home))
+            origin, is_sound = resources.enter_context(_source(home, tally))
             if not resources.enter_context(_at_rest(home, origin)):
                 raise Conflict(f"The home {source} is in use.", "Stop its runtime first.")
-            items = noted(_contents(origin, Tally(problems=tally.problems), progress, False))
+            items = noted(_contents(origin, Tally(problems=tally.problems), progress, not is_sound))
         else:
             for item in noted(files.read(source)):
                 if isinstance(item, Copy):
@@ -130,7 +135,20 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
                 if pruned := pruner.prune(key, before, dry_run=dry_run):
                     tally.sessions, tally.events = tally.sessions + 1, tally.events + pruned
             progress(done, len(tails))
+        tally.deferred = pruner.deferred
     return tally
+
+
+@contextmanager
+def _source(settings: Settings, tally: Tally) -> Iterator[tuple[Stores, bool]]:
+    """The store to copy from, and whether it is sound. If not, it is what could be salvaged."""
+    with salvaged(settings) as (stores, salvage):
+        for fault in salvage.faults if salvage else ():
+            error = Damaged(fault, "`tenure verify` says more.")
+            if not stores.store.keys(FIRST_KEY, 1):
+                raise error  # An empty copy must not pass for a backup.
+            tally.fail(FIRST_KEY, error)
+        yield stores, salvage is None
 
 
 def _contents(

@@ -42,17 +42,19 @@ def open_stores(
     *,
     writable: bool = True,
     plugins: Sequence[Plugin] | None = None,
+    file: Path | None = None,
 ) -> Stores:
     """Opens everything, to be closed by `resources`.
 
     For SQLite the home must exist. `writable` migrates it, so the caller must hold its lock.
+    A `file` takes the place of the home's own.
     """
     chosen = find_plugins(settings) if plugins is None else plugins
 
     def bound(port: str, built_in: T) -> T:
         return plugged(port, built_in, chosen, settings, resources)
 
-    store, blobs, keeping, leases, bus = _built_in(settings, resources, writable)
+    store, blobs, keeping, leases, bus = _built_in(settings, resources, writable, file)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
         unkept = _Unkept(plugin)
         if settings.retention:
@@ -84,7 +86,9 @@ class _Unkept:
         )
 
 
-def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
+def _built_in(
+    settings: Settings, resources: ExitStack, writable: bool, file: Path | None
+) -> Stores:
     if settings.store:
         return _on_postgres(settings, resources, writable)
     if settings.redis:
@@ -96,7 +100,10 @@ def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Store
     from tenure.adapters.sqlite.store import SqliteStore
 
     home = settings.home.absolute()
-    store = resources.enter_context(closing(SqliteStore(home / STORE_FILE, migrate=writable)))
+    store = SqliteStore(file or home / STORE_FILE, migrate=writable)
+    resources.callback(store.close)
+    if writable:
+        store.check_schedule()
     blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
     return Stores(store, blobs, SqliteKeeping(store.connections))
 
@@ -105,7 +112,7 @@ def _built_in(settings: Settings, resources: ExitStack, writable: bool) -> Store
 def opened(settings: Settings) -> Iterator[Stores]:
     """A store that exists already, for work beside any host that runs on it."""
     if not settings.store:
-        _require_home(settings.home)
+        require_home(settings.home)
     with ExitStack() as resources:
         yield open_stores(settings, resources, writable=False)
 
@@ -134,7 +141,7 @@ def _migrate_home(home: Path) -> tuple[int, int]:
     """Takes the home's lock only if it is behind, so that it can run beside a current host."""
     from tenure.adapters.sqlite.connections import STEPS, Connections
 
-    _require_home(home)
+    require_home(home)
     with closing(Connections(home / STORE_FILE, migrate=False)) as connections:
         before = connections.version()
     if before < len(STEPS):
@@ -149,8 +156,11 @@ def _migrate_home(home: Path) -> tuple[int, int]:
     return before, len(STEPS)
 
 
-def _require_home(home: Path) -> None:
-    if not (home / STORE_FILE).is_file():
+def require_home(home: Path) -> None:
+    """A home whose store has gone missing is still a home."""
+    from tenure.adapters.sqlite.watermark import is_missing
+
+    if not ((home / STORE_FILE).is_file() or is_missing(home / STORE_FILE)):
         raise NotFound(f"There is no home at {home}.", "Name yours with --home.")
 
 

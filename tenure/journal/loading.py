@@ -42,22 +42,29 @@ def load(store: Store, blobs: Blobs, key: SessionKey, for_host: str | None = Non
     head = store.head(key)
     if head.last_seq == 0 or (for_host and head.taken_from(for_host)):
         return Loaded(SessionState(key), head)
-    sealed = store.checkpoint(key)
-    saved = codec.decode_checkpoint(sealed)
-    if sealed and saved:
+    if sealed := store.checkpoint(key):
         if sealed.seq > head.last_seq:
             head = store.head(key)
-        if any(map(codec.intact, store.events_at(key, [sealed.seq]))):
-            loaded = Loaded(SessionState(key), head, len(sealed.body))
-            restore(loaded.session, saved)
-            _fold(store, blobs, loaded, head.last_seq)
-            if not loaded.damaged:
-                loaded.session.rows.clear()
-                return loaded
+        is_anchored = any(map(codec.intact, store.events_at(key, [sealed.seq])))
+        if is_anchored and (loaded := resume(store, blobs, key, head, sealed)):
+            loaded.session.rows.clear()
+            return loaded
     loaded = replay(store, blobs, key, head)
     if not loaded.damaged:
         loaded.session.rows.clear()
     return loaded
+
+
+def resume(
+    store: Store, blobs: Blobs, key: SessionKey, head: Head, checkpoint: Sealed | None
+) -> Loaded | None:
+    """The session, if this checkpoint and all the events after it are sound."""
+    if not (checkpoint and (saved := codec.decode_checkpoint(checkpoint))):
+        return None
+    loaded = Loaded(SessionState(key), head, len(checkpoint.body))
+    restore(loaded.session, saved)
+    _fold(store, blobs, loaded, head.last_seq)
+    return None if loaded.damaged else loaded
 
 
 def replay(

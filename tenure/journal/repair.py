@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 from uuid import uuid4
@@ -15,9 +14,9 @@ from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.change import Change, Rules
-from tenure.kernel.errors import Conflict, Damaged
-from tenure.kernel.events import Event, SessionKey
-from tenure.kernel.model import INPUTS, SessionState, dump
+from tenure.kernel.errors import Conflict, Damaged, MissingBlob
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.model import INPUTS, RowKey, SessionState, dump
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Head, Store
 
@@ -27,7 +26,7 @@ _SET_ASIDE = (
 )
 
 
-class Release(NamedTuple):
+class _Release(NamedTuple):
     set_aside: tuple[int, int]
     state_kept: bool
     """A checkpoint from after the damage held the session's state, so only history is gone."""
@@ -44,52 +43,92 @@ def rebuild(store: Store, blobs: Blobs, key: SessionKey) -> None:
     _replace_derived(store, blobs, loaded.session, Write(key, uuid4().hex, head, head))
 
 
-def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> Release | None:
+def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> _Release | None:
     """Sets the log aside from its first damage on, so that the session can go on."""
     head = store.head(key)
     sound = loading.replay(store, blobs, key, head)
     if not (lost := sound.damaged):
         return None
     change, dropped = Change(sound.session, Rules(), now, {}), []
-    checkpointed = loading.load(store, blobs, key)
+    checkpointed = loading.resume(store, blobs, key, head, store.checkpoint(key))
+    stored = _readable_rows(store, key)
     sound.session.seq = lost[1]
-    if checkpointed.damaged:
-        dropped = _truncate(change, lost, list(_still_readable(store, blobs, key, lost)))
-    else:
-        rows = [[*at, from_json(row.body)] for at, row in stored_rows(store, key).items()]
+    if checkpointed:
+        rows = [[*at, row] for at, row in (stored | checkpointed.session.rows).items()]
         change.emit(e.SNAPSHOT, {"session": dump(checkpointed.session), "rows": rows})
+    else:
+        dropped = _truncate(change, lost, _admissions(store, blobs, key, lost, stored))
     after = Head(head.epoch + 1, change.session.seq)
     write = Write(key, uuid4().hex, head, after, change.events, set_aside=lost)
     _replace_derived(store, blobs, change.session, write)
-    return Release(lost, not checkpointed.damaged, dropped)
+    return _Release(lost, checkpointed is not None, dropped)
 
 
-def _truncate(change: Change, lost: tuple[int, int], readable: list[Event]) -> list[str]:
-    """Each input whose admission can still be read gets an outcome, and keeps its id taken."""
+def has_unfinished_inputs(session: SessionState) -> bool:
+    return bool(session.turn or session.failed or session.waiting or session.delayed)
+
+
+def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:
+    """A truncation of no known length, for a log that went on somewhere that is out of reach."""
+    lost = {"from": last_seq + 1, "to": last_seq, "reason": reason}
+    return Event(key.id, last_seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
+
+
+def mark_rolled_back(store: Store, blobs: Blobs, key: SessionKey, now: float) -> bool:
+    """Makes the effects of its unfinished inputs need confirmation. False if it has none."""
+    with suppress(MissingBlob):  # Then it may have some.
+        if not has_unfinished_inputs(loading.load(store, blobs, key).session):
+            return False
+    head = store.head(key)
+    mark = lost_tail(key, head.last_seq, "rolled back", now)
+    _commit(store, blobs, Write(key, uuid4().hex, head, Head(head.epoch + 1, mark.seq), [mark]))
+    return True
+
+
+def _truncate(change: Change, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
+    """Each input that was admitted in the lost part gets an outcome, and keeps its id taken."""
     change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
     dropped = []
-    for event in readable if change.session.about else ():
-        input_id = event.payload.get("input_id")
-        if event.type == e.INPUT_ADMITTED and not change.row(INPUTS, str(input_id)):
-            about = {name: event.payload[name] for name in ("input_id", "content", "digest")}
-            change.emit(
-                e.INPUT_ADMITTED, about | {"policy": "queue", "receipt": {"status": "queued"}}
-            )
+    for about in admissions if change.session.about else ():
+        if not change.row(INPUTS, input_id := about["input_id"]):
+            queued = {"policy": "queue", "receipt": {"status": "queued"}}
+            change.emit(e.INPUT_ADMITTED, about | queued)
             change.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
-            dropped.append(str(input_id))
+            dropped.append(input_id)
     return dropped
 
 
-def _still_readable(
-    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
-) -> Iterator[Event]:
+def _admissions(
+    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int], rows: dict[RowKey, Payload]
+) -> list[Payload]:
+    """From the events that can still be read, and then, without their content, from the rows."""
+    found = []
     for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
-        with suppress(Damaged):
-            yield codec.read(key, sealed, blobs)
+        if sealed.type == e.INPUT_ADMITTED:
+            with suppress(Damaged):
+                about = codec.read(key, sealed, blobs).payload
+                found.append({name: about[name] for name in ("input_id", "content", "digest")})
+    return found + [
+        {"input_id": id, "content": None, "digest": row["digest"]}
+        for (table, id), row in rows.items()
+        if table == INPUTS and "digest" in row
+    ]
+
+
+def _readable_rows(store: Store, key: SessionKey) -> dict[RowKey, Payload]:
+    rows = {}
+    for at, row in stored_rows(store, key).items():
+        with suppress(ValueError, TypeError):
+            rows[at] = dict(from_json(row.body))
+    return rows
 
 
 def _replace_derived(store: Store, blobs: Blobs, session: SessionState, write: Write) -> None:
     write.clear, write.rows = "derived", session.take_rows()
     write.summary = views.summary(session) if session.about else None
+    _commit(store, blobs, write)
+
+
+def _commit(store: Store, blobs: Blobs, write: Write) -> None:
     if commit(store, blobs, [write]) != [True]:
         raise Conflict(f"A host wrote to session {write.key.id!r} meanwhile.", "Run it again.")

@@ -22,7 +22,8 @@ _TRIES = 5
 class Problem(NamedTuple):
     tenant: str
     session: str
-    part: Literal["log", "blob", "derived"]
+    part: Literal["store", "log", "blob", "derived"]
+    """A problem of the whole `store` names no tenant and no session."""
     detail: str
 
 

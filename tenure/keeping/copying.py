@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from uuid import uuid4
 
-from tenure.journal import codec, loading
+from tenure.journal import codec, loading, repair
 from tenure.journal.writing import Write, commit
 from tenure.keeping.files import Copy, Token
 from tenure.keeping.walking import walk
 from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
-from tenure.kernel.events import Event, SessionKey
+from tenure.kernel.events import SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.model import SessionState, dump
 from tenure.ports.blobs import Blobs
@@ -56,10 +56,9 @@ def outlived(copy: Copy, now: float) -> Copy:
     To the copy, that is a lost tail: each effect of its unfinished inputs needs confirmation.
     """
     session = _folded(copy)
-    if not (session.turn or session.failed or session.waiting or session.delayed):
+    if not repair.has_unfinished_inputs(session):
         return copy
-    lost = {"from": session.seq + 1, "to": session.seq, "reason": "copied"}
-    mark = Event(copy.key.id, session.seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
+    mark = repair.lost_tail(copy.key, session.seq, "copied", now)
     return copy._replace(events=[*copy.events, mark])
 
 

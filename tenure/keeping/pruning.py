@@ -22,7 +22,19 @@ from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import apply, turn_row_id
 from tenure.kernel.identity import digest
-from tenure.kernel.model import ALL_TURNS, APPROVAL, CHILD, EFFECT, INPUTS, SLEEP, STEP, TURNS, RowKey, SessionState, dump
+from tenure.kernel.model import (
+    ALL_TURNS,
+    APPROVAL,
+    CHILD,
+    EFFECT,
+    INPUTS,
+    SLEEP,
+    STEP,
+    TURNS,
+    RowKey,
+    SessionState,
+    dump,
+)
 from tenure.ports.blobs import Blobs
 from tenure.ports.keeping import Keeping, Since
 from tenure.ports.store import Sealed, Store

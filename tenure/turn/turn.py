@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -12,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
 from tenure.kernel.answers import STAFF, USER, Audience, Decision, PastTurn, text_of
-from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, UnsupportedCapability
+from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
 from tenure.turn import effects, steps, varying, waits
 from tenure.turn.attempt import Attempt
 from tenure.turn.cleanup import Cleanup
-from tenure.turn.port import Agent, ReadHistory
+from tenure.turn.port import Agent
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_of
@@ -245,13 +244,12 @@ class Turn:
         """The session's finished turns, oldest first, or only the `last` so many.
 
         With `calls`, each comes with what it recorded, also if it failed or was cancelled.
+        Each replay gets the same turns. If they cannot be read, the session pauses.
         """
+        from tenure.turn import history  # An agent that reads none starts sooner.
+
         checks.optional_count(last, "last")
-        while True:
-            try:
-                return list(await self._attempt.channel.request(ReadHistory(last, calls)))
-            except DependencyUnavailable:
-                await asyncio.sleep(0.5)
+        return await history.read(self._attempt, last, calls)
 
     async def sleep(self, seconds: float) -> None:
         """Waits without holding a slot, and wakes once, also after downtime."""

@@ -1,6 +1,7 @@
 """`tenure verify` and `tenure rebuild`, on a home that is damaged by hand."""
 
 import json
+import shutil
 from contextlib import closing
 
 import apsw
@@ -149,7 +150,30 @@ async def test_a_missing_blob_is_reported_and_costs_no_event(home, run, sql):
     assert run("verify")[0] == 0
 
 
+async def test_a_session_whose_blob_is_gone_for_good_can_be_released(home, run):
+    async def agent(turn):
+        turn.state["turns"] = turn.state.get("turns", 0) + 1
+        return [turn.state["turns"], len(await turn.history())]
+
+    async with tenure.open(agent, home=home) as runtime:
+        await output_of(runtime.session("a"), "x" * 100_000)
+    shutil.rmtree(home / "blobs")
+    assert "--blobs-are-lost" in run("verify")[1]
+    assert run("verify", "--repair", "--blobs-are-lost")[0] == run("verify")[0] == 0
+    async with tenure.open(agent, home=home) as runtime:
+        assert await output_of(runtime.session("a")) == [2, 0]
+
+
+async def test_an_input_whose_admission_is_damaged_keeps_its_id(reopen, run, sql, world):
+    sql("DELETE FROM checkpoints")
+    damage(sql, "session.input.admitted", 2)
+    assert "Inputs dropped: three." in run("verify", "--repair")[1]
+    async with reopen() as runtime:
+        assert (await runtime.session("a").send("three", input_id="three")).duplicate
+    assert world.lines() == ["one", "two", "three"]
+
+
 @pytest.mark.parametrize("name", ["verify", "rebuild"])
 def test_a_home_that_is_not_there_is_not_made(run, home, name):
     status, told = run(name)
-    assert status == 1 and "There is no store" in told and not home.exists()
+    assert status == 1 and "There is no home" in told and not home.exists()

@@ -9,8 +9,11 @@ from contextlib import aclosing
 import pytest
 
 import tenure
+from tenure.host import keeping
+from tenure.host.settings import Settings
 from tenure.integrations import current_turn
 from tenure.integrations.chat import Chat
+from tenure.integrations.history import GONE
 from tenure.integrations.transcript import NOT_STARTED, TOO_LONG, UNKNOWN
 from tenure.testing import crash_at_every_call, throwaway
 from tests.integrations.differential import World, see_through
@@ -346,6 +349,21 @@ async def test_last_turns_bounds_what_the_model_hears(build, model, home):
         for text in "abcd":
             await outcome_of(session, text)
     assert model.heard() == [("user", "c"), ("assistant", "Hello there."), ("user", "d")]
+
+
+async def test_the_model_is_told_of_pruned_turns_that_it_would_have_heard(build, model, home):
+    async def heard(text, **options):
+        async with tenure.open(build(**options), home=home) as runtime:
+            await outcome_of(runtime.session("s"), text)
+        assert text_of(model.requests[-1][0]) == "Be brief."
+        return "|".join(text for role, text in model.heard() if role == "user")
+
+    await heard("one")
+    assert await heard("two") == "one|two"
+    keeping.prune(Settings(home=home), 0, False, lambda done, total: None)
+    assert await heard("three") == f"{GONE}|three"
+    assert await heard("four") == f"{GONE}|three|four"
+    assert await heard("five", last_turns=2) == "three|four|five"
 
 
 async def test_history_is_valid_when_an_interrupted_turn_falls_out_of_it(build, model, pay, home):

@@ -23,6 +23,7 @@ async def reader(turn):
         past = await turn.history(int(last) if last else None, calls=True)
         await turn.approve("go on")
         return [[each.text[:10], *(call.status for call in each.calls)] for each in past]
+    return None
 
 
 def unsure():

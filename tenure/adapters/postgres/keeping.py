@@ -21,7 +21,9 @@ class PostgresKeeping:
         found = self._db.run("tails", bulk=True)
         return {decode_key(*key): (seq, checksum) for *key, seq, checksum in found}
 
-    def prune(self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey], unless: Since) -> bool:
+    def prune(
+        self, key: SessionKey, old: Sealed, snapshot: Sealed, rows: Sequence[RowKey], unless: Since
+    ) -> bool:
         parameters = *encode_key(key), old.checksum, *snapshot, *columns(rows, TEXT, USERS_TEXT)
         after, types = unless
         parameters += after, *columns([(type,) for type in types], TEXT)

@@ -15,20 +15,20 @@ from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.errors import InvalidArgument
 from tenure.ports.store import Append, require_tenant
 
-_COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 6}?)"
+_COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 6}?, ?)"
 
 
 def append(
-    writer: apsw.Connection, tombstones: Tombstones, appends: Sequence[Append]
+    writer: apsw.Connection, tombstones: Tombstones, appends: Sequence[Append], number: int
 ) -> list[bool]:
     """Heads hardly ever move on SQLite, so it looks for those that have only if one has."""
     try:
-        _commit(writer, _columns(tombstones, appends))
+        _commit(writer, _columns(tombstones, appends), number)
         return [True] * len(appends)
     except apsw.ConstraintError:
         settled = [_settled(writer, tombstones, each) for each in appends]
     fresh = [each for each, outcome in zip(appends, settled, strict=True) if outcome is None]
-    _commit(writer, _columns(tombstones, fresh))
+    _commit(writer, _columns(tombstones, fresh), number)
     return [outcome is not False for outcome in settled]
 
 
@@ -42,9 +42,9 @@ def _settled(writer: apsw.Connection, tombstones: Tombstones, append: Append) ->
     return None if (epoch, last_seq) == append.after[:2] else False
 
 
-def _commit(writer: apsw.Connection, columns: list[bytes | bytearray]) -> None:
+def _commit(writer: apsw.Connection, columns: list[bytes | bytearray], number: int) -> None:
     try:
-        writer.execute(_COMMIT, columns)
+        writer.execute(_COMMIT, (*columns, number))
     except apsw.TooBigError:
         raise InvalidArgument(
             "A commit may hold at most 1 GB, not counting blobs.",

@@ -1,8 +1,8 @@
 -- A whole group commit is one row, inserted into a view that only the writing connection has.
--- Each column is a JSON list of rows. Where a row has bytes, it ends with their place in `bodies`.
+-- The first six columns are JSON lists of rows. A row with bytes ends with their place in `bodies`.
 
-CREATE TEMP VIEW commits (heads, removals, events, records, summaries, checkpoints, bodies) AS
-VALUES (0, 0, 0, 0, 0, 0, 0);
+CREATE TEMP VIEW commits (heads, removals, events, records, summaries, checkpoints, bodies, number)
+AS VALUES (0, 0, 0, 0, 0, 0, 0, 0);
 
 CREATE TEMP VIEW removals (tenant, session, first_seq, last_seq, clear) AS VALUES (0, 0, 0, 0, 0);
 
@@ -13,6 +13,8 @@ CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
     FROM jsonb_each(NEW.heads) LEFT JOIN heads ON tenant = value->>0 AND session = value->>1
     WHERE coalesce(epoch, (SELECT epoch FROM tombstones WHERE digest = value->>8), 0) != value->>6
         OR ifnull(last_seq, 0) != value->>7 OR batch = value->>5;
+
+    UPDATE position SET commits = max(commits, NEW.number);
 
     INSERT OR REPLACE INTO heads
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5

@@ -11,7 +11,8 @@ from typing import Any
 
 import apsw
 
-from tenure.kernel.errors import CannotStart
+from tenure.adapters.sqlite import watermark
+from tenure.kernel.errors import CannotStart, Damaged
 from tenure.ports.store import StoreDown
 
 STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
@@ -20,6 +21,11 @@ COMMITS = Path(__file__).with_name("commits.sql")
 BUSY_MILLISECONDS = 3000
 _TRUNCATE_MILLISECONDS = 20
 """How long commits may be held up while a checkpoint waits for readers."""
+
+_AFTER_A_LOSS = (
+    "Put its latest files back, with the one that ends in -wal. If they are gone, run `tenure "
+    "verify --repair` to go on from what is left: unfinished effects then need confirmation."
+)
 
 _UNAVAILABLE = (
     apsw.BusyError,
@@ -42,7 +48,10 @@ class Connections:
         self._write_lock = threading.Lock()
         self._readers: list[apsw.Connection] = []
         self._closed = False
+        self._watermark: watermark.Watermark | None = None
         try:
+            if loss := watermark.loss(path):
+                raise CannotStart(loss, _AFTER_A_LOSS)
             if not path.exists():
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
             self._writer = self._connect()
@@ -51,11 +60,10 @@ class Connections:
             except BaseException:
                 self._writer.close()
                 raise
+        except Damaged as error:
+            raise CannotStart(error.message, error.suggestion) from None
         except (OSError, apsw.Error, StoreDown) as error:
-            raise CannotStart(
-                f"The store {path} cannot be opened: {getattr(error, 'message', error)}",
-                "Check that it is Tenure's file, that you can write to it, and that there is room.",
-            ) from None
+            raise cannot_open(path, error) from None
 
     @contextmanager
     def writing(self) -> Iterator[apsw.Connection]:
@@ -71,6 +79,19 @@ class Connections:
             except _UNAVAILABLE as error:
                 self._reclaim_log()
                 raise _down(error) from error
+            except apsw.CorruptError as error:
+                raise _damaged(self.path) from error
+
+    @contextmanager
+    def committing(self) -> Iterator[tuple[apsw.Connection, int]]:
+        """As `writing`, with a number for the commit, which the watermark then rises to."""
+        with self.writing() as writer:
+            if not (mark := self._watermark):
+                yield writer, 0
+                return
+            mark.commits += 1
+            yield writer, mark.commits
+            mark.raise_to(mark.commits)
 
     @contextmanager
     def transaction(self) -> Iterator[apsw.Connection]:
@@ -93,6 +114,8 @@ class Connections:
                     self._close_readers()
         except _UNAVAILABLE as error:
             raise _down(error) from error
+        except apsw.CorruptError as error:
+            raise _damaged(self.path) from error
 
     def truncate_log(self) -> bool:
         """Moves the write-ahead log into the database, and empties it, unless a reader needs it."""
@@ -116,6 +139,8 @@ class Connections:
         self._close_readers()
         with self._write_lock:
             self._writer.close()
+            if self._watermark:
+                self._watermark.close()
 
     def _connect(self) -> apsw.Connection:
         if self._closed:
@@ -143,6 +168,9 @@ class Connections:
         if version == 0 or (migrate and version < len(STEPS)):
             self._apply_steps()
         writer.execute(COMMITS.read_text("utf-8"))
+        if migrate:
+            with self.writing():
+                self._watermark = watermark.Watermark(self.path, writer)
 
     def _apply_steps(self) -> None:
         """Migrates in one transaction, from the version that it finds once it has the lock."""
@@ -161,6 +189,25 @@ class Connections:
         with suppress(IndexError):
             while True:
                 self._readers.pop().close()
+
+
+def cannot_open(path: Path, error: Exception) -> CannotStart:
+    way_out = "Check that it is Tenure's file, that you can write to it, and that there is room."
+    if isinstance(error, apsw.NotADBError | apsw.CorruptError):
+        way_out = (
+            "It is not Tenure's file, or its first pages are damaged. In that case move it away, "
+            "run `tenure verify --repair`, and import a backup."
+        )
+    cause = str(getattr(error, "message", error)).rstrip(".")
+    return CannotStart(f"The store {path} cannot be opened: {cause}.", way_out)
+
+
+def _damaged(path: Path) -> Damaged:
+    return Damaged(
+        f"The store {path} has a damaged page.",
+        "`tenure verify` names the sessions that it affects, and `tenure verify --repair` saves "
+        "the rest.",
+    )
 
 
 def _down(error: apsw.Error) -> StoreDown:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from tenure.adapters.sql import named_statements
 from tenure.adapters.sqlite import appending
 from tenure.adapters.sqlite.connections import Connections
 from tenure.adapters.sqlite.tombstones import Tombstones
+from tenure.kernel.errors import CannotStart, Damaged
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
-from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
+from tenure.ports.store import FIRST_KEY, Append, Head, Row, Sealed, require_tenant
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
 
@@ -29,8 +31,8 @@ class SqliteStore:
         self._tombstones = Tombstones(self._db)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        with self._db.writing() as writer:
-            return appending.append(writer, self._tombstones, appends)
+        with self._db.committing() as (writer, number):
+            return appending.append(writer, self._tombstones, appends, number)
 
     def head(self, key: SessionKey) -> Head:
         for row in self._read("head", *key):
@@ -113,6 +115,14 @@ class SqliteStore:
     def probe(self) -> None:
         with self._db.transaction() as writer:
             writer.execute(_SQL["probe"])
+
+    def check_schedule(self) -> None:
+        """Refuses a store whose unfinished work or timers cannot be listed, as none would run."""
+        try:
+            self.unfinished("", FIRST_KEY, -1)
+            self.timers((-inf, FIRST_KEY), -1)
+        except Damaged as error:
+            raise CannotStart(error.message, error.suggestion) from None
 
     def close(self) -> None:
         self._db.close()

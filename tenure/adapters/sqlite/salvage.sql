@@ -1,0 +1,20 @@
+-- name: tables
+SELECT name FROM sqlite_schema
+WHERE type = 'table' AND name != 'position' AND name NOT GLOB 'sqlite_*'
+
+-- name: keys
+SELECT tenant, session FROM heads UNION SELECT tenant, session FROM sessions
+UNION SELECT tenant, session FROM checkpoints UNION SELECT tenant, session FROM events
+
+-- name: restore_heads
+-- A lost head's epoch is unknown, so the new one is far above any that the store is likely to have.
+INSERT INTO heads
+SELECT tenant, session, (SELECT ifnull(max(epoch), 0) + 1000000 FROM heads), max(seq), NULL, ''
+FROM (
+    SELECT tenant, session, seq FROM events
+    UNION ALL SELECT tenant, session, seq FROM checkpoints
+    UNION ALL SELECT tenant, session, 1 FROM sessions
+)
+GROUP BY tenant, session
+ON CONFLICT DO UPDATE SET last_seq = max(last_seq, excluded.last_seq);
+UPDATE position SET commits = 1;

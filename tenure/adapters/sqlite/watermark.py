@@ -1,0 +1,95 @@
+"""A file beside the store that says how far it has got, so that one that has gone back is noticed.
+
+Each commit of events has a number, which goes into the store with it, and into the watermark after
+it. The watermark is never ahead of a sound store, and so need not be flushed for each commit. It is
+mapped into memory, so a kill cannot lose it, and writing it does not let go of the GIL.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import apsw
+
+from tenure import disk
+
+FLUSH_SECONDS = 5.0
+"""A power cut can take from the watermark the commits of at most this long a time."""
+
+_POSITION = struct.Struct("<16sQ")
+"""The store's id, and the number of its last commit."""
+_BUSY_MILLISECONDS = 3000
+
+
+class Watermark:
+    def __init__(self, store: Path, writer: apsw.Connection) -> None:
+        """Sets it to where the store is, which the caller has checked with `loss`."""
+        path, (self._id, self.commits) = path_of(store), _position(writer)
+        if _read(store) != (self._id, self.commits):
+            with disk.replacing(path) as draft:
+                draft.write(_POSITION.pack(self._id, self.commits))
+        with path.open("r+b") as file:
+            self._map = mmap.mmap(file.fileno(), _POSITION.size)
+        self._flushed_at = time.monotonic()
+
+    def raise_to(self, commits: int) -> None:
+        self._map[:] = _POSITION.pack(self._id, commits)
+        if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
+            self._flush()
+
+    def close(self) -> None:
+        if not self._map.closed:
+            self._flush()
+            self._map.close()
+
+    def _flush(self) -> None:
+        self._flushed_at = time.monotonic()
+        with suppress(OSError):  # The commit is durable, and must not be reported as failed.
+            self._map.flush()
+
+
+def path_of(store: Path) -> Path:
+    return store.with_suffix(".watermark")
+
+
+def is_missing(store: Path) -> bool:
+    """Whether a store that has had commits is gone or empty."""
+    return bool(_read(store)[1]) and not (store.is_file() and store.stat().st_size)
+
+
+def loss(store: Path) -> str | None:
+    """A sentence that says how the store falls short of its watermark, if it does."""
+    id, commits = _read(store)  # First, since a host may be raising both.
+    if not commits:
+        return None
+    if is_missing(store):  # Opening an empty file would delete its write-ahead log.
+        return f"The store {store} is missing or empty, and has had {commits:,} commits."
+    with closing(apsw.Connection(str(store), apsw.SQLITE_OPEN_READWRITE)) as connection:
+        connection.set_busy_timeout(_BUSY_MILLISECONDS)
+        try:
+            found_id, found = _position(connection)
+        except apsw.CorruptError:
+            return f"The store {store} is damaged where it counts its commits."
+    if found_id != id:
+        return f"The store {store} is not the one that this home last wrote to."
+    if found < commits:
+        return f"The store {store} has gone back in time, from commit {commits:,} to {found:,}."
+    return None
+
+
+def _read(store: Path) -> tuple[bytes, int]:
+    try:
+        return _POSITION.unpack(path_of(store).read_bytes())
+    except (FileNotFoundError, struct.error):
+        return b"", 0
+
+
+def _position(connection: apsw.Connection) -> tuple[bytes, int]:
+    """Stored format 1 has none."""
+    if not connection.execute("SELECT count(*) FROM sqlite_schema WHERE name = 'position'").get:
+        return b"", 0
+    return connection.execute("SELECT id, commits FROM position").get or (b"", 0)

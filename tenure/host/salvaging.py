@@ -1,0 +1,74 @@
+"""Opens a store for the commands that must work on a damaged one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from tenure.adapters.home import HomeLock
+from tenure.host.settings import Settings
+from tenure.host.stores import STORE_FILE, Stores, open_stores, require_home
+from tenure.keeping.files import unwritable
+
+_DERIVED = {"sessions", "records", "checkpoints", "probes"}
+
+
+class Salvage(NamedTuple):
+    """A sound copy of what could be read of a SQLite file."""
+
+    file: Path
+    copy: Path
+    faults: list[str]
+    """What is wrong with the file, in sentences."""
+    is_corrupt: bool
+    is_behind: bool
+    """Events may be gone with no gap to show it, from any session."""
+
+    def install(self) -> str:
+        """Puts the copy in the file's place, and says what became of the file."""
+        from tenure.adapters.sqlite import salvage
+
+        told = "The store was made anew from what could be read."
+        if self.is_corrupt:
+            kept = self.file.with_name(f"damaged-{time.time_ns()}.db")
+            salvage.overwrite(self.file, kept)
+            told += f" The damaged file is kept as {kept}, which `tenure delete` does not reach."
+        salvage.install(self.copy, self.file)
+        return told
+
+
+@contextmanager
+def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores, Salvage | None]]:
+    """The store itself, or a `Salvage` of one that is unsound. Without the `lock`, only read it."""
+    with ExitStack() as resources:
+        found = None
+        if not settings.store:
+            require_home(settings.home)
+            if lock:
+                resources.enter_context(closing(HomeLock(settings.home)))
+            found = _salvage_if_unsound(settings.home.absolute() / STORE_FILE, resources)
+        yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
+
+
+def _salvage_if_unsound(file: Path, resources: ExitStack) -> Salvage | None:
+    from tenure.adapters.sqlite import salvage
+
+    loss, is_corrupt = salvage.loss(file), salvage.is_corrupt(file)
+    if not (loss or is_corrupt):
+        return None
+    try:
+        folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=".salvage-"))
+    except OSError as error:
+        raise unwritable(file.parent, error) from None
+    copy = Path(folder, STORE_FILE)
+    partial = set(salvage.salvage(file, copy))
+    faults = [loss] if loss else []
+    if is_corrupt:
+        tables = ", ".join(sorted(partial - _DERIVED))
+        unread = f" Some rows cannot be read, of: {tables}." if tables else ""
+        faults.append(f"The store {file} has damaged pages.{unread}")
+    return Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)
