@@ -176,6 +176,8 @@ def _words(event: Event) -> tuple[str, str]:
         case e.RECOVERY_SCANNED:
             found = [f"{n} {kind.replace('_', ' ')}" for kind, n in data.items() if n]
             return f"recovery found {', '.join(found)}", "magenta"
+        case e.TRUNCATED if "reason" in data:
+            return f"the log was {data['reason']}, so unfinished effects need confirmation", "red"
         case e.TRUNCATED:
             return f"a damaged tail was set aside: {brief(data)}", "red"
     return f"{event.type} {brief(data) if data else ''}".rstrip(), "dim"
