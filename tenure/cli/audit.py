@@ -17,7 +17,10 @@ _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", 
 
 @click.command()
 @click.option("--session", "session_id", help="Only this session's records.")
-@click.option("--decision", type=click.Choice(["allow", "deny", "undecided", "login_required"]))
+@click.option(
+    "--decision",
+    type=click.Choice(["allow", "deny", "undecided", "login_required"], case_sensitive=False),
+)
 @click.option("--last", type=click.FloatRange(0), metavar="SECONDS", help="Only recent records.")
 @json_option
 @with_runtime

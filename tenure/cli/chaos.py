@@ -39,7 +39,7 @@ _REAL = (
 @click.option("--redis", help="A Redis server for the hosts to share.")
 @click.option(
     "--backend",
-    type=click.Choice(["local", "ray"]),
+    type=click.Choice(["local", "ray"], case_sensitive=False),
     help="With ray, the hosts are gateways to a private cluster of three nodes.",
 )
 @click.option(

@@ -80,7 +80,7 @@ async def deny(
 
 @click.command()
 @_target
-@click.argument("verdict", type=click.Choice(_VERDICTS))
+@click.argument("verdict", type=click.Choice(_VERDICTS, case_sensitive=False))
 @click.option(
     "--result",
     callback=json_value,

@@ -10,7 +10,8 @@ from contextlib import aclosing
 from pathlib import Path
 
 import tenure
-from tenure.host.host import DEFAULT_AGENT, Host
+from tenure.host.agent_names import DEFAULT_AGENT
+from tenure.host.host import Host
 
 CUSTOMER = "customer-42"
 REQUEST_ID = "refund-order-7"

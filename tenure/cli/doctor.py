@@ -86,6 +86,9 @@ def _print(report: Payload) -> None:
     }
     for name, fact in facts.items():
         click.echo(plain(f"{name:<11}{fact or 'none'}"))
+    for agent, sessions in (store.get("missing_agents") or {}).items():
+        way_out = f"If it is renamed, set renamed_agents={agent}=NEW."
+        click.echo(plain(f"No host has agent {agent!r} (sessions: {sessions:,}). {way_out}"))
     click.echo()
     print_table(("CAPABILITY", "STATUS", "REQUIRED", "CAUSE"), map(_row, report["capabilities"]))
     if probes := report.get("smoke"):

@@ -42,7 +42,7 @@ def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]
     "--for",
     "operations",
     multiple=True,
-    type=click.Choice(_OPERATIONS),
+    type=click.Choice(_OPERATIONS, case_sensitive=False),
     help="What to allow: `program` is a passthrough.  [default: run]",
 )
 @click.option("--by-policy", is_flag=True, help="Only lift a revocation; policy.toml decides.")
@@ -86,7 +86,7 @@ def revoke(home: Path, name: str, command: str | None) -> None:
 @click.argument("name")
 @click.argument("command", required=False)
 @click.option("--subject", default=LOCAL, help="Who calls, such as token:NAME or tenant:NAME.")
-@click.option("--for", "operation", type=click.Choice(_OPERATIONS))
+@click.option("--for", "operation", type=click.Choice(_OPERATIONS, case_sensitive=False))
 @click.option("--spend", multiple=True, callback=amounts, metavar="UNIT=AMOUNT")
 @click.option("--resource", help="The resource of an `effect:NAME`.")
 @json_option

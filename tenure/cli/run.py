@@ -48,7 +48,7 @@ _BY_SIGNAL = 128
 @click.option("--agent", help="Which of APP's agents new sessions get.  [default: the first]")
 @click.option(
     "--policy",
-    type=click.Choice([policy.value for policy in Policy]),
+    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
     help="What happens to an input that finds its session busy.  [default: queue]",
 )
 @click.option("--jsonl", is_flag=True, help="Read and print one JSON object a line.")
@@ -81,14 +81,15 @@ def run(
         from tenure.cli.chat import chat
 
         host = Host(agents := load_app(app), settings, takes_tool_calls=True)
-        front = partial(chat, session or DEFAULT_SESSION, agent, list(agents))
+        front = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
     else:
         source, sink = claim_streams()
         host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
         form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
-        piped = Filter(form, source, sink, settings.home, agent, list(agents), place_flags())
+        names = [*agents, *host.aliases]
+        piped = Filter(form, source, sink, settings.home, agent, names, place_flags())
         front = piped.run
-    if agent is not None and agent not in agents:
+    if agent is not None and agent not in (*agents, *host.aliases):
         raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
     collect_less()
     status = asyncio.run(_host(host, front))

@@ -37,7 +37,9 @@ from tenure.turn.port import Agents
     "--listen", metavar="HOST:PORT", callback=filled, help="[default: loopback, on a free port]"
 )
 @click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
-@click.option("--backend", type=click.Choice(["local", "ray"]), help="[default: local]")
+@click.option(
+    "--backend", type=click.Choice(["local", "ray"], case_sensitive=False), help="[default: local]"
+)
 @click.option("--ray-address", metavar="HOST:PORT", help="[default: a private Ray cluster]")
 @click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")
 def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:

@@ -25,7 +25,11 @@ _wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print 
 @_session
 @click.argument("text")
 @_input_id
-@click.option("--policy", type=click.Choice([policy.value for policy in Policy]), help="If busy.")
+@click.option(
+    "--policy",
+    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
+    help="If busy.",
+)
 @click.option("--agent", help="The agent of a new session.")
 @click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
 @click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")

@@ -33,7 +33,9 @@ def token() -> None:
 
 @token.command()
 @home_option
-@click.option("--role", type=click.Choice(ROLES), default="client", show_default=True)
+@click.option(
+    "--role", type=click.Choice(ROLES, case_sensitive=False), default="client", show_default=True
+)
 @click.option("--tenant", default=DEFAULT_TENANT, show_default=True)
 @click.option("--all-tenants", is_flag=True, help="Any tenant, and the host's metrics and tree.")
 @click.option("--session", metavar="ID", help="Limit it to one session, as an end user.")

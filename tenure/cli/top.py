@@ -13,7 +13,12 @@ from tenure.kernel.errors import InvalidArgument
 
 
 @click.command()
-@click.option("--sort", type=click.Choice(list(ORDERS)), default="time", show_default=True)
+@click.option(
+    "--sort",
+    type=click.Choice(list(ORDERS), case_sensitive=False),
+    default="time",
+    show_default=True,
+)
 @with_runtime
 async def top(runtime: Runtime, sort: str) -> None:
     """Watch sessions live, and open, answer, interrupt or kill them."""

@@ -55,12 +55,17 @@ def _option(key: str, name: str, field: Any, required: bool) -> click.Option:
     are_words = choices and all(isinstance(c, str) and c.isprintable() for c in choices)
     return click.Option(
         [flag, key],
-        type=click.Choice(choices) if choices and are_words else str,
+        type=_choice(choices) if choices and are_words else str,
         metavar=None if are_words else _METAVARS.get(str(kind), "JSON"),
         multiple=kind == "array",
         required=required,
         help=f"{help} Give it once for each item.".strip() if kind == "array" else help,
     )
+
+
+def _choice(words: list[str]) -> click.Choice[str]:
+    """Case counts only where it tells two of a tool's choices apart."""
+    return click.Choice(words, case_sensitive=len(set(map(str.casefold, words))) < len(words))
 
 
 _METAVARS = {"string": "TEXT", "integer": "INTEGER", "number": "NUMBER", "array": "ITEM"}

@@ -6,12 +6,12 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from tenure import extras
+from tenure import extras, logs
 from tenure.actors.system import System
 from tenure.actors.wiring import Limits, Ports
 from tenure.api.local import Hooks, LocalService
@@ -19,6 +19,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host import erasure
+from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.meters import Meters, TimedWorkers
@@ -26,13 +27,13 @@ from tenure.host.monitor import Monitor
 from tenure.host.plan import adapters_of
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.probes import Probe
-from tenure.host.settings import Settings, load_settings
+from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.kernel.answers import Receipt
 from tenure.kernel.change import Rules
 from tenure.kernel.commands import Command
-from tenure.kernel.errors import CannotStart, InvalidArgument
+from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.supervision.supervisor import Child
 from tenure.turn.port import Agent, Agents
@@ -45,8 +46,6 @@ if TYPE_CHECKING:
     from tenure.host.tracing import Tracer
     from tenure.protocol.grants import Grant
     from tenure.protocol.stdio import Stdio
-
-DEFAULT_AGENT = "default"
 
 _PROBE_THREADS = 64
 _CHORES_SECONDS = 1.0
@@ -110,6 +109,7 @@ class Host(Hooks):
             from tenure.host import smoke
 
             self.agents[smoke.AGENT] = smoke.agent
+        self.aliases = aliases_for(self.agents, settings)
         if agents and settings.backend == "ray":
             from tenure.host.ray import Shards
 
@@ -189,9 +189,13 @@ class Host(Hooks):
         lifecycle.record(PLAN_CREATED, {"ports": self.adapters, "plugins": plugins})
 
         ports = replace(ports, writers=TimedWorkers(ports.writers, meters.latency["append"]))
-        rules = Rules(**{key: getattr(settings, key) for key in Rules._fields[1:]})
+        aliases = {} if self.shards else self.aliases
+        agents = {} if self.shards else self.agents.copy()
+        agents |= {old: agents[new] for old, new in aliases.items()}
+        set_here = {key: getattr(settings, key) for key in Rules._fields if key in DEFAULTS}
+        rules = Rules(aliases=aliases, **set_here)
         limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
-        system = self.system = System(ports, {} if self.shards else self.agents, rules, limits)
+        system = self.system = System(ports, agents, rules, limits)
         self.workers = pool("probe", _PROBE_THREADS, resources)
         """For probes and reports, which must neither wait for sessions' work nor delay it."""
         self._erase = erasure.eraser(system, settings.home, pool("eraser", 1, resources))
@@ -222,8 +226,19 @@ class Host(Hooks):
 
     async def _begin_chores(self) -> None:
         """They read a row of every session, so in a large store they go on after the start."""
-        chores = [asyncio.ensure_future(self._erase([]))]
-        await asyncio.wait(chores, timeout=_CHORES_SECONDS)
+        chores = asyncio.gather(self._erase([]), self._warn_of_missing_agents())
+        await asyncio.wait([chores], timeout=_CHORES_SECONDS)
+
+    async def _warn_of_missing_agents(self) -> None:
+        if not self.agents:
+            return
+        with suppress(TenureError):  # The store's probe reports its trouble.
+            for name, sessions in (await in_worker(self.workers, self.missing_agents)).items():
+                hint = f"No running host has it. If it is renamed, set renamed_agents={name}=NEW."
+                logs.warning("agent.missing", agent=name, sessions=sessions, hint=hint)
+
+    def missing_agents(self) -> dict[str, int]:
+        return missing_agents(self.system, self.agents, self.settings)
 
     async def _record_stop(self, error: BaseException | None = None) -> None:
         state = self.lifecycle.state.value

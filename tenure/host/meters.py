@@ -115,6 +115,8 @@ class Meters:
 
     def _turn_ended(self, key: SessionKey, event: Event) -> None:
         self.turns[event.payload["outcome"]] += 1
+        if event.payload["outcome"] == "failed":
+            _log_failure(key, event.payload)
         if began := self._running.pop(key, None):
             self.latency["turn"].add(max(0.0, event.time - began))
 
@@ -137,6 +139,13 @@ class Meters:
 def _no_recovery() -> Payload:
     classes = {kind.value: 0 for kind in RecoveryClass} | {"orphan": 0}
     return {"at": None, "seconds": 0.0, "sessions": 0, "classes": classes}
+
+
+def _log_failure(key: SessionKey, ended: Payload) -> None:
+    """An error's message may quote the user, so only its class is logged."""
+    kind = str(ended.get("error")).partition(":")[0]
+    error = kind if "traceback" in ended and kind.isidentifier() else None
+    logs.warning("turn.failed", tenant=key.tenant, session=key.id, turn=ended["turn"], error=error)
 
 
 def _log_move(key: SessionKey, event: Event) -> None:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 _CENSUS_REST = 20
 """A count of the sessions stands for this many times as long as it took."""
 
-_UNCOUNTED: Payload = dict.fromkeys(("sessions", "queued", "pending"))
+_UNCOUNTED: Payload = dict.fromkeys(("sessions", "queued", "pending", "missing_agents"))
 
 
 class HostOperations:
@@ -154,15 +154,19 @@ class HostOperations:
         if now >= self._census_due and not self._system.stopped:
             self._census_due = float("inf")
             counting: Future[None] = Future()
-            self._host.workers.submit(self._system.ports.store.census, self._counted(now, counting))
+            self._host.workers.submit(self._count, self._counted(now, counting))
             patience = self._host.settings.probe_timeout if self._census is _UNCOUNTED else 0.1
             await asyncio.wait([asyncio.wrap_future(counting)], timeout=patience)
 
+    def _count(self) -> Payload:
+        census = _census(self._system.ports.store.census())
+        return census | {"missing_agents": self._host.missing_agents()}
+
     def _counted(self, start: float, counting: Future[None]) -> Callable[..., None]:
-        def done(rows: list[tuple[str, int, int, int]], error: BaseException | None) -> None:
+        def done(census: Payload, error: BaseException | None) -> None:
             now = time.monotonic()
             self._census_due = now + min(60.0, _CENSUS_REST * (now - start))
-            self._census = _UNCOUNTED if error else _census(rows)
+            self._census = _UNCOUNTED if error else census
             counting.set_result(None)
 
         return done

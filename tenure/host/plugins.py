@@ -48,7 +48,7 @@ class Plugin(NamedTuple):
 
 def find_plugins(settings: Settings) -> list[Plugin]:
     """Imports none of them, so that two which conflict cannot have done any harm."""
-    if settings.plugins == ("none",):
+    if [name.lower() for name in settings.plugins] == ["none"]:
         return []
     found, wanted = sorted(_installed()), {_normal(name) for name in settings.plugins}
     if missing := wanted - {plugin.distribution for plugin in found}:

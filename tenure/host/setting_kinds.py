@@ -22,7 +22,24 @@ def whole(least: int = 1, most: int | None = None) -> CoreSchema:
 
 
 def one_of(*choices: str) -> CoreSchema:
-    return schema.literal_schema(list(choices))
+    """The choices are in lower case, and are read in any."""
+    return schema.no_info_before_validator_function(_lowered, schema.literal_schema(list(choices)))
+
+
+def renames(pairs: tuple[str, ...]) -> dict[str, str]:
+    """From old names to new ones."""
+    found: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = (part.strip() for part in pair.partition("="))
+        if not (old and new) or found.setdefault(old, new) != new:
+            raise ValueError("write each old name once, as OLD=NEW with no spaces")
+    if again := sorted(found.keys() & set(found.values())):
+        raise ValueError(f"{again[0]!r} is both an old name and a new one; give the latest name")
+    return found
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _then(kind: CoreSchema, check: Callable[[Any], object]) -> CoreSchema:
@@ -83,5 +100,6 @@ WORDS = schema.no_info_before_validator_function(
     _words, schema.tuple_schema([TEXT], variadic_item_index=0)
 )
 ENDPOINTS = _then(WORDS, _endpoints)
+RENAMES = _then(WORDS, lambda pairs: pairs if renames(pairs) else ())
 WEB_ADDRESS = _then(TEXT, lambda url: _address(url, "http", "https"))
 RAY_HEAD = _then(TEXT, _ray_head)

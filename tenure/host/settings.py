@@ -63,6 +63,9 @@ class Settings:
     archives: Path | None = _setting(
         None, kinds.PLACE, "A folder that events are copied to before they are pruned."
     )
+    renamed_agents: tuple[str, ...] = _setting(
+        (), kinds.RENAMES, "OLD=NEW pairs. Sessions stored under the name OLD are run by agent NEW."
+    )
     policy: str = _setting(
         "queue",
         kinds.one_of("queue", "reject", "interrupt", "coalesce"),

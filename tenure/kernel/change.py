@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal, NamedTuple, TypeAlias
 
 from tenure.kernel import events as e
@@ -23,6 +24,8 @@ class Rules(NamedTuple):
     coalesce_max: int = 256
     coalesce_quiet: float = 0.0
     approvals: str = "ask"
+    aliases: Mapping[str, str] = MappingProxyType({})
+    """Those of `agents` that are only other names, each with the agent that answers to it."""
 
 
 class AttemptSpec(NamedTuple):

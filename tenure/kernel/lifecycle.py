@@ -20,15 +20,17 @@ from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
 
 
 def create(change: Change, command: Create, extra: Payload | None = None) -> None:
-    session, agents = change.session, change.rules.agents
+    session, aliases = change.session, change.rules.aliases
+    asked = command.agent and aliases.get(command.agent, command.agent)
     if session.about:
-        if command.agent not in (None, session.agent):
+        if asked not in (None, aliases.get(session.agent, session.agent)):
             raise Conflict(
                 f"Session {session.key.id!r} belongs to agent {session.agent!r}.",
                 f"Use a new session for agent {command.agent!r}.",
             )
         return
-    agent = command.agent or next(iter(agents), None)
+    agents = [name for name in change.rules.agents if name not in aliases]
+    agent = asked or next(iter(agents), None)
     if agent not in agents and extra is None:
         if not agents:
             raise DependencyUnavailable("No host that runs an agent is up.", "Start one.")

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import click
 import pytest
 
 import tenure
+from tenure.cli import main
+from tenure.extensions.broker.policy import read_policy
 from tenure.host.settings import DEFAULTS, env_example, load_settings
 from tests.conftest import ROOT
 
@@ -94,3 +97,37 @@ def test_the_env_example_gives_the_defaults_when_it_is_uncommented():
 def test_a_default_that_is_given_gives_the_same_settings_to_the_letter():
     given = {key: value for key, value in DEFAULTS.items() if value is not None}
     assert repr(vars(load_settings(given))) == repr(vars(load_settings({})))
+
+
+def test_a_choice_is_read_whatever_its_case(monkeypatch):
+    Path("tenure.toml").write_text('policy = "Coalesce"')
+    monkeypatch.setenv("TENURE_APPROVALS", "DENY")
+    settings = load_settings({"backend": " Local"})
+    assert (settings.policy, settings.approvals, settings.backend) == ("coalesce", "deny", "local")
+    with pytest.raises(tenure.CannotStart, match="'queue', 'reject'"):
+        load_settings({"policy": "Merge"})
+
+
+def test_a_choice_in_the_policy_file_is_read_whatever_its_case():
+    Path("policy.toml").write_text(
+        'deny = [{operation = "Run"}]\ncredentials.store = "File"\n'
+        'resources.bank = {url = "https://bank.test", guarantees = ["Lookup"]}'
+    )
+    policy = read_policy(Path())
+    assert (policy.deny[0].operation, policy.credentials.store) == (["run"], "file")
+    assert policy.resources["bank"].guarantees == ["lookup"]
+
+
+def test_every_choice_of_every_command_is_read_whatever_its_case():
+    def choices(command):
+        yield from (each for each in command.params if isinstance(each.type, click.Choice))
+        if isinstance(command, click.Group):
+            context = click.Context(command)
+            for name in command.list_commands(context):
+                yield from choices(command.get_command(context, name))
+
+    found = list(choices(main.tenure))
+    assert {"policy", "verdict", "role", "operation"} <= {each.name for each in found}
+    for each in found:
+        for choice in each.type.choices:
+            assert each.type.convert(choice.swapcase(), each, None) == choice, each.name

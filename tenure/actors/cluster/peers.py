@@ -34,7 +34,8 @@ class Peers:
     def __init__(self, system: System, cluster: Cluster) -> None:
         self._system, self._cluster, self._ports = system, cluster, system.ports
         name = cluster.name or system.host[:8]
-        self.roster = Roster(system.host, Profile(name, list(system.rules.agents), cluster.spread))
+        agents, aliases = list(system.rules.agents), list(system.rules.aliases)
+        self.roster = Roster(system.host, Profile(name, agents, cluster.spread, aliases=aliases))
         self._links = Links(system.host, self._hear, self._missed)
         self.watching = Watching(system.ports.scheduler, system.feed, self._links, self.roster)
         self._calls: dict[str, dict[int, Callable[[Json], None]]] = {}

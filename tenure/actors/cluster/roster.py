@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import blake2b
 from math import inf
@@ -28,6 +28,8 @@ class Profile(NamedTuple):
     spread: bool
     """Sessions are spread evenly over such hosts, not left where they were first sent."""
     draining: bool = False
+    aliases: Sequence[str] = ()
+    """Those of `agents` that another agent stands in for, unless some host has the real one."""
 
 
 class Roster:
@@ -56,11 +58,14 @@ class Roster:
         """The host that the session should move to, or None if this one will do."""
         mine = self.profile
         able_here = _able(mine, agent)
-        if (able_here and not mine.spread) or not self.others:
+        if (able_here and not mine.spread and agent not in mine.aliases) or not self.others:
             return None
         able = {host: each for host, each in self.others.items() if _able(each, agent)}
         if able_here:
             able[self.host] = mine
+        able = {host: each for host, each in able.items() if agent not in each.aliases} or able
+        if self.host in able and not mine.spread:
+            return None
         # Rendezvous hashing: a host that joins or leaves moves no more than its own share.
         best = max(able, key=lambda host: _weight(able[host].name, host, key), default=self.host)
         return None if best == self.host else best

@@ -26,6 +26,10 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _any_case(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: word if (word := str(value).lower()) in choices else value)
+
+
 def _pattern(text: str) -> str:
     # A pattern that can never match would quietly switch a deny rule off.
     if not text or text != text.strip() or "," in text:
@@ -76,6 +80,7 @@ _SubjectPattern = Annotated[_Pattern, AfterValidator(_subject_pattern)]
 _T = TypeVar("_T")
 _OneOrMore = Annotated[list[_T], Field(min_length=1), BeforeValidator(_listed)]
 _Reference = Annotated[str, AfterValidator(_reference)]
+_Operation = Annotated[Operation, _any_case(*get_args(Operation))]
 _Seconds = Annotated[float, Field(gt=0)]
 
 
@@ -83,7 +88,7 @@ class _Rule(Table):
     subject: _OneOrMore[_SubjectPattern] = ["*"]
     command: _OneOrMore[_CommandPattern] = ["*"]
     resource: _OneOrMore[Annotated[_Pattern, _declared("resources")]] = ["*"]
-    operation: _OneOrMore[Operation] = list(get_args(Operation))
+    operation: _OneOrMore[_Operation] = list(get_args(Operation))
 
     def names(self, subjects: Iterable[str]) -> bool:
         return any(_matches(subject, self.subject) for subject in subjects)
@@ -99,7 +104,7 @@ class _Rule(Table):
 class _Allow(_Rule):
     subject: _OneOrMore[_SubjectPattern]
     command: _OneOrMore[_CommandPattern]
-    operation: _OneOrMore[Operation] = ["run", "build"]
+    operation: _OneOrMore[_Operation] = ["run", "build"]
     limit: dict[str, Annotated[float, Field(ge=0)]] = {}
     consent: _Seconds | None = None
     approvers: _OneOrMore[Annotated[_Pattern, AfterValidator(_approver_pattern)]] | None = None
@@ -122,7 +127,7 @@ class Resource(Table):
     """Something protected. Tenure hands out its address and credential only on admission."""
 
     url: SecureUrl
-    guarantees: list[Guarantee] = []
+    guarantees: list[Annotated[Guarantee, _any_case(*get_args(Guarantee))]] = []
     login: Annotated[Name, _declared("logins")] | None = None
     scope: str | None = None
     secret: _Reference | None = None
@@ -164,7 +169,7 @@ class Catalogue(Table):
 
 
 class _Credentials(Table):
-    store: str = "keyring"
+    store: Annotated[str, _any_case("keyring", "file")] = "keyring"
 
 
 class _Limits(Table):

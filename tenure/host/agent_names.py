@@ -1,0 +1,50 @@
+"""Matches the agents' names that sessions are stored under to the agents that hosts have."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable
+
+from tenure.actors.system import System
+from tenure.host.lifecycle import STARTED
+from tenure.host.setting_kinds import renames
+from tenure.host.settings import Settings
+from tenure.ports.store import Store
+
+DEFAULT_AGENT = "default"
+
+_BUILT_IN = "tenure.tools", "tenure.probe"
+_HOST_LOG_READ = 10_000
+
+
+def aliases_for(agents: Collection[str], settings: Settings) -> dict[str, str]:
+    """The other names that these agents answer to: `default` for the first, and their old ones."""
+    first = {DEFAULT_AGENT: own[0]} if (own := _of_users(agents)) else {}
+    wanted = first | renames(settings.renamed_agents)
+    return {old: new for old, new in wanted.items() if old not in agents and new in agents}
+
+
+def missing_agents(system: System, agents: Collection[str], settings: Settings) -> dict[str, int]:
+    """The stored agents that no running host has, each with its count of open sessions. It blocks.
+
+    If no host runs any agent, the last one that did stands in.
+    """
+    store, peers = system.ports.store, system.peers
+    others = list(peers.roster.others.values()) if peers else []
+    elsewhere = [name for profile in others for name in profile.agents]
+    if not _of_users([*agents, *elsewhere]) and not (agents := _at_last_start(store)):
+        return {}
+    known = {*agents, *aliases_for(agents, settings), *elsewhere, *_BUILT_IN}
+    return {name: count for name, count in sorted(store.agents().items()) if name not in known}
+
+
+def _of_users(agents: Iterable[str]) -> list[str]:
+    return [name for name in agents if name not in _BUILT_IN]
+
+
+def _at_last_start(store: Store) -> list[str]:
+    for _, body in reversed(store.host_log(_HOST_LOG_READ)):
+        event = json.loads(body)
+        if event["type"] == STARTED and (agents := _of_users(event["payload"]["agents"])):
+            return agents
+    return []
