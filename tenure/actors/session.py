@@ -24,8 +24,8 @@ from tenure.kernel import turns, views
 from tenure.kernel.change import AttemptSpec, Change, Signal
 from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
-from tenure.kernel.events import Payload
-from tenure.kernel.model import RowKey
+from tenure.kernel.events import TURN_RELEASED, Payload
+from tenure.kernel.model import RowKey, TurnState
 from tenure.kernel.states import COMPLETED
 from tenure.ports.world import Cancellable
 from tenure.supervision.actor import Actor, Killed
@@ -59,7 +59,7 @@ class SessionActor(Actor):
         self._held: deque[Request[Ask]] = deque()
         self._busy = True
         self._recover: c.Recover | None = None
-        self._wants_slot = self._winding_down = self._leaving = False
+        self._wants_slot = self._suspect = self._winding_down = self._leaving = False
         self._placement: Placement | None = None
         self._post: Post | None = None
         self._committing: tuple[Write, Change, _Replies] | None = None
@@ -246,8 +246,8 @@ class SessionActor(Actor):
         """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
         session, slots = change.session, self._system.slots
         if session.turn and session.turn.attempt:
-            if session.turn.alone and not session.turn.deaths:
-                slots.acquit(self._key)
+            if self._suspect:
+                self._review(change, session.turn)
             return
         ready_at = turns.ready_at(session)
         if ready_at and ready_at > change.now and self._tenancy:
@@ -258,14 +258,25 @@ class SessionActor(Actor):
         ready = ready and not (self._placement and self._placement.better_host())
         if not (ready and self._wants_slot):
             slots.give_back(self._key)
-        alone = turns.must_run_alone(session)
+        self._suspect = turns.is_suspect(session)
         # A cancelled turn has only to clean up, which must not wait behind other turns.
-        exempt = session.turn and session.turn.cancelling and not (alone or slots.closed)
+        exempt = session.turn and session.turn.cancelling and not (self._suspect or slots.closed)
         if exempt:
             slots.give_back(self._key)
-        self._wants_slot = ready and not exempt and not slots.take(self._key, alone=alone)
+        deaths = session.turn.deaths if session.turn else 0
+        self._wants_slot = ready and not exempt and not slots.take(self._key, deaths)
         if ready and not self._wants_slot:
-            decide(change, c.Run(alone))
+            decide(change, c.Run(self._suspect and slots.quarantine.is_alone(self._key)))
+
+    def _review(self, change: Change, turn: TurnState) -> None:
+        """A running suspect leaves the quarantine with a result, or is released by it."""
+        quarantine = self._system.slots.quarantine
+        if quarantine.take_release(self._key) and turn.deaths:
+            forgiven = {"turn": turn.number, "deaths": turn.deaths - 1}
+            decide(change, c.Mark(turn.attempt, TURN_RELEASED, forgiven))
+        self._suspect = turns.is_suspect(change.session)
+        if not self._suspect:
+            quarantine.leave(self._key)
 
     # ---- Committing, then acting ----
 

@@ -61,7 +61,7 @@ class System:
         self.reader = Reader(ports.store, ports.blobs)
         self.feed = Feed()
         self.directory = Directory(ports, self._session_actor)
-        self.slots = Slots(limits.max_active, self.directory.wake)
+        self.slots = Slots(limits.max_active, ports.scheduler, self.directory.wake)
         self.journal = Journal(self._settled, self._store_changed)
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.waiting = WaitingTurns(limits.max_waiting)

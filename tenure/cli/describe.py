@@ -130,6 +130,8 @@ def _words(event: Event) -> tuple[str, str]:
             return f"{turn} started", "bold"
         case e.TURN_RESUMED:
             return f"{turn} resumed", ""
+        case e.TURN_RELEASED:
+            return f"{turn} released from quarantine", ""
         case e.TURN_SUSPENDED:
             return f"{turn} suspended ({data['reason']})", "dim"
         case e.TURN_CANCELLING:

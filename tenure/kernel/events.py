@@ -68,6 +68,7 @@ BACKPRESSURE = "session.queue.backpressure"
 TURN_STARTED = "turn.started"
 TURN_SUSPENDED = "turn.suspended"
 TURN_RESUMED = "turn.resumed"
+TURN_RELEASED = "turn.released"
 TURN_CANCELLING = "turn.cancelling"
 TURN_REORDERED = "turn.reordered"
 TURN_CLOCK_READ = "turn.clock_read"
@@ -114,6 +115,7 @@ _INTERNAL = frozenset(
         TURN_STARTED,
         TURN_SUSPENDED,
         TURN_RESUMED,
+        TURN_RELEASED,
         TURN_CANCELLING,
         TURN_REORDERED,
         TURN_CLOCK_READ,

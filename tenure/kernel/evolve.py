@@ -191,6 +191,11 @@ def _orphaned(session: SessionState, event: Event) -> None:
         session.turn.deaths = event.payload["deaths"]
 
 
+def _released(session: SessionState, event: Event) -> None:
+    assert session.turn
+    session.turn.alone, session.turn.deaths = False, event.payload["deaths"]
+
+
 def _cancelling(session: SessionState, event: Event) -> None:
     assert session.turn
     session.turn.cancelling = event.payload["reason"]
@@ -251,6 +256,7 @@ _FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.TURN_STARTED: _attempted,
     e.TURN_RESUMED: _attempted,
     e.TURN_SUSPENDED: _suspended,
+    e.TURN_RELEASED: _released,
     e.TURN_CANCELLING: _cancelling,
     e.TURN_ENDED: _ended,
     e.TURN_INHERITED: _inherited,

@@ -22,6 +22,8 @@ from tenure.kernel.states import (
 CLOSED_REASON = "The session was closed."
 DEATHS_TO_ISOLATE = 2
 DEATHS_TO_FAIL = 5
+DEATHS_MAX = 20
+"""A turn fails after so many even if it never ran apart from the other suspects."""
 
 _OF_A_CANCEL = ("cleanup", "refused")
 
@@ -40,7 +42,7 @@ def ready_at(session: SessionState) -> float | None:
     return None
 
 
-def must_run_alone(session: SessionState) -> bool:
+def is_suspect(session: SessionState) -> bool:
     return bool(session.turn and session.turn.deaths >= DEATHS_TO_ISOLATE)
 
 
@@ -164,7 +166,7 @@ def after_death(change: Change) -> None:
     assert turn
     if session.state is DRAINING or turn.cancelling:
         cancel(change, CLOSED_REASON)
-    if session.turn is None or turn.deaths < DEATHS_TO_FAIL or not turn.alone:
+    if session.turn is None or turn.deaths < (DEATHS_TO_FAIL if turn.alone else DEATHS_MAX):
         return
     if turn.cancelling:
         _end_uncleanly(change)
@@ -172,8 +174,9 @@ def after_death(change: Change) -> None:
         # At the crash limit, a turn with an open question is suspended until the answer.
         change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "waiting"})
     else:
+        who = "The turn" if turn.alone else "The turn, or one that ran beside it,"
         error = (
-            f"The turn took its actor or process down {turn.deaths} times in a row with no new "
+            f"{who} took its actor or process down {turn.deaths} times in a row with no new "
             "result. Mend the agent, then retry the turn."
         )
         end(change, "failed", {"error": error})

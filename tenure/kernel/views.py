@@ -103,6 +103,11 @@ def waiting_for(session: SessionState) -> str:
             if row["kind"] == "approval":
                 return f"A person to approve or deny {row['name']!r} ({id})."
             return f"A person to say whether effect {row['name']!r} took place ({id})."
+    if turns.ready_at(session) == 0 and turns.is_suspect(session):
+        return (
+            f"Its round in quarantine, and a free slot: turn {turn.number} was running in "
+            f"{turn.deaths} crashes, and such turns resume in groups until the cause is found."
+        )
     if turns.ready_at(session) == 0:
         return f"A free slot on a host that runs agent {session.agent!r}."
     for call in session.calls.values():

@@ -39,6 +39,7 @@ const ENTRIES = {
   "session.queue.backpressure": (p) => ({ text: `Queue full at ${p.limit}`, tone: "warn" }),
   "turn.started": (p) => ({ text: `Turn ${p.turn} started` }),
   "turn.resumed": (p) => ({ text: `Turn ${p.turn} resumed` }),
+  "turn.released": (p) => ({ text: `Turn ${p.turn} released from quarantine` }),
   "turn.suspended": (p) => ({ text: `Turn ${p.turn} suspended`, note: p.reason }),
   "turn.cancelling": (p, { actor }) => ({
     text: `Turn ${p.turn} told to stop${by(actor)}`,
