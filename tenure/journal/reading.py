@@ -32,7 +32,10 @@ from tenure.kernel.turns import unpromoted
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, Head, Store
 
-PAGE_BYTES = 8 * 1024 * 1024
+PAGE_BYTES = 256 * 1024
+"""A reader that stalls holds a page, which ends with the event that passes this."""
+
+_FIRST_READ = 32
 
 
 class Reader:
@@ -61,7 +64,7 @@ class Reader:
 
     def events(self, key: SessionKey, after: int) -> list[Event]:
         """The next page of events. It is empty at the tail."""
-        page = self.store.events(key, after, loading.PAGE)
+        page = self.store.events(key, after, _FIRST_READ)
         if not page and after != (tail := self.store.head(key).last_seq):
             if after > tail:
                 raise Conflict(
@@ -69,8 +72,12 @@ class Reader:
                     f"Resume from seq {tail} or earlier.",
                 )
             # A commit may have landed between the two reads.
-            if not (page := self.store.events(key, after, loading.PAGE)):
+            if not (page := self.store.events(key, after, _FIRST_READ)):
                 raise codec.damaged(key, after + 1, "is missing")
+        if len(page) == _FIRST_READ:  # Their sizes say how many more are worth reading.
+            fit = PAGE_BYTES * _FIRST_READ // (1 + sum(len(each.body) for each in page))
+            if (more := min(fit, loading.PAGE) - _FIRST_READ) > 0:
+                page = [*page, *self.store.events(key, page[-1].seq, more)]
         events, size = [], 0
         for sealed in page:
             body = codec.body_of(key, sealed, self.blobs)
