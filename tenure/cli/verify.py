@@ -123,9 +123,9 @@ def _mend(store: Store, blobs: Blobs, key: SessionKey) -> str:
     told = "Events {} to {} were set aside.".format(*release.set_aside)
     if release.state_kept:
         return f"{told} Its state was kept, from a checkpoint."
-    if release.set_aside[0] == 1:
-        return f"{told} It starts afresh. {_FORGOTTEN}"
     dropped = f" Inputs dropped: {', '.join(release.dropped)}." if release.dropped else ""
+    if release.set_aside[0] == 1:
+        return f"{told} It starts afresh, and keeps only the ids of its inputs.{dropped}"
     return f"{told} It goes on from before them, and its effects need confirmation.{dropped}"
 
 

@@ -56,8 +56,10 @@ def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> _Release
     if checkpointed:
         rows = [[*at, row] for at, row in (stored | checkpointed.session.rows).items()]
         change.emit(e.SNAPSHOT, {"session": dump(checkpointed.session), "rows": rows})
-    else:
+    elif sound.session.about:
         dropped = _truncate(change, lost, _admissions(store, blobs, key, lost, stored))
+    else:
+        dropped = _start_afresh(change, lost, stored)
     after = Head(head.epoch + 1, change.session.seq)
     write = Write(key, uuid4().hex, head, after, change.events, set_aside=lost)
     _replace_derived(store, blobs, change.session, write)
@@ -89,13 +91,22 @@ def _truncate(change: Change, lost: tuple[int, int], admissions: list[Payload]) 
     """Each input that was admitted in the lost part gets an outcome, and keeps its id taken."""
     change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
     dropped = []
-    for about in admissions if change.session.about else ():
+    for about in admissions:
         if not change.row(INPUTS, input_id := about["input_id"]):
             queued = {"policy": "queue", "receipt": {"status": "queued"}}
             change.emit(e.INPUT_ADMITTED, about | queued)
             change.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
             dropped.append(input_id)
     return dropped
+
+
+def _start_afresh(change: Change, lost: tuple[int, int], rows: dict[RowKey, Payload]) -> list[str]:
+    """With its first event the session is gone. Only the ids of its inputs stay taken."""
+    change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+    inputs = {id: row for (table, id), row in rows.items() if table == INPUTS}
+    kept = [[INPUTS, id, {"outcome": "dropped", "ended": lost[1]} | inputs[id]] for id in inputs]
+    change.emit(e.SNAPSHOT, {"session": dump(change.session), "rows": kept})
+    return [id for id, row in inputs.items() if "ended" not in row]
 
 
 def _admissions(

@@ -133,9 +133,13 @@ async def test_damage_behind_a_checkpoint_costs_history_and_no_state(reopen, run
 
 async def test_a_session_whose_first_event_is_damaged_can_start_afresh(reopen, run, sql):
     sql("DELETE FROM checkpoints")
-    damage(sql, "session.created", 0)
-    assert run("verify", "--repair")[0] == 0
+    sql("UPDATE events SET body = x'00' WHERE seq = 1")
+    status, told = run("verify", "--repair")
+    assert status == 0 and "Inputs dropped: ask, later." in told
     async with reopen() as runtime:
+        for id, text, outcome in [("a", "two", "succeeded"), ("b", "later", "dropped")]:
+            assert (await runtime.session(id).send(text, input_id=text)).duplicate
+            assert (await runtime.session(id).result(text)).outcome == outcome
         assert await output_of(runtime.session("a"), "four") == ["four"]
     assert run("verify")[0] == 0
 
