@@ -17,7 +17,7 @@ from tenure.keeping.files import unwritable
 _DERIVED = {"sessions", "records", "checkpoints", "probes"}
 
 
-class Salvage(NamedTuple):
+class _Salvage(NamedTuple):
     """A sound copy of what could be read of a SQLite file."""
 
     file: Path
@@ -42,8 +42,8 @@ class Salvage(NamedTuple):
 
 
 @contextmanager
-def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores, Salvage | None]]:
-    """The store itself, or a `Salvage` of one that is unsound. Without the `lock`, only read it."""
+def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores, _Salvage | None]]:
+    """The store, or a salvaged copy if it is unsound. Without the `lock`, one may only read."""
     with ExitStack() as resources:
         found = None
         if not settings.store:
@@ -54,7 +54,7 @@ def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores
         yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
 
 
-def _salvage_if_unsound(file: Path, resources: ExitStack) -> Salvage | None:
+def _salvage_if_unsound(file: Path, resources: ExitStack) -> _Salvage | None:
     from tenure.adapters.sqlite import salvage
 
     loss, is_corrupt = salvage.loss(file), salvage.is_corrupt(file)
@@ -71,4 +71,4 @@ def _salvage_if_unsound(file: Path, resources: ExitStack) -> Salvage | None:
         tables = ", ".join(sorted(partial - _DERIVED))
         unread = f" Some rows cannot be read, of: {tables}." if tables else ""
         faults.append(f"The store {file} has damaged pages.{unread}")
-    return Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)
+    return _Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)

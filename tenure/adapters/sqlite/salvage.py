@@ -6,7 +6,7 @@ missing, which is damage that the journal knows how to find and to repair.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -88,7 +88,7 @@ def _copy(
     target: apsw.Connection,
     table: str,
     where: str = "",
-    parameters: Sequence[str] = (),
+    parameters: apsw.SQLiteValues = (),
 ) -> bool:
     """Reads forwards, and if damage stops that, backwards. True if nothing stopped it."""
     for backwards in (False, True):
