@@ -71,7 +71,7 @@ def _why_not(capability: AbstractCapability[Any]) -> str | None:
 
 
 class _Marks:
-    """Checks the names in `read_only` and `idempotent` as soon as the agent's tools are known."""
+    """Checks the names that the options give as soon as the agent's tools are known."""
 
     def __init__(
         self, agent: AbstractAgent[Any, Any], options: Options, run: dict[str, Any], installed: bool
@@ -95,7 +95,8 @@ class _Marks:
             or any(each.get_toolset() for each in given)
         )
         are_known = not installed and all(isinstance(each, ai.FunctionToolset) for each in toolsets)
-        self._waits = not (may_vary or are_known) and bool(options.read_only or options.idempotent)
+        has_marks = bool(options.read_only or options.idempotent or options.user_approves)
+        self._waits = has_marks and not (may_vary or are_known)
         if are_known and not may_vary:
             options.check_tools(self._names)
 
