@@ -48,7 +48,6 @@ class Connections:
         self._write_lock = threading.Lock()
         self._readers: list[apsw.Connection] = []
         self._closed = False
-        self._watermark: watermark.Watermark | None = None
         try:
             if loss := watermark.loss(path):
                 raise CannotStart(loss, _AFTER_A_LOSS)
@@ -168,9 +167,8 @@ class Connections:
         if version == 0 or (migrate and version < len(STEPS)):
             self._apply_steps()
         writer.execute(COMMITS.read_text("utf-8"))
-        if migrate:
-            with self.writing():
-                self._watermark = watermark.Watermark(self.path, writer)
+        with self.writing():
+            self._watermark = watermark.reset(self.path, writer) if migrate else None
 
     def _apply_steps(self) -> None:
         """Migrates in one transaction, from the version that it finds once it has the lock."""

@@ -25,9 +25,8 @@ _POSITION = struct.Struct("<16sQ")
 _BUSY_MILLISECONDS = 3000
 
 
-class Watermark:
+class _Watermark:
     def __init__(self, store: Path, writer: apsw.Connection) -> None:
-        """Sets it to where the store is, which the caller has checked with `loss`."""
         path, (self._id, self.commits) = path_of(store), _position(writer)
         if _read(store) != (self._id, self.commits):
             with disk.replacing(path) as draft:
@@ -50,6 +49,11 @@ class Watermark:
         self._flushed_at = time.monotonic()
         with suppress(OSError):  # The commit is durable, and must not be reported as failed.
             self._map.flush()
+
+
+def reset(store: Path, writer: apsw.Connection) -> _Watermark:
+    """Opens the watermark, and sets it to where the store is. Check for a `loss` first."""
+    return _Watermark(store, writer)
 
 
 def path_of(store: Path) -> Path:
