@@ -180,6 +180,24 @@ async def test_the_pin_of_an_unfinished_tool_call_goes_with_its_session():
     assert [pin.name for pin in pins.iterdir()] == ["2"]
 
 
+async def test_sessions_that_another_host_owns_are_deleted_through_it(postgres_url, monkeypatch):
+    monkeypatch.setenv("TENURE_STORE", postgres_url)
+    async with tenure.open(clerk) as owner, Host({}, load_settings({})) as gateway:
+        await output_of(owner.session(ANN), "delegate delegate say private")
+        assert await gateway.runtime().session(ANN).delete() == tenure.Deletion(3)
+        assert traces("postgres", ANN, "private") == []
+        assert await output_of(owner.session(ANN), "say") == 1
+
+
+async def test_a_session_whose_whole_log_is_damaged_can_be_deleted():
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), "say private")
+    with closing(apsw.Connection(".tenure/tenure.db")) as database:
+        database.execute("PRAGMA secure_delete = on; UPDATE events SET checksum = 0").fetchall()
+    await command("delete", ANN)
+    assert files_with(ANN, "private") == []
+
+
 # ---- Erasure that is pending ----
 
 
