@@ -28,6 +28,13 @@ PASSES_MAX = 20
 _LOOK_SECONDS = 0.05
 
 
+async def shielded(deleting: Awaitable[Deletion]) -> Deletion:
+    """A deletion goes on if its caller leaves. Its refusal then has no one to hear it."""
+    task = asyncio.ensure_future(deleting)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return await asyncio.shield(task)
+
+
 async def delete_session(
     system: System, ask: Ask, erase: Erase, key: SessionKey, deleting: Awaitable[object]
 ) -> Deletion:

@@ -76,7 +76,7 @@ class LocalService:
         with self.hooks.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is c.Control and command.verb == "delete":
-                return await asyncio.shield(self._delete(key, reply))
+                return await deleting.shielded(self._delete(key, reply))
             try:
                 answer = await reply
             except (DependencyUnavailable, RateLimited) as refusal:
@@ -100,7 +100,7 @@ class LocalService:
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.tenant(checks.name(tenant, "A tenant's name"))
-        return await asyncio.shield(self._delete_tenant(tenant))
+        return await deleting.shielded(self._delete_tenant(tenant))
 
     async def result(self, session_id: str, input_id: str) -> Result:
         input_id = checks.name(input_id, "input_id")
