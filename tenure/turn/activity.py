@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 
 class Activity:
+    is_idle: Callable[[Task], bool] | None = None
+    """Set by an integration: whether a task of its framework only waits for the turn's others."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._now = attempt, attempt.runner.now
         self.calls: dict[OpenCall, None] = {}
@@ -135,6 +138,13 @@ class Activity:
                 self._check_again(task, waiter)
             del self._unchecked[task]
         return False
+
+    def has_work_of_its_own(self) -> bool:
+        """As `in_own_code`, but for the tasks that a framework knows to be idle."""
+        if self.is_idle is None:
+            return self.in_own_code()
+        tasks = (task for task in self._unchecked if not task.done())
+        return not all(self.waits_for_the_turn(task) or self.is_idle(task) for task in tasks)
 
     def waits_for_the_turn(self, task: Task) -> bool:
         if internals.waiter_of(task) in self.waiters:

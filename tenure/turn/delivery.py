@@ -256,7 +256,7 @@ class Delivery:
         at_work = activity.busy or not all(run.may_park for run in attempt.effects)
         if at_work or not activity.calls or attempt.cancelling or attempt.cancelled:
             return
-        needed = SUSPEND_OWN_CODE_AFTER if activity.in_own_code() else SUSPEND_AFTER
+        needed = SUSPEND_OWN_CODE_AFTER if activity.has_work_of_its_own() else SUSPEND_AFTER
         left = needed - (attempt.runner.now() - self._nudged_at)
         if left > 0:
             self._look_again(min(left, _LOOK_EVERY))

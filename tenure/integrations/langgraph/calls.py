@@ -25,7 +25,7 @@ from langgraph.types import Command, TimeoutPolicy
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Work
-from tenure.integrations.langgraph import threads, values
+from tenure.integrations.langgraph import threads, upgrade, values
 from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
 from tenure.integrations.langgraph.interrupts import Write, _Questions
 from tenure.integrations.langgraph.scope import (
@@ -100,7 +100,9 @@ class _Call:
                 raise
             extras = await self._take_extras()
             if values.is_interrupt(outcome):
+                await upgrade.read_notes(self.conversation)
                 await self._questions.ask(outcome)
+                await upgrade.read_notes(self.conversation)
             else:
                 finished[path] = {"outcome": outcome, "writes": extras.get("writes", [])}
         if writes := finished[path]["writes"]:

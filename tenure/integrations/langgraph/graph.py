@@ -22,7 +22,7 @@ from langgraph.types import Command
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
-from tenure.integrations.langgraph import hooks, memory, survey, threads, values
+from tenure.integrations.langgraph import hooks, memory, survey, threads, upgrade, values
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
@@ -136,7 +136,9 @@ class _Run:
                         await kept.record(state)
                         if self._is_chat and "messages" in state:
                             noted = len(state["messages"])
-                            await conversation.note(partial(values.dump, state["messages"]))
+                            await upgrade.note(
+                                conversation, partial(values.dump, state["messages"])
+                            )
         if self._is_chat and (
             conversation.is_from_first_release or len(state["messages"]) != noted
         ):

@@ -19,7 +19,7 @@ from langgraph.pregel._call import identifier
 from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.context import setting
-from tenure.integrations.langgraph import memory, survey, threads
+from tenure.integrations.langgraph import memory, sends, survey, threads
 from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
@@ -83,7 +83,7 @@ class _Recorder:
         if isinstance(node.bound, ToolNode):
             run = partial(run_tool_node, node, self._facts[name])
         elif isinstance(node.bound, CompiledStateGraph):
-            run = partial(_subgraph, node.bound)
+            run = partial(_subgraph, name, node.bound)
         else:
             run = around(partial(self._own_node, name, node))
         bound = _Recorded(node.bound, partial(self._task, run))
@@ -124,7 +124,8 @@ class _Recorder:
         is_step = name in scope.step_nodes or facts.is_ready_made
         call.is_effect = name in scope.effect_nodes or not is_step
         call.updates_state = call.is_effect
-        call.counts_tokens, call.timeout = not call.is_effect, node.timeout
+        call.counts_tokens = not call.is_effect
+        call.timeout = sends.timeout_sent(config) or node.timeout
         call.handles_errors = bool(node.retry_policy or node.error_handler_node)
         return await call.output()
 
@@ -144,7 +145,8 @@ class _Recorder:
         return branch._replace(path=_Recorded(branch.path, route)).run(**writer.kwargs)
 
 
-async def _subgraph(graph: Graph, state: Any, config: RunnableConfig) -> Any:
+async def _subgraph(name: str, graph: Graph, state: Any, config: RunnableConfig) -> Any:
+    survey.check_subgraph_timeout(name, sends.timeout_sent(config))
     keys, scope = graph.output_channels, here()
     outputs = [keys] if isinstance(keys, str) else keys
     scope = replace(scope, lasting=tuple(each.through(outputs) for each in scope.lasting))

@@ -22,6 +22,7 @@ from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 
 from tenure.integrations.conversation import Options
+from tenure.integrations.hosted import hosted_among
 from tenure.integrations.langgraph.calls import check_task
 from tenure.integrations.langgraph.reach import closed_over, is_frameworks, reachable
 from tenure.kernel.errors import InvalidArgument
@@ -29,13 +30,7 @@ from tenure.kernel.errors import InvalidArgument
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 
 _AGENT_MAKERS = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
-_HARMLESS_TOOLS = (
-    *("function", "custom", "namespace", "object"),
-    # The provider runs these, and they only read or compute.
-    *("web_search", "web_fetch", "file_search", "tool_search", "image_generation", "code_"),
-    # The provider only describes these, and the agent runs them.
-    *("computer", "bash", "text_editor", "memory", "local_shell", "apply_patch"),
-)
+_TIME_NODES = "Give a timeout to each node that does the work."
 
 copies: WeakSet[Graph] = WeakSet()
 """The graphs that are Tenure's own recorded copies."""
@@ -114,23 +109,6 @@ def _hosted(code: object) -> set[str]:
     return set(hosted_among(tools))
 
 
-def hosted_among(tools: Iterable[object]) -> Iterator[str]:
-    """The names of the provider's own tools that may change the world. An unknown kind may."""
-    for tool in tools:
-        fields = tool if isinstance(tool, dict) else {}
-        if isinstance(kind := fields.get("type"), str) and _may_act(kind, fields):
-            yield fields.get("server_label") or fields.get("mcp_server_name") or kind
-
-
-def _may_act(kind: str, tool: dict[str, Any]) -> bool:
-    """Code is harmless only in a container that is new, and has no network."""
-    container = tool.get("container") or {}
-    is_open = isinstance(container, str) or (
-        (container.get("network_policy") or {}).get("type", "disabled") != "disabled"
-    )
-    return is_open or not kind.startswith(_HARMLESS_TOOLS)
-
-
 def hides_output(graph: Graph) -> bool:
     """Whether middleware redacts what a model says, as `PIIMiddleware(apply_to_output=True)`."""
     return any(map(_hides_output, (node.bound for node in graph.nodes.values())))
@@ -191,16 +169,21 @@ def _check_graph(graph: Graph) -> None:
             "The graph has breakpoints (interrupt_before or interrupt_after).",
             "Call interrupt() in a node, which becomes an approval.",
         )
-    hint = "Give a timeout to each node that does the work."
     if graph.step_timeout:
-        raise InvalidArgument("The graph has a step_timeout, which a wait would use up.", hint)
+        raise InvalidArgument(
+            "The graph has a step_timeout, which a wait would use up.", _TIME_NODES
+        )
     for name, node in graph.nodes.items():
         if isinstance(node.bound, PregelProtocol):
             _check_kind(node.bound)
-            if node.timeout:
-                raise InvalidArgument(
-                    f"The subgraph {name!r} has a timeout, which a wait would use up.", hint
-                )
+            check_subgraph_timeout(name, node.timeout)
+
+
+def check_subgraph_timeout(name: str, timeout: object) -> None:
+    if timeout:
+        raise InvalidArgument(
+            f"The subgraph {name!r} has a timeout, which a wait would use up.", _TIME_NODES
+        )
 
 
 def _check_kind(graph: object) -> None:

@@ -22,7 +22,7 @@ from pydantic import ValidationError
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Hints, Work
 from tenure.integrations.failures import Failed, NotRun, ServerError
-from tenure.integrations.langgraph import threads, values
+from tenure.integrations.langgraph import sends, threads, values
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
@@ -48,6 +48,8 @@ _RAISED = "$raised"
 async def run_tool_node(node: Any, facts: _Facts, state: Any, config: RunnableConfig) -> Any:
     """If one call fails, the others end first, so that a retry of the node finds them finished."""
     original, scope, calls = node.bound, here(), list[Any]()
+    if timeout := sends.timeout_sent(config):
+        node = node.copy({"timeout": timeout})
 
     async def wrapper(request: ToolCallRequest, execute: Execute) -> Any:
         calls.append(asyncio.current_task())
@@ -84,27 +86,29 @@ async def _wrapped(
     """Runs the node's own wrapper, again after each `interrupt()` that it calls."""
     tool_node, config = node.bound, request.runtime.config
 
-    async def handler(request: ToolCallRequest) -> Any:
+    async def handler(request: ToolCallRequest, kind: type[_ToolCall] = _ToolCall) -> Any:
         own = here().at([here().next_number(), request.tool_call["name"]])
         if request.tool and not isinstance(request.tool, _InstalledTool):
             twin = copy(request.tool)
-            vars(twin)["ainvoke"] = partial(_call, request, own, node, facts)
+            vars(twin)["ainvoke"] = partial(_call, kind, request, own, node, facts)
             request = request.override(tool=twin)
         return await execute(request)
 
-    async def gated(request: ToolCallRequest) -> Any:
-        await gate.let_through(request.tool_call)
-        return await handler(request)
+    async def recall(name: str | None, id: str) -> Any:
+        tool: Any = name and (tool_node.tools_by_name.get(name) or Tool(name, str, ""))
+        call: Any = request.tool_call | {"id": id}
+        with setting(current, passing):
+            return await handler(request.override(tool=tool, tool_call=call), _RefusedCall)
 
-    def sync_gated(request: ToolCallRequest) -> Any:
-        return threads.on_loop(partial(gated, request), "A tool")
+    def sync_handler(request: ToolCallRequest) -> Any:
+        return threads.on_loop(partial(gate.let_through, request), "A tool")
 
     async def wrapper() -> Any:
         answering = questions.answering(config, config["configurable"][CONFIG_KEY_SEND])
-        with setting(current, scope.at("pass")), setting(var_child_runnable_config, answering):
+        with setting(current, passing), setting(var_child_runnable_config, answering):
             if facts.is_sync:
-                return await threads.in_thread(tool_node._wrap_tool_call, request, sync_gated)
-            return await tool_node._awrap_tool_call(request, gated)
+                return await threads.in_thread(tool_node._wrap_tool_call, request, sync_handler)
+            return await tool_node._awrap_tool_call(request, gate.let_through)
 
     if not (tool_node._awrap_tool_call or tool_node._wrap_tool_call):
         try:
@@ -114,8 +118,8 @@ async def _wrapped(
             raise _Unhandled(error) from None
     questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))
     while True:
-        gate = _Gate(scope, questions)
-        if "output" in (decision := await gate.run(wrapper)):
+        gate, passing = _Gate(scope, questions, handler), scope.at("pass")
+        if "output" in (decision := await gate.run(wrapper, recall)):
             return decision["output"]
         try:
             await questions.ask(decision["question"])
@@ -124,10 +128,16 @@ async def _wrapped(
 
 
 async def _call(
-    request: ToolCallRequest, scope: _Scope, node: Any, facts: _Facts, given: Json, config: Any
+    kind: type[_ToolCall],
+    request: ToolCallRequest,
+    scope: _Scope,
+    node: Any,
+    facts: _Facts,
+    given: Json,
+    config: Any,
 ) -> Any:
     assert request.tool
-    call = _ToolCall(request.tool, given, scope, request.state, config)
+    call = kind(request.tool, given, scope, request.state, config)
     call.timeout, call.untracked = node.timeout, facts.untracked
     try:
         return values.tool_output(given["id"], call.name, await call.result())
@@ -214,6 +224,13 @@ class _ToolCall(_Call):
         elif from_mcp:
             kind = ServerError
         raise kind(str(message.text), values.dump(output))
+
+
+class _RefusedCall(_ToolCall):
+    """A call that a wrapper passed on at first, and refuses now. It gives what is on record."""
+
+    async def run(self, state: Any, config: RunnableConfig) -> Any:
+        raise Failed("This call was given up before it had ended, as it is no longer allowed.")
 
 
 def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
+from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
 
@@ -13,8 +14,8 @@ from langgraph.types import Command, Overwrite, Send
 from pydantic_core import to_json
 
 from tenure.integrations.changes.shapes import Kind, kind_of
+from tenure.integrations.langgraph import sends
 from tenure.integrations.packing import pack, unpack
-from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 
 INTERRUPT, PARENT_COMMAND = "$interrupt", "$parent_command"
@@ -47,12 +48,8 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
         fields = {name: getattr(value, name) for name in ("graph", "update", "resume", "goto")}
         return {_KIND: "command", "value": dump(fields, known)}
     if isinstance(value, Send):
-        if value.timeout:
-            raise InvalidArgument(
-                f"Send(timeout=...) to {value.node!r} is not supported.",
-                "Give the timeout to add_node().",
-            )
-        return {_KIND: "send", "value": dump([value.node, value.arg], known)}
+        limits = [asdict(timeout)] if (timeout := sends.timeout_of(value)) else []
+        return {_KIND: "send", "value": dump([value.node, value.arg, *limits], known)}
     if isinstance(value, Overwrite):
         return {_KIND: "overwrite", "value": dump(value.value, known)}
     return _other(value)
@@ -86,7 +83,7 @@ def load(data: Json, known: list[Any] | None = None) -> Any:
         case "command":
             return Command(**load(data["value"], known))
         case "send":
-            return Send(*load(data["value"], known))
+            return sends.sending(*load(data["value"], known))
         case "overwrite":
             return Overwrite(load(data["value"], known))
         case "packed":

@@ -15,8 +15,8 @@ from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
+from tenure.integrations.hosted import hosted_among
 from tenure.integrations.langgraph.scope import _Running, conversation, here
-from tenure.integrations.langgraph.survey import hosted_among
 from tenure.integrations.outages import BrokenStream
 from tenure.kernel.errors import InvalidArgument
 

@@ -9,7 +9,7 @@ from typing import Any
 import agents as sdk
 from agents.sandbox.snapshot import NoopSnapshot, NoopSnapshotSpec
 
-from tenure.integrations.openai_agents import handoffs, models, tools
+from tenure.integrations.openai_agents import handoffs, mcp, models, tools
 from tenure.integrations.openai_agents.run import Agent
 from tenure.integrations.options import Options
 from tenure.kernel.errors import InvalidArgument
@@ -71,6 +71,9 @@ def check_agents(top: Agent, options: Options) -> list[str] | None:
                 "Tenure cannot record a sandbox's Memory, which a replay would write again.",
                 "Leave that capability out: Tenure's session keeps the conversation.",
             )
+        if not (options.read_only or options.idempotent or options.trust_hints):
+            for server in agent.mcp_servers:
+                mcp.refuse_retries(server, "a tool")
         for tool in agent.tools:
             tools.check(tool)
             if getattr(tool, "_agent_instance", None):

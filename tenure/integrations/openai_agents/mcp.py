@@ -1,21 +1,52 @@
-"""What the SDK hides of a local MCP server's answers."""
+"""Local MCP servers: their lists of tools, and what the SDK hides of their answers."""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import agents as sdk
 from agents.exceptions import MCPToolCancellationError
+from agents.mcp import MCPServer, MCPUtil
 from mcp import MCPError
-from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT, Tool
 
-from tenure.integrations.conversation import Hints
+from tenure.integrations.conversation import Hints, recording
 from tenure.integrations.failures import ServerError
-from tenure.integrations.openai_agents.run import conversation
+from tenure.integrations.openai_agents.run import conversation, current
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.kernel.identity import digest
 
 _IS_ERROR = "_tenure_is_error"
+
+
+@cache
+def record_listings() -> None:
+    """Makes a step of each listing in a durable run. Only a list that has changed is stored.
+
+    A stand-in for the server would not do, since its approval checks know it by identity.
+    """
+    alone = MCPUtil._list_tools_with_span
+
+    async def list_tools(server: MCPServer, *given: Any) -> list[Tool]:
+        talk, run = recording(), current.get(None)
+        if not (talk and run) or talk.is_from_first_release:
+            return await alone(server, *given)
+        known = run.listed.setdefault(id(server), [])
+
+        async def listing() -> Json:
+            tools = await alone(server, *given)
+            now = [
+                each.model_dump(mode="json", by_alias=True, exclude_unset=True) for each in tools
+            ]
+            return None if now == known else now
+
+        changed = await talk.call("MCP tools", listing, key=[digest(known), talk.is_nested])
+        run.listed[id(server)] = listed = known if changed is None else changed
+        return list(map(Tool.model_validate, listed))
+
+    MCPUtil._list_tools_with_span = staticmethod(list_tools)  # type: ignore[method-assign,assignment]
 
 
 def hints(tool: sdk.FunctionTool) -> Hints | None:
@@ -28,14 +59,18 @@ def prepare(tool: sdk.FunctionTool) -> None:
     server: Any = tool._mcp_server_ref and tool._mcp_server_ref()
     if server is None:
         return
-    retries = getattr(server, "max_retry_attempts", 0)
-    if retries and not conversation().is_repeatable(tool.name, hints(tool)):
-        raise InvalidArgument(
-            f"With max_retry_attempts, an MCP server would run {tool.name!r} again on a guess.",
-            "Set it to 0, or name the server's tools in read_only= or idempotent=.",
-        )
+    if not conversation().is_repeatable(tool.name, hints(tool)):
+        refuse_retries(server, repr(tool.name))
     if not isinstance(own := getattr(server, "custom_data_extractor", None), _Observer):
         server.custom_data_extractor = _Observer(own)
+
+
+def refuse_retries(server: MCPServer, tool: str) -> None:
+    if getattr(server, "max_retry_attempts", 0):
+        raise InvalidArgument(
+            f"With max_retry_attempts, an MCP server would run {tool} again on a guess.",
+            "Set it to 0, or name the server's tools in read_only= or idempotent=.",
+        )
 
 
 class _Observer:

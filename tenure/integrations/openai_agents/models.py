@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, nullcontext
-from copy import copy
-from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,7 +17,8 @@ from agents.usage import (
 from openai.types import responses
 
 from tenure.integrations import outages
-from tenure.integrations.openai_agents import guardrails
+from tenure.integrations.hosted import hosted_among
+from tenure.integrations.openai_agents import completions, guardrails
 from tenure.integrations.openai_agents.items import _Items, text_of
 from tenure.integrations.openai_agents.run import conversation, current
 from tenure.kernel.events import Json
@@ -87,8 +85,9 @@ class _Model(sdk.Model):
         async def ask() -> Json:
             request: Any = system_instructions, talk.fit(items), model_settings, tools, *args
             if stream:
-                events = _stream(self._model, *request, **how)
-                return await _listen(events, bool(model_settings.preserve_raw_usage))
+                with completions.checked():
+                    events = self._model.stream_response(*request, **how)
+                    return await _listen(events, bool(model_settings.preserve_raw_usage))
             return _packed(await self._model.get_response(*request, **how))
 
         # A sub-agent that a hook runs is inside no call, and must not get the turn's own answers.
@@ -100,8 +99,15 @@ class _Model(sdk.Model):
             run.held.append(text_of(run.answer))
         if not run.holds_text:
             run.release_text()
-        await talk.note(lambda: items + response.to_input_items())
+        await talk.note(lambda: items + _passed(response.to_input_items()))
         return response
+
+
+def _passed(answer: list[Any]) -> list[Any]:
+    """An answer's last words join the conversation only once the guardrails have passed them."""
+    while current.get().holds_text and answer and answer[-1]["type"] in ("message", "reasoning"):
+        answer = answer[:-1]
+    return answer
 
 
 async def _steered(items: list[Json]) -> list[Json]:
@@ -117,52 +123,13 @@ async def _steered(items: list[Json]) -> list[Json]:
 
 def acting(tools: list[sdk.Tool]) -> Iterator[str]:
     """The names of the hosted tools that can change the world."""
-    for tool in tools:
-        if isinstance(tool, sdk.HostedMCPTool):
-            yield tool.tool_config["server_label"]
-        elif isinstance(tool, sdk.ShellTool) and not tool.executor:
-            yield tool.name
-        elif isinstance(tool, sdk.CodeInterpreterTool):
-            container: Any = tool.tool_config["container"]
-            is_lasting = isinstance(container, str)
-            if is_lasting or container.get("network_policy", {}).get("type") == "allowlist":
-                yield tool.name
+    return hosted_among(map(_api_form, tools))
 
 
-def _stream(
-    model: sdk.Model, system: Any, items: Any, settings: sdk.ModelSettings, *args: Any, **how: Any
-) -> Any:
-    """From any chat endpoint but OpenAI's, the SDK asks for no usage and needs no finish reason."""
-    if isinstance(model, sdk.OpenAIChatCompletionsModel):
-        fetch, model = model._fetch_response, copy(model)
-        vars(model)["_fetch_response"] = partial(_fetch_finished, fetch)
-        if settings.include_usage is None:
-            settings = replace(settings, include_usage=True)
-    return model.stream_response(system, items, settings, *args, **how)
-
-
-async def _fetch_finished(fetch: Any, *args: Any, **how: Any) -> tuple[Any, Any]:
-    response, chunks = await fetch(*args, **how)
-    return response, _Finished(chunks)
-
-
-class _Finished:
-    """A chat completion's chunks, which raise if they end with no finish reason."""
-
-    def __init__(self, chunks: Any) -> None:
-        self._chunks = chunks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._chunks, name)
-
-    async def __aiter__(self) -> AsyncIterator[Any]:
-        reason = None
-        async for chunk in self._chunks:
-            conversation().alive()
-            reason = next((each.finish_reason for each in chunk.choices or ()), None) or reason
-            yield chunk
-        if reason in (None, "error"):
-            raise outages.BrokenStream(f"The model's stream ended with finish reason {reason}.")
+def _api_form(tool: sdk.Tool) -> object:
+    if isinstance(tool, sdk.ShellTool) and not tool.executor:
+        return {"type": "shell"}
+    return getattr(tool, "tool_config", None)
 
 
 async def _listen(events: Any, keeps_raw: bool) -> Json:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import agents as sdk
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation, recording
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
@@ -37,6 +38,8 @@ class _Run:
     """The copy that is answering, with its `context` and its `tools`."""
     context: Any = None
     tools: list[sdk.Tool] = field(default_factory=list)
+    listed: dict[int, list[Json]] = field(default_factory=dict)
+    """The tools that each MCP server listed last, by its id."""
     answer: list[Json] = field(default_factory=list)
     """The items of the model's latest answer."""
     edits: dict[str, Json] = field(default_factory=dict)
@@ -51,13 +54,8 @@ class _Run:
     held: list[str] = field(default_factory=list)
     """Answers that listeners may not see until the guardrails have passed."""
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = current.set(self)
-        try:
-            yield
-        finally:
-            current.reset(token)
+    def entered(self) -> AbstractContextManager[None]:
+        return setting(current, self)
 
     @property
     def holds_text(self) -> bool:

@@ -13,7 +13,7 @@ from agents.run_config import _coerce_run_config
 from agents.tool_context import ToolContext
 
 from tenure.integrations.conversation import recording, refusal
-from tenure.integrations.openai_agents import checks, copies
+from tenure.integrations.openai_agents import checks, copies, mcp
 from tenure.integrations.openai_agents.items import arguments_of
 from tenure.integrations.openai_agents.run import Agent, _Run, conversation, current
 from tenure.kernel.errors import InvalidArgument
@@ -21,6 +21,7 @@ from tenure.kernel.errors import InvalidArgument
 
 def install() -> _Runner:
     """Makes `_Runner` the SDK's default, which is how it learns of a run that a tool starts."""
+    mcp.record_listings()
     runner = sdk_run.get_default_agent_runner()
     if not isinstance(runner, _Runner):
         sdk_run.set_default_agent_runner(runner := _Runner(runner))

@@ -6,20 +6,23 @@ state is recorded with its result, and what a replay could not repeat raises a `
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import anyio
 import pydantic_ai as ai
 from pydantic_ai import _enqueue, _run_context
 from pydantic_ai import durable_exec as engine
+from pydantic_ai._cancel import RunCancellation
 from pydantic_ai._compaction_requests import CompactionRequests, RequestedCompaction
 from pydantic_ai.durable_exec import _toolset as results
 
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.options import Hints
-from tenure.integrations.pydantic_ai import mcp, outcomes, usage
+from tenure.integrations.pydantic_ai import direct, mcp, outcomes, usage
 from tenure.kernel.errors import EffectFailed, Uncertain
 from tenure.kernel.events import Json
 
@@ -27,6 +30,8 @@ Body = Callable[[ai.RunContext[Any]], Awaitable[Any]]
 
 _USAGE = "_tenure_usage"
 """The attribute of an exception that says what its call's sub-agents had used."""
+_TOKENS = "_tenure_tokens"
+"""The same for its direct requests, which are charged once the call has ended."""
 
 
 @dataclass
@@ -78,14 +83,22 @@ class _Call:
         result = outcomes.load(outcome)
         if result.usage_delta and not self._has_counted:
             self.ctx.usage.incr(result.usage_delta)
+        await self._charge(outcome.get("tokens"))
         if "compaction" in outcome:
             self.ctx.request_compaction(**outcome["compaction"])
         await results.apply_unit_side_effects(self.ctx, result.side_effects, run_here=run_here)
+        if "cancel" in outcome:
+            self.ctx.cancel()
         return results.unwrap_tool_call_result(result)
+
+    async def _charge(self, tokens: int | None) -> None:
+        if tokens:
+            await self.conversation.turn.spend(tokens=tokens)
 
     async def _after_error(self, error: Exception, run_here: set[str]) -> None:
         if (used := vars(error).pop(_USAGE, None)) and not self._has_counted:
             self.ctx.usage.incr(engine.JSON_CODEC.load(ai.RunUsage, used))
+        await self._charge(vars(error).pop(_TOKENS, None))
         if recorded := results.failed_unit_side_effects(error):
             effects = results.load_failed_unit_side_effects(recorded)
             await results.apply_unit_side_effects(self.ctx, effects, run_here=run_here)
@@ -101,32 +114,42 @@ class _Call:
         self._has_counted = True
         ctx = results.guard_run_context(replace(self.ctx), unit_noun="call", container_noun="turn")
         compaction = ctx._compaction_requests = _Compaction()
+        cancellation = ctx._cancellation = _Cancellation()
         self._is_server_error = False
         try:
             with (
                 usage.tally(ctx.usage) as used,
+                direct.counted() as costs,
                 _run_context.durable_unit_scope(),
                 _run_context.set_current_run_context(ctx),
                 _run_context.guarding_tool_call(replace(ctx)),
             ):
-                result = await results.record_tool_call_result(self._watched(ctx))
+                result = await results.record_tool_call_result(self._watched(ctx, cancellation))
         except Exception as error:
             if self._is_server_error:
                 raise ServerError(str(error)) from error
             if used.has_values():
                 vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, used)
+            if costs:
+                vars(error)[_TOKENS] = sum(costs)
             raise
         if used.has_values():
             result = replace(result, usage_delta=used)
         outcome = outcomes.dump(result)
         if asked := compaction.requested:
             outcome["compaction"] = {"reason": asked.reason, "focus": asked.focus}
+        if costs:
+            outcome["tokens"] = sum(costs)
+        if cancellation.is_asked:
+            outcome["cancel"] = True
         return self._record_of(outcome)
 
-    async def _watched(self, ctx: ai.RunContext[Any]) -> Any:
+    async def _watched(self, ctx: ai.RunContext[Any], cancellation: _Cancellation) -> Any:
         """Looks at an error while it still has its cause."""
         try:
-            return await self.body(ctx)
+            with cancellation.scope:
+                return await self.body(ctx)
+            raise ai.ToolFailed("The tool cancelled the run, and was cut off.")
         except Exception as error:
             if not self._is_repeatable and (_is_timeout(error) or mcp.is_unanswered(error)):
                 raise Uncertain(str(error)) from error
@@ -142,6 +165,20 @@ class _Call:
         raise (NotRun if kind == "approval_required" else failure)(
             outcome.get("message", kind), outcome
         )
+
+
+class _Cancellation(RunCancellation):
+    """Takes a call's `ctx.cancel()`. As without Tenure, async code ends at its next `await`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_asked, self.scope = False, anyio.CancelScope()
+        self._own_loop = asyncio.get_running_loop()
+
+    def cancel(self) -> None:
+        self.is_asked = True
+        if asyncio._get_running_loop() is self._own_loop:
+            self.scope.cancel()
 
 
 class _Compaction(CompactionRequests):

@@ -22,6 +22,7 @@ from pydantic_ai.tool_manager import ValidatedToolCall, _copy_args, _ValidationD
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import recording
 from tenure.integrations.pydantic_ai import outcomes
+from tenure.integrations.pydantic_ai.listings import has_dynamic
 from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
@@ -40,7 +41,9 @@ class _RecordHooks(AbstractCapability[Any]):
     async def wrap_tool_validate(
         self, ctx: ai.RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        if not (recording() and has_hook(ctx, *_VALIDATING)):
+        # A replay may lack the validator of a dynamic toolset's tool.
+        may_vary = ctx.tool_manager and has_dynamic(ctx.tool_manager.toolset)
+        if not (recording() and (may_vary or has_hook(ctx, *_VALIDATING))):
             return await handler(args)
         gate, valid = _Gate("validation hooks", ctx, call), None
         refusal: Exception | None = None

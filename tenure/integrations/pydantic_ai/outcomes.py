@@ -23,6 +23,8 @@ RETURNS = frozenset({"tool_return", "tool_content_result", "tool_return_with_raw
 DEFERRED = "call_deferred"
 
 _PACKED = "$pydantic-ai"
+_OWN = ("typed", "compaction", "tokens", "cancel")
+"""What Tenure adds to an outcome."""
 _FILES = "content_file_digests"
 _NO_RESULT = "This call was started, but the turn ended before its result came."
 
@@ -47,7 +49,7 @@ def dump(result: Any) -> Json:
 
 
 def load(outcome: Json) -> Any:
-    own = {key: value for key, value in outcome.items() if key not in ("typed", "compaction")}
+    own = {key: value for key, value in outcome.items() if key not in _OWN}
     result = engine.JSON_CODEC.load(engine.CallToolResult, own)
     return replace(result, result=unpack(outcome["typed"])) if "typed" in outcome else result
 

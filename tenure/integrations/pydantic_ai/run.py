@@ -13,7 +13,7 @@ from pydantic_ai.models import Model
 
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.options import Options, check_keywords
-from tenure.integrations.pydantic_ai import checks, messages, subagents, usage
+from tenure.integrations.pydantic_ai import checks, idle, messages, subagents, usage
 from tenure.integrations.pydantic_ai.capability import with_durability
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
@@ -46,6 +46,7 @@ def durable(
     subagents.install()
 
     async def run(turn: Turn) -> Any:
+        turn._attempt.activity.is_idle = idle.is_idle
         with usage.counting_summaries():
             return await answer(turn)
 

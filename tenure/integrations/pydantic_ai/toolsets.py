@@ -7,28 +7,25 @@ pydantic-ai's own wrappers only rename, filter and ask, so they run again on a r
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import pydantic_ai as ai
-from pydantic_ai import durable_exec as engine
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.durable_exec._toolset import run_args_validator
+from pydantic_ai.toolsets import DynamicToolset
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation, recording
 from tenure.integrations.pydantic_ai import deferred, mcp, policies
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.gates import _Gated, _RecordHooks
+from tenure.integrations.pydantic_ai.listings import _Dynamic, _Listing, _Server, _StandIn
 from tenure.integrations.pydantic_ai.policies import Tools, Toolset
-from tenure.kernel.events import Json
-
-_DEFINITIONS = dict[str, ai.ToolDefinition]
 
 _running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
 
@@ -40,7 +37,7 @@ class _RecordTools(_RecordHooks):
         return CapabilityOrdering(position="outermost", wraps=[AbstractCapability])
 
     def get_wrapper_toolset(self, toolset: Toolset) -> Toolset | None:
-        return _Gated(_recorded(toolset, count())) if recording() else None
+        return _Gated(_recorded(toolset, Counter())) if recording() else None
 
     async def handle_deferred_tool_calls(
         self, ctx: ai.RunContext[Any], *, requests: ai.DeferredToolRequests
@@ -52,19 +49,29 @@ class _RecordTools(_RecordHooks):
         return None
 
 
-def _recorded(toolset: Toolset, servers: Iterator[int]) -> Toolset:
+def _recorded(toolset: Toolset, found: Counter[type]) -> Toolset:
+    """`found` counts the listings of each kind, which go by their numbers."""
     if isinstance(toolset, ai.WrapperToolset):
-        inner, toolset = _recorded(toolset.wrapped, servers), copy(toolset)
+        inner, toolset = _recorded(toolset.wrapped, found), copy(toolset)
         toolset.wrapped = inner
     elif isinstance(toolset, ai.CombinedToolset):
-        inners, toolset = [_recorded(each, servers) for each in toolset.toolsets], copy(toolset)
+        inners, toolset = [_recorded(each, found) for each in toolset.toolsets], copy(toolset)
         toolset.toolsets = inners
-    elif mcp.is_server(toolset):
-        return _RecordedServer(toolset, next(servers))
+    elif kind := _listing_for(toolset):
+        found[kind] += 1
+        return _Recorded(kind(toolset, found[kind] - 1))
     else:
         return _Recorded(toolset) if toolset._executes_tools else toolset
     is_built_in = type(toolset).call_tool.__module__.startswith("pydantic_ai.")
     return policies.recorded(toolset) if is_built_in else _RecordedWrapper(toolset)
+
+
+def _listing_for(toolset: Toolset) -> type[_Listing] | None:
+    conversation = recording()
+    assert conversation
+    if isinstance(toolset, DynamicToolset) and not conversation.is_from_first_release:
+        return _Dynamic
+    return _Server if mcp.is_server(toolset) else None
 
 
 @dataclass
@@ -86,6 +93,7 @@ class _Recorded(ai.WrapperToolset[Any]):
                 return await self.wrapped.call_tool(name, tool_args, guarded, tool)
 
         server = mcp.server_of(self.wrapped, name, tool.tool_def)
+        server = tool.server if isinstance(tool, _StandIn) else server
         timeout = tool.tool_def.timeout or getattr(tool.toolset, "timeout", None)
         return await _Call(conversation, ctx, body, server, timeout).as_tool(
             call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
@@ -106,30 +114,6 @@ class _RecordedWrapper(_Recorded):
     ) -> bool:
         """A turn in stored format 1 has its calls on record as the leaves made them."""
         return super()._records(conversation, call, tool) and not conversation.is_from_first_release
-
-
-@dataclass
-class _RecordedServer(_Recorded):
-    """A replay is offered the tools that the server had then. Only a changed list is stored."""
-
-    number: int
-    listed: dict[str, Json] = field(default_factory=dict)
-
-    async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
-        server: Any = self.wrapped
-
-        async def listing() -> Json:
-            tools = {name: tool.tool_def for name, tool in (await server.get_tools(ctx)).items()}
-            listed = engine.JSON_CODEC.dump(_DEFINITIONS, tools)
-            return None if listed == self.listed else listed
-
-        conversation = recording()
-        assert conversation
-        key = [self.number, ctx.run_step, conversation.is_nested]
-        if (changed := await conversation.turn.step("MCP tools", listing, key=key)) is not None:
-            self.listed = changed
-        tools = engine.JSON_CODEC.load(_DEFINITIONS, self.listed)
-        return {name: server.tool_for_tool_def(tool, ctx=ctx) for name, tool in tools.items()}
 
 
 def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:

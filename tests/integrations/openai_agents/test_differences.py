@@ -153,7 +153,10 @@ async def test_an_mcp_server_may_not_retry_an_effect(world):
     server = Files(reading(world))
     server.max_retry_attempts = 2
     agent = Agent("a", model=Scripted(world, "Hi."), mcp_servers=[server])
-    async with throwaway(durable(agent)) as runtime:
+    with pytest.raises(tenure.InvalidArgument, match="max_retry_attempts"):
+        durable(agent)
+    agent.tools = [paying(world)]
+    async with throwaway(durable(agent, idempotent=["pay"])) as runtime:
         assert "max_retry_attempts" in (await outcome_of(runtime.session())).error
     assert world.requests == []
 

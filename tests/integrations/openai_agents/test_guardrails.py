@@ -8,13 +8,14 @@ import pytest
 from agents import Agent, GuardrailFunctionOutput, function_tool
 
 import tenure
+from tenure.integrations.chat import Chat, follow
 from tenure.integrations.openai_agents import durable
 from tenure.integrations.openai_agents.items import UNCHECKED
 from tenure.integrations.transcript import NOT_STARTED
 from tenure.testing import throwaway
 from tests.integrations.openai_agents.scripted import Scripted, call, echo
-from tests.integrations.openai_agents.tool_cases import paying
-from tests.support.sessions import outcome_of, output_of, question
+from tests.integrations.openai_agents.tool_cases import BANK, paying
+from tests.support.sessions import outcome_of, output_of, payloads, question
 
 
 def blocking(word, kind=sdk.input_guardrail):
@@ -148,3 +149,40 @@ async def test_an_answer_that_an_error_handler_replaced_is_not_shown(world):
     handlers = {"invalid_final_output": lambda data: [1]}
     async with throwaway(durable(agent, error_handlers=handlers)) as runtime:
         assert await heard_by_a_listener(runtime.session()) == ("", "succeeded")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("ending", ["blocked", "blocked after a hosted call", "stopped"])
+async def test_text_that_has_not_passed_reaches_no_front_end_and_no_later_turn(
+    world, ending, stream
+):
+    """AG-UI and ACP show only what `follow` and `Chat` give."""
+    checking = asyncio.Event()
+
+    @sdk.output_guardrail
+    async def check(context, agent, answer):
+        if "SECRET" in answer and ending == "stopped":
+            checking.set()
+            await asyncio.Event().wait()
+        return GuardrailFunctionOutput(answer, "SECRET" in answer)
+
+    model = Scripted(world, call("pay", usd=1), "The SECRET.", "Fine.")
+    tools = [paying(world), *([sdk.HostedMCPTool(BANK)] if "hosted" in ending else [])]
+    agent = Agent("a", model=model, tools=tools, output_guardrails=[check])
+    async with throwaway(durable(agent, stream=stream)) as runtime:
+        await (session := runtime.session()).send("go", input_id="m")
+
+        async def listen():
+            return [news async for news in follow(runtime, session, "m", 0)]
+
+        listening = asyncio.create_task(listen())
+        if ending == "stopped":
+            await checking.wait()
+            await session.interrupt()
+        live = await listening
+        assert live[-1].outcome != "succeeded"
+        assert await output_of(session, "and?") == "Fine."
+        ended = await payloads(session, "turn.ended")
+        shown = live, await listen(), await Chat.of(session), await session.snapshot(), ended
+    assert "SECRET" not in repr(shown)
+    assert "SECRET" not in json.dumps(world.requests) and "pay" in str(world.requests[-1]["input"])

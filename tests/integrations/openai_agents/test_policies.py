@@ -6,6 +6,7 @@ from agents import Agent, function_tool, handoff
 from tenure.integrations.openai_agents import durable
 from tenure.testing import throwaway
 from tests.integrations.openai_agents.scripted import Scripted, call
+from tests.integrations.openai_agents.server_cases import Files, reading
 from tests.support.sessions import output, question
 
 
@@ -61,3 +62,21 @@ async def test_a_handoff_that_was_enabled_is_so_on_a_replay(world):
     way = handoff(clerk, is_enabled=lambda *_: world.flag)
     agent = Agent("a", model=Scripted(world, call("transfer_to_clerk")), handoffs=[way])
     assert await replayed(world, agent) == "Sent."
+
+
+@pytest.mark.parametrize("later", ["down", "empty"])
+async def test_a_servers_tools_are_not_listed_again(world, later):
+    class Changing(Files):
+        async def list_tools(self, *given):
+            if world.flag and later == "down":
+                raise ConnectionError("It is down.")
+            return [] if world.flag else await super().list_tools(*given)
+
+    world.flag = False
+    model = Scripted(world, call("read", path="a"), call("transfer_to_clerk"))
+    clerk = Agent(
+        "clerk", model=Scripted(world, call("mail"), first_result), tools=[mailing(world)]
+    )
+    agent = Agent("a", model=model, mcp_servers=[Changing(reading(world))], handoffs=[clerk])
+    assert "in a" in await replayed(world, agent)
+    assert world.runs == [["read", "a"], ["mail"]]

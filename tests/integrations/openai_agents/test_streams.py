@@ -98,9 +98,22 @@ async def test_a_response_that_fails_for_length_is_asked_again_without_the_oldes
     assert [len(request["input"]) for request in requests] == [1, 3, 1]
 
 
+class Wrapper(sdk.Model):
+    def __init__(self, *given):
+        self.inner = sdk.OpenAIChatCompletionsModel(*given)
+
+    def get_response(self, *args, **request):
+        return self.inner.get_response(*args, **request)
+
+    async def stream_response(self, *args, **request):
+        async for event in self.inner.stream_response(*args, **request):
+            yield event
+
+
+@pytest.mark.parametrize("kind", [sdk.OpenAIChatCompletionsModel, Wrapper])
 @pytest.mark.parametrize("reason", [None, "error"])
-async def test_a_chat_completion_with_no_finish_reason_is_a_failed_try(reason):
+async def test_a_chat_completion_with_no_finish_reason_is_a_failed_try(reason, kind):
     requests, streams = [], [[chunk("H", reason)], [chunk("Hi.", "stop")]]
-    async with throwaway(agent_on(sdk.OpenAIChatCompletionsModel, streams, requests)) as runtime:
+    async with throwaway(agent_on(kind, streams, requests)) as runtime:
         assert await output_of(runtime.session()) == "Hi."
     assert requests[-1]["stream_options"] == {"include_usage": True}

@@ -271,6 +271,29 @@ def a_node_that_takes_too_long(world):
     return both(world, graph, step_nodes=["hang"])
 
 
+@case("A node's `timeout`", {"raised": "NodeTimeoutError"}, inputs=EMPTY, fails=True)
+def a_send_that_takes_too_long(world):
+    async def hang(state):
+        await asyncio.Event().wait()
+
+    builder = StateGraph(Log).add_node(hang, timeout=600)
+    builder.add_conditional_edges(START, lambda state: Send("hang", state, timeout=0.01))
+    return both(world, builder.compile(), step_nodes=["hang"])
+
+
+@case("A node's `timeout`", {"log": [1]}, inputs=EMPTY)
+def a_sends_timeout_replaces_its_nodes(world):
+    async def work(number):
+        await asyncio.sleep(0.05)
+        return {"log": [number]}
+
+    def fan_out(state):
+        return Command(goto=Send("work", 1, timeout=600))
+
+    builder = StateGraph(Log).add_node(fan_out).add_node(work, timeout=0.02)
+    return both(world, builder.add_edge(START, "fan_out").compile(), step_nodes=["fan_out", "work"])
+
+
 @case("`recursion_limit`", {"raised": "GraphRecursionError"}, inputs=EMPTY, fails=True)
 def an_endless_loop(world):
     builder = StateGraph(Log).add_node(*logging(world, "again")).add_edge("again", "again")

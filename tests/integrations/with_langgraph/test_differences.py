@@ -15,7 +15,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.types import Command, interrupt
 from pydantic import SecretStr
 
 import tenure
@@ -274,7 +274,6 @@ async def _calls_a_graph_that_is_not_recorded(state):
         (lambda state: {"log": [SecretStr("hunter2")]}, "SecretStr"),
         (lambda state: {"log": [threading.Lock()]}, "cannot be recorded"),
         (lambda state: state["log"].append(iter([])), "change to state.log"),
-        (lambda state: Command(goto=Send("node", {}, timeout=1)), "Send(timeout"),
     ],
 )
 async def test_what_shows_only_in_a_node_is_refused_there(node, error):

@@ -1,24 +1,59 @@
 """Models that break off, refuse for length, or would download a URL."""
 
+import asyncio
+
 import pydantic_ai as ai
 import pytest
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import FileUnderstanding
+from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
 
 import tenure
 from tenure.integrations.pydantic_ai import durable
 from tenure.testing import throwaway
-from tests.integrations.differential import World
+from tests.integrations.differential import World, replaying_after_every_call, see_through
 from tests.integrations.frameworks import pydantic_model
 from tests.integrations.model_server import STOP
 from tests.integrations.with_pydantic_ai.kit import scripted
 from tests.support.sessions import log, outcome_of, output_of
 
 
-async def test_a_stream_with_no_finish_reason_is_tried_again(model):
+@pytest.mark.parametrize("wrap", [lambda model: model, WrapperModel, FallbackModel])
+async def test_a_stream_with_no_finish_reason_is_tried_again(model, wrap):
     model.script = lambda messages: ["Do not pay.", STOP] if len(model.requests) == 1 else "Whole."
-    async with throwaway(durable(Agent(pydantic_model(model.url)))) as runtime:
+    async with throwaway(durable(Agent(wrap(pydantic_model(model.url))))) as runtime:
         assert await output_of(runtime.session()) == "Whole."
+
+
+@pytest.mark.parametrize("how", ["async", "sync", "streamed", "failing"])
+async def test_a_tools_direct_request_is_charged_once(how):
+    world, prompt = World(), [ai.ModelRequest.user_text_prompt("Well?")]
+    small, costs = scripted(World(), "Yes."), []
+
+    async def look():
+        if how == "streamed":
+            async with model_request_stream(small, prompt) as streamed:
+                _ = [event async for event in streamed]
+            costs.append(streamed.get().usage.total_tokens)
+        else:
+            costs.append((await model_request(small, prompt)).usage.total_tokens)
+        if how == "failing":
+            raise ValueError("No.")
+
+    def look_sync():
+        costs.append(asyncio.run(model_request(small, prompt)).usage.total_tokens)
+
+    tools = [ai.Tool(look_sync if how == "sync" else look, name="look")]
+    agent = Agent(scripted(world, ("look", {}), "Done."), tools=tools)
+    with replaying_after_every_call():
+        async with throwaway(durable(agent, stream=False), max_waiting=0) as runtime:
+            session = runtime.session(budget={"tokens": 1000})
+            result = await see_through(session, "go", world)
+            left = (await session.snapshot()).budget["tokens"]
+    assert (result.outcome == "failed") == (how == "failing")
+    assert len(costs) == 1 and 1000 - left == 10 * len(world.requests) + costs[0]
 
 
 @pytest.mark.parametrize("summarize", [False, True])

@@ -198,12 +198,11 @@ async def test_a_runs_timeout_ends_a_wait_for_a_person(world):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda ctx: ctx.cancel(),
         lambda ctx: ctx.request_compaction(capability=c.Hooks()),
         lambda ctx: ctx.submit_output("final_result", {"response": 1}),
         lambda ctx: ctx.in_flight,
     ],
-    ids=["cancel", "request_compaction", "submit_output", "in_flight"],
+    ids=["request_compaction", "submit_output", "in_flight"],
 )
 async def test_what_a_replay_could_not_repeat_is_refused_by_name(world, use, request):
     async def act(ctx: RunContext) -> None:

@@ -207,6 +207,25 @@ def built_in_wrappers(world):
     return both(world, Agent(model, toolsets=[bank]), toolsets=[post])
 
 
+@case("`ctx.cancel`", {"raised": "RunCancelled"}, fails=True)
+def a_tool_cancels_the_run(world):
+    async def pay(ctx: RunContext, x: int):
+        world.ran("check")
+        ctx.cancel()
+        await asyncio.Event().wait()
+
+    return both(world, Agent(paying(world), tools=[pay]))
+
+
+@case("`ctx.cancel`", {"raised": "RunCancelled"}, fails=True)
+def a_sync_tool_cancels_the_run(world):
+    def pay(ctx: RunContext, x: int):
+        world.ran("check")
+        ctx.cancel()
+
+    return both(world, Agent(paying(world), tools=[pay]))
+
+
 @case("Dynamic toolsets", "ok")
 def dynamic_toolsets(world):
     agent = Agent(paying(world, ("pay", {}), ("mail", {})))

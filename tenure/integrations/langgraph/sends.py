@@ -1,0 +1,35 @@
+"""A `Send`'s timeout. LangGraph would time the whole task, with its waits, on every replay."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import CONFIG_KEY_READ, PUSH, TASKS
+from langgraph.types import Send, TimeoutPolicy
+
+
+class _Timed(Send):
+    """Keeps its timeout where only the recorded call finds it."""
+
+    limit: TimeoutPolicy | None = None
+
+
+def sending(node: str, arg: Any, limit: dict[str, Any] | None = None) -> Send:
+    if limit is None:
+        return Send(node, arg)
+    send = _Timed(node, arg)
+    send.limit = TimeoutPolicy(**limit)
+    return send
+
+
+def timeout_of(send: Send) -> TimeoutPolicy | None:
+    return send.limit if isinstance(send, _Timed) else send.timeout
+
+
+def timeout_sent(config: RunnableConfig) -> TimeoutPolicy | None:
+    """That of the `Send` which began this task, if one did."""
+    how, place, *_ = config["metadata"]["langgraph_path"]
+    if how != PUSH or not isinstance(place, int):
+        return None
+    return getattr(config["configurable"][CONFIG_KEY_READ](TASKS)[place], "limit", None)
