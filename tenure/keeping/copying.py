@@ -104,7 +104,7 @@ def _commit(
 def _as_write(copy: Copy, after: Head) -> Write:
     session = _folded(copy)
     head = Head(max(after.epoch, copy.epoch) + 1, session.seq)
-    summary = views.summary(session)
+    summary = views.summary(session) if session.about else None
     rows, checkpoint = session.take_rows(), dump(session)
     return Write(copy.key, uuid4().hex, after, head, copy.events, rows, summary, checkpoint)
 

@@ -136,6 +136,7 @@ async def test_a_session_whose_first_event_is_damaged_can_start_afresh(reopen, r
     sql("UPDATE events SET body = x'00' WHERE seq = 1")
     status, told = run("verify", "--repair")
     assert status == 0 and "Inputs dropped: ask, later." in told
+    assert run("backup", "copy")[0] == run("prune", "--older-than=0")[0] == 0
     async with reopen() as runtime:
         for id, text, outcome in [("a", "two", "succeeded"), ("b", "later", "dropped")]:
             assert (await runtime.session(id).send(text, input_id=text)).duplicate
