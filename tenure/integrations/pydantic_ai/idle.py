@@ -34,8 +34,8 @@ def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
 def _frames(awaited: Any) -> Iterator[FrameType]:
     """Outermost first. Only the collector can tell which async generator is being awaited."""
     while awaited is not None:
-        if inspect.iscoroutine(awaited) and awaited.cr_frame:
-            yield awaited.cr_frame
+        if frame := getattr(awaited, "cr_frame", None):
+            yield frame
             awaited = awaited.cr_await
         elif inspect.isasyncgen(awaited) and awaited.ag_frame:
             yield awaited.ag_frame
