@@ -47,9 +47,12 @@ def agents(witness: Witness, random: Random) -> Agents:
 
     async def agent(turn: Turn) -> int:
         player = _Player(turn, witness, random, version)
-        for content in turn.inputs:
-            for place, name in enumerate(content["script"]):
-                await getattr(player, name)(f"{content['id']}/{place}")
+        try:
+            for content in turn.inputs:
+                for place, name in enumerate(content["script"]):
+                    await getattr(player, name)(f"{content['id']}/{place}")
+        finally:
+            player.over = True
         turn.state["succeeded"] = turn.state.get("succeeded", 0) + 1
         return turn.number
 
@@ -61,6 +64,7 @@ class _Player:
 
     def __init__(self, turn: Turn, witness: Witness, random: Random, version: int) -> None:
         self._turn, self._witness, self._random, self._version = turn, witness, random, version
+        self.over = False
 
     async def step(self, what: str) -> None:
         self._expect(what, await self._turn.step("read", self._read, what))
@@ -88,7 +92,7 @@ class _Player:
     async def blocking(self, what: str) -> None:
         """In a thread, which may outlive the timeout and land after `reconcile` has looked."""
         how: Any = {"timeout": 0.05, "reconcile": partial(self._look_for, what)}
-        self._expect(what, await self._turn.effect("block", self._land, what, **how))
+        self._expect(what, await self._turn.effect("block", self._start_and_land, what, **how))
 
     async def hasty(self, what: str) -> None:
         await self.effect(what, timeout=0.01, reconcile=partial(self._look_for, what))
@@ -166,6 +170,11 @@ class _Player:
         await self._act(what)
         self._maybe_raise(0.5, Uncertain if admits_doubt else ConnectionError)
         return what
+
+    def _start_and_land(self, what: str) -> str:
+        if self.over:
+            self._witness.note("late", self._turn.session_id, what=what)
+        return self._land(what)
 
     def _land(self, what: str, idempotent: bool = False) -> str:
         about = {"action": action_id(), "what": what, "idempotent": idempotent}

@@ -11,6 +11,7 @@ and, by what was seen:
 | `turn`    | `turn`, `attempt`, `inputs`, `beside`    | The agent function was entered.       |
 | `ran`     | `action`, `name`                         | An effect's function was entered.     |
 | `landed`  | `action`, `what`, `idempotent`           | An effect changed the world.          |
+| `late`    | `what`                                   | An effect began after its agent ended.|
 | `wrong`   | `detail`                                 | An agent or caller was misinformed.   |
 | `commit`  | `epoch`, `owner`                         | The store took an append.             |
 

@@ -16,6 +16,7 @@ from tests.simulation.store import MemoryStore
 
 EPOCH = 1_700_000_000
 LEASE_TTL = 2.0
+POISON = "poison"
 
 
 class Process:
@@ -49,12 +50,22 @@ class Process:
             threads=_Workers(self, self.loop, slow=0.3),
             cluster=cluster if world.clustered else None,
         )
-        agents = scripted.agents(world.witness, world.random)
+        agents = {**scripted.agents(world.witness, world.random), POISON: self._poison}
         self.system = System(ports, agents, world.rules, world.limits, self.id)
         self.system.on_failure = world.timeline.errors.append
         world.witness.watch(self.system, self.loop.time)
         await self.system.start()
         self.runtime = Runtime(LocalService(self.system, Caller()))
+
+    async def _poison(self, turn):
+        """An agent that takes down whichever host runs it, after the seconds in its input."""
+
+        async def crash():
+            await asyncio.sleep(turn.inputs[0])
+            self.world.faults["poison turn"] += 1
+            self.world.kill(self)
+
+        await turn.step("crash", crash)
 
     def call(self, act, *args):
         """Runs `act(runtime, *args)` in this process, as a caller's connection would."""

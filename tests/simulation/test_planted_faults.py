@@ -5,6 +5,7 @@ from tenure.actors.session import SessionActor
 from tenure.kernel import effects, events, evolve, turns
 from tenure.kernel.effects import RecoveryClass
 from tenure.kernel.model import UNCERTAIN
+from tenure.turn import jobs
 from tests.simulation.store import MemoryStore
 from tests.simulation.test_seeds import SEEDS
 from tests.simulation.world import World
@@ -89,6 +90,26 @@ def test_not_fencing_a_dead_actors_turn(monkeypatch):
 
     monkeypatch.setattr(SessionActor, "on_stop", forget_the_attempt)
     assert caught("one turn at a time", "ran beside")
+
+
+def test_starting_a_thread_with_no_look_at_the_fence(monkeypatch):
+    def blindly(*args, called_off=None, **how):
+        return jobs.invoke(*args, called_off=lambda: False, **how)
+
+    monkeypatch.setattr("tenure.turn.effects.invoke", blindly)
+    assert caught("a fence holds", "started after")
+
+
+def test_taking_a_charge_for_time_as_a_new_result(monkeypatch):
+    finished = evolve._FOLDS[events.ITEM_COMPLETED]
+
+    def forget_the_deaths(session, event):
+        finished(session, event)
+        if session.turn:
+            session.turn.deaths = 0
+
+    monkeypatch.setitem(evolve._FOLDS, events.ITEM_COMPLETED, forget_the_deaths)
+    assert caught("all work ends", "has no outcome")
 
 
 def test_skipping_a_seq(monkeypatch):

@@ -2,6 +2,7 @@
 
 import traceback
 from collections import Counter
+from contextlib import suppress
 from random import Random
 from unittest.mock import patch
 
@@ -10,13 +11,13 @@ from tenure.actors.wiring import Limits
 from tenure.api.service import DEFAULT_TENANT
 from tenure.journal.reading import Reader
 from tenure.kernel.change import Rules
-from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.errors import DependencyUnavailable, TenureError
 from tenure.supervision.supervisor import walk
 from tenure.testing.invariants import Violation, check
 from tenure.testing.load import Load
 from tenure.testing.witness import Witness
 from tenure.turn.state import tree
-from tests.simulation.process import LEASE_TTL, Process
+from tests.simulation.process import LEASE_TTL, POISON, Process
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.simulation.timeline import Timeline
 
@@ -109,8 +110,17 @@ class World:
             closes = not self._acts_left and self.random.random() < 0.1
             act = self._load.close if closes else self._load.act
             host.call(act, self.random.choice(self._sessions))
+            if self.chance(0.02):
+                host.call(self._send_poison, f"{POISON}{self._acts_left}")
         if self._acts_left:
             self.outside.call_later(self.random.choice([0, 0.003, 0.02, 0.1, 0.5]), self._act)
+
+    async def _send_poison(self, runtime, session_id):
+        """With a budget, every attempt commits a charge for its time before it crashes."""
+        budget = self.random.choice([None, {"seconds": 1e6}])
+        session = runtime.session(session_id, agent=POISON, budget=budget)
+        with suppress(TenureError):
+            await session.send(self.random.choice([0, 0.1, 4]))
 
     def _look(self):
         """Plays the operator, calms the faults once they are spent, and sees the end."""
@@ -138,6 +148,11 @@ class World:
         violations = check(self.reader, self.witness.notes)
         if not self._ended:
             violations.append(Violation("all work ends", "", "The run never came to rest."))
+        # With real threads a fence can fall just after the last check, so only here is this wrong.
+        for note in self.witness.notes:
+            if note["saw"] == "late":
+                detail = f"Effect {note['what']!r} started after its agent had ended."
+                violations.append(Violation("a fence holds", note["session"], detail))
         for task in self._unanswered():
             violations.append(Violation("all work ends", "", f"A call hangs in {_where(task)}."))
         # The agent's own tasks raise as scripted, and a kill may come before it hears of that.
@@ -167,13 +182,13 @@ class World:
             try:
                 await host.start()
             except DependencyUnavailable:
-                self._kill(host)
+                self.kill(host)
 
         host = self._hosts[name] = Process(self, name)
         self.tell(f"start {name} as {host.id}")
         host.loop.create_task(start())
 
-    def _kill(self, host):
+    def kill(self, host):
         host.loop.killed = True
         if self._hosts[host.name] is host:
             self._hosts[host.name] = None
@@ -204,10 +219,10 @@ class World:
         if fault in ("kill actor", "crash actor"):
             host.scheduler.soon(self._end_actor, host, fault == "crash actor")
         elif fault == "kill host":
-            self._kill(host)
+            self.kill(host)
         elif fault == "stop host" and _ready(host):
             host.stopping = True
-            host.loop.create_task(host.system.stop()).add_done_callback(lambda _: self._kill(host))
+            host.loop.create_task(host.system.stop()).add_done_callback(lambda _: self.kill(host))
         elif fault == "step clock":
             self.skew[host.name] += random.choice([-3600, -1, 1, 3600])
             self._most_skew = max(self._most_skew, self.skew[host.name])
