@@ -1,21 +1,34 @@
-"""The journal writer: commits whatever is waiting in one transaction, with no fixed delay."""
+"""The journal writer: commits whatever is waiting in one transaction, with no fixed delay.
+
+A write that would hold the others up is committed alone, beside them. That is safe because a
+session has one write at a time, and no session's write depends on another's.
+"""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tenure import logs
 from tenure.actors.wiring import Ports
-from tenure.journal.writing import Write, commit
+from tenure.journal.writing import Write, commit, commit_small
 from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.events import SessionKey
 from tenure.ports.store import StoreDown
 from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import backoff
 
 BATCH_MAX = 1024
+COMMITS_MAX = 4
+"""How many may be under way at once. Writes that go alone leave one of them to the group."""
 _WORTH_A_COMMIT = 16
 _RESENDS_BEFORE_READ_ONLY = 3
+_SLOW_SECONDS = 1.0
+"""After this long, the next group commit no longer waits for the last."""
+_STALLED_SECONDS = 5.0
+"""How long a session's callers wait while the store turns down its write alone."""
 
 
 class Journal:
@@ -24,22 +37,30 @@ class Journal:
     def __init__(
         self,
         on_settled: Callable[[Write, bool, BaseException | None], None],
+        on_stalled: Callable[[SessionKey, DependencyUnavailable], None],
         on_change: Callable[[DependencyUnavailable | None], None],
     ) -> None:
-        """`on_settled` is told True for a write in the log, and False if its head had moved."""
-        self.on_settled, self._on_change = on_settled, on_change
-        self.writes: list[Write] = []
-        self.sending = 0
-        """How many of the first writes are with the store."""
+        """`on_settled` is told True for a write in the log, and False if its head had moved.
+
+        `on_stalled` is told why one session's write, which is kept, does not get through.
+        """
+        self._on_settled, self.on_stalled, self._on_change = on_settled, on_stalled, on_change
+        self.writes: dict[SessionKey, Write] = {}
+        self.sending: dict[int, list[Write]] = {}
+        """The batches that are with the store, by their `id`."""
         self.writer: JournalWriter | None = None
         self.down: DependencyUnavailable | None = None
         """Why the store takes no writes, while it does not."""
         self.commits = 0
 
     def submit(self, write: Write) -> None:
-        self.writes.append(write)
-        if len(self.writes) == 1 and self.writer:
-            self.writer.tell(self.writer.on_idle)
+        self.writes[write.key] = write
+        if self.writer:
+            self.writer.add(write)
+
+    def settle(self, write: Write, written: bool, error: BaseException | None) -> None:
+        del self.writes[write.key]
+        self._on_settled(write, written, error)
 
     def report(self, down: DependencyUnavailable | None) -> None:
         changed = (down is None) != (self.down is None)
@@ -52,26 +73,39 @@ class JournalWriter(Actor):
     def __init__(self, ports: Ports, journal: Journal) -> None:
         super().__init__(ports.scheduler)
         self._ports, self._journal = ports, journal
-        self._busy = False
-        self._failures = 0
-        self._one_by_one = self._last_size = 0
+        self._queue: list[Write] = []
+        self._group: list[Write] | None = None
+        """The group commit that the next one waits for, until `_slow_at`."""
+        self._slow_at = 0.0
+        self._alone: deque[Write] = deque()
+        self._paused = self._watching = False
+        self._failures = self._last_size = 0
 
     def on_start(self) -> None:
         journal = self._journal
         journal.writer = self
-        # The last incarnation's commit may still be under way.
-        for write in journal.writes[: journal.sending]:
-            write.maybe_written = True
+        # The last incarnation's commits may still be under way.
+        while journal.sending:
+            for write in journal.sending.popitem()[1]:
+                write.maybe_written = True
+        self._queue = list(journal.writes.values())
         self.tell(self.on_idle)
 
+    def add(self, write: Write) -> None:
+        self._queue.append(write)
+        if len(self._queue) == 1:
+            self.tell(self.on_idle)
+
     def on_idle(self) -> None:
-        journal, ports = self._journal, self._ports
-        if self._busy or not (journal.writes or journal.down):
-            return
-        batch = journal.writes[: self._batch_size()]
-        self._busy, journal.sending = True, len(batch)
-        work = partial(commit, ports.store, ports.blobs, batch) if batch else ports.store.probe
-        self.offload(ports.writers, work, self._committed)
+        sending = self._journal.sending
+        if (self._queue or (self._journal.down and not sending)) and not self._paused:
+            if self._group is not None:
+                if not self._watching:
+                    self._watch_group()
+            elif len(sending) < COMMITS_MAX:
+                self._send_group()
+        while self._alone and len(sending) - (self._group is not None) < COMMITS_MAX - 1:
+            self._send([self._alone.popleft()], commit, self._committed_alone)
 
     def backlog(self) -> int:
         return len(self._journal.writes)
@@ -80,56 +114,125 @@ class JournalWriter(Actor):
         down = self._journal.down
         return {"commits": self._journal.commits, "read_only": down.message if down else None}
 
-    def _batch_size(self) -> int:
+    def _send(
+        self, batch: list[Write], how: Callable[..., object], then: Callable[..., None]
+    ) -> None:
+        def done(written: object, error: BaseException | None) -> None:
+            del self._journal.sending[id(batch)]
+            if isinstance(error, DependencyUnavailable) and _is_unsure(error):
+                for write in batch:
+                    write.maybe_written = True
+            then(batch, written, error)
+
+        ports, self._journal.sending[id(batch)] = self._ports, batch
+        work = partial(how, ports.store, ports.blobs, batch) if batch else ports.store.probe
+        self.offload(ports.writers, work, done)
+
+    def _give_up(self, write: Write, error: DependencyUnavailable) -> bool:
+        """A write is kept to send again, unless it is sure not to be stored and callers wait."""
+        if given_up := write.for_callers and not write.maybe_written:
+            self._journal.settle(write, False, error)
+        return given_up
+
+    # ---- Group commits ----
+
+    def _send_group(self) -> None:
         """Under load, half of the sessions work while the other half's writes are committed.
 
         Those in the last commit are likely to be back. If all went in one commit, the store and
         the agents would take turns to wait for each other.
         """
-        if self._one_by_one:
-            return 1
-        half = (len(self._journal.writes) + self._last_size + 1) // 2
-        return min(max(half, _WORTH_A_COMMIT), BATCH_MAX)
+        half = (len(self._queue) + self._last_size + 1) // 2
+        size = min(max(half, _WORTH_A_COMMIT), BATCH_MAX)
+        self._group, self._queue = self._queue[:size], self._queue[size:]
+        self._slow_at = self.scheduler.monotonic() + _SLOW_SECONDS
+        self._send(self._group, commit_small, self._committed_group)
 
-    def _committed(self, written: list[bool] | None, error: BaseException | None) -> None:
+    def _watch_group(self) -> None:
+        def look(slow_at: float) -> None:
+            self._watching = False
+            if self._slow_at == slow_at:
+                self._group = None
+
+        self._watching = True
+        self.after(self._slow_at - self.scheduler.monotonic(), partial(look, self._slow_at))
+
+    def _committed_group(
+        self, batch: list[Write], written: list[bool | None] | None, error: BaseException | None
+    ) -> None:
         journal = self._journal
-        batch, journal.sending = journal.writes[: journal.sending], 0
-        if isinstance(error, DependencyUnavailable):
+        if self._group is batch:
+            self._group = None
+        if isinstance(error, DependencyUnavailable) and not (batch and _is_busy(error)):
             return self._hold(batch, error)
-        self._busy = False
-        if error and len(batch) > 1:
-            # One write that the store will not take must not fail its neighbours.
-            self._one_by_one = len(batch)
-            return None
         if error and not batch:
             raise error
-        del journal.writes[: len(batch)]
+        if error:  # One write that the store will not take must not fail its neighbours.
+            return self._alone.extend(batch)
         self._last_size = len(batch)
-        self._one_by_one = max(0, self._one_by_one - 1)
-        if not error:
-            self._failures = 0
-            journal.commits += 1
-            journal.report(None)
-        for write, ok in zip(batch, written or [False], strict=False):
-            journal.on_settled(write, ok, error)
+        if not written or written.count(None) < len(written):
+            self._store_took_it()
+        for write, ok in zip(batch, written or (), strict=True):
+            if ok is None:
+                self._alone.append(write)
+            else:
+                journal.settle(write, ok, None)
         return None
 
+    def _store_took_it(self) -> None:
+        self._failures = 0
+        self._journal.commits += 1
+        self._journal.report(None)
+
     def _hold(self, batch: list[Write], error: DependencyUnavailable) -> None:
-        """Keeps each write to send again, unless it is sure not to be stored and callers wait."""
-        journal = self._journal
         self._failures += 1
-        unsure = not isinstance(error, StoreDown) or error.maybe_written
-        for write in batch:
-            write.maybe_written |= unsure
-        if not unsure or self._failures > _RESENDS_BEFORE_READ_ONLY:
-            writes, journal.writes = journal.writes, []
-            for write in writes:
-                if write.for_callers and not write.maybe_written:
-                    journal.on_settled(write, False, error)
-                else:
-                    journal.writes.append(write)
-            journal.report(error)
+        self._queue[:0] = batch
+        if not _is_unsure(error) or self._failures > _RESENDS_BEFORE_READ_ONLY:
+            waiting, self._queue = self._queue, []
+            kept = [write for write in waiting if not self._give_up(write, error)]
+            self._queue[:0] = kept
+            self._journal.report(error)
+        self._paused = True
         self.after(backoff(self._failures, 0.01, 1.0, self._ports.randomness), self._try_again)
 
     def _try_again(self) -> None:
-        self._busy = False
+        self._paused = False
+
+    # ---- Writes that go alone ----
+
+    def _committed_alone(
+        self, batch: list[Write], written: list[bool] | None, error: BaseException | None
+    ) -> None:
+        [write] = batch
+        if isinstance(error, DependencyUnavailable):
+            return self._hold_alone(write, error)
+        if not error:
+            self._store_took_it()
+        return self._journal.settle(write, written == [True], error)
+
+    def _hold_alone(self, write: Write, error: DependencyUnavailable) -> None:
+        """The fault may be this write's own, so the host goes on taking the others."""
+        now = self.scheduler.monotonic()
+        if not write.failures:
+            write.stalled_at = now + _STALLED_SECONDS
+            logs.warning(
+                "session.write_held",
+                tenant=write.key.tenant,
+                session=write.key.id,
+                reason=error.message,
+            )
+        write.failures += 1
+        if now >= write.stalled_at or not (_is_busy(error) or _is_unsure(error)):
+            if self._give_up(write, error):
+                return
+            self._journal.on_stalled(write.key, error)
+        delay = backoff(write.failures, 0.01, 2.0, self._ports.randomness)
+        self.after(delay, partial(self._alone.append, write))
+
+
+def _is_busy(error: DependencyUnavailable) -> bool:
+    return isinstance(error, StoreDown) and error.busy
+
+
+def _is_unsure(error: DependencyUnavailable) -> bool:
+    return not isinstance(error, StoreDown) or error.maybe_written

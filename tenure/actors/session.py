@@ -459,4 +459,6 @@ def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
 
 def _need_truth(replies: _Replies) -> bool:
     asks = (request.message for request, _, _ in replies)
-    return any(ask.from_caller or type(ask.command) in (c.Confirm, c.Letter) for ask in asks)
+    return any(
+        ask.from_caller or type(ask.command) in (c.Confirm, c.Letter, c.Wake) for ask in asks
+    )

@@ -62,7 +62,7 @@ class System:
         self.feed = Feed()
         self.directory = Directory(ports, self._session_actor)
         self.slots = Slots(limits.max_active, ports.scheduler, self.directory.wake)
-        self.journal = Journal(self._settled, self._store_changed)
+        self.journal = Journal(self._settled, self._stalled, self._store_changed)
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.waiting = WaitingTurns(limits.max_waiting)
         self.turn_host = TurnHost(self)
@@ -256,6 +256,10 @@ class System:
         then(written, error)
         if waiting:
             waiting()
+
+    def _stalled(self, key: SessionKey, why: DependencyUnavailable) -> None:
+        if address := self.directory.address(key):
+            address.refuse_callers(why)
 
     def _store_changed(self, down: DependencyUnavailable | None) -> None:
         if down:

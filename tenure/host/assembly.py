@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from random import Random
 from typing import TypeVar
 
+from tenure.actors.journal import COMMITS_MAX
 from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.home import HomeLock, make_home
@@ -47,7 +48,7 @@ def assemble(
         ids=bound("ids", RandomIds()),
         randomness=Random(),
         scheduler=resources.enter_context(closing(Dispatcher())),
-        writers=pool("writer", 4, resources),
+        writers=pool("writer", COMMITS_MAX + 2, resources),
         readers=pool("reader", 4, resources),
         threads=pool("agent", None, resources),  # The runner limits each session and each agent.
         cluster=cluster,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, overload
 
 from pydantic_core import to_json
 
@@ -17,6 +17,7 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.store import Append, Head, Row, Store
 
 CHECKPOINT_BYTES_MAX = 256 * 1024 * 1024
+SMALL_WRITE_MAX = 1024 * 1024
 
 
 @dataclass(slots=True)
@@ -36,6 +37,10 @@ class Write:
     for_callers: bool = False
     """Callers are waiting for it, so it is given up rather than kept if the store refuses it."""
     maybe_written: bool = False
+    failures: int = 0
+    """How often the store has turned it down when it went alone."""
+    stalled_at: float = 0.0
+    """When its session's callers stop waiting, if that goes on."""
     weight: int = 0
     checkpoint_size: int = 0
     encoded: Append | None = None
@@ -47,6 +52,18 @@ def commit(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
     for write in writes:
         write.encoded = None
     return written
+
+
+def commit_small(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool | None]:
+    """As `commit`, but it leaves out each write that may take long, and gives None for it.
+
+    Those are the writes that are large, that need a blob, or that delete.
+    """
+    small = [write for write in writes if _encode_if_small(write)]
+    if len(small) == len(writes):
+        return [*commit(store, blobs, writes)]
+    written = dict(zip(map(id, small), commit(store, blobs, small), strict=True)) if small else {}
+    return [written.get(id(write)) for write in writes]
 
 
 def erase_blobs(store: Store, blobs: Blobs, key: SessionKey) -> None:
@@ -65,13 +82,26 @@ def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
     ]
 
 
-def _encode(write: Write, blobs: Blobs) -> Append:
+def _encode_if_small(write: Write) -> bool:
+    if write.clear or not (write.encoded or _encode(write, None)):
+        return False
+    return write.weight + write.checkpoint_size <= SMALL_WRITE_MAX
+
+
+@overload
+def _encode(write: Write, blobs: Blobs) -> Append: ...
+@overload
+def _encode(write: Write, blobs: None) -> Append | None: ...
+def _encode(write: Write, blobs: Blobs | None) -> Append | None:
+    """Without `blobs`, it gives None for a write that needs one."""
     key, epoch = write.key, write.head.epoch
     events, weight = [], 0
     for event in write.events:
         body = codec.encode(event)
         weight += len(body) + EVENT_WEIGHT
         if len(body) > codec.INLINE_MAX:
+            if blobs is None:
+                return None
             body = codec.put_aside(key, body, blobs, epoch)
         events.append(codec.seal(event.seq, event.type, body))
     checkpoint, write.weight = None, weight

@@ -14,11 +14,16 @@ from tenure.kernel.views import Summary
 
 
 class StoreDown(DependencyUnavailable):
-    """The store cannot be used just now. Unless `maybe_written`, the call changed nothing."""
+    """The store cannot be used just now. Unless `maybe_written`, the call changed nothing.
 
-    def __init__(self, message: str, suggestion: str = "", *, maybe_written: bool = False) -> None:
+    With `busy`, the store is up and gave up on this call alone, as for a lock or a time limit.
+    """
+
+    def __init__(
+        self, message: str, suggestion: str = "", *, maybe_written: bool = False, busy: bool = False
+    ) -> None:
         super().__init__(message, suggestion)
-        self.maybe_written = maybe_written
+        self.maybe_written, self.busy = maybe_written, busy
 
 
 class Sealed(NamedTuple):

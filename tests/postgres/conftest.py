@@ -4,6 +4,7 @@ import pytest
 
 from tenure.host.settings import load_settings
 from tenure.host.stores import open_stores
+from tests.support.fixtures import world as world
 from tests.support.servers import Postgres
 
 
@@ -19,3 +20,16 @@ def own_postgres():
     """A server that the test may stop."""
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture
+def standby(own_postgres):
+    """A streaming standby of `own_postgres`, which does not wait for it yet."""
+    with Postgres(own_postgres) as server:
+        yield server
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A statement is overdue after 1 s."""
+    monkeypatch.setattr("tenure.adapters.postgres.database.PATIENCE", 1.0)

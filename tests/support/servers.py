@@ -133,6 +133,7 @@ class PgBouncer(Server):
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = plain\nauth_file = users\npool_mode = transaction\n"
             "default_pool_size = 3\nserver_round_robin = 1\nmax_client_conn = 300\n"
+            "server_login_retry = 1\n"
         )
 
     def before(self, url):

@@ -21,11 +21,15 @@ class Array(bytes):
     """A parameter whose type the server takes from its place in the statement."""
 
 
-class ArrayDumper(adapt.Dumper):
+class _ArrayDumper(adapt.Dumper):
     format = pq.Format.BINARY
 
     def dump(self, array: Array) -> bytes:
         return array
+
+
+def register_arrays(adapters: adapt.AdaptersMap) -> None:
+    adapters.register_dumper(Array, _ArrayDumper)
 
 
 Column: TypeAlias = Callable[[Sequence[Any]], Array]

@@ -1,12 +1,13 @@
-"""The pool, and the watch that notices a server which has stopped answering."""
+"""The pool, and the watch that ends the wait for a statement that is overdue."""
 
 from __future__ import annotations
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import psycopg
@@ -14,21 +15,32 @@ from psycopg import errors
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from tenure.adapters.postgres.connection import SQL, Connection, reason
-from tenure.kernel.errors import InternalError
+from tenure.kernel.errors import InternalError, TenureError
 from tenure.ports.store import StoreDown
 
 PATIENCE = 8.0
-"""Seconds for a statement. Past that, the server or the way to it is taken for lost."""
+"""Seconds for a statement. Past that, the watch asks the server what has become of it."""
 PATIENCE_FOR_BULK = 300.0
 STATEMENT_BYTES_MAX = 1_000_000_000
 
 _BULK_BYTES = 4 * 1024 * 1024
 _POOL_SECONDS = 5.0
+_INQUIRY_SECONDS = 3.0
 _UNAVAILABLE = (
     psycopg.OperationalError,
     errors.ReadOnlySqlTransaction,
     errors.InsufficientPrivilege,
 )
+_BUSY = (
+    errors.LockNotAvailable,
+    errors.QueryCanceled,
+    errors.DeadlockDetected,
+    errors.SerializationFailure,
+)
+_WRITES = {
+    name for name, sql in SQL.items() if re.search(r"INSERT|UPDATE|DELETE|\.(append|prune)", sql)
+}
+_NO_STANDBY = "a commit is waiting for a synchronous standby"
 
 # Without a handler, Python would print the pool's warnings, and Tenure prints nothing.
 logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
@@ -41,6 +53,7 @@ class Database:
         self._deadlines: dict[Connection, float] = {}
         self._closed = threading.Event()
         self._cut_at = 0.0
+        self._standby_may_be_away = True
         self._pool = ConnectionPool(
             url,
             connection_class=Connection,
@@ -93,9 +106,14 @@ class Database:
             ):
                 raise InternalError(f"PostgreSQL refused a statement: {reason(error)}.") from None
             lost = connection.closed or error.sqlstate is None or error.sqlstate.startswith("08")
-            if lost or isinstance(error, errors.ReadOnlySqlTransaction):
-                connection.close()  # After a failover, a new one finds the new primary.
-            raise _down(reason(error), maybe_written=lost) from None
+            # A new connection finds the new primary, or learns of a new default isolation.
+            if lost or isinstance(
+                error, errors.ReadOnlySqlTransaction | errors.SerializationFailure
+            ):
+                connection.close()
+            if isinstance(error, _BUSY):
+                raise _busy(reason(error), maybe_written=lost) from None
+            raise connection.why_cut or _down(reason(error), maybe_written=lost) from None
         finally:
             del self._deadlines[connection]
 
@@ -106,13 +124,21 @@ class Database:
 
     def close(self) -> None:
         self._closed.set()
-        self._watch.join()
         self._cut_all()
+        self._watch.join(timeout=1)
         self._pool.close(timeout=1)
 
     def _run_pooled(self, statement: str, parameters: tuple[Any, ...], bulk: bool) -> list[Any]:
         with self._borrowed() as connection:
+            if self._standby_may_be_away and statement in _WRITES:
+                self._require_standby(connection)
             return self.run_on(connection, SQL[statement], *parameters, bulk=bulk)
+
+    def _require_standby(self, connection: Connection) -> None:
+        """While one commit waits for a standby, each further write would strand a backend too."""
+        if self.run_on(connection, SQL["waiting_for_standby"], PATIENCE):
+            raise _down(_NO_STANDBY)
+        self._standby_may_be_away = False
 
     @contextmanager
     def _borrowed(self) -> Iterator[Connection]:
@@ -133,13 +159,57 @@ class Database:
     def _keep_watch(self) -> None:
         """TCP's own timeouts do not see past a pooler, nor into a server that is frozen."""
         while not self._closed.wait(1):
-            if min(self._deadlines.copy().values(), default=float("inf")) < time.monotonic():
-                self._cut_all()
+            now = time.monotonic()
+            if overdue := [each for each, due in self._deadlines.copy().items() if due < now]:
+                self._standby_may_be_away = True
+                if not self._cut_at_the_server(overdue):
+                    self._cut_all()
+
+    def _cut_at_the_server(self, overdue: list[Connection]) -> bool:
+        """Ends those statements alone. False if the server, or the way to it, may be lost."""
+        try:
+            with closing(self.connect()) as inquiry:
+                limit = threading.Timer(_INQUIRY_SECONDS, inquiry.cut)
+                limit.daemon = True
+                limit.start()
+                try:
+                    return all(self._cut_one(each, inquiry) for each in overdue)
+                finally:
+                    limit.cancel()
+        except (TenureError, psycopg.Error):
+            return False
+
+    def _cut_one(self, connection: Connection, inquiry: Connection) -> bool:
+        """A backend does not notice that its client has gone, and would keep its locks.
+
+        One that waits for a standby is left to it. Ending that wait would show readers a commit
+        that a failover can still take back.
+        """
+        found = inquiry.run(SQL["running"], [connection.tag])
+        if not found:
+            return False
+        self._cut_at = time.monotonic()
+        if found == [("SyncRep",)]:
+            connection.cut(_down(_NO_STANDBY, maybe_written=True))
+        else:
+            connection.cut(_busy("it took too long", maybe_written=True))
+            inquiry.run(SQL["terminate"], [connection.tag])
+        return True
 
     def _cut_all(self) -> None:
         self._cut_at = time.monotonic()
         for connection in self._deadlines.copy():
             connection.cut()
+
+
+def _busy(why: str, *, maybe_written: bool) -> StoreDown:
+    return StoreDown(
+        f"PostgreSQL did not finish a statement: {why}.",
+        "Look in pg_stat_activity for a client that holds a lock on Tenure's rows, and check "
+        "statement_timeout. Tenure goes on by itself once the statement gets through.",
+        maybe_written=maybe_written,
+        busy=True,
+    )
 
 
 def _down(why: str, *, maybe_written: bool = False) -> StoreDown:

@@ -4,7 +4,29 @@
 SELECT tenure.append(
     $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
     $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39
+) FROM tenure.begin_commit($40, $41, $42, $43) AS is_whole WHERE is_whole
+
+-- name: watermarks
+SELECT id, count FROM tenure.watermarks WHERE id = ANY($1)
+
+-- name: truncate
+WITH restored AS (
+    INSERT INTO tenure.watermarks
+    SELECT id, count, now() FROM unnest($1::text[], $2::bigint[]) AS mark (id, count),
+        tenure.commit_durably()
+    ON CONFLICT (id) DO UPDATE SET count = greatest(watermarks.count, excluded.count)
+), torn AS (
+    UPDATE tenure.heads SET epoch = epoch + $3, last_seq = last_seq + $3, batch = ''
+    WHERE last_seq > 0 AND (tenant, session) IN (
+        SELECT tenant, session FROM tenure.sessions
+        WHERE state NOT IN ('IDLE', 'COMPLETED') OR active OR queued > 0 OR wake_at IS NOT NULL
+        UNION SELECT * FROM unnest($4::bytea[], $5::bytea[])
+    )
+    RETURNING tenant, session
+), woken AS (
+    UPDATE tenure.sessions SET active = true WHERE (tenant, session) IN (SELECT * FROM torn)
 )
+SELECT count(*) FROM torn
 
 -- name: head
 SELECT epoch, last_seq, owner,
@@ -103,10 +125,6 @@ SELECT body FROM tenure.tokens WHERE digest = $1
 -- name: tokens
 SELECT digest, body FROM tenure.tokens ORDER BY digest
 
--- name: probe
-INSERT INTO tenure.probes SELECT 1, 1 FROM set_config('tenure.schema_version', '2', true)
-ON CONFLICT (id) DO UPDATE SET count = probes.count + 1
-
 -- name: put_blob
 INSERT INTO tenure.blobs SELECT $1, $2, $3, $4 FROM tenure.commit_durably()
 ON CONFLICT (tenant, session, name) DO UPDATE SET body = excluded.body
@@ -123,16 +141,17 @@ DELETE FROM tenure.blobs WHERE tenant = $1 AND session = $2 AND name = ANY($3)
 -- name: renew
 INSERT INTO tenure.hosts
 SELECT $1, $2, now() + make_interval(secs => $3), $4, NULL, $5, $6, false
-FROM set_config('tenure.schema_version', '2', true)
+FROM set_config('tenure.schema_version', '2', true), tenure.commit_locally()
 ON CONFLICT (host) DO UPDATE SET (info, expires_at, backend, missed_at, dead)
     = (excluded.info, excluded.expires_at, excluded.backend, NULL, false)
 
 -- name: mark_dead
-UPDATE tenure.hosts SET dead = true, expires_at = now() WHERE host = $1
+UPDATE tenure.hosts SET dead = true, expires_at = now() FROM tenure.commit_locally() WHERE host = $1
 
 -- name: members
 WITH missed AS (
-    UPDATE tenure.hosts SET missed_at = CASE WHEN missed_at IS NULL THEN now() END WHERE host IN (
+    UPDATE tenure.hosts SET missed_at = CASE WHEN missed_at IS NULL THEN now() END
+    FROM tenure.commit_locally() WHERE host IN (
         SELECT host FROM tenure.hosts
         WHERE NOT dead AND (missed_at IS NULL) = (backend NOT IN (SELECT pid FROM pg_stat_activity))
         FOR UPDATE SKIP LOCKED
@@ -142,14 +161,20 @@ SELECT host, status, info, machine, pid FROM tenure.members_v2
 WHERE expires_at > now() - interval '10 minutes' OR (machine = $1 AND NOT dead) ORDER BY host
 
 -- name: forget_hosts
-DELETE FROM tenure.hosts WHERE host IN (
+WITH unused AS (
+    DELETE FROM tenure.watermarks USING tenure.commit_locally() WHERE id IN (
+        SELECT id FROM tenure.watermarks WHERE written_at < now() - interval '30 days'
+        FOR UPDATE SKIP LOCKED
+    )
+)
+DELETE FROM tenure.hosts USING tenure.commit_locally() WHERE host IN (
     SELECT host FROM tenure.hosts WHERE expires_at < now() - interval '30 days'
     FOR UPDATE SKIP LOCKED
 )
 
 -- name: send
 WITH sent AS (INSERT INTO tenure.messages (host, body) VALUES ($1, $2))
-SELECT FROM pg_notify($3, '')
+SELECT FROM pg_notify($3, ''), tenure.commit_locally()
 
 -- name: receive
 WITH received AS (
@@ -168,6 +193,18 @@ DELETE FROM tenure.messages WHERE (host, id) IN (
 
 -- name: backend
 SELECT pg_backend_pid()
+
+-- name: running
+SELECT wait_event FROM pg_stat_activity WHERE state = 'active' AND starts_with(query, $1)
+
+-- name: terminate
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE state = 'active' AND starts_with(query, $1) AND wait_event IS DISTINCT FROM 'SyncRep'
+
+-- name: waiting_for_standby
+SELECT pid FROM pg_stat_activity
+WHERE wait_event = 'SyncRep' AND starts_with(query, '/* tenure ')
+  AND query_start < now() - make_interval(secs => $1)
 
 -- name: server
 SELECT current_setting('transaction_read_only') = 'on',

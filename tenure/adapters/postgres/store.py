@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -19,6 +20,7 @@ from tenure.adapters.postgres.arrays import (
 )
 from tenure.adapters.postgres.database import Database
 from tenure.adapters.postgres.keys import decode_key, encode_cursor, encode_key
+from tenure.adapters.postgres.watermarks import Watermarks
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
@@ -32,13 +34,15 @@ _SUMMARY = (BIGINT, TEXT, USERS_TEXT, *[BIGINT] * 3, FLOAT, FLOAT, BOOLEAN, BOOL
 
 class PostgresStore:
     def __init__(self, database: Database) -> None:
-        self._db = database
+        self._db, self._watermarks = database, Watermarks(database)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         for a in appends:
             require_tenant(a.key.tenant)
         ordered = sorted(appends, key=lambda a: a.key)
-        [(stored,)] = self._db.run("append", *_arrays(ordered), bulk=any(a.clear for a in appends))
+        arrays, bulk = _arrays(ordered), any(a.clear for a in appends)
+        send = partial(self._db.run, "append", *arrays, bulk=bulk)
+        stored = self._watermarks.commit(ordered, send)
         by_key = {a.key: outcome for a, outcome in zip(ordered, stored, strict=True)}
         return [by_key[a.key] for a in appends]
 
@@ -119,6 +123,7 @@ class PostgresStore:
     def set_token(self, digest: str, body: bytes | None) -> None:
         if body is None:
             self._db.run("delete_token", digest)
+            self.probe()  # Sent twice, the deletion writes nothing, and so waits for no standby.
         else:
             self._db.run("put_token", digest, body)
 
@@ -129,7 +134,7 @@ class PostgresStore:
         return self._db.run("tokens")
 
     def probe(self) -> None:
-        self._db.run("probe")
+        self.append([])
 
     def close(self) -> None:
         self._db.close()

@@ -15,8 +15,7 @@ class Relay:
     """Stands before a PostgreSQL server. `url` leads through it."""
 
     def __init__(self, url: str) -> None:
-        target = urlsplit(url)
-        self._target = target.hostname, target.port or 5432
+        self.lead_to(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = at_port(url, self._listener.getsockname()[1]) + "?sslmode=disable"
         self.replies_dropped = 0
@@ -33,6 +32,11 @@ class Relay:
         _hang_up(self._listener)
         self.hang_up()
         self.heal()
+
+    def lead_to(self, url: str) -> None:
+        """Sends new connections to this server."""
+        target = urlsplit(url)
+        self._target = target.hostname, target.port or 5432
 
     def go_silent(self) -> None:
         """Holds everything back, and delivers it late at `heal`, as a network can."""

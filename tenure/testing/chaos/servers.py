@@ -10,10 +10,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from tenure.kernel.errors import CannotStart
@@ -68,11 +68,7 @@ class Server:
 
     def start(self) -> None:
         self.process = self._run(self.command())
-        give_up = time.monotonic() + _PATIENCE_SECONDS
-        while not self.answers():
-            if self.process.poll() is not None or time.monotonic() > give_up:
-                raise self._failure()
-            time.sleep(0.02)
+        self._until(self.answers)
 
     def stop(self, how: signal.Signals | None = None) -> None:
         if self.process:
@@ -83,6 +79,14 @@ class Server:
     def restart(self) -> None:
         self.stop()
         self.start()
+
+    def _until(self, condition: Callable[[], object]) -> None:
+        assert self.process
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while not condition():
+            if self.process.poll() is not None or time.monotonic() > give_up:
+                raise self._failure()
+            time.sleep(0.02)
 
     def _run(self, command: list[object]) -> subprocess.Popen[bytes]:
         with open(self.folder / "log", "ab") as log:
@@ -107,12 +111,21 @@ class Postgres(Server):
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
     stop_signal = signal.SIGQUIT
 
+    def __init__(self, primary: Postgres | None = None) -> None:
+        """With a `primary`, it is a streaming standby of that server until `promote`."""
+        super().__init__()
+        self._primary = primary
+
     @property
     def url(self) -> str:
         return f"postgresql://tenure:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
     def start(self) -> None:
-        if not self.process:
+        if self._primary and not self.process:
+            copy = ["--no-sync", "--checkpoint=fast", "--write-recovery-conf", "--pgdata=data"]
+            if self._run([self._tool("pg_basebackup"), *copy, "-d", self._primary.url]).wait():
+                raise self._failure()
+        elif not self.process:
             (self.folder / "password").write_text(PASSWORD)
             (self.folder / "password").chmod(0o644)  # Its folder is private.
             login = ["--auth=password", "--pwfile=password", "--username=tenure"]
@@ -125,16 +138,37 @@ class Postgres(Server):
         # Processes are killed, never the machine, so what the system has cached is safe.
         settings = ["-c", "fsync=off", "-c", "max_connections=300", "-c", "shared_buffers=32MB"]
         address = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        postgres = self.find("initdb").resolve().with_name("postgres")
-        return [postgres, "-D", "data", *address, *settings]
+        return [self._tool("postgres"), "-D", "data", *address, *settings]
 
     def answers(self) -> bool:
         """By the file in which it says who it is and how far it has come."""
         assert self.process
         with suppress(FileNotFoundError):
             words = (self.folder / "data" / "postmaster.pid").read_text().split()
-            return words[:1] + words[-1:] == [str(self.process.pid), "ready"]
+            return words[:1] == [str(self.process.pid)] and words[-1] in ("ready", "standby")
         return False
+
+    def sql(self, statement: str) -> list[Any]:
+        import psycopg
+
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+    def replicate_synchronously(self) -> None:
+        """Returns once a standby has every commit, and each new one waits for it."""
+        self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        self.sql("SELECT pg_reload_conf()")
+        self._until(lambda: self.sql("SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"))
+        self.sql("CHECKPOINT")  # It is the checkpointer that passes this setting on.
+        self.sql("SELECT pg_logical_emit_message(true, 'tenure', '')")
+
+    def promote(self) -> None:
+        if self._run([self._tool("pg_ctl"), "promote", "--pgdata=data"]).wait():
+            raise self._failure()
+
+    def _tool(self, name: str) -> Path:
+        return self.find("initdb").resolve().with_name(name)
 
 
 class Redis(Server):

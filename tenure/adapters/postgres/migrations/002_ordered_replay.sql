@@ -192,3 +192,44 @@ EXCEPTION WHEN lock_not_available THEN
     RETURN false;
 END
 $$;
+
+-- A table in a publication takes no deletes without a key.
+ALTER TABLE tenure.damaged_events ADD id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY;
+
+-- For leases, which bear on no promise, and which a host must keep while a standby is away.
+CREATE FUNCTION tenure.commit_locally() RETURNS text LANGUAGE sql AS $$
+    SELECT set_config('synchronous_commit', 'local', true)
+$$;
+
+-- How much each process has committed. It remembers these, and so notices a stale copy.
+CREATE TABLE tenure.watermarks (
+    id         text COLLATE "C" PRIMARY KEY,
+    count      bigint NOT NULL,
+    written_at timestamptz NOT NULL
+) WITH (fillfactor = 20);
+
+-- Runs before `append`, in its statement. It raises one watermark, unless the database is behind
+-- any of those that the caller expects. It also keeps the commit from waiting long for a lock.
+CREATE FUNCTION tenure.begin_commit(
+    its_id text, its_count bigint, expected_ids text[], expected_counts bigint[]
+) RETURNS boolean LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    PERFORM set_config('lock_timeout', '250ms', true);
+    INSERT INTO tenure.watermarks SELECT its_id, its_count, now() WHERE NOT EXISTS (
+        SELECT FROM unnest(expected_ids, expected_counts) AS expected (id, count)
+        WHERE count > coalesce((SELECT count FROM tenure.watermarks WHERE id = expected.id), 0)
+    )
+    ON CONFLICT (id) DO UPDATE
+    SET (count, written_at) = (greatest(watermarks.count, excluded.count), excluded.written_at);
+    RETURN FOUND;
+END
+$$;
+
+-- From PostgreSQL 15 on, an unlogged table's sequence is unlogged too, and a standby can be promoted
+-- with an unreadable copy of it.
+DO $$ BEGIN
+    IF current_setting('server_version_num')::integer >= 150000 THEN
+        ALTER SEQUENCE tenure.messages_id_seq SET LOGGED;
+    END IF;
+END $$;
