@@ -218,11 +218,14 @@ async def test_an_agent_that_the_nodes_cannot_import_stops_the_start(cluster, tm
     assert "cannot be imported there: ModuleNotFoundError: No module named" in answer.stderr
 
 
-async def test_without_the_head_the_gateway_is_not_ready_and_then_recovers(
+async def test_without_the_head_the_gateway_is_not_ready_and_then_rejoins_with_its_own_code(
     cluster, gateway, runtime, world
 ):
     inputs = await held(runtime, world, "waiting")
     await eventually(gateway.is_ready, PATIENCE)
+    shop = cluster.folder / "shop.py"
+    shop.write_text(shop.read_text().replace("VERSION = 1", "VERSION = 2"))
+    (cluster.folder / "later.py").touch()
     await asyncio.to_thread(cluster.tell, "kill", "head")
 
     async def is_not_ready():
@@ -233,15 +236,18 @@ async def test_without_the_head_the_gateway_is_not_ready_and_then_recovers(
     await eventually(gateway.is_ready, PATIENCE)
     world.open()
     assert [result.output for result in await results(inputs)] == [each.id for each in inputs]
+    shipped = await output(runtime.session(agent="where"))
+    assert shipped["version"] == 1
+    assert "later.py" not in shipped["files"]
 
 
 async def test_new_code_gets_new_shards_and_the_old_go_with_their_last_gateway(cluster, gateway):
     id, shop = uuid4().hex, cluster.folder / "shop.py"
     async with gateway.connect() as runtime:
         old = await output(runtime.session(id, agent="where"))
-    shop.write_text(shop.read_text().replace("VERSION = 1", "VERSION = 2"))
+    shop.write_text(shop.read_text() + "VERSION = 3\n")
     successor = await cluster.gateway(APP, **SETTINGS)
     assert await gateway.stop() == 0
     await eventually(lambda: not psutil.pid_exists(old["pid"]))
     async with successor.connect() as runtime:
-        assert (await output(runtime.session(id)))["version"] == 2
+        assert (await output(runtime.session(id)))["version"] == 3

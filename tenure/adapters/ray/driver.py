@@ -1,7 +1,7 @@
 """A gateway's process in Ray: it keeps a set of shards on each live node, and carries messages.
 
 It holds nothing that matters. Shards are found by name, so the next driver goes on where this one
-was ended. Its one argument is its end of the socket pair.
+was ended. Its arguments are its end of the socket pair, and the file for the snapshot of the code.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import traceback
 from contextlib import suppress
 from hashlib import blake2b
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError
@@ -24,6 +24,7 @@ from tenure.adapters.ray.liaison import Orders, Report
 from tenure.adapters.ray.lines import Line
 from tenure.adapters.ray.nodes import RayNode, live_nodes
 from tenure.adapters.ray.shard import Shard
+from tenure.adapters.ray.snapshot import as_at_start
 
 _SURVEY_SECONDS = 1.0
 _RETRY_SECONDS, _REFUSED_SECONDS = 0.25, 10.0
@@ -156,15 +157,16 @@ def _never_began(error: Exception) -> bool:
     return bool(getattr(error, "actor_init_failed", False))
 
 
-def main(gateway: Connection) -> NoReturn:
+def main(gateway: Connection, snapshot: IO[bytes]) -> NoReturn:
     orders: Orders = gateway.recv()
     try:
-        ray.init(
-            orders.address,
-            namespace="tenure",
-            runtime_env=orders.runtime_env,
-            logging_level=logging.ERROR,
-        )
+        with as_at_start(orders.runtime_env, snapshot) as runtime_env:
+            ray.init(
+                orders.address,
+                namespace="tenure",
+                runtime_env=runtime_env,
+                logging_level=logging.ERROR,
+            )
     except Exception as error:
         why = f"Ray at {orders.address} cannot be joined: {error}"
         way_out = "Run the gateway on one of its nodes, with its token in RAY_AUTH_TOKEN."
@@ -181,4 +183,4 @@ def main(gateway: Connection) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), os.fdopen(int(sys.argv[2]), "r+b"))

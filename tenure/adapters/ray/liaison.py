@@ -6,11 +6,12 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Pipe
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tenure.adapters.ray.bus import RayBus
@@ -55,6 +56,8 @@ class Liaison:
         self.bus = RayBus(self._offer)
         self._child: _Child | None = None
         self._mending, self._closed = threading.Lock(), False
+        self._snapshot: IO[bytes] | None = None
+        """A file with no name, in which the first driver keeps the code for those after it."""
 
     @property
     def report(self) -> Report | None:
@@ -72,7 +75,8 @@ class Liaison:
             if private and not private.is_up():
                 private.start_head()
             variables = private.environment() if private else reach(orders.address)
-            self._child = _Child(orders, variables, self.bus)
+            self._snapshot = self._snapshot or tempfile.TemporaryFile()  # noqa: SIM115
+            self._child = _Child(orders, variables, self.bus, self._snapshot)
 
     def close(self, patience: float) -> None:
         """Waits for the shards to stop, unless they have another gateway."""
@@ -83,6 +87,8 @@ class Liaison:
                 with suppress(subprocess.TimeoutExpired):
                     child.process.wait(patience)
             child.end()
+        if self._snapshot:
+            self._snapshot.close()
 
     def _offer(self, host: str, message: bytes) -> bool:
         child, report = self._child, self.report
@@ -114,14 +120,17 @@ def _greet(line: socket.socket) -> None:
 
 
 class _Child:
-    def __init__(self, orders: Orders, variables: dict[str, str], bus: RayBus) -> None:
+    def __init__(
+        self, orders: Orders, variables: dict[str, str], bus: RayBus, snapshot: IO[bytes]
+    ) -> None:
         self._line, theirs = Pipe()
+        descriptors = theirs.fileno(), snapshot.fileno()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.driver", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", f"{__package__}.driver", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What shards print comes this way, and stdout may be a protocol's.
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env=variables,
                 start_new_session=True,  # Ctrl-C is for the gateway, which then says goodbye.
             )
