@@ -16,6 +16,7 @@ from tests.support.sessions import leaves_memory, logged, output, output_of, pay
 from tests.support.waiting import DEADLINE, eventually, until
 
 WAITING = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+COMMITTED = "SELECT sum(count) FROM tenure.watermarks"
 EVENT = Sealed(1, "note", b"{}", 0)
 
 
@@ -180,16 +181,19 @@ async def test_a_failover_to_a_stale_copy_is_a_truncation(own_postgres, standby,
             assert sorted(world.lines()) == ["a", "b"]
 
 
-async def test_a_host_that_finds_commits_lost_fences_the_sessions_of_other_hosts(
+async def test_a_host_that_has_lost_only_a_probe_fences_the_sessions_of_other_hosts(
     own_postgres, standby, world
 ):
     url = either(own_postgres, standby)
-    async with tenure.open(paying(world), store=url, home="first") as first:
+    async with tenure.open(paying(world), store=url, home="first", probe_interval=3600) as first:
         session = first.session("s")
         await about_to_pay(session)
-        async with tenure.open(paying(world), store=url, home="second") as second:
-            await asyncio.to_thread(catch_up_and_stop, own_postgres, standby)
-            await output_of(second.session("lost"))
+        await asyncio.to_thread(catch_up_and_stop, own_postgres, standby)
+        [(copied,)] = own_postgres.sql(COMMITTED)
+        async with tenure.open(
+            paying(world), store=url, home="second", probe_interval=0.1
+        ) as second:
+            await eventually(lambda: own_postgres.sql(COMMITTED)[0][0] > copied + 1)
             await asyncio.to_thread(fail_over, own_postgres, standby)
             await writable(second)
             await logged(second.session("s"), "session.truncated")

@@ -30,7 +30,7 @@ _TRUSTED_SECONDS = 7 * 24 * 3600
 
 @dataclass(slots=True)
 class _Mark:
-    """Counts appends and their events, so a shortfall exceeds what any one log has lost."""
+    """Counts commits and their events, so a shortfall exceeds what any one log has lost."""
 
     id: str = field(default_factory=lambda: uuid4().hex)
     sent: int = 0
@@ -51,20 +51,22 @@ class Watermarks:
         self._lock, self._truncating = threading.Lock(), threading.Lock()
 
     def commit(self, appends: Sequence[Append], send: Callable[..., list[Any]]) -> list[bool]:
-        """`send` takes the arguments of `tenure.begin_commit`, and gives no row if that refuses."""
+        """`send` takes the arguments of `tenure.begin_commit`, and gives no row if that refuses.
+
+        A commit with no appends counts too. A copy that lacks it may lack other hosts' commits.
+        """
         with self._vacancies:
             mark = self._free.pop()
             try:
-                mark.sent += len(appends) + sum(len(append.events) for append in appends)
+                mark.sent += 1 + sum(len(append.events) for append in appends)
                 while not (rows := send(mark.id, mark.sent, *_columns(self._expected()))):
                     self._truncate()
             except BaseException:
                 self._free.appendleft(mark)  # Its row may be locked, so the others go first.
                 raise
-            if appends:
-                with self._lock:
-                    mark.acknowledged, mark.acknowledged_at = mark.sent, time.time()
-                    mark.recent.extend(zip(repeat(mark.sent), (each.key for each in appends)))
+            with self._lock:
+                mark.acknowledged, mark.acknowledged_at = mark.sent, time.time()
+                mark.recent.extend(zip(repeat(mark.sent), (each.key for each in appends)))
             self._free.append(mark)
         return list(rows[0][0])
 
