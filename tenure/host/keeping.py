@@ -19,7 +19,7 @@ from tenure.adapters.home import HomeLock, make_home
 from tenure.host import erasure
 from tenure.host.salvaging import salvaged
 from tenure.host.settings import Settings
-from tenure.host.stores import Stores, migrate, open_stores, opened
+from tenure.host.stores import STORE_FILE, Stores, migrate, open_stores, opened
 from tenure.keeping import copying, files
 from tenure.keeping.files import Copy, Token
 from tenure.keeping.pruning import Pruner
@@ -85,12 +85,14 @@ def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
 
 def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
     """From an export, which is checked to its end first, or from a backup or any other home."""
-    tally, sizes = Tally(), dict[SessionKey, int]()
+    tally, sizes, unfinished = Tally(), dict[SessionKey, int](), set[SessionKey]()
 
     def noted(items: Iterator[Copy | Token]) -> Iterator[Copy | Token]:
         for item in items:
             if isinstance(item, Copy):
                 sizes[item.key] = len(item.events)
+                if source.is_dir() and copying.would_act(item):
+                    unfinished.add(item.key)
             yield item
 
     def report(key: SessionKey, outcome: bool | TenureError) -> None:
@@ -98,6 +100,8 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
             tally.fail(key, outcome)
         elif outcome:
             tally.sessions, tally.events = tally.sessions + 1, tally.events + sizes[key]
+            if key in unfinished:
+                _mark_moved(source)
         else:
             tally.there_already += 1
         if not source.is_dir():
@@ -137,6 +141,15 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
             progress(done, len(tails))
         tally.deferred = pruner.deferred
     return tally
+
+
+def _mark_moved(home: Path) -> None:
+    """Keeps a runtime from starting on the home, and running the same effects a second time."""
+    from tenure.adapters.sqlite.watermark import moved_mark
+
+    if not (mark := moved_mark(home / STORE_FILE)).exists():
+        with disk.replacing(mark):
+            pass
 
 
 @contextmanager

@@ -50,14 +50,16 @@ def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores
             require_home(settings.home)
             if lock:
                 resources.enter_context(closing(HomeLock(settings.home)))
-            found = _salvage_if_unsound(settings.home.absolute() / STORE_FILE, resources)
+            found = _salvage_if_unsound(settings.home.absolute() / STORE_FILE, resources, lock)
         yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
 
 
-def _salvage_if_unsound(file: Path, resources: ExitStack) -> _Salvage | None:
-    from tenure.adapters.sqlite import salvage
+def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Salvage | None:
+    from tenure.adapters.sqlite import salvage, watermark
 
     loss, is_corrupt = salvage.loss(file), salvage.is_corrupt(file)
+    if writing and not loss and watermark.moved_mark(file).exists():
+        loss = f"The store {file} was imported into another, where its turns may have gone on."
     if not (loss or is_corrupt):
         return None
     try:

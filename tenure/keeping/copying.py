@@ -62,6 +62,11 @@ def outlived(copy: Copy, now: float) -> Copy:
     return copy._replace(events=[*copy.events, mark])
 
 
+def would_act(copy: Copy) -> bool:
+    """Whether the session has unfinished inputs whose effects would run with no one asked."""
+    return copy.events[-1].type != e.TRUNCATED and repair.has_unfinished_inputs(_folded(copy))
+
+
 def check(copy: Copy) -> None:
     """Refuses a copy that could not be put into a store."""
     _folded(copy)

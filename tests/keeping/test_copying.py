@@ -55,6 +55,35 @@ async def test_a_home_with_unfinished_work_moves_to_postgres_and_carries_on(
     assert (again["sessions"], again["there_already"]) == (0, 2)
 
 
+async def test_a_home_that_was_imported_runs_no_unfinished_effect_again(world):
+    async with tenure.open(clerk) as runtime:
+        await runtime.session("s").send("ask approved", input_id="m")
+        approval = await question(runtime.session("s"))
+    await command("import", ".tenure", "--home", "new")
+    async with tenure.open(clerk, home="new") as runtime:
+        await runtime.session("s").approve(approval.id)
+        await output(runtime.session("s"), "m")
+    with pytest.raises(tenure.CannotStart, match="imported into another"):
+        await ids_in(".tenure")
+    await command("verify", "--repair")
+    async with tenure.open(clerk) as runtime:
+        await runtime.session("s").approve(approval.id)
+        assert (await question(runtime.session("s"))).kind == "confirmation"
+    assert world.lines() == ["approved"]
+
+
+async def test_a_backup_and_a_home_at_rest_still_start_after_an_import():
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session("s"), "say")
+    await command("import", ".tenure", "--home", "one")
+    async with tenure.open(clerk) as runtime:
+        await runtime.session("s").send("ask approved")
+        await question(runtime.session("s"))
+    await command("backup", "copy")
+    await command("import", "copy", "--home", "other")
+    assert await ids_in("copy") == ["s"]
+
+
 async def test_a_backup_under_load_is_a_whole_home_of_one_instant(store, monkeypatch):
     async def take_turns(runtime):
         while True:

@@ -26,6 +26,10 @@ _AFTER_A_LOSS = (
     "Put its latest files back, with the one that ends in -wal. If they are gone, run `tenure "
     "verify --repair` to go on from what is left: unfinished effects then need confirmation."
 )
+_AFTER_A_MOVE = (
+    "Use that one, where its unfinished turns go on. To use this one all the same, run `tenure "
+    "verify --repair`: unfinished effects then need confirmation."
+)
 
 _UNAVAILABLE = (
     apsw.BusyError,
@@ -51,6 +55,8 @@ class Connections:
         try:
             if loss := watermark.loss(path):
                 raise CannotStart(loss, _AFTER_A_LOSS)
+            if migrate and watermark.moved_mark(path).exists():
+                raise CannotStart(f"The store {path} was imported into another.", _AFTER_A_MOVE)
             if not path.exists():
                 os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
             self._writer = self._connect()

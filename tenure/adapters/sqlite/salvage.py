@@ -59,6 +59,7 @@ def install(copy: Path, path: Path) -> None:
     """Overwrites the store in one transaction. The caller holds the home's lock."""
     overwrite(copy, path)
     watermark.path_of(path).unlink(missing_ok=True)
+    watermark.moved_mark(path).unlink(missing_ok=True)
     Connections(path, migrate=True).close()
 
 

@@ -60,6 +60,11 @@ def path_of(store: Path) -> Path:
     return store.with_suffix(".watermark")
 
 
+def moved_mark(store: Path) -> Path:
+    """A file that exists once the store's unfinished work has gone on in another store."""
+    return store.with_suffix(".moved")
+
+
 def is_missing(store: Path) -> bool:
     """Whether a store that has had commits is gone or empty."""
     return bool(_read(store)[1]) and not (store.is_file() and store.stat().st_size)
