@@ -12,7 +12,7 @@ from dataclasses import replace
 from pydantic_core import to_json
 
 from tenure.integrations import outages
-from tenure.integrations.changes.tracker import Tracker
+from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, content_of
 from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
@@ -21,7 +21,7 @@ from tenure.integrations.models import ModelCall
 from tenure.integrations.models import Work as Work
 from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
-from tenure.integrations.stops import StateKeeper, with_plain_results
+from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
 from tenure.kernel.answers import Decision, PastTurn
 from tenure.kernel.errors import Conflict, TenureError
@@ -70,6 +70,7 @@ class Conversation:
         self.prompt = content_of(turn.inputs)
         self._transcript = Transcript(self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
+        self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
         self._notices: list[str] = []
         self._heard, self._prefix = len(turn.inputs), ""
@@ -98,9 +99,8 @@ class Conversation:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with setting(_current, self):
+        with setting(_current, self), self._tracker.entered():
             yield
-        self._tracker.forget()
 
     @contextmanager
     def nested(self, label: str) -> Iterator[Conversation]:
@@ -113,6 +113,17 @@ class Conversation:
     def track(self, **roots: object) -> None:
         """From now on, what a call changes in these objects is recorded with it."""
         self._tracker.track(roots)
+
+    async def track_given(self, name: str, data: object) -> None:
+        """Tracks the turn's own `deps` or run context, which go on from where a Stop left them."""
+        self._tracker.track({name: data}, is_given=True)
+
+        async def go_on() -> None:
+            if self._tracker.given:
+                self._tracker.given.go_on_from(self._left_by_stops)
+
+        if self._left_by_stops:
+            await self.call("changes of the stopped turn", go_on, key=[name])
 
     # ---- Messages ----
 
@@ -196,8 +207,10 @@ class Conversation:
         while True:
             try:
                 can_cut = not self.is_nested and self._history.has_turns
-                with nullcontext() if watch else self._tracker.around(name, slot) as tracked:
+                tracked = None if watch else _TrackedCall(name, slot)
+                with self._tracker.around(tracked) if tracked else nullcontext():
                     answer = await call.record(name, key, can_cut)
+                    answer = tracked.result_of(answer) if tracked else answer
                 break
             except outages.TooLong:
                 await self._cut(self._history.tokens // 2)
@@ -298,16 +311,19 @@ class Conversation:
 
         async def running(*_: Json) -> Json:
             with self.nested(slot[:8]):
-                return self._keeper.carrying(await self._tracker.run(tracked, run), self.is_nested)
+                result = await self._tracker.run(tracked, run)
+            is_alone = not tracked.is_concurrent
+            return self._keeper.carrying(result, is_nested=self.is_nested, is_alone=is_alone)
 
         wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
-        async with nullcontext() if self.is_nested else self._keeper.around():
-            with self._tracker.around(name, slot) as tracked:
+        tracked = _TrackedCall(name, slot)
+        async with nullcontext() if self.is_nested else self._keeper.around(tracked):
+            with self._tracker.around(tracked):
                 if is_effect:
                     making = effects.effect(self.turn._attempt, wanted._replace(resumable=True))
                 else:
                     making = self.turn.step(name, running, *args, key=key, timeout=timeout)
-                return self._keeper.result_of(await making)
+                return tracked.result_of(self._keeper.result_of(await making))
 
     async def installed_tools(self) -> list[Json]:
         """The extensions' commands. A replay offers the model the same ones."""

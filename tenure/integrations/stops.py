@@ -1,9 +1,13 @@
-"""Keeps what tools wrote to `turn.state` through a turn that is stopped or fails.
+"""Keeps what tools changed through a turn that is stopped, and `turn.state` if it fails too.
 
 Such a turn saves no state, but the model will hear that its tools ran. So after each tool that
 changed the state, a step records the patch from the saved state, and the next turn applies it. No
 step can start after a Stop, so a tool that ends then carries the patch in its own result. So does a
-sub-agent's tool, whose writes the agent sees only when the enclosing call ends.
+sub-agent's tool, whose writes the agent sees only when the enclosing call ends, and a tool that
+runs alone, since a Stop may come between its end and that step.
+
+Changes to `deps` or the run context are in each call's result already. For a call that failed, a
+step repeats them.
 """
 
 from __future__ import annotations
@@ -12,11 +16,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import takewhile
 from operator import itemgetter
 
-from tenure.integrations.changes.tracker import PREFIX
-from tenure.kernel.answers import PastTurn
-from tenure.kernel.events import Json
+from tenure.integrations.changes.tracker import CHANGES, PREFIX, _TrackedCall, has_changes
+from tenure.kernel.answers import Outcome, PastTurn
+from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.patch import diff, patched
 from tenure.turn.turn import Turn
@@ -37,11 +42,12 @@ class StateKeeper:
             turn.state = _users_own(patched(self._attempt.spec.data, self._patch))
 
     @asynccontextmanager
-    async def around(self) -> AsyncIterator[None]:
+    async def around(self, call: _TrackedCall) -> AsyncIterator[None]:
         """Goes around a tool's recorded call."""
         try:
             yield
         except Exception:
+            await self._keep_changes_of(call)
             await self._keep()
             raise
         await self._keep()
@@ -60,21 +66,32 @@ class StateKeeper:
             self._patch = patch
             await self._turn.step(_NAME, so_far)
 
-    def carrying(self, result: Json, is_nested: bool) -> Json:
+    async def _keep_changes_of(self, call: _TrackedCall) -> None:
+        async def changes() -> Json:
+            return {CHANGES: call.record, "result": None}
+
+        if call.record and "given" in call.record:
+            await self._turn.step("changes of a failed call", changes, key=[call.key])
+
+    def carrying(self, result: Json, *, is_nested: bool, is_alone: bool) -> Json:
         """Call it inside a tool's call, on what is to be recorded."""
         is_due = is_nested or self._attempt.cancelling or self._carried is not None
-        if not (is_due and self._attempt.state):
+        if not ((is_due or is_alone) and self._attempt.state):
             return result
         patch = self._as_calls_see_it()
         if patch == (self._patch if self._carried is None else self._carried):
             return result
-        self._carried = patch
-        return {_CARRIED: self._stamped(patch), "result": result}
+        self._carried = patch if is_due else None
+        return {_CARRIED: self._stamped(patch) | {"alone": not is_due}, "result": result}
 
     def result_of(self, recorded: Json) -> Json:
-        if _carries(recorded) and self._carried is None:
+        if not _carries(recorded):
+            return recorded
+        if recorded[_CARRIED].get("alone"):
+            self._patch = recorded[_CARRIED]["patch"]
+        elif self._carried is None:
             self._carried = recorded[_CARRIED]["patch"]
-        return _plain(recorded)
+        return recorded["result"]
 
     def _as_calls_see_it(self) -> list[Json]:
         """With the writes of calls that have not ended, and so those of their sub-agents."""
@@ -86,14 +103,32 @@ class StateKeeper:
         return {"order": self._order, "patch": patch}
 
 
-def _plain(recorded: Json) -> Json:
+def left_by_stops(unsaved: list[PastTurn]) -> list[Payload]:
+    """The records of the changes that the next turn goes on from, if the last one was stopped.
+
+    A turn begins by making those changes its own, so of several stopped turns the latest has all.
+    """
+    turns = (turn for turn in reversed(unsaved) if not turn.retried)
+    for turn in takewhile(lambda turn: turn.outcome != Outcome.FAILED, turns):
+        values = (_without_state(call.value) for call in turn.calls if call.status == "done")
+        records = [value[CHANGES] for value in values if has_changes(value)]
+        if records := [record for record in records if "given" in record]:
+            return records
+    return []
+
+
+def _without_state(recorded: Json) -> Json:
     return recorded["result"] if _carries(recorded) else recorded
+
+
+def _plain(recorded: Json) -> Json:
+    return value["result"] if has_changes(value := _without_state(recorded)) else value
 
 
 def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
     return [
         replace(turn, calls=[replace(call, value=_plain(call.value)) for call in turn.calls])
-        if any(_carries(call.value) for call in turn.calls)
+        if any(_plain(call.value) is not call.value for call in turn.calls)
         else turn
         for turn in turns
     ]

@@ -1,8 +1,13 @@
-"""Runs an agent alone and under Tenure, and compares all that can be seen of it from outside."""
+"""Runs an agent alone and under Tenure, and compares all that can be seen of it from outside.
+
+Under Tenure it runs in memory, with a replay after every call, and with a Stop.
+"""
 
 import asyncio
 import json
+import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,7 +26,7 @@ from tests.support.waiting import DEADLINE
 
 HOW_TO = Path(__file__).parents[2] / "docs" / "how-to"
 
-_REPLAY = "Replay after"
+_REPLAY, _STOP = "Replay after", "Stop here"
 
 
 class Agents(NamedTuple):
@@ -61,6 +66,11 @@ class World:
         self._answers = answers or {}
         self.requests, self.questions, self.runs, self.outputs = [], [], [], []
         self.attempts = 0
+        self._first_read = {}
+
+    def outside(self, what, now, later):
+        """A fact that is `now` when it is first read, and `later` on each replay from then on."""
+        return now if self._first_read.setdefault(what, self.attempts) == self.attempts else later
 
     def request(self, sent):
         self.requests.append(_plain(sent))
@@ -103,7 +113,44 @@ async def compare(case):
         replayed = await _under_tenure(case, max_waiting=0)
     _assert_same(case, replayed, alone, "with replays")
     assert not stops or replayed.attempts > len(case.inputs), "It was never replayed."
+    for after in _stop_points(case, alone, stops):
+        await _check_a_stop(case, alone, after)
     return alone
+
+
+def _stop_points(case, alone, calls):
+    """After the first tool, or with TENURE_TEST_EVERY_STOP=1 after each recorded call in turn."""
+    if os.environ.get("TENURE_TEST_EVERY_STOP"):
+        return range(len(calls))
+    return [None] if alone.runs else []
+
+
+async def _check_a_stop(case, alone, after):
+    """A Stop ends the turn with no one asked and nothing more done, and the session goes on."""
+    world = World(case.answers)
+    ran_at_the_stop = None
+
+    def is_time():
+        nonlocal ran_at_the_stop
+        is_due = world.runs if after is None else len(calls) > after
+        if is_due and ran_at_the_stop is None:
+            ran_at_the_stop = world.runs[:]
+            return True
+        return False
+
+    with replaying_after_every_call(stop=is_time) as calls:
+        async with throwaway(case.build(world).durable(), max_waiting=0) as runtime:
+            session = runtime.session("s")
+            for content in case.inputs:
+                if (await see_through(session, content, world)).outcome == "cancelled":
+                    break
+            else:
+                assert after is not None or ran_at_the_stop is None, "The Stop was ignored."
+                return
+            assert not Counter(map(_text, world.runs)) - Counter(map(_text, alone.runs))
+            assert (await session.snapshot()).state == "IDLE"
+            result = await see_through(session, content, world)
+    assert result.outcome == "succeeded" or case.fails, result.error
 
 
 def check_table(page, cases):
@@ -116,14 +163,20 @@ def check_table(page, cases):
 
 
 @contextmanager
-def replaying_after_every_call():
-    """After each step or effect, the turn waits. With `max_waiting=0` that makes it replay."""
+def replaying_after_every_call(stop=None):
+    """After each step or effect, the turn waits. With `max_waiting=0` that makes it replay.
+
+    With `stop`, it waits only once, when that returns True, and is then stopped.
+    """
     stops = []
 
     async def wait(attempt, name):
         if name != NOTE:
             stops.append(name)
-            await tenure.Turn(attempt).approve(f"{_REPLAY} {name}"[:256])
+            if stop is None:
+                await tenure.Turn(attempt).approve(f"{_REPLAY} {name}"[:256])
+            elif stop():
+                await tenure.Turn(attempt).approve(_STOP)
 
     def then_waiting(record):
         async def call(attempt, wanted):
@@ -196,7 +249,9 @@ async def _answer(session, snapshot, world):
     if not snapshot.pending:
         return
     asked = snapshot.pending[0]
-    if asked.name.startswith(_REPLAY):
+    if any(each.name == _STOP for each in snapshot.pending):
+        await session.interrupt()
+    elif asked.name.startswith(_REPLAY):
         # A framework may cancel the call that waits, which withdraws its question.
         with suppress(tenure.Conflict):
             await session.approve(asked.id)

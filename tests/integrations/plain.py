@@ -28,8 +28,8 @@ def durable(run, deps=lambda turn: None, **options):
 
     async def agent(turn):
         conversation = await Conversation.open(turn, Options(**options), Messages())
-        conversation.track(deps=(given := deps(turn)))
         with conversation.entered():
+            await conversation.track_given("deps", given := deps(turn))
             return await run(given)
 
     return agent

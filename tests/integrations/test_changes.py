@@ -19,7 +19,7 @@ from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
 from tests.integrations.deps import VALUES, Cart, Deps, Login, same_alone, wait_for_a_person
-from tests.integrations.differential import World, see_through
+from tests.integrations.differential import World, replaying_after_every_call, see_through
 from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import log, outcome_of, output_of, question
 
@@ -290,3 +290,152 @@ def test_only_data_is_packed_and_unpacked():
         pack(Login("ann", SecretStr("password")))
     with pytest.raises(tenure.InvalidArgument, match="not a class of data"):
         unpack({"$typed": ["leaf", "threading:Thread", None]})
+
+
+# ---- Names ----
+
+
+class Search(Bank):
+    page_token = booking_token = None
+
+
+class SearchClient(Search): ...
+
+
+class CandidatePool(Cart): ...
+
+
+@dataclass
+class Mail:
+    headers: dict = field(default_factory=dict)
+    key: SecretStr | None = None
+    to: str = ""
+
+    async def send(self): ...
+
+
+@pytest.mark.parametrize(
+    "make, change, read",
+    [
+        (Search, lambda it: setattr(it, "page_token", "kept"), lambda it: it.page_token),
+        (SearchClient, lambda it: setattr(it, "page_token", "kept"), lambda it: it.page_token),
+        (CandidatePool, lambda it: it.items.append("kept"), lambda it: it.items[0]),
+        (list, lambda it: it.append(Mail({}, SecretStr("hidden"), "kept")), lambda it: it[0].to),
+    ],
+)
+async def test_a_name_does_not_keep_data_out_of_the_record(make, change, read):
+    async def run(deps):
+        await use(change, deps.other)
+        await wait_for_a_person()
+        return read(deps.other)
+
+    async with throwaway(durable(run, lambda turn: Deps(other=make())), max_waiting=0) as runtime:
+        assert (await see_through(session := runtime.session(), "go", World())).output == "kept"
+        assert "hidden" not in repr(await log(session))
+
+
+@pytest.mark.parametrize(
+    "make, change, named",
+    [
+        (Search, lambda it: setattr(it, "booking_token", "hidden"), "deps.other.booking_token"),
+        (Mail, lambda it: it.headers.update(to="hidden"), "deps.other.headers"),
+        (CandidatePool, lambda it: setattr(it, "login", "hidden"), "deps.other.login"),
+        (Basket, lambda it: setattr(it, "pages", iter([])), "deps.other.pages"),
+    ],
+)
+async def test_what_may_be_data_or_a_secret_is_refused_and_not_stored(make, change, named):
+    agent = durable(lambda deps: use(change, deps.other), lambda turn: Deps(other=make()))
+    async with throwaway(agent) as runtime:
+        assert named in (await outcome_of(session := runtime.session())).error
+        assert "hidden" not in repr(await log(session))
+
+
+async def test_a_client_that_connects_late_fails_no_call_and_loses_nothing():
+    def connect(deps):
+        deps.other.http = httpx.AsyncClient(verify=False)
+
+    await same_alone(lambda deps: use(connect, deps), lambda: Deps(other=CandidatePool("ann")))
+
+
+# ---- Stops ----
+
+
+async def test_a_stop_just_as_a_tool_ends_keeps_what_it_wrote_to_the_state():
+    async def note(deps):
+        deps.other["refunded"] = 500
+
+    async def run(deps):
+        if current_turn().text == "go":
+            await use(note, deps)
+        return deps.other.get("refunded")
+
+    with replaying_after_every_call(stop=lambda: True):
+        async with throwaway(durable(run, lambda turn: Deps(other=turn.state))) as runtime:
+            session = runtime.session()
+            assert (await see_through(session, "go", World())).outcome == "cancelled"
+            assert await output_of(session, "well?") == 500
+
+
+async def after_stops(make, *tools, texts=("go",), **settings):
+    """What the turn after them is given, if each turn uses the tools and is then stopped."""
+
+    async def run(deps):
+        if current_turn().text in texts:
+            for tool in tools:
+                with suppress(ValueError):
+                    await use(tool, deps, id=str(current_turn().number))
+            await current_turn().approve("stop here")
+        await wait_for_a_person()
+        return [deps.total, deps.log, deps.other]
+
+    async with throwaway(durable(run, make), **settings) as runtime:
+        session = runtime.session()
+        for text in texts:
+            await session.send(text, input_id=text)
+            await question(session)
+            await session.interrupt()
+            assert (await session.result(text)).outcome == "cancelled"
+        return [(await see_through(session, "well?", World())).output for _ in range(2)]
+
+
+async def refund(deps):
+    deps.total += 500
+    deps.log.append("refunded")
+
+
+@pytest.mark.parametrize("max_waiting", [0, 10])
+async def test_the_turn_after_stops_goes_on_from_their_changes(max_waiting):
+    async def fail(deps):
+        deps.total += 1
+        raise ValueError
+
+    async def delegate(deps):
+        await asyncio.gather(use(refund, deps, id="a"), use(refund, deps, id="b"))
+
+    how = {"texts": "ab", "max_waiting": max_waiting}
+    first, second = await after_stops(lambda turn: Deps(log=["new"]), fail, delegate, **how)
+    assert first == [2002, ["new", *["refunded"] * 4], None]
+    assert second == [0, ["new"], None]
+
+
+async def test_a_sub_agent_s_change_outlasts_a_stop_of_the_tool_around_it():
+    async def delegate(deps):
+        await use(refund, deps)
+        await current_turn().approve("stop here")
+
+    assert (await after_stops(lambda turn: Deps(), delegate))[0] == [500, ["refunded"], None]
+
+
+async def test_one_object_for_all_turns_has_a_stopped_turn_s_changes_once():
+    deps = Deps()
+    assert await after_stops(lambda turn: deps, refund) == [[500, ["refunded"], None]] * 2
+
+
+async def test_what_is_loaded_anew_after_a_stop_is_taken_as_it_is():
+    first, _ = await after_stops(lambda turn: Deps(total=7 * turn.number), refund)
+    assert first == [14, ["refunded"], None]
+
+
+async def test_data_about_something_else_gets_no_changes_from_a_stopped_turn():
+    first, _ = await after_stops(lambda turn: Deps(other=turn.text), refund)
+    assert first == [0, [], "well?"]

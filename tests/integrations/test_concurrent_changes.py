@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
+from decimal import Decimal
+
+import pytest
 
 from tenure.integrations import current_turn
 from tenure.testing import throwaway
 from tests.integrations.deps import Deps, same_alone, wait_for_a_person
 from tests.integrations.differential import World, see_through
 from tests.integrations.plain import durable, use
-from tests.support.sessions import log, output_of
+from tests.support.sessions import log, output_of, question
 
 
 async def test_concurrent_tools_each_keep_their_own_changes():
@@ -91,6 +94,79 @@ async def test_a_thread_s_change_during_the_step_of_a_tool_that_waits_is_kept():
     assert "total=500," in (await same_alone(run)).outputs[0]
 
 
+async def test_a_thread_s_change_is_not_taken_for_a_like_one_of_the_tool_that_waits():
+    async def run(deps):
+        stepping, changed = threading.Event(), threading.Event()
+
+        def add():
+            stepping.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            await asyncio.sleep(0.02)
+            stepping.set()
+            changed.wait(0.1)
+            await wait_for_a_person()
+            deps.total += 500
+
+        await asyncio.gather(use(add), use(asks))
+
+    assert "total=1000," in (await same_alone(run)).outputs[0]
+
+
+@pytest.mark.parametrize("in_executor", [False, True])
+async def test_a_thread_s_change_during_another_s_step_never_counts_twice(in_executor):
+    async def run(deps):
+        handed_off, stepping, changed = asyncio.Event(), threading.Event(), threading.Event()
+        if is_replay := bool(attempts):
+            stepping.set()
+        attempts.append(is_replay)
+
+        def add():
+            stepping.wait()
+            deps.total += 500
+            changed.set()
+
+        async def asks():
+            handed_off.set()
+            loop = asyncio.get_running_loop()
+            await (loop.run_in_executor(None, add) if in_executor else asyncio.to_thread(add))
+            await wait_for_a_person()
+
+        async def steps():
+            await handed_off.wait()
+            stepping.set()
+            changed.wait()
+
+        await asyncio.gather(use(asks), use(steps))
+        return deps.total
+
+    attempts = []
+    async with throwaway(durable(run, lambda turn: Deps()), max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert "deps.total may now count twice" in result.error
+
+
+async def test_a_decimal_counts_once_beside_a_tool_that_waits():
+    async def run(deps):
+        added = asyncio.Event()
+
+        async def asks():
+            deps.total += Decimal("0.10")
+            added.set()
+            await wait_for_a_person()
+
+        async def add():
+            await added.wait()
+            deps.total += Decimal("5")
+
+        await asyncio.gather(use(asks), use(add))
+        await wait_for_a_person()
+
+    assert "Decimal('5.10')" in (await same_alone(run)).outputs[0]
+
+
 async def test_a_change_that_may_count_twice_fails_its_call():
     async def run(deps):
         handed_off, changed = threading.Event(), threading.Event()
@@ -154,6 +230,39 @@ async def test_what_two_sessions_share_is_in_neither_s_log():
         await ann
         events = repr(await log(runtime.session("ann")))
     assert "card of ann" in events and "card of bob" not in events
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_each_session_s_changes_to_what_they_share_outlast_a_restart(is_sync):
+    def note(deps, who):
+        deps.other[who] = f"card of {who}"
+        deps.other["count"] += 1
+        deps.other["seen"].append(who)
+
+    async def note_later(deps, who):
+        await asyncio.sleep(0)
+        note(deps, who)
+        await asyncio.sleep(0)
+
+    async def run(deps):
+        who = current_turn().session_id
+        await use(note if is_sync else note_later, deps, who)
+        await current_turn().approve("go on")
+        return deps.other.get(who)
+
+    cache = {"count": 0, "seen": []}
+    async with throwaway(durable(run, lambda turn: Deps(other=cache))) as runtime:
+        asked = {}
+        for who in ("ann", "bob", "cy"):
+            await runtime.session(who).send("go", input_id="m")
+            asked[who] = await question(runtime.session(who))
+        before, cache = cache, {"count": 0, "seen": []}
+        await runtime.restart()
+        for who in ("ann", "cy", "bob"):
+            await (session := runtime.session(who)).approve(asked[who].id)
+            assert (await session.result("m")).output == f"card of {who}"
+            assert repr(await log(session)).count("card of") == 2  # The edit, and the output.
+    assert cache == before
 
 
 async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():

@@ -1,8 +1,12 @@
 """Records what a tool changes in the data that it is given, so that a replay can change it too.
 
 shapes      which values are data, and a snapshot of them
+clients     what marks a client or a credential
 encoding    data as JSON that keeps its types
 edits       the difference between two snapshots, and how a replay applies it
 tracker     which call made which edit
-doubts      the edits for which that is not certain
+stepping    when a call's own code runs
+doubts      the edits whose call is not certain
+sharing     the containers that several sessions are given
+leftovers   the edits that a stopped turn leaves to the next
 """

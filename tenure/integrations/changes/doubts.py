@@ -1,20 +1,28 @@
 """Edits whose maker is not certain, since a thread or a task was running when they were made.
 
-That matters only to a call that runs again, which makes its own edits a second time. So the next
-call to end records such edits with a mark that names who else may have made them:
+That matters only to a call that runs again, which makes its own edits a second time. So such an
+edit is recorded with marks that name who else may have made it:
 
-    "of"   It was made while that call's own code ran, and so it is that call's, unless a thread got
-           in between. A replay applies it only if the call runs again and does not make it.
-    "any"  One of those calls made it, in the background. A replay applies it.
+    "any"    One of those calls may have made it, in the background. A replay applies it.
+    "of"     It was made in a step of that call, which had not ended when another recorded it. A
+             replay applies it only if that call runs again and does not make it in that `step`.
+    "doubt"  The attempt that saw it, and its tick there.
+
+A call that ran beside others is recorded with a *claim*, since a replay may read a doubt only after
+that call has run again. It has the call's `attempt`, its `steps`, a summary of each edit that it
+`made`, and the doubts that it has `settled`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
+from tenure.integrations.changes.edits import increase_of
+from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 
+_ADDING = ("insert", "refill")
 _USAGE = "usage"
 """The root that is a framework's count of tokens. To count some twice is no reason to fail."""
 
@@ -24,42 +32,76 @@ class _Doubts:
 
     def __init__(self) -> None:
         self._edits: dict[str, list[Payload]] = defaultdict(list)
-        self.returned: dict[str, list[Payload]] = {}
-        """The recorded edits of the calls that have returned."""
+        self.returned: dict[str, Payload | None] = {}
+        """The claims of the calls that have returned."""
 
     def __contains__(self, key: str) -> bool:
         return key in self._edits
 
     def read(self, edits: list[Payload]) -> None:
         for edit in edits:
-            for key in [edit["of"]] if "of" in edit else edit.get("any", ()):
+            for key in [*edit.get("any", ()), *([edit["of"]] if "of" in edit else [])]:
                 self._edits[key].append(edit)
 
-    def settle(self, key: str, made: list[Payload]) -> tuple[list[Payload], list[Payload]]:
-        """For a call that has run again: the edits that it lacks, and those it may have doubled."""
-        places, changes = set(map(_place, made)), {(_place(v), _amount(v)) for v in made}
-        lacking, doubled = [], []
+    def settle(self, key: str, claim: Payload) -> tuple[list[Payload], list[Payload]]:
+        """For a call that has run again: the edits that it lacks, and those it may miscount."""
+        made = Counter(map(tuple, claim["made"]))
+        places, stepped = {each[0] for each in made}, {each[:2] for each in made}
+        added = {place for place, step, amount in made if step is None and amount is not None}
+        met, lacking, miscounted = set(claim["settled"]), [], []
         for edit in self._edits.pop(key, ()):
-            if _place(edit) not in places:
-                lacking += [edit] if "of" in edit else []
-            elif _adds_up(edit) and ("any" in edit or (_place(edit), _amount(edit)) not in changes):
-                doubled.append(edit)
-        return lacking, doubled
+            if edit["doubt"] in met or edit["doubt"].startswith(claim["attempt"]):
+                continue
+            claim["settled"].append(edit["doubt"])
+            place, step, amount = own = tuple(summary(edit, edit.get("step")))
+            if edit.get("of") != key:
+                miscounted += [edit] * (place in added)
+            elif made[own]:
+                made[own] -= 1
+            elif place not in places:
+                lacking.append(edit)
+            elif amount is not None:
+                is_anothers = step in claim["steps"] and (place, step) not in stepped
+                is_anothers &= place not in added
+                (lacking if is_anothers else miscounted).append(edit)
+        return lacking, miscounted
 
-    def lacking(self) -> list[Payload]:
-        """What the calls that have returned lack. One may have ended before the doubt was read."""
-        keys = [key for key in self._edits if key in self.returned]
-        return [edit for key in keys for edit in self.settle(key, self.returned[key])[0]]
+    def settle_returned(self) -> tuple[list[Payload], list[Payload]]:
+        """The same for the calls that ended before a doubt was read."""
+        lacking, miscounted = [], []
+        for key in self._edits.keys() & self.returned.keys():
+            claim = self.returned[key] or {
+                "attempt": "none",
+                "steps": [],
+                "made": [],
+                "settled": [],
+            }
+            found = self.settle(key, claim)
+            lacking += found[0]
+            miscounted += found[1]
+        return lacking, miscounted
+
+    def unclaimed(self) -> list[Payload]:
+        """For a turn that has ended: the edits in the steps of calls that never did."""
+        unended = self._edits.keys() - self.returned.keys()
+        return [edit for key in unended for edit in self._edits[key] if edit.get("of") == key]
 
 
-def _adds_up(edit: Payload) -> bool:
-    return (edit["verb"] == "insert" or "old" in edit) and edit["in"][0] != _USAGE
+def summary(edit: Payload, step: str | None) -> list[Json]:
+    """Its place, its step unless it was made in the background, and what it adds, if it adds."""
+    place = digest([edit["in"], None if edit["verb"] == "insert" else edit["key"]])[:16]
+    if edit["in"][0] == _USAGE:
+        return [place, step, None]
+    if "old" in edit:
+        return [place, step, str(round(increase_of(edit), 6))]
+    # An inserted value may differ from run to run, as one with the time does.
+    return [place, step, edit["verb"] if edit["verb"] in _ADDING or "grows" in edit else None]
 
 
-def _place(edit: Payload) -> str:
-    return digest([edit["in"], None if edit["verb"] == "insert" else edit["key"]])
-
-
-def _amount(edit: Payload) -> Json:
-    """An inserted value may differ from run to run, as one with the time does."""
-    return round(edit["value"] - edit["old"], 6) if "old" in edit else None
+def miscount(edit: Payload) -> Conflict:
+    keys = [*edit["in"], *([] if edit["verb"] in _ADDING else [edit["key"]])]
+    return Conflict(
+        f"A tool has run again, and a change to {'.'.join(map(str, keys))} may now count twice, or "
+        "not at all. It was made while a thread or a task ran, so either tool may have made it.",
+        "Keep that data in turn.state, or change it only in the bodies of async tools.",
+    )

@@ -10,13 +10,16 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from functools import cached_property, reduce
 from itertools import groupby
+from operator import is_
 from typing import Any
 
-from tenure.integrations.changes.encoding import NotData, decode, encode, encode_key
+from tenure.integrations.changes import sharing
+from tenure.integrations.changes.encoding import NotData, decode, describe, encode, encode_key
 from tenure.integrations.changes.shapes import Kind, Shape, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 
@@ -27,20 +30,39 @@ _ABSENT = Shape(Kind.PRIVATE, object(), {})
 
 
 class Difference:
-    def __init__(self, old: Shape, new: Shape, ignored: Collection[int] = ()) -> None:
-        """`ignored` has the ids of containers whose changes are left out."""
-        self._old, self._new, self._ignored = old, new, ignored
+    def __init__(
+        self, old: Shape, new: Shape, shared: Collection[int] = (), *, with_shared: bool = True
+    ) -> None:
+        """`shared` has the ids of the containers that other sessions have too."""
+        self._old, self._new, self._shared, self._with_shared = old, new, shared, with_shared
+        self._in_shared = False
         self._compared: set[int] = set()
         self.edits: list[tuple[Payload, object]] = []
         """Each with the container that it changed."""
         self.problems: list[str] = []
+        self.left_out = ""
+        """The name of a shared container whose changes are not among them."""
         self._compare(old, new, ())
 
     def _compare(self, old: Shape, new: Shape, path: Keys) -> None:
         """Two snapshots of one container."""
-        if id(new.value) in self._ignored:
-            return None
         self._compared.add(id(new.value))
+        if self._in_shared or id(new.value) not in self._shared:
+            return self._compare_items(old, new, path)
+        edits, problems, self._in_shared = len(self.edits), len(self.problems), True
+        self._compare_items(old, new, path)
+        found, self._in_shared = self.edits[edits:], False
+        # An edit that moves the items of a list holds them, and they may be other sessions'.
+        moved = {id(v) for e, v in found if e["verb"] != "insert" and isinstance(v, Sequence)}
+        own = [(e, v) for e, v in found if self._with_shared and id(v) not in moved]
+        self.edits[edits:] = [(edit | {"shared": True}, container) for edit, container in own]
+        if not self._with_shared:
+            del self.problems[problems:]
+        if len(own) < len(found):
+            self.left_out = ".".join(map(str, path[:2]))
+        return None
+
+    def _compare_items(self, old: Shape, new: Shape, path: Keys) -> None:
         if new.kind is Kind.SEQUENCE and len(new.items) < len(old.items):
             return self._add("refill", new, path, None, None)
         for key in old.items:
@@ -48,10 +70,10 @@ class Difference:
                 self._add("remove", new, path, key, None)
         for key, now in new.items.items():
             was = old.items.get(key, _ABSENT)
-            if was.value is now.value:
-                if was.checksum != now.checksum:
-                    self._refuse((*path, key), type(now.value).__name__)
-                elif was.items or now.items:
+            if was.value is now.value or was.kind is now.kind is Kind.UNSURE:
+                if was.kind is now.kind and was.checksum != now.checksum:
+                    self._refuse((*path, key), describe(now))
+                elif was.kind is now.kind and (was.items or now.items):
                     self._compare(was, now, (*path, key))
             elif was is _ABSENT and new.kind is Kind.SEQUENCE:
                 self._add("insert", new, path, key, now)
@@ -75,8 +97,10 @@ class Difference:
                 edit["value"] = now and encode(now, self._place_of, self._identified)
         except NotData as cause:
             return self._refuse(path if verb == "refill" else (*path, key), str(cause))
-        if _is_number(old) and _is_number(edit["value"]):
-            edit["old"] = old
+        if now and _are_numbers(old, now.value):
+            edit["old"] = encode_key(old)
+        elif now and _grows(old, now.value):
+            edit["grows"] = True
         return self.edits.append((edit, container.value))
 
     def _refuse(self, path: Keys, what: str) -> None:
@@ -125,23 +149,28 @@ class Replayer:
         self.early: list[tuple[Payload, list[object]]] = []
         """Edits to a container that a concurrent call, whose result is yet to come, has made."""
 
-    def apply(self, edits: list[Payload], changed: list[object]) -> None:
-        """`changed` has the containers that outlived the first run, and so have the edits."""
+    def apply(self, edits: list[Payload], changed: list[object]) -> list[object]:
+        """`changed` has the containers that outlived the first run, and so have the edits.
+
+        Gives the containers that have them now.
+        """
+        reached = []
         waiting, self.early = [*((edit, changed) for edit in edits), *self.early], []
         for _, batch in groupby(waiting, key=lambda each: each[0]["tick"]):
             # The paths of one tick all lead through the data as it was before that tick.
             ready, made = [], dict[int, object]()
             for edit, outlived in batch:
                 with self._or_later(edit, outlived):
-                    container = self._value_at(edit["in"])
+                    reached.append(container := self._value_at(edit["in"]))
                     if not any(container is each for each in outlived):
                         value = self._value_of(edit["value"], made, "concurrent" in edit)
                         ready.append((edit, outlived, container, value))
             for edit, outlived, container, value in ready:
                 with self._or_later(edit, outlived):
                     self._apply(edit, container, value)
+        return reached
 
-    def start_of(self, edit: Payload) -> float | None:
+    def start_of(self, edit: Payload) -> Json:
         """The number that an edit changes, or the length of its list, as the data was given."""
         if edit["verb"] != "insert" and "old" not in edit:
             return None
@@ -151,7 +180,7 @@ class Replayer:
         if shape is _ABSENT or edit["verb"] == "insert":
             return None if shape is _ABSENT else len(shape.items)
         number = shape.items[key].value if (key := self._decode(edit["key"])) in shape.items else 0
-        return number if _is_number(number) else None
+        return encode_key(number) if _is_number(number) else None
 
     @contextmanager
     def _or_later(self, edit: Payload, outlived: list[object]) -> Iterator[None]:
@@ -160,12 +189,11 @@ class Replayer:
         except _MISSING:
             self.early.append((edit, outlived))
 
-    def _head_start(self, edit: Payload) -> float:
+    def _head_start(self, edit: Payload) -> Any:
         """Data that is loaded from a database may have the first run's changes already."""
         if edit.get("start") is None or (start := self.start_of(edit)) is None:
             return 0
-        ahead: float = start - edit["start"]
-        return ahead
+        return _number(start) - _number(edit["start"])
 
     def _apply(self, edit: Payload, container: Any, value: Any) -> None:
         verb, key = edit["verb"], self._decode(edit["key"])
@@ -173,7 +201,10 @@ class Replayer:
             return
         latest = self._latest.get((id(container), key), edit)
         is_stale = "concurrent" in edit and latest["tick"] > edit["tick"]
-        if verb == "insert":
+        if verb != "refill" and ("shared" in edit or sharing.is_known(container)):
+            if sharing.is_latest(edit, container):
+                _apply_shared(verb, container, key, value)
+        elif verb == "insert":
             self._insert(edit, container, key, value)
         elif "concurrent" in edit and "old" in edit and _is_number(now := _get(container, key, 0)):
             if not ("unsure" in edit and latest is edit and now == value):
@@ -229,13 +260,43 @@ def _same_leaf(old: Shape, new: Shape) -> bool:
     return is_alike and bool(old.value == new.value)
 
 
-def _is_number(value: object) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) in (float, Decimal) and math.isfinite(value))
 
 
-def _increased(now: float, edit: Payload, latest: Payload) -> Any:
+def _are_numbers(old: object, new: object) -> bool:
+    return _is_number(old) and _is_number(new) and {type(old), type(new)} != {float, Decimal}
+
+
+def _grows(old: Any, new: Any) -> bool:
+    """Whether it may have been made as `old + more`."""
+    is_joinable = type(old) is type(new) and isinstance(new, str | bytes | list | tuple)
+    if not (is_joinable and len(new) > len(old)):
+        return False
+    return new.startswith(old) if isinstance(new, str | bytes) else all(map(is_, old, new))
+
+
+def _number(data: Json) -> Any:
+    return decode(data, lambda reference: None)
+
+
+def increase_of(edit: Payload) -> Any:
+    return _number(edit["value"]) - _number(edit["old"])
+
+
+def _apply_shared(verb: str, container: Any, key: Any, value: object) -> None:
+    """Other sessions may have added to a list, before or since."""
+    if verb == "remove":
+        _remove(container, key)
+    elif verb == "set":
+        _set(container, key, value)
+    elif not (key < len(container) and container[key] == value):
+        container.append(value) if key >= len(container) else container.insert(key, value)
+
+
+def _increased(now: Any, edit: Payload, latest: Payload) -> Any:
     """Floats round by the order of their sums, so one that is near the last value becomes it."""
-    total, last = now + (edit["value"] - edit["old"]), latest["value"]
+    total, last = now + increase_of(edit), latest["value"]
     is_near = type(total) is float and _is_number(last) and math.isclose(total, last)
     return last if is_near else total
 

@@ -6,7 +6,7 @@ import math
 import sys
 from base64 import b64decode, b64encode
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from datetime import date, datetime, time, timedelta
 from enum import Enum
 from functools import reduce
@@ -25,7 +25,7 @@ _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 
 
 class NotData(Exception):
-    """Its text is the name of the type that cannot be stored."""
+    """Its text describes what cannot be stored."""
 
 
 def encode(
@@ -40,11 +40,13 @@ def encode(
     kind, value = shape.kind, shape.value
     if kind is Kind.LEAF:
         return _leaf(value)
-    if kind is Kind.PRIVATE or kind is Kind.FOREIGN or shape.is_client:
+    if kind is Kind.UNSURE and isinstance(value, Sized) and not value:
+        return encode(snapshot({"": value}).items[""], place_of)
+    if kind in (Kind.PRIVATE, Kind.FOREIGN, Kind.UNSURE) or shape.is_client:
         if place := place_of(value):
             return ["at", place]
-        if kind is Kind.FOREIGN:
-            raise NotData(type(value).__name__)
+        if kind is Kind.FOREIGN or kind is Kind.UNSURE:
+            raise NotData(describe(shape))
         return None
     items = [encode(item, place_of, identified) for item in shape.items.values()]
     if kind is Kind.SEQUENCE:
@@ -56,6 +58,11 @@ def encode(
         raise NotData("defaultdict that has a function for its default")
     copy = [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
     return identified(shape, copy)
+
+
+def describe(shape: Shape) -> str:
+    name = type(shape.value).__name__
+    return f"{name} that may be a client's secret" if shape.kind is Kind.UNSURE else name
 
 
 def encode_key(key: object) -> Json:

@@ -1,10 +1,8 @@
-"""Tells data from clients and secrets, and takes snapshots of it."""
+"""Tells data from all else, and takes snapshots of it."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
-import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,6 +11,7 @@ from decimal import Decimal
 from enum import Enum, auto
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from hashlib import blake2b
 from pathlib import PurePath
 from traceback import walk_stack
 from types import MemberDescriptorType, SimpleNamespace
@@ -22,6 +21,7 @@ from zlib import crc32
 
 from pydantic import AnyUrl, BaseModel
 
+from tenure.integrations.changes import clients
 from tenure.kernel.errors import InvalidArgument
 from tenure.turn.state.containers import Container
 
@@ -42,16 +42,6 @@ _LEAVES: tuple[type, ...] = (
     Enum,
     AnyUrl,
 )
-_CLIENT_METHODS = ("close", "aclose", "dispose", "__enter__", "__aenter__")
-_CLIENT_NAMES = ("Client", "Pool", "Connection")
-_CLIENT_PACKAGES = {"_asyncio", "asyncio", "concurrent", "logging", "queue", "ssl", "threading"}
-_CREDENTIAL = re.compile(
-    r"(token|secret|password|(api|access|secret|private)_?key|credentials?|auth|authorization"
-    r"|bearer|jwt|headers|cookies?|dsn)$",
-    re.IGNORECASE,
-)
-
-_own_packages: set[str] = set()
 
 
 class Kind(Enum):
@@ -64,6 +54,17 @@ class Kind(Enum):
     """A client, a pool or a secret. It is never stored, and may change."""
     FOREIGN = auto()
     """Anything else. It cannot be stored, so a tool may use it but not put it there."""
+    UNSURE = auto()
+    """It may be data or a secret. So it can be neither stored nor left out, if it changes."""
+
+
+class _Holder(Enum):
+    """What the object around a value is."""
+
+    DATA = auto()
+    LOOKALIKE = auto()
+    """It has a name or methods like a client's, and nothing else of one."""
+    CLIENT = auto()
 
 
 class Shape(NamedTuple):
@@ -74,7 +75,7 @@ class Shape(NamedTuple):
     items: dict[Any, Shape]
     checksum: int = 0
     is_client: bool = False
-    """It looks like a client and holds one, or a credential. So it is never stored whole."""
+    """It is a client of the user's own, so it is never stored whole."""
 
 
 _NO_ITEMS: dict[Any, Shape] = {}
@@ -94,36 +95,92 @@ def shapes_in(shape: Shape, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[
             yield from shapes_in(item, (*path, key))
 
 
+def fingerprint(shape: Shape, label: str = "") -> int:
+    """It is the same in any process for the same data, and too short to give a secret away."""
+    return int.from_bytes(blake2b((label + _text(shape)).encode(), digest_size=4).digest())
+
+
+def _text(shape: Shape) -> str:
+    if shape.kind is Kind.LEAF:
+        return ascii(shape.value)
+    if shape.kind is Kind.PRIVATE or shape.is_client:
+        return ""
+    items = sorted(f"{key!a}:{_text(item)}" for key, item in shape.items.items())
+    return f"{type(shape.value).__name__!a}{shape.checksum}({','.join(items)})"
+
+
 def _shape(
-    value: Any, kind: Kind, above: tuple[int, ...], room: list[int], wary: bool = False
+    value: Any, kind: Kind, above: tuple[int, ...], room: list[int], holder: _Holder = _Holder.DATA
 ) -> Shape:
-    """It is `wary` inside an object that may be a client."""
     if kind is Kind.LEAF or kind is Kind.PRIVATE:
         return Shape(kind, value, _NO_ITEMS)
+    if kind is Kind.UNSURE:
+        checksum = fingerprint(_shape(value, kind_of(value), above, room))
+        return Shape(kind, value, _NO_ITEMS, checksum)
     if kind is Kind.FOREIGN or id(value) in above or len(above) >= DEPTH_MAX:
         return Shape(Kind.FOREIGN, value, _NO_ITEMS, _checksum(value))
-    contents, inside = list(_contents(value, kind)), (*above, id(value))
+    contents, inside = dict(_contents(value, kind)), (*above, id(value))
     room[0] -= len(contents)
     if room[0] < 0:
         raise InvalidArgument(
             f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
-            "Keep large data in a plain class whose name ends in Client.",
+            "Keep large data in a plain class that has close() and a name that ends in Client.",
         )
-    may_be_client = kind is Kind.OBJECT and _may_be_client(value.__class__, not above)
-    wary |= may_be_client
+    own = _holder(value, contents, not above) if kind is Kind.OBJECT else _Holder.DATA
+    holder = holder if own is _Holder.DATA or holder is _Holder.CLIENT else own
+    if holder is _Holder.DATA:
+        items = {key: _shape(item, kind_of(item), inside, room) for key, item in contents.items()}
+        return Shape(kind, value, items)
     items = {
-        key: _shape(item, _wary_kind(key, item) if wary else kind_of(item), inside, room, wary)
-        for key, item in contents
+        key: _shape(item, _kind_in(holder, own, value, key, item), inside, room, holder)
+        for key, item in contents.items()
     }
-    is_client = may_be_client and any(item.kind is Kind.PRIVATE for item in items.values())
-    return Shape(kind, value, items, 0, is_client)
+    return Shape(kind, value, items, 0, own is _Holder.CLIENT)
 
 
-def _wary_kind(key: object, value: object) -> Kind:
-    kind = kind_of(value)
-    is_credential = isinstance(key, str) and _CREDENTIAL.search(key)
-    is_harmless = value is None or isinstance(value, int | float)
-    return Kind.PRIVATE if kind is Kind.FOREIGN or (is_credential and not is_harmless) else kind
+def _holder(value: Any, contents: dict[str, Any], is_root: bool) -> _Holder:
+    """What holds the clients often has methods like theirs, so those of a root do not count."""
+    cls = value.__class__
+    is_named, acts = clients.is_named_as_client(cls), clients.acts_as_client(cls)
+    if not (is_named or (acts and not is_root)):
+        return _Holder.DATA
+    is_plain = not _is_declared_as_data(cls)
+    has_credential = any(
+        clients.CREDENTIAL.search(name) or clients.CLIENTS_CREDENTIAL.search(name)
+        for name in (*contents, *vars(cls))
+    ) or any(hasattr(type(item), "get_secret_value") for item in contents.values())
+    is_client = (
+        (is_plain and is_named and acts)
+        or ((is_plain or is_named) and has_credential)
+        or any(map(_is_connection, contents.values()))
+    )
+    return _Holder.CLIENT if is_client else _Holder.LOOKALIKE
+
+
+def _is_connection(value: object) -> bool:
+    is_other = hasattr(cls := type(value), "get_secret_value") or clients.is_plumbing(cls)
+    return kind_of(value) is Kind.PRIVATE and not is_other
+
+
+def _kind_in(holder: _Holder, own: _Holder, container: Any, key: object, value: object) -> Kind:
+    """Inside a client or a lookalike. `own` is what the container is by itself."""
+    kind, name = kind_of(value), key if isinstance(key, str) else ""
+    cls, in_client = container.__class__, holder is _Holder.CLIENT
+    if kind is Kind.PRIVATE or (kind is Kind.FOREIGN and in_client):
+        return Kind.PRIVATE
+    if clients.CURSOR.search(name):
+        return kind
+    is_named_and_plain = own is not _Holder.DATA and not _is_declared_as_data(cls)
+    is_named_and_plain = is_named_and_plain and clients.is_named_as_client(cls)
+    if is_named_and_plain and own is _Holder.CLIENT:
+        return Kind.PRIVATE
+    if value is None or isinstance(value, int | float):
+        return kind
+    if clients.CREDENTIAL.search(name) or (in_client and clients.CLIENTS_CREDENTIAL.search(name)):
+        return Kind.PRIVATE
+    is_text = isinstance(value, str | bytes)
+    is_unsure = clients.MAYBE_CREDENTIAL.search(name) or (is_named_and_plain and is_text)
+    return Kind.UNSURE if is_unsure else kind
 
 
 def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
@@ -163,10 +220,11 @@ def kind_of(value: Any) -> Kind:
 
 
 def _kind_of_root(value: Any) -> Kind:
-    """What holds the clients often has methods like theirs."""
+    """What holds the clients may be the user's subclass of one."""
     cls, kind = type(value), kind_of(value)
-    is_holder = kind is Kind.PRIVATE and _is_users(cls) and not _is_named_as_client(cls)
-    return Kind.OBJECT if is_holder and not hasattr(cls, "get_secret_value") else kind
+    is_holder = kind is Kind.PRIVATE and clients.is_users(cls)
+    is_kept_out = clients.is_named_as_client(cls) or hasattr(cls, "get_secret_value")
+    return Kind.OBJECT if is_holder and not is_kept_out else kind
 
 
 @lru_cache(maxsize=4096)
@@ -182,51 +240,27 @@ def kind_of_class(cls: type) -> Kind:
         return Kind.SEQUENCE
     if issubclass(cls, set | frozenset):
         return Kind.SET
-    libraries = [base for base in cls.__mro__ if not _is_users(base)]
-    if any(base.__name__.endswith(_CLIENT_NAMES) or _closes(base) for base in libraries):
+    libraries = [base for base in cls.__mro__ if not clients.is_users(base)]
+    if any(clients.is_named_as_client(base) or clients.closes(base) for base in libraries):
         return Kind.PRIVATE
-    if dataclasses.is_dataclass(cls) or issubclass(cls, BaseModel | SimpleNamespace):
+    if _is_declared_as_data(cls):
         return Kind.OBJECT
-    is_plumbing = cls.__module__.partition(".")[0] in (*_CLIENT_PACKAGES, "tenure")
-    if is_plumbing or _is_named_as_client(cls) or any(map(_has_async_method, libraries)):
+    if clients.is_plumbing(cls) or any(map(clients.has_async_method, libraries)):
         return Kind.PRIVATE
-    return Kind.OBJECT if _is_users(cls) and not issubclass(cls, BaseException) else Kind.FOREIGN
+    is_own = clients.is_users(cls) and not issubclass(cls, BaseException)
+    return Kind.OBJECT if is_own else Kind.FOREIGN
 
 
-@lru_cache(maxsize=4096)
-def _may_be_client(cls: type, is_root: bool) -> bool:
-    """A `Ticket` has a `close` too, so the data in such an object of the user's is recorded."""
-    own = [] if is_root else filter(_is_users, cls.__mro__)
-    return _is_named_as_client(cls) or any(_closes(v) or _has_async_method(v) for v in own)
-
-
-def _closes(cls: type) -> bool:
-    return any(callable(vars(cls).get(name)) for name in _CLIENT_METHODS)
-
-
-def _has_async_method(cls: type) -> bool:
-    return any(map(inspect.iscoroutinefunction, vars(cls).values()))
-
-
-def _is_named_as_client(cls: type) -> bool:
-    return any(base.__name__.endswith(_CLIENT_NAMES) for base in cls.__mro__)
+def _is_declared_as_data(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or issubclass(cls, BaseModel | SimpleNamespace)
 
 
 def adopt_caller() -> None:
     """Counts the package that is calling Tenure as the user's own, also if it is installed."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
     packages = (name.partition(".")[0] for name in names)
-    if (package := next((each for each in packages if each != "tenure"), "")) not in _own_packages:
-        _own_packages.add(package)
+    package = next((each for each in packages if each != "tenure"), "")
+    if package not in clients.own_packages:
+        clients.own_packages.add(package)
         kind_of_class.cache_clear()
-        _may_be_client.cache_clear()
-
-
-def _is_users(cls: type) -> bool:
-    """A library's plain objects keep their own affairs, which are not the turn's data."""
-    package = cls.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names or package == "tenure":
-        return False
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    is_installed = {"site-packages", "dist-packages"} & set(PurePath(file).parts)
-    return package in _own_packages or not is_installed
+        clients.acts_as_client.cache_clear()

@@ -87,7 +87,7 @@ def durable(
             watcher.streams = stream and not survey.hides_output(made)
             with conversation.entered():
                 given = _coerce_context(made.context_schema, context and context(turn))
-                conversation.track(context=given)
+                await conversation.track_given("context", given)
                 return await _Run(made, conversation, dialect).to_the_end(config, given, stream)
 
     return run

@@ -54,7 +54,7 @@ def durable(
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
             with talk.entered():
-                talk.track(context=(given := context(turn) if context else None))
+                await talk.track_given("context", given := context(turn) if context else None)
                 first = _first(start, agent)
                 result = await driver.to_the_end(first, _input(talk), context=given, **keywords)
                 _release_checked(run, result)

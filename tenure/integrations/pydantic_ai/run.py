@@ -59,7 +59,7 @@ def durable(
             if options.summarize and options.max_history_tokens is not None:
                 await usage.add_summaries(used)
             own_deps = deps and deps(turn)
-            conversation.track(deps=own_deps)
+            await conversation.track_given("deps", own_deps)
             with subagents.recorded(beside=capabilities, deps=own_deps):
                 result = await agent.run(
                     messages.prompt_of(conversation.prompt),

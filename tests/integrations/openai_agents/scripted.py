@@ -80,7 +80,7 @@ class Hanging(Scripted):
 
 def echo(items):
     """A reply that repeats the latest tool result."""
-    return str(items[-1]["output"])
+    return next((str(each["output"]) for each in items[::-1] if "output" in each), "No result.")
 
 
 async def run_alone(world, agent, input, **options):

@@ -154,7 +154,7 @@ def emulating_a_tool(world):
 
 @case("Middleware that asks another model")
 def a_classifier_that_changes_its_mind(world):
-    risks = iter([0.0, 1.0])
+    risks = iter([0.0, 1.0] * 2)
 
     class Classifier(BaseDecisionModel):
         _provider = property(lambda self: "scripted")
