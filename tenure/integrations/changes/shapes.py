@@ -221,7 +221,7 @@ def kind_of(value: Any) -> Kind:
 
 def _kind_of_root(value: Any) -> Kind:
     """What holds the clients may be the user's subclass of one."""
-    cls, kind = type(value), kind_of(value)
+    cls, kind = value.__class__, kind_of(value)
     is_holder = kind is Kind.PRIVATE and clients.is_users(cls)
     is_kept_out = clients.is_named_as_client(cls) or hasattr(cls, "get_secret_value")
     return Kind.OBJECT if is_holder and not is_kept_out else kind
