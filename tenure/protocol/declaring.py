@@ -41,7 +41,7 @@ _SENT = ConfigDict(alias_generator=to_camel, serialize_by_alias=True, ser_json_i
 _TAKEN = ConfigDict(alias_generator=to_camel, extra="forbid", strict=True)
 
 
-class Shape(Generic[R]):
+class _Shape(Generic[R]):
     """A type, and its JSON with camelCase fields. Users' own keys are never changed."""
 
     def __init__(self, kind: Any) -> None:
@@ -60,7 +60,7 @@ class Shape(Generic[R]):
         return value
 
 
-class Notification(Shape[R]):
+class Notification(_Shape[R]):
     """Something that the host sends for a subscription."""
 
     def __init__(self, name: str, kind: type[R], summary: str) -> None:
@@ -83,8 +83,8 @@ class Method(Generic[P, R]):
         self.reach: Reach = reach or ("session" if "sessionId" in self.names else "tenant")
 
     @cached_property
-    def result(self) -> Shape[R]:
-        return Shape(get_type_hints(self.serve)["return"])
+    def result(self) -> _Shape[R]:
+        return _Shape(get_type_hints(self.serve)["return"])
 
     @cached_property
     def params(self) -> TypeAdapter[Payload]:
