@@ -32,4 +32,7 @@ def timeout_sent(config: RunnableConfig) -> TimeoutPolicy | None:
     how, place, *_ = config["metadata"]["langgraph_path"]
     if how != PUSH or not isinstance(place, int):
         return None
-    return getattr(config["configurable"][CONFIG_KEY_READ](TASKS)[place], "limit", None)
+    send = config["configurable"][CONFIG_KEY_READ](TASKS)[place]
+    # A node's error handler has the node's place, but not its timeout.
+    is_own = isinstance(send, _Timed) and send.node == config["metadata"]["langgraph_node"]
+    return send.limit if is_own else None
