@@ -254,8 +254,13 @@ class Conversation:
     def is_repeatable(self, tool: str, hints: Hints | None = None) -> bool:
         return self._options.is_read_only(tool, hints) or self._options.is_idempotent(tool, hints)
 
+    async def ask(self, name: str, preview: Json, *, editable: bool = True) -> Decision:
+        to = self._options.audience(name)
+        return await self.turn.approve(name, preview=preview, editable=editable, to=to)
+
     async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:
-        decision = await self.turn.approve(name, preview=arguments, editable=editable)
+        """Asks whether a tool may run. The model is told if its arguments are edited."""
+        decision = await self.ask(name, arguments, editable=editable)
         if decision and decision.arguments not in (None, arguments):
             self._notices.append(edit_notice(name, decision.arguments))
         return decision

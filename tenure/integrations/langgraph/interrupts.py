@@ -20,8 +20,10 @@ from langgraph.types import _interrupt_id
 from pydantic import ValidationError
 from referencing import Registry
 
-from tenure.integrations.conversation import current_turn, refusal
+from tenure.integrations.conversation import refusal
 from tenure.integrations.langgraph import values
+from tenure.integrations.langgraph.scope import conversation
+from tenure.integrations.options import INTERRUPT
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
 from tenure.kernel.events import Json, Payload
 from tenure.values.data import parts_of
@@ -113,7 +115,7 @@ async def _answer(value: Any, schema: Json, error: str | None) -> Any:
     while True:
         shown = {"question": value, "response_schema": schema} if schema else value
         preview = shown | {"error": error} if schema and error else shown
-        decision = await current_turn().approve("interrupt", preview=preview, editable=True)
+        decision = await conversation().ask(INTERRUPT, preview)
         if not decision:
             return False
         answer = True if decision.arguments is None else decision.arguments
@@ -138,7 +140,7 @@ async def _decide(action: Json, allowed: Collection[str]) -> Json:
     """
     name, editable = action["name"], "edit" in allowed or "respond" in allowed
     while True:
-        decision = await current_turn().approve(name, preview=action["args"], editable=editable)
+        decision = await conversation().ask(name, action["args"], editable=editable)
         given = decision.arguments
         if not decision:
             if kind := next((each for each in _DENIALS if each in allowed), None):

@@ -13,6 +13,7 @@ from pydantic_ai import durable_exec as engine
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation, recording, refusal
 from tenure.integrations.failures import Failed
+from tenure.integrations.options import RESULT_OF
 from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -90,8 +91,8 @@ async def _result(
     """Waits for the result of a call that is carried out elsewhere."""
     id = call.tool_call_id
     preview = {"arguments": call.args_as_dict(), "metadata": metadata.get(id), "result": None}
-    name = f"result of {call.tool_name}"
-    given = await conversation.turn.approve(name, preview=preview, editable=True)
+    name = f"{RESULT_OF}{call.tool_name}"
+    given = await conversation.ask(name, preview)
     if not given:
         return id, ai.ToolFailed(given.reason or "This call failed.")
     if (edited := given.arguments) is None:
