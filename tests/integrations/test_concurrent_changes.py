@@ -289,3 +289,19 @@ async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
 
     [shown] = (await same_alone(run)).outputs
     assert "log=[1, 2, 3]" in shown and "other='late'" in shown
+
+
+async def test_what_two_sessions_threads_change_at_once_is_in_neither_s_log(caplog):
+    cache, both = {}, threading.Barrier(2)
+
+    def look(deps, who):
+        both.wait()
+        deps.other[who] = f"card of {who}"
+        both.wait()
+
+    agent = durable(lambda d: use(look, d, current_turn().session_id), lambda t: Deps(other=cache))
+    async with throwaway(agent) as runtime:
+        sessions = [runtime.session("ann"), runtime.session("bob")]
+        await asyncio.gather(*map(output_of, sessions))
+        assert "card of" not in repr([await log(session) for session in sessions])
+    assert "changes.not_recorded" in caplog.text
