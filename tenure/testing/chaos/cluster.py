@@ -19,7 +19,8 @@ class ClusterArena(Arena):
     servers: tuple[type[Postgres], type[Redis]] = Postgres, Redis
 
     def prepare(self, resources: ExitStack) -> None:
-        self._postgres = resources.enter_context(self.servers[0]())
+        self._postgres = self.servers[0]().__enter__()
+        resources.callback(lambda: self._postgres.__exit__())
         self._redis = resources.enter_context(self.servers[1]())
         url = self._postgres.url
         self._relays = [resources.enter_context(Relay(url)) for _ in range(self._hosts)]
@@ -33,6 +34,8 @@ class ClusterArena(Arena):
             self.restart_redis_empty: 1.5,
             self.cut_off_from_postgres: 1.5,
             self.drop_commit_reply: 3,
+            self.lock_a_session: 1.5,
+            self.fail_over_to_a_standby: 0.3,
         }
 
     def restart_postgres(self) -> None:
@@ -40,6 +43,36 @@ class ClusterArena(Arena):
         self._postgres.stop(self.random.choice([signal.SIGQUIT, signal.SIGINT]))
         time.sleep(self.random.choice([0, 0.5]))
         self._postgres.start()
+
+    def fail_over_to_a_standby(self) -> None:
+        """To a synchronous one. Sometimes it has gone first, so that commits are waiting for it."""
+        with ExitStack() as on_failure:
+            standby = on_failure.enter_context(self.servers[0](self._postgres))
+            self._postgres.replicate_synchronously()
+            on_failure.pop_all()
+        primary, self._postgres = self._postgres, standby
+        if away := self.random.random() < 0.5:
+            standby.stop(signal.SIGINT)
+            time.sleep(0.5)
+        primary.__exit__()
+        if away:
+            standby.start()
+        standby.promote()
+        self.settings["store"] = standby.url
+        for relay in self._relays:
+            relay.lead_to(standby.url)
+
+    def lock_a_session(self) -> None:
+        """As another client's open transaction does, to the session that was written last."""
+        import psycopg
+
+        client = psycopg.connect(self._postgres.url)
+        self.later(self.random.choice([0.3, 2, 6]), client.close)
+        table = self.random.choice(["heads", "sessions"])
+        client.execute(
+            f"SELECT FROM tenure.{table} AS locked JOIN tenure.sessions USING (tenant, session) "
+            "ORDER BY sessions.updated_at DESC LIMIT 1 FOR UPDATE OF locked SKIP LOCKED"
+        )
 
     def restart_redis_empty(self) -> bool:
         if not self._redis.answers():
