@@ -83,7 +83,7 @@ class Encoder:
         if isinstance(value, StandIn):
             value = value.as_plain()
         if type(value) in _SCALARS:
-            return self._counted(self._text(value)) if type(value) is str else walk(value, "json")
+            return self._counted(self._text(value) if type(value) is str else walk(value, "json"))
         if id(value) in self._above:
             raise NotData("it contains itself")
         if len(self._above) >= DEPTH_MAX:
@@ -102,11 +102,14 @@ class Encoder:
             tags.append({"at": list(at), **tag})
         return data
 
-    def _counted(self, text: str) -> str:
-        self._room -= len(text)
+    def _counted(self, scalar: Json) -> Json:
+        if type(scalar) is str:
+            self._room -= len(scalar)
+        elif type(scalar) is int:
+            self._room -= scalar.bit_length() // 4
         if self._room < 0:
             raise NotData(f"it is larger than the limit of {self._limit:,} bytes")
-        return text
+        return scalar
 
     def _mapping(self, value: dict[Any, Any], at: Path, tags: list[Payload]) -> Json:
         keys = {self._key(key): key for key in value}
