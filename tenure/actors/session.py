@@ -270,8 +270,8 @@ class SessionActor(Actor):
 
     def _review(self, change: Change, turn: TurnState) -> None:
         """A running suspect leaves the quarantine with a result, or is released by it."""
-        quarantine = self._system.slots.quarantine
-        if quarantine.take_release(self._key) and turn.deaths:
+        slots, quarantine = self._system.slots, self._system.slots.quarantine
+        if quarantine.take_release(self._key) and turn.deaths and not slots.held_by_released:
             forgiven = {"turn": turn.number, "deaths": turn.deaths - 1}
             decide(change, c.Mark(turn.attempt, TURN_RELEASED, forgiven))
         self._suspect = turns.is_suspect(change.session)

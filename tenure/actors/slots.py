@@ -37,6 +37,11 @@ class Slots:
     def contended(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def held_by_released(self) -> bool:
+        """Released suspects have every slot, so the next round cannot be what crashes the host."""
+        return sum(map(self.quarantine.is_released, self._holders)) >= self._size
+
     def backlog(self, tenant: str | None = None) -> int:
         if tenant is None:
             return sum(map(len, self._waiting.values()))
@@ -118,6 +123,9 @@ class _Quarantine:
 
     def is_alone(self, key: SessionKey) -> bool:
         return key in self._round and len(self._round) == 1 and not self._released
+
+    def is_released(self, key: SessionKey) -> bool:
+        return key in self._released
 
     def take_release(self, key: SessionKey) -> bool:
         """Whether the session has been released since it last asked."""
