@@ -177,16 +177,19 @@ class _Flaky:
 class _FlakyStore(_Flaky):
     def append(self, appends):
         world = self._process.world
+        if any(world.timeline.now < world.locked.get(each.key.id, 0) for each in appends):
+            raise StoreDown("Another client holds a session's row.", busy=True)
         if not self._process.trouble():
             return self._commit(appends)
         fate = world.random.choice(["refused", "lost on the way", "answer lost", "late"])
+        overdue = fate != "refused" and world.random.random() < 0.2
         world.faults[f"commit {fate}"] += 1
         if fate == "answer lost":
             self._commit(appends)
         elif fate == "late":
             doer = world.outside if world.clustered else self._process.loop
             doer.call_later(world.random.random(), self._commit, appends)
-        raise StoreDown(f"The commit was {fate}.", maybe_written=fate != "refused")
+        raise StoreDown(f"The commit was {fate}.", maybe_written=fate != "refused", busy=overdue)
 
     def _commit(self, appends):
         world, written = self._process.world, self._real.append(appends)

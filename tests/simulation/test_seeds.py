@@ -55,5 +55,5 @@ def test_the_seeds_reach_every_fault_and_every_event_that_faults_can_cause():
     assert set(faults) == {
         *("kill actor", "crash actor", "kill host", "stop host", "freeze host", "cut off host"),
         *("commit refused", "commit lost on the way", "commit answer lost", "commit late"),
-        *("step clock", "during recovery", "poison turn"),
+        *("step clock", "lock session", "during recovery", "poison turn"),
     }

@@ -26,7 +26,7 @@ STEPS_MAX = 300_000
 _LOOK_SECONDS = (0.05, 0.3, 0.8)
 
 _FAULTS = {"kill actor": 8, "crash actor": 2, "kill host": 4, "stop host": 1, "step clock": 1}
-_FAULTS |= {"freeze host": 0.5, "cut off host": 2}
+_FAULTS |= {"freeze host": 0.5, "cut off host": 2, "lock session": 2}
 _CLUSTER_FAULTS = _FAULTS | {"freeze host": 6, "cut off host": 5, "stop host": 3}
 
 
@@ -43,6 +43,8 @@ class World:
         self.database, self.blobs, self.ears = Database(self.outside.time), MemoryBlobs(), {}
         self.reader = Reader(MemoryStore(self.database), self.blobs)
         self.faults, self.trace = Counter(), []
+        self.locked = {}
+        """For a session's id, the time until which the store turns its writes down."""
 
         names = "abc"[: hosts or random.choices([1, 2, 3], [14, 5, 1])[0]]
         self.clustered, self.spread = len(names) > 1, random.random() < 0.3
@@ -232,6 +234,9 @@ class World:
         elif fault == "cut off host":
             host.cut_off_until = self.timeline.now + seconds
             self._later(seconds, lambda: None)
+        elif fault == "lock session":
+            self.locked[random.choice(self._sessions)] = self.timeline.now + 3 * seconds
+            self._later(3 * seconds, lambda: None)
         if self.clustered and fault in ("freeze host", "cut off host") and seconds > 1:
             # Others are called once its lease is out, and then it is called as if nothing had been.
             session = random.choice(self._sessions)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import psycopg
 from psycopg import adapt, generators, pq
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq.abc import PGresult
 from psycopg.waiting import WAIT_R
@@ -95,7 +96,7 @@ class Connection(psycopg.Connection[Any]):
             raise
         return [self._checked(result) for result in results][-1]
 
-    def _results_until_sync(self) -> Generator[int, int, list[PGresult]]:
+    def _results_until_sync(self) -> PQGen[list[PGresult]]:
         """psycopg's own generators would take the notifications that the bus looks for."""
         pgconn, results = self.pgconn, list[PGresult]()
         while not self.closed:
