@@ -45,10 +45,11 @@ class Order:
         self.last = ""
         """The result that was handed over last."""
         self._moves = 0
+        self._last_move: Place = ()
 
     def expect(self, id: str, place: Place, *, ahead: bool = False) -> None:
         """A call that was made `ahead` of results on record may belong before them."""
-        if place <= self.reached:
+        if place <= max(self.reached, self._last_move):
             self._repeats[id] = place
             return
         self.places[id] = place
@@ -111,7 +112,8 @@ class Order:
         """Hands a result over now. It goes before whatever earlier attempts moved to this point."""
         self._hand_over(id)
         self._moves += 1
-        self._moved(id, {"place": [*self.reached, -self._attempt, self._moves]})
+        self._last_move = (*self.reached, -self._attempt, self._moves)
+        self._moved(id, {"place": list(self._last_move)})
 
     def unplace(self, id: str) -> None:
         self._moved(id, {"place": None})

@@ -260,6 +260,41 @@ async def test_a_write_that_no_one_waits_for_does_not_make_a_replay_skip_results
     assert len(orders) > 1 and all(order == ["first", "second"] for order in orders)
 
 
+async def test_a_step_that_is_tried_again_after_a_deploy_keeps_the_order(replaying):
+    async def old(turn):
+        await turn.step("removed", int)
+        await asyncio.Event().wait()
+
+    async def new(turn):
+        order, looked, overtaken = [], asyncio.Event(), asyncio.Event()
+
+        async def flaky():
+            await turn.step("look", int)
+            if not looked.is_set():
+                looked.set()
+                await overtaken.wait()
+                raise ConnectionError
+
+        async def one(name, fn):
+            await turn.step(name, fn, retries=1)
+            order.append(name)
+            overtaken.set()
+
+        await asyncio.gather(one("slow", flaky), one("quick", looked.wait))
+        await turn.approve("ship")
+        return order
+
+    agent = Deploys(old)
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await logged(session, "item.completed")
+        await agent.deploy(runtime, new)
+        await asked(session)
+        await runtime.restart()
+        await approve(session)
+        assert await output(session, "m") == ["quick", "slow"]
+
+
 async def test_a_removed_step_is_passed_although_a_heartbeat_runs(replaying):
     def code(with_step):
         async def agent(turn):
