@@ -40,7 +40,6 @@ from tenure.kernel.views import Summary
 from tenure.ports.world import Done
 from tenure.supervision.actor import Actor, Killed, Node
 from tenure.supervision.supervisor import Child, Supervisor, describe
-from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents
 from tenure.turn.runner import Runner
 
@@ -66,9 +65,15 @@ class System:
         self.peers = Peers(self, ports.cluster) if ports.cluster else None
         self.waiting = WaitingTurns(limits.max_waiting)
         self.turn_host = TurnHost(self)
-        now, threads = ports.scheduler.monotonic, Threads(ports.threads, limits.max_active)
+        now = ports.scheduler.monotonic
         self.runner = Runner(
-            self.turn_host, agents, threads, ports.randomness, now, limits.cancel_timeout
+            self.turn_host,
+            agents,
+            ports.threads,
+            ports.randomness,
+            now,
+            limits.cancel_timeout,
+            limits.max_active,
         )
         self.branches: list[Child] = []
         """More children for the root, to be added before `start`. They stop first."""

@@ -15,7 +15,7 @@ from tenure.bridge import bridge_to
 from tenure.kernel import commands as c
 from tenure.kernel.change import AttemptSpec, Signal
 from tenure.kernel.events import SessionKey
-from tenure.ports.world import Randomness
+from tenure.ports.world import Randomness, Workers
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
 from tenure.turn.effects import EffectRun
@@ -43,13 +43,14 @@ class Runner:
         self,
         host: Host,
         agents: Agents,
-        threads: Threads,
+        threads: Workers,
         randomness: Randomness,
         now: Callable[[], float],
         cancel_timeout: float,
+        max_active: int,
     ) -> None:
         self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
-        self.threads, self.randomness, self.now = threads, randomness, now
+        self.threads, self.randomness, self.now = Threads(threads, max_active), randomness, now
         self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
         self.bridge = bridge_to(self.loop)
         self.observe: Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
