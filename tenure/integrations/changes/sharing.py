@@ -41,7 +41,8 @@ class _Sharer:
         """The ids of those that another session was given too."""
         self.peers: WeakSet[_Sharer] = WeakSet()
         self.has_left = False
-        self._joins = 0
+        self._stirs = 0
+        """How often a peer has come, gone, or run a step of a call."""
         self._then: object = self._standstill()
 
     def add(self, shape: Shape) -> None:
@@ -54,7 +55,7 @@ class _Sharer:
                     for one, peer in ((self, other), (other, self)):
                         one.shared |= both
                         one.peers.add(peer)
-                    other._joins += 1
+                    other._stirs += 1
             _sharers.add(self)
         self._then = None
 
@@ -67,7 +68,12 @@ class _Sharer:
             _sharers.discard(self)
             for peer in list(self.peers):
                 peer.peers.discard(self)
-                peer._joins += 1
+                peer._stirs += 1
+
+    def stir(self) -> None:
+        """Tells the peers that this turn's code is running."""
+        for peer in self._peers() if self.shared else ():
+            peer._stirs += 1
 
     def had_it_alone(self, in_step: bool) -> bool:
         """Whether no other session's code has run since the last time that this was asked.
@@ -90,7 +96,7 @@ class _Sharer:
             if not calls or is_at_work or self._runs_beside(peer):
                 return None
             waits.update(calls)
-        return self._joins, waits
+        return self._stirs, waits
 
     def _in_background(self) -> bool:
         return any(call.in_background for call in self._running)

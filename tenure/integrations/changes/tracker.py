@@ -171,6 +171,7 @@ class Tracker:
             self._catch_up()
         is_whole = not work.steps or self._needs_each_step(call)
         self._steps_under_way += 1
+        self._sharer.stir()
         try:
             yield
         finally:
