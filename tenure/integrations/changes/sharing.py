@@ -120,7 +120,7 @@ def is_known(container: object) -> bool:
 
 def is_latest(edit: Payload, container: object) -> bool:
     """Whether no later write to the edit's place is known. If so, it is now the latest."""
-    tick: int = edit.get("shared", edit["tick"])
+    tick: int = edit.get("shared") or edit["tick"]
     place = id(container), digest([edit["key"], tick if edit["verb"] == "insert" else None])
     with _lock:
         if place in _writes and _writes[place][0] >= tick:
