@@ -124,7 +124,11 @@ async def test_by_every_method_and_route_an_end_user_gets_only_what_is_theirs(se
                 assert code_of(answer) == (None if is_own else "NOT_FOUND")
 
     await wire.call("session.result", **S, inputId="open")
-    await wire.hear("event", seq=(await wire.call("session.events", **S))[-1]["seq"])
+    seq = 0
+    while page := await wire.call("session.events", **S, fromSeq=seq):
+        assert SECRET not in json.dumps(page)
+        seq = page[-1]["seq"]
+    await wire.hear("event", seq=seq)
     await wire.hear("delta", text="Hello. ")
     assert SECRET not in json.dumps(wire.heard)
     after = await victim.snapshot()
@@ -254,14 +258,14 @@ async def test_for_staff_the_grant_only_fills_in_what_they_leave_out(served):
 
 
 async def test_a_method_that_the_grant_names_shows_no_more_than_the_others(served, victim):
-    wire = await served.wire(url=served.mount(tenure.Grant(allow=["session.list", "session.fork"])))
-    await wire.call("session.fork", **S, newId="with mine")
-    listed = await wire.call("session.list", after="u")
-    events = await wire.call("session.events", sessionId="with mine")
+    url = served.mount(tenure.Grant(allow=["session.list", "session.fork"]))
+    async with tenure.connect(url, token="any") as runtime:
+        events = await log(await runtime.session("victim").fork("with mine"))
+        listed = await runtime.sessions(after="u")
 
-    assert [each["id"] for each in listed] == ["victim", "with mine"]
-    assert events[-1]["payload"]["output"] == "Done."
-    assert SECRET not in json.dumps([listed, events])
+    assert [each.id for each in listed] == ["victim", "with mine"]
+    assert events[-1].payload["output"] == "Done."
+    assert SECRET not in repr([listed, events])
 
 
 async def test_a_fault_of_the_host_is_told_without_its_cause(served, monkeypatch):
