@@ -14,10 +14,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tenure import logs
-from tenure.actors.cluster.peers import Peers
-from tenure.actors.cluster.relay import Relay
 from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
 from tenure.actors.feed import Feed
 from tenure.actors.journal import Journal, JournalWriter
@@ -43,6 +42,9 @@ from tenure.supervision.supervisor import Child, Supervisor, describe
 from tenure.turn.port import Agents
 from tenure.turn.runner import Runner
 
+if TYPE_CHECKING:
+    from tenure.actors.cluster.peers import Peers
+
 CALLS_MAX = 100_000
 """How many callers' calls may be unanswered at once, over all sessions."""
 
@@ -62,7 +64,11 @@ class System:
         self.directory = Directory(ports, self._session_actor)
         self.slots = Slots(limits.max_active, ports.scheduler, self.directory.wake)
         self.journal = Journal(self._settled, self._stalled, self._store_changed)
-        self.peers = Peers(self, ports.cluster) if ports.cluster else None
+        self.peers: Peers | None = None
+        if ports.cluster:
+            from tenure.actors.cluster import peers  # A host that is alone starts sooner.
+
+            self.peers = peers.Peers(self, ports.cluster)
         self.waiting = WaitingTurns(limits.max_waiting)
         self.turn_host = TurnHost(self)
         now = ports.scheduler.monotonic
@@ -211,7 +217,11 @@ class System:
     def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Actor:
         if cause:
             self.on_restart("session", cause)
-        return Relay(self, address) if address.owner else SessionActor(self, address, cause)
+        if not address.owner:
+            return SessionActor(self, address, cause)
+        from tenure.actors.cluster.relay import Relay
+
+        return Relay(self, address)
 
     def _start_root(self) -> None:
         def make(child: Child, cause: BaseException | None) -> Actor:

@@ -207,5 +207,5 @@ def test_the_first_result_imports_nothing_that_only_other_features_need():
     assert not loaded & {
         *("click", "httpx", "psycopg", "pydantic", "ray", "redis", "rich", "starlette"),
         *("http.client", "opentelemetry", "prometheus_client", "structlog", "tomllib"),
-        *("tenure.host.operations", "tenure.host.smoke"),
+        *("tenure.host.operations", "tenure.host.smoke", "tenure.actors.cluster.peers"),
     }
