@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import heapq
 import json
 import pickle
@@ -161,6 +162,7 @@ def lines_run(function):
         lines += 1
         return trace
 
+    gc.collect()  # Or the finalisers of earlier tests' garbage would be counted.
     sys.settrace(trace)
     try:
         function()
