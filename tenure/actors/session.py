@@ -13,7 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tenure.actors.cluster.placement import Placement
-from tenure.actors.directory import Ask, SessionAddress, ignore, refuse
+from tenure.actors.directory import Ask, SessionAddress, ignore, in_doubt, refuse
 from tenure.actors.post import Post
 from tenure.actors.tenancy import Tenancy
 from tenure.journal import codec
@@ -56,6 +56,8 @@ class SessionActor(Actor):
         self._after_crash = cause is not None and not isinstance(cause, Killed)
         self._tenancy: Tenancy | None = None
         self._refusal: TenureError | None = None
+        self._damaged: Loaded | None = None
+        """What could be read of a log that is damaged in its middle."""
         self._held: deque[Request[Ask]] = deque()
         self._busy = True
         self._recover: c.Recover | None = None
@@ -153,6 +155,7 @@ class SessionActor(Actor):
             return self._relay_to(head.owner, wake=False)
         if loaded.damaged and loaded.buried:
             self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
+            self._damaged = loaded
             return None
         self._tenancy = Tenancy(loaded, system.host, system.rules)
         if system.peers:
@@ -187,8 +190,7 @@ class SessionActor(Actor):
     def _advance(self) -> None:
         self._used_at = self.scheduler.monotonic()
         if self._refusal:
-            while self._held:
-                refuse(self._held.popleft(), self._refusal)
+            self._refuse_or_delete(self._held.popleft(), self._refusal)
             return
         tenancy, system = self._tenancy, self._system
         assert tenancy
@@ -212,6 +214,26 @@ class SessionActor(Actor):
             self._act(change, replies)
         elif self._held[0].open:
             self._look_up(tenancy)
+
+    def _refuse_or_delete(self, request: Request[Ask], refusal: TenureError) -> None:
+        """A damaged session can still be deleted, but a sub-agent only with those that need it."""
+
+        def committed(written: bool, error: BaseException | None) -> None:
+            if written:
+                request.answer()
+            elif error:
+                refuse(request, in_doubt(str(error)))
+            self.exit(_Reload("The damaged session was to be deleted."))
+
+        command, loaded = request.message.command, self._damaged
+        if not (loaded and request.open and isinstance(command, c.Control) and command.deletes):
+            return refuse(request, refusal)
+        is_awaited = command.verb == "delete" and "parent" in loaded.session.about
+        if is_awaited or self._system.turn_host.live_runs(self._key):
+            return refuse(request, refusal)
+        self._busy = True
+        erasure = Tenancy(loaded, self._system.host, self._system.rules).erase()
+        return self._system.commit(self._address, erasure, committed)
 
     def _decide_held(self, tenancy: Tenancy, change: Change) -> _Replies:
         held, slots = self._held, self._system.slots

@@ -44,7 +44,8 @@ class Tenancy:
         """What to commit, if anything. To `confirm`, an empty change meets the head's check too."""
         session, events, after = change.session, change.events, self.head
         if change.erased:
-            return self._erase(change)
+            self.session = change.session
+            return self.erase()
         checkpoint = (leaving or self._tail_weight > CHECKPOINT_WEIGHT) and self._worth_checkpoint()
         if not (
             events or checkpoint or (after.last_seq and (confirm or after.owner != self._host))
@@ -77,8 +78,9 @@ class Tenancy:
         if len(self.known) > ROWS_REMEMBERED:
             self.known.clear()
 
-    def _erase(self, change: Change) -> Write:
-        self.session, self.summary = change.session, None
+    def erase(self) -> Write:
+        """The commit that deletes the session."""
+        self.summary = None
         self.known.clear()
         self._epoch += 1
         self._checkpoint_size = self._tail_weight = 0

@@ -6,7 +6,7 @@ Each goes in a commit of its own. What a deletion that was cut off leaves, a sec
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from tenure.bridge import in_worker
 from tenure.journal import lineage
 from tenure.kernel.answers import Deletion
 from tenure.kernel.commands import Control
-from tenure.kernel.errors import Conflict, Damaged, NotFound, TenureError
+from tenure.kernel.errors import Conflict, Damaged, MissingBlob, NotFound, TenureError
 from tenure.kernel.events import SessionKey
 
 Ask: TypeAlias = Callable[[SessionKey, Control], Awaitable[object]]
@@ -45,13 +45,9 @@ async def delete_session(
         cascade.deleted += 1
     except NotFound as error:
         unknown = error
-    gone: list[str] = []
-    find = partial(lineage.orphans, system.ports.store, system.ports.blobs, key, gone)
+    ports = system.ports
     try:
-        while generations := await in_worker(system.ports.readers, find):
-            for ids in reversed(generations):  # A sub-agent is found only through its parent.
-                await cascade.delete(SessionKey(key.tenant, id) for id in ids)
-                gone += ids
+        await cascade.delete_all(partial(lineage.orphans, ports.store, ports.blobs, key))
     finally:
         erased = await erase([key])
     if unknown and not cascade.deleted and erased:
@@ -60,15 +56,9 @@ async def delete_session(
 
 
 async def delete_tenant(system: System, ask: Ask, erase: Erase, tenant: str) -> Deletion:
-    """It goes round until none is left, since a turn may start a sub-agent meanwhile."""
     cascade = _Cascade(system, ask, erase)
-    for _ in range(PASSES_MAX):
-        if not await cascade.delete(lineage.keys_under(system.ports.store, tenant)):
-            return Deletion(cascade.deleted, pending=not await erase([]))
-    raise Conflict(
-        f"Sessions are still being made in tenant {tenant!r}.",
-        "Stop the programs that send to it, and delete it again.",
-    )
+    await cascade.delete_all(partial(lineage.keys_under, system.ports.store, tenant))
+    return Deletion(cascade.deleted, pending=not await erase([]))
 
 
 class _Cascade:
@@ -76,7 +66,17 @@ class _Cascade:
         self._system, self._ask, self._erase = system, ask, erase
         self.deleted = 0
 
-    async def delete(self, keys: Iterator[SessionKey]) -> bool:
+    async def delete_all(self, find: Callable[[], Iterable[SessionKey]]) -> None:
+        """It goes round until none is left, since a turn may start a sub-agent meanwhile."""
+        for _ in range(PASSES_MAX):
+            if not await self._delete(iter(await in_worker(self._system.ports.readers, find))):
+                return
+        raise Conflict(
+            "The deletion is not complete: new sessions are still being made.",
+            "Stop the programs that send to them, and delete again.",
+        )
+
+    async def _delete(self, keys: Iterator[SessionKey]) -> bool:
         """Returns whether there were any. One that cannot go does not keep the others."""
         readers, found = self._system.ports.readers, False
         refusal: TenureError | None = None
@@ -85,7 +85,7 @@ class _Cascade:
             await self._erase(batch)
             found = True
             for outcome in outcomes:
-                if isinstance(outcome, Conflict | Damaged):
+                if isinstance(outcome, Conflict | Damaged | MissingBlob):
                     refusal = refusal or outcome
                 elif outcome:
                     raise outcome

@@ -18,7 +18,7 @@ from tenure.cli.output import json_option, plain, print_json, say
 from tenure.host import keeping
 from tenure.host.settings import load_settings
 from tenure.kernel.answers import Deletion
-from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.errors import Damaged, DependencyUnavailable
 
 _PATH = click.Path(path_type=Path)
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -130,7 +130,7 @@ async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
     handle, forks = runtime.session(session), None
     try:
         forks = await handle.forks()
-    except DependencyUnavailable as error:  # Another session's trouble must not keep this one.
+    except (Damaged, DependencyUnavailable) as error:  # Another's trouble must not keep this one.
         staying = f"Any forks stay, and cannot be listed: {error.message}"
     else:
         staying = "\n  ".join(["Its forks stay:", *forks]) if forks else "It has no forks."
@@ -150,7 +150,7 @@ async def delete_tenant(runtime: Runtime, name: str, as_json: bool) -> None:
     Backups, exports and archives are not touched.
     """
     done = await runtime.delete_tenant(name)
-    lines = [f"Deleted tenant {name}: {_many(done.sessions, 'session')}."]
+    lines = [f"Deleted tenant {name}: {_many(done.sessions, 'session')}, forks included."]
     _report_deletion(done, lines, {"deleted": name}, as_json)
 
 

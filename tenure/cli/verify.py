@@ -32,8 +32,15 @@ _ROLLED_BACK = "It may have gone further than its log shows, so its effects need
 @home_option
 @click.option("--repair", "mend", is_flag=True, help="Release damaged sessions, and remake rows.")
 @click.option("--blobs-are-lost", is_flag=True, help="Treat a missing blob as a damaged event.")
+@click.option(
+    "--keep-damaged-in",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where a repair keeps a damaged file.  [default: beside the home]",
+)
 @json_option
-def verify(home: Path | None, mend: bool, blobs_are_lost: bool, as_json: bool) -> None:
+def verify(
+    home: Path | None, mend: bool, blobs_are_lost: bool, keep_damaged_in: Path | None, as_json: bool
+) -> None:
     """Check the store, every log, and the tables derived from it.
 
     It only reads, so the host may be running. --repair sets a damaged log aside from the damage
@@ -57,7 +64,8 @@ def verify(home: Path | None, mend: bool, blobs_are_lost: bool, as_json: bool) -
                 busy.append(key.id)
             problems += found or ()
         if salvage and mend:
-            told = [*salvage.faults, salvage.install(), *[_FORGOTTEN] * salvage.is_behind]
+            installed = salvage.install(keep_damaged_in)
+            told = [*salvage.faults, installed, *[_FORGOTTEN] * salvage.is_behind]
             repairs.append(Problem("", "", "store", " ".join(told)))
         elif salvage:
             problems += (Problem("", "", "store", fault) for fault in salvage.faults)

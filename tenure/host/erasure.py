@@ -7,16 +7,18 @@ remains to be done, which survives a crash.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 from tenure import logs
 from tenure.actors.directory import ignore
 from tenure.actors.system import System
 from tenure.api.deleting import Erase
 from tenure.bridge import in_worker
+from tenure.host.salvaging import remove_copies
 from tenure.journal.writing import erase_blobs
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs
@@ -55,7 +57,7 @@ class _Eraser:
     def erase(self, keys: list[SessionKey]) -> bool:
         try:
             done = self._try(keys, PATIENCE_SECONDS if keys and not self._pending else 0)
-            reason = "A reader is holding the store's write-ahead log."
+            reason = "Another program is reading the store."
         except Exception as error:
             done, reason = False, type(error).__name__  # Its message may name a session.
         if done == self._pending and not self._system.stopped:
@@ -84,7 +86,7 @@ class _Eraser:
         give_up = time.monotonic() + patience
         while not (scrubbed := store.scrub()) and time.monotonic() < give_up:
             time.sleep(_LOOK_SECONDS)
-        return scrubbed
+        return remove_copies(self._home) and scrubbed
 
 
 def erase_all(store: Store, blobs: Blobs, home: Path) -> None:
@@ -97,17 +99,23 @@ def erase(store: Store, blobs: Blobs, home: Path, keys: Collection[SessionKey]) 
     for key in keys:
         erase_blobs(store, blobs, key)
     if gone := {key for key in keys if _is_deleted(store, key)}:
-        revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone)
+        ids = {key.id for key in gone}
+        revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
         _drop_pins(home, gone)
         store.anonymize(list(gone))
 
 
-def revoke_tokens(store: Store, unwanted: Callable[[Grant], bool]) -> None:
+def revoke_tokens(
+    store: Store, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
+) -> None:
+    """Given `sessions`, it parses only their tokens, since there may be one for every session."""
+    fields = {urlencode({"session": id}).encode() for id in sessions}
     for digest, body in store.tokens():
-        from tenure.protocol.tokens import read_entry
+        if not fields or not fields.isdisjoint(body.split(b"&")):
+            from tenure.protocol.tokens import read_entry
 
-        if unwanted(read_entry(body.decode())[1]):
-            store.set_token(digest, None)
+            if unwanted(read_entry(body.decode())[1]):
+                store.set_token(digest, None)
 
 
 def _is_deleted(store: Store, key: SessionKey) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,8 +15,9 @@ from typing import NamedTuple
 from tenure.adapters.home import HomeLock
 from tenure.host.settings import Settings
 from tenure.host.stores import STORE_FILE, Stores, open_stores, require_home
-from tenure.keeping.files import unwritable
+from tenure.kernel.errors import CannotStart
 
+_PREFIX = ".salvage-"
 _DERIVED = {"sessions", "records", "checkpoints", "probes"}
 
 
@@ -28,15 +32,26 @@ class _Salvage(NamedTuple):
     is_behind: bool
     """Events may be gone with no gap to show it, from any session."""
 
-    def install(self) -> str:
-        """Puts the copy in the file's place, and says what became of the file."""
+    def install(self, keep_in: Path | None) -> str:
+        """Puts the copy in the file's place, and says what became of the file.
+
+        A damaged file is kept outside the home, which must hold no trace of a deleted session.
+        """
         from tenure.adapters.sqlite import salvage
 
         told = "The store was made anew from what could be read."
         if self.is_corrupt:
-            kept = self.file.with_name(f"damaged-{time.time_ns()}.db")
-            salvage.overwrite(self.file, kept)
-            told += f" The damaged file is kept as {kept}, which `tenure delete` does not reach."
+            home = self.file.parent.resolve()
+            kept = (keep_in or home.parent) / f"{home.name}-damaged-{time.time_ns()}.db"
+            try:
+                salvage.overwrite(self.file, kept)
+            except CannotStart as error:
+                kept.unlink(missing_ok=True)
+                raise CannotStart(
+                    f"The damaged file cannot be kept, so nothing was repaired. {error.message}",
+                    "Name a folder outside the home that has room for it, with --keep-damaged-in.",
+                ) from None
+            told += f" The damaged file is kept as a backup, {kept}."
         salvage.install(self.copy, self.file)
         return told
 
@@ -54,6 +69,29 @@ def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores
         yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
 
 
+def remove_copies(home: Path) -> bool:
+    """Removes the copies that killed commands have left. False if a command is still using one."""
+    if copies := list(home.glob(f"{_PREFIX}*")):
+        try:
+            with _locked(home, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for folder in filter(Path.exists, copies):
+                    shutil.rmtree(folder)
+        except BlockingIOError:
+            return False
+    return True
+
+
+@contextmanager
+def _locked(home: Path, how: int) -> Iterator[None]:
+    """A lock on the folder itself, which is shared among the commands that have a copy in it."""
+    descriptor = os.open(home, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Salvage | None:
     from tenure.adapters.sqlite import salvage, watermark
 
@@ -63,8 +101,12 @@ def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Sal
     if not (loss or is_corrupt):
         return None
     try:
-        folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=".salvage-"))
+        remove_copies(file.parent)
+        resources.enter_context(_locked(file.parent, fcntl.LOCK_SH))
+        folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=_PREFIX))
     except OSError as error:
+        from tenure.keeping.files import unwritable  # Each host imports this module as it starts.
+
         raise unwritable(file.parent, error) from None
     copy = Path(folder, STORE_FILE)
     partial = set(salvage.salvage(file, copy))

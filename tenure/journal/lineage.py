@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 from tenure.journal import codec, loading
 from tenure.kernel import events as e
 from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Payload, SessionKey
-from tenure.kernel.family import child_prefix
+from tenure.kernel.family import child_prefix, parent_by_id
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Store
 
@@ -26,18 +25,25 @@ def keys_under(store: Store, tenant: str, prefix: str = "") -> Iterator[SessionK
             yield after
 
 
-def orphans(store: Store, blobs: Blobs, key: SessionKey, gone: Collection[str]) -> list[list[str]]:
-    """The sub-agents that a deleted session has left, and those `gone` with it, by generation.
+def orphans(store: Store, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
+    """The sub-agents that a deleted session has left, at any depth, even below one that is gone.
 
     If its id is in use again, the new session's sub-agents are left out.
     """
-    children = defaultdict(list)
+    children, found = defaultdict(list), set()
     for each in keys_under(store, key.tenant, child_prefix(key.id)):
-        children[_about(store, blobs, each).get("parent")].append(each.id)
-    if children[key.id]:  # The log is read last, since a parent commits before its child exists.
+        if parent := _parent(store, blobs, each):
+            children[parent].append(each.id)
+            found.add(each.id)
+    if key.id in children:  # The log is read last, since a parent commits before its child exists.
         living = _written_to(store, blobs, key)
         children[key.id] = [id for id in children[key.id] if id not in living]
-    return _generations(children, [key.id, *gone])
+    gone = [
+        id
+        for id in children.keys() - found
+        if parent_by_id(id) and not store.head(key._replace(id=id)).last_seq
+    ]
+    return [key._replace(id=id) for id in _descendants(children, {key.id, *gone})]
 
 
 def forks(store: Store, blobs: Blobs, key: SessionKey) -> list[str]:
@@ -49,25 +55,35 @@ def forks(store: Store, blobs: Blobs, key: SessionKey) -> list[str]:
             children[about["parent"]].append(each.id)
         elif "forked_from" in about:
             copies[about["forked_from"]].append(each.id)
-    family = [key.id, *(id for ids in _generations(children, [key.id]) for id in ids)]
-    return sorted(id for ids in _generations(copies, family) for id in ids)
+    return sorted(_descendants(copies, {key.id, *_descendants(children, {key.id})}))
 
 
-def _generations(offspring: Mapping[Any, list[str]], roots: list[str]) -> list[list[str]]:
+def _descendants(offspring: Mapping[str, list[str]], roots: set[str]) -> list[str]:
     """Ids can be used again, so the sessions may form a ring."""
-    found, seen = [], set(roots)
-    while roots := [id for root in roots for id in offspring.get(root, ()) if id not in seen]:
-        found.append(roots)
-        seen.update(roots)
+    found, seen = list[str](), set(roots)
+    while roots := {id for root in roots for id in offspring.get(root, ())} - seen:
+        found += roots
+        seen |= roots
     return found
+
+
+def _parent(store: Store, blobs: Blobs, key: SessionKey) -> str | None:
+    """Only the id is left to tell, if the session's start is damaged."""
+    with suppress(Damaged):
+        if about := _about(store, blobs, key):
+            return about.get("parent")
+    return parent_by_id(key.id)
 
 
 def _about(store: Store, blobs: Blobs, key: SessionKey) -> Payload:
     """What a session was made with. If its first event is damaged, its checkpoint may say."""
     with suppress(Damaged):
         for sealed in store.events(key, 0, 1):
-            if (first := codec.read(key, sealed, blobs)).type == e.CREATED:
+            first = codec.read(key, sealed, blobs)
+            if first.type == e.CREATED:
                 return first.payload
+            if first.type == e.SNAPSHOT and (about := first.payload["session"]["about"]):
+                return dict(about)
     return loading.load(store, blobs, key).session.about
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tenure.kernel import admission, budgets, consent, letters, lifecycle, turns
 from tenure.kernel import events as e
 from tenure.kernel.change import Change
@@ -14,11 +16,18 @@ from tenure.kernel.model import INPUTS, SPEND
 DEPTH_MAX = 8
 
 _CALLED_OFF = "Its parent stopped waiting for it."
+_CALL_DIGEST = re.compile("[0-9a-f]{24}")
 
 
 def child_prefix(session_id: str) -> str:
     """How the ids of a session's sub-agents begin, and of theirs."""
     return f"{session_id[:230]}/"
+
+
+def parent_by_id(session_id: str) -> str | None:
+    """The parent's id, or the start of a long one, if this id has the form of a sub-agent's."""
+    parent, _, call = session_id.rpartition("/")
+    return parent if parent and _CALL_DIGEST.fullmatch(call) else None
 
 
 def start_child(change: Change, about: Payload) -> None:

@@ -84,7 +84,7 @@ async def test_whatever_page_is_zeroed_a_repair_keeps_every_state_and_repeats_no
         assert status == 1 and "damaged pages" in told, name
         assert (hurt / "tenure.db").read_bytes() == before
         assert run(hurt, "verify", "--repair")[0] == run(hurt, "verify")[0] == 0, name
-        [kept] = hurt.glob("damaged-*.db")
+        [kept] = tmp_path.glob(f"{hurt.name}-damaged-*.db")
         assert kept.read_bytes()[PAGE:] == before[PAGE:]
         async with shop(hurt) as runtime:
             for id in SESSIONS:

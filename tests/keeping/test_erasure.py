@@ -3,6 +3,9 @@
 import asyncio
 import json
 import random
+import shutil
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -10,10 +13,12 @@ import apsw
 import pytest
 
 import tenure
+from tenure.api.local import LocalService
 from tenure.api.service import Caller
 from tenure.host import erasure
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
+from tenure.kernel.commands import Control
 from tests.keeping.clerk import LARGE, clerk, command, files_with, reported, stored_bytes
 from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
@@ -27,6 +32,20 @@ def traces(store, *words):
 
 async def ids(runtime):
     return [each.id for each in await runtime.sessions(archived=True)]
+
+
+def damage(sql=""):
+    """Without their checkpoints, sessions are loaded from their logs."""
+    with closing(apsw.Connection(".tenure/tenure.db")) as database:
+        database.execute(f"PRAGMA secure_delete = on; DELETE FROM checkpoints; {sql}").fetchall()
+
+
+def zero_a_page(which):
+    with closing(apsw.Connection(".tenure/tenure.db")) as database:
+        start = database.execute(f"SELECT min(pgoffset) FROM dbstat WHERE {which}").get
+    with Path(".tenure/tenure.db").open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(4096))
 
 
 @contextmanager
@@ -189,12 +208,104 @@ async def test_sessions_that_another_host_owns_are_deleted_through_it(postgres_u
         assert await output_of(owner.session(ANN), "say") == 1
 
 
-async def test_a_session_whose_whole_log_is_damaged_can_be_deleted():
+async def test_sub_agents_are_found_below_one_that_went_in_a_deletion_that_was_cut_off():
+    async with Host({"default": clerk}, load_settings({})) as host:
+        runtime = host.runtime()
+        await output_of(runtime.session(ANN), "delegate delegate say private")
+        middle = (await ids(runtime))[1]
+        await LocalService(host.system, Caller(), host).command(middle, Control("cascade"))
+    async with tenure.open(clerk) as runtime:
+        assert await runtime.session(ANN).delete() == tenure.Deletion(2)
+        assert files_with(ANN, "private") == []
+
+
+# ---- Damage ----
+
+
+@pytest.mark.parametrize("events", ["true", "seq = 1", "seq = 3"], ids=["all", "first", "middle"])
+async def test_a_damaged_session_goes_with_its_damaged_sub_agents(events):
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), f"delegate delegate say private {LARGE}")
+    damage(f"UPDATE events SET checksum = 0 WHERE {events}")
+    async with tenure.open(clerk) as runtime:
+        assert await runtime.session(ANN).delete() == tenure.Deletion(3)
+        assert files_with(ANN, "private") == []
+        assert await output_of(runtime.session(ANN), "say") == 1
+
+
+async def test_a_damaged_sub_agent_does_not_go_alone_since_its_parent_may_be_waiting():
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), "delegate say")
+    damage("UPDATE events SET checksum = 0 WHERE seq = 3 AND session LIKE '%/%'")
+    async with tenure.open(clerk) as runtime:
+        with pytest.raises(tenure.InternalError, match="damaged"):
+            await runtime.session((await ids(runtime))[1]).delete()
+
+
+async def test_the_damaged_page_of_another_session_does_not_keep_one_from_being_deleted():
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session("bob", metadata="b" * 20_000), "say")
+        await output_of(runtime.session(ANN), "say private")
+    damage()
+    zero_a_page("name = 'events' AND pagetype = 'overflow'")
+    assert "forks stay, and cannot be listed" in await command("delete", ANN)
+    assert files_with(ANN, "private") == []
+
+
+async def test_a_missing_blob_keeps_only_its_own_session_in_a_tenant(monkeypatch):
+    monkeypatch.setattr("tenure.api.deleting.AT_ONCE", 1)
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session("a"), LARGE)
+        await output_of(runtime.session("b"), "say")
+    damage()
+    shutil.rmtree(".tenure/blobs")
+    async with tenure.open(clerk) as runtime:
+        with pytest.raises(tenure.DependencyUnavailable, match="blob"):
+            await runtime.delete_tenant("default")
+        assert await ids(runtime) == ["a"]
+
+
+async def test_blobs_from_the_lost_part_of_a_log_go_with_their_session():
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), "say")
+    shutil.copy(".tenure/tenure.db", "older")
+    for _ in range(3):
+        async with tenure.open(clerk) as runtime:
+            await output_of(runtime.session(ANN), f"say private {LARGE}")
+    shutil.copy("older", ".tenure/tenure.db")
+    await command("verify", "--repair")
+    await command("delete", ANN)
+    assert files_with(ANN, "private") == []
+
+
+async def test_a_repair_keeps_the_damaged_file_outside_the_home():
     async with tenure.open(clerk) as runtime:
         await output_of(runtime.session(ANN), "say private")
-    with closing(apsw.Connection(".tenure/tenure.db")) as database:
-        database.execute("PRAGMA secure_delete = on; UPDATE events SET checksum = 0").fetchall()
+    zero_a_page("name = 'projections'")
+    Path("kept").mkdir()
+    told = await command("verify", "--repair", "--keep-damaged-in", "kept")
+    [kept] = Path("kept").iterdir()
+    assert kept.name in told and ANN.encode() in kept.read_bytes()
     await command("delete", ANN)
+    assert files_with(ANN, "private") == []
+
+
+async def test_the_copy_that_a_repair_works_on_is_a_trace_until_its_process_is_gone(impatient):
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), "say private")
+    zero_a_page("name = 'projections'")
+    script = (
+        "from tenure.host import salvaging, settings\n"
+        "with salvaging.salvaged(settings.load_settings({})): input('copied\\n')"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as reader:
+        assert reader.stdout.readline() == b"copied\n"
+        async with tenure.open(clerk) as runtime:
+            assert await runtime.session(ANN).delete() == tenure.Deletion(1, pending=True)
+            assert files_with(ANN)
+            reader.kill()
+            await eventually(lambda: not any(Path(".tenure").glob(".salvage*")))
     assert files_with(ANN, "private") == []
 
 
@@ -292,7 +403,7 @@ async def test_a_tenant_goes_whole_whatever_its_sessions_wait_for(store, listen,
     async with tenure.open(clerk, listen=listen) if listen else asyncio.timeout(None):
         await command("delete-tenant", "leaving", status=1)
         said = await command("delete-tenant", "leaving", "--yes")
-        assert said.startswith("Deleted tenant leaving: 4 sessions.\nBackups")
+        assert said.startswith("Deleted tenant leaving: 4 sessions, forks included.\nBackups")
         assert traces(store, "leaving", ANN, "private") == []
     assert [token["name"] for token in await reported("token", "list")] == ["kept"]
     assert (await reported("verify"))["sessions"] == 2

@@ -7,9 +7,11 @@ SELECT tenant, session FROM heads UNION SELECT tenant, session FROM sessions
 UNION SELECT tenant, session FROM checkpoints UNION SELECT tenant, session FROM events
 
 -- name: restore_heads
--- A lost head's epoch is unknown, so the new one is far above any that the store is likely to have.
+-- The epochs of what is lost are unknown, so the new ones are far above any that they are likely to be.
+-- A deletion removes only the blobs of lower epochs.
+UPDATE heads SET epoch = epoch + 1000000;
 INSERT INTO heads
-SELECT tenant, session, (SELECT ifnull(max(epoch), 0) + 1000000 FROM heads), max(seq), NULL, ''
+SELECT tenant, session, (SELECT ifnull(max(epoch), 1000000) FROM heads), max(seq), NULL, ''
 FROM (
     SELECT tenant, session, seq FROM events
     UNION ALL SELECT tenant, session, seq FROM checkpoints
