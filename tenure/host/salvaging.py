@@ -114,5 +114,7 @@ def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Sal
     if is_corrupt:
         tables = ", ".join(sorted(partial - _DERIVED))
         unread = f" Some rows cannot be read, of: {tables}." if tables else ""
+        if {"events", "records"} <= partial:
+            unread += " A damaged session may have forgotten inputs, and would run them again."
         faults.append(f"The store {file} has damaged pages.{unread}")
     return _Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 from uuid import uuid4
@@ -12,7 +13,7 @@ from tenure.journal import codec, loading
 from tenure.journal.verify import stored_rows
 from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
-from tenure.kernel import views
+from tenure.kernel import turns, views
 from tenure.kernel.change import Change, Rules
 from tenure.kernel.errors import Conflict, Damaged, MissingBlob
 from tenure.kernel.events import Event, Payload, SessionKey
@@ -51,11 +52,10 @@ def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> _Release
         return None
     change, dropped = Change(sound.session, Rules(), now, {}), []
     checkpointed = loading.resume(store, blobs, key, head, store.checkpoint(key))
-    stored = _readable_rows(store, key)
+    stored = _named_inputs(store, blobs, sound.session, lost) | _readable_rows(store, key)
     sound.session.seq = lost[1]
     if checkpointed:
-        rows = [[*at, row] for at, row in (stored | checkpointed.session.rows).items()]
-        change.emit(e.SNAPSHOT, {"session": dump(checkpointed.session), "rows": rows})
+        _restore(change, checkpointed.session, lost, stored)
     elif sound.session.about:
         dropped = _truncate(change, lost, _admissions(store, blobs, key, lost, stored))
     else:
@@ -87,6 +87,16 @@ def mark_rolled_back(store: Store, blobs: Blobs, key: SessionKey, now: float) ->
     return True
 
 
+def _restore(
+    change: Change, saved: SessionState, lost: tuple[int, int], rows: dict[RowKey, Payload]
+) -> None:
+    """Goes on from a checkpoint. An input that it does not hold has ended, if no row says how."""
+    held = [*turns.unpromoted(saved), *(saved.turn.inputs if saved.turn else ())]
+    rows = rows | {(INPUTS, id): row for id, row in _as_ended(rows, lost).items()}
+    rows |= {(INPUTS, part.id): part.row for part in held} | saved.rows
+    change.emit(e.SNAPSHOT, {"session": dump(saved), "rows": [[*at, rows[at]] for at in rows]})
+
+
 def _truncate(change: Change, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
     """Each input that was admitted in the lost part gets an outcome, and keeps its id taken."""
     change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
@@ -103,27 +113,63 @@ def _truncate(change: Change, lost: tuple[int, int], admissions: list[Payload]) 
 def _start_afresh(change: Change, lost: tuple[int, int], rows: dict[RowKey, Payload]) -> list[str]:
     """With its first event the session is gone. Only the ids of its inputs stay taken."""
     change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
-    inputs = {id: row for (table, id), row in rows.items() if table == INPUTS}
-    kept = [[INPUTS, id, {"outcome": "dropped", "ended": lost[1]} | inputs[id]] for id in inputs]
+    kept = [[INPUTS, id, row] for id, row in _as_ended(rows, lost).items()]
     change.emit(e.SNAPSHOT, {"session": dump(change.session), "rows": kept})
-    return [id for id, row in inputs.items() if "ended" not in row]
+    return [id for (table, id), row in rows.items() if table == INPUTS and "ended" not in row]
+
+
+def _as_ended(rows: dict[RowKey, Payload], lost: tuple[int, int]) -> dict[str, Payload]:
+    """The inputs' rows by id, each as dropped unless it has an outcome."""
+    dropped: Payload = {"outcome": "dropped", "ended": lost[1]}
+    return {id: dropped | row for (table, id), row in rows.items() if table == INPUTS}
+
+
+def _named_inputs(
+    store: Store, blobs: Blobs, sound: SessionState, lost: tuple[int, int]
+) -> dict[RowKey, Payload]:
+    """A row for each input that a readable event names, since its stored row may be lost too.
+
+    One whose admission is lost has no digest, so its resend is refused as other content.
+    """
+    rows = {at: dict(row) for at, row in sound.rows.items() if at[0] == INPUTS}
+    for event in _readable_events(store, blobs, sound.key, lost):
+        about = event.payload
+        if event.type == e.TURN_ENDED:
+            ids, found = about["input_ids"], {"outcome": about["outcome"], "ended": event.seq}
+        elif event.type == e.INPUT_ADMITTED:
+            ids, found = [about["input_id"]], {"digest": about["digest"]}
+        else:
+            ids, found = [about["input_id"]], {}
+        for id in ids:
+            unknown = {"digest": None, "receipt": {"status": "queued"}}
+            rows[INPUTS, id] = rows.get((INPUTS, id), unknown) | found
+    return rows
 
 
 def _admissions(
     store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int], rows: dict[RowKey, Payload]
 ) -> list[Payload]:
     """From the events that can still be read, and then, without their content, from the rows."""
-    found = []
-    for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
-        if sealed.type == e.INPUT_ADMITTED:
-            with suppress(Damaged):
-                about = codec.read(key, sealed, blobs).payload
-                found.append({name: about[name] for name in ("input_id", "content", "digest")})
+    found = [
+        {name: event.payload[name] for name in ("input_id", "content", "digest")}
+        for event in _readable_events(store, blobs, key, lost)
+        if event.type == e.INPUT_ADMITTED
+    ]
     return found + [
         {"input_id": id, "content": None, "digest": row["digest"]}
         for (table, id), row in rows.items()
         if table == INPUTS and "digest" in row
     ]
+
+
+def _readable_events(
+    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
+) -> Iterator[Event]:
+    """Those of the lost part that tell of inputs."""
+    for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
+        if sealed.type in (e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.TURN_ENDED):
+            with suppress(Damaged, MissingBlob):
+                yield codec.read(key, sealed, blobs)
 
 
 def _readable_rows(store: Store, key: SessionKey) -> dict[RowKey, Payload]:

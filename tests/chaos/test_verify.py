@@ -131,6 +131,22 @@ async def test_damage_behind_a_checkpoint_costs_history_and_no_state(reopen, run
     assert run("verify")[0] == 0
 
 
+@pytest.mark.parametrize("checkpoint", ["kept", "lost"])
+async def test_an_input_that_any_event_names_does_not_run_again(
+    reopen, run, sql, world, checkpoint
+):
+    sql("DELETE FROM records" + "; DELETE FROM checkpoints" * (checkpoint == "lost"))
+    damage(sql, "session.input.admitted", 1)
+    assert run("verify", "--repair")[0] == run("verify")[0] == 0
+    async with reopen() as runtime:
+        session = runtime.session("a")
+        assert (await session.send("two", input_id="two")).code == "CONFLICT"
+        assert (await session.send("three", input_id="three")).duplicate
+        outcome = (await session.result("three")).outcome
+        assert outcome == {"kept": "succeeded", "lost": "dropped"}[checkpoint]
+    assert world.lines() == ["one", "two", "three"]
+
+
 async def test_a_session_whose_first_event_is_damaged_can_start_afresh(reopen, run, sql):
     sql("DELETE FROM checkpoints")
     sql("UPDATE events SET body = x'00' WHERE seq = 1")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import mmap
+import os
 import shutil
 from contextlib import closing
 
@@ -129,7 +130,35 @@ async def test_a_host_that_could_not_find_its_work_refuses_to_start(shop, home, 
             pass
 
 
+async def test_a_repair_says_when_inputs_may_be_forgotten(shop, home):
+    [rows_of_inputs] = rows(home, "SELECT rootpage FROM sqlite_schema WHERE name = 'records'")[0]
+    zero(home, leaves_of_events(home)[1])
+    assert "forgotten" not in run(home, "verify")[1]
+    zero(home, rows_of_inputs)
+    assert "may have forgotten inputs" in run(home, "verify", "--repair")[1]
+
+
+async def test_a_file_that_is_cut_short_keeps_the_sessions_that_are_still_in_it(shop, home):
+    os.truncate(home / "tenure.db", max(leaves_of_events(home)) * PAGE - PAGE)
+    damaged = named(run(home, "verify", "--json")[1])
+    assert 1 <= len(damaged) < len(SESSIONS) / 2
+    assert run(home, "verify", "--repair")[0] == run(home, "verify")[0] == 0
+    async with shop() as runtime:
+        for id in {*SESSIONS} - damaged:
+            assert await output_of(runtime.session(id), "new") == 2
+
+
 # ---- Going back in time ----
+
+
+async def test_a_home_whose_watermark_was_emptied_with_its_store_is_refused(shop, home):
+    for name in ("tenure.db", "tenure.watermark"):
+        os.truncate(home / name, 0)
+    with pytest.raises(tenure.CannotStart, match=r"watermark is damaged.*verify --repair"):
+        async with shop():
+            pass
+    assert run(home, "verify")[0] == 1
+    assert run(home, "verify", "--repair")[0] == run(home, "verify")[0] == 0
 
 
 @pytest.mark.parametrize("harm", ["emptied", "removed", "replaced"])

@@ -108,6 +108,7 @@ def _insert(target: apsw.Connection, table: str, row: apsw.SQLiteValues) -> None
 def _connected(path: Path) -> closing[apsw.Connection]:
     connection = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE)
     connection.set_busy_timeout(BUSY_MILLISECONDS)
+    connection.pragma("writable_schema", True)  # Else SQLite refuses a file that is cut short.
     return closing(connection)
 
 

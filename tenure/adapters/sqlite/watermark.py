@@ -67,12 +67,15 @@ def moved_mark(store: Path) -> Path:
 
 def is_missing(store: Path) -> bool:
     """Whether a store that has had commits is gone or empty."""
-    return bool(_read(store)[1]) and not (store.is_file() and store.stat().st_size)
+    mark = _read(store)
+    return bool(not mark or mark[1]) and not (store.is_file() and store.stat().st_size)
 
 
 def loss(store: Path) -> str | None:
     """A sentence that says how the store falls short of its watermark, if it does."""
-    id, commits = _read(store)  # First, since a host may be raising both.
+    if not (mark := _read(store)):  # First, since a host may be raising both.
+        return f"The file {path_of(store)} is damaged, so the store may have gone back in time."
+    id, commits = mark
     if not commits:
         return None
     if is_missing(store):  # Opening an empty file would delete its write-ahead log.
@@ -81,7 +84,7 @@ def loss(store: Path) -> str | None:
         connection.set_busy_timeout(_BUSY_MILLISECONDS)
         try:
             found_id, found = _position(connection)
-        except apsw.CorruptError:
+        except (apsw.CorruptError, UnicodeDecodeError):
             return f"The store {store} is damaged where it counts its commits."
     if found_id != id:
         return f"The store {store} is not the one that this home last wrote to."
@@ -90,15 +93,18 @@ def loss(store: Path) -> str | None:
     return None
 
 
-def _read(store: Path) -> tuple[bytes, int]:
+def _read(store: Path) -> tuple[bytes, int] | None:
+    """None if the file is cut short, as by a copy that failed. It is only ever written whole."""
     try:
         return _POSITION.unpack(path_of(store).read_bytes())
-    except (FileNotFoundError, struct.error):
+    except FileNotFoundError:
         return b"", 0
+    except struct.error:
+        return None
 
 
 def _position(connection: apsw.Connection) -> tuple[bytes, int]:
     """Stored format 1 has none."""
     if not connection.execute("SELECT count(*) FROM sqlite_schema WHERE name = 'position'").get:
         return b"", 0
-    return connection.execute("SELECT id, commits FROM position").get or (b"", 0)
+    return connection.execute("SELECT id, commits FROM position LIMIT 1").get or (b"", 0)
