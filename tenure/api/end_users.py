@@ -177,17 +177,10 @@ class EndUserService:
         try:
             if session_id and _MAY_BE_A_CHILD.search(session_id):
                 async with self._in_order:
-                    await self._refuse_child(session_id)
+                    await refuse_sub_agent(self._service, session_id)
             yield
         except TenureError as error:
             raise for_end_user(error) from None
-
-    async def _refuse_child(self, session_id: str) -> None:
-        with suppress(NotFound):
-            if (await self._service.snapshot(session_id)).parent is not None:
-                raise PermissionDenied(
-                    "A sub-agent's session is for staff.", "Use the session that started it."
-                )
 
     def _event(self, event: Event) -> Event | None:
         whole, fields = event.payload, _FIELDS.get(event.type)
@@ -200,6 +193,15 @@ class EndUserService:
             payload["error"] = error
         actor = event.actor if event.actor == self._name else ""
         return Event(event.session_id, event.seq, event.type, payload, event.time, actor)
+
+
+async def refuse_sub_agent(service: Service, session_id: str) -> None:
+    """A sub-agent's inputs and outputs are its parent's own work, and not the user's."""
+    with suppress(NotFound):
+        if _MAY_BE_A_CHILD.search(session_id) and (await service.snapshot(session_id)).parent:
+            raise PermissionDenied(
+                "A sub-agent's session is for staff.", "Use the session that started it."
+            )
 
 
 def for_end_user(error: TenureError) -> TenureError:

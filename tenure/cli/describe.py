@@ -112,11 +112,12 @@ def _words(event: Event) -> tuple[str, str]:
     call = f"  {data.get('kind', 'effect')} {data.get('name')!r}"
     approval = f"  approval {data.get('name', data.get('id'))!r}"
     by = f" by {data['by']}" if "by" in data else ""
+    reason = f" ({data['reason']})" if "reason" in data else ""  # An end user is told none.
     match event.type:
         case e.CREATED:
             return f"created for agent {data['agent']!r}", "dim"
         case e.STATE_CHANGED:
-            return f"{data['from']} → {data['to']} ({data['reason']})", "dim"
+            return f"{data['from']} → {data['to']}{reason}", "dim"
         case e.INPUT_ADMITTED:
             how = f"{data['receipt']['status']}, {data['policy']}"
             return f"input {brief(data['content'])} ({how}, id {data['input_id']})", "cyan"
@@ -133,7 +134,7 @@ def _words(event: Event) -> tuple[str, str]:
         case e.TURN_RELEASED:
             return f"{turn} released from quarantine", ""
         case e.TURN_SUSPENDED:
-            return f"{turn} suspended ({data['reason']})", "dim"
+            return f"{turn} suspended{reason}", "dim"
         case e.TURN_CANCELLING:
             return f"{turn} told to stop by {event.actor}", "yellow"
         case e.TURN_ENDED if data["outcome"] == "succeeded":
@@ -167,7 +168,8 @@ def _words(event: Event) -> tuple[str, str]:
         case (
             e.APPROVAL_GRANTED | e.APPROVAL_DENIED | e.APPROVAL_DENIED_HEADLESS | e.APPROVAL_EXPIRED
         ):
-            decision = data["value"]
+            if not (decision := data.get("value")):
+                return f"{approval} {event.type.removeprefix('approval.')}", ""
             verdict = "granted" if decision["approved"] else "denied"
             why = f": {clip(decision['reason'], 400)}" if decision["reason"] else ""
             return f"{approval} {verdict} by {decision['by']}{why}", ""

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, StrictBool, ValidationError
 
-from tenure.api.end_users import TURN_ERRORS, for_end_user
+from tenure.api.end_users import TURN_ERRORS, for_end_user, refuse_sub_agent
 from tenure.api.questions import open_questions
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
@@ -101,6 +101,8 @@ class _Run:
             yield encode(ui.RunErrorEvent(message=str(told), code=told.code))
 
     async def _events(self) -> AsyncIterator[ui.BaseEvent | None]:
+        if not self._staff:
+            await refuse_sub_agent(self._runtime.service, self._session.id)
         chat = await Chat.of(self._session)
         is_behind = any(v.said and id not in self._messages for id, v in chat.exchanges.items())
         props = self._run.forwarded_props

@@ -23,7 +23,7 @@ from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
-from tenure.kernel.answers import Decision, PastTurn
+from tenure.kernel.answers import USER, Decision, PastTurn
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -254,13 +254,19 @@ class Conversation:
     def is_repeatable(self, tool: str, hints: Hints | None = None) -> bool:
         return self._options.is_read_only(tool, hints) or self._options.is_idempotent(tool, hints)
 
+    def is_for_user(self, question: str) -> bool:
+        return self._options.audience(question) == USER
+
     async def ask(self, name: str, preview: Json, *, editable: bool = True) -> Decision:
         to = self._options.audience(name)
         return await self.turn.approve(name, preview=preview, editable=editable, to=to)
 
     async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:
-        """Asks whether a tool may run. The model is told if its arguments are edited."""
-        decision = await self.ask(name, arguments, editable=editable)
+        """Asks whether a tool may run. The model is told if its arguments are edited.
+
+        An end user cannot edit them, since they could then run the tool on anyone's account.
+        """
+        decision = await self.ask(name, arguments, editable=editable and not self.is_for_user(name))
         if decision and decision.arguments not in (None, arguments):
             self._notices.append(edit_notice(name, decision.arguments))
         return decision

@@ -15,6 +15,7 @@ from tenure.kernel.model import INPUTS, Input, SessionState
 from tenure.kernel.states import CLOSED, PAUSED
 
 DELAYED_MAX = 1024
+"""Those that are due and still waiting count too, since `queue_max` does not turn them away."""
 
 
 def busy(session: SessionState) -> bool:
@@ -73,7 +74,7 @@ def admit(change: Change, about: Payload) -> Receipt:
         raise Conflict(f"The session is {session.state} and takes no input.", "Use a new session.")
     if "due" not in about:
         receipt = _make_room(change, about)
-    elif len(session.delayed) < DELAYED_MAX:
+    elif sum("due" in part.about for part in turns.unpromoted(session)) < DELAYED_MAX:
         receipt = {"status": "queued"}
     else:
         raise RateLimited(

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+import tenure
 from tests.conftest import ROOT
 from tests.support.fixtures import world as world
 from tests.support.servers import program
@@ -134,6 +135,16 @@ def test_the_users_questions_reach_them_and_a_sub_agents_too(browser, world):
     from_child = browser.run("delegate")
     done = browser.answer(from_child, {"approved": True, "editedArgs": {"order": 8}})
     assert (done["messages"][-1], world.lines()) == ("Let me look. Refunded.", [{"order": 8}])
+
+
+async def test_a_sub_agents_session_is_no_thread_of_the_users(browser, server):
+    browser.run("delegate")
+    async with tenure.connect(home="home") as runtime:
+        (child,) = (await runtime.session("ann:thread").snapshot()).children
+    run = {"threadId": child.removeprefix("ann:"), "runId": "r", "messages": []}
+
+    said = httpx2.post(f"{server.url}/ann", json=run, trust_env=False, timeout=60).text
+    assert "PERMISSION_DENIED" in said and "refund" not in said
 
 
 STAFF = {"page": "of staff", "user": "ann?staff"}

@@ -4,7 +4,7 @@ import pytest
 
 import tenure
 from tenure.testing import throwaway
-from tests.integrations.frameworks import FRAMEWORKS, pydantic_ai
+from tests.integrations.frameworks import FRAMEWORKS, langchain_model, pydantic_ai
 from tests.support.sessions import question, questions
 
 
@@ -26,6 +26,22 @@ async def test_only_the_named_tools_are_for_the_user_to_approve(build, model):
         await (session := runtime.session()).send("go")
         asked = await questions(session, 2)
     assert [(each.name, each.to) for each in asked] == [("refund", "staff"), ("ship", "user")]
+    assert [each.editable for each in asked] == [True, False]
+
+
+async def test_the_user_gives_the_result_of_a_tool_that_takes_no_approval(model):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import HumanInTheLoopMiddleware
+
+    from tenure.integrations.langgraph import durable
+
+    model.script = lambda messages: [("ship", {})]
+    middleware = HumanInTheLoopMiddleware({"ship": {"allowed_decisions": ["respond"]}})
+    graph = create_agent(langchain_model(model.url), [ship], middleware=[middleware])
+    async with throwaway(durable(graph, user_approves=["ship"])) as runtime:
+        await (session := runtime.session()).send("go")
+        asked = await question(session)
+    assert (asked.to, asked.editable) == ("user", True)
 
 
 @pytest.mark.parametrize("names", [["shop"], "ship"])
@@ -46,7 +62,7 @@ async def test_a_deferred_calls_result_is_the_users_to_give_only_if_it_is_named(
     async with throwaway(pydantic_ai(model.url, [build], user_approves=[named])) as runtime:
         await (session := runtime.session()).send("go")
         asked = await question(session)
-    assert (asked.name, asked.to) == ("result of build", to)
+    assert (asked.name, asked.to, asked.editable) == ("result of build", to, True)
 
 
 @pytest.mark.parametrize(("names", "to"), [([], "staff"), (["interrupt"], "user")])

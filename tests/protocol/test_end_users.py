@@ -11,9 +11,11 @@ import tenure
 from tenure.api import end_users
 from tenure.console.relay import pass_frames, relay
 from tenure.host.connecting import dialer
+from tenure.kernel import admission
 from tenure.ports.store import StoreDown
 from tenure.protocol.declaring import METHODS, Method
 from tests.protocol.test_access import CALLS, ROUTES, fetch
+from tests.protocol.test_commands import run
 from tests.protocol.wire import code_of
 from tests.support.sessions import log, logged, outcome_of, output, output_of, question, questions
 from tests.support.waiting import eventually
@@ -104,13 +106,14 @@ async def door(request, served):
 async def test_by_every_method_and_route_an_end_user_gets_only_what_is_theirs(served, victim, door):
     url, token = door
     wire, http = await served.wire(token=token, url=url), served.http(token, url)
-    limited = token != "any"
+    limited, is_console = token != "any", token != "any" and url != served.url
     await victim.pause()
     assert SECRET in str(await victim.snapshot())
 
     for route in ROUTES:
         response = await fetch(http, route.replace("?follow", "?live=true&follow"))
-        assert response.status_code in ((200, 202, 404) if "victim" in route else (403, 404)), route
+        expected = (200, 202) if "victim" in route else (403,)
+        assert response.status_code in ((404,) if is_console else expected), route
         assert SECRET not in response.text, route
     for method in sorted(METHODS.keys() - {"initialize", "cancel"}, key="session.interrupt".__eq__):
         params = CALLS[method][1]
@@ -184,6 +187,27 @@ async def test_an_end_user_follows_a_conversation_and_answers_its_question(serve
         asked = await question(session)
         await session.interrupt()
         assert await logged(session, "approval.cancelled") == [{"id": asked.id}]
+
+
+async def test_the_command_line_shows_an_end_user_their_session(served, victim):
+    await victim.approve(victim.asked["approval", "user"])
+    place = f"--url={served.url}", f"--token={served.new_token(session='victim')}"
+
+    for command in "tail", "show":
+        said = await run(command, "victim", *place)
+        assert "granted" in said and SECRET not in said
+
+
+async def test_a_delay_is_no_way_round_the_limit_on_waiting_inputs(served, monkeypatch):
+    monkeypatch.setattr(admission, "DELAYED_MAX", 2)
+    await (held := served.runtime.session("s")).create()
+    await held.pause()
+    async with tenure.connect(served.url, token=served.new_token(session="s")) as runtime:
+        session = runtime.session("s")
+        for count in 1, 2:
+            await session.send("hi", delay=0.001)
+            await logged(session, "session.input.due", count)
+        assert (await session.send("hi", delay=0.001)).code == "RATE_LIMITED"
 
 
 async def test_a_sub_agents_question_reaches_the_user_and_its_session_does_not(served):

@@ -136,9 +136,12 @@ def _misfit(answer: Json, schema: Json) -> str | None:
 async def _decide(action: Json, allowed: Collection[str]) -> Json:
     """An answer in the form that LangChain's `HumanInTheLoopMiddleware` reads.
 
-    If the middleware does not allow the answer, the person is asked again.
+    If the middleware does not allow the answer, the person is asked again. An end user gives a
+    tool's arguments or its result only if the middleware takes no plain approval.
     """
     name, editable = action["name"], "edit" in allowed or "respond" in allowed
+    if "approve" in allowed and conversation().is_for_user(name):
+        editable = False
     while True:
         decision = await conversation().ask(name, action["args"], editable=editable)
         given = decision.arguments
