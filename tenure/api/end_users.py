@@ -183,16 +183,19 @@ class EndUserService:
             raise for_end_user(error) from None
 
     def _event(self, event: Event) -> Event | None:
-        whole, fields = event.payload, _FIELDS.get(event.type)
+        type, whole = event.type, event.payload
+        if type == e.APPROVAL_RELAYED:  # A sub-agent's question is shown as the session's own.
+            type, whole = whole["type"], whole["payload"]
+        fields = _FIELDS.get(type)
         if fields is None and whole.get("to") == USER:
-            fields = _FIELDS_OF_OWN_QUESTIONS.get(event.type)
+            fields = _FIELDS_OF_OWN_QUESTIONS.get(type)
         if fields is None:
             return None
         payload = {name: whole[name] for name in fields if name in whole}
         if error := TURN_ERRORS.get(payload.get("outcome", "")):
             payload["error"] = error
         actor = event.actor if event.actor == self._name else ""
-        return Event(event.session_id, event.seq, event.type, payload, event.time, actor)
+        return Event(event.session_id, event.seq, type, payload, event.time, actor)
 
 
 async def refuse_sub_agent(service: Service, session_id: str) -> None:

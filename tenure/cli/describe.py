@@ -175,6 +175,8 @@ def _words(event: Event) -> tuple[str, str]:
             return f"{approval} {verdict} by {decision['by']}{why}", ""
         case e.APPROVAL_CANCELLED:
             return f"{approval} withdrawn", "dim"
+        case e.APPROVAL_RELAYED:
+            return f"  {data['type']} in sub-agent {data['session']!r}", "dim"
         case e.ORPHAN_DETECTED:
             return f"{turn} was cut off: its actor or process died", "red"
         case e.RECOVERY_SCANNED:

@@ -200,7 +200,7 @@ class Letter(NamedTuple):
     """A message between a parent and a child. It can arrive more than once."""
 
     sender: str
-    kind: Literal["start", "cancel", "charge", "settle"]
+    kind: Literal["start", "cancel", "charge", "settle", "relay"]
     body: Payload
 
 

@@ -92,6 +92,7 @@ APPROVAL_DENIED = "approval.denied"
 APPROVAL_DENIED_HEADLESS = "approval.denied.headless"
 APPROVAL_EXPIRED = "approval.expired"
 APPROVAL_CANCELLED = "approval.cancelled"
+APPROVAL_RELAYED = "approval.relayed"
 
 LETTER_POSTED = "session.letter.posted"
 LETTER_DELIVERED = "session.letter.delivered"

@@ -239,7 +239,14 @@ def _noted(session: SessionState, event: Event) -> None:
 
 
 _STATES = {state.value: state for state in State}
-_ACTS_ONCE = {e.STATE_CHANGED, e.TURN_CANCELLING, e.INPUT_DROPPED, e.TOPPED_UP, e.CREATED}
+_ACTS_ONCE = {
+    e.STATE_CHANGED,
+    e.TURN_CANCELLING,
+    e.INPUT_DROPPED,
+    e.TOPPED_UP,
+    e.CREATED,
+    e.APPROVAL_RELAYED,
+}
 _FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.CREATED: _created,
     e.ARCHIVED: _archived,
@@ -266,6 +273,7 @@ _FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
     e.RECOVERY_SCANNED: _noted,
     e.RECOVERY_COMPLETED: _noted,
     e.ITEM_LATE_RESULT: _noted,
+    e.APPROVAL_RELAYED: _noted,
     e.BROKER_DECIDED: _noted,
     e.TOOL_PLANNED: _noted,
     e.TOOL_FINISHED: _noted,

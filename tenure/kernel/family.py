@@ -66,6 +66,8 @@ def read(change: Change, letter: Letter) -> None:
         turns.cancel(change, _CALLED_OFF)
     elif letter.kind == "charge":
         _charge(change, letter)
+    elif letter.kind == "relay":
+        _relay(change, letter)
     else:
         _settle(change, letter.body)
 
@@ -104,6 +106,17 @@ def _charge(change: Change, letter: Letter) -> None:
     # Without its child call the parent's turn is over, and a cancel is on its way to the child.
     if session.turn and body["under"] in session.calls:
         budgets.spend(change, about)
+
+
+def _relay(change: Change, letter: Letter) -> None:
+    """A question counts only while its sub-agent is waited for. Its closing may come later."""
+    session, news = change.session, letter.body
+    if not session.about or change.origin.request in session.requests:
+        return
+    awaited = (call.about["session"] for call in turns.open_children(session))
+    if news["type"] != e.APPROVAL_REQUESTED or letter.sender in awaited:
+        change.emit(e.APPROVAL_RELAYED, news)
+        letters.relay(change, news)
 
 
 def _settle(change: Change, body: Payload) -> None:

@@ -7,6 +7,7 @@ has committed it too. So a parent and its child cannot lose each other in a cras
 from __future__ import annotations
 
 from tenure.kernel import events as e
+from tenure.kernel.answers import USER
 from tenure.kernel.change import Change
 from tenure.kernel.commands import Delivered
 from tenure.kernel.events import Payload
@@ -20,6 +21,19 @@ def post(change: Change, to: str, kind: str, body: Payload) -> None:
 def delivered(change: Change, command: Delivered) -> None:
     if command.letter in change.session.letters:
         change.emit(e.LETTER_DELIVERED, {"letter": command.letter})
+
+
+def relay_question(change: Change) -> None:
+    """Passes on the latest event, which opens or closes a question, if that is for the user."""
+    event = change.events[-1]
+    if event.payload.get("to") == USER:
+        relay(change, {"session": event.session_id, "type": event.type, "payload": event.payload})
+
+
+def relay(change: Change, news: Payload) -> None:
+    """The user follows the session at the top, so each parent logs the news and passes it up."""
+    if parent := change.session.about.get("parent"):
+        post(change, parent, "relay", news)
 
 
 def tell_parent(change: Change, part: Input, outcome: str, details: Payload) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tenure.kernel import consent, turns
+from tenure.kernel import consent, letters, turns
 from tenure.kernel import events as e
 from tenure.kernel.answers import USER
 from tenure.kernel.change import Change
@@ -39,12 +39,14 @@ def request_approval(change: Change, about: Payload) -> None:
     else:
         expires_at = None if timeout is None else change.now + timeout
         change.emit(e.APPROVAL_REQUESTED, about | {"id": change.new_id(), "expires_at": expires_at})
+        letters.relay_question(change)
 
 
 def expire(change: Change, call: Call) -> None:
     decision = {"approved": False, "by": "timeout", "reason": "No one answered in time."}
     payload = turns.question_of(change.session, call) | {"answer": "expired", "value": decision}
     change.emit_for(call, e.APPROVAL_EXPIRED, payload)
+    letters.relay_question(change)
 
 
 def answer(change: Change, command: Answer) -> None:
@@ -76,6 +78,7 @@ def answer(change: Change, command: Answer) -> None:
     }
     type = e.APPROVAL_GRANTED if command.approved else e.APPROVAL_DENIED
     change.emit_for(call, type, payload | {"answer": word, "value": decision})
+    letters.relay_question(change)
 
 
 def _timed_out(session: SessionState, call: Call) -> bool:

@@ -256,5 +256,6 @@ def call_off(change: Change, call: Call) -> None:
     """Withdraws an open approval, or tells a child to stop."""
     if call.kind == APPROVAL and call.status == STARTED:
         change.emit(e.APPROVAL_CANCELLED, {"call": call.id} | question_of(change.session, call))
+        letters.relay_question(change)
     elif call.kind == CHILD and call.status == STARTED and not call.cancelling:
         letters.post(change, call.about["session"], "cancel", {"call": call.id})

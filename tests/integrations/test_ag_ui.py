@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx2
 import pytest
 
-import tenure
 from tests.conftest import ROOT
+from tests.protocol.test_commands import run as command_line
 from tests.support.fixtures import world as world
 from tests.support.servers import program
 
@@ -139,11 +139,11 @@ def test_the_users_questions_reach_them_and_a_sub_agents_too(browser, world):
 
 async def test_a_sub_agents_session_is_no_thread_of_the_users(browser, server):
     browser.run("delegate")
-    async with tenure.connect(home="home") as runtime:
-        (child,) = (await runtime.session("ann:thread").snapshot()).children
-    run = {"threadId": child.removeprefix("ann:"), "runId": "r", "messages": []}
+    shown = await command_line("show", "ann:thread", "--json", "--home=home")
+    (child,) = json.loads(shown)["children"]
+    body = {"threadId": child.removeprefix("ann:"), "runId": "r", "messages": []}
 
-    said = httpx2.post(f"{server.url}/ann", json=run, trust_env=False, timeout=60).text
+    said = httpx2.post(f"{server.url}/ann", json=body, trust_env=False, timeout=60).text
     assert "PERMISSION_DENIED" in said and "refund" not in said
 
 

@@ -217,7 +217,7 @@ async def test_a_sub_agents_question_reaches_the_user_and_its_session_does_not(s
         tenure.connect(url, token="any") as wide,
     ):
         await limited.session("s").send("delegate", input_id="m")
-        (child,) = await eventually(partial(children_of, served.runtime.session("s")))
+        child = (await eventually(served.runtime.pending))[0].session_id
         own, for_staff = await questions(served.runtime.session(child), 2)
         assert (await question(limited.session("s"))).id == own.id
         assert [each.id for each in await wide.pending()] == [own.id]
@@ -236,8 +236,28 @@ async def test_a_sub_agents_question_reaches_the_user_and_its_session_does_not(s
         assert await output_of(wide.session(f"ann/{'0' * 24}")) == "Done."
 
 
-async def children_of(session):
-    return (await session.snapshot()).children
+@pytest.mark.parametrize("ending", ["granted", "denied", "expired", "cancelled"])
+async def test_the_events_tell_of_a_question_from_any_depth_and_of_its_end(serve, ending):
+    async def nested(turn):
+        if (depth := turn.inputs[0]) > 0:
+            return await turn.child(nested, depth - 1)
+        timeout = 0.5 if ending == "expired" else None
+        asking = turn.approve("colour", preview="red", to="user", timeout=timeout)
+        return all(await asyncio.gather(asking, turn.approve(SECRET, timeout=0.01)))
+
+    served = await serve(agents={"nested": nested})
+    wire = await served.wire(token=served.new_token(session="victim"))
+    await wire.call("session.resume", **S)
+    await wire.call("session.sendMessage", **S, content=2)
+
+    asked = await wire.hear("approval.requested", **S, name="colour", preview="red")
+    if ending == "cancelled":
+        await wire.call("session.interrupt", **S)
+    elif ending != "expired":
+        decision = "approve" if ending == "granted" else "deny"
+        await wire.call("approval.respond", **S, id=asked["id"], decision=decision)
+    await wire.hear("event", type=f"approval.{ending}", payload={"id": asked["id"]})
+    assert SECRET not in json.dumps(wire.heard) and "victim/" not in json.dumps(wire.heard)
 
 
 async def test_pages_of_questions_are_full_however_many_are_for_staff(served, monkeypatch):

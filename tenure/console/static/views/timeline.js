@@ -82,6 +82,10 @@ const ENTRIES = {
   "approval.denied.headless": decided,
   "approval.expired": decided,
   "approval.cancelled": () => ({ text: "Approval withdrawn" }),
+  "approval.relayed": (p) => ({
+    text: `A sub-agent’s question for the user was ${p.type.replace("approval.", "")}`,
+    child: p.session,
+  }),
   "session.orphan.detected": (p) => ({
     text: `Crash: turn ${p.turn} was cut off`,
     note: "Its actor or its process died.",

@@ -1,0 +1,24 @@
+"""What a parent logs of the questions that its sub-agents put to the user."""
+
+from tenure.kernel import commands as c
+from tenure.kernel.change import Change
+from tenure.kernel.decide import decide
+from tenure.kernel.events import Origin
+from tests.kernel.driver import Driver
+
+
+def logged_for(driver, type, letter_id):
+    change = Change(driver.session, driver.rules, driver.now, driver.rows)
+    news = {"session": "child", "type": type, "payload": {"id": "q", "to": "user"}}
+    decide(change, c.Letter("child", "relay", news), Origin("agent", letter_id))
+    return [event.type for event in change.events]
+
+
+def test_a_letter_that_arrives_twice_is_logged_once():
+    driver = Driver()
+    assert logged_for(driver, "approval.cancelled", "first") == ["approval.relayed"]
+    assert logged_for(driver, "approval.cancelled", "first") == []
+
+
+def test_a_question_from_a_sub_agent_that_no_one_waits_for_is_not_announced():
+    assert logged_for(Driver(), "approval.requested", "first") == []
