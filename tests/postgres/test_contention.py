@@ -9,7 +9,7 @@ import pytest
 import tenure
 from tenure.kernel.errors import DependencyUnavailable
 from tests.support.servers import sql
-from tests.support.sessions import output, output_of
+from tests.support.sessions import output, output_of, payloads
 from tests.support.waiting import eventually
 
 WAITING = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND "
@@ -71,12 +71,50 @@ async def test_a_locked_row_stops_only_its_session(postgres_url, world, table):
         assert await output(session, "first") == "slow"
 
 
-async def test_locked_watermarks_stop_no_session(postgres_url, world):
-    async with tenure.open(agent_in(world), store=postgres_url) as runtime:
-        await output_of(runtime.session())
+@pytest.mark.parametrize("table", ["watermarks", "hosts"])
+async def test_a_lock_on_a_hosts_own_rows_stops_and_moves_no_session(postgres_url, world, table):
+    async def agent(turn):
+        if turn.text == "slow":
+            await turn.effect("pay", world.wait)
+        return turn.text
+
+    expiry = "SELECT min(expires_at) FROM tenure.members_v2"
+    settings = {"store": postgres_url, "lease_ttl": 6}
+    async with (
+        tenure.open(agent, home="a", **settings) as one,
+        tenure.open(agent, home="b", **settings) as two,
+    ):
+        await one.session("s").send("slow", input_id="first")
+        await world.reached()
         with psycopg.connect(postgres_url) as client:
-            client.execute("SELECT FROM tenure.watermarks FOR UPDATE")
-            await others_go_on(runtime)
+            client.execute(f"SELECT FROM tenure.{table} FOR UPDATE")
+            [(latest,)] = sql(postgres_url, expiry.replace("min", "max"))
+            await eventually(lambda: sql(postgres_url, expiry)[0][0] > latest)
+            await others_go_on(one)
+            world.open()
+            assert await output(two.session("s"), "first") == "slow"
+        assert await payloads(one.session("s"), "turn.resumed") == []
+
+
+def test_a_commit_reads_no_more_while_a_transaction_stays_open(postgres_url, stores):
+    """A backup keeps one open, and the server can then clear away no row's old versions."""
+    store = stores(postgres_url).store
+
+    def pages_that_a_commit_reads():
+        [(id, count)] = sql(postgres_url, "SELECT id, count FROM tenure.watermarks")
+        commit = f"SELECT tenure.begin_commit('{id}', {count + 1}, '{{{id}}}', '{{{count}}}')"
+        with psycopg.connect(postgres_url) as client, client.transaction(force_rollback=True):
+            client.execute(commit)  # The first call also reads the catalog.
+            [[[explained]]] = client.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {commit}")
+        return explained["Plan"]["Shared Hit Blocks"]
+
+    store.probe()
+    with psycopg.connect(postgres_url) as backup:
+        backup.execute("SELECT txid_current()")
+        before = pages_that_a_commit_reads()
+        for _ in range(2000):
+            store.probe()
+        assert pages_that_a_commit_reads() < before + 20
 
 
 @pytest.mark.parametrize("size", [1, 100_000])

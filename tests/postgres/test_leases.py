@@ -2,8 +2,10 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psycopg
 import pytest
 
+from tenure.adapters.postgres.connection import SQL
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.cluster import Member
@@ -59,6 +61,37 @@ def test_a_host_whose_lease_runs_out_is_silent_until_it_renews(stores, url):
     assert b.store.unfinished("b", FIRST_KEY, 9) == [KEY]
     a.leases.renew("a", 600, b"")
     assert status(b) == "alive"
+
+
+def test_a_host_renews_and_leaves_while_its_row_is_locked(stores, postgres_url):
+    a, b = stores(postgres_url), stores(postgres_url)
+    a.leases.renew("a", 0, b"old")
+    with psycopg.connect(postgres_url) as client:
+        client.execute("SELECT FROM tenure.hosts FOR UPDATE")
+        a.leases.renew("a", 600, b"new")
+        assert b.leases.members() == [Member("a", "alive", b"new")]
+    a.leases.renew("a", 600, b"new")
+    assert sql(postgres_url, "SELECT count(*) FROM tenure.hosts") == [(1,)]
+    with psycopg.connect(postgres_url) as client:
+        client.execute("SELECT FROM tenure.hosts FOR UPDATE")
+        a.leases.leave("a")
+        assert status(b) == "dead"
+        assert sql(postgres_url, SQL["leases_held"]) == [(0,)]
+
+
+def test_the_first_host_back_after_a_failover_waits_for_the_others(stores, own_postgres, standby):
+    """It would take a session whose lost events only its owner knows of."""
+    own_postgres.replicate_synchronously()
+    a = stores(own_postgres.url)
+    a.leases.renew("a", 0, b"")  # As if the failover took longer than a lease lasts.
+    own(a, "a")
+    own_postgres.stop()
+    standby.promote()
+    b = stores(standby.url)
+    assert b.store.head(KEY).owner_is == "alive"
+    assert b.store.unfinished("b", FIRST_KEY, 9) == []
+    until(lambda: status(b) == "silent")
+    assert b.store.unfinished("b", FIRST_KEY, 9) == [KEY]
 
 
 def test_an_unknown_owner_is_silent(stores, postgres_url):

@@ -155,9 +155,9 @@ def test_a_database_is_not_migrated_under_a_running_host(old_database):
     "statement, refusal",
     [
         (
-            "INSERT INTO tenure.hosts SELECT * FROM tenure.hosts "
+            "INSERT INTO tenure.hosts VALUES ('old', '', now(), NULL, NULL, NULL, 1, false) "
             "ON CONFLICT (host) DO UPDATE SET dead = false",
-            "must be stopped and upgraded",
+            "no unique or exclusion constraint",
         ),
         ("INSERT INTO tenure.probes VALUES (1, 1) ON CONFLICT DO NOTHING", "must be stopped"),
         ("SELECT * FROM tenure.heads LEFT JOIN tenure.members ON host = owner", "does not exist"),

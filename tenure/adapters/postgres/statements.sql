@@ -7,14 +7,14 @@ SELECT tenure.append(
 ) FROM tenure.begin_commit($40, $41, $42, $43) AS is_whole WHERE is_whole
 
 -- name: watermarks
-SELECT id, count FROM tenure.watermarks WHERE id = ANY($1)
+SELECT id, max(count) FROM tenure.watermarks WHERE id = ANY($1) GROUP BY id
 
 -- name: truncate
 WITH restored AS (
     INSERT INTO tenure.watermarks
     SELECT id, count, now() FROM unnest($1::text[], $2::bigint[]) AS mark (id, count),
         tenure.commit_durably()
-    ON CONFLICT (id) DO UPDATE SET count = greatest(watermarks.count, excluded.count)
+    ON CONFLICT DO NOTHING
 ), torn AS (
     UPDATE tenure.heads SET epoch = epoch + $3, last_seq = last_seq + $3, batch = ''
     WHERE last_seq > 0 AND (tenant, session) IN (
@@ -139,21 +139,29 @@ SELECT name FROM tenure.blobs WHERE tenant = $1 AND session = $2 ORDER BY name
 DELETE FROM tenure.blobs WHERE tenant = $1 AND session = $2 AND name = ANY($3)
 
 -- name: renew
-INSERT INTO tenure.hosts
-SELECT $1, $2, now() + make_interval(secs => $3), $4, NULL, $5, $6, false
-FROM set_config('tenure.schema_version', '2', true), tenure.commit_locally()
-ON CONFLICT (host) DO UPDATE SET (info, expires_at, backend, missed_at, dead)
-    = (excluded.info, excluded.expires_at, excluded.backend, NULL, false)
+WITH earlier AS (
+    DELETE FROM tenure.hosts WHERE host = $1 AND renewal IN (
+        SELECT renewal FROM tenure.hosts WHERE host = $1 FOR UPDATE SKIP LOCKED
+    )
+)
+INSERT INTO tenure.hosts (host, info, expires_at, backend, machine, pid, dead, server)
+SELECT $1, $2, now() + make_interval(secs => $3), $4, $5, $6, false, pg_postmaster_start_time()
+FROM tenure.commit_locally()
 
 -- name: mark_dead
-UPDATE tenure.hosts SET dead = true, expires_at = now() FROM tenure.commit_locally() WHERE host = $1
+INSERT INTO tenure.hosts (host, info, expires_at, machine, pid, dead)
+SELECT host, info, now(), machine, pid, true FROM tenure.members_v2, tenure.commit_locally()
+WHERE host = $1 AND NOT dead
 
 -- name: members
 WITH missed AS (
     UPDATE tenure.hosts SET missed_at = CASE WHEN missed_at IS NULL THEN now() END
-    FROM tenure.commit_locally() WHERE host IN (
-        SELECT host FROM tenure.hosts
-        WHERE NOT dead AND (missed_at IS NULL) = (backend NOT IN (SELECT pid FROM pg_stat_activity))
+    FROM tenure.commit_locally() WHERE (host, renewal) IN (
+        SELECT host, renewal FROM tenure.members_v2
+        WHERE NOT dead AND (missed_at IS NULL) = (
+            (server <> pg_postmaster_start_time()) IS TRUE
+            OR backend NOT IN (SELECT pid FROM pg_stat_activity)
+        )
         FOR UPDATE SKIP LOCKED
     )
 )
@@ -162,13 +170,13 @@ WHERE expires_at > now() - interval '10 minutes' OR (machine = $1 AND NOT dead) 
 
 -- name: forget_hosts
 WITH unused AS (
-    DELETE FROM tenure.watermarks USING tenure.commit_locally() WHERE id IN (
-        SELECT id FROM tenure.watermarks WHERE written_at < now() - interval '30 days'
+    DELETE FROM tenure.watermarks USING tenure.commit_locally() WHERE (id, count) IN (
+        SELECT id, count FROM tenure.watermarks WHERE written_at < now() - interval '30 days'
         FOR UPDATE SKIP LOCKED
     )
 )
-DELETE FROM tenure.hosts USING tenure.commit_locally() WHERE host IN (
-    SELECT host FROM tenure.hosts WHERE expires_at < now() - interval '30 days'
+DELETE FROM tenure.hosts USING tenure.commit_locally() WHERE (host, renewal) IN (
+    SELECT host, renewal FROM tenure.hosts WHERE expires_at < now() - interval '30 days'
     FOR UPDATE SKIP LOCKED
 )
 
@@ -214,7 +222,8 @@ SELECT current_setting('transaction_read_only') = 'on',
 SELECT coalesce(max(version), 0) FROM tenure.migrations
 
 -- name: leases_held
-SELECT count(*) FROM tenure.hosts WHERE NOT dead AND expires_at > now()
+SELECT count(DISTINCT host) FROM tenure.hosts
+WHERE expires_at > now() AND host NOT IN (SELECT host FROM tenure.hosts WHERE dead)
 
 -- name: migrate
 DO $migration$ BEGIN

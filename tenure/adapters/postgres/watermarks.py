@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
+from queue import LifoQueue
 from typing import Any
 from uuid import uuid4
 
@@ -46,8 +47,9 @@ class Watermarks:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._marks = [_Mark() for _ in range(_MARKS)]
-        self._free = deque(self._marks)
-        self._vacancies = threading.Semaphore(_MARKS)
+        self._free = LifoQueue[_Mark]()
+        for mark in self._marks:
+            self._free.put(mark)
         self._lock, self._truncating = threading.Lock(), threading.Lock()
 
     def commit(self, appends: Sequence[Append], send: Callable[..., list[Any]]) -> list[bool]:
@@ -55,19 +57,16 @@ class Watermarks:
 
         A commit with no appends counts too. A copy that lacks it may lack other hosts' commits.
         """
-        with self._vacancies:
-            mark = self._free.pop()
-            try:
-                mark.sent += 1 + sum(len(append.events) for append in appends)
-                while not (rows := send(mark.id, mark.sent, *_columns(self._expected()))):
-                    self._truncate()
-            except BaseException:
-                self._free.appendleft(mark)  # Its row may be locked, so the others go first.
-                raise
+        mark = self._free.get()
+        try:
+            mark.sent += 1 + sum(len(append.events) for append in appends)
+            while not (rows := send(mark.id, mark.sent, *_columns(self._expected()))):
+                self._truncate()
             with self._lock:
                 mark.acknowledged, mark.acknowledged_at = mark.sent, time.time()
                 mark.recent.extend(zip(repeat(mark.sent), (each.key for each in appends)))
-            self._free.append(mark)
+        finally:
+            self._free.put(mark)
         return list(rows[0][0])
 
     def _expected(self) -> dict[str, int]:

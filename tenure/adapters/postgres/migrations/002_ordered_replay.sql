@@ -5,11 +5,32 @@
 -- migration may come back. So this takes away what it needs to load, prune or own a session.
 -- It may still add to a log that it has in memory, until a new host takes that session over.
 
-ALTER VIEW tenure.members RENAME TO members_v2; -- Each load of a session begins by reading it.
+DROP VIEW tenure.members; -- Each load of a session begins by reading it.
 ALTER FUNCTION tenure.prune RENAME TO prune_v2;
 
--- With a lease, an old host would keep its sessions from the hosts that can run them. With a good
--- probe, it would stay ready. It takes this error code for an outage, and reports the message.
+-- Each renewal of a lease is a new row, so that no lock on the last one can hold it up. An old host
+-- cannot renew without the old key, and so keeps no session from the hosts that can run it.
+ALTER TABLE tenure.hosts
+    DROP CONSTRAINT hosts_pkey,
+    ADD server  timestamptz, -- When the server that took this renewal had started.
+    ADD renewal bigint GENERATED ALWAYS AS IDENTITY,
+    ADD PRIMARY KEY (host, renewal);
+
+-- A restart or a failover has cut everybody off, so the first host back gives the others time.
+CREATE VIEW tenure.members_v2 AS
+SELECT *, CASE
+    WHEN dead THEN 'dead'
+    WHEN server <> pg_postmaster_start_time()
+        AND now() < coalesce(missed_at + interval '5 s', expires_at + interval '10 minutes')
+        THEN 'alive'
+    WHEN now() > least(expires_at, missed_at + interval '1.5 s') THEN 'silent'
+    ELSE 'alive'
+END AS status
+FROM tenure.hosts AS this
+WHERE NOT EXISTS (SELECT FROM tenure.hosts WHERE host = this.host AND renewal > this.renewal);
+
+-- With a good probe, an old host would stay ready. It takes this error code for an outage, and
+-- reports the message.
 CREATE FUNCTION tenure.refuse_old_host() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RAISE insufficient_privilege USING MESSAGE =
@@ -17,12 +38,7 @@ BEGIN
 END
 $$;
 
-CREATE TRIGGER refuse_old_host BEFORE INSERT ON tenure.hosts FOR EACH ROW
-WHEN (current_setting('tenure.schema_version', true) IS DISTINCT FROM '2')
-EXECUTE FUNCTION tenure.refuse_old_host();
-
 CREATE TRIGGER refuse_old_host BEFORE INSERT ON tenure.probes FOR EACH ROW
-WHEN (current_setting('tenure.schema_version', true) IS DISTINCT FROM '2')
 EXECUTE FUNCTION tenure.refuse_old_host();
 
 -- The head of a deleted session moves here, under a keyed hash of its tenant and id. A tombstone
@@ -202,11 +218,14 @@ CREATE FUNCTION tenure.commit_locally() RETURNS text LANGUAGE sql AS $$
 $$;
 
 -- How much each process has committed. It remembers these, and so notices a stale copy.
+-- Each count is a new row. One row would gather versions while any transaction stays open, as a
+-- backup's does, and every commit would have to read them all.
 CREATE TABLE tenure.watermarks (
-    id         text COLLATE "C" PRIMARY KEY,
-    count      bigint NOT NULL,
-    written_at timestamptz NOT NULL
-) WITH (fillfactor = 20);
+    id         text COLLATE "C",
+    count      bigint,
+    written_at timestamptz NOT NULL,
+    PRIMARY KEY (id, count)
+);
 
 -- Runs before `append`, in its statement. It raises one watermark, unless the database is behind
 -- any of those that the caller expects. It also keeps the commit from waiting long for a lock.
@@ -216,13 +235,20 @@ CREATE FUNCTION tenure.begin_commit(
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     PERFORM set_config('lock_timeout', '250ms', true);
-    INSERT INTO tenure.watermarks SELECT its_id, its_count, now() WHERE NOT EXISTS (
-        SELECT FROM unnest(expected_ids, expected_counts) AS expected (id, count)
-        WHERE count > coalesce((SELECT count FROM tenure.watermarks WHERE id = expected.id), 0)
-    )
-    ON CONFLICT (id) DO UPDATE
-    SET (count, written_at) = (greatest(watermarks.count, excluded.count), excluded.written_at);
-    RETURN FOUND;
+    FOR i IN 1 .. cardinality(expected_ids) LOOP
+        PERFORM FROM tenure.watermarks WHERE id = expected_ids[i] AND count >= expected_counts[i];
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+    END LOOP;
+    INSERT INTO tenure.watermarks VALUES (its_id, its_count, now())
+    ON CONFLICT (id, count) DO UPDATE SET written_at = excluded.written_at;
+    DELETE FROM tenure.watermarks WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM tenure.watermarks WHERE id = its_id AND count < its_count
+            AND count >= coalesce(expected_counts[array_position(expected_ids, its_id)], 0)
+        FOR UPDATE SKIP LOCKED
+    ));
+    RETURN true;
 END
 $$;
 
