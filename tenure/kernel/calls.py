@@ -96,11 +96,17 @@ def _sleep(change: Change, about: Payload) -> None:
     change.emit(e.ITEM_STARTED, about | {"due": change.now + about["seconds"]})
 
 
+def _set_timer(change: Change, about: Payload) -> None:
+    assert change.session.turn
+    due = change.session.turn.deadlines.get(about.get("shares", ""), change.now + about["seconds"])
+    change.emit(e.ITEM_STARTED, about | {"due": due})
+
+
 _OPENERS: dict[str, Callable[[Change, Payload], None]] = {
     APPROVAL: questions.request_approval,
     STEERING: _read_steering,
     SLEEP: _sleep,
-    TIMER: _sleep,
+    TIMER: _set_timer,
     CHILD: family.start_child,
     SPEND: budgets.spend,
 }

@@ -134,6 +134,8 @@ class TurnState:
     which it was `abandoned`, the call that it `joins`, a `place` other than the log's, and whether
     a replay has `skipped` it."""
     clock_reads: dict[str, float] = field(default_factory=dict)
+    deadlines: dict[str, float] = field(default_factory=dict)
+    """When each timer was due, for later ones that share its deadline. A retry starts afresh."""
     first_started_at: float = 0.0
     """As `started_at`, except that a retry inherits it."""
     causes: list[str] | None = None

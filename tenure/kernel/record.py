@@ -121,6 +121,8 @@ def _started(session: SessionState, event: Event) -> None:
         return
     elif "due" in call.about:
         session.timers.add(call.id, call.about["due"])
+        if call.kind == TIMER and session.turn:
+            session.turn.deadlines[call.about.get("shares", call.id)] = call.about["due"]
     elif call.cancelling:
         call = call._replace(cancelling=False)
     _put(session, call)

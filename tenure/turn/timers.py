@@ -32,6 +32,8 @@ class Timer:
 
     id = ""
     """Its id in the record, once it is adopted."""
+    shares = ""
+    """The id of the first timer that was given the same deadline, if this is a later one."""
     first_child = ""
     """The first task that its own task started while it ran."""
     alarm: Cancellable | None = None
@@ -68,6 +70,9 @@ class Timers:
         """Cancelled ones, which the session may fire before it hears of that."""
         self._unadopted: dict[Timer, None] = {}
         self._to_review: dict[Timer, None] = {}
+        self._deadlines: dict[int, tuple[float, str]] = {}
+        """Each adopted deadline and its first timer, by the identity of the number. Equal numbers
+        would not do: on a replay, two `timeout(60)` can begin in one tick of the loop's clock."""
 
     def create(
         self,
@@ -224,6 +229,7 @@ class Timers:
         ids = frame.ids or attempt.delivery.enter(frame)
         timer.id = ids.next_number(call_family(frame.id, TIMER, TIMER, timer.first_child or anchor))
         ids.taken.add(timer.id)
+        self._note_deadline(timer)
         del self._unadopted[timer]
         self.recorded[timer.id] = timer
         if timer.alarm:
@@ -238,6 +244,14 @@ class Timers:
         elif record.finished:
             self.offer(timer.id)
 
+    def _note_deadline(self, timer: Timer) -> None:
+        """A replay works a deadline out anew, so the session keeps its time for all its uses."""
+        when = timer.when()
+        if first := self._deadlines.get(id(when)):
+            timer.shares = first[1]
+        else:
+            self._deadlines[id(when)] = when, timer.id
+
     def _record(self, timer: Timer) -> None:
         attempt, branch = self._attempt, timer.branch
         del self.unrecorded[timer]
@@ -245,7 +259,8 @@ class Timers:
         seconds = round(min(max(0.0, timer.when() - attempt.runner.loop.time()), 1e15), 6)
         about = {"call": timer.id, "kind": TIMER, "name": TIMER, "task": branch.path}
         inside = {"inside": list(branch.frame.path)} if branch.frame.call else {}
-        begin = c.Begin(attempt.spec.attempt, about | inside | {"seconds": seconds})
+        shares = {"shares": timer.shares} if timer.shares else {}
+        begin = c.Begin(attempt.spec.attempt, about | inside | shares | {"seconds": seconds})
         attempt.channel.ride(begin, urgent=True)
 
     # ---- Firing ----

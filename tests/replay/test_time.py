@@ -444,6 +444,75 @@ async def test_a_timeout_that_was_up_before_its_block_fires_on_the_replay_too(re
         assert await output(session, "m") == "timed out"
 
 
+async def until_a_time_in_a_scope(waiting, when):
+    with anyio.CancelScope(deadline=when) as scope:
+        await waiting
+    if scope.cancelled_caught:
+        raise TimeoutError
+
+
+def three_questions(until):
+    async def agent(turn):
+        deadline = asyncio.get_running_loop().time() + HOUR
+        for name in "abc":
+            await until(turn.approve("sign", preview=name), deadline)
+
+    return agent
+
+
+@pytest.mark.parametrize("until", [until_a_time, until_a_time_in_a_task, until_a_time_in_a_scope])
+async def test_one_deadline_around_each_of_several_calls_does_not_start_over(opened, until):
+    async with opened(three_questions(until)) as runtime:
+        session = await started(runtime)
+        for name in "ab":
+            await asked(session, name)
+            await runtime.advance(HOUR / 3)
+            await approve(session, name)
+        await asked(session, "c")
+        first, *later = await due_times(session)
+        assert later == [first, first]
+        await runtime.advance(HOUR / 3)
+        assert "TimeoutError" in (await session.result("m")).error
+
+
+async def test_a_retry_gives_a_shared_deadline_its_time_again_once(replaying):
+    async with replaying(three_questions(until_a_time)) as runtime:
+        session = await started(runtime)
+        await approve(session, "a")
+        await asked(session, "b")
+        await runtime.advance(HOUR)
+        await session.result("m")
+        await session.retry()
+        await asked(session, "b")
+        await runtime.advance(HOUR / 2)
+        await runtime.crash()
+        await approve(session, "b")
+        await asked(session, "c")
+        first, *_, retried, last = await due_times(session)
+        assert last == retried > first + HOUR / 2
+
+
+async def test_deadlines_that_are_only_equal_are_not_shared(replaying):
+    async def agent(turn):
+        now = asyncio.get_running_loop().time()  # As a coarse clock gives it on a replay.
+        for name in "ab":
+            await until_a_time(turn.approve("sign", preview=name), now + HOUR)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await asked(session, "a")
+        await runtime.advance(HOUR / 2)
+        await approve(session, "a")
+        await asked(session, "b")
+        first, second = await due_times(session)
+        assert second > first + HOUR / 4
+
+
+async def due_times(session):
+    begun = await payloads(session, "item.started")
+    return [each["due"] for each in begun if each["kind"] == "timer"]
+
+
 @pytest.mark.parametrize("limit", [timeout, fail_after])
 async def test_a_timeout_of_zero_around_no_call_fires_at_the_first_await(opened, limit):
     async def agent(turn):
