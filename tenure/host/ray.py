@@ -22,6 +22,7 @@ from tenure.actors.system import System
 from tenure.actors.wiring import Ports
 from tenure.adapters.ray.liaison import START_SECONDS, Liaison, Orders, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
+from tenure.adapters.ray.sources import imported_sources
 from tenure.host.assembly import pool
 from tenure.host.probes import Probe
 from tenure.host.ray_shard import ShardPlan
@@ -124,7 +125,8 @@ class Shards:
             ) from None
         path = [Path(entry).absolute() for entry in sys.path]
         runtime_env: dict[str, Any] = {}
-        if settings.ray_address:  # A private cluster sees this machine's files as they are.
+        sources = {} if settings.ray_address else imported_sources()
+        if settings.ray_address:
             runtime_env = _shipping(here, settings)
             names = dict.fromkeys(name for entry in path for name in _true_names(entry))
             path = [name.relative_to(here) for name in names if _is_within(name, here)]
@@ -132,7 +134,7 @@ class Shards:
         if settings.blobs and "://" not in settings.blobs:
             usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
         theirs = replace(settings, **usual, home=settings.home.absolute())
-        plan = ShardPlan(code, list(map(str, path)), theirs, self._takes_tool_calls)
+        plan = ShardPlan(code, list(map(str, path)), sources, theirs, self._takes_tool_calls)
         alike = to_json([vars(theirs) | {"home": None}, self._takes_tool_calls])
         opener, identity = pickle.dumps(plan.open), code + alike
         return Orders(address, gateway, opener, identity, runtime_env, settings.ray_shards)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tenure.actors.system import System
 from tenure.actors.wiring import Ports
 from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.ray.sources import Sources, import_from
 from tenure.host.collector import collect_less
 from tenure.host.host import Host
 from tenure.host.settings import Settings
@@ -25,6 +26,7 @@ class ShardPlan(NamedTuple):
     code: bytes
     """The pickled agents, and what is to prepare their system."""
     path: list[str]
+    sources: Sources
     settings: Settings
     takes_tool_calls: bool
 
@@ -48,6 +50,7 @@ class ShardPlan(NamedTuple):
 
     def _load(self) -> tuple[Agents, Callable[[System], None] | None]:
         sys.path[:0] = map(os.path.abspath, self.path)
+        import_from(self.sources)
         try:
             agents, prepare = pickle.loads(self.code)
         except Exception as error:

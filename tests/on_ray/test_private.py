@@ -40,6 +40,29 @@ if shard := sys.modules.get("tenure.adapters.ray.shard"):
 async def agent(turn):
     return "at last"
 """
+EDITED = """
+import asyncio, os, pathlib, tenure
+from shop.front import agent
+
+async def main():
+    async with tenure.open(agent, backend="ray", ray_shards=1) as runtime:
+        session = runtime.session("s")
+        pid, *_ = (await session.result((await session.send("Hello")).input_id)).output
+        pathlib.Path("shop/__init__.py").write_text("VERSION = 'edited'")
+        pathlib.Path("shop/front.py").write_text("async def agent(turn): half a thought")
+        pathlib.Path("shop/prices.txt").write_text("new prices")
+        os.kill(pid, 9)
+        new_pid, *found = (await session.result((await session.send("Hello")).input_id)).output
+        print(new_pid != pid, *found)
+
+asyncio.run(main())
+"""
+FRONT = """
+import os, pathlib, shop
+
+async def agent(turn):
+    return [os.getpid(), shop.VERSION, pathlib.Path(__file__).with_name("prices.txt").read_text()]
+"""
 ASK_THE_HEAD = """
 import sys
 from ray._raylet import GcsClient
@@ -133,3 +156,13 @@ def test_a_shard_that_is_still_importing_its_agent_is_not_abandoned():
             stdout=subprocess.PIPE,
         )
     assert (ran.returncode, ran.stdout) == (0, b"at last\n")
+
+
+def test_a_shard_that_restarts_runs_the_gateways_code_on_the_files_as_they_are():
+    with rig() as namespace:
+        (shop := namespace.folder / "shop").mkdir()
+        (shop / "__init__.py").write_text("VERSION = 1")
+        (shop / "front.py").write_text(FRONT)
+        (shop / "prices.txt").write_text("old prices")
+        ran = namespace.run(sys.executable, "-c", EDITED, env=environment(store=namespace.store))
+    assert ran.stdout == "True 1 new prices\n", ran.stderr
