@@ -4,9 +4,10 @@ import asyncio
 import json
 import random
 import shutil
+import signal
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import apsw
@@ -216,6 +217,33 @@ async def test_sub_agents_are_found_below_one_that_went_in_a_deletion_that_was_c
         await LocalService(host.system, Caller(), host).command(middle, Control("cascade"))
     async with tenure.open(clerk) as runtime:
         assert await runtime.session(ANN).delete() == tenure.Deletion(2)
+        assert files_with(ANN, "private") == []
+
+
+KILLED_AFTER = """
+import os, signal, sys
+from tenure.adapters.sqlite.store import SqliteStore
+from tenure.cli.main import tenure
+
+def fatal(*arguments, method=getattr(SqliteStore, sys.argv[1])):
+    method(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+setattr(SqliteStore, sys.argv[1], fatal)
+tenure(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("method", ["append", "anonymize"])
+async def test_a_deletion_that_is_killed_is_finished_by_a_second(method):
+    async with tenure.open(clerk) as runtime:
+        await output_of(runtime.session(ANN), f"delegate delegate say private {LARGE}")
+    killed = [sys.executable, "-c", KILLED_AFTER, method, "delete", ANN]
+    assert (await asyncio.to_thread(subprocess.run, killed)).returncode == -signal.SIGKILL
+    assert files_with(ANN)
+    async with tenure.open(clerk) as runtime:
+        with suppress(tenure.NotFound):
+            await runtime.session(ANN).delete()
         assert files_with(ANN, "private") == []
 
 
