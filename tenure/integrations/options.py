@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tenure.integrations.changes.shapes import adopt_caller
 from tenure.kernel.answers import STAFF, USER, Audience
 from tenure.kernel.errors import InvalidArgument
+from tenure.turn.turn import Turn
 from tenure.values import checks
 
 INTERRUPT, RESULT_OF = "interrupt", "result of "
@@ -95,17 +96,46 @@ class Options:
                     )
 
 
-def check_keywords(keywords: Iterable[str], *functions: Callable[..., object]) -> None:
-    """Refuses a keyword that is no option, and that none of the functions has by name."""
+def check_keywords(
+    keywords: Iterable[str], *functions: Callable[..., object], but: Iterable[str] = ()
+) -> None:
+    """Refuses a keyword that is no option, and that none of the functions has by name.
+
+    A function's first parameter is what it runs, so that is no keyword. Nor are those in `but`.
+    """
     known = {each.name for each in fields(Options)}
     for function in functions:
-        parameters = inspect.signature(function).parameters.values()
+        _, *parameters = inspect.signature(function).parameters.values()
         known |= {each.name for each in parameters if each.kind in _NAMED}
+    known.difference_update(but)
     for keyword in keywords:
         if keyword not in known:
             raise InvalidArgument(
                 f"durable() takes no keyword {keyword!r}.", _nearest(keyword, sorted(known))
             )
+
+
+def check_factory(keyword: str, factory: object) -> None:
+    """Checks the function that makes a turn's `deps` or run context."""
+    if factory is None:
+        return
+    hint = f"Write it as {keyword}=lambda turn: {keyword.title()}(...)."
+    if not callable(factory):
+        raise InvalidArgument(
+            f"{keyword} must be a function of the turn, not a {type(factory).__name__}.", hint
+        )
+    try:
+        inspect.signature(factory).bind(None)
+    except (TypeError, ValueError):
+        raise InvalidArgument(
+            f"{keyword} must be a function that takes the turn, and nothing else.", hint
+        ) from None
+
+
+async def made_by(factory: Callable[[Turn], object] | None, turn: Turn) -> Any:
+    """Only a coroutine is awaited, since what a sync function gives, such as a pool, can be too."""
+    made = None if factory is None else factory(turn)
+    return await made if inspect.iscoroutine(made) else made
 
 
 def _matches(tool: str, mark: str) -> bool:

@@ -62,7 +62,7 @@ def test_what_is_misspelt_is_refused_with_the_nearest_name():
     Options(read_only=["find_*"]).check_tools(["find_order"])
     with pytest.raises(tenure.InvalidArgument, match="Did you mean 'find_order'"):
         Options(idempotent=["find_ordr"]).check_tools(["find_order", "pay"])
-    check_keywords(["limit"], lambda limit, **others: None)
+    check_keywords(["limit"], lambda agent, limit, **others: None)
     with pytest.raises(tenure.InvalidArgument, match="Did you mean 'read_only'"):
         check_keywords(["readonly"], lambda limit, **others: None)
 

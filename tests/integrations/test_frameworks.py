@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections import Counter
 from contextlib import aclosing
@@ -469,6 +470,62 @@ def test_a_misspelt_tool_or_keyword_is_refused_at_once(build, pay):
         build(pay, idempotent=["pai"])
     with pytest.raises(tenure.InvalidArgument, match="Did you mean 'read_only'"):
         build(pay, readonly=["pay"])
+
+
+@pytest.mark.parametrize("keyword", ["input", "starting_agent", "tenant"])
+def test_an_unknown_keyword_is_offered_none_that_would_be_refused(build, keyword):
+    with pytest.raises(tenure.InvalidArgument, match="takes no keyword") as refusal:
+        build(**{keyword: "x"})
+    offered = set(re.findall(r"\w+", refusal.value.suggestion))
+    assert not offered & {"agent", "graph", "input", "session", "message_history", "usage"}
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "message"),
+    [("step_nodes", "model", "list of their names"), ("config", dict, "must be a dict")],
+)
+def test_a_graphs_option_of_the_wrong_kind_is_refused(keyword, value, message):
+    from tenure.integrations.langgraph import durable
+    from tests.integrations.with_langgraph.graphs import Log
+    from tests.integrations.with_langgraph.kit import chain
+
+    with pytest.raises(tenure.InvalidArgument, match=message):
+        durable(chain(Log, ("model", lambda _: {})), **{"step_nodes": ["model"], keyword: value})
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+async def test_an_async_function_may_make_the_deps_or_context(framework, model, ran):
+    from agents import RunContextWrapper
+    from langchain.tools import ToolRuntime
+    from pydantic_ai import RunContext
+
+    kind, keyword = {
+        "pydantic_ai": (RunContext, "deps"),
+        "openai_agents": (RunContextWrapper, "context"),
+        "langgraph": (ToolRuntime[dict], "context"),
+    }[framework.__name__]
+
+    def look_up():
+        ran.append("looked up")
+        return {"name": "Ann"}
+
+    async def customer(turn):
+        return await turn.step("customer", look_up)
+
+    async def greet(runtime: kind) -> str:
+        """Greets the customer."""
+        ran.append(getattr(runtime, keyword)["name"])
+        return "greeted"
+
+    model.script = lambda messages: "done" if messages[-1]["role"] == "tool" else [("greet", {})]
+    agent = framework(model.url, [greet], ask=["greet"], **{keyword: customer})
+    async with throwaway(agent) as runtime:
+        receipt = await (session := runtime.session()).send("go")
+        asked = await question(session)
+        await runtime.restart()
+        await session.approve(asked.id)
+        assert (await session.result(receipt.input_id)).output == "done"
+    assert ran == ["looked up", "Ann"]
 
 
 def test_one_name_in_place_of_a_list_is_refused(build):

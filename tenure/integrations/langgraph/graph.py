@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
 from functools import partial
-from inspect import signature
 from itertools import takewhile
 from typing import Any
 
@@ -30,7 +29,7 @@ from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here
 from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import _InstalledTool
 from tenure.integrations.langgraph.watcher import _Watcher, watching
-from tenure.integrations.options import Options, check_keywords
+from tenure.integrations.options import Options, check_factory, check_keywords, made_by
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
@@ -57,7 +56,8 @@ def durable(
     every framework's `durable` takes.
     """
     check_keywords(keywords, durable)
-    _check_context(context)
+    check_factory("context", context)
+    _check_arguments(config, step_nodes=step_nodes, effect_nodes=effect_nodes)
     if isinstance(keywords.get("summarize"), Runnable):
         keywords["summarize"] = partial(_summarize, keywords["summarize"])
     options = Options.take(keywords)
@@ -86,22 +86,25 @@ def durable(
                 made = graph
             watcher.streams = stream and not survey.hides_output(made)
             with conversation.entered():
-                given = _coerce_context(made.context_schema, context and context(turn))
+                given = _coerce_context(made.context_schema, await made_by(context, turn))
                 await conversation.track_given("context", given)
                 return await _Run(made, conversation, dialect).to_the_end(config, given, stream)
 
     return run
 
 
-def _check_context(context: Any) -> None:
-    try:
-        if context is not None:
-            signature(context).bind("turn")
-    except (TypeError, ValueError):
+def _check_arguments(config: object, **marks: object) -> None:
+    if not isinstance(config, Mapping | None):
         raise InvalidArgument(
-            "context must be a function that takes the turn.",
-            "Pass context=lambda turn: Context(...).",
-        ) from None
+            f"config must be a dict, not a {type(config).__name__}.",
+            "For what differs from turn to turn, pass context=lambda turn: Context(...).",
+        )
+    for keyword, names in marks.items():
+        if isinstance(names, str) or not isinstance(names, Collection):
+            raise InvalidArgument(
+                f"Nodes are marked by a list of their names, not by {names!r:.80}.",
+                f'Write it as {keyword}=["think"].',
+            )
 
 
 class _Run:

@@ -11,7 +11,7 @@ from tenure.integrations.conversation import Conversation
 from tenure.integrations.openai_agents import checks, copies, guardrails, handoffs, runner, tools
 from tenure.integrations.openai_agents.items import _Items, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
-from tenure.integrations.options import Options, check_keywords
+from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.turn.turn import Turn
 
 
@@ -34,8 +34,9 @@ def durable(
     if isinstance(summariser := keywords.get("summarize"), sdk.Agent | sdk.Model):
         keywords["summarize"] = _summarize_with(summariser)
     options, config = Options.take(keywords), runner.config_of(run_config)
-    check_keywords(keywords, durable, sdk.Runner.run)
     checks.check_run(keywords | {"run_config": config})
+    keywords = {name: value for name, value in keywords.items() if name not in checks.MEMORY}
+    check_keywords(keywords, durable, sdk.Runner.run, but=["input", *checks.MEMORY])
     names = checks.check_agents(agent, options)
 
     def check_marks(listed: list[sdk.Tool]) -> None:
@@ -54,7 +55,7 @@ def durable(
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
             with talk.entered():
-                await talk.track_given("context", given := context(turn) if context else None)
+                await talk.track_given("context", given := await made_by(context, turn))
                 first = _first(start, agent)
                 result = await driver.to_the_end(first, _input(talk), context=given, **keywords)
                 _release_checked(run, result)

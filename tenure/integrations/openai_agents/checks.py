@@ -11,10 +11,10 @@ from agents.sandbox.snapshot import NoopSnapshot, NoopSnapshotSpec
 
 from tenure.integrations.openai_agents import handoffs, mcp, models, tools
 from tenure.integrations.openai_agents.run import Agent
-from tenure.integrations.options import Options
+from tenure.integrations.options import Options, check_factory
 from tenure.kernel.errors import InvalidArgument
 
-_MEMORY = ("session", "conversation_id", "previous_response_id", "auto_previous_response_id")
+MEMORY = ("session", "conversation_id", "previous_response_id", "auto_previous_response_id")
 
 
 def check_arguments(agent: object, context: object) -> None:
@@ -24,24 +24,12 @@ def check_arguments(agent: object, context: object) -> None:
             f"durable() takes an agents.Agent, not a {kind.__module__}.{kind.__name__}.",
             "Pass one, or import durable from your own framework's module.",
         )
-    if context is not None and not callable(context):
-        raise InvalidArgument(
-            f"context must be a function of the turn, not a {type(context).__name__}.",
-            "Write it as context=lambda turn: ..., so that each replay gets a fresh one.",
-        )
-    if callable(context):
-        try:
-            inspect.signature(context).bind(None)
-        except (TypeError, ValueError):
-            raise InvalidArgument(
-                "context must be a function that takes the turn, and nothing else.",
-                "Write it as context=lambda turn: ....",
-            ) from None
+    check_factory("context", context)
 
 
 def check_run(options: Mapping[str, Any]) -> None:
     """`options` are the keywords of `Runner.run`, or those of `as_tool`."""
-    for name in _MEMORY:
+    for name in MEMORY:
         if options.get(name) not in (None, False):
             raise InvalidArgument(
                 f"A durable agent takes no {name!r}.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +12,13 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, WrapperCapability
 from pydantic_ai.native_tools import AbstractNativeTool
 
-from tenure.integrations.options import Options
+from tenure.integrations.options import Options, check_factory
 from tenure.integrations.pydantic_ai import mcp
 from tenure.integrations.pydantic_ai.capability import TenureDurability
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 
 _KEEPS_MESSAGES = "The session keeps the messages, so leave it out."
-_REFUSED = {
+REFUSED = {
     "user_prompt": "Send the prompt to the session.",
     "message_history": _KEEPS_MESSAGES,
     "conversation": _KEEPS_MESSAGES,
@@ -38,20 +37,8 @@ def check_agent(agent: AbstractAgent[Any, Any], deps: object, keywords: dict[str
             f"durable() takes a pydantic-ai agent, not a {kind.__module__}.{kind.__name__}.",
             "Pass an Agent, or import durable from your own framework's module.",
         )
-    if deps is not None and not callable(deps):
-        raise InvalidArgument(
-            f"deps must be a function of the turn, not a {type(deps).__name__}.",
-            "Write it as deps=lambda turn: Deps(...).",
-        )
-    if callable(deps):
-        try:
-            inspect.signature(deps).bind(None)
-        except (TypeError, ValueError):
-            raise InvalidArgument(
-                "deps must be a function that takes the turn, and nothing else.",
-                "Write it as deps=lambda turn: Deps(...).",
-            ) from None
-    for keyword, instead in _REFUSED.items():
+    check_factory("deps", deps)
+    for keyword, instead in REFUSED.items():
         if keyword in keywords:
             raise UnsupportedCapability(f"durable() cannot pass on {keyword}.", instead)
     for capability in _capabilities(agent, keywords):

@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.models import Model
 
 from tenure.integrations.conversation import Conversation
-from tenure.integrations.options import Options, check_keywords
+from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.integrations.pydantic_ai import checks, idle, messages, subagents, usage
 from tenure.integrations.pydantic_ai.capability import with_durability
 from tenure.kernel.events import Json
@@ -37,7 +37,7 @@ def durable(
         keywords["summarize"] = partial(_summarize, summarizer)
     options = Options.take(keywords)
     checks.check_agent(agent, deps, keywords)
-    check_keywords(keywords, durable, agent.run)
+    check_keywords(keywords, durable, agent.run, but=checks.REFUSED)
     marks = checks._Marks(agent, options, keywords, installed_tools)
     toolsets = keywords.pop("toolsets", None) or ()
     # The system prompt lives in the first message, which may be out of the history by now.
@@ -58,7 +58,7 @@ def durable(
             used = ai.RunUsage()
             if options.summarize and options.max_history_tokens is not None:
                 await usage.add_summaries(used)
-            own_deps = deps and deps(turn)
+            own_deps = await made_by(deps, turn)
             await conversation.track_given("deps", own_deps)
             with subagents.recorded(beside=capabilities, deps=own_deps):
                 result = await agent.run(
