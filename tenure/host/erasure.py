@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 PAGE = 256
 PATIENCE_SECONDS = 1.0
-"""How long a deletion waits for SQLite's readers before it is called pending."""
+"""How long a deletion or a start waits for SQLite's readers before erasure is called pending."""
 RETRY_SECONDS = 5.0
 
 _LOOK_SECONDS = 0.03
@@ -56,7 +56,7 @@ class _Eraser:
 
     def erase(self, keys: list[SessionKey]) -> bool:
         try:
-            done = self._try(keys, PATIENCE_SECONDS if keys and not self._pending else 0)
+            done = self._try(keys, 0 if self._pending else PATIENCE_SECONDS)
             reason = "Another program is reading the store."
         except Exception as error:
             done, reason = False, type(error).__name__  # Its message may name a session.

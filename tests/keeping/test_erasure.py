@@ -14,6 +14,7 @@ import apsw
 import pytest
 
 import tenure
+from tenure.adapters.sqlite.store import SqliteStore
 from tenure.api.local import LocalService
 from tenure.api.service import Caller
 from tenure.host import erasure
@@ -366,6 +367,20 @@ async def test_the_next_start_finishes_what_a_reader_held_up(impatient):
         assert files_with(ANN)
         async with tenure.open(clerk):
             await eventually(lambda: not files_with(ANN, "private"))
+
+
+async def test_a_start_does_not_call_erasure_pending_for_one_short_read(monkeypatch, caplog):
+    scrub, tries = SqliteStore.scrub, []
+
+    def held_up_once(store):
+        tries.append(scrub(store) and bool(tries))
+        return tries[-1]
+
+    monkeypatch.setattr(SqliteStore, "scrub", held_up_once)
+    monkeypatch.setattr(erasure, "PATIENCE_SECONDS", 60)
+    async with tenure.open(clerk):
+        await eventually(lambda: any(tries))
+    assert "erasure.pending" not in caplog.text
 
 
 async def test_the_next_start_erases_the_blobs_that_could_not_be(store):
