@@ -6,6 +6,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
@@ -79,6 +81,12 @@ async def in_worker(workers: Workers, work: Callable[[], T]) -> T:
     workers.submit(work, reply)
     result: T = await reply.future
     return result
+
+
+async def to_host_thread(fn: Callable[..., T], *args: object) -> T:
+    """`asyncio.to_thread` for the host's own work, which no turn's limit or fence may hold up."""
+    loop, work = asyncio.get_running_loop(), partial(copy_context().run, fn, *args)
+    return await Context().run(lambda: loop.run_in_executor(None, work))
 
 
 async def on_scheduler(scheduler: Scheduler, work: Callable[[], T]) -> T:

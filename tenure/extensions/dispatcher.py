@@ -8,12 +8,12 @@
 So replay, recovery, cancelling, draining and budgets are the runtime's own.
 """
 
-import asyncio
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tenure.actors.system import System
+from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
 from tenure.extensions.action import Action
 from tenure.extensions.broker.admission import Broker
@@ -84,7 +84,7 @@ class Toolbox:
         return await guarded_effect(Scope(turn), self.shop.broker, wanted, action)
 
     async def sweep(self) -> None:
-        await asyncio.to_thread(leases.sweep, self.shop.profile.root / "leases")
+        await to_host_thread(leases.sweep, self.shop.profile.root / "leases")
 
     async def close(self) -> None:
         await self.shop.environments.close()

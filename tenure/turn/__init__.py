@@ -10,5 +10,6 @@ a time, with the agent's tasks left to go quiet in between. To read it from the 
     replay      the calls that wait for a replay to catch up, and the way on if code has changed
     timers      asyncio's and anyio's timeouts, as results in that order
     attempt     one run of the agent function, from its start to its fence; `scope` cancels it
+    jobs        the threads of sync functions; `pools`, for those asked of asyncio and anyio
     internals   the one module that leans on asyncio's internals
 """

@@ -255,7 +255,7 @@ class EffectRun:
 
     async def _run(self, record: Call) -> Call | None:
         frame = tries.prepare(self._call)
-        frame.action_id = record.about["action_id"]
+        frame.action_id, frame.cut = record.about["action_id"], self._cut
         work = self.work = self._runner.hooks.start(self._work(frame))
         self._attempt.activity.track(work)
         timeout = self._wanted.timeout

@@ -34,6 +34,8 @@ class Frame:
         self.ids: Ids | None = None
         self.said: list[str] | None = None
         self.action_id: str | None = call.parent.action_id if call else None
+        self.cut: asyncio.Future[str] | None = call.parent.cut if call else None
+        """Inside an effect, this is done once that has been cut off."""
         self.retrying: bool = call.parent.retrying if call else False
         self.rejoined: str | None = call.parent.rejoined if call else None
         """The result after which an enclosing step was abandoned, which is now awaited again."""

@@ -2,23 +2,29 @@
 
 Agent code is ordinary asyncio code on the caller's loop, and a replay has to know things about it
 that asyncio offers no way to ask: which tasks and timeouts it makes, whether any of its callbacks
-are still to run, and what a task is waiting for. So five methods of the loop object are wrapped,
-and tasks' private fields and frames are read. Code outside a turn passes straight through.
+are still to run, and what a task is waiting for. Nor can a task be given a thread pool of its own.
+So six methods of the loop object and one of anyio's are wrapped, and tasks' private fields and
+frames are read. Code outside a turn passes straight through.
 """
 
 from __future__ import annotations
 
 import asyncio
+import gc
 import inspect
 import math
 import sys
 import threading
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import Context
+from functools import partial
+from importlib import import_module
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from tenure.turn import pools
 from tenure.turn.frames import Frame, current
 
 if TYPE_CHECKING:
@@ -31,6 +37,9 @@ _PASSES_MAX = 1000
 """A task that spins on `sleep(0)` never goes quiet, and is waited for this many loop passes."""
 _PASSES_MAX_IN_CLEANUP = 50
 """anyio spins while it cancels a task that waits for another's clean-up, which has a deadline."""
+
+_ANYIO_THREADS = 40
+"""The size of anyio's default limiter, unless the program has changed it."""
 
 _TIMEOUTS = frozenset(
     {
@@ -116,7 +125,7 @@ def _exit_group(exit: SystemExit) -> BaseExceptionGroup[SystemExit]:
 
 
 class Hooks:
-    """Shows the tasks and timeouts that a turn makes on one loop to that turn's attempt."""
+    """Shows the tasks, timeouts and threads that a turn makes on one loop to its attempt."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop: Any = loop
@@ -126,6 +135,7 @@ class Hooks:
         self._create_task, self._call_soon = loop.create_task, loop.call_soon
         self._call_at, self._call_later = loop.call_at, loop.call_later
         self._time: Callable[[], float] = loop.time
+        self._run_in_executor = loop.run_in_executor
 
     @staticmethod
     def install(loop: asyncio.AbstractEventLoop) -> Hooks:
@@ -137,6 +147,7 @@ class Hooks:
             hooks._wrap("call_at", hooks._on_call_at)
             hooks._wrap("call_later", hooks._on_call_later)
             hooks._wrap("time", hooks._on_time)
+            hooks._wrap("run_in_executor", hooks._on_executor)
             with _installing:
                 _installed.add(hooks)
                 vars(asyncio.tasks)["set"] = _set
@@ -146,7 +157,7 @@ class Hooks:
         self._users -= 1
         if not self._users:
             del self._loop._tenure_hooks
-            for name in ("create_task", "call_at", "call_later", "time"):
+            for name in ("create_task", "call_at", "call_later", "time", "run_in_executor"):
                 self._unwrap(name)
             with _installing:
                 _installed.remove(self)
@@ -155,6 +166,8 @@ class Hooks:
 
     def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
         """Starts a task of Tenure's own, which has no place in a turn's tree and is never eager."""
+        if not _anyio_is_wrapped and "anyio" in sys.modules:  # It is slow to import for nothing.
+            _wrap_anyio()
         factory = self._loop.get_task_factory()
         self._loop.set_task_factory(None)
         try:
@@ -228,6 +241,17 @@ class Hooks:
 
         return frame.spawn(coro, create)
 
+    def _on_executor(self, executor: Executor | None, func: Any, *args: Any) -> Future:
+        frame = pools.asking_frame()
+        if executor is not None or frame is None:
+            return self._run_in_executor(executor, func, *args)
+        share = pools.executor(frame, _chosen_executor(self._loop))
+        future = self._run_in_executor(share, func, *args)
+        pending = frame.attempt.runner.threads.pending
+        pending.add(future)
+        self.when_done(future, pending.discard)
+        return future
+
     def _on_time(self) -> float:
         """A timeout that finds its time already up would fire with no timer, and so unrecorded."""
         frame = current.get()
@@ -261,6 +285,52 @@ class Hooks:
 
 _installed: WeakSet[Hooks] = WeakSet()
 _installing = threading.Lock()
+_anyio_is_wrapped = False
+
+
+def _chosen_executor(loop: Any) -> Executor | None:
+    """The loop's default executor, if the program has set one up. uvloop has no field for it."""
+    fields = [loop._default_executor] if hasattr(loop, "_default_executor") else None
+    found = (each for each in fields or gc.get_referents(loop) if isinstance(each, Executor))
+    executor: Any = next(found, None)
+    if type(executor) is not ThreadPoolExecutor:
+        return executor
+    if executor._thread_name_prefix in ("asyncio", "uvloop"):
+        return None
+    # An older uvloop gives its own pool no name.
+    is_stock = not fields and _settings_of(executor) == _settings_of(ThreadPoolExecutor())
+    return None if is_stock else executor
+
+
+def _settings_of(pool: Any) -> tuple[object, ...]:
+    context = getattr(pool, "_create_worker_context", None)  # Python 3.14 has this.
+    initializer = context().initializer if context else pool._initializer
+    return pool._max_workers, pool._thread_name_prefix.rstrip("0123456789"), initializer
+
+
+def _wrap_anyio() -> None:
+    """anyio's pool has no limit but its default limiter, for which a turn's share then stands in.
+
+    The threads are still anyio's, so `from_thread` and cancel scopes need no help.
+    """
+    global _anyio_is_wrapped
+    with _installing:
+        was_wrapped, _anyio_is_wrapped = _anyio_is_wrapped, True
+    backend = getattr(import_module("anyio._backends._asyncio"), "AsyncIOBackend", None)
+    if was_wrapped or backend is None:
+        return
+    run = backend.run_sync_in_worker_thread
+
+    def run_sync(func: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        frame = pools.asking_frame()
+        if frame is None or rest or options.get("limiter") is not None:
+            return run(func, args, *rest, **options)
+        is_lowered = backend.current_default_thread_limiter().total_tokens < _ANYIO_THREADS
+        options["limiter"] = None if is_lowered else backend.create_capacity_limiter(1)
+        in_worker = partial(run, args=(), **options)
+        return pools.run_through(frame, in_worker, partial(func, *args), queues=is_lowered)
+
+    backend.run_sync_in_worker_thread = staticmethod(run_sync)
 
 
 class _OrderedSet(set[Any]):

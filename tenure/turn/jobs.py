@@ -25,10 +25,11 @@ SESSION_THREADS_MAX = 256
 AGENT_THREADS_MAX = 1024
 """Or twice `max_active`, if that is more."""
 
-_in_thread: ContextVar[bool] = ContextVar("tenure_in_thread", default=False)
-"""Whether a sync function has made this call, and so keeps a thread until the call returns."""
+_depth: ContextVar[int] = ContextVar("tenure_thread_depth", default=0)
+"""How many sync functions this code is nested in. Each keeps its thread until the code returns."""
 
 Release = Callable[..., None]
+_Held = list[tuple["_Semaphores", object]]
 
 thread_of: dict[asyncio.Future[Any], int] = {}
 """The thread that each job in a `running` set is on."""
@@ -38,6 +39,11 @@ def is_async(fn: Callable[..., object]) -> bool:
     if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
         return True
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def enter_thread() -> None:
+    """Marks the current context as that of a sync function which has a thread of the turn's."""
+    _depth.set(_depth.get() + 1)
 
 
 async def invoke(
@@ -63,7 +69,7 @@ async def invoke(
     def start() -> object:
         if cancelled or (called_off() if called_off else attempt.stopping):
             raise asyncio.CancelledError
-        _in_thread.set(True)
+        enter_thread()
         return fn(*args)
 
     release, reply = reserved or await threads.reserve(attempt.spec), Reply()
@@ -108,27 +114,42 @@ class Threads:
         self.submit = workers.submit
         self._by_session = _Semaphores(SESSION_THREADS_MAX)
         self._by_agent = _Semaphores(max(AGENT_THREADS_MAX, 2 * max_active))
+        self.pending: set[asyncio.Future[Any]] = set()
+        """What turns have asked of `run_in_executor`, and have neither got nor cancelled."""
+
+    def try_reserve(self, spec: AttemptSpec) -> Release | None:
+        """The right to start one thread, if that needs no wait. Only the first release counts."""
+        held: _Held = []
+        for semaphores, key in self._shares(spec):
+            if not semaphores.try_acquire(key):
+                _release(held)
+                return None
+            held.append((semaphores, key))
+        return partial(_release, held)
 
     async def reserve(self, spec: AttemptSpec) -> Release:
-        """Waits for the right to start one thread. Only the first release counts."""
-        held: list[tuple[_Semaphores, object]] = []
-
-        def release(*_: object) -> None:
-            while held:
-                semaphores, key = held.pop()
-                semaphores.release(key)
-
-        wanted = [(self._by_session, spec.key), (self._by_agent, spec.agent)]
+        """As `try_reserve`, but it waits."""
+        held: _Held = []
         try:
-            # The threads that fill a session's share may all be waiting for calls like this one.
-            for semaphores, key in wanted[1:] if _in_thread.get() else wanted:
+            for semaphores, key in self._shares(spec):
                 if not semaphores.try_acquire(key):
                     await semaphores.wait(key, spec)
                 held.append((semaphores, key))
         except BaseException:
-            release()
+            _release(held)
             raise
-        return release
+        return partial(_release, held)
+
+    def _shares(self, spec: AttemptSpec) -> _Held:
+        """Each depth has its own, since the threads that fill one may all wait for the next."""
+        depth = _depth.get()
+        return [(self._by_session, (spec.key, depth)), (self._by_agent, (spec.agent, depth))]
+
+
+def _release(held: _Held, *_: object) -> None:
+    while held:
+        semaphores, key = held.pop()
+        semaphores.release(key)
 
 
 class _Semaphores:

@@ -111,9 +111,9 @@ class Runner:
             either = [run.task, run.reported_cut]
             timeout = max(0, deadline + 0.5 - self.now())
             await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if self._tasks:
+        if rest := [*self._tasks, *self.threads.pending]:
             left = min(deadline - self.now(), self.cancel_timeout)
-            await asyncio.wait(self._tasks, timeout=max(0, left))
+            await asyncio.wait(rest, timeout=max(0, left))
 
     async def close(self) -> bool:
         """Cancels what is left, and says whether every effect had ended."""

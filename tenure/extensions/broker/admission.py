@@ -4,13 +4,13 @@ The order is the whole design: look things up, commit the audit record, and only
 check that counts, with nothing awaited between that check and the caller's send.
 """
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tenure.bridge import to_host_thread
 from tenure.extensions.author import Access
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Login, Logins
@@ -202,7 +202,7 @@ class Broker(Rules):
         if resource.login or resource.secret == STORED:
             logins = Logins(self._home, self.policy.current())
             try:
-                return await asyncio.to_thread(logins.credential, str(request.resource), resource)
+                return await to_host_thread(logins.credential, str(request.resource), resource)
             except (OSError, ValueError) as error:
                 raise DependencyUnavailable(
                     f"The credential of {request.resource} cannot be read: {type(error).__name__}.",

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, Field
 
+from tenure.bridge import to_host_thread
 from tenure.extensions.broker.policy import Service
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.identity import digest
@@ -68,7 +69,7 @@ class Adviser:
 
     async def _consult(self, question: dict[str, Any]) -> Advice:
         try:
-            self._ask = self._ask or await asyncio.to_thread(_adapter, self.service, self._secrets)
+            self._ask = self._ask or await to_host_thread(_adapter, self.service, self._secrets)
             asked_at = time.time()
             async with asyncio.timeout(self.service.timeout):
                 reply = _Reply.model_validate(await self._ask(question))

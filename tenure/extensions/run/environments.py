@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tenure import disk
+from tenure.bridge import to_host_thread
 from tenure.extensions.files import private_folder, try_lock, write_json
 from tenure.extensions.manifest import Environment
 from tenure.extensions.run.process import Spawner, bare_environment
@@ -102,7 +103,7 @@ class Environments:
         try:
             await self._run([*uv, "venv", "--python", sys.executable, str(folder)], folder, release)
             await self._run([*install, "--", *environment.requirements], folder, release)
-            await asyncio.to_thread(_flush_all, folder)
+            await to_host_thread(_flush_all, folder)
             write_json(folder / READY, environment.requirements)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)

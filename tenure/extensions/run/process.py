@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
 from tenure.kernel.errors import UnsupportedCapability
 
@@ -63,7 +64,7 @@ class Process:
         if self.pid and not last:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        _, survivors = await asyncio.to_thread(leases.hunt, self._lease)
+        _, survivors = await to_host_thread(leases.hunt, self._lease)
         return Exit(last.get("status"), survivors)
 
     async def _hear(self) -> dict[str, Any]:

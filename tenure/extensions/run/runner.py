@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Protocol
 
+from tenure.bridge import to_host_thread
 from tenure.extensions.author import CHANNEL_VARIABLE
 from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.channel import MAX_MESSAGE_BYTES, Conversation
@@ -162,7 +163,7 @@ class _Child:
         maker: _TalkMaker = Conversation
         if self._job.command.mode == "mcp":  # The SDK takes a second to import.
             module = "tenure.extensions.run.mcp_client"
-            maker = (await asyncio.to_thread(importlib.import_module, module)).McpConversation
+            maker = (await to_host_thread(importlib.import_module, module)).McpConversation
         ours, theirs = socket.socketpair()
         until_spawned.enter_context(theirs)
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=MAX_MESSAGE_BYTES)

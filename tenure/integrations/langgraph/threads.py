@@ -1,7 +1,7 @@
 """Runs sync nodes, tools and middleware, which may make recorded calls in their turn.
 
-Each gets a thread of its own. One that waits for a sub-agent's tool would otherwise hold the
-pool's thread that this tool needs.
+Each gets a thread from the turn's share, and never from the loop's executor. One that waits for a
+sub-agent's tool could otherwise hold the thread that this tool needs.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from tenure.integrations.context import setting
 from tenure.kernel.errors import InvalidArgument
+from tenure.turn import jobs, pools
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -28,6 +29,7 @@ async def in_thread(fn: Callable[..., T], *args: Any) -> T:
     server = _Server()
     with setting(_server, server):
         context = copy_context()
+    context.run(jobs.enter_thread)
     return await server.serve(lambda: context.run(fn, *args))
 
 
@@ -68,7 +70,8 @@ class _Server:
             self.thread = threading.current_thread()
             return fn()
 
-        pool = ThreadPoolExecutor(1, "tenure-langgraph")
+        frame = pools.asking_frame()
+        pool = pools.executor(frame) if frame else ThreadPoolExecutor(1, "tenure-langgraph")
         ended = asyncio.wrap_future(pool.submit(run))
         pool.shutdown(wait=False)
         ended.add_done_callback(lambda _: self._requests.put_nowait(None))
