@@ -292,7 +292,7 @@ def _chosen_executor(loop: Any) -> Executor | None:
     """The loop's default executor, if the program has set one up. uvloop has no field for it."""
     fields = [loop._default_executor] if hasattr(loop, "_default_executor") else None
     found = (each for each in fields or gc.get_referents(loop) if isinstance(each, Executor))
-    executor: Any = next(found, None)
+    executor = next(found, None)
     if type(executor) is not ThreadPoolExecutor:
         return executor
     if executor._thread_name_prefix in ("asyncio", "uvloop"):
