@@ -59,18 +59,27 @@ def backup(folder: Path, home: Path | None, as_json: bool) -> None:
 @click.argument("file", type=_PATH)
 @click.option("--session", "ids", multiple=True, help="Only this one, with its sub-agents.")
 @click.option("--tenant", help="Only this tenant's sessions.")
+@click.option("--move", is_flag=True, help="Unfinished turns go on in the copy. Stop hosts first.")
 @home_option
 @json_option
 def export(
-    file: Path, ids: tuple[str, ...], tenant: str | None, home: Path | None, as_json: bool
+    file: Path,
+    ids: tuple[str, ...],
+    tenant: str | None,
+    move: bool,
+    home: Path | None,
+    as_json: bool,
 ) -> None:
     """Write sessions to a new FILE, for `tenure import`.
 
-    To move them, stop their hosts first. A name that ends in .gz is compressed.
+    In the copy, each effect of an unfinished input needs confirmation. With --move, it needs that
+    in the original instead. A name that ends in .gz is compressed.
     """
     tenant = tenant or (DEFAULT_TENANT if ids else None)
     with _progress("Exporting") as progress:
-        tally = keeping.export(load_settings({"home": home}), file, tenant, ids, progress)
+        tally = keeping.export(
+            load_settings({"home": home}), file, tenant, ids, progress, move=move
+        )
     _report(tally, f"Exported {_counts(tally)} to {file}.", as_json)
 
 
@@ -135,13 +144,22 @@ async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
     else:
         staying = "\n  ".join(["Its forks stay:", *forks]) if forks else "It has no forks."
     done = await handle.delete()
-    lines = [f"Deleted {session}: {_many(done.sessions, 'session')}, with its sub-agents.", staying]
+    below = ", with its sub-agents" if done.sessions > 1 else ""
+    lines = [f"Deleted {session}: {_many(done.sessions, 'session')}{below}.", staying]
     _report_deletion(done, lines, {"deleted": session, "forks": forks}, as_json)
 
 
+def _confirm(context: click.Context, option: click.Parameter, yes: bool) -> None:
+    if not yes:
+        name = context.params["name"]
+        click.confirm(f"Erase all sessions of the tenant {name!r} for good?", abort=True)
+
+
 @click.command("delete-tenant")
-@click.argument("name", callback=filled)
-@click.confirmation_option("--yes", "-y", prompt="Erase all of this tenant's sessions for good?")
+@click.argument("name", callback=filled, is_eager=True)
+@click.option(
+    "--yes", "-y", is_flag=True, expose_value=False, callback=_confirm, help="Do not ask."
+)
 @json_option
 @with_runtime
 async def delete_tenant(runtime: Runtime, name: str, as_json: bool) -> None:
@@ -190,6 +208,11 @@ def _report(tally: keeping.Tally, sentence: str, as_json: bool) -> None:
             click.echo(
                 f"In the copy, {_many(tally.in_doubt, 'session')} with unfinished inputs will ask "
                 "before each effect, since the original may run it first."
+            )
+        if tally.moved:
+            click.echo(
+                f"In this store, {_many(tally.moved, 'session')} with unfinished inputs will ask "
+                "before each effect, since the copy may run it first."
             )
         if tally.deferred:
             click.echo(

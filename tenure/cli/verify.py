@@ -57,8 +57,10 @@ def verify(
             if mend and found and found[0].part != "blob":
                 repairs.append(Problem(*key, found[0].part, _mend(store, blobs, key)))
                 found = checking.verify(store, blobs, key)
-            is_behind = salvage and salvage.is_behind
-            if mend and is_behind and repair.mark_rolled_back(store, blobs, key, time.time()):
+            accepts_loss = mend and salvage and salvage.is_behind
+            if accepts_loss and repair.mark_lost_tail(
+                store, blobs, key, "rolled back", time.time()
+            ):
                 repairs.append(Problem(*key, "log", _ROLLED_BACK))
             if found is None:
                 busy.append(key.id)
@@ -78,8 +80,10 @@ def verify(
         click.echo(f"Sessions checked: {sessions:,}. Problems: {len(problems):,}.{unchecked}")
         if salvage and salvage.is_behind and not mend:
             click.echo("Put the store's latest files back, or else run `tenure verify --repair`.")
-        elif problems and not mend:
+        elif not mend and any(problem.part != "blob" for problem in problems):
             click.echo("Back the store up, then run `tenure verify --repair`.")
+        elif salvage and not sessions:
+            click.echo("The store is now empty. If you have a backup, `tenure import` it.")
         if any(problem.part == "blob" for problem in problems):
             click.echo("If a blob is gone for good, run `tenure verify --repair --blobs-are-lost`.")
     sys.exit(1 if problems else 0)

@@ -20,10 +20,11 @@ from tenure.host import erasure
 from tenure.host.salvaging import salvaged
 from tenure.host.settings import Settings
 from tenure.host.stores import STORE_FILE, Stores, migrate, open_stores, opened
+from tenure.journal import repair
 from tenure.keeping import copying, files
 from tenure.keeping.files import Copy, Token
 from tenure.keeping.pruning import Pruner
-from tenure.kernel.errors import Conflict, Damaged, TenureError
+from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.lifecycle import unknown_session
 from tenure.ports.store import FIRST_KEY, StoreDown
@@ -38,6 +39,8 @@ class Tally:
     events: int = 0
     in_doubt: int = 0
     """Copied sessions whose unfinished inputs will ask before any effect."""
+    moved: int = 0
+    """Original sessions that will ask instead, because their copies go on."""
     there_already: int = 0
     deferred: int = 0
     """Sessions whose old turns were not all pruned, because an open turn reads them."""
@@ -59,14 +62,24 @@ def upgrade(settings: Settings) -> tuple[int, int]:
 
 
 def export(
-    settings: Settings, path: Path, tenant: str | None, ids: Collection[str], progress: Progress
+    settings: Settings,
+    path: Path,
+    tenant: str | None,
+    ids: Collection[str],
+    progress: Progress,
+    *,
+    move: bool = False,
 ) -> Tally:
+    """Only one side may run an unfinished effect unasked: the original, or with `move` the copy."""
     tally = Tally()
     if path.exists():
         raise Conflict(f"{path} exists.", "Name a new file.")
-    with _source(settings, tally) as (stores, is_sound), _at_rest(settings, stores) as at_rest:
-        outlived = not (at_rest and is_sound)
-        files.write(path, _contents(stores, tally, progress, outlived, tenant, ids))
+    with _source(settings, tally, lock=move) as (stores, is_sound):
+        if move and stores.leases and any(m.status != "dead" for m in stores.leases.members()):
+            raise Conflict("A host is running on the store.", "Stop every host first.")
+        moving = move and is_sound
+        items = _contents(stores, tally, progress, not moving, tenant, ids)
+        files.write(path, _giving_up(stores, items, tally) if moving else items)
     return tally
 
 
@@ -109,10 +122,17 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
 
     with ExitStack() as resources:
         if source.is_dir():
+            if not settings.store and source.resolve() == settings.home.resolve():
+                raise InvalidArgument(
+                    f"The home {source} cannot be imported into itself.",
+                    "Name the new home with --home, or the database with TENURE_STORE.",
+                )
             home = Settings(home=source, plugins=("none",))
             origin, is_sound = resources.enter_context(_source(home, tally))
-            if not resources.enter_context(_at_rest(home, origin)):
-                raise Conflict(f"The home {source} is in use.", "Stop its runtime first.")
+            try:
+                resources.enter_context(closing(HomeLock(source)))
+            except Conflict:
+                raise Conflict(f"The home {source} is in use.", "Stop its runtime first.") from None
             items = noted(_contents(origin, Tally(problems=tally.problems), progress, not is_sound))
         else:
             for item in noted(files.read(source)):
@@ -143,6 +163,19 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
     return tally
 
 
+def _giving_up(
+    stores: Stores, items: Iterator[Copy | Token], tally: Tally
+) -> Iterator[Copy | Token]:
+    """Marks the originals once all are read, and so before the file of their copies appears."""
+    unfinished = []
+    for item in items:
+        if isinstance(item, Copy) and copying.would_act(item):
+            unfinished.append(item.key)
+        yield item
+    for key in unfinished:
+        tally.moved += repair.mark_lost_tail(stores.store, stores.blobs, key, "moved", time.time())
+
+
 def _mark_moved(home: Path) -> None:
     """Keeps a runtime from starting on the home, and running the same effects a second time."""
     from tenure.adapters.sqlite.watermark import moved_mark
@@ -153,9 +186,11 @@ def _mark_moved(home: Path) -> None:
 
 
 @contextmanager
-def _source(settings: Settings, tally: Tally) -> Iterator[tuple[Stores, bool]]:
+def _source(
+    settings: Settings, tally: Tally, *, lock: bool = False
+) -> Iterator[tuple[Stores, bool]]:
     """The store to copy from, and whether it is sound. If not, it is what could be salvaged."""
-    with salvaged(settings) as (stores, salvage):
+    with salvaged(settings, lock=lock) as (stores, salvage):
         for fault in salvage.faults if salvage else ():
             error = Damaged(fault, "`tenure verify` says more.")
             if not stores.store.keys(FIRST_KEY, 1):
@@ -205,21 +240,6 @@ def _on_its_own(key: SessionKey, tally: Tally) -> Iterator[None]:
         raise
     except TenureError as error:
         tally.fail(key, error)
-
-
-@contextmanager
-def _at_rest(settings: Settings, stores: Stores) -> Iterator[bool]:
-    """Whether no host is running. On SQLite, none can start meanwhile."""
-    if stores.leases:
-        yield all(member.status == "dead" for member in stores.leases.members())
-        return
-    with ExitStack() as held:
-        try:
-            held.enter_context(closing(HomeLock(settings.home)))
-            at_rest = True
-        except Conflict:
-            at_rest = False
-        yield at_rest
 
 
 @contextmanager

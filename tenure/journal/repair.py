@@ -76,13 +76,13 @@ def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:
     return Event(key.id, last_seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
 
 
-def mark_rolled_back(store: Store, blobs: Blobs, key: SessionKey, now: float) -> bool:
+def mark_lost_tail(store: Store, blobs: Blobs, key: SessionKey, reason: str, now: float) -> bool:
     """Makes the effects of its unfinished inputs need confirmation. False if it has none."""
     with suppress(MissingBlob):  # Then it may have some.
         if not has_unfinished_inputs(loading.load(store, blobs, key).session):
             return False
     head = store.head(key)
-    mark = lost_tail(key, head.last_seq, "rolled back", now)
+    mark = lost_tail(key, head.last_seq, reason, now)
     _commit(store, blobs, Write(key, uuid4().hex, head, Head(head.epoch + 1, mark.seq), [mark]))
     return True
 

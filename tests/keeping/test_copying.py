@@ -38,7 +38,7 @@ async def test_a_home_with_unfinished_work_moves_to_postgres_and_carries_on(
     async with tenure.open({}) as runtime:
         before = await log(runtime.session("asking"))
     if way != ".tenure":
-        await command("export", way)
+        await command("export", way, "--move")
     monkeypatch.setenv("TENURE_STORE", postgres_url)
     assert (await reported("import", way))["sessions"] == 2
     await command("verify")
@@ -124,6 +124,39 @@ async def test_a_copy_asks_before_an_effect_that_its_original_may_have_run(
         [confirmation] = await questions(session, 1)
         assert confirmation.kind == "confirmation"
     assert world.lines() == ["once"]
+
+
+@pytest.mark.parametrize("move", [False, True])
+async def test_only_one_side_of_an_export_at_rest_runs_an_effect_unasked(
+    store, move, world, monkeypatch
+):
+    async with tenure.open(clerk) as runtime:
+        await runtime.session("s").send("ask once", input_id="m")
+        approval = await question(runtime.session("s"))
+        assert "CONFLICT" in await command("export", "copy", "--move", status=1)
+    tally = await reported("export", "copy", *["--move"] * move)
+    assert (tally["moved"], tally["in_doubt"]) == (move, not move)
+    await command("verify")
+
+    async def approve(home, *, is_asked):
+        async with tenure.open(clerk, home=home) as runtime:
+            session = runtime.session("s")
+            await session.approve(approval.id)
+            if is_asked:
+                assert (await question(session)).kind == "confirmation"
+            else:
+                await output(session, "m")
+
+    await approve(".tenure", is_asked=move)
+    monkeypatch.delenv("TENURE_STORE", raising=False)
+    await command("import", "copy", "--home", "new")
+    await approve("new", is_asked=not move)
+    assert world.lines() == ["once"]
+
+
+async def test_a_home_is_not_imported_into_itself():
+    await exported()
+    assert "into itself" in await command("import", ".tenure", status=1)
 
 
 async def test_a_named_session_takes_its_sub_agents_along_and_no_others():
