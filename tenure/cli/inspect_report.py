@@ -14,7 +14,7 @@ from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, 
 from tenure.cli.holdups import holdup, release_command
 from tenure.kernel import events as e
 from tenure.kernel.answers import Pending, Snapshot
-from tenure.kernel.errors import PermissionDenied
+from tenure.kernel.errors import DependencyUnavailable, InternalError, PermissionDenied
 from tenure.kernel.events import Event
 
 EVENTS_SHOWN = 60
@@ -29,6 +29,8 @@ class Report:
     """The session that waits for a person, which may be a sub-agent's."""
     stack: list[str]
     events: list[Event]
+    unreadable: str | None
+    """Why the events stop short, if one of them cannot be read."""
 
     @property
     def pending(self) -> list[Pending]:
@@ -36,7 +38,7 @@ class Report:
         return [*self.snapshot.pending, *below]
 
     def as_json(self) -> dict[str, Any]:
-        more = {"pending": self.pending, "stack": self.stack}
+        more = {"pending": self.pending, "stack": self.stack, "unreadable": self.unreadable}
         return asdict(self.snapshot) | more | {"events": list(map(envelope, self.events))}
 
     def lines(self, flags: str | None) -> Iterator[Text]:
@@ -57,6 +59,9 @@ class Report:
                 f"Timeline{f' (after {earlier} earlier events)' if earlier else ''}"
             )
             yield from self.timeline()
+        if self.unreadable:
+            yield Text()
+            yield Text(one_line(f"The timeline is incomplete. {self.unreadable}"), "red")
 
     def timeline(self) -> Iterator[Text]:
         for event in filter(_is_news, self.events):
@@ -92,17 +97,20 @@ class Report:
 async def gather(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) -> Report:
     session = runtime.session(session_id)
     snapshot = await session.snapshot()
-    events = []
-    async with aclosing(session.events(max(0, snapshot.last_seq - last))) as log:
-        async for event in log:
-            if event.seq > snapshot.last_seq:
-                break
-            events.append(event)
+    events, unreadable = [], None
+    try:
+        async with aclosing(session.events(max(0, snapshot.last_seq - last))) as log:
+            async for event in log:
+                if event.seq > snapshot.last_seq:
+                    break
+                events.append(event)
+    except (DependencyUnavailable, InternalError) as error:  # A lost blob, or a damaged event.
+        unreadable = str(error)
     held, stack = None, list[str]()
     with suppress(PermissionDenied):  # A token may not reach sub-agents, or the stack.
         held = await holdup(runtime, snapshot)
         stack = await session.stack()
-    return Report(snapshot, held, stack, events)
+    return Report(snapshot, held, stack, events, unreadable)
 
 
 def envelope(event: Event) -> dict[str, Any]:

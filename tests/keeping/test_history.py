@@ -118,6 +118,8 @@ async def test_a_blob_that_cannot_be_read_pauses_the_turn_and_frees_its_slot(har
             await session.send("read", input_id="m")
             await reaches(session, "PAUSED")
             assert "blob" in (await session.snapshot()).waiting_for
+            shown = await command("show", "s")
+            assert "$ tenure resume s" in shown and "The timeline is incomplete." in shown
             await output_of(runtime.session("other"))
         shutil.copytree("saved", ".tenure/blobs", dirs_exist_ok=True)
         await session.resume()
