@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from tenure.kernel.errors import PermissionDenied
@@ -17,16 +17,18 @@ def senders(turn: TurnState | None, *others: str) -> Payload:
     return {"senders": sorted(found)} if found else {}
 
 
-def check_approver(subject: str, askers: Collection[str], approvers: Iterable[list[str]]) -> None:
+def check_approver(subject: str, askers: Collection[str], approvers: Collection[list[str]]) -> None:
     """`approvers` has the patterns of each rule that names any, and every rule must be met."""
-    if subject != LOCAL and subject in askers:
-        raise PermissionDenied(
-            f"{subject} asked for this consent, and so cannot grant it.",
-            "Answer with a token of another name, or as the home's owner.",
-        )
     for patterns in approvers:
         if not any(fnmatchcase(subject, pattern) for pattern in patterns):
             raise PermissionDenied(
                 f"The policy does not name {subject} among the approvers of this consent.",
                 f"Answer as one of: {', '.join(patterns)}.",
             )
+    if subject != LOCAL and subject in askers:
+        raise PermissionDenied(
+            f"{subject} asked for this consent, and so cannot grant it.",
+            "Have another of the policy's approvers answer, or deny it."
+            if approvers
+            else "Answer with a token of another name, or as the home's owner.",
+        )
