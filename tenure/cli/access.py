@@ -15,8 +15,7 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT, Caller
-from tenure.host.connecting import connect
-from tenure.host.endpoint import find_endpoint
+from tenure.host.connecting import connect, is_for_a_host
 from tenure.host.settings import load_settings
 from tenure.host.visiting import visit
 from tenure.kernel.errors import NotFound
@@ -52,12 +51,15 @@ def with_place(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--url", callback=filled, help="A host's address, in place of its home.  [env: TENURE_URL]"
     )
-    @click.option("--token", envvar="TENURE_TOKEN", help="For --url.  [env: TENURE_TOKEN]")
+    @click.option("--token", callback=filled, help="Whom to act as.  [env: TENURE_TOKEN]")
     @wraps(command)
-    def callback(home: Path | None, url: str | None, **options: Any) -> None:
+    def callback(home: Path | None, url: str | None, token: str | None, **options: Any) -> None:
         if home and url:
             raise click.UsageError("Give --home or --url, and not both.")
-        command(home=home, url=url or (None if home else os.environ.get("TENURE_URL")), **options)
+        usual_url = os.environ.get("TENURE_URL")
+        if not (home and usual_url):  # Else the two variables are about another host.
+            url, token = url or usual_url, token or os.environ.get("TENURE_TOKEN")
+        command(home=home, url=url, token=token, **options)
 
     return callback
 
@@ -89,13 +91,16 @@ async def reach(
 ) -> AsyncIterator[Runtime]:
     """The host at `url`, or the one that serves the home, or else the home itself."""
     user = user_name()
-    if url:
+    if is_for_a_host(home, url, token):
         way = connect(
-            url, token=token, tenant=tenant, user=user, reconnect_timeout=_RECONNECT_SECONDS
+            url,
+            home=home,
+            token=token,
+            tenant=tenant,
+            user=user,
+            reconnect_timeout=_RECONNECT_SECONDS,
         )
-    elif find_endpoint((settings := load_settings({"home": home})).home):
-        way = connect(home=home, tenant=tenant, user=user, reconnect_timeout=_RECONNECT_SECONDS)
-    elif settings.home.is_dir() or settings.store:
+    elif (settings := load_settings({"home": home})).home.is_dir() or settings.store:
         way = visit(settings, Caller(tenant or DEFAULT_TENANT, user))
     else:
         raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")

@@ -48,7 +48,7 @@ def console(**options: Any) -> None:
 async def _console(
     home: Path | None, url: str | None, token: str | None, tenant: str | None, **options: Any
 ) -> None:
-    upstream: Upstream = partial(pass_frames, dialer(url, token if url else None, home))
+    upstream: Upstream = partial(pass_frames, dialer(url, token, home))
     async with reach(home, url, token, tenant) as runtime:
         if is_stopped(runtime):
             upstream = _StoppedHome(cast(LocalService, runtime.service), home, upstream).serve

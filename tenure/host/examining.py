@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from tenure.host.connecting import connect
-from tenure.host.endpoint import find_endpoint
+from tenure.host.connecting import connect, is_for_a_host
 from tenure.host.host import Host
 from tenure.host.plan import settings_of
 from tenure.host.settings import Settings, load_settings
@@ -21,12 +20,9 @@ async def examine(
     home: Path | None, url: str | None, token: str | None, user: str, *, smoke: bool, bundle: bool
 ) -> tuple[Payload, Payload]:
     """The diagnostics, with `running` and any `smoke` results, and the bundle if it is wanted."""
-    if url:
-        way = connect(url, token=token, user=user, reconnect_timeout=_RECONNECT_SECONDS)
-    elif find_endpoint((settings := load_settings({"home": home})).home):
-        way = connect(home=home, user=user, reconnect_timeout=_RECONNECT_SECONDS)
-    else:
-        return await _own_host(settings, smoke, bundle)
+    if not is_for_a_host(home, url, token):
+        return await _own_host(load_settings({"home": home}), smoke, bundle)
+    way = connect(url, home=home, token=token, user=user, reconnect_timeout=_RECONNECT_SECONDS)
     async with way as runtime:
         service = runtime.service
         assert isinstance(service, RemoteService)

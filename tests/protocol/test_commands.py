@@ -65,6 +65,26 @@ async def test_a_token_works_by_url_from_its_making_until_it_is_revoked(served):
     assert "UNAUTHENTICATED" in await run("send", "s", "hi", env=remote, status=1)
 
 
+async def test_a_command_with_a_token_never_acts_as_the_owner(served, tmp_path):
+    home = f"--home={served.home}"
+    token = (await run("token", "create", "--name=clerk", home)).strip()
+    await run("send", "s", "hi", "--wait", "--token", token, home)
+    assert (await log(served.runtime.session("s")))[0].actor == "clerk"
+    for words in (["delete", "s"], ["doctor"]):
+        assert "PERMISSION_DENIED" in await run(*words, home, env={"TENURE_TOKEN": token}, status=1)
+    assert "empty" in await run("delete", "s", "--token=", home, status=2)
+    assert "Only a host" in await run("pending", "--token", token, "--home", tmp_path, status=1)
+    elsewhere = {"TENURE_URL": "http://127.0.0.1:1", "TENURE_TOKEN": "of another host"}
+    assert "IDLE" in await run("sessions", home, env=elsewhere)
+
+
+async def test_deleting_a_tenant_asks_about_it_by_name(served):
+    await output_of(served.runtime.session("s"), "hi")
+    delete = "delete-tenant", f"--home={served.home}", "default"
+    assert "tenant 'default' for good?" in await run(*delete, input="n\n", status=1)
+    assert "1 session" in await run(*delete, input="y\n")
+
+
 async def test_a_token_for_one_session_is_an_end_users_and_says_what_it_is_made_with(served):
     create = "token", "create", f"--home={served.home}", "--session=s"
     making = "--agent=ask", '--metadata={"user": "a, b"}', "--budget=usd=2"
