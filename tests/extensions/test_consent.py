@@ -96,7 +96,7 @@ async def test_only_one_whom_every_rule_names_may_grant_it(signed_in, home):
     await shop.session("s").send("pay", input_id="m")
     (asked,) = await eventually(shop.pending)
 
-    for who in "owner", "clerk", "boss of acme":
+    for who in "owner", "shop", "clerk", "boss of acme":
         with pytest.raises(tenure.PermissionDenied, match="Answer as one of: token:boss"):
             await approve(await signed_in(who), asked)
     await approve(await signed_in("boss"), asked)
