@@ -11,6 +11,7 @@ from hashlib import sha256
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+from tenure.api.end_users import for_end_user
 from tenure.bridge import in_worker
 from tenure.kernel.errors import CannotStart, InvalidArgument, Unauthenticated
 from tenure.ports.store import Store, StoreDown
@@ -105,10 +106,10 @@ class Tokens:
             self._remembered[digest] = now, grant
         try:
             body = await in_worker(self._readers, partial(self._store.token, digest))
-        except StoreDown:
+        except StoreDown as error:
             if grant:
                 return grant
-            raise
+            raise for_end_user(error) from None  # The caller may be anyone.
         if body is None:
             self._remembered.pop(digest, None)
             return None

@@ -323,6 +323,10 @@ async def test_a_fault_of_the_host_is_told_without_its_cause(served, monkeypatch
     answer = await user.ask("session.snapshot", **S)
     assert code_of(answer) == "DEPENDENCY_UNAVAILABLE" and SECRET not in json.dumps(answer)
 
+    monkeypatch.setattr(served.host.system.ports.store, "token", down)
+    unseen = await served.http("any").get("/api/v1/sessions/victim/events")
+    assert unseen.status_code == 503 and SECRET not in unseen.text
+
 
 @pytest.mark.parametrize(
     "grant",
