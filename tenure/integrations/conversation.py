@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from pydantic_core import to_json
 
+from tenure import logs
 from tenure.integrations import outages
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, content_of
@@ -119,8 +120,8 @@ class Conversation:
         self._tracker.track({name: data}, is_given=True)
 
         async def go_on() -> None:
-            if self._tracker.given:
-                self._tracker.given.go_on_from(self._left_by_stops)
+            if self._tracker.given and not self._tracker.given.go_on_from(self._left_by_stops):
+                logs.warning("changes.not_carried_over", session=self.turn.session_id)
 
         if self._left_by_stops:
             await self.call("changes of the stopped turn", go_on, key=[name])
@@ -321,14 +322,18 @@ class Conversation:
         slot = digest([self._prefix, name, key])
 
         async def running(*_: Json) -> Json:
-            with self.nested(slot[:8]):
-                result = await self._tracker.run(tracked, run)
+            try:
+                with self.nested(slot[:8]):
+                    result = await self._tracker.run(tracked, run)
+            except Exception as error:
+                self._keeper.carry_in(error, tracked)
+                raise
             is_alone = not tracked.is_concurrent
             return self._keeper.carrying(result, is_nested=self.is_nested, is_alone=is_alone)
 
         wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
         tracked = _TrackedCall(name, slot)
-        async with nullcontext() if self.is_nested else self._keeper.around(tracked):
+        async with nullcontext() if self.is_nested else self._keeper.around():
             with self._tracker.around(tracked):
                 if is_effect:
                     making = effects.effect(self.turn._attempt, wanted._replace(resumable=True))

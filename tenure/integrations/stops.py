@@ -1,13 +1,12 @@
 """Keeps what tools changed through a turn that is stopped, and `turn.state` if it fails too.
 
 Such a turn saves no state, but the model will hear that its tools ran. So after each tool that
-changed the state, a step records the patch from the saved state, and the next turn applies it. No
-step can start after a Stop, so a tool that ends then carries the patch in its own result. So does a
-sub-agent's tool, whose writes the agent sees only when the enclosing call ends, and a tool that
-runs alone, since a Stop may come between its end and that step.
+changed the state, the patch from the saved state is recorded, and the next turn applies it. The
+tool's own record carries it, since no step can start after a Stop. A step follows if the agent
+then sees another state than the tool did.
 
-Changes to `deps` or the run context are in each call's result already. For a call that failed, a
-step repeats them.
+Changes to `deps` or the run context are in each call's result already. The record of a call that
+failed carries them too.
 """
 
 from __future__ import annotations
@@ -24,6 +23,7 @@ from tenure.kernel.answers import Outcome, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.patch import diff, patched
+from tenure.turn import tries
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 
@@ -42,12 +42,11 @@ class StateKeeper:
             turn.state = _users_own(patched(self._attempt.spec.data, self._patch))
 
     @asynccontextmanager
-    async def around(self, call: _TrackedCall) -> AsyncIterator[None]:
+    async def around(self) -> AsyncIterator[None]:
         """Goes around a tool's recorded call."""
         try:
             yield
         except Exception:
-            await self._keep_changes_of(call)
             await self._keep()
             raise
         await self._keep()
@@ -66,18 +65,18 @@ class StateKeeper:
             self._patch = patch
             await self._turn.step(_NAME, so_far)
 
-    async def _keep_changes_of(self, call: _TrackedCall) -> None:
-        async def changes() -> Json:
-            return {CHANGES: call.record, "result": None}
-
-        if call.record and "given" in call.record:
-            await self._turn.step("changes of a failed call", changes, key=[call.key])
+    def carry_in(self, error: Exception, call: _TrackedCall) -> None:
+        """Call it inside a tool's call, on what its function raised."""
+        if self._attempt.state:
+            record = copy_of(self._turn.state.get(call.key))
+            changes = {CHANGES: record, "result": None} if record and "given" in record else None
+            vars(error)[tries.VALUE] = self.carrying(changes, is_nested=False, is_alone=False)
 
     def carrying(self, result: Json, *, is_nested: bool, is_alone: bool) -> Json:
         """Call it inside a tool's call, on what is to be recorded."""
-        is_due = is_nested or self._attempt.cancelling or self._carried is not None
-        if not ((is_due or is_alone) and self._attempt.state):
+        if not self._attempt.state:
             return result
+        is_due = is_nested or not is_alone or self._attempt.cancelling or self._carried is not None
         patch = self._as_calls_see_it()
         if patch == (self._patch if self._carried is None else self._carried):
             return result
@@ -110,7 +109,7 @@ def left_by_stops(unsaved: list[PastTurn]) -> list[Payload]:
     """
     turns = (turn for turn in reversed(unsaved) if not turn.retried)
     for turn in takewhile(lambda turn: turn.outcome != Outcome.FAILED, turns):
-        values = (_without_state(call.value) for call in turn.calls if call.status == "done")
+        values = (_without_state(call.value) for call in turn.calls)
         records = [value[CHANGES] for value in values if has_changes(value)]
         if records := [record for record in records if "given" in record]:
             return records
@@ -137,7 +136,7 @@ def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
 def _latest_patch(turn: PastTurn) -> Json:
     done = [call for call in turn.calls if call.status == "done"]
     kept = [call.value for call in done if (call.kind, call.name, call.key) == (STEP, _NAME, None)]
-    carried = [call.value[_CARRIED] for call in done if _carries(call.value)]
+    carried = [call.value[_CARRIED] for call in turn.calls if _carries(call.value)]
     return max([*kept, *carried], key=itemgetter("order"), default={"patch": None})["patch"]
 
 

@@ -8,6 +8,9 @@ from tenure.turn.causes import causes_of
 from tenure.turn.frames import Frame
 from tenure.values import exceptions
 
+VALUE = "__recorded_value__"
+"""The attribute of an exception that is recorded as its failed call's value, for later turns."""
+
 
 def prepare(call: OpenCall, *, retrying: bool = False) -> Frame:
     """A frame for the call's next run. What earlier runs recorded inside it is replayed."""
@@ -54,4 +57,5 @@ def finish(frame: Frame) -> Payload:
 def failure(frame: Frame, error: BaseException) -> Payload:
     causes = causes_of(error, frame.attempt.timers.fired_in)
     inside = [id for id in causes if id in frame.attempt.record.children.get(frame.id, ())]
-    return {"error": exceptions.record(error)} | ({"causes": inside} if inside else {})
+    outcome = {"error": exceptions.record(error)} | ({"causes": inside} if inside else {})
+    return outcome | {"value": value} if (value := vars(error).pop(VALUE, None)) else outcome

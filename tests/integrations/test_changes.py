@@ -6,6 +6,8 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from functools import reduce
 from types import ModuleType
 
 import httpx
@@ -14,7 +16,8 @@ from pydantic import BaseModel, SecretStr
 
 import tenure
 from tenure.integrations import current_turn
-from tenure.integrations.changes import encoding
+from tenure.integrations.changes import encoding, shapes
+from tenure.integrations.changes.watch import _Watch
 from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
@@ -228,6 +231,47 @@ async def test_a_change_that_cannot_be_recorded_fails_its_call(change, named):
         assert named in (await outcome_of(runtime.session())).error
 
 
+async def test_a_change_too_deep_to_record_fails_its_call():
+    def make(turn):
+        return Deps(other=reduce(lambda inner, _: [inner], range(40), {"total": 0}))
+
+    async def read(deps):
+        deps.total += 1
+
+    async def write(deps):
+        reduce(lambda outer, _: outer[0], range(40), deps.other)["total"] = 500
+
+    async def run(deps):
+        await use(read, deps)
+        await use(write, deps)
+
+    async with throwaway(durable(run, make)) as runtime:
+        error = (await outcome_of(runtime.session())).error
+    assert "'write' has run" in error and "more than 32 levels deep" in error
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda deps: setattr(deps, "total", 1),
+        lambda deps: deps.log.reverse(),
+        lambda deps: deps.log.pop(),
+        lambda deps: deps.notes.update(b=deps.notes.pop("a")),
+        lambda deps: deps.notes["a"].append(deps.log.pop()),
+        lambda deps: deps.seen.symmetric_difference_update({1, 2}),
+        lambda deps: setattr(deps.page, "__dict__", {"items": [1]}),
+        lambda deps: object.__setattr__(deps.login, "user", "bob"),
+        lambda deps: deps.other.append(1),
+    ],
+)
+def test_a_watch_notices_each_kind_of_change(change):
+    deps = Deps(log=[1, 2], notes={"a": []}, seen={1}, other=array.array("b"))
+    watch = _Watch(shapes.snapshot({"deps": deps}))
+    assert watch.is_unchanged()
+    change(deps)
+    assert not watch.is_unchanged()
+
+
 @pytest.mark.parametrize("stop", ["after the tool", "during the tool", "sub-agent", "beside one"])
 async def test_what_a_tool_wrote_to_the_state_outlasts_a_stop(stop):
     running, refunded, stopped = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -376,6 +420,54 @@ async def test_a_stop_just_as_a_tool_ends_keeps_what_it_wrote_to_the_state():
             assert await output_of(session, "well?") == 500
 
 
+async def test_a_stop_just_as_concurrent_tools_end_keeps_what_they_wrote_to_the_state():
+    async def note(deps, name, both):
+        await both.wait()
+        deps.other[name] = 500
+
+    async def run(deps):
+        if current_turn().text == "go":
+            both = asyncio.Barrier(2)
+            await asyncio.gather(*(use(note, deps, name, both, id=name) for name in "ab"))
+        return dict(deps.other)
+
+    with replaying_after_every_call(stop=lambda: True):
+        async with throwaway(durable(run, lambda turn: Deps(other=turn.state))) as runtime:
+            session = runtime.session()
+            assert (await see_through(session, "go", World())).outcome == "cancelled"
+            assert await output_of(session, "well?") == {"a": 500, "b": 500}
+
+
+@pytest.mark.parametrize("stop", ["before it fails", "as it fails"])
+async def test_a_stop_keeps_what_a_failing_tool_changed(stop):
+    running, stopped = asyncio.Event(), asyncio.Event()
+
+    async def refund(deps):
+        if stop == "before it fails":
+            running.set()
+            await stopped.wait()
+        deps.total += 500
+        deps.other["refunded"] = 500
+        raise ValueError("No mail was sent.")
+
+    async def run(deps):
+        try:
+            if current_turn().text == "go":
+                await use(refund, deps)
+        finally:
+            stopped.set()
+        return [deps.total, dict(deps.other)]
+
+    is_first = iter([stop == "as it fails"])
+    with replaying_after_every_call(stop=lambda: next(is_first, False)):
+        async with throwaway(durable(run, lambda turn: Deps(other=turn.state))) as runtime:
+            await (session := runtime.session()).send("go", input_id="m")
+            await (running.wait() if stop == "before it fails" else question(session))
+            await session.interrupt()
+            assert (await session.result("m")).outcome == "cancelled"
+            assert await output_of(session, "well?") == [500, {"refunded": 500}]
+
+
 async def after_stops(make, *tools, texts=("go",), **settings):
     """What the turn after them is given, if each turn uses the tools and is then stopped."""
 
@@ -436,6 +528,14 @@ async def test_what_is_loaded_anew_after_a_stop_is_taken_as_it_is():
     assert first == [14, ["refunded"], None]
 
 
-async def test_data_about_something_else_gets_no_changes_from_a_stopped_turn():
+async def test_data_about_something_else_gets_no_changes_from_a_stopped_turn(caplog):
     first, _ = await after_stops(lambda turn: Deps(other=turn.text), refund)
     assert first == [0, [], "well?"]
+    assert "changes.not_carried_over" in caplog.text
+
+
+async def test_another_time_does_not_make_the_data_about_something_else():
+    def make(turn):
+        return Deps(cart=datetime(2030, 1, 1) + timedelta(minutes=turn.number))
+
+    assert (await after_stops(make, refund))[0] == [500, ["refunded"], None]

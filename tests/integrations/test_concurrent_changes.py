@@ -1,14 +1,19 @@
 """Each change that concurrent tools make is recorded once, and with its own session."""
 
 import asyncio
+import gc
 import threading
+import weakref
+from collections import deque
 from decimal import Decimal
 
 import pytest
 
 from tenure.integrations import current_turn
+from tenure.integrations.changes import tracker
+from tenure.integrations.changes.shapes import snapshot
 from tenure.testing import throwaway
-from tests.integrations.deps import Deps, same_alone, wait_for_a_person
+from tests.integrations.deps import Cart, Deps, same_alone, wait_for_a_person
 from tests.integrations.differential import World, see_through
 from tests.integrations.plain import durable, use
 from tests.support.sessions import log, output_of, question
@@ -305,3 +310,50 @@ async def test_what_two_sessions_threads_change_at_once_is_in_neither_s_log(capl
         await asyncio.gather(*map(output_of, sessions))
         assert "card of" not in repr([await log(session) for session in sessions])
     assert "changes.not_recorded" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "recent, note",
+    [
+        (lambda: deque(maxlen=2), lambda cache, card: cache["recent"].append(card)),
+        (list, lambda cache, card: cache["recent"].insert(0, card)),
+        (list, lambda cache, card: cache.update(recent=[*cache["recent"][-1:], card])),
+    ],
+)
+async def test_sessions_that_never_run_at_once_keep_out_of_each_other_s_logs(recent, note):
+    async def look(deps):
+        note(deps.other, f"card of {current_turn().session_id}")
+
+    cache = {"recent": recent()}
+    async with throwaway(durable(lambda d: use(look, d), lambda t: Deps(other=cache))) as runtime:
+        for who in ("ann", "bob", "cy", "di"):
+            await output_of(session := runtime.session(who))
+            events = repr(await log(session))
+            assert events.count("card of") == events.count(f"card of {who}")
+
+
+async def test_the_data_of_a_turn_that_has_ended_is_not_kept_for_ever():
+    async def fill(deps):
+        deps.cart.items.append("pen")
+        carts.append(weakref.ref(deps.cart))
+
+    carts = []
+    async with throwaway(durable(lambda d: use(fill, d), lambda t: Deps(cart=Cart()))) as runtime:
+        await output_of(runtime.session("ann"))
+        await runtime.restart()
+        gc.collect()
+        await output_of(runtime.session("bob"))
+    assert carts[0]() is None
+
+
+async def test_shared_data_that_stays_as_it_is_costs_no_snapshot_at_each_await(monkeypatch):
+    async def fetch(deps):
+        await both.wait()
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+    taken, both, prices = [], asyncio.Barrier(2), {"pen": [1]}
+    monkeypatch.setattr(tracker, "snapshot", lambda roots: taken.append(1) or snapshot(roots))
+    async with throwaway(durable(lambda d: use(fetch, d), lambda t: Deps(other=prices))) as runtime:
+        await asyncio.gather(*(output_of(runtime.session(who)) for who in ("ann", "bob")))
+    assert len(taken) < 10

@@ -1,6 +1,7 @@
 """Records what a tool changes in the data that it is given, so that a replay can change it too.
 
 shapes      which values are data, and a snapshot of them
+watch       whether data is still as a snapshot has it
 clients     what marks a client or a credential
 encoding    data as JSON that keeps its types
 edits       the difference between two snapshots, and how a replay applies it

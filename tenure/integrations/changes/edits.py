@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property, reduce
@@ -20,7 +20,7 @@ from typing import Any
 
 from tenure.integrations.changes import sharing
 from tenure.integrations.changes.encoding import NotData, decode, describe, encode, encode_key
-from tenure.integrations.changes.shapes import Kind, Shape, shapes_in, snapshot
+from tenure.integrations.changes.shapes import Kind, Shape, kind_of, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 
 Keys = tuple[Any, ...]
@@ -37,12 +37,15 @@ class Difference:
         self._old, self._new, self._shared, self._with_shared = old, new, shared, with_shared
         self._in_shared = False
         self._compared: set[int] = set()
+        self._rebuilding: list[Payload] = []
+        """The edits that replace a shared list with one that has some of its items."""
         self.edits: list[tuple[Payload, object]] = []
         """Each with the container that it changed."""
         self.problems: list[str] = []
         self.left_out = ""
         """The name of a shared container whose changes are not among them."""
-        self._compare(old, new, ())
+        if old is not new:
+            self._compare(old, new, ())
 
     def _compare(self, old: Shape, new: Shape, path: Keys) -> None:
         """Two snapshots of one container."""
@@ -54,7 +57,8 @@ class Difference:
         found, self._in_shared = self.edits[edits:], False
         # An edit that moves the items of a list holds them, and they may be other sessions'.
         moved = {id(v) for e, v in found if e["verb"] != "insert" and isinstance(v, Sequence)}
-        own = [(e, v) for e, v in found if self._with_shared and id(v) not in moved]
+        moved |= {id(edit) for edit in self._rebuilding}
+        own = [(e, v) for e, v in found if self._with_shared and not {id(e), id(v)} & moved]
         self.edits[edits:] = [(edit | {"shared": True}, container) for edit, container in own]
         if not self._with_shared:
             del self.problems[problems:]
@@ -101,6 +105,8 @@ class Difference:
             edit["old"] = encode_key(old)
         elif now and _grows(old, now.value):
             edit["grows"] = True
+        if now and self._in_shared and _has_items_of(old, now):
+            self._rebuilding.append(edit)
         return self.edits.append((edit, container.value))
 
     def _refuse(self, path: Keys, what: str) -> None:
@@ -274,6 +280,12 @@ def _grows(old: Any, new: Any) -> bool:
     if not (is_joinable and len(new) > len(old)):
         return False
     return new.startswith(old) if isinstance(new, str | bytes) else all(map(is_, old, new))
+
+
+def _has_items_of(old: object, new: Shape) -> bool:
+    if not (new.kind is kind_of(old) is Kind.SEQUENCE and isinstance(old, Iterable)):
+        return False
+    return not set(map(id, old)).isdisjoint(id(item.value) for item in new.items.values())
 
 
 def _number(data: Json) -> Any:

@@ -14,7 +14,16 @@ from typing import Any
 from weakref import WeakValueDictionary
 from zoneinfo import ZoneInfo
 
-from tenure.integrations.changes.shapes import SCALARS, Kind, Shape, kind_of_class, snapshot
+from tenure.integrations.changes.shapes import (
+    CONTAINERS,
+    DEPTH_MAX,
+    SCALARS,
+    Kind,
+    Shape,
+    kind_of,
+    kind_of_class,
+    snapshot,
+)
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 
@@ -62,6 +71,8 @@ def encode(
 
 def describe(shape: Shape) -> str:
     name = type(shape.value).__name__
+    if shape.kind is Kind.FOREIGN and kind_of(shape.value) in CONTAINERS:
+        return f"{name} that is inside itself, or more than {DEPTH_MAX} levels deep"
     return f"{name} that may be a client's secret" if shape.kind is Kind.UNSURE else name
 
 

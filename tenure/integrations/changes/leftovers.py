@@ -2,7 +2,8 @@
 
 They count only where the next turn is given what the stopped one was. A field that is different
 has been loaded anew, or has outlived that turn, so it is taken as it is. If a field that no tool
-changed is different, the data is about something else, and none of the edits count.
+changed is different, the data is about something else, and none of the edits count. A `datetime`
+there says only when the turn began.
 
 So a record has, under `"given"`, the fingerprints of the data as its turn was given it:
 `{"all": those of all fields, combined, "fields": those of the fields that it may have changed}`.
@@ -12,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property, reduce
 from operator import xor
 
@@ -37,17 +39,18 @@ class _Given:
         for field, shape in self._fields.items() if shared else ():
             if any(id(each.value) in shared for _, each in shapes_in(shape)):
                 fields.add(field)
+        fields |= {key for key, shape in self._fields.items() if isinstance(shape.value, datetime)}
         own = {field: self._prints.get(field, 0) for field in sorted(fields)}
         return {"given": {"all": reduce(xor, self._prints.values(), 0), "fields": own}}
 
-    def go_on_from(self, records: list[Payload]) -> None:
-        """Makes the edits of a stopped turn's calls."""
+    def go_on_from(self, records: list[Payload]) -> bool:
+        """Makes the edits of a stopped turn's calls, unless the data is about something else."""
         given = [record["given"] for record in records]
         then = {field: old for each in given for field, old in each["fields"].items()}
         now = {field: self._prints.get(field, 0) for field in then}
         changed = [*then.values(), *now.values()]
         if reduce(xor, [given[0]["all"], *self._prints.values(), *changed]):
-            return
+            return False
         roots = {self._name: self._shape.value}
         replayer, doubts = Replayer(roots), _Doubts()
         replayer.start = snapshot(roots)
@@ -64,6 +67,7 @@ class _Given:
                 doubts.read(record["edits"])
                 apply([edit for edit in record["edits"] if "of" not in edit])
         apply([*doubts.settle_returned()[0], *doubts.unclaimed()])
+        return True
 
     @cached_property
     def _fields(self) -> dict[str, Shape]:

@@ -58,6 +58,9 @@ class Kind(Enum):
     """It may be data or a secret. So it can be neither stored nor left out, if it changes."""
 
 
+CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET, Kind.OBJECT)
+
+
 class _Holder(Enum):
     """What the object around a value is."""
 
@@ -117,15 +120,12 @@ def _shape(
     if kind is Kind.UNSURE:
         checksum = fingerprint(_shape(value, kind_of(value), above, room))
         return Shape(kind, value, _NO_ITEMS, checksum)
-    if kind is Kind.FOREIGN or id(value) in above or len(above) >= DEPTH_MAX:
+    if kind is Kind.FOREIGN or id(value) in above:
         return Shape(Kind.FOREIGN, value, _NO_ITEMS, _checksum(value))
+    if len(above) >= DEPTH_MAX:
+        return Shape(Kind.FOREIGN, value, _NO_ITEMS, _deep_checksum(value, above, room))
     contents, inside = dict(_contents(value, kind)), (*above, id(value))
-    room[0] -= len(contents)
-    if room[0] < 0:
-        raise InvalidArgument(
-            f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
-            "Keep large data in a plain class that has close() and a name that ends in Client.",
-        )
+    _take_room(room, len(contents))
     own = _holder(value, contents, not above) if kind is Kind.OBJECT else _Holder.DATA
     holder = holder if own is _Holder.DATA or holder is _Holder.CLIENT else own
     if holder is _Holder.DATA:
@@ -136,6 +136,30 @@ def _shape(
         for key, item in contents.items()
     }
     return Shape(kind, value, items, 0, own is _Holder.CLIENT)
+
+
+def _take_room(room: list[int], values: int) -> None:
+    room[0] -= values
+    if room[0] < 0:
+        raise InvalidArgument(
+            f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
+            "Keep large data in a plain class that has close() and a name that ends in Client.",
+        )
+
+
+def _deep_checksum(value: Any, above: tuple[int, ...], room: list[int]) -> int:
+    """What lies too deep cannot be recorded, so a change to it must at least be noticed."""
+    checksum, unvisited, visited = 0, [value], set(above)
+    while unvisited:
+        if (kind := kind_of(value := unvisited.pop())) is Kind.LEAF:
+            checksum = crc32(ascii(value).encode(), checksum)
+        elif kind in CONTAINERS and id(value) not in visited:
+            visited.add(id(value))
+            contents = dict(_contents(value, kind))
+            _take_room(room, len(contents))
+            checksum = crc32(ascii([*contents]).encode(), checksum)
+            unvisited += contents.values()
+    return checksum
 
 
 def _holder(value: Any, contents: dict[str, Any], is_root: bool) -> _Holder:
@@ -191,19 +215,24 @@ def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
         return enumerate(list(value))
     if kind is Kind.SET:
         return dict.fromkeys(list(value), True).items()
-    slots, cached = _layout(value.__class__)
+    slots, cached = layout_of(value.__class__)
     found = dict(getattr(value, "__dict__", ()))
     found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return (each for each in found.items() if each[0] not in cached)
 
 
 @lru_cache(maxsize=4096)
-def _layout(cls: type) -> tuple[list[str], set[str]]:
+def layout_of(cls: type) -> tuple[list[str], set[str]]:
     """The names of a class's slots, and of the attributes that only cache something."""
     members = [each for base in cls.__mro__ for each in vars(base).items()]
     slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
     cached = {name for name, member in members if isinstance(member, cached_property)}
     return [name for name in slots if name != "__dict__"], cached | {"__orig_class__"}
+
+
+def checksum_of(shape: Shape) -> int | None:
+    """That of a foreign value as it is now, or None where only a new snapshot can tell."""
+    return _checksum(shape.value) if shape.kind is Kind.FOREIGN else None
 
 
 def _checksum(value: Any) -> int:

@@ -6,26 +6,31 @@ after a restart makes them again, unless the process knows of a later write to t
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
-from tenure.integrations.changes.shapes import Kind, Shape, shapes_in
+from tenure.integrations.changes.shapes import CONTAINERS, Kind, Shape, shapes_in
 from tenure.kernel.events import Payload
 from tenure.kernel.identity import digest
 from tenure.turn.turn import Turn
 
-_WRITES_REMEMBERED = 10_000
+_WRITES_REMEMBERED = _LEFT_REMEMBERED = 10_000
 _ANYWHERE = ""
-_CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET, Kind.OBJECT)
 
 _lock = threading.RLock()  # The collector may close a lost turn, which then leaves, at any point.
 _sharers: WeakSet[_Sharer] = WeakSet()
 """Those of the turns that are in memory."""
 _writes: OrderedDict[tuple[int, str], tuple[int, object]] = OrderedDict()
 """The tick of the latest write to each place. Its container is held, to keep its id taken."""
+_left: OrderedDict[int, tuple[object, str | None]] = OrderedDict()
+"""The containers of turns that changed data and are gone, by id, each with its one session.
+
+A turn that is given one later shares it with that session, although they never ran at once.
+"""
 
 
 class _Sharer:
@@ -49,6 +54,9 @@ class _Sharer:
         given = {id(each.value): each.value for _, each in shapes_in(shape) if _can_change(each)}
         with _lock:
             self._given |= given
+            self.shared |= {
+                id for id in given.keys() & _left.keys() if _left[id][1] != self._session
+            }
             for other in list(_sharers):
                 both = given.keys() & other._given.keys()
                 if both and other._session != self._session:
@@ -59,9 +67,14 @@ class _Sharer:
             _sharers.add(self)
         self._then = None
 
-    def leave(self) -> None:
-        """Its turn has ended or left memory. If a call of it runs on, it stays until that ends."""
+    def leave(self, changed: Shape | None) -> None:
+        """Its turn has ended or left memory. If a call of it runs on, it stays until that ends.
+
+        `changed` is its data, if a call has changed any.
+        """
         self.has_left = True
+        if changed:
+            self._leave_behind(changed)
         if self._running:
             return
         with _lock:
@@ -69,6 +82,18 @@ class _Sharer:
             for peer in list(self.peers):
                 peer.peers.discard(self)
                 peer._stirs += 1
+
+    def _leave_behind(self, data: Shape) -> None:
+        containers: list[object] = []
+        for root in data.items.values():
+            _add_plain(root, containers)
+        with _lock:
+            _forget_unused()
+            for each in reversed(containers):
+                _left[id(each)] = each, None if id(each) in self.shared else self._session
+                _left.move_to_end(id(each))
+            while len(_left) > _LEFT_REMEMBERED:
+                _left.popitem(last=False)
 
     def stir(self) -> None:
         """Tells the peers that this turn's code is running."""
@@ -110,7 +135,27 @@ class _Sharer:
 
 
 def _can_change(shape: Shape) -> bool:
-    return shape.kind in _CONTAINERS and not isinstance(shape.value, tuple | frozenset)
+    return shape.kind in CONTAINERS and not isinstance(shape.value, tuple | frozenset)
+
+
+def _add_plain(shape: Shape, found: list[object]) -> bool:
+    """Adds the containers of nothing but data, innermost first, so that no client is kept open."""
+    inside = [
+        _add_plain(item, found) for item in shape.items.values() if item.kind is not Kind.LEAF
+    ]
+    is_plain = shape.kind in CONTAINERS and not shape.is_client and all(inside)
+    if is_plain and _can_change(shape):
+        found.append(shape.value)
+    return is_plain
+
+
+def _forget_unused() -> None:
+    """A list or a dict can have no weak reference, so its count of references must tell."""
+    alone = (object(), None)
+    unused = sys.getrefcount(alone[0])
+    for id in list(_left):
+        if id in _left and sys.getrefcount(_left[id][0]) <= unused:
+            del _left[id]
 
 
 def is_known(container: object) -> bool:

@@ -20,8 +20,9 @@ from tenure.integrations.changes import sharing
 from tenure.integrations.changes.doubts import _Doubts, miscount, summary
 from tenure.integrations.changes.edits import Difference, Replayer
 from tenure.integrations.changes.leftovers import _Given
-from tenure.integrations.changes.shapes import snapshot
+from tenure.integrations.changes.shapes import Shape, snapshot
 from tenure.integrations.changes.stepping import _Stepped
+from tenure.integrations.changes.watch import _Watch
 from tenure.integrations.context import setting
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
@@ -89,6 +90,8 @@ class Tracker:
         self._turn, self._id = turn, uuid4().hex[:12]
         self._roots: dict[str, object] = {}
         self._seen, self._replayer = snapshot(self._roots), Replayer(self._roots)
+        self._watch: _Watch | None = None
+        self._has_changed = False
         self.given: _Given | None = None
         self._open: list[_TrackedCall] = []
         self._running: list[_TrackedCall] = []
@@ -105,7 +108,7 @@ class Tracker:
             if root is not None and self._roots.get(name) is not root:
                 self._roots[name] = root
                 shape = snapshot({name: root}).items[name]
-                self._seen.items[name] = shape
+                self._seen.items[name], self._watch = shape, None
                 self._replayer.start.items[name] = shape
                 self._sharer.add(shape)
                 if is_given:
@@ -117,9 +120,12 @@ class Tracker:
         try:
             yield
         finally:
-            self._sharer.leave()
+            self._leave()
         for token in self._tokens:
             _changed.pop(token, None)
+
+    def _leave(self) -> None:
+        self._sharer.leave(self._seen if self._has_changed else None)
 
     @contextmanager
     def around(self, call: _TrackedCall) -> Iterator[None]:
@@ -157,7 +163,7 @@ class Tracker:
         finally:
             self._running.remove(call)
             if self._sharer.has_left:
-                self._sharer.leave()
+                self._leave()
         if call.problems or miscounted:
             self._fail(call, record)
             raise _refusal(call) if call.problems else miscount(miscounted[0])
@@ -217,8 +223,13 @@ class Tracker:
             self._doubt(self._collect(self._anyone, unsure=not busy), busy)
 
     def _look(self) -> None:
-        self._seen = snapshot(self._roots)
+        self._seen = self._snapshot()
         self._sharer.had_it_alone(False)
+
+    def _snapshot(self) -> Shape:
+        if self._watch is None or self._watch.snapshot is not self._seen:
+            self._watch = _Watch(self._seen)
+        return self._seen if self._watch.is_unchanged() else snapshot(self._roots)
 
     def _collect(
         self,
@@ -244,9 +255,10 @@ class Tracker:
 
     def _difference(self, in_step: bool) -> Difference:
         """Since the last look, less what another session may have done."""
-        old, self._seen = self._seen, snapshot(self._roots)
+        old, self._seen = self._seen, self._snapshot()
         is_own = self._sharer.had_it_alone(in_step)
         found = Difference(old, self._seen, self._sharer.shared, with_shared=is_own)
+        self._has_changed |= bool(found.edits or found.left_out)
         may_be_own = is_own or in_step or any(call.in_background for call in self._running)
         if found.left_out and may_be_own:
             logs.warning("changes.not_recorded", session=self._turn.session_id, at=found.left_out)
@@ -305,7 +317,7 @@ class Tracker:
 
     def _replay(self, edits: list[Payload], changed: list[object]) -> list[object]:
         self._catch_up()
-        reached = self._replayer.apply(edits, changed)
+        reached, self._has_changed = self._replayer.apply(edits, changed), True
         self._look()
         return reached
 
