@@ -79,7 +79,7 @@ async def test_a_lock_on_a_hosts_own_rows_stops_and_moves_no_session(postgres_ur
         return turn.text
 
     expiry = "SELECT min(expires_at) FROM tenure.members_v2"
-    settings = {"store": postgres_url, "lease_ttl": 6}
+    settings = {"store": postgres_url, "lease_ttl": 12}
     async with (
         tenure.open(agent, home="a", **settings) as one,
         tenure.open(agent, home="b", **settings) as two,

@@ -85,6 +85,8 @@ def test_the_first_host_back_after_a_failover_waits_for_the_others(stores, own_p
     a = stores(own_postgres.url)
     a.leases.renew("a", 0, b"")  # As if the failover took longer than a lease lasts.
     own(a, "a")
+    # Unlike a server that restarts, a standby has been up for long when it takes over.
+    until(lambda: standby.sql("SELECT 1 WHERE now() > pg_postmaster_start_time() + '5 s'"))
     own_postgres.stop()
     standby.promote()
     b = stores(standby.url)
