@@ -10,7 +10,7 @@ import inspect
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -41,9 +41,12 @@ def is_async(fn: Callable[..., object]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-def enter_thread() -> None:
-    """Marks the current context as that of a sync function which has a thread of the turn's."""
-    _depth.set(_depth.get() + 1)
+def enter_thread(asker: Context | None = None) -> None:
+    """Marks the current context as that of a sync function which has a thread of the turn's.
+
+    `asker` is the context that asked for the thread, unless this one is a fresh copy of that.
+    """
+    _depth.set((_depth.get() if asker is None else asker.get(_depth, 0)) + 1)
 
 
 async def invoke(

@@ -11,7 +11,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
@@ -106,7 +106,8 @@ class _Share(Executor):
         self._frame, self._runner, self._chosen = frame, frame.attempt.runner, chosen
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        job, work = _Job(self._frame, self._chosen is not None), partial(fn, *args, **kwargs)
+        job = _Job(self._frame, self._chosen is not None)
+        work = partial(_run_nested, copy_context(), partial(fn, *args, **kwargs))
         if job.try_reserve():
             self._start(job, work)
         else:
@@ -146,3 +147,13 @@ class _Share(Executor):
             return self._chosen.submit(run).add_done_callback(relay)
         except RuntimeError as error:  # It has been shut down.
             return done(None, error)
+
+
+def _run_nested(asker: Context, work: partial[object]) -> object:
+    """Marks the context that `work` runs in. `asyncio.to_thread` and its like bring their own."""
+    if isinstance(context := getattr(work.func, "__self__", None), Context):
+        context.run(enter_thread, asker)
+        return work()
+    context = copy_context()
+    context.run(enter_thread, asker)
+    return context.run(work)

@@ -99,6 +99,23 @@ async def test_errors_and_context_are_as_outside_a_turn(home, offload, few_threa
         assert await output_of(runtime.session("s")) == await observe()
 
 
+@every_way
+@on_each_loop
+async def test_threads_that_fill_a_share_can_wait_for_further_threads(home, offload, few_threads):
+    async def agent(turn):
+        loop, both = asyncio.get_running_loop(), threading.Barrier(2)
+        step = functools.partial(turn.step, "inner", str)
+
+        def outer(number):
+            both.wait(DEADLINE)
+            return asyncio.run_coroutine_threadsafe(step(number), loop).result(DEADLINE)
+
+        return await asyncio.gather(*(offload(outer, n) for n in range(2)))
+
+    async with tenure.open(agent, home=home) as runtime:
+        assert await output_of(runtime.session("s")) == ["0", "1"]
+
+
 @on_each_loop
 async def test_a_thread_of_anyio_reaches_the_loop_and_sees_its_cancel(home, few_threads):
     async def agent(turn):
