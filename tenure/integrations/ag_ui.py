@@ -56,6 +56,11 @@ async def respond(
     The session's id is `user:threadId`. `options` go to `Runtime.session`. The caller is an end
     user, who gets only the questions that are put to the user, unless `staff`.
     """
+    if not (isinstance(user, str) and user.strip()):
+        raise InvalidArgument(
+            f"user cannot be {user!r:.80}.",
+            "Pass the caller's own id as text. Callers with the same id share their threads.",
+        )
     if not isinstance(staff, bool):
         raise InvalidArgument(f"staff cannot be {staff!r:.80}.", "Pass True or False.")
     # A form on another site can post with the user's cookies, but not with this type.
@@ -104,16 +109,14 @@ class _Run:
         if not self._staff:
             await refuse_sub_agent(self._runtime.service, self._session.id)
         chat = await Chat.of(self._session)
-        is_behind = any(v.said and id not in self._messages for id, v in chat.exchanges.items())
         props = self._run.forwarded_props
         if isinstance(props, dict) and props.get("cancel") and chat.unfinished:
             await self._session.interrupt()
         sent = await self._send(chat)
-        if is_behind:
-            stored = {message.id: message for message in _messages_of(chat)}
-            self._messages = stored | self._messages
-            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
-        if not (input_ids := sent or chat.unfinished or self._cut_short(chat)):
+        input_ids = sent or chat.unfinished or self._cut_short(chat)
+        for event in self._catch_up(chat, input_ids):
+            yield event
+        if not input_ids:
             yield self._finished(ui.RunFinishedSuccessOutcome())
         for input_id in input_ids:
             async with aclosing(self._follow(input_id, chat)) as following:
@@ -124,13 +127,34 @@ class _Run:
                     elif news is None:
                         yield None
                     elif ending := await self._ending(news, input_id == input_ids[-1]):
-                        for event in (*self._end_message(), ending):
+                        if sent and chat.unfinished:  # This run did not follow those.
+                            chat = await Chat.of(self._session)
+                        for event in (
+                            *self._end_message(),
+                            *self._catch_up(chat, input_ids),
+                            ending,
+                        ):
                             yield event
                         return
 
-    def _follow(self, input_id: str, chat: Chat) -> Any:
+    def _catch_up(self, chat: Chat, followed: list[str]) -> Iterator[ui.BaseEvent]:
+        """Sends the whole thread if the client lacks a message, or the end of an earlier reply."""
+        stored = {message.id: message for message in _messages_of(chat)}
+        missed = {
+            _reply_id(id): stored[_reply_id(id)]
+            for id, exchange in chat.exchanges.items()
+            if exchange.reply and id not in followed and exchange.reply not in self._shown(id)
+        }
+        if missed or any(v.said and id not in self._messages for id, v in chat.exchanges.items()):
+            self._messages = stored | self._messages | missed
+            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+
+    def _shown(self, input_id: str) -> str:
         reply = self._messages.get(_reply_id(input_id))
-        shown = str(reply.content or "") if reply else ""
+        return str(reply.content or "") if reply else ""
+
+    def _follow(self, input_id: str, chat: Chat) -> Any:
+        shown = self._shown(input_id)
         return follow(
             self._runtime, self._session, input_id, chat.turn_seq, shown=shown, heartbeat=_HEARTBEAT
         )

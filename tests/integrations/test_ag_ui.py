@@ -11,10 +11,13 @@ from pathlib import Path
 import httpx2
 import pytest
 
+import tenure
+from tenure.integrations import ag_ui
 from tests.conftest import ROOT
 from tests.protocol.test_commands import run as command_line
 from tests.support.fixtures import world as world
 from tests.support.servers import program
+from tests.support.waiting import eventually
 
 CLIENT = "@ag-ui/client@1.0.5"
 
@@ -166,6 +169,35 @@ def test_an_uncertain_effect_is_for_staff_and_the_user_only_waits(browser, serve
     assert "WAITING" in post(server, uncertain, {"verdict": "retry"})
     browser.answer(uncertain, {"verdict": "done", "result": "By hand."}, **STAFF)
     assert (browser.run()["messages"][-1], len(world.lines("wires"))) == ("By hand.", 1)
+
+
+def test_a_reply_that_came_after_the_users_next_message_still_reaches_them(browser):
+    assert browser.run("wire")["last"]["code"] == browser.run("hello?")["last"]["code"] == "WAITING"
+    browser.answer(browser.run(**STAFF), {"verdict": "done", "result": "By hand."}, **STAFF)
+    assert browser.run()["messages"] == ["wire", "hello?", "By hand.", "You said: hello?"]
+
+
+async def test_a_reply_that_ends_while_the_next_message_waits_is_made_whole(browser, server, world):
+    async def queue():
+        shown = await command_line("show", "ann:thread", "--json", "--home=home")
+        return json.loads(shown)["queue"]
+
+    browser.start("ramble")
+    assert browser.hear() == {"delta": "Try 1"}
+    server.kill()
+    browser.finish()
+    server.start()
+    httpx2.get(server.url, trust_env=False, timeout=60)  # It holds the home before `show` can.
+    browser.start("next")
+    await eventually(queue)
+    world.open()
+    assert browser.finish()["messages"] == ["ramble", "Try 2 is done.", "next", "You said: next"]
+
+
+@pytest.mark.parametrize("user", ["", " ", None, 7])
+async def test_a_caller_with_no_name_gets_no_thread(user):
+    with pytest.raises(tenure.InvalidArgument, match="user"):
+        await ag_ui.respond(None, None, user=user)
 
 
 def test_a_question_for_staff_neither_reaches_the_user_nor_hides_theirs(browser, server):
