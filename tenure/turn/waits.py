@@ -10,7 +10,7 @@ from typing import Any
 
 from tenure.kernel import commands as c
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.identity import digest
+from tenure.kernel.identity import call_family, digest
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import OpenCall
@@ -61,13 +61,23 @@ async def approval(attempt: Attempt, name: str, preview: object, **terms: Json) 
 async def child(
     attempt: Attempt, name: str, identity: Json, content: Json, returns: Returns
 ) -> Any:
-    with OpenCall(attempt, CHILD, name, identity) as call:
+    with OpenCall(attempt, CHILD, _name_on_record(attempt, name, identity), identity) as call:
         call.about["content"] = content
         await call.claim()
         if call.record is None and attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call)
         await call.settle(call.about)
         return call.read(await call.result(), returns)
+
+
+def _name_on_record(attempt: Attempt, name: str, identity: Json) -> str:
+    """An agent that has been renamed goes by its old name where an earlier attempt called it so."""
+    agents, parent = attempt.runner.agents, attempt.frame().id
+    for each in (name, *(other for other in agents if agents[other] is agents[name])):
+        first = attempt.record.calls.get(f"{call_family(parent, CHILD, each, identity)}.0")
+        if first and first.seq < attempt.spec.attempt:
+            return each
+    return name
 
 
 async def running_effects(attempt: Attempt) -> None:

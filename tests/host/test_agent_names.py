@@ -109,3 +109,27 @@ async def test_a_failed_turn_logs_a_warning_without_the_users_text(caplog):
     [warning] = warnings(caplog, "turn.failed")
     assert warning.items() >= {"session": "s", "turn": 2, "error": "LookupError"}.items()
     assert "diagnosis" not in caplog.text
+
+
+@pytest.mark.parametrize("by_function", [False, True])
+async def test_a_sub_agent_that_was_called_by_its_old_name_is_not_started_again(by_function):
+    paid = []
+
+    async def payer(turn):
+        await turn.effect("pay", paid.append, turn.text)
+
+    def boss(name):
+        async def agent(turn):
+            await turn.child(payer if by_function else name, "500")
+            return bool(await turn.approve("tell"))
+
+        return agent
+
+    async with tenure.open({"boss": boss("old"), "old": payer}) as runtime:
+        await runtime.session("s").send("", input_id="m")
+        asked = await question(runtime.session("s"))
+    agents = {"boss": boss("new"), "new": payer}
+    async with tenure.open(agents, renamed_agents="old=new") as runtime:
+        await runtime.session("s").approve(asked.id)
+        assert await output(runtime.session("s"), "m") is True
+    assert paid == ["500"]
