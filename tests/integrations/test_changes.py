@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from decimal import Decimal
 from functools import reduce
 from types import ModuleType
 
@@ -55,6 +56,19 @@ async def test_changes_of_every_kind_keep_their_types():
 
     [shown] = (await same_alone(run)).outputs
     assert "total=501" in shown and "'b': ['old']" in shown
+
+
+async def test_a_change_to_an_equal_value_is_recorded_too():
+    def touch(deps):
+        deps.notes["a"] = deps.notes.pop("a") + 1
+        deps.notes["d"] = 4
+        deps.total = deps.total.quantize(Decimal("0.01"))
+
+    def make():
+        return Deps(Decimal(5), notes={"a": 1, "b": 2, "c": 3})
+
+    [shown] = (await same_alone(lambda deps: use(touch, deps), make)).outputs
+    assert "{'b': 2, 'c': 3, 'a': 2, 'd': 4}" in shown and "'5.00'" in shown
 
 
 async def test_an_object_in_two_places_stays_one_object():

@@ -6,6 +6,8 @@ import threading
 import weakref
 from collections import deque
 from decimal import Decimal
+from functools import partial
+from itertools import permutations
 
 import pytest
 
@@ -294,6 +296,85 @@ async def test_concurrent_writes_keep_their_order_whichever_tool_ends_first():
 
     [shown] = (await same_alone(run)).outputs
     assert "log=[1, 2, 3]" in shown and "other='late'" in shown
+
+
+EDITS = {
+    "append": lambda deps: deps.log.append(Cart("new")),
+    "pop": lambda deps: deps.log.pop(0),
+    "reverse": lambda deps: deps.log.reverse(),
+    "replace": lambda deps: setattr(deps, "log", [*deps.log[1:], Cart("last")]),
+    "fill": lambda deps: deps.log[1].items.append("pen"),
+}
+
+
+def three_carts(turn=None):
+    return Deps(log=[Cart(1), Cart(2), Cart(3)])
+
+
+async def one_inside_the_other(deps, first, second, wait):
+    """The tool that makes the first edit ends last."""
+    made, ended = asyncio.Event(), asyncio.Event()
+
+    async def slow():
+        first(deps)
+        deps.total += 1
+        made.set()
+        await ended.wait()
+        await wait()
+
+    async def quick():
+        await made.wait()
+        second(deps)
+        deps.total += 10
+
+    async def quick_then_tell():
+        await use(quick)
+        ended.set()
+
+    await asyncio.gather(use(slow), quick_then_tell())
+
+
+@pytest.mark.parametrize("first, second", list(permutations(EDITS, 2)))
+async def test_concurrent_edits_of_a_list_are_replayed_in_their_order(first, second):
+    async def run(deps):
+        await one_inside_the_other(deps, EDITS[first], EDITS[second], lambda: asyncio.sleep(0))
+        await wait_for_a_person()
+        return repr(deps)
+
+    async with throwaway(durable(run, three_carts), max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert result.output == await run(three_carts())
+
+
+async def test_a_tool_does_not_run_again_on_a_list_that_has_its_change_already():
+    async def run(deps):
+        await one_inside_the_other(deps, EDITS["pop"], EDITS["pop"], wait_for_a_person)
+
+    async with throwaway(durable(run, three_carts), max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert "deps.log might then count twice" in result.error
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda deps, at: deps.log.__setitem__(at, True),
+        lambda deps, at: deps.notes.setdefault("found", set()).add(at),
+    ],
+)
+async def test_a_tool_runs_again_beside_an_edit_that_does_not_build_on_its_own(edit):
+    async def run(deps):
+        await one_inside_the_other(
+            deps, partial(edit, at=0), partial(edit, at=1), wait_for_a_person
+        )
+        return [deps.log, sorted(deps.notes.get("found", ()))]
+
+    def make(turn=None):
+        return Deps(log=[False, False])
+
+    async with throwaway(durable(run, make), max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert result.output == await run(make())
 
 
 async def test_what_two_sessions_threads_change_at_once_is_in_neither_s_log(caplog):

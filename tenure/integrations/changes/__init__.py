@@ -5,6 +5,7 @@ watch       whether data is still as a snapshot has it
 clients     what marks a client or a credential
 encoding    data as JSON that keeps its types
 edits       the difference between two snapshots, and how a replay applies it
+ordering    the edits whose order matters
 tracker     which call made which edit
 stepping    when a call's own code runs
 doubts      the edits whose call is not certain

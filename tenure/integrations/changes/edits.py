@@ -10,15 +10,15 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
-from functools import cached_property, reduce
-from itertools import groupby
+from functools import cached_property, partial, reduce
+from itertools import dropwhile, groupby
 from operator import is_
 from typing import Any
 
-from tenure.integrations.changes import sharing
+from tenure.integrations.changes import ordering, sharing
 from tenure.integrations.changes.encoding import NotData, decode, describe, encode, encode_key
 from tenure.integrations.changes.shapes import Kind, Shape, kind_of, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
@@ -37,8 +37,6 @@ class Difference:
         self._old, self._new, self._shared, self._with_shared = old, new, shared, with_shared
         self._in_shared = False
         self._compared: set[int] = set()
-        self._rebuilding: list[Payload] = []
-        """The edits that replace a shared list with one that has some of its items."""
         self.edits: list[tuple[Payload, object]] = []
         """Each with the container that it changed."""
         self.problems: list[str] = []
@@ -57,8 +55,9 @@ class Difference:
         found, self._in_shared = self.edits[edits:], False
         # An edit that moves the items of a list holds them, and they may be other sessions'.
         moved = {id(v) for e, v in found if e["verb"] != "insert" and isinstance(v, Sequence)}
-        moved |= {id(edit) for edit in self._rebuilding}
-        own = [(e, v) for e, v in found if self._with_shared and not {id(e), id(v)} & moved]
+        own = [
+            (e, v) for e, v in found if self._with_shared and not (id(v) in moved or "keeps" in e)
+        ]
         self.edits[edits:] = [(edit | {"shared": True}, container) for edit, container in own]
         if not self._with_shared:
             del self.problems[problems:]
@@ -69,6 +68,7 @@ class Difference:
     def _compare_items(self, old: Shape, new: Shape, path: Keys) -> None:
         if new.kind is Kind.SEQUENCE and len(new.items) < len(old.items):
             return self._add("refill", new, path, None, None)
+        before = len(self.edits)
         for key in old.items:
             if key not in new.items:
                 self._add("remove", new, path, key, None)
@@ -83,6 +83,13 @@ class Difference:
                 self._add("insert", new, path, key, now)
             elif not (now.kind is Kind.PRIVATE or self._is_new_client(now) or _same_leaf(was, now)):
                 self._add("set", new, path, key, now, 0 if was is _ABSENT else was.value)
+        if new.kind is Kind.SEQUENCE:
+            own = [edit for edit, container in self.edits[before:] if container is new.value]
+            if len(own) > 1 and own[0]["verb"] == "set":
+                own[0]["moves"] = True
+        if new.kind is Kind.MAPPING and not self._in_shared:
+            for key in _moved_to_end(old, new):
+                self._add("move", new, path, key, None)
         return None
 
     def _is_new_client(self, shape: Shape) -> bool:
@@ -105,8 +112,8 @@ class Difference:
             edit["old"] = encode_key(old)
         elif now and _grows(old, now.value):
             edit["grows"] = True
-        if now and self._in_shared and _has_items_of(old, now):
-            self._rebuilding.append(edit)
+        if now and _has_items_of(old, now):
+            edit["keeps"] = True
         return self.edits.append((edit, container.value))
 
     def _refuse(self, path: Keys, what: str) -> None:
@@ -150,7 +157,9 @@ class Replayer:
         """The data as it was given, where that is known."""
         self._latest: dict[tuple[int, object], Payload] = {}
         self._inserted: dict[int, list[int]] = {}
-        self._done: dict[tuple[int, object, int], object] = {}
+        self._undos: list[tuple[Payload, list[object], Callable[[], None]]] = []
+        """The concurrent edits that have been applied, each with what takes it back."""
+        self._done: dict[tuple[int, object, int, str], object] = {}
         """Two paths may lead to one container. It is held here, so that its id stays its own."""
         self.early: list[tuple[Payload, list[object]]] = []
         """Edits to a container that a concurrent call, whose result is yet to come, has made."""
@@ -162,6 +171,8 @@ class Replayer:
         """
         reached = []
         waiting, self.early = [*((edit, changed) for edit in edits), *self.early], []
+        if undone := self._undo_those_after(edits):
+            waiting = sorted([*waiting, *undone], key=lambda each: each[0]["tick"])
         for _, batch in groupby(waiting, key=lambda each: each[0]["tick"]):
             # The paths of one tick all lead through the data as it was before that tick.
             ready, made = [], dict[int, object]()
@@ -173,8 +184,46 @@ class Replayer:
                         ready.append((edit, outlived, container, value))
             for edit, outlived, container, value in ready:
                 with self._or_later(edit, outlived):
-                    self._apply(edit, container, value)
+                    self._apply_undoably(edit, outlived, container, value)
         return reached
+
+    def _undo_those_after(self, edits: list[Payload]) -> list[tuple[Payload, list[object]]]:
+        """Only if their order matters. Gives them, to be applied again."""
+        first = min((edit["tick"] for edit in edits if "concurrent" in edit), default=math.inf)
+        later = [each for each in self._undos if each[0]["tick"] > first]
+        applied = (edit for edit, _, _ in later)
+        if not (later and ordering.overlap(edits, applied, ordering.moved_or_replaced_by)):
+            return []
+        self._undos = [each for each in self._undos if each[0]["tick"] <= first]
+        for _, _, undo in reversed(later):
+            undo()
+        return [(edit, outlived) for edit, outlived, _ in later]
+
+    def _apply_undoably(
+        self, edit: Payload, outlived: list[object], container: Any, value: object
+    ) -> None:
+        key = self._decode(edit["key"])
+        place, mark = (id(container), key), (id(container), key, edit["tick"], edit["verb"])
+        if mark in self._done:
+            return
+        if "concurrent" not in edit or "shared" in edit or sharing.is_known(container):
+            self._apply(edit, container, key, value)
+            self._done[mark] = container
+            return
+        latest, inserted = self._latest.get(place), self._inserted.get(id(container), [])[:]
+        read = partial(_part_of, container, key)
+        before = read()
+        self._apply(edit, container, key, value)
+        self._done[mark], after = container, read()
+
+        def undo() -> None:
+            if _put_back(container, key, before, after):
+                del self._done[mark]
+                self._inserted[id(container)] = inserted
+                self._latest.pop(place, None)
+                self._latest |= {place: latest} if latest else {}
+
+        self._undos.append((edit, outlived, undo))
 
     def start_of(self, edit: Payload) -> Json:
         """The number that an edit changes, or the length of its list, as the data was given."""
@@ -201,9 +250,9 @@ class Replayer:
             return 0
         return _number(start) - _number(edit["start"])
 
-    def _apply(self, edit: Payload, container: Any, value: Any) -> None:
-        verb, key = edit["verb"], self._decode(edit["key"])
-        if (mark := (id(container), key, edit["tick"])) in self._done:
+    def _apply(self, edit: Payload, container: Any, key: Any, value: Any) -> None:
+        if (verb := edit["verb"]) == "move":
+            container.update({key: container.pop(key)} if key in container else {})
             return
         latest = self._latest.get((id(container), key), edit)
         is_stale = "concurrent" in edit and latest["tick"] > edit["tick"]
@@ -225,7 +274,6 @@ class Replayer:
             _remove(container, key)
         else:
             _set(container, key, value)
-        self._done[mark] = container
         self._latest[id(container), key] = latest if is_stale else edit
 
     def _insert(self, edit: Payload, items: Any, index: int, value: object) -> None:
@@ -263,7 +311,13 @@ class Replayer:
 
 def _same_leaf(old: Shape, new: Shape) -> bool:
     is_alike = new.kind is Kind.LEAF and type(old.value) is type(new.value)
-    return is_alike and bool(old.value == new.value)
+    return is_alike and bool(old.value == new.value) and str(old.value) == str(new.value)
+
+
+def _moved_to_end(old: Shape, new: Shape) -> Iterator[Any]:
+    """The keys of a mapping that are not where its other edits leave them."""
+    expected = iter(old.items | new.items)
+    return dropwhile(lambda key: key in expected, new.items)
 
 
 def _is_number(value: Any) -> bool:
@@ -311,6 +365,28 @@ def _increased(now: Any, edit: Payload, latest: Payload) -> Any:
     total, last = now + increase_of(edit), latest["value"]
     is_near = type(total) is float and _is_number(last) and math.isclose(total, last)
     return last if is_near else total
+
+
+def _part_of(container: Any, key: Any) -> list[object]:
+    """All that an edit at this key can change: a list's items, or else one value or none."""
+    if isinstance(container, Sequence):
+        return list(container)
+    if isinstance(container, set):
+        return [True] * (key in container)
+    return [] if (value := _get(container, key, _ABSENT.value)) is _ABSENT.value else [value]
+
+
+def _put_back(container: Any, key: Any, before: list[object], after: list[object]) -> bool:
+    """What the agent's own code has done there since stays. Says whether the edit is undone."""
+    now = _part_of(container, key)
+    if isinstance(container, MutableSequence):
+        container.clear()
+        container.extend([*before, *now[len(after) :]])
+    elif len(now) != len(after) or not all(map(is_, now, after)):
+        return False
+    else:
+        _set(container, key, before[0]) if before else _remove(container, key)
+    return True
 
 
 def _get(container: Any, key: Any, default: object = _ABSENT) -> Any:

@@ -69,6 +69,10 @@ def encode(
     return identified(shape, copy)
 
 
+def is_container(data: Json) -> bool:
+    return isinstance(data, list) and data[0] not in ("leaf", "enum")
+
+
 def describe(shape: Shape) -> str:
     name = type(shape.value).__name__
     if shape.kind is Kind.FOREIGN and kind_of(shape.value) in CONTAINERS:

@@ -16,7 +16,7 @@ from typing import Any
 from uuid import uuid4
 
 from tenure import logs
-from tenure.integrations.changes import sharing
+from tenure.integrations.changes import ordering, sharing
 from tenure.integrations.changes.doubts import _Doubts, miscount, summary
 from tenure.integrations.changes.edits import Difference, Replayer
 from tenure.integrations.changes.leftovers import _Given
@@ -52,6 +52,8 @@ class _TrackedCall:
     def __init__(self, name: str, slot: str) -> None:
         self.name, self.key, self.parent = name, PREFIX + slot, _enclosing.get()
         self.edits: list[Payload] = []
+        self.own: list[Payload] = []
+        """Those of its edits that no call inside it has on record."""
         self.made: list[Json] = []
         """A summary of each edit that its own function made, or may have made, in this attempt."""
         self.steps: set[str] = set()
@@ -98,6 +100,8 @@ class Tracker:
         self._anyone = _TrackedCall("", "")
         """Has the edits that any running call may have made. The next to end records them."""
         self._tokens: list[str] = []
+        self._built_on: dict[str, str] = {}
+        """The calls whose unrecorded edit an edit on record builds on, each with its place."""
         self._tick = self._steps_under_way = 0
         self._doubts = _Doubts()
         self._sharer = sharing._Sharer(turn, self._running)
@@ -149,6 +153,8 @@ class Tracker:
         """Runs the call's function, inside the recorded call, and gives what is to be recorded."""
         if not self._roots:
             return await work()
+        if place := self._built_on.get(call.key):
+            raise ordering.cannot_run_again(call.name, place)
         self._catch_up()
         self._running.append(call)
         try:
@@ -248,6 +254,7 @@ class Tracker:
                 sharing.is_latest(edit, container)
         edits = [edit for edit, _ in found.edits]
         call.edits += edits
+        call.own += [] if unsure else edits
         call.made += [] if unsure else (summary(edit, step) for edit in edits)
         call.changed += (container for _, container in found.edits)
         call.problems += found.problems
@@ -292,11 +299,24 @@ class Tracker:
         record: Payload = {"token": call.token, "edits": edits}
         if call.is_concurrent or claim["settled"]:
             record |= {"claim": claim, "key": call.key}
+        if built_on := self._built_on_by(call):
+            record["built_on"] = built_on
         if call.inner:
             record["has"] = call.inner
         if self.given:
             record |= self.given.describe(edits, self._sharer.shared)
         return record, miscounted
+
+    def _built_on_by(self, call: _TrackedCall) -> dict[str, str]:
+        """An item that it appends does not depend on what is there, so that does not count."""
+        edits = [edit for edit in call.own if edit["verb"] != "insert" and "shared" not in edit]
+        last = max((edit["tick"] for edit in edits), default=0)
+        found = {}
+        for other in self._running if edits else ():
+            earlier = (edit for edit in other.own if edit["tick"] < last)
+            if not call.is_within(other):
+                found[other.key] = ordering.overlap(edits, earlier, ordering.moved_by)
+        return {key: place for key, place in found.items() if place}
 
     def _fail(self, call: _TrackedCall, record: Payload | None) -> None:
         if record:
@@ -308,6 +328,7 @@ class Tracker:
             del self._turn.state[call.key]
         if call.record:
             self._take(call, call.record)
+        self._built_on.pop(call.key, None)
         self._doubts.returned[call.key] = call.record and copy_of(call.record.get("claim"))
         lacking, miscounted = self._doubts.settle_returned()
         if lacking:
@@ -327,6 +348,10 @@ class Tracker:
         self._tokens.append(token)
         if is_replayed:
             self._doubts.read(edits)
+            built_on = record.get("built_on", {})
+            self._built_on |= {
+                key: built_on[key] for key in built_on.keys() - self._doubts.returned
+            }
             reached = self._replay([edit for edit in edits if "of" not in edit], changed)
             _remember(token, changed := [*reached, *(changed if self._replayer.early else ())])
             self._tick = max([self._tick, *(edit["tick"] for edit in edits)])
