@@ -210,11 +210,12 @@ class _Run:
         for pending in await self._own_questions():
             if entry := self._answers.pop(pending.id, None):
                 await _answer(self._runtime.session(pending.session_id), pending, entry)
-        state = (await self._runtime.session(waiting.session_id).snapshot()).state
-        if state == PAUSED:
+        now = await self._runtime.session(waiting.session_id).snapshot()
+        if now.state == PAUSED:
             message = "The conversation is paused. Your message is kept, and goes on afterwards."
             return ui.RunErrorEvent(message=message, code="PAUSED")
-        if state != WAITING_APPROVAL:
+        # A cancelled turn keeps that state until it has ended, but its questions are withdrawn.
+        if now.state != WAITING_APPROVAL or not await open_questions(self._runtime.service, now):
             return None
         if asked := [_interrupt(each) for each in await self._own_questions()]:
             return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
