@@ -303,6 +303,7 @@ EDITS = {
     "pop": lambda deps: deps.log.pop(0),
     "reverse": lambda deps: deps.log.reverse(),
     "replace": lambda deps: setattr(deps, "log", [*deps.log[1:], Cart("last")]),
+    "select": lambda deps: setattr(deps, "other", deps.log[0]),
     "fill": lambda deps: deps.log[1].items.append("pen"),
 }
 
@@ -344,6 +345,33 @@ async def test_concurrent_edits_of_a_list_are_replayed_in_their_order(first, sec
     async with throwaway(durable(run, three_carts), max_waiting=0) as runtime:
         result = await see_through(runtime.session(), "go", World())
     assert result.output == await run(three_carts())
+
+
+async def test_an_edit_of_an_item_that_is_yet_to_be_added_keeps_its_place():
+    async def run(deps):
+        added, filled = asyncio.Event(), asyncio.Event()
+
+        async def slow():
+            EDITS["append"](deps)
+            added.set()
+            await filled.wait()
+            EDITS["replace"](deps)
+
+        async def quick():
+            await added.wait()
+            deps.log[3].items.append("pen")
+
+        async def quick_then_tell():
+            await use(quick)
+            filled.set()
+
+        await asyncio.gather(use(slow), quick_then_tell())
+        await wait_for_a_person()
+        return repr(deps.log)
+
+    async with throwaway(durable(run, three_carts), max_waiting=0) as runtime:
+        result = await see_through(runtime.session(), "go", World())
+    assert result.output == "[Cart[2], Cart[3], Cart['new', 'pen'], Cart['last']]"
 
 
 async def test_a_tool_does_not_run_again_on_a_list_that_has_its_change_already():

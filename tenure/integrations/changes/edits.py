@@ -169,10 +169,17 @@ class Replayer:
 
         Gives the containers that have them now.
         """
-        reached = []
-        waiting, self.early = [*((edit, changed) for edit in edits), *self.early], []
-        if undone := self._undo_those_after(edits):
-            waiting = sorted([*waiting, *undone], key=lambda each: each[0]["tick"])
+        waiting = [
+            *((edit, changed) for edit in edits),
+            *self._undo_those_after(edits),
+            *self.early,
+        ]
+        reached = self._apply_all(sorted(waiting, key=lambda each: each[0]["tick"]))
+        # A call that ran again has made its containers later than the edits that wait for them.
+        return [*reached, *self._apply_all(self.early)]
+
+    def _apply_all(self, waiting: list[tuple[Payload, list[object]]]) -> list[object]:
+        reached, self.early = [], []
         for _, batch in groupby(waiting, key=lambda each: each[0]["tick"]):
             # The paths of one tick all lead through the data as it was before that tick.
             ready, made = [], dict[int, object]()
@@ -191,8 +198,7 @@ class Replayer:
         """Only if their order matters. Gives them, to be applied again."""
         first = min((edit["tick"] for edit in edits if "concurrent" in edit), default=math.inf)
         later = [each for each in self._undos if each[0]["tick"] > first]
-        applied = (edit for edit, _, _ in later)
-        if not (later and ordering.overlap(edits, applied, ordering.moved_or_replaced_by)):
+        if not (later and any(map(ordering.matters, [*edits, *(edit for edit, _, _ in later)]))):
             return []
         self._undos = [each for each in self._undos if each[0]["tick"] <= first]
         for _, _, undo in reversed(later):

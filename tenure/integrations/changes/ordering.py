@@ -8,35 +8,33 @@ Two marks tell that an edit `"moves"` a list's items, or `"keeps"` some in a new
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from tenure.integrations.changes.encoding import is_container
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, Payload
 
 
-def moved_by(edit: Payload) -> list[Json] | None:
+def _moved_by(edit: Payload) -> list[Json] | None:
     """The keys that lead to a list or a text which the edit has made of its earlier contents."""
     if edit["verb"] == "refill" or "moves" in edit:
         return list(edit["in"])
     return [*edit["in"], edit["key"]] if "keeps" in edit or "grows" in edit else None
 
 
-def moved_or_replaced_by(edit: Payload) -> list[Json] | None:
-    is_replacing = edit["verb"] == "set" and is_container(edit["value"])
-    return moved_by(edit) or ([*edit["in"], edit["key"]] if is_replacing else None)
+def matters(edit: Payload) -> bool:
+    """Whether it may change where another edit's path leads, or refer to a value by its path."""
+    return bool(_moved_by(edit)) or edit["verb"] == "remove" or is_container(edit["value"])
 
 
-def overlap(
-    ones: Iterable[Payload], others: Iterable[Payload], by: Callable[[Payload], Json]
-) -> str | None:
-    """The name of a place that `by` gives for one side, and that the other has changed too."""
+def overlap(ones: Iterable[Payload], others: Iterable[Payload]) -> str | None:
+    """The name of a list or a text that one side has rearranged, and the other has changed."""
     sides = list(ones), list(others)
     for own, other in (sides, sides[::-1]):
         paths = ([*edit["in"], edit["key"]] for edit in other)
         reached = {repr(path[: end + 1]) for path in paths for end in range(len(path))}
-        for keys in map(by, own):
-            if repr(keys) in reached:
+        for keys in map(_moved_by, own):
+            if keys and repr(keys) in reached:
                 return ".".join(map(str, keys))
     return None
 

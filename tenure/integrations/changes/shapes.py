@@ -142,8 +142,10 @@ def _take_room(room: list[int], values: int) -> None:
     room[0] -= values
     if room[0] < 0:
         raise InvalidArgument(
-            f"The data that tools are given has more than {VALUES_MAX:,} values to watch.",
-            "Keep large data in a plain class that has close() and a name that ends in Client.",
+            f"The data that tools are given has more than {VALUES_MAX:,} values to watch. "
+            "One that several paths lead to counts once for each.",
+            "Link objects to each other by their ids, and keep large data in a plain class that "
+            "has close() and a name that ends in Client.",
         )
 
 

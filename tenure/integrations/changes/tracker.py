@@ -315,7 +315,7 @@ class Tracker:
         for other in self._running if edits else ():
             earlier = (edit for edit in other.own if edit["tick"] < last)
             if not call.is_within(other):
-                found[other.key] = ordering.overlap(edits, earlier, ordering.moved_by)
+                found[other.key] = ordering.overlap(edits, earlier)
         return {key: place for key, place in found.items() if place}
 
     def _fail(self, call: _TrackedCall, record: Payload | None) -> None:
