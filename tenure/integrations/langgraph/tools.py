@@ -253,7 +253,9 @@ def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:
 def _is_about_arguments(error: Exception) -> bool:
     """Whether it arose before the tool's body, which may raise the same kind."""
     names = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
-    return "_parse_input" in names and not {"_run", "_arun"} & set(names)
+    # The frames above the tool's own are those of its thread, which may have a `_run` too.
+    start = next((at for at, name in enumerate(names) if name in ("invoke", "ainvoke")), 0)
+    return "_parse_input" in names and not {"_run", "_arun"} & set(names[start:])
 
 
 def _is_json(value: object) -> bool:

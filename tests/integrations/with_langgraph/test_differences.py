@@ -360,5 +360,5 @@ async def test_only_a_silent_model_counts_against_model_timeout(world):
 
 @pytest.mark.parametrize("context", [dict, {"user": "ann"}])
 def test_a_context_that_takes_no_turn_is_refused(context):
-    with pytest.raises(tenure.InvalidArgument, match="takes the turn"):
+    with pytest.raises(tenure.InvalidArgument, match="must be a function"):
         durable(create_agent(model(World()), []), context=context)
