@@ -122,8 +122,9 @@ class _Player:
         """The effect is in a `finally`, which neither parking nor a stop may pass through."""
         decision = None
         try:
-            timeout = Random(what).choice([None, 0.5])
-            decision = await self._turn.approve("go on", preview=what, timeout=timeout)
+            timeout = (random := Random(what)).choice([None, 0.5])
+            to: Any = random.choice(["staff", "user"])
+            decision = await self._turn.approve("go on", preview=what, timeout=timeout, to=to)
         finally:
             if decision is None:
                 await self._turn.effect("unasked", self._complain, f"{what} ran unanswered.")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from tenure.actors.cluster.roster import Roster
+from typing import TYPE_CHECKING
+
 from tenure.actors.directory import SessionAddress
 from tenure.actors.tenancy import Tenancy
 from tenure.kernel import commands as c
+
+if TYPE_CHECKING:
+    from tenure.actors.cluster.roster import Roster
 
 
 class Placement:
