@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Activity:
+    has_had_tasks = False
+
     is_idle: Callable[[Task], bool] | None = None
     """Set by an integration: whether a task of its framework only waits for the turn's others."""
 
@@ -99,6 +101,7 @@ class Activity:
                 on_done()
 
         self.tasks[task] = self._unchecked[task] = None
+        self.has_had_tasks = True
         self._attempt.runner.hooks.when_done(task, done)
 
     def when_quiet(self, then: Callable[[], None]) -> None:

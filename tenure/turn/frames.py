@@ -91,6 +91,7 @@ class Frame:
 
     def has_spawned(self, path: str) -> bool:
         """Whether this run has had a task at that place."""
+        path = path.rstrip("!")
         return not path or path in (self.ids.paths if self.ids else ())
 
     def move(self, branch: Branch, path: str) -> None:

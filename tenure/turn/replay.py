@@ -7,6 +7,7 @@ the mildest way on.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeAlias
@@ -55,6 +56,7 @@ class Replay:
         self._early: _Calls = {}
         self._abandoned: _Calls = {}
         self._off_path: _Calls = {}
+        self._refused: OpenCall | None = None
         self._code_changed = False
         self.progress_at = attempt.runner.now()
         for call in self._record.calls.values():
@@ -130,6 +132,9 @@ class Replay:
             await self.hold_early(call)
         while call.record is None and self._holds_back(call):
             await _hold(call, self._off_path)
+            if call is self._refused:
+                self._attempt.scope.refuse(call)
+                raise asyncio.CancelledError
 
     def _holds_back(self, call: OpenCall) -> bool:
         around = call.parent.path
@@ -251,12 +256,24 @@ class Replay:
         elif self._attempt.timers.unrecorded or self._owner_may_yet_ask():
             return Next.WAIT
         elif all(call in self._off_path or call.frame for call in self._activity.calls):
-            recorded = map(self._record.calls.__getitem__, self.binding)
-            self._attempt.fail(divergence.left_the_path(next(iter(self._off_path)), recorded))
+            self._stop_at(next(iter(self._off_path)))
         else:
             return Next.IDLE  # An answer could still lead back to the path.
         self._code_changed = True
         return Next.GO_ON
+
+    def _stop_at(self, call: OpenCall) -> None:
+        """Ends a new effect that keeps the replay from what is on record.
+
+        A task whose I/O is quicker this time can be inside a `try` that the cancel had kept it out
+        of. Its clean-up is refused, so that the clean-up on record can go on.
+        """
+        if self._attempt.cancelled and call.in_cleanup:
+            self._refused = call
+            call.wake()
+        else:
+            recorded = map(self._record.calls.__getitem__, self.binding)
+            self._attempt.fail(divergence.left_the_path(call, recorded))
 
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""

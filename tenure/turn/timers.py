@@ -271,7 +271,7 @@ class Timers:
         timer.alarm = hooks.later(left, due) if left > 0 else hooks.soon(due)
 
     def _due(self, timer: Timer) -> None:
-        """Its time is up. On a busy loop, a task under it may not have started yet."""
+        """Its time is up. On a busy loop, a task under it may be about to start or to wake."""
         attempt = self._attempt
 
         def decide() -> None:
@@ -280,7 +280,7 @@ class Timers:
             if timer in self.running and (attempt.stopping or not timer.id):
                 self._fire(timer)
 
-        if attempt.activity.tasks:
+        if attempt.activity.has_had_tasks:
             attempt.activity.when_quiet(decide)
         else:
             decide()

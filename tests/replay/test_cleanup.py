@@ -281,3 +281,40 @@ async def test_a_busy_loop_has_time_to_clean_up_while_anyio_spins_in_its_cancel(
         busy.cancel()
         assert "cleanup" not in (await payloads(session, "turn.ended"))[0]
     assert world == ["hold a", "release a"]
+
+
+async def test_a_block_that_only_the_replay_gets_to_takes_no_other_blocks_record(replaying):
+    world, runs = [], []
+
+    async def guarded(turn, seat, work):
+        try:
+            await work
+        finally:
+            async with turn.cleanup():
+                await turn.effect("release", lambda: world.append(seat))
+                if seat == "outer" and len(runs) == 1:
+                    await asyncio.Event().wait()
+
+    async def agent(turn):
+        async def late():
+            if len(runs) == 1:
+                await asyncio.Event().wait()  # Its I/O is slow, and ends only on the replay.
+            await guarded(turn, "inner", turn.sleep(3600))
+
+        async def both():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(late())
+                group.create_task(turn.approve("ship"))
+
+        runs.append(turn)
+        await guarded(turn, "outer", both())
+
+    async with replaying(agent, max_waiting=1) as runtime:
+        session = await started(runtime)
+        await asked(session)
+        await session.interrupt()
+        await eventually(lambda: world)
+        await runtime.restart()
+        ended = await ending(session)
+    assert world == ["outer"] and "cleanup" not in ended
+    assert ended["refused"] == ["effect 'release'"]

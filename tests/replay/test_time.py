@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from datetime import timedelta
+from time import sleep
 
 import anyio
 import pytest
@@ -524,3 +526,23 @@ async def test_a_timeout_of_zero_around_no_call_fires_at_the_first_await(opened,
         session = await started(runtime)
         assert await output(session, "m") == "timed out"
         assert await payloads(session, "item.started") == []
+
+
+@pytest.mark.parametrize("passes", range(4))
+async def test_a_timeout_waits_for_the_wake_up_that_an_ended_task_has_left(opened, passes):
+    async def agent(turn):
+        def stall(passes):
+            asyncio.get_running_loop().call_soon(*(stall, passes - 1) if passes else (sleep, 0.03))
+
+        reached = False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.02):
+                ending = asyncio.create_task(asyncio.sleep(0))
+                stall(passes)
+                await asyncio.wait([ending])
+                reached = True
+                await turn.sleep(HOUR)
+        return reached
+
+    async with opened(agent) as runtime:
+        assert await output(await started(runtime), "m") is True
