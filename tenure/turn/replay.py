@@ -219,7 +219,7 @@ class Replay:
         new = order.first_new()
         if new is None or new in (CANCEL, CANCEL_REST):
             return False
-        if self._record.task_of(new) == self._record.task_of(head):
+        if self._share_a_task(new, head):
             self.progress_at = self._attempt.runner.now()
         elif (patient and not self._code_changed) or self._has_gone_past(head):
             return False
@@ -227,6 +227,18 @@ class Replay:
             self._code_changed = True
         order.bring_forward(new)
         return True
+
+    def _share_a_task(self, new: str, head: str) -> bool:
+        """Each frame has its own tree of tasks, so equal paths alone do not say so."""
+        record, waiting = self._record, self._attempt.delivery.waiting
+        call, first, task = record.target(new), record.target(head), record.task_of(head)
+        if not (call and first and record.task_of(new) == task):
+            return False
+        around = filter(None, map(waiting.get, call.about.get("inside", ())))
+        return call.parent == first.parent or any(
+            each.task == task and each.about.get("inside") == first.about.get("inside")
+            for each in around
+        )
 
     def _has_gone_past(self, head: str) -> bool:
         """Whether its task, or one under it, already waits for a later result on record."""

@@ -295,6 +295,51 @@ async def test_a_step_that_is_tried_again_after_a_deploy_keeps_the_order(replayi
         assert await output(session, "m") == ["quick", "slow"]
 
 
+async def test_a_task_inside_a_step_is_not_taken_for_one_outside_it(replaying):
+    runs = []
+
+    async def agent(turn):
+        async def branch(work):
+            await work()
+
+        async def inside():
+            await asyncio.sleep(0.05 * (len(runs) > 2))  # Its I/O is slow on the last replay.
+            await turn.sleep(0)
+            await turn.approve("end", preview="end")
+
+        async def outside():
+            await turn.step("first", asyncio.sleep, 0)
+            if len(runs) == 1:
+                await asyncio.Event().wait()
+            await turn.approve("late", preview="late")
+            order.append("late")
+
+        async def early():
+            await turn.step("second", asyncio.sleep, 0)
+            await turn.approve("early", preview="early")
+            order.append("early")
+
+        async def step():
+            if len(runs) == 1:
+                await asyncio.Event().wait()
+            await asyncio.gather(branch(inside))
+
+        order = []
+        runs.append(turn)
+        await asyncio.gather(branch(outside), branch(early), turn.step("around", step))
+        return order
+
+    async with replaying(agent, max_waiting=1) as runtime:
+        session = await started(runtime)
+        await logged(session, "approval.requested")
+        await runtime.restart()
+        await asked(session, "end")
+        await approve(session, "early", "late")
+        await runtime.restart()
+        await approve(session, "end")
+        assert await output(session, "m") == ["early", "late"]
+
+
 async def test_a_removed_step_is_passed_although_a_heartbeat_runs(replaying):
     def code(with_step):
         async def agent(turn):
