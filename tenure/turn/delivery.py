@@ -199,6 +199,8 @@ class Delivery:
         return call.id in self.waiting and self.waiting[call.id].id == id
 
     def _apply_unawaited(self, frame: Frame, call: Call) -> None:
+        if self.replay and self.replay.is_behind(call):
+            raise NotYet
         try:
             self.apply(frame, call)
         except Conflict as conflict:

@@ -162,6 +162,11 @@ class Replay:
             self._activity.busy or self._activity.in_own_code()
         )
 
+    def is_behind(self, result: Call) -> bool:
+        """Whether a task may yet make a call that the first run had made before this result."""
+        first = self._record.calls.get(next(iter(self.unclaimed), ""))
+        return bool(first and first.seq < result.changed and self.may_yet_ask())
+
     def still_reaching_cancel(self) -> bool:
         """A replay is cancelled where the first run was, and not before it has got there."""
         if not (self._attempt.spec.cancelled or self.unclaimed):
@@ -292,7 +297,7 @@ class Replay:
         ids = self._attempt.root and self._attempt.root.ids
         if not ids or not self.may_yet_ask(LONG_PATIENCE):
             return False
-        owners = {self._record.calls[id].task for id in self.binding}
+        owners = {str(self._record.calls[id].task).rstrip("!") for id in self.binding}
         return any(
             branch.task
             and not branch.open_calls

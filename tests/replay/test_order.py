@@ -8,6 +8,7 @@ import pytest
 
 from tests.replay.people import Deploys, approve, approved, asked, started, suspended
 from tests.support.sessions import logged, outcome_of, output, payloads
+from tests.support.waiting import eventually
 
 
 class Invoice:
@@ -540,3 +541,35 @@ async def test_the_answer_to_another_question_lets_no_denied_action_through(repl
         await getattr(session, answer)(again.id)
         assert "denied" in (await asked(session, [10])).reason
     assert "asked again" in again.reason and 10 not in paid
+
+
+async def test_a_late_write_stays_behind_the_calls_that_were_made_before_it(replaying):
+    seen, entered, may_end = [], asyncio.Event(), asyncio.Event()
+
+    async def agent(turn):
+        async def pay():
+            entered.set()
+            await may_end.wait()
+            turn.state["paid"] = True
+
+        paying = asyncio.create_task(turn.effect("pay", pay))
+        await turn.approve("give up", preview="give up")
+        paying.cancel()
+        await asyncio.sleep(0.05)  # Real I/O.
+        seen.append("paid" in turn.state)
+        await turn.approve("go on", preview="go on")
+        return turn.state["paid"]
+
+    async def open_question(preview):
+        pending = (await session.snapshot()).pending
+        return next((each for each in pending if each.preview == preview), None)
+
+    async with replaying(agent) as runtime:
+        session = await started(runtime)
+        await entered.wait()
+        await session.approve((await eventually(lambda: open_question("give up"))).id)
+        await eventually(lambda: open_question("go on"))
+        may_end.set()
+        await approve(session, "go on")
+        assert await output(session, "m") is True
+    assert len(seen) > 1 and not any(seen)
