@@ -17,6 +17,10 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _USERINFO = re.compile(r"(\b(?:https?|wss?)://)[^\s/?#'\"]{1,1024}@", re.IGNORECASE)
+_SECRET_PATH = re.compile(
+    r"(/bot\d+(?::|%3A)|/services/T\w+/B\w+/|/api(?:/v\d+)?/webhooks/\d+/)[\w-]{16,}"
+)
+"""Telegram's bot tokens, and Slack's and Discord's webhooks."""
 _PARAMETER = re.compile(r"(?<=[?&#])([\w.%-]{1,64})=[^\s&#'\"<>)\\]+")
 
 
@@ -24,7 +28,8 @@ def mask(text: str, secrets: Iterable[str] = ()) -> str:
     """Masks these secrets, a URL's user and secret parameters, and all that logs mask."""
     for secret in secrets:
         text = text.replace(secret, _MASK)
-    return redact(_PARAMETER.sub(_masked_parameter, _USERINFO.sub(r"\1", text)))
+    text = _SECRET_PATH.sub(rf"\1{_MASK}", _USERINFO.sub(r"\1", text))
+    return redact(_PARAMETER.sub(_masked_parameter, text))
 
 
 def public_headers(headers: Any) -> list[list[str]]:

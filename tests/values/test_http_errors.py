@@ -20,7 +20,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_core import from_json, to_json
 
-from tenure.values.exceptions import describe, rebuild, record
+from tenure.values.exceptions import describe, rebuild, record, trace
 
 SECRET = "hunter2"
 HEADERS = {"X-Api-Key": f"{SECRET}-header", "Cookie": f"id={SECRET}", "X-Trace": "t-1"}
@@ -204,3 +204,14 @@ async def test_pydantic_ai(url):
     assert (error.status_code, error.body, error.retry_after) == (429, BODY["error"], 7)
     assert error.headers["retry-after"] == "7"
     assert_is_the_refusal(error.__cause__.response)
+
+
+@pytest.mark.parametrize(
+    "path", ["bot1234:{}/sendMessage", "services/T01AB/B02CD/{}", "api/webhooks/1234/{}?wait=true"]
+)
+def test_a_secret_in_the_path_of_a_well_known_service_is_not_recorded(path):
+    url = f"https://example.com/{path.format('x9Kq-made_up_for_this_test')}"
+    with pytest.raises(httpx.HTTPStatusError) as raised:
+        httpx.Response(404, request=httpx.Request("POST", url)).raise_for_status()
+    recorded = str([record(raised.value), trace(raised.value)])
+    assert "made_up" not in recorded and path.format("***") in recorded
