@@ -14,7 +14,7 @@ test: $(VENV)/everything  ## The whole test suite, with the servers that it need
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
 test-newest: .venv-newest/installed  ## The turn's own tests on the newest Python; needs micromamba
-	.venv-newest/bin/python -m pytest -n $(WORKERS) tests/values tests/turns tests/kit tests/replay $(ARGS)
+	.venv-newest/bin/python -m pytest -n $(WORKERS) tests/values tests/turns tests/testing tests/replay $(ARGS)
 
 test-model: $(VENV)/everything  ## A conversation with a real model; needs llama-server on PATH
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev,model]'
@@ -37,7 +37,7 @@ replay: $(VENV)/everything  ## 100,000 random programs, killed and replayed, on 
 	$(BIN)/python -m tests.replay --seeds 100000
 
 chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
-	$(BIN)/python -m tests.chaos.big
+	$(BIN)/python -m tests.faults.chaos.big
 
 chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreSQL, Redis, the network and themselves
 	$(BIN)/python -m tests.cluster.chaos
@@ -46,7 +46,7 @@ chaos-ray: $(VENV)/everything  ## 100 faults on a three-node Ray cluster
 	$(BIN)/python -m tests.on_ray.chaos
 
 soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
-	$(BIN)/python -m tests.chaos.soak
+	$(BIN)/python -m tests.faults.chaos.soak
 
 constraints:  ## Pin the newest versions that pyproject.toml allows (needs uv)
 	uv pip compile -q --universal --all-extras --python-version 3.11 --no-annotate --no-header \

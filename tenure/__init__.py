@@ -10,31 +10,16 @@ async with tenure.open(agent) as runtime:
 """
 
 from tenure import sync
-from tenure.actors.live import Delta, Phase
+from tenure.actors.transcript import Delta, Phase
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions.action import Action, access
 from tenure.extensions.outcomes import ToolFailed
-from tenure.host.connecting import connect, spawn
+from tenure.host.client import connect, spawn
 from tenure.host.host import open
-from tenure.host.mounting import routes
-from tenure.host.probes import Probe
-from tenure.host.projecting import project
+from tenure.host.server.asgi import routes
 from tenure.host.settings import Settings
-from tenure.kernel.answers import (
-    Admission,
-    Decision,
-    Deletion,
-    Outcome,
-    PastCall,
-    PastTurn,
-    Pending,
-    Policy,
-    Receipt,
-    Result,
-    SessionInfo,
-    Snapshot,
-)
+from tenure.host.storage.projections import project
 from tenure.kernel.errors import (
     CannotStart,
     ChildFailed,
@@ -55,10 +40,25 @@ from tenure.kernel.errors import (
     UnsupportedCapability,
 )
 from tenure.kernel.events import Event
+from tenure.kernel.results import (
+    Admission,
+    Decision,
+    Deletion,
+    Outcome,
+    PastCall,
+    PastTurn,
+    Pending,
+    Policy,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.kernel.states import State
+from tenure.observability.probes import Probe
 from tenure.protocol.grants import Grant
 from tenure.supervision.actor import Node
-from tenure.turn.effects import Done
+from tenure.turn.calls.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.turn import Turn
 from tenure.values.files import File

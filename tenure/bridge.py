@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from tenure.ports.world import Scheduler, Workers
+from tenure.ports.runtime import Executor, Scheduler
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def _settle(future: asyncio.Future[Any], value: Any, error: BaseException | None
         future.set_exception(error)
 
 
-async def in_worker(workers: Workers, work: Callable[[], T]) -> T:
+async def in_worker(workers: Executor, work: Callable[[], T]) -> T:
     reply = Reply()
     workers.submit(work, reply)
     result: T = await reply.future

@@ -20,7 +20,7 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tenure.api import runtime as _runtime
 from tenure.api import session as _session
-from tenure.host import connecting, host
+from tenure.host import client, host
 from tenure.kernel.errors import Conflict, DependencyUnavailable
 from tenure.protocol.loops import LoopThread
 
@@ -179,5 +179,5 @@ def _entering(entry: Callable[P, _Entry]) -> Callable[P, Runtime]:
 
 
 open = _entering(host.open)
-spawn = _entering(connecting.spawn)
-connect = _entering(connecting.connect)
+spawn = _entering(client.spawn)
+connect = _entering(client.connect)

@@ -12,8 +12,8 @@ from typing import Any
 
 from tenure.actors.wiring import Ports
 from tenure.kernel.events import SessionKey
+from tenure.ports.runtime import Cancellable, Done
 from tenure.ports.store import FIRST_KEY
-from tenure.ports.world import Cancellable, Done
 from tenure.supervision.actor import Actor
 
 PAGE = 256

@@ -12,22 +12,23 @@ from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from tenure.actors.cluster.placement import Placement
-from tenure.actors.directory import Ask, SessionAddress, ignore, in_doubt, refuse
-from tenure.actors.post import Post
-from tenure.actors.tenancy import Tenancy
+from tenure.actors.outbox import OutboxSender
+from tenure.actors.ownership import Ownership
+from tenure.actors.registry import Ask, SessionAddress, ignore, in_doubt, refuse
+from tenure.cluster.placement import Placement
 from tenure.journal import codec
 from tenure.journal.loading import Loaded
 from tenure.journal.writing import Write
 from tenure.kernel import commands as c
-from tenure.kernel import turns, views
-from tenure.kernel.change import AttemptSpec, Change, Signal
+from tenure.kernel import views
 from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import TURN_RELEASED, Payload
 from tenure.kernel.model import RowKey, TurnState
+from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
-from tenure.ports.world import Cancellable
+from tenure.kernel.transaction import AttemptSpec, Signal, Transaction
+from tenure.ports.runtime import Cancellable
 from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import Request
 from tenure.supervision.supervisor import backoff
@@ -54,7 +55,7 @@ class SessionActor(Actor):
         super().__init__(system.ports.scheduler)
         self._system, self._address, self._key = system, address, address.key
         self._after_crash = cause is not None and not isinstance(cause, Killed)
-        self._tenancy: Tenancy | None = None
+        self._tenancy: Ownership | None = None
         self._refusal: TenureError | None = None
         self._damaged: Loaded | None = None
         """What could be read of a log that is damaged in its middle."""
@@ -63,8 +64,8 @@ class SessionActor(Actor):
         self._recover: c.Recover | None = None
         self._wants_slot = self._suspect = self._winding_down = self._leaving = False
         self._placement: Placement | None = None
-        self._post: Post | None = None
-        self._committing: tuple[Write, Change, _Replies] | None = None
+        self._post: OutboxSender | None = None
+        self._committing: tuple[Write, Transaction, _Replies] | None = None
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
@@ -157,7 +158,7 @@ class SessionActor(Actor):
             self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
             self._damaged = loaded
             return None
-        self._tenancy = Tenancy(loaded, system.host, system.rules)
+        self._tenancy = Ownership(loaded, system.host, system.rules)
         if system.peers:
             self._placement = Placement(system.peers.roster, self._address, self._tenancy)
         if head.last_seq:
@@ -170,7 +171,7 @@ class SessionActor(Actor):
                 system.schedule(self._key, summary)
         return system.feed.nudge(self._key)
 
-    def _look_up(self, tenancy: Tenancy) -> None:
+    def _look_up(self, tenancy: Ownership) -> None:
         def found(rows: dict[RowKey, Payload | None]) -> None:
             tenancy.known.update(rows | tenancy.known)
 
@@ -232,10 +233,10 @@ class SessionActor(Actor):
         if is_awaited or self._system.turn_host.live_runs(self._key):
             return refuse(request, refusal)
         self._busy = True
-        erasure = Tenancy(loaded, self._system.host, self._system.rules).erase()
+        erasure = Ownership(loaded, self._system.host, self._system.rules).erase()
         return self._system.commit(self._address, erasure, committed)
 
-    def _decide_held(self, tenancy: Tenancy, change: Change) -> _Replies:
+    def _decide_held(self, tenancy: Ownership, change: Transaction) -> _Replies:
         held, slots = self._held, self._system.slots
         replies: _Replies = []
         while held and not change.erased and len(replies) < COMMANDS_A_COMMIT:
@@ -264,7 +265,7 @@ class SessionActor(Actor):
             self._fill_slot(change)
         return replies
 
-    def _fill_slot(self, change: Change) -> None:
+    def _fill_slot(self, change: Transaction) -> None:
         """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
         session, slots = change.session, self._system.slots
         if session.turn and session.turn.attempt:
@@ -290,7 +291,7 @@ class SessionActor(Actor):
         if ready and not self._wants_slot:
             decide(change, c.Run(self._suspect and slots.quarantine.is_alone(self._key)))
 
-    def _review(self, change: Change, turn: TurnState) -> None:
+    def _review(self, change: Transaction, turn: TurnState) -> None:
         """A running suspect leaves the quarantine with a result, or is released by it."""
         slots, quarantine = self._system.slots, self._system.slots.quarantine
         if quarantine.take_release(self._key) and turn.deaths and not slots.held_by_released:
@@ -302,7 +303,7 @@ class SessionActor(Actor):
 
     # ---- Committing, then acting ----
 
-    def _commit(self, write: Write, change: Change, replies: _Replies) -> None:
+    def _commit(self, write: Write, change: Transaction, replies: _Replies) -> None:
         for request, _, _ in replies:
             if type(request.message.command) in FROM_CALLERS:
                 write.for_callers = True
@@ -332,7 +333,7 @@ class SessionActor(Actor):
         self._tenancy.written(write)
         self._act(change, replies)
 
-    def _act(self, change: Change, replies: _Replies) -> None:
+    def _act(self, change: Transaction, replies: _Replies) -> None:
         for action in change.actions:
             if isinstance(action, Signal):
                 self._signal(action)
@@ -347,7 +348,7 @@ class SessionActor(Actor):
         for request, value, error in replies:
             request.answer(value, error)
         if change.session.letters:
-            self._post = self._post or Post(self, self._address, self._system.directory)
+            self._post = self._post or OutboxSender(self, self._address, self._system.directory)
             self._post.deliver(change.session.letters)
 
     def _start(self, spec: AttemptSpec) -> None:
@@ -401,7 +402,7 @@ class SessionActor(Actor):
 
     # ---- Moving to another host ----
 
-    def _move(self, tenancy: Tenancy, target: str | None) -> None:
+    def _move(self, tenancy: Ownership, target: str | None) -> None:
         def released(written: bool, error: BaseException | None) -> None:
             if self.alive:
                 self._relay_to(target if written else None, wake=unfinished)
@@ -469,7 +470,7 @@ class SessionActor(Actor):
         return self.exit()
 
 
-def _unknown_row(tenancy: Tenancy, request: Request[Ask]) -> RowKey | None:
+def _unknown_row(tenancy: Ownership, request: Request[Ask]) -> RowKey | None:
     ask = request.message
     # A forwarded call may have been on its way for so long that its own resend has overtaken it.
     resent = ask.resent or ask.forwarded or request.deliveries > 1

@@ -17,33 +17,33 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tenure import logs
-from tenure.actors.directory import Ask, Directory, SessionAddress, ignore
-from tenure.actors.feed import Feed
-from tenure.actors.journal import Journal, JournalWriter
+from tenure.actors.hub import Hub
+from tenure.actors.journal_writer import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
+from tenure.actors.registry import Ask, Registry, SessionAddress, ignore
 from tenure.actors.session import SessionActor
-from tenure.actors.slots import Slots
 from tenure.actors.timers import Timers
 from tenure.actors.turn_host import TurnHost
+from tenure.actors.turn_limiter import TurnLimiter
 from tenure.actors.waiting import WaitingTurns
 from tenure.actors.wiring import Limits, Ports
 from tenure.bridge import Reply, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
-from tenure.kernel.admission import overloaded
-from tenure.kernel.change import Rules
 from tenure.kernel.commands import Confirm, Send
 from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
 from tenure.kernel.events import SessionKey
+from tenure.kernel.rules.admission import overloaded
+from tenure.kernel.transaction import Rules
 from tenure.kernel.views import Summary
-from tenure.ports.world import Done
+from tenure.ports.runtime import Done
 from tenure.supervision.actor import Actor, Killed, Node
 from tenure.supervision.supervisor import Child, Supervisor, describe
 from tenure.turn.port import Agents
 from tenure.turn.runner import Runner
 
 if TYPE_CHECKING:
-    from tenure.actors.cluster.peers import Peers
+    from tenure.cluster.peers import Peers
 
 CALLS_MAX = 100_000
 """How many callers' calls may be unanswered at once, over all sessions."""
@@ -60,13 +60,13 @@ class System:
         self.host = host or ports.ids.new()
         """This run of this process, as the owner of sessions."""
         self.reader = Reader(ports.store, ports.blobs)
-        self.feed = Feed()
-        self.directory = Directory(ports, self._session_actor)
-        self.slots = Slots(limits.max_active, ports.scheduler, self.directory.wake)
+        self.feed = Hub()
+        self.directory = Registry(ports, self._session_actor)
+        self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
         self.journal = Journal(self._settled, self._stalled, self._store_changed)
         self.peers: Peers | None = None
         if ports.cluster:
-            from tenure.actors.cluster import peers  # A host that is alone starts sooner.
+            from tenure.cluster import peers  # A host that is alone starts sooner.
 
             self.peers = peers.Peers(self, ports.cluster)
         self.waiting = WaitingTurns(limits.max_waiting)
@@ -219,9 +219,9 @@ class System:
             self.on_restart("session", cause)
         if not address.owner:
             return SessionActor(self, address, cause)
-        from tenure.actors.cluster.relay import Relay
+        from tenure.cluster.proxy import SessionProxy
 
-        return Relay(self, address)
+        return SessionProxy(self, address)
 
     def _start_root(self) -> None:
         def make(child: Child, cause: BaseException | None) -> Actor:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
-from tenure.actors.directory import Ask, ignore
-from tenure.actors.live import Phase, Transcript
+from tenure.actors.registry import Ask, ignore
+from tenure.actors.transcript import Phase, Transcript
 from tenure.kernel import commands as c
 from tenure.kernel.events import Origin, SessionKey
-from tenure.ports.world import Done
+from tenure.ports.runtime import Done
 from tenure.turn import port
 from tenure.turn.port import Message, Sender
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
-from tenure.ports.keeping import Keeping
+from tenure.ports.maintenance import Maintenance
+from tenure.ports.runtime import Clock, Executor, Ids, Randomness, Scheduler
 from tenure.ports.store import Store
-from tenure.ports.world import Clock, Ids, Randomness, Scheduler, Workers
 
 
 class Cluster(NamedTuple):
@@ -17,7 +17,7 @@ class Cluster(NamedTuple):
 
     leases: Leases
     bus: Bus
-    couriers: Workers
+    couriers: Executor
     """For sending on the bus."""
     lease_ttl: float = 30.0
     name: str = ""
@@ -34,13 +34,13 @@ class Ports:
     ids: Ids
     randomness: Randomness
     scheduler: Scheduler
-    writers: Workers
+    writers: Executor
     """For commits, which must never queue behind reads."""
-    readers: Workers
-    threads: Workers
+    readers: Executor
+    threads: Executor
     """For users' sync functions."""
     cluster: Cluster | None = None
-    keeping: Keeping | None = None
+    keeping: Maintenance | None = None
 
 
 class Limits(NamedTuple):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tenure import logs
-from tenure.ports.world import Done
+from tenure.ports.runtime import Done
 
 _IDLE_SECONDS = 10.0
 

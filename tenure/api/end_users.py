@@ -14,15 +14,15 @@ from dataclasses import replace
 from typing import Any
 
 from tenure import logs
-from tenure.actors.feed import News
-from tenure.actors.live import Delta
+from tenure.actors.hub import Notification
+from tenure.actors.transcript import Delta
 from tenure.api.questions import open_questions
 from tenure.api.service import PAGE_MAX, Service
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.answers import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
 from tenure.kernel.events import Event
+from tenure.kernel.results import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.states import COMPLETED
 
 TURN_ERRORS = {
@@ -124,7 +124,7 @@ class EndUserService:
                 after = page[-1].seq
         return []
 
-    async def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+    async def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[Notification]:
         all_news = self._service.follow(session_id, after, live)
         async with self._reaching(session_id), aclosing(all_news):
             async for news in all_news:

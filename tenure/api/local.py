@@ -9,16 +9,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tenure import logs
-from tenure.actors.directory import Ask, InDoubt
-from tenure.actors.feed import News
-from tenure.actors.live import Delta
+from tenure.actors.hub import Notification
+from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.system import System
-from tenure.api import deleting, door, following
+from tenure.actors.transcript import Delta
+from tenure.api import deletion, subscriptions, validation
 from tenure.api.service import PAGE_MAX, Caller
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal import lineage
 from tenure.kernel import commands as c
-from tenure.kernel.answers import (
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
+from tenure.kernel.events import Event, Origin, SessionKey
+from tenure.kernel.results import (
     Admission,
     Deletion,
     Pending,
@@ -27,8 +29,6 @@ from tenure.kernel.answers import (
     SessionInfo,
     Snapshot,
 )
-from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
-from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.states import State
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -71,12 +71,12 @@ class LocalService:
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
-        key, command, system = self._key(session_id), door.checked(command), self.system
+        key, command, system = self._key(session_id), validation.checked(command), self.system
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
         with self.hooks.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is c.Control and command.verb == "delete":
-                return await deleting.shielded(self._delete(key, reply))
+                return await deletion.shielded(self._delete(key, reply))
             try:
                 answer = await reply
             except (DependencyUnavailable, RateLimited) as refusal:
@@ -100,29 +100,29 @@ class LocalService:
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.tenant(checks.name(tenant, "A tenant's name"))
-        return await deleting.shielded(self._delete_tenant(tenant))
+        return await deletion.shielded(self._delete_tenant(tenant))
 
     async def result(self, session_id: str, input_id: str) -> Result:
         input_id = checks.name(input_id, "input_id")
-        return await following.result(self.system, self._key(session_id), input_id)
+        return await subscriptions.result(self.system, self._key(session_id), input_id)
 
     async def snapshot(self, session_id: str) -> Snapshot:
         key = self._key(session_id)
-        return await following.read(self.system, key, partial(self.system.reader.snapshot, key))
+        return await subscriptions.read(self.system, key, partial(self.system.reader.snapshot, key))
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         checks.count(after, "after")
         key = self._key(session_id)
         page = partial(self.system.reader.events, key, after)
-        return await following.read(self.system, key, page)
+        return await subscriptions.read(self.system, key, page)
 
-    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[Notification]:
         checks.count(after, "after")
-        return following.follow(self.system, self._key(session_id), after, live)
+        return subscriptions.follow(self.system, self._key(session_id), after, live)
 
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
         input_id = checks.name(input_id, "input_id")
-        return following.stream(self.system, self._key(session_id), input_id)
+        return subscriptions.stream(self.system, self._key(session_id), input_id)
 
     async def sessions(
         self, after: str, limit: int, state: str | None, archived: bool
@@ -171,13 +171,13 @@ class LocalService:
         return await self.hooks.diagnostics()
 
     async def _delete(self, key: SessionKey, reply: Awaitable[object]) -> Deletion:
-        done = await deleting.delete_session(self.system, self._ask, self.hooks.erase, key, reply)
+        done = await deletion.delete_session(self.system, self._ask, self.hooks.erase, key, reply)
         logs.info("session.deleted", tenant=key.tenant, sessions=done.sessions, by=self.caller.name)
         return done
 
     async def _delete_tenant(self, tenant: str) -> Deletion:
         await self.hooks.revoke_tokens(tenant)
-        done = await deleting.delete_tenant(self.system, self._ask, self.hooks.erase, tenant)
+        done = await deletion.delete_tenant(self.system, self._ask, self.hooks.erase, tenant)
         logs.info("tenant.deleted", sessions=done.sessions, by=self.caller.name)
         return done
 

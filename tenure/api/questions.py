@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 
 from tenure.api.service import Service
-from tenure.kernel.answers import Pending, Snapshot
 from tenure.kernel.errors import NotFound
+from tenure.kernel.results import Pending, Snapshot
 
 
 async def open_questions(service: Service, snapshot: Snapshot) -> list[Pending]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from tenure.api.service import PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
-from tenure.kernel.answers import Deletion, Pending, SessionInfo
 from tenure.kernel.commands import Create
+from tenure.kernel.results import Deletion, Pending, SessionInfo
 from tenure.supervision.actor import Node
 from tenure.values import checks
 

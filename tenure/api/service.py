@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple, Protocol
 
-from tenure.actors.feed import News
-from tenure.actors.live import Delta
-from tenure.kernel.answers import Deletion, Pending, Result, SessionInfo, Snapshot
+from tenure.actors.hub import Notification
+from tenure.actors.transcript import Delta
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.events import LOCAL, Event
+from tenure.kernel.results import Deletion, Pending, Result, SessionInfo, Snapshot
 from tenure.supervision.actor import Node
 
 DEFAULT_TENANT = "default"
@@ -49,7 +49,7 @@ class Service(Protocol):
     async def events(self, session_id: str, after: int) -> list[Event]:
         """The next page of events, which is empty at the tail."""
 
-    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[News]:
+    def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[Notification]:
         """Every later event once and in order, for good. With `live`, deltas and phases too."""
 
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]: ...

@@ -7,12 +7,12 @@ from contextlib import aclosing
 from typing import Any, Literal, cast
 from uuid import uuid4
 
-from tenure.actors.feed import News
-from tenure.actors.live import Delta
+from tenure.actors.hub import Notification
+from tenure.actors.transcript import Delta
 from tenure.api.service import Service
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Deletion, Receipt, Result, Snapshot
 from tenure.kernel.events import Event
+from tenure.kernel.results import Deletion, Receipt, Result, Snapshot
 from tenure.values import checks
 
 
@@ -155,7 +155,7 @@ class Session:
         """The text of the input's turn, from its start until it ends."""
         return self._service.stream(self.id, input_id)
 
-    def watch(self, after: int = 0) -> AsyncGenerator[News]:
+    def watch(self, after: int = 0) -> AsyncGenerator[Notification]:
         """Events as `events(follow=True)` gives them, with live deltas and phases in between."""
         return self._service.follow(self.id, after, live=True)
 

@@ -15,7 +15,7 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT, Caller
-from tenure.host.connecting import connect, is_for_a_host
+from tenure.host.client import connect, is_for_a_host
 from tenure.host.settings import load_settings
 from tenure.host.visiting import visit
 from tenure.kernel.errors import NotFound

@@ -10,11 +10,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from tenure.cli.holdups import answers_to
+from tenure.cli.blockers import answers_to
 from tenure.cli.output import plain
 from tenure.kernel import events as e
-from tenure.kernel.answers import Pending
 from tenure.kernel.events import Event, Json
+from tenure.kernel.results import Pending
 
 STYLES = {
     "RUNNING": "green",

@@ -21,12 +21,12 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tenure.console import pages
 from tenure.kernel.errors import NotFound, TenureError, Unauthenticated
-from tenure.protocol import tokens, transports
 from tenure.protocol.channel import Channel
+from tenure.protocol.client.client import Dial
 from tenure.protocol.grants import OWNER, Grant
-from tenure.protocol.guard import SUBPROTOCOL, Guard, token_in
-from tenure.protocol.link import Dial
-from tenure.protocol.web import SocketChannel, first_of, refusal
+from tenure.protocol.server import tokens, transports
+from tenure.protocol.server.authentication import SUBPROTOCOL, Guard, token_in
+from tenure.protocol.server.routes import SocketChannel, first_of, refusal
 
 Upstream: TypeAlias = Callable[[Channel], Awaitable[None]]
 """Serves one connection of the browser's, until either end has gone."""

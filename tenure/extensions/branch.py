@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tenure.actors.system import System
-from tenure.extensions.run.lifecycle import Life
+from tenure.extensions.run.lifecycle import CallState
 from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import Child, Restart, Supervisor
 
@@ -13,7 +13,7 @@ _BRANCH = "extensions"
 
 
 @contextmanager
-def in_tree(system: System, life: Life, session_id: str) -> Iterator[None]:
+def in_tree(system: System, life: CallState, session_id: str) -> Iterator[None]:
     """Killing the node cancels the call."""
     scheduler, randomness = system.ports.scheduler, system.ports.randomness
     node = _Call(system, life, session_id)
@@ -33,7 +33,7 @@ def in_tree(system: System, life: Life, session_id: str) -> Iterator[None]:
 
 
 class _Call(Actor):
-    def __init__(self, system: System, life: Life, session_id: str) -> None:
+    def __init__(self, system: System, life: CallState, session_id: str) -> None:
         super().__init__(system.ports.scheduler)
         self._bridge, self._life, self._session_id = system.runner.bridge, life, session_id
 

@@ -22,7 +22,7 @@ from tenure.extensions.profile import Installed, Profile
 from tenure.extensions.run import environments, runner
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, Life
+from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.slots import slot
 from tenure.extensions.run.streams import Caller
@@ -30,11 +30,11 @@ from tenure.extensions.scope import Scope
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import TOOL_FINISHED
-from tenure.turn.effects import Done
+from tenure.turn.calls.effects import Done
 from tenure.values import checks
 
 
-class Workshop(NamedTuple):
+class ToolContext(NamedTuple):
     """What all the calls of one host share."""
 
     home: Path
@@ -60,7 +60,7 @@ class Plan:
 
 
 class Call:
-    def __init__(self, shop: Workshop, scope: Scope, caller: Caller) -> None:
+    def __init__(self, shop: ToolContext, scope: Scope, caller: Caller) -> None:
         self._shop, self._scope, self._caller = shop, scope, caller
 
     async def prepare(self, name: str, arguments: Any) -> Plan:
@@ -237,8 +237,8 @@ class Call:
         return path
 
     @contextmanager
-    def _alive(self, command: str, timeout: float) -> Iterator[Life]:
-        life = Life(command, timeout)
+    def _alive(self, command: str, timeout: float) -> Iterator[CallState]:
+        life = CallState(command, timeout)
         with (
             life.cancelled_by(self._scope.interruption, "its turn was interrupted"),
             life.cancelled_by(self._caller.cancelled, "its caller gave up"),
@@ -247,7 +247,7 @@ class Call:
             yield life
 
     def _finish(
-        self, life: Life, ending: Ending, action_id: str | None, is_helper: bool = False
+        self, life: CallState, ending: Ending, action_id: str | None, is_helper: bool = False
     ) -> None:
         """It does not wait, so neither a cancel nor a sick store can cost a known result."""
         if ending.survivors:

@@ -17,7 +17,7 @@ from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
 from tenure.extensions.action import Action
 from tenure.extensions.broker.admission import Broker
-from tenure.extensions.calls import Call, Plan, Workshop
+from tenure.extensions.calls import Call, Plan, ToolContext
 from tenure.extensions.guard import guarded_effect
 from tenure.extensions.profile import Profile
 from tenure.extensions.run import leases
@@ -29,7 +29,7 @@ from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
 from tenure.ports.secrets import Secrets
-from tenure.turn.effects import Done, Effect
+from tenure.turn.calls.effects import Done, Effect
 from tenure.turn.frames import action_id
 from tenure.turn.turn import Turn
 
@@ -39,7 +39,7 @@ class Toolbox:
         root = home / "extensions"
         spawner = Spawner(root / "leases")
         broker = Broker(home, secrets)
-        self.shop = Workshop(home, system, Profile(root), broker, spawner, Environments(spawner))
+        self.shop = ToolContext(home, system, Profile(root), broker, spawner, Environments(spawner))
         self._has_extra = False
 
     def offered_to(self, turn: Turn) -> list[Tool]:

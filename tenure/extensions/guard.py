@@ -12,10 +12,10 @@ from tenure.extensions.broker.rules import Request
 from tenure.extensions.scope import NotSent, Scope
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.identity import digest
-from tenure.turn.effects import Effect
+from tenure.turn.calls.effects import Effect
+from tenure.turn.calls.jobs import is_async
 from tenure.turn.frames import action_id
-from tenure.turn.identity import arguments_of
-from tenure.turn.jobs import is_async
+from tenure.turn.replay.identity import arguments_of
 
 _Check = Callable[[], Awaitable[None]]
 

@@ -10,12 +10,12 @@ from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.outcomes import error_from, report_of
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Decision
 from tenure.kernel.errors import Conflict, NotDone, PermissionDenied, TenureError
 from tenure.kernel.events import LOCAL
+from tenure.kernel.results import Decision
 from tenure.logs import redact
-from tenure.turn import effects, waits
-from tenure.turn.jobs import invoke
+from tenure.turn.calls import effects, waits
+from tenure.turn.calls.jobs import invoke
 from tenure.turn.turn import Turn
 from tenure.values.data import to_data
 

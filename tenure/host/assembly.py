@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing
 from random import Random
 from typing import TypeVar
 
-from tenure.actors.journal import COMMITS_MAX
+from tenure.actors.journal_writer import COMMITS_MAX
 from tenure.actors.wiring import Cluster, Ports
+from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.threads import ThreadPool
-from tenure.adapters.world import RandomIds, SystemClock
 from tenure.host.plugins import Plugin, find_plugins, plugged
 from tenure.host.settings import Settings
-from tenure.host.stores import open_stores
+from tenure.host.storage.stores import open_stores
 
 T = TypeVar("T")
 

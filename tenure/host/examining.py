@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from tenure.host.connecting import connect, is_for_a_host
+from tenure.host.client import connect, is_for_a_host
 from tenure.host.host import Host
 from tenure.host.plan import settings_of
 from tenure.host.settings import Settings, load_settings
-from tenure.host.smoke import AGENT, agent
 from tenure.kernel.events import Payload
-from tenure.protocol.client import RemoteService
+from tenure.observability.smoke import AGENT, agent
+from tenure.protocol.client.service import RemoteService
 
 _RECONNECT_SECONDS = 5
 

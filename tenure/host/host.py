@@ -18,34 +18,34 @@ from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
-from tenure.host import erasure
 from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
 from tenure.host.assembly import assemble, pool
 from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
-from tenure.host.meters import Meters, TimedWorkers
-from tenure.host.monitor import Monitor
 from tenure.host.plan import adapters_of
 from tenure.host.plugins import find_plugins, plugin_probes
-from tenure.host.probes import Probe
 from tenure.host.settings import DEFAULTS, Settings, load_settings
+from tenure.host.storage import erasure
 from tenure.host.tools import Tools
 from tenure.journal import loading
-from tenure.kernel.answers import Receipt
-from tenure.kernel.change import Rules
 from tenure.kernel.commands import Command
 from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
+from tenure.kernel.results import Receipt
+from tenure.kernel.transaction import Rules
+from tenure.observability.meters import Meters, TimedWorkers
+from tenure.observability.monitor import Monitor
+from tenure.observability.probes import Probe
 from tenure.supervision.supervisor import Child
 from tenure.turn.port import Agent, Agents
 from tenure.values import checks
 
 if TYPE_CHECKING:
-    from tenure.host.operations import HostOperations
-    from tenure.host.ray import Shards
-    from tenure.host.serving import Serving
-    from tenure.host.tracing import Tracer
+    from tenure.host.ray.gateway import Shards
+    from tenure.host.server.server import Server
+    from tenure.observability.operations import HostOperations
+    from tenure.observability.tracing import Tracer
     from tenure.protocol.grants import Grant
-    from tenure.protocol.stdio import Stdio
+    from tenure.protocol.server.stdio import Stdio
 
 _PROBE_THREADS = 64
 _CHORES_SECONDS = 1.0
@@ -80,7 +80,7 @@ class Host(Hooks):
 
     system: System
     monitor: Monitor
-    serving: Serving | None = None
+    serving: Server | None = None
     shards: Shards | None = None
     """With the Ray backend, the agents run there, and this host is their gateway."""
 
@@ -106,12 +106,12 @@ class Host(Hooks):
         if takes_tool_calls := takes_tool_calls or bool(agents and self._reachable):
             self.agents |= self.tools.agents
         if agents and settings.probe_smoke:
-            from tenure.host import smoke
+            from tenure.observability import smoke
 
             self.agents[smoke.AGENT] = smoke.agent
         self.aliases = aliases_for(self.agents, settings)
         if agents and settings.backend == "ray":
-            from tenure.host.ray import Shards
+            from tenure.host.ray.gateway import Shards
 
             self.shards = Shards(agents, settings, takes_tool_calls=takes_tool_calls)
         self._resources = ExitStack()
@@ -124,7 +124,7 @@ class Host(Hooks):
 
     @cached_property
     def operations(self) -> HostOperations:
-        from tenure.host.operations import HostOperations
+        from tenure.observability.operations import HostOperations
 
         return HostOperations(self)
 
@@ -168,9 +168,9 @@ class Host(Hooks):
             await self.monitor.probe_at_start()
         with stage("listen"):
             if self._reachable:
-                from tenure.host.serving import Serving
+                from tenure.host.server.server import Server
 
-                self.serving = resources.enter_context(Serving(self, self._stdio))
+                self.serving = resources.enter_context(Server(self, self._stdio))
         with stage("recovery"):
             await self._recover()
             await self._begin_chores()
@@ -205,7 +205,7 @@ class Host(Hooks):
             system, settings, lifecycle, meters, probes, self.workers, tracer, self._save_bundle
         )
         if settings.retention:
-            from tenure.keeping.retention import Retention
+            from tenure.actors.retention import Retention
 
             retention = partial(Retention, ports, settings.retention, settings.archives)
             system.branches.append(Child("retention", lambda cause: retention()))
@@ -289,6 +289,6 @@ def _tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
     if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
         return None
     with extras.importing("otel", "The setting 'otlp_endpoint' needs"):
-        from tenure.host.tracing import make_tracer
+        from tenure.observability.tracing import make_tracer
 
         return make_tracer(settings.otlp_endpoint, resources)

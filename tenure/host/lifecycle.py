@@ -13,11 +13,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from tenure import logs
-from tenure.actors.directory import ignore
+from tenure.actors.registry import ignore
 from tenure.actors.system import System
 from tenure.bridge import in_worker
 from tenure.kernel.events import Payload
-from tenure.ports.world import Workers
+from tenure.ports.runtime import Executor
 
 STARTED = "system.started"
 PLAN_CREATED = "system.assembly.plan.created"
@@ -71,7 +71,7 @@ class Lifecycle:
         self.recent: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._unwritten: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._moving, self._writing = threading.Lock(), threading.Lock()
-        self._log: tuple[System, Workers] | None = None
+        self._log: tuple[System, Executor] | None = None
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Lifecycle:
         _LOG.get(type, logs.info)(type, **payload)
         self._write_soon()
 
-    def keep_in(self, system: System, workers: Workers) -> None:
+    def keep_in(self, system: System, workers: Executor) -> None:
         self._log = system, workers
         self._write_soon()
 

@@ -15,7 +15,7 @@ from typing import IO
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.extensions.files import private_folder
-from tenure.host.connecting import connect
+from tenure.host.client import connect
 from tenure.host.endpoint import find_endpoint
 from tenure.host.host import Host
 from tenure.host.settings import load_settings

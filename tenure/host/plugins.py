@@ -9,21 +9,21 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import EntryPoint, distributions
 from typing import Any, NamedTuple, TypeVar
 
-from tenure.host.probes import CALL_FEATURES, COMMAND_FEATURES, Probe, cause_of
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
+from tenure.observability.probes import CALL_FEATURES, COMMAND_FEATURES, Probe, cause_of
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus
-from tenure.ports.keeping import Keeping
+from tenure.ports.maintenance import Maintenance
+from tenure.ports.runtime import Clock, Ids
 from tenure.ports.store import Store
-from tenure.ports.world import Clock, Ids
 
 T = TypeVar("T")
 
 PORTS: dict[str, type] = {
     "store": Store,
     "blobs": Blobs,
-    "keeping": Keeping,
+    "keeping": Maintenance,
     "bus": Bus,
     "clock": Clock,
     "ids": Ids,

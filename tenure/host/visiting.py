@@ -17,10 +17,10 @@ from tenure.api.service import Caller, Service
 from tenure.host.assembly import assemble
 from tenure.host.host import Host
 from tenure.host.settings import Settings
-from tenure.kernel.answers import Deletion
-from tenure.kernel.change import Rules
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict
+from tenure.kernel.results import Deletion
+from tenure.kernel.transaction import Rules
 from tenure.supervision.actor import Node
 
 _LOOK_SECONDS = 0.2

@@ -20,9 +20,9 @@ from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
 from tenure.integrations.content import content_of
-from tenure.kernel.answers import Pending, Result, Snapshot
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
+from tenure.kernel.results import Pending, Result, Snapshot
 from tenure.kernel.states import PAUSED
 
 with needs_extra("acp"):

@@ -18,9 +18,9 @@ from tenure.api.session import Session
 from tenure.integrations import needs_extra
 from tenure.integrations.chat import Chat, Text, accepted, follow
 from tenure.integrations.content import caption_of, file_of
-from tenure.kernel.answers import USER, Outcome, Pending, Result, Snapshot
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
+from tenure.kernel.results import USER, Outcome, Pending, Result, Snapshot
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
 with needs_extra("ag-ui"):

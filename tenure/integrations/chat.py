@@ -14,10 +14,10 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations.content import caption_of
 from tenure.kernel import events as e
-from tenure.kernel.answers import Receipt, Result, Snapshot
 from tenure.kernel.errors import ERROR_BY_CODE
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import CHILD
+from tenure.kernel.results import Receipt, Result, Snapshot
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
 _MAY_NEED_A_PERSON = (

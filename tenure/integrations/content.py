@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypeAlias
 
-from tenure.kernel.answers import text_of
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.kernel.results import text_of
 from tenure.values.files import File
 
 Content: TypeAlias = str | list[str | File]

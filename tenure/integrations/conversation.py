@@ -24,13 +24,13 @@ from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
-from tenure.kernel.answers import USER, Decision, PastTurn
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import STEP
-from tenure.turn import effects
-from tenure.turn.identity import CallKey
+from tenure.kernel.results import USER, Decision, PastTurn
+from tenure.turn.calls import effects
+from tenure.turn.replay.identity import CallKey
 from tenure.turn.turn import Turn
 from tenure.values.data import identity_of
 

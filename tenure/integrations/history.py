@@ -18,11 +18,11 @@ from pydantic_core import to_json
 from tenure.integrations.content import caption_of
 from tenure.integrations.outages import is_too_long
 from tenure.integrations.transcript import Dialect, is_tool, recall
-from tenure.kernel.answers import PastTurn, text_of
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
-from tenure.turn.jobs import is_async
+from tenure.kernel.results import PastTurn, text_of
+from tenure.turn.calls.jobs import is_async
 from tenure.turn.turn import Turn
 
 CUT = "history cut"

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from tenure.integrations.changes.shapes import adopt_caller
-from tenure.kernel.answers import STAFF, USER, Audience
 from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.results import STAFF, USER, Audience
 from tenure.turn.turn import Turn
 from tenure.values import checks
 

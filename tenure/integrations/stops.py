@@ -19,11 +19,11 @@ from itertools import takewhile
 from operator import itemgetter
 
 from tenure.integrations.changes.tracker import CHANGES, PREFIX, _TrackedCall, has_changes
-from tenure.kernel.answers import Outcome, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.patch import diff, patched
-from tenure.turn import tries
+from tenure.kernel.results import Outcome, PastTurn
+from tenure.turn.calls import tries
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 

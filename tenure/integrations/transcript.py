@@ -25,10 +25,10 @@ from pydantic_core import to_json
 
 from tenure.integrations.content import Content, content_of, encodings_of
 from tenure.integrations.outages import says_too_long
-from tenure.kernel.answers import PastCall, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, EFFECT, STEP
+from tenure.kernel.results import PastCall, PastTurn
 from tenure.values.data import Path, copy_of, parts_of
 
 NOTE = "transcript"

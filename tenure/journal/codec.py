@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 from tenure.kernel.errors import Damaged, DependencyUnavailable, MissingBlob
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Sealed
+from tenure.ports.store import StoredEvent
 
 INLINE_MAX = 64 * 1024
 CHECKPOINT = "checkpoint.2"
@@ -19,15 +19,15 @@ CHECKPOINT = "checkpoint.2"
 _BLOB_MARK = b'{"blob":'
 
 
-def seal(seq: int, type: str, body: bytes) -> Sealed:
-    return Sealed(seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF)))
+def seal(seq: int, type: str, body: bytes) -> StoredEvent:
+    return StoredEvent(seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF)))
 
 
-def intact(sealed: Sealed) -> bool:
+def intact(sealed: StoredEvent) -> bool:
     return seal(sealed.seq, sealed.type, sealed.body).checksum == sealed.checksum
 
 
-def blob_name(sealed: Sealed) -> str | None:
+def blob_name(sealed: StoredEvent) -> str | None:
     return from_json(sealed.body)["blob"] if sealed.body.startswith(_BLOB_MARK) else None
 
 
@@ -50,11 +50,11 @@ def put_aside(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
     return to_json({"blob": name})
 
 
-def read(key: SessionKey, sealed: Sealed, blobs: Blobs) -> Event:
+def read(key: SessionKey, sealed: StoredEvent, blobs: Blobs) -> Event:
     return decode(key, sealed, body_of(key, sealed, blobs))
 
 
-def body_of(key: SessionKey, sealed: Sealed, blobs: Blobs) -> bytes:
+def body_of(key: SessionKey, sealed: StoredEvent, blobs: Blobs) -> bytes:
     if not intact(sealed):
         raise damaged(key, sealed.seq, "fails its checksum")
     name = blob_name(sealed)
@@ -71,7 +71,7 @@ def body_of(key: SessionKey, sealed: Sealed, blobs: Blobs) -> bytes:
     return body
 
 
-def decode(key: SessionKey, sealed: Sealed, body: bytes) -> Event:
+def decode(key: SessionKey, sealed: StoredEvent, body: bytes) -> Event:
     saved = from_json(body)
     return Event(
         key.id,
@@ -86,11 +86,11 @@ def decode(key: SessionKey, sealed: Sealed, body: bytes) -> Event:
     )
 
 
-def encode_checkpoint(saved: Payload) -> Sealed:
+def encode_checkpoint(saved: Payload) -> StoredEvent:
     return seal(saved["seq"], CHECKPOINT, to_json(saved))
 
 
-def decode_checkpoint(sealed: Sealed | None) -> Payload | None:
+def decode_checkpoint(sealed: StoredEvent | None) -> Payload | None:
     if sealed and sealed.type == CHECKPOINT and intact(sealed):
         return dict(from_json(sealed.body))
     return None

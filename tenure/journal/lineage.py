@@ -10,7 +10,7 @@ from tenure.journal import codec, loading
 from tenure.kernel import events as e
 from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Payload, SessionKey
-from tenure.kernel.family import child_prefix, parent_by_id
+from tenure.kernel.rules.children import child_prefix, parent_by_id
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Store
 

@@ -12,7 +12,7 @@ from tenure.kernel.events import Event, SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.model import SessionState, restore
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Head, Sealed, Store
+from tenure.ports.store import Head, Store, StoredEvent
 
 PAGE = 512
 EVENT_WEIGHT = 200
@@ -56,7 +56,7 @@ def load(store: Store, blobs: Blobs, key: SessionKey, for_host: str | None = Non
 
 
 def resume(
-    store: Store, blobs: Blobs, key: SessionKey, head: Head, checkpoint: Sealed | None
+    store: Store, blobs: Blobs, key: SessionKey, head: Head, checkpoint: StoredEvent | None
 ) -> Loaded | None:
     """The session, if this checkpoint and all the events after it are sound."""
     if not (checkpoint and (saved := codec.decode_checkpoint(checkpoint))):
@@ -83,7 +83,7 @@ def follows(event: Event, seq: int) -> bool:
     return event.type == e.TRUNCATED and event.payload["from"] <= seq + 1
 
 
-def sealed_events(store: Store, key: SessionKey, after: int, until: int) -> Iterator[Sealed]:
+def sealed_events(store: Store, key: SessionKey, after: int, until: int) -> Iterator[StoredEvent]:
     while after < until and (page := store.events(key, after, min(PAGE, until - after))):
         yield from (sealed for sealed in page if sealed.seq <= until)
         after = page[-1].seq

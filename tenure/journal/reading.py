@@ -10,8 +10,13 @@ from pydantic_core import from_json
 from tenure.journal import codec, loading
 from tenure.kernel import events as e
 from tenure.kernel import views
-from tenure.kernel.admission import unknown_input
-from tenure.kernel.answers import (
+from tenure.kernel.commands import Create, Fork
+from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.events import Event, Json, Payload, SessionKey
+from tenure.kernel.evolve import turn_row_id
+from tenure.kernel.model import INPUTS, TURNS, RowKey
+from tenure.kernel.past import calls_by_scope
+from tenure.kernel.results import (
     Outcome,
     PastCall,
     PastTurn,
@@ -20,15 +25,10 @@ from tenure.kernel.answers import (
     SessionInfo,
     Snapshot,
 )
-from tenure.kernel.commands import Create, Fork
-from tenure.kernel.errors import Conflict, NotFound
-from tenure.kernel.events import Event, Json, Payload, SessionKey
-from tenure.kernel.evolve import turn_row_id
-from tenure.kernel.lifecycle import unknown_session
-from tenure.kernel.model import INPUTS, TURNS, RowKey
-from tenure.kernel.past import calls_by_scope
+from tenure.kernel.rules.admission import unknown_input
+from tenure.kernel.rules.lifecycle import unknown_session
+from tenure.kernel.rules.turns import unpromoted
 from tenure.kernel.states import State
-from tenure.kernel.turns import unpromoted
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, Head, Store
 

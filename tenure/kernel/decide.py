@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, get_args
 
-from tenure.kernel import (
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.events import RUNTIME, Origin
+from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
+from tenure.kernel.rules import (
     admission,
     budgets,
     calls,
+    children,
     effects,
-    family,
-    letters,
     lifecycle,
+    outbox,
     questions,
     recovery,
     turns,
 )
-from tenure.kernel import commands as c
-from tenure.kernel import events as e
-from tenure.kernel.change import Change
-from tenure.kernel.events import RUNTIME, Origin
-from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING, WAITING_APPROVAL
+from tenure.kernel.transaction import Transaction
 
 FROM_CALLERS = frozenset(get_args(c.CallerCommand))
 MAY_NEED_A_ROW = frozenset({c.Send, c.Control, c.Withdraw, c.Answer, c.Resolve, c.Letter})
@@ -31,7 +31,7 @@ _NEED_A_SESSION = FROM_CALLERS - {c.Create, c.Send, c.Fork}
 _ACT_ONCE = frozenset({c.Control, c.Withdraw, c.TopUp, c.Fork})
 
 
-def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
+def decide(change: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any:
     """Records what the command causes, and returns its reply or raises its refusal.
 
     A command from a fenced attempt causes nothing, and its reply is None.
@@ -58,7 +58,7 @@ def decide(change: Change, command: c.Command, origin: Origin = RUNTIME) -> Any:
 
 
 def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:
-    """The stored row that must be in `Change.known` before this command is decided."""
+    """The stored row that must be in `Transaction.known` before this command is decided."""
     match command:
         case c.Send(input_id=None) | c.Control("retry"):
             return (INPUTS, origin.request) if resent and origin.request else None
@@ -71,7 +71,7 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
     return None
 
 
-def _pass_time(change: Change) -> None:
+def _pass_time(change: Transaction) -> None:
     """Runs before every command, so that no answer is taken after its time is up."""
     session, before = change.session, len(change.events)
     while (earliest := session.timers.earliest()) and earliest[0] <= change.now:
@@ -85,7 +85,7 @@ def _pass_time(change: Change) -> None:
         _follow_up(change)
 
 
-def _follow_up(change: Change) -> None:
+def _follow_up(change: Transaction) -> None:
     """Brings the session's state into line with its turn."""
     session = change.session
     if session.state is DRAINING and session.turn is None:
@@ -96,18 +96,18 @@ def _follow_up(change: Change) -> None:
             change.move(state, "answered" if state is RUNNING else "a person must decide")
 
 
-def _resume(change: Change) -> None:
+def _resume(change: Transaction) -> None:
     lifecycle.resume(change)
     budgets.pay_what_waits(change)
 
 
-def _top_up(change: Change, command: c.TopUp) -> None:
+def _top_up(change: Transaction, command: c.TopUp) -> None:
     budgets.top_up(change, command)
     if change.session.state is PAUSED and str(change.session.paused_by).startswith(budgets.SPENT):
         _resume(change)
 
 
-_CONTROLS: dict[str, Callable[[Change], object]] = {
+_CONTROLS: dict[str, Callable[[Transaction], object]] = {
     "interrupt": lifecycle.interrupt,
     "pause": lifecycle.pause,
     "resume": _resume,
@@ -118,7 +118,7 @@ _CONTROLS: dict[str, Callable[[Change], object]] = {
     "cascade": lifecycle.cascade,
 }
 
-_RULES: dict[type, Callable[[Change, Any], object]] = {
+_RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Create: lifecycle.create,
     c.Send: admission.send,
     c.Withdraw: admission.withdraw,
@@ -144,6 +144,6 @@ _RULES: dict[type, Callable[[Change, Any], object]] = {
     c.Overdue: turns.overdue,
     c.Recover: recovery.recover,
     c.Wake: lambda change, command: None,
-    c.Letter: family.read,
-    c.Delivered: letters.delivered,
+    c.Letter: children.read,
+    c.Delivered: outbox.delivered,
 }

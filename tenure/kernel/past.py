@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tenure.kernel import events as e
-from tenure.kernel.answers import PastCall
 from tenure.kernel.events import Event, Payload
 from tenure.kernel.model import APPROVAL, CLEANUP, TIMER
+from tenure.kernel.results import PastCall
 
 _STATUS_AFTER = {
     e.ITEM_STARTED: "unknown",

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tenure.kernel import events as e
-from tenure.kernel import reopening
 from tenure.kernel.events import Event, Payload
 from tenure.kernel.model import (
     APPROVAL,
@@ -24,6 +23,7 @@ from tenure.kernel.model import (
     SessionState,
     TurnState,
 )
+from tenure.kernel.rules import reopening
 
 
 def forget(session: SessionState) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tenure.kernel import budgets, turns
 from tenure.kernel import events as e
-from tenure.kernel.answers import Outcome, Pending, Result, Snapshot
 from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import STARTED, TIMER, SessionState
+from tenure.kernel.results import Outcome, Pending, Result, Snapshot
+from tenure.kernel.rules import budgets, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
 
 

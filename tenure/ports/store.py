@@ -26,7 +26,7 @@ class StoreDown(DependencyUnavailable):
         self.maybe_written, self.busy = maybe_written, busy
 
 
-class Sealed(NamedTuple):
+class StoredEvent(NamedTuple):
     """An event or a checkpoint, as stored."""
 
     seq: int
@@ -65,10 +65,10 @@ class Append(NamedTuple):
     """Names this append, so that sending it again is harmless."""
     after: Head
     head: Head
-    events: Sequence[Sealed] = ()
+    events: Sequence[StoredEvent] = ()
     rows: Sequence[Row] = ()
     summary: Summary | None = None
-    checkpoint: Sealed | None = None
+    checkpoint: StoredEvent | None = None
     clear: Literal["derived", "all"] | None = None
     """Delete the session's derived rows and checkpoint first, or with `all` its events too."""
     set_aside: tuple[int, int] | None = None
@@ -85,11 +85,11 @@ class Store(Protocol):
 
     def head(self, key: SessionKey) -> Head: ...
 
-    def checkpoint(self, key: SessionKey) -> Sealed | None: ...
+    def checkpoint(self, key: SessionKey) -> StoredEvent | None: ...
 
-    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]: ...
+    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]: ...
 
-    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
         """Those of these events that exist, in order of seq."""
 
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None: ...

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 from pydantic_core import to_json
 
 from tenure import logs
-from tenure.actors.directory import InDoubt
+from tenure.actors.registry import InDoubt
 from tenure.kernel.errors import ERROR_BY_CODE, Code, InternalError, InvalidArgument, TenureError
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import trace

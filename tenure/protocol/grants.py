@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
 from urllib.parse import quote
 
-from tenure.api import door
+from tenure.api import validation
 from tenure.api.service import DEFAULT_TENANT
 from tenure.kernel.commands import Create
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
@@ -84,7 +84,7 @@ class Grant:
             raise InvalidArgument(
                 "An end user can never settle an uncertain effect.", "Make the caller staff."
             )
-        door.checked(self._creation)
+        validation.checked(self._creation)
 
     @property
     def subject(self) -> str:

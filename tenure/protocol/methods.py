@@ -12,14 +12,15 @@ from pydantic import Field
 
 from tenure.api.service import PAGE_MAX
 from tenure.kernel import commands as c
-from tenure.kernel.answers import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
-from tenure.protocol import frames, trees
-from tenure.protocol.calls import Call
-from tenure.protocol.declaring import METHODS as METHODS
-from tenure.protocol.declaring import Method, method
-from tenure.protocol.news import Envelope, Follower
+from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.protocol import frames
+from tenure.protocol.notifications import Envelope, Follower
+from tenure.protocol.registry import METHODS as METHODS
+from tenure.protocol.registry import Method, method
+from tenure.protocol.server import tenant_tree
+from tenure.protocol.server.request import RpcCall
 from tenure.supervision.actor import Node
 from tenure.values.checks import name
 
@@ -45,7 +46,7 @@ class Welcome:
 
 @method("initialize", "reader", "session")
 async def initialize(
-    call: Call,
+    call: RpcCall,
     protocol_version: str,
     capabilities: Payload | None = None,
     tenant: str | None = None,
@@ -78,7 +79,7 @@ async def initialize(
 
 
 @method("cancel", "reader", "session")
-async def cancel(call: Call, id: str | int | float) -> None:
+async def cancel(call: RpcCall, id: str | int | float) -> None:
     """Ends a subscription, or stops waiting for the call with this id. It cancels no turn."""
     call.connection.cancel(id)
 
@@ -93,7 +94,7 @@ class _Created:
 
 @method("session.create", "client")
 async def create(
-    call: Call,
+    call: RpcCall,
     session_id: str | None = None,
     agent: str | None = None,
     metadata: Json = None,
@@ -108,7 +109,7 @@ async def create(
 
 @method("session.sendMessage", "client")
 async def send(
-    call: Call,
+    call: RpcCall,
     session_id: str,
     content: Json,
     input_id: str | None = None,
@@ -130,19 +131,19 @@ async def send(
 
 
 @method("session.steer", "client")
-async def steer(call: Call, session_id: str, text: Json, input_id: str | None = None) -> Receipt:
+async def steer(call: RpcCall, session_id: str, text: Json, input_id: str | None = None) -> Receipt:
     """Sends an input that the running turn may read. If it does not, the input runs next."""
     return await send.serve(call, session_id, text, input_id, "steer")
 
 
 @method("session.withdraw", "client")
-async def withdraw(call: Call, session_id: str, input_id: str) -> None:
+async def withdraw(call: RpcCall, session_id: str, input_id: str) -> None:
     """Drops a waiting input. It is `CONFLICT` if the agent has it already."""
     await call.service.command(session_id, c.Withdraw(input_id), call.request)
 
 
 @method("session.result", "reader")
-async def result(call: Call, session_id: str, input_id: str) -> Result:
+async def result(call: RpcCall, session_id: str, input_id: str) -> Result:
     """Waits for the input's outcome."""
     return await call.service.result(session_id, input_id)
 
@@ -151,51 +152,51 @@ async def result(call: Call, session_id: str, input_id: str) -> Result:
 
 
 @method("session.interrupt", "client")
-async def interrupt(call: Call, session_id: str) -> bool:
+async def interrupt(call: RpcCall, session_id: str) -> bool:
     """Cancels the current turn, and says whether there was one."""
     return bool(await call.service.command(session_id, c.Control("interrupt"), call.request))
 
 
 @method("session.pause", "client")
-async def pause(call: Call, session_id: str) -> None:
+async def pause(call: RpcCall, session_id: str) -> None:
     """Holds the turn at its next recorded call, and starts no other."""
     await call.service.command(session_id, c.Control("pause"), call.request)
 
 
 @method("session.resumeRun", "client")
-async def resume_run(call: Call, session_id: str) -> None:
+async def resume_run(call: RpcCall, session_id: str) -> None:
     """Ends a pause."""
     await call.service.command(session_id, c.Control("resume"), call.request)
 
 
 @method("session.retry", "client")
-async def retry(call: Call, session_id: str) -> Receipt:
+async def retry(call: RpcCall, session_id: str) -> Receipt:
     """Runs the failed turn again. What it had finished is not done a second time."""
     receipt: Receipt = await call.service.command(session_id, c.Control("retry"), call.request)
     return receipt
 
 
 @method("session.close", "client")
-async def close(call: Call, session_id: str) -> None:
+async def close(call: RpcCall, session_id: str) -> None:
     """Drops waiting inputs, and completes the session once its turn has ended."""
     await call.service.command(session_id, c.Control("close"), call.request)
 
 
 @method("session.archive", "client")
-async def archive(call: Call, session_id: str) -> None:
+async def archive(call: RpcCall, session_id: str) -> None:
     """Hides a completed session from listings."""
     await call.service.command(session_id, c.Control("archive"), call.request)
 
 
 @method("session.delete", "operator")
-async def delete(call: Call, session_id: str) -> Deletion:
+async def delete(call: RpcCall, session_id: str) -> Deletion:
     """Erases the session and its sub-agents for good. Its forks stay."""
     deletion: Deletion = await call.service.command(session_id, c.Control("delete"), call.request)
     return deletion
 
 
 @method("tenant.delete", "operator", "host")
-async def delete_tenant(call: Call, tenant: str) -> Deletion:
+async def delete_tenant(call: RpcCall, tenant: str) -> Deletion:
     """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
     return await call.service.delete_tenant(tenant)
 
@@ -212,19 +213,21 @@ CONTROLS: dict[str, Method[[str], Any]] = {
 
 
 @method("session.topUp", "operator")
-async def top_up(call: Call, session_id: str, amounts: Amounts) -> None:
+async def top_up(call: RpcCall, session_id: str, amounts: Amounts) -> None:
     """Adds to the session's budget."""
     await call.service.command(session_id, c.TopUp(amounts), call.request)
 
 
 @method("session.fork", "client", "tenant")
-async def fork(call: Call, session_id: str, new_id: str, after_turn: Count | None = None) -> None:
+async def fork(
+    call: RpcCall, session_id: str, new_id: str, after_turn: Count | None = None
+) -> None:
     """Makes a session with this one's state and history as of a turn, the last by default."""
     await call.service.fork(session_id, new_id, after_turn, call.request)
 
 
 @method("session.forks", "reader", "tenant")
-async def forks(call: Call, session_id: str) -> list[str]:
+async def forks(call: RpcCall, session_id: str) -> list[str]:
     """The ids of the session's forks, its sub-agents' forks, and the forks of those."""
     return await call.service.forks(session_id)
 
@@ -234,7 +237,7 @@ async def forks(call: Call, session_id: str) -> list[str]:
 
 @method("approval.respond", "client")
 async def respond(
-    call: Call,
+    call: RpcCall,
     session_id: str,
     id: str,
     decision: Literal["approve", "deny"],
@@ -248,7 +251,7 @@ async def respond(
 
 @method("effect.resolve", "operator")
 async def resolve(
-    call: Call,
+    call: RpcCall,
     session_id: str,
     id: str,
     verdict: Literal["done", "retry", "fail"],
@@ -261,7 +264,7 @@ async def resolve(
 
 @method("pending.list", "reader")
 async def pending(
-    call: Call, after_session: str = "", after_id: str = "", limit: Count = PAGE_MAX
+    call: RpcCall, after_session: str = "", after_id: str = "", limit: Count = PAGE_MAX
 ) -> list[Pending]:
     """A page of open approvals and uncertain effects, in order of session and id."""
     return await call.service.pending((after_session, after_id), limit)
@@ -271,13 +274,13 @@ async def pending(
 
 
 @method("session.snapshot", "reader")
-async def snapshot(call: Call, session_id: str) -> Snapshot:
+async def snapshot(call: RpcCall, session_id: str) -> Snapshot:
     """The session as of `lastSeq`, archived or not."""
     return await call.service.snapshot(session_id)
 
 
 @method("session.attach", "reader")
-async def attach(call: Call, session_id: str) -> Snapshot:
+async def attach(call: RpcCall, session_id: str) -> Snapshot:
     """A snapshot to go on from, with `session.resume` at its `lastSeq`."""
     found = await call.service.snapshot(session_id)
     if found.archived:
@@ -292,7 +295,7 @@ class _Subscribed:
 
 @method("session.resume", "reader")
 async def resume(
-    call: Call, session_id: str, from_seq: Count = 0, live: bool = True
+    call: RpcCall, session_id: str, from_seq: Count = 0, live: bool = True
 ) -> _Subscribed:
     """Subscribes to every event after `fromSeq` and, with `live`, to deltas and phases."""
     id = name(session_id, "A session's id")
@@ -303,7 +306,7 @@ async def resume(
 
 
 @method("session.stream", "reader")
-async def stream(call: Call, session_id: str, input_id: str) -> None:
+async def stream(call: RpcCall, session_id: str, input_id: str) -> None:
     """Sends the text of the input's turn as deltas, from its start, and answers at its end."""
     follower = Follower(call.service, name(session_id, "A session's id"), 0, True, call.notify)
     async with aclosing(call.service.stream(session_id, input_id)) as deltas:
@@ -312,14 +315,14 @@ async def stream(call: Call, session_id: str, input_id: str) -> None:
 
 
 @method("session.events", "reader")
-async def events(call: Call, session_id: str, from_seq: Count = 0) -> list[Envelope]:
+async def events(call: RpcCall, session_id: str, from_seq: Count = 0) -> list[Envelope]:
     """A page of the events after `fromSeq`. It is empty at the tail."""
     return [Envelope.of(event) for event in await call.service.events(session_id, from_seq)]
 
 
 @method("session.list", "reader")
 async def sessions(
-    call: Call,
+    call: RpcCall,
     after: str = "",
     limit: Count = PAGE_MAX,
     state: str | None = None,
@@ -333,23 +336,23 @@ async def sessions(
 
 
 @method("session.stack", "operator")
-async def stack(call: Call, session_id: str) -> list[str]:
+async def stack(call: RpcCall, session_id: str) -> list[str]:
     """Where the agent's code is just now, as the lines of a traceback."""
     return await call.service.stack(session_id)
 
 
 @method("supervision.tree", "reader")
-async def tree(call: Call, limit: Count | None = None) -> Node:
+async def tree(call: RpcCall, limit: Count | None = None) -> Node:
     """The live tree, with at most `limit` children to a branch. A tenant sees only its branch."""
     if call.grant.all_tenants:
         return await call.service.tree(limit)
-    return await trees.of_tenant(call.service, call.tenant, limit)
+    return await tenant_tree.of_tenant(call.service, call.tenant, limit)
 
 
 @method("supervision.kill", "operator")
-async def kill(call: Call, path: str) -> None:
+async def kill(call: RpcCall, path: str) -> None:
     """Ends an actor, which its supervisor restarts. A tenant may kill only in its branch."""
-    if trees.tenant_at(path) != call.tenant:
+    if tenant_tree.tenant_at(path) != call.tenant:
         call.grant.require(kill.name, "operator", "host")
     kills, this = call.gateway.kills, (call.tenant, call.request or uuid4().hex)
     if this not in kills:
@@ -362,18 +365,18 @@ async def kill(call: Call, path: str) -> None:
 
 
 @method("diagnostics.get", "operator", "host")
-async def diagnostics(call: Call) -> Payload:
+async def diagnostics(call: RpcCall) -> Payload:
     """The host's plan, capabilities, store, last recovery and queue levels."""
     return await call.service.diagnostics()
 
 
 @method("diagnostics.export", "operator", "host")
-async def bundle(call: Call) -> Payload:
+async def bundle(call: RpcCall) -> Payload:
     """The diagnostics bundle, which holds no secrets and no users' text."""
     return await call.gateway.operations.bundle()
 
 
 @method("diagnostics.smoke", "operator", "host")
-async def smoke(call: Call) -> Payload:
+async def smoke(call: RpcCall) -> Payload:
     """Runs the smoke probes, if `probe_smoke` is on."""
     return (await call.gateway.operations.readiness(True))[1]

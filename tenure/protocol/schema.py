@@ -9,10 +9,10 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from tenure.kernel.events import Payload
-from tenure.protocol import frames, news
-from tenure.protocol.declaring import Method
+from tenure.protocol import frames, notifications
 from tenure.protocol.grants import FOR_END_USERS
 from tenure.protocol.methods import METHODS
+from tenure.protocol.registry import Method
 
 _SUBSCRIPTION = {
     "name": "subscription",
@@ -35,7 +35,7 @@ class _Plain(GenerateJsonSchema):
 
 
 def document() -> Payload:
-    ours, notes = METHODS.values(), news.NOTIFICATIONS
+    ours, notes = METHODS.values(), notifications.NOTIFICATIONS
     inputs: list[Any] = [(m.params, "validation", m.params) for m in ours]
     inputs += [(s.adapter, "serialization", s.adapter) for s in (*(m.result for m in ours), *notes)]
     found, rest = TypeAdapter.json_schemas(
@@ -45,7 +45,7 @@ def document() -> Payload:
 
     def members(adapter: TypeAdapter[Any]) -> list[Payload]:
         name = schemas[adapter]["$ref"].rpartition("/")[2]
-        whole = shared[name] if name == news.Envelope.__name__ else shared.pop(name)
+        whole = shared[name] if name == notifications.Envelope.__name__ else shared.pop(name)
         return [
             {"name": name, "schema": schema, "required": name in whole.get("required", ())}
             for name, schema in whole["properties"].items()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import pykka
 from pykka._envelope import Envelope
 
-from tenure.ports.world import Cancellable, Done, Scheduler, Workers
+from tenure.ports.runtime import Cancellable, Done, Executor, Scheduler
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Actor(pykka.Actor):
     def after(self, delay: float, then: Callable[[], object]) -> Cancellable:
         return self.scheduler.later(delay, self.tell, then)
 
-    def offload(self, workers: Workers, work: Callable[[], T], then: Done) -> None:
+    def offload(self, workers: Executor, work: Callable[[], T], then: Done) -> None:
         """Does blocking work elsewhere, and takes its end as a message."""
 
         def done(value: T, error: BaseException | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Generic, TypeVar
 
-from tenure.ports.world import Done
+from tenure.ports.runtime import Done
 from tenure.supervision.actor import Actor
 
 M = TypeVar("M")

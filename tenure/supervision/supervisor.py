@@ -11,7 +11,7 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from tenure import logs
-from tenure.ports.world import Cancellable, Randomness, Scheduler
+from tenure.ports.runtime import Cancellable, Randomness, Scheduler
 from tenure.supervision.actor import Actor, Killed, Node
 
 

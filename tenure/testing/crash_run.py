@@ -11,10 +11,10 @@ from typing import NamedTuple
 from tenure.journal import codec
 from tenure.journal.reading import Reader
 from tenure.kernel import events as e
-from tenure.kernel.answers import Pending, Result
 from tenure.kernel.events import Event, Json
 from tenure.kernel.identity import action_id
 from tenure.kernel.model import EFFECT, STEP
+from tenure.kernel.results import Pending, Result
 from tenure.ports.store import FIRST_KEY, Append
 from tenure.testing import invariants
 from tenure.testing.comparison import Observed

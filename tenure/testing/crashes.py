@@ -12,9 +12,9 @@ from typing import Any
 
 from tenure.host.host import named_agents
 from tenure.host.settings import DEFAULTS
-from tenure.kernel.answers import Pending
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.model import EFFECT, STEP
+from tenure.kernel.results import Pending
 from tenure.testing import comparison
 from tenure.testing.comparison import Observed
 from tenure.testing.crash_run import _Plan, _Run

@@ -12,9 +12,9 @@ from tenure.journal import codec, loading
 from tenure.journal.reading import Reader
 from tenure.journal.verify import verify
 from tenure.kernel import events as e
-from tenure.kernel.effects import NEVER_STARTED
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import EFFECT
+from tenure.kernel.rules.effects import NEVER_STARTED
 from tenure.testing import programs
 
 

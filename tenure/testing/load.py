@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.kernel.answers import Admission, Pending
-from tenure.kernel.budgets import SPENT
 from tenure.kernel.errors import Code, InternalError, TenureError
 from tenure.kernel.events import Json
+from tenure.kernel.results import Admission, Pending
+from tenure.kernel.rules.budgets import SPENT
 from tenure.kernel.states import State
 from tenure.testing import programs, scripted
 from tenure.testing.witness import Witness

@@ -18,7 +18,7 @@ from tenure.kernel.errors import EffectFailed, NotDone, Unavailable, Uncertain
 from tenure.kernel.events import Json
 from tenure.testing import programs
 from tenure.testing.witness import Witness
-from tenure.turn.effects import Done
+from tenure.turn.calls.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.port import Agents
 from tenure.turn.turn import Turn

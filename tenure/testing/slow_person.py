@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from tenure.kernel import views
-from tenure.kernel.answers import Pending
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import TIMER, SessionState
+from tenure.kernel.results import Pending
 from tenure.testing.history import as_text
 from tenure.testing.runtime import ThrowawayRuntime
 from tenure.testing.watch import PATIENCE, Watch

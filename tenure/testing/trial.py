@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tenure.kernel.answers import Result
 from tenure.kernel.events import Event, Json
+from tenure.kernel.results import Result
 
 
 @dataclass(frozen=True)

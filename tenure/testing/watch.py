@@ -20,19 +20,19 @@ from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from tenure.actors.system import System
-from tenure.kernel.answers import Decision
-from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import CHILD
+from tenure.kernel.results import Decision
+from tenure.kernel.transaction import AttemptSpec
 from tenure.testing.lost_writes import _LostWrites, _StaleRead
 from tenure.testing.reach import Reach
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls import OpenCall
-from tenure.turn.delivery import SUSPEND_OWN_CODE_AFTER
+from tenure.turn.calls.jobs import invoke
+from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
-from tenure.turn.jobs import invoke
 from tenure.turn.port import Agent, Agents
+from tenure.turn.replay.delivery import SUSPEND_OWN_CODE_AFTER
 from tenure.turn.turn import Turn
 
 T = TypeVar("T")

@@ -30,10 +30,10 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from tenure.actors.system import System
-from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT
+from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.frames import action_id
 
 

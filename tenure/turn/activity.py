@@ -15,7 +15,7 @@ from tenure.turn.internals import Future, Task
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
-    from tenure.turn.calls import OpenCall
+    from tenure.turn.calls.open_call import OpenCall
 
 
 class Activity:

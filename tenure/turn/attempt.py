@@ -12,31 +12,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenure.kernel import commands as c
-from tenure.kernel.change import AttemptSpec, Signal
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Payload
 from tenure.kernel.model import EFFECT, STEP, TIMER, Call
-from tenure.kernel.turns import CLOSED_REASON
+from tenure.kernel.rules.turns import CLOSED_REASON
+from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.turn.activity import Activity
-from tenure.turn.causes import causes_of
+from tenure.turn.calls.jobs import invoke
+from tenure.turn.calls.timers import Timers
 from tenure.turn.channel import Channel
-from tenure.turn.delivery import Delivery
 from tenure.turn.emitter import Emitter
 from tenure.turn.frames import Frame, current
 from tenure.turn.internals import Future, Task
-from tenure.turn.jobs import invoke
-from tenure.turn.lookalikes import Lookalikes
 from tenure.turn.port import Agent, CheckLease
-from tenure.turn.record import Record
+from tenure.turn.replay.causes import causes_of
+from tenure.turn.replay.delivery import Delivery
+from tenure.turn.replay.lookalikes import Lookalikes
+from tenure.turn.replay.record import Record
 from tenure.turn.scope import Scope
-from tenure.turn.timers import Timers
 from tenure.values import exceptions
 from tenure.values.data import to_data
 from tenure.values.returns import returns_of
 
 if TYPE_CHECKING:
-    from tenure.turn.calls import OpenCall
-    from tenure.turn.effects import EffectRun
+    from tenure.turn.calls.effects import EffectRun
+    from tenure.turn.calls.open_call import OpenCall
     from tenure.turn.runner import Runner
     from tenure.turn.state import State
     from tenure.turn.turn import Turn

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tenure.bridge import Reply
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.change import AttemptSpec
 from tenure.kernel.events import Payload
+from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.port import Message, Sender
 
 if TYPE_CHECKING:

@@ -6,17 +6,17 @@ from functools import reduce
 from operator import getitem
 from typing import TYPE_CHECKING
 
-from tenure.kernel.change import AttemptSpec
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import Call
+from tenure.kernel.transaction import AttemptSpec
 from tenure.turn import port
 from tenure.turn.channel import Channel
 from tenure.turn.frames import Frame
 from tenure.values.data import append_text, parts_of
 
 if TYPE_CHECKING:
-    from tenure.turn.calls import OpenCall
+    from tenure.turn.calls.open_call import OpenCall
 
 TEXT_MAX = 32 * 1024 * 1024
 

@@ -13,9 +13,9 @@ from tenure.kernel.errors import Conflict
 
 if TYPE_CHECKING:
     from tenure.turn.attempt import Attempt
-    from tenure.turn.calls import OpenCall
-    from tenure.turn.identity import Ids
-    from tenure.turn.timers import Timer
+    from tenure.turn.calls.open_call import OpenCall
+    from tenure.turn.calls.timers import Timer
+    from tenure.turn.replay.identity import Ids
 
 UNKNOWN = "?"
 """Begins the path of a task that no task of the turn started."""

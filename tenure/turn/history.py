@@ -6,12 +6,12 @@ import asyncio
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.answers import PastTurn
 from tenure.kernel.errors import Damaged, DependencyUnavailable, MissingBlob
 from tenure.kernel.model import ALL_TURNS, STEP
+from tenure.kernel.results import PastTurn
 from tenure.ports.store import StoreDown
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls import OpenCall
+from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.port import ReadHistory
 
 _RETRY_SECONDS = 0.5

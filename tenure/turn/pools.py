@@ -15,8 +15,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
+from tenure.turn.calls.jobs import enter_thread
 from tenure.turn.frames import Frame, current
-from tenure.turn.jobs import enter_thread
 
 
 def asking_frame() -> Frame | None:

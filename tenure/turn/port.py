@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
 from tenure.kernel.events import SessionKey
-from tenure.ports.world import Done
+from tenure.ports.runtime import Done
 
 Agent: TypeAlias = Callable[[Any], Any]
 """A function of one `Turn`, usually async."""

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 from tenure import logs
 from tenure.bridge import bridge_to
 from tenure.kernel import commands as c
-from tenure.kernel.change import AttemptSpec, Signal
 from tenure.kernel.events import SessionKey
-from tenure.ports.world import Randomness, Workers
+from tenure.kernel.transaction import AttemptSpec, Signal
+from tenure.ports.runtime import Executor, Randomness
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls import OpenCall
-from tenure.turn.effects import EffectRun
+from tenure.turn.calls.effects import EffectRun
+from tenure.turn.calls.jobs import Threads
+from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import current
 from tenure.turn.internals import Hooks
-from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, Host
 from tenure.turn.stacks import stack_of
 from tenure.turn.turn import Turn
@@ -43,7 +43,7 @@ class Runner:
         self,
         host: Host,
         agents: Agents,
-        threads: Workers,
+        threads: Executor,
         randomness: Randomness,
         now: Callable[[], float],
         cancel_timeout: float,

@@ -10,8 +10,8 @@ from typing import Any
 
 from tenure.logs import redact
 from tenure.turn.attempt import Attempt
+from tenure.turn.calls.jobs import thread_of
 from tenure.turn.internals import frames_of
-from tenure.turn.jobs import thread_of
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "asyncio"))
 

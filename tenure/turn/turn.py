@@ -10,12 +10,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 from uuid import UUID
 
-from tenure.kernel.answers import STAFF, USER, Audience, Decision, PastTurn, text_of
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
-from tenure.turn import effects, steps, varying, waits
+from tenure.kernel.results import STAFF, USER, Audience, Decision, PastTurn, text_of
+from tenure.turn import varying
 from tenure.turn.attempt import Attempt
+from tenure.turn.calls import effects, steps, waits
 from tenure.turn.cleanup import Cleanup
 from tenure.turn.port import Agent
 from tenure.values import checks

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tenure.cli.filter import WINDOW_LINES
-from tenure.cli.filter_formats import Line
-from tenure.cli.filter_ids import LineIds
+from tenure.cli.run.formats import Line
+from tenure.cli.run.line_ids import LineIds
+from tenure.cli.run.pipe import WINDOW_LINES
 from tenure.kernel.errors import Conflict
 from tests.cli.commands import command, jsonl, outcomes, parsed, reported, run
 from tests.support.waiting import DEADLINE, until

@@ -11,7 +11,7 @@ from textual.widgets import DataTable, Input, Static
 
 from tenure.api.service import Caller
 from tenure.cli.access import reach
-from tenure.cli.top_view import Top
+from tenure.cli.top.view import Top
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.ports.store import StoreDown
@@ -212,7 +212,7 @@ async def test_while_the_host_does_not_answer_it_says_so_over_the_last_rows(runt
     await sent(runtime, "a", "wait")
     async with top() as operator:
         await operator.sees_rows("a")
-        monkeypatch.setattr("tenure.cli.top_survey._PATIENCE", 0)
+        monkeypatch.setattr("tenure.cli.top.listing._PATIENCE", 0)
         await operator.sees("The host does not answer")
         await operator.sees_rows("a")
 

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tenure.cli.chaos import show
+from tenure.cli.diagnostics.chaos import show
 from tenure.testing.chaos.cluster import ClusterArena
 from tests.support.servers import Postgres, Redis
 

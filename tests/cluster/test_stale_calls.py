@@ -7,9 +7,9 @@ from queue import Queue
 import pytest
 
 import tenure
-from tenure.actors.cluster import wire
-from tenure.actors.directory import Ask, ignore
+from tenure.actors.registry import Ask, ignore
 from tenure.bridge import Reply, on_scheduler
+from tenure.cluster import wire
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel import commands as c

@@ -14,8 +14,8 @@ from starlette.routing import Mount
 import tenure
 from tenure.api.service import Caller
 from tenure.host.endpoint import find_endpoint
-from tenure.protocol.tokens import digest_of
-from tenure.protocol.transports import http_server
+from tenure.protocol.server.tokens import digest_of
+from tenure.protocol.server.transports import http_server
 from tests.console.app import AGENTS
 from tests.console.using import APP, actor, alert, button, command, go, push, region, sign_in
 from tests.protocol.hosts import sidecar

@@ -21,7 +21,8 @@ from pydantic_core import to_jsonable_python
 import tenure
 from tenure.integrations.transcript import NOTE
 from tenure.testing import throwaway
-from tenure.turn import delivery, effects, steps
+from tenure.turn.calls import effects, steps
+from tenure.turn.replay import delivery
 from tests.support.waiting import DEADLINE
 
 HOW_TO = Path(__file__).parents[2] / "docs" / "how-to"

@@ -10,8 +10,8 @@ from contextlib import aclosing
 import pytest
 
 import tenure
-from tenure.host import keeping
 from tenure.host.settings import Settings
+from tenure.host.storage import maintenance
 from tenure.integrations import current_turn
 from tenure.integrations.chat import Chat
 from tenure.integrations.history import GONE
@@ -361,7 +361,7 @@ async def test_the_model_is_told_of_pruned_turns_that_it_would_have_heard(build,
 
     await heard("one")
     assert await heard("two") == "one|two"
-    keeping.prune(Settings(home=home), 0, False, lambda done, total: None)
+    maintenance.prune(Settings(home=home), 0, False, lambda done, total: None)
     assert await heard("three") == f"{GONE}|three"
     assert await heard("four") == f"{GONE}|three|four"
     assert await heard("five", last_turns=2) == "three|four|five"
@@ -391,7 +391,7 @@ async def test_the_model_hears_of_an_edited_approval(build, model, pay, ran, to)
 
 
 async def test_only_a_whole_answer_counts_and_retry_after_is_honoured(build, model, monkeypatch):
-    monkeypatch.setattr("tenure.turn.steps._FIRST_DELAY", 0.001)
+    monkeypatch.setattr("tenure.turn.calls.steps._FIRST_DELAY", 0.001)
     replies = [["No fee", STOP], ["No fee", ERROR], ["No fee", HANG]]
     replies += [(429, "Slow down.", {"Retry-After": "0.3"})]
     asked = []

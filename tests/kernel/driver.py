@@ -8,11 +8,11 @@ from itertools import count
 
 from tenure import Receipt, TenureError
 from tenure.kernel import commands as c
-from tenure.kernel import turns
-from tenure.kernel.change import Change, Rules
 from tenure.kernel.decide import decide
 from tenure.kernel.events import Origin, SessionKey
 from tenure.kernel.model import SessionState
+from tenure.kernel.rules import turns
+from tenure.kernel.transaction import Rules, Transaction
 
 KEY = SessionKey("default", "session")
 CONTROLS = ("interrupt", "pause", "resume", "retry", "close", "archive")
@@ -37,7 +37,7 @@ class Driver:
             command = c.Control(verb)
         else:
             command = getattr(self, f"_{verb}")(*operands, **options)
-        change = Change(self.session, self.rules, self.now, self.rows)
+        change = Transaction(self.session, self.rules, self.now, self.rows)
         change.in_memory = self.in_memory
         try:
             reply, self.refusal = _reply(decide(change, command, origin)), None

@@ -1,14 +1,14 @@
 """What a parent logs of the questions that its sub-agents put to the user."""
 
 from tenure.kernel import commands as c
-from tenure.kernel.change import Change
 from tenure.kernel.decide import decide
 from tenure.kernel.events import Origin
+from tenure.kernel.transaction import Transaction
 from tests.kernel.driver import Driver
 
 
 def logged_for(driver, type, letter_id):
-    change = Change(driver.session, driver.rules, driver.now, driver.rows)
+    change = Transaction(driver.session, driver.rules, driver.now, driver.rows)
     news = {"session": "child", "type": type, "payload": {"id": "q", "to": "user"}}
     decide(change, c.Letter("child", "relay", news), Origin("agent", letter_id))
     return [event.type for event in change.events]

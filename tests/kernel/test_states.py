@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from tenure import Conflict, State
-from tenure.kernel.change import Change
+from tenure.kernel.transaction import Transaction
 from tests.kernel.driver import Driver
 
 STORIES = {
@@ -61,7 +61,7 @@ def test_a_legal_move_is_an_event(source, target):
 @pytest.mark.parametrize(("source", "target"), ILLEGAL)
 def test_any_other_move_is_a_conflict_that_names_both_states(source, target):
     driver = driven_to(source)
-    change = Change(driver.session, driver.rules, driver.now, {})
+    change = Transaction(driver.session, driver.rules, driver.now, {})
     with pytest.raises(Conflict, match=f"{source} to {target}"):
         change.move(State(target), "a test")
     assert (change.events, driver.session.state) == ([], source)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tenure.cli.chaos import show
+from tenure.cli.diagnostics.chaos import show
 from tenure.testing.chaos.ray import RayArena
 from tenure.testing.isolation import isolated, require_isolation
 from tests.cluster.chaos import from_outside

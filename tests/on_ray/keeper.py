@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import closing
 
-from tenure.host.ray import PrivateCluster
+from tenure.host.ray.gateway import PrivateCluster
 from tenure.testing.isolation import require_isolation
 from tests.support.servers import Postgres
 

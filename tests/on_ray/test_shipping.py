@@ -6,7 +6,7 @@ import sys
 import pytest
 from pathspec import GitIgnoreSpec
 
-from tenure.host.ray import Shards
+from tenure.host.ray.gateway import Shards
 from tenure.host.settings import load_settings
 from tenure.kernel.errors import CannotStart
 

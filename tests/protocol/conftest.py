@@ -11,9 +11,9 @@ import tenure
 from tenure.host.endpoint import find_endpoint
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
-from tenure.protocol import tokens
 from tenure.protocol.grants import Grant
-from tenure.protocol.transports import http_server
+from tenure.protocol.server import tokens
+from tenure.protocol.server.transports import http_server
 from tests.protocol.app import AGENTS
 from tests.protocol.wire import bearer, over_unix, over_websocket
 from tests.support.fixtures import world  # noqa: F401

@@ -11,7 +11,7 @@ import trustme
 
 import tenure
 from tenure.host.endpoint import find_endpoint
-from tenure.protocol import tokens
+from tenure.protocol.server import tokens
 from tests.support.waiting import DEADLINE, eventually
 
 ROOT = Path(__file__).parents[2]

@@ -10,13 +10,14 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import tenure
 from tenure.api.service import Caller
-from tenure.host.serving import public_routes
+from tenure.host.server.server import public_routes
 from tenure.ports.store import StoreDown
-from tenure.protocol import guard, pacing, tokens, web_server
-from tenure.protocol.declaring import METHODS
-from tenure.protocol.guard import Guard
-from tenure.protocol.trees import tenant_at
-from tenure.protocol.web import Routes
+from tenure.protocol.registry import METHODS
+from tenure.protocol.server import authentication, rate_limit, tokens
+from tenure.protocol.server import http as web_server
+from tenure.protocol.server.authentication import Guard
+from tenure.protocol.server.routes import Routes
+from tenure.protocol.server.tenant_tree import tenant_at
 from tests.protocol.hosts import configured_token
 from tests.protocol.wire import code_of, over_websocket
 from tests.support.sessions import log, nodes, output_of, question
@@ -302,8 +303,8 @@ async def test_connections_past_the_limit_are_refused_but_never_the_owners(serve
 
 
 async def test_strangers_are_slowed_before_the_store_and_known_tokens_are_not(serve, monkeypatch):
-    monkeypatch.setattr(guard, "STRANGERS_A_SECOND", 0.001)
-    monkeypatch.setattr(pacing, "BURST_SECONDS", 3000)
+    monkeypatch.setattr(authentication, "STRANGERS_A_SECOND", 0.001)
+    monkeypatch.setattr(rate_limit, "BURST_SECONDS", 3000)
     served, route = await serve(), "/api/v1/sessions/s/events?follow=false"
     known = [served.http(served.new_token()) for _ in range(4)]
     assert [(await http.get(route)).status_code for http in known] == [200] * 4

@@ -12,7 +12,8 @@ from opentelemetry import trace as otel
 
 import tenure
 from tenure.host.endpoint import find_endpoint
-from tenure.protocol import link, methods, trace
+from tenure.protocol import methods, trace
+from tenure.protocol.client import client
 from tests.protocol.hosts import APP, certificates, sidecar
 from tests.support.sessions import log, nodes, output, output_of, payloads, question
 from tests.support.waiting import eventually
@@ -185,7 +186,7 @@ async def test_a_kill_that_cuts_off_its_own_answer_kills_once(remote, path):
 
 
 async def test_a_reader_that_lags_costs_bounded_memory_and_misses_nothing(remote, monkeypatch):
-    monkeypatch.setattr(link, "_UNREAD_MAX", 10)
+    monkeypatch.setattr(client, "_UNREAD_MAX", 10)
     session = remote.session("s", agent="count")
     await session.create()
     async with aclosing(session.events(follow=True)) as events:

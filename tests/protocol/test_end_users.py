@@ -10,10 +10,10 @@ import pytest
 import tenure
 from tenure.api import end_users
 from tenure.console.relay import pass_frames, relay
-from tenure.host.connecting import dialer
-from tenure.kernel import admission
+from tenure.host.client import dialer
+from tenure.kernel.rules import admission
 from tenure.ports.store import StoreDown
-from tenure.protocol.declaring import METHODS, Method
+from tenure.protocol.registry import METHODS, Method
 from tests.protocol.test_access import CALLS, ROUTES, fetch
 from tests.protocol.test_commands import run
 from tests.protocol.wire import code_of

@@ -6,10 +6,11 @@ from random import Random
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from tenure.protocol import connection, frames, web_server
+from tenure.protocol import frames
 from tenure.protocol.channel import Lines
-from tenure.protocol.declaring import METHODS
-from tenure.protocol.pacing import Turnstile
+from tenure.protocol.registry import METHODS
+from tenure.protocol.server import connection, http
+from tenure.protocol.server.rate_limit import Turnstile
 from tests.protocol.wire import code_of, request
 from tests.support.sessions import log, output_of
 from tests.support.waiting import eventually
@@ -48,7 +49,7 @@ async def test_each_bad_frame_gets_its_error_and_the_connection_goes_on(served, 
 async def test_a_websocket_message_too_large_to_hold_closes_that_connection_alone(
     serve, monkeypatch
 ):
-    monkeypatch.setattr(web_server, "MESSAGE_MAX", 4096)
+    monkeypatch.setattr(http, "MESSAGE_MAX", 4096)
     served = await serve(frame_max_bytes=1024)
     wire, other = await served.wire(), await served.wire()
     await wire.send(b"x" * 4096)

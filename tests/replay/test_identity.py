@@ -12,7 +12,7 @@ import pytest
 
 import tenure
 from tenure.testing import crash_at_every_call
-from tenure.turn import replay
+from tenure.turn.replay import replay
 from tests.replay.people import Deploys, approve, approved, asked, started
 from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads, question
 

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import tenure
-from tenure.turn import replay
+from tenure.turn.replay import replay
 from tests.replay.people import Deploys, approve, approved, asked, started, suspended
 from tests.support.sessions import log, logged, outcome_of, output, output_of, payloads
 

@@ -14,14 +14,14 @@ from random import Random
 import tenure
 from tenure.actors.system import System
 from tenure.actors.wiring import Limits, Ports
+from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.threads import ThreadPool
-from tenure.adapters.world import RandomIds, SystemClock
 from tenure.api.local import LocalService
 from tenure.api.service import DEFAULT_TENANT, Caller
 from tenure.journal import codec
 from tenure.kernel import events
-from tenure.kernel.change import Rules
+from tenure.kernel.transaction import Rules
 from tenure.testing import programs
 from tenure.testing.programs import Fault, state
 from tenure.testing.witness import Witness

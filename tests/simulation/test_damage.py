@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from tenure.journal import codec
+from tenure.journal.maintenance import pruning
 from tenure.journal.verify import verify
-from tenure.keeping import pruning
 from tenure.kernel.errors import MissingBlob
 from tenure.testing import scripted
 from tenure.testing.invariants import Violation

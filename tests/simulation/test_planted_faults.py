@@ -1,11 +1,12 @@
 """A check that cannot fail proves nothing. Each test breaks Tenure from outside, and is caught."""
 
-from tenure.actors.directory import Directory
+from tenure.actors.registry import Registry
 from tenure.actors.session import SessionActor
-from tenure.kernel import effects, events, evolve, turns
-from tenure.kernel.effects import RecoveryClass
+from tenure.kernel import events, evolve
 from tenure.kernel.model import UNCERTAIN
-from tenure.turn import jobs
+from tenure.kernel.rules import effects, turns
+from tenure.kernel.rules.effects import RecoveryClass
+from tenure.turn.calls import jobs
 from tests.simulation.store import MemoryStore
 from tests.simulation.test_seeds import SEEDS
 from tests.simulation.world import World
@@ -61,9 +62,9 @@ def test_promoting_twice(monkeypatch):
 
 
 def test_losing_a_message_at_passivation(monkeypatch):
-    leave = Directory.leave
+    leave = Registry.leave
     monkeypatch.setattr(
-        Directory, "leave", lambda self, gone: self._ports.scheduler.later(0.005, leave, self, gone)
+        Registry, "leave", lambda self, gone: self._ports.scheduler.later(0.005, leave, self, gone)
     )
     assert caught("all work ends", "A call hangs")
 
@@ -96,7 +97,7 @@ def test_starting_a_thread_with_no_look_at_the_fence(monkeypatch):
     def blindly(*args, called_off=None, **how):
         return jobs.invoke(*args, called_off=lambda: False, **how)
 
-    monkeypatch.setattr("tenure.turn.effects.invoke", blindly)
+    monkeypatch.setattr("tenure.turn.calls.effects.invoke", blindly)
     assert caught("a fence holds", "started after")
 
 

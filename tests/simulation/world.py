@@ -10,8 +10,8 @@ from tenure import logs
 from tenure.actors.wiring import Limits
 from tenure.api.service import DEFAULT_TENANT
 from tenure.journal.reading import Reader
-from tenure.kernel.change import Rules
 from tenure.kernel.errors import DependencyUnavailable, TenureError
+from tenure.kernel.transaction import Rules
 from tenure.supervision.supervisor import walk
 from tenure.testing.invariants import Violation, check
 from tenure.testing.load import Load

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
-from tenure.ports.store import Append, Head, Sealed
+from tenure.ports.store import Append, Head, StoredEvent
 
 A, B, C = (SessionKey("acme", id) for id in "abc")
 OTHER_TENANTS_A = SessionKey("zenith", "a")
@@ -13,7 +13,7 @@ AWKWARD_NAMES = ["\0", "a\0b", "a\0c", "\\u0000", "😀", "'; --", "%_", "../x",
 
 
 def event(seq, body=b"{}"):
-    return Sealed(seq, "test.event", body, seq)
+    return StoredEvent(seq, "test.event", body, seq)
 
 
 def summary(**changes):

@@ -6,7 +6,7 @@ import pytest
 
 from tenure import InvalidArgument
 from tenure.kernel.events import SessionKey
-from tenure.ports.store import FIRST_KEY, Row, Sealed, StoreDown
+from tenure.ports.store import FIRST_KEY, Row, StoredEvent, StoreDown
 from tests.store.appends import (
     AWKWARD_NAMES,
     OTHER_TENANTS_A,
@@ -68,7 +68,7 @@ def test_chosen_events_come_back_in_order_without_those_that_are_missing(store):
     "body", [b"", bytes(range(256)), b"x" * 3_000_000], ids=["empty", "every byte", "large"]
 )
 def test_bytes_come_back_exactly(store, body):
-    sealed = Sealed(1, "test.event", body, 2**32 - 1)
+    sealed = StoredEvent(1, "test.event", body, 2**32 - 1)
     write(store, A, events=[sealed], rows=[Row("items", "i", body)], checkpoint=sealed)
     assert store.events(A, 0, 1) == [sealed]
     assert store.checkpoint(A) == sealed

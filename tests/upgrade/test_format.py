@@ -14,11 +14,11 @@ import tenure
 from tenure.adapters.home import HomeLock
 from tenure.adapters.postgres import schema
 from tenure.adapters.sqlite.store import SqliteStore
-from tenure.host import keeping, stores
 from tenure.host.settings import load_settings
-from tenure.keeping import files
+from tenure.host.storage import maintenance, stores
+from tenure.journal.maintenance import files
 from tests.cli.commands import command, reported
-from tests.keeping.clerk import files_with, stored_bytes
+from tests.maintenance.clerk import files_with, stored_bytes
 from tests.support.servers import new_database, sql
 from tests.support.waiting import eventually
 from tests.upgrade.releases import FOLDER, RELEASES, load_dump, unpack_home
@@ -116,7 +116,7 @@ def test_a_home_is_not_migrated_or_pruned_under_a_running_host(old_home):
         with pytest.raises(tenure.Conflict, match="schema version 1"):
             stores.migrate(settings)
         with pytest.raises(tenure.Conflict, match="schema version 1"):
-            keeping.prune(settings, 0, False, lambda done, total: None)
+            maintenance.prune(settings, 0, False, lambda done, total: None)
     assert version_of(old_home) == 1
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tenure.turn import replay
+from tenure.turn.replay import replay
 from tests.upgrade.case import Ledger
 from tests.upgrade.releases import RELEASES, unpack_home
 from tests.upgrade.test_turns import finish

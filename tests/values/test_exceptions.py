@@ -149,7 +149,7 @@ def test_the_traceback_of_a_rebuilt_exception_shows_where_it_was_first_raised():
 
 @pytest.mark.parametrize(
     ("package", "is_shown"),
-    [("tenure.turn", False), ("tenure.turn.calls", False), ("tenure.turnstile", True)],
+    [("tenure.turn", False), ("tenure.turn.calls.open_call", False), ("tenure.turnstile", True)],
 )
 def test_a_traceback_starts_after_the_frames_of_the_turn(package, is_shown):
     names = {"__package__": package, "loads": json.loads}

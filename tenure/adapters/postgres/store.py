@@ -23,7 +23,7 @@ from tenure.adapters.postgres.keys import decode_key, encode_cursor, encode_key
 from tenure.adapters.postgres.watermarks import Watermarks
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
-from tenure.ports.store import Append, Head, Row, Sealed, require_tenant
+from tenure.ports.store import Append, Head, Row, StoredEvent, require_tenant
 
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
@@ -49,19 +49,21 @@ class PostgresStore:
     def head(self, key: SessionKey) -> Head:
         return next(map(Head._make, self._db.run("head", *encode_key(key))), Head())
 
-    def checkpoint(self, key: SessionKey) -> Sealed | None:
+    def checkpoint(self, key: SessionKey) -> StoredEvent | None:
         return next(
-            map(Sealed._make, self._db.run("checkpoint", *encode_key(key), bulk=True)), None
+            map(StoredEvent._make, self._db.run("checkpoint", *encode_key(key), bulk=True)), None
         )
 
-    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]:
+    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]:
         return list(
-            map(Sealed._make, self._db.run("events", *encode_key(key), after, limit, bulk=True))
+            map(
+                StoredEvent._make, self._db.run("events", *encode_key(key), after, limit, bulk=True)
+            )
         )
 
-    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
         found = self._db.run("events_at", *encode_key(key), BIGINT(seqs), bulk=True)
-        return list(map(Sealed._make, found))
+        return list(map(StoredEvent._make, found))
 
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
         return next(

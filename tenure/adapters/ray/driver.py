@@ -20,7 +20,7 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tenure.adapters.ray.liaison import Orders, Report
+from tenure.adapters.ray.driver_process import DriverConfig, DriverStatus
 from tenure.adapters.ray.lines import Line
 from tenure.adapters.ray.nodes import RayNode, live_nodes
 from tenure.adapters.ray.shard import Shard
@@ -45,7 +45,7 @@ class _Place:
 
 
 class _Driver:
-    def __init__(self, gateway: Connection, orders: Orders) -> None:
+    def __init__(self, gateway: Connection, orders: DriverConfig) -> None:
         self._gateway, self._orders = gateway, orders
         code = ray.get_runtime_context().runtime_env.get("working_dir", "")
         self._revision = blake2b(orders.identity + code.encode(), digest_size=8).hexdigest()
@@ -86,7 +86,7 @@ class _Driver:
                     shard.meet.remote(shards)
             places = [place for place in self._places.values() if not place.task.done()]
             self._gateway.send(
-                Report(
+                DriverStatus(
                     hosts=frozenset(host for host, line in self._lines.items() if line.is_sound()),
                     nodes=len({place.node.id for place in places}),
                     missing=sum(place.host is None for place in places),
@@ -158,7 +158,7 @@ def _never_began(error: Exception) -> bool:
 
 
 def main(gateway: Connection, snapshot: IO[bytes]) -> NoReturn:
-    orders: Orders = gateway.recv()
+    orders: DriverConfig = gateway.recv()
     try:
         with as_at_start(orders.runtime_env, snapshot) as runtime_env:
             ray.init(
@@ -170,7 +170,7 @@ def main(gateway: Connection, snapshot: IO[bytes]) -> NoReturn:
     except Exception as error:
         why = f"Ray at {orders.address} cannot be joined: {error}"
         way_out = "Run the gateway on one of its nodes, with its token in RAY_AUTH_TOKEN."
-        gateway.send(Report(refusal=(why, way_out)))
+        gateway.send(DriverStatus(refusal=(why, way_out)))
         os._exit(1)
     # Threads that wait for a lost head never end, so the process does not wait for them.
     try:

@@ -21,7 +21,7 @@ import ray
 from ray.exceptions import RayError
 
 from tenure.adapters.ray.bus import RayBus
-from tenure.adapters.ray.liaison import START_SECONDS
+from tenure.adapters.ray.driver_process import START_SECONDS
 from tenure.adapters.ray.lines import Line, Outbox
 from tenure.adapters.ray.nodes import seconds_left
 from tenure.kernel.errors import TenureError

@@ -16,7 +16,7 @@ from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.errors import CannotStart, Damaged
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
-from tenure.ports.store import FIRST_KEY, Append, Head, Row, Sealed, require_tenant
+from tenure.ports.store import FIRST_KEY, Append, Head, Row, StoredEvent, require_tenant
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
 
@@ -39,14 +39,14 @@ class SqliteStore:
             return Head(*row)
         return Head(self._tombstones.find(key)[0])
 
-    def checkpoint(self, key: SessionKey) -> Sealed | None:
-        return next(map(Sealed._make, self._read("checkpoint", *key)), None)
+    def checkpoint(self, key: SessionKey) -> StoredEvent | None:
+        return next(map(StoredEvent._make, self._read("checkpoint", *key)), None)
 
-    def events(self, key: SessionKey, after: int, limit: int) -> list[Sealed]:
-        return list(map(Sealed._make, self._read("events", *key, after, limit)))
+    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]:
+        return list(map(StoredEvent._make, self._read("events", *key, after, limit)))
 
-    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[Sealed]:
-        return list(map(Sealed._make, self._read("events_at", *key, to_json(seqs).decode())))
+    def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
+        return list(map(StoredEvent._make, self._read("events_at", *key, to_json(seqs).decode())))
 
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
         return next((body for (body,) in self._read("row", *key, table, id)), None)

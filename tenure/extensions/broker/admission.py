@@ -18,7 +18,6 @@ from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Re
 from tenure.extensions.broker.rules import Permit, Request, judge, subjects_of
 from tenure.extensions.broker.service import Advice, Adviser
 from tenure.extensions.outcomes import outcome_of
-from tenure.kernel.consent import check_approver
 from tenure.kernel.errors import (
     DependencyUnavailable,
     PermissionDenied,
@@ -26,6 +25,7 @@ from tenure.kernel.errors import (
     Unauthenticated,
 )
 from tenure.kernel.events import BROKER_DECIDED
+from tenure.kernel.rules.consent import check_approver
 from tenure.ports.secrets import Secrets
 from tenure.values.exceptions import describe
 

@@ -18,7 +18,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.extensions.broker.admission import Rules
 from tenure.extensions.broker.rules import without_tenant
-from tenure.extensions.callers.front import Front, Report
+from tenure.extensions.callers.client import Report, ToolClient
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import Profile
 from tenure.extensions.tools import Tool, installed_tools, offered_tools
@@ -38,7 +38,7 @@ class ToolServer:
     def __init__(self, home: Path, lodging: Lodging, budget: Mapping[str, float] | None) -> None:
         self._home, self._lodging, self._budget = home, lodging, budget
         self._profile, self._rules = Profile(home / "extensions"), Rules(home)
-        self._calls: dict[asyncio.Task[None], Front] = {}
+        self._calls: dict[asyncio.Task[None], ToolClient] = {}
         self._closing = asyncio.Event()
         self.server: Server[Any] = Server(
             "tenure", version=version("tenure"), on_list_tools=self._list, on_call_tool=self._call
@@ -90,7 +90,11 @@ class ToolServer:
             front.cancel()  # If the request was cancelled, the call still ends and is recorded.
 
     async def _place(
-        self, caller: Caller, front: Front, order: dict[str, Any], report: asyncio.Future[Report]
+        self,
+        caller: Caller,
+        front: ToolClient,
+        order: dict[str, Any],
+        report: asyncio.Future[Report],
     ) -> None:
         slots = self._rules.policy.current().limits.slots
         try:
@@ -112,7 +116,7 @@ def _caller(ctx: _Context) -> Caller:
     return Caller(token.subject, without_tenant(token.client_id), token.client_id)
 
 
-class _McpFront(Front):
+class _McpFront(ToolClient):
     context: _Context
     _steps = 0
 

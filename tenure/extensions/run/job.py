@@ -13,7 +13,7 @@ from tenure.extensions import author
 from tenure.extensions.author import Access
 from tenure.extensions.manifest import Command
 from tenure.extensions.outcomes import ToolFailed
-from tenure.extensions.run.lifecycle import Ending, Life
+from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import bare_environment
 from tenure.extensions.run.streams import Caller
 from tenure.kernel.errors import TenureError
@@ -34,7 +34,7 @@ class Job:
     environment: Path | None
     action_id: str | None
     stall: float
-    life: Life
+    life: CallState
     caller: Caller
     ask_broker: _Admit
     began: bool = False

@@ -49,7 +49,7 @@ async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = N
             future.remove_done_callback(notice)
 
 
-class Life:
+class CallState:
     """A call's phase, its timeout, and the first reason given for stopping it."""
 
     def __init__(self, command: str, timeout: float) -> None:

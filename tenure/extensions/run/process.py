@@ -1,4 +1,4 @@
-"""The host's side of a supervised process. `keeper.py` is the other."""
+"""The host's side of a supervised process. `reaper.py` is the other."""
 
 import asyncio
 import json
@@ -136,7 +136,7 @@ class Spawner:
             ours, theirs = socket.socketpair()
             with theirs:
                 self._parent = subprocess.Popen(
-                    [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))],
+                    [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

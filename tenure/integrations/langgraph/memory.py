@@ -24,8 +24,8 @@ from tenure.integrations.langgraph.messages import with_every_result
 from tenure.integrations.langgraph.progress import _Progress
 from tenure.integrations.langgraph.scope import OUTERMOST
 from tenure.integrations.langgraph.survey import Graph
-from tenure.kernel.answers import PastTurn
 from tenure.kernel.events import Json, Payload
+from tenure.kernel.results import PastTurn
 from tenure.values.data import copy_of
 
 FIRST_STEP, SUBGRAPH_STEP = -1, -2

@@ -18,9 +18,9 @@ from langgraph.types import Command
 from tenure.integrations.langgraph import values
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.scope import OUTERMOST
-from tenure.kernel.answers import PastCall, PastTurn
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import EFFECT, STEP
+from tenure.kernel.results import PastCall, PastTurn
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from tenure.integrations.context import setting
 from tenure.kernel.errors import InvalidArgument
-from tenure.turn import jobs, pools
+from tenure.turn import pools
+from tenure.turn.calls import jobs
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]

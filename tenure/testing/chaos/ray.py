@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 
 import psutil
 
-from tenure.host.ray import PrivateCluster
+from tenure.host.ray.gateway import PrivateCluster
 from tenure.testing.chaos.arena import Arena
 from tenure.testing.chaos.servers import Postgres
 

@@ -11,7 +11,7 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 
 import tenure
 from tenure.adapters.sqlite.store import SqliteStore
-from tenure.host.stores import STORE_FILE
+from tenure.host.storage.stores import STORE_FILE
 from tenure.integrations.pydantic_ai import TenureDurability, durable
 from tenure.integrations.transcript import NOTE
 from tests.support.sessions import log

@@ -9,7 +9,7 @@ from pydantic_ai.capabilities import Hooks
 from tenure.integrations.pydantic_ai import durable
 from tenure.integrations.pydantic_ai.idle import is_idle
 from tenure.testing import throwaway
-from tenure.turn import delivery
+from tenure.turn.replay import delivery
 from tests.integrations.differential import World
 from tests.integrations.with_pydantic_ai.kit import scripted, tool
 from tests.support.sessions import logged

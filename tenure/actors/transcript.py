@@ -1,0 +1,158 @@
+"""What a turn says while it runs. It is for live listeners, and is stored only on request."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tenure.values.data import append_text
+
+
+class Delta(str):
+    """A piece of a turn's text, to be added after taking back the last `discard` characters.
+
+    `discard` is 0 unless a step runs again and says something else this time.
+    """
+
+    discard: int
+    input_ids: tuple[str, ...]
+
+    def __new__(cls, text: str, discard: int = 0, input_ids: tuple[str, ...] = ()) -> Delta:
+        delta = super().__new__(cls, text)
+        delta.discard, delta.input_ids = discard, input_ids
+        return delta
+
+    @property
+    def text(self) -> str:
+        return str.__str__(self)
+
+    def apply(self, so_far: str) -> str:
+        """The whole text after this delta."""
+        return so_far[: max(0, len(so_far) - self.discard)] + self
+
+
+@dataclass(frozen=True)
+class Phase:
+    """What a turn says it is doing. `progress` runs from 0 to 1."""
+
+    name: str
+    progress: float | None = None
+    input_ids: tuple[str, ...] = ()
+
+
+class TextChunk(NamedTuple):
+    """A turn's text for another host: its first `offset` characters, and then `text`."""
+
+    turn: str
+    input_ids: tuple[str, ...]
+    offset: int
+    text: str
+
+
+class _Pieces:
+    """Text, with the calls that each piece of it was emitted inside of. A piece takes 8 bytes."""
+
+    def __init__(self) -> None:
+        self.chunks: list[str] = []
+        self.size = 0
+        self.paths: dict[tuple[str, ...], int] = {}
+        self._numbers, self._lengths = array("I"), array("I")
+
+    def add(self, calls: tuple[str, ...], text: str) -> None:
+        append_text(self.chunks, text)
+        self.size += len(text)
+        number = self.paths.setdefault(calls, len(self.paths))
+        if not self._numbers or self._numbers[-1] != number:
+            self._numbers.append(number)
+            self._lengths.append(0)
+        self._lengths[-1] += len(text)
+
+    def __iter__(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        text, paths, at = "".join(self.chunks), list(self.paths), 0
+        for number, length in zip(self._numbers, self._lengths, strict=True):
+            yield paths[number], text[at : at + length]
+            at += length
+
+
+class Transcript:
+    """A turn's text across its attempts.
+
+    A replay says again what listeners already have. That part is `_ahead` of the replay, and is
+    taken back only if the replay turns out to say something else.
+    """
+
+    def __init__(
+        self, turn: str, input_ids: tuple[str, ...], tell: Callable[[Delta], None]
+    ) -> None:
+        self.turn, self.input_ids, self._tell = turn, input_ids, tell
+        self.phase: Phase | None = None
+        self.attempt = 0
+        """The latest attempt to have had it. Earlier ones are not heard."""
+        self.parked = False
+        """The turn is out of memory, so this is kept only for those who are listening."""
+        self.mirrored = False
+        """The turn runs on another host, and this is a copy."""
+        self.kept = False
+        """It is to be stored if the turn is cancelled."""
+        self.told = 0
+        """The length of the text that listeners have."""
+        self._pieces = _Pieces()
+        self._by_call: dict[str, list[str]] = {}
+        self._ahead, self._caught_up = "", 0
+
+    def so_far(self) -> str:
+        return "".join(self._pieces.chunks) + self._ahead[self._caught_up :]
+
+    def emit(self, calls: tuple[str, ...], text: str) -> None:
+        """`calls` are those that the text was emitted inside of."""
+        self._pieces.add(calls, text)
+        for call in calls:
+            append_text(self._by_call.setdefault(call, []), text)
+        expected = self._ahead[self._caught_up : self._caught_up + len(text)]
+        agreed = next((at for at, old in enumerate(expected) if old != text[at]), len(expected))
+        self._caught_up += agreed
+        if agreed < len(text):
+            self._diverge(text[agreed:])
+
+    def replay(self) -> None:
+        self.parked = False
+        self._ahead, self._caught_up = self.so_far(), 0
+        self._pieces = _Pieces()
+
+    def rerun(self, call: str) -> None:
+        """The call is about to run, so what it said in any earlier run no longer stands."""
+        before = self._pieces
+        if self._by_call.pop(call, None) is None or all(call not in c for c in before.paths):
+            return
+        self.replay()
+        for each in {each for calls in before.paths if call not in calls for each in calls}:
+            self._by_call.pop(each, None)
+        for calls, text in before:
+            if call not in calls:
+                self.emit(calls, text)
+
+    def reuse(self, calls: tuple[str, ...], otherwise: str) -> None:
+        """The last of `calls` is answered from the record, so what it once said stands."""
+        said = "".join(self._by_call.pop(calls[-1], ())) or otherwise
+        if said:
+            self.emit(calls, said)
+
+    def mirror(self, words: TextChunk) -> None:
+        self.mirrored, self.input_ids = True, words.input_ids
+        kept = ""
+        if words.offset != self._pieces.size:
+            kept = self.so_far()[: words.offset]
+            self.replay()
+        self.emit((), kept + words.text)
+
+    def finish(self) -> None:
+        if self._caught_up < len(self._ahead):
+            self._diverge("")
+
+    def _diverge(self, text: str) -> None:
+        discard = len(self._ahead) - self._caught_up
+        self._ahead, self._caught_up = "", 0
+        self.told += len(text) - discard
+        self._tell(Delta(text, discard, self.input_ids))

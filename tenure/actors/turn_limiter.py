@@ -1,0 +1,172 @@
+"""Who may run now: at most `max_active` turns, shared fairly, and few suspects at a time."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from math import ceil
+from typing import NamedTuple
+
+from tenure.kernel.events import SessionKey
+from tenure.kernel.rules.turns import DEATHS_TO_ISOLATE
+from tenure.ports.runtime import Cancellable, Scheduler
+
+ROUND_SECONDS = 3.0
+"""How long a round may last after two deaths. Each further death makes it four times as long."""
+WAIT_MAX = 300.0
+
+_GATHER_SECONDS = 0.2
+"""Recovery loads sessions one by one, and a round should be chosen from all of them."""
+
+
+class TurnLimiter:
+    """Tenants take turns, and within a tenant the session that has waited longest goes first."""
+
+    def __init__(self, size: int, scheduler: Scheduler, wake: Callable[[SessionKey], None]) -> None:
+        self._size, self._wake = size, wake
+        self._holders: set[SessionKey] = set()
+        self._waiting: OrderedDict[str, OrderedDict[SessionKey, None]] = OrderedDict()
+        self.quarantine = _Quarantine(scheduler, wake)
+        self.closed = False
+
+    @property
+    def active(self) -> int:
+        return len(self._holders)
+
+    @property
+    def contended(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def held_by_released(self) -> bool:
+        """Released suspects have every slot, so the next round cannot be what crashes the host."""
+        return sum(map(self.quarantine.is_released, self._holders)) >= self._size
+
+    def backlog(self, tenant: str | None = None) -> int:
+        if tenant is None:
+            return sum(map(len, self._waiting.values()))
+        return len(self._waiting.get(tenant, ()))
+
+    def take(self, key: SessionKey, deaths: int) -> bool:
+        """If this says no, the session is woken once it would say yes."""
+        if self.closed:
+            return False
+        if deaths < DEATHS_TO_ISOLATE:
+            self.quarantine.leave(key)
+        elif not self.quarantine.admits(key, deaths):
+            return False
+        if key in self._holders:
+            return True
+        if len(self._holders) < self._size:
+            self._holders.add(key)
+            return True
+        self._waiting.setdefault(key.tenant, OrderedDict())[key] = None
+        return False
+
+    def give_back(self, key: SessionKey) -> None:
+        """Also gives up a place in line."""
+        if key in self._holders:
+            self._holders.remove(key)
+            if self._waiting:
+                self._grant()
+        elif line := self._waiting.get(key.tenant):
+            line.pop(key, None)
+            if not line:
+                del self._waiting[key.tenant]
+        self.quarantine.leave(key)
+
+    def _grant(self) -> None:
+        tenant, line = self._waiting.popitem(last=False)
+        key, _ = line.popitem(last=False)
+        if line:
+            self._waiting[tenant] = line
+        self._holders.add(key)
+        self._wake(key)
+
+
+class _Waiter(NamedTuple):
+    deaths: int
+    deadline: float
+
+
+class _Quarantine:
+    """Finds the turn that takes its host down, by running the suspects in rounds.
+
+    The culprit has been in every crash, so those with the most deaths go first: in halves after
+    two deaths, and in quarters after more. The rest share the last round. A round is over once each
+    of its turns has had a result. If it runs out of time first, its turns are *released*: they go
+    on, with one death forgiven, since the next crash is more likely the next round's doing.
+    """
+
+    def __init__(self, scheduler: Scheduler, wake: Callable[[SessionKey], None]) -> None:
+        self._scheduler, self._wake = scheduler, wake
+        self._waiting: dict[SessionKey, _Waiter] = {}
+        self._arrivals: Counter[int] = Counter()
+        """By their deaths, how many have joined the line since it was last empty."""
+        self._round: dict[SessionKey, None] = {}
+        self._released: dict[SessionKey, bool] = {}
+        """For each, whether it has yet to hear of that."""
+        self._timer: Cancellable | None = None
+
+    def admits(self, key: SessionKey, deaths: int) -> bool:
+        """If this says no, the session is woken once it would say yes."""
+        if key in self._round:
+            return True
+        if key in self._released:
+            self._released[key] = False  # It has not run in its round, so it has proved nothing.
+            return True
+        if key not in self._waiting:
+            self._waiting[key] = _Waiter(deaths, self._scheduler.monotonic() + WAIT_MAX)
+            self._arrivals[deaths] += 1
+            self._timer = self._timer or self._scheduler.later(_GATHER_SECONDS, self._next_round)
+        return False
+
+    def is_alone(self, key: SessionKey) -> bool:
+        return key in self._round and len(self._round) == 1 and not self._released
+
+    def is_released(self, key: SessionKey) -> bool:
+        return key in self._released
+
+    def take_release(self, key: SessionKey) -> bool:
+        """Whether the session has been released since it last asked."""
+        if untold := self._released.get(key, False):
+            self._released[key] = False
+        return untold
+
+    def leave(self, key: SessionKey) -> None:
+        self._waiting.pop(key, None)
+        self._released.pop(key, None)
+        if key in self._round:
+            del self._round[key]
+            if self._timer and not self._round:
+                self._timer.cancel()
+                self._timer = self._scheduler.later(0, self._next_round)
+
+    def _next_round(self) -> None:
+        self._timer = None
+        if not self._waiting:
+            return self._arrivals.clear()
+        overdue = self._round
+        self._released |= dict.fromkeys(overdue, True)
+        first, *later = self._groups()
+        self._round = dict.fromkeys(first)
+        for key in first:
+            del self._waiting[key]
+        seconds = ROUND_SECONDS * 4 ** (max(self._arrivals) - DEATHS_TO_ISOLATE)
+        if later:
+            left = next(iter(self._waiting.values())).deadline - self._scheduler.monotonic()
+            seconds = min(seconds, max(0.0, left) / len(later))
+        else:
+            self._arrivals.clear()
+        self._timer = self._scheduler.later(min(seconds, WAIT_MAX), self._next_round)
+        for key in [*overdue, *first]:
+            self._wake(key)
+        return None
+
+    def _groups(self) -> list[list[SessionKey]]:
+        most = max(self._arrivals)
+        size = ceil(self._arrivals[most] / (2 if most == DEATHS_TO_ISOLATE else 4))
+        chief = [key for key, waiter in self._waiting.items() if waiter.deaths == most]
+        rest = [key for key, waiter in self._waiting.items() if waiter.deaths < most]
+        groups = [chief[at : at + size] for at in range(0, len(chief), size)]
+        return [*groups, rest] if rest else groups

@@ -1,0 +1,43 @@
+"""Answers as a person types them, in the chat and in `tenure top`. No single key gives one."""
+
+from __future__ import annotations
+
+import json
+
+from tenure.api.runtime import Runtime
+from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.results import Pending
+
+
+def choices(question: Pending) -> str:
+    if question.kind != "approval":
+        return "Type done and its result as JSON if it did, retry if it did not, or fail."
+    edit = ", or edit and the changed arguments as JSON" if question.editable else ""
+    return f"Type y, or n with a reason if you like{edit}."
+
+
+async def answer(runtime: Runtime, question: Pending, typed: str) -> None:
+    session, id = runtime.session(question.session_id), question.id
+    word, _, rest = typed.strip().partition(" ")
+    match question.kind, word.lower():
+        case "approval", "y" | "yes" if not rest:
+            await session.approve(id)
+        case "approval", "edit" if question.editable and rest:
+            await session.approve(id, arguments=parse_json(rest))
+        case "approval", "n" | "no":
+            await session.deny(id, reason=rest or None)
+        case "confirmation", "done":
+            await session.resolve(id, "done", parse_json(rest) if rest else None)
+        case "confirmation", "retry" if not rest:
+            await session.resolve(id, "retry")
+        case "confirmation", "fail":
+            await session.resolve(id, "fail", reason=rest or None)
+        case _:
+            raise InvalidArgument("That is no answer to the question.", choices(question))
+
+
+def parse_json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InvalidArgument("That is not JSON.", 'Text needs its quotes: "R-17".') from None

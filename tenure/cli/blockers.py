@@ -1,0 +1,62 @@
+"""What keeps a session from going on until a person acts, and the commands that release it."""
+
+from __future__ import annotations
+
+import shlex
+
+import click
+
+from tenure.api.local import LocalService
+from tenure.api.runtime import Runtime
+from tenure.kernel.errors import NotFound
+from tenure.kernel.results import Pending, Snapshot
+from tenure.kernel.states import FAILED, PAUSED, WAITING_APPROVAL
+
+
+async def holdup(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
+    """The session that waits for a person: this one, or a sub-agent that this one waits for."""
+    if snapshot.state in (WAITING_APPROVAL, PAUSED):
+        return snapshot
+    for id in snapshot.children:
+        try:
+            child = await runtime.session(id).snapshot()
+        except NotFound:
+            continue  # The letter that makes it is still on its way.
+        if found := await holdup(runtime, child):
+            return found
+    return None
+
+
+def is_stopped(runtime: Runtime) -> bool:
+    """Whether an operator's command found no host listening, and so reads the home itself."""
+    return isinstance(runtime.service, LocalService)
+
+
+def place_flags() -> str:
+    """The flags by which the running command found its host, for the commands that it suggests."""
+    given = click.get_current_context().params
+    keys = [key for key in ("home", "url", "tenant") if given.get(key)]
+    return "".join(f" --{key} {shlex.quote(str(given[key]))}" for key in keys)
+
+
+def ways_out(snapshot: Snapshot, flags: str) -> list[str]:
+    commands = [command for item in snapshot.pending for command in answers_to(item, flags)]
+    return [*commands, last] if (last := release_command(snapshot, flags)) else commands
+
+
+def release_command(snapshot: Snapshot, flags: str) -> str | None:
+    verb = {PAUSED: "resume", FAILED: "retry"}.get(snapshot.state)
+    if verb is None:
+        return None
+    id = snapshot.session_id
+    return f"tenure {verb}{flags} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}"
+
+
+def answers_to(item: Pending, flags: str) -> list[str]:
+    if item.kind == "approval":
+        return [f"tenure {verb} {item.id}{flags}" for verb in ("approve", "deny")]
+    return [
+        f"tenure resolve {item.id} done{flags}  # it took place; add its --result JSON",
+        f"tenure resolve {item.id} retry{flags}  # it did not, and may run again",
+        f"tenure resolve {item.id} fail{flags}  # the agent gets EffectFailed",
+    ]

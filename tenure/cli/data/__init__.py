@@ -1,0 +1,1 @@
+"""The commands that verify, back up, export and prune stored data."""

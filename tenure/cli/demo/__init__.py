@@ -1,0 +1,1 @@
+"""`tenure demo`, and the shop that it runs."""

@@ -1,0 +1,1 @@
+"""The commands that check a host: `doctor`, `tree` and `chaos`."""

@@ -1,0 +1,131 @@
+"""`tenure chaos`."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tenure.cli.apps import load_app
+from tenure.cli.output import json_option, plain, print_json
+from tenure.host.ray.gateway import require_extra
+from tenure.kernel.errors import CannotStart
+from tenure.testing.chaos.arena import Arena, Verdict
+from tenure.testing.chaos.cluster import ClusterArena
+
+_VIOLATIONS_SHOWN = 20
+_REAL = (
+    "The effects of {} are real. It will get many inputs, most of its approvals will be granted, "
+    "and it will be killed in mid-effect. Press Ctrl-C if it can reach anything that matters."
+)
+
+
+@click.command()
+@click.argument("app", required=False)
+@click.option("--seed", type=int, help="Fixes the choice of faults.  [default: a new one]")
+@click.option("--seconds", type=click.IntRange(1, 86_400), default=30, show_default=True)
+@click.option("--input", "inputs", multiple=True, help="Text to send to APP. May be repeated.")
+@click.option("--hosts", type=click.IntRange(1, 16), default=1, show_default=True)
+@click.option("--store", help="An empty PostgreSQL database, in place of SQLite.")
+@click.option("--redis", help="A Redis server for the hosts to share.")
+@click.option(
+    "--backend",
+    type=click.Choice(["local", "ray"], case_sensitive=False),
+    help="With ray, the hosts are gateways to a private cluster of three nodes.",
+)
+@click.option(
+    "--home",
+    type=click.Path(path_type=Path, file_okay=False),
+    help="Where to make the scratch folder. No data there is touched.  [default: temporary files]",
+)
+@json_option
+def chaos(
+    app: str | None,
+    seed: int | None,
+    seconds: int,
+    inputs: tuple[str, ...],
+    hosts: int,
+    home: Path | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Load an agent, break all around it, and check the promises.
+
+    It kills actors, kills and freezes the process, and makes the store fail. With no APP, a
+    built-in agent makes every kind of call. The exit status is 1 if an invariant is broken.
+
+    Several hosts with no --store get a private PostgreSQL and Redis, which are broken too.
+    """
+    settings = {key: value for key, value in settings.items() if value}
+    kind = ClusterArena if hosts > 1 and "store" not in settings else Arena
+    if settings.get("backend") == "ray":
+        require_extra()
+        from tenure.testing.chaos.ray import RayArena
+
+        kind = RayArena
+    if app:
+        click.echo(plain(_REAL.format(app)), err=True)
+        with redirect_stdout(sys.stderr):
+            load_app(app)
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    folder = _scratch(home)
+    arena = kind(folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings)
+    click.echo(f"Seed {seed}, for {seconds} s.", err=True)
+    verdict = None
+    try:
+        verdict = arena.run(_Progress(seconds))
+    finally:
+        if not (verdict and verdict.violations):
+            shutil.rmtree(folder)
+    if as_json:
+        print_json(asdict(verdict) | {"violations": [v._asdict() for v in verdict.violations]})
+    else:
+        show(verdict)
+    if verdict.violations:
+        click.echo(plain(f"The home, the notes and the hosts' output are in {folder}."), err=True)
+        sys.exit(1)
+
+
+def show(verdict: Verdict) -> None:
+    click.echo(f"Faults:   {verdict.faults:,} ({_listed(verdict.faults_by_kind)})")
+    click.echo(f"Inputs:   {verdict.inputs:,} acknowledged; heard of: {_listed(verdict.outcomes)}")
+    click.echo(f"Effects:  {verdict.effects:,} runs")
+    for violation in verdict.violations[:_VIOLATIONS_SHOWN]:
+        click.echo(plain(str(violation)))
+    broken = len(verdict.violations)
+    click.echo(f"Verdict:  {f'{broken:,} violations' if broken else 'every invariant held'}")
+
+
+def _scratch(home: Path | None) -> Path:
+    try:
+        if home:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix="tenure-chaos-", dir=home))
+    except OSError as error:
+        raise CannotStart(f"No scratch folder can be made: {error}.", "Set --home.") from None
+
+
+class _Progress:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._shown_at = seconds, 0.0
+
+    def __call__(self, elapsed: float, faults: Counter[str]) -> bool:
+        if over := elapsed >= self._seconds:
+            click.echo("The faults have stopped. Waiting for all work to end.", err=True)
+        elif elapsed - self._shown_at >= max(2, self._seconds / 30):
+            self._shown_at = elapsed
+            click.echo(f"{elapsed:5.0f} s  {_listed(faults)}", err=True)
+        return over
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "none"

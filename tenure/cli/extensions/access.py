@@ -1,0 +1,156 @@
+"""`tenure ext` for who may do what."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from tenure.cli.amounts import amounts
+from tenure.cli.extensions.options import with_home
+from tenure.cli.output import json_option, plain, print_json, print_table
+from tenure.extensions.broker.admission import Rules, decision_of
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.policy import Operation
+from tenure.extensions.broker.rules import Permit, Request
+from tenure.extensions.profile import Profile
+from tenure.extensions.tools import Tool, tool_of
+from tenure.kernel.errors import InvalidArgument, TenureError
+from tenure.kernel.events import LOCAL
+
+_OPERATIONS = get_args(Operation)
+
+
+def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]:
+    """`hello`, `hello greet` or `hello.greet`, as its true name and the commands that it covers."""
+    profile = Profile(home / "extensions")
+    name, _, dotted = name.partition(".")
+    extension = profile.current()[name]
+    if command := command or dotted:
+        tool = tool_of(profile, extension, command)
+        return tool.name, [tool]
+    commands = profile.manifest(extension.digest).commands
+    return name, [tool_of(profile, extension, each) for each in commands]
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", required=False)
+@click.option(
+    "--for",
+    "operations",
+    multiple=True,
+    type=click.Choice(_OPERATIONS, case_sensitive=False),
+    help="What to allow: `program` is a passthrough.  [default: run]",
+)
+@click.option("--by-policy", is_flag=True, help="Only lift a revocation; policy.toml decides.")
+@with_home
+def allow(
+    home: Path, name: str, command: str | None, operations: tuple[str, ...], by_policy: bool
+) -> None:
+    """Let the local user run an extension, or one COMMAND of it."""
+    grants = Grants(home / "extensions")
+    name, tools = (name, []) if name.startswith("effect:") else _named(home, name, command)
+    if by_policy:
+        grants.forget(name)
+        click.echo(plain(f"{name} is left to policy.toml."))
+        return
+    if name.startswith("effect:"):
+        raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
+    resources = sorted({tool.command.resource for tool in tools if tool.command.resource})
+    publisher = Profile(home / "extensions").current()[name.partition(".")[0]].publisher
+    grants.allow(name, ["build", *(operations or ["run"])], resources, publisher)
+    what = f"{name} for {' and '.join(operations)}" if operations else name
+    click.echo(f"Allowed {what}. It runs with your own rights on this machine.")
+    if resources:
+        click.echo(f"It may use these resources: {', '.join(resources)}.")
+    if not operations and (programs := [t.name for t in tools if t.operation == "program"]):
+        click.echo(f"To let {', '.join(programs)} take any arguments, repeat with: --for program")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", required=False)
+@with_home
+def revoke(home: Path, name: str, command: str | None) -> None:
+    """Refuse an extension, one COMMAND or an `effect:NAME` to everyone, from this moment."""
+    if not name.startswith("effect:"):
+        name, _ = _named(home, name, command)
+    Grants(home / "extensions").revoke(name)
+    click.echo(plain(f"Revoked {name}. What has been sent already is not undone."))
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", required=False)
+@click.option("--subject", default=LOCAL, help="Who calls, such as token:NAME or tenant:NAME.")
+@click.option("--for", "operation", type=click.Choice(_OPERATIONS, case_sensitive=False))
+@click.option("--spend", multiple=True, callback=amounts, metavar="UNIT=AMOUNT")
+@click.option("--resource", help="The resource of an `effect:NAME`.")
+@json_option
+@with_home
+def explain(
+    home: Path,
+    name: str,
+    command: str | None,
+    subject: str,
+    operation: Operation | None,
+    spend: dict[str, float] | None,
+    resource: str | None,
+    as_json: bool,
+) -> None:
+    """Say why a call would be allowed or refused. Nothing is run, asked or recorded."""
+    rules = Rules(home)
+    if name.startswith("effect:"):
+        requests = [Request(subject, name, resource=resource)]
+    else:
+        requests = [tool.request(subject) for tool in _named(home, name, command)[1]]
+    for request in requests:
+        request = replace(request, spend=request.spend | (spend or {}))
+        request = replace(request, operation=operation or request.operation)
+        try:
+            decision, reason = _conditions(rules.foresee(request))
+        except TenureError as refusal:
+            decision, reason = decision_of(refusal), str(refusal)
+        who = {"subject": rules.subject(subject), "command": request.command}
+        if as_json:
+            print_json(
+                {"decision": decision, **who, "resource": request.resource, "reason": reason}
+            )
+        else:
+            click.echo(plain(f"{request.command} as {who['subject']}: {decision}. {reason}"))
+
+
+def _conditions(permit: Permit) -> tuple[str, str]:
+    reason = permit.reason
+    if permit.consent:
+        reason += f" A person must consent first, which then holds for {permit.consent:g} s."
+        reason += "".join(f" It must be one of: {', '.join(each)}." for each in permit.approvers)
+    if permit.needs_service:
+        return "undecided", f"{reason} The decision service has the last word, at each call."
+    return "allow", reason
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.argument("key", required=False)
+@click.option("--forget", is_flag=True, help="Stop trusting NAME.")
+@json_option
+@with_home
+def trust(home: Path, name: str | None, key: str | None, forget: bool, as_json: bool) -> None:
+    """Trust a publisher's public KEY, or list those trusted."""
+    from tenure.extensions.install.signing import Publishers
+
+    publishers = Publishers(home / "extensions")
+    if name and forget:
+        publishers.forget(name)
+    elif name and key:
+        publishers.trust(name, key)
+    elif name or forget:
+        raise click.UsageError("Give NAME and KEY, or NAME and --forget.")
+    if as_json:
+        print_json(publishers.all())
+    else:
+        print_table(["PUBLISHER", "KEY"], publishers.all().items())

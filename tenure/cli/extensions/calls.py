@@ -1,0 +1,131 @@
+"""The `tenure ext` commands that run an extension's code."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.cli.extensions.options import with_home
+from tenure.cli.output import json_option, plain, print_json
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.install.scaffold import check_name
+from tenure.extensions.profile import Profile
+from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.events import TOOL_PLANNED
+from tenure.kernel.results import Pending
+
+
+def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
+    from tenure.cli.extensions.terminal import call_once
+
+    order, how = {"tool": name, "arguments": {}}, {"describes": True, "may_build": may_build}
+    report = call_once(home, order, lambda report: report, stdout=2, **how)
+    if report.error:
+        raise report.error
+    return report.value
+
+
+@click.command()
+@click.argument("name")
+@json_option
+@with_home
+def describe(home: Path, name: str, as_json: bool) -> None:
+    """Ask an extension's program what it offers, as JSON. It installs and refreshes nothing."""
+    Profile(home / "extensions").current()[name]
+    print_json(_describe(home, name))
+
+
+@click.command("add-mcp")
+@click.argument("name")
+@click.argument("run", nargs=-1, required=True, metavar="-- PROGRAM [ARGUMENTS]...")
+@click.option("--package", "packages", multiple=True, help="A package for its own environment.")
+@click.option("--trust-hints", is_flag=True, help="Believe its read-only and idempotent hints.")
+@with_home
+def add_mcp(
+    home: Path, name: str, run: tuple[str, ...], packages: tuple[str, ...], trust_hints: bool
+) -> None:
+    """Add a stdio MCP server as an extension. This runs it once, to list its tools."""
+    from tenure.extensions.install.installer import Installer
+    from tenure.extensions.install.mcp_servers import write_manifest
+
+    check_name(name)
+    root = home / "extensions"
+    if name in Profile(root).current().extensions:
+        raise Conflict(f"{name} is installed already.", f"Run `tenure ext remove {name}` first.")
+    folder = root / "servers" / name
+    words = [os.path.abspath(word) if _is_local_file(word) else word for word in run]
+    write_manifest(folder, words, list(packages), [])
+    Installer(home).install(str(folder))
+    try:
+        Grants(root).forget(name)
+        Grants(root).allow(name, ["describe", "build"], [], None)
+        tools = _describe(home, name, may_build=True)["tools"]
+        write_manifest(folder, words, list(packages), tools)
+        Installer(home).install(str(folder), trust_hints=trust_hints)
+    except BaseException:
+        Installer(home).remove(name)
+        raise
+    finally:
+        Grants(root).forget(name)
+    click.echo(plain(f"Added {name}, with: {', '.join(tool['name'] for tool in tools)}."))
+    click.echo(f"Allow it with `tenure ext allow {name}`.")
+
+
+def _is_local_file(word: str) -> bool:
+    """It will be run from other folders too."""
+    return os.path.isfile(word) or (word.startswith(("./", "../")) and os.path.exists(word))
+
+
+@click.command()
+@click.argument("id", required=False)
+@json_option
+@with_home
+def reconcile(home: Path, id: str | None, as_json: bool) -> None:
+    """Settle uncertain actions, or the one with this ID, by their commands' own reads."""
+    from tenure.cli.extensions.terminal import host_for_calls
+
+    async def settle_all() -> list[dict[str, Any]]:
+        async with host_for_calls(home) as runtime:
+            doubts = [each for each in await runtime.pending() if each.kind == "confirmation"]
+            chosen = [each for each in doubts if id in (None, each.id, each.action_id)]
+            if id and not chosen:
+                raise NotFound(f"No uncertain action has the id {id}.", "See `tenure pending`.")
+            return [await _settle(runtime, home, pending) for pending in chosen]
+
+    findings = asyncio.run(settle_all())
+    if as_json:
+        print_json(findings)
+    else:
+        lines = [f"{each['name']} ({each['id']}): {each['finding']}" for each in findings]
+        click.echo(plain("\n".join(lines) or "No action is uncertain."))
+    sys.exit(0 if all(each["settled"] for each in findings) else 1)
+
+
+async def _settle(runtime: Runtime, home: Path, pending: Pending) -> dict[str, Any]:
+    from tenure.cli.extensions.terminal import Terminal
+
+    def finding(text: str, *, settled: bool = False) -> dict[str, Any]:
+        return {"id": pending.id, "name": pending.name, "settled": settled, "finding": text}
+
+    session = runtime.session(pending.session_id)
+    plans = [
+        event.payload["plan"]
+        async for event in session.events()
+        if event.type == TOOL_PLANNED and event.payload["action_id"] == pending.action_id
+    ]
+    if not plans:
+        return finding("It has no reconcile read. Use `tenure resolve`.")
+    order = {"tool": pending.name, "arguments": plans[-1], "reconcile": pending.action_id}
+    report = await Terminal(stdout=2).place(runtime, home, **order)
+    if report.error:
+        return finding(str(report.error))
+    if report.value is None:
+        return finding("No trace of it, but it may yet land. When sure, use `tenure resolve`.")
+    await session.resolve(pending.id, "done", report.value["result"])
+    return finding("It took place, and is now settled.", settled=True)

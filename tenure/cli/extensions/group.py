@@ -1,0 +1,18 @@
+"""`tenure ext`: its table of commands."""
+
+from __future__ import annotations
+
+import click
+
+from tenure.cli.extensions import access, author, calls, install
+
+
+@click.group()
+def ext() -> None:
+    """Write, install and allow extensions."""
+
+
+for _module in (author, install, access, calls):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            ext.add_command(_command)

@@ -1,0 +1,180 @@
+"""`tenure ext` for what is installed."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tenure.api.service import DEFAULT_TENANT
+from tenure.cli.access import reach
+from tenure.cli.extensions.options import pairs, with_home
+from tenure.cli.output import json_option, plain, print_json, print_table, say
+from tenure.extensions.broker.policy import read_policy
+from tenure.extensions.install.collect import collect, pinning_sessions
+from tenure.extensions.profile import Profile, Revision
+from tenure.kernel.errors import Conflict, NotFound
+
+if TYPE_CHECKING:
+    from tenure.extensions.install.installer import Installer
+
+_operation_option = click.option(
+    "--operation", metavar="ID", help="Makes this change happen once, however often it is run."
+)
+
+
+def _release_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        _operation_option,
+        click.option("--set", "settings", multiple=True, callback=pairs, metavar="KEY=VALUE"),
+        click.option("--digest", metavar="sha256:HEX", help="Refuse any other release."),
+        json_option,
+    ):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def _installer(home: Path, operation: str | None) -> Iterator[Installer]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+    from tenure.extensions.install.installer import Installer
+
+    columns = "Downloading", BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=None, visible=False)
+
+        def show(received: int, total: int | None) -> None:
+            bar.update(task, completed=received, total=total, visible=True)
+
+        yield Installer(home, operation=operation, progress=show)
+
+
+def _announce(revision: Revision, as_json: bool) -> None:
+    say(f"Revision {revision.number}: {revision.summary}.", asdict(revision), as_json)
+
+
+@click.command()
+@click.argument("source")
+@click.option("--trust-hints", is_flag=True, help="Believe an MCP server's read-only hints.")
+@_release_options
+@with_home
+def install(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
+    """Install from a folder, archive, https://, oci://, git+https:// or catalogue name."""
+    with _installer(home, operation) as installer:
+        revision = installer.install(**what)
+    _announce(revision, as_json)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("source", required=False)
+@_release_options
+@with_home
+def update(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
+    """Fetch NAME again or, with only --set, change its settings."""
+    with _installer(home, operation) as installer:
+        revision = installer.update(**what)
+    _announce(revision, as_json)
+
+
+@click.command()
+@click.argument("revision", type=int, required=False)
+@_operation_option
+@json_option
+@with_home
+def rollback(home: Path, revision: int | None, operation: str | None, as_json: bool) -> None:
+    """Go back to the revision before this one, or to REVISION."""
+    with _installer(home, operation) as installer:
+        _announce(installer.rollback(revision), as_json)
+
+
+@click.command()
+@click.argument("name")
+@_operation_option
+@json_option
+@with_home
+def remove(home: Path, name: str, operation: str | None, as_json: bool) -> None:
+    """Remove an extension, and what `allow` gave it."""
+    with _installer(home, operation) as installer:
+        _announce(installer.remove(name), as_json)
+
+
+@click.command("list")
+@click.option("--revisions", is_flag=True, help="List the revisions instead.")
+@json_option
+@with_home
+def list_(home: Path, revisions: bool, as_json: bool) -> None:
+    """List what is installed."""
+    from tenure.extensions.broker.grants import Grants
+
+    profile, grants = Profile(home / "extensions"), Grants(home / "extensions")
+    rows: list[dict[str, Any]]
+    if revisions:
+        columns = ["number", "summary", "operation"]
+        rows = [{name: getattr(each, name) for name in columns} for each in profile.history()]
+    else:
+        columns = ["name", "version", "access", "source", "description"]
+        rows = [
+            asdict(entry) | {"access": grants.summary(name)}
+            for name, entry in sorted(profile.current().extensions.items())
+        ]
+    if as_json:
+        print_json(rows)
+    else:
+        print_table([name.upper() for name in columns], ([r[c] for c in columns] for r in rows))
+
+
+@click.command()
+@click.argument("words", nargs=-1)
+@json_option
+@with_home
+def search(home: Path, words: tuple[str, ...], as_json: bool) -> None:
+    """Search the catalogues that policy.toml names."""
+    from tenure.extensions.install import catalogue
+
+    listings, unreachable = catalogue.search(read_policy(home).catalogue, " ".join(words))
+    if as_json:
+        print_json({"results": listings, "partial": bool(unreachable), "problems": unreachable})
+        return
+    rows = [(each.name, each.version, each.description) for each in listings]
+    print_table(["NAME", "VERSION", "DESCRIPTION"], rows)
+    for problem in unreachable:
+        click.echo(plain(f"These results are partial. {problem}"), err=True)
+
+
+@click.command()
+@click.option("--keep", type=click.IntRange(0), default=2, help="Earlier revisions to keep.")
+@json_option
+@with_home
+def gc(home: Path, keep: int, as_json: bool) -> None:
+    """Delete the files that nothing needs any more."""
+    with suppress(Conflict):  # The home is another program's, so every pin stays.
+        asyncio.run(_drop_spent_pins(home))
+    removed, kept = collect(home, keep=keep)
+    if as_json:
+        print_json({"removed": removed, "kept": kept})
+    else:
+        lines = [*(f"Removed {name}." for name in removed), *(f"Kept: {why}" for why in kept)]
+        click.echo(plain("\n".join(lines) or "Nothing to remove."))
+
+
+async def _drop_spent_pins(home: Path) -> None:
+    """A cancelled or crashed call leaves its pin. It is spent once its session has no open work."""
+    pinning = pinning_sessions(home).items()
+    pins = {pin: id for pin, (tenant, id) in pinning if tenant == DEFAULT_TENANT}
+    if pins:
+        async with reach(home) as runtime:
+            for pin, session_id in pins.items():
+                with suppress(NotFound):
+                    snapshot = await runtime.session(session_id).snapshot()
+                    if snapshot.running or snapshot.pending:
+                        continue
+                pin.unlink(missing_ok=True)

@@ -1,0 +1,83 @@
+"""`tenure login` and `tenure logout`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import webbrowser
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from tenure.cli.extensions.options import with_home
+from tenure.cli.output import json_option, plain, print_json
+from tenure.extensions.broker.logins import Logins
+from tenure.extensions.broker.policy import STORED, AccessPolicy, read_policy
+from tenure.kernel.errors import InvalidArgument, NotFound
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--device", is_flag=True, help="Log in from another device, with a code.")
+@json_option
+@with_home
+def login(home: Path, name: str | None, device: bool, as_json: bool) -> None:
+    """Prove who you are, or store a resource's secret. This allows nothing by itself."""
+    policy = read_policy(home)
+    name = _chosen(policy, name)
+    logins = Logins(home, policy, interactive=sys.stdin.isatty())
+    if name not in policy.logins:
+        logins.keep_secret(name, _read_secret(name))
+        click.echo(f"Stored the secret of {name}.", err=True)
+        return
+    done = logins.log_in(name, _invite, device=device)
+    if as_json:
+        print_json({"subject": done.subject, "expires_at": done.expires_at})
+    else:
+        until = datetime.fromtimestamp(done.expires_at)
+        click.echo(plain(f"Logged in as {done.subject} until {until:%Y-%m-%d %H:%M}."))
+
+
+@click.command()
+@click.argument("name", required=False)
+@with_home
+def logout(home: Path, name: str | None) -> None:
+    """End a login, or all of them, or forget a resource's secret."""
+    policy = read_policy(home)
+    logins = Logins(home, policy, interactive=sys.stdin.isatty())
+    if name and name not in logins.names() and _chosen(policy, name) not in policy.logins:
+        logins.keep_secret(name, None)
+    for each in [name] if name else logins.names():
+        if problem := logins.log_out(each):
+            click.echo(plain(f"Its tokens could not all be destroyed. {problem}"), err=True)
+    click.echo("Logged out.")
+
+
+def _chosen(policy: AccessPolicy, name: str | None) -> str:
+    stored = [key for key, resource in policy.resources.items() if resource.secret == STORED]
+    known = [*policy.logins, *stored]
+    if name in known or (name is None and len(known) == 1):
+        return name or known[0]
+    raise NotFound(
+        f"There is no login called {name!r}." if name else "Say which login.",
+        f"policy.toml has: {', '.join(known)}."
+        if known
+        else "Add [logins.NAME], with `issuer` and `client_id`, to policy.toml in the home.",
+    )
+
+
+def _read_secret(name: str) -> str:
+    if sys.stdin.isatty():
+        return str(click.prompt(f"Secret for {name}", hide_input=True, err=True)).strip()
+    if secret := sys.stdin.read().strip():
+        return secret
+    raise InvalidArgument("No secret was given.", "Type it at a terminal, or pipe it in.")
+
+
+def _invite(url: str, code: str | None) -> None:
+    click.echo(plain(f"Open {url}" + (f" and enter the code {code}" if code else "")), err=True)
+    if code is None and (sys.stderr.isatty() or "BROWSER" in os.environ):
+        # Some browsers do not return until they are closed.
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()

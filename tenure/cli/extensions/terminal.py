@@ -1,0 +1,118 @@
+"""A call from the shell: the person's terminal, signals and pipes, and the host that runs it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import termios
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.api.service import Caller
+from tenure.cli.access import user_name
+from tenure.cli.output import plain
+from tenure.extensions.broker.policy import read_policy
+from tenure.extensions.callers.client import Report, ToolClient
+from tenure.host.lodging import lodging
+from tenure.kernel.events import LOCAL
+
+SHELL_SESSION = "shell"
+
+_T = TypeVar("_T")
+
+
+def host_for_calls(home: Path) -> AbstractAsyncContextManager[Runtime]:
+    return lodging(home, Caller(name=user_name()))
+
+
+class Terminal(ToolClient):
+    def __init__(self, *, session_id: str | None = None, stdout: int = 1, **how: Any) -> None:
+        self._is_there = os.isatty(0) and os.isatty(2)
+        self._progress_shown = False
+        super().__init__(
+            subject=LOCAL,
+            session_id=session_id or SHELL_SESSION,
+            one_session=session_id is not None,
+            streams=(0, stdout, 2),
+            cwd=os.getcwd(),
+            can_wait_for_consent=self._is_there,
+            **how,
+        )
+
+    async def place(self, runtime: Runtime, home: Path, **order: Any) -> Report:
+        """Ctrl-C cancels the call, and is then ignored until the call has been cleaned up."""
+        loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        for number in signals:
+            loop.add_signal_handler(number, self.cancel)
+        try:
+            with _terminal_restored():
+                report = await self.call(runtime, home, read_policy(home).limits.slots, **order)
+        finally:
+            for number in signals:
+                loop.remove_signal_handler(number)
+            self._clear_progress()
+        for warning in report.warnings:
+            click.echo(plain(f"tenure: {warning}"), err=True)
+        return report
+
+    async def ask(self, question: str) -> str | None:
+        if not self._is_there:
+            return None
+        self._clear_progress()
+        click.echo(f"{plain(question)} ", err=True, nl=False)
+        loop, typed = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(0, typed.set)
+        try:
+            await typed.wait()
+        finally:
+            loop.remove_reader(0)
+        line = os.read(0, 1 << 16).decode(errors="replace")
+        return line.removesuffix("\n") if line else None
+
+    async def consent(self, name: str, preview: Any) -> bool:
+        shown = json.dumps(preview, indent=2, ensure_ascii=False)
+        answer = await self.ask(f"{shown}\nRun {name} with this? [y/N]")
+        return (answer or "").strip().lower() in ("y", "yes")
+
+    async def progress(self, message: str, fraction: float | None) -> None:
+        if self._is_there:
+            percent = "" if fraction is None else f"{fraction:4.0%} "
+            line = plain(f"{percent}{message}").replace("\n", " ")
+            width = os.get_terminal_size(2).columns or 80
+            click.echo(f"\r\x1b[K{line[: width - 1]}", err=True, nl=False)
+            self._progress_shown = True
+
+    def _clear_progress(self) -> None:
+        if self._progress_shown:
+            click.echo("\r\x1b[K", err=True, nl=False)
+            self._progress_shown = False
+
+
+def call_once(home: Path, order: dict[str, Any], use: Callable[[Report], _T], **how: Any) -> _T:
+    """`use` gets the report at once, though this process may stay on to host others' calls."""
+
+    async def call() -> _T:
+        async with host_for_calls(home) as runtime:
+            return use(await Terminal(**how).place(runtime, home, **order))
+
+    return asyncio.run(call())
+
+
+@contextmanager
+def _terminal_restored() -> Iterator[None]:
+    """A program that was killed in raw mode would leave the terminal so."""
+    saved = termios.tcgetattr(0) if sys.stdin.isatty() else None
+    try:
+        yield
+    finally:
+        with suppress(termios.error):
+            if saved and termios.tcgetattr(0) != saved:
+                termios.tcsetattr(0, termios.TCSANOW, saved)

@@ -1,0 +1,1 @@
+"""The commands that start a host or give access to one."""

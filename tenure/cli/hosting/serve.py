@@ -1,0 +1,116 @@
+"""`tenure serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import resource
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import click
+from pydantic_core import to_json
+
+from tenure.cli.access import filled, home_option
+from tenure.cli.apps import load_app
+from tenure.cli.output import plain
+from tenure.cli.signals import first_signal, started
+from tenure.host.collector import collect_less
+from tenure.host.endpoint import ANY_LOCAL_PORT
+from tenure.host.host import Host
+from tenure.host.settings import Settings, load_settings
+from tenure.kernel.errors import InternalError, TenureError
+from tenure.protocol import frames
+from tenure.protocol.server.stdio import Stdio
+from tenure.turn.port import Agents
+
+
+@click.command()
+@click.argument("app")
+@home_option
+@click.option("--stdio", is_flag=True, help="Also serve on stdin and stdout, until stdin ends.")
+@click.option(
+    "--listen", metavar="HOST:PORT", callback=filled, help="[default: loopback, on a free port]"
+)
+@click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
+@click.option(
+    "--backend", type=click.Choice(["local", "ray"], case_sensitive=False), help="[default: local]"
+)
+@click.option("--ray-address", metavar="HOST:PORT", help="[default: a private Ray cluster]")
+@click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")
+def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
+    """Run an agent as a sidecar, for clients in any language.
+
+    APP is module:name or path/to/file.py:name. The address and a token are written to
+    endpoint.json in the home.
+    """
+    streams = Stdio() if stdio else None
+    _log_to_stderr(logging.INFO if note is None else logging.WARNING)
+    _allow_many_files()
+    try:
+        if note is not None:
+            os.set_inheritable(note, False)
+            orders = json.loads(os.pread(note, os.fstat(note).st_size, 0))
+            given, sys.path[:] = orders["settings"], orders["path"]
+        settings = load_settings(given)
+        settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
+        agents = load_app(app)
+        collect_less()
+        with suppress(asyncio.CancelledError):
+            asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
+    except TenureError as error:
+        if note is None:
+            raise
+        os.write(note, to_json(frames.describe(error)))
+        sys.exit(1)
+    finally:
+        if streams:
+            streams.close()
+
+
+async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, quiet: bool) -> None:
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    failures: list[BaseException] = []
+
+    def stop(failure: BaseException | None = None) -> None:
+        failures.extend([failure] if failure else [])
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(stopping.set)
+
+    signalled = first_signal()
+    signalled.add_done_callback(lambda _: stop())
+    if stdio:
+        stdio.on_end = stop
+    host = Host(agents, settings, takes_tool_calls=True, stdio=stdio)
+    async with started(host, signalled):
+        before = host.system.on_failure
+
+        def failed(cause: BaseException) -> None:
+            before(cause)
+            stop(cause)
+
+        host.system.on_failure = failed
+        if not quiet and host.serving:
+            where = f"{host.serving.url}. The token is in {settings.home / 'endpoint.json'}"
+            click.echo(plain(f"Serving at {where}."), err=True)
+        await stopping.wait()
+    if failures:
+        raise InternalError(f"The runtime has failed: {failures[0]}", "Start it again.")
+
+
+def _log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("tenure")
+    logger.addHandler(logging.StreamHandler(sys.stderr))
+    logger.setLevel(level)
+    logger.propagate = False
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1,024 is below max_connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

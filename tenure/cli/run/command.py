@@ -1,0 +1,159 @@
+"""`tenure run`: hosts an agent behind a chat at a terminal, or a filter in a pipe."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from tenure.actors.system import System
+from tenure.api.runtime import Runtime
+from tenure.api.service import Caller
+from tenure.cli.access import home_option, user_name
+from tenure.cli.apps import load_app
+from tenure.cli.blockers import place_flags
+from tenure.cli.run.formats import JsonLines, TextLines
+from tenure.cli.run.pipe import Filter
+from tenure.cli.signals import first_signal, started
+from tenure.host.collector import collect_less
+from tenure.host.endpoint import reachable
+from tenure.host.host import Host
+from tenure.host.settings import load_settings
+from tenure.kernel.errors import CannotStart
+from tenure.kernel.events import APPROVAL_DENIED_HEADLESS, Event, SessionKey
+from tenure.kernel.results import Policy
+from tenure.protocol.server.stdio import claim_streams
+from tenure.values import checks
+
+DEFAULT_SESSION = "main"
+
+_Front: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
+_TIME_TO_LEAVE = 2.0
+_BY_SIGNAL = 128
+
+
+@click.command()
+@click.argument("app")
+@click.option("--session", help=f"The session to talk to.  [default: {DEFAULT_SESSION}]")
+@click.option("--agent", help="Which of APP's agents new sessions get.  [default: the first]")
+@click.option(
+    "--policy",
+    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
+    help="What happens to an input that finds its session busy.  [default: queue]",
+)
+@click.option("--jsonl", is_flag=True, help="Read and print one JSON object a line.")
+@home_option
+def run(
+    app: str,
+    session: str | None,
+    agent: str | None,
+    policy: str | None,
+    jsonl: bool,
+    home: Path | None,
+) -> None:
+    """Chat with an agent, or pipe lines through it.
+
+    APP is module:name or path/to/file.py:name. A piped run that was cut off goes on where it
+    stopped when you give it the same input again.
+
+    \b
+    With --jsonl:
+      in   {"session": "s1", "content": "Hello", "input_id": "m1", "policy": "queue"}
+      out  {"session": "s1", "input_id": "m1", "outcome": "succeeded", "output": "Hi"}
+    """
+    chatting = not jsonl and os.isatty(0) and os.isatty(1)
+    given = {"home": home, "policy": policy}
+    settings = reachable(load_settings(given, approvals="ask" if chatting else "deny"))
+    checks.optional_name(session, "A session's id")
+    front: _Front
+    piped = None
+    if chatting:
+        from tenure.cli.run.chat import chat
+
+        host = Host(agents := load_app(app), settings, takes_tool_calls=True)
+        front = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
+    else:
+        source, sink = claim_streams()
+        host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
+        form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
+        names = [*agents, *host.aliases]
+        piped = Filter(form, source, sink, settings.home, agent, names, place_flags())
+        front = piped.run
+    if agent is not None and agent not in (*agents, *host.aliases):
+        raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
+    collect_less()
+    status = asyncio.run(_host(host, front))
+    # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
+    if piped and status < _BY_SIGNAL:
+        piped.finish()
+    sys.exit(status)
+
+
+class _Headless(Host):
+    """Says so on the first approval that it denies, which an agent's output might never show."""
+
+    _told = False
+
+    def prepare(self, system: System) -> None:
+        super().prepare(system)
+        system.feed.taps.append(self._notice)
+
+    def _notice(self, key: SessionKey, events: Sequence[Event]) -> None:
+        if not self._told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
+            self._told = True
+            click.echo(
+                "tenure: approvals are denied, as there is no terminal to ask at. To keep them "
+                "open for `tenure approve` instead, set TENURE_APPROVALS=ask.",
+                err=True,
+            )
+
+
+async def _host(host: Host, front: _Front) -> int:
+    signalled = first_signal()
+    with suppress(asyncio.CancelledError):
+        async with started(host, signalled):
+            status = await _run_front(host, front, signalled)
+    return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
+
+
+async def _run_front(
+    host: Host, front: _Front, signalled: asyncio.Future[int]
+) -> asyncio.Future[int]:
+    """Agents get this thread and the front another, so that neither can freeze the other.
+
+    Gives the front's exit status, which may never come if there was a signal.
+    """
+    loop, ended = asyncio.new_event_loop(), Future[int]()
+    task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
+    threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
+    status = asyncio.wrap_future(ended)
+    await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done():
+        loop.call_soon_threadsafe(task.cancel)
+        await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+        if signalled.result() != signal.SIGHUP:
+            click.echo(
+                "Stopping once running effects end; Ctrl-C again stops at once.\n"
+                "Unfinished turns go on at the next start.",
+                err=True,
+            )
+    return status
+
+
+def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:
+    try:
+        ended.set_result(task.get_loop().run_until_complete(task))
+    except asyncio.CancelledError:
+        ended.set_result(1)
+    except BaseException as error:
+        ended.set_exception(error)

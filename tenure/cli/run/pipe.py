@@ -1,0 +1,301 @@
+"""`tenure run` in a pipe: every line is answered once, and each session's in order.
+
+A thread reads ahead by a bounded window. Each session with lines in that window has a lane, where
+one task sends them as fast as there is room and another prints their results.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.cli.blockers import holdup, ways_out
+from tenure.cli.output import plain
+from tenure.cli.run.formats import JsonLines, Line, TextLines
+from tenure.cli.run.line_ids import LineIds
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
+from tenure.kernel.results import Admission, Outcome, Receipt, Result
+from tenure.values.data import BYTES_MAX, to_data
+
+LINE_MAX = 2 * BYTES_MAX
+WINDOW_LINES = 4096
+WINDOW_CHARACTERS = 32 * 1024 * 1024
+
+_FIRST_LOOK, _LONGEST_LOOK = 0.2, 3.0
+_LOOKS_A_SECOND = 100
+"""Over all lanes. Results are late when the host is busy, and looking why must not add to that."""
+
+
+class _Window:
+    """Counts the lines that are read and not yet answered. The reading thread waits on it."""
+
+    def __init__(self) -> None:
+        self._lines = self._characters = 0
+        self._changed = threading.Condition()
+
+    def enter(self, size: int) -> None:
+        with self._changed:
+            self._lines += 1
+            self._characters += size
+
+    def leave(self, size: int) -> None:
+        with self._changed:
+            self._lines -= 1
+            self._characters -= size
+            self._changed.notify()
+
+    def wait_for_room(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._lines < WINDOW_LINES and self._characters < WINDOW_CHARACTERS
+            )
+
+
+@dataclass
+class _Lane:
+    session: Session
+    unsent: asyncio.Queue[Line] = field(default_factory=asyncio.Queue)
+    sent: asyncio.Queue[tuple[Line, Receipt | TenureError | None]] = field(
+        default_factory=asyncio.Queue
+    )
+    """With the answer to each. None stands for a line that was kept back from a blocked session."""
+    unanswered: int = 0
+    moved: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class Filter:
+    form: JsonLines | TextLines
+    source: int
+    sink: int
+    home: Path
+    agent: str | None
+    agents: list[str]
+    flags: str
+
+    def __post_init__(self) -> None:
+        self._ids, self._window = LineIds(self.home), _Window()
+        self._lanes: dict[str, _Lane] = {}
+        self._blocked: dict[str, str] = {}
+        self._faults = self._repeats = 0
+        self._store_down = self._all_answered = False
+
+    async def run(self, runtime: Runtime) -> int:
+        """Returns the exit status."""
+        texts: asyncio.Queue[str | OSError | None] = asyncio.Queue()
+        loop, self._runtime = asyncio.get_running_loop(), runtime
+        threading.Thread(target=self._read, args=(loop, texts), daemon=True).start()
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                number = 0
+                while (text := await texts.get()) is not None:
+                    if isinstance(text, OSError):
+                        raise text
+                    self._take(number := number + 1, text)
+                self._ids.end_of_input()
+        except ExceptionGroup as group:
+            match error := group.exceptions[0]:
+                case BrokenPipeError():
+                    return 128 + signal.SIGPIPE
+                case OSError():
+                    raise DependencyUnavailable(
+                        f"Reading or writing lines failed: {error}.",
+                        "Mend that, and give the same input again: it goes on where it stopped.",
+                    ) from None
+            raise error from None
+        if self._repeats > 1:
+            _say(f"lines that were sent before, and so did not run again: {self._repeats}.")
+        self._all_answered = not self._blocked
+        if self._all_answered and self._faults and self._ids.in_use:
+            _say("this run has ended. Its lines with no input_id run again if you give them again.")
+        return 1 if self._faults or self._blocked else 0
+
+    def finish(self) -> None:
+        """Ends the run, after which the same lines are new input."""
+        if self._all_answered:
+            self._ids.finish()
+
+    # ---- Reading ----
+
+    def _read(
+        self, loop: asyncio.AbstractEventLoop, texts: asyncio.Queue[str | OSError | None]
+    ) -> None:
+        try:
+            with open(self.source, encoding="utf-8-sig", errors="surrogateescape") as file:
+                for text in _lines_of(file):
+                    self._window.enter(len(text))
+                    loop.call_soon_threadsafe(texts.put_nowait, text)
+                    self._window.wait_for_room()
+        except OSError as error:
+            loop.call_soon_threadsafe(texts.put_nowait, error)
+        loop.call_soon_threadsafe(texts.put_nowait, None)
+
+    def _take(self, number: int, text: str) -> None:
+        try:
+            line = self._parse(number, text)
+        except InvalidArgument as error:
+            self._fault(number, str(error))
+            line = None
+        if line is None:
+            return self._window.leave(len(text))
+        lane = self._lanes.get(line.session)
+        if lane is None:
+            session = self._runtime.session(line.session, agent=self.agent)
+            lane = self._lanes[line.session] = _Lane(session)
+            self._tasks.create_task(self._print_results(lane))
+        lane.unanswered += 1
+        return lane.unsent.put_nowait(line)
+
+    def _parse(self, number: int, text: str) -> Line | None:
+        if len(text) > LINE_MAX:
+            raise InvalidArgument(
+                f"It is longer than {LINE_MAX:,} characters.", "Pass a reference to large data."
+            )
+        if text.isspace():
+            return None
+        try:
+            text.encode()
+        except UnicodeError:
+            raise InvalidArgument("It is not UTF-8 text.", "Save the input as UTF-8.") from None
+        line = self.form.read(number, text)
+        if not line.input_id:
+            line.content = to_data(line.content, "The content")
+            line.input_id = self._ids.id_for(line)
+        return line
+
+    # ---- Sending ----
+
+    async def _send_lines(self, lane: _Lane) -> None:
+        while True:
+            line = await lane.unsent.get()
+            lane.sent.put_nowait((line, await self._send(lane, line)))
+
+    async def _send(self, lane: _Lane, line: Line) -> Receipt | TenureError | None:
+        """Waits for room. The line has an id, so sending it again after a doubt is safe."""
+        while line.session not in self._blocked:
+            lane.moved.clear()
+            try:
+                receipt = await lane.session.send(
+                    line.content, input_id=line.input_id, policy=line.policy
+                )
+            except TenureError as error:
+                if not error.retryable:
+                    return error
+                receipt = Receipt.rejecting(line.input_id, error)
+            down = receipt.code == DependencyUnavailable.code
+            if down and not self._store_down:
+                _say(f"waiting for the store: {receipt.reason}")
+            self._store_down = down
+            if receipt.retry_after_ms is None:
+                return receipt
+            try:
+                await asyncio.wait_for(lane.moved.wait(), receipt.retry_after_ms / 1000)
+            except TimeoutError:
+                await self._is_blocked(lane.session, None)
+        return None
+
+    # ---- Answering ----
+
+    async def _print_results(self, lane: _Lane) -> None:
+        sender = self._tasks.create_task(self._send_lines(lane))
+        while lane.unanswered:
+            line, receipt = await lane.sent.get()
+            await self._answer(lane.session, line, receipt)
+            lane.unanswered -= 1
+            lane.moved.set()
+            self._window.leave(line.size)
+        del self._lanes[lane.session.id]
+        sender.cancel()
+
+    async def _answer(
+        self, session: Session, line: Line, receipt: Receipt | TenureError | None
+    ) -> None:
+        if isinstance(receipt, TenureError):
+            self._fault(line.number, str(receipt))
+        elif receipt and receipt.status is Admission.REJECTED:
+            self._fault(line.number, reason := f"{receipt.reason} {receipt.suggestion}")
+            self._print(self.form.write(line, "rejected", None, reason))
+        elif receipt and (result := await self._result(session, line.input_id)):
+            if receipt.duplicate and not self._repeats:
+                _say(f"line {line.number} was sent before, so it does not run again.")
+            self._repeats += receipt.duplicate
+            if result.outcome is Outcome.FAILED:
+                self._fault(line.number, f"Its turn failed: {result.error}")
+            elif result.outcome is not Outcome.SUCCEEDED:
+                _say(f"line {line.number}: {result.outcome}: {result.error}")
+            self._print(self.form.write(line, result.outcome, result.output, result.error))
+        else:
+            _say(f"line {line.number}: blocked, with session {session.id!r}.")
+            self._print(self.form.write(line, "blocked", None, self._blocked[session.id]))
+
+    async def _result(self, session: Session, input_id: str) -> Result | None:
+        """None if the result cannot come until a person acts."""
+        result = asyncio.ensure_future(session.result(input_id))
+        patience, look, looked_at = _FIRST_LOOK, session.id in self._blocked, time.monotonic()
+        try:
+            while not (look and await self._is_blocked(session, input_id)):
+                await asyncio.wait([result], timeout=patience)
+                if result.done():
+                    return result.result()
+                patience, now = min(2 * patience, _LONGEST_LOOK), time.monotonic()
+                if look := now - looked_at >= len(self._lanes) / _LOOKS_A_SECOND:
+                    looked_at = now
+            return None
+        finally:
+            result.cancel()
+
+    async def _is_blocked(self, session: Session, input_id: str | None) -> bool:
+        """An input that has ended is not blocked, whatever has become of its session since."""
+        try:
+            snapshot = await session.snapshot()
+            if input_id is not None and input_id not in (*snapshot.running, *snapshot.queue):
+                return False
+            held = await holdup(self._runtime, snapshot)
+        except (DependencyUnavailable, NotFound):
+            return False
+        if session.id not in self._blocked:
+            if held:
+                why = [f"{item.name!r}: {item.reason}" for item in held.pending if item.reason]
+                self._block(session, held.waiting_for, [*why, *ways_out(held, self.flags)])
+            elif snapshot.agent not in self.agents:
+                self._block(session, f"A host that runs its agent, {snapshot.agent!r}.", [])
+        return session.id in self._blocked
+
+    def _block(self, session: Session, waiting_for: str, advice: list[str]) -> None:
+        self._blocked[session.id] = f"Waiting for: {waiting_for}"
+        heading = f"session {session.id!r} is blocked. {self._blocked[session.id]}"
+        _say("\n  ".join([heading, *advice, "Then give the same input again."]))
+
+    def _fault(self, number: int, problem: str) -> None:
+        self._faults += 1
+        _say(f"line {number}: {problem}")
+
+    def _print(self, text: str) -> None:
+        """Unbuffered, so that a kill costs no line that was printed, and a slow reader slows us."""
+        data = memoryview(text.encode())
+        while data:
+            data = data[os.write(self.sink, data) :]
+
+
+def _lines_of(file: TextIO) -> Iterator[str]:
+    """Of a line that is too long, only enough to tell that it is."""
+    while text := file.readline(LINE_MAX + 1):
+        rest = text
+        while len(rest) > LINE_MAX and not rest.endswith("\n"):
+            rest = file.readline(LINE_MAX + 1)
+        yield text
+
+
+def _say(text: str) -> None:
+    click.echo(plain(f"tenure: {text}"), err=True)

@@ -1,0 +1,209 @@
+"""Commands that talk to one session."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from tenure.api.local import LocalService
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.cli.access import with_runtime
+from tenure.cli.amounts import amounts
+from tenure.cli.output import json_option, plain, print_json, say
+from tenure.kernel.errors import ERROR_BY_CODE, Code
+from tenure.kernel.results import Admission, Outcome, Policy, Receipt
+from tenure.protocol import frames
+
+_session = click.argument("session_id", metavar="SESSION")
+_input_id = click.option("--input-id", metavar="ID", help="With it, sending again is safe.")
+_wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print its output.")
+
+
+@click.command()
+@_session
+@click.argument("text")
+@_input_id
+@click.option(
+    "--policy",
+    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
+    help="If busy.",
+)
+@click.option("--agent", help="The agent of a new session.")
+@click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
+@click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")
+@_wait
+@json_option
+@with_runtime
+async def send(
+    runtime: Runtime,
+    session_id: str,
+    text: str,
+    input_id: str | None,
+    policy: str | None,
+    agent: str | None,
+    delay: float | None,
+    data: bool,
+    wait: bool,
+    as_json: bool,
+) -> None:
+    """Send an input to a session. With - as TEXT, it is read from stdin."""
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    content = frames.parse(text.encode(errors="replace")) if data else text
+    session = runtime.session(session_id, agent=agent)
+    receipt = await session.send(content, input_id=input_id, policy=policy, delay=delay)
+    await _report(runtime, session, receipt, wait, as_json)
+
+
+@click.command()
+@_session
+@click.argument("text")
+@_input_id
+@_wait
+@json_option
+@with_runtime
+async def steer(
+    runtime: Runtime, session_id: str, text: str, input_id: str | None, wait: bool, as_json: bool
+) -> None:
+    """Send text that the running turn may read."""
+    session = runtime.session(session_id)
+    await _report(runtime, session, await session.steer(text, input_id=input_id), wait, as_json)
+
+
+@click.command()
+@_session
+@_wait
+@json_option
+@with_runtime
+async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) -> None:
+    """Run a failed turn again, less what it had finished."""
+    session = runtime.session(session_id)
+    await _report(runtime, session, await session.retry(), wait, as_json)
+
+
+@click.command()
+@_session
+@click.argument("input_id")
+@json_option
+@with_runtime
+async def withdraw(runtime: Runtime, session_id: str, input_id: str, as_json: bool) -> None:
+    """Drop an input that is still waiting."""
+    await runtime.session(session_id).withdraw(input_id)
+    say(f"Withdrew {input_id}.", {"withdrawn": input_id}, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def interrupt(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Cancel the running turn. Waiting inputs stay."""
+    was = await runtime.session(session_id).interrupt()
+    say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def pause(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Hold a session at its next recorded call."""
+    await (session := runtime.session(session_id)).pause()
+    await _show_state(session, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def resume(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Let a paused session go on."""
+    await (session := runtime.session(session_id)).resume()
+    await _show_state(session, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """End a session for good. Its log stays."""
+    await (session := runtime.session(session_id)).close()
+    await _show_state(session, as_json)
+
+
+@click.command()
+@_session
+@json_option
+@with_runtime
+async def archive(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    """Hide a completed session from listings."""
+    await runtime.session(session_id).archive()
+    say(f"Archived {session_id}.", {"archived": session_id}, as_json)
+
+
+@click.command()
+@_session
+@click.argument("new_id", required=False)
+@click.option("--after-turn", type=click.IntRange(0), metavar="N", help="[default: the last]")
+@json_option
+@with_runtime
+async def fork(
+    runtime: Runtime, session_id: str, new_id: str | None, after_turn: int | None, as_json: bool
+) -> None:
+    """Start a new session from another's state and history."""
+    new = await runtime.session(session_id).fork(new_id, after_turn=after_turn)
+    say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
+
+
+@click.command("top-up")
+@_session
+@click.argument("amounts", metavar="NAME=AMOUNT...", nargs=-1, required=True, callback=amounts)
+@json_option
+@with_runtime
+async def top_up(
+    runtime: Runtime, session_id: str, amounts: dict[str, float], as_json: bool
+) -> None:
+    """Add to a session's budget."""
+    await (session := runtime.session(session_id)).top_up(**amounts)
+    now = await session.snapshot()
+    budget = ", ".join(f"{name}={amount}" for name, amount in (now.budget or {}).items())
+    say(
+        f"Session {session_id} is {now.state}, with a budget of {budget}.",
+        {"session_id": session_id, "state": now.state, "budget": now.budget},
+        as_json,
+    )
+
+
+async def _report(
+    runtime: Runtime, session: Session, receipt: Receipt, wait: bool, as_json: bool
+) -> None:
+    if receipt.status is Admission.REJECTED:
+        if as_json:
+            print_json(receipt)
+        refusal = ERROR_BY_CODE[receipt.code or Code.CONFLICT]
+        raise refusal(receipt.reason or "", receipt.suggestion or "")
+    if isinstance(runtime.service, LocalService) and not runtime.service.system.peers:
+        click.echo("No host is serving this home. The input runs when one takes it up.", err=True)
+    if not wait:
+        place = f" at position {receipt.position}" if receipt.position else ""
+        again = ", as it was before" if receipt.duplicate else ""
+        say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt, as_json)
+        return
+    result = await session.result(receipt.input_id)
+    if as_json:
+        print_json({"input_id": receipt.input_id} | vars(result))
+    elif result.outcome is not Outcome.SUCCEEDED:
+        click.echo(plain(f"The input {result.outcome}: {result.error}"), err=True)
+    elif isinstance(result.output, str):
+        click.echo(plain(result.output))
+    elif result.output is not None:
+        print_json(result.output)
+    sys.exit(int(result.outcome is not Outcome.SUCCEEDED))
+
+
+async def _show_state(session: Session, as_json: bool) -> None:
+    state = (await session.snapshot()).state
+    say(f"Session {session.id} is {state}.", {"session_id": session.id, "state": state}, as_json)

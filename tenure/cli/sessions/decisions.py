@@ -1,0 +1,128 @@
+"""`tenure pending`, `approve`, `deny` and `resolve`: the questions that wait for a person."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import click
+
+from tenure.api.runtime import Runtime
+from tenure.api.session import Session
+from tenure.cli.access import with_runtime
+from tenure.cli.blockers import place_flags
+from tenure.cli.describe import print_lines, question_lines
+from tenure.cli.json_text import json_value
+from tenure.cli.output import json_option, print_json, say
+from tenure.kernel.errors import NotFound
+
+_VERDICTS = ("done", "retry", "fail")
+
+
+_target = click.argument("target", nargs=-1, required=True, metavar="[SESSION] ID")
+_reason = click.option("--reason", help="Why. The log keeps it, with your user name.")
+
+
+@click.command()
+@click.argument("session", required=False)
+@click.option("--limit", type=click.IntRange(1), help="List no more than this many.")
+@json_option
+@with_runtime
+async def pending(runtime: Runtime, session: str | None, limit: int | None, as_json: bool) -> None:
+    """List open approvals and uncertain effects, oldest first."""
+    if session is None:
+        items = await runtime.pending(limit=limit)
+    else:
+        items = (await runtime.session(session).snapshot()).pending[:limit]
+    if as_json:
+        print_json(items)
+    elif items:
+        flags = place_flags()
+        for item in items:
+            print_lines(question_lines(item, flags))
+            click.echo()
+    else:
+        click.echo("Nothing is waiting for a person.")
+
+
+@click.command()
+@_target
+@_reason
+@click.option(
+    "--arguments",
+    callback=json_value,
+    metavar="JSON",
+    help="Changed arguments, if the request is editable.",
+)
+@json_option
+@with_runtime
+async def approve(
+    runtime: Runtime, target: tuple[str, ...], reason: str | None, arguments: Any, as_json: bool
+) -> None:
+    """Grant an approval."""
+    session, id = await _find(runtime, target)
+    await session.approve(id, reason=reason, arguments=arguments)
+    _report(session, id, "approved", as_json)
+
+
+@click.command()
+@_target
+@_reason
+@json_option
+@with_runtime
+async def deny(
+    runtime: Runtime, target: tuple[str, ...], reason: str | None, as_json: bool
+) -> None:
+    """Refuse an approval."""
+    session, id = await _find(runtime, target)
+    await session.deny(id, reason=reason)
+    _report(session, id, "denied", as_json)
+
+
+@click.command()
+@_target
+@click.argument("verdict", type=click.Choice(_VERDICTS, case_sensitive=False))
+@click.option(
+    "--result",
+    callback=json_value,
+    metavar="JSON",
+    help="With done: what the effect would have returned.",
+)
+@_reason
+@json_option
+@with_runtime
+async def resolve(
+    runtime: Runtime,
+    target: tuple[str, ...],
+    verdict: Literal["done", "retry", "fail"],
+    result: Any,
+    reason: str | None,
+    as_json: bool,
+) -> None:
+    """Say what became of an uncertain effect.
+
+    \b
+    done   It took place. The turn goes on with --result.
+    retry  It did not take place, and may run again.
+    fail   The agent gets EffectFailed.
+    """
+    session, id = await _find(runtime, target)
+    await session.resolve(id, verdict, result, reason=reason)
+    _report(session, id, verdict, as_json)
+
+
+async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str]:
+    *named, id = target
+    if len(named) > 1:
+        raise click.UsageError("Give an id, or a session and an id.")
+    sessions = named or [item.session_id for item in await runtime.pending() if item.id == id]
+    if not sessions:
+        raise NotFound(
+            f"No open approval or uncertain effect has the id {id!r}.",
+            "It may have been answered already. `tenure pending` lists the open ones.",
+        )
+    return runtime.session(sessions[0]), id
+
+
+def _report(session: Session, id: str, answer: str, as_json: bool) -> None:
+    sentence = f"Recorded {id} of session {session.id!r} as {answer}."
+    say(sentence, {"id": id, "session_id": session.id, "answer": answer}, as_json)

@@ -1,0 +1,128 @@
+"""All that an operator wants to know of one session, for `tenure show` and `tenure top`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import aclosing, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rich.text import Text
+
+from tenure.api.runtime import Runtime
+from tenure.cli.blockers import holdup, release_command
+from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, question_lines
+from tenure.kernel import events as e
+from tenure.kernel.errors import DependencyUnavailable, InternalError, PermissionDenied
+from tenure.kernel.events import Event
+from tenure.kernel.results import Pending, Snapshot
+
+EVENTS_SHOWN = 60
+
+_EVIDENT = frozenset({e.INPUT_PROMOTED, e.RECOVERY_COMPLETED, e.LETTER_POSTED, e.LETTER_DELIVERED})
+
+
+@dataclass(frozen=True)
+class Report:
+    snapshot: Snapshot
+    held: Snapshot | None
+    """The session that waits for a person, which may be a sub-agent's."""
+    stack: list[str]
+    events: list[Event]
+    unreadable: str | None
+    """Why the events stop short, if one of them cannot be read."""
+
+    @property
+    def pending(self) -> list[Pending]:
+        below = self.held.pending if self.held and self.held is not self.snapshot else []
+        return [*self.snapshot.pending, *below]
+
+    def as_json(self) -> dict[str, Any]:
+        more = {"pending": self.pending, "stack": self.stack, "unreadable": self.unreadable}
+        return asdict(self.snapshot) | more | {"events": list(map(envelope, self.events))}
+
+    def lines(self, flags: str | None) -> Iterator[Text]:
+        """With `flags`, it includes the commands that release the session."""
+        yield from self._heading(flags)
+        for item in self.pending:
+            yield Text()
+            yield from question_lines(item, flags)
+        if self.snapshot.queue:
+            yield from _section(f"Queue ({len(self.snapshot.queue)})")
+            yield from self._queue()
+        if self.stack:
+            yield from _section("Stack (innermost last)")
+            yield from indented("\n".join(self.stack), 0)
+        if self.events:
+            earlier = self.events[0].seq - 1
+            yield from _section(
+                f"Timeline{f' (after {earlier} earlier events)' if earlier else ''}"
+            )
+            yield from self.timeline()
+        if self.unreadable:
+            yield Text()
+            yield Text(one_line(f"The timeline is incomplete. {self.unreadable}"), "red")
+
+    def timeline(self) -> Iterator[Text]:
+        for event in filter(_is_news, self.events):
+            yield from event_lines(event)
+
+    def _heading(self, flags: str | None) -> Iterator[Text]:
+        session, held = self.snapshot, self.held
+        facts = f"  agent {session.agent!r}, turn {session.turns}, epoch {session.epoch}"
+        yield Text.assemble(
+            (one_line(session.session_id), "bold"),
+            "  ",
+            (session.state.value, STYLES.get(session.state, "")),
+            (one_line(facts), "dim"),
+        )
+        yield Text.assemble(("Waiting for: ", "bold"), one_line(session.waiting_for))
+        if held and held is not session:
+            yield Text(one_line(f"Its sub-agent {held.session_id!r} waits for: {held.waiting_for}"))
+        if flags is not None and (command := release_command(held or session, flags)):
+            yield Text(one_line(f"  $ {command}"), "cyan")
+        if session.budget:
+            left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())
+            yield Text(one_line(f"Budget left: {left}"))
+        if session.metadata is not None:
+            yield Text(f"Metadata: {brief(session.metadata)}")
+
+    def _queue(self) -> Iterator[Text]:
+        admitted = (event.payload for event in self.events if event.type == e.INPUT_ADMITTED)
+        contents = {each["input_id"]: brief(each["content"]) for each in admitted}
+        for place, id in enumerate(self.snapshot.queue, 1):
+            yield Text.assemble(f"{place:>5}  ", (one_line(id), "dim"), "  ", contents.get(id, ""))
+
+
+async def gather(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) -> Report:
+    session = runtime.session(session_id)
+    snapshot = await session.snapshot()
+    events, unreadable = [], None
+    try:
+        async with aclosing(session.events(max(0, snapshot.last_seq - last))) as log:
+            async for event in log:
+                if event.seq > snapshot.last_seq:
+                    break
+                events.append(event)
+    except (DependencyUnavailable, InternalError) as error:  # A lost blob, or a damaged event.
+        unreadable = str(error)
+    held, stack = None, list[str]()
+    with suppress(PermissionDenied):  # A token may not reach sub-agents, or the stack.
+        held = await holdup(runtime, snapshot)
+        stack = await session.stack()
+    return Report(snapshot, held, stack, events, unreadable)
+
+
+def envelope(event: Event) -> dict[str, Any]:
+    return asdict(event) | {"sensitivity": event.sensitivity}
+
+
+def _is_news(event: Event) -> bool:
+    """Most changes of state follow from the event beside them."""
+    if event.type == e.STATE_CHANGED:
+        return bool({"PAUSED", "DRAINING"} & {event.payload["from"], event.payload["to"]})
+    return event.type not in _EVIDENT
+
+
+def _section(title: str) -> list[Text]:
+    return [Text(), Text(title, "bold")]

@@ -1,0 +1,1 @@
+"""`tenure top`, the live view of a host in a terminal."""

@@ -1,0 +1,118 @@
+"""Stands in for a session that another host owns, and passes its calls on in order."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tenure.actors.registry import Ask, SessionAddress, refuse
+from tenure.cluster import wire
+from tenure.kernel.commands import Control
+from tenure.kernel.errors import DependencyUnavailable, RateLimited
+from tenure.kernel.events import Json
+from tenure.supervision.actor import Actor
+from tenure.supervision.address import Request
+from tenure.supervision.supervisor import backoff
+
+if TYPE_CHECKING:
+    from tenure.actors.system import System
+
+BATCH_MAX = 256
+_LINGER_SECONDS = 5.0
+_AT_THE_DOOR = DependencyUnavailable, RateLimited
+
+
+class SessionProxy(Actor):
+    """One batch is out at a time, so that what must be sent again is never overtaken."""
+
+    def __init__(self, system: System, address: SessionAddress) -> None:
+        super().__init__(system.ports.scheduler)
+        assert system.peers and address.owner
+        self._system, self._peers, self._address = system, system.peers, address
+        self.owner = address.owner
+        self._held: deque[Request[Ask]] = deque()
+        self._busy = self._used = self._leaving = False
+
+    def on_start(self) -> None:
+        self._address.bind(self)
+        self.tell(self._linger)
+
+    def on_stop(self) -> None:
+        """A deletion leaves no trace of its request, so a second could erase a new session."""
+        for request in list(self._address.unanswered):
+            if request.taken and _deletes(request.message):
+                refuse(request, DependencyUnavailable("The session's host did not answer."))
+
+    def on_receive(self, request: Request[Ask]) -> None:
+        self._used = True
+        if type(request.message.command).__name__ not in wire.TRAVELLING:
+            request.answer()
+        elif request.message.forwarded:
+            # It is never passed on twice. Its sender may know better, so this host looks again too.
+            self._peers.look_soon()
+            for each in list(self._address.unanswered):
+                if each.message.forwarded:
+                    each.answer(error=wire.Moved(each.taken > 0))
+            self._leaving = True
+        else:
+            while self._held and not self._held[0].open:
+                self._held.popleft()
+            self._held.append(request)
+
+    def on_idle(self) -> None:
+        if self._busy:
+            return
+        batch = [self._held.popleft() for _ in range(min(len(self._held), BATCH_MAX))]
+        if batch := [request for request in batch if request.open]:
+            self._send(batch)
+        elif self._held:
+            self.tell(self.on_idle)
+        elif self._leaving and not self._address.unanswered:
+            self._system.directory.leave(self._address)
+            self.exit()
+
+    def shut_down(self) -> None:
+        self._leaving = True
+
+    def backlog(self) -> int:
+        return len(self._address.unanswered)
+
+    def detail(self) -> dict[str, Any]:
+        return {"owner": self._peers.name_of(self.owner)}
+
+    def _send(self, batch: list[Request[Ask]]) -> None:
+        asks = [wire.pack_ask(request.message, resent=request.taken > 0) for request in batch]
+        for request in batch:
+            request.taken += 1
+        self._busy = True
+        answered = partial(self._answered, batch)
+        call = ["asks", self._address.key, asks]
+        self._peers.call(self.owner, call, lambda answers: self.tell(partial(answered, answers)))
+
+    def _answered(self, batch: list[Request[Ask]], answers: Json) -> None:
+        for request, answer in zip(batch, answers or (), strict=False):
+            value, error = wire.unpack_answer(answer)
+            if isinstance(error, wire.Moved):
+                request.taken -= not error.taken
+            elif request.taken > 1 and isinstance(error, _AT_THE_DOOR):
+                # This owner's refusal says nothing of what an earlier one did with it.
+                refuse(request, error)
+            else:
+                request.answer(value, error)
+        if any(request.open for request in batch):
+            self._peers.look_soon()
+            pause = backoff(self._address.misses, 0.005, 0.25, self._system.ports.randomness)
+            self._address.misses += 1
+            self.after(pause, partial(self._system.directory.hand_over, self._address, None))
+        else:
+            self._busy, self._address.misses = False, 0
+
+    def _linger(self) -> None:
+        self._leaving |= not self._used
+        self._used = False
+        self.after(min(_LINGER_SECONDS, max(self._system.limits.idle_timeout, 0.05)), self._linger)
+
+
+def _deletes(ask: Ask) -> bool:
+    return isinstance(ask.command, Control) and ask.command.deletes

@@ -1,0 +1,111 @@
+"""Lets a listener on one host follow a session that runs on another.
+
+A host tells every other which sessions it watches, and each sends it their news. Whenever some
+may have been missed, the listeners are nudged, and find it in the store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_json
+
+from tenure.actors.hub import Hub
+from tenure.actors.transcript import Phase, TextChunk
+from tenure.cluster.channel import ReliableChannel
+from tenure.cluster.membership import Membership
+from tenure.cluster.wire import unpack_event
+from tenure.kernel.events import Event, Json, SessionKey
+from tenure.ports.runtime import Scheduler
+
+_LOOKS_UNWATCHED = 20
+"""A watch outlasts its listener by this many looks at the roster, since another often follows."""
+
+
+class RemoteSubscriptions:
+    def __init__(
+        self, scheduler: Scheduler, feed: Hub, links: ReliableChannel, roster: Membership
+    ) -> None:
+        self._scheduler, self._feed, self._links, self._roster = scheduler, feed, links, roster
+        self._watched: dict[SessionKey, int] = {}
+        self._watchers: dict[SessionKey, dict[str, None]] = {}
+        feed.taps.append(self._committed)
+        feed.on_interest, feed.on_live = self._interested, self._said
+
+    def greet(self, host: str) -> None:
+        """The host is new, or has missed messages."""
+        self._watched = dict.fromkeys(self._feed.followed(), 0) | self._watched
+        if self._watched:
+            self._links.send(host, ["watch", list(self._watched)])
+
+    def lose(self, host: str) -> None:
+        """It may have committed what it never told."""
+        for key in list(self._watchers):
+            self._unwatch(host, key)
+        for key in self._feed.followed():
+            self._feed.nudge(key)
+
+    def sweep(self) -> None:
+        followed = set(self._feed.followed()) if self._watched else set()
+        self._watched = {key: 0 if key in followed else n + 1 for key, n in self._watched.items()}
+        if idle := [key for key, looks in self._watched.items() if looks > _LOOKS_UNWATCHED]:
+            for key in idle:
+                del self._watched[key]
+                self._feed.forget_mirror(key)
+            self._tell(self._roster.others, ["unwatch", idle])
+
+    def nudge(self, key: SessionKey) -> None:
+        self._tell(self._watchers.get(key, ()), ["nudge", [key]])
+
+    def hear(self, host: str, kind: str, *parts: Json) -> None:
+        if kind == "events":
+            events = [unpack_event(each) for each in parts[1]]
+            self._feed.relay(SessionKey(*parts[0]), events, len(to_json(parts[1])))
+        elif kind == "words":
+            turn, input_ids, offset, text = parts[1]
+            if (key := SessionKey(*parts[0])) in self._watched:
+                self._feed.mirror(key, TextChunk(turn, tuple(input_ids), offset, text))
+        elif kind == "phase":
+            phase = parts[1] | {"input_ids": tuple(parts[1]["input_ids"])}
+            self._feed.say(SessionKey(*parts[0]), Phase(**phase))
+        elif kind == "watch":
+            self._watch(host, [SessionKey(*key) for key in parts[0]])
+        else:
+            for key in map(SessionKey._make, parts[0]):
+                self._unwatch(host, key) if kind == "unwatch" else self._feed.nudge(key)
+
+    def _interested(self, key: SessionKey) -> None:
+        if self._roster.others and self._watched.get(key) != 0:
+            self._scheduler.soon(self._start_watching, key)
+
+    def _start_watching(self, key: SessionKey) -> None:
+        if key not in self._watched:
+            self._tell(self._roster.others, ["watch", [key]])
+        self._watched[key] = 0
+
+    def _watch(self, host: str, keys: list[SessionKey]) -> None:
+        with self._feed.lock:
+            for key in keys:
+                self._watchers.setdefault(key, {})[host] = None
+                if words := self._feed.words_so_far(key):
+                    self._links.send(host, ["words", key, words])
+        self._links.send(host, ["nudge", keys])
+
+    def _unwatch(self, host: str, key: SessionKey) -> None:
+        watchers = self._watchers.get(key, {})
+        watchers.pop(host, None)
+        if not watchers:
+            self._watchers.pop(key, None)
+
+    def _committed(self, key: SessionKey, events: Sequence[Event]) -> None:
+        if key in self._watchers:
+            self._tell(self._watchers[key], ["events", key, events])
+
+    def _said(self, key: SessionKey, news: TextChunk | Phase) -> None:
+        if key in self._watchers:
+            item = ["phase" if isinstance(news, Phase) else "words", key, news]
+            self._scheduler.soon(lambda: self._tell(self._watchers.get(key, ()), item))
+
+    def _tell(self, hosts: Iterable[str], item: Json) -> None:
+        for host in list(hosts):
+            self._links.send(host, item)

@@ -1,0 +1,1 @@
+"""Hosts on Ray: the gateway and the shards."""

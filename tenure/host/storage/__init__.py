@@ -1,0 +1,1 @@
+"""Opens a home's stores, and runs maintenance on them."""

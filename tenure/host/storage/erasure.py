@@ -1,0 +1,133 @@
+"""Removes what deleted sessions leave behind: blobs, tokens, pins, their ids, and old pages.
+
+A deleted session's head bears its id until all else is gone. So those heads are the list of what
+remains to be done, which survives a crash.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlencode
+
+from tenure import logs
+from tenure.actors.registry import ignore
+from tenure.actors.system import System
+from tenure.api.deletion import Erase
+from tenure.bridge import in_worker
+from tenure.host.storage.salvage import remove_copies
+from tenure.journal.writing import erase_blobs
+from tenure.kernel.events import SessionKey
+from tenure.ports.blobs import Blobs
+from tenure.ports.runtime import Executor
+from tenure.ports.store import Store
+
+if TYPE_CHECKING:
+    from tenure.protocol.grants import Grant
+
+PAGE = 256
+PATIENCE_SECONDS = 1.0
+"""How long a deletion or a start waits for SQLite's readers before erasure is called pending."""
+RETRY_SECONDS = 5.0
+
+_LOOK_SECONDS = 0.03
+
+
+def eraser(system: System, home: Path, worker: Executor) -> Erase:
+    """Gives a function that erases deleted sessions, and says whether none at all is pending.
+
+    Its first call also finishes what earlier hosts left. `worker` must be a single thread.
+    """
+    erase = _Eraser(system, home, worker).erase
+    return lambda keys: in_worker(worker, partial(erase, keys))
+
+
+class _Eraser:
+    """Tries again, in the background, for as long as any erasure is pending."""
+
+    def __init__(self, system: System, home: Path, worker: Executor) -> None:
+        self._system, self._home, self._worker = system, home, worker
+        self._swept = False
+        """No deleted session has its id in the store, bar those whose deletion is under way."""
+        self._pending = self._retrying = False
+
+    def erase(self, keys: list[SessionKey]) -> bool:
+        try:
+            done = self._try(keys, 0 if self._pending else PATIENCE_SECONDS)
+            reason = "Another program is reading the store."
+        except Exception as error:
+            done, reason = False, type(error).__name__  # Its message may name a session.
+        if done == self._pending and not self._system.stopped:
+            if done:
+                logs.info("erasure.finished")
+            else:
+                logs.warning("erasure.pending", reason=reason)
+        self._pending = not done
+        if not (done or self._retrying or self._system.stopped):
+            self._retrying = True
+            later = self._system.ports.scheduler.later
+            later(RETRY_SECONDS, self._worker.submit, self._retry, ignore)
+        return done
+
+    def _retry(self) -> None:
+        self._retrying = False
+        self.erase([])
+
+    def _try(self, keys: list[SessionKey], patience: float) -> bool:
+        store, blobs = self._system.ports.store, self._system.ports.blobs
+        swept, self._swept = self._swept, False
+        erase(store, blobs, self._home, keys)
+        if not swept:
+            erase_all(store, blobs, self._home)
+        self._swept = True
+        give_up = time.monotonic() + patience
+        while not (scrubbed := store.scrub()) and time.monotonic() < give_up:
+            time.sleep(_LOOK_SECONDS)
+        return remove_copies(self._home) and scrubbed
+
+
+def erase_all(store: Store, blobs: Blobs, home: Path) -> None:
+    while keys := store.deleted(PAGE):
+        erase(store, blobs, home, keys)
+
+
+def erase(store: Store, blobs: Blobs, home: Path, keys: Collection[SessionKey]) -> None:
+    """A session that exists, perhaps anew, loses only the blobs of an earlier one."""
+    for key in keys:
+        erase_blobs(store, blobs, key)
+    if gone := {key for key in keys if _is_deleted(store, key)}:
+        ids = {key.id for key in gone}
+        revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
+        _drop_pins(home, gone)
+        store.anonymize(list(gone))
+
+
+def revoke_tokens(
+    store: Store, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
+) -> None:
+    """Given `sessions`, it parses only their tokens, since there may be one for every session."""
+    fields = {urlencode({"session": id}).encode() for id in sessions}
+    for digest, body in store.tokens():
+        if not fields or not fields.isdisjoint(body.split(b"&")):
+            from tenure.protocol.server.tokens import read_entry
+
+            if unwanted(read_entry(body.decode())[1]):
+                store.set_token(digest, None)
+
+
+def _is_deleted(store: Store, key: SessionKey) -> bool:
+    head = store.head(key)
+    return head.epoch > 0 and head.last_seq == 0
+
+
+def _drop_pins(home: Path, gone: set[SessionKey]) -> None:
+    """An unfinished tool call pins its extension's release, in a file that names the session."""
+    if any(home.glob("extensions/pins/*")):
+        from tenure.extensions.install.collect import pinning_sessions
+
+        for pin, key in pinning_sessions(home).items():
+            if key in gone:
+                pin.unlink(missing_ok=True)

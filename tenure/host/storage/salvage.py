@@ -1,0 +1,122 @@
+"""Opens a store for the commands that must work on a damaged one."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from tenure.adapters.home import HomeLock
+from tenure.host.settings import Settings
+from tenure.host.storage.stores import STORE_FILE, Stores, open_stores, require_home
+from tenure.kernel.errors import CannotStart
+
+_PREFIX = ".salvage-"
+_DERIVED = {"sessions", "records", "checkpoints", "probes"}
+
+
+class _Salvage(NamedTuple):
+    """A sound copy of what could be read of a SQLite file."""
+
+    file: Path
+    copy: Path
+    faults: list[str]
+    """What is wrong with the file, in sentences."""
+    is_corrupt: bool
+    is_behind: bool
+    """Events may be gone with no gap to show it, from any session."""
+
+    def install(self, keep_in: Path | None) -> str:
+        """Puts the copy in the file's place, and says what became of the file.
+
+        A damaged file is kept outside the home, which must hold no trace of a deleted session.
+        """
+        from tenure.adapters.sqlite import salvage
+
+        told = "The store was made anew from what could be read."
+        if self.is_corrupt:
+            home = self.file.parent.resolve()
+            kept = (keep_in or home.parent) / f"{home.name}-damaged-{time.time_ns()}.db"
+            try:
+                salvage.overwrite(self.file, kept)
+            except CannotStart as error:
+                kept.unlink(missing_ok=True)
+                raise CannotStart(
+                    f"The damaged file cannot be kept, so nothing was repaired. {error.message}",
+                    "Name a folder outside the home that has room for it, with --keep-damaged-in.",
+                ) from None
+            told += f" The damaged file is kept as a backup, {kept}."
+        salvage.install(self.copy, self.file)
+        return told
+
+
+@contextmanager
+def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores, _Salvage | None]]:
+    """The store, or a salvaged copy if it is unsound. Without the `lock`, one may only read."""
+    with ExitStack() as resources:
+        found = None
+        if not settings.store:
+            require_home(settings.home)
+            if lock:
+                resources.enter_context(closing(HomeLock(settings.home)))
+            found = _salvage_if_unsound(settings.home.absolute() / STORE_FILE, resources, lock)
+        yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
+
+
+def remove_copies(home: Path) -> bool:
+    """Removes the copies that killed commands have left. False if a command is still using one."""
+    if copies := list(home.glob(f"{_PREFIX}*")):
+        try:
+            with _locked(home, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for folder in filter(Path.exists, copies):
+                    shutil.rmtree(folder)
+        except BlockingIOError:
+            return False
+    return True
+
+
+@contextmanager
+def _locked(home: Path, how: int) -> Iterator[None]:
+    """A lock on the folder itself, which is shared among the commands that have a copy in it."""
+    descriptor = os.open(home, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Salvage | None:
+    from tenure.adapters.sqlite import salvage, watermark
+
+    loss, is_corrupt = salvage.loss(file), salvage.is_corrupt(file)
+    if writing and not loss and watermark.moved_mark(file).exists():
+        loss = f"The store {file} was imported into another, where its turns may have gone on."
+    if not (loss or is_corrupt):
+        return None
+    try:
+        remove_copies(file.parent)
+        resources.enter_context(_locked(file.parent, fcntl.LOCK_SH))
+        folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=_PREFIX))
+    except OSError as error:
+        from tenure.journal.maintenance.files import (
+            unwritable,  # Each host imports this module as it starts.
+        )
+
+        raise unwritable(file.parent, error) from None
+    copy = Path(folder, STORE_FILE)
+    partial = set(salvage.salvage(file, copy))
+    faults = [loss] if loss else []
+    if is_corrupt:
+        tables = ", ".join(sorted(partial - _DERIVED))
+        unread = f" Some rows cannot be read, of: {tables}." if tables else ""
+        if {"events", "records"} <= partial:
+            unread += " A damaged session may have forgotten inputs, and would run them again."
+        faults.append(f"The store {file} has damaged pages.{unread}")
+    return _Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)

@@ -1,0 +1,211 @@
+"""Chooses where data is kept, from the settings `store`, `blobs` and `redis`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, NoReturn, TypeVar, cast
+
+from tenure import extras
+from tenure.adapters.files import FileBlobs
+from tenure.adapters.home import HomeLock, make_home
+from tenure.adapters.secrets import LocalSecrets
+from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
+from tenure.host.settings import Settings
+from tenure.kernel.errors import CannotStart, Conflict, NotFound
+from tenure.ports.blobs import Blobs
+from tenure.ports.cluster import Bus, Leases
+from tenure.ports.maintenance import Maintenance
+from tenure.ports.store import Store
+
+T = TypeVar("T")
+
+STORE_FILE = "tenure.db"
+
+_reveal = LocalSecrets().reveal
+
+
+class Stores(NamedTuple):
+    store: Store
+    blobs: Blobs
+    keeping: Maintenance
+    leases: Leases | None = None
+    """With `bus`, only on a store that several hosts can share."""
+    bus: Bus | None = None
+
+
+def open_stores(
+    settings: Settings,
+    resources: ExitStack,
+    *,
+    writable: bool = True,
+    plugins: Sequence[Plugin] | None = None,
+    file: Path | None = None,
+) -> Stores:
+    """Opens everything, to be closed by `resources`.
+
+    For SQLite the home must exist. `writable` migrates it, so the caller must hold its lock.
+    A `file` takes the place of the home's own.
+    """
+    chosen = find_plugins(settings) if plugins is None else plugins
+
+    def bound(port: str, built_in: T) -> T:
+        return plugged(port, built_in, chosen, settings, resources)
+
+    store, blobs, keeping, leases, bus = _built_in(settings, resources, writable, file)
+    if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
+        unkept = _Unkept(plugin)
+        if settings.retention:
+            unkept.refuse()
+        keeping = cast(Maintenance, unkept)
+    return Stores(
+        bound("store", store),
+        bound("blobs", blobs),
+        bound("keeping", keeping),
+        leases,
+        bus and bound("bus", bus),
+    )
+
+
+class _Unkept:
+    """The built-in `keeping` cannot see into a plugin's store, and would back up none of it."""
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+
+    def __getattr__(self, name: str) -> object:
+        return self.refuse
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        raise CannotStart(
+            f"The plugin {self._plugin.distribution} gives the store but no adapter for 'keeping', "
+            "which backups, exports, pruning, retention and projections need.",
+            "Add one to the plugin. If it only wraps the built-in store, it can return `built_in`.",
+        )
+
+
+def _built_in(
+    settings: Settings, resources: ExitStack, writable: bool, file: Path | None
+) -> Stores:
+    if settings.store:
+        return _on_postgres(settings, resources, writable)
+    if settings.redis:
+        raise CannotStart(
+            "The setting 'redis' is for several hosts, and SQLite serves only one.",
+            "Set 'store' to a postgresql:// URL, or leave 'redis' out.",
+        )
+    from tenure.adapters.sqlite.maintenance import SqliteMaintenance
+    from tenure.adapters.sqlite.store import SqliteStore
+
+    home = settings.home.absolute()
+    store = SqliteStore(file or home / STORE_FILE, migrate=writable)
+    resources.callback(store.close)
+    if writable:
+        store.check_schedule()
+    blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
+    return Stores(store, blobs, SqliteMaintenance(store.connections))
+
+
+@contextmanager
+def opened(settings: Settings) -> Iterator[Stores]:
+    """A store that exists already, for work beside any host that runs on it."""
+    if not settings.store:
+        require_home(settings.home)
+    with ExitStack() as resources:
+        yield open_stores(settings, resources, writable=False)
+
+
+@contextmanager
+def store_for_tokens(settings: Settings) -> Iterator[Store]:
+    """Set up if it is new, since a host that faces others needs a token before its first start."""
+    if not settings.store:
+        make_home(settings.home)
+    with ExitStack() as resources:
+        # A token is the same in each schema version, so a home needs no lock and no migration.
+        yield open_stores(settings, resources, writable=bool(settings.store)).store
+
+
+def migrate(settings: Settings) -> tuple[int, int]:
+    """Brings the schema up to date, and returns its versions before and after."""
+    if not settings.store:
+        return _migrate_home(settings.home)
+    with extras.importing("postgres"):
+        from tenure.adapters.postgres import schema
+
+    return schema.migrate(_postgres_url(settings))
+
+
+def _migrate_home(home: Path) -> tuple[int, int]:
+    """Takes the home's lock only if it is behind, so that it can run beside a current host."""
+    from tenure.adapters.sqlite.connections import STEPS, Connections
+
+    require_home(home)
+    with closing(Connections(home / STORE_FILE, migrate=False)) as connections:
+        before = connections.version()
+    if before < len(STEPS):
+        try:
+            with closing(HomeLock(home)):
+                Connections(home / STORE_FILE, migrate=True).close()
+        except Conflict as held:
+            raise Conflict(
+                f"{held.message} It has schema version {before}, and must be migrated first.",
+                "Stop that runtime, which is of an older Tenure, and run this again.",
+            ) from None
+    return before, len(STEPS)
+
+
+def require_home(home: Path) -> None:
+    """A home whose store has gone missing is still a home."""
+    from tenure.adapters.sqlite.watermark import is_missing
+
+    if not ((home / STORE_FILE).is_file() or is_missing(home / STORE_FILE)):
+        raise NotFound(f"There is no home at {home}.", "Name yours with --home.")
+
+
+def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
+    url = partial(_postgres_url, settings)
+    url()
+    with extras.importing("postgres"):
+        from tenure.adapters.postgres import schema
+        from tenure.adapters.postgres.bus import PostgresBus
+        from tenure.adapters.postgres.database import Database
+        from tenure.adapters.postgres.leases import PostgresLeases
+        from tenure.adapters.postgres.maintenance import PostgresMaintenance
+        from tenure.adapters.postgres.store import PostgresBlobs, PostgresStore
+
+    schema.prepare(url(), writable=writable)
+    database = resources.enter_context(closing(Database(url, settings.store_connections)))
+    leases = resources.enter_context(closing(PostgresLeases(database)))
+    bus: Bus = PostgresBus(database)
+    if settings.redis:
+        with extras.importing("redis"):
+            from tenure.adapters.redis import RedisBus
+
+        bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
+    resources.callback(bus.close)
+    blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
+    return Stores(PostgresStore(database), blobs, PostgresMaintenance(database), leases, bus)
+
+
+def _blobs_elsewhere(settings: Settings) -> Blobs | None:
+    if not settings.blobs:
+        return None
+    if "://" not in settings.blobs:
+        return FileBlobs(Path(settings.blobs).expanduser().absolute())
+    with extras.importing("s3"):
+        from tenure.adapters.s3 import S3Blobs
+
+    return S3Blobs(settings.blobs)
+
+
+def _postgres_url(settings: Settings) -> str:
+    url = _reveal(settings.store or "")
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise CannotStart(
+            "The setting 'store' does not start with postgresql://.",
+            "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or as env:NAME or "
+            "file:PATH that holds such a URL. Leave it out for SQLite in the home.",
+        )
+    return url

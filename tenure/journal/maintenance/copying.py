@@ -1,0 +1,144 @@
+"""Takes sessions from one store to another. Only logs travel, and the rest is derived anew."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from uuid import uuid4
+
+from tenure.journal import codec, loading
+from tenure.journal.maintenance import repair
+from tenure.journal.maintenance.files import Copy, Token
+from tenure.journal.maintenance.scan import walk
+from tenure.journal.writing import Write, commit
+from tenure.kernel import events as e
+from tenure.kernel import views
+from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
+from tenure.kernel.events import SessionKey
+from tenure.kernel.evolve import apply
+from tenure.kernel.model import SessionState, dump
+from tenure.ports.blobs import Blobs
+from tenure.ports.maintenance import Tail
+from tenure.ports.store import Head, Store, StoreDown
+
+_EVENTS_A_COMMIT = 4096
+_TRIES = 3
+
+
+def copy_out(store: Store, blobs: Blobs, key: SessionKey, tail: Tail) -> Copy:
+    """The log up to that tail. If it was pruned or deleted since, the log as it is now."""
+    seq, checksum = tail
+    failure: TenureError = codec.damaged(key, seq, "is missing")
+    for _ in range(_TRIES):
+        try:
+            events = [event for _, event in walk(store, blobs, key, 0, seq)]
+            found = [sealed.checksum for sealed in store.events_at(key, [seq])]
+            if not seq or (found == [checksum] and events and events[-1].seq == seq):
+                return Copy(key, store.head(key).epoch, events)
+        except StoreDown:
+            raise
+        except TenureError as error:
+            failure = error
+        seq = store.head(key).last_seq
+        checksum = next((sealed.checksum for sealed in store.events_at(key, [seq])), None)
+    raise failure
+
+
+def relatives(copy: Copy) -> set[SessionKey]:
+    """The sub-agents that the session waits for or writes to, and its own parent."""
+    session = _folded(copy)
+    ids = {event.payload["to"] for event in copy.events if event.type == e.LETTER_POSTED}
+    ids |= {session.about["parent"]} if "parent" in session.about else set()
+    return {SessionKey(copy.key.tenant, id) for id in ids}
+
+
+def outlived(copy: Copy, now: float) -> Copy:
+    """Marks a copy whose original goes on, and may run the effects that the copy has not yet.
+
+    To the copy, that is a lost tail: each effect of its unfinished inputs needs confirmation.
+    """
+    session = _folded(copy)
+    if not repair.has_unfinished_inputs(session):
+        return copy
+    mark = repair.lost_tail(copy.key, session.seq, "copied", now)
+    return copy._replace(events=[*copy.events, mark])
+
+
+def would_act(copy: Copy) -> bool:
+    """Whether the session has unfinished inputs whose effects would run with no one asked."""
+    return copy.events[-1].type != e.TRUNCATED and repair.has_unfinished_inputs(_folded(copy))
+
+
+def check(copy: Copy) -> None:
+    """Refuses a copy that could not be put into a store."""
+    _folded(copy)
+
+
+def copy_in(
+    store: Store,
+    blobs: Blobs,
+    items: Iterable[Copy | Token],
+    report: Callable[[SessionKey, bool | TenureError], None],
+) -> None:
+    """Reports True for a session that was added, and False for one that was there already."""
+    writes: list[Write] = []
+    waiting = 0
+    for item in items:
+        if isinstance(item, Token):
+            store.set_token(*item)
+        elif (head := store.head(item.key)).last_seq:
+            report(item.key, False if _holds(store, blobs, item) else _taken(item.key))
+        else:
+            writes.append(_as_write(item, head))
+            waiting += len(item.events)
+        if waiting >= _EVENTS_A_COMMIT or len(writes) >= loading.PAGE:
+            _commit(store, blobs, writes, report)
+            waiting = 0
+    _commit(store, blobs, writes, report)
+
+
+def _commit(
+    store: Store,
+    blobs: Blobs,
+    writes: list[Write],
+    report: Callable[[SessionKey, bool | TenureError], None],
+) -> None:
+    for write, written in zip(writes, commit(store, blobs, writes), strict=True):
+        report(write.key, written or _taken(write.key))
+    writes.clear()
+
+
+def _as_write(copy: Copy, after: Head) -> Write:
+    session = _folded(copy)
+    head = Head(max(after.epoch, copy.epoch) + 1, session.seq)
+    summary = views.summary(session) if session.about else None
+    rows, checkpoint = session.take_rows(), dump(session)
+    return Write(copy.key, uuid4().hex, after, head, copy.events, rows, summary, checkpoint)
+
+
+def _folded(copy: Copy) -> SessionState:
+    session = SessionState(copy.key)
+    for event in copy.events:
+        if not loading.follows(event, session.seq):
+            raise InvalidArgument(
+                f"The copy of session {copy.key.id!r} lacks event {session.seq + 1}.",
+                "Export it again. An archive is for reading, and is no whole session.",
+            )
+        apply(session, event)
+    return session
+
+
+def _holds(store: Store, blobs: Blobs, copy: Copy) -> bool:
+    """Whether the stored session is this one, perhaps further along."""
+    last = copy.events[-1]
+    try:
+        found = walk(store, blobs, copy.key, last.seq - 1, last.seq)
+        return [event for _, event in found] == [last]
+    except Damaged:
+        return False
+
+
+def _taken(key: SessionKey) -> Conflict:
+    return Conflict(
+        f"Another session {key.id!r} is there already, and was left as it is.",
+        "Delete it first, or import into an empty store.",
+    )

@@ -1,0 +1,152 @@
+"""Feeds committed events to a user's function: at least once, and in order within a session.
+
+It is called one event at a time, so it needs no locks of its own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, NoReturn, TypeAlias
+
+from tenure import logs
+from tenure.journal.loading import PAGE
+from tenure.journal.maintenance.scan import walk
+from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
+from tenure.kernel.events import Event, SessionKey
+from tenure.ports.blobs import Blobs
+from tenure.ports.maintenance import Maintenance
+from tenure.ports.store import FIRST_KEY, Store, StoredEvent, StoreDown
+from tenure.values.data import clean_text
+
+Handler: TypeAlias = Callable[[str, Event], Any]
+"""Takes a tenant and an event. It may be async."""
+
+RETRY_PAUSES = (0.1, 0.5, 2.0, 10.0)
+ERROR_CHARACTERS_MAX = 2000
+_SHORTEST_PAUSE = 0.25
+
+
+def checked_name(name: str) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII)):
+        raise InvalidArgument(
+            f"{name!r:.80} cannot name a projection.", "Use up to 64 letters, digits, _ . and -"
+        )
+    return name
+
+
+def known_name(keeping: Maintenance, name: str) -> str:
+    if name not in (names := keeping.projections()):
+        raise NotFound(
+            f"There is no projection {name!r}.", f"There are: {', '.join(names) or 'none'}."
+        )
+    return name
+
+
+def backlog(keeping: Maintenance, name: str) -> int:
+    """How many events the projection has yet to read."""
+    after, count = FIRST_KEY, 0
+    while page := keeping.behind(name, after, PAGE):
+        after, count = page[-1][0], count + sum(last - offset for _, offset, last in page)
+    return count
+
+
+class Projector:
+    def __init__(
+        self, store: Store, blobs: Blobs, keeping: Maintenance, name: str, handler: Handler
+    ) -> None:
+        self._store, self._blobs, self._keeping = store, blobs, keeping
+        self._name, self._handler = name, handler
+        self._unreadable: set[SessionKey] = set()
+
+    async def follow(self) -> NoReturn:
+        """Rests ten times as long as it takes to find nothing, so that a large store is spared."""
+        await asyncio.to_thread(self._keeping.enrol, self._name)
+        while True:
+            began = time.monotonic()
+            try:
+                if not await self._round():
+                    await asyncio.sleep(max(_SHORTEST_PAUSE, 10 * (time.monotonic() - began)))
+            except StoreDown as down:
+                logs.warning("projection.waiting", projection=self._name, reason=down.message)
+                await asyncio.sleep(1)
+
+    async def catch_up(self) -> int:
+        """Reads each session as far as it has come by now. Returns the number of events."""
+        await asyncio.to_thread(self._keeping.enrol, self._name)
+        count = await self._round()
+        if self._unreadable:
+            raise DependencyUnavailable(
+                f"{len(self._unreadable)} sessions could not be read to their end.",
+                "`tenure verify` shows why.",
+            )
+        return count
+
+    async def replay_dead_letters(self) -> tuple[int, int]:
+        """Tries each once more. Returns how many went through, and how many are left."""
+        await asyncio.to_thread(known_name, self._keeping, self._name)
+        letters, through = await asyncio.to_thread(self._keeping.dead_letters, self._name), 0
+        for key, seq, _ in letters:
+            for sealed, event in await asyncio.to_thread(self._page, key, seq - 1, seq):
+                if error := await self._hand_over(key, event, pauses=()):
+                    await asyncio.to_thread(self._keeping.advance, self._name, key, sealed, error)
+                else:
+                    await asyncio.to_thread(self._keeping.drop_dead_letter, self._name, key, seq)
+                    through += 1
+        return through, len(letters) - through
+
+    async def _round(self) -> int:
+        after, count = FIRST_KEY, 0
+        while page := await asyncio.to_thread(self._keeping.behind, self._name, after, PAGE):
+            for key, offset, last in page:
+                count += await self._feed(key, offset, last)
+            after = page[-1][0]
+        return count
+
+    async def _feed(self, key: SessionKey, offset: int, last: int) -> int:
+        advance, count = partial(self._keeping.advance, self._name, key), 0
+        while page := await asyncio.to_thread(self._page, key, offset, last):
+            if offset != await asyncio.to_thread(self._keeping.offset, self._name, key):
+                break  # The session was deleted, and this page is of a new one with its id.
+            for sealed, event in page:
+                if error := await self._hand_over(key, event, RETRY_PAUSES):
+                    logs.error("projection.dead_letter", projection=self._name, seq=sealed.seq)
+                    await asyncio.to_thread(advance, sealed, error)
+            await asyncio.to_thread(advance, page[-1][0])
+            offset, count = page[-1][0].seq, count + len(page)
+        return count
+
+    def _page(self, key: SessionKey, after: int, until: int) -> list[tuple[StoredEvent, Event]]:
+        """A session that cannot be read waits where it is, and holds up no other."""
+        try:
+            page = list(islice(walk(self._store, self._blobs, key, after, until), PAGE))
+        except StoreDown:
+            raise
+        except TenureError as error:
+            if key not in self._unreadable:
+                logs.error("projection.unreadable", session=key.id, reason=error.message)
+            self._unreadable.add(key)
+            return []
+        self._unreadable.discard(key)
+        return page
+
+    async def _hand_over(self, key: SessionKey, event: Event, pauses: tuple[float, ...]) -> str:
+        """Returns the last error, or nothing once the handler has taken the event."""
+        try:
+            call = partial(self._handler, key.tenant, event)
+            done = call() if inspect.iscoroutinefunction(call) else await asyncio.to_thread(call)
+            if inspect.isawaitable(done):
+                await done
+        except Exception as error:
+            if not pauses:
+                text = logs.redact(clean_text(f"{type(error).__name__}: {error}"))
+                return text[:ERROR_CHARACTERS_MAX]
+        else:
+            return ""
+        await asyncio.sleep(pauses[0])
+        return await self._hand_over(key, event, pauses[1:])

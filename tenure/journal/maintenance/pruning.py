@@ -1,0 +1,182 @@
+"""Drops a log's old events, and leaves a snapshot of what they added up to.
+
+The snapshot takes the place of the last event that goes. So the log still folds from its first
+event, the events after the cut stay as they are, and the session's owner need not know.
+
+A replay reads its history again, so the turns that an open turn may have read stay until it ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+
+from pydantic_core import from_json
+
+from tenure.journal import codec, loading
+from tenure.journal.maintenance import files
+from tenure.journal.maintenance.scan import walk
+from tenure.kernel import events as e
+from tenure.kernel.errors import Conflict
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.evolve import apply, turn_row_id
+from tenure.kernel.identity import digest
+from tenure.kernel.model import (
+    ALL_TURNS,
+    APPROVAL,
+    CHILD,
+    EFFECT,
+    INPUTS,
+    SLEEP,
+    STEP,
+    TURNS,
+    RowKey,
+    SessionState,
+    dump,
+)
+from tenure.ports.blobs import Blobs
+from tenure.ports.maintenance import Maintenance, Since
+from tenure.ports.store import Store, StoredEvent
+
+SNAPSHOT_BYTES_MAX = 512 * 1024 * 1024
+CUT_BYTES = 64 * 1024 * 1024
+"""About how much one transaction prunes, and one archive file holds."""
+
+_LAST_BEFORE_A_CUT = frozenset({e.STATE_CHANGED, e.ARCHIVED, e.LETTER_DELIVERED})
+"""No row refers to an event of these types, so none will find the snapshot in its place."""
+_HAVE_A_TASK = frozenset({STEP, EFFECT, APPROVAL, SLEEP, CHILD})
+
+
+class Pruner:
+    def __init__(
+        self, store: Store, blobs: Blobs, keeping: Maintenance, archives: Path | None
+    ) -> None:
+        self._store, self._blobs, self._keeping, self._archives = store, blobs, keeping, archives
+        self.deferred = 0
+        """How often old turns were left for later, because of a turn that reads them."""
+
+    def prune(self, key: SessionKey, before: float, *, dry_run: bool = False) -> int:
+        """Drops whole turns that ended before this time. Returns how many events went."""
+        if not (first := self._first_event(key)):
+            return 0
+        if first.type == e.SNAPSHOT and not dry_run:
+            self._delete_blobs(key, first.payload)  # The last prune may have ended before it could.
+        if first.time >= before:
+            return 0
+        now = loading.load(self._store, self._blobs, key).session
+        # What would make more of the log needed, if it were committed from here on.
+        would_read = now.history_depth and not now.turn
+        unless = now.seq, [e.HISTORY_READ, e.TURN_STARTED] if would_read else [e.HISTORY_READ]
+        pruned = 0
+        for session, gone in self._cuts(key, before, self._unneeded(now, before)):
+            if not dry_run and not self._cut(session, gone, unless):
+                self.deferred += 1
+                break
+            pruned += sum(event.type != e.SNAPSHOT for _, event in gone)
+        return pruned
+
+    def _unneeded(self, session: SessionState, before: float) -> int:
+        """The seq up to which neither a projection nor the open turn needs the log."""
+        key, limits = session.key, [session.seq]
+        if (read := self._keeping.read_by_all(key)) is not None:
+            limits.append(read)
+        if depth := _depth_of_open_turn(session):
+            turns = [from_json(row.body) for row in self._store.rows(key, TURNS, depth)]
+            limits += (seq - 1 for turn in turns for seq in (*turn["heard"], turn["ended"]))
+            # The first row may be that of a pruned turn.
+            ends = self._store.events_at(key, [turn["ended"] for turn in turns[:2]])
+            self.deferred += bool(ends) and codec.read(key, ends[0], self._blobs).time < before
+        return min(limits)
+
+    def _cuts(
+        self, key: SessionKey, before: float, until: int
+    ) -> Iterator[tuple[SessionState, list[tuple[StoredEvent, Event]]]]:
+        """Yields the session as it stands at each cut, with the events since the last."""
+        log = walk(self._store, self._blobs, key, 0, until)
+        session, between_turns = SessionState(key), True
+        held: list[tuple[StoredEvent, Event]] = []
+        size = ripe = 0
+
+        def cut() -> tuple[SessionState, list[tuple[StoredEvent, Event]]]:
+            gone, held[:ripe] = held[:ripe], []
+            for _, each in gone:
+                apply(session, each)
+            return session, gone
+
+        for sealed, event in takewhile(lambda pair: pair[1].time < before, log):
+            held.append((sealed, event))
+            size += codec.INLINE_MAX * 16 if codec.blob_name(sealed) else len(sealed.body)
+            if event.type in (e.INPUT_PROMOTED, e.TURN_ENDED):
+                between_turns = event.type == e.TURN_ENDED
+            elif between_turns and event.type in _LAST_BEFORE_A_CUT:
+                ripe = len(held)
+                if size > CUT_BYTES:
+                    yield cut()
+                    size = ripe = 0
+        if ripe:
+            yield cut()
+
+    def _cut(
+        self, session: SessionState, gone: list[tuple[StoredEvent, Event]], unless: Since
+    ) -> bool:
+        key, (old, last) = session.key, gone[-1]
+        dropped = [row for row in session.rows if not _worth_keeping(session, row)]
+        for row in dropped:
+            del session.rows[row]
+        payload = {
+            "session": dump(session),
+            "rows": [[*at, row] for at, row in session.rows.items()],
+            "blobs": [name for sealed, _ in gone if (name := codec.blob_name(sealed))],
+        }
+        # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
+        body = codec.encode(
+            Event(key.id, last.seq, e.SNAPSHOT, payload, last.time, e.RUNTIME.actor)
+        )
+        if len(body) > SNAPSHOT_BYTES_MAX:
+            raise Conflict(
+                f"The state and input ids of session {key.id!r} are too large for a snapshot.",
+                "Fork it to a new session, and delete this one.",
+            )
+        if self._archives:
+            self._archive(self._archives, key, gone)
+        snapshot = codec.seal(last.seq, e.SNAPSHOT, body)
+        if not self._keeping.prune(key, old, snapshot, dropped, unless):
+            return False
+        self._delete_blobs(key, payload)
+        return True
+
+    def _delete_blobs(self, key: SessionKey, snapshot: Payload) -> None:
+        if names := snapshot.get("blobs"):
+            self._blobs.delete(key, names)
+
+    def _archive(
+        self, archives: Path, key: SessionKey, gone: list[tuple[StoredEvent, Event]]
+    ) -> None:
+        """The checksum in the name tells a session from an earlier one with the same id."""
+        first, last = gone[0][0], gone[-1][0]
+        name = f"{digest(list(key))}-{first.seq:012d}-{last.seq:012d}-{last.checksum:08x}.jsonl.gz"
+        copy = files.Copy(key, self._store.head(key).epoch, [event for _, event in gone])
+        files.write(archives / name, [copy])
+
+    def _first_event(self, key: SessionKey) -> Event | None:
+        for sealed in self._store.events(key, 0, 1):
+            return codec.read(key, sealed, self._blobs)
+        return None
+
+
+def _depth_of_open_turn(session: SessionState) -> int:
+    """How many turns it may have read. Stored format 1 does not say, so there it is all."""
+    if not session.turn:
+        return 0
+    calls = (call for call in session.calls.values() if call.scope == session.turn.scope)
+    is_old = any(call.kind in _HAVE_A_TASK and call.task is None for call in calls)
+    return ALL_TURNS if is_old else session.history_depth
+
+
+def _worth_keeping(session: SessionState, row: RowKey) -> bool:
+    """Input ids, so that a resend is still a duplicate; open decisions; and a turn to fork from."""
+    table, id = row
+    if table == TURNS:
+        return id == turn_row_id(session.turns)
+    return table == INPUTS or id in session.questions

@@ -1,0 +1,194 @@
+"""Mends what `verify` finds. Each mend is one conditional append, and destroys no event."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+from uuid import uuid4
+
+from pydantic_core import from_json
+
+from tenure.journal import codec, loading
+from tenure.journal.verify import stored_rows
+from tenure.journal.writing import Write, commit
+from tenure.kernel import events as e
+from tenure.kernel import views
+from tenure.kernel.errors import Conflict, Damaged, MissingBlob
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.model import INPUTS, RowKey, SessionState, dump
+from tenure.kernel.rules import turns
+from tenure.kernel.transaction import Rules, Transaction
+from tenure.ports.blobs import Blobs
+from tenure.ports.store import Head, Store
+
+_SET_ASIDE = (
+    "Its part of the log was set aside after damage. It may have run: check that before you send "
+    "it again under a new input_id."
+)
+
+
+class _Release(NamedTuple):
+    set_aside: tuple[int, int]
+    state_kept: bool
+    """A checkpoint from after the damage held the session's state, so only history is gone."""
+    dropped: list[str]
+    """The inputs that were admitted in the part set aside."""
+
+
+def rebuild(store: Store, blobs: Blobs, key: SessionKey) -> None:
+    """Makes the session's derived rows anew from its log. Its owner, if it has one, goes on."""
+    head = store.head(key)
+    loaded = loading.replay(store, blobs, key, head)
+    if loaded.damaged:
+        raise codec.damaged(key, loaded.damaged[0], "is damaged or missing")
+    _replace_derived(store, blobs, loaded.session, Write(key, uuid4().hex, head, head))
+
+
+def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> _Release | None:
+    """Sets the log aside from its first damage on, so that the session can go on."""
+    head = store.head(key)
+    sound = loading.replay(store, blobs, key, head)
+    if not (lost := sound.damaged):
+        return None
+    change, dropped = Transaction(sound.session, Rules(), now, {}), []
+    checkpointed = loading.resume(store, blobs, key, head, store.checkpoint(key))
+    stored = _named_inputs(store, blobs, sound.session, lost) | _readable_rows(store, key)
+    sound.session.seq = lost[1]
+    if checkpointed:
+        _restore(change, checkpointed.session, lost, stored)
+    elif sound.session.about:
+        dropped = _truncate(change, lost, _admissions(store, blobs, key, lost, stored))
+    else:
+        dropped = _start_afresh(change, lost, stored)
+    after = Head(head.epoch + 1, change.session.seq)
+    write = Write(key, uuid4().hex, head, after, change.events, set_aside=lost)
+    _replace_derived(store, blobs, change.session, write)
+    return _Release(lost, checkpointed is not None, dropped)
+
+
+def has_unfinished_inputs(session: SessionState) -> bool:
+    return bool(session.turn or session.failed or session.waiting or session.delayed)
+
+
+def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:
+    """A truncation of no known length, for a log that went on somewhere that is out of reach."""
+    lost = {"from": last_seq + 1, "to": last_seq, "reason": reason}
+    return Event(key.id, last_seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
+
+
+def mark_lost_tail(store: Store, blobs: Blobs, key: SessionKey, reason: str, now: float) -> bool:
+    """Makes the effects of its unfinished inputs need confirmation. False if it has none."""
+    with suppress(MissingBlob):  # Then it may have some.
+        if not has_unfinished_inputs(loading.load(store, blobs, key).session):
+            return False
+    head = store.head(key)
+    mark = lost_tail(key, head.last_seq, reason, now)
+    _commit(store, blobs, Write(key, uuid4().hex, head, Head(head.epoch + 1, mark.seq), [mark]))
+    return True
+
+
+def _restore(
+    change: Transaction, saved: SessionState, lost: tuple[int, int], rows: dict[RowKey, Payload]
+) -> None:
+    """Goes on from a checkpoint. An input that it does not hold has ended, if no row says how."""
+    held = [*turns.unpromoted(saved), *(saved.turn.inputs if saved.turn else ())]
+    rows = rows | {(INPUTS, id): row for id, row in _as_ended(rows, lost).items()}
+    rows |= {(INPUTS, part.id): part.row for part in held} | saved.rows
+    change.emit(e.SNAPSHOT, {"session": dump(saved), "rows": [[*at, rows[at]] for at in rows]})
+
+
+def _truncate(change: Transaction, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
+    """Each input that was admitted in the lost part gets an outcome, and keeps its id taken."""
+    change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+    dropped = []
+    for about in admissions:
+        if not change.row(INPUTS, input_id := about["input_id"]):
+            queued = {"policy": "queue", "receipt": {"status": "queued"}}
+            change.emit(e.INPUT_ADMITTED, about | queued)
+            change.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
+            dropped.append(input_id)
+    return dropped
+
+
+def _start_afresh(
+    change: Transaction, lost: tuple[int, int], rows: dict[RowKey, Payload]
+) -> list[str]:
+    """With its first event the session is gone. Only the ids of its inputs stay taken."""
+    change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+    kept = [[INPUTS, id, row] for id, row in _as_ended(rows, lost).items()]
+    change.emit(e.SNAPSHOT, {"session": dump(change.session), "rows": kept})
+    return [id for (table, id), row in rows.items() if table == INPUTS and "ended" not in row]
+
+
+def _as_ended(rows: dict[RowKey, Payload], lost: tuple[int, int]) -> dict[str, Payload]:
+    """The inputs' rows by id, each as dropped unless it has an outcome."""
+    dropped: Payload = {"outcome": "dropped", "ended": lost[1]}
+    return {id: dropped | row for (table, id), row in rows.items() if table == INPUTS}
+
+
+def _named_inputs(
+    store: Store, blobs: Blobs, sound: SessionState, lost: tuple[int, int]
+) -> dict[RowKey, Payload]:
+    """A row for each input that a readable event names, since its stored row may be lost too.
+
+    One whose admission is lost has no digest, so its resend is refused as other content.
+    """
+    rows = {at: dict(row) for at, row in sound.rows.items() if at[0] == INPUTS}
+    for event in _readable_events(store, blobs, sound.key, lost):
+        about = event.payload
+        if event.type == e.TURN_ENDED:
+            ids, found = about["input_ids"], {"outcome": about["outcome"], "ended": event.seq}
+        elif event.type == e.INPUT_ADMITTED:
+            ids, found = [about["input_id"]], {"digest": about["digest"]}
+        else:
+            ids, found = [about["input_id"]], {}
+        for id in ids:
+            unknown = {"digest": None, "receipt": {"status": "queued"}}
+            rows[INPUTS, id] = rows.get((INPUTS, id), unknown) | found
+    return rows
+
+
+def _admissions(
+    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int], rows: dict[RowKey, Payload]
+) -> list[Payload]:
+    """From the events that can still be read, and then, without their content, from the rows."""
+    found = [
+        {name: event.payload[name] for name in ("input_id", "content", "digest")}
+        for event in _readable_events(store, blobs, key, lost)
+        if event.type == e.INPUT_ADMITTED
+    ]
+    return found + [
+        {"input_id": id, "content": None, "digest": row["digest"]}
+        for (table, id), row in rows.items()
+        if table == INPUTS and "digest" in row
+    ]
+
+
+def _readable_events(
+    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
+) -> Iterator[Event]:
+    """Those of the lost part that tell of inputs."""
+    for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
+        if sealed.type in (e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.TURN_ENDED):
+            with suppress(Damaged, MissingBlob):
+                yield codec.read(key, sealed, blobs)
+
+
+def _readable_rows(store: Store, key: SessionKey) -> dict[RowKey, Payload]:
+    rows = {}
+    for at, row in stored_rows(store, key).items():
+        with suppress(ValueError, TypeError):
+            rows[at] = dict(from_json(row.body))
+    return rows
+
+
+def _replace_derived(store: Store, blobs: Blobs, session: SessionState, write: Write) -> None:
+    write.clear, write.rows = "derived", session.take_rows()
+    write.summary = views.summary(session) if session.about else None
+    _commit(store, blobs, write)
+
+
+def _commit(store: Store, blobs: Blobs, write: Write) -> None:
+    if commit(store, blobs, [write]) != [True]:
+        raise Conflict(f"A host wrote to session {write.key.id!r} meanwhile.", "Run it again.")

@@ -1,0 +1,1 @@
+"""The rule for each command, grouped by subject."""

@@ -1,0 +1,159 @@
+"""One commit's worth of decisions: the events to store, and what to do once they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Literal, NamedTuple, TypeAlias
+
+from tenure.kernel import events as e
+from tenure.kernel.events import RUNTIME, Event, Json, Origin, Payload, SessionKey
+from tenure.kernel.evolve import apply
+from tenure.kernel.identity import digest
+from tenure.kernel.model import Call, RowKey, SessionState
+from tenure.kernel.states import DRAINING, PAUSED, State, check_move
+
+
+class Rules(NamedTuple):
+    """The settings that bear on decisions. The first of `agents` is for sessions that name none."""
+
+    agents: tuple[str, ...] = ("default",)
+    policy: str = "queue"
+    queue_max: int = 32
+    coalesce_max: int = 256
+    coalesce_quiet: float = 0.0
+    approvals: str = "ask"
+    aliases: Mapping[str, str] = MappingProxyType({})
+    """Those of `agents` that are only other names, each with the agent that answers to it."""
+
+
+class AttemptSpec(NamedTuple):
+    """All that an attempt starts from."""
+
+    key: SessionKey
+    agent: str
+    metadata: Json
+    turn: int
+    attempt: int
+    root: str
+    """Prefix of this turn's call ids. Unique, except that a retry inherits it."""
+    input_ids: list[str]
+    contents: list[Json]
+    data: Json
+    calls: dict[str, Call]
+    marks: dict[str, Payload]
+    clock_reads: dict[str, float]
+    started_at: float
+    resumed: bool
+    """An earlier attempt has run this turn."""
+    cancelled: Payload | None
+    has_parent: bool
+    metered: bool
+    trace_id: str | None
+    history_depth: int
+
+
+class Signal(NamedTuple):
+    """What the session tells the attempt that is in memory.
+
+    `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
+    `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
+    `changed` brings a call's new record. A `fence` that has `cancelled` says that time is up.
+    """
+
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "changed"]
+    call: Call | None = None
+    cancelled: Payload | None = None
+
+
+Action: TypeAlias = AttemptSpec | Signal
+
+_CHANGE_A_CALL = frozenset(
+    {
+        e.ITEM_COMPLETED,
+        e.ITEM_FAILED,
+        e.ITEM_UNCERTAIN,
+        e.ITEM_CLEARED,
+        e.APPROVAL_GRANTED,
+        e.APPROVAL_DENIED,
+        e.APPROVAL_DENIED_HEADLESS,
+        e.APPROVAL_EXPIRED,
+        e.APPROVAL_CANCELLED,
+    }
+)
+
+
+@dataclass(slots=True)
+class Transaction:
+    """Events are applied as they are emitted, so that each decision sees the ones before it.
+
+    The session is therefore ahead of the store until the change is committed. No one but its
+    holder may see it meanwhile, and if the commit is given up, the session goes with it.
+    """
+
+    session: SessionState
+    rules: Rules
+    now: float
+    known: Mapping[RowKey, Payload | None]
+    """Stored rows, among them any that `decide.row_needed` has named."""
+    owner: str = ""
+    """Names this owner and its epoch, and so sets a session apart from one deleted before it."""
+    origin: Origin = RUNTIME
+    events: list[Event] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    steps: int = 0
+    """How many of the events are of steps, which alter nothing that a listing shows."""
+    in_memory: int = 0
+    """The turn's attempt that has not been fenced, even if it is suspended."""
+    erased: bool = False
+    overloaded: bool = False
+    """The tenant has as many sessions waiting for a slot as it may."""
+    said: Callable[[SessionKey, str], str] | None = None
+    """The text that the turn of an input has emitted, if it asked for that to be kept."""
+
+    def emit(self, type: str, payload: Payload) -> None:
+        session = self.session
+        actor, request, trace_id, _, _ = self.origin
+        if trace_id is None and session.turn:
+            trace_id = session.turn.trace_id
+        event = Event(
+            session.key.id, session.seq + 1, type, payload, self.now, actor, trace_id, request
+        )
+        apply(session, event)
+        self.events.append(event)
+        if type in _CHANGE_A_CALL and self.in_memory and session.turn:
+            call = session.calls.get(payload["call"])
+            if call and call.scope == session.turn.scope:
+                self.actions.append(Signal("changed", call))
+
+    def emit_for(self, call: Call, type: str, payload: Payload) -> None:
+        """Emits a later event of a call."""
+        self.emit(type, {"call": call.id, "kind": call.kind, "name": call.name} | payload)
+
+    def signal(self, signal: Signal) -> None:
+        if self.in_memory:
+            self.actions.append(signal)
+        if signal.verb == "fence":
+            self.in_memory = 0
+
+    def move(self, target: State, reason: str) -> None:
+        source = self.session.state
+        check_move(source, target)
+        self.emit(e.STATE_CHANGED, {"from": source.value, "to": target.value, "reason": reason})
+        if target is PAUSED:
+            self.signal(Signal("hold"))
+        elif target is DRAINING:
+            self.signal(Signal("drain"))
+        elif source is PAUSED:
+            self.signal(Signal("release"))
+
+    def row(self, table: str, id: str) -> Payload | None:
+        return self.session.rows.get((table, id)) or self.known.get((table, id))
+
+    def new_id(self) -> str:
+        """An id for the next event to hand out, which no other event of any session has.
+
+        The time sets it apart from the event that has the same seq in a restored copy.
+        """
+        return digest([self.session.about["nonce"], self.session.seq + 1, self.now])[:16]

@@ -1,0 +1,184 @@
+"""Counts and times what a host does. It is on the path of every commit, so it does little else."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+
+from tenure import logs
+from tenure.journal.loading import Loaded
+from tenure.journal.reading import Reader
+from tenure.kernel import events as e
+from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.rules.effects import RecoveryClass
+from tenure.ports.runtime import Clock, Done, Executor
+
+BOUNDS = (
+    *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0),
+)
+"""Seconds. Each latency budget is one of them, so that the share within it is exact."""
+
+LATENCIES = {
+    "turn": "From the start of a turn, or its last resume, to its end.",
+    "admission": "From a send to its receipt.",
+    "append": "One durable commit, of all that was waiting.",
+    "load": "Restoring a session from the store, to take ownership of it.",
+    "request": "The host's part of a JSON-RPC round trip.",
+    "readiness": "Answering /readyz.",
+}
+
+_SAME_RECOVERY_SECONDS = 10.0
+_WORTH_TELLING = "FAILED", "PAUSED"
+
+
+class Histogram:
+    """It takes no lock. Two threads at once may lose a sample, which a chart can bear."""
+
+    __slots__ = ("buckets", "sum")
+
+    def __init__(self) -> None:
+        self.buckets, self.sum = [0] * (len(BOUNDS) + 1), 0.0
+
+    def add(self, seconds: float) -> None:
+        self.buckets[bisect_left(BOUNDS, seconds)] += 1
+        self.sum += seconds
+
+    def describe(self) -> Payload:
+        buckets = self.buckets[:]
+        quantiles = {f"p{share}": _quantile(buckets, share / 100) for share in (50, 95, 99)}
+        return {"count": sum(buckets), "sum": self.sum, **quantiles, "buckets": buckets}
+
+
+def _quantile(buckets: list[int], share: float) -> float | None:
+    """Interpolates within a bucket, as Prometheus does."""
+    rank = share * sum(buckets)
+    if not rank:
+        return None
+    for low, high, count in zip((0.0, *BOUNDS), BOUNDS, buckets, strict=False):
+        if rank <= count:
+            return low + (high - low) * rank / count
+        rank -= count
+    return BOUNDS[-1]
+
+
+class Meters:
+    def __init__(self) -> None:
+        self.events: defaultdict[str, int] = defaultdict(int)
+        self.turns = dict.fromkeys(("succeeded", "failed", "cancelled"), 0)
+        self.inputs = dict.fromkeys(("admitted", "queued", "coalesced", "rejected"), 0)
+        self.rejections: Counter[str] = Counter()
+        self.restarts = Counter({"session": 0, "journal": 0})
+        self.violations = 0
+        self.latency = {name: Histogram() for name in LATENCIES}
+        self.recovery = _no_recovery()
+        """That of the start, or else of the latest burst: a takeover, or an actor's restart."""
+        self._starting = True
+        self._running: dict[SessionKey, float] = {}
+        self._on: dict[str, Callable[[SessionKey, Event], None]] = {
+            e.TURN_STARTED: self._turn_began,
+            e.TURN_RESUMED: self._turn_began,
+            e.TURN_SUSPENDED: self._turn_left,
+            e.TURN_ENDED: self._turn_ended,
+            e.STATE_CHANGED: _log_move,
+            e.ORPHAN_DETECTED: self._orphaned,
+            e.RECOVERY_SCANNED: self._recovered,
+        }
+
+    @contextmanager
+    def recovery_at_start(self, clock: Clock) -> Iterator[None]:
+        report, start = self.recovery, monotonic()
+        report["at"] = clock.now()
+        yield
+        report["seconds"], self._starting = monotonic() - start, False
+
+    def tap(self, key: SessionKey, events: Sequence[Event]) -> None:
+        counts, on = self.events, self._on
+        for event in events:
+            counts[event.type] += 1
+            if event.type in on:
+                on[event.type](key, event)
+
+    def forget(self, key: SessionKey) -> None:
+        """The session is deleted or has left this host, perhaps in the middle of a turn."""
+        self._running.pop(key, None)
+
+    def _turn_began(self, key: SessionKey, event: Event) -> None:
+        self._running[key] = event.time
+
+    def _turn_left(self, key: SessionKey, event: Event) -> None:
+        self.forget(key)
+
+    def _turn_ended(self, key: SessionKey, event: Event) -> None:
+        self.turns[event.payload["outcome"]] += 1
+        if event.payload["outcome"] == "failed":
+            _log_failure(key, event.payload)
+        if began := self._running.pop(key, None):
+            self.latency["turn"].add(max(0.0, event.time - began))
+
+    def _orphaned(self, key: SessionKey, event: Event) -> None:
+        self._turn_left(key, event)
+        logs.warning(event.type, tenant=key.tenant, session=key.id, turn=event.payload["turn"])
+
+    def _recovered(self, key: SessionKey, event: Event) -> None:
+        report = self.recovery
+        ended = (report["at"] or 0) + report["seconds"]
+        if not self._starting and event.time - ended > _SAME_RECOVERY_SECONDS:
+            report = self.recovery = _no_recovery()
+        report["at"] = report["at"] or event.time
+        report["seconds"] = max(report["seconds"], event.time - report["at"])
+        report["sessions"] += 1
+        for kind, count in event.payload.items():
+            report["classes"][kind] += count
+
+
+def _no_recovery() -> Payload:
+    classes = {kind.value: 0 for kind in RecoveryClass} | {"orphan": 0}
+    return {"at": None, "seconds": 0.0, "sessions": 0, "classes": classes}
+
+
+def _log_failure(key: SessionKey, ended: Payload) -> None:
+    """An error's message may quote the user, so only its class is logged."""
+    kind = str(ended.get("error")).partition(":")[0]
+    error = kind if "traceback" in ended and kind.isidentifier() else None
+    logs.warning("turn.failed", tenant=key.tenant, session=key.id, turn=ended["turn"], error=error)
+
+
+def _log_move(key: SessionKey, event: Event) -> None:
+    """Every turn moves its session twice, so most moves are for debugging only."""
+    move = event.payload
+    notable = move["to"] in _WORTH_TELLING
+    if notable or logs.enabled(logging.DEBUG):
+        log = logs.info if notable else logs.debug
+        log(event.type, tenant=key.tenant, session=key.id, source=move["from"], target=move["to"])
+
+
+class TimedWorkers:
+    def __init__(self, workers: Executor, histogram: Histogram) -> None:
+        self._workers, self._histogram = workers, histogram
+
+    def submit(self, work: Callable[[], object], done: Done) -> None:
+        def timed() -> object:
+            start = monotonic()
+            value = work()
+            self._histogram.add(monotonic() - start)
+            return value
+
+        self._workers.submit(timed, done)
+
+
+class TimedReader(Reader):
+    def __init__(self, reader: Reader, histogram: Histogram) -> None:
+        super().__init__(reader.store, reader.blobs)
+        self._histogram = histogram
+
+    def load(self, key: SessionKey, for_host: str | None = None) -> Loaded:
+        start = monotonic()
+        loaded = super().load(key, for_host)
+        if for_host:
+            self._histogram.add(monotonic() - start)
+        return loaded

@@ -1,0 +1,101 @@
+"""The diagnostics, as Prometheus reads them. No label names a session or a tenant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from tenure.host.lifecycle import HostState
+from tenure.kernel.events import Payload
+from tenure.observability.meters import BOUNDS, LATENCIES
+
+_LEVELS = {
+    "turns_running": "Turns that hold a slot on this host.",
+    "max_active": "The slots that this host has.",
+    "backlog": "Sessions that wait for a slot.",
+    "journal": "Writes that wait to be committed.",
+    "sessions_in_memory": "Sessions that have an actor on this host.",
+    "connections": "Open sockets and event streams.",
+}
+_LEVEL_NAMES = {"journal": "journal_queue", "backlog": "backlog_sessions"}
+_COUNTERS = {
+    "turns": ("outcome", "Turns that have ended."),
+    "inputs": ("status", "Receipts given, duplicates apart."),
+    "rejections": ("code", "Inputs rejected."),
+    "restarts": ("actor", "Restarts of sessions' actors and of the root's children."),
+    "events": ("type", "Events committed."),
+}
+
+
+def exposition(diagnostics: Payload) -> bytes:
+    """The registry is the host's own, so that an application's global one is left alone."""
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(diagnostics))
+    ProcessCollector(namespace="tenure", registry=registry)
+    return generate_latest(registry)
+
+
+class _Snapshot(Collector):
+    def __init__(self, diagnostics: Payload) -> None:
+        self._diagnostics = diagnostics
+
+    def collect(self) -> Iterator[Metric]:
+        for part in (_host, _work, _store, _latencies):
+            yield from part(self._diagnostics)
+
+
+def _host(found: Payload) -> Iterator[Metric]:
+    states = {state.value: state == found["state"] for state in HostState}
+    yield _by(Gauge, "build_info", "Tenure's version.", "version", {found["version"]: 1})
+    yield _by(Gauge, "host_state", "1 for the state that the host is in.", "state", states)
+    yield _by(Gauge, "start_seconds", "Each stage of the start.", "stage", found["stages"])
+    recovered = found["recovery"]["classes"]
+    yield _by(Gauge, "recovery_items", "What the last recovery found.", "class", recovered)
+    up = Gauge("tenure_capability_up", "1 if its last probe passed.", labels=["name", "required"])
+    gates: dict[str, bool] = {}
+    for each in found["capabilities"]:
+        up.add_metric([each["name"], str(each["required"]).lower()], each["up"])
+        gates |= {name: each["up"] and gates.get(name, True) for name in each["features"]}
+    yield up
+    yield _by(Gauge, "feature_enabled", "0 while a lost capability bars it.", "feature", gates)
+
+
+def _work(found: Payload) -> Iterator[Metric]:
+    for key, meaning in _LEVELS.items():
+        yield Gauge(f"tenure_{_LEVEL_NAMES.get(key, key)}", meaning, found["queues"][key])
+    counters = found["counters"]
+    for key, (label, meaning) in _COUNTERS.items():
+        yield _by(Counter, key, meaning, label, counters[key])
+    yield Counter("tenure_invariant_violations", "Broken invariants.", counters["violations"])
+
+
+def _store(found: Payload) -> Iterator[Metric]:
+    store = found["store"]
+    yield Counter("tenure_commits", "Transactions of the journal.", store["commits"])
+    if store["sessions"] is not None:
+        yield _by(Gauge, "sessions", "Sessions in the whole store.", "state", store["sessions"])
+        yield Gauge("tenure_queued_inputs", "Inputs waiting, in the whole store.", store["queued"])
+        meaning = "Approvals and confirmations that wait for a person, in the whole store."
+        yield Gauge("tenure_pending_decisions", meaning, store["pending"])
+
+
+def _latencies(found: Payload) -> Iterator[Metric]:
+    for name, meaning in LATENCIES.items():
+        latency = found["latency"][name]
+        buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(latency["buckets"]), strict=True)
+        yield HistogramMetricFamily(f"tenure_{name}_seconds", meaning, [*buckets], latency["sum"])
+
+
+def _by(
+    kind: type[Gauge | Counter], name: str, meaning: str, label: str, values: Mapping[str, float]
+) -> Metric:
+    family = kind(f"tenure_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

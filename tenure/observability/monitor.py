@@ -1,0 +1,172 @@
+"""Watches a system for its host: its capabilities, its restarts, its commands and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from tenure.actors.system import System
+from tenure.bridge import Reply
+from tenure.host import lifecycle as events
+from tenure.host.lifecycle import HostState, Lifecycle
+from tenure.host.settings import Settings
+from tenure.kernel import commands as c
+from tenure.kernel.errors import CannotStart
+from tenure.kernel.events import SessionKey
+from tenure.kernel.transaction import AttemptSpec
+from tenure.observability.meters import Histogram, Meters, TimedReader
+from tenure.observability.probes import (
+    STORE,
+    Capabilities,
+    Capability,
+    Probe,
+    Prober,
+    built_in_probes,
+)
+from tenure.ports.runtime import Executor
+from tenure.protocol.trace import callers_trace_id
+from tenure.supervision.supervisor import Child
+
+if TYPE_CHECKING:
+    from tenure.observability.tracing import Tracer
+
+_SECONDS_BETWEEN_BUNDLES = 60.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        system: System,
+        settings: Settings,
+        lifecycle: Lifecycle,
+        meters: Meters,
+        plugin_probes: Mapping[str, Probe],
+        workers: Executor,
+        tracer: Tracer | None,
+        save_bundle: Callable[[], None],
+    ) -> None:
+        self._system, self._lifecycle, self._meters = system, lifecycle, meters
+        self._tracer, self._save_bundle = tracer, save_bundle
+        self._needed_to_start = [name for name, probe in plugin_probes.items() if probe.required]
+        self._gated = any(probe.features for probe in plugin_probes.values())
+        self._next_bundle = 0.0
+        self._admission = meters.latency["admission"]
+        scheduler, probes = system.ports.scheduler, built_in_probes(settings, system)
+        self.capabilities = Capabilities(
+            probes | dict(plugin_probes), scheduler, workers, settings.probe_timeout, self._changed
+        )
+        system.reader = TimedReader(system.reader, meters.latency["load"])
+        system.feed.taps.append(meters.tap)
+        system.feed.on_forget = meters.forget
+        system.on_store_change = partial(self.capabilities.note, STORE)
+        system.on_restart, system.on_failure = self._restarted, self._failed
+        if tracer:
+            system.feed.taps.append(tracer.tap)
+        if tracer or self._gated:
+            system.runner.observe = self._observe
+        # With only SQLite, and no one to ask for readiness, the journal tells all there is.
+        if settings.store or settings.listen or len(self.capabilities.known) > 1:
+            prober = partial(Prober, scheduler, self.capabilities, settings.probe_interval)
+            system.branches.append(Child("probes", lambda cause: prober()))
+
+    async def probe_at_start(self) -> None:
+        """The store has just been opened, which is probe enough and saves a commit."""
+        capabilities = self.capabilities
+        replies = {name: Reply() for name in capabilities.known if name != STORE}
+        for name, reply in replies.items():
+            self._system.ports.scheduler.soon(capabilities.probe, name, reply)
+        await asyncio.gather(*(reply.future for reply in replies.values()))
+        for each in capabilities.known.values():
+            if each.up:
+                self._lifecycle.record(events.PROBED, each._asdict())
+            elif each.name in self._needed_to_start:
+                raise CannotStart(
+                    f"The required capability {each.name!r} is missing: {each.cause}",
+                    "Provide it. If a plugin requires it, the setting plugins can leave that out.",
+                )
+
+    def settle(self) -> None:
+        """On the scheduler: `Ready` or `Degraded`, as the capabilities stand."""
+        down = [each.name for each in self.capabilities.down()]
+        starting = self._lifecycle.state is HostState.STARTING
+        moved = self._lifecycle.move(HostState.DEGRADED if down else HostState.READY)
+        if moved and (starting or not down):
+            self._lifecycle.record(events.READY, {"pid": os.getpid(), "down": down})
+
+    def command(self, key: SessionKey, command: c.Command) -> AbstractContextManager[str | None]:
+        if self._gated:
+            self.capabilities.require(verb_of(command))
+        timer = _Command(self._admission if type(command) is c.Send else None)
+        if self._tracer:
+            return self._tracer.command(key, command, verb_of(command), timer)
+        return timer
+
+    @contextmanager
+    def _observe(self, kind: str, name: str, spec: AttemptSpec) -> Iterator[None]:
+        with self._tracer.observe(kind, name, spec) if self._tracer else nullcontext():
+            self.capabilities.require(f"{kind}:{name}")
+            yield
+
+    def _changed(self, capability: Capability) -> None:
+        kind = events.PROBED if capability.up else events.DEGRADED
+        self._lifecycle.record(kind, capability._asdict())
+        if self._lifecycle.state is not HostState.STARTING:
+            self.settle()
+
+    def _restarted(self, actor: str, cause: BaseException) -> None:
+        """Users' code never runs in an actor, so an assertion that fails there is Tenure's own.
+
+        A session's actor has ended before it committed anything, and starts afresh from its log.
+        What the other actors share outlives them, so nothing short of a new process mends it.
+        """
+        self._meters.restarts[actor] += 1
+        if isinstance(cause, AssertionError):
+            if actor == "session":
+                self._violated(actor, cause)
+            else:
+                self._system.ports.scheduler.soon(self._system.fail, cause)
+
+    def _failed(self, cause: BaseException) -> None:
+        self._lifecycle.move(HostState.FAILED)
+        self._next_bundle = 0.0
+        self._violated("root", cause)
+
+    def _violated(self, actor: str, cause: BaseException) -> None:
+        from tenure.observability.bundle import raised_at
+
+        self._meters.violations += 1
+        if monotonic() >= self._next_bundle:
+            self._next_bundle = monotonic() + _SECONDS_BETWEEN_BUNDLES
+            about = {"actor": actor, "error": type(cause).__name__, "at": raised_at(cause)}
+            self._lifecycle.record(events.INVARIANT_VIOLATED, about)
+            self._save_bundle()
+
+
+class _Command:
+    """Times an admission, and gives the caller's trace id even if this host has no tracer."""
+
+    __slots__ = ("_histogram", "_start")
+
+    def __init__(self, histogram: Histogram | None) -> None:
+        self._histogram, self._start = histogram, monotonic()
+
+    def __enter__(self) -> str | None:
+        return callers_trace_id()
+
+    def __exit__(self, *error: object) -> None:
+        if self._histogram:
+            self._histogram.add(monotonic() - self._start)
+
+
+def verb_of(command: c.Command) -> str:
+    match command:
+        case c.Control(verb):
+            return verb
+        case c.Send(policy="steer"):
+            return "steer"
+    return type(command).__name__.lower()

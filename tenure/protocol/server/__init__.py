@@ -1,0 +1,1 @@
+"""The server end of the protocol: transports, authentication, connections and HTTP routes."""

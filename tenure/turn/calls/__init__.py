@@ -1,0 +1,1 @@
+"""The durable calls that a turn makes: steps, effects, timers and waits."""

@@ -1,0 +1,360 @@
+"""Effects: commit the intent, run once, commit the result, and never guess in between."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tenure.kernel import commands as c
+from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
+from tenure.kernel.rules.effects import RecoveryClass, Verdict, classify
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import tries
+from tenure.turn.calls.jobs import Release, invoke, is_async
+from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.frames import Frame, current
+from tenure.turn.port import RunEnded
+from tenure.turn.replay import divergence
+from tenure.turn.replay.identity import Ambiguous, CallKey, arguments_of
+from tenure.turn.replay.lookalikes import fingerprint, likeness
+from tenure.values import exceptions
+from tenure.values.data import identity_of
+from tenure.values.returns import Returns, returns_of
+
+ARGUMENTS_SHOWN_MAX = 16 * 1024
+RECONCILE_TIMEOUT = 60.0
+_TIME_TO_UNWIND = 1.0
+_OVERLAPPED = (
+    "It ran beside an effect that looks the same, under a release that did not record which was "
+    "which. Check all of them."
+)
+
+
+@dataclass(frozen=True)
+class Done:
+    """What `reconcile` returns when it finds that the effect took place, and with what result."""
+
+    result: Any = None
+
+
+class Effect(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    args: tuple[object, ...]
+    key: object
+    idempotent: bool
+    reconcile: Callable[[str], Any] | None
+    timeout: float | None
+    cost: Payload | None
+    admit: Callable[[], Awaitable[Callable[..., Any]]] | None = None
+    """Runs after the intent is committed. It raises, or gives what to run in place of `fn`."""
+    by_arguments: bool = False
+    """Its name and arguments say what it is, whatever `fn` closes over."""
+    resumable: bool = False
+    """While it only waits in a call inside it, it may be parked, and `fn` then runs again."""
+
+
+async def effect(attempt: Attempt, wanted: Effect) -> Any:
+    arguments, returns = arguments_of(wanted.fn, wanted.args), returns_of(wanted.fn)
+    key = None if wanted.key is None else {"key": identity_of(wanted.key)}
+    given = () if key or wanted.by_arguments else fingerprint(wanted.fn, wanted.args)
+    with OpenCall(attempt, EFFECT, wanted.name, key or arguments, given) as call:
+        same = likeness(
+            call.name, arguments if isinstance(wanted.key, CallKey) else key or arguments
+        )
+        call.about |= (key or {}) | _intent(wanted, arguments, returns) | {"same": same}
+        await _claim(call)
+        while True:
+            was_finished = call.finished
+            await _drive(call, wanted, returns)
+            record = await call.result()
+            if was_finished:
+                attempt.emitter.reuse(call, record)
+            try:
+                return call.read(record, returns)
+            except InvalidArgument as misfit:
+                if record.status != COMPLETED or "answer" not in record.outcome:
+                    raise
+                await _doubt(call, f"It was resolved as done, but {misfit.message}")
+
+
+def _intent(wanted: Effect, arguments: Json, returns: Returns) -> Payload:
+    shown = repr(arguments)
+    intent = {
+        "arguments": arguments if len(shown) <= ARGUMENTS_SHOWN_MAX else f"{shown[:2000]} …",
+        "idempotent": bool(wanted.idempotent),
+        "reconcilable": wanted.reconcile is not None,
+        "returns": returns.shape,
+    }
+    return intent | {"cost": wanted.cost} if wanted.cost else intent
+
+
+async def _claim(call: OpenCall) -> None:
+    attempt = call.attempt
+    try:
+        call.ids.check_placed(call)
+    except Ambiguous:
+        attempt.fail(divergence.cannot_tell(call))
+    await call.claim()
+    attempt.lookalikes.remember(call.target, call.given)
+    record = call.record
+    if record is None:
+        if attempt.delivery.replay:
+            await attempt.delivery.replay.hold_new(call)
+    elif divergence.overlapped(record, attempt.record) and call.opaque:
+        await _doubt(call, _OVERLAPPED)
+    elif classify(record) is RecoveryClass.REPLAYABLE:
+        tries.prepare(call)  # The results inside it keep their places while it asks to run again.
+
+
+async def _doubt(call: OpenCall, reason: str) -> None:
+    attempt = call.attempt
+    attempt.delivery.order.drop(call.id)
+    attempt.record.keep(await attempt.ask(c.Doubt(attempt.spec.attempt, call.target, reason)))
+
+
+async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
+    """Does as the session says until the effect is finished."""
+    attempt = call.attempt
+    doubt: str | None = None
+    if call.record is None:
+        repeats, doubt = attempt.lookalikes.repeats(call.about, call.family, call.given)
+        if attempt.delivery.replay:
+            doubt = doubt or attempt.delivery.replay.doubt_about(call)
+        call.about |= {"repeats": repeats} if repeats else {}
+    while not call.finished:
+        if attempt.spec.metered:
+            await call.pay_for_time()
+        await attempt.gate(call)
+        if call.finished:
+            break
+        run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
+        attempt.activity.waiters.add(run.verdict)
+        try:
+            verdict, record = await run.verdict
+        finally:
+            attempt.activity.waiters.remove(run.verdict)
+        if verdict is None or attempt.stopping:
+            await (attempt.halt() if attempt.stopping else attempt.disowned())
+        record = record and attempt.record.keep(record)
+        if verdict is Verdict.RECONCILE:
+            assert record
+            await attempt.ask(await _reconcile(attempt, wanted, record, returns))
+        elif verdict is Verdict.WAIT and record and record.blocks:
+            await call.wait()
+        elif call.in_cleanup and attempt.shut and (record is None or record.status == CLEARED):
+            await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
+
+
+async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
+    """The wait for a thread comes before the intent, so that it leaves nothing in doubt."""
+    if wanted.admit or is_async(wanted.fn):  # Admission may need a thread of its own first.
+        return None
+    return await attempt.runner.threads.reserve(attempt.spec)
+
+
+class EffectRun:
+    """Asks to run an effect and, if it may, sees it through, whatever becomes of its attempt.
+
+    The host knows of it from its `Begin` until its `RunEnded`. So a session that restarts
+    meanwhile waits for it.
+    """
+
+    def __init__(
+        self,
+        call: OpenCall,
+        wanted: Effect,
+        returns: Returns,
+        doubt: str | None,
+        thread: Release | None,
+    ) -> None:
+        attempt = self._attempt = call.attempt
+        self._call, self._wanted, self._returns = call, wanted, returns
+        self._runner, self.call = attempt.runner, call.target
+        attempt.runs += 1
+        self.id = f"{attempt.spec.attempt}.{attempt.runs}"
+        self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
+        self.verdict = self._runner.loop.create_future()
+        """The session's word on the effect, and its record."""
+        self._thread = thread
+        self._parked = self._cancelled_at_rest = self._unstarted = False
+        self._cut: asyncio.Future[str] = self._runner.loop.create_future()
+        self.threads: set[asyncio.Future[Any]] = set()
+        self.work: asyncio.Task[tuple[str, Payload]] | None = None
+        self.reported_cut = self._runner.loop.create_future()
+        attempt.effects[self] = self._runner.runs[self] = None
+        self._begun = attempt.channel.ask(c.Begin(attempt.spec.attempt, call.about, self.id, doubt))
+        self.task = self._runner.hooks.start(self._see_through())
+
+    @property
+    def may_park(self) -> bool:
+        at_rest = self.work and not self.work.done() and not self.threads
+        return bool(self._wanted.resumable and at_rest and self._call.waits)
+
+    def park(self) -> None:
+        """Its attempt is fenced. If it only waits, it is ended, to go on in the next."""
+        if self.may_park and not self._attempt.cancelling:
+            self._parked = True
+            self.cut("Its turn left memory.")
+
+    def note_cancel(self) -> None:
+        """If it only waits and the cancel ends it, it is left as it would be out of memory."""
+        self._cancelled_at_rest = self.may_park
+
+    async def started(self) -> None:
+        """Returns once the attempt's record shows whether the effect is running."""
+        _, record = await asyncio.shield(self._begun) or (None, None)
+        if record:
+            self._attempt.record.keep(record)
+
+    def cut(self, reason: str) -> None:
+        """Stops waiting for the effect. One in a thread goes on, and its result still counts."""
+        if not self._cut.done():
+            self._cut.set_result(reason)
+
+    async def _see_through(self) -> None:
+        attempt = self._attempt
+        current.set(None)  # This task is not the agent's, and nor are its timeouts.
+        try:
+            verdict, record = await self._begun or (None, None)
+            if record:
+                attempt.lookalikes.note(attempt.record.keep(record))
+            if verdict is Verdict.RUN and not await attempt.still_owned():
+                verdict = None
+            if verdict is None or (verdict is Verdict.RUN and self._called_off()):
+                # The intent may be on record even if this attempt never heard so.
+                record = await self._report("unstarted", {})
+            elif verdict is Verdict.RUN and record:
+                record = await self._run(record)
+            self._answer(verdict, record)
+        except Exception as error:
+            if not self.verdict.done():
+                self.verdict.set_exception(error)
+        finally:
+            if self._thread:
+                self._thread()
+            self._answer(None, None)
+            self._leave_attempt()
+            del self._runner.runs[self]
+            attempt.channel.send(RunEnded(self.id))
+
+    def _called_off(self) -> bool:
+        """Checks the fence. The last check is in the function's own thread, as it starts."""
+        attempt = self._attempt
+        cancelled = attempt.cancelling or attempt.cancelled
+        self._unstarted = attempt.stopping or (cancelled and not self._call.in_cleanup)
+        return self._unstarted
+
+    def _leave_attempt(self) -> None:
+        self._attempt.effects.pop(self, None)
+        if not self._attempt.stopping and self._call not in self._attempt.activity.calls:
+            self._attempt.delivery.nudge()
+
+    async def _run(self, record: Call) -> Call | None:
+        frame = tries.prepare(self._call)
+        frame.action_id, frame.cut = record.about["action_id"], self._cut
+        work = self.work = self._runner.hooks.start(self._work(frame))
+        self._attempt.activity.track(work)
+        timeout = self._wanted.timeout
+        either: list[asyncio.Future[Any]] = [work, self._cut]
+        await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            self.cut(f"It took longer than its timeout of {timeout} s.")
+            if not self.threads:
+                work.cancel()
+                await asyncio.wait([work], timeout=_TIME_TO_UNWIND)
+        if not work.done():
+            lasting = await self._report("uncertain", self._cut_off(running=True))
+            self._leave_attempt()
+            self._answer(Verdict.ASK_AGAIN, lasting)
+            self.reported_cut.set_result(None)
+            await asyncio.wait([work])
+        if self._unstarted:
+            tries.discard(frame)
+            return await self._report("unstarted", {})
+        parked = self._parked or (self._cancelled_at_rest and work.cancelled())
+        if parked and not self.reported_cut.done():
+            return await self._report("parked", {})
+        if work.cancelled():
+            tries.discard(frame)
+            return await self._report("uncertain", self._cut_off(running=False))
+        return await self._report(*work.result())
+
+    async def _work(self, frame: Frame) -> tuple[Any, Payload]:
+        wanted, name, error = self._wanted, self._call.name, None
+        frame.task = asyncio.current_task()
+        current.set(frame)
+        tries.begin(frame)
+        try:
+            if self._called_off():  # Another agent may have blocked the loop since the last check.
+                raise asyncio.CancelledError
+            fn = await wanted.admit() if wanted.admit else wanted.fn
+            with self._runner.observe(EFFECT, name, self._attempt.spec):
+                value = await invoke(
+                    self._runner.threads,
+                    self.threads,
+                    fn,
+                    wanted.args,
+                    reserved=self._thread,
+                    called_off=self._called_off,
+                )
+        except BaseException as raised:
+            if isinstance(raised, KeyboardInterrupt | GeneratorExit | asyncio.CancelledError):
+                raise
+            if isinstance(raised, Uncertain) or not isinstance(raised, Exception):
+                tries.discard(frame)
+                self.cut(f"It raised {exceptions.describe(raised)}".rstrip(".") + ".")
+                return "uncertain", self._cut_off(running=False)
+            error = raised
+        finally:
+            frame.over = True
+        edits = {}
+        try:
+            edits = tries.finish(frame)
+            if error is None:
+                what = f"Effect {name!r} has run, but its result"
+                return "completed", self._returns.outcome(value, what) | edits
+        except (InvalidArgument, Conflict) as refusal:
+            if error is None:
+                return "failed", tries.failure(frame, refusal) | edits | {"took_place": True}
+        not_done = isinstance(error, NotDone)
+        safety = {"safe": not_done or wanted.idempotent, "not_done": not_done}
+        return "failed", tries.failure(frame, error) | edits | safety
+
+    def _cut_off(self, *, running: bool) -> Payload:
+        reason = self._cut.result() if self._cut.done() else "It was cancelled while it ran."
+        first = not self.reported_cut.done()
+        return {"reason": reason, "running": running, "lingers": True, "cut_off": first}
+
+    def _report(self, how: Any, outcome: Payload) -> Awaitable[Call | None]:
+        ended = c.EffectEnded(self.call, self.id, how, outcome)
+        return self._attempt.channel.report(ended)
+
+    def _answer(self, verdict: Verdict | None, record: Call | None) -> None:
+        if not self.verdict.done():
+            self.verdict.set_result((verdict, record))
+
+
+async def _reconcile(
+    attempt: Attempt, wanted: Effect, record: Call, returns: Returns
+) -> c.Reconciled:
+    def finding(word: Any, outcome: Payload) -> c.Reconciled:
+        return c.Reconciled(attempt.spec.attempt, record.id, word, outcome)
+
+    if wanted.reconcile is None:
+        return finding("unknown", {"reason": "is no longer in the code."})
+    try:
+        async with asyncio.timeout(RECONCILE_TIMEOUT):
+            arguments = (record.about["action_id"],)
+            found = await invoke(attempt.runner.threads, set(), wanted.reconcile, arguments)
+        if isinstance(found, Done):
+            return finding("done", returns.outcome(found.result, "Its result"))
+    except (Exception, SystemExit, BaseExceptionGroup) as error:
+        return finding("unknown", {"reason": f"failed with {exceptions.describe(error)}"})
+    if found is NotDone or isinstance(found, NotDone):
+        return finding("not_done", {})
+    return finding("unknown", {"reason": "could not tell."})

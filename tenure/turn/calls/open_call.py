@@ -1,0 +1,331 @@
+"""What every recorded call does: claim an id, pass the gate, and wait for its result's turn."""
+
+from __future__ import annotations
+
+import asyncio
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.errors import (
+    ChildFailed,
+    Conflict,
+    EffectFailed,
+    InvalidArgument,
+    RateLimited,
+)
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import call_family
+from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
+from tenure.kernel.rules import reopening
+from tenure.kernel.rules.effects import Verdict
+from tenure.turn.cleanup import in_cleanup
+from tenure.turn.frames import Frame
+from tenure.turn.replay import causes
+from tenure.turn.replay.identity import Ids
+from tenure.turn.replay.lookalikes import Fingerprint, is_opaque
+from tenure.turn.replay.record import CALLS_MAX
+from tenure.values import exceptions
+from tenure.values.data import clean_text, parts_of
+from tenure.values.returns import Returns
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+
+NAME_MAX = 256
+_SMALLEST_TIME_CHARGE = 0.05
+_NEVER_JOINED = (APPROVAL, SLEEP, CLEANUP)
+
+
+class OpenCall:
+    """A call from the moment the agent makes it until it returns. Use it in a `with`."""
+
+    def __init__(
+        self, attempt: Attempt, kind: str, name: str, identity: Json, given: Fingerprint = ()
+    ) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= NAME_MAX:
+            raise InvalidArgument(
+                f"A {kind}'s name must be text of 1 to {NAME_MAX} characters, not {name!r:.80}.",
+                "The name is the first argument.",
+            )
+        parent = self.parent = attempt.frame()
+        if len(attempt.record.calls) >= CALLS_MAX:
+            raise RateLimited(
+                f"A turn may make at most {CALLS_MAX:,} recorded calls.", "Go on in another turn."
+            )
+        if attempt.state:
+            attempt.state.check()
+        self.attempt, self.kind, self.name, self.given = attempt, kind, clean_text(name), given
+        self.family, self._identity = call_family(parent.id, kind, self.name, identity), identity
+        self.branch, self.in_cleanup = parent.branch(), in_cleanup()
+        self.id = ""
+        """This asking's own id, once it has claimed one."""
+        self.target = ""
+        """The call whose result it gets: itself, or an abandoned call that it has joined."""
+        self.frame: Frame | None = None
+        """The latest run of its function."""
+        self.waits = 0
+        """How many calls are waiting, of this one and those inside it."""
+        self.abandoned = False
+        """On record the agent stopped waiting for it, so it only waits to be cancelled."""
+        self.committing = False
+        """It is a step whose result is on its way to the session."""
+        self.wants_result = self._announced = self._idle = self._stirred = False
+        self._waiter: asyncio.Future[bool] | None = None
+        self.about: Payload = {"call": "", "kind": kind, "name": self.name}
+        if parent.call:
+            self.about["inside"] = list(parent.path)
+        if self.in_cleanup:
+            self.about["in_cleanup"] = True
+
+    def __enter__(self) -> OpenCall:
+        self.attempt.activity.open(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        attempt = self.attempt
+        attempt.activity.close(self)
+        if kind is asyncio.CancelledError and self.id and not attempt.stopping:
+            self._abandon()
+        attempt.delivery.closed(self, handed_over=kind is None)
+        self.frame = None
+
+    @property
+    def record(self) -> Call | None:
+        return self.attempt.record.calls.get(self.target)
+
+    @property
+    def finished(self) -> bool:
+        record = self.attempt.record.calls.get(self.target)
+        return record is not None and record.finished
+
+    @property
+    def task(self) -> str:
+        """Its place in the tree of tasks. A task's clean-up counts as a place of its own."""
+        return f"{self.branch.path}!" if self.in_cleanup else self.branch.path
+
+    @property
+    def has_data(self) -> bool:
+        """Whether more than its name has gone into its id."""
+        parts = (part for _, part in parts_of(self._identity))
+        return any(part is not None and not isinstance(part, dict | list) for part in parts)
+
+    @property
+    def opaque(self) -> bool:
+        return is_opaque(self.given)
+
+    @property
+    def ids(self) -> Ids:
+        return self.parent.ids or self.attempt.delivery.enter(self.parent)
+
+    # ---- Claiming an id ----
+
+    async def claim(self) -> None:
+        attempt, record = self.attempt, self.attempt.record
+        if attempt.shut:
+            await attempt.check_open(self)
+        ids = self.parent.ids or attempt.delivery.enter(self.parent)
+        while not (id := ids.claim(self)):
+            await attempt.delivery.replaying().hold_undecided(self)
+        self.id = self.target = self.about["call"] = id
+        self.about["task"] = self.task
+        if id in record.calls or id in record.marks:
+            self._follow_record()
+        else:
+            self.branch.on_record = False
+        attempt.delivery.claimed(self)
+        if self.parent.call:
+            self.parent.call.announce()
+        if self.branch.timers or self.branch.parent:
+            attempt.timers.enclose(self)
+        while self.abandoned:
+            await attempt.delivery.replaying().hold_abandoned(self)
+        if not id.endswith(".0") and self.target == id and id not in record.calls:
+            await self._join_lookalike()
+
+    def move_to(self, task: str) -> None:
+        """The record knows this call's task by another path."""
+        if task.endswith("!") == self.in_cleanup:
+            self.parent.move(self.branch, task.rstrip("!"))
+
+    def announce(self, *, urgent: bool = False) -> None:
+        """Records that a step is under way, and so which task the calls inside it belong to."""
+        if self.kind == STEP and not self._announced:
+            self._announced = True
+            started = c.RecordStep(self.attempt.spec.attempt, self.about, None)
+            self.attempt.channel.ride(started, urgent=urgent)
+            if self.parent.call:
+                self.attempt.record.mark(self.id, self._whereabouts())
+
+    def _follow_record(self) -> None:
+        record = self.attempt.record
+        self.target = self.about["call"] = record.marks.get(self.id, {}).get("joins", self.id)
+        self.attempt.lookalikes.join(self.family, self.target)
+        after = record.abandoned_after(self.id)
+        if after is not None and after == self.parent.rejoined:
+            self.revive()
+        else:
+            self.abandoned = after is not None
+        if not self.abandoned and (self.record is None or self.record.status == CLEARED):
+            self.branch.on_record = False
+
+    async def _join_lookalike(self) -> None:
+        """Takes up an earlier call that the agent has given up on, if this one is the same."""
+        attempt = self.attempt
+        if self.kind in _NEVER_JOINED:
+            return
+        if len(attempt.activity.calls) > len(self.parent.path) + 1:
+            await attempt.activity.quiet()  # A cancel may be on its way to that call.
+        target = attempt.lookalikes.to_join(self.family, self.given)
+        if target is None:
+            return
+        del attempt.delivery.waiting[self.id]
+        self.target = self.about["call"] = target
+        attempt.delivery.waiting[target] = self
+        attempt.lookalikes.join(self.family, target)
+        self.committing = target in attempt.lookalikes.committing
+        facts = self._whereabouts() | {"joins": target}
+        attempt.record.mark(self.id, facts)
+        attempt.channel.mark(e.ITEM_JOINED, self._named() | facts)
+        if self.finished:
+            attempt.delivery.order.unplace(self.id)
+
+    def revive(self) -> None:
+        """The agent has not given up on the call this time, so it goes on after all."""
+        attempt, self.abandoned = self.attempt, False
+        marks = attempt.record.marks
+        marks[self.id] = reopening.without(marks[self.id], "abandoned")
+        attempt.channel.mark(e.ITEM_JOINED, self._named() | {"joins": self.id})
+
+    def _abandon(self) -> None:
+        attempt = self.attempt
+        if self.kind not in _NEVER_JOINED:
+            attempt.lookalikes.abandon(self.family, self.target, self.given)
+            if self.committing:
+                attempt.lookalikes.committing.add(self.target)
+        if not self.abandoned and (self.in_cleanup or not attempt.cancelled):
+            after, facts = attempt.delivery.order.last, self._whereabouts()
+            attempt.record.mark(self.id, facts | {"abandoned": after})
+            payload = self._named() | facts | {"after": after}
+            attempt.channel.mark(e.ITEM_ABANDONED, payload, urgent=self.kind != STEP)
+
+    def _named(self) -> Payload:
+        return {"call": self.id, "kind": self.kind, "name": self.name}
+
+    def _whereabouts(self) -> Payload:
+        task = self.attempt.record.task_of(self.id)
+        inside = {"inside": self.about["inside"]} if self.parent.call else {}
+        return {"task": self.task if task is None else task} | inside
+
+    # ---- Waiting ----
+
+    async def wait(self) -> None:
+        """Waits until the call's record changes, or until someone has cause to `wake` it."""
+        if not self._stirred:
+            await self._sleep(for_result=False)
+        self._stirred = False
+
+    def wake(self) -> None:
+        if self.wants_result and self.finished and not self.attempt.stopping:
+            self._offer()
+        elif self._waiter and not self._waiter.done():
+            self._waiter.set_result(False)
+        else:
+            self._stirred = True
+
+    async def result(self) -> Call:
+        """Waits for the call to finish, and then for its place in the order."""
+        while not await self._sleep(for_result=True):
+            pass
+        return self.attempt.record.calls[self.target]
+
+    def hand_over(self) -> None:
+        attempt, waiter = self.attempt, self._waiter
+        try:
+            attempt.delivery.apply(self.parent, attempt.record.calls[self.target])
+        except Conflict as conflict:
+            causes.tag(conflict, self.target)
+            if waiter and not waiter.done():
+                waiter.set_exception(conflict)
+        if waiter and not waiter.done():
+            waiter.set_result(True)
+
+    def _offer(self) -> None:
+        self._set_idle(True)
+        self.attempt.delivery.offer(self.id, self.hand_over)
+
+    async def _sleep(self, *, for_result: bool) -> bool:
+        attempt, waiters = self.attempt, self.attempt.activity.waiters
+        if attempt.stopping:
+            await attempt.halt()
+        waiter = self._waiter = attempt.runner.loop.create_future()
+        waiters.add(waiter)
+        self.wants_result = for_result
+        if not for_result:
+            self._set_idle(True)
+            attempt.delivery.nudge()
+        elif self.finished:
+            self._offer()
+        try:
+            handed_over: bool = await waiter
+        finally:
+            waiters.remove(waiter)
+            self._waiter, self.wants_result = None, False
+            if self._idle:
+                self._set_idle(False)
+        if attempt.stopping:
+            await attempt.halt()
+        return handed_over
+
+    def _set_idle(self, idle: bool) -> None:
+        if idle != self._idle:
+            self._idle = idle
+            self.attempt.activity.count_wait(self, 1 if idle else -1)
+
+    # ---- Asking the session ----
+
+    async def pay_for_time(self) -> None:
+        meter = self.attempt.activity
+        if meter.unpaid() > _SMALLEST_TIME_CHARGE or not meter.has_charged:
+            charge = meter.time_charge()
+            if self.in_cleanup:
+                charge["in_cleanup"] = True
+            with meter.watching(charge["call"], self):
+                await self.settle(charge)
+
+    async def settle(self, about: Payload) -> None:
+        """For calls that the session carries out itself: asks, and waits until it is finished."""
+        attempt = self.attempt
+        calls, id = attempt.record.calls, about["call"]
+        while not ((record := calls.get(id)) and record.finished):
+            if record and record.blocks:
+                await self.wait()
+                continue
+            if record and record.status == CLEARED:
+                await attempt.delivery.replaying().hold_early(self)
+            if attempt.shut:
+                await attempt.gate(self)
+                if self.finished:
+                    return
+            if self.kind == APPROVAL and (timers := attempt.timers.cancelling(self)):
+                about = about | {"timers": timers}
+            verdict, record = await attempt.ask(c.Begin(attempt.spec.attempt, about))
+            if record:
+                record = attempt.record.keep(record)
+            if verdict is Verdict.WAIT and (record is None or record.blocks):
+                await self.wait()
+
+    def read(self, record: Call, returns: Returns) -> Any:
+        """Returns or raises what a finished call has on record."""
+        outcome = record.outcome
+        if record.status == COMPLETED:
+            return returns.restore(outcome, f"The recorded result of {self.name!r}")
+        if "error" in outcome:
+            error = exceptions.rebuild(outcome["error"])
+        else:
+            error = (ChildFailed if record.kind == CHILD else EffectFailed)(outcome["reason"])
+        causes.tag(error, record.id)
+        raise error

@@ -1,0 +1,180 @@
+"""Steps: calls that are safe to repeat. One costs a single commit, after it has run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from tenure.kernel import commands as c
+from tenure.kernel import events as e
+from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
+from tenure.kernel.events import Payload
+from tenure.kernel.model import STEP, Call
+from tenure.kernel.rules import reopening
+from tenure.supervision.supervisor import backoff
+from tenure.turn import internals
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import tries
+from tenure.turn.calls.jobs import invoke
+from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.frames import Frame, current
+from tenure.turn.replay.causes import causes_of
+from tenure.turn.replay.identity import arguments_of
+from tenure.turn.replay.lookalikes import fingerprint
+from tenure.values import exceptions
+from tenure.values.data import identity_of
+from tenure.values.returns import Returns, returns_of
+
+Failures: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+
+_FIRST_DELAY, _LONGEST_DELAY = 0.2, 30.0
+
+
+class Step(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    args: tuple[object, ...]
+    key: object
+    retries: int
+    retry_on: Failures
+    timeout: float | None
+
+
+async def step(attempt: Attempt, wanted: Step) -> Any:
+    name, fn, args, key, _, _, _ = wanted
+    identity = arguments_of(fn, args) if key is None else {"key": identity_of(key)}
+    given, returns = fingerprint(fn, args) if key is None else (), returns_of(fn)
+    with OpenCall(attempt, STEP, name, identity, given) as call:
+        if key is not None:
+            call.about |= identity
+        await call.claim()
+        if call.finished or call.committing:
+            record = await _reuse(call)
+            attempt.emitter.reuse(call, record)
+            return call.read(record, returns)
+        outcome = await _run_with_retries(call, wanted, returns)
+        call.committing = True
+        attempt.channel.tell(c.RecordStep(attempt.spec.attempt, call.about, outcome))
+        return call.read(await call.result(), returns)
+
+
+async def _reuse(call: OpenCall) -> Call:
+    """A step whose function absorbed a cancel does so on a replay too."""
+    if call.record and call.record.outcome.get("absorbed"):
+        try:
+            return await call.result()
+        except asyncio.CancelledError:
+            if call.attempt.stopping or call.attempt.cancelled:
+                raise
+    return await call.result()
+
+
+async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> Payload:
+    attempt, failures = call.attempt, 0
+    frame = tries.prepare(call)
+    task = frame.task = call.branch.task
+    assert task
+    cancels = task.cancelling() - internals.cancel_is_pending(task)
+    while True:
+        if attempt.spec.metered:
+            await call.pay_for_time()
+        if attempt.shut:
+            await attempt.gate(call)
+        if attempt.channel.suspended:
+            await attempt.ask(c.Confirm(attempt.spec.attempt))  # The answer comes with a slot.
+        if attempt.lease is not None and not await attempt.still_owned():
+            await attempt.disowned()
+        value, error = await _try(frame, wanted, cancels)
+        if error and failures < wanted.retries and isinstance(error, wanted.retry_on):
+            tries.discard(frame)
+            delay = backoff(failures, _FIRST_DELAY, _LONGEST_DELAY, attempt.runner.randomness)
+            await asyncio.sleep(delay)
+            failures += 1
+        elif isinstance(error, Unavailable):
+            tries.discard(frame)
+            reason = f"step {call.name!r} is down: {exceptions.describe(error)[:500]}"
+            await attempt.ask(c.Hold(attempt.spec.attempt, reason))
+            failures = 0
+        else:
+            outcome = _outcome(frame, returns, value, error)
+            return outcome | {"absorbed": True} if task.cancelling() > cancels else outcome
+        _reopen(call, error)
+        frame = tries.prepare(call, retrying=True)
+        frame.task = task
+
+
+async def _try(frame: Frame, wanted: Step, cancels: int) -> tuple[object, BaseException | None]:
+    """`cancels` is how often the task had been cancelled before the step."""
+    attempt, runner, call = frame.attempt, frame.attempt.runner, frame.call
+    assert call and frame.task
+    tries.begin(frame)
+    token = current.set(frame)
+    runner.step_began(call)
+    outcome: tuple[object, BaseException | None]
+    try:
+        with runner.observe(STEP, call.name, attempt.spec):
+            running = invoke(runner.threads, attempt.threads, wanted.fn, wanted.args)
+            timeout = wanted.timeout
+            outcome = (await (running if timeout is None else _within(timeout, running))), None
+    except Exception as error:
+        outcome = None, error
+    except BaseException as error:
+        ended = attempt.stopping or attempt.cancelled or frame.task.cancelling() > cancels
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or (
+            ended and isinstance(error, asyncio.CancelledError)
+        ):
+            tries.discard(frame)
+            raise
+        outcome = None, _as_failure(error)
+    finally:
+        runner.fresh_steps.pop(call, None)
+        frame.over = True
+        current.reset(token)
+    if attempt.stopping:
+        await attempt.halt()
+    return outcome
+
+
+def _as_failure(cause: BaseException) -> Exception:
+    """`SystemExit`, or a cancel that no one asked for, ends only the step."""
+    failure = RuntimeError(f"The step was ended by {exceptions.describe(cause)}.")
+    failure.__cause__ = cause
+    return failure
+
+
+def _outcome(frame: Frame, returns: Returns, value: object, error: BaseException | None) -> Payload:
+    attempt, edits = frame.attempt, {}
+    assert frame.call
+    try:
+        edits = tries.finish(frame)
+        if error is None:
+            outcome = returns.outcome(value, f"The result of step {frame.call.name!r}")
+            if frame.said:
+                outcome |= attempt.emitter.echo(frame, outcome["value"])
+            return outcome | edits if edits else outcome
+    except (InvalidArgument, Conflict) as refusal:
+        error = error or refusal
+    return tries.failure(frame, error) | edits
+
+
+def _reopen(call: OpenCall, error: BaseException) -> None:
+    """The next try reuses what this one finished, and tries again what failed in it."""
+    attempt, record = call.attempt, call.attempt.record
+    inside = list(record.inside(call.target))
+    causes = [*causes_of(error, attempt.timers.fired_in), *reopening.late_failures(inside)]
+    own = {each.id for each in inside}
+    if failed := [id for id in dict.fromkeys(causes) if id in own and not record.superseded(id)]:
+        attempt.lookalikes.committing.difference_update(failed)
+        reopening.reopen(record.calls, record.marks, failed)
+        attempt.channel.mark(e.ITEM_REOPENED, {"calls": failed})
+
+
+async def _within(timeout: float, running: Any) -> Any:
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await running
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"The step took longer than its timeout of {timeout} s.") from None
+        raise

@@ -1,0 +1,61 @@
+"""One run of a step's or an effect's function, with the text and the state that it changes."""
+
+from __future__ import annotations
+
+from tenure.kernel.events import Payload
+from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.frames import Frame
+from tenure.turn.replay.causes import causes_of
+from tenure.values import exceptions
+
+VALUE = "__recorded_value__"
+"""The attribute of an exception that is recorded as its failed call's value, for later turns."""
+
+
+def prepare(call: OpenCall, *, retrying: bool = False) -> Frame:
+    """A frame for the call's next run. What earlier runs recorded inside it is replayed."""
+    attempt = call.attempt
+    if call.frame:
+        attempt.delivery.leave(call.frame)
+    frame = call.frame = Frame(attempt, call.target, call)
+    if retrying:
+        frame.retrying = True
+    if call.target != call.id:
+        frame.rejoined = attempt.record.abandoned_after(call.target)
+    if call.target in attempt.record.children:
+        attempt.delivery.enter(frame)
+    return frame
+
+
+def begin(frame: Frame) -> None:
+    attempt = frame.attempt
+    if attempt.emitter.in_use:
+        attempt.emitter.retract(frame)
+    if attempt.state:
+        attempt.state.begin(frame)
+
+
+def discard(frame: Frame) -> None:
+    """The run was cut off or is to be tried again, so its changes to the state do not count."""
+    frame.attempt.emitter.forget(frame)
+    if frame.attempt.state:
+        frame.attempt.state.discard(frame)
+
+
+def finish(frame: Frame) -> Payload:
+    """The run's changes to the state, to be recorded with its outcome."""
+    state = frame.attempt.state
+    if state and (edits := state.finish(frame)):
+        assert frame.call
+        frame.call.ids.writers[frame.id] = frame
+        return {"state": edits}
+    if state:
+        state.apply([], pending=frame, into=None)
+    return {}
+
+
+def failure(frame: Frame, error: BaseException) -> Payload:
+    causes = causes_of(error, frame.attempt.timers.fired_in)
+    inside = [id for id in causes if id in frame.attempt.record.children.get(frame.id, ())]
+    outcome = {"error": exceptions.record(error)} | ({"causes": inside} if inside else {})
+    return outcome | {"value": value} if (value := vars(error).pop(VALUE, None)) else outcome

@@ -1,0 +1,103 @@
+"""The calls that run no function, such as approvals, sleeps and children."""
+
+from __future__ import annotations
+
+import linecache
+import traceback
+from itertools import islice, takewhile
+from types import FrameType
+from typing import Any
+
+from tenure.kernel import commands as c
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import call_family, digest
+from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls.open_call import OpenCall
+from tenure.values.data import to_data
+from tenure.values.returns import Returns
+
+PREVIEW_BYTES_MAX = 1024 * 1024
+
+_NOT_THE_AGENT = ("asyncio.", "anyio.", "tenure.turn.")
+
+
+async def plain(attempt: Attempt, kind: str, identity: Json, about: Payload) -> Call:
+    with OpenCall(attempt, kind, kind, identity) as call:
+        call.about |= about
+        await call.claim()
+        await call.settle(call.about)
+        return await call.result()
+
+
+async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:
+    await plain(attempt, SLEEP, seconds, {"seconds": seconds, "site": _site(caller)})
+
+
+def _site(caller: FrameType) -> str:
+    """The text of the lines that led to a sleep tells one whose length varies from a new one."""
+    stack = (frame for frame, _ in traceback.walk_stack(caller))
+    own = takewhile(lambda f: not f.f_globals.get("__name__", "").startswith(_NOT_THE_AGENT), stack)
+    lines = [linecache.getline(f.f_code.co_filename, f.f_lineno).strip() for f in islice(own, 4)]
+    return digest(lines)[:8]
+
+
+async def approval(attempt: Attempt, name: str, preview: object, **terms: Json) -> Call:
+    """The name and the preview identify the call, and its `terms` do not."""
+    shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
+    with OpenCall(attempt, APPROVAL, name, shown) as call:
+        call.about |= {"preview": shown, "editable": False, "timeout": None} | terms
+        await call.claim()
+        if call.record is None and (replay := attempt.delivery.replay):
+            # One of this name that the replay never asks for showed a preview that is outdated.
+            while replay.approvals.get(call.name) and "replaces" not in call.about:
+                await replay.hold_undecided(call, call.name)
+            if not attempt.delivery.caught_up:
+                await replay.hold_early(call)
+        await call.settle(call.about)
+        return await call.result()
+
+
+async def child(
+    attempt: Attempt, name: str, identity: Json, content: Json, returns: Returns
+) -> Any:
+    with OpenCall(attempt, CHILD, _name_on_record(attempt, name, identity), identity) as call:
+        call.about["content"] = content
+        await call.claim()
+        if call.record is None and attempt.delivery.replay:
+            await attempt.delivery.replay.hold_new(call)
+        await call.settle(call.about)
+        return call.read(await call.result(), returns)
+
+
+def _name_on_record(attempt: Attempt, name: str, identity: Json) -> str:
+    """An agent that has been renamed goes by its old name where an earlier attempt called it so."""
+    agents, parent = attempt.runner.agents, attempt.frame().id
+    for each in (name, *(other for other in agents if agents[other] is agents[name])):
+        first = attempt.record.calls.get(f"{call_family(parent, CHILD, each, identity)}.0")
+        if first and first.seq < attempt.spec.attempt:
+            return each
+    return name
+
+
+async def running_effects(attempt: Attempt) -> None:
+    """Waits for the effects that are running to end. That moment has a place in the order."""
+    with OpenCall(attempt, CLEANUP, CLEANUP, None) as call:
+        await call.claim()
+        if not call.finished:
+            # An effect that is itself waiting here would wait for the one around this call.
+            entering = (each for each in attempt.activity.calls if each.kind == CLEANUP)
+            calls, around = (
+                attempt.record.calls,
+                {id for each in entering for id in each.parent.path},
+            )
+            starting = [run for run in attempt.effects if run.call not in around]
+            for run in starting:
+                await run.started()
+            for id in [id for id, each in calls.items() if each.running and id not in around]:
+                with attempt.activity.watching(id, call):
+                    while calls[id].running:
+                        await call.wait()
+            done = c.RecordStep(attempt.spec.attempt, call.about, {"value": None})
+            attempt.channel.tell(done)
+        await call.result()

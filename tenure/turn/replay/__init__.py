@@ -1,0 +1,1 @@
+"""What makes a replayed turn take the same path as its first run."""

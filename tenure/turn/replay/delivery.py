@@ -1,0 +1,278 @@
+"""Hands the agent its results one at a time, each once its tasks have gone quiet.
+
+A turn that has nothing to be handed and nothing to do is suspended.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tenure.kernel.errors import Conflict
+from tenure.kernel.events import Payload
+from tenure.kernel.model import TIMER, Call
+from tenure.turn.channel import Channel
+from tenure.turn.frames import Frame
+from tenure.turn.replay.identity import Ids
+from tenure.turn.replay.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order
+from tenure.turn.replay.record import Record, is_asked_for
+from tenure.turn.replay.replay import Next, Replay
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+    from tenure.turn.calls.open_call import OpenCall
+
+SUSPEND_AFTER, SUSPEND_OWN_CODE_AFTER = 0.02, 1.0
+"""How long a turn waits before it is suspended: as a rule, and with a task in its own code."""
+
+_LOOK_EVERY = 0.1
+
+
+class Delivery:
+    """A first run with one call at a time needs no `order` and no `replay`, and makes neither."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
+        self.time = attempt.spec.started_at
+        """When the latest result that the agent has had was committed."""
+        self.caught_up = not attempt.record.children
+        """The replay has reached the end of the record, or has left its path."""
+        self.waiting: dict[str, OpenCall] = {}
+        """The open calls, by the call whose result they get."""
+        self.replay: Replay | None = None
+        self._order: Order | None = None
+        self._last: Call | None = None
+        self._frames: dict[str | None, Frame] = {}
+        self._probing, self._nudged_at = False, 0.0
+        self._look: asyncio.TimerHandle | None = None
+
+    @property
+    def order(self) -> Order:
+        if self._order is None:
+            moved = partial(_mark, self._record, self._attempt.channel)
+            self._order = Order(self._attempt.spec.attempt, moved)
+            if self._last:
+                self._order.passed(self._last.id, self._last.changed)
+        return self._order
+
+    def replaying(self) -> Replay:
+        self.replay = self.replay or Replay(self._attempt)
+        return self.replay
+
+    # ---- What the agent does ----
+
+    def enter(self, frame: Frame) -> Ids:
+        """A function is about to run, so the results of its calls on record join the order."""
+        parent = frame.id if frame.call else None
+        ids = frame.ids = Ids(self._record, parent)
+        self._frames[parent] = frame
+        if parent in self._record.children:
+            self.replaying().unclaim_inside(parent, parent)
+            for id in self._record.children[parent]:
+                self._expect(frame, id)
+        if self._order and not parent:
+            self.nudge()  # A cancel has come before the agent started.
+        return ids
+
+    def leave(self, frame: Frame) -> None:
+        if frame.ids and self._frames.get(frame.id) is frame:
+            del self._frames[frame.id]
+            for id in self._record.children.get(frame.id, ()):
+                if id not in self.waiting:
+                    self.order.drop(id)
+
+    def claimed(self, call: OpenCall) -> None:
+        self.waiting[call.target] = call
+        if self.replay:
+            if self.order.replaying() and call.record is None:
+                call.about["ahead"] = True
+            self.replay.claim(call.id)
+            self.replay.release(call)
+
+    def closed(self, call: OpenCall, *, handed_over: bool) -> None:
+        if self.waiting.get(call.target) is call:
+            del self.waiting[call.target]
+        if call.frame and call.frame.ids:
+            self.leave(call.frame)
+        if self.replay and call.id:
+            self.replay.claim_inside(call.target)
+            self.replay.release(call)
+        if call.id and not handed_over:
+            self.order.drop(call.id)
+            self._expect(call.parent, call.id)
+        if self._activity.calls or (self._order and (self._order.offered or not self.caught_up)):
+            self.nudge()
+
+    def offer(self, id: str, hand_over: HandOver) -> None:
+        self.order.offer(id, hand_over)
+        self.nudge()
+
+    def apply(self, frame: Frame, call: Call) -> None:
+        """What comes with a result: the call's changes to `turn.state`, and the time."""
+        if "state" in call.outcome and frame.ids and call.id not in frame.ids.applied:
+            is_replayed = call.id not in frame.ids.writers and not self._attempt.stopping
+            try:
+                self._attempt.apply_edits(frame, call)
+            except Conflict:
+                # What the changes build on may be written by a task that is slower this time.
+                if is_replayed and self.replaying().may_yet_ask():
+                    raise NotYet from None
+                raise
+            frame.ids.applied.add(call.id)
+        if call.at > self.time:
+            self.time = call.at
+
+    def apply_rest(self, root: Frame) -> None:
+        """After the agent has returned, applies the changes of the calls that it left running."""
+        assert root.ids
+        calls = filter(None, map(self._record.calls.get, root.ids.taken))
+        for call in sorted(calls, key=lambda call: call.changed):
+            if call.finished:
+                self.apply(root, call)
+
+    # ---- What the session says ----
+
+    def changed(self, call: Call) -> None:
+        waiting = self.waiting.get(call.id)
+        if self.replay:
+            self.replay.changed(call)
+        if not call.finished:
+            self.order.drop(waiting.id if waiting else call.id)
+        elif waiting and waiting.wants_result and self._is_alone(waiting):
+            self._last = call
+            if self._order:
+                self._order.passed(call.id, call.changed)
+            return waiting.hand_over()
+        elif is_asked_for(call):
+            frame = waiting.parent if waiting else self._frames.get(call.parent)
+            for id in (call.id, *self._record.joiners.get(call.id, ())):
+                self._expect(frame, id)
+        if waiting:
+            waiting.wake()
+        return self.nudge()
+
+    def cancel(self, seq: int, time: float) -> None:
+        """The agent's own task is cancelled first, and then those that it did not take with it."""
+
+        def cancel_agent() -> None:
+            self.time = max(self.time, time)
+            self._attempt.scope.cancel_agent()
+
+        self.order.expect(CANCEL, (seq,))
+        self.order.expect(CANCEL_REST, (seq, 0))
+        self.offer(CANCEL, cancel_agent)
+        self.offer(CANCEL_REST, self._attempt.scope.cancel_calls)
+
+    def _is_alone(self, call: OpenCall) -> bool:
+        """With one task in one call, the turn is quiet and nothing else can come first."""
+        if self._activity.tasks or len(self._activity.calls) > 1 or call.id != call.target:
+            return False
+        queued = self._order and self._order.places
+        return self.caught_up and not queued and not self._attempt.channel.suspended
+
+    def _expect(self, frame: Frame | None, id: str) -> None:
+        record, call = self._record, self._record.target(id)
+        if not (frame and frame.ids and call and call.finished) or frame.over:
+            return
+        place = record.place_of(id, call)
+        if self._is_awaited(frame, id, call):
+            if place:
+                self.order.expect(id, place, ahead="ahead" in call.about and len(place) == 1)
+            if call.kind == TIMER:
+                self._attempt.timers.offer(id)
+        elif id == call.id and "state" in call.outcome and id not in frame.ids.applied:
+            # No one waits for it, but it has run, so its changes count.
+            self.order.expect(id, place or (call.changed,))
+            self.offer(id, partial(self._apply_unawaited, frame, call))
+
+    def _is_awaited(self, frame: Frame, id: str, call: Call) -> bool:
+        """Whether the agent waits for this result, or is yet to ask for it."""
+        assert frame.ids
+        if self._record.abandoned_after(id) not in (None, frame.rejoined):
+            return False
+        if id not in frame.ids.taken:
+            superseded = frame.retrying and self._record.superseded(id)
+            return not superseded and id not in self.replaying().replaced
+        if call.kind == TIMER:
+            return id in self._attempt.timers.recorded
+        return call.id in self.waiting and self.waiting[call.id].id == id
+
+    def _apply_unawaited(self, frame: Frame, call: Call) -> None:
+        if self.replay and self.replay.is_behind(call):
+            raise NotYet
+        try:
+            self.apply(frame, call)
+        except Conflict as conflict:
+            self._attempt.fail(f"Conflict: {conflict}")
+
+    # ---- The next result ----
+
+    def nudge(self) -> None:
+        """Something has changed, so what is to happen next is worked out once the turn is quiet."""
+        self._nudged_at = self._attempt.runner.now()
+        self.probe()
+
+    def probe(self) -> None:
+        attempt = self._attempt
+        at_rest = not self._frames or attempt.stopping or attempt.channel.suspended
+        if not (self._probing or at_rest):
+            self._probing = True
+            self._activity.when_quiet(self._next)
+
+    def release(self) -> None:
+        if self._look:
+            self._look.cancel()
+        self._order = None
+
+    def _next(self) -> None:
+        attempt, self._probing = self._attempt, False
+        if attempt.stopping or attempt.channel.suspended:
+            return
+        try:
+            state = self._advance()
+        except NotYet:
+            state = Next.WAIT
+        if state is Next.GO_ON:
+            self.nudge()
+        elif state is Next.WAIT:
+            self._look_again(_LOOK_EVERY)
+        else:
+            self._consider_suspending()
+
+    def _advance(self) -> Next:
+        attempt, order, replay = self._attempt, self.order, self.replaying()
+        attempt.timers.review(order.head())
+        if not (self.caught_up or order.replaying()):
+            self.caught_up = True
+            attempt.timers.record_all()
+        if order.head() == CANCEL and replay.still_reaching_cancel():
+            return Next.WAIT
+        if order.advance():
+            replay.progress_at = attempt.runner.now()
+            return Next.GO_ON
+        return Next.GO_ON if self.caught_up and replay.release_early() else replay.unblock()
+
+    def _consider_suspending(self) -> None:
+        attempt, activity = self._attempt, self._activity
+        at_work = activity.busy or not all(run.may_park for run in attempt.effects)
+        if at_work or not activity.calls or attempt.cancelling or attempt.cancelled:
+            return
+        needed = SUSPEND_OWN_CODE_AFTER if activity.has_work_of_its_own() else SUSPEND_AFTER
+        left = needed - (attempt.runner.now() - self._nudged_at)
+        if left > 0:
+            self._look_again(min(left, _LOOK_EVERY))
+        elif attempt.timers.review_all():
+            self.nudge()
+        else:
+            attempt.suspend()
+
+    def _look_again(self, seconds: float) -> None:
+        if self._look:
+            self._look.cancel()
+        self._look = self._attempt.runner.hooks.later(seconds, self.probe)
+
+
+def _mark(record: Record, channel: Channel, id: str, fact: Payload) -> None:
+    record.mark(id, fact)
+    channel.note_move(id, fact)

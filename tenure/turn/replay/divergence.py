@@ -1,0 +1,104 @@
+"""What is said and done when a replay's code no longer fits its record."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from pydantic_core import to_json
+
+from tenure.kernel.events import Payload
+from tenure.kernel.model import APPROVAL, EFFECT, Call
+from tenure.turn.replay.record import Record
+
+if TYPE_CHECKING:
+    from tenure.turn.calls.open_call import OpenCall
+
+
+def left_the_path(held: OpenCall, unclaimed: Iterable[Call]) -> str:
+    def inside(id: str | None) -> str:
+        outer = held.attempt.record.calls.get(id or "")
+        return f" inside {outer.kind} {outer.name!r}" if outer else ""
+
+    recorded = "; ".join(_recorded(call) + inside(call.parent) for call in islice(unclaimed, 5))
+    outer = held.parent.call
+    asked = _shown(held.about) + (f" inside {outer.kind} {outer.name!r}" if outer else "")
+    return (
+        f"The replay left the recorded path. It asked for {asked}, but "
+        f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
+        "step, give the effect a key, or restore the earlier code; then retry the turn. If this "
+        "was a retry, and the failed run had already acted on its failure, send a new input."
+    )
+
+
+def cannot_tell(call: OpenCall) -> str:
+    return (
+        f"Several tasks make an effect {call.name!r} that looks the same, and a replay could not "
+        "tell which is which. This one has not run. Give each its own key=."
+    )
+
+
+def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
+    """The approval that a new one of its name stands for, of those that were never asked for.
+
+    A denial passes only to the task that was denied. Another task's question is about something
+    else, and its answer must not let the denied action through.
+    """
+    own = [each for each in candidates if each.task == call.task]
+    moved = [each for each in candidates if not call.parent.has_spawned(each.task or "/")]
+    others = [each for each in candidates if not is_denial(each)]
+    return next(iter([*own, *moved, *others]), None)
+
+
+def is_covered(effect: OpenCall, approval: Call, record: Record) -> bool:
+    """Whether a new effect has a person's yes, in a turn where `approval` replaced a denial.
+
+    The new question may have been about something else than the denied one. So each yes since then
+    covers one effect of a name, until a person has been asked about one that had none.
+    """
+    later = [call for call in record.calls.values() if call.changed >= approval.changed]
+    effects = [call for call in later if call.kind == EFFECT]
+    if any(call.ruled or "answer" in call.outcome for call in effects):
+        return True
+    answers = (call for call in later if call.name == approval.name and call.kind == APPROVAL)
+    granted = sum(call.finished and not is_denial(call) for call in answers)
+    return granted > sum(call.name == effect.name for call in effects)
+
+
+def may_be_denied(denial: Call) -> str:
+    return (
+        f"It has not run. The replay no longer asks for {_recorded(denial)}, so this could be the "
+        "action that was denied. Say retry to let it run, or fail to stop it."
+    )
+
+
+def overlapped(effect: Call, record: Record) -> bool:
+    """Whether an effect in stored format 1, which names no task, ran beside one that is like it,
+    and no person has been asked about it."""
+    if effect.task is not None or effect.pending or effect.ruled or "answer" in effect.outcome:
+        return False
+    family, _, number = effect.id.rpartition(".")
+    earlier, later = (record.calls.get(f"{family}.{int(number) + step}") for step in (-1, 1))
+    return any(
+        first and second and second.task is None and (first.unsettled or second.seq < first.changed)
+        for first, second in ((earlier, effect), (effect, later))
+    )
+
+
+def is_denial(call: Call) -> bool:
+    return call.finished and not call.outcome["value"]["approved"]
+
+
+def _recorded(call: Call) -> str:
+    if call.kind == APPROVAL:
+        verdict = "denied" if is_denial(call) else "granted"
+        return f"{_shown(call.about | {'kind': APPROVAL})} ({verdict})"
+    return _shown({"kind": EFFECT} | call.about)
+
+
+def _shown(about: Payload) -> str:
+    given = next((about[name] for name in ("arguments", "content", "preview") if name in about), 0)
+    key = f" (key {about['key']!r})" if "key" in about else ""
+    data = f" with {to_json(given).decode()[:500]}" if given != 0 else ""
+    return f"{about['kind']} {about['name']!r}{key}{data}"

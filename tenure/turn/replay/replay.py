@@ -1,0 +1,358 @@
+"""What a replay has still to ask for, the calls that wait for it, and the way on if it never does.
+
+The next result on record may be one that the agent has not asked for. While a task is in its own
+code it may yet ask, and is given `PATIENCE`. Otherwise the code has changed, and `unblock` takes
+the mildest way on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, TypeAlias
+
+from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, TIMER, Call
+from tenure.turn.replay import divergence
+from tenure.turn.replay.identity import Ambiguous
+from tenure.turn.replay.order import CANCEL, CANCEL_REST
+
+if TYPE_CHECKING:
+    from tenure.turn.attempt import Attempt
+    from tenure.turn.calls.open_call import OpenCall
+
+PATIENCE = 3.0
+"""How long a replay waits for the next call on record to be asked for."""
+LONG_PATIENCE = 30.0
+"""The same, for a task that is seen to be in its own code, before the turn fails or times out."""
+
+_Calls: TypeAlias = "dict[OpenCall, None]"
+
+
+class Next(Enum):
+    GO_ON = auto()
+    WAIT = auto()
+    """Something that is under way may yet help."""
+    IDLE = auto()
+    """Only the session can help."""
+
+
+class Replay:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
+        self.unclaimed: dict[str, None] = {}
+        """Calls on record that this run has not asked for yet."""
+        self.binding: dict[str, str | None] = {}
+        """Those of them that bound the turn, and so hold back every new effect. Where a step's next
+        try has to ask again, they hold back only effects inside that step, which is the value."""
+        self._overruled: dict[str, Call] = {}
+        """Denials that a new approval has taken the place of, by that approval."""
+        self.approvals: dict[str, dict[str, None]] = {}
+        """Those of them that are approvals, by name."""
+        self.replaced: set[str] = set()
+        """Approvals that were asked again with another preview, and answered."""
+        self._undecided: dict[str, _Calls] = {}
+        """Calls that could be on record under another task or preview, by family or by name."""
+        self._early: _Calls = {}
+        self._abandoned: _Calls = {}
+        self._off_path: _Calls = {}
+        self._refused: OpenCall | None = None
+        self._code_changed = False
+        self.progress_at = attempt.runner.now()
+        for call in self._record.calls.values():
+            self.changed(call)
+
+    # ---- What has been asked for ----
+
+    def claim(self, id: str) -> None:
+        if id in self.unclaimed:
+            del self.unclaimed[id]
+            self.binding.pop(id, None)
+            self.progress_at = self._attempt.runner.now()
+            if (call := self._record.calls.get(id)) and call.kind == APPROVAL:
+                self.approvals[call.name].pop(id, None)
+
+    def claim_inside(self, id: str) -> None:
+        """A call that has ended answers for the calls that it made."""
+        for child in self._record.children.get(id, ()):
+            self.claim(child)
+            self.claim_inside(child)
+
+    def unclaim_inside(self, id: str | None, within: str | None = None) -> None:
+        for child in self._record.children.get(id, ()):
+            call = self._record.calls.get(child)
+            if call and call.kind != TIMER and child not in self.replaced:
+                self.unclaimed[child] = None
+                if _binds(call):
+                    self.binding.setdefault(child, within)
+                if call.kind == APPROVAL:
+                    self.approvals.setdefault(call.name, {})[child] = None
+            self.unclaim_inside(child, within)
+
+    def changed(self, call: Call) -> None:
+        if call.id in self.unclaimed and _binds(call):
+            self.binding[call.id] = None
+        if call.kind == APPROVAL and call.finished:
+            for id in call.about.get("replaces", ()):
+                self.replaced.add(id)
+                self.claim(id)
+                if (old := self._record.calls.get(id)) and divergence.is_denial(old):
+                    self._overruled[call.id] = old
+            self.release()
+
+    def doubt_about(self, effect: OpenCall) -> str | None:
+        for id, denial in self._overruled.items():
+            if not divergence.is_covered(effect, self._record.calls[id], self._record):
+                return divergence.may_be_denied(denial)
+        return None
+
+    # ---- Holding calls back ----
+
+    async def hold_undecided(self, call: OpenCall, name: str = "") -> None:
+        """Waits for other tasks to claim the records that are like this call's."""
+        group = name or call.family
+        try:
+            await _hold(call, self._undecided.setdefault(group, {}))
+        finally:
+            if not self._undecided.get(group):
+                self._undecided.pop(group, None)
+
+    async def hold_abandoned(self, call: OpenCall) -> None:
+        await _hold(call, self._abandoned)
+
+    async def hold_early(self, call: OpenCall) -> None:
+        """Holds a call back until the results that are committed, which may cancel it, are in."""
+        delivery = self._attempt.delivery
+        while not delivery.caught_up or delivery.order.head() in delivery.order.offered:
+            await _hold(call, self._early)
+
+    async def hold_new(self, call: OpenCall) -> None:
+        """Holds a new effect back until the replay has asked for all that bound the turn."""
+        if not self._attempt.delivery.caught_up:
+            await self.hold_early(call)
+        while call.record is None and self._holds_back(call):
+            await _hold(call, self._off_path)
+            if call is self._refused:
+                self._attempt.scope.refuse(call)
+                raise asyncio.CancelledError
+
+    def _holds_back(self, call: OpenCall) -> bool:
+        around = call.parent.path
+        return any(within is None or within in around for within in self.binding.values())
+
+    def release(self, claimed: OpenCall | None = None) -> None:
+        """Lets go of the calls that have nothing left to wait for."""
+        if claimed and self._undecided:
+            if not claimed.ids.awaits_claim(claimed.family):
+                _wake(self._undecided.get(claimed.family, ()))
+            if not self.approvals.get(claimed.name):
+                _wake(self._undecided.get(claimed.name, ()))
+        if self._off_path and next(iter(self.binding.values()), "") is not None:
+            _wake(call for call in self._off_path if not self._holds_back(call))
+
+    def release_early(self) -> bool:
+        _wake(self._early)
+        return bool(self._early)
+
+    # ---- The way on ----
+
+    def may_yet_ask(self, patience: float | None = None) -> bool:
+        waited = self._attempt.runner.now() - self.progress_at
+        return waited < (patience or PATIENCE) and bool(
+            self._activity.busy or self._activity.in_own_code()
+        )
+
+    def is_behind(self, result: Call) -> bool:
+        """Whether a task may yet make a call that the first run had made before this result."""
+        first = self._record.calls.get(next(iter(self.unclaimed), ""))
+        return bool(first and first.seq < result.changed and self.may_yet_ask())
+
+    def still_reaching_cancel(self) -> bool:
+        """A replay is cancelled where the first run was, and not before it has got there."""
+        if not (self._attempt.spec.cancelled or self.unclaimed):
+            return False
+        patience = self._attempt.runner.cancel_timeout / 2
+        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask(patience)
+
+    def unblock(self) -> Next:
+        """Nothing can be handed over. Tries the ways on, from those that cannot go wrong."""
+        order, timers = self._attempt.delivery.order, self._attempt.timers
+        held = self._undecided or self._early or self._abandoned or self._off_path
+        if not (held or self._result_is_awaited() or timers.unrecorded):
+            return Next.IDLE
+        head = order.head()
+        if head and self._is_on_its_way(head):
+            return Next.WAIT
+        if head and self._pass_known_gap(head):
+            return Next.GO_ON
+        patient = self.may_yet_ask()
+        if self._bring_forward(str(head), patient):
+            return Next.GO_ON
+        if self._code_changed and (plain := self._undecided_with_data()):
+            self._decide(plain)
+            return Next.GO_ON
+        if patient:
+            return Next.WAIT
+        # A new step that is still running may only end by its timeout, and may lead back.
+        if timers.record_stalled(anyway=not self.may_yet_ask(LONG_PATIENCE)):
+            return Next.GO_ON
+        if self._activity.busy and CANCEL not in order.offered:
+            return Next.WAIT
+        return self._leave_the_record()
+
+    def _result_is_awaited(self) -> bool:
+        """The changes of a call that was given up on are offered too, but no one waits for them."""
+        return any(id not in self.unclaimed for id in self._attempt.delivery.order.offered)
+
+    def _is_on_its_way(self, head: str) -> bool:
+        """It has been asked for, and its call is about to wait for it."""
+        call = self._record.target(head)
+        waiting = call and self._attempt.delivery.waiting.get(call.id)
+        return bool(waiting and waiting.id == head)
+
+    def _pass_known_gap(self, head: str) -> bool:
+        """An earlier replay has gone past this result, or an unrecorded timeout came before it."""
+        if self._record.marks.get(head, {}).get("skipped"):
+            self._attempt.delivery.order.drop(head)
+            return True
+        call = self._record.target(head)
+        return bool(call and call.task is None and self._attempt.timers.fire_unrecorded(call.at))
+
+    def _bring_forward(self, head: str, patient: bool) -> bool:
+        """A new result goes at once if the next on record is for its own task to ask for."""
+        order = self._attempt.delivery.order
+        new = order.first_new()
+        if new is None or new in (CANCEL, CANCEL_REST):
+            return False
+        if self._share_a_task(new, head):
+            self.progress_at = self._attempt.runner.now()
+        elif (patient and not self._code_changed) or self._has_gone_past(head):
+            return False
+        else:
+            self._code_changed = True
+        order.bring_forward(new)
+        return True
+
+    def _share_a_task(self, new: str, head: str) -> bool:
+        """Each frame has its own tree of tasks, so equal paths alone do not say so."""
+        record, waiting = self._record, self._attempt.delivery.waiting
+        call, first, task = record.target(new), record.target(head), record.task_of(head)
+        if not (call and first and record.task_of(new) == task):
+            return False
+        around = filter(None, map(waiting.get, call.about.get("inside", ())))
+        return call.parent == first.parent or any(
+            each.task == task and each.about.get("inside") == first.about.get("inside")
+            for each in around
+        )
+
+    def _has_gone_past(self, head: str) -> bool:
+        """Whether its task, or one under it, already waits for a later result on record."""
+        record, first = self._record, self._record.target(head)
+        return any(
+            call.parent == first.parent
+            and call.changed < self._attempt.spec.attempt
+            and "ahead" not in call.about
+            and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
+            for id in self._attempt.delivery.order.offered
+            if first and id not in self.unclaimed and (call := record.target(id))
+        )
+
+    def _leave_the_record(self) -> Next:
+        """Takes one step off the recorded path. Each may make those after it needless."""
+        delivery = self._attempt.delivery
+        if self._undecided:
+            self._decide(list(self._undecided))
+        elif self._early:
+            delivery.caught_up = True
+        elif self._result_is_awaited():
+            delivery.order.skip()
+        elif self._abandoned:
+            for call in list(self._abandoned):
+                call.revive()
+                call.wake()
+        elif self._attempt.timers.unrecorded or self._owner_may_yet_ask():
+            return Next.WAIT
+        elif all(call in self._off_path or call.frame for call in self._activity.calls):
+            self._stop_at(next(iter(self._off_path)))
+        else:
+            return Next.IDLE  # An answer could still lead back to the path.
+        self._code_changed = True
+        return Next.GO_ON
+
+    def _stop_at(self, call: OpenCall) -> None:
+        """Ends a new effect that keeps the replay from what is on record.
+
+        A task whose I/O is quicker this time can be inside a `try` that the cancel had kept it out
+        of. Its clean-up is refused, so that the clean-up on record can go on.
+        """
+        if self._attempt.cancelled and call.in_cleanup:
+            self._refused = call
+            call.wake()
+        else:
+            recorded = map(self._record.calls.__getitem__, self.binding)
+            self._attempt.fail(divergence.left_the_path(call, recorded))
+
+    def _owner_may_yet_ask(self) -> bool:
+        """Whether a task that made one of the binding calls is alive, and in its own code."""
+        ids = self._attempt.root and self._attempt.root.ids
+        if not ids or not self.may_yet_ask(LONG_PATIENCE):
+            return False
+        owners = {str(self._record.calls[id].task).rstrip("!") for id in self.binding}
+        return any(
+            branch.task
+            and not branch.open_calls
+            and not self._activity.waits_for_the_turn(branch.task)
+            for path, branch in ids.paths.items()
+            if any(f"{owner}/".startswith(f"{path}/") for owner in owners)
+        )
+
+    def _undecided_with_data(self) -> list[str]:
+        firsts = {group: next(iter(calls)) for group, calls in self._undecided.items()}
+        return [group for group, call in firsts.items() if not call.id and call.has_data]
+
+    def _decide(self, groups: list[str]) -> None:
+        """The records that the undecided calls waited on will not be claimed by anyone else."""
+        activity, held = self._activity, (self._early, self._off_path, *self._undecided.values())
+        certain = not (activity.busy or activity.in_own_code())
+        others = activity.calls.keys() - {call for calls in held for call in calls}
+        waiting = {call.task for call in others if not call.finished}
+        families = [group for group in groups if not next(iter(self._undecided[group])).id]
+        for group in families or groups:
+            calls = list(self._undecided[group])
+            try:
+                if families:
+                    calls[0].ids.match_moved(calls, waiting, certain)
+                else:
+                    self._replace(calls)
+            except Ambiguous:
+                self._attempt.fail(divergence.cannot_tell(calls[0]))
+                return
+            _wake(calls)
+
+    def _replace(self, approvals: list[OpenCall]) -> None:
+        for call in approvals:
+            unasked = self.approvals.get(call.name, {})
+            old = divergence.replaced_by(call, [self._record.calls[id] for id in unasked])
+            call.about["replaces"] = [old.id, *old.about.get("replaces", ())] if old else []
+            for id in call.about["replaces"]:
+                unasked.pop(id, None)
+                self._attempt.delivery.order.drop(id)
+
+
+async def _hold(call: OpenCall, among: _Calls) -> None:
+    among[call] = None
+    try:
+        await call.wait()
+    finally:
+        among.pop(call, None)
+
+
+def _wake(calls: Iterable[OpenCall]) -> None:
+    for call in list(calls):
+        call.wake()
+
+
+def _binds(call: Call) -> bool:
+    if call.kind == APPROVAL:
+        return call.finished
+    return call.kind == CHILD or (call.kind == EFFECT and call.status != CLEARED)

@@ -1,0 +1,41 @@
+"""One real run that goes on until it has made 10,000 actor kills and 200 process kills."""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tenure.cli.diagnostics.chaos import show
+from tenure.testing.chaos.arena import Arena
+
+WANTED = Counter({"kill actor": 10_000, "kill process": 200})
+
+
+class Big(Arena):
+    made = None
+
+    def faults(self):
+        """Processes are killed in step with actors, so that on a slow machine each gets to work."""
+        ahead = self.made["kill process"] * 50 > self.made["kill actor"] + 100
+        return super().faults() | {self.kill_process: 0 if ahead else 6}
+
+    def enough(self, seconds, faults):
+        self.made = faults
+        print(f"\r{seconds:5.0f} s, to make: {dict(WANTED - faults)}  ", end="", file=sys.stderr)
+        return faults >= WANTED
+
+
+def main(seed=1):
+    folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
+    arena = Big(folder, int(seed))
+    arena.job["kills_a_second"] = 60
+    verdict = arena.run(arena.enough)
+    print(f"\nSeconds:  {verdict.seconds:.0f}. The home and the notes are in {folder}.")
+    killed = Counter(note["actor"] for note in arena.witness.about("") if "actor" in note)
+    print(f"Actors:   {dict(killed.most_common())}")
+    show(verdict)
+    return bool(verdict.violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
