@@ -1,4 +1,4 @@
-# One host on SQLite, serving examples/refunds.py. See docs/how-to/deploy.md.
+# One host on SQLite, serving examples/refunds.py. See docs/how-to/hosting/deploy.md.
 name: tenure
 
 services:

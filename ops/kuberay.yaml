@@ -1,5 +1,5 @@
 # Tenure on Ray. It needs KubeRay 1.4 and Kubernetes 1.29 or later, and the secrets
-# tenure-tokens, tenure-store and ray-token. See docs/how-to/run-on-ray.md.
+# tenure-tokens, tenure-store and ray-token. See docs/how-to/hosting/run-on-ray.md.
 #
 # Every container has one image: built FROM ops/Containerfile with EXTRAS=ray, the agent in /app.
 apiVersion: ray.io/v1

@@ -1,5 +1,5 @@
 # Tenure as a sidecar of your application, on SQLite. It needs Kubernetes 1.29 or later, and the
-# secrets tenure-tokens and tenure-tls. See docs/how-to/deploy.md.
+# secrets tenure-tokens and tenure-tls. See docs/how-to/hosting/deploy.md.
 apiVersion: v1
 kind: Service
 metadata:

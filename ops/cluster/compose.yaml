@@ -1,4 +1,4 @@
-# Two hosts, PostgreSQL and Redis. See docs/how-to/move-to-postgresql.md.
+# Two hosts, PostgreSQL and Redis. See docs/how-to/hosting/move-to-postgresql.md.
 name: tenure-cluster
 
 x-host: &host

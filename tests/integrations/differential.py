@@ -25,7 +25,7 @@ from tenure.turn.calls import effects, steps
 from tenure.turn.replay import delivery
 from tests.support.waiting import DEADLINE
 
-HOW_TO = Path(__file__).parents[2] / "docs" / "how-to"
+HOW_TO = Path(__file__).parents[2] / "docs" / "how-to" / "integrations"
 
 _REPLAY, _STOP = "Replay after", "Stop here"
 

@@ -43,8 +43,8 @@ def run(*command):
 
 
 async def test_the_sidecar_guide_works_as_written(tmp_path):
-    serve, commands, curl = blocks("how-to/run-a-sidecar.md", "sh")
-    connect, sync = blocks("how-to/run-a-sidecar.md", "python")
+    serve, commands, curl = blocks("how-to/hosting/run-a-sidecar.md", "sh")
+    connect, sync = blocks("how-to/hosting/run-a-sidecar.md", "python")
     _, _, app, _, home = serve.split()
     async with sidecar(app, tmp_path / home), tenure.connect(home=home) as runtime:
         assert "Input " in run("sh", "-ec", commands)
@@ -67,7 +67,7 @@ def test_the_protocol_pages_stdio_example_works_as_written():
 
 
 def test_the_mounting_guide_works_as_written():
-    exec(*blocks("how-to/mount-in-your-app.md", "python"), names := {})
+    exec(*blocks("how-to/hosting/mount-in-your-app.md", "python"), names := {})
     with TestClient(names["app"]) as client:
         path, key = "/agents/api/v1/sessions/s/messages", {"Authorization": "Bearer ann's key"}
         assert client.post(path, json={"content": "hi"}).status_code == 401
