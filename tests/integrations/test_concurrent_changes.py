@@ -240,7 +240,8 @@ async def test_what_two_sessions_share_is_in_neither_s_log():
 
 
 @pytest.mark.parametrize("is_sync", [False, True])
-async def test_each_session_s_changes_to_what_they_share_outlast_a_restart(is_sync):
+@pytest.mark.parametrize("replayed", list(permutations(["ann", "bob", "cy"])), ids="-".join)
+async def test_each_session_s_changes_to_what_they_share_outlast_a_restart(is_sync, replayed):
     def note(deps, who):
         deps.other[who] = f"card of {who}"
         deps.other["count"] += 1
@@ -253,19 +254,23 @@ async def test_each_session_s_changes_to_what_they_share_outlast_a_restart(is_sy
 
     async def run(deps):
         who = current_turn().session_id
+        if who in held:
+            await held[who].wait()
         await use(note if is_sync else note_later, deps, who)
         await current_turn().approve("go on")
         return deps.other.get(who)
 
-    cache = {"count": 0, "seen": []}
+    cache, held = {"count": 0, "seen": []}, {}
     async with throwaway(durable(run, lambda turn: Deps(other=cache))) as runtime:
         asked = {}
         for who in ("ann", "bob", "cy"):
             await runtime.session(who).send("go", input_id="m")
             asked[who] = await question(runtime.session(who))
         before, cache = cache, {"count": 0, "seen": []}
+        held |= {who: asyncio.Event() for who in replayed}
         await runtime.restart()
-        for who in ("ann", "cy", "bob"):
+        for who in replayed:
+            held[who].set()
             await (session := runtime.session(who)).approve(asked[who].id)
             assert (await session.result("m")).output == f"card of {who}"
             assert repr(await log(session)).count("card of") == 2  # The edit, and the output.

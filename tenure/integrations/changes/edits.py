@@ -264,7 +264,7 @@ class Replayer:
         is_stale = "concurrent" in edit and latest["tick"] > edit["tick"]
         if verb != "refill" and ("shared" in edit or sharing.is_known(container)):
             if sharing.is_latest(edit, container):
-                _apply_shared(verb, container, key, value)
+                _apply_shared(edit, container, key, value)
         elif verb == "insert":
             self._insert(edit, container, key, value)
         elif "concurrent" in edit and "old" in edit and _is_number(now := _get(container, key, 0)):
@@ -356,14 +356,15 @@ def increase_of(edit: Payload) -> Any:
     return _number(edit["value"]) - _number(edit["old"])
 
 
-def _apply_shared(verb: str, container: Any, key: Any, value: object) -> None:
+def _apply_shared(edit: Payload, container: Any, key: Any, value: object) -> None:
     """Other sessions may have added to a list, before or since."""
-    if verb == "remove":
+    if edit["verb"] == "remove":
         _remove(container, key)
-    elif verb == "set":
+    elif edit["verb"] == "set":
         _set(container, key, value)
     elif not (key < len(container) and container[key] == value):
-        container.append(value) if key >= len(container) else container.insert(key, value)
+        at = min(key, max(0, len(container) - sharing.inserted_after(edit, container)))
+        container.append(value) if at >= len(container) else container.insert(at, value)
 
 
 def _increased(now: Any, edit: Payload, latest: Payload) -> Any:

@@ -19,7 +19,7 @@ from tenure.kernel.identity import digest
 from tenure.turn.turn import Turn
 
 _WRITES_REMEMBERED = _LEFT_REMEMBERED = 10_000
-_ANYWHERE = ""
+_ANYWHERE, _INSERT = "", "insert:"
 
 _lock = threading.RLock()  # The collector may close a lost turn, which then leaves, at any point.
 _sharers: WeakSet[_Sharer] = WeakSet()
@@ -165,8 +165,9 @@ def is_known(container: object) -> bool:
 
 def is_latest(edit: Payload, container: object) -> bool:
     """Whether no later write to the edit's place is known. If so, it is now the latest."""
-    tick: int = edit.get("shared") or edit["tick"]
-    place = id(container), digest([edit["key"], tick if edit["verb"] == "insert" else None])
+    tick = _tick_of(edit)
+    key = f"{_INSERT}{edit['key']}:{tick}" if edit["verb"] == "insert" else digest(edit["key"])
+    place = id(container), key
     with _lock:
         if place in _writes and _writes[place][0] >= tick:
             return False
@@ -176,3 +177,16 @@ def is_latest(edit: Payload, container: object) -> bool:
         while len(_writes) > _WRITES_REMEMBERED:
             _writes.popitem(last=False)
     return True
+
+
+def inserted_after(edit: Payload, items: object) -> int:
+    """How many of a list's items were added later than the edit, and so belong behind its item."""
+    with _lock:
+        return sum(
+            owner == id(items) and key.startswith(_INSERT) and tick > _tick_of(edit)
+            for (owner, key), (tick, _) in list(_writes.items())
+        )
+
+
+def _tick_of(edit: Payload) -> int:
+    return int(edit.get("shared") or edit["tick"])
