@@ -1,4 +1,4 @@
-"""A user's program, for tests to kill: `python -m tests.faults.crash.app SETTINGS`, in a world's folder.
+"""A user's program, for tests to kill: `python -m tests.faults.crash.app SETTINGS`.
 
 It makes the calls that come on stdin, as `[agent, method, arguments]` on the session that is named
 after that agent. It prints a line when it is ready and after each call, and stops on SIGTERM.

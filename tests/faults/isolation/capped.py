@@ -1,7 +1,7 @@
 """Loads that a host must bear under a cap on memory and CPU time.
 
-`python -m tests.faults.isolation.capped CASE SCALE` runs one in the current folder. Each fails if it goes
-wrong, and prints the megabytes by which the process grew at its peak.
+`python -m tests.faults.isolation.capped CASE SCALE` runs one in the current folder. Each fails
+if it goes wrong, and prints the megabytes by which the process grew at its peak.
 """
 
 import asyncio
