@@ -22,9 +22,9 @@ _SHORTEST_PAUSE, _FIRST_PAUSE_MAX, _LONGEST_PAUSE = 1.0, 60.0, 24 * 3600.0
 class Retention(Actor):
     def __init__(self, ports: Ports, seconds: float, archives: Path | None) -> None:
         super().__init__(ports.scheduler)
-        assert ports.keeping
+        assert ports.maintenance
         self._ports, self._seconds = ports, seconds
-        self._pruner = Pruner(ports.store, ports.blobs, ports.keeping, archives)
+        self._pruner = Pruner(ports.store, ports.blobs, ports.maintenance, archives)
         self._pause = min(max(seconds / _SWEEPS_A_WINDOW, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self._pruned = 0
 

@@ -154,7 +154,7 @@ class SessionActor(Actor):
         system, head = self._system, loaded.head
         if head.taken_from(system.host):
             return self._relay_to(head.owner, wake=False)
-        if loaded.damaged and loaded.buried:
+        if loaded.damaged and loaded.mid_log_damage:
             self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
             self._damaged = loaded
             return None

@@ -40,7 +40,7 @@ class Ports:
     threads: Executor
     """For users' sync functions."""
     cluster: Cluster | None = None
-    keeping: Maintenance | None = None
+    maintenance: Maintenance | None = None
 
 
 class Limits(NamedTuple):

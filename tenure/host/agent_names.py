@@ -9,7 +9,7 @@ from tenure.actors.system import System
 from tenure.host.lifecycle import STARTED
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
-from tenure.ports.store import Store
+from tenure.ports.store import HostRecords
 
 DEFAULT_AGENT = "default"
 
@@ -42,7 +42,7 @@ def _of_users(agents: Iterable[str]) -> list[str]:
     return [name for name in agents if name not in _BUILT_IN]
 
 
-def _at_last_start(store: Store) -> list[str]:
+def _at_last_start(store: HostRecords) -> list[str]:
     for _, body in reversed(store.host_log(_HOST_LOG_READ)):
         event = json.loads(body)
         if event["type"] == STARTED and (agents := _of_users(event["payload"]["agents"])):

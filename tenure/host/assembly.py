@@ -52,7 +52,7 @@ def assemble(
         readers=pool("reader", 4, resources),
         threads=pool("agent", None, resources),  # The runner limits each session and each agent.
         cluster=cluster,
-        keeping=stores.keeping,
+        maintenance=stores.maintenance,
     )
 
 

@@ -84,7 +84,7 @@ def plugged(
         adapter: T = plugin.load()(settings, built_in)
         if adapter is not built_in and (close := getattr(adapter, "close", None)):
             resources.callback(close)
-        methods = [name for name in vars(PORTS[port]) if not name.startswith("_")]
+        methods = [name for part in PORTS[port].__mro__ for name in vars(part) if name[0] != "_"]
         if lacking := [name for name in methods if not hasattr(adapter, name)]:
             raise TypeError(f"its adapter lacks {', '.join(lacking)}")
     return adapter

@@ -40,7 +40,7 @@ def encode(event: Event) -> bytes:
     return to_json(envelope)
 
 
-def put_aside(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
+def spill_to_blob(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
     """What to store for a large body: a blob's name, or the body itself if blobs are down."""
     name = f"{epoch}-{sha256(body).hexdigest()}"
     try:

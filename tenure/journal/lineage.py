@@ -12,10 +12,10 @@ from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.rules.children import child_prefix, parent_by_id
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Store
+from tenure.ports.store import EventLog
 
 
-def keys_under(store: Store, tenant: str, prefix: str = "") -> Iterator[SessionKey]:
+def keys_under(store: EventLog, tenant: str, prefix: str = "") -> Iterator[SessionKey]:
     """A tenant's sessions whose ids go on from `prefix`, in order."""
     after = SessionKey(tenant, prefix)
     while page := store.keys(after, loading.PAGE):
@@ -25,7 +25,7 @@ def keys_under(store: Store, tenant: str, prefix: str = "") -> Iterator[SessionK
             yield after
 
 
-def orphans(store: Store, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
+def orphans(store: EventLog, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
     """The sub-agents that a deleted session has left, at any depth, even below one that is gone.
 
     If its id is in use again, the new session's sub-agents are left out.
@@ -46,7 +46,7 @@ def orphans(store: Store, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
     return [key._replace(id=id) for id in _descendants(children, {key.id, *gone})]
 
 
-def forks(store: Store, blobs: Blobs, key: SessionKey) -> list[str]:
+def forks(store: EventLog, blobs: Blobs, key: SessionKey) -> list[str]:
     """The forks of a session or of its sub-agents, and theirs. It reads all of the tenant."""
     children, copies = defaultdict(list), defaultdict(list)
     for each in keys_under(store, key.tenant):
@@ -67,7 +67,7 @@ def _descendants(offspring: Mapping[str, list[str]], roots: set[str]) -> list[st
     return found
 
 
-def _parent(store: Store, blobs: Blobs, key: SessionKey) -> str | None:
+def _parent(store: EventLog, blobs: Blobs, key: SessionKey) -> str | None:
     """Only the id is left to tell, if the session's start is damaged."""
     with suppress(Damaged):
         if about := _about(store, blobs, key):
@@ -75,7 +75,7 @@ def _parent(store: Store, blobs: Blobs, key: SessionKey) -> str | None:
     return parent_by_id(key.id)
 
 
-def _about(store: Store, blobs: Blobs, key: SessionKey) -> Payload:
+def _about(store: EventLog, blobs: Blobs, key: SessionKey) -> Payload:
     """What a session was made with. If its first event is damaged, its checkpoint may say."""
     with suppress(Damaged):
         for sealed in store.events(key, 0, 1):
@@ -87,7 +87,7 @@ def _about(store: Store, blobs: Blobs, key: SessionKey) -> Payload:
     return loading.load(store, blobs, key).session.about
 
 
-def _written_to(store: Store, blobs: Blobs, key: SessionKey) -> set[str]:
+def _written_to(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:
     log = loading.sealed_events(store, key, 0, store.head(key).last_seq)
     letters = (sealed for sealed in log if sealed.type == e.LETTER_POSTED)
     return {codec.read(key, sealed, blobs).payload["to"] for sealed in letters}

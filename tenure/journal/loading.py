@@ -12,7 +12,7 @@ from tenure.kernel.events import Event, SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.model import SessionState, restore
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Head, Store, StoredEvent
+from tenure.ports.store import EventLog, Head, StoredEvent
 
 PAGE = 512
 EVENT_WEIGHT = 200
@@ -26,7 +26,7 @@ class Loaded:
     checkpoint_size: int = 0
     tail_weight: int = 0
     """How much there was to fold after the checkpoint."""
-    buried: bool = False
+    mid_log_damage: bool = False
     """Sound events follow the damage, so it is more than a torn tail."""
 
     @property
@@ -37,7 +37,7 @@ class Loaded:
         return None
 
 
-def load(store: Store, blobs: Blobs, key: SessionKey, for_host: str | None = None) -> Loaded:
+def load(store: EventLog, blobs: Blobs, key: SessionKey, for_host: str | None = None) -> Loaded:
     """A host that wants to own the session gets only its head if another live host does."""
     head = store.head(key)
     if head.last_seq == 0 or (for_host and head.taken_from(for_host)):
@@ -56,7 +56,7 @@ def load(store: Store, blobs: Blobs, key: SessionKey, for_host: str | None = Non
 
 
 def resume(
-    store: Store, blobs: Blobs, key: SessionKey, head: Head, checkpoint: StoredEvent | None
+    store: EventLog, blobs: Blobs, key: SessionKey, head: Head, checkpoint: StoredEvent | None
 ) -> Loaded | None:
     """The session, if this checkpoint and all the events after it are sound."""
     if not (checkpoint and (saved := codec.decode_checkpoint(checkpoint))):
@@ -68,7 +68,7 @@ def resume(
 
 
 def replay(
-    store: Store, blobs: Blobs, key: SessionKey, head: Head, until: int | None = None
+    store: EventLog, blobs: Blobs, key: SessionKey, head: Head, until: int | None = None
 ) -> Loaded:
     """Folds the log from its start, which leaves every derived row in `session.rows`."""
     loaded = Loaded(SessionState(key), head)
@@ -83,24 +83,26 @@ def follows(event: Event, seq: int) -> bool:
     return event.type == e.TRUNCATED and event.payload["from"] <= seq + 1
 
 
-def sealed_events(store: Store, key: SessionKey, after: int, until: int) -> Iterator[StoredEvent]:
+def sealed_events(
+    store: EventLog, key: SessionKey, after: int, until: int
+) -> Iterator[StoredEvent]:
     while after < until and (page := store.events(key, after, min(PAGE, until - after))):
         yield from (sealed for sealed in page if sealed.seq <= until)
         after = page[-1].seq
 
 
-def _fold(store: Store, blobs: Blobs, loaded: Loaded, until: int) -> None:
+def _fold(store: EventLog, blobs: Blobs, loaded: Loaded, until: int) -> None:
     session = loaded.session
     unread = sealed_events(store, session.key, session.seq, until)
     for sealed in unread:
         try:
             body = codec.body_of(session.key, sealed, blobs)
         except Damaged:
-            loaded.buried = any(map(codec.intact, unread))
+            loaded.mid_log_damage = any(map(codec.intact, unread))
             return
         event = codec.decode(session.key, sealed, body)
         if not follows(event, session.seq):
-            loaded.buried = True
+            loaded.mid_log_damage = True
             return
         apply(session, event)
         loaded.tail_weight += len(body) + EVENT_WEIGHT

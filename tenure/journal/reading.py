@@ -30,7 +30,7 @@ from tenure.kernel.rules.lifecycle import unknown_session
 from tenure.kernel.rules.turns import unpromoted
 from tenure.kernel.states import State
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, Head, Store
+from tenure.ports.store import FIRST_KEY, Head, SessionStore
 
 PAGE_BYTES = 256 * 1024
 """A reader that stalls holds a page, which ends with the event that passes this."""
@@ -39,7 +39,7 @@ _FIRST_READ = 32
 
 
 class Reader:
-    def __init__(self, store: Store, blobs: Blobs) -> None:
+    def __init__(self, store: SessionStore, blobs: Blobs) -> None:
         self.store, self.blobs = store, blobs
 
     def load(self, key: SessionKey, for_host: str | None = None) -> loading.Loaded:

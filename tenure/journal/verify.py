@@ -14,7 +14,7 @@ from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import INPUTS, ITEMS, TURNS, RowKey, SessionState, dump
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Head, Row, Store, StoreDown
+from tenure.ports.store import Head, Row, SessionStore, StoreDown
 
 _TRIES = 5
 
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     detail: str
 
 
-def verify(store: Store, blobs: Blobs, key: SessionKey) -> list[Problem] | None:
+def verify(store: SessionStore, blobs: Blobs, key: SessionKey) -> list[Problem] | None:
     """None if a running host kept writing to the session, so that no two reads could agree."""
     for _ in range(_TRIES):
         head = store.head(key)
@@ -37,12 +37,12 @@ def verify(store: Store, blobs: Blobs, key: SessionKey) -> list[Problem] | None:
     return None
 
 
-def stored_rows(store: Store, key: SessionKey) -> dict[RowKey, Row]:
+def stored_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Row]:
     tables = (store.rows(key, table) for table in (INPUTS, TURNS, ITEMS))
     return {(row.table, row.id): row for rows in tables for row in rows}
 
 
-def _problems(store: Store, blobs: Blobs, key: SessionKey, head: Head) -> Iterator[Problem]:
+def _problems(store: SessionStore, blobs: Blobs, key: SessionKey, head: Head) -> Iterator[Problem]:
     try:
         loaded = loading.replay(store, blobs, key, head)
     except StoreDown:
@@ -58,7 +58,7 @@ def _problems(store: Store, blobs: Blobs, key: SessionKey, head: Head) -> Iterat
         yield Problem(*key, "derived", detail)
 
 
-def _differences(store: Store, blobs: Blobs, session: SessionState) -> Iterator[str]:
+def _differences(store: SessionStore, blobs: Blobs, session: SessionState) -> Iterator[str]:
     key = session.key
     try:
         if store.summary(key) != (views.summary(session) if session.about else None):

@@ -14,7 +14,7 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import ITEMS, RowKey
 from tenure.kernel.views import Summary
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Append, Head, Row, Store
+from tenure.ports.store import Append, EventLog, Head, Row
 
 CHECKPOINT_BYTES_MAX = 256 * 1024 * 1024
 SMALL_WRITE_MAX = 1024 * 1024
@@ -46,7 +46,7 @@ class Write:
     encoded: Append | None = None
 
 
-def commit(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
+def commit(store: EventLog, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
     """If the store raises, each write keeps its encoding, so that a resend is the same bytes."""
     written = store.append([write.encoded or _encode(write, blobs) for write in writes])
     for write in writes:
@@ -54,7 +54,7 @@ def commit(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
     return written
 
 
-def commit_small(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bool | None]:
+def commit_small(store: EventLog, blobs: Blobs, writes: Sequence[Write]) -> list[bool | None]:
     """As `commit`, but it leaves out each write that may take long, and gives None for it.
 
     Those are the writes that are large, that need a blob, or that delete.
@@ -66,7 +66,7 @@ def commit_small(store: Store, blobs: Blobs, writes: Sequence[Write]) -> list[bo
     return [written.get(id(write)) for write in writes]
 
 
-def erase_blobs(store: Store, blobs: Blobs, key: SessionKey) -> None:
+def erase_blobs(store: EventLog, blobs: Blobs, key: SessionKey) -> None:
     """Deletes the blobs that no event refers to, and that no commit under way can refer to."""
     head = store.head(key)
     names = [name for name in blobs.names(key) if int(name.partition("-")[0]) < head.epoch]
@@ -102,7 +102,7 @@ def _encode(write: Write, blobs: Blobs | None) -> Append | None:
         if len(body) > codec.INLINE_MAX:
             if blobs is None:
                 return None
-            body = codec.put_aside(key, body, blobs, epoch)
+            body = codec.spill_to_blob(key, body, blobs, epoch)
         events.append(codec.seal(event.seq, event.type, body))
     checkpoint, write.weight = None, weight
     if write.checkpoint is not None:

@@ -75,7 +75,9 @@ class Append(NamedTuple):
     """First move the events of this closed range out of the log, to where damage is kept."""
 
 
-class Store(Protocol):
+class EventLog(Protocol):
+    """Each session's log of events, with its head and its latest checkpoint."""
+
     def append(self, appends: Sequence[Append]) -> list[bool]:
         """Commits appends, each for another session, in one durable transaction.
 
@@ -92,6 +94,16 @@ class Store(Protocol):
     def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
         """Those of these events that exist, in order of seq."""
 
+    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        """Every tenant's sessions that have a log, in order, whatever the derived tables say."""
+
+    def probe(self) -> None:
+        """Commits a write of no consequence, to learn whether the store takes writes."""
+
+
+class SessionStore(EventLog, Protocol):
+    """The logs, and the rows and summaries that appends derive from them for quick look-up."""
+
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None: ...
 
     def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
@@ -102,25 +114,51 @@ class Store(Protocol):
     def sessions(
         self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
     ) -> list[tuple[str, Summary]]:
-        """A tenant's sessions in order of id. Archived ones are left out, or with `archived` in."""
+        """A tenant's sessions in order of id. Archived ones are listed only with `archived`."""
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         """A tenant's open items with their session ids, in order of session id and item id."""
 
-    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
-        """Every tenant's sessions that have a log, in order, whatever the derived tables say."""
+
+class WorkIndex(Protocol):
+    """Finds the sessions that must be woken, over all tenants."""
 
     def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        """Active sessions in order, bar those that a live host other than `host` owns."""
+        """Active sessions in order, except those that a live host other than `host` owns."""
 
     def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
         """Sessions that have a `wake_at`, in order of it and then of key."""
+
+
+class HostRecords(Protocol):
+    """What a host reports to its operators: the log of `system.*` events, and counts."""
+
+    def log_host(self, body: bytes) -> None:
+        """Appends to the host log, which has a seq of its own."""
+
+    def host_log(self, last: int) -> list[tuple[int, bytes]]: ...
 
     def census(self) -> list[tuple[str, int, int, int]]:
         """For each state, over all tenants: its sessions, their waiting inputs and open items."""
 
     def agents(self) -> dict[str, int]:
         """For each agent, over all tenants: how many of its sessions are not completed."""
+
+
+class TokenStore(Protocol):
+    """What each bearer token grants, under the token's hash."""
+
+    def set_token(self, digest: str, body: bytes | None) -> None:
+        """Stores a token's grant, or with None removes it."""
+
+    def token(self, digest: str) -> bytes | None: ...
+
+    def tokens(self) -> list[tuple[str, bytes]]:
+        """Every token's hash and grant, in order of hash."""
+
+
+class ErasableStore(EventLog, TokenStore, Protocol):
+    """The logs and tokens, and the removal of the last traces of a deleted session."""
 
     def deleted(self, limit: int) -> list[SessionKey]:
         """The first deleted sessions, in order, whose heads still bear their ids."""
@@ -134,21 +172,9 @@ class Store(Protocol):
     def scrub(self) -> bool:
         """Clears deleted rows from the files that Tenure manages. False if a reader prevents it."""
 
-    def log_host(self, body: bytes) -> None:
-        """Appends to the host log, which has a seq of its own."""
 
-    def host_log(self, last: int) -> list[tuple[int, bytes]]: ...
-
-    def set_token(self, digest: str, body: bytes | None) -> None:
-        """Stores what a token grants, under its hash, or with None removes it."""
-
-    def token(self, digest: str) -> bytes | None: ...
-
-    def tokens(self) -> list[tuple[str, bytes]]:
-        """In order of digest."""
-
-    def probe(self) -> None:
-        """Commits a write of no consequence, to learn whether the store takes writes."""
+class Store(SessionStore, WorkIndex, HostRecords, ErasableStore, Protocol):
+    """All that a store adapter provides. Each user of it asks for only the part that it needs."""
 
     def close(self) -> None: ...
 

@@ -130,7 +130,8 @@ class _Run:
 
     def _has_work(self) -> bool:
         """Sub-agents may still be putting their letters away."""
-        return self._runtime._life.over or bool(self._reader.store.unfinished("", FIRST_KEY, 1))
+        life = self._runtime._life
+        return life.over or bool(life.store.unfinished("", FIRST_KEY, 1))
 
     def _lost_results(self) -> dict[str, Json]:
         return {

@@ -47,6 +47,7 @@ DISTRIBUTIONS = {
     "red": (ADAPTER, {"adapters": {"ids": "red:Numbered"}}),
     "blue": (ADAPTER, {"adapters": {"ids": "blue:Numbered"}}),
     "misfit": (ADAPTER, {"adapters": {"blobs": "misfit:Numbered"}}),
+    "partial": (ADAPTER, {"adapters": {"store": "partial:Numbered"}}),
     "cellar": (ELSEWHERE, {"adapters": {"blobs": "cellar:blobs"}}),
     "vault": (ELSEWHERE, {"adapters": {"store": "vault:store"}}),
     "stray": ("", {"adapters": {"storage": "stray:make"}}),
@@ -115,6 +116,7 @@ async def test_two_for_one_port_stop_the_start_until_the_setting_picks(home, ins
     ("name", "why"),
     [
         ("misfit", "lacks put, get"),
+        ("partial", "lacks close, row, .*unfinished, .*log_host, .*append, .*set_token"),
         ("stray", "no such port"),
         ("broken", "not_installed"),
         ("hasty", "a plain function"),

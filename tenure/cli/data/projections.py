@@ -47,7 +47,7 @@ def run(name: str, handler: str, once: bool, home: Path | None) -> None:
 def list_(home: Path | None, as_json: bool) -> None:
     """Show how far behind each projection is."""
     with opened(load_settings({"home": home})) as stores:
-        store = stores.keeping
+        store = stores.maintenance
         rows = [(n, backlog(store, n), len(store.dead_letters(n))) for n in store.projections()]
     _print(("name", "behind", "dead_letters"), rows, as_json)
 
@@ -59,7 +59,7 @@ def list_(home: Path | None, as_json: bool) -> None:
 def dead_letters(name: str, home: Path | None, as_json: bool) -> None:
     """Show the events that kept failing."""
     with opened(load_settings({"home": home})) as stores:
-        letters = stores.keeping.dead_letters(known_name(stores.keeping, name))
+        letters = stores.maintenance.dead_letters(known_name(stores.maintenance, name))
     rows = [(*key, seq, error) for key, seq, error in letters]
     _print(("tenant", "session", "seq", "error"), rows, as_json)
 
@@ -86,7 +86,7 @@ def forget(name: str, home: Path | None) -> None:
     It no longer holds back pruning. If it is run again, it starts from the first event.
     """
     with opened(load_settings({"home": home})) as stores:
-        stores.keeping.forget(known_name(stores.keeping, name))
+        stores.maintenance.forget(known_name(stores.maintenance, name))
     click.echo(f"Forgot projection {name}.")
 
 

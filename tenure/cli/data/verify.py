@@ -20,7 +20,7 @@ from tenure.journal.verify import Problem
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Store, StoreDown
+from tenure.ports.store import SessionStore, StoreDown
 
 _FORGOTTEN = (
     "Inputs that were sent in the lost part are forgotten, and would run as new if sent again."
@@ -127,7 +127,7 @@ class _LostBlobs:
         return self._blobs.get(key, name) or b""
 
 
-def _mend(store: Store, blobs: Blobs, key: SessionKey) -> str:
+def _mend(store: SessionStore, blobs: Blobs, key: SessionKey) -> str:
     release = repair.release(store, blobs, key, time.time())
     if release is None:
         repair.rebuild(store, blobs, key)

@@ -23,7 +23,7 @@ from tenure.journal.writing import erase_blobs
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs
 from tenure.ports.runtime import Executor
-from tenure.ports.store import Store
+from tenure.ports.store import ErasableStore, TokenStore
 
 if TYPE_CHECKING:
     from tenure.protocol.grants import Grant
@@ -89,12 +89,12 @@ class _Eraser:
         return remove_copies(self._home) and scrubbed
 
 
-def erase_all(store: Store, blobs: Blobs, home: Path) -> None:
+def erase_all(store: ErasableStore, blobs: Blobs, home: Path) -> None:
     while keys := store.deleted(PAGE):
         erase(store, blobs, home, keys)
 
 
-def erase(store: Store, blobs: Blobs, home: Path, keys: Collection[SessionKey]) -> None:
+def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[SessionKey]) -> None:
     """A session that exists, perhaps anew, loses only the blobs of an earlier one."""
     for key in keys:
         erase_blobs(store, blobs, key)
@@ -106,7 +106,7 @@ def erase(store: Store, blobs: Blobs, home: Path, keys: Collection[SessionKey]) 
 
 
 def revoke_tokens(
-    store: Store, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
+    store: TokenStore, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
 ) -> None:
     """Given `sessions`, it parses only their tokens, since there may be one for every session."""
     fields = {urlencode({"session": id}).encode() for id in sessions}
@@ -118,7 +118,7 @@ def revoke_tokens(
                 store.set_token(digest, None)
 
 
-def _is_deleted(store: Store, key: SessionKey) -> bool:
+def _is_deleted(store: ErasableStore, key: SessionKey) -> bool:
     head = store.head(key)
     return head.epoch > 0 and head.last_seq == 0
 

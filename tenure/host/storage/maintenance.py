@@ -151,8 +151,8 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
     if not (settings.store or dry_run):
         upgrade(settings)  # The snapshots that it writes are in the newest format.
     with opened(settings) as stores:
-        pruner = Pruner(stores.store, stores.blobs, stores.keeping, settings.archives)
-        tails = stores.keeping.tails()
+        pruner = Pruner(stores.store, stores.blobs, stores.maintenance, settings.archives)
+        tails = stores.maintenance.tails()
         for done, key in enumerate(tails, 1):
             with _on_its_own(key, tally):
                 if pruned := pruner.prune(key, before, dry_run=dry_run):
@@ -208,7 +208,9 @@ def _contents(
 ) -> Iterator[Copy | Token]:
     """The sessions as they stood at one instant. A named one brings its sub-agents and parent."""
     tails = {
-        key: tail for key, tail in stores.keeping.tails().items() if tenant in (None, key.tenant)
+        key: tail
+        for key, tail in stores.maintenance.tails().items()
+        if tenant in (None, key.tenant)
     }
     keys = [SessionKey(tenant or "", id) for id in dict.fromkeys(ids)] or list(tails)
     if missing := [key for key in keys if key not in tails]:

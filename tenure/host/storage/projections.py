@@ -30,4 +30,4 @@ async def projector(settings: Settings, name: str, handler: Handler) -> AsyncIte
 
     with ExitStack() as resources:
         stores = await asyncio.to_thread(resources.enter_context, opened(settings))
-        yield Projector(stores.store, stores.blobs, stores.keeping, checked_name(name), handler)
+        yield Projector(stores.store, stores.blobs, stores.maintenance, checked_name(name), handler)

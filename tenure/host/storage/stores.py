@@ -18,7 +18,7 @@ from tenure.kernel.errors import CannotStart, Conflict, NotFound
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
-from tenure.ports.store import Store
+from tenure.ports.store import Store, TokenStore
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _reveal = LocalSecrets().reveal
 class Stores(NamedTuple):
     store: Store
     blobs: Blobs
-    keeping: Maintenance
+    maintenance: Maintenance
     leases: Leases | None = None
     """With `bus`, only on a store that several hosts can share."""
     bus: Bus | None = None
@@ -54,16 +54,16 @@ def open_stores(
     def bound(port: str, built_in: T) -> T:
         return plugged(port, built_in, chosen, settings, resources)
 
-    store, blobs, keeping, leases, bus = _built_in(settings, resources, writable, file)
+    store, blobs, maintenance, leases, bus = _built_in(settings, resources, writable, file)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
         unkept = _Unkept(plugin)
         if settings.retention:
             unkept.refuse()
-        keeping = cast(Maintenance, unkept)
+        maintenance = cast(Maintenance, unkept)
     return Stores(
         bound("store", store),
         bound("blobs", blobs),
-        bound("keeping", keeping),
+        bound("keeping", maintenance),
         leases,
         bus and bound("bus", bus),
     )
@@ -118,7 +118,7 @@ def opened(settings: Settings) -> Iterator[Stores]:
 
 
 @contextmanager
-def store_for_tokens(settings: Settings) -> Iterator[Store]:
+def store_for_tokens(settings: Settings) -> Iterator[TokenStore]:
     """Set up if it is new, since a host that faces others needs a token before its first start."""
     if not settings.store:
         make_home(settings.home)

@@ -18,13 +18,13 @@ from tenure.kernel.evolve import apply
 from tenure.kernel.model import SessionState, dump
 from tenure.ports.blobs import Blobs
 from tenure.ports.maintenance import Tail
-from tenure.ports.store import Head, Store, StoreDown
+from tenure.ports.store import EventLog, Head, Store, StoreDown
 
 _EVENTS_A_COMMIT = 4096
 _TRIES = 3
 
 
-def copy_out(store: Store, blobs: Blobs, key: SessionKey, tail: Tail) -> Copy:
+def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Copy:
     """The log up to that tail. If it was pruned or deleted since, the log as it is now."""
     seq, checksum = tail
     failure: TenureError = codec.damaged(key, seq, "is missing")
@@ -97,7 +97,7 @@ def copy_in(
 
 
 def _commit(
-    store: Store,
+    store: EventLog,
     blobs: Blobs,
     writes: list[Write],
     report: Callable[[SessionKey, bool | TenureError], None],
@@ -127,7 +127,7 @@ def _folded(copy: Copy) -> SessionState:
     return session
 
 
-def _holds(store: Store, blobs: Blobs, copy: Copy) -> bool:
+def _holds(store: EventLog, blobs: Blobs, copy: Copy) -> bool:
     """Whether the stored session is this one, perhaps further along."""
     last = copy.events[-1]
     try:

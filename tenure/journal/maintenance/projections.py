@@ -21,7 +21,7 @@ from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFoun
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
 from tenure.ports.maintenance import Maintenance
-from tenure.ports.store import FIRST_KEY, Store, StoredEvent, StoreDown
+from tenure.ports.store import FIRST_KEY, EventLog, StoredEvent, StoreDown
 from tenure.values.data import clean_text
 
 Handler: TypeAlias = Callable[[str, Event], Any]
@@ -40,33 +40,33 @@ def checked_name(name: str) -> str:
     return name
 
 
-def known_name(keeping: Maintenance, name: str) -> str:
-    if name not in (names := keeping.projections()):
+def known_name(maintenance: Maintenance, name: str) -> str:
+    if name not in (names := maintenance.projections()):
         raise NotFound(
             f"There is no projection {name!r}.", f"There are: {', '.join(names) or 'none'}."
         )
     return name
 
 
-def backlog(keeping: Maintenance, name: str) -> int:
+def backlog(maintenance: Maintenance, name: str) -> int:
     """How many events the projection has yet to read."""
     after, count = FIRST_KEY, 0
-    while page := keeping.behind(name, after, PAGE):
+    while page := maintenance.behind(name, after, PAGE):
         after, count = page[-1][0], count + sum(last - offset for _, offset, last in page)
     return count
 
 
 class Projector:
     def __init__(
-        self, store: Store, blobs: Blobs, keeping: Maintenance, name: str, handler: Handler
+        self, store: EventLog, blobs: Blobs, maintenance: Maintenance, name: str, handler: Handler
     ) -> None:
-        self._store, self._blobs, self._keeping = store, blobs, keeping
+        self._store, self._blobs, self._maintenance = store, blobs, maintenance
         self._name, self._handler = name, handler
         self._unreadable: set[SessionKey] = set()
 
     async def follow(self) -> NoReturn:
         """Rests ten times as long as it takes to find nothing, so that a large store is spared."""
-        await asyncio.to_thread(self._keeping.enrol, self._name)
+        await asyncio.to_thread(self._maintenance.enrol, self._name)
         while True:
             began = time.monotonic()
             try:
@@ -78,7 +78,7 @@ class Projector:
 
     async def catch_up(self) -> int:
         """Reads each session as far as it has come by now. Returns the number of events."""
-        await asyncio.to_thread(self._keeping.enrol, self._name)
+        await asyncio.to_thread(self._maintenance.enrol, self._name)
         count = await self._round()
         if self._unreadable:
             raise DependencyUnavailable(
@@ -89,29 +89,33 @@ class Projector:
 
     async def replay_dead_letters(self) -> tuple[int, int]:
         """Tries each once more. Returns how many went through, and how many are left."""
-        await asyncio.to_thread(known_name, self._keeping, self._name)
-        letters, through = await asyncio.to_thread(self._keeping.dead_letters, self._name), 0
+        await asyncio.to_thread(known_name, self._maintenance, self._name)
+        letters, through = await asyncio.to_thread(self._maintenance.dead_letters, self._name), 0
         for key, seq, _ in letters:
             for sealed, event in await asyncio.to_thread(self._page, key, seq - 1, seq):
                 if error := await self._hand_over(key, event, pauses=()):
-                    await asyncio.to_thread(self._keeping.advance, self._name, key, sealed, error)
+                    await asyncio.to_thread(
+                        self._maintenance.advance, self._name, key, sealed, error
+                    )
                 else:
-                    await asyncio.to_thread(self._keeping.drop_dead_letter, self._name, key, seq)
+                    await asyncio.to_thread(
+                        self._maintenance.drop_dead_letter, self._name, key, seq
+                    )
                     through += 1
         return through, len(letters) - through
 
     async def _round(self) -> int:
         after, count = FIRST_KEY, 0
-        while page := await asyncio.to_thread(self._keeping.behind, self._name, after, PAGE):
+        while page := await asyncio.to_thread(self._maintenance.behind, self._name, after, PAGE):
             for key, offset, last in page:
                 count += await self._feed(key, offset, last)
             after = page[-1][0]
         return count
 
     async def _feed(self, key: SessionKey, offset: int, last: int) -> int:
-        advance, count = partial(self._keeping.advance, self._name, key), 0
+        advance, count = partial(self._maintenance.advance, self._name, key), 0
         while page := await asyncio.to_thread(self._page, key, offset, last):
-            if offset != await asyncio.to_thread(self._keeping.offset, self._name, key):
+            if offset != await asyncio.to_thread(self._maintenance.offset, self._name, key):
                 break  # The session was deleted, and this page is of a new one with its id.
             for sealed, event in page:
                 if error := await self._hand_over(key, event, RETRY_PAUSES):

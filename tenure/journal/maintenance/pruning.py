@@ -37,7 +37,7 @@ from tenure.kernel.model import (
 )
 from tenure.ports.blobs import Blobs
 from tenure.ports.maintenance import Maintenance, Since
-from tenure.ports.store import Store, StoredEvent
+from tenure.ports.store import SessionStore, StoredEvent
 
 SNAPSHOT_BYTES_MAX = 512 * 1024 * 1024
 CUT_BYTES = 64 * 1024 * 1024
@@ -50,9 +50,10 @@ _HAVE_A_TASK = frozenset({STEP, EFFECT, APPROVAL, SLEEP, CHILD})
 
 class Pruner:
     def __init__(
-        self, store: Store, blobs: Blobs, keeping: Maintenance, archives: Path | None
+        self, store: SessionStore, blobs: Blobs, maintenance: Maintenance, archives: Path | None
     ) -> None:
-        self._store, self._blobs, self._keeping, self._archives = store, blobs, keeping, archives
+        self._store, self._blobs, self._maintenance = store, blobs, maintenance
+        self._archives = archives
         self.deferred = 0
         """How often old turns were left for later, because of a turn that reads them."""
 
@@ -79,7 +80,7 @@ class Pruner:
     def _unneeded(self, session: SessionState, before: float) -> int:
         """The seq up to which neither a projection nor the open turn needs the log."""
         key, limits = session.key, [session.seq]
-        if (read := self._keeping.read_by_all(key)) is not None:
+        if (read := self._maintenance.read_by_all(key)) is not None:
             limits.append(read)
         if depth := _depth_of_open_turn(session):
             turns = [from_json(row.body) for row in self._store.rows(key, TURNS, depth)]
@@ -141,7 +142,7 @@ class Pruner:
         if self._archives:
             self._archive(self._archives, key, gone)
         snapshot = codec.seal(last.seq, e.SNAPSHOT, body)
-        if not self._keeping.prune(key, old, snapshot, dropped, unless):
+        if not self._maintenance.prune(key, old, snapshot, dropped, unless):
             return False
         self._delete_blobs(key, payload)
         return True

@@ -20,7 +20,7 @@ from tenure.kernel.model import INPUTS, RowKey, SessionState, dump
 from tenure.kernel.rules import turns
 from tenure.kernel.transaction import Rules, Transaction
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Head, Store
+from tenure.ports.store import Head, SessionStore
 
 _SET_ASIDE = (
     "Its part of the log was set aside after damage. It may have run: check that before you send "
@@ -36,7 +36,7 @@ class _Release(NamedTuple):
     """The inputs that were admitted in the part set aside."""
 
 
-def rebuild(store: Store, blobs: Blobs, key: SessionKey) -> None:
+def rebuild(store: SessionStore, blobs: Blobs, key: SessionKey) -> None:
     """Makes the session's derived rows anew from its log. Its owner, if it has one, goes on."""
     head = store.head(key)
     loaded = loading.replay(store, blobs, key, head)
@@ -45,7 +45,7 @@ def rebuild(store: Store, blobs: Blobs, key: SessionKey) -> None:
     _replace_derived(store, blobs, loaded.session, Write(key, uuid4().hex, head, head))
 
 
-def release(store: Store, blobs: Blobs, key: SessionKey, now: float) -> _Release | None:
+def release(store: SessionStore, blobs: Blobs, key: SessionKey, now: float) -> _Release | None:
     """Sets the log aside from its first damage on, so that the session can go on."""
     head = store.head(key)
     sound = loading.replay(store, blobs, key, head)
@@ -77,7 +77,9 @@ def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:
     return Event(key.id, last_seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
 
 
-def mark_lost_tail(store: Store, blobs: Blobs, key: SessionKey, reason: str, now: float) -> bool:
+def mark_lost_tail(
+    store: SessionStore, blobs: Blobs, key: SessionKey, reason: str, now: float
+) -> bool:
     """Makes the effects of its unfinished inputs need confirmation. False if it has none."""
     with suppress(MissingBlob):  # Then it may have some.
         if not has_unfinished_inputs(loading.load(store, blobs, key).session):
@@ -128,7 +130,7 @@ def _as_ended(rows: dict[RowKey, Payload], lost: tuple[int, int]) -> dict[str, P
 
 
 def _named_inputs(
-    store: Store, blobs: Blobs, sound: SessionState, lost: tuple[int, int]
+    store: SessionStore, blobs: Blobs, sound: SessionState, lost: tuple[int, int]
 ) -> dict[RowKey, Payload]:
     """A row for each input that a readable event names, since its stored row may be lost too.
 
@@ -150,7 +152,11 @@ def _named_inputs(
 
 
 def _admissions(
-    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int], rows: dict[RowKey, Payload]
+    store: SessionStore,
+    blobs: Blobs,
+    key: SessionKey,
+    lost: tuple[int, int],
+    rows: dict[RowKey, Payload],
 ) -> list[Payload]:
     """From the events that can still be read, and then, without their content, from the rows."""
     found = [
@@ -166,7 +172,7 @@ def _admissions(
 
 
 def _readable_events(
-    store: Store, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
+    store: SessionStore, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
 ) -> Iterator[Event]:
     """Those of the lost part that tell of inputs."""
     for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
@@ -175,7 +181,7 @@ def _readable_events(
                 yield codec.read(key, sealed, blobs)
 
 
-def _readable_rows(store: Store, key: SessionKey) -> dict[RowKey, Payload]:
+def _readable_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Payload]:
     rows = {}
     for at, row in stored_rows(store, key).items():
         with suppress(ValueError, TypeError):
@@ -183,12 +189,14 @@ def _readable_rows(store: Store, key: SessionKey) -> dict[RowKey, Payload]:
     return rows
 
 
-def _replace_derived(store: Store, blobs: Blobs, session: SessionState, write: Write) -> None:
+def _replace_derived(
+    store: SessionStore, blobs: Blobs, session: SessionState, write: Write
+) -> None:
     write.clear, write.rows = "derived", session.take_rows()
     write.summary = views.summary(session) if session.about else None
     _commit(store, blobs, write)
 
 
-def _commit(store: Store, blobs: Blobs, write: Write) -> None:
+def _commit(store: SessionStore, blobs: Blobs, write: Write) -> None:
     if commit(store, blobs, [write]) != [True]:
         raise Conflict(f"A host wrote to session {write.key.id!r} meanwhile.", "Run it again.")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from tenure.journal import codec, loading
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Store, StoredEvent
+from tenure.ports.store import EventLog, StoredEvent
 
 
 def walk(
-    store: Store, blobs: Blobs, key: SessionKey, after: int, until: int
+    store: EventLog, blobs: Blobs, key: SessionKey, after: int, until: int
 ) -> Iterator[tuple[StoredEvent, Event]]:
     for sealed in loading.sealed_events(store, key, after, until):
         event = codec.read(key, sealed, blobs)

@@ -15,7 +15,7 @@ from tenure.api.end_users import for_end_user
 from tenure.bridge import in_worker
 from tenure.kernel.errors import CannotStart, InvalidArgument, Unauthenticated
 from tenure.ports.runtime import Executor
-from tenure.ports.store import Store, StoreDown
+from tenure.ports.store import StoreDown, TokenStore
 from tenure.protocol.grants import Grant
 from tenure.values.data import to_data
 
@@ -73,7 +73,7 @@ def configured(entries: Iterable[str]) -> dict[str, Grant]:
 
 
 class Tokens:
-    def __init__(self, fixed: Mapping[str, Grant], store: Store, readers: Executor) -> None:
+    def __init__(self, fixed: Mapping[str, Grant], store: TokenStore, readers: Executor) -> None:
         self._fixed, self._store, self._readers = fixed, store, readers
         self._remembered: dict[str, tuple[float, Grant]] = {}
 
