@@ -7,7 +7,7 @@ from enum import Enum, StrEnum, auto
 from tenure.kernel import events as e
 from tenure.kernel.commands import Begin, Doubt, EffectEnded, Reconciled
 from tenure.kernel.events import Payload
-from tenure.kernel.identity import action_id
+from tenure.kernel.identity import action_id, digest
 from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN, Call
 from tenure.kernel.rules import budgets
 from tenure.kernel.transaction import Transaction
@@ -187,6 +187,16 @@ def ask_if_needed(change: Transaction, call: Call | None) -> None:
         ask(change, call)
 
 
+def ask_about_lost(change: Transaction, call: Call | None) -> None:
+    """As `ask_if_needed`, in recovery. The question's id depends on the lost run, not on the time.
+
+    So a reader of a crashed home can list the id that a later recovery will commit.
+    """
+    if call and call.status == UNCERTAIN and classify(call) is RecoveryClass.NEEDS_CONFIRMATION:
+        id = digest([change.session.about["nonce"], call.id, call.run])[:16]
+        _ask(change, call, _why(call), id)
+
+
 def ask(change: Transaction, call: Call) -> None:
     if call.status == UNCERTAIN:
         _ask(change, call, _why(call))
@@ -196,12 +206,12 @@ def _why(call: Call) -> str:
     return str(call.outcome.get("reason", "It failed, but may have taken place all the same."))
 
 
-def _ask(change: Transaction, call: Call, reason: str) -> None:
+def _ask(change: Transaction, call: Call, reason: str, id: str | None = None) -> None:
     if "key" in call.about:
         reason = f"{reason} Its key is {call.about['key']!r:.200}."
     payload = {
         "call": call.id,
-        "id": change.new_id(),
+        "id": id or change.new_id(),
         "name": call.name,
         "action_id": call.about["action_id"],
         "reason": reason,

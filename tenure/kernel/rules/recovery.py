@@ -28,7 +28,7 @@ def recover(change: Transaction, command: Recover) -> None:
     change.emit(e.RECOVERY_SCANNED, counts)
 
     for id in lost:
-        effects.ask_if_needed(change, session.calls.get(id))
+        effects.ask_about_lost(change, session.calls.get(id))
     if turn and orphaned:
         turns.after_death(change)
     change.emit(e.RECOVERY_COMPLETED, {})
