@@ -1,7 +1,7 @@
-"""Tool packages: installing them, running their commands, and deciding who may do what.
+"""Extensions: installing tool packages, deciding who may call them, and running their commands.
 
-`install` puts releases on disk, `broker` decides, `run` supervises a process, and `dispatcher`
-strings the three together inside a turn. Shell and MCP calls are turns too (`callers`).
+`install` puts releases on disk, `broker` authorizes each call, `run` supervises its process, and
+`dispatcher` joins the three inside a turn. Shell and MCP calls are turns too (`callers`).
 """
 
 from tenure import extras

@@ -1,4 +1,4 @@
-"""How a plain effect asks for the broker's admission."""
+"""`Action` and `access`, by which an agent's own effect asks the broker for admission."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ admitted: ContextVar[Access | None] = ContextVar("tenure_access", default=None)
 
 @dataclass(frozen=True)
 class Action:
-    """For `turn.effect(..., action=)`. The policy knows the effect as `effect:NAME`.
+    """What an effect needs admission to, given as `turn.effect(..., action=)`.
 
-    `requires` names guarantees that the resource must have. `precondition` is called just before
-    the effect, and must return True.
+    The policy knows the effect as `effect:NAME`. `requires` names guarantees that the resource must
+    have. `precondition` is called just before the effect, and must return True.
     """
 
     resource: str | None = None

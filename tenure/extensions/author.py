@@ -45,7 +45,7 @@ class Failed(Exception):
 
 
 class Access:
-    """Leave to use the command's resource now."""
+    """The address and credential of the command's resource, valid from admission."""
 
     def __init__(self, url: str, credential: str | None) -> None:
         self.url = url

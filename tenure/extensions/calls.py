@@ -1,4 +1,4 @@
-"""One call, in its two parts: `prepare` fixes and pins what is to run, and `perform` runs it."""
+"""One tool call in two phases: `prepare` fixes and pins what is to run, and `perform` runs it."""
 
 import asyncio
 import time
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from tenure import logs
 from tenure.actors.system import System
 from tenure.extensions.author import Access
-from tenure.extensions.branch import in_tree
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.files import write_json
 from tenure.extensions.manifest import Kind
 from tenure.extensions.outcomes import ToolFailed, report_of
-from tenure.extensions.profile import Installed, Profile
+from tenure.extensions.profile import ExtensionProfile, Installed
 from tenure.extensions.run import environments, runner
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.job import Job
@@ -26,7 +25,8 @@ from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.slots import slot
 from tenure.extensions.run.streams import Caller
-from tenure.extensions.scope import Scope
+from tenure.extensions.scope import ToolScope
+from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import TOOL_FINISHED
@@ -39,7 +39,7 @@ class ToolContext(NamedTuple):
 
     home: Path
     system: System
-    profile: Profile
+    profile: ExtensionProfile
     broker: Broker
     spawner: Spawner
     environments: Environments
@@ -59,13 +59,15 @@ class Plan:
     pin: str
 
 
-class Call:
-    def __init__(self, shop: ToolContext, scope: Scope, caller: Caller) -> None:
-        self._shop, self._scope, self._caller = shop, scope, caller
+class ToolCall:
+    """Prepares, runs and reconciles one command for one caller, inside a turn."""
+
+    def __init__(self, context: ToolContext, scope: ToolScope, caller: Caller) -> None:
+        self._context, self._scope, self._caller = context, scope, caller
 
     async def prepare(self, name: str, arguments: Any) -> Plan:
-        """Holds no budget and sends nothing."""
-        profile, caller, began = self._shop.profile, self._caller, time.monotonic()
+        """Resolves the command, checks its input and pins its release. It spends nothing."""
+        profile, caller, began = self._context.profile, self._caller, time.monotonic()
         if caller.is_gone:
             raise ToolFailed("The caller has gone, so nothing was started.", outcome="cancelled")
         while True:
@@ -79,19 +81,19 @@ class Call:
             request = tool.request(caller.subject, tool.checked(arguments))
             checks.amounts(request.spend, "What it spends")
             timeout = caller.timeout or tool.command.timeout
-            with self._alive(tool.name, timeout) as life:
-                pin = self._pin(tool, life.id)
+            with self._supervised(tool.name, timeout) as state:
+                pin = self._pin(tool, state.id)
                 # `gc` reads the revision and then the pins. So if the revision is still the same,
                 # any `gc` that could take this release is bound to see the pin.
                 if profile.current().number != revision.number:
                     pin.unlink()
                     continue
                 try:
-                    permit = await self._shop.broker.prepare(request, self._scope.audit)
-                    await life.unless_stopped(self._environment(tool, request))
+                    permit = await self._context.broker.prepare(request, self._scope.audit)
+                    await state.unless_stopped(self._ensure_environment(tool, request))
                 except TenureError as error:
                     pin.unlink()
-                    self._finish(life, Ending("not_done", error=error), None)
+                    self._record_outcome(state, Ending("not_done", error=error), None)
                     raise
             return Plan(
                 tool.extension,
@@ -101,46 +103,46 @@ class Call:
                 permit.consent,
                 max(timeout - (time.monotonic() - began), 0),
                 tool.command.reconcile is not None,
-                life.id,
+                state.id,
             )
 
     def unpin(self, plan: Plan) -> None:
-        (self._shop.profile.pins / plan.pin).unlink(missing_ok=True)
+        (self._context.profile.pins / plan.pin).unlink(missing_ok=True)
 
     async def perform(self, plan: Plan, action_id: str | None) -> Ending:
-        shop = self._shop
+        context = self._context
         try:
-            tool = tool_of(shop.profile, plan.extension, plan.command)
-            slots = shop.broker.policy.current().limits.slots
-            with nullcontext() if self._caller.has_slot else slot(shop.home, slots):
+            tool = tool_of(context.profile, plan.extension, plan.command)
+            slots = context.broker.policy.current().limits.slots
+            with nullcontext() if self._caller.has_slot else slot(context.home, slots):
                 return await self._run(tool, plan.request, plan.timeout, action_id)
         except TenureError as error:
             return Ending("not_done", error=error)
 
     async def reconcile(self, plan: Plan, action_id: str) -> Done | None:
-        """What the command's own read finds. Finding nothing proves nothing: it may yet land."""
-        tool = tool_of(self._shop.profile, plan.extension, plan.command)
+        """Runs the command's `reconcile` read. None proves nothing: the action may yet land."""
+        tool = tool_of(self._context.profile, plan.extension, plan.command)
         subject = plan.request.caller if self._caller.is_gone else self._caller.subject
         as_reconcile = {"command": tool.name, "operation": "reconcile", "caller": subject}
-        found = await self._help(
+        found = await self._run_helper(
             tool, str(tool.command.reconcile), plan.request, action_id, as_reconcile
         )
         if isinstance(found, dict) and found.get("done") is True:
             return Done(found.get("result"))
         return None
 
-    async def _help(
+    async def _run_helper(
         self, tool: Tool, name: str, main: Request, action_id: str | None, changes: dict[str, Any]
     ) -> Any:
-        """Run a read on another command's behalf, with as much of its input as the read takes."""
-        helper = tool_of(self._shop.profile, tool.extension, name)
+        """Runs a precondition or reconcile read, with the inputs of `main` that it takes."""
+        helper = tool_of(self._context.profile, tool.extension, name)
         takes = helper.parameters.get("properties", {})
         arguments = helper.checked({key: v for key, v in main.payload.items() if key in takes})
         request = helper.request(main.caller, arguments)
         target = main.target if request.resource == main.resource else None
         request = replace(request, consented_at=main.consented_at, consented_by=main.consented_by)
         request = replace(request, target=target, **changes)
-        call = Call(self._shop, self._scope, Caller(request.caller))
+        call = ToolCall(self._context, self._scope, Caller(request.caller))
         ending = await call._run(helper, request, helper.command.timeout, action_id, is_helper=True)
         if ending.error:
             raise ending.error
@@ -155,20 +157,20 @@ class Call:
         *,
         is_helper: bool = False,
     ) -> Ending:
-        shop, command = self._shop, tool.command
-        with self._alive(tool.name, timeout) as life:
+        context, command = self._context, tool.command
+        with self._supervised(tool.name, timeout) as state:
 
             async def admit(*, with_credential: bool, is_last: bool) -> Access | None:
-                shop.profile.current()[tool.extension.name]  # Its removal ends access too.
+                context.profile.current()[tool.extension.name]  # Its removal ends access too.
                 check = partial(
-                    self._help, tool, command.precondition or "", request, action_id, {}
+                    self._run_helper, tool, command.precondition or "", request, action_id, {}
                 )
-                admission = await shop.broker.admit(
+                admission = await context.broker.admit(
                     request,
                     self._scope.audit,
                     action_id=action_id,
                     with_credential=with_credential,
-                    is_open=life.is_open,
+                    is_open=state.is_open,
                     precondition=check if is_last and command.precondition else None,
                 )
                 return admission.access
@@ -178,28 +180,30 @@ class Call:
                 command=command,
                 arguments=request.payload,
                 settings=tool.settings,
-                release=shop.profile.folder(tool.extension.digest),
+                release=context.profile.folder(tool.extension.digest),
                 environment=self._environment_folder(tool),
                 action_id=action_id,
-                stall=shop.broker.policy.current().limits.stall,
-                life=life,
+                stall=context.broker.policy.current().limits.stall,
+                life=state,
                 caller=self._caller,
                 ask_broker=admit,
             )
             try:
-                await life.unless_stopped(self._environment(tool, request))
-                ending = await runner.run(job, shop.spawner)
+                await state.unless_stopped(self._ensure_environment(tool, request))
+                ending = await runner.run(job, context.spawner)
             except TenureError as error:
                 ending = job.failure(error)
             except asyncio.CancelledError:
-                life.cancel("its turn was stopped")
-                self._finish(life, job.failure(life.stopping.result()), action_id, is_helper)
+                state.cancel("its turn was stopped")
+                self._record_outcome(
+                    state, job.failure(state.stopping.result()), action_id, is_helper
+                )
                 raise
-            self._finish(life, ending, action_id, is_helper)
+            self._record_outcome(state, ending, action_id, is_helper)
         return ending
 
-    async def _environment(self, tool: Tool, request: Request) -> None:
-        folder, shop = self._environment_folder(tool), self._shop
+    async def _ensure_environment(self, tool: Tool, request: Request) -> None:
+        folder, context = self._environment_folder(tool), self._context
         if folder is None or environments.is_ready(folder):
             return
         if request.operation == "describe" and not self._caller.may_build:
@@ -211,20 +215,21 @@ class Call:
             request.caller, tool.name, "build", reads_only=True, publisher=request.publisher
         )
         self._caller.progress("Preparing its environment", None)
-        await shop.environments.prepare(
+        await context.environments.prepare(
             folder,
             tool.manifest.environment,
-            shop.profile.folder(tool.extension.digest),
-            partial(shop.broker.admit, build, self._scope.audit),
+            context.profile.folder(tool.extension.digest),
+            partial(context.broker.admit, build, self._scope.audit),
         )
 
     def _environment_folder(self, tool: Tool) -> Path | None:
-        profile = self._shop.profile
+        profile = self._context.profile
         release = profile.folder(tool.extension.digest)
         return environments.folder_for(profile.root, tool.manifest.environment, release)
 
     def _pin(self, tool: Tool, id: str) -> Path:
-        turn, profile = self._scope.turn, self._shop.profile
+        """Writes the file that keeps `tenure ext gc` from removing what the call uses."""
+        turn, profile = self._scope.turn, self._context.profile
         folders = profile.folder(tool.extension.digest), self._environment_folder(tool)
         uses = [folder.name for folder in folders if folder]
         pin = {
@@ -237,29 +242,29 @@ class Call:
         return path
 
     @contextmanager
-    def _alive(self, command: str, timeout: float) -> Iterator[CallState]:
-        life = CallState(command, timeout)
+    def _supervised(self, command: str, timeout: float) -> Iterator[CallState]:
+        state = CallState(command, timeout)
         with (
-            life.cancelled_by(self._scope.interruption, "its turn was interrupted"),
-            life.cancelled_by(self._caller.cancelled, "its caller gave up"),
-            in_tree(self._shop.system, life, self._scope.turn.session_id),
+            state.cancelled_by(self._scope.interruption, "its turn was interrupted"),
+            state.cancelled_by(self._caller.cancelled, "its caller gave up"),
+            in_tree(self._context.system, state, self._scope.turn.session_id),
         ):
-            yield life
+            yield state
 
-    def _finish(
-        self, life: CallState, ending: Ending, action_id: str | None, is_helper: bool = False
+    def _record_outcome(
+        self, state: CallState, ending: Ending, action_id: str | None, is_helper: bool = False
     ) -> None:
-        """It does not wait, so neither a cancel nor a sick store can cost a known result."""
+        """Records `tool.finished` with no wait, so no cancel or outage can lose a known result."""
         if ending.survivors:
-            logs.warning("tool.survivors", command=life.command, pids=ending.survivors)
+            logs.warning("tool.survivors", command=state.command, pids=ending.survivors)
         facts = {
-            "command": life.command,
+            "command": state.command,
             "outcome": ending.outcome,
             "action_id": action_id,
             "exit_code": ending.exit_code,
             "survivors": ending.survivors,
             "helper": is_helper,
         }
-        self._scope.mention(
+        self._scope.record_nowait(
             TOOL_FINISHED, facts | (report_of(ending.error) if ending.error else {})
         )

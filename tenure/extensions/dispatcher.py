@@ -1,4 +1,4 @@
-"""The one dispatcher. Whoever calls, a command runs as recorded calls of a turn:
+"""Runs an extension's command as recorded calls of a turn, whoever the caller is:
 
     step      prepare: bind a release, check the input, pin the files, build the environment
     approval  consent, if the policy asks for it
@@ -17,14 +17,14 @@ from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
 from tenure.extensions.action import Action
 from tenure.extensions.broker.admission import Broker
-from tenure.extensions.calls import Call, Plan, ToolContext
+from tenure.extensions.calls import Plan, ToolCall, ToolContext
 from tenure.extensions.guard import guarded_effect
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run import leases
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.streams import Caller
-from tenure.extensions.scope import NotSent, Scope
+from tenure.extensions.scope import NotSent, ToolScope
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
@@ -35,15 +35,19 @@ from tenure.turn.turn import Turn
 
 
 class Toolbox:
+    """A host's extensions, behind `turn.tool`, `turn.tools` and `turn.effect(action=)`."""
+
     def __init__(self, home: Path, system: System, secrets: Secrets) -> None:
         root = home / "extensions"
         spawner = Spawner(root / "leases")
         broker = Broker(home, secrets)
-        self.shop = ToolContext(home, system, Profile(root), broker, spawner, Environments(spawner))
+        self.context = ToolContext(
+            home, system, ExtensionProfile(root), broker, spawner, Environments(spawner)
+        )
         self._has_extra = False
 
     def offered_to(self, turn: Turn) -> list[Tool]:
-        return offered_tools(self.shop.profile, self.shop.broker, Scope(turn).subject)
+        return offered_tools(self.context.profile, self.context.broker, ToolScope(turn).subject)
 
     async def call(
         self,
@@ -58,17 +62,20 @@ class Toolbox:
         if not self._has_extra:
             require_extra()
             self._has_extra = True
-        scope = Scope(turn)
+        scope = ToolScope(turn)
         if caller is None:
             caller = Caller(scope.subject)
             caller.timeout = timeout
-        call = Call(self.shop, scope, caller)
+        call = ToolCall(self.context, scope, caller)
         identity = None if key is None else [name, key]
         plan = await turn.step("prepare", call.prepare, name, arguments, key=identity)
         # A cancel passes through with the pin in place: the turn may be parked, or in doubt.
         try:
             request = await scope.consent(
-                self.shop.broker, plan.request, plan.consent, can_wait=caller.can_wait_for_consent
+                self.context.broker,
+                plan.request,
+                plan.consent,
+                can_wait=caller.can_wait_for_consent,
             )
             value = await _run(
                 scope, call, replace(plan, request=request), key, caller.waits_in_doubt
@@ -79,19 +86,21 @@ class Toolbox:
         call.unpin(plan)
         return value
 
-    async def guard(self, turn: Turn, wanted: Effect, action: Action) -> Any:
-        """A plain effect, through the same prepare, consent and admission as a command."""
-        return await guarded_effect(Scope(turn), self.shop.broker, wanted, action)
+    async def guard(self, turn: Turn, effect: Effect, action: Action) -> Any:
+        """Runs an agent's own effect through the same consent and admission as a command."""
+        return await guarded_effect(ToolScope(turn), self.context.broker, effect, action)
 
     async def sweep(self) -> None:
-        await to_host_thread(leases.sweep, self.shop.profile.root / "leases")
+        await to_host_thread(leases.sweep, self.context.profile.root / "leases")
 
     async def close(self) -> None:
-        await self.shop.environments.close()
-        await self.shop.spawner.close()
+        await self.context.environments.close()
+        await self.context.spawner.close()
 
 
-async def _run(scope: Scope, call: Call, plan: Plan, key: object, waits_in_doubt: bool) -> Any:
+async def _run(
+    scope: ToolScope, call: ToolCall, plan: Plan, key: object, waits_in_doubt: bool
+) -> Any:
     name, payload = plan.request.command, plan.request.payload
 
     async def read(_: object) -> Any:
@@ -119,14 +128,14 @@ async def _run(scope: Scope, call: Call, plan: Plan, key: object, waits_in_doubt
             found = await call.reconcile(plan, id) if plan.has_reconcile else None
             return found
         finally:
-            if found is None and not waits_in_doubt:  # The doubt stays listed after the turn.
+            if found is None and not waits_in_doubt:  # It stays pending after the turn ends.
                 scope.give_up(f"It is not known whether {name} took place.")
 
     if plan.kind == "read":
         return await scope.turn.step(name, read, payload, key=key)
-    settle = reconcile if plan.has_reconcile or not waits_in_doubt else None
+    resolver = reconcile if plan.has_reconcile or not waits_in_doubt else None
     is_idempotent, cost = plan.kind == "idempotent", plan.request.spend
-    wanted = Effect(
-        name, act, (payload,), key, is_idempotent, settle, None, cost, by_arguments=True
+    effect = Effect(
+        name, act, (payload,), key, is_idempotent, resolver, None, cost, by_arguments=True
     )
-    return await scope.effect(wanted)
+    return await scope.effect(effect)

@@ -15,7 +15,7 @@ MAX_DOCUMENT_BYTES = 1 << 20
 
 
 class Table(BaseModel):
-    """A TOML table. A misspelt key is an error: ignoring it could allow more than was meant."""
+    """Base of the models for TOML tables. An unknown key is an error, as it may be a typo."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -58,7 +58,7 @@ def _first_problem(text: str, error: ValidationError) -> str:
 
 
 def _present(value: Any, keys: Sequence[int | str]) -> Sequence[int | str]:
-    """As much of the path `keys` as leads somewhere in `value`."""
+    """The longest prefix of the path `keys` that exists in `value`."""
     for depth, key in enumerate(keys):
         if not isinstance(value, dict | list):
             return keys[:depth]
@@ -70,7 +70,7 @@ def _present(value: Any, keys: Sequence[int | str]) -> Sequence[int | str]:
 
 
 def _line_of(text: str, keys: Sequence[int | str]) -> int:
-    """tomllib keeps no positions, so find the shortest start of the file that holds the key."""
+    """The line that defines `keys`. tomllib keeps no positions, so this bisects the file."""
     lines = text.split("\n")
 
     def defined_by(line: int) -> bool:

@@ -1,4 +1,4 @@
-"""A plain effect that asks for the broker's admission."""
+"""Puts an agent's own effect through the broker's consent and admission."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from typing import Any
 from tenure.extensions.action import Action, admitted
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
-from tenure.extensions.scope import NotSent, Scope
+from tenure.extensions.scope import NotSent, ToolScope
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.identity import digest
 from tenure.turn.calls.effects import Effect
@@ -20,16 +20,16 @@ from tenure.turn.replay.identity import arguments_of
 _Check = Callable[[], Awaitable[None]]
 
 
-async def guarded_effect(scope: Scope, broker: Broker, wanted: Effect, action: Action) -> Any:
-    payload = arguments_of(wanted.fn, wanted.args)
-    command, spend, requires = f"effect:{wanted.name}", wanted.cost or {}, [*action.requires]
+async def guarded_effect(scope: ToolScope, broker: Broker, effect: Effect, action: Action) -> Any:
+    payload = arguments_of(effect.fn, effect.args)
+    command, spend, requires = f"effect:{effect.name}", effect.cost or {}, [*action.requires]
     asked = Request(scope.subject, command, "run", action.resource, None, payload, spend, requires)
 
     async def prepare() -> tuple[Request, float | None]:
         permit = await broker.prepare(asked, scope.audit)
         return permit.prepared(asked), permit.consent
 
-    identity = [command, payload if wanted.key is None else wanted.key]
+    identity = [command, payload if effect.key is None else effect.key]
     prepared, seconds = await scope.turn.step("prepare", prepare, key=identity)
     request = await scope.consent(broker, prepared, seconds)
 
@@ -57,28 +57,29 @@ async def guarded_effect(scope: Scope, broker: Broker, wanted: Effect, action: A
             confirm = await admit(request, action_id(), action.precondition)
         except TenureError as refusal:
             raise NotSent(refusal) from None
-        return wanted.fn if is_async(wanted.fn) else _in_its_thread(confirm, wanted.fn)
+        return effect.fn if is_async(effect.fn) else _rechecking(confirm, effect.fn)
 
     async def reconcile(id: str) -> Any:
-        assert wanted.reconcile
+        assert effect.reconcile
         restore = admitted.set(None)  # This runs in the agent's own context.
         try:
             await admit(replace(request, operation="reconcile", reads_only=True), id)
-            return await scope.invoke(wanted.reconcile, id)
+            return await scope.invoke(effect.reconcile, id)
         finally:
             admitted.reset(restore)
 
-    guarded = wanted._replace(admit=before_sending, reconcile=wanted.reconcile and reconcile)
+    guarded = effect._replace(admit=before_sending, reconcile=effect.reconcile and reconcile)
     return await scope.effect(guarded)
 
 
 def _terms(request: Request) -> str:
+    """A digest of what admission depends on, to notice that a replay has changed it."""
     spend = {unit: float(amount) for unit, amount in request.spend.items()}
     return digest([request.resource, request.payload, spend, request.requires])
 
 
-def _in_its_thread(confirm: _Check, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """With every thread taken, `fn` may start long after it was admitted."""
+def _rechecking(confirm: _Check, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a sync `fn` to repeat the last check, as it may wait long for a free thread."""
     loop = asyncio.get_running_loop()
 
     async def check() -> None:

@@ -1,4 +1,4 @@
-"""`tenure-extension.toml`: all that Tenure knows of an extension without running it."""
+"""The manifest, `tenure-extension.toml`: all that is known of an extension without running it."""
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
@@ -156,7 +156,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def object_schema(fields: dict[str, Schema]) -> dict[str, Any]:
-    """A field is required unless it has a `default` or says `optional = true`."""
+    """The JSON Schema of `fields`. One is required unless it has `default` or `optional`."""
     return {
         "type": "object",
         "properties": {

@@ -1,4 +1,4 @@
-"""How a call can end, as an error and as the data that a record or a client gets."""
+"""The outcomes of a tool call, and how their errors turn into recorded data and back."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ CallOutcome = Literal["succeeded", "command_failed", "rejected", "execution_fail
 
 
 class ToolFailed(TenureError):
-    """A call ended as `command_failed`, `execution_failed` or `cancelled`, as `outcome` says."""
+    """A tool call ended as `command_failed`, `execution_failed` or `cancelled`: see `outcome`."""
 
     code = Code.CONFLICT
 

@@ -1,4 +1,4 @@
-"""What is installed: numbered revisions, of which one is current.
+"""The extensions installed in a home, as numbered revisions, of which one is current.
 
     revisions/N.json   every extension's release and settings, and the operation that made it
     current            a link to one of them; replacing it is the moment of publication
@@ -6,7 +6,7 @@
     operations/ID      what became of each operation
     releases/DIGEST/   files, never changed once there
 
-Readers take no lock. Writers hold one, and first settle what a crashed writer left.
+Readers take no lock. Writers hold one, and first recover what a crashed writer left.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ from tenure.kernel.errors import Conflict, NotFound
 
 @dataclass(frozen=True)
 class Installed:
-    """One extension as a revision binds it."""
+    """One installed extension: its release and its settings."""
 
     name: str
     version: str
@@ -40,13 +40,15 @@ class Installed:
 
     @property
     def binding(self) -> str:
-        """Changes whenever a call of the same command could mean something else."""
+        """A digest of release and settings, which changes whenever a call's meaning could."""
         bound = json.dumps([self.digest, self.settings, self.trust_hints], sort_keys=True)
         return hashlib.sha256(bound.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Revision:
+    """The whole set of installed extensions after one change. It is immutable."""
+
     number: int = 0
     operation: str = ""
     summary: str = ""
@@ -61,7 +63,9 @@ class Revision:
         return self.extensions[name]
 
 
-class Profile:
+class ExtensionProfile:
+    """Reads and publishes the revisions under `root`."""
+
     def __init__(self, root: Path) -> None:
         self.root, self.pins = root, root / "pins"
         self._link = root / "current"
@@ -92,19 +96,19 @@ class Profile:
         return [self.revision(n) for n in numbers if n <= self._current_number()]
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def write_lock(self) -> Iterator[None]:
         with locked(self.root / "profile.lock"):
-            self._settle()
+            self._recover()
             yield
 
-    def outcome(self, operation: str) -> int | None:
+    def published_by(self, operation: str) -> int | None:
         """The revision that `operation` published, if it did."""
-        with self.changing():
+        with self.write_lock():
             number: int | None = read_json(self._operation_file(operation))
             return number
 
     def publish(self, revision: Revision) -> None:
-        """Make `revision` current, if it still follows the current one. Call while `changing`."""
+        """Makes `revision` current, unless another came first. Hold the `write_lock`."""
         if (current := self._current_number()) != revision.number - 1:
             raise Conflict(
                 f"This change started from revision {revision.number - 1}, "
@@ -118,7 +122,7 @@ class Profile:
         link.symlink_to(f"revisions/{revision.number}.json")
         disk.publish(link, self._link)
 
-    def _settle(self) -> None:
+    def _recover(self) -> None:
         """Record what became of the last operation, before the next one hides the evidence."""
         operation = read_json(self.root / "pending.json")
         if operation is not None:

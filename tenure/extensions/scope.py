@@ -1,4 +1,4 @@
-"""What the dispatcher needs of a turn's scope, beyond what any agent has."""
+"""The parts of a turn that tool calls use and that `Turn` does not offer to agents."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,7 +20,9 @@ from tenure.turn.turn import Turn
 from tenure.values.data import to_data
 
 
-class Scope:
+class ToolScope:
+    """Records events, runs effects and asks for consent on behalf of a turn's tool calls."""
+
     def __init__(self, turn: Turn) -> None:
         self.turn, self._attempt = turn, turn._attempt
 
@@ -38,7 +40,7 @@ class Scope:
         if not await self._attempt.channel.request(_note(type, payload)):
             raise Conflict("The session is gone.")
 
-    def mention(self, type: str, payload: dict[str, Any]) -> None:
+    def record_nowait(self, type: str, payload: dict[str, Any]) -> None:
         """Like `record` with no wait: it is committed no later than the turn's next record."""
         self._attempt.channel.send(_note(type, payload))
 
@@ -48,9 +50,9 @@ class Scope:
         if not await self._attempt.still_owned():
             raise Conflict("Another host has taken over the session.")
 
-    async def effect(self, wanted: effects.Effect) -> Any:
+    async def effect(self, effect: effects.Effect) -> Any:
         try:
-            return await effects.effect(self._attempt, wanted)
+            return await effects.effect(self._attempt, effect)
         except NotSent as carrier:
             raise carrier.error() from None
 
@@ -90,7 +92,7 @@ class Scope:
 
 
 class NotSent(NotDone):
-    """Carries an error out of an effect, as the one kind that also gives the budget back."""
+    """Wraps a refusal inside an effect as `NotDone`, so that the effect's cost is refunded."""
 
     def __init__(self, error: TenureError) -> None:
         super().__init__(error.message)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.extensions.broker.admission import Rules
+from tenure.extensions.broker.admission import LocalRules
 from tenure.extensions.broker.policy import Operation
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.manifest import Command, Kind, Manifest
-from tenure.extensions.profile import Installed, Profile, Revision
+from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.schemas import checked
 from tenure.kernel.errors import InvalidArgument, TenureError, UnsupportedCapability
 
@@ -40,7 +40,7 @@ class Tool:
 
     @property
     def bound_name(self) -> str:
-        """Like `model_name`, but it stands for this release and these settings alone."""
+        """`model_name` with a suffix for the release and settings, so an update changes it."""
         return _tagged(self.model_name, f"{self.name} {self.extension.binding}")
 
     @property
@@ -54,7 +54,7 @@ class Tool:
 
     @property
     def kind(self) -> Kind:
-        """What Tenure takes it for, which may be less than it claims."""
+        """The kind that Tenure treats it as, which may be stricter than its manifest claims."""
         if self.command.mode == "mcp" and self.command_name and not self.extension.trust_hints:
             return "effect"
         if self.command.kind == "idempotent" and self.command.resource:
@@ -80,7 +80,7 @@ class Tool:
         return checked(arguments, self.parameters, f"input for {self.name}", fix)
 
     def request(self, caller: str, arguments: dict[str, Any] | None = None) -> Request:
-        """What a call asks of the broker. With no `arguments`, what the cheapest call would."""
+        """The broker request for a call. With no `arguments`, that of the cheapest call."""
         spend = {
             unit: (arguments or {}).get(amount, 0) if isinstance(amount, str) else amount
             for unit, amount in self.command.spend.items()
@@ -98,7 +98,7 @@ class Tool:
         )
 
 
-def find_tool(profile: Profile, revision: Revision, name: str) -> Tool:
+def find_tool(profile: ExtensionProfile, revision: Revision, name: str) -> Tool:
     extension, dot, command = name.partition(".")
     if not dot:
         raise InvalidArgument(
@@ -107,7 +107,7 @@ def find_tool(profile: Profile, revision: Revision, name: str) -> Tool:
     return tool_of(profile, revision[extension], command)
 
 
-def tool_of(profile: Profile, extension: Installed, command: str | None) -> Tool:
+def tool_of(profile: ExtensionProfile, extension: Installed, command: str | None) -> Tool:
     manifest = profile.manifest(extension.digest)
     if command is not None:
         command = manifest.resolve(command)
@@ -121,18 +121,18 @@ def tool_of(profile: Profile, extension: Installed, command: str | None) -> Tool
     return Tool(extension, manifest, None, describe)
 
 
-def installed_tools(profile: Profile) -> Iterator[Tool]:
+def installed_tools(profile: ExtensionProfile) -> Iterator[Tool]:
     for extension in profile.current().extensions.values():
         for name in profile.manifest(extension.digest).commands:
             yield tool_of(profile, extension, name)
 
 
-def offered_tools(profile: Profile, rules: Rules, caller: str) -> list[Tool]:
-    """Those that the local rules allow. Being offered permits nothing: each call is admitted."""
+def offered_tools(profile: ExtensionProfile, rules: LocalRules, caller: str) -> list[Tool]:
+    """The tools that the local rules allow `caller`. Each call still needs admission."""
     offered = []
     for tool in installed_tools(profile):
         with suppress(TenureError):
-            rules.foresee(tool.request(caller))
+            rules.evaluate(tool.request(caller))
             offered.append(tool)
     return offered
 

@@ -1,4 +1,4 @@
-"""The one rule for every address that Tenure's extensions code contacts or hands out."""
+"""Checks that a URL is safe to contact, and strips its secrets before it is shown."""
 
 from typing import Annotated
 from urllib.parse import urlsplit

@@ -101,8 +101,8 @@ async def _tools(host: Host) -> bool:
         require_extra()
         from tenure.extensions.tools import offered_tools
 
-        shop = host.tools.toolbox().shop
-        offered_tools(shop.profile, shop.broker, f"agent:{AGENT}")
+        context = host.tools.toolbox().context
+        offered_tools(context.profile, context.broker, f"agent:{AGENT}")
         return True
 
     return await in_worker(host.workers, read)

@@ -20,7 +20,7 @@ from tenure.extensions.install import scaffold, signing
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import pack
 from tenure.extensions.manifest import MANIFEST, read_manifest
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
@@ -60,7 +60,7 @@ def install(home, folder, *also, **options):
 
 
 def current(home):
-    return Profile(home / "extensions").current()
+    return ExtensionProfile(home / "extensions").current()
 
 
 def set_policy(home, text):

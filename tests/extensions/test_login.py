@@ -134,10 +134,10 @@ def test_the_device_flow_waits_for_the_person(home, provider):
             form = browser.post(url, data={"user_code": code})
             browser.post(form.url, data={"action": "accept"})
 
-    def invite(url, code):
+    def prompt(url, code):
         threading.Timer(1.2, type_the_code, (url, code)).start()  # after the first poll
 
-    login = configure(home, provider, "device").log_in("corp", invite, device=True)
+    login = configure(home, provider, "device").log_in("corp", prompt, device=True)
 
     assert login.subject == "corp:alice"
     assert works(provider, credential(home))
@@ -149,10 +149,10 @@ def test_a_redirect_with_the_wrong_state_is_ignored(home, provider):
         assert httpx2.get(f"{callback}?code=mine&state=guess").status_code == 400
         browse(url)
 
-    def invite(url, _):
+    def prompt(url, _):
         threading.Thread(target=meddle_then_browse, args=(url,)).start()
 
-    assert configure(home, provider).log_in("corp", invite, device=False).subject == "corp:alice"
+    assert configure(home, provider).log_in("corp", prompt, device=False).subject == "corp:alice"
 
 
 def test_a_login_ends_at_its_fixed_expiry(home, provider):

@@ -3,7 +3,7 @@
 import pytest
 
 import tenure
-from tenure.extensions.broker.admission import Rules, decision_of
+from tenure.extensions.broker.admission import LocalRules, decision_of
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.rules import Request
 from tests.extensions.agents import caller
@@ -20,7 +20,7 @@ def allow(subject="local", command="pay.*", more=""):
 
 def decision(rules, caller="local", command="pay.charge", **more):
     try:
-        return decision_of(rules.foresee(Request(caller, command, **more)).reason)
+        return decision_of(rules.evaluate(Request(caller, command, **more)).reason)
     except tenure.TenureError as refusal:
         return decision_of(refusal)
 
@@ -59,13 +59,13 @@ def decision(rules, caller="local", command="pay.charge", **more):
 def test_the_rules_decide_by_subject_command_resource_and_limit(home, policy, request_, expected):
     set_policy(home, policy)
 
-    assert decision(Rules(home), **request_) == expected
+    assert decision(LocalRules(home), **request_) == expected
 
 
 def test_allow_covers_the_local_user_and_what_was_declared_at_the_time(home):
     set_policy(home, BANK + BANK.replace(".bank", ".vault"))
     Grants(home / "extensions").allow("pay", ["run"], ["bank"], "ed25519:aa")
-    rules, signed = Rules(home), {"publisher": "ed25519:aa"}
+    rules, signed = LocalRules(home), {"publisher": "ed25519:aa"}
 
     assert decision(rules, resource="bank", **signed) == "allow"
     assert decision(rules, resource="vault", **signed) == "deny"
@@ -75,7 +75,7 @@ def test_allow_covers_the_local_user_and_what_was_declared_at_the_time(home):
 
 def test_a_revocation_beats_the_policy_until_it_is_lifted(home):
     set_policy(home, ALL)
-    rules, grants = Rules(home), Grants(home / "extensions")
+    rules, grants = LocalRules(home), Grants(home / "extensions")
 
     grants.revoke("pay")
     assert decision(rules) == decision(rules, "token:ci") == "deny"
@@ -90,7 +90,7 @@ def test_damaged_grants_decide_nothing(home):
     Grants(home / "extensions").revoke("pay")
     (home / "extensions" / "grants.json").write_text("{")
 
-    assert decision(Rules(home)) == "undecided"
+    assert decision(LocalRules(home)) == "undecided"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ async def test_a_bad_policy_stops_the_start_and_names_the_line(home, policy, com
 
 def test_a_bad_edit_keeps_the_last_good_policy_and_a_good_one_applies(home, caplog):
     set_policy(home, ALL + '[[deny]]\ncommand = "pay.charge"')
-    rules = Rules(home)
+    rules = LocalRules(home)
 
     for bad in (ALL + "[[deny]]\ncommand = ", ""):
         set_policy(home, bad)

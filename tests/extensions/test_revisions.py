@@ -16,7 +16,7 @@ from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import digest_of
 from tenure.extensions.manifest import MANIFEST
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.kernel.errors import (
     Conflict,
     DependencyUnavailable,
@@ -56,7 +56,7 @@ for step in itertools.count():
 
 def assert_whole(home):
     entry = current(home)["hello"]
-    assert digest_of(Profile(home / "extensions").folder(entry.digest)) == entry.digest
+    assert digest_of(ExtensionProfile(home / "extensions").folder(entry.digest)) == entry.digest
     return entry.version
 
 
@@ -73,7 +73,7 @@ def test_a_kill_at_any_step_of_publishing_leaves_the_old_revision_or_the_new(hom
         crashed = tmp_path / f"home-{step}"
         versions.append(assert_whole(crashed))
         Installer(crashed).install(str(other))  # Another change must not hide the outcome.
-        published = Profile(crashed / "extensions").outcome("the update")
+        published = ExtensionProfile(crashed / "extensions").published_by("the update")
         assert published == (2 if versions[-1] == "2" else None)
 
         Installer(crashed, operation="the update").update("hello")
@@ -173,7 +173,7 @@ def test_collection_keeps_the_newest_revisions_and_their_files(home, tmp_path):
 
 def test_installing_again_restores_files_that_were_deleted(home, tmp_path):
     entry = Installer(home).install(str(hello(tmp_path / "hello", "1")))["hello"]
-    shutil.rmtree(Profile(home / "extensions").folder(entry.digest))
+    shutil.rmtree(ExtensionProfile(home / "extensions").folder(entry.digest))
     collect(home, keep=0)
 
     Installer(home).update("hello")
@@ -187,4 +187,4 @@ def test_removal_drops_what_was_allowed_and_keeps_what_was_revoked(home, tmp_pat
 
     Installer(home).remove("hello")
 
-    assert grants.standing("hello.greet").revoked and not grants.standing("hello.other").operations
+    assert grants.status("hello.greet").revoked and not grants.status("hello.other").operations

@@ -11,11 +11,11 @@ import click
 from tenure.cli.amounts import amounts
 from tenure.cli.extensions.options import with_home
 from tenure.cli.output import json_option, plain, print_json, print_table
-from tenure.extensions.broker.admission import Rules, decision_of
+from tenure.extensions.broker.admission import LocalRules, decision_of
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import Operation
 from tenure.extensions.broker.rules import Permit, Request
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import LOCAL
@@ -25,7 +25,7 @@ _OPERATIONS = get_args(Operation)
 
 def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]:
     """`hello`, `hello greet` or `hello.greet`, as its true name and the commands that it covers."""
-    profile = Profile(home / "extensions")
+    profile = ExtensionProfile(home / "extensions")
     name, _, dotted = name.partition(".")
     extension = profile.current()[name]
     if command := command or dotted:
@@ -60,7 +60,7 @@ def allow(
     if name.startswith("effect:"):
         raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
     resources = sorted({tool.command.resource for tool in tools if tool.command.resource})
-    publisher = Profile(home / "extensions").current()[name.partition(".")[0]].publisher
+    publisher = ExtensionProfile(home / "extensions").current()[name.partition(".")[0]].publisher
     grants.allow(name, ["build", *(operations or ["run"])], resources, publisher)
     what = f"{name} for {' and '.join(operations)}" if operations else name
     click.echo(f"Allowed {what}. It runs with your own rights on this machine.")
@@ -102,7 +102,7 @@ def explain(
     as_json: bool,
 ) -> None:
     """Say why a call would be allowed or refused. Nothing is run, asked or recorded."""
-    rules = Rules(home)
+    rules = LocalRules(home)
     if name.startswith("effect:"):
         requests = [Request(subject, name, resource=resource)]
     else:
@@ -111,7 +111,7 @@ def explain(
         request = replace(request, spend=request.spend | (spend or {}))
         request = replace(request, operation=operation or request.operation)
         try:
-            decision, reason = _conditions(rules.foresee(request))
+            decision, reason = _conditions(rules.evaluate(request))
         except TenureError as refusal:
             decision, reason = decision_of(refusal), str(refusal)
         who = {"subject": rules.subject(subject), "command": request.command}

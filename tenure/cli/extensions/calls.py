@@ -15,7 +15,7 @@ from tenure.cli.extensions.options import with_home
 from tenure.cli.output import json_option, plain, print_json
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.scaffold import check_name
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import TOOL_PLANNED
 from tenure.kernel.results import Pending
@@ -37,7 +37,7 @@ def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
 @with_home
 def describe(home: Path, name: str, as_json: bool) -> None:
     """Ask an extension's program what it offers, as JSON. It installs and refreshes nothing."""
-    Profile(home / "extensions").current()[name]
+    ExtensionProfile(home / "extensions").current()[name]
     print_json(_describe(home, name))
 
 
@@ -56,7 +56,7 @@ def add_mcp(
 
     check_name(name)
     root = home / "extensions"
-    if name in Profile(root).current().extensions:
+    if name in ExtensionProfile(root).current().extensions:
         raise Conflict(f"{name} is installed already.", f"Run `tenure ext remove {name}` first.")
     folder = root / "servers" / name
     words = [os.path.abspath(word) if _is_local_file(word) else word for word in run]

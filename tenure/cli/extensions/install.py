@@ -18,7 +18,7 @@ from tenure.cli.extensions.options import pairs, with_home
 from tenure.cli.output import json_option, plain, print_json, print_table, say
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.collect import collect, pinning_sessions
-from tenure.extensions.profile import Profile, Revision
+from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.kernel.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def list_(home: Path, revisions: bool, as_json: bool) -> None:
     """List what is installed."""
     from tenure.extensions.broker.grants import Grants
 
-    profile, grants = Profile(home / "extensions"), Grants(home / "extensions")
+    profile, grants = ExtensionProfile(home / "extensions"), Grants(home / "extensions")
     rows: list[dict[str, Any]]
     if revisions:
         columns = ["number", "summary", "operation"]

@@ -29,7 +29,7 @@ def login(home: Path, name: str | None, device: bool, as_json: bool) -> None:
     name = _chosen(policy, name)
     logins = Logins(home, policy, interactive=sys.stdin.isatty())
     if name not in policy.logins:
-        logins.keep_secret(name, _read_secret(name))
+        logins.store_secret(name, _read_secret(name))
         click.echo(f"Stored the secret of {name}.", err=True)
         return
     done = logins.log_in(name, _invite, device=device)
@@ -48,7 +48,7 @@ def logout(home: Path, name: str | None) -> None:
     policy = read_policy(home)
     logins = Logins(home, policy, interactive=sys.stdin.isatty())
     if name and name not in logins.names() and _chosen(policy, name) not in policy.logins:
-        logins.keep_secret(name, None)
+        logins.store_secret(name, None)
     for each in [name] if name else logins.names():
         if problem := logins.log_out(each):
             click.echo(plain(f"Its tokens could not all be destroyed. {problem}"), err=True)

@@ -20,7 +20,7 @@ from tenure.api.service import Caller
 from tenure.cli.access import user_name
 from tenure.cli.output import plain
 from tenure.extensions.broker.policy import read_policy
-from tenure.extensions.callers.client import Report, ToolClient
+from tenure.extensions.callers.client import CallReport, ToolClient
 from tenure.host.lodging import lodging
 from tenure.kernel.events import LOCAL
 
@@ -47,7 +47,7 @@ class Terminal(ToolClient):
             **how,
         )
 
-    async def place(self, runtime: Runtime, home: Path, **order: Any) -> Report:
+    async def place(self, runtime: Runtime, home: Path, **order: Any) -> CallReport:
         """Ctrl-C cancels the call, and is then ignored until the call has been cleaned up."""
         loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         for number in signals:
@@ -96,7 +96,7 @@ class Terminal(ToolClient):
             self._progress_shown = False
 
 
-def call_once(home: Path, order: dict[str, Any], use: Callable[[Report], _T], **how: Any) -> _T:
+def call_once(home: Path, order: dict[str, Any], use: Callable[[CallReport], _T], **how: Any) -> _T:
     """`use` gets the report at once, though this process may stay on to host others' calls."""
 
     async def call() -> _T:

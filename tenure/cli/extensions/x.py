@@ -18,12 +18,12 @@ from tenure.cli.extensions.x_options import command_for
 from tenure.cli.output import json_option, plain, print_json
 from tenure.extensions import require_extra
 from tenure.extensions.outcomes import report_of
-from tenure.extensions.profile import Installed, Profile
+from tenure.extensions.profile import ExtensionProfile, Installed
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, NotFound
 
 if TYPE_CHECKING:
-    from tenure.extensions.callers.client import Report
+    from tenure.extensions.callers.client import CallReport
 
 _EXIT = {
     "succeeded": 0,
@@ -71,7 +71,7 @@ class _Installed(click.Group):
 
 
 class _Extension(click.Group):
-    def __init__(self, profile: Profile, extension: Installed) -> None:
+    def __init__(self, profile: ExtensionProfile, extension: Installed) -> None:
         super().__init__(extension.name, help=plain(extension.description))
         self.params.append(click.Option(["--home"], hidden=True, expose_value=False))
         self._profile, self._extension = profile, extension
@@ -118,7 +118,7 @@ def _run(ctx: click.Context, tool: Tool, arguments: dict[str, Any], as_json: boo
     sys.exit(status)
 
 
-def _show(tool: Tool, as_json: bool, report: Report) -> int:
+def _show(tool: Tool, as_json: bool, report: CallReport) -> int:
     try:
         return _print(tool, as_json, report)
     finally:
@@ -128,7 +128,7 @@ def _show(tool: Tool, as_json: bool, report: Report) -> int:
                 os.dup2(nothing.fileno(), stream)
 
 
-def _print(tool: Tool, as_json: bool, report: Report) -> int:
+def _print(tool: Tool, as_json: bool, report: CallReport) -> int:
     is_program = tool.command.mode == "passthrough"
     is_programs_own_failure = is_program and report.outcome == "command_failed"
     if as_json:
@@ -146,8 +146,8 @@ def _print(tool: Tool, as_json: bool, report: Report) -> int:
     return (report.exit_code or 1) if is_programs_own_failure else _EXIT[report.outcome]
 
 
-def _profile(ctx: click.Context) -> Profile:
-    return Profile(home_of(ctx.meta.get("home")) / "extensions")
+def _profile(ctx: click.Context) -> ExtensionProfile:
+    return ExtensionProfile(home_of(ctx.meta.get("home")) / "extensions")
 
 
 def _split_home(word: str) -> list[str]:

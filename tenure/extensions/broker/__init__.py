@@ -1,1 +1,1 @@
-"""Who may do what: the policy, logins, credentials and the one admission point."""
+"""The broker, which authorizes tool calls: policy, grants, logins, credentials and admission."""

@@ -1,7 +1,7 @@
-"""The one admission point. Every dispatch and every protected action passes through `admit`.
+"""Admission: the check that each dispatch and each protected action must pass, in `Broker.admit`.
 
-The order is the whole design: look things up, commit the audit record, and only then make the
-check that counts, with nothing awaited between that check and the caller's send.
+The order matters. It looks things up, commits the audit record, and only then makes the final
+check, with nothing awaited between that check and the caller's send.
 """
 
 import time
@@ -15,8 +15,8 @@ from tenure.extensions.author import Access
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Login, Logins
 from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource
-from tenure.extensions.broker.rules import Permit, Request, judge, subjects_of
-from tenure.extensions.broker.service import Advice, Adviser
+from tenure.extensions.broker.rules import Permit, Request, authorize, subjects_of
+from tenure.extensions.broker.service import DecisionClient, ServiceDecision
 from tenure.extensions.outcomes import outcome_of
 from tenure.kernel.errors import (
     DependencyUnavailable,
@@ -31,9 +31,10 @@ from tenure.values.exceptions import describe
 
 Record = Callable[[str, dict[str, Any]], Awaitable[None]]
 """Commits an event to the caller's session."""
+_IsOpen = Callable[[], bool]
 
 
-class _Judged(NamedTuple):
+class _Evaluation(NamedTuple):
     permit: Permit
     revocations: int
     logins: dict[str, Login]
@@ -45,17 +46,17 @@ class _Admission(NamedTuple):
     """Makes the last check again, for a caller that has had to wait before it can send."""
 
 
-class Rules:
-    """A home's policy, grants and logins, read anew for each question."""
+class LocalRules:
+    """Evaluates requests against a home's policy, grants and logins, read anew each time."""
 
     def __init__(self, home: Path) -> None:
         self.policy = PolicyFile(home)
         self._home = home
         self._grants = Grants(home / "extensions")
 
-    def foresee(self, request: Request) -> Permit:
-        """What the local rules say now. It asks no one, records nothing and permits nothing."""
-        return self._judge(request).permit
+    def evaluate(self, request: Request) -> Permit:
+        """The permit that the rules would give now. It is a dry run, and admits nothing."""
+        return self._evaluate(request).permit
 
     def subject(self, caller: str) -> str:
         with suppress(OSError, ValueError):  # Damaged logins are refused, and that is audited too.
@@ -65,29 +66,31 @@ class Rules:
     def _logins(self, policy: AccessPolicy) -> dict[str, Login]:
         return Logins(self._home, policy).current() if policy.logins else {}
 
-    def _judge(self, request: Request) -> _Judged:
+    def _evaluate(self, request: Request) -> _Evaluation:
         policy = self.policy.current()
         try:
-            standing = self._grants.standing(request.command)
+            status = self._grants.status(request.command)
             logins = self._logins(policy)
         except (OSError, ValueError) as error:
             raise DependencyUnavailable(
                 f"The grants and logins in {self._home} cannot be read: {error}.",
                 "Restore them, or delete them and allow and log in again.",
             ) from None
-        return _Judged(judge(request, policy, standing, logins), standing.revocations, logins)
+        return _Evaluation(authorize(request, policy, status, logins), status.revocations, logins)
 
 
-class Broker(Rules):
+class Broker(LocalRules):
+    """Admits or refuses requests, hands out credentials, and audits each decision."""
+
     def __init__(self, home: Path, secrets: Secrets) -> None:
         super().__init__(home)
         self._secrets = secrets
-        self._adviser: Adviser | None = None
+        self._client: DecisionClient | None = None
 
     async def prepare(self, request: Request, record: Record) -> Permit:
         """Refuses early what could never be admitted, before anyone is asked for consent."""
         try:
-            return self.foresee(request)
+            return self.evaluate(request)
         except TenureError as refusal:
             await self.audit(request, record, "prepare", refusal)
             raise
@@ -99,31 +102,31 @@ class Broker(Rules):
         *,
         action_id: str | None = None,
         with_credential: bool = False,
-        is_open: Callable[[], bool] = lambda: True,
+        is_open: _IsOpen = lambda: True,
         precondition: Callable[[], Awaitable[object]] | None = None,
     ) -> _Admission:
         """Return only if the request may go ahead at this instant."""
         stage = "action" if with_credential else "dispatch"
-        advice = access = None
+        answer = access = None
         try:
             before = self._check(request, is_open)
             reason, resource = before.permit.reason, before.permit.resource
             if before.permit.needs_service:
-                advice = await self._advice(request, before, stage, action_id)
-                reason = f"{reason} The decision service agrees. {advice.reason}".strip()
+                answer = await self._ask_service(request, before, stage, action_id)
+                reason = f"{reason} The decision service agrees. {answer.reason}".strip()
             if with_credential and resource:
                 access = Access(resource.url, await self._credential(request, resource))
             if precondition:
                 await _require(precondition, request.command)
-            if advice or access or precondition:  # so that no allow known to be void is recorded
-                self._check_again(request, is_open, before, advice)
+            if answer or access or precondition:  # so that no allow known to be void is recorded
+                self._check_again(request, is_open, before, answer)
         except TenureError as refusal:
             await self.audit(request, record, stage, refusal, action_id)
             raise
 
         async def confirm() -> None:
             try:
-                self._check_again(request, is_open, before, advice)
+                self._check_again(request, is_open, before, answer)
             except TenureError as refusal:
                 await self.audit(request, record, stage, refusal, action_id)
                 raise
@@ -160,13 +163,13 @@ class Broker(Rules):
                 "Nothing was sent. Try again when the store is well.",
             ) from error
 
-    def _check(self, request: Request, is_open: Callable[[], bool]) -> _Judged:
+    def _check(self, request: Request, is_open: _IsOpen) -> _Evaluation:
         if not is_open():
             raise PermissionDenied(
                 "The call is finishing, so it gets no new protected action.", "Make a new call."
             )
-        judged = self._judge(request)
-        if (seconds := judged.permit.consent) is not None:
+        evaluation = self._evaluate(request)
+        if (seconds := evaluation.permit.consent) is not None:
             if request.consented_at is None:
                 raise PermissionDenied(
                     f"{request.command} needs consent, and has none.", "Make a new call."
@@ -176,13 +179,13 @@ class Broker(Rules):
                     f"The consent to {request.command} expired after {seconds:g} s.",
                     "Make a new call, which asks again.",
                 )
-            check_approver(request.consented_by, [request.caller], judged.permit.approvers)
-        return judged
+            check_approver(request.consented_by, [request.caller], evaluation.permit.approvers)
+        return evaluation
 
     def _check_again(
-        self, request: Request, is_open: Callable[[], bool], before: _Judged, advice: Advice | None
+        self, request: Request, is_open: _IsOpen, before: _Evaluation, reply: ServiceDecision | None
     ) -> None:
-        """What was looked up counts only if nothing it rested on has changed since."""
+        """Repeats the check, and refuses if anything that `before` rested on has changed."""
         now = self._check(request, is_open)
         if now.revocations != before.revocations:
             raise PermissionDenied(
@@ -192,7 +195,7 @@ class Broker(Rules):
         if now.logins != before.logins:
             raise Unauthenticated("The login changed while this was decided.", "Make a new call.")
         if now.permit.resource != before.permit.resource or (
-            now.permit.needs_service and (advice is None or advice.is_stale)
+            now.permit.needs_service and (reply is None or reply.is_stale)
         ):
             raise DependencyUnavailable(
                 "The decision went stale before it could be used.", "Nothing was sent. Try again."
@@ -213,15 +216,15 @@ class Broker(Rules):
         except TenureError as error:
             raise DependencyUnavailable(error.message, error.suggestion) from None
 
-    async def _advice(
-        self, request: Request, judged: _Judged, stage: str, action_id: str | None
-    ) -> Advice:
+    async def _ask_service(
+        self, request: Request, evaluation: _Evaluation, stage: str, action_id: str | None
+    ) -> ServiceDecision:
         service = self.policy.current().service
         assert service, "the policy file was checked for this"
-        if self._adviser is None or self._adviser.service != service:
-            self._adviser = Adviser(service, self._secrets)
+        if self._client is None or self._client.service != service:
+            self._client = DecisionClient(service, self._secrets)
         question = {
-            "subjects": subjects_of(request.caller, judged.logins),
+            "subjects": subjects_of(request.caller, evaluation.logins),
             "command": request.command,
             "operation": request.operation,
             "stage": stage,
@@ -231,13 +234,13 @@ class Broker(Rules):
             "spend": request.spend,
             "action_id": action_id,
         }
-        advice = await self._adviser.advice(question, judged.revocations)
-        if not advice.allowed:
+        answer = await self._client.decide(question, evaluation.revocations)
+        if not answer.allowed:
             raise PermissionDenied(
-                f"The decision service refuses {request.command}. {advice.reason}".strip(),
+                f"The decision service refuses {request.command}. {answer.reason}".strip(),
                 "Ask whoever keeps that service.",
             )
-        return advice
+        return answer
 
 
 async def _require(precondition: Callable[[], Awaitable[object]], command: str) -> None:

@@ -11,7 +11,7 @@ from tenure.kernel.events import BROKER_DECIDED
 async def audit_records(
     runtime: Runtime, *, session_id: str | None = None, since: float = 0
 ) -> list[dict[str, Any]]:
-    """Oldest first. Each is the event's payload, with its `time`, `session` and `seq`."""
+    """Each decision's payload with its `time`, `session` and `seq`, oldest first."""
     if session_id is None:
         sessions = await runtime.sessions(archived=True)
         ids = [session.id for session in sessions if session.updated_at >= since]

@@ -12,7 +12,7 @@ from tenure.kernel.errors import DependencyUnavailable
 
 
 class CredentialStore:
-    """Blocking. Unless it is `interactive`, a locked keyring is a refusal and never a prompt."""
+    """A blocking store of secrets. Unless `interactive`, a locked keyring fails, never prompts."""
 
     def __init__(self, home: Path, store: str, *, interactive: bool = False) -> None:
         self._home, self._store, self._interactive = home, store, interactive

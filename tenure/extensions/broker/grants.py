@@ -1,4 +1,4 @@
-"""What `tenure ext allow` and `tenure ext revoke` have said. They take effect in every process."""
+"""The grants and revocations of `tenure ext allow` and `revoke`, shared by all processes."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from tenure.kernel.errors import Conflict
 _REVOKED = "revoked"
 
 
-class Standing(NamedTuple):
+class GrantStatus(NamedTuple):
     revoked: bool
     revocations: int
     """Grows at each revocation, so that an answer asked for before one can be recognised."""
@@ -21,16 +21,16 @@ class Standing(NamedTuple):
 
 
 class Grants:
-    """A name is an extension or one command of it. The command's own entry counts first."""
+    """Grants by name: an extension, or one command. A command's own entry takes precedence."""
 
     def __init__(self, root: Path) -> None:
         self._file = root / "grants.json"
 
-    def standing(self, command: str) -> Standing:
+    def status(self, command: str) -> GrantStatus:
         stored, extension = self._read(), _extension(command)
         entry = stored["entries"].get(command) or stored["entries"].get(extension) or {}
         grant = {} if entry == _REVOKED else entry
-        return Standing(
+        return GrantStatus(
             entry == _REVOKED,
             stored["revocations"].get(extension, 0),
             grant.get("operations", []),
@@ -51,17 +51,17 @@ class Grants:
     ) -> None:
         """Adds to what `name` has. Resources that an update asks for later are not covered.
 
-        Only leave to `run` lifts a revocation, or replaces what was said of single commands.
+        Only a grant of `run` lifts a revocation, or replaces what was said of single commands.
         """
         operations, resources = set(operations), sorted(resources)
         with self._changing(name if "run" in operations else None) as stored:
-            if "run" not in operations and self.standing(name).revoked:
+            if "run" not in operations and self.status(name).revoked:
                 raise Conflict(
                     f"{name} is revoked, and this would not lift that.",
                     f"First run `tenure ext allow {name}`, perhaps with --by-policy.",
                 )
             for each in {name, *(key for key in stored["entries"] if _extension(key) == name)}:
-                had = self.standing(each)
+                had = self.status(each)
                 if each == name or not had.revoked:
                     kept = had.operations if had.publisher == publisher else []
                     stored["entries"][each] = {
@@ -92,7 +92,7 @@ class Grants:
 
     @contextmanager
     def _changing(self, name: str | None) -> Iterator[dict[str, Any]]:
-        """What is said of an extension replaces what was said of its commands."""
+        """Edits the file under its lock. An entry for an extension replaces its commands' own."""
         with locked(self._file.with_suffix(".lock")):
             stored = self._read()
             for key in [key for key in stored["entries"] if key != name == _extension(key)]:

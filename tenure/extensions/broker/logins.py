@@ -19,7 +19,7 @@ from tenure.extensions.files import locked, read_json, write_json
 from tenure.kernel.errors import TenureError, Unauthenticated
 
 if TYPE_CHECKING:
-    from tenure.extensions.broker.oauth import Invite, OAuth, Tokens
+    from tenure.extensions.broker.oauth import LoginPrompt, OAuth, Tokens
 
 _MARGIN_SECONDS = 30
 
@@ -32,6 +32,8 @@ class Login(NamedTuple):
 
 
 class Logins:
+    """Logs the local user in and out, and gets access tokens and stored secrets. It blocks."""
+
     def __init__(self, home: Path, policy: AccessPolicy, *, interactive: bool = False) -> None:
         self._file = home / "extensions" / "logins.json"
         self._lock = self._file.with_suffix(".lock")
@@ -49,13 +51,13 @@ class Logins:
         }
 
     def names(self) -> list[str]:
-        """Those with tokens left to destroy, expired ones included."""
+        """The names of all stored logins, expired ones included."""
         return list(self._stored())
 
-    def log_in(self, name: str, invite: Invite, *, device: bool) -> Login:
+    def log_in(self, name: str, prompt: LoginPrompt, *, device: bool) -> Login:
         self._store.get("probe")  # fail before the person has done their part
         provider, oauth = self._policy.logins[name], self._oauth(name)
-        tokens = oauth.by_device(invite) if device else oauth.by_browser(invite)
+        tokens = oauth.by_device(prompt) if device else oauth.by_browser(prompt)
         subject, expires_at = f"{name}:{oauth.subject(tokens)}", time.time() + provider.lifetime
         if "refresh_token" not in tokens:
             expires_at = min(expires_at, tokens.get("expires_at", expires_at))
@@ -70,7 +72,7 @@ class Logins:
         return login
 
     def log_out(self, name: str) -> str | None:
-        """Ends the login first. Returns what went wrong in the tidying up after, if anything."""
+        """Ends the login, then destroys its tokens. Returns the error from that, if any."""
         with locked(self._lock):
             stored = self._stored()
             if (login := stored.pop(name, None)) is None:
@@ -86,14 +88,14 @@ class Logins:
             return error.message
         return None
 
-    def keep_secret(self, resource: str, secret: str | None) -> None:
+    def store_secret(self, resource: str, secret: str | None) -> None:
         if secret is None:
             self._store.delete(f"secret/{resource}")
         else:
             self._store.put(f"secret/{resource}", secret)
 
     def credential(self, name: str, resource: Resource) -> str:
-        """What an admitted call gets for `resource`. It never gets a refresh token. Blocking."""
+        """The access token or secret for an admitted call. It is never a refresh token."""
         if resource.login:
             # One refresh at a time: a provider may end a login whose refresh token is used twice.
             with locked(self._file.with_name(f"refresh-{resource.login}.lock")):

@@ -20,7 +20,7 @@ LOGIN_SECONDS = 300
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 
 Tokens = dict[str, Any]
-Invite = Callable[[str, str | None], None]
+LoginPrompt = Callable[[str, str | None], None]
 """Shows the person where to log in, and the code to type there, if any."""
 
 
@@ -29,7 +29,7 @@ class OAuth:
         self._name, self._provider = name, provider
         self._metadata: dict[str, Any] = {}
 
-    def by_browser(self, invite: Invite) -> Tokens:
+    def by_browser(self, prompt: LoginPrompt) -> Tokens:
         """The authorization code flow with PKCE, answered on a loopback port."""
         verifier = generate_token(64)
         with _Redirects() as redirects, self._client() as client:
@@ -37,7 +37,7 @@ class OAuth:
             url, redirects.state = client.create_authorization_url(
                 self._endpoint("authorization"), code_verifier=verifier, scope=self._provider.scope
             )
-            invite(url, None)
+            prompt(url, None)
             answer = redirects.wait()
             if "code" not in answer:
                 raise self._refused(answer.get("error", "no one logged in within five minutes"))
@@ -50,13 +50,13 @@ class OAuth:
                 )
             )
 
-    def by_device(self, invite: Invite) -> Tokens:
+    def by_device(self, prompt: LoginPrompt) -> Tokens:
         with self._client() as client:
             form = {"client_id": self._provider.client_id, "scope": self._provider.scope}
             url = self._endpoint("device_authorization")
             reply = client.request("POST", url, data=form, withhold_token=True)
             code = reply.raise_for_status().json()
-            invite(code["verification_uri"], code["user_code"])
+            prompt(code["verification_uri"], code["user_code"])
             interval, deadline = code.get("interval", 5), time.monotonic() + code["expires_in"]
             while time.monotonic() < deadline:
                 time.sleep(interval)

@@ -1,4 +1,4 @@
-"""`policy.toml` in the home: the operator's rules, and the outside parties that they name."""
+"""The schema and loading of `policy.toml`: the operator's rules, and the services they name."""
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
@@ -90,7 +90,7 @@ class _Rule(Table):
     resource: _OneOrMore[Annotated[_Pattern, _declared("resources")]] = ["*"]
     operation: _OneOrMore[_Operation] = list(get_args(Operation))
 
-    def names(self, subjects: Iterable[str]) -> bool:
+    def applies_to(self, subjects: Iterable[str]) -> bool:
         return any(_matches(subject, self.subject) for subject in subjects)
 
     def covers(self, command: str, resource: str | None, operation: str) -> bool:
@@ -124,7 +124,7 @@ class _Allow(_Rule):
 
 
 class Resource(Table):
-    """Something protected. Tenure hands out its address and credential only on admission."""
+    """A protected service. Tenure hands out its address and credential only on admission."""
 
     url: SecureUrl
     guarantees: list[Annotated[Guarantee, _any_case(*get_args(Guarantee))]] = []
@@ -150,7 +150,7 @@ class Provider(Table):
     """Those that the provider has but leaves out of its metadata."""
 
 
-class Service(Table):
+class ServiceConfig(Table):
     url: SecureUrl | None = None
     token: Annotated[str, Field(pattern="^(env|file):")] | None = None
     adapter: str | None = None
@@ -163,7 +163,7 @@ class Service(Table):
         return self
 
 
-class Catalogue(Table):
+class CatalogueConfig(Table):
     url: SecureUrl
     required: bool = True
 
@@ -182,9 +182,9 @@ class AccessPolicy(Table):
     deny: list[_Rule] = []
     resources: dict[Name, Resource] = {}
     logins: dict[Name, Provider] = {}
-    service: Service | None = None
+    service: ServiceConfig | None = None
     credentials: _Credentials = _Credentials()
-    catalogue: list[Catalogue] = []
+    catalogue: list[CatalogueConfig] = []
     limits: _Limits = _Limits()
 
     @model_validator(mode="after")
@@ -205,7 +205,7 @@ def read_policy(home: Path) -> AccessPolicy:
 
 
 class PolicyFile:
-    """The policy as it is now. A bad file stops the start; later, the last good one stays."""
+    """Reloads the policy when its file changes. A bad edit leaves the last good one in force."""
 
     def __init__(self, home: Path) -> None:
         self._home, self._file = home, home / POLICY

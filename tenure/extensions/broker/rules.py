@@ -1,10 +1,10 @@
-"""The local rules, as one pure function. Whatever they do not allow is denied."""
+"""The local authorization rules, as one pure function. Whatever they do not allow is denied."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tenure.extensions import POLICY
-from tenure.extensions.broker.grants import Standing
+from tenure.extensions.broker.grants import GrantStatus
 from tenure.extensions.broker.logins import Login, login_required
 from tenure.extensions.broker.policy import AccessPolicy, Operation, Resource
 from tenure.kernel.errors import PermissionDenied, Unauthenticated, UnsupportedCapability
@@ -13,7 +13,7 @@ from tenure.kernel.events import LOCAL
 
 @dataclass(frozen=True)
 class Request:
-    """Someone's wish to do one thing. `target` and `payload` are fixed when it is prepared."""
+    """A request to do one operation. `target` and `payload` are fixed when it is prepared."""
 
     caller: str
     command: str
@@ -32,12 +32,12 @@ class Request:
 
 
 class Permit(NamedTuple):
-    """Why the rules allow a request, and what else they ask of it."""
+    """The result of an allowed request: the reason, and the conditions still to be met."""
 
     reason: str
     consent: float | None
     approvers: list[list[str]]
-    """Those of each rule that names any."""
+    """The approvers of each matching rule that names any."""
     needs_service: bool
     resource: Resource | None
 
@@ -47,7 +47,7 @@ class Permit(NamedTuple):
 
 
 def subjects_of(caller: str, logins: dict[str, Login]) -> list[str]:
-    """Logins are the local user's. A caller from elsewhere is only who its transport says."""
+    """The names that rules may match a caller by. Only the local user has logins."""
     return [*(login.subject for login in logins.values() if caller == LOCAL), caller]
 
 
@@ -57,34 +57,34 @@ def without_tenant(subject: str) -> str:
     return name if ":" not in tenant and name else subject
 
 
-def judge(
-    request: Request, policy: AccessPolicy, standing: Standing, logins: dict[str, Login]
+def authorize(
+    request: Request, policy: AccessPolicy, status: GrantStatus, logins: dict[str, Login]
 ) -> Permit:
-    """A revocation or any deny rule refuses. Else the conditions of every matching allow apply."""
+    """Permits or raises. A revocation or deny rule wins; else every matching allow applies."""
     subjects = subjects_of(request.caller, logins)
     what = request.command, request.resource, request.operation
-    if standing.revoked:
+    if status.revoked:
         raise PermissionDenied(
             f"Access to {request.command} was revoked.",
             _how_to_allow(replace(request, operation="run")),
         )
     for number, denial in enumerate(policy.deny, 1):
-        if denial.covers(*what) and denial.names([*subjects, without_tenant(request.caller)]):
+        if denial.covers(*what) and denial.applies_to([*subjects, without_tenant(request.caller)]):
             raise PermissionDenied(
                 f"Deny rule {number} of {POLICY} refuses {request.command}.",
                 "Only a change to that rule can allow it.",
             )
     covering = {n: rule for n, rule in enumerate(policy.allow, 1) if rule.covers(*what)}
-    rules = {n: rule for n, rule in covering.items() if rule.names(subjects)}
+    rules = {n: rule for n, rule in covering.items() if rule.applies_to(subjects)}
     reasons = [f"allow rule {number} of {POLICY}" for number in rules]
-    if _is_granted(request, standing):
+    if _is_granted(request, status):
         reasons.append("`tenure ext allow`")
     if not reasons:
         wanted = {name.partition(":")[0] for rule in covering.values() for name in rule.subject}
         for name in sorted(wanted & policy.logins.keys() - logins.keys()):
             if request.caller == LOCAL:
                 raise login_required(name)
-        raise PermissionDenied(f"Nothing allows {_wish(request)}.", _how_to_allow(request))
+        raise PermissionDenied(f"Nothing allows {_describe(request)}.", _how_to_allow(request))
     for number, rule in rules.items():
         _check_limit(request, rule.limit, number)
     consents = [rule.consent for rule in rules.values() if rule.consent]
@@ -97,12 +97,12 @@ def judge(
     )
 
 
-def _is_granted(request: Request, standing: Standing) -> bool:
+def _is_granted(request: Request, status: GrantStatus) -> bool:
     return (
         request.caller == LOCAL
-        and request.operation in standing.operations
-        and request.publisher == standing.publisher
-        and (request.resource is None or request.resource in standing.resources)
+        and request.operation in status.operations
+        and request.publisher == status.publisher
+        and (request.resource is None or request.resource in status.resources)
     )
 
 
@@ -148,7 +148,7 @@ def _resource(request: Request, policy: AccessPolicy, logins: dict[str, Login]) 
     return resource
 
 
-def _wish(request: Request) -> str:
+def _describe(request: Request) -> str:
     verb = {
         "run": "run",
         "program": "run the whole program behind",

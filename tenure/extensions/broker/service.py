@@ -1,17 +1,17 @@
-"""The port for an outside decision service, its HTTP adapter, and the reuse of its answers."""
+"""The client of an external decision service, with its HTTP adapter and its cache of answers."""
 
 import asyncio
 import pkgutil
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from tenure.bridge import to_host_thread
-from tenure.extensions.broker.policy import Service
+from tenure.extensions.broker.policy import ServiceConfig
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.identity import digest
 from tenure.ports.secrets import Secrets
@@ -20,10 +20,8 @@ FRESH_SECONDS = 30
 """How long a one-time answer may wait for the audit commit before it counts as stale."""
 MAX_REUSABLE = 1000
 
-
-class _DecisionService(Protocol):
-    async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Answer `{"decision": "allow" or "deny", "reason"?, "reuse"?: {"seconds", "uses"}}`."""
+_DecisionService = Callable[[Mapping[str, Any]], Awaitable[Mapping[str, Any]]]
+"""An adapter: it takes the question, and returns the fields of `_Reply`."""
 
 
 class _Reuse(BaseModel):
@@ -38,7 +36,7 @@ class _Reply(BaseModel):
 
 
 @dataclass
-class Advice:
+class ServiceDecision:
     allowed: bool
     reason: str
     good_until: float
@@ -50,24 +48,24 @@ class Advice:
         return time.time() >= self.good_until
 
 
-class Adviser:
-    """Asks one service. No answer, a late one and a garbled one all mean "cannot decide"."""
+class DecisionClient:
+    """Asks the decision service. A missing, late or malformed answer means "undecided"."""
 
-    def __init__(self, service: Service, secrets: Secrets) -> None:
+    def __init__(self, service: ServiceConfig, secrets: Secrets) -> None:
         self.service, self._secrets = service, secrets
         self._ask: _DecisionService | None = None
-        self._reusable: dict[str, Advice] = {}
+        self._reusable: dict[str, ServiceDecision] = {}
 
-    async def advice(self, question: dict[str, Any], revocations: int) -> Advice:
+    async def decide(self, question: dict[str, Any], revocations: int) -> ServiceDecision:
         key = digest([question | {"action_id": None}, revocations])
         known = self._reusable.pop(key, None)
-        advice = known if known and not known.is_stale else await self._consult(question)
-        advice.uses_left -= 1
-        if advice.uses_left > 0 and len(self._reusable) < MAX_REUSABLE:
-            self._reusable[key] = advice
-        return advice
+        decision = known if known and not known.is_stale else await self._fetch(question)
+        decision.uses_left -= 1
+        if decision.uses_left > 0 and len(self._reusable) < MAX_REUSABLE:
+            self._reusable[key] = decision
+        return decision
 
-    async def _consult(self, question: dict[str, Any]) -> Advice:
+    async def _fetch(self, question: dict[str, Any]) -> ServiceDecision:
         try:
             self._ask = self._ask or await to_host_thread(_adapter, self.service, self._secrets)
             asked_at = time.time()
@@ -83,12 +81,12 @@ class Adviser:
             ) from None
         reuse = reply.reuse or _Reuse(seconds=FRESH_SECONDS, uses=1)
         self._reusable = {key: old for key, old in self._reusable.items() if not old.is_stale}
-        return Advice(
+        return ServiceDecision(
             reply.decision == "allow", reply.reason[:500], time.time() + reuse.seconds, reuse.uses
         )
 
 
-def _adapter(service: Service, secrets: Secrets) -> _DecisionService:
+def _adapter(service: ServiceConfig, secrets: Secrets) -> _DecisionService:
     if service.url is None:
         custom: _DecisionService = pkgutil.resolve_name(str(service.adapter))
         return custom

@@ -1,1 +1,1 @@
-"""Calls from outside a turn. Each is a turn of the built-in agent, in its caller's session."""
+"""Tool calls from the shell and over MCP. Each runs as a turn of the built-in agent."""

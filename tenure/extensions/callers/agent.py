@@ -1,4 +1,4 @@
-"""The built-in agent: the turn's end of a call from the shell or over MCP."""
+"""The built-in agent, whose turn runs one call from the shell or from an MCP client."""
 
 import asyncio
 import os
@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tenure.extensions.callers.line import Line
-from tenure.extensions.calls import Call, Plan
+from tenure.extensions.calls import Plan, ToolCall
 from tenure.extensions.dispatcher import Toolbox
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.run.streams import Caller, no_one_to_ask
-from tenure.extensions.scope import Scope
+from tenure.extensions.scope import ToolScope
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import TOOL_FAILED
 from tenure.kernel.identity import digest
@@ -28,15 +28,15 @@ async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
     order = turn.inputs[0]
     if not isinstance(order, dict) or not {"tool", "arguments", "ticket"} <= order.keys():
         raise InvalidArgument("This agent takes no messages.", "Use `tenure x` or `tenure mcp`.")
-    scope = Scope(turn)
-    async with _caller(toolbox.shop.home, order, turn.session_id) as caller:
+    scope = ToolScope(turn)
+    async with _caller(toolbox.context.home, order, turn.session_id) as caller:
         try:
             if "reconcile" not in order:
                 return await toolbox.call(turn, order["tool"], order["arguments"], caller=caller)
             if caller.is_gone:
                 raise InvalidArgument("The caller has gone.", "Run `tenure ext reconcile` again.")
             plan = TypeAdapter(Plan).validate_python(order["arguments"])
-            read = Call(toolbox.shop, scope, caller).reconcile
+            read = ToolCall(toolbox.context, scope, caller).reconcile
             return await turn.step("reconcile", read, plan, order["reconcile"])
         except TenureError as error:
             await scope.record(TOOL_FAILED, report_of(error))  # for the caller to raise again
@@ -57,15 +57,15 @@ async def _caller(home: Path, order: dict[str, Any], session_id: str) -> AsyncIt
                 held.callback(os.close, descriptor)
             hello = await line.hear()
         if hello.get("order") == digest([session_id, order]):
-            caller = _OnTheLine(line, descriptors, hello)
+            caller = _ConnectedCaller(line, descriptors, hello)
             held.callback(asyncio.create_task(caller.listen()).cancel)
             yield caller
         else:
-            yield _Gone()
+            yield _GoneCaller()
 
 
-class _Gone(Caller):
-    """A replay may still settle what was begun for it, but nothing new starts."""
+class _GoneCaller(Caller):
+    """A caller that has disconnected. A replay may finish its call, but nothing new starts."""
 
     def __init__(self) -> None:
         super().__init__("nobody")
@@ -73,7 +73,7 @@ class _Gone(Caller):
         self.cancelled.set_result(None)
 
 
-class _OnTheLine(Caller):
+class _ConnectedCaller(Caller):
     def __init__(self, line: Line, descriptors: list[int], hello: dict[str, Any]) -> None:
         super().__init__(hello["subject"])
         self._line, self.streams, self.has_slot = line, descriptors, True

@@ -1,4 +1,4 @@
-"""The caller's end: sends the call to its session, and stays with it until it has an outcome."""
+"""The caller's side of a tool call: sends it to a session, and follows it to its outcome."""
 
 import asyncio
 import itertools
@@ -33,7 +33,7 @@ from tenure.values.data import to_data
 
 
 @dataclass
-class Report:
+class CallReport:
     value: Any = None
     error: TenureError | None = None
     exit_code: int | None = None
@@ -46,7 +46,7 @@ class Report:
 
 @dataclass(kw_only=True)
 class ToolClient:
-    """One call. A subclass that has a person at hand overrides `ask`, `consent` and `progress`."""
+    """Makes one tool call. An interactive subclass overrides `ask`, `consent` and `progress`."""
 
     subject: str
     session_id: str
@@ -63,38 +63,38 @@ class ToolClient:
 
     def __post_init__(self) -> None:
         self._cancelled = asyncio.Event()
-        self._waits_for_a_person = asyncio.Event()
-        self._report = Report()
+        self._awaits_consent = asyncio.Event()
+        self._report = CallReport()
 
     async def ask(self, question: str) -> str | None:
         return None
 
     async def consent(self, name: str, preview: Any) -> bool | None:
-        """None leaves the approval to an operator."""
+        """Whether the person consents. None leaves the approval to an operator."""
         return None
 
     async def progress(self, message: str, fraction: float | None) -> None:
-        """Shown as it comes, or not at all."""
+        """Shows the command's progress. By default it is dropped."""
 
     def cancel(self) -> None:
         self._cancelled.set()
 
-    async def call(self, runtime: Runtime, home: Path, slots: int, **order: Any) -> Report:
+    async def call(self, runtime: Runtime, home: Path, slots: int, **order: Any) -> CallReport:
         """`order` has the `tool`, its `arguments`, and perhaps an action to `reconcile`."""
         try:
             return await self._call(runtime, home, slots, order)
         except TenureError as refusal:
-            return Report(error=refusal)
+            return CallReport(error=refusal)
 
     async def _call(
         self, runtime: Runtime, home: Path, slots: int, order: dict[str, Any]
-    ) -> Report:
+    ) -> CallReport:
         with slot(home, slots), listening(home) as (ticket, listener):
             order = to_data(order | {"ticket": ticket}, "The input")
             session, after = await self._send(runtime, order)
             helpers = [
                 asyncio.create_task(self._answer(listener, digest([session.id, order]))),
-                asyncio.create_task(self._give_up(session, ticket)),
+                asyncio.create_task(self._cancel_while_waiting(session, ticket)),
             ]
             try:
                 await self._follow(session, after, ticket)
@@ -111,7 +111,7 @@ class ToolClient:
         return self._report
 
     async def _send(self, runtime: Runtime, order: dict[str, Any]) -> tuple[Session, int]:
-        """A session runs one turn at a time, so overlapping calls need one each."""
+        """Sends the input to the first free session: each runs only one turn at a time."""
         for lane in itertools.count(1):
             id = self.session_id if lane == 1 else f"{self.session_id}:{lane}"
             session = runtime.session(id, agent=AGENT, budget=self.budget)
@@ -153,12 +153,12 @@ class ToolClient:
                     if is_ours and event.type == e.APPROVAL_REQUESTED:
                         asking.append(asyncio.create_task(self._consent(session, event.payload)))
                     elif is_ours:
-                        await self._see(session, event.type, event.payload)
+                        await self._on_event(session, event.type, event.payload)
         finally:
             for task in asking:
                 task.cancel()
 
-    async def _see(self, session: Session, type: str, payload: dict[str, Any]) -> None:
+    async def _on_event(self, session: Session, type: str, payload: dict[str, Any]) -> None:
         report = self._report
         if type == e.TOOL_FINISHED and not payload["helper"]:
             report.exit_code = payload["exit_code"]
@@ -168,7 +168,7 @@ class ToolClient:
         elif type == e.TOOL_FAILED:
             report.error = error_from(payload)
         elif type in (e.APPROVAL_GRANTED, e.APPROVAL_DENIED):
-            self._waits_for_a_person.clear()
+            self._awaits_consent.clear()
         elif type == e.ITEM_NEEDS_CONFIRMATION:
             report.warnings.append(
                 f"It is not known whether {payload['name']} took place. Settle {payload['id']} "
@@ -184,7 +184,7 @@ class ToolClient:
                 await session.resume()
 
     async def _consent(self, session: Session, request: dict[str, Any]) -> None:
-        self._waits_for_a_person.set()
+        self._awaits_consent.set()
         try:
             check_approver(self.subject, **request["consent"])
         except PermissionDenied:
@@ -196,14 +196,14 @@ class ToolClient:
                 await (session.approve if answer else session.deny)(request["id"])
         return None
 
-    async def _give_up(self, session: Session, ticket: str) -> None:
-        """A running call hears of a cancel over the line. This is for one that is waiting."""
+    async def _cancel_while_waiting(self, session: Session, ticket: str) -> None:
+        """Cancels a call that is queued or awaits consent. A running one is told directly."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._cancelled.wait(), self.timeout)
         with suppress(Conflict):
             await session.withdraw(ticket)
         await self._cancelled.wait()
-        await self._waits_for_a_person.wait()
+        await self._awaits_consent.wait()
         await session.interrupt()
 
     async def _answer(self, listener: socket.socket, order: str) -> None:

@@ -16,28 +16,30 @@ from mcp.server.lowlevel import Server
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.extensions.broker.admission import Rules
+from tenure.extensions.broker.admission import LocalRules
 from tenure.extensions.broker.rules import without_tenant
-from tenure.extensions.callers.client import Report, ToolClient
+from tenure.extensions.callers.client import CallReport, ToolClient
 from tenure.extensions.outcomes import report_of
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.tools import Tool, installed_tools, offered_tools
 from tenure.kernel.errors import DependencyUnavailable, TenureError
 from tenure.kernel.events import LOCAL
 
 _Context = ServerRequestContext[Any, Any]
 
-Lodging = Callable[[Caller], AbstractAsyncContextManager[Runtime]]
+Attach = Callable[[Caller], AbstractAsyncContextManager[Runtime]]
 """Gives a runtime for the length of one call."""
 
-STAY_SECONDS = 3.0
+LINGER_SECONDS = 3.0
 """A host is kept this long for the next call. Then the home is free for other programs."""
 
 
 class ToolServer:
-    def __init__(self, home: Path, lodging: Lodging, budget: Mapping[str, float] | None) -> None:
-        self._home, self._lodging, self._budget = home, lodging, budget
-        self._profile, self._rules = Profile(home / "extensions"), Rules(home)
+    """An MCP server that lists the allowed commands, and runs each call through a host."""
+
+    def __init__(self, home: Path, attach: Attach, budget: Mapping[str, float] | None) -> None:
+        self._home, self._attach, self._budget = home, attach, budget
+        self._profile, self._rules = ExtensionProfile(home / "extensions"), LocalRules(home)
         self._calls: dict[asyncio.Task[None], ToolClient] = {}
         self._closing = asyncio.Event()
         self.server: Server[Any] = Server(
@@ -50,8 +52,8 @@ class ToolServer:
         for share in (0.7, 0.3):
             if self._calls:
                 await asyncio.wait(self._calls, timeout=seconds * share)
-            for front in self._calls.values():
-                front.cancel()
+            for client in self._calls.values():
+                client.cancel()
 
     async def _list(self, ctx: _Context, _: object) -> types.ListToolsResult:
         tools = offered_tools(self._profile, self._rules, _caller(ctx).subject)
@@ -67,56 +69,56 @@ class ToolServer:
         if tool is None:
             problem = "No such tool. If it was listed earlier, it has been updated: list again."
             raise MCPError(types.INVALID_PARAMS, problem)
-        front = _McpFront(
+        client = _McpClient(
             subject=caller.subject,
             session_id=f"mcp:{caller.name}",
             budget=self._budget,
             timeout=tool.command.timeout,
             binding=tool.extension.binding,
         )
-        front.context = ctx
+        client.context = ctx
         try:
             if self._closing.is_set():
                 raise DependencyUnavailable("The server is stopping.", "Nothing was started.")
             order = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
-            report: asyncio.Future[Report] = asyncio.get_running_loop().create_future()
-            call = asyncio.create_task(self._place(caller, front, order, report))
-            self._calls[call] = front
+            report: asyncio.Future[CallReport] = asyncio.get_running_loop().create_future()
+            call = asyncio.create_task(self._run_call(caller, client, order, report))
+            self._calls[call] = client
             call.add_done_callback(self._calls.pop)
             return _result(tool, await asyncio.shield(report))
         except TenureError as error:
-            return _result(tool, Report(error=error))
+            return _result(tool, CallReport(error=error))
         finally:
-            front.cancel()  # If the request was cancelled, the call still ends and is recorded.
+            client.cancel()  # If the request was cancelled, the call still ends and is recorded.
 
-    async def _place(
+    async def _run_call(
         self,
         caller: Caller,
-        front: ToolClient,
+        client: ToolClient,
         order: dict[str, Any],
-        report: asyncio.Future[Report],
+        report: asyncio.Future[CallReport],
     ) -> None:
         slots = self._rules.policy.current().limits.slots
         try:
-            async with self._lodging(caller) as runtime:
-                report.set_result(await front.call(runtime, self._home, slots, **order))
+            async with self._attach(caller) as runtime:
+                report.set_result(await client.call(runtime, self._home, slots, **order))
                 if isinstance(runtime.service, LocalService):
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._closing.wait(), STAY_SECONDS)
+                        await asyncio.wait_for(self._closing.wait(), LINGER_SECONDS)
         except Exception as error:
             if not report.done():
                 report.set_exception(error)
 
 
 def _caller(ctx: _Context) -> Caller:
-    """By the transport's word alone. Whoever holds the server's stdin is the local user."""
+    """Who is calling, as the transport says. Over stdio it is the local user."""
     if ctx.request is None:
         return Caller(name=LOCAL)
     token = ctx.request.user.access_token
     return Caller(token.subject, without_tenant(token.client_id), token.client_id)
 
 
-class _McpFront(ToolClient):
+class _McpClient(ToolClient):
     context: _Context
     _steps = 0
 
@@ -138,8 +140,8 @@ def _listed(tool: Tool) -> types.Tool:
     )
 
 
-def _result(tool: Tool, report: Report) -> types.CallToolResult:
-    """Printed output is never the result. A passthrough's comes apart, labelled as what it is."""
+def _result(tool: Tool, report: CallReport) -> types.CallToolResult:
+    """The MCP result of a call. A passthrough's printed output is labelled apart from it."""
     if report.error:
         texts = [f"{report.outcome}: {report.error}", *report.warnings]
         structured: dict[str, Any] = report_of(report.error)

@@ -1,1 +1,1 @@
-"""From a source to a published revision, without running any of the publisher's code."""
+"""Installs extensions: from a source to a published revision, running no publisher's code."""

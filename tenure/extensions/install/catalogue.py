@@ -1,4 +1,4 @@
-"""Catalogues say where releases are. They grant nothing, so nothing in one is trusted."""
+"""Searches catalogues, which list where releases are. Nothing in a catalogue is trusted."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tenure.extensions.broker.policy import Catalogue
+from tenure.extensions.broker.policy import CatalogueConfig
 from tenure.extensions.install.download import Download, get
 from tenure.extensions.manifest import Name, Version
 from tenure.extensions.urls import shown
@@ -34,7 +34,7 @@ class _Found(NamedTuple):
     """Why each optional catalogue is missing. If there are any, the results are partial."""
 
 
-def search(catalogues: list[Catalogue], words: str = "") -> _Found:
+def search(catalogues: list[CatalogueConfig], words: str = "") -> _Found:
     if not catalogues:
         raise NotFound(
             "No catalogue is set up.",
@@ -61,7 +61,7 @@ def search(catalogues: list[Catalogue], words: str = "") -> _Found:
     return found
 
 
-def newest(catalogues: list[Catalogue], name: str) -> _Listing:
+def newest(catalogues: list[CatalogueConfig], name: str) -> _Listing:
     found = search(catalogues, name)
     listings = [listing for listing in found.listings if listing.name == name]
     if not listings:

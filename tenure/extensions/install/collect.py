@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenure.extensions.files import private_folder, read_json, try_lock
-from tenure.extensions.profile import Profile
+from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run import environments, leases
 
 
@@ -20,9 +20,9 @@ class _Collected(NamedTuple):
 def collect(home: Path, *, keep: int) -> _Collected:
     """Keep the current revision, `keep` earlier ones, and all that they or anything else use."""
     root = home / "extensions"
-    profile = Profile(root)
+    profile = ExtensionProfile(root)
     report = _Collected([], leases.sweep(root / "leases"))
-    with profile.changing():
+    with profile.write_lock():
         history = profile.history()
         cut = max(len(history) - keep - 1, 0)
         for revision in history[:cut]:
@@ -54,7 +54,7 @@ def pinning_sessions(home: Path) -> dict[Path, tuple[str, str]]:
     return {path: (pin["tenant"], pin["session"]) for path, pin in pins.items() if pin}
 
 
-def _folders_of(profile: Profile, digest: str) -> Iterator[str]:
+def _folders_of(profile: ExtensionProfile, digest: str) -> Iterator[str]:
     if (release := profile.folder(digest)).is_dir():
         yield release.name
         built = environments.folder_for(profile.root, profile.manifest(digest).environment, release)

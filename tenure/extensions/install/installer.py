@@ -26,7 +26,7 @@ from tenure.extensions.manifest import (
     object_schema,
     read_manifest,
 )
-from tenure.extensions.profile import Installed, Profile, Revision
+from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.schemas import check_schemas, checked, from_text
 from tenure.extensions.urls import shown
 from tenure.kernel.errors import (
@@ -39,7 +39,7 @@ from tenure.kernel.errors import (
 
 
 class Installer:
-    """One change to a home's extensions.
+    """Makes one change to a home's extensions.
 
     Given the `operation` id of a change that was already published, it returns that revision
     and changes nothing, so a caller who never heard the answer can simply ask again.
@@ -50,7 +50,7 @@ class Installer:
     ) -> None:
         self._home = home
         self._root = home / "extensions"
-        self._profile = Profile(self._root)
+        self._profile = ExtensionProfile(self._root)
         self._publishers = Publishers(self._root)
         self._operation = operation or uuid.uuid4().hex
         self._progress = progress
@@ -70,7 +70,7 @@ class Installer:
             if old and old.publisher != new.publisher:
                 raise _other_publisher(old)
             new = replace(new, trust_hints=trust_hints)
-            return _with(base, _configured(new, manifest, old, settings), "install")
+            return _revision_with(base, _configured(new, manifest, old, settings), "install")
 
         return self._apply(change)
 
@@ -90,9 +90,9 @@ class Installer:
                 new, manifest = old, self._profile.manifest(old.digest)
             else:
                 new, manifest = self._stage(source or old.source, digest, scratch)
-                _check_successor(old, new)
+                _check_update(old, new)
             new = replace(new, trust_hints=old.trust_hints)
-            return _with(base, _configured(new, manifest, old, settings), "update")
+            return _revision_with(base, _configured(new, manifest, old, settings), "update")
 
         return self._apply(change)
 
@@ -119,7 +119,7 @@ class Installer:
 
     def _apply(self, change: Callable[[Revision, Path], Revision]) -> Revision:
         try:
-            if (published := self._profile.outcome(self._operation)) is not None:
+            if (published := self._profile.published_by(self._operation)) is not None:
                 return self._profile.revision(published)
             base = self._profile.current()
             with _scratch(self._root) as scratch:
@@ -127,7 +127,7 @@ class Installer:
                 if draft.extensions == base.extensions and not self._restores_files():
                     return replace(base, summary="nothing to change")
                 revision = replace(draft, number=base.number + 1, operation=self._operation)
-                with self._profile.changing():
+                with self._profile.write_lock():
                     self._activate(revision, base)
                     self._profile.publish(revision)
                 return revision
@@ -218,7 +218,7 @@ class Installer:
                 )
 
 
-def _with(base: Revision, entry: Installed, verb: str) -> Revision:
+def _revision_with(base: Revision, entry: Installed, verb: str) -> Revision:
     summary = f"{verb} {entry.name} {entry.version}"
     return Revision(summary=summary, extensions=base.extensions | {entry.name: entry})
 
@@ -235,7 +235,7 @@ def _configured(
     return replace(entry, settings=chosen)
 
 
-def _check_successor(old: Installed, new: Installed) -> None:
+def _check_update(old: Installed, new: Installed) -> None:
     if new.name != old.name:
         raise refusal(f"it is {new.name}, not {old.name}")
     if new.publisher != old.publisher:
@@ -257,7 +257,7 @@ def _other_publisher(old: Installed) -> PermissionDenied:
 @contextmanager
 def _scratch(root: Path) -> Iterator[Path]:
     """A folder on the home's own disk, locked so that `gc` can tell it from a crash's leftover."""
-    with Profile(root).changing():
+    with ExtensionProfile(root).write_lock():
         folder = Path(tempfile.mkdtemp(dir=private_folder(root / "staging")))
         lock = try_lock(folder / "lock")
     try:

@@ -1,4 +1,4 @@
-"""A release is a folder of plain files, known by one digest whatever source it came from."""
+"""Releases: folders of plain files, each known by one digest whatever its source."""
 
 import gzip
 import hashlib
@@ -22,7 +22,7 @@ _CLUTTER = {"__pycache__", "venv"}
 
 
 class Staging:
-    """The only way into a new release's folder, so that every source meets the same limits."""
+    """Writes a new release's files, and holds every kind of source to the same limits."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -65,6 +65,8 @@ def signer_of(folder: Path, digest: str) -> str:
 
 
 class Publishers:
+    """The public keys that a home trusts, by name."""
+
     def __init__(self, root: Path) -> None:
         self._file = root / "publishers.json"
 
