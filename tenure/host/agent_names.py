@@ -6,9 +6,9 @@ import json
 from collections.abc import Collection, Iterable
 
 from tenure.actors.system import System
-from tenure.host.lifecycle import STARTED
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
+from tenure.observability.lifecycle import STARTED
 from tenure.ports.store import HostRecords
 
 DEFAULT_AGENT = "default"

@@ -20,7 +20,6 @@ from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
 from tenure.host.assembly import assemble, pool
-from tenure.host.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.host.plan import adapters_of
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.settings import DEFAULTS, Settings, load_settings
@@ -32,6 +31,7 @@ from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
+from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
 from tenure.observability.meters import Meters, TimedWorkers
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe

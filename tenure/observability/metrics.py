@@ -11,8 +11,8 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from tenure.host.lifecycle import HostState
 from tenure.kernel.events import Payload
+from tenure.observability.lifecycle import HostState
 from tenure.observability.meters import BOUNDS, LATENCIES
 
 _LEVELS = {

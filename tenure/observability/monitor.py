@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from tenure.actors.system import System
 from tenure.bridge import Reply
-from tenure.host import lifecycle as events
-from tenure.host.lifecycle import HostState, Lifecycle
 from tenure.host.settings import Settings
 from tenure.kernel import commands as c
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import SessionKey
 from tenure.kernel.transaction import AttemptSpec
+from tenure.observability import lifecycle as events
+from tenure.observability.lifecycle import HostState, Lifecycle
 from tenure.observability.meters import Histogram, Meters, TimedReader
 from tenure.observability.probes import (
     STORE,

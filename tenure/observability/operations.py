@@ -13,12 +13,12 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, TypeVar
 
 from tenure.bridge import in_worker, on_scheduler
-from tenure.host.lifecycle import EVENTS_KEPT, HostState
 from tenure.host.plan import settings_of
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.kernel.states import State
 from tenure.observability import bundle
+from tenure.observability.lifecycle import EVENTS_KEPT, HostState
 from tenure.observability.meters import BOUNDS
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from tenure.api.service import Caller
 from tenure.bridge import in_worker
 from tenure.extensions import require_extra
-from tenure.host.lifecycle import SMOKE_TESTED
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Payload, SessionKey
+from tenure.observability.lifecycle import SMOKE_TESTED
 from tenure.observability.probes import PROBE_TENANT, cause_of
 from tenure.turn.turn import Turn
 

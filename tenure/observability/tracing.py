@@ -14,11 +14,11 @@ from opentelemetry.context import Context
 from opentelemetry.trace import NonRecordingSpan, Span, SpanContext, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from tenure.host.lifecycle import Lifecycle
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.transaction import AttemptSpec
+from tenure.observability.lifecycle import Lifecycle
 from tenure.protocol.trace import traceparent
 
 ADMISSIONS_REMEMBERED = 20_000
