@@ -1,11 +1,188 @@
-"""Statements kept in a `.sql` file, each under a line `-- name: ...`."""
+"""What the SQLite and PostgreSQL stores share: each method runs the statement of its name.
+
+Each database keeps its own statements in a `.sql` file, each under a line `-- name: ...`.
+Statements of one name take the same parameters and give the same columns.
+"""
 
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from tenure.kernel.events import SessionKey
+from tenure.kernel.model import RowKey
+from tenure.kernel.views import Summary
+from tenure.ports.maintenance import DeadLetter, Since, Tail
+from tenure.ports.store import Row, StoredEvent, require_tenant
 
 
 def named_statements(path: Path) -> dict[str, str]:
+    """The statements of a `.sql` file, by name."""
     _, *parts = re.split(r"^-- name: (\w+)\n", path.read_text(encoding="utf-8"), flags=re.M)
     return {name: sql.strip() for name, sql in zip(parts[::2], parts[1::2], strict=True)}
+
+
+class SqlStore(ABC):
+    """The methods of the `Store` port that are one statement on any database."""
+
+    @abstractmethod
+    def run(self, statement: str, *parameters: Any) -> list[Any]:
+        """Runs the statement of this name as one transaction, and returns its rows."""
+
+    @abstractmethod
+    def encode(self, text: str) -> Any:
+        """Text that a user chose, such as an id, in the form that the database keeps it in."""
+
+    @abstractmethod
+    def decode(self, stored: Any) -> str:
+        """The reverse of `encode`."""
+
+    @abstractmethod
+    def prune(
+        self,
+        key: SessionKey,
+        old: StoredEvent,
+        snapshot: StoredEvent,
+        rows: Sequence[RowKey],
+        unless: Since,
+    ) -> bool:
+        """`Maintenance.prune`, which is more than one statement."""
+
+    def encode_key(self, key: tuple[str, str]) -> tuple[Any, Any]:
+        return self.encode(require_tenant(key[0])), self.encode(key[1])
+
+    def encode_cursor(self, after: SessionKey) -> tuple[Any, Any]:
+        """A key that a listing goes on from. Unlike a session's key, it may name no tenant."""
+        return self.encode(after[0]), self.encode(after[1])
+
+    def decode_key(self, tenant: Any, id: Any) -> SessionKey:
+        return SessionKey(self.decode(tenant), self.decode(id))
+
+    def checkpoint(self, key: SessionKey) -> StoredEvent | None:
+        return next(map(StoredEvent._make, self.run("checkpoint", *self.encode_key(key))), None)
+
+    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]:
+        return list(map(StoredEvent._make, self.run("events", *self.encode_key(key), after, limit)))
+
+    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        return self._keys("keys", *self.encode_cursor(after), limit)
+
+    def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
+        found = self.run("row", *self.encode_key(key), table, self.encode(id))
+        return found[0][0] if found else None
+
+    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
+        found = self.run("rows_from_last", *self.encode_key(key), table, last)
+        return [self._row(*row) for row in reversed(found)]
+
+    def summary(self, key: SessionKey) -> Summary | None:
+        return next(map(self._summary, self.run("summary", *self.encode_key(key))), None)
+
+    def sessions(
+        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+    ) -> list[tuple[str, Summary]]:
+        found = self.run("sessions", *self.encode_key((tenant, after)), state, archived, limit)
+        return [(self.decode(row[1]), self._summary(row)) for row in found]
+
+    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
+        cursor = *self.encode_key((tenant, after[0])), self.encode(after[1])
+        found = self.run("open_items", *cursor, limit)
+        return [(self.decode(session), self._row(*row)) for session, *row in found]
+
+    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
+        return self._keys("unfinished", *self.encode_cursor(after), host, limit)
+
+    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
+        found = self.run("timers", float(after[0]), *self.encode_cursor(after[1]), limit)
+        return [(wake_at, self.decode_key(*key)) for wake_at, *key in found]
+
+    def log_host(self, body: bytes) -> None:
+        self.run("log_host", body)
+
+    def host_log(self, last: int) -> list[tuple[int, bytes]]:
+        return self.run("host_log", last)[::-1]
+
+    def census(self) -> list[tuple[str, int, int, int]]:
+        return self.run("census")
+
+    def agents(self) -> dict[str, int]:
+        return {self.decode(agent): count for agent, count in self.run("agents")}
+
+    def token(self, digest: str) -> bytes | None:
+        return next((body for (body,) in self.run("token", digest)), None)
+
+    def tokens(self) -> list[tuple[str, bytes]]:
+        return self.run("tokens")
+
+    def deleted(self, limit: int) -> list[SessionKey]:
+        return self._keys("deleted", limit)
+
+    def _keys(self, statement: str, *parameters: Any) -> list[SessionKey]:
+        return [self.decode_key(*row) for row in self.run(statement, *parameters)]
+
+    def _row(self, table: str, id: Any, body: bytes, open: int) -> Row:
+        return Row(table, self.decode(id), body, bool(open))
+
+    def _summary(self, row: tuple[Any, ...]) -> Summary:
+        summary = Summary(*row[2:])
+        return summary._replace(
+            agent=self.decode(summary.agent),
+            archived=bool(summary.archived),
+            active=bool(summary.active),
+            metadata=from_json(summary.metadata),
+        )
+
+
+class SqlMaintenance:
+    """The `Maintenance` port on either store."""
+
+    def __init__(self, store: SqlStore) -> None:
+        self._store, self._run, self.prune = store, store.run, store.prune
+
+    def tails(self) -> dict[SessionKey, Tail]:
+        found = self._run("tails")
+        return {self._store.decode_key(*key): (seq, checksum) for *key, seq, checksum in found}
+
+    def read_by_all(self, key: SessionKey) -> int | None:
+        seq: int | None = self._run("read_by_all", *self._store.encode_key(key))[0][0]
+        return seq
+
+    def enrol(self, projection: str) -> None:
+        self._run("enrol", projection)
+
+    def forget(self, projection: str) -> None:
+        self._run("forget", projection)
+
+    def projections(self) -> list[str]:
+        return [name for (name,) in self._run("projections")]
+
+    def behind(
+        self, projection: str, after: SessionKey, limit: int
+    ) -> list[tuple[SessionKey, int, int]]:
+        found = self._run("behind", projection, *self._store.encode_cursor(after), limit)
+        return [(self._store.decode_key(*key), offset, last) for *key, offset, last in found]
+
+    def offset(self, projection: str, key: SessionKey) -> int:
+        found = self._run("offset", projection, *self._store.encode_key(key))
+        return next((seq for (seq,) in found), 0)
+
+    def advance(
+        self, projection: str, key: SessionKey, event: StoredEvent, error: str | None = None
+    ) -> None:
+        where = *self._store.encode_key(key), event.seq, event.checksum
+        reason = None if error is None else self._store.encode(error)
+        self._run("advance", projection, *where, reason)
+
+    def dead_letters(self, projection: str) -> list[DeadLetter]:
+        return [
+            DeadLetter(self._store.decode_key(*key), seq, self._store.decode(error))
+            for *key, seq, error in self._run("dead_letters", projection)
+        ]
+
+    def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None:
+        self._run("drop_dead_letter", projection, *self._store.encode_key(key), seq)

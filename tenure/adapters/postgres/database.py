@@ -40,6 +40,11 @@ _BUSY = (
 _WRITES = {
     name for name, sql in SQL.items() if re.search(r"INSERT|UPDATE|DELETE|\.(append|prune)", sql)
 }
+_BULK = {
+    *("checkpoint", "events", "events_at", "rows_from_last", "agents", "deleted", "truncate"),
+    *("blob", "delete_blobs", "tails", "prune", "forget", "behind", "dead_letters"),
+}
+"""The statements whose work grows with the data, and which get the longer timeout."""
 _NO_STANDBY = "a commit is waiting for a synchronous standby"
 
 # Without a handler, Python would print the pool's warnings, and Tenure prints nothing.
@@ -70,7 +75,7 @@ class Database:
 
     def run(self, statement: str, *parameters: Any, bulk: bool = False) -> list[Any]:
         """Sends it once more if the connection was dead, as all are after a server's restart."""
-        started = time.monotonic()
+        started, bulk = time.monotonic(), bulk or statement in _BULK
         try:
             return self._run_pooled(statement, parameters, bulk)
         except StoreDown as first:

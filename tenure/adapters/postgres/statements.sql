@@ -238,7 +238,7 @@ DO $migration$ BEGIN
     END IF;
 END $migration$
 
--- Keeping data
+-- The Maintenance port
 
 -- name: tails
 SELECT tenant, session, last_seq, checksum FROM tenure.heads AS h LEFT JOIN LATERAL (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from tenure.adapters.postgres.arrays import (
     BIGINT,
@@ -19,22 +19,34 @@ from tenure.adapters.postgres.arrays import (
     columns,
 )
 from tenure.adapters.postgres.database import Database
-from tenure.adapters.postgres.keys import decode_key, encode_cursor, encode_key
 from tenure.adapters.postgres.watermarks import Watermarks
+from tenure.adapters.sql import SqlStore
 from tenure.kernel.events import SessionKey
-from tenure.kernel.views import Summary
-from tenure.ports.store import Append, Head, Row, StoredEvent, require_tenant
+from tenure.kernel.model import RowKey
+from tenure.ports.maintenance import Since
+from tenure.ports.store import Append, Head, StoredEvent, require_tenant
 
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
-_SEALED = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
+_EVENT = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
 _RECORD = (BIGINT, TEXT, USERS_TEXT, BYTES, BOOLEAN)
 _SUMMARY = (BIGINT, TEXT, USERS_TEXT, *[BIGINT] * 3, FLOAT, FLOAT, BOOLEAN, BOOLEAN, FLOAT, BYTES)
 
 
-class PostgresStore:
+class PostgresStore(SqlStore):
+    """The store that several hosts share. Users' text is bytes, which sort by code point."""
+
     def __init__(self, database: Database) -> None:
         self._db, self._watermarks = database, Watermarks(database)
+
+    def run(self, statement: str, *parameters: Any) -> list[Any]:
+        return self._db.run(statement, *parameters)
+
+    def encode(self, text: str) -> bytes:
+        return text.encode()
+
+    def decode(self, stored: bytes) -> str:
+        return stored.decode()
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         for a in appends:
@@ -47,67 +59,23 @@ class PostgresStore:
         return [by_key[a.key] for a in appends]
 
     def head(self, key: SessionKey) -> Head:
-        return next(map(Head._make, self._db.run("head", *encode_key(key))), Head())
-
-    def checkpoint(self, key: SessionKey) -> StoredEvent | None:
-        return next(
-            map(StoredEvent._make, self._db.run("checkpoint", *encode_key(key), bulk=True)), None
-        )
-
-    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]:
-        return list(
-            map(
-                StoredEvent._make, self._db.run("events", *encode_key(key), after, limit, bulk=True)
-            )
-        )
+        return next(map(Head._make, self._db.run("head", *self.encode_key(key))), Head())
 
     def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
-        found = self._db.run("events_at", *encode_key(key), BIGINT(seqs), bulk=True)
+        found = self._db.run("events_at", *self.encode_key(key), BIGINT(seqs))
         return list(map(StoredEvent._make, found))
 
-    def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
-        return next(
-            (body for (body,) in self._db.run("row", *encode_key(key), table, id.encode())), None
-        )
-
-    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
-        found = self._db.run("rows_from_last", *encode_key(key), table, last, bulk=True)
-        return [_row(*row) for row in reversed(found)]
-
-    def summary(self, key: SessionKey) -> Summary | None:
-        return next(map(_summary, self._db.run("summary", *encode_key(key))), None)
-
-    def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
-    ) -> list[tuple[str, Summary]]:
-        found = self._db.run("sessions", *encode_key((tenant, after)), state, archived, limit)
-        return [(row[1].decode(), _summary(row)) for row in found]
-
-    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
-        found = self._db.run(
-            "open_items", *encode_key((tenant, after[0])), after[1].encode(), limit
-        )
-        return [(session.decode(), _row(*row)) for session, *row in found]
-
-    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
-        return [decode_key(*row) for row in self._db.run("keys", *encode_cursor(after), limit)]
-
-    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        found = self._db.run("unfinished", *encode_cursor(after), host, limit)
-        return [decode_key(*row) for row in found]
-
-    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
-        found = self._db.run("timers", float(after[0]), *encode_cursor(after[1]), limit)
-        return [(wake_at, decode_key(*key)) for wake_at, *key in found]
-
-    def census(self) -> list[tuple[str, int, int, int]]:
-        return self._db.run("census")
-
-    def agents(self) -> dict[str, int]:
-        return {agent.decode(): count for agent, count in self._db.run("agents", bulk=True)}
-
-    def deleted(self, limit: int) -> list[SessionKey]:
-        return [decode_key(*row) for row in self._db.run("deleted", limit, bulk=True)]
+    def prune(
+        self,
+        key: SessionKey,
+        old: StoredEvent,
+        snapshot: StoredEvent,
+        rows: Sequence[RowKey],
+        unless: Since,
+    ) -> bool:
+        after, types = unless
+        cut = *self.encode_key(key), old.checksum, *snapshot, *columns(rows, TEXT, USERS_TEXT)
+        return self._db.run("prune", *cut, after, TEXT(types)) == [(True,)]
 
     def anonymize(self, keys: Sequence[SessionKey]) -> None:
         self._db.run("anonymize", *columns(keys, USERS_TEXT, USERS_TEXT))
@@ -116,24 +84,12 @@ class PostgresStore:
         """The server's files are the server's to clear."""
         return True
 
-    def log_host(self, body: bytes) -> None:
-        self._db.run("log_host", body)
-
-    def host_log(self, last: int) -> list[tuple[int, bytes]]:
-        return self._db.run("host_log", last)[::-1]
-
     def set_token(self, digest: str, body: bytes | None) -> None:
         if body is None:
             self._db.run("delete_token", digest)
             self.probe()  # Sent twice, the deletion writes nothing, and so waits for no standby.
         else:
             self._db.run("put_token", digest, body)
-
-    def token(self, digest: str) -> bytes | None:
-        return next((body for (body,) in self._db.run("token", digest)), None)
-
-    def tokens(self) -> list[tuple[str, bytes]]:
-        return self._db.run("tokens")
 
     def probe(self) -> None:
         self.append([])
@@ -143,22 +99,26 @@ class PostgresStore:
 
 
 class PostgresBlobs:
+    """Blobs in a table of the store's own database."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
-        self._db.run("put_blob", *encode_key(key), name, data)
+        self._db.run("put_blob", *_key(key), name, data)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
-        return next(
-            (body for (body,) in self._db.run("blob", *encode_key(key), name, bulk=True)), None
-        )
+        return next((body for (body,) in self._db.run("blob", *_key(key), name)), None)
 
     def names(self, key: SessionKey) -> list[str]:
-        return [name for (name,) in self._db.run("blob_names", *encode_key(key))]
+        return [name for (name,) in self._db.run("blob_names", *_key(key))]
 
     def delete(self, key: SessionKey, names: list[str]) -> None:
-        self._db.run("delete_blobs", *encode_key(key), TEXT(names), bulk=True)
+        self._db.run("delete_blobs", *_key(key), TEXT(names))
+
+
+def _key(key: SessionKey) -> tuple[bytes, bytes]:
+    return require_tenant(key.tenant).encode(), key.id.encode()
 
 
 def _arrays(appends: list[Append]) -> list[Array]:
@@ -171,17 +131,8 @@ def _arrays(appends: list[Append]) -> list[Array]:
     return [
         *columns([(*a.key, a.batch, *a.after[:2], *a.head[:3]) for a in appends], *_HEAD),
         *columns(removals, *_REMOVAL),
-        *columns([(at, *event) for at, a in placed for event in a.events], *_SEALED),
-        *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_SEALED),
+        *columns([(at, *event) for at, a in placed for event in a.events], *_EVENT),
+        *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_EVENT),
         *columns(list(records.values()), *_RECORD),
         *columns([(at, *row[:-1], to_json(row.metadata)) for at, row in summaries], *_SUMMARY),
     ]
-
-
-def _summary(row: tuple[Any, ...]) -> Summary:
-    _, _, state, agent, *plain, metadata = row
-    return Summary._make((state, agent.decode(), *plain, from_json(metadata)))
-
-
-def _row(table: str, id: bytes, body: bytes, open: bool) -> Row:
-    return Row(table, id.decode(), body, open)

@@ -92,7 +92,7 @@ class Watermarks:
                     if mark.id in expected and count > found.get(mark.id, 0)
                 }
             known = columns(list(keys), USERS_TEXT, USERS_TEXT)
-            [(sessions,)] = self._db.run("truncate", *_columns(expected), lost, *known, bulk=True)
+            [(sessions,)] = self._db.run("truncate", *_columns(expected), lost, *known)
             logs.error("store.commits_lost", sessions_truncated=sessions)
 
 

@@ -17,7 +17,7 @@ SELECT body FROM records WHERE tenant = ? AND session = ? AND kind = ? AND id = 
 
 -- name: rows_from_last
 SELECT kind, id, body, open FROM records
-WHERE tenant = ? AND session = ? AND kind = ? ORDER BY id DESC LIMIT ?
+WHERE tenant = ? AND session = ? AND kind = ? ORDER BY id DESC LIMIT coalesce(?, -1)
 
 -- name: summary
 SELECT * FROM sessions WHERE tenant = ? AND session = ?
@@ -42,7 +42,7 @@ WHERE (tenant, session) > (?, ?) AND last_seq > 0 ORDER BY tenant, session LIMIT
 
 -- name: unfinished
 SELECT tenant, session FROM sessions INDEXED BY sessions_active
-WHERE active AND (tenant, session) > (?, ?) ORDER BY tenant, session LIMIT ?
+WHERE active AND (tenant, session) > (?1, ?2) ORDER BY tenant, session LIMIT ?4
 
 -- name: timers
 SELECT wake_at, tenant, session FROM sessions INDEXED BY sessions_by_wake
@@ -59,15 +59,15 @@ SELECT agent, count(*) FROM sessions WHERE state != 'COMPLETED' GROUP BY agent
 SELECT tenant, session FROM heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT ?
 
 -- name: log_host
-INSERT INTO host_log (body) VALUES (?);
+INSERT INTO host_log (body) VALUES (?1);
 DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;
 
 -- name: host_log
 SELECT seq, body FROM host_log ORDER BY seq DESC LIMIT ?
 
 -- name: set_token
-DELETE FROM tokens WHERE digest = :digest;
-INSERT INTO tokens SELECT :digest, :body WHERE :body IS NOT NULL;
+DELETE FROM tokens WHERE digest = ?1;
+INSERT INTO tokens SELECT ?1, ?2 WHERE ?2 IS NOT NULL;
 
 -- name: token
 SELECT body FROM tokens WHERE digest = ?
@@ -77,3 +77,70 @@ SELECT digest, body FROM tokens ORDER BY digest
 
 -- name: probe
 INSERT INTO probes VALUES (1, 1) ON CONFLICT DO UPDATE SET count = count + 1
+
+-- name: tails
+SELECT heads.tenant, heads.session, last_seq, checksum FROM heads
+LEFT JOIN events ON (events.tenant, events.session, seq) = (heads.tenant, heads.session, last_seq)
+WHERE last_seq > 0 ORDER BY heads.tenant, heads.session
+
+-- name: has_event
+SELECT EXISTS (
+    SELECT * FROM events
+    WHERE tenant = ? AND session = ? AND seq > ? AND type IN (SELECT value FROM json_each(?))
+)
+
+-- name: replace_event
+UPDATE events SET type = ?5, body = ?6, checksum = ?7
+WHERE tenant = ?1 AND session = ?2 AND seq = ?4 AND checksum IN (?3, ?7)
+
+-- name: delete_before
+DELETE FROM events WHERE tenant = ?1 AND session = ?2 AND seq < ?3;
+DELETE FROM checkpoints WHERE tenant = ?1 AND session = ?2 AND seq < ?3;
+
+-- name: delete_row
+DELETE FROM records WHERE tenant = ? AND session = ? AND kind = ? AND id = ?
+
+-- name: read_by_all
+SELECT min(seq) FROM (
+    SELECT coalesce(seq, 0) AS seq FROM projections
+    LEFT JOIN offsets ON tenant = ?1 AND session = ?2 AND projection = name
+    UNION ALL
+    SELECT seq - 1 FROM dead_letters WHERE tenant = ?1 AND session = ?2
+)
+
+-- name: enrol
+INSERT OR IGNORE INTO projections VALUES (?1)
+
+-- name: forget
+DELETE FROM projections WHERE name = ?1;
+DELETE FROM offsets WHERE projection = ?1;
+DELETE FROM dead_letters WHERE projection = ?1;
+
+-- name: projections
+SELECT name FROM projections ORDER BY name
+
+-- name: behind
+SELECT heads.tenant, heads.session, coalesce(seq, 0), last_seq FROM heads
+LEFT JOIN offsets ON (offsets.tenant, offsets.session, projection) = (heads.tenant, heads.session, ?)
+WHERE (heads.tenant, heads.session) > (?, ?) AND last_seq > coalesce(seq, 0)
+ORDER BY heads.tenant, heads.session LIMIT ?
+
+-- name: offset
+SELECT seq FROM offsets WHERE projection = ? AND tenant = ? AND session = ?
+
+-- name: advance
+INSERT OR REPLACE INTO dead_letters SELECT tenant, session, name, seq, ?6 FROM events, projections
+WHERE name = ?1 AND tenant = ?2 AND session = ?3 AND seq = ?4
+  AND checksum = ?5 AND ?6 IS NOT NULL;
+INSERT INTO offsets SELECT tenant, session, name, seq FROM events, projections
+WHERE name = ?1 AND tenant = ?2 AND session = ?3 AND seq = ?4
+  AND checksum = ?5
+ON CONFLICT DO UPDATE SET seq = max(seq, excluded.seq);
+
+-- name: dead_letters
+SELECT tenant, session, seq, error FROM dead_letters
+WHERE projection = ? ORDER BY tenant, session, seq
+
+-- name: drop_dead_letter
+DELETE FROM dead_letters
+WHERE projection = ?1 AND tenant = ?2 AND session = ?3 AND seq = ?4

@@ -7,21 +7,25 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from tenure.adapters.sql import named_statements
+from tenure.adapters.sql import SqlStore, named_statements
 from tenure.adapters.sqlite import appending
 from tenure.adapters.sqlite.connections import Connections
 from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.errors import CannotStart, Damaged
 from tenure.kernel.events import SessionKey
-from tenure.kernel.views import Summary
-from tenure.ports.store import FIRST_KEY, Append, Head, Row, StoredEvent, require_tenant
+from tenure.kernel.model import RowKey
+from tenure.ports.maintenance import Since
+from tenure.ports.store import FIRST_KEY, Append, Head, StoredEvent
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
+_READS = {name for name, sql in _SQL.items() if sql.startswith("SELECT")}
 
 
-class SqliteStore:
+class SqliteStore(SqlStore):
+    """The store of a home: one file, which one host at a time writes sessions to."""
+
     def __init__(self, path: Path, *, migrate: bool = True) -> None:
         """Only the holder of the home's lock may `migrate`, since an older host may be running.
 
@@ -30,63 +34,52 @@ class SqliteStore:
         self.connections = self._db = Connections(path, migrate=migrate)
         self._tombstones = Tombstones(self._db)
 
+    def run(self, statement: str, *parameters: Any) -> list[Any]:
+        if statement == "sessions" and parameters[2] not in (None, "IDLE"):
+            statement = "sessions_not_idle"  # SQLite uses a partial index only if it is told to.
+        if statement in _READS:
+            return self._db.read(_SQL[statement], parameters)
+        with self._db.transaction() as writer:
+            writer.execute(_SQL[statement], _numbered(*parameters))
+        return []
+
+    def encode(self, text: str) -> str:
+        return text
+
+    def decode(self, stored: str) -> str:
+        return stored
+
     def append(self, appends: Sequence[Append]) -> list[bool]:
         with self._db.committing() as (writer, number):
             return appending.append(writer, self._tombstones, appends, number)
 
     def head(self, key: SessionKey) -> Head:
-        for row in self._read("head", *key):
+        for row in self._db.read(_SQL["head"], self.encode_key(key)):
             return Head(*row)
         return Head(self._tombstones.find(key)[0])
 
-    def checkpoint(self, key: SessionKey) -> StoredEvent | None:
-        return next(map(StoredEvent._make, self._read("checkpoint", *key)), None)
-
-    def events(self, key: SessionKey, after: int, limit: int) -> list[StoredEvent]:
-        return list(map(StoredEvent._make, self._read("events", *key, after, limit)))
-
     def events_at(self, key: SessionKey, seqs: Sequence[int]) -> list[StoredEvent]:
-        return list(map(StoredEvent._make, self._read("events_at", *key, to_json(seqs).decode())))
+        found = self.run("events_at", *self.encode_key(key), to_json(seqs).decode())
+        return list(map(StoredEvent._make, found))
 
-    def row(self, key: SessionKey, table: str, id: str) -> bytes | None:
-        return next((body for (body,) in self._read("row", *key, table, id)), None)
-
-    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
-        found = self._read("rows_from_last", *key, table, -1 if last is None else last)
-        return [_row(*row) for row in reversed(found)]
-
-    def summary(self, key: SessionKey) -> Summary | None:
-        return next(map(_summary, self._read("summary", *key)), None)
-
-    def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
-    ) -> list[tuple[str, Summary]]:
-        statement = "sessions" if state in (None, "IDLE") else "sessions_not_idle"
-        found = self._read(statement, tenant, after, state, archived, limit)
-        return [(row[1], _summary(row)) for row in found]
-
-    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
-        found = self._read("open_items", tenant, *after, limit)
-        return [(session, _row(*row)) for session, *row in found]
-
-    def keys(self, after: SessionKey, limit: int) -> list[SessionKey]:
-        return list(map(SessionKey._make, self._db.read(_SQL["keys"], (*after, limit))))
-
-    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        return list(map(SessionKey._make, self._db.read(_SQL["unfinished"], (*after, limit))))
-
-    def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
-        found = self._db.read(_SQL["timers"], (after[0], *after[1], limit))
-        return [(wake_at, SessionKey(*key)) for wake_at, *key in found]
-
-    def census(self) -> list[tuple[str, int, int, int]]:
-        return self._db.read(_SQL["census"], ())
-
-    def agents(self) -> dict[str, int]:
-        return dict(self._db.read(_SQL["agents"], ()))
-
-    def deleted(self, limit: int) -> list[SessionKey]:
-        return list(map(SessionKey._make, self._db.read(_SQL["deleted"], (limit,))))
+    def prune(
+        self,
+        key: SessionKey,
+        old: StoredEvent,
+        snapshot: StoredEvent,
+        rows: Sequence[RowKey],
+        unless: Since,
+    ) -> bool:
+        after, types = unless
+        with self._db.transaction() as writer:
+            if writer.execute(_SQL["has_event"], (*key, after, to_json(types).decode())).get:
+                return False
+            writer.execute(_SQL["replace_event"], (*key, old.checksum, *snapshot))
+            if not writer.changes():
+                return False
+            writer.execute(_SQL["delete_before"], _numbered(*key, snapshot.seq))
+            writer.executemany(_SQL["delete_row"], [key + row for row in rows])
+        return True
 
     def anonymize(self, keys: Sequence[SessionKey]) -> None:
         self._tombstones.replace_heads(keys)
@@ -95,26 +88,11 @@ class SqliteStore:
         """`secure_delete` has zeroed the rows in the newest pages. Older ones are in the log."""
         return self._db.truncate_log()
 
-    def log_host(self, body: bytes) -> None:
-        with self._db.transaction() as writer:
-            writer.execute(_SQL["log_host"], (body,))
-
-    def host_log(self, last: int) -> list[tuple[int, bytes]]:
-        return self._db.read(_SQL["host_log"], (last,))[::-1]
-
     def set_token(self, digest: str, body: bytes | None) -> None:
-        with self._db.transaction() as writer:
-            writer.execute(_SQL["set_token"], {"digest": digest, "body": body})
-
-    def token(self, digest: str) -> bytes | None:
-        return next((body for (body,) in self._db.read(_SQL["token"], (digest,))), None)
-
-    def tokens(self) -> list[tuple[str, bytes]]:
-        return self._db.read(_SQL["tokens"], ())
+        self.run("set_token", digest, body)
 
     def probe(self) -> None:
-        with self._db.transaction() as writer:
-            writer.execute(_SQL["probe"])
+        self.run("probe")
 
     def check_schedule(self) -> None:
         """Refuses a store whose unfinished work or timers cannot be listed, as none would run."""
@@ -127,18 +105,7 @@ class SqliteStore:
     def close(self) -> None:
         self._db.close()
 
-    def _read(self, statement: str, tenant: str, *parameters: Any) -> list[Any]:
-        return self._db.read(_SQL[statement], (require_tenant(tenant), *parameters))
 
-
-def _summary(row: tuple[Any, ...]) -> Summary:
-    summary = Summary(*row[2:])
-    return summary._replace(
-        archived=bool(summary.archived),
-        active=bool(summary.active),
-        metadata=from_json(summary.metadata),
-    )
-
-
-def _row(table: str, id: str, body: bytes, open: int) -> Row:
-    return Row(table, id, body, bool(open))
+def _numbered(*parameters: Any) -> dict[str, Any]:
+    """Binds `?1`, `?2` and so on by name, so that each statement of a script gets them all."""
+    return {str(number): value for number, value in enumerate(parameters, 1)}

@@ -12,6 +12,7 @@ from tenure import extras
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.secrets import LocalSecrets
+from tenure.adapters.sql import SqlMaintenance
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, Conflict, NotFound
@@ -96,7 +97,6 @@ def _built_in(
             "The setting 'redis' is for several hosts, and SQLite serves only one.",
             "Set 'store' to a postgresql:// URL, or leave 'redis' out.",
         )
-    from tenure.adapters.sqlite.maintenance import SqliteMaintenance
     from tenure.adapters.sqlite.store import SqliteStore
 
     home = settings.home.absolute()
@@ -105,7 +105,7 @@ def _built_in(
     if writable:
         store.check_schedule()
     blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
-    return Stores(store, blobs, SqliteMaintenance(store.connections))
+    return Stores(store, blobs, SqlMaintenance(store))
 
 
 @contextmanager
@@ -172,7 +172,6 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         from tenure.adapters.postgres.bus import PostgresBus
         from tenure.adapters.postgres.database import Database
         from tenure.adapters.postgres.leases import PostgresLeases
-        from tenure.adapters.postgres.maintenance import PostgresMaintenance
         from tenure.adapters.postgres.store import PostgresBlobs, PostgresStore
 
     schema.prepare(url(), writable=writable)
@@ -186,7 +185,8 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
     resources.callback(bus.close)
     blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
-    return Stores(PostgresStore(database), blobs, PostgresMaintenance(database), leases, bus)
+    store = PostgresStore(database)
+    return Stores(store, blobs, SqlMaintenance(store), leases, bus)
 
 
 def _blobs_elsewhere(settings: Settings) -> Blobs | None:
