@@ -12,9 +12,9 @@ from tenure.kernel.decide import FROM_CALLERS
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, TenureError
 from tenure.kernel.events import RUNTIME, Origin, SessionKey
 from tenure.ports.runtime import Done
-from tenure.supervision.actor import Actor
+from tenure.supervision.actor import Ref
 from tenure.supervision.address import Address, Request
-from tenure.supervision.supervisor import Child, Restart, Supervisor, Tolerance
+from tenure.supervision.supervisor import Child, Intensity, Restart, Supervisor, supervisor_of
 
 MAILBOX_MAX = 10_000
 
@@ -84,7 +84,7 @@ class Registry:
     """
 
     def __init__(
-        self, ports: Ports, make: Callable[[SessionAddress, BaseException | None], Actor]
+        self, ports: Ports, make: Callable[[SessionAddress, BaseException | None], Ref]
     ) -> None:
         self._ports, self._make = ports, make
         self._addresses: dict[str, dict[str, SessionAddress]] = {}
@@ -127,9 +127,10 @@ class Registry:
         address.actor.exit()
         self._start(address)
 
-    def supervisor(self, cause: BaseException | None) -> Supervisor:
-        self._top = self._supervising(lambda: map(self._tenant, self._addresses))
-        return self._top
+    def supervisor(self, cause: BaseException | None) -> Ref:
+        top = self._supervising(lambda: map(self._tenant, self._addresses))
+        self._top = supervisor_of(top)
+        return top
 
     def _start(self, address: SessionAddress) -> None:
         """A supervisor that is down just now starts every address as it comes back."""
@@ -155,7 +156,7 @@ class Registry:
     def _session(self, address: SessionAddress) -> Child:
         return Child(address.key.id, partial(self._make, address), Restart.TRANSIENT)
 
-    def _supervising(self, children: Callable[[], Iterator[Child]]) -> Supervisor:
+    def _supervising(self, children: Callable[[], Iterator[Child]]) -> Ref:
         ports = self._ports
-        tolerance = Tolerance(per_child=True)
-        return Supervisor(ports.scheduler, ports.randomness, children, tolerance=tolerance)
+        intensity = Intensity(per_child=True)
+        return Supervisor.start(ports.scheduler, ports.randomness, children, intensity=intensity)

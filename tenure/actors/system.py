@@ -37,8 +37,8 @@ from tenure.kernel.rules.admission import overloaded
 from tenure.kernel.transaction import Rules
 from tenure.kernel.views import Summary
 from tenure.ports.runtime import Done
-from tenure.supervision.actor import Actor, Killed, Node
-from tenure.supervision.supervisor import Child, Supervisor, describe
+from tenure.supervision.actor import Killed, Node, Ref, monitor
+from tenure.supervision.supervisor import Child, Supervisor, describe, supervisor_of
 from tenure.turn.port import Agents
 from tenure.turn.runner import Runner
 
@@ -206,34 +206,35 @@ class System:
 
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.directory.wake
-        yield Child("journal", lambda cause: JournalWriter(ports, self.journal))
+        yield Child("journal", lambda cause: JournalWriter.start(ports, self.journal))
         if self.peers:
             yield Child("cluster", self.peers.branch)
         yield Child("sessions", self.directory.supervisor)
-        yield Child("timers", lambda cause: Timers(ports, wake))
-        yield Child("recovery", lambda cause: Recovery(ports, self.host, wake, self._scanned))
+        yield Child("timers", lambda cause: Timers.start(ports, wake))
+        yield Child("recovery", lambda cause: Recovery.start(ports, self.host, wake, self._scanned))
         yield from self.branches
 
-    def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Actor:
+    def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Ref:
         if cause:
             self.on_restart("session", cause)
         if not address.owner:
-            return SessionActor(self, address, cause)
+            return SessionActor.start(self, address, cause)
         from tenure.cluster.proxy import SessionProxy
 
-        return SessionProxy(self, address)
+        return SessionProxy.start(self, address)
 
     def _start_root(self) -> None:
-        def make(child: Child, cause: BaseException | None) -> Actor:
+        def make(child: Child, cause: BaseException | None) -> Ref:
             if cause:
                 self.on_restart(child.name, cause)
-            return child.make(cause)
+            return child.start(cause)
 
         def children() -> list[Child]:
-            return [child._replace(make=partial(make, child)) for child in self._children()]
+            return [child._replace(start=partial(make, child)) for child in self._children()]
 
-        self.root = Supervisor(self.ports.scheduler, self.ports.randomness, children)
-        self.root.launch(self._root_exited)
+        root = Supervisor.start(self.ports.scheduler, self.ports.randomness, children)
+        self.root = supervisor_of(root)
+        monitor(root, self._root_exited)
 
     def _root_exited(self, cause: BaseException | None) -> None:
         if self.refusal:
@@ -299,7 +300,7 @@ class System:
     def _shut_down(self, exited: Done) -> None:
         self._exited = exited
         if self.root and self.root.alive:
-            self.root.tell(self.root.shut_down)
+            self.root.stop()
         else:
             exited(None, None)
 

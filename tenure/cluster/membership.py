@@ -104,6 +104,9 @@ class LeaseKeeper(Actor):
     def on_start(self) -> None:
         self.look()
 
+    def on_receive(self, message: object) -> None:
+        self.look()
+
     def look(self) -> None:
         self._again = self._busy
         if self._busy:

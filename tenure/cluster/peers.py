@@ -19,7 +19,7 @@ from tenure.cluster.membership import LeaseKeeper, Membership, Profile
 from tenure.cluster.subscriptions import RemoteSubscriptions
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Json, SessionKey
-from tenure.supervision.actor import Node
+from tenure.supervision.actor import Node, Ref
 from tenure.supervision.supervisor import Child, Supervisor
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Peers:
         self._known: set[str] = set()
         self._strangers: dict[str, int] = {}
         """Hosts that this one has written to before seeing them alive, and for how many looks."""
-        self._keeper: LeaseKeeper | None = None
+        self._keeper: Ref | None = None
         self._scan_at = 0.0
         self._lapses = 0
 
@@ -119,8 +119,8 @@ class Peers:
 
     # ---- On the scheduler ----
 
-    def branch(self, cause: BaseException | None) -> Supervisor:
-        return Supervisor(self._ports.scheduler, self._ports.randomness, self._children)
+    def branch(self, cause: BaseException | None) -> Ref:
+        return Supervisor.start(self._ports.scheduler, self._ports.randomness, self._children)
 
     def name_of(self, host: str) -> str:
         profile = self.roster.others.get(host) or self.roster.silent.get(host)
@@ -133,8 +133,8 @@ class Peers:
         self.look_soon()
 
     def look_soon(self) -> None:
-        if self._keeper:
-            self._keeper.tell(self._keeper.look)
+        if self._keeper and self._keeper.is_alive():
+            self._keeper.tell("look")
 
     def call(self, host: str, call: Json, then: Callable[[Json], None]) -> None:
         """`then` gets the answer, or None if the host was lost first."""
@@ -151,13 +151,13 @@ class Peers:
 
     def _children(self) -> Iterator[Child]:
         yield Child(
-            "courier", lambda cause: Sender(self._ports.scheduler, self._cluster, self._links)
+            "courier", lambda cause: Sender.start(self._ports.scheduler, self._cluster, self._links)
         )
         yield Child("lease", self._make_keeper)
 
-    def _make_keeper(self, cause: BaseException | None) -> LeaseKeeper:
+    def _make_keeper(self, cause: BaseException | None) -> Ref:
         leases, ttl = self._cluster.leases, self._cluster.lease_ttl
-        self._keeper = LeaseKeeper(
+        self._keeper = LeaseKeeper.start(
             self._ports, leases, ttl, self.roster, self._looked, self._cut_off
         )
         return self._keeper

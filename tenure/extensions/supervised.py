@@ -16,20 +16,21 @@ _BRANCH = "extensions"
 def in_tree(system: System, state: CallState, session_id: str) -> Iterator[None]:
     """Shows the call as a node of the tree while the block runs. Killing the node cancels it."""
     scheduler, randomness = system.ports.scheduler, system.ports.randomness
-    node = _CallActor(system, state, session_id)
+    name = f"{state.command}-{state.id}"
+    call = Child(name, lambda _: _CallActor.start(system, state, session_id), Restart.TEMPORARY)
 
     def add() -> None:
         if system.root:
-            system.root.add(Child(_BRANCH, lambda _: Supervisor(scheduler, randomness, list)))
+            system.root.add(Child(_BRANCH, lambda _: Supervisor.start(scheduler, randomness, list)))
             if isinstance(branch := system.root.child(_BRANCH), Supervisor):
-                branch.add(Child(f"{state.command}-{state.id}", lambda _: node, Restart.TEMPORARY))
+                branch.add(call)
 
     scheduler.soon(add)
     try:
         yield
     finally:
         state.finish()
-        scheduler.soon(node.exit)
+        scheduler.soon(lambda: system.root and system.root.kill(f"{_BRANCH}/{name}"))
 
 
 class _CallActor(Actor):

@@ -207,7 +207,7 @@ class Host(Hooks):
         if settings.retention:
             from tenure.actors.retention import Retention
 
-            retention = partial(Retention, ports, settings.retention, settings.archives)
+            retention = partial(Retention.start, ports, settings.retention, settings.archives)
             system.branches.append(Child("retention", lambda cause: retention()))
         self.prepare(system)
 

@@ -71,7 +71,7 @@ class Monitor:
             system.runner.observe = self._observe
         # With only SQLite, and no one to ask for readiness, the journal tells all there is.
         if settings.store or settings.listen or len(self.capabilities.known) > 1:
-            prober = partial(Prober, scheduler, self.capabilities, settings.probe_interval)
+            prober = partial(Prober.start, scheduler, self.capabilities, settings.probe_interval)
             system.branches.append(Child("probes", lambda cause: prober()))
 
     async def probe_at_start(self) -> None:

@@ -1,8 +1,7 @@
-"""A pykka actor that shares a scheduler with its peers, and whose death is noticed.
+"""A pykka actor type that runs on a shared scheduler, and whose death can be monitored.
 
-pykka gives an actor a thread, a place in a global list and no supervisor. This one has none of
-the first two: its mailbox asks the scheduler for a turn whenever it holds a message. Every method
-here is called on the scheduler, so actors need no locks.
+An actor is started with `start`, on the scheduler. Any thread may then use the `ActorRef` that it
+returns. Everything else here runs on the scheduler, one call at a time, so actors need no locks.
 """
 
 from __future__ import annotations
@@ -11,14 +10,20 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar, cast
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import pykka
 from pykka._envelope import Envelope
+from pykka.messages import _ActorStop
 
 from tenure.ports.runtime import Cancellable, Done, Executor, Scheduler
 
 T = TypeVar("T")
+P = ParamSpec("P")
+Ref: TypeAlias = pykka.ActorRef[Any]
+OnExit: TypeAlias = Callable[[BaseException | None], None]
+"""Takes the cause of an actor's death, or None if it had finished."""
 
 
 class Killed(Exception):
@@ -27,7 +32,7 @@ class Killed(Exception):
 
 @dataclass
 class Node:
-    """An actor's place in the tree. It is `running`, `restarting`, `stopping` or `stopped`."""
+    """An actor as the tree shows it. It is `running`, `restarting`, `stopping` or `stopped`."""
 
     path: str
     status: str
@@ -43,23 +48,38 @@ class Node:
 
 
 class _Mailbox(deque[object]):
-    """Holds bare messages. pykka's own `tell` comes in through `put`, with an envelope."""
+    """pykka's inbox. It holds the `Envelope`s of an `ActorRef`, and the bare messages of `tell`.
 
-    __slots__ = ("deliver",)
-    deliver: Callable[[object], None]
+    It lets go of its actor at death, so that a reference that is kept holds no dead actor's state.
+    """
+
+    __slots__ = ("actor", "cause")
+    actor: Actor | None
+    cause: BaseException | None
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        self.deliver(envelope.message)
+        """Any thread may call this. If the actor dies meanwhile, its next turn refuses the mail."""
+        if actor := self.actor:
+            self.append(envelope)
+            actor.scheduler.soon(actor._take_turn)
+        elif envelope.reply_to:
+            dead = pykka.ActorDeadError("The actor has stopped.")
+            envelope.reply_to.set_exception((type(dead), dead, None))
 
     def get(self) -> Envelope[Any]:
-        return Envelope(self.popleft())
+        message = self.popleft()
+        return message if isinstance(message, Envelope) else Envelope(message)
 
     def empty(self) -> bool:
         return not self
 
 
 class Actor(pykka.Actor):
-    """A message that is callable is called. Any other goes to `on_receive`."""
+    """The base of Tenure's actors. It has no thread: its mailbox asks the scheduler for turns.
+
+    A message that is callable is the actor's own continuation, and is called. Any other goes to
+    `on_receive`. An exception ends the actor, unless the message came by `ActorRef.ask`.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
@@ -67,15 +87,16 @@ class Actor(pykka.Actor):
         self.alive = False
         self._mailbox = cast(_Mailbox, self.actor_inbox)
         self._scheduled = False
-        self._on_exit: Callable[[BaseException | None], None] | None = None
+        self._monitors: tuple[OnExit, ...] = ()
 
-    def launch(self, on_exit: Callable[[BaseException | None], None]) -> None:
-        """`on_exit` is called once, with the cause of death, or None if the actor was done."""
-        self._on_exit = on_exit
-        self._start_actor_loop()
+    if TYPE_CHECKING:
+
+        @classmethod
+        def start(cls: Callable[P, Any], *args: P.args, **kwargs: P.kwargs) -> Ref:
+            """pykka's own, with its arguments checked against the constructor's."""
 
     def tell(self, message: object) -> None:
-        """Mail for the dead is dropped. What must survive a restart goes to an `Address`."""
+        """`ActorRef.tell` for use on the scheduler: no envelope, and the dead drop their mail."""
         if self.alive:
             self._mailbox.append(message)
             if not self._scheduled:
@@ -83,7 +104,7 @@ class Actor(pykka.Actor):
                 self.scheduler.soon(self._take_turn)
 
     def handle(self, message: Callable[[], object]) -> None:
-        """Gives the actor a message now, ahead of its mailbox. It must not be in a turn itself."""
+        """Runs a continuation now, ahead of the mailbox. The actor must not be in a turn itself."""
         if self.alive:
             try:
                 message()
@@ -93,10 +114,15 @@ class Actor(pykka.Actor):
                 self._die(error)
 
     def after(self, delay: float, then: Callable[[], object]) -> Cancellable:
+        """Sends the actor a continuation later. A restart drops it."""
         return self.scheduler.later(delay, self.tell, then)
 
+    def as_message(self, then: Done) -> Done:
+        """A callback for another actor to answer with. `then` runs in a turn of this one."""
+        return lambda value, error: self.tell(partial(then, value, error))
+
     def offload(self, workers: Executor, work: Callable[[], T], then: Done) -> None:
-        """Does blocking work elsewhere, and takes its end as a message."""
+        """Runs blocking work on a worker, and `then` in a turn of this actor."""
 
         def done(value: T, error: BaseException | None) -> None:
             self.scheduler.soon(self.handle, partial(then, value, error))
@@ -104,33 +130,48 @@ class Actor(pykka.Actor):
         workers.submit(work, done)
 
     def shut_down(self) -> None:
-        """Asks the actor to finish. One with work to wind up overrides this, and exits later."""
+        """What `ActorRef.stop` leads to. An actor with work to finish exits later."""
         self.exit()
 
     def exit(self, cause: BaseException | None = None) -> None:
+        """Ends the actor at once, whatever is in its mailbox, and tells its monitors."""
         if not self.alive:
             return
-        self.alive = False
+        self.alive, self._mailbox.actor = False, None
         self.actor_stopped.set()
-        self._mailbox.deliver = _drop
-        self._mailbox.clear()
+        self._actor_loop_teardown()
         try:
-            self.on_stop()
+            if cause:
+                self.on_failure(type(cause), cause, cause.__traceback__)
+            else:
+                self.on_stop()
         except Exception as error:
             cause = cause or error
-        on_exit, self._on_exit = self._on_exit, None
-        assert on_exit
-        on_exit(cause)
+        monitors, self._monitors, self._mailbox.cause = self._monitors, (), cause
+        for on_exit in monitors:
+            on_exit(cause)
+
+    def on_failure(
+        self,
+        exception_type: type[BaseException] | None,
+        exception_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """pykka calls this in place of `on_stop`. Here an actor cleans up however it ends."""
+        self.on_stop()
 
     def on_idle(self) -> None:
         """Called after a run of messages, so that an actor can act on them together."""
 
     def backlog(self) -> int:
+        """How much work is waiting, for the tree to show."""
         return len(self._mailbox)
 
     def detail(self) -> dict[str, Any]:
         """What an operator would want to see beside this actor in the tree."""
         return {}
+
+    # ---- pykka's hooks for a new actor type ----
 
     @staticmethod
     def _create_actor_inbox() -> _Mailbox:
@@ -141,12 +182,20 @@ class Actor(pykka.Actor):
         return pykka.ThreadingFuture()
 
     def _start_actor_loop(self) -> None:
-        self.alive = True
-        self._mailbox.deliver = self.tell
+        """Runs `on_start` before `start` returns, so that a supervisor's children start in order.
+
+        pykka's registry is one list for the process. An actor that stayed in it would be slow to
+        remove, and would be stopped by an application's `ActorRegistry.stop_all()`.
+        """
+        pykka.ActorRegistry.unregister(self.actor_ref)
+        self.alive, self._mailbox.actor = True, self
         try:
             self.on_start()
         except Exception as error:
             self.exit(error)
+
+    def _stop(self) -> None:
+        self.shut_down()
 
     def _take_turn(self) -> None:
         """Takes only the messages that are there now, so that no actor can starve the others."""
@@ -158,16 +207,36 @@ class Actor(pykka.Actor):
                 message = mailbox.popleft()
                 if callable(message):
                     message()
+                elif type(message) is Envelope:
+                    self._open(message)
                 else:
                     self.on_receive(message)
             if self.alive:
                 self.on_idle()
         except BaseException as error:
             self._die(error)
-        if mailbox:
+        if not mailbox:
+            self._scheduled = False
+        elif self.alive:
             self.scheduler.soon(self._take_turn)
         else:
-            self._scheduled = False
+            self._actor_loop_teardown()
+
+    def _open(self, envelope: Envelope[Any]) -> None:
+        """Handles a message from an `ActorRef`. A `stop` is answered once the actor has ended."""
+        message, reply = envelope.message, envelope.reply_to
+        if reply is None:
+            self._handle_receive(message)
+        elif isinstance(message, _ActorStop):
+            self._monitors += (lambda cause: reply.set(None),)
+            self._handle_receive(message)
+        else:
+            try:
+                reply.set(self._handle_receive(message))
+            except BaseException as error:
+                reply.set_exception()
+                if not isinstance(error, Exception):
+                    raise
 
     def _die(self, error: BaseException) -> None:
         self.exit(error)
@@ -175,5 +244,14 @@ class Actor(pykka.Actor):
             raise error
 
 
-def _drop(message: object) -> None:
-    """What becomes of mail for the dead."""
+def actor_of(ref: Ref) -> Actor | None:
+    """The living actor behind a reference. Supervision needs it, since pykka cannot kill one."""
+    return cast(_Mailbox, ref.actor_inbox).actor
+
+
+def monitor(ref: Ref, on_exit: OnExit) -> None:
+    """Calls `on_exit` once, when the actor ends. If it has ended already, that is now."""
+    if actor := actor_of(ref):
+        actor._monitors += (on_exit,)
+    else:
+        on_exit(cast(_Mailbox, ref.actor_inbox).cause)

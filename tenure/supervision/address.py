@@ -1,8 +1,11 @@
-"""A name for an actor that outlasts its restarts, so that a call is never lost with a mailbox."""
+"""An actor's address: a name for it that outlives its restarts."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
+
+from pykka import ActorDeadError
 
 from tenure.ports.runtime import Done
 from tenure.supervision.actor import Actor
@@ -34,11 +37,20 @@ class Request(Generic[M]):
 
 
 class Address(Generic[M]):
+    """Leads to whichever incarnation of an actor is running. Each binds itself as it starts."""
+
     def __init__(self) -> None:
         self.actor: Actor | None = None
         self.unanswered: dict[Request[M], None] = {}
 
+    def tell(self, message: object) -> None:
+        """Sends a message that is dropped if the actor is down. Any thread may call this."""
+        if actor := self.actor:
+            with suppress(ActorDeadError):
+                actor.actor_ref.tell(message)
+
     def call(self, message: M, reply: Done) -> None:
+        """Sends a request that is kept here until it is answered, so that no restart loses it."""
         request = Request(message, reply, self.unanswered)
         if self.actor and self.actor.alive:
             request.deliveries = 1

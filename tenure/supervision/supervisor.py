@@ -12,30 +12,36 @@ from typing import NamedTuple
 
 from tenure import logs
 from tenure.ports.runtime import Cancellable, Randomness, Scheduler
-from tenure.supervision.actor import Actor, Killed, Node
+from tenure.supervision.actor import Actor, Killed, Node, Ref, actor_of, monitor
 
 
 class Strategy(StrEnum):
+    """Who restarts with a child: no one, all its siblings, or those that start after it."""
+
     ONE_FOR_ONE = "one_for_one"
     ONE_FOR_ALL = "one_for_all"
     REST_FOR_ONE = "rest_for_one"
 
 
 class Restart(StrEnum):
+    """When a child is started again: always, only after a failure, or never."""
+
     PERMANENT = "permanent"
     TRANSIENT = "transient"
     TEMPORARY = "temporary"
 
 
 class Child(NamedTuple):
+    """A child specification: how a supervisor starts one actor, and when it does so again."""
+
     name: str
-    make: Callable[[BaseException | None], Actor]
-    """Makes an incarnation, given what the one before it died of."""
+    start: Callable[[BaseException | None], Ref]
+    """Calls an actor's `start`, given what the incarnation before died of."""
     restart: Restart = Restart.PERMANENT
 
 
-class Tolerance(NamedTuple):
-    """More than `crashes` within `period` seconds end the supervisor, for its own to deal with.
+class Intensity(NamedTuple):
+    """The restart intensity: more than `crashes` within `period` seconds end the supervisor.
 
     With `per_child`, nothing escalates: a child that keeps crashing only waits longer each time.
     """
@@ -52,12 +58,14 @@ class Escalated(Exception):
 
 
 def backoff(failures: int, first: float, longest: float, randomness: Randomness) -> float:
-    """Doubles with each failure. The jitter keeps those who failed together from returning so."""
+    """A delay that doubles with each failure, with jitter so that retries do not come together."""
     return min(longest, first * 2.0 ** min(failures, 32)) * (1 + randomness.random()) / 2
 
 
 @dataclass(slots=True, eq=False)
 class _Slot:
+    """What a supervisor knows of one child, across its incarnations."""
+
     child: Child
     actor: Actor | None = None
     started_at: float = 0.0
@@ -76,17 +84,22 @@ class _Stopping:
 
 
 class Supervisor(Actor):
+    """An actor that owns others. `children` is called as it starts, and `add` starts more.
+
+    As in OTP, starting and killing a child take effect at once, ahead of any mailbox.
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
         randomness: Randomness,
         children: Callable[[], Iterable[Child]],
         strategy: Strategy = Strategy.ONE_FOR_ONE,
-        tolerance: Tolerance = Tolerance(),  # noqa: B008 - it is immutable
+        intensity: Intensity = Intensity(),  # noqa: B008 - it is immutable
     ) -> None:
         super().__init__(scheduler)
         self._randomness, self._children = randomness, children
-        self.strategy, self._tolerance = strategy, tolerance
+        self.strategy, self._intensity = strategy, intensity
         self._slots: dict[str, _Slot] = {}
         self._crashes: deque[float] = deque()
         self._group_restart: Cancellable | None = None
@@ -134,7 +147,7 @@ class Supervisor(Actor):
 
     # ---- Restarting ----
 
-    def _exited(self, slot: _Slot, actor: Actor, cause: BaseException | None) -> None:
+    def _exited(self, slot: _Slot, actor: Actor | None, cause: BaseException | None) -> None:
         if slot.actor is not actor:
             return None  # This supervisor ended it.
         slot.actor, slot.cause = None, cause
@@ -150,7 +163,7 @@ class Supervisor(Actor):
         delay = 0.0
         if not isinstance(cause, Killed):
             logs.error("actor.crashed", actor=slot.child.name, exc_info=cause)
-            if self._intolerable():
+            if self._too_many_crashes():
                 return self.exit(Escalated(f"{slot.child.name} kept ending: {slot.last_error}"))
             delay = self._delay(slot)
         return self._restart_after(delay, slot)
@@ -180,30 +193,31 @@ class Supervisor(Actor):
                 if slot.due:
                     return  # It died as it started, and has set the next restart going.
 
-    def _intolerable(self) -> bool:
-        if self._tolerance.per_child:
+    def _too_many_crashes(self) -> bool:
+        if self._intensity.per_child:
             return False
         now = self.scheduler.monotonic()
         self._crashes.append(now)
-        while self._crashes[0] < now - self._tolerance.period:
+        while self._crashes[0] < now - self._intensity.period:
             self._crashes.popleft()
-        return len(self._crashes) > self._tolerance.crashes
+        return len(self._crashes) > self._intensity.crashes
 
     def _delay(self, slot: _Slot) -> float:
-        tolerance = self._tolerance
-        settled = self.scheduler.monotonic() - slot.started_at > tolerance.period
+        intensity = self._intensity
+        settled = self.scheduler.monotonic() - slot.started_at > intensity.period
         slot.streak = 1 if settled else slot.streak + 1
-        first, longest = tolerance.first_delay, tolerance.longest_delay
+        first, longest = intensity.first_delay, intensity.longest_delay
         return backoff(slot.streak - 1, first, longest, self._randomness)
 
     def _launch(self, slot: _Slot) -> None:
         slot.due, slot.started_at = False, self.scheduler.monotonic()
         try:
-            actor = slot.child.make(slot.cause)
+            ref = slot.child.start(slot.cause)
         except Exception as error:
-            actor = _Stillborn(self.scheduler, error)
-        slot.actor = actor
-        actor.launch(partial(self._exited, slot, actor))
+            self._exited(slot, None, error)
+        else:
+            slot.actor = actor_of(ref)
+            monitor(ref, partial(self._exited, slot, slot.actor))
 
     def _terminate(self, slot: _Slot, why: str) -> None:
         actor, slot.actor = slot.actor, None
@@ -217,10 +231,10 @@ class Supervisor(Actor):
         """Children that are counted apart do not depend on each other, and stop together."""
         stopping = self._stopping
         assert stopping
-        while stopping.unasked and (not stopping.asked or self._tolerance.per_child):
+        while stopping.unasked and (not stopping.asked or self._intensity.per_child):
             if actor := stopping.unasked.pop().actor:
                 stopping.asked += 1
-                actor.tell(actor.shut_down)
+                actor.actor_ref.stop(block=False)
         if not stopping.asked:
             self.exit()
 
@@ -247,6 +261,12 @@ class Supervisor(Actor):
         return node
 
 
+def supervisor_of(ref: Ref) -> Supervisor | None:
+    """The supervisor behind a reference, while it lives."""
+    actor = actor_of(ref)
+    return actor if isinstance(actor, Supervisor) else None
+
+
 def describe(actor: Actor, path: str, limit: int | None = None) -> Node:
     """The tree below an actor, with at most `limit` children to a branch."""
     node = Node(path, "running", mailbox=actor.backlog(), detail=actor.detail())
@@ -258,17 +278,7 @@ def describe(actor: Actor, path: str, limit: int | None = None) -> Node:
 
 
 def walk(node: Node) -> Iterator[Node]:
+    """A node and all below it, parents first."""
     yield node
     for child in node.children:
         yield from walk(child)
-
-
-class _Stillborn(Actor):
-    """Stands in for a child that could not be made, so that this is a crash like any other."""
-
-    def __init__(self, scheduler: Scheduler, error: Exception) -> None:
-        super().__init__(scheduler)
-        self._error = error
-
-    def on_start(self) -> None:
-        raise self._error

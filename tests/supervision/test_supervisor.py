@@ -5,15 +5,15 @@ from random import Random
 
 import pytest
 
-from tenure.supervision.actor import Actor, Killed
+from tenure.supervision.actor import Actor, Killed, actor_of, monitor
 from tenure.supervision.address import Address
 from tenure.supervision.supervisor import (
     Child,
     Escalated,
+    Intensity,
     Restart,
     Strategy,
     Supervisor,
-    Tolerance,
     describe,
 )
 from tests.simulation.timeline import Timeline
@@ -30,14 +30,17 @@ class Tree:
         self.heard, self.started_at, self.actors, self.exits = [], [], {}, []
 
     def worker(self, name, restart=Restart.PERMANENT, kind=None):
-        return Child(name, lambda cause: (kind or Worker)(self, name), restart)
+        return Child(name, lambda cause: (kind or Worker).start(self, name), restart)
 
     def branch(self, name, *children, **how):
-        return Child(name, lambda cause: Supervisor(self, self.random, lambda: children, **how))
+        return Child(
+            name, lambda cause: Supervisor.start(self, self.random, lambda: children, **how)
+        )
 
     def start(self, *children, **how):
-        self.root = self.branch("", *children, **how).make(None)
-        self.root.launch(self.exits.append)
+        self.ref = self.branch("", *children, **how).start(None)
+        self.root = actor_of(self.ref)
+        monitor(self.ref, self.exits.append)
         return self.run()
 
     def crash(self, name):
@@ -97,7 +100,7 @@ def tree():
 def test_children_start_in_order_and_each_stops_only_after_those_behind_it(tree):
     inner = tree.branch("inner", tree.worker("b"), tree.worker("c", kind=SlowToStop))
     assert tree.start(tree.worker("a"), inner, tree.worker("d", kind=SlowToStop)) == "+a +b +c +d"
-    tree.root.shut_down()
+    tree.ref.stop(block=False)
     assert tree.run() == "-d -c -b -a"
     assert tree.exits == [None]
 
@@ -144,7 +147,7 @@ def test_a_second_crash_during_a_restart_keeps_the_order(tree):
 
 
 def test_too_many_crashes_end_the_supervisor_and_its_own_restarts_it(tree):
-    inner = tree.branch("inner", *map(tree.worker, "ab"), tolerance=Tolerance(crashes=2))
+    inner = tree.branch("inner", *map(tree.worker, "ab"), intensity=Intensity(crashes=2))
     tree.start(inner, tree.worker("c"))
     assert [tree.crash(name) for name in "aba"] == ["-a +a", "-b +b", "-a -b +a +b"]
     node = describe(tree.root, "/").children[0]
@@ -152,21 +155,21 @@ def test_too_many_crashes_end_the_supervisor_and_its_own_restarts_it(tree):
 
 
 def test_escalation_past_the_root_ends_the_tree(tree):
-    never = {"tolerance": Tolerance(crashes=0)}
+    never = {"intensity": Intensity(crashes=0)}
     tree.start(tree.worker("a"), tree.branch("inner", tree.worker("b"), **never), **never)
     assert tree.crash("b") == "-b -a"
     assert [type(cause) for cause in tree.exits] == [Escalated]
 
 
 def test_crashes_older_than_the_period_are_forgotten(tree):
-    tree.start(tree.worker("a"), tolerance=Tolerance(crashes=1, period=10))
+    tree.start(tree.worker("a"), intensity=Intensity(crashes=1, period=10))
     for _ in range(5):
         assert tree.crash("a") == "-a +a"
         tree.wait(11)
 
 
 def test_kills_are_not_counted_and_wait_for_no_backoff(tree):
-    tree.start(tree.branch("inner", tree.worker("a"), tolerance=Tolerance(crashes=0)))
+    tree.start(tree.branch("inner", tree.worker("a"), intensity=Intensity(crashes=0)))
     for _ in range(20):
         assert tree.root.kill("inner/a")
         assert tree.run() == "-a +a"
@@ -175,22 +178,22 @@ def test_kills_are_not_counted_and_wait_for_no_backoff(tree):
 
 
 def test_backoff_doubles_with_jitter_up_to_its_limit_and_never_escalates_for_one_child(tree):
-    tolerance = Tolerance(crashes=1, per_child=True, first_delay=0.01, longest_delay=5)
-    tree.start(tree.worker("a", kind=DeadOnArrival), tolerance=tolerance)
+    intensity = Intensity(crashes=1, per_child=True, first_delay=0.01, longest_delay=5)
+    tree.start(tree.worker("a", kind=DeadOnArrival), intensity=intensity)
     waits = [later - earlier for earlier, later in pairwise(tree.started_at)]
     shares = [wait / min(5, 0.01 * 2**failures) for failures, wait in enumerate(waits)]
     assert len(shares) == 14 and all(0.5 <= share <= 1.001 for share in shares)
     assert max(shares) - min(shares) > 0.2
     assert tree.actors["a"].alive and not tree.exits
 
-    tree.wait(tolerance.period + 1)
+    tree.wait(intensity.period + 1)
     crashed_at = tree.monotonic()
     tree.crash("a")
     assert tree.started_at[-1] - crashed_at <= 0.011
 
 
 def test_a_child_that_cannot_be_made_is_a_crash_like_any_other(tree):
-    tree.start(Child("a", lambda cause: 1 / 0), tolerance=Tolerance(crashes=3))
+    tree.start(Child("a", lambda cause: 1 / 0), intensity=Intensity(crashes=3))
     assert "ZeroDivisionError" in str(tree.exits[0])
 
 
@@ -216,6 +219,6 @@ def test_a_call_caught_by_restarts_is_answered_once_by_the_next_incarnation(tree
 
 def test_a_child_that_crashes_while_the_tree_stops_is_not_restarted(tree):
     tree.start(tree.worker("a"), tree.worker("b"), tree.worker("c", kind=SlowToStop))
-    tree.root.shut_down()
+    tree.ref.stop(block=False)
     assert tree.crash("b") == "-b -c -a"
     assert tree.exits == [None]

@@ -73,7 +73,7 @@ class Shards:
         await asyncio.to_thread(mend)
         await self._all_open(address)
         workers = pool("ray", 1, resources)
-        keeper = partial(_Keeper, system.ports.scheduler, workers, self._liaison, mend)
+        keeper = partial(_Keeper.start, system.ports.scheduler, workers, self._liaison, mend)
         system.branches.append(Child("ray", lambda cause: keeper()))
 
     async def stop(self) -> None:

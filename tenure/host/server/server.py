@@ -15,6 +15,7 @@ from tenure.protocol.loops import LoopThread
 from tenure.protocol.server import tokens, transports
 from tenure.protocol.server.context import Bounds, ServerContext
 from tenure.protocol.server.transports import Serve, Transport
+from tenure.supervision.actor import Ref
 from tenure.supervision.supervisor import Child, Supervisor
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Server:
             endpoint = Endpoint(self.url, token, os.getpid(), *files)
             resources.enter_context(endpoint.published(settings.home))
             self._resources = resources.pop_all()
-        branch = partial(Supervisor, ports.scheduler, ports.randomness, self._children)
+        branch = partial(Supervisor.start, ports.scheduler, ports.randomness, self._children)
         self._host.system.branches.append(Child("transports", lambda cause: branch()))
         return self
 
@@ -74,8 +75,8 @@ class Server:
         self._resources.close()
 
     def _children(self) -> list[Child]:
-        def make(serve: Serve, detail: Payload, cause: BaseException | None) -> Transport:
-            return Transport(self._host.system.ports.scheduler, self._thread, serve, detail)
+        def make(serve: Serve, detail: Payload, cause: BaseException | None) -> Ref:
+            return Transport.start(self._host.system.ports.scheduler, self._thread, serve, detail)
 
         return [Child(name, partial(make, *each)) for name, each in self._transports.items()]
 
