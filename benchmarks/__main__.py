@@ -27,7 +27,7 @@ _DIRECTORY = click.Path(file_okay=False, path_type=Path)
     default="/var/tmp",  # /tmp is often in memory, where fsync costs nothing.
     help="Where the stores go: a directory on the disk to measure.",
 )
-@click.option("--publish", is_flag=True, help="Put the figures in docs/performance.md.")
+@click.option("--publish", is_flag=True, help="Redraw the chart of docs/performance.md.")
 def main(
     names: Sequence[str],
     list_only: bool,
@@ -69,10 +69,8 @@ def main(
 
 
 def _publish(runs: Sequence[runner.Run]) -> None:
-    page = runner.ROOT / "docs" / "performance.md"
-    page.write_text(report.with_figures(page.read_text("utf-8"), runs), "utf-8")
     if compared := [run for run in runs if run.name.startswith("compare.")]:
-        page.with_suffix(".svg").write_text(chart.svg(compared), "utf-8")
+        (runner.ROOT / "docs" / "performance.svg").write_text(chart.svg(compared), "utf-8")
 
 
 def _suites() -> list[str]:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
@@ -43,16 +42,6 @@ def markdown(run: Run) -> str:
         verdicts + errors,
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
-
-
-def with_figures(page: str, runs: Sequence[Run]) -> str:
-    """Replaces or adds these runs' sections under the page's last heading, `## Figures`."""
-    prose, heading, figures = page.partition("\n## Figures\n")
-    introduction, *sections = re.split(r"^(?=### )", figures, flags=re.MULTILINE)
-    by_name = {re.findall(r"^`(.+?)`", section, re.MULTILINE)[0]: section for section in sections}
-    by_name |= {run.name: markdown(run) for run in runs}
-    parts = [prose + heading + introduction, *by_name.values()]
-    return "\n\n".join(part.rstrip() for part in parts) + "\n"
 
 
 def _sentence(verdict: Verdict) -> str:

@@ -84,19 +84,6 @@ def test_a_target_judges_the_median_against_the_best_rival(target, value, met, c
     assert verdict == runner.Verdict(target, value, met, compared_with)
 
 
-def test_publishing_replaces_only_the_figures_that_were_measured_again():
-    def measured(name, value):
-        return runner.Run(name, name.title(), [series("ours", value)], [], load=1)
-
-    prose = "# Page\n\n### Method\n\n`kept`\n\n## Figures\n\nMedians.\n"
-    page = report.with_figures(prose, [measured("s.one", 1), measured("s.two", 2)])
-
-    again = report.with_figures(page, [measured("s.one", 7)])
-
-    assert again.startswith(prose)
-    assert again == report.with_figures(prose, [measured("s.one", 7), measured("s.two", 2)])
-
-
 def test_the_charts_bars_are_in_proportion_and_its_labels_stay_text():
     compared = runner.Run("s.b", "A <title>", [series("a & b", 10), series("c", 5)], [], load=1)
 
