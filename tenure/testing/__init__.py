@@ -4,7 +4,8 @@
 each place where a crash can fall. With pytest, the `tenure_runtime` fixture opens throwaways.
 """
 
-from tenure.testing.crashes import Trial, crash_at_every_call
+from tenure.testing.crashes.history import Trial
+from tenure.testing.crashes.series import crash_at_every_call
 from tenure.testing.runtime import ThrowawayRuntime, throwaway
 
 __all__ = ["ThrowawayRuntime", "Trial", "crash_at_every_call", "throwaway"]

@@ -1,11 +1,10 @@
-"""The one checker: what must hold of a store, and of what a witness saw, whatever went wrong."""
+"""Checks Tenure's invariants against a store and a recorder's notes, after any faults."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 from tenure.api.service import DEFAULT_TENANT
 from tenure.journal import codec, loading
@@ -16,19 +15,11 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import EFFECT
 from tenure.kernel.rules.effects import NEVER_STARTED
 from tenure.testing import programs
+from tenure.testing.recorder import Violation
 
 
-class Violation(NamedTuple):
-    invariant: str
-    session: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.invariant}: session {self.session!r}: {self.detail}"
-
-
-class _Story:
-    """One session, as its log tells it and as the witness does."""
+class _SessionHistory:
+    """One session's events and notes, each indexed by type."""
 
     def __init__(self, log: list[Event], notes: list[Payload]) -> None:
         self.log = log
@@ -68,13 +59,13 @@ def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> li
     violations: list[Violation] = []
     endings: dict[tuple[str, int], Payload] = {}
     for key, seen in by_session.items():
-        story = _Story(_log_of(reader, key), seen)
-        broken = _check_session(reader, key, story, ended)
+        history = _SessionHistory(_log_of(reader, key), seen)
+        broken = _check_session(reader, key, history, ended)
         violations += [Violation(invariant, key.id, detail) for invariant, detail in broken]
-        endings |= {(key.id, v.payload["turn"]): v.payload for v in story.logged[e.TURN_ENDED]}
+        endings |= {(key.id, v.payload["turn"]): v.payload for v in history.logged[e.TURN_ENDED]}
     return violations + [
-        Violation(f"replay: {fault.rule}", fault.session, f"In {fault.program}: {fault.detail}")
-        for fault in programs.judge(chain(*by_session.values()), endings, rough=True)
+        each._replace(invariant=f"replay: {each.invariant}")
+        for each in programs.check(chain(*by_session.values()), endings, chaos=True)
     ]
 
 
@@ -85,59 +76,59 @@ def _log_of(reader: Reader, key: SessionKey) -> list[Event]:
 
 
 def _check_session(
-    reader: Reader, key: SessionKey, story: _Story, ended: bool
+    reader: Reader, key: SessionKey, history: _SessionHistory, ended: bool
 ) -> Iterator[tuple[str, str]]:
     store, blobs = reader.store, reader.blobs
     for invariant, breaches in _INVARIANTS.items():
-        yield from ((invariant, detail) for detail in breaches(story))
+        yield from ((invariant, detail) for detail in breaches(history))
     try:
         problems = [problem.detail for problem in verify(store, blobs, key) or ()]
     except Exception as error:
         problems = [f"The log cannot be replayed: {error!r}"]
     yield from (("derived tables equal a replay", detail) for detail in problems)
     if ended:
-        for input_id in [id for id in story.admitted if id not in story.outcomes]:
+        for input_id in [id for id in history.admitted if id not in history.outcomes]:
             yield "all work ends", f"Input {input_id!r} has no outcome."
         if (summary := store.summary(key)) and (summary.active or summary.wake_at is not None):
             yield "all work ends", f"It is {summary.state}, and still has work or a timer."
 
 
-def _one_outcome(story: _Story) -> Iterator[str]:
-    admissions = Counter(event.payload["input_id"] for event in story.logged[e.INPUT_ADMITTED])
-    for note in story.saw["receipt"]:
+def _one_outcome(history: _SessionHistory) -> Iterator[str]:
+    admissions = Counter(event.payload["input_id"] for event in history.logged[e.INPUT_ADMITTED])
+    for note in history.saw["receipt"]:
         if note["accepted"] and note["input"] not in admissions:
             yield f"Input {note['input']!r} was acknowledged, and is not in the log."
     for input_id, count in admissions.items():
         if count > 1:
             yield f"Input {input_id!r} was admitted {count} times."
-    for input_id, outcomes in story.outcomes.items():
+    for input_id, outcomes in history.outcomes.items():
         if len(outcomes) > 1:
             yield f"Input {input_id!r} ended more than once: {', '.join(outcomes)}."
     turns = defaultdict(set)
-    for note in story.saw["turn"]:
+    for note in history.saw["turn"]:
         for input_id in note["inputs"]:
             turns[input_id].add(note["turn"])
     for input_id, numbers in turns.items():
-        if len(numbers) > 1 or "dropped" in story.outcomes.get(input_id, ()):
+        if len(numbers) > 1 or "dropped" in history.outcomes.get(input_id, ()):
             yield f"Input {input_id!r} was dropped or repeated, and ran in turns {sorted(numbers)}."
 
 
-def _order(story: _Story) -> Iterator[str]:
+def _order(history: _SessionHistory) -> Iterator[str]:
     """A delayed input takes its place in line when it falls due."""
     places = {
         event.payload["input_id"]: event.seq
-        for event in story.logged[e.INPUT_ADMITTED] + story.logged[e.INPUT_DUE]
+        for event in history.logged[e.INPUT_ADMITTED] + history.logged[e.INPUT_DUE]
     }
-    promoted = (event.payload["input_id"] for event in story.logged[e.INPUT_PROMOTED])
-    queued = [id for id in promoted if story.admitted[id]["policy"] in ("queue", "reject")]
+    promoted = (event.payload["input_id"] for event in history.logged[e.INPUT_PROMOTED])
+    queued = [id for id in promoted if history.admitted[id]["policy"] in ("queue", "reject")]
     for earlier, later in pairwise(queued):
         if places[earlier] > places[later]:
             yield f"Input {earlier!r} ran before {later!r}, which was ahead of it."
 
 
-def _one_turn(story: _Story) -> Iterator[str]:
+def _one_turn(history: _SessionHistory) -> Iterator[str]:
     turn, attempting, attempts = None, False, {}
-    for event in story.log:
+    for event in history.log:
         if event.type in (e.TURN_STARTED, e.TURN_RESUMED):
             expected = None if event.type == e.TURN_STARTED else event.payload["turn"]
             if attempting or turn != expected:
@@ -146,40 +137,40 @@ def _one_turn(story: _Story) -> Iterator[str]:
             attempting = True
         elif event.type in (e.TURN_SUSPENDED, e.ORPHAN_DETECTED, e.TURN_ENDED):
             turn, attempting = None if event.type == e.TURN_ENDED else turn, False
-    for note in story.saw["turn"]:
+    for note in history.saw["turn"]:
         if attempts.pop(note["attempt"], None) != note["turn"]:
             yield f"Turn {note['turn']} ran without a claim of its own at seq {note['attempt']}."
         if note["beside"]:
             yield f"Turn {note['turn']} ran beside the attempt from seq {note['beside'][0]}."
 
 
-def _one_writer(story: _Story) -> Iterator[str]:
-    for before, after in pairwise(story.saw["commit"]):
+def _one_writer(history: _SessionHistory) -> Iterator[str]:
+    for before, after in pairwise(history.saw["commit"]):
         if after["epoch"] < before["epoch"]:
             yield f"The store took a write of epoch {after['epoch']} after {before['epoch']}."
         elif after["epoch"] == before["epoch"] and after["owner"] not in (None, before["owner"]):
             yield f"The store took a write of epoch {after['epoch']} from a second owner."
 
 
-def _no_repeat(story: _Story) -> Iterator[str]:
-    """An effect may start again if it certainly did nothing. It may never take place again."""
-    retries = story.verdicts("retry")
+def _no_repeat(history: _SessionHistory) -> Iterator[str]:
+    """An effect may start again if it certainly did nothing, but may never take place twice."""
+    retries = history.verdicts("retry")
     did_nothing = Counter(
-        story.intents[event.payload["call"]]["action_id"]
-        for event in story.logged[e.ITEM_CLEARED] + story.logged[e.ITEM_FAILED]
+        history.intents[event.payload["call"]]["action_id"]
+        for event in history.logged[e.ITEM_CLEARED] + history.logged[e.ITEM_FAILED]
         if event.payload.get("not_done")
         or event.payload.get("by") == "reconcile"
         or event.payload.get("reason") == NEVER_STARTED
     )
-    intents = {intent["action_id"]: intent for intent in story.intents.values()}
-    for action, runs in Counter(note["action"] for note in story.saw["ran"]).items():
+    intents = {intent["action_id"]: intent for intent in history.intents.values()}
+    for action, runs in Counter(note["action"] for note in history.saw["ran"]).items():
         intent = intents.get(action)
         if intent is None:
             yield f"Effect {action} ran with no intent on record."
         elif not intent["idempotent"] and runs > 1 + retries[action] + did_nothing[action]:
             yield f"Effect {intent['name']!r} ({action}) ran {runs} times."
     landings = defaultdict(list)
-    for note in story.saw["landed"]:
+    for note in history.saw["landed"]:
         landings[note["what"], note["idempotent"]].append(note["action"])
     for (what, idempotent), actions in landings.items():
         times = len(set(actions) if idempotent else actions)
@@ -187,36 +178,36 @@ def _no_repeat(story: _Story) -> Iterator[str]:
             yield f"Effect {what!r} ({actions[0]}) took place {times} times."
 
 
-def _nothing_invented(story: _Story) -> Iterator[str]:
-    vouched = {note["action"] for note in story.saw["ran"] + story.saw["landed"]}
-    said_done = story.verdicts("done")
-    for event in story.logged[e.ITEM_COMPLETED]:
+def _nothing_invented(history: _SessionHistory) -> Iterator[str]:
+    observed = {note["action"] for note in history.saw["ran"] + history.saw["landed"]}
+    said_done = history.verdicts("done")
+    for event in history.logged[e.ITEM_COMPLETED]:
         if event.payload.get("kind") == EFFECT:
-            action = story.intents[event.payload["call"]]["action_id"]
-            if action not in (said_done if "answer" in event.payload else vouched):
+            action = history.intents[event.payload["call"]]["action_id"]
+            if action not in (said_done if "answer" in event.payload else observed):
                 yield f"Seq {event.seq} calls effect {action} done, and no one saw or said so."
-    ran = {note["turn"] for note in story.saw["turn"]}
-    for event in story.logged[e.TURN_ENDED]:
+    ran = {note["turn"] for note in history.saw["turn"]}
+    for event in history.logged[e.TURN_ENDED]:
         if event.payload["outcome"] == "succeeded" and event.payload["turn"] not in ran:
             yield f"Turn {event.payload['turn']} succeeded, and its agent never ran."
-    for note in story.saw["result"]:
-        if note["outcome"] not in story.outcomes.get(note["input"], ()):
+    for note in history.saw["result"]:
+        if note["outcome"] not in history.outcomes.get(note["input"], ()):
             yield f"A caller heard that {note['input']!r} {note['outcome']}, and the log does not."
 
 
-def _right_answers(story: _Story) -> Iterator[str]:
-    return (note["detail"] for note in story.saw["wrong"])
+def _right_answers(history: _SessionHistory) -> Iterator[str]:
+    return (note["detail"] for note in history.saw["wrong"])
 
 
-def _no_gaps(story: _Story) -> Iterator[str]:
+def _no_gaps(history: _SessionHistory) -> Iterator[str]:
     seq = 0
-    for event in story.log:
+    for event in history.log:
         if not loading.follows(event, seq):
             yield f"Seq {event.seq} follows {seq}."
         seq = event.seq
 
 
-_INVARIANTS: dict[str, Callable[[_Story], Iterator[str]]] = {
+_INVARIANTS: dict[str, Callable[[_SessionHistory], Iterator[str]]] = {
     "one outcome for each input": _one_outcome,
     "order holds": _order,
     "one turn at a time": _one_turn,

@@ -1,4 +1,4 @@
-"""Callers and an operator, who do at random all that can be done to a session."""
+"""A random workload: callers and an operator who use every method of a session."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tenure.kernel.results import Admission, Pending
 from tenure.kernel.rules.budgets import SPENT
 from tenure.kernel.states import State
 from tenure.testing import programs, scripted
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder
 
 _POLICIES = {"queue": 12, "coalesce": 3, "steer": 2, "reject": 1, "interrupt": 1}
 _ACTS = {"send": 14, "resend": 2, "withdraw": 1, "interrupt": 1, "pause": 1, "retry": 2}
@@ -30,17 +30,17 @@ class _Sent(NamedTuple):
 
 
 class Load:
-    """Holds no runtime, so that it can go on with whichever host is up."""
+    """Makes random calls. Each method takes a runtime, so the load outlives any one host."""
 
     def __init__(
         self,
-        witness: Witness,
+        recorder: Recorder,
         random: Random,
         name: str,
         content: Callable[[str], Json] | None = None,
     ) -> None:
         """`name` starts each input's id. For a user's agent, `content` makes an id's input."""
-        self._witness, self._random, self._name, self._content = witness, random, name, content
+        self._recorder, self._random, self._name, self._content = recorder, random, name, content
         self._sent: deque[_Sent] = deque(maxlen=64)
         self._count = 0
 
@@ -48,7 +48,7 @@ class Load:
         """Makes one call and, if it is for an input, waits for the result."""
         act = self._choose(_ACTS) if self._sent else "send"
         session = runtime.session(session_id)
-        with self._refusals(session_id):
+        with self._tolerating_errors(session_id):
             if act == "send":
                 await self._send(runtime, self._new_input(session_id))
             elif act == "resend":
@@ -61,17 +61,17 @@ class Load:
                 await getattr(session, act)()
 
     async def close(self, runtime: Runtime, session_id: str) -> None:
-        with self._refusals(session_id):
+        with self._tolerating_errors(session_id):
             await runtime.session(session_id).close()
 
-    async def attend(self, runtime: Runtime) -> None:
+    async def operate(self, runtime: Runtime) -> None:
         """Answers every open question that wants an answer, and sets every paused session going."""
-        with self._refusals(""):
+        with self._tolerating_errors(""):
             for question in await runtime.pending():
-                with self._refusals(question.session_id):
+                with self._tolerating_errors(question.session_id):
                     await self._answer(runtime.session(question.session_id), question)
             for paused in await runtime.sessions(state=State.PAUSED):
-                with self._refusals(paused.id):
+                with self._tolerating_errors(paused.id):
                     await self._resume(runtime.session(paused.id))
 
     def _new_input(self, session_id: str) -> _Sent:
@@ -89,30 +89,30 @@ class Load:
             content, input_id=sent.id, policy=sent.policy, delay=sent.delay
         )
         accepted = receipt.status is not Admission.REJECTED
-        self._witness.note("receipt", session.id, input=sent.id, accepted=accepted)
+        self._recorder.note("receipt", session.id, input=sent.id, accepted=accepted)
         if accepted and await self._outcome(session, sent.id) == "failed":
             await self._retry(session)
 
     async def _retry(self, session: Session) -> None:
         receipt = await session.retry()
-        self._witness.note("receipt", session.id, input=receipt.input_id, accepted=True)
+        self._recorder.note("receipt", session.id, input=receipt.input_id, accepted=True)
         await self._outcome(session, receipt.input_id)
 
     async def _outcome(self, session: Session, input_id: str) -> str:
         outcome = (await session.result(input_id)).outcome.value
-        self._witness.note("result", session.id, input=input_id, outcome=outcome)
+        self._recorder.note("result", session.id, input=input_id, outcome=outcome)
         return outcome
 
     async def _answer(self, session: Session, question: Pending) -> None:
         if not self._content and programs.is_from_a_program(question):
-            return await programs.answer(session, question, self._witness, self._random)
+            return await programs.answer(session, question, self._recorder, self._random)
         if question.kind == "approval":
             answer = session.approve if self._random.random() < 0.8 else session.deny
             return await answer(question.id)
         # A user's effect is real and its result unknown here, so it is never run a second time.
         verdict: Any = "fail" if self._content else self._choose({"done": 3, "retry": 1, "fail": 1})
-        about = {"id": question.id, "action": question.action_id, "verdict": verdict}
-        self._witness.note("verdict", session.id, **about)
+        fields = {"id": question.id, "action": question.action_id, "verdict": verdict}
+        self._recorder.note("verdict", session.id, **fields)
         result = question.preview[0] if verdict == "done" else None
         return await session.resolve(question.id, verdict, result)
 
@@ -127,10 +127,10 @@ class Load:
         return self._random.choices(list(weights), list(weights.values()))[0]
 
     @contextmanager
-    def _refusals(self, session_id: str) -> Iterator[None]:
-        """Under faults any call may be refused, but none for a reason that is Tenure's own."""
+    def _tolerating_errors(self, session_id: str) -> Iterator[None]:
+        """Ignores the errors that faults may cause, and notes those that show a bug."""
         try:
             yield
         except TenureError as error:
             if isinstance(error, InternalError) or error.code is Code.INVALID_ARGUMENT:
-                self._witness.note("wrong", session_id, detail=f"A call failed: {error}")
+                self._recorder.note("wrong", session_id, detail=f"A call failed: {error}")

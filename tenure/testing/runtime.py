@@ -1,4 +1,4 @@
-"""A real runtime in a folder that is thrown away, with a clock that jumps and a plug to pull."""
+"""A real runtime in a temporary home, with a clock that can jump and a simulated crash."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 from tenure.actors.system import System
@@ -23,69 +23,68 @@ from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
 from tenure.ports.store import Append, Store
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder
 from tenure.turn.port import Agent, Agents
 from tenure.values import checks
 
-_BEYOND_THE_HOME = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
+_EXTERNAL_SETTINGS = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
 _CLAIMS = (TURN_STARTED, TURN_RESUMED)
+_R = TypeVar("_R", bound="ThrowawayRuntime")
 
 
 def throwaway(
     agent: Agent | Agents, **settings: Any
 ) -> AbstractAsyncContextManager[ThrowawayRuntime]:
     """`tenure.open` for tests. It never uses the store or the home that your settings name."""
-    return prepared(agent, settings, lambda system: None)
+    return started(ThrowawayRuntime, agent, settings)
 
 
 @asynccontextmanager
-async def prepared(
-    agent: Agent | Agents, settings: dict[str, Any], prepare: Callable[[System], None]
-) -> AsyncIterator[ThrowawayRuntime]:
-    """A throwaway that calls `prepare` at each start, before any session is recovered."""
+async def started(
+    make: Callable[[Agents, Settings], _R], agent: Agent | Agents, settings: dict[str, Any]
+) -> AsyncIterator[_R]:
+    """Runs the runtime that `make` gives, in a temporary home."""
     with TemporaryDirectory(prefix="tenure-") as home:
-        runtime = ThrowawayRuntime(named_agents(agent), scratch_settings(home, settings))
-        runtime._prepare = prepare
+        runtime = make(named_agents(agent), scratch_settings(home, settings))
         await runtime._start()
         try:
             yield runtime
         finally:
-            await runtime._life.stack.aclose()
+            await runtime._current.stack.aclose()
 
 
 def scratch_settings(home: str, given: dict[str, Any]) -> Settings:
     """The usual settings, less those that reach beyond `home`, unless they are in `given`."""
-    local = {key: DEFAULTS[key] for key in _BEYOND_THE_HOME if key not in given}
+    local = {key: DEFAULTS[key] for key in _EXTERNAL_SETTINGS if key not in given}
     return replace(load_settings({"home": home} | given), **local)
 
 
 class ThrowawayRuntime(Runtime):
-    """Its sessions' handles, and calls that wait on them, last through a crash or a restart."""
+    """A runtime for tests. Handles and waiting calls survive its crashes and restarts."""
 
     def __init__(self, agents: Agents, settings: Settings) -> None:
-        super().__init__(cast(Service, _Lasting(self)))
-        self.witness = Witness()
+        super().__init__(cast(Service, _RetryingService(self)))
+        self.recorder = Recorder()
         self._agents, self._settings = agents, settings
         self._clock = JumpingClock()
-        self._prepare: Callable[[System], None] = lambda system: None
-        self._life: _Life
+        self._current: _Incarnation
 
     def now(self) -> float:
         return self._clock.now()
 
     async def advance(self, seconds: float) -> None:
         """Moves the clock on, so that sleeps, delays and the turns' timeouts fall due."""
-        await self._clock.advance(self._life.host.system, checks.amount(seconds, "seconds"))
+        await self._clock.advance(self._current.host.system, checks.amount(seconds, "seconds"))
 
     async def restart(self) -> None:
         """Stops cleanly, and starts again on the same home."""
-        life = self._life
-        life.over = True
+        run = self._current
+        run.ended = True
         try:
-            await life.stack.aclose()
+            await run.stack.aclose()
             await self._start()
         finally:
-            life.replaced.set()
+            run.replaced.set()
 
     async def crash(self, grace: float = 1.0) -> None:
         """Starts again with only what was committed before this call, as after `kill -9`.
@@ -93,9 +92,9 @@ class ThrowawayRuntime(Runtime):
         An effect that is under way gets `grace` seconds to finish, as it might on a remote service.
         Its result is lost either way.
         """
-        life = self._life
-        life.over = life.crashed = True
-        system = life.host.system
+        run = self._current
+        run.ended = run.crashed = True
+        system = run.host.system
         system.limits = system.limits._replace(shutdown_timeout=checks.amount(grace, "grace"))
         restarting = asyncio.ensure_future(self.restart())
         try:
@@ -103,42 +102,50 @@ class ThrowawayRuntime(Runtime):
                 await asyncio.sleep(0.001)
             await on_scheduler(system.ports.scheduler, lambda: None)
         finally:
-            life.fenced.set()
+            run.fenced.set()
         await restarting
 
+    def _prepare(self, system: System) -> None:
+        """For subclasses: runs at each start, before any session is recovered."""
+
+    def _on_commit(self, appends: Sequence[Append], when: str) -> None:
+        """For subclasses: runs `before` and `after` each commit, and may mark the host crashed."""
+
     async def _start(self) -> None:
-        life = _Life()
+        run = _Incarnation(self._on_commit)
 
         def adapt(ports: Ports) -> Ports:
-            life.store = ports.store
-            return replace(ports, store=cast(Store, life), clock=self._clock)
+            run.store = ports.store
+            return replace(ports, store=cast(Store, run), clock=self._clock)
 
-        life.host = WitnessedHost(self._agents, self._settings, adapt, self.witness, self._prepare)
-        await life.stack.enter_async_context(life.host)
-        life.service, self._life = life.host.runtime().service, life
+        run.host = RecordedHost(self._agents, self._settings, adapt, self.recorder, self._prepare)
+        await run.stack.enter_async_context(run.host)
+        run.service, self._current = run.host.runtime().service, run
 
 
-class WitnessedHost(Host):
-    """A host whose system is watched from before it recovers its first session."""
+class RecordedHost(Host):
+    """A host that has a recorder attached before it recovers its first session."""
 
     def __init__(
         self,
         agents: Agents,
         settings: Settings,
         adapt: Callable[[Ports], Ports],
-        witness: Witness,
+        recorder: Recorder,
         prepare: Callable[[System], None] = lambda system: None,
     ) -> None:
         super().__init__(agents, settings, adapt)
-        self._witness, self._prepare_more = witness, prepare
+        self._recorder, self._prepare_more = recorder, prepare
 
     def prepare(self, system: System) -> None:
         super().prepare(system)
-        self._witness.watch(system)
+        self._recorder.attach(system)
         self._prepare_more(system)
 
 
 class JumpingClock:
+    """The wall clock, plus the time that a test has skipped."""
+
     def __init__(self) -> None:
         self._skipped = 0.0
 
@@ -150,8 +157,8 @@ class JumpingClock:
         await on_scheduler(system.ports.scheduler, system.clock_jumped)
 
 
-class _Life:
-    """One run of the host, and the store as that host sees it.
+class _Incarnation:
+    """One run of the host, from a start to a stop or crash. It also wraps that host's store.
 
     Code in a process cannot be killed. So after a crash its writes go nowhere, and are answered
     only once every turn is fenced, and never so that one starts or resumes. From then on it can do
@@ -162,57 +169,56 @@ class _Life:
     store: Store
     service: Service
 
-    def __init__(self) -> None:
+    def __init__(self, on_commit: Callable[[Sequence[Append], str], None]) -> None:
+        self._on_commit = on_commit
         self.stack = AsyncExitStack()
-        self.over = self.crashed = False
+        self.ended = self.crashed = False
         self.fenced, self.replaced = threading.Event(), asyncio.Event()
         self.lost: list[Append] = []
-        self.trip: Callable[[Sequence[Append], str], None] = lambda appends, when: None
-        """Hears of each commit, `before` and `after` it, and may set `crashed`."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.store, name)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        self.trip(appends, "before")
+        self._on_commit(appends, "before")
         if self.crashed:
             self.lost += appends
             written = [not any(v.type in _CLAIMS for v in each.events) for each in appends]
         else:
             written = self.store.append(appends)
-            self.trip(appends, "after")
+            self._on_commit(appends, "after")
         if self.crashed:
             self.fenced.wait(timeout=10)
         return written
 
 
-class _Lasting:
-    """Asks again after a restart, as a client does when its connection is lost."""
+class _RetryingService:
+    """Repeats a call after a restart, as a client does when its connection is lost."""
 
     def __init__(self, runtime: ThrowawayRuntime) -> None:
         self._runtime = runtime
 
     def __getattr__(self, name: str) -> Any:
         if name in ("follow", "stream"):
-            return getattr(self._runtime._life.service, name)
-        return lambda *args: self._ask(lambda service: getattr(service, name)(*args))
+            return getattr(self._runtime._current.service, name)
+        return lambda *args: self._retry(lambda service: getattr(service, name)(*args))
 
     async def command(
         self, session_id: str, command: CallerCommand, request: str | None = None
     ) -> Any:
         request = request or uuid4().hex
-        return await self._ask(lambda service: service.command(session_id, command, request))
+        return await self._retry(lambda service: service.command(session_id, command, request))
 
-    async def _ask(self, call: Callable[[Service], Awaitable[Any]]) -> Any:
+    async def _retry(self, call: Callable[[Service], Awaitable[Any]]) -> Any:
         while True:
-            life = self._runtime._life
+            run = self._runtime._current
             try:
-                answer = await call(life.service)
-                if not life.over:
+                answer = await call(run.service)
+                if not run.ended:
                     return answer
             except TenureError:
-                if not life.over:
+                if not run.ended:
                     raise
-            await life.replaced.wait()
-            if self._runtime._life is life:
+            await run.replaced.wait()
+            if self._runtime._current is run:
                 raise TenureError("The runtime did not start again.")

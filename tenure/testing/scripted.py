@@ -1,6 +1,6 @@
-"""An agent that does what its input lists, and so can make every kind of recorded call.
+"""A test agent that follows the script in its input, and can make every kind of recorded call.
 
-An input is `{"id": ..., "script": [name, ...]}`. Its effects change nothing but the witness's
+An input is `{"id": ..., "script": [name, ...]}`. Its effects change nothing but the recorder's
 notes, where each is known by its place in the script and not by any id of the runtime's. One
 kind of line runs a whole random program, from `tenure.testing.programs`.
 """
@@ -17,7 +17,7 @@ from tenure.journal.codec import INLINE_MAX
 from tenure.kernel.errors import EffectFailed, NotDone, Unavailable, Uncertain
 from tenure.kernel.events import Json
 from tenure.testing import programs
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder
 from tenure.turn.calls.effects import Done
 from tenure.turn.frames import action_id
 from tenure.turn.port import Agents
@@ -28,7 +28,7 @@ COIN = {"coins": 1}
 
 _WEIGHTS = {
     "step": 6, "flaky_step": 2, "large_step": 0.1, "effect": 6, "idempotent": 2, "reconciled": 3,
-    "blocking": 2, "hasty": 2, "doubtful": 1, "retried": 2, "nested": 1, "parallel": 3,
+    "blocking": 2, "timed_out": 2, "uncertain": 1, "retried": 2, "nested": 1, "parallel": 3,
     "approval": 3, "steering": 2, "sleep": 1.5, "child": 2, "spend": 1.5, "history": 1,
     "program": 6,
 }  # fmt: skip
@@ -41,30 +41,30 @@ def script(input_id: str, longest: int = 3) -> Json:
     return {"id": input_id, "script": names}
 
 
-def agents(witness: Witness, random: Random) -> Agents:
+def agents(recorder: Recorder, random: Random) -> Agents:
     """The scripted agent, and one for its programs' children. Chance picks the version."""
     version = random.randrange(2)
 
     async def agent(turn: Turn) -> int:
-        player = _Player(turn, witness, random, version)
+        lines = _ScriptLines(turn, recorder, random, version)
         try:
             for content in turn.inputs:
                 for place, name in enumerate(content["script"]):
-                    await getattr(player, name)(f"{content['id']}/{place}")
+                    await getattr(lines, name)(f"{content['id']}/{place}")
         finally:
-            player.over = True
+            lines.ended = True
         turn.state["succeeded"] = turn.state.get("succeeded", 0) + 1
         return turn.number
 
-    return {AGENT: agent, programs.AGENT: programs.agent(witness, random, version)}
+    return {AGENT: agent, programs.AGENT: programs.agent(recorder, random, version)}
 
 
-class _Player:
-    """Each public method is a line of a script. `what` names that line, across replays."""
+class _ScriptLines:
+    """A method for each kind of script line. `what` identifies the line across replays."""
 
-    def __init__(self, turn: Turn, witness: Witness, random: Random, version: int) -> None:
-        self._turn, self._witness, self._random, self._version = turn, witness, random, version
-        self.over = False
+    def __init__(self, turn: Turn, recorder: Recorder, random: Random, version: int) -> None:
+        self._turn, self._recorder, self._random, self._version = turn, recorder, random, version
+        self.ended = False
 
     async def step(self, what: str) -> None:
         self._expect(what, await self._turn.step("read", self._read, what))
@@ -87,24 +87,24 @@ class _Player:
         self._expect(what, await self._turn.effect("put", self._act, what, True, idempotent=True))
 
     async def reconciled(self, what: str) -> None:
-        await self.effect(what, reconcile=partial(self._look_for, what))
+        await self.effect(what, reconcile=partial(self._reconcile, what))
 
     async def blocking(self, what: str) -> None:
-        """In a thread, which may outlive the timeout and land after `reconcile` has looked."""
-        how: Any = {"timeout": 0.05, "reconcile": partial(self._look_for, what)}
+        """A sync effect, whose thread may outlive the timeout and land after `reconcile` looks."""
+        how: Any = {"timeout": 0.05, "reconcile": partial(self._reconcile, what)}
         self._expect(what, await self._turn.effect("block", self._start_and_land, what, **how))
 
-    async def hasty(self, what: str) -> None:
-        await self.effect(what, timeout=0.01, reconcile=partial(self._look_for, what))
+    async def timed_out(self, what: str) -> None:
+        await self.effect(what, timeout=0.01, reconcile=partial(self._reconcile, what))
 
-    async def doubtful(self, what: str) -> None:
-        await self._turn.effect("doubt", self._misbehave, what, True)
+    async def uncertain(self, what: str) -> None:
+        await self._turn.effect("doubt", self._act_unreliably, what, True)
 
     async def retried(self, what: str) -> None:
         """The agent's own loop calls again after an error that may hide a lost reply."""
         for _ in range(2):
             with suppress(ConnectionError, NotDone, EffectFailed):
-                await self._turn.effect("try", self._misbehave, what, False)
+                await self._turn.effect("try", self._act_unreliably, what, False)
                 return
 
     async def nested(self, what: str) -> None:
@@ -119,7 +119,7 @@ class _Player:
         await asyncio.gather(*(getattr(self, n)(f"{what}.{at}") for at, n in enumerate(names)))
 
     async def approval(self, what: str) -> None:
-        """The effect is in a `finally`, which neither parking nor a stop may pass through."""
+        """Asks first. Neither parking nor a stop may run the `finally` with no decision."""
         decision = None
         try:
             timeout = (random := Random(what)).choice([None, 0.5])
@@ -127,7 +127,7 @@ class _Player:
             decision = await self._turn.approve("go on", preview=what, timeout=timeout, to=to)
         finally:
             if decision is None:
-                await self._turn.effect("unasked", self._complain, f"{what} ran unanswered.")
+                await self._turn.effect("unasked", self._note_wrong, f"{what} ran unanswered.")
         if decision:
             await self.effect(what)
 
@@ -151,52 +151,52 @@ class _Player:
         self._expect(succeeded, self._turn.state.get("succeeded", 0))
 
     async def program(self, what: str) -> None:
-        """Not in a child, which a retry takes up again after its clean-up has run."""
+        """Runs a random program, but not in a child, which a retry resumes after its clean-up."""
         if what.count("/") == 1:
             tree = programs.generate(what, anyio=False)
-            await programs.play(self._turn, self._witness, self._random, self._version, what, tree)
+            await programs.play(self._turn, self._recorder, self._random, self._version, what, tree)
 
     async def _read(self, what: str) -> str:
-        await self._dawdle()
+        await self._jitter()
         return what
 
     async def _act(self, what: str, idempotent: bool = False) -> str:
-        await self._dawdle()
+        await self._jitter()
         self._land(what, idempotent)
-        await self._dawdle()
+        await self._jitter()
         return what
 
-    async def _misbehave(self, what: str, admits_doubt: bool) -> str:
+    async def _act_unreliably(self, what: str, as_uncertain: bool) -> str:
         self._maybe_raise(0.2, NotDone)
         await self._act(what)
-        self._maybe_raise(0.5, Uncertain if admits_doubt else ConnectionError)
+        self._maybe_raise(0.5, Uncertain if as_uncertain else ConnectionError)
         return what
 
     def _start_and_land(self, what: str) -> str:
-        if self.over:
-            self._witness.note("late", self._turn.session_id, what=what)
+        if self.ended:
+            self._recorder.note("late", self._turn.session_id, what=what)
         return self._land(what)
 
     def _land(self, what: str, idempotent: bool = False) -> str:
-        about = {"action": action_id(), "what": what, "idempotent": idempotent}
-        self._witness.note("landed", self._turn.session_id, **about)
+        fields = {"action": action_id(), "what": what, "idempotent": idempotent}
+        self._recorder.note("landed", self._turn.session_id, **fields)
         return what
 
-    async def _look_for(self, what: str, action: str) -> object:
-        notes = self._witness.about(self._turn.session_id)
+    async def _reconcile(self, what: str, action: str) -> object:
+        notes = self._recorder.notes_for(self._turn.session_id)
         found = any(note["saw"] == "landed" and note["action"] == action for note in notes)
-        await self._dawdle()
+        await self._jitter()
         return Done(what) if found else NotDone
 
-    async def _complain(self, detail: str) -> None:
-        self._witness.note("wrong", self._turn.session_id, detail=detail)
+    async def _note_wrong(self, detail: str) -> None:
+        self._recorder.note("wrong", self._turn.session_id, detail=detail)
 
     def _expect(self, wanted: object, found: object) -> None:
         if found != wanted:
             detail = f"Turn {self._turn.number} got {found!r:.80} for {wanted!r:.80}."
-            self._witness.note("wrong", self._turn.session_id, detail=detail)
+            self._recorder.note("wrong", self._turn.session_id, detail=detail)
 
-    async def _dawdle(self) -> None:
+    async def _jitter(self) -> None:
         await asyncio.sleep(self._random.choice([0, 0, 0.002, 0.03, 0.3]))
 
     def _maybe_raise(self, chance: float, error: type[Exception]) -> None:

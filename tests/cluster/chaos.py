@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from tenure.cli.diagnostics.chaos import show
-from tenure.testing.chaos.cluster import ClusterArena
+from tenure.testing.chaos.cluster import ClusterHarness
 from tests.support.servers import Postgres, Redis
 
 
-class Arena(ClusterArena):
+class Harness(ClusterHarness):
     servers = Postgres, Redis
 
 
@@ -22,9 +22,9 @@ def main(wanted=500, seed=None):
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
     print(f"Seed {seed}. The notes and the hosts' output are in {folder}.", flush=True)
-    verdict = Arena(folder, seed, hosts=3).run(lambda _, faults: from_outside(faults) >= wanted)
-    show(verdict)
-    return bool(verdict.violations)
+    report = Harness(folder, seed, hosts=3).run(lambda _, faults: from_outside(faults) >= wanted)
+    show(report)
+    return bool(report.violations)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import Postgres, sql
 from tests.support.sessions import output, payloads, question
 from tests.support.waiting import eventually
@@ -52,15 +52,15 @@ async def test_a_frozen_host_loses_its_session_and_starts_nothing_when_it_wakes(
 async def test_a_host_cut_off_from_the_database_loses_its_session_and_comes_back(
     serve, world, postgres_url
 ):
-    with Relay(postgres_url) as relay:
-        [a], [b] = await serve(1, store=relay.url, lease_ttl=3), await serve(1)
+    with FaultProxy(postgres_url) as proxy:
+        [a], [b] = await serve(1, store=proxy.url, lease_ttl=3), await serve(1)
         await a.session().send("wait gate", input_id="m")
         await world.reached("gate")
-        relay.go_silent()
+        proxy.go_silent()
         await eventually(lambda: b.pid in world.lines("runners"))
         world.open("gate")
         assert await output(b.session(), "m") == "gate"
-        relay.heal()
+        proxy.heal()
         assert await output(a.session(), "m") == "gate"
         assert world.lines() == ["gate"]
 

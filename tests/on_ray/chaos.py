@@ -8,21 +8,23 @@ import tempfile
 from pathlib import Path
 
 from tenure.cli.diagnostics.chaos import show
-from tenure.testing.chaos.ray import RayArena
+from tenure.testing.chaos.ray import RayHarness
 from tenure.testing.isolation import isolated, require_isolation
 from tests.cluster.chaos import from_outside
 from tests.support.servers import Postgres, program
 
 
-class Arena(RayArena):
+class Harness(RayHarness):
     postgres = Postgres
     wanted = 0
 
     def faults(self):
         """Once there have been enough, it makes those that chance has left out."""
-        made, menu = self._tally(), super().faults()
-        left = {f: weight for f, weight in menu.items() if not made[f.__name__.replace("_", " ")]}
-        return left if left and from_outside(made) + len(left) >= self.wanted else menu
+        made, weights = self._fault_counts(), super().faults()
+        left = {
+            f: weight for f, weight in weights.items() if not made[f.__name__.replace("_", " ")]
+        }
+        return left if left and from_outside(made) + len(left) >= self.wanted else weights
 
 
 def main(wanted=100, seed=None, nodes=3):
@@ -30,11 +32,11 @@ def main(wanted=100, seed=None, nodes=3):
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
     print(f"Seed {seed}. The notes and the gateways' output are in {folder}.", flush=True)
-    arena = Arena(folder, seed, hosts=2 if nodes > 2 else 1)
-    arena.wanted, arena.nodes = wanted, nodes
-    verdict = arena.run(lambda _, faults: from_outside(faults) >= wanted)
-    show(verdict)
-    if failed := bool(verdict.violations or not verdict.effects):
+    harness = Harness(folder, seed, hosts=2 if nodes > 2 else 1)
+    harness.wanted, harness.nodes = wanted, nodes
+    report = harness.run(lambda _, faults: from_outside(faults) >= wanted)
+    show(report)
+    if failed := bool(report.violations or not report.effects):
         return failed
     return shutil.rmtree(folder)
 

@@ -22,7 +22,7 @@ def report(seed, loop, verdict):
 
 
 def story(verdict):
-    """The program, then what the witness saw and what the store took, in the order of time."""
+    """The program, then what the recorder saw and what the store took, in the order of time."""
     runs = {note["run"]: None for note in verdict.notes if "run" in note}
     lines = [
         (each.time, f"{'':24}log {_short(each.session_id)}{_logged(each)}") for each in verdict.log
@@ -71,7 +71,9 @@ def run_range(loop, seeds):
 
     def heard(seed, verdict):
         if verdict.faults:
-            faults.update(["failed programs", *{f"broke {each.rule!r}" for each in verdict.faults}])
+            faults.update(
+                ["failed programs", *{f"broke {each.invariant!r}" for each in verdict.faults}]
+            )
             print(report(seed, loop, verdict), story(verdict), sep="\n", flush=True)
 
     gc.freeze()

@@ -65,10 +65,10 @@ def failures(loop, trees, times):
 
 def shrink(loop, verdict, times):
     """Yields ever smaller programs that break the same rule."""
-    rule = verdict.faults[0].rule
+    rule = verdict.faults[0].invariant
     while True:
         failed = failures(loop, list(programs.simplifications(verdict.tree)), times)
-        alike = [each for each in failed if rule in (fault.rule for fault in each.faults)]
+        alike = [each for each in failed if rule in (fault.invariant for fault in each.faults)]
         if not alike:
             return
         verdict = min(alike, key=lambda each: (len(programs.show(each.tree)), len(each.notes)))

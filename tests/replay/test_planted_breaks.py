@@ -69,7 +69,7 @@ def test_a_planted_break_is_found(monkeypatch, plant):
     broken = set()
 
     def heard(seed, verdict):
-        broken.update(fault.rule for fault in verdict.faults)
+        broken.update(fault.invariant for fault in verdict.faults)
 
     plant(monkeypatch)
     trees = running.seeded(takewhile(lambda seed: not broken & BREAKS[plant], SEEDS))

@@ -6,7 +6,7 @@ import pytest
 
 import tenure
 from tenure.testing import programs
-from tenure.testing.programs import Node, interpreter
+from tenure.testing.programs import AstNode, interpreter
 from tests.replay import running
 from tests.replay.__main__ import report, story
 
@@ -31,7 +31,7 @@ def test_no_program_breaks_a_rule_of_replay(loop):
 
 def test_the_quick_set_has_every_construct_and_every_form():
     nodes = [node for _, tree in running.seeded(range(A_LOOP)) for node in tree.walk()]
-    assert {node.kind for node in nodes} == {"program", "branch", *interpreter._MEANINGS}
+    assert {node.kind for node in nodes} == {"program", "branch", *interpreter._HANDLERS}
     chosen = Counter(node.options.get(each) for node in nodes for each in ("how", "form", "fails"))
     assert set(chosen) == {
         *("gather", "TaskGroup", "anyio", "unasked", "renamed", "reworded"),
@@ -62,11 +62,13 @@ def test_a_failing_program_shrinks_to_the_call_at_fault(monkeypatch):
         return await effect(turn, name, *passed, key=key, **options)
 
     monkeypatch.setattr(tenure.Turn, "effect", twice_if_keyed)
-    culprit = Node("effect", "3", {"name": "pay", "keyed": True, "sync": True})
-    branches = [Node("branch", "4", {}, [culprit]), Node("branch", "5", {})]
-    together = Node("together", "2", {"how": "gather", "loose": False}, branches)
-    tree = Node("program", "0", {"plot": "plain"}, [Node("step", "1", {"name": "pay"}), together])
+    culprit = AstNode("effect", "3", {"name": "pay", "keyed": True, "sync": True})
+    branches = [AstNode("branch", "4", {}, [culprit]), AstNode("branch", "5", {})]
+    together = AstNode("together", "2", {"how": "gather", "loose": False}, branches)
+    tree = AstNode(
+        "program", "0", {"scenario": "plain"}, [AstNode("step", "1", {"name": "pay"}), together]
+    )
     verdict, *_ = running.failures("asyncio", [tree], 4)
     *_, smallest = running.shrink("asyncio", verdict, 4)
-    assert smallest.tree.body == [Node("effect", "3", {"name": "pay", "keyed": True})]
+    assert smallest.tree.body == [AstNode("effect", "3", {"name": "pay", "keyed": True})]
     assert "The effect at 3 took place 2 times." in story(smallest)

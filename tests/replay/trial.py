@@ -1,7 +1,7 @@
 """Runs a few programs on one real runtime, which is killed, crashed and stopped as they go.
 
 The store is in memory. A crash copies it for the next host, and cuts the old host off from the
-witness, so that nothing it does from then on reaches the world.
+recorder, so that nothing it does from then on reaches the world.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ from tenure.journal import codec
 from tenure.kernel import events
 from tenure.kernel.transaction import Rules
 from tenure.testing import programs
-from tenure.testing.programs import Fault, state
-from tenure.testing.witness import Witness
+from tenure.testing.programs import state
+from tenure.testing.recorder import Recorder, Violation
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 
 PATIENCE = 20
@@ -39,7 +39,7 @@ _QUESTIONS = (events.APPROVAL_REQUESTED, events.ITEM_NEEDS_CONFIRMATION)
 
 @dataclass
 class Verdict:
-    tree: programs.Node
+    tree: programs.AstNode
     faults: list
     notes: list
     log: list
@@ -122,7 +122,7 @@ class Trial:
     async def _drive(self, runtime, name):
         session, tree = runtime.session(name), self.trees[name]
         await session.send(self._contents[name], input_id="go")
-        if tree.options["plot"] == "interrupt" and self.random.random() < 0.6:
+        if tree.options["scenario"] == "interrupt" and self.random.random() < 0.6:
             await asyncio.sleep(self.random.random() * self.random.choice([0.05, 0.3]))
             await session.interrupt()
         failed = (await session.result("go")).outcome == "failed"
@@ -152,10 +152,10 @@ class Trial:
         for name, tree in self.trees.items():
             faults = []
             if name in busy:
-                faults += [Fault("every program ends", name, name, f"It hung for {PATIENCE} s.")]
+                faults += [Violation("every program ends", name, f"It hung for {PATIENCE} s.")]
             elif any(note["saw"] == "began" for note in notes[name]):
                 faults += self._judge_the_end(name, endings, notes[name])
-            faults += programs.judge(notes[name], endings)
+            faults += programs.check(notes[name], endings)
             log = [codec.read(*each, self.blobs) for each in logs[name]] if faults else []
             verdicts[name] = Verdict(tree, faults, notes[name], log, self.limits)
             self.counts.update(note["saw"] for note in notes[name] if note["saw"] not in _FAULTS)
@@ -167,8 +167,8 @@ class Trial:
         run = [note for note in notes if note.get("run") == began["run"]]
         outcome = endings[name, began["turn"]]["outcome"]
         self.counts[outcome] += 1
-        if outcome == "cancelled" and self.trees[name].options["plot"] != "interrupt":
-            yield Fault("outcome", name, name, "The turn was cancelled, and no one asked for that.")
+        if outcome == "cancelled" and self.trees[name].options["scenario"] != "interrupt":
+            yield Violation("outcome", name, "The turn was cancelled, and no one asked for that.")
         ends = [note for note in run if note["saw"] == "finished" and outcome == "succeeded"]
         saved, seen = self._saved.get(name), ends[0]["state"] if ends else state.read({}, name)
         if saved in (None, seen):
@@ -180,15 +180,15 @@ class Trial:
             counted = [place for place in seen["log"] if place != "start"]
             notes.append(ends[0] | {"saw": "saved", "state": saved, "counted": counted})
         else:
-            yield Fault("state", name, name, f"The turn left {seen}, and saved {saved}.")
+            yield Violation("state", name, f"The turn left {seen}, and saved {saved}.")
 
 
 def _has_work(kept):
     return kept.summary.active or kept.summary.state in ("RUNNING", "WAITING_APPROVAL")
 
 
-class _Host(Witness):
-    """One run of the host's process. It is its own witness, and stands before its own store."""
+class _Host(Recorder):
+    """One run of the host's process. It is its own recorder, and stands before its own store."""
 
     def __init__(self, trial, version):
         self._trial, self._store = trial, MemoryStore(trial.database)
@@ -275,7 +275,7 @@ class _Host(Witness):
         path = f"/sessions/{DEFAULT_TENANT}/{session}"
         self._system.ports.scheduler.later(1e-6, self._system.kill, path)
 
-    # ---- As the witness ----
+    # ---- As the recorder ----
 
     def note(self, saw, session, **fields):
         if not self._crashed:
@@ -283,7 +283,7 @@ class _Host(Witness):
             self._trial.notes[session].append(note)
             self._trial.tick(self, session)
 
-    def about(self, session):
+    def notes_for(self, session):
         return list(self._trial.notes[session])
 
     # ---- As the store ----

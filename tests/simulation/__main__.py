@@ -42,7 +42,7 @@ def main():
     for count, seed in enumerate(seeds, 1):
         world = World(seed)
         violations = world.run()
-        totals += world.faults + Counter(note["saw"] for note in world.witness.notes)
+        totals += world.faults + Counter(note["saw"] for note in world.recorder.notes)
         totals["runs on several hosts"] += world.clustered
         if alone:
             tell_story(world)

@@ -50,10 +50,10 @@ class Process:
             threads=_Workers(self, self.loop, slow=0.3),
             cluster=cluster if world.clustered else None,
         )
-        agents = {**scripted.agents(world.witness, world.random), POISON: self._poison}
+        agents = {**scripted.agents(world.recorder, world.random), POISON: self._poison}
         self.system = System(ports, agents, world.rules, world.limits, self.id)
         self.system.on_failure = world.timeline.errors.append
-        world.witness.watch(self.system, self.loop.time)
+        world.recorder.attach(self.system, self.loop.time)
         await self.system.start()
         self.runtime = Runtime(LocalService(self.system, Caller()))
 
@@ -196,6 +196,6 @@ class _FlakyStore(_Flaky):
         for append, taken in zip(appends, written, strict=True):
             if taken:
                 epoch, _, owner, _ = append.head
-                world.witness.note("commit", append.key.id, epoch=epoch, owner=owner)
+                world.recorder.note("commit", append.key.id, epoch=epoch, owner=owner)
                 world.tell(append)
         return written

@@ -12,7 +12,7 @@ from tenure.journal.maintenance import pruning
 from tenure.journal.verify import verify
 from tenure.kernel.errors import MissingBlob
 from tenure.testing import scripted
-from tenure.testing.invariants import Violation
+from tenure.testing.recorder import Violation
 from tenure.turn import history
 from tests.simulation.world import World
 
@@ -110,8 +110,8 @@ def play(monkeypatch):
 
     monkeypatch.setattr(codec, "INLINE_MAX", 150)
     monkeypatch.setattr(history, "_pause", pause)
-    monkeypatch.setattr(scripted._Player, "history", read_and_wait)
-    monkeypatch.setattr(scripted, "_WEIGHTS", {"history": 4, "effect": 1, "doubtful": 1})
+    monkeypatch.setattr(scripted._ScriptLines, "history", read_and_wait)
+    monkeypatch.setattr(scripted, "_WEIGHTS", {"history": 4, "effect": 1, "uncertain": 1})
     return play
 
 

@@ -13,9 +13,9 @@ from tenure.journal.reading import Reader
 from tenure.kernel.errors import DependencyUnavailable, TenureError
 from tenure.kernel.transaction import Rules
 from tenure.supervision.supervisor import walk
-from tenure.testing.invariants import Violation, check
+from tenure.testing.invariants import check
 from tenure.testing.load import Load
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder, Violation
 from tenure.turn.state import tree
 from tests.simulation.process import LEASE_TTL, POISON, Process
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
@@ -37,7 +37,7 @@ class _Injected(Exception):
 class World:
     def __init__(self, seed, hosts=None):
         random = self.random = Random(seed)
-        self.seed, self.timeline, self.witness = seed, Timeline(), Witness()
+        self.seed, self.timeline, self.recorder = seed, Timeline(), Recorder()
         self.outside = self.timeline.new_loop()
         """The loop of all that is not a host, which no fault touches."""
         self.database, self.blobs, self.ears = Database(self.outside.time), MemoryBlobs(), {}
@@ -62,7 +62,7 @@ class World:
         self._slowness = random.choice([0, 0.02, 0.1])
         self._sessions = [f"s{number}" for number in range(random.randint(1, 2))]
         self._acts_left, self._faults_left = random.randint(2, 7), random.randint(1, 9)
-        self._load = Load(self.witness, random, str(seed))
+        self._load = Load(self.recorder, random, str(seed))
         self.skew, self._most_skew = dict.fromkeys(names, 0.0), 0.0
         self._hosts = dict.fromkeys(names)
         self._calm_since, self._busy_at, self._ended = None, 0.0, False
@@ -78,7 +78,7 @@ class World:
                 self._play()
                 return self._judge()
             finally:
-                self.witness.note = lambda *args, **fields: None
+                self.recorder.note = lambda *args, **fields: None
                 self.timeline.close()
 
     def chance(self, of):
@@ -130,7 +130,7 @@ class World:
         summaries = [row for _, row in store.sessions(DEFAULT_TENANT, "", 1000)]
         needs_help = any(row.pending or row.state == "PAUSED" for row in summaries)
         if needs_help and (host := self._ready_host()):
-            host.call(self._load.attend)
+            host.call(self._load.operate)
         working = any(row.active or row.wake_at is not None for row in summaries)
         busy = needs_help or working or self._acts_left or self._unanswered()
         if self._calm_since is None:
@@ -147,11 +147,11 @@ class World:
         return [task for host in hosts for task in host.calls if not task.done()]
 
     def _judge(self):
-        violations = check(self.reader, self.witness.notes)
+        violations = check(self.reader, self.recorder.notes)
         if not self._ended:
             violations.append(Violation("all work ends", "", "The run never came to rest."))
         # With real threads a fence can fall just after the last check, so only here is this wrong.
-        for note in self.witness.notes:
+        for note in self.recorder.notes:
             if note["saw"] == "late":
                 detail = f"Effect {note['what']!r} started after its agent had ended."
                 violations.append(Violation("a fence holds", note["session"], detail))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tenure.host.settings import load_settings
 from tenure.testing.invariants import check
-from tenure.testing.runtime import WitnessedHost
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder
+from tenure.testing.runtime import RecordedHost
 
 DISK = Path("disk")
 
@@ -44,13 +44,13 @@ async def main(how):
         session = runtime.session(f"s{number % 50}")
         receipt = await session.send(f"{number:05}")
         accepted = receipt.status != "rejected"
-        witness.note("receipt", session.id, input=receipt.input_id, accepted=accepted)
+        recorder.note("receipt", session.id, input=receipt.input_id, accepted=accepted)
         if accepted:
             acknowledged.append((session, receipt.input_id))
         return receipt.code != "DEPENDENCY_UNAVAILABLE"
 
-    settings, witness = load_settings({"home": DISK / f"home-{how}"}), Witness()
-    host = WitnessedHost({"agent": agent}, settings, lambda ports: ports, witness)
+    settings, recorder = load_settings({"home": DISK / f"home-{how}"}), Recorder()
+    host = RecordedHost({"agent": agent}, settings, lambda ports: ports, recorder)
     async with host, asyncio.timeout(80):
         runtime, make_room = host.runtime(), squeeze(how)
         refusals = 0
@@ -68,7 +68,7 @@ async def main(how):
             "acknowledged after": len(acknowledged) - before,
             "effects": len(effects),
             "outcomes": sorted(outcomes),
-            "violations": check(host.system.reader, witness.notes),
+            "violations": check(host.system.reader, recorder.notes),
         }
 
 

@@ -107,7 +107,7 @@ class _Installing:
         return os.environ | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
 
 
-class Server(_Installing, servers.Server):
+class Server(_Installing, servers.PrivateServer):
     pass
 
 
@@ -171,7 +171,7 @@ class S3(Server):
         sockets = [f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("filer", "s3")]
         return [program("weed"), "server", "-dir=.", *s3, *address, *small, *sockets]
 
-    def answers(self):
+    def is_up(self):
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
 

@@ -99,7 +99,7 @@ async def test_an_argument_that_changes_on_replay_is_caught():
         await crash_at_every_call(fickle, "")
 
 
-async def test_an_agent_that_fails_in_peace_does_not_pass():
+async def test_an_agent_that_fails_with_no_crash_does_not_pass():
     async def broken(turn):
         raise ValueError("no such order")
 

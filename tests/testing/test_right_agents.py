@@ -90,7 +90,7 @@ async def test_clients_ledgers_caches_and_mocks_raise_no_alarm():
     assert len({trial.state["id"] for trial in trials}) == len(trials)
 
 
-async def test_what_differs_even_between_runs_in_peace_is_not_blamed_on_a_replay():
+async def test_what_differs_even_between_clean_runs_is_not_blamed_on_a_replay():
     async def agent(turn):
         turn.state["seen"] = time.time()
         await turn.effect("log", shipped.append, time.time(), key="once")
@@ -162,7 +162,7 @@ async def test_a_timeout_fires_only_around_an_approval_that_is_ignored(answered)
 
 
 async def test_a_turn_that_cannot_be_suspended_is_answered_all_the_same(monkeypatch):
-    monkeypatch.setattr("tenure.testing.slow_person.PATIENCE", 0.05)
+    monkeypatch.setattr("tenure.testing.crashes.responder.SUSPEND_TIMEOUT", 0.05)
 
     async def agent(turn):
         answered = asyncio.Event()

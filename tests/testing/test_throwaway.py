@@ -64,14 +64,14 @@ async def test_a_turn_that_was_kept_in_memory_does_not_go_on_after_a_crash():
         receipt = await session.send("go")
         await logged(session, "turn.suspended")
         [question] = await runtime.pending()
-        life = runtime._life
-        life.over = life.crashed = True  # So that the answer reaches the host as it dies.
+        run = runtime._current
+        run.ended = run.crashed = True  # So that the answer reaches the host as it dies.
         answering = asyncio.ensure_future(session.approve(question.id))
-        await eventually(lambda: life.lost)
+        await eventually(lambda: run.lost)
         await runtime.crash()
         await answering
         assert (await session.result(receipt.input_id)).outcome == "succeeded"
-    assert "turn.resumed" in {event.type for append in life.lost for event in append.events}
+    assert "turn.resumed" in {event.type for append in run.lost for event in append.events}
     assert runs == [[], ["answered"]]
 
 

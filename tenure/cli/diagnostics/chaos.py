@@ -19,8 +19,8 @@ from tenure.cli.apps import load_app
 from tenure.cli.output import json_option, plain, print_json
 from tenure.host.ray.gateway import require_extra
 from tenure.kernel.errors import CannotStart
-from tenure.testing.chaos.arena import Arena, Verdict
-from tenure.testing.chaos.cluster import ClusterArena
+from tenure.testing.chaos.cluster import ClusterHarness
+from tenure.testing.chaos.harness import ChaosHarness, ChaosReport
 
 _VIOLATIONS_SHOWN = 20
 _REAL = (
@@ -66,42 +66,44 @@ def chaos(
     Several hosts with no --store get a private PostgreSQL and Redis, which are broken too.
     """
     settings = {key: value for key, value in settings.items() if value}
-    kind = ClusterArena if hosts > 1 and "store" not in settings else Arena
+    kind = ClusterHarness if hosts > 1 and "store" not in settings else ChaosHarness
     if settings.get("backend") == "ray":
         require_extra()
-        from tenure.testing.chaos.ray import RayArena
+        from tenure.testing.chaos.ray import RayHarness
 
-        kind = RayArena
+        kind = RayHarness
     if app:
         click.echo(plain(_REAL.format(app)), err=True)
         with redirect_stdout(sys.stderr):
             load_app(app)
     seed = secrets.randbelow(10**6) if seed is None else seed
     folder = _scratch(home)
-    arena = kind(folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings)
+    harness = kind(
+        folder, seed, app=app, inputs=inputs or ["Hello"], hosts=hosts, settings=settings
+    )
     click.echo(f"Seed {seed}, for {seconds} s.", err=True)
-    verdict = None
+    report = None
     try:
-        verdict = arena.run(_Progress(seconds))
+        report = harness.run(_Progress(seconds))
     finally:
-        if not (verdict and verdict.violations):
+        if not (report and report.violations):
             shutil.rmtree(folder)
     if as_json:
-        print_json(asdict(verdict) | {"violations": [v._asdict() for v in verdict.violations]})
+        print_json(asdict(report) | {"violations": [v._asdict() for v in report.violations]})
     else:
-        show(verdict)
-    if verdict.violations:
+        show(report)
+    if report.violations:
         click.echo(plain(f"The home, the notes and the hosts' output are in {folder}."), err=True)
         sys.exit(1)
 
 
-def show(verdict: Verdict) -> None:
-    click.echo(f"Faults:   {verdict.faults:,} ({_listed(verdict.faults_by_kind)})")
-    click.echo(f"Inputs:   {verdict.inputs:,} acknowledged; heard of: {_listed(verdict.outcomes)}")
-    click.echo(f"Effects:  {verdict.effects:,} runs")
-    for violation in verdict.violations[:_VIOLATIONS_SHOWN]:
+def show(report: ChaosReport) -> None:
+    click.echo(f"Faults:   {report.faults:,} ({_listed(report.faults_by_kind)})")
+    click.echo(f"Inputs:   {report.inputs:,} acknowledged; heard of: {_listed(report.outcomes)}")
+    click.echo(f"Effects:  {report.effects:,} runs")
+    for violation in report.violations[:_VIOLATIONS_SHOWN]:
         click.echo(plain(str(violation)))
-    broken = len(verdict.violations)
+    broken = len(report.violations)
     click.echo(f"Verdict:  {f'{broken:,} violations' if broken else 'every invariant held'}")
 
 

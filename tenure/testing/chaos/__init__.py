@@ -1,5 +1,5 @@
-"""`tenure chaos`: real processes under load and faults, and then the checker.
+"""`tenure chaos`: runs real host processes under load and faults, then checks the invariants.
 
-An `Arena` starts `victim` processes and signals them. Each victim runs a host, its callers, and
-the faults that need to be inside it. All of them write what they see to one `FileWitness`.
+A `ChaosHarness` starts `target` processes and signals them. Each target runs a host, its callers,
+and the faults that must come from inside. All write their notes to one `FileRecorder`.
 """

@@ -1,4 +1,4 @@
-"""Several hosts on a private PostgreSQL and Redis, which are broken too."""
+"""A chaos test of several hosts on a private PostgreSQL and Redis, with faults in both."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from tenure.testing.chaos.arena import Arena
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.harness import ChaosHarness
+from tenure.testing.chaos.proxy import FaultProxy
 from tenure.testing.chaos.servers import Postgres, Redis
 
 
-class ClusterArena(Arena):
-    """Each host reaches the database through a relay of its own."""
+class ClusterHarness(ChaosHarness):
+    """Adds faults of servers and networks. Each host reaches PostgreSQL by its own proxy."""
 
     servers: tuple[type[Postgres], type[Redis]] = Postgres, Redis
 
@@ -23,7 +23,7 @@ class ClusterArena(Arena):
         resources.callback(lambda: self._postgres.__exit__())
         self._redis = resources.enter_context(self.servers[1]())
         url = self._postgres.url
-        self._relays = [resources.enter_context(Relay(url)) for _ in range(self._hosts)]
+        self._proxies = [resources.enter_context(FaultProxy(url)) for _ in range(self._hosts)]
         self.settings |= {"store": url, "redis": self._redis.url}
 
     def faults(self) -> dict[Callable[[], object], float]:
@@ -39,13 +39,13 @@ class ClusterArena(Arena):
         }
 
     def restart_postgres(self) -> None:
-        """After a crash, or after a fast shutdown."""
+        """Restarts PostgreSQL, by a crash or by a fast shutdown."""
         self._postgres.stop(self.random.choice([signal.SIGQUIT, signal.SIGINT]))
         time.sleep(self.random.choice([0, 0.5]))
         self._postgres.start()
 
     def fail_over_to_a_standby(self) -> None:
-        """To a synchronous one. Sometimes it has gone first, so that commits are waiting for it."""
+        """Promotes a synchronous standby. Sometimes it is stopped first, so that commits wait."""
         with ExitStack() as on_failure:
             standby = on_failure.enter_context(self.servers[0](self._postgres))
             self._postgres.replicate_synchronously()
@@ -59,11 +59,11 @@ class ClusterArena(Arena):
             standby.start()
         standby.promote()
         self.settings["store"] = standby.url
-        for relay in self._relays:
-            relay.lead_to(standby.url)
+        for proxy in self._proxies:
+            proxy.redirect(standby.url)
 
     def lock_a_session(self) -> None:
-        """As another client's open transaction does, to the session that was written last."""
+        """Locks the row of the session written last, as another client's transaction might."""
         import psycopg
 
         client = psycopg.connect(self._postgres.url)
@@ -75,33 +75,33 @@ class ClusterArena(Arena):
         )
 
     def restart_redis_empty(self) -> bool:
-        if not self._redis.answers():
+        if not self._redis.is_up():
             return False
         self._redis.stop()
         self.later(self.random.choice([0, 2]), self._redis.start)
         return True
 
     def cut_off_from_postgres(self) -> None:
-        """The server may or may not see the connections go, and the lease may or may not last."""
-        relay = self.random.choice(self._relays)
-        relay.go_silent()
+        """Partitions one host. The server may not notice, and the lease may or may not last."""
+        proxy = self.random.choice(self._proxies)
+        proxy.go_silent()
         if self.random.random() < 0.5:
-            relay.hang_up()
-        self.later(self.random.choice([0.3, 0.3, 1.5 * self.settings["lease_ttl"]]), relay.heal)
+            proxy.hang_up()
+        self.later(self.random.choice([0.3, 0.3, 1.5 * self.settings["lease_ttl"]]), proxy.heal)
 
     def drop_commit_reply(self) -> bool:
-        return self.random.choice(self._relays).drop_a_commit_reply(within=1)
+        return self.random.choice(self._proxies).drop_a_commit_reply(within=1)
 
     def _launch(self, slot: int) -> subprocess.Popen[bytes]:
-        self.settings["store"] = self._relays[slot].url
+        self.settings["store"] = self._proxies[slot].url
         try:
             return super()._launch(slot)
         finally:
             self.settings["store"] = self._postgres.url
 
-    def _died(self, process: subprocess.Popen[bytes]) -> None:
+    def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
         """A host that cannot reach the database at its start is right to exit."""
-        if process.pid in self._pids("ready") or "PostgreSQL cannot" not in self._last_words():
-            super()._died(process)
+        if process.pid in self._pids("ready") or "PostgreSQL cannot" not in self._log_tail():
+            super()._on_exit(process)
         elif process.stdin:
             process.stdin.close()

@@ -1,4 +1,4 @@
-"""Gateways on a private Ray cluster, whose shards, nodes and head are broken too."""
+"""A chaos test of gateways on a private Ray cluster, with faults in shards, nodes and head."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 import psutil
 
 from tenure.host.ray.gateway import PrivateCluster
-from tenure.testing.chaos.arena import Arena
+from tenure.testing.chaos.harness import ChaosHarness
 from tenure.testing.chaos.servers import Postgres
 
 _WORK_SECONDS = 30.0
@@ -22,8 +22,8 @@ _REFUSED = re.compile(
 )
 
 
-class RayArena(Arena):
-    """Each node, the head among them, has one shard."""
+class RayHarness(ChaosHarness):
+    """Adds the faults of a Ray cluster. Each node, the head among them, has one shard."""
 
     postgres = Postgres
     nodes = 3
@@ -32,11 +32,11 @@ class RayArena(Arena):
         if "store" not in self.settings:
             self.settings["store"] = resources.enter_context(self.postgres()).url
         self._cluster = resources.enter_context(closing(PrivateCluster(cpus=1)))
-        self._nodes_made = self._excused = 0
+        self._nodes_made = self._refusals_seen = 0
         self._start_cluster()
         self.settings |= {"backend": "ray", "ray_address": self._cluster.address}
         self.job |= {"callers": min(6, self.job["callers"]), "kills_a_second": 1}
-        self.patience = 300.0
+        self.drain_timeout = 300.0
 
     def environment(self) -> Mapping[str, str]:
         return self._cluster.environment()
@@ -51,67 +51,67 @@ class RayArena(Arena):
         }
 
     def kill_shard(self) -> bool:
-        return bool(self._to_a_shard(lambda shard: shard.kill()))
+        return bool(self._on_random_shard(lambda shard: shard.kill()))
 
     def freeze_shard(self) -> bool:
-        """Half of the time, for longer than its lease."""
+        """Suspends a shard's process, half of the time for longer than its lease."""
 
         def thaw() -> None:
             with suppress(psutil.NoSuchProcess):
                 assert frozen
                 frozen.resume()
 
-        if frozen := self._to_a_shard(lambda shard: shard.suspend()):
+        if frozen := self._on_random_shard(lambda shard: shard.suspend()):
             self.later(self.random.choice([0.3, 1.5 * self.settings["lease_ttl"]]), thaw)
         return bool(frozen)
 
     def kill_node(self) -> None:
-        """A new one takes its place."""
-        self._pull_plug(self.random.choice(list(self._cluster.nodes)[1:]))
+        """Kills a worker node, and starts a new one."""
+        self._power_off(self.random.choice(list(self._cluster.nodes)[1:]))
         self._add_nodes(1)
 
     def kill_gateway(self) -> bool:
         return self.kill_process()
 
     def kill_head(self) -> None:
-        """The other nodes are without one for a while, and then all start afresh."""
+        """Kills the head and, a little later, the other nodes. Then all start afresh."""
         head, *others = self._cluster.nodes
-        self._pull_plug(head)
+        self._power_off(head)
         time.sleep(self.random.choice([0, 3]))
         for name in others:
-            self._pull_plug(name)
+            self._power_off(name)
         self._start_cluster()
 
-    def _make_a_fault(self) -> None:
-        """Ray takes seconds to start a process. A fault must find work going on, not a ruin."""
-        turns, give_up = self._turns_begun(), time.monotonic() + _WORK_SECONDS
-        while time.monotonic() < give_up and self._turns_begun() == turns:
+    def _inject_fault(self) -> None:
+        """Waits for a turn to begin first, since Ray takes seconds to replace a process."""
+        turns, deadline = self._turns_begun(), time.monotonic() + _WORK_SECONDS
+        while time.monotonic() < deadline and self._turns_begun() == turns:
             self._undo_until(time.monotonic())
             time.sleep(0.25)
-        super()._make_a_fault()
+        super()._inject_fault()
 
     def _turns_begun(self) -> int:
-        return sum(note["saw"] == "turn" for note in self.witness.everything())
+        return sum(note["saw"] == "turn" for note in self.recorder.all_notes())
 
-    def _died(self, process: subprocess.Popen[bytes]) -> None:
+    def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
         """A gateway that finds the cluster broken at its start is right to exit."""
-        # The whole log, since a driver that loses its head drowns the last words in a stack trace.
+        # The whole log, since a driver that loses its head buries the cause under a stack trace.
         refusals = _REFUSED.findall((self.folder / "hosts.log").read_text(errors="replace"))
-        if process.pid in self._pids("ready") or len(refusals) <= self._excused:
-            super()._died(process)
+        if process.pid in self._pids("ready") or len(refusals) <= self._refusals_seen:
+            super()._on_exit(process)
         elif process.stdin:
-            self._excused += 1
+            self._refusals_seen += 1
             process.stdin.close()
 
-    def _rest(self) -> None:
-        give_up = time.monotonic() + self.patience
+    def _drain(self) -> None:
+        deadline = time.monotonic() + self.drain_timeout
         self._undo_until(float("inf"))
-        while time.monotonic() < give_up:
-            self._replace_the_dead()
+        while time.monotonic() < deadline:
+            self._restart_exited()
             if {process.pid for process in self.processes} <= self._pids("ready"):
                 break
             time.sleep(0.25)
-        super()._rest()
+        super()._drain()
 
     def _start_cluster(self) -> None:
         self._cluster.start_head()
@@ -121,7 +121,7 @@ class RayArena(Arena):
         first, self._nodes_made = self._nodes_made, self._nodes_made + count
         self._cluster.add(*(f"node{number + 1}" for number in range(first, first + count)))
 
-    def _pull_plug(self, node: str) -> None:
+    def _power_off(self, node: str) -> None:
         for process in self._processes_of(node):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -130,7 +130,7 @@ class RayArena(Arena):
     def _processes_of(self, node: str) -> list[psutil.Process]:
         return psutil.Process(self._cluster.nodes[node].pid).children(recursive=True)
 
-    def _to_a_shard(self, act: Callable[[psutil.Process], None]) -> psutil.Process | None:
+    def _on_random_shard(self, act: Callable[[psutil.Process], None]) -> psutil.Process | None:
         pids = self._pids("shard")
         everyone = [each for node in self._cluster.nodes for each in self._processes_of(node)]
         with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""Throw-away servers on loopback, from the programs on this machine."""
+"""Private PostgreSQL and Redis servers on loopback, from the programs on this machine."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from urllib.parse import urlsplit
 from tenure.kernel.errors import CannotStart
 
 PASSWORD = secrets.token_hex(12)
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
-class Server:
-    """A process with a folder of its own. It can be stopped and started again on the same port."""
+class PrivateServer:
+    """A server's process and folder. It can be stopped, and started again on the same port."""
 
     user: str | None = None
     stop_signal = signal.SIGKILL
@@ -53,7 +53,7 @@ class Server:
     def environment(self) -> Mapping[str, str]:
         return os.environ
 
-    def answers(self) -> bool:
+    def is_up(self) -> bool:
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", self.port)) == 0
 
@@ -68,13 +68,13 @@ class Server:
 
     def start(self) -> None:
         self.process = self._run(self.command())
-        self._until(self.answers)
+        self._until(self.is_up)
 
     def stop(self, how: signal.Signals | None = None) -> None:
         if self.process:
             self.process.send_signal(signal.SIGCONT)
             self.process.send_signal(how or self.stop_signal)
-            self.process.wait(_PATIENCE_SECONDS)
+            self.process.wait(_TIMEOUT_SECONDS)
 
     def restart(self) -> None:
         self.stop()
@@ -82,9 +82,9 @@ class Server:
 
     def _until(self, condition: Callable[[], object]) -> None:
         assert self.process
-        give_up = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition():
-            if self.process.poll() is not None or time.monotonic() > give_up:
+            if self.process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure()
             time.sleep(0.02)
 
@@ -105,8 +105,8 @@ class Server:
         return CannotStart(f"A private {type(self).__name__} did not start: {log}", "Mend that.")
 
 
-class Postgres(Server):
-    """`stop` is a crash: the next start recovers from the write-ahead log."""
+class Postgres(PrivateServer):
+    """A private PostgreSQL. `stop` is a crash: the next start recovers from the WAL."""
 
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
     stop_signal = signal.SIGQUIT
@@ -140,8 +140,8 @@ class Postgres(Server):
         address = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
         return [self._tool("postgres"), "-D", "data", *address, *settings]
 
-    def answers(self) -> bool:
-        """By the file in which it says who it is and how far it has come."""
+    def is_up(self) -> bool:
+        """Reads the server's own status from `postmaster.pid`."""
         assert self.process
         with suppress(FileNotFoundError):
             words = (self.folder / "data" / "postmaster.pid").read_text().split()
@@ -171,8 +171,8 @@ class Postgres(Server):
         return self.find("initdb").resolve().with_name(name)
 
 
-class Redis(Server):
-    """It keeps nothing, so `restart` brings it back empty."""
+class Redis(PrivateServer):
+    """A private Redis. It keeps nothing, so `restart` brings it back empty."""
 
     @property
     def url(self) -> str:
@@ -184,13 +184,13 @@ class Redis(Server):
 
 
 def places() -> list[str]:
-    """Debian keeps PostgreSQL's server programs off the PATH."""
+    """The folders to search for programs. Debian keeps PostgreSQL's off the PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     return [*map(str, debian), *os.get_exec_path()]
 
 
 def free_port() -> int:
-    """One below the range that the system gives to clients, so that a restart finds it free."""
+    """A free port below the ephemeral range, so that a restart finds it still free."""
     while True:
         port = 10_000 + secrets.randbelow(10_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -11,12 +11,12 @@ from tenure.kernel.events import Json
 from tenure.testing.programs.generator import FOREVER, NAMES
 from tenure.testing.programs.jobs import as_passed, job_at
 from tenure.testing.programs.run import AGENT, _Scope, content
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 PLANNED_ERRORS = (ConnectionError, NotDone)
 
 
-async def call(scope: _Scope, node: Node) -> None:
+async def call(scope: _Scope, node: AstNode) -> None:
     """A step or an effect. With `tries`, it is in a loop of the agent's own that handles errors."""
     for _ in range(node.options.get("tries", 0)):
         with suppress(*PLANNED_ERRORS):
@@ -26,7 +26,7 @@ async def call(scope: _Scope, node: Node) -> None:
     return None
 
 
-async def _call_once(scope: _Scope, node: Node) -> None:
+async def _call_once(scope: _Scope, node: AstNode) -> None:
     run, options = scope.run, node.options
     name, passed = options.get("name", NAMES[0]), as_passed(scope, node)
     key = f"{run.program}:{node.place}" if options.get("keyed") else None
@@ -48,7 +48,7 @@ async def _call_once(scope: _Scope, node: Node) -> None:
         scope.decide(node, "conflict")
 
 
-async def child(scope: _Scope, node: Node) -> None:
+async def child(scope: _Scope, node: AstNode) -> None:
     run = scope.run
     program = f"{run.program}:{node.place}"
     tree = node._replace(kind="program", options=run.tree.options)
@@ -56,7 +56,7 @@ async def child(scope: _Scope, node: Node) -> None:
     await _noted(scope, node, run.turn.child(AGENT, content(program, tree), key=key))
 
 
-async def sleep(scope: _Scope, node: Node) -> None:
+async def sleep(scope: _Scope, node: AstNode) -> None:
     async def slept() -> Json:
         await scope.run.turn.sleep(node.options["seconds"])
         return [node.place]
@@ -64,13 +64,13 @@ async def sleep(scope: _Scope, node: Node) -> None:
     await _noted(scope, node, slept())
 
 
-async def approval(scope: _Scope, node: Node) -> None:
+async def approval(scope: _Scope, node: AstNode) -> None:
     if await _approved(scope, node):
         await scope.play(node.body)
 
 
-async def _approved(scope: _Scope, node: Node, **shown: Json) -> bool:
-    """The preview tells the person what to say. An `unnamed` one looks like any other."""
+async def _approved(scope: _Scope, node: AstNode, **shown: Json) -> bool:
+    """Asks for approval. The preview says how to answer, unless the node is `unnamed`."""
     run, options = scope.run, node.options
     preview = {"program": run.program}
     if not options.get("unnamed"):
@@ -85,54 +85,54 @@ async def _approved(scope: _Scope, node: Node, **shown: Json) -> bool:
     return bool((await _noted(scope, node, decision()))[1])
 
 
-async def get_stuck(scope: _Scope, node: Node) -> None:
+async def block_if_stuck(scope: _Scope, node: AstNode) -> None:
     """Waits until the agent gives up, if the node is `stuck`."""
     place = f"{node.place}.stuck"
     if node.options.get("stuck") == "sleep":
-        await sleep(scope, Node("sleep", place, {"seconds": FOREVER}))
+        await sleep(scope, AstNode("sleep", place, {"seconds": FOREVER}))
     elif node.options.get("stuck"):
         says = "interrupt" if node.kind == "hold" else "nothing"
-        await approval(scope, Node("approval", place, {"says": says}))
+        await approval(scope, AstNode("approval", place, {"says": says}))
 
 
-async def overdue(scope: _Scope, node: Node) -> None:
-    """A deadline ends the turn, because the person answers only once it has been retried."""
+async def overdue(scope: _Scope, node: AstNode) -> None:
+    """Fails the turn by a deadline, since the answer comes only after a retry."""
     run = scope.run
-    retried = run.turn.number > run.recall("began")[0]["turn"]
+    retried = run.turn.number > run.notes("began")[0]["turn"]
     try:
         async with asyncio.timeout(FOREVER if retried else node.options["seconds"]):
-            await approval(scope, Node("approval", node.place, {"says": "yes to a retry"}))
+            await approval(scope, AstNode("approval", node.place, {"says": "yes to a retry"}))
     except TimeoutError:
         run.note("raised", place=node.place)
         raise
 
 
-async def hold(scope: _Scope, node: Node) -> None:
+async def hold(scope: _Scope, node: AstNode) -> None:
     """Takes something, and gives it back whatever ends the body."""
     take, give_back = (
-        Node("effect", f"{node.place}.{verb}", {"form": "method", "slow": 0.01})
+        AstNode("effect", f"{node.place}.{verb}", {"form": "method", "slow": 0.01})
         for verb in ("hold", "release")
     )
     try:
         await call(scope, take)
         await scope.play(node.body)
-        await get_stuck(scope, node)
+        await block_if_stuck(scope, node)
     finally:
         async with scope.run.turn.cleanup():
             await call(scope, give_back)
 
 
-async def changed(scope: _Scope, node: Node) -> None:
+async def changed(scope: _Scope, node: AstNode) -> None:
     """A step that only one version of the code has."""
     if scope.run.version == node.options["only_in"]:
-        step = Node("step", node.place, {"name": f"extra {node.place}", "form": "lambda"})
+        step = AstNode("step", node.place, {"name": f"extra {node.place}", "form": "lambda"})
         await call(scope._replace(lane=None), step)
 
 
-async def drift(scope: _Scope, node: Node) -> None:
+async def drift(scope: _Scope, node: AstNode) -> None:
     """A new version no longer asks first, renames an effect, or rewords a preview."""
     scope, how, version = scope._replace(lane=None), node.options["how"], scope.run.version
-    question = Node("approval", f"{node.place}.question", {"name": "sign off", "says": "yes"})
+    question = AstNode("approval", f"{node.place}.question", {"name": "sign off", "says": "yes"})
     allowed, name = True, "settle"
     if how == "unasked" and not version:
         allowed = await _approved(scope, question._replace(options={"says": "no"}))
@@ -141,11 +141,11 @@ async def drift(scope: _Scope, node: Node) -> None:
     elif how == "renamed":
         name = f"settle {version}"
     if allowed:
-        await call(scope, Node("effect", node.place, {"name": name, "slow": 0.04}))
-    await sleep(scope, Node("sleep", f"{node.place}.sleep", {"seconds": 0.1}))
+        await call(scope, AstNode("effect", node.place, {"name": name, "slow": 0.04}))
+    await sleep(scope, AstNode("sleep", f"{node.place}.sleep", {"seconds": 0.1}))
 
 
-async def _noted(scope: _Scope, node: Node, pending: Awaitable[Json]) -> Json:
+async def _noted(scope: _Scope, node: AstNode, pending: Awaitable[Json]) -> Json:
     """Awaits a recorded call, whose result starts with the place that it was meant for."""
     run, place = scope.run, node.place
     run.note("asked", place=place, kind=node.kind, seconds=node.options.get("seconds"))
@@ -161,5 +161,5 @@ async def _noted(scope: _Scope, node: Node, pending: Awaitable[Json]) -> Json:
             run.note("got", place=place, lane=scope.lane, value=[str(error)], failed=True)
         raise
     run.note("got", place=place, lane=scope.lane, value=value, failed=False)
-    run.told.add(place)
+    run.returned.add(place)
     return value

@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from tenure.kernel.events import Json
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 NAMES = ("pay", "ship")
 """Calls share these names, so that they look alike."""
@@ -19,9 +19,9 @@ _FORMS = {"lambda": 4, "method": 3, "object": 2, "partial": 1, "partial data": 1
 _SECONDS = (0.002, 0.01, 0.03, 0.08)
 _AN_INSTANT = 2e-6
 """A timeout this short is often up before its block is entered."""
-_PLOTS = {"plain": 12, "failure": 3, "interrupt": 3, "deploy": 2, "drift": 1}
-"""What befalls a program, besides restarts. They exclude each other: after a clean-up has released
-something, say, a retry must not go on with the work that needed it."""
+_SCENARIOS = {"plain": 12, "failure": 3, "interrupt": 3, "deploy": 2, "drift": 1}
+"""What happens to a program, besides restarts. They exclude each other: after a clean-up has
+released something, say, a retry must not go on with the work that needed it."""
 
 
 class _Context(NamedTuple):
@@ -40,7 +40,7 @@ class _Context(NamedTuple):
         return self._replace(depth=self.depth + 1, **changes)
 
 
-def generate(seed: int | str, *, anyio: bool = True) -> Node:
+def generate(seed: int | str, *, anyio: bool = True) -> AstNode:
     """The same seed always gives the same program. It may use anyio, unless that is ruled out."""
     return _Generator(Random(seed), anyio).program()
 
@@ -48,45 +48,47 @@ def generate(seed: int | str, *, anyio: bool = True) -> Node:
 class _Generator:
     def __init__(self, random: Random, anyio: bool) -> None:
         self._random, self._anyio, self._places = random, anyio, count(1)
-        self._plot = self._pick(_PLOTS)
-        self._room = random.choice([4, 7, 10, 14])
-        self._fatal_left = self._plot == "failure"
+        self._scenario = self._pick(_SCENARIOS)
+        self._nodes_left = random.choice([4, 7, 10, 14])
+        self._fatal_left = self._scenario == "failure"
         # Each program leans on a few constructs and forms, so that rare pairs meet often enough.
-        self._taste: dict[str, float] = defaultdict(lambda: random.choice([0.3, 1, 3]))
+        self._bias: dict[str, float] = defaultdict(lambda: random.choice([0.3, 1, 3]))
         self._forms = {form: weight * random.random() ** 3 for form, weight in _FORMS.items()}
         self._names = NAMES[: random.choice([1, 1, 2])]
         self._stateful = self._chance(0.5)
-        self._steady = self._plot not in ("deploy", "drift")
+        self._steady = self._scenario not in ("deploy", "drift")
         """Without a step, code runs on sooner. So it may see another time, or fewer late writes."""
 
-    def program(self) -> Node:
+    def program(self) -> AstNode:
         top = _Context()
         body = [self._construct(top)]
-        while self._room > 0 and self._chance(0.7):
+        while self._nodes_left > 0 and self._chance(0.7):
             body.insert(self._random.randint(0, len(body)), self._node(top))
         extra = None
         if self._fatal_left:
             extra = self._fatal(top)
-        elif self._plot == "drift":
+        elif self._scenario == "drift":
             extra = self._drift()
-        elif self._plot == "deploy":
+        elif self._scenario == "deploy":
             extra = self._changed(top)
         if extra:
             body.insert(self._random.randint(0, len(body)), extra)
-        if self._plot == "interrupt" and self._chance(0.7):
+        if self._scenario == "interrupt" and self._chance(0.7):
             body = [self._make("hold", body, stuck=self._chance(0.5))]
         if self._stateful and self._steady:
             body.append(self._make("read"))
-        return Node("program", "0", {"plot": self._plot, "blank": self._chance(0.3)}, body)
+        return AstNode(
+            "program", "0", {"scenario": self._scenario, "blank": self._chance(0.3)}, body
+        )
 
     # ---- Choosing ----
 
-    def _block(self, context: _Context, least: int = 1) -> list[Node]:
-        length = self._random.choice([least, least, 1, 2] if self._room > 0 else [least])
+    def _block(self, context: _Context, least: int = 1) -> list[AstNode]:
+        length = self._random.choice([least, least, 1, 2] if self._nodes_left > 0 else [least])
         return [self._node(context) for _ in range(length)]
 
-    def _node(self, context: _Context) -> Node:
-        if self._room > 1 and context.depth < 3 and self._chance(0.35):
+    def _node(self, context: _Context) -> AstNode:
+        if self._nodes_left > 1 and context.depth < 3 and self._chance(0.35):
             return self._construct(context)
         ordered = not context.loose
         unordered = context.alone or context.loose
@@ -104,12 +106,12 @@ class _Generator:
                 self._now: 0.7 * (ordered and self._steady),
                 self._draw: 1 * ordered,
                 self._io: 1 * unordered,
-                self._changed: 3 * (unordered and self._plot == "deploy"),
+                self._changed: 3 * (unordered and self._scenario == "deploy"),
                 self._fatal: 3 * (context.awaited and self._fatal_left),
             },
         )
 
-    def _construct(self, context: _Context) -> Node:
+    def _construct(self, context: _Context) -> AstNode:
         ordered = not context.loose
         return self._choose(
             context,
@@ -126,23 +128,25 @@ class _Generator:
                 self._deadline: 5 * ordered,
                 self._cancel: 1 * ordered,
                 self._regroup: 1 * ordered,
-                self._hold: 3 * (context.awaited and self._plot == "interrupt"),
+                self._hold: 3 * (context.awaited and self._scenario == "interrupt"),
             },
         )
 
-    def _choose(self, context: _Context, makers: dict[Callable[[_Context], Node], float]) -> Node:
-        weights = [weight * self._taste[maker.__name__] for maker, weight in makers.items()]
+    def _choose(
+        self, context: _Context, makers: dict[Callable[[_Context], AstNode], float]
+    ) -> AstNode:
+        weights = [weight * self._bias[maker.__name__] for maker, weight in makers.items()]
         return self._random.choices(list(makers), weights)[0](context)
 
     # ---- Recorded calls ----
 
-    def _step(self, context: _Context) -> Node:
+    def _step(self, context: _Context) -> AstNode:
         node = self._call("step", context)
         if self._chance(0.1):
             node.options.update(fails="refused", tries=self._random.choice([1, 2]))
         return node
 
-    def _effect(self, context: _Context) -> Node:
+    def _effect(self, context: _Context) -> AstNode:
         node = self._call("effect", context)
         node.options.update(idempotent=self._chance(0.25), reconcile=self._chance(0.15))
         if self._chance(0.2):
@@ -150,7 +154,7 @@ class _Generator:
             node.options.update(fails=fails, tries=self._random.choice([1, 2, 2]))
         return node
 
-    def _call(self, kind: str, context: _Context) -> Node:
+    def _call(self, kind: str, context: _Context) -> AstNode:
         writes = {"": 2, "tally": 3, "assign": 0 if context.loose else 0.5}
         return self._make(
             kind,
@@ -162,22 +166,22 @@ class _Generator:
             writes=self._stateful and self._pick(writes),
         )
 
-    def _approval(self, context: _Context) -> Node:
+    def _approval(self, context: _Context) -> AstNode:
         body = [self._effect(context)] if self._chance(0.7) else self._block(context, 0)
         says, unnamed = self._pick({"yes": 3, "no": 1}), not context.loose and self._chance(0.15)
         name = self._random.choice(self._names)
         return self._make("approval", body, name=name, says=says, unnamed=unnamed)
 
-    def _sleep(self, context: _Context) -> Node:
+    def _sleep(self, context: _Context) -> AstNode:
         return self._make("sleep", seconds=self._random.choice(_SECONDS))
 
-    def _nested(self, context: _Context) -> Node:
+    def _nested(self, context: _Context) -> AstNode:
         inside = context.deeper(in_step=True, alone=not context.loose)
         node = self._call("step", context)._replace(body=self._block(inside))
         node.options.update(sync=False)
         return node
 
-    def _retried(self, context: _Context) -> Node:
+    def _retried(self, context: _Context) -> AstNode:
         """A step that is tried again, after a failure of its own or of a call in it."""
         inside = context.deeper(in_step=True, loose=True, awaited=False)
         node, body = self._call("step", inside), self._block(inside)
@@ -192,11 +196,11 @@ class _Generator:
             body.append(self._make("together", branches, how="TaskGroup", loose=True))
         return node._replace(body=body)
 
-    def _child(self, context: _Context) -> Node:
+    def _child(self, context: _Context) -> AstNode:
         inside = _Context(context.depth + 1, awaited=context.awaited)
         return self._make("child", self._block(inside), keyed=self._chance(0.2))
 
-    def _failing(self, context: _Context) -> Node:
+    def _failing(self, context: _Context) -> AstNode:
         """A call whose first run raises, with no `except` of its own."""
         node = self._call(self._pick({"step": 1, "effect": 2}), context)
         if node.kind == "step":
@@ -206,8 +210,8 @@ class _Generator:
             node.options.update(fails=fails, idempotent=self._chance(0.4))
         return node
 
-    def _fatal(self, context: _Context) -> Node:
-        """Ends the turn. A retry gets past it."""
+    def _fatal(self, context: _Context) -> AstNode:
+        """A node that fails the turn once. A retry gets past it."""
         self._fatal_left = False
         if not context.loose and self._chance(0.25):
             return self._make("overdue", seconds=self._random.choice(_SECONDS), fatal=True)
@@ -215,43 +219,43 @@ class _Generator:
         node.options.update(fatal=True)
         return node
 
-    def _hold(self, context: _Context) -> Node:
+    def _hold(self, context: _Context) -> AstNode:
         return self._make("hold", self._block(context.deeper()))
 
     # ---- Changes of code ----
 
-    def _changed(self, context: _Context) -> Node:
+    def _changed(self, context: _Context) -> AstNode:
         return self._make("changed", only_in=self._random.choice([0, 1]))
 
-    def _drift(self) -> Node:
+    def _drift(self) -> AstNode:
         return self._make("drift", how=self._pick({"unasked": 1, "renamed": 1, "reworded": 1}))
 
     # ---- Plain code ----
 
-    def _tally(self, context: _Context) -> Node:
+    def _tally(self, context: _Context) -> AstNode:
         return self._make("write", writes="tally")
 
-    def _assign(self, context: _Context) -> Node:
+    def _assign(self, context: _Context) -> AstNode:
         return self._make("write", writes="assign")
 
-    def _read(self, context: _Context) -> Node:
+    def _read(self, context: _Context) -> AstNode:
         return self._make("read")
 
-    def _now(self, context: _Context) -> Node:
+    def _now(self, context: _Context) -> AstNode:
         return self._make("draw", what="now")
 
-    def _draw(self, context: _Context) -> Node:
+    def _draw(self, context: _Context) -> AstNode:
         return self._make("draw", what=self._random.choice(["random", "uuid"]))
 
-    def _io(self, context: _Context) -> Node:
+    def _io(self, context: _Context) -> AstNode:
         return self._make("io", thread=self._chance(0.3))
 
-    def _heartbeat(self, context: _Context) -> Node:
+    def _heartbeat(self, context: _Context) -> AstNode:
         return self._make("heartbeat", self._block(context.deeper()))
 
     # ---- Concurrency ----
 
-    def _together(self, context: _Context) -> Node:
+    def _together(self, context: _Context) -> AstNode:
         how = self._pick({"gather": 3, "TaskGroup": 2, "anyio": self._anyio})
         loose = context.loose or (context.alone and self._chance(0.3))
         inside = context.deeper(alone=False, loose=loose)
@@ -261,33 +265,33 @@ class _Generator:
             branches.append(self._make("branch", first + self._block(inside)))
         return self._make("together", branches, how=how, loose=loose)
 
-    def _race(self, context: _Context) -> Node:
+    def _race(self, context: _Context) -> AstNode:
         cancels = self._chance(0.6)
         stuck = cancels and self._stuck(0.3)
         return self._make("race", self._branches(context), cancels=cancels, stuck=stuck)
 
-    def _as_completed(self, context: _Context) -> Node:
-        if self._plot == "plain" and context == _Context() and self._chance(0.2):
+    def _as_completed(self, context: _Context) -> AstNode:
+        if self._scenario == "plain" and context == _Context() and self._chance(0.2):
             branches = [self._make("branch", [self._call("effect", context)]) for _ in range(3)]
             return self._make("as_completed", branches, bare=True)
         return self._make("as_completed", self._branches(context))
 
-    def _lock(self, context: _Context) -> Node:
+    def _lock(self, context: _Context) -> AstNode:
         permits = self._random.choice([1, 1, 2])
         branches = self._branches(context, permits + 1, least=0, least_then=1)
-        patience = self._chance(0.3) and self._random.choice(_SECONDS)
-        return self._make("lock", branches, permits=permits, patience=patience)
+        timeout = self._chance(0.3) and self._random.choice(_SECONDS)
+        return self._make("lock", branches, permits=permits, timeout=timeout)
 
-    def _queue(self, context: _Context) -> Node:
+    def _queue(self, context: _Context) -> AstNode:
         branches = self._branches(context, 3, least=0, least_then=1)
         return self._make("queue", branches, size=self._random.choice([0, 1]))
 
-    def _cancel(self, context: _Context) -> Node:
+    def _cancel(self, context: _Context) -> AstNode:
         inside = context.deeper(alone=False, awaited=False)
         branches = [self._make("branch", self._block(inside)) for _ in range(2)]
         return self._make("cancel", branches, stuck=self._stuck(0.3))
 
-    def _deadline(self, context: _Context) -> Node:
+    def _deadline(self, context: _Context) -> AstNode:
         inside = context.deeper(alone=False, awaited=False)
         anyio = self._anyio
         how = self._pick(
@@ -308,7 +312,7 @@ class _Generator:
             "deadline", body, then, how=how, seconds=seconds, stuck=stuck, again=again
         )
 
-    def _regroup(self, context: _Context) -> Node:
+    def _regroup(self, context: _Context) -> AstNode:
         """A `TaskGroup` in a loop, which starts again those of its tasks that did not finish."""
         inside = context.deeper(alone=False, awaited=False)
         calls = [self._repeatable(inside) for _ in range(self._random.choice([1, 2]))]
@@ -317,7 +321,7 @@ class _Generator:
         calls.insert(self._random.randint(0, len(calls)), failing)
         return self._make("regroup", [self._make("branch", [call]) for call in calls])
 
-    def _repeatable(self, context: _Context) -> Node:
+    def _repeatable(self, context: _Context) -> AstNode:
         """One call, which the agent may give up on and then ask for again."""
         kind = self._pick({"effect": 5, "step": 1, "approval": 1, "child": 1})
         if kind == "approval":
@@ -328,7 +332,7 @@ class _Generator:
 
     def _branches(
         self, context: _Context, number: int = 0, least: int = 1, least_then: int = 0
-    ) -> list[Node]:
+    ) -> list[AstNode]:
         inside = context.deeper(alone=False, awaited=False)
         return [
             self._make("branch", self._block(inside, least), self._block(inside, least_then))
@@ -340,16 +344,20 @@ class _Generator:
 
         A replay that has left the path fails only once its other tasks have stopped waiting.
         """
-        stuck = self._plot != "drift" and self._chance(chance)
+        stuck = self._scenario != "drift" and self._chance(chance)
         return self._random.choice(["approval", "sleep"]) if stuck else ""
 
     # ---- Chance ----
 
     def _make(
-        self, kind: str, body: Collection[Node] = (), then: Collection[Node] = (), **options: Json
-    ) -> Node:
-        self._room -= kind != "branch"
-        return Node(kind, str(next(self._places)), options, [*body], [*then])
+        self,
+        kind: str,
+        body: Collection[AstNode] = (),
+        then: Collection[AstNode] = (),
+        **options: Json,
+    ) -> AstNode:
+        self._nodes_left -= kind != "branch"
+        return AstNode(kind, str(next(self._places)), options, [*body], [*then])
 
     def _pick(self, weights: Mapping[str, float]) -> str:
         return self._random.choices(list(weights), list(weights.values()))[0]

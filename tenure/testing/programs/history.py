@@ -1,4 +1,4 @@
-"""All the runs of one program, and how much of each a commit is known to have made binding."""
+"""All the runs of one program, and how much of each is known to have been committed."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class _Proof(NamedTuple):
     seen: int
 
 
-class _History:
+class _ProgramHistory:
     def __init__(
-        self, notes: list[Payload], endings: Endings, retries: Counter[str], rough: bool
+        self, notes: list[Payload], endings: Endings, retries: Counter[str], chaos: bool
     ) -> None:
         """`retries` counts, by action id, how often a person let an effect run again."""
-        self.notes, self.retries, self.rough = notes, retries, rough
+        self.notes, self.retries, self.chaos = notes, retries, chaos
         self.saw: dict[str, list[Payload]] = defaultdict(list)
         for note in notes:
             self.saw[note["saw"]].append(note)
@@ -42,7 +42,7 @@ class _History:
         return [note for note in self.saw[saw] if self.runs[note["run"]]["turn"] == turn]
 
     @cached_property
-    def binding(self) -> dict[str, list[Payload]]:
+    def committed(self) -> dict[str, list[Payload]]:
         """For each run, its notes up to the last call that it is known to have committed.
 
         A crash may undo what came later, and a retry may undo what came after the failure.
@@ -52,13 +52,13 @@ class _History:
             end[proof.run] = max(end[proof.run], proof.asked)
         if self.succeeded:
             end[self.saw["began"][-1]["run"]] = len(self.notes)
-        binding: dict[str, list[Payload]] = {run: [] for run in self.runs}
+        committed: dict[str, list[Payload]] = {run: [] for run in self.runs}
         for at, note in enumerate(self.notes):
             if note["saw"] == "raised":
                 end[note["run"]] = 0
             elif at < end.get(note.get("run", ""), 0):
-                binding[note["run"]].append(note)
-        return binding
+                committed[note["run"]].append(note)
+        return committed
 
     @cached_property
     def proofs(self) -> list[_Proof]:

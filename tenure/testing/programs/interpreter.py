@@ -11,28 +11,28 @@ from tenure import Conflict, Turn
 from tenure.kernel.events import Json
 from tenure.testing.programs import calls, state, tasks
 from tenure.testing.programs.run import _Run, _Scope
-from tenure.testing.programs.tree import Node
-from tenure.testing.witness import Witness
+from tenure.testing.programs.tree import AstNode
+from tenure.testing.recorder import Recorder
 
 _LONGEST_IO = 0.02
 
 
-def agent(witness: Witness, random: Random, version: int) -> Callable[[Turn], Awaitable[Json]]:
+def agent(recorder: Recorder, random: Random, version: int) -> Callable[[Turn], Awaitable[Json]]:
     """An agent for inputs made by `content`. Its code is of `version` 0 or 1."""
 
     async def run_program(turn: Turn) -> Json:
         [given] = turn.inputs
-        tree = Node.load(json.loads(given["tree"]))
-        await play(turn, witness, random, version, given["program"], tree)
+        tree = AstNode.load(json.loads(given["tree"]))
+        await play(turn, recorder, random, version, given["program"], tree)
         return [tree.place]
 
     return run_program
 
 
 async def play(
-    turn: Turn, witness: Witness, random: Random, version: int, program: str, tree: Node
+    turn: Turn, recorder: Recorder, random: Random, version: int, program: str, tree: AstNode
 ) -> None:
-    run = _Run(turn, witness, random, version, program, tree, _MEANINGS)
+    run = _Run(turn, recorder, random, version, program, tree, _HANDLERS)
     run.note("began", turn=turn.number, version=version, may_fail=_may_fail(tree))
     scope = _Scope(run, tree.place, [])
     if stateful := tree.has("writes"):
@@ -47,14 +47,14 @@ async def play(
     )
 
 
-def _may_fail(tree: Node) -> str | None:
+def _may_fail(tree: AstNode) -> str | None:
     """Why Tenure may refuse to go on with the program."""
     if any(node.options.get("how") in ("unasked", "renamed") for node in tree.body):
         return "leaves the path"
     return "needs keys" if tree.has("bare") else None
 
 
-async def _write(scope: _Scope, node: Node) -> None:
+async def _write(scope: _Scope, node: AstNode) -> None:
     if scope.run.finished:
         return
     try:
@@ -65,7 +65,7 @@ async def _write(scope: _Scope, node: Node) -> None:
         scope.decide(node, "conflict")
 
 
-async def _read(scope: _Scope, node: Node) -> None:
+async def _read(scope: _Scope, node: AstNode) -> None:
     """Where real I/O may have decided the order of the tallies, that order is not looked at."""
     if scope.run.tree.has("writes"):
         seen = state.read(scope.run.turn.state, scope.run.program)
@@ -74,18 +74,18 @@ async def _read(scope: _Scope, node: Node) -> None:
         scope.decide(node, seen)
 
 
-async def _draw(scope: _Scope, node: Node) -> None:
+async def _draw(scope: _Scope, node: AstNode) -> None:
     what = node.options["what"]
     scope.decide(node, {what: str(getattr(scope.run.turn, what)())})
 
 
-async def _io(scope: _Scope, node: Node) -> None:
-    await scope.run.dawdle(_LONGEST_IO)
+async def _io(scope: _Scope, node: AstNode) -> None:
+    await scope.run.jitter(_LONGEST_IO)
     if node.options["thread"]:
         await asyncio.to_thread(len, node.place)
 
 
-_MEANINGS: dict[str, Callable[[_Scope, Node], Awaitable[None]]] = {
+_HANDLERS: dict[str, Callable[[_Scope, AstNode], Awaitable[None]]] = {
     "step": calls.call,
     "effect": calls.call,
     "approval": calls.approval,

@@ -9,7 +9,7 @@ from typing import Any
 from tenure import Done, NotDone, Uncertain, action_id
 from tenure.testing.programs import state
 from tenure.testing.programs.run import _Scope
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 _ERRORS: dict[str, type[Exception]] = {
     "not done": NotDone,
@@ -17,23 +17,24 @@ _ERRORS: dict[str, type[Exception]] = {
     "lost": ConnectionError,
     "uncertain": Uncertain,
 }
-_LANDS_ALL_THE_SAME = ("lost", "uncertain")
+_FAILS_AFTER_LANDING = ("lost", "uncertain")
 
 
 class _Job:
-    """A plain object, so that nothing in it enters a call's id. Only its first run ever fails.
+    """The function of one step or effect. Only its first run ever fails.
 
-    Its result is its place, followed by the tallies that it made.
+    It is a plain object, so nothing in it enters a call's id. Its result is its place, followed by
+    the tallies that it made.
     """
 
-    def __init__(self, scope: _Scope, node: Node) -> None:
+    def __init__(self, scope: _Scope, node: AstNode) -> None:
         self._scope, self._run, self._node = scope, scope.run, node
 
     async def perform(self) -> list[str]:
         node, slow = self._node, self._node.options.get("slow")
         failure = self._enter()
         if slow:
-            await self._run.dawdle(slow)
+            await self._run.jitter(slow)
         lane = None if node.options.get("retries") else self._scope.apart(node).lane
         inside = _Scope(self._run, lane, [])
         await inside.play(node.body)
@@ -41,26 +42,26 @@ class _Job:
             return self._act(failure) + inside.counted
         finally:
             if slow and node.kind == "effect":
-                await self._run.dawdle(slow)
+                await self._run.jitter(slow)
 
     def perform_sync(self) -> list[str]:
         return self._act(self._enter())
 
     async def look_up(self, action: str) -> object:
-        landed = [note["place"] for note in self._run.recall("landed") if note["action"] == action]
+        landed = [note["place"] for note in self._run.notes("landed") if note["action"] == action]
         return Done(landed[:1]) if landed else NotDone
 
     def _enter(self) -> str | None:
         """Returns how this run is to fail."""
         place, failure = self._node.place, self._node.options.get("fails")
-        if failure and any(note["place"] == place for note in self._run.recall("entered")):
+        if failure and any(note["place"] == place for note in self._run.notes("entered")):
             failure = None
         self._note("entered")
         return failure
 
     def _act(self, failure: str | None) -> list[str]:
         node = self._node
-        if node.kind == "effect" and failure in (None, *_LANDS_ALL_THE_SAME):
+        if node.kind == "effect" and failure in (None, *_FAILS_AFTER_LANDING):
             self._note("landed", what=f"{self._run.program}:{node.place}")
         # A failure that the agent handles may keep its writes. One that is run again may not.
         tallies = [] if failure and node.options.get("tries") else state.write(self._run, node)
@@ -75,12 +76,12 @@ class _Job:
         self._run.note(saw, place=node.place, action=action, idempotent=idempotent, **fields)
 
 
-def job_at(scope: _Scope, node: Node) -> _Job:
+def job_at(scope: _Scope, node: AstNode) -> _Job:
     job: _Job = scope.run.jobs.setdefault(node.place, _Job(scope, node))
     return job
 
 
-def as_passed(scope: _Scope, node: Node) -> tuple[Callable[..., Any], *tuple[object, ...]]:
+def as_passed(scope: _Scope, node: AstNode) -> tuple[Callable[..., Any], *tuple[object, ...]]:
     """The function and the arguments that the agent gives to `step` or `effect`."""
     job, sync = job_at(scope, node), node.options.get("sync")
     place = f"{scope.run.program}:{node.place}"

@@ -1,4 +1,4 @@
-"""One run of a program from its top, and the notes that it leaves with the witness.
+"""One run of a program from its top, and the notes that it leaves with the recorder.
 
 Each of these notes names its `program` and its `run`:
 
@@ -28,8 +28,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tenure.kernel.events import Json, Payload
-from tenure.testing.programs.tree import Node
-from tenure.testing.witness import Witness
+from tenure.testing.programs.tree import AstNode
+from tenure.testing.recorder import Recorder
 
 if TYPE_CHECKING:
     from tenure import Turn
@@ -38,7 +38,7 @@ AGENT = "program"
 """The name that a host must give the agent, by which programs start their children."""
 
 
-def content(program: str, tree: Node) -> Json:
+def content(program: str, tree: AstNode) -> Json:
     """The input that has the agent run `tree`. No two programs may have the same name."""
     return {"program": program, "tree": json.dumps(tree)}
 
@@ -46,35 +46,35 @@ def content(program: str, tree: Node) -> Json:
 @dataclass
 class _Run:
     turn: Turn
-    witness: Witness
+    recorder: Recorder
     random: Random
     """For what differs from run to run, such as how long I/O takes."""
     version: int
     program: str
-    tree: Node
-    meanings: dict[str, Callable[[_Scope, Node], Awaitable[None]]]
+    tree: AstNode
+    handlers: dict[str, Callable[[_Scope, AstNode], Awaitable[None]]]
     """What to do for each kind of node."""
     id: str = field(init=False)
     jobs: dict[str, Any] = field(default_factory=dict)
     """The object behind the call at each place, so that calling again passes the same one."""
-    told: set[str] = field(default_factory=set)
+    returned: set[str] = field(default_factory=set)
     """The places whose calls have returned."""
     finished: bool = False
-    """It has told the witness its final state, which a task that it cancelled must leave be."""
+    """It has told the recorder its final state, which a task that it cancelled must leave be."""
 
     def __post_init__(self) -> None:
         # Hosts may share a seed, and two of them may begin a run at once.
-        self.id = f"{len(self.recall('began'))}.{self.random.getrandbits(24):06x}"
+        self.id = f"{len(self.notes('began'))}.{self.random.getrandbits(24):06x}"
 
     def note(self, saw: str, **fields: Json) -> None:
-        self.witness.note(saw, self.turn.session_id, program=self.program, run=self.id, **fields)
+        self.recorder.note(saw, self.turn.session_id, program=self.program, run=self.id, **fields)
 
-    def recall(self, saw: str) -> list[Payload]:
+    def notes(self, saw: str) -> list[Payload]:
         """The notes of this kind from every run of the program so far."""
-        notes = self.witness.about(self.turn.session_id)
+        notes = self.recorder.notes_for(self.turn.session_id)
         return [note for note in notes if note["saw"] == saw and note["program"] == self.program]
 
-    async def dawdle(self, longest: float) -> None:
+    async def jitter(self, longest: float) -> None:
         await asyncio.sleep(self.random.random() * longest)
 
 
@@ -87,13 +87,13 @@ class _Scope(NamedTuple):
     counted: list[str]
     """The tallies that the enclosing call or turn has made, or knows its own calls to have made."""
 
-    async def play(self, block: Sequence[Node]) -> None:
+    async def play(self, block: Sequence[AstNode]) -> None:
         for node in block:
-            await self.run.meanings[node.kind](self, node)
+            await self.run.handlers[node.kind](self, node)
 
-    def decide(self, node: Node, value: Json) -> None:
+    def decide(self, node: AstNode, value: Json) -> None:
         self.run.note("decided", place=node.place, lane=self.lane, value=value)
 
-    def apart(self, node: Node) -> _Scope:
+    def apart(self, node: AstNode) -> _Scope:
         """A lane of its own, for code whose order against the code around it is not promised."""
         return self._replace(lane=self.lane and node.place)

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 
 from tenure.kernel.events import Json
 from tenure.testing.programs.run import _Run
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 _threads = threading.Lock()
 """`+=` is not atomic, and sync calls run in threads."""
 
 
 def prepare(run: _Run) -> None:
-    """A `blank` program leaves it to its first writers to make the keys."""
+    """Creates the program's keys, unless it is `blank` and leaves that to its first writers."""
     if not run.tree.options.get("blank"):
         count, log, _ = _keys(run.program)
         entries: list[str] = []
@@ -22,7 +22,7 @@ def prepare(run: _Run) -> None:
         entries.append("start")
 
 
-def write(run: _Run, node: Node) -> list[str]:
+def write(run: _Run, node: AstNode) -> list[str]:
     """Makes the node's write, if it has one, and returns the tallies that it made."""
     state, writes = run.turn.state, node.options.get("writes")
     count, log, last = _keys(run.program)

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from tenure.testing.programs.calls import get_stuck
+from tenure.testing.programs.calls import block_if_stuck
 from tenure.testing.programs.run import _Scope
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _WORKERS = 2
 _BEAT_SECONDS = 0.05
 
 
-async def together(scope: _Scope, node: Node) -> None:
+async def together(scope: _Scope, node: AstNode) -> None:
     loose = node.options["loose"]
     plays = [partial((scope.apart(b) if loose else scope).play, b.body) for b in node.body]
     if node.options["how"] == "gather":
@@ -35,8 +35,8 @@ async def together(scope: _Scope, node: Node) -> None:
                 anyio_group.start_soon(play)
 
 
-async def race(scope: _Scope, node: Node) -> None:
-    stuck = [get_stuck(scope, node)] if node.options["stuck"] else []
+async def race(scope: _Scope, node: AstNode) -> None:
+    stuck = [block_if_stuck(scope, node)] if node.options["stuck"] else []
     with _started(*(_finish(scope, branch) for branch in node.body), *stuck) as tasks:
         done, losers = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         winners = [branch for task in tasks if task in done and (branch := task.result())]
@@ -50,7 +50,7 @@ async def race(scope: _Scope, node: Node) -> None:
             await asyncio.gather(*tasks)
 
 
-async def as_completed(scope: _Scope, node: Node) -> None:
+async def as_completed(scope: _Scope, node: AstNode) -> None:
     """`bare` leaves it to asyncio to start the tasks, which it does in no fixed order."""
 
     async def follow(running: list[Any]) -> None:
@@ -66,14 +66,14 @@ async def as_completed(scope: _Scope, node: Node) -> None:
         return await follow(tasks)
 
 
-async def lock(scope: _Scope, node: Node) -> None:
-    permits, patience = node.options["permits"], node.options.get("patience") or None
+async def lock(scope: _Scope, node: AstNode) -> None:
+    permits, timeout = node.options["permits"], node.options.get("timeout") or None
     guard = asyncio.Lock() if permits == 1 else asyncio.Semaphore(permits)
 
-    async def contend(branch: Node) -> None:
+    async def contend(branch: AstNode) -> None:
         await scope.play(branch.body)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await guard.acquire()
         except TimeoutError:
             return scope.decide(branch, "gave up")
@@ -86,11 +86,11 @@ async def lock(scope: _Scope, node: Node) -> None:
     await asyncio.gather(*map(contend, node.body))
 
 
-async def queue(scope: _Scope, node: Node) -> None:
-    items: asyncio.Queue[Node] = asyncio.Queue(node.options["size"])
+async def queue(scope: _Scope, node: AstNode) -> None:
+    items: asyncio.Queue[AstNode] = asyncio.Queue(node.options["size"])
     unclaimed = list(node.body)
 
-    async def produce(branch: Node) -> None:
+    async def produce(branch: AstNode) -> None:
         await scope.play(branch.body)
         await items.put(branch)
 
@@ -104,27 +104,27 @@ async def queue(scope: _Scope, node: Node) -> None:
     await asyncio.gather(*map(work, range(_WORKERS)), *map(produce, node.body))
 
 
-async def cancel(scope: _Scope, node: Node) -> None:
+async def cancel(scope: _Scope, node: AstNode) -> None:
     """Cancels its first branch when its second has finished."""
 
-    async def victim() -> None:
+    async def first_branch() -> None:
         await scope.play(node.body[0].body)
-        await get_stuck(scope, node)
+        await block_if_stuck(scope, node)
 
-    with _started(victim()) as [task]:
+    with _started(first_branch()) as [task]:
         await scope.play(node.body[1].body)
         task.cancel()
         await asyncio.wait([task])
         scope.decide(node, "cancelled" if task.cancelled() else task.result())
 
 
-async def deadline(scope: _Scope, node: Node) -> None:
+async def deadline(scope: _Scope, node: AstNode) -> None:
     """With `again`, the call that was given up on is asked for once more, with no deadline."""
 
     async def work() -> None:
         body = scope.play(node.body)
         await (asyncio.create_task(body) if _has_a_failing_group(node) else body)
-        await get_stuck(scope, node)
+        await block_if_stuck(scope, node)
 
     seconds = node.options["seconds"]
     inside = [each.place for call in node.body for each in call.walk()]
@@ -138,11 +138,11 @@ async def deadline(scope: _Scope, node: Node) -> None:
         return scope.decide(node, "in time")
     await scope.play(node.then)
     if node.options.get("again"):
-        await _play_unless_told(scope, node)
+        await _play_unreturned(scope, node)
     return None
 
 
-def _has_a_failing_group(node: Node) -> bool:
+def _has_a_failing_group(node: AstNode) -> bool:
     """Before Python 3.13, such a `TaskGroup` leaves its task counted as cancelled. A timeout in
     that task then raises `CancelledError`, with or without Tenure."""
     return any(each.kind == "regroup" or each.options.get("retries") for each in node.walk())
@@ -169,19 +169,19 @@ async def _within(how: str, seconds: float, work: Callable[[], Coroutine[Any, An
             raise TimeoutError
 
 
-async def regroup(scope: _Scope, node: Node) -> None:
+async def regroup(scope: _Scope, node: AstNode) -> None:
     for last in (False, True):
         try:
             async with asyncio.TaskGroup() as group:
                 for branch in node.body:
-                    group.create_task(_play_unless_told(scope, branch))
+                    group.create_task(_play_unreturned(scope, branch))
         except* ConnectionError:
             if last:
                 raise
             scope.decide(node, "once more")
 
 
-async def heartbeat(scope: _Scope, node: Node) -> None:
+async def heartbeat(scope: _Scope, node: AstNode) -> None:
     async def beat() -> None:
         while True:
             await asyncio.sleep(_BEAT_SECONDS)
@@ -191,12 +191,12 @@ async def heartbeat(scope: _Scope, node: Node) -> None:
         await scope.play(node.body)
 
 
-async def _play_unless_told(scope: _Scope, node: Node) -> None:
+async def _play_unreturned(scope: _Scope, node: AstNode) -> None:
     """To ask again for a call that has returned would be to ask for a second one."""
-    await scope.play([call for call in node.body if call.place not in scope.run.told])
+    await scope.play([call for call in node.body if call.place not in scope.run.returned])
 
 
-async def _finish(scope: _Scope, branch: Node) -> Node:
+async def _finish(scope: _Scope, branch: AstNode) -> AstNode:
     await scope.play(branch.body)
     return branch
 

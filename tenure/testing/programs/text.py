@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from textwrap import dedent
 
-from tenure.testing.programs.tree import Node
+from tenure.testing.programs.tree import AstNode
 
 _TEMPLATES = {
     "program": "async def agent(turn):\n    BODY",
@@ -55,11 +55,11 @@ _PASSED = {
 }
 
 
-def show(tree: Node) -> str:
+def show(tree: AstNode) -> str:
     return "\n".join(_lines(tree, ""))
 
 
-def _lines(node: Node, parent: str) -> Iterator[str]:
+def _lines(node: AstNode, parent: str) -> Iterator[str]:
     """The options that the node's template does not show follow its first line, as a comment."""
     template = dedent(_TEMPLATES[node.kind]).strip()
     if node.kind == "branch":
@@ -83,5 +83,5 @@ def _lines(node: Node, parent: str) -> Iterator[str]:
             yield line
 
 
-def _block(nodes: Sequence[Node], parent: str) -> list[str]:
+def _block(nodes: Sequence[AstNode], parent: str) -> list[str]:
     return [line for node in nodes for line in _lines(node, parent)] or ["pass"]

@@ -6,12 +6,12 @@ from collections import Counter
 from pathlib import Path
 
 from tenure.cli.diagnostics.chaos import show
-from tenure.testing.chaos.arena import Arena
+from tenure.testing.chaos.harness import ChaosHarness
 
 WANTED = Counter({"kill actor": 10_000, "kill process": 200})
 
 
-class Big(Arena):
+class Big(ChaosHarness):
     made = None
 
     def faults(self):
@@ -27,14 +27,14 @@ class Big(Arena):
 
 def main(seed=1):
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
-    arena = Big(folder, int(seed))
-    arena.job["kills_a_second"] = 60
-    verdict = arena.run(arena.enough)
-    print(f"\nSeconds:  {verdict.seconds:.0f}. The home and the notes are in {folder}.")
-    killed = Counter(note["actor"] for note in arena.witness.about("") if "actor" in note)
+    harness = Big(folder, int(seed))
+    harness.job["kills_a_second"] = 60
+    report = harness.run(harness.enough)
+    print(f"\nSeconds:  {report.seconds:.0f}. The home and the notes are in {folder}.")
+    killed = Counter(note["actor"] for note in harness.recorder.notes_for("") if "actor" in note)
     print(f"Actors:   {dict(killed.most_common())}")
-    show(verdict)
-    return bool(verdict.violations)
+    show(report)
+    return bool(report.violations)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,16 @@ from statistics import median
 import psutil
 
 from tenure.cli.diagnostics.chaos import show
-from tenure.testing.chaos.arena import Arena
+from tenure.testing.chaos.harness import ChaosHarness
 
 ROOM = {"other MB": 1.05, "objects": 1.05, "threads": 1.5, "tasks": 1.5, "descriptors": 1.25}
 """How far the last quarter's median may be above the second's. The first quarter warms up."""
 
 
 # SQLite's page caches fill up to their fixed size as the file grows, so they are counted apart.
-VICTIM = """
+TARGET = """
 import apsw, threading, time
-from tenure.testing.chaos.victim import main
+from tenure.testing.chaos.target import main
 
 def tell():
     while True:
@@ -30,8 +30,8 @@ main(None)
 """
 
 
-class Soak(Arena):
-    victim = (sys.executable, "-c", VICTIM)
+class Soak(ChaosHarness):
+    target_command = (sys.executable, "-c", TARGET)
 
     def __init__(self, folder, seconds):
         super().__init__(folder, seed=1)
@@ -43,7 +43,7 @@ class Soak(Arena):
 
     def sample(self, seconds, faults):
         process = psutil.Process(self.processes[0].pid)
-        if pulses := [note for note in self.witness.about("") if note["saw"] == "pulse"]:
+        if usage := [note for note in self.recorder.notes_for("") if note["saw"] == "usage"]:
             told = re.findall(r"sqlite (\d+)", (self.folder / "hosts.log").read_text())
             sqlite = max(map(int, told[-4:]))  # The spare process tells too, and has none.
             outside = {
@@ -52,7 +52,7 @@ class Soak(Arena):
                 "threads": process.num_threads(),
                 "descriptors": process.num_fds(),
             }
-            self.samples.append(pulses[-1] | outside)
+            self.samples.append(usage[-1] | outside)
         return seconds >= self.seconds
 
     def quarters(self, gauge):
@@ -64,8 +64,8 @@ class Soak(Arena):
 def main(seconds=600):
     with tempfile.TemporaryDirectory(prefix="tenure-soak-") as folder:
         soak = Soak(Path(folder), float(seconds))
-        verdict = soak.run(soak.sample)
-    show(verdict)
+        report = soak.run(soak.sample)
+    show(report)
     grown = False
     print("SQLite MB  ", "".join(f"{each:12,.1f}" for each in soak.quarters("SQLite MB")))
     for gauge, room in ROOM.items():
@@ -74,7 +74,7 @@ def main(seconds=600):
         grown |= not level
         medians = "".join(f"{each:12,.1f}" for each in quarters)
         print(f"{gauge:12}{medians}  {'level' if level else 'GROWS'}")
-    return grown or bool(verdict.violations)
+    return grown or bool(report.violations)
 
 
 if __name__ == "__main__":

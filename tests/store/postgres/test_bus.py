@@ -9,7 +9,7 @@ from redis import Redis as Client
 from redis import ResponseError
 
 from tenure.kernel.errors import CannotStart
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import PASSWORD, Redis, sql
 from tests.support.waiting import DEADLINE, until
 
@@ -81,9 +81,9 @@ def test_postgres_carries_the_messages_for_a_host_that_alone_has_lost_redis(
     stores, postgres_url, redis_url
 ):
     """Redis has not seen the connection go, so it still counts that host as a subscriber."""
-    with Relay(redis_url) as relay:
+    with FaultProxy(redis_url) as proxy:
         one = stores(postgres_url, redis=redis_url).bus
-        two = stores(postgres_url, redis=relay.url.partition("?")[0]).bus
+        two = stores(postgres_url, redis=proxy.url.partition("?")[0]).bus
         _, (host, heard) = listening(one), listening(two)
 
         def goes_by_redis():
@@ -92,7 +92,7 @@ def test_postgres_carries_the_messages_for_a_host_that_alone_has_lost_redis(
             return sql(postgres_url, SENT) == before
 
         until(goes_by_redis)
-        relay.go_silent()
+        proxy.go_silent()
         until(lambda: not goes_by_redis())
         one.send(host, b"through")
         assert b"through" in iter(lambda: heard.get(timeout=DEADLINE), None)

@@ -6,7 +6,7 @@ import pytest
 from tenure.kernel.errors import InternalError
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Append, Head, StoredEvent, StoreDown
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import sql
 from tests.support.waiting import until
 
@@ -21,11 +21,11 @@ def takes(store, append):
 
 
 def test_a_commit_whose_reply_is_lost_is_stored_once(stores, postgres_url):
-    with Relay(postgres_url) as relay:
-        store = stores(relay.url).store
-        relay.drop_next_commit_reply()
+    with FaultProxy(postgres_url) as proxy:
+        store = stores(proxy.url).store
+        proxy.drop_next_commit_reply()
         assert store.append([FIRST]) == [True]
-        assert relay.replies_dropped == 1
+        assert proxy.replies_dropped == 1
         assert store.events(KEY, 0, 10) == [EVENT]
 
 
@@ -42,14 +42,14 @@ def test_a_write_past_the_servers_limits_is_refused_and_not_taken_for_an_outage(
 
 
 def test_a_black_hole_is_noticed_and_healed(stores, postgres_url):
-    with Relay(postgres_url) as relay:
-        store = stores(relay.url).store
+    with FaultProxy(postgres_url) as proxy:
+        store = stores(proxy.url).store
         store.probe()
-        relay.go_silent()
+        proxy.go_silent()
         with pytest.raises(StoreDown) as caught:
             store.append([FIRST])
         assert caught.value.maybe_written
-        relay.heal()
+        proxy.heal()
         until(lambda: takes(store, FIRST))
         assert store.events(KEY, 0, 10) == [EVENT]
 

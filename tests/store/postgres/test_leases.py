@@ -10,7 +10,7 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.cluster import Member
 from tenure.ports.store import FIRST_KEY, Append, Head, StoreDown
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import sql
 from tests.support.waiting import until
 
@@ -114,13 +114,13 @@ def test_a_killed_process_on_this_machine_is_dead(stores, url):
 
 def test_a_host_whose_connection_stays_away_is_silent_but_never_dead(stores, postgres_url):
     b = stores(postgres_url)
-    with Relay(postgres_url) as relay:
-        stores(relay.url).leases.renew("a", 600, b"")
-        relay.go_silent()
-        relay.hang_up()
+    with FaultProxy(postgres_url) as proxy:
+        stores(proxy.url).leases.renew("a", 600, b"")
+        proxy.go_silent()
+        proxy.hang_up()
         until(lambda: status(b) != "alive")
         assert status(b) == "silent"
-        relay.heal()
+        proxy.heal()
         until(lambda: status(b) == "alive")
 
 

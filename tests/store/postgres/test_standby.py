@@ -10,7 +10,7 @@ import tenure
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Append, Head, StoredEvent, StoreDown
-from tenure.testing.chaos.relay import Relay
+from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import PgBouncer
 from tests.support.sessions import leaves_memory, logged, output, output_of, payloads, question
 from tests.support.waiting import DEADLINE, eventually, until
@@ -151,8 +151,8 @@ async def test_a_failover_to_the_synchronous_standby_loses_nothing_and_asks_noth
 @pytest.mark.parametrize("pooled", [False, True])
 async def test_a_failover_to_a_stale_copy_is_a_truncation(own_postgres, standby, world, pooled):
     """One payer is in mid-turn, one has finished and left memory, and a third lost a whole turn."""
-    with Relay(own_postgres.url) as relay, PgBouncer(relay.url) as pooler:
-        url = pooler.before(relay.url) if pooled else relay.url
+    with FaultProxy(own_postgres.url) as proxy, PgBouncer(proxy.url) as pooler:
+        url = pooler.before(proxy.url) if pooled else proxy.url
         async with tenure.open(paying(world), store=url, idle_timeout=0.1) as runtime:
             running, finished, idle, untouched = map(runtime.session, "abcd")
             payers = running, finished
@@ -165,7 +165,7 @@ async def test_a_failover_to_a_stale_copy_is_a_truncation(own_postgres, standby,
             await leaves_memory(runtime, finished)
             seen = {each: (await each.snapshot()).last_seq for each in (*payers, idle)}
             await asyncio.to_thread(fail_over, own_postgres, standby)
-            relay.lead_to(standby.url)
+            proxy.redirect(standby.url)
             await writable(runtime)
 
             for session, seq in seen.items():

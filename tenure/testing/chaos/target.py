@@ -1,7 +1,8 @@
-"""A host under load that kills its own actors, and takes orders from its arena, a line each.
+"""A process under chaos: a host under load, which kills its own actors.
 
-The first line is its job. `fail-store SECONDS` makes its store fail for a while. `rest` ends the
-load and the faults; it then exits once all work has ended.
+The harness sends it commands on stdin, one a line. The first line is its job. `fail-store SECONDS`
+makes its store fail for a while. `drain` ends the load and the faults; it then exits once all work
+has ended.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ from tenure.ports.store import Append, Store, StoreDown
 from tenure.supervision.supervisor import walk
 from tenure.testing import scripted
 from tenure.testing.load import Load
-from tenure.testing.runtime import JumpingClock, WitnessedHost, scratch_settings
-from tenure.testing.witness import FileWitness, Witness
+from tenure.testing.recorder import FileRecorder, Recorder
+from tenure.testing.runtime import JumpingClock, RecordedHost, scratch_settings
 from tenure.turn.port import Agents
 
 _SESSIONS = 12
@@ -46,63 +47,62 @@ _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed"
 
 
 def main(load_app: Callable[[str], Agents]) -> None:
-    """The imports are done before the job comes, so that a spare process takes over at once."""
-    orders = os.fdopen(os.dup(0))
+    """Waits for a job and runs it. The imports come first, so a spare process starts at once."""
+    commands = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if line := orders.readline():
+    if line := commands.readline():
         job = from_json(line)
         try:
-            asyncio.run(_Victim(job, load_app(job["app"]) if job["app"] else None).live(orders))
+            asyncio.run(_Target(job, load_app(job["app"]) if job["app"] else None).run(commands))
         except TenureError as error:
             sys.exit(str(error))
 
 
-class _Victim:
+class _Target:
     def __init__(self, job: Payload, agents: Agents | None) -> None:
         self._job, self._random = job, Random(job["name"])
-        self._witness, self._clock = FileWitness(Path(job["notes"])), JumpingClock()
+        self._recorder, self._clock = FileRecorder(Path(job["notes"])), JumpingClock()
         content = (lambda id: Random(id).choice(job["inputs"])) if agents else None
-        self._load = Load(self._witness, self._random, job["name"], content)
+        self._load = Load(self._recorder, self._random, job["name"], content)
         settings = scratch_settings(job["home"], job["settings"])
-        luck = self._random
+        agent_random = self._random
         if settings.backend == "ray" and not agents:
             # Gateways share shards only if their agents, and the folders that they send, are alike.
-            luck, empty = Random(job["notes"]), self._witness.folder.with_name("code")
+            agent_random, empty = Random(job["notes"]), self._recorder.folder.with_name("code")
             empty.mkdir(exist_ok=True)
             os.chdir(empty)
-        agents = agents or scripted.agents(self._witness, luck)
-        self._host = WitnessedHost(agents, settings, self._adapt, self._witness)
+        agents = agents or scripted.agents(self._recorder, agent_random)
+        self._host = RecordedHost(agents, settings, self._adapt, self._recorder)
         if self._host.shards:
-            self._host.shards.prepare = partial(_watch_shard, self._witness)
-        self._store = _FailingStore(self._random)
-        self._resting = False
-        logging.getLogger("tenure").addHandler(_Crashes(self._witness))
+            self._host.shards.prepare = partial(_watch_shard, self._recorder)
+        self._draining = False
+        logging.getLogger("tenure").addHandler(_CrashHandler(self._recorder))
 
     def _adapt(self, ports: Ports) -> Ports:
-        self._store.real = ports.store
-        self._witness.note("up", "", pid=os.getpid())
+        self._store = _FailingStore(ports.store, self._random)
+        self._recorder.note("up", "", pid=os.getpid())
         return replace(ports, store=cast(Store, self._store), clock=self._clock)
 
-    async def live(self, orders: TextIO) -> None:
-        threading.Thread(target=self._obey, args=[orders], daemon=True).start()
+    async def run(self, commands: TextIO) -> None:
+        threading.Thread(target=self._read_commands, args=[commands], daemon=True).start()
         async with self._host, asyncio.TaskGroup() as tasks:
             self._runtime = self._host.runtime()
-            self._witness.note("ready", "", pid=os.getpid())
+            self._recorder.note("ready", "", pid=os.getpid())
             self._store.may_fail = True
             operator = tasks.create_task(self._operate())
             callers = (self._call() for _ in range(self._job["callers"]))
-            await asyncio.gather(self._kill_actors(), self._take_pulse(), *callers)
-            await self._come_to_rest()
+            await asyncio.gather(self._kill_actors(), self._sample_usage(), *callers)
+            await self._wait_until_drained()
             operator.cancel()
 
-    def _obey(self, orders: TextIO) -> None:
-        for order in orders:
-            match order.split():
+    def _read_commands(self, commands: TextIO) -> None:
+        for command in commands:
+            match command.split():
                 case ["fail-store", seconds]:
                     self._store.down_until = time.monotonic() + float(seconds)
-                case ["rest"]:
-                    self._resting = True
-        os._exit(1)  # The arena is gone.
+                case ["drain"]:
+                    self._draining = True
+        os._exit(1)  # The harness is gone.
 
     async def _call(self) -> None:
         while True:
@@ -110,19 +110,19 @@ class _Victim:
             await self._load.act(
                 self._runtime, f"g{generation}-{self._random.randrange(_SESSIONS)}"
             )
-            if self._resting:
+            if self._draining:
                 return
             await asyncio.sleep(self._random.random() * self._job["pause"])
 
     async def _operate(self) -> None:
         while True:
-            await self._load.attend(self._runtime)
+            await self._load.operate(self._runtime)
             await asyncio.sleep(0.1)
-            if self._resting:
+            if self._draining:
                 await self._skip_long_sleeps()
 
     async def _kill_actors(self) -> None:
-        while not self._resting:
+        while not self._draining:
             nodes = [node for node in walk(await self._runtime.tree()) if node.status == "running"]
             sessions = [node for node in nodes if "waiting_for" in node.detail]
             others = [node for node in nodes if node not in sessions]
@@ -132,16 +132,16 @@ class _Victim:
             with suppress(TenureError):
                 await self._runtime.kill(node.path)
                 kind = "session" if node in sessions else node.path
-                self._witness.note("fault", "", fault="kill actor", actor=kind)
+                self._recorder.note("fault", "", fault="kill actor", actor=kind)
             await asyncio.sleep(self._random.random() * 2 / self._job["kills_a_second"])
 
-    async def _take_pulse(self) -> None:
-        while not self._resting:
+    async def _sample_usage(self) -> None:
+        while not self._draining:
             tasks, objects = len(asyncio.all_tasks()), sys.getallocatedblocks()
-            self._witness.note("pulse", "", tasks=tasks, objects=objects)
+            self._recorder.note("usage", "", tasks=tasks, objects=objects)
             await asyncio.sleep(1)
 
-    async def _come_to_rest(self) -> None:
+    async def _wait_until_drained(self) -> None:
         while True:
             with suppress(StoreDown):
                 if not await self._unfinished():
@@ -149,7 +149,7 @@ class _Victim:
             await asyncio.sleep(0.2)
 
     async def _skip_long_sleeps(self) -> None:
-        """Only when nothing else is left to do, lest an approval expire unanswered."""
+        """Jumps the clock, but only when no work is left, lest an approval expire unanswered."""
         with suppress(StoreDown):
             left = await self._unfinished()
             if left and not any(each.active or each.pending for each in left):
@@ -169,17 +169,15 @@ class _Victim:
         ]
 
 
-def _watch_shard(witness: Witness, system: System) -> None:
-    witness.watch(system)
-    witness.note("shard", "", pid=os.getpid())
-    logging.getLogger("tenure").addHandler(_Crashes(witness))
+def _watch_shard(recorder: Recorder, system: System) -> None:
+    recorder.attach(system)
+    recorder.note("shard", "", pid=os.getpid())
+    logging.getLogger("tenure").addHandler(_CrashHandler(recorder))
 
 
 class _FailingStore:
-    real: Store
-
-    def __init__(self, random: Random) -> None:
-        self._random = random
+    def __init__(self, real: Store, random: Random) -> None:
+        self.real, self._random = real, random
         self.may_fail, self.down_until = False, 0.0
 
     def __getattr__(self, name: str) -> Any:
@@ -202,13 +200,13 @@ class _FailingStore:
         return self.may_fail and time.monotonic() < self.down_until
 
 
-class _Crashes(logging.Handler):
-    """Chaos only ever kills. An actor that dies of an exception has a fault of its own."""
+class _CrashHandler(logging.Handler):
+    """Notes each logged crash as a bug: chaos kills actors, but never makes them raise."""
 
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__(logging.ERROR)
-        self._witness = witness
+        self._recorder = recorder
 
     def emit(self, record: logging.LogRecord) -> None:
         if any(crash in record.getMessage() for crash in _CRASHES):
-            self._witness.note("wrong", "", detail=record.getMessage())
+            self._recorder.note("wrong", "", detail=record.getMessage())

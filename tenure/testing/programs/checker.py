@@ -1,33 +1,23 @@
-"""Judges programs from outside: by the witness's notes, and by how their turns ended."""
+"""Checks the rules of replay from outside: by the recorder's notes, and by how turns ended."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations
-from typing import NamedTuple
 
 from tenure.kernel.events import Payload
-from tenure.testing.programs.history import Endings, _History
+from tenure.testing.programs.history import Endings, _ProgramHistory
+from tenure.testing.recorder import Violation
 
 _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
 
 
-class Fault(NamedTuple):
-    rule: str
-    session: str
-    program: str
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.rule}: program {self.program}: {self.detail}"
-
-
-def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) -> list[Fault]:
+def check(notes: Iterable[Payload], endings: Endings, *, chaos: bool = False) -> list[Violation]:
     """Every rule that a program's runs broke. A session's notes must be in the order of time.
 
-    Times are checked if the notes have them, as `at`. In a `rough` run the faults are not rationed,
+    Times are checked if the notes have them, as `at`. In a `chaos` run the faults have no limit,
     so a turn may reach the limit on crashes, and its clean-up may run out of time.
     """
     by_program: dict[str, list[Payload]] = defaultdict(list)
@@ -37,19 +27,21 @@ def judge(notes: Iterable[Payload], endings: Endings, *, rough: bool = False) ->
             by_program[note["program"]].append(note)
         elif note["saw"] == "verdict" and note["verdict"] == "retry":
             retries[note["action"]] += 1
-    histories = {name: _History(seen, endings, retries, rough) for name, seen in by_program.items()}
+    histories = {
+        name: _ProgramHistory(seen, endings, retries, chaos) for name, seen in by_program.items()
+    }
     return [
-        Fault(rule, history.notes[0]["session"], program, detail)
+        Violation(rule, history.notes[0]["session"], f"In {program}: {detail}")
         for program, history in histories.items()
         for rule, breaches in _RULES.items()
         for detail in dict.fromkeys(breaches(history))
     ]
 
 
-def _one_path(history: _History) -> Iterator[str]:
+def _one_path(history: _ProgramHistory) -> Iterator[str]:
     runs = {
         history.number(run): _grouped([note for note in notes if note.get("lane")], "lane")
-        for run, notes in history.binding.items()
+        for run, notes in history.committed.items()
     }
     for earlier, later in combinations(runs, 2):
         for lane, notes in runs[earlier].items():
@@ -62,7 +54,7 @@ def _one_path(history: _History) -> Iterator[str]:
                     return
 
 
-def _own_results(history: _History) -> Iterator[str]:
+def _own_results(history: _ProgramHistory) -> Iterator[str]:
     for note in history.saw["got"]:
         if note["value"][0] != note["place"]:
             yield f"The call at {note['place']} got what was meant for {note['value'][0]}."
@@ -76,7 +68,7 @@ def _own_results(history: _History) -> Iterator[str]:
         yield f"The draws at {places} gave one and the same uuid."
 
 
-def _own_action_ids(history: _History) -> Iterator[str]:
+def _own_action_ids(history: _ProgramHistory) -> Iterator[str]:
     effects = [note for note in history.saw["entered"] if note["action"]]
     for places in _places_by(effects, lambda note: note["action"]):
         yield f"The effects at {places} share an action id."
@@ -85,7 +77,7 @@ def _own_action_ids(history: _History) -> Iterator[str]:
             yield f"The idempotent effect at {place} was tried again under a new action id."
 
 
-def _effects_once(history: _History) -> Iterator[str]:
+def _effects_once(history: _ProgramHistory) -> Iterator[str]:
     landed = _grouped(history.saw["landed"], "place")
     for place, landings in landed.items():
         actions, runs = ({note[field] for note in landings} for field in ("action", "run"))
@@ -101,8 +93,8 @@ def _effects_once(history: _History) -> Iterator[str]:
             yield f"The effect at {place} was called done, and never took place."
 
 
-def _denials(history: _History) -> Iterator[str]:
-    """Any other approval stands before its effects in every version of the code."""
+def _denials(history: _ProgramHistory) -> Iterator[str]:
+    """No denied effect lands. Only `drift` can drop a question, so others need no check."""
     denied: set[str] = set()
     denied_before: dict[str, set[str]] = {}
     for note in history.notes:
@@ -114,7 +106,7 @@ def _denials(history: _History) -> Iterator[str]:
             yield f"The effect at {note['place']} took place after a person had denied it."
 
 
-def _time(history: _History) -> Iterator[str]:
+def _time(history: _ProgramHistory) -> Iterator[str]:
     due: dict[str, float] = {}
     for note in history.notes:
         if "at" not in note:
@@ -127,10 +119,10 @@ def _time(history: _History) -> Iterator[str]:
                 yield f"The timer at {note['place']} fired {early:.3f} s early."
 
 
-def _answers_in_time(history: _History) -> Iterator[str]:
-    """`around` names the approval that is all there is inside a deadline."""
+def _answers_in_time(history: _ProgramHistory) -> Iterator[str]:
+    """An answer in time beats a deadline. `around` is the one approval inside that deadline."""
     answered = _grouped([note for note in history.saw["answered"] if note["place"]], "place")
-    bound = (note for notes in history.binding.values() for note in notes)
+    bound = (note for notes in history.committed.values() for note in notes)
     fired = {note["place"] for note in bound if note.get("value") == "timed out"}
     for place, (first, *_) in _grouped(history.saw["asked"], "place").items():
         if place in fired and "at" in first and first.get("around") in answered:
@@ -139,8 +131,8 @@ def _answers_in_time(history: _History) -> Iterator[str]:
                 yield f"The deadline at {place} beat an answer that had {spare:.3f} s to spare."
 
 
-def _withdrawn(history: _History) -> Iterator[str]:
-    """A question that is asked a second time, as after a failure, may be open again."""
+def _withdrawn(history: _ProgramHistory) -> Iterator[str]:
+    """A question that was given up on takes no answer, unless it was asked a second time."""
     asks = Counter((note["place"], note["run"]) for note in history.saw["asked"])
     asked_again = {place for (place, _), times in asks.items() if times > 1}
     answered = {note["place"] for note in history.saw["answered"]} - asked_again
@@ -152,8 +144,8 @@ def _withdrawn(history: _History) -> Iterator[str]:
                 yield f"The approval at {note['place']} took an answer after the agent gave up."
 
 
-def _state(history: _History) -> Iterator[str]:
-    """A call that failed or was given up on may have counted or not, but never twice."""
+def _state(history: _ProgramHistory) -> Iterator[str]:
+    """Each tally is in the state once. One whose call failed or was abandoned may be missing."""
     for note in history.saw["finished"] + history.saw["saved"]:
         if state := note["state"]:
             tallies = Counter(place for place in state["log"] if place != "start")
@@ -167,27 +159,27 @@ def _state(history: _History) -> Iterator[str]:
                     yield f"The tally at {place} is lost."
 
 
-def _clean_up(history: _History) -> Iterator[str]:
+def _clean_up(history: _ProgramHistory) -> Iterator[str]:
     order = [note["place"] for note in history.saw["landed"]]
     last = history.endings[-1] if history.endings else {"outcome": "failed"}
     incomplete = last.get("cleanup") == "incomplete"
-    if incomplete and not history.rough:
+    if incomplete and not history.chaos:
         yield "The turn ended with its clean-up incomplete."
     for hold in [place for place in order if place.endswith(".hold")]:
         release = hold.replace(".hold", ".release")
         if release not in order and last["outcome"] != "failed" and not incomplete:
             yield f"What {hold} took was never released."
-        if release in order and order.index(release) < order.index(hold) and not history.rough:
+        if release in order and order.index(release) < order.index(hold) and not history.chaos:
             yield f"The effect at {release} took place before that at {hold}."
 
 
-def _outcomes(history: _History) -> Iterator[str]:
+def _outcomes(history: _ProgramHistory) -> Iterator[str]:
     may_fail = history.saw["began"][0]["may_fail"]
     versions = {note["version"] for note in history.runs.values()}
     planned = 0
     for ending in history.endings:
         turn, error = ending["turn"], str(ending.get("error"))
-        if ending["outcome"] != "failed" or (history.rough and "times in a row" in error):
+        if ending["outcome"] != "failed" or (history.chaos and "times in a row" in error):
             continue
         if history.notes_in(turn, "raised"):
             planned += 1
@@ -197,7 +189,7 @@ def _outcomes(history: _History) -> Iterator[str]:
             or (may_fail == "needs keys" and "key=" in error)
         ):
             yield f"Turn {turn} failed: {error}"
-    if planned > 1 and not history.rough:
+    if planned > 1 and not history.chaos:
         yield f"The retry failed as the turn had: {history.endings[-1].get('error')}"
     if history.succeeded and not history.saw["finished"]:
         yield "The turn succeeded, and the program never finished."
@@ -218,7 +210,7 @@ def _places_by(notes: list[Payload], key: Callable[[Payload], object]) -> Iterat
     return (" and ".join(sorted(shared)) for shared in places.values() if len(shared) > 1)
 
 
-_RULES: dict[str, Callable[[_History], Iterator[str]]] = {
+_RULES: dict[str, Callable[[_ProgramHistory], Iterator[str]]] = {
     "one path": _one_path,
     "timers last": _time,
     "answers beat deadlines": _answers_in_time,

@@ -1,4 +1,4 @@
-"""The person whom programs ask. About an uncertain effect, they tell the truth from the ledger."""
+"""Answers the programs' questions. An uncertain effect is settled truthfully, from the notes."""
 
 from __future__ import annotations
 
@@ -6,27 +6,27 @@ from random import Random
 
 from tenure import Pending, Session
 from tenure.testing.programs.generator import NAMES
-from tenure.testing.witness import Witness
+from tenure.testing.recorder import Recorder
 
 
 def is_from_a_program(question: Pending) -> bool:
     return question.name.startswith((*NAMES, "settle", "sign off"))
 
 
-async def answer(session: Session, question: Pending, witness: Witness, random: Random) -> None:
+async def answer(session: Session, question: Pending, recorder: Recorder, random: Random) -> None:
     """Does what the question's preview says, which may be to leave it open."""
-    notes = witness.about(session.id)
+    notes = recorder.notes_for(session.id)
     if question.kind == "confirmation":
         action = question.action_id
         landed = [n["place"] for n in notes if n["saw"] == "landed" and n["action"] == action]
         verdict = "done" if landed else "retry"
-        witness.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
+        recorder.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
         await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
         return
     program, place = question.preview["program"], question.preview.get("place")
     says = question.preview.get("says") or random.choice(["yes", "no"])
     turns = {n["turn"] for n in notes if n["saw"] == "began" and n["program"] == program}
-    witness.note("shown", session.id, program=program, place=place)
+    recorder.note("shown", session.id, program=program, place=place)
     if says == "nothing" or (says == "yes to a retry" and len(turns) < 2):
         return
     if says == "interrupt":
@@ -34,4 +34,4 @@ async def answer(session: Session, question: Pending, witness: Witness, random: 
     else:
         reply = session.deny if says == "no" else session.approve
         await reply(question.id, reason=place or question.id)
-        witness.note("answered", session.id, program=program, place=place)
+        recorder.note("answered", session.id, program=program, place=place)

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tenure.testing.reach import UNSET, Path, Reach, _Slot, differ, shown
+from tenure.testing.crashes.reachable import UNSET, Path, Reachable, _Slot, differ, shown
 
 
 class _LostWrite(NamedTuple):
@@ -39,7 +39,7 @@ class _StaleRead(NamedTuple):
     lost: _LostWrite
 
 
-WAY_OUT = (
+ADVICE = (
     "A replay does not run a finished step or effect again: it only hands back the result, so any "
     "other change is lost. Return the value from the function and assign it in the agent, as in "
     "`value = await turn.step(...)`, or keep it in `turn.state`."
@@ -47,7 +47,7 @@ WAY_OUT = (
 
 
 class _LostWrites:
-    """The changes that one replay of a turn is without."""
+    """The variable changes that one replay of a turn has lost."""
 
     def __init__(self) -> None:
         self.by_owner: dict[int, dict[_Slot, _LostWrite]] = {}
@@ -55,8 +55,8 @@ class _LostWrites:
     def __iter__(self) -> Iterator[_LostWrite]:
         return (lost for slots in self.by_owner.values() for lost in slots.values())
 
-    def skipped(self, writer: str, before: Reach, after: Reach, now: Reach) -> None:
-        """The replay has had the result of a call that once turned `before` into `after`."""
+    def skipped(self, writer: str, before: Reachable, after: Reachable, now: Reachable) -> None:
+        """Notes what is lost by skipping a call that once turned `before` into `after`."""
         for path in sorted(before.changes(after), key=shown):
             holder = now.holders.get(path[:-1])
             if holder is None or holder.owner is after.holders[path[:-1]].owner:
@@ -67,8 +67,8 @@ class _LostWrites:
             if differ(found, written) and (was_lost or not differ(found, before.value(path))):
                 lost[path[-1]] = _LostWrite(writer, path, holder.owner, found, written)
 
-    def read_by(self, before: Reach, after: Reach) -> Iterator[tuple[Path, _LostWrite]]:
-        """Those that a call has depended on, given what it could reach before and after it ran."""
+    def read_by(self, before: Reachable, after: Reachable) -> Iterator[tuple[Path, _LostWrite]]:
+        """The lost writes that a call read, given what it could reach before and after it ran."""
         changed = set(before.changes(after)) if self.by_owner else set()
         touched = {path[:-1] for path in changed}
         for place, holder in before.holders.items():

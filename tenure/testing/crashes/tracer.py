@@ -1,4 +1,4 @@
-"""Watches the agent's code through one run, for what the log does not show.
+"""Traces the agent's code through one run, for what the log does not show.
 
 Each run is a new session, so its ids are new. Here a call gets a *place* that is the same in every
 run: its parent's place, its task, its name, and its number among that task's calls of that name.
@@ -25,8 +25,8 @@ from tenure.kernel.identity import digest
 from tenure.kernel.model import CHILD
 from tenure.kernel.results import Decision
 from tenure.kernel.transaction import AttemptSpec
-from tenure.testing.lost_writes import _LostWrites, _StaleRead
-from tenure.testing.reach import Reach
+from tenure.testing.crashes.lost_writes import _LostWrites, _StaleRead
+from tenure.testing.crashes.reachable import Reachable
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls.jobs import invoke
 from tenure.turn.calls.open_call import OpenCall
@@ -37,11 +37,11 @@ from tenure.turn.turn import Turn
 
 T = TypeVar("T")
 
-PATIENCE = SUSPEND_OWN_CODE_AFTER + 1.0
+SUSPEND_TIMEOUT = SUSPEND_OWN_CODE_AFTER + 1.0
 """How long to wait for a turn to be suspended, or to leave memory. One with a busy step cannot."""
 
 
-class _Asked(NamedTuple):
+class _CallInfo(NamedTuple):
     """A call that the agent made, whether or not it came to be recorded."""
 
     session: str
@@ -51,23 +51,26 @@ class _Asked(NamedTuple):
     identity: Json
 
 
-class Watch:
-    """`pinned` is shared with the runs that this one is compared with, and holds what they got
-    from `turn.now()`, `turn.random()` and `turn.uuid()`."""
+class Tracer:
+    """Collects one run's calls, and the variables that their functions changed.
+
+    `pinned` is shared with the runs that this one is compared with, and holds what they got from
+    `turn.now()`, `turn.random()` and `turn.uuid()`.
+    """
 
     def __init__(self, agents: Agents, pinned: dict[object, Any], *, replays: bool) -> None:
         self.pinned, self.replays = pinned, replays
         modules = (getattr(inspect.unwrap(agent), "__module__", "") for agent in agents.values())
         self.packages = frozenset(str(module).partition(".")[0] for module in modules)
-        self.asked: dict[str, _Asked] = {}
+        self.asked: dict[str, _CallInfo] = {}
         self.in_memory: dict[Attempt, None] = {}
-        self.reached: dict[str, Reach] = {}
+        self.reached: dict[str, Reachable] = {}
         """By place, what each function could reach when it began."""
-        self.ran: dict[str, tuple[Reach, Reach]] = {}
+        self.ran: dict[str, tuple[Reachable, Reachable]] = {}
         """By call id, what each function could reach before and after it ran."""
         self.lost: list[_LostWrites] = []
         self.stale_reads: list[_StaleRead] = []
-        self._children: dict[str, _Asked] = {}
+        self._children: dict[str, _CallInfo] = {}
 
     def attach(self, system: System) -> None:
         runner, observe = system.runner, system.runner.observe
@@ -77,7 +80,7 @@ class Watch:
             with observe(kind, name, spec), self._function_runs():
                 yield
 
-        runner.observe, runner.agents = observing, _WatchedAgents(runner.agents, self._run_agent)
+        runner.observe, runner.agents = observing, _TracedAgents(runner.agents, self._run_agent)
 
     def place_of(self, session_id: str) -> str:
         call = self._started(session_id)
@@ -86,7 +89,7 @@ class Watch:
     def holds(self, session_id: str) -> bool:
         return any(attempt.spec.key.id == session_id for attempt in self.in_memory)
 
-    def _started(self, session_id: str) -> _Asked | None:
+    def _started(self, session_id: str) -> _CallInfo | None:
         """The call that started a child's session."""
         return self._children.get(session_id.rpartition("/")[2])
 
@@ -96,53 +99,53 @@ class Watch:
         try:
             if self.replays and (call := self._started(turn.session_id)):
                 # A quick child would end before its parent had left memory.
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + SUSPEND_TIMEOUT
                 while self.holds(call.session) and time.monotonic() < deadline:
                     await asyncio.sleep(0.005)
-            watched = _WatchedTurn(attempt, self)
-            return await invoke(attempt.runner.threads, attempt.threads, agent, (watched,))
+            traced = _TracedTurn(attempt, self)
+            return await invoke(attempt.runner.threads, attempt.threads, agent, (traced,))
         finally:
             del self.in_memory[attempt]
 
-    def note(self, call: OpenCall, asked: _Asked) -> None:
+    def note(self, call: OpenCall, asked: _CallInfo) -> None:
         self.asked[call.id] = asked
         if call.kind == CHILD:
             self._children[digest(call.id)] = asked
 
     @contextmanager
     def _function_runs(self) -> Iterator[None]:
-        frame, made = current.get(), _made.get()
-        if not (frame and made and made.call and made.call is frame.call):
+        frame, active = current.get(), _active.get()
+        if not (frame and active and active.call and active.call is frame.call):
             yield
             return
-        call, before = made.call, made.reach()
-        place, made.first = self.asked[call.id].place, made.first or before
+        call, before = active.call, active.reach()
+        place, active.first = self.asked[call.id].place, active.first or before
         self.reached.setdefault(place, before)
         try:
             yield
         finally:
-            after = made.reach()
-            self.ran[call.target] = made.first, after
-            for path, lost in made.lost.read_by(before, after):
+            after = active.reach()
+            self.ran[call.target] = active.first, after
+            for path, lost in active.lost.read_by(before, after):
                 self.stale_reads.append(_StaleRead(_title(call), place, path, lost))
 
 
 @dataclass
-class _Made:
+class _ActiveCall:
     """A step or an effect, from when the agent makes it until it returns."""
 
     frame: Frame
-    reach: Callable[[], Reach]
+    reach: Callable[[], Reachable]
     lost: _LostWrites
     call: OpenCall | None = None
-    first: Reach | None = None
+    first: Reachable | None = None
     """What its function could reach when it first ran. None if the record has answered it."""
 
 
-_made: ContextVar[_Made | None] = ContextVar("tenure_made", default=None)
+_active: ContextVar[_ActiveCall | None] = ContextVar("tenure_made", default=None)
 
 
-class _WatchedAgents(dict[str, Agent]):
+class _TracedAgents(dict[str, Agent]):
     """Runs each agent through `run`. `turn.child` still finds the functions themselves in it."""
 
     def __init__(self, agents: Agents, run: Callable[[Agent, Turn], object]) -> None:
@@ -153,23 +156,25 @@ class _WatchedAgents(dict[str, Agent]):
         return partial(self._run, super().__getitem__(name))
 
 
-def _watched(method: Any) -> Any:
+def _traced(method: Any) -> Any:
     @wraps(method)
-    async def make(turn: _WatchedTurn, name: str, fn: Any, *args: object, **options: Any) -> Any:
-        with turn.making(fn, args):
+    async def call_traced(
+        turn: _TracedTurn, name: str, fn: Any, *args: object, **options: Any
+    ) -> Any:
+        with turn.tracing(fn, args):
             return await method(turn, name, fn, *args, **options)
 
-    return make
+    return call_traced
 
 
-class _WatchedTurn(Turn):
-    step, effect = _watched(Turn.step), _watched(Turn.effect)
+class _TracedTurn(Turn):
+    step, effect = _traced(Turn.step), _traced(Turn.effect)
 
-    def __init__(self, attempt: Attempt, watch: Watch) -> None:
+    def __init__(self, attempt: Attempt, tracer: Tracer) -> None:
         super().__init__(attempt)
-        self._watch, self._lost = watch, _LostWrites()
+        self._tracer, self._lost = tracer, _LostWrites()
         self._counts: Counter[object] = Counter()
-        watch.lost.append(self._lost)
+        tracer.lost.append(self._lost)
         self._claim = attempt.delivery.claimed
         attempt.delivery.claimed = self._claimed  # type: ignore[method-assign]
 
@@ -188,35 +193,39 @@ class _WatchedTurn(Turn):
         return replace(decision, at=decision.at and self._pin(f"answer {name}", decision.at))
 
     @contextmanager
-    def making(self, fn: Callable[..., object], args: tuple[object, ...]) -> Iterator[None]:
-        reach = partial(Reach, fn, args, self._watch.packages)
-        made, outer = _Made(self._attempt.frame(), reach, self._lost), _made.get()
-        _made.set(made)
+    def tracing(self, fn: Callable[..., object], args: tuple[object, ...]) -> Iterator[None]:
+        reach = partial(Reachable, fn, args, self._tracer.packages)
+        active, outer = _ActiveCall(self._attempt.frame(), reach, self._lost), _active.get()
+        _active.set(active)
         try:
             yield
         finally:
-            _made.set(outer)
-            call = made.call
-            ran = call and call.finished and not made.first and self._watch.ran.get(call.target)
+            _active.set(outer)
+            call = active.call
+            ran = call and call.finished and not active.first and self._tracer.ran.get(call.target)
             if call and ran and not self._attempt.stopping:
                 self._lost.skipped(_title(call), *ran, reach())
 
     def _claimed(self, call: OpenCall) -> None:
         place = self._next_place(f"{call.kind} {call.name!r}")
-        self._watch.note(call, _Asked(self.session_id, place, call.kind, call.name, call._identity))
-        if (made := _made.get()) and made.frame is call.parent:
-            made.call = call  # A guarded effect comes last, after the calls that admit it.
+        self._tracer.note(
+            call, _CallInfo(self.session_id, place, call.kind, call.name, call._identity)
+        )
+        if (active := _active.get()) and active.frame is call.parent:
+            active.call = call  # A guarded effect comes last, after the calls that admit it.
         self._claim(call)
 
     def _pin(self, what: str, value: T) -> T:
-        pinned: T = self._watch.pinned.setdefault(self._next_place(what), value)
+        pinned: T = self._tracer.pinned.setdefault(self._next_place(what), value)
         return pinned
 
     def _next_place(self, what: str) -> str:
-        frame, watch = self._attempt.frame(), self._watch
+        frame, tracer = self._attempt.frame(), self._tracer
         branch = frame.branch()
         self._counts[branch, what] += 1
-        parent = watch.asked[frame.call.id].place if frame.call else watch.place_of(self.session_id)
+        parent = (
+            tracer.asked[frame.call.id].place if frame.call else tracer.place_of(self.session_id)
+        )
         return f"{parent}{branch.seed}/{what}#{self._counts[branch, what]}"
 
 

@@ -1,4 +1,4 @@
-"""Where a chaos run takes place: its hosts' processes, the faults from outside, and the verdict."""
+"""Runs a chaos test: starts the hosts' processes, injects faults, and checks the result."""
 
 from __future__ import annotations
 
@@ -22,16 +22,18 @@ from tenure.journal.reading import Reader
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Json
 from tenure.ports.store import FIRST_KEY
-from tenure.testing.invariants import Violation, check
+from tenure.testing.invariants import check
+from tenure.testing.recorder import FileRecorder, Violation
 from tenure.testing.runtime import scratch_settings
-from tenure.testing.witness import FileWitness
 
 _START_SECONDS = 120
-_VICTIM = "from tenure.cli.apps import load_app; from tenure.testing.chaos.victim import main; "
+_TARGET = "from tenure.cli.apps import load_app; from tenure.testing.chaos.target import main; "
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ChaosReport:
+    """What a chaos run did, and the invariants that it found broken."""
+
     seed: int
     seconds: float
     faults: int
@@ -39,20 +41,20 @@ class Verdict:
     inputs: int
     """How many were acknowledged."""
     outcomes: dict[str, int]
-    """Of those whose caller lived to hear of them."""
+    """Counts by outcome, of the results that reached a caller."""
     effects: int
     violations: list[Violation]
 
 
-class Arena:
-    """Hosts on this machine. A subclass brings its own servers and faults.
+class ChaosHarness:
+    """A chaos test of hosts on this machine. A subclass brings its own servers and faults.
 
-    It overrides `prepare` to start what it needs and fill in `settings`, and `faults` to add to the
-    menu. A fault is a method with no arguments, which is counted under its name. One that lasts
-    has `later` undo it.
+    It overrides `prepare` to start what it needs and fill in `settings`, and `faults` to add its
+    own. A fault is a method with no arguments, which is counted under its name. A lasting fault
+    schedules its own end with `later`.
     """
 
-    victim = (sys.executable, "-c", _VICTIM + "main(load_app)")
+    target_command = (sys.executable, "-c", _TARGET + "main(load_app)")
     """The command that starts a host's process."""
 
     def __init__(
@@ -69,15 +71,15 @@ class Arena:
         self.folder, self.seed, self.random = folder.absolute(), seed, Random(seed)
         self.settings: dict[str, Any] = {"idle_timeout": 0.3, "lease_ttl": 3, "approvals": "ask"}
         self.settings |= settings or {}
-        self.witness = FileWitness(self.folder / "notes")
+        self.recorder = FileRecorder(self.folder / "notes")
         # A user's agent may cost money, and need many seconds for a step.
         pace = (4, 0.5, 3) if app else (12, 0.05, 10)
         self.job: dict[str, Json] = {"app": app, "inputs": list(inputs)}
         self.job |= zip(("callers", "pause", "kills_a_second"), pace, strict=True)
-        self.patience = 120.0
-        """Seconds for all work to end, once the faults have."""
+        self.drain_timeout = 120.0
+        """Seconds for all work to end, after the last fault."""
         self.processes: list[subprocess.Popen[bytes]] = []
-        self._hosts, self._lives = hosts, 0
+        self._hosts, self._launches = hosts, 0
         self._undo: list[tuple[float, Callable[[], object]]] = []
         self._violations: list[Violation] = []
         self._tried: set[str] = set()
@@ -86,7 +88,7 @@ class Arena:
     # ---- For subclasses ----
 
     def prepare(self, resources: ExitStack) -> None:
-        """Runs before any host starts. `resources` is closed after the verdict."""
+        """Runs before any host starts. `resources` is closed after the check."""
 
     def faults(self) -> dict[Callable[[], object], float]:
         """Each fault with its weight. One that returns False was not made, and is not counted."""
@@ -96,16 +98,16 @@ class Arena:
         self._undo.append((time.monotonic() + seconds, undo))
 
     def kill_process(self) -> bool:
-        """Only one that has opened its store, so that it is at work or recovering."""
+        """Kills and replaces a host, but only one that has opened its store."""
         slot = self.random.randrange(len(self.processes))
         if self.processes[slot].pid not in self._pids("up"):
             return False
-        _end(self.processes[slot])
+        _kill(self.processes[slot])
         self.processes[slot] = self._launch(slot)
         return True
 
     def stop_process(self) -> None:
-        """Among several hosts, sometimes for longer than its lease."""
+        """Freezes a host with SIGSTOP. Among several, sometimes for longer than its lease."""
         process, ttl = self.random.choice(self.processes), self.settings["lease_ttl"]
         process.send_signal(signal.SIGSTOP)
         seconds = 1.5 * ttl if self._hosts > 1 and self.random.random() < 0.2 else 0.3
@@ -114,29 +116,29 @@ class Arena:
     def fail_store(self) -> bool:
         process = self.random.choice(self.processes)
         if ready := process.pid in self._pids("ready"):
-            _order(process, f"fail-store {self.random.choice([0.02, 0.1, 0.4])}")
+            _send_line(process, f"fail-store {self.random.choice([0.02, 0.1, 0.4])}")
         return ready
 
     # ---- The run ----
 
-    def run(self, enough: Callable[[float, Counter[str]], bool]) -> Verdict:
+    def run(self, enough: Callable[[float, Counter[str]], bool]) -> ChaosReport:
         """Makes faults until `enough(seconds, faults)`, which may also show the progress."""
-        self.witness.folder.mkdir(parents=True)
+        self.recorder.folder.mkdir(parents=True)
         with ExitStack() as resources:
             self.prepare(resources)
-            self._refuse_a_store_in_use()
+            self._require_empty_store()
             with ExitStack() as hosts:
-                hosts.callback(self._end_all)
+                hosts.callback(self._kill_all)
                 self._start()
                 began = time.monotonic()
-                while not enough(time.monotonic() - began, self._tally()):
+                while not enough(time.monotonic() - began, self._fault_counts()):
                     time.sleep(self.random.uniform(0.2, 0.7))
-                    self._make_a_fault()
+                    self._inject_fault()
                 seconds = time.monotonic() - began
-                self._rest()
-            return self._judge(seconds)
+                self._drain()
+            return self._check(seconds)
 
-    def _refuse_a_store_in_use(self) -> None:
+    def _require_empty_store(self) -> None:
         with ExitStack() as resources:
             if self._reader(resources).store.keys(FIRST_KEY, 1):
                 raise CannotStart(
@@ -148,48 +150,50 @@ class Arena:
         self._spare = self._spawn()
         for slot in range(self._hosts):
             self.processes.append(self._launch(slot))
-        give_up = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS
         while len(self._pids("ready")) < self._hosts:
-            if time.monotonic() > give_up or any(p.poll() is not None for p in self.processes):
-                raise CannotStart(f"The host did not start: {self._last_words()}", "Mend that.")
+            if time.monotonic() > deadline or any(p.poll() is not None for p in self.processes):
+                raise CannotStart(f"The host did not start: {self._log_tail()}", "Mend that.")
             time.sleep(0.05)
 
-    def _make_a_fault(self) -> None:
+    def _inject_fault(self) -> None:
         self._undo_until(time.monotonic())
-        self._replace_the_dead()
-        menu = self.faults()
-        untried = [each for each in menu if menu[each] and each.__name__ not in self._tried]
-        [fault] = untried[:1] or self.random.choices(list(menu), list(menu.values()))
+        self._restart_exited()
+        weights = self.faults()
+        untried = [each for each in weights if weights[each] and each.__name__ not in self._tried]
+        [fault] = untried[:1] or self.random.choices(list(weights), list(weights.values()))
         self._tried.add(fault.__name__)
         if fault() is not False:
-            self.witness.note("fault", "", fault=fault.__name__.replace("_", " "))
+            self.recorder.note("fault", "", fault=fault.__name__.replace("_", " "))
 
-    def _replace_the_dead(self) -> None:
+    def _restart_exited(self) -> None:
         for slot, process in enumerate(self.processes):
             if process.poll() is not None:
-                self._died(process)
+                self._on_exit(process)
                 self.processes[slot] = self._launch(slot)
 
-    def _rest(self) -> None:
+    def _drain(self) -> None:
         self._undo_until(float("inf"))
-        give_up = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.drain_timeout
         for process in self.processes:
-            _order(process, "rest")
+            _send_line(process, "drain")
         for process in self.processes:
             try:
-                if process.wait(max(0, give_up - time.monotonic())):
-                    self._died(process)
+                if process.wait(max(0, deadline - time.monotonic())):
+                    self._on_exit(process)
             except subprocess.TimeoutExpired:
-                detail = f"A host was still at work {self.patience:.0f} s after the last fault."
+                detail = (
+                    f"A host was still at work {self.drain_timeout:.0f} s after the last fault."
+                )
                 self._violations.append(Violation("all work ends", "", detail))
 
-    def _judge(self, seconds: float) -> Verdict:
-        notes, faults = list(self.witness.everything()), self._tally()
+    def _check(self, seconds: float) -> ChaosReport:
+        notes, faults = list(self.recorder.all_notes()), self._fault_counts()
         with ExitStack() as resources:
             violations = self._violations + check(self._reader(resources), notes)
         inputs = {n["input"] for n in notes if n["saw"] == "receipt" and n["accepted"]}
         outcomes = {n["input"]: n["outcome"] for n in notes if n["saw"] == "result"}
-        return Verdict(
+        return ChaosReport(
             self.seed,
             round(seconds, 1),
             faults.total(),
@@ -206,11 +210,13 @@ class Arena:
             if when <= now:
                 undo()
 
-    def _tally(self) -> Counter[str]:
-        return Counter(note["fault"] for note in self.witness.about("") if note["saw"] == "fault")
+    def _fault_counts(self) -> Counter[str]:
+        return Counter(
+            note["fault"] for note in self.recorder.notes_for("") if note["saw"] == "fault"
+        )
 
     def _pids(self, stage: str) -> set[int]:
-        return {note["pid"] for note in self.witness.about("") if note["saw"] == stage}
+        return {note["pid"] for note in self.recorder.notes_for("") if note["saw"] == stage}
 
     def _reader(self, resources: ExitStack) -> Reader:
         ports = assemble(scratch_settings(str(self.folder / "home-0"), self.settings), resources)
@@ -224,7 +230,7 @@ class Arena:
     def _spawn(self) -> subprocess.Popen[bytes]:
         with open(self.folder / "hosts.log", "ab") as log:
             return subprocess.Popen(
-                self.victim,
+                self.target_command,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -235,37 +241,37 @@ class Arena:
 
     def _launch(self, slot: int) -> subprocess.Popen[bytes]:
         process, self._spare = self._spare, self._spawn()
-        self._lives += 1
+        self._launches += 1
         job = self.job | {
-            "name": f"{self.seed}.{self._lives}",
+            "name": f"{self.seed}.{self._launches}",
             "home": str(self.folder / f"home-{slot}"),
-            "notes": str(self.witness.folder),
+            "notes": str(self.recorder.folder),
             "settings": self.settings,
         }
-        _order(process, to_json(job).decode())
+        _send_line(process, to_json(job).decode())
         return process
 
-    def _died(self, process: subprocess.Popen[bytes]) -> None:
-        detail = f"A host exited with status {process.returncode}: {self._last_words()}"
+    def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
+        detail = f"A host exited with status {process.returncode}: {self._log_tail()}"
         self._violations.append(Violation("nothing crashes by itself", "", detail))
-        _end(process)
+        _kill(process)
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         return (self.folder / "hosts.log").read_text(errors="replace").strip()[-2000:]
 
-    def _end_all(self) -> None:
+    def _kill_all(self) -> None:
         for process in [*self.processes, self._spare]:
-            _end(process)
+            _kill(process)
 
 
-def _order(process: subprocess.Popen[bytes], line: str) -> None:
+def _send_line(process: subprocess.Popen[bytes], line: str) -> None:
     assert process.stdin
     with suppress(BrokenPipeError):
         process.stdin.write(f"{line}\n".encode())
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With its group, so that nothing that the agent started is left behind."""
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Kills the process with its group, so that nothing that the agent started is left."""
     if process.returncode is None:
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

@@ -1,11 +1,11 @@
-"""What the agent was handed in one run and what it decided, in terms that all runs share."""
+"""The results that an agent got in one run and its decisions, in terms that all runs share."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import NamedTuple
 
@@ -13,13 +13,35 @@ from tenure.journal.reading import Reader
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.model import EFFECT, TIMER
-from tenure.testing.watch import Watch, _Asked
+from tenure.kernel.results import Result
+from tenure.testing.crashes.tracer import Tracer, _CallInfo
 
 _ANSWERS = (e.APPROVAL_GRANTED, e.APPROVAL_DENIED, e.APPROVAL_DENIED_HEADLESS, e.APPROVAL_EXPIRED)
 _RESULTS = (e.ITEM_COMPLETED, e.ITEM_FAILED, *_ANSWERS)
 
 
-class _Handed(NamedTuple):
+@dataclass(frozen=True)
+class Trial:
+    """One run of the agent. `crash` says where it was crashed, and is None if it was not."""
+
+    crash: str | None
+    result: Result
+    effects: Counter[str]
+    """By name, the effects that ran. Runs that share an action id count as one."""
+    events: list[Event]
+    replayed: bool = False
+    """The turn was taken out of memory at every wait."""
+    answers: list[str] = field(default_factory=list)
+    """The approvals in the order in which they were answered, each by its name and preview."""
+    state: Json = None
+    """The final `turn.state`."""
+    decisions: Counter[str] = field(default_factory=Counter)
+    """The approvals, effects and children with their data, and the timeouts that fired."""
+    raced: bool = False
+    """Calls ended in another order than in the run that this one is compared with."""
+
+
+class _CallResult(NamedTuple):
     """A call's result."""
 
     title: str
@@ -30,7 +52,7 @@ class _Handed(NamedTuple):
     expired: bool = False
 
 
-class _Decided(NamedTuple):
+class _Decision(NamedTuple):
     """An approval that was asked, an effect or a child that was started, or a timeout's firing."""
 
     title: str
@@ -47,57 +69,60 @@ class _Decided(NamedTuple):
 @dataclass
 class _TurnHistory:
     content: str = ""
-    handed: list[_Handed] = field(default_factory=list)
-    decided: list[_Decided] = field(default_factory=list)
+    results: list[_CallResult] = field(default_factory=list)
+    decided: list[_Decision] = field(default_factory=list)
     begun: set[str] = field(default_factory=set)
     """The `place` and the `call` of everything that it waited for, finished or not."""
     state: Json = None
 
 
-class History:
-    def __init__(self, reader: Reader, watch: Watch) -> None:
-        self._watch = watch
-        keys = sorted(reader.every_key(), key=lambda key: -len(key.id))
-        self._children = {key.id: place for key in keys if (place := watch.place_of(key.id))}
-        self.turns = {watch.place_of(key.id): self._read(reader, key) for key in keys}
-        """By the place of the call that started each. The first agent's has the empty place."""
+class RunHistory:
+    """One run, read from its logs. It completes `trial` with the state and the decisions."""
 
-    def decisions(self) -> Counter[str]:
-        return Counter(str(each) for turn in self.turns.values() for each in turn.decided)
+    def __init__(self, reader: Reader, tracer: Tracer, trial: Trial) -> None:
+        self.tracer = tracer
+        keys = sorted(reader.every_key(), key=lambda key: -len(key.id))
+        self._children = {key.id: place for key in keys if (place := tracer.place_of(key.id))}
+        self.turns = {tracer.place_of(key.id): self._read(reader, key) for key in keys}
+        """By the place of the call that started each. The first agent's has the empty place."""
+        decisions = Counter(str(each) for turn in self.turns.values() for each in turn.decided)
+        self.trial = replace(trial, state=self.turns[""].state, decisions=decisions)
 
     def _read(self, reader: Reader, key: SessionKey) -> _TurnHistory:
         turn = _TurnHistory(state=self._portable(reader.load(key).session.data))
-        calls = {id: call for id, call in self._watch.asked.items() if call.session == key.id}
-        decided: dict[tuple[str, str], _Decided] = {}
+        calls = {id: call for id, call in self.tracer.asked.items() if call.session == key.id}
+        decided: dict[tuple[str, str], _Decision] = {}
         for event in _events(reader, key):
             payload = event.payload
             if event.type == e.INPUT_ADMITTED:
                 turn.content = as_text(self._portable(payload.get("content")))
             elif event.type == e.ITEM_STARTED and payload["kind"] == TIMER:
                 place = f"{payload['task']}/timeout of {ceil(payload['seconds'])} s"
-                calls[payload["call"]] = _Asked(key.id, place, TIMER, TIMER, place)
+                calls[payload["call"]] = _CallInfo(key.id, place, TIMER, TIMER, place)
             id = payload.get("call") or payload.get("body", {}).get("call")
             if (call := calls.get(id)) is None:
                 continue
             title = "a timeout's firing" if call.kind == TIMER else f"{call.kind} {call.name!r}"
             if (data := _decision(event, call)) is not None:
-                decision = _Decided(title, call.place, self._portable(data), len(turn.handed))
+                decision = _Decision(title, call.place, self._portable(data), len(turn.results))
                 decided.setdefault((id, str(decision)), decision)
             if event.type in _RESULTS:
                 value = as_text(self._portable(_outcome(event)))
                 expired = event.type == e.APPROVAL_EXPIRED
-                turn.handed.append(_Handed(title, call.place, self._describe(call), value, expired))
+                turn.results.append(
+                    _CallResult(title, call.place, self._describe(call), value, expired)
+                )
         turn.decided = list(decided.values())
         turn.begun = {
             each for call in calls.values() for each in (call.place, self._describe(call))
         }
         return turn
 
-    def _describe(self, call: _Asked) -> str:
+    def _describe(self, call: _CallInfo) -> str:
         return as_text(self._portable([call.kind, call.name, call.identity]))
 
     def _portable(self, value: Json) -> Json:
-        """A child's session has another id in each run."""
+        """Replaces each child's session id, which differs between runs, by its place."""
         text = json.dumps(value)
         for id, place in self._children.items():
             text = text.replace(id, json.dumps(place)[1:-1])
@@ -115,7 +140,7 @@ def _events(reader: Reader, key: SessionKey) -> Iterator[Event]:
         after = page[-1].seq
 
 
-def _decision(event: Event, call: _Asked) -> Payload | None:
+def _decision(event: Event, call: _CallInfo) -> Payload | None:
     payload = event.payload
     if event.type in (e.APPROVAL_REQUESTED, e.APPROVAL_DENIED_HEADLESS):
         return {"preview": payload["preview"]}

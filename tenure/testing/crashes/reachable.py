@@ -67,7 +67,7 @@ class _Holder(NamedTuple):
     values: dict[_Slot, object]
 
 
-class Reach:
+class Reachable:
     """A snapshot of what `fn(*args)` can reach. `packages` are the user's even if installed."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Reach:
         holder = self.holders.get(path[:-1])
         return holder.values.get(path[-1], UNSET) if holder else UNSET
 
-    def changes(self, later: Reach) -> Iterator[Path]:
+    def changes(self, later: Reachable) -> Iterator[Path]:
         for path in self.holders.keys() & later.holders.keys():
             slots = self.holders[path].values | later.holders[path].values
             paths = ((*path, slot) for slot in slots)
@@ -113,7 +113,7 @@ class Reach:
         return slot.kind == "cell" or (slot.kind != "item" and slot.name in self._names)
 
     def takes_whole(self, path: Path) -> bool:
-        """A holder of which the code names no part is being passed on, or looked through."""
+        """Whether the code passes a holder on or iterates it, since it names no part of it."""
         owner, values = self.holders[path]
         parts = {slot.name for slot in values}
         if _is(owner, dict):
@@ -225,7 +225,7 @@ def differ(one: object, other: object) -> bool:
 
 
 def _is(value: object, kinds: Any) -> bool:
-    """`isinstance` would believe a mock's `__class__`."""
+    """`isinstance` by the real type, since a mock can fake its `__class__`."""
     return issubclass(type(value), kinds)
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -15,15 +16,12 @@ from tenure.host.settings import DEFAULTS
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.model import EFFECT, STEP
 from tenure.kernel.results import Pending
-from tenure.testing import comparison
-from tenure.testing.comparison import Observed
-from tenure.testing.crash_run import _Plan, _Run
-from tenure.testing.runtime import prepared
-from tenure.testing.trial import Trial
-from tenure.testing.watch import Watch
+from tenure.testing.crashes import comparison
+from tenure.testing.crashes.history import RunHistory, Trial
+from tenure.testing.crashes.run import _Run, _RunPlan
+from tenure.testing.crashes.tracer import Tracer
+from tenure.testing.runtime import started
 from tenure.turn.port import Agent, Agents
-
-__all__ = ["Trial", "crash_at_every_call"]
 
 
 async def crash_at_every_call(
@@ -40,11 +38,11 @@ async def crash_at_every_call(
 ) -> list[Trial]:
     """Sends `content` to a new runtime many times, and checks that no replay or crash shows.
 
-    For each order of answers, up to `max_orders`, the agent runs once in peace and once with a
+    For each order of answers, up to `max_orders`, the agent runs once cleanly and once with a
     replay at every wait. In the first order, it also runs once for each place to crash.
 
     Raises `AssertionError`, naming the run and the cause, unless each keeps Tenure's invariants and
-    has the result, the state and the decisions of its run in peace. `reset` is called before each
+    has the result, the state and the decisions of its clean run. `reset` is called before each
     run, and `check` after it; either may be async. `approve` answers approvals, except those that
     `ignore` leaves to time out. An uncertain effect is settled by what really became of it, and the
     clock jumps over sleeps.
@@ -59,26 +57,26 @@ async def crash_at_every_call(
     orders: deque[tuple[int, ...]] = deque([()])
     baselines: list[_Baseline] = []
     while orders and len(baselines) < max_orders:
-        baseline = await series.in_peace(orders.popleft())
+        baseline = await series.clean_run(orders.popleft())
         baselines.append(baseline)
         orders += islice(baseline.other_orders(), max_orders)
         if baseline.waits():
-            await series.against(baseline, _Plan(baseline.order, replays=True))
+            await series.compare(baseline, _RunPlan(baseline.order, replays=True))
     for plan in _crashes():
-        if not await series.against(baselines[0], plan):
+        if not await series.compare(baselines[0], plan):
             break
     return series.trials
 
 
 @dataclass
 class _Baseline:
-    """The run in peace for one order of answers."""
+    """The clean run for one order of answers."""
 
     order: tuple[int, ...]
     choices: list[int]
-    observed: Observed
-    unsteady: set[str] | None = None
-    """What differs even between runs in peace. It takes a second one, so it is found on demand."""
+    history: RunHistory
+    unstable: set[str] | None = None
+    """What differs even between clean runs. It takes a second one, so it is found on demand."""
 
     def other_orders(self) -> Iterator[tuple[int, ...]]:
         """The orders that begin as this one was told to, and then choose otherwise."""
@@ -87,7 +85,7 @@ class _Baseline:
                 yield (*self.order, *[0] * (made - len(self.order)), choice)
 
     def waits(self) -> bool:
-        return any(call.kind not in (STEP, EFFECT) for call in self.observed.watch.asked.values())
+        return any(call.kind not in (STEP, EFFECT) for call in self.history.tracer.asked.values())
 
 
 @dataclass
@@ -104,65 +102,63 @@ class _Series:
     settings: dict[str, Any]
     trials: list[Trial] = field(default_factory=list)
 
-    async def in_peace(self, order: tuple[int, ...]) -> _Baseline:
-        async with self._running(_Plan(order), {}) as (run, observed):
-            result = observed.trial.result
+    async def clean_run(self, order: tuple[int, ...]) -> _Baseline:
+        async with self._running(_RunPlan(order), {}) as (run, history):
+            result = history.trial.result
             if result.outcome != "succeeded":
                 raise AssertionError(f"the turn {result.outcome}: {result.error}")
-            await self._keep(observed.trial)
-        return _Baseline(order, run.person.choices, observed)
+            await self._accept(history.trial)
+        return _Baseline(order, run.responder.choices, history)
 
-    async def against(self, baseline: _Baseline, plan: _Plan) -> bool:
-        """Returns False if the turn ended before the planned crash."""
-        peaceful = baseline.observed
-        async with self._running(plan, peaceful.watch.pinned) as (run, observed):
-            if not (run.crash or plan.replays):
+    async def compare(self, baseline: _Baseline, plan: _RunPlan) -> bool:
+        """Makes the planned run, and checks it. False if the turn ended before the crash."""
+        clean = baseline.history
+        async with self._running(plan, clean.tracer.pinned) as (run, history):
+            if not (run.crash_point or plan.replays):
                 return False
-            fault = comparison.fault(observed, peaceful, baseline.unsteady or ())
-            if not fault:
-                await self._keep(
-                    replace(observed.trial, raced=comparison.raced(observed, peaceful))
-                )
+            problem = comparison.problem_with(history, clean, baseline.unstable or ())
+            if not problem:
+                await self._accept(replace(history.trial, raced=comparison.raced(history, clean)))
                 return True
-            if baseline.unsteady is not None:
-                raise AssertionError(fault)
-        async with self._running(_Plan(baseline.order), peaceful.watch.pinned) as (_, again):
-            baseline.unsteady = comparison.unsteady_between(peaceful, again)
-        if fault := comparison.fault(observed, peaceful, baseline.unsteady):
-            raise AssertionError(f"With {run}: {fault}")
-        return await self.against(baseline, plan)  # The fakes must be this run's for `check`.
+            if baseline.unstable is not None:
+                raise AssertionError(problem)
+        async with self._running(_RunPlan(baseline.order), clean.tracer.pinned) as (_, again):
+            baseline.unstable = comparison.unstable_between(clean, again)
+        if problem := comparison.problem_with(history, clean, baseline.unstable):
+            raise AssertionError(f"With {run}: {problem}")
+        return await self.compare(baseline, plan)  # The fakes must be this run's for `check`.
 
     @asynccontextmanager
     async def _running(
-        self, plan: _Plan, pinned: dict[object, Any]
-    ) -> AsyncIterator[tuple[_Run, Observed]]:
+        self, plan: _RunPlan, pinned: dict[object, Any]
+    ) -> AsyncIterator[tuple[_Run, RunHistory]]:
         await _call(self.reset)
-        watch = Watch(self.agents, pinned, replays=plan.replays)
+        tracer = Tracer(self.agents, pinned, replays=plan.replays)
         settings = self.settings | _overrides(plan, self.timeout)
-        async with prepared(self.agents, settings, watch.attach) as runtime:
-            run = _Run(runtime, plan, watch, self.approve, self.ignore)
+        make = partial(_Run, plan, tracer, self.approve, self.ignore)
+        async with started(make, self.agents, settings) as run:
             try:
                 yield run, await run.finish(self.content, self.timeout)
             except AssertionError as failure:
                 raise AssertionError(f"With {run}: {failure}") from failure
 
-    async def _keep(self, trial: Trial) -> None:
+    async def _accept(self, trial: Trial) -> None:
         await _call(self.check, trial)
         self.trials.append(trial)
 
 
-def _overrides(plan: _Plan, timeout: float) -> dict[str, Any]:
-    """A run in peace keeps its turns in memory, whatever the settings say."""
+def _overrides(plan: _RunPlan, timeout: float) -> dict[str, Any]:
+    """Settings that force a replay at every wait, or that keep a clean run's turns in memory."""
     if plan.replays:
         return {"max_waiting": 0}
     in_memory = {"max_waiting": DEFAULTS["max_waiting"], "idle_timeout": timeout}
     return in_memory if plan.when == "never" else {}
 
 
-def _crashes() -> Iterator[_Plan]:
+def _crashes() -> Iterator[_RunPlan]:
     for moment in count(1):
-        yield _Plan(moment=moment, when="before")
-        yield _Plan(moment=moment, when="after")
+        yield _RunPlan(moment=moment, when="before")
+        yield _RunPlan(moment=moment, when="after")
 
 
 async def _call(fn: Callable[..., object] | None, *args: object) -> None:

@@ -1,4 +1,4 @@
-"""What is seen from outside the runtime: receipts, people's answers, and code that really ran.
+"""Records what is seen from outside the runtime: receipts, answers, and code that really ran.
 
 The checker holds these notes against the log. A note is a small JSON mapping with `saw`, `session`
 and, by what was seen:
@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -37,24 +37,37 @@ from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.frames import action_id
 
 
-class Witness:
+class Violation(NamedTuple):
+    """A broken invariant, which a checker has found in the notes or the log."""
+
+    invariant: str
+    session: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.invariant}: session {self.session!r}: {self.detail}"
+
+
+class Recorder:
+    """Keeps a test's notes in memory."""
+
     def __init__(self) -> None:
         self.notes: list[Payload] = []
 
     def note(self, saw: str, session: str, **fields: Json) -> None:
         self.notes.append({"saw": saw, "session": session, **fields})
 
-    def about(self, session: str) -> list[Payload]:
+    def notes_for(self, session: str) -> list[Payload]:
         return [note for note in self.notes if note["session"] == session]
 
-    def watch(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
+    def attach(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
         """Notes every turn and effect that the system runs. Call it before the system starts."""
         observe = system.runner.observe
-        inside: dict[SessionKey, dict[asyncio.Task[Any], tuple[int, float]]] = {}
+        running: dict[SessionKey, dict[asyncio.Task[Any], tuple[int, float]]] = {}
 
         @contextmanager
         def turn(spec: AttemptSpec) -> Iterator[None]:
-            task, others = asyncio.current_task(), inside.setdefault(spec.key, {})
+            task, others = asyncio.current_task(), running.setdefault(spec.key, {})
             assert task
             # Code that ignores its cancellation may be left behind, but only after the deadline.
             beside = [
@@ -62,8 +75,8 @@ class Witness:
                 for other, (attempt, began) in others.items()
                 if not other.cancelling() or now() - began < system.limits.cancel_timeout
             ]
-            about = {"turn": spec.turn, "attempt": spec.attempt, "inputs": spec.input_ids}
-            self.note("turn", spec.key.id, **about, beside=beside)
+            fields = {"turn": spec.turn, "attempt": spec.attempt, "inputs": spec.input_ids}
+            self.note("turn", spec.key.id, **fields, beside=beside)
             others[task] = spec.attempt, now()
             try:
                 with observe("turn", spec.agent, spec):
@@ -71,18 +84,18 @@ class Witness:
             finally:
                 del others[task]
                 if not others:
-                    del inside[spec.key]
+                    del running[spec.key]
 
-        def watching(kind: str, name: str, spec: AttemptSpec) -> Any:
+        def observing(kind: str, name: str, spec: AttemptSpec) -> Any:
             if kind == EFFECT:
                 self.note("ran", spec.key.id, action=action_id(), name=name)
             return turn(spec) if kind == "turn" else observe(kind, name, spec)
 
-        system.runner.observe = watching
+        system.runner.observe = observing
 
 
-class FileWitness(Witness):
-    """Shared by processes that may be killed: a file for each session, and one write for a note."""
+class FileRecorder(Recorder):
+    """Keeps notes on disk for processes that may be killed: a file a session, a write a note."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -93,10 +106,10 @@ class FileWitness(Witness):
         with open(self.folder / digest(session), "ab", buffering=0) as file:
             file.write(line)
 
-    def about(self, session: str) -> list[Payload]:
+    def notes_for(self, session: str) -> list[Payload]:
         return list(_read(self.folder / digest(session)))
 
-    def everything(self) -> Iterator[Payload]:
+    def all_notes(self) -> Iterator[Payload]:
         for path in self.folder.iterdir():
             yield from _read(path)
 

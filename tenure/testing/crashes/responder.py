@@ -12,24 +12,24 @@ from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import TIMER, SessionState
 from tenure.kernel.results import Pending
-from tenure.testing.history import as_text
+from tenure.testing.crashes.history import as_text
+from tenure.testing.crashes.tracer import SUSPEND_TIMEOUT, Tracer
 from tenure.testing.runtime import ThrowawayRuntime
-from tenure.testing.watch import PATIENCE, Watch
 
 _QUIET = 0.05
 
 
-class _SlowPerson:
-    """Where several approvals are open, `order` says which to answer. After its end, the first.
+class _Responder:
+    """Plays the person in a run. `order` picks among open approvals; past its end, the first.
 
-    A turn with a task in its own code, as a framework's has, takes a second to be suspended. One
-    who is `prompt` answers it as soon as its calls all wait.
+    A turn with a task in its own code, as a framework's has, takes a second to be suspended. A
+    `prompt` responder answers it as soon as all its calls wait.
     """
 
     def __init__(
         self,
         runtime: ThrowawayRuntime,
-        watch: Watch,
+        tracer: Tracer,
         order: Sequence[int],
         approve: Callable[[Pending], bool],
         ignore: Callable[[Pending], bool],
@@ -38,7 +38,7 @@ class _SlowPerson:
         prompt: bool,
     ) -> None:
         self._prompt = prompt
-        self._runtime, self._watch, self._order = runtime, watch, order
+        self._runtime, self._tracer, self._order = runtime, tracer, order
         self._approve, self._ignore, self._lost_results = approve, ignore, lost_results
         self.answers: list[str] = []
         self.choices: list[int] = []
@@ -47,9 +47,9 @@ class _SlowPerson:
         self._changed_at = time.monotonic()
         self._noticed: dict[object, float] = {}
 
-    async def look(self) -> None:
+    async def poll(self) -> None:
         """Does the next thing, if it is time to. A question comes before any deadline."""
-        reader, now = self._runtime._life.host.system.reader, time.monotonic()
+        reader, now = self._runtime._current.host.system.reader, time.monotonic()
         for key in reader.every_key():
             known = self._sessions.get(key)
             if known is None or known.seq != reader.store.head(key).last_seq:
@@ -57,10 +57,10 @@ class _SlowPerson:
         sessions = list(self._sessions.values())
         questions = self._questions(sessions)
         prompt = self._prompt and bool(questions)
-        # Sessions are read one by one, so only a look that finds nothing new sees them all at once.
-        at_rest = self._changed_at < now and all(self._is_at_rest(s, prompt) for s in sessions)
+        # Sessions are read one by one, so only a poll that finds nothing new sees them all at once.
+        idle = self._changed_at < now and all(self._is_idle(s, prompt) for s in sessions)
         if questions:
-            if at_rest or self._out_of_patience(questions[0].id):
+            if idle or self._waited_too_long(questions[0].id):
                 await self._answer(questions)
                 self._noticed.clear()
         elif deadlines := [
@@ -70,25 +70,27 @@ class _SlowPerson:
         ]:
             due, call, kind = min(deadlines)
             # A timeout around work that is under way is left to the real clock.
-            if at_rest or (kind != TIMER and self._out_of_patience(call)):
+            if idle or (kind != TIMER and self._waited_too_long(call)):
                 await self._runtime.advance(max(0, due - self._runtime.now()))
                 self._noticed.clear()
 
-    def _is_at_rest(self, session: SessionState, prompt: bool) -> bool:
-        turn, watch = session.turn, self._watch
+    def _is_idle(self, session: SessionState, prompt: bool) -> bool:
+        turn, tracer = session.turn, self._tracer
         if session.letters or turn is None:
             return not (session.letters or session.waiting)
         if turn.idle:
-            return not (watch.replays and watch.holds(session.key.id))
+            return not (tracer.replays and tracer.holds(session.key.id))
         # A turn that waits inside an effect is never suspended.
         return time.monotonic() - self._changed_at > _QUIET and any(
             (prompt or attempt.effects) and attempt.activity.calls and not attempt.activity.busy
-            for attempt in watch.in_memory
+            for attempt in tracer.in_memory
             if attempt.spec.key == session.key
         )
 
-    def _out_of_patience(self, waiting: str) -> bool:
-        return time.monotonic() - self._noticed.setdefault(waiting, time.monotonic()) > PATIENCE
+    def _waited_too_long(self, waiting: str) -> bool:
+        return (
+            time.monotonic() - self._noticed.setdefault(waiting, time.monotonic()) > SUSPEND_TIMEOUT
+        )
 
     def _questions(self, sessions: list[SessionState]) -> list[Pending]:
         """Confirmations come first, so that the approvals open are those of a run with no crash."""
@@ -98,7 +100,7 @@ class _SlowPerson:
                 question = views.pending(session.key.id, id, row)
                 is_approval, place = (
                     question.kind == "approval",
-                    self._watch.asked[row["call"]].place,
+                    self._tracer.asked[row["call"]].place,
                 )
                 if not (is_approval and self._ignore(question)):
                     found.append(((is_approval, _title(question), place, id), question))
@@ -119,11 +121,11 @@ class _SlowPerson:
         return None
 
     async def _resolve(self, question: Pending) -> None:
-        """An uncertain effect is settled by what really became of it."""
+        """Settles an uncertain effect by what really became of it."""
         session, results = self._runtime.session(question.session_id), self._lost_results()
         verdict: Any = "done" if question.action_id in results else "retry"
         about = {"id": question.id, "action": question.action_id, "verdict": verdict}
-        self._runtime.witness.note("verdict", session.id, **about)
+        self._runtime.recorder.note("verdict", session.id, **about)
         await session.resolve(question.id, verdict, results.get(str(question.action_id)))
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
+from tenure.actors.system import System
+from tenure.host.settings import Settings
 from tenure.journal import codec
 from tenure.journal.reading import Reader
 from tenure.kernel import events as e
@@ -17,12 +19,11 @@ from tenure.kernel.model import EFFECT, STEP
 from tenure.kernel.results import Pending, Result
 from tenure.ports.store import FIRST_KEY, Append
 from tenure.testing import invariants
-from tenure.testing.comparison import Observed
-from tenure.testing.history import History
+from tenure.testing.crashes.history import RunHistory, Trial
+from tenure.testing.crashes.responder import _Responder
+from tenure.testing.crashes.tracer import Tracer
 from tenure.testing.runtime import ThrowawayRuntime
-from tenure.testing.slow_person import _SlowPerson
-from tenure.testing.trial import Trial
-from tenure.testing.watch import Watch
+from tenure.turn.port import Agents
 
 SESSION = "test"
 
@@ -37,7 +38,7 @@ _MOMENTS = {
 }
 
 
-class _Plan(NamedTuple):
+class _RunPlan(NamedTuple):
     order: tuple[int, ...] = ()
     """Which approval to answer, each time that several are open."""
     replays: bool = False
@@ -46,111 +47,111 @@ class _Plan(NamedTuple):
     when: str = "never"
 
 
-class _Run:
+class _Run(ThrowawayRuntime):
+    """A runtime that crashes where its plan says."""
+
     def __init__(
         self,
-        runtime: ThrowawayRuntime,
-        plan: _Plan,
-        watch: Watch,
+        plan: _RunPlan,
+        tracer: Tracer,
         approve: Callable[[Pending], bool],
         ignore: Callable[[Pending], bool],
+        agents: Agents,
+        settings: Settings,
     ) -> None:
-        self._runtime, self._plan, self._watch, self._left = runtime, plan, watch, plan.moment
-        self.person = _SlowPerson(
-            runtime,
-            watch,
-            plan.order,
-            approve,
-            ignore,
-            self._lost_results,
-            prompt=plan.moment < inf,
+        super().__init__(agents, settings)
+        self._plan, self._tracer, self._left = plan, tracer, plan.moment
+        self.responder = _Responder(
+            self, tracer, plan.order, approve, ignore, self._lost_results, prompt=plan.moment < inf
         )
-        self._first = runtime._life
-        self._first.trip = self._trip
-        self._loop, self._tripped = asyncio.get_running_loop(), asyncio.Event()
-        self.crash: str | None = None
+        self._lost: list[Append] = []
+        self._loop, self._at_crash_point = asyncio.get_running_loop(), asyncio.Event()
+        self.crash_point: str | None = None
 
     def __str__(self) -> str:
-        text = f"a crash {self.crash}" if self.crash else "no crash"
+        text = f"a crash {self.crash_point}" if self.crash_point else "no crash"
         text = "a replay at every wait" if self._plan.replays else text
-        answers = ", then ".join(self.person.answers)
-        return f"{text}, and answers in the order {answers}" if self.person.choices else text
+        answers = ", then ".join(self.responder.answers)
+        return f"{text}, and answers in the order {answers}" if self.responder.choices else text
 
-    async def finish(self, content: object, timeout: float) -> Observed:
-        runtime, session = self._runtime, self._runtime.session(SESSION)
-        crashing = asyncio.ensure_future(self._crash_when_tripped(timeout))
+    async def finish(self, content: object, timeout: float) -> RunHistory:
+        session = self.session(SESSION)
+        crashing = asyncio.ensure_future(self._crash_when_due(timeout))
         try:
             async with asyncio.timeout(timeout):
-                result = await self._see_through(content)
+                result = await self._run_to_end(content)
         except TimeoutError:
             waiting_for = (await session.snapshot()).waiting_for
             raise AssertionError(f"after {timeout} s it still waits for: {waiting_for}") from None
         finally:
             self._left = inf
-            if self.crash:
+            if self.crash_point:
                 await crashing
             crashing.cancel()
-        if broken := invariants.check(self._reader, runtime.witness.notes, ended=False):
+        if broken := invariants.check(self._reader, self.recorder.notes, ended=False):
             raise AssertionError("; ".join(map(str, broken)))
-        ran = {n["action"]: n["name"] for n in runtime.witness.notes if n["saw"] == "ran"}
-        history = History(self._reader, self._watch)
+        ran = {n["action"]: n["name"] for n in self.recorder.notes if n["saw"] == "ran"}
         trial = Trial(
-            self.crash,
+            self.crash_point,
             result,
             Counter(ran.values()),
             [event async for event in session.events()],
             self._plan.replays,
-            self.person.answers,
-            history.turns[""].state,
-            history.decisions(),
+            self.responder.answers,
         )
-        return Observed(trial, history, self._watch)
+        return RunHistory(self._reader, self._tracer, trial)
+
+    def _prepare(self, system: System) -> None:
+        self._tracer.attach(system)
 
     @property
     def _reader(self) -> Reader:
-        return self._runtime._life.host.system.reader
+        return self._current.host.system.reader
 
-    async def _crash_when_tripped(self, timeout: float) -> None:
-        await self._tripped.wait()
-        await self._runtime.crash(grace=timeout)
+    async def _crash_when_due(self, timeout: float) -> None:
+        await self._at_crash_point.wait()
+        await self.crash(grace=timeout)
 
-    async def _see_through(self, content: object) -> Result:
-        runtime, session = self._runtime, self._runtime.session(SESSION)
+    async def _run_to_end(self, content: object) -> Result:
+        session = self.session(SESSION)
         receipt = await session.send(content)
-        runtime.witness.note("receipt", SESSION, input=receipt.input_id, accepted=True)
+        self.recorder.note("receipt", SESSION, input=receipt.input_id, accepted=True)
         ending = asyncio.ensure_future(session.result(receipt.input_id))
         try:
             while not ending.done() or self._has_work():
-                if not runtime._life.over:
-                    await self.person.look()
+                if not self._current.ended:
+                    await self.responder.poll()
                 await asyncio.sleep(0.005)
             return ending.result()
         finally:
             ending.cancel()
 
     def _has_work(self) -> bool:
-        """Sub-agents may still be putting their letters away."""
-        life = self._runtime._life
-        return life.over or bool(life.store.unfinished("", FIRST_KEY, 1))
+        """Whether anything is unfinished: sub-agents may still be emptying their outboxes."""
+        return self._current.ended or bool(self._current.store.unfinished("", FIRST_KEY, 1))
 
     def _lost_results(self) -> dict[str, Json]:
+        """By action id, the results of effects that took place but were lost in the crash."""
         return {
             action_id(event.payload["call"]): event.payload["value"]
-            for event in self._events(self._first.lost)
+            for event in self._events(self._lost)
             if event.type == e.ITEM_COMPLETED and event.payload["kind"] == EFFECT
         }
 
-    def _trip(self, appends: Sequence[Append], when: str) -> None:
-        if when != self._plan.when or self.crash:
+    def _on_commit(self, appends: Sequence[Append], when: str) -> None:
+        if when != self._plan.when or self.crash_point:
             return
         for event in self._events(appends):
             # A step's start is written only if the step is slow, so it would upset the count.
             announces_step = event.type == e.ITEM_STARTED and event.payload["kind"] == STEP
             self._left -= event.type in _MOMENTS and not announces_step
             if not self._left:
-                self.crash = f"{when} {_MOMENTS[event.type].format(**event.payload)} is stored"
-                self._first.over = self._first.crashed = True
-                self._loop.call_soon_threadsafe(self._tripped.set)
+                self.crash_point = (
+                    f"{when} {_MOMENTS[event.type].format(**event.payload)} is stored"
+                )
+                self._current.ended = self._current.crashed = True
+                self._lost = self._current.lost
+                self._loop.call_soon_threadsafe(self._at_crash_point.set)
                 return
 
     def _events(self, appends: Sequence[Append]) -> Iterator[Event]:

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback, which can go silent or lose the reply to a commit."""
+"""A TCP proxy on loopback, which can go silent or lose the reply to a commit."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from tenure.testing.chaos.servers import at_port
 
 
-class Relay:
-    """Stands before a PostgreSQL server. `url` leads through it."""
+class FaultProxy:
+    """A proxy in front of a PostgreSQL server. Connect to `url` to go through it."""
 
     def __init__(self, url: str) -> None:
-        self.lead_to(url)
+        self.redirect(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = at_port(url, self._listener.getsockname()[1]) + "?sslmode=disable"
         self.replies_dropped = 0
@@ -33,7 +33,7 @@ class Relay:
         self.hang_up()
         self.heal()
 
-    def lead_to(self, url: str) -> None:
+    def redirect(self, url: str) -> None:
         """Sends new connections to this server."""
         target = urlsplit(url)
         self._target = target.hostname, target.port or 5432
@@ -52,7 +52,7 @@ class Relay:
         self._drop_next = True
 
     def drop_a_commit_reply(self, within: float) -> bool:
-        """Waits for it, and says whether a commit came by."""
+        """Drops the reply to the next commit, and says whether one came `within` that time."""
         self._dropped.clear()
         self.drop_next_commit_reply()
         try:
@@ -69,8 +69,8 @@ class Relay:
                 except OSError:
                     client.close()
                     continue
-                doomed = threading.Event()
-                both_ways = (client, server, doomed, True), (server, client, doomed, False)
+                drop_reply = threading.Event()
+                both_ways = (client, server, drop_reply, True), (server, client, drop_reply, False)
                 for ends in both_ways:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._sockets.add(ends[0])
@@ -78,15 +78,19 @@ class Relay:
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(
-        self, source: socket.socket, sink: socket.socket, doomed: threading.Event, from_client: bool
+        self,
+        source: socket.socket,
+        sink: socket.socket,
+        drop_reply: threading.Event,
+        from_client: bool,
     ) -> None:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self._flowing.wait()
                 if from_client and self._drop_next and b"tenure.append(" in data:
                     self._drop_next = False
-                    doomed.set()
-                elif not from_client and doomed.is_set():
+                    drop_reply.set()
+                elif not from_client and drop_reply.is_set():
                     self.replies_dropped += 1
                     self._dropped.set()
                     break
