@@ -13,7 +13,7 @@ from tenure import sync
 from tenure.actors.transcript import Delta, Phase
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.extensions.action import Action, access
+from tenure.extensions.action import access
 from tenure.extensions.outcomes import ToolFailed
 from tenure.host.client import connect, spawn
 from tenure.host.host import open
@@ -60,6 +60,7 @@ from tenure.protocol.grants import Grant
 from tenure.supervision.actor import Node
 from tenure.turn.calls.effects import Done
 from tenure.turn.frames import action_id
+from tenure.turn.tools import Action
 from tenure.turn.turn import Turn
 from tenure.values.files import File
 from tenure.values.registry import register_type

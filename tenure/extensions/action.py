@@ -1,28 +1,13 @@
-"""`Action` and `access`, by which an agent's own effect asks the broker for admission."""
+"""`access`, which gives an agent's own effect what the broker has admitted it to."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from tenure.extensions.author import Access
 from tenure.kernel.errors import Conflict
 
 admitted: ContextVar[Access | None] = ContextVar("tenure_access", default=None)
-
-
-@dataclass(frozen=True)
-class Action:
-    """What an effect needs admission to, given as `turn.effect(..., action=)`.
-
-    The policy knows the effect as `effect:NAME`. `requires` names guarantees that the resource must
-    have. `precondition` is called just before the effect, and must return True.
-    """
-
-    resource: str | None = None
-    requires: Sequence[str] = ()
-    precondition: Callable[[], object] | None = None
 
 
 def access() -> Access:

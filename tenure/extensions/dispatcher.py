@@ -15,7 +15,6 @@ from typing import Any
 from tenure.actors.system import System
 from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
-from tenure.extensions.action import Action
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.calls import Plan, ToolCall, ToolContext
 from tenure.extensions.guard import guarded_effect
@@ -31,6 +30,7 @@ from tenure.kernel.events import TOOL_PLANNED
 from tenure.ports.secrets import Secrets
 from tenure.turn.calls.effects import Done, Effect
 from tenure.turn.frames import action_id
+from tenure.turn.tools import Action
 from tenure.turn.turn import Turn
 
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tenure.extensions.action import Action, admitted
+from tenure.extensions.action import admitted
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.scope import NotSent, ToolScope
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.identity import digest
 from tenure.turn.calls.effects import Effect
-from tenure.turn.calls.jobs import is_async
 from tenure.turn.frames import action_id
+from tenure.turn.jobs import is_async
 from tenure.turn.replay.identity import arguments_of
+from tenure.turn.tools import Action
 
 _Check = Callable[[], Awaitable[None]]
 

@@ -15,7 +15,6 @@ from tenure.kernel.events import LOCAL
 from tenure.kernel.results import Decision
 from tenure.logs import redact
 from tenure.turn.calls import effects, waits
-from tenure.turn.calls.jobs import invoke
 from tenure.turn.turn import Turn
 from tenure.values.data import to_data
 
@@ -60,7 +59,7 @@ class ToolScope:
         self._attempt.give_up(reason)
 
     async def invoke(self, fn: Callable[..., Any], *args: object) -> Any:
-        return await invoke(self._attempt.runner.threads, set(), fn, args)
+        return await self._attempt.invoke(fn, args, set())
 
     async def consent(
         self, broker: Broker, request: Request, seconds: float | None, *, can_wait: bool = True

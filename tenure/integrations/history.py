@@ -22,7 +22,7 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.results import PastTurn, text_of
-from tenure.turn.calls.jobs import is_async
+from tenure.turn.jobs import is_async
 from tenure.turn.turn import Turn
 
 CUT = "history cut"

@@ -1,15 +1,20 @@
 """All that runs beside agent code. It reaches the host only through `port`.
 
 A replay takes the path of the first run because both are handed their results in one order, one at
-a time, with the agent's tasks left to go quiet in between. To read it from the top:
+a time, with the agent's tasks left to go quiet in between.
 
-    turn        what the agent is given, with a module for each kind of call: steps, effects, waits
-    calls       the life of one call: claim an id, pass the gate, wait for the result
-    identity    which record a call is, by its name, its data and its task; lookalikes, for repeats
-    delivery    what the agent is handed next, from `order`; `activity` says when it only waits
-    replay      the calls that wait for a replay to catch up, and the way on if code has changed
-    timers      asyncio's and anyio's timeouts, as results in that order
+Each module imports only those listed after it:
+
+    runner      the turns' end of the port: starts attempts, and drains them when the host stops
+    hooks       shows an attempt its agent's tasks and timeouts; `pools` does so for its threads
+    turn        what the agent is given
+    calls/      `open_call` is the life of one call, with a module for each kind beside it
     attempt     one run of the agent function, from its start to its fence; `scope` cancels it
-    jobs        the threads of sync functions; `pools`, for those asked of asyncio and anyio
-    internals   the one module that leans on asyncio's internals
+    replay/     `delivery` hands over results in `order`; `identity` matches calls to records;
+                `replay` holds calls back until it has caught up; `timers` records timeouts
+    activity    whether the attempt is at work or only waits; `emitter` streams its text
+    frames      the tree of running functions, tasks and calls
+    base        the flags of an attempt, with its `record` and its `channel` to the session
+    environment what attempts share, such as the threads of `jobs`
+    state/      `turn.state`
 """

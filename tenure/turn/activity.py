@@ -6,35 +6,34 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tenure.kernel.events import Payload
 from tenure.kernel.model import SPEND
 from tenure.turn import internals
+from tenure.turn.base import BaseAttempt
+from tenure.turn.frames import BaseCall
 from tenure.turn.internals import Future, Task
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
 
 
 class Activity:
+    """The open calls and the live tasks of an attempt, and the time that it has worked."""
+
     has_had_tasks = False
 
     is_idle: Callable[[Task], bool] | None = None
     """Set by an integration: whether a task of its framework only waits for the turn's others."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._now = attempt, attempt.runner.now
-        self.calls: dict[OpenCall, None] = {}
+    def __init__(self, attempt: BaseAttempt) -> None:
+        self._attempt, self._now = attempt, attempt.env.now
+        self.calls: dict[BaseCall, None] = {}
         self.busy = 0
         """How many of the open calls are at work, and not just waiting."""
         self.tasks: dict[Task, None] = {}
         """The turn's live tasks, but for the agent's own."""
         self.waiters: set[Future] = set()
         """What the tasks that wait in a recorded call are blocked on."""
-        self.watchers: dict[str, dict[OpenCall, None]] | None = None
-        """Calls that wait for news of another call, or of the gate."""
+        self.watchers: dict[str, dict[BaseCall, None]] | None = None
+        """Calls that wait for a change in another call, or in the gate."""
         self._on_quiet: list[Callable[[], None]] | None = None
         self._metered = attempt.spec.metered
         self._paid_until = self._now() if self._metered else 0.0
@@ -43,7 +42,7 @@ class Activity:
 
     # ---- Calls ----
 
-    def open(self, call: OpenCall) -> None:
+    def open(self, call: BaseCall) -> None:
         self.calls[call] = None
         self.busy += 1
         call.branch.has_called = True
@@ -52,7 +51,7 @@ class Activity:
         if self._metered:
             self._meter()
 
-    def close(self, call: OpenCall) -> None:
+    def close(self, call: BaseCall) -> None:
         del self.calls[call]
         self.busy -= not call.waits
         call.branch.open_calls -= 1
@@ -60,7 +59,7 @@ class Activity:
         if self._metered:
             self._meter()
 
-    def count_wait(self, call: OpenCall | None, change: int) -> None:
+    def count_wait(self, call: BaseCall | None, change: int) -> None:
         """A step or an effect counts as waiting while a call inside it does."""
         while call:
             was_busy = not call.waits
@@ -72,7 +71,7 @@ class Activity:
             self._meter()
 
     @contextmanager
-    def watching(self, what: str, call: OpenCall) -> Iterator[None]:
+    def watching(self, what: str, call: BaseCall) -> Iterator[None]:
         watchers = self.watchers = self.watchers or {}
         watchers.setdefault(what, {})[call] = None
         try:
@@ -102,13 +101,13 @@ class Activity:
 
         self.tasks[task] = self._unchecked[task] = None
         self.has_had_tasks = True
-        self._attempt.runner.hooks.when_done(task, done)
+        self._attempt.env.hooks.when_done(task, done)
 
     def when_quiet(self, then: Callable[[], None]) -> None:
         """All who wait share one probe, or each one's waking would start the others' again."""
         if self._on_quiet is None:
             self._on_quiet = []
-            self._attempt.runner.hooks.when_quiet(self._attempt, self._went_quiet)
+            self._attempt.env.hooks.when_quiet(self._attempt, self._went_quiet)
         self._on_quiet.append(then)
 
     def _went_quiet(self) -> None:
@@ -118,7 +117,7 @@ class Activity:
 
     async def quiet(self) -> None:
         """Returns once the turn's other tasks have done all that they can without waiting."""
-        waiter = self._attempt.runner.loop.create_future()
+        waiter = self._attempt.env.loop.create_future()
 
         def wake() -> None:
             if not waiter.done():
@@ -156,7 +155,7 @@ class Activity:
         return bool(awaited) and all(each in self.tasks for each in awaited)
 
     def _check_again(self, task: Task, waiter: Future) -> None:
-        self._attempt.runner.hooks.when_done(waiter, lambda _: self._unchecked.setdefault(task))
+        self._attempt.env.hooks.when_done(waiter, lambda _: self._unchecked.setdefault(task))
 
     # ---- Time ----
 

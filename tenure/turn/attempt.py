@@ -8,6 +8,7 @@ interrupt is milder. It reaches the agent in order, like a result, and leaves cl
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -18,80 +19,64 @@ from tenure.kernel.model import EFFECT, STEP, TIMER, Call
 from tenure.kernel.rules.turns import CLOSED_REASON
 from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.turn.activity import Activity
-from tenure.turn.calls.jobs import invoke
-from tenure.turn.calls.timers import Timers
+from tenure.turn.base import BaseAttempt
 from tenure.turn.channel import Channel
 from tenure.turn.emitter import Emitter
-from tenure.turn.frames import Frame, current
-from tenure.turn.internals import Future, Task
+from tenure.turn.environment import Environment
+from tenure.turn.frames import BaseCall, Frame, current
+from tenure.turn.internals import Task
 from tenure.turn.port import Agent, CheckLease
 from tenure.turn.replay.causes import causes_of
 from tenure.turn.replay.delivery import Delivery
 from tenure.turn.replay.lookalikes import Lookalikes
-from tenure.turn.replay.record import Record
+from tenure.turn.replay.timers import Timeouts
 from tenure.turn.scope import Scope
 from tenure.values import exceptions
 from tenure.values.data import to_data
 from tenure.values.returns import returns_of
 
 if TYPE_CHECKING:
-    from tenure.turn.calls.effects import EffectRun
-    from tenure.turn.calls.open_call import OpenCall
-    from tenure.turn.runner import Runner
-    from tenure.turn.state import State
-    from tenure.turn.turn import Turn
+    from tenure.turn.state import TurnState
 
 GATE = "gate"
 """What a call watches while the session is paused, closing or being cancelled."""
 
 
-class Attempt:
-    """The parts that most turns do without are made when they are first needed."""
+class Attempt(BaseAttempt):
+    """One run of the agent function. Parts that most turns do without are made when needed."""
 
     __slots__ = (
-        "_draining", "_ending", "_heard", "_held", "_lookalikes", "_scope", "_timers", "activity",
-        "callbacks", "cancelled", "cancelling", "channel", "deadline", "delivery", "effects",
-        "emitter", "fenced", "in_agent", "lease", "record", "root", "runner", "runs", "shut",
-        "spec", "state", "stopping", "task", "threads",
+        "_draining", "_ending", "_heard", "_held", "_lookalikes", "_scope", "activity", "delivery",
+        "emitter", "lease", "root", "runs", "shut", "state",
     )  # fmt: skip
 
-    def __init__(self, runner: Runner, spec: AttemptSpec, lease: int | None) -> None:
-        self.runner, self.spec, self.lease = runner, spec, lease
-        # Set by `hear`, on the session's thread, so that they hold even while the loop is blocked.
-        self.stopping = self.fenced = self._held = self._draining = self.cancelled = False
-        self.cancelling = self.shut = spec.cancelled is not None
-        """With `cancelling` a cancel is committed, and with `cancelled` the agent has had it."""
-        self.deadline = 0.0
+    def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
+        super().__init__(env, spec)
+        self.lease, self._held, self._draining = lease, False, False
+        self.shut = self.cancelling
+        """New calls have to wait at the `gate`."""
 
     def begin(self) -> None:
-        """Makes the attempt's parts, on the agent's loop, since a long record takes its time."""
-        spec = self.spec
-        self.record, self.channel = Record(spec), Channel(self.runner, spec)
-        self.activity = Activity(self)
-        self.delivery, self.emitter = Delivery(self), Emitter(self.channel, spec)
+        super().begin()
+        spec, self.activity = self.spec, Activity(self)
+        self.delivery = Delivery(self, self.activity, self.apply_edits)
+        self.emitter = Emitter(self.channel, spec)
         self.root: Frame | None = Frame(self, spec.root, None)
-        self.task: Task | None = None
-        self.state: State | None = None
-        self.threads: set[Future] = set()
-        self.effects: dict[EffectRun, None] = {}
-        self.in_agent = False
-        self.runs = self.callbacks = 0
-        """`callbacks` counts those that the turn schedules while it is watched for going quiet."""
+        self.state: TurnState | None = None
+        self.runs = 0
         self._heard = spec.attempt
         self._ending: tuple[str, Payload] | None = None
         self._scope: Scope | None = None
-        self._timers: Timers | None = None
         self._lookalikes: Lookalikes | None = None
 
     @property
     def scope(self) -> Scope:
-        self._scope = self._scope or Scope(self)
+        self._scope = self._scope or Scope(self, self.activity, self.timers)
         return self._scope
 
     @property
-    def timers(self) -> Timers:
-        self._timers = self._timers or Timers(self)
-        return self._timers
+    def timers(self) -> Timeouts:
+        return self.delivery.timers
 
     @property
     def lookalikes(self) -> Lookalikes:
@@ -103,7 +88,7 @@ class Attempt:
     def hear(self, signal: Signal) -> None:
         verb = signal.verb
         if verb == "changed":
-            return self.runner.bridge.call(self._changed, signal.call)
+            return self.env.bridge.call(self._changed, signal.call)
         if verb in ("hold", "release"):
             self._held = verb == "hold"
         self._draining |= verb == "drain"
@@ -113,7 +98,7 @@ class Attempt:
             self._raise_fence()
         ending = self.stopping or self.cancelling or self.cancelled
         self.shut = ending or self._held or self._draining
-        return self.runner.bridge.call(self._react, signal)
+        return self.env.bridge.call(self._react, signal)
 
     # ---- On the agent's loop ----
 
@@ -145,14 +130,17 @@ class Attempt:
                 self.scope.cut_effects()
         elif not self.stopping:
             if signal.cancelled:
-                self.delivery.cancel(**signal.cancelled)
+                self._cancel_in_order(**signal.cancelled)
             self.activity.wake_watchers(GATE)
             self.delivery.nudge()
 
-    async def run(self, turn: Turn, before: Attempt | None) -> None:
+    def _cancel_in_order(self, seq: int, time: float) -> None:
+        self.delivery.cancel(seq, time, self.scope.cancel_agent, self.scope.cancel_calls)
+
+    async def run(self, turn: object, before: Attempt | None) -> None:
         if before and before.task:
             # Fenced code may overlap this attempt, but only once it has had its time to unwind.
-            await asyncio.wait([before.task], timeout=max(0, before.deadline - self.runner.now()))
+            await asyncio.wait([before.task], timeout=max(0, before.deadline - self.env.now()))
         del before
         died = not self.stopping and await self._call_agent(turn)
         if self.activity.calls and not (self.stopping or died):
@@ -174,14 +162,15 @@ class Attempt:
         """Undoes the attempt's cycles, so that a turn's memory goes without a collection."""
         self._raise_fence()
         root, self.root = self.root, None
-        timing = self._timers and self._timers.running
-        if root and not (self.activity.calls or self.activity.tasks or self.effects or timing):
+        if root and not (
+            self.activity.calls or self.activity.tasks or self.effects or self.delivery.has_timers
+        ):
             root.release()
             self.delivery.release()
-            self._scope = self._timers = None
+            self._scope = None
             del self.delivery, self.activity
 
-    async def _call_agent(self, turn: Turn) -> bool:
+    async def _call_agent(self, turn: object) -> bool:
         """Returns whether the agent's task was cancelled by someone other than Tenure."""
         spec, root = self.spec, self.root
         assert root and self.task
@@ -190,11 +179,11 @@ class Attempt:
         self.emitter.begin()
         self.delivery.enter(root)
         if spec.cancelled:
-            self.delivery.cancel(**spec.cancelled)
+            self._cancel_in_order(**spec.cancelled)
         try:
-            agent = self.runner.agents[spec.agent]
-            with self.runner.observe("turn", spec.agent, spec):
-                output = await invoke(self.runner.threads, self.threads, agent, (turn,))
+            agent = self.env.agents[spec.agent]
+            with self.env.observe("turn", spec.agent, spec):
+                output = await self.invoke(agent, (turn,), self.threads)
             if not self.stopping:
                 self._ending = "succeeded", _output(spec, agent, output)
         except BaseException as error:
@@ -243,7 +232,7 @@ class Attempt:
 
     def _raise_fence(self) -> None:
         if not self.stopping:
-            self.deadline = self.runner.now() + self.runner.cancel_timeout
+            self.deadline = self.env.now() + self.env.cancel_timeout
             self.stopping = self.shut = True
 
     # ---- For recorded calls ----
@@ -257,7 +246,7 @@ class Attempt:
         frame = current.get()
         return frame if frame and frame.attempt is self else self.root
 
-    async def check_open(self, call: OpenCall) -> None:
+    async def check_open(self, call: BaseCall) -> None:
         """A fenced attempt is not even told what is on record. A cancelled one only cleans up."""
         if self.stopping:
             await self.halt()
@@ -266,7 +255,7 @@ class Attempt:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
 
-    async def gate(self, call: OpenCall) -> None:
+    async def gate(self, call: BaseCall) -> None:
         """Returns once a call may start, or has finished meanwhile."""
         while self.shut and not call.finished:
             await self.check_open(call)
@@ -311,8 +300,10 @@ class Attempt:
         await asyncio.sleep(0)
         raise asyncio.CancelledError
 
+    def track(self, task: Task, on_done: Callable[[], object]) -> None:
+        self.activity.track(task, on_done)
+
     def fail(self, error: str) -> None:
-        """Ends the turn over the agent's head, in a way that it cannot catch."""
         if not self.stopping:
             self._ending = "failed", {"error": error}
             self.scope.incomplete |= self.cancelling
@@ -324,7 +315,6 @@ class Attempt:
         self.channel.tell(c.Cancel(self.spec.attempt, reason))
 
     def suspend(self) -> None:
-        """Gives up the slot. The attempt goes on where it is if the session resumes it in time."""
         self._charge_time()
         reason: Any = "paused" if GATE in (self.activity.watchers or ()) else "waiting"
         effects = [run.call for run in self.effects]
@@ -338,11 +328,11 @@ class Attempt:
 
     # ---- State ----
 
-    def open_state(self) -> State:
+    def open_state(self) -> TurnState:
         if self.state is None:
-            from tenure.turn.state import State  # An agent that keeps none starts sooner.
+            from tenure.turn.state import TurnState  # An agent that keeps none starts sooner.
 
-            self.state = State(self.spec.data, partial(_writer, self.channel))
+            self.state = TurnState(self.spec.data, partial(_writer, self.channel))
         return self.state
 
     def apply_edits(self, frame: Frame, call: Call) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenure.bridge import Reply
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import Payload
 from tenure.kernel.transaction import AttemptSpec
+from tenure.turn.environment import Environment
 from tenure.turn.port import Message, Sender
-
-if TYPE_CHECKING:
-    from tenure.turn.runner import Runner
 
 
 @dataclass(eq=False)
@@ -31,21 +29,21 @@ class Channel:
     since nothing that depends on it can be committed first.
     """
 
-    def __init__(self, runner: Runner, spec: AttemptSpec) -> None:
-        self._runner = runner
+    def __init__(self, env: Environment, spec: AttemptSpec) -> None:
+        self._env = env
         self.sender = Sender(spec.key, spec.root, spec.turn, spec.attempt)
         self.suspended = False
         self._riders: _Riders | None = None
         self._kept: tuple[tuple[list[Message], Reply | None], ...] = ()
 
     def ask(self, command: c.AttemptCommand) -> asyncio.Future[Any]:
-        reply = Reply(self._runner.bridge)
+        reply = Reply(self._env.bridge)
         self.tell(command, reply)
         return reply.future
 
     def tell(self, command: c.AttemptCommand | None, reply: Reply | None = None) -> None:
         if command and not (self._riders or self.suspended):
-            self._runner.host.send(self.sender, (command,), reply)
+            self._env.host.send(self.sender, (command,), reply)
             return
         riders, self._riders = self._riders or _Riders(), None
         messages: list[Message] = [
@@ -58,7 +56,7 @@ class Channel:
         if not messages:
             return
         if not self.suspended:
-            self._runner.host.send(self.sender, messages, reply)
+            self._env.host.send(self.sender, messages, reply)
             return
         if not self._kept:
             self.send(c.Resume())
@@ -66,12 +64,12 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """For what the host takes from any attempt, at any time and from any thread."""
-        self._runner.host.send(self.sender, (message,))
+        self._env.host.send(self.sender, (message,))
 
     def request(self, message: Message) -> asyncio.Future[Any]:
         """As `send`, with a reply."""
-        reply = Reply(self._runner.bridge)
-        self._runner.host.send(self.sender, (message,), reply)
+        reply = Reply(self._env.bridge)
+        self._env.host.send(self.sender, (message,), reply)
         return reply.future
 
     def report(self, ended: c.EffectEnded) -> asyncio.Future[Any]:
@@ -84,7 +82,7 @@ class Channel:
         """An `urgent` command goes by itself if no other follows at once."""
         self._waiting().commands.append(command)
         if urgent:
-            self._runner.hooks.soon(self._flush, self._riders)
+            self._env.hooks.soon(self._flush, self._riders)
 
     def mark(self, type: str, payload: Payload, *, urgent: bool = False) -> None:
         self.ride(c.Mark(self.sender.attempt, type, payload), urgent=urgent)
@@ -102,7 +100,7 @@ class Channel:
     def resume(self) -> None:
         kept, self._kept, self.suspended = self._kept, (), False
         for messages, reply in kept:
-            self._runner.host.send(self.sender, messages, reply)
+            self._env.host.send(self.sender, messages, reply)
 
     def close(self) -> None:
         """The attempt is fenced, so what it has kept back gets the answer that the fenced get."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import reduce
 from operator import getitem
-from typing import TYPE_CHECKING
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
@@ -12,11 +11,8 @@ from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec
 from tenure.turn import port
 from tenure.turn.channel import Channel
-from tenure.turn.frames import Frame
+from tenure.turn.frames import BaseCall, Frame
 from tenure.values.data import append_text, parts_of
-
-if TYPE_CHECKING:
-    from tenure.turn.calls.open_call import OpenCall
 
 TEXT_MAX = 32 * 1024 * 1024
 
@@ -60,7 +56,7 @@ class Emitter:
     def forget(self, frame: Frame) -> None:
         self._size -= sum(map(len, frame.said or ()))
 
-    def reuse(self, call: OpenCall, record: Call) -> None:
+    def reuse(self, call: BaseCall, record: Call) -> None:
         """A step whose result holds what it emitted can say it again even after a crash."""
         outcome = record.outcome
         echo = reduce(getitem, outcome["echo"], outcome["value"]) if "echo" in outcome else ""

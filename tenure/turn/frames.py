@@ -1,21 +1,27 @@
-"""Where code is running: inside which recorded call, and in which task of that call."""
+"""The tree that says where code is running: inside which recorded call, and in which task of it.
+
+A `Frame` is one run of a function. It has a `Branch` for each of its tasks. A branch has timeouts
+and makes calls, and a call that runs a function has a frame in its turn.
+"""
 
 from __future__ import annotations
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from zlib import crc32
 
 from tenure.kernel.errors import Conflict
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
-    from tenure.turn.calls.timers import Timer
-    from tenure.turn.replay.identity import Ids
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.model import SLEEP, TIMER, Call
+from tenure.ports.runtime import Cancellable
+from tenure.turn.base import BaseAttempt
+from tenure.turn.record import Record
+from tenure.values.data import parts_of
 
 UNKNOWN = "?"
 """Begins the path of a task that no task of the turn started."""
@@ -26,12 +32,12 @@ current: ContextVar[Frame | None] = ContextVar("tenure_frame", default=None)
 class Frame:
     """One run of the agent function, or of the function of a step or an effect."""
 
-    def __init__(self, attempt: Attempt, id: str, call: OpenCall | None) -> None:
+    def __init__(self, attempt: BaseAttempt, id: str, call: BaseCall | None) -> None:
         self.attempt, self.id, self.call = attempt, id, call
         self.task: asyncio.Task[Any] | None = None
         """The task that runs the function."""
         self.over, self.open_calls = False, 0
-        self.ids: Ids | None = None
+        self.ids: CallIds | None = None
         self.said: list[str] | None = None
         self.action_id: str | None = call.parent.action_id if call else None
         self.cut: asyncio.Future[str] | None = call.parent.cut if call else None
@@ -111,7 +117,7 @@ class Frame:
         if self.ids:
             self.ids.paths[branch.path] = branch
         if task:
-            self.attempt.activity.track(task, partial(self._ended, task))
+            self.attempt.track(task, partial(self._ended, task))
         return branch
 
     def _ended(self, task: object) -> None:
@@ -153,6 +159,192 @@ class Branch:
         number = self._children.get(name, 0)
         self._children[name] = number + 1
         return f"/{name}#{number}"
+
+
+class Timer:
+    """Stands in for the loop's handle of one timeout."""
+
+    id = ""
+    """Its id in the record, once it is adopted."""
+    shares = ""
+    """The id of the first timer that was given the same deadline, if this is a later one."""
+    first_child = ""
+    """The first task that its own task started while it ran."""
+    alarm: Cancellable | None = None
+    _cancelled = False
+
+    def __init__(
+        self,
+        branch: Branch,
+        when: float,
+        fire: Callable[[], None],
+        on_cancel: Callable[[Timer], None],
+        cancels: bool,
+    ) -> None:
+        self.branch, self._when, self.fire, self._on_cancel = branch, when, fire, on_cancel
+        self.seconds, self.cancels = when - branch.frame.attempt.env.loop.time(), cancels
+        """It `cancels` what it stands around, as `asyncio.wait(timeout=)` does not."""
+
+    def when(self) -> float:
+        return self._when
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._on_cancel(self)
+
+
+class BaseCall(ABC):
+    """A recorded call as the attempt's parts see it, from when it is made until it returns."""
+
+    attempt: BaseAttempt
+    parent: Frame
+    branch: Branch
+    kind: str
+    name: str
+    family: str
+    """What its id starts with, as do those of its lookalikes."""
+    identity: Json
+    """The data that has gone into its family."""
+    given: tuple[object, ...]
+    """Its function and arguments, by which it is compared with its lookalikes."""
+    about: Payload
+    in_cleanup: bool
+    id: str
+    """This asking's own id, once it has claimed one."""
+    target: str
+    """The call whose result it gets: itself, or an abandoned call that it has joined."""
+    frame: Frame | None
+    """The latest run of its function."""
+    waits: int
+    """How many calls are waiting, of this one and those inside it."""
+    abandoned: bool
+    """On record the agent stopped waiting for it, so it only waits to be cancelled."""
+    wants_result: bool
+
+    @property
+    def record(self) -> Call | None:
+        return self.attempt.record.calls.get(self.target)
+
+    @property
+    def finished(self) -> bool:
+        record = self.attempt.record.calls.get(self.target)
+        return record is not None and record.finished
+
+    @property
+    def task(self) -> str:
+        """Its place in the tree of tasks. A task's clean-up counts as a place of its own."""
+        return f"{self.branch.path}!" if self.in_cleanup else self.branch.path
+
+    @property
+    def has_data(self) -> bool:
+        """Whether more than its name has gone into its id."""
+        parts = (part for _, part in parts_of(self.identity))
+        return any(part is not None and not isinstance(part, dict | list) for part in parts)
+
+    def move_to(self, task: str) -> None:
+        """The record knows this call's task by another path."""
+        if task.endswith("!") == self.in_cleanup:
+            self.parent.move(self.branch, task.rstrip("!"))
+
+    @abstractmethod
+    async def wait(self) -> None:
+        """Waits until the call's record changes, or until someone has cause to `wake` it."""
+
+    @abstractmethod
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    def hand_over(self) -> None:
+        """Gives the agent the call's result."""
+
+    @abstractmethod
+    def announce(self, *, urgent: bool = False) -> None:
+        """Records that a step is under way, and so which task the calls inside it belong to."""
+
+    @abstractmethod
+    def revive(self) -> None:
+        """The agent has not given up on the call this time, so it goes on after all."""
+
+
+class CallIds:
+    """Gives out the ids of the calls that one frame makes.
+
+    Lookalikes form a *family*, and an id is the family and a number. A call takes the next id on
+    record that its own task took before. Ids in stored format 1 name no task, and go in order.
+    """
+
+    def __init__(self, record: Record, parent: str | None) -> None:
+        self.record = record
+        self.taken: set[str] = set()
+        self._next: dict[str, int] = {}
+        self.on_record = parent in record.children
+        if self.on_record:
+            self._index(record, parent)
+
+    @cached_property
+    def applied(self) -> set[str]:
+        """The calls whose changes to `turn.state` this frame has had."""
+        return set()
+
+    @cached_property
+    def writers(self) -> dict[str, Frame]:
+        """The runs whose changes to `turn.state` are waiting to be applied, by call."""
+        return {}
+
+    @cached_property
+    def paths(self) -> dict[str, Branch]:
+        return {}
+
+    @cached_property
+    def decided(self) -> set[tuple[str, str]]:
+        """Families, each with a task whose calls in it need no more deciding."""
+        return set()
+
+    def _index(self, record: Record, parent: str | None) -> None:
+        self.unclaimed: dict[str, dict[str, OrderedDict[str, None]]] = {}
+        self.sleeps: dict[str | None, OrderedDict[str, None]] = {}
+        for id in sorted(record.children.get(parent, ()), key=_number):
+            call, task = record.calls.get(id), record.task_of(id)
+            if task is not None and not (call and call.kind == TIMER):
+                by_task = self.unclaimed.setdefault(_family(id), {})
+                by_task.setdefault(task, OrderedDict())[id] = None
+        for id in record.children.get(parent, ()):
+            if (call := record.calls.get(id)) and call.kind == SLEEP:
+                self.sleeps.setdefault(call.task, OrderedDict())[id] = None
+
+    def next_number(self, family: str) -> str:
+        number = self._next.get(family, 0)
+        self._next[family] = number + 1
+        return f"{family}.{number}"
+
+    def peek(self, family: str) -> str:
+        return f"{family}.{self._next.get(family, 0)}"
+
+    def take(self, id: str) -> None:
+        self.taken.add(id)
+        if by_task := self.unclaimed.get(_family(id)):
+            task = str(self.record.task_of(id))
+            by_task.get(task, OrderedDict()).pop(id, None)
+            if task in by_task and not by_task[task]:
+                del by_task[task]
+            if not by_task:
+                del self.unclaimed[_family(id)]
+        if self.sleeps and (call := self.record.calls.get(id)):
+            self.sleeps.get(call.task, OrderedDict()).pop(id, None)
+
+    def awaits_claim(self, family: str) -> bool:
+        return self.on_record and family in self.unclaimed
+
+
+def _family(id: str) -> str:
+    return id.rpartition(".")[0]
+
+
+def _number(id: str) -> int:
+    return int(id.rpartition(".")[2])
 
 
 def _name_of(coro: Any) -> str:

@@ -15,14 +15,14 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from tenure.turn.calls.jobs import enter_thread
 from tenure.turn.frames import Frame, current
+from tenure.turn.jobs import enter_thread
 
 
 def asking_frame() -> Frame | None:
     """The frame of the calling code, if that is a turn's and runs on the turn's own loop."""
     frame = current.get()
-    return frame if frame and frame.attempt.runner.loop is asyncio._get_running_loop() else None
+    return frame if frame and frame.attempt.env.loop is asyncio._get_running_loop() else None
 
 
 def executor(frame: Frame, chosen: Executor | None = None) -> Executor:
@@ -62,18 +62,18 @@ class _Job(Future[Any]):
 
     def __init__(self, frame: Frame, queues: bool) -> None:
         super().__init__()
-        self._frame, self._runner, self._queued = frame, frame.attempt.runner, False
+        self._frame, self._env, self._queued = frame, frame.attempt.env, False
         self._is_late = self._is_fenced()
         self._queued = queues
 
     def try_reserve(self) -> bool:
-        if release := self._runner.threads.try_reserve(self._frame.attempt.spec):
+        if release := self._env.threads.try_reserve(self._frame.attempt.spec):
             self.on_end(release)
         return release is not None
 
     async def reserve(self) -> None:
         self._queued = True
-        self.on_end(await self._runner.threads.reserve(self._frame.attempt.spec))
+        self.on_end(await self._env.threads.reserve(self._frame.attempt.spec))
 
     def start(self) -> bool:
         """Says, in the function's own thread, whether it may run."""
@@ -83,7 +83,7 @@ class _Job(Future[Any]):
 
     def on_end(self, callback: Callable[[], object]) -> None:
         """The callback runs on the loop, unless that has closed."""
-        loop = self._runner.loop
+        loop = self._env.loop
 
         def ended(_: object) -> None:
             with suppress(RuntimeError):
@@ -103,7 +103,7 @@ class _Job(Future[Any]):
 
 class _Share(Executor):
     def __init__(self, frame: Frame, chosen: Executor | None) -> None:
-        self._frame, self._runner, self._chosen = frame, frame.attempt.runner, chosen
+        self._frame, self._env, self._chosen = frame, frame.attempt.env, chosen
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         job = _Job(self._frame, self._chosen is not None)
@@ -111,7 +111,7 @@ class _Share(Executor):
         if job.try_reserve():
             self._start(job, work)
         else:
-            waiting = self._runner.hooks.start(self._start_when_free(job, work))
+            waiting = self._env.hooks.start(self._start_when_free(job, work))
             job.on_end(waiting.cancel)
         return job
 
@@ -142,7 +142,7 @@ class _Share(Executor):
                 done(future.result() if error is None else None, error)
 
         if self._chosen is None:
-            return self._runner.threads.submit(run, done)
+            return self._env.threads.submit(run, done)
         try:
             return self._chosen.submit(run).add_done_callback(relay)
         except RuntimeError as error:  # It has been shut down.

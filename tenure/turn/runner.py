@@ -3,40 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenure import logs
-from tenure.bridge import bridge_to
 from tenure.kernel import commands as c
 from tenure.kernel.events import SessionKey
 from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.ports.runtime import Executor, Randomness
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls.effects import EffectRun
-from tenure.turn.calls.jobs import Threads
-from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.environment import Environment
 from tenure.turn.frames import current
-from tenure.turn.internals import Hooks
+from tenure.turn.hooks import LoopHooks
+from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, Host
 from tenure.turn.stacks import stack_of
-from tenure.turn.turn import Turn
+from tenure.turn.turn import ToolProvider, Turn
 from tenure.values import exceptions
 
-if TYPE_CHECKING:
-    from tenure.extensions.dispatcher import Toolbox
 
-ANNOUNCE_STEPS_AFTER = 0.02
-"""A step's start is written only if it lasts. Replay has no need of it, but operators do."""
-
-_UNOBSERVED = nullcontext()
-
-
-class Runner:
+class Runner(Environment):
     """The turns' end of the port. Make it on the event loop that agents are to run on."""
 
     def __init__(
@@ -49,21 +37,14 @@ class Runner:
         cancel_timeout: float,
         max_active: int,
     ) -> None:
-        self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
-        self.threads, self.randomness, self.now = Threads(threads, max_active), randomness, now
-        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
-        self.bridge = bridge_to(self.loop)
-        self.observe: Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
-        self.observe = lambda kind, name, spec: _UNOBSERVED
-        """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
-        self.toolbox: Callable[[], Toolbox] | None = None
+        super().__init__(
+            host, agents, Threads(threads, max_active), randomness, now, cancel_timeout
+        )
+        self.toolbox: Callable[[], ToolProvider] | None = None
         """Gives what `Turn.tool` calls."""
-        self.runs: dict[EffectRun, None] = {}
-        self.fresh_steps: dict[OpenCall, None] = {}
-        self._hooks: Hooks | None = None
+        self._hooks: LoopHooks | None = None
         self._listening: dict[SessionKey, Attempt] = {}
         self._latest: dict[SessionKey, Attempt] = {}
-        self._announcer: asyncio.TimerHandle | None = None
         self._context = copy_context()
         self._context.run(current.set, None)
         self._tasks: dict[asyncio.Future[None], None] = {}
@@ -90,15 +71,10 @@ class Runner:
     # ---- On the agent's loop ----
 
     @property
-    def hooks(self) -> Hooks:
+    def hooks(self) -> LoopHooks:
         """Installed by the first turn, so that a host that runs none leaves the loop as it is."""
-        self._hooks = self._hooks or Hooks.install(self.loop)
+        self._hooks = self._hooks or LoopHooks.install(self.loop)
         return self._hooks
-
-    def step_began(self, call: OpenCall) -> None:
-        self.fresh_steps[call] = None
-        if self._announcer is None:
-            self._announcer = self.hooks.later(ANNOUNCE_STEPS_AFTER, self._announce_steps)
 
     async def drain(self, seconds: float) -> None:
         """Lets effects finish and fenced agents unwind. An effect that is too slow is cut off."""
@@ -135,7 +111,7 @@ class Runner:
         attempt.begin()
         if self._closed:
             return
-        running = attempt.run(Turn(attempt), self._latest.get(key))
+        running = attempt.run(Turn(attempt, self.toolbox), self._latest.get(key))
         self._latest[key] = attempt
         task = attempt.task = self.hooks.start(running, self._context.copy())
         self._tasks[task] = None
@@ -155,9 +131,3 @@ class Runner:
             failure = {"error": exceptions.describe(error), "traceback": exceptions.trace(error)}
             attempt.channel.tell(c.End(spec.attempt, "failed", failure))
             logs.error("attempt.crashed", **failure)
-
-    def _announce_steps(self) -> None:
-        steps, self.fresh_steps, self._announcer = self.fresh_steps, {}, None
-        for call in steps:
-            if not call.attempt.stopping:
-                call.announce(urgent=True)

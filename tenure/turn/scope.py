@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
 
 from tenure.turn import internals
-from tenure.turn.cleanup import in_cleanup
+from tenure.turn.activity import Activity
+from tenure.turn.base import BaseAttempt
+from tenure.turn.frames import BaseCall
 from tenure.turn.internals import Future, Task
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.replay.timers import Timeouts
 
 REFUSALS_NAMED_MAX = 32
 
+current_block: ContextVar[CleanupBlock | None] = ContextVar("tenure_cleanup", default=None)
+
+
+class CleanupBlock:
+    """A `turn.cleanup()` block. Tasks that were started in it still see it after it has closed."""
+
+    is_open = False
+    outer: CleanupBlock | None = None
+
+
+def in_cleanup() -> bool:
+    block = current_block.get()
+    return block is not None and block.is_open
+
 
 class Scope:
-    """A cancel reaches what the agent awaits, and every task that is in a recorded call.
+    """An attempt's cancel scope: what the agent awaits, and every task in a recorded call.
 
     It spares the turn's other tasks, since a shared client may have started its own in the turn.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._activity = attempt, attempt.activity
+    def __init__(self, attempt: BaseAttempt, activity: Activity, timers: Timeouts) -> None:
+        self._attempt, self._activity, self._timers = attempt, activity, timers
         self.cleaning: dict[Task, None] = {}
         """The tasks that are inside a clean-up block."""
         self.refused: dict[str, None] = {}
@@ -36,7 +49,7 @@ class Scope:
 
     def interruption(self) -> asyncio.Future[None]:
         """Done once the turn is cancelled, for an effect that would rather stop than finish."""
-        loop = self._attempt.runner.loop
+        loop = self._attempt.env.loop
         if in_cleanup():
             return loop.create_future()
         self._interrupted = self._interrupted or loop.create_future()
@@ -47,7 +60,7 @@ class Scope:
         if self._attempt.cancelling and self._interrupted and not self._interrupted.done():
             self._interrupted.set_result(None)
 
-    def refuse(self, call: OpenCall) -> None:
+    def refuse(self, call: BaseCall) -> None:
         if len(self.refused) < REFUSALS_NAMED_MAX:
             self.refused[f"{call.kind} {call.name!r}"] = None
 
@@ -76,7 +89,7 @@ class Scope:
         if not self._unwound:
             self._unwound = True
             self._unwinding.clear()
-            self._attempt.timers.stop()
+            self._timers.stop()
             self.cancel_agent()
             self.cancel_calls()
             for call in self._activity.calls:
@@ -104,8 +117,8 @@ class Scope:
 
     async def finish_cleanup(self) -> None:
         """Waits for the tasks that a cancel is unwinding, and for open clean-up blocks."""
-        attempt, now = self._attempt, self._attempt.runner.now
-        deadline = now() + attempt.runner.cancel_timeout
+        attempt, now = self._attempt, self._attempt.env.now
+        deadline = now() + attempt.env.cancel_timeout
         if attempt.cancelled and not attempt.stopping:
             self.cancel_calls()
         while not attempt.stopping and (work := list(self._cleaning_up())):
@@ -121,7 +134,7 @@ class Scope:
         """
         attempt = self._attempt
         while not attempt.fenced and (work := list(self._leftovers())):
-            left = attempt.deadline - attempt.runner.now()
+            left = attempt.deadline - attempt.env.now()
             if left <= 0 and not attempt.cancelling:
                 self.cut_effects()
                 self.incomplete = True

@@ -10,8 +10,8 @@ from typing import Any
 
 from tenure.logs import redact
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls.jobs import thread_of
 from tenure.turn.internals import frames_of
+from tenure.turn.jobs import thread_of
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(traceback.__file__).parent / "asyncio"))
 
@@ -27,7 +27,7 @@ def stack_of(attempt: Attempt) -> list[str]:
         if task and not task.done():
             coroutine: Any = task.get_coro()
             if getattr(coroutine, "cr_running", False):
-                frames += _running(by_thread.get(attempt.runner.thread))
+                frames += _running(by_thread.get(attempt.env.thread))
             else:
                 frames += frames_of(task)
     for job in [*attempt.threads, *(job for run in runs for job in list(run.threads))]:

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 from uuid import UUID
 
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
 from tenure.kernel.results import STAFF, USER, Audience, Decision, PastTurn, text_of
-from tenure.turn import varying
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls import effects, steps, waits
-from tenure.turn.cleanup import Cleanup
+from tenure.turn.calls import effects, steps, varying, waits
+from tenure.turn.calls.cleanup import Cleanup
 from tenure.turn.port import Agent
+from tenure.turn.tools import Action, ToolInfo
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_of
 
-if TYPE_CHECKING:
-    from tenure.extensions.action import Action
-    from tenure.extensions.dispatcher import Toolbox
-    from tenure.extensions.tools import Tool
-
 T = TypeVar("T")
+
+
+class ToolProvider(Protocol):
+    """Runs a turn's tools, and its effects that need admission."""
+
+    def offered_to(self, turn: Turn) -> Sequence[ToolInfo]: ...
+    async def call(
+        self, turn: Turn, name: str, arguments: Json, *, key: object, timeout: float | None
+    ) -> Any: ...
+    async def guard(self, turn: Turn, effect: effects.Effect, action: Action) -> Any: ...
 
 
 class Turn:
@@ -38,8 +43,8 @@ class Turn:
     returned before. So keep what can vary, and what touches the world, in steps and effects.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._spec = attempt, attempt.spec
+    def __init__(self, attempt: Attempt, open_toolbox: Callable[[], ToolProvider] | None) -> None:
+        self._attempt, self._spec, self._open_toolbox = attempt, attempt.spec, open_toolbox
 
     @property
     def session_id(self) -> str:
@@ -247,7 +252,7 @@ class Turn:
         With `calls`, each comes with what it recorded, also if it failed or was cancelled.
         Each replay gets the same turns. If they cannot be read, the session pauses.
         """
-        from tenure.turn import history  # An agent that reads none starts sooner.
+        from tenure.turn.calls import history  # An agent that reads none starts sooner.
 
         checks.optional_count(last, "last")
         return await history.read(self._attempt, last, calls)
@@ -290,18 +295,17 @@ class Turn:
         data = to_data({} if arguments is None else arguments, "A tool's arguments")
         return await self._toolbox().call(self, name, data, key=key, timeout=timeout)
 
-    def tools(self) -> list[Tool]:
+    def tools(self) -> list[ToolInfo]:
         """The installed commands that this turn may call, as they are now. It is not recorded."""
-        return self._toolbox().offered_to(self)
+        return list(self._toolbox().offered_to(self))
 
-    def _toolbox(self) -> Toolbox:
-        toolbox = self._attempt.runner.toolbox
-        if toolbox is None:
+    def _toolbox(self) -> ToolProvider:
+        if self._open_toolbox is None:
             raise UnsupportedCapability("This runtime has no home for tools.", "Use tenure.open.")
-        return toolbox()
+        return self._open_toolbox()
 
     def _agent_named(self, agent: str | Agent) -> tuple[str, Returns]:
-        agents = self._attempt.runner.agents
+        agents = self._attempt.env.agents
         for name, fn in agents.items():
             if agent in (name, fn):
                 return name, returns_of(fn) if agent == fn else ANYTHING

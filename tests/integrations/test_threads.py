@@ -3,7 +3,7 @@
 import pytest
 
 from tenure.testing import throwaway
-from tenure.turn.calls import jobs
+from tenure.turn import jobs
 from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.model_server import text_of
 from tests.support.sessions import output_of, questions

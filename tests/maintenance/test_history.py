@@ -9,7 +9,7 @@ import pytest
 import tenure
 from tenure.journal.maintenance.pruning import Pruner
 from tenure.kernel.errors import DependencyUnavailable
-from tenure.turn import history
+from tenure.turn.calls import history
 from tests.maintenance.clerk import LARGE, command, reported, stored_bytes
 from tests.support.sessions import output, output_of, payloads, question, questions, reaches
 

@@ -8,8 +8,8 @@ from tenure.kernel import events
 from tenure.kernel.model import SLEEP, TIMER
 from tenure.kernel.rules import calls
 from tenure.turn.attempt import Attempt
+from tenure.turn.record import Record
 from tenure.turn.replay import lookalikes, replay
-from tenure.turn.replay.record import Record
 from tests.replay import running
 
 SEEDS = range(20_000)

@@ -13,15 +13,15 @@ import pytest
 
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.patch import patched
-from tenure.turn.state import State
+from tenure.turn.state import TurnState
 
 
 class Turn:
-    """Drives a `State` as a turn does. A call is known by any token."""
+    """Drives a `TurnState` as a turn does. A call is known by any token."""
 
     def __init__(self, saved=None):
         self.saved, self.local, self.records = saved or {}, threading.local(), []
-        self.inner = State(self.saved, lambda: getattr(self.local, "token", None))
+        self.inner = TurnState(self.saved, lambda: getattr(self.local, "token", None))
 
     @property
     def state(self):

@@ -9,7 +9,7 @@ import pytest
 
 from tenure.kernel.errors import Conflict
 from tenure.kernel.patch import patched
-from tenure.turn.state import State
+from tenure.turn.state import TurnState
 
 SAVED = {"n": 1, "log": [1, {"a": []}, [2]], "d": {"n": 0.5, "d": {"a": "text"}}}
 KEYS = ["n", "log", "d", "a"]
@@ -85,7 +85,7 @@ def change_list(target, verb, index, value):
 class Run:
     def __init__(self):
         self.saved, self.writer, self.held = copy.deepcopy(SAVED), None, []
-        self.state = State(self.saved, lambda: self.writer)
+        self.state = TurnState(self.saved, lambda: self.writer)
 
     def act(self, writer, seed, held=None, plain_aliases=False):
         self.writer = writer

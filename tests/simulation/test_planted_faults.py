@@ -6,7 +6,7 @@ from tenure.kernel import events, evolve
 from tenure.kernel.model import UNCERTAIN
 from tenure.kernel.rules import effects, turns
 from tenure.kernel.rules.effects import RecoveryClass
-from tenure.turn.calls import jobs
+from tenure.turn import jobs
 from tests.simulation.store import MemoryStore
 from tests.simulation.test_seeds import SEEDS
 from tests.simulation.world import World

@@ -16,7 +16,7 @@ from tenure.supervision.supervisor import walk
 from tenure.testing.invariants import check
 from tenure.testing.load import Load
 from tenure.testing.recorder import Recorder, Violation
-from tenure.turn.state import tree
+from tenure.turn.state import nodes
 from tests.simulation.process import LEASE_TTL, POISON, Process
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.simulation.timeline import Timeline
@@ -72,7 +72,7 @@ class World:
         names = Random(self.seed)
         with (
             patch.object(logs, "_log", self._logged),
-            patch.object(tree, "token_urlsafe", lambda size: names.randbytes(size).hex()),
+            patch.object(nodes, "token_urlsafe", lambda size: names.randbytes(size).hex()),
         ):
             try:
                 self._play()

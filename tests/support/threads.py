@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tenure.adapters.threads import ThreadPool
-from tenure.turn.calls import jobs
+from tenure.turn import jobs
 
 
 class Hang:

@@ -23,7 +23,7 @@ from pydantic import AnyUrl, BaseModel
 
 from tenure.integrations.changes import clients
 from tenure.kernel.errors import InvalidArgument
-from tenure.turn.state.containers import Container
+from tenure.turn.state.nodes import StateVersion
 
 VALUES_MAX = 1_000_000
 DEPTH_MAX = 32
@@ -261,7 +261,7 @@ def _kind_of_root(value: Any) -> Kind:
 @lru_cache(maxsize=4096)
 def kind_of_class(cls: type) -> Kind:
     # `turn.state` records its own changes.
-    if issubclass(cls, Container) or hasattr(cls, "get_secret_value"):
+    if issubclass(cls, StateVersion) or hasattr(cls, "get_secret_value"):
         return Kind.PRIVATE
     if issubclass(cls, _LEAVES):
         return Kind.LEAF

@@ -127,7 +127,7 @@ class _Sharer:
         return any(call.in_background for call in self._running)
 
     def _runs_beside(self, peer: _Sharer) -> bool:
-        return peer._in_background() or peer._attempt.runner.loop is not self._attempt.runner.loop
+        return peer._in_background() or peer._attempt.env.loop is not self._attempt.env.loop
 
     def _peers(self) -> list[_Sharer]:
         with _lock:

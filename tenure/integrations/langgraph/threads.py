@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 from tenure.integrations.context import setting
 from tenure.kernel.errors import InvalidArgument
-from tenure.turn import pools
-from tenure.turn.calls import jobs
+from tenure.turn import jobs, pools
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]

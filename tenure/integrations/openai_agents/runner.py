@@ -95,7 +95,7 @@ def _resuming(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _loop_of_the_turn() -> asyncio.AbstractEventLoop:
-    return conversation().turn._attempt.runner.loop
+    return conversation().turn._attempt.env.loop
 
 
 @contextmanager

@@ -28,9 +28,7 @@ from tenure.kernel.transaction import AttemptSpec
 from tenure.testing.crashes.lost_writes import _LostWrites, _StaleRead
 from tenure.testing.crashes.reachable import Reachable
 from tenure.turn.attempt import Attempt
-from tenure.turn.calls.jobs import invoke
-from tenure.turn.calls.open_call import OpenCall
-from tenure.turn.frames import Frame, current
+from tenure.turn.frames import BaseCall, Frame, current
 from tenure.turn.port import Agent, Agents
 from tenure.turn.replay.delivery import SUSPEND_OWN_CODE_AFTER
 from tenure.turn.turn import Turn
@@ -102,12 +100,12 @@ class Tracer:
                 deadline = time.monotonic() + SUSPEND_TIMEOUT
                 while self.holds(call.session) and time.monotonic() < deadline:
                     await asyncio.sleep(0.005)
-            traced = _TracedTurn(attempt, self)
-            return await invoke(attempt.runner.threads, attempt.threads, agent, (traced,))
+            traced = _TracedTurn(turn, self)
+            return await attempt.invoke(agent, (traced,), attempt.threads)
         finally:
             del self.in_memory[attempt]
 
-    def note(self, call: OpenCall, asked: _CallInfo) -> None:
+    def note(self, call: BaseCall, asked: _CallInfo) -> None:
         self.asked[call.id] = asked
         if call.kind == CHILD:
             self._children[digest(call.id)] = asked
@@ -137,7 +135,7 @@ class _ActiveCall:
     frame: Frame
     reach: Callable[[], Reachable]
     lost: _LostWrites
-    call: OpenCall | None = None
+    call: BaseCall | None = None
     first: Reachable | None = None
     """What its function could reach when it first ran. None if the record has answered it."""
 
@@ -170,8 +168,8 @@ def _traced(method: Any) -> Any:
 class _TracedTurn(Turn):
     step, effect = _traced(Turn.step), _traced(Turn.effect)
 
-    def __init__(self, attempt: Attempt, tracer: Tracer) -> None:
-        super().__init__(attempt)
+    def __init__(self, turn: Turn, tracer: Tracer) -> None:
+        super().__init__(attempt := turn._attempt, turn._open_toolbox)
         self._tracer, self._lost = tracer, _LostWrites()
         self._counts: Counter[object] = Counter()
         tracer.lost.append(self._lost)
@@ -206,10 +204,10 @@ class _TracedTurn(Turn):
             if call and ran and not self._attempt.stopping:
                 self._lost.skipped(_title(call), *ran, reach())
 
-    def _claimed(self, call: OpenCall) -> None:
+    def _claimed(self, call: BaseCall) -> None:
         place = self._next_place(f"{call.kind} {call.name!r}")
         self._tracer.note(
-            call, _CallInfo(self.session_id, place, call.kind, call.name, call._identity)
+            call, _CallInfo(self.session_id, place, call.kind, call.name, call.identity)
         )
         if (active := _active.get()) and active.frame is call.parent:
             active.call = call  # A guarded effect comes last, after the calls that admit it.
@@ -229,5 +227,5 @@ class _TracedTurn(Turn):
         return f"{parent}{branch.seed}/{what}#{self._counts[branch, what]}"
 
 
-def _title(call: OpenCall) -> str:
+def _title(call: BaseCall) -> str:
     return f"{call.kind} {call.name!r}"

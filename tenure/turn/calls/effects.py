@@ -14,13 +14,13 @@ from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.kernel.rules.effects import RecoveryClass, Verdict, classify
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
-from tenure.turn.calls.jobs import Release, invoke, is_async
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
+from tenure.turn.jobs import Release, is_async
 from tenure.turn.port import RunEnded
 from tenure.turn.replay import divergence
-from tenure.turn.replay.identity import Ambiguous, CallKey, arguments_of
-from tenure.turn.replay.lookalikes import fingerprint, likeness
+from tenure.turn.replay.identity import Ambiguous, CallKey, arguments_of, check_placed
+from tenure.turn.replay.lookalikes import fingerprint, is_opaque, likeness
 from tenure.values import exceptions
 from tenure.values.data import identity_of
 from tenure.values.returns import Returns, returns_of
@@ -96,7 +96,7 @@ def _intent(wanted: Effect, arguments: Json, returns: Returns) -> Payload:
 async def _claim(call: OpenCall) -> None:
     attempt = call.attempt
     try:
-        call.ids.check_placed(call)
+        check_placed(call.ids, call)
     except Ambiguous:
         attempt.fail(divergence.cannot_tell(call))
     await call.claim()
@@ -104,8 +104,8 @@ async def _claim(call: OpenCall) -> None:
     record = call.record
     if record is None:
         if attempt.delivery.replay:
-            await attempt.delivery.replay.hold_new(call)
-    elif divergence.overlapped(record, attempt.record) and call.opaque:
+            await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
+    elif divergence.overlapped(record, attempt.record) and is_opaque(call.given):
         await _doubt(call, _OVERLAPPED)
     elif classify(record) is RecoveryClass.REPLAYABLE:
         tries.prepare(call)  # The results inside it keep their places while it asks to run again.
@@ -154,7 +154,7 @@ async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
     """The wait for a thread comes before the intent, so that it leaves nothing in doubt."""
     if wanted.admit or is_async(wanted.fn):  # Admission may need a thread of its own first.
         return None
-    return await attempt.runner.threads.reserve(attempt.spec)
+    return await attempt.env.threads.reserve(attempt.spec)
 
 
 class EffectRun:
@@ -174,21 +174,21 @@ class EffectRun:
     ) -> None:
         attempt = self._attempt = call.attempt
         self._call, self._wanted, self._returns = call, wanted, returns
-        self._runner, self.call = attempt.runner, call.target
+        self._env, self.call = attempt.env, call.target
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
         self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
-        self.verdict = self._runner.loop.create_future()
+        self.verdict = self._env.loop.create_future()
         """The session's word on the effect, and its record."""
         self._thread = thread
         self._parked = self._cancelled_at_rest = self._unstarted = False
-        self._cut: asyncio.Future[str] = self._runner.loop.create_future()
+        self._cut: asyncio.Future[str] = self._env.loop.create_future()
         self.threads: set[asyncio.Future[Any]] = set()
         self.work: asyncio.Task[tuple[str, Payload]] | None = None
-        self.reported_cut = self._runner.loop.create_future()
-        attempt.effects[self] = self._runner.runs[self] = None
+        self.reported_cut = self._env.loop.create_future()
+        attempt.effects[self] = self._env.runs[self] = None
         self._begun = attempt.channel.ask(c.Begin(attempt.spec.attempt, call.about, self.id, doubt))
-        self.task = self._runner.hooks.start(self._see_through())
+        self.task = self._env.hooks.start(self._see_through())
 
     @property
     def may_park(self) -> bool:
@@ -239,7 +239,7 @@ class EffectRun:
                 self._thread()
             self._answer(None, None)
             self._leave_attempt()
-            del self._runner.runs[self]
+            del self._env.runs[self]
             attempt.channel.send(RunEnded(self.id))
 
     def _called_off(self) -> bool:
@@ -257,7 +257,7 @@ class EffectRun:
     async def _run(self, record: Call) -> Call | None:
         frame = tries.prepare(self._call)
         frame.action_id, frame.cut = record.about["action_id"], self._cut
-        work = self.work = self._runner.hooks.start(self._work(frame))
+        work = self.work = self._env.hooks.start(self._work(frame))
         self._attempt.activity.track(work)
         timeout = self._wanted.timeout
         either: list[asyncio.Future[Any]] = [work, self._cut]
@@ -274,13 +274,13 @@ class EffectRun:
             self.reported_cut.set_result(None)
             await asyncio.wait([work])
         if self._unstarted:
-            tries.discard(frame)
+            tries.discard(self._attempt, frame)
             return await self._report("unstarted", {})
         parked = self._parked or (self._cancelled_at_rest and work.cancelled())
         if parked and not self.reported_cut.done():
             return await self._report("parked", {})
         if work.cancelled():
-            tries.discard(frame)
+            tries.discard(self._attempt, frame)
             return await self._report("uncertain", self._cut_off(running=False))
         return await self._report(*work.result())
 
@@ -288,25 +288,24 @@ class EffectRun:
         wanted, name, error = self._wanted, self._call.name, None
         frame.task = asyncio.current_task()
         current.set(frame)
-        tries.begin(frame)
+        tries.begin(self._attempt, frame)
         try:
             if self._called_off():  # Another agent may have blocked the loop since the last check.
                 raise asyncio.CancelledError
             fn = await wanted.admit() if wanted.admit else wanted.fn
-            with self._runner.observe(EFFECT, name, self._attempt.spec):
-                value = await invoke(
-                    self._runner.threads,
-                    self.threads,
-                    fn,
-                    wanted.args,
-                    reserved=self._thread,
-                    called_off=self._called_off,
-                )
+            with self._env.observe(EFFECT, name, self._attempt.spec):
+                if is_async(fn):
+                    value = await fn(*wanted.args)
+                else:
+                    spec, called_off = self._attempt.spec, self._called_off
+                    value = await self._env.threads.run(
+                        spec, self.threads, fn, wanted.args, called_off, self._thread
+                    )
         except BaseException as raised:
             if isinstance(raised, KeyboardInterrupt | GeneratorExit | asyncio.CancelledError):
                 raise
             if isinstance(raised, Uncertain) or not isinstance(raised, Exception):
-                tries.discard(frame)
+                tries.discard(self._attempt, frame)
                 self.cut(f"It raised {exceptions.describe(raised)}".rstrip(".") + ".")
                 return "uncertain", self._cut_off(running=False)
             error = raised
@@ -314,16 +313,18 @@ class EffectRun:
             frame.over = True
         edits = {}
         try:
-            edits = tries.finish(frame)
+            edits = tries.finish(self._attempt, frame)
             if error is None:
                 what = f"Effect {name!r} has run, but its result"
                 return "completed", self._returns.outcome(value, what) | edits
         except (InvalidArgument, Conflict) as refusal:
             if error is None:
-                return "failed", tries.failure(frame, refusal) | edits | {"took_place": True}
+                return "failed", tries.failure(self._attempt, frame, refusal) | edits | {
+                    "took_place": True
+                }
         not_done = isinstance(error, NotDone)
         safety = {"safe": not_done or wanted.idempotent, "not_done": not_done}
-        return "failed", tries.failure(frame, error) | edits | safety
+        return "failed", tries.failure(self._attempt, frame, error) | edits | safety
 
     def _cut_off(self, *, running: bool) -> Payload:
         reason = self._cut.result() if self._cut.done() else "It was cancelled while it ran."
@@ -350,7 +351,7 @@ async def _reconcile(
     try:
         async with asyncio.timeout(RECONCILE_TIMEOUT):
             arguments = (record.about["action_id"],)
-            found = await invoke(attempt.runner.threads, set(), wanted.reconcile, arguments)
+            found = await attempt.invoke(wanted.reconcile, arguments, set())
         if isinstance(found, Done):
             return finding("done", returns.outcome(found.result, "Its result"))
     except (Exception, SystemExit, BaseExceptionGroup) as error:

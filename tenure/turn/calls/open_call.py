@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -20,26 +20,26 @@ from tenure.kernel.identity import call_family
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
 from tenure.kernel.rules import reopening
 from tenure.kernel.rules.effects import Verdict
-from tenure.turn.cleanup import in_cleanup
-from tenure.turn.frames import Frame
+from tenure.turn.attempt import Attempt
+from tenure.turn.frames import BaseCall, CallIds
+from tenure.turn.record import CALLS_MAX
 from tenure.turn.replay import causes
-from tenure.turn.replay.identity import Ids
-from tenure.turn.replay.lookalikes import Fingerprint, is_opaque
-from tenure.turn.replay.record import CALLS_MAX
+from tenure.turn.replay.identity import claim
+from tenure.turn.replay.lookalikes import Fingerprint
+from tenure.turn.scope import in_cleanup
 from tenure.values import exceptions
-from tenure.values.data import clean_text, parts_of
+from tenure.values.data import clean_text
 from tenure.values.returns import Returns
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
 
 NAME_MAX = 256
 _SMALLEST_TIME_CHARGE = 0.05
 _NEVER_JOINED = (APPROVAL, SLEEP, CLEANUP)
 
 
-class OpenCall:
+class OpenCall(BaseCall):
     """A call from the moment the agent makes it until it returns. Use it in a `with`."""
+
+    attempt: Attempt
 
     def __init__(
         self, attempt: Attempt, kind: str, name: str, identity: Json, given: Fingerprint = ()
@@ -57,18 +57,12 @@ class OpenCall:
         if attempt.state:
             attempt.state.check()
         self.attempt, self.kind, self.name, self.given = attempt, kind, clean_text(name), given
-        self.family, self._identity = call_family(parent.id, kind, self.name, identity), identity
+        self.family, self.identity = call_family(parent.id, kind, self.name, identity), identity
         self.branch, self.in_cleanup = parent.branch(), in_cleanup()
-        self.id = ""
-        """This asking's own id, once it has claimed one."""
-        self.target = ""
-        """The call whose result it gets: itself, or an abandoned call that it has joined."""
-        self.frame: Frame | None = None
-        """The latest run of its function."""
+        self.id = self.target = ""
+        self.frame = None
         self.waits = 0
-        """How many calls are waiting, of this one and those inside it."""
         self.abandoned = False
-        """On record the agent stopped waiting for it, so it only waits to be cancelled."""
         self.committing = False
         """It is a step whose result is on its way to the session."""
         self.wants_result = self._announced = self._idle = self._stirred = False
@@ -94,31 +88,7 @@ class OpenCall:
         self.frame = None
 
     @property
-    def record(self) -> Call | None:
-        return self.attempt.record.calls.get(self.target)
-
-    @property
-    def finished(self) -> bool:
-        record = self.attempt.record.calls.get(self.target)
-        return record is not None and record.finished
-
-    @property
-    def task(self) -> str:
-        """Its place in the tree of tasks. A task's clean-up counts as a place of its own."""
-        return f"{self.branch.path}!" if self.in_cleanup else self.branch.path
-
-    @property
-    def has_data(self) -> bool:
-        """Whether more than its name has gone into its id."""
-        parts = (part for _, part in parts_of(self._identity))
-        return any(part is not None and not isinstance(part, dict | list) for part in parts)
-
-    @property
-    def opaque(self) -> bool:
-        return is_opaque(self.given)
-
-    @property
-    def ids(self) -> Ids:
+    def ids(self) -> CallIds:
         return self.parent.ids or self.attempt.delivery.enter(self.parent)
 
     # ---- Claiming an id ----
@@ -128,8 +98,12 @@ class OpenCall:
         if attempt.shut:
             await attempt.check_open(self)
         ids = self.parent.ids or attempt.delivery.enter(self.parent)
-        while not (id := ids.claim(self)):
-            await attempt.delivery.replaying().hold_undecided(self)
+        if ids.on_record:
+            replay = attempt.delivery.replaying()
+            while not (id := claim(ids, self, replay.pass_over)):
+                await replay.hold_undecided(self)
+        else:
+            ids.taken.add(id := ids.next_number(self.family))
         self.id = self.target = self.about["call"] = id
         self.about["task"] = self.task
         if id in record.calls or id in record.marks:
@@ -146,14 +120,8 @@ class OpenCall:
         if not id.endswith(".0") and self.target == id and id not in record.calls:
             await self._join_lookalike()
 
-    def move_to(self, task: str) -> None:
-        """The record knows this call's task by another path."""
-        if task.endswith("!") == self.in_cleanup:
-            self.parent.move(self.branch, task.rstrip("!"))
-
     def announce(self, *, urgent: bool = False) -> None:
-        """Records that a step is under way, and so which task the calls inside it belong to."""
-        if self.kind == STEP and not self._announced:
+        if self.kind == STEP and not (self._announced or (urgent and self.attempt.stopping)):
             self._announced = True
             started = c.RecordStep(self.attempt.spec.attempt, self.about, None)
             self.attempt.channel.ride(started, urgent=urgent)
@@ -194,7 +162,6 @@ class OpenCall:
             attempt.delivery.order.unplace(self.id)
 
     def revive(self) -> None:
-        """The agent has not given up on the call this time, so it goes on after all."""
         attempt, self.abandoned = self.attempt, False
         marks = attempt.record.marks
         marks[self.id] = reopening.without(marks[self.id], "abandoned")
@@ -223,7 +190,6 @@ class OpenCall:
     # ---- Waiting ----
 
     async def wait(self) -> None:
-        """Waits until the call's record changes, or until someone has cause to `wake` it."""
         if not self._stirred:
             await self._sleep(for_result=False)
         self._stirred = False
@@ -261,7 +227,7 @@ class OpenCall:
         attempt, waiters = self.attempt, self.attempt.activity.waiters
         if attempt.stopping:
             await attempt.halt()
-        waiter = self._waiter = attempt.runner.loop.create_future()
+        waiter = self._waiter = attempt.env.loop.create_future()
         waiters.add(waiter)
         self.wants_result = for_result
         if not for_result:

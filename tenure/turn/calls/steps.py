@@ -16,7 +16,6 @@ from tenure.supervision.supervisor import backoff
 from tenure.turn import internals
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
-from tenure.turn.calls.jobs import invoke
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
 from tenure.turn.replay.causes import causes_of
@@ -85,36 +84,38 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
             await attempt.ask(c.Confirm(attempt.spec.attempt))  # The answer comes with a slot.
         if attempt.lease is not None and not await attempt.still_owned():
             await attempt.disowned()
-        value, error = await _try(frame, wanted, cancels)
+        value, error = await _try(attempt, frame, wanted, cancels)
         if error and failures < wanted.retries and isinstance(error, wanted.retry_on):
-            tries.discard(frame)
-            delay = backoff(failures, _FIRST_DELAY, _LONGEST_DELAY, attempt.runner.randomness)
+            tries.discard(attempt, frame)
+            delay = backoff(failures, _FIRST_DELAY, _LONGEST_DELAY, attempt.env.randomness)
             await asyncio.sleep(delay)
             failures += 1
         elif isinstance(error, Unavailable):
-            tries.discard(frame)
+            tries.discard(attempt, frame)
             reason = f"step {call.name!r} is down: {exceptions.describe(error)[:500]}"
             await attempt.ask(c.Hold(attempt.spec.attempt, reason))
             failures = 0
         else:
-            outcome = _outcome(frame, returns, value, error)
+            outcome = _outcome(attempt, frame, returns, value, error)
             return outcome | {"absorbed": True} if task.cancelling() > cancels else outcome
         _reopen(call, error)
         frame = tries.prepare(call, retrying=True)
         frame.task = task
 
 
-async def _try(frame: Frame, wanted: Step, cancels: int) -> tuple[object, BaseException | None]:
+async def _try(
+    attempt: Attempt, frame: Frame, wanted: Step, cancels: int
+) -> tuple[object, BaseException | None]:
     """`cancels` is how often the task had been cancelled before the step."""
-    attempt, runner, call = frame.attempt, frame.attempt.runner, frame.call
+    env, call = attempt.env, frame.call
     assert call and frame.task
-    tries.begin(frame)
+    tries.begin(attempt, frame)
     token = current.set(frame)
-    runner.step_began(call)
+    env.step_began(call)
     outcome: tuple[object, BaseException | None]
     try:
-        with runner.observe(STEP, call.name, attempt.spec):
-            running = invoke(runner.threads, attempt.threads, wanted.fn, wanted.args)
+        with env.observe(STEP, call.name, attempt.spec):
+            running = attempt.invoke(wanted.fn, wanted.args, attempt.threads)
             timeout = wanted.timeout
             outcome = (await (running if timeout is None else _within(timeout, running))), None
     except Exception as error:
@@ -124,11 +125,11 @@ async def _try(frame: Frame, wanted: Step, cancels: int) -> tuple[object, BaseEx
         if isinstance(error, KeyboardInterrupt | GeneratorExit) or (
             ended and isinstance(error, asyncio.CancelledError)
         ):
-            tries.discard(frame)
+            tries.discard(attempt, frame)
             raise
         outcome = None, _as_failure(error)
     finally:
-        runner.fresh_steps.pop(call, None)
+        env.fresh_steps.pop(call, None)
         frame.over = True
         current.reset(token)
     if attempt.stopping:
@@ -143,11 +144,13 @@ def _as_failure(cause: BaseException) -> Exception:
     return failure
 
 
-def _outcome(frame: Frame, returns: Returns, value: object, error: BaseException | None) -> Payload:
-    attempt, edits = frame.attempt, {}
+def _outcome(
+    attempt: Attempt, frame: Frame, returns: Returns, value: object, error: BaseException | None
+) -> Payload:
+    edits = {}
     assert frame.call
     try:
-        edits = tries.finish(frame)
+        edits = tries.finish(attempt, frame)
         if error is None:
             outcome = returns.outcome(value, f"The result of step {frame.call.name!r}")
             if frame.said:
@@ -155,7 +158,7 @@ def _outcome(frame: Frame, returns: Returns, value: object, error: BaseException
             return outcome | edits if edits else outcome
     except (InvalidArgument, Conflict) as refusal:
         error = error or refusal
-    return tries.failure(frame, error) | edits
+    return tries.failure(attempt, frame, error) | edits
 
 
 def _reopen(call: OpenCall, error: BaseException) -> None:

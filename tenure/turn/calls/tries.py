@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tenure.kernel.events import Payload
+from tenure.turn.attempt import Attempt
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame
 from tenure.turn.replay.causes import causes_of
@@ -27,35 +28,35 @@ def prepare(call: OpenCall, *, retrying: bool = False) -> Frame:
     return frame
 
 
-def begin(frame: Frame) -> None:
-    attempt = frame.attempt
+def begin(attempt: Attempt, frame: Frame) -> None:
     if attempt.emitter.in_use:
         attempt.emitter.retract(frame)
     if attempt.state:
         attempt.state.begin(frame)
 
 
-def discard(frame: Frame) -> None:
+def discard(attempt: Attempt, frame: Frame) -> None:
     """The run was cut off or is to be tried again, so its changes to the state do not count."""
-    frame.attempt.emitter.forget(frame)
-    if frame.attempt.state:
-        frame.attempt.state.discard(frame)
+    attempt.emitter.forget(frame)
+    if attempt.state:
+        attempt.state.discard(frame)
 
 
-def finish(frame: Frame) -> Payload:
+def finish(attempt: Attempt, frame: Frame) -> Payload:
     """The run's changes to the state, to be recorded with its outcome."""
-    state = frame.attempt.state
+    state = attempt.state
     if state and (edits := state.finish(frame)):
         assert frame.call
-        frame.call.ids.writers[frame.id] = frame
+        parent = frame.call.parent
+        (parent.ids or attempt.delivery.enter(parent)).writers[frame.id] = frame
         return {"state": edits}
     if state:
         state.apply([], pending=frame, into=None)
     return {}
 
 
-def failure(frame: Frame, error: BaseException) -> Payload:
-    causes = causes_of(error, frame.attempt.timers.fired_in)
-    inside = [id for id in causes if id in frame.attempt.record.children.get(frame.id, ())]
+def failure(attempt: Attempt, frame: Frame, error: BaseException) -> Payload:
+    causes = causes_of(error, attempt.timers.fired_in)
+    inside = [id for id in causes if id in attempt.record.children.get(frame.id, ())]
     outcome = {"error": exceptions.record(error)} | ({"causes": inside} if inside else {})
     return outcome | {"value": value} if (value := vars(error).pop(VALUE, None)) else outcome

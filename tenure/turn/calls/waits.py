@@ -65,14 +65,14 @@ async def child(
         call.about["content"] = content
         await call.claim()
         if call.record is None and attempt.delivery.replay:
-            await attempt.delivery.replay.hold_new(call)
+            await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
         await call.settle(call.about)
         return call.read(await call.result(), returns)
 
 
 def _name_on_record(attempt: Attempt, name: str, identity: Json) -> str:
     """An agent that has been renamed goes by its old name where an earlier attempt called it so."""
-    agents, parent = attempt.runner.agents, attempt.frame().id
+    agents, parent = attempt.env.agents, attempt.frame().id
     for each in (name, *(other for other in agents if agents[other] is agents[name])):
         first = attempt.record.calls.get(f"{call_family(parent, CHILD, each, identity)}.0")
         if first and first.seq < attempt.spec.attempt:

@@ -6,22 +6,20 @@ A turn that has nothing to be handed and nothing to do is suspended.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Payload
 from tenure.kernel.model import TIMER, Call
+from tenure.turn.activity import Activity
+from tenure.turn.base import BaseAttempt
 from tenure.turn.channel import Channel
-from tenure.turn.frames import Frame
-from tenure.turn.replay.identity import Ids
+from tenure.turn.frames import BaseCall, CallIds, Frame
+from tenure.turn.record import Record, is_asked_for
 from tenure.turn.replay.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order
-from tenure.turn.replay.record import Record, is_asked_for
 from tenure.turn.replay.replay import Next, Replay
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.replay.timers import Timeouts
 
 SUSPEND_AFTER, SUSPEND_OWN_CODE_AFTER = 0.02, 1.0
 """How long a turn waits before it is suspended: as a rule, and with a task in its own code."""
@@ -30,20 +28,27 @@ _LOOK_EVERY = 0.1
 
 
 class Delivery:
-    """A first run with one call at a time needs no `order` and no `replay`, and makes neither."""
+    """Decides which result the agent gets next.
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
+    A first run with one call at a time needs no `order` and no `replay`, and makes neither.
+    """
+
+    def __init__(
+        self, attempt: BaseAttempt, activity: Activity, apply_edits: Callable[[Frame, Call], None]
+    ) -> None:
+        self._attempt, self._record, self._activity = attempt, attempt.record, activity
+        self._apply_edits = apply_edits
         self.time = attempt.spec.started_at
         """When the latest result that the agent has had was committed."""
         self.caught_up = not attempt.record.children
         """The replay has reached the end of the record, or has left its path."""
-        self.waiting: dict[str, OpenCall] = {}
+        self.waiting: dict[str, BaseCall] = {}
         """The open calls, by the call whose result they get."""
         self.replay: Replay | None = None
         self._order: Order | None = None
+        self._timers: Timeouts | None = None
         self._last: Call | None = None
-        self._frames: dict[str | None, Frame] = {}
+        self.frames: dict[str | None, Frame] = {}
         self._probing, self._nudged_at = False, 0.0
         self._look: asyncio.TimerHandle | None = None
 
@@ -56,17 +61,26 @@ class Delivery:
                 self._order.passed(self._last.id, self._last.changed)
         return self._order
 
+    @property
+    def timers(self) -> Timeouts:
+        self._timers = self._timers or Timeouts(self._attempt, self._activity, self)
+        return self._timers
+
+    @property
+    def has_timers(self) -> bool:
+        return bool(self._timers and self._timers.running)
+
     def replaying(self) -> Replay:
-        self.replay = self.replay or Replay(self._attempt)
+        self.replay = self.replay or Replay(self._attempt, self._activity, self)
         return self.replay
 
     # ---- What the agent does ----
 
-    def enter(self, frame: Frame) -> Ids:
+    def enter(self, frame: Frame) -> CallIds:
         """A function is about to run, so the results of its calls on record join the order."""
         parent = frame.id if frame.call else None
-        ids = frame.ids = Ids(self._record, parent)
-        self._frames[parent] = frame
+        ids = frame.ids = CallIds(self._record, parent)
+        self.frames[parent] = frame
         if parent in self._record.children:
             self.replaying().unclaim_inside(parent, parent)
             for id in self._record.children[parent]:
@@ -76,13 +90,13 @@ class Delivery:
         return ids
 
     def leave(self, frame: Frame) -> None:
-        if frame.ids and self._frames.get(frame.id) is frame:
-            del self._frames[frame.id]
+        if frame.ids and self.frames.get(frame.id) is frame:
+            del self.frames[frame.id]
             for id in self._record.children.get(frame.id, ()):
                 if id not in self.waiting:
                     self.order.drop(id)
 
-    def claimed(self, call: OpenCall) -> None:
+    def claimed(self, call: BaseCall) -> None:
         self.waiting[call.target] = call
         if self.replay:
             if self.order.replaying() and call.record is None:
@@ -90,7 +104,7 @@ class Delivery:
             self.replay.claim(call.id)
             self.replay.release(call)
 
-    def closed(self, call: OpenCall, *, handed_over: bool) -> None:
+    def closed(self, call: BaseCall, *, handed_over: bool) -> None:
         if self.waiting.get(call.target) is call:
             del self.waiting[call.target]
         if call.frame and call.frame.ids:
@@ -113,7 +127,7 @@ class Delivery:
         if "state" in call.outcome and frame.ids and call.id not in frame.ids.applied:
             is_replayed = call.id not in frame.ids.writers and not self._attempt.stopping
             try:
-                self._attempt.apply_edits(frame, call)
+                self._apply_edits(frame, call)
             except Conflict:
                 # What the changes build on may be written by a task that is slower this time.
                 if is_replayed and self.replaying().may_yet_ask():
@@ -145,26 +159,26 @@ class Delivery:
                 self._order.passed(call.id, call.changed)
             return waiting.hand_over()
         elif is_asked_for(call):
-            frame = waiting.parent if waiting else self._frames.get(call.parent)
+            frame = waiting.parent if waiting else self.frames.get(call.parent)
             for id in (call.id, *self._record.joiners.get(call.id, ())):
                 self._expect(frame, id)
         if waiting:
             waiting.wake()
         return self.nudge()
 
-    def cancel(self, seq: int, time: float) -> None:
+    def cancel(self, seq: int, time: float, agent: HandOver, rest: HandOver) -> None:
         """The agent's own task is cancelled first, and then those that it did not take with it."""
 
         def cancel_agent() -> None:
             self.time = max(self.time, time)
-            self._attempt.scope.cancel_agent()
+            agent()
 
         self.order.expect(CANCEL, (seq,))
         self.order.expect(CANCEL_REST, (seq, 0))
         self.offer(CANCEL, cancel_agent)
-        self.offer(CANCEL_REST, self._attempt.scope.cancel_calls)
+        self.offer(CANCEL_REST, rest)
 
-    def _is_alone(self, call: OpenCall) -> bool:
+    def _is_alone(self, call: BaseCall) -> bool:
         """With one task in one call, the turn is quiet and nothing else can come first."""
         if self._activity.tasks or len(self._activity.calls) > 1 or call.id != call.target:
             return False
@@ -180,7 +194,7 @@ class Delivery:
             if place:
                 self.order.expect(id, place, ahead="ahead" in call.about and len(place) == 1)
             if call.kind == TIMER:
-                self._attempt.timers.offer(id)
+                self.timers.offer(id)
         elif id == call.id and "state" in call.outcome and id not in frame.ids.applied:
             # No one waits for it, but it has run, so its changes count.
             self.order.expect(id, place or (call.changed,))
@@ -195,7 +209,7 @@ class Delivery:
             superseded = frame.retrying and self._record.superseded(id)
             return not superseded and id not in self.replaying().replaced
         if call.kind == TIMER:
-            return id in self._attempt.timers.recorded
+            return id in self.timers.recorded
         return call.id in self.waiting and self.waiting[call.id].id == id
 
     def _apply_unawaited(self, frame: Frame, call: Call) -> None:
@@ -210,12 +224,12 @@ class Delivery:
 
     def nudge(self) -> None:
         """Something has changed, so what is to happen next is worked out once the turn is quiet."""
-        self._nudged_at = self._attempt.runner.now()
+        self._nudged_at = self._attempt.env.now()
         self.probe()
 
     def probe(self) -> None:
         attempt = self._attempt
-        at_rest = not self._frames or attempt.stopping or attempt.channel.suspended
+        at_rest = not self.frames or attempt.stopping or attempt.channel.suspended
         if not (self._probing or at_rest):
             self._probing = True
             self._activity.when_quiet(self._next)
@@ -223,7 +237,7 @@ class Delivery:
     def release(self) -> None:
         if self._look:
             self._look.cancel()
-        self._order = None
+        self._order = self._timers = self.replay = None
 
     def _next(self) -> None:
         attempt, self._probing = self._attempt, False
@@ -242,14 +256,14 @@ class Delivery:
 
     def _advance(self) -> Next:
         attempt, order, replay = self._attempt, self.order, self.replaying()
-        attempt.timers.review(order.head())
+        self.timers.review(order.head())
         if not (self.caught_up or order.replaying()):
             self.caught_up = True
-            attempt.timers.record_all()
+            self.timers.record_all()
         if order.head() == CANCEL and replay.still_reaching_cancel():
             return Next.WAIT
         if order.advance():
-            replay.progress_at = attempt.runner.now()
+            replay.progress_at = attempt.env.now()
             return Next.GO_ON
         return Next.GO_ON if self.caught_up and replay.release_early() else replay.unblock()
 
@@ -259,10 +273,10 @@ class Delivery:
         if at_work or not activity.calls or attempt.cancelling or attempt.cancelled:
             return
         needed = SUSPEND_OWN_CODE_AFTER if activity.has_work_of_its_own() else SUSPEND_AFTER
-        left = needed - (attempt.runner.now() - self._nudged_at)
+        left = needed - (attempt.env.now() - self._nudged_at)
         if left > 0:
             self._look_again(min(left, _LOOK_EVERY))
-        elif attempt.timers.review_all():
+        elif self.timers.review_all():
             self.nudge()
         else:
             attempt.suspend()
@@ -270,7 +284,7 @@ class Delivery:
     def _look_again(self, seconds: float) -> None:
         if self._look:
             self._look.cancel()
-        self._look = self._attempt.runner.hooks.later(seconds, self.probe)
+        self._look = self._attempt.env.hooks.later(seconds, self.probe)
 
 
 def _mark(record: Record, channel: Channel, id: str, fact: Payload) -> None:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
 from tenure.kernel.events import Payload
 from tenure.kernel.model import APPROVAL, EFFECT, Call
-from tenure.turn.replay.record import Record
-
-if TYPE_CHECKING:
-    from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.frames import BaseCall
+from tenure.turn.record import Record
 
 
-def left_the_path(held: OpenCall, unclaimed: Iterable[Call]) -> str:
+def left_the_path(held: BaseCall, unclaimed: Iterable[Call]) -> str:
     def inside(id: str | None) -> str:
         outer = held.attempt.record.calls.get(id or "")
         return f" inside {outer.kind} {outer.name!r}" if outer else ""
@@ -32,14 +29,14 @@ def left_the_path(held: OpenCall, unclaimed: Iterable[Call]) -> str:
     )
 
 
-def cannot_tell(call: OpenCall) -> str:
+def cannot_tell(call: BaseCall) -> str:
     return (
         f"Several tasks make an effect {call.name!r} that looks the same, and a replay could not "
         "tell which is which. This one has not run. Give each its own key=."
     )
 
 
-def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
+def replaced_by(call: BaseCall, candidates: list[Call]) -> Call | None:
     """The approval that a new one of its name stands for, of those that were never asked for.
 
     A denial passes only to the task that was denied. Another task's question is about something
@@ -51,7 +48,7 @@ def replaced_by(call: OpenCall, candidates: list[Call]) -> Call | None:
     return next(iter([*own, *moved, *others]), None)
 
 
-def is_covered(effect: OpenCall, approval: Call, record: Record) -> bool:
+def is_covered(effect: BaseCall, approval: Call, record: Record) -> bool:
     """Whether a new effect has a person's yes, in a turn where `approval` replaced a denial.
 
     The new question may have been about something else than the denied one. So each yes since then

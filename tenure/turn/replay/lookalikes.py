@@ -28,7 +28,7 @@ from uuid import UUID
 from tenure.kernel.events import Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT, FAILED, Call
-from tenure.turn.replay.record import Record
+from tenure.turn.record import Record
 from tenure.values.data import StandIn, is_model
 
 _DEPTH_MAX = 16

@@ -8,9 +8,7 @@ from heapq import heappop, heappush
 from typing import TypeAlias
 
 from tenure.kernel.events import Payload
-
-Place: TypeAlias = tuple[int, ...]
-"""The seq of a result's event. One that was moved has the place it follows, and two more."""
+from tenure.turn.record import Place
 
 CANCEL, CANCEL_REST = "cancel", "cancel the rest"
 """The two steps of a cancel, which have places as results do."""

@@ -8,25 +8,25 @@ the mildest way on.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, TIMER, Call
+from tenure.turn.activity import Activity
+from tenure.turn.base import BaseAttempt
+from tenure.turn.frames import BaseCall, Frame
 from tenure.turn.replay import divergence
-from tenure.turn.replay.identity import Ambiguous
-from tenure.turn.replay.order import CANCEL, CANCEL_REST
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.replay.identity import Ambiguous, match_moved
+from tenure.turn.replay.order import CANCEL, CANCEL_REST, Order
+from tenure.turn.replay.timers import Timeouts
 
 PATIENCE = 3.0
 """How long a replay waits for the next call on record to be asked for."""
 LONG_PATIENCE = 30.0
 """The same, for a task that is seen to be in its own code, before the turn fails or times out."""
 
-_Calls: TypeAlias = "dict[OpenCall, None]"
+_Calls: TypeAlias = "dict[BaseCall, None]"
 
 
 class Next(Enum):
@@ -37,9 +37,23 @@ class Next(Enum):
     """Only the session can help."""
 
 
+class _Delivery(Protocol):
+    caught_up: bool
+    waiting: dict[str, BaseCall]
+    frames: dict[str | None, Frame]
+
+    @property
+    def order(self) -> Order: ...
+    @property
+    def timers(self) -> Timeouts: ...
+
+
 class Replay:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._record, self._activity = attempt, attempt.record, attempt.activity
+    """How far an attempt has come through its record, and the calls that it holds back."""
+
+    def __init__(self, attempt: BaseAttempt, activity: Activity, delivery: _Delivery) -> None:
+        self._attempt, self._record = attempt, attempt.record
+        self._activity, self._delivery = activity, delivery
         self.unclaimed: dict[str, None] = {}
         """Calls on record that this run has not asked for yet."""
         self.binding: dict[str, str | None] = {}
@@ -56,9 +70,9 @@ class Replay:
         self._early: _Calls = {}
         self._abandoned: _Calls = {}
         self._off_path: _Calls = {}
-        self._refused: OpenCall | None = None
+        self._refused: BaseCall | None = None
         self._code_changed = False
-        self.progress_at = attempt.runner.now()
+        self.progress_at = attempt.env.now()
         for call in self._record.calls.values():
             self.changed(call)
 
@@ -68,7 +82,7 @@ class Replay:
         if id in self.unclaimed:
             del self.unclaimed[id]
             self.binding.pop(id, None)
-            self.progress_at = self._attempt.runner.now()
+            self.progress_at = self._attempt.env.now()
             if (call := self._record.calls.get(id)) and call.kind == APPROVAL:
                 self.approvals[call.name].pop(id, None)
 
@@ -77,6 +91,10 @@ class Replay:
         for child in self._record.children.get(id, ()):
             self.claim(child)
             self.claim_inside(child)
+
+    def pass_over(self, id: str) -> None:
+        self.claim(id)
+        self.claim_inside(id)
 
     def unclaim_inside(self, id: str | None, within: str | None = None) -> None:
         for child in self._record.children.get(id, ()):
@@ -100,7 +118,7 @@ class Replay:
                     self._overruled[call.id] = old
             self.release()
 
-    def doubt_about(self, effect: OpenCall) -> str | None:
+    def doubt_about(self, effect: BaseCall) -> str | None:
         for id, denial in self._overruled.items():
             if not divergence.is_covered(effect, self._record.calls[id], self._record):
                 return divergence.may_be_denied(denial)
@@ -108,7 +126,7 @@ class Replay:
 
     # ---- Holding calls back ----
 
-    async def hold_undecided(self, call: OpenCall, name: str = "") -> None:
+    async def hold_undecided(self, call: BaseCall, name: str = "") -> None:
         """Waits for other tasks to claim the records that are like this call's."""
         group = name or call.family
         try:
@@ -117,33 +135,33 @@ class Replay:
             if not self._undecided.get(group):
                 self._undecided.pop(group, None)
 
-    async def hold_abandoned(self, call: OpenCall) -> None:
+    async def hold_abandoned(self, call: BaseCall) -> None:
         await _hold(call, self._abandoned)
 
-    async def hold_early(self, call: OpenCall) -> None:
+    async def hold_early(self, call: BaseCall) -> None:
         """Holds a call back until the results that are committed, which may cancel it, are in."""
-        delivery = self._attempt.delivery
+        delivery = self._delivery
         while not delivery.caught_up or delivery.order.head() in delivery.order.offered:
             await _hold(call, self._early)
 
-    async def hold_new(self, call: OpenCall) -> None:
+    async def hold_new(self, call: BaseCall, refuse: Callable[[BaseCall], None]) -> None:
         """Holds a new effect back until the replay has asked for all that bound the turn."""
-        if not self._attempt.delivery.caught_up:
+        if not self._delivery.caught_up:
             await self.hold_early(call)
         while call.record is None and self._holds_back(call):
             await _hold(call, self._off_path)
             if call is self._refused:
-                self._attempt.scope.refuse(call)
+                refuse(call)
                 raise asyncio.CancelledError
 
-    def _holds_back(self, call: OpenCall) -> bool:
+    def _holds_back(self, call: BaseCall) -> bool:
         around = call.parent.path
         return any(within is None or within in around for within in self.binding.values())
 
-    def release(self, claimed: OpenCall | None = None) -> None:
+    def release(self, claimed: BaseCall | None = None) -> None:
         """Lets go of the calls that have nothing left to wait for."""
         if claimed and self._undecided:
-            if not claimed.ids.awaits_claim(claimed.family):
+            if not ((ids := claimed.parent.ids) and ids.awaits_claim(claimed.family)):
                 _wake(self._undecided.get(claimed.family, ()))
             if not self.approvals.get(claimed.name):
                 _wake(self._undecided.get(claimed.name, ()))
@@ -157,7 +175,7 @@ class Replay:
     # ---- The way on ----
 
     def may_yet_ask(self, patience: float | None = None) -> bool:
-        waited = self._attempt.runner.now() - self.progress_at
+        waited = self._attempt.env.now() - self.progress_at
         return waited < (patience or PATIENCE) and bool(
             self._activity.busy or self._activity.in_own_code()
         )
@@ -171,12 +189,12 @@ class Replay:
         """A replay is cancelled where the first run was, and not before it has got there."""
         if not (self._attempt.spec.cancelled or self.unclaimed):
             return False
-        patience = self._attempt.runner.cancel_timeout / 2
+        patience = self._attempt.env.cancel_timeout / 2
         return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask(patience)
 
     def unblock(self) -> Next:
         """Nothing can be handed over. Tries the ways on, from those that cannot go wrong."""
-        order, timers = self._attempt.delivery.order, self._attempt.timers
+        order, timers = self._delivery.order, self._delivery.timers
         held = self._undecided or self._early or self._abandoned or self._off_path
         if not (held or self._result_is_awaited() or timers.unrecorded):
             return Next.IDLE
@@ -202,30 +220,30 @@ class Replay:
 
     def _result_is_awaited(self) -> bool:
         """The changes of a call that was given up on are offered too, but no one waits for them."""
-        return any(id not in self.unclaimed for id in self._attempt.delivery.order.offered)
+        return any(id not in self.unclaimed for id in self._delivery.order.offered)
 
     def _is_on_its_way(self, head: str) -> bool:
         """It has been asked for, and its call is about to wait for it."""
         call = self._record.target(head)
-        waiting = call and self._attempt.delivery.waiting.get(call.id)
+        waiting = call and self._delivery.waiting.get(call.id)
         return bool(waiting and waiting.id == head)
 
     def _pass_known_gap(self, head: str) -> bool:
         """An earlier replay has gone past this result, or an unrecorded timeout came before it."""
         if self._record.marks.get(head, {}).get("skipped"):
-            self._attempt.delivery.order.drop(head)
+            self._delivery.order.drop(head)
             return True
         call = self._record.target(head)
-        return bool(call and call.task is None and self._attempt.timers.fire_unrecorded(call.at))
+        return bool(call and call.task is None and self._delivery.timers.fire_unrecorded(call.at))
 
     def _bring_forward(self, head: str, patient: bool) -> bool:
         """A new result goes at once if the next on record is for its own task to ask for."""
-        order = self._attempt.delivery.order
+        order = self._delivery.order
         new = order.first_new()
         if new is None or new in (CANCEL, CANCEL_REST):
             return False
         if self._share_a_task(new, head):
-            self.progress_at = self._attempt.runner.now()
+            self.progress_at = self._attempt.env.now()
         elif (patient and not self._code_changed) or self._has_gone_past(head):
             return False
         else:
@@ -235,7 +253,7 @@ class Replay:
 
     def _share_a_task(self, new: str, head: str) -> bool:
         """Each frame has its own tree of tasks, so equal paths alone do not say so."""
-        record, waiting = self._record, self._attempt.delivery.waiting
+        record, waiting = self._record, self._delivery.waiting
         call, first, task = record.target(new), record.target(head), record.task_of(head)
         if not (call and first and record.task_of(new) == task):
             return False
@@ -253,13 +271,13 @@ class Replay:
             and call.changed < self._attempt.spec.attempt
             and "ahead" not in call.about
             and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
-            for id in self._attempt.delivery.order.offered
+            for id in self._delivery.order.offered
             if first and id not in self.unclaimed and (call := record.target(id))
         )
 
     def _leave_the_record(self) -> Next:
         """Takes one step off the recorded path. Each may make those after it needless."""
-        delivery = self._attempt.delivery
+        delivery = self._delivery
         if self._undecided:
             self._decide(list(self._undecided))
         elif self._early:
@@ -270,7 +288,7 @@ class Replay:
             for call in list(self._abandoned):
                 call.revive()
                 call.wake()
-        elif self._attempt.timers.unrecorded or self._owner_may_yet_ask():
+        elif self._delivery.timers.unrecorded or self._owner_may_yet_ask():
             return Next.WAIT
         elif all(call in self._off_path or call.frame for call in self._activity.calls):
             self._stop_at(next(iter(self._off_path)))
@@ -279,7 +297,7 @@ class Replay:
         self._code_changed = True
         return Next.GO_ON
 
-    def _stop_at(self, call: OpenCall) -> None:
+    def _stop_at(self, call: BaseCall) -> None:
         """Ends a new effect that keeps the replay from what is on record.
 
         A task whose I/O is quicker this time can be inside a `try` that the cancel had kept it out
@@ -294,7 +312,7 @@ class Replay:
 
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""
-        ids = self._attempt.root and self._attempt.root.ids
+        ids = (root := self._delivery.frames.get(None)) and root.ids
         if not ids or not self.may_yet_ask(LONG_PATIENCE):
             return False
         owners = {str(self._record.calls[id].task).rstrip("!") for id in self.binding}
@@ -321,7 +339,7 @@ class Replay:
             calls = list(self._undecided[group])
             try:
                 if families:
-                    calls[0].ids.match_moved(calls, waiting, certain)
+                    match_moved(calls, waiting, certain)
                 else:
                     self._replace(calls)
             except Ambiguous:
@@ -329,17 +347,17 @@ class Replay:
                 return
             _wake(calls)
 
-    def _replace(self, approvals: list[OpenCall]) -> None:
+    def _replace(self, approvals: list[BaseCall]) -> None:
         for call in approvals:
             unasked = self.approvals.get(call.name, {})
             old = divergence.replaced_by(call, [self._record.calls[id] for id in unasked])
             call.about["replaces"] = [old.id, *old.about.get("replaces", ())] if old else []
             for id in call.about["replaces"]:
                 unasked.pop(id, None)
-                self._attempt.delivery.order.drop(id)
+                self._delivery.order.drop(id)
 
 
-async def _hold(call: OpenCall, among: _Calls) -> None:
+async def _hold(call: BaseCall, among: _Calls) -> None:
     among[call] = None
     try:
         await call.wait()
@@ -347,7 +365,7 @@ async def _hold(call: OpenCall, among: _Calls) -> None:
         among.pop(call, None)
 
 
-def _wake(calls: Iterable[OpenCall]) -> None:
+def _wake(calls: Iterable[BaseCall]) -> None:
     for call in list(calls):
         call.wake()
 

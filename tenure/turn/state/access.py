@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
+from operator import is_
 from typing import Any
 
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.turn.state import numbers, records
-from tenure.turn.state.containers import ABSENT, Container
-from tenure.turn.state.edits import _Edit, _Try, conflict, dict_changes, list_change
-from tenure.turn.state.nodes import _Node
+from tenure.turn.state.aliases import _Aliases
+from tenure.turn.state.nodes import ABSENT, _Edit, _Node, _Part, _Try, StateVersion, conflict
 from tenure.turn.state.numbers import _Number, _Reading, is_number
-from tenure.turn.state.pending import _Part, add, is_unsure, last_write, refuse_overlap, stamp
+from tenure.turn.state.pending import add, is_unsure, last_write, refuse_overlap, stamp
 from tenure.turn.state.saving import state_data
 from tenure.values.data import clean_text, to_data
 
@@ -20,12 +21,13 @@ _DEFAULT_ITEMS_MAX = 16
 
 
 class _Access:
-    """The agent's writes change its view at once. A call's become pending edits."""
+    """One caller's way to one node. The agent's writes change its view; a call's are pending."""
 
-    __slots__ = ("caller", "draft", "node")
+    __slots__ = ("aliases", "caller", "draft", "node")
 
-    def __init__(self, node: _Node, caller: _Try | None) -> None:
-        self.node, self.caller, self.draft = node, caller, caller is not None
+    def __init__(self, node: _Node, caller: _Try | None, aliases: _Aliases) -> None:
+        self.node, self.caller, self.aliases = node, caller, aliases
+        self.draft = caller is not None
 
     def size(self) -> int:
         return int(self.node.kind.__len__(self._version()))
@@ -45,7 +47,7 @@ class _Access:
         self._read(key := _as_stored(key))
         value = self.node.get(version := self._version(), key)
         if isinstance(value, _Node):
-            self.node.tree.aliases.sync(value, None)
+            self.aliases.sync(value, None)
             self.node.kind.__setitem__(version, key, value.version(self.draft))
             return value.version(self.draft)
         value = default if value is ABSENT else value
@@ -140,29 +142,38 @@ class _Access:
         if self.node.kind is list:
             self.splice(0, self.size(), [])
         else:
-            self.node.tree.aliases.sync(self.node)
+            self.aliases.sync(self.node)
             for key in list(dict.keys(self._version())):
                 self.remove(key)
 
     def rearrange(self, change: Callable[[Any], object]) -> None:
         old = self.copy()
         change(new := old.copy())
-        self.splice(*list_change(old, new))
+        self.splice(*_list_change(old, new))
 
     def assign(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         """Makes the changes that turn one dict into another."""
-        for key, value in dict_changes(old, new):
+        for key, value in _dict_changes(old, new):
             if value is not ABSENT:
                 self.set(key, value)
             elif dict.__contains__(self._version(), key := _checked_key(key)):
                 self.remove(key)
+
+    def follow(self, old: Any, new: Any) -> None:
+        """Makes the changes that user code has made to an alias."""
+        if type(new) is dict:
+            return self.assign(old, new)
+        start, count, items = _list_change(old, new)
+        if start == len(old):
+            return self.append(items, at=start if self.caller else None)
+        return self.splice(start, count, items)
 
     def _version(self) -> Any:
         return self.node.version(self.draft)
 
     def _sync(self, key: object) -> None:
         if self.node.alias:
-            self.node.tree.aliases.sync(self.node, key)
+            self.aliases.sync(self.node, key)
 
     def _read(self, key: object) -> None:
         self._sync(key)
@@ -184,7 +195,7 @@ class _Access:
         assert self.caller
         refuse_overlap(self.caller, self.node, edit.key, read_at)
         for node in old.walk(draft=True) if isinstance(old, _Node) else ():
-            self.node.tree.aliases.sync(node)
+            self.aliases.sync(node)
             refuse_overlap(self.caller, node, _Part.WHOLE, read_at)
             self.caller.mergeable.clear()
         edit.expects = records.digest_at(edit, draft=True)
@@ -230,7 +241,7 @@ class _Access:
     def _repeat(self, default: _Edit) -> None:
         assert self.caller
         if default not in self.caller.creators:
-            _Access(default.node, self.caller)._write(replace(default))
+            _Access(default.node, self.caller, self.aliases)._write(replace(default))
             self.caller.creators.add(default)
 
     def _build_on(self, node: _Node) -> None:
@@ -254,7 +265,7 @@ class _Access:
 
     def _write(self, edit: _Edit) -> None:
         if not self.caller:
-            self.node.tree.aliases.note(edit)
+            self.aliases.note(edit)
             self.node.change_both(edit)
             stamp(edit, None)
         elif self.caller.running:
@@ -268,15 +279,15 @@ class _Access:
 
     def _node_of(self, value: object) -> _Node | None:
         tree = self.node.tree
-        if isinstance(value, Container):
+        if isinstance(value, StateVersion):
             return value._node if value._node.tree is tree else None
-        return tree.aliases.node_of(value, self.caller)
+        return self.aliases.node_of(value, self.caller)
 
     def _adopt(self, edit: _Edit, values: list[Any], base: object = None) -> list[Any]:
         """The values as scalars and nodes. `base` is what a new container may be made from."""
         depth, key = self.node.depth + 1, edit.key if self.node.kind is dict else None
         data = [state_data(values[0], depth)] if len(values) == 1 else state_data(values, depth - 1)
-        with self.node.tree.aliases.all_or_none():
+        with self.aliases.all_or_none():
             return [
                 self._convert(edit, value, checked, self.node, key, base)
                 for value, checked in zip(values, data, strict=True)
@@ -299,7 +310,7 @@ class _Access:
         if self.caller:
             node.creator, node.applied = edit, False
         if isinstance(value, dict | list):
-            tree.aliases.add(node, value, self.caller)
+            self.aliases.add(node, value, self.caller)
         else:
             node.source, value = value, value if type(value) is tuple else data
         if node.kind is dict:
@@ -311,7 +322,7 @@ class _Access:
         node.start_with(items)
         if node.alias:
             node.alias.stale = False
-        if self.caller or tree.aliases.noting:
+        if self.caller or self.aliases.noting:
             edit.creates.append(records.creation(node, base))
         return node
 
@@ -331,3 +342,26 @@ def _is_small(default: _Edit) -> bool:
     return (
         0 < sum(1 + len(contents) for _, _, contents, *_ in default.creates) <= _DEFAULT_ITEMS_MAX
     )
+
+
+def _dict_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The keys to set, or to remove (`ABSENT`), to get the same objects in the same order."""
+    yield from ((key, ABSENT) for key in old if key not in new)
+    kept = (key for key in old if key in new)
+    for key, value in new.items():
+        in_place = key in kept
+        if key in old and not in_place:
+            yield key, ABSENT
+        if not (in_place and _same(old[key], value)):
+            yield key, value
+
+
+def _list_change(old: list[Any], new: list[Any]) -> tuple[int, int, list[Any]]:
+    """The start, count and items of the one splice that gives the same objects."""
+    start = sum(takewhile(bool, map(is_, old, new)))
+    tail = sum(takewhile(bool, map(is_, reversed(old[start:]), reversed(new[start:]))))
+    return start, len(old) - tail - start, new[start : len(new) - tail]
+
+
+def _same(old: object, new: object) -> bool:
+    return old is new or (isinstance(new, _Number) and repr(old) == repr(new))

@@ -9,97 +9,28 @@ the agent's own code has not made them again.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_json
 
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import records
-from tenure.turn.state.access import _Access
-from tenure.turn.state.containers import ABSENT, Container
-from tenure.turn.state.edits import _Edit, _Try, list_change, perform
-from tenure.turn.state.nodes import _Node
-from tenure.turn.state.pending import _Part
-
-if TYPE_CHECKING:
-    from tenure.turn.state.tree import _Tree
+from tenure.turn.state.nodes import _Alias, _BaseTree, _Edit, _Node, _Part, _Try, StateVersion
 
 _FEW, _SHORT = 16, 256
 
 
-class _Alias:
-    def __init__(self, node: _Node, plain: Any, owner: _Try | None) -> None:
-        self.node, self.plain, self.owner = node, plain, owner
-        self.shadow = node.kind(plain)
-        self.follows_draft = owner is not None
-        self.stale = False
-        """Whether `plain` lacks changes of the node."""
-        self.syncing = False
-
-    def differs(self, key: Any) -> bool:
-        """Compares one key, or the whole, or for None only the size."""
-        plain, shadow = self.plain, self.shadow
-        if len(plain) != len(shadow) or key is None:
-            return len(plain) != len(shadow)
-        if type(shadow) is list:
-            if key is _Part.WHOLE:
-                return not all(map(is_, plain, shadow))
-            return key < len(plain) and plain[key] is not shadow[key]
-        if key is _Part.WHOLE:
-            return not (
-                all(map(is_, plain, shadow)) and all(map(is_, plain.values(), shadow.values()))
-            )
-        return plain.get(key, ABSENT) is not shadow.get(key, ABSENT)
-
-    def mirror(self, edit: _Edit) -> None:
-        if self.syncing or self.stale:
-            return
-        perform(edit, self.shadow, self._outward)
-        if type(self.shadow) is list:
-            perform(edit, self.plain, self._outward)
-        elif edit.key in self.shadow:
-            self.plain[edit.key] = self.shadow[edit.key]
-        else:
-            self.plain.pop(edit.key, None)
-
-    def refill(self) -> None:
-        node, version = self.node, self.node.version(self.follows_draft)
-        if node.kind is list:
-            indexes = range(list.__len__(version))
-            self.plain[:] = [self._outward(node.get(version, index)) for index in indexes]
-        else:
-            self.plain.clear()
-            for key in dict.keys(version):
-                self.plain[key] = self._outward(node.get(version, key))
-        self.shadow, self.stale = node.kind(self.plain), False
-
-    def follow(self, draft: bool) -> None:
-        if draft != self.follows_draft:
-            self.follows_draft = draft
-            self.stale |= bool(self.node.pending)
-
-    def references(self) -> int:
-        return sys.getrefcount(self.plain)
-
-    def _outward(self, value: Any) -> Any:
-        if not isinstance(value, _Node):
-            return value
-        if value.alias and value.alias.owner in (None, self.owner):
-            return value.alias.plain
-        keeps_source = value.source is not None and value.parent is self.node
-        return value.source if keeps_source else value.held
-
-
 class _Aliases:
-    def __init__(self, tree: _Tree) -> None:
-        self.tree = tree
+    """Keeps each alias and its node alike. `write` gives a node what its alias now holds."""
+
+    def __init__(self, tree: _BaseTree, write: Callable[[_Alias, Any], None]) -> None:
+        self.tree, self._write = tree, write
         self.unattributed: list[Json] = []
-        self.syncing: _Access | None = None
+        self.syncing = False
+        self.author: _Try | None = None
         """Who the changes that are being picked up belong to, whoever is running."""
         self._by_id: dict[int, _Alias] = {}
         self._alone: list[_Try] = []
@@ -112,10 +43,10 @@ class _Aliases:
     @property
     def noting(self) -> bool:
         """Whether a change is being picked up that may have to be recorded as `maybe`."""
-        return self.syncing is not None and self.syncing.caller is None
+        return self.syncing and self.author is None
 
     def add(self, node: _Node, plain: Any, owner: _Try | None) -> None:
-        if id(plain) not in self._by_id and not isinstance(plain, Container):
+        if id(plain) not in self._by_id and not isinstance(plain, StateVersion):
             node.alias = self._by_id[id(plain)] = _Alias(node, plain, owner)
 
     def release(self, node: _Node) -> None:
@@ -231,20 +162,13 @@ class _Aliases:
         alias.node.alias = alias.plain = alias.shadow = None
 
     def _take_changes(self, alias: _Alias, author: _Try | None) -> None:
-        access, now = _Access(alias.node, author), alias.node.kind(alias.plain)
-        outer, self.syncing, alias.syncing = self.syncing, access, True
+        outer, now = (self.syncing, self.author), alias.node.kind(alias.plain)
+        self.syncing, self.author, alias.syncing = True, author, True
         try:
-            if type(now) is dict:
-                access.assign(alias.shadow, now)
-            else:
-                start, count, items = list_change(alias.shadow, now)
-                if start == len(alias.shadow):
-                    access.append(items, at=start if author else None)
-                else:
-                    access.splice(start, count, items)
+            self._write(alias, now)
             alias.shadow = now
         finally:
-            self.syncing, alias.syncing = outer, False
+            (self.syncing, self.author), alias.syncing = outer, False
 
 
 def _signature(maybe: Json) -> bytes:

@@ -10,22 +10,17 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex
 
-from tenure.values.data import StandIn
-
-if TYPE_CHECKING:
-    from tenure.turn.state.access import _Access
-    from tenure.turn.state.nodes import _Node
-
-ABSENT: Any = object()
+from tenure.turn.state.access import _Access
+from tenure.turn.state.nodes import ABSENT, StateVersion
 
 
 def _atomic(method: Callable[..., Any]) -> Any:
     """Gives the method its caller's `_Access` in place of `self`, and keeps other threads out."""
 
     @wraps(method)
-    def locked(self: Container, /, *args: Any, **kwargs: Any) -> Any:
+    def locked(self: _Container, /, *args: Any, **kwargs: Any) -> Any:
         tree = self._node.tree
         with tree.lock:
             return method(tree.access(self._node), *args, **kwargs)
@@ -36,15 +31,14 @@ def _atomic(method: Callable[..., Any]) -> Any:
 def _on_copy(function: Callable[..., Any], *, keeps_items: bool = True) -> Any:
     """A method that reads the whole container, by calling `function` on a plain copy of it."""
 
-    def method(self: Container, /, *args: Any) -> Any:
+    def method(self: _Container, /, *args: Any) -> Any:
         return function(self._copy(keeps_items), *args)
 
     return method
 
 
-class Container(StandIn):
+class _Container(StateVersion):
     __slots__ = ()
-    _node: _Node
 
     @_atomic
     def _copy(access: _Access, keeps_items: bool = True) -> Any:
@@ -67,7 +61,7 @@ class Container(StandIn):
     __repr__ = _on_copy(repr, keeps_items=False)
 
 
-class _StateDict(Container, dict[str, Any]):
+class _StateDict(_Container, dict[str, Any]):
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +131,7 @@ class _StateDict(Container, dict[str, Any]):
     __ror__ = _on_copy(lambda items, other: other | items)
 
 
-class _StateList(Container, list[Any]):
+class _StateList(_Container, list[Any]):
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any) -> Any:

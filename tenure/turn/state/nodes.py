@@ -1,19 +1,27 @@
-"""A dict or list of the state, in the agent's version and in the version that calls see."""
+"""The state as a tree of nodes, and the edits that change them.
+
+A node is one dict or list, in the agent's version and in the version that calls see.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from itertools import compress, count, repeat
-from typing import TYPE_CHECKING, Any, TypeAlias
+from operator import is_
+from secrets import token_urlsafe
+from threading import RLock
+from typing import Any, Literal, TypeAlias
 
+from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
-from tenure.turn.state.containers import ABSENT, Container, _StateDict, _StateList
-from tenure.turn.state.edits import _Edit, _Try, perform
-
-if TYPE_CHECKING:
-    from tenure.turn.state.aliases import _Alias
-    from tenure.turn.state.tree import _Tree
+from tenure.turn.state.numbers import is_number
+from tenure.values.data import StandIn
 
 Name: TypeAlias = tuple[str | int, ...]
 """What edits call a container, wherever it is moved to. It is the same on a replay.
@@ -22,13 +30,104 @@ A saved one is `("saved", *path)`. One that the agent made is `("agent", *parent
 One that a call made has a random name, which is recorded with its contents.
 """
 
+Verb: TypeAlias = Literal["set", "remove", "default", "increase", "append", "splice"]
+
+
+ABSENT: Any = object()
+
 _SMALL, _LEND_MAX = 200, 1000
+
+
+class _Part(Enum):
+    """What can be read or written in a container, besides one key."""
+
+    WHOLE = auto()
+    POSITIONS = auto()
+    """Which index each item of a list has."""
+    VALUE = auto()
+    """Paired with a key: its value was replaced, and not only increased."""
+
+
+class StateVersion(StandIn):
+    """One version of a node, as user code holds it."""
+
+    __slots__ = ()
+    _node: _Node
+
+
+@dataclass(eq=False, slots=True)
+class _Edit:
+    """`value` is a scalar or a node, or a list of those for `append` and `splice`."""
+
+    verb: Verb
+    node: _Node
+    key: Any = None
+    """A dict's key, or the start and count of a splice."""
+    value: Any = None
+    expects: Json = None
+    """The digest of what the edit overwrites, if that matters, or the number that it increases."""
+    creates: list[Json] = field(default_factory=list)
+    """The records of the containers that are new in `value`."""
+    old_text: str = ""
+    """The text that the edit expects, which need not be recorded again if `value` starts so."""
+    fallback: float | None = None
+    """What an increase starts from if its key has gone, as a retry of the turn can make it."""
+    owner: _Try | None = None
+    made_at: int = 0
+
+
+@dataclass(eq=False)
+class _Try:
+    """What one try of a recorded call has read and written. Times are ticks of `Tree.clock`."""
+
+    running: bool = True
+    edits: list[_Edit] = field(default_factory=list)
+    reads: dict[tuple[_Node, object], int] = field(default_factory=dict)
+    read_at: int = 0
+    writes: set[tuple[_Node, object]] = field(default_factory=set)
+    creators: set[_Edit] = field(default_factory=set)
+    """The edits whose new values it may build on: its own, and the defaults that it repeated."""
+    mergeable: dict[tuple[_Node, object], _Edit] = field(default_factory=dict)
+    called_at: int = 0
+    """When it last started a nested call, which may build on what it had written by then."""
+    extra_records: list[Json] = field(default_factory=list)
+    """Stored before its edits: `maybe` records, and other calls' defaults that it builds on."""
+
+
+def conflict(node: _Node, key: object = None) -> Conflict:
+    return Conflict(
+        f"{node.label}{f'[{key!r}]' if isinstance(key, str) else ''} was changed by other code "
+        "while this call's write depended on it.",
+        "Run such calls one after another, give each a key of its own, or return the value and "
+        "store it in the agent's own code.",
+    )
+
+
+def perform(edit: _Edit, items: Any, convert: Callable[[Any], Any]) -> None:
+    """Changes a dict or list, without calling any method that a subclass has replaced."""
+    key, value = edit.key, edit.value
+    if edit.verb == "append":
+        list.extend(items, map(convert, value))
+    elif edit.verb == "splice":
+        list.__setitem__(items, slice(key[0], key[0] + key[1]), map(convert, value))
+    elif edit.verb == "remove":
+        dict.pop(items, key, None)
+    elif edit.verb == "set":
+        dict.__setitem__(items, key, convert(value))
+    elif edit.verb == "default":
+        dict.setdefault(items, key, convert(value))
+    elif is_number(now := dict.get(items, key)):
+        # Floats round, so a number that no one else has changed gets exactly what was written.
+        exact = now == edit.expects and type(now) is type(edit.expects)
+        dict.__setitem__(items, key, value if exact else now + (value - edit.expects))
 
 
 class _Node:
     """One container. Its items are scalars, containers, or saved values that no one has opened."""
 
-    def __init__(self, tree: _Tree, name: Name, kind: Any, parent: _Node | None, key: Any) -> None:
+    def __init__(
+        self, tree: _BaseTree, name: Name, kind: Any, parent: _Node | None, key: Any
+    ) -> None:
         self.tree, self.name, self.kind = tree, name, kind
         self.parent, self.key = parent, key
         self.depth: int = parent.depth + 1 if parent else 0
@@ -139,7 +238,7 @@ class _Node:
         """A scalar, a node or `ABSENT`."""
         is_dict = self.kind is dict
         item = dict.get(version, key, ABSENT) if is_dict else list.__getitem__(version, key)
-        if isinstance(item, Container):
+        if isinstance(item, StateVersion):
             return item._node
         if type(item) not in (dict, list) or self.saved is None:
             return item
@@ -179,7 +278,7 @@ class _Node:
         values = items.values() if self.kind is dict else items
         opened = {id(node.saved) for node in self.opened.values()}
         for found in (
-            map(isinstance, values, repeat(Container)),
+            map(isinstance, values, repeat(StateVersion)),
             map(opened.__contains__, map(id, values)) if opened else (),
         ):
             keys: Iterable[Any] = items if self.kind is dict else count()
@@ -207,9 +306,128 @@ class _Node:
         return dict(zip(map(id, self.saved), count()))
 
     def _empty(self) -> Any:
-        version = self.kind.__new__(_StateDict if self.kind is dict else _StateList)
+        version = self.tree.new_version(self.kind)
         version._node = self
         return version
+
+
+class _Alias:
+    """A plain dict or list that user code has put in the state and still holds."""
+
+    def __init__(self, node: _Node, plain: Any, owner: _Try | None) -> None:
+        self.node, self.plain, self.owner = node, plain, owner
+        self.shadow = node.kind(plain)
+        self.follows_draft = owner is not None
+        self.stale = False
+        """Whether `plain` lacks changes of the node."""
+        self.syncing = False
+
+    def differs(self, key: Any) -> bool:
+        """Compares one key, or the whole, or for None only the size."""
+        plain, shadow = self.plain, self.shadow
+        if len(plain) != len(shadow) or key is None:
+            return len(plain) != len(shadow)
+        if type(shadow) is list:
+            if key is _Part.WHOLE:
+                return not all(map(is_, plain, shadow))
+            return key < len(plain) and plain[key] is not shadow[key]
+        if key is _Part.WHOLE:
+            return not (
+                all(map(is_, plain, shadow)) and all(map(is_, plain.values(), shadow.values()))
+            )
+        return plain.get(key, ABSENT) is not shadow.get(key, ABSENT)
+
+    def mirror(self, edit: _Edit) -> None:
+        if self.syncing or self.stale:
+            return
+        perform(edit, self.shadow, self._outward)
+        if type(self.shadow) is list:
+            perform(edit, self.plain, self._outward)
+        elif edit.key in self.shadow:
+            self.plain[edit.key] = self.shadow[edit.key]
+        else:
+            self.plain.pop(edit.key, None)
+
+    def refill(self) -> None:
+        node, version = self.node, self.node.version(self.follows_draft)
+        if node.kind is list:
+            indexes = range(list.__len__(version))
+            self.plain[:] = [self._outward(node.get(version, index)) for index in indexes]
+        else:
+            self.plain.clear()
+            for key in dict.keys(version):
+                self.plain[key] = self._outward(node.get(version, key))
+        self.shadow, self.stale = node.kind(self.plain), False
+
+    def follow(self, draft: bool) -> None:
+        if draft != self.follows_draft:
+            self.follows_draft = draft
+            self.stale |= bool(self.node.pending)
+
+    def references(self) -> int:
+        return sys.getrefcount(self.plain)
+
+    def _outward(self, value: Any) -> Any:
+        if not isinstance(value, _Node):
+            return value
+        if value.alias and value.alias.owner in (None, self.owner):
+            return value.alias.plain
+        keeps_source = value.source is not None and value.parent is self.node
+        return value.source if keeps_source else value.held
+
+
+class _BaseTree(ABC):
+    """What all the nodes of one turn's state share."""
+
+    def __init__(self, saved: Json) -> None:
+        self.lock = RLock()
+        self.clock = count(1)
+        self.nodes: dict[Name, _Node] = {}
+        self.stand_ins: dict[Name, _Node] = {}
+        """The values that were there already, by the name of the default that was not needed."""
+        self.running: set[_Try] = set()
+        self._numbers: Counter[Name] = Counter()
+        self._shared: dict[_Node, Name] = {}
+        self.root = _Node(self, ("saved",), dict, None, None)
+        self.root.load(saved)
+
+    @abstractmethod
+    def new_version(self, kind: Any) -> Any:
+        """An empty dict or list for user code to hold."""
+
+    @abstractmethod
+    def access(self, node: _Node) -> Any:
+        """The way to a node for the code that is running now."""
+
+    @abstractmethod
+    def lend(self, node: _Node) -> None:
+        """A call is about to edit the node."""
+
+    def find(self, name: Name) -> _Node | None:
+        if name not in self.nodes and name[0] == "saved" and (parent := self.find(name[:-1])):
+            try:
+                if type(parent.saved[name[-1]]) in (dict, list):
+                    return parent.open(name[-1])
+            except (LookupError, TypeError):
+                return None
+        return self.nodes.get(name)
+
+    def new_name(self, parent: _Node, key: str | None, author: _Try | None) -> Name:
+        """The agent's are counted by place, so that its writes elsewhere cannot change them."""
+        if author:
+            return (token_urlsafe(9),)
+        above = self._shared.get(parent, parent.name)
+        place = ("agent", *above[above[0] == "agent" :], key or "")
+        while (name := (*place, self._numbers[place])) in self.nodes or name in self.stand_ins:
+            self._numbers[place] += 1
+        return name
+
+    def share_name(self, parent: _Node, key: str) -> None:
+        """The agent's default has lost to a call's. In another run it may win, and be named."""
+        found = parent.get(parent.view, key)
+        if isinstance(found, _Node) and found.creator and found not in self._shared:
+            self._shared[found] = name = self.new_name(parent, key, None)
+            self.stand_ins[name] = found
 
 
 def _viewed(value: Any) -> Any:

@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from enum import Enum, auto
 from itertools import islice
 
-from tenure.turn.state.edits import _Edit, _Try, conflict
-from tenure.turn.state.nodes import _Node
-
-
-class _Part(Enum):
-    """What can be read or written in a container, besides one key."""
-
-    WHOLE = auto()
-    POSITIONS = auto()
-    """Which index each item of a list has."""
-    VALUE = auto()
-    """Paired with a key: its value was replaced, and not only increased."""
+from tenure.turn.state.nodes import _Edit, _Node, _Part, _Try, conflict
 
 
 def add(edit: _Edit, owner: _Try) -> None:
     """Changes the draft, and keeps the edit, as part of the one before it where it can."""
     node = edit.node
-    node.tree.aliases.lend(node)
+    node.tree.lend(node)
     node.change(edit, draft=True)
     place = node, edit.key if node.kind is dict else _Part.WHOLE
     last = owner.mergeable.pop(place, None)

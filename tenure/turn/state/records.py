@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -22,17 +22,12 @@ from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 from tenure.kernel.patch import diff, patched
 from tenure.turn.state import pending
-from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.edits import _Edit, _Try, conflict
-from tenure.turn.state.nodes import Name, _Node
+from tenure.turn.state.nodes import ABSENT, Name, _BaseTree, _Edit, _Node, _Try, conflict
 from tenure.turn.state.numbers import is_number
 from tenure.turn.state.saving import state_data
 
 _NESTING = 8
 """How much deeper a value can lie in a record than in the state."""
-
-if TYPE_CHECKING:
-    from tenure.turn.state.tree import _Tree
 
 
 def record(edit: _Edit) -> list[Json]:
@@ -72,7 +67,7 @@ def digest_at(edit: _Edit, draft: bool) -> str:
 class _Transaction:
     """Applies recorded edits, all or none, to the agent's view or as pending edits of a try."""
 
-    def __init__(self, tree: _Tree, into: _Try | None) -> None:
+    def __init__(self, tree: _BaseTree, into: _Try | None) -> None:
         self.tree, self.draft = tree, into is not None
         self._done: list[_Edit] = []
         self.diverged = False

@@ -12,8 +12,7 @@ from pydantic_core import to_json
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.patch import diff, patched
-from tenure.turn.state.containers import ABSENT
-from tenure.turn.state.nodes import _Node
+from tenure.turn.state.nodes import ABSENT, _Node
 from tenure.values.data import to_data, too_large
 
 STATE_BYTES_MAX = 128 * 1024 * 1024

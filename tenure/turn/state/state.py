@@ -8,13 +8,13 @@ from contextlib import suppress
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import pending as pending_edits
-from tenure.turn.state.edits import _Try
+from tenure.turn.state.nodes import _Try
 from tenure.turn.state.records import _Transaction, as_stored, record
 from tenure.turn.state.saving import patch_of, state_data
 from tenure.turn.state.tree import _Tree
 
 
-class State:
+class TurnState:
     """The session's state for one run of a turn. `saved` is shared, and is never changed.
 
     `writer()` says who is running: None for the agent's own code, or a token for one try of one

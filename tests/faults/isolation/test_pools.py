@@ -12,7 +12,7 @@ import pytest
 
 import tenure
 from tenure.bridge import to_host_thread
-from tenure.turn.calls import jobs
+from tenure.turn import jobs
 from tests.replay.running import LOOPS
 from tests.support.sessions import logged, output, output_of, question
 from tests.support.waiting import DEADLINE, eventually

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import tenure
-from tenure.turn.calls import jobs
+from tenure.turn import jobs
 from tests.support.sessions import logged, outcome_of, output, output_of, payloads, question
 from tests.support.waiting import DEADLINE, eventually
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TypeAlias
 
 from tenure.kernel.events import Payload
 from tenure.kernel.model import FAILED, SPEND, Call
 from tenure.kernel.transaction import AttemptSpec
-from tenure.turn.replay.order import Place
+
+Place: TypeAlias = tuple[int, ...]
+"""The seq of a result's event. One that was moved has the place it follows, and two more."""
 
 CALLS_MAX = 1_000_000
 
 
 class Record:
-    """Each time that the agent asks for a call has an id of its own.
+    """The calls that a turn has on record, and the marks on them.
 
-    Most are the id of a `Call`. One that joined an earlier call, or a step that was abandoned
-    before it had a result, has only a mark.
+    Each time that the agent asks for a call has an id of its own. Most are the id of a `Call`. One
+    that joined an earlier call, or a step that was abandoned before it had a result, has only a
+    mark.
     """
 
     def __init__(self, spec: AttemptSpec) -> None:

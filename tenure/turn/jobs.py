@@ -1,6 +1,6 @@
-"""Calls a user's function: on the loop if it is async, and in a thread if it is not.
+"""The threads that run a user's sync functions.
 
-Threads are shared out, so that those that hang hold up only their own session or agent.
+They are shared out, so that those that hang hold up only their own session or agent.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from tenure import logs
 from tenure.bridge import Reply
 from tenure.kernel.transaction import AttemptSpec
 from tenure.ports.runtime import Executor
-from tenure.turn.frames import current
 
 SESSION_THREADS_MAX = 256
 AGENT_THREADS_MAX = 1024
@@ -47,48 +46,6 @@ def enter_thread(asker: Context | None = None) -> None:
     `asker` is the context that asked for the thread, unless this one is a fresh copy of that.
     """
     _depth.set((_depth.get() if asker is None else asker.get(_depth, 0)) + 1)
-
-
-async def invoke(
-    threads: Threads,
-    running: set[asyncio.Future[Any]],
-    fn: Callable[..., Any],
-    args: tuple[object, ...],
-    *,
-    reserved: Release | None = None,
-    called_off: Callable[[], bool] | None = None,
-) -> Any:
-    """A thread cannot be cancelled, so it stays in `running` until it really ends.
-
-    A sync function does not start, and this raises `CancelledError`, if its call has been
-    cancelled or is `called_off` by the time that it has its thread. By default a fence does that.
-    """
-    if is_async(fn):
-        return await fn(*args)
-    frame, cancelled = current.get(), False
-    assert frame
-    attempt = frame.attempt
-
-    def start() -> object:
-        if cancelled or (called_off() if called_off else attempt.stopping):
-            raise asyncio.CancelledError
-        enter_thread()
-        return fn(*args)
-
-    release, reply = reserved or await threads.reserve(attempt.spec), Reply()
-    running.add(reply.future)
-    reply.future.add_done_callback(running.discard)
-    reply.future.add_done_callback(release)
-    threads.submit(partial(_outcome, reply.future, partial(copy_context().run, start)), reply)
-    try:
-        value, error = await asyncio.shield(reply.future)
-    except asyncio.CancelledError:
-        cancelled = True
-        reply.future.add_done_callback(_discard_coroutine)
-        raise
-    if error:
-        raise error
-    return await value if inspect.isawaitable(value) else value
 
 
 def _outcome(
@@ -119,6 +76,43 @@ class Threads:
         self._by_agent = _Semaphores(max(AGENT_THREADS_MAX, 2 * max_active))
         self.pending: set[asyncio.Future[Any]] = set()
         """What turns have asked of `run_in_executor`, and have neither got nor cancelled."""
+
+    async def run(
+        self,
+        spec: AttemptSpec,
+        running: set[asyncio.Future[Any]],
+        fn: Callable[..., Any],
+        args: tuple[object, ...],
+        called_off: Callable[[], bool],
+        reserved: Release | None = None,
+    ) -> Any:
+        """Runs a sync function in a thread, which stays in `running` until it really ends.
+
+        The function does not start, and this raises `CancelledError`, if its call has been
+        cancelled or is `called_off` by the time that it has its thread.
+        """
+        cancelled = False
+
+        def start() -> object:
+            if cancelled or called_off():
+                raise asyncio.CancelledError
+            enter_thread()
+            return fn(*args)
+
+        release, reply = reserved or await self.reserve(spec), Reply()
+        running.add(reply.future)
+        reply.future.add_done_callback(running.discard)
+        reply.future.add_done_callback(release)
+        self.submit(partial(_outcome, reply.future, partial(copy_context().run, start)), reply)
+        try:
+            value, error = await asyncio.shield(reply.future)
+        except asyncio.CancelledError:
+            cancelled = True
+            reply.future.add_done_callback(_discard_coroutine)
+            raise
+        if error:
+            raise error
+        return await value if inspect.isawaitable(value) else value
 
     def try_reserve(self, spec: AttemptSpec) -> Release | None:
         """The right to start one thread, if that needs no wait. Only the first release counts."""

@@ -6,32 +6,24 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from tenure.turn import internals
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-
-_block: ContextVar[Cleanup | None] = ContextVar("tenure_cleanup", default=None)
+from tenure.turn.attempt import Attempt
+from tenure.turn.scope import CleanupBlock, current_block
 
 
-def in_cleanup() -> bool:
-    block = _block.get()
-    return block is not None and block.is_open
+class Cleanup(CleanupBlock):
+    """An `async with` block that keeps a cancel from outside until it ends.
 
-
-class Cleanup:
-    """A cancel from outside is kept until the block ends. One from inside, such as a timeout's,
-    goes through: its callback has the block in its context."""
+    One from inside, such as a timeout's, goes through: its callback has the block in its context.
+    """
 
     def __init__(self, attempt: Attempt, wait_for_effects: Callable[[], Awaitable[None]]) -> None:
         self._attempt, self._wait_for_effects = attempt, wait_for_effects
         self._undo = ExitStack()
         self._cancels: list[object] = []
-        self._was_cancelled = self.is_open = False
+        self._was_cancelled = False
 
     async def __aenter__(self) -> None:
         attempt, task = self._attempt, asyncio.current_task()
@@ -39,8 +31,8 @@ class Cleanup:
         attempt.frame()
         if attempt.stopping:
             await attempt.halt()
-        self._task, self._outer, self.is_open = task, _block.get(), True
-        self._undo.callback(_block.reset, _block.set(self))
+        self._task, self.outer, self.is_open = task, current_block.get(), True
+        self._undo.callback(current_block.reset, current_block.set(self))
         if task not in (cleaning := attempt.scope.cleaning):
             cleaning[task] = None
             self._undo.callback(cleaning.pop, task)
@@ -82,9 +74,9 @@ class Cleanup:
                 self._was_cancelled = True
 
     def _divert(self, message: object) -> bool:
-        block = _block.get()
+        block = current_block.get()
         while block and block is not self:
-            block = block._outer
+            block = block.outer
         if block or self._attempt.stopping:
             return False
         self._cancels.append(message)

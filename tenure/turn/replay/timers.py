@@ -11,55 +11,37 @@ from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.identity import call_family
-from tenure.kernel.model import TIMER
-from tenure.ports.runtime import Cancellable
+from tenure.kernel.model import TIMER, Call
 from tenure.turn import internals
-from tenure.turn.frames import Branch
+from tenure.turn.activity import Activity
+from tenure.turn.base import BaseAttempt
+from tenure.turn.frames import BaseCall, Branch, CallIds, Frame, Timer
 from tenure.turn.internals import Task
-
-if TYPE_CHECKING:
-    from tenure.turn.attempt import Attempt
-    from tenure.turn.calls.open_call import OpenCall
+from tenure.turn.replay.order import HandOver, Order
 
 
-class Timer:
-    """Stands in for the loop's handle of one timeout."""
+class _Delivery(Protocol):
+    caught_up: bool
+    time: float
 
-    id = ""
-    """Its id in the record, once it is adopted."""
-    shares = ""
-    """The id of the first timer that was given the same deadline, if this is a later one."""
-    first_child = ""
-    """The first task that its own task started while it ran."""
-    alarm: Cancellable | None = None
-    _cancelled = False
-
-    def __init__(
-        self, timers: Timers, branch: Branch, when: float, fire: Callable[[], None], cancels: bool
-    ) -> None:
-        self._timers, self.branch, self._when, self.fire = timers, branch, when, fire
-        self.seconds, self.cancels = when - branch.frame.attempt.runner.loop.time(), cancels
-        """It `cancels` what it stands around, as `asyncio.wait(timeout=)` does not."""
-
-    def when(self) -> float:
-        return self._when
-
-    def cancelled(self) -> bool:
-        return self._cancelled
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self._timers.cancel(self)
+    @property
+    def order(self) -> Order: ...
+    def enter(self, frame: Frame) -> CallIds: ...
+    def offer(self, id: str, hand_over: HandOver) -> None: ...
+    def apply(self, frame: Frame, call: Call) -> None: ...
+    def probe(self) -> None: ...
 
 
-class Timers:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+class Timeouts:
+    """The timeouts that are running in one attempt."""
+
+    def __init__(self, attempt: BaseAttempt, activity: Activity, delivery: _Delivery) -> None:
+        self._attempt, self._activity, self._delivery = attempt, activity, delivery
         self.running: dict[Timer, None] = {}
         self.recorded: dict[str, Timer] = {}
         """The adopted ones, by id."""
@@ -84,10 +66,10 @@ class Timers:
         cancels: bool,
     ) -> Timer:
         def fire() -> None:
-            run(internals.fire_timeout, callback, args, self._attempt.runner.loop.time())
+            run(internals.fire_timeout, callback, args, self._attempt.env.loop.time())
 
         run = (copy_context() if context is None else context).run
-        timer = Timer(self, branch, when, fire, cancels)
+        timer = Timer(branch, when, fire, self.cancel, cancels)
         self.running[timer] = self._unadopted[timer] = None
         timer.branch.timers += (timer,)
         self._set_alarm(timer)
@@ -103,7 +85,7 @@ class Timers:
         if on_record and not attempt.stopping:
             self.dropped.add(timer.id)
             attempt.record.calls.pop(timer.id, None)
-            attempt.delivery.order.drop(timer.id)
+            self._delivery.order.drop(timer.id)
             attempt.channel.mark(e.ITEM_ABANDONED, {"call": timer.id, "kind": TIMER, "name": TIMER})
 
     def stop(self) -> None:
@@ -114,7 +96,7 @@ class Timers:
 
     # ---- Adopting ----
 
-    def enclose(self, call: OpenCall) -> None:
+    def enclose(self, call: BaseCall) -> None:
         """Adopts the timeouts that a call is made inside of."""
         for timer in list(self._around(call)):
             if not timer.id:
@@ -126,7 +108,7 @@ class Timers:
                     self._review_soon(timer)
             branch = branch.parent
 
-    def cancelling(self, call: OpenCall) -> list[str]:
+    def cancelling(self, call: BaseCall) -> list[str]:
         """The timers after which the agent will no longer wait for this call."""
         around = self._around(call, cancelling=True)
         return [timer.id for timer in around if timer.cancels and timer.id]
@@ -156,7 +138,7 @@ class Timers:
 
     def record_stalled(self, *, anyway: bool) -> bool:
         """Lets those run whose tasks are all in calls. Slow I/O on a replay is no cause to fire."""
-        activity = self._attempt.activity
+        activity = self._activity
         stalled = [
             timer
             for timer in self.unrecorded
@@ -169,7 +151,7 @@ class Timers:
 
     def fire_unrecorded(self, by: float) -> bool:
         """Stored format 1 has no timers. One that ran out before the next result had fired."""
-        passed = by - self._attempt.delivery.time
+        passed = by - self._delivery.time
         timer = min(self.unrecorded, key=lambda timer: timer.seconds, default=None)
         if timer and timer.seconds <= passed:
             self._fire(timer)
@@ -177,10 +159,10 @@ class Timers:
 
     def offer(self, id: str) -> None:
         if timer := self.recorded.get(id):
-            self._attempt.delivery.offer(id, partial(self._fire, timer))
+            self._delivery.offer(id, partial(self._fire, timer))
 
-    def _around(self, call: OpenCall, *, cancelling: bool = False) -> Iterator[Timer]:
-        outer: OpenCall | None = call
+    def _around(self, call: BaseCall, *, cancelling: bool = False) -> Iterator[Timer]:
+        outer: BaseCall | None = call
         while outer and self.running:
             branch: Branch | None = outer.branch
             yield from outer.branch.timers
@@ -193,7 +175,7 @@ class Timers:
 
     def _review_soon(self, timer: Timer) -> None:
         self._to_review[timer] = None
-        self._attempt.delivery.probe()
+        self._delivery.probe()
 
     def _adopt_if_waiting(self, timer: Timer, *, queues: bool) -> None:
         """A task that has made no call may be a heartbeat, so only a lock counts for it.
@@ -226,7 +208,7 @@ class Timers:
     def _adopt(self, timer: Timer, anchor: str) -> None:
         """The id comes from the first task or call under the timeout, which no I/O can change."""
         attempt, frame = self._attempt, timer.branch.frame
-        ids = frame.ids or attempt.delivery.enter(frame)
+        ids = frame.ids or self._delivery.enter(frame)
         timer.id = ids.next_number(call_family(frame.id, TIMER, TIMER, timer.first_child or anchor))
         ids.taken.add(timer.id)
         self._note_deadline(timer)
@@ -237,10 +219,10 @@ class Timers:
         record = attempt.record.calls.get(timer.id)
         if record is None:
             self.unrecorded[timer] = None
-            if attempt.delivery.caught_up:
+            if self._delivery.caught_up:
                 self._record(timer)
             else:
-                attempt.delivery.probe()
+                self._delivery.probe()
         elif record.finished:
             self.offer(timer.id)
 
@@ -256,7 +238,7 @@ class Timers:
         attempt, branch = self._attempt, timer.branch
         del self.unrecorded[timer]
         self.dropped.discard(timer.id)
-        seconds = round(min(max(0.0, timer.when() - attempt.runner.loop.time()), 1e15), 6)
+        seconds = round(min(max(0.0, timer.when() - attempt.env.loop.time()), 1e15), 6)
         about = {"call": timer.id, "kind": TIMER, "name": TIMER, "task": branch.path}
         inside = {"inside": list(branch.frame.path)} if branch.frame.call else {}
         shares = {"shares": timer.shares} if timer.shares else {}
@@ -266,8 +248,8 @@ class Timers:
     # ---- Firing ----
 
     def _set_alarm(self, timer: Timer) -> None:
-        hooks, due = self._attempt.runner.hooks, partial(self._due, timer)
-        left = timer.when() - self._attempt.runner.loop.time()
+        hooks, due = self._attempt.env.hooks, partial(self._due, timer)
+        left = timer.when() - self._attempt.env.loop.time()
         timer.alarm = hooks.later(left, due) if left > 0 else hooks.soon(due)
 
     def _due(self, timer: Timer) -> None:
@@ -280,15 +262,15 @@ class Timers:
             if timer in self.running and (attempt.stopping or not timer.id):
                 self._fire(timer)
 
-        if attempt.activity.has_had_tasks:
-            attempt.activity.when_quiet(decide)
+        if self._activity.has_had_tasks:
+            self._activity.when_quiet(decide)
         else:
             decide()
 
     def _fire(self, timer: Timer) -> None:
         self._forget(timer)
         if record := self._attempt.record.calls.get(timer.id):
-            self._attempt.delivery.apply(timer.branch.frame, record)
+            self._delivery.apply(timer.branch.frame, record)
         for frame in internals.frames_of(timer.branch.task) if timer.branch.task else ():
             if timer.id:
                 self.fired_in[frame] = timer.id

@@ -1,0 +1,62 @@
+"""The facts about an attempt that all its parts share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from tenure.kernel.transaction import AttemptSpec
+from tenure.turn.channel import Channel
+from tenure.turn.environment import Environment, RunningEffect
+from tenure.turn.internals import Future, Task
+from tenure.turn.jobs import is_async
+from tenure.turn.record import Record
+
+
+class BaseAttempt(ABC):
+    """An attempt as its parts see it. They read its flags, and ask only three things of it."""
+
+    __slots__ = (
+        "callbacks", "cancelled", "cancelling", "channel", "deadline", "effects", "env", "fenced",
+        "in_agent", "record", "spec", "stopping", "task", "threads",
+    )  # fmt: skip
+
+    def __init__(self, env: Environment, spec: AttemptSpec) -> None:
+        self.env, self.spec = env, spec
+        # These are set on the session's thread, so that they hold even while the loop is blocked.
+        self.stopping = self.fenced = self.cancelled = False
+        """One that is `stopping` can start nothing. It is `fenced` if the session has said so."""
+        self.cancelling = spec.cancelled is not None
+        """With `cancelling` a cancel is committed, and with `cancelled` the agent has had it."""
+        self.deadline = 0.0
+
+    def begin(self) -> None:
+        """Makes the attempt's parts, on the agent's loop, since a long record takes its time."""
+        self.record, self.channel = Record(self.spec), Channel(self.env, self.spec)
+        self.task: Task | None = None
+        self.threads: set[Future] = set()
+        self.effects: dict[RunningEffect, None] = {}
+        self.in_agent = False
+        self.callbacks = 0
+        """Counts those that the turn schedules while it is watched for going quiet."""
+
+    def invoke(
+        self, fn: Callable[..., Any], args: tuple[object, ...], running: set[Future]
+    ) -> Awaitable[Any]:
+        """Calls a user's function: on the loop if it is async, or else in a thread."""
+        if is_async(fn):
+            return fn(*args)  # type: ignore[no-any-return]
+        return self.env.threads.run(self.spec, running, fn, args, lambda: self.stopping)
+
+    @abstractmethod
+    def track(self, task: Task, on_done: Callable[[], object]) -> None:
+        """Counts a task as one of the turn's."""
+
+    @abstractmethod
+    def fail(self, error: str) -> None:
+        """Ends the turn over the agent's head, in a way that it cannot catch."""
+
+    @abstractmethod
+    def suspend(self) -> None:
+        """Gives up the slot. The attempt goes on where it is if the session resumes it in time."""

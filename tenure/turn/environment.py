@@ -1,0 +1,92 @@
+"""What all the attempts on one event loop share."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
+from typing import Any, Protocol
+
+from tenure.bridge import bridge_to
+from tenure.kernel.transaction import AttemptSpec
+from tenure.ports.runtime import Randomness
+from tenure.turn.internals import Future, Task
+from tenure.turn.jobs import Threads
+from tenure.turn.port import Agents, Host
+
+ANNOUNCE_STEPS_AFTER = 0.02
+"""A step's start is written only if it lasts. Replay has no need of it, but operators do."""
+
+_UNOBSERVED = nullcontext()
+
+
+class _Scheduler(Protocol):
+    """Schedules Tenure's own work on the agent's loop, where it counts as no turn's."""
+
+    def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task: ...
+    def soon(self, callback: Callable[..., object], *args: object) -> asyncio.Handle: ...
+    def later(self, delay: float, callback: Callable[[], object]) -> asyncio.TimerHandle: ...
+    def when_done(self, future: Future, callback: Callable[[Future], object]) -> None: ...
+    def when_quiet(self, attempt: Any, then: Callable[[], object]) -> None: ...
+
+
+class _Step(Protocol):
+    def announce(self, *, urgent: bool = False) -> None: ...
+
+
+class RunningEffect(Protocol):
+    """One run of an effect, which may outlive the attempt that began it."""
+
+    call: str
+    task: Task
+    work: Task | None
+    threads: set[Future]
+    reported_cut: Future
+
+    @property
+    def may_park(self) -> bool: ...
+    def park(self) -> None: ...
+    def note_cancel(self) -> None: ...
+    def cut(self, reason: str) -> None: ...
+    async def started(self) -> None: ...
+
+
+class Environment(ABC):
+    """The host, the agents, and the loop and threads that they run on. `Runner` completes it."""
+
+    def __init__(
+        self,
+        host: Host,
+        agents: Agents,
+        threads: Threads,
+        randomness: Randomness,
+        now: Callable[[], float],
+        cancel_timeout: float,
+    ) -> None:
+        self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
+        self.threads, self.randomness, self.now = threads, randomness, now
+        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
+        self.bridge = bridge_to(self.loop)
+        self.observe: Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
+        self.observe = lambda kind, name, spec: _UNOBSERVED
+        """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
+        self.runs: dict[RunningEffect, None] = {}
+        self.fresh_steps: dict[_Step, None] = {}
+        self._announcer: asyncio.TimerHandle | None = None
+
+    @property
+    @abstractmethod
+    def hooks(self) -> _Scheduler: ...
+
+    def step_began(self, call: _Step) -> None:
+        self.fresh_steps[call] = None
+        if self._announcer is None:
+            self._announcer = self.hooks.later(ANNOUNCE_STEPS_AFTER, self._announce_steps)
+
+    def _announce_steps(self) -> None:
+        steps, self.fresh_steps, self._announcer = self.fresh_steps, {}, None
+        for call in steps:
+            call.announce(urgent=True)
