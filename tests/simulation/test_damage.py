@@ -13,7 +13,7 @@ from tenure.journal.verify import verify
 from tenure.kernel.errors import MissingBlob
 from tenure.testing import scripted
 from tenure.testing.recorder import Violation
-from tenure.turn import history
+from tenure.turn.calls import history
 from tests.simulation.world import World
 
 SEEDS = 80

@@ -11,7 +11,7 @@ from typing import Any
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.turn.state import numbers, records
 from tenure.turn.state.aliases import _Aliases
-from tenure.turn.state.nodes import ABSENT, _Edit, _Node, _Part, _Try, StateVersion, conflict
+from tenure.turn.state.nodes import ABSENT, StateVersion, _Edit, _Node, _Part, _Try, conflict
 from tenure.turn.state.numbers import _Number, _Reading, is_number
 from tenure.turn.state.pending import add, is_unsure, last_write, refuse_overlap, stamp
 from tenure.turn.state.saving import state_data

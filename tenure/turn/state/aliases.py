@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.state import records
-from tenure.turn.state.nodes import _Alias, _BaseTree, _Edit, _Node, _Part, _Try, StateVersion
+from tenure.turn.state.nodes import StateVersion, _Alias, _BaseTree, _Edit, _Node, _Part, _Try
 
 _FEW, _SHORT = 16, 256
 
