@@ -1,4 +1,4 @@
-"""Answers as a person types them, in the chat and in `tenure top`. No single key gives one."""
+"""Parses the answers that a person types, in the chat and in `tenure top`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tenure.kernel.results import Pending
 
 
 def choices(question: Pending) -> str:
+    """The hint that says what may be typed in answer to `question`."""
     if question.kind != "approval":
         return "Type done and its result as JSON if it did, retry if it did not, or fail."
     edit = ", or edit and the changed arguments as JSON" if question.editable else ""

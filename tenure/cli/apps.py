@@ -55,7 +55,7 @@ def _from_module(name: str) -> ModuleType:
 
 
 def _from_file(path: Path) -> ModuleType:
-    """As `python file.py` would, it lets the file import its neighbours."""
+    """Imports a file. As with `python file.py`, it may import its neighbours."""
     path = path.expanduser()
     if not path.is_file():
         raise CannotStart(f"There is no file {path}.", _FORM)

@@ -1,4 +1,4 @@
-"""What keeps a session from going on until a person acts, and the commands that release it."""
+"""Finds what blocks a session until a person acts, and the commands that unblock it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tenure.kernel.results import Pending, Snapshot
 from tenure.kernel.states import FAILED, PAUSED, WAITING_APPROVAL
 
 
-async def holdup(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
+async def find_blocker(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
     """The session that waits for a person: this one, or a sub-agent that this one waits for."""
     if snapshot.state in (WAITING_APPROVAL, PAUSED):
         return snapshot
@@ -21,8 +21,8 @@ async def holdup(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
         try:
             child = await runtime.session(id).snapshot()
         except NotFound:
-            continue  # The letter that makes it is still on its way.
-        if found := await holdup(runtime, child):
+            continue  # The message that creates it is still in the parent's outbox.
+        if found := await find_blocker(runtime, child):
             return found
     return None
 
@@ -32,19 +32,19 @@ def is_stopped(runtime: Runtime) -> bool:
     return isinstance(runtime.service, LocalService)
 
 
-def place_flags() -> str:
-    """The flags by which the running command found its host, for the commands that it suggests."""
+def address_flags() -> str:
+    """This command's `--home`, `--url` and `--tenant`, to repeat in the commands it suggests."""
     given = click.get_current_context().params
     keys = [key for key in ("home", "url", "tenant") if given.get(key)]
     return "".join(f" --{key} {shlex.quote(str(given[key]))}" for key in keys)
 
 
-def ways_out(snapshot: Snapshot, flags: str) -> list[str]:
-    commands = [command for item in snapshot.pending for command in answers_to(item, flags)]
-    return [*commands, last] if (last := release_command(snapshot, flags)) else commands
+def unblock_commands(snapshot: Snapshot, flags: str) -> list[str]:
+    commands = [command for item in snapshot.pending for command in answer_commands(item, flags)]
+    return [*commands, last] if (last := resume_command(snapshot, flags)) else commands
 
 
-def release_command(snapshot: Snapshot, flags: str) -> str | None:
+def resume_command(snapshot: Snapshot, flags: str) -> str | None:
     verb = {PAUSED: "resume", FAILED: "retry"}.get(snapshot.state)
     if verb is None:
         return None
@@ -52,7 +52,7 @@ def release_command(snapshot: Snapshot, flags: str) -> str | None:
     return f"tenure {verb}{flags} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}"
 
 
-def answers_to(item: Pending, flags: str) -> list[str]:
+def answer_commands(item: Pending, flags: str) -> list[str]:
     if item.kind == "approval":
         return [f"tenure {verb} {item.id}{flags}" for verb in ("approve", "deny")]
     return [

@@ -1,4 +1,4 @@
-"""Events, questions and times as lines for people. Users' text never becomes markup or control."""
+"""Formats events, questions and times for a terminal. Users' text is always escaped."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from tenure.cli.blockers import answers_to
+from tenure.cli.blockers import answer_commands
 from tenure.cli.output import plain
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json
@@ -51,7 +51,7 @@ def clip(text: str, width: int = _BRIEF) -> str:
     return one_line(text if len(text) <= width else f"{text[: width - 1]}…")
 
 
-def span(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes, rest = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
@@ -63,7 +63,7 @@ def span(seconds: float) -> str:
 
 
 def ago(moment: float) -> str:
-    return f"{span(time.time() - moment)} ago"
+    return f"{duration(time.time() - moment)} ago"
 
 
 def indented(text: str, depth: int, style: str = "") -> list[Text]:
@@ -71,13 +71,13 @@ def indented(text: str, depth: int, style: str = "") -> list[Text]:
 
 
 def question_lines(item: Pending, flags: str | None = None) -> list[Text]:
-    """The preview is never cut short, since an answer is bound to all of it."""
+    """Formats an open question. Its preview is never cut, since an answer covers all of it."""
     approval = item.kind == "approval"
     title = f"Approve {item.name!r}?" if approval else f"Did effect {item.name!r} take place?"
-    about = f"  {item.id}, session {item.session_id!r}, asked {ago(item.requested_at)}"
+    details = f"  {item.id}, session {item.session_id!r}, asked {ago(item.requested_at)}"
     if item.expires_at is not None:
-        about += f", expires in {span(item.expires_at - time.time())}"
-    lines = [Text.assemble((one_line(title), "bold yellow"), (one_line(about), "dim"))]
+        details += f", expires in {duration(item.expires_at - time.time())}"
+    lines = [Text.assemble((one_line(title), "bold yellow"), (one_line(details), "dim"))]
     if item.reason:
         lines += indented(item.reason, 2)
     if item.preview is not None:
@@ -90,13 +90,13 @@ def question_lines(item: Pending, flags: str | None = None) -> list[Text]:
     if item.action_id:
         lines += indented(f"action id  {item.action_id}", 2)
     if flags is not None:
-        lines += [Text(plain(f"  $ {command}"), "cyan") for command in answers_to(item, flags)]
+        lines += [Text(plain(f"  $ {command}"), "cyan") for command in answer_commands(item, flags)]
     return lines
 
 
 def event_lines(event: Event) -> list[Text]:
-    """One line, and under it the traceback of a failure."""
-    words, style = _words(event)
+    """Formats an event as one line, with the traceback of a failure under it."""
+    words, style = _summary(event)
     today = time.localtime(event.time)[:3] == time.localtime()[:3]
     clock = time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(event.time))
     lines = [Text.assemble((f"{event.seq:>5}  {clock}  ", "dim"), (one_line(words), style))]
@@ -106,7 +106,7 @@ def event_lines(event: Event) -> list[Text]:
     return lines
 
 
-def _words(event: Event) -> tuple[str, str]:
+def _summary(event: Event) -> tuple[str, str]:
     data: Any = event.payload
     turn = f"turn {data.get('turn')}"
     call = f"  {data.get('kind', 'effect')} {data.get('name')!r}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tenure.cli.output import plain
+from tenure.cli.output import echo
 from tenure.kernel.errors import CannotStart, TenureError
 
 EXIT_CANNOT_START = 78
@@ -64,25 +64,25 @@ COMMANDS: dict[str, dict[str, str]] = {
         "audit": "extensions.audit:audit",
     },
 }
-"""By job, each command's `module:name` under `tenure.cli`."""
+"""By section of the help, each command's `module:name` under `tenure.cli`."""
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for job in COMMANDS.values() for name in job]
+        return [name for section in COMMANDS.values() for name in section]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        for job in COMMANDS.values():
-            if name in job:
-                module, _, attribute = job[name].partition(":")
+        for section in COMMANDS.values():
+            if name in section:
+                module, _, attribute = section[name].partition(":")
                 command: click.Command = getattr(import_module(f"tenure.cli.{module}"), attribute)
                 return command
         return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for job, names in COMMANDS.items():
+        for section, names in COMMANDS.items():
             commands = {name: self.get_command(ctx, name) for name in names}
-            with formatter.section(job):
+            with formatter.section(section):
                 formatter.write_dl(
                     [(name, c.get_short_help_str(limit=66)) for name, c in commands.items() if c]
                 )
@@ -91,9 +91,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TenureError as error:
-            click.echo(plain(f"tenure: {error.code}: {error.message}"), err=True)
+            echo(f"tenure: {error.code}: {error.message}", err=True)
             if error.suggestion:
-                click.echo(plain(error.suggestion), err=True)
+                echo(error.suggestion, err=True)
             sys.exit(EXIT_CANNOT_START if isinstance(error, CannotStart) else 1)
 
 

@@ -1,4 +1,4 @@
-"""What commands print: JSON for programs, and for terminals text that is only ever text."""
+"""Prints JSON for programs, and text that is safe for terminals."""
 
 from __future__ import annotations
 
@@ -14,12 +14,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def plain(text: str) -> str:
-    """Spells out the characters that would steer a terminal."""
+    """Escapes the control characters that a terminal would act on."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def echo(text: str, *, err: bool = False) -> None:
+    """Prints a line that may hold users' text."""
+    click.echo(plain(text), err=err)
+
+
 def json_line(value: object) -> str:
-    """JSON leaves C1, bidirectional controls and line separators bare, so these are escaped too."""
+    """One line of JSON. C1, bidirectional controls and line separators are escaped too."""
     return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value).decode())
 
 
@@ -28,15 +33,15 @@ def print_json(value: object) -> None:
 
 
 def say(sentence: str, value: object, as_json: bool) -> None:
-    """What a command has done: `sentence` for a person, or `value` for a program."""
+    """Prints what a command has done: `sentence` for a person, or `value` for a program."""
     if as_json:
         print_json(value)
     else:
-        click.echo(plain(sentence))
+        echo(sentence)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never cut short, so that an id can always be copied."""
+    """Prints aligned columns. None is cut short, so that an id can always be copied."""
     lines = [list(headings), *([plain(str(c)).replace("\n", r"\n") for c in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

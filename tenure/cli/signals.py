@@ -1,4 +1,4 @@
-"""How a command that hosts agents is told to stop."""
+"""Handles the signals that stop a command which hosts agents."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def first_signal() -> asyncio.Future[int]:
-    """The second one ends the process, even if agent code is blocking the event loop."""
+    """A future for the first stop signal. A second kills the process, even if its loop hangs."""
     loop = asyncio.get_running_loop()
     signalled: asyncio.Future[int] = loop.create_future()
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
@@ -33,7 +33,7 @@ def first_signal() -> asyncio.Future[int]:
 async def started(
     host: AbstractAsyncContextManager[Any], signalled: asyncio.Future[int]
 ) -> AsyncIterator[None]:
-    """A signal that comes while the host is starting cancels the caller, and so the start."""
+    """Runs `host` for the block. A signal during its start cancels the caller, and so the start."""
     task = asyncio.current_task()
     assert task
     signalled.add_done_callback(task.cancel)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tenure.cli.run.formats import Line
+from tenure.cli.run.formats import InputLine
 from tenure.cli.run.line_ids import LineIds
 from tenure.cli.run.pipe import WINDOW_LINES
 from tenure.kernel.errors import Conflict
@@ -77,7 +77,7 @@ def test_a_run_that_was_stopped_as_its_input_ended_is_taken_up_but_not_by_other_
 def ids_of(text):
     """One character a line, and a space for a bad one. The run is left unfinished."""
     ids = LineIds(Path())
-    given = {c: ids.id_for(Line(n, 1, "s", c)) for n, c in enumerate(text, 1) if c != " "}
+    given = {c: ids.id_for(InputLine(n, 1, "s", c)) for n, c in enumerate(text, 1) if c != " "}
     ids.end_of_input()
     return given
 

@@ -212,7 +212,7 @@ async def test_while_the_host_does_not_answer_it_says_so_over_the_last_rows(runt
     await sent(runtime, "a", "wait")
     async with top() as operator:
         await operator.sees_rows("a")
-        monkeypatch.setattr("tenure.cli.top.listing._PATIENCE", 0)
+        monkeypatch.setattr("tenure.cli.top.listing._TIMEOUT", 0)
         await operator.sees("The host does not answer")
         await operator.sees_rows("a")
 

@@ -1,4 +1,4 @@
-"""The commands that keep data: migrate, backup, export, import, prune and delete."""
+"""The maintenance commands: migrate, backup, export, import, prune and delete."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import filled, home_option, with_runtime
-from tenure.cli.output import json_option, plain, print_json, say
+from tenure.cli.output import echo, json_option, print_json, say
 from tenure.host.settings import load_settings
 from tenure.host.storage import maintenance
 from tenure.kernel.errors import Damaged, DependencyUnavailable
@@ -33,12 +33,10 @@ def migrate(home: Path | None, as_json: bool) -> None:
     Stop its hosts first. Afterwards, an older Tenure refuses the store.
     """
     before, after = maintenance.upgrade(load_settings({"home": home}))
-    if as_json:
-        print_json({"from": before, "to": after})
-    elif before == after:
-        click.echo(f"The schema is up to date, at version {after}.")
-    else:
-        click.echo(f"Migrated the schema from version {before} to {after}.")
+    sentence = f"Migrated the schema from version {before} to {after}."
+    if before == after:
+        sentence = f"The schema is up to date, at version {after}."
+    say(sentence, {"from": before, "to": after}, as_json)
 
 
 @click.command()
@@ -123,7 +121,7 @@ def prune(older_than: float | None, dry_run: bool, as_json: bool, **given: Any) 
         raise click.UsageError("Say how much to keep, with --older-than or the retention setting.")
     with _progress("Pruning") as progress:
         tally = maintenance.prune(settings, seconds, dry_run, progress)
-    counts = f"{_many(tally.events, 'event')} from {_many(tally.sessions, 'session')}"
+    counts = f"{_plural(tally.events, 'event')} from {_plural(tally.sessions, 'session')}"
     _report(tally, f"{'Would prune' if dry_run else 'Pruned'} {counts}.", as_json)
 
 
@@ -139,13 +137,13 @@ async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
     handle, forks = runtime.session(session), None
     try:
         forks = await handle.forks()
-    except (Damaged, DependencyUnavailable) as error:  # Another's trouble must not keep this one.
+    except (Damaged, DependencyUnavailable) as error:  # A damaged fork must not block this.
         staying = f"Any forks stay, and cannot be listed: {error.message}"
     else:
         staying = "\n  ".join(["Its forks stay:", *forks]) if forks else "It has no forks."
     done = await handle.delete()
     below = ", with its sub-agents" if done.sessions > 1 else ""
-    lines = [f"Deleted {session}: {_many(done.sessions, 'session')}{below}.", staying]
+    lines = [f"Deleted {session}: {_plural(done.sessions, 'session')}{below}.", staying]
     _report_deletion(done, lines, {"deleted": session, "forks": forks}, as_json)
 
 
@@ -168,12 +166,12 @@ async def delete_tenant(runtime: Runtime, name: str, as_json: bool) -> None:
     Backups, exports and archives are not touched.
     """
     done = await runtime.delete_tenant(name)
-    lines = [f"Deleted tenant {name}: {_many(done.sessions, 'session')}, forks included."]
+    lines = [f"Deleted tenant {name}: {_plural(done.sessions, 'session')}, forks included."]
     _report_deletion(done, lines, {"deleted": name}, as_json)
 
 
 def _report_deletion(
-    done: Deletion, lines: list[str], about: dict[str, Any], as_json: bool
+    done: Deletion, lines: list[str], fields: dict[str, Any], as_json: bool
 ) -> None:
     lines = [*lines, "Backups, exports and archives stay as they are."]
     if done.pending:
@@ -181,12 +179,12 @@ def _report_deletion(
             "Erasure is pending: another program is reading the store, or the blob store is down. "
             "A running host finishes it by itself, and so does the next start."
         )
-    say("\n".join(lines), about | vars(done), as_json)
+    say("\n".join(lines), fields | vars(done), as_json)
 
 
 @contextmanager
 def _progress(doing: str) -> Iterator[maintenance.Progress]:
-    """A bar on standard error, if that is a terminal."""
+    """Shows a progress bar on standard error, if that is a terminal."""
     from rich import progress
     from rich.console import Console
 
@@ -203,32 +201,32 @@ def _report(tally: maintenance.Tally, sentence: str, as_json: bool) -> None:
     if as_json:
         print_json(tally)
     else:
-        click.echo(plain(sentence))
+        echo(sentence)
         if tally.in_doubt:
             click.echo(
-                f"In the copy, {_many(tally.in_doubt, 'session')} with unfinished inputs will ask "
+                f"In the copy, {_plural(tally.in_doubt, 'session')} with unfinished inputs will ask "
                 "before each effect, since the original may run it first."
             )
         if tally.moved:
             click.echo(
-                f"In this store, {_many(tally.moved, 'session')} with unfinished inputs will ask "
+                f"In this store, {_plural(tally.moved, 'session')} with unfinished inputs will ask "
                 "before each effect, since the copy may run it first."
             )
         if tally.deferred:
             click.echo(
-                f"In {_many(tally.deferred, 'session')}, an open turn reads old turns. "
+                f"In {_plural(tally.deferred, 'session')}, an open turn reads old turns. "
                 "They can be pruned once it has ended."
             )
         for problem in tally.problems:
             line = "Left out {tenant}/{session}: {error}" if problem["session"] else "{error}"
-            click.echo(plain(line.format(**problem)), err=True)
+            echo(line.format(**problem), err=True)
     if tally.problems:
         sys.exit(1)
 
 
 def _counts(tally: maintenance.Tally) -> str:
-    return f"{_many(tally.sessions, 'session')} ({_many(tally.events, 'event')})"
+    return f"{_plural(tally.sessions, 'session')} ({_plural(tally.events, 'event')})"
 
 
-def _many(count: int, noun: str) -> str:
+def _plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -10,7 +10,7 @@ from typing import Any, cast
 import click
 
 from tenure.cli.access import home_option
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import echo, json_option, print_json
 from tenure.host.settings import load_settings
 from tenure.host.storage.salvage import salvaged
 from tenure.journal import verify as checking
@@ -30,7 +30,9 @@ _ROLLED_BACK = "It may have gone further than its log shows, so its effects need
 
 @click.command()
 @home_option
-@click.option("--repair", "mend", is_flag=True, help="Release damaged sessions, and remake rows.")
+@click.option(
+    "--repair", "repairing", is_flag=True, help="Release damaged sessions, and remake rows."
+)
 @click.option("--blobs-are-lost", is_flag=True, help="Treat a missing blob as a damaged event.")
 @click.option(
     "--keep-damaged-in",
@@ -39,7 +41,11 @@ _ROLLED_BACK = "It may have gone further than its log shows, so its effects need
 )
 @json_option
 def verify(
-    home: Path | None, mend: bool, blobs_are_lost: bool, keep_damaged_in: Path | None, as_json: bool
+    home: Path | None,
+    repairing: bool,
+    blobs_are_lost: bool,
+    keep_damaged_in: Path | None,
+    as_json: bool,
 ) -> None:
     """Check the store, every log, and the tables derived from it.
 
@@ -48,16 +54,16 @@ def verify(
     """
     sessions, busy, repairs = 0, [], []
     problems: list[Problem] = []
-    with salvaged(load_settings({"home": home}), lock=mend) as (stores, salvage):
+    with salvaged(load_settings({"home": home}), lock=repairing) as (stores, salvage):
         store = stores.store
         blobs = cast(Blobs, _LostBlobs(stores.blobs)) if blobs_are_lost else stores.blobs
         for key in Reader(store, blobs).every_key():
             sessions += 1
             found = checking.verify(store, blobs, key)
-            if mend and found and found[0].part != "blob":
-                repairs.append(Problem(*key, found[0].part, _mend(store, blobs, key)))
+            if repairing and found and found[0].part != "blob":
+                repairs.append(Problem(*key, found[0].part, _repair(store, blobs, key)))
                 found = checking.verify(store, blobs, key)
-            accepts_loss = mend and salvage and salvage.is_behind
+            accepts_loss = repairing and salvage and salvage.is_behind
             if accepts_loss and repair.mark_lost_tail(
                 store, blobs, key, "rolled back", time.time()
             ):
@@ -65,10 +71,10 @@ def verify(
             if found is None:
                 busy.append(key.id)
             problems += found or ()
-        if salvage and mend:
+        if salvage and repairing:
             installed = salvage.install(keep_damaged_in)
-            told = [*salvage.faults, installed, *[_FORGOTTEN] * salvage.is_behind]
-            repairs.append(Problem("", "", "store", " ".join(told)))
+            report = [*salvage.faults, installed, *[_FORGOTTEN] * salvage.is_behind]
+            repairs.append(Problem("", "", "store", " ".join(report)))
         elif salvage:
             problems += (Problem("", "", "store", fault) for fault in salvage.faults)
     if as_json:
@@ -78,9 +84,9 @@ def verify(
         _show(repairs + problems)
         unchecked = f" {len(busy):,} changed too fast to be checked." if busy else ""
         click.echo(f"Sessions checked: {sessions:,}. Problems: {len(problems):,}.{unchecked}")
-        if salvage and salvage.is_behind and not mend:
+        if salvage and salvage.is_behind and not repairing:
             click.echo("Put the store's latest files back, or else run `tenure verify --repair`.")
-        elif not mend and any(problem.part != "blob" for problem in problems):
+        elif not repairing and any(problem.part != "blob" for problem in problems):
             click.echo("Back the store up, then run `tenure verify --repair`.")
         elif salvage and not sessions:
             click.echo("The store is now empty. If you have a backup, `tenure import` it.")
@@ -127,23 +133,23 @@ class _LostBlobs:
         return self._blobs.get(key, name) or b""
 
 
-def _mend(store: SessionStore, blobs: Blobs, key: SessionKey) -> str:
+def _repair(store: SessionStore, blobs: Blobs, key: SessionKey) -> str:
     release = repair.release(store, blobs, key, time.time())
     if release is None:
         repair.rebuild(store, blobs, key)
         return "Its derived rows were made anew."
-    told = "Events {} to {} were set aside.".format(*release.set_aside)
+    report = "Events {} to {} were set aside.".format(*release.set_aside)
     if release.state_kept:
-        return f"{told} Its state was kept, from a checkpoint."
+        return f"{report} Its state was kept, from a checkpoint."
     dropped = f" Inputs dropped: {', '.join(release.dropped)}." if release.dropped else ""
     if release.set_aside[0] == 1:
-        return f"{told} It starts afresh, and keeps only the ids of its inputs.{dropped}"
-    return f"{told} It goes on from before them, and its effects need confirmation.{dropped}"
+        return f"{report} It starts afresh, and keeps only the ids of its inputs.{dropped}"
+    return f"{report} It goes on from before them, and its effects need confirmation.{dropped}"
 
 
 def _show(problems: list[Problem]) -> None:
     for tenant, session, part, detail in problems:
-        click.echo(plain(detail if part == "store" else f"{tenant}/{session}: {detail}"))
+        echo(detail if part == "store" else f"{tenant}/{session}: {detail}")
 
 
 def _dicts(problems: list[Problem]) -> list[dict[str, str]]:

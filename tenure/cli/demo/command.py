@@ -13,15 +13,15 @@ import click
 from rich.text import Text
 
 from tenure.api.runtime import Runtime
-from tenure.cli.demo import desk as demo_desk
-from tenure.cli.demo.desk import CUSTOMER, REQUEST_ID, Desk, ledger_in, refunds_in
+from tenure.cli.demo import support
+from tenure.cli.demo.support import CUSTOMER, REQUEST_ID, SupportAgent, ledger_in, refunds_in
 from tenure.cli.describe import indented, print_lines, question_lines
-from tenure.cli.sessions.report import gather
+from tenure.cli.sessions.report import load_report
 from tenure.kernel.errors import CannotStart, InternalError
 from tenure.kernel.results import Admission, Policy, Receipt
 
 _MESSAGES = ("delivery", "returns", "prices")
-_BEAT = 1.2
+_PAUSE_SECONDS = 1.2
 
 
 @click.command()
@@ -38,29 +38,29 @@ def demo(home: Path | None, console: bool, print_only: bool) -> None:
         raise CannotStart(f"{home} is not empty.", "Give the demo a new folder, or no --home.")
     home = home or Path(tempfile.mkdtemp(prefix="tenure-demo-"))
     if console:
-        from tenure.cli.demo.shop import explore
+        from tenure.cli.demo.shop import run_shop
 
-        asyncio.run(explore(home, print_only))
+        asyncio.run(run_shop(home, print_only))
     else:
         asyncio.run(_demo(home))
 
 
 async def _demo(home: Path) -> None:
     await _heading("1. A session runs one turn at a time. A policy says what else happens.")
-    desk = Desk(home)
-    async with desk.host() as host:
+    agent = SupportAgent(home)
+    async with agent.host() as host:
         _say("Three messages are sent at once, under each policy:")
         for policy in Policy:
-            await _show_policy(host.runtime(), desk, policy)
+            await _show_policy(host.runtime(), agent, policy)
 
     await _heading("2. A customer wants a refund, and the process dies halfway.")
     await _kill_in_mid_refund(home)
 
     await _heading("3. A new process opens the same home.")
-    desk = Desk(home)
-    async with desk.host() as host:
+    agent = SupportAgent(home)
+    async with agent.host() as host:
         runtime = host.runtime()
-        report = await gather(runtime, CUSTOMER)
+        report = await load_report(runtime, CUSTOMER)
         print_lines(report.timeline())
         await _heading("4. Tenure cannot know whether the money moved, so it asks.")
         (question,) = report.pending
@@ -70,18 +70,18 @@ async def _demo(home: Path) -> None:
         session = runtime.session(CUSTOMER)
         await session.resolve(question.id, "done", entry["reference"])
         _say(f"The agent finishes: {(await session.result(REQUEST_ID)).output}", "green")
-        _say(f"Calls that ran again: {', '.join(desk.ran) or 'none'}. The rest came from the log.")
+        _say(f"Calls that ran again: {', '.join(agent.ran) or 'none'}. The rest came from the log.")
 
     await _heading(f"5. Refunds in the ledger: {len(refunds_in(home))}")
     _say(f"{ledger_in(home)}\n{ledger_in(home).read_text()}")
     _say(f"\nLook around: tenure show {CUSTOMER} --home {shlex.quote(str(home))}", "cyan")
 
 
-async def _show_policy(runtime: Runtime, desk: Desk, policy: Policy) -> None:
+async def _show_policy(runtime: Runtime, agent: SupportAgent, policy: Policy) -> None:
     session = runtime.session(policy.value)
-    desk.may_answer.clear()
+    agent.may_answer.clear()
     receipts = [await session.send(text, input_id=text, policy=policy) for text in _MESSAGES]
-    desk.may_answer.set()
+    agent.may_answer.set()
     _say(f"\n{policy}", "cyan")
     for receipt in receipts:
         if receipt.status is Admission.REJECTED:
@@ -99,7 +99,7 @@ def _receipt_words(receipt: Receipt) -> str:
 
 
 async def _kill_in_mid_refund(home: Path) -> None:
-    process = await asyncio.create_subprocess_exec(sys.executable, "-m", demo_desk.__name__, home)
+    process = await asyncio.create_subprocess_exec(sys.executable, "-m", support.__name__, home)
     try:
         _say(f"Process {process.pid} looks up the order, gets approval, and calls the bank.")
         while not refunds_in(home):
@@ -115,9 +115,9 @@ async def _kill_in_mid_refund(home: Path) -> None:
 
 
 async def _heading(text: str) -> None:
-    """At a terminal it leaves a moment to read what came before."""
+    """Prints a heading. At a terminal it first leaves a moment to read what came before."""
     if sys.stdout.isatty() and not text.startswith("1."):
-        await asyncio.sleep(_BEAT)
+        await asyncio.sleep(_PAUSE_SECONDS)
     print_lines([Text(), Text(text, "bold")])
 
 

@@ -32,8 +32,8 @@ _BANK_GOES_SILENT_ABOVE_USD = 60
 _STOCK_SYSTEM_DOWN = 0.25
 
 
-async def explore(home: Path, print_only: bool) -> None:
-    """With default settings, whatever the environment says."""
+async def run_shop(home: Path, print_only: bool) -> None:
+    """Runs the shop and its console, with default settings whatever the environment says."""
     settings = tenure.Settings(home=home, listen=ANY_LOCAL_PORT, shutdown_timeout=1)
     agents = {"support": _support, "refunds": _refunds, "reports": _reports, "stock": _stock}
     async with Host(agents, settings) as host:
@@ -97,20 +97,20 @@ async def _count(item: str) -> int:
     return random.randrange(40)
 
 
-# ---- The world outside ----
+# ---- Simulated customers ----
 
 
 async def _traffic(runtime: Runtime) -> None:
-    """Whoever explores may kill what a call needs, so errors are passed over."""
+    """Sends inputs for ever. Errors are ignored, as the user may kill any actor."""
     with suppress(TenureError):
         await _lose_a_reply(runtime)
     for tick in count():
         with suppress(TenureError):
-            await _happenings(runtime, tick)
+            await _tick(runtime, tick)
         await asyncio.sleep(random.uniform(0.1, 0.7))
 
 
-async def _happenings(runtime: Runtime, tick: int) -> None:
+async def _tick(runtime: Runtime, tick: int) -> None:
     customer = random.choice(_CUSTOMERS)
     await runtime.session(customer, agent="support").send(random.choice(list(_ANSWERS)))
     if tick % 10 == 0 and len(await runtime.pending()) < _QUESTIONS_OPEN:
@@ -123,7 +123,7 @@ async def _happenings(runtime: Runtime, tick: int) -> None:
 
 
 async def _lose_a_reply(runtime: Runtime) -> None:
-    """So that the inbox opens with an uncertain effect in it."""
+    """Makes an effect time out, so that the inbox opens with an uncertain effect in it."""
     session = runtime.session("refund-1", agent="refunds")
     await session.send("Please refund my lamp")
     async with aclosing(session.events(follow=True)) as events:

@@ -1,4 +1,4 @@
-"""`tenure chaos`."""
+"""`tenure chaos`: tests an agent under load and injected faults."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from typing import Any
 import click
 
 from tenure.cli.apps import load_app
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import echo, json_option, print_json
 from tenure.host.ray.gateway import require_extra
 from tenure.kernel.errors import CannotStart
 from tenure.testing.chaos.cluster import ClusterHarness
 from tenure.testing.chaos.harness import ChaosHarness, ChaosReport
 
 _VIOLATIONS_SHOWN = 20
-_REAL = (
+_REAL_EFFECTS_WARNING = (
     "The effects of {} are real. It will get many inputs, most of its approvals will be granted, "
     "and it will be killed in mid-effect. Press Ctrl-C if it can reach anything that matters."
 )
@@ -73,7 +73,7 @@ def chaos(
 
         kind = RayHarness
     if app:
-        click.echo(plain(_REAL.format(app)), err=True)
+        echo(_REAL_EFFECTS_WARNING.format(app), err=True)
         with redirect_stdout(sys.stderr):
             load_app(app)
     seed = secrets.randbelow(10**6) if seed is None else seed
@@ -93,7 +93,7 @@ def chaos(
     else:
         show(report)
     if report.violations:
-        click.echo(plain(f"The home, the notes and the hosts' output are in {folder}."), err=True)
+        echo(f"The home, the notes and the hosts' output are in {folder}.", err=True)
         sys.exit(1)
 
 
@@ -102,7 +102,7 @@ def show(report: ChaosReport) -> None:
     click.echo(f"Inputs:   {report.inputs:,} acknowledged; heard of: {_listed(report.outcomes)}")
     click.echo(f"Effects:  {report.effects:,} runs")
     for violation in report.violations[:_VIOLATIONS_SHOWN]:
-        click.echo(plain(str(violation)))
+        echo(str(violation))
     broken = len(report.violations)
     click.echo(f"Verdict:  {f'{broken:,} violations' if broken else 'every invariant held'}")
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from tenure.api.runtime import Runtime
 from tenure.cli.access import with_runtime
 from tenure.cli.blockers import is_stopped
-from tenure.cli.describe import STYLES, clip, one_line, print_lines, span
+from tenure.cli.describe import STYLES, clip, duration, one_line, print_lines
 from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 from tenure.supervision.actor import Node
@@ -118,7 +118,7 @@ def tree_rows(
         [
             Text.assemble((branch, "dim"), (name, "bold" if node.strategy else "")),
             Text(one_line(node.status), STYLES.get(node.status, "")),
-            Text(span(node.uptime)),
+            Text(duration(node.uptime)),
             Text(str(node.restarts), "red" if node.restarts else "dim"),
             Text(str(node.mailbox), "" if node.mailbox else "dim"),
             _notes(node),
@@ -141,7 +141,7 @@ def _notes(node: Node) -> Text:
     if state := detail.get("state"):
         notes.append(Text(state, STYLES.get(state, "")))
         if detail["turn_seconds"] is not None:
-            notes[-1].append(f" for {span(detail['turn_seconds'])}")
+            notes[-1].append(f" for {duration(detail['turn_seconds'])}")
         if detail["queued"]:
             notes.append(Text(f"{detail['queued']} queued"))
     else:

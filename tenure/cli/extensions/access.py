@@ -1,4 +1,4 @@
-"""`tenure ext` for who may do what."""
+"""The `tenure ext` commands for access: allow, revoke, explain and trust."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import get_args
 
 import click
 
-from tenure.cli.amounts import amounts
 from tenure.cli.extensions.options import with_home
-from tenure.cli.output import json_option, plain, print_json, print_table
+from tenure.cli.options import amounts
+from tenure.cli.output import echo, json_option, print_json, print_table
 from tenure.extensions.broker.admission import LocalRules, decision_of
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import Operation
@@ -24,7 +24,7 @@ _OPERATIONS = get_args(Operation)
 
 
 def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]:
-    """`hello`, `hello greet` or `hello.greet`, as its true name and the commands that it covers."""
+    """Resolves `hello`, `hello greet` or `hello.greet` to a name and the commands it covers."""
     profile = ExtensionProfile(home / "extensions")
     name, _, dotted = name.partition(".")
     extension = profile.current()[name]
@@ -55,7 +55,7 @@ def allow(
     name, tools = (name, []) if name.startswith("effect:") else _named(home, name, command)
     if by_policy:
         grants.forget(name)
-        click.echo(plain(f"{name} is left to policy.toml."))
+        echo(f"{name} is left to policy.toml.")
         return
     if name.startswith("effect:"):
         raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
@@ -79,7 +79,7 @@ def revoke(home: Path, name: str, command: str | None) -> None:
     if not name.startswith("effect:"):
         name, _ = _named(home, name, command)
     Grants(home / "extensions").revoke(name)
-    click.echo(plain(f"Revoked {name}. What has been sent already is not undone."))
+    echo(f"Revoked {name}. What has been sent already is not undone.")
 
 
 @click.command()
@@ -120,7 +120,7 @@ def explain(
                 {"decision": decision, **who, "resource": request.resource, "reason": reason}
             )
         else:
-            click.echo(plain(f"{request.command} as {who['subject']}: {decision}. {reason}"))
+            echo(f"{request.command} as {who['subject']}: {decision}. {reason}")
 
 
 def _conditions(permit: Permit) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""`tenure ext` for those who write extensions."""
+"""The `tenure ext` commands for authors: init, pack and sign."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.extensions.options import with_home
-from tenure.cli.output import json_option, plain, say
+from tenure.cli.output import echo, json_option, say
 from tenure.extensions.install import release, scaffold
 from tenure.extensions.manifest import read_manifest
 from tenure.extensions.schemas import check_schemas
@@ -23,8 +23,8 @@ def init(_: Path, folder: Path) -> None:
     """Make a working extension in FOLDER."""
     scaffold.create(folder)
     name, path = folder.resolve().name, str(folder if folder.is_absolute() else f"./{folder}")
-    click.echo(plain(f"Made {path}. To try it:"))
-    click.echo(plain(f"  tenure ext install {shlex.quote(path)}"))
+    echo(f"Made {path}. To try it:")
+    echo(f"  tenure ext install {shlex.quote(path)}")
     click.echo(f"  tenure ext allow {name}\n  tenure x {name} greet --name Ada")
 
 

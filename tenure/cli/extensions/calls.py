@@ -12,7 +12,7 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.cli.extensions.options import with_home
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import echo, json_option, print_json, say
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.scaffold import check_name
 from tenure.extensions.profile import ExtensionProfile
@@ -73,12 +73,12 @@ def add_mcp(
         raise
     finally:
         Grants(root).forget(name)
-    click.echo(plain(f"Added {name}, with: {', '.join(tool['name'] for tool in tools)}."))
+    echo(f"Added {name}, with: {', '.join(tool['name'] for tool in tools)}.")
     click.echo(f"Allow it with `tenure ext allow {name}`.")
 
 
 def _is_local_file(word: str) -> bool:
-    """It will be run from other folders too."""
+    """Whether `word` is a relative path, which must be made absolute to work from any folder."""
     return os.path.isfile(word) or (word.startswith(("./", "../")) and os.path.exists(word))
 
 
@@ -90,24 +90,21 @@ def reconcile(home: Path, id: str | None, as_json: bool) -> None:
     """Settle uncertain actions, or the one with this ID, by their commands' own reads."""
     from tenure.cli.extensions.terminal import host_for_calls
 
-    async def settle_all() -> list[dict[str, Any]]:
+    async def reconcile_all() -> list[dict[str, Any]]:
         async with host_for_calls(home) as runtime:
-            doubts = [each for each in await runtime.pending() if each.kind == "confirmation"]
-            chosen = [each for each in doubts if id in (None, each.id, each.action_id)]
+            uncertain = [each for each in await runtime.pending() if each.kind == "confirmation"]
+            chosen = [each for each in uncertain if id in (None, each.id, each.action_id)]
             if id and not chosen:
                 raise NotFound(f"No uncertain action has the id {id}.", "See `tenure pending`.")
-            return [await _settle(runtime, home, pending) for pending in chosen]
+            return [await _reconcile(runtime, home, pending) for pending in chosen]
 
-    findings = asyncio.run(settle_all())
-    if as_json:
-        print_json(findings)
-    else:
-        lines = [f"{each['name']} ({each['id']}): {each['finding']}" for each in findings]
-        click.echo(plain("\n".join(lines) or "No action is uncertain."))
+    findings = asyncio.run(reconcile_all())
+    lines = [f"{each['name']} ({each['id']}): {each['finding']}" for each in findings]
+    say("\n".join(lines) or "No action is uncertain.", findings, as_json)
     sys.exit(0 if all(each["settled"] for each in findings) else 1)
 
 
-async def _settle(runtime: Runtime, home: Path, pending: Pending) -> dict[str, Any]:
+async def _reconcile(runtime: Runtime, home: Path, pending: Pending) -> dict[str, Any]:
     from tenure.cli.extensions.terminal import Terminal
 
     def finding(text: str, *, settled: bool = False) -> dict[str, Any]:

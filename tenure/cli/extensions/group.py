@@ -1,4 +1,4 @@
-"""`tenure ext`: its table of commands."""
+"""The `tenure ext` group, which gathers its commands from the modules beside this one."""
 
 from __future__ import annotations
 

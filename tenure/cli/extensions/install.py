@@ -1,11 +1,11 @@
-"""`tenure ext` for what is installed."""
+"""The `tenure ext` commands that install, list and remove extensions."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ import click
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import reach
 from tenure.cli.extensions.options import pairs, with_home
-from tenure.cli.output import json_option, plain, print_json, print_table, say
+from tenure.cli.output import echo, json_option, print_json, print_table, say
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.collect import collect, pinning_sessions
 from tenure.extensions.profile import ExtensionProfile, Revision
@@ -40,8 +40,10 @@ def _release_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@contextmanager
-def _installer(home: Path, operation: str | None) -> Iterator[Installer]:
+def _apply(
+    home: Path, operation: str | None, as_json: bool, change: Callable[[Installer], Revision]
+) -> None:
+    """Makes one change, with a progress bar for its download, and prints the new revision."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
@@ -54,10 +56,7 @@ def _installer(home: Path, operation: str | None) -> Iterator[Installer]:
         def show(received: int, total: int | None) -> None:
             bar.update(task, completed=received, total=total, visible=True)
 
-        yield Installer(home, operation=operation, progress=show)
-
-
-def _announce(revision: Revision, as_json: bool) -> None:
+        revision = change(Installer(home, operation=operation, progress=show))
     say(f"Revision {revision.number}: {revision.summary}.", asdict(revision), as_json)
 
 
@@ -68,9 +67,7 @@ def _announce(revision: Revision, as_json: bool) -> None:
 @with_home
 def install(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
     """Install from a folder, archive, https://, oci://, git+https:// or catalogue name."""
-    with _installer(home, operation) as installer:
-        revision = installer.install(**what)
-    _announce(revision, as_json)
+    _apply(home, operation, as_json, lambda installer: installer.install(**what))
 
 
 @click.command()
@@ -80,9 +77,7 @@ def install(home: Path, operation: str | None, as_json: bool, **what: Any) -> No
 @with_home
 def update(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
     """Fetch NAME again or, with only --set, change its settings."""
-    with _installer(home, operation) as installer:
-        revision = installer.update(**what)
-    _announce(revision, as_json)
+    _apply(home, operation, as_json, lambda installer: installer.update(**what))
 
 
 @click.command()
@@ -92,8 +87,7 @@ def update(home: Path, operation: str | None, as_json: bool, **what: Any) -> Non
 @with_home
 def rollback(home: Path, revision: int | None, operation: str | None, as_json: bool) -> None:
     """Go back to the revision before this one, or to REVISION."""
-    with _installer(home, operation) as installer:
-        _announce(installer.rollback(revision), as_json)
+    _apply(home, operation, as_json, lambda installer: installer.rollback(revision))
 
 
 @click.command()
@@ -103,8 +97,7 @@ def rollback(home: Path, revision: int | None, operation: str | None, as_json: b
 @with_home
 def remove(home: Path, name: str, operation: str | None, as_json: bool) -> None:
     """Remove an extension, and what `allow` gave it."""
-    with _installer(home, operation) as installer:
-        _announce(installer.remove(name), as_json)
+    _apply(home, operation, as_json, lambda installer: installer.remove(name))
 
 
 @click.command("list")
@@ -147,7 +140,7 @@ def search(home: Path, words: tuple[str, ...], as_json: bool) -> None:
     rows = [(each.name, each.version, each.description) for each in listings]
     print_table(["NAME", "VERSION", "DESCRIPTION"], rows)
     for problem in unreachable:
-        click.echo(plain(f"These results are partial. {problem}"), err=True)
+        echo(f"These results are partial. {problem}", err=True)
 
 
 @click.command()
@@ -157,17 +150,14 @@ def search(home: Path, words: tuple[str, ...], as_json: bool) -> None:
 def gc(home: Path, keep: int, as_json: bool) -> None:
     """Delete the files that nothing needs any more."""
     with suppress(Conflict):  # The home is another program's, so every pin stays.
-        asyncio.run(_drop_spent_pins(home))
+        asyncio.run(_drop_stale_pins(home))
     removed, kept = collect(home, keep=keep)
-    if as_json:
-        print_json({"removed": removed, "kept": kept})
-    else:
-        lines = [*(f"Removed {name}." for name in removed), *(f"Kept: {why}" for why in kept)]
-        click.echo(plain("\n".join(lines) or "Nothing to remove."))
+    lines = [*(f"Removed {name}." for name in removed), *(f"Kept: {why}" for why in kept)]
+    say("\n".join(lines) or "Nothing to remove.", {"removed": removed, "kept": kept}, as_json)
 
 
-async def _drop_spent_pins(home: Path) -> None:
-    """A cancelled or crashed call leaves its pin. It is spent once its session has no open work."""
+async def _drop_stale_pins(home: Path) -> None:
+    """Deletes the pins left by cancelled or crashed calls, once their sessions are idle."""
     pinning = pinning_sessions(home).items()
     pins = {pin: id for pin, (tenant, id) in pinning if tenant == DEFAULT_TENANT}
     if pins:

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.extensions.options import with_home
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import echo, json_option, say
 from tenure.extensions.broker.logins import Logins
 from tenure.extensions.broker.policy import STORED, AccessPolicy, read_policy
 from tenure.kernel.errors import InvalidArgument, NotFound
@@ -32,12 +32,10 @@ def login(home: Path, name: str | None, device: bool, as_json: bool) -> None:
         logins.store_secret(name, _read_secret(name))
         click.echo(f"Stored the secret of {name}.", err=True)
         return
-    done = logins.log_in(name, _invite, device=device)
-    if as_json:
-        print_json({"subject": done.subject, "expires_at": done.expires_at})
-    else:
-        until = datetime.fromtimestamp(done.expires_at)
-        click.echo(plain(f"Logged in as {done.subject} until {until:%Y-%m-%d %H:%M}."))
+    done = logins.log_in(name, _show_login_url, device=device)
+    until = datetime.fromtimestamp(done.expires_at)
+    sentence = f"Logged in as {done.subject} until {until:%Y-%m-%d %H:%M}."
+    say(sentence, {"subject": done.subject, "expires_at": done.expires_at}, as_json)
 
 
 @click.command()
@@ -51,7 +49,7 @@ def logout(home: Path, name: str | None) -> None:
         logins.store_secret(name, None)
     for each in [name] if name else logins.names():
         if problem := logins.log_out(each):
-            click.echo(plain(f"Its tokens could not all be destroyed. {problem}"), err=True)
+            echo(f"Its tokens could not all be destroyed. {problem}", err=True)
     click.echo("Logged out.")
 
 
@@ -76,8 +74,8 @@ def _read_secret(name: str) -> str:
     raise InvalidArgument("No secret was given.", "Type it at a terminal, or pipe it in.")
 
 
-def _invite(url: str, code: str | None) -> None:
-    click.echo(plain(f"Open {url}" + (f" and enter the code {code}" if code else "")), err=True)
+def _show_login_url(url: str, code: str | None) -> None:
+    echo(f"Open {url}" + (f" and enter the code {code}" if code else ""), err=True)
     if code is None and (sys.stderr.isatty() or "BROWSER" in os.environ):
         # Some browsers do not return until they are closed.
         threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()

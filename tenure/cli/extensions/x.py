@@ -15,7 +15,7 @@ from click.shell_completion import CompletionItem
 from tenure.cli.access import home_option
 from tenure.cli.extensions.options import budget_option, home_of
 from tenure.cli.extensions.x_options import command_for
-from tenure.cli.output import json_option, plain, print_json
+from tenure.cli.output import echo, json_option, plain, print_json
 from tenure.extensions import require_extra
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import ExtensionProfile, Installed
@@ -34,18 +34,18 @@ _EXIT = {
 }
 
 
-class _Installed(click.Group):
-    """Lists from the revision alone, so its speed does not depend on what is installed."""
+class _ExtensionsGroup(click.Group):
+    """A subcommand for each extension. Listing them reads the revision, and no manifest."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`--home` says which commands there are, so it is needed wherever it stands."""
+        """Finds `--home` first, wherever it stands, since it decides which commands exist."""
         words = [part for word in args for part in _split_home(word)]
         if "--home" in words[:-1]:
             ctx.meta["home"] = Path(words[words.index("--home") + 1])
         return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if "home" in ctx.meta and not ctx.params["home"] and not _leaves_home_to_us(ctx, args):
+        if "home" in ctx.meta and not ctx.params["home"] and not _is_tenures_home(ctx, args):
             del ctx.meta["home"]
         return super().resolve_command(ctx, args)
 
@@ -53,7 +53,7 @@ class _Installed(click.Group):
         profile = _profile(ctx)
         if ctx.resilient_parsing and name not in profile.current().extensions:
             return None
-        return _Extension(profile, profile.current()[name])
+        return _CommandsGroup(profile, profile.current()[name])
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         if installed := sorted(_profile(ctx).current().extensions.items()):
@@ -70,7 +70,7 @@ class _Installed(click.Group):
         ] + click.Command.shell_complete(self, ctx, incomplete)
 
 
-class _Extension(click.Group):
+class _CommandsGroup(click.Group):
     def __init__(self, profile: ExtensionProfile, extension: Installed) -> None:
         super().__init__(extension.name, help=plain(extension.description))
         self.params.append(click.Option(["--home"], hidden=True, expose_value=False))
@@ -87,7 +87,7 @@ class _Extension(click.Group):
         return command_for(tool, partial(_run, ctx))
 
 
-@click.group(cls=_Installed, subcommand_metavar="EXTENSION COMMAND [OPTIONS]...")
+@click.group(cls=_ExtensionsGroup, subcommand_metavar="EXTENSION COMMAND [OPTIONS]...")
 @home_option
 @click.option("--session", help="The session to record the call in.  [default: shell]")
 @budget_option
@@ -122,7 +122,7 @@ def _show(tool: Tool, as_json: bool, report: CallReport) -> int:
     try:
         return _print(tool, as_json, report)
     finally:
-        # The rest of a pipeline may be this process's guest, and be waiting for these to close.
+        # The rest of a pipeline may be using this process as its host, and waiting for EOF.
         with open(os.devnull, "r+") as nothing:
             for stream in (0, 1):
                 os.dup2(nothing.fileno(), stream)
@@ -136,9 +136,9 @@ def _print(tool: Tool, as_json: bool, report: CallReport) -> int:
         print_json({"outcome": report.outcome, "result": report.value} | problem)
     elif report.error and not is_programs_own_failure:
         code = f" ({report.error.code})" if report.outcome == "rejected" else ""
-        click.echo(plain(f"tenure: {report.outcome}{code}: {report.error.message}"), err=True)
+        echo(f"tenure: {report.outcome}{code}: {report.error.message}", err=True)
         if report.error.suggestion:
-            click.echo(plain(report.error.suggestion), err=True)
+            echo(report.error.suggestion, err=True)
     elif isinstance(report.value, str):
         click.echo(plain(report.value) if sys.stdout.isatty() else report.value.encode())
     elif report.value is not None and not is_program:
@@ -154,7 +154,7 @@ def _split_home(word: str) -> list[str]:
     return word.split("=", 1) if word.startswith("--home=") else [word]
 
 
-def _leaves_home_to_us(ctx: click.Context, args: list[str]) -> bool:
+def _is_tenures_home(ctx: click.Context, args: list[str]) -> bool:
     """Whether a `--home` after the command's name is Tenure's, and not the command's own."""
     profile = _profile(ctx)
     if args[0] not in profile.current().extensions:

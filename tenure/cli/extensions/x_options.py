@@ -36,7 +36,7 @@ def command_for(tool: Tool, run: Callable[[Tool, dict[str, Any], bool], None]) -
 
 
 class _Passthrough(click.Command):
-    """Every word is the program's, `--help` and `--` included."""
+    """A command that hands every word to its program, `--help` and `--` included."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["args"] = args
@@ -64,7 +64,7 @@ def _option(key: str, name: str, field: Any, required: bool) -> click.Option:
 
 
 def _choice(words: list[str]) -> click.Choice[str]:
-    """Case counts only where it tells two of a tool's choices apart."""
+    """A choice that ignores case, unless case is all that tells two of the words apart."""
     return click.Choice(words, case_sensitive=len(set(map(str.casefold, words))) < len(words))
 
 

@@ -1,4 +1,4 @@
-"""`tenure acp`."""
+"""`tenure acp`: serves an agent to an editor, over the Agent Client Protocol."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`tenure drain`."""
+"""`tenure drain`: takes a node out of a Ray cluster."""
 
 from __future__ import annotations
 

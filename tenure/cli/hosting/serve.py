@@ -1,4 +1,4 @@
-"""`tenure serve`."""
+"""`tenure serve`: runs an agent as a sidecar."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
-from tenure.cli.output import plain
+from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
 from tenure.host.collector import collect_less
 from tenure.host.endpoint import ANY_LOCAL_PORT
@@ -96,7 +96,7 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
         host.system.on_failure = failed
         if not quiet and host.serving:
             where = f"{host.serving.url}. The token is in {settings.home / 'endpoint.json'}"
-            click.echo(plain(f"Serving at {where}."), err=True)
+            echo(f"Serving at {where}.", err=True)
         await stopping.wait()
     if failures:
         raise InternalError(f"The runtime has failed: {failures[0]}", "Start it again.")
@@ -110,7 +110,7 @@ def _log_to_stderr(level: int) -> None:
 
 
 def _allow_many_files() -> None:
-    """The usual soft limit of 1,024 is below max_connections."""
+    """Raises the limit on open files, since the usual 1,024 is below `max_connections`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -12,8 +12,7 @@ import click
 
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.access import home_option
-from tenure.cli.amounts import amounts
-from tenure.cli.json_text import json_value
+from tenure.cli.options import amounts, json_value
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.host.settings import load_settings
 from tenure.host.storage.stores import opened, store_for_tokens

@@ -1,1 +1,1 @@
-"""`tenure run` and `tenure chat`, which talk to an agent from a terminal or a pipe."""
+"""`tenure run`, which talks to an agent from a terminal (`chat`) or a pipe (`pipe`)."""

@@ -17,7 +17,7 @@ from rich.text import Text
 from tenure.actors.transcript import Delta, Phase
 from tenure.api.runtime import Runtime
 from tenure.cli.answers import answer, choices
-from tenure.cli.blockers import holdup
+from tenure.cli.blockers import find_blocker
 from tenure.cli.describe import one_line, print_lines, question_lines
 from tenure.cli.output import plain
 from tenure.kernel import events as e
@@ -34,8 +34,8 @@ _HELP = """\
 /quit         leave, as Ctrl-D does; an unfinished turn goes on at the next start
 Start with // to send a message that begins with a slash."""
 _PROMPTS = {"approval": "approve? [y/n] ", "confirmation": "[done RESULT / retry / fail] "}
-_LOOK_AT_CHILDREN = 0.5
-_RECALLED = 16
+_CHILD_POLL_SECONDS = 0.5
+_RECENT_EVENTS = 16
 
 
 async def chat(session_id: str, agent: str | None, agents: list[str], runtime: Runtime) -> int:
@@ -44,17 +44,17 @@ async def chat(session_id: str, agent: str | None, agents: list[str], runtime: R
     return 0
 
 
-class _Leave(Exception):
-    """Ctrl-C, which the prompt gets as a key."""
+class _Interrupted(Exception):
+    """Raised by the prompt for Ctrl-C, which it gets as a key and not as a signal."""
 
 
 class _Chat:
     def __init__(self, runtime: Runtime, session_id: str, agent: str | None) -> None:
         self._runtime, self._session = runtime, runtime.session(session_id, agent=agent)
         self._prompt = PromptSession[str](
-            self._message, erase_when_done=True, interrupt_exception=_Leave
+            self._message, erase_when_done=True, interrupt_exception=_Interrupted
         )
-        self._said, self._printed = "", 0
+        self._text, self._printed = "", 0
         """The turn's text. What follows its last newline is shown above the prompt, unprinted."""
         self._status = self._draft = ""
         self._question: Pending | None = None
@@ -71,10 +71,14 @@ class _Chat:
             _note(f"Turn {snapshot.turns} was not finished, and goes on.")
             self._status = "working"
         else:
-            await self._recall(snapshot.last_seq)
+            await self._show_last_turn(snapshot.last_seq)
         tasks = [
             asyncio.create_task(work)
-            for work in (self._converse(), self._follow(snapshot.last_seq), self._find_questions())
+            for work in (
+                self._read_input(),
+                self._follow(snapshot.last_seq),
+                self._find_questions(),
+            )
         ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -88,7 +92,7 @@ class _Chat:
     # ---- What the person types ----
 
     def _message(self) -> StyleAndTextTuples:
-        unfinished = plain(self._said[self._printed :]).expandtabs()
+        unfinished = plain(self._text[self._printed :]).expandtabs()
         above: StyleAndTextTuples = []
         if unfinished:
             above = [("", f"{unfinished}\n")]
@@ -96,7 +100,7 @@ class _Chat:
             above = [("italic ansibrightblack", f"{self._status}…\n")]
         return [*above, ("bold", _PROMPTS[self._question.kind] if self._question else "> ")]
 
-    async def _converse(self) -> None:
+    async def _read_input(self) -> None:
         while True:
             draft = ""
             if not self._question:
@@ -107,7 +111,7 @@ class _Chat:
                 )
             except EOFError:
                 return
-            except _Leave:
+            except _Interrupted:
                 os.kill(os.getpid(), signal.SIGINT)
                 await asyncio.Future()
             if typed.strip() in ("/quit", "/exit"):
@@ -115,11 +119,11 @@ class _Chat:
             if typed.strip():
                 print_lines([Text(plain(f"{self._message()[-1][1]}{typed}"), "bold")])
                 try:
-                    await self._take(typed)
+                    await self._on_input(typed)
                 except TenureError as error:
                     _note(str(error), "red")
 
-    async def _take(self, typed: str) -> None:
+    async def _on_input(self, typed: str) -> None:
         if typed.startswith("/") and not typed.startswith("//"):
             await self._command(*typed.strip().partition(" ")[::2])
         elif self._question:
@@ -127,16 +131,16 @@ class _Chat:
             self._question = None
             self._changed.set()
         else:
-            _tell(await self._session.send(typed.removeprefix("/")))
+            _show_receipt(await self._session.send(typed.removeprefix("/")))
 
     async def _command(self, name: str, rest: str) -> None:
         if name == "/interrupt":
             if not await self._session.interrupt():
                 _note("No turn is running.")
         elif name == "/steer" and rest:
-            _tell(await self._session.steer(rest))
+            _show_receipt(await self._session.steer(rest))
         elif name == "/retry":
-            _tell(await self._session.retry())
+            _show_receipt(await self._session.retry())
         elif name == "/resume":
             await self._session.resume()
         else:
@@ -144,40 +148,40 @@ class _Chat:
 
     # ---- What the session does ----
 
-    async def _recall(self, until: int) -> None:
-        """The last turn may have ended unseen: just before a kill, or in this start's recovery."""
-        recent = [event async for event in self._session.events(max(0, until - _RECALLED))]
+    async def _show_last_turn(self, until: int) -> None:
+        """Prints the last turn's end, which a kill or this start's recovery may have hidden."""
+        recent = [event async for event in self._session.events(max(0, until - _RECENT_EVENTS))]
         if ends := [each for each in recent if each.type == e.TURN_ENDED and each.seq <= until]:
             _note(f"Turn {ends[-1].payload['turn']} ended with:")
             self._end_turn(ends[-1].payload)
 
     async def _follow(self, after: int) -> None:
-        async with aclosing(self._session.watch(after)) as feed:
-            async for news in feed:
-                if isinstance(news, Delta):
-                    self._hear(news)
-                elif isinstance(news, Phase):
-                    share = "" if news.progress is None else f" {news.progress:.0%}"
-                    self._status = one_line(news.name) + share
+        async with aclosing(self._session.watch(after)) as notifications:
+            async for notification in notifications:
+                if isinstance(notification, Delta):
+                    self._on_delta(notification)
+                elif isinstance(notification, Phase):
+                    share = "" if notification.progress is None else f" {notification.progress:.0%}"
+                    self._status = one_line(notification.name) + share
                 else:
-                    self._see(news)
+                    self._on_event(notification)
                 self._prompt.app.invalidate()
 
-    def _hear(self, delta: Delta) -> None:
-        if len(self._said) - delta.discard < self._printed:
+    def _on_delta(self, delta: Delta) -> None:
+        if len(self._text) - delta.discard < self._printed:
             _note("A step ran again, and its text starts over:")
             self._printed = 0
-        self._said = delta.apply(self._said)
-        if (end := self._said.rfind("\n", self._printed)) >= 0:
-            print(plain(self._said[self._printed : end]))
+        self._text = delta.apply(self._text)
+        if (end := self._text.rfind("\n", self._printed)) >= 0:
+            print(plain(self._text[self._printed : end]))
             self._printed = end + 1
 
     def _end_line(self) -> None:
-        if rest := self._said[self._printed :]:
+        if rest := self._text[self._printed :]:
             print(plain(rest))
-        self._printed = len(self._said)
+        self._printed = len(self._text)
 
-    def _see(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         data = event.payload
         if event.type in (e.TURN_STARTED, e.TURN_RESUMED):
             self._status = "working"
@@ -192,40 +196,43 @@ class _Chat:
 
     def _end_turn(self, ended: Payload) -> None:
         self._end_line()
-        said, output = self._said.strip(), ended.get("output")
-        self._said, self._printed, self._status = "", 0, ""
+        text, output = self._text.strip(), ended.get("output")
+        self._text, self._printed, self._status = "", 0, ""
         if ended["outcome"] == "failed":
             _note(ended.get("traceback", "").rstrip() or ended["error"], "red")
             _note("The turn failed. /retry runs it again.")
         elif ended["outcome"] != "succeeded":
             _note(ended.get("error", "The turn was cancelled."))
         elif isinstance(output, str):
-            if not said.endswith(output.strip()):
+            if not text.endswith(output.strip()):
                 print(plain(output))
         elif output is not None:
             print(plain(json.dumps(output, ensure_ascii=False, indent=2)))
         print()
 
     async def _find_questions(self) -> None:
-        """A sub-agent's questions are in another log, so it looks now and then while one runs."""
+        """Keeps the open question current. It polls for a sub-agent's, which is in another log."""
         paused = None
         while True:
             self._changed.clear()
-            patience: float | None = _LOOK_AT_CHILDREN
+            timeout: float | None = _CHILD_POLL_SECONDS
             with suppress(DependencyUnavailable):
                 snapshot = await self._session.snapshot()
-                held = await holdup(self._runtime, snapshot)
+                blocker = await find_blocker(self._runtime, snapshot)
                 if self._changed.is_set():
                     continue
-                self._ask([*(held.pending if held else []), *snapshot.pending])
-                was, paused = paused, held.waiting_for if held and held.state is PAUSED else None
+                self._show_question([*(blocker.pending if blocker else []), *snapshot.pending])
+                was, paused = (
+                    paused,
+                    blocker.waiting_for if blocker and blocker.state is PAUSED else None,
+                )
                 if paused and paused != was:
                     _note(f"Waiting for: {paused} /resume goes on.", "yellow")
-                patience = patience if snapshot.children else None
+                timeout = timeout if snapshot.children else None
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), patience)
+                await asyncio.wait_for(self._changed.wait(), timeout)
 
-    def _ask(self, open_questions: list[Pending]) -> None:
+    def _show_question(self, open_questions: list[Pending]) -> None:
         if self._question in open_questions or not (self._question or open_questions):
             return
         # What was being typed was not meant for this question, and must never answer it.
@@ -241,7 +248,7 @@ class _Chat:
         self._prompt.app.invalidate()
 
 
-def _tell(receipt: Receipt) -> None:
+def _show_receipt(receipt: Receipt) -> None:
     if receipt.status is Admission.REJECTED:
         _note(f"Not sent: {receipt.reason} {receipt.suggestion}", "red")
     elif receipt.status is Admission.COALESCED:

@@ -21,9 +21,9 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.cli.access import home_option, user_name
 from tenure.cli.apps import load_app
-from tenure.cli.blockers import place_flags
+from tenure.cli.blockers import address_flags
 from tenure.cli.run.formats import JsonLines, TextLines
-from tenure.cli.run.pipe import Filter
+from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started
 from tenure.host.collector import collect_less
 from tenure.host.endpoint import reachable
@@ -37,8 +37,8 @@ from tenure.values import checks
 
 DEFAULT_SESSION = "main"
 
-_Front: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
-_TIME_TO_LEAVE = 2.0
+_Client: TypeAlias = Callable[[Runtime], Coroutine[Any, Any, int]]
+_CLIENT_STOP_SECONDS = 2.0
 _BY_SIGNAL = 128
 
 
@@ -75,24 +75,24 @@ def run(
     given = {"home": home, "policy": policy}
     settings = reachable(load_settings(given, approvals="ask" if chatting else "deny"))
     checks.optional_name(session, "A session's id")
-    front: _Front
+    client: _Client
     piped = None
     if chatting:
         from tenure.cli.run.chat import chat
 
         host = Host(agents := load_app(app), settings, takes_tool_calls=True)
-        front = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
+        client = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
     else:
         source, sink = claim_streams()
         host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
-        form = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
+        format = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         names = [*agents, *host.aliases]
-        piped = Filter(form, source, sink, settings.home, agent, names, place_flags())
-        front = piped.run
+        piped = PipeRunner(format, source, sink, settings.home, agent, names, address_flags())
+        client = piped.run
     if agent is not None and agent not in (*agents, *host.aliases):
         raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
     collect_less()
-    status = asyncio.run(_host(host, front))
+    status = asyncio.run(_host(host, client))
     # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
     if piped and status < _BY_SIGNAL:
         piped.finish()
@@ -118,29 +118,29 @@ class _Headless(Host):
             )
 
 
-async def _host(host: Host, front: _Front) -> int:
+async def _host(host: Host, client: _Client) -> int:
     signalled = first_signal()
     with suppress(asyncio.CancelledError):
         async with started(host, signalled):
-            status = await _run_front(host, front, signalled)
+            status = await _run_client(host, client, signalled)
     return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
 
 
-async def _run_front(
-    host: Host, front: _Front, signalled: asyncio.Future[int]
+async def _run_client(
+    host: Host, client: _Client, signalled: asyncio.Future[int]
 ) -> asyncio.Future[int]:
-    """Agents get this thread and the front another, so that neither can freeze the other.
+    """Runs the chat or pipe on its own thread, so that it and agents cannot block each other.
 
-    Gives the front's exit status, which may never come if there was a signal.
+    Gives its exit status, which may never come if there was a signal.
     """
     loop, ended = asyncio.new_event_loop(), Future[int]()
-    task = loop.create_task(front(host.runtime(Caller(name=user_name()))))
-    threading.Thread(target=_drive, args=(task, ended), daemon=True).start()
+    task = loop.create_task(client(host.runtime(Caller(name=user_name()))))
+    threading.Thread(target=_run_loop, args=(task, ended), daemon=True).start()
     status = asyncio.wrap_future(ended)
     await asyncio.wait([status, signalled], return_when=asyncio.FIRST_COMPLETED)
     if signalled.done():
         loop.call_soon_threadsafe(task.cancel)
-        await asyncio.wait([status], timeout=_TIME_TO_LEAVE)
+        await asyncio.wait([status], timeout=_CLIENT_STOP_SECONDS)
         if signalled.result() != signal.SIGHUP:
             click.echo(
                 "Stopping once running effects end; Ctrl-C again stops at once.\n"
@@ -150,7 +150,7 @@ async def _run_front(
     return status
 
 
-def _drive(task: asyncio.Task[int], ended: Future[int]) -> None:
+def _run_loop(task: asyncio.Task[int], ended: Future[int]) -> None:
     try:
         ended.set_result(task.get_loop().run_until_complete(task))
     except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""The filter's two formats: lines of text, and lines of JSON."""
+"""The two formats of a piped run: lines of text, and lines of JSON."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SHAPE = 'Write one object a line, such as {"session": "s1", "content": "Hello"}
 
 
 @dataclass(slots=True)
-class Line:
+class InputLine:
     number: int
     size: int
     session: str
@@ -30,10 +30,10 @@ class TextLines:
     def __init__(self, session: str, sink: int) -> None:
         self._session, self._to_terminal = session, os.isatty(sink)
 
-    def read(self, number: int, text: str) -> Line:
-        return Line(number, len(text), self._session, text.removesuffix("\n"))
+    def read(self, number: int, text: str) -> InputLine:
+        return InputLine(number, len(text), self._session, text.removesuffix("\n"))
 
-    def write(self, line: Line, outcome: str, output: Json, error: str | None) -> str:
+    def write(self, line: InputLine, outcome: str, output: Json, error: str | None) -> str:
         if outcome != "succeeded":
             return ""
         if output is not None and not isinstance(output, str):
@@ -46,7 +46,7 @@ class JsonLines:
     def __init__(self, default_session: str | None) -> None:
         self._default_session = default_session
 
-    def read(self, number: int, text: str) -> Line:
+    def read(self, number: int, text: str) -> InputLine:
         fields = _object_in(text)
         if unknown := [key for key in fields if key not in _KEYS]:
             raise InvalidArgument(
@@ -59,9 +59,11 @@ class JsonLines:
         if session is None:
             raise InvalidArgument("It has no session.", "Add one, or give --session.")
         input_id = _id(fields, "input_id") or ""
-        return Line(number, len(text), session, fields["content"], input_id, fields.get("policy"))
+        return InputLine(
+            number, len(text), session, fields["content"], input_id, fields.get("policy")
+        )
 
-    def write(self, line: Line, outcome: str, output: Json, error: str | None) -> str:
+    def write(self, line: InputLine, outcome: str, output: Json, error: str | None) -> str:
         fields = {"session": line.session, "input_id": line.input_id, "outcome": outcome}
         return json_line(fields | {"output": output} | ({"error": error} if error else {})) + "\n"
 

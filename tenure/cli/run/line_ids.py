@@ -1,11 +1,11 @@
-"""Ids for piped lines that bring none.
+"""Makes input ids for piped lines that have none, so that a cut-off run can be resumed.
 
 A line is known by its number, its content and its run. A run's name is kept in the home until all
 its lines are answered, filed under the first of them. So the same input takes up a run that was cut
 off, while after one that finished it is new input, as a second "yes" in a conversation must be.
 
 The file also lists the run's lines. Input that begins as they do and then differs may be an edit,
-whose lines must not run again, or another file, whose lines must. That is not ours to guess.
+whose lines must not run again, or another file, whose lines must. Tenure refuses to guess which.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from secrets import token_hex
 from typing import BinaryIO
 
 from tenure import disk
-from tenure.cli.run.formats import Line
+from tenure.cli.run.formats import InputLine
 from tenure.kernel.errors import Conflict
 from tenure.kernel.identity import digest
 
@@ -36,7 +36,7 @@ class LineIds:
     def in_use(self) -> bool:
         return self._file is not None
 
-    def id_for(self, line: Line) -> str:
+    def id_for(self, line: InputLine) -> str:
         fingerprint = digest([line.session, line.content])
         file = self._file or self._open(self._folder / fingerprint)
         entry = f"{line.number:0{_DIGITS}} {fingerprint}\n".encode()
@@ -45,7 +45,7 @@ class LineIds:
             file.flush()
         elif entry == self._expected:
             self._expected = _next_entry(file)
-        elif entry[:_DIGITS] >= self._expected[:_DIGITS]:  # An earlier one was bad, and is mended.
+        elif entry[:_DIGITS] >= self._expected[:_DIGITS]:  # An earlier one was bad, and is fixed.
             raise _other_input(file, f"differs from it by line {line.number}")
         return f"{self._run}-{line.number}-{fingerprint[:8]}"
 
@@ -68,7 +68,7 @@ class LineIds:
 
 
 def _next_entry(file: BinaryIO) -> bytes:
-    """Empty at the end, where it cuts off what a crash left half written."""
+    """The next listed line, or nothing at the end. It truncates what a crash left half written."""
     entry = file.readline()
     if entry.endswith(b"\n"):
         return entry
@@ -86,7 +86,7 @@ def _other_input(file: BinaryIO, how: str) -> Conflict:
 
 
 def _begin(file: Path) -> None:
-    """The name must outlast a power cut, as the inputs that bear it will."""
+    """Creates a run's file durably, as its name is in the ids of inputs that will be durable."""
     file.parent.mkdir(exist_ok=True)
     file.write_text(f"{token_hex(6)}\n")
     for path in (file, file.parent, file.parent.parent):

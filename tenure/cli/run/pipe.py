@@ -16,13 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
-import click
-
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.blockers import holdup, ways_out
-from tenure.cli.output import plain
-from tenure.cli.run.formats import JsonLines, Line, TextLines
+from tenure.cli.blockers import find_blocker, unblock_commands
+from tenure.cli.output import echo
+from tenure.cli.run.formats import InputLine, JsonLines, TextLines
 from tenure.cli.run.line_ids import LineIds
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
 from tenure.kernel.results import Admission, Outcome, Receipt, Result
@@ -32,9 +30,9 @@ LINE_MAX = 2 * BYTES_MAX
 WINDOW_LINES = 4096
 WINDOW_CHARACTERS = 32 * 1024 * 1024
 
-_FIRST_LOOK, _LONGEST_LOOK = 0.2, 3.0
-_LOOKS_A_SECOND = 100
-"""Over all lanes. Results are late when the host is busy, and looking why must not add to that."""
+_FIRST_POLL, _LONGEST_POLL = 0.2, 3.0
+_POLLS_A_SECOND = 100
+"""Over all lanes. Results are late when the host is busy, and polling must not add to that."""
 
 
 class _Window:
@@ -64,19 +62,23 @@ class _Window:
 
 @dataclass
 class _Lane:
+    """The lines of one session that are on their way."""
+
     session: Session
-    unsent: asyncio.Queue[Line] = field(default_factory=asyncio.Queue)
-    sent: asyncio.Queue[tuple[Line, Receipt | TenureError | None]] = field(
+    unsent: asyncio.Queue[InputLine] = field(default_factory=asyncio.Queue)
+    sent: asyncio.Queue[tuple[InputLine, Receipt | TenureError | None]] = field(
         default_factory=asyncio.Queue
     )
     """With the answer to each. None stands for a line that was kept back from a blocked session."""
     unanswered: int = 0
-    moved: asyncio.Event = field(default_factory=asyncio.Event)
+    progressed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass
-class Filter:
-    form: JsonLines | TextLines
+class PipeRunner:
+    """Sends each line of `source` as an input, and writes each result to `sink`."""
+
+    format: JsonLines | TextLines
     source: int
     sink: int
     home: Path
@@ -88,7 +90,7 @@ class Filter:
         self._ids, self._window = LineIds(self.home), _Window()
         self._lanes: dict[str, _Lane] = {}
         self._blocked: dict[str, str] = {}
-        self._faults = self._repeats = 0
+        self._errors = self._duplicates = 0
         self._store_down = self._all_answered = False
 
     async def run(self, runtime: Runtime) -> int:
@@ -102,7 +104,7 @@ class Filter:
                 while (text := await texts.get()) is not None:
                     if isinstance(text, OSError):
                         raise text
-                    self._take(number := number + 1, text)
+                    self._enqueue(number := number + 1, text)
                 self._ids.end_of_input()
         except ExceptionGroup as group:
             match error := group.exceptions[0]:
@@ -114,12 +116,12 @@ class Filter:
                         "Mend that, and give the same input again: it goes on where it stopped.",
                     ) from None
             raise error from None
-        if self._repeats > 1:
-            _say(f"lines that were sent before, and so did not run again: {self._repeats}.")
+        if self._duplicates > 1:
+            _say(f"lines that were sent before, and so did not run again: {self._duplicates}.")
         self._all_answered = not self._blocked
-        if self._all_answered and self._faults and self._ids.in_use:
+        if self._all_answered and self._errors and self._ids.in_use:
             _say("this run has ended. Its lines with no input_id run again if you give them again.")
-        return 1 if self._faults or self._blocked else 0
+        return 1 if self._errors or self._blocked else 0
 
     def finish(self) -> None:
         """Ends the run, after which the same lines are new input."""
@@ -141,11 +143,11 @@ class Filter:
             loop.call_soon_threadsafe(texts.put_nowait, error)
         loop.call_soon_threadsafe(texts.put_nowait, None)
 
-    def _take(self, number: int, text: str) -> None:
+    def _enqueue(self, number: int, text: str) -> None:
         try:
             line = self._parse(number, text)
         except InvalidArgument as error:
-            self._fault(number, str(error))
+            self._report_error(number, str(error))
             line = None
         if line is None:
             return self._window.leave(len(text))
@@ -157,7 +159,7 @@ class Filter:
         lane.unanswered += 1
         return lane.unsent.put_nowait(line)
 
-    def _parse(self, number: int, text: str) -> Line | None:
+    def _parse(self, number: int, text: str) -> InputLine | None:
         if len(text) > LINE_MAX:
             raise InvalidArgument(
                 f"It is longer than {LINE_MAX:,} characters.", "Pass a reference to large data."
@@ -168,7 +170,7 @@ class Filter:
             text.encode()
         except UnicodeError:
             raise InvalidArgument("It is not UTF-8 text.", "Save the input as UTF-8.") from None
-        line = self.form.read(number, text)
+        line = self.format.read(number, text)
         if not line.input_id:
             line.content = to_data(line.content, "The content")
             line.input_id = self._ids.id_for(line)
@@ -181,10 +183,10 @@ class Filter:
             line = await lane.unsent.get()
             lane.sent.put_nowait((line, await self._send(lane, line)))
 
-    async def _send(self, lane: _Lane, line: Line) -> Receipt | TenureError | None:
-        """Waits for room. The line has an id, so sending it again after a doubt is safe."""
+    async def _send(self, lane: _Lane, line: InputLine) -> Receipt | TenureError | None:
+        """Sends a line, waiting for room in the queue. It has an id, so resending is safe."""
         while line.session not in self._blocked:
-            lane.moved.clear()
+            lane.progressed.clear()
             try:
                 receipt = await lane.session.send(
                     line.content, input_id=line.input_id, policy=line.policy
@@ -200,7 +202,7 @@ class Filter:
             if receipt.retry_after_ms is None:
                 return receipt
             try:
-                await asyncio.wait_for(lane.moved.wait(), receipt.retry_after_ms / 1000)
+                await asyncio.wait_for(lane.progressed.wait(), receipt.retry_after_ms / 1000)
             except TimeoutError:
                 await self._is_blocked(lane.session, None)
         return None
@@ -213,61 +215,63 @@ class Filter:
             line, receipt = await lane.sent.get()
             await self._answer(lane.session, line, receipt)
             lane.unanswered -= 1
-            lane.moved.set()
+            lane.progressed.set()
             self._window.leave(line.size)
         del self._lanes[lane.session.id]
         sender.cancel()
 
     async def _answer(
-        self, session: Session, line: Line, receipt: Receipt | TenureError | None
+        self, session: Session, line: InputLine, receipt: Receipt | TenureError | None
     ) -> None:
         if isinstance(receipt, TenureError):
-            self._fault(line.number, str(receipt))
+            self._report_error(line.number, str(receipt))
         elif receipt and receipt.status is Admission.REJECTED:
-            self._fault(line.number, reason := f"{receipt.reason} {receipt.suggestion}")
-            self._print(self.form.write(line, "rejected", None, reason))
+            self._report_error(line.number, reason := f"{receipt.reason} {receipt.suggestion}")
+            self._print(self.format.write(line, "rejected", None, reason))
         elif receipt and (result := await self._result(session, line.input_id)):
-            if receipt.duplicate and not self._repeats:
+            if receipt.duplicate and not self._duplicates:
                 _say(f"line {line.number} was sent before, so it does not run again.")
-            self._repeats += receipt.duplicate
+            self._duplicates += receipt.duplicate
             if result.outcome is Outcome.FAILED:
-                self._fault(line.number, f"Its turn failed: {result.error}")
+                self._report_error(line.number, f"Its turn failed: {result.error}")
             elif result.outcome is not Outcome.SUCCEEDED:
                 _say(f"line {line.number}: {result.outcome}: {result.error}")
-            self._print(self.form.write(line, result.outcome, result.output, result.error))
+            self._print(self.format.write(line, result.outcome, result.output, result.error))
         else:
             _say(f"line {line.number}: blocked, with session {session.id!r}.")
-            self._print(self.form.write(line, "blocked", None, self._blocked[session.id]))
+            self._print(self.format.write(line, "blocked", None, self._blocked[session.id]))
 
     async def _result(self, session: Session, input_id: str) -> Result | None:
-        """None if the result cannot come until a person acts."""
+        """Waits for the input's result. None if that cannot come until a person acts."""
         result = asyncio.ensure_future(session.result(input_id))
-        patience, look, looked_at = _FIRST_LOOK, session.id in self._blocked, time.monotonic()
+        timeout, poll, polled_at = _FIRST_POLL, session.id in self._blocked, time.monotonic()
         try:
-            while not (look and await self._is_blocked(session, input_id)):
-                await asyncio.wait([result], timeout=patience)
+            while not (poll and await self._is_blocked(session, input_id)):
+                await asyncio.wait([result], timeout=timeout)
                 if result.done():
                     return result.result()
-                patience, now = min(2 * patience, _LONGEST_LOOK), time.monotonic()
-                if look := now - looked_at >= len(self._lanes) / _LOOKS_A_SECOND:
-                    looked_at = now
+                timeout, now = min(2 * timeout, _LONGEST_POLL), time.monotonic()
+                if poll := now - polled_at >= len(self._lanes) / _POLLS_A_SECOND:
+                    polled_at = now
             return None
         finally:
             result.cancel()
 
     async def _is_blocked(self, session: Session, input_id: str | None) -> bool:
-        """An input that has ended is not blocked, whatever has become of its session since."""
+        """Whether the session waits for a person. An input that has ended is never blocked."""
         try:
             snapshot = await session.snapshot()
             if input_id is not None and input_id not in (*snapshot.running, *snapshot.queue):
                 return False
-            held = await holdup(self._runtime, snapshot)
+            blocker = await find_blocker(self._runtime, snapshot)
         except (DependencyUnavailable, NotFound):
             return False
         if session.id not in self._blocked:
-            if held:
-                why = [f"{item.name!r}: {item.reason}" for item in held.pending if item.reason]
-                self._block(session, held.waiting_for, [*why, *ways_out(held, self.flags)])
+            if blocker:
+                why = [f"{item.name!r}: {item.reason}" for item in blocker.pending if item.reason]
+                self._block(
+                    session, blocker.waiting_for, [*why, *unblock_commands(blocker, self.flags)]
+                )
             elif snapshot.agent not in self.agents:
                 self._block(session, f"A host that runs its agent, {snapshot.agent!r}.", [])
         return session.id in self._blocked
@@ -277,19 +281,19 @@ class Filter:
         heading = f"session {session.id!r} is blocked. {self._blocked[session.id]}"
         _say("\n  ".join([heading, *advice, "Then give the same input again."]))
 
-    def _fault(self, number: int, problem: str) -> None:
-        self._faults += 1
+    def _report_error(self, number: int, problem: str) -> None:
+        self._errors += 1
         _say(f"line {number}: {problem}")
 
     def _print(self, text: str) -> None:
-        """Unbuffered, so that a kill costs no line that was printed, and a slow reader slows us."""
+        """Writes unbuffered, so that a kill loses no line and a slow reader slows the run."""
         data = memoryview(text.encode())
         while data:
             data = data[os.write(self.sink, data) :]
 
 
 def _lines_of(file: TextIO) -> Iterator[str]:
-    """Of a line that is too long, only enough to tell that it is."""
+    """The file's lines. One that is too long is cut, just past the limit."""
     while text := file.readline(LINE_MAX + 1):
         rest = text
         while len(rest) > LINE_MAX and not rest.endswith("\n"):
@@ -298,4 +302,4 @@ def _lines_of(file: TextIO) -> Iterator[str]:
 
 
 def _say(text: str) -> None:
-    click.echo(plain(f"tenure: {text}"), err=True)
+    echo(f"tenure: {text}", err=True)

@@ -10,8 +10,8 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.access import with_runtime
-from tenure.cli.amounts import amounts
-from tenure.cli.output import json_option, plain, print_json, say
+from tenure.cli.options import amounts
+from tenure.cli.output import echo, json_option, print_json, say
 from tenure.kernel.errors import ERROR_BY_CODE, Code
 from tenure.kernel.results import Admission, Outcome, Policy, Receipt
 from tenure.protocol import frames
@@ -104,34 +104,24 @@ async def interrupt(runtime: Runtime, session_id: str, as_json: bool) -> None:
     say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
 
 
-@click.command()
-@_session
-@json_option
-@with_runtime
-async def pause(runtime: Runtime, session_id: str, as_json: bool) -> None:
-    """Hold a session at its next recorded call."""
-    await (session := runtime.session(session_id)).pause()
-    await _show_state(session, as_json)
+def _state_command(name: str, help: str) -> click.Command:
+    """A command that calls the session's method `name`, and prints the state that follows."""
+
+    @click.command(name, help=help)
+    @_session
+    @json_option
+    @with_runtime
+    async def command(runtime: Runtime, session_id: str, as_json: bool) -> None:
+        await getattr(session := runtime.session(session_id), name)()
+        id, state = session.id, (await session.snapshot()).state
+        say(f"Session {id} is {state}.", {"session_id": id, "state": state}, as_json)
+
+    return command
 
 
-@click.command()
-@_session
-@json_option
-@with_runtime
-async def resume(runtime: Runtime, session_id: str, as_json: bool) -> None:
-    """Let a paused session go on."""
-    await (session := runtime.session(session_id)).resume()
-    await _show_state(session, as_json)
-
-
-@click.command()
-@_session
-@json_option
-@with_runtime
-async def close(runtime: Runtime, session_id: str, as_json: bool) -> None:
-    """End a session for good. Its log stays."""
-    await (session := runtime.session(session_id)).close()
-    await _show_state(session, as_json)
+pause = _state_command("pause", "Hold a session at its next recorded call.")
+resume = _state_command("resume", "Let a paused session go on.")
+close = _state_command("close", "End a session for good. Its log stays.")
 
 
 @click.command()
@@ -196,14 +186,9 @@ async def _report(
     if as_json:
         print_json({"input_id": receipt.input_id} | vars(result))
     elif result.outcome is not Outcome.SUCCEEDED:
-        click.echo(plain(f"The input {result.outcome}: {result.error}"), err=True)
+        echo(f"The input {result.outcome}: {result.error}", err=True)
     elif isinstance(result.output, str):
-        click.echo(plain(result.output))
+        echo(result.output)
     elif result.output is not None:
         print_json(result.output)
     sys.exit(int(result.outcome is not Outcome.SUCCEEDED))
-
-
-async def _show_state(session: Session, as_json: bool) -> None:
-    state = (await session.snapshot()).state
-    say(f"Session {session.id} is {state}.", {"session_id": session.id, "state": state}, as_json)

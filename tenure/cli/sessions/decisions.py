@@ -9,9 +9,9 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.access import with_runtime
-from tenure.cli.blockers import place_flags
+from tenure.cli.blockers import address_flags
 from tenure.cli.describe import print_lines, question_lines
-from tenure.cli.json_text import json_value
+from tenure.cli.options import json_value
 from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 
@@ -36,7 +36,7 @@ async def pending(runtime: Runtime, session: str | None, limit: int | None, as_j
     if as_json:
         print_json(items)
     elif items:
-        flags = place_flags()
+        flags = address_flags()
         for item in items:
             print_lines(question_lines(item, flags))
             click.echo()

@@ -11,10 +11,10 @@ from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.service import PAGE_MAX
 from tenure.cli.access import with_runtime
-from tenure.cli.blockers import place_flags
+from tenure.cli.blockers import address_flags
 from tenure.cli.describe import ago, event_lines, print_lines
-from tenure.cli.output import json_option, plain, print_json, print_table
-from tenure.cli.sessions.report import EVENTS_SHOWN, envelope, gather
+from tenure.cli.output import echo, json_option, plain, print_json, print_table
+from tenure.cli.sessions.report import EVENTS_SHOWN, envelope, load_report
 from tenure.kernel.events import Event
 from tenure.kernel.results import SessionInfo
 from tenure.kernel.states import State
@@ -77,11 +77,11 @@ async def sessions(
     else:
         click.echo("No session matches." if filtered else "There are no sessions yet.")
     if len(found) > len(shown):
-        click.echo(plain(f"There are more: add --after={shlex.quote(shown[-1].id)}"), err=True)
+        echo(f"There are more: add --after={shlex.quote(shown[-1].id)}", err=True)
 
 
 def _just_before(prefix: str) -> str:
-    """A place in the order of ids from which the first with this prefix is at most a step away."""
+    """An id that sorts just before all ids with this prefix, for a listing to start after."""
     last = ord(prefix[-1]) if prefix else 0
     return prefix[:-1] + chr(min(last - 1, 0xD7FF)) + "\U0010ffff" if last else prefix[:-1]
 
@@ -100,11 +100,11 @@ def _just_before(prefix: str) -> str:
 @with_runtime
 async def show(runtime: Runtime, session: str, last: int, as_json: bool) -> None:
     """Say what a session is waiting for, and how it got there."""
-    report = await gather(runtime, session, last)
+    report = await load_report(runtime, session, last)
     if as_json:
         print_json(report.as_json())
     else:
-        print_lines(report.lines(place_flags()))
+        print_lines(report.lines(address_flags()))
 
 
 @click.command()
@@ -125,14 +125,16 @@ async def tail(
     after = after if last is None else max(after, tail_seq - last)
     live_text = follow and not as_json
     mid_line = False
-    async with aclosing(handle.watch(after) if live_text else handle.events(after, follow)) as feed:
-        async for news in feed:
-            if isinstance(news, Delta):
-                click.echo(plain(f"\n[said again]\n{news}" if news.discard else news), nl=False)
-                mid_line = not news.endswith("\n")
-            elif isinstance(news, Event) and as_json:
-                print_json(envelope(news))
-            elif isinstance(news, Event):
+    async with aclosing(
+        handle.watch(after) if live_text else handle.events(after, follow)
+    ) as items:
+        async for item in items:
+            if isinstance(item, Delta):
+                click.echo(plain(f"\n[said again]\n{item}" if item.discard else item), nl=False)
+                mid_line = not item.endswith("\n")
+            elif isinstance(item, Event) and as_json:
+                print_json(envelope(item))
+            elif isinstance(item, Event):
                 click.echo(nl=mid_line)
                 mid_line = False
-                print_lines(event_lines(news))
+                print_lines(event_lines(item))

@@ -10,7 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from tenure.api.runtime import Runtime
-from tenure.cli.blockers import holdup, release_command
+from tenure.cli.blockers import find_blocker, resume_command
 from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, question_lines
 from tenure.kernel import events as e
 from tenure.kernel.errors import DependencyUnavailable, InternalError, PermissionDenied
@@ -19,13 +19,13 @@ from tenure.kernel.results import Pending, Snapshot
 
 EVENTS_SHOWN = 60
 
-_EVIDENT = frozenset({e.INPUT_PROMOTED, e.RECOVERY_COMPLETED, e.LETTER_POSTED, e.LETTER_DELIVERED})
+_IMPLIED = frozenset({e.INPUT_PROMOTED, e.RECOVERY_COMPLETED, e.LETTER_POSTED, e.LETTER_DELIVERED})
 
 
 @dataclass(frozen=True)
-class Report:
+class SessionReport:
     snapshot: Snapshot
-    held: Snapshot | None
+    blocker: Snapshot | None
     """The session that waits for a person, which may be a sub-agent's."""
     stack: list[str]
     events: list[Event]
@@ -34,7 +34,7 @@ class Report:
 
     @property
     def pending(self) -> list[Pending]:
-        below = self.held.pending if self.held and self.held is not self.snapshot else []
+        below = self.blocker.pending if self.blocker and self.blocker is not self.snapshot else []
         return [*self.snapshot.pending, *below]
 
     def as_json(self) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class Report:
         return asdict(self.snapshot) | more | {"events": list(map(envelope, self.events))}
 
     def lines(self, flags: str | None) -> Iterator[Text]:
-        """With `flags`, it includes the commands that release the session."""
+        """The report as text. With `flags`, it includes the commands that unblock the session."""
         yield from self._heading(flags)
         for item in self.pending:
             yield Text()
@@ -64,11 +64,11 @@ class Report:
             yield Text(one_line(f"The timeline is incomplete. {self.unreadable}"), "red")
 
     def timeline(self) -> Iterator[Text]:
-        for event in filter(_is_news, self.events):
+        for event in filter(_is_shown, self.events):
             yield from event_lines(event)
 
     def _heading(self, flags: str | None) -> Iterator[Text]:
-        session, held = self.snapshot, self.held
+        session, blocker = self.snapshot, self.blocker
         facts = f"  agent {session.agent!r}, turn {session.turns}, epoch {session.epoch}"
         yield Text.assemble(
             (one_line(session.session_id), "bold"),
@@ -77,9 +77,11 @@ class Report:
             (one_line(facts), "dim"),
         )
         yield Text.assemble(("Waiting for: ", "bold"), one_line(session.waiting_for))
-        if held and held is not session:
-            yield Text(one_line(f"Its sub-agent {held.session_id!r} waits for: {held.waiting_for}"))
-        if flags is not None and (command := release_command(held or session, flags)):
+        if blocker and blocker is not session:
+            yield Text(
+                one_line(f"Its sub-agent {blocker.session_id!r} waits for: {blocker.waiting_for}")
+            )
+        if flags is not None and (command := resume_command(blocker or session, flags)):
             yield Text(one_line(f"  $ {command}"), "cyan")
         if session.budget:
             left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())
@@ -94,7 +96,7 @@ class Report:
             yield Text.assemble(f"{place:>5}  ", (one_line(id), "dim"), "  ", contents.get(id, ""))
 
 
-async def gather(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) -> Report:
+async def load_report(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) -> SessionReport:
     session = runtime.session(session_id)
     snapshot = await session.snapshot()
     events, unreadable = [], None
@@ -106,22 +108,22 @@ async def gather(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) ->
                 events.append(event)
     except (DependencyUnavailable, InternalError) as error:  # A lost blob, or a damaged event.
         unreadable = str(error)
-    held, stack = None, list[str]()
+    blocker, stack = None, list[str]()
     with suppress(PermissionDenied):  # A token may not reach sub-agents, or the stack.
-        held = await holdup(runtime, snapshot)
+        blocker = await find_blocker(runtime, snapshot)
         stack = await session.stack()
-    return Report(snapshot, held, stack, events, unreadable)
+    return SessionReport(snapshot, blocker, stack, events, unreadable)
 
 
 def envelope(event: Event) -> dict[str, Any]:
     return asdict(event) | {"sensitivity": event.sensitivity}
 
 
-def _is_news(event: Event) -> bool:
-    """Most changes of state follow from the event beside them."""
+def _is_shown(event: Event) -> bool:
+    """Whether the timeline shows the event. Most changes of state are implied by others."""
     if event.type == e.STATE_CHANGED:
         return bool({"PAUSED", "DRAINING"} & {event.payload["from"], event.payload["to"]})
-    return event.type not in _EVIDENT
+    return event.type not in _IMPLIED
 
 
 def _section(title: str) -> list[Text]:

@@ -1,4 +1,4 @@
-"""What `tenure top` lists: the sessions in the tree, and stored ones that are not at rest."""
+"""The rows of `tenure top`: the sessions in memory, and the stored ones that are not idle."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 STORED_MAX = 200
 """Of each state, and of open questions."""
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _STORED_STATES = {
     WAITING_APPROVAL: "A person's answer.",
     RUNNING: "The end of a sleep or of a sub-agent, or a host that runs its agent.",
@@ -33,7 +33,7 @@ _STORED_STATES = {
 
 
 @dataclass
-class Entry:
+class SessionRow:
     id: str
     state: str
     queued: int
@@ -44,7 +44,7 @@ class Entry:
     path: str | None = None
 
 
-ORDERS: dict[str, Callable[[Entry], float]] = {
+ORDERS: dict[str, Callable[[SessionRow], float]] = {
     "time": lambda entry: entry.seconds or 0,
     "queue": lambda entry: entry.queued,
     "restarts": lambda entry: entry.restarts,
@@ -52,15 +52,15 @@ ORDERS: dict[str, Callable[[Entry], float]] = {
 
 
 @dataclass
-class Survey:
+class Listing:
     root: Node | None = None
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, SessionRow] = field(default_factory=dict)
     questions: int = 0
-    trouble: str | None = None
+    problem: str | None = None
 
 
 def session_at(runtime: Runtime, path: str) -> str | None:
-    """The owner sees every tenant's actors, but a session's id means something in one alone."""
+    """The id of the session at an actor's path, if it belongs to the caller's tenant."""
     service = runtime.service
     if isinstance(service, LocalService):
         tenant = service.caller.tenant
@@ -69,13 +69,13 @@ def session_at(runtime: Runtime, path: str) -> str | None:
     return path.partition(f"/sessions/{tenant}/")[2] or None if tenant_at(path) == tenant else None
 
 
-async def survey(runtime: Runtime) -> Survey:
-    """The tree needs no store, so it is there to be shown even when the rest is not."""
-    found = Survey()
+async def load_listing(runtime: Runtime) -> Listing:
+    """Reads the tree and then the store, so that the tree shows even if the store is down."""
+    found = Listing()
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             if is_stopped(runtime):
-                found.trouble = "No host is listening on this home. This is what its store holds."
+                found.problem = "No host is listening on this home. This is what its store holds."
             else:
                 found.root = await runtime.tree()
                 _add_live(found, runtime, found.root)
@@ -83,17 +83,17 @@ async def survey(runtime: Runtime) -> Survey:
     except (TenureError, TimeoutError) as error:
         answered = found.root or is_stopped(runtime)
         part = "The store cannot be read" if answered else "The host does not answer"
-        found.trouble = f"{part}. {error}"
+        found.problem = f"{part}. {error}"
     return found
 
 
-def _add_live(found: Survey, runtime: Runtime, root: Node) -> None:
+def _add_live(found: Listing, runtime: Runtime, root: Node) -> None:
     for node in walk(root):
         detail = node.detail
         if detail.get("read_only"):
-            found.trouble = f"The store takes no writes. {detail['read_only']}"
+            found.problem = f"The store takes no writes. {detail['read_only']}"
         if id := session_at(runtime, node.path):
-            found.entries[id] = Entry(
+            found.entries[id] = SessionRow(
                 id,
                 detail.get("state", node.status),
                 detail.get("queued", 0),
@@ -104,7 +104,7 @@ def _add_live(found: Survey, runtime: Runtime, root: Node) -> None:
             )
 
 
-async def _add_stored(found: Survey, runtime: Runtime) -> None:
+async def _add_stored(found: Listing, runtime: Runtime) -> None:
     questions = await runtime.pending(limit=STORED_MAX)
     found.questions, now = len(questions), time.time()
     asked = {
@@ -118,8 +118,10 @@ async def _add_stored(found: Survey, runtime: Runtime) -> None:
     for state, waiting_for in _STORED_STATES.items():
         for each in await runtime.sessions(state=state, limit=STORED_MAX):
             seconds = None if state is FAILED else now - each.updated_at
-            entry = Entry(each.id, state, each.queued, seconds, asked.get(each.id, waiting_for))
+            entry = SessionRow(
+                each.id, state, each.queued, seconds, asked.get(each.id, waiting_for)
+            )
             found.entries.setdefault(each.id, entry)
     # A cancelled turn can leave an uncertain effect behind in a session that is otherwise at rest.
     for id, question in asked.items():
-        found.entries.setdefault(id, Entry(id, "at rest", 0, None, question))
+        found.entries.setdefault(id, SessionRow(id, "at rest", 0, None, question))

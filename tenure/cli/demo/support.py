@@ -28,8 +28,8 @@ def refunds_in(home: Path) -> list[dict[str, object]]:
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
-class Desk:
-    """Keeps count of the calls that really ran in this process."""
+class SupportAgent:
+    """The demo's agent. `ran` lists the calls that really ran in this process."""
 
     def __init__(self, home: Path) -> None:
         self.home = home
@@ -37,7 +37,7 @@ class Desk:
         self.may_answer = asyncio.Event()
 
     def host(self) -> Host:
-        """With default settings, whatever the environment says."""
+        """A host for this agent, with default settings whatever the environment says."""
         settings = tenure.Settings(home=self.home)
         return Host({DEFAULT_AGENT: self.support}, settings)
 
@@ -69,8 +69,8 @@ class Desk:
         return reference
 
 
-async def _take_the_request(home: Path) -> None:
-    async with Desk(home).host() as host:
+async def _request_refund(home: Path) -> None:
+    async with SupportAgent(home).host() as host:
         session = host.runtime().session(CUSTOMER)
         await session.send("Refund order 7", input_id=REQUEST_ID)
         async with aclosing(session.events(follow=True)) as events:
@@ -80,4 +80,4 @@ async def _take_the_request(home: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_take_the_request(Path(sys.argv[1])))
+    asyncio.run(_request_refund(Path(sys.argv[1])))

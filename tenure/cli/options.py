@@ -1,6 +1,7 @@
-"""Budgets and costs, as they are typed: `NAME=AMOUNT`."""
+"""Parsers of option values that several commands share."""
 
-from __future__ import annotations
+import json
+from typing import Any
 
 import click
 
@@ -8,6 +9,7 @@ import click
 def amounts(
     context: click.Context, parameter: click.Parameter, words: tuple[str, ...]
 ) -> dict[str, float] | None:
+    """Parses budgets and costs, each typed as `NAME=AMOUNT`."""
     found: dict[str, float] = {}
     for word in words:
         name, _, number = word.rpartition("=")
@@ -19,3 +21,11 @@ def amounts(
             raise click.BadParameter(f"{word!r:.80}. Give each name once, as in usd=2.50.")
         found[name] = amount
     return found or None
+
+
+def json_value(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        hint = "It is not JSON. Text needs its quotes, as in '\"R-17\"'."
+        raise click.BadParameter(hint) from None
