@@ -1,4 +1,4 @@
-"""From any thread onto an event loop, with one wake-up for all that has piled up."""
+"""Passes calls and results between threads and an event loop."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class _Bridge:
+    """Runs calls from any thread on one loop, and wakes it once for all that have piled up."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = ref(loop)
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
@@ -77,6 +79,7 @@ def _settle(future: asyncio.Future[Any], value: Any, error: BaseException | None
 
 
 async def in_worker(workers: Executor, work: Callable[[], T]) -> T:
+    """Runs blocking work on an executor, and awaits its result."""
     reply = Reply()
     workers.submit(work, reply)
     result: T = await reply.future
@@ -90,6 +93,7 @@ async def to_host_thread(fn: Callable[..., T], *args: object) -> T:
 
 
 async def on_scheduler(scheduler: Scheduler, work: Callable[[], T]) -> T:
+    """Runs work on the actors' thread, and awaits its result."""
     reply = Reply()
 
     def run() -> None:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from tenure.kernel.errors import DependencyUnavailable
+
 
 def flush(path: Path) -> None:
     """Makes a file's bytes, or a folder's names, durable."""
@@ -38,3 +40,9 @@ def replacing(path: Path, draft_prefix: str = ".draft-") -> Iterator[IO[bytes]]:
         publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def unwritable(path: Path, error: OSError) -> DependencyUnavailable:
+    return DependencyUnavailable(
+        f"{path} cannot be written: {error.strerror}.", "Check its disk and permissions."
+    )

@@ -13,6 +13,7 @@ from tenure.kernel.errors import CannotStart, TenureError
 def importing(
     extra: str, who_needs: str = "These settings need", refusal: type[TenureError] = CannotStart
 ) -> Iterator[None]:
+    """Turns a failed import in the block into an error that says which extra to install."""
     try:
         yield
     except ImportError as error:
@@ -22,8 +23,8 @@ def importing(
         ) from error
 
 
-def look_for(*modules: str) -> None:
-    """Fails as importing them would, and takes none of the time."""
+def require_modules(*modules: str) -> None:
+    """Raises as importing a missing module would, without the time that an import takes."""
     for module in modules:
         if not find_spec(module):
             raise ModuleNotFoundError(name=module)

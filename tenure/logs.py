@@ -21,7 +21,7 @@ _CREDENTIALS = re.compile(
 _secrets: set[str] = set()
 
 
-def keep_secret(secret: str) -> None:
+def register_secret(secret: str) -> None:
     """From now on, `redact` masks this value wherever it stands."""
     if len(secret) >= _SHORTEST_SECRET:
         _secrets.add(secret)
@@ -61,7 +61,7 @@ def _log(level: int, event: str, fields: dict[str, object]) -> None:
 
 @cache
 def _structured() -> Any:
-    """structlog takes a quarter of the cold-start budget to import, so it waits for a line."""
+    """The structlog logger, made at the first line: the import is a quarter of a cold start."""
     import structlog
 
     return structlog.wrap_logger(

@@ -11,7 +11,7 @@ class SystemClock:
 
 
 class RandomIds:
-    """Ids are unique, not secret. A generator of its own is safe from a user's `random.seed`."""
+    """Random ids, unique but not secret. Its own generator is safe from a user's `random.seed`."""
 
     def __init__(self) -> None:
         self._bits = Random().getrandbits

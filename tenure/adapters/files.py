@@ -14,12 +14,14 @@ from tenure.kernel.identity import digest
 
 
 class FileBlobs:
+    """The `Blobs` port on a folder. A session's folder is named by a hash, not by its id."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
         folder = self._folder(key)
-        with self._available():
+        with self._translating_errors():
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
             # The name starts as the blob's does, so a draft left by a crash is deleted with it.
@@ -29,17 +31,17 @@ class FileBlobs:
             disk.flush(self._root.parent)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
-        with self._available(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             return (self._folder(key) / name).read_bytes()
         return None
 
     def names(self, key: SessionKey) -> list[str]:
-        with self._available(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             return sorted(os.listdir(self._folder(key)))
         return []
 
     def delete(self, key: SessionKey, names: list[str]) -> None:
-        with self._available():
+        with self._translating_errors():
             for name in names:
                 (self._folder(key) / name).unlink(missing_ok=True)
         with suppress(OSError):
@@ -50,7 +52,7 @@ class FileBlobs:
         return self._root / digest(list(key))
 
     @contextmanager
-    def _available(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -26,10 +26,11 @@ def make_home(home: Path) -> None:
 
 
 class HomeLock:
-    """A POSIX record lock. The system drops it when its holder dies, and no child inherits it.
+    """Keeps a home to one runtime, or raises `Conflict` with the pid of the one that has it.
 
-    Such a lock does not keep out its own process, and goes when that process closes the file
-    anywhere. So a second runtime in the process is turned away before it opens the file.
+    It is a POSIX record lock, which ends when its holder dies, and which no child inherits. Such a
+    lock does not keep out its own process, and goes when that process closes the file anywhere. So
+    a second runtime in the process is turned away before it opens the file.
     """
 
     def __init__(self, home: Path) -> None:

@@ -19,6 +19,8 @@ _CHECK = "Check the bucket, AWS_ENDPOINT_URL, AWS_REGION and the access keys."
 
 
 class S3Blobs:
+    """The `Blobs` port on the bucket and prefix of an `s3://` URL."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         if parts.scheme != "s3" or not parts.netloc or "@" in url or parts.query:
@@ -40,25 +42,25 @@ class S3Blobs:
             raise CannotStart(f"The bucket {url} cannot be used: {_why(error)}", _CHECK) from None
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
-        with self._available():
+        with self._translating_errors():
             self._bucket.put(f"{_folder(key)}/{name}", data)
 
     def get(self, key: SessionKey, name: str) -> bytes | None:
-        with self._available(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             return bytes(self._bucket.get(f"{_folder(key)}/{name}").bytes())
         return None
 
     def names(self, key: SessionKey) -> list[str]:
-        with self._available():
+        with self._translating_errors():
             found = self._bucket.list(_folder(key)).collect()
         return sorted(each["path"].rpartition("/")[2] for each in found)
 
     def delete(self, key: SessionKey, names: list[str]) -> None:
-        with self._available():
+        with self._translating_errors():
             self._bucket.delete([f"{_folder(key)}/{name}" for name in names])
 
     @contextmanager
-    def _available(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (exceptions.BaseError, OSError) as error:

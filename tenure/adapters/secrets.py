@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from tenure.kernel.errors import CannotStart
-from tenure.logs import keep_secret
+from tenure.logs import register_secret
 
 
 class LocalSecrets:
@@ -23,5 +23,5 @@ class LocalSecrets:
             raise CannotStart(
                 f"The secret {setting} cannot be read.", "Provide it, or refer to another."
             ) from None
-        keep_secret(secret)
+        register_secret(secret)
         return secret

@@ -13,15 +13,18 @@ _IDLE_SECONDS = 10.0
 
 
 class ThreadPool:
-    """Grows on demand up to `size`. The thread that rested least goes first, so spare ones end."""
+    """An `Executor` that grows on demand up to `size` threads.
+
+    The thread that became idle last gets the next job, so that spare ones time out and end.
+    """
 
     def __init__(self, name: str, size: int | None) -> None:
         self._name, self._size = name, size
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Callable[[], object], Done]] = deque()
-        self._resting: dict[threading.Thread, threading.Lock] = {}
+        self._idle: dict[threading.Thread, threading.Lock] = {}
         self._reporting: set[int] = set()
-        """Threads that are giving a result. One that submits more meanwhile will do it itself."""
+        """Threads that are in a `done` callback. One that submits a job there runs it itself."""
         self._count = 0
         self._closed = False
 
@@ -31,8 +34,8 @@ class ThreadPool:
             if (me := threading.get_ident()) in self._reporting:
                 self._reporting.remove(me)
                 return
-            if self._resting:
-                self._resting.popitem()[1].release()
+            if self._idle:
+                self._idle.popitem()[1].release()
                 return
             if self._count == self._size:
                 return
@@ -43,12 +46,12 @@ class ThreadPool:
             self._refuse(job, error)
 
     def close(self) -> None:
-        """Ends the resting threads now, and each of the others when it runs out of work."""
+        """Ends the idle threads now, and each of the others when it runs out of work."""
         with self._lock:
             self._closed = True
-            resting, self._resting = self._resting, {}
-        for thread, bell in resting.items():
-            bell.release()
+            idle, self._idle = self._idle, {}
+        for thread, wakeup in idle.items():
+            wakeup.release()
             thread.join(timeout=1)
 
     def _refuse(self, job: tuple[Callable[[], object], Done], error: RuntimeError) -> None:
@@ -61,25 +64,26 @@ class ThreadPool:
         job[1](None, error)
 
     def _serve(self) -> None:
-        bell = threading.Lock()
-        bell.acquire()
-        while job := self._next_job(bell):
+        wakeup = threading.Lock()
+        wakeup.acquire()
+        while job := self._next_job(wakeup):
             self._run(*job)
             del job
 
-    def _next_job(self, bell: threading.Lock) -> tuple[Callable[[], object], Done] | None:
-        me, tired = threading.current_thread(), False
+    def _next_job(self, wakeup: threading.Lock) -> tuple[Callable[[], object], Done] | None:
+        """Waits for a job. None ends the thread, after the idle timeout or once the pool closes."""
+        me, timed_out = threading.current_thread(), False
         while True:
             with self._lock:
-                if tired and self._resting.pop(me, None) is None:
-                    bell.acquire(blocking=False)  # It was rung as the wait ended.
+                if timed_out and self._idle.pop(me, None) is None:
+                    wakeup.acquire(blocking=False)  # It was woken just as the wait timed out.
                 if self._jobs:
                     return self._jobs.popleft()
-                if tired or self._closed:
+                if timed_out or self._closed:
                     self._count -= 1
                     return None
-                self._resting[me] = bell
-            tired = not bell.acquire(timeout=_IDLE_SECONDS)
+                self._idle[me] = wakeup
+            timed_out = not wakeup.acquire(timeout=_IDLE_SECONDS)
 
     def _run(self, work: Callable[[], object], done: Done) -> None:
         value, failure, me = None, None, threading.get_ident()

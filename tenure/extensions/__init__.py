@@ -14,4 +14,4 @@ AGENT = "tenure.tools"
 
 def require_extra() -> None:
     with extras.importing("extensions", "Extensions need", UnsupportedCapability):
-        extras.look_for("jsonschema", "psutil", "oras", "dulwich")
+        extras.require_modules("jsonschema", "psutil", "oras", "dulwich")

@@ -35,6 +35,8 @@ _LEAVE_OUT = "Mend or uninstall it, or leave it out with the setting plugins."
 
 
 class Plugin(NamedTuple):
+    """One entry point of an installed distribution: an adapter or a probe."""
+
     distribution: str
     version: str
     kind: str
@@ -47,10 +49,10 @@ class Plugin(NamedTuple):
 
 
 def find_plugins(settings: Settings) -> list[Plugin]:
-    """Imports none of them, so that two which conflict cannot have done any harm."""
+    """The plugins to use. None is imported yet, so two that conflict cannot have done harm."""
     if [name.lower() for name in settings.plugins] == ["none"]:
         return []
-    found, wanted = sorted(_installed()), {_normal(name) for name in settings.plugins}
+    found, wanted = sorted(_installed()), {_normalized(name) for name in settings.plugins}
     if missing := wanted - {plugin.distribution for plugin in found}:
         raise CannotStart(
             f"The setting 'plugins' names {min(missing)}, which is not an installed plugin.",
@@ -108,11 +110,11 @@ def _probe(plugin: Plugin) -> Probe:
 
 
 def _installed() -> Iterator[Plugin]:
-    """`entry_points()` parses every distribution's file, which the cold start cannot afford."""
+    """Every installed plugin. `entry_points()` would parse each distribution's file, slowly."""
     seen = set()
     for distribution in distributions():
         if "[tenure." in (distribution.read_text("entry_points.txt") or ""):
-            if (name := _normal(distribution.name)) in seen:
+            if (name := _normalized(distribution.name)) in seen:
                 continue
             seen.add(name)
             for entry in distribution.entry_points:
@@ -128,12 +130,13 @@ def _check_name(plugin: Plugin) -> None:
             raise ValueError("Tenure probes that itself")
 
 
-def _normal(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 @contextmanager
 def _blaming(plugin: Plugin) -> Iterator[None]:
+    """Turns any error into a refusal to start that names the plugin."""
     try:
         yield
     except Exception as error:

@@ -1,1 +1,1 @@
-"""The stored form of a session, and its reading and writing through the ports. It blocks."""
+"""Reads and writes sessions in their stored form, through the ports. Every function blocks."""

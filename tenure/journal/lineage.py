@@ -36,8 +36,8 @@ def orphans(store: EventLog, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
             children[parent].append(each.id)
             found.add(each.id)
     if key.id in children:  # The log is read last, since a parent commits before its child exists.
-        living = _written_to(store, blobs, key)
-        children[key.id] = [id for id in children[key.id] if id not in living]
+        current = _message_targets(store, blobs, key)
+        children[key.id] = [id for id in children[key.id] if id not in current]
     gone = [
         id
         for id in children.keys() - found
@@ -50,16 +50,16 @@ def forks(store: EventLog, blobs: Blobs, key: SessionKey) -> list[str]:
     """The forks of a session or of its sub-agents, and theirs. It reads all of the tenant."""
     children, copies = defaultdict(list), defaultdict(list)
     for each in keys_under(store, key.tenant):
-        about = _about(store, blobs, each)
-        if "parent" in about:
-            children[about["parent"]].append(each.id)
-        elif "forked_from" in about:
-            copies[about["forked_from"]].append(each.id)
+        created = _created_with(store, blobs, each)
+        if "parent" in created:
+            children[created["parent"]].append(each.id)
+        elif "forked_from" in created:
+            copies[created["forked_from"]].append(each.id)
     return sorted(_descendants(copies, {key.id, *_descendants(children, {key.id})}))
 
 
 def _descendants(offspring: Mapping[str, list[str]], roots: set[str]) -> list[str]:
-    """Ids can be used again, so the sessions may form a ring."""
+    """All that descend from the roots. Ids can be used again, so the graph may have a cycle."""
     found, seen = list[str](), set(roots)
     while roots := {id for root in roots for id in offspring.get(root, ())} - seen:
         found += roots
@@ -68,26 +68,27 @@ def _descendants(offspring: Mapping[str, list[str]], roots: set[str]) -> list[st
 
 
 def _parent(store: EventLog, blobs: Blobs, key: SessionKey) -> str | None:
-    """Only the id is left to tell, if the session's start is damaged."""
+    """A sub-agent's parent. If the start of its log is damaged, that is read from its id."""
     with suppress(Damaged):
-        if about := _about(store, blobs, key):
-            return about.get("parent")
+        if created := _created_with(store, blobs, key):
+            return created.get("parent")
     return parent_by_id(key.id)
 
 
-def _about(store: EventLog, blobs: Blobs, key: SessionKey) -> Payload:
+def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> Payload:
     """What a session was made with. If its first event is damaged, its checkpoint may say."""
     with suppress(Damaged):
-        for sealed in store.events(key, 0, 1):
-            first = codec.read(key, sealed, blobs)
+        for stored in store.events(key, 0, 1):
+            first = codec.read(key, stored, blobs)
             if first.type == e.CREATED:
                 return first.payload
-            if first.type == e.SNAPSHOT and (about := first.payload["session"]["about"]):
-                return dict(about)
+            if first.type == e.SNAPSHOT and (created := first.payload["session"]["about"]):
+                return dict(created)
     return loading.load(store, blobs, key).session.about
 
 
-def _written_to(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:
+def _message_targets(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:
+    """The ids of the sessions that this one has posted messages to."""
     log = loading.sealed_events(store, key, 0, store.head(key).last_seq)
-    letters = (sealed for sealed in log if sealed.type == e.LETTER_POSTED)
-    return {codec.read(key, sealed, blobs).payload["to"] for sealed in letters}
+    posted = (stored for stored in log if stored.type == e.LETTER_POSTED)
+    return {codec.read(key, stored, blobs).payload["to"] for stored in posted}

@@ -1,4 +1,4 @@
-"""Answers from what is committed. Reading needs no actor, so it works for any session anywhere."""
+"""Queries on what is committed. They need no actor, so any host can answer for any session."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ _FIRST_READ = 32
 
 
 class Reader:
+    """Reads sessions, results, history and listings from the store, as the API's types."""
+
     def __init__(self, store: SessionStore, blobs: Blobs) -> None:
         self.store, self.blobs = store, blobs
 
@@ -79,9 +81,9 @@ class Reader:
             if (more := min(fit, loading.PAGE) - _FIRST_READ) > 0:
                 page = [*page, *self.store.events(key, page[-1].seq, more)]
         events, size = [], 0
-        for sealed in page:
-            body = codec.body_of(key, sealed, self.blobs)
-            event = codec.decode(key, sealed, body)
+        for stored in page:
+            body = codec.body_of(key, stored, self.blobs)
+            event = codec.decode(key, stored, body)
             if not loading.follows(event, after):
                 raise codec.damaged(key, after + 1, "is missing")
             events.append(event)
@@ -91,7 +93,7 @@ class Reader:
         return events
 
     def result(self, key: SessionKey, input_id: str) -> Result | None:
-        """None while the input is unfinished."""
+        """An input's result, or None while it is unfinished."""
         row = self._row(key, INPUTS, input_id)
         if row is None:
             raise unknown_input(input_id)
@@ -108,7 +110,8 @@ class Reader:
     ) -> list[PastTurn]:
         """The turns before turn `before`, as far as they are still kept.
 
-        That turn itself gives its `scope`, and gets their calls as they stood when it started.
+        When that turn itself asks, it gives its `scope`, and gets their calls as they stood when it
+        started.
         """
 
         def is_earlier(event: Event) -> bool:
@@ -118,7 +121,7 @@ class Reader:
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
         seqs = [seq for row in turns.values() for seq in (*row["heard"], row["ended"])]
         found = self._events_at(key, seqs)
-        said = self._contents(key, found, turns.values())
+        contents = self._contents(key, found, turns.values())
         scopes = {number: row["heard"][0] for number, row in turns.items() if row["heard"]}
         log = self._events_from(key, min(scopes.values())) if calls and scopes else ()
         made = calls_by_scope(takewhile(is_earlier, log), scopes)
@@ -126,16 +129,16 @@ class Reader:
         past = []
         for number, row in turns.items():
             if ended := found.get(row["ended"]):
-                heard = [said[seq] for seq in row["heard"] if seq in said]
+                inputs = [contents[seq] for seq in row["heard"] if seq in contents]
                 if number in scopes:
                     retried = scopes[number] == scopes.get(number + 1)
                     own = [] if retried else made.get(scopes[number], [])
                 else:
-                    heard, retried = ended.payload["inputs"], ended.payload["retried"]
+                    inputs, retried = ended.payload["inputs"], ended.payload["retried"]
                     own = [PastCall(**call) for call in ended.payload["calls"]] if calls else []
                 end, text = views.result(ended), ended.payload.get("said", "")
                 past.append(
-                    PastTurn(number, heard, end.outcome, end.output, end.error, retried, own, text)
+                    PastTurn(number, inputs, end.outcome, end.output, end.error, retried, own, text)
                 )
         return past
 
@@ -199,24 +202,27 @@ class Reader:
     def _contents(
         self, key: SessionKey, found: dict[int, Event], turns: Iterable[Payload]
     ) -> dict[int, Json]:
-        """What the turns heard, by seq. An input that waited through a prune is in the snapshot."""
-        heard = {seq for row in turns if row["ended"] in found for seq in row["heard"]}
-        said = {seq: found[seq].payload["content"] for seq in heard if seq in found}
-        if len(said) < len(heard) and (first := self.store.events(key, 0, 1)):
+        """The turns' inputs, by seq. An input that waited through a prune is in the snapshot."""
+        inputs = {seq for row in turns if row["ended"] in found for seq in row["heard"]}
+        contents = {seq: found[seq].payload["content"] for seq in inputs if seq in found}
+        if len(contents) < len(inputs) and (first := self.store.events(key, 0, 1)):
             then = loading.replay(self.store, self.blobs, key, Head(), first[0].seq).session
             parts = [*unpromoted(then), *(then.failed.inputs if then.failed else ())]
-            said |= {part.seq: part.about.get("content") for part in parts if part.seq in heard}
-        return said
+            contents |= {
+                part.seq: part.about.get("content") for part in parts if part.seq in inputs
+            }
+        return contents
 
     def _events_from(self, key: SessionKey, after: int) -> Iterator[Event]:
+        """The events after a seq that tell of calls, or of the start of a turn."""
         while page := self.store.events(key, after, loading.PAGE):
             after = page[-1].seq
-            for sealed in page:
-                if sealed.type.startswith(("item.", "approval.", e.TURN_STARTED)):
-                    yield codec.read(key, sealed, self.blobs)
+            for stored in page:
+                if stored.type.startswith(("item.", "approval.", e.TURN_STARTED)):
+                    yield codec.read(key, stored, self.blobs)
 
     def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
         return {
-            sealed.seq: codec.read(key, sealed, self.blobs)
-            for sealed in self.store.events_at(key, seqs)
+            stored.seq: codec.read(key, stored, self.blobs)
+            for stored in self.store.events_at(key, seqs)
         }

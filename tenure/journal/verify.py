@@ -20,6 +20,8 @@ _TRIES = 5
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong, in a session or in the whole store."""
+
     tenant: str
     session: str
     part: Literal["store", "log", "blob", "derived"]
@@ -28,7 +30,7 @@ class Problem(NamedTuple):
 
 
 def verify(store: SessionStore, blobs: Blobs, key: SessionKey) -> list[Problem] | None:
-    """None if a running host kept writing to the session, so that no two reads could agree."""
+    """A session's problems, or None if a host kept writing to it so that no two reads agreed."""
     for _ in range(_TRIES):
         head = store.head(key)
         problems = list(_problems(store, blobs, key, head))
@@ -38,6 +40,7 @@ def verify(store: SessionStore, blobs: Blobs, key: SessionKey) -> list[Problem] 
 
 
 def stored_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Row]:
+    """All of a session's derived rows."""
     tables = (store.rows(key, table) for table in (INPUTS, TURNS, ITEMS))
     return {(row.table, row.id): row for rows in tables for row in rows}
 
@@ -80,6 +83,7 @@ def _differences(store: SessionStore, blobs: Blobs, session: SessionState) -> It
 
 
 def _content(row: Row | None) -> object:
+    """A row in a form that can be compared, even if it cannot be parsed."""
     try:
         return row and (from_json(row.body), row.open)
     except (ValueError, TypeError):

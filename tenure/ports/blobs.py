@@ -8,7 +8,10 @@ from tenure.kernel.events import SessionKey
 
 
 class Blobs(Protocol):
-    """Every method blocks, and raises `DependencyUnavailable` while the blob store is down."""
+    """Stores the events that are too large for the log, by session and name.
+
+    Every method blocks, and raises `DependencyUnavailable` while the blob store is down.
+    """
 
     def put(self, key: SessionKey, name: str, data: bytes) -> None:
         """Returns once the blob is durable."""

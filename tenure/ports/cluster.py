@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple, Protocol
 
 
 class Member(NamedTuple):
+    """A host as the leases show it. `info` is what it gave at its last renewal."""
+
     host: str
     status: Literal["alive", "dead", "silent"]
     """As `Head.owner_is`. `dead` is certain: the host has left, or its process is known gone."""
@@ -18,7 +20,10 @@ class Member(NamedTuple):
 
 
 class Leases(Protocol):
-    """Every method blocks, and raises `StoreDown`. Time is the store's, never a host's."""
+    """Records which hosts are alive, by leases that each must renew.
+
+    Every method blocks, and raises `StoreDown`. Time is the store's, never a host's.
+    """
 
     def renew(self, host: str, ttl: float, info: bytes) -> None:
         """Takes or extends the host's lease. It never queues behind other users of the store."""

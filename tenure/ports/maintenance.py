@@ -1,4 +1,4 @@
-"""What a store does for its data's keepers: backups, pruning and projections.
+"""What a store does for backups, pruning and projections.
 
 None of it moves a head, so it needs no owner. A write names the event that it rests on, and does
 nothing if that has gone, as when the session was deleted meanwhile. Every method blocks.
@@ -21,12 +21,16 @@ Since: TypeAlias = tuple[int, Sequence[str]]
 
 
 class DeadLetter(NamedTuple):
+    """An event that a projection's handler kept failing on, and that the projection went past."""
+
     key: SessionKey
     seq: int
     error: str
 
 
 class Maintenance(Protocol):
+    """A store's support for backups, pruning and projections. Its plugin port is `keeping`."""
+
     def tails(self) -> dict[SessionKey, Tail]:
         """Where every log ends, all at one instant, in order of key."""
 
@@ -38,7 +42,7 @@ class Maintenance(Protocol):
         rows: Sequence[RowKey],
         unless: Since,
     ) -> bool:
-        """At once: puts the snapshot in the place of `old`, and deletes all before it, and rows.
+        """Atomically replaces `old` with the snapshot, and deletes `rows` and earlier events.
 
         It does nothing, and returns False, if an event that `unless` names is committed first.
         """
@@ -46,20 +50,21 @@ class Maintenance(Protocol):
     def read_by_all(self, key: SessionKey) -> int | None:
         """The seq up to which no projection needs the log any more. None if there are none."""
 
-    def enrol(self, projection: str) -> None: ...
+    def enrol(self, projection: str) -> None:
+        """Registers a projection, so that pruning waits for it."""
 
     def forget(self, projection: str) -> None:
-        """Drops its offsets and dead letters too."""
+        """Removes a projection, with its offsets and dead letters."""
 
     def projections(self) -> list[str]: ...
 
     def behind(
         self, projection: str, after: SessionKey, limit: int
     ) -> list[tuple[SessionKey, int, int]]:
-        """The sessions with events that it has not read, in order, with offset and last seq."""
+        """The sessions that it has not read to the end, in order, with offset and last seq."""
 
     def offset(self, projection: str, key: SessionKey) -> int:
-        """The last seq that it has read, or 0."""
+        """The last seq of this session that the projection has read, or 0."""
 
     def advance(
         self, projection: str, key: SessionKey, event: StoredEvent, error: str | None = None

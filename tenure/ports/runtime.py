@@ -1,4 +1,4 @@
-"""Time, chance and threads: all that would keep a run from being repeated from a seed."""
+"""Time, ids and threads. They are ports so that a simulation can repeat a run from a seed."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 Done: TypeAlias = Callable[[Any, BaseException | None], None]
-"""Takes a value and None, or None and an error."""
+"""A completion callback. It takes a value and None, or None and an error."""
 
 
 class Clock(Protocol):
+    """The wall clock, for the times of events and timers."""
+
     def now(self) -> float:
         """Seconds since 1970. It may step, in either direction."""
 
 
 class Ids(Protocol):
+    """Makes the ids of inputs and hosts."""
+
     def new(self) -> str:
         """An id that no one has made before."""
 
@@ -25,6 +29,8 @@ class Randomness(Protocol):
 
 
 class Cancellable(Protocol):
+    """A call that `Scheduler.later` has not made yet."""
+
     def cancel(self) -> None: ...
 
 
@@ -39,7 +45,7 @@ class Scheduler(Protocol):
 
 
 class Executor(Protocol):
-    """Runs blocking work where it holds up no one."""
+    """Runs blocking work on other threads, and reports each result to a callback."""
 
     def submit(self, work: Callable[[], object], done: Done) -> None:
         """`done` may be called from any thread."""

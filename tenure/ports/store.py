@@ -45,6 +45,7 @@ class Head(NamedTuple):
     """A `silent` host has let its lease run out, and may only be frozen or cut off."""
 
     def taken_from(self, host: str) -> bool:
+        """Whether a live host other than `host` owns the session."""
         return self.last_seq > 0 and self.owner not in (None, host) and self.owner_is == "alive"
 
 
@@ -62,7 +63,7 @@ class Append(NamedTuple):
 
     key: SessionKey
     batch: str
-    """Names this append, so that sending it again is harmless."""
+    """A unique id for this append, so that sending it again is harmless."""
     after: Head
     head: Head
     events: Sequence[StoredEvent] = ()
@@ -72,7 +73,7 @@ class Append(NamedTuple):
     clear: Literal["derived", "all"] | None = None
     """Delete the session's derived rows and checkpoint first, or with `all` its events too."""
     set_aside: tuple[int, int] | None = None
-    """First move the events of this closed range out of the log, to where damage is kept."""
+    """First move the events of this closed range of seqs to the table of damaged events."""
 
 
 class EventLog(Protocol):
@@ -184,6 +185,7 @@ FIRST_KEY = SessionKey("", "")
 
 
 def require_tenant(tenant: str) -> str:
+    """Refuses an empty tenant, so that no query can run across tenants by mistake."""
     if not tenant:
         raise InvalidArgument("A store call must name a tenant.", "Embedded use has 'default'.")
     return tenant

@@ -343,7 +343,7 @@ async def test_the_copy_that_a_repair_works_on_is_a_trace_until_its_process_is_g
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(erasure, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(erasure, "SCRUB_TIMEOUT", 0)
     monkeypatch.setattr(erasure, "RETRY_SECONDS", 0.05)
 
 
@@ -377,7 +377,7 @@ async def test_a_start_does_not_call_erasure_pending_for_one_short_read(monkeypa
         return tries[-1]
 
     monkeypatch.setattr(SqliteStore, "scrub", held_up_once)
-    monkeypatch.setattr(erasure, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(erasure, "SCRUB_TIMEOUT", 60)
     async with tenure.open(clerk):
         await eventually(lambda: any(tries))
     assert "erasure.pending" not in caplog.text

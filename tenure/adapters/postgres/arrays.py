@@ -18,7 +18,7 @@ _NULL = _LENGTH(-1)
 
 
 class Array(bytes):
-    """A parameter whose type the server takes from its place in the statement."""
+    """An encoded array. The server infers its type from its place in the statement."""
 
 
 class _ArrayDumper(adapt.Dumper):
@@ -36,6 +36,7 @@ Column: TypeAlias = Callable[[Sequence[Any]], Array]
 
 
 def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> Sequence[Array]:
+    """Turns rows into one encoded array for each column."""
     if not rows:
         return _empty(kinds)
     return [kind(column) for kind, column in zip(kinds, zip(*rows, strict=True), strict=True)]

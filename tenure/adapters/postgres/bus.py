@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from tenure.adapters.bus import deliver
-from tenure.adapters.postgres.connection import SQL, Connection
+from tenure.adapters.postgres.connection import SQL, PgConnection
 from tenure.adapters.postgres.database import Database
 from tenure.kernel.errors import TenureError
 from tenure.kernel.identity import digest
@@ -28,7 +28,7 @@ class PostgresBus:
     def __init__(self, database: Database) -> None:
         self._db = database
         self._closed = threading.Event()
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, PgConnection] = {}
         self._threads: list[threading.Thread] = []
 
     def listen(self, host: str, hear: Callable[[bytes], None]) -> None:
@@ -44,7 +44,7 @@ class PostgresBus:
     def close(self) -> None:
         self._closed.set()
         for connection in self._connections.copy().values():
-            connection.cut()
+            connection.abort()
         for thread in self._threads:
             thread.join(timeout=1)
 
@@ -55,12 +55,12 @@ class PostgresBus:
                 self._receive(connection, host, hear)
             self._closed.wait(_RECONNECT_SECONDS)
 
-    def _receive(self, connection: Connection, host: str, hear: Callable[[bytes], None]) -> None:
+    def _receive(self, connection: PgConnection, host: str, hear: Callable[[bytes], None]) -> None:
         direct = self._db.backend(connection) is not None
         if direct:
             self._db.run_on(connection, f"LISTEN {_channel(host)}")
         line = select.poll()
-        line.register(connection.line, select.POLLIN)
+        line.register(connection.raw_socket, select.POLLIN)
         pause, sweep_at = _SHORTEST_PAUSE, 0.0
         while not self._closed.is_set():
             if sweep_at < time.monotonic():

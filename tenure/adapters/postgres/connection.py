@@ -38,8 +38,10 @@ _SUCCESS = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
 _READ_COMMITTED = b"SET transaction_isolation = 'read committed'"
 
 
-class Connection(psycopg.Connection[Any]):
-    _line: socket.socket | None = None
+class PgConnection(psycopg.Connection[Any]):
+    """A psycopg connection in autocommit mode that another thread can abort."""
+
+    _raw_socket: socket.socket | None = None
     """The socket under a second descriptor, which libpq cannot close behind another's back."""
     _is_read_committed: bool | None = None
     """Whether that is the server's default, once it has been asked."""
@@ -47,7 +49,7 @@ class Connection(psycopg.Connection[Any]):
     """The server's functions that had something to say about the last statement."""
     tag: str
     """A comment that starts each statement, and so names its backend even behind a pooler."""
-    why_cut: StoreDown | None = None
+    abort_reason: StoreDown | None = None
 
     @classmethod
     def connect(cls, conninfo: str = "", **_: Any) -> Self:
@@ -57,11 +59,11 @@ class Connection(psycopg.Connection[Any]):
         self.tag = f"/* tenure {token_hex(8)} */ "
         self._notices = set()
         self.add_notice_handler(partial(_note_source, self._notices))
-        self._line = socket.socket(fileno=os.dup(self.fileno()))
+        self._raw_socket = socket.socket(fileno=os.dup(self.fileno()))
         return self
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        """Lets go of the GIL once. A cursor does so several times, and each can cost 5 ms."""
+        """Runs one statement, and releases the GIL once. A cursor does so often, at up to 5 ms."""
         codec = adapt.Transformer(self)
         values = codec.dump_sequence(parameters, [adapt.PyFormat.BINARY] * len(parameters))
         statement = (self.tag + sql).encode(), values, codec.types, codec.formats, pq.Format.BINARY
@@ -117,29 +119,29 @@ class Connection(psycopg.Connection[Any]):
         raise psycopg.errors.error_from_result(result)
 
     @property
-    def line(self) -> socket.socket:
-        assert self._line
-        return self._line
+    def raw_socket(self) -> socket.socket:
+        assert self._raw_socket
+        return self._raw_socket
 
-    def cut(self, why: StoreDown | None = None) -> None:
+    def abort(self, why: StoreDown | None = None) -> None:
         """From any thread, makes whatever waits on this connection fail at once."""
-        self.why_cut = why
+        self.abort_reason = why
         with suppress(OSError):
-            self.line.shutdown(socket.SHUT_RDWR)
+            self.raw_socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         super().close()
-        if self._line:
-            self._line.close()
+        if self._raw_socket:
+            self._raw_socket.close()
 
 
 def _note_source(sources: set[str | None], notice: psycopg.errors.Diagnostic) -> None:
-    """A notice's text is in the server's language, and its code says nothing."""
+    """Notes the server function behind a notice, whose text is translated and code generic."""
     sources.add(notice.source_function)
 
 
 def parse(url: str) -> dict[str, Any]:
-    """libpq's own complaints quote the URL, or a piece of its password, so none is passed on."""
+    """The options in a URL. libpq's own errors may quote its password, so none is passed on."""
     try:
         options = conninfo_to_dict(url)
     except (psycopg.Error, UnicodeError):
@@ -154,6 +156,6 @@ def parse(url: str) -> dict[str, Any]:
 
 
 def reason(error: psycopg.Error) -> str:
-    """The first line alone: the details may quote users' data."""
+    """The first line of an error, redacted. The details may quote users' data."""
     text = error.diag.message_primary or str(error).strip().partition("\n")[0]
     return logs.redact(" ".join(text.removeprefix("connection failed: ").split()).rstrip("."))

@@ -1,4 +1,4 @@
-"""The pool, and the watch that ends the wait for a statement that is overdue."""
+"""The connection pool, and the watchdog that aborts statements that are overdue."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ import psycopg
 from psycopg import errors
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
-from tenure.adapters.postgres.connection import SQL, Connection, reason
+from tenure.adapters.postgres.connection import SQL, PgConnection, reason
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.ports.store import StoreDown
 
-PATIENCE = 8.0
-"""Seconds for a statement. Past that, the watch asks the server what has become of it."""
-PATIENCE_FOR_BULK = 300.0
+STATEMENT_TIMEOUT = 8.0
+"""Seconds for a statement. Past that, the watchdog asks the server what has become of it."""
+BULK_TIMEOUT = 300.0
 STATEMENT_BYTES_MAX = 1_000_000_000
 
 _BULK_BYTES = 4 * 1024 * 1024
 _POOL_SECONDS = 5.0
-_INQUIRY_SECONDS = 3.0
+_CONTROL_SECONDS = 3.0
 _UNAVAILABLE = (
     psycopg.OperationalError,
     errors.ReadOnlySqlTransaction,
@@ -52,16 +52,18 @@ logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
 
 
 class Database:
+    """Runs named statements on pooled connections, and turns their failures into `StoreDown`."""
+
     def __init__(self, url: Callable[[], str], size: int) -> None:
         """`url` is asked at every connect, so that a changed password is picked up."""
         self._url = url
-        self._deadlines: dict[Connection, float] = {}
+        self._deadlines: dict[PgConnection, float] = {}
         self._closed = threading.Event()
-        self._cut_at = 0.0
+        self._aborted_at = 0.0
         self._standby_may_be_away = True
         self._pool = ConnectionPool(
             url,
-            connection_class=Connection,
+            connection_class=PgConnection,
             name="tenure",
             min_size=1,
             max_size=size,
@@ -70,16 +72,18 @@ class Database:
             reconnect_timeout=2,  # Its pauses double. Giving up lets the next caller start anew.
             open=True,
         )
-        self._watch = threading.Thread(target=self._keep_watch, name="tenure-postgres", daemon=True)
-        self._watch.start()
+        self._watchdog = threading.Thread(
+            target=self._watch_deadlines, name="tenure-postgres", daemon=True
+        )
+        self._watchdog.start()
 
     def run(self, statement: str, *parameters: Any, bulk: bool = False) -> list[Any]:
-        """Sends it once more if the connection was dead, as all are after a server's restart."""
+        """Runs a statement, and once more if its connection was dead, as after a restart."""
         started, bulk = time.monotonic(), bulk or statement in _BULK
         try:
             return self._run_pooled(statement, parameters, bulk)
         except StoreDown as first:
-            if not first.maybe_written or self._cut_at > started:
+            if not first.maybe_written or self._aborted_at > started:
                 raise
         try:
             return self._run_pooled(statement, parameters, bulk)
@@ -87,22 +91,23 @@ class Database:
             second.maybe_written = True
             raise
 
-    def connect(self) -> Connection:
+    def connect(self) -> PgConnection:
         """A connection outside the pool, which is the caller's to close."""
         try:
-            return Connection.connect(self._url())
+            return PgConnection.connect(self._url())
         except psycopg.Error as error:
             raise _down(reason(error)) from None
 
     def run_on(
-        self, connection: Connection, sql: str, *parameters: Any, bulk: bool = False
+        self, connection: PgConnection, sql: str, *parameters: Any, bulk: bool = False
     ) -> list[Any]:
+        """Runs SQL on this connection, under a deadline that the watchdog enforces."""
         size = sum(len(each) for each in parameters if isinstance(each, bytes))
         if size > STATEMENT_BYTES_MAX:
             # The server would hang up, which looks like an outage, and it would be sent for ever.
             raise InternalError(f"PostgreSQL cannot take {size:,} bytes in one statement.")
-        patience = PATIENCE_FOR_BULK if bulk or size > _BULK_BYTES else PATIENCE
-        self._deadlines[connection] = time.monotonic() + patience
+        timeout = BULK_TIMEOUT if bulk or size > _BULK_BYTES else STATEMENT_TIMEOUT
+        self._deadlines[connection] = time.monotonic() + timeout
         try:
             return connection.run(sql, parameters)
         except psycopg.Error as error:
@@ -118,19 +123,19 @@ class Database:
                 connection.close()
             if isinstance(error, _BUSY):
                 raise _busy(reason(error), maybe_written=lost) from None
-            raise connection.why_cut or _down(reason(error), maybe_written=lost) from None
+            raise connection.abort_reason or _down(reason(error), maybe_written=lost) from None
         finally:
             del self._deadlines[connection]
 
-    def backend(self, connection: Connection) -> int | None:
+    def backend(self, connection: PgConnection) -> int | None:
         """The server process behind a connection, or None if a pooler stands between them."""
         claimed = connection.info.backend_pid
         return claimed if self.run_on(connection, SQL["backend"]) == [(claimed,)] else None
 
     def close(self) -> None:
         self._closed.set()
-        self._cut_all()
-        self._watch.join(timeout=1)
+        self._abort_all()
+        self._watchdog.join(timeout=1)
         self._pool.close(timeout=1)
 
     def _run_pooled(self, statement: str, parameters: tuple[Any, ...], bulk: bool) -> list[Any]:
@@ -139,14 +144,14 @@ class Database:
                 self._require_standby(connection)
             return self.run_on(connection, SQL[statement], *parameters, bulk=bulk)
 
-    def _require_standby(self, connection: Connection) -> None:
-        """While one commit waits for a standby, each further write would strand a backend too."""
-        if self.run_on(connection, SQL["waiting_for_standby"], PATIENCE):
+    def _require_standby(self, connection: PgConnection) -> None:
+        """Refuses a write while a commit waits for a standby, since it would strand a backend."""
+        if self.run_on(connection, SQL["waiting_for_standby"], STATEMENT_TIMEOUT):
             raise _down(_NO_STANDBY)
         self._standby_may_be_away = False
 
     @contextmanager
-    def _borrowed(self) -> Iterator[Connection]:
+    def _borrowed(self) -> Iterator[PgConnection]:
         try:
             connection = self._pool.getconn()
         except PoolClosed:
@@ -161,50 +166,50 @@ class Database:
                 self._pool.drain()  # The idle ones have most likely gone the same way.
             self._pool.putconn(connection)
 
-    def _keep_watch(self) -> None:
-        """TCP's own timeouts do not see past a pooler, nor into a server that is frozen."""
+    def _watch_deadlines(self) -> None:
+        """Aborts what is overdue. TCP's timeouts see neither past a pooler nor a frozen server."""
         while not self._closed.wait(1):
             now = time.monotonic()
             if overdue := [each for each, due in self._deadlines.copy().items() if due < now]:
                 self._standby_may_be_away = True
-                if not self._cut_at_the_server(overdue):
-                    self._cut_all()
+                if not self._abort_at_the_server(overdue):
+                    self._abort_all()
 
-    def _cut_at_the_server(self, overdue: list[Connection]) -> bool:
+    def _abort_at_the_server(self, overdue: list[PgConnection]) -> bool:
         """Ends those statements alone. False if the server, or the way to it, may be lost."""
         try:
-            with closing(self.connect()) as inquiry:
-                limit = threading.Timer(_INQUIRY_SECONDS, inquiry.cut)
+            with closing(self.connect()) as control:
+                limit = threading.Timer(_CONTROL_SECONDS, control.abort)
                 limit.daemon = True
                 limit.start()
                 try:
-                    return all(self._cut_one(each, inquiry) for each in overdue)
+                    return all(self._abort_one(each, control) for each in overdue)
                 finally:
                     limit.cancel()
         except (TenureError, psycopg.Error):
             return False
 
-    def _cut_one(self, connection: Connection, inquiry: Connection) -> bool:
-        """A backend does not notice that its client has gone, and would keep its locks.
+    def _abort_one(self, connection: PgConnection, control: PgConnection) -> bool:
+        """Ends one statement at the server too, where its backend would otherwise keep its locks.
 
-        One that waits for a standby is left to it. Ending that wait would show readers a commit
-        that a failover can still take back.
+        A commit that waits for a standby is left to wait. Ending that wait would show readers a
+        commit that a failover can still take back.
         """
-        found = inquiry.run(SQL["running"], [connection.tag])
+        found = control.run(SQL["running"], [connection.tag])
         if not found:
             return False
-        self._cut_at = time.monotonic()
+        self._aborted_at = time.monotonic()
         if found == [("SyncRep",)]:
-            connection.cut(_down(_NO_STANDBY, maybe_written=True))
+            connection.abort(_down(_NO_STANDBY, maybe_written=True))
         else:
-            connection.cut(_busy("it took too long", maybe_written=True))
-            inquiry.run(SQL["terminate"], [connection.tag])
+            connection.abort(_busy("it took too long", maybe_written=True))
+            control.run(SQL["terminate"], [connection.tag])
         return True
 
-    def _cut_all(self) -> None:
-        self._cut_at = time.monotonic()
+    def _abort_all(self) -> None:
+        self._aborted_at = time.monotonic()
         for connection in self._deadlines.copy():
-            connection.cut()
+            connection.abort()
 
 
 def _busy(why: str, *, maybe_written: bool) -> StoreDown:

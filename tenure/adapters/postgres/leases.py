@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tenure.adapters.postgres.connection import SQL, Connection
+from tenure.adapters.postgres.connection import SQL, PgConnection
 from tenure.adapters.postgres.database import Database
 from tenure.kernel.errors import TenureError
 from tenure.ports.cluster import Member
@@ -24,26 +24,28 @@ _RECONNECT_SECONDS = 0.2
 
 
 class PostgresLeases:
+    """The `Leases` port. A thread of its own keeps its connection open."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
         self._machine = _this_machine()
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection: PgConnection | None = None
         self._backend: int | None = None
         self._held: dict[str, tuple[float, bytes]] = {}
         self._closed = threading.Event()
-        self._keeper: threading.Thread | None = None
+        self._reconnector: threading.Thread | None = None
 
     def renew(self, host: str, ttl: float, info: bytes) -> None:
         with self._lock:
             self._held[host] = ttl, info
             self._renew(self._connected(), host)
-            if self._keeper is None:
+            if self._reconnector is None:
                 self._db.run_on(self._connected(), SQL["forget_hosts"])
-                self._keeper = threading.Thread(
+                self._reconnector = threading.Thread(
                     target=self._stay_connected, name="tenure-lease", daemon=True
                 )
-                self._keeper.start()
+                self._reconnector.start()
 
     def leave(self, host: str) -> None:
         with self._lock:
@@ -51,7 +53,7 @@ class PostgresLeases:
             self._run("mark_dead", host)
 
     def members(self) -> list[Member]:
-        """This is also when the signs are looked for, and noted for every host to see."""
+        """Lists the hosts, and records for all to see which have lost connection or process."""
         members = []
         with self._lock:
             for host, status, info, machine, pid in self._run("members", self._machine):
@@ -64,25 +66,25 @@ class PostgresLeases:
     def close(self) -> None:
         self._closed.set()
         if connection := self._connection:
-            connection.cut()
+            connection.abort()
         with self._lock:
             if self._connection:
                 self._connection.close()
-        if self._keeper:
-            self._keeper.join(timeout=1)
+        if self._reconnector:
+            self._reconnector.join(timeout=1)
 
     def _run(self, statement: str, *parameters: Any) -> list[Any]:
         return self._db.run_on(self._connected(), SQL[statement], *parameters)
 
-    def _renew(self, connection: Connection, host: str) -> None:
+    def _renew(self, connection: PgConnection, host: str) -> None:
         ttl, info = self._held[host]
         where = self._backend, self._machine, os.getpid()
         self._db.run_on(connection, SQL["renew"], host, info, float(ttl), *where)
 
-    def _connected(self) -> Connection:
+    def _connected(self) -> PgConnection:
         if self._closed.is_set():
             raise StoreDown("The store is closed.", "Open the runtime again.")
-        if self._connection and not self._connection.closed and not _spoke(self._connection, 0):
+        if self._connection and not self._connection.closed and not _has_input(self._connection, 0):
             return self._connection
         if self._connection:
             self._connection.close()
@@ -101,14 +103,14 @@ class PostgresLeases:
             with suppress(TenureError):
                 with self._lock:
                     connection = self._connected()
-                _spoke(connection, 1)
+                _has_input(connection, 1)
 
 
-def _spoke(connection: Connection, seconds: float) -> bool:
-    """Between statements, a server speaks only to say goodbye."""
+def _has_input(connection: PgConnection, seconds: float) -> bool:
+    """Whether the server has sent anything. Between statements, that means it is closing."""
     poll = select.poll()
     try:
-        poll.register(connection.line, select.POLLIN)
+        poll.register(connection.raw_socket, select.POLLIN)
     except ValueError:  # Another thread has closed it.
         return True
     return bool(poll.poll(seconds * 1000))
@@ -126,7 +128,7 @@ def _this_machine() -> str | None:
 
 
 def _has_ended(pid: int) -> bool:
-    """A pid that is in use again passes for alive, which only costs time."""
+    """Whether a process here is gone. A reused pid passes for alive, which only costs time."""
     try:
         os.kill(pid, 0)
         state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psycopg
 
-from tenure.adapters.postgres.connection import SQL, Connection, reason
+from tenure.adapters.postgres.connection import SQL, PgConnection, reason
 from tenure.kernel.errors import CannotStart, Conflict
 
 STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
@@ -46,7 +46,7 @@ def migrate(url: str) -> tuple[int, int]:
         return version, len(STEPS)
 
 
-def _version(connection: Connection, writable: bool) -> int:
+def _version(connection: PgConnection, writable: bool) -> int:
     if connection.info.server_version < OLDEST_SERVER * 10_000:
         raise CannotStart(
             f"The server is PostgreSQL {connection.info.server_version // 10_000}.",
@@ -68,10 +68,10 @@ def _version(connection: Connection, writable: bool) -> int:
     return version
 
 
-def _apply_steps(connection: Connection, after: int) -> None:
-    """Each step takes a lock and looks again, so it runs once however many hosts start together.
+def _apply_steps(connection: PgConnection, after: int) -> None:
+    """Migrates in one transaction, so that no other host sees a version in between.
 
-    The steps are one transaction, so no other host sees a version between.
+    Each step takes a lock and checks again, so it runs once however many hosts start together.
     """
     connection.run("BEGIN ISOLATION LEVEL READ COMMITTED")
     for version, step in enumerate(STEPS[after:], after + 1):
@@ -80,9 +80,9 @@ def _apply_steps(connection: Connection, after: int) -> None:
 
 
 @contextmanager
-def _connected(url: str) -> Iterator[Connection]:
+def _connected(url: str) -> Iterator[PgConnection]:
     try:
-        with closing(Connection.connect(url)) as connection:
+        with closing(PgConnection.connect(url)) as connection:
             yield connection
     except psycopg.errors.InsufficientPrivilege as error:
         raise CannotStart(

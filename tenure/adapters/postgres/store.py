@@ -81,7 +81,7 @@ class PostgresStore(SqlStore):
         self._db.run("anonymize", *columns(keys, USERS_TEXT, USERS_TEXT))
 
     def scrub(self) -> bool:
-        """The server's files are the server's to clear."""
+        """Does nothing, since Tenure manages none of the server's files."""
         return True
 
     def set_token(self, digest: str, body: bytes | None) -> None:

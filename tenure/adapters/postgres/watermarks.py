@@ -31,7 +31,7 @@ _TRUSTED_SECONDS = 7 * 24 * 3600
 
 @dataclass(slots=True)
 class _Mark:
-    """Counts commits and their events, so a shortfall exceeds what any one log has lost."""
+    """One watermark. It counts commits and events, so a shortfall exceeds what any log lost."""
 
     id: str = field(default_factory=lambda: uuid4().hex)
     sent: int = 0
@@ -44,6 +44,8 @@ class _Mark:
 
 
 class Watermarks:
+    """This process's watermarks. Each commit under way borrows one."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
         self._marks = [_Mark() for _ in range(_MARKS)]
@@ -53,9 +55,10 @@ class Watermarks:
         self._lock, self._truncating = threading.Lock(), threading.Lock()
 
     def commit(self, appends: Sequence[Append], send: Callable[..., list[Any]]) -> list[bool]:
-        """`send` takes the arguments of `tenure.begin_commit`, and gives no row if that refuses.
+        """Sends a commit with the watermarks, and truncates logs if the database is behind them.
 
-        A commit with no appends counts too. A copy that lacks it may lack other hosts' commits.
+        `send` takes the arguments of `tenure.begin_commit`, and gives no row if that refuses. A
+        commit with no appends counts too: a copy that lacks it may lack other hosts' commits.
         """
         mark = self._free.get()
         try:

@@ -47,6 +47,8 @@ _FAILED_BEFORE_COMMIT = (apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_READ)
 
 
 class Connections:
+    """The open SQLite file. Opening checks it against its watermark, and may migrate it."""
+
     def __init__(self, path: Path, *, migrate: bool) -> None:
         self.path = path
         self._write_lock = threading.Lock()
@@ -89,14 +91,14 @@ class Connections:
 
     @contextmanager
     def committing(self) -> Iterator[tuple[apsw.Connection, int]]:
-        """As `writing`, with a number for the commit, which the watermark then rises to."""
+        """As `writing`, and numbers the commit. The watermark rises to that number afterwards."""
         with self.writing() as writer:
-            if not (mark := self._watermark):
+            if not (current := self._watermark):
                 yield writer, 0
                 return
-            mark.commits += 1
-            yield writer, mark.commits
-            mark.raise_to(mark.commits)
+            current.commits += 1
+            yield writer, current.commits
+            current.raise_to(current.commits)
 
     @contextmanager
     def transaction(self) -> Iterator[apsw.Connection]:
@@ -106,6 +108,7 @@ class Connections:
             writer.execute("COMMIT")
 
     def read(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        """Runs a query on a pooled reading connection, and returns all its rows."""
         try:
             try:
                 reader = self._readers.pop()
@@ -196,14 +199,15 @@ class Connections:
 
 
 def cannot_open(path: Path, error: Exception) -> CannotStart:
-    way_out = "Check that it is Tenure's file, that you can write to it, and that there is room."
+    """The error that stops a start, with advice that depends on SQLite's own error."""
+    advice = "Check that it is Tenure's file, that you can write to it, and that there is room."
     if isinstance(error, apsw.NotADBError | apsw.CorruptError):
-        way_out = (
+        advice = (
             "It is not Tenure's file, or its first pages are damaged. In that case move it away, "
             "run `tenure verify --repair`, and import a backup."
         )
     cause = str(getattr(error, "message", error)).rstrip(".")
-    return CannotStart(f"The store {path} cannot be opened: {cause}.", way_out)
+    return CannotStart(f"The store {path} cannot be opened: {cause}.", advice)
 
 
 def _damaged(path: Path) -> Damaged:

@@ -27,7 +27,7 @@ def loss(path: Path) -> str | None:
 
 
 def is_corrupt(path: Path) -> bool:
-    """It reads the whole file."""
+    """Whether the file fails SQLite's integrity check, which reads all of it."""
     if watermark.is_missing(path):
         return False
     with _opening(path), _connected(path) as source:
@@ -64,7 +64,7 @@ def install(copy: Path, path: Path) -> None:
 
 
 def overwrite(origin: Path, path: Path) -> None:
-    """Page by page, damaged or not. Unlike a rename, this is safe while others have it open."""
+    """Copies a database page by page. Unlike a rename, that is safe while others have it open."""
     with _opening(path):
         if not path.exists():  # Closing a file would drop this process's locks on it.
             path.touch(mode=0o600)
@@ -75,7 +75,7 @@ def overwrite(origin: Path, path: Path) -> None:
 
 
 def _replace(source: apsw.Connection, target: apsw.Connection, table: str) -> bool:
-    """The rows that a new schema comes with stay only if the source has none to give."""
+    """Copies a table. The rows of a new schema stay only if the source has none to give."""
     initial = target.execute(f"DELETE FROM {table} RETURNING *").fetchall()
     is_whole = _copy(source, target, table)
     if not target.execute(f"SELECT 1 FROM {table} LIMIT 1").get:

@@ -85,7 +85,7 @@ class SqliteStore(SqlStore):
         self._tombstones.replace_heads(keys)
 
     def scrub(self) -> bool:
-        """`secure_delete` has zeroed the rows in the newest pages. Older ones are in the log."""
+        """Empties the write-ahead log, which alone holds rows that `secure_delete` left."""
         return self._db.truncate_log()
 
     def set_token(self, digest: str, body: bytes | None) -> None:

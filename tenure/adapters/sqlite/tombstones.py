@@ -20,7 +20,7 @@ _ANONYMIZE = """
 
 
 class Tombstones:
-    """A tombstone stands in for a session's head whenever `heads` has no row for it."""
+    """Reads and writes tombstones. One stands in for a session's head when `heads` has no row."""
 
     def __init__(self, connections: Connections) -> None:
         self._db = connections

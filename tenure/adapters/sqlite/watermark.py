@@ -1,4 +1,4 @@
-"""A file beside the store that says how far it has got, so that one that has gone back is noticed.
+"""The watermark: a file beside the store that shows when the store has lost commits.
 
 Each commit of events has a number, which goes into the store with it, and into the watermark after
 it. The watermark is never ahead of a sound store, and so need not be flushed for each commit. It is
@@ -26,6 +26,8 @@ _BUSY_MILLISECONDS = 3000
 
 
 class _Watermark:
+    """The open, memory-mapped watermark file."""
+
     def __init__(self, store: Path, writer: apsw.Connection) -> None:
         path, (self._id, self.commits) = path_of(store), _position(writer)
         if _read(store) != (self._id, self.commits):
@@ -61,7 +63,7 @@ def path_of(store: Path) -> Path:
 
 
 def moved_mark(store: Path) -> Path:
-    """A file that exists once the store's unfinished work has gone on in another store."""
+    """The path of the file that marks a store whose unfinished work was imported into another."""
     return store.with_suffix(".moved")
 
 
@@ -94,7 +96,7 @@ def loss(store: Path) -> str | None:
 
 
 def _read(store: Path) -> tuple[bytes, int] | None:
-    """None if the file is cut short, as by a copy that failed. It is only ever written whole."""
+    """The store id and commit number in the watermark file, or None if it is cut short."""
     try:
         return _POSITION.unpack(path_of(store).read_bytes())
     except FileNotFoundError:
@@ -104,7 +106,7 @@ def _read(store: Path) -> tuple[bytes, int] | None:
 
 
 def _position(connection: apsw.Connection) -> tuple[bytes, int]:
-    """Stored format 1 has none."""
+    """The id and commit number in the store itself. Stored format 1 has neither."""
     if not connection.execute("SELECT count(*) FROM sqlite_schema WHERE name = 'position'").get:
         return b"", 0
     return connection.execute("SELECT id, commits FROM position LIMIT 1").get or (b"", 0)

@@ -134,7 +134,7 @@ class _LostBlobs:
 
 
 def _repair(store: SessionStore, blobs: Blobs, key: SessionKey) -> str:
-    release = repair.release(store, blobs, key, time.time())
+    release = repair.set_aside_damage(store, blobs, key, time.time())
     if release is None:
         repair.rebuild(store, blobs, key)
         return "Its derived rows were made anew."

@@ -19,8 +19,8 @@ from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
-from tenure.host.collector import collect_less
 from tenure.host.endpoint import ANY_LOCAL_PORT
+from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
@@ -59,7 +59,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
         settings = load_settings(given)
         settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
         agents = load_app(app)
-        collect_less()
+        tune_gc()
         with suppress(asyncio.CancelledError):
             asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
     except TenureError as error:

@@ -25,8 +25,8 @@ from tenure.cli.blockers import address_flags
 from tenure.cli.run.formats import JsonLines, TextLines
 from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started
-from tenure.host.collector import collect_less
 from tenure.host.endpoint import reachable
+from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel.errors import CannotStart
@@ -91,7 +91,7 @@ def run(
         client = piped.run
     if agent is not None and agent not in (*agents, *host.aliases):
         raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
-    collect_less()
+    tune_gc()
     status = asyncio.run(_host(host, client))
     # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
     if piped and status < _BY_SIGNAL:

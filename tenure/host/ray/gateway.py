@@ -222,4 +222,4 @@ def drain(settings: Settings, node: str, seconds: float) -> None:
 
 def require_extra() -> None:
     with extras.importing("ray", "The Ray backend needs"):
-        extras.look_for("ray", "cloudpickle", "psutil")
+        extras.require_modules("ray", "cloudpickle", "psutil")

@@ -15,7 +15,7 @@ from tenure.actors.system import System
 from tenure.actors.wiring import Ports
 from tenure.adapters.ray.bus import RayBus
 from tenure.adapters.ray.sources import Sources, import_from
-from tenure.host.collector import collect_less
+from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
@@ -42,7 +42,7 @@ class ShardPlan(NamedTuple):
 
         logging.getLogger("tenure").addHandler(logging.StreamHandler(sys.stderr))
         agents, prepare = self._load()
-        collect_less()
+        tune_gc()
         host = _ShardHost(agents, self.settings, adapt, takes_tool_calls=self.takes_tool_calls)
         host.also_prepare = prepare
         async with host:

@@ -52,7 +52,7 @@ class Server:
         settings, ports = self._settings, self._host.system.ports
         patience = settings.shutdown_timeout
         token, path = tokens.new_token(), settings.socket and settings.socket.absolute()
-        logs.keep_secret(token)
+        logs.register_secret(token)
         with ExitStack() as resources:
             if settings.listen:
                 self._listen(token, resources)

@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from tenure.protocol.grants import Grant
 
 PAGE = 256
-PATIENCE_SECONDS = 1.0
+SCRUB_TIMEOUT = 1.0
 """How long a deletion or a start waits for SQLite's readers before erasure is called pending."""
 RETRY_SECONDS = 5.0
 
-_LOOK_SECONDS = 0.03
+_POLL_SECONDS = 0.03
 
 
 def eraser(system: System, home: Path, worker: Executor) -> Erase:
@@ -56,7 +56,7 @@ class _Eraser:
 
     def erase(self, keys: list[SessionKey]) -> bool:
         try:
-            done = self._try(keys, 0 if self._pending else PATIENCE_SECONDS)
+            done = self._try(keys, 0 if self._pending else SCRUB_TIMEOUT)
             reason = "Another program is reading the store."
         except Exception as error:
             done, reason = False, type(error).__name__  # Its message may name a session.
@@ -76,26 +76,27 @@ class _Eraser:
         self._retrying = False
         self.erase([])
 
-    def _try(self, keys: list[SessionKey], patience: float) -> bool:
+    def _try(self, keys: list[SessionKey], timeout: float) -> bool:
         store, blobs = self._system.ports.store, self._system.ports.blobs
         swept, self._swept = self._swept, False
         erase(store, blobs, self._home, keys)
         if not swept:
             erase_all(store, blobs, self._home)
         self._swept = True
-        give_up = time.monotonic() + patience
+        give_up = time.monotonic() + timeout
         while not (scrubbed := store.scrub()) and time.monotonic() < give_up:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return remove_copies(self._home) and scrubbed
 
 
 def erase_all(store: ErasableStore, blobs: Blobs, home: Path) -> None:
+    """Erases every deleted session whose id is still in the store."""
     while keys := store.deleted(PAGE):
         erase(store, blobs, home, keys)
 
 
 def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[SessionKey]) -> None:
-    """A session that exists, perhaps anew, loses only the blobs of an earlier one."""
+    """Erases these deleted sessions. One whose id is in use again loses only its old blobs."""
     for key in keys:
         erase_blobs(store, blobs, key)
     if gone := {key for key in keys if _is_deleted(store, key)}:
@@ -108,7 +109,7 @@ def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[Sessi
 def revoke_tokens(
     store: TokenStore, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
 ) -> None:
-    """Given `sessions`, it parses only their tokens, since there may be one for every session."""
+    """Removes unwanted tokens. With `sessions` it parses only theirs, as there may be many."""
     fields = {urlencode({"session": id}).encode() for id in sessions}
     for digest, body in store.tokens():
         if not fields or not fields.isdisjoint(body.split(b"&")):
@@ -124,7 +125,7 @@ def _is_deleted(store: ErasableStore, key: SessionKey) -> bool:
 
 
 def _drop_pins(home: Path, gone: set[SessionKey]) -> None:
-    """An unfinished tool call pins its extension's release, in a file that names the session."""
+    """Deletes the files, named for a session, by which its tool calls pin an extension."""
     if any(home.glob("extensions/pins/*")):
         from tenure.extensions.install.collect import pinning_sessions
 

@@ -21,7 +21,7 @@ from tenure.host.storage import erasure
 from tenure.host.storage.salvage import salvaged
 from tenure.host.storage.stores import STORE_FILE, Stores, migrate, open_stores, opened
 from tenure.journal.maintenance import copying, files, repair
-from tenure.journal.maintenance.files import Copy, Token
+from tenure.journal.maintenance.files import SessionCopy, Token
 from tenure.journal.maintenance.pruning import Pruner
 from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
@@ -34,6 +34,8 @@ Progress: TypeAlias = Callable[[int, int], None]
 
 @dataclass
 class Tally:
+    """What a backup, export, import or prune did."""
+
     sessions: int = 0
     events: int = 0
     in_doubt: int = 0
@@ -69,7 +71,10 @@ def export(
     *,
     move: bool = False,
 ) -> Tally:
-    """Only one side may run an unfinished effect unasked: the original, or with `move` the copy."""
+    """Writes sessions to a file.
+
+    Only one side may run an unfinished effect unasked: the original, or with `move` the copy.
+    """
     tally = Tally()
     if path.exists():
         raise Conflict(f"{path} exists.", "Name a new file.")
@@ -78,17 +83,17 @@ def export(
             raise Conflict("A host is running on the store.", "Stop every host first.")
         moving = move and is_sound
         items = _contents(stores, tally, progress, not moving, tenant, ids)
-        files.write(path, _giving_up(stores, items, tally) if moving else items)
+        files.write(path, _marking_originals(stores, items, tally) if moving else items)
     return tally
 
 
 def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
-    """The backup is a home of its own, on SQLite, whatever the store."""
+    """Copies every session to a new folder, which is a SQLite home whatever the store."""
     tally = Tally()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Conflict(f"{folder} exists, and is not an empty folder.", "Name a new folder.")
     with _source(settings, tally) as (stores, _), _new_folder(folder.resolve()) as draft:
-        contents = _contents(stores, tally, progress, outlived=True)
+        contents = _contents(stores, tally, progress, original_runs=True)
         with ExitStack() as resources:
             copy = open_stores(Settings(home=draft), resources, plugins=())
             copying.copy_in(copy.store, copy.blobs, contents, lambda key, outcome: None)
@@ -96,14 +101,14 @@ def backup(settings: Settings, folder: Path, progress: Progress) -> Tally:
 
 
 def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
-    """From an export, which is checked to its end first, or from a backup or any other home."""
+    """Adds the sessions of an export, which is checked to its end first, or of another home."""
     tally, sizes, unfinished = Tally(), dict[SessionKey, int](), set[SessionKey]()
 
-    def noted(items: Iterator[Copy | Token]) -> Iterator[Copy | Token]:
+    def measured(items: Iterator[SessionCopy | Token]) -> Iterator[SessionCopy | Token]:
         for item in items:
-            if isinstance(item, Copy):
+            if isinstance(item, SessionCopy):
                 sizes[item.key] = len(item.events)
-                if source.is_dir() and copying.would_act(item):
+                if source.is_dir() and copying.would_run_effects(item):
                     unfinished.add(item.key)
             yield item
 
@@ -132,10 +137,12 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
                 resources.enter_context(closing(HomeLock(source)))
             except Conflict:
                 raise Conflict(f"The home {source} is in use.", "Stop its runtime first.") from None
-            items = noted(_contents(origin, Tally(problems=tally.problems), progress, not is_sound))
+            items = measured(
+                _contents(origin, Tally(problems=tally.problems), progress, not is_sound)
+            )
         else:
-            for item in noted(files.read(source)):
-                if isinstance(item, Copy):
+            for item in measured(files.read(source)):
+                if isinstance(item, SessionCopy):
                     copying.check(item)
             items = files.read(source)
         if not settings.store:
@@ -154,7 +161,7 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
         pruner = Pruner(stores.store, stores.blobs, stores.maintenance, settings.archives)
         tails = stores.maintenance.tails()
         for done, key in enumerate(tails, 1):
-            with _on_its_own(key, tally):
+            with _tallying_failure(key, tally):
                 if pruned := pruner.prune(key, before, dry_run=dry_run):
                     tally.sessions, tally.events = tally.sessions + 1, tally.events + pruned
             progress(done, len(tails))
@@ -162,13 +169,13 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
     return tally
 
 
-def _giving_up(
-    stores: Stores, items: Iterator[Copy | Token], tally: Tally
-) -> Iterator[Copy | Token]:
+def _marking_originals(
+    stores: Stores, items: Iterator[SessionCopy | Token], tally: Tally
+) -> Iterator[SessionCopy | Token]:
     """Marks the originals once all are read, and so before the file of their copies appears."""
     unfinished = []
     for item in items:
-        if isinstance(item, Copy) and copying.would_act(item):
+        if isinstance(item, SessionCopy) and copying.would_run_effects(item):
             unfinished.append(item.key)
         yield item
     for key in unfinished:
@@ -202,39 +209,36 @@ def _contents(
     stores: Stores,
     tally: Tally,
     progress: Progress,
-    outlived: bool,
+    original_runs: bool,
     tenant: str | None = None,
     ids: Collection[str] = (),
-) -> Iterator[Copy | Token]:
+) -> Iterator[SessionCopy | Token]:
     """The sessions as they stood at one instant. A named one brings its sub-agents and parent."""
-    tails = {
-        key: tail
-        for key, tail in stores.maintenance.tails().items()
-        if tenant in (None, key.tenant)
-    }
+    tails = stores.maintenance.tails()
+    tails = {key: tail for key, tail in tails.items() if tenant in (None, key.tenant)}
     keys = [SessionKey(tenant or "", id) for id in dict.fromkeys(ids)] or list(tails)
     if missing := [key for key in keys if key not in tails]:
         raise unknown_session(missing[0].id)
     listed = set(keys)
     for done, key in enumerate(keys, 1):
-        with _on_its_own(key, tally):
+        with _tallying_failure(key, tally):
             copy = copying.copy_out(stores.store, stores.blobs, key, tails[key])
             if ids:
                 keys += sorted(copying.relatives(copy) & tails.keys() - listed)
                 listed.update(keys)
-            if outlived and (marked := copying.outlived(copy, time.time())) is not copy:
+            if original_runs and (marked := copying.mark_in_doubt(copy, time.time())) is not copy:
                 copy, tally.in_doubt = marked, tally.in_doubt + 1
             if copy.events:
                 tally.sessions, tally.events = tally.sessions + 1, tally.events + len(copy.events)
                 yield copy
         progress(done, len(keys))
     if tenant is None:
-        yield from map(Token._make, stores.store.tokens())
+        yield from stores.store.tokens()
 
 
 @contextmanager
-def _on_its_own(key: SessionKey, tally: Tally) -> Iterator[None]:
-    """One damaged session does not stop the work on the others."""
+def _tallying_failure(key: SessionKey, tally: Tally) -> Iterator[None]:
+    """Counts a session's error as a problem, so that the work on the others goes on."""
     try:
         yield
     except StoreDown:
@@ -255,4 +259,4 @@ def _new_folder(folder: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
-        raise files.unwritable(folder, error) from None
+        raise disk.unwritable(folder, error) from None

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from tenure import disk
 from tenure.adapters.home import HomeLock
 from tenure.host.settings import Settings
 from tenure.host.storage.stores import STORE_FILE, Stores, open_stores, require_home
@@ -39,7 +40,7 @@ class _Salvage(NamedTuple):
         """
         from tenure.adapters.sqlite import salvage
 
-        told = "The store was made anew from what could be read."
+        report = "The store was made anew from what could be read."
         if self.is_corrupt:
             home = self.file.parent.resolve()
             kept = (keep_in or home.parent) / f"{home.name}-damaged-{time.time_ns()}.db"
@@ -51,9 +52,9 @@ class _Salvage(NamedTuple):
                     f"The damaged file cannot be kept, so nothing was repaired. {error.message}",
                     "Name a folder outside the home that has room for it, with --keep-damaged-in.",
                 ) from None
-            told += f" The damaged file is kept as a backup, {kept}."
+            report += f" The damaged file is kept as a backup, {kept}."
         salvage.install(self.copy, self.file)
-        return told
+        return report
 
 
 @contextmanager
@@ -105,11 +106,7 @@ def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Sal
         resources.enter_context(_locked(file.parent, fcntl.LOCK_SH))
         folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=_PREFIX))
     except OSError as error:
-        from tenure.journal.maintenance.files import (
-            unwritable,  # Each host imports this module as it starts.
-        )
-
-        raise unwritable(file.parent, error) from None
+        raise disk.unwritable(file.parent, error) from None
     copy = Path(folder, STORE_FILE)
     partial = set(salvage.salvage(file, copy))
     faults = [loss] if loss else []

@@ -29,6 +29,8 @@ _reveal = LocalSecrets().reveal
 
 
 class Stores(NamedTuple):
+    """The open adapters that hold data."""
+
     store: Store
     blobs: Blobs
     maintenance: Maintenance
@@ -57,10 +59,10 @@ def open_stores(
 
     store, blobs, maintenance, leases, bus = _built_in(settings, resources, writable, file)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
-        unkept = _Unkept(plugin)
+        missing = _NoMaintenance(plugin)
         if settings.retention:
-            unkept.refuse()
-        maintenance = cast(Maintenance, unkept)
+            missing.refuse()
+        maintenance = cast(Maintenance, missing)
     return Stores(
         bound("store", store),
         bound("blobs", blobs),
@@ -70,8 +72,8 @@ def open_stores(
     )
 
 
-class _Unkept:
-    """The built-in `keeping` cannot see into a plugin's store, and would back up none of it."""
+class _NoMaintenance:
+    """Refuses every call. The built-in adapter would back up nothing of a plugin's store."""
 
     def __init__(self, plugin: Plugin) -> None:
         self._plugin = plugin
@@ -110,7 +112,7 @@ def _built_in(
 
 @contextmanager
 def opened(settings: Settings) -> Iterator[Stores]:
-    """A store that exists already, for work beside any host that runs on it."""
+    """Opens a store that exists already, without a lock, beside any host that runs on it."""
     if not settings.store:
         require_home(settings.home)
     with ExitStack() as resources:
@@ -119,7 +121,7 @@ def opened(settings: Settings) -> Iterator[Stores]:
 
 @contextmanager
 def store_for_tokens(settings: Settings) -> Iterator[TokenStore]:
-    """Set up if it is new, since a host that faces others needs a token before its first start."""
+    """Opens the store, and sets up a new one, since a host may need a token before its start."""
     if not settings.store:
         make_home(settings.home)
     with ExitStack() as resources:
@@ -138,7 +140,7 @@ def migrate(settings: Settings) -> tuple[int, int]:
 
 
 def _migrate_home(home: Path) -> tuple[int, int]:
-    """Takes the home's lock only if it is behind, so that it can run beside a current host."""
+    """Migrates SQLite. It locks the home only if that is behind, to run beside a current host."""
     from tenure.adapters.sqlite.connections import STEPS, Connections
 
     require_home(home)
@@ -157,7 +159,7 @@ def _migrate_home(home: Path) -> tuple[int, int]:
 
 
 def require_home(home: Path) -> None:
-    """A home whose store has gone missing is still a home."""
+    """Raises `NotFound` unless this is a home. One whose store has gone missing still is."""
     from tenure.adapters.sqlite.watermark import is_missing
 
     if not ((home / STORE_FILE).is_file() or is_missing(home / STORE_FILE)):
@@ -190,6 +192,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
 
 
 def _blobs_elsewhere(settings: Settings) -> Blobs | None:
+    """The adapter that the setting `blobs` names, if it names one."""
     if not settings.blobs:
         return None
     if "://" not in settings.blobs:

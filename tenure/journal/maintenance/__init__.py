@@ -1,1 +1,1 @@
-"""Data that is kept for years: pruning, archives, copies between stores, and projections."""
+"""Work on stored logs outside any session: pruning, copying, repair and projections."""

@@ -7,8 +7,8 @@ from uuid import uuid4
 
 from tenure.journal import codec, loading
 from tenure.journal.maintenance import repair
-from tenure.journal.maintenance.files import Copy, Token
-from tenure.journal.maintenance.scan import walk
+from tenure.journal.maintenance.files import SessionCopy, Token
+from tenure.journal.maintenance.scan import scan
 from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
 from tenure.kernel import views
@@ -24,26 +24,26 @@ _EVENTS_A_COMMIT = 4096
 _TRIES = 3
 
 
-def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Copy:
-    """The log up to that tail. If it was pruned or deleted since, the log as it is now."""
+def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> SessionCopy:
+    """Reads a log up to that tail. If it was pruned or deleted since, reads it as it is now."""
     seq, checksum = tail
     failure: TenureError = codec.damaged(key, seq, "is missing")
     for _ in range(_TRIES):
         try:
-            events = [event for _, event in walk(store, blobs, key, 0, seq)]
-            found = [sealed.checksum for sealed in store.events_at(key, [seq])]
+            events = [event for _, event in scan(store, blobs, key, 0, seq)]
+            found = [stored.checksum for stored in store.events_at(key, [seq])]
             if not seq or (found == [checksum] and events and events[-1].seq == seq):
-                return Copy(key, store.head(key).epoch, events)
+                return SessionCopy(key, store.head(key).epoch, events)
         except StoreDown:
             raise
         except TenureError as error:
             failure = error
         seq = store.head(key).last_seq
-        checksum = next((sealed.checksum for sealed in store.events_at(key, [seq])), None)
+        checksum = next((stored.checksum for stored in store.events_at(key, [seq])), None)
     raise failure
 
 
-def relatives(copy: Copy) -> set[SessionKey]:
+def relatives(copy: SessionCopy) -> set[SessionKey]:
     """The sub-agents that the session waits for or writes to, and its own parent."""
     session = _folded(copy)
     ids = {event.payload["to"] for event in copy.events if event.type == e.LETTER_POSTED}
@@ -51,7 +51,7 @@ def relatives(copy: Copy) -> set[SessionKey]:
     return {SessionKey(copy.key.tenant, id) for id in ids}
 
 
-def outlived(copy: Copy, now: float) -> Copy:
+def mark_in_doubt(copy: SessionCopy, now: float) -> SessionCopy:
     """Marks a copy whose original goes on, and may run the effects that the copy has not yet.
 
     To the copy, that is a lost tail: each effect of its unfinished inputs needs confirmation.
@@ -63,12 +63,12 @@ def outlived(copy: Copy, now: float) -> Copy:
     return copy._replace(events=[*copy.events, mark])
 
 
-def would_act(copy: Copy) -> bool:
+def would_run_effects(copy: SessionCopy) -> bool:
     """Whether the session has unfinished inputs whose effects would run with no one asked."""
     return copy.events[-1].type != e.TRUNCATED and repair.has_unfinished_inputs(_folded(copy))
 
 
-def check(copy: Copy) -> None:
+def check(copy: SessionCopy) -> None:
     """Refuses a copy that could not be put into a store."""
     _folded(copy)
 
@@ -76,23 +76,23 @@ def check(copy: Copy) -> None:
 def copy_in(
     store: Store,
     blobs: Blobs,
-    items: Iterable[Copy | Token],
+    items: Iterable[SessionCopy | Token],
     report: Callable[[SessionKey, bool | TenureError], None],
 ) -> None:
-    """Reports True for a session that was added, and False for one that was there already."""
+    """Stores copies. It reports True for each that it adds, and False if it is there already."""
     writes: list[Write] = []
-    waiting = 0
+    batched = 0
     for item in items:
-        if isinstance(item, Token):
+        if not isinstance(item, SessionCopy):
             store.set_token(*item)
         elif (head := store.head(item.key)).last_seq:
-            report(item.key, False if _holds(store, blobs, item) else _taken(item.key))
+            report(item.key, False if _is_stored(store, blobs, item) else _id_in_use(item.key))
         else:
             writes.append(_as_write(item, head))
-            waiting += len(item.events)
-        if waiting >= _EVENTS_A_COMMIT or len(writes) >= loading.PAGE:
+            batched += len(item.events)
+        if batched >= _EVENTS_A_COMMIT or len(writes) >= loading.PAGE:
             _commit(store, blobs, writes, report)
-            waiting = 0
+            batched = 0
     _commit(store, blobs, writes, report)
 
 
@@ -103,11 +103,11 @@ def _commit(
     report: Callable[[SessionKey, bool | TenureError], None],
 ) -> None:
     for write, written in zip(writes, commit(store, blobs, writes), strict=True):
-        report(write.key, written or _taken(write.key))
+        report(write.key, written or _id_in_use(write.key))
     writes.clear()
 
 
-def _as_write(copy: Copy, after: Head) -> Write:
+def _as_write(copy: SessionCopy, after: Head) -> Write:
     session = _folded(copy)
     head = Head(max(after.epoch, copy.epoch) + 1, session.seq)
     summary = views.summary(session) if session.about else None
@@ -115,7 +115,7 @@ def _as_write(copy: Copy, after: Head) -> Write:
     return Write(copy.key, uuid4().hex, after, head, copy.events, rows, summary, checkpoint)
 
 
-def _folded(copy: Copy) -> SessionState:
+def _folded(copy: SessionCopy) -> SessionState:
     session = SessionState(copy.key)
     for event in copy.events:
         if not loading.follows(event, session.seq):
@@ -127,17 +127,17 @@ def _folded(copy: Copy) -> SessionState:
     return session
 
 
-def _holds(store: EventLog, blobs: Blobs, copy: Copy) -> bool:
+def _is_stored(store: EventLog, blobs: Blobs, copy: SessionCopy) -> bool:
     """Whether the stored session is this one, perhaps further along."""
     last = copy.events[-1]
     try:
-        found = walk(store, blobs, copy.key, last.seq - 1, last.seq)
+        found = scan(store, blobs, copy.key, last.seq - 1, last.seq)
         return [event for _, event in found] == [last]
     except Damaged:
         return False
 
 
-def _taken(key: SessionKey) -> Conflict:
+def _id_in_use(key: SessionKey) -> Conflict:
     return Conflict(
         f"Another session {key.id!r} is there already, and was left as it is.",
         "Delete it first, or import into an empty store.",

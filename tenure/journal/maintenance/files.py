@@ -1,4 +1,4 @@
-"""The file that exports and archives share: JSON lines, each with a checksum.
+"""The format of exports and archives: JSON lines, each with a checksum.
 
 {"format": "tenure.export", "version": 2}
 {"tenant": ..., "session": ..., "epoch": ...}     for each session, followed by its events:
@@ -15,13 +15,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
 from pydantic_core import from_json, to_json
 
 from tenure import disk
 from tenure.journal import codec
-from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound
+from tenure.kernel.errors import InvalidArgument, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 
 _FORMAT, _VERSION = "tenure.export", 2
@@ -30,55 +30,55 @@ _READABLE = range(1, _VERSION + 1)
 _AGAIN = "Export it again, and copy the file whole."
 
 
-class Copy(NamedTuple):
-    """A session's log, away from any store."""
+class SessionCopy(NamedTuple):
+    """A session's log in memory, on its way to or from a store or a file."""
 
     key: SessionKey
     epoch: int
     events: list[Event]
 
 
-class Token(NamedTuple):
-    digest: str
-    grant: bytes
+Token: TypeAlias = tuple[str, bytes]
+"""A token's hash and its grant."""
 
 
-def write(path: Path, items: Iterable[Copy | Token]) -> None:
-    """The file is private, and appears whole and durable or not at all. `.gz` compresses it."""
+def write(path: Path, items: Iterable[SessionCopy | Token]) -> None:
+    """Writes an export, which only its owner can read, whole or not at all. `.gz` gzips it."""
     with _replacing(path) as raw, _compressing(path, raw) as file:
         count, header = 0, {"format": _FORMAT, "version": _VERSION}
         for line in chain([header], chain.from_iterable(map(_lines_of, items))):
-            file.write(_sealed(line))
+            file.write(_with_checksum(line))
             count += 1
-        file.write(_sealed({"lines": count}))
+        file.write(_with_checksum({"lines": count}))
 
 
-def read(path: Path) -> Iterator[Copy | Token]:
+def read(path: Path) -> Iterator[SessionCopy | Token]:
+    """Reads an export back, and raises `InvalidArgument` where it is damaged or cut short."""
     copy = None
     for line in _checked_lines(path):
         if "seq" in line and copy:
-            sealed = codec.seal(line["seq"], line["type"], to_json(line["event"]))
-            copy.events.append(codec.decode(copy.key, sealed, sealed.body))
+            stored = codec.seal(line["seq"], line["type"], to_json(line["event"]))
+            copy.events.append(codec.decode(copy.key, stored, stored.body))
             continue
         if copy:
             yield copy
         copy = None
         if "session" in line:
-            copy = Copy(SessionKey(line["tenant"], line["session"]), line["epoch"], [])
+            copy = SessionCopy(SessionKey(line["tenant"], line["session"]), line["epoch"], [])
         elif "token" in line:
-            yield Token(line["token"], bytes.fromhex(line["grant"]))
+            yield line["token"], bytes.fromhex(line["grant"])
 
 
-def _lines_of(item: Copy | Token) -> Iterator[Payload]:
-    if isinstance(item, Token):
-        yield {"token": item.digest, "grant": item.grant.hex()}
+def _lines_of(item: SessionCopy | Token) -> Iterator[Payload]:
+    if not isinstance(item, SessionCopy):
+        yield {"token": item[0], "grant": item[1].hex()}
         return
     yield {"tenant": item.key.tenant, "session": item.key.id, "epoch": item.epoch}
     for event in item.events:
         yield {"seq": event.seq, "type": event.type, "event": from_json(codec.encode(event))}
 
 
-def _sealed(line: Payload) -> bytes:
+def _with_checksum(line: Payload) -> bytes:
     return to_json(line | {"checksum": zlib.crc32(to_json(line))}) + b"\n"
 
 
@@ -87,7 +87,7 @@ def _checked_lines(path: Path) -> Iterator[Payload]:
     for number, text in enumerate(_text_lines(path), 1):
         if not text.strip():
             continue
-        line = _unsealed(text)
+        line = _parse_checked(text)
         if count == 0:
             _check_header(path, line or {})
         if line is None or ended or line.get("lines", count) != count:
@@ -109,7 +109,7 @@ def _check_header(path: Path, header: Payload) -> None:
         )
 
 
-def _unsealed(text: str) -> Payload | None:
+def _parse_checked(text: str) -> Payload | None:
     try:
         line = from_json(text)
     except ValueError:
@@ -145,10 +145,4 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         with disk.replacing(path, draft_prefix=f".{path.name}.") as file:
             yield file
     except OSError as error:
-        raise unwritable(path, error) from None
-
-
-def unwritable(path: Path, error: OSError) -> DependencyUnavailable:
-    return DependencyUnavailable(
-        f"{path} cannot be written: {error.strerror}.", "Check its disk and permissions."
-    )
+        raise disk.unwritable(path, error) from None

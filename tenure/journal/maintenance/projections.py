@@ -1,6 +1,6 @@
 """Feeds committed events to a user's function: at least once, and in order within a session.
 
-It is called one event at a time, so it needs no locks of its own.
+The function gets one event at a time, so it needs no locks of its own.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from tenure import logs
 from tenure.journal.loading import PAGE
-from tenure.journal.maintenance.scan import walk
+from tenure.journal.maintenance.scan import scan
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
@@ -57,6 +57,8 @@ def backlog(maintenance: Maintenance, name: str) -> int:
 
 
 class Projector:
+    """Runs one projection: hands events to its handler, and stores how far it has read."""
+
     def __init__(
         self, store: EventLog, blobs: Blobs, maintenance: Maintenance, name: str, handler: Handler
     ) -> None:
@@ -65,12 +67,12 @@ class Projector:
         self._unreadable: set[SessionKey] = set()
 
     async def follow(self) -> NoReturn:
-        """Rests ten times as long as it takes to find nothing, so that a large store is spared."""
+        """Runs for ever. To spare a large store, it rests ten times as long as an empty pass."""
         await asyncio.to_thread(self._maintenance.enrol, self._name)
         while True:
             began = time.monotonic()
             try:
-                if not await self._round():
+                if not await self._catch_up_all():
                     await asyncio.sleep(max(_SHORTEST_PAUSE, 10 * (time.monotonic() - began)))
             except StoreDown as down:
                 logs.warning("projection.waiting", projection=self._name, reason=down.message)
@@ -79,7 +81,7 @@ class Projector:
     async def catch_up(self) -> int:
         """Reads each session as far as it has come by now. Returns the number of events."""
         await asyncio.to_thread(self._maintenance.enrol, self._name)
-        count = await self._round()
+        count = await self._catch_up_all()
         if self._unreadable:
             raise DependencyUnavailable(
                 f"{len(self._unreadable)} sessions could not be read to their end.",
@@ -88,47 +90,47 @@ class Projector:
         return count
 
     async def replay_dead_letters(self) -> tuple[int, int]:
-        """Tries each once more. Returns how many went through, and how many are left."""
+        """Tries each dead letter once more. Returns how many went through, and how many remain."""
         await asyncio.to_thread(known_name, self._maintenance, self._name)
-        letters, through = await asyncio.to_thread(self._maintenance.dead_letters, self._name), 0
-        for key, seq, _ in letters:
-            for sealed, event in await asyncio.to_thread(self._page, key, seq - 1, seq):
-                if error := await self._hand_over(key, event, pauses=()):
+        dead, delivered = await asyncio.to_thread(self._maintenance.dead_letters, self._name), 0
+        for key, seq, _ in dead:
+            for stored, event in await asyncio.to_thread(self._page, key, seq - 1, seq):
+                if error := await self._deliver(key, event, pauses=()):
                     await asyncio.to_thread(
-                        self._maintenance.advance, self._name, key, sealed, error
+                        self._maintenance.advance, self._name, key, stored, error
                     )
                 else:
                     await asyncio.to_thread(
                         self._maintenance.drop_dead_letter, self._name, key, seq
                     )
-                    through += 1
-        return through, len(letters) - through
+                    delivered += 1
+        return delivered, len(dead) - delivered
 
-    async def _round(self) -> int:
+    async def _catch_up_all(self) -> int:
         after, count = FIRST_KEY, 0
         while page := await asyncio.to_thread(self._maintenance.behind, self._name, after, PAGE):
             for key, offset, last in page:
-                count += await self._feed(key, offset, last)
+                count += await self._catch_up_session(key, offset, last)
             after = page[-1][0]
         return count
 
-    async def _feed(self, key: SessionKey, offset: int, last: int) -> int:
+    async def _catch_up_session(self, key: SessionKey, offset: int, last: int) -> int:
         advance, count = partial(self._maintenance.advance, self._name, key), 0
         while page := await asyncio.to_thread(self._page, key, offset, last):
             if offset != await asyncio.to_thread(self._maintenance.offset, self._name, key):
                 break  # The session was deleted, and this page is of a new one with its id.
-            for sealed, event in page:
-                if error := await self._hand_over(key, event, RETRY_PAUSES):
-                    logs.error("projection.dead_letter", projection=self._name, seq=sealed.seq)
-                    await asyncio.to_thread(advance, sealed, error)
+            for stored, event in page:
+                if error := await self._deliver(key, event, RETRY_PAUSES):
+                    logs.error("projection.dead_letter", projection=self._name, seq=stored.seq)
+                    await asyncio.to_thread(advance, stored, error)
             await asyncio.to_thread(advance, page[-1][0])
             offset, count = page[-1][0].seq, count + len(page)
         return count
 
     def _page(self, key: SessionKey, after: int, until: int) -> list[tuple[StoredEvent, Event]]:
-        """A session that cannot be read waits where it is, and holds up no other."""
+        """The next events, or none if the session is unreadable, so that it holds up no other."""
         try:
-            page = list(islice(walk(self._store, self._blobs, key, after, until), PAGE))
+            page = list(islice(scan(self._store, self._blobs, key, after, until), PAGE))
         except StoreDown:
             raise
         except TenureError as error:
@@ -139,8 +141,8 @@ class Projector:
         self._unreadable.discard(key)
         return page
 
-    async def _hand_over(self, key: SessionKey, event: Event, pauses: tuple[float, ...]) -> str:
-        """Returns the last error, or nothing once the handler has taken the event."""
+    async def _deliver(self, key: SessionKey, event: Event, pauses: tuple[float, ...]) -> str:
+        """Calls the handler, again after each pause. Returns the last error, or "" on success."""
         try:
             call = partial(self._handler, key.tenant, event)
             done = call() if inspect.iscoroutinefunction(call) else await asyncio.to_thread(call)
@@ -153,4 +155,4 @@ class Projector:
         else:
             return ""
         await asyncio.sleep(pauses[0])
-        return await self._hand_over(key, event, pauses[1:])
+        return await self._deliver(key, event, pauses[1:])

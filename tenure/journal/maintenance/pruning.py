@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from tenure.journal import codec, loading
 from tenure.journal.maintenance import files
-from tenure.journal.maintenance.scan import walk
+from tenure.journal.maintenance.scan import scan
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Event, Payload, SessionKey
@@ -49,6 +49,8 @@ _HAVE_A_TASK = frozenset({STEP, EFFECT, APPROVAL, SLEEP, CHILD})
 
 
 class Pruner:
+    """Prunes logs. A cut is one transaction, which ends between two turns."""
+
     def __init__(
         self, store: SessionStore, blobs: Blobs, maintenance: Maintenance, archives: Path | None
     ) -> None:
@@ -70,14 +72,14 @@ class Pruner:
         would_read = now.history_depth and not now.turn
         unless = now.seq, [e.HISTORY_READ, e.TURN_STARTED] if would_read else [e.HISTORY_READ]
         pruned = 0
-        for session, gone in self._cuts(key, before, self._unneeded(now, before)):
-            if not dry_run and not self._cut(session, gone, unless):
+        for session, removed in self._cuts(key, before, self._prunable_until(now, before)):
+            if not dry_run and not self._cut(session, removed, unless):
                 self.deferred += 1
                 break
-            pruned += sum(event.type != e.SNAPSHOT for _, event in gone)
+            pruned += sum(event.type != e.SNAPSHOT for _, event in removed)
         return pruned
 
-    def _unneeded(self, session: SessionState, before: float) -> int:
+    def _prunable_until(self, session: SessionState, before: float) -> int:
         """The seq up to which neither a projection nor the open turn needs the log."""
         key, limits = session.key, [session.seq]
         if (read := self._maintenance.read_by_all(key)) is not None:
@@ -94,41 +96,42 @@ class Pruner:
         self, key: SessionKey, before: float, until: int
     ) -> Iterator[tuple[SessionState, list[tuple[StoredEvent, Event]]]]:
         """Yields the session as it stands at each cut, with the events since the last."""
-        log = walk(self._store, self._blobs, key, 0, until)
+        log = scan(self._store, self._blobs, key, 0, until)
         session, between_turns = SessionState(key), True
         held: list[tuple[StoredEvent, Event]] = []
-        size = ripe = 0
+        size = prunable = 0
 
         def cut() -> tuple[SessionState, list[tuple[StoredEvent, Event]]]:
-            gone, held[:ripe] = held[:ripe], []
-            for _, each in gone:
+            removed, held[:prunable] = held[:prunable], []
+            for _, each in removed:
                 apply(session, each)
-            return session, gone
+            return session, removed
 
-        for sealed, event in takewhile(lambda pair: pair[1].time < before, log):
-            held.append((sealed, event))
-            size += codec.INLINE_MAX * 16 if codec.blob_name(sealed) else len(sealed.body)
+        for stored, event in takewhile(lambda pair: pair[1].time < before, log):
+            held.append((stored, event))
+            size += codec.INLINE_MAX * 16 if codec.blob_name(stored) else len(stored.body)
             if event.type in (e.INPUT_PROMOTED, e.TURN_ENDED):
                 between_turns = event.type == e.TURN_ENDED
             elif between_turns and event.type in _LAST_BEFORE_A_CUT:
-                ripe = len(held)
+                prunable = len(held)
                 if size > CUT_BYTES:
                     yield cut()
-                    size = ripe = 0
-        if ripe:
+                    size = prunable = 0
+        if prunable:
             yield cut()
 
     def _cut(
-        self, session: SessionState, gone: list[tuple[StoredEvent, Event]], unless: Since
+        self, session: SessionState, removed: list[tuple[StoredEvent, Event]], unless: Since
     ) -> bool:
-        key, (old, last) = session.key, gone[-1]
-        dropped = [row for row in session.rows if not _worth_keeping(session, row)]
+        """Replaces these events with a snapshot. False if a turn began to need them meanwhile."""
+        key, (old, last) = session.key, removed[-1]
+        dropped = [row for row in session.rows if not _survives_pruning(session, row)]
         for row in dropped:
             del session.rows[row]
         payload = {
             "session": dump(session),
             "rows": [[*at, row] for at, row in session.rows.items()],
-            "blobs": [name for sealed, _ in gone if (name := codec.blob_name(sealed))],
+            "blobs": [name for stored, _ in removed if (name := codec.blob_name(stored))],
         }
         # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
         body = codec.encode(
@@ -140,7 +143,7 @@ class Pruner:
                 "Fork it to a new session, and delete this one.",
             )
         if self._archives:
-            self._archive(self._archives, key, gone)
+            self._archive(self._archives, key, removed)
         snapshot = codec.seal(last.seq, e.SNAPSHOT, body)
         if not self._maintenance.prune(key, old, snapshot, dropped, unless):
             return False
@@ -152,17 +155,17 @@ class Pruner:
             self._blobs.delete(key, names)
 
     def _archive(
-        self, archives: Path, key: SessionKey, gone: list[tuple[StoredEvent, Event]]
+        self, archives: Path, key: SessionKey, removed: list[tuple[StoredEvent, Event]]
     ) -> None:
-        """The checksum in the name tells a session from an earlier one with the same id."""
-        first, last = gone[0][0], gone[-1][0]
+        """Exports the events. The checksum in the name tells apart sessions that had one id."""
+        first, last = removed[0][0], removed[-1][0]
         name = f"{digest(list(key))}-{first.seq:012d}-{last.seq:012d}-{last.checksum:08x}.jsonl.gz"
-        copy = files.Copy(key, self._store.head(key).epoch, [event for _, event in gone])
+        copy = files.SessionCopy(key, self._store.head(key).epoch, [event for _, event in removed])
         files.write(archives / name, [copy])
 
     def _first_event(self, key: SessionKey) -> Event | None:
-        for sealed in self._store.events(key, 0, 1):
-            return codec.read(key, sealed, self._blobs)
+        for stored in self._store.events(key, 0, 1):
+            return codec.read(key, stored, self._blobs)
         return None
 
 
@@ -175,8 +178,8 @@ def _depth_of_open_turn(session: SessionState) -> int:
     return ALL_TURNS if is_old else session.history_depth
 
 
-def _worth_keeping(session: SessionState, row: RowKey) -> bool:
-    """Input ids, so that a resend is still a duplicate; open decisions; and a turn to fork from."""
+def _survives_pruning(session: SessionState, row: RowKey) -> bool:
+    """Whether a row stays: input ids, to know a resend; open questions; and a turn to fork from."""
     table, id = row
     if table == TURNS:
         return id == turn_row_id(session.turns)

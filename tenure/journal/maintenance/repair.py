@@ -1,4 +1,4 @@
-"""Mends what `verify` finds. Each mend is one conditional append, and destroys no event."""
+"""Repairs what `verify` finds. Each repair is one conditional append, and destroys no event."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SET_ASIDE = (
 )
 
 
-class _Release(NamedTuple):
+class _SetAside(NamedTuple):
     set_aside: tuple[int, int]
     state_kept: bool
     """A checkpoint from after the damage held the session's state, so only history is gone."""
@@ -45,26 +45,28 @@ def rebuild(store: SessionStore, blobs: Blobs, key: SessionKey) -> None:
     _replace_derived(store, blobs, loaded.session, Write(key, uuid4().hex, head, head))
 
 
-def release(store: SessionStore, blobs: Blobs, key: SessionKey, now: float) -> _Release | None:
+def set_aside_damage(
+    store: SessionStore, blobs: Blobs, key: SessionKey, now: float
+) -> _SetAside | None:
     """Sets the log aside from its first damage on, so that the session can go on."""
     head = store.head(key)
     sound = loading.replay(store, blobs, key, head)
     if not (lost := sound.damaged):
         return None
-    change, dropped = Transaction(sound.session, Rules(), now, {}), []
+    tx, dropped = Transaction(sound.session, Rules(), now, {}), []
     checkpointed = loading.resume(store, blobs, key, head, store.checkpoint(key))
     stored = _named_inputs(store, blobs, sound.session, lost) | _readable_rows(store, key)
     sound.session.seq = lost[1]
     if checkpointed:
-        _restore(change, checkpointed.session, lost, stored)
+        _restore(tx, checkpointed.session, lost, stored)
     elif sound.session.about:
-        dropped = _truncate(change, lost, _admissions(store, blobs, key, lost, stored))
+        dropped = _truncate(tx, lost, _admissions(store, blobs, key, lost, stored))
     else:
-        dropped = _start_afresh(change, lost, stored)
-    after = Head(head.epoch + 1, change.session.seq)
-    write = Write(key, uuid4().hex, head, after, change.events, set_aside=lost)
-    _replace_derived(store, blobs, change.session, write)
-    return _Release(lost, checkpointed is not None, dropped)
+        dropped = _start_afresh(tx, lost, stored)
+    after = Head(head.epoch + 1, tx.session.seq)
+    write = Write(key, uuid4().hex, head, after, tx.events, set_aside=lost)
+    _replace_derived(store, blobs, tx.session, write)
+    return _SetAside(lost, checkpointed is not None, dropped)
 
 
 def has_unfinished_inputs(session: SessionState) -> bool:
@@ -91,35 +93,33 @@ def mark_lost_tail(
 
 
 def _restore(
-    change: Transaction, saved: SessionState, lost: tuple[int, int], rows: dict[RowKey, Payload]
+    tx: Transaction, saved: SessionState, lost: tuple[int, int], rows: dict[RowKey, Payload]
 ) -> None:
     """Goes on from a checkpoint. An input that it does not hold has ended, if no row says how."""
     held = [*turns.unpromoted(saved), *(saved.turn.inputs if saved.turn else ())]
     rows = rows | {(INPUTS, id): row for id, row in _as_ended(rows, lost).items()}
     rows |= {(INPUTS, part.id): part.row for part in held} | saved.rows
-    change.emit(e.SNAPSHOT, {"session": dump(saved), "rows": [[*at, rows[at]] for at in rows]})
+    tx.emit(e.SNAPSHOT, {"session": dump(saved), "rows": [[*at, rows[at]] for at in rows]})
 
 
-def _truncate(change: Transaction, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
-    """Each input that was admitted in the lost part gets an outcome, and keeps its id taken."""
-    change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+def _truncate(tx: Transaction, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
+    """Goes on from before the damage. Each input admitted since is dropped, and keeps its id."""
+    tx.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
     dropped = []
-    for about in admissions:
-        if not change.row(INPUTS, input_id := about["input_id"]):
+    for payload in admissions:
+        if not tx.row(INPUTS, input_id := payload["input_id"]):
             queued = {"policy": "queue", "receipt": {"status": "queued"}}
-            change.emit(e.INPUT_ADMITTED, about | queued)
-            change.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
+            tx.emit(e.INPUT_ADMITTED, payload | queued)
+            tx.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
             dropped.append(input_id)
     return dropped
 
 
-def _start_afresh(
-    change: Transaction, lost: tuple[int, int], rows: dict[RowKey, Payload]
-) -> list[str]:
-    """With its first event the session is gone. Only the ids of its inputs stay taken."""
-    change.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+def _start_afresh(tx: Transaction, lost: tuple[int, int], rows: dict[RowKey, Payload]) -> list[str]:
+    """Empties a session whose first event is lost. Only the ids of its inputs stay taken."""
+    tx.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
     kept = [[INPUTS, id, row] for id, row in _as_ended(rows, lost).items()]
-    change.emit(e.SNAPSHOT, {"session": dump(change.session), "rows": kept})
+    tx.emit(e.SNAPSHOT, {"session": dump(tx.session), "rows": kept})
     return [id for (table, id), row in rows.items() if table == INPUTS and "ended" not in row]
 
 
@@ -138,13 +138,13 @@ def _named_inputs(
     """
     rows = {at: dict(row) for at, row in sound.rows.items() if at[0] == INPUTS}
     for event in _readable_events(store, blobs, sound.key, lost):
-        about = event.payload
+        payload = event.payload
         if event.type == e.TURN_ENDED:
-            ids, found = about["input_ids"], {"outcome": about["outcome"], "ended": event.seq}
+            ids, found = payload["input_ids"], {"outcome": payload["outcome"], "ended": event.seq}
         elif event.type == e.INPUT_ADMITTED:
-            ids, found = [about["input_id"]], {"digest": about["digest"]}
+            ids, found = [payload["input_id"]], {"digest": payload["digest"]}
         else:
-            ids, found = [about["input_id"]], {}
+            ids, found = [payload["input_id"]], {}
         for id in ids:
             unknown = {"digest": None, "receipt": {"status": "queued"}}
             rows[INPUTS, id] = rows.get((INPUTS, id), unknown) | found
@@ -158,7 +158,7 @@ def _admissions(
     lost: tuple[int, int],
     rows: dict[RowKey, Payload],
 ) -> list[Payload]:
-    """From the events that can still be read, and then, without their content, from the rows."""
+    """The admissions in the lost part: from readable events, then without content from rows."""
     found = [
         {name: event.payload[name] for name in ("input_id", "content", "digest")}
         for event in _readable_events(store, blobs, key, lost)
@@ -174,11 +174,11 @@ def _admissions(
 def _readable_events(
     store: SessionStore, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
 ) -> Iterator[Event]:
-    """Those of the lost part that tell of inputs."""
-    for sealed in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
-        if sealed.type in (e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.TURN_ENDED):
+    """The events of the lost part that tell of inputs, and can still be read."""
+    for stored in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
+        if stored.type in (e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.TURN_ENDED):
             with suppress(Damaged, MissingBlob):
-                yield codec.read(key, sealed, blobs)
+                yield codec.read(key, stored, blobs)
 
 
 def _readable_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Payload]:

@@ -1,4 +1,4 @@
-"""Walks a log, refusing to pass over any damage."""
+"""Reads a range of a log, and raises at the first damage or gap."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.store import EventLog, StoredEvent
 
 
-def walk(
+def scan(
     store: EventLog, blobs: Blobs, key: SessionKey, after: int, until: int
 ) -> Iterator[tuple[StoredEvent, Event]]:
-    for sealed in loading.sealed_events(store, key, after, until):
-        event = codec.read(key, sealed, blobs)
+    for stored in loading.sealed_events(store, key, after, until):
+        event = codec.read(key, stored, blobs)
         if not loading.follows(event, after):
             raise codec.damaged(key, after + 1, "is missing")
         after = event.seq
-        yield sealed, event
+        yield stored, event

@@ -32,4 +32,4 @@ def standby(own_postgres):
 @pytest.fixture
 def impatient(monkeypatch):
     """A statement is overdue after 1 s."""
-    monkeypatch.setattr("tenure.adapters.postgres.database.PATIENCE", 1.0)
+    monkeypatch.setattr("tenure.adapters.postgres.database.STATEMENT_TIMEOUT", 1.0)

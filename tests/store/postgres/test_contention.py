@@ -150,7 +150,7 @@ async def test_others_do_not_wait_for_a_write_that_is_under_way(
     postgres_url, world, monkeypatch, size
 ):
     """A large one goes alone from the start, and need not first be found slow."""
-    monkeypatch.setattr("tenure.adapters.postgres.database.PATIENCE", 600.0)
+    monkeypatch.setattr("tenure.adapters.postgres.database.STATEMENT_TIMEOUT", 600.0)
     if size > 1:
         monkeypatch.setattr("tenure.actors.journal_writer._SLOW_SECONDS", 600.0)
     async with tenure.open(agent_in(world, size), store=postgres_url) as runtime:

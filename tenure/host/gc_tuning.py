@@ -7,8 +7,8 @@ import gc
 _YOUNG_OBJECTS = 50_000
 
 
-def collect_less() -> None:
-    """Call once the imports are done. What they made stays for good, and needs no more looks.
+def tune_gc() -> None:
+    """Makes garbage collection rarer. Call it after the imports, whose objects it exempts.
 
     Turns keep many objects alive for a few milliseconds, and at Python's own threshold most of
     the collector's time goes on those.
