@@ -324,8 +324,8 @@ async def test_the_copy_that_a_repair_works_on_is_a_trace_until_its_process_is_g
         await output_of(runtime.session(ANN), "say private")
     zero_a_page("name = 'projections'")
     script = (
-        "from tenure.host import salvaging, settings\n"
-        "with salvaging.salvaged(settings.load_settings({})): input('copied\\n')"
+        "from tenure.host import settings\nfrom tenure.host.storage import salvage\n"
+        "with salvage.salvaged(settings.load_settings({})): input('copied\\n')"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as reader:
