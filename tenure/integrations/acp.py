@@ -56,6 +56,8 @@ async def serve(
 
 
 class _Agent:
+    """The protocol's agent end, for one editor's connection."""
+
     _client: acp.Client
 
     def __init__(self, runtime: Runtime) -> None:
@@ -170,27 +172,27 @@ class _Reply:
     async def show(self, input_id: str, since: int) -> Result:
         try:
             async with aclosing(follow(self._runtime, self._session, input_id, since)) as following:
-                async for news in following:
-                    if isinstance(news, Text):
-                        await self._show_text(news)
-                    elif isinstance(news, Snapshot):
-                        self._ask_about(news)
+                async for update in following:
+                    if isinstance(update, Text):
+                        await self._show_text(update)
+                    elif isinstance(update, Snapshot):
+                        self._ask_about(update)
         finally:
             for task in self._asking.values():
                 task.cancel()
-        assert isinstance(news, Result)
-        return news
+        assert isinstance(update, Result)
+        return update
 
     async def say(self, text: str) -> None:
         chunk = schema.AgentMessageChunk(content=_block(text), message_id=self._message_id)
         await self._client.session_update(self._session.id, chunk)
 
-    async def _show_text(self, news: Text) -> None:
-        if news.replaces:
+    async def _show_text(self, update: Text) -> None:
+        if update.replaces:
             # The protocol has no way to take text back.
             await self.say("\n\n(That answer was cut off. It starts again.)\n\n")
             self._message_id = str(uuid4())
-        await self.say(news.text)
+        await self.say(update.text)
 
     def _ask_about(self, snapshot: Snapshot) -> None:
         session = self._runtime.session(snapshot.session_id)

@@ -85,6 +85,8 @@ async def respond(
 
 
 class _Run:
+    """One AG-UI run: a request, and the stream of events that answers it."""
+
     def __init__(
         self, runtime: Runtime, session: Session, run: ui.RunAgentInput, staff: bool
     ) -> None:
@@ -120,13 +122,13 @@ class _Run:
             yield self._finished(ui.RunFinishedSuccessOutcome())
         for input_id in input_ids:
             async with aclosing(self._follow(input_id, chat)) as following:
-                async for news in following:
-                    if isinstance(news, Text):
-                        for event in self._say(_reply_id(input_id), news):
+                async for update in following:
+                    if isinstance(update, Text):
+                        for event in self._say(_reply_id(input_id), update):
                             yield event
-                    elif news is None:
+                    elif update is None:
                         yield None
-                    elif ending := await self._ending(news, input_id == input_ids[-1]):
+                    elif ending := await self._ending(update, input_id == input_ids[-1]):
                         if sent and chat.unfinished:  # This run did not follow those.
                             chat = await Chat.of(self._session)
                         for event in (
@@ -175,34 +177,34 @@ class _Run:
         users = [message.id for message in self._run.messages if message.role == "user"]
         return [id for id in users[-1:] if id in chat.exchanges]
 
-    def _say(self, id: str, news: Text) -> Iterator[ui.BaseEvent]:
-        if news.replaces or self._open_message != id:
+    def _say(self, id: str, update: Text) -> Iterator[ui.BaseEvent]:
+        if update.replaces or self._open_message != id:
             yield from self._end_message()
-        if news.replaces:
-            self._messages[id] = ui.AssistantMessage(id=id, content=news.text)
+        if update.replaces:
+            self._messages[id] = ui.AssistantMessage(id=id, content=update.text)
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
             return
         if not self._open_message:
             self._open_message = id
             yield ui.TextMessageStartEvent(message_id=id, role="assistant")
         before = self._messages[id].content if id in self._messages else ""
-        self._messages[id] = ui.AssistantMessage(id=id, content=f"{before or ''}{news.text}")
-        yield ui.TextMessageContentEvent(message_id=id, delta=news.text)
+        self._messages[id] = ui.AssistantMessage(id=id, content=f"{before or ''}{update.text}")
+        yield ui.TextMessageContentEvent(message_id=id, delta=update.text)
 
     def _end_message(self) -> Iterator[ui.BaseEvent]:
         if id := self._open_message:
             self._open_message = None
             yield ui.TextMessageEndEvent(message_id=id)
 
-    async def _ending(self, news: Snapshot | Result, is_last: bool) -> ui.BaseEvent | None:
-        if isinstance(news, Snapshot):
-            return await self._interrupted(news)
+    async def _ending(self, update: Snapshot | Result, is_last: bool) -> ui.BaseEvent | None:
+        if isinstance(update, Snapshot):
+            return await self._interrupted(update)
         if not is_last:
             return None
-        if news.outcome == "failed":
+        if update.outcome == "failed":
             return ui.RunErrorEvent(message=TURN_ERRORS[Outcome.FAILED], code="FAILED")
-        if news.outcome == "succeeded":
-            return self._finished(ui.RunFinishedSuccessOutcome(), news.output)
+        if update.outcome == "succeeded":
+            return self._finished(ui.RunFinishedSuccessOutcome(), update.output)
         return self._finished(ui.RunFinishedCancelledOutcome())
 
     async def _interrupted(self, waiting: Snapshot) -> ui.BaseEvent | None:

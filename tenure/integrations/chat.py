@@ -39,6 +39,8 @@ class _Exchange:
 
 @dataclass
 class Chat:
+    """A session's inputs and replies, in order."""
+
     exchanges: dict[str, _Exchange] = field(default_factory=dict)
     """By input id."""
     turn_seq: int = 0
@@ -78,7 +80,7 @@ class Text(NamedTuple):
     replaces: bool = False
 
 
-_News: TypeAlias = Text | Snapshot | Result | None
+_Update: TypeAlias = Text | Snapshot | Result | None
 
 
 def accepted(receipt: Receipt) -> str:
@@ -96,7 +98,7 @@ async def follow(
     *,
     shown: str = "",
     heartbeat: float | None = None,
-) -> AsyncGenerator[_News]:
+) -> AsyncGenerator[_Update]:
     """An input's reply, less what is `shown` already, and at last its result.
 
     In between comes a snapshot whenever the session or one of its sub-agents waits for a person
@@ -109,13 +111,13 @@ async def follow(
         while True:
             try:
                 async with asyncio.timeout(heartbeat):
-                    news = await follower.news.get()
+                    update = await follower.updates.get()
             except TimeoutError:
-                news = None
-            if isinstance(news, BaseException):
-                raise news
-            yield news
-            if isinstance(news, Result):
+                update = None
+            if isinstance(update, BaseException):
+                raise update
+            yield update
+            if isinstance(update, Result):
                 return
     finally:
         for task in follower.tasks:
@@ -123,10 +125,12 @@ async def follow(
 
 
 class _Follower:
+    """Follows one input's turn, and queues its text, its questions and its result."""
+
     def __init__(self, runtime: Runtime, shown: str) -> None:
         self._runtime, self._shown = runtime, shown
         # With room for one, a slow reader leaves the rest with the runtime, which bounds it.
-        self.news: asyncio.Queue[_News | Exception] = asyncio.Queue(1)
+        self.updates: asyncio.Queue[_Update | Exception] = asyncio.Queue(1)
         self.tasks: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -134,7 +138,7 @@ class _Follower:
             try:
                 await work
             except Exception as error:
-                await self.news.put(error)
+                await self.updates.put(error)
 
         task = asyncio.create_task(reporting())
         self.tasks.add(task)
@@ -154,12 +158,12 @@ class _Follower:
             text = f"{text}\n\n{output}" if text else output
         if text and not self._shown.endswith(text):
             await self._show(text)
-        await self.news.put(result)
+        await self.updates.put(result)
 
     async def _show(self, text: str) -> None:
         shown, self._shown = self._shown, text
         more = text.startswith(shown)
-        await self.news.put(Text(text[len(shown) :]) if more else Text(text, replaces=True))
+        await self.updates.put(Text(text[len(shown) :]) if more else Text(text, replaces=True))
 
     async def watch(self, session: Session, since: int) -> None:
         children: dict[str, asyncio.Task[None]] = {}
@@ -178,7 +182,7 @@ class _Follower:
     async def _look(self, session: Session) -> int:
         snapshot = await session.snapshot()
         if snapshot.state in (WAITING_APPROVAL, PAUSED):
-            await self.news.put(snapshot)
+            await self.updates.put(snapshot)
         return snapshot.last_seq
 
 

@@ -53,7 +53,7 @@ def recording() -> Conversation | None:
 
 
 class Conversation:
-    """A nested one records a sub-agent's calls, but keeps no messages and streams no text."""
+    """One turn's model calls, tool calls and messages. A sub-agent's keeps and streams none."""
 
     def __init__(
         self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
@@ -138,7 +138,7 @@ class Conversation:
             self._transcript.apply(await self.turn.step(NOTE, changes))
 
     async def steering_content(self) -> Content:
-        """What the model is to hear before its next call: of edited approvals, and from users."""
+        """What the model is told before its next call: of edited approvals, and from users."""
         contents = [] if self.is_nested else await self.turn.steering()
         self._heard += len(contents)
         for content in contents:

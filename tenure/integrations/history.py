@@ -1,4 +1,4 @@
-"""The earlier turns that a model hears, and the cuts that keep them within its context window.
+"""The earlier turns that a model is sent, and the cuts that keep them within its context window.
 
 A *cut* is a step whose result is `{"from": the first turn that is kept, "summary": text or None}`.
 The latest one holds for all later turns, unless its turn failed: one input that is too long by
@@ -32,7 +32,7 @@ GONE = (
     "Some earlier turns of this conversation are no longer kept, so you cannot see them. "
     "Do not guess what was said or done in them."
 )
-"""What the model is told of turns that it would hear, had they not been pruned or set aside."""
+"""What the model is told of turns that it would be sent, had they not been pruned or set aside."""
 
 _BYTES_PER_TOKEN = 4
 _FILE_BYTES = 1500 * _BYTES_PER_TOKEN
@@ -42,6 +42,8 @@ _SHORTEST_PIECE = 1000
 
 
 class History:
+    """The part of a conversation that is sent to the model."""
+
     def __init__(self, turns: list[PastTurn], dialect: Dialect, numbers: range) -> None:
         """`numbers` are those of the turns that were asked for."""
         self._turns, self._dialect, self._numbers = turns, dialect, numbers

@@ -18,7 +18,7 @@ Work = Callable[[], Awaitable[Json]]
 
 
 class ModelCall:
-    """A step. If a hosted tool can change the world, each try is an effect inside that step."""
+    """A model call as a step. With a hosted tool that can act, each try is an effect inside it."""
 
     def __init__(
         self,

@@ -30,6 +30,8 @@ class Hints(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `durable`."""
+
     read_only: Collection[str] = ()
     idempotent: Collection[str] = ()
     user_approves: Collection[str] = ()

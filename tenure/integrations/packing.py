@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NoReturn
 
-from tenure.integrations.changes.encoding import NotData, decode, encode
+from tenure.integrations.changes.encoding import NotEncodable, decode, encode
 from tenure.integrations.changes.shapes import SCALARS, snapshot
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
@@ -25,7 +25,7 @@ def pack(value: Any, what: str = "The value", depth: int = 0) -> Json:
         return {key: pack(item, what, depth + 1) for key, item in value.items()}
     try:
         return {_TYPED: encode(snapshot({"": [value]}).items[""].items[0], _refuse)}
-    except NotData as cause:
+    except NotEncodable as cause:
         raise InvalidArgument(
             f"{what} cannot be recorded: it holds a {cause}.",
             "Use JSON values, dates, bytes, sets, dataclasses and models.",
@@ -43,4 +43,4 @@ def unpack(data: Json) -> Any:
 
 
 def _refuse(value: object) -> NoReturn:
-    raise NotData(type(value).__name__)
+    raise NotEncodable(type(value).__name__)

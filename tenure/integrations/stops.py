@@ -1,6 +1,6 @@
 """Keeps what tools changed through a turn that is stopped, and `turn.state` if it fails too.
 
-Such a turn saves no state, but the model will hear that its tools ran. So after each tool that
+Such a turn saves no state, but the model is told that its tools ran. So after each tool that
 changed the state, the patch from the saved state is recorded, and the next turn applies it. The
 tool's own record carries it, since no step can start after a Stop. A step follows if the agent
 then sees another state than the tool did.
@@ -32,6 +32,8 @@ _CARRIED = "$state"
 
 
 class StateKeeper:
+    """Records `turn.state` with each tool's result, and restores it after a stopped turn."""
+
     def __init__(self, turn: Turn, unsaved: list[PastTurn]) -> None:
         self._turn, self._attempt = turn, turn._attempt
         self._order = 0

@@ -23,6 +23,8 @@ _JSON = (dict, list, str, int, float, bool, type(None))
 
 
 class Codec(NamedTuple):
+    """How the values of one class are recorded, and made again."""
+
     kind: type
     name: str
     encode: Callable[[Any], Any]

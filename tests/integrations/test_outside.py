@@ -14,8 +14,8 @@ from tenure.integrations import current_turn
 from tenure.integrations.conversation import recording
 from tenure.testing import throwaway
 from tests.integrations.differential import Case, World, compare, see_through
-from tests.integrations.openai_agents import scripted as openai_kit
 from tests.integrations.with_langgraph import kit as langgraph_kit
+from tests.integrations.with_openai_agents import scripted as openai_kit
 from tests.integrations.with_pydantic_ai import kit as pydantic_kit
 
 

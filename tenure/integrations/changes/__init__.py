@@ -8,7 +8,7 @@ edits       the difference between two snapshots, and how a replay applies it
 ordering    the edits whose order matters
 tracker     which call made which edit
 stepping    when a call's own code runs
-doubts      the edits whose call is not certain
+ambiguous   the edits whose call is not certain
 sharing     the containers that several sessions are given
-leftovers   the edits that a stopped turn leaves to the next
+carry_over  the edits that a stopped turn leaves to the next
 """

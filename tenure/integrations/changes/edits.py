@@ -19,7 +19,7 @@ from operator import is_
 from typing import Any
 
 from tenure.integrations.changes import ordering, sharing
-from tenure.integrations.changes.encoding import NotData, decode, describe, encode, encode_key
+from tenure.integrations.changes.encoding import NotEncodable, decode, describe, encode, encode_key
 from tenure.integrations.changes.shapes import Kind, Shape, kind_of, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 
@@ -30,6 +30,8 @@ _ABSENT = Shape(Kind.PRIVATE, object(), {})
 
 
 class Difference:
+    """The edits that turn one snapshot into another."""
+
     def __init__(
         self, old: Shape, new: Shape, shared: Collection[int] = (), *, with_shared: bool = True
     ) -> None:
@@ -106,7 +108,7 @@ class Difference:
                 edit["value"] = ["sequence", "builtins:list", values, None]
             else:
                 edit["value"] = now and encode(now, self._place_of, self._identified)
-        except NotData as cause:
+        except NotEncodable as cause:
             return self._refuse(path if verb == "refill" else (*path, key), str(cause))
         if now and _are_numbers(old, now.value):
             edit["old"] = encode_key(old)

@@ -33,8 +33,8 @@ _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 """Settles which class is meant where two have one name, as a function's local classes do."""
 
 
-class NotData(Exception):
-    """Its text describes what cannot be stored."""
+class NotEncodable(Exception):
+    """A value cannot be stored. The text describes it."""
 
 
 def encode(
@@ -55,7 +55,7 @@ def encode(
         if place := place_of(value):
             return ["at", place]
         if kind is Kind.FOREIGN or kind is Kind.UNSURE:
-            raise NotData(describe(shape))
+            raise NotEncodable(describe(shape))
         return None
     items = [encode(item, place_of, identified) for item in shape.items.values()]
     if kind is Kind.SEQUENCE:
@@ -64,7 +64,7 @@ def encode(
     pairs = [[encode_key(key), item] for key, item in zip(shape.items, items, strict=True)]
     factory = value.default_factory if isinstance(value, defaultdict) else None
     if factory and not (isinstance(factory, type) and _tag(factory) in _TAGS):
-        raise NotData("defaultdict that has a function for its default")
+        raise NotEncodable("defaultdict that has a function for its default")
     copy = [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
     return identified(shape, copy)
 
@@ -83,7 +83,7 @@ def describe(shape: Shape) -> str:
 def encode_key(key: object) -> Json:
     shape = snapshot({"key": key}).items["key"]
     if shape.kind is Kind.PRIVATE:
-        raise NotData(f"{type(key).__name__} as a key")
+        raise NotEncodable(f"{type(key).__name__} as a key")
     return encode(shape, lambda value: None)
 
 

@@ -17,9 +17,9 @@ from uuid import uuid4
 
 from tenure import logs
 from tenure.integrations.changes import ordering, sharing
-from tenure.integrations.changes.doubts import _Doubts, miscount, summary
+from tenure.integrations.changes.ambiguous import _AmbiguousEdits, miscount, summary
+from tenure.integrations.changes.carry_over import _Given
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.leftovers import _Given
 from tenure.integrations.changes.shapes import Shape, snapshot
 from tenure.integrations.changes.stepping import _Stepped
 from tenure.integrations.changes.watch import _Watch
@@ -88,6 +88,8 @@ def has_changes(recorded: Json) -> bool:
 
 
 class Tracker:
+    """Watches one turn's data, and gives each change to the call that made it."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn, self._id = turn, uuid4().hex[:12]
         self._roots: dict[str, object] = {}
@@ -103,7 +105,7 @@ class Tracker:
         self._built_on: dict[str, str] = {}
         """The calls whose unrecorded edit an edit on record builds on, each with its place."""
         self._tick = self._steps_under_way = 0
-        self._doubts = _Doubts()
+        self._doubts = _AmbiguousEdits()
         self._sharer = sharing._Sharer(turn, self._running)
 
     def track(self, roots: dict[str, object], *, is_given: bool = False) -> None:

@@ -12,7 +12,7 @@ _UNSET = Shape(Kind.LEAF, object(), {})
 
 
 class _Watch:
-    """Lays all contents end to end, so that builtins can compare them by identity."""
+    """A snapshot's contents, laid end to end so that builtins can compare them by identity."""
 
     def __init__(self, snapshot: Shape) -> None:
         self.snapshot = snapshot

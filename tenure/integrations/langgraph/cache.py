@@ -14,7 +14,7 @@ from tenure.kernel.events import Json
 
 
 class _RecordedCache(BaseCache[Any]):
-    """A replay must take the same nodes from the cache as the first run did."""
+    """Wraps a graph's cache, so that a replay takes the same nodes from it as the first run."""
 
     def __init__(self, cache: BaseCache[Any]) -> None:
         self._cache = cache

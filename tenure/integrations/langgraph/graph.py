@@ -21,14 +21,14 @@ from langgraph.types import Command
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
-from tenure.integrations.langgraph import hooks, memory, survey, threads, upgrade, values
+from tenure.integrations.langgraph import analysis, hooks, memory, threads, upgrade, values
+from tenure.integrations.langgraph.analysis import Graph
+from tenure.integrations.langgraph.callbacks import _Watcher, watching
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
 from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here
-from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import _InstalledTool
-from tenure.integrations.langgraph.watcher import _Watcher, watching
 from tenure.integrations.options import Options, check_factory, check_keywords, made_by
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
@@ -62,7 +62,7 @@ def durable(
         keywords["summarize"] = partial(_summarize, keywords["summarize"])
     options = Options.take(keywords)
     check = partial(
-        survey.check, steps=step_nodes, effects=effect_nodes, options=options, uses=uses
+        analysis.check, steps=step_nodes, effects=effect_nodes, options=options, uses=uses
     )
     if not callable(graph):
         check(graph)
@@ -84,7 +84,7 @@ def durable(
                 dialect.follow(made)
             else:
                 made = graph
-            watcher.streams = stream and not survey.hides_output(made)
+            watcher.streams = stream and not analysis.hides_output(made)
             with conversation.entered():
                 given = _coerce_context(made.context_schema, await made_by(context, turn))
                 await conversation.track_given("context", given)
@@ -108,6 +108,8 @@ def _check_arguments(config: object, **marks: object) -> None:
 
 
 class _Run:
+    """One turn's run of the graph."""
+
     def __init__(self, graph: Graph, conversation: Conversation, dialect: _Messages) -> None:
         self._graph, self._conversation, self._dialect = graph, conversation, dialect
         self._is_chat = "messages" in graph.builder.schemas[graph.builder.input_schema]

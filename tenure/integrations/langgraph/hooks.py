@@ -20,11 +20,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
 
 from tenure.integrations.context import setting
-from tenure.integrations.langgraph import survey, threads, values
+from tenure.integrations.langgraph import analysis, threads, values
+from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.nodes import is_outage
 from tenure.integrations.langgraph.recorder import stream_called
 from tenure.integrations.langgraph.scope import _Running, conversation, current, here
-from tenure.integrations.langgraph.survey import Graph
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.values.data import identity_of
@@ -59,7 +59,7 @@ def _wrap(cls: type, name: str, applies: Callable[[Any, Any], bool], recorded: M
 
 def _is_called_graph(graph: Graph, config: Any) -> bool:
     """One that is given a thread of its own checkpointer keeps its own record."""
-    if graph in survey.copies:
+    if graph in analysis.copies:
         return False
     is_nested = CONFIG_KEY_TASK_ID in ensure_config(graph.config, config)["configurable"]
     return is_nested or not isinstance(graph.checkpointer, BaseCheckpointSaver)

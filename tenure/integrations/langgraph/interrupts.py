@@ -170,4 +170,4 @@ async def _elicit(tool: str, request: Json) -> Json:
 
 
 def _cannot_deny(what: str, hint: str) -> PermissionDenied:
-    return PermissionDenied(f"{what} was denied, and the graph has no way to hear that.", hint)
+    return PermissionDenied(f"{what} was denied, and the graph has no way to learn that.", hint)

@@ -19,11 +19,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empt
 from langgraph.errors import ParentCommand
 
 from tenure.integrations.conversation import Conversation, current_turn
-from tenure.integrations.langgraph import progress, survey, values
+from tenure.integrations.langgraph import analysis, progress, values
+from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.messages import with_every_result
 from tenure.integrations.langgraph.progress import _Progress
 from tenure.integrations.langgraph.scope import OUTERMOST
-from tenure.integrations.langgraph.survey import Graph
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.results import PastTurn
 from tenure.values.data import copy_of
@@ -66,13 +66,13 @@ class _GraphState:
         """A subgraph's reducers are not known until it runs, so its calls wait in its memory."""
         graphs, saved = {OUTERMOST: self._progress}, self._turn._attempt.spec.data
         for turn in turns:
-            for name, news, is_call in progress.read(turn):
+            for name, update, is_call in progress.read(turn):
                 if name not in graphs:
                     graphs[name] = _progress_in(name, saved.get(name, {}))
                 if is_call:
-                    graphs[name].calls.append(news)
+                    graphs[name].calls.append(update)
                 else:
-                    graphs[name].follow(news)
+                    graphs[name].follow(update)
             self._progress.channels, self._progress.calls = self._dump(self.load()), []
         for name, graph in graphs.items():
             if name != OUTERMOST:
@@ -128,7 +128,7 @@ def starting_from(
     saver, in_parts = _Saver(state, step), DeltaChannel | TranscriptChannel
     channels = {k: _Whole(v) if isinstance(v, in_parts) else v for k, v in graph.channels.items()}
     twin = graph.copy({"channels": channels, "checkpointer": saver})
-    survey.copies.add(twin)
+    analysis.copies.add(twin)
     own = {
         CONFIG_KEY_CHECKPOINTER: saver,
         # At its exit, only an outermost graph makes a checkpoint.

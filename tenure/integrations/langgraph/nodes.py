@@ -11,17 +11,17 @@ from langgraph.types import Command
 from tenure.integrations import outages
 from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
+from tenure.integrations.langgraph.analysis import _Facts
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.scope import _Running, _Scope, here
-from tenure.integrations.langgraph.survey import _Facts
 from tenure.kernel.events import Json
 
 _UNSTORED = "$untracked"
 
 
 class _NodeCall(_Call):
-    """A step, unless `is_effect` is set."""
+    """A call of a node or an edge. It is a step, unless `is_effect` is set."""
 
     handles_errors = False
     """LangGraph is to deal with its failures, outages included."""

@@ -1,7 +1,7 @@
 """What a turn that was stopped, or failed, leaves in the state of its graphs.
 
 A step records a graph's changes after each superstep. The calls that finished since then count
-too, as the model hears of them.
+too, as the model is told of them.
 """
 
 from __future__ import annotations

@@ -19,7 +19,8 @@ from langgraph.pregel._call import identifier
 from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.context import setting
-from tenure.integrations.langgraph import memory, sends, survey, threads
+from tenure.integrations.langgraph import analysis, memory, sends, threads
+from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
@@ -31,7 +32,6 @@ from tenure.integrations.langgraph.scope import (
     current,
     here,
 )
-from tenure.integrations.langgraph.survey import Graph
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
 
@@ -63,7 +63,7 @@ class _Recorder:
     def __init__(self, graph: Graph, scope: _Scope, seed: str, name: str | None) -> None:
         self._name, self._was_cancelled = name, False
         self.graph, self._scope, self._seed = graph, scope, seed
-        self._facts = survey.facts_of(graph)
+        self._facts = analysis.facts_of(graph)
 
     def copy(self, around: Callable[[Run], Run] = lambda run: run) -> Graph:
         """`around` wraps each node but a `ToolNode` and a subgraph."""
@@ -72,7 +72,7 @@ class _Recorder:
         if cache is not None and not isinstance(cache, _RecordedCache):
             cache = _RecordedCache(cache)
         twin = self.graph.copy({"nodes": nodes, "cache": cache, "checkpointer": False})
-        survey.copies.add(twin)
+        analysis.copies.add(twin)
         return twin
 
     def _node(self, name: str, node: PregelNode, around: Callable[[Run], Run]) -> PregelNode:
@@ -146,7 +146,7 @@ class _Recorder:
 
 
 async def _subgraph(name: str, graph: Graph, state: Any, config: RunnableConfig) -> Any:
-    survey.check_subgraph_timeout(name, sends.timeout_sent(config))
+    analysis.check_subgraph_timeout(name, sends.timeout_sent(config))
     keys, scope = graph.output_channels, here()
     outputs = [keys] if isinstance(keys, str) else keys
     scope = replace(scope, lasting=tuple(each.through(outputs) for each in scope.lasting))

@@ -10,7 +10,7 @@ from langgraph.types import Send, TimeoutPolicy
 
 
 class _Timed(Send):
-    """Keeps its timeout where only the recorded call finds it."""
+    """A `Send` that keeps its timeout where only the recorded call finds it."""
 
     limit: TimeoutPolicy | None = None
 

@@ -23,6 +23,7 @@ from tenure.integrations.context import setting
 from tenure.integrations.conversation import Hints, Work
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.langgraph import sends, threads, values
+from tenure.integrations.langgraph.analysis import _Facts
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
@@ -35,7 +36,6 @@ from tenure.integrations.langgraph.scope import (
     current,
     here,
 )
-from tenure.integrations.langgraph.survey import _Facts
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json
 from tenure.values import exceptions
@@ -152,6 +152,8 @@ async def _call(
 
 
 class _ToolCall(_Call):
+    """One call of a tool, as a step or an effect."""
+
     updates_state = True
 
     def __init__(self, tool: BaseTool, call: Json, scope: _Scope, state: Any, config: Any) -> None:

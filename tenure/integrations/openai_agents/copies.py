@@ -79,6 +79,8 @@ def _recording(kind: type) -> type:
 
 
 class _Recording(sdk.Agent[Any]):
+    """A copy of an agent, whose tools and handoffs are recorded."""
+
     def __getattribute__(self, name: str) -> Any:
         """A hook may set the model or add a handoff at any time, so reading one wraps it."""
         value = super().__getattribute__(name)

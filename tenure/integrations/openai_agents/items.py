@@ -116,7 +116,7 @@ def arguments_of(text: str) -> Json:
 def packed(output: object, tool: sdk.FunctionTool, context: Any) -> Json:
     """A function tool's result, with its type.
 
-    One that cannot be recorded so is kept as the model hears it, unless code reads it too.
+    One that cannot be recorded so is kept as the model is given it, unless code reads it too.
     """
     guarded = {"guarded": True} if tool.tool_output_guardrails else {}
     if type(output) is str:
@@ -151,7 +151,7 @@ def _may_end_the_run(tool: sdk.FunctionTool, agent: sdk.Agent[Any]) -> bool:
 
 
 def _shown(output: object, tool: sdk.FunctionTool | None = None, call: Any = None) -> Json:
-    """What the model hears: text, or a list of text, images and files."""
+    """What the model is given: text, or a list of text, images and files."""
     with suppress(sdk.UserError):  # The SDK raises it again when it is given the result.
         return sdk.ItemHelpers.tool_call_output_item(
             call or _PLAIN_CALL,

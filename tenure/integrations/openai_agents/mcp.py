@@ -74,7 +74,7 @@ def refuse_retries(server: MCPServer, tool: str) -> None:
 
 
 class _Observer:
-    """A server's `custom_data_extractor` is the one hook that is told of `isError`."""
+    """Notes `isError`, as a server's `custom_data_extractor`: the one hook that is told of it."""
 
     def __init__(self, extractor: Any) -> None:
         self._extractor = extractor

@@ -42,6 +42,8 @@ class _Provider(sdk.ModelProvider):
 
 
 class _Model(sdk.Model):
+    """Wraps a model, so that each of its responses is recorded."""
+
     def __init__(self, model: sdk.Model) -> None:
         self._model = model
 

@@ -36,6 +36,8 @@ _TOKENS = "_tenure_tokens"
 
 @dataclass
 class _Call:
+    """One call of the user's code, which runs as a step or an effect."""
+
     conversation: Conversation
     ctx: ai.RunContext[Any]
     body: Body

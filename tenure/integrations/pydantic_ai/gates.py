@@ -36,7 +36,7 @@ _gate: ContextVar[_Gate | None] = ContextVar("tenure_gate", default=None)
 
 
 class _RecordHooks(AbstractCapability[Any]):
-    """It must be the outermost capability."""
+    """The capability that records what tool hooks decide. It must be the outermost."""
 
     async def wrap_tool_validate(
         self, ctx: ai.RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any

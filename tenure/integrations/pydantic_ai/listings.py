@@ -122,7 +122,7 @@ class _StandIn(ai.ToolsetTool[Any]):
 
 
 class _Dynamic(_Listing):
-    """Its function runs on a replay too, since only the real tools can read their arguments."""
+    """A toolset that a function makes, on a replay too: only real tools can read arguments."""
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         tools: Tools = {}

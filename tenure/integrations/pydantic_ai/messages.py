@@ -57,7 +57,7 @@ def without_downloads(messages: Sequence[ai.ModelMessage]) -> AbstractContextMan
 
 
 class _RefusingLock:
-    """Each download takes its request's lock before it connects."""
+    """A lock that refuses a download, which takes its request's lock before it connects."""
 
     async def __aenter__(self) -> NoReturn:
         raise UnsupportedCapability(

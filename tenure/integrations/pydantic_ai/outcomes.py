@@ -79,7 +79,7 @@ def from_record(value: Json) -> Json:
 
 
 def content_of(value: Json) -> tuple[object, bool]:
-    """What the model hears of a call whose turn was stopped, and whether that is its result."""
+    """What the model is told of a call whose turn was stopped, and whether that is its result."""
     outcome = from_record(value)
     if outcome["kind"] not in RETURNS:
         return _NO_RESULT, False

@@ -28,6 +28,8 @@ from tenure.kernel.errors import InvalidArgument
 
 @dataclass(frozen=True)
 class _TopRun:
+    """The turn's own run, as opposed to a sub-agent's."""
+
     loop: asyncio.AbstractEventLoop
     capabilities: list[Any]
     deps: object

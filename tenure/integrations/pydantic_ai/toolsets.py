@@ -76,6 +76,8 @@ def _listing_for(toolset: Toolset) -> type[_Listing] | None:
 
 @dataclass
 class _Recorded(ai.WrapperToolset[Any]):
+    """Wraps a toolset, so that its calls are recorded."""
+
     def _lists_without_user_functions(self) -> bool:
         return self.wrapped._lists_without_user_functions()
 

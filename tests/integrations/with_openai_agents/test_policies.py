@@ -5,8 +5,8 @@ from agents import Agent, function_tool, handoff
 
 from tenure.integrations.openai_agents import durable
 from tenure.testing import throwaway
-from tests.integrations.openai_agents.scripted import Scripted, call
-from tests.integrations.openai_agents.server_cases import Files, reading
+from tests.integrations.with_openai_agents.scripted import Scripted, call
+from tests.integrations.with_openai_agents.server_cases import Files, reading
 from tests.support.sessions import output, question
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integrations.differential import check_table, compare
-from tests.integrations.openai_agents import agent_cases, server_cases, tool_cases
+from tests.integrations.with_openai_agents import agent_cases, server_cases, tool_cases
 
 CASES = [*agent_cases.CASES, *tool_cases.CASES, *server_cases.CASES]
 

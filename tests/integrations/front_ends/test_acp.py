@@ -13,7 +13,7 @@ import tenure
 from tests.support.fixtures import world as world
 from tests.support.waiting import eventually
 
-APP = "tests.integrations.chat_app:support"
+APP = "tests.integrations.front_ends.chat_app:support"
 
 
 class Editor:

@@ -24,7 +24,7 @@ from langgraph.pregel.protocol import PregelProtocol
 from tenure.integrations.conversation import Options
 from tenure.integrations.hosted import hosted_among
 from tenure.integrations.langgraph.calls import check_task
-from tenure.integrations.langgraph.reach import closed_over, is_frameworks, reachable
+from tenure.integrations.langgraph.reachable import closed_over, is_frameworks, reachable
 from tenure.kernel.errors import InvalidArgument
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]

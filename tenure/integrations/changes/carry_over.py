@@ -17,9 +17,9 @@ from datetime import datetime
 from functools import cached_property, reduce
 from operator import xor
 
-from tenure.integrations.changes.doubts import _Doubts
+from tenure.integrations.changes.ambiguous import _AmbiguousEdits
 from tenure.integrations.changes.edits import Replayer
-from tenure.integrations.changes.encoding import NotData, encode_key
+from tenure.integrations.changes.encoding import NotEncodable, encode_key
 from tenure.integrations.changes.shapes import Shape, fingerprint, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
@@ -52,7 +52,7 @@ class _Given:
         if reduce(xor, [given[0]["all"], *self._prints.values(), *changed]):
             return False
         roots = {self._name: self._shape.value}
-        replayer, doubts = Replayer(roots), _Doubts()
+        replayer, doubts = Replayer(roots), _AmbiguousEdits()
         replayer.start = snapshot(roots)
 
         def apply(edits: list[Payload]) -> None:
@@ -73,7 +73,7 @@ class _Given:
     def _fields(self) -> dict[str, Shape]:
         fields = {}
         for key, shape in self._shape.items.items():
-            with suppress(NotData):
+            with suppress(NotEncodable):
                 fields[_name_of(encode_key(key))] = shape
         return fields
 

@@ -15,7 +15,7 @@ from tenure.integrations import current_turn
 from tenure.integrations.changes import tracker
 from tenure.integrations.changes.shapes import snapshot
 from tenure.testing import throwaway
-from tests.integrations.deps import Cart, Deps, same_alone, wait_for_a_person
+from tests.integrations.changes.deps import Cart, Deps, same_alone, wait_for_a_person
 from tests.integrations.differential import World, see_through
 from tests.integrations.plain import durable, use
 from tests.support.sessions import log, output_of, question

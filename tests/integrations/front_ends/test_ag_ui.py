@@ -46,7 +46,7 @@ class Server:
         self._fd, self.url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     def start(self):
-        command = [sys.executable, "-m", "tests.integrations.chat_app", str(self._fd)]
+        command = [sys.executable, "-m", "tests.integrations.front_ends.chat_app", str(self._fd)]
         self._process = subprocess.Popen(command, pass_fds=[self._fd])
 
     def kill(self):

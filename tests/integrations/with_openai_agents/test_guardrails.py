@@ -13,8 +13,8 @@ from tenure.integrations.openai_agents import durable
 from tenure.integrations.openai_agents.items import UNCHECKED
 from tenure.integrations.transcript import NOT_STARTED
 from tenure.testing import throwaway
-from tests.integrations.openai_agents.scripted import Scripted, call, echo
-from tests.integrations.openai_agents.tool_cases import BANK, paying
+from tests.integrations.with_openai_agents.scripted import Scripted, call, echo
+from tests.integrations.with_openai_agents.tool_cases import BANK, paying
 from tests.support.sessions import outcome_of, output_of, payloads, question
 
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 import tenure
 from tests.integrations.differential import Case
-from tests.integrations.openai_agents.scripted import Scripted, both, call, echo, run_alone
-from tests.integrations.openai_agents.tool_cases import Account, Receipt, paying
+from tests.integrations.with_openai_agents.scripted import Scripted, both, call, echo, run_alone
+from tests.integrations.with_openai_agents.tool_cases import Account, Receipt, paying
 
 
 class Reason(BaseModel):

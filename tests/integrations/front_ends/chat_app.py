@@ -1,4 +1,4 @@
-"""An agent for front ends. `python -m tests.integrations.chat_app FD` serves it over AG-UI."""
+"""An agent for front ends. Run as a module with a socket's descriptor, it serves AG-UI."""
 
 import asyncio
 import socket

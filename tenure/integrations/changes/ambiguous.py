@@ -27,7 +27,7 @@ _USAGE = "usage"
 """The root that is a framework's count of tokens. To count some twice is no reason to fail."""
 
 
-class _Doubts:
+class _AmbiguousEdits:
     """Those that a replay has read, by the key of the call that may have made them."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from tenure.integrations.changes.watch import _Watch
 from tenure.integrations.conversation import recording
 from tenure.integrations.packing import pack, unpack
 from tenure.testing import throwaway
-from tests.integrations.deps import VALUES, Cart, Deps, Login, same_alone, wait_for_a_person
+from tests.integrations.changes.deps import VALUES, Cart, Deps, Login, same_alone, wait_for_a_person
 from tests.integrations.differential import World, replaying_after_every_call, see_through
 from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import log, outcome_of, output_of, question

@@ -16,14 +16,14 @@ from tenure.integrations.openai_agents import durable
 from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
 from tenure.testing import throwaway
 from tests.integrations.differential import World, see_through
-from tests.integrations.openai_agents.scripted import Hanging, Scripted, call, echo
-from tests.integrations.openai_agents.server_cases import (
+from tests.integrations.with_openai_agents.scripted import Hanging, Scripted, call, echo
+from tests.integrations.with_openai_agents.server_cases import (
     Files,
     reading,
     sandbox_agent,
     sandbox_config,
 )
-from tests.integrations.openai_agents.tool_cases import ASKS_TO_PAY, BANK, Account, paying
+from tests.integrations.with_openai_agents.tool_cases import ASKS_TO_PAY, BANK, Account, paying
 from tests.support.sessions import logged, outcome_of, output, output_of, question
 from tests.support.waiting import eventually
 

@@ -14,7 +14,7 @@ from openai.types.responses.response_output_item import McpApprovalRequest, McpC
 from pydantic import BaseModel, SecretStr
 
 from tests.integrations.differential import Case
-from tests.integrations.openai_agents.scripted import Scripted, both, call, echo
+from tests.integrations.with_openai_agents.scripted import Scripted, both, call, echo
 
 T = TypeVar("T")
 BANK = {"type": "mcp", "server_label": "bank", "server_url": "https://bank.invalid"}

@@ -13,8 +13,8 @@ from mcp import types
 from openai.types.responses import ResponseCustomToolCall
 
 from tests.integrations.differential import Case
-from tests.integrations.openai_agents.scripted import Scripted, both, call, echo
-from tests.integrations.openai_agents.tool_cases import paying
+from tests.integrations.with_openai_agents.scripted import Scripted, both, call, echo
+from tests.integrations.with_openai_agents.tool_cases import paying
 
 PATCH = "*** Begin Patch\n*** Add File: notes\n+patched\n*** End Patch"
 
