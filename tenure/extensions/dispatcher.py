@@ -27,7 +27,7 @@ from tenure.extensions.scope import NotSent, ToolScope
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
-from tenure.ports.secrets import Secrets
+from tenure.ports.secrets import RevealSecret
 from tenure.turn.calls.effects import Done, Effect
 from tenure.turn.frames import action_id
 from tenure.turn.tools import Action
@@ -37,10 +37,10 @@ from tenure.turn.turn import Turn
 class Toolbox:
     """A host's extensions, behind `turn.tool`, `turn.tools` and `turn.effect(action=)`."""
 
-    def __init__(self, home: Path, system: System, secrets: Secrets) -> None:
+    def __init__(self, home: Path, system: System, reveal: RevealSecret) -> None:
         root = home / "extensions"
         spawner = Spawner(root / "leases")
-        broker = Broker(home, secrets)
+        broker = Broker(home, reveal)
         self.context = ToolContext(
             home, system, ExtensionProfile(root), broker, spawner, Environments(spawner)
         )

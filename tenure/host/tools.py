@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenure.actors.system import System
-from tenure.adapters.secrets import LocalSecrets
+from tenure.adapters.secrets import reveal_secret
 from tenure.extensions import AGENT, POLICY
 from tenure.turn.turn import Turn
 
@@ -38,7 +38,7 @@ class Tools:
         if self._toolbox is None:
             from tenure.extensions.dispatcher import Toolbox
 
-            self._toolbox = Toolbox(self._home, self._system, LocalSecrets())
+            self._toolbox = Toolbox(self._home, self._system, reveal_secret)
         return self._toolbox
 
     async def _take_call(self, turn: Turn) -> object:

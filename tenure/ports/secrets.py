@@ -1,10 +1,7 @@
 """Secrets, which settings hold by reference."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import TypeAlias
 
-from typing import Protocol
-
-
-class Secrets(Protocol):
-    def reveal(self, setting: str) -> str:
-        """The value that `env:NAME` or `file:PATH` refers to just now. Other text is itself."""
+RevealSecret: TypeAlias = Callable[[str], str]
+"""Gives the value that `env:NAME` or `file:PATH` refers to just now. Other text is itself."""

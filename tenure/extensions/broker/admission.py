@@ -26,7 +26,7 @@ from tenure.kernel.errors import (
 )
 from tenure.kernel.events import BROKER_DECIDED
 from tenure.kernel.rules.consent import check_approver
-from tenure.ports.secrets import Secrets
+from tenure.ports.secrets import RevealSecret
 from tenure.values.exceptions import describe
 
 Record = Callable[[str, dict[str, Any]], Awaitable[None]]
@@ -82,9 +82,9 @@ class LocalRules:
 class Broker(LocalRules):
     """Admits or refuses requests, hands out credentials, and audits each decision."""
 
-    def __init__(self, home: Path, secrets: Secrets) -> None:
+    def __init__(self, home: Path, reveal: RevealSecret) -> None:
         super().__init__(home)
-        self._secrets = secrets
+        self._reveal = reveal
         self._client: DecisionClient | None = None
 
     async def prepare(self, request: Request, record: Record) -> Permit:
@@ -212,7 +212,7 @@ class Broker(LocalRules):
                     "Nothing was sent. Run `tenure login` again.",
                 ) from None
         try:
-            return resource.secret and self._secrets.reveal(resource.secret)
+            return resource.secret and self._reveal(resource.secret)
         except TenureError as error:
             raise DependencyUnavailable(error.message, error.suggestion) from None
 
@@ -222,7 +222,7 @@ class Broker(LocalRules):
         service = self.policy.current().service
         assert service, "the policy file was checked for this"
         if self._client is None or self._client.service != service:
-            self._client = DecisionClient(service, self._secrets)
+            self._client = DecisionClient(service, self._reveal)
         question = {
             "subjects": subjects_of(request.caller, evaluation.logins),
             "command": request.command,

@@ -14,7 +14,7 @@ from tenure.bridge import to_host_thread
 from tenure.extensions.broker.policy import ServiceConfig
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.identity import digest
-from tenure.ports.secrets import Secrets
+from tenure.ports.secrets import RevealSecret
 
 FRESH_SECONDS = 30
 """How long a one-time answer may wait for the audit commit before it counts as stale."""
@@ -51,8 +51,8 @@ class ServiceDecision:
 class DecisionClient:
     """Asks the decision service. A missing, late or malformed answer means "undecided"."""
 
-    def __init__(self, service: ServiceConfig, secrets: Secrets) -> None:
-        self.service, self._secrets = service, secrets
+    def __init__(self, service: ServiceConfig, reveal: RevealSecret) -> None:
+        self.service, self._reveal = service, reveal
         self._ask: _DecisionService | None = None
         self._reusable: dict[str, ServiceDecision] = {}
 
@@ -67,7 +67,7 @@ class DecisionClient:
 
     async def _fetch(self, question: dict[str, Any]) -> ServiceDecision:
         try:
-            self._ask = self._ask or await to_host_thread(_adapter, self.service, self._secrets)
+            self._ask = self._ask or await to_host_thread(_adapter, self.service, self._reveal)
             asked_at = time.time()
             async with asyncio.timeout(self.service.timeout):
                 reply = _Reply.model_validate(await self._ask(question))
@@ -86,23 +86,23 @@ class DecisionClient:
         )
 
 
-def _adapter(service: ServiceConfig, secrets: Secrets) -> _DecisionService:
+def _adapter(service: ServiceConfig, reveal: RevealSecret) -> _DecisionService:
     if service.url is None:
         custom: _DecisionService = pkgutil.resolve_name(str(service.adapter))
         return custom
-    return _Http(service.url, service.token, secrets)
+    return _Http(service.url, service.token, reveal)
 
 
 class _Http:
-    def __init__(self, url: str, token: str | None, secrets: Secrets) -> None:
+    def __init__(self, url: str, token: str | None, reveal: RevealSecret) -> None:
         import httpx2
 
-        self._url, self._token, self._secrets = url, token, secrets
+        self._url, self._token, self._reveal = url, token, reveal
         tls = httpx2.create_ssl_context()  # slow to make, so made once
         self._client = partial(httpx2.AsyncClient, verify=tls, timeout=None)
 
     async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
-        token = self._token and self._secrets.reveal(self._token)
+        token = self._token and self._reveal(self._token)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         async with self._client() as client:
             reply = await client.post(self._url, json=question, headers=headers)

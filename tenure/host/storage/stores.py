@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn, TypeVar, cast
 from tenure import extras
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import HomeLock, make_home
-from tenure.adapters.secrets import LocalSecrets
+from tenure.adapters.secrets import reveal_secret
 from tenure.adapters.sql import SqlMaintenance
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
@@ -24,8 +24,6 @@ from tenure.ports.store import Store, TokenStore
 T = TypeVar("T")
 
 STORE_FILE = "tenure.db"
-
-_reveal = LocalSecrets().reveal
 
 
 class Stores(NamedTuple):
@@ -184,7 +182,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         with extras.importing("redis"):
             from tenure.adapters.redis import RedisBus
 
-        bus = RedisBus(partial(_reveal, settings.redis), fallback=bus)
+        bus = RedisBus(partial(reveal_secret, settings.redis), fallback=bus)
     resources.callback(bus.close)
     blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
     store = PostgresStore(database)
@@ -204,7 +202,7 @@ def _blobs_elsewhere(settings: Settings) -> Blobs | None:
 
 
 def _postgres_url(settings: Settings) -> str:
-    url = _reveal(settings.store or "")
+    url = reveal_secret(settings.store or "")
     if not url.startswith(("postgresql://", "postgres://")):
         raise CannotStart(
             "The setting 'store' does not start with postgresql://.",
