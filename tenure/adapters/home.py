@@ -43,7 +43,7 @@ class HomeLock:
             except OSError as error:
                 raise _unusable(home, error) from None
             while not self._take():
-                if pid := self._holder():
+                if pid := _holder(self._file):
                     os.close(self._file)
                     raise _held_by(home, pid)
             _held.add(self._claim)
@@ -60,16 +60,29 @@ class HomeLock:
             return False
         return True
 
-    def _holder(self) -> int | str | None:
-        """The holder's pid, or None if it has let go since."""
-        query = [0, 0, 0, 0, 0]
-        type_at = 3 if sys.platform == "darwin" else 0
-        query[type_at] = fcntl.F_WRLCK
-        packed = struct.pack(_FLOCK, *query).ljust(32, b"\0")
-        answer = struct.unpack_from(_FLOCK, fcntl.fcntl(self._file, fcntl.F_GETLK, packed))
-        if answer[type_at] == fcntl.F_UNLCK:
-            return None
-        return answer[_PID_AT] or "unknown, in another container"
+
+def is_held(home: Path) -> bool:
+    """Whether a runtime has the home's lock. It only looks, and so keeps no runtime out."""
+    with _held_lock:
+        if (os.getpid(), home.resolve()) in _held:
+            return True
+        try:
+            with (home / "lock").open("rb") as file:
+                return _holder(file.fileno()) is not None
+        except OSError:
+            return False
+
+
+def _holder(file: int) -> int | str | None:
+    """The pid of another process that has the lock, or None."""
+    query = [0, 0, 0, 0, 0]
+    type_at = 3 if sys.platform == "darwin" else 0
+    query[type_at] = fcntl.F_WRLCK
+    packed = struct.pack(_FLOCK, *query).ljust(32, b"\0")
+    answer = struct.unpack_from(_FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, packed))
+    if answer[type_at] == fcntl.F_UNLCK:
+        return None
+    return answer[_PID_AT] or "unknown, in another container"
 
 
 def _held_by(home: Path, pid: int | str) -> Conflict:

@@ -17,6 +17,7 @@ from tenure.api import deletion, subscriptions, validation
 from tenure.api.service import PAGE_MAX, Caller
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal import lineage
+from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
@@ -64,9 +65,17 @@ class Hooks:
 
 
 class LocalService:
-    def __init__(self, system: System, caller: Caller, hooks: Hooks | None = None) -> None:
+    def __init__(
+        self,
+        system: System,
+        caller: Caller,
+        hooks: Hooks | None = None,
+        reader: Reader | None = None,
+    ) -> None:
+        """A `reader` takes the place of the system's own for snapshots and listings."""
         checks.tenant(caller.tenant)
         self.system, self.caller, self.hooks = system, caller, hooks or Hooks()
+        self._reader = reader or system.reader
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
@@ -108,7 +117,7 @@ class LocalService:
 
     async def snapshot(self, session_id: str) -> Snapshot:
         key = self._key(session_id)
-        return await subscriptions.read(self.system, key, partial(self.system.reader.snapshot, key))
+        return await subscriptions.read(self.system, key, partial(self._reader.snapshot, key))
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         checks.count(after, "after")
@@ -129,14 +138,14 @@ class LocalService:
     ) -> list[SessionInfo]:
         if state is not None and state not in list(State):
             raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
-        read, state = self.system.reader.sessions, state and str(state)
+        read, state = self._reader.sessions, state and str(state)
         return await self._read(
             read, self.caller.tenant, checks.text(after, "after"), _page(limit), state, archived
         )
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         after = checks.text(after[0], "after"), checks.text(after[1], "after")
-        return await self._read(self.system.reader.pending, self.caller.tenant, after, _page(limit))
+        return await self._read(self._reader.pending, self.caller.tenant, after, _page(limit))
 
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.system.peers

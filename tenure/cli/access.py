@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import getpass
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,7 @@ from typing import Any
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.api.service import DEFAULT_TENANT, Caller
-from tenure.host.client import connect, is_for_a_host
-from tenure.host.settings import load_settings
-from tenure.host.visiting import visit
-from tenure.kernel.errors import NotFound
-
-_RECONNECT_SECONDS = 15
+from tenure.host.attach import attach
 
 
 def filled(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -82,30 +76,14 @@ def with_runtime(command: Callable[..., Awaitable[None]]) -> Callable[..., None]
     return callback
 
 
-@asynccontextmanager
-async def reach(
+def reach(
     home: Path | None,
     url: str | None = None,
     token: str | None = None,
     tenant: str | None = None,
-) -> AsyncIterator[Runtime]:
+) -> AbstractAsyncContextManager[Runtime]:
     """The host at `url`, or the one that serves the home, or else the home itself."""
-    user = user_name()
-    if is_for_a_host(home, url, token):
-        way = connect(
-            url,
-            home=home,
-            token=token,
-            tenant=tenant,
-            user=user,
-            reconnect_timeout=_RECONNECT_SECONDS,
-        )
-    elif (settings := load_settings({"home": home})).home.is_dir() or settings.store:
-        way = visit(settings, Caller(tenant or DEFAULT_TENANT, user))
-    else:
-        raise NotFound(f"There is no home at {settings.home}.", "Name yours with --home.")
-    async with way as runtime:
-        yield runtime
+    return attach(home, url, token, tenant, user_name())
 
 
 def user_name() -> str:

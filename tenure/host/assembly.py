@@ -33,10 +33,11 @@ def assemble(
     def bound(port: str, built_in: T) -> T:
         return plugged(port, built_in, chosen, settings, resources)
 
-    make_home(settings.home)
+    if lock:
+        make_home(settings.home)
     if lock and not settings.store:
         resources.enter_context(closing(HomeLock(settings.home)))
-    stores = open_stores(settings, resources, writable=lock, plugins=chosen)
+    stores = open_stores(settings, resources, access="own" if lock else "read", plugins=chosen)
     cluster = None
     if stores.leases and stores.bus:
         couriers = pool("courier", 4, resources)

@@ -45,22 +45,6 @@ async def connect(
         yield runtime
 
 
-def is_for_a_host(home: Path | None, url: str | None, token: str | None) -> bool:
-    """Whether a command goes through a running host. One with a token must, or it is the owner."""
-    from tenure.host.endpoint import find_endpoint
-
-    if url:
-        return True
-    endpoint = find_endpoint(home := load_settings({"home": home}).home)
-    if token and not (endpoint and endpoint.url):
-        raise InvalidArgument(
-            f"Only a host can check a token, and none is listening for the home {home}.",
-            "Start one, or give --url. To act as the home's owner, leave out --token and "
-            "TENURE_TOKEN.",
-        )
-    return endpoint is not None
-
-
 def dialer(
     url: str | None,
     token: str | None,

@@ -92,13 +92,17 @@ class Host(Hooks):
         *,
         takes_tool_calls: bool = False,
         stdio: Stdio | None = None,
+        read_only: bool = False,
     ) -> None:
         """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
 
         Calls from `tenure x` and `tenure mcp` are taken by a host that has agents and can be
         reached, and by any that `takes_tool_calls`.
+
+        A `read_only` host takes no lock and starts no actor, so it recovers and commits nothing.
         """
         self.settings, self._adapt, self._stdio = settings, adapt, stdio
+        self._read_only = read_only
         self.tools, self.agents = Tools(settings.home), dict(agents)
         self._reachable = bool(settings.listen or settings.socket or stdio)
         self._keeps_log = bool(agents) or self._reachable
@@ -173,7 +177,8 @@ class Host(Hooks):
                 self.serving = resources.enter_context(Server(self, self._stdio))
         with stage("recovery"):
             await self._recover()
-            await self._begin_chores()
+            if not self._read_only:
+                await self._begin_chores()
         if tracer:
             tracer.started(self.lifecycle)
 
@@ -181,7 +186,7 @@ class Host(Hooks):
         self, probes: Mapping[str, Probe], tracer: Tracer | None, resources: ExitStack
     ) -> None:
         settings, lifecycle, meters = self.settings, self.lifecycle, self.meters
-        ports = assemble(settings, resources, plugins=self.plugins)
+        ports = assemble(settings, resources, lock=not self._read_only, plugins=self.plugins)
         ports = self.shards.adapt(ports) if self.shards else ports
         ports = self._adapt(ports) if self._adapt else ports
         self.adapters = adapters_of(ports)
@@ -217,8 +222,9 @@ class Host(Hooks):
         if self.settings.recovery_strict:
             await in_worker(system.ports.readers, self._refuse_damage)
         try:
-            with self.meters.recovery_at_start(system.ports.clock):
-                await system.start()
+            if not self._read_only:
+                with self.meters.recovery_at_start(system.ports.clock):
+                    await system.start()
             await on_scheduler(system.ports.scheduler, self.monitor.settle)
         except BaseException:
             await system.stop()

@@ -176,20 +176,8 @@ class Reader:
     def sessions(
         self, tenant: str, after: str, limit: int, state: str | None, archived: bool
     ) -> list[SessionInfo]:
-        return [
-            SessionInfo(
-                id,
-                State(row.state),
-                row.agent,
-                row.metadata,
-                row.turns,
-                row.queued,
-                row.pending,
-                row.created_at,
-                row.updated_at,
-            )
-            for id, row in self.store.sessions(tenant, after, limit, state, archived)
-        ]
+        rows = self.store.sessions(tenant, after, limit, state, archived)
+        return [session_info(id, row) for id, row in rows]
 
     def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
         items = self.store.open_items(tenant, after, limit)
@@ -226,3 +214,8 @@ class Reader:
             stored.seq: codec.read(key, stored, self.blobs)
             for stored in self.store.events_at(key, seqs)
         }
+
+
+def session_info(id: str, row: views.Summary) -> SessionInfo:
+    counts, times = (row.turns, row.queued, row.pending), (row.created_at, row.updated_at)
+    return SessionInfo(id, State(row.state), row.agent, row.metadata, *counts, *times)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import tenure
 from tenure.cli.access import reach
 from tenure.cli.main import tenure as cli
-from tenure.host import visiting
+from tenure.host import attach
 from tests.protocol.app import AGENTS
 from tests.protocol.hosts import APP, sidecar
 from tests.support.sessions import log, nodes, output, output_of, question, reaches
@@ -128,22 +128,22 @@ async def test_a_home_that_a_crash_left_can_be_read_and_answered(home, world):
 
 
 async def test_a_home_held_without_listening_can_be_read_and_says_how_to_do_more(home, monkeypatch):
-    monkeypatch.setattr(visiting, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(attach, "_LOCK_SECONDS", 0)
     async with tenure.open(AGENTS, home=home) as runtime:
         await output_of(runtime.session("customer"))
         assert "customer" in await run("sessions", "--home", home)
         assert "TENURE_LISTEN" in await run("pause", "customer", "--home", home, status=1)
 
 
-async def test_a_visitor_keeps_no_host_out_and_sees_what_it_commits(home):
+async def test_a_reader_keeps_no_host_out_and_sees_what_it_commits(home):
     home.mkdir()
-    async with reach(home) as visitor:
-        events = visitor.session("s").events(follow=True)
+    async with reach(home) as reader:
+        events = reader.session("s").events(follow=True)
         first = asyncio.ensure_future(anext(events))
         async with tenure.open(AGENTS, home=home) as runtime:
             await runtime.session("s").send("hi", input_id="m")
             assert (await first).type == "session.created"
-            assert await output(visitor.session("s"), "m") == "hi"
+            assert await output(reader.session("s"), "m") == "hi"
         await events.aclose()
 
 

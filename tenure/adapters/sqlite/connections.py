@@ -7,18 +7,21 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apsw
 
 from tenure.adapters.sqlite import watermark
+from tenure.adapters.sqlite.watermark import BUSY_MILLISECONDS
 from tenure.kernel.errors import CannotStart, Damaged
 from tenure.ports.store import StoreDown
+
+if TYPE_CHECKING:
+    from tenure.adapters.sqlite.read_only import ReadOnlyFile
 
 STEPS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 """A fresh schema is made by the same steps that migrate an old one."""
 COMMITS = Path(__file__).with_name("commits.sql")
-BUSY_MILLISECONDS = 3000
 _TRUNCATE_MILLISECONDS = 20
 """How long commits may be held up while a checkpoint waits for readers."""
 
@@ -49,24 +52,19 @@ _FAILED_BEFORE_COMMIT = (apsw.SQLITE_IOERR_WRITE, apsw.SQLITE_IOERR_READ)
 class Connections:
     """The open SQLite file. Opening checks it against its watermark, and may migrate it."""
 
-    def __init__(self, path: Path, *, migrate: bool) -> None:
+    def __init__(self, path: Path, *, migrate: bool, read_only: bool = False) -> None:
+        """With `read_only`, no file is made or changed, and every write fails."""
         self.path = path
         self._write_lock = threading.Lock()
         self._readers: list[apsw.Connection] = []
         self._closed = False
+        self._file: ReadOnlyFile | None = None
+        self._watermark: watermark._Watermark | None = None
         try:
-            if loss := watermark.loss(path):
-                raise CannotStart(loss, _AFTER_A_LOSS)
-            if migrate and watermark.moved_mark(path).exists():
-                raise CannotStart(f"The store {path} was imported into another.", _AFTER_A_MOVE)
-            if not path.exists():
-                os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-            self._writer = self._connect()
-            try:
-                self._set_up(migrate)
-            except BaseException:
-                self._writer.close()
-                raise
+            if read_only:
+                self._open_read_only()
+            else:
+                self._open(migrate)
         except Damaged as error:
             raise CannotStart(error.message, error.suggestion) from None
         except (OSError, apsw.Error, StoreDown) as error:
@@ -110,6 +108,8 @@ class Connections:
     def read(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
         """Runs a query on a pooled reading connection, and returns all its rows."""
         try:
+            if self._file:
+                return self._file.run(lambda reader: reader.execute(sql, parameters).fetchall())
             try:
                 reader = self._readers.pop()
             except IndexError:
@@ -145,6 +145,8 @@ class Connections:
     def close(self) -> None:
         self._closed = True
         self._close_readers()
+        if self._file:
+            self._file.close()
         with self._write_lock:
             self._writer.close()
             if self._watermark:
@@ -153,19 +155,47 @@ class Connections:
     def _connect(self) -> apsw.Connection:
         if self._closed:
             raise StoreDown("The store is closed.", "Open the runtime again.")
-        connection = apsw.Connection(str(self.path), apsw.SQLITE_OPEN_READWRITE)
-        connection.set_busy_timeout(BUSY_MILLISECONDS)
-        return connection
+        return watermark.connect(self.path)
 
-    def _set_up(self, migrate: bool) -> None:
-        writer = self._writer
-        version = self.version()
+    def _open(self, migrate: bool) -> None:
+        path = self.path
+        if loss := watermark.loss(path):
+            raise CannotStart(loss, _AFTER_A_LOSS)
+        if migrate and watermark.moved_mark(path).exists():
+            raise CannotStart(f"The store {path} was imported into another.", _AFTER_A_MOVE)
+        if not path.exists():
+            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        self._writer = self._connect()
+        try:
+            self._set_up(migrate)
+        except BaseException:
+            self._writer.close()
+            raise
+
+    def _open_read_only(self) -> None:
+        from tenure.adapters.sqlite.read_only import ReadOnlyFile
+
+        self._writer = apsw.Connection(":memory:", apsw.SQLITE_OPEN_READONLY)
+        self._file = file = ReadOnlyFile(self.path, STEPS)
+        try:
+            if loss := watermark.loss(self.path, file.run):
+                raise CannotStart(loss, _AFTER_A_LOSS)
+            self._refuse_newer(file.run(lambda reader: reader.pragma("user_version")))
+        except BaseException:
+            self.close()
+            raise
+
+    def _refuse_newer(self, version: int) -> None:
         if version > len(STEPS):
             raise CannotStart(
                 f"The store {self.path} has schema version {version}, from a newer Tenure. "
                 f"This one knows version {len(STEPS)}.",
                 "Upgrade Tenure. The store has not been touched.",
             )
+
+    def _set_up(self, migrate: bool) -> None:
+        writer, version = self._writer, self.version()
+        self._refuse_newer(version)
         writer.pragma("journal_mode", "wal")
         writer.pragma("synchronous", "full")
         writer.pragma("fullfsync", True)

@@ -14,7 +14,8 @@ import apsw
 
 from tenure.adapters.sql import named_statements
 from tenure.adapters.sqlite import watermark
-from tenure.adapters.sqlite.connections import BUSY_MILLISECONDS, Connections, cannot_open
+from tenure.adapters.sqlite.connections import Connections, cannot_open
+from tenure.adapters.sqlite.read_only import ReadOnlyFile
 
 _SQL = named_statements(Path(__file__).with_name("salvage.sql"))
 _UNREADABLE = (apsw.CorruptError, UnicodeDecodeError)
@@ -22,19 +23,24 @@ _UNREADABLE = (apsw.CorruptError, UnicodeDecodeError)
 
 def loss(path: Path) -> str | None:
     """As `watermark.loss`, for a file that may be no database at all."""
-    with _opening(path):
-        return watermark.loss(path)
+    with _opening(path), closing(ReadOnlyFile(path)) as file:
+        return watermark.loss(path, file.run)
 
 
 def is_corrupt(path: Path) -> bool:
     """Whether the file fails SQLite's integrity check, which reads all of it."""
-    if watermark.is_missing(path):
-        return False
-    with _opening(path), _connected(path) as source:
+
+    def check(source: apsw.Connection) -> bool:
+        source.pragma("writable_schema", True)
         source.execute(_SQL["tables"]).fetchall()  # Without its schema, nothing can be saved.
         with suppress(*_UNREADABLE):
             return bool(source.pragma("integrity_check", 1) != "ok")
-    return True
+        return True
+
+    if watermark.is_missing(path):
+        return False
+    with _opening(path), closing(ReadOnlyFile(path)) as file:
+        return file.run(check)
 
 
 def salvage(path: Path, copy: Path) -> list[str]:
@@ -106,8 +112,7 @@ def _insert(target: apsw.Connection, table: str, row: apsw.SQLiteValues) -> None
 
 
 def _connected(path: Path) -> closing[apsw.Connection]:
-    connection = apsw.Connection(str(path), apsw.SQLITE_OPEN_READWRITE)
-    connection.set_busy_timeout(BUSY_MILLISECONDS)
+    connection = watermark.connect(path)
     connection.pragma("writable_schema", True)  # Else SQLite refuses a file that is cut short.
     return closing(connection)
 

@@ -26,12 +26,12 @@ _READS = {name for name, sql in _SQL.items() if sql.startswith("SELECT")}
 class SqliteStore(SqlStore):
     """The store of a home: one file, which one host at a time writes sessions to."""
 
-    def __init__(self, path: Path, *, migrate: bool = True) -> None:
+    def __init__(self, path: Path, *, migrate: bool = True, read_only: bool = False) -> None:
         """Only the holder of the home's lock may `migrate`, since an older host may be running.
 
         For anyone else an older schema stays as it is, and they must write no event to it.
         """
-        self.connections = self._db = Connections(path, migrate=migrate)
+        self.connections = self._db = Connections(path, migrate=migrate, read_only=read_only)
         self._tombstones = Tombstones(self._db)
 
     def run(self, statement: str, *parameters: Any) -> list[Any]:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import mmap
 import struct
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import apsw
 
@@ -22,7 +24,7 @@ FLUSH_SECONDS = 5.0
 
 _POSITION = struct.Struct("<16sQ")
 """The store's id, and the number of its last commit."""
-_BUSY_MILLISECONDS = 3000
+BUSY_MILLISECONDS = 3000
 
 
 class _Watermark:
@@ -73,8 +75,18 @@ def is_missing(store: Path) -> bool:
     return bool(not mark or mark[1]) and not (store.is_file() and store.stat().st_size)
 
 
-def loss(store: Path) -> str | None:
-    """A sentence that says how the store falls short of its watermark, if it does."""
+def connect(store: Path) -> apsw.Connection:
+    """An ordinary connection to a file that exists."""
+    connection = apsw.Connection(str(store), apsw.SQLITE_OPEN_READWRITE)
+    connection.set_busy_timeout(BUSY_MILLISECONDS)
+    return connection
+
+
+def loss(store: Path, read_only: Callable[..., Any] | None = None) -> str | None:
+    """A sentence that says how the store falls short of its watermark, if it does.
+
+    `read_only` is the `run` of a `ReadOnlyFile`, for a caller that must change nothing.
+    """
     if not (mark := _read(store)):  # First, since a host may be raising both.
         return f"The file {path_of(store)} is damaged, so the store may have gone back in time."
     id, commits = mark
@@ -82,12 +94,14 @@ def loss(store: Path) -> str | None:
         return None
     if is_missing(store):  # Opening an empty file would delete its write-ahead log.
         return f"The store {store} is missing or empty, and has had {commits:,} commits."
-    with closing(apsw.Connection(str(store), apsw.SQLITE_OPEN_READWRITE)) as connection:
-        connection.set_busy_timeout(_BUSY_MILLISECONDS)
-        try:
-            found_id, found = _position(connection)
-        except (apsw.CorruptError, UnicodeDecodeError):
-            return f"The store {store} is damaged where it counts its commits."
+    try:
+        if read_only:
+            found_id, found = read_only(_position)
+        else:
+            with closing(connect(store)) as connection:
+                found_id, found = _position(connection)
+    except (apsw.CorruptError, UnicodeDecodeError):
+        return f"The store {store} is damaged where it counts its commits."
     if found_id != id:
         return f"The store {store} is not the one that this home last wrote to."
     if found < commits:

@@ -46,7 +46,7 @@ def run(name: str, handler: str, once: bool, home: Path | None) -> None:
 @json_option
 def list_(home: Path | None, as_json: bool) -> None:
     """Show how far behind each projection is."""
-    with opened(load_settings({"home": home})) as stores:
+    with opened(load_settings({"home": home}), "read") as stores:
         store = stores.maintenance
         rows = [(n, backlog(store, n), len(store.dead_letters(n))) for n in store.projections()]
     _print(("name", "behind", "dead_letters"), rows, as_json)
@@ -58,7 +58,7 @@ def list_(home: Path | None, as_json: bool) -> None:
 @json_option
 def dead_letters(name: str, home: Path | None, as_json: bool) -> None:
     """Show the events that kept failing."""
-    with opened(load_settings({"home": home})) as stores:
+    with opened(load_settings({"home": home}), "read") as stores:
         letters = stores.maintenance.dead_letters(known_name(stores.maintenance, name))
     rows = [(*key, seq, error) for key, seq, error in letters]
     _print(("tenant", "session", "seq", "error"), rows, as_json)

@@ -11,7 +11,7 @@ import click
 
 from tenure.cli.access import user_name, with_place
 from tenure.cli.output import json_option, plain, print_json, print_table
-from tenure.host.examining import examine
+from tenure.host.attach import diagnose
 from tenure.host.plan import as_toml
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
@@ -39,11 +39,11 @@ def doctor(
 ) -> None:
     """Check the settings, the plugins and all that a host depends on.
 
-    It asks the running host, or else starts one that runs none of your agents. The exit status is
-    1 if something is down, and 78 if a host could not start.
+    It asks the running host, or else checks the home, which only --smoke writes to. The exit status
+    is 1 if something is down, and 78 if a host could not start.
     """
     report, bundle = asyncio.run(
-        examine(home, url, token, user_name(), smoke=smoke, bundle=export is not None)
+        diagnose(home, url, token, user_name(), smoke=smoke, bundle=export is not None)
     )
     if export:
         _export(bundle, export)

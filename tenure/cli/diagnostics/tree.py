@@ -55,7 +55,7 @@ async def tree(
     else:
         root = await runtime.tree(limit=limit)
     if is_stopped(runtime):
-        click.echo("No host is running on this home. These actors are this command's.", err=True)
+        click.echo("No host is running on this home, so it has no actors.", err=True)
     if as_json:
         print_json(root)
     else:

@@ -31,10 +31,10 @@ def mcp(home: Path, listen: str | None, budget: dict[str, float] | None) -> None
 
 async def _serve(home: Path, listen: str | None, budget: dict[str, float] | None) -> None:
     from tenure.extensions.callers.mcp_server import ToolServer
-    from tenure.host.lodging import lodging
+    from tenure.host.attach import attach_for_tool_call
 
     settings = load_settings({"home": home, "listen": listen})
-    tools, stop = ToolServer(home, partial(lodging, home), budget), asyncio.Event()
+    tools, stop = ToolServer(home, partial(attach_for_tool_call, home), budget), asyncio.Event()
     serving = asyncio.create_task(_on_http(tools, settings, stop) if listen else _on_stdio(tools))
     await first_of([serving, first_signal()])
     await tools.close(settings.shutdown_timeout)

@@ -21,7 +21,7 @@ from tenure.cli.access import user_name
 from tenure.cli.output import plain
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import CallReport, ToolClient
-from tenure.host.lodging import lodging
+from tenure.host.attach import attach_for_tool_call
 from tenure.kernel.events import LOCAL
 
 SHELL_SESSION = "shell"
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 
 
 def host_for_calls(home: Path) -> AbstractAsyncContextManager[Runtime]:
-    return lodging(home, Caller(name=user_name()))
+    return attach_for_tool_call(home, Caller(name=user_name()))
 
 
 class Terminal(ToolClient):

@@ -21,13 +21,12 @@ from tenure.console.relay import Upstream, pass_frames, relay
 from tenure.host.client import dialer
 from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import load_settings
-from tenure.kernel.errors import CannotStart, DependencyUnavailable
+from tenure.kernel.errors import CannotStart
 from tenure.protocol.channel import Channel
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import Bounds, Operations, ServerContext
 from tenure.protocol.server.routes import first_of
-from tenure.supervision.actor import Node
 
 _LOOK_SECONDS = 0.5
 
@@ -79,8 +78,8 @@ def _open(link: str) -> None:
 class _StoppedHome:
     """Answers from the home itself until a host starts there, and from that host ever after."""
 
-    def __init__(self, visitor: LocalService, home: Path | None, running: Upstream) -> None:
-        self._visitor, self._running = visitor, running
+    def __init__(self, reader: LocalService, home: Path | None, running: Upstream) -> None:
+        self._reader, self._running = reader, running
         self._settings, self._started = load_settings({"home": home}), False
         bounds = Bounds(*(getattr(self._settings, key) for key in Bounds._fields))
         self._gateway = ServerContext(self._service, cast(Operations, None), bounds)
@@ -97,22 +96,6 @@ class _StoppedHome:
         self._started = True
 
     def _service(self, caller: Caller) -> Service:
-        visitor = copy(self._visitor)
-        visitor.caller = caller
-        return cast(Service, _Unhosted(visitor))
-
-
-class _Unhosted:
-    """A visitor runs a host to show its tree. Doing so each second would keep a real one out."""
-
-    def __init__(self, visitor: Service) -> None:
-        self._visitor = visitor
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._visitor, name)
-
-    async def tree(self, limit: int | None) -> Node:
-        return Node("/", "stopped")
-
-    async def diagnostics(self) -> dict[str, Any]:
-        raise DependencyUnavailable("No host is listening on this home.", "Start one.")
+        reader = copy(self._reader)
+        reader.caller = caller
+        return reader

@@ -93,7 +93,7 @@ def list_tokens(home: Path | None, as_json: bool) -> None:
     """List the tokens in the store and in the settings."""
     places = {"settings": _in_settings(home)}
     try:
-        with opened(load_settings({"home": home})) as (store, *_):
+        with opened(load_settings({"home": home}), "read") as (store, *_):
             places["store"] = dict(tokens.read_entry(body.decode()) for _, body in store.tokens())
     except NotFound:
         if not places["settings"]:

@@ -157,7 +157,7 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
     tally, before = Tally(), time.time() - seconds
     if not (settings.store or dry_run):
         upgrade(settings)  # The snapshots that it writes are in the newest format.
-    with opened(settings) as stores:
+    with opened(settings, "read" if dry_run else "write") as stores:
         pruner = Pruner(stores.store, stores.blobs, stores.maintenance, settings.archives)
         tails = stores.maintenance.tails()
         for done, key in enumerate(tails, 1):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tenure import disk
 from tenure.adapters.home import HomeLock
 from tenure.host.settings import Settings
-from tenure.host.storage.stores import STORE_FILE, Stores, open_stores, require_home
+from tenure.host.storage.stores import STORE_FILE, Access, Stores, open_stores, require_home
 from tenure.kernel.errors import CannotStart
 
 _PREFIX = ".salvage-"
@@ -67,7 +67,8 @@ def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores
             if lock:
                 resources.enter_context(closing(HomeLock(settings.home)))
             found = _salvage_if_unsound(settings.home.absolute() / STORE_FILE, resources, lock)
-        yield open_stores(settings, resources, writable=lock, file=found and found.copy), found
+        access: Access = "own" if lock else "read"
+        yield open_stores(settings, resources, access=access, file=found and found.copy), found
 
 
 def remove_copies(home: Path) -> bool:

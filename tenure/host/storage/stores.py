@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeVar, cast
+from typing import Literal, NamedTuple, NoReturn, TypeVar, cast
 
 from tenure import extras
 from tenure.adapters.files import FileBlobs
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 STORE_FILE = "tenure.db"
 
+Access = Literal["own", "write", "read"]
+"""To `own` a home migrates it, so hold its lock. To `read` it changes none of its files."""
+
 
 class Stores(NamedTuple):
     """The open adapters that hold data."""
@@ -41,21 +44,20 @@ def open_stores(
     settings: Settings,
     resources: ExitStack,
     *,
-    writable: bool = True,
+    access: Access = "own",
     plugins: Sequence[Plugin] | None = None,
     file: Path | None = None,
 ) -> Stores:
     """Opens everything, to be closed by `resources`.
 
-    For SQLite the home must exist. `writable` migrates it, so the caller must hold its lock.
-    A `file` takes the place of the home's own.
+    For SQLite, a `file` takes the place of the home's own.
     """
     chosen = find_plugins(settings) if plugins is None else plugins
 
     def bound(port: str, built_in: T) -> T:
         return plugged(port, built_in, chosen, settings, resources)
 
-    store, blobs, maintenance, leases, bus = _built_in(settings, resources, writable, file)
+    store, blobs, maintenance, leases, bus = _built_in(settings, resources, access, file)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
         missing = _NoMaintenance(plugin)
         if settings.retention:
@@ -88,10 +90,10 @@ class _NoMaintenance:
 
 
 def _built_in(
-    settings: Settings, resources: ExitStack, writable: bool, file: Path | None
+    settings: Settings, resources: ExitStack, access: Access, file: Path | None
 ) -> Stores:
     if settings.store:
-        return _on_postgres(settings, resources, writable)
+        return _on_postgres(settings, resources, access == "own")
     if settings.redis:
         raise CannotStart(
             "The setting 'redis' is for several hosts, and SQLite serves only one.",
@@ -100,21 +102,23 @@ def _built_in(
     from tenure.adapters.sqlite.store import SqliteStore
 
     home = settings.home.absolute()
-    store = SqliteStore(file or home / STORE_FILE, migrate=writable)
+    store = SqliteStore(
+        file or home / STORE_FILE, migrate=access == "own", read_only=access == "read"
+    )
     resources.callback(store.close)
-    if writable:
+    if access != "write":
         store.check_schedule()
     blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
     return Stores(store, blobs, SqlMaintenance(store))
 
 
 @contextmanager
-def opened(settings: Settings) -> Iterator[Stores]:
+def opened(settings: Settings, access: Access = "write") -> Iterator[Stores]:
     """Opens a store that exists already, without a lock, beside any host that runs on it."""
     if not settings.store:
         require_home(settings.home)
     with ExitStack() as resources:
-        yield open_stores(settings, resources, writable=False)
+        yield open_stores(settings, resources, access=access)
 
 
 @contextmanager
@@ -124,7 +128,7 @@ def store_for_tokens(settings: Settings) -> Iterator[TokenStore]:
         make_home(settings.home)
     with ExitStack() as resources:
         # A token is the same in each schema version, so a home needs no lock and no migration.
-        yield open_stores(settings, resources, writable=bool(settings.store)).store
+        yield open_stores(settings, resources, access="own" if settings.store else "write").store
 
 
 def migrate(settings: Settings) -> tuple[int, int]:
