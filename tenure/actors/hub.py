@@ -1,7 +1,7 @@
-"""Tells listeners in this process what has been committed, and what turns are saying.
+"""Publish and subscribe within one process, for committed events and for the text of turns.
 
-Any thread may use it. It is only a short cut: a listener that falls behind, or is nudged, finds
-every event in the store.
+Any thread may use it. It is only a short cut: a listener that falls behind, or is invalidated,
+finds every event in the store.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from tenure.ports.runtime import Done
 
 Notification: TypeAlias = Event | Delta | Phase
 
-NEWS_MAX = 512
+QUEUE_MAX = 512
+"""How many notifications a listener may have waiting."""
 EVENT_BYTES_MAX = 512 * 1024
 TRANSCRIPTS_MAX = 20_000
 KEPT_TEXT_MAX = 1024 * 1024
@@ -31,31 +32,35 @@ _OF_INPUTS = frozenset({e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.INPUT_DROPPED, e.T
 
 
 class Listener:
-    """Holds a bounded amount of news. With `input_id`, only what that input's turn says."""
+    """A bounded queue of one session's notifications, which calls `wake` when it gets some.
+
+    With `live` it gets text and phases as well as events. With `input_id` it gets no events, and
+    only what that input's turn says.
+    """
 
     def __init__(
         self, wake: Callable[[], None], *, live: bool, input_id: str | None = None
     ) -> None:
         self._wake, self.live, self.input_id = wake, live, input_id
-        self._news: deque[Notification] = deque()
+        self._queue: deque[Notification] = deque()
         self._event_bytes = 0
         self.behind = False
         """It has missed events, which the store has."""
 
     def take(self) -> tuple[deque[Notification], bool]:
-        """Call with the feed's lock held."""
-        taken = self._news, self.behind
-        self._news, self._event_bytes, self.behind = deque(), 0, False
+        """Empties the queue, and says whether it was `behind`. Call with the hub's lock held."""
+        taken = self._queue, self.behind
+        self._queue, self._event_bytes, self.behind = deque(), 0, False
         return taken
 
-    def hear(self, news: Notification) -> None:
-        if not self._news:
+    def put(self, notification: Notification) -> None:
+        if not self._queue:
             self._wake()
-        self._news.append(news)
-        if len(self._news) > NEWS_MAX:
+        self._queue.append(notification)
+        if len(self._queue) > QUEUE_MAX:
             self._squeeze()
 
-    def hear_events(self, events: Sequence[Event], size: int) -> None:
+    def put_events(self, events: Sequence[Event], size: int) -> None:
         """A listener that has yet to take the last events gets large ones from the store."""
         if self.behind:
             return
@@ -64,22 +69,22 @@ class Listener:
             return
         self._event_bytes += size
         for event in events:
-            self.hear(event)
+            self.put(event)
 
-    def nudge(self) -> None:
+    def invalidate(self) -> None:
         self.behind = True
         self._wake()
 
     def _squeeze(self) -> None:
         """Drops the events, and keeps the latest turn's text as a few long deltas."""
-        said = [news for news in self._news if isinstance(news, Delta)]
+        said = [each for each in self._queue if isinstance(each, Delta)]
         deltas = deque(each for each in said if each.input_ids[0] == said[-1].input_ids[0])
-        self._news.clear()
+        self._queue.clear()
         self.behind = True
         if not any(delta.discard for delta in islice(deltas, 1, None)):
             # Copying all the text each time would take quadratic time.
             while deltas and len(deltas[0]) >= _LONG_TEXT:
-                self._news.append(deltas.popleft())
+                self._queue.append(deltas.popleft())
         pieces: list[str] = []
         discard = 0
         for delta in deltas:
@@ -89,61 +94,104 @@ class Listener:
                 pieces = [text[: -delta.discard]]
             pieces.append(delta)
         if deltas:
-            self._news.append(Delta("".join(pieces), discard, deltas[-1].input_ids))
+            self._queue.append(Delta("".join(pieces), discard, deltas[-1].input_ids))
 
 
 class Hub:
+    """Holds each session's listeners, the callers who wait for results, and live transcripts."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.taps: list[Callable[[SessionKey, Sequence[Event]], None]] = []
-        """Each gets all that this host commits, on the scheduler, and must be quick."""
-        self.on_interest: Callable[[SessionKey], None] | None = None
-        self.on_forget: Callable[[SessionKey], None] = lambda key: None
-        self.on_live: Callable[[SessionKey, TextChunk | Phase], None] | None = None
+        self._on_commit: list[Callable[[SessionKey, Sequence[Event]], None]] = []
+        self._on_release: list[Callable[[SessionKey], None]] = []
+        self._on_gap: list[Callable[[SessionKey], None]] = []
+        self._on_follow: list[Callable[[SessionKey], None]] = []
+        self._on_text: list[Callable[[SessionKey, TextChunk | Phase], None]] = []
         self._listeners: dict[SessionKey, dict[Listener, None]] = {}
         self._waiters: dict[SessionKey, dict[str, list[Done]]] = {}
         self._unfinished: dict[SessionKey, set[str]] = {}
+        """The inputs that this host has admitted, and that have no result yet."""
         self._transcripts: OrderedDict[SessionKey, Transcript] = OrderedDict()
+
+    # ---- For observers of all sessions, who must be quick ----
+
+    def observe_commits(
+        self,
+        on_commit: Callable[[SessionKey, Sequence[Event]], None],
+        on_release: Callable[[SessionKey], None] | None = None,
+    ) -> None:
+        """On the scheduler, tells of each commit here, and of each session that leaves memory."""
+        self._on_commit.append(on_commit)
+        if on_release:
+            self._on_release.append(on_release)
+
+    def observe_for_peers(
+        self,
+        on_follow: Callable[[SessionKey], None],
+        on_text: Callable[[SessionKey, TextChunk | Phase], None],
+        on_gap: Callable[[SessionKey], None],
+    ) -> None:
+        """Tells when someone here starts to follow a session, when a turn that runs here emits,
+        and when a session's log may have changed in a way that no published event shows."""
+        self._on_follow.append(on_follow)
+        self._on_text.append(on_text)
+        self._on_gap.append(on_gap)
 
     # ---- For sessions and turns ----
 
     def publish(self, key: SessionKey, events: Sequence[Event], size: int) -> None:
-        self.relay(key, events, size, ours=True)
-        for tap in self.taps:
-            tap(key, events)
-
-    def relay(
-        self, key: SessionKey, events: Sequence[Event], size: int, *, ours: bool = False
-    ) -> None:
-        """Other hosts' events can overtake each other, so they never prove an input unfinished."""
+        """Passes on events that this host has committed. They weigh about `size` bytes."""
         with self.lock:
             for event in events:
-                if event.type in _OF_INPUTS and (ours or event.type != e.INPUT_ADMITTED):
+                if event.type in _OF_INPUTS:
                     self._track(key, event)
-            for listener in self._listeners.get(key, ()):
-                if listener.input_id is None:
-                    listener.hear_events(events, size)
+            if key in self._listeners:
+                self._pass_on(key, events, size)
+        for observer in self._on_commit:
+            observer(key, events)
 
-    def nudge(self, key: SessionKey) -> None:
-        """Something may have been committed that was never published."""
+    def relay(self, key: SessionKey, events: Sequence[Event], size: int) -> None:
+        """Passes on another host's events.
+
+        They can overtake each other, so they never prove an input unfinished.
+        """
+        with self.lock:
+            for event in events:
+                if event.type in _OF_INPUTS and event.type != e.INPUT_ADMITTED:
+                    self._track(key, event)
+            self._pass_on(key, events, size)
+
+    def invalidate(self, key: SessionKey) -> None:
+        """Sends a session's followers to the store, which may have what was never published."""
         with self.lock:
             self._unfinished.pop(key, None)
             for listener in self._listeners.get(key, ()):
-                listener.nudge()
+                listener.invalidate()
             for waiters in self._waiters.pop(key, {}).values():
                 for done in waiters:
                     done(None, None)
 
+    def report_gap(self, key: SessionKey, *, cleared: bool) -> None:
+        """A write was turned down, or has `cleared` a log, so published events do not tell all."""
+        if cleared:
+            with self.lock:
+                self._transcripts.pop(key, None)
+            self.release(key)
+            self.invalidate(key)
+        for observer in self._on_gap:
+            observer(key)
+
     def followed(self) -> list[SessionKey]:
+        """The sessions that someone here listens to, or awaits a result of."""
         with self.lock:
             return list(dict.fromkeys([*self._listeners, *self._waiters]))
 
-    def forget(self, key: SessionKey, *, text_too: bool = False) -> None:
+    def release(self, key: SessionKey) -> None:
+        """The session has left memory, so another host may finish its inputs."""
         with self.lock:
             self._unfinished.pop(key, None)
-            if text_too:
-                self._transcripts.pop(key, None)
-        self.on_forget(key)
+        for observer in self._on_release:
+            observer(key)
 
     def park(self, key: SessionKey) -> None:
         """Drops the text of a turn that has left memory, once no one is listening to it."""
@@ -173,34 +221,34 @@ class Hub:
         return transcript
 
     def kept_text(self, key: SessionKey, input_id: str) -> str:
+        """What an input's turn has said so far, if it has asked for that to be kept."""
         with self.lock:
             found = self._transcripts.get(key)
             kept = found and found.kept and found.input_ids[0] == input_id
             return found.so_far()[-KEPT_TEXT_MAX:] if found and kept else ""
 
-    def say(self, key: SessionKey, news: Delta | Phase) -> None:
+    def say(self, key: SessionKey, said: Delta | Phase) -> None:
+        """Passes a turn's text or phase to its live listeners, here and on other hosts."""
         with self.lock:
             for listener in self._listeners.get(key, ()):
-                self._offer(listener, news)
-            if self.on_live and (ours := self._transcripts.get(key)) and not ours.mirrored:
-                if isinstance(news, Phase):
-                    self.on_live(key, news)
-                else:
-                    offset = ours.told - len(news)
-                    self.on_live(key, TextChunk(ours.turn, ours.input_ids, offset, news.text))
+                self._offer(listener, said)
+            for observer in self._on_text:
+                if (ours := self._transcripts.get(key)) and not ours.mirrored:
+                    observer(key, said if isinstance(said, Phase) else ours.chunk_of(said))
 
     # ---- For other hosts ----
 
-    def words_so_far(self, key: SessionKey) -> TextChunk | None:
+    def text_so_far(self, key: SessionKey) -> TextChunk | None:
         ours = self._transcripts.get(key)
         if ours is None or ours.mirrored:
             return None
         return TextChunk(ours.turn, ours.input_ids, 0, ours.so_far())
 
-    def mirror(self, key: SessionKey, words: TextChunk) -> None:
+    def mirror(self, key: SessionKey, chunk: TextChunk) -> None:
+        """Adds to the copy of the text of a turn that runs on another host."""
         with self.lock:
-            transcript = self.transcript(key, words.turn)
-            (transcript or self.open_transcript(key, words.turn, words.input_ids)).mirror(words)
+            transcript = self.transcript(key, chunk.turn)
+            (transcript or self.open_transcript(key, chunk.turn, chunk.input_ids)).mirror(chunk)
 
     def forget_mirror(self, key: SessionKey) -> None:
         with self.lock:
@@ -210,12 +258,12 @@ class Hub:
     # ---- For callers ----
 
     def listen(self, key: SessionKey, listener: Listener) -> None:
-        """A listener that joins in mid-turn hears the text so far first."""
+        """A listener that joins in mid-turn gets the text so far first."""
         with self.lock:
             self._listeners.setdefault(key, {})[listener] = None
             self._catch_up(key, listener)
-        if self.on_interest:
-            self.on_interest(key)
+        for observer in self._on_follow:
+            observer(key)
 
     def leave(self, key: SessionKey, listener: Listener) -> None:
         with self.lock:
@@ -232,8 +280,8 @@ class Hub:
         with self.lock:
             self._waiters.setdefault(key, {}).setdefault(input_id, []).append(done)
             unfinished = input_id in self._unfinished.get(key, ())
-        if self.on_interest:
-            self.on_interest(key)
+        for observer in self._on_follow:
+            observer(key)
         return unfinished
 
     def stop_expecting(self, key: SessionKey, input_id: str, done: Done) -> None:
@@ -244,9 +292,14 @@ class Hub:
                 if not waiters:
                     self._pop_waiters(key, input_id)
 
-    def _offer(self, listener: Listener, news: Delta | Phase) -> None:
-        if listener.live and (listener.input_id is None or listener.input_id in news.input_ids):
-            listener.hear(news)
+    def _pass_on(self, key: SessionKey, events: Sequence[Event], size: int) -> None:
+        for listener in self._listeners.get(key, ()):
+            if listener.input_id is None:
+                listener.put_events(events, size)
+
+    def _offer(self, listener: Listener, said: Delta | Phase) -> None:
+        if listener.live and (listener.input_id is None or listener.input_id in said.input_ids):
+            listener.put(said)
 
     def _catch_up(self, key: SessionKey, listener: Listener) -> None:
         if transcript := self._transcripts.get(key):
@@ -256,6 +309,7 @@ class Hub:
                 self._offer(listener, transcript.phase)
 
     def _track(self, key: SessionKey, event: Event) -> None:
+        """Follows an input from its admission to its result."""
         payload = event.payload
         if event.type == e.INPUT_ADMITTED:
             self._unfinished.setdefault(key, set()).add(payload["input_id"])

@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 from tenure import logs
+from tenure.actors.hub import Hub
+from tenure.actors.registry import Registry
 from tenure.actors.wiring import Ports
 from tenure.journal.writing import Write, commit, commit_small
 from tenure.kernel.errors import DependencyUnavailable
@@ -30,22 +33,30 @@ _SLOW_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
 """How long a session's callers wait while the store turns down its write alone."""
 
+_Settled = Callable[[bool, BaseException | None], None]
+"""Is told True for a write that is in the log, and otherwise False and perhaps an error."""
+
 
 class Journal:
-    """The writes that are not committed yet. They outlive any one `JournalWriter`."""
+    """The writer's address: the writes that are not committed yet, at most one for each session.
+
+    They outlive any one `JournalWriter`, and the actors that made them too. So what is committed
+    is published from here, whether or not its actor lives to hear of it.
+    """
 
     def __init__(
         self,
-        on_settled: Callable[[Write, bool, BaseException | None], None],
-        on_stalled: Callable[[SessionKey, DependencyUnavailable], None],
+        host: str,
+        hub: Hub,
+        registry: Registry,
         on_change: Callable[[DependencyUnavailable | None], None],
     ) -> None:
-        """`on_settled` is told True for a write in the log, and False if its head had moved.
-
-        `on_stalled` is told why one session's write, which is kept, does not get through.
-        """
-        self._on_settled, self.on_stalled, self._on_change = on_settled, on_stalled, on_change
+        """`on_change` is told when the store stops taking writes, and with None when it resumes."""
+        self._hub, self._registry, self._on_change = hub, registry, on_change
+        self._batch_ids = map(partial("{}.{}".format, host), count(1))
         self.writes: dict[SessionKey, Write] = {}
+        self._then: dict[SessionKey, _Settled] = {}
+        self._successors: dict[SessionKey, Callable[[], None]] = {}
         self.sending: dict[int, list[Write]] = {}
         """The batches that are with the store, by their `id`."""
         self.writer: JournalWriter | None = None
@@ -53,23 +64,50 @@ class Journal:
         """Why the store takes no writes, while it does not."""
         self.commits = 0
 
-    def submit(self, write: Write) -> None:
-        self.writes[write.key] = write
+    def submit(self, write: Write, then: _Settled) -> None:
+        key, write.batch = write.key, next(self._batch_ids)
+        self.writes[key], self._then[key] = write, then
         if self.writer:
-            self.writer.add(write)
+            self.writer.deliver(write)
+
+    def after_write(self, key: SessionKey, then: Callable[[], None]) -> bool:
+        """Says whether the session has a write under way, and if so calls `then` after it."""
+        if key in self.writes:
+            self._successors[key] = then
+        return key in self.writes
 
     def settle(self, write: Write, written: bool, error: BaseException | None) -> None:
-        del self.writes[write.key]
-        self._on_settled(write, written, error)
+        key = write.key
+        del self.writes[key]
+        if write.clear or not written:
+            self._hub.report_gap(key, cleared=written)
+        if written:
+            self._hub.publish(key, write.events, write.weight)
+        self._then.pop(key)(written, error)
+        if key in self._successors:
+            self._successors.pop(key)()
+
+    def stall(self, key: SessionKey, why: DependencyUnavailable) -> None:
+        """Refuses the callers of one session, whose write is kept but does not get through."""
+        if address := self._registry.address(key):
+            address.refuse_callers(why)
 
     def report(self, down: DependencyUnavailable | None) -> None:
-        changed = (down is None) != (self.down is None)
-        self.down = down
-        if changed:
+        """Notes whether the store takes writes. As it stops, all waiting callers are refused."""
+        was_down, self.down = self.down, down
+        if down and not was_down:
+            logs.warning("store.read_only", reason=down.message)
+            for address in self._registry.addresses():
+                address.refuse_callers(down)
             self._on_change(down)
+        elif was_down and not down:
+            logs.info("store.writable")
+            self._on_change(None)
 
 
 class JournalWriter(Actor):
+    """Sends a `Journal`'s writes to the store, and sends them again while that is down."""
+
     def __init__(self, ports: Ports, journal: Journal) -> None:
         super().__init__(ports.scheduler)
         self._ports, self._journal = ports, journal
@@ -89,12 +127,12 @@ class JournalWriter(Actor):
             for write in journal.sending.popitem()[1]:
                 write.maybe_written = True
         self._queue = list(journal.writes.values())
-        self.tell(self.on_idle)
+        self.wake()
 
-    def add(self, write: Write) -> None:
+    def deliver(self, write: Write) -> None:
         self._queue.append(write)
         if len(self._queue) == 1:
-            self.tell(self.on_idle)
+            self.wake()
 
     def on_idle(self) -> None:
         sending = self._journal.sending
@@ -225,7 +263,7 @@ class JournalWriter(Actor):
         if now >= write.stalled_at or not (_is_busy(error) or _is_unsure(error)):
             if self._give_up(write, error):
                 return
-            self._journal.on_stalled(write.key, error)
+            self._journal.stall(write.key, error)
         delay = backoff(write.failures, 0.01, 2.0, self._ports.randomness)
         self.after(delay, partial(self._alone.append, write))
 

@@ -49,10 +49,6 @@ class SessionAddress(Address[Ask]):
     def __init__(self, key: SessionKey) -> None:
         super().__init__()
         self.key = key
-        self.on_written: Callable[[bool, BaseException | None], None] | None = None
-        """Set while a commit is under way, which may be a dead incarnation's."""
-        self.after_write: Callable[[], None] | None = None
-        """How the next incarnation asks to be told when it may read."""
         self.owner: str | None = None
         """The other host that has the session, if one does. The actor is then a relay."""
         self.misses = 0

@@ -1,47 +1,95 @@
-"""A session's actor: takes commands in order, commits what the kernel decides, and only then acts.
+"""A session's actor: decides its commands in order, commits the events, and only then acts.
 
-It never waits for the store. While a read or a commit is under way, commands gather in `_held`,
-and are then decided together and committed as one.
+Its one queue is the unanswered requests at its address, which outlive it. It never waits for the
+store: while a read or a commit is under way, requests gather there, and are then decided together
+and committed as one. So whenever the actor is not busy, all that is in the queue is undecided.
+
+A host takes ownership of a session with its first commit, which raises the epoch and so fences the
+last owner. Until that commit is through, the actor has only read, and must not act or answer.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from tenure.actors.hub import Hub
+from tenure.actors.journal_writer import Journal
 from tenure.actors.outbox import OutboxSender
-from tenure.actors.ownership import Ownership
-from tenure.actors.registry import Ask, SessionAddress, ignore, in_doubt, refuse
-from tenure.cluster.placement import Placement
+from tenure.actors.registry import Ask, Registry, SessionAddress, ignore, in_doubt, refuse
+from tenure.actors.turn_host import TurnHost
+from tenure.actors.turn_limiter import TurnLimiter
+from tenure.actors.wiring import Limits
 from tenure.journal import codec
 from tenure.journal.loading import Loaded
+from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
 from tenure.kernel import commands as c
+from tenure.kernel import events as e
 from tenure.kernel import views
 from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
-from tenure.kernel.events import TURN_RELEASED, Payload
-from tenure.kernel.model import RowKey, TurnState
+from tenure.kernel.events import Payload
+from tenure.kernel.model import RowKey, SessionState, TurnState, dump
 from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
-from tenure.kernel.transaction import AttemptSpec, Signal, Transaction
-from tenure.ports.runtime import Cancellable
+from tenure.kernel.transaction import AttemptSpec, Rules, Signal, Transaction
+from tenure.ports.runtime import Cancellable, Clock, Executor, Randomness, Scheduler
+from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import Request
 from tenure.supervision.supervisor import backoff
-
-if TYPE_CHECKING:
-    from tenure.actors.system import System
+from tenure.turn.runner import Runner
 
 _Replies = list[tuple[Request[Ask], Any, TenureError | None]]
+"""Decided requests, each with its value or its refusal."""
 
 COMMANDS_A_COMMIT = 256
 RESIDENTS_MAX = 20_000
+"""With more sessions than this in memory, an idle one leaves soon."""
+CHECKPOINT_WEIGHT = 64 * 1024
+"""A checkpoint is due once the events after the last one weigh this much."""
+ROWS_REMEMBERED = 64
 _CRASHES_A_REQUEST = 3
-_BRIEFLY = 0.2
+_SHORT_IDLE_TIMEOUT = 0.2
+
+
+class _Placement(Protocol):
+    """Says on which of several hosts one session belongs."""
+
+    def better_host(self, session: SessionState) -> str | None:
+        """The other host that should have the session, if there is one."""
+
+    def may_move(self, session: SessionState, head: Head) -> bool:
+        """Whether there is a better host, and the session can safely go there now."""
+
+
+@dataclass(frozen=True, slots=True)
+class SessionParts:
+    """What a session's actor works with. All the sessions of a host share one."""
+
+    host: str
+    """This run of this process, as the owner of sessions."""
+    rules: Rules
+    limits: Limits
+    scheduler: Scheduler
+    clock: Clock
+    randomness: Randomness
+    readers: Executor
+    reader: Reader
+    journal: Journal
+    hub: Hub
+    limiter: TurnLimiter
+    registry: Registry
+    runner: Runner
+    turn_host: TurnHost
+    note_timer: Callable[[float], None]
+    """Tells the timers of a time at which some session is to be woken."""
+    placement: Callable[[SessionAddress], _Placement] | None = None
+    """Only a host whose store has room for other hosts has one."""
 
 
 class _Reload(Killed):
@@ -49,54 +97,69 @@ class _Reload(Killed):
 
 
 class SessionActor(Actor):
+    """One session in memory. `cause` is what the incarnation before this one died of."""
+
+    __slots__ = (
+        "_address", "_after_crash", "_busy", "_checkpoint_size", "_deadline", "_epoch", "_evicted",
+        "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving", "_lost", "_outbox",
+        "_parts", "_placement", "_recover", "_refusal", "_session", "_summary", "_suspect",
+        "_suspended", "_tail_weight", "_used_at", "_wants_slot", "_winding_down", "attempt",
+    )  # fmt: skip
+
     def __init__(
-        self, system: System, address: SessionAddress, cause: BaseException | None
+        self, parts: SessionParts, address: SessionAddress, cause: BaseException | None
     ) -> None:
-        super().__init__(system.ports.scheduler)
-        self._system, self._address, self._key = system, address, address.key
+        super().__init__(parts.scheduler)
+        self._parts, self._address, self._key = parts, address, address.key
         self._after_crash = cause is not None and not isinstance(cause, Killed)
-        self._tenancy: Ownership | None = None
-        self._refusal: TenureError | None = None
-        self._damaged: Loaded | None = None
-        """What could be read of a log that is damaged in its middle."""
-        self._held: deque[Request[Ask]] = deque()
         self._busy = True
+        """A read or a commit is under way."""
+        self._adopt(Loaded(SessionState(self._key), Head()))
+        self._epoch = 0
+        """The epoch that this actor's commits carry."""
+        self._refusal: TenureError | None = None
+        """Why no command can be decided, as when the log cannot be read."""
         self._recover: c.Recover | None = None
-        self._wants_slot = self._suspect = self._winding_down = self._leaving = False
-        self._placement: Placement | None = None
-        self._post: OutboxSender | None = None
-        self._committing: tuple[Write, Transaction, _Replies] | None = None
+        self.attempt = 0
+        """The turn's attempt that is in memory, running or suspended."""
+        self._suspended = self._evicted = self._wants_slot = self._suspect = False
+        self._winding_down = self._leaving = False
+        self._placement: _Placement | None = None
+        self._outbox: OutboxSender | None = None
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
-        self.attempt = 0
-        """The turn's attempt that is in memory, running or suspended."""
-        self._suspended = self._evicted = False
 
     def on_start(self) -> None:
+        """The last incarnation may have left a commit under way, which the load must include."""
         self._address.bind(self)
-        read = partial(self._system.reader.load, self._key, self._system.host)
-        load = partial(self._read, read, self._loaded)
-        if self._address.on_written:
-            self._address.after_write = partial(self.tell, load)
-        else:
+        load = partial(self._load, self._loaded)
+        if not self._parts.journal.after_write(self._key, partial(self.tell, load)):
             load()
 
     def on_stop(self) -> None:
         self._fence()
         if self._idle_check:
             self._idle_check.cancel()
-        self._system.slots.give_back(self._key)
-        self._system.feed.forget(self._key)
+        self._parts.limiter.give_back(self._key)
+        self._parts.hub.release(self._key)
 
-    def on_receive(self, request: Request[Ask]) -> None:
-        self._held.append(request)
+    def deliver(self, request: Request[Ask]) -> None:
+        """The request is in the queue already, and a busy actor looks there when it is done."""
+        if not self._busy:
+            self.wake()
 
     def on_idle(self) -> None:
         while not self._busy and self.alive:
             if self._evicted:
                 self._fence()
-            if self._held or self._has_own_work():
+            if self._placement and self._placement.may_move(self._session, self._head):
+                self._move(self._placement.better_host(self._session))
+            elif (
+                self._address.unanswered
+                or self._recover
+                or (self._winding_down and self._attempt_on_record())
+            ):
                 self._advance()
             else:
                 if self._leaving or self._suspended or not self.attempt:
@@ -116,9 +179,10 @@ class SessionActor(Actor):
         return len(self._address.unanswered)
 
     def detail(self) -> dict[str, Any]:
-        if self._refusal or not self._tenancy or not (summary := self._tenancy.summary):
+        session, summary = self._session, self._summary
+        if self._refusal or not summary:
             return {"waiting_for": str(self._refusal or "The store.")}
-        session, now = self._tenancy.session, self._system.ports.clock.now()
+        now = self._parts.clock.now()
         return {
             "state": summary.state,
             "agent": summary.agent,
@@ -131,11 +195,13 @@ class SessionActor(Actor):
     # ---- Reading ----
 
     def _read(self, work: Callable[[], Any], then: Callable[[Any], None], tries: int = 0) -> None:
+        """Reads on a thread, and goes on trying while the store is down."""
+
         def done(value: Any, error: BaseException | None) -> None:
             if isinstance(error, DependencyUnavailable):
                 if tries:
                     self._address.refuse_callers(error)
-                delay = backoff(tries, 0.02, 2.0, self._system.ports.randomness)
+                delay = backoff(tries, 0.02, 2.0, self._parts.randomness)
                 self.after(delay, partial(self._read, work, then, tries + 1))
                 return
             self._busy = False
@@ -148,113 +214,115 @@ class SessionActor(Actor):
                 then(value)
 
         self._busy = True
-        self.offload(self._system.ports.readers, work, done)
+        self.offload(self._parts.readers, work, done)
+
+    def _load(self, then: Callable[[Loaded], None]) -> None:
+        self._read(partial(self._parts.reader.load, self._key, self._parts.host), then)
+
+    def _adopt(self, loaded: Loaded) -> None:
+        """Takes what was read as the state in memory."""
+        self._session, self._head = loaded.session, loaded.head
+        self._summary = views.summary(self._session) if self._session.about else None
+        """The session's line in listings, as it was last written."""
+        self._known: dict[RowKey, Payload | None] = {}
+        """Rows that were looked up or written of late. Any other row is as the store has it."""
+        self._lost = loaded.damaged
+        """The seqs that could not be read, which the next commit sets aside."""
+        self._checkpoint_size, self._tail_weight = loaded.checkpoint_size, loaded.tail_weight
 
     def _loaded(self, loaded: Loaded) -> None:
-        system, head = self._system, loaded.head
-        if head.taken_from(system.host):
-            return self._relay_to(head.owner, wake=False)
-        if loaded.damaged and loaded.mid_log_damage:
-            self._refusal = codec.damaged(self._key, loaded.damaged[0], "is damaged or missing")
-            self._damaged = loaded
+        parts, head = self._parts, loaded.head
+        if head.taken_from(parts.host):
+            return self._hand_over(head.owner, wake=False)
+        self._adopt(loaded)
+        self._epoch = head.epoch + 1
+        if self._lost and loaded.mid_log_damage:
+            self._refusal = codec.damaged(self._key, self._lost[0], "is damaged or missing")
             return None
-        self._tenancy = Ownership(loaded, system.host, system.rules)
-        if system.peers:
-            self._placement = Placement(system.peers.roster, self._address, self._tenancy)
+        self._placement = parts.placement(self._address) if parts.placement else None
         if head.last_seq:
-            ours = head.owner == system.host
-            live = system.turn_host.live_runs(self._key)
-            lingers = not ours and head.owner_is != "dead"
-            self._recover = c.Recover(live, self._after_crash or not ours, lingers)
-            summary = self._tenancy.summary
-            if summary and (summary.wake_at or 0) > system.ports.clock.now():
-                system.schedule(self._key, summary)
-        return system.feed.nudge(self._key)
+            ours = head.owner == parts.host
+            live = parts.turn_host.live_runs(self._key)
+            may_still_land = not ours and head.owner_is != "dead"
+            self._recover = c.Recover(live, self._after_crash or not ours, may_still_land)
+            wake_at = self._summary.wake_at if self._summary else None
+            if wake_at and wake_at > parts.clock.now():
+                parts.note_timer(wake_at)
+        return parts.hub.invalidate(self._key)
 
-    def _look_up(self, tenancy: Ownership) -> None:
+    def _look_up(self) -> None:
+        """Reads the rows that the requests at the front of the queue need."""
+
         def found(rows: dict[RowKey, Payload | None]) -> None:
-            tenancy.known.update(rows | tenancy.known)
+            self._known.update(rows | self._known)
 
-        needs = (_unknown_row(tenancy, each) for each in islice(self._held, COMMANDS_A_COMMIT))
-        wanted = [need for need in needs if need]
-        self._read(partial(self._system.reader.rows, self._key, wanted), found)
+        needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_A_COMMIT))
+        self._read(partial(self._parts.reader.rows, self._key, [*filter(None, needs)]), found)
+
+    def _unknown_row(self, request: Request[Ask]) -> RowKey | None:
+        """The stored row that the request's decision depends on, unless that is in memory."""
+        ask = request.message
+        # A forwarded call may have been under way for so long that its own resend has overtaken it.
+        resent = ask.resent or ask.forwarded or request.taken > 0
+        need = row_needed(ask.command, ask.origin, resent=resent)
+        if need is None or need in self._known or need in self._session.rows:
+            return None
+        return need if self._head.last_seq else None
 
     # ---- Deciding ----
 
-    def _has_own_work(self) -> bool:
-        if not (self._recover or self._winding_down or self._placement) or not self._tenancy:
-            return False
-        turn = self._tenancy.session.turn
-        suspending = self._winding_down and turn and turn.attempt
-        return bool(self._recover or suspending or (self._placement and self._placement.may_move()))
+    def _attempt_on_record(self) -> int:
+        """The attempt that the log shows as running, or 0."""
+        turn = self._session.turn
+        return turn.attempt if turn and not self._refusal else 0
 
     def _advance(self) -> None:
+        """Decides what is waiting, and then commits it, acts on it, or reads what it needs."""
         self._used_at = self.scheduler.monotonic()
         if self._refusal:
-            self._refuse_or_delete(self._held.popleft(), self._refusal)
-            return
-        tenancy, system = self._tenancy, self._system
-        assert tenancy
-        if self._placement and self._placement.may_move():
-            self._move(tenancy, self._placement.better_host())
-            return
-        change = tenancy.change(system.ports.clock.now())
-        change.said, change.in_memory = system.feed.kept_text, self.attempt
+            return self._refuse_or_delete(self._refusal)
+        transaction = self._begin()
         if self._recover:
-            decide(change, self._recover)
+            decide(transaction, self._recover)
             self._recover = None
-            self._fill_slot(change)
-        replies = self._decide_held(tenancy, change)
-        if self._winding_down and (turn := change.session.turn) and turn.attempt:
-            decide(change, c.Suspend(turn.attempt, "shutdown"))
-        # Among several hosts, an answer given without a commit could be a fenced owner's.
-        confirm = system.peers is not None and _need_truth(replies)
-        if write := tenancy.write(change, confirm):
-            self._commit(write, change, replies)
-        elif replies or not self._held:
-            self._act(change, replies)
-        elif self._held[0].open:
-            self._look_up(tenancy)
+            self._fill_slot(transaction)
+        replies = self._decide_queue(transaction)
+        if self._winding_down and (turn := transaction.session.turn) and turn.attempt:
+            decide(transaction, c.Suspend(turn.attempt, "shutdown"))
+        if transaction.events or transaction.erased or self._must_write(replies):
+            return self._commit(self._write(transaction), transaction, replies)
+        if replies or not self._address.unanswered:
+            return self._act(transaction, replies)
+        return self._look_up()
 
-    def _refuse_or_delete(self, request: Request[Ask], refusal: TenureError) -> None:
-        """A damaged session can still be deleted, but a sub-agent only with those that need it."""
+    def _begin(self) -> Transaction:
+        parts, session = self._parts, self._session
+        transaction = Transaction(session, parts.rules, parts.clock.now(), self._known)
+        transaction.said, transaction.in_memory = parts.hub.kept_text, self.attempt
+        if not session.about:
+            transaction.owner = f"{parts.host}.{self._epoch}"
+        if self._lost:
+            session.seq = self._lost[1]
+            transaction.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
+        return transaction
 
-        def committed(written: bool, error: BaseException | None) -> None:
-            if written:
-                request.answer()
-            elif error:
-                refuse(request, in_doubt(str(error)))
-            self.exit(_Reload("The damaged session was to be deleted."))
-
-        command, loaded = request.message.command, self._damaged
-        if not (loaded and request.open and isinstance(command, c.Control) and command.deletes):
-            return refuse(request, refusal)
-        is_awaited = command.verb == "delete" and "parent" in loaded.session.about
-        if is_awaited or self._system.turn_host.live_runs(self._key):
-            return refuse(request, refusal)
-        self._busy = True
-        erasure = Ownership(loaded, self._system.host, self._system.rules).erase()
-        return self._system.commit(self._address, erasure, committed)
-
-    def _decide_held(self, tenancy: Ownership, change: Transaction) -> _Replies:
-        held, slots = self._held, self._system.slots
+    def _decide_queue(self, transaction: Transaction) -> _Replies:
+        """Decides requests from the front, as far as one that needs a row from the store."""
         replies: _Replies = []
-        while held and not change.erased and len(replies) < COMMANDS_A_COMMIT:
-            request = held[0]
-            command, origin, _, _, root = request.message
-            if type(command) in MAY_NEED_A_ROW and request.open and _unknown_row(tenancy, request):
-                break
-            held.popleft()
-            if not request.open:
+        for request in [*islice(self._address.unanswered, COMMANDS_A_COMMIT)]:
+            ask = request.message
+            command = ask.command
+            if type(command) in MAY_NEED_A_ROW:
+                if self._unknown_row(request):
+                    break
+                if type(command) is c.Send and self._parts.limiter.contended:
+                    backlog = self._parts.limiter.backlog(self._key.tenant)
+                    transaction.overloaded = backlog >= self._parts.limits.backlog_max
+            if ask.root and ask.root.partition(":")[0] != transaction.session.about.get("nonce"):
+                replies.append((request, None, None))  # Its attempt is of a deleted session.
                 continue
-            if root and root.partition(":")[0] != change.session.about.get("nonce"):
-                replies.append((request, None, None))
-                continue
-            if type(command) is c.Send and slots.contended:
-                backlog = slots.backlog(self._key.tenant)
-                change.overloaded = backlog >= self._system.limits.backlog_max
             try:
-                replies.append((request, decide(change, command, origin), None))
+                replies.append((request, decide(transaction, command, ask.origin), None))
             except TenureError as refusal:
                 replies.append((request, None, refusal))
             except Exception as error:
@@ -262,63 +330,148 @@ class SessionActor(Actor):
                 if request.crashes >= _CRASHES_A_REQUEST:
                     request.answer(error=InternalError(f"The call crashed its session: {error!r}"))
                 raise
-            self._fill_slot(change)
+            self._fill_slot(transaction)
+            if transaction.erased:
+                break
         return replies
 
-    def _fill_slot(self, change: Transaction) -> None:
-        """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
-        session, slots = change.session, self._system.slots
-        if session.turn and session.turn.attempt:
-            if self._suspect:
-                self._review(change, session.turn)
-            return
-        ready_at = turns.ready_at(session)
-        if ready_at and ready_at > change.now and self._tenancy:
-            # The timers may have passed this time already, before the clock stepped back.
-            self._system.schedule(self._key, self._tenancy.summary)
-        ready = ready_at is not None and ready_at <= change.now and not self._winding_down
-        ready = ready and session.agent in self._system.rules.agents
-        ready = ready and not (self._placement and self._placement.better_host())
-        if not (ready and self._wants_slot):
-            slots.give_back(self._key)
-        self._suspect = turns.is_suspect(session)
-        # A cancelled turn has only to clean up, which must not wait behind other turns.
-        exempt = session.turn and session.turn.cancelling and not (self._suspect or slots.closed)
-        if exempt:
-            slots.give_back(self._key)
-        deaths = session.turn.deaths if session.turn else 0
-        self._wants_slot = ready and not exempt and not slots.take(self._key, deaths)
-        if ready and not self._wants_slot:
-            decide(change, c.Run(self._suspect and slots.quarantine.is_alone(self._key)))
+    def _refuse_or_delete(self, refusal: TenureError) -> None:
+        """A damaged session can still be deleted, but a sub-agent only with those that need it."""
 
-    def _review(self, change: Transaction, turn: TurnState) -> None:
-        """A running suspect leaves the quarantine with a result, or is released by it."""
-        slots, quarantine = self._system.slots, self._system.slots.quarantine
-        if quarantine.take_release(self._key) and turn.deaths and not slots.held_by_released:
+        def settled(request: Request[Ask], written: bool, error: BaseException | None) -> None:
+            if written:
+                request.answer()
+            elif error:
+                refuse(request, in_doubt(str(error)))
+            self.exit(_Reload("The damaged session was to be deleted."))
+
+        deletable = self._lost and not self._parts.turn_host.live_runs(self._key)
+        verbs = ("cascade",) if "parent" in self._session.about else ("cascade", "delete")
+        for request in list(self._address.unanswered):
+            command = request.message.command
+            if deletable and isinstance(command, c.Control) and command.verb in verbs:
+                return self._submit(self._erasure(), partial(settled, request))
+            refuse(request, refusal)
+        return None
+
+    def _fill_slot(self, transaction: Transaction) -> None:
+        """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
+        turn = transaction.session.turn
+        if turn and turn.attempt:
+            if self._suspect:
+                self._review_quarantine(transaction, turn)
+            return
+        limiter, self._suspect = self._parts.limiter, turns.is_suspect(transaction.session)
+        if not self._may_run(transaction):
+            self._wants_slot = False
+            limiter.give_back(self._key)
+            return
+        # A cancelled turn has only to clean up, which must not wait behind other turns.
+        exempt = turn and turn.cancelling and not (self._suspect or limiter.closed)
+        if exempt or not self._wants_slot:
+            limiter.give_back(self._key)
+        self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
+        if not self._wants_slot:
+            decide(transaction, c.Run(self._suspect and limiter.quarantine.is_alone(self._key)))
+
+    def _may_run(self, transaction: Transaction) -> bool:
+        """Whether the session has a turn to start or resume, now and on this host."""
+        session = transaction.session
+        ready_at = turns.ready_at(session)
+        if ready_at is None:
+            return False
+        if ready_at > transaction.now:
+            # The timers may have passed this time already, before the clock stepped back.
+            if self._summary and self._summary.wake_at is not None:
+                self._parts.note_timer(self._summary.wake_at)
+            return False
+        if self._winding_down or session.agent not in self._parts.rules.agents:
+            return False
+        return not (self._placement and self._placement.better_host(session))
+
+    def _review_quarantine(self, transaction: Transaction, turn: TurnState) -> None:
+        """A turn that runs in quarantine leaves it with a result, or is released by it."""
+        limiter, quarantine = self._parts.limiter, self._parts.limiter.quarantine
+        if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:
             forgiven = {"turn": turn.number, "deaths": turn.deaths - 1}
-            decide(change, c.Mark(turn.attempt, TURN_RELEASED, forgiven))
-        self._suspect = turns.is_suspect(change.session)
+            decide(transaction, c.Mark(turn.attempt, e.TURN_RELEASED, forgiven))
+        self._suspect = turns.is_suspect(transaction.session)
         if not self._suspect:
             quarantine.leave(self._key)
 
-    # ---- Committing, then acting ----
+    # ---- Committing ----
 
-    def _commit(self, write: Write, change: Transaction, replies: _Replies) -> None:
+    def _must_write(self, replies: _Replies) -> bool:
+        """Whether a transaction with no events needs a commit all the same.
+
+        It does to take ownership, or to write a checkpoint that is due. Among several hosts it
+        also does before an answer, since one given without a commit could be a fenced owner's.
+        """
+        if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
+            return True
+        if not self._head.last_seq or self._head.owner != self._parts.host:
+            return bool(self._head.last_seq)
+        asks = (request.message for request, _, _ in replies)
+        return self._placement is not None and any(
+            ask.from_caller or type(ask.command) in (c.Confirm, c.Letter, c.Wake) for ask in asks
+        )
+
+    def _worth_checkpoint(self) -> bool:
+        """Only once the tail outweighs the last checkpoint, so that their cost stays linear."""
+        return self._tail_weight > self._checkpoint_size and not self._attempt_on_record()
+
+    def _write(self, transaction: Transaction) -> Write:
+        """What to commit for a transaction: its events, and all that is derived from them."""
+        session, events = transaction.session, transaction.events
+        if transaction.erased:
+            self._session, self._summary = session, None
+            return self._erasure()
+        head = Head(self._epoch, session.seq, self._parts.host)
+        write = Write(self._key, "", self._head, head, events)
+        if session.rows:
+            write.rows = session.take_rows()
+        if self._lost:
+            write.clear, write.set_aside = "derived", self._lost
+            self._lost = self._summary = None
+        may_differ = len(events) > transaction.steps or not self._summary
+        if may_differ and session.about and (summary := views.summary(session)) != self._summary:
+            write.summary = self._summary = summary
+        if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
+            write.checkpoint = dump(session)
+        return write
+
+    def _erasure(self) -> Write:
+        """The commit that deletes the session."""
+        head = Head(self._epoch + 1, 0, self._parts.host)
+        return Write(self._key, "", self._head, head, clear="all")
+
+    def _commit(self, write: Write, transaction: Transaction, replies: _Replies) -> None:
         for request, _, _ in replies:
             if type(request.message.command) in FROM_CALLERS:
                 write.for_callers = True
                 request.taken += 1
-        self._busy, self._committing = True, (write, change, replies)
-        self._system.commit(self._address, write, self._committed)
+        self._submit(write, partial(self._committed, write, transaction, replies))
 
-    def _committed(self, written: bool, error: BaseException | None) -> None:
-        """Called even if this incarnation has died meanwhile."""
+    def _submit(self, write: Write, then: Callable[[bool, BaseException | None], None]) -> None:
+        self._busy = True
+        self._parts.journal.submit(write, then)
+
+    def _committed(
+        self,
+        write: Write,
+        transaction: Transaction,
+        replies: _Replies,
+        written: bool,
+        error: BaseException | None,
+    ) -> None:
+        """Called even if this incarnation has died meanwhile, since the timers must still hear."""
         if written:
-            return self.handle(self._act_on_commit)
+            if write.summary and write.summary.wake_at is not None:
+                self._parts.note_timer(write.summary.wake_at)
+            return self.handle(self._written, write, transaction, replies)
         if error is None:
             return self.exit(_Reload("Another owner has written to the session."))
-        assert self._committing
-        for request, _, _ in self._committing[2]:
+        for request, _, _ in replies:
             request.taken -= request.message.from_caller
         if isinstance(error, DependencyUnavailable):
             self._address.refuse_callers(error)
@@ -326,43 +479,53 @@ class SessionActor(Actor):
         self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
         return self.exit(error)
 
-    def _act_on_commit(self) -> None:
-        assert self._tenancy and self._committing
-        write, change, replies = self._committing
-        self._busy, self._committing = False, None
-        self._tenancy.written(write)
-        self._act(change, replies)
+    def _written(self, write: Write, transaction: Transaction, replies: _Replies) -> None:
+        self._busy, self._head = False, write.head
+        if write.checkpoint is None and not transaction.erased:
+            self._tail_weight += write.weight
+        else:
+            self._checkpoint_size, self._tail_weight = write.checkpoint_size, 0
+        if transaction.erased:
+            self._epoch, self._known = write.head.epoch, {}
+        elif write.rows:
+            self._known.update(write.rows)
+        if len(self._known) > ROWS_REMEMBERED:
+            self._known.clear()
+        self._act(transaction, replies)
 
-    def _act(self, change: Transaction, replies: _Replies) -> None:
-        for action in change.actions:
+    # ---- Acting on what is committed ----
+
+    def _act(self, transaction: Transaction, replies: _Replies) -> None:
+        for action in transaction.actions:
             if isinstance(action, Signal):
                 self._signal(action)
             else:
                 self._start(action)
-        turn = change.session.turn
-        if self.attempt and not turn:
-            self._drop_attempt()
-        elif self.attempt and turn and not turn.attempt and not self._suspended:
-            self._suspended = True
-            self._system.waiting.add(self._key, partial(self.tell, self._evict))
+        session = transaction.session
+        if self.attempt:
+            if not session.turn:
+                self._drop_attempt()
+            elif not (session.turn.attempt or self._suspended):
+                self._suspended = True
+                self._parts.turn_host.keep_waiting(self._key, partial(self.tell, self._evict))
         for request, value, error in replies:
             request.answer(value, error)
-        if change.session.letters:
-            self._post = self._post or OutboxSender(self, self._address, self._system.directory)
-            self._post.deliver(change.session.letters)
+        if session.letters:
+            self._outbox = self._outbox or OutboxSender(self, self._address, self._parts.registry)
+            self._outbox.deliver(session.letters)
 
     def _start(self, spec: AttemptSpec) -> None:
         if self.attempt:
             self._signal(Signal("fence"))
         self.attempt = spec.attempt
-        self._system.runner.start(spec, self._system.turn_host.lease())
+        self._parts.runner.start(spec, self._parts.turn_host.lease())
         if spec.cancelled:
             self._set_deadline()
 
     def _signal(self, signal: Signal) -> None:
         if not self.attempt:
             return
-        self._system.runner.signal(self._key, signal)
+        self._parts.runner.signal(self._key, signal)
         if signal.call:
             return
         if signal.verb in ("cancel", "drain"):
@@ -373,10 +536,11 @@ class SessionActor(Actor):
             self._drop_attempt()
 
     def _set_deadline(self) -> None:
+        """Gives an attempt that has been asked to end `cancel_timeout` in which to do so."""
         if self._deadline:
             self._deadline.cancel()
         overdue = partial(self._address.call, Ask(c.Overdue(self.attempt)), ignore)
-        self._deadline = self.after(self._system.limits.cancel_timeout, overdue)
+        self._deadline = self.after(self._parts.limits.cancel_timeout, overdue)
 
     def _evict(self) -> None:
         """The fence waits for `on_idle`, since a commit under way may be resuming the attempt."""
@@ -386,102 +550,83 @@ class SessionActor(Actor):
         parked = self._suspended
         self._signal(Signal("fence"))
         if parked:
-            self._system.feed.park(self._key)
+            self._parts.hub.park(self._key)
 
     def _stop_waiting(self) -> None:
         if self._suspended:
-            self._system.waiting.discard(self._key)
+            self._parts.turn_host.stop_waiting(self._key)
         self._suspended = self._evicted = False
 
     def _drop_attempt(self) -> None:
         if self._deadline:
             self._deadline.cancel()
         self._stop_waiting()
-        self._system.runner.forget(self._key)
+        self._parts.runner.forget(self._key)
         self.attempt, self._deadline = 0, None
 
     # ---- Moving to another host ----
 
-    def _move(self, tenancy: Ownership, target: str | None) -> None:
+    def _move(self, target: str | None) -> None:
+        """Gives the session up with a commit that leaves it to whoever takes it next."""
+
         def released(written: bool, error: BaseException | None) -> None:
             if self.alive:
-                self._relay_to(target if written else None, wake=unfinished)
+                self._hand_over(target if written else None, wake=unfinished)
 
-        summary = tenancy.summary
+        summary, head = self._summary, self._head
         unfinished = bool(summary and (summary.active or summary.wake_at is not None))
-        self._busy = True
-        if tenancy.head.owner == self._system.host and tenancy.head.last_seq:
-            self._system.commit(self._address, tenancy.release(), released)
+        if head.owner == self._parts.host and head.last_seq:
+            self._submit(Write(self._key, "", head, head._replace(owner=None)), released)
         else:
             released(True, None)
 
-    def _relay_to(self, host: str | None, *, wake: bool) -> None:
+    def _hand_over(self, host: str | None, *, wake: bool) -> None:
         if wake:
             self._address.call(Ask(c.Wake()), ignore)
-        self._system.directory.hand_over(self._address, host)
+        self._parts.registry.hand_over(self._address, host)
 
     # ---- Leaving memory ----
 
     def _consider_leaving(self) -> None:
-        if self._address.unanswered:
-            return None
+        """Called when the queue is empty."""
         if self._leaving:
-            return self._checkpoint_and_exit()
-        if self._wants_slot or (self._post and self._post.writing_to):
+            return self._checkpoint_and_leave()
+        if self._wants_slot or (self._outbox and self._outbox.writing_to):
             return None
-        if self._waits_inside_an_effect():
-            return None
-        due = self._used_at + self._patience()
-        now = self.scheduler.monotonic()
+        turn = self._session.turn
+        if self._suspended and turn and turn.waiting_effects:
+            return None  # A replay would enter that effect again, only because a person is slow.
+        due, now = self._used_at + self._idle_timeout(), self.scheduler.monotonic()
         if due <= now:
-            self._system.directory.leave(self._address)
-            self.exit()
+            self._leave()
         elif self._idle_check is None or due < self._idle_check_at:
             if self._idle_check:
                 self._idle_check.cancel()
             self._idle_check, self._idle_check_at = self.after(due - now, self._check_idle), due
         return None
 
-    def _waits_inside_an_effect(self) -> bool:
-        """A replay would enter that effect again, which a slow person is no reason for."""
-        turn = self._tenancy.session.turn if self._tenancy else None
-        return bool(self._suspended and turn and turn.waiting_effects)
-
     def _check_idle(self) -> None:
+        """`on_idle` follows this message, as it does any other, and makes the check."""
         self._idle_check = None
 
-    def _patience(self) -> float:
+    def _idle_timeout(self) -> float:
         """How long to stay with nothing to do. A turn that is out of memory may wait for days."""
-        session = self._tenancy.session if self._tenancy else None
-        if session is None or not session.about:
+        session, timeout = self._session, self._parts.limits.idle_timeout
+        if self._refusal or not session.about:
             return 0.0
-        timeout = self._system.limits.idle_timeout
-        crowded = self._system.directory.size > RESIDENTS_MAX
+        crowded = self._parts.registry.size > RESIDENTS_MAX
         if not self._suspended and (session.turn or session.state is COMPLETED or crowded):
-            return min(timeout, _BRIEFLY)
+            return min(timeout, _SHORT_IDLE_TIMEOUT)
         return timeout
 
-    def _checkpoint_and_exit(self) -> None:
-        if self._tenancy:
-            change = self._tenancy.change(self._system.ports.clock.now())
-            if write := self._tenancy.write(change, leaving=True):
-                return self._commit(write, change, [])
-        self._system.directory.leave(self._address)
-        return self.exit()
+    def _checkpoint_and_leave(self) -> None:
+        if self._refusal or not self._worth_checkpoint():
+            return self._leave()
+        transaction = self._begin()
+        write = self._write(transaction)
+        write.checkpoint = dump(self._session)
+        return self._commit(write, transaction, [])
 
-
-def _unknown_row(tenancy: Ownership, request: Request[Ask]) -> RowKey | None:
-    ask = request.message
-    # A forwarded call may have been on its way for so long that its own resend has overtaken it.
-    resent = ask.resent or ask.forwarded or request.deliveries > 1
-    need = row_needed(ask.command, ask.origin, resent=resent)
-    if need is None or need in tenancy.known or need in tenancy.session.rows:
-        return None
-    return need if tenancy.head.last_seq else None
-
-
-def _need_truth(replies: _Replies) -> bool:
-    asks = (request.message for request, _, _ in replies)
-    return any(
-        ask.from_caller or type(ask.command) in (c.Confirm, c.Letter, c.Wake) for ask in asks
-    )
+    def _leave(self) -> None:
+        self._parts.registry.leave(self._address)
+        self.exit()

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tenure import logs
@@ -21,21 +21,18 @@ from tenure.actors.hub import Hub
 from tenure.actors.journal_writer import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
 from tenure.actors.registry import Ask, Registry, SessionAddress, ignore
-from tenure.actors.session import SessionActor
+from tenure.actors.session import SessionActor, SessionParts
 from tenure.actors.timers import Timers
 from tenure.actors.turn_host import TurnHost
 from tenure.actors.turn_limiter import TurnLimiter
-from tenure.actors.waiting import WaitingTurns
 from tenure.actors.wiring import Limits, Ports
 from tenure.bridge import Reply, on_scheduler
 from tenure.journal.reading import Reader
-from tenure.journal.writing import Write
 from tenure.kernel.commands import Confirm, Send
 from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.rules.admission import overloaded
 from tenure.kernel.transaction import Rules
-from tenure.kernel.views import Summary
 from tenure.ports.runtime import Done
 from tenure.supervision.actor import Killed, Node, Ref, monitor
 from tenure.supervision.supervisor import Child, Supervisor, describe, supervisor_of
@@ -63,14 +60,23 @@ class System:
         self.feed = Hub()
         self.directory = Registry(ports, self._session_actor)
         self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
-        self.journal = Journal(self._settled, self._stalled, self._store_changed)
+        self.journal = Journal(
+            self.host, self.feed, self.directory, lambda down: self.on_store_change(down)
+        )
         self.peers: Peers | None = None
         if ports.cluster:
             from tenure.cluster import peers  # A host that is alone starts sooner.
 
             self.peers = peers.Peers(self, ports.cluster)
-        self.waiting = WaitingTurns(limits.max_waiting)
-        self.turn_host = TurnHost(self)
+        self.turn_host = TurnHost(
+            ports.scheduler,
+            self.directory,
+            self.feed,
+            ports.readers,
+            self.reader,
+            limits.max_waiting,
+            self.peers.roster if self.peers else None,
+        )
         now = ports.scheduler.monotonic
         self.runner = Runner(
             self.turn_host,
@@ -93,7 +99,7 @@ class System:
         self.root: Supervisor | None = None
         self._root_restarts = 0
         self._started_at = ports.scheduler.monotonic()
-        self._calls = self._batches = 0
+        self._calls = 0
         self._recovered: Done = ignore
         self._exited: Done = ignore
 
@@ -144,21 +150,9 @@ class System:
         self._calls += 1
         return self.directory.ask(key, ask, answered)
 
-    def commit(
-        self,
-        address: SessionAddress,
-        write: Write,
-        then: Callable[[bool, BaseException | None], None],
-    ) -> None:
-        self._batches += 1
-        address.on_written, write.batch = then, f"{self.host}.{self._batches}"
-        self.journal.submit(write)
-
-    def schedule(self, key: SessionKey, summary: Summary | None) -> None:
-        if summary and summary.wake_at is not None:
-            timers = self.root and self.root.child("timers")
-            if isinstance(timers, Timers):
-                timers.tell(partial(timers.note, summary.wake_at))
+    def _note_timer(self, wake_at: float) -> None:
+        if isinstance(timers := self.root and self.root.child("timers"), Timers):
+            timers.tell(partial(timers.note, wake_at))
 
     def reconsider(self, *, doubt: bool) -> None:
         """The hosts have changed. With `doubt`, this one may have lost sessions unawares."""
@@ -214,11 +208,37 @@ class System:
         yield Child("recovery", lambda cause: Recovery.start(ports, self.host, wake, self._scanned))
         yield from self.branches
 
+    @cached_property
+    def _session_parts(self) -> SessionParts:
+        ports, placement = self.ports, None
+        if self.peers:
+            from tenure.cluster.placement import Placement
+
+            placement = partial(Placement, self.peers.roster)
+        return SessionParts(
+            self.host,
+            self.rules,
+            self.limits,
+            ports.scheduler,
+            ports.clock,
+            ports.randomness,
+            ports.readers,
+            self.reader,
+            self.journal,
+            self.feed,
+            self.slots,
+            self.directory,
+            self.runner,
+            self.turn_host,
+            self._note_timer,
+            placement,
+        )
+
     def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Ref:
         if cause:
             self.on_restart("session", cause)
         if not address.owner:
-            return SessionActor.start(self, address, cause)
+            return SessionActor.start(self._session_parts, address, cause)
         from tenure.cluster.proxy import SessionProxy
 
         return SessionProxy.start(self, address)
@@ -253,39 +273,6 @@ class System:
         recovered, self._recovered = self._recovered, ignore
         recovered(sessions, None)
 
-    def _settled(self, write: Write, written: bool, error: BaseException | None) -> None:
-        """What is committed is published, whether or not its actor lives to hear of it."""
-        key = write.key
-        if write.clear and written:
-            self.feed.forget(key, text_too=True)
-            self.feed.nudge(key)
-        if written:
-            self.feed.publish(key, write.events, write.weight)
-            if write.summary:
-                self.schedule(key, write.summary)
-        if self.peers and (write.clear or not written):
-            self.peers.watching.nudge(key)
-        address = self.directory.address(key)
-        assert address and address.on_written
-        then, waiting = address.on_written, address.after_write
-        address.on_written = address.after_write = None
-        then(written, error)
-        if waiting:
-            waiting()
-
-    def _stalled(self, key: SessionKey, why: DependencyUnavailable) -> None:
-        if address := self.directory.address(key):
-            address.refuse_callers(why)
-
-    def _store_changed(self, down: DependencyUnavailable | None) -> None:
-        if down:
-            logs.warning("store.read_only", reason=down.message)
-            for address in self.directory.addresses():
-                address.refuse_callers(down)
-        else:
-            logs.info("store.writable")
-        self.on_store_change(down)
-
     def _wind_down(self) -> None:
         self.refusal = self.refusal or DependencyUnavailable(
             "The runtime has stopped.", "Unfinished turns go on at its next start."
@@ -312,4 +299,4 @@ class System:
         for address in self.directory.addresses():
             address.refuse_callers(self.refusal)
         for key in self.feed.followed():
-            self.feed.nudge(key)
+            self.feed.invalidate(key)

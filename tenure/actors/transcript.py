@@ -1,4 +1,7 @@
-"""What a turn says while it runs. It is for live listeners, and is stored only on request."""
+"""A transcript: the text that a turn emits.
+
+It is for live listeners, and is stored only on request.
+"""
 
 from __future__ import annotations
 
@@ -89,14 +92,14 @@ class Transcript:
         self.turn, self.input_ids, self._tell = turn, input_ids, tell
         self.phase: Phase | None = None
         self.attempt = 0
-        """The latest attempt to have had it. Earlier ones are not heard."""
+        """The latest attempt that has written to it. Earlier ones are ignored."""
         self.parked = False
         """The turn is out of memory, so this is kept only for those who are listening."""
         self.mirrored = False
         """The turn runs on another host, and this is a copy."""
         self.kept = False
         """It is to be stored if the turn is cancelled."""
-        self.told = 0
+        self._told = 0
         """The length of the text that listeners have."""
         self._pieces = _Pieces()
         self._by_call: dict[str, list[str]] = {}
@@ -104,6 +107,10 @@ class Transcript:
 
     def so_far(self) -> str:
         return "".join(self._pieces.chunks) + self._ahead[self._caught_up :]
+
+    def chunk_of(self, delta: Delta) -> TextChunk:
+        """The delta that listeners have just had, in the form that other hosts take."""
+        return TextChunk(self.turn, self.input_ids, self._told - len(delta), delta.text)
 
     def emit(self, calls: tuple[str, ...], text: str) -> None:
         """`calls` are those that the text was emitted inside of."""
@@ -117,6 +124,7 @@ class Transcript:
             self._diverge(text[agreed:])
 
     def replay(self) -> None:
+        """The agent starts from the top, so all the text so far is ahead of it."""
         self.parked = False
         self._ahead, self._caught_up = self.so_far(), 0
         self._pieces = _Pieces()
@@ -139,20 +147,21 @@ class Transcript:
         if said:
             self.emit(calls, said)
 
-    def mirror(self, words: TextChunk) -> None:
-        self.mirrored, self.input_ids = True, words.input_ids
+    def mirror(self, chunk: TextChunk) -> None:
+        self.mirrored, self.input_ids = True, chunk.input_ids
         kept = ""
-        if words.offset != self._pieces.size:
-            kept = self.so_far()[: words.offset]
+        if chunk.offset != self._pieces.size:
+            kept = self.so_far()[: chunk.offset]
             self.replay()
-        self.emit((), kept + words.text)
+        self.emit((), kept + chunk.text)
 
     def finish(self) -> None:
+        """Takes back what an earlier attempt said and the last one did not."""
         if self._caught_up < len(self._ahead):
             self._diverge("")
 
     def _diverge(self, text: str) -> None:
         discard = len(self._ahead) - self._caught_up
         self._ahead, self._caught_up = "", 0
-        self.told += len(text) - discard
+        self._told += len(text) - discard
         self._tell(Delta(text, discard, self.input_ids))

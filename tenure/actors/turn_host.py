@@ -2,62 +2,101 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, Protocol, get_args
 
-from tenure.actors.registry import Ask, ignore
+from tenure.actors.hub import Hub
+from tenure.actors.registry import Ask, Registry, ignore
 from tenure.actors.transcript import Phase, Transcript
+from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.events import Origin, SessionKey
-from tenure.ports.runtime import Done
+from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.turn import port
 from tenure.turn.port import Message, Sender
-
-if TYPE_CHECKING:
-    from tenure.actors.system import System
 
 _AGENT = Origin("agent")
 _COMMANDS, _TEXT = frozenset(get_args(c.Command)), frozenset(get_args(port.Text))
 
 
-class TurnHost:
-    """Passes an attempt's commands to its session, and its text to listeners."""
+class _Lease(Protocol):
+    """This host's lease among several."""
 
-    def __init__(self, system: System) -> None:
-        self._system, self._feed = system, system.feed
-        self._soon, self._ask = system.ports.scheduler.soon, system.directory.ask
+    @property
+    def lapses(self) -> int:
+        """How often it has run out. That number names the present lease."""
+
+    @property
+    def lease_until(self) -> float: ...
+
+
+class TurnHost:
+    """Passes an attempt's commands to its session, and its text to listeners.
+
+    It also keeps what outlasts a session's actor or spans many: the effects that are running in
+    this process, and the order in which suspended attempts are evicted from memory.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        registry: Registry,
+        hub: Hub,
+        readers: Executor,
+        reader: Reader,
+        max_waiting: int,
+        lease: _Lease | None,
+    ) -> None:
+        self._scheduler, self._registry, self._hub = scheduler, registry, hub
+        self._readers, self._reader = readers, reader
+        self._max_waiting, self._lease = max_waiting, lease
         self._runs: dict[SessionKey, set[str]] = {}
+        self._waiting: OrderedDict[SessionKey, Callable[[], None]] = OrderedDict()
+
+    # ---- For sessions ----
 
     def lease(self) -> int | None:
         """Names the host's present lease. A host that has its store to itself needs none."""
-        return self._system.peers.roster.lapses if self._system.peers else None
+        return self._lease.lapses if self._lease else None
+
+    def keep_waiting(self, key: SessionKey, evict: Callable[[], None]) -> None:
+        """Counts a suspended attempt. Past `max_waiting`, the longest waiting one is evicted."""
+        self._waiting[key] = evict
+        if len(self._waiting) > self._max_waiting:
+            self._waiting.popitem(last=False)[1]()
+
+    def stop_waiting(self, key: SessionKey) -> None:
+        self._waiting.pop(key, None)
 
     def live_runs(self, key: SessionKey) -> frozenset[str]:
         """The runs of the session's effects that are under way in this process."""
         return frozenset(self._runs.get(key, ()))
 
+    # ---- For attempts ----
+
     def send(self, sender: Sender, messages: Sequence[Message], reply: Done | None = None) -> None:
         last: Any = messages[-1]
         if type(last) in _COMMANDS:
-            self._soon(self._pass_on, sender, messages, reply or ignore)
+            self._scheduler.soon(self._pass_on, sender, messages, reply or ignore)
         elif type(last) in _TEXT:
-            with self._feed.lock:
+            with self._hub.lock:
                 self._say(sender, last)
         elif type(last) is port.CheckLease:
             self._check_lease(sender, last.lease, reply or ignore)
         elif type(last) is port.ReadHistory:
             self._read_history(sender, last, reply or ignore)
         else:
-            self._soon(self._run_ended, sender.key, last.run)
+            self._scheduler.soon(self._run_ended, sender.key, last.run)
 
     def _pass_on(self, sender: Sender, messages: Sequence[Any], reply: Done) -> None:
         key, last = sender.key, messages[-1]
         if type(last) is c.Begin and last.run:
             self._runs.setdefault(key, set()).add(last.run)
         for rider in messages[:-1]:
-            self._ask(key, Ask(rider, _AGENT, root=sender.root), ignore)
-        self._ask(key, Ask(last, _AGENT, root=sender.root), reply)
+            self._registry.ask(key, Ask(rider, _AGENT, root=sender.root), ignore)
+        self._registry.ask(key, Ask(last, _AGENT, root=sender.root), reply)
 
     def _run_ended(self, key: SessionKey, run: str) -> None:
         self._runs.get(key, set()).discard(run)
@@ -66,10 +105,9 @@ class TurnHost:
 
     def _check_lease(self, sender: Sender, lease: int, reply: Done) -> None:
         """A host that was frozen or cut off asks the store."""
-        assert self._system.peers
-        roster = self._system.peers.roster
-        lapses = roster.lapses
-        if lease == lapses and self._system.ports.scheduler.monotonic() <= roster.lease_until:
+        assert self._lease
+        lapses = self._lease.lapses
+        if lease == lapses and self._scheduler.monotonic() <= self._lease.lease_until:
             return reply(lease, None)
 
         def confirmed(owned: bool | None, error: BaseException | None) -> None:
@@ -78,13 +116,13 @@ class TurnHost:
         return self.send(sender, [c.Confirm(sender.attempt)], confirmed)
 
     def _read_history(self, sender: Sender, wanted: port.ReadHistory, reply: Done) -> None:
-        system, scope = self._system, int(sender.root.rpartition(":")[2])
-        history = partial(system.reader.history, sender.key, sender.turn)
-        system.ports.readers.submit(partial(history, wanted.last, scope, wanted.calls), reply)
+        scope = int(sender.root.rpartition(":")[2])
+        history = partial(self._reader.history, sender.key, sender.turn)
+        self._readers.submit(partial(history, wanted.last, scope, wanted.calls), reply)
 
     def _say(self, sender: Sender, message: port.Text) -> None:
         key, turn = sender.key, f"{sender.root}/{sender.turn}"
-        transcript = self._feed.transcript(key, turn)
+        transcript = self._hub.transcript(key, turn)
         if transcript and transcript.attempt > sender.attempt:
             return
         match message:
@@ -102,9 +140,9 @@ class TurnHost:
             case port.SetPhase(input_ids, name, progress):
                 transcript = transcript or self._open(sender, turn, input_ids)
                 transcript.phase = Phase(name, progress, transcript.input_ids)
-                self._feed.say(key, transcript.phase)
+                self._hub.say(key, transcript.phase)
 
     def _open(self, sender: Sender, turn: str, input_ids: tuple[str, ...]) -> Transcript:
-        transcript = self._feed.open_transcript(sender.key, turn, input_ids)
+        transcript = self._hub.open_transcript(sender.key, turn, input_ids)
         transcript.attempt = sender.attempt
         return transcript

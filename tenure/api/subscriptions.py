@@ -76,7 +76,7 @@ async def follow(
     """Listens first and reads second, so that nothing falls between the two."""
     woken = asyncio.Event()
     listener = _listen(system, key, woken, live=live)
-    listener.nudge()
+    listener.invalidate()
     try:
         while True:
             woken.clear()
@@ -95,7 +95,7 @@ async def follow(
                     after = each.seq
                     yield replace(each, payload=copy_of(each.payload))
                 elif each.seq > after:
-                    listener.nudge()
+                    listener.invalidate()
             await woken.wait()
     finally:
         system.feed.leave(key, listener)

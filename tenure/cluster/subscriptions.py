@@ -29,8 +29,8 @@ class RemoteSubscriptions:
         self._scheduler, self._feed, self._links, self._roster = scheduler, feed, links, roster
         self._watched: dict[SessionKey, int] = {}
         self._watchers: dict[SessionKey, dict[str, None]] = {}
-        feed.taps.append(self._committed)
-        feed.on_interest, feed.on_live = self._interested, self._said
+        feed.observe_commits(self._committed)
+        feed.observe_for_peers(self._interested, self._said, self.nudge)
 
     def greet(self, host: str) -> None:
         """The host is new, or has missed messages."""
@@ -43,7 +43,7 @@ class RemoteSubscriptions:
         for key in list(self._watchers):
             self._unwatch(host, key)
         for key in self._feed.followed():
-            self._feed.nudge(key)
+            self._feed.invalidate(key)
 
     def sweep(self) -> None:
         followed = set(self._feed.followed()) if self._watched else set()
@@ -72,7 +72,7 @@ class RemoteSubscriptions:
             self._watch(host, [SessionKey(*key) for key in parts[0]])
         else:
             for key in map(SessionKey._make, parts[0]):
-                self._unwatch(host, key) if kind == "unwatch" else self._feed.nudge(key)
+                self._unwatch(host, key) if kind == "unwatch" else self._feed.invalidate(key)
 
     def _interested(self, key: SessionKey) -> None:
         if self._roster.others and self._watched.get(key) != 0:
@@ -87,7 +87,7 @@ class RemoteSubscriptions:
         with self._feed.lock:
             for key in keys:
                 self._watchers.setdefault(key, {})[host] = None
-                if words := self._feed.words_so_far(key):
+                if words := self._feed.text_so_far(key):
                     self._links.send(host, ["words", key, words])
         self._links.send(host, ["nudge", keys])
 

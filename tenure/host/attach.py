@@ -211,7 +211,7 @@ async def _refresh_followers(host: Host) -> None:
     while True:
         await asyncio.sleep(_REFRESH_SECONDS)
         for key in host.system.feed.followed():
-            host.system.feed.nudge(key)
+            host.system.feed.invalidate(key)
 
 
 class _StoppedHome(LocalService):

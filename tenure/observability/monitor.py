@@ -61,12 +61,11 @@ class Monitor:
             probes | dict(plugin_probes), scheduler, workers, settings.probe_timeout, self._changed
         )
         system.reader = TimedReader(system.reader, meters.latency["load"])
-        system.feed.taps.append(meters.tap)
-        system.feed.on_forget = meters.forget
+        system.feed.observe_commits(meters.tap, meters.forget)
         system.on_store_change = partial(self.capabilities.note, STORE)
         system.on_restart, system.on_failure = self._restarted, self._failed
         if tracer:
-            system.feed.taps.append(tracer.tap)
+            system.feed.observe_commits(tracer.tap)
         if tracer or self._gated:
             system.runner.observe = self._observe
         # With only SQLite, and no one to ask for readiness, the journal tells all there is.

@@ -99,15 +99,23 @@ class Actor(pykka.Actor):
         """`ActorRef.tell` for use on the scheduler: no envelope, and the dead drop their mail."""
         if self.alive:
             self._mailbox.append(message)
-            if not self._scheduled:
-                self._scheduled = True
-                self.scheduler.soon(self._take_turn)
+            self.wake()
 
-    def handle(self, message: Callable[[], object]) -> None:
+    def deliver(self, request: Any) -> None:
+        """Takes a request from its address. An actor may read the address's queue instead."""
+        self.tell(request)
+
+    def wake(self) -> None:
+        """Asks for a turn, at the end of which `on_idle` is called."""
+        if not self._scheduled:
+            self._scheduled = True
+            self.scheduler.soon(self._take_turn)
+
+    def handle(self, message: Callable[..., object], *args: object) -> None:
         """Runs a continuation now, ahead of the mailbox. The actor must not be in a turn itself."""
         if self.alive:
             try:
-                message()
+                message(*args)
                 if self.alive:
                     self.on_idle()
             except BaseException as error:
@@ -125,7 +133,7 @@ class Actor(pykka.Actor):
         """Runs blocking work on a worker, and `then` in a turn of this actor."""
 
         def done(value: T, error: BaseException | None) -> None:
-            self.scheduler.soon(self.handle, partial(then, value, error))
+            self.scheduler.soon(self.handle, then, value, error)
 
         workers.submit(work, done)
 
@@ -200,7 +208,7 @@ class Actor(pykka.Actor):
     def _take_turn(self) -> None:
         """Takes only the messages that are there now, so that no actor can starve the others."""
         mailbox = self._mailbox
-        count = len(mailbox)
+        count, self._scheduled = len(mailbox), False
         try:
             while count and self.alive:
                 count -= 1
@@ -215,11 +223,7 @@ class Actor(pykka.Actor):
                 self.on_idle()
         except BaseException as error:
             self._die(error)
-        if not mailbox:
-            self._scheduled = False
-        elif self.alive:
-            self.scheduler.soon(self._take_turn)
-        else:
+        if mailbox and not self.alive:
             self._actor_loop_teardown()
 
     def _open(self, envelope: Envelope[Any]) -> None:

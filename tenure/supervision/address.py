@@ -54,11 +54,11 @@ class Address(Generic[M]):
         request = Request(message, reply, self.unanswered)
         if self.actor and self.actor.alive:
             request.deliveries = 1
-            self.actor.tell(request)
+            self.actor.deliver(request)
 
     def bind(self, actor: Actor) -> None:
         """A new incarnation gets all that its forerunners left unanswered, in order."""
         self.actor = actor
         for request in self.unanswered:
             request.deliveries += 1
-            actor.tell(request)
+            actor.deliver(request)

@@ -106,7 +106,7 @@ class _Headless(Host):
 
     def prepare(self, system: System) -> None:
         super().prepare(system)
-        system.feed.taps.append(self._notice)
+        system.feed.observe_commits(self._notice)
 
     def _notice(self, key: SessionKey, events: Sequence[Event]) -> None:
         if not self._told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
