@@ -1,4 +1,4 @@
-"""Runs the `tenure` command: in a process of its own to host agents, and in this one to look."""
+"""Runs the `tenure` command: in a process of its own to host agents, and in this one otherwise."""
 
 import json
 import os

@@ -62,7 +62,7 @@ def test_a_page_of_sessions_says_how_to_get_the_next():
     assert (heading.split()[0], only.split()[:2]) == ("SESSION", ["c", "IDLE"])
 
 
-def test_show_gives_the_wait_the_way_out_the_queue_and_the_traceback():
+def test_show_gives_the_wait_the_commands_that_end_it_the_queue_and_the_traceback():
     leave(s=["fail 1", "doubt 2", "later"])
     (question,) = reported("pending")
     shown = command("show", "s", "--home", ".tenure")

@@ -45,7 +45,7 @@ def test_the_tree_and_the_stack_answer_while_a_handler_blocks_the_event_loop(hos
     assert host.result()["output"] == "unblocked"
 
 
-def test_the_tree_answers_while_the_store_is_down_and_the_filter_drops_no_line(host):
+def test_the_tree_answers_while_the_store_is_down_and_the_pipe_drops_no_line(host):
     with closing(apsw.Connection(".tenure/tenure.db")) as intruder:
         intruder.set_busy_timeout(60_000)
         intruder.execute("BEGIN IMMEDIATE")

@@ -17,7 +17,7 @@ from tenure.host.endpoint import find_endpoint
 from tenure.protocol.server.tokens import digest_of
 from tenure.protocol.server.transports import http_server
 from tests.console.app import AGENTS
-from tests.console.using import APP, actor, alert, button, command, go, push, region, sign_in
+from tests.console.support import APP, actor, alert, button, command, go, push, region, sign_in
 from tests.protocol.hosts import sidecar
 from tests.support.waiting import eventually
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 import tenure
-from tests.console.using import APP, actor, alert, button, go, push, region, sign_in
+from tests.console.support import APP, actor, alert, button, go, push, region, sign_in
 from tests.extensions.support import hello, install
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of

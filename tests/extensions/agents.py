@@ -26,6 +26,8 @@ async def caller(turn):
 
 
 class Bench:
+    """Makes tool calls through `caller`, and reads what they recorded."""
+
     def __init__(self, runtime):
         self.runtime = runtime
 

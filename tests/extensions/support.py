@@ -26,7 +26,7 @@ HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
 KIT = HERE / "kit"
 TENURE = [sys.executable, "-m", "tenure"]
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def hello(folder, version="0.1.0", greeting="Hello"):
@@ -52,7 +52,7 @@ def signed_archive(folder, key, archive):
 
 
 def install(home, folder, *also, **options):
-    """Install and allow."""
+    """Installs the extension in `folder`, and allows it."""
     Installer(home).install(str(folder), **options)
     manifest = read_manifest(folder)
     resources = {command.resource for command in manifest.commands.values()} - {None}
@@ -79,7 +79,7 @@ def cli(home, *args, input="", check=True, env=None, **options):
         capture_output=True,
         text=isinstance(input, str),
         env=environment(home, **(env or {})),
-        timeout=PATIENCE * 2,
+        timeout=TIMEOUT * 2,
         **options,
     )
     assert not check or done.returncode == 0, done.stderr

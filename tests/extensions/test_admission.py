@@ -185,7 +185,7 @@ async def test_consent_to_an_action_covers_its_precondition(bench, home, log):
 
 
 @pytest.mark.parametrize("kind", ["a program that fails", "a wrong result"])
-async def test_any_failure_after_admission_is_a_doubt_that_holds_its_budget(bench, log, kind):
+async def test_any_failure_after_admission_is_uncertain_and_holds_its_budget(bench, log, kind):
     program = "kit.bank-sh", {"args": ["-c", f"echo sent > '{log}'; exit 52"]}
     order = send(log, how="garble") if kind == "a wrong result" else program
     (await bench.start(*order, **BUDGET)).cancel()
@@ -272,7 +272,7 @@ def test_a_machine_with_no_keyring_gets_an_explicit_refusal(home):
     assert done.returncode == 1 and 'store = "file"' in done.stderr
 
 
-class Decider(BaseHTTPRequestHandler):
+class DecisionService(BaseHTTPRequestHandler):
     def do_POST(self):
         service = self.server.service
         question = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -293,7 +293,7 @@ def ask_service(home, url, timeout=60):
 
 @pytest.fixture
 def service(home):
-    with serving(Decider) as server:
+    with serving(DecisionService) as server:
         service = server.service = SimpleNamespace(
             url=server.url, asked=[], status=200, answer={"decision": "allow"}
         )

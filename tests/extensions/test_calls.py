@@ -118,7 +118,9 @@ async def test_an_idempotent_command_that_dies_is_not_retried(bench, log):
     assert len(lines(log)) == 1
 
 
-async def test_a_program_that_dies_before_it_is_ready_leaves_no_doubt(bench, home, kit, log):
+async def test_a_program_that_dies_before_it_is_ready_leaves_nothing_uncertain(
+    bench, home, kit, log
+):
     edit(kit / "main.py", "import ctypes", "import no_such_module")
     Installer(home).update("kit")
 
@@ -255,7 +257,7 @@ async def test_access_checks_stay_current_for_a_pinned_call(home, kit, log):
     assert ended["output"]["code"] == "PERMISSION_DENIED" and len(lines(log)) == 1
 
 
-async def test_files_in_doubt_are_kept_until_the_doubt_is_settled(home, kit, log):
+async def test_an_uncertain_calls_files_are_kept_until_it_is_resolved(home, kit, log):
     async with bench_at(home) as bench:
         result = await bench.start(*doing("write", log, "wait"))
         await eventually(lambda: lines(log))
@@ -297,7 +299,7 @@ async def test_killing_the_host_leaves_no_child_or_grandchild(home, kit, log):
     assert lines(log) == [pending.action_id]
 
 
-async def test_orphans_of_a_killed_keeper_are_reported_at_the_next_start(home, kit, log, caplog):
+async def test_orphans_of_a_killed_reaper_are_reported_at_the_next_start(home, kit, log, caplog):
     with running(host_command(home, doing("write", log, "family"))) as host:
         pids = await family(log)
         keeper = psutil.Process(int(pids[0])).parent()

@@ -197,7 +197,7 @@ async def test_a_server_from_pypi_runs_as_an_extension_inside_a_turn(home):
         assert error["outcome"] == "command_failed"
 
 
-async def test_a_servers_hints_count_only_if_trusted_and_its_death_leaves_a_doubt(
+async def test_a_servers_hints_count_only_if_trusted_and_its_death_leaves_the_call_uncertain(
     home, tmp_path, log
 ):
     (tmp_path / "notes.py").write_text(NOTES_SERVER)

@@ -56,7 +56,7 @@ async def test_fifty_concurrent_actions_against_a_budget_for_ten_send_exactly_te
         assert len(bank.charges) == 10 and await bench.budget() == {"cents": 0}
 
 
-class Turnstile:
+class HoldingLock:
     """Stands in for the bank's lock, and holds every request after the first few."""
 
     def __init__(self, free):
@@ -77,7 +77,7 @@ class Turnstile:
 
 async def test_the_budget_for_ten_holds_across_a_kill(home, bank):
     ext(home, "allow", "payments", "--for", "reconcile")
-    bank.lock = Turnstile(free=4)
+    bank.lock = HoldingLock(free=4)
     with running(host_command(home, FIFTY, **FOR_TEN)):
         await eventually(lambda: bank.lock.arrived == 10)
     bank.lock.opened.set()
@@ -105,7 +105,7 @@ async def test_a_lost_reply_is_settled_by_a_read_inside_the_turn(home, bank):
         assert await bench.outcomes() == ["command_failed"]
 
 
-def test_a_lost_reply_leaves_one_charge_a_doubt_and_its_reservation_until_a_read(home, bank):
+def test_a_lost_reply_leaves_one_uncertain_charge_and_its_reservation_until_a_read(home, bank):
     async def look():
         async with bench_at(home) as bench:
             shell = "shell"
@@ -132,7 +132,7 @@ def test_a_lost_reply_leaves_one_charge_a_doubt_and_its_reservation_until_a_read
 
 async def test_a_read_that_finds_nothing_sends_nothing_again(home, bank):
     ext(home, "allow", "payments", "--for", "reconcile")
-    bank.lock = Turnstile(free=0)
+    bank.lock = HoldingLock(free=0)
     with running(host_command(home, FIFTY[0])):
         await eventually(lambda: bank.lock.arrived)
 

@@ -245,7 +245,7 @@ def test_a_call_whose_caller_was_killed_is_not_started_again(home, kit, log):
     assert len(lines(log)) == 1
 
 
-def test_a_doubt_left_by_a_killed_caller_holds_up_no_later_call(home, kit, log):
+def test_a_killed_callers_uncertain_effect_blocks_no_later_call(home, kit, log):
     mine = "x", "--session", "mine", "kit"
     with in_background(home, *mine, "write", "--log", log, "--how", "wait"):
         until(lambda: lines(log))
@@ -278,7 +278,7 @@ def test_a_call_spends_its_sessions_budget(home, kit, log):
     assert len(lines(log)) == 2
 
 
-def test_help_and_completion_run_no_code_and_obey_no_escape(home, tmp_path, kit):
+def test_help_and_completion_run_no_code_and_print_no_escape_sequence(home, tmp_path, kit):
     (kit / "main.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit(kit / MANIFEST, "Any text.", r"Any \u001b[2Jtext.")
     Installer(home).update("kit")

@@ -190,7 +190,7 @@ async def test_a_stale_argument_is_found_also_after_a_result_that_varies():
     assert "That is because step 'look up' changed `self.address`" in await fault_of(agent)
 
 
-async def test_a_fault_that_needs_one_order_of_answers_is_found_with_that_order():
+async def test_a_bug_that_needs_one_order_of_answers_is_found_with_that_order():
     async def agent(turn):
         order = Order()
 

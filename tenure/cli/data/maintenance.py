@@ -204,8 +204,8 @@ def _report(tally: maintenance.Tally, sentence: str, as_json: bool) -> None:
         echo(sentence)
         if tally.in_doubt:
             click.echo(
-                f"In the copy, {_plural(tally.in_doubt, 'session')} with unfinished inputs will ask "
-                "before each effect, since the original may run it first."
+                f"In the copy, {_plural(tally.in_doubt, 'session')} with unfinished inputs will "
+                "ask before each effect, since the original may run it first."
             )
         if tally.moved:
             click.echo(

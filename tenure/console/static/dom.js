@@ -1,11 +1,11 @@
-// Builds elements, and brings the page in line with them. A string only ever becomes a text node.
+// Builds elements, and patches the page to match them. A string only ever becomes a text node.
 
 import { visible } from "./format.js";
 
 const SVG_TAGS = new Set(["svg", "path", "line"]);
 const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
 
-/** `h("a.quiet", {href}, "text")`. `key` names an element that is to stay itself across redraws. */
+/** `h("a.quiet", {href}, "text")`. `key` makes `patch` reuse the element across redraws. */
 export function h(selector, ...content) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -28,7 +28,7 @@ function isShown(value) {
   return value !== null && value !== undefined && value !== false;
 }
 
-/** Changes only what differs, so focus, scrolling, selections and half-typed text stay. */
+/** Updates `parent`'s children to match `wanted`. Focus, scrolling and half-typed text stay. */
 export function patch(parent, wanted) {
   const spare = Map.groupBy(parent.childNodes, identity);
   const pairs = wanted.map((fresh) => [spare.get(identity(fresh))?.shift(), fresh]);

@@ -1,4 +1,4 @@
-// Values as words for people.
+// Formats values for display.
 
 // These would hide or reorder the text around them.
 const INVISIBLE = /[\u007f-\u009f\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]/g;

@@ -1,10 +1,10 @@
 // Signs in, and keeps the view that the address names on the page.
 
 import { patch } from "./dom.js";
-import { Link } from "./link.js";
-import { Scope } from "./scope.js";
+import { Client } from "./client.js";
+import { ViewScope } from "./scope.js";
 import { shell } from "./shell.js";
-import { credentials, signInPage } from "./signing.js";
+import { credentials, signInPage } from "./auth.js";
 import { audit } from "./views/audit.js";
 import { inbox } from "./views/inbox.js";
 import { overview } from "./views/overview.js";
@@ -18,8 +18,8 @@ const VIEWS = { overview, tree, sessions, inbox, audit };
 const NAMES = Object.keys(VIEWS);
 
 const who = await credentials();
-const link = new Link(who);
-const vitals = watchVitals(new Scope(link, redraw));
+const client = new Client(who);
+const vitals = watchVitals(new ViewScope(client, redraw));
 let current = null;
 let frame = null;
 
@@ -31,19 +31,19 @@ function redraw() {
 }
 
 function page() {
-  if (link.status === "refused") {
+  if (client.status === "refused") {
     return signInPage(who.token && "That token is unknown, revoked or expired.");
   }
-  if (link.welcome?.staff === false) {
+  if (client.welcome?.staff === false) {
     return signInPage("The console is for staff, and you are signed in as an end user.");
   }
-  return shell(link, vitals, NAMES, current);
+  return shell(client, vitals, NAMES, current);
 }
 
 function navigate() {
   const [, wanted, id] = location.hash.match(/^#\/(\w+)(?:\/(.+))?$/) ?? [];
   const name = NAMES.includes(wanted) ? wanted : "overview";
-  const scope = new Scope(link, redraw);
+  const scope = new ViewScope(client, redraw);
   current?.scope.end();
   const one = name === "sessions" && id;
   const draw = one ? session(scope, decodeURIComponent(id)) : VIEWS[name](scope, vitals);
@@ -64,13 +64,13 @@ function onKey(event) {
   }
 }
 
-link.addEventListener("change", () => {
-  if (link.welcome && !current) navigate();
+client.addEventListener("change", () => {
+  if (client.welcome && !current) navigate();
   redraw();
 });
 addEventListener("hashchange", () => {
   if (location.hash.startsWith("#ticket=")) location.reload();
-  else if (link.welcome) navigate();
+  else if (client.welcome) navigate();
 });
 addEventListener("keydown", onKey);
 redraw();

@@ -1,19 +1,19 @@
-// What a view is given: the host, and ways to keep up with it that end when the view is left.
+// A view's scope: the client, and polls and subscriptions that end when the view is left.
 
 import { toast } from "./widgets.js";
 
-/** A poll rests this many times as long as its answer took, so a slow host is asked less. */
-const REST = 75;
-const REST_MAX_MS = 10_000;
+/** A poll pauses this many times as long as its answer took, so a slow host is asked less. */
+const BACKOFF_FACTOR = 75;
+const PAUSE_MAX_MS = 10_000;
 
-export class Scope {
+export class ViewScope {
   #ending = new AbortController();
   #errors = new Map();
   #sleepers = new Set();
 
-  constructor(link, redraw) {
-    Object.assign(this, { link, redraw, signal: this.#ending.signal });
-    link.addEventListener("change", () => this.refresh(), { signal: this.signal });
+  constructor(client, redraw) {
+    Object.assign(this, { client, redraw, signal: this.#ending.signal });
+    client.addEventListener("change", () => this.refresh(), { signal: this.signal });
     document.addEventListener("visibilitychange", () => this.refresh(), { signal: this.signal });
   }
 
@@ -27,29 +27,29 @@ export class Scope {
     this.refresh();
   }
 
-  /** Runs `look` now, and again for as long as the page can be seen. */
-  async poll(milliseconds, look) {
+  /** Runs `load` now, and again for as long as the page can be seen. */
+  async poll(milliseconds, load) {
     while (!this.signal.aborted) {
       const started = performance.now();
       const { promise: woken, resolve: wake } = Promise.withResolvers();
       this.#sleepers.add(wake);
-      if (this.link.status === "live" && !document.hidden) await this.#try(look);
-      const rest = Math.min(REST_MAX_MS, REST * (performance.now() - started));
-      setTimeout(wake, Math.max(milliseconds, rest));
+      if (this.client.status === "live" && !document.hidden) await this.#try(load);
+      const pause = Math.min(PAUSE_MAX_MS, BACKOFF_FACTOR * (performance.now() - started));
+      setTimeout(wake, Math.max(milliseconds, pause));
       await woken;
       this.#sleepers.delete(wake);
     }
   }
 
-  /** Every poll looks again now. */
+  /** Runs every poll again now. */
   refresh() {
     for (const wake of this.#sleepers) wake();
   }
 
-  /** Does what the operator asked for, and says how it went. Returns whether it was done. */
+  /** Calls a method for the operator, and shows the outcome. Returns whether it succeeded. */
   async act(method, params, done) {
     try {
-      await this.link.call(method, params);
+      await this.client.call(method, params);
       toast(done, "good");
       return true;
     } catch (error) {
@@ -60,12 +60,12 @@ export class Scope {
     }
   }
 
-  async #try(look) {
+  async #try(load) {
     try {
-      await look();
-      this.#errors.delete(look);
+      await load();
+      this.#errors.delete(load);
     } catch (error) {
-      if (this.link.status === "live") this.#errors.set(look, error.message);
+      if (this.client.status === "live") this.#errors.set(load, error.message);
     }
     this.redraw();
   }

@@ -1,7 +1,7 @@
-// What surrounds every view: the way to the others, who is signed in, and any trouble.
+// The frame around every view: navigation, the account, and notices of problems.
 
 import { h } from "./dom.js";
-import { signOut } from "./signing.js";
+import { signOut } from "./auth.js";
 import { QUESTIONS_MAX } from "./vitals.js";
 
 const ICONS = {
@@ -16,10 +16,10 @@ const THEME = "tenure theme";
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
 
-export function shell(link, vitals, names, current) {
+export function shell(client, vitals, names, current) {
   const waiting = vitals.questions?.length;
   document.title = waiting ? `(${waiting}) Tenure` : "Tenure";
-  const status = h("span.connection", { class: link.status }, STATUSES[link.status]);
+  const status = h("span.connection", { class: client.status }, STATUSES[client.status]);
   const logo = h("img", { src: "console/logo.svg", alt: "", width: 26, height: 26 });
   const tabs = names.map((name, at) => tab(name, at + 1, name === current?.name, waiting));
   return h(
@@ -28,12 +28,12 @@ export function shell(link, vitals, names, current) {
       "aside.sidebar",
       h("div.brand", logo, h("strong", "Tenure"), status),
       h("nav", { "aria-label": "Views" }, tabs),
-      link.welcome && account(link.welcome),
+      client.welcome && account(client.welcome),
     ),
     h(
       "main",
-      h("div.troubles", troubles(link, vitals, current)),
-      current && h("div.view", { key: current.key, class: link.status }, current.draw()),
+      h("div.notices", notices(client, vitals, current)),
+      current && h("div.view", { key: current.key, class: client.status }, current.draw()),
     ),
   );
 }
@@ -75,10 +75,10 @@ function switchTheme() {
   localStorage.setItem(THEME, dataset.theme);
 }
 
-function troubles(link, vitals, current) {
+function notices(client, vitals, current) {
   const notice = (tone, ...text) => h("p.notice", { class: tone, role: "alert" }, text);
-  if (link.status === "lost") {
-    const rest = ` ${link.reason} What you see may be out of date. Trying again…`;
+  if (client.status === "lost") {
+    const rest = ` ${client.reason} What you see may be out of date. Trying again…`;
     return notice("bad", h("strong", "The connection is lost."), rest);
   }
   const down = vitals.host?.capabilities?.filter((each) => !each.up) ?? [];

@@ -1,4 +1,4 @@
-// What is watched whichever view is open: the open questions, and the host's figures over time.
+// Polls what every view may show: the open questions, and the host's figures over time.
 
 export const QUESTIONS_MAX = 100;
 export const HISTORY_SECONDS = 300;
@@ -6,22 +6,21 @@ export const HISTORY_SECONDS = 300;
 const POLL_MS = 2000;
 
 export function watchVitals(scope) {
-  const { link } = scope;
+  const { client } = scope;
   const vitals = {
     questions: null,
     host: null,
     samples: [],
     errors: () => scope.errors,
-    refresh: () => scope.refresh(),
   };
 
   scope.poll(POLL_MS, async () => {
-    vitals.questions = await link.call("pending.list", { limit: QUESTIONS_MAX });
+    vitals.questions = await client.call("pending.list", { limit: QUESTIONS_MAX });
   });
 
   scope.poll(POLL_MS, async () => {
-    if (!link.may("operator") || !link.welcome.allTenants) return;
-    const [before, host] = [vitals.host, await link.call("diagnostics.get")];
+    if (!client.may("operator") || !client.welcome.allTenants) return;
+    const [before, host] = [vitals.host, await client.call("diagnostics.get")];
     if (before?.host === host.host && host.uptime - before.uptime < 1) return;
     vitals.host = host;
     if (before?.host !== host.host) return;
@@ -33,7 +32,7 @@ export function watchVitals(scope) {
   return vitals;
 }
 
-/** The host counts from its start, so what happened between two looks is their difference. */
+/** One chart sample, from the difference between two reads of the host's counters. */
 function sample(before, after) {
   const seconds = after.uptime - before.uptime;
   const rise = (read) => (read(after) ?? 0) - (read(before) ?? 0);
@@ -50,7 +49,7 @@ function sample(before, after) {
   };
 }
 
-/** Takes the values in a bucket to be spread evenly, as Prometheus does. */
+/** A histogram's percentile. It interpolates within a bucket, as Prometheus does. */
 function percentile(bounds, buckets, share) {
   let rank = share * sum(buckets);
   for (const [at, count] of buckets.entries()) {

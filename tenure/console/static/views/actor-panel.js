@@ -16,8 +16,8 @@ export function actorPanel(scope, path, node) {
     node ? about(node) : empty("It is not in the tree now. A session at rest has no actor."),
     h(
       "div.controls",
-      session && h("a.button", { href: addressOf(session, scope.link) }, "Open session"),
-      node?.status === "running" && mayKill(scope.link, path) && killButton(scope, node),
+      session && h("a.button", { href: addressOf(session, scope.client) }, "Open session"),
+      node?.status === "running" && mayKill(scope.client, path) && killButton(scope, node),
     ),
   );
   panel.classList.add("chosen");
@@ -36,13 +36,13 @@ function about({ status, strategy, uptime, restarts, mailbox, lastError, detail 
   ];
 }
 
-function addressOf({ tenant, id }, link) {
-  const other = tenant === link.welcome.tenant ? "" : `?${new URLSearchParams({ tenant })}`;
+function addressOf({ tenant, id }, client) {
+  const other = tenant === client.welcome.tenant ? "" : `?${new URLSearchParams({ tenant })}`;
   return other + sessionAddress(id);
 }
 
-function mayKill(link, path) {
-  return link.may("operator") && (link.welcome.allTenants || /\/sessions\/./.test(path));
+function mayKill(client, path) {
+  return client.may("operator") && (client.welcome.allTenants || /\/sessions\/./.test(path));
 }
 
 function killButton(scope, { path, children }) {

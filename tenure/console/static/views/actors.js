@@ -1,4 +1,4 @@
-// Questions about the nodes of a supervision tree.
+// Searches and compares the nodes of a supervision tree.
 
 function* walk(node) {
   yield node;
@@ -27,7 +27,7 @@ export function narrowed(node, wanted, limit) {
   return { ...node, children: kept.slice(0, limit), hidden: Math.max(0, kept.length - limit) };
 }
 
-/** The actors that have restarted between two looks at the tree, `seconds` apart. */
+/** The actors that have restarted between two reads of the tree, `seconds` apart. */
 export function restartedSince(before, after, seconds) {
   const known = new Map([...walk(before)].map((node) => [node.path, node]));
   return [...walk(after)].filter(({ path, restarts, uptime }) =>

@@ -1,4 +1,4 @@
-// The broker's decisions. They lie in each session's log, so a search reads so many logs at a time.
+// The broker's decisions. They are in each session's log, so a search reads the logs in batches.
 
 import { h } from "../dom.js";
 import { clock, now, number, plural, words } from "../format.js";
@@ -25,11 +25,11 @@ export function audit(scope) {
 
   function begin() {
     const progress = { records: [], sessions: 0, busy: false, done: false };
-    search = { ...progress, reads: read(scope.link, now() - SECONDS[view.period]) };
-    goOn(search);
+    search = { ...progress, reads: read(scope.client, now() - SECONDS[view.period]) };
+    advance(search);
   }
 
-  async function goOn(mine) {
+  async function advance(mine) {
     mine.busy = true;
     try {
       for (let n = 0; n < READS_A_SEARCH && !mine.done; n++) {
@@ -67,7 +67,7 @@ export function audit(scope) {
       "div.controls.pager",
       error && h("span.notice.warn", error),
       h("span.quiet", `${plural(count, "record")} in ${extent}${cut}`),
-      further && h("button.primary", { onclick: () => goOn(search) }, "Search further"),
+      further && h("button.primary", { onclick: () => advance(search) }, "Search further"),
       !busy && h("button", { onclick: begin }, "Refresh"),
     );
   }
@@ -99,21 +99,21 @@ export function audit(scope) {
 }
 
 /** Yields after each call to the host, with the `records` found and the `sessions` passed. */
-async function* read(link, since) {
+async function* read(client, since) {
   for (let after = ""; ; ) {
-    const page = await link.call("session.list", { after, archived: true });
+    const page = await client.call("session.list", { after, archived: true });
     if (!page.length) return;
     const changed = page.filter(({ updatedAt }) => updatedAt >= since);
     yield { sessions: page.length - changed.length };
-    for (const { id } of changed) yield* readLog(link, id, since);
+    for (const { id } of changed) yield* readLog(client, id, since);
     after = page.at(-1).id;
   }
 }
 
-async function* readLog(link, sessionId, since) {
+async function* readLog(client, sessionId, since) {
   const unlessDeleted = (error) => (error.code === "NOT_FOUND" ? [] : Promise.reject(error));
   for (let fromSeq = 0; ; ) {
-    const page = await link.call("session.events", { sessionId, fromSeq }).catch(unlessDeleted);
+    const page = await client.call("session.events", { sessionId, fromSeq }).catch(unlessDeleted);
     if (!page.length) return yield { sessions: 1 };
     yield { records: page.filter(({ type, time }) => type === "broker.decided" && time >= since) };
     fromSeq = page.at(-1).seq;

@@ -21,10 +21,10 @@ export function composer(scope, sessionId) {
     const { message, policy } = event.target.elements;
     const params = { sessionId, content: message.value, policy: policy.value, inputId };
     try {
-      if (new Blob([JSON.stringify(params)]).size > scope.link.welcome.frameMaxBytes - 100) {
+      if (new Blob([JSON.stringify(params)]).size > scope.client.welcome.frameMaxBytes - 100) {
         throw new Error("That is more than the host takes in one frame (frame_max_bytes).");
       }
-      const receipt = await scope.link.call("session.sendMessage", params);
+      const receipt = await scope.client.call("session.sendMessage", params);
       outcome = describe(receipt);
       if (receipt.status !== "rejected" && inputId === params.inputId) {
         [message.value, inputId] = ["", newId()];

@@ -1,4 +1,4 @@
-// One session's latest events and live text. After any break it goes on from the last seq.
+// Follows one session's events and live text. After a disconnect it resumes from the last seq.
 
 const WINDOW = 300;
 const RETRY_MS = 500;
@@ -33,7 +33,7 @@ export class Follower {
     const earlier = [];
     for (let fromSeq = Math.max(0, end - 1 - WINDOW); fromSeq < end - 1; ) {
       const sessionId = this.#sessionId;
-      const page = await this.#scope.link.call("session.events", { sessionId, fromSeq });
+      const page = await this.#scope.client.call("session.events", { sessionId, fromSeq });
       earlier.push(...page.filter(({ seq }) => seq < end));
       fromSeq = page.at(-1)?.seq ?? end;
     }
@@ -44,22 +44,23 @@ export class Follower {
   }
 
   async #follow() {
-    const { link, signal } = this.#scope;
+    const { client, signal } = this.#scope;
     while (!signal.aborted) {
-      if (link.status === "live") {
+      if (client.status === "live") {
         this.#textComesAgain = true;
         const params = { sessionId: this.#sessionId, fromSeq: this.#after };
         // The view's own poll says what is wrong.
-        await link.subscribe("session.resume", params, this.#hear, signal).catch(() => {});
+        const ended = client.subscribe("session.resume", params, this.#onNotification, signal);
+        await ended.catch(() => {});
       }
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     }
   }
 
-  #hear = (kind, news) => {
-    if (kind === "event") this.#addEvent(news);
-    else if (kind === "delta") this.#addText(news);
-    else if (kind === "agent.phase") this.#liveFor(news).phase = news;
+  #onNotification = (kind, params) => {
+    if (kind === "event") this.#addEvent(params);
+    else if (kind === "delta") this.#addText(params);
+    else if (kind === "agent.phase") this.#liveFor(params).phase = params;
     this.#scope.redraw();
   };
 
@@ -69,7 +70,7 @@ export class Follower {
     this.#onEvent();
   }
 
-  /** A new subscription hears the turn's text from its start. */
+  /** A new subscription gets the turn's text from its start. */
   #addText(delta) {
     const live = this.#liveFor(delta);
     if (this.#textComesAgain) live.text = "";

@@ -14,7 +14,7 @@ export function inbox(scope, vitals) {
 
   scope.poll(POLL_MS, async () => {
     const asked = cursors;
-    const page = await scope.link.call("pending.list", { ...asked.at(-1), limit: QUESTIONS_MAX });
+    const page = await scope.client.call("pending.list", { ...asked.at(-1), limit: QUESTIONS_MAX });
     if (asked !== cursors) return;
     if (!cursors.length) vitals.questions = page;
     open = page;

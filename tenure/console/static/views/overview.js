@@ -1,4 +1,4 @@
-// The first thing to look at: what needs a person, and how the host is doing.
+// The start page: what needs a person, and how the host is doing.
 
 import { h } from "../dom.js";
 import { ago, duration, number, plural, span, words } from "../format.js";
@@ -8,7 +8,7 @@ import { chart } from "./chart.js";
 
 const POLL_MS = 3000;
 const SHOWN = 6;
-const HELD = { FAILED: "A retry or a new input", PAUSED: "A resume or a top-up" };
+const WAITS_FOR = { FAILED: "A retry or a new input", PAUSED: "A resume or a top-up" };
 const CHARTS = [
   {
     title: "Turns a second",
@@ -43,18 +43,18 @@ const CHARTS = [
 ];
 
 export function overview(scope, vitals) {
-  let held = [];
+  let blocked = [];
 
   scope.poll(POLL_MS, async () => {
-    const list = (state) => scope.link.call("session.list", { state, limit: SHOWN });
-    held = (await Promise.all(Object.keys(HELD).map(list))).flat();
+    const list = (state) => scope.client.call("session.list", { state, limit: SHOWN });
+    blocked = (await Promise.all(Object.keys(WAITS_FOR).map(list))).flat();
   });
 
   return () => {
     const { host, samples, questions } = vitals;
-    const needs = attention(questions ?? [], held);
+    const needs = attention(questions ?? [], blocked);
     if (!host) {
-      const allowed = scope.link.may("operator") && scope.link.welcome.allTenants;
+      const allowed = scope.client.may("operator") && scope.client.welcome.allTenants;
       const why = "The host's charts and health need an operator's token for all tenants.";
       return [heading("Overview"), needs, !allowed && empty(why)];
     }
@@ -82,7 +82,7 @@ function figures({ queues, store, counters }) {
   );
 }
 
-function attention(questions, held) {
+function attention(questions, blocked) {
   const asked = questions.slice(0, SHOWN).map(({ id, sessionId, kind, name, requestedAt }) => ({
     key: id,
     id: sessionId,
@@ -90,11 +90,11 @@ function attention(questions, held) {
     need: kind === "approval" ? `Approval of “${name}”` : `Whether “${name}” took place`,
     since: requestedAt,
   }));
-  const stopped = held.map(({ id, state, updatedAt }) => ({
+  const stopped = blocked.map(({ id, state, updatedAt }) => ({
     key: id,
     id,
     state,
-    need: HELD[state],
+    need: WAITS_FOR[state],
     since: updatedAt,
   }));
   const rows = [...asked, ...stopped].sort((a, b) => a.since - b.since);

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { ago, asText, json, now, parseExactly, span } from "../format.js";
 import { facts, sessionLink, toast } from "../widgets.js";
 
-/** With `settled`, the card only holds its place. */
+/** A question's card. A `settled` one is disabled, and stays so that no other card moves. */
 export function question(scope, item, settled = false) {
   const isApproval = item.kind === "approval";
   const title = isApproval ? `Approve “${item.name}”?` : `Did “${item.name}” take place?`;
@@ -25,7 +25,7 @@ export function question(scope, item, settled = false) {
       [isApproval ? "request" : "arguments"]:
         item.preview !== null && h("pre", { tabindex: 0 }, asText(item.preview)),
     }),
-    scope.link.may(role)
+    scope.client.may(role)
       ? h("fieldset", { disabled: settled }, answers())
       : h("p.quiet", `Answering this needs the role ${role}.`),
   );

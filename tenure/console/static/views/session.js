@@ -14,7 +14,7 @@ const LIVE_TEXT_MAX = 100_000;
 const QUEUE_SHOWN = 50;
 
 export function session(scope, sessionId) {
-  const { link } = scope;
+  const { client } = scope;
   const drawComposer = composer(scope, sessionId);
   let [snapshot, follower, stack, everything, timer] = [null, null, [], false, null];
 
@@ -26,10 +26,10 @@ export function session(scope, sessionId) {
   }
 
   scope.poll(POLL_MS, async () => {
-    snapshot = await link.call("session.snapshot", { sessionId });
+    snapshot = await client.call("session.snapshot", { sessionId });
     follower ??= new Follower(scope, sessionId, snapshot.lastSeq, refreshSoon);
-    const hasStack = snapshot.running.length && link.may("operator");
-    stack = hasStack ? await link.call("session.stack", { sessionId }) : [];
+    const hasStack = snapshot.running.length && client.may("operator");
+    stack = hasStack ? await client.call("session.stack", { sessionId }) : [];
   });
 
   function action(label, method, done, params = {}) {
@@ -38,8 +38,8 @@ export function session(scope, sessionId) {
   }
 
   function controls({ state, running }) {
-    if (!link.may("client") || state === "COMPLETED") return [];
-    const path = `/sessions/${link.welcome.tenant}/${sessionId}`;
+    if (!client.may("client") || state === "COMPLETED") return [];
+    const path = `/sessions/${client.welcome.tenant}/${sessionId}`;
     const kill = () => scope.act("supervision.kill", { path }, `Killed ${path}.`);
     return [
       state === "FAILED" && action("Retry", "session.retry", "The turn runs again."),
@@ -47,7 +47,9 @@ export function session(scope, sessionId) {
         ? action("Resume", "session.resumeRun", "Resumed.")
         : action("Pause", "session.pause", "Paused."),
       running.length > 0 && action("Interrupt", "session.interrupt", "Interrupted."),
-      state === "RUNNING" && link.may("operator") && h("button.danger", { onclick: kill }, "Kill"),
+      state === "RUNNING" &&
+        client.may("operator") &&
+        h("button.danger", { onclick: kill }, "Kill"),
     ];
   }
 
@@ -56,7 +58,7 @@ export function session(scope, sessionId) {
       const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
       const text = clip(asText(admitted?.payload.content ?? inputId), 120);
       const withdraw = action("Withdraw", "session.withdraw", "Withdrawn.", { inputId });
-      return h("li", { key: inputId }, h("span", text), link.may("client") && withdraw);
+      return h("li", { key: inputId }, h("span", text), client.may("client") && withdraw);
     };
     return card("Queue", h("ol.rows", inputIds.slice(0, QUEUE_SHOWN).map(row)));
   }
@@ -72,19 +74,19 @@ export function session(scope, sessionId) {
     const row = ([name, left]) => {
       const amount = { name, type: "number", step: "any", required: true, "aria-label": name };
       const form = h("form.controls", { onsubmit }, h("input", amount), h("button", "Top up"));
-      return h("li", h("span", `${left} ${name} left`), link.may("operator") && form);
+      return h("li", h("span", `${left} ${name} left`), client.may("operator") && form);
     };
     return card("Budget", h("ul.rows", Object.entries(amounts).map(row)));
   }
 
-  function story() {
+  function timelineCard() {
     const earlier = () => follower.loadEarlier().catch((error) => toast(error.message, "bad"));
     const showAll = (checked) => {
       everything = checked;
       scope.redraw();
     };
     return h(
-      "section.card.story",
+      "section.card.history",
       { "aria-label": "Timeline" },
       h("header", h("h2", "Timeline"), checkBox("Every event", showAll)),
       h(
@@ -97,7 +99,7 @@ export function session(scope, sessionId) {
           snapshot.running.includes(follower.live?.input) && liveText(follower.live),
         ),
       ),
-      link.may("client") && snapshot.state !== "COMPLETED" && drawComposer(),
+      client.may("client") && snapshot.state !== "COMPLETED" && drawComposer(),
     );
   }
 
@@ -110,7 +112,7 @@ export function session(scope, sessionId) {
       pending.map((item) => question(scope, item)),
       h(
         "div.with-panel",
-        story(),
+        timelineCard(),
         h(
           "div.stack",
           snapshot.queue.length > 0 && queue(snapshot.queue),

@@ -25,7 +25,7 @@ export function sessions(scope) {
     const { prefix, state, archived, cursors } = query;
     const after = cursors.at(-1) ?? justBefore(prefix);
     const params = { after, state: state || null, archived, limit: PAGE + 1 };
-    const page = await scope.link.call("session.list", params);
+    const page = await scope.client.call("session.list", params);
     rows = page.filter(({ id }) => id.startsWith(prefix));
   });
 

@@ -1,4 +1,4 @@
-// A session's events as a story. An event of a type that is not known here is shown as it is.
+// A session's events as a timeline. An event of an unknown type is shown as it is.
 
 import { h } from "../dom.js";
 import { asText, clip, clock, json, words } from "../format.js";
@@ -6,7 +6,7 @@ import { sessionLink } from "../widgets.js";
 
 const BRIEF = 240;
 const QUOTE_MAX = 4000;
-const EVIDENT = new Set([
+const IMPLIED = new Set([
   "session.runner.state.changed",
   "session.input.promoted",
   "session.letter.posted",
@@ -105,18 +105,18 @@ const ENTRIES = {
   "broker.decided": (p) => ({ text: `Broker: ${words(p.decision)} ${p.command}`, note: p.reason }),
 };
 
-/** With `everything`, also the events that others make evident, and each one's payload. */
+/** With `everything`, also the events that others imply, and each one's payload. */
 export function timeline(events, everything) {
-  const shown = events.filter((event) => everything || isNews(event));
+  const shown = events.filter((event) => everything || isShown(event));
   return h(
     "ol.timeline",
     shown.map((event) => entry(event, everything)),
   );
 }
 
-function isNews({ type, payload }) {
+function isShown({ type, payload }) {
   const moves = [payload.from, payload.to];
-  return !EVIDENT.has(type) || moves.includes("PAUSED") || moves.includes("DRAINING");
+  return !IMPLIED.has(type) || moves.includes("PAUSED") || moves.includes("DRAINING");
 }
 
 function entry(event, withPayload) {

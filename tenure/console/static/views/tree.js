@@ -23,7 +23,7 @@ export function tree(scope) {
 
   scope.poll(POLL_MS, async () => {
     const limit = isFiltered() ? null : view.limit;
-    const latest = await scope.link.call("supervision.tree", { limit });
+    const latest = await scope.client.call("supervision.tree", { limit });
     const found = root ? restartedSince(root, latest, now() - seenAt) : [];
     restarts = [...found.map((node) => ({ node, at: now() })), ...restarts].slice(0, RESTARTS_KEPT);
     [root, seenAt] = [latest, now()];
@@ -84,10 +84,10 @@ export function tree(scope) {
     const { leaves = [], branches = [] } = Object.groupBy(sorted, (child) =>
       child.children.length + child.hidden ? "branches" : "leaves",
     );
-    const flock = [leaves.map((leaf) => branch(leaf, node.path)), node.hidden > 0 && more(node)];
+    const items = [leaves.map((leaf) => branch(leaf, node.path)), node.hidden > 0 && more(node)];
     return h(
       "ul.children",
-      leaves.length + node.hidden > 0 && h("li.flock", h("ul", flock)),
+      leaves.length + node.hidden > 0 && h("li.leaves", h("ul", items)),
       branches.map((child) => branch(child, node.path)),
     );
   }

@@ -1,10 +1,10 @@
-// Who the page is. Nothing secret stays in its address.
+// Signing in and out. No secret stays in the page's address.
 
 import { h } from "./dom.js";
 
 const KEY = `tenure ${location.pathname}`;
 
-/** What `Link` signs in with. With no token, an application's own cookies may still do. */
+/** What `Client` signs in with. With no token, an application's own cookies may still do. */
 export async function credentials() {
   const ticket = new URLSearchParams(location.hash.slice(1)).get("ticket");
   if (ticket) {

@@ -45,7 +45,7 @@ def test_a_rerun_prints_the_results_of_lines_with_ids_and_runs_none_again():
     assert reported("show", "a")["turns"] == 2
 
 
-def test_lines_without_ids_take_up_a_killed_run_even_after_another_run(start):
+def test_lines_without_ids_resume_a_killed_run_even_after_another_run(start):
     text = "yes\nyes\nwait\nyes\n"
     process = start()
     process.stdin.write(text)
@@ -59,7 +59,7 @@ def test_lines_without_ids_take_up_a_killed_run_even_after_another_run(start):
     assert run("yes\n").stdout == "4: yes\n"
 
 
-def test_a_run_that_was_stopped_as_its_input_ended_is_taken_up_but_not_by_other_input(start):
+def test_a_run_that_was_stopped_as_its_input_ended_is_resumed_but_not_by_other_input(start):
     process = start()
     process.stdin.write("yes\nno\n")
     assert [process.stdout.readline() for _ in range(2)] == ["1: yes\n", "2: no\n"]
@@ -92,7 +92,7 @@ def test_input_that_only_begins_as_an_unfinished_run_is_refused_until_that_is_fo
     assert not set(ids_of(other).values()) & set(first.values())
 
 
-def test_a_run_is_taken_up_with_lines_mended_and_added_and_its_list_torn():
+def test_a_run_is_resumed_with_lines_fixed_and_added_and_its_file_torn():
     first = ids_of("a c")
     (file,) = Path("runs").iterdir()
     file.write_bytes(file.read_bytes() + b"0000")

@@ -1,4 +1,4 @@
-"""What a person does to get at the console."""
+"""Helpers that sign in to the console, find its parts and press its controls."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress

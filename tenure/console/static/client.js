@@ -1,4 +1,4 @@
-// The connection to the host. It comes back by itself, for as long as the page is open.
+// A JSON-RPC client of the host, over a WebSocket. It reconnects for as long as the page is open.
 
 import { parseExactly } from "./format.js";
 
@@ -7,15 +7,15 @@ const PING_MS = 5000;
 const SILENCE_MS = 20_000;
 const ROLES = ["reader", "client", "operator"];
 
-export class Refusal extends Error {
+export class RpcError extends Error {
   constructor({ message, data }) {
     super([message, data?.suggestion].filter(Boolean).join(" "));
     this.code = data?.code;
   }
 }
 
-export class Link extends EventTarget {
-  /** "connecting", "live", "lost" or "refused". A "change" event follows each move. */
+export class Client extends EventTarget {
+  /** "connecting", "live", "lost" or "refused". A "change" event follows each change. */
   status = "connecting";
   reason = "";
   welcome = null;
@@ -23,14 +23,14 @@ export class Link extends EventTarget {
   #credentials;
   #socket;
   #lastId = 0;
-  #heardAt = 0;
+  #lastFrameAt = 0;
   #calls = new Map();
   #listeners = new Map();
 
   constructor(credentials) {
     super();
     this.#credentials = credentials;
-    this.#dial();
+    this.#connect();
     setInterval(() => this.#ping(), PING_MS);
   }
 
@@ -48,8 +48,8 @@ export class Link extends EventTarget {
     return new Promise((resolve, reject) => this.#calls.set(id, { resolve, reject }));
   }
 
-  /** Passes each notification to `hear`, until `signal`. It rejects if it ends for another cause. */
-  subscribe(method, params, hear, signal) {
+  /** Passes each notification to `notify` until `signal` aborts. Any other end rejects. */
+  subscribe(method, params, notify, signal) {
     return new Promise((resolve, reject) => {
       const id = this.#lastId + 1;
       const cancel = () => {
@@ -61,54 +61,54 @@ export class Link extends EventTarget {
         signal.removeEventListener("abort", cancel);
         settle(error);
       };
-      this.#listeners.set(id, { hear, fail: (error) => end(reject, error) });
+      this.#listeners.set(id, { notify, fail: (error) => end(reject, error) });
       signal.addEventListener("abort", cancel);
       this.call(method, params).catch((error) => end(reject, error));
     });
   }
 
-  #dial() {
+  #connect() {
     const { token } = this.#credentials;
     const address = new URL("rpc", location.href).href.replace(/^http/, "ws");
     const socket = new WebSocket(address, token ? ["tenure", `bearer.${token}`] : ["tenure"]);
-    socket.onopen = () => this.#greet();
+    socket.onopen = () => this.#initialize();
     socket.onclose = ({ reason }) => this.#drop(reason);
     socket.onmessage = ({ data }) => {
-      this.#heardAt = Date.now();
-      for (const frame of [parseExactly(data)].flat()) this.#take(frame);
+      this.#lastFrameAt = Date.now();
+      for (const frame of [parseExactly(data)].flat()) this.#onFrame(frame);
     };
     this.#socket = socket;
-    this.#heardAt = Date.now();
+    this.#lastFrameAt = Date.now();
   }
 
-  async #greet() {
+  async #initialize() {
     const { tenant, user } = this.#credentials;
     const hello = { protocolVersion: "1.0", capabilities: { batches: true }, tenant };
     try {
       this.welcome = await this.call("initialize", { ...hello, clientInfo: { user } });
-      this.#move("live");
+      this.#setStatus("live");
     } catch (error) {
-      if (error instanceof Refusal) this.#drop(error.message);
+      if (error instanceof RpcError) this.#drop(error.message);
     }
   }
 
-  #take({ id, result, error, method, params }) {
+  #onFrame({ id, result, error, method, params }) {
     if (method) {
       const listener = this.#listeners.get(params.subscription);
-      if (method === "error") listener?.fail(new Refusal(params));
-      else listener?.hear(method, params);
+      if (method === "error") listener?.fail(new RpcError(params));
+      else listener?.notify(method, params);
     } else {
       const call = this.#calls.get(id);
       this.#calls.delete(id);
-      if (error) call?.reject(new Refusal(error));
+      if (error) call?.reject(new RpcError(error));
       else call?.resolve(result);
     }
   }
 
-  /** A network that has gone closes nothing. Cancelling no call is the cheapest thing to ask. */
+  /** Detects a dead network, which closes no socket. An empty `cancel` is the cheapest ping. */
   #ping() {
-    if (!this.#socket || document.hidden) this.#heardAt = Date.now();
-    else if (Date.now() - this.#heardAt > SILENCE_MS) this.#drop("The host does not answer.");
+    if (!this.#socket || document.hidden) this.#lastFrameAt = Date.now();
+    else if (Date.now() - this.#lastFrameAt > SILENCE_MS) this.#drop("The host does not answer.");
     else this.call("cancel", { id: 0 }).catch(() => {});
   }
 
@@ -120,14 +120,14 @@ export class Link extends EventTarget {
     for (const call of this.#calls.values()) call.reject(lost);
     for (const listener of this.#listeners.values()) listener.fail(lost);
     this.#calls.clear();
-    if (this.welcome) this.#move("lost", reason);
-    if (await this.#isUnknown()) return this.#move("refused");
-    this.#move("lost", reason);
-    setTimeout(() => this.#dial(), RETRY_MS);
+    if (this.welcome) this.#setStatus("lost", reason);
+    if (await this.#isUnauthorized()) return this.#setStatus("refused");
+    this.#setStatus("lost", reason);
+    setTimeout(() => this.#connect(), RETRY_MS);
   }
 
   /** A browser does not say why a WebSocket was refused, so this asks over HTTP. */
-  async #isUnknown() {
+  async #isUnauthorized() {
     const { token } = this.#credentials;
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
     const request = { method: "HEAD", headers, signal: AbortSignal.timeout(PING_MS) };
@@ -135,7 +135,7 @@ export class Link extends EventTarget {
     return answer?.status === 401;
   }
 
-  #move(status, reason = "") {
+  #setStatus(status, reason = "") {
     Object.assign(this, { status, reason });
     this.dispatchEvent(new Event("change"));
   }
