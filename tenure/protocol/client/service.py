@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
-from tenure.actors.transcript import Delta
+from tenure.actors.transcript import Delta, TextChunk, Transcript
 from tenure.api import validation
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -201,49 +201,32 @@ class RemoteService:
 
 
 class _Text:
-    """A turn's text across subscriptions, each of which tells it from the start.
+    """A turn's text across subscriptions, each of which sends it from the start.
 
-    What the reader has already is held back, and is taken back only if the new telling differs.
+    It mirrors the host's transcript as another host would, so the reader gets only what is new.
     """
 
     def __init__(self) -> None:
-        self._input_ids: tuple[str, ...] = ()
-        self._given: list[Delta] = []
-        self._ahead: str | None = None
-        """All that the reader has, while the new telling has not come as far."""
-        self._agreed = 0
+        self._deltas: list[Delta] = []
+        self._mirror = Transcript("", (), self._deltas.append)
+        self._received = 0
 
     def is_of(self, input_ids: list[str] | tuple[str, ...]) -> bool:
-        return not set(self._input_ids).isdisjoint(input_ids)
+        return not set(self._mirror.input_ids).isdisjoint(input_ids)
 
     def start_over(self) -> None:
-        pieces: list[str] = []
-        for delta in self._given:
-            if delta.discard:
-                pieces = [delta.apply("".join(pieces))]
-            else:
-                pieces.append(delta)
-        self._ahead, self._agreed = "".join(pieces) or None, 0
+        self._received = 0
 
     def hear(self, delta: Delta) -> Delta | None:
-        if delta.input_ids != self._input_ids:
-            if not self.is_of(delta.input_ids):
-                self._given, self._ahead = [], None
-            self._input_ids = delta.input_ids
-        if self._ahead is not None:
-            at = max(0, self._agreed - delta.discard)
-            had = self._ahead[at : at + len(delta)]
-            same = next((n for n, old in enumerate(had) if old != delta[n]), len(had))
-            self._agreed = at + same
-            if same == len(delta):
-                return None
-            delta = Delta(delta[same:], len(self._ahead) - self._agreed, delta.input_ids)
-            self._ahead = None
-        self._given.append(delta)
-        return delta
+        if not self.is_of(delta.input_ids):
+            self._mirror, self._received = Transcript("", (), self._deltas.append), 0
+        offset = max(0, self._received - delta.discard)
+        self._received = offset + len(delta)
+        self._mirror.mirror(TextChunk("", delta.input_ids, offset, delta.text))
+        return self._deltas.pop() if self._deltas else None
 
     def finish(self) -> Delta | None:
-        """Takes back what the new telling, if there was one, stopped short of."""
-        extra = len(self._ahead) - self._agreed if self._ahead and self._agreed else 0
-        self._given, self._ahead = [], None
-        return Delta("", extra, self._input_ids) if extra else None
+        """Takes back what the latest subscription, if it sent any text, stopped short of."""
+        self._mirror.finish()
+        self._mirror = Transcript("", (), self._deltas.append)
+        return self._deltas.pop() if self._deltas else None
