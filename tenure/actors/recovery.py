@@ -10,35 +10,44 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Notice, Ports
 from tenure.kernel.events import SessionKey
 from tenure.ports.runtime import Cancellable, Done
 from tenure.ports.store import FIRST_KEY
 from tenure.supervision.actor import Actor
+from tenure.supervision.address import Address
 
 PAGE = 256
-_PAGE_PATIENCE_SECONDS = 2.0
+_PAGE_TIMEOUT_SECONDS = 2.0
 _RETRY_SECONDS = 0.25
 
 
 class Recovery(Actor):
+    """Scans the store as it starts, and again at each notice that the hosts have changed."""
+
     def __init__(
         self,
         ports: Ports,
+        address: Address[None],
         host: str,
         wake: Callable[[SessionKey, Done], None],
         on_scanned: Callable[[int], None],
     ) -> None:
         super().__init__(ports.scheduler)
         self._ports, self._host, self._wake, self._on_scanned = ports, host, wake, on_scanned
+        self._address = address
         self._scanning = self._again = False
         self._woken = 0
         self._page: Cancellable | None = None
 
     def on_start(self) -> None:
-        self.scan()
+        self._address.bind(self)
+        self._scan()
 
-    def scan(self) -> None:
+    def on_receive(self, message: Notice) -> None:
+        self._scan()
+
+    def _scan(self) -> None:
         self._again = self._scanning
         if not self._scanning:
             self._scanning, self._woken = True, 0
@@ -62,7 +71,7 @@ class Recovery(Actor):
             self._scanning = False
             self._on_scanned(self._woken)
             if self._again:
-                self.scan()
+                self._scan()
 
     def _wake_page(self, keys: list[SessionKey]) -> None:
         """Goes on when all have recovered, or when none has for a while: one may be stuck."""
@@ -72,7 +81,7 @@ class Recovery(Actor):
             if self._page is not page:
                 return
             if unanswered and unanswered < left:
-                self.after(_PAGE_PATIENCE_SECONDS, partial(go_on, unanswered))
+                self.after(_PAGE_TIMEOUT_SECONDS, partial(go_on, unanswered))
             else:
                 page.cancel()
                 self._page = None
@@ -82,9 +91,9 @@ class Recovery(Actor):
             nonlocal unanswered
             unanswered -= 1
             if not unanswered:
-                self.tell(partial(go_on, 0))
+                go_on(0)
 
-        page = self._page = self.after(_PAGE_PATIENCE_SECONDS, partial(go_on, unanswered))
+        page = self._page = self.after(_PAGE_TIMEOUT_SECONDS, partial(go_on, unanswered))
         self._woken += len(keys)
         for key in keys:
-            self._wake(key, woken)
+            self._wake(key, self.as_message(woken))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Notice, Ports
 from tenure.kernel.commands import Command, Wake
 from tenure.kernel.decide import FROM_CALLERS
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, TenureError
@@ -108,6 +108,12 @@ class Registry:
 
     def addresses(self) -> list[SessionAddress]:
         return [address for tenant in self._addresses.values() for address in tenant.values()]
+
+    def notify(self, notice: Notice) -> None:
+        """Tells the actor of every session that this host has in memory, but no proxy."""
+        for address in self.addresses():
+            if not address.owner:
+                address.tell(notice)
 
     def leave(self, address: SessionAddress) -> None:
         tenant = address.key.tenant

@@ -22,7 +22,7 @@ from tenure.actors.outbox import OutboxSender
 from tenure.actors.registry import Ask, Registry, SessionAddress, ignore, in_doubt, refuse
 from tenure.actors.turn_host import TurnHost
 from tenure.actors.turn_limiter import TurnLimiter
-from tenure.actors.wiring import Limits
+from tenure.actors.wiring import Limits, Notice
 from tenure.journal import codec
 from tenure.journal.loading import Loaded
 from tenure.journal.reading import Reader
@@ -166,13 +166,20 @@ class SessionActor(Actor):
                     self._consider_leaving()
                 break
 
-    def wind_down(self) -> None:
+    def on_receive(self, notice: Notice) -> None:
+        """`on_idle` follows, and moves the session if a change of the hosts calls for that."""
+        if notice is Notice.WIND_DOWN:
+            self._wind_down()
+        elif notice is Notice.LEASE_LAPSED and self.attempt:
+            self._address.call(Ask(c.Confirm(self.attempt)), ignore)
+
+    def _wind_down(self) -> None:
         """Suspends the turn, to go on at the next start."""
         self._winding_down = True
         self._fence()
 
     def shut_down(self) -> None:
-        self.wind_down()
+        self._wind_down()
         self._leaving = True
 
     def backlog(self) -> int:

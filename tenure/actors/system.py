@@ -2,7 +2,7 @@
 
 /
 ├── journal
-├── cluster ── courier, lease          (only if the store has room for other hosts)
+├── cluster ── rpc, courier, lease     (only if the store has room for other hosts)
 ├── sessions ── <tenant> ── <session>
 ├── timers
 ├── recovery
@@ -12,62 +12,79 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, ParamSpec
 
 from tenure import logs
 from tenure.actors.hub import Hub
+from tenure.actors.ingress import Ingress
 from tenure.actors.journal_writer import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
-from tenure.actors.registry import Ask, Registry, SessionAddress, ignore
+from tenure.actors.registry import Registry, SessionAddress, ignore
 from tenure.actors.session import SessionActor, SessionParts
-from tenure.actors.timers import Timers
+from tenure.actors.timers import TimerService
 from tenure.actors.turn_host import TurnHost
 from tenure.actors.turn_limiter import TurnLimiter
-from tenure.actors.wiring import Limits, Ports
+from tenure.actors.wiring import Cluster, Limits, Notice, Observer, Ports
 from tenure.bridge import Reply, on_scheduler
 from tenure.journal.reading import Reader
-from tenure.kernel.commands import Confirm, Send
-from tenure.kernel.errors import DependencyUnavailable, InternalError, RateLimited, TenureError
-from tenure.kernel.events import SessionKey
-from tenure.kernel.rules.admission import overloaded
-from tenure.kernel.transaction import Rules
+from tenure.kernel.errors import DependencyUnavailable, InternalError
+from tenure.kernel.transaction import AttemptSpec, Rules
 from tenure.ports.runtime import Done
-from tenure.supervision.actor import Killed, Node, Ref, monitor
-from tenure.supervision.supervisor import Child, Supervisor, describe, supervisor_of
-from tenure.turn.port import Agents
+from tenure.supervision.actor import Ref
+from tenure.supervision.address import Address
+from tenure.supervision.supervisor import Child
+from tenure.supervision.tree import SupervisionTree
+from tenure.turn.port import Agents, Observe
 from tenure.turn.runner import Runner
 
 if TYPE_CHECKING:
     from tenure.cluster.peers import Peers
+    from tenure.turn.turn import ToolProvider
 
-CALLS_MAX = 100_000
-"""How many callers' calls may be unanswered at once, over all sessions."""
+P = ParamSpec("P")
 
 
 class System:
     """Make it on the event loop that agents are to run on."""
 
     def __init__(
-        self, ports: Ports, agents: Agents, rules: Rules, limits: Limits, host: str | None = None
+        self,
+        ports: Ports,
+        agents: Agents,
+        rules: Rules,
+        limits: Limits,
+        *,
+        observers: Sequence[Observer] = (),
+        reader: Reader | None = None,
+        toolbox: Callable[[], ToolProvider] | None = None,
+        host: str | None = None,
     ) -> None:
-        self.ports, self.limits = ports, limits
+        self.ports, self.limits, self._observers = ports, limits, observers
         self.rules = rules._replace(agents=tuple(agents))
         self.host = host or ports.ids.new()
         """This run of this process, as the owner of sessions."""
-        self.reader = Reader(ports.store, ports.blobs)
+        self.reader = reader or Reader(ports.store, ports.blobs)
         self.feed = Hub()
-        self.directory = Registry(ports, self._session_actor)
-        self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
-        self.journal = Journal(
-            self.host, self.feed, self.directory, lambda down: self.on_store_change(down)
+        for each in observers:
+            if each.on_commit:
+                self.feed.observe_commits(each.on_commit, each.on_release)
+            agents = each.wrap_agents(agents) if each.wrap_agents else agents
+        self._on_restart = _all(each.on_restart for each in observers)
+        self.tree = SupervisionTree(
+            ports.scheduler, ports.randomness, self._on_restart, self._failed
         )
-        self.peers: Peers | None = None
-        if ports.cluster:
-            from tenure.cluster import peers  # A host that is alone starts sooner.
-
-            self.peers = peers.Peers(self, ports.cluster)
+        self.timers: Address[None] = Address()
+        self._recovery: Address[None] = Address()
+        self.directory = Registry(ports, self._start_session)
+        self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
+        store_changed = _all(each.on_store_change for each in observers)
+        self.journal = Journal(self.host, self.feed, self.directory, store_changed)
+        self.ingress = Ingress(self.directory, self.slots, self.journal, limits.backlog_max)
+        self.peers = self._make_peers(ports.cluster) if ports.cluster else None
+        membership = self.peers.membership if self.peers else None
         self.turn_host = TurnHost(
             ports.scheduler,
             self.directory,
@@ -75,150 +92,23 @@ class System:
             ports.readers,
             self.reader,
             limits.max_waiting,
-            self.peers.roster if self.peers else None,
+            membership,
         )
-        now = ports.scheduler.monotonic
         self.runner = Runner(
             self.turn_host,
             agents,
             ports.threads,
             ports.randomness,
-            now,
+            ports.scheduler.monotonic,
             limits.cancel_timeout,
             limits.max_active,
+            _nested([each.around_code for each in observers if each.around_code]),
+            toolbox,
         )
-        self.branches: list[Child] = []
-        """More children for the root, to be added before `start`. They stop first."""
-        self.on_store_change: Callable[[DependencyUnavailable | None], None] = lambda down: None
-        self.on_failure: Callable[[BaseException], None] = lambda cause: None
-        self.on_restart: Callable[[str, BaseException], None] = lambda actor, cause: None
-        """Told of a new incarnation of a `session`, or of a child of the root by its name."""
-        self.refusal: TenureError | None = None
-        """Why callers are turned away, once the system is stopping or has failed."""
-        self.stopped = False
-        self.root: Supervisor | None = None
-        self._root_restarts = 0
-        self._started_at = ports.scheduler.monotonic()
-        self._calls = 0
-        self._recovered: Done = ignore
-        self._exited: Done = ignore
-
-    async def start(self) -> int:
-        """Returns how many sessions had unfinished work, once all have been recovered."""
-        recovered = self._recovered = Reply()
-        if self.peers:
-            await self.peers.join()
-        self.ports.scheduler.soon(self._start_root)
-        return int(await recovered.future)
-
-    async def stop(self) -> None:
-        """Suspends every turn, lets running effects finish, and stops within the timeout."""
-        scheduler, timeout = self.ports.scheduler, self.limits.shutdown_timeout
-        deadline = scheduler.monotonic() + timeout
-        exited = Reply()
-        try:
-            await on_scheduler(scheduler, self._wind_down)
-            await self.runner.drain(timeout - min(1.0, timeout / 5))
-            scheduler.soon(self._shut_down, exited)
-            await asyncio.wait([exited.future], timeout=max(0.1, deadline - scheduler.monotonic()))
-        finally:
-            await on_scheduler(scheduler, self._halt)
-            effects_ended = await self.runner.close()
-            if self.peers:
-                await self.peers.leave(certainly=effects_ended)
-
-    # ---- On the scheduler ----
-
-    def call(self, key: SessionKey, ask: Ask, reply: Done) -> None:
-        """The door for callers, who are refused at once when they could only be kept waiting."""
-        # While it stops, a host still serves others for the sessions that it cannot give up yet.
-        refusal = self.journal.down if ask.forwarded else self.refusal or self.journal.down
-        if ask.forwarded and self.stopped:
-            return None
-        if refusal and ask.from_caller:
-            return reply(None, type(refusal)(refusal.message, refusal.suggestion))
-        if self.slots.contended and self._beyond_backlog(key, ask):
-            return reply(None, overloaded())
-        if self._calls >= CALLS_MAX:
-            full = f"{CALLS_MAX:,} calls are not answered yet."
-            return reply(None, RateLimited(full, "Wait for their answers before you send more."))
-
-        def answered(value: object, error: BaseException | None) -> None:
-            self._calls -= 1
-            reply(value, error)
-
-        self._calls += 1
-        return self.directory.ask(key, ask, answered)
-
-    def _note_timer(self, wake_at: float) -> None:
-        if isinstance(timers := self.root and self.root.child("timers"), Timers):
-            timers.tell(partial(timers.note, wake_at))
-
-    def reconsider(self, *, doubt: bool) -> None:
-        """The hosts have changed. With `doubt`, this one may have lost sessions unawares."""
-        for address in self.directory.addresses():
-            if isinstance(address.actor, SessionActor):
-                address.actor.tell(address.actor.on_idle)
-                if doubt and (attempt := address.actor.attempt):
-                    address.call(Ask(Confirm(attempt)), ignore)
-        if self.root and not self.refusal:
-            if isinstance(recovery := self.root.child("recovery"), Recovery):
-                recovery.tell(recovery.scan)
-            if isinstance(timers := self.root.child("timers"), Timers):
-                timers.tell(timers.start_over)
-
-    def clock_jumped(self) -> None:
-        if isinstance(timers := self.root and self.root.child("timers"), Timers):
-            timers.tell(timers.check)
-
-    def tree(self, limit: int | None = None) -> Node:
-        if self.root is None or not self.root.alive:
-            return Node("/", "stopped", self._root_restarts)
-        node = describe(self.root, "/", limit)
-        node.restarts = self._root_restarts
-        node.uptime = self.ports.scheduler.monotonic() - self._started_at
-        node.status = "stopping" if self.refusal else node.status
-        return node
-
-    def kill(self, path: str) -> bool:
-        if self.root is None or self.refusal:
-            return False
-        if path == "/":
-            self.root.exit(Killed("It was killed by an operator."))
-            return True
-        return path.startswith("/") and self.root.kill(path[1:])
-
-    def fail(self, cause: BaseException) -> None:
-        if self.root and not self.refusal:
-            self.root.exit(cause)
-
-    def _beyond_backlog(self, key: SessionKey, ask: Ask) -> bool:
-        """Saves starting an actor only to refuse. An input that may be a duplicate needs one."""
-        new = isinstance(ask.command, Send) and ask.command.input_id is None and not ask.resent
-        full = self.slots.backlog(key.tenant) >= self.limits.backlog_max
-        return new and full and self.directory.address(key) is None
-
-    def _children(self) -> Iterator[Child]:
-        ports, wake = self.ports, self.directory.wake
-        yield Child("journal", lambda cause: JournalWriter.start(ports, self.journal))
-        if self.peers:
-            yield Child("cluster", self.peers.branch)
-        yield Child("sessions", self.directory.supervisor)
-        yield Child("timers", lambda cause: Timers.start(ports, wake))
-        yield Child("recovery", lambda cause: Recovery.start(ports, self.host, wake, self._scanned))
-        yield from self.branches
-
-    @cached_property
-    def _session_parts(self) -> SessionParts:
-        ports, placement = self.ports, None
-        if self.peers:
-            from tenure.cluster.placement import Placement
-
-            placement = partial(Placement, self.peers.roster)
-        return SessionParts(
+        self._session_parts = SessionParts(
             self.host,
             self.rules,
-            self.limits,
+            limits,
             ports.scheduler,
             ports.clock,
             ports.randomness,
@@ -230,73 +120,126 @@ class System:
             self.directory,
             self.runner,
             self.turn_host,
-            self._note_timer,
-            placement,
+            self.timers.tell,
+            self.peers.placement if self.peers else None,
         )
+        self._recovered: Done = ignore
 
-    def _session_actor(self, address: SessionAddress, cause: BaseException | None) -> Ref:
+    async def start(self, branches: Sequence[Child] = ()) -> int:
+        """Returns how many sessions had unfinished work, once all have been recovered.
+
+        `branches` are more children for the root. They start last, and so stop first.
+        """
+        recovered = self._recovered = Reply()
+        if self.peers:
+            await self.peers.join()
+        self.ports.scheduler.soon(self.tree.start, [*self._children(), *branches])
+        return int(await recovered.future)
+
+    async def stop(self, within: float | None = None) -> None:
+        """Suspends every turn, lets running effects finish, and stops within the timeout."""
+        scheduler = self.ports.scheduler
+        timeout = self.limits.shutdown_timeout if within is None else within
+        deadline = scheduler.monotonic() + timeout
+        exited = Reply()
+        try:
+            await on_scheduler(scheduler, self._wind_down)
+            await self.runner.drain(timeout - min(1.0, timeout / 5))
+            scheduler.soon(self.tree.shut_down, exited)
+            await asyncio.wait([exited.future], timeout=max(0.1, deadline - scheduler.monotonic()))
+        finally:
+            await on_scheduler(scheduler, self._halt)
+            effects_ended = await self.runner.close()
+            if self.peers:
+                await self.peers.leave(certainly=effects_ended)
+
+    def _make_peers(self, cluster: Cluster) -> Peers:
+        # A host that is alone starts sooner without these.
+        from tenure.cluster.membership import HostProfile, Membership
+        from tenure.cluster.peers import Peers
+
+        name, rules = cluster.name or self.host[:8], self.rules
+        profile = HostProfile(name, list(rules.agents), cluster.spread, aliases=list(rules.aliases))
+        membership = Membership(self.host, profile, cluster.lease_ttl)
+        return Peers(self.ports, cluster, membership, self.feed, self.directory)
+
+    def _children(self) -> Iterator[Child]:
+        ports, wake = self.ports, self.directory.wake
+        yield Child("journal", lambda cause: JournalWriter.start(ports, self.journal))
+        if self.peers:
+            from tenure.cluster.rpc import serve
+
+            yield self.peers.branch(
+                partial(serve, self.ingress, self.tree, self.runner.stack), self._announce
+            )
+        yield Child("sessions", self.directory.supervisor)
+        yield Child("timers", lambda cause: TimerService.start(ports, self.timers, wake))
+        recovery = partial(Recovery.start, ports, self._recovery, self.host, wake, self._scanned)
+        yield Child("recovery", lambda cause: recovery())
+
+    # ---- On the scheduler ----
+
+    def _start_session(self, address: SessionAddress, cause: BaseException | None) -> Ref:
         if cause:
-            self.on_restart("session", cause)
-        if not address.owner:
-            return SessionActor.start(self._session_parts, address, cause)
-        from tenure.cluster.proxy import SessionProxy
+            self._on_restart("session", cause)
+        if self.peers and address.owner:
+            return self.peers.start_proxy(address, self.limits.idle_timeout)
+        return SessionActor.start(self._session_parts, address, cause)
 
-        return SessionProxy.start(self, address)
+    def _announce(self, notice: Notice) -> None:
+        """Passes on a change of the hosts."""
+        self.directory.notify(notice)
+        if not self.ingress.refusal:
+            self._recovery.tell(notice)
+            self.timers.tell(notice)
 
-    def _start_root(self) -> None:
-        def make(child: Child, cause: BaseException | None) -> Ref:
-            if cause:
-                self.on_restart(child.name, cause)
-            return child.start(cause)
-
-        def children() -> list[Child]:
-            return [child._replace(start=partial(make, child)) for child in self._children()]
-
-        root = Supervisor.start(self.ports.scheduler, self.ports.randomness, children)
-        self.root = supervisor_of(root)
-        monitor(root, self._root_exited)
-
-    def _root_exited(self, cause: BaseException | None) -> None:
-        if self.refusal:
-            self._exited(None, None)
-        elif isinstance(cause, Killed):
-            self._root_restarts += 1
-            self._start_root()
-        else:
-            logs.error("system.failed", exc_info=cause)
-            self.refusal = InternalError(f"The runtime has failed: {cause}", "Start it again.")
-            self._recovered(None, self.refusal)
-            self._halt()
-            self.on_failure(cause or self.refusal)
+    def _failed(self, cause: BaseException) -> None:
+        logs.error("system.failed", exc_info=cause)
+        self.ingress.close(InternalError(f"The runtime has failed: {cause}", "Start it again."))
+        self._recovered(None, self.ingress.refusal)
+        self._halt()
+        _all(each.on_failure for each in self._observers)(cause)
 
     def _scanned(self, sessions: int) -> None:
         recovered, self._recovered = self._recovered, ignore
         recovered(sessions, None)
 
     def _wind_down(self) -> None:
-        self.refusal = self.refusal or DependencyUnavailable(
-            "The runtime has stopped.", "Unfinished turns go on at its next start."
-        )
+        hint = "Unfinished turns go on at its next start."
+        self.ingress.close(DependencyUnavailable("The runtime has stopped.", hint))
+        self.tree.begin_stop()
         self.slots.closed = True
         if self.peers:
             self.peers.drain()
-        for address in self.directory.addresses():
-            if isinstance(address.actor, SessionActor):
-                address.actor.tell(address.actor.wind_down)
-
-    def _shut_down(self, exited: Done) -> None:
-        self._exited = exited
-        if self.root and self.root.alive:
-            self.root.stop()
-        else:
-            exited(None, None)
+        self.directory.notify(Notice.WIND_DOWN)
 
     def _halt(self) -> None:
-        assert self.refusal
-        self.stopped = self.slots.closed = True
-        if self.root:
-            self.root.exit(Killed("The runtime has stopped."))
-        for address in self.directory.addresses():
-            address.refuse_callers(self.refusal)
+        self.slots.closed = True
+        self.tree.halt()
+        self.ingress.stop()
         for key in self.feed.followed():
             self.feed.invalidate(key)
+
+
+def _all(callbacks: Iterable[Callable[P, None] | None]) -> Callable[P, None]:
+    """One callback that calls each of those that are set."""
+    wanted = [callback for callback in callbacks if callback]
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        for callback in wanted:
+            callback(*args, **kwargs)
+
+    return call
+
+
+def _nested(wrappers: Sequence[Observe]) -> Observe | None:
+    """One wrapper for users' code that enters each of these in turn."""
+
+    @contextmanager
+    def around(kind: str, name: str, spec: AttemptSpec) -> Iterator[None]:
+        with ExitStack() as stack:
+            for wrapper in wrappers:
+                stack.enter_context(wrapper(kind, name, spec))
+            yield
+
+    return around if len(wrappers) > 1 else next(iter(wrappers), None)

@@ -1,19 +1,24 @@
-"""What a system is built from. The host fills these from settings, and a simulation with fakes."""
+"""What the actors are given: the host fills these from settings, and a simulation with fakes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
+from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
 from tenure.ports.runtime import Clock, Executor, Ids, Randomness, Scheduler
 from tenure.ports.store import Store
+from tenure.turn.port import Agents, Observe
 
 
 class Cluster(NamedTuple):
-    """What a host needs if its store has others."""
+    """The ports and settings of a host that shares its store with others."""
 
     leases: Leases
     bus: Bus
@@ -28,6 +33,8 @@ class Cluster(NamedTuple):
 
 @dataclass(frozen=True)
 class Ports:
+    """The outside world: an adapter for each port."""
+
     store: Store
     blobs: Blobs
     clock: Clock
@@ -50,3 +57,34 @@ class Limits(NamedTuple):
     cancel_timeout: float = 10.0
     shutdown_timeout: float = 30.0
     idle_timeout: float = 30.0
+
+
+class Observer(NamedTuple):
+    """Callbacks through which metrics, tracing and tests watch a host.
+
+    Those named `on_` run on the scheduler, and must be quick.
+    """
+
+    on_commit: Callable[[SessionKey, Sequence[Event]], None] | None = None
+    on_release: Callable[[SessionKey], None] | None = None
+    """A session has left memory. Only an observer with `on_commit` is told."""
+    on_store_change: Callable[[DependencyUnavailable | None], None] | None = None
+    """The store has stopped taking writes, or with None, takes them again."""
+    on_restart: Callable[[str, BaseException], None] | None = None
+    """Told of a new incarnation of a `session`, or of a child of the root by its name."""
+    on_failure: Callable[[BaseException], None] | None = None
+    """The root supervisor has given up."""
+    around_code: Observe | None = None
+    wrap_agents: Callable[[Agents], Agents] | None = None
+
+
+class Notice(Enum):
+    """A message that tells an actor to look again at something that it does not own."""
+
+    CLOCK_JUMPED = auto()
+    LEASES_READ = auto()
+    HOSTS_CHANGED = auto()
+    LEASE_LAPSED = auto()
+    """The hosts have changed, and this one may have lost sessions without hearing of it."""
+    WIND_DOWN = auto()
+    """The host is stopping."""

@@ -156,7 +156,7 @@ class LocalService:
 
     async def tree(self, limit: int | None) -> Node:
         system, limit = self.system, checks.optional_count(limit, "limit")
-        root = await on_scheduler(system.ports.scheduler, partial(system.tree, limit))
+        root = await on_scheduler(system.ports.scheduler, partial(system.tree.describe, limit))
         if system.peers and (hosts := await system.peers.trees(limit)).children:
             root.children.append(hosts)
         return root
@@ -171,7 +171,7 @@ class LocalService:
 
     async def _kill(self, path: str) -> bool:
         system = self.system
-        here = await on_scheduler(system.ports.scheduler, partial(system.kill, path))
+        here = await on_scheduler(system.ports.scheduler, partial(system.tree.kill, path))
         if killed := (system.peers and await system.peers.kill(path)) or here:
             self.hooks.killed(self.caller, path)
         return bool(killed)
@@ -201,7 +201,7 @@ class LocalService:
         """Hands the command over at once, so that a caller's commands keep their order."""
         _, name, subject, staff = self.caller
         ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
-        self.system.ports.scheduler.soon(self.system.call, key, ask, reply)
+        self.system.ports.scheduler.soon(self.system.ingress.call, key, ask, reply)
         return reply.future
 
     def _key(self, session_id: str) -> SessionKey:

@@ -28,7 +28,7 @@ async def result(system: System, key: SessionKey, input_id: str) -> Result:
         reply = Reply()
         unfinished = system.feed.expect(key, input_id, reply)
         try:
-            if not unfinished or system.stopped:
+            if not unfinished or system.ingress.stopped:
                 stored = await _patiently(system, key, partial(system.reader.result, key, input_id))
                 if stored:
                     return stored
@@ -120,7 +120,7 @@ async def read(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
     try:
         return await in_worker(system.ports.readers, reading)
     except Damaged:
-        if system.refusal or system.journal.down or system.root is None:
+        if system.ingress.refusal or system.journal.down or system.tree.root is None:
             raise
     woken = Reply()
     system.ports.scheduler.soon(system.directory.wake, key, woken)
@@ -130,10 +130,12 @@ async def read(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
 
 async def _patiently(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
     """One who is waiting anyway also waits out a store that is down."""
-    while not system.stopped:
+    while not system.ingress.stopped:
         try:
             return await read(system, key, reading)
         except StoreDown:
             await asyncio.sleep(_RETRY_SECONDS)
-    assert system.refusal
-    raise type(system.refusal)(system.refusal.message, system.refusal.suggestion)
+    assert system.ingress.refusal
+    raise type(system.ingress.refusal)(
+        system.ingress.refusal.message, system.ingress.refusal.suggestion
+    )

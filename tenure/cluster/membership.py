@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from tenure import logs
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Notice, Ports
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.ports.cluster import Leases, Member
 from tenure.supervision.actor import Actor
+from tenure.supervision.address import Address
 
 LOOK_SECONDS = 0.5
 
 
-class Profile(NamedTuple):
+class HostProfile(NamedTuple):
     """What a host tells the others of itself."""
 
     name: str
@@ -33,26 +34,37 @@ class Profile(NamedTuple):
 
 
 class Membership:
-    def __init__(self, host: str, profile: Profile) -> None:
-        self.host, self.profile = host, profile
-        self.others: dict[str, Profile] = {}
+    """This host's view of the hosts and of its own lease. It outlives the `LeaseKeeper`."""
+
+    def __init__(self, host: str, profile: HostProfile, lease_ttl: float) -> None:
+        self.host, self.profile, self.lease_ttl = host, profile, lease_ttl
+        self.others: dict[str, HostProfile] = {}
         """The other hosts that are alive."""
-        self.silent: dict[str, Profile] = {}
+        self.silent: dict[str, HostProfile] = {}
+        """Those whose lease has run out, and that may still be running."""
         self.version = 0
+        """Rises with each change that could move a session."""
         self.lease_until = inf
         self.lapses = 0
         """Counts the times when others may have taken this host for gone."""
         self._members: list[Member] = []
 
-    def update(self, members: list[Member]) -> bool:
-        """Returns whether anything changed."""
+    def update(self, members: list[Member]) -> None:
         if (members := sorted(members)) == self._members:
-            return False
+            return
         self._members = members
         self.others = _profiles(members, "alive", self.host)
         self.silent = _profiles(members, "silent", self.host)
         self.version += 1
-        return True
+
+    def drain(self) -> None:
+        """From now on sessions move away, each as soon as it is safe, and none moves here."""
+        self.profile = self.profile._replace(draining=True)
+        self.version += 1
+
+    def name_of(self, host: str) -> str:
+        profile = self.others.get(host) or self.silent.get(host)
+        return profile.name if profile else host
 
     def place(self, key: SessionKey, agent: str | None) -> str | None:
         """The host that the session should move to, or None if this one will do."""
@@ -71,7 +83,7 @@ class Membership:
         return None if best == self.host else best
 
 
-def _able(profile: Profile, agent: str | None) -> bool:
+def _able(profile: HostProfile, agent: str | None) -> bool:
     return not profile.draining and (agent in profile.agents if agent else bool(profile.agents))
 
 
@@ -81,87 +93,97 @@ def _weight(name: str, host: str, key: SessionKey) -> tuple[bytes, str]:
 
 
 class LeaseKeeper(Actor):
-    """Renews this host's lease each third of its life, and keeps the roster current."""
+    """Renews this host's lease each third of its life, and keeps the membership current.
+
+    It reads the leases every `LOOK_SECONDS`, and at once on any message. A restart renews at once.
+    """
 
     def __init__(
         self,
         ports: Ports,
+        address: Address[None],
         leases: Leases,
-        ttl: float,
-        roster: Membership,
-        on_look: Callable[[bool], None],
+        membership: Membership,
+        rpc: Address[Any],
         on_cut_off: Callable[[DependencyUnavailable], None],
     ) -> None:
-        """`on_look` is told whether anything changed, and `on_cut_off` why the lease is out."""
+        """`rpc` is told of each read, and `on_cut_off` why the lease has run out."""
         super().__init__(ports.scheduler)
-        self._ports, self._leases, self._ttl = ports, leases, ttl
-        self._roster, self._on_look, self._on_cut_off = roster, on_look, on_cut_off
-        self._announced: Profile | None = None
+        self._ports, self._address, self._leases = ports, address, leases
+        self._membership, self._ttl = membership, membership.lease_ttl
+        self._rpc, self._on_cut_off = rpc, on_cut_off
+        self._announced: HostProfile | None = None
         self._renew_at = -inf
         self._busy = self._again = self._interrupted = False
         self._round = 0
 
     def on_start(self) -> None:
-        self.look()
+        self._address.bind(self)
+        self._look()
 
-    def on_receive(self, message: object) -> None:
-        self.look()
+    def on_receive(self, message: Notice) -> None:
+        self._look()
 
-    def look(self) -> None:
+    def _look(self) -> None:
         self._again = self._busy
         if self._busy:
             return
-        self._busy, now, profile = True, self.scheduler.monotonic(), self._roster.profile
+        self._busy, now, profile = True, self.scheduler.monotonic(), self._membership.profile
         renew = now >= self._renew_at or profile != self._announced
 
         def work() -> list[Member]:
             if renew:
-                self._leases.renew(self._roster.host, self._ttl, to_json(profile._asdict()))
+                self._leases.renew(self._membership.host, self._ttl, to_json(profile._asdict()))
             return self._leases.members()
 
         looked = partial(self._looked, now, profile if renew else None)
         self.offload(self._ports.writers, work, looked)
 
     def detail(self) -> dict[str, Any]:
-        return {"name": self._roster.profile.name, "other_hosts": len(self._roster.others)}
+        return {"name": self._membership.profile.name, "other_hosts": len(self._membership.others)}
 
     def _looked(
-        self, began: float, renewed: Profile | None, members: list[Member], error: object
+        self, began: float, renewed: HostProfile | None, members: list[Member], error: object
     ) -> None:
-        roster, now = self._roster, self.scheduler.monotonic()
+        membership, now = self._membership, self.scheduler.monotonic()
         self._busy, self._round = False, self._round + 1
         if error:
             self._interrupted, self._renew_at = True, -inf
-            if now > roster.lease_until and isinstance(error, DependencyUnavailable):
+            if now > membership.lease_until and isinstance(error, DependencyUnavailable):
                 self._on_cut_off(error)
         else:
-            listed = any(each.host == roster.host and each.status == "alive" for each in members)
-            lapsed = self._interrupted or not listed or now > roster.lease_until
+            listed = any(
+                each.host == membership.host and each.status == "alive" for each in members
+            )
+            lapsed = self._interrupted or not listed or now > membership.lease_until
             if lapsed:
-                logs.warning("lease.lapsed", host=roster.host)
-                roster.lapses += 1  # Before the lease is extended, so that no one misses both.
+                logs.warning("lease.lapsed", host=membership.host)
+                membership.lapses += 1  # Before the lease is extended, so that no one misses both.
             if renewed:
-                roster.lease_until, self._announced = began + self._ttl, renewed
+                membership.lease_until, self._announced = began + self._ttl, renewed
                 self._renew_at = began + self._ttl / 3
             if not listed:
                 self._renew_at = -inf
             self._interrupted = False
-            self._on_look(roster.update(members) or lapsed)
+            membership.update(members)
+            self._rpc.tell(Notice.LEASES_READ)
         pause = 0 if self._again else min(LOOK_SECONDS, self._ttl / 6)
         self.after(pause, partial(self._look_if_still, self._round))
 
     def _look_if_still(self, round: int) -> None:
         if round == self._round and not self._busy:
-            self.look()
+            self._look()
 
 
-def _profiles(members: list[Member], status: str, but: str) -> dict[str, Profile]:
+def _profiles(members: list[Member], status: str, but: str) -> dict[str, HostProfile]:
     """Fields that a later version adds are passed over, so that a rolling deploy works."""
     return {
-        member.host: Profile(**{k: v for k, v in from_json(member.info).items() if k in _FIELDS})
+        member.host: HostProfile(
+            **{k: v for k, v in from_json(member.info).items() if k in _FIELDS}
+        )
         for member in members
         if member.status == status and member.host != but
     }
 
 
-_FIELDS = frozenset(Profile._fields)
+_FIELDS = frozenset(HostProfile._fields)

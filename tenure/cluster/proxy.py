@@ -4,39 +4,55 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tenure.actors.registry import Ask, SessionAddress, refuse
+from tenure.actors.registry import Ask, Registry, SessionAddress, refuse
+from tenure.actors.wiring import Notice, Ports
 from tenure.cluster import wire
+from tenure.cluster.membership import Membership
+from tenure.cluster.rpc import RemoteCall
 from tenure.kernel.commands import Control
 from tenure.kernel.errors import DependencyUnavailable, RateLimited
 from tenure.kernel.events import Json
 from tenure.supervision.actor import Actor
-from tenure.supervision.address import Request
+from tenure.supervision.address import Address, Request
 from tenure.supervision.supervisor import backoff
 
-if TYPE_CHECKING:
-    from tenure.actors.system import System
-
 BATCH_MAX = 256
-_LINGER_SECONDS = 5.0
-_AT_THE_DOOR = DependencyUnavailable, RateLimited
+_IDLE_SECONDS_MAX = 5.0
+_REFUSALS = DependencyUnavailable, RateLimited
 
 
 class SessionProxy(Actor):
-    """One batch is out at a time, so that what must be sent again is never overtaken."""
+    """The actor at a session's address while another host owns the session.
 
-    def __init__(self, system: System, address: SessionAddress) -> None:
-        super().__init__(system.ports.scheduler)
-        assert system.peers and address.owner
-        self._system, self._peers, self._address = system, system.peers, address
-        self.owner = address.owner
+    One batch is out at a time, so that what must be sent again is never overtaken.
+    """
+
+    def __init__(
+        self,
+        ports: Ports,
+        address: SessionAddress,
+        registry: Registry,
+        rpc: Address[RemoteCall],
+        lease_keeper: Address[None],
+        membership: Membership,
+        idle_timeout: float,
+    ) -> None:
+        super().__init__(ports.scheduler)
+        assert address.owner
+        self._randomness, self._address, self._registry = ports.randomness, address, registry
+        self._rpc, self._lease_keeper, self._membership = rpc, lease_keeper, membership
+        self._owner, self._idle_seconds = (
+            address.owner,
+            min(_IDLE_SECONDS_MAX, max(idle_timeout, 0.05)),
+        )
         self._held: deque[Request[Ask]] = deque()
         self._busy = self._used = self._leaving = False
 
     def on_start(self) -> None:
         self._address.bind(self)
-        self.tell(self._linger)
+        self.tell(self._check_idle)
 
     def on_stop(self) -> None:
         """A deletion leaves no trace of its request, so a second could erase a new session."""
@@ -50,7 +66,7 @@ class SessionProxy(Actor):
             request.answer()
         elif request.message.forwarded:
             # It is never passed on twice. Its sender may know better, so this host looks again too.
-            self._peers.look_soon()
+            self._lease_keeper.tell(Notice.HOSTS_CHANGED)
             for each in list(self._address.unanswered):
                 if each.message.forwarded:
                     each.answer(error=wire.Moved(each.taken > 0))
@@ -69,7 +85,7 @@ class SessionProxy(Actor):
         elif self._held:
             self.tell(self.on_idle)
         elif self._leaving and not self._address.unanswered:
-            self._system.directory.leave(self._address)
+            self._registry.leave(self._address)
             self.exit()
 
     def shut_down(self) -> None:
@@ -79,39 +95,38 @@ class SessionProxy(Actor):
         return len(self._address.unanswered)
 
     def detail(self) -> dict[str, Any]:
-        return {"owner": self._peers.name_of(self.owner)}
+        return {"owner": self._membership.name_of(self._owner)}
 
     def _send(self, batch: list[Request[Ask]]) -> None:
         asks = [wire.pack_ask(request.message, resent=request.taken > 0) for request in batch]
         for request in batch:
             request.taken += 1
         self._busy = True
-        answered = partial(self._answered, batch)
         call = ["asks", self._address.key, asks]
-        self._peers.call(self.owner, call, lambda answers: self.tell(partial(answered, answers)))
+        self._rpc.call((self._owner, call), self.as_message(partial(self._answered, batch)))
 
-    def _answered(self, batch: list[Request[Ask]], answers: Json) -> None:
+    def _answered(self, batch: list[Request[Ask]], answers: Json, _: object) -> None:
         for request, answer in zip(batch, answers or (), strict=False):
             value, error = wire.unpack_answer(answer)
             if isinstance(error, wire.Moved):
                 request.taken -= not error.taken
-            elif request.taken > 1 and isinstance(error, _AT_THE_DOOR):
+            elif request.taken > 1 and isinstance(error, _REFUSALS):
                 # This owner's refusal says nothing of what an earlier one did with it.
                 refuse(request, error)
             else:
                 request.answer(value, error)
         if any(request.open for request in batch):
-            self._peers.look_soon()
-            pause = backoff(self._address.misses, 0.005, 0.25, self._system.ports.randomness)
+            self._lease_keeper.tell(Notice.HOSTS_CHANGED)
+            pause = backoff(self._address.misses, 0.005, 0.25, self._randomness)
             self._address.misses += 1
-            self.after(pause, partial(self._system.directory.hand_over, self._address, None))
+            self.after(pause, partial(self._registry.hand_over, self._address, None))
         else:
             self._busy, self._address.misses = False, 0
 
-    def _linger(self) -> None:
+    def _check_idle(self) -> None:
         self._leaving |= not self._used
         self._used = False
-        self.after(min(_LINGER_SECONDS, max(self._system.limits.idle_timeout, 0.05)), self._linger)
+        self.after(self._idle_seconds, self._check_idle)
 
 
 def _deletes(ask: Ask) -> bool:

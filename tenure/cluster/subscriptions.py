@@ -1,7 +1,7 @@
 """Lets a listener on one host follow a session that runs on another.
 
-A host tells every other which sessions it watches, and each sends it their news. Whenever some
-may have been missed, the listeners are nudged, and find it in the store.
+A host tells every other which sessions it watches, and each sends it their events and text. When
+some may have been missed, the listeners are told so, and read the events from the store.
 """
 
 from __future__ import annotations
@@ -19,77 +19,80 @@ from tenure.kernel.events import Event, Json, SessionKey
 from tenure.ports.runtime import Scheduler
 
 _LOOKS_UNWATCHED = 20
-"""A watch outlasts its listener by this many looks at the roster, since another often follows."""
+"""A watch outlasts its listener by this many reads of the leases, since another often follows."""
 
 
 class RemoteSubscriptions:
+    """Who watches which session, in both directions. Like the listeners, it outlives actors."""
+
     def __init__(
-        self, scheduler: Scheduler, feed: Hub, links: ReliableChannel, roster: Membership
+        self, scheduler: Scheduler, hub: Hub, channel: ReliableChannel, membership: Membership
     ) -> None:
-        self._scheduler, self._feed, self._links, self._roster = scheduler, feed, links, roster
+        self._scheduler, self._hub = scheduler, hub
+        self._channel, self._membership = channel, membership
         self._watched: dict[SessionKey, int] = {}
         self._watchers: dict[SessionKey, dict[str, None]] = {}
-        feed.observe_commits(self._committed)
-        feed.observe_for_peers(self._interested, self._said, self.nudge)
+        hub.observe_commits(self._committed)
+        hub.observe_for_peers(self._interested, self._said, self._report_gap)
 
     def greet(self, host: str) -> None:
         """The host is new, or has missed messages."""
-        self._watched = dict.fromkeys(self._feed.followed(), 0) | self._watched
+        self._watched = dict.fromkeys(self._hub.followed(), 0) | self._watched
         if self._watched:
-            self._links.send(host, ["watch", list(self._watched)])
+            self._channel.send(host, ["watch", list(self._watched)])
 
     def lose(self, host: str) -> None:
         """It may have committed what it never told."""
         for key in list(self._watchers):
             self._unwatch(host, key)
-        for key in self._feed.followed():
-            self._feed.invalidate(key)
+        for key in self._hub.followed():
+            self._hub.invalidate(key)
 
     def sweep(self) -> None:
-        followed = set(self._feed.followed()) if self._watched else set()
+        followed = set(self._hub.followed()) if self._watched else set()
         self._watched = {key: 0 if key in followed else n + 1 for key, n in self._watched.items()}
         if idle := [key for key, looks in self._watched.items() if looks > _LOOKS_UNWATCHED]:
             for key in idle:
                 del self._watched[key]
-                self._feed.forget_mirror(key)
-            self._tell(self._roster.others, ["unwatch", idle])
+                self._hub.forget_mirror(key)
+            self._tell(self._membership.others, ["unwatch", idle])
 
-    def nudge(self, key: SessionKey) -> None:
+    def _report_gap(self, key: SessionKey) -> None:
         self._tell(self._watchers.get(key, ()), ["nudge", [key]])
 
-    def hear(self, host: str, kind: str, *parts: Json) -> None:
+    def receive(self, host: str, kind: str, *parts: Json) -> None:
         if kind == "events":
             events = [unpack_event(each) for each in parts[1]]
-            self._feed.relay(SessionKey(*parts[0]), events, len(to_json(parts[1])))
+            self._hub.relay(SessionKey(*parts[0]), events, len(to_json(parts[1])))
         elif kind == "words":
             turn, input_ids, offset, text = parts[1]
             if (key := SessionKey(*parts[0])) in self._watched:
-                self._feed.mirror(key, TextChunk(turn, tuple(input_ids), offset, text))
+                self._hub.mirror(key, TextChunk(turn, tuple(input_ids), offset, text))
         elif kind == "phase":
             phase = parts[1] | {"input_ids": tuple(parts[1]["input_ids"])}
-            self._feed.say(SessionKey(*parts[0]), Phase(**phase))
+            self._hub.say(SessionKey(*parts[0]), Phase(**phase))
         elif kind == "watch":
             self._watch(host, [SessionKey(*key) for key in parts[0]])
         else:
             for key in map(SessionKey._make, parts[0]):
-                self._unwatch(host, key) if kind == "unwatch" else self._feed.invalidate(key)
+                self._unwatch(host, key) if kind == "unwatch" else self._hub.invalidate(key)
 
     def _interested(self, key: SessionKey) -> None:
-        if self._roster.others and self._watched.get(key) != 0:
+        if self._membership.others and self._watched.get(key) != 0:
             self._scheduler.soon(self._start_watching, key)
 
     def _start_watching(self, key: SessionKey) -> None:
         if key not in self._watched:
-            self._tell(self._roster.others, ["watch", [key]])
+            self._tell(self._membership.others, ["watch", [key]])
         self._watched[key] = 0
 
     def _watch(self, host: str, keys: list[SessionKey]) -> None:
-        with self._feed.lock:
+        with self._hub.lock:
             for key in keys:
                 self._watchers.setdefault(key, {})[host] = None
-                if words := self._feed.text_so_far(key):
-                    self._links.send(host, ["words", key, words])
-        self._links.send(host, ["nudge", keys])
+                if words := self._hub.text_so_far(key):
+                    self._channel.send(host, ["words", key, words])
+        self._channel.send(host, ["nudge", keys])
 
     def _unwatch(self, host: str, key: SessionKey) -> None:
         watchers = self._watchers.get(key, {})
@@ -108,4 +111,4 @@ class RemoteSubscriptions:
 
     def _tell(self, hosts: Iterable[str], item: Json) -> None:
         for host in list(hosts):
-            self._links.send(host, item)
+            self._channel.send(host, item)

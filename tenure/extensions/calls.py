@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure import logs
-from tenure.actors.system import System
 from tenure.extensions.author import Access
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
@@ -30,6 +29,7 @@ from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import TOOL_FINISHED
+from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done
 from tenure.values import checks
 
@@ -38,7 +38,7 @@ class ToolContext(NamedTuple):
     """What all the calls of one host share."""
 
     home: Path
-    system: System
+    tree: SupervisionTree
     profile: ExtensionProfile
     broker: Broker
     spawner: Spawner
@@ -247,7 +247,7 @@ class ToolCall:
         with (
             state.cancelled_by(self._scope.interruption, "its turn was interrupted"),
             state.cancelled_by(self._caller.cancelled, "its caller gave up"),
-            in_tree(self._context.system, state, self._scope.turn.session_id),
+            in_tree(self._context.tree, state, self._scope.turn.session_id),
         ):
             yield state
 

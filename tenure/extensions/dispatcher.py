@@ -12,7 +12,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tenure.actors.system import System
 from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
 from tenure.extensions.broker.admission import Broker
@@ -28,6 +27,7 @@ from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
 from tenure.kernel.events import TOOL_PLANNED
 from tenure.ports.secrets import RevealSecret
+from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done, Effect
 from tenure.turn.frames import action_id
 from tenure.turn.tools import Action
@@ -37,12 +37,12 @@ from tenure.turn.turn import Turn
 class Toolbox:
     """A host's extensions, behind `turn.tool`, `turn.tools` and `turn.effect(action=)`."""
 
-    def __init__(self, home: Path, system: System, reveal: RevealSecret) -> None:
+    def __init__(self, home: Path, tree: SupervisionTree, reveal: RevealSecret) -> None:
         root = home / "extensions"
         spawner = Spawner(root / "leases")
         broker = Broker(home, reveal)
         self.context = ToolContext(
-            home, system, ExtensionProfile(root), broker, spawner, Environments(spawner)
+            home, tree, ExtensionProfile(root), broker, spawner, Environments(spawner)
         )
         self._has_extra = False
 

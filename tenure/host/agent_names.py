@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Iterable
 
-from tenure.actors.system import System
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
 from tenure.observability.lifecycle import STARTED
-from tenure.ports.store import HostRecords
+from tenure.ports.store import HostRecords, Store
 
 DEFAULT_AGENT = "default"
 
@@ -24,14 +23,13 @@ def aliases_for(agents: Collection[str], settings: Settings) -> dict[str, str]:
     return {old: new for old, new in wanted.items() if old not in agents and new in agents}
 
 
-def missing_agents(system: System, agents: Collection[str], settings: Settings) -> dict[str, int]:
+def missing_agents(
+    store: Store, agents: Collection[str], elsewhere: Collection[str], settings: Settings
+) -> dict[str, int]:
     """The stored agents that no running host has, each with its count of open sessions. It blocks.
 
-    If no host runs any agent, the last one that did stands in.
+    `elsewhere` are the agents of other hosts. If no host runs any, the last that did stands in.
     """
-    store, peers = system.ports.store, system.peers
-    others = list(peers.roster.others.values()) if peers else []
-    elsewhere = [name for profile in others for name in profile.agents]
     if not _of_users([*agents, *elsewhere]) and not (agents := _at_last_start(store)):
         return {}
     known = {*agents, *aliases_for(agents, settings), *elsewhere, *_BUILT_IN}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tenure import extras, logs
 from tenure.actors.system import System
-from tenure.actors.wiring import Limits, Ports
+from tenure.actors.wiring import Limits, Observer, Ports
 from tenure.api.local import Hooks, LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
@@ -32,7 +32,7 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
-from tenure.observability.meters import Meters, TimedWorkers
+from tenure.observability.meters import Meters, TimedReader, TimedWorkers
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe
 from tenure.supervision.supervisor import Child
@@ -78,6 +78,7 @@ def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
 class Host(Hooks):
     """With no agents, it serves operators: it reads, answers and recovers, and runs nothing."""
 
+    ports: Ports
     system: System
     monitor: Monitor
     serving: Server | None = None
@@ -93,16 +94,21 @@ class Host(Hooks):
         takes_tool_calls: bool = False,
         stdio: Stdio | None = None,
         read_only: bool = False,
+        observers: Sequence[Observer] = (),
+        shard_observer: Callable[[Settings], Observer] | None = None,
     ) -> None:
         """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
 
         Calls from `tenure x` and `tenure mcp` are taken by a host that has agents and can be
-        reached, and by any that `takes_tool_calls`.
+        reached, and by any that `takes_tool_calls`. With the Ray backend, `shard_observer` is sent
+        along with the agents, and is called in each shard.
 
         A `read_only` host takes no lock and starts no actor, so it recovers and commits nothing.
         """
         self.settings, self._adapt, self._stdio = settings, adapt, stdio
-        self._read_only = read_only
+        self._read_only, self._observers = read_only, observers
+        self.shutdown_timeout = settings.shutdown_timeout
+        """How long the stop may take. Whoever stops the host may allow another time."""
         self.tools, self.agents = Tools(settings.home), dict(agents)
         self._reachable = bool(settings.listen or settings.socket or stdio)
         self._keeps_log = bool(agents) or self._reachable
@@ -117,14 +123,13 @@ class Host(Hooks):
         if agents and settings.backend == "ray":
             from tenure.host.ray.gateway import Shards
 
-            self.shards = Shards(agents, settings, takes_tool_calls=takes_tool_calls)
+            self.shards = Shards(
+                agents, settings, shard_observer, takes_tool_calls=takes_tool_calls
+            )
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
         return Runtime(LocalService(self.system, caller, self))
-
-    def prepare(self, system: System) -> None:
-        """For subclasses: the system is built, and has not started."""
 
     @cached_property
     def operations(self) -> HostOperations:
@@ -150,7 +155,7 @@ class Host(Hooks):
     async def __aexit__(self, *error: object) -> None:
         with self._resources:
             self.lifecycle.move(HostState.DRAINING)
-            await self.system.stop()
+            await self.system.stop(self.shutdown_timeout)
             await self.tools.stop()
             if self.shards:
                 await self.shards.stop()
@@ -167,7 +172,7 @@ class Host(Hooks):
             self._build(probes | (self.shards.probes if self.shards else {}), tracer, resources)
         if self.shards:
             with stage("shards"):
-                await self.shards.start(self.system, resources)
+                await self.shards.start(self.system.host, self.ports.scheduler, resources)
         with stage("probes"):
             await self.monitor.probe_at_start()
         with stage("listen"):
@@ -200,32 +205,50 @@ class Host(Hooks):
         set_here = {key: getattr(settings, key) for key in Rules._fields if key in DEFAULTS}
         rules = Rules(aliases=aliases, **set_here)
         limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
-        system = self.system = System(ports, agents, rules, limits)
-        self.workers = pool("probe", _PROBE_THREADS, resources)
-        """For probes and reports, which must neither wait for sessions' work nor delay it."""
-        self._erase = erasure.eraser(system, settings.home, pool("eraser", 1, resources))
-        if self._keeps_log:
-            lifecycle.keep_in(system, self.workers)
+        self.ports, self.workers = ports, pool("probe", _PROBE_THREADS, resources)
+        """The workers are for probes and reports, which must not wait for sessions' work."""
         self.monitor = Monitor(
-            system, settings, lifecycle, meters, probes, self.workers, tracer, self._save_bundle
+            ports, settings, lifecycle, meters, probes, self.workers, tracer, self._save_bundle
         )
-        if settings.retention:
+        system = self.system = System(
+            ports,
+            agents,
+            rules,
+            limits,
+            observers=[*self.monitor.observers, *self._observers],
+            reader=TimedReader(ports.store, ports.blobs, meters.latency["load"]),
+            toolbox=self.tools.toolbox,
+        )
+        erasing = pool("eraser", 1, resources)
+        self._erase = erasure.eraser(ports, system.ingress, settings.home, erasing)
+        if self._keeps_log:
+            lifecycle.keep_in(system.host, ports, self.workers)
+
+    def _branches(self) -> Iterator[Child]:
+        """The root's children that belong to the host, in the order in which they start."""
+        settings = self.settings
+        yield from self.monitor.branches
+        if seconds := settings.retention:
             from tenure.actors.retention import Retention
 
-            retention = partial(Retention.start, ports, settings.retention, settings.archives)
-            system.branches.append(Child("retention", lambda cause: retention()))
-        self.prepare(system)
+            yield Child(
+                "retention", lambda _: Retention.start(self.ports, seconds, settings.archives)
+            )
+        if self.shards:
+            yield self.shards.branch
+        if self.serving:
+            yield self.serving.branch
 
     async def _recover(self) -> None:
         system = self.system
-        await self.tools.start(system)
+        await self.tools.start(system.tree, sweep=bool(system.rules.agents))
         if self.settings.recovery_strict:
-            await in_worker(system.ports.readers, self._refuse_damage)
+            await in_worker(self.ports.readers, self._refuse_damage)
         try:
             if not self._read_only:
-                with self.meters.recovery_at_start(system.ports.clock):
-                    await system.start()
-            await on_scheduler(system.ports.scheduler, self.monitor.settle)
+                with self.meters.recovery_at_start(self.ports.clock):
+                    await system.start(list(self._branches()))
+            await on_scheduler(self.ports.scheduler, self.monitor.settle)
         except BaseException:
             await system.stop()
             raise
@@ -244,7 +267,9 @@ class Host(Hooks):
                 logs.warning("agent.missing", agent=name, sessions=sessions, hint=hint)
 
     def missing_agents(self) -> dict[str, int]:
-        return missing_agents(self.system, self.agents, self.settings)
+        others = list(self.system.peers.membership.others.values()) if self.system.peers else []
+        elsewhere = [name for profile in others for name in profile.agents]
+        return missing_agents(self.ports.store, self.agents, elsewhere, self.settings)
 
     async def _record_stop(self, error: BaseException | None = None) -> None:
         state = self.lifecycle.state.value
@@ -255,7 +280,7 @@ class Host(Hooks):
         self.operations.save_bundle()
 
     def _refuse_damage(self) -> None:
-        ports = self.system.ports
+        ports = self.ports
         for key in self.system.reader.every_key():
             if lost := loading.replay(ports.store, ports.blobs, key, ports.store.head(key)).damaged:
                 raise CannotStart(
@@ -283,7 +308,7 @@ class Host(Hooks):
         def limited(grant: Grant) -> bool:
             return grant.tenant == tenant and not grant.all_tenants
 
-        store = self.system.ports.store
+        store = self.ports.store
         await in_worker(self.workers, partial(erasure.revoke_tokens, store, limited))
 
     async def diagnostics(self) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenure.actors.system import System
 from tenure.adapters.secrets import reveal_secret
 from tenure.extensions import AGENT, POLICY
+from tenure.supervision.tree import SupervisionTree
 from tenure.turn.turn import Turn
 
 if TYPE_CHECKING:
@@ -15,19 +15,20 @@ if TYPE_CHECKING:
 
 
 class Tools:
-    _system: System
+    """Opens the toolbox at its first use, and has the agent that takes tool calls from outside."""
+
+    _tree: SupervisionTree
 
     def __init__(self, home: Path) -> None:
         self.agents = {AGENT: self._take_call}
         self._home = home.absolute()
         self._toolbox: Toolbox | None = None
 
-    async def start(self, system: System) -> None:
+    async def start(self, tree: SupervisionTree, *, sweep: bool) -> None:
         """A bad policy stops the start, and the last run's orphans go before anything recovers."""
-        self._system = system
-        system.runner.toolbox = self.toolbox
+        self._tree = tree
         has_leases = any(self._home.glob("extensions/leases/*"))
-        if system.runner.agents and (has_leases or (self._home / POLICY).exists()):
+        if sweep and (has_leases or (self._home / POLICY).exists()):
             await self.toolbox().sweep()
 
     async def stop(self) -> None:
@@ -38,7 +39,7 @@ class Tools:
         if self._toolbox is None:
             from tenure.extensions.dispatcher import Toolbox
 
-            self._toolbox = Toolbox(self._home, self._system, reveal_secret)
+            self._toolbox = Toolbox(self._home, self._tree, reveal_secret)
         return self._toolbox
 
     async def _take_call(self, turn: Turn) -> object:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tenure import logs
 from tenure.actors.registry import ignore
-from tenure.actors.system import System
+from tenure.actors.wiring import Ports
 from tenure.bridge import in_worker
 from tenure.kernel.events import Payload
 from tenure.ports.runtime import Executor
@@ -71,7 +71,7 @@ class Lifecycle:
         self.recent: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._unwritten: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._moving, self._writing = threading.Lock(), threading.Lock()
-        self._log: tuple[System, Executor] | None = None
+        self._log: tuple[str, Ports, Executor] | None = None
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -97,31 +97,31 @@ class Lifecycle:
         _LOG.get(type, logs.info)(type, **payload)
         self._write_soon()
 
-    def keep_in(self, system: System, workers: Executor) -> None:
-        self._log = system, workers
+    def keep_in(self, host: str, ports: Ports, workers: Executor) -> None:
+        self._log = host, ports, workers
         self._write_soon()
 
     async def close(self) -> None:
         """A store that is down must not hold up the stop."""
         log, self._log = self._log, None
         if log:
-            system, workers = log
+            host, ports, workers = log
             with suppress(Exception):
                 async with asyncio.timeout(_LAST_WRITE_SECONDS):
-                    await in_worker(workers, lambda: self._write(system))
+                    await in_worker(workers, lambda: self._write(host, ports))
 
     def _write_soon(self) -> None:
         def write() -> None:
             if self._log and self._unwritten:
-                workers.submit(lambda: self._write(system), ignore)
+                workers.submit(lambda: self._write(host, ports), ignore)
 
         if log := self._log:
-            system, workers = log
-            system.ports.scheduler.later(_WRITE_AFTER_SECONDS, write)
+            host, ports, workers = log
+            ports.scheduler.later(_WRITE_AFTER_SECONDS, write)
 
-    def _write(self, system: System) -> None:
+    def _write(self, host: str, ports: Ports) -> None:
         with self._writing:
             while self._unwritten:
-                body = json.dumps({"host": system.host} | self._unwritten[0])
-                system.ports.store.log_host(body.encode())
+                body = json.dumps({"host": host} | self._unwritten[0])
+                ports.store.log_host(body.encode())
                 self._unwritten.popleft()

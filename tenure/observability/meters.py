@@ -15,7 +15,9 @@ from tenure.journal.reading import Reader
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.rules.effects import RecoveryClass
+from tenure.ports.blobs import Blobs
 from tenure.ports.runtime import Clock, Done, Executor
+from tenure.ports.store import Store
 
 BOUNDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 0.5),
@@ -172,8 +174,8 @@ class TimedWorkers:
 
 
 class TimedReader(Reader):
-    def __init__(self, reader: Reader, histogram: Histogram) -> None:
-        super().__init__(reader.store, reader.blobs)
+    def __init__(self, store: Store, blobs: Blobs, histogram: Histogram) -> None:
+        super().__init__(store, blobs)
         self._histogram = histogram
 
     def load(self, key: SessionKey, for_host: str | None = None) -> Loaded:

@@ -10,16 +10,16 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tenure.actors.system import System
+from tenure.actors.wiring import Observer, Ports
 from tenure.bridge import Reply
 from tenure.host.settings import Settings
 from tenure.kernel import commands as c
-from tenure.kernel.errors import CannotStart
+from tenure.kernel.errors import CannotStart, DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.kernel.transaction import AttemptSpec
 from tenure.observability import lifecycle as events
 from tenure.observability.lifecycle import HostState, Lifecycle
-from tenure.observability.meters import Histogram, Meters, TimedReader
+from tenure.observability.meters import Histogram, Meters
 from tenure.observability.probes import (
     STORE,
     Capabilities,
@@ -41,7 +41,7 @@ _SECONDS_BETWEEN_BUNDLES = 60.0
 class Monitor:
     def __init__(
         self,
-        system: System,
+        ports: Ports,
         settings: Settings,
         lifecycle: Lifecycle,
         meters: Meters,
@@ -50,35 +50,37 @@ class Monitor:
         tracer: Tracer | None,
         save_bundle: Callable[[], None],
     ) -> None:
-        self._system, self._lifecycle, self._meters = system, lifecycle, meters
+        self._lifecycle, self._meters = lifecycle, meters
         self._tracer, self._save_bundle = tracer, save_bundle
         self._needed_to_start = [name for name, probe in plugin_probes.items() if probe.required]
         self._gated = any(probe.features for probe in plugin_probes.values())
         self._next_bundle = 0.0
         self._admission = meters.latency["admission"]
-        scheduler, probes = system.ports.scheduler, built_in_probes(settings, system)
+        self._read_only: DependencyUnavailable | None = None
+        scheduler = self._scheduler = ports.scheduler
+        probes = built_in_probes(settings, ports, lambda: self._read_only)
         self.capabilities = Capabilities(
             probes | dict(plugin_probes), scheduler, workers, settings.probe_timeout, self._changed
         )
-        system.reader = TimedReader(system.reader, meters.latency["load"])
-        system.feed.observe_commits(meters.tap, meters.forget)
-        system.on_store_change = partial(self.capabilities.note, STORE)
-        system.on_restart, system.on_failure = self._restarted, self._failed
-        if tracer:
-            system.feed.observe_commits(tracer.tap)
-        if tracer or self._gated:
-            system.runner.observe = self._observe
+        self.observers = [
+            Observer(meters.tap, meters.forget, self._store_changed, self._restarted, self._failed),
+            Observer(
+                on_commit=tracer.tap if tracer else None,
+                around_code=self._observe if tracer or self._gated else None,
+            ),
+        ]
+        self.branches: list[Child] = []
         # With only SQLite, and no one to ask for readiness, the journal tells all there is.
         if settings.store or settings.listen or len(self.capabilities.known) > 1:
             prober = partial(Prober.start, scheduler, self.capabilities, settings.probe_interval)
-            system.branches.append(Child("probes", lambda cause: prober()))
+            self.branches.append(Child("probes", lambda cause: prober()))
 
     async def probe_at_start(self) -> None:
         """The store has just been opened, which is probe enough and saves a commit."""
         capabilities = self.capabilities
         replies = {name: Reply() for name in capabilities.known if name != STORE}
         for name, reply in replies.items():
-            self._system.ports.scheduler.soon(capabilities.probe, name, reply)
+            self._scheduler.soon(capabilities.probe, name, reply)
         await asyncio.gather(*(reply.future for reply in replies.values()))
         for each in capabilities.known.values():
             if each.up:
@@ -121,14 +123,15 @@ class Monitor:
         """Users' code never runs in an actor, so an assertion that fails there is Tenure's own.
 
         A session's actor has ended before it committed anything, and starts afresh from its log.
-        What the other actors share outlives them, so nothing short of a new process mends it.
+        In any other actor it ends the tree, and is recorded then.
         """
         self._meters.restarts[actor] += 1
-        if isinstance(cause, AssertionError):
-            if actor == "session":
-                self._violated(actor, cause)
-            else:
-                self._system.ports.scheduler.soon(self._system.fail, cause)
+        if actor == "session" and isinstance(cause, AssertionError):
+            self._violated(actor, cause)
+
+    def _store_changed(self, down: DependencyUnavailable | None) -> None:
+        self._read_only = down
+        self.capabilities.note(STORE, down)
 
     def _failed(self, cause: BaseException) -> None:
         self._lifecycle.move(HostState.FAILED)

@@ -44,7 +44,7 @@ class HostOperations:
         def alive() -> bool:
             if self._host.lifecycle.state is HostState.DRAINING:
                 return True
-            return bool(system.root and system.root.alive and system.root.child("journal"))
+            return system.tree.is_running("journal")
 
         try:
             async with asyncio.timeout(self._host.settings.probe_timeout):
@@ -98,14 +98,16 @@ class HostOperations:
     async def _look(self, look: Callable[[], T]) -> T:
         """A stopped system changes no more, and its scheduler may be gone."""
         system = self._system
-        return look() if system.stopped else await on_scheduler(system.ports.scheduler, look)
+        return (
+            look() if system.ingress.stopped else await on_scheduler(system.ports.scheduler, look)
+        )
 
     def _bundle(self, stored: list[Payload]) -> Payload:
         ours = {event["time"] for event in stored if event["host"] == self._system.host}
         unwritten = [
             event for event in list(self._host.lifecycle.recent) if event["time"] not in ours
         ]
-        tree = self._system.tree(bundle.CHILDREN_SHOWN)
+        tree = self._system.tree.describe(bundle.CHILDREN_SHOWN)
         return bundle.make(self._snapshot(), tree, stored + unwritten)
 
     def _snapshot(self) -> Payload:
@@ -151,7 +153,7 @@ class HostOperations:
     async def _count_sessions(self) -> None:
         """It reads every session's row. So it rests between counts, and few wait for a slow one."""
         now = time.monotonic()
-        if now >= self._census_due and not self._system.stopped:
+        if now >= self._census_due and not self._system.ingress.stopped:
             self._census_due = float("inf")
             counting: Future[None] = Future()
             self._host.workers.submit(self._count, self._counted(now, counting))

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from tenure import logs
 from tenure.actors.registry import ignore
-from tenure.actors.system import System
+from tenure.actors.wiring import Ports
 from tenure.host.settings import Settings
 from tenure.kernel.errors import DependencyUnavailable, UnsupportedCapability
 from tenure.kernel.events import SessionKey
@@ -140,12 +140,13 @@ def cause_of(error: BaseException | None) -> str:
     return logs.redact(str(error) or type(error).__name__)[:_CAUSE_MAX]
 
 
-def built_in_probes(settings: Settings, system: System) -> dict[str, Probe]:
-    ports = system.ports
+def built_in_probes(
+    settings: Settings, ports: Ports, read_only: Callable[[], DependencyUnavailable | None]
+) -> dict[str, Probe]:
 
     def store() -> None:
         """A nearly full disk can take the probe's small write, and still refuse the journal's."""
-        if down := system.journal.down:
+        if down := read_only():
             raise DependencyUnavailable(down.message, down.suggestion)
         ports.store.probe()
 

@@ -52,7 +52,7 @@ async def _run(host: Host, name: str, probe: Callable[[Host], Awaitable[bool]]) 
 
 
 async def _store(host: Host) -> bool:
-    store = host.system.ports.store
+    store = host.ports.store
     await in_worker(host.workers, store.probe)
     await in_worker(host.workers, partial(store.host_log, 1))
     return True
@@ -60,7 +60,7 @@ async def _store(host: Host) -> bool:
 
 async def _blobs(host: Host) -> bool:
     def there_and_back() -> None:
-        ports = host.system.ports
+        ports = host.ports
         key, data = SessionKey(PROBE_TENANT, ports.ids.new()), b"probe"
         ports.blobs.put(key, "probe", data)
         try:
@@ -76,7 +76,7 @@ async def _blobs(host: Host) -> bool:
 async def _agent(host: Host) -> bool:
     if AGENT not in host.agents:
         return False
-    word = host.system.ports.ids.new()
+    word = host.ports.ids.new()
     session = host.runtime(Caller(PROBE_TENANT, "probe")).session(word, agent=AGENT)
     receipt = await session.send(word)
     if receipt.code:

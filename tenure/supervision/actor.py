@@ -61,7 +61,7 @@ class _Mailbox(deque[object]):
         """Any thread may call this. If the actor dies meanwhile, its next turn refuses the mail."""
         if actor := self.actor:
             self.append(envelope)
-            actor.scheduler.soon(actor._take_turn)
+            actor.wake()
         elif envelope.reply_to:
             dead = pykka.ActorDeadError("The actor has stopped.")
             envelope.reply_to.set_exception((type(dead), dead, None))
@@ -207,8 +207,9 @@ class Actor(pykka.Actor):
 
     def _take_turn(self) -> None:
         """Takes only the messages that are there now, so that no actor can starve the others."""
+        self._scheduled = False  # Before the mailbox is counted, since `put` takes no lock.
         mailbox = self._mailbox
-        count, self._scheduled = len(mailbox), False
+        count = len(mailbox)
         try:
             while count and self.alive:
                 count -= 1

@@ -23,13 +23,13 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from tenure.actors.system import System
+from tenure.actors.wiring import Observer
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT
@@ -60,9 +60,10 @@ class Recorder:
     def notes_for(self, session: str) -> list[Payload]:
         return [note for note in self.notes if note["session"] == session]
 
-    def attach(self, system: System, now: Callable[[], float] = time.monotonic) -> None:
-        """Notes every turn and effect that the system runs. Call it before the system starts."""
-        observe = system.runner.observe
+    def observer(
+        self, cancel_timeout: float, now: Callable[[], float] = time.monotonic
+    ) -> Observer:
+        """Notes every turn and effect that its host runs."""
         running: dict[SessionKey, dict[asyncio.Task[Any], tuple[int, float]]] = {}
 
         @contextmanager
@@ -73,14 +74,13 @@ class Recorder:
             beside = [
                 attempt
                 for other, (attempt, began) in others.items()
-                if not other.cancelling() or now() - began < system.limits.cancel_timeout
+                if not other.cancelling() or now() - began < cancel_timeout
             ]
             fields = {"turn": spec.turn, "attempt": spec.attempt, "inputs": spec.input_ids}
             self.note("turn", spec.key.id, **fields, beside=beside)
             others[task] = spec.attempt, now()
             try:
-                with observe("turn", spec.agent, spec):
-                    yield
+                yield
             finally:
                 del others[task]
                 if not others:
@@ -89,9 +89,9 @@ class Recorder:
         def observing(kind: str, name: str, spec: AttemptSpec) -> Any:
             if kind == EFFECT:
                 self.note("ran", spec.key.id, action=action_id(), name=name)
-            return turn(spec) if kind == "turn" else observe(kind, name, spec)
+            return turn(spec) if kind == "turn" else nullcontext()
 
-        system.runner.observe = observing
+        return Observer(around_code=observing)
 
 
 class FileRecorder(Recorder):

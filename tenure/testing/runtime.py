@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 from uuid import uuid4
 
-from tenure.actors.system import System
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Notice, Observer, Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Service
 from tenure.bridge import on_scheduler
@@ -74,7 +73,7 @@ class ThrowawayRuntime(Runtime):
 
     async def advance(self, seconds: float) -> None:
         """Moves the clock on, so that sleeps, delays and the turns' timeouts fall due."""
-        await self._clock.advance(self._current.host.system, checks.amount(seconds, "seconds"))
+        await self._clock.advance(self._current.host, checks.amount(seconds, "seconds"))
 
     async def restart(self) -> None:
         """Stops cleanly, and starts again on the same home."""
@@ -94,19 +93,19 @@ class ThrowawayRuntime(Runtime):
         """
         run = self._current
         run.ended = run.crashed = True
-        system = run.host.system
-        system.limits = system.limits._replace(shutdown_timeout=checks.amount(grace, "grace"))
+        run.host.shutdown_timeout = checks.amount(grace, "grace")
         restarting = asyncio.ensure_future(self.restart())
         try:
-            while not system.refusal and not restarting.done():
+            while not run.host.system.ingress.refusal and not restarting.done():
                 await asyncio.sleep(0.001)
-            await on_scheduler(system.ports.scheduler, lambda: None)
+            await on_scheduler(run.host.ports.scheduler, lambda: None)
         finally:
             run.fenced.set()
         await restarting
 
-    def _prepare(self, system: System) -> None:
-        """For subclasses: runs at each start, before any session is recovered."""
+    def _observers(self) -> list[Observer]:
+        """What watches each start of the host. Subclasses add to it."""
+        return [self.recorder.observer(self._settings.cancel_timeout)]
 
     def _on_commit(self, appends: Sequence[Append], when: str) -> None:
         """For subclasses: runs `before` and `after` each commit, and may mark the host crashed."""
@@ -118,29 +117,9 @@ class ThrowawayRuntime(Runtime):
             run.store = ports.store
             return replace(ports, store=cast(Store, run), clock=self._clock)
 
-        run.host = RecordedHost(self._agents, self._settings, adapt, self.recorder, self._prepare)
+        run.host = Host(self._agents, self._settings, adapt, observers=self._observers())
         await run.stack.enter_async_context(run.host)
         run.service, self._current = run.host.runtime().service, run
-
-
-class RecordedHost(Host):
-    """A host that has a recorder attached before it recovers its first session."""
-
-    def __init__(
-        self,
-        agents: Agents,
-        settings: Settings,
-        adapt: Callable[[Ports], Ports],
-        recorder: Recorder,
-        prepare: Callable[[System], None] = lambda system: None,
-    ) -> None:
-        super().__init__(agents, settings, adapt)
-        self._recorder, self._prepare_more = recorder, prepare
-
-    def prepare(self, system: System) -> None:
-        super().prepare(system)
-        self._recorder.attach(system)
-        self._prepare_more(system)
 
 
 class JumpingClock:
@@ -152,9 +131,11 @@ class JumpingClock:
     def now(self) -> float:
         return time.time() + self._skipped
 
-    async def advance(self, system: System, seconds: float) -> None:
+    async def advance(self, host: Host, seconds: float) -> None:
         self._skipped += seconds
-        await on_scheduler(system.ports.scheduler, system.clock_jumped)
+        await on_scheduler(
+            host.ports.scheduler, lambda: host.system.timers.tell(Notice.CLOCK_JUMPED)
+        )
 
 
 class _Incarnation:

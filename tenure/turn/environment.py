@@ -6,16 +6,15 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from contextvars import Context
 from typing import Any, Protocol
 
 from tenure.bridge import bridge_to
-from tenure.kernel.transaction import AttemptSpec
 from tenure.ports.runtime import Randomness
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, Host
+from tenure.turn.port import Agents, Host, Observe
 
 ANNOUNCE_STEPS_AFTER = 0.02
 """A step's start is written only if it lasts. Replay has no need of it, but operators do."""
@@ -65,13 +64,13 @@ class Environment(ABC):
         randomness: Randomness,
         now: Callable[[], float],
         cancel_timeout: float,
+        observe: Observe | None = None,
     ) -> None:
         self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
         self.threads, self.randomness, self.now = threads, randomness, now
         self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
         self.bridge = bridge_to(self.loop)
-        self.observe: Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
-        self.observe = lambda kind, name, spec: _UNOBSERVED
+        self.observe: Observe = observe or (lambda kind, name, spec: _UNOBSERVED)
         """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
         self.runs: dict[RunningEffect, None] = {}
         self.fresh_steps: dict[_Step, None] = {}

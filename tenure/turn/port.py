@@ -7,16 +7,21 @@ The host starts an attempt with an `AttemptSpec` and tells it things with `Signa
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
 from tenure.kernel.events import SessionKey
+from tenure.kernel.transaction import AttemptSpec
 from tenure.ports.runtime import Done
 
 Agent: TypeAlias = Callable[[Any], Any]
 """A function of one `Turn`, usually async."""
 
 Agents: TypeAlias = Mapping[str, Agent]
+
+Observe: TypeAlias = Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
+"""Given the kind and name of a turn, step or effect, makes the context that its code runs in."""
 
 
 class Sender(NamedTuple):

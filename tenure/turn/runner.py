@@ -18,7 +18,7 @@ from tenure.turn.environment import Environment
 from tenure.turn.frames import current
 from tenure.turn.hooks import LoopHooks
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, Host
+from tenure.turn.port import Agents, Host, Observe
 from tenure.turn.stacks import stack_of
 from tenure.turn.turn import ToolProvider, Turn
 from tenure.values import exceptions
@@ -36,11 +36,13 @@ class Runner(Environment):
         now: Callable[[], float],
         cancel_timeout: float,
         max_active: int,
+        observe: Observe | None = None,
+        toolbox: Callable[[], ToolProvider] | None = None,
     ) -> None:
         super().__init__(
-            host, agents, Threads(threads, max_active), randomness, now, cancel_timeout
+            host, agents, Threads(threads, max_active), randomness, now, cancel_timeout, observe
         )
-        self.toolbox: Callable[[], ToolProvider] | None = None
+        self.toolbox = toolbox
         """Gives what `Turn.tool` calls."""
         self._hooks: LoopHooks | None = None
         self._listening: dict[SessionKey, Attempt] = {}

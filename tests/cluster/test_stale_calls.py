@@ -33,7 +33,7 @@ async def test_a_forwarded_input_that_its_resend_has_overtaken_runs_once():
         for resent in (True, False):
             packed = wire.pack_ask(Ask(c.Send("once"), Origin("caller", "r")), resent=resent)
             reply = Reply()
-            system.ports.scheduler.soon(system.call, KEY, wire.unpack_ask(packed), reply)
+            system.ports.scheduler.soon(system.ingress.call, KEY, wire.unpack_ask(packed), reply)
             await reply.future
             await output(runtime.session("s"), "r")
             await leaves_memory(runtime, runtime.session("s"))
@@ -54,8 +54,8 @@ async def test_a_deleted_sessions_turn_does_not_end_the_first_turn_of_its_succes
         old = await running
 
         def all_at_once():
-            system.call(KEY, Ask(c.Control("delete"), Origin("caller", "d")), ignore)
-            system.call(KEY, Ask(c.Send("new", "m"), Origin("caller", "r")), admitted)
+            system.ingress.call(KEY, Ask(c.Control("delete"), Origin("caller", "d")), ignore)
+            system.ingress.call(KEY, Ask(c.Send("new", "m"), Origin("caller", "r")), admitted)
             system.turn_host.send(old, [c.End(old.attempt, "succeeded", {"output": "old"})])
 
         await on_scheduler(system.ports.scheduler, all_at_once)
@@ -89,17 +89,17 @@ async def test_a_deletion_whose_answer_is_lost_is_not_sent_again(postgres_url):
         Host({}, load_settings({"home": "b", "store": postgres_url})) as gateway,
     ):
         await output_of(owner.session("s"), "old")
-        peers, lost = gateway.system.peers, Queue()
+        rpc, lost = gateway.system.peers._rpc, Queue()
 
-        def lose_the_answer(host, call, then):
-            del peers.call
-            peers.call(host, call, lambda answer: lost.put(then))
+        def lose_the_answer(call, then):
+            del rpc.call
+            rpc.call(call, lambda answer, error: lost.put(then))
 
-        peers.call = lose_the_answer
+        rpc.call = lose_the_answer
         deleting = asyncio.create_task(gateway.runtime().session("s").delete())
         then = await asyncio.to_thread(lost.get, timeout=DEADLINE)
         await output_of(owner.session("s"), "new", input_id="m")
-        gateway.system.ports.scheduler.soon(then, None)
+        gateway.system.ports.scheduler.soon(then, None, None)
         with pytest.raises(DependencyUnavailable, match="not known whether"):
             await deleting
         assert await output(owner.session("s"), "m") == "new"

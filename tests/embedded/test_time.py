@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 
 import tenure
+from tenure.actors.wiring import Notice
 from tenure.host.host import Host
 from tests.support.sessions import log, logged, output, output_of, payloads, question
 
@@ -73,7 +74,7 @@ async def test_a_clock_that_steps_back_and_forth_repeats_no_turn_and_no_timer(wo
 
     def step(seconds):
         clock.time += seconds
-        host.system.ports.scheduler.soon(host.system.clock_jumped)
+        host.system.timers.tell(Notice.CLOCK_JUMPED)
 
     settings = tenure.Settings(idle_timeout=0)
     host = Host({"default": agent}, settings, lambda ports: dataclasses.replace(ports, clock=clock))

@@ -109,7 +109,7 @@ async def test_an_actors_error_reaches_the_bundle_as_its_class_alone(home):
         raise ValueError("swordfish")
 
     async with host_of(home) as host:
-        host.system.ports.scheduler.soon(host.system.root.child("timers").tell, crash)
+        host.system.ports.scheduler.soon(host.system.tree.root.child("timers").tell, crash)
         await eventually(lambda: host.meters.restarts["timers"])
         text = json.dumps(await host.operations.bundle())
     assert '"last_error": "ValueError"' in text and "swordfish" not in text

@@ -209,7 +209,7 @@ def break_invariant(system, *path):
     def broken():
         raise AssertionError("call +1 555 0100")
 
-    actor = system.root
+    actor = system.tree.root
     for name in path:
         actor = actor.child(name)
     system.ports.scheduler.soon(actor.tell, broken)
@@ -245,10 +245,10 @@ async def test_one_broken_in_a_session_restarts_that_session_alone(home):
 
 def test_serve_ends_with_an_error_when_its_root_supervisor_gives_up(home):
     Path("doomed.py").write_text("""
-from tenure.actors.timers import Timers
+from tenure.actors.timers import TimerService
 from tenure.supervision.supervisor import Supervisor
 
-Timers.on_start = lambda self: self.after(0.05, lambda: 1 / 0)
+TimerService.on_start = lambda self: self.after(0.05, lambda: 1 / 0)
 Supervisor._delay = lambda self, slot: 0
 
 async def agent(turn): ...

@@ -273,7 +273,7 @@ class _Host(Recorder):
 
     def kill(self, session):
         path = f"/sessions/{DEFAULT_TENANT}/{session}"
-        self._system.ports.scheduler.later(1e-6, self._system.kill, path)
+        self._system.ports.scheduler.later(1e-6, self._system.tree.kill, path)
 
     # ---- As the recorder ----
 

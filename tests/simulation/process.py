@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 
 from tenure.actors.system import System
-from tenure.actors.wiring import Cluster, Ports
+from tenure.actors.wiring import Cluster, Observer, Ports
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
@@ -51,9 +51,13 @@ class Process:
             cluster=cluster if world.clustered else None,
         )
         agents = {**scripted.agents(world.recorder, world.random), POISON: self._poison}
-        self.system = System(ports, agents, world.rules, world.limits, self.id)
-        self.system.on_failure = world.timeline.errors.append
-        world.recorder.attach(self.system, self.loop.time)
+        observers = [
+            Observer(on_failure=world.timeline.errors.append),
+            world.recorder.observer(world.limits.cancel_timeout, self.loop.time),
+        ]
+        self.system = System(
+            ports, agents, world.rules, world.limits, observers=observers, host=self.id
+        )
         await self.system.start()
         self.runtime = Runtime(LocalService(self.system, Caller()))
 

@@ -248,14 +248,14 @@ class World:
             self.random.choice(hosts).call(self._load.act, session)
 
     def _end_actor(self, host, crash):
-        paths = [node.path for node in walk(host.system.tree())]
+        paths = [node.path for node in walk(host.system.tree.describe())]
         path = self.random.choices(paths, [1 + 3 * (path.count("/") > 2) for path in paths])[0]
         self.tell(f"  at {path}")
         if crash and path != "/":
-            if actor := host.system.root._find(path[1:]).actor:
+            if actor := host.system.tree.root._find(path[1:]).actor:
                 actor.exit(_Injected())
         else:
-            host.system.kill(path)
+            host.system.tree.kill(path)
 
 
 def _ready(host):

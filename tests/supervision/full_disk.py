@@ -8,10 +8,10 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.testing.invariants import check
 from tenure.testing.recorder import Recorder
-from tenure.testing.runtime import RecordedHost
 
 DISK = Path("disk")
 
@@ -50,7 +50,7 @@ async def main(how):
         return receipt.code != "DEPENDENCY_UNAVAILABLE"
 
     settings, recorder = load_settings({"home": DISK / f"home-{how}"}), Recorder()
-    host = RecordedHost({"agent": agent}, settings, lambda ports: ports, recorder)
+    host = Host({"agent": agent}, settings, observers=[recorder.observer(settings.cancel_timeout)])
     async with host, asyncio.timeout(80):
         runtime, make_room = host.runtime(), squeeze(how)
         refusals = 0

@@ -15,6 +15,7 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
+from tenure.actors.wiring import Observer
 from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
 from tenure.cli.output import echo
@@ -85,15 +86,10 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
     signalled.add_done_callback(lambda _: stop())
     if stdio:
         stdio.on_end = stop
-    host = Host(agents, settings, takes_tool_calls=True, stdio=stdio)
+    host = Host(
+        agents, settings, takes_tool_calls=True, stdio=stdio, observers=[Observer(on_failure=stop)]
+    )
     async with started(host, signalled):
-        before = host.system.on_failure
-
-        def failed(cause: BaseException) -> None:
-            before(cause)
-            stop(cause)
-
-        host.system.on_failure = failed
         if not quiet and host.serving:
             where = f"{host.serving.url}. The token is in {settings.home / 'endpoint.json'}"
             echo(f"Serving at {where}.", err=True)

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import click
 
-from tenure.actors.system import System
+from tenure.actors.wiring import Observer
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.cli.access import home_option, user_name
@@ -84,7 +84,9 @@ def run(
         client = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
     else:
         source, sink = claim_streams()
-        host = _Headless(agents := load_app(app), settings, takes_tool_calls=True)
+        host = Host(
+            agents := load_app(app), settings, takes_tool_calls=True, observers=[_denial_notice()]
+        )
         format = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         names = [*agents, *host.aliases]
         piped = PipeRunner(format, source, sink, settings.home, agent, names, address_flags())
@@ -99,23 +101,21 @@ def run(
     sys.exit(status)
 
 
-class _Headless(Host):
-    """Says so on the first approval that it denies, which an agent's output might never show."""
+def _denial_notice() -> Observer:
+    """Says so on the first approval that is denied, which an agent's output might never show."""
+    told = False
 
-    _told = False
-
-    def prepare(self, system: System) -> None:
-        super().prepare(system)
-        system.feed.observe_commits(self._notice)
-
-    def _notice(self, key: SessionKey, events: Sequence[Event]) -> None:
-        if not self._told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
-            self._told = True
+    def notice(key: SessionKey, events: Sequence[Event]) -> None:
+        nonlocal told
+        if not told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
+            told = True
             click.echo(
                 "tenure: approvals are denied, as there is no terminal to ask at. To keep them "
                 "open for `tenure approve` instead, set TENURE_APPROVALS=ask.",
                 err=True,
             )
+
+    return Observer(on_commit=notice)
 
 
 async def _host(host: Host, client: _Client) -> int:

@@ -18,8 +18,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from tenure import extras, logs
-from tenure.actors.system import System
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Observer, Ports
 from tenure.adapters.ray.driver_process import START_SECONDS, DriverConfig, DriverProcess, reach
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
 from tenure.adapters.ray.sources import imported_sources
@@ -43,10 +42,14 @@ _OF_GATEWAYS = (
 class Shards:
     """A gateway's shards, wherever they are."""
 
-    prepare: Callable[[System], None] | None = None
-    """As `Host.prepare`, in each shard. It travels as the agents do."""
-
-    def __init__(self, agents: Agents, settings: Settings, *, takes_tool_calls: bool) -> None:
+    def __init__(
+        self,
+        agents: Agents,
+        settings: Settings,
+        observer: Callable[[Settings], Observer] | None,
+        *,
+        takes_tool_calls: bool,
+    ) -> None:
         if not settings.store:
             raise CannotStart(
                 "The Ray backend needs PostgreSQL, since SQLite serves only one process.",
@@ -54,6 +57,7 @@ class Shards:
             )
         require_extra()
         self._agents, self._settings, self._takes_tool_calls = agents, settings, takes_tool_calls
+        self._observer = observer
         self._liaison = DriverProcess()
         self.probes = {"ray": Probe(self._check, required=True)}
 
@@ -62,19 +66,19 @@ class Shards:
         self._leases, bus = ports.cluster.leases, self._liaison.bus.before(ports.cluster.bus)
         return replace(ports, cluster=ports.cluster._replace(bus=bus))
 
-    async def start(self, system: System, resources: ExitStack) -> None:
+    async def start(self, gateway: str, scheduler: Scheduler, resources: ExitStack) -> None:
         """Returns when every live node has its shards, or at length with those that opened."""
         address, private = self._settings.ray_address, None
         if not address:
             private = resources.enter_context(closing(PrivateCluster()))
             address = private.address
-        mend = partial(self._liaison.mend, self._orders(system.host, address), private)
+        mend = partial(self._liaison.mend, self._orders(gateway, address), private)
         resources.callback(self._close)
         await asyncio.to_thread(mend)
         await self._all_open(address)
         workers = pool("ray", 1, resources)
-        keeper = partial(_Keeper.start, system.ports.scheduler, workers, self._liaison, mend)
-        system.branches.append(Child("ray", lambda cause: keeper()))
+        keeper = partial(_Keeper.start, scheduler, workers, self._liaison, mend)
+        self.branch = Child("ray", lambda cause: keeper())
 
     async def stop(self) -> None:
         await asyncio.to_thread(self._close)
@@ -116,7 +120,7 @@ class Shards:
 
         settings, here = self._settings, Path.cwd()
         try:
-            code = cloudpickle.dumps((dict(self._agents), self.prepare))
+            code = cloudpickle.dumps((dict(self._agents), self._observer))
         except Exception as error:
             raise CannotStart(
                 f"The agent cannot be sent to Ray's nodes: {error}.",

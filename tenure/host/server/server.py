@@ -49,7 +49,7 @@ class Server:
         self._transports: dict[str, tuple[Serve, Payload]] = {}
 
     def __enter__(self) -> Self:
-        settings, ports = self._settings, self._host.system.ports
+        settings, ports = self._settings, self._host.ports
         patience = settings.shutdown_timeout
         token, path = tokens.new_token(), settings.socket and settings.socket.absolute()
         logs.register_secret(token)
@@ -68,7 +68,7 @@ class Server:
             resources.enter_context(endpoint.published(settings.home))
             self._resources = resources.pop_all()
         branch = partial(Supervisor.start, ports.scheduler, ports.randomness, self._children)
-        self._host.system.branches.append(Child("transports", lambda cause: branch()))
+        self.branch = Child("transports", lambda cause: branch())
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -76,14 +76,14 @@ class Server:
 
     def _children(self) -> list[Child]:
         def make(serve: Serve, detail: Payload, cause: BaseException | None) -> Ref:
-            return Transport.start(self._host.system.ports.scheduler, self._thread, serve, detail)
+            return Transport.start(self._host.ports.scheduler, self._thread, serve, detail)
 
         return [Child(name, partial(make, *each)) for name, each in self._transports.items()]
 
     def _listen(self, owners_token: str, resources: ExitStack) -> None:
         from tenure.protocol.server.routes import Routes
 
-        settings, ports = self._settings, self._host.system.ports
+        settings, ports = self._settings, self._host.ports
         listener, tls, self.url, guard = open_http(settings, ports, owners_token, resources)
         app = Routes(self.gateway, guard, public_routes())
         serve = transports.http_server(app, listener, tls, settings.frame_max_bytes)

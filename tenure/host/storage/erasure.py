@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 from tenure import logs
+from tenure.actors.ingress import Ingress
 from tenure.actors.registry import ignore
-from tenure.actors.system import System
+from tenure.actors.wiring import Ports
 from tenure.api.deletion import Erase
 from tenure.bridge import in_worker
 from tenure.host.storage.salvage import remove_copies
@@ -36,20 +37,20 @@ RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.03
 
 
-def eraser(system: System, home: Path, worker: Executor) -> Erase:
+def eraser(ports: Ports, ingress: Ingress, home: Path, worker: Executor) -> Erase:
     """Gives a function that erases deleted sessions, and says whether none at all is pending.
 
     Its first call also finishes what earlier hosts left. `worker` must be a single thread.
     """
-    erase = _Eraser(system, home, worker).erase
+    erase = _Eraser(ports, ingress, home, worker).erase
     return lambda keys: in_worker(worker, partial(erase, keys))
 
 
 class _Eraser:
     """Tries again, in the background, for as long as any erasure is pending."""
 
-    def __init__(self, system: System, home: Path, worker: Executor) -> None:
-        self._system, self._home, self._worker = system, home, worker
+    def __init__(self, ports: Ports, ingress: Ingress, home: Path, worker: Executor) -> None:
+        self._ports, self._ingress, self._home, self._worker = ports, ingress, home, worker
         self._swept = False
         """No deleted session has its id in the store, bar those whose deletion is under way."""
         self._pending = self._retrying = False
@@ -60,15 +61,15 @@ class _Eraser:
             reason = "Another program is reading the store."
         except Exception as error:
             done, reason = False, type(error).__name__  # Its message may name a session.
-        if done == self._pending and not self._system.stopped:
+        if done == self._pending and not self._ingress.stopped:
             if done:
                 logs.info("erasure.finished")
             else:
                 logs.warning("erasure.pending", reason=reason)
         self._pending = not done
-        if not (done or self._retrying or self._system.stopped):
+        if not (done or self._retrying or self._ingress.stopped):
             self._retrying = True
-            later = self._system.ports.scheduler.later
+            later = self._ports.scheduler.later
             later(RETRY_SECONDS, self._worker.submit, self._retry, ignore)
         return done
 
@@ -77,7 +78,7 @@ class _Eraser:
         self.erase([])
 
     def _try(self, keys: list[SessionKey], timeout: float) -> bool:
-        store, blobs = self._system.ports.store, self._system.ports.blobs
+        store, blobs = self._ports.store, self._ports.blobs
         swept, self._swept = self._swept, False
         erase(store, blobs, self._home, keys)
         if not swept:

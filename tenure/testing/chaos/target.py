@@ -24,10 +24,11 @@ from typing import Any, TextIO, cast
 
 from pydantic_core import from_json
 
-from tenure.actors.system import System
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Observer, Ports
 from tenure.api.service import DEFAULT_TENANT
 from tenure.bridge import in_worker
+from tenure.host.host import Host
+from tenure.host.settings import Settings
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.states import State
@@ -37,7 +38,7 @@ from tenure.supervision.supervisor import walk
 from tenure.testing import scripted
 from tenure.testing.load import Load
 from tenure.testing.recorder import FileRecorder, Recorder
-from tenure.testing.runtime import JumpingClock, RecordedHost, scratch_settings
+from tenure.testing.runtime import JumpingClock, scratch_settings
 from tenure.turn.port import Agents
 
 _SESSIONS = 12
@@ -72,9 +73,13 @@ class _Target:
             empty.mkdir(exist_ok=True)
             os.chdir(empty)
         agents = agents or scripted.agents(self._recorder, agent_random)
-        self._host = RecordedHost(agents, settings, self._adapt, self._recorder)
-        if self._host.shards:
-            self._host.shards.prepare = partial(_watch_shard, self._recorder)
+        self._host = Host(
+            agents,
+            settings,
+            self._adapt,
+            observers=[self._recorder.observer(settings.cancel_timeout)],
+            shard_observer=partial(_watch_shard, self._recorder),
+        )
         self._draining = False
         logging.getLogger("tenure").addHandler(_CrashHandler(self._recorder))
 
@@ -155,10 +160,10 @@ class _Target:
             if left and not any(each.active or each.pending for each in left):
                 wait = min(each.wake_at or inf for each in left) - self._clock.now()
                 if 2 < wait < inf:
-                    await self._clock.advance(self._host.system, wait)
+                    await self._clock.advance(self._host, wait)
 
     async def _unfinished(self) -> list[Summary]:
-        ports = self._host.system.ports
+        ports = self._host.ports
         listed = await in_worker(
             ports.readers, lambda: ports.store.sessions(DEFAULT_TENANT, "", 2**31 - 1)
         )
@@ -169,10 +174,10 @@ class _Target:
         ]
 
 
-def _watch_shard(recorder: Recorder, system: System) -> None:
-    recorder.attach(system)
+def _watch_shard(recorder: Recorder, settings: Settings) -> Observer:
     recorder.note("shard", "", pid=os.getpid())
     logging.getLogger("tenure").addHandler(_CrashHandler(recorder))
+    return recorder.observer(settings.cancel_timeout)
 
 
 class _FailingStore:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from tenure.actors.system import System
+from tenure.actors.wiring import Observer
 from tenure.host.settings import Settings
 from tenure.journal import codec
 from tenure.journal.reading import Reader
@@ -101,8 +101,8 @@ class _Run(ThrowawayRuntime):
         )
         return RunHistory(self._reader, self._tracer, trial)
 
-    def _prepare(self, system: System) -> None:
-        self._tracer.attach(system)
+    def _observers(self) -> list[Observer]:
+        return [*super()._observers(), self._tracer.observer()]
 
     @property
     def _reader(self) -> Reader:

@@ -19,12 +19,11 @@ from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
-from tenure.actors.system import System
+from tenure.actors.wiring import Observer
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import CHILD
 from tenure.kernel.results import Decision
-from tenure.kernel.transaction import AttemptSpec
 from tenure.testing.crashes.lost_writes import _LostWrites, _StaleRead
 from tenure.testing.crashes.reachable import Reachable
 from tenure.turn.attempt import Attempt
@@ -70,15 +69,11 @@ class Tracer:
         self.stale_reads: list[_StaleRead] = []
         self._children: dict[str, _CallInfo] = {}
 
-    def attach(self, system: System) -> None:
-        runner, observe = system.runner, system.runner.observe
-
-        @contextmanager
-        def observing(kind: str, name: str, spec: AttemptSpec) -> Iterator[None]:
-            with observe(kind, name, spec), self._function_runs():
-                yield
-
-        runner.observe, runner.agents = observing, _TracedAgents(runner.agents, self._run_agent)
+    def observer(self) -> Observer:
+        return Observer(
+            around_code=lambda kind, name, spec: self._function_runs(),
+            wrap_agents=lambda agents: _TracedAgents(agents, self._run_agent),
+        )
 
     def place_of(self, session_id: str) -> str:
         call = self._started(session_id)

@@ -1,0 +1,172 @@
+"""Calls between hosts: the actor that makes them and takes them, and how each is answered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from tenure.actors.ingress import Ingress
+from tenure.actors.wiring import Notice
+from tenure.cluster import wire
+from tenure.cluster.channel import GAP, ReliableChannel
+from tenure.cluster.membership import Membership
+from tenure.cluster.subscriptions import RemoteSubscriptions
+from tenure.kernel.events import Json, SessionKey
+from tenure.ports.runtime import Scheduler
+from tenure.supervision.actor import Actor
+from tenure.supervision.address import Address, Request
+from tenure.supervision.tree import SupervisionTree
+
+RemoteCall: TypeAlias = tuple[str, Json]
+"""A host, and what to ask it. The answer is None if the host was lost first."""
+_Answer: TypeAlias = Callable[[Json], None]
+Serve: TypeAlias = Callable[[Json, _Answer], None]
+
+_UNSEEN_LOOKS = 4
+"""A host that is written to is given up on if this many reads of the leases do not list it."""
+_RESCAN_SECONDS_MIN = 5
+
+
+class RpcEndpoint(Actor):
+    """Sends this host's calls, serves those of other hosts, and notices who comes and goes.
+
+    It owns the calls that are out and the list of hosts that it has greeted. A restart answers
+    those calls with None, as the loss of their host would, and greets every host again.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        address: Address[RemoteCall],
+        lease_keeper: Address[None],
+        channel: ReliableChannel,
+        membership: Membership,
+        subscriptions: RemoteSubscriptions,
+        serve: Serve,
+        announce: Callable[[Notice], None],
+    ) -> None:
+        """`announce` tells this host's other actors that the hosts have changed."""
+        super().__init__(scheduler)
+        self._address, self._lease_keeper, self._channel = address, lease_keeper, channel
+        self._membership, self._subscriptions = membership, subscriptions
+        self._serve, self._announce = serve, announce
+        self._calls: dict[str, dict[int, Request[RemoteCall]]] = {}
+        self._greeted: set[str] = set()
+        self._unseen = dict.fromkeys(channel.open_hosts(), 0)
+        """Hosts that are written to and not known to be alive, each with its count of looks."""
+        self._version = self._lapses = 0
+        self._rescan_at = 0.0
+
+    def on_start(self) -> None:
+        self._address.bind(self)
+
+    def on_stop(self) -> None:
+        for host in list(self._calls):
+            self._fail_calls(host)
+
+    def on_receive(self, message: Request[RemoteCall] | Notice | list[Json]) -> None:
+        """Takes a call to send, the notice that the leases were read, or a frame from the bus."""
+        if isinstance(message, Request):
+            (host, call), number = message.message, next(self._channel.call_numbers)
+            self._calls.setdefault(host, {})[number] = message
+            self._expect(host)
+            self._channel.send(host, ["call", number, *call])
+        elif isinstance(message, Notice):
+            self._review_hosts()
+        else:
+            for host, item in self._channel.receive(message):
+                self._take(host, item)
+
+    def _take(self, host: str, item: Json) -> None:
+        match item:
+            case _ if item is GAP:
+                self._missed(host)
+            case ["hello"] if host in self._greeted:
+                self._subscriptions.greet(host)
+            case ["hello" | "look"]:
+                self._lease_keeper.tell(Notice.HOSTS_CHANGED)
+            case ["call", number, *call]:
+                self._expect(host)
+                self._serve(call, lambda value: self._channel.send(host, ["answer", number, value]))
+            case ["answer", number, value]:
+                if request := self._calls.get(host, {}).pop(number, None):
+                    request.answer(value)
+            case _:
+                self._subscriptions.receive(host, *item)
+
+    def _expect(self, host: str) -> None:
+        """Opens the link to a host that is not known to be alive, until the leases tell."""
+        if host not in self._greeted and host not in self._unseen:
+            self._unseen[host] = 0
+            self._channel.resume(host)
+            self._lease_keeper.tell(Notice.HOSTS_CHANGED)
+
+    def _review_hosts(self) -> None:
+        membership, alive = self._membership, self._membership.others
+        self._unseen = {host: n + 1 for host, n in self._unseen.items() if host not in alive}
+        never_seen = [host for host, looks in self._unseen.items() if looks > _UNSEEN_LOOKS]
+        for host in [*sorted(self._greeted - alive.keys()), *never_seen]:
+            self._greeted.discard(host)
+            self._unseen.pop(host, None)
+            self._channel.suspend(host)
+            self._missed(host)
+        for host in self._channel.take_overflowed():
+            self._missed(host)
+        for host in sorted(alive.keys() - self._greeted):
+            self._greeted.add(host)
+            self._channel.resume(host)
+            self._subscriptions.greet(host)
+            self._channel.send(host, ["hello"])
+        self._subscriptions.sweep()
+        now, lapsed = self.scheduler.monotonic(), self._lapses != membership.lapses
+        # The slow rescan finds the sessions of a host that came and went between two looks.
+        if lapsed or self._version != membership.version or now > self._rescan_at:
+            self._version, self._lapses = membership.version, membership.lapses
+            self._rescan_at = now + max(membership.lease_ttl, _RESCAN_SECONDS_MIN)
+            self._announce(Notice.LEASE_LAPSED if lapsed else Notice.HOSTS_CHANGED)
+
+    def _missed(self, host: str) -> None:
+        """Messages to or from the host have been lost for good."""
+        self._fail_calls(host)
+        self._subscriptions.lose(host)
+        if host in self._greeted:
+            self._channel.send(host, ["hello"])
+
+    def _fail_calls(self, host: str) -> None:
+        for request in self._calls.pop(host, {}).values():
+            request.answer(None)
+
+
+def serve(
+    ingress: Ingress,
+    tree: SupervisionTree,
+    stack: Callable[[SessionKey], list[str]],
+    call: Json,
+    answer: _Answer,
+) -> None:
+    """Answers another host's call."""
+    match call:
+        case ["asks", key, asks]:
+            _serve_asks(ingress, SessionKey(*key), asks, answer)
+        case ["tree", limit]:
+            answer(tree.describe(limit))
+        case ["kill", path]:
+            # Not in the endpoint's turn: it may be the target, and must first take the whole frame.
+            tree.scheduler.soon(lambda: answer(tree.kill(path)))
+        case ["stack", key]:
+            answer(stack(SessionKey(*key)))
+        case _:
+            answer(None)
+
+
+def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) -> None:
+    answers: dict[int, Json] = {}
+
+    def answered(index: int, value: Any, error: BaseException | None) -> None:
+        answers[index] = wire.pack_answer(value, error)
+        if len(answers) == len(asks):
+            answer([answers[each] for each in range(len(asks))])
+
+    for index, packed in enumerate(asks):
+        ingress.call(key, wire.unpack_ask(packed), partial(answered, index))
