@@ -6,6 +6,9 @@ and committed as one. So whenever the actor is not busy, all that is in the queu
 
 A host takes ownership of a session with its first commit, which raises the epoch and so fences the
 last owner. Until that commit is through, the actor has only read, and must not act or answer.
+
+An input is decided as if its id were new, and the append checks that. If it was not, the store
+refuses the append, and the actor reads its state again and decides the same requests anew.
 """
 
 from __future__ import annotations
@@ -53,6 +56,8 @@ RESIDENTS_MAX = 20_000
 CHECKPOINT_WEIGHT = 64 * 1024
 """A checkpoint is due once the events after the last one weigh this much."""
 ROWS_REMEMBERED = 64
+LOOK_UPS_AFTER_A_DUPLICATE = 64
+"""Duplicates come in runs, and a refused append costs more than a read. So ids are then read."""
 _CRASHES_A_REQUEST = 3
 _SHORT_IDLE_TIMEOUT = 0.2
 
@@ -101,9 +106,10 @@ class SessionActor(Actor):
 
     __slots__ = (
         "_address", "_after_crash", "_busy", "_checkpoint_size", "_deadline", "_epoch", "_evicted",
-        "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving", "_lost", "_outbox",
-        "_parts", "_placement", "_recover", "_refusal", "_session", "_summary", "_suspect",
-        "_suspended", "_tail_weight", "_used_at", "_wants_slot", "_winding_down", "attempt",
+        "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving", "_look_ups",
+        "_lost", "_outbox", "_parts", "_placement", "_recover", "_refusal", "_session",
+        "_summary", "_suspect", "_suspended", "_tail_weight", "_used_at", "_wants_slot",
+        "_winding_down", "attempt",
     )  # fmt: skip
 
     def __init__(
@@ -117,6 +123,8 @@ class SessionActor(Actor):
         self._adopt(Loaded(SessionState(self._key), Head()))
         self._epoch = 0
         """The epoch that this actor's commits carry."""
+        self._look_ups = 0
+        """How many more times input ids are to be read before they are decided."""
         self._refusal: TenureError | None = None
         """Why no command can be decided, as when the log cannot be read."""
         self._recover: c.Recover | None = None
@@ -257,11 +265,24 @@ class SessionActor(Actor):
                 parts.note_timer(wake_at)
         return parts.hub.invalidate(self._key)
 
+    def _reloaded(self, replies: _Replies, loaded: Loaded) -> None:
+        """Undoes a refused transaction. If the log is as it was, the attempt can simply go on."""
+        if loaded.damaged or loaded.head[:2] != self._head[:2]:
+            return self.exit(_Reload("Another owner has written to the session."))
+        for request, _, _ in replies:
+            request.taken -= request.message.from_caller
+        self._adopt(loaded)
+        self._look_ups = LOOK_UPS_AFTER_A_DUPLICATE
+        # The transaction may have taken a slot, which the next decision puts right.
+        return self._address.call(Ask(c.Wake()), ignore)
+
     def _look_up(self) -> None:
         """Reads the rows that the requests at the front of the queue need."""
 
         def found(rows: dict[RowKey, Payload | None]) -> None:
             self._known.update(rows | self._known)
+            if self._look_ups and not any(rows.values()):
+                self._look_ups -= 1
 
         needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_A_COMMIT))
         self._read(partial(self._parts.reader.rows, self._key, [*filter(None, needs)]), found)
@@ -293,12 +314,15 @@ class SessionActor(Actor):
             decide(transaction, self._recover)
             self._recover = None
             self._fill_slot(transaction)
-        replies = self._decide_queue(transaction)
+        replies, new_inputs = self._decide_queue(transaction)
         if self._winding_down and (turn := transaction.session.turn) and turn.attempt:
             decide(transaction, c.Suspend(turn.attempt, "shutdown"))
         if transaction.events or transaction.erased or self._must_write(replies):
-            return self._commit(self._write(transaction), transaction, replies)
-        if replies or not self._address.unanswered:
+            write = self._write(transaction)
+            write.new_inputs = new_inputs
+            return self._commit(write, transaction, replies)
+        # An input that is turned away has no append to check its id, and may be a duplicate.
+        if not new_inputs and (replies or not self._address.unanswered):
             return self._act(transaction, replies)
         return self._look_up()
 
@@ -313,15 +337,21 @@ class SessionActor(Actor):
             transaction.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
         return transaction
 
-    def _decide_queue(self, transaction: Transaction) -> _Replies:
-        """Decides requests from the front, as far as one that needs a row from the store."""
+    def _decide_queue(self, transaction: Transaction) -> tuple[_Replies, list[str]]:
+        """Decides requests from the front, as far as one that needs a row from the store.
+
+        Also returns the ids of the inputs that it has taken to be new.
+        """
         replies: _Replies = []
+        new_inputs: list[str] = []
         for request in [*islice(self._address.unanswered, COMMANDS_A_COMMIT)]:
             ask = request.message
             command = ask.command
             if type(command) in MAY_NEED_A_ROW:
-                if self._unknown_row(request):
-                    break
+                if need := self._unknown_row(request):
+                    if not self._may_assume_new(request):
+                        break
+                    new_inputs.append(need[1])
                 if type(command) is c.Send and self._parts.limiter.contended:
                     backlog = self._parts.limiter.backlog(self._key.tenant)
                     transaction.overloaded = backlog >= self._parts.limits.backlog_max
@@ -340,7 +370,16 @@ class SessionActor(Actor):
             self._fill_slot(transaction)
             if transaction.erased:
                 break
-        return replies
+        return replies, new_inputs
+
+    def _may_assume_new(self, request: Request[Ask]) -> bool:
+        """Whether the request is an input that is likely to be new, and safe to decide twice.
+
+        An actor's first commit holds its recovery, and a quarantine tells of a release only once.
+        """
+        if type(request.message.command) is not c.Send or request.taken or self._look_ups:
+            return False
+        return self._head.epoch == self._epoch and not self._suspect
 
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """A damaged session can still be deleted, but a sub-agent only with those that need it."""
@@ -476,6 +515,8 @@ class SessionActor(Actor):
             if write.summary and write.summary.wake_at is not None:
                 self._parts.note_timer(write.summary.wake_at)
             return self.handle(self._written, write, transaction, replies)
+        if error is None and write.new_inputs:
+            return self.handle(self._load, partial(self._reloaded, replies))
         if error is None:
             return self.exit(_Reload("Another owner has written to the session."))
         for request, _, _ in replies:

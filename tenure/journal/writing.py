@@ -34,6 +34,7 @@ class Write:
     checkpoint: Payload | None = None
     clear: Literal["derived", "all"] | None = None
     set_aside: tuple[int, int] | None = None
+    new_inputs: Sequence[str] = ()
     for_callers: bool = False
     """Callers are waiting for it, so it is given up rather than kept if the store refuses it."""
     maybe_written: bool = False
@@ -119,5 +120,6 @@ def _encode(write: Write, blobs: Blobs | None) -> Append | None:
         checkpoint if write.checkpoint_size <= CHECKPOINT_BYTES_MAX else None,
         write.clear,
         write.set_aside,
+        write.new_inputs,
     )
     return write.encoded

@@ -74,6 +74,8 @@ class Append(NamedTuple):
     """Delete the session's derived rows and checkpoint first, or with `all` its events too."""
     set_aside: tuple[int, int] | None = None
     """First move the events of this closed range of seqs to the table of damaged events."""
+    new_inputs: Sequence[str] = ()
+    """Ids that the session has taken to be new. None of them may have a row in `inputs` yet."""
 
 
 class EventLog(Protocol):
@@ -83,7 +85,8 @@ class EventLog(Protocol):
         """Commits appends, each for another session, in one durable transaction.
 
         True means that the append is in the log, by this call or an earlier one with its batch id.
-        False means that the head had moved, and that nothing of that append was written.
+        False means that the head had moved or that one of its `new_inputs` is not new. Nothing of
+        that append was then written, and the others are not affected.
         """
 
     def head(self, key: SessionKey) -> Head: ...

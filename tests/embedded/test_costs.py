@@ -89,6 +89,27 @@ async def test_a_session_in_memory_takes_a_turn_without_a_read(home):
         assert not store.reads
 
 
+async def test_an_input_id_of_the_callers_own_takes_no_read(home):
+    async with counting(calls, home) as (runtime, store):
+        session = runtime.session("s")
+        await output_of(session, ["step", 0])
+        store.reads.clear()
+        for number in range(100):
+            await session.result((await session.send(["step", 0], input_id=f"m{number}")).input_id)
+        assert not store.reads
+
+
+async def test_a_run_of_duplicates_costs_one_refused_commit(home):
+    async with counting(calls, home) as (runtime, store):
+        session = runtime.session("s")
+        for number in range(200):
+            await session.result((await session.send(["step", 0], input_id=f"m{number}")).input_id)
+        store.commits.clear()
+        for number in range(200):
+            assert (await session.send(["step", 0], input_id=f"m{number}")).duplicate
+        assert len(store.commits) == 1
+
+
 async def test_writes_that_wait_share_two_commits_so_that_half_can_work_meanwhile(home):
     async def waiting_writes():
         return next(node.mailbox for node in nodes(await runtime.tree()) if node.path == "/journal")

@@ -48,6 +48,8 @@ class MemoryStore:
             return True
         if not self._still_at(kept.head, append.after):
             return False
+        if any(("inputs", id) in kept.rows for id in append.new_inputs):
+            return False
         new = _Kept(append.head, append.batch, dict(kept.events))
         if append.clear == "all":
             new.events.clear()

@@ -39,6 +39,25 @@ def test_an_append_moves_the_head(store):
     assert store.head(A)[:3] == (7, 3, "host")
 
 
+@pytest.mark.parametrize("id", ["m1", *AWKWARD_NAMES])
+def test_an_append_is_refused_alone_if_an_input_of_its_is_not_new(store, id):
+    write(store, A, rows=[Row("inputs", id, b"first")])
+    write(store, B, rows=[Row("items", id, b"")])
+    write(store, OTHER_TENANTS_A)
+    new = {"rows": [Row("inputs", id, b"second")], "new_inputs": ["other", id]}
+    appends = [append(key, (1, 1), **new) for key in (OTHER_TENANTS_A, A, B)]
+    assert store.append(appends) == [True, False, True]
+    assert (seqs(store, A), store.row(A, "inputs", id)) == ([1], b"first")
+    assert (seqs(store, B), store.row(B, "inputs", id)) == ([1, 2], b"second")
+
+
+def test_an_append_that_is_sent_again_is_not_refused_for_its_own_input(store):
+    write(store, A)
+    admission = append(A, (1, 1), rows=[Row("inputs", "m1", b"")], new_inputs=["m1"])
+    assert store.append([admission]) == store.append([admission]) == [True]
+    assert seqs(store, A) == [1, 2]
+
+
 def test_an_owner_with_no_lease_is_not_alive(store):
     write(store, A)
     assert store.head(A).owner_is != "alive"

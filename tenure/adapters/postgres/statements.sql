@@ -1,10 +1,22 @@
 -- Each is a transaction of its own, and may be sent twice.
 
 -- name: append
+-- An append with an input that is not new is made to expect epoch -1, which no head has. Whoever
+-- adds an input also moves the head, so one that this statement cannot see yet refuses it too.
 SELECT tenure.append(
-    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
+    $1::bytea[], $2::bytea[], $3,
+    CASE WHEN cardinality($40::bigint[]) = 0 THEN $4::bigint[] ELSE ARRAY(
+        SELECT CASE WHEN at IN (
+            SELECT of FROM unnest($40, $41::bytea[]) AS new (of, input) WHERE (
+                SELECT true FROM tenure.records
+                WHERE (tenant, session, kind, id) = ($1[of], $2[of], 'inputs', input)
+            )
+        ) THEN -1 ELSE epoch END
+        FROM unnest($4) WITH ORDINALITY AS expected (epoch, at) ORDER BY at
+    ) END,
+    $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
     $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39
-) FROM tenure.begin_commit($40, $41, $42, $43) AS is_whole WHERE is_whole
+) FROM tenure.begin_commit($42, $43, $44, $45) AS is_whole WHERE is_whole
 
 -- name: watermarks
 SELECT id, max(count) FROM tenure.watermarks WHERE id = ANY($1) GROUP BY id

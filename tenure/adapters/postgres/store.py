@@ -122,7 +122,7 @@ def _key(key: SessionKey) -> tuple[bytes, bytes]:
 
 
 def _arrays(appends: list[Append]) -> list[Array]:
-    """The arguments of the function `tenure.append`."""
+    """The arguments of the function `tenure.append`, and then the inputs that must be new."""
     placed = list(enumerate(appends, 1))
     removing = [(at, a) for at, a in placed if a.clear or a.set_aside]
     removals = [(at, a.clear, *(a.set_aside or (None, None))) for at, a in removing]
@@ -135,4 +135,5 @@ def _arrays(appends: list[Append]) -> list[Array]:
         *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_EVENT),
         *columns(list(records.values()), *_RECORD),
         *columns([(at, *row[:-1], to_json(row.metadata)) for at, row in summaries], *_SUMMARY),
+        *columns([(at, id) for at, a in placed for id in a.new_inputs], BIGINT, USERS_TEXT),
     ]

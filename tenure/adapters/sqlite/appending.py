@@ -9,19 +9,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import apsw
+from msgspec.json import encode
 from pydantic_core import to_json
 
 from tenure.adapters.sqlite.tombstones import Tombstones
 from tenure.kernel.errors import InvalidArgument
 from tenure.ports.store import Append, require_tenant
 
-_COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 6}?, ?)"
+_COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 7}?, ?)"
+_HEAD = "SELECT last_seq, epoch, batch FROM heads WHERE tenant = ? AND session = ?"
+_INPUT = "SELECT 1 FROM records WHERE tenant = ? AND session = ? AND kind = 'inputs' AND id = ?"
 
 
 def append(
     writer: apsw.Connection, tombstones: Tombstones, appends: Sequence[Append], number: int
 ) -> list[bool]:
-    """Heads hardly ever move on SQLite, so it looks for those that have only if one has."""
+    """`EventLog.append`, as the commit of this `number`.
+
+    Appends are seldom refused, so it looks at them one by one only after one has been.
+    """
     try:
         _commit(writer, _columns(tombstones, appends), number)
         return [True] * len(appends)
@@ -33,13 +39,13 @@ def append(
 
 
 def _settled(writer: apsw.Connection, tombstones: Tombstones, append: Append) -> bool | None:
-    """True if it is in the log already, False if its head has moved, and otherwise None."""
-    head = "SELECT last_seq, epoch, batch FROM heads WHERE tenant = ? AND session = ?"
-    found = writer.execute(head, append.key).get
+    """True if it is in the log already, False if it must be refused, and otherwise None."""
+    found = writer.execute(_HEAD, append.key).get
     last_seq, epoch, batch = found or (0, *tombstones.find(append.key))
     if batch == append.batch:
         return True
-    return None if (epoch, last_seq) == append.after[:2] else False
+    duplicate = any(writer.execute(_INPUT, (*append.key, id)).get for id in append.new_inputs)
+    return False if duplicate or (epoch, last_seq) != append.after[:2] else None
 
 
 def _commit(writer: apsw.Connection, columns: list[bytes | bytearray], number: int) -> None:
@@ -53,28 +59,30 @@ def _commit(writer: apsw.Connection, columns: list[bytes | bytearray], number: i
 
 
 def _columns(tombstones: Tombstones, appends: Sequence[Append]) -> list[bytes | bytearray]:
-    lists: tuple[list[tuple[object, ...]], ...] = [], [], [], [], [], []
-    heads, removals, events, records, summaries, checkpoints = lists
+    """The columns of the view in `commits.sql`, but for the commit's number."""
+    lists: tuple[list[tuple[object, ...]], ...] = [], [], [], [], [], [], []
+    heads, inputs, removals, events, records, summaries, checkpoints = lists
     bodies = bytearray(1)  # To `substr`, an empty blob is NULL.
-
-    def place(body: bytes) -> tuple[int, int]:
-        start = len(bodies) + 1
-        bodies.extend(body)
-        return start, len(body)
-
-    for key, batch, after, head, sealed, rows, summary, saved, clear, aside in appends:
+    for key, batch, after, head, stored, rows, summary, saved, clear, aside, new_inputs in appends:
         tenant, id = key
         tombstone = None if after.last_seq else tombstones.digest(key)
         heads.append((require_tenant(tenant), id, *head[:3], batch, *after[:2], tombstone))
+        for input_id in new_inputs:
+            inputs.append((tenant, id, input_id))
         if clear or aside:
             removals.append((tenant, id, *(aside or (None, None)), clear))
-        for seq, type, body, checksum in sealed:
-            events.append((tenant, id, seq, type, checksum, len(bodies) + 1, len(body)))
-            bodies.extend(body)
-        for row in rows:
-            records.append((tenant, id, row.table, row.id, row.open, *place(row.body)))
+        for seq, type, body, checksum in stored:
+            events.append((tenant, id, seq, type, checksum, len(bodies), len(body)))
+            bodies += body
+        for table, row_id, body, is_open in rows:
+            records.append((tenant, id, table, row_id, is_open, len(bodies), len(body)))
+            bodies += body
         if summary:
-            summaries.append((tenant, id, *summary[:-1], *place(to_json(summary.metadata))))
+            body = to_json(summary.metadata)
+            summaries.append((tenant, id, *summary[:-1], len(bodies), len(body)))
+            bodies += body
         if saved:
-            checkpoints.append((tenant, id, *saved[:2], saved.checksum, *place(saved.body)))
-    return [*map(to_json, lists), bodies]
+            seq, type, body, checksum = saved
+            checkpoints.append((tenant, id, seq, type, checksum, len(bodies), len(body)))
+            bodies += body
+    return [*map(encode, lists), bodies]

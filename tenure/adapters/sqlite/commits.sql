@@ -1,8 +1,10 @@
 -- A whole group commit is one row, inserted into a view that only the writing connection has.
--- The first six columns are JSON lists of rows. A row with bytes ends with their place in `bodies`.
+-- The first seven columns are JSON lists of rows. A row with bytes ends with their offset in
+-- `bodies` and their length.
 
-CREATE TEMP VIEW commits (heads, removals, events, records, summaries, checkpoints, bodies, number)
-AS VALUES (0, 0, 0, 0, 0, 0, 0, 0);
+CREATE TEMP VIEW commits (
+    heads, new_inputs, removals, events, records, summaries, checkpoints, bodies, number
+) AS VALUES (0, 0, 0, 0, 0, 0, 0, 0, 0);
 
 CREATE TEMP VIEW removals (tenant, session, first_seq, last_seq, clear) AS VALUES (0, 0, 0, 0, 0);
 
@@ -13,6 +15,10 @@ CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
     FROM jsonb_each(NEW.heads) LEFT JOIN heads ON tenant = value->>0 AND session = value->>1
     WHERE coalesce(epoch, (SELECT epoch FROM tombstones WHERE digest = value->>8), 0) != value->>6
         OR ifnull(last_seq, 0) != value->>7 OR batch = value->>5;
+
+    SELECT RAISE(ABORT, 'An input is not new.')
+    FROM jsonb_each(NEW.new_inputs) CROSS JOIN records AS known
+    WHERE tenant = value->>0 AND session = value->>1 AND kind = 'inputs' AND known.id = value->>2;
 
     UPDATE position SET commits = max(commits, NEW.number);
 
@@ -25,22 +31,23 @@ CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
 
     INSERT INTO events (tenant, session, seq, type, checksum, body)
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
-        substr(NEW.bodies, value->>5, value->>6)
+        substr(NEW.bodies, (value->>5) + 1, value->>6)
     FROM jsonb_each(NEW.events);
 
     INSERT OR REPLACE INTO records (tenant, session, kind, id, open, body)
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
-        substr(NEW.bodies, value->>5, value->>6)
+        substr(NEW.bodies, (value->>5) + 1, value->>6)
     FROM jsonb_each(NEW.records);
 
     INSERT OR REPLACE INTO sessions
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7,
-        value->>8, value->>9, value->>10, value->>11, substr(NEW.bodies, value->>12, value->>13)
+        value->>8, value->>9, value->>10, value->>11,
+        substr(NEW.bodies, (value->>12) + 1, value->>13)
     FROM jsonb_each(NEW.summaries);
 
     INSERT OR REPLACE INTO checkpoints (tenant, session, seq, type, checksum, body)
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
-        substr(NEW.bodies, value->>5, value->>6)
+        substr(NEW.bodies, (value->>5) + 1, value->>6)
     FROM jsonb_each(NEW.checkpoints);
 END;
 
