@@ -27,7 +27,7 @@ async def find_blocker(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
     return None
 
 
-def is_stopped(runtime: Runtime) -> bool:
+def has_no_host(runtime: Runtime) -> bool:
     """Whether an operator's command found no host listening, and so reads the home itself."""
     return isinstance(runtime.service, LocalService)
 

@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 import tenure
-from tenure.cli.access import reach
 from tenure.cli.main import tenure as cli
+from tenure.cli.options import open_runtime
 from tests.cli.app import agent
 from tests.cli.commands import command, jsonl, parsed, reported, run
 from tests.protocol.hosts import environment
@@ -118,7 +118,7 @@ def test_a_crashed_home_lists_the_question_that_its_next_start_commits():
 
 async def test_a_reader_of_a_crashed_home_follows_a_host_that_starts_later():
     await asyncio.to_thread(crashed)
-    async with reach(HOME) as reader:
+    async with open_runtime(HOME) as reader:
         (listed,) = await reader.pending()
         async with tenure.open(agent) as runtime:
             await runtime.session("s").resolve(listed.id, "fail")

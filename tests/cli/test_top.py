@@ -10,7 +10,7 @@ import pytest
 from textual.widgets import DataTable, Input, Static
 
 from tenure.api.service import Caller
-from tenure.cli.access import reach
+from tenure.cli.options import open_runtime
 from tenure.cli.top.view import Top
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
@@ -93,7 +93,7 @@ class Operator:
 
 @asynccontextmanager
 async def top():
-    async with reach(None) as runtime, Top(runtime).run_test(size=(140, 50)) as pilot:
+    async with open_runtime(None) as runtime, Top(runtime).run_test(size=(140, 50)) as pilot:
         operator = Operator(pilot)
         await operator.sees("tenure top")
         yield operator

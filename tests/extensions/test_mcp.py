@@ -12,7 +12,7 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 import tenure
-from tenure.cli.access import reach
+from tenure.cli.options import open_runtime
 from tenure.extensions.files import read_json
 from tenure.extensions.install.installer import Installer
 from tenure.host.endpoint import find_endpoint
@@ -88,7 +88,7 @@ async def names(client):
 
 
 async def outcomes(home, session):
-    async with reach(home) as runtime:
+    async with open_runtime(home) as runtime:
         return await Bench(runtime).outcomes(session)
 
 

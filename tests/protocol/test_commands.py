@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import tenure
-from tenure.cli.access import reach
 from tenure.cli.main import tenure as cli
+from tenure.cli.options import open_runtime
 from tenure.host import attach
 from tests.protocol.app import AGENTS
 from tests.protocol.hosts import APP, sidecar
@@ -137,7 +137,7 @@ async def test_a_home_held_without_listening_can_be_read_and_says_how_to_do_more
 
 async def test_a_reader_keeps_no_host_out_and_sees_what_it_commits(home):
     home.mkdir()
-    async with reach(home) as reader:
+    async with open_runtime(home) as reader:
         events = reader.session("s").events(follow=True)
         first = asyncio.ensure_future(anext(events))
         async with tenure.open(AGENTS, home=home) as runtime:

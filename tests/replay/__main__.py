@@ -11,6 +11,7 @@ from itertools import cycle
 
 from tenure.testing import programs
 from tests.replay import running
+from tests.replay.printing import show
 
 _SEEDS_A_JOB = 5000
 _NOT_SHOWN = ("content", "traceback", "returns", "same", "idempotent", "reconcilable", "run")
@@ -35,7 +36,7 @@ def story(verdict):
     lines.sort(key=lambda line: line[0])
     history = [f"{at - lines[0][0]:7.3f} {text}" for at, text in lines]
     faults = map(str, verdict.faults or ["No rule was broken."])
-    return "\n".join([programs.show(verdict.tree), "", str(verdict.limits), *history, "", *faults])
+    return "\n".join([show(verdict.tree), "", str(verdict.limits), *history, "", *faults])
 
 
 def _short(session):

@@ -8,6 +8,8 @@ from itertools import islice
 import uvloop
 
 from tenure.testing import programs
+from tests.replay.printing import show
+from tests.replay.shrinking import simplifications
 from tests.replay.trial import Trial, shared_threads
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
@@ -67,9 +69,9 @@ def shrink(loop, verdict, times):
     """Yields ever smaller programs that break the same rule."""
     rule = verdict.faults[0].invariant
     while True:
-        failed = failures(loop, list(programs.simplifications(verdict.tree)), times)
+        failed = failures(loop, list(simplifications(verdict.tree)), times)
         alike = [each for each in failed if rule in (fault.invariant for fault in each.faults)]
         if not alike:
             return
-        verdict = min(alike, key=lambda each: (len(programs.show(each.tree)), len(each.notes)))
+        verdict = min(alike, key=lambda each: (len(show(each.tree)), len(each.notes)))
         yield verdict

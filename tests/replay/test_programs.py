@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from tenure.testing import programs
 from tenure.testing.programs import AstNode, interpreter
 from tests.replay import running
 from tests.replay.__main__ import report, story
+from tests.replay.printing import show
 
 A_LOOP = 500
 
@@ -45,11 +47,13 @@ def test_a_seed_gives_the_same_program_in_any_process_and_needs_no_anyio(monkeyp
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     tell = (
         "import sys; sys.modules['anyio'] = None\n"
-        "from tenure.testing.programs import generate, show\n"
+        "from tenure.testing.programs import generate\n"
+        "from tests.replay.printing import show\n"
         "for seed in range(200): print(show(generate(seed, anyio=False)))"
     )
-    shown = "".join(f"{programs.show(programs.generate(n, anyio=False))}\n" for n in range(200))
-    assert subprocess.check_output([sys.executable, "-c", tell], text=True) == shown
+    shown = "".join(f"{show(programs.generate(n, anyio=False))}\n" for n in range(200))
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", tell], text=True, cwd=root) == shown
     assert not any(word in shown for word in ("anyio", "fail_after", "move_on_after"))
 
 

@@ -13,7 +13,7 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
-from tenure.cli.access import filled, home_option, with_runtime
+from tenure.cli.options import home_option, not_empty, with_runtime
 from tenure.cli.output import echo, json_option, print_json, say
 from tenure.host.settings import load_settings
 from tenure.host.storage import maintenance
@@ -154,7 +154,7 @@ def _confirm(context: click.Context, option: click.Parameter, yes: bool) -> None
 
 
 @click.command("delete-tenant")
-@click.argument("name", callback=filled, is_eager=True)
+@click.argument("name", callback=not_empty, is_eager=True)
 @click.option(
     "--yes", "-y", is_flag=True, expose_value=False, callback=_confirm, help="Do not ask."
 )

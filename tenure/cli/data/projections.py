@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
+from tenure.cli.options import home_option
 from tenure.cli.output import json_option, print_json, print_table, say
 from tenure.host.settings import load_settings
 from tenure.host.storage import projections

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import click
 
-from tenure.cli.access import home_option
+from tenure.cli.options import home_option
 from tenure.cli.output import echo, json_option, print_json
 from tenure.host.settings import load_settings
 from tenure.host.storage.salvage import salvaged

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tenure
 from tenure.api.runtime import Runtime
-from tenure.cli.hosting.console import show
+from tenure.cli.hosting.console import serve_console
 from tenure.console.relay import pass_frames
 from tenure.host.client import dialer
 from tenure.host.endpoint import ANY_LOCAL_PORT
@@ -39,7 +39,9 @@ async def run_shop(home: Path, print_only: bool) -> None:
     async with Host(agents, settings) as host:
         traffic = asyncio.create_task(_traffic(host.runtime()))
         try:
-            await show(partial(pass_frames, dialer(None, None, home)), print_only=print_only)
+            await serve_console(
+                partial(pass_frames, dialer(None, None, home)), print_only=print_only
+            )
         finally:
             traffic.cancel()
 

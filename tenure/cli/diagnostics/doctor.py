@@ -1,4 +1,4 @@
-"""`tenure doctor`."""
+"""`tenure doctor`: checks a host's settings, plugins and dependencies."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from tenure.cli.access import user_name, with_place
-from tenure.cli.output import json_option, plain, print_json, print_table
+from tenure.cli.options import user_name, with_address
+from tenure.cli.output import echo, json_option, print_json, print_table
 from tenure.host.attach import diagnose
 from tenure.host.plan import as_toml
 from tenure.kernel.errors import InvalidArgument
@@ -18,7 +18,7 @@ from tenure.kernel.events import Payload
 
 
 @click.command()
-@with_place
+@with_address
 @click.option("--print-plan", is_flag=True, help="Print only the plan, as a tenure.toml.")
 @click.option("--smoke", is_flag=True, help="Run real work through the store, an agent and tools.")
 @click.option(
@@ -50,7 +50,7 @@ def doctor(
     if as_json:
         print_json(report["plan"] if print_plan else report)
     elif print_plan:
-        click.echo(plain(as_toml(report["plan"])))
+        echo(as_toml(report["plan"]))
     else:
         _print(report)
     failed = any(probe["status"] == "failed" for probe in report.get("smoke", ()))
@@ -65,7 +65,7 @@ def _export(bundle: Payload, path: Path) -> None:
         raise InvalidArgument(
             f"{path} cannot be written: {error.strerror}.", "Name another file."
         ) from None
-    click.echo(plain(f"The bundle is in {path}."), err=True)
+    echo(f"The bundle is in {path}.", err=True)
 
 
 def _print(report: Payload) -> None:
@@ -85,10 +85,10 @@ def _print(report: Payload) -> None:
         "Restarts": _counts(report["counters"]["restarts"]),
     }
     for name, fact in facts.items():
-        click.echo(plain(f"{name:<11}{fact or 'none'}"))
+        echo(f"{name:<11}{fact or 'none'}")
     for agent, sessions in (store.get("missing_agents") or {}).items():
-        way_out = f"If it is renamed, set renamed_agents={agent}=NEW."
-        click.echo(plain(f"No host has agent {agent!r} (sessions: {sessions:,}). {way_out}"))
+        advice = f"If it is renamed, set renamed_agents={agent}=NEW."
+        echo(f"No host has agent {agent!r} (sessions: {sessions:,}). {advice}")
     click.echo()
     print_table(("CAPABILITY", "STATUS", "REQUIRED", "CAUSE"), map(_row, report["capabilities"]))
     if probes := report.get("smoke"):

@@ -9,9 +9,9 @@ import click
 from rich.text import Text
 
 from tenure.api.runtime import Runtime
-from tenure.cli.access import with_runtime
-from tenure.cli.blockers import is_stopped
+from tenure.cli.blockers import has_no_host
 from tenure.cli.describe import STYLES, clip, duration, one_line, print_lines
+from tenure.cli.options import with_runtime
 from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 from tenure.supervision.actor import Node
@@ -51,10 +51,10 @@ async def tree(
 
     if text or troubled:
         whole = await runtime.tree()
-        root = narrowed(whole, wanted, limit) or replace(whole, children=[])
+        root = filter_tree(whole, wanted, limit) or replace(whole, children=[])
     else:
         root = await runtime.tree(limit=limit)
-    if is_stopped(runtime):
+    if has_no_host(runtime):
         click.echo("No host is running on this home, so it has no actors.", err=True)
     if as_json:
         print_json(root)
@@ -75,7 +75,7 @@ async def kill(runtime: Runtime, path: str, as_json: bool) -> None:
         raise NotFound(
             f"{path!r} is not an actor's path.", f"A session is at /sessions/default/{path}."
         )
-    if is_stopped(runtime):
+    if has_no_host(runtime):
         raise NotFound(
             "No host is listening on this home.",
             "Name one with --home or --url. An embedded host listens if it has the setting listen.",
@@ -89,9 +89,9 @@ def matches(node: Node, text: str) -> bool:
     return any(text.casefold() in field.casefold() for field in fields if field)
 
 
-def narrowed(node: Node, wanted: Callable[[Node], bool], limit: int | None) -> Node | None:
+def filter_tree(node: Node, wanted: Callable[[Node], bool], limit: int | None) -> Node | None:
     """The wanted actors, and the supervisors above them."""
-    kept = [found for child in node.children if (found := narrowed(child, wanted, limit))]
+    kept = [found for child in node.children if (found := filter_tree(child, wanted, limit))]
     if not kept and not wanted(node):
         return None
     return replace(node, children=kept[:limit], hidden=len(kept) - len(kept[:limit]))

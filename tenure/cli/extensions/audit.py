@@ -8,7 +8,7 @@ from datetime import datetime
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.access import with_runtime
+from tenure.cli.options import with_runtime
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.extensions.broker.audit import audit_records
 

@@ -24,8 +24,8 @@ from tenure.kernel.results import Pending
 def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
     from tenure.cli.extensions.terminal import call_once
 
-    order, how = {"tool": name, "arguments": {}}, {"describes": True, "may_build": may_build}
-    report = call_once(home, order, lambda report: report, stdout=2, **how)
+    content, options = {"tool": name, "arguments": {}}, {"describes": True, "may_build": may_build}
+    report = call_once(home, content, lambda report: report, stdout=2, **options)
     if report.error:
         raise report.error
     return report.value
@@ -105,7 +105,7 @@ def reconcile(home: Path, id: str | None, as_json: bool) -> None:
 
 
 async def _reconcile(runtime: Runtime, home: Path, pending: Pending) -> dict[str, Any]:
-    from tenure.cli.extensions.terminal import Terminal
+    from tenure.cli.extensions.terminal import TerminalClient
 
     def finding(text: str, *, settled: bool = False) -> dict[str, Any]:
         return {"id": pending.id, "name": pending.name, "settled": settled, "finding": text}
@@ -118,8 +118,8 @@ async def _reconcile(runtime: Runtime, home: Path, pending: Pending) -> dict[str
     ]
     if not plans:
         return finding("It has no reconcile read. Use `tenure resolve`.")
-    order = {"tool": pending.name, "arguments": plans[-1], "reconcile": pending.action_id}
-    report = await Terminal(stdout=2).place(runtime, home, **order)
+    content = {"tool": pending.name, "arguments": plans[-1], "reconcile": pending.action_id}
+    report = await TerminalClient(stdout=2).run(runtime, home, **content)
     if report.error:
         return finding(str(report.error))
     if report.value is None:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tenure.api.service import DEFAULT_TENANT
-from tenure.cli.access import reach
 from tenure.cli.extensions.options import pairs, with_home
+from tenure.cli.options import open_runtime
 from tenure.cli.output import echo, json_option, print_json, print_table, say
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.collect import collect, pinning_sessions
@@ -161,7 +161,7 @@ async def _drop_stale_pins(home: Path) -> None:
     pinning = pinning_sessions(home).items()
     pins = {pin: id for pin, (tenant, id) in pinning if tenant == DEFAULT_TENANT}
     if pins:
-        async with reach(home) as runtime:
+        async with open_runtime(home) as runtime:
             for pin, session_id in pins.items():
                 with suppress(NotFound):
                     snapshot = await runtime.session(session_id).snapshot()

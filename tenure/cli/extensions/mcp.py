@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tenure.cli.extensions.options import budget_option, with_home
-from tenure.cli.output import plain
+from tenure.cli.output import echo
 from tenure.cli.signals import first_signal
 from tenure.extensions.run.lifecycle import first_of
 from tenure.host.settings import Settings, load_settings
@@ -56,6 +56,6 @@ async def _on_http(tools: ToolServer, settings: Settings, stop: asyncio.Event) -
 
     def ready(url: str) -> None:
         where = f"{url}. The token is in {settings.home / ENDPOINT}"
-        click.echo(plain(f"Serving MCP at {where}."), err=True)
+        echo(f"Serving MCP at {where}.", err=True)
 
     await serve_http(tools.server, settings, stop, ready)

@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from tenure.cli.access import home_option
-from tenure.cli.options import amounts
+from tenure.cli.options import amounts, home_option
 from tenure.extensions import require_extra
 from tenure.host.settings import load_settings
 

@@ -1,4 +1,4 @@
-"""A call from the shell: the person's terminal, signals and pipes, and the host that runs it."""
+"""Makes a tool call from the shell, with the user's terminal, signals and pipes."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.cli.access import user_name
-from tenure.cli.output import plain
+from tenure.cli.options import user_name
+from tenure.cli.output import echo, plain
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import CallReport, ToolClient
 from tenure.host.attach import attach_for_tool_call
@@ -33,9 +33,11 @@ def host_for_calls(home: Path) -> AbstractAsyncContextManager[Runtime]:
     return attach_for_tool_call(home, Caller(name=user_name()))
 
 
-class Terminal(ToolClient):
-    def __init__(self, *, session_id: str | None = None, stdout: int = 1, **how: Any) -> None:
-        self._is_there = os.isatty(0) and os.isatty(2)
+class TerminalClient(ToolClient):
+    """A tool call that uses this process's streams, and asks its questions at the terminal."""
+
+    def __init__(self, *, session_id: str | None = None, stdout: int = 1, **options: Any) -> None:
+        self._is_tty = os.isatty(0) and os.isatty(2)
         self._progress_shown = False
         super().__init__(
             subject=LOCAL,
@@ -43,28 +45,28 @@ class Terminal(ToolClient):
             one_session=session_id is not None,
             streams=(0, stdout, 2),
             cwd=os.getcwd(),
-            can_wait_for_consent=self._is_there,
-            **how,
+            can_wait_for_consent=self._is_tty,
+            **options,
         )
 
-    async def place(self, runtime: Runtime, home: Path, **order: Any) -> CallReport:
-        """Ctrl-C cancels the call, and is then ignored until the call has been cleaned up."""
+    async def run(self, runtime: Runtime, home: Path, **content: Any) -> CallReport:
+        """Makes the call. Ctrl-C cancels it, and is then ignored until it has been cleaned up."""
         loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         for number in signals:
             loop.add_signal_handler(number, self.cancel)
         try:
             with _terminal_restored():
-                report = await self.call(runtime, home, read_policy(home).limits.slots, **order)
+                report = await self.call(runtime, home, read_policy(home).limits.slots, **content)
         finally:
             for number in signals:
                 loop.remove_signal_handler(number)
             self._clear_progress()
         for warning in report.warnings:
-            click.echo(plain(f"tenure: {warning}"), err=True)
+            echo(f"tenure: {warning}", err=True)
         return report
 
     async def ask(self, question: str) -> str | None:
-        if not self._is_there:
+        if not self._is_tty:
             return None
         self._clear_progress()
         click.echo(f"{plain(question)} ", err=True, nl=False)
@@ -83,7 +85,7 @@ class Terminal(ToolClient):
         return (answer or "").strip().lower() in ("y", "yes")
 
     async def progress(self, message: str, fraction: float | None) -> None:
-        if self._is_there:
+        if self._is_tty:
             percent = "" if fraction is None else f"{fraction:4.0%} "
             line = plain(f"{percent}{message}").replace("\n", " ")
             width = os.get_terminal_size(2).columns or 80
@@ -96,19 +98,21 @@ class Terminal(ToolClient):
             self._progress_shown = False
 
 
-def call_once(home: Path, order: dict[str, Any], use: Callable[[CallReport], _T], **how: Any) -> _T:
-    """`use` gets the report at once, though this process may stay on to host others' calls."""
+def call_once(
+    home: Path, content: dict[str, Any], use: Callable[[CallReport], _T], **options: Any
+) -> _T:
+    """Makes one call. `use` gets the report at once, as this process may stay on as a host."""
 
     async def call() -> _T:
         async with host_for_calls(home) as runtime:
-            return use(await Terminal(**how).place(runtime, home, **order))
+            return use(await TerminalClient(**options).run(runtime, home, **content))
 
     return asyncio.run(call())
 
 
 @contextmanager
 def _terminal_restored() -> Iterator[None]:
-    """A program that was killed in raw mode would leave the terminal so."""
+    """Restores the terminal's modes afterwards, in case a program was killed in raw mode."""
     saved = termios.tcgetattr(0) if sys.stdin.isatty() else None
     try:
         yield

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.shell_completion import CompletionItem
 
-from tenure.cli.access import home_option
 from tenure.cli.extensions.options import budget_option, home_of
 from tenure.cli.extensions.x_options import command_for
+from tenure.cli.options import home_option
 from tenure.cli.output import echo, json_option, plain, print_json
 from tenure.extensions import require_extra
 from tenure.extensions.outcomes import report_of

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from tenure.cli.access import home_option
 from tenure.cli.apps import load_app
+from tenure.cli.options import home_option
 from tenure.cli.signals import first_signal
 from tenure.host.endpoint import reachable
 from tenure.host.host import Host

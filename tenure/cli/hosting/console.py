@@ -1,4 +1,4 @@
-"""`tenure console`."""
+"""`tenure console`: opens the web console in a browser."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ import click
 
 from tenure.api.local import LocalService
 from tenure.api.service import Caller, Service
-from tenure.cli.access import reach, tenant_option, user_name, with_place
-from tenure.cli.blockers import is_stopped
+from tenure.cli.blockers import has_no_host
+from tenure.cli.options import open_runtime, tenant_option, user_name, with_address
 from tenure.cli.signals import first_signal
 from tenure.console.relay import Upstream, pass_frames, relay
 from tenure.host.client import dialer
@@ -28,11 +28,11 @@ from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import Bounds, Operations, ServerContext
 from tenure.protocol.server.routes import first_of
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 @click.command()
-@with_place
+@with_address
 @tenant_option
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: a free one]")
 @click.option("--print", "print_only", is_flag=True, help="Print the link, and open no browser.")
@@ -48,13 +48,13 @@ async def _console(
     home: Path | None, url: str | None, token: str | None, tenant: str | None, **options: Any
 ) -> None:
     upstream: Upstream = partial(pass_frames, dialer(url, token, home))
-    async with reach(home, url, token, tenant) as runtime:
-        if is_stopped(runtime):
+    async with open_runtime(home, url, token, tenant) as runtime:
+        if has_no_host(runtime):
             upstream = _StoppedHome(cast(LocalService, runtime.service), home, upstream).serve
-        await show(upstream, tenant=tenant, **options)
+        await serve_console(upstream, tenant=tenant, **options)
 
 
-async def show(
+async def serve_console(
     upstream: Upstream, *, print_only: bool, port: int = 0, tenant: str | None = None
 ) -> None:
     """Serves the console until a signal comes. Only the link goes to stdout."""
@@ -82,17 +82,17 @@ class _StoppedHome:
         self._reader, self._running = reader, running
         self._settings, self._started = load_settings({"home": home}), False
         bounds = Bounds(*(getattr(self._settings, key) for key in Bounds._fields))
-        self._gateway = ServerContext(self._service, cast(Operations, None), bounds)
+        self._context = ServerContext(self._service, cast(Operations, None), bounds)
 
     async def serve(self, browser: Channel) -> None:
         if self._started:
             await self._running(browser)
         else:
-            await first_of(Connection(self._gateway, OWNER, browser).serve(), self._start())
+            await first_of(Connection(self._context, OWNER, browser).serve(), self._wait_for_host())
 
-    async def _start(self) -> None:
+    async def _wait_for_host(self) -> None:
         while not find_endpoint(self._settings.home):
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         self._started = True
 
     def _service(self, caller: Caller) -> Service:

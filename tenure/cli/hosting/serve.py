@@ -16,8 +16,8 @@ import click
 from pydantic_core import to_json
 
 from tenure.actors.wiring import Observer
-from tenure.cli.access import filled, home_option
 from tenure.cli.apps import load_app
+from tenure.cli.options import home_option, not_empty
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
 from tenure.host.endpoint import ANY_LOCAL_PORT
@@ -35,7 +35,7 @@ from tenure.turn.port import Agents
 @home_option
 @click.option("--stdio", is_flag=True, help="Also serve on stdin and stdout, until stdin ends.")
 @click.option(
-    "--listen", metavar="HOST:PORT", callback=filled, help="[default: loopback, on a free port]"
+    "--listen", metavar="HOST:PORT", callback=not_empty, help="[default: loopback, on a free port]"
 )
 @click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
 @click.option(

@@ -1,4 +1,4 @@
-"""`tenure token`."""
+"""`tenure token`: creates, lists and revokes clients' tokens."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from tenure.api.service import DEFAULT_TENANT
-from tenure.cli.access import home_option
-from tenure.cli.options import amounts, json_value
+from tenure.cli.options import amounts, home_option, json_value
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.host.settings import load_settings
 from tenure.host.storage.stores import opened, store_for_tokens

@@ -19,9 +19,9 @@ import click
 from tenure.actors.wiring import Observer
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.cli.access import home_option, user_name
 from tenure.cli.apps import load_app
 from tenure.cli.blockers import address_flags
+from tenure.cli.options import home_option, user_name
 from tenure.cli.run.formats import JsonLines, TextLines
 from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started

@@ -9,8 +9,7 @@ import click
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.access import with_runtime
-from tenure.cli.options import amounts
+from tenure.cli.options import amounts, with_runtime
 from tenure.cli.output import echo, json_option, print_json, say
 from tenure.kernel.errors import ERROR_BY_CODE, Code
 from tenure.kernel.results import Admission, Outcome, Policy, Receipt

@@ -8,10 +8,9 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.access import with_runtime
 from tenure.cli.blockers import address_flags
 from tenure.cli.describe import print_lines, question_lines
-from tenure.cli.options import json_value
+from tenure.cli.options import json_value, with_runtime
 from tenure.cli.output import json_option, print_json, say
 from tenure.kernel.errors import NotFound
 

@@ -10,9 +10,9 @@ import click
 from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.service import PAGE_MAX
-from tenure.cli.access import with_runtime
 from tenure.cli.blockers import address_flags
 from tenure.cli.describe import ago, event_lines, print_lines
+from tenure.cli.options import with_runtime
 from tenure.cli.output import echo, json_option, plain, print_json, print_table
 from tenure.cli.sessions.report import EVENTS_SHOWN, envelope, load_report
 from tenure.kernel.events import Event

@@ -7,7 +7,7 @@ import sys
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.access import with_runtime
+from tenure.cli.options import with_runtime
 from tenure.cli.top.listing import ORDERS
 from tenure.kernel.errors import InvalidArgument
 

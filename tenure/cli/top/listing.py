@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
-from tenure.cli.blockers import is_stopped
+from tenure.cli.blockers import has_no_host
 from tenure.kernel.errors import TenureError
 from tenure.kernel.states import FAILED, PAUSED, RUNNING, WAITING_APPROVAL
 from tenure.protocol.server.tenant_tree import tenant_at
@@ -74,14 +74,14 @@ async def load_listing(runtime: Runtime) -> Listing:
     found = Listing()
     try:
         async with asyncio.timeout(_TIMEOUT):
-            if is_stopped(runtime):
+            if has_no_host(runtime):
                 found.problem = "No host is listening on this home. This is what its store holds."
             else:
                 found.root = await runtime.tree()
                 _add_live(found, runtime, found.root)
             await _add_stored(found, runtime)
     except (TenureError, TimeoutError) as error:
-        answered = found.root or is_stopped(runtime)
+        answered = found.root or has_no_host(runtime)
         part = "The store cannot be read" if answered else "The host does not answer"
         found.problem = f"{part}. {error}"
     return found

@@ -21,7 +21,7 @@ from textual.widgets import Button, DataTable, Footer, Input, Static
 from tenure.api.runtime import Runtime
 from tenure.cli.answers import answer, choices
 from tenure.cli.describe import STYLES, clip, duration, question_lines
-from tenure.cli.diagnostics.tree import HEADINGS, matches, narrowed, tree_rows
+from tenure.cli.diagnostics.tree import HEADINGS, filter_tree, matches, tree_rows
 from tenure.cli.output import plain
 from tenure.cli.sessions.report import load_report
 from tenure.cli.top.listing import ORDERS, STORED_MAX, Listing, SessionRow, load_listing, session_at
@@ -320,7 +320,7 @@ class _Overview(_ActionScreen):
 
     def _actor_rows(self) -> _Rows:
         root, text = self._listing.root, self._filter.value
-        root = root and narrowed(root, lambda node: matches(node, text), ROWS_MAX)
+        root = root and filter_tree(root, lambda node: matches(node, text), ROWS_MAX)
         return list(tree_rows(root)) if root else []
 
 

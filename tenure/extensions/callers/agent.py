@@ -25,30 +25,30 @@ _PROGRESS_SECONDS = 0.05
 
 
 async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
-    order = turn.inputs[0]
-    if not isinstance(order, dict) or not {"tool", "arguments", "ticket"} <= order.keys():
+    content = turn.inputs[0]
+    if not isinstance(content, dict) or not {"tool", "arguments", "ticket"} <= content.keys():
         raise InvalidArgument("This agent takes no messages.", "Use `tenure x` or `tenure mcp`.")
-    scope = ToolScope(turn)
-    async with _caller(toolbox.context.home, order, turn.session_id) as caller:
+    scope, arguments = ToolScope(turn), content["arguments"]
+    async with _caller(toolbox.context.home, content, turn.session_id) as caller:
         try:
-            if "reconcile" not in order:
-                return await toolbox.call(turn, order["tool"], order["arguments"], caller=caller)
+            if "reconcile" not in content:
+                return await toolbox.call(turn, content["tool"], arguments, caller=caller)
             if caller.is_gone:
                 raise InvalidArgument("The caller has gone.", "Run `tenure ext reconcile` again.")
-            plan = TypeAdapter(Plan).validate_python(order["arguments"])
+            plan = TypeAdapter(Plan).validate_python(arguments)
             read = ToolCall(toolbox.context, scope, caller).reconcile
-            return await turn.step("reconcile", read, plan, order["reconcile"])
+            return await turn.step("reconcile", read, plan, content["reconcile"])
         except TenureError as error:
             await scope.record(TOOL_FAILED, report_of(error))  # for the caller to raise again
             raise
 
 
 @asynccontextmanager
-async def _caller(home: Path, order: dict[str, Any], session_id: str) -> AsyncIterator[Caller]:
+async def _caller(home: Path, content: dict[str, Any], session_id: str) -> AsyncIterator[Caller]:
     with ExitStack() as held:
         hello: dict[str, Any] = {}
         try:
-            line, descriptors = await Line.dial(home, order["ticket"])
+            line, descriptors = await Line.dial(home, content["ticket"])
         except (OSError, ValueError):
             pass
         else:
@@ -56,7 +56,7 @@ async def _caller(home: Path, order: dict[str, Any], session_id: str) -> AsyncIt
             for descriptor in descriptors:
                 held.callback(os.close, descriptor)
             hello = await line.hear()
-        if hello.get("order") == digest([session_id, order]):
+        if hello.get("order") == digest([session_id, content]):
             caller = _ConnectedCaller(line, descriptors, hello)
             held.callback(asyncio.create_task(caller.listen()).cancel)
             yield caller

@@ -79,21 +79,21 @@ class ToolClient:
     def cancel(self) -> None:
         self._cancelled.set()
 
-    async def call(self, runtime: Runtime, home: Path, slots: int, **order: Any) -> CallReport:
-        """`order` has the `tool`, its `arguments`, and perhaps an action to `reconcile`."""
+    async def call(self, runtime: Runtime, home: Path, slots: int, **content: Any) -> CallReport:
+        """Makes the call. `content` has `tool`, `arguments` and perhaps an id to `reconcile`."""
         try:
-            return await self._call(runtime, home, slots, order)
+            return await self._call(runtime, home, slots, content)
         except TenureError as refusal:
             return CallReport(error=refusal)
 
     async def _call(
-        self, runtime: Runtime, home: Path, slots: int, order: dict[str, Any]
+        self, runtime: Runtime, home: Path, slots: int, content: dict[str, Any]
     ) -> CallReport:
         with slot(home, slots), listening(home) as (ticket, listener):
-            order = to_data(order | {"ticket": ticket}, "The input")
-            session, after = await self._send(runtime, order)
+            content = to_data(content | {"ticket": ticket}, "The input")
+            session, after = await self._send(runtime, content)
             helpers = [
-                asyncio.create_task(self._answer(listener, digest([session.id, order]))),
+                asyncio.create_task(self._answer(listener, digest([session.id, content]))),
                 asyncio.create_task(self._cancel_while_waiting(session, ticket)),
             ]
             try:
@@ -110,7 +110,7 @@ class ToolClient:
             self._report.error = ToolFailed(str(result.error), outcome=outcome)
         return self._report
 
-    async def _send(self, runtime: Runtime, order: dict[str, Any]) -> tuple[Session, int]:
+    async def _send(self, runtime: Runtime, content: dict[str, Any]) -> tuple[Session, int]:
         """Sends the input to the first free session: each runs only one turn at a time."""
         for lane in itertools.count(1):
             id = self.session_id if lane == 1 else f"{self.session_id}:{lane}"
@@ -122,7 +122,7 @@ class ToolClient:
             if known:
                 self._check(known)
             policy = "queue" if must_queue else "reject"
-            receipt = await session.send(order, input_id=order["ticket"], policy=policy)
+            receipt = await session.send(content, input_id=content["ticket"], policy=policy)
             if receipt.code is None:
                 break
             if must_queue or receipt.code != Conflict.code or (known and known.state in CLOSED):
@@ -206,12 +206,12 @@ class ToolClient:
         await self._awaits_consent.wait()
         await session.interrupt()
 
-    async def _answer(self, listener: socket.socket, order: str) -> None:
+    async def _answer(self, listener: socket.socket, input_digest: str) -> None:
         facts = "subject cwd timeout binding describes may_build can_wait_for_consent"
         hello = {name: getattr(self, name) for name in facts.split()}
         while True:  # A turn that was parked dials again.
             with closing(await Line.answer(listener, self.streams)) as line:
-                line.say(order=order, cancelled=self._cancelled.is_set(), **hello)
+                line.say(order=input_digest, cancelled=self._cancelled.is_set(), **hello)
                 async with asyncio.TaskGroup() as tasks:
                     waiting = [tasks.create_task(self._pass_on_cancel(line))]
                     while message := await line.hear():

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -70,19 +71,19 @@ class ToolServer:
             problem = "No such tool. If it was listed earlier, it has been updated: list again."
             raise MCPError(types.INVALID_PARAMS, problem)
         client = _McpClient(
+            context=ctx,
             subject=caller.subject,
             session_id=f"mcp:{caller.name}",
             budget=self._budget,
             timeout=tool.command.timeout,
             binding=tool.extension.binding,
         )
-        client.context = ctx
         try:
             if self._closing.is_set():
                 raise DependencyUnavailable("The server is stopping.", "Nothing was started.")
-            order = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
+            content = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
             report: asyncio.Future[CallReport] = asyncio.get_running_loop().create_future()
-            call = asyncio.create_task(self._run_call(caller, client, order, report))
+            call = asyncio.create_task(self._run_call(caller, client, content, report))
             self._calls[call] = client
             call.add_done_callback(self._calls.pop)
             return _result(tool, await asyncio.shield(report))
@@ -95,13 +96,13 @@ class ToolServer:
         self,
         caller: Caller,
         client: ToolClient,
-        order: dict[str, Any],
+        content: dict[str, Any],
         report: asyncio.Future[CallReport],
     ) -> None:
         slots = self._rules.policy.current().limits.slots
         try:
             async with self._attach(caller) as runtime:
-                report.set_result(await client.call(runtime, self._home, slots, **order))
+                report.set_result(await client.call(runtime, self._home, slots, **content))
                 if isinstance(runtime.service, LocalService):
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._closing.wait(), LINGER_SECONDS)
@@ -118,6 +119,7 @@ def _caller(ctx: _Context) -> Caller:
     return Caller(token.subject, without_tenant(token.client_id), token.client_id)
 
 
+@dataclass(kw_only=True)
 class _McpClient(ToolClient):
     context: _Context
     _steps = 0

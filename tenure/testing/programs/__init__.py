@@ -10,8 +10,7 @@ from tenure.testing.programs.generator import generate
 from tenure.testing.programs.interpreter import agent, play
 from tenure.testing.programs.responder import answer, is_from_a_program
 from tenure.testing.programs.run import AGENT, content
-from tenure.testing.programs.text import show
-from tenure.testing.programs.tree import AstNode, simplifications
+from tenure.testing.programs.tree import AstNode
 
 __all__ = [
     "AGENT",
@@ -23,6 +22,4 @@ __all__ = [
     "generate",
     "is_from_a_program",
     "play",
-    "show",
-    "simplifications",
 ]
