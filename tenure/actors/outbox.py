@@ -6,7 +6,7 @@ from functools import partial
 
 from tenure.actors.registry import Ask, Registry, SessionAddress, ignore
 from tenure.kernel import commands as c
-from tenure.kernel.events import Origin, Payload, SessionKey
+from tenure.kernel.events import LetterPosted, Origin, SessionKey
 from tenure.supervision.actor import Actor
 
 _RETRY_SECONDS = 1.0
@@ -17,13 +17,13 @@ class OutboxSender:
         self._actor, self._address, self._directory = actor, address, directory
         self.writing_to: set[str] = set()
 
-    def deliver(self, letters: dict[str, Payload]) -> None:
+    def deliver(self, letters: dict[str, LetterPosted]) -> None:
         """One at a time to each recipient, so that they arrive in order."""
         tenant, sender = self._address.key
         for id, letter in letters.items():
-            if (to := letter["to"]) not in self.writing_to:
+            if (to := letter.to) not in self.writing_to:
                 self.writing_to.add(to)
-                ask = Ask(c.Letter(sender, letter["kind"], letter["body"]), Origin("agent", id))
+                ask = Ask(c.Letter(sender, letter.kind, letter.body), Origin("agent", id))
                 self._directory.ask(SessionKey(tenant, to), ask, partial(self._answered, id, to))
 
     def _answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:

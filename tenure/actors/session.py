@@ -237,7 +237,7 @@ class SessionActor(Actor):
     def _adopt(self, loaded: Loaded) -> None:
         """Takes what was read as the state in memory."""
         self._session, self._head = loaded.session, loaded.head
-        self._summary = views.summary(self._session) if self._session.about else None
+        self._summary = views.summary(self._session) if self._session.exists else None
         """The session's line in listings, as it was last written."""
         self._known: dict[RowKey, Payload | None] = {}
         """Rows that were looked up or written of late. Any other row is as the store has it."""
@@ -330,11 +330,11 @@ class SessionActor(Actor):
         parts, session = self._parts, self._session
         transaction = Transaction(session, parts.rules, parts.clock.now(), self._known)
         transaction.said, transaction.in_memory = parts.hub.kept_text, self.attempt
-        if not session.about:
+        if not session.exists:
             transaction.owner = f"{parts.host}.{self._epoch}"
         if self._lost:
             session.seq = self._lost[1]
-            transaction.emit(e.TRUNCATED, {"from": self._lost[0], "to": self._lost[1]})
+            transaction.emit(e.SessionTruncated(*self._lost))
         return transaction
 
     def _decide_queue(self, transaction: Transaction) -> tuple[_Replies, list[str]]:
@@ -355,7 +355,7 @@ class SessionActor(Actor):
                 if type(command) is c.Send and self._parts.limiter.contended:
                     backlog = self._parts.limiter.backlog(self._key.tenant)
                     transaction.overloaded = backlog >= self._parts.limits.backlog_max
-            if ask.root and ask.root.partition(":")[0] != transaction.session.about.get("nonce"):
+            if ask.root and ask.root.partition(":")[0] != transaction.session.created.nonce:
                 replies.append((request, None, None))  # Its attempt is of a deleted session.
                 continue
             try:
@@ -392,7 +392,7 @@ class SessionActor(Actor):
             self.exit(_Reload("The damaged session was to be deleted."))
 
         deletable = self._lost and not self._parts.turn_host.live_runs(self._key)
-        verbs = ("cascade",) if "parent" in self._session.about else ("cascade", "delete")
+        verbs = ("cascade",) if self._session.created.parent else ("cascade", "delete")
         for request in list(self._address.unanswered):
             command = request.message.command
             if deletable and isinstance(command, c.Control) and command.verb in verbs:
@@ -439,8 +439,8 @@ class SessionActor(Actor):
         """A turn that runs in quarantine leaves it with a result, or is released by it."""
         limiter, quarantine = self._parts.limiter, self._parts.limiter.quarantine
         if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:
-            forgiven = {"turn": turn.number, "deaths": turn.deaths - 1}
-            decide(transaction, c.Mark(turn.attempt, e.TURN_RELEASED, forgiven))
+            forgiven = e.TurnReleased(turn.number, turn.deaths - 1)
+            decide(transaction, c.Mark(turn.attempt, forgiven))
         self._suspect = turns.is_suspect(transaction.session)
         if not self._suspect:
             quarantine.leave(self._key)
@@ -480,7 +480,7 @@ class SessionActor(Actor):
             write.clear, write.set_aside = "derived", self._lost
             self._lost = self._summary = None
         may_differ = len(events) > transaction.steps or not self._summary
-        if may_differ and session.about and (summary := views.summary(session)) != self._summary:
+        if may_differ and session.exists and (summary := views.summary(session)) != self._summary:
             write.summary = self._summary = summary
         if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
             write.checkpoint = dump(session)
@@ -660,7 +660,7 @@ class SessionActor(Actor):
     def _idle_timeout(self) -> float:
         """How long to stay with nothing to do. A turn that is out of memory may wait for days."""
         session, timeout = self._session, self._parts.limits.idle_timeout
-        if self._refusal or not session.about:
+        if self._refusal or not session.exists:
             return 0.0
         crowded = self._parts.registry.size > RESIDENTS_MAX
         if not self._suspended and (session.turn or session.state is COMPLETED or crowded):

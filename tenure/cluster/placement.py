@@ -19,7 +19,7 @@ class Placement:
 
     def better_host(self, session: SessionState) -> str | None:
         membership, key = self._membership, self._address.key
-        if not session.about:
+        if not session.exists:
             # If no host has the agent, one that has any refuses it better than a gateway can.
             able = membership.place(key, self._agent_asked_for())
             return able or (None if membership.profile.agents else membership.place(key, None))

@@ -11,7 +11,7 @@ from tenure.extensions.broker.rules import Request
 from tenure.extensions.outcomes import error_from, report_of
 from tenure.kernel import commands as c
 from tenure.kernel.errors import Conflict, NotDone, PermissionDenied, TenureError
-from tenure.kernel.events import LOCAL
+from tenure.kernel.events import LOCAL, TYPES
 from tenure.kernel.results import Decision
 from tenure.logs import redact
 from tenure.turn.calls import effects, waits
@@ -76,8 +76,8 @@ class ToolScope:
             preview = {name: getattr(request, name) for name in shown}
             terms = {"askers": [request.caller], "approvers": request.approvers}
             call = await waits.approval(self._attempt, request.command, preview, consent=terms)
-            if decision := Decision(**call.outcome["value"]):
-                by = call.outcome.get("subject", LOCAL)
+            if decision := Decision(**call.outcome.value):
+                by = call.outcome.subject
                 return replace(request, consented_at=decision.at, consented_by=by)
             why = f"It was refused by {decision.by}. {decision.reason or ''}".strip()
 
@@ -103,4 +103,4 @@ class NotSent(NotDone):
 
 def _note(type: str, payload: dict[str, Any]) -> c.Note:
     payload = {k: redact(v) if k == "reason" and v else v for k, v in payload.items()}
-    return c.Note(type, to_data(payload, "The record"))
+    return c.Note(TYPES[type].from_json(to_data(payload, "The record")))

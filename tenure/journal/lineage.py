@@ -9,7 +9,7 @@ from contextlib import suppress
 from tenure.journal import codec, loading
 from tenure.kernel import events as e
 from tenure.kernel.errors import Damaged
-from tenure.kernel.events import Payload, SessionKey
+from tenure.kernel.events import SessionKey
 from tenure.kernel.rules.children import child_prefix, parent_by_id
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import EventLog
@@ -51,10 +51,10 @@ def forks(store: EventLog, blobs: Blobs, key: SessionKey) -> list[str]:
     children, copies = defaultdict(list), defaultdict(list)
     for each in keys_under(store, key.tenant):
         created = _created_with(store, blobs, each)
-        if "parent" in created:
-            children[created["parent"]].append(each.id)
-        elif "forked_from" in created:
-            copies[created["forked_from"]].append(each.id)
+        if created and created.parent:
+            children[created.parent].append(each.id)
+        elif created and created.forked_from:
+            copies[created.forked_from].append(each.id)
     return sorted(_descendants(copies, {key.id, *_descendants(children, {key.id})}))
 
 
@@ -71,20 +71,21 @@ def _parent(store: EventLog, blobs: Blobs, key: SessionKey) -> str | None:
     """A sub-agent's parent. If the start of its log is damaged, that is read from its id."""
     with suppress(Damaged):
         if created := _created_with(store, blobs, key):
-            return created.get("parent")
+            return created.parent
     return parent_by_id(key.id)
 
 
-def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> Payload:
+def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> e.SessionCreated | None:
     """What a session was made with. If its first event is damaged, its checkpoint may say."""
     with suppress(Damaged):
         for stored in store.events(key, 0, 1):
             first = codec.read(key, stored, blobs)
             if first.type == e.CREATED:
-                return first.payload
+                return e.SessionCreated.from_json(first.payload)
             if first.type == e.SNAPSHOT and (created := first.payload["session"]["about"]):
-                return dict(created)
-    return loading.load(store, blobs, key).session.about
+                return e.SessionCreated.from_json(created)
+    session = loading.load(store, blobs, key).session
+    return session.created if session.exists else None
 
 
 def _message_targets(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:

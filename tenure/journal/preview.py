@@ -42,7 +42,7 @@ class RecoveryPreview(Reader):
         for key in self._needing_attention(now):
             loaded = self.load(key)
             session = loaded.session
-            if loaded.damaged or not session.about:
+            if loaded.damaged or not session.exists:
                 continue
             seq, questions = session.seq, len(session.questions)
             decide(Transaction(session, Rules(), now, {}), Recover(frozenset(), True, False))

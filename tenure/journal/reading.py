@@ -60,7 +60,7 @@ class Reader:
         loaded = self.load(key)
         if loaded.damaged:
             raise codec.damaged(key, loaded.damaged[0], "is damaged or missing")
-        if not loaded.session.about:
+        if not loaded.session.exists:
             raise unknown_session(key.id)
         return views.snapshot(loaded.session, loaded.head.epoch)
 
@@ -145,7 +145,7 @@ class Reader:
     def fork(self, key: SessionKey, after_turn: int | None) -> Fork:
         """What a fork starts with: the state and the history, and no call that it could replay."""
         session = self.load(key).session
-        if not session.about:
+        if not session.exists:
             raise unknown_session(key.id)
         latest = session.turns - (session.turn is not None)
         number = latest if after_turn is None else after_turn
@@ -170,7 +170,7 @@ class Reader:
             | {"calls": [vars(call) for call in turn.calls], "said": turn.said}
             for turn in self.history(key, number + 1, None, calls=True)
         ]
-        create = Create(session.agent, session.about["metadata"], session.about.get("budget"))
+        create = Create(session.agent, session.created.metadata, session.created.budget)
         return Fork(key.id, create, session.data, turns)
 
     def sessions(
@@ -196,9 +196,7 @@ class Reader:
         if len(contents) < len(inputs) and (first := self.store.events(key, 0, 1)):
             then = loading.replay(self.store, self.blobs, key, Head(), first[0].seq).session
             parts = [*unpromoted(then), *(then.failed.inputs if then.failed else ())]
-            contents |= {
-                part.seq: part.about.get("content") for part in parts if part.seq in inputs
-            }
+            contents |= {part.seq: part.admitted.content for part in parts if part.seq in inputs}
         return contents
 
     def _events_from(self, key: SessionKey, after: int) -> Iterator[Event]:

@@ -64,7 +64,7 @@ def _problems(store: SessionStore, blobs: Blobs, key: SessionKey, head: Head) ->
 def _differences(store: SessionStore, blobs: Blobs, session: SessionState) -> Iterator[str]:
     key = session.key
     try:
-        if store.summary(key) != (views.summary(session) if session.about else None):
+        if store.summary(key) != (views.summary(session) if session.exists else None):
             yield "Its row in the table of sessions differs from a replay."
     except (ValueError, TypeError):
         yield "Its row in the table of sessions cannot be read."

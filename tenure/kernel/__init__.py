@@ -1,6 +1,9 @@
-"""The rules of a session, as pure functions: no I/O, clock, thread or third-party library.
+"""The rules of a session, as pure functions: no I/O, clock or thread, and no library but msgspec.
 
-A command goes to `decide.decide`, which records facts in a `change.Change`. Each fact is an event
-that `evolve.apply` folds into a `model.SessionState`, the same way that a replay does. Whoever
-holds the change commits its events, and only then acts and replies.
+A command goes to `decide.decide`, which records events in a `transaction.Transaction`. Each event
+is folded into a `model.SessionState` by `evolve`, the same way that a replay does. Whoever holds
+the transaction commits its events, and only then acts and replies.
+
+`events` is the stored format. `states` has every move of a session, and `effect_states` every move
+of an effect.
 """

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import (
+    CallSpec,
+    EventData,
+    ItemCompleted,
+    ItemFailed,
+    ItemStarted,
+    Json,
+    LetterKind,
+    Payload,
+    TurnEnded,
+)
 
 # ---- From callers ----
 
@@ -75,29 +85,31 @@ class Fork(NamedTuple):
 
 
 class RecordStep(NamedTuple):
-    """Without an `outcome`, this only says that the step is under way."""
+    """Logs that a step is under way, or how it has ended."""
 
     attempt: int
-    about: Payload
-    outcome: Payload | None
+    data: ItemStarted | ItemCompleted | ItemFailed
 
 
 class Begin(NamedTuple):
     """Asks where a call other than a step stands, and opens it if it is new."""
 
     attempt: int
-    about: Payload
+    spec: CallSpec
     run: str | None = None
     doubt: str | None = None
     """Why a person must say whether this new effect may run."""
+    timeout: float | None = None
+    """How long an approval stays open."""
+    content: Json = None
+    """A child's input."""
 
 
 class Mark(NamedTuple):
     """An event that tells a replay what the agent did between its calls."""
 
     attempt: int
-    type: str
-    payload: Payload
+    data: EventData
 
 
 class EffectEnded(NamedTuple):
@@ -157,16 +169,16 @@ class Cancel(NamedTuple):
 
 
 class End(NamedTuple):
+    """The agent function has ended. The session fills in the turn's number and inputs."""
+
     attempt: int
-    outcome: str
-    details: Payload
+    data: TurnEnded
 
 
 class Note(NamedTuple):
     """A fact for the log that replay ignores. Like an effect's end, it may outlive its attempt."""
 
-    type: str
-    payload: Payload
+    data: EventData
 
 
 # ---- From the runtime ----
@@ -189,7 +201,7 @@ class Recover(NamedTuple):
 
     live: frozenset[str]
     blame: bool
-    lingers: bool
+    may_still_land: bool
 
 
 class Wake(NamedTuple):
@@ -200,7 +212,7 @@ class Letter(NamedTuple):
     """A message between a parent and a child. It can arrive more than once."""
 
     sender: str
-    kind: Literal["start", "cancel", "charge", "settle", "relay"]
+    kind: LetterKind
     body: Payload
 
 

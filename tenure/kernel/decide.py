@@ -31,30 +31,30 @@ _NEED_A_SESSION = FROM_CALLERS - {c.Create, c.Send, c.Fork}
 _ACT_ONCE = frozenset({c.Control, c.Withdraw, c.TopUp, c.Fork})
 
 
-def decide(change: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any:
+def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any:
     """Records what the command causes, and returns its reply or raises its refusal.
 
     A command from a fenced attempt causes nothing, and its reply is None.
     """
-    session, kind = change.session, type(command)
+    session, kind = tx.session, type(command)
     if session.timers.by_call or session.delayed:
-        _pass_time(change)
+        _pass_time(tx)
     if kind in _FROM_ATTEMPTS:
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
-    elif kind in _NEED_A_SESSION and not session.about:
+    elif kind in _NEED_A_SESSION and not session.exists:
         # A log that has lost its start to damage can still be deleted.
         if not (session.seq and isinstance(command, c.Control) and command.deletes):
             raise lifecycle.unknown_session(session.key.id)
     elif kind in _ACT_ONCE and origin.request in session.requests and command != ("retry",):
         return True
-    change.origin = origin
+    tx.origin = origin
     try:
-        return _RULES[kind](change, command)
+        return _RULES[kind](tx, command)
     finally:
-        change.origin = RUNTIME
+        tx.origin = RUNTIME
         if kind is not c.RecordStep:
-            _follow_up(change)
+            _follow_up(tx)
 
 
 def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:
@@ -67,44 +67,44 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
         case c.Answer(id) | c.Resolve(id):
             return ITEMS, id
         case c.Letter(kind="start"):
-            return INPUTS, command.body["input_id"]
+            return INPUTS, outbox.ChildStart.from_json(command.body).input_id
     return None
 
 
-def _pass_time(change: Transaction) -> None:
+def _pass_time(tx: Transaction) -> None:
     """Runs before every command, so that no answer is taken after its time is up."""
-    session, before = change.session, len(change.events)
-    while (earliest := session.timers.earliest()) and earliest[0] <= change.now:
+    session, before = tx.session, len(tx.events)
+    while (earliest := session.timers.earliest()) and earliest[0] <= tx.now:
         call = session.calls[earliest[1]]
         if call.kind == APPROVAL:
-            questions.expire(change, call)
+            questions.expire(tx, call)
         else:
-            change.emit_for(call, e.ITEM_COMPLETED, {"value": None})
-    admission.release_delayed(change)
-    if len(change.events) > before:
-        _follow_up(change)
+            tx.emit(e.ItemCompleted(*call.ref, value=None))
+    admission.release_delayed(tx)
+    if len(tx.events) > before:
+        _follow_up(tx)
 
 
-def _follow_up(change: Transaction) -> None:
+def _follow_up(tx: Transaction) -> None:
     """Brings the session's state into line with its turn."""
-    session = change.session
+    session = tx.session
     if session.state is DRAINING and session.turn is None:
-        change.move(COMPLETED, "drained")
+        tx.move(COMPLETED, "drained")
     elif session.state is WAITING_APPROVAL or (session.state is RUNNING and session.questions):
         state = turns.working_state(session)
         if state is not session.state and not (session.turn and session.turn.cancelling):
-            change.move(state, "answered" if state is RUNNING else "a person must decide")
+            tx.move(state, "answered" if state is RUNNING else "a person must decide")
 
 
-def _resume(change: Transaction) -> None:
-    lifecycle.resume(change)
-    budgets.pay_what_waits(change)
+def _resume(tx: Transaction) -> None:
+    lifecycle.resume(tx)
+    budgets.pay_what_waits(tx)
 
 
-def _top_up(change: Transaction, command: c.TopUp) -> None:
-    budgets.top_up(change, command)
-    if change.session.state is PAUSED and str(change.session.paused_by).startswith(budgets.SPENT):
-        _resume(change)
+def _top_up(tx: Transaction, command: c.TopUp) -> None:
+    budgets.top_up(tx, command)
+    if tx.session.state is PAUSED and str(tx.session.paused_by).startswith(budgets.SPENT):
+        _resume(tx)
 
 
 _CONTROLS: dict[str, Callable[[Transaction], object]] = {
@@ -122,7 +122,7 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Create: lifecycle.create,
     c.Send: admission.send,
     c.Withdraw: admission.withdraw,
-    c.Control: lambda change, command: _CONTROLS[command.verb](change),
+    c.Control: lambda tx, command: _CONTROLS[command.verb](tx),
     c.TopUp: _top_up,
     c.Answer: questions.answer,
     c.Resolve: questions.resolve,
@@ -134,16 +134,16 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Mark: calls.mark,
     c.Doubt: effects.doubt,
     c.Hold: calls.hold,
-    c.Confirm: lambda change, command: True,
+    c.Confirm: lambda tx, command: True,
     c.Note: calls.note,
     c.Suspend: turns.suspend,
     c.Resume: turns.resume,
-    c.Cancel: lambda change, command: turns.cancel(change, command.reason),
+    c.Cancel: lambda tx, command: turns.cancel(tx, command.reason),
     c.End: turns.ended,
     c.Run: turns.run,
     c.Overdue: turns.overdue,
     c.Recover: recovery.recover,
-    c.Wake: lambda change, command: None,
+    c.Wake: lambda tx, command: None,
     c.Letter: children.read,
     c.Delivered: outbox.delivered,
 }

@@ -10,7 +10,7 @@ The events reference is generated from these types and their docstrings.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, field, to_builtins
 from msgspec.structs import astuple
@@ -23,11 +23,13 @@ Json: TypeAlias = Any
 
 Payload: TypeAlias = dict[str, Json]
 
-Number: TypeAlias = int | float
-"""A field of type `float` would read a stored 5 back as 5.0."""
+Number: TypeAlias = int | float | bool
+"""A number as a user gave it. A field of type `float` would read a stored 5 back as 5.0."""
 
 Amounts: TypeAlias = dict[str, Number]
 """A budget, or a cost: how much of each thing, by its name."""
+
+LetterKind: TypeAlias = Literal["start", "cancel", "charge", "settle", "relay"]
 
 LOCAL = "local"
 """The subject that the home's owner is, as is any code that embeds a runtime."""
@@ -107,13 +109,21 @@ class JsonStruct(Struct, omit_defaults=True, dict=True):
         return read
 
     def to_json(self) -> Payload:
-        return getattr(self, "_json", None) or to_builtins(self)  # type: ignore[no-any-return]
+        payload: Payload = getattr(self, "_json", None) or to_builtins(self, enc_hook=_builtin)
+        return payload
 
     def ending_with(self, *keys: str) -> Self:
         """The same, for the few payloads that have these keys last and not in the type's order."""
-        payload = self.to_json()
+        payload = dict(self.to_json())
         last = {key: payload.pop(key) for key in keys if key in payload}
         return self.from_json(payload | last)
+
+
+def _builtin(value: Any) -> str | float:
+    """For a subclass of str, int or float, such as a duration that numpy has worked out."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    return int(value) if isinstance(value, int) else float(value)
 
 
 class EventData(JsonStruct):
@@ -229,7 +239,7 @@ class LetterPosted(EventData):
     TYPE = "session.letter.posted"
     letter: str
     to: str
-    kind: str
+    kind: LetterKind
     body: Payload
 
 
@@ -377,7 +387,7 @@ class CallEvent(EventData):
     name: str = ""
 
 
-class CallSpec(CallEvent):
+class CallSpec(CallEvent, eq=False):
     """What the agent asked for. A call's first event has these fields, as far as they apply."""
 
     inside: list[str] = []
@@ -435,6 +445,10 @@ class CallSpec(CallEvent):
     due: Number | None = None
     """When a sleep or a timer ends."""
 
+    def __eq__(self, other: object) -> bool:
+        """By its JSON, since a checkpoint does not say which type of event it came from."""
+        return isinstance(other, CallSpec) and self.to_json() == other.to_json()
+
     def values(self) -> tuple[Any, ...]:
         """Its fields in order, which are the first arguments of a call's first event."""
         return astuple(self)
@@ -471,7 +485,7 @@ class CallOutcome(CallSpec, kw_only=True):
     """The step's function caught a cancel, and went on."""
     took_place: bool = False
     """The effect ran, and only its result could not be stored."""
-    safe: bool | None = None
+    safe: Json = None
     """The failed effect may run again with no question."""
     not_done: bool | None = None
     """The effect raised `NotDone`."""
@@ -702,9 +716,9 @@ class BrokerDecided(EventData):
     decision: str
     subject: str
     command: str
-    resource: str | None
+    resource: Json
     reason: str
-    operation: str | None
+    operation: Json
     stage: str
     spend: Json
     action_id: str | None

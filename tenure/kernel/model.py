@@ -1,21 +1,39 @@
-"""What a session's log adds up to. Only `evolve` changes these."""
+"""The state that a session's log adds up to, and its form in a checkpoint or a snapshot.
+
+Only the folds in `evolve` and `record` change it.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
-from typing import NamedTuple, TypeAlias
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from tenure.kernel.deadlines import Deadlines
-from tenure.kernel.events import Json, Payload, SessionKey
+from tenure.kernel.events import (
+    Amounts,
+    CallEvent,
+    CallOutcome,
+    CallSpec,
+    InputAdmitted,
+    Json,
+    JsonStruct,
+    LetterPosted,
+    Payload,
+    SessionCreated,
+    SessionKey,
+)
 from tenure.kernel.states import IDLE, State
+
+E = TypeVar("E", bound=CallEvent)
 
 # The kinds of recorded call.
 STEP, EFFECT, APPROVAL, STEERING = "step", "effect", "approval", "steering"
 SLEEP, CHILD, SPEND, TIMER, CLEANUP = "sleep", "child", "spend", "timer", "cleanup"
 
-# Where a call stands. An UNCERTAIN effect becomes CONFIRMING once a person is asked about it, and
-# CLEARED once it is known to be safe to run again. Any other call is CLEARED if it was withdrawn or
-# reopened, and starts afresh if the agent asks for it.
+# The statuses of a call. `effect_states` says what each means for an effect. Any other call is
+# never UNCERTAIN or CONFIRMING. It is CLEARED if it was withdrawn or reopened, and then starts
+# afresh if the agent asks for it.
 STARTED, COMPLETED, FAILED = "started", "completed", "failed"
 UNCERTAIN, CONFIRMING, CLEARED = "uncertain", "confirming", "cleared"
 
@@ -29,39 +47,48 @@ RowKey: TypeAlias = tuple[str, str]
 
 
 class Input(NamedTuple):
+    """An input that is admitted, and has not had its result."""
+
     id: str
     seq: int
-    about: Payload
-    """The payload of its admission."""
+    admitted: InputAdmitted
     row: Payload
+    """Its row in the table of inputs."""
     trace_id: str | None
     suspect: int = 0
     """When it, or its parent's turn, lived through a truncation. Its effects may have run there."""
 
 
 class Call(NamedTuple):
+    """A recorded call, such as a step or an effect, as its events have left it."""
+
     id: str
     kind: str
     status: str
     scope: int
+    """The `TurnState.scope` of the turn that made it."""
     seq: int
-    about: Payload
-    """The payload of its first event."""
-    outcome: Payload = {}  # noqa: RUF012 - payloads are never changed
-    """The payload of its last event."""
+    """The seq of its first event."""
+    spec: CallSpec
+    """What its first event says of it."""
+    outcome: CallOutcome
+    """What its last event says of how it ended."""
     changed: int = 0
+    """The seq of its last event."""
     run: str | None = None
     """The latest run of an effect, which alone may report a result."""
     running: bool = False
     """That run is still under way in the owner's process."""
-    lingers: bool = False
-    """That run may yet land, so that finding no trace of it proves nothing."""
-    cutoffs: int = 0
-    paid: Payload | None = None
+    may_still_land: bool = False
+    """That run may yet take place, so that finding no trace of it proves nothing."""
+    ambiguous_failures: int = 0
+    """How often it has timed out or raised `Uncertain` since it was last cleared."""
+    paid: Amounts | None = None
     """The budget that is held for the effect."""
-    ruled: int = 0
+    resolved_at: int = 0
     """The seq at which a person last let it run."""
     pending: str | None = None
+    """The id of its open question."""
     at: float = 0.0
     """The time of its last event."""
     cancelling: bool = False
@@ -69,17 +96,25 @@ class Call(NamedTuple):
 
     @property
     def task(self) -> str | None:
-        """The place in the tree of tasks from which it was made. Stored format 1 has none."""
-        return self.about.get("task")
+        return self.spec.task
 
     @property
     def parent(self) -> str | None:
         """The call that it was made inside of."""
-        return self.about["inside"][-1] if "inside" in self.about else None
+        return self.spec.inside[-1] if self.spec.inside else None
 
     @property
     def name(self) -> str:
-        return str(self.about["name"])
+        return self.spec.name
+
+    @property
+    def ref(self) -> tuple[str, str, str]:
+        """Its id, kind and name, with which its later events begin."""
+        return self.id, self.kind, self.spec.name
+
+    def event(self, kind: type[E], fields: Payload) -> E:
+        """A later event of it, with `fields` that came as JSON, perhaps from another host."""
+        return kind.from_json({"call": self.id, "kind": self.kind, "name": self.name} | fields)
 
     @property
     def finished(self) -> bool:
@@ -100,6 +135,8 @@ class Call(NamedTuple):
 
 @dataclass(slots=True)
 class TurnState:
+    """A turn, from the promotion of its first input to its end, across all its attempts."""
+
     number: int
     scope: int
     """Groups the turn's calls: the seq of its first input, which a retry inherits."""
@@ -108,16 +145,19 @@ class TurnState:
     contents: list[Json]
     heard: list[int]
     """The seqs of the admissions whose content the agent has seen."""
-    budget: dict[str, float]
+    budget: Amounts
     trace_id: str | None
     started_at: float
     nonce: str = ""
     """From its first input's id, since a restored copy gives the same seq to another input."""
     suspect: int = 0
+    """The seq of the latest truncation that it lived through, as in `Input.suspect`."""
     attempt: int = 0
     """The seq that opened the live attempt, or 0 if the agent function is not running."""
     alone: bool = False
+    """No other turn in quarantine runs beside this attempt, so a crash would be its doing."""
     deaths: int = 0
+    """How many crashes it was running in since its last result."""
     idle: bool = False
     """It is suspended, and none of its calls has had a result since."""
     waiting_effects: list[str] = field(default_factory=list)
@@ -127,6 +167,7 @@ class TurnState:
     changed: int = 0
     """The seq of the last event that let one of its calls go on."""
     cancelling: str | None = None
+    """Why it has been told to stop."""
     cancelled: Payload | None = None
     """The `seq` and `time` of the cancel, which place it among the results."""
     marks: dict[str, Payload] = field(default_factory=dict)
@@ -142,21 +183,57 @@ class TurnState:
     """The calls that it failed of."""
 
 
+class Deadlines:
+    """When sleeps, timers and approvals fall due, by call id. The earliest is quick to find."""
+
+    __slots__ = ("_heap", "by_call")
+
+    def __init__(self, by_call: Mapping[str, float] | None = None) -> None:
+        self.by_call = dict(by_call or {})
+        self._heap = [(due, id) for id, due in self.by_call.items()]
+        heapify(self._heap)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Deadlines) and self.by_call == other.by_call
+
+    def add(self, id: str, due: float) -> None:
+        self.by_call[id] = due
+        heappush(self._heap, (due, id))
+
+    def discard(self, id: str) -> None:
+        self.by_call.pop(id, None)
+
+    def clear(self) -> None:
+        self.by_call.clear()
+        self._heap.clear()
+
+    def earliest(self) -> tuple[float, str] | None:
+        heap = self._heap
+        while heap and self.by_call.get(heap[0][1]) != heap[0][0]:
+            heappop(heap)
+        return heap[0] if heap else None
+
+
+_NOT_CREATED = SessionCreated(agent="", metadata=None, nonce="")
+
+
 @dataclass(slots=True)
 class SessionState:
+    """A session as of event `seq`. An id that has no log gets one that does not `exist`."""
+
     key: SessionKey
     seq: int = 0
-    about: Payload = field(default_factory=dict)
-    """The payload of `session.created`; empty for a session that does not exist."""
+    created: SessionCreated = field(default_factory=lambda: _NOT_CREATED)
     state: State = IDLE
     paused_by: str | None = None
     archived: bool = False
     created_at: float = 0.0
     updated_at: float = 0.0
     data: Json = field(default_factory=dict)
-    budget: dict[str, float] = field(default_factory=dict)
+    """`turn.state`, as the last turn that succeeded left it."""
+    budget: Amounts = field(default_factory=dict)
     waiting: list[list[Input]] = field(default_factory=list)
-    """The queue. Each entry is the parts of one turn."""
+    """The queue. Each entry is the inputs of one turn."""
     delayed: dict[str, Input] = field(default_factory=dict)
     backpressure: bool = False
     turns: int = 0
@@ -168,34 +245,53 @@ class SessionState:
     calls: dict[str, Call] = field(default_factory=dict)
     """The record of `turn` or `failed`, and the unsettled effects of earlier turns."""
     running: dict[str, None] = field(default_factory=dict)
+    """The ids of the effects that are running, in order."""
     questions: dict[str, Payload] = field(default_factory=dict)
     """The rows of the open approvals and confirmations."""
     timers: Deadlines = field(default_factory=Deadlines)
-    letters: dict[str, Payload] = field(default_factory=dict)
+    letters: dict[str, LetterPosted] = field(default_factory=dict)
+    """The outbox: messages that their recipients have yet to commit."""
     requests: dict[str, None] = field(default_factory=dict)
     """The latest requests that acted, so that a resent one does not act again."""
     rows: dict[RowKey, Payload] = field(default_factory=dict)
     """Derived rows that have changed, until someone takes them. Not part of a checkpoint."""
 
     @property
+    def exists(self) -> bool:
+        return bool(self.created.nonce)
+
+    @property
     def agent(self) -> str:
-        return str(self.about["agent"])
+        return self.created.agent
 
     def take_rows(self) -> dict[RowKey, Payload]:
         rows, self.rows = self.rows, {}
         return rows
 
 
+_STORED_NAMES = {
+    "created": "about",
+    "admitted": "about",
+    "spec": "about",
+    "may_still_land": "lingers",
+    "ambiguous_failures": "cutoffs",
+    "resolved_at": "ruled",
+}
+"""The fields that have another name in a checkpoint or a snapshot."""
+
+
 def dump(session: SessionState) -> Payload:
     """The session as JSON, which later events do not alter."""
-    saved = _copied_fields(session)
+    saved = _dump_fields(session)
     del saved["key"], saved["rows"]
     return saved | {
+        "about": saved["about"] if session.exists else {},
         "state": session.state.value,
         "timers": dict(session.timers.by_call),
-        "waiting": [[part._asdict() for part in entry] for entry in session.waiting],
-        "delayed": [part._asdict() for part in session.delayed.values()],
-        "calls": [call._asdict() for call in session.calls.values()],
+        "waiting": [list(map(_dump_fields, entry)) for entry in session.waiting],
+        "delayed": list(map(_dump_fields, session.delayed.values())),
+        "calls": list(map(_dump_fields, session.calls.values())),
+        "letters": {id: letter.to_json() for id, letter in session.letters.items()},
         "turn": _dump_turn(session.turn),
         "failed": _dump_turn(session.failed),
     }
@@ -203,13 +299,15 @@ def dump(session: SessionState) -> Payload:
 
 def restore(session: SessionState, saved: Payload) -> None:
     """Makes `session` what `dump` was given."""
-    for name, value in saved.items():
-        setattr(session, name, _copy(value))
+    for name, value in _restore_fields(SessionState, saved).items():
+        setattr(session, name, value)
+    session.created = SessionCreated.from_json(saved["about"]) if saved["about"] else _NOT_CREATED
     session.state = State(saved["state"])
     session.timers = Deadlines(saved["timers"])
-    session.waiting = [[Input(**part) for part in entry] for entry in saved["waiting"]]
-    session.delayed = {part["id"]: Input(**part) for part in saved["delayed"]}
-    session.calls = {call["id"]: Call(**call) for call in saved["calls"]}
+    session.waiting = [list(map(_restore_input, entry)) for entry in saved["waiting"]]
+    session.delayed = {input.id: input for input in map(_restore_input, saved["delayed"])}
+    session.calls = {call.id: call for call in map(_restore_call, saved["calls"])}
+    session.letters = {id: LetterPosted.from_json(each) for id, each in saved["letters"].items()}
     session.turn = _restore_turn(saved["turn"])
     session.failed = _restore_turn(saved["failed"])
 
@@ -217,22 +315,43 @@ def restore(session: SessionState, saved: Payload) -> None:
 def _dump_turn(turn: TurnState | None) -> Payload | None:
     if turn is None:
         return None
-    return _copied_fields(turn) | {"inputs": [part._asdict() for part in turn.inputs]}
+    return _dump_fields(turn) | {"inputs": list(map(_dump_fields, turn.inputs))}
 
 
 def _restore_turn(saved: Payload | None) -> TurnState | None:
     if saved is None:
         return None
-    # A snapshot in stored format 1 has fields that have gone, and lacks those that have defaults.
-    known = (each.name for each in fields(TurnState) if each.name in saved)
-    turn = TurnState(**{name: _copy(saved[name]) for name in known})
-    turn.inputs = [Input(**part) for part in saved["inputs"]]
+    turn = TurnState(**_restore_fields(TurnState, saved))
+    turn.inputs = list(map(_restore_input, saved["inputs"]))
     return turn
 
 
-def _copied_fields(state: SessionState | TurnState) -> Payload:
-    return {each.name: _copy(getattr(state, each.name)) for each in fields(state)}
+def _restore_input(saved: Payload) -> Input:
+    return Input(**_restore_fields(Input, saved, admitted=InputAdmitted.from_json(saved["about"])))
+
+
+def _restore_call(saved: Payload) -> Call:
+    spec, outcome = CallSpec.from_json(saved["about"]), CallOutcome.from_json(saved["outcome"])
+    return Call(**_restore_fields(Call, saved, spec=spec, outcome=outcome))
+
+
+_LAYOUTS: dict[type, list[tuple[str, str]]] = {
+    kind: [(name, _STORED_NAMES.get(name, name)) for name in kind.__annotations__]
+    for kind in (SessionState, TurnState, Input, Call)
+}
+
+
+def _dump_fields(state: SessionState | TurnState | Input | Call) -> Payload:
+    return {stored: _copy(getattr(state, name)) for name, stored in _LAYOUTS[type(state)]}
+
+
+def _restore_fields(kind: type, saved: Payload, **typed: JsonStruct) -> Payload:
+    """A snapshot in stored format 1 has fields that have gone, and lacks those with defaults."""
+    known = ((name, stored) for name, stored in _LAYOUTS[kind] if stored in saved)
+    return {name: _copy(saved[stored]) for name, stored in known} | typed
 
 
 def _copy(value: Json) -> Json:
-    return value.copy() if isinstance(value, dict | list) else value
+    if isinstance(value, JsonStruct):
+        return value.to_json()
+    return value.copy() if isinstance(value, (dict, list)) else value

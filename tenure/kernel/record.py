@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
+from tenure.kernel import effect_states
 from tenure.kernel import events as e
-from tenure.kernel.events import Event, Payload
+from tenure.kernel.effect_states import NEW
+from tenure.kernel.events import Amounts, Event, Payload
 from tenure.kernel.model import (
-    APPROVAL,
     CLEARED,
     COMPLETED,
-    CONFIRMING,
     EFFECT,
     FAILED,
     ITEMS,
@@ -18,21 +19,38 @@ from tenure.kernel.model import (
     STARTED,
     STEP,
     TIMER,
-    UNCERTAIN,
     Call,
     SessionState,
     TurnState,
 )
 from tenure.kernel.rules import reopening
 
+D = TypeVar("D", bound=e.EventData)
+Fold: TypeAlias = Callable[[SessionState, Event, D], None]
+
+FOLDS: dict[type[e.EventData], Fold[Any]] = {}
+"""What each type of event does to a session. `evolve` adds those that are not about calls."""
+
+
+def folds(*kinds: type[D]) -> Callable[[Fold[D]], Fold[D]]:
+    """Makes a function the fold of these types."""
+
+    def register(fold: Fold[D]) -> Fold[D]:
+        FOLDS.update(dict.fromkeys(kinds, fold))
+        return fold
+
+    return register
+
 
 def forget(session: SessionState) -> None:
     """Drops the record of a turn that will never replay. Its unsettled effects stay listed.
 
-    So does one that is still running, although a person has ruled on it.
+    So does one that is still running, although a person has resolved it.
     """
     calls = session.calls.items()
-    session.calls = {id: call for id, call in calls if call.unsettled or call.running}
+    session.calls = {
+        id: call for id, call in calls if call.kind == EFFECT and (call.unsettled or call.running)
+    }
 
 
 def inherit(session: SessionState, turn: TurnState, failed: TurnState) -> None:
@@ -47,37 +65,38 @@ def inherit(session: SessionState, turn: TurnState, failed: TurnState) -> None:
             _restart_clock(session, call)
 
 
-def adjust(budget: dict[str, float], amounts: Payload, sign: int) -> None:
-    """Rounds, so that three payments of 0.1 use up 0.3 exactly."""
+def adjust(budget: Amounts, amounts: Amounts, sign: int) -> None:
+    """Adds to a budget or takes from it. It rounds, so that three payments of 0.1 use up 0.3."""
     for name in budget.keys() & amounts.keys():
         budget[name] = round(budget[name] + sign * amounts[name], 9)
 
 
-def _charge(session: SessionState, call: Call, amounts: Payload, sign: int) -> None:
-    adjust(session.budget, amounts, sign)
-    turn = session.turn or session.failed
-    if turn and turn.scope == call.scope:
-        adjust(turn.budget, amounts, sign)
+def _charge(session: SessionState, call: Call, amounts: Amounts | None, sign: int) -> None:
+    if amounts:
+        adjust(session.budget, amounts, sign)
+        turn = session.turn or session.failed
+        if turn and turn.scope == call.scope:
+            adjust(turn.budget, amounts, sign)
 
 
-def _refunded(session: SessionState, call: Call, event: Event) -> Call:
-    if "refund" not in event.payload:
-        return call
-    _charge(session, call, event.payload["refund"], +1)
-    return call._replace(paid=None)
-
-
-def _call(session: SessionState, event: Event, status: str, kind: str | None = None) -> Call:
-    """The event's call with its new status. The first event of a call also describes it."""
-    payload = event.payload
-    if call := session.calls.get(payload["call"]):
-        return call._replace(status=status, outcome=payload, changed=event.seq, at=event.time)
-    assert session.turn
-    kind, scope, seq = kind or payload["kind"], session.turn.scope, event.seq
-    return Call(payload["call"], kind, status, scope, seq, payload, payload, seq, at=event.time)
+def _call(session: SessionState, event: Event, data: e.EventData, status: str = NEW) -> Call:
+    """The event's call after it. An effect goes by its table, and any other call gets `status`."""
+    outcome = data if isinstance(data, e.CallOutcome) else e.CallOutcome.from_json(event.payload)
+    seq, time = event.seq, event.time
+    if call := session.calls.get(outcome.call):
+        status = call.status if call.kind == EFFECT else status
+        call = call._replace(status=status, outcome=outcome, changed=seq, at=time)
+    else:
+        assert session.turn
+        assert isinstance(data, e.CallSpec), "a call's first event says what it is"
+        status = NEW if data.kind == EFFECT else status
+        scope = session.turn.scope
+        call = Call(data.call, data.kind, status, scope, seq, data, outcome, seq, at=time)
+    return effect_states.after_event(call, data) if call.kind == EFFECT else call
 
 
 def _put(session: SessionState, call: Call) -> None:
+    """Stores a call other than a step, and wakes its turn if the turn can go on."""
     if call.running:
         session.running[call.id] = None
     else:
@@ -93,180 +112,152 @@ def _put(session: SessionState, call: Call) -> None:
         turn.changed, turn.idle = call.changed, False
 
 
-def _ask(session: SessionState, call: Call, event: Event, question: Payload) -> None:
-    id = event.payload["id"]
-    row = {"call": call.id, "name": call.name, "requested_at": event.time} | question
+def _open_question(session: SessionState, call: Call, id: str, question: Payload) -> None:
+    row = {"call": call.id, "name": call.name, "requested_at": call.at} | question
     session.questions[id] = session.rows[ITEMS, id] = row
     _put(session, call._replace(pending=id))
 
 
-def _close_question(session: SessionState, call: Call, event: Event) -> Call:
+def _close_question(session: SessionState, call: Call) -> Call:
+    """Stops the call's clock, and closes its question if it has one."""
     session.timers.discard(call.id)
     if call.pending is None:
         return call
-    answer = {"answer": event.payload.get("answer", "closed"), "ended": event.seq}
+    answer = {"answer": call.outcome.answer or "closed", "ended": call.changed}
     session.rows[ITEMS, call.pending] = session.questions.pop(call.pending) | answer
     return call._replace(pending=None)
 
 
-def _started(session: SessionState, event: Event) -> None:
-    call = _call(session, event, STARTED)
-    if call.kind == EFFECT:
-        call = call._replace(run=event.payload["run"], running=True, lingers=False)
-        if cost := event.payload.get("cost"):
-            _charge(session, call, cost, -1)
-            call = call._replace(paid=cost)
-    elif call.kind == STEP:
+@folds(e.ItemStarted)
+def _started(session: SessionState, event: Event, data: e.ItemStarted) -> None:
+    call = _call(session, event, data, STARTED)
+    if call.kind == STEP:
         session.calls[call.id] = call
         return
-    elif "due" in call.about:
-        session.timers.add(call.id, call.about["due"])
+    if call.kind == EFFECT:
+        _charge(session, call, data.cost, -1)
+    elif call.spec.due is not None:
+        session.timers.add(call.id, call.spec.due)
         if call.kind == TIMER and session.turn:
-            session.turn.deadlines[call.about.get("shares", call.id)] = call.about["due"]
+            session.turn.deadlines[call.spec.shares or call.id] = call.spec.due
     elif call.cancelling:
         call = call._replace(cancelling=False)
     _put(session, call)
 
 
-def _finished(session: SessionState, event: Event) -> None:
-    call = _call(session, event, COMPLETED if event.type == e.ITEM_COMPLETED else FAILED)
+@folds(e.ItemCompleted, e.ItemFailed)
+def _finished(session: SessionState, event: Event, data: e.CallOutcome) -> None:
+    call = _call(session, event, data, COMPLETED if type(data) is e.ItemCompleted else FAILED)
     turn = session.turn or session.failed
     if turn and call.kind != SPEND:  # Each attempt pays for its time anew, however far it gets.
         turn.deaths = 0
     if call.kind == STEP:
         session.calls[call.id] = call
         return
-    call = _close_question(session, call, event)._replace(running=False)
     if call.kind == SPEND:
-        _charge(session, call, call.about["amounts"], -1)
-    elif call.kind == EFFECT:
-        call = _refunded(session, call, event)
-    _put(session, call)
+        _charge(session, call, call.spec.amounts, -1)
+    _charge(session, call, data.refund, +1)
+    _put(session, _close_question(session, call))
 
 
-def _uncertain(session: SessionState, event: Event) -> None:
-    payload = event.payload
-    known = session.calls.get(payload["call"])
-    asked = known is not None and known.status in (CONFIRMING, CLEARED)
-    call = _call(session, event, known.status if known and asked else UNCERTAIN)
-    _put(
-        session,
-        call._replace(
-            running=payload["running"],
-            lingers=call.lingers or payload["lingers"],
-            cutoffs=call.cutoffs + payload.get("cut_off", False),
-        ),
-    )
+@folds(e.ItemUncertain)
+def _uncertain(session: SessionState, event: Event, data: e.ItemUncertain) -> None:
+    _put(session, _call(session, event, data))
 
 
-def _needs_confirmation(session: SessionState, event: Event) -> None:
-    call = _call(session, event, CONFIRMING)
+@folds(e.ItemNeedsConfirmation)
+def _needs_confirmation(session: SessionState, event: Event, data: e.ItemNeedsConfirmation) -> None:
+    call = _call(session, event, data)
     question = {
         "kind": "confirmation",
-        "preview": call.about["arguments"],
-        "reason": event.payload["reason"],
-        "action_id": call.about["action_id"],
+        "preview": call.spec.arguments,
+        "reason": data.reason,
+        "action_id": call.spec.action_id,
     }
-    _ask(session, call, event, question)
+    _open_question(session, call, data.id, question)
 
 
-def _cleared(session: SessionState, event: Event) -> None:
-    call = _close_question(session, _call(session, event, CLEARED), event)
-    call = _refunded(session, call, event)._replace(cutoffs=0)
-    # A person's word does not stop a run that is still under way: the next one waits for it.
-    if "answer" in event.payload:
-        _put(session, call._replace(ruled=event.seq))
-    else:
-        _put(session, call._replace(running=False))
+@folds(e.ItemCleared)
+def _cleared(session: SessionState, event: Event, data: e.ItemCleared) -> None:
+    call = _call(session, event, data, CLEARED)
+    _charge(session, call, data.refund, +1)
+    _put(session, _close_question(session, call))
 
 
-def _approval_requested(session: SessionState, event: Event) -> None:
-    call = _call(session, event, STARTED, APPROVAL)
-    question = {name: event.payload[name] for name in ("preview", "expires_at", "editable")}
-    for name in ("reason", "to", "consent"):
-        if name in event.payload:
-            question[name] = event.payload[name]
-    if question["expires_at"] is not None:
-        session.timers.add(call.id, question["expires_at"])
-    _ask(session, call, event, question | {"kind": "approval"})
+@folds(e.ApprovalRequested)
+def _approval_requested(session: SessionState, event: Event, data: e.ApprovalRequested) -> None:
+    call = _call(session, event, data, STARTED)
+    question = {"preview": data.preview, "expires_at": data.expires_at, "editable": data.editable}
+    question |= _present(reason=data.reason, to=data.to, consent=data.consent)
+    if data.expires_at is not None:
+        session.timers.add(call.id, data.expires_at)
+    _open_question(session, call, data.id, question | {"kind": "approval"})
 
 
-def _approval_answered(session: SessionState, event: Event) -> None:
-    _put(session, _close_question(session, _call(session, event, COMPLETED, APPROVAL), event))
+@folds(e.ApprovalGranted, e.ApprovalDenied, e.ApprovalDeniedHeadless, e.ApprovalExpired)
+def _approval_answered(session: SessionState, event: Event, data: e.CallEvent) -> None:
+    _put(session, _close_question(session, _call(session, event, data, COMPLETED)))
     if session.turn:
         session.turn.deaths = 0
 
 
-def _approval_cancelled(session: SessionState, event: Event) -> None:
-    _put(session, _close_question(session, _call(session, event, CLEARED), event))
+@folds(e.ApprovalCancelled)
+def _approval_cancelled(session: SessionState, event: Event, data: e.ApprovalCancelled) -> None:
+    _put(session, _close_question(session, _call(session, event, data, CLEARED)))
 
 
-def _mark(session: SessionState, id: str, **facts: object) -> Payload:
-    assert session.turn
-    mark = session.turn.marks[id] = session.turn.marks.get(id, {}) | facts
-    return mark
-
-
-def _abandoned(session: SessionState, event: Event) -> None:
-    id = event.payload["call"]
-    session.timers.discard(id)
-    if event.payload["kind"] == TIMER:
-        session.calls.pop(id, None)
+@folds(e.ItemAbandoned)
+def _abandoned(session: SessionState, event: Event, data: e.ItemAbandoned) -> None:
+    session.timers.discard(data.call)
+    if data.kind == TIMER:
+        session.calls.pop(data.call, None)
     else:
-        _mark(session, id, **_whereabouts(event), abandoned=event.payload["after"])
+        _mark(session, data.call, _whereabouts(data) | {"abandoned": data.after})
 
 
-def _joined(session: SessionState, event: Event) -> None:
+@folds(e.ItemJoined)
+def _joined(session: SessionState, event: Event, data: e.ItemJoined) -> None:
     assert session.turn
-    id, target = event.payload["call"], event.payload["joins"]
-    if target == id:
-        session.turn.marks[id] = reopening.without(session.turn.marks.get(id, {}), "abandoned")
+    id, marks = data.call, session.turn.marks
+    if data.joins == id:
+        marks[id] = reopening.without(marks.get(id, {}), "abandoned")
     else:
-        _mark(session, id, **_whereabouts(event), joins=target)
-    _restart_clock(session, session.calls.get(target))
+        _mark(session, id, _whereabouts(data) | {"joins": data.joins})
+    _restart_clock(session, session.calls.get(data.joins))
 
 
-def _whereabouts(event: Event) -> Payload:
-    return {name: event.payload[name] for name in ("task", "inside") if name in event.payload}
-
-
-def _restart_clock(session: SessionState, call: Call | None) -> None:
-    if call and call.status == STARTED and "due" in call.about:
-        session.timers.add(call.id, call.about["due"])
-
-
-def _reopened(session: SessionState, event: Event) -> None:
+@folds(e.ItemReopened)
+def _reopened(session: SessionState, event: Event, data: e.ItemReopened) -> None:
     assert session.turn
-    for id in reopening.reopen(session.calls, session.turn.marks, event.payload["calls"]):
+    for id in reopening.reopen(session.calls, session.turn.marks, data.calls):
         _restart_clock(session, session.calls.get(id))
 
 
-def _reordered(session: SessionState, event: Event) -> None:
-    for id, fact in event.payload["moves"].items():
-        _mark(session, id, **fact)
+@folds(e.TurnReordered)
+def _reordered(session: SessionState, event: Event, data: e.TurnReordered) -> None:
+    for id, facts in data.moves.items():
+        _mark(session, id, facts)
 
 
-def _clock_read(session: SessionState, event: Event) -> None:
+@folds(e.ClockRead)
+def _clock_read(session: SessionState, event: Event, data: e.ClockRead) -> None:
     assert session.turn
-    session.turn.clock_reads.update(event.payload["reads"])
+    session.turn.clock_reads.update(data.reads)
 
 
-FOLDS: dict[str, Callable[[SessionState, Event], None]] = {
-    e.ITEM_STARTED: _started,
-    e.ITEM_COMPLETED: _finished,
-    e.ITEM_FAILED: _finished,
-    e.ITEM_UNCERTAIN: _uncertain,
-    e.ITEM_NEEDS_CONFIRMATION: _needs_confirmation,
-    e.ITEM_CLEARED: _cleared,
-    e.ITEM_ABANDONED: _abandoned,
-    e.ITEM_JOINED: _joined,
-    e.ITEM_REOPENED: _reopened,
-    e.TURN_REORDERED: _reordered,
-    e.TURN_CLOCK_READ: _clock_read,
-    e.APPROVAL_REQUESTED: _approval_requested,
-    e.APPROVAL_GRANTED: _approval_answered,
-    e.APPROVAL_DENIED: _approval_answered,
-    e.APPROVAL_DENIED_HEADLESS: _approval_answered,
-    e.APPROVAL_EXPIRED: _approval_answered,
-    e.APPROVAL_CANCELLED: _approval_cancelled,
-}
+def _mark(session: SessionState, id: str, facts: Payload) -> None:
+    assert session.turn
+    session.turn.marks[id] = session.turn.marks.get(id, {}) | facts
+
+
+def _whereabouts(data: e.ItemAbandoned | e.ItemJoined) -> Payload:
+    return _present(task=data.task, inside=data.inside or None)
+
+
+def _present(**fields: object) -> Payload:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _restart_clock(session: SessionState, call: Call | None) -> None:
+    if call and call.status == STARTED and call.spec.due is not None:
+        session.timers.add(call.id, call.spec.due)

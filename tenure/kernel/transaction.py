@@ -29,7 +29,7 @@ class Rules(NamedTuple):
 
 
 class AttemptSpec(NamedTuple):
-    """All that an attempt starts from."""
+    """All that an attempt starts from. An attempt is one run of the agent function."""
 
     key: SessionKey
     agent: str
@@ -71,25 +71,27 @@ Action: TypeAlias = AttemptSpec | Signal
 
 _CHANGE_A_CALL = frozenset(
     {
-        e.ITEM_COMPLETED,
-        e.ITEM_FAILED,
-        e.ITEM_UNCERTAIN,
-        e.ITEM_CLEARED,
-        e.APPROVAL_GRANTED,
-        e.APPROVAL_DENIED,
-        e.APPROVAL_DENIED_HEADLESS,
-        e.APPROVAL_EXPIRED,
-        e.APPROVAL_CANCELLED,
+        e.ItemCompleted,
+        e.ItemFailed,
+        e.ItemUncertain,
+        e.ItemCleared,
+        e.ApprovalGranted,
+        e.ApprovalDenied,
+        e.ApprovalDeniedHeadless,
+        e.ApprovalExpired,
+        e.ApprovalCancelled,
     }
 )
+"""The events that the attempt in memory is told of, since its agent may be waiting for them."""
 
 
 @dataclass(slots=True)
 class Transaction:
-    """Events are applied as they are emitted, so that each decision sees the ones before it.
+    """The events of one commit to one session, and the actions that are to follow it.
 
-    The session is therefore ahead of the store until the change is committed. No one but its
-    holder may see it meanwhile, and if the commit is given up, the session goes with it.
+    Events are applied as they are emitted, so that each decision sees the ones before it. The
+    session is therefore ahead of the store until the commit. No one but the transaction's holder
+    may see it meanwhile, and if the commit is given up, the session goes with it.
     """
 
     session: SessionState
@@ -107,40 +109,40 @@ class Transaction:
     in_memory: int = 0
     """The turn's attempt that has not been fenced, even if it is suspended."""
     erased: bool = False
+    """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
     said: Callable[[SessionKey, str], str] | None = None
     """The text that the turn of an input has emitted, if it asked for that to be kept."""
 
-    def emit(self, type: str, payload: Payload) -> None:
+    def emit(self, data: e.EventData) -> None:
+        """Adds an event, and applies it to the session."""
         session = self.session
         actor, request, trace_id, _, _ = self.origin
         if trace_id is None and session.turn:
             trace_id = session.turn.trace_id
-        event = Event(
-            session.key.id, session.seq + 1, type, payload, self.now, actor, trace_id, request
-        )
-        apply(session, event)
+        id, seq, payload = session.key.id, session.seq + 1, data.to_json()
+        event = Event(id, seq, data.TYPE, payload, self.now, actor, trace_id, request)
+        apply(session, event, data)
         self.events.append(event)
-        if type in _CHANGE_A_CALL and self.in_memory and session.turn:
-            call = session.calls.get(payload["call"])
+        if type(data) in _CHANGE_A_CALL and self.in_memory and session.turn:
+            assert isinstance(data, e.CallEvent)
+            call = session.calls.get(data.call)
             if call and call.scope == session.turn.scope:
                 self.actions.append(Signal("changed", call))
 
-    def emit_for(self, call: Call, type: str, payload: Payload) -> None:
-        """Emits a later event of a call."""
-        self.emit(type, {"call": call.id, "kind": call.kind, "name": call.name} | payload)
-
     def signal(self, signal: Signal) -> None:
+        """Tells the attempt in memory, if there is one, once the events are committed."""
         if self.in_memory:
             self.actions.append(signal)
         if signal.verb == "fence":
             self.in_memory = 0
 
     def move(self, target: State, reason: str) -> None:
+        """Moves the session to another state, or raises `Conflict` if there is no such move."""
         source = self.session.state
         check_move(source, target)
-        self.emit(e.STATE_CHANGED, {"from": source.value, "to": target.value, "reason": reason})
+        self.emit(e.StateChanged(source, target, reason))
         if target is PAUSED:
             self.signal(Signal("hold"))
         elif target is DRAINING:
@@ -149,6 +151,7 @@ class Transaction:
             self.signal(Signal("release"))
 
     def row(self, table: str, id: str) -> Payload | None:
+        """A derived row, as this transaction has left it or else as the store has it."""
         return self.session.rows.get((table, id)) or self.known.get((table, id))
 
     def new_id(self) -> str:
@@ -156,4 +159,4 @@ class Transaction:
 
         The time sets it apart from the event that has the same seq in a restored copy.
         """
-        return digest([self.session.about["nonce"], self.session.seq + 1, self.now])[:16]
+        return digest([self.session.created.nonce, self.session.seq + 1, self.now])[:16]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from tenure.kernel import events as e
+from tenure.kernel.errors import InternalError
 from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import STARTED, TIMER, SessionState
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
@@ -13,6 +16,8 @@ from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
 
 
 class Summary(NamedTuple):
+    """A session's row in the table of sessions, from which listings and recovery are served."""
+
     state: str
     agent: str
     turns: int
@@ -24,19 +29,20 @@ class Summary(NamedTuple):
     active: bool
     """It has work that goes on with no one's help, which recovery must pick up."""
     wake_at: float | None
+    """When it next has something to do of its own accord."""
     metadata: Json
 
 
 def summary(session: SessionState) -> Summary:
     ready_at, turn = turns.ready_at(session), session.turn
-    times = [part.about["due"] for part in session.delayed.values()]
+    times = [input.admitted.due or 0 for input in session.delayed.values()]
     if earliest := session.timers.earliest():
         times.append(earliest[0])
     if ready_at:
         times.append(ready_at)
     return Summary(
         session.state.value,
-        session.about["agent"],
+        session.created.agent,
         session.turns,
         len(session.waiting),
         len(session.questions),
@@ -45,7 +51,7 @@ def summary(session: SessionState) -> Summary:
         session.archived,
         bool(ready_at == 0 or (turn and turn.attempt) or session.running or session.letters),
         min(times) if times else None,
-        session.about["metadata"],
+        session.created.metadata,
     )
 
 
@@ -56,30 +62,34 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         state=session.state,
         last_seq=session.seq,
         epoch=epoch,
-        queue=[part.id for part in turns.unpromoted(session)],
+        queue=[input.id for input in turns.unpromoted(session)],
         pending=[pending(id, question, row) for question, row in session.questions.items()],
-        running=[part.id for part in session.turn.inputs] if session.turn else [],
+        running=[input.id for input in session.turn.inputs] if session.turn else [],
         agent=session.agent,
-        metadata=session.about["metadata"],
+        metadata=session.created.metadata,
         turns=session.turns,
         waiting_for=waiting_for(session),
         budget=budgets.remaining(session),
         archived=session.archived,
-        children=[call.about["session"] for call in turns.open_children(session)],
-        parent=session.about.get("parent"),
+        children=[call.spec.session for call in turns.open_children(session)],
+        parent=session.created.parent,
     )
 
 
 def pending(session_id: str, id: str, row: Payload) -> Pending:
+    """An open question, from its row."""
     return Pending(id, session_id, **{name: row[name] for name in row if name != "call"})
 
 
 def result(event: Event) -> Result:
     """The result in the event that ended an input."""
-    payload = event.payload
-    if event.type == e.INPUT_DROPPED:
-        return Result(Outcome.DROPPED, error=payload["reason"])
-    return Result(Outcome(payload["outcome"]), payload.get("output"), payload.get("error"))
+    match e.data_of(event):
+        case e.TurnEnded() | e.TurnInherited() as ended:
+            output = None if ended.output is UNSET else ended.output
+            return Result(Outcome(ended.outcome), output, ended.error)
+        case e.InputDropped(reason=reason):
+            return Result(Outcome.DROPPED, error=reason)
+    raise InternalError(f"Event {event.seq} of session {event.session_id!r} ends no input.")
 
 
 def waiting_for(session: SessionState) -> str:

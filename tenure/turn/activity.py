@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from tenure.kernel.events import Payload
+from tenure.kernel.events import CallSpec
 from tenure.kernel.model import SPEND
 from tenure.turn import internals
 from tenure.turn.base import BaseAttempt
@@ -167,12 +167,12 @@ class Activity:
         """The seconds that the turn has worked since its last charge."""
         return max(0.0, (self._idle_since or self._now()) - self._paid_until)
 
-    def time_charge(self) -> Payload:
+    def time_charge(self) -> CallSpec:
         spec, seconds = self._attempt.spec, self.unpaid()
         self._paid_until += seconds
         self._charges += 1
         id, amounts = f"{spec.root}:{spec.attempt}:{self._charges}", {"seconds": round(seconds, 6)}
-        return {"call": id, "kind": SPEND, "name": "time", "amounts": amounts}
+        return CallSpec(id, SPEND, "time", amounts=amounts)
 
     def _meter(self) -> None:
         idle = bool(self.calls) and not self.busy

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenure.kernel import commands as c
 from tenure.kernel.errors import Conflict, InvalidArgument
-from tenure.kernel.events import Payload
+from tenure.kernel.events import TurnEnded
 from tenure.kernel.model import EFFECT, STEP, TIMER, Call
 from tenure.kernel.rules.turns import CLOSED_REASON
 from tenure.kernel.transaction import AttemptSpec, Signal
@@ -65,7 +65,7 @@ class Attempt(BaseAttempt):
         self.state: TurnState | None = None
         self.runs = 0
         self._heard = spec.attempt
-        self._ending: tuple[str, Payload] | None = None
+        self._ending: TurnEnded | None = None
         self._scope: Scope | None = None
         self._lookalikes: Lookalikes | None = None
 
@@ -154,9 +154,7 @@ class Attempt(BaseAttempt):
         if not self.fenced:
             self._charge_time()
             number = self.spec.attempt
-            self.channel.tell(
-                c.Suspend(number, "died") if died else c.End(number, *self._outcome())
-            )
+            self.channel.tell(c.Suspend(number, "died") if died else c.End(number, self._outcome()))
 
     def release(self) -> None:
         """Undoes the attempt's cycles, so that a turn's memory goes without a collection."""
@@ -185,42 +183,43 @@ class Attempt(BaseAttempt):
             with self.env.observe("turn", spec.agent, spec):
                 output = await self.invoke(agent, (turn,), self.threads)
             if not self.stopping:
-                self._ending = "succeeded", _output(spec, agent, output)
+                self._ending = _success(spec, agent, output)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt | GeneratorExit):
                 raise
             if isinstance(error, asyncio.CancelledError) and self.task.cancelling():
                 return not (self.stopping or self.cancelled)
             if not (self.stopping or self.cancelled):
-                self._ending = "failed", self._failure(error)
+                self._ending = self._failure(error)
         finally:
             self.in_agent = False
             current.set(None)
         return False
 
-    def _failure(self, error: BaseException) -> Payload:
-        return {
-            "error": exceptions.describe(error),
-            "traceback": exceptions.trace(error),
-            "causes": causes_of(error, self.timers.fired_in),
-        }
+    def _failure(self, error: BaseException) -> TurnEnded:
+        return TurnEnded(
+            outcome="failed",
+            error=exceptions.describe(error),
+            traceback=exceptions.trace(error),
+            causes=causes_of(error, self.timers.fired_in),
+        )
 
-    def _outcome(self) -> tuple[str, Payload]:
-        outcome, details = self._ending or ("cancelled", {})
-        if outcome == "succeeded":
+    def _outcome(self) -> TurnEnded:
+        ending = self._ending or TurnEnded(outcome="cancelled")
+        if ending.outcome == "succeeded":
             self.channel.drop_riders()
             try:
                 if self.root and (self._scope or self._lookalikes):
                     self.delivery.apply_rest(self.root)
                 if self.state and (edits := self.state.conclude(self.spec.turn)):
-                    details["state"] = edits
+                    ending.state = edits
             except (InvalidArgument, Conflict) as refusal:
-                outcome, details = "failed", self._failure(refusal)
+                ending = self._failure(refusal)
         if self._scope and self._scope.refused:
-            details["refused"] = list(self._scope.refused)
-        if (self._scope and self._scope.incomplete) or self._missed_cleanup(outcome):
-            details["cleanup"] = "incomplete"
-        return outcome, details
+            ending.refused = list(self._scope.refused)
+        if (self._scope and self._scope.incomplete) or self._missed_cleanup(ending.outcome):
+            ending.cleanup = "incomplete"
+        return ending
 
     def _missed_cleanup(self, outcome: str) -> bool:
         """Whether a replay that was started for a cancel has not got to where the first run was."""
@@ -305,7 +304,7 @@ class Attempt(BaseAttempt):
 
     def fail(self, error: str) -> None:
         if not self.stopping:
-            self._ending = "failed", {"error": error}
+            self._ending = TurnEnded(outcome="failed", error=error)
             self.scope.incomplete |= self.cancelling
             self._raise_fence()
             self.scope.unwind()
@@ -323,8 +322,9 @@ class Attempt(BaseAttempt):
 
     def _charge_time(self) -> None:
         if self.spec.metered:
-            about = self.activity.time_charge() | {"used": True}
-            self.channel.tell(c.Begin(self.spec.attempt, about))
+            charge = self.activity.time_charge()
+            charge.used = True
+            self.channel.tell(c.Begin(self.spec.attempt, charge))
 
     # ---- State ----
 
@@ -338,15 +338,15 @@ class Attempt(BaseAttempt):
     def apply_edits(self, frame: Frame, call: Call) -> None:
         pending = frame.ids.writers.pop(call.id, None) if frame.ids else None
         into = frame if frame.call else None
-        self.open_state().apply(call.outcome["state"], pending=pending, into=into)
+        self.open_state().apply(call.outcome.state or [], pending=pending, into=into)
 
 
-def _output(spec: AttemptSpec, agent: Agent, output: object) -> Payload:
+def _success(spec: AttemptSpec, agent: Agent, output: object) -> TurnEnded:
     """A caller gets JSON. A parent gets the whole value, as it does from any call."""
     if not spec.has_parent:
-        return {"output": to_data(output, "The agent's output", "rich")}
+        return TurnEnded(outcome="succeeded", output=to_data(output, "The agent's output", "rich"))
     outcome = returns_of(agent).outcome(output, "The agent's output")
-    return {"output": outcome.pop("value")} | ({"output_as": outcome} if outcome else {})
+    return TurnEnded(outcome="succeeded", output=outcome.pop("value"), output_as=outcome)
 
 
 def _writer(channel: Channel) -> Frame | None:

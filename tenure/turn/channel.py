@@ -18,8 +18,8 @@ from tenure.turn.port import Message, Sender
 @dataclass(eq=False)
 class _Riders:
     commands: list[Message] = field(default_factory=list)
-    merged: dict[tuple[str, str], Payload] = field(default_factory=dict)
-    """Entries for one mark each, by its type and field."""
+    merged: dict[type[e.TurnReordered | e.ClockRead], Payload] = field(default_factory=dict)
+    """The entries of one mark of each of these types."""
 
 
 class Channel:
@@ -47,8 +47,7 @@ class Channel:
             return
         riders, self._riders = self._riders or _Riders(), None
         messages: list[Message] = [
-            c.Mark(self.sender.attempt, type, {name: entries})
-            for (type, name), entries in riders.merged.items()
+            c.Mark(self.sender.attempt, kind(entries)) for kind, entries in riders.merged.items()
         ]
         messages += riders.commands
         if command:
@@ -84,15 +83,15 @@ class Channel:
         if urgent:
             self._env.hooks.soon(self._flush, self._riders)
 
-    def mark(self, type: str, payload: Payload, *, urgent: bool = False) -> None:
-        self.ride(c.Mark(self.sender.attempt, type, payload), urgent=urgent)
+    def mark(self, data: e.EventData, *, urgent: bool = False) -> None:
+        self.ride(c.Mark(self.sender.attempt, data), urgent=urgent)
 
     def note_move(self, id: str, fact: Payload) -> None:
-        moves = self._waiting().merged.setdefault((e.TURN_REORDERED, "moves"), {})
+        moves = self._waiting().merged.setdefault(e.TurnReordered, {})
         moves[id] = moves.get(id, {}) | fact
 
     def note_time(self, read: str, time: float) -> None:
-        self._waiting().merged.setdefault((e.TURN_CLOCK_READ, "reads"), {})[read] = time
+        self._waiting().merged.setdefault(e.ClockRead, {})[read] = time
 
     def drop_riders(self) -> None:
         self._riders = None

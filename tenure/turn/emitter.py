@@ -59,7 +59,7 @@ class Emitter:
     def reuse(self, call: BaseCall, record: Call) -> None:
         """A step whose result holds what it emitted can say it again even after a crash."""
         outcome = record.outcome
-        echo = reduce(getitem, outcome["echo"], outcome["value"]) if "echo" in outcome else ""
+        echo = reduce(getitem, outcome.echo, outcome.value) if outcome.echo is not None else ""
         if self.in_use or echo:
             self._said(call.parent, echo)
             self._send(port.ReuseText(self._input_ids, (*call.parent.path, record.id), echo))

@@ -15,8 +15,10 @@ from functools import cached_property, partial
 from typing import Any
 from zlib import crc32
 
+from msgspec import UNSET
+
 from tenure.kernel.errors import Conflict
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.model import SLEEP, TIMER, Call
 from tenure.ports.runtime import Cancellable
 from tenure.turn.base import BaseAttempt
@@ -210,7 +212,10 @@ class BaseCall(ABC):
     """The data that has gone into its family."""
     given: tuple[object, ...]
     """Its function and arguments, by which it is compared with its lookalikes."""
-    about: Payload
+    spec: CallSpec
+    """What its first event is to say of it."""
+    content: Json = UNSET
+    """A child's input, which goes to the child and is not in that event."""
     in_cleanup: bool
     id: str
     """This asking's own id, once it has claimed one."""

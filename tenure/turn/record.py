@@ -76,7 +76,7 @@ class Record:
         if known is not None and known.changed > call.changed:
             return known
         self.calls[call.id] = call
-        if "inside" in call.about:
+        if call.spec.inside:
             self._index(call)
         return call
 
@@ -98,4 +98,4 @@ class Record:
 
 def is_asked_for(call: Call) -> bool:
     """Charges for the turn's time, and for what its children spend, are not the agent's calls."""
-    return call.kind != SPEND or (call.name == SPEND and "for_session" not in call.about)
+    return call.kind != SPEND or (call.name == SPEND and not call.spec.for_session)

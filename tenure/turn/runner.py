@@ -10,6 +10,7 @@ from typing import Any
 
 from tenure import logs
 from tenure.kernel import commands as c
+from tenure.kernel import events as e
 from tenure.kernel.events import SessionKey
 from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.ports.runtime import Executor, Randomness
@@ -130,6 +131,7 @@ class Runner(Environment):
         if task.cancelled():
             attempt.channel.tell(c.Suspend(spec.attempt, "died"))
         elif error := task.exception():
-            failure = {"error": exceptions.describe(error), "traceback": exceptions.trace(error)}
-            attempt.channel.tell(c.End(spec.attempt, "failed", failure))
-            logs.error("attempt.crashed", **failure)
+            cause, trace = exceptions.describe(error), exceptions.trace(error)
+            failed = e.TurnEnded(outcome="failed", error=cause, traceback=trace)
+            attempt.channel.tell(c.End(spec.attempt, failed))
+            logs.error("attempt.crashed", error=cause, traceback=trace)

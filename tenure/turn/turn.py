@@ -234,17 +234,15 @@ class Turn:
                 f"An approval cannot be put to {to!r:.80}.", 'Pass to="staff" or to="user".'
             )
         checks.amount(timeout, "timeout")
-        terms: dict[str, Json] = {"editable": bool(editable), "timeout": timeout}
-        if to == USER:
-            terms["to"] = USER
-        answered = await waits.approval(self._attempt, name, preview, **terms)
-        return Decision(**copy_of(answered.outcome["value"]))
+        terms = {"editable": bool(editable), "to": USER if to == USER else None}
+        answered = await waits.approval(self._attempt, name, preview, timeout, **terms)
+        return Decision(**copy_of(answered.outcome.value))
 
     async def steering(self) -> list[Json]:
         """What was sent with `steer` and has not been read yet. It shares this turn's result."""
-        call = await waits.plain(self._attempt, STEERING, None, {})
-        self._attempt.emitter.steered(call.outcome["input_ids"])
-        return list(copy_of(call.outcome["value"]))
+        call = await waits.plain(self._attempt, STEERING, None)
+        self._attempt.emitter.steered(call.outcome.input_ids or [])
+        return list(copy_of(call.outcome.value))
 
     async def history(self, last: int | None = None, *, calls: bool = False) -> list[PastTurn]:
         """The session's finished turns, oldest first, or only the `last` so many.
@@ -266,7 +264,7 @@ class Turn:
     async def spend(self, **amounts: float) -> None:
         """Charges the budgets. If one cannot pay, the session pauses until it is topped up."""
         charge = checks.amounts(amounts, "A spend")
-        await waits.plain(self._attempt, SPEND, charge, {"amounts": charge or {}})
+        await waits.plain(self._attempt, SPEND, charge, amounts=charge or {})
 
     async def child(self, agent: str | Agent, content: object, *, key: object = None) -> Any:
         """Runs one of the host's agents in a session of its own, once, and returns its output."""

@@ -14,7 +14,7 @@ from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel import commands as c
 from tenure.kernel.errors import DependencyUnavailable
-from tenure.kernel.events import Origin, SessionKey
+from tenure.kernel.events import Origin, SessionKey, TurnEnded
 from tests.support.servers import Postgres
 from tests.support.sessions import leaves_memory, output, output_of, payloads
 from tests.support.waiting import DEADLINE
@@ -56,7 +56,9 @@ async def test_a_deleted_sessions_turn_does_not_end_the_first_turn_of_its_succes
         def all_at_once():
             system.ingress.call(KEY, Ask(c.Control("delete"), Origin("caller", "d")), ignore)
             system.ingress.call(KEY, Ask(c.Send("new", "m"), Origin("caller", "r")), admitted)
-            system.turn_host.send(old, [c.End(old.attempt, "succeeded", {"output": "old"})])
+            system.turn_host.send(
+                old, [c.End(old.attempt, TurnEnded(outcome="succeeded", output="old"))]
+            )
 
         await on_scheduler(system.ports.scheduler, all_at_once)
         await admitted.future

@@ -8,6 +8,7 @@ from itertools import count
 
 from tenure import Receipt, TenureError
 from tenure.kernel import commands as c
+from tenure.kernel import events as e
 from tenure.kernel.decide import decide
 from tenure.kernel.events import Origin, SessionKey
 from tenure.kernel.model import SessionState
@@ -91,7 +92,7 @@ class Driver:
     def _recover(self, owner="dead", running=None):
         self.in_memory = 0
         live = frozenset([self._runs[running]] if running else [])
-        return c.Recover(live, blame=True, lingers=owner == "frozen")
+        return c.Recover(live, blame=True, may_still_land=owner == "frozen")
 
     def _evict(self):
         self.in_memory = 0
@@ -127,15 +128,18 @@ class Driver:
     # ---- The agent ----
 
     def _step(self, name, how="completed", **which):
-        outcome = {"completed": {"value": name}, "failed": {"error": {}}, "started": None}[how]
-        return c.RecordStep(self._attempt(**which), _about("step", name), outcome)
+        event = {
+            "completed": _of("step", name, e.ItemCompleted, value=name),
+            "failed": _of("step", name, e.ItemFailed, error={}),
+            "started": _of("step", name, e.ItemStarted),
+        }[how]
+        return c.RecordStep(self._attempt(**which), event)
 
     def _effect(self, name, *traits, **which):
-        about = _about("effect", name) | {"arguments": [], "same": name}
-        about |= {"in_cleanup": True} if "cleanup" in traits else {}
-        about |= {trait: trait in traits for trait in ("idempotent", "reconcilable")}
+        spec = _of("effect", name, arguments=[], fingerprint=name, in_cleanup="cleanup" in traits)
+        spec.idempotent, spec.reconcilable = "idempotent" in traits, "reconcilable" in traits
         attempt, doubt = self._attempt(**which), "It may repeat." if "doubted" in traits else None
-        return c.Begin(attempt, about, f"{attempt}.{next(self._ids)}", doubt)
+        return c.Begin(attempt, spec, f"{attempt}.{next(self._ids)}", doubt)
 
     def _effect_ends(self, name, how):
         cut_off = {"reason": "It was cut off.", "lingers": True, "cut_off": True}
@@ -153,18 +157,17 @@ class Driver:
         return c.Reconciled(self._attempt(), name, finding, {"value": name, "reason": "failed."})
 
     def _timer(self, name, seconds):
-        return c.Begin(self._attempt(), _about("timer", name) | {"seconds": float(seconds)})
+        return c.Begin(self._attempt(), _of("timer", name, seconds=float(seconds)))
 
     def _abandon(self, name, kind):
-        return c.Mark(self._attempt(), "item.abandoned", _about(kind, name) | {"after": ""})
+        return c.Mark(self._attempt(), _of(kind, name, e.ItemAbandoned, after=""))
 
     def _ask(self, name, timeout=None, under=None):
-        options = {"preview": None, "editable": False, "timers": [under] if under else []}
-        options["timeout"] = timeout and float(timeout)
-        return c.Begin(self._attempt(), _about("approval", name) | options)
+        spec = _of("approval", name, preview=None, editable=False, timers=[under] if under else [])
+        return c.Begin(self._attempt(), spec, timeout=timeout and float(timeout))
 
     def _steering(self, name):
-        return c.Begin(self._attempt(), _about("steering", name))
+        return c.Begin(self._attempt(), _of("steering", name))
 
     def _model_down(self):
         return c.Hold(self._attempt(), "The model is down.")
@@ -174,11 +177,11 @@ class Driver:
         return c.Suspend(self._attempt(), "waiting", seq, [inside] if inside else [])
 
     def _end(self, outcome="succeeded", of=None, **which):
-        return c.End(self._attempt(**which), outcome, {"causes": [of]} if of else {})
+        return c.End(self._attempt(**which), e.TurnEnded(outcome=outcome, causes=of and [of]))
 
 
-def _about(kind, name):
-    return {"call": name, "kind": kind, "name": name, "task": ""}
+def _of(kind, name, type=e.CallSpec, **fields):
+    return type(name, kind, name, task="", **fields)
 
 
 def _reply(reply):

@@ -5,7 +5,6 @@ from itertools import takewhile
 import pytest
 
 from tenure.kernel import events
-from tenure.kernel.model import SLEEP, TIMER
 from tenure.kernel.rules import calls
 from tenure.turn.attempt import Attempt
 from tenure.turn.record import Record
@@ -20,11 +19,12 @@ def results_come_as_they_are_asked_for(patch):
 
 
 def timers_fire_at_half_their_time(patch):
-    def hasty(change, about):
-        change.emit(events.ITEM_STARTED, about | {"due": change.now + about["seconds"] / 2})
+    def hasty(tx, spec):
+        started = events.ItemStarted(*spec.values())
+        started.due = tx.now + spec.seconds / 2
+        tx.emit(started)
 
-    for kind in (SLEEP, TIMER):
-        patch.setitem(calls._OPENERS, kind, hasty)
+    patch.setattr(calls, "_start_clock", hasty)
 
 
 def every_lookalike_counts_as_the_same(patch):

@@ -50,14 +50,14 @@ def test_running_an_uncertain_effect_again(monkeypatch):
 
 
 def test_promoting_twice(monkeypatch):
-    promoted = evolve._FOLDS[events.INPUT_PROMOTED]
+    promoted = evolve.FOLDS[events.InputPromoted]
 
-    def leave_it_in_the_queue(session, event):
-        promoted(session, event)
+    def leave_it_in_the_queue(session, event, data):
+        promoted(session, event, data)
         if session.turn.number == 1:
             session.waiting.append(session.turn.inputs[-1:])
 
-    monkeypatch.setitem(evolve._FOLDS, events.INPUT_PROMOTED, leave_it_in_the_queue)
+    monkeypatch.setitem(evolve.FOLDS, events.InputPromoted, leave_it_in_the_queue)
     assert caught("one outcome for each input", "ended more than once")
 
 
@@ -70,8 +70,8 @@ def test_losing_a_message_at_passivation(monkeypatch):
 
 
 def test_calling_an_uncertain_effect_done(monkeypatch):
-    def assume_done(change, call, reason):
-        change.emit_for(call, events.ITEM_COMPLETED, {"value": call.about["arguments"][0]})
+    def assume_done(change, call, reason, id=None):
+        change.emit(events.ItemCompleted(*call.ref, value=call.spec.arguments[0]))
 
     monkeypatch.setattr(effects, "_ask", assume_done)
     assert caught("no completion is invented", "no one saw or said so")
@@ -102,14 +102,14 @@ def test_starting_a_thread_with_no_look_at_the_fence(monkeypatch):
 
 
 def test_taking_a_charge_for_time_as_a_new_result(monkeypatch):
-    finished = evolve._FOLDS[events.ITEM_COMPLETED]
+    finished = evolve.FOLDS[events.ItemCompleted]
 
-    def forget_the_deaths(session, event):
-        finished(session, event)
+    def forget_the_deaths(session, event, data):
+        finished(session, event, data)
         if session.turn:
             session.turn.deaths = 0
 
-    monkeypatch.setitem(evolve._FOLDS, events.ITEM_COMPLETED, forget_the_deaths)
+    monkeypatch.setitem(evolve.FOLDS, events.ItemCompleted, forget_the_deaths)
     assert caught("all work ends", "has no outcome")
 
 

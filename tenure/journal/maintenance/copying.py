@@ -47,7 +47,7 @@ def relatives(copy: SessionCopy) -> set[SessionKey]:
     """The sub-agents that the session waits for or writes to, and its own parent."""
     session = _folded(copy)
     ids = {event.payload["to"] for event in copy.events if event.type == e.LETTER_POSTED}
-    ids |= {session.about["parent"]} if "parent" in session.about else set()
+    ids |= {session.created.parent} if session.created.parent else set()
     return {SessionKey(copy.key.tenant, id) for id in ids}
 
 
@@ -110,7 +110,7 @@ def _commit(
 def _as_write(copy: SessionCopy, after: Head) -> Write:
     session = _folded(copy)
     head = Head(max(after.epoch, copy.epoch) + 1, session.seq)
-    summary = views.summary(session) if session.about else None
+    summary = views.summary(session) if session.exists else None
     rows, checkpoint = session.take_rows(), dump(session)
     return Write(copy.key, uuid4().hex, after, head, copy.events, rows, summary, checkpoint)
 

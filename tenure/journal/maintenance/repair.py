@@ -59,7 +59,7 @@ def set_aside_damage(
     sound.session.seq = lost[1]
     if checkpointed:
         _restore(tx, checkpointed.session, lost, stored)
-    elif sound.session.about:
+    elif sound.session.exists:
         dropped = _truncate(tx, lost, _admissions(store, blobs, key, lost, stored))
     else:
         dropped = _start_afresh(tx, lost, stored)
@@ -75,8 +75,8 @@ def has_unfinished_inputs(session: SessionState) -> bool:
 
 def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:
     """A truncation of no known length, for a log that went on somewhere that is out of reach."""
-    lost = {"from": last_seq + 1, "to": last_seq, "reason": reason}
-    return Event(key.id, last_seq + 1, e.TRUNCATED, lost, now, e.RUNTIME.actor)
+    lost = e.SessionTruncated(last_seq + 1, last_seq, reason)
+    return Event(key.id, last_seq + 1, lost.TYPE, lost.to_json(), now, e.RUNTIME.actor)
 
 
 def mark_lost_tail(
@@ -99,27 +99,28 @@ def _restore(
     held = [*turns.unpromoted(saved), *(saved.turn.inputs if saved.turn else ())]
     rows = rows | {(INPUTS, id): row for id, row in _as_ended(rows, lost).items()}
     rows |= {(INPUTS, part.id): part.row for part in held} | saved.rows
-    tx.emit(e.SNAPSHOT, {"session": dump(saved), "rows": [[*at, rows[at]] for at in rows]})
+    tx.emit(e.SessionSnapshot(dump(saved), [[*at, rows[at]] for at in rows]))
 
 
-def _truncate(tx: Transaction, lost: tuple[int, int], admissions: list[Payload]) -> list[str]:
+def _truncate(
+    tx: Transaction, lost: tuple[int, int], admissions: list[e.InputAdmitted]
+) -> list[str]:
     """Goes on from before the damage. Each input admitted since is dropped, and keeps its id."""
-    tx.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+    tx.emit(e.SessionTruncated(*lost))
     dropped = []
-    for payload in admissions:
-        if not tx.row(INPUTS, input_id := payload["input_id"]):
-            queued = {"policy": "queue", "receipt": {"status": "queued"}}
-            tx.emit(e.INPUT_ADMITTED, payload | queued)
-            tx.emit(e.INPUT_DROPPED, {"input_id": input_id, "reason": _SET_ASIDE})
-            dropped.append(input_id)
+    for input in admissions:
+        if not tx.row(INPUTS, input.input_id):
+            tx.emit(e.InputAdmitted(input.input_id, input.content, input.digest, "queue"))
+            tx.emit(e.InputDropped(input.input_id, _SET_ASIDE))
+            dropped.append(input.input_id)
     return dropped
 
 
 def _start_afresh(tx: Transaction, lost: tuple[int, int], rows: dict[RowKey, Payload]) -> list[str]:
     """Empties a session whose first event is lost. Only the ids of its inputs stay taken."""
-    tx.emit(e.TRUNCATED, {"from": lost[0], "to": lost[1]})
+    tx.emit(e.SessionTruncated(*lost))
     kept = [[INPUTS, id, row] for id, row in _as_ended(rows, lost).items()]
-    tx.emit(e.SNAPSHOT, {"session": dump(tx.session), "rows": kept})
+    tx.emit(e.SessionSnapshot(dump(tx.session), kept))
     return [id for (table, id), row in rows.items() if table == INPUTS and "ended" not in row]
 
 
@@ -157,15 +158,15 @@ def _admissions(
     key: SessionKey,
     lost: tuple[int, int],
     rows: dict[RowKey, Payload],
-) -> list[Payload]:
+) -> list[e.InputAdmitted]:
     """The admissions in the lost part: from readable events, then without content from rows."""
     found = [
-        {name: event.payload[name] for name in ("input_id", "content", "digest")}
+        e.InputAdmitted.from_json(event.payload)
         for event in _readable_events(store, blobs, key, lost)
         if event.type == e.INPUT_ADMITTED
     ]
     return found + [
-        {"input_id": id, "content": None, "digest": row["digest"]}
+        e.InputAdmitted(id, None, row["digest"], "queue")
         for (table, id), row in rows.items()
         if table == INPUTS and "digest" in row
     ]
@@ -193,7 +194,7 @@ def _replace_derived(
     store: SessionStore, blobs: Blobs, session: SessionState, write: Write
 ) -> None:
     write.clear, write.rows = "derived", session.take_rows()
-    write.summary = views.summary(session) if session.about else None
+    write.summary = views.summary(session) if session.exists else None
     _commit(store, blobs, write)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tenure.kernel import events as e
 from tenure.kernel.commands import Send, Withdraw
 from tenure.kernel.errors import Conflict, NotFound, RateLimited, TenureError
-from tenure.kernel.events import LOCAL, Payload
+from tenure.kernel.events import LOCAL, InputAdmitted, StoredReceipt
 from tenure.kernel.evolve import place_in_queue
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, Input, SessionState
@@ -17,90 +17,93 @@ from tenure.kernel.transaction import Transaction
 DELAYED_MAX = 1024
 """Those that are due and still waiting count too, since `queue_max` does not turn them away."""
 
+_ADMISSIONS = {status.value: status for status in Admission}
+
 
 def busy(session: SessionState) -> bool:
+    """Whether a new input would have to wait."""
     return bool(session.turn or session.waiting or session.state is PAUSED)
 
 
-def send(change: Transaction, command: Send) -> Receipt:
-    input_id = command.input_id or change.origin.request
+def send(tx: Transaction, command: Send) -> Receipt:
+    """Admits an input, making the session if need be. A refusal is a receipt too."""
+    input_id = command.input_id or tx.origin.request
     assert input_id
-    policy = command.policy or change.rules.policy
-    about = {
-        "input_id": input_id,
-        "content": command.content,
-        "digest": digest(command.content),
-        "policy": policy,
-    }
+    policy = command.policy or tx.rules.policy
+    input = InputAdmitted(input_id, command.content, digest(command.content), policy)
     if policy == "coalesce":
-        about["coalesce_key"] = command.coalesce_key
-        if change.rules.coalesce_quiet:
-            about["quiet_until"] = change.now + (command.delay or 0) + change.rules.coalesce_quiet
+        input.coalesce_key = command.coalesce_key
+        if tx.rules.coalesce_quiet:
+            input.quiet_until = tx.now + (command.delay or 0) + tx.rules.coalesce_quiet
     if command.delay:
-        about["due"] = change.now + command.delay
+        input.due = tx.now + command.delay
     if command.budget:
-        about["budget"] = command.budget
-    if change.origin.subject != LOCAL:
-        about["senders"] = [change.origin.subject]
+        input.budget = command.budget
+    if tx.origin.subject != LOCAL:
+        input.senders = [tx.origin.subject]
     try:
-        if earlier := _earlier_receipt(change, about):
+        if earlier := _earlier_receipt(tx, input):
             return earlier
-        lifecycle.create(change, command.create)
-        return admit(change, about)
+        lifecycle.create(tx, command.create)
+        return admit(tx, input)
     except (Conflict, RateLimited) as refusal:
         return Receipt.rejecting(input_id, refusal)
 
 
-def retry(change: Transaction) -> Receipt:
-    session = change.session
-    about = {"input_id": change.origin.request, "content": None, "digest": "", "policy": "retry"}
-    if earlier := _earlier_receipt(change, about):
+def retry(tx: Transaction) -> Receipt:
+    """Admits an input that has no content, and runs the failed turn again."""
+    session = tx.session
+    assert tx.origin.request
+    input = InputAdmitted(tx.origin.request, content=None, digest="", policy="retry")
+    if earlier := _earlier_receipt(tx, input):
         return earlier
     if session.failed is None:
         raise Conflict(
             f"The session is {session.state}, and its latest turn has not failed.",
             "Only the latest turn can be retried. Send the input again instead.",
         )
-    if session.waiting and session.waiting[0][0].about["policy"] == "retry":
+    if session.waiting and session.waiting[0][0].admitted.policy == "retry":
         raise Conflict("A retry of this turn is already waiting.", "Wait for its result.")
-    about |= consent.senders(session.failed, change.origin.subject)
-    return admit(change, about | {"retry_of": session.failed.number})
+    input.senders = consent.senders(session.failed, tx.origin.subject)
+    input.retry_of = session.failed.number
+    return admit(tx, input)
 
 
-def admit(change: Transaction, about: Payload) -> Receipt:
-    """Stores an input, or raises the reason why not."""
-    session = change.session
+def admit(tx: Transaction, input: InputAdmitted) -> Receipt:
+    """Stores an input with its receipt, or raises the reason why not."""
+    session = tx.session
     if session.state in CLOSED:
         raise Conflict(f"The session is {session.state} and takes no input.", "Use a new session.")
-    if "due" not in about:
-        receipt = _make_room(change, about)
-    elif sum("due" in part.about for part in turns.unpromoted(session)) < DELAYED_MAX:
-        receipt = {"status": "queued"}
-    else:
+    if input.due is None:
+        input.receipt = _apply_policy(tx, input)
+    elif sum(each.admitted.due is not None for each in turns.unpromoted(session)) >= DELAYED_MAX:
         raise RateLimited(
             f"The session already holds {DELAYED_MAX} delayed inputs.", "Withdraw some of them."
         )
-    change.emit(e.INPUT_ADMITTED, about | {"receipt": receipt})
-    return _receipt(about["input_id"], receipt, duplicate=False)
+    tx.emit(input)
+    return _receipt(input.input_id, input.receipt, duplicate=False)
 
 
-def release_delayed(change: Transaction) -> None:
+def release_delayed(tx: Transaction) -> None:
     """Inputs whose delay is over meet their policy now."""
-    due = [part for part in change.session.delayed.values() if part.about["due"] <= change.now]
-    for part in sorted(due, key=lambda part: part.about["due"]):
+
+    def due(input: Input) -> float:
+        return input.admitted.due or 0
+
+    for input in sorted((i for i in tx.session.delayed.values() if due(i) <= tx.now), key=due):
         try:
-            merged_into = _make_room(change, part.about, bounded=False).get("merged_into")
+            receipt = _apply_policy(tx, input.admitted, bounded=False)
         except Conflict:
-            turns.drop(change, part, "The session was busy when its delay ended.")
+            turns.drop(tx, input, "The session was busy when its delay ended.")
         else:
-            change.emit(e.INPUT_DUE, {"input_id": part.id, "merged_into": merged_into})
+            tx.emit(e.InputDue(input.id, receipt.merged_into))
 
 
-def withdraw(change: Transaction, command: Withdraw) -> None:
-    for part in turns.unpromoted(change.session):
-        if part.id == command.input_id:
-            return turns.drop(change, part, "It was withdrawn.")
-    row = change.row(INPUTS, command.input_id)
+def withdraw(tx: Transaction, command: Withdraw) -> None:
+    for input in turns.unpromoted(tx.session):
+        if input.id == command.input_id:
+            return turns.drop(tx, input, "It was withdrawn.")
+    row = tx.row(INPUTS, command.input_id)
     if row is None:
         raise unknown_input(command.input_id)
     raise Conflict(
@@ -123,62 +126,64 @@ def overloaded() -> TenureError:
     )
 
 
-def _make_room(change: Transaction, about: Payload, *, bounded: bool = True) -> Payload:
-    """Applies the input's policy, and returns its receipt."""
-    session, rules, policy = change.session, change.rules, about["policy"]
+def _apply_policy(tx: Transaction, input: InputAdmitted, *, bounded: bool = True) -> StoredReceipt:
+    """Finds the input its place, or raises. The limits on the queue hold only if `bounded`."""
+    session, rules, policy = tx.session, tx.rules, input.policy
     if not busy(session):
-        if bounded and change.overloaded:
+        if bounded and tx.overloaded:
             raise overloaded()
-        return {"status": "admitted"}
+        return StoredReceipt("admitted")
     if policy == "reject":
         raise Conflict(
             "The session is busy.", "Send it again when the turn has ended, or use policy 'queue'."
         )
     if policy == "interrupt":
-        for part in [part for entry in session.waiting for part in entry]:
-            turns.drop(change, part, "A later input interrupted it.")
-        turns.cancel(change, "A later input interrupted the turn.")
-        return {"status": "queued", "position": 1}
-    if policy == "coalesce" and (entry := _entry_to_join(session, about["coalesce_key"])):
+        for earlier in [each for entry in session.waiting for each in entry]:
+            turns.drop(tx, earlier, "A later input interrupted it.")
+        turns.cancel(tx, "A later input interrupted the turn.")
+        return StoredReceipt("queued", position=1)
+    if policy == "coalesce" and (entry := _entry_to_join(session, input)):
         if bounded and len(entry) >= rules.coalesce_max:
-            raise _full(change, "coalesce_max", rules.coalesce_max)
-        return {"status": "coalesced", "merged_into": entry[0].id}
+            raise _full(tx, "coalesce_max", rules.coalesce_max)
+        return StoredReceipt("coalesced", merged_into=entry[0].id)
     if bounded and policy != "retry" and len(session.waiting) >= rules.queue_max:
-        raise _full(change, "queue_max", rules.queue_max)
-    return {"status": "queued", "position": place_in_queue(session, policy) + 1}
+        raise _full(tx, "queue_max", rules.queue_max)
+    return StoredReceipt("queued", position=place_in_queue(session, policy) + 1)
 
 
-def _entry_to_join(session: SessionState, key: str | None) -> list[Input] | None:
+def _entry_to_join(session: SessionState, input: InputAdmitted) -> list[Input] | None:
     for entry in reversed(session.waiting):
-        if entry[0].about["policy"] == "coalesce" and entry[0].about["coalesce_key"] == key:
+        first = entry[0].admitted
+        if first.policy == "coalesce" and first.coalesce_key == input.coalesce_key:
             return entry
     return None
 
 
-def _full(change: Transaction, setting: str, limit: int) -> RateLimited:
-    if not change.session.backpressure:
-        change.emit(e.BACKPRESSURE, {"setting": setting, "limit": limit})
+def _full(tx: Transaction, setting: str, limit: int) -> RateLimited:
+    if not tx.session.backpressure:
+        tx.emit(e.Backpressure(setting, limit))
     return RateLimited(
         f"The session already has {limit} inputs waiting.",
         f"Send it again after a turn has ended, or raise {setting}.",
     )
 
 
-def _earlier_receipt(change: Transaction, about: Payload) -> Receipt | None:
-    input_id = about["input_id"]
-    row = change.row(INPUTS, input_id)
+def _earlier_receipt(tx: Transaction, input: InputAdmitted) -> Receipt | None:
+    """What the sender was told before, if an input with this id is already admitted."""
+    input_id = input.input_id
+    row = tx.row(INPUTS, input_id)
     if row is None:
         return None
-    if row["digest"] != about["digest"]:
+    if row["digest"] != input.digest:
         raise Conflict(
             f"Input {input_id!r} was already admitted with other content.",
             "Give new content a new input_id.",
         )
-    # A request that is only being heard again, after a restart, is not its own duplicate.
-    duplicate = row.get("request", input_id) != change.origin.request
-    return _receipt(input_id, row["receipt"], duplicate=duplicate)
+    # A request that is only being decided again, after a restart, is not its own duplicate.
+    duplicate = row.get("request", input_id) != tx.origin.request
+    return _receipt(input_id, StoredReceipt.from_json(row["receipt"]), duplicate=duplicate)
 
 
-def _receipt(input_id: str, stored: Payload, *, duplicate: bool) -> Receipt:
-    status = Admission(stored["status"])
-    return Receipt(status, input_id, duplicate, stored.get("position"), stored.get("merged_into"))
+def _receipt(input_id: str, stored: StoredReceipt, *, duplicate: bool) -> Receipt:
+    status = _ADMISSIONS[stored.status]
+    return Receipt(status, input_id, duplicate, stored.position, stored.merged_into)

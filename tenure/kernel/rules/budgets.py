@@ -5,16 +5,17 @@ from __future__ import annotations
 from tenure.kernel import events as e
 from tenure.kernel.commands import TopUp
 from tenure.kernel.errors import InvalidArgument
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Amounts, CallSpec
 from tenure.kernel.model import SPEND, SessionState
 from tenure.kernel.rules import outbox
 from tenure.kernel.states import CLOSED, PAUSED
 from tenure.kernel.transaction import Transaction
 
 SPENT = "budget spent"
+"""How the reason for a pause begins if a top-up would end it."""
 
 
-def remaining(session: SessionState) -> dict[str, float]:
+def remaining(session: SessionState) -> Amounts:
     """For each amount that has a budget, what is left of the tighter one."""
     left = dict(session.budget)
     for name, amount in session.turn.budget.items() if session.turn else ():
@@ -22,58 +23,60 @@ def remaining(session: SessionState) -> dict[str, float]:
     return left
 
 
-def affordable(change: Transaction, amounts: Payload) -> bool:
-    """Pauses the session if it is not."""
-    left = remaining(change.session)
+def affordable(tx: Transaction, amounts: Amounts) -> bool:
+    """Whether the budgets can pay this. If they cannot, the session pauses."""
+    left = remaining(tx.session)
     short = [name for name in amounts if name in left and round(left[name] - amounts[name], 9) < 0]
-    if short and change.session.state not in (PAUSED, *CLOSED):
-        change.move(PAUSED, f"{SPENT}: {', '.join(short)}")
+    if short and tx.session.state not in (PAUSED, *CLOSED):
+        tx.move(PAUSED, f"{SPENT}: {', '.join(short)}")
     return not short
 
 
-def spend(change: Transaction, about: Payload) -> None:
-    session = change.session
+def spend(tx: Transaction, spec: CallSpec) -> None:
+    """Pays at once, or leaves the call open until the parent has paid or there is a top-up."""
+    session, amounts = tx.session, spec.amounts or {}
     assert session.turn
-    if session.about.get("funded"):
-        change.emit(e.ITEM_STARTED, about)
-        body = {
-            "call": about["call"],
-            "amounts": about["amounts"],
-            "used": about.get("used", False),
-            "under": session.turn.inputs[0].about.get("for_call"),
-        }
-        if body["under"]:
-            return outbox.post(change, session.about["parent"], "charge", body)
-    elif not about.get("used") and not affordable(change, about["amounts"]):
-        return change.emit(e.ITEM_STARTED, about)
-    return _pay(change, about)
+    if session.created.funded:
+        _emit_first(tx, e.ItemStarted(*spec.values()))
+        if under := session.turn.inputs[0].admitted.for_call:
+            charge = outbox.Charge(spec.call, amounts, bool(spec.used), under)
+            return outbox.post_to_parent(tx, "charge", charge)
+    elif not spec.used and not affordable(tx, amounts):
+        return _emit_first(tx, e.ItemStarted(*spec.values()))
+    return _pay(tx, spec)
 
 
-def pay_what_waits(change: Transaction) -> None:
-    session = change.session
-    if session.turn and not session.about.get("funded"):
+def pay_what_waits(tx: Transaction) -> None:
+    session = tx.session
+    if session.turn and not session.created.funded:
         for call in list(session.calls.values()):
-            if call.kind == SPEND and call.blocks and affordable(change, call.about["amounts"]):
-                _pay(change, call.about)
+            if call.kind == SPEND and call.blocks and affordable(tx, call.spec.amounts or {}):
+                _pay(tx, call.spec)
 
 
-def _pay(change: Transaction, about: Payload) -> None:
-    if call := change.session.calls.get(about["call"]):
-        change.emit_for(call, e.ITEM_COMPLETED, {"value": None})
+def _pay(tx: Transaction, spec: CallSpec) -> None:
+    if call := tx.session.calls.get(spec.call):
+        tx.emit(e.ItemCompleted(*call.ref, value=None))
     else:
-        change.emit(e.ITEM_COMPLETED, about | {"value": None})
-    tell_child(change, about)
+        _emit_first(tx, e.ItemCompleted(*spec.values(), value=None))
+    tell_child(tx, spec)
 
 
-def tell_child(change: Transaction, about: Payload) -> None:
-    if child := about.get("for_session"):
-        outbox.post(change, child, "settle", {"call": about["call"], "result": {"value": None}})
+def _emit_first(tx: Transaction, data: CallSpec) -> None:
+    is_for_time = data.name != SPEND
+    tx.emit(data.ending_with("in_cleanup", "value") if is_for_time and data.in_cleanup else data)
 
 
-def top_up(change: Transaction, command: TopUp) -> None:
+def tell_child(tx: Transaction, spec: CallSpec) -> None:
+    """Lets a child go on, if this spend was paid for it."""
+    if spec.for_session:
+        outbox.post(tx, spec.for_session, "settle", outbox.Settlement(spec.call, {"value": None}))
+
+
+def top_up(tx: Transaction, command: TopUp) -> None:
     """Each amount goes to the tighter of the session's budget and the running input's."""
-    session, left = change.session, remaining(change.session)
-    shares: Payload = {"session": {}, "input": {}}
+    session, left = tx.session, remaining(tx.session)
+    shares = e.ToppedUp(session={}, input={})
     for name, amount in command.amounts.items():
         if name not in left:
             raise InvalidArgument(
@@ -81,7 +84,7 @@ def top_up(change: Transaction, command: TopUp) -> None:
                 f"It has budgets of: {', '.join(left) or 'nothing'}.",
             )
         if session.budget.get(name) == left[name]:
-            shares["session"][name] = amount
+            shares.session[name] = amount
         if session.turn and session.turn.budget.get(name) == left[name]:
-            shares["input"][name] = amount
-    change.emit(e.TOPPED_UP, shares)
+            shares.input[name] = amount
+    tx.emit(shares)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tenure.kernel import events as e
 from tenure.kernel.commands import Begin, Hold, Mark, Note, RecordStep
-from tenure.kernel.events import Payload
+from tenure.kernel.events import CallSpec
 from tenure.kernel.model import (
     APPROVAL,
     CHILD,
@@ -14,7 +12,6 @@ from tenure.kernel.model import (
     EFFECT,
     SLEEP,
     SPEND,
-    STEERING,
     TIMER,
     Call,
     SessionState,
@@ -25,88 +22,93 @@ from tenure.kernel.states import CLOSED, DRAINING, PAUSED
 from tenure.kernel.transaction import Transaction
 
 
-def record_step(change: Transaction, command: RecordStep) -> None:
-    about, outcome = command.about, command.outcome
-    known = change.session.calls.get(about["call"])
-    if outcome is None:
+def record_step(tx: Transaction, command: RecordStep) -> None:
+    """Logs a step's start or its end, unless the log has it already."""
+    data = command.data
+    known = tx.session.calls.get(data.call)
+    if type(data) is e.ItemStarted:
         if known is None or known.status == CLEARED:
-            change.emit(e.ITEM_STARTED, about)
+            tx.emit(data)
     elif known is None or not known.finished:
-        change.emit(e.ITEM_FAILED if "error" in outcome else e.ITEM_COMPLETED, about | outcome)
-        change.steps += 1
+        tx.emit(data)
+        tx.steps += 1
 
 
-def begin(change: Transaction, command: Begin) -> tuple[Verdict, Call | None]:
-    session, about = change.session, command.about
-    call = session.calls.get(about["call"])
+def begin(tx: Transaction, command: Begin) -> tuple[Verdict, Call | None]:
+    """Opens a call other than a step if it is new, and says what the attempt is to do about it."""
+    session, spec = tx.session, command.spec
+    call = session.calls.get(spec.call)
     if call and call.finished:
         return Verdict.READ, call
-    if not _may_start(session, about):
+    if not _may_start(session, spec):
         return Verdict.ASK_AGAIN, None
-    if about["kind"] == EFFECT:
-        return effects.begin(change, command, call), session.calls.get(about["call"])
+    if spec.kind == EFFECT:
+        return effects.begin(tx, command, call), session.calls.get(spec.call)
     if call is None or call.status == CLEARED:
-        _OPENERS[about["kind"]](change, about)
-    call = session.calls.get(about["call"])
+        _open(tx, command)
+    call = session.calls.get(spec.call)
     return Verdict.READ if call and call.finished else Verdict.WAIT, call
 
 
-def _may_start(session: SessionState, about: Payload) -> bool:
+def _may_start(session: SessionState, spec: CallSpec) -> bool:
     """Clean-up goes on after a cancel and a close, and so does the clock."""
     assert session.turn
     if session.turn.cancelling or session.state is DRAINING:
-        return about["kind"] == TIMER or "in_cleanup" in about
-    return about["kind"] == TIMER or session.state is not PAUSED
+        return spec.kind == TIMER or spec.in_cleanup
+    return spec.kind == TIMER or session.state is not PAUSED
 
 
-def mark(change: Transaction, command: Mark) -> None:
-    """A question or a child that the agent has abandoned is called off. An effect goes on."""
-    session = change.session
+def mark(tx: Transaction, command: Mark) -> None:
+    """Logs the event. An abandoned question or child is called off, and an effect goes on."""
+    session, data = tx.session, command.data
     assert session.turn
-    change.emit(command.type, command.payload)
-    if command.type == e.ITEM_ABANDONED:
-        id = command.payload["call"]
-        if call := session.calls.get(str(session.turn.marks.get(id, {}).get("joins", id))):
-            turns.call_off(change, call)
+    tx.emit(data)
+    if isinstance(data, e.ItemAbandoned):
+        id = session.turn.marks.get(data.call, {}).get("joins", data.call)
+        if call := session.calls.get(id):
+            turns.call_off(tx, call)
 
 
-def hold(change: Transaction, command: Hold) -> None:
-    if change.session.state not in (PAUSED, *CLOSED):
-        change.move(PAUSED, command.reason)
+def hold(tx: Transaction, command: Hold) -> None:
+    if tx.session.state not in (PAUSED, *CLOSED):
+        tx.move(PAUSED, command.reason)
 
 
-def note(change: Transaction, command: Note) -> bool:
-    if change.session.about:
-        change.emit(command.type, command.payload)
-    return bool(change.session.about)
+def note(tx: Transaction, command: Note) -> bool:
+    """Logs the event, and returns whether the session is still there to take it."""
+    if tx.session.exists:
+        tx.emit(command.data)
+    return tx.session.exists
 
 
-def _read_steering(change: Transaction, about: Payload) -> None:
-    session = change.session
+def _open(tx: Transaction, command: Begin) -> None:
+    spec = command.spec
+    if spec.kind == APPROVAL:
+        questions.request_approval(tx, spec, command.timeout)
+    elif spec.kind == CHILD:
+        children.start_child(tx, spec, command.content)
+    elif spec.kind == SPEND:
+        budgets.spend(tx, spec)
+    elif spec.kind in (SLEEP, TIMER):
+        _start_clock(tx, spec)
+    else:
+        _read_steering(tx, spec)
+
+
+def _start_clock(tx: Transaction, spec: CallSpec) -> None:
+    assert tx.session.turn
+    started = e.ItemStarted(*spec.values())
+    started.due = tx.session.turn.deadlines.get(spec.shares or "", tx.now + (spec.seconds or 0))
+    if spec.kind == TIMER:
+        started = started.ending_with("inside", "shares", "seconds", "due")
+    tx.emit(started)
+
+
+def _read_steering(tx: Transaction, spec: CallSpec) -> None:
+    session = tx.session
     assert session.turn
-    parts = [entry[0] for entry in session.waiting if entry[0].about["policy"] == "steer"]
-    for part in parts:
-        promotion = {"input_id": part.id, "turn": session.turn.number, "steering": True}
-        change.emit(e.INPUT_PROMOTED, promotion)
-    read = {"value": [part.about["content"] for part in parts], "input_ids": [p.id for p in parts]}
-    change.emit(e.ITEM_COMPLETED, about | read)
-
-
-def _sleep(change: Transaction, about: Payload) -> None:
-    change.emit(e.ITEM_STARTED, about | {"due": change.now + about["seconds"]})
-
-
-def _set_timer(change: Transaction, about: Payload) -> None:
-    assert change.session.turn
-    due = change.session.turn.deadlines.get(about.get("shares", ""), change.now + about["seconds"])
-    change.emit(e.ITEM_STARTED, about | {"due": due})
-
-
-_OPENERS: dict[str, Callable[[Transaction, Payload], None]] = {
-    APPROVAL: questions.request_approval,
-    STEERING: _read_steering,
-    SLEEP: _sleep,
-    TIMER: _set_timer,
-    CHILD: children.start_child,
-    SPEND: budgets.spend,
-}
+    inputs = [entry[0] for entry in session.waiting if entry[0].admitted.policy == "steer"]
+    for input in inputs:
+        tx.emit(e.InputPromoted(input.id, session.turn.number, steering=True))
+    contents, ids = [input.admitted.content for input in inputs], [input.id for input in inputs]
+    tx.emit(e.ItemCompleted(*spec.values(), value=contents, input_ids=ids))

@@ -1,16 +1,19 @@
-"""Sub-agents. Each is a session of its own, which its parent reaches by letter."""
+"""Sub-agents. Each is a session of its own, which its parent reaches through the outbox."""
 
 from __future__ import annotations
 
 import re
 
+from msgspec import UNSET
+
 from tenure.kernel import events as e
 from tenure.kernel.commands import Create, Letter
 from tenure.kernel.errors import TenureError
-from tenure.kernel.events import Payload
+from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
 from tenure.kernel.rules import admission, budgets, consent, lifecycle, outbox, turns
+from tenure.kernel.rules.outbox import Charge, ChildStart, Settlement
 from tenure.kernel.transaction import Transaction
 
 DEPTH_MAX = 8
@@ -30,100 +33,86 @@ def parent_by_id(session_id: str) -> str | None:
     return parent if parent and _CALL_DIGEST.fullmatch(call) else None
 
 
-def start_child(change: Transaction, about: Payload) -> None:
-    session, about = change.session, dict(about)
-    content, depth = about.pop("content"), session.about.get("depth", 0) + 1
-    child_id = child_prefix(session.key.id) + digest(about["call"])
-    change.emit(e.ITEM_STARTED, about | {"session": child_id})
-    if depth > DEPTH_MAX:
+def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
+    """Opens the parent's call, and posts the letter that makes the child and gives it its input."""
+    session, created = tx.session, tx.session.created
+    started = e.ItemStarted(*spec.values())
+    started.session = child_prefix(session.key.id) + digest(spec.call)
+    tx.emit(started)
+    if created.depth >= DEPTH_MAX:
         reason = f"Sub-agents nest at most {DEPTH_MAX} deep. Look for an agent that calls itself."
-        return change.emit_for(session.calls[about["call"]], e.ITEM_FAILED, {"reason": reason})
+        return tx.emit(e.ItemFailed(*session.calls[spec.call].ref, reason=reason))
     funds = budgets.remaining(session)
-    body = {
-        "input_id": change.new_id(),
-        "call": about["call"],
-        "agent": about["name"],
-        "content": content,
-        "metadata": session.about["metadata"],
-        "lineage": {
-            "parent": session.key.id,
-            "depth": depth,
-            "funded": bool(funds) or session.about.get("funded", False),
-            "metered": "seconds" in funds or session.about.get("metered", False),
-        },
+    lineage = {
+        "parent": session.key.id,
+        "depth": created.depth + 1,
+        "funded": bool(funds or created.funded),
+        "metered": bool("seconds" in funds or created.metered),
     }
-    if session.turn and session.turn.suspect:
-        body["suspect"] = True
-    return outbox.post(change, child_id, "start", body | consent.senders(session.turn))
+    start = ChildStart(tx.new_id(), spec.call, spec.name, content, created.metadata, lineage)
+    start.suspect = bool(session.turn and session.turn.suspect)
+    start.senders = consent.senders(session.turn)
+    return outbox.post(tx, started.session, "start", start)
 
 
-def read(change: Transaction, letter: Letter) -> None:
+def read(tx: Transaction, letter: Letter) -> None:
+    """Acts on a letter from a parent or a child. Each may arrive more than once."""
     if letter.kind == "start":
-        _start(change, letter.body)
+        _start(tx, ChildStart.from_json(letter.body))
     elif letter.kind == "cancel":
-        for part in turns.unpromoted(change.session):
-            turns.drop(change, part, _CALLED_OFF)
-        turns.cancel(change, _CALLED_OFF)
+        for input in turns.unpromoted(tx.session):
+            turns.drop(tx, input, _CALLED_OFF)
+        turns.cancel(tx, _CALLED_OFF)
     elif letter.kind == "charge":
-        _charge(change, letter)
+        _charge(tx, Charge.from_json(letter.body), letter.sender)
     elif letter.kind == "relay":
-        _relay(change, letter)
+        _relay(tx, e.ApprovalRelayed.from_json(letter.body), letter.sender)
     else:
-        _settle(change, letter.body)
+        _settle(tx, Settlement.from_json(letter.body))
 
 
-def _start(change: Transaction, body: Payload) -> None:
-    if change.row(INPUTS, body["input_id"]):
+def _start(tx: Transaction, start: ChildStart) -> None:
+    if tx.row(INPUTS, start.input_id):
         return
-    lifecycle.create(change, Create(body["agent"], body["metadata"]), body["lineage"])
-    about = {
-        "input_id": body["input_id"],
-        "content": body["content"],
-        "digest": digest(body["content"]),
-        "policy": "retry" if change.session.failed else "queue",
-        "for_call": body["call"],
-    }
-    about |= {name: body[name] for name in ("suspect", "senders") if name in body}
+    lifecycle.create(tx, Create(start.agent, start.metadata), start.lineage)
+    policy = "retry" if tx.session.failed else "queue"
+    input = e.InputAdmitted(start.input_id, start.content, digest(start.content), policy)
+    input.for_call, input.suspect, input.senders = start.call, start.suspect, start.senders
     try:
-        admission.admit(change, about)
+        admission.admit(tx, input)
     except TenureError as refusal:
-        result = {"call": body["call"], "result": {"reason": str(refusal)}}
-        outbox.post(change, body["lineage"]["parent"], "settle", result)
+        refused = Settlement(start.call, {"reason": str(refusal)})
+        outbox.post(tx, start.lineage["parent"], "settle", refused)
 
 
-def _charge(change: Transaction, letter: Letter) -> None:
-    session, body = change.session, letter.body
-    if body["call"] in session.calls:
-        return
-    about = {
-        "call": body["call"],
-        "kind": SPEND,
-        "name": SPEND,
-        "amounts": body["amounts"],
-        "used": body["used"],
-        "for_session": letter.sender,
-    }
+def _charge(tx: Transaction, charge: Charge, child: str) -> None:
+    session = tx.session
     # Without its child call the parent's turn is over, and a cancel is on its way to the child.
-    if session.turn and body["under"] in session.calls:
-        budgets.spend(change, about)
+    if charge.call not in session.calls and session.turn and charge.under in session.calls:
+        spec = CallSpec(charge.call, SPEND, SPEND, for_session=child)
+        spec.amounts, spec.used = charge.amounts, charge.used
+        budgets.spend(tx, spec)
 
 
-def _relay(change: Transaction, letter: Letter) -> None:
+def _relay(tx: Transaction, relayed: e.ApprovalRelayed, child: str) -> None:
     """A question counts only while its sub-agent is waited for. Its closing may come later."""
-    session, news = change.session, letter.body
-    if not session.about or change.origin.request in session.requests:
+    session = tx.session
+    if not session.exists or tx.origin.request in session.requests:
         return
-    awaited = (call.about["session"] for call in turns.open_children(session))
-    if news["type"] != e.APPROVAL_REQUESTED or letter.sender in awaited:
-        change.emit(e.APPROVAL_RELAYED, news)
-        outbox.relay(change, news)
+    awaited = (call.spec.session for call in turns.open_children(session))
+    if relayed.type != e.ApprovalRequested.TYPE or child in awaited:
+        tx.emit(relayed)
+        outbox.post_to_parent(tx, "relay", relayed)
 
 
-def _settle(change: Transaction, body: Payload) -> None:
-    call = change.session.calls.get(body["call"])
-    if call and call.blocks and call.cancelling and "value" not in body["result"]:
-        change.emit_for(call, e.ITEM_CLEARED, body["result"])
-    elif call and call.blocks:
-        type = e.ITEM_COMPLETED if "value" in body["result"] else e.ITEM_FAILED
-        change.emit_for(call, type, body["result"])
-        budgets.tell_child(change, call.about)
+def _settle(tx: Transaction, settlement: Settlement) -> None:
+    call = tx.session.calls.get(settlement.call)
+    if not (call and call.blocks):
+        return
+    completed = call.event(e.ItemCompleted, settlement.result)
+    if completed.value is UNSET and call.cancelling:
+        tx.emit(e.ItemCleared(*call.ref, reason=completed.reason))
+    else:
+        failed = completed.value is UNSET
+        tx.emit(e.ItemFailed(*call.ref, reason=completed.reason) if failed else completed)
+        budgets.tell_child(tx, call.spec)

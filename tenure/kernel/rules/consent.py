@@ -6,19 +6,18 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from tenure.kernel.errors import PermissionDenied
-from tenure.kernel.events import LOCAL, Payload
+from tenure.kernel.events import LOCAL
 from tenure.kernel.model import TurnState
 
 
-def senders(turn: TurnState | None, *others: str) -> Payload:
-    """The field `senders`: the subjects behind a turn's inputs, and `others`, but for the owner."""
+def senders(turn: TurnState | None, *others: str) -> list[str]:
+    """The subjects behind a turn's inputs, and `others`, without the owner."""
     inputs = turn.inputs if turn else []
-    found = {*others}.union(*(part.about.get("senders", ()) for part in inputs)) - {LOCAL}
-    return {"senders": sorted(found)} if found else {}
+    return sorted({*others}.union(*(input.admitted.senders for input in inputs)) - {LOCAL})
 
 
 def check_approver(subject: str, askers: Collection[str], approvers: Collection[list[str]]) -> None:
-    """`approvers` has the patterns of each rule that names any, and every rule must be met."""
+    """Raises unless `subject` may grant it. Each rule's patterns in `approvers` must be met."""
     for patterns in approvers:
         if not any(fnmatchcase(subject, pattern) for pattern in patterns):
             raise PermissionDenied(

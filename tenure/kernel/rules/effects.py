@@ -1,23 +1,28 @@
-"""Effects: when one may run, and what is done when no one knows whether it ran."""
+"""When an effect may run, and what is done when no one knows whether it ran.
+
+These rules choose an effect's next event. `effect_states` has the moves that the events make.
+"""
 
 from __future__ import annotations
 
 from enum import Enum, StrEnum, auto
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from tenure.kernel import events as e
 from tenure.kernel.commands import Begin, Doubt, EffectEnded, Reconciled
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Amounts, CallSpec
 from tenure.kernel.identity import action_id, digest
 from tenure.kernel.model import CLEARED, CONFIRMING, EFFECT, STARTED, UNCERTAIN, Call
 from tenure.kernel.rules import budgets
 from tenure.kernel.transaction import Transaction
 
-CUTOFFS_MAX = 3
+AMBIGUOUS_FAILURES_MAX = 3
 """How often an idempotent effect may time out or raise `Uncertain` before a person is asked."""
 
 NEVER_STARTED = "It never started."
 _LOG_DAMAGED = "Part of the log is damaged or is newer than this copy. It may have run there."
-_PARKED = {"reason": "It was only waiting when its turn left memory.", "parked": True}
 
 
 class Verdict(Enum):
@@ -31,6 +36,8 @@ class Verdict(Enum):
 
 
 class RecoveryClass(StrEnum):
+    """What a replay does on meeting a call that is on record."""
+
     REUSED = "reused"
     REPLAYABLE = "replayable"
     RECONCILED = "reconciled"
@@ -39,7 +46,6 @@ class RecoveryClass(StrEnum):
 
 
 def classify(call: Call) -> RecoveryClass:
-    """What a replay does on meeting this call."""
     if call.finished:
         return RecoveryClass.REUSED
     if call.kind != EFFECT:
@@ -48,172 +54,189 @@ def classify(call: Call) -> RecoveryClass:
         return RecoveryClass.NEEDS_CONFIRMATION
     if call.status in (STARTED, CLEARED):
         return RecoveryClass.RUNNING if call.running else RecoveryClass.REPLAYABLE
-    if call.about["idempotent"] and not call.running and call.cutoffs < CUTOFFS_MAX:
+    has_tries_left = call.ambiguous_failures < AMBIGUOUS_FAILURES_MAX
+    if call.spec.idempotent and not call.running and has_tries_left:
         return RecoveryClass.REPLAYABLE
-    if call.about["reconcilable"]:
+    if call.spec.reconcilable:
         return RecoveryClass.RECONCILED
     return RecoveryClass.NEEDS_CONFIRMATION
 
 
-def begin(change: Transaction, command: Begin, call: Call | None) -> Verdict:
+# ---- Before a run ----
+
+
+def begin(tx: Transaction, command: Begin, call: Call | None) -> Verdict:
+    """Decides whether an unfinished effect may run now. If so, its intent is in this commit."""
     if call is None:
-        return _begin_new(change, command)
-    kind = classify(call)
-    about = {"call": call.id, "kind": EFFECT, "name": call.name}
+        return _begin_new(tx, command)
+    kind, spec = classify(call), CallSpec(*call.ref)
     if kind is RecoveryClass.RUNNING or call.status == CONFIRMING:
         return Verdict.WAIT
-    if _older_than_damage(change, call):
-        return _doubt(change, about, _LOG_DAMAGED)
+    if _older_than_damage(tx, call):
+        return _doubt(tx, spec, _LOG_DAMAGED)
     if kind is RecoveryClass.REPLAYABLE:
-        return _start(change, command, about, paid=call.paid)
+        return _start(tx, command, spec, paid=call.paid)
     if kind is RecoveryClass.RECONCILED and (not call.running or _same_attempt(call, command)):
         return Verdict.RECONCILE
-    ask(change, call)
+    _ask_if_uncertain(tx, call)
     return Verdict.WAIT
 
 
-def _older_than_damage(change: Transaction, call: Call) -> bool:
-    """Whether the lost part of the log may have held a run that no person has ruled on since."""
-    suspect = change.session.turn.suspect if change.session.turn else 0
-    return bool(suspect) and call.ruled < suspect
+def _older_than_damage(tx: Transaction, call: Call) -> bool:
+    """Whether the lost part of the log may have held a run that no person has resolved since."""
+    suspect = tx.session.turn.suspect if tx.session.turn else 0
+    return bool(suspect) and call.resolved_at < suspect
 
 
 def _same_attempt(call: Call, command: Begin) -> bool:
     return str(call.run).startswith(f"{command.attempt}.")
 
 
-def _begin_new(change: Transaction, command: Begin) -> Verdict:
-    session, about = change.session, command.about
+def _begin_new(tx: Transaction, command: Begin) -> Verdict:
+    session, spec = tx.session, CallSpec(*command.spec.values())
     assert session.turn
-    earlier = session.calls.get(about.get("repeats", ""))
-    about = about | {
-        "action_id": earlier.about["action_id"] if earlier else action_id(about["call"])
-    }
-    about.pop("cost", None)
+    earlier = session.calls.get(spec.repeats or "")
+    spec.action_id, spec.cost = earlier.spec.action_id if earlier else action_id(spec.call), None
     if session.turn.suspect:
-        return _doubt(change, about, _LOG_DAMAGED)
+        return _doubt(tx, spec, _LOG_DAMAGED)
     if command.doubt:
-        return _doubt(change, about, command.doubt)
-    return _start(change, command, about, paid=None)
+        return _doubt(tx, spec, command.doubt)
+    return _start(tx, command, spec, paid=None)
 
 
-def _start(change: Transaction, command: Begin, about: Payload, *, paid: Payload | None) -> Verdict:
-    """An effect's cost is held in the commit that lets it run, and only once."""
-    if not paid and (cost := command.about.get("cost")):
-        if not budgets.affordable(change, cost):
+def _start(tx: Transaction, command: Begin, spec: CallSpec, *, paid: Amounts | None) -> Verdict:
+    """Logs the intent. An effect's cost is held in the commit that lets it run, and only once."""
+    started = e.ItemStarted(*spec.values(), run=command.run)
+    if not paid and (cost := command.spec.cost):
+        if not budgets.affordable(tx, cost):
             return Verdict.ASK_AGAIN
-        about = about | {"cost": cost}
-    change.emit(e.ITEM_STARTED, about | {"run": command.run})
+        started.cost = cost
+    tx.emit(started)
     return Verdict.RUN
 
 
-def _doubt(change: Transaction, about: Payload, reason: str) -> Verdict:
-    change.emit(e.ITEM_UNCERTAIN, about | {"reason": reason, "running": False, "lingers": True})
-    _ask(change, change.session.calls[about["call"]], reason)
+def _doubt(tx: Transaction, spec: CallSpec, reason: str) -> Verdict:
+    """Keeps an effect from running until a person has said that it has not run already."""
+    tx.emit(e.ItemUncertain(*spec.values(), reason=reason, running=False, may_still_land=True))
+    _ask(tx, tx.session.calls[spec.call], reason)
     return Verdict.WAIT
 
 
-def ended(change: Transaction, command: EffectEnded) -> Call | None:
-    call = change.session.calls.get(command.call)
+# ---- After a run ----
+
+
+def ended(tx: Transaction, command: EffectEnded) -> Call | None:
+    """Logs how a run ended, and returns its effect. Only the latest run can settle the effect."""
+    call = tx.session.calls.get(command.call)
     if call is None or call.run != command.run or call.finished:
-        ours = call and call.run == command.run and "by" not in call.outcome
-        if change.session.about and not ours and command.how in ("completed", "failed"):
-            change.emit(e.ITEM_LATE_RESULT, {"call": command.call} | command.outcome)
+        is_logged = call and call.run == command.run and call.outcome.by is None
+        if tx.session.exists and not is_logged and command.how in ("completed", "failed"):
+            tx.emit(e.ItemLateResult.from_json({"call": command.call} | command.outcome))
         return call
     if command.how == "completed":
-        change.emit_for(call, e.ITEM_COMPLETED, command.outcome)
+        tx.emit(call.event(e.ItemCompleted, command.outcome))
     elif command.how == "failed":
-        refund = _refund(call) if command.outcome.get("not_done") else {}
-        change.emit_for(call, e.ITEM_FAILED, command.outcome | refund)
+        failed = call.event(e.ItemFailed, command.outcome)
+        tx.emit(replace(failed, refund=_refund(call)) if failed.not_done else failed)
     elif command.how == "parked":
-        change.emit_for(call, e.ITEM_CLEARED, _PARKED)
+        _park(tx, call)
     elif command.how == "unstarted":
         if call.running or call.status != CLEARED:
-            change.emit_for(call, e.ITEM_CLEARED, {"reason": NEVER_STARTED} | _refund(call))
-    elif call.running and (call.status == STARTED or not command.outcome["running"]):
-        change.emit_for(call, e.ITEM_UNCERTAIN, command.outcome)
-        ask_if_needed(change, change.session.calls.get(call.id))
-    return change.session.calls.get(call.id)
+            tx.emit(e.ItemCleared(*call.ref, reason=NEVER_STARTED, refund=_refund(call)))
+    else:
+        uncertain = call.event(e.ItemUncertain, command.outcome)
+        if call.running and (call.status == STARTED or not uncertain.running):
+            tx.emit(uncertain)
+            if unsettled := _needing_a_person(tx, call.id):
+                _ask(tx, unsettled, _why(unsettled))
+    return tx.session.calls.get(call.id)
 
 
-def _refund(call: Call) -> Payload:
+def _refund(call: Call) -> Amounts | None:
     """A run that did nothing gives its cost back, unless an earlier run may have used it."""
-    return {"refund": call.paid} if call.paid and not call.cutoffs else {}
+    return None if call.ambiguous_failures else call.paid
 
 
-def reconciled(change: Transaction, command: Reconciled) -> None:
-    call = change.session.calls[command.call]
-    if call.status != UNCERTAIN:
-        return
-    if command.finding == "done":
-        change.emit_for(call, e.ITEM_COMPLETED, command.outcome | {"by": "reconcile"})
-    elif command.finding == "unknown":
-        _ask(change, call, f"{_why(call)} Its reconcile read {command.outcome['reason']}")
-    elif call.lingers or call.running:
-        _ask(change, call, f"{_why(call)} No trace of it was found, but it may yet land.")
-    else:
-        change.emit_for(call, e.ITEM_CLEARED, {"by": "reconcile"})
+def _park(tx: Transaction, call: Call) -> None:
+    reason = "It was only waiting when its turn left memory."
+    tx.emit(e.ItemCleared(*call.ref, reason=reason, parked=True))
 
 
-def doubt(change: Transaction, command: Doubt) -> Call:
-    call = change.session.calls[command.call]
-    if call.status != CONFIRMING:
-        _ask(change, call, command.reason)
-    return change.session.calls[command.call]
-
-
-def lose(change: Transaction, call: Call, *, lingers: bool) -> None:
+def lose(tx: Transaction, call: Call, *, may_still_land: bool) -> None:
     """Marks an effect whose process is gone."""
-    if change.session.turn and call.id in change.session.turn.waiting_effects:
-        change.emit_for(call, e.ITEM_CLEARED, _PARKED)
+    if tx.session.turn and call.id in tx.session.turn.waiting_effects:
+        _park(tx, call)
     else:
-        reason = "Its process stopped while it was running."
-        outcome = {"reason": reason, "running": False, "lingers": lingers}
-        change.emit_for(call, e.ITEM_UNCERTAIN, outcome)
+        why = "Its process stopped while it was running."
+        tx.emit(
+            e.ItemUncertain(*call.ref, reason=why, running=False, may_still_land=may_still_land)
+        )
 
 
-def abandon(change: Transaction, call: Call) -> None:
+def abandon(tx: Transaction, call: Call) -> None:
     """Lists an effect that its turn leaves unsettled. No replay will come to reconcile it."""
     if call.status == STARTED:
         reason = "Its turn ended while it was running."
-        change.emit_for(
-            call, e.ITEM_UNCERTAIN, {"reason": reason, "running": True, "lingers": True}
-        )
-    ask(change, change.session.calls[call.id])
+        tx.emit(e.ItemUncertain(*call.ref, reason=reason, running=True, may_still_land=True))
+    _ask_if_uncertain(tx, tx.session.calls[call.id])
 
 
-def ask_if_needed(change: Transaction, call: Call | None) -> None:
-    if call and classify(call) is RecoveryClass.NEEDS_CONFIRMATION:
-        ask(change, call)
+# ---- Finding out ----
 
 
-def ask_about_lost(change: Transaction, call: Call | None) -> None:
-    """As `ask_if_needed`, in recovery. The question's id depends on the lost run, not on the time.
+def reconciled(tx: Transaction, command: Reconciled) -> None:
+    """Acts on what the effect's reconcile read has found."""
+    call = tx.session.calls[command.call]
+    if call.status != UNCERTAIN:
+        return
+    found = call.event(e.ItemCompleted, command.outcome)
+    if command.finding == "done":
+        tx.emit(replace(found, by="reconcile").ending_with("by"))
+    elif command.finding == "unknown":
+        _ask(tx, call, f"{_why(call)} Its reconcile read {found.reason}")
+    elif call.may_still_land or call.running:
+        _ask(tx, call, f"{_why(call)} No trace of it was found, but it may yet land.")
+    else:
+        tx.emit(e.ItemCleared(*call.ref, by="reconcile"))
 
-    So a reader of a crashed home can list the id that a later recovery will commit.
+
+def doubt(tx: Transaction, command: Doubt) -> Call:
+    """Asks a person about an effect whose record a replay cannot use."""
+    call = tx.session.calls[command.call]
+    if call.status != CONFIRMING:
+        _ask(tx, call, command.reason)
+    return tx.session.calls[command.call]
+
+
+def ask_about_lost(tx: Transaction, call_id: str) -> None:
+    """Asks a person in recovery, if nothing else can settle the effect.
+
+    The question's id depends on the lost run, not on the time. So a reader of a crashed home can
+    list the id that a later recovery will commit.
     """
+    if call := _needing_a_person(tx, call_id):
+        _ask(tx, call, _why(call), digest([tx.session.created.nonce, call.id, call.run])[:16])
+
+
+def _needing_a_person(tx: Transaction, call_id: str) -> Call | None:
+    """The effect, if it is uncertain, and can be neither run again nor reconciled."""
+    call = tx.session.calls.get(call_id)
     if call and call.status == UNCERTAIN and classify(call) is RecoveryClass.NEEDS_CONFIRMATION:
-        id = digest([change.session.about["nonce"], call.id, call.run])[:16]
-        _ask(change, call, _why(call), id)
+        return call
+    return None
 
 
-def ask(change: Transaction, call: Call) -> None:
+def _ask_if_uncertain(tx: Transaction, call: Call) -> None:
     if call.status == UNCERTAIN:
-        _ask(change, call, _why(call))
+        _ask(tx, call, _why(call))
 
 
 def _why(call: Call) -> str:
-    return str(call.outcome.get("reason", "It failed, but may have taken place all the same."))
+    return call.outcome.reason or "It failed, but may have taken place all the same."
 
 
-def _ask(change: Transaction, call: Call, reason: str, id: str | None = None) -> None:
-    if "key" in call.about:
-        reason = f"{reason} Its key is {call.about['key']!r:.200}."
-    payload = {
-        "call": call.id,
-        "id": id or change.new_id(),
-        "name": call.name,
-        "action_id": call.about["action_id"],
-        "reason": reason,
-    }
-    change.emit(e.ITEM_NEEDS_CONFIRMATION, payload)
+def _ask(tx: Transaction, call: Call, reason: str, id: str | None = None) -> None:
+    if call.spec.key is not UNSET:
+        reason = f"{reason} Its key is {call.spec.key!r:.200}."
+    id = id or tx.new_id()
+    tx.emit(e.ItemNeedsConfirmation(call.id, id, call.name, call.spec.action_id, reason))

@@ -19,17 +19,18 @@ from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
 from tenure.kernel.transaction import Signal, Transaction
 
 
-def create(change: Transaction, command: Create, extra: Payload | None = None) -> None:
-    session, aliases = change.session, change.rules.aliases
+def create(tx: Transaction, command: Create, extra: Payload | None = None) -> None:
+    """Makes the session unless it exists. A child or a fork has `extra` fields in its event."""
+    session, aliases = tx.session, tx.rules.aliases
     asked = command.agent and aliases.get(command.agent, command.agent)
-    if session.about:
+    if session.exists:
         if asked not in (None, aliases.get(session.agent, session.agent)):
             raise Conflict(
                 f"Session {session.key.id!r} belongs to agent {session.agent!r}.",
                 f"Use a new session for agent {command.agent!r}.",
             )
         return
-    agents = [name for name in change.rules.agents if name not in aliases]
+    agents = [name for name in tx.rules.agents if name not in aliases]
     agent = asked or next(iter(agents), None)
     if agent not in agents and extra is None:
         if not agents:
@@ -37,84 +38,84 @@ def create(change: Transaction, command: Create, extra: Payload | None = None) -
         raise InvalidArgument(
             f"This host has no agent {agent!r}.", f"Its agents are: {', '.join(agents)}."
         )
-    nonce = digest([change.owner, change.origin.request, list(session.key)])
-    about = {"agent": agent, "metadata": command.metadata, "nonce": nonce}
-    if command.budget:
-        about["budget"] = command.budget
-    change.emit(e.CREATED, about | (extra or {}))
+    nonce = digest([tx.owner, tx.origin.request, list(session.key)])
+    assert agent
+    created = e.SessionCreated(agent, command.metadata, nonce, command.budget or None)
+    tx.emit(created.from_json(created.to_json() | extra) if extra else created)
 
 
-def fork(change: Transaction, command: Fork) -> None:
-    if change.session.about:
-        raise Conflict(f"Session {change.session.key.id!r} exists.", "Fork to a new id.")
-    create(change, command.create, {"forked_from": command.source, "data": command.data})
+def fork(tx: Transaction, command: Fork) -> None:
+    if tx.session.exists:
+        raise Conflict(f"Session {tx.session.key.id!r} exists.", "Fork to a new id.")
+    create(tx, command.create, {"forked_from": command.source, "data": command.data})
     for turn in command.turns:
-        change.emit(e.TURN_INHERITED, turn)
+        tx.emit(e.TurnInherited.from_json(turn))
 
 
-def interrupt(change: Transaction) -> bool:
-    return turns.cancel(change, "The turn was interrupted.")
+def interrupt(tx: Transaction) -> bool:
+    return turns.cancel(tx, "The turn was interrupted.")
 
 
-def pause(change: Transaction) -> None:
-    change.move(PAUSED, "request")
+def pause(tx: Transaction) -> None:
+    tx.move(PAUSED, "request")
 
 
-def resume(change: Transaction) -> None:
-    session = change.session
+def resume(tx: Transaction) -> None:
+    session = tx.session
     if session.state is not PAUSED:
         raise Conflict(
             f"A session cannot resume from {session.state} to {RUNNING}.",
             f"Only a {PAUSED} session can be resumed.",
         )
-    change.move(turns.working_state(session), "resumed")
+    tx.move(turns.working_state(session), "resumed")
 
 
-def close(change: Transaction) -> None:
-    """A turn that is at work may still finish, if it needs no new call and no answer."""
-    session = change.session
-    change.move(DRAINING, "closed")
-    for part in turns.unpromoted(session):
-        turns.drop(change, part, "The session was closed.")
+def close(tx: Transaction) -> None:
+    """Drops what waits. A turn at work may still finish, if it needs no new call or answer."""
+    session = tx.session
+    tx.move(DRAINING, "closed")
+    for input in turns.unpromoted(session):
+        turns.drop(tx, input, "The session was closed.")
     if session.turn and (not session.turn.attempt or turns.has_question(session)):
-        turns.cancel(change, turns.CLOSED_REASON)
+        turns.cancel(tx, turns.CLOSED_REASON)
 
 
-def archive(change: Transaction) -> None:
-    session = change.session
+def archive(tx: Transaction) -> None:
+    session = tx.session
     if session.state is not COMPLETED:
         raise Conflict(
             f"Only a {COMPLETED} session can be archived, and this one is {session.state}.",
             "Close it first.",
         )
     if not session.archived:
-        change.emit(e.ARCHIVED, {})
+        tx.emit(e.SessionArchived())
 
 
-def delete(change: Transaction) -> None:
-    session = change.session
+def delete(tx: Transaction) -> None:
+    """Deletes a session, unless it has work under way that another would miss."""
+    session = tx.session
     if session.running or session.letters or turns.open_children(session):
         raise Conflict(
             "The session has an effect or a sub-agent under way.",
             "Close it, and delete it when that has ended.",
         )
     unfinished = [*turns.unpromoted(session), *(session.turn.inputs if session.turn else ())]
-    if any("for_call" in part.about for part in unfinished):
+    if any(input.admitted.for_call for input in unfinished):
         raise Conflict(
-            f"Session {session.about['parent']!r} is waiting for this sub-agent.",
+            f"Session {session.created.parent!r} is waiting for this sub-agent.",
             "Close it, which tells its parent, and delete it when it has ended.",
         )
-    cascade(change)
+    cascade(tx)
 
 
-def cascade(change: Transaction) -> None:
+def cascade(tx: Transaction) -> None:
     """Deletes a session whose relatives go too. A sub-agent that it starts must exist first."""
-    session = change.session
-    if session.running or any(letter["kind"] == "start" for letter in session.letters.values()):
+    session = tx.session
+    if session.running or any(letter.kind == "start" for letter in session.letters.values()):
         raise Conflict("The session has an effect under way, or is starting a sub-agent.")
-    change.signal(Signal("fence"))
-    change.erased = True
-    change.session = SessionState(session.key)
+    tx.signal(Signal("fence"))
+    tx.erased = True
+    tx.session = SessionState(session.key)
 
 
 def unknown_session(session_id: str) -> TenureError:

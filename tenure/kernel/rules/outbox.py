@@ -1,46 +1,81 @@
-"""Messages to other sessions.
+"""Messages between a parent and its sub-agent, which are called letters.
 
 A letter is committed together with its cause, and stays in the sender's log until the recipient
 has committed it too. So a parent and its child cannot lose each other in a crash.
+
+The body of a `start` is a `ChildStart`, of a `charge` a `Charge`, and of a `settle` a `Settlement`.
+A `cancel` names the call, and a `relay` is the `ApprovalRelayed` that the parent is to log.
 """
 
 from __future__ import annotations
 
+from msgspec import field
+
 from tenure.kernel import events as e
 from tenure.kernel.commands import Delivered
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Amounts, Json, JsonStruct, LetterKind, Payload
 from tenure.kernel.model import Input
 from tenure.kernel.results import USER
 from tenure.kernel.transaction import Transaction
 
 
-def post(change: Transaction, to: str, kind: str, body: Payload) -> None:
-    change.emit(e.LETTER_POSTED, {"letter": change.new_id(), "to": to, "kind": kind, "body": body})
+class ChildStart(JsonStruct):
+    """The input of a child. `lineage` has the fields that its `session.created` is to have."""
+
+    input_id: str
+    call: str
+    agent: str
+    content: Json
+    metadata: Json
+    lineage: Payload
+    suspect: bool = False
+    senders: list[str] = field(default_factory=list)
 
 
-def delivered(change: Transaction, command: Delivered) -> None:
-    if command.letter in change.session.letters:
-        change.emit(e.LETTER_DELIVERED, {"letter": command.letter})
+class Charge(JsonStruct):
+    """A child's spend, for its parent to pay. `under` is the parent's call of that child."""
+
+    call: str
+    amounts: Amounts
+    used: bool
+    under: str
 
 
-def relay_question(change: Transaction) -> None:
-    """Passes on the latest event, which opens or closes a question, if that is for the user."""
-    event = change.events[-1]
-    if event.payload.get("to") == USER:
-        relay(change, {"session": event.session_id, "type": event.type, "payload": event.payload})
+class Settlement(JsonStruct):
+    """The end of a call that the recipient waits for: a `value`, or the `reason` that it failed."""
+
+    call: str
+    result: Payload
 
 
-def relay(change: Transaction, news: Payload) -> None:
-    """The user follows the session at the top, so each parent logs the news and passes it up."""
-    if parent := change.session.about.get("parent"):
-        post(change, parent, "relay", news)
+def post(tx: Transaction, to: str, kind: LetterKind, body: JsonStruct) -> None:
+    tx.emit(e.LetterPosted(tx.new_id(), to, kind, body.to_json()))
 
 
-def tell_parent(change: Transaction, part: Input, outcome: str, details: Payload) -> None:
+def post_to_parent(tx: Transaction, kind: LetterKind, body: JsonStruct) -> None:
+    if parent := tx.session.created.parent:
+        post(tx, parent, kind, body)
+
+
+def delivered(tx: Transaction, command: Delivered) -> None:
+    if command.letter in tx.session.letters:
+        tx.emit(e.LetterDelivered(command.letter))
+
+
+def emit_and_relay(
+    tx: Transaction, data: e.ApprovalRequested | e.ApprovalAnswered | e.ApprovalCancelled
+) -> None:
+    """Opens or closes an approval. The user follows the session at the top, so theirs go up."""
+    tx.emit(data)
+    if data.to == USER:
+        post_to_parent(tx, "relay", e.ApprovalRelayed(tx.session.key.id, data.TYPE, data.to_json()))
+
+
+def tell_parent(tx: Transaction, input: Input, ended: e.TurnEnded) -> None:
     """If a parent's call is waiting for this input, gives it the result."""
-    if call := part.about.get("for_call"):
-        if outcome == "succeeded":
-            result = {"value": details["output"]} | details.get("output_as", {})
+    if call := input.admitted.for_call:
+        if ended.outcome == "succeeded":
+            result = {"value": ended.output} | ended.output_as
         else:
-            result = {"reason": f"Sub-agent {change.session.agent!r} {outcome}: {details['error']}"}
-        post(change, change.session.about["parent"], "settle", {"call": call, "result": result})
+            result = {"reason": f"Sub-agent {tx.session.agent!r} {ended.outcome}: {ended.error}"}
+        post_to_parent(tx, "settle", Settlement(call, result))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tenure.kernel import events as e
 from tenure.kernel.commands import Answer, Resolve
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
-from tenure.kernel.events import LOCAL, Json, Payload
+from tenure.kernel.events import LOCAL, CallSpec, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, Call, SessionState
 from tenure.kernel.results import USER
@@ -20,103 +20,104 @@ _ASKED_AGAIN = (
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
-def request_approval(change: Transaction, about: Payload) -> None:
-    about = dict(about)
-    timeout, mode = about.pop("timeout"), change.rules.approvals
-    for stale in filter(None, map(change.session.calls.get, about.get("replaces", ()))):
-        turns.call_off(change, stale)
-    if about.get("replaces"):
-        about["reason"] = _ASKED_AGAIN
-    if terms := about.get("consent"):
-        askers = consent.senders(change.session.turn, *terms["askers"]).get("senders", [])
-        about["consent"] = terms | {"askers": askers}
+def request_approval(tx: Transaction, spec: CallSpec, timeout: float | None) -> None:
+    """Opens a question, unless the setting `approvals` says that no one is there to answer it."""
+    spec, mode = CallSpec(*spec.values()), tx.rules.approvals
+    for stale in filter(None, map(tx.session.calls.get, spec.replaces or ())):
+        turns.call_off(tx, stale)
+    why = _ASKED_AGAIN if spec.replaces else None
+    if terms := spec.consent:
+        spec.consent = terms | {"askers": consent.senders(tx.session.turn, *terms["askers"])}
     if mode == "deny":
-        decision = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
-        change.emit(e.APPROVAL_DENIED_HEADLESS, about | {"hint": _HEADLESS_HINT, "value": decision})
+        no = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
+        tx.emit(e.ApprovalDeniedHeadless(*spec.values(), reason=why, hint=_HEADLESS_HINT, value=no))
     elif mode == "fail":
-        error = f"The turn needs approval for {about['name']!r}. {_HEADLESS_HINT}"
-        turns.end(change, "failed", {"error": error})
+        error = f"The turn needs approval for {spec.name!r}. {_HEADLESS_HINT}"
+        turns.end(tx, e.TurnEnded(outcome="failed", error=error))
     else:
-        expires_at = None if timeout is None else change.now + timeout
-        change.emit(e.APPROVAL_REQUESTED, about | {"id": change.new_id(), "expires_at": expires_at})
-        outbox.relay_question(change)
+        id, expires_at = tx.new_id(), None if timeout is None else tx.now + timeout
+        asked = e.ApprovalRequested(*spec.values(), reason=why, id=id, expires_at=expires_at)
+        outbox.emit_and_relay(tx, asked)
 
 
-def expire(change: Transaction, call: Call) -> None:
+def expire(tx: Transaction, call: Call) -> None:
+    """Denies an approval whose timeout has run out."""
+    id, to = turns.question_of(tx.session, call)
     decision = {"approved": False, "by": "timeout", "reason": "No one answered in time."}
-    payload = turns.question_of(change.session, call) | {"answer": "expired", "value": decision}
-    change.emit_for(call, e.APPROVAL_EXPIRED, payload)
-    outbox.relay_question(change)
+    expired = e.ApprovalExpired(*call.ref, id=id, to=to, answer="expired", value=decision)
+    outbox.emit_and_relay(tx, expired)
 
 
-def answer(change: Transaction, command: Answer) -> None:
-    word = _word("approved" if command.approved else "denied", command.arguments)
-    call = _open_question(change, command.id, "approval", word)
+def answer(tx: Transaction, command: Answer) -> None:
+    """Grants or denies an approval. The same answer again changes nothing."""
+    word = _in_short("approved" if command.approved else "denied", command.arguments)
+    call = _open_question(tx, command.id, "approval", word)
     if call is None:
         return
-    if _timed_out(change.session, call):
-        turns.call_off(change, call)
+    if _timed_out(tx.session, call):
+        turns.call_off(tx, call)
         raise Conflict(
             f"The approval {command.id} is no longer open: the agent's timeout ran out.",
             "`tenure pending` lists the open ones.",
         )
-    if command.arguments is not None and not call.about["editable"]:
+    if command.arguments is not None and not call.spec.editable:
         raise InvalidArgument(
             f"Approval {command.id} is not editable.", "Approve or deny it as it was asked."
         )
-    payload, subject = turns.question_of(change.session, call), change.origin.subject
-    if command.approved and (terms := change.session.questions[command.id].get("consent")):
+    (id, to), subject = turns.question_of(tx.session, call), tx.origin.subject
+    if command.approved and (terms := tx.session.questions[command.id].get("consent")):
         consent.check_approver(subject, terms["askers"], terms["approvers"])
-    if subject != LOCAL:
-        payload["subject"] = subject
     decision = {
         "approved": command.approved,
-        "by": change.origin.actor,
+        "by": tx.origin.actor,
         "reason": command.reason,
         "arguments": command.arguments,
-        "at": change.now,
+        "at": tx.now,
     }
-    type = e.APPROVAL_GRANTED if command.approved else e.APPROVAL_DENIED
-    change.emit_for(call, type, payload | {"answer": word, "value": decision})
-    outbox.relay_question(change)
+    kind = e.ApprovalGranted if command.approved else e.ApprovalDenied
+    answered = kind(*call.ref, id=id, to=to, answer=word, value=decision)
+    if subject != LOCAL:
+        answered.subject = subject
+    outbox.emit_and_relay(tx, answered)
 
 
 def _timed_out(session: SessionState, call: Call) -> bool:
     """Whether a timeout around the question has fired, and the agent has yet to withdraw it."""
     assert session.turn
-    timers = filter(None, map(session.calls.get, call.outcome.get("timers", ())))
+    timers = filter(None, map(session.calls.get, call.outcome.timers))
     return any(timer.finished and timer.changed > session.turn.suspended for timer in timers)
 
 
-def resolve(change: Transaction, command: Resolve) -> None:
-    word = _word(command.verdict, command.result)
-    call = _open_question(change, command.id, "confirmation", word)
+def resolve(tx: Transaction, command: Resolve) -> None:
+    """Settles an uncertain effect on a person's word. The same answer again changes nothing."""
+    word = _in_short(command.verdict, command.result)
+    call = _open_question(tx, command.id, "confirmation", word)
     if call is None:
         return
-    payload: Payload = {"id": command.id, "answer": word, "by": change.origin.actor}
+    id, by = command.id, tx.origin.actor
     if command.verdict == "done":
         _check_result(call, command.result)
-        change.emit_for(call, e.ITEM_COMPLETED, payload | {"value": command.result})
+        tx.emit(e.ItemCompleted(*call.ref, id=id, answer=word, by=by, value=command.result))
     elif command.verdict == "retry":
-        change.emit_for(call, e.ITEM_CLEARED, payload)
+        tx.emit(e.ItemCleared(*call.ref, id=id, answer=word, by=by))
     else:
-        reason = f"Effect {call.name!r} was resolved as failed by {change.origin.actor}."
+        reason = f"Effect {call.name!r} was resolved as failed by {by}."
         reason = f"{reason} {command.reason}" if command.reason else reason
-        change.emit_for(call, e.ITEM_FAILED, payload | {"reason": reason})
+        tx.emit(e.ItemFailed(*call.ref, id=id, answer=word, by=by, reason=reason))
 
 
-def _word(verdict: str, value: Json) -> str:
+def _in_short(verdict: str, value: Json) -> str:
     """An answer in short, enough to tell the same answer from another."""
     return verdict if value is None else f"{verdict} {digest(value)}"
 
 
-def _open_question(change: Transaction, id: str, kind: str, word: str) -> Call | None:
+def _open_question(tx: Transaction, id: str, kind: str, word: str) -> Call | None:
     """The call that waits for this answer, or None if it has had the same answer already."""
-    row = change.session.questions.get(id) or change.row(ITEMS, id)
-    if row and not change.origin.staff and row.get("to") != USER:
+    row = tx.session.questions.get(id) or tx.row(ITEMS, id)
+    if row and not tx.origin.staff and row.get("to") != USER:
         row = None  # To an end user, a question for staff is as if it did not exist.
     # An open row that the session does not know is a later owner's, and this one is fenced.
-    if row is None or ("answer" not in row and id not in change.session.questions):
+    if row is None or ("answer" not in row and id not in tx.session.questions):
         raise NotFound(
             f"The session has no {kind} {id!r}.", "`tenure pending` lists the open ones."
         )
@@ -124,7 +125,7 @@ def _open_question(change: Transaction, id: str, kind: str, word: str) -> Call |
         verbs = "approve or deny" if row["kind"] == "approval" else "resolve"
         raise InvalidArgument(f"{id} is not a request for {kind}.", f"Answer it with {verbs}.")
     if "answer" not in row:
-        return change.session.calls[row["call"]]
+        return tx.session.calls[row["call"]]
     if row["answer"] != word:
         raise Conflict(
             f"The {kind} {id} is no longer open: {row['answer'].split()[0]}.",
@@ -134,12 +135,13 @@ def _open_question(change: Transaction, id: str, kind: str, word: str) -> Call |
 
 
 def _check_result(call: Call, result: Json) -> None:
-    """The agent's code may not be at hand here, so this checks the shape that the intent noted.
+    """Raises unless a person's result has the JSON shape that the effect's intent noted.
 
-    The replay then checks the whole type, and asks again if the result does not fit.
+    The agent's code may not be at hand here. The replay checks the whole type, and asks again if
+    the result does not fit.
     """
-    shape = call.about.get("returns")
-    if shape is None:
+    shape = call.spec.returns
+    if not shape:
         return
     found = _JSON_TYPES.get(type(result), "number")
     missing = [name for name in shape["required"] if found == "object" and name not in result]

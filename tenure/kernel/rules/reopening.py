@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tenure.kernel.effect_states import after_retry
 from tenure.kernel.events import Payload
-from tenure.kernel.model import (
-    CHILD,
-    CLEARED,
-    COMPLETED,
-    EFFECT,
-    FAILED,
-    STEP,
-    TIMER,
-    UNCERTAIN,
-    Call,
-)
+from tenure.kernel.model import CHILD, CLEARED, COMPLETED, EFFECT, FAILED, STEP, TIMER, Call
 
 
 def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> list[str]:
@@ -31,10 +22,10 @@ def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[s
             continue
         if call.kind == TIMER:
             del calls[call.id]
-        elif call.status == FAILED and not call.outcome.get("took_place"):
+        elif call.status == FAILED and not call.outcome.took_place:
             left += _causes_of(call, calls)
-            safe = call.kind != EFFECT or call.outcome.get("safe")
-            calls[call.id] = call._replace(status=CLEARED if safe else UNCERTAIN, lingers=not safe)
+            is_effect = call.kind == EFFECT
+            calls[call.id] = after_retry(call) if is_effect else call._replace(status=CLEARED)
         else:
             continue
         reopened.add(call.id)
@@ -84,6 +75,6 @@ def without(mark: Payload, name: str) -> Payload:
 
 
 def _causes_of(call: Call, calls: dict[str, Call]) -> list[str]:
-    if call.task is not None or "causes" in call.outcome:
-        return list(call.outcome.get("causes", ()))
+    if call.task is not None or call.outcome.causes is not None:
+        return call.outcome.causes or []
     return unnamed_causes([each for each in calls.values() if each.parent == call.id])

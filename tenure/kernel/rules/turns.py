@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 from tenure.kernel import events as e
 from tenure.kernel.commands import End, Overdue, Resume, Run, Suspend
-from tenure.kernel.events import Payload
-from tenure.kernel.model import APPROVAL, CHILD, STARTED, Call, Input, SessionState
+from tenure.kernel.evolve import can_be_retried
+from tenure.kernel.model import APPROVAL, CHILD, STARTED, STEP, Call, Input, SessionState
 from tenure.kernel.rules import effects, outbox
 from tenure.kernel.states import (
     CLOSED,
@@ -21,11 +23,11 @@ from tenure.kernel.transaction import AttemptSpec, Signal, Transaction
 
 CLOSED_REASON = "The session was closed."
 DEATHS_TO_ISOLATE = 2
+"""A turn that was running in so many crashes, with no result between them, goes in quarantine."""
 DEATHS_TO_FAIL = 5
+"""It fails after so many, if no other turn in quarantine was running at the last."""
 DEATHS_MAX = 20
 """A turn fails after so many even if it never ran apart from the other suspects."""
-
-_OF_A_CANCEL = ("cleanup", "refused")
 
 
 def ready_at(session: SessionState) -> float | None:
@@ -38,11 +40,12 @@ def ready_at(session: SessionState) -> float | None:
     if turn:
         return None if turn.attempt or turn.idle else 0
     if session.waiting:
-        return float(session.waiting[0][-1].about.get("quiet_until", 0))
+        return session.waiting[0][-1].admitted.quiet_until or 0.0
     return None
 
 
 def is_suspect(session: SessionState) -> bool:
+    """Whether its turn is in quarantine."""
     return bool(session.turn and session.turn.deaths >= DEATHS_TO_ISOLATE)
 
 
@@ -54,21 +57,22 @@ def has_question(session: SessionState) -> bool:
     )
 
 
-def question_of(session: SessionState, call: Call) -> Payload:
-    """What the event that closes an approval repeats of it, so that it can be shown on its own."""
+def question_of(session: SessionState, call: Call) -> tuple[str, str | None]:
+    """The id of an open approval, and whom it is put to. The event that closes it repeats both."""
     assert call.pending
-    row = session.questions[call.pending]
-    return {"id": call.pending} | ({"to": row["to"]} if "to" in row else {})
+    return call.pending, session.questions[call.pending].get("to")
 
 
 def working_state(session: SessionState) -> State:
+    """The state that its turn calls for, unless it is paused or closed."""
     if session.turn is None:
         return IDLE
     return WAITING_APPROVAL if session.questions and has_question(session) else RUNNING
 
 
 def unpromoted(session: SessionState) -> list[Input]:
-    return [part for entry in session.waiting for part in entry] + [*session.delayed.values()]
+    """The inputs that no turn has yet: the queue, and then the delayed ones."""
+    return [input for entry in session.waiting for input in entry] + [*session.delayed.values()]
 
 
 def open_children(session: SessionState) -> list[Call]:
@@ -77,38 +81,39 @@ def open_children(session: SessionState) -> list[Call]:
     return [call for call in session.calls.values() if call.kind == CHILD and call.blocks]
 
 
-def run(change: Transaction, command: Run) -> None:
-    """An attempt that is still in memory goes on where it was. Any other starts from the top."""
-    session, resumed = change.session, change.session.turn
+def run(tx: Transaction, command: Run) -> None:
+    """Starts the next turn, or resumes the open one.
+
+    An attempt that is still in memory goes on where it was. Any other starts from the top.
+    """
+    session, resumed = tx.session, tx.session.turn
     if resumed:
-        payload = {"turn": resumed.number, "alone": command.alone}
-        if change.in_memory:
-            change.emit(e.TURN_RESUMED, payload | {"attempt": change.in_memory})
-            return change.signal(Signal("resume"))
-        change.emit(e.TURN_RESUMED, payload)
+        tx.emit(e.TurnResumed(resumed.number, command.alone, tx.in_memory or None))
+        if tx.in_memory:
+            return tx.signal(Signal("resume"))
     else:
         if session.state is FAILED:
-            change.move(IDLE, "next input")
+            tx.move(IDLE, "next input")
         number = session.turns + 1
-        for part in session.waiting[0][:]:
-            change.emit(e.INPUT_PROMOTED, {"input_id": part.id, "turn": number})
-        change.move(RUNNING, "input promoted")
-        change.emit(e.TURN_STARTED, {"turn": number})
-    change.in_memory = session.seq
-    return change.actions.append(_spec(session, resumed=resumed is not None))
+        for input in session.waiting[0][:]:
+            tx.emit(e.InputPromoted(input.id, number))
+        tx.move(RUNNING, "input promoted")
+        tx.emit(e.TurnStarted(number))
+    tx.in_memory = session.seq
+    return tx.actions.append(_spec(session, resumed=resumed is not None))
 
 
 def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
-    turn, about = session.turn, session.about
+    turn, created = session.turn, session.created
     assert turn
     return AttemptSpec(
         session.key,
-        about["agent"],
-        about["metadata"],
+        created.agent,
+        created.metadata,
         turn.number,
         turn.attempt,
-        f"{about['nonce']}:{turn.nonce}:{turn.scope}",
-        [part.id for part in turn.inputs],
+        f"{created.nonce}:{turn.nonce}:{turn.scope}",
+        [input.id for input in turn.inputs],
         turn.contents,
         session.data,
         {id: call for id, call in session.calls.items() if call.scope == turn.scope},
@@ -117,145 +122,149 @@ def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
         turn.first_started_at or turn.started_at,
         resumed,
         turn.cancelled,
-        "parent" in about,
-        "seconds" in session.budget or "seconds" in turn.budget or about.get("metered", False),
+        created.parent is not None,
+        "seconds" in session.budget or "seconds" in turn.budget or bool(created.metered),
         turn.trace_id,
         session.history_depth,
     )
 
 
-def drop(change: Transaction, part: Input, reason: str) -> None:
-    change.emit(e.INPUT_DROPPED, {"input_id": part.id, "reason": reason})
-    outbox.tell_parent(change, part, "dropped", {"error": reason})
+def drop(tx: Transaction, input: Input, reason: str) -> None:
+    tx.emit(e.InputDropped(input.id, reason))
+    outbox.tell_parent(tx, input, e.TurnEnded(outcome="dropped", error=reason))
 
 
-def suspend(change: Transaction, command: Suspend) -> None:
-    """An attempt that waits stays in memory, until its actor fences it."""
-    turn, reason = change.session.turn, str(command.reason)
+def suspend(tx: Transaction, command: Suspend) -> None:
+    """Takes the turn's slot away. An attempt that waits stays in memory, until it is fenced."""
+    turn, reason = tx.session.turn, str(command.reason)
     assert turn
     if reason in ("died", "shutdown"):
-        change.signal(Signal("fence"))
+        tx.signal(Signal("fence"))
     if reason == "died":
-        orphan(change, blame=True)
-        return after_death(change)
+        orphan(tx, blame=True)
+        return after_death(tx)
     if reason == "waiting" and turn.changed > command.heard:
         reason = "ready"
-    waiting = {"effects": list(command.effects)} if command.effects else {}
-    change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": reason} | waiting)
-    if change.session.state is DRAINING:
-        cancel(change, CLOSED_REASON)
+    tx.emit(e.TurnSuspended(turn.number, reason, list(command.effects)))
+    if tx.session.state is DRAINING:
+        cancel(tx, CLOSED_REASON)
     return None
 
 
-def resume(change: Transaction, command: Resume) -> None:
-    if (turn := change.session.turn) and turn.idle:
-        change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "ready"})
+def resume(tx: Transaction, command: Resume) -> None:
+    """Has a turn that was waiting ask for a slot again."""
+    if (turn := tx.session.turn) and turn.idle:
+        tx.emit(e.TurnSuspended(turn.number, "ready"))
 
 
-def orphan(change: Transaction, *, blame: bool) -> None:
+def orphan(tx: Transaction, *, blame: bool) -> None:
     """Clears the claim of an attempt that started and will never end."""
-    turn = change.session.turn
+    turn = tx.session.turn
     assert turn
-    payload = {"turn": turn.number, "attempt": turn.attempt, "deaths": turn.deaths + blame}
-    change.emit(e.ORPHAN_DETECTED, payload)
+    tx.emit(e.OrphanDetected(turn.number, turn.attempt, turn.deaths + blame))
 
 
-def after_death(change: Transaction) -> None:
-    """The turn replays, unless it has been shown to take down whatever runs it."""
-    session, turn = change.session, change.session.turn
+def after_death(tx: Transaction) -> None:
+    """Leaves an orphaned turn to replay, unless it has been shown to crash whatever runs it."""
+    session, turn = tx.session, tx.session.turn
     assert turn
     if session.state is DRAINING or turn.cancelling:
-        cancel(change, CLOSED_REASON)
+        cancel(tx, CLOSED_REASON)
     if session.turn is None or turn.deaths < (DEATHS_TO_FAIL if turn.alone else DEATHS_MAX):
         return
     if turn.cancelling:
-        _end_uncleanly(change)
+        _end_uncleanly(tx)
     elif has_question(session):
         # At the crash limit, a turn with an open question is suspended until the answer.
-        change.emit(e.TURN_SUSPENDED, {"turn": turn.number, "reason": "waiting"})
+        tx.emit(e.TurnSuspended(turn.number, "waiting"))
     else:
         who = "The turn" if turn.alone else "The turn, or one that ran beside it,"
         error = (
             f"{who} took its actor or process down {turn.deaths} times in a row with no new "
             "result. Mend the agent, then retry the turn."
         )
-        end(change, "failed", {"error": error})
+        end(tx, e.TurnEnded(outcome="failed", error=error))
 
 
-def cancel(change: Transaction, reason: str) -> bool:
-    """Returns whether there was a turn to cancel. The first reason wins.
+def cancel(tx: Transaction, reason: str) -> bool:
+    """Tells the turn to stop, and returns whether there was one. The first reason wins.
 
     A turn that is out of memory is replayed, so that it can clean up. A host that runs no agent
     leaves that to one that does.
     """
-    session, turn = change.session, change.session.turn
+    session, turn = tx.session, tx.session.turn
     if turn is None:
         return False
     if not turn.cancelling:
-        change.emit(e.TURN_CANCELLING, {"turn": turn.number, "reason": reason})
-        change.signal(Signal("cancel", cancelled=turn.cancelled))
+        tx.emit(e.TurnCancelling(turn.number, reason))
+        tx.signal(Signal("cancel", cancelled=turn.cancelled))
         for call in list(session.calls.values()):
-            if "in_cleanup" not in call.about:
-                call_off(change, call)
-    if not turn.attempt and change.rules.agents and session.agent not in change.rules.agents:
-        _end_uncleanly(change)
+            if not call.spec.in_cleanup:
+                call_off(tx, call)
+    if not turn.attempt and tx.rules.agents and session.agent not in tx.rules.agents:
+        _end_uncleanly(tx)
     return True
 
 
-def _end_uncleanly(change: Transaction) -> None:
-    assert change.session.turn
-    end(change, "cancelled", {"error": change.session.turn.cancelling, "cleanup": "incomplete"})
+def _end_uncleanly(tx: Transaction) -> None:
+    assert tx.session.turn
+    end(
+        tx, e.TurnEnded(outcome="cancelled", error=tx.session.turn.cancelling, cleanup="incomplete")
+    )
 
 
-def overdue(change: Transaction, command: Overdue) -> None:
-    turn = change.session.turn
+def overdue(tx: Transaction, command: Overdue) -> None:
+    """Cancels a turn that has outlasted a close, and ends one that has outlasted its cancel."""
+    turn = tx.session.turn
     if turn is None or turn.attempt != command.attempt:
         return
     if turn.cancelling:
-        _end_uncleanly(change)
+        _end_uncleanly(tx)
     else:
-        cancel(change, CLOSED_REASON)
+        cancel(tx, CLOSED_REASON)
 
 
-def ended(change: Transaction, command: End) -> None:
-    turn = change.session.turn
+def ended(tx: Transaction, command: End) -> None:
+    """Ends the turn as its attempt reports, unless a cancel was committed first."""
+    turn, data = tx.session.turn, copy(command.data)
     assert turn
     if turn.cancelling:
-        kept = {name: command.details[name] for name in _OF_A_CANCEL if name in command.details}
-        end(change, "cancelled", {"error": turn.cancelling} | kept, fence=False)
-    else:
-        end(change, command.outcome, command.details, fence=False)
+        data = e.TurnEnded(
+            outcome="cancelled", error=turn.cancelling, cleanup=data.cleanup, refused=data.refused
+        )
+    end(tx, data, fence=False)
 
 
-def end(change: Transaction, outcome: str, details: Payload, *, fence: bool = True) -> None:
-    session, turn = change.session, change.session.turn
+def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
+    """Closes what the turn has left open, completes `data` and logs it, and tells any parent."""
+    session, turn, outcome = tx.session, tx.session.turn, data.outcome
     assert turn
     if fence:
-        change.signal(Signal("fence", cancelled=turn.cancelled))
-    change.in_memory = 0
-    for call in list(session.calls.values()):
+        tx.signal(Signal("fence", cancelled=turn.cancelled))
+    tx.in_memory = 0
+    for call in [call for call in session.calls.values() if call.kind != STEP]:
         if call.unsettled:
-            effects.abandon(change, call)
+            effects.abandon(tx, call)
         elif call.status == STARTED:
-            call_off(change, call)
-    if outcome == "failed" or (outcome == "cancelled" and "parent" in session.about):
-        details = {"causes": []} | details
-    input_ids = [part.id for part in turn.inputs]
-    if outcome == "cancelled" and change.said and (said := change.said(session.key, input_ids[0])):
-        details = details | {"said": said}
-    change.emit(
-        e.TURN_ENDED, {"turn": turn.number, "input_ids": input_ids, "outcome": outcome} | details
-    )
-    for part in turn.inputs:
-        outbox.tell_parent(change, part, outcome, details)
+            call_off(tx, call)
+    data.turn, data.input_ids = turn.number, [input.id for input in turn.inputs]
+    if can_be_retried(session, outcome):
+        data.causes = data.causes or []
+    if outcome == "cancelled" and tx.said:
+        data.said = tx.said(session.key, data.input_ids[0])
+    if data.refused and not turn.cancelling:
+        data = data.ending_with("cleanup", "said")
+    tx.emit(data)
+    for input in turn.inputs:
+        outbox.tell_parent(tx, input, data)
     if session.state in (RUNNING, WAITING_APPROVAL):
-        change.move(FAILED if outcome == "failed" else IDLE, f"turn {outcome}")
+        tx.move(FAILED if outcome == "failed" else IDLE, f"turn {outcome}")
 
 
-def call_off(change: Transaction, call: Call) -> None:
+def call_off(tx: Transaction, call: Call) -> None:
     """Withdraws an open approval, or tells a child to stop."""
     if call.kind == APPROVAL and call.status == STARTED:
-        change.emit(e.APPROVAL_CANCELLED, {"call": call.id} | question_of(change.session, call))
-        outbox.relay_question(change)
+        id, to = question_of(tx.session, call)
+        outbox.emit_and_relay(tx, e.ApprovalCancelled(call.id, id=id, to=to))
     elif call.kind == CHILD and call.status == STARTED and not call.cancelling:
-        outbox.post(change, call.about["session"], "cancel", {"call": call.id})
+        outbox.post(tx, call.spec.session, "cancel", e.CallEvent(call.id))

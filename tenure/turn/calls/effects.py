@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec import UNSET
+
 from tenure.kernel import commands as c
 from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.kernel.rules.effects import RecoveryClass, Verdict, classify
 from tenure.turn.attempt import Attempt
@@ -63,10 +65,11 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
     key = None if wanted.key is None else {"key": identity_of(wanted.key)}
     given = () if key or wanted.by_arguments else fingerprint(wanted.fn, wanted.args)
     with OpenCall(attempt, EFFECT, wanted.name, key or arguments, given) as call:
-        same = likeness(
+        _describe(call.spec, wanted, arguments, returns)
+        call.spec.key = key["key"] if key else UNSET
+        call.spec.fingerprint = likeness(
             call.name, arguments if isinstance(wanted.key, CallKey) else key or arguments
         )
-        call.about |= (key or {}) | _intent(wanted, arguments, returns) | {"same": same}
         await _claim(call)
         while True:
             was_finished = call.finished
@@ -77,20 +80,17 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
             try:
                 return call.read(record, returns)
             except InvalidArgument as misfit:
-                if record.status != COMPLETED or "answer" not in record.outcome:
+                if record.status != COMPLETED or not record.outcome.answer:
                     raise
                 await _doubt(call, f"It was resolved as done, but {misfit.message}")
 
 
-def _intent(wanted: Effect, arguments: Json, returns: Returns) -> Payload:
+def _describe(spec: CallSpec, wanted: Effect, arguments: Json, returns: Returns) -> None:
+    """Fills in what a person, or a host without the agent's code, must know of the effect."""
     shown = repr(arguments)
-    intent = {
-        "arguments": arguments if len(shown) <= ARGUMENTS_SHOWN_MAX else f"{shown[:2000]} …",
-        "idempotent": bool(wanted.idempotent),
-        "reconcilable": wanted.reconcile is not None,
-        "returns": returns.shape,
-    }
-    return intent | {"cost": wanted.cost} if wanted.cost else intent
+    spec.arguments = arguments if len(shown) <= ARGUMENTS_SHOWN_MAX else f"{shown[:2000]} …"
+    spec.idempotent, spec.reconcilable = bool(wanted.idempotent), wanted.reconcile is not None
+    spec.returns, spec.cost = returns.shape, wanted.cost or None
 
 
 async def _claim(call: OpenCall) -> None:
@@ -122,10 +122,9 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
     attempt = call.attempt
     doubt: str | None = None
     if call.record is None:
-        repeats, doubt = attempt.lookalikes.repeats(call.about, call.family, call.given)
+        call.spec.repeats, doubt = attempt.lookalikes.repeats(call.spec, call.family, call.given)
         if attempt.delivery.replay:
             doubt = doubt or attempt.delivery.replay.doubt_about(call)
-        call.about |= {"repeats": repeats} if repeats else {}
     while not call.finished:
         if attempt.spec.metered:
             await call.pay_for_time()
@@ -187,7 +186,7 @@ class EffectRun:
         self.work: asyncio.Task[tuple[str, Payload]] | None = None
         self.reported_cut = self._env.loop.create_future()
         attempt.effects[self] = self._env.runs[self] = None
-        self._begun = attempt.channel.ask(c.Begin(attempt.spec.attempt, call.about, self.id, doubt))
+        self._begun = attempt.channel.ask(c.Begin(attempt.spec.attempt, call.spec, self.id, doubt))
         self.task = self._env.hooks.start(self._see_through())
 
     @property
@@ -256,7 +255,7 @@ class EffectRun:
 
     async def _run(self, record: Call) -> Call | None:
         frame = tries.prepare(self._call)
-        frame.action_id, frame.cut = record.about["action_id"], self._cut
+        frame.action_id, frame.cut = record.spec.action_id, self._cut
         work = self.work = self._env.hooks.start(self._work(frame))
         self._attempt.activity.track(work)
         timeout = self._wanted.timeout
@@ -350,7 +349,7 @@ async def _reconcile(
         return finding("unknown", {"reason": "is no longer in the code."})
     try:
         async with asyncio.timeout(RECONCILE_TIMEOUT):
-            arguments = (record.about["action_id"],)
+            arguments = (record.spec.action_id,)
             found = await attempt.invoke(wanted.reconcile, arguments, set())
         if isinstance(found, Done):
             return finding("done", returns.outcome(found.result, "Its result"))

@@ -39,7 +39,7 @@ async def read(attempt: Attempt, last: int | None, calls: bool) -> list[PastTurn
 async def _keep_from_pruning(attempt: Attempt, depth: int) -> None:
     """Commits how far back the agent reads, before it does. Later turns need not say it again."""
     if attempt.spec.turn > 1 and depth > attempt.spec.history_depth:
-        await attempt.channel.request(c.Note(e.HISTORY_READ, {"depth": depth}))
+        await attempt.channel.request(c.Note(e.HistoryRead(depth)))
         attempt.spec = attempt.spec._replace(history_depth=depth)
 
 

@@ -6,6 +6,8 @@ import asyncio
 from types import TracebackType
 from typing import Any
 
+from msgspec.structs import replace
+
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.errors import (
@@ -15,7 +17,7 @@ from tenure.kernel.errors import (
     InvalidArgument,
     RateLimited,
 )
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import call_family
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
 from tenure.kernel.rules import reopening
@@ -67,11 +69,7 @@ class OpenCall(BaseCall):
         """It is a step whose result is on its way to the session."""
         self.wants_result = self._announced = self._idle = self._stirred = False
         self._waiter: asyncio.Future[bool] | None = None
-        self.about: Payload = {"call": "", "kind": kind, "name": self.name}
-        if parent.call:
-            self.about["inside"] = list(parent.path)
-        if self.in_cleanup:
-            self.about["in_cleanup"] = True
+        self.spec = CallSpec("", kind, self.name, list(parent.path), self.in_cleanup)
 
     def __enter__(self) -> OpenCall:
         self.attempt.activity.open(self)
@@ -104,8 +102,8 @@ class OpenCall(BaseCall):
                 await replay.hold_undecided(self)
         else:
             ids.taken.add(id := ids.next_number(self.family))
-        self.id = self.target = self.about["call"] = id
-        self.about["task"] = self.task
+        self.id = self.target = self.spec.call = id
+        self.spec.task = self.task
         if id in record.calls or id in record.marks:
             self._follow_record()
         else:
@@ -123,14 +121,14 @@ class OpenCall(BaseCall):
     def announce(self, *, urgent: bool = False) -> None:
         if self.kind == STEP and not (self._announced or (urgent and self.attempt.stopping)):
             self._announced = True
-            started = c.RecordStep(self.attempt.spec.attempt, self.about, None)
+            started = c.RecordStep(self.attempt.spec.attempt, e.ItemStarted(*self.spec.values()))
             self.attempt.channel.ride(started, urgent=urgent)
             if self.parent.call:
                 self.attempt.record.mark(self.id, self._whereabouts())
 
     def _follow_record(self) -> None:
         record = self.attempt.record
-        self.target = self.about["call"] = record.marks.get(self.id, {}).get("joins", self.id)
+        self.target = self.spec.call = record.marks.get(self.id, {}).get("joins", self.id)
         self.attempt.lookalikes.join(self.family, self.target)
         after = record.abandoned_after(self.id)
         if after is not None and after == self.parent.rejoined:
@@ -151,13 +149,13 @@ class OpenCall(BaseCall):
         if target is None:
             return
         del attempt.delivery.waiting[self.id]
-        self.target = self.about["call"] = target
+        self.target = self.spec.call = target
         attempt.delivery.waiting[target] = self
         attempt.lookalikes.join(self.family, target)
         self.committing = target in attempt.lookalikes.committing
-        facts = self._whereabouts() | {"joins": target}
-        attempt.record.mark(self.id, facts)
-        attempt.channel.mark(e.ITEM_JOINED, self._named() | facts)
+        facts = self._whereabouts()
+        attempt.record.mark(self.id, facts | {"joins": target})
+        attempt.channel.mark(e.ItemJoined(self.id, self.kind, self.name, **facts, joins=target))
         if self.finished:
             attempt.delivery.order.unplace(self.id)
 
@@ -165,7 +163,7 @@ class OpenCall(BaseCall):
         attempt, self.abandoned = self.attempt, False
         marks = attempt.record.marks
         marks[self.id] = reopening.without(marks[self.id], "abandoned")
-        attempt.channel.mark(e.ITEM_JOINED, self._named() | {"joins": self.id})
+        attempt.channel.mark(e.ItemJoined(self.id, self.kind, self.name, joins=self.id))
 
     def _abandon(self) -> None:
         attempt = self.attempt
@@ -176,15 +174,12 @@ class OpenCall(BaseCall):
         if not self.abandoned and (self.in_cleanup or not attempt.cancelled):
             after, facts = attempt.delivery.order.last, self._whereabouts()
             attempt.record.mark(self.id, facts | {"abandoned": after})
-            payload = self._named() | facts | {"after": after}
-            attempt.channel.mark(e.ITEM_ABANDONED, payload, urgent=self.kind != STEP)
-
-    def _named(self) -> Payload:
-        return {"call": self.id, "kind": self.kind, "name": self.name}
+            abandoned = e.ItemAbandoned(self.id, self.kind, self.name, **facts, after=after)
+            attempt.channel.mark(abandoned, urgent=self.kind != STEP)
 
     def _whereabouts(self) -> Payload:
         task = self.attempt.record.task_of(self.id)
-        inside = {"inside": self.about["inside"]} if self.parent.call else {}
+        inside = {"inside": self.spec.inside} if self.parent.call else {}
         return {"task": self.task if task is None else task} | inside
 
     # ---- Waiting ----
@@ -257,15 +252,14 @@ class OpenCall(BaseCall):
         meter = self.attempt.activity
         if meter.unpaid() > _SMALLEST_TIME_CHARGE or not meter.has_charged:
             charge = meter.time_charge()
-            if self.in_cleanup:
-                charge["in_cleanup"] = True
-            with meter.watching(charge["call"], self):
+            charge.in_cleanup = self.in_cleanup
+            with meter.watching(charge.call, self):
                 await self.settle(charge)
 
-    async def settle(self, about: Payload) -> None:
+    async def settle(self, spec: CallSpec, timeout: float | None = None) -> None:
         """For calls that the session carries out itself: asks, and waits until it is finished."""
         attempt = self.attempt
-        calls, id = attempt.record.calls, about["call"]
+        calls, id = attempt.record.calls, spec.call
         while not ((record := calls.get(id)) and record.finished):
             if record and record.blocks:
                 await self.wait()
@@ -277,8 +271,9 @@ class OpenCall(BaseCall):
                 if self.finished:
                     return
             if self.kind == APPROVAL and (timers := attempt.timers.cancelling(self)):
-                about = about | {"timers": timers}
-            verdict, record = await attempt.ask(c.Begin(attempt.spec.attempt, about))
+                spec = replace(spec, timers=timers)
+            begin = c.Begin(attempt.spec.attempt, spec, timeout=timeout, content=self.content)
+            verdict, record = await attempt.ask(begin)
             if record:
                 record = attempt.record.keep(record)
             if verdict is Verdict.WAIT and (record is None or record.blocks):
@@ -288,10 +283,10 @@ class OpenCall(BaseCall):
         """Returns or raises what a finished call has on record."""
         outcome = record.outcome
         if record.status == COMPLETED:
-            return returns.restore(outcome, f"The recorded result of {self.name!r}")
-        if "error" in outcome:
-            error = exceptions.rebuild(outcome["error"])
+            return returns.restore(outcome.result, f"The recorded result of {self.name!r}")
+        if outcome.error:
+            error = exceptions.rebuild(outcome.error)
         else:
-            error = (ChildFailed if record.kind == CHILD else EffectFailed)(outcome["reason"])
+            error = (ChildFailed if record.kind == CHILD else EffectFailed)(outcome.reason or "")
         causes.tag(error, record.id)
         raise error

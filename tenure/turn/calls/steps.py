@@ -46,7 +46,7 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
     given, returns = fingerprint(fn, args) if key is None else (), returns_of(fn)
     with OpenCall(attempt, STEP, name, identity, given) as call:
         if key is not None:
-            call.about |= identity
+            call.spec.key = identity["key"]
         await call.claim()
         if call.finished or call.committing:
             record = await _reuse(call)
@@ -54,13 +54,15 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
             return call.read(record, returns)
         outcome = await _run_with_retries(call, wanted, returns)
         call.committing = True
-        attempt.channel.tell(c.RecordStep(attempt.spec.attempt, call.about, outcome))
+        kind = e.ItemFailed if "error" in outcome else e.ItemCompleted
+        ended = kind(*call.spec.values(), **outcome)
+        attempt.channel.tell(c.RecordStep(attempt.spec.attempt, ended))
         return call.read(await call.result(), returns)
 
 
 async def _reuse(call: OpenCall) -> Call:
     """A step whose function absorbed a cancel does so on a replay too."""
-    if call.record and call.record.outcome.get("absorbed"):
+    if call.record and call.record.outcome.absorbed:
         try:
             return await call.result()
         except asyncio.CancelledError:
@@ -170,7 +172,7 @@ def _reopen(call: OpenCall, error: BaseException) -> None:
     if failed := [id for id in dict.fromkeys(causes) if id in own and not record.superseded(id)]:
         attempt.lookalikes.committing.difference_update(failed)
         reopening.reopen(record.calls, record.marks, failed)
-        attempt.channel.mark(e.ITEM_REOPENED, {"calls": failed})
+        attempt.channel.mark(e.ItemReopened(failed))
 
 
 async def _within(timeout: float, running: Any) -> Any:

@@ -8,8 +8,11 @@ from itertools import islice, takewhile
 from types import FrameType
 from typing import Any
 
+from msgspec.structs import replace
+
 from tenure.kernel import commands as c
-from tenure.kernel.events import Json, Payload
+from tenure.kernel import events as e
+from tenure.kernel.events import Json
 from tenure.kernel.identity import call_family, digest
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
 from tenure.turn.attempt import Attempt
@@ -22,16 +25,17 @@ PREVIEW_BYTES_MAX = 1024 * 1024
 _NOT_THE_AGENT = ("asyncio.", "anyio.", "tenure.turn.")
 
 
-async def plain(attempt: Attempt, kind: str, identity: Json, about: Payload) -> Call:
+async def plain(attempt: Attempt, kind: str, identity: Json, **fields: Json) -> Call:
+    """A call that needs nothing but these `fields` of its `CallSpec`."""
     with OpenCall(attempt, kind, kind, identity) as call:
-        call.about |= about
+        call.spec = replace(call.spec, **fields)
         await call.claim()
-        await call.settle(call.about)
+        await call.settle(call.spec)
         return await call.result()
 
 
 async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:
-    await plain(attempt, SLEEP, seconds, {"seconds": seconds, "site": _site(caller)})
+    await plain(attempt, SLEEP, seconds, seconds=seconds, site=_site(caller))
 
 
 def _site(caller: FrameType) -> str:
@@ -42,19 +46,21 @@ def _site(caller: FrameType) -> str:
     return digest(lines)[:8]
 
 
-async def approval(attempt: Attempt, name: str, preview: object, **terms: Json) -> Call:
+async def approval(
+    attempt: Attempt, name: str, preview: object, timeout: float | None = None, **terms: Json
+) -> Call:
     """The name and the preview identify the call, and its `terms` do not."""
     shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
     with OpenCall(attempt, APPROVAL, name, shown) as call:
-        call.about |= {"preview": shown, "editable": False, "timeout": None} | terms
+        call.spec = replace(call.spec, preview=shown, **{"editable": False} | terms)
         await call.claim()
         if call.record is None and (replay := attempt.delivery.replay):
             # One of this name that the replay never asks for showed a preview that is outdated.
-            while replay.approvals.get(call.name) and "replaces" not in call.about:
+            while replay.approvals.get(call.name) and call.spec.replaces is None:
                 await replay.hold_undecided(call, call.name)
             if not attempt.delivery.caught_up:
                 await replay.hold_early(call)
-        await call.settle(call.about)
+        await call.settle(call.spec, timeout)
         return await call.result()
 
 
@@ -62,11 +68,11 @@ async def child(
     attempt: Attempt, name: str, identity: Json, content: Json, returns: Returns
 ) -> Any:
     with OpenCall(attempt, CHILD, _name_on_record(attempt, name, identity), identity) as call:
-        call.about["content"] = content
+        call.content = content
         await call.claim()
         if call.record is None and attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
-        await call.settle(call.about)
+        await call.settle(call.spec)
         return call.read(await call.result(), returns)
 
 
@@ -98,6 +104,8 @@ async def running_effects(attempt: Attempt) -> None:
                 with attempt.activity.watching(id, call):
                     while calls[id].running:
                         await call.wait()
-            done = c.RecordStep(attempt.spec.attempt, call.about, {"value": None})
+            done = c.RecordStep(
+                attempt.spec.attempt, e.ItemCompleted(*call.spec.values(), value=None)
+            )
             attempt.channel.tell(done)
         await call.result()

@@ -100,7 +100,7 @@ class Delivery:
         self.waiting[call.target] = call
         if self.replay:
             if self.order.replaying() and call.record is None:
-                call.about["ahead"] = True
+                call.spec.ahead = True
             self.replay.claim(call.id)
             self.replay.release(call)
 
@@ -124,7 +124,7 @@ class Delivery:
 
     def apply(self, frame: Frame, call: Call) -> None:
         """What comes with a result: the call's changes to `turn.state`, and the time."""
-        if "state" in call.outcome and frame.ids and call.id not in frame.ids.applied:
+        if call.outcome.state and frame.ids and call.id not in frame.ids.applied:
             is_replayed = call.id not in frame.ids.writers and not self._attempt.stopping
             try:
                 self._apply_edits(frame, call)
@@ -192,10 +192,10 @@ class Delivery:
         place = record.place_of(id, call)
         if self._is_awaited(frame, id, call):
             if place:
-                self.order.expect(id, place, ahead="ahead" in call.about and len(place) == 1)
+                self.order.expect(id, place, ahead=call.spec.ahead and len(place) == 1)
             if call.kind == TIMER:
                 self.timers.offer(id)
-        elif id == call.id and "state" in call.outcome and id not in frame.ids.applied:
+        elif id == call.id and call.outcome.state and id not in frame.ids.applied:
             # No one waits for it, but it has run, so its changes count.
             self.order.expect(id, place or (call.changed,))
             self.offer(id, partial(self._apply_unawaited, frame, call))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import islice
 
+from msgspec import UNSET
 from pydantic_core import to_json
 
-from tenure.kernel.events import Payload
+from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.model import APPROVAL, EFFECT, Call
 from tenure.turn.frames import BaseCall
 from tenure.turn.record import Record
@@ -20,7 +21,8 @@ def left_the_path(held: BaseCall, unclaimed: Iterable[Call]) -> str:
 
     recorded = "; ".join(_recorded(call) + inside(call.parent) for call in islice(unclaimed, 5))
     outer = held.parent.call
-    asked = _shown(held.about) + (f" inside {outer.kind} {outer.name!r}" if outer else "")
+    asked = _shown(held.spec, held.content)
+    asked += f" inside {outer.kind} {outer.name!r}" if outer else ""
     return (
         f"The replay left the recorded path. It asked for {asked}, but "
         f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
@@ -56,7 +58,7 @@ def is_covered(effect: BaseCall, approval: Call, record: Record) -> bool:
     """
     later = [call for call in record.calls.values() if call.changed >= approval.changed]
     effects = [call for call in later if call.kind == EFFECT]
-    if any(call.ruled or "answer" in call.outcome for call in effects):
+    if any(call.resolved_at or call.outcome.answer for call in effects):
         return True
     answers = (call for call in later if call.name == approval.name and call.kind == APPROVAL)
     granted = sum(call.finished and not is_denial(call) for call in answers)
@@ -73,7 +75,7 @@ def may_be_denied(denial: Call) -> str:
 def overlapped(effect: Call, record: Record) -> bool:
     """Whether an effect in stored format 1, which names no task, ran beside one that is like it,
     and no person has been asked about it."""
-    if effect.task is not None or effect.pending or effect.ruled or "answer" in effect.outcome:
+    if effect.task is not None or effect.pending or effect.resolved_at or effect.outcome.answer:
         return False
     family, _, number = effect.id.rpartition(".")
     earlier, later = (record.calls.get(f"{family}.{int(number) + step}") for step in (-1, 1))
@@ -84,18 +86,18 @@ def overlapped(effect: Call, record: Record) -> bool:
 
 
 def is_denial(call: Call) -> bool:
-    return call.finished and not call.outcome["value"]["approved"]
+    return call.finished and not call.outcome.value["approved"]
 
 
 def _recorded(call: Call) -> str:
     if call.kind == APPROVAL:
         verdict = "denied" if is_denial(call) else "granted"
-        return f"{_shown(call.about | {'kind': APPROVAL})} ({verdict})"
-    return _shown({"kind": EFFECT} | call.about)
+        return f"{_shown(call.spec)} ({verdict})"
+    return _shown(call.spec)
 
 
-def _shown(about: Payload) -> str:
-    given = next((about[name] for name in ("arguments", "content", "preview") if name in about), 0)
-    key = f" (key {about['key']!r})" if "key" in about else ""
+def _shown(spec: CallSpec, content: Json = UNSET) -> str:
+    given = next((each for each in (spec.arguments, content, spec.preview) if each is not UNSET), 0)
+    key = "" if spec.key is UNSET else f" (key {spec.key!r})"
     data = f" with {to_json(given).decode()[:500]}" if given != 0 else ""
-    return f"{about['kind']} {about['name']!r}{key}{data}"
+    return f"{spec.kind} {spec.name!r}{key}{data}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from functools import partial
 
+from msgspec import UNSET
+
 from tenure.kernel.events import Json
 from tenure.kernel.model import EFFECT, SLEEP
 from tenure.turn.frames import UNKNOWN, BaseCall, CallIds
@@ -35,7 +37,7 @@ def claim(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str
 def _find(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str | None:
     by_task = ids.unclaimed.get(call.family)
     if by_task and call.task not in by_task and (call.family, call.task) not in ids.decided:
-        if "key" not in call.about or len(by_task) > 1:
+        if call.spec.key is UNSET or len(by_task) > 1:
             return None
         [recorded] = by_task
         call.move_to(recorded)
@@ -102,7 +104,7 @@ def _sleep_of_other_length(ids: CallIds, call: BaseCall) -> str | None:
         return None
     if sleeps := ids.sleeps.get(call.task):
         id = next(iter(sleeps))
-        return id if ids.record.calls[id].about.get("site") == call.about["site"] else None
+        return id if ids.record.calls[id].spec.site == call.spec.site else None
     untasked = ids.sleeps.get(None)
     exact = ids.peek(call.family)
     return next(iter(untasked)) if untasked and exact not in untasked else None

@@ -25,7 +25,9 @@ from types import (
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
-from tenure.kernel.events import Payload
+from msgspec import UNSET
+
+from tenure.kernel.events import CallSpec
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT, FAILED, Call
 from tenure.turn.record import Record
@@ -144,12 +146,12 @@ class Lookalikes:
         self._abandoned.get(family, {}).pop(id, None)
 
     def note(self, effect: Call) -> None:
-        if earlier := effect.about.get("repeats"):
+        if earlier := effect.spec.repeats:
             self._repeated_by[earlier] = effect.id
         if effect.status == FAILED:
-            self._failed.setdefault(effect.about["same"], {})[effect.id] = None
-            if effect.task is None and "key" in effect.about:  # Stored format 1 went by arguments.
-                keyed = likeness(effect.name, {"key": effect.about["key"]})
+            self._failed.setdefault(effect.spec.fingerprint, {})[effect.id] = None
+            if effect.task is None and effect.spec.key is not UNSET:  # Format 1 went by arguments.
+                keyed = likeness(effect.name, {"key": effect.spec.key})
                 self._failed.setdefault(keyed, {})[effect.id] = None
         elif effect.finished:
             self._given.pop(effect.id, None)
@@ -157,23 +159,23 @@ class Lookalikes:
     def remember(self, id: str, given: Fingerprint) -> None:
         self._given[id] = given
 
-    def repeats(self, about: Payload, family: str, given: Fingerprint) -> _Repeat:
+    def repeats(self, spec: CallSpec, family: str, given: Fingerprint) -> _Repeat:
         """What a new effect that has joined no other may be repeating."""
         repeated = doubt = None
         if any(same(each, given) is None for each in self._abandoned.get(family, {}).values()):
             doubt = _GIVEN_UP_BEFORE
-        for earlier in self._failures_like(about["same"]):
+        for earlier in self._failures_like(spec.fingerprint):
             # One that was made inside a finished step was not seen by this replay.
             known = self._given.get(earlier.id)
             is_same = not is_opaque(given) if known is None else same(known, given)
             takes_over = is_same and not repeated and earlier.id not in self._repeated_by
-            did_nothing = earlier.outcome.get("not_done")
-            if takes_over and (about["idempotent"] or not did_nothing):
+            did_nothing = earlier.outcome.not_done
+            if takes_over and (spec.idempotent or not did_nothing):
                 repeated = earlier.id
-            if not did_nothing and not (is_same and about["idempotent"]):
+            if not did_nothing and not (is_same and spec.idempotent):
                 doubt = _FAILED_BEFORE
         if repeated:
-            self._repeated_by[repeated] = about["call"]
+            self._repeated_by[repeated] = spec.call
         return _Repeat(repeated, doubt)
 
     def _failures_like(self, likeness: str) -> Iterator[Call]:

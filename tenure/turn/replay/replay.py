@@ -111,7 +111,7 @@ class Replay:
         if call.id in self.unclaimed and _binds(call):
             self.binding[call.id] = None
         if call.kind == APPROVAL and call.finished:
-            for id in call.about.get("replaces", ()):
+            for id in call.spec.replaces or ():
                 self.replaced.add(id)
                 self.claim(id)
                 if (old := self._record.calls.get(id)) and divergence.is_denial(old):
@@ -257,10 +257,9 @@ class Replay:
         call, first, task = record.target(new), record.target(head), record.task_of(head)
         if not (call and first and record.task_of(new) == task):
             return False
-        around = filter(None, map(waiting.get, call.about.get("inside", ())))
+        around = filter(None, map(waiting.get, call.spec.inside))
         return call.parent == first.parent or any(
-            each.task == task and each.about.get("inside") == first.about.get("inside")
-            for each in around
+            each.task == task and each.spec.inside == first.spec.inside for each in around
         )
 
     def _has_gone_past(self, head: str) -> bool:
@@ -269,7 +268,7 @@ class Replay:
         return any(
             call.parent == first.parent
             and call.changed < self._attempt.spec.attempt
-            and "ahead" not in call.about
+            and not call.spec.ahead
             and f"{record.task_of(id)}/".startswith(f"{record.task_of(head)}/")
             for id in self._delivery.order.offered
             if first and id not in self.unclaimed and (call := record.target(id))
@@ -351,8 +350,8 @@ class Replay:
         for call in approvals:
             unasked = self.approvals.get(call.name, {})
             old = divergence.replaced_by(call, [self._record.calls[id] for id in unasked])
-            call.about["replaces"] = [old.id, *old.about.get("replaces", ())] if old else []
-            for id in call.about["replaces"]:
+            call.spec.replaces = [old.id, *(old.spec.replaces or ())] if old else []
+            for id in call.spec.replaces:
                 unasked.pop(id, None)
                 self._delivery.order.drop(id)
 

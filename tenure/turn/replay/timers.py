@@ -86,7 +86,7 @@ class Timeouts:
             self.dropped.add(timer.id)
             attempt.record.calls.pop(timer.id, None)
             self._delivery.order.drop(timer.id)
-            attempt.channel.mark(e.ITEM_ABANDONED, {"call": timer.id, "kind": TIMER, "name": TIMER})
+            attempt.channel.mark(e.ItemAbandoned(timer.id, TIMER, TIMER))
 
     def stop(self) -> None:
         """The attempt is over, so code that is still unwinding goes by the loop's clock again."""
@@ -239,11 +239,9 @@ class Timeouts:
         del self.unrecorded[timer]
         self.dropped.discard(timer.id)
         seconds = round(min(max(0.0, timer.when() - attempt.env.loop.time()), 1e15), 6)
-        about = {"call": timer.id, "kind": TIMER, "name": TIMER, "task": branch.path}
-        inside = {"inside": list(branch.frame.path)} if branch.frame.call else {}
-        shares = {"shares": timer.shares} if timer.shares else {}
-        begin = c.Begin(attempt.spec.attempt, about | inside | shares | {"seconds": seconds})
-        attempt.channel.ride(begin, urgent=True)
+        spec = e.CallSpec(timer.id, TIMER, TIMER, list(branch.frame.path), task=branch.path)
+        spec.seconds, spec.shares = seconds, timer.shares or None
+        attempt.channel.ride(c.Begin(attempt.spec.attempt, spec), urgent=True)
 
     # ---- Firing ----
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from tenure import Conflict
 from tenure.kernel import commands as c
 from tenure.kernel.decide import decide
-from tenure.kernel.events import Origin, SessionKey
+from tenure.kernel.events import Origin, SessionKey, TurnEnded
 from tenure.kernel.evolve import apply
 from tenure.kernel.model import INPUTS, SessionState, dump, restore
 from tenure.kernel.rules import turns
@@ -104,7 +104,7 @@ class Admission(RuleBasedStateMachine):
     @rule(outcome=st.sampled_from(["succeeded", "failed"]))
     def end(self, outcome):
         self.model.end(outcome)
-        self.do(c.End(self.session.turn.attempt, outcome, {}))
+        self.do(c.End(self.session.turn.attempt, TurnEnded(outcome=outcome)))
 
     @precondition(lambda self: self.model.running and self.session.turn.attempt)
     @rule()
@@ -122,7 +122,7 @@ class Admission(RuleBasedStateMachine):
     def crash_and_recover_from_a_checkpoint(self):
         saved, self.session = from_json(to_json(dump(self.session))), SessionState(KEY)
         restore(self.session, saved)
-        self.do(c.Recover(frozenset(), blame=False, lingers=False))
+        self.do(c.Recover(frozenset(), blame=False, may_still_land=False))
 
     @invariant()
     def agrees_with_the_model(self):
