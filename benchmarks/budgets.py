@@ -24,7 +24,7 @@ from benchmarks.harness.load import (
 from benchmarks.harness.stores import key_of, open_ports
 from tenure.actors.wiring import Ports
 from tenure.journal import codec, loading, writing
-from tenure.kernel.events import ITEM_COMPLETED
+from tenure.kernel.events import ItemCompleted
 from tenure.ports.store import Head
 
 _SAMPLES = 300
@@ -131,7 +131,7 @@ async def running_at_once(turns: int) -> Figures:
 
 def _write(session_id: str, after: int, count: int) -> writing.Write:
     events = [
-        tenure.Event(session_id, seq, ITEM_COMPLETED, _PAYLOAD, time.time(), "runtime")
+        tenure.Event(session_id, seq, ItemCompleted.TYPE, _PAYLOAD, time.time(), "runtime")
         for seq in range(after + 1, after + count + 1)
     ]
     before = Head(1, after, "host") if after else Head()

@@ -28,7 +28,9 @@ TRANSCRIPTS_MAX = 20_000
 KEPT_TEXT_MAX = 1024 * 1024
 
 _LONG_TEXT = 256 * 1024
-_OF_INPUTS = frozenset({e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.INPUT_DROPPED, e.TURN_ENDED})
+_OF_INPUTS = frozenset(
+    {e.InputAdmitted.TYPE, e.InputPromoted.TYPE, e.InputDropped.TYPE, e.TurnEnded.TYPE}
+)
 
 
 class Listener:
@@ -157,7 +159,7 @@ class Hub:
         """
         with self.lock:
             for event in events:
-                if event.type in _OF_INPUTS and event.type != e.INPUT_ADMITTED:
+                if event.type in _OF_INPUTS and event.type != e.InputAdmitted.TYPE:
                     self._track(key, event)
             self._pass_on(key, events, size)
 
@@ -311,11 +313,11 @@ class Hub:
     def _track(self, key: SessionKey, event: Event) -> None:
         """Follows an input from its admission to its result."""
         payload = event.payload
-        if event.type == e.INPUT_ADMITTED:
+        if event.type == e.InputAdmitted.TYPE:
             self._unfinished.setdefault(key, set()).add(payload["input_id"])
-        elif event.type == e.INPUT_DROPPED:
+        elif event.type == e.InputDropped.TYPE:
             self._finish(key, payload["input_id"], event)
-        elif event.type == e.TURN_ENDED:
+        elif event.type == e.TurnEnded.TYPE:
             transcript = self._transcripts.get(key)
             if transcript and transcript.input_ids[0] == payload["input_ids"][0]:
                 transcript.finish()

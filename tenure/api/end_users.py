@@ -32,23 +32,23 @@ TURN_ERRORS = {
 """These stand in for a turn's own error, which may tell of anything that the agent touched."""
 
 _FIELDS = {
-    e.INPUT_ADMITTED: ("input_id", "content", "policy", "receipt", "due"),
-    e.INPUT_DUE: ("input_id", "merged_into"),
-    e.INPUT_PROMOTED: ("input_id", "turn", "steering"),
-    e.INPUT_DROPPED: ("input_id", "reason"),
-    e.STATE_CHANGED: ("from", "to"),
-    e.TURN_STARTED: ("turn",),
-    e.TURN_SUSPENDED: ("turn",),
-    e.TURN_RESUMED: ("turn",),
-    e.TURN_ENDED: ("turn", "input_ids", "outcome", "output", "said"),
-    e.TURN_INHERITED: ("turn", "inputs", "outcome", "output", "said"),
+    e.InputAdmitted.TYPE: ("input_id", "content", "policy", "receipt", "due"),
+    e.InputDue.TYPE: ("input_id", "merged_into"),
+    e.InputPromoted.TYPE: ("input_id", "turn", "steering"),
+    e.InputDropped.TYPE: ("input_id", "reason"),
+    e.StateChanged.TYPE: ("from", "to"),
+    e.TurnStarted.TYPE: ("turn",),
+    e.TurnSuspended.TYPE: ("turn",),
+    e.TurnResumed.TYPE: ("turn",),
+    e.TurnEnded.TYPE: ("turn", "input_ids", "outcome", "output", "said"),
+    e.TurnInherited.TYPE: ("turn", "inputs", "outcome", "output", "said"),
 }
 _FIELDS_OF_OWN_QUESTIONS = {
-    e.APPROVAL_REQUESTED: ("id", "name", "preview", "editable", "expires_at", "to"),
-    e.APPROVAL_GRANTED: ("id",),
-    e.APPROVAL_DENIED: ("id",),
-    e.APPROVAL_EXPIRED: ("id",),
-    e.APPROVAL_CANCELLED: ("id",),
+    e.ApprovalRequested.TYPE: ("id", "name", "preview", "editable", "expires_at", "to"),
+    e.ApprovalGranted.TYPE: ("id",),
+    e.ApprovalDenied.TYPE: ("id",),
+    e.ApprovalExpired.TYPE: ("id",),
+    e.ApprovalCancelled.TYPE: ("id",),
 }
 _ABOUT_THE_REQUEST = (
     Code.INVALID_ARGUMENT,
@@ -184,7 +184,7 @@ class EndUserService:
 
     def _event(self, event: Event) -> Event | None:
         type, whole = event.type, event.payload
-        if type == e.APPROVAL_RELAYED:  # A sub-agent's question is shown as the session's own.
+        if type == e.ApprovalRelayed.TYPE:  # A sub-agent's question is shown as the session's own.
             type, whole = whole["type"], whole["payload"]
         fields = _FIELDS.get(type)
         if fields is None and whole.get("to") == USER:

@@ -114,76 +114,79 @@ def _summary(event: Event) -> tuple[str, str]:
     by = f" by {data['by']}" if "by" in data else ""
     reason = f" ({data['reason']})" if "reason" in data else ""  # An end user is told none.
     match event.type:
-        case e.CREATED:
+        case e.SessionCreated.TYPE:
             return f"created for agent {data['agent']!r}", "dim"
-        case e.STATE_CHANGED:
+        case e.StateChanged.TYPE:
             return f"{data['from']} → {data['to']}{reason}", "dim"
-        case e.INPUT_ADMITTED:
+        case e.InputAdmitted.TYPE:
             how = f"{data['receipt']['status']}, {data['policy']}"
             return f"input {brief(data['content'])} ({how}, id {data['input_id']})", "cyan"
-        case e.INPUT_PROMOTED:
+        case e.InputPromoted.TYPE:
             return f"input {data['input_id']} goes to {turn}", "dim"
-        case e.INPUT_DROPPED:
+        case e.InputDropped.TYPE:
             return f"input {data['input_id']} dropped: {data['reason']}", "yellow"
-        case e.BACKPRESSURE:
+        case e.Backpressure.TYPE:
             return f"queue full ({data['setting']} is {data['limit']})", "yellow"
-        case e.TURN_STARTED:
+        case e.TurnStarted.TYPE:
             return f"{turn} started", "bold"
-        case e.TURN_RESUMED:
+        case e.TurnResumed.TYPE:
             return f"{turn} resumed", ""
-        case e.TURN_RELEASED:
+        case e.TurnReleased.TYPE:
             return f"{turn} released from quarantine", ""
-        case e.TURN_SUSPENDED:
+        case e.TurnSuspended.TYPE:
             return f"{turn} suspended{reason}", "dim"
-        case e.TURN_CANCELLING:
+        case e.TurnCancelling.TYPE:
             return f"{turn} told to stop by {event.actor}", "yellow"
-        case e.TURN_ENDED if data["outcome"] == "succeeded":
+        case e.TurnEnded.TYPE if data["outcome"] == "succeeded":
             return f"{turn} succeeded: {brief(data.get('output'))}", "green"
-        case e.TURN_ENDED:
+        case e.TurnEnded.TYPE:
             cleanup = " (clean-up incomplete)" if data.get("cleanup") else ""
             if refused := data.get("refused"):
                 cleanup += f" (refused outside turn.cleanup(): {clip(', '.join(refused), 400)})"
             style = "red" if data["outcome"] == "failed" else "yellow"
             return f"{turn} {data['outcome']}: {clip(data.get('error', ''), 400)}{cleanup}", style
-        case e.ITEM_STARTED:
+        case e.ItemStarted.TYPE:
             given = data.get("arguments") or data.get("session") or data.get("seconds")
             return f"{call} started{f' with {brief(given)}' if given else ''}", ""
-        case e.ITEM_COMPLETED:
+        case e.ItemCompleted.TYPE:
             return f"{call} {f'settled as done{by}' if by else 'done'}: {brief(data['value'])}", ""
-        case e.ITEM_FAILED:
+        case e.ItemFailed.TYPE:
             why = data["error"]["message"] if "error" in data else data.get("reason", "")
             return f"{call} failed: {clip(why, 400)}", "red"
-        case e.ITEM_UNCERTAIN:
+        case e.ItemUncertain.TYPE:
             return f"{call} is uncertain: {data['reason']}", "yellow"
-        case e.ITEM_NEEDS_CONFIRMATION:
+        case e.ItemNeedsConfirmation.TYPE:
             return f"{call} needs confirmation ({data['id']})", "yellow"
-        case e.ITEM_CLEARED:
+        case e.ItemCleared.TYPE:
             return f"{call} cleared to run again{by}", ""
-        case e.ITEM_ABANDONED:
+        case e.ItemAbandoned.TYPE:
             return f"{call} is no longer waited for", "dim"
-        case e.ITEM_JOINED:
+        case e.ItemJoined.TYPE:
             return f"{call} is waited for again", "dim"
-        case e.APPROVAL_REQUESTED:
+        case e.ApprovalRequested.TYPE:
             return f"{approval} asked ({data['id']}): {brief(data['preview'])}", "yellow"
         case (
-            e.APPROVAL_GRANTED | e.APPROVAL_DENIED | e.APPROVAL_DENIED_HEADLESS | e.APPROVAL_EXPIRED
+            e.ApprovalGranted.TYPE
+            | e.ApprovalDenied.TYPE
+            | e.ApprovalDeniedHeadless.TYPE
+            | e.ApprovalExpired.TYPE
         ):
             if not (decision := data.get("value")):
                 return f"{approval} {event.type.removeprefix('approval.')}", ""
             verdict = "granted" if decision["approved"] else "denied"
             why = f": {clip(decision['reason'], 400)}" if decision["reason"] else ""
             return f"{approval} {verdict} by {decision['by']}{why}", ""
-        case e.APPROVAL_CANCELLED:
+        case e.ApprovalCancelled.TYPE:
             return f"{approval} withdrawn", "dim"
-        case e.APPROVAL_RELAYED:
+        case e.ApprovalRelayed.TYPE:
             return f"  {data['type']} in sub-agent {data['session']!r}", "dim"
-        case e.ORPHAN_DETECTED:
+        case e.OrphanDetected.TYPE:
             return f"{turn} was cut off: its actor or process died", "red"
-        case e.RECOVERY_SCANNED:
+        case e.RecoveryScanned.TYPE:
             found = [f"{n} {kind.replace('_', ' ')}" for kind, n in data.items() if n]
             return f"recovery found {', '.join(found)}", "magenta"
-        case e.TRUNCATED if "reason" in data:
+        case e.SessionTruncated.TYPE if "reason" in data:
             return f"the log was {data['reason']}, so unfinished effects need confirmation", "red"
-        case e.TRUNCATED:
+        case e.SessionTruncated.TYPE:
             return f"a damaged tail was set aside: {brief(data)}", "red"
     return f"{event.type} {brief(data) if data else ''}".rstrip(), "dim"

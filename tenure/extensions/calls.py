@@ -28,7 +28,7 @@ from tenure.extensions.scope import ToolScope
 from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
 from tenure.kernel.errors import Conflict, TenureError
-from tenure.kernel.events import TOOL_FINISHED
+from tenure.kernel.events import ToolFinished
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done
 from tenure.values import checks
@@ -266,5 +266,5 @@ class ToolCall:
             "helper": is_helper,
         }
         self._scope.record_nowait(
-            TOOL_FINISHED, facts | (report_of(ending.error) if ending.error else {})
+            ToolFinished.TYPE, facts | (report_of(ending.error) if ending.error else {})
         )

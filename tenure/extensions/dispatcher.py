@@ -25,7 +25,7 @@ from tenure.extensions.run.streams import Caller
 from tenure.extensions.scope import NotSent, ToolScope
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
-from tenure.kernel.events import TOOL_PLANNED
+from tenure.kernel.events import ToolPlanned
 from tenure.ports.secrets import RevealSecret
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done, Effect
@@ -111,7 +111,7 @@ async def _run(
 
     async def act(_: object) -> Any:
         if plan.has_reconcile:  # so that `tenure ext reconcile` can do it after the turn has ended
-            await scope.record(TOOL_PLANNED, {"action_id": action_id(), "plan": asdict(plan)})
+            await scope.record(ToolPlanned.TYPE, {"action_id": action_id(), "plan": asdict(plan)})
         ending = await call.perform(plan, action_id())
         if ending.error is None:
             return ending.value

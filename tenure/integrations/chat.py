@@ -21,11 +21,11 @@ from tenure.kernel.results import Receipt, Result, Snapshot
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
 _MAY_NEED_A_PERSON = (
-    e.APPROVAL_REQUESTED,
-    e.APPROVAL_GRANTED,
-    e.APPROVAL_DENIED,
-    e.ITEM_NEEDS_CONFIRMATION,
-    e.STATE_CHANGED,
+    e.ApprovalRequested.TYPE,
+    e.ApprovalGranted.TYPE,
+    e.ApprovalDenied.TYPE,
+    e.ItemNeedsConfirmation.TYPE,
+    e.StateChanged.TYPE,
 )
 
 
@@ -52,18 +52,18 @@ class Chat:
         exchanges = chat.exchanges
         async for event in session.events():
             about = event.payload
-            if event.type == e.INPUT_ADMITTED and "due" not in about:
+            if event.type == e.InputAdmitted.TYPE and "due" not in about:
                 said = None if about["policy"] == "retry" else caption_of([about["content"]])
                 exchanges[about["input_id"]] = _Exchange(said)
-            elif event.type == e.INPUT_DROPPED:
+            elif event.type == e.InputDropped.TYPE:
                 exchanges.setdefault(about["input_id"], _Exchange(None)).reply = ""
-            elif event.type == e.TURN_STARTED:
+            elif event.type == e.TurnStarted.TYPE:
                 chat.turn_seq = event.seq
-            elif event.type == e.TURN_ENDED:
+            elif event.type == e.TurnEnded.TYPE:
                 for id in about["input_ids"]:
                     exchanges.setdefault(id, _Exchange(None)).reply = ""
                 exchanges[id].reply = _reply(about)
-            elif event.type == e.TURN_INHERITED:
+            elif event.type == e.TurnInherited.TYPE:
                 inherited = _Exchange(caption_of(about["inputs"]), _reply(about))
                 exchanges[f"turn-{about['turn']}"] = inherited
         return chat
@@ -173,7 +173,7 @@ class _Follower:
                 about = event.payload
                 if event.type in _MAY_NEED_A_PERSON and event.seq > seen:
                     seen = await self._look(session)
-                elif event.type == e.ITEM_STARTED and about.get("kind") == CHILD:
+                elif event.type == e.ItemStarted.TYPE and about.get("kind") == CHILD:
                     child = self._runtime.session(about["session"])
                     children[about["call"]] = self.start(self.watch(child, 0))
                 elif about.get("call") in children:

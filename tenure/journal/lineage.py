@@ -80,9 +80,11 @@ def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> e.SessionCr
     with suppress(Damaged):
         for stored in store.events(key, 0, 1):
             first = codec.read(key, stored, blobs)
-            if first.type == e.CREATED:
+            if first.type == e.SessionCreated.TYPE:
                 return e.SessionCreated.from_json(first.payload)
-            if first.type == e.SNAPSHOT and (created := first.payload["session"]["about"]):
+            if first.type == e.SessionSnapshot.TYPE and (
+                created := first.payload["session"]["about"]
+            ):
                 return e.SessionCreated.from_json(created)
     session = loading.load(store, blobs, key).session
     return session.created if session.exists else None
@@ -91,5 +93,5 @@ def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> e.SessionCr
 def _message_targets(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:
     """The ids of the sessions that this one has posted messages to."""
     log = loading.sealed_events(store, key, 0, store.head(key).last_seq)
-    posted = (stored for stored in log if stored.type == e.LETTER_POSTED)
+    posted = (stored for stored in log if stored.type == e.LetterPosted.TYPE)
     return {codec.read(key, stored, blobs).payload["to"] for stored in posted}

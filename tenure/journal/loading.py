@@ -78,9 +78,9 @@ def replay(
 
 def follows(event: Event, seq: int) -> bool:
     """Whether an event may come straight after `seq`. Only two kinds can stand behind a gap."""
-    if event.seq == seq + 1 or event.type == e.SNAPSHOT:
+    if event.seq == seq + 1 or event.type == e.SessionSnapshot.TYPE:
         return True
-    return event.type == e.TRUNCATED and event.payload["from"] <= seq + 1
+    return event.type == e.SessionTruncated.TYPE and event.payload["from"] <= seq + 1
 
 
 def sealed_events(

@@ -115,7 +115,9 @@ class Reader:
         """
 
         def is_earlier(event: Event) -> bool:
-            return not (scope and event.type == e.TURN_STARTED and event.payload["turn"] == before)
+            return not (
+                scope and event.type == e.TurnStarted.TYPE and event.payload["turn"] == before
+            )
 
         rows = self.store.rows(key, TURNS, last)
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
@@ -158,7 +160,7 @@ class Reader:
         if number < latest:
             then = loading.replay(self.store, self.blobs, key, self.store.head(key), row["ended"])
             ended = self._events_at(key, [row["ended"]]).get(row["ended"])
-            if not ended or ended.type != e.TURN_ENDED or then.session.seq != row["ended"]:
+            if not ended or ended.type != e.TurnEnded.TYPE or then.session.seq != row["ended"]:
                 raise Conflict(
                     f"Session {key.id!r} does not keep the state that it had after turn {number}.",
                     "Fork from a later turn, or from the session that ran that turn.",
@@ -204,7 +206,7 @@ class Reader:
         while page := self.store.events(key, after, loading.PAGE):
             after = page[-1].seq
             for stored in page:
-                if stored.type.startswith(("item.", "approval.", e.TURN_STARTED)):
+                if stored.type.startswith(("item.", "approval.", e.TurnStarted.TYPE)):
                     yield codec.read(key, stored, self.blobs)
 
     def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:

@@ -82,13 +82,13 @@ class Meters:
         self._starting = True
         self._running: dict[SessionKey, float] = {}
         self._on: dict[str, Callable[[SessionKey, Event], None]] = {
-            e.TURN_STARTED: self._turn_began,
-            e.TURN_RESUMED: self._turn_began,
-            e.TURN_SUSPENDED: self._turn_left,
-            e.TURN_ENDED: self._turn_ended,
-            e.STATE_CHANGED: _log_move,
-            e.ORPHAN_DETECTED: self._orphaned,
-            e.RECOVERY_SCANNED: self._recovered,
+            e.TurnStarted.TYPE: self._turn_began,
+            e.TurnResumed.TYPE: self._turn_began,
+            e.TurnSuspended.TYPE: self._turn_left,
+            e.TurnEnded.TYPE: self._turn_ended,
+            e.StateChanged.TYPE: _log_move,
+            e.OrphanDetected.TYPE: self._orphaned,
+            e.RecoveryScanned.TYPE: self._recovered,
         }
 
     @contextmanager

@@ -67,7 +67,7 @@ class Tracer:
 
     def tap(self, key: SessionKey, events: Sequence[Event]) -> None:
         for event in events:
-            if event.type == e.RECOVERY_SCANNED:
+            if event.type == e.RecoveryScanned.TYPE:
                 counts = {f"tenure.recovery.{kind}": n for kind, n in event.payload.items()}
                 self._tracer.start_span(
                     "tenure.recover",

@@ -101,7 +101,7 @@ def notifications(
         yield PHASE, _Phase(session_id, news.name, news.progress, news.input_ids)
     else:
         yield EVENT, Envelope.of(news)
-        if news.type == e.APPROVAL_REQUESTED:
+        if news.type == e.ApprovalRequested.TYPE:
             about = map(news.payload.get, ("id", "name", "preview", "editable", "expires_at"))
             yield APPROVAL, _Approval(session_id, news.seq, *about)  # type: ignore[arg-type]
 

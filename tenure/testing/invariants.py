@@ -29,16 +29,18 @@ class _SessionHistory:
             self.logged[event.type].append(event)
         for note in notes:
             self.saw[note["saw"]].append(note)
-        self.admitted = {v.payload["input_id"]: v.payload for v in self.logged[e.INPUT_ADMITTED]}
+        self.admitted = {
+            v.payload["input_id"]: v.payload for v in self.logged[e.InputAdmitted.TYPE]
+        }
         self.outcomes: dict[str, list[str]] = defaultdict(list)
-        for event in self.logged[e.INPUT_DROPPED]:
+        for event in self.logged[e.InputDropped.TYPE]:
             self.outcomes[event.payload["input_id"]].append("dropped")
-        for event in self.logged[e.TURN_ENDED]:
+        for event in self.logged[e.TurnEnded.TYPE]:
             for input_id in event.payload["input_ids"]:
                 self.outcomes[input_id].append(event.payload["outcome"])
         self.intents = {
             event.payload["call"]: event.payload
-            for event in self.logged[e.ITEM_STARTED] + self.logged[e.ITEM_UNCERTAIN]
+            for event in self.logged[e.ItemStarted.TYPE] + self.logged[e.ItemUncertain.TYPE]
             if "action_id" in event.payload
         }
 
@@ -62,7 +64,9 @@ def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> li
         history = _SessionHistory(_log_of(reader, key), seen)
         broken = _check_session(reader, key, history, ended)
         violations += [Violation(invariant, key.id, detail) for invariant, detail in broken]
-        endings |= {(key.id, v.payload["turn"]): v.payload for v in history.logged[e.TURN_ENDED]}
+        endings |= {
+            (key.id, v.payload["turn"]): v.payload for v in history.logged[e.TurnEnded.TYPE]
+        }
     return violations + [
         each._replace(invariant=f"replay: {each.invariant}")
         for each in programs.check(chain(*by_session.values()), endings, chaos=True)
@@ -94,7 +98,9 @@ def _check_session(
 
 
 def _one_outcome(history: _SessionHistory) -> Iterator[str]:
-    admissions = Counter(event.payload["input_id"] for event in history.logged[e.INPUT_ADMITTED])
+    admissions = Counter(
+        event.payload["input_id"] for event in history.logged[e.InputAdmitted.TYPE]
+    )
     for note in history.saw["receipt"]:
         if note["accepted"] and note["input"] not in admissions:
             yield f"Input {note['input']!r} was acknowledged, and is not in the log."
@@ -117,9 +123,9 @@ def _order(history: _SessionHistory) -> Iterator[str]:
     """A delayed input takes its place in line when it falls due."""
     places = {
         event.payload["input_id"]: event.seq
-        for event in history.logged[e.INPUT_ADMITTED] + history.logged[e.INPUT_DUE]
+        for event in history.logged[e.InputAdmitted.TYPE] + history.logged[e.InputDue.TYPE]
     }
-    promoted = (event.payload["input_id"] for event in history.logged[e.INPUT_PROMOTED])
+    promoted = (event.payload["input_id"] for event in history.logged[e.InputPromoted.TYPE])
     queued = [id for id in promoted if history.admitted[id]["policy"] in ("queue", "reject")]
     for earlier, later in pairwise(queued):
         if places[earlier] > places[later]:
@@ -129,14 +135,14 @@ def _order(history: _SessionHistory) -> Iterator[str]:
 def _one_turn(history: _SessionHistory) -> Iterator[str]:
     turn, attempting, attempts = None, False, {}
     for event in history.log:
-        if event.type in (e.TURN_STARTED, e.TURN_RESUMED):
-            expected = None if event.type == e.TURN_STARTED else event.payload["turn"]
+        if event.type in (e.TurnStarted.TYPE, e.TurnResumed.TYPE):
+            expected = None if event.type == e.TurnStarted.TYPE else event.payload["turn"]
             if attempting or turn != expected:
                 yield f"Turn {event.payload['turn']} starts at seq {event.seq}, inside turn {turn}."
             turn = attempts[event.seq] = event.payload["turn"]
             attempting = True
-        elif event.type in (e.TURN_SUSPENDED, e.ORPHAN_DETECTED, e.TURN_ENDED):
-            turn, attempting = None if event.type == e.TURN_ENDED else turn, False
+        elif event.type in (e.TurnSuspended.TYPE, e.OrphanDetected.TYPE, e.TurnEnded.TYPE):
+            turn, attempting = None if event.type == e.TurnEnded.TYPE else turn, False
     for note in history.saw["turn"]:
         if attempts.pop(note["attempt"], None) != note["turn"]:
             yield f"Turn {note['turn']} ran without a claim of its own at seq {note['attempt']}."
@@ -157,7 +163,7 @@ def _no_repeat(history: _SessionHistory) -> Iterator[str]:
     retries = history.verdicts("retry")
     did_nothing = Counter(
         history.intents[event.payload["call"]]["action_id"]
-        for event in history.logged[e.ITEM_CLEARED] + history.logged[e.ITEM_FAILED]
+        for event in history.logged[e.ItemCleared.TYPE] + history.logged[e.ItemFailed.TYPE]
         if event.payload.get("not_done")
         or event.payload.get("by") == "reconcile"
         or event.payload.get("reason") == NEVER_STARTED
@@ -181,13 +187,13 @@ def _no_repeat(history: _SessionHistory) -> Iterator[str]:
 def _nothing_invented(history: _SessionHistory) -> Iterator[str]:
     observed = {note["action"] for note in history.saw["ran"] + history.saw["landed"]}
     said_done = history.verdicts("done")
-    for event in history.logged[e.ITEM_COMPLETED]:
+    for event in history.logged[e.ItemCompleted.TYPE]:
         if event.payload.get("kind") == EFFECT:
             action = history.intents[event.payload["call"]]["action_id"]
             if action not in (said_done if "answer" in event.payload else observed):
                 yield f"Seq {event.seq} calls effect {action} done, and no one saw or said so."
     ran = {note["turn"] for note in history.saw["turn"]}
-    for event in history.logged[e.TURN_ENDED]:
+    for event in history.logged[e.TurnEnded.TYPE]:
         if event.payload["outcome"] == "succeeded" and event.payload["turn"] not in ran:
             yield f"Turn {event.payload['turn']} succeeded, and its agent never ran."
     for note in history.saw["result"]:

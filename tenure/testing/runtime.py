@@ -20,14 +20,14 @@ from tenure.host.host import Host, named_agents
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import TenureError
-from tenure.kernel.events import TURN_RESUMED, TURN_STARTED
+from tenure.kernel.events import TurnResumed, TurnStarted
 from tenure.ports.store import Append, Store
 from tenure.testing.recorder import Recorder
 from tenure.turn.port import Agent, Agents
 from tenure.values import checks
 
 _EXTERNAL_SETTINGS = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
-_CLAIMS = (TURN_STARTED, TURN_RESUMED)
+_CLAIMS = (TurnStarted.TYPE, TurnResumed.TYPE)
 _R = TypeVar("_R", bound="ThrowawayRuntime")
 
 

@@ -34,7 +34,7 @@ _CRASHES_MAX = _KILLS_MAX = 2
 """Together they stay below the number of deaths that fails a turn."""
 _FAULTS = ("kill", "kill", "crash", "stop")
 _IDS = RandomIds()
-_QUESTIONS = (events.APPROVAL_REQUESTED, events.ITEM_NEEDS_CONFIRMATION)
+_QUESTIONS = (events.ApprovalRequested.TYPE, events.ItemNeedsConfirmation.TYPE)
 
 
 @dataclass
@@ -145,7 +145,7 @@ class Trial:
             if hung and (_has_work(kept) or name in self._unfinished):
                 busy.add(name)
             for stored in kept.events.values():
-                if stored.type == events.TURN_ENDED:
+                if stored.type == events.TurnEnded.TYPE:
                     ending = codec.read(key, stored, self.blobs).payload
                     endings[key.id, ending["turn"]] = ending
         verdicts = {}

@@ -17,7 +17,7 @@ from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.scaffold import check_name
 from tenure.extensions.profile import ExtensionProfile
 from tenure.kernel.errors import Conflict, NotFound
-from tenure.kernel.events import TOOL_PLANNED
+from tenure.kernel.events import ToolPlanned
 from tenure.kernel.results import Pending
 
 
@@ -114,7 +114,7 @@ async def _reconcile(runtime: Runtime, home: Path, pending: Pending) -> dict[str
     plans = [
         event.payload["plan"]
         async for event in session.events()
-        if event.type == TOOL_PLANNED and event.payload["action_id"] == pending.action_id
+        if event.type == ToolPlanned.TYPE and event.payload["action_id"] == pending.action_id
     ]
     if not plans:
         return finding("It has no reconcile read. Use `tenure resolve`.")

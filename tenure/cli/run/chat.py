@@ -151,7 +151,7 @@ class _Chat:
     async def _show_last_turn(self, until: int) -> None:
         """Prints the last turn's end, which a kill or this start's recovery may have hidden."""
         recent = [event async for event in self._session.events(max(0, until - _RECENT_EVENTS))]
-        if ends := [each for each in recent if each.type == e.TURN_ENDED and each.seq <= until]:
+        if ends := [each for each in recent if each.type == e.TurnEnded.TYPE and each.seq <= until]:
             _note(f"Turn {ends[-1].payload['turn']} ended with:")
             self._end_turn(ends[-1].payload)
 
@@ -183,13 +183,13 @@ class _Chat:
 
     def _on_event(self, event: Event) -> None:
         data = event.payload
-        if event.type in (e.TURN_STARTED, e.TURN_RESUMED):
+        if event.type in (e.TurnStarted.TYPE, e.TurnResumed.TYPE):
             self._status = "working"
-        elif event.type == e.TURN_ENDED:
+        elif event.type == e.TurnEnded.TYPE:
             self._end_turn(data)
-        elif event.type == e.INPUT_DROPPED:
+        elif event.type == e.InputDropped.TYPE:
             _note(f"A waiting message was dropped. {data['reason']}")
-        elif event.type == e.APPROVAL_EXPIRED:
+        elif event.type == e.ApprovalExpired.TYPE:
             _note(f"No one answered in time, so {data['name']!r} is denied.")
         if data.get("kind") != "step":
             self._changed.set()

@@ -30,7 +30,7 @@ from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel.errors import CannotStart
-from tenure.kernel.events import APPROVAL_DENIED_HEADLESS, Event, SessionKey
+from tenure.kernel.events import ApprovalDeniedHeadless, Event, SessionKey
 from tenure.kernel.results import Policy
 from tenure.protocol.server.stdio import claim_streams
 from tenure.values import checks
@@ -107,7 +107,7 @@ def _denial_notice() -> Observer:
 
     def notice(key: SessionKey, events: Sequence[Event]) -> None:
         nonlocal told
-        if not told and any(event.type == APPROVAL_DENIED_HEADLESS for event in events):
+        if not told and any(event.type == ApprovalDeniedHeadless.TYPE for event in events):
             told = True
             click.echo(
                 "tenure: approvals are denied, as there is no terminal to ask at. To keep them "

@@ -19,7 +19,9 @@ from tenure.kernel.results import Pending, Snapshot
 
 EVENTS_SHOWN = 60
 
-_IMPLIED = frozenset({e.INPUT_PROMOTED, e.RECOVERY_COMPLETED, e.LETTER_POSTED, e.LETTER_DELIVERED})
+_IMPLIED = frozenset(
+    {e.InputPromoted.TYPE, e.RecoveryCompleted.TYPE, e.LetterPosted.TYPE, e.LetterDelivered.TYPE}
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class SessionReport:
             yield Text(f"Metadata: {brief(session.metadata)}")
 
     def _queue(self) -> Iterator[Text]:
-        admitted = (event.payload for event in self.events if event.type == e.INPUT_ADMITTED)
+        admitted = (event.payload for event in self.events if event.type == e.InputAdmitted.TYPE)
         contents = {each["input_id"]: brief(each["content"]) for each in admitted}
         for place, id in enumerate(self.snapshot.queue, 1):
             yield Text.assemble(f"{place:>5}  ", (one_line(id), "dim"), "  ", contents.get(id, ""))
@@ -121,7 +123,7 @@ def envelope(event: Event) -> dict[str, Any]:
 
 def _is_shown(event: Event) -> bool:
     """Whether the timeline shows the event. Most changes of state are implied by others."""
-    if event.type == e.STATE_CHANGED:
+    if event.type == e.StateChanged.TYPE:
         return bool({"PAUSED", "DRAINING"} & {event.payload["from"], event.payload["to"]})
     return event.type not in _IMPLIED
 

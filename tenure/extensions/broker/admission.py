@@ -24,7 +24,7 @@ from tenure.kernel.errors import (
     TenureError,
     Unauthenticated,
 )
-from tenure.kernel.events import BROKER_DECIDED
+from tenure.kernel.events import BrokerDecided
 from tenure.kernel.rules.consent import check_approver
 from tenure.ports.secrets import RevealSecret
 from tenure.values.exceptions import describe
@@ -156,7 +156,7 @@ class Broker(LocalRules):
             "action_id": action_id,
         }
         try:
-            await record(BROKER_DECIDED, entry)
+            await record(BrokerDecided.TYPE, entry)
         except Exception as error:
             raise DependencyUnavailable(
                 f"The audit record could not be written ({error}).",

@@ -5,7 +5,7 @@ from typing import Any
 
 from tenure.api.runtime import Runtime
 from tenure.kernel.errors import NotFound
-from tenure.kernel.events import BROKER_DECIDED
+from tenure.kernel.events import BrokerDecided
 
 
 async def audit_records(
@@ -21,7 +21,7 @@ async def audit_records(
     for id in ids:
         with suppress(NotFound):  # deleted since it was listed
             async for event in runtime.session(id).events():
-                if event.type == BROKER_DECIDED and event.time >= since:
+                if event.type == BrokerDecided.TYPE and event.time >= since:
                     records.append(
                         event.payload | {"time": event.time, "session": id, "seq": event.seq}
                     )

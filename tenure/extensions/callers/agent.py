@@ -17,7 +17,7 @@ from tenure.extensions.outcomes import report_of
 from tenure.extensions.run.streams import Caller, no_one_to_ask
 from tenure.extensions.scope import ToolScope
 from tenure.kernel.errors import InvalidArgument, TenureError
-from tenure.kernel.events import TOOL_FAILED
+from tenure.kernel.events import ToolCallFailed
 from tenure.kernel.identity import digest
 from tenure.turn.turn import Turn
 
@@ -39,7 +39,8 @@ async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
             read = ToolCall(toolbox.context, scope, caller).reconcile
             return await turn.step("reconcile", read, plan, content["reconcile"])
         except TenureError as error:
-            await scope.record(TOOL_FAILED, report_of(error))  # for the caller to raise again
+            # The caller reads this, and raises the error again.
+            await scope.record(ToolCallFailed.TYPE, report_of(error))
             raise
 
 

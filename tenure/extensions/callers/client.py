@@ -147,10 +147,12 @@ class ToolClient:
             async with aclosing(session.events(after, follow=True)) as events:
                 async for event in events:
                     is_about_us = event.payload.get("input_id") == ticket
-                    is_ours |= is_about_us and event.type == e.INPUT_PROMOTED
-                    if event.type == (e.TURN_ENDED if is_ours else is_about_us and e.INPUT_DROPPED):
+                    is_ours |= is_about_us and event.type == e.InputPromoted.TYPE
+                    if event.type == (
+                        e.TurnEnded.TYPE if is_ours else is_about_us and e.InputDropped.TYPE
+                    ):
                         return
-                    if is_ours and event.type == e.APPROVAL_REQUESTED:
+                    if is_ours and event.type == e.ApprovalRequested.TYPE:
                         asking.append(asyncio.create_task(self._consent(session, event.payload)))
                     elif is_ours:
                         await self._on_event(session, event.type, event.payload)
@@ -160,21 +162,21 @@ class ToolClient:
 
     async def _on_event(self, session: Session, type: str, payload: dict[str, Any]) -> None:
         report = self._report
-        if type == e.TOOL_FINISHED and not payload["helper"]:
+        if type == e.ToolFinished.TYPE and not payload["helper"]:
             report.exit_code = payload["exit_code"]
             report.error = error_from(payload) if "code" in payload else None
             if payload["survivors"]:
                 report.warnings.append(f"Processes {payload['survivors']} may have survived.")
-        elif type == e.TOOL_FAILED:
+        elif type == e.ToolCallFailed.TYPE:
             report.error = error_from(payload)
-        elif type in (e.APPROVAL_GRANTED, e.APPROVAL_DENIED):
+        elif type in (e.ApprovalGranted.TYPE, e.ApprovalDenied.TYPE):
             self._awaits_consent.clear()
-        elif type == e.ITEM_NEEDS_CONFIRMATION:
+        elif type == e.ItemNeedsConfirmation.TYPE:
             report.warnings.append(
                 f"It is not known whether {payload['name']} took place. Settle {payload['id']} "
                 f"of session {session.id} with `tenure ext reconcile` or `tenure resolve`."
             )
-        elif type == e.STATE_CHANGED and str(payload["reason"]).startswith(budgets.SPENT):
+        elif type == e.StateChanged.TYPE and str(payload["reason"]).startswith(budgets.SPENT):
             report.error = RateLimited(
                 f"Session {session.id!r} cannot pay for this call ({payload['reason']}).",
                 "Nothing was sent. Top up the session's budget.",

@@ -46,7 +46,7 @@ def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Sess
 def relatives(copy: SessionCopy) -> set[SessionKey]:
     """The sub-agents that the session waits for or writes to, and its own parent."""
     session = _folded(copy)
-    ids = {event.payload["to"] for event in copy.events if event.type == e.LETTER_POSTED}
+    ids = {event.payload["to"] for event in copy.events if event.type == e.LetterPosted.TYPE}
     ids |= {session.created.parent} if session.created.parent else set()
     return {SessionKey(copy.key.tenant, id) for id in ids}
 
@@ -65,7 +65,9 @@ def mark_in_doubt(copy: SessionCopy, now: float) -> SessionCopy:
 
 def would_run_effects(copy: SessionCopy) -> bool:
     """Whether the session has unfinished inputs whose effects would run with no one asked."""
-    return copy.events[-1].type != e.TRUNCATED and repair.has_unfinished_inputs(_folded(copy))
+    return copy.events[-1].type != e.SessionTruncated.TYPE and repair.has_unfinished_inputs(
+        _folded(copy)
+    )
 
 
 def check(copy: SessionCopy) -> None:

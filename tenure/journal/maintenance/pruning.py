@@ -43,7 +43,9 @@ SNAPSHOT_BYTES_MAX = 512 * 1024 * 1024
 CUT_BYTES = 64 * 1024 * 1024
 """About how much one transaction prunes, and one archive file holds."""
 
-_LAST_BEFORE_A_CUT = frozenset({e.STATE_CHANGED, e.ARCHIVED, e.LETTER_DELIVERED})
+_LAST_BEFORE_A_CUT = frozenset(
+    {e.StateChanged.TYPE, e.SessionArchived.TYPE, e.LetterDelivered.TYPE}
+)
 """No row refers to an event of these types, so none will find the snapshot in its place."""
 _HAVE_A_TASK = frozenset({STEP, EFFECT, APPROVAL, SLEEP, CHILD})
 
@@ -63,20 +65,23 @@ class Pruner:
         """Drops whole turns that ended before this time. Returns how many events went."""
         if not (first := self._first_event(key)):
             return 0
-        if first.type == e.SNAPSHOT and not dry_run:
+        if first.type == e.SessionSnapshot.TYPE and not dry_run:
             self._delete_blobs(key, first.payload)  # The last prune may have ended before it could.
         if first.time >= before:
             return 0
         now = loading.load(self._store, self._blobs, key).session
         # What would make more of the log needed, if it were committed from here on.
         would_read = now.history_depth and not now.turn
-        unless = now.seq, [e.HISTORY_READ, e.TURN_STARTED] if would_read else [e.HISTORY_READ]
+        unless = (
+            now.seq,
+            [e.HistoryRead.TYPE, e.TurnStarted.TYPE] if would_read else [e.HistoryRead.TYPE],
+        )
         pruned = 0
         for session, removed in self._cuts(key, before, self._prunable_until(now, before)):
             if not dry_run and not self._cut(session, removed, unless):
                 self.deferred += 1
                 break
-            pruned += sum(event.type != e.SNAPSHOT for _, event in removed)
+            pruned += sum(event.type != e.SessionSnapshot.TYPE for _, event in removed)
         return pruned
 
     def _prunable_until(self, session: SessionState, before: float) -> int:
@@ -110,8 +115,8 @@ class Pruner:
         for stored, event in takewhile(lambda pair: pair[1].time < before, log):
             held.append((stored, event))
             size += codec.INLINE_MAX * 16 if codec.blob_name(stored) else len(stored.body)
-            if event.type in (e.INPUT_PROMOTED, e.TURN_ENDED):
-                between_turns = event.type == e.TURN_ENDED
+            if event.type in (e.InputPromoted.TYPE, e.TurnEnded.TYPE):
+                between_turns = event.type == e.TurnEnded.TYPE
             elif between_turns and event.type in _LAST_BEFORE_A_CUT:
                 prunable = len(held)
                 if size > CUT_BYTES:
@@ -135,7 +140,7 @@ class Pruner:
         }
         # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
         body = codec.encode(
-            Event(key.id, last.seq, e.SNAPSHOT, payload, last.time, e.RUNTIME.actor)
+            Event(key.id, last.seq, e.SessionSnapshot.TYPE, payload, last.time, e.RUNTIME.actor)
         )
         if len(body) > SNAPSHOT_BYTES_MAX:
             raise Conflict(
@@ -144,7 +149,7 @@ class Pruner:
             )
         if self._archives:
             self._archive(self._archives, key, removed)
-        snapshot = codec.seal(last.seq, e.SNAPSHOT, body)
+        snapshot = codec.seal(last.seq, e.SessionSnapshot.TYPE, body)
         if not self._maintenance.prune(key, old, snapshot, dropped, unless):
             return False
         self._delete_blobs(key, payload)

@@ -140,9 +140,9 @@ def _named_inputs(
     rows = {at: dict(row) for at, row in sound.rows.items() if at[0] == INPUTS}
     for event in _readable_events(store, blobs, sound.key, lost):
         payload = event.payload
-        if event.type == e.TURN_ENDED:
+        if event.type == e.TurnEnded.TYPE:
             ids, found = payload["input_ids"], {"outcome": payload["outcome"], "ended": event.seq}
-        elif event.type == e.INPUT_ADMITTED:
+        elif event.type == e.InputAdmitted.TYPE:
             ids, found = [payload["input_id"]], {"digest": payload["digest"]}
         else:
             ids, found = [payload["input_id"]], {}
@@ -163,7 +163,7 @@ def _admissions(
     found = [
         e.InputAdmitted.from_json(event.payload)
         for event in _readable_events(store, blobs, key, lost)
-        if event.type == e.INPUT_ADMITTED
+        if event.type == e.InputAdmitted.TYPE
     ]
     return found + [
         e.InputAdmitted(id, None, row["digest"], "queue")
@@ -177,7 +177,7 @@ def _readable_events(
 ) -> Iterator[Event]:
     """The events of the lost part that tell of inputs, and can still be read."""
     for stored in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
-        if stored.type in (e.INPUT_ADMITTED, e.INPUT_PROMOTED, e.TURN_ENDED):
+        if stored.type in (e.InputAdmitted.TYPE, e.InputPromoted.TYPE, e.TurnEnded.TYPE):
             with suppress(Damaged, MissingBlob):
                 yield codec.read(key, stored, blobs)
 

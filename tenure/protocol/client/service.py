@@ -178,7 +178,7 @@ class RemoteService:
                             news = text.hear(news)
                         elif isinstance(news, Event):
                             after = news.seq
-                            ended = news.type == e.TURN_ENDED and news.payload["input_ids"]
+                            ended = news.type == e.TurnEnded.TYPE and news.payload["input_ids"]
                             if ended and text.is_of(ended) and (last := text.finish()) is not None:
                                 yield last
                         if news is not None:

@@ -16,8 +16,13 @@ from tenure.kernel.model import EFFECT, TIMER
 from tenure.kernel.results import Result
 from tenure.testing.crashes.tracer import Tracer, _CallInfo
 
-_ANSWERS = (e.APPROVAL_GRANTED, e.APPROVAL_DENIED, e.APPROVAL_DENIED_HEADLESS, e.APPROVAL_EXPIRED)
-_RESULTS = (e.ITEM_COMPLETED, e.ITEM_FAILED, *_ANSWERS)
+_ANSWERS = (
+    e.ApprovalGranted.TYPE,
+    e.ApprovalDenied.TYPE,
+    e.ApprovalDeniedHeadless.TYPE,
+    e.ApprovalExpired.TYPE,
+)
+_RESULTS = (e.ItemCompleted.TYPE, e.ItemFailed.TYPE, *_ANSWERS)
 
 
 @dataclass(frozen=True)
@@ -94,9 +99,9 @@ class RunHistory:
         decided: dict[tuple[str, str], _Decision] = {}
         for event in _events(reader, key):
             payload = event.payload
-            if event.type == e.INPUT_ADMITTED:
+            if event.type == e.InputAdmitted.TYPE:
                 turn.content = as_text(self._portable(payload.get("content")))
-            elif event.type == e.ITEM_STARTED and payload["kind"] == TIMER:
+            elif event.type == e.ItemStarted.TYPE and payload["kind"] == TIMER:
                 place = f"{payload['task']}/timeout of {ceil(payload['seconds'])} s"
                 calls[payload["call"]] = _CallInfo(key.id, place, TIMER, TIMER, place)
             id = payload.get("call") or payload.get("body", {}).get("call")
@@ -108,7 +113,7 @@ class RunHistory:
                 decided.setdefault((id, str(decision)), decision)
             if event.type in _RESULTS:
                 value = as_text(self._portable(_outcome(event)))
-                expired = event.type == e.APPROVAL_EXPIRED
+                expired = event.type == e.ApprovalExpired.TYPE
                 turn.results.append(
                     _CallResult(title, call.place, self._describe(call), value, expired)
                 )
@@ -142,14 +147,14 @@ def _events(reader: Reader, key: SessionKey) -> Iterator[Event]:
 
 def _decision(event: Event, call: _CallInfo) -> Payload | None:
     payload = event.payload
-    if event.type in (e.APPROVAL_REQUESTED, e.APPROVAL_DENIED_HEADLESS):
+    if event.type in (e.ApprovalRequested.TYPE, e.ApprovalDeniedHeadless.TYPE):
         return {"preview": payload["preview"]}
-    if event.type == e.ITEM_STARTED and call.kind == EFFECT and "arguments" in payload:
+    if event.type == e.ItemStarted.TYPE and call.kind == EFFECT and "arguments" in payload:
         return {name: payload[name] for name in ("key", "arguments") if name in payload}
-    if event.type == e.LETTER_POSTED and payload["kind"] == "start":
+    if event.type == e.LetterPosted.TYPE and payload["kind"] == "start":
         content = payload["body"]["content"]
         return ({} if call.identity == content else call.identity) | {"content": content}
-    return {} if event.type == e.ITEM_COMPLETED and call.kind == TIMER else None
+    return {} if event.type == e.ItemCompleted.TYPE and call.kind == TIMER else None
 
 
 def _outcome(event: Event) -> Payload:

@@ -28,13 +28,13 @@ from tenure.turn.port import Agents
 SESSION = "test"
 
 _MOMENTS = {
-    e.ITEM_STARTED: "the start of {kind} {name!r}",
-    e.ITEM_COMPLETED: "the result of {kind} {name!r}",
-    e.ITEM_FAILED: "the failure of {kind} {name!r}",
-    e.APPROVAL_REQUESTED: "the request for approval {name!r}",
-    e.APPROVAL_GRANTED: "the answer to approval {name!r}",
-    e.APPROVAL_DENIED: "the answer to approval {name!r}",
-    e.TURN_ENDED: "the end of the turn",
+    e.ItemStarted.TYPE: "the start of {kind} {name!r}",
+    e.ItemCompleted.TYPE: "the result of {kind} {name!r}",
+    e.ItemFailed.TYPE: "the failure of {kind} {name!r}",
+    e.ApprovalRequested.TYPE: "the request for approval {name!r}",
+    e.ApprovalGranted.TYPE: "the answer to approval {name!r}",
+    e.ApprovalDenied.TYPE: "the answer to approval {name!r}",
+    e.TurnEnded.TYPE: "the end of the turn",
 }
 
 
@@ -135,7 +135,7 @@ class _Run(ThrowawayRuntime):
         return {
             action_id(event.payload["call"]): event.payload["value"]
             for event in self._events(self._lost)
-            if event.type == e.ITEM_COMPLETED and event.payload["kind"] == EFFECT
+            if event.type == e.ItemCompleted.TYPE and event.payload["kind"] == EFFECT
         }
 
     def _on_commit(self, appends: Sequence[Append], when: str) -> None:
@@ -143,7 +143,7 @@ class _Run(ThrowawayRuntime):
             return
         for event in self._events(appends):
             # A step's start is written only if the step is slow, so it would upset the count.
-            announces_step = event.type == e.ITEM_STARTED and event.payload["kind"] == STEP
+            announces_step = event.type == e.ItemStarted.TYPE and event.payload["kind"] == STEP
             self._left -= event.type in _MOMENTS and not announces_step
             if not self._left:
                 self.crash_point = (
