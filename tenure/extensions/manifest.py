@@ -44,7 +44,7 @@ _PASSTHROUGH_INPUT: Schema = {
 }
 
 
-class Environment(Table):
+class EnvironmentSpec(Table):
     """A Python environment, built from wheels on first use."""
 
     requirements: list[Annotated[str, AfterValidator(_plain_requirement)]] = []
@@ -52,6 +52,8 @@ class Environment(Table):
 
 
 class Command(Table):
+    """A `[commands.NAME]` table of the manifest."""
+
     help: str = ""
     kind: Kind = "effect"
     aliases: list[_CommandName] = []
@@ -103,7 +105,7 @@ class Manifest(Table):
     description: Annotated[str, Field(max_length=500)] = ""
     run: _Program | None = None
     mode: Literal["managed", "mcp"] = "managed"
-    environment: Environment = Environment()
+    environment: EnvironmentSpec = EnvironmentSpec()
     settings: dict[str, Schema] = {}
     commands: Annotated[dict[_CommandName, Command], Field(max_length=500)] = {}
 

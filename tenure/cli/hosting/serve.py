@@ -55,8 +55,8 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
     try:
         if note is not None:
             os.set_inheritable(note, False)
-            orders = json.loads(os.pread(note, os.fstat(note).st_size, 0))
-            given, sys.path[:] = orders["settings"], orders["path"]
+            launch = json.loads(os.pread(note, os.fstat(note).st_size, 0))
+            given, sys.path[:] = launch["settings"], launch["path"]
         settings = load_settings(given)
         settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
         agents = load_app(app)

@@ -18,6 +18,8 @@ _SHAPE = 'Write one object a line, such as {"session": "s1", "content": "Hello"}
 
 @dataclass(slots=True)
 class InputLine:
+    """A parsed line of piped input. `size` is its length in characters."""
+
     number: int
     size: int
     session: str
@@ -27,6 +29,8 @@ class InputLine:
 
 
 class TextLines:
+    """Each line is one message for `session`, and each output is printed as text."""
+
     def __init__(self, session: str, sink: int) -> None:
         self._session, self._to_terminal = session, os.isatty(sink)
 
@@ -43,6 +47,8 @@ class TextLines:
 
 
 class JsonLines:
+    """Each line, in and out, is a JSON object that names its session."""
+
     def __init__(self, default_session: str | None) -> None:
         self._default_session = default_session
 

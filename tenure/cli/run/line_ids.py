@@ -25,6 +25,8 @@ _DIGITS = 12
 
 
 class LineIds:
+    """Gives the ids for one run, and keeps that run's file under `runs/` in the home."""
+
     def __init__(self, home: Path) -> None:
         self._folder = home.absolute() / "runs"
         self._file: BinaryIO | None = None

@@ -26,6 +26,8 @@ _IMPLIED = frozenset(
 
 @dataclass(frozen=True)
 class SessionReport:
+    """A session's snapshot, stack and latest events, as text or as JSON."""
+
     snapshot: Snapshot
     blocker: Snapshot | None
     """The session that waits for a person, which may be a sub-agent's."""

@@ -53,6 +53,8 @@ ORDERS: dict[str, Callable[[SessionRow], float]] = {
 
 @dataclass
 class Listing:
+    """One refresh of the view. `problem` says why it is incomplete, if it is."""
+
     root: Node | None = None
     entries: dict[str, SessionRow] = field(default_factory=dict)
     questions: int = 0

@@ -12,6 +12,8 @@ _REVOKED = "revoked"
 
 
 class GrantStatus(NamedTuple):
+    """What has been granted or revoked for one command."""
+
     revoked: bool
     revocations: int
     """Grows at each revocation, so that an answer asked for before one can be recognised."""

@@ -25,6 +25,8 @@ LoginPrompt = Callable[[str, str | None], None]
 
 
 class OAuth:
+    """The login, refresh and revocation flows of one provider."""
+
     def __init__(self, name: str, provider: Provider) -> None:
         self._name, self._provider = name, provider
         self._metadata: dict[str, Any] = {}

@@ -151,6 +151,8 @@ class Provider(Table):
 
 
 class ServiceConfig(Table):
+    """The `[service]` table: how to reach the external decision service."""
+
     url: SecureUrl | None = None
     token: Annotated[str, Field(pattern="^(env|file):")] | None = None
     adapter: str | None = None
@@ -164,6 +166,8 @@ class ServiceConfig(Table):
 
 
 class CatalogueConfig(Table):
+    """A `[[catalogue]]` table. A search fails if a `required` one is down."""
+
     url: SecureUrl
     required: bool = True
 
@@ -178,6 +182,8 @@ class _Limits(Table):
 
 
 class AccessPolicy(Table):
+    """The whole of `policy.toml`."""
+
     allow: list[_Allow] = []
     deny: list[_Rule] = []
     resources: dict[Name, Resource] = {}

@@ -37,6 +37,8 @@ class _Reply(BaseModel):
 
 @dataclass
 class ServiceDecision:
+    """The service's answer, and for how long and how often it may be reused."""
+
     allowed: bool
     reason: str
     good_until: float

@@ -34,6 +34,8 @@ from tenure.values.data import to_data
 
 @dataclass
 class CallReport:
+    """How a tool call ended, as its caller learns it."""
+
     value: Any = None
     error: TenureError | None = None
     exit_code: int | None = None

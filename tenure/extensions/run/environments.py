@@ -11,7 +11,7 @@ from pathlib import Path
 from tenure import disk
 from tenure.bridge import to_host_thread
 from tenure.extensions.files import private_folder, try_lock, write_json
-from tenure.extensions.manifest import Environment
+from tenure.extensions.manifest import EnvironmentSpec
 from tenure.extensions.run.process import Spawner, bare_environment
 from tenure.kernel.errors import Conflict, DependencyUnavailable
 from tenure.kernel.identity import digest
@@ -21,7 +21,7 @@ WHEELS = "wheels"
 _INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HOME")
 
 
-def folder_for(root: Path, environment: Environment, release: Path) -> Path | None:
+def folder_for(root: Path, environment: EnvironmentSpec, release: Path) -> Path | None:
     if not environment.requirements:
         return None
     # A release's own wheels could be anything, whatever their names, so they are never shared.
@@ -49,7 +49,7 @@ class Environments:
     async def prepare(
         self,
         folder: Path,
-        environment: Environment,
+        environment: EnvironmentSpec,
         release: Path,
         permission: Callable[[], Awaitable[object]],
     ) -> None:
@@ -75,7 +75,7 @@ class Environments:
         """Let the builds that were given up finish cleaning."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _build(self, folder: Path, environment: Environment, release: Path) -> None:
+    async def _build(self, folder: Path, environment: EnvironmentSpec, release: Path) -> None:
         while (lock := try_lock(folder.with_suffix(".lock"))) is None:
             await asyncio.sleep(0.1)  # Another process is building it; flock cannot be awaited.
         try:
@@ -90,7 +90,7 @@ class Environments:
         finally:
             os.close(lock)
 
-    async def _install(self, folder: Path, environment: Environment, release: Path) -> None:
+    async def _install(self, folder: Path, environment: EnvironmentSpec, release: Path) -> None:
         from uv import find_uv_bin
 
         uv = [find_uv_bin(), "--no-config", "--no-python-downloads"]

@@ -181,6 +181,8 @@ def _watch_shard(recorder: Recorder, settings: Settings) -> Observer:
 
 
 class _FailingStore:
+    """Wraps a store, and fails its calls until `down_until`."""
+
     def __init__(self, real: Store, random: Random) -> None:
         self.real, self._random = real, random
         self.may_fail, self.down_until = False, 0.0

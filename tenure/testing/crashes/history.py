@@ -14,7 +14,7 @@ from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.model import EFFECT, TIMER
 from tenure.kernel.results import Result
-from tenure.testing.crashes.tracer import Tracer, _CallInfo
+from tenure.testing.crashes.tracer import CallTracer, _CallInfo
 
 _ANSWERS = (
     e.ApprovalGranted.TYPE,
@@ -84,7 +84,7 @@ class _TurnHistory:
 class RunHistory:
     """One run, read from its logs. It completes `trial` with the state and the decisions."""
 
-    def __init__(self, reader: Reader, tracer: Tracer, trial: Trial) -> None:
+    def __init__(self, reader: Reader, tracer: CallTracer, trial: Trial) -> None:
         self.tracer = tracer
         keys = sorted(reader.every_key(), key=lambda key: -len(key.id))
         self._children = {key.id: place for key in keys if (place := tracer.place_of(key.id))}

@@ -13,7 +13,7 @@ from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import TIMER, SessionState
 from tenure.kernel.results import Pending
 from tenure.testing.crashes.history import as_text
-from tenure.testing.crashes.tracer import SUSPEND_TIMEOUT, Tracer
+from tenure.testing.crashes.tracer import SUSPEND_TIMEOUT, CallTracer
 from tenure.testing.runtime import ThrowawayRuntime
 
 _QUIET = 0.05
@@ -29,7 +29,7 @@ class _Responder:
     def __init__(
         self,
         runtime: ThrowawayRuntime,
-        tracer: Tracer,
+        tracer: CallTracer,
         order: Sequence[int],
         approve: Callable[[Pending], bool],
         ignore: Callable[[Pending], bool],

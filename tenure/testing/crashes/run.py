@@ -21,7 +21,7 @@ from tenure.ports.store import FIRST_KEY, Append
 from tenure.testing import invariants
 from tenure.testing.crashes.history import RunHistory, Trial
 from tenure.testing.crashes.responder import _Responder
-from tenure.testing.crashes.tracer import Tracer
+from tenure.testing.crashes.tracer import CallTracer
 from tenure.testing.runtime import ThrowawayRuntime
 from tenure.turn.port import Agents
 
@@ -39,6 +39,8 @@ _MOMENTS = {
 
 
 class _RunPlan(NamedTuple):
+    """What one run does: its order of answers, and its replays or its crash."""
+
     order: tuple[int, ...] = ()
     """Which approval to answer, each time that several are open."""
     replays: bool = False
@@ -53,7 +55,7 @@ class _Run(ThrowawayRuntime):
     def __init__(
         self,
         plan: _RunPlan,
-        tracer: Tracer,
+        tracer: CallTracer,
         approve: Callable[[Pending], bool],
         ignore: Callable[[Pending], bool],
         agents: Agents,

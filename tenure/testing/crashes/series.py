@@ -19,7 +19,7 @@ from tenure.kernel.results import Pending
 from tenure.testing.crashes import comparison
 from tenure.testing.crashes.history import RunHistory, Trial
 from tenure.testing.crashes.run import _Run, _RunPlan
-from tenure.testing.crashes.tracer import Tracer
+from tenure.testing.crashes.tracer import CallTracer
 from tenure.testing.runtime import started
 from tenure.turn.port import Agent, Agents
 
@@ -133,7 +133,7 @@ class _Series:
         self, plan: _RunPlan, pinned: dict[object, Any]
     ) -> AsyncIterator[tuple[_Run, RunHistory]]:
         await _call(self.reset)
-        tracer = Tracer(self.agents, pinned, replays=plan.replays)
+        tracer = CallTracer(self.agents, pinned, replays=plan.replays)
         settings = self.settings | _overrides(plan, self.timeout)
         make = partial(_Run, plan, tracer, self.approve, self.ignore)
         async with started(make, self.agents, settings) as run:

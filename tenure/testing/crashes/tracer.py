@@ -48,7 +48,7 @@ class _CallInfo(NamedTuple):
     identity: Json
 
 
-class Tracer:
+class CallTracer:
     """Collects one run's calls, and the variables that their functions changed.
 
     `pinned` is shared with the runs that this one is compared with, and holds what they got from
@@ -163,7 +163,7 @@ def _traced(method: Any) -> Any:
 class _TracedTurn(Turn):
     step, effect = _traced(Turn.step), _traced(Turn.effect)
 
-    def __init__(self, turn: Turn, tracer: Tracer) -> None:
+    def __init__(self, turn: Turn, tracer: CallTracer) -> None:
         super().__init__(attempt := turn._attempt, turn._open_toolbox)
         self._tracer, self._lost = tracer, _LostWrites()
         self._counts: Counter[object] = Counter()

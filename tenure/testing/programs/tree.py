@@ -9,6 +9,8 @@ from tenure.kernel.events import Json, Payload
 
 
 class AstNode(NamedTuple):
+    """One construct of a program, such as a step, a race or a deadline."""
+
     kind: str
     place: str
     """Names the node within its program."""
