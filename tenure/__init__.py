@@ -15,9 +15,9 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions.action import access
 from tenure.extensions.outcomes import ToolFailed
+from tenure.host.asgi import routes
 from tenure.host.client import connect, spawn
 from tenure.host.host import open
-from tenure.host.server.asgi import routes
 from tenure.host.settings import Settings
 from tenure.host.storage.projections import project
 from tenure.kernel.errors import (

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
 from tenure.observability.lifecycle import STARTED
-from tenure.ports.store import HostRecords, Store
+from tenure.ports.store import HostRecords
 
 DEFAULT_AGENT = "default"
 
@@ -24,7 +24,7 @@ def aliases_for(agents: Collection[str], settings: Settings) -> dict[str, str]:
 
 
 def missing_agents(
-    store: Store, agents: Collection[str], elsewhere: Collection[str], settings: Settings
+    store: HostRecords, agents: Collection[str], elsewhere: Collection[str], settings: Settings
 ) -> dict[str, int]:
     """The stored agents that no running host has, each with its count of open sessions. It blocks.
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from random import Random
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from tenure.actors.journal_writer import COMMITS_MAX
 from tenure.actors.wiring import Cluster, Ports
@@ -16,6 +18,8 @@ from tenure.adapters.threads import ThreadPool
 from tenure.host.plugins import Plugin, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.host.storage.stores import open_stores
+from tenure.kernel.events import SessionKey
+from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
 
 T = TypeVar("T")
 
@@ -55,6 +59,20 @@ def assemble(
         cluster=cluster,
         maintenance=stores.maintenance,
     )
+
+
+def built_in_probes(settings: Settings, ports: Ports) -> dict[str, Probe]:
+    """A probe for each dependency that the settings name, besides the store."""
+    probes = {}
+    if settings.blobs:
+        probes["blobs"] = Probe(partial(ports.blobs.names, SessionKey(PROBE_TENANT, "blobs")))
+    if settings.redis and ports.cluster and (ping := getattr(ports.cluster.bus, "probe", None)):
+        probes["redis"] = Probe(ping)
+    for number, url in enumerate(settings.required_endpoints, 1):
+        name = f"endpoint:{urlsplit(url).netloc}"
+        check = partial(reach_endpoint, url, settings.probe_timeout)
+        probes[f"{name}#{number}" if name in probes else name] = Probe(check, required=True)
+    return probes
 
 
 def pool(name: str, size: int | None, resources: ExitStack) -> ThreadPool:

@@ -19,8 +19,8 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
-from tenure.host.assembly import assemble, pool
-from tenure.host.plan import adapters_of
+from tenure.host.assembly import assemble, built_in_probes, pool
+from tenure.host.plan import adapters_of, settings_of
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.storage import erasure
@@ -28,13 +28,13 @@ from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.kernel.commands import Command
 from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
-from tenure.observability.meters import Meters, TimedReader, TimedWorkers
+from tenure.observability.meters import Meters, TimedExecutor, TimedReader
 from tenure.observability.monitor import Monitor
-from tenure.observability.probes import Probe
+from tenure.observability.probes import Probe, Prober
 from tenure.supervision.supervisor import Child
 from tenure.turn.port import Agent, Agents
 from tenure.values import checks
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from tenure.observability.operations import HostOperations
     from tenure.observability.tracing import Tracer
     from tenure.protocol.grants import Grant
+    from tenure.protocol.server.context import ServerContext
     from tenure.protocol.server.stdio import Stdio
 
 _PROBE_THREADS = 64
@@ -124,7 +125,7 @@ class Host(Hooks):
             from tenure.host.ray.gateway import Shards
 
             self.shards = Shards(
-                agents, settings, shard_observer, takes_tool_calls=takes_tool_calls
+                agents, settings, shard_observer, Host, takes_tool_calls=takes_tool_calls
             )
         self._resources = ExitStack()
 
@@ -135,7 +136,30 @@ class Host(Hooks):
     def operations(self) -> HostOperations:
         from tenure.observability.operations import HostOperations
 
-        return HostOperations(self)
+        return HostOperations(
+            self.lifecycle,
+            self.meters,
+            self.monitor.capabilities,
+            self.system.tree,
+            self.system.ingress,
+            self.ports.store,
+            self.ports.scheduler,
+            self.workers,
+            self.settings.probe_timeout,
+            self._describe,
+            self.missing_agents,
+            self._smoke_test if self.settings.probe_smoke else None,
+        )
+
+    def server_context(self) -> ServerContext:
+        """What the connections of one event loop share."""
+        from tenure.protocol.server.context import Bounds, ServerContext
+
+        bounds = Bounds(**{key: getattr(self.settings, key) for key in Bounds._fields})
+        on_served = self.meters.latency["request"].add
+        return ServerContext(
+            lambda caller: self.runtime(caller).service, self.operations, bounds, on_served
+        )
 
     # ---- Starting and stopping ----
 
@@ -179,7 +203,8 @@ class Host(Hooks):
             if self._reachable:
                 from tenure.host.server.server import Server
 
-                self.serving = resources.enter_context(Server(self, self._stdio))
+                server = Server(settings, self.ports, self.server_context(), self._stdio)
+                self.serving = resources.enter_context(server)
         with stage("recovery"):
             await self._recover()
             if not self._read_only:
@@ -198,7 +223,7 @@ class Host(Hooks):
         plugins = [plugin._asdict() for plugin in self.plugins]
         lifecycle.record(PLAN_CREATED, {"ports": self.adapters, "plugins": plugins})
 
-        ports = replace(ports, writers=TimedWorkers(ports.writers, meters.latency["append"]))
+        ports = replace(ports, writers=TimedExecutor(ports.writers, meters.latency["append"]))
         aliases = {} if self.shards else self.aliases
         agents = {} if self.shards else self.agents.copy()
         agents |= {old: agents[new] for old, new in aliases.items()}
@@ -208,7 +233,16 @@ class Host(Hooks):
         self.ports, self.workers = ports, pool("probe", _PROBE_THREADS, resources)
         """The workers are for probes and reports, which must not wait for sessions' work."""
         self.monitor = Monitor(
-            ports, settings, lifecycle, meters, probes, self.workers, tracer, self._save_bundle
+            lifecycle,
+            meters,
+            ports.store,
+            built_in_probes(settings, ports),
+            probes,
+            settings.probe_timeout,
+            ports.scheduler,
+            self.workers,
+            tracer,
+            lambda: self.operations.save_bundle(settings.home),
         )
         system = self.system = System(
             ports,
@@ -220,14 +254,19 @@ class Host(Hooks):
             toolbox=self.tools.toolbox,
         )
         erasing = pool("eraser", 1, resources)
-        self._erase = erasure.eraser(ports, system.ingress, settings.home, erasing)
+        self._eraser = erasure.Eraser(
+            ports.store, ports.blobs, settings.home, ports.scheduler, erasing, system.ingress
+        )
         if self._keeps_log:
-            lifecycle.keep_in(system.host, ports, self.workers)
+            lifecycle.keep_in(ports.store, system.host, ports.scheduler, self.workers)
 
     def _branches(self) -> Iterator[Child]:
         """The root's children that belong to the host, in the order in which they start."""
-        settings = self.settings
-        yield from self.monitor.branches
+        settings, capabilities = self.settings, self.monitor.capabilities
+        # With only SQLite, and no one to ask for readiness, the journal tells all there is.
+        if settings.store or settings.listen or len(capabilities.known) > 1:
+            scheduler, interval = self.ports.scheduler, settings.probe_interval
+            yield Child("probes", lambda _: Prober.start(scheduler, capabilities, interval))
         if seconds := settings.retention:
             from tenure.actors.retention import Retention
 
@@ -255,7 +294,7 @@ class Host(Hooks):
 
     async def _begin_chores(self) -> None:
         """They read a row of every session, so in a large store they go on after the start."""
-        chores = asyncio.gather(self._erase([]), self._warn_of_missing_agents())
+        chores = asyncio.gather(self.erase([]), self._warn_of_missing_agents())
         await asyncio.wait([chores], timeout=_CHORES_SECONDS)
 
     async def _warn_of_missing_agents(self) -> None:
@@ -276,9 +315,6 @@ class Host(Hooks):
         self.lifecycle.record(STOPPED, {"state": state, "error": error and type(error).__name__})
         await self.lifecycle.close()
 
-    def _save_bundle(self) -> None:
-        self.operations.save_bundle()
-
     def _refuse_damage(self) -> None:
         ports = self.ports
         for key in self.system.reader.every_key():
@@ -288,6 +324,43 @@ class Host(Hooks):
                     "recovery_strict is on.",
                     "Run `tenure verify --repair`, or restore a backup.",
                 )
+
+    # ---- For `operations` ----
+
+    def _describe(self) -> Payload:
+        system, settings = self.system, settings_of(self.settings, self.plugins)
+        return {
+            "host": system.host,
+            "agents": list(self.agents),
+            "read_only": system.journal.down is not None,
+            "plan": {"ports": dict(self.adapters), "settings": settings},
+            "plugins": [plugin._asdict() for plugin in self.plugins],
+            "store": {"adapter": self.adapters["store"], "commits": system.journal.commits},
+            "queues": {
+                "turns_running": system.slots.active,
+                "max_active": system.limits.max_active,
+                "backlog": system.slots.backlog(),
+                "journal": len(system.journal.writes),
+                "sessions_in_memory": system.directory.size,
+                "connections": self.serving.gateway.connections if self.serving else 0,
+            },
+        }
+
+    async def _smoke_test(self) -> list[Payload]:
+        from tenure.observability import smoke
+
+        async def agent() -> bool:
+            runs_it = smoke.AGENT in self.agents
+            return runs_it and await smoke.probe_agent(self.runtime(smoke.CALLER), ports.ids)
+
+        ports, blocking = self.ports, partial(in_worker, self.workers)
+        probes: dict[str, smoke.SmokeProbe] = {
+            "store": partial(blocking, lambda: smoke.probe_store(ports.store, ports.store)),
+            "blobs": partial(blocking, lambda: smoke.probe_blobs(ports.blobs, ports.ids)),
+            "agent": agent,
+            "tools": partial(blocking, lambda: self.tools.probe(f"agent:{smoke.AGENT}")),
+        }
+        return await smoke.smoke_test(probes, self.settings.probe_timeout)
 
     # ---- For the service ----
 
@@ -302,7 +375,7 @@ class Host(Hooks):
             super().answered(key, receipt)
 
     async def erase(self, keys: list[SessionKey]) -> bool:
-        return await self._erase(keys)
+        return await self._eraser.erase(keys)
 
     async def revoke_tokens(self, tenant: str) -> None:
         def limited(grant: Grant) -> bool:

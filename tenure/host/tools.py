@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenure.adapters.secrets import reveal_secret
-from tenure.extensions import AGENT, POLICY
+from tenure.extensions import AGENT, POLICY, require_extra
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.turn import Turn
 
@@ -41,6 +41,17 @@ class Tools:
 
             self._toolbox = Toolbox(self._home, self._tree, reveal_secret)
         return self._toolbox
+
+    def probe(self, subject: str) -> bool:
+        """Reads the policy and each extension's manifest, and runs none. False if there is none."""
+        if not (self._home / "extensions").is_dir():
+            return False
+        require_extra()
+        from tenure.extensions.tools import offered_tools
+
+        context = self.toolbox().context
+        offered_tools(context.profile, context.broker, subject)
+        return True
 
     async def _take_call(self, turn: Turn) -> object:
         from tenure.extensions.callers.agent import take_call

@@ -18,7 +18,6 @@ from pathlib import Path
 from types import FrameType
 
 from tenure import logs
-from tenure.host.settings import DEFAULTS
 from tenure.kernel.events import Json, Payload
 from tenure.supervision.actor import Node
 
@@ -27,7 +26,7 @@ CHILDREN_SHOWN = 50
 
 _FRAMES_SHOWN = 30
 _WITHHELD = "(withheld)"
-_WORDS_OF_OURS = "policy", "approvals", "backend", "plugins"
+_SAFE_SETTINGS = "policy", "approvals", "backend", "plugins"
 
 
 def make(diagnostics: Payload, tree: Node, host_log: list[Payload]) -> Payload:
@@ -60,13 +59,13 @@ def raised_at(error: BaseException) -> list[str]:
 
 
 def _setting(key: str, value: Json) -> Json:
-    """A setting that is added later is withheld too, unless it is a number or a switch."""
-    harmless = isinstance(value, int | float) or not value or key in _WORDS_OF_OURS
-    return value if harmless and key in DEFAULTS else _WITHHELD
+    """Withholds the value of any setting but a number, a switch or one of a few choices."""
+    harmless = isinstance(value, int | float) or not value or key in _SAFE_SETTINGS
+    return value if harmless else _WITHHELD
 
 
 def _node(node: Node, name: str, nameless: bool = False) -> Payload:
-    """Below `/sessions`, actors are numbered: their names are tenants' and sessions' ids."""
+    """Describes an actor. Those below `/sessions` are numbered, as their names are users' ids."""
     nameless = nameless or node.path == "/sessions"
     return {
         "name": name,
@@ -101,7 +100,7 @@ def _threads() -> list[Payload]:
 
 
 def _places(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    """By module, since a file's path can hold a user's name, and a line of source a secret."""
+    """Names frames by module: a file's path can hold a user's name, and its source a secret."""
     return [f"{f.f_globals.get('__name__')}:{line} in {f.f_code.co_name}" for f, line in frames]
 
 

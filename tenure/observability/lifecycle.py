@@ -7,17 +7,18 @@ import json
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
 from tenure import logs
 from tenure.actors.registry import ignore
-from tenure.actors.wiring import Ports
 from tenure.bridge import in_worker
 from tenure.kernel.events import Payload
-from tenure.ports.runtime import Executor
+from tenure.ports.runtime import Executor, Scheduler
+from tenure.ports.store import HostRecords
 
 STARTED = "system.started"
 PLAN_CREATED = "system.assembly.plan.created"
@@ -58,10 +59,11 @@ class _Stage(NamedTuple):
 
 
 class Lifecycle:
-    """Any thread may use it. In a payload, text that Tenure did not write goes under `cause`.
+    """Holds a host's state, and records its `system.*` events. Any thread may use it.
 
     Events reach the store a moment late and from a thread of their own, so that neither the start
-    nor the first input waits for their commits. While the store is down they wait in memory.
+    nor the first input waits for their commits. While the store is down they wait in memory. In a
+    payload, text that Tenure did not write goes under `cause`, which the bundle leaves out.
     """
 
     def __init__(self) -> None:
@@ -71,7 +73,7 @@ class Lifecycle:
         self.recent: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._unwritten: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._moving, self._writing = threading.Lock(), threading.Lock()
-        self._log: tuple[str, Ports, Executor] | None = None
+        self._writer: tuple[Callable[[], None], Scheduler, Executor] | None = None
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -81,7 +83,7 @@ class Lifecycle:
         logs.info("host.stage", stage=name, seconds=round(stage.seconds, 4))
 
     def move(self, target: HostState) -> bool:
-        """News can come late, as a probe's does after a stop. It then moves nothing."""
+        """Changes the state if that is allowed. A probe's result after a stop changes nothing."""
         with self._moving:
             source = self.state
             if target not in _MOVES.get(source, ()):
@@ -97,31 +99,31 @@ class Lifecycle:
         _LOG.get(type, logs.info)(type, **payload)
         self._write_soon()
 
-    def keep_in(self, host: str, ports: Ports, workers: Executor) -> None:
-        self._log = host, ports, workers
+    def keep_in(self, log: HostRecords, host: str, scheduler: Scheduler, workers: Executor) -> None:
+        """Writes the events so far, and all later ones, to the store's host log."""
+        self._writer = partial(self._write, log, host), scheduler, workers
         self._write_soon()
 
     async def close(self) -> None:
-        """A store that is down must not hold up the stop."""
-        log, self._log = self._log, None
-        if log:
-            host, ports, workers = log
+        """Writes the last events, but does not let a store that is down hold up the stop."""
+        writer, self._writer = self._writer, None
+        if writer:
+            write, _, workers = writer
             with suppress(Exception):
                 async with asyncio.timeout(_LAST_WRITE_SECONDS):
-                    await in_worker(workers, lambda: self._write(host, ports))
+                    await in_worker(workers, write)
 
     def _write_soon(self) -> None:
-        def write() -> None:
-            if self._log and self._unwritten:
-                workers.submit(lambda: self._write(host, ports), ignore)
+        def submit() -> None:
+            if self._writer and self._unwritten:
+                workers.submit(write, ignore)
 
-        if log := self._log:
-            host, ports, workers = log
-            ports.scheduler.later(_WRITE_AFTER_SECONDS, write)
+        if writer := self._writer:
+            write, scheduler, workers = writer
+            scheduler.later(_WRITE_AFTER_SECONDS, submit)
 
-    def _write(self, host: str, ports: Ports) -> None:
+    def _write(self, log: HostRecords, host: str) -> None:
         with self._writing:
             while self._unwritten:
-                body = json.dumps({"host": host} | self._unwritten[0])
-                ports.store.log_host(body.encode())
+                log.log_host(json.dumps({"host": host} | self._unwritten[0]).encode())
                 self._unwritten.popleft()

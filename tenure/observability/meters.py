@@ -17,7 +17,7 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.rules.effects import RecoveryClass
 from tenure.ports.blobs import Blobs
 from tenure.ports.runtime import Clock, Done, Executor
-from tenure.ports.store import Store
+from tenure.ports.store import SessionStore
 
 BOUNDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 0.5),
@@ -35,11 +35,11 @@ LATENCIES = {
 }
 
 _SAME_RECOVERY_SECONDS = 10.0
-_WORTH_TELLING = "FAILED", "PAUSED"
+_NOTABLE_STATES = "FAILED", "PAUSED"
 
 
 class Histogram:
-    """It takes no lock. Two threads at once may lose a sample, which a chart can bear."""
+    """Counts latencies in buckets. It takes no lock, so two threads at once may lose a sample."""
 
     __slots__ = ("buckets", "sum")
 
@@ -69,6 +69,8 @@ def _quantile(buckets: list[int], share: float) -> float | None:
 
 
 class Meters:
+    """A host's counters and latencies, most of which it takes from committed events."""
+
     def __init__(self) -> None:
         self.events: defaultdict[str, int] = defaultdict(int)
         self.turns = dict.fromkeys(("succeeded", "failed", "cancelled"), 0)
@@ -78,7 +80,7 @@ class Meters:
         self.violations = 0
         self.latency = {name: Histogram() for name in LATENCIES}
         self.recovery = _no_recovery()
-        """That of the start, or else of the latest burst: a takeover, or an actor's restart."""
+        """The recovery at the start, or else the latest takeover or restart of an actor."""
         self._starting = True
         self._running: dict[SessionKey, float] = {}
         self._on: dict[str, Callable[[SessionKey, Event], None]] = {
@@ -89,6 +91,17 @@ class Meters:
             e.StateChanged.TYPE: _log_move,
             e.OrphanDetected.TYPE: self._orphaned,
             e.RecoveryScanned.TYPE: self._recovered,
+        }
+
+    def describe(self) -> Payload:
+        """A copy of every figure, as the diagnostics give them."""
+        counters = "turns", "inputs", "rejections", "restarts", "events"
+        return {
+            "recovery": self.recovery | {"classes": dict(self.recovery["classes"])},
+            "counters": {name: dict(getattr(self, name)) for name in counters}
+            | {"violations": self.violations},
+            "latency": {"bounds": list(BOUNDS)}
+            | {name: histogram.describe() for name, histogram in self.latency.items()},
         }
 
     @contextmanager
@@ -106,7 +119,7 @@ class Meters:
                 on[event.type](key, event)
 
     def forget(self, key: SessionKey) -> None:
-        """The session is deleted or has left this host, perhaps in the middle of a turn."""
+        """Drops the start time of a session's turn, as when the session leaves this host."""
         self._running.pop(key, None)
 
     def _turn_began(self, key: SessionKey, event: Event) -> None:
@@ -144,22 +157,24 @@ def _no_recovery() -> Payload:
 
 
 def _log_failure(key: SessionKey, ended: Payload) -> None:
-    """An error's message may quote the user, so only its class is logged."""
+    """Logs a failed turn with only its error's class, since the message may quote the user."""
     kind = str(ended.get("error")).partition(":")[0]
     error = kind if "traceback" in ended and kind.isidentifier() else None
     logs.warning("turn.failed", tenant=key.tenant, session=key.id, turn=ended["turn"], error=error)
 
 
 def _log_move(key: SessionKey, event: Event) -> None:
-    """Every turn moves its session twice, so most moves are for debugging only."""
+    """Logs a change of state. Every turn makes two, so most are at the debug level."""
     move = event.payload
-    notable = move["to"] in _WORTH_TELLING
+    notable = move["to"] in _NOTABLE_STATES
     if notable or logs.enabled(logging.DEBUG):
         log = logs.info if notable else logs.debug
         log(event.type, tenant=key.tenant, session=key.id, source=move["from"], target=move["to"])
 
 
-class TimedWorkers:
+class TimedExecutor:
+    """An `Executor` that times its work."""
+
     def __init__(self, workers: Executor, histogram: Histogram) -> None:
         self._workers, self._histogram = workers, histogram
 
@@ -174,7 +189,9 @@ class TimedWorkers:
 
 
 class TimedReader(Reader):
-    def __init__(self, store: Store, blobs: Blobs, histogram: Histogram) -> None:
+    """A `Reader` that times the loads by which this host takes ownership of sessions."""
+
+    def __init__(self, store: SessionStore, blobs: Blobs, histogram: Histogram) -> None:
         super().__init__(store, blobs)
         self._histogram = histogram
 

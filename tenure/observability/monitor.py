@@ -1,4 +1,4 @@
-"""Watches a system for its host: its capabilities, its restarts, its commands and its end."""
+"""Observes a host's actors and commands, and keeps its state and its meters up to date."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tenure.actors.wiring import Observer, Ports
+from tenure.actors.wiring import Observer
 from tenure.bridge import Reply
-from tenure.host.settings import Settings
 from tenure.kernel import commands as c
 from tenure.kernel.errors import CannotStart, DependencyUnavailable
 from tenure.kernel.events import SessionKey
@@ -20,17 +18,10 @@ from tenure.kernel.transaction import AttemptSpec
 from tenure.observability import lifecycle as events
 from tenure.observability.lifecycle import HostState, Lifecycle
 from tenure.observability.meters import Histogram, Meters
-from tenure.observability.probes import (
-    STORE,
-    Capabilities,
-    Capability,
-    Probe,
-    Prober,
-    built_in_probes,
-)
-from tenure.ports.runtime import Executor
+from tenure.observability.probes import STORE, Capabilities, Capability, Probe
+from tenure.ports.runtime import Executor, Scheduler
+from tenure.ports.store import EventLog
 from tenure.protocol.trace import callers_trace_id
-from tenure.supervision.supervisor import Child
 
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
@@ -39,13 +30,17 @@ _SECONDS_BETWEEN_BUNDLES = 60.0
 
 
 class Monitor:
+    """Turns probes, restarts and failures into the host's state, events and diagnostics bundle."""
+
     def __init__(
         self,
-        ports: Ports,
-        settings: Settings,
         lifecycle: Lifecycle,
         meters: Meters,
+        store: EventLog,
+        built_in_probes: Mapping[str, Probe],
         plugin_probes: Mapping[str, Probe],
+        probe_timeout: float,
+        scheduler: Scheduler,
         workers: Executor,
         tracer: Tracer | None,
         save_bundle: Callable[[], None],
@@ -57,11 +52,9 @@ class Monitor:
         self._next_bundle = 0.0
         self._admission = meters.latency["admission"]
         self._read_only: DependencyUnavailable | None = None
-        scheduler = self._scheduler = ports.scheduler
-        probes = built_in_probes(settings, ports, lambda: self._read_only)
-        self.capabilities = Capabilities(
-            probes | dict(plugin_probes), scheduler, workers, settings.probe_timeout, self._changed
-        )
+        self._store, self._scheduler = store, scheduler
+        probes = {STORE: Probe(self._probe_store, True), **built_in_probes, **plugin_probes}
+        self.capabilities = Capabilities(probes, scheduler, workers, probe_timeout, self._changed)
         self.observers = [
             Observer(meters.tap, meters.forget, self._store_changed, self._restarted, self._failed),
             Observer(
@@ -69,14 +62,9 @@ class Monitor:
                 around_code=self._observe if tracer or self._gated else None,
             ),
         ]
-        self.branches: list[Child] = []
-        # With only SQLite, and no one to ask for readiness, the journal tells all there is.
-        if settings.store or settings.listen or len(self.capabilities.known) > 1:
-            prober = partial(Prober.start, scheduler, self.capabilities, settings.probe_interval)
-            self.branches.append(Child("probes", lambda cause: prober()))
 
     async def probe_at_start(self) -> None:
-        """The store has just been opened, which is probe enough and saves a commit."""
+        """Runs every probe but the store's, which has just been opened. That saves a commit."""
         capabilities = self.capabilities
         replies = {name: Reply() for name in capabilities.known if name != STORE}
         for name, reply in replies.items():
@@ -92,7 +80,7 @@ class Monitor:
                 )
 
     def settle(self) -> None:
-        """On the scheduler: `Ready` or `Degraded`, as the capabilities stand."""
+        """On the scheduler, moves the host to `Ready` or `Degraded`, as its capabilities stand."""
         down = [each.name for each in self.capabilities.down()]
         starting = self._lifecycle.state is HostState.STARTING
         moved = self._lifecycle.move(HostState.DEGRADED if down else HostState.READY)
@@ -100,9 +88,10 @@ class Monitor:
             self._lifecycle.record(events.READY, {"pid": os.getpid(), "down": down})
 
     def command(self, key: SessionKey, command: c.Command) -> AbstractContextManager[str | None]:
+        """Wraps a caller's command: refuses a feature that is off, and times and traces it."""
         if self._gated:
             self.capabilities.require(verb_of(command))
-        timer = _Command(self._admission if type(command) is c.Send else None)
+        timer = _CommandTimer(self._admission if type(command) is c.Send else None)
         if self._tracer:
             return self._tracer.command(key, command, verb_of(command), timer)
         return timer
@@ -113,6 +102,12 @@ class Monitor:
             self.capabilities.require(f"{kind}:{name}")
             yield
 
+    def _probe_store(self) -> None:
+        """A nearly full disk can take the probe's small write, and still refuse the journal's."""
+        if down := self._read_only:
+            raise DependencyUnavailable(down.message, down.suggestion)
+        self._store.probe()
+
     def _changed(self, capability: Capability) -> None:
         kind = events.PROBED if capability.up else events.DEGRADED
         self._lifecycle.record(kind, capability._asdict())
@@ -120,7 +115,7 @@ class Monitor:
             self.settle()
 
     def _restarted(self, actor: str, cause: BaseException) -> None:
-        """Users' code never runs in an actor, so an assertion that fails there is Tenure's own.
+        """Counts a restart. An actor runs no user's code, so a failed assertion is Tenure's bug.
 
         A session's actor has ended before it committed anything, and starts afresh from its log.
         In any other actor it ends the tree, and is recorded then.
@@ -144,12 +139,12 @@ class Monitor:
         self._meters.violations += 1
         if monotonic() >= self._next_bundle:
             self._next_bundle = monotonic() + _SECONDS_BETWEEN_BUNDLES
-            about = {"actor": actor, "error": type(cause).__name__, "at": raised_at(cause)}
-            self._lifecycle.record(events.INVARIANT_VIOLATED, about)
+            payload = {"actor": actor, "error": type(cause).__name__, "at": raised_at(cause)}
+            self._lifecycle.record(events.INVARIANT_VIOLATED, payload)
             self._save_bundle()
 
 
-class _Command:
+class _CommandTimer:
     """Times an admission, and gives the caller's trace id even if this host has no tracer."""
 
     __slots__ = ("_histogram", "_start")

@@ -1,28 +1,31 @@
-"""What a host says of itself. Any thread's event loop may ask, and the store may be down."""
+"""A host's reports on itself. Any thread's event loop may ask, and the store may be down."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
+from tenure.actors.ingress import Ingress
 from tenure.bridge import in_worker, on_scheduler
-from tenure.host.plan import settings_of
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.kernel.states import State
 from tenure.observability import bundle
-from tenure.observability.lifecycle import EVENTS_KEPT, HostState
-from tenure.observability.meters import BOUNDS
-
-if TYPE_CHECKING:
-    from tenure.host.host import Host
+from tenure.observability.lifecycle import EVENTS_KEPT, SMOKE_TESTED, HostState, Lifecycle
+from tenure.observability.meters import Meters
+from tenure.observability.probes import Capabilities
+from tenure.ports.runtime import Executor, Scheduler
+from tenure.ports.store import HostRecords
+from tenure.supervision.tree import SupervisionTree
 
 T = TypeVar("T")
 
@@ -32,39 +35,51 @@ _CENSUS_REST = 20
 _UNCOUNTED: Payload = dict.fromkeys(("sessions", "queued", "pending", "missing_agents"))
 
 
+@dataclass
 class HostOperations:
-    def __init__(self, host: Host) -> None:
-        self._host, self._system = host, host.system
+    """Answers the health, readiness, diagnostics, metrics and bundle requests of one host."""
+
+    lifecycle: Lifecycle
+    meters: Meters
+    capabilities: Capabilities
+    tree: SupervisionTree
+    ingress: Ingress
+    records: HostRecords
+    scheduler: Scheduler
+    workers: Executor
+    timeout: float
+    describe: Callable[[], Payload]
+    """Gives the host's id, agents, plan, store and queues. It is called on the scheduler."""
+    missing_agents: Callable[[], dict[str, int]]
+    smoke_test: Callable[[], Awaitable[list[Payload]]] | None
+
+    def __post_init__(self) -> None:
         self._census, self._census_due = _UNCOUNTED, 0.0
 
     async def health(self) -> tuple[bool, Payload]:
-        """A host that drains stops its writer last, and must not be killed for that."""
-        system = self._system
+        """Whether the journal runs. A host that drains stops it last, and is healthy until gone."""
 
         def alive() -> bool:
-            if self._host.lifecycle.state is HostState.DRAINING:
-                return True
-            return system.tree.is_running("journal")
+            return self.lifecycle.state is HostState.DRAINING or self.tree.is_running("journal")
 
         try:
-            async with asyncio.timeout(self._host.settings.probe_timeout):
-                ok = await self._look(alive)
+            async with asyncio.timeout(self.timeout):
+                ok = await self._on_scheduler(alive)
         except TimeoutError:
             ok = False
         return ok, {"status": "alive" if ok else "failed"}
 
     async def readiness(self, smoke: bool) -> tuple[bool, Payload]:
-        """Anyone may ask for the plain answer, so it comes from memory and names nothing."""
-        host, start = self._host, time.monotonic()
-        serving = host.lifecycle.state in (HostState.READY, HostState.DEGRADED)
-        ready = serving and not any(each.required for each in host.monitor.capabilities.down())
+        """Whether the host takes work. Anyone may ask without `smoke`, so that names nothing."""
+        start = time.monotonic()
+        serving = self.lifecycle.state in (HostState.READY, HostState.DEGRADED)
+        ready = serving and not any(each.required for each in self.capabilities.down())
         details = {}
         if not smoke:
-            host.meters.latency["readiness"].add(time.monotonic() - start)
-        elif host.settings.probe_smoke:
-            from tenure.observability.smoke import smoke_test
-
-            details["probes"] = probes = await smoke_test(host)
+            self.meters.latency["readiness"].add(time.monotonic() - start)
+        elif self.smoke_test:
+            details["probes"] = probes = await self.smoke_test()
+            self.lifecycle.record(SMOKE_TESTED, {"probes": probes})
             ready = ready and all(probe["status"] != "failed" for probe in probes)
         else:
             raise UnsupportedCapability(
@@ -74,7 +89,7 @@ class HostOperations:
 
     async def diagnostics(self) -> Payload:
         await self._count_sessions()
-        return await self._look(self._snapshot)
+        return await self._on_scheduler(self._snapshot)
 
     async def metrics(self) -> bytes:
         from tenure.observability.metrics import exposition
@@ -82,104 +97,68 @@ class HostOperations:
         return exposition(await self.diagnostics())
 
     async def bundle(self) -> Payload:
-        host, read = self._host, partial(self._system.ports.store.host_log, EVENTS_KEPT)
         stored: list[Payload] = []
         with suppress(TimeoutError, TenureError):
-            async with asyncio.timeout(host.settings.probe_timeout):
-                rows = await in_worker(host.workers, read)
+            async with asyncio.timeout(self.timeout):
+                rows = await in_worker(self.workers, partial(self.records.host_log, EVENTS_KEPT))
                 stored = [{"seq": seq} | json.loads(body) for seq, body in rows]
         await self._count_sessions()
-        return await self._look(partial(self._bundle, stored))
+        return await self._on_scheduler(partial(self._bundle, stored))
 
-    def save_bundle(self) -> None:
-        """On the scheduler, and at once: the host may be about to end."""
-        bundle.save(self._bundle([]), self._host.settings.home / bundle.FAILURE_FILE)
+    def save_bundle(self, home: Path) -> None:
+        """Writes a bundle at once, on the scheduler, since the host may be about to end."""
+        bundle.save(self._bundle([]), home / bundle.FAILURE_FILE)
 
-    async def _look(self, look: Callable[[], T]) -> T:
-        """A stopped system changes no more, and its scheduler may be gone."""
-        system = self._system
-        return (
-            look() if system.ingress.stopped else await on_scheduler(system.ports.scheduler, look)
-        )
+    async def _on_scheduler(self, read: Callable[[], T]) -> T:
+        """Reads the actors' state. Once they have stopped it is fixed, and read from here."""
+        return read() if self.ingress.stopped else await on_scheduler(self.scheduler, read)
 
     def _bundle(self, stored: list[Payload]) -> Payload:
-        ours = {event["time"] for event in stored if event["host"] == self._system.host}
-        unwritten = [
-            event for event in list(self._host.lifecycle.recent) if event["time"] not in ours
-        ]
-        tree = self._system.tree.describe(bundle.CHILDREN_SHOWN)
-        return bundle.make(self._snapshot(), tree, stored + unwritten)
+        snapshot = self._snapshot()
+        ours = {event["time"] for event in stored if event["host"] == snapshot["host"]}
+        unwritten = [event for event in list(self.lifecycle.recent) if event["time"] not in ours]
+        return bundle.make(snapshot, self.tree.describe(bundle.CHILDREN_SHOWN), stored + unwritten)
 
     def _snapshot(self) -> Payload:
-        host, system, meters = self._host, self._system, self._host.meters
-        settings = settings_of(host.settings, host.plugins)
+        described, lifecycle = self.describe(), self.lifecycle
         return {
-            "host": system.host,
+            **described,
             "version": _version(),
-            "state": host.lifecycle.state.value,
-            "uptime": time.time() - host.lifecycle.began,
-            "agents": list(host.agents),
-            "read_only": system.journal.down is not None,
-            "stages": {name: stage.seconds for name, stage in host.lifecycle.stages.items()},
-            "plan": {"ports": dict(host.adapters), "settings": settings},
-            "plugins": [plugin._asdict() for plugin in host.plugins],
+            "state": lifecycle.state.value,
+            "uptime": time.time() - lifecycle.began,
+            "stages": {name: stage.seconds for name, stage in lifecycle.stages.items()},
             "capabilities": [
                 each._asdict() | {"features": list(each.features)}
-                for each in host.monitor.capabilities.known.values()
+                for each in self.capabilities.known.values()
             ],
-            "store": {"adapter": host.adapters["store"], "commits": system.journal.commits}
-            | self._census,
-            "recovery": meters.recovery | {"classes": dict(meters.recovery["classes"])},
-            "queues": {
-                "turns_running": system.slots.active,
-                "max_active": system.limits.max_active,
-                "backlog": system.slots.backlog(),
-                "journal": len(system.journal.writes),
-                "sessions_in_memory": system.directory.size,
-                "connections": host.serving.gateway.connections if host.serving else 0,
-            },
-            "counters": {
-                "turns": dict(meters.turns),
-                "inputs": dict(meters.inputs),
-                "rejections": dict(meters.rejections),
-                "restarts": dict(meters.restarts),
-                "events": dict(meters.events),
-                "violations": meters.violations,
-            },
-            "latency": {"bounds": list(BOUNDS)}
-            | {name: histogram.describe() for name, histogram in meters.latency.items()},
+            "store": described["store"] | self._census,
+            **self.meters.describe(),
         }
 
     async def _count_sessions(self) -> None:
-        """It reads every session's row. So it rests between counts, and few wait for a slow one."""
-        now = time.monotonic()
-        if now >= self._census_due and not self._system.ingress.stopped:
-            self._census_due = float("inf")
-            counting: Future[None] = Future()
-            self._host.workers.submit(self._count, self._counted(now, counting))
-            patience = self._host.settings.probe_timeout if self._census is _UNCOUNTED else 0.1
-            await asyncio.wait([asyncio.wrap_future(counting)], timeout=patience)
+        """Refreshes the census. It reads every session's row, so few wait for a slow one."""
+        start, counting = time.monotonic(), Future[None]()
 
-    def _count(self) -> Payload:
-        census = _census(self._system.ports.store.census())
-        return census | {"missing_agents": self._host.missing_agents()}
-
-    def _counted(self, start: float, counting: Future[None]) -> Callable[..., None]:
-        def done(census: Payload, error: BaseException | None) -> None:
+        def counted(census: Payload, error: BaseException | None) -> None:
             now = time.monotonic()
             self._census_due = now + min(60.0, _CENSUS_REST * (now - start))
             self._census = _UNCOUNTED if error else census
             counting.set_result(None)
 
-        return done
+        if start >= self._census_due and not self.ingress.stopped:
+            self._census_due = float("inf")
+            self.workers.submit(self._count, counted)
+            timeout = self.timeout if self._census is _UNCOUNTED else 0.1
+            await asyncio.wait([asyncio.wrap_future(counting)], timeout=timeout)
 
-
-def _census(rows: list[tuple[str, int, int, int]]) -> Payload:
-    return {
-        "sessions": {state.value: 0 for state in State} | {row[0]: row[1] for row in rows},
-        "queued": sum(row[2] for row in rows),
-        "pending": sum(row[3] for row in rows),
-    }
+    def _count(self) -> Payload:
+        rows = self.records.census()
+        return {
+            "sessions": {state.value: 0 for state in State} | {row[0]: row[1] for row in rows},
+            "queued": sum(row[2] for row in rows),
+            "pending": sum(row[3] for row in rows),
+            "missing_agents": self.missing_agents(),
+        }
 
 
 @cache

@@ -10,10 +10,7 @@ from urllib.parse import urlsplit
 
 from tenure import logs
 from tenure.actors.registry import ignore
-from tenure.actors.wiring import Ports
-from tenure.host.settings import Settings
 from tenure.kernel.errors import DependencyUnavailable, UnsupportedCapability
-from tenure.kernel.events import SessionKey
 from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.supervision.actor import Actor
 
@@ -37,6 +34,8 @@ class Probe(NamedTuple):
 
 
 class Capability(NamedTuple):
+    """One thing that the host depends on, as its last probe found it."""
+
     name: str
     up: bool
     required: bool
@@ -50,7 +49,7 @@ class Capability(NamedTuple):
 
 
 class Capabilities:
-    """It changes only on the scheduler, and any thread may read it."""
+    """Runs probes, and holds what they found. It changes on the scheduler; any thread may read."""
 
     def __init__(
         self,
@@ -72,6 +71,7 @@ class Capabilities:
         return [each for each in self.known.values() if not each.up]
 
     def require(self, feature: str) -> None:
+        """Raises `UnsupportedCapability` if a capability that the feature needs is down."""
         for each in self.known.values():
             if not each.up and feature in each.features:
                 raise UnsupportedCapability(
@@ -80,7 +80,7 @@ class Capabilities:
                 )
 
     def probe(self, name: str, done: Done = ignore) -> None:
-        """A probe that hangs is not run again until it returns, so it holds one thread at most."""
+        """Runs a probe. One that hangs is not run again until it returns, so holds one thread."""
         start, late = self._scheduler.monotonic(), False
 
         def settle(error: BaseException | None) -> None:
@@ -120,6 +120,8 @@ class Capabilities:
 
 
 class Prober(Actor):
+    """The actor that runs every probe at an interval."""
+
     def __init__(self, scheduler: Scheduler, capabilities: Capabilities, interval: float) -> None:
         super().__init__(scheduler)
         self._capabilities, self._interval = capabilities, interval
@@ -137,33 +139,12 @@ class Prober(Actor):
 
 
 def cause_of(error: BaseException | None) -> str:
+    """An error's text, redacted and cut short."""
     return logs.redact(str(error) or type(error).__name__)[:_CAUSE_MAX]
 
 
-def built_in_probes(
-    settings: Settings, ports: Ports, read_only: Callable[[], DependencyUnavailable | None]
-) -> dict[str, Probe]:
-
-    def store() -> None:
-        """A nearly full disk can take the probe's small write, and still refuse the journal's."""
-        if down := read_only():
-            raise DependencyUnavailable(down.message, down.suggestion)
-        ports.store.probe()
-
-    probes = {STORE: Probe(store, required=True)}
-    if settings.blobs:
-        probes["blobs"] = Probe(partial(ports.blobs.names, SessionKey(PROBE_TENANT, "blobs")))
-    if settings.redis and ports.cluster and (ping := getattr(ports.cluster.bus, "probe", None)):
-        probes["redis"] = Probe(ping)
-    for number, url in enumerate(settings.required_endpoints, 1):
-        name = f"endpoint:{urlsplit(url).netloc}"
-        check = partial(_reach, url, settings.probe_timeout)
-        probes[f"{name}#{number}" if name in probes else name] = Probe(check, required=True)
-    return probes
-
-
-def _reach(url: str, timeout: float) -> None:
-    """A 401 or 404 shows that the service is there. A redirect is not followed."""
+def reach_endpoint(url: str, timeout: float) -> None:
+    """Probes a URL. A 401 or 404 shows that the service is there. No redirect is followed."""
     from contextlib import closing
     from http.client import HTTPConnection, HTTPSConnection
 

@@ -1,83 +1,75 @@
-"""Synthetic probes: real work through the store, the blobs, an agent and the tools."""
+"""Smoke probes, which do real work through the store, the blobs and an agent."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TypeAlias
 
+from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.bridge import in_worker
-from tenure.extensions import require_extra
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Payload, SessionKey
-from tenure.observability.lifecycle import SMOKE_TESTED
 from tenure.observability.probes import PROBE_TENANT, cause_of
+from tenure.ports.blobs import Blobs
+from tenure.ports.runtime import Ids
+from tenure.ports.store import EventLog, HostRecords
 from tenure.turn.turn import Turn
 
-if TYPE_CHECKING:
-    from tenure.host.host import Host
-
 AGENT = "tenure.probe"
+CALLER = Caller(PROBE_TENANT, "probe")
+
+SmokeProbe: TypeAlias = Callable[[], Awaitable[bool]]
+"""It raises if it fails, and returns False if it has nothing to test."""
 
 
 async def agent(turn: Turn) -> str:
-    heard: str = await turn.step("echo", _echo, turn.text)
-    said: str = await turn.effect("echo", _echo, heard, idempotent=True)
-    return said
+    stepped: str = await turn.step("echo", _echo, turn.text)
+    done: str = await turn.effect("echo", _echo, stepped, idempotent=True)
+    return done
 
 
 def _echo(text: str) -> str:
     return text
 
 
-async def smoke_test(host: Host) -> list[Payload]:
-    """Each probe `passed`, `failed` or was `skipped`, as having nothing to test."""
-    probes = {"store": _store, "blobs": _blobs, "agent": _agent, "tools": _tools}
-    results = [await _run(host, name, probe) for name, probe in probes.items()]
-    host.lifecycle.record(SMOKE_TESTED, {"probes": results})
-    return results
+async def smoke_test(probes: Mapping[str, SmokeProbe], timeout: float) -> list[Payload]:
+    """Runs each probe, and reports it as `passed`, `failed` or `skipped`."""
+    return [await _run(name, probe, timeout) for name, probe in probes.items()]
 
 
-async def _run(host: Host, name: str, probe: Callable[[Host], Awaitable[bool]]) -> Payload:
+async def _run(name: str, probe: SmokeProbe, timeout: float) -> Payload:
     start, result = monotonic(), dict[str, object](name=name)
     try:
-        async with asyncio.timeout(host.settings.probe_timeout):
-            result["status"] = "passed" if await probe(host) else "skipped"
+        async with asyncio.timeout(timeout):
+            result["status"] = "passed" if await probe() else "skipped"
     except Exception as error:
         result |= {"status": "failed", "error": type(error).__name__, "cause": cause_of(error)}
     return result | {"seconds": monotonic() - start}
 
 
-async def _store(host: Host) -> bool:
-    store = host.ports.store
-    await in_worker(host.workers, store.probe)
-    await in_worker(host.workers, partial(store.host_log, 1))
+def probe_store(log: EventLog, records: HostRecords) -> bool:
+    log.probe()
+    records.host_log(1)
     return True
 
 
-async def _blobs(host: Host) -> bool:
-    def there_and_back() -> None:
-        ports = host.ports
-        key, data = SessionKey(PROBE_TENANT, ports.ids.new()), b"probe"
-        ports.blobs.put(key, "probe", data)
-        try:
-            if ports.blobs.get(key, "probe") != data:
-                raise DependencyUnavailable("A blob did not come back as it was stored.")
-        finally:
-            ports.blobs.delete(key, ["probe"])
-
-    await in_worker(host.workers, there_and_back)
+def probe_blobs(blobs: Blobs, ids: Ids) -> bool:
+    key, data = SessionKey(PROBE_TENANT, ids.new()), b"probe"
+    blobs.put(key, "probe", data)
+    try:
+        if blobs.get(key, "probe") != data:
+            raise DependencyUnavailable("A blob did not come back as it was stored.")
+    finally:
+        blobs.delete(key, ["probe"])
     return True
 
 
-async def _agent(host: Host) -> bool:
-    if AGENT not in host.agents:
-        return False
-    word = host.ports.ids.new()
-    session = host.runtime(Caller(PROBE_TENANT, "probe")).session(word, agent=AGENT)
+async def probe_agent(runtime: Runtime, ids: Ids) -> bool:
+    """Runs a turn of `agent` in a session of its own, which it then deletes."""
+    word = ids.new()
+    session = runtime.session(word, agent=AGENT)
     receipt = await session.send(word)
     if receipt.code:
         raise DependencyUnavailable(f"The input was rejected: {receipt.reason}")
@@ -90,19 +82,3 @@ async def _agent(host: Host) -> bool:
     if result.output != word:
         raise DependencyUnavailable(f"The turn ended as {result.outcome}: {result.error}")
     return True
-
-
-async def _tools(host: Host) -> bool:
-    """Reads the policy and every installed extension's manifest. It runs none of them."""
-
-    def read() -> bool:
-        if not (host.settings.home / "extensions").is_dir():
-            return False
-        require_extra()
-        from tenure.extensions.tools import offered_tools
-
-        context = host.tools.toolbox().context
-        offered_tools(context.profile, context.broker, f"agent:{AGENT}")
-        return True
-
-    return await in_worker(host.workers, read)

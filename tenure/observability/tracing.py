@@ -27,7 +27,7 @@ _NO_PARENT = Context()
 
 
 def make_tracer(otlp_endpoint: str | None, resources: ExitStack) -> Tracer | None:
-    """One of the host's own for an endpoint, or else the program's, if it has set one up."""
+    """A tracer that exports to the endpoint, or else uses the program's provider, if it has one."""
     if otlp_endpoint:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -48,13 +48,15 @@ def make_tracer(otlp_endpoint: str | None, resources: ExitStack) -> Tracer | Non
 
 
 class Tracer:
+    """Makes the spans of a host's start, commands, turns, calls and recoveries."""
+
     def __init__(self, provider: trace.TracerProvider) -> None:
         self._tracer = provider.get_tracer("tenure")
         self._admissions: OrderedDict[tuple[SessionKey, str, str | None], SpanContext]
         self._admissions, self._lock = OrderedDict(), threading.Lock()
 
     def started(self, lifecycle: Lifecycle) -> None:
-        """Made afterwards, since no tracer exists during the first stages."""
+        """Makes the spans of the start afterwards, since its first stages have no tracer."""
         start = self._tracer.start_span("tenure.start", start_time=_nanoseconds(lifecycle.began))
         parent = trace.set_span_in_context(start)
         for name, (began, seconds) in lifecycle.stages.items():
@@ -97,16 +99,16 @@ class Tracer:
             yield trace_id
 
     def observe(self, kind: str, name: str, spec: AttemptSpec) -> AbstractContextManager[object]:
-        """A step or effect runs in its turn's task, and so finds its parent by itself."""
+        """The span of a turn, step or effect. The last two find their parent in the turn's task."""
         if kind != "turn":
             return self._span(f"tenure.{kind}", None, {"tenure.name": name})
-        about = _tenant(spec.key) | {"tenure.agent": name, "tenure.turn": spec.turn}
+        attributes = _tenant(spec.key) | {"tenure.agent": name, "tenure.turn": spec.turn}
         return self._span(
-            "tenure.turn", self._parent(spec.key, spec.trace_id, spec.input_ids), about
+            "tenure.turn", self._parent(spec.key, spec.trace_id, spec.input_ids), attributes
         )
 
     def _parent(self, key: SessionKey, trace_id: str | None, inputs: Sequence[str]) -> Context:
-        """The log keeps only the trace id, so after a restart a turn joins its trace by that."""
+        """The span that admitted the inputs, or after a restart a stand-in with its trace id."""
         if not trace_id:
             return _NO_PARENT
         admissions = (self._admissions.get((key, trace_id, id)) for id in (*inputs, None))

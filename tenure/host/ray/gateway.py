@@ -47,6 +47,7 @@ class Shards:
         agents: Agents,
         settings: Settings,
         observer: Callable[[Settings], Observer] | None,
+        make_host: Callable[..., object],
         *,
         takes_tool_calls: bool,
     ) -> None:
@@ -57,7 +58,7 @@ class Shards:
             )
         require_extra()
         self._agents, self._settings, self._takes_tool_calls = agents, settings, takes_tool_calls
-        self._observer = observer
+        self._observer, self._make_host = observer, make_host
         self._liaison = DriverProcess()
         self.probes = {"ray": Probe(self._check, required=True)}
 
@@ -138,7 +139,9 @@ class Shards:
         if settings.blobs and "://" not in settings.blobs:
             usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
         theirs = replace(settings, **usual, home=settings.home.absolute())
-        plan = ShardPlan(code, list(map(str, path)), sources, theirs, self._takes_tool_calls)
+        plan = ShardPlan(
+            code, list(map(str, path)), sources, theirs, self._takes_tool_calls, self._make_host
+        )
         alike = to_json([vars(theirs) | {"home": None}, self._takes_tool_calls])
         opener, identity = pickle.dumps(plan.open), code + alike
         return DriverConfig(address, gateway, opener, identity, runtime_env, settings.ray_shards)

@@ -9,13 +9,12 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenure.actors.wiring import Observer, Ports
 from tenure.adapters.ray.bus import RayBus
 from tenure.adapters.ray.sources import Sources, import_from
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.turn.port import Agents
@@ -28,6 +27,8 @@ class ShardPlan(NamedTuple):
     sources: Sources
     settings: Settings
     takes_tool_calls: bool
+    make_host: Callable[..., Any]
+    """The class of the gateway's host, which a shard runs too."""
 
     @asynccontextmanager
     async def open(self, name: str, bus: RayBus) -> AsyncIterator[Callable[[float], None]]:
@@ -44,7 +45,7 @@ class ShardPlan(NamedTuple):
         tune_gc()
         observers = [Observer(on_failure=lambda cause: os._exit(1))]  # Ray starts it again.
         observers += [observer(self.settings)] if observer else []
-        host = Host(
+        host = self.make_host(
             agents,
             self.settings,
             adapt,

@@ -8,12 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from tenure import logs
+from tenure.actors.wiring import Ports
 from tenure.host.endpoint import Endpoint
 from tenure.host.server.listeners import open_http, open_unix
+from tenure.host.settings import Settings
 from tenure.kernel.events import Payload
 from tenure.protocol.loops import LoopThread
 from tenure.protocol.server import tokens, transports
-from tenure.protocol.server.context import Bounds, ServerContext
+from tenure.protocol.server.context import ServerContext
 from tenure.protocol.server.transports import Serve, Transport
 from tenure.supervision.actor import Ref
 from tenure.supervision.supervisor import Child, Supervisor
@@ -21,15 +23,7 @@ from tenure.supervision.supervisor import Child, Supervisor
 if TYPE_CHECKING:
     from starlette.routing import BaseRoute
 
-    from tenure.host.host import Host
     from tenure.protocol.server.stdio import Stdio
-
-
-def gateway_to(host: Host) -> ServerContext:
-    bounds = Bounds(**{key: getattr(host.settings, key) for key in Bounds._fields})
-    gateway = ServerContext(lambda caller: host.runtime(caller).service, host.operations, bounds)
-    gateway.on_served = host.meters.latency["request"].add
-    return gateway
 
 
 def public_routes() -> list[BaseRoute]:
@@ -42,14 +36,15 @@ def public_routes() -> list[BaseRoute]:
 class Server:
     """Enter it before the system starts. The sockets stay bound while their actors restart."""
 
-    def __init__(self, host: Host, stdio: Stdio | None = None) -> None:
-        self._host, self._settings, self._stdio = host, host.settings, stdio
-        self.gateway = gateway_to(host)
+    def __init__(
+        self, settings: Settings, ports: Ports, gateway: ServerContext, stdio: Stdio | None
+    ) -> None:
+        self._settings, self._ports, self.gateway, self._stdio = settings, ports, gateway, stdio
         self.url: str | None = None
         self._transports: dict[str, tuple[Serve, Payload]] = {}
 
     def __enter__(self) -> Self:
-        settings, ports = self._settings, self._host.ports
+        settings, ports = self._settings, self._ports
         patience = settings.shutdown_timeout
         token, path = tokens.new_token(), settings.socket and settings.socket.absolute()
         logs.register_secret(token)
@@ -76,14 +71,14 @@ class Server:
 
     def _children(self) -> list[Child]:
         def make(serve: Serve, detail: Payload, cause: BaseException | None) -> Ref:
-            return Transport.start(self._host.ports.scheduler, self._thread, serve, detail)
+            return Transport.start(self._ports.scheduler, self._thread, serve, detail)
 
         return [Child(name, partial(make, *each)) for name, each in self._transports.items()]
 
     def _listen(self, owners_token: str, resources: ExitStack) -> None:
         from tenure.protocol.server.routes import Routes
 
-        settings, ports = self._settings, self._host.ports
+        settings, ports = self._settings, self._ports
         listener, tls, self.url, guard = open_http(settings, ports, owners_token, resources)
         app = Routes(self.gateway, guard, public_routes())
         serve = transports.http_server(app, listener, tls, settings.frame_max_bytes)

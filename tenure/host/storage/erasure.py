@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,14 +17,12 @@ from urllib.parse import urlencode
 from tenure import logs
 from tenure.actors.ingress import Ingress
 from tenure.actors.registry import ignore
-from tenure.actors.wiring import Ports
-from tenure.api.deletion import Erase
 from tenure.bridge import in_worker
 from tenure.host.storage.salvage import remove_copies
 from tenure.journal.writing import erase_blobs
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs
-from tenure.ports.runtime import Executor
+from tenure.ports.runtime import Executor, Scheduler
 from tenure.ports.store import ErasableStore, TokenStore
 
 if TYPE_CHECKING:
@@ -37,57 +36,58 @@ RETRY_SECONDS = 5.0
 _POLL_SECONDS = 0.03
 
 
-def eraser(ports: Ports, ingress: Ingress, home: Path, worker: Executor) -> Erase:
-    """Gives a function that erases deleted sessions, and says whether none at all is pending.
+@dataclass
+class Eraser:
+    """Erases deleted sessions, and tries again in the background while any erasure is pending."""
 
-    Its first call also finishes what earlier hosts left. `worker` must be a single thread.
-    """
-    erase = _Eraser(ports, ingress, home, worker).erase
-    return lambda keys: in_worker(worker, partial(erase, keys))
+    store: ErasableStore
+    blobs: Blobs
+    home: Path
+    scheduler: Scheduler
+    worker: Executor
+    """It must be a single thread."""
+    ingress: Ingress
+    _swept: bool = False
+    """No deleted session has its id in the store, except those whose deletion is under way."""
+    _pending: bool = False
+    _retrying: bool = False
 
+    async def erase(self, keys: list[SessionKey]) -> bool:
+        """True if no erasure is left pending. The first call also finishes earlier hosts' work."""
+        return await in_worker(self.worker, partial(self._erase, keys))
 
-class _Eraser:
-    """Tries again, in the background, for as long as any erasure is pending."""
-
-    def __init__(self, ports: Ports, ingress: Ingress, home: Path, worker: Executor) -> None:
-        self._ports, self._ingress, self._home, self._worker = ports, ingress, home, worker
-        self._swept = False
-        """No deleted session has its id in the store, bar those whose deletion is under way."""
-        self._pending = self._retrying = False
-
-    def erase(self, keys: list[SessionKey]) -> bool:
+    def _erase(self, keys: list[SessionKey]) -> bool:
         try:
             done = self._try(keys, 0 if self._pending else SCRUB_TIMEOUT)
             reason = "Another program is reading the store."
         except Exception as error:
             done, reason = False, type(error).__name__  # Its message may name a session.
-        if done == self._pending and not self._ingress.stopped:
+        if done == self._pending and not self.ingress.stopped:
             if done:
                 logs.info("erasure.finished")
             else:
                 logs.warning("erasure.pending", reason=reason)
         self._pending = not done
-        if not (done or self._retrying or self._ingress.stopped):
+        if not (done or self._retrying or self.ingress.stopped):
             self._retrying = True
-            later = self._ports.scheduler.later
-            later(RETRY_SECONDS, self._worker.submit, self._retry, ignore)
+            self.scheduler.later(RETRY_SECONDS, self.worker.submit, self._retry, ignore)
         return done
 
     def _retry(self) -> None:
         self._retrying = False
-        self.erase([])
+        self._erase([])
 
     def _try(self, keys: list[SessionKey], timeout: float) -> bool:
-        store, blobs = self._ports.store, self._ports.blobs
+        store, blobs = self.store, self.blobs
         swept, self._swept = self._swept, False
-        erase(store, blobs, self._home, keys)
+        erase(store, blobs, self.home, keys)
         if not swept:
-            erase_all(store, blobs, self._home)
+            erase_all(store, blobs, self.home)
         self._swept = True
         give_up = time.monotonic() + timeout
         while not (scrubbed := store.scrub()) and time.monotonic() < give_up:
             time.sleep(_POLL_SECONDS)
-        return remove_copies(self._home) and scrubbed
+        return remove_copies(self.home) and scrubbed
 
 
 def erase_all(store: ErasableStore, blobs: Blobs, home: Path) -> None:

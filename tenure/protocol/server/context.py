@@ -36,11 +36,15 @@ class ServerContext:
     """It belongs to one event loop. The home's owner is always let in, to see what is wrong."""
 
     def __init__(
-        self, service: Callable[[Caller], Service], operations: Operations, bounds: Bounds
+        self,
+        service: Callable[[Caller], Service],
+        operations: Operations,
+        bounds: Bounds,
+        on_served: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self.service, self.operations, self.bounds = service, operations, bounds
         self.connections = 0
-        self.on_served: Callable[[float], None] = lambda seconds: None
+        self.on_served = on_served
         """Told how long each call took, bar those that wait by design."""
         self.kills: deque[tuple[str, str]] = deque(maxlen=1024)
         """The latest by tenant and request id. A kill can cut off its own answer, and be resent."""

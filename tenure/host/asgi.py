@@ -22,7 +22,7 @@ def routes(runtime: Runtime | Callable[[], Runtime], *, authorize: Authorize) ->
     `runtime` may be a function, for one that is opened later, in the application's lifespan.
     `authorize` gets each request or WebSocket, and returns its `Grant`, or None for a 401.
     """
-    from tenure.host.server.server import gateway_to, public_routes
+    from tenure.host.server.server import public_routes
     from tenure.protocol.server.authentication import Guard
     from tenure.protocol.server.routes import Routes
 
@@ -33,7 +33,7 @@ def routes(runtime: Runtime | Callable[[], Runtime], *, authorize: Authorize) ->
         if host not in built:
             built.clear()
             guard = Guard(authorize, None, host.settings.allowed_origins)
-            built[host] = Routes(gateway_to(host), guard, public_routes())
+            built[host] = Routes(host.server_context(), guard, public_routes())
         return built[host]
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
