@@ -18,12 +18,12 @@ from tenure.extensions.manifest import Kind
 from tenure.extensions.outcomes import ToolFailed, report_of
 from tenure.extensions.profile import ExtensionProfile, Installed
 from tenure.extensions.run import environments, runner
+from tenure.extensions.run.caller import ToolCaller
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.slots import slot
-from tenure.extensions.run.streams import Caller
 from tenure.extensions.scope import ToolScope
 from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
@@ -62,7 +62,7 @@ class Plan:
 class ToolCall:
     """Prepares, runs and reconciles one command for one caller, inside a turn."""
 
-    def __init__(self, context: ToolContext, scope: ToolScope, caller: Caller) -> None:
+    def __init__(self, context: ToolContext, scope: ToolScope, caller: ToolCaller) -> None:
         self._context, self._scope, self._caller = context, scope, caller
 
     async def prepare(self, name: str, arguments: Any) -> Plan:
@@ -142,7 +142,7 @@ class ToolCall:
         target = main.target if request.resource == main.resource else None
         request = replace(request, consented_at=main.consented_at, consented_by=main.consented_by)
         request = replace(request, target=target, **changes)
-        call = ToolCall(self._context, self._scope, Caller(request.caller))
+        call = ToolCall(self._context, self._scope, ToolCaller(request.caller))
         ending = await call._run(helper, request, helper.command.timeout, action_id, is_helper=True)
         if ending.error:
             raise ending.error
@@ -184,7 +184,7 @@ class ToolCall:
                 environment=self._environment_folder(tool),
                 action_id=action_id,
                 stall=context.broker.policy.current().limits.stall,
-                life=state,
+                state=state,
                 caller=self._caller,
                 ask_broker=admit,
             )

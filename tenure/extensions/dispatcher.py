@@ -19,9 +19,9 @@ from tenure.extensions.calls import Plan, ToolCall, ToolContext
 from tenure.extensions.guard import guarded_effect
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run import leases
+from tenure.extensions.run.caller import ToolCaller
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.process import Spawner
-from tenure.extensions.run.streams import Caller
 from tenure.extensions.scope import NotSent, ToolScope
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import Uncertain
@@ -57,14 +57,14 @@ class Toolbox:
         *,
         key: object = None,
         timeout: float | None = None,
-        caller: Caller | None = None,
+        caller: ToolCaller | None = None,
     ) -> Any:
         if not self._has_extra:
             require_extra()
             self._has_extra = True
         scope = ToolScope(turn)
         if caller is None:
-            caller = Caller(scope.subject)
+            caller = ToolCaller(scope.subject)
             caller.timeout = timeout
         call = ToolCall(self.context, scope, caller)
         identity = None if key is None else [name, key]

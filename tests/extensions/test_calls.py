@@ -302,10 +302,10 @@ async def test_killing_the_host_leaves_no_child_or_grandchild(home, kit, log):
 async def test_orphans_of_a_killed_reaper_are_reported_at_the_next_start(home, kit, log, caplog):
     with running(host_command(home, doing("write", log, "family"))) as host:
         pids = await family(log)
-        keeper = psutil.Process(int(pids[0])).parent()
+        reaper = psutil.Process(int(pids[0])).parent()
         host.send_signal(signal.SIGSTOP)
-        keeper.kill()
-    await eventually(lambda: not is_alive(keeper.pid))
+        reaper.kill()
+    await eventually(lambda: not is_alive(reaper.pid))
     assert all(map(is_alive, pids))
 
     async with bench_at(home):
@@ -318,9 +318,9 @@ async def test_a_process_that_cannot_be_killed_is_reported_and_keeps_its_files(
 ):
     result = await bench.start(*doing("read", log, "family"))
     child, _, grandchild = map(int, await family(log))
-    keeper = psutil.Process(child).parent()
+    reaper = psutil.Process(child).parent()
     monkeypatch.setattr(psutil.Process, "kill", lambda process: None)
-    os.kill(keeper.pid, signal.SIGKILL)
+    os.kill(reaper.pid, signal.SIGKILL)
     try:
         assert (await result).output["outcome"] == "execution_failed"
         assert (await bench.events("tool.finished"))[0]["survivors"] == [grandchild]

@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tenure.extensions.callers.line import Line
+from tenure.extensions.callers import rendezvous
 from tenure.extensions.calls import Plan, ToolCall
 from tenure.extensions.dispatcher import Toolbox
 from tenure.extensions.outcomes import report_of
-from tenure.extensions.run.streams import Caller, no_one_to_ask
+from tenure.extensions.run.caller import ToolCaller, no_one_to_ask
+from tenure.extensions.run.pipe import Pipe
 from tenure.extensions.scope import ToolScope
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import ToolCallFailed
@@ -45,27 +46,29 @@ async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
 
 
 @asynccontextmanager
-async def _caller(home: Path, content: dict[str, Any], session_id: str) -> AsyncIterator[Caller]:
+async def _caller(
+    home: Path, content: dict[str, Any], session_id: str
+) -> AsyncIterator[ToolCaller]:
     with ExitStack() as held:
         hello: dict[str, Any] = {}
         try:
-            line, descriptors = await Line.dial(home, content["ticket"])
+            pipe, descriptors = await rendezvous.connect(home, content["ticket"])
         except (OSError, ValueError):
             pass
         else:
-            held.enter_context(closing(line))
+            held.enter_context(closing(pipe))
             for descriptor in descriptors:
                 held.callback(os.close, descriptor)
-            hello = await line.hear()
+            hello = await pipe.receive()
         if hello.get("order") == digest([session_id, content]):
-            caller = _ConnectedCaller(line, descriptors, hello)
+            caller = _ConnectedCaller(pipe, descriptors, hello)
             held.callback(asyncio.create_task(caller.listen()).cancel)
             yield caller
         else:
             yield _GoneCaller()
 
 
-class _GoneCaller(Caller):
+class _GoneCaller(ToolCaller):
     """A caller that has disconnected. A replay may finish its call, but nothing new starts."""
 
     def __init__(self) -> None:
@@ -74,10 +77,10 @@ class _GoneCaller(Caller):
         self.cancelled.set_result(None)
 
 
-class _ConnectedCaller(Caller):
-    def __init__(self, line: Line, descriptors: list[int], hello: dict[str, Any]) -> None:
+class _ConnectedCaller(ToolCaller):
+    def __init__(self, pipe: Pipe, descriptors: list[int], hello: dict[str, Any]) -> None:
         super().__init__(hello["subject"])
-        self._line, self.streams, self.has_slot = line, descriptors, True
+        self._pipe, self.streams, self.has_slot = pipe, descriptors, True
         self.waits_in_doubt = False  # The call is over, and its session must be free for the next.
         self.cwd, self.timeout, self.binding = hello["cwd"], hello["timeout"], hello["binding"]
         self.describes, self.may_build = hello["describes"], hello["may_build"]
@@ -88,19 +91,19 @@ class _ConnectedCaller(Caller):
             self.cancelled.set_result(None)
 
     async def listen(self) -> None:
-        while "answer" in (message := await self._line.hear()):
+        while "answer" in (message := await self._pipe.receive()):
             self._answers.put_nowait(message["answer"])
         if not self.cancelled.done():  # It said so, or it has gone.
             self.cancelled.set_result(None)
 
     async def ask(self, question: str) -> str:
-        self._line.say(question=question)
+        self._pipe.send(question=question)
         if (answer := await self._answers.get()) is None:
             raise no_one_to_ask(question)
         return answer
 
     def progress(self, message: str, fraction: float | None) -> None:
         now = time.monotonic()
-        if now > self._last_progress + _PROGRESS_SECONDS and not self._line.is_backed_up:
+        if now > self._last_progress + _PROGRESS_SECONDS and not self._pipe.is_backed_up:
             self._last_progress = now
-            self._line.say(progress=message, fraction=fraction)
+            self._pipe.send(progress=message, fraction=fraction)

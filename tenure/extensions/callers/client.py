@@ -12,8 +12,9 @@ from typing import Any
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.extensions import AGENT
-from tenure.extensions.callers.line import Line, listening
+from tenure.extensions.callers.rendezvous import accept, listening
 from tenure.extensions.outcomes import CallOutcome, ToolFailed, error_from, outcome_of
+from tenure.extensions.run.pipe import Pipe
 from tenure.extensions.run.slots import slot
 from tenure.kernel import events as e
 from tenure.kernel.errors import (
@@ -214,23 +215,23 @@ class ToolClient:
         facts = "subject cwd timeout binding describes may_build can_wait_for_consent"
         hello = {name: getattr(self, name) for name in facts.split()}
         while True:  # A turn that was parked dials again.
-            with closing(await Line.answer(listener, self.streams)) as line:
-                line.say(order=input_digest, cancelled=self._cancelled.is_set(), **hello)
+            with closing(await accept(listener, self.streams)) as pipe:
+                pipe.send(order=input_digest, cancelled=self._cancelled.is_set(), **hello)
                 async with asyncio.TaskGroup() as tasks:
-                    waiting = [tasks.create_task(self._pass_on_cancel(line))]
-                    while message := await line.hear():
+                    waiting = [tasks.create_task(self._pass_on_cancel(pipe))]
+                    while message := await pipe.receive():
                         if "question" in message:
                             waiting.append(
-                                tasks.create_task(self._reply(line, message["question"]))
+                                tasks.create_task(self._reply(pipe, message["question"]))
                             )
                         else:
                             await self.progress(message["progress"], message["fraction"])
                     for task in waiting:
                         task.cancel()
 
-    async def _reply(self, line: Line, question: str) -> None:
-        line.say(answer=await self.ask(question))
+    async def _reply(self, pipe: Pipe, question: str) -> None:
+        pipe.send(answer=await self.ask(question))
 
-    async def _pass_on_cancel(self, line: Line) -> None:
+    async def _pass_on_cancel(self, pipe: Pipe) -> None:
         await self._cancelled.wait()
-        line.say(cancel=True)
+        pipe.send(cancel=True)

@@ -22,6 +22,7 @@ _INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HO
 
 
 def folder_for(root: Path, environment: EnvironmentSpec, release: Path) -> Path | None:
+    """Where the environment belongs, or None if the extension needs none."""
     if not environment.requirements:
         return None
     # A release's own wheels could be anything, whatever their names, so they are never shared.
@@ -41,6 +42,8 @@ class _Build:
 
 
 class Environments:
+    """Builds environments. Calls that need the same one share its build."""
+
     def __init__(self, spawner: Spawner) -> None:
         self._spawner = spawner
         self._builds: dict[Path, _Build] = {}
@@ -53,7 +56,7 @@ class Environments:
         release: Path,
         permission: Callable[[], Awaitable[object]],
     ) -> None:
-        """Wait until `folder` is usable. Its build stops when the last one waiting gives up."""
+        """Waits until `folder` is usable. Its build stops when the last one waiting gives up."""
         if is_ready(folder):
             return
         await permission()
@@ -72,7 +75,7 @@ class Environments:
                 build.task.cancel()
 
     async def close(self) -> None:
-        """Let the builds that were given up finish cleaning."""
+        """Lets the builds that were given up finish cleaning."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _build(self, folder: Path, environment: EnvironmentSpec, release: Path) -> None:

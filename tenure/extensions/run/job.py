@@ -1,5 +1,6 @@
 """Everything that one run of a command needs, and the command line that follows from it."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -13,9 +14,9 @@ from tenure.extensions import author
 from tenure.extensions.author import Access
 from tenure.extensions.manifest import Command
 from tenure.extensions.outcomes import ToolFailed
+from tenure.extensions.run.caller import ToolCaller
 from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import bare_environment
-from tenure.extensions.run.streams import Caller
 from tenure.kernel.errors import TenureError
 
 
@@ -25,6 +26,8 @@ class _Admit(Protocol):
 
 @dataclass
 class Job:
+    """One run of a command: what it is given, and what is known of it so far."""
+
     name: str | None
     """The command, or None to ask the extension to describe itself."""
     command: Command
@@ -34,33 +37,44 @@ class Job:
     environment: Path | None
     action_id: str | None
     stall: float
-    life: CallState
-    caller: Caller
+    """How many seconds its control channel may be silent."""
+    state: CallState
+    caller: ToolCaller
     ask_broker: _Admit
     began: bool = False
     """Whether the child has been given what it needs to change anything."""
     secrets: set[str] = field(default_factory=set)
+    reported: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
+    """The ending that the child itself reports, over its control channel or MCP."""
+
+    def report(self, ending: Ending) -> None:
+        self.state.enter("Finishing")
+        self.reported.set_result(ending)
 
     async def admit(self, *, with_credential: bool, is_last: bool) -> Access | None:
-        """`is_last` if the command may act on this answer, so that its precondition must hold."""
+        """Asks the broker. `is_last` if the command may act next, so its precondition must hold."""
         access = await self.ask_broker(with_credential=with_credential, is_last=is_last)
         if access and access.credential:
             self.secrets |= {access.credential, json.dumps(access.credential)[1:-1]}
         return access
 
     def failure(self, error: TenureError, *, reported: bool = False) -> Ending:
-        """A command that has used a resource may have lost a reply, even if it `reported` this."""
+        """How the run ended, given this error, which the child itself may have `reported`.
+
+        Even then, a command that has used a resource may have lost a reply, and so be cut off.
+        """
         if not self.began:
             return Ending("not_done", error=error)
         return Ending("ended" if reported and not self.command.resource else "cut_off", error=error)
 
     def redacted(self, text: str) -> str:
-        """A command that echoes its credential must not get it into the log."""
+        """The text without credentials, which a command may echo and the log must not get."""
         for secret in self.secrets:
             text = text.replace(secret, "[redacted]")
         return text
 
     def variables(self) -> dict[str, str]:
+        """The child's environment variables."""
         variables = bare_environment()
         if self.environment:
             path = variables.get("PATH", os.defpath)
@@ -72,7 +86,7 @@ class Job:
         return variables
 
     def argv(self) -> list[str]:
-        """Words of `run` that name a file of the release become paths; the caller's never do."""
+        """The command line. Only words of `run`, not the caller's, become paths in the release."""
         program, *words = (
             str(self.release / word) if os.path.isfile(self.release / word) else word
             for word in self.command.run or ()
@@ -90,7 +104,7 @@ class Job:
         if found := shutil.which(program, path=self.variables().get("PATH")):
             return found
         raise ToolFailed(
-            f"{self.life.command} could not start: {program} is missing or not executable.",
+            f"{self.state.command} could not start: {program} is missing or not executable.",
             "Install it, or correct `run` in the manifest.",
             "execution_failed",
         )

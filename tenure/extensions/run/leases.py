@@ -1,6 +1,6 @@
 """A lease is a file that stands for processes that may be alive, and keeps their files from `gc`.
 
-Its keeper holds it locked, and removes it once it has seen every process end. One that is there
+Its reaper holds it locked, and removes it once it has seen every process end. One that is there
 but not locked was abandoned: its processes are then found by a mark in their environment.
 """
 
@@ -16,6 +16,7 @@ MARK = "TENUREX_CALL"
 
 
 def take(path: Path, command: str, uses: list[str]) -> int:
+    """Writes a lease, and returns the descriptor that holds its lock."""
     draft = path.with_name(f".{path.name}")  # so that no one sees it before it is locked
     descriptor = try_lock(draft)
     assert descriptor is not None
@@ -28,8 +29,8 @@ def take(path: Path, command: str, uses: list[str]) -> int:
     return descriptor
 
 
-def hunt(path: Path) -> tuple[list[int], list[int]]:
-    """Kill the processes of an abandoned lease. Returns those found, and those still alive."""
+def kill_orphans(path: Path) -> tuple[list[int], list[int]]:
+    """Kills the processes of an abandoned lease. Returns those found, and those still alive."""
     import psutil
 
     def marked() -> list[psutil.Process]:
@@ -54,14 +55,14 @@ def hunt(path: Path) -> tuple[list[int], list[int]]:
 
 
 def sweep(folder: Path) -> list[str]:
-    """Deal with every abandoned lease, and say what was found."""
+    """Kills the processes of every abandoned lease, and says what it found."""
     reports = []
     for path in folder.glob("[!.]*"):
         if (lock := try_lock(path)) is None:
             continue
         try:
             command = json.loads(path.read_bytes() or "{}").get("command")
-            found, alive = hunt(path)
+            found, alive = kill_orphans(path)
         finally:
             os.close(lock)
         if found:

@@ -20,6 +20,8 @@ Certainty = Literal["not_done", "ended", "cut_off"]
 
 @dataclass
 class Ending:
+    """How a run ended. `survivors` are its processes that could not be killed."""
+
     certainty: Certainty
     value: Any = None
     error: TenureError | None = None
@@ -32,7 +34,10 @@ class Ending:
 
 
 async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:
-    """Not `asyncio.wait`: cancelling a turn cancels what that waits for, clean-up included."""
+    """Waits until one of the futures is done, or the time is up.
+
+    `asyncio.wait` will not do: cancelling a turn cancels what that waits for, clean-up included.
+    """
     done = asyncio.Event()
 
     def notice(_: object) -> None:
@@ -86,7 +91,7 @@ class CallState:
         finally:
             cause.remove_done_callback(cancel)
 
-    def break_off(self, fault: str) -> None:
+    def stop_for_fault(self, fault: str) -> None:
         message = f"{self.command} was stopped: {fault}."
         self.stop(ToolFailed(message, "Tell its author.", "execution_failed"))
 
@@ -102,7 +107,7 @@ class CallState:
         self.phase = "Finished"
 
     async def unless_stopped(self, work: Coroutine[Any, Any, _T]) -> _T:
-        """In the caller's own task, so that nothing runs between `work` and what follows it."""
+        """Awaits `work`, or raises the reason to stop. No other task runs before the next line."""
         if self.stopping.done():
             work.close()
             raise self.stopping.result()

@@ -11,10 +11,11 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
+from tenure.extensions.run.pipe import Pipe
 from tenure.kernel.errors import UnsupportedCapability
 
 _INHERITED = (
@@ -24,61 +25,57 @@ _INHERITED = (
 
 
 def bare_environment() -> dict[str, str]:
-    """All that a child inherits. It is a list of what is safe, so no secret can be forgotten."""
+    """The variables that a child inherits. Listing the safe ones means no secret is forgotten."""
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
 class Exit(NamedTuple):
     status: int | None
-    """The exit code, minus the fatal signal, or None if the keeper was lost."""
+    """The exit code, minus the fatal signal, or None if the reaper was lost."""
     survivors: list[int]
     start_error: str | None = None
 
 
 class Process:
-    def __init__(self, lease: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
-        self._lease, self._reader, self._writer = lease, reader, writer
+    """A child and its descendants, seen through the pipe to their reaper."""
+
+    def __init__(self, lease: Path, pipe: Pipe) -> None:
+        self._lease, self._pipe = lease, pipe
         self.pid = 0
         self.ended = asyncio.create_task(self._follow())
         """Done once the child and all that it started are gone."""
 
     def terminate(self) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(b"t")
+        self._pipe.send_line("")
 
     def kill(self) -> None:
-        with suppress(OSError):
-            self._writer.write_eof()
+        self._pipe.finish_sending()
 
     async def _follow(self) -> Exit:
         try:
-            first = await self._hear()
+            first = await self._pipe.receive()
             self.pid = first.get("pid", 0)
             if "error" in first:
                 return Exit(None, [], first["error"])
-            last = await self._hear()
+            last = await self._pipe.receive()
         finally:
-            self._writer.close()
+            self._pipe.close()
         if last.get("clean"):
             return Exit(last.get("status"), [])
         if self.pid and not last:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        _, survivors = await to_host_thread(leases.hunt, self._lease)
+        _, survivors = await to_host_thread(leases.kill_orphans, self._lease)
         return Exit(last.get("status"), survivors)
-
-    async def _hear(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(await self._reader.readline()))
-        except (OSError, ValueError):
-            return {}
 
 
 class Spawner:
+    """Starts processes through the fork server in `reaper.py`, which it runs when first needed."""
+
     def __init__(self, leases_folder: Path) -> None:
         self._leases = leases_folder
         self._running: set[Process] = set()
-        self._parent: subprocess.Popen[bytes] | None = None
+        self._fork_server: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
 
     async def spawn(
@@ -91,9 +88,9 @@ class Spawner:
         command: str,
         uses: list[str],
     ) -> Process:
-        """`streams` become the child's descriptors from 0 up; `uses` are kept from `gc`."""
+        """Starts a child. `streams` become its descriptors from 0 up; `uses` are kept from `gc`."""
         lease = self._leases / uuid.uuid4().hex
-        order = {"argv": argv, "env": {**env, leases.MARK: lease.name}, "cwd": cwd}
+        request = {"argv": argv, "env": {**env, leases.MARK: lease.name}, "cwd": cwd}
         ours, theirs = socket.socketpair()
         try:
             lock = leases.take(lease, command, uses)
@@ -101,7 +98,7 @@ class Spawner:
                 socket.send_fds(self._connect(), [b"s"], [theirs.fileno(), lock, *streams])
             finally:
                 os.close(lock)
-            ours.sendall(json.dumps(order | {"lease": str(lease)}).encode() + b"\n")
+            ours.sendall(json.dumps(request | {"lease": str(lease)}).encode() + b"\n")
         except OSError as error:
             ours.close()
             raise UnsupportedCapability(
@@ -110,13 +107,12 @@ class Spawner:
             ) from None
         finally:
             theirs.close()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        self._running.add(process := Process(lease, reader, writer))
+        self._running.add(process := Process(lease, await Pipe.over(ours)))
         process.ended.add_done_callback(lambda _: self._running.discard(process))
         return process
 
     async def close(self) -> None:
-        """Kill what still runs, and wait until it is gone."""
+        """Kills what still runs, and waits until it is gone."""
         for process in self._running:
             process.kill()
         if self._running:
@@ -124,18 +120,22 @@ class Spawner:
         self._disconnect()
 
     def _disconnect(self) -> None:
-        if self._requests and self._parent:
+        if self._requests and self._fork_server:
             self._requests.close()
-            self._parent.kill()  # It holds nothing; each keeper answers to its own socket.
-            self._parent.wait()
-        self._parent = self._requests = None
+            self._fork_server.kill()  # It holds nothing; each reaper answers to its own socket.
+            self._fork_server.wait()
+        self._fork_server = self._requests = None
 
     def _connect(self) -> socket.socket:
-        if self._requests is None or self._parent is None or self._parent.poll() is not None:
+        if (
+            self._requests is None
+            or self._fork_server is None
+            or self._fork_server.poll() is not None
+        ):
             self._disconnect()
             ours, theirs = socket.socketpair()
             with theirs:
-                self._parent = subprocess.Popen(
+                self._fork_server = subprocess.Popen(
                     [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,

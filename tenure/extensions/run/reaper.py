@@ -1,12 +1,12 @@
 """Starts extension processes, and sees that none outlives its call or its host.
 
-A host runs this file once, as a program of its own. For each call it forks a *keeper*, which
+A host runs this file once, as a fork server. For each call it forks a *reaper*, which
 starts the child and then waits for one of two things: the child exits, or the host's end of the
 control socket closes, as it also does when the host is killed. Either way it then kills whatever
-is left. On Linux the keeper adopts orphans, so it finds descendants that left the process group.
+is left. On Linux the reaper adopts orphans, so it finds descendants that left the process group.
 
 The host sends a JSON line (`argv`, `env`, `cwd`, `lease`), and later a byte to ask for SIGTERM.
-The keeper answers `{"pid"}` or `{"error"}`, and at the end `{"status", "clean"}`.
+The reaper answers `{"pid"}` or `{"error"}`, and at the end `{"status", "clean"}`.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
 def main(requests: socket.socket) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the keepers
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the reapers
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # a service manager signals all; keepers go last
+        signal.signal(number, signal.SIG_IGN)  # a service manager signals all; reapers go last
     while True:
         message, descriptors, _, _ = socket.recv_fds(requests, 1, 8)
         if not message:
@@ -36,23 +36,23 @@ def main(requests: socket.socket) -> None:
             if os.fork() == 0:
                 try:
                     requests.close()
-                    _keep(*descriptors)
+                    _supervise(*descriptors)
                 finally:
                     os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _keep(control_descriptor: int, lease: int, *streams: int) -> None:
+def _supervise(control_descriptor: int, lease: int, *streams: int) -> None:
     control = socket.socket(fileno=control_descriptor)
     for descriptor in (control_descriptor, lease):
         os.set_inheritable(descriptor, False)
-    order = b""
-    while not order.endswith(b"\n"):
+    request = b""
+    while not request.endswith(b"\n"):
         if not (chunk := control.recv(1 << 16)):
             return
-        order += chunk
-    spec = json.loads(order)
+        request += chunk
+    spec = json.loads(request)
     adopts = _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     exited, wake = socket.socketpair()
     wake.setblocking(False)
@@ -105,10 +105,10 @@ def _watch(child: int, control: socket.socket, exited: socket.socket) -> int:
                     return os.waitstatus_to_exitcode(pid_and_status[1])
         if control in readable:
             try:
-                asked_nicely = control.recv(1)
+                wants_sigterm = control.recv(1)
             except OSError:
-                asked_nicely = b""
-            if not asked_nicely:
+                wants_sigterm = b""
+            if not wants_sigterm:
                 return -signal.SIGKILL
             _signal_group(child, signal.SIGTERM)
 

@@ -8,49 +8,53 @@ from tenure.extensions.author import PROTOCOL
 from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import Ending
+from tenure.extensions.run.pipe import Pipe
 from tenure.kernel.errors import PermissionDenied, TenureError
 
-MAX_MESSAGE_BYTES = 16 << 20
 MAX_REQUESTS = 1000
 
 
-class Conversation:
-    """Reads until the child closes the channel. `ending` is set once the child has reported."""
+async def converse(job: Job, pipe: Pipe) -> None:
+    """Serves the child until it closes the channel."""
+    await _ControlChannel(job, pipe).serve()
 
-    def __init__(self, job: Job, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
-        self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        self._job, self._reader, self._writer = job, reader, writer
+
+class _ControlChannel:
+    def __init__(self, job: Job, pipe: Pipe) -> None:
+        self._job, self._pipe = job, pipe
         self._is_ready = False
         self._requests = 0
         self._refusal: TenureError | None = None
         self._answering: asyncio.Task[None] | None = None
 
-    async def hold(self) -> None:
+    async def serve(self) -> None:
         try:
             while line := await self._next_line():
-                self._hear(json.loads(self._job.redacted(line.decode()), parse_constant=_not_json))
+                text = self._job.redacted(line.decode())
+                self._handle(json.loads(text, parse_constant=_not_json))
                 await asyncio.sleep(0)  # buffered lines would otherwise never yield to a cancel
         except TimeoutError:
-            self._job.life.break_off(f"its control channel was silent for {self._job.stall:g} s")
+            self._job.state.stop_for_fault(
+                f"its control channel was silent for {self._job.stall:g} s"
+            )
         except (ValueError, RecursionError) as error:
-            self._job.life.break_off(f"it broke the control protocol ({str(error)[:200]})")
-        except ConnectionError:
-            pass
+            self._job.state.stop_for_fault(f"it broke the control protocol ({str(error)[:200]})")
         finally:
             if self._answering:
                 self._answering.cancel()
 
     async def _next_line(self) -> bytes:
+        """Pings after each third of the allowed silence."""
         for _ in range(3):
             try:
                 async with asyncio.timeout(self._job.stall / 3):
-                    return await self._reader.readline()
+                    return await self._pipe.receive_line()
             except TimeoutError:
                 if self._is_ready:
-                    self._send(type="ping")
+                    self._pipe.send(type="ping")
         raise TimeoutError
 
-    def _hear(self, message: Any) -> None:
+    def _handle(self, message: Any) -> None:
         job = self._job
         match message:
             case {"type": "ready", "protocol": protocol} if not self._is_ready:
@@ -73,21 +77,21 @@ class Conversation:
                 ) or self._requests > MAX_REQUESTS:
                     raise ValueError(f"one request at a time, and at most {MAX_REQUESTS}")
                 self._answering = asyncio.create_task(self._answer(dict(message)))
-            case {"type": "result", "value": value} if not self.ending.done():
-                self._end(Ending("ended", value))
-            case {"type": "error", "message": str(text)} if not self.ending.done():
-                self._end(self._failure(text[:4000], message.get("done")))
+            case {"type": "result", "value": value} if not job.reported.done():
+                job.report(Ending("ended", value))
+            case {"type": "error", "message": str(text)} if not job.reported.done():
+                job.report(self._failure(text[:4000], message.get("done")))
             case _:
                 raise ValueError(f"unexpected message {json.dumps(message)[:100]}")
 
     def _start(self) -> None:
         job = self._job
         self._is_ready = True
-        if not job.life.is_open():
+        if not job.state.is_open():
             return
-        job.life.enter("Running")
+        job.state.enter("Running")
         job.began = job.command.resource is None  # with one, it changes nothing until admitted
-        self._send(
+        self._pipe.send(
             type="start",
             command=job.name,
             input=job.arguments,
@@ -99,34 +103,28 @@ class Conversation:
         job = self._job
         try:
             if request["type"] == "ask":
-                self._send(type="answer", answer=await job.caller.ask(request["question"][:2000]))
+                self._pipe.send(
+                    type="answer", answer=await job.caller.ask(request["question"][:2000])
+                )
             elif job.command.resource is None:
                 raise PermissionDenied(
-                    f"{job.life.command} asked for a resource, but its manifest declares none.",
+                    f"{job.state.command} asked for a resource, but its manifest declares none.",
                     "Its author must give the command a `resource`.",
                 )
             elif access := await job.admit(with_credential=True, is_last=True):
                 job.began = True
-                self._send(type="admitted", url=access.url, credential=access.credential)
+                self._pipe.send(type="admitted", url=access.url, credential=access.credential)
         except TenureError as refusal:
             self._refusal = refusal
-            self._send(type="refused", code=refusal.code, message=str(refusal))
+            self._pipe.send(type="refused", code=refusal.code, message=str(refusal))
 
     def _failure(self, text: str, done: object) -> Ending:
         job = self._job
-        own = ToolFailed(f"{job.life.command} failed: {text}")
+        own = ToolFailed(f"{job.state.command} failed: {text}")
         if done is False:
             return Ending("not_done", error=self._refusal or own)
         was_admitted = job.began and job.command.resource  # and `rejected` says nothing was sent
         return job.failure(own if was_admitted else self._refusal or own, reported=True)
-
-    def _end(self, ending: Ending) -> None:
-        self._job.life.enter("Finishing")
-        self.ending.set_result(ending)
-
-    def _send(self, **message: object) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(json.dumps(message).encode() + b"\n")
 
 
 def _not_json(constant: str) -> NoReturn:
