@@ -175,9 +175,9 @@ def replaying_after_every_call(stop=None):
         if name != NOTE:
             stops.append(name)
             if stop is None:
-                await tenure.Turn(attempt).approve(f"{_REPLAY} {name}"[:256])
+                await tenure.Turn(attempt, None).approve(f"{_REPLAY} {name}"[:256])
             elif stop():
-                await tenure.Turn(attempt).approve(_STOP)
+                await tenure.Turn(attempt, None).approve(_STOP)
 
     def then_waiting(record):
         async def call(attempt, wanted):
