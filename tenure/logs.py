@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import MutableMapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 _logger = logging.getLogger("tenure")
@@ -34,29 +34,19 @@ def redact(text: str) -> str:
     return _CREDENTIALS.sub(lambda found: (found["lead"] or found["label"] or "") + _MASK, text)
 
 
-def debug(event: str, **fields: object) -> None:
-    _log(logging.DEBUG, event, fields)
+def _log(level: int, event: str, /, **fields: object) -> None:
+    if _logger.isEnabledFor(level):
+        _structured().log(level, event, **fields)
 
 
-def info(event: str, **fields: object) -> None:
-    _log(logging.INFO, event, fields)
-
-
-def warning(event: str, **fields: object) -> None:
-    _log(logging.WARNING, event, fields)
-
-
-def error(event: str, **fields: object) -> None:
-    _log(logging.ERROR, event, fields)
+debug = partial(_log, logging.DEBUG)
+info = partial(_log, logging.INFO)
+warning = partial(_log, logging.WARNING)
+error = partial(_log, logging.ERROR)
 
 
 def enabled(level: int) -> bool:
     return _logger.isEnabledFor(level)
-
-
-def _log(level: int, event: str, fields: dict[str, object]) -> None:
-    if _logger.isEnabledFor(level):
-        _structured().log(level, event, **fields)
 
 
 @cache

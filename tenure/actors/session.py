@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from random import Random
 from typing import Any, Protocol
 
 from tenure.actors.hub import Hub
@@ -40,7 +41,7 @@ from tenure.kernel.model import RowKey, SessionState, TurnState, dump
 from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
 from tenure.kernel.transaction import AttemptSpec, Rules, Signal, Transaction
-from tenure.ports.runtime import Cancellable, Clock, Executor, Randomness, Scheduler
+from tenure.ports.runtime import Cancellable, Clock, Executor, Scheduler
 from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import Request
@@ -82,7 +83,7 @@ class SessionParts:
     limits: Limits
     scheduler: Scheduler
     clock: Clock
-    randomness: Randomness
+    randomness: Random
     readers: Executor
     reader: Reader
     journal: Journal

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from random import Random
 from typing import NamedTuple
 
 from tenure.kernel.errors import DependencyUnavailable
@@ -12,7 +13,7 @@ from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
-from tenure.ports.runtime import Clock, Executor, Ids, Randomness, Scheduler
+from tenure.ports.runtime import Clock, Executor, Ids, Scheduler
 from tenure.ports.store import Store
 from tenure.turn.port import Agents, Observe
 
@@ -39,7 +40,7 @@ class Ports:
     blobs: Blobs
     clock: Clock
     ids: Ids
-    randomness: Randomness
+    randomness: Random
     scheduler: Scheduler
     writers: Executor
     """For commits, which must never queue behind reads."""

@@ -1,18 +1,24 @@
-"""The home folder, and the lock that keeps it to one process."""
+"""The home folder: the lock that keeps it to one process, and its temporary folders."""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import shutil
 import struct
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tenure.kernel.errors import CannotStart, Conflict
 
 # `struct flock`, whose fields the two systems order differently.
 _FLOCK, _PID_AT = ("qqihh", 2) if sys.platform == "darwin" else ("hhqqi", 4)
+
+_COPY_PREFIX = ".salvage-"
 
 _held: set[tuple[int, Path]] = set()
 _held_lock = threading.Lock()
@@ -98,3 +104,34 @@ def _unusable(home: Path, error: OSError) -> CannotStart:
         f"The home {home} is not a writable folder: {error.strerror}.",
         "Set home to a folder that you can write to.",
     )
+
+
+@contextmanager
+def folder_for_copy(home: Path) -> Iterator[Path]:
+    """A temporary folder in the home, for a salvaged copy of its store."""
+    remove_copies(home)
+    with _locked(home, fcntl.LOCK_SH), TemporaryDirectory(dir=home, prefix=_COPY_PREFIX) as folder:
+        yield Path(folder)
+
+
+def remove_copies(home: Path) -> bool:
+    """Removes the copies that killed commands have left. False if a command is still using one."""
+    if copies := list(home.glob(f"{_COPY_PREFIX}*")):
+        try:
+            with _locked(home, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                for folder in filter(Path.exists, copies):
+                    shutil.rmtree(folder)
+        except BlockingIOError:
+            return False
+    return True
+
+
+@contextmanager
+def _locked(home: Path, how: int) -> Iterator[None]:
+    """A lock on the folder itself, which is shared among the commands that have a copy in it."""
+    descriptor = os.open(home, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)

@@ -35,14 +35,6 @@ class SqlStore(ABC):
         """Runs the statement of this name as one transaction, and returns its rows."""
 
     @abstractmethod
-    def encode(self, text: str) -> Any:
-        """Text that a user chose, such as an id, in the form that the database keeps it in."""
-
-    @abstractmethod
-    def decode(self, stored: Any) -> str:
-        """The reverse of `encode`."""
-
-    @abstractmethod
     def prune(
         self,
         key: SessionKey,
@@ -52,6 +44,13 @@ class SqlStore(ABC):
         unless: Since,
     ) -> bool:
         """`Maintenance.prune`, which is more than one statement."""
+
+    def encode(self, text: str) -> Any:
+        """Text that a user chose, such as an id, in the form that the database keeps it in."""
+        return text
+
+    def decode(self, stored: Any) -> Any:
+        return stored
 
     def encode_key(self, key: tuple[str, str]) -> tuple[Any, Any]:
         return self.encode(require_tenant(key[0])), self.encode(key[1])

@@ -1,13 +1,17 @@
-"""Chooses an adapter for each port."""
+"""Chooses an adapter for each port, and describes that choice as the assembly plan."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from random import Random
 from typing import TypeVar
 from urllib.parse import urlsplit
+
+from pydantic_core import to_jsonable_python
 
 from tenure.actors.journal_writer import COMMITS_MAX
 from tenure.actors.wiring import Cluster, Ports
@@ -16,12 +20,14 @@ from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.threads import ThreadPool
 from tenure.host.plugins import Plugin, find_plugins, plugged
-from tenure.host.settings import Settings
+from tenure.host.settings import PREFIX, Settings
 from tenure.host.storage.stores import open_stores
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
 
 T = TypeVar("T")
+
+_MAY_HOLD_A_PASSWORD = "store", "redis"
 
 
 def assemble(
@@ -77,3 +83,33 @@ def built_in_probes(settings: Settings, ports: Ports) -> dict[str, Probe]:
 
 def pool(name: str, size: int | None, resources: ExitStack) -> ThreadPool:
     return resources.enter_context(closing(ThreadPool(f"tenure-{name}", size)))
+
+
+def adapters_of(ports: Ports) -> dict[str, str]:
+    adapters = {"store": ports.store, "blobs": ports.blobs, "clock": ports.clock, "ids": ports.ids}
+    if ports.cluster:
+        adapters |= {"leases": ports.cluster.leases, "bus": ports.cluster.bus}
+    return {port: type(adapter).__name__ for port, adapter in adapters.items()}
+
+
+def settings_of(settings: Settings, plugins: Sequence[Plugin]) -> Payload:
+    """The settings that make this plan again in any folder: absolute paths, and listed plugins.
+
+    A URL that may hold a password becomes a reference. Left out, it would quietly mean SQLite.
+    """
+    given = {key: value for key, value in vars(settings).items() if value is not None}
+    values: Payload = to_jsonable_python(given)
+    values["plugins"] = sorted({plugin.distribution for plugin in plugins}) or ["none"]
+    for key, value in given.items():
+        if isinstance(value, Path) or (key == "blobs" and value and "://" not in value):
+            values[key] = str(Path(value).expanduser().absolute())
+        elif key in _MAY_HOLD_A_PASSWORD and value and not value.startswith(("env:", "file:")):
+            values[key] = f"env:{PREFIX}{key.upper()}" if {*"@?"} & {*value} else value
+    return values
+
+
+def as_toml(plan: Payload) -> str:
+    lines = [f"# {port}: {adapter}" for port, adapter in plan["ports"].items()]
+    for key, value in plan["settings"].items():
+        lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    return "\n".join(lines)

@@ -26,10 +26,10 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT, Caller
 from tenure.extensions.files import private_folder
+from tenure.host.assembly import settings_of
 from tenure.host.client import connect
 from tenure.host.endpoint import find_endpoint
 from tenure.host.host import Host
-from tenure.host.plan import settings_of
 from tenure.host.settings import Settings, load_settings
 from tenure.journal.preview import RecoveryPreview
 from tenure.journal.reading import Reader

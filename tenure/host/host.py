@@ -19,8 +19,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
-from tenure.host.assembly import assemble, built_in_probes, pool
-from tenure.host.plan import adapters_of, settings_of
+from tenure.host.assembly import adapters_of, assemble, built_in_probes, pool, settings_of
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.storage import erasure

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 
 from tenure.journal import codec, loading
 from tenure.kernel import events as e
@@ -17,12 +18,8 @@ from tenure.ports.store import EventLog
 
 def keys_under(store: EventLog, tenant: str, prefix: str = "") -> Iterator[SessionKey]:
     """A tenant's sessions whose ids go on from `prefix`, in order."""
-    after = SessionKey(tenant, prefix)
-    while page := store.keys(after, loading.PAGE):
-        for after in page:
-            if after.tenant != tenant or not after.id.startswith(prefix):
-                return
-            yield after
+    keys = loading.keys_after(store, SessionKey(tenant, prefix))
+    return takewhile(lambda key: key.tenant == tenant and key.id.startswith(prefix), keys)
 
 
 def orphans(store: EventLog, blobs: Blobs, key: SessionKey) -> list[SessionKey]:
@@ -78,20 +75,17 @@ def _parent(store: EventLog, blobs: Blobs, key: SessionKey) -> str | None:
 def _created_with(store: EventLog, blobs: Blobs, key: SessionKey) -> e.SessionCreated | None:
     """What a session was made with. If its first event is damaged, its checkpoint may say."""
     with suppress(Damaged):
-        for stored in store.events(key, 0, 1):
-            first = codec.read(key, stored, blobs)
-            if first.type == e.SessionCreated.TYPE:
-                return e.SessionCreated.from_json(first.payload)
-            if first.type == e.SessionSnapshot.TYPE and (
-                created := first.payload["session"]["about"]
-            ):
-                return e.SessionCreated.from_json(created)
+        first = loading.first_event(store, blobs, key)
+        if first and first.type == e.SessionCreated.TYPE:
+            return e.SessionCreated.from_json(first.payload)
+        if first and first.type == e.SessionSnapshot.TYPE and first.payload["session"]["about"]:
+            return e.SessionCreated.from_json(first.payload["session"]["about"])
     session = loading.load(store, blobs, key).session
     return session.created if session.exists else None
 
 
 def _message_targets(store: EventLog, blobs: Blobs, key: SessionKey) -> set[str]:
     """The ids of the sessions that this one has posted messages to."""
-    log = loading.sealed_events(store, key, 0, store.head(key).last_seq)
+    log = loading.stored_events(store, key, 0, store.head(key).last_seq)
     posted = (stored for stored in log if stored.type == e.LetterPosted.TYPE)
     return {codec.read(key, stored, blobs).payload["to"] for stored in posted}

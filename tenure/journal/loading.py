@@ -42,11 +42,11 @@ def load(store: EventLog, blobs: Blobs, key: SessionKey, for_host: str | None = 
     head = store.head(key)
     if head.last_seq == 0 or (for_host and head.taken_from(for_host)):
         return Loaded(SessionState(key), head)
-    if sealed := store.checkpoint(key):
-        if sealed.seq > head.last_seq:
+    if stored := store.checkpoint(key):
+        if stored.seq > head.last_seq:
             head = store.head(key)
-        is_anchored = any(map(codec.intact, store.events_at(key, [sealed.seq])))
-        if is_anchored and (loaded := resume(store, blobs, key, head, sealed)):
+        is_anchored = any(map(codec.intact, store.events_at(key, [stored.seq])))
+        if is_anchored and (loaded := resume(store, blobs, key, head, stored)):
             loaded.session.rows.clear()
             return loaded
     loaded = replay(store, blobs, key, head)
@@ -83,24 +83,48 @@ def follows(event: Event, seq: int) -> bool:
     return event.type == e.SessionTruncated.TYPE and event.payload["from"] <= seq + 1
 
 
-def sealed_events(
+def stored_events(
     store: EventLog, key: SessionKey, after: int, until: int
 ) -> Iterator[StoredEvent]:
     while after < until and (page := store.events(key, after, min(PAGE, until - after))):
-        yield from (sealed for sealed in page if sealed.seq <= until)
+        yield from (stored for stored in page if stored.seq <= until)
         after = page[-1].seq
+
+
+def scan(
+    store: EventLog, blobs: Blobs, key: SessionKey, after: int, until: int
+) -> Iterator[tuple[StoredEvent, Event]]:
+    """A range of a log, both as stored and decoded. It raises at the first damage or gap."""
+    for stored in stored_events(store, key, after, until):
+        event = codec.read(key, stored, blobs)
+        if not follows(event, after):
+            raise codec.damaged(key, after + 1, "is missing")
+        after = event.seq
+        yield stored, event
+
+
+def first_event(store: EventLog, blobs: Blobs, key: SessionKey) -> Event | None:
+    """The event that a log starts with: the session's creation, or a snapshot after a prune."""
+    return next((codec.read(key, stored, blobs) for stored in store.events(key, 0, 1)), None)
+
+
+def keys_after(store: EventLog, after: SessionKey) -> Iterator[SessionKey]:
+    """The sessions that have a log, in order, read a page at a time."""
+    while page := store.keys(after, PAGE):
+        yield from page
+        after = page[-1]
 
 
 def _fold(store: EventLog, blobs: Blobs, loaded: Loaded, until: int) -> None:
     session = loaded.session
-    unread = sealed_events(store, session.key, session.seq, until)
-    for sealed in unread:
+    unread = stored_events(store, session.key, session.seq, until)
+    for stored in unread:
         try:
-            body = codec.body_of(session.key, sealed, blobs)
+            body = codec.body_of(session.key, stored, blobs)
         except Damaged:
             loaded.mid_log_damage = any(map(codec.intact, unread))
             return
-        event = codec.decode(session.key, sealed, body)
+        event = codec.decode(session.key, stored, body)
         if not follows(event, session.seq):
             loaded.mid_log_damage = True
             return

@@ -48,10 +48,7 @@ class Reader:
         return loading.load(self.store, self.blobs, key, for_host)
 
     def every_key(self) -> Iterator[SessionKey]:
-        after = FIRST_KEY
-        while page := self.store.keys(after, loading.PAGE):
-            yield from page
-            after = page[-1]
+        return loading.keys_after(self.store, FIRST_KEY)
 
     def rows(self, key: SessionKey, wanted: Iterable[RowKey]) -> dict[RowKey, Payload | None]:
         return {(table, id): self._row(key, table, id) for table, id in wanted}

@@ -9,7 +9,7 @@ from typing import Literal, overload
 from pydantic_core import to_json
 
 from tenure.journal import codec
-from tenure.journal.loading import EVENT_WEIGHT, sealed_events
+from tenure.journal.loading import EVENT_WEIGHT, stored_events
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import ITEMS, RowKey
 from tenure.kernel.views import Summary
@@ -72,7 +72,7 @@ def erase_blobs(store: EventLog, blobs: Blobs, key: SessionKey) -> None:
     head = store.head(key)
     names = [name for name in blobs.names(key) if int(name.partition("-")[0]) < head.epoch]
     if names:
-        used = set(map(codec.blob_name, sealed_events(store, key, 0, head.last_seq)))
+        used = set(map(codec.blob_name, stored_events(store, key, 0, head.last_seq)))
         blobs.delete(key, [name for name in names if name not in used])
 
 

@@ -86,7 +86,7 @@ class Meters:
         self._on: dict[str, Callable[[SessionKey, Event], None]] = {
             e.TurnStarted.TYPE: self._turn_began,
             e.TurnResumed.TYPE: self._turn_began,
-            e.TurnSuspended.TYPE: self._turn_left,
+            e.TurnSuspended.TYPE: lambda key, event: self.forget(key),
             e.TurnEnded.TYPE: self._turn_ended,
             e.StateChanged.TYPE: _log_move,
             e.OrphanDetected.TYPE: self._orphaned,
@@ -125,9 +125,6 @@ class Meters:
     def _turn_began(self, key: SessionKey, event: Event) -> None:
         self._running[key] = event.time
 
-    def _turn_left(self, key: SessionKey, event: Event) -> None:
-        self.forget(key)
-
     def _turn_ended(self, key: SessionKey, event: Event) -> None:
         self.turns[event.payload["outcome"]] += 1
         if event.payload["outcome"] == "failed":
@@ -136,7 +133,7 @@ class Meters:
             self.latency["turn"].add(max(0.0, event.time - began))
 
     def _orphaned(self, key: SessionKey, event: Event) -> None:
-        self._turn_left(key, event)
+        self.forget(key)
         logs.warning(event.type, tenant=key.tenant, session=key.id, turn=event.payload["turn"])
 
     def _recovered(self, key: SessionKey, event: Event) -> None:

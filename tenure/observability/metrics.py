@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily
@@ -34,11 +34,8 @@ _COUNTERS = {
 
 
 def exposition(diagnostics: Payload) -> bytes:
-    """The registry is the host's own, so that an application's global one is left alone."""
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(diagnostics))
-    ProcessCollector(namespace="tenure", registry=registry)
-    return generate_latest(registry)
+    """Prometheus's text format. It uses no registry, so an application's own is left alone."""
+    return generate_latest(_Snapshot(diagnostics))
 
 
 class _Snapshot(Collector):
@@ -48,6 +45,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         for part in (_host, _work, _store, _latencies):
             yield from part(self._diagnostics)
+        yield from ProcessCollector(namespace="tenure", registry=None).collect()
 
 
 def _host(found: Payload) -> Iterator[Metric]:

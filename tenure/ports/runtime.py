@@ -23,11 +23,6 @@ class Ids(Protocol):
         """An id that no one has made before."""
 
 
-class Randomness(Protocol):
-    def random(self) -> float:
-        """A number from 0 up to 1."""
-
-
 class Cancellable(Protocol):
     """A call that `Scheduler.later` has not made yet."""
 

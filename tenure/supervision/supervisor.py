@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 from heapq import nlargest
+from random import Random
 from typing import NamedTuple
 
 from tenure import logs
-from tenure.ports.runtime import Cancellable, Randomness, Scheduler
+from tenure.ports.runtime import Cancellable, Scheduler
 from tenure.supervision.actor import Actor, Killed, Node, Ref, actor_of, monitor
 
 
@@ -57,7 +58,7 @@ class Escalated(Exception):
     """A supervisor's children crashed more often than it tolerates."""
 
 
-def backoff(failures: int, first: float, longest: float, randomness: Randomness) -> float:
+def backoff(failures: int, first: float, longest: float, randomness: Random) -> float:
     """A delay that doubles with each failure, with jitter so that retries do not come together."""
     return min(longest, first * 2.0 ** min(failures, 32)) * (1 + randomness.random()) / 2
 
@@ -92,7 +93,7 @@ class Supervisor(Actor):
     def __init__(
         self,
         scheduler: Scheduler,
-        randomness: Randomness,
+        randomness: Random,
         children: Callable[[], Iterable[Child]],
         strategy: Strategy = Strategy.ONE_FOR_ONE,
         intensity: Intensity = Intensity(),  # noqa: B008 - it is immutable

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from random import Random
 
-from tenure.ports.runtime import Done, Randomness, Scheduler
+from tenure.ports.runtime import Done, Scheduler
 from tenure.supervision.actor import Killed, Node, Ref, monitor
 from tenure.supervision.supervisor import Child, Supervisor, describe, supervisor_of
 
@@ -20,7 +21,7 @@ class SupervisionTree:
     def __init__(
         self,
         scheduler: Scheduler,
-        randomness: Randomness,
+        randomness: Random,
         on_restart: Callable[[str, BaseException], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:

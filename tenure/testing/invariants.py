@@ -75,7 +75,7 @@ def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> li
 
 def _log_of(reader: Reader, key: SessionKey) -> list[Event]:
     store, blobs = reader.store, reader.blobs
-    sealed = loading.sealed_events(store, key, 0, store.head(key).last_seq)
+    sealed = loading.stored_events(store, key, 0, store.head(key).last_seq)
     return [codec.read(key, each, blobs) for each in sealed]
 
 

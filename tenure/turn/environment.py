@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from contextvars import Context
+from random import Random
 from typing import Any, Protocol
 
 from tenure.bridge import bridge_to
-from tenure.ports.runtime import Randomness
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, Host, Observe
@@ -61,7 +61,7 @@ class Environment(ABC):
         host: Host,
         agents: Agents,
         threads: Threads,
-        randomness: Randomness,
+        randomness: Random,
         now: Callable[[], float],
         cancel_timeout: float,
         observe: Observe | None = None,

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from random import Random
 from typing import Any
 
 from tenure import logs
@@ -13,7 +14,7 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import SessionKey
 from tenure.kernel.transaction import AttemptSpec, Signal
-from tenure.ports.runtime import Executor, Randomness
+from tenure.ports.runtime import Executor
 from tenure.turn.attempt import Attempt
 from tenure.turn.environment import Environment
 from tenure.turn.frames import current
@@ -33,7 +34,7 @@ class Runner(Environment):
         host: Host,
         agents: Agents,
         threads: Executor,
-        randomness: Randomness,
+        randomness: Random,
         now: Callable[[], float],
         cancel_timeout: float,
         max_active: int,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tenure
-from tenure.host.plan import as_toml, settings_of
+from tenure.host.assembly import as_toml, settings_of
 from tenure.host.settings import load_settings
 from tests.observability.support import APP, QUICK, ask, command, get, host_log, host_of
 from tests.protocol.hosts import environment, sidecar

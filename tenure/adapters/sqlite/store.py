@@ -43,12 +43,6 @@ class SqliteStore(SqlStore):
             writer.execute(_SQL[statement], _numbered(*parameters))
         return []
 
-    def encode(self, text: str) -> str:
-        return text
-
-    def decode(self, stored: str) -> str:
-        return stored
-
     def append(self, appends: Sequence[Append]) -> list[bool]:
         with self._db.committing() as (writer, number):
             return appending.append(writer, self._tombstones, appends, number)

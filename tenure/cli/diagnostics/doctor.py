@@ -11,8 +11,8 @@ import click
 
 from tenure.cli.options import user_name, with_address
 from tenure.cli.output import echo, json_option, print_json, print_table
+from tenure.host.assembly import as_toml
 from tenure.host.attach import diagnose
-from tenure.host.plan import as_toml
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
 

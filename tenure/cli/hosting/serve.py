@@ -85,7 +85,7 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
     signalled = first_signal()
     signalled.add_done_callback(lambda _: stop())
     if stdio:
-        stdio.on_end = stop
+        stdio.ended.add_done_callback(lambda _: stop())
     host = Host(
         agents, settings, takes_tool_calls=True, stdio=stdio, observers=[Observer(on_failure=stop)]
     )

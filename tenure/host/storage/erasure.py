@@ -17,8 +17,8 @@ from urllib.parse import urlencode
 from tenure import logs
 from tenure.actors.ingress import Ingress
 from tenure.actors.registry import ignore
+from tenure.adapters.home import remove_copies
 from tenure.bridge import in_worker
-from tenure.host.storage.salvage import remove_copies
 from tenure.journal.writing import erase_blobs
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs

@@ -143,7 +143,7 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
         else:
             for item in measured(files.read(source)):
                 if isinstance(item, SessionCopy):
-                    copying.check(item)
+                    copying.fold(item)
             items = files.read(source)
         if not settings.store:
             make_home(settings.home)

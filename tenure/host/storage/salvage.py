@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from tenure import disk
-from tenure.adapters.home import HomeLock
+from tenure.adapters.home import HomeLock, folder_for_copy
+from tenure.adapters.sqlite import salvage, watermark
 from tenure.host.settings import Settings
 from tenure.host.storage.stores import STORE_FILE, Access, Stores, open_stores, require_home
 from tenure.kernel.errors import CannotStart
 
-_PREFIX = ".salvage-"
 _DERIVED = {"sessions", "records", "checkpoints", "probes"}
 
 
@@ -38,8 +34,6 @@ class _Salvage(NamedTuple):
 
         A damaged file is kept outside the home, which must hold no trace of a deleted session.
         """
-        from tenure.adapters.sqlite import salvage
-
         report = "The store was made anew from what could be read."
         if self.is_corrupt:
             home = self.file.parent.resolve()
@@ -71,44 +65,16 @@ def salvaged(settings: Settings, *, lock: bool = False) -> Iterator[tuple[Stores
         yield open_stores(settings, resources, access=access, file=found and found.copy), found
 
 
-def remove_copies(home: Path) -> bool:
-    """Removes the copies that killed commands have left. False if a command is still using one."""
-    if copies := list(home.glob(f"{_PREFIX}*")):
-        try:
-            with _locked(home, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                for folder in filter(Path.exists, copies):
-                    shutil.rmtree(folder)
-        except BlockingIOError:
-            return False
-    return True
-
-
-@contextmanager
-def _locked(home: Path, how: int) -> Iterator[None]:
-    """A lock on the folder itself, which is shared among the commands that have a copy in it."""
-    descriptor = os.open(home, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Salvage | None:
-    from tenure.adapters.sqlite import salvage, watermark
-
     loss, is_corrupt = salvage.loss(file), salvage.is_corrupt(file)
     if writing and not loss and watermark.moved_mark(file).exists():
         loss = f"The store {file} was imported into another, where its turns may have gone on."
     if not (loss or is_corrupt):
         return None
     try:
-        remove_copies(file.parent)
-        resources.enter_context(_locked(file.parent, fcntl.LOCK_SH))
-        folder = resources.enter_context(TemporaryDirectory(dir=file.parent, prefix=_PREFIX))
+        copy = resources.enter_context(folder_for_copy(file.parent)) / STORE_FILE
     except OSError as error:
         raise disk.unwritable(file.parent, error) from None
-    copy = Path(folder, STORE_FILE)
     partial = set(salvage.salvage(file, copy))
     faults = [loss] if loss else []
     if is_corrupt:

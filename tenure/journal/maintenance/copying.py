@@ -8,7 +8,6 @@ from uuid import uuid4
 from tenure.journal import codec, loading
 from tenure.journal.maintenance import repair
 from tenure.journal.maintenance.files import SessionCopy, Token
-from tenure.journal.maintenance.scan import scan
 from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
 from tenure.kernel import views
@@ -30,7 +29,7 @@ def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Sess
     failure: TenureError = codec.damaged(key, seq, "is missing")
     for _ in range(_TRIES):
         try:
-            events = [event for _, event in scan(store, blobs, key, 0, seq)]
+            events = [event for _, event in loading.scan(store, blobs, key, 0, seq)]
             found = [stored.checksum for stored in store.events_at(key, [seq])]
             if not seq or (found == [checksum] and events and events[-1].seq == seq):
                 return SessionCopy(key, store.head(key).epoch, events)
@@ -45,7 +44,7 @@ def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Sess
 
 def relatives(copy: SessionCopy) -> set[SessionKey]:
     """The sub-agents that the session waits for or writes to, and its own parent."""
-    session = _folded(copy)
+    session = fold(copy)
     ids = {event.payload["to"] for event in copy.events if event.type == e.LetterPosted.TYPE}
     ids |= {session.created.parent} if session.created.parent else set()
     return {SessionKey(copy.key.tenant, id) for id in ids}
@@ -56,7 +55,7 @@ def mark_in_doubt(copy: SessionCopy, now: float) -> SessionCopy:
 
     To the copy, that is a lost tail: each effect of its unfinished inputs needs confirmation.
     """
-    session = _folded(copy)
+    session = fold(copy)
     if not repair.has_unfinished_inputs(session):
         return copy
     mark = repair.lost_tail(copy.key, session.seq, "copied", now)
@@ -66,13 +65,8 @@ def mark_in_doubt(copy: SessionCopy, now: float) -> SessionCopy:
 def would_run_effects(copy: SessionCopy) -> bool:
     """Whether the session has unfinished inputs whose effects would run with no one asked."""
     return copy.events[-1].type != e.SessionTruncated.TYPE and repair.has_unfinished_inputs(
-        _folded(copy)
+        fold(copy)
     )
-
-
-def check(copy: SessionCopy) -> None:
-    """Refuses a copy that could not be put into a store."""
-    _folded(copy)
 
 
 def copy_in(
@@ -110,14 +104,15 @@ def _commit(
 
 
 def _as_write(copy: SessionCopy, after: Head) -> Write:
-    session = _folded(copy)
+    session = fold(copy)
     head = Head(max(after.epoch, copy.epoch) + 1, session.seq)
     summary = views.summary(session) if session.exists else None
     rows, checkpoint = session.take_rows(), dump(session)
     return Write(copy.key, uuid4().hex, after, head, copy.events, rows, summary, checkpoint)
 
 
-def _folded(copy: SessionCopy) -> SessionState:
+def fold(copy: SessionCopy) -> SessionState:
+    """The session that a copy adds up to. It refuses a copy that could not be put into a store."""
     session = SessionState(copy.key)
     for event in copy.events:
         if not loading.follows(event, session.seq):
@@ -133,7 +128,7 @@ def _is_stored(store: EventLog, blobs: Blobs, copy: SessionCopy) -> bool:
     """Whether the stored session is this one, perhaps further along."""
     last = copy.events[-1]
     try:
-        found = scan(store, blobs, copy.key, last.seq - 1, last.seq)
+        found = loading.scan(store, blobs, copy.key, last.seq - 1, last.seq)
         return [event for _, event in found] == [last]
     except Damaged:
         return False

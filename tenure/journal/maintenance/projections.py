@@ -15,8 +15,7 @@ from itertools import islice
 from typing import Any, NoReturn, TypeAlias
 
 from tenure import logs
-from tenure.journal.loading import PAGE
-from tenure.journal.maintenance.scan import scan
+from tenure.journal.loading import PAGE, scan
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs

@@ -16,7 +16,6 @@ from pydantic_core import from_json
 
 from tenure.journal import codec, loading
 from tenure.journal.maintenance import files
-from tenure.journal.maintenance.scan import scan
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Event, Payload, SessionKey
@@ -63,7 +62,7 @@ class Pruner:
 
     def prune(self, key: SessionKey, before: float, *, dry_run: bool = False) -> int:
         """Drops whole turns that ended before this time. Returns how many events went."""
-        if not (first := self._first_event(key)):
+        if not (first := loading.first_event(self._store, self._blobs, key)):
             return 0
         if first.type == e.SessionSnapshot.TYPE and not dry_run:
             self._delete_blobs(key, first.payload)  # The last prune may have ended before it could.
@@ -101,7 +100,7 @@ class Pruner:
         self, key: SessionKey, before: float, until: int
     ) -> Iterator[tuple[SessionState, list[tuple[StoredEvent, Event]]]]:
         """Yields the session as it stands at each cut, with the events since the last."""
-        log = scan(self._store, self._blobs, key, 0, until)
+        log = loading.scan(self._store, self._blobs, key, 0, until)
         session, between_turns = SessionState(key), True
         held: list[tuple[StoredEvent, Event]] = []
         size = prunable = 0
@@ -167,11 +166,6 @@ class Pruner:
         name = f"{digest(list(key))}-{first.seq:012d}-{last.seq:012d}-{last.checksum:08x}.jsonl.gz"
         copy = files.SessionCopy(key, self._store.head(key).epoch, [event for _, event in removed])
         files.write(archives / name, [copy])
-
-    def _first_event(self, key: SessionKey) -> Event | None:
-        for stored in self._store.events(key, 0, 1):
-            return codec.read(key, stored, self._blobs)
-        return None
 
 
 def _depth_of_open_turn(session: SessionState) -> int:

@@ -55,12 +55,13 @@ def set_aside_damage(
         return None
     tx, dropped = Transaction(sound.session, Rules(), now, {}), []
     checkpointed = loading.resume(store, blobs, key, head, store.checkpoint(key))
-    stored = _named_inputs(store, blobs, sound.session, lost) | _readable_rows(store, key)
+    readable = list(_readable_events(store, blobs, key, lost))
+    stored = _named_inputs(sound.session, readable) | _readable_rows(store, key)
     sound.session.seq = lost[1]
     if checkpointed:
         _restore(tx, checkpointed.session, lost, stored)
     elif sound.session.exists:
-        dropped = _truncate(tx, lost, _admissions(store, blobs, key, lost, stored))
+        dropped = _truncate(tx, lost, _admissions(readable, stored))
     else:
         dropped = _start_afresh(tx, lost, stored)
     after = Head(head.epoch + 1, tx.session.seq)
@@ -130,15 +131,13 @@ def _as_ended(rows: dict[RowKey, Payload], lost: tuple[int, int]) -> dict[str, P
     return {id: dropped | row for (table, id), row in rows.items() if table == INPUTS}
 
 
-def _named_inputs(
-    store: SessionStore, blobs: Blobs, sound: SessionState, lost: tuple[int, int]
-) -> dict[RowKey, Payload]:
+def _named_inputs(sound: SessionState, readable: list[Event]) -> dict[RowKey, Payload]:
     """A row for each input that a readable event names, since its stored row may be lost too.
 
     One whose admission is lost has no digest, so its resend is refused as other content.
     """
     rows = {at: dict(row) for at, row in sound.rows.items() if at[0] == INPUTS}
-    for event in _readable_events(store, blobs, sound.key, lost):
+    for event in readable:
         payload = event.payload
         if event.type == e.TurnEnded.TYPE:
             ids, found = payload["input_ids"], {"outcome": payload["outcome"], "ended": event.seq}
@@ -152,17 +151,11 @@ def _named_inputs(
     return rows
 
 
-def _admissions(
-    store: SessionStore,
-    blobs: Blobs,
-    key: SessionKey,
-    lost: tuple[int, int],
-    rows: dict[RowKey, Payload],
-) -> list[e.InputAdmitted]:
+def _admissions(readable: list[Event], rows: dict[RowKey, Payload]) -> list[e.InputAdmitted]:
     """The admissions in the lost part: from readable events, then without content from rows."""
     found = [
         e.InputAdmitted.from_json(event.payload)
-        for event in _readable_events(store, blobs, key, lost)
+        for event in readable
         if event.type == e.InputAdmitted.TYPE
     ]
     return found + [
@@ -176,7 +169,7 @@ def _readable_events(
     store: SessionStore, blobs: Blobs, key: SessionKey, lost: tuple[int, int]
 ) -> Iterator[Event]:
     """The events of the lost part that tell of inputs, and can still be read."""
-    for stored in loading.sealed_events(store, key, lost[0] - 1, lost[1]):
+    for stored in loading.stored_events(store, key, lost[0] - 1, lost[1]):
         if stored.type in (e.InputAdmitted.TYPE, e.InputPromoted.TYPE, e.TurnEnded.TYPE):
             with suppress(Damaged, MissingBlob):
                 yield codec.read(key, stored, blobs)

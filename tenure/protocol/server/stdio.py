@@ -8,7 +8,7 @@ import select
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from tenure.protocol.channel import Lines
@@ -49,8 +49,8 @@ class Stdio:
         self._near, self._far = socket.socketpair()
         self._writing = threading.Thread(target=self._copy_out, name="tenure-stdout", daemon=True)
         self._connection: Connection | None = None
-        self.on_end: Callable[[], None] = lambda: None
-        """Called on the transports' thread, once the client has said its last and is answered."""
+        self.ended = Future[None]()
+        """Done once the client has closed its input and been answered, or has hung up."""
 
     async def serve(self, gateway: ServerContext, patience: float, stop: asyncio.Event) -> None:
         """There is no second stdin to connect by, so the connection outlives a restart."""
@@ -81,7 +81,11 @@ class Stdio:
     async def _converse(self, connection: Connection, patience: float) -> None:
         await connection.while_heard(connection.read())
         await connection.drain(patience)
-        self.on_end()
+        self._end()
+
+    def _end(self) -> None:
+        with suppress(InvalidStateError):  # A client may close its input and hang up too.
+            self.ended.set_result(None)
 
     def _copy_in(self) -> None:
         with suppress(OSError):
@@ -93,7 +97,7 @@ class Stdio:
         hang_up = select.poll()
         hang_up.register(self._output, 0)
         hang_up.poll()
-        self.on_end()
+        self._end()
 
     def _copy_out(self) -> None:
         try:
