@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import UNSET, Struct, UnsetType, ValidationError, convert, field, to_builtins
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.states import State
@@ -102,6 +102,8 @@ class JsonStruct(Struct, omit_defaults=True, dict=True):
     was, with any fields that only a newer release knows.
     """
 
+    _json: ClassVar[Payload | None] = None
+
     @classmethod
     def from_json(cls, payload: Payload) -> Self:
         read = convert(payload, cls)
@@ -109,7 +111,10 @@ class JsonStruct(Struct, omit_defaults=True, dict=True):
         return read
 
     def to_json(self) -> Payload:
-        payload: Payload = getattr(self, "_json", None) or to_builtins(self, enc_hook=_builtin)
+        try:
+            payload: Payload = self._json or to_builtins(self)
+        except TypeError:  # Passing the hook every time would double the time that this takes.
+            payload = to_builtins(self, enc_hook=_builtin)
         return payload
 
     def ending_with(self, *keys: str) -> Self:
@@ -493,6 +498,12 @@ class CallOutcome(CallSpec, kw_only=True):
     """Why it failed, if it did not raise."""
     refund: Amounts | None = None
     """The cost that goes back to the budget."""
+
+    def to_json(self) -> Payload:
+        """As for any struct, except that a result, which may be large, is shared and not copied."""
+        if self._json or type(self.value) not in (dict, list):
+            return JsonStruct.to_json(self)
+        return replace(self, value=None).to_json() | {"value": self.value}
 
     @property
     def result(self) -> Payload:

@@ -5,6 +5,8 @@ The folds of sessions, inputs and turns are in this file, and those of calls in 
 
 from __future__ import annotations
 
+from itertools import chain
+
 from msgspec import UNSET
 from msgspec.structs import replace
 
@@ -86,12 +88,9 @@ def _snapshot(session: SessionState, event: Event, data: e.SessionSnapshot) -> N
 @folds(e.SessionTruncated)
 def _truncated(session: SessionState, event: Event, data: e.SessionTruncated) -> None:
     """Whatever is unfinished may have gone on in the part that is lost, so it becomes suspect."""
-    seq = event.seq
-    session.waiting = [[each._replace(suspect=seq) for each in entry] for entry in session.waiting]
-    session.delayed = {id: each._replace(suspect=seq) for id, each in session.delayed.items()}
-    for turn in (session.turn, session.failed):
-        if turn:
-            turn.suspect = seq
+    turns = filter(None, (session.turn, session.failed))
+    for unfinished in chain(*session.waiting, session.delayed.values(), turns):
+        unfinished.suspect = event.seq
     for id, letter in session.letters.items():
         if letter.kind == "start":
             session.letters[id] = replace(letter, body=letter.body | {"suspect": True})
@@ -176,8 +175,9 @@ def _promoted(session: SessionState, event: Event, data: e.InputPromoted) -> Non
     if input.suspect > turn.suspect:
         turn.suspect = input.suspect
     admitted = input.admitted
-    for name, amount in admitted.budget.items() if admitted.budget else ():
-        turn.budget[name] = turn.budget.get(name, 0) + amount
+    if admitted.budget:
+        for name, amount in admitted.budget.items():
+            turn.budget[name] = turn.budget.get(name, 0) + amount
     if admitted.policy != "retry":
         turn.heard.append(input.seq)
         if not data.steering:

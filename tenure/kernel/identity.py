@@ -7,15 +7,17 @@ from json import JSONEncoder, encoder
 
 from tenure.kernel.events import Json
 
+_quoted = encoder.encode_basestring_ascii
 _canonical = encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, JSONEncoder().default, encoder.encode_basestring_ascii, None, ":", ",", True, False, True
+    None, JSONEncoder().default, _quoted, None, ":", ",", True, False, True
 )
 """`json.dumps` with sorted keys and no spaces, which would make this anew for each value."""
 
 
 def digest(value: Json) -> str:
     """A fingerprint of a value that ignores the order of its objects' keys."""
-    return blake2b("".join(_canonical(value, 0)).encode(), digest_size=12).hexdigest()
+    text = _quoted(value) if type(value) is str else "".join(_canonical(value, 0))
+    return blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def call_family(parent: str, kind: str, name: str, identity: Json) -> str:

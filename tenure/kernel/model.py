@@ -6,9 +6,10 @@ Only the folds in `evolve` and `record` change it.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple, TypeAlias, TypeVar
+
+from msgspec import Struct, field
 
 from tenure.kernel.events import (
     Amounts,
@@ -46,7 +47,7 @@ RowKey: TypeAlias = tuple[str, str]
 """A derived table's name, and a row's id in it."""
 
 
-class Input(NamedTuple):
+class Input(Struct):
     """An input that is admitted, and has not had its result."""
 
     id: str
@@ -133,8 +134,7 @@ class Call(NamedTuple):
         return self.kind != STEP and self.status == STARTED
 
 
-@dataclass(slots=True)
-class TurnState:
+class TurnState(Struct):
     """A turn, from the promotion of its first input to its end, across all its attempts."""
 
     number: int
@@ -160,7 +160,7 @@ class TurnState:
     """How many crashes it was running in since its last result."""
     idle: bool = False
     """It is suspended, and none of its calls has had a result since."""
-    waiting_effects: list[str] = field(default_factory=list)
+    waiting_effects: list[str] = []
     """The effects that it was suspended in the middle of."""
     suspended: int = 0
     """The seq at which it last came to wait, having had every result before that."""
@@ -170,12 +170,12 @@ class TurnState:
     """Why it has been told to stop."""
     cancelled: Payload | None = None
     """The `seq` and `time` of the cancel, which place it among the results."""
-    marks: dict[str, Payload] = field(default_factory=dict)
+    marks: dict[str, Payload] = {}
     """What a replay needs besides the calls, by call id: the `task` that asked, the result after
     which it was `abandoned`, the call that it `joins`, a `place` other than the log's, and whether
     a replay has `skipped` it."""
-    clock_reads: dict[str, float] = field(default_factory=dict)
-    deadlines: dict[str, float] = field(default_factory=dict)
+    clock_reads: dict[str, float] = {}
+    deadlines: dict[str, float] = {}
     """When each timer was due, for later ones that share its deadline. A retry starts afresh."""
     first_started_at: float = 0.0
     """As `started_at`, except that a retry inherits it."""
@@ -217,8 +217,7 @@ class Deadlines:
 _NOT_CREATED = SessionCreated(agent="", metadata=None, nonce="")
 
 
-@dataclass(slots=True)
-class SessionState:
+class SessionState(Struct):
     """A session as of event `seq`. An id that has no log gets one that does not `exist`."""
 
     key: SessionKey
@@ -229,12 +228,12 @@ class SessionState:
     archived: bool = False
     created_at: float = 0.0
     updated_at: float = 0.0
-    data: Json = field(default_factory=dict)
+    data: Json = {}
     """`turn.state`, as the last turn that succeeded left it."""
-    budget: Amounts = field(default_factory=dict)
-    waiting: list[list[Input]] = field(default_factory=list)
+    budget: Amounts = {}
+    waiting: list[list[Input]] = []
     """The queue. Each entry is the inputs of one turn."""
-    delayed: dict[str, Input] = field(default_factory=dict)
+    delayed: dict[str, Input] = {}
     backpressure: bool = False
     turns: int = 0
     history_depth: int = 0
@@ -242,18 +241,18 @@ class SessionState:
     turn: TurnState | None = None
     failed: TurnState | None = None
     """The last turn, for as long as it can be retried."""
-    calls: dict[str, Call] = field(default_factory=dict)
+    calls: dict[str, Call] = {}
     """The record of `turn` or `failed`, and the unsettled effects of earlier turns."""
-    running: dict[str, None] = field(default_factory=dict)
+    running: dict[str, None] = {}
     """The ids of the effects that are running, in order."""
-    questions: dict[str, Payload] = field(default_factory=dict)
+    questions: dict[str, Payload] = {}
     """The rows of the open approvals and confirmations."""
     timers: Deadlines = field(default_factory=Deadlines)
-    letters: dict[str, LetterPosted] = field(default_factory=dict)
+    letters: dict[str, LetterPosted] = {}
     """The outbox: messages that their recipients have yet to commit."""
-    requests: dict[str, None] = field(default_factory=dict)
+    requests: dict[str, None] = {}
     """The latest requests that acted, so that a resent one does not act again."""
-    rows: dict[RowKey, Payload] = field(default_factory=dict)
+    rows: dict[RowKey, Payload] = {}
     """Derived rows that have changed, until someone takes them. Not part of a checkpoint."""
 
     @property

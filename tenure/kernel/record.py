@@ -147,12 +147,16 @@ def _started(session: SessionState, event: Event, data: e.ItemStarted) -> None:
 
 @folds(e.ItemCompleted, e.ItemFailed)
 def _finished(session: SessionState, event: Event, data: e.CallOutcome) -> None:
-    call = _call(session, event, data, COMPLETED if type(data) is e.ItemCompleted else FAILED)
-    turn = session.turn or session.failed
-    if turn and call.kind != SPEND:  # Each attempt pays for its time anew, however far it gets.
+    status = COMPLETED if type(data) is e.ItemCompleted else FAILED
+    turn, id, seq = session.turn or session.failed, data.call, event.seq
+    if turn and data.kind != SPEND:  # Each attempt pays for its time anew, however far it gets.
         turn.deaths = 0
+    if turn and data.kind == STEP and id not in session.calls:  # The commonest event by far.
+        session.calls[id] = Call(id, STEP, status, turn.scope, seq, data, data, seq, at=event.time)
+        return
+    call = _call(session, event, data, status)
     if call.kind == STEP:
-        session.calls[call.id] = call
+        session.calls[id] = call
         return
     if call.kind == SPEND:
         _charge(session, call, call.spec.amounts, -1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from tenure.kernel import events as e
 from tenure.kernel.events import RUNTIME, Event, Json, Origin, Payload, SessionKey
@@ -28,7 +29,7 @@ class Rules(NamedTuple):
     """Those of `agents` that are only other names, each with the agent that answers to it."""
 
 
-class AttemptSpec(NamedTuple):
+class AttemptSpec(Struct, frozen=True):
     """All that an attempt starts from. An attempt is one run of the agent function."""
 
     key: SessionKey
@@ -54,7 +55,7 @@ class AttemptSpec(NamedTuple):
     history_depth: int
 
 
-class Signal(NamedTuple):
+class Signal(Struct, frozen=True):
     """What the session tells the attempt that is in memory.
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
@@ -85,8 +86,7 @@ _CHANGE_A_CALL = frozenset(
 """The events that the attempt in memory is told of, since its agent may be waiting for them."""
 
 
-@dataclass(slots=True)
-class Transaction:
+class Transaction(Struct):
     """The events of one commit to one session, and the actions that are to follow it.
 
     Events are applied as they are emitted, so that each decision sees the ones before it. The
@@ -102,8 +102,8 @@ class Transaction:
     owner: str = ""
     """Names this owner and its epoch, and so sets a session apart from one deleted before it."""
     origin: Origin = RUNTIME
-    events: list[Event] = field(default_factory=list)
-    actions: list[Action] = field(default_factory=list)
+    events: list[Event] = []
+    actions: list[Action] = []
     steps: int = 0
     """How many of the events are of steps, which alter nothing that a listing shows."""
     in_memory: int = 0
@@ -126,8 +126,7 @@ class Transaction:
         apply(session, event, data)
         self.events.append(event)
         if type(data) in _CHANGE_A_CALL and self.in_memory and session.turn:
-            assert isinstance(data, e.CallEvent)
-            call = session.calls.get(data.call)
+            call = session.calls.get(data.call)  # type: ignore[attr-defined]
             if call and call.scope == session.turn.scope:
                 self.actions.append(Signal("changed", call))
 

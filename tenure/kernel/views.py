@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from msgspec import UNSET
+from msgspec import UNSET, convert
 
 from tenure.kernel import events as e
-from tenure.kernel.errors import InternalError
 from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import STARTED, TIMER, SessionState
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
 from tenure.kernel.rules import budgets, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
+
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
 
 class Summary(NamedTuple):
@@ -35,13 +36,13 @@ class Summary(NamedTuple):
 
 def summary(session: SessionState) -> Summary:
     ready_at, turn = turns.ready_at(session), session.turn
-    times = [input.admitted.due or 0 for input in session.delayed.values()]
-    if earliest := session.timers.earliest():
+    times = [ready_at] if ready_at else []
+    if session.delayed:
+        times += [input.admitted.due or 0 for input in session.delayed.values()]
+    if session.timers.by_call and (earliest := session.timers.earliest()):
         times.append(earliest[0])
-    if ready_at:
-        times.append(ready_at)
     return Summary(
-        session.state.value,
+        str(session.state),
         session.created.agent,
         session.turns,
         len(session.waiting),
@@ -83,13 +84,11 @@ def pending(session_id: str, id: str, row: Payload) -> Pending:
 
 def result(event: Event) -> Result:
     """The result in the event that ended an input."""
-    match e.data_of(event):
-        case e.TurnEnded() | e.TurnInherited() as ended:
-            output = None if ended.output is UNSET else ended.output
-            return Result(Outcome(ended.outcome), output, ended.error)
-        case e.InputDropped(reason=reason):
-            return Result(Outcome.DROPPED, error=reason)
-    raise InternalError(f"Event {event.seq} of session {event.session_id!r} ends no input.")
+    if event.type == e.InputDropped.TYPE:
+        return Result(Outcome.DROPPED, error=e.InputDropped.from_json(event.payload).reason)
+    ended = convert(event.payload, e.TurnEnded)  # A turn that a fork inherits has these fields too.
+    output = None if ended.output is UNSET else ended.output
+    return Result(_OUTCOMES[ended.outcome], output, ended.error)
 
 
 def waiting_for(session: SessionState) -> str:

@@ -24,7 +24,7 @@ def create(tx: Transaction, command: Create, extra: Payload | None = None) -> No
     session, aliases = tx.session, tx.rules.aliases
     asked = command.agent and aliases.get(command.agent, command.agent)
     if session.exists:
-        if asked not in (None, aliases.get(session.agent, session.agent)):
+        if asked is not None and asked != aliases.get(session.agent, session.agent):
             raise Conflict(
                 f"Session {session.key.id!r} belongs to agent {session.agent!r}.",
                 f"Use a new session for agent {command.agent!r}.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from copy import copy
+from msgspec.structs import replace
 
 from tenure.kernel import events as e
 from tenure.kernel.commands import End, Overdue, Resume, Run, Suspend
@@ -226,7 +226,7 @@ def overdue(tx: Transaction, command: Overdue) -> None:
 
 def ended(tx: Transaction, command: End) -> None:
     """Ends the turn as its attempt reports, unless a cancel was committed first."""
-    turn, data = tx.session.turn, copy(command.data)
+    turn, data = tx.session.turn, replace(command.data)
     assert turn
     if turn.cancelling:
         data = e.TurnEnded(
@@ -242,7 +242,9 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
     if fence:
         tx.signal(Signal("fence", cancelled=turn.cancelled))
     tx.in_memory = 0
-    for call in [call for call in session.calls.values() if call.kind != STEP]:
+    for call in list(session.calls.values()):
+        if call.kind == STEP:
+            continue
         if call.unsettled:
             effects.abandon(tx, call)
         elif call.status == STARTED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
 import asyncio
 
 from tenure.kernel import commands as c
@@ -40,7 +41,7 @@ async def _keep_from_pruning(attempt: Attempt, depth: int) -> None:
     """Commits how far back the agent reads, before it does. Later turns need not say it again."""
     if attempt.spec.turn > 1 and depth > attempt.spec.history_depth:
         await attempt.channel.request(c.Note(e.HistoryRead(depth)))
-        attempt.spec = attempt.spec._replace(history_depth=depth)
+        attempt.spec = replace(attempt.spec, history_depth=depth)
 
 
 async def _pause(attempt: Attempt, reason: str) -> None:
