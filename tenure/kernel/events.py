@@ -142,7 +142,11 @@ class EventData(JsonStruct):
 
 
 class SessionCreated(EventData):
-    """The first event. A sub-agent has a `parent`, and a fork starts with the state in `data`."""
+    """The first event. `nonce` sets the session apart from a deleted one with the same id.
+
+    A sub-agent has a `parent`, which pays for it if it is `funded`, and for its time if it is
+    `metered`. A fork starts with the `turn.state` in `data`.
+    """
 
     TYPE = "session.created"
     agent: str
@@ -158,7 +162,7 @@ class SessionCreated(EventData):
 
 
 class StateChanged(EventData):
-    """The session moved between two states."""
+    """The session moved from one state to another."""
 
     TYPE = "session.runner.state.changed"
     source: State = field(name="from")
@@ -177,8 +181,8 @@ class StoredReceipt(JsonStruct):
 class InputAdmitted(EventData):
     """An input is stored, and the agent cannot see it yet.
 
-    `senders` are the subjects behind it, other than the owner. A sub-agent's input is `for_call`
-    of its parent.
+    `senders` are the subjects behind it, other than the owner. A sub-agent's input names its
+    parent's call in `for_call`, and is `suspect` if the parent's log was truncated.
     """
 
     TYPE = "session.input.admitted"
@@ -385,7 +389,7 @@ class TurnInherited(EventData):
 
 
 class CallEvent(EventData):
-    """Names a call."""
+    """An event of a recorded call, such as a step or an effect."""
 
     call: str
     kind: str = ""
@@ -467,7 +471,7 @@ class CallOutcome(CallSpec, kw_only=True):
     subject: str = LOCAL
     """Who answered an approval, unless it was the owner."""
     answer: str | None = None
-    """That answer in short."""
+    """The answer to that question, in short."""
     by: str | None = None
     """The person who settled it, or `reconcile`."""
     error: Payload | None = None
@@ -600,7 +604,7 @@ class ItemLateResult(CallOutcome):
 
 
 class ApprovalRequested(CallSpec, kw_only=True):
-    """A person must answer this `id`."""
+    """A person must answer this `id`. The event that closes it repeats `to`."""
 
     TYPE = "approval.requested"
     reason: str | None = None
@@ -609,7 +613,7 @@ class ApprovalRequested(CallSpec, kw_only=True):
 
 
 class ApprovalAnswered(CallEvent, kw_only=True):
-    """An approval has its answer. It repeats `to`, so that it can be shown on its own."""
+    """The fields of an approval's answer. It repeats `to`, so that it can be shown on its own."""
 
     id: str
     to: str | None = None

@@ -88,9 +88,10 @@ def _snapshot(session: SessionState, event: Event, data: e.SessionSnapshot) -> N
 @folds(e.SessionTruncated)
 def _truncated(session: SessionState, event: Event, data: e.SessionTruncated) -> None:
     """Whatever is unfinished may have gone on in the part that is lost, so it becomes suspect."""
-    turns = filter(None, (session.turn, session.failed))
-    for unfinished in chain(*session.waiting, session.delayed.values(), turns):
-        unfinished.suspect = event.seq
+    for input in chain(*session.waiting, session.delayed.values()):
+        input.suspect = event.seq
+    for turn in filter(None, (session.turn, session.failed)):
+        turn.suspect = event.seq
     for id, letter in session.letters.items():
         if letter.kind == "start":
             session.letters[id] = replace(letter, body=letter.body | {"suspect": True})

@@ -57,9 +57,7 @@ def test_an_example_of_replay_prints_what_it_shows(number):
 
 def test_every_event_type_is_described():
     page = (DOCS / "reference/events.md").read_text()
-    types = [v for k, v in vars(events).items() if k.isupper() and isinstance(v, str)]
-    types.remove(events.LOCAL)
-    assert types and [type for type in types if f"`{type}`" not in page] == []
+    assert events.TYPES and [type for type in events.TYPES if f"| `{type}` |" not in page] == []
 
 
 @pytest.mark.parametrize("kind", [tenure.Runtime, tenure.Session, tenure.Turn])

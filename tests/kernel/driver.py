@@ -150,8 +150,12 @@ class Driver:
             "uncertain": ("uncertain", cut_off | {"running": False}),
             "timed_out": ("uncertain", cut_off | {"running": True}),
             "parked": ("parked", {}),
+            "unstarted": ("unstarted", {}),
         }[how]
         return c.EffectEnded(name, self._runs[name], *ending)
+
+    def _doubt(self, name):
+        return c.Doubt(self._attempt(), name, "Its record cannot be used.")
 
     def _reconcile(self, name, finding):
         return c.Reconciled(self._attempt(), name, finding, {"value": name, "reason": "failed."})

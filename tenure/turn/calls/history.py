@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
 import asyncio
+
+from msgspec.structs import replace
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
