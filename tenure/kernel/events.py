@@ -251,6 +251,11 @@ class LetterPosted(EventData):
     kind: LetterKind
     body: Payload
 
+    @property
+    def cancels(self) -> str:
+        """The call whose child it tells to stop, if any. Stored format 1 does not name it."""
+        return str(self.body.get("call", "")) if self.kind == "cancel" else ""
+
 
 class LetterDelivered(EventData):
     """The message's recipient has committed it."""

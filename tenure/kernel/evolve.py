@@ -119,7 +119,7 @@ def _topped_up(session: SessionState, event: Event, data: e.ToppedUp) -> None:
 @folds(e.LetterPosted)
 def _posted(session: SessionState, event: Event, data: e.LetterPosted) -> None:
     session.letters[data.letter] = data
-    if data.kind == "cancel" and (call := session.calls.get(e.CallEvent.from_json(data.body).call)):
+    if call := session.calls.get(data.cancels):
         session.calls[call.id] = call._replace(cancelling=True)
 
 

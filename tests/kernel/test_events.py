@@ -94,6 +94,13 @@ def test_a_payload_with_an_order_of_its_own_keeps_it(command, keys):
     assert " ".join(logged_by(running(), command).payload) == keys
 
 
+def test_a_cancel_in_stored_format_1_names_no_call():
+    session = running().session
+    letter = {"letter": "l", "to": "child", "kind": "cancel", "body": {}}
+    apply(session, e.Event(KEY.id, session.seq + 1, "session.letter.posted", letter, 0.0, "agent"))
+    assert dump(session)["letters"] == {"l": letter}
+
+
 def test_fields_from_a_newer_release_are_ignored_and_stay_in_a_checkpoint():
     driver = running()
     driver.do("effect pay")
