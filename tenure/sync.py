@@ -21,6 +21,7 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 from tenure.api import runtime as _runtime
 from tenure.api import session as _session
 from tenure.host import client, host
+from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.errors import Conflict, DependencyUnavailable
 from tenure.protocol.loops import LoopThread
 
@@ -59,13 +60,16 @@ class _Facade(Generic[A]):
     def __init__(self, inner: A, thread: _Thread) -> None:
         self._inner, self._thread = inner, thread
 
+    def _wait_for(self, work: Callable[[], Awaitable[R]]) -> R:
+        return self._thread.run(work)
+
 
 def _blocking(
     method: Callable[Concatenate[A, P], Awaitable[R]],
 ) -> Callable[Concatenate[_Facade[A], P], R]:
     @wraps(method)
     def call(self: _Facade[A], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._thread.run(partial(method, self._inner, *args, **kwargs))
+        return self._wait_for(partial(method, self._inner, *args, **kwargs))
 
     return call
 
@@ -79,32 +83,28 @@ def _iterating(
         items = method(self._inner, *args, **kwargs)
         with suppress(StopAsyncIteration):
             while True:
-                yield self._thread.run(items.__anext__)
+                yield self._wait_for(items.__anext__)
 
     return iterate
 
 
-class Session(_Facade[_session.Session]):
+def _with_blocking_rows(cls: type[A]) -> type[A]:
+    """Overrides each method that the class has from the command table with one that blocks."""
+    for name, method in vars(SessionMethods).items():
+        if not name.startswith("_"):
+            setattr(cls, name, _blocking(method))
+    return cls
+
+
+@_with_blocking_rows
+class Session(_Facade[_session.Session], SessionMethods):
     """`tenure.Session`, with methods that block."""
 
     send = _blocking(_session.Session.send)
     steer = _blocking(_session.Session.steer)
-    withdraw = _blocking(_session.Session.withdraw)
-    result = _blocking(_session.Session.result)
     create = _blocking(_session.Session.create)
-    interrupt = _blocking(_session.Session.interrupt)
-    pause = _blocking(_session.Session.pause)
-    resume = _blocking(_session.Session.resume)
-    retry = _blocking(_session.Session.retry)
-    close = _blocking(_session.Session.close)
-    archive = _blocking(_session.Session.archive)
-    delete = _blocking(_session.Session.delete)
-    forks = _blocking(_session.Session.forks)
     approve = _blocking(_session.Session.approve)
     deny = _blocking(_session.Session.deny)
-    resolve = _blocking(_session.Session.resolve)
-    snapshot = _blocking(_session.Session.snapshot)
-    stack = _blocking(_session.Session.stack)
     events = _iterating(_session.Session.events)
     stream = _iterating(_session.Session.stream)
     watch = _iterating(_session.Session.watch)
@@ -117,10 +117,10 @@ class Session(_Facade[_session.Session]):
         return repr(self._inner)
 
     def top_up(self, **amounts: float) -> None:
-        self._thread.run(partial(self._inner.top_up, **amounts))
+        self._wait_for(partial(self._inner.top_up, **amounts))
 
     def fork(self, new_id: str | None = None, *, after_turn: int | None = None) -> Session:
-        fork = self._thread.run(partial(self._inner.fork, new_id, after_turn=after_turn))
+        fork = self._wait_for(partial(self._inner.fork, new_id, after_turn=after_turn))
         return Session(fork, self._thread)
 
 

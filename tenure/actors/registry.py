@@ -7,8 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tenure.actors.wiring import Notice, Ports
-from tenure.kernel.commands import Command, Wake
-from tenure.kernel.decide import FROM_CALLERS
+from tenure.kernel.commands import CallerCommand, Command, Wake
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, TenureError
 from tenure.kernel.events import RUNTIME, Origin, SessionKey
 from tenure.ports.runtime import Done
@@ -31,7 +30,7 @@ class Ask(NamedTuple):
 
     @property
     def from_caller(self) -> bool:
-        return type(self.command) in FROM_CALLERS
+        return isinstance(self.command, CallerCommand)
 
 
 class InDoubt(DependencyUnavailable):

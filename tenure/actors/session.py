@@ -34,7 +34,8 @@ from tenure.journal.writing import Write
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel import views
-from tenure.kernel.decide import FROM_CALLERS, MAY_NEED_A_ROW, decide, row_needed
+from tenure.kernel.command_table import DELETIONS, name_of
+from tenure.kernel.decide import MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.model import RowKey, SessionState, TurnState, dump
@@ -494,7 +495,7 @@ class SessionActor(Actor):
 
     def _commit(self, write: Write, transaction: Transaction, replies: _Replies) -> None:
         for request, _, _ in replies:
-            if type(request.message.command) in FROM_CALLERS:
+            if request.message.from_caller:
                 write.for_callers = True
                 request.taken += 1
         self._submit(write, partial(self._committed, write, transaction, replies))

@@ -15,12 +15,13 @@ from typing import TypeAlias
 from tenure.actors.system import System
 from tenure.bridge import in_worker
 from tenure.journal import lineage
-from tenure.kernel.commands import Control
+from tenure.kernel.command_table import COMMANDS
+from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict, Damaged, MissingBlob, NotFound, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Deletion
 
-Ask: TypeAlias = Callable[[SessionKey, Control], Awaitable[object]]
+Ask: TypeAlias = Callable[[SessionKey, CallerCommand], Awaitable[object]]
 Erase: TypeAlias = Callable[[list[SessionKey]], Awaitable[bool]]
 
 AT_ONCE = 256
@@ -99,12 +100,12 @@ class _Cascade:
         give_up = now() + patience
         while True:
             try:
-                await self._ask(key, Control("cascade"))
+                await self._ask(key, COMMANDS["cascade"]())
             except NotFound:
                 return
             except Conflict:
                 with suppress(Conflict, NotFound):
-                    await self._ask(key, Control("close"))
+                    await self._ask(key, COMMANDS["close"]())
                 if now() > give_up:
                     raise Conflict(
                         f"The deletion is not complete: session {key.id!r} still has an effect "

@@ -20,6 +20,7 @@ from tenure.api.questions import open_questions
 from tenure.api.service import PAGE_MAX, Service
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel.command_table import name_of
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
 from tenure.kernel.events import Event
 from tenure.kernel.results import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
@@ -75,7 +76,7 @@ class EndUserService:
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
-        if isinstance(command, c.Answer):
+        if name_of(command) == "answer":
             async with self._reaching(None):
                 return await self._answer(session_id, command, request)
         async with self._reaching(session_id):
@@ -156,7 +157,7 @@ class EndUserService:
                 after = page[-1].session_id, page[-1].id
         return own[:limit]
 
-    async def _answer(self, session_id: str, answer: c.Answer, request: str | None) -> None:
+    async def _answer(self, session_id: str, answer: Any, request: str | None) -> None:
         """The kernel refuses a question that is not the user's, in whichever session it is."""
         try:
             await self._service.command(session_id, answer, request)

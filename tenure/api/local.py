@@ -19,6 +19,7 @@ from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal import lineage
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.results import (
@@ -37,6 +38,7 @@ from tenure.values import checks
 T = TypeVar("T")
 
 _UNTRACED = nullcontext()
+_DELETE = COMMANDS["delete"]
 
 
 class Hooks:
@@ -84,7 +86,7 @@ class LocalService:
         request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
         with self.hooks.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
-            if type(command) is c.Control and command.verb == "delete":
+            if type(command) is _DELETE:
                 return await deletion.shielded(self._delete(key, reply))
             try:
                 answer = await reply
@@ -112,7 +114,6 @@ class LocalService:
         return await deletion.shielded(self._delete_tenant(tenant))
 
     async def result(self, session_id: str, input_id: str) -> Result:
-        input_id = checks.name(input_id, "input_id")
         return await subscriptions.result(self.system, self._key(session_id), input_id)
 
     async def snapshot(self, session_id: str) -> Snapshot:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
+
+from msgspec.structs import astuple
 
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
+from tenure.api import validation
+from tenure.kernel.command_table import TABLE
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.events import LOCAL, Event
 from tenure.kernel.results import Deletion, Pending, Result, SessionInfo, Snapshot
@@ -27,7 +31,10 @@ class Caller(NamedTuple):
 
 
 class Service(Protocol):
-    """One caller's view of a host. It checks every argument, since they may come off a wire."""
+    """One caller's view of a host. It checks arguments, since they may come off a wire.
+
+    It also has a method for each query of the command table, which `submit` finds by its name.
+    """
 
     async def command(
         self, session_id: str, command: CallerCommand, request: str | None = None
@@ -37,8 +44,6 @@ class Service(Protocol):
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None: ...
-
-    async def forks(self, session_id: str) -> list[str]: ...
 
     async def delete_tenant(self, tenant: str) -> Deletion: ...
 
@@ -60,10 +65,19 @@ class Service(Protocol):
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]: ...
 
-    async def stack(self, session_id: str) -> list[str]: ...
-
     async def tree(self, limit: int | None) -> Node: ...
 
     async def kill(self, path: str) -> None: ...
 
     async def diagnostics(self) -> dict[str, Any]: ...
+
+
+def submit(
+    service: Service, session_id: str, command: CallerCommand, request: str | None = None
+) -> Awaitable[Any]:
+    """Hands any command or query of the table to the method of the service that takes it."""
+    spec = TABLE[type(command)]
+    if spec.rule:
+        return service.command(session_id, command, request)
+    query: Callable[..., Awaitable[Any]] = getattr(service, spec.name)
+    return query(session_id, *astuple(validation.checked(command)))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
-from typing import Any, Literal, cast
+from typing import Any, cast
 from uuid import uuid4
 
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
-from tenure.api.service import Service
+from tenure.api.service import Service, submit
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.events import Event
-from tenure.kernel.results import Deletion, Receipt, Result, Snapshot
+from tenure.kernel.results import Receipt
 from tenure.values import checks
 
 
@@ -20,8 +21,11 @@ def new_session_id() -> str:
     return uuid4().hex
 
 
-class Session:
-    """A caller that stops waiting, or goes away, cancels nothing."""
+class Session(SessionMethods):
+    """A handle on one session. A caller that stops waiting, or goes away, cancels nothing.
+
+    Most of its methods are the rows of `SessionMethods`. Those here do more than send one command.
+    """
 
     def __init__(self, service: Service, id: str, create: c.Create) -> None:
         self.id = checks.name(id, "A session's id")
@@ -47,7 +51,7 @@ class Session:
         Sending an `input_id` again is safe. `policy` says what happens if the session is busy:
         `queue`, `reject`, `interrupt` or `coalesce`.
         """
-        amounts = cast("dict[str, float] | None", budget)
+        amounts = cast("c.Amounts | None", budget)
         send = c.Send(content, input_id, policy, coalesce_key, delay, amounts, self._create)
         receipt: Receipt = await self._service.command(self.id, send)
         return receipt
@@ -56,52 +60,15 @@ class Session:
         """Sends an input that the running turn may read with `steering`. If not, it runs next."""
         return await self.send(text, input_id=input_id, policy="steer")
 
-    async def withdraw(self, input_id: str) -> None:
-        """Drops a waiting input, or raises `Conflict` if the agent has it already."""
-        await self._do(c.Withdraw(input_id))
-
-    async def result(self, input_id: str) -> Result:
-        """Waits for the input's outcome."""
-        return await self._service.result(self.id, input_id)
-
     # ---- Control ----
 
     async def create(self) -> None:
         """Makes the session now rather than with its first input. Doing so twice is fine."""
-        await self._do(self._create)
-
-    async def interrupt(self) -> bool:
-        """Cancels the current turn, and says whether there was one. Waiting inputs stay."""
-        return bool(await self._do(c.Control("interrupt")))
-
-    async def pause(self) -> None:
-        """Holds the turn at its next recorded call, and starts no other."""
-        await self._do(c.Control("pause"))
-
-    async def resume(self) -> None:
-        await self._do(c.Control("resume"))
-
-    async def retry(self) -> Receipt:
-        """Runs the failed turn again. What it had finished is not done a second time."""
-        receipt: Receipt = await self._do(c.Control("retry"))
-        return receipt
+        await self._submit(self._create)
 
     async def top_up(self, **amounts: float) -> None:
         """Adds to the budget, and resumes a session that was paused for the lack of it."""
-        await self._do(c.TopUp(amounts))
-
-    async def close(self) -> None:
-        """Drops waiting inputs and lets the turn start nothing new. Then the session completes."""
-        await self._do(c.Control("close"))
-
-    async def archive(self) -> None:
-        """Hides a completed session from listings."""
-        await self._do(c.Control("archive"))
-
-    async def delete(self) -> Deletion:
-        """Erases the session and its sub-agents for good. Its `forks` stay."""
-        deletion: Deletion = await self._do(c.Control("delete"))
-        return deletion
+        await self._top_up(amounts)
 
     async def fork(self, new_id: str | None = None, *, after_turn: int | None = None) -> Session:
         """A new session with this one's state and history as of a turn, the last by default."""
@@ -109,36 +76,19 @@ class Session:
         await self._service.fork(self.id, fork.id, after_turn)
         return fork
 
-    async def forks(self) -> list[str]:
-        """The ids of its forks, its sub-agents' and theirs. It reads all of the tenant."""
-        return await self._service.forks(self.id)
-
     # ---- Decisions ----
 
     async def approve(
         self, id: str, *, reason: str | None = None, arguments: object = None
     ) -> None:
-        """`arguments` changes a request that was marked editable."""
-        await self._do(c.Answer(id, True, reason, arguments))
+        """Grants an approval. `arguments` changes a request that was marked editable."""
+        await self._answer(id, "approve", reason, arguments)
 
     async def deny(self, id: str, *, reason: str | None = None) -> None:
-        await self._do(c.Answer(id, False, reason))
-
-    async def resolve(
-        self,
-        id: str,
-        verdict: Literal["done", "retry", "fail"],
-        result: object = None,
-        *,
-        reason: str | None = None,
-    ) -> None:
-        """Settles an uncertain effect: it took place, it may run again, or it is to fail."""
-        await self._do(c.Resolve(id, verdict, result, reason))
+        """Refuses an approval. The agent is told the `reason`."""
+        await self._answer(id, "deny", reason)
 
     # ---- Watching ----
-
-    async def snapshot(self) -> Snapshot:
-        return await self._service.snapshot(self.id)
 
     async def events(self, after: int = 0, follow: bool = False) -> AsyncGenerator[Event]:
         """The events after a seq, up to the tail or, with `follow`, for good."""
@@ -159,9 +109,5 @@ class Session:
         """Events as `events(follow=True)` gives them, with live deltas and phases in between."""
         return self._service.follow(self.id, after, live=True)
 
-    async def stack(self) -> list[str]:
-        """Where the agent's code is just now, as the lines of a traceback."""
-        return await self._service.stack(self.id)
-
-    async def _do(self, command: c.CallerCommand) -> Any:
-        return await self._service.command(self.id, command)
+    def _submit(self, command: c.CallerCommand) -> Awaitable[Any]:
+        return submit(self._service, self.id, command)

@@ -1,74 +1,88 @@
-"""The door: what callers send is checked here, and made into data that can always be read back."""
+"""Checks what callers send, and makes it into data that can always be read back.
+
+The type of each field of a command says how it is checked, so a new command needs nothing here.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+
+from msgspec.structs import astuple, fields
+
 from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.events import Json
 from tenure.kernel.results import Policy
 from tenure.values import checks
 from tenure.values.data import to_data
 
+C = TypeVar("C", bound=c.CallerCommand)
+
 METADATA_BYTES_MAX = 64 * 1024
 REASON_BYTES_MAX = 16 * 1024
 
-_POLICIES = {policy.value: policy.value for policy in Policy}
-_PLAIN = c.Create()
+_Check: TypeAlias = Callable[[Any, str], Any]
+"""Takes a value and what to call it in an error. It gives the value to store, or raises."""
+
+_POLICIES = tuple(policy.value for policy in Policy)
 
 
-def checked(command: c.CallerCommand) -> c.CallerCommand:
-    match command:
-        case c.Send():
-            return _send(command)
-        case c.Create():
-            return _create(command)
-        case c.Withdraw(input_id):
-            return c.Withdraw(checks.name(input_id, "input_id"))
-        case c.TopUp(amounts):
-            return c.TopUp(checks.amounts(amounts, "A top-up") or {})
-        case c.Answer(id, approved, reason, arguments):
-            edited = to_data(arguments, "The arguments")
-            return c.Answer(checks.name(id, "The id"), bool(approved), _reason(reason), edited)
-        case c.Resolve(id, verdict, result, reason):
-            _one_of(verdict, ("done", "retry", "fail"), "verdict")
-            if result is not None and verdict != "done":
-                raise InvalidArgument("Only 'done' takes a result.", "Leave the result out.")
-            data = to_data(result, "The result", "typed")
-            return c.Resolve(checks.name(id, "The id"), verdict, data, _reason(reason))
-    return command
+def checked(command: C) -> C:
+    """A copy of the command that is fit to be stored. It raises `InvalidArgument` if none is."""
+    kind = type(command)
+    if kind is c.Fork:  # The host makes it, of what is stored already.
+        return command
+    pairs = zip(astuple(command), _checks_of(kind), strict=True)
+    return kind(*[v if v is default else check(v, what) for v, (check, what, default) in pairs])
 
 
-def _send(send: c.Send) -> c.Send:
-    policy = send.policy
-    if policy is not None and policy != "steer":
-        _one_of(policy, tuple(_POLICIES), "policy")
-        policy = _POLICIES[policy]
-    return c.Send(
-        to_data(send.content, "The content"),
-        checks.optional_name(send.input_id, "input_id"),
-        policy,
-        checks.optional_name(send.coalesce_key, "coalesce_key"),
-        checks.amount(send.delay, "delay"),
-        checks.amounts(send.budget, "A budget"),
-        _PLAIN if send.create == _PLAIN else _create(send.create),
-    )
+@cache
+def _checks_of(kind: type[c.CallerCommand]) -> list[tuple[_Check, str, object]]:
+    """For each field: its check, what an error calls it, and its default, which needs no check."""
+    return [
+        (_check_for(f.type), f.name if "_" in f.name else f"The {f.name}", f.default)
+        for f in fields(kind)
+    ]
 
 
-def _create(create: c.Create) -> c.Create:
-    return c.Create(
-        checks.optional_name(create.agent, "An agent's name"),
-        to_data(create.metadata, "The metadata", limit=METADATA_BYTES_MAX),
-        checks.amounts(create.budget, "A budget"),
-    )
+def _check_for(hint: Any) -> _Check:
+    if get_origin(hint) is Literal:
+        return partial(_one_of, get_args(hint))
+    if get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint):
+        (required,) = set(get_args(hint)) - {NoneType}
+        check = _check_for(required)
+        return lambda value, what: None if value is None else check(value, what)
+    return _CHECKS[hint]
 
 
-def _reason(reason: str | None) -> str | None:
-    if reason is None:
-        return None
-    return str(to_data(str(reason), "The reason", limit=REASON_BYTES_MAX))
-
-
-def _one_of(value: object, choices: tuple[str, ...], what: str) -> None:
+def _one_of(choices: tuple[str, ...], value: Any, what: str) -> str:
     if value not in choices:
         raise InvalidArgument(
-            f"There is no {what} {value!r:.80}.", f"Use one of: {', '.join(choices)}."
+            f"There is no {what.removeprefix('The ')} {value!r:.80}.",
+            f"Use one of: {', '.join(choices)}.",
         )
+    return choices[choices.index(value)]  # A plain str, where the caller gave an enum's member.
+
+
+def _not_none(check: _Check, value: object, what: str) -> Any:
+    if value is None:
+        raise InvalidArgument(f"{what} cannot be None.", "Give a value.")
+    return check(value, what)
+
+
+_CHECKS: dict[object, _Check] = {
+    str: checks.name,
+    int: checks.count,
+    float: partial(_not_none, checks.amount),
+    bool: lambda value, what: bool(value),
+    Json: to_data,
+    c.Amounts: partial(_not_none, checks.amounts),
+    c.Create: lambda create, what: checked(create),
+    c.Metadata: partial(to_data, limit=METADATA_BYTES_MAX),
+    c.PolicyName: lambda name, what: name if name == "steer" else _one_of(_POLICIES, name, what),
+    c.Reason: lambda reason, what: to_data(str(reason), what, limit=REASON_BYTES_MAX),
+    c.TypedValue: partial(to_data, mode="typed"),
+}

@@ -11,8 +11,8 @@ from tenure.actors.wiring import Notice, Ports
 from tenure.cluster import wire
 from tenure.cluster.membership import Membership
 from tenure.cluster.rpc import RemoteCall
-from tenure.kernel.commands import Control
-from tenure.kernel.errors import DependencyUnavailable, RateLimited
+from tenure.kernel.command_table import TABLE
+from tenure.kernel.errors import DependencyUnavailable, RateLimited, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address, Request
@@ -20,7 +20,7 @@ from tenure.supervision.supervisor import backoff
 
 BATCH_MAX = 256
 _IDLE_SECONDS_MAX = 5.0
-_REFUSALS = DependencyUnavailable, RateLimited
+_REFUSALS = DependencyUnavailable, RateLimited, UnsupportedCapability
 
 
 class SessionProxy(Actor):
@@ -57,12 +57,12 @@ class SessionProxy(Actor):
     def on_stop(self) -> None:
         """A deletion leaves no trace of its request, so a second could erase a new session."""
         for request in list(self._address.unanswered):
-            if request.taken and _deletes(request.message):
+            if request.taken and _never_resent(request.message):
                 refuse(request, DependencyUnavailable("The session's host did not answer."))
 
     def on_receive(self, request: Request[Ask]) -> None:
         self._used = True
-        if type(request.message.command).__name__ not in wire.TRAVELLING:
+        if type(request.message.command).__name__ not in wire.FORWARDED:
             request.answer()
         elif request.message.forwarded:
             # It is never passed on twice. Its sender may know better, so this host looks again too.
@@ -107,7 +107,7 @@ class SessionProxy(Actor):
 
     def _answered(self, batch: list[Request[Ask]], answers: Json, _: object) -> None:
         for request, answer in zip(batch, answers or (), strict=False):
-            value, error = wire.unpack_answer(answer)
+            value, error = wire.unpack_answer(answer, request.message.command)
             if isinstance(error, wire.Moved):
                 request.taken -= not error.taken
             elif request.taken > 1 and isinstance(error, _REFUSALS):
@@ -129,5 +129,6 @@ class SessionProxy(Actor):
         self.after(self._idle_seconds, self._check_idle)
 
 
-def _deletes(ask: Ask) -> bool:
-    return isinstance(ask.command, Control) and ask.command.deletes
+def _never_resent(ask: Ask) -> bool:
+    spec = TABLE.get(type(ask.command))
+    return spec is not None and spec.once == "never_resent"

@@ -12,6 +12,7 @@ from tenure.cluster import wire
 from tenure.cluster.channel import GAP, ReliableChannel
 from tenure.cluster.membership import Membership
 from tenure.cluster.subscriptions import RemoteSubscriptions
+from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json, SessionKey
 from tenure.ports.runtime import Scheduler
 from tenure.supervision.actor import Actor
@@ -169,4 +170,9 @@ def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) 
             answer([answers[each] for each in range(len(asks))])
 
     for index, packed in enumerate(asks):
-        ingress.call(key, wire.unpack_ask(packed), partial(answered, index))
+        try:
+            ask = wire.unpack_ask(packed)
+        except UnsupportedCapability as refusal:
+            answered(index, None, refusal)
+        else:
+            ingress.call(key, ask, partial(answered, index))

@@ -1,9 +1,14 @@
-"""Everything that can be asked of a session. Commands are plain data, so they can cross hosts."""
+"""The commands that a session can be given. They are plain data, so they can cross hosts.
+
+Most commands from callers have no class here: `command_table` makes one from each of its rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
 
 from tenure.kernel.events import (
     CallSpec,
@@ -19,60 +24,39 @@ from tenure.kernel.events import (
 
 # ---- From callers ----
 
+# The type of a field says how it is checked. `api.validation` has the check for each.
+Amounts: TypeAlias = dict[str, int | float]
+Metadata: TypeAlias = Annotated[Json, "metadata"]
+PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
+Reason: TypeAlias = Annotated[str, "free text"]
+TypedValue: TypeAlias = Annotated[Json, "stored with its type"]
 
-class Create(NamedTuple):
-    """What a session is made with. If it exists, only a different `agent` matters."""
+
+class CallerCommand(Struct, frozen=True):
+    """The base of all that a caller can ask of a session. Each kind has a row in the table."""
+
+
+class Create(CallerCommand, frozen=True):
+    """Makes a session. If it exists already, only a different `agent` matters."""
 
     agent: str | None = None
-    metadata: Json = None
-    budget: dict[str, float] | None = None
+    metadata: Metadata = None
+    budget: Amounts | None = None
 
 
-class Send(NamedTuple):
-    """`policy` is one of the four, or `steer`. `input_id` defaults to the request's id."""
+class Send(CallerCommand, frozen=True):
+    """Offers an input, and makes the session if need be. `input_id` defaults to the request id."""
 
     content: Json
     input_id: str | None = None
-    policy: str | None = None
+    policy: PolicyName | None = None
     coalesce_key: str | None = None
     delay: float | None = None
-    budget: dict[str, float] | None = None
+    budget: Amounts | None = None
     create: Create = Create()
 
 
-class Withdraw(NamedTuple):
-    input_id: str
-
-
-class Control(NamedTuple):
-    """`cascade` deletes a session together with its parent or its tenant."""
-
-    verb: Literal["interrupt", "pause", "resume", "retry", "close", "archive", "delete", "cascade"]
-
-    @property
-    def deletes(self) -> bool:
-        return self.verb in ("delete", "cascade")
-
-
-class TopUp(NamedTuple):
-    amounts: dict[str, float]
-
-
-class Answer(NamedTuple):
-    id: str
-    approved: bool
-    reason: str | None = None
-    arguments: Json = None
-
-
-class Resolve(NamedTuple):
-    id: str
-    verdict: Literal["done", "retry", "fail"]
-    result: Json = None
-    reason: str | None = None
-
-
-class Fork(NamedTuple):
+class Fork(CallerCommand, frozen=True):
     """Makes a session from what `source` had after a turn."""
 
     source: str
@@ -220,7 +204,6 @@ class Delivered(NamedTuple):
     letter: str
 
 
-CallerCommand: TypeAlias = Create | Send | Withdraw | Control | TopUp | Answer | Resolve | Fork
 AttemptCommand: TypeAlias = (
     Confirm | RecordStep | Begin | Mark | Reconciled | Doubt | Hold | Suspend | Cancel | End
 )

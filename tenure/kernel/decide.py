@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel.command_table import TABLE
 from tenure.kernel.events import RUNTIME, Origin
 from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
 from tenure.kernel.rules import (
@@ -24,11 +25,8 @@ from tenure.kernel.rules import (
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING, WAITING_APPROVAL
 from tenure.kernel.transaction import Transaction
 
-FROM_CALLERS = frozenset(get_args(c.CallerCommand))
-MAY_NEED_A_ROW = frozenset({c.Send, c.Control, c.Withdraw, c.Answer, c.Resolve, c.Letter})
+MAY_NEED_A_ROW = frozenset({c.Letter, *(kind for kind, spec in TABLE.items() if spec.reads)})
 _FROM_ATTEMPTS = frozenset(get_args(c.AttemptCommand))
-_NEED_A_SESSION = FROM_CALLERS - {c.Create, c.Send, c.Fork}
-_ACT_ONCE = frozenset({c.Control, c.Withdraw, c.TopUp, c.Fork})
 
 
 def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any:
@@ -42,12 +40,13 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
     if kind in _FROM_ATTEMPTS:
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
-    elif kind in _NEED_A_SESSION and not session.exists:
+    elif spec := TABLE.get(kind):
         # A log that has lost its start to damage can still be deleted.
-        if not (session.seq and isinstance(command, c.Control) and command.deletes):
+        deletable = session.seq and spec.name in ("delete", "cascade")
+        if not (session.exists or spec.creates or deletable):
             raise lifecycle.unknown_session(session.key.id)
-    elif kind in _ACT_ONCE and origin.request in session.requests and command != ("retry",):
-        return True
+        if spec.once == "by_request_id" and origin.request in session.requests:
+            return True if spec.returns is bool else None
     tx.origin = origin
     try:
         return _RULES[kind](tx, command)
@@ -59,16 +58,15 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
 
 def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:
     """The stored row that must be in `Transaction.known` before this command is decided."""
-    match command:
-        case c.Send(input_id=None) | c.Control("retry"):
-            return (INPUTS, origin.request) if resent and origin.request else None
-        case c.Send(input_id=str(id)) | c.Withdraw(id):
-            return INPUTS, id
-        case c.Answer(id) | c.Resolve(id):
-            return ITEMS, id
-        case c.Letter(kind="start"):
-            return INPUTS, outbox.ChildStart.from_json(command.body).input_id
-    return None
+    if isinstance(command, c.Letter) and command.kind == "start":
+        return INPUTS, outbox.ChildStart.from_json(command.body).input_id
+    spec = TABLE.get(type(command))
+    if spec is None or spec.reads is None:
+        return None
+    table, field = spec.reads
+    # An input with no id of its own has that of its request, which only a resend can have used.
+    id = getattr(command, field, None) or (resent and origin.request)
+    return (table, id) if id else None
 
 
 def _pass_time(tx: Transaction) -> None:
@@ -96,37 +94,8 @@ def _follow_up(tx: Transaction) -> None:
             tx.move(state, "answered" if state is RUNNING else "a person must decide")
 
 
-def _resume(tx: Transaction) -> None:
-    lifecycle.resume(tx)
-    budgets.pay_what_waits(tx)
-
-
-def _top_up(tx: Transaction, command: c.TopUp) -> None:
-    budgets.top_up(tx, command)
-    if tx.session.state is PAUSED and str(tx.session.paused_by).startswith(budgets.SPENT):
-        _resume(tx)
-
-
-_CONTROLS: dict[str, Callable[[Transaction], object]] = {
-    "interrupt": lifecycle.interrupt,
-    "pause": lifecycle.pause,
-    "resume": _resume,
-    "retry": admission.retry,
-    "close": lifecycle.close,
-    "archive": lifecycle.archive,
-    "delete": lifecycle.delete,
-    "cascade": lifecycle.cascade,
-}
-
 _RULES: dict[type, Callable[[Transaction, Any], object]] = {
-    c.Create: lifecycle.create,
-    c.Send: admission.send,
-    c.Withdraw: admission.withdraw,
-    c.Control: lambda tx, command: _CONTROLS[command.verb](tx),
-    c.TopUp: _top_up,
-    c.Answer: questions.answer,
-    c.Resolve: questions.resolve,
-    c.Fork: lifecycle.fork,
+    **{kind: spec.rule for kind, spec in TABLE.items() if spec.rule},
     c.RecordStep: calls.record_step,
     c.Begin: calls.begin,
     c.EffectEnded: effects.ended,

@@ -161,9 +161,6 @@ class _CommandTimer:
 
 
 def verb_of(command: c.Command) -> str:
-    match command:
-        case c.Control(verb):
-            return verb
-        case c.Send(policy="steer"):
-            return "steer"
+    if isinstance(command, c.Send) and command.policy == "steer":
+        return "steer"
     return type(command).__name__.lower()

@@ -4,42 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, TypeAlias, get_args
+from typing import get_args
 from urllib.parse import quote
+
+from msgspec import structs
 
 from tenure.api import validation
 from tenure.api.service import DEFAULT_TENANT
+from tenure.kernel.command_table import Reach, Role
 from tenure.kernel.commands import Create
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
 from tenure.kernel.events import LOCAL, Json
 from tenure.values import checks
 
-Role: TypeAlias = Literal["reader", "client", "operator"]
-Reach: TypeAlias = Literal["session", "tenant", "host"]
-"""What a method touches: the one session that it names, a tenant's sessions, or every tenant's."""
-
 ROLES: tuple[Role, ...] = get_args(Role)
-
-FOR_END_USERS = frozenset(
-    {
-        "initialize",
-        "cancel",
-        "session.sendMessage",
-        "session.steer",
-        "session.withdraw",
-        "session.interrupt",
-        "session.retry",
-        "approval.respond",
-        "session.result",
-        "session.stream",
-        "session.snapshot",
-        "session.attach",
-        "session.resume",
-        "session.events",
-        "pending.list",
-    }
-)
-"""Any other method needs staff, or a grant that names it."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +75,19 @@ class Grant:
     def staff_by_default(self, staff: bool) -> Grant:
         return replace(self, staff=staff) if self.staff is None else self
 
-    def require(self, method: str, role: Role, reach: Reach, session_id: object = None) -> None:
-        """The answer depends on nothing stored, so a refusal tells no one what exists."""
+    def require(
+        self,
+        method: str,
+        role: Role,
+        reach: Reach,
+        session_id: object = None,
+        *,
+        end_users: bool = False,
+    ) -> None:
+        """Raises `PermissionDenied` unless the caller may use the method.
+
+        The answer depends on nothing stored, so a refusal tells no one what exists.
+        """
         if ROLES.index(self.role) < ROLES.index(role):
             raise PermissionDenied(
                 f"This needs the role {role}, and the caller has {self.role}.",
@@ -114,7 +103,7 @@ class Grant:
                 f"This concerns the whole host, and the caller is limited to {self.tenant!r}.",
                 "Use a token made with `tenure token create --all-tenants`.",
             )
-        if not (self.staff or method in FOR_END_USERS or method in self.allow):
+        if not (self.staff or end_users or method in self.allow):
             raise PermissionDenied(
                 f"{method} is for staff, and the caller is an end user.",
                 "Use a grant with staff=True, or a token made with `tenure token create --staff`.",
@@ -123,9 +112,11 @@ class Grant:
     def creation(self, asked: Create) -> Create:
         """What a session that this caller makes is made with."""
         given = self._creation
-        if chosen := {name: wish for name, wish in asked._asdict().items() if wish is not None}:
+        if chosen := {
+            name: wish for name, wish in structs.asdict(asked).items() if wish is not None
+        }:
             self.require_staff_to_choose(" or ".join(chosen))
-            return given._replace(**chosen)
+            return structs.replace(given, **chosen)
         return given
 
     def require_staff_to_choose(self, name: str) -> None:

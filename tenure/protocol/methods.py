@@ -1,30 +1,35 @@
-"""The protocol's methods. A minor version may add methods, optional parameters and fields."""
+"""The protocol's methods. A minor version may add methods, optional parameters and fields.
+
+Most methods of a session come from the command table. Those that are written out here concern the
+connection or the host, send notifications, or can make a session.
+"""
 
 from __future__ import annotations
 
+import inspect
 import re
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 from uuid import uuid4
 
 from pydantic import Field
 
-from tenure.api.service import PAGE_MAX
+from tenure.api.service import PAGE_MAX, submit
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo, Snapshot
 from tenure.protocol import frames
 from tenure.protocol.notifications import Envelope, Follower
 from tenure.protocol.registry import METHODS as METHODS
-from tenure.protocol.registry import Method, method
+from tenure.protocol.registry import method, method_for
 from tenure.protocol.server import tenant_tree
 from tenure.protocol.server.request import RpcCall
 from tenure.supervision.actor import Node
 from tenure.values.checks import name
 
-Amounts: TypeAlias = dict[str, int | float]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=10**18)]
 
 # ---- The connection ----
@@ -44,7 +49,7 @@ class Welcome:
     staff: bool = True
 
 
-@method("initialize", "reader", "session")
+@method("initialize", "reader", "session", end_users=True)
 async def initialize(
     call: RpcCall,
     protocol_version: str,
@@ -78,11 +83,31 @@ async def initialize(
     )
 
 
-@method("cancel", "reader", "session")
+@method("cancel", "reader", "session", end_users=True)
 async def cancel(call: RpcCall, id: str | int | float) -> None:
     """Ends a subscription, or stops waiting for the call with this id. It cancels no turn."""
     call.connection.cancel(id)
 
+
+# ---- The command table ----
+
+
+def _declare(spec: MethodSpec) -> None:
+    """Declares a row's method, which takes `sessionId` and then the fields of its command."""
+
+    async def serve(call: RpcCall, /, session_id: str, **fields: Any) -> Any:
+        return await submit(call.service, session_id, spec.command(**fields), call.request)
+
+    *leading, _ = inspect.signature(serve, eval_str=True).parameters.values()
+    parameters = [*leading, *inspect.signature(spec.command).parameters.values()]
+    signature = inspect.Signature(parameters, return_annotation=spec.returns)
+    serve.__signature__, serve.__doc__ = signature, spec.doc  # type: ignore[attr-defined]
+    method_for(spec.command)(serve)
+
+
+for _spec in TABLE.values():
+    if _spec.wire_name and not _spec.creates:
+        _declare(_spec)
 
 # ---- Inputs ----
 
@@ -92,13 +117,13 @@ class _Created:
     session_id: str
 
 
-@method("session.create", "client")
+@method_for(c.Create)
 async def create(
     call: RpcCall,
     session_id: str | None = None,
     agent: str | None = None,
     metadata: Json = None,
-    budget: Amounts | None = None,
+    budget: c.Amounts | None = None,
 ) -> _Created:
     """Makes a session now, rather than with its first input. Doing so twice is fine."""
     id = (call.request or uuid4().hex) if session_id is None else session_id
@@ -107,7 +132,7 @@ async def create(
     return _Created(name(id, "A session's id"))
 
 
-@method("session.sendMessage", "client")
+@method_for(c.Send)
 async def send(
     call: RpcCall,
     session_id: str,
@@ -116,10 +141,10 @@ async def send(
     policy: str | None = None,
     coalesce_key: str | None = None,
     delay: int | float | None = None,
-    budget: Amounts | None = None,
+    budget: c.Amounts | None = None,
     agent: str | None = None,
     metadata: Json = None,
-    session_budget: Amounts | None = None,
+    session_budget: c.Amounts | None = None,
 ) -> Receipt:
     """Answers once the input is committed or rejected. The last three are for a new session."""
     if budget is not None:  # A running turn's budget grows by that of each input that it reads.
@@ -130,95 +155,22 @@ async def send(
     return receipt
 
 
-@method("session.steer", "client")
+@method("session.steer", "client", end_users=True)
 async def steer(call: RpcCall, session_id: str, text: Json, input_id: str | None = None) -> Receipt:
     """Sends an input that the running turn may read. If it does not, the input runs next."""
     return await send.serve(call, session_id, text, input_id, "steer")
 
 
-@method("session.withdraw", "client")
-async def withdraw(call: RpcCall, session_id: str, input_id: str) -> None:
-    """Drops a waiting input. It is `CONFLICT` if the agent has it already."""
-    await call.service.command(session_id, c.Withdraw(input_id), call.request)
-
-
-@method("session.result", "reader")
-async def result(call: RpcCall, session_id: str, input_id: str) -> Result:
-    """Waits for the input's outcome."""
-    return await call.service.result(session_id, input_id)
-
-
 # ---- Control ----
 
 
-@method("session.interrupt", "client")
-async def interrupt(call: RpcCall, session_id: str) -> bool:
-    """Cancels the current turn, and says whether there was one."""
-    return bool(await call.service.command(session_id, c.Control("interrupt"), call.request))
-
-
-@method("session.pause", "client")
-async def pause(call: RpcCall, session_id: str) -> None:
-    """Holds the turn at its next recorded call, and starts no other."""
-    await call.service.command(session_id, c.Control("pause"), call.request)
-
-
-@method("session.resumeRun", "client")
-async def resume_run(call: RpcCall, session_id: str) -> None:
-    """Ends a pause."""
-    await call.service.command(session_id, c.Control("resume"), call.request)
-
-
-@method("session.retry", "client")
-async def retry(call: RpcCall, session_id: str) -> Receipt:
-    """Runs the failed turn again. What it had finished is not done a second time."""
-    receipt: Receipt = await call.service.command(session_id, c.Control("retry"), call.request)
-    return receipt
-
-
-@method("session.close", "client")
-async def close(call: RpcCall, session_id: str) -> None:
-    """Drops waiting inputs, and completes the session once its turn has ended."""
-    await call.service.command(session_id, c.Control("close"), call.request)
-
-
-@method("session.archive", "client")
-async def archive(call: RpcCall, session_id: str) -> None:
-    """Hides a completed session from listings."""
-    await call.service.command(session_id, c.Control("archive"), call.request)
-
-
-@method("session.delete", "operator")
-async def delete(call: RpcCall, session_id: str) -> Deletion:
-    """Erases the session and its sub-agents for good. Its forks stay."""
-    deletion: Deletion = await call.service.command(session_id, c.Control("delete"), call.request)
-    return deletion
-
-
-@method("tenant.delete", "operator", "host")
+@method("tenant.delete", "operator", "host", resend=False)
 async def delete_tenant(call: RpcCall, tenant: str) -> Deletion:
     """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
     return await call.service.delete_tenant(tenant)
 
 
-CONTROLS: dict[str, Method[[str], Any]] = {
-    "interrupt": interrupt,
-    "pause": pause,
-    "resume": resume_run,
-    "retry": retry,
-    "close": close,
-    "archive": archive,
-    "delete": delete,
-}
-
-
-@method("session.topUp", "operator")
-async def top_up(call: RpcCall, session_id: str, amounts: Amounts) -> None:
-    """Adds to the session's budget."""
-    await call.service.command(session_id, c.TopUp(amounts), call.request)
-
-
-@method("session.fork", "client", "tenant")
+@method_for(c.Fork)
 async def fork(
     call: RpcCall, session_id: str, new_id: str, after_turn: Count | None = None
 ) -> None:
@@ -226,43 +178,10 @@ async def fork(
     await call.service.fork(session_id, new_id, after_turn, call.request)
 
 
-@method("session.forks", "reader", "tenant")
-async def forks(call: RpcCall, session_id: str) -> list[str]:
-    """The ids of the session's forks, its sub-agents' forks, and the forks of those."""
-    return await call.service.forks(session_id)
+# ---- Watching ----
 
 
-# ---- Decisions ----
-
-
-@method("approval.respond", "client")
-async def respond(
-    call: RpcCall,
-    session_id: str,
-    id: str,
-    decision: Literal["approve", "deny"],
-    reason: str | None = None,
-    arguments: Json = None,
-) -> None:
-    """Answers an approval. `arguments` changes a request that is `editable`."""
-    answer = c.Answer(id, decision == "approve", reason, arguments)
-    await call.service.command(session_id, answer, call.request)
-
-
-@method("effect.resolve", "operator")
-async def resolve(
-    call: RpcCall,
-    session_id: str,
-    id: str,
-    verdict: Literal["done", "retry", "fail"],
-    result: Json = None,
-    reason: str | None = None,
-) -> None:
-    """Settles an uncertain effect: it took place, it may run again, or it is to fail."""
-    await call.service.command(session_id, c.Resolve(id, verdict, result, reason), call.request)
-
-
-@method("pending.list", "reader")
+@method("pending.list", "reader", end_users=True)
 async def pending(
     call: RpcCall, after_session: str = "", after_id: str = "", limit: Count = PAGE_MAX
 ) -> list[Pending]:
@@ -270,16 +189,7 @@ async def pending(
     return await call.service.pending((after_session, after_id), limit)
 
 
-# ---- Watching ----
-
-
-@method("session.snapshot", "reader")
-async def snapshot(call: RpcCall, session_id: str) -> Snapshot:
-    """The session as of `lastSeq`, archived or not."""
-    return await call.service.snapshot(session_id)
-
-
-@method("session.attach", "reader")
+@method("session.attach", "reader", end_users=True)
 async def attach(call: RpcCall, session_id: str) -> Snapshot:
     """A snapshot to go on from, with `session.resume` at its `lastSeq`."""
     found = await call.service.snapshot(session_id)
@@ -293,7 +203,7 @@ class _Subscribed:
     subscription: frames.Id
 
 
-@method("session.resume", "reader")
+@method("session.resume", "reader", end_users=True)
 async def resume(
     call: RpcCall, session_id: str, from_seq: Count = 0, live: bool = True
 ) -> _Subscribed:
@@ -305,7 +215,7 @@ async def resume(
     return _Subscribed(call.id)
 
 
-@method("session.stream", "reader")
+@method("session.stream", "reader", end_users=True)
 async def stream(call: RpcCall, session_id: str, input_id: str) -> None:
     """Sends the text of the input's turn as deltas, from its start, and answers at its end."""
     follower = Follower(call.service, name(session_id, "A session's id"), 0, True, call.notify)
@@ -314,7 +224,7 @@ async def stream(call: RpcCall, session_id: str, input_id: str) -> None:
             await follower.pass_on(delta)
 
 
-@method("session.events", "reader")
+@method("session.events", "reader", end_users=True)
 async def events(call: RpcCall, session_id: str, from_seq: Count = 0) -> list[Envelope]:
     """A page of the events after `fromSeq`. It is empty at the tail."""
     return [Envelope.of(event) for event in await call.service.events(session_id, from_seq)]
@@ -333,12 +243,6 @@ async def sessions(
 
 
 # ---- The host ----
-
-
-@method("session.stack", "operator")
-async def stack(call: RpcCall, session_id: str) -> list[str]:
-    """Where the agent's code is just now, as the lines of a traceback."""
-    return await call.service.stack(session_id)
 
 
 @method("supervision.tree", "reader")

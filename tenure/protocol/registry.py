@@ -1,4 +1,7 @@
-"""A method is one typed function. Its checks, its client and its schema all come from that."""
+"""The registry of the protocol's methods.
+
+A method is one typed function. Its checks, its client and its schema all come from that.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import inspect
 from collections.abc import Awaitable, Callable
 from functools import cache, cached_property
 from typing import (
-    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -15,19 +17,16 @@ from typing import (
     ParamSpec,
     TypeVar,
     cast,
-    get_type_hints,
 )
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
+from tenure.kernel.command_table import TABLE, Reach, Role
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
-from tenure.protocol.grants import Reach, Role
-
-if TYPE_CHECKING:
-    from tenure.protocol.server.request import RpcCall
+from tenure.protocol.grants import Grant
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -69,31 +68,40 @@ class NotificationType(_Shape[R]):
 
 
 class Method(Generic[P, R]):
+    """A method of the protocol. `serve` takes the `RpcCall`, and then the method's parameters."""
+
     def __init__(
         self,
         name: str,
         role: Role,
         reach: Reach | None,
-        serve: Callable[Concatenate[RpcCall, P], Awaitable[R]],
+        serve: Callable[Concatenate[Any, P], Awaitable[R]],
+        *,
+        end_users: bool = False,
+        resend: bool = True,
     ) -> None:
         self.name, self.role, self.serve = name, role, serve
-        self.summary = inspect.getdoc(serve) or ""
-        _, *self.parameters = inspect.signature(serve).parameters.values()
+        self.end_users = end_users
+        """Whether callers who are not staff may use it with no grant that names it."""
+        self.resend = resend
+        """Whether a client may send it again when its answer is lost."""
+        self.summary = " ".join((inspect.getdoc(serve) or "").partition("\n\n")[0].split())
+        signature = inspect.signature(serve, eval_str=True)
+        _, *self.parameters = signature.parameters.values()
+        self.result: _Shape[R] = _Shape(signature.return_annotation)
         self.names = [camel(parameter.name) for parameter in self.parameters]
         self.reach: Reach = reach or ("session" if "sessionId" in self.names else "tenant")
 
     @cached_property
-    def result(self) -> _Shape[R]:
-        return _Shape(get_type_hints(self.serve)["return"])
-
-    @cached_property
     def params(self) -> TypeAdapter[Payload]:
-        hints = get_type_hints(self.serve, include_extras=True)
         fields = {
-            p.name: hints[p.name] if p.default is p.empty else NotRequired[hints[p.name]]
+            p.name: p.annotation if p.default is p.empty else NotRequired[p.annotation]
             for p in self.parameters
         }
         return TypeAdapter(with_config(_TAKEN)(cast(Any, TypedDict)(self.name, fields)))
+
+    def authorize(self, grant: Grant, session_id: object) -> None:
+        grant.require(self.name, self.role, self.reach, session_id, end_users=self.end_users)
 
     def arguments(self, params: Json) -> Payload:
         """The function's keyword arguments, from what a client sent."""
@@ -119,13 +127,23 @@ class Method(Generic[P, R]):
 
 
 def method(
-    name: str, role: Role, reach: Reach | None = None
-) -> Callable[[Callable[Concatenate[RpcCall, P], Awaitable[R]]], Method[P, R]]:
+    name: str, role: Role, reach: Reach | None = None, **options: bool
+) -> Callable[[Callable[Concatenate[Any, P], Awaitable[R]]], Method[P, R]]:
     """Declares a method for `role` and above. Its reach is the session it names, or the tenant."""
 
-    def declare(serve: Callable[Concatenate[RpcCall, P], Awaitable[R]]) -> Method[P, R]:
-        declared = Method(name, role, reach, serve)
+    def declare(serve: Callable[Concatenate[Any, P], Awaitable[R]]) -> Method[P, R]:
+        declared = Method(name, role, reach, serve, **options)
         METHODS[name] = declared
         return declared
 
     return declare
+
+
+def method_for(
+    command: type,
+) -> Callable[[Callable[Concatenate[Any, P], Awaitable[R]]], Method[P, R]]:
+    """Declares the method of a row of the command table, with the row's name and access."""
+    spec = TABLE[command]
+    assert spec.wire_name
+    resend = spec.once != "never_resent"
+    return method(spec.wire_name, spec.role, spec.reach, end_users=spec.end_users, resend=resend)

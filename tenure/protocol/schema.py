@@ -10,7 +10,6 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from tenure.kernel.events import Payload
 from tenure.protocol import frames, notifications
-from tenure.protocol.grants import FOR_END_USERS
 from tenure.protocol.methods import METHODS
 from tenure.protocol.registry import Method
 
@@ -57,7 +56,7 @@ def document() -> Payload:
             "summary": method.summary,
             "x-role": method.role,
             "x-reach": method.reach,
-            "x-end-users": method.name in FOR_END_USERS,
+            "x-end-users": method.end_users,
             "paramStructure": "by-name",
             "params": members(method.params)
             + [{"$ref": f"#/components/contentDescriptors/{name}"} for name in _FOR_ANY_CALL],

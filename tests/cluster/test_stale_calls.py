@@ -13,6 +13,7 @@ from tenure.cluster import wire
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Origin, SessionKey, TurnEnded
 from tests.support.servers import Postgres
@@ -54,7 +55,7 @@ async def test_a_deleted_sessions_turn_does_not_end_the_first_turn_of_its_succes
         old = await running
 
         def all_at_once():
-            system.ingress.call(KEY, Ask(c.Control("delete"), Origin("caller", "d")), ignore)
+            system.ingress.call(KEY, Ask(COMMANDS["delete"](), Origin("caller", "d")), ignore)
             system.ingress.call(KEY, Ask(c.Send("new", "m"), Origin("caller", "r")), admitted)
             system.turn_host.send(
                 old, [c.End(old.attempt, TurnEnded(outcome="succeeded", output="old"))]

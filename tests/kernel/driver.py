@@ -9,6 +9,7 @@ from itertools import count
 from tenure import Receipt, TenureError
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.decide import decide
 from tenure.kernel.events import Origin, SessionKey
 from tenure.kernel.model import SessionState
@@ -35,7 +36,7 @@ class Driver:
         options = dict(word.split("=") for word in words if "=" in word)
         origin = Origin("tester", options.pop("request", f"request-{next(self._ids)}"))
         if verb in CONTROLS:
-            command = c.Control(verb)
+            command = COMMANDS[verb]()
         else:
             command = getattr(self, f"_{verb}")(*operands, **options)
         change = Transaction(self.session, self.rules, self.now, self.rows)
@@ -114,16 +115,16 @@ class Driver:
         return self._send(id, "steer")
 
     def _withdraw(self, id):
-        return c.Withdraw(id)
+        return COMMANDS["withdraw"](id)
 
     def _approve(self, name):
-        return c.Answer(self._questions.get(name, name), True)
+        return COMMANDS["answer"](self._questions.get(name, name), "approve")
 
     def _deny(self, name):
-        return c.Answer(self._questions.get(name, name), False)
+        return COMMANDS["answer"](self._questions.get(name, name), "deny")
 
     def _resolve(self, name, verdict):
-        return c.Resolve(self._questions.get(name, name), verdict)
+        return COMMANDS["resolve"](self._questions.get(name, name), verdict)
 
     # ---- The agent ----
 

@@ -20,7 +20,7 @@ from tenure.api.service import Caller
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
 from tenure.host.storage import erasure
-from tenure.kernel.commands import Control
+from tenure.kernel.command_table import COMMANDS
 from tests.maintenance.clerk import LARGE, clerk, command, files_with, reported, stored_bytes
 from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
@@ -215,7 +215,7 @@ async def test_sub_agents_are_found_below_one_that_went_in_a_deletion_that_was_c
         runtime = host.runtime()
         await output_of(runtime.session(ANN), "delegate delegate say private")
         middle = (await ids(runtime))[1]
-        await LocalService(host.system, Caller(), host).command(middle, Control("cascade"))
+        await LocalService(host.system, Caller(), host).command(middle, COMMANDS["cascade"]())
     async with tenure.open(clerk) as runtime:
         assert await runtime.session(ANN).delete() == tenure.Deletion(2)
         assert files_with(ANN, "private") == []

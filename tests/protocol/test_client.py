@@ -12,8 +12,9 @@ from opentelemetry import trace as otel
 
 import tenure
 from tenure.host.endpoint import find_endpoint
-from tenure.protocol import methods, trace
+from tenure.protocol import trace
 from tenure.protocol.client import client
+from tenure.protocol.methods import METHODS
 from tests.protocol.hosts import APP, certificates, sidecar
 from tests.support.sessions import log, nodes, output, output_of, payloads, question
 from tests.support.waiting import eventually
@@ -147,7 +148,7 @@ async def test_a_delete_whose_answer_was_lost_spares_a_newer_session(
 ):
     session = served.runtime.session("s")
     await session.create()
-    acted = lose_answer(monkeypatch, methods.delete)
+    acted = lose_answer(monkeypatch, METHODS["session.delete"])
     deleting = asyncio.create_task(remote.session("s").delete())
     await eventually(lambda: acted)
     if made_again:
@@ -164,15 +165,15 @@ async def test_a_delete_whose_answer_was_lost_spares_a_newer_session(
 async def test_a_resent_change_that_is_turned_away_is_never_called_refused(
     served, remote, monkeypatch
 ):
-    @wraps(methods.top_up.serve)
+    @wraps(METHODS["session.topUp"].serve)
     async def busy(call, **arguments):
         raise tenure.RateLimited("Too fast.")
 
     await remote.session("s", budget={"usd": 1}).create()
-    acted = lose_answer(monkeypatch, methods.top_up)
+    acted = lose_answer(monkeypatch, METHODS["session.topUp"])
     topping_up = asyncio.create_task(remote.session("s").top_up(usd=5))
     await eventually(lambda: acted)
-    monkeypatch.setattr(methods.top_up, "serve", busy)
+    monkeypatch.setattr(METHODS["session.topUp"], "serve", busy)
     await cut(served, remote)
     with pytest.raises(tenure.DependencyUnavailable, match="not known whether"):
         await topping_up

@@ -15,9 +15,10 @@ from tenure.cli.options import amounts, home_option, json_value
 from tenure.cli.output import json_option, print_json, print_table
 from tenure.host.settings import load_settings
 from tenure.host.storage.stores import opened, store_for_tokens
+from tenure.kernel.command_table import Role
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Payload
-from tenure.protocol.grants import ROLES, Grant, Role
+from tenure.protocol.grants import ROLES, Grant
 from tenure.protocol.methods import METHODS
 from tenure.protocol.server import tokens
 

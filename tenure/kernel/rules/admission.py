@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tenure.kernel import events as e
-from tenure.kernel.commands import Send, Withdraw
+from tenure.kernel.commands import Send
 from tenure.kernel.errors import Conflict, NotFound, RateLimited, TenureError
 from tenure.kernel.events import LOCAL, InputAdmitted, StoredReceipt
 from tenure.kernel.evolve import place_in_queue
@@ -99,15 +99,15 @@ def release_delayed(tx: Transaction) -> None:
             tx.emit(e.InputDue(input.id, receipt.merged_into))
 
 
-def withdraw(tx: Transaction, command: Withdraw) -> None:
+def withdraw(tx: Transaction, input_id: str) -> None:
     for input in turns.unpromoted(tx.session):
-        if input.id == command.input_id:
+        if input.id == input_id:
             return turns.drop(tx, input, "It was withdrawn.")
-    row = tx.row(INPUTS, command.input_id)
+    row = tx.row(INPUTS, input_id)
     if row is None:
-        raise unknown_input(command.input_id)
+        raise unknown_input(input_id)
     raise Conflict(
-        f"Input {command.input_id!r} is no longer waiting: it is {row.get('outcome', 'running')}.",
+        f"Input {input_id!r} is no longer waiting: it is {row.get('outcome', 'running')}.",
         "Interrupt the session to stop a turn that is running.",
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tenure.kernel import events as e
-from tenure.kernel.commands import TopUp
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Amounts, CallSpec
 from tenure.kernel.model import SPEND, SessionState
@@ -73,11 +72,11 @@ def tell_child(tx: Transaction, spec: CallSpec) -> None:
         outbox.post(tx, spec.for_session, "settle", outbox.Settlement(spec.call, {"value": None}))
 
 
-def top_up(tx: Transaction, command: TopUp) -> None:
+def top_up(tx: Transaction, amounts: Amounts) -> None:
     """Each amount goes to the tighter of the session's budget and the running input's."""
     session, left = tx.session, remaining(tx.session)
     shares = e.ToppedUp(session={}, input={})
-    for name, amount in command.amounts.items():
+    for name, amount in amounts.items():
         if name not in left:
             raise InvalidArgument(
                 f"The session has no budget of {name!r}.",

@@ -11,10 +11,10 @@ from tenure.kernel.errors import (
     NotFound,
     TenureError,
 )
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Amounts, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
-from tenure.kernel.rules import turns
+from tenure.kernel.rules import budgets, turns
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
 from tenure.kernel.transaction import Signal, Transaction
 
@@ -68,6 +68,14 @@ def resume(tx: Transaction) -> None:
             f"Only a {PAUSED} session can be resumed.",
         )
     tx.move(turns.working_state(session), "resumed")
+    budgets.pay_what_waits(tx)
+
+
+def top_up(tx: Transaction, amounts: Amounts) -> None:
+    """Adds to the budget, and resumes a session that was paused for the lack of it."""
+    budgets.top_up(tx, amounts)
+    if tx.session.state is PAUSED and str(tx.session.paused_by).startswith(budgets.SPENT):
+        resume(tx)
 
 
 def close(tx: Transaction) -> None:

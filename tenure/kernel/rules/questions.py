@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from tenure.kernel import events as e
-from tenure.kernel.commands import Answer, Resolve
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
 from tenure.kernel.events import LOCAL, CallSpec, Json
 from tenure.kernel.identity import digest
@@ -48,34 +49,35 @@ def expire(tx: Transaction, call: Call) -> None:
     outbox.emit_and_relay(tx, expired)
 
 
-def answer(tx: Transaction, command: Answer) -> None:
+def answer(tx: Transaction, id: str, decision: Literal["approve", "deny"], reason: str | None = None, arguments: Json = None) -> None:
     """Grants or denies an approval. The same answer again changes nothing."""
-    word = _in_short("approved" if command.approved else "denied", command.arguments)
-    call = _open_question(tx, command.id, "approval", word)
+    approved = decision == "approve"
+    word = _in_short("approved" if approved else "denied", arguments)
+    call = _open_question(tx, id, "approval", word)
     if call is None:
         return
     if _timed_out(tx.session, call):
         turns.call_off(tx, call)
         raise Conflict(
-            f"The approval {command.id} is no longer open: the agent's timeout ran out.",
+            f"The approval {id} is no longer open: the agent's timeout ran out.",
             "`tenure pending` lists the open ones.",
         )
-    if command.arguments is not None and not call.spec.editable:
+    if arguments is not None and not call.spec.editable:
         raise InvalidArgument(
-            f"Approval {command.id} is not editable.", "Approve or deny it as it was asked."
+            f"Approval {id} is not editable.", "Approve or deny it as it was asked."
         )
-    (id, to), subject = turns.question_of(tx.session, call), tx.origin.subject
-    if command.approved and (terms := tx.session.questions[command.id].get("consent")):
+    (_, to), subject = turns.question_of(tx.session, call), tx.origin.subject
+    if approved and (terms := tx.session.questions[id].get("consent")):
         consent.check_approver(subject, terms["askers"], terms["approvers"])
-    decision = {
-        "approved": command.approved,
+    value = {
+        "approved": approved,
         "by": tx.origin.actor,
-        "reason": command.reason,
-        "arguments": command.arguments,
+        "reason": reason,
+        "arguments": arguments,
         "at": tx.now,
     }
-    kind = e.ApprovalGranted if command.approved else e.ApprovalDenied
-    answered = kind(*call.ref, id=id, to=to, answer=word, value=decision)
+    kind = e.ApprovalGranted if approved else e.ApprovalDenied
+    answered = kind(*call.ref, id=id, to=to, answer=word, value=value)
     if subject != LOCAL:
         answered.subject = subject
     outbox.emit_and_relay(tx, answered)
@@ -88,21 +90,23 @@ def _timed_out(session: SessionState, call: Call) -> bool:
     return any(timer.finished and timer.changed > session.turn.suspended for timer in timers)
 
 
-def resolve(tx: Transaction, command: Resolve) -> None:
+def resolve(tx: Transaction, id: str, verdict: Literal["done", "retry", "fail"], result: Json = None, *, reason: str | None = None) -> None:
     """Settles an uncertain effect on a person's word. The same answer again changes nothing."""
-    word = _in_short(command.verdict, command.result)
-    call = _open_question(tx, command.id, "confirmation", word)
+    if result is not None and verdict != "done":
+        raise InvalidArgument("Only 'done' takes a result.", "Leave the result out.")
+    word = _in_short(verdict, result)
+    call = _open_question(tx, id, "confirmation", word)
     if call is None:
         return
-    id, by = command.id, tx.origin.actor
-    if command.verdict == "done":
-        _check_result(call, command.result)
-        tx.emit(e.ItemCompleted(*call.ref, id=id, answer=word, by=by, value=command.result))
-    elif command.verdict == "retry":
+    by = tx.origin.actor
+    if verdict == "done":
+        _check_result(call, result)
+        tx.emit(e.ItemCompleted(*call.ref, id=id, answer=word, by=by, value=result))
+    elif verdict == "retry":
         tx.emit(e.ItemCleared(*call.ref, id=id, answer=word, by=by))
     else:
-        reason = f"Effect {call.name!r} was resolved as failed by {by}."
-        reason = f"{reason} {command.reason}" if command.reason else reason
+        failed = f"Effect {call.name!r} was resolved as failed by {by}."
+        reason = f"{failed} {reason}" if reason else failed
         tx.emit(e.ItemFailed(*call.ref, id=id, answer=word, by=by, reason=reason))
 
 

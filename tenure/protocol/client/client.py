@@ -134,8 +134,7 @@ class Client:
         frame = to_json({"jsonrpc": "2.0", "id": id, "method": method.name, "params": params})
         if len(frame) > self.welcome.frame_max_bytes:
             raise frames.too_large(self.welcome.frame_max_bytes)
-        # A deleted session remembers no request, so a second delete could take its successor.
-        once = subscribing or method in (methods.delete, methods.delete_tenant)
+        once = subscribing or not method.resend
         call = self._open[id] = _Open(frame, "requestId" in params, once, subscribing)
         if self._outbox:
             call.sent += 1

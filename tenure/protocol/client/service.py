@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 from uuid import uuid4
+
+from msgspec.structs import astuple
 
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
@@ -15,19 +18,22 @@ from tenure.actors.transcript import Delta, TextChunk, Transcript
 from tenure.api import validation
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Payload
-from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
 from tenure.protocol.notifications import news_in
-from tenure.protocol.registry import Method
+from tenure.protocol.registry import METHODS, Method
 from tenure.supervision.actor import Node
 from tenure.values import checks
 from tenure.values.data import clean_text
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_QUERIES = {s.name: METHODS[s.wire_name] for s in TABLE.values() if s.wire_name and not s.rule}
 
 
 class RemoteService:
@@ -45,30 +51,21 @@ class RemoteService:
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
         id, request = checks.name(session_id, "A session's id"), request or self._new_request()
-        match command := validation.checked(command):
-            case c.Send():
-                return await self._send(id, command, request)
-            case c.Control("delete"):
-                return await self._delete(id, request)
-            case c.Control(verb):
-                return await self._change(request, m.CONTROLS[verb], id)
-            case c.Create():
-                return await self._change(request, m.create, id, *command)
-            case c.Withdraw(input_id):
-                return await self._change(request, m.withdraw, id, input_id)
-            case c.TopUp(amounts):
-                return await self._change(request, m.top_up, id, amounts)
-            case c.Answer(question, True, reason, arguments):
-                return await self._change(
-                    request, m.respond, id, question, "approve", reason, arguments
-                )
-            case c.Answer(question, _, reason, arguments):
-                return await self._change(
-                    request, m.respond, id, question, "deny", reason, arguments
-                )
-            case c.Resolve():
-                return await self._change(request, m.resolve, id, *command)
-        raise InvalidArgument(f"{type(command).__name__} cannot cross a connection.")
+        command = validation.checked(command)
+        if isinstance(command, c.Send):
+            return await self._send(id, command, request)
+        spec = TABLE[type(command)]
+        if spec.name == "delete":
+            return await self._delete(id, request)
+        if spec.wire_name is None:
+            raise InvalidArgument(f"{type(command).__name__} cannot cross a connection.")
+        return await self._change_once(request, METHODS[spec.wire_name], id, *astuple(command))
+
+    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        """Each query of the command table is a call of its method."""
+        if name not in _QUERIES:
+            raise AttributeError(name)
+        return partial(self.call, _QUERIES[name])
 
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
@@ -76,21 +73,9 @@ class RemoteService:
         checks.amount(after_turn, "after_turn")
         await self._change(request or self._new_request(), m.fork, session_id, new_id, after_turn)
 
-    async def forks(self, session_id: str) -> list[str]:
-        return await self.call(m.forks, session_id)
-
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.name(tenant, "A tenant's name")
-        try:
-            return await self._change(self._new_request(), m.delete_tenant, tenant)
-        except Interrupted:
-            raise in_doubt("The connection was lost.") from None
-
-    async def result(self, session_id: str, input_id: str) -> Result:
-        return await self.call(m.result, session_id, checks.name(input_id, "input_id"))
-
-    async def snapshot(self, session_id: str) -> Snapshot:
-        return await self.call(m.snapshot, session_id)
+        return await self._change_once(self._new_request(), m.delete_tenant, tenant)
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         page = await self.call(m.events, session_id, checks.amount(after, "after"))
@@ -109,9 +94,6 @@ class RemoteService:
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         return await self.call(m.pending, *after, limit)
-
-    async def stack(self, session_id: str) -> list[str]:
-        return await self.call(m.stack, session_id)
 
     async def tree(self, limit: int | None) -> Node:
         return await self.call(m.tree, limit)
@@ -138,10 +120,20 @@ class RemoteService:
         params["requestId"] = request
         return method.result.load(await self.link.call(method, params))
 
+    async def _change_once(
+        self, request: str, method: Method[P, R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """For a method that may not be resent, a lost connection leaves the outcome in doubt."""
+        try:
+            return await self._change(request, method, *args, **kwargs)
+        except Interrupted:
+            raise in_doubt("The connection was lost.") from None
+
     async def _send(self, id: str, send: c.Send, request: str) -> Receipt:
         losses = self.link.losses
         try:
-            receipt = await self._change(request, m.send, id, *send[:-1], *send.create)
+            *fields, create = astuple(send)
+            receipt = await self._change(request, m.send, id, *fields, *astuple(create))
             unheard = receipt.code is Code.DEPENDENCY_UNAVAILABLE
         except RateLimited as refusal:
             receipt, unheard = Receipt.rejecting(send.input_id or request, refusal), True
@@ -153,7 +145,7 @@ class RemoteService:
 
     async def _delete(self, id: str, request: str) -> Deletion:
         try:
-            return await self._change(request, m.delete, id)
+            return cast(Deletion, await self._change(request, METHODS["session.delete"], id))
         except Interrupted:
             with suppress(NotFound):
                 await self.snapshot(id)

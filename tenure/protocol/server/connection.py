@@ -34,7 +34,7 @@ UNREAD_MAX = 256 * 1024 * 1024
 _BATCH_BYTES = 256 * 1024
 _FRAMES_A_TURN = 256
 _FOR_ANY_CALLER = (methods.initialize, methods.cancel)
-_WAITING = (methods.result, methods.stream, methods.smoke, methods.bundle)
+_WAITING = (METHODS["session.result"], methods.stream, methods.smoke, methods.bundle)
 
 _Answer = Callable[[bytes | None], None]
 """Called once for each request, with None if it is to get no answer."""
@@ -209,7 +209,7 @@ class Connection(Peer):
                 f'Call initialize first, with {{"protocolVersion": "{frames.VERSION}"}}.',
             )
         if method not in _FOR_ANY_CALLER:
-            self.grant.require(method.name, method.role, method.reach, params.get("sessionId"))
+            method.authorize(self.grant, params.get("sessionId"))
         if "requestId" in params:
             call.request = checks.optional_name(params.pop("requestId"), "requestId")
         if method is methods.initialize:  # A newer client may say more than this host knows of.

@@ -102,7 +102,7 @@ class Routes:
     ) -> Grant:
         """A route needs what its method does."""
         grant = await self._identify(request)
-        grant.require(method.name, method.role, method.reach, session_id)
+        method.authorize(grant, session_id)
         return grant
 
     def _call(self, request: HTTPConnection, grant: Grant) -> RpcCall:

@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 
 from tenure import Conflict
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.decide import decide
 from tenure.kernel.events import Origin, SessionKey, TurnEnded
 from tenure.kernel.evolve import apply
@@ -95,10 +96,10 @@ class Admission(RuleBasedStateMachine):
         id = data.draw(st.sampled_from(sorted(self.model.policies)))
         if any(id in entry for entry in self.model.queue):
             self.model.drop(id)
-            self.do(c.Withdraw(id))
+            self.do(COMMANDS["withdraw"](id))
         else:
             with pytest.raises(Conflict):
-                self.do(c.Withdraw(id))
+                self.do(COMMANDS["withdraw"](id))
 
     @precondition(lambda self: self.model.running and self.session.turn.attempt)
     @rule(outcome=st.sampled_from(["succeeded", "failed"]))
@@ -110,12 +111,12 @@ class Admission(RuleBasedStateMachine):
     @rule()
     def interrupt(self):
         self.model.cancelling = True
-        assert self.do(c.Control("interrupt"))
+        assert self.do(COMMANDS["interrupt"]())
 
     @rule()
     def pause_or_resume(self):
         self.model.paused = not self.model.paused
-        self.do(c.Control("pause" if self.model.paused else "resume"))
+        self.do(COMMANDS["pause" if self.model.paused else "resume"]())
 
     @precondition(lambda self: not self.model.paused)
     @rule()
