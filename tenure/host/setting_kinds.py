@@ -17,7 +17,7 @@ ENDPOINTS_MAX = 32
 _SECONDS_MAX = 10**9
 
 
-def whole(least: int = 1, most: int | None = None) -> CoreSchema:
+def integer(least: int = 1, most: int | None = None) -> CoreSchema:
     return schema.int_schema(ge=least, le=most)
 
 
@@ -46,7 +46,7 @@ def _then(kind: CoreSchema, check: Callable[[Any], object]) -> CoreSchema:
     return schema.no_info_after_validator_function(check, kind)
 
 
-def _place(value: object) -> Path:
+def _path(value: object) -> Path:
     if not isinstance(value, str | Path):
         raise ValueError("it is not a path")
     # An empty path would mean the current folder, and is more often a variable that is unset.
@@ -58,7 +58,7 @@ def _place(value: object) -> Path:
         raise ValueError("it starts with the ~ of an unknown user") from None
 
 
-def _words(value: object) -> object:
+def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -91,15 +91,15 @@ def _ray_head(address: str) -> str:
 
 
 TEXT = schema.str_schema()
-SWITCH = schema.bool_schema()
-COUNT = whole()
+BOOLEAN = schema.bool_schema()
+COUNT = integer()
 SECONDS = schema.float_schema(gt=0, le=_SECONDS_MAX, allow_inf_nan=False)
 SECONDS_OR_ZERO = schema.float_schema(ge=0, le=_SECONDS_MAX, allow_inf_nan=False)
-PLACE = schema.no_info_plain_validator_function(_place)
-WORDS = schema.no_info_before_validator_function(
-    _words, schema.tuple_schema([TEXT], variadic_item_index=0)
+PATH = schema.no_info_plain_validator_function(_path)
+LIST = schema.no_info_before_validator_function(
+    _split, schema.tuple_schema([TEXT], variadic_item_index=0)
 )
-ENDPOINTS = _then(WORDS, _endpoints)
-RENAMES = _then(WORDS, lambda pairs: pairs if renames(pairs) else ())
+ENDPOINTS = _then(LIST, _endpoints)
+RENAMES = _then(LIST, lambda pairs: pairs if renames(pairs) else ())
 WEB_ADDRESS = _then(TEXT, lambda url: _address(url, "http", "https"))
 RAY_HEAD = _then(TEXT, _ray_head)

@@ -10,12 +10,18 @@ from typing import Any
 
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError
 
+from tenure.actors.wiring import Limits
 from tenure.host import setting_kinds as kinds
 from tenure.kernel.errors import CannotStart
+from tenure.kernel.results import Policy
+from tenure.kernel.transaction import Rules
 
 PREFIX = "TENURE_"
 FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
 """Variables with which commands find a host. They are not its settings."""
+
+# The kernel and the actors also run with no host, so they hold the defaults of their own settings.
+_RULES, _LIMITS = Rules(), Limits()
 
 
 def _setting(default: object, kind: CoreSchema, description: str) -> Any:
@@ -24,10 +30,13 @@ def _setting(default: object, kind: CoreSchema, description: str) -> Any:
 
 @dataclass(frozen=True, repr=False)  # A URL among them may hold a password.
 class Settings:
-    """A keyword or flag beats `TENURE_<KEY>`, which beats `.env`, which beats `tenure.toml`."""
+    """Every setting of a host, with its default, its check and its line in the docs.
+
+    A keyword or flag beats `TENURE_<KEY>`, which beats `.env`, which beats `tenure.toml`.
+    """
 
     home: Path = _setting(
-        Path(".tenure"), kinds.PLACE, "The folder for the store, blobs and lock. Private to you."
+        Path(".tenure"), kinds.PATH, "The folder for the store, blobs and lock. Private to you."
     )
     store: str | None = _setting(
         None,
@@ -55,71 +64,81 @@ class Settings:
         None, kinds.RAY_HEAD, "HOST:PORT of a Ray head. Default: a private, local cluster."
     )
     ray_shards: int | None = _setting(
-        None, kinds.whole(most=256), "Shards on each Ray node. Default: one for each of its CPUs."
+        None, kinds.integer(most=256), "Shards on each Ray node. Default: one for each of its CPUs."
     )
     retention: float | None = _setting(
         None, kinds.SECONDS, "Seconds after which events are pruned. Default: keep everything."
     )
     archives: Path | None = _setting(
-        None, kinds.PLACE, "A folder that events are copied to before they are pruned."
+        None, kinds.PATH, "A folder that events are copied to before they are pruned."
     )
     renamed_agents: tuple[str, ...] = _setting(
         (), kinds.RENAMES, "OLD=NEW pairs. Sessions stored under the name OLD are run by agent NEW."
     )
     policy: str = _setting(
-        "queue",
-        kinds.one_of("queue", "reject", "interrupt", "coalesce"),
+        _RULES.policy,
+        kinds.one_of(*(policy.value for policy in Policy)),
         "What happens to an input that finds its session busy.",
     )
-    queue_max: int = _setting(32, kinds.COUNT, "Inputs that may wait in one session.")
-    coalesce_max: int = _setting(256, kinds.COUNT, "Inputs that may be coalesced into one turn.")
-    coalesce_quiet: float = _setting(
-        0.0, kinds.SECONDS_OR_ZERO, "Seconds without a new part before a coalesced turn starts."
+    queue_max: int = _setting(_RULES.queue_max, kinds.COUNT, "Inputs that may wait in one session.")
+    coalesce_max: int = _setting(
+        _RULES.coalesce_max, kinds.COUNT, "Inputs that may be coalesced into one turn."
     )
-    max_active: int = _setting(500, kinds.COUNT, "Turns that may run at once in this process.")
+    coalesce_quiet: float = _setting(
+        _RULES.coalesce_quiet,
+        kinds.SECONDS_OR_ZERO,
+        "Seconds without a new part before a coalesced turn starts.",
+    )
+    max_active: int = _setting(
+        _LIMITS.max_active, kinds.COUNT, "Turns that may run at once in this process."
+    )
     backlog_max: int = _setting(
-        10_000, kinds.COUNT, "Sessions per tenant that may wait for a slot."
+        _LIMITS.backlog_max, kinds.COUNT, "Sessions per tenant that may wait for a slot."
     )
     approvals: str = _setting(
-        "ask",
+        _RULES.approvals,
         kinds.one_of("ask", "deny", "fail"),
         "With no one to ask: deny each approval, or fail its turn.",
     )
     cancel_timeout: float = _setting(
-        10.0, kinds.SECONDS, "Seconds for a cancelled turn to clean up."
+        _LIMITS.cancel_timeout, kinds.SECONDS, "Seconds for a cancelled turn to clean up."
     )
     shutdown_timeout: float = _setting(
-        30.0, kinds.SECONDS, "Seconds for running effects at a stop."
+        _LIMITS.shutdown_timeout, kinds.SECONDS, "Seconds for running effects at a stop."
     )
     idle_timeout: float = _setting(
-        30.0, kinds.SECONDS_OR_ZERO, "Seconds before an idle session or waiting turn leaves memory."
+        _LIMITS.idle_timeout,
+        kinds.SECONDS_OR_ZERO,
+        "Seconds before an idle session or waiting turn leaves memory.",
     )
     max_waiting: int = _setting(
-        1000, kinds.whole(0), "Waiting turns that stay in memory. The others replay when they wake."
+        _LIMITS.max_waiting,
+        kinds.integer(0),
+        "Waiting turns that stay in memory. The others replay when they wake.",
     )
     listen: str | None = _setting(
         None, kinds.TEXT, "HOST:PORT for clients and operators. Port 0 takes a free one."
     )
-    socket: Path | None = _setting(None, kinds.PLACE, "A Unix socket to serve on. Private to you.")
+    socket: Path | None = _setting(None, kinds.PATH, "A Unix socket to serve on. Private to you.")
     tokens: tuple[str, ...] = _setting(
-        (), kinds.WORDS, "Hashed tokens, as `tenure token create --for-settings` prints them."
+        (), kinds.LIST, "Hashed tokens, as `tenure token create --for-settings` prints them."
     )
-    tls_cert: Path | None = _setting(None, kinds.PLACE, "A PEM certificate chain, to serve TLS.")
+    tls_cert: Path | None = _setting(None, kinds.PATH, "A PEM certificate chain, to serve TLS.")
     tls_key: Path | None = _setting(
-        None, kinds.PLACE, "Its PEM key, unless that is in the same file."
+        None, kinds.PATH, "Its PEM key, unless that is in the same file."
     )
-    tls_proxy: bool = _setting(False, kinds.SWITCH, "A proxy in front of this host serves TLS.")
+    tls_proxy: bool = _setting(False, kinds.BOOLEAN, "A proxy in front of this host serves TLS.")
     allowed_hosts: tuple[str, ...] = _setting(
-        (), kinds.WORDS, "Host names that clients may reach this host by."
+        (), kinds.LIST, "Host names that clients may reach this host by."
     )
     allowed_origins: tuple[str, ...] = _setting(
-        (), kinds.WORDS, "Origins of other web pages that may call it."
+        (), kinds.LIST, "Origins of other web pages that may call it."
     )
-    frame_max_bytes: int = _setting(1024 * 1024, kinds.whole(1024), "The size of one request.")
+    frame_max_bytes: int = _setting(1024 * 1024, kinds.integer(1024), "The size of one request.")
     max_connections: int = _setting(4096, kinds.COUNT, "Sockets and event streams open at once.")
     rate_limit: int = _setting(2000, kinds.COUNT, "Requests a second for one token.")
     recovery_strict: bool = _setting(
-        False, kinds.SWITCH, "Check every log at the start, and refuse to start on any damage."
+        False, kinds.BOOLEAN, "Check every log at the start, and refuse to start on any damage."
     )
     required_endpoints: tuple[str, ...] = _setting(
         (),
@@ -131,10 +150,10 @@ class Settings:
     )
     probe_timeout: float = _setting(2.0, kinds.SECONDS, "Seconds for one probe to answer.")
     probe_smoke: bool = _setting(
-        False, kinds.SWITCH, "Let operators run real work through /readyz?smoke=full."
+        False, kinds.BOOLEAN, "Let operators run real work through /readyz?smoke=full."
     )
     plugins: tuple[str, ...] = _setting(
-        (), kinds.WORDS, "The plugins to use, by distribution, or none. Default: all."
+        (), kinds.LIST, "The plugins to use, by distribution, or none. Default: all."
     )
     otlp_endpoint: str | None = _setting(
         None, kinds.WEB_ADDRESS, "An OTLP/HTTP collector for spans, as http://HOST:4318."
@@ -149,7 +168,10 @@ _KINDS: dict[str, CoreSchema] = {each.name: each.metadata["kind"] for each in fi
 
 
 def load_settings(given: Mapping[str, object] | None = None, **defaults: object) -> Settings:
-    """A value of None in `given` counts as not given. Any source beats `defaults`."""
+    """Reads and checks the settings from all of their sources. `given` holds keywords or flags.
+
+    A value of None in `given` counts as not given. Any source beats `defaults`.
+    """
     keywords = {key: value for key, value in (given or {}).items() if value is not None}
     found = {
         key: (value, source) for source, layer in _layers(keywords) for key, value in layer.items()
@@ -159,6 +181,7 @@ def load_settings(given: Mapping[str, object] | None = None, **defaults: object)
 
 
 def env_example() -> str:
+    """The text of `.env.example`."""
     lines = ["# Copy to .env and uncomment what you change. Durations are seconds."]
     for key, description in DESCRIPTIONS.items():
         lines += ["", f"# {description}", f"# {PREFIX}{key.upper()}={shown_default(key)}"]
@@ -166,6 +189,7 @@ def env_example() -> str:
 
 
 def shown_default(key: str) -> str:
+    """A setting's default as a user would write it, for help texts and the docs."""
     default = DEFAULTS[key]
     if isinstance(default, bool):
         return str(default).lower()
