@@ -34,7 +34,7 @@ from tenure.journal.writing import Write
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel import views
-from tenure.kernel.command_table import DELETIONS, name_of
+from tenure.kernel.command_table import name_of
 from tenure.kernel.decide import MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
@@ -396,8 +396,7 @@ class SessionActor(Actor):
         deletable = self._lost and not self._parts.turn_host.live_runs(self._key)
         verbs = ("cascade",) if self._session.created.parent else ("cascade", "delete")
         for request in list(self._address.unanswered):
-            command = request.message.command
-            if deletable and isinstance(command, c.Control) and command.verb in verbs:
+            if deletable and name_of(request.message.command) in verbs:
                 return self._submit(self._erasure(), partial(settled, request))
             refuse(request, refusal)
         return None

@@ -83,6 +83,8 @@ class MethodSpec(NamedTuple):
 TABLE: dict[type, MethodSpec] = {}
 """The rows, by the class of their command."""
 
+_INPUT, _QUESTION = (INPUTS, "input_id"), (ITEMS, "id")
+
 
 class _Blocking(Protocol):
     """A `tenure.sync.Session`."""
@@ -165,7 +167,7 @@ class SessionMethods:
         admission.withdraw,
         "by_request_id",
         end_users=True,
-        reads=(INPUTS, "input_id"),
+        reads=_INPUT,
     )
     async def withdraw(self, input_id: str) -> None:
         """Drops a waiting input. It is `CONFLICT` if the agent has it already."""
@@ -191,14 +193,7 @@ class SessionMethods:
     async def resume(self) -> None:
         """Ends a pause."""
 
-    @_command(
-        "session.retry",
-        "client",
-        admission.retry,
-        "by_rule",
-        end_users=True,
-        reads=(INPUTS, "input_id"),
-    )
+    @_command("session.retry", "client", admission.retry, "by_rule", end_users=True, reads=_INPUT)
     async def retry(self) -> Receipt:
         """Runs the failed turn again. What it had finished is not done a second time."""
 
@@ -229,12 +224,7 @@ class SessionMethods:
     # ---- Decisions ----
 
     @_command(
-        "approval.respond",
-        "client",
-        questions.answer,
-        "by_rule",
-        end_users=True,
-        reads=(ITEMS, "id"),
+        "approval.respond", "client", questions.answer, "by_rule", end_users=True, reads=_QUESTION
     )
     async def _answer(
         self,
@@ -245,7 +235,7 @@ class SessionMethods:
     ) -> None:
         """Answers an approval. `arguments` changes a request that is `editable`."""
 
-    @_command("effect.resolve", "operator", questions.resolve, "by_rule", reads=(ITEMS, "id"))
+    @_command("effect.resolve", "operator", questions.resolve, "by_rule", reads=_QUESTION)
     async def resolve(
         self,
         id: str,
@@ -274,40 +264,33 @@ class SessionMethods:
         """Where the agent's code is just now, as the lines of a traceback."""
 
 
-# The commands that can make a session carry more than their caller passes: the handle's options,
-# or the history to start from. So `Session` and the protocol write their methods out.
-TABLE |= {
-    spec.command: spec._replace(creates=True)
-    for spec in (
-        MethodSpec("create", Create, None, "session.create", "client", lifecycle.create),
-        MethodSpec(
-            "send",
-            Send,
-            Receipt,
-            "session.sendMessage",
-            "client",
-            admission.send,
-            end_users=True,
-            reads=(INPUTS, "input_id"),
-        ),
-        MethodSpec(
-            "fork",
-            Fork,
-            None,
-            "session.fork",
-            "client",
-            lifecycle.fork,
-            "by_request_id",
-            reach="tenant",
-        ),
-    )
-}
+def _creating(kind: type[CallerCommand], returns: object, *columns: Any, **options: Any) -> None:
+    """Declares a command that can make a session.
+
+    It carries more than its caller passes: the handle's options, or the history to start from. So
+    it has a class of its own, and `Session` and the protocol write its method out.
+    """
+    name = kind.__name__.lower()
+    TABLE[kind] = MethodSpec(name, kind, returns, *columns, creates=True, **options)
+
+
+_creating(Create, None, "session.create", "client", lifecycle.create, "by_rule")
+_creating(
+    Send,
+    Receipt,
+    "session.sendMessage",
+    "client",
+    admission.send,
+    "by_rule",
+    end_users=True,
+    reads=_INPUT,
+)
+_creating(Fork, None, "session.fork", "client", lifecycle.fork, "by_request_id", reach="tenant")
 
 COMMANDS: dict[str, Callable[..., CallerCommand]] = {
     spec.name: spec.command for spec in TABLE.values()
 }
 """The commands' classes, by the name of their row."""
-DELETIONS = "delete", "cascade"
 
 
 def name_of(command: object) -> str | None:
