@@ -20,10 +20,10 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tenure.api import runtime as _runtime
 from tenure.api import session as _session
+from tenure.bridge import LoopThread
 from tenure.host import client, host
 from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.errors import Conflict, DependencyUnavailable
-from tenure.protocol.loops import LoopThread
 
 A = TypeVar("A")
 P = ParamSpec("P")

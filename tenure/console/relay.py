@@ -25,7 +25,7 @@ from tenure.protocol.channel import Channel
 from tenure.protocol.client.client import Dial
 from tenure.protocol.grants import OWNER, Grant
 from tenure.protocol.server import tokens, transports
-from tenure.protocol.server.authentication import SUBPROTOCOL, Guard, token_in
+from tenure.protocol.server.authentication import SUBPROTOCOL, Authenticator, token_in
 from tenure.protocol.server.routes import SocketChannel, first_of, refusal
 
 Upstream: TypeAlias = Callable[[Channel], Awaitable[None]]
@@ -66,7 +66,7 @@ class _Relay:
         self._upstream, self._user, self._tenant = upstream, user, tenant
         self._tickets: set[str] = set()
         self._keys: set[str] = set()
-        self._guard = Guard(self._grant, (), ())
+        self._guard = Authenticator(self._grant, (), ())
         own = Route("/sign-in", self._sign_in, methods=["POST"]), WebSocketRoute("/rpc", self._rpc)
         self._router = Router([*own, *pages.routes()], False, self._no_route)
 

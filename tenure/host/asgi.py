@@ -23,7 +23,7 @@ def routes(runtime: Runtime | Callable[[], Runtime], *, authorize: Authorize) ->
     `authorize` gets each request or WebSocket, and returns its `Grant`, or None for a 401.
     """
     from tenure.host.server.server import public_routes
-    from tenure.protocol.server.authentication import Guard
+    from tenure.protocol.server.authentication import Authenticator
     from tenure.protocol.server.routes import Routes
 
     built: dict[Host, Routes] = {}
@@ -32,7 +32,7 @@ def routes(runtime: Runtime | Callable[[], Runtime], *, authorize: Authorize) ->
         host = _host_of(runtime() if callable(runtime) else runtime)
         if host not in built:
             built.clear()
-            guard = Guard(authorize, None, host.settings.allowed_origins)
+            guard = Authenticator(authorize, None, host.settings.allowed_origins)
             built[host] = Routes(host.server_context(), guard, public_routes())
         return built[host]
 

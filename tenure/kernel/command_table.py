@@ -116,8 +116,8 @@ def _command(
 ) -> Callable[[Callable[Concatenate[Any, P], Awaitable[R]]], _Method[P, R]]:
     """Declares a command. Its rule takes the transaction, and then the method's parameters."""
 
-    def decide(change: Transaction, command: CallerCommand) -> object:
-        return cast(Any, rule)(change, **asdict(command))
+    def decide(tx: Transaction, command: CallerCommand) -> object:
+        return cast(Any, rule)(tx, **asdict(command))
 
     return lambda row: _add(row, wire_name, role, decide, once, end_users, reads=reads)
 
@@ -271,7 +271,7 @@ def _creating(kind: type[CallerCommand], returns: object, *columns: Any, **optio
     it has a class of its own, and `Session` and the protocol write its method out.
     """
     name = kind.__name__.lower()
-    TABLE[kind] = MethodSpec(name, kind, returns, *columns, creates=True, **options)
+    TABLE[kind] = MethodSpec(name, kind, returns, *columns, **options)._replace(creates=True)
 
 
 _creating(Create, None, "session.create", "client", lifecycle.create, "by_rule")

@@ -1,4 +1,4 @@
-"""What a caller may do."""
+"""Grants, which say what a caller may do."""
 
 from __future__ import annotations
 

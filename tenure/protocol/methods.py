@@ -22,7 +22,7 @@ from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo, Snapshot
 from tenure.protocol import frames
-from tenure.protocol.notifications import Envelope, Follower
+from tenure.protocol.notifications import Envelope, Subscription
 from tenure.protocol.registry import METHODS as METHODS
 from tenure.protocol.registry import method, method_for
 from tenure.protocol.server import tenant_tree
@@ -68,12 +68,12 @@ async def initialize(
     grant, batches = call.grant, (capabilities or {}).get("batches") is True
     said = (client_info or {}).get("user")
     user = name(said, "clientInfo.user") if said and grant.all_tenants else None
-    call.connection.begin(tenant, user, batches)
+    call.connection.initialize(tenant, user, batches)
     return Welcome(
         f"{major}.{min(int(minor), int(theirs[2]))}",
         {"batches": batches},
         list(METHODS),
-        call.gateway.bounds.frame_max_bytes,
+        call.context.limits.frame_max_bytes,
         call.tenant,
         grant.role,
         grant.name,
@@ -209,19 +209,21 @@ async def resume(
 ) -> _Subscribed:
     """Subscribes to every event after `fromSeq` and, with `live`, to deltas and phases."""
     id = name(session_id, "A session's id")
-    follower = Follower(call.service, id, from_seq, live, call.notify)
-    await follower.check()
-    call.subscription = follower
+    subscription = Subscription(call.service, id, from_seq, live, call.notify)
+    await subscription.check()
+    call.subscription = subscription
     return _Subscribed(call.id)
 
 
 @method("session.stream", "reader", end_users=True)
 async def stream(call: RpcCall, session_id: str, input_id: str) -> None:
     """Sends the text of the input's turn as deltas, from its start, and answers at its end."""
-    follower = Follower(call.service, name(session_id, "A session's id"), 0, True, call.notify)
+    subscription = Subscription(
+        call.service, name(session_id, "A session's id"), 0, True, call.notify
+    )
     async with aclosing(call.service.stream(session_id, input_id)) as deltas:
         async for delta in deltas:
-            await follower.pass_on(delta)
+            await subscription.send(delta)
 
 
 @method("session.events", "reader", end_users=True)
@@ -258,7 +260,7 @@ async def kill(call: RpcCall, path: str) -> None:
     """Ends an actor, which its supervisor restarts. A tenant may kill only in its branch."""
     if tenant_tree.tenant_at(path) != call.tenant:
         call.grant.require(kill.name, "operator", "host")
-    kills, this = call.gateway.kills, (call.tenant, call.request or uuid4().hex)
+    kills, this = call.context.kills, (call.tenant, call.request or uuid4().hex)
     if this not in kills:
         kills.append(this)
         try:
@@ -277,10 +279,10 @@ async def diagnostics(call: RpcCall) -> Payload:
 @method("diagnostics.export", "operator", "host")
 async def bundle(call: RpcCall) -> Payload:
     """The diagnostics bundle, which holds no secrets and no users' text."""
-    return await call.gateway.operations.bundle()
+    return await call.context.operations.bundle()
 
 
 @method("diagnostics.smoke", "operator", "host")
 async def smoke(call: RpcCall) -> Payload:
     """Runs the smoke probes, if `probe_smoke` is on."""
-    return (await call.gateway.operations.readiness(True))[1]
+    return (await call.context.operations.readiness(True))[1]

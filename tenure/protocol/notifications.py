@@ -92,22 +92,20 @@ ERROR = NotificationType("error", _Error, "The subscription has ended, for this 
 NOTIFICATIONS: list[NotificationType[Any]] = [EVENT, DELTA, PHASE, APPROVAL, ERROR]
 
 
-def notifications(
-    session_id: str, news: Notification
-) -> Iterator[tuple[NotificationType[Any], Any]]:
-    if isinstance(news, Delta):
-        yield DELTA, _Delta(session_id, news.text, news.discard, news.input_ids)
-    elif isinstance(news, Phase):
-        yield PHASE, _Phase(session_id, news.name, news.progress, news.input_ids)
+def _to_send(session_id: str, item: Notification) -> Iterator[tuple[NotificationType[Any], Any]]:
+    if isinstance(item, Delta):
+        yield DELTA, _Delta(session_id, item.text, item.discard, item.input_ids)
+    elif isinstance(item, Phase):
+        yield PHASE, _Phase(session_id, item.name, item.progress, item.input_ids)
     else:
-        yield EVENT, Envelope.of(news)
-        if news.type == e.ApprovalRequested.TYPE:
-            about = map(news.payload.get, ("id", "name", "preview", "editable", "expires_at"))
-            yield APPROVAL, _Approval(session_id, news.seq, *about)  # type: ignore[arg-type]
+        yield EVENT, Envelope.of(item)
+        if item.type == e.ApprovalRequested.TYPE:
+            fields = map(item.payload.get, ("id", "name", "preview", "editable", "expires_at"))
+            yield APPROVAL, _Approval(session_id, item.seq, *fields)  # type: ignore[arg-type]
 
 
-def news_in(name: str, params: Json) -> Notification | None:
-    """None for a notification that adds nothing to the events, or that is newer than this code."""
+def parse_notification(name: str, params: Json) -> Notification | None:
+    """What a client received. None if it only repeats an event, or is newer than this code."""
     if name == EVENT.name:
         return EVENT.load(params).event()
     if name == DELTA.name:
@@ -119,8 +117,8 @@ def news_in(name: str, params: Json) -> Notification | None:
     return None
 
 
-class Follower:
-    """Passes a session's news on, and remembers how far it has come."""
+class Subscription:
+    """Sends a session's notifications to one client, and remembers the last seq that it sent."""
 
     def __init__(
         self, service: Service, session_id: str, after: int, live: bool, notify: Notify
@@ -136,16 +134,17 @@ class Follower:
 
     async def follow(self) -> None:
         async with aclosing(self._service.follow(self._session_id, self._after, self._live)) as all:
-            async for news in all:
-                await self.pass_on(news)
+            async for notification in all:
+                await self.send(notification)
 
     async def catch_up(self) -> None:
+        """Sends the events that are stored already, and waits for no others."""
         while page := await self._service.events(self._session_id, self._after):
             for event in page:
-                await self.pass_on(event)
+                await self.send(event)
 
-    async def pass_on(self, news: Notification) -> None:
-        for kind, value in notifications(self._session_id, news):
+    async def send(self, notification: Notification) -> None:
+        for kind, value in _to_send(self._session_id, notification):
             await self._notify(kind, value)
-            if isinstance(news, Event):
-                self._after = news.seq
+            if isinstance(notification, Event):
+                self._after = notification.seq

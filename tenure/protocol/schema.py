@@ -34,9 +34,9 @@ class _Plain(GenerateJsonSchema):
 
 
 def document() -> Payload:
-    ours, notes = METHODS.values(), notifications.NOTIFICATIONS
+    ours, kinds = METHODS.values(), notifications.NOTIFICATIONS
     inputs: list[Any] = [(m.params, "validation", m.params) for m in ours]
-    inputs += [(s.adapter, "serialization", s.adapter) for s in (*(m.result for m in ours), *notes)]
+    inputs += [(s.adapter, "serialization", s.adapter) for s in (*(m.result for m in ours), *kinds)]
     found, rest = TypeAdapter.json_schemas(
         inputs, ref_template="#/components/schemas/{model}", schema_generator=_Plain
     )
@@ -69,7 +69,7 @@ def document() -> Payload:
         "methods": [described(method) for method in ours],
         "x-notifications": [
             {"name": n.name, "summary": n.summary, "params": [_SUBSCRIPTION, *members(n.adapter)]}
-            for n in notes
+            for n in kinds
         ],
         "components": {
             "schemas": shared,

@@ -15,7 +15,7 @@ from tenure.ports.store import StoreDown
 from tenure.protocol.registry import METHODS
 from tenure.protocol.server import authentication, rate_limit, tokens
 from tenure.protocol.server import http as web_server
-from tenure.protocol.server.authentication import Guard
+from tenure.protocol.server.authentication import Authenticator
 from tenure.protocol.server.routes import Routes
 from tenure.protocol.server.tenant_tree import tenant_at
 from tests.protocol.hosts import configured_token
@@ -97,7 +97,7 @@ def test_the_tables_name_every_method_and_route():
     public_routes()  # It imports the console, and so any method that the console declares.
     assert CALLS.keys() | OF_THE_CONNECTION == METHODS.keys()
     paths = {route.split()[1].partition("?")[0].replace("victim", "{id:path}") for route in ROUTES}
-    served = Routes(None, Guard(None, None, [])).router.routes
+    served = Routes(None, Authenticator(None, None, [])).router.routes
     assert paths | {"/healthz", "/rpc"} == {route.path for route in served}
 
 
@@ -298,12 +298,12 @@ async def test_connections_past_the_limit_are_refused_but_never_the_owners(serve
             pass
     async with tenure.connect(served.url, token=served.token):
         await first.socket.close()
-    await eventually(lambda: not served.host.serving.gateway.connections)
+    await eventually(lambda: not served.host.serving.context.connections)
     await served.wire(token=token)
 
 
 async def test_strangers_are_slowed_before_the_store_and_known_tokens_are_not(serve, monkeypatch):
-    monkeypatch.setattr(authentication, "STRANGERS_A_SECOND", 0.001)
+    monkeypatch.setattr(authentication, "FAILURES_PER_SECOND", 0.001)
     monkeypatch.setattr(rate_limit, "BURST_SECONDS", 3000)
     served, route = await serve(), "/api/v1/sessions/s/events?follow=false"
     known = [served.http(served.new_token()) for _ in range(4)]

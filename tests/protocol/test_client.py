@@ -37,9 +37,9 @@ async def remote(served, way):
 async def cut(served, remote):
     """Ends the client's connection from the host's side."""
     await remote.sessions()
-    losses = remote.service.link.losses
+    losses = remote.service.client.losses
     await served.runtime.kill(remote.transport)
-    await eventually(lambda: remote.service.link.losses > losses)
+    await eventually(lambda: remote.service.client.losses > losses)
 
 
 class Reading:
@@ -73,7 +73,7 @@ async def test_a_listener_dropped_at_random_through_1000_events_and_a_restart_ge
                     await host.crash_and_restart()
                 elif random.random() < 0.02:
                     await runtime.kill("/transports/http")
-        assert len(heard) > 1000 and runtime.service.link.losses > 10
+        assert len(heard) > 1000 and runtime.service.client.losses > 10
         assert heard == (await log(session))[: len(heard)]
 
 
@@ -193,7 +193,7 @@ async def test_a_reader_that_lags_costs_bounded_memory_and_misses_nothing(remote
     async with aclosing(session.events(follow=True)) as events:
         heard = [await anext(events)]
         await output_of(session, 60)
-        assert not remote.service.link._open
+        assert not remote.service.client._open
         whole = await log(session)
         while len(heard) < len(whole):
             heard.append(await anext(events))

@@ -10,7 +10,7 @@ from tenure.protocol import frames
 from tenure.protocol.channel import Lines
 from tenure.protocol.registry import METHODS
 from tenure.protocol.server import connection, http
-from tenure.protocol.server.rate_limit import Turnstile
+from tenure.protocol.server.rate_limit import NotificationPacer
 from tests.protocol.wire import code_of, request
 from tests.support.sessions import log, output_of
 from tests.support.waiting import eventually
@@ -182,7 +182,7 @@ async def test_a_client_that_vanishes_leaves_nothing_behind(served, way):
     await wire.start("session.result", sessionId="s", inputId="m")
     await wire.call("session.resume", sessionId="s")
     (wire.writer if way == "unix" else wire.socket).transport.abort()
-    await eventually(lambda: not served.host.serving.gateway.connections, deadline=20)
+    await eventually(lambda: not served.host.serving.context.connections, deadline=20)
     await eventually(lambda: not served.host.system.feed.followed())
 
 
@@ -201,11 +201,11 @@ async def test_a_client_that_stops_reading_holds_up_no_one_and_misses_nothing(se
 
 
 async def test_a_crowd_of_listeners_takes_turns_and_leaves_the_loop_free_between():
-    turnstile, passed, rounds = Turnstile(), [], []
+    pacer, passed, rounds = NotificationPacer(), [], []
 
     async def listener(number):
         for _ in range(5):
-            await turnstile.enter()
+            await pacer.enter()
             passed.append(number)
 
     crowd = [asyncio.create_task(listener(number)) for number in range(1000)]

@@ -25,7 +25,7 @@ from tenure.kernel.errors import CannotStart
 from tenure.protocol.channel import Channel
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.connection import Connection
-from tenure.protocol.server.context import Bounds, Operations, ServerContext
+from tenure.protocol.server.context import Operations, ServerContext
 from tenure.protocol.server.routes import first_of
 
 _POLL_SECONDS = 0.5
@@ -81,8 +81,7 @@ class _StoppedHome:
     def __init__(self, reader: LocalService, home: Path | None, running: Upstream) -> None:
         self._reader, self._running = reader, running
         self._settings, self._started = load_settings({"home": home}), False
-        bounds = Bounds(*(getattr(self._settings, key) for key in Bounds._fields))
-        self._context = ServerContext(self._service, cast(Operations, None), bounds)
+        self._context = ServerContext(self._service, cast(Operations, None), self._settings)
 
     async def serve(self, browser: Channel) -> None:
         if self._started:

@@ -67,7 +67,7 @@ def session_at(runtime: Runtime, path: str) -> str | None:
     if isinstance(service, LocalService):
         tenant = service.caller.tenant
     else:
-        tenant = cast("RemoteService", service).link.welcome.tenant
+        tenant = cast("RemoteService", service).client.welcome.tenant
     return path.partition(f"/sessions/{tenant}/")[2] or None if tenant_at(path) == tenant else None
 
 

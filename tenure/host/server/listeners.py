@@ -17,14 +17,14 @@ from tenure.protocol.grants import OWNER
 from tenure.protocol.server import tokens, transports
 
 if TYPE_CHECKING:
-    from tenure.protocol.server.authentication import Guard
+    from tenure.protocol.server.authentication import Authenticator
 
 
 def open_http(
     settings: Settings, ports: Ports, owners_token: str, resources: ExitStack
-) -> tuple[socket.socket, ssl.SSLContext | None, str, Guard]:
+) -> tuple[socket.socket, ssl.SSLContext | None, str, Authenticator]:
     """The socket for `listen`, its TLS, its URL, and the guard that is to stand in front of it."""
-    from tenure.protocol.server.authentication import Guard
+    from tenure.protocol.server.authentication import Authenticator
 
     address = settings.listen or ""
     name, port = _split(address)
@@ -48,7 +48,7 @@ def open_http(
     fixed[tokens.digest_of(owners_token)] = OWNER
     known = tokens.Tokens(fixed, ports.store, ports.readers)
     names = [*settings.allowed_hosts, *([] if ip_address(place[0]).is_unspecified else [name])]
-    return listener, tls, url, Guard(known, names, settings.allowed_origins)
+    return listener, tls, url, Authenticator(known, names, settings.allowed_origins)
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Self
 
 from tenure import logs
 from tenure.actors.wiring import Ports
+from tenure.bridge import LoopThread
 from tenure.host.endpoint import Endpoint
 from tenure.host.server.listeners import open_http, open_unix
 from tenure.host.settings import Settings
 from tenure.kernel.events import Payload
-from tenure.protocol.loops import LoopThread
 from tenure.protocol.server import tokens, transports
 from tenure.protocol.server.context import ServerContext
 from tenure.protocol.server.transports import Serve, Transport
@@ -37,9 +37,9 @@ class Server:
     """Enter it before the system starts. The sockets stay bound while their actors restart."""
 
     def __init__(
-        self, settings: Settings, ports: Ports, gateway: ServerContext, stdio: Stdio | None
+        self, settings: Settings, ports: Ports, context: ServerContext, stdio: Stdio | None
     ) -> None:
-        self._settings, self._ports, self.gateway, self._stdio = settings, ports, gateway, stdio
+        self._settings, self._ports, self.context, self._stdio = settings, ports, context, stdio
         self.url: str | None = None
         self._transports: dict[str, tuple[Serve, Payload]] = {}
 
@@ -53,10 +53,10 @@ class Server:
                 self._listen(token, resources)
             if path:
                 listener = open_unix(path, resources)
-                serve = partial(transports.serve_unix, self.gateway, listener, patience)
+                serve = partial(transports.serve_unix, self.context, listener, patience)
                 self._transports["socket"] = serve, {"path": str(path)}
             if self._stdio:
-                self._transports["stdio"] = partial(self._stdio.serve, self.gateway, patience), {}
+                self._transports["stdio"] = partial(self._stdio.serve, self.context, patience), {}
             self._thread = resources.enter_context(closing(LoopThread("tenure-transports")))
             files = (str(file.absolute()) if file else None for file in (path, settings.tls_cert))
             endpoint = Endpoint(self.url, token, os.getpid(), *files)
@@ -80,6 +80,6 @@ class Server:
 
         settings, ports = self._settings, self._ports
         listener, tls, self.url, guard = open_http(settings, ports, owners_token, resources)
-        app = Routes(self.gateway, guard, public_routes())
+        app = Routes(self.context, guard, public_routes())
         serve = transports.http_server(app, listener, tls, settings.frame_max_bytes)
         self._transports["http"] = serve, {"url": self.url}

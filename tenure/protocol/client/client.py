@@ -37,16 +37,16 @@ class Interrupted(Exception):
     """A call that cannot be resent lost its connection, or a subscription's reader fell behind."""
 
 
-class _Open:
+class _OpenCall:
     """A call that is not answered yet, or a subscription."""
 
-    __slots__ = ("answer", "changes", "frame", "notes", "once", "sent", "size", "woken")
+    __slots__ = ("answer", "changes", "frame", "no_resend", "sent", "size", "unread", "woken")
 
-    def __init__(self, frame: bytes, changes: bool, once: bool, subscribing: bool) -> None:
-        self.frame, self.changes, self.once = frame, changes, once
+    def __init__(self, frame: bytes, changes: bool, no_resend: bool, subscribing: bool) -> None:
+        self.frame, self.changes, self.no_resend = frame, changes, no_resend
         self.sent = self.size = 0
         self.answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-        self.notes: deque[tuple[Payload, int]] | None = deque() if subscribing else None
+        self.unread: deque[tuple[Payload, int]] | None = deque() if subscribing else None
         self.woken = asyncio.Event() if subscribing else None
 
     def end(self, value: Json, error: BaseException | None = None) -> None:
@@ -57,26 +57,35 @@ class _Open:
 
 
 class Client:
-    def __init__(self, dial: Dial, hello: Payload, patience: float, *, eager: bool) -> None:
-        """Calls fail once the host has been out of reach for `patience` seconds.
+    """A JSON-RPC client that reconnects by itself."""
 
-        Unless it is `eager`, a link with no open call stays down until the next one.
+    def __init__(
+        self, dial: Dial, hello: Payload, reconnect_timeout: float, *, eager: bool
+    ) -> None:
+        """Calls fail once the host has been out of reach for `reconnect_timeout` seconds.
+
+        Unless it is `eager`, a client with no open call stays down until the next one.
         """
-        self._dial, self._hello, self._patience, self._eager = dial, hello, patience, eager
+        self._dial, self._hello, self._reconnect_timeout, self._eager = (
+            dial,
+            hello,
+            reconnect_timeout,
+            eager,
+        )
         self.welcome: methods.Welcome
         self.losses = 0
         """How many connections have ended. If it grew during a call, that may have been resent."""
         self._offered: frozenset[str] = frozenset()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenCall] = {}
         self._ids = count(1)
         self._outbox: Outbox | None = None
-        self._keeping: asyncio.Task[None] | None = None
+        self._connecting: asyncio.Task[None] | None = None
         self._closed = False
 
     async def start(self) -> None:
         """The first connection gets one try, so that a wrong address is told at once."""
         started = asyncio.get_running_loop().create_future()
-        self._keeping = asyncio.create_task(self._keep(started))
+        self._connecting = asyncio.create_task(self._stay_connected(started))
         await started
 
     async def close(self) -> None:
@@ -87,9 +96,9 @@ class Client:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._outbox.room(0), 1)
         self._fail_all(_closed())
-        if self._keeping:
-            self._keeping.cancel()
-            await asyncio.wait([self._keeping])
+        if self._connecting:
+            self._connecting.cancel()
+            await asyncio.wait([self._connecting])
 
     async def call(self, method: Method[..., Any], params: Payload) -> Json:
         id, call = self._send(method, params, subscribing=False)
@@ -104,13 +113,13 @@ class Client:
     async def listen(self, method: Method[..., Any], params: Payload) -> AsyncGenerator[Payload]:
         """The notifications for a call. They end with its answer, unless that is a subscription."""
         id, call = self._send(method, params, subscribing=True)
-        assert call.notes is not None and call.woken
+        assert call.unread is not None and call.woken
         try:
-            while call.notes or not call.answer.done():
-                if call.notes:
-                    note, size = call.notes.popleft()
+            while call.unread or not call.answer.done():
+                if call.unread:
+                    message, size = call.unread.popleft()
                     call.size -= size
-                    yield note
+                    yield message
                 else:
                     call.woken.clear()
                     await call.woken.wait()
@@ -123,7 +132,7 @@ class Client:
 
     def _send(
         self, method: Method[..., Any], params: Payload, *, subscribing: bool
-    ) -> tuple[int, _Open]:
+    ) -> tuple[int, _OpenCall]:
         if self._closed:
             raise _closed()
         if method.name not in self._offered:
@@ -134,13 +143,13 @@ class Client:
         frame = to_json({"jsonrpc": "2.0", "id": id, "method": method.name, "params": params})
         if len(frame) > self.welcome.frame_max_bytes:
             raise frames.too_large(self.welcome.frame_max_bytes)
-        once = subscribing or not method.resend
-        call = self._open[id] = _Open(frame, "requestId" in params, once, subscribing)
+        no_resend = subscribing or not method.resend
+        call = self._open[id] = _OpenCall(frame, "requestId" in params, no_resend, subscribing)
         if self._outbox:
             call.sent += 1
             self._outbox.put(frame)
-        elif not self._keeping or self._keeping.done():
-            self._keeping = asyncio.create_task(self._keep(None))
+        elif not self._connecting or self._connecting.done():
+            self._connecting = asyncio.create_task(self._stay_connected(None))
         return id, call
 
     def _drop(self, id: int) -> None:
@@ -153,13 +162,13 @@ class Client:
 
     # ---- Connecting ----
 
-    async def _keep(self, started: asyncio.Future[None] | None) -> None:
+    async def _stay_connected(self, started: asyncio.Future[None] | None) -> None:
         failures, reached_at = 0, time.monotonic()
         while True:
             losses = self.losses
             try:
                 async with self._dial() as channel:
-                    await self._converse(channel, started)
+                    await self._run_connection(channel, started)
                 error: TenureError = DependencyUnavailable("The host closed the connection.")
             except TenureError as refusal:
                 error = refusal
@@ -174,14 +183,14 @@ class Client:
                 return started.set_exception(error)
             if self.losses > losses:
                 failures, reached_at = 0, time.monotonic()
-            if not error.retryable or time.monotonic() - reached_at > self._patience:
+            if not error.retryable or time.monotonic() - reached_at > self._reconnect_timeout:
                 return self._fail_all(error)
             await asyncio.sleep(backoff(failures, 0.02, 1.0, Random()))
             failures += 1
             if not (self._open or self._eager):
                 return None
 
-    async def _converse(self, channel: Channel, started: asyncio.Future[None] | None) -> None:
+    async def _run_connection(self, channel: Channel, started: asyncio.Future[None] | None) -> None:
         hello = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": self._hello}
         await channel.send(to_json(hello))
         if (frame := await channel.receive()) is None:
@@ -200,12 +209,12 @@ class Client:
         writing = asyncio.create_task(outbox.run())
         try:
             while (frame := await channel.receive()) is not None:
-                self._hear(frame)
+                self._receive(frame)
         finally:
             writing.cancel()
             self._outbox = None
             self.losses += 1
-            for id in [id for id, call in self._open.items() if call.once]:
+            for id in [id for id, call in self._open.items() if call.no_resend]:
                 self._open.pop(id).end(None, Interrupted())
 
     def _fail_all(self, error: TenureError) -> None:
@@ -218,7 +227,7 @@ class Client:
 
     # ---- Receiving ----
 
-    def _hear(self, frame: bytes) -> None:
+    def _receive(self, frame: bytes) -> None:
         try:
             parsed = from_json(frame)
         except ValueError:
@@ -226,7 +235,7 @@ class Client:
         messages = parsed if type(parsed) is list else [parsed]
         for message in messages:
             if "method" in message:
-                self._note(message, len(frame) // len(messages))
+                self._notify(message, len(frame) // len(messages))
             elif call := self._open.get(id := message["id"]):
                 if "error" in message:
                     error = frames.rebuild(message["error"])
@@ -237,17 +246,17 @@ class Client:
                 elif not (call.woken and message["result"]):
                     self._open.pop(id).end(message["result"])
 
-    def _note(self, message: Payload, size: int) -> None:
+    def _notify(self, message: Payload, size: int) -> None:
         call = self._open.get(id := message["params"].get("subscription"))
-        if call is None or call.notes is None or call.woken is None:
+        if call is None or call.unread is None or call.woken is None:
             return
         if message["method"] == notifications.ERROR.name:
             self._open.pop(id).end(None, frames.rebuild(message["params"]))
-        elif len(call.notes) >= _UNREAD_MAX or call.size >= _UNREAD_BYTES_MAX:
+        elif len(call.unread) >= _UNREAD_MAX or call.size >= _UNREAD_BYTES_MAX:
             self._drop(id)
             call.end(None, Interrupted())
         else:
-            call.notes.append((message, size))
+            call.unread.append((message, size))
             call.size += size
             call.woken.set()
 

@@ -24,7 +24,7 @@ from tenure.kernel.events import Event, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
-from tenure.protocol.notifications import news_in
+from tenure.protocol.notifications import parse_notification
 from tenure.protocol.registry import METHODS, Method
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -37,15 +37,15 @@ _QUERIES = {s.name: METHODS[s.wire_name] for s in TABLE.values() if s.wire_name 
 
 
 class RemoteService:
-    """Arguments pass the same door as in the host, so that what JSON cannot hold is refused."""
+    """Calls the protocol's methods. It checks arguments first, since JSON cannot hold them all."""
 
-    def __init__(self, link: Client) -> None:
-        self.link = link
+    def __init__(self, client: Client) -> None:
+        self.client = client
         self._prefix, self._numbers = uuid4().hex[:24], count()
 
     async def call(self, method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls any declared method that is safe to send twice."""
-        return method.result.load(await self.link.call(method, method.request(*args, **kwargs)))
+        return method.result.load(await self.client.call(method, method.request(*args, **kwargs)))
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
@@ -118,7 +118,7 @@ class RemoteService:
     ) -> R:
         params = method.request(*args, **kwargs)
         params["requestId"] = request
-        return method.result.load(await self.link.call(method, params))
+        return method.result.load(await self.client.call(method, params))
 
     async def _change_once(
         self, request: str, method: Method[P, R], *args: P.args, **kwargs: P.kwargs
@@ -130,16 +130,16 @@ class RemoteService:
             raise in_doubt("The connection was lost.") from None
 
     async def _send(self, id: str, send: c.Send, request: str) -> Receipt:
-        losses = self.link.losses
+        losses = self.client.losses
         try:
             *fields, create = astuple(send)
             receipt = await self._change(request, m.send, id, *fields, *astuple(create))
-            unheard = receipt.code is Code.DEPENDENCY_UNAVAILABLE
+            refused = receipt.code is Code.DEPENDENCY_UNAVAILABLE
         except RateLimited as refusal:
-            receipt, unheard = Receipt.rejecting(send.input_id or request, refusal), True
-        if self.link.losses == losses:
+            receipt, refused = Receipt.rejecting(send.input_id or request, refusal), True
+        if self.client.losses == losses:
             return receipt
-        if unheard:  # The second attempt was turned away, which says nothing of the first.
+        if refused:  # The second attempt was turned away, which says nothing of the first.
             raise in_doubt(receipt.reason or "")
         return receipt if send.input_id else replace(receipt, duplicate=False)
 
@@ -158,41 +158,44 @@ class RemoteService:
     async def _follow(
         self, session_id: str, after: int, live: bool
     ) -> AsyncGenerator[Notification]:
-        text = _Text()
+        text = _StreamedText()
         while True:
             text.start_over()
             params = m.resume.request(session_id, after, live)
             with suppress(Interrupted):
-                async with aclosing(self.link.listen(m.resume, params)) as notes:
-                    async for note in notes:
-                        news = news_in(note["method"], note["params"])
-                        if isinstance(news, Delta):
-                            news = text.hear(news)
-                        elif isinstance(news, Event):
-                            after = news.seq
-                            ended = news.type == e.TurnEnded.TYPE and news.payload["input_ids"]
+                async with aclosing(self.client.listen(m.resume, params)) as messages:
+                    async for message in messages:
+                        item = parse_notification(message["method"], message["params"])
+                        if isinstance(item, Delta):
+                            item = text.receive(item)
+                        elif isinstance(item, Event):
+                            after = item.seq
+                            ended = item.type == e.TurnEnded.TYPE and item.payload["input_ids"]
                             if ended and text.is_of(ended) and (last := text.finish()) is not None:
                                 yield last
-                        if news is not None:
-                            yield news
+                        if item is not None:
+                            yield item
 
     async def _stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
-        text = _Text()
+        text = _StreamedText()
         while True:
             text.start_over()
             params = m.stream.request(session_id, input_id)
             with suppress(Interrupted):
-                async with aclosing(self.link.listen(m.stream, params)) as notes:
-                    async for note in notes:
-                        news = news_in(note["method"], note["params"])
-                        if isinstance(news, Delta) and (delta := text.hear(news)) is not None:
+                async with aclosing(self.client.listen(m.stream, params)) as messages:
+                    async for message in messages:
+                        item = parse_notification(message["method"], message["params"])
+                        if (
+                            isinstance(item, Delta)
+                            and (delta := text.receive(item)) is not None
+                        ):
                             yield delta
                 if (last := text.finish()) is not None:
                     yield last
                 return
 
 
-class _Text:
+class _StreamedText:
     """A turn's text across subscriptions, each of which sends it from the start.
 
     It mirrors the host's transcript as another host would, so the reader gets only what is new.
@@ -209,7 +212,7 @@ class _Text:
     def start_over(self) -> None:
         self._received = 0
 
-    def hear(self, delta: Delta) -> Delta | None:
+    def receive(self, delta: Delta) -> Delta | None:
         if not self.is_of(delta.input_ids):
             self._mirror, self._received = Transcript("", (), self._deltas.append), 0
         offset = max(0, self._received - delta.discard)

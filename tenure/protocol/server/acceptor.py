@@ -34,7 +34,7 @@ async def accept_until(
     protocol: Callable[[], asyncio.BaseProtocol],
     tls: ssl.SSLContext | None = None,
 ) -> None:
-    """The listener stays open, for the transport's next incarnation."""
+    """Accepts until `stop` is set. The listener stays open, for the transport's restart."""
     with listener.dup() as own:
         own.setblocking(False)
         async with asyncio.TaskGroup() as tasks:

@@ -1,4 +1,4 @@
-"""Who is calling over HTTP, and whether they came the right way."""
+"""Authenticates HTTP requests and WebSockets."""
 
 from __future__ import annotations
 
@@ -19,30 +19,32 @@ from tenure.kernel.errors import (
     Unauthenticated,
 )
 from tenure.protocol.grants import OWNER, Grant
-from tenure.protocol.server.rate_limit import Throttle
+from tenure.protocol.server.rate_limit import RateLimiter
 from tenure.protocol.server.tokens import RECHECK_SECONDS, Tokens
 
 Authorize: TypeAlias = Callable[[HTTPConnection], Grant | Awaitable[Grant | None] | None]
 """Says what a request or WebSocket may do, or with None that its caller is unknown."""
 
 SUBPROTOCOL = "tenure"
-STRANGERS_A_SECOND = 200
+FAILURES_PER_SECOND = 200
 
 _BEARER_SUBPROTOCOL = "bearer."
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
-class Guard:
+class Authenticator:
+    """Finds the grant of an HTTP request, from its token or from the application's function."""
+
     def __init__(
-        self, judge: Tokens | Authorize, hosts: Collection[str] | None, origins: Collection[str]
+        self, source: Tokens | Authorize, hosts: Collection[str] | None, origins: Collection[str]
     ) -> None:
         """With `hosts` None, the application that the routes are mounted in checks the host."""
-        self._judge, self._strangers = judge, Throttle(STRANGERS_A_SECOND)
+        self._source, self._failures = source, RateLimiter(FAILURES_PER_SECOND)
         self._hosts = None if hosts is None else _LOOPBACK | set(map(_host_name, hosts))
         self.origins = [origin.lower().rstrip("/") for origin in origins]
 
     def check_route(self, request: HTTPConnection) -> None:
-        """Any web page can send to a local port, and can point a name of its own at one."""
+        """Checks Host and Origin, since any web page can send to a local port or rebind a name."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         if self._hosts is not None:
             name, (reached, _) = _host_name(host), request.scope["server"]
@@ -57,26 +59,26 @@ class Guard:
             )
 
     async def identify(self, request: HTTPConnection) -> Grant:
-        """A token that has been let in before is never held up by strangers at its address."""
-        if not isinstance(self._judge, Tokens) or self._judge.has_seen(token_in(request)):
+        """The caller's grant. Failures are rate-limited by address, but never a known token."""
+        if not isinstance(self._source, Tokens) or self._source.has_seen(token_in(request)):
             return await self._grant(request)
         address = request.client and request.client.host
-        if not self._strangers.admits(address):
+        if not self._failures.admits(address):
             raise RateLimited(
                 "Too many requests with no valid token have come from this address.",
                 "Check the token, and try again shortly.",
             )
         grant = await self._grant(request)
-        self._strangers.refund(address)
+        self._failures.refund(address)
         return grant
 
     async def _grant(self, request: HTTPConnection) -> Grant:
-        judge = self._judge
-        if isinstance(judge, Tokens):
-            grant: object = await judge.grant(token_in(request))
-        elif inspect.iscoroutinefunction(judge):
-            grant = await judge(request)
-        elif inspect.isawaitable(grant := await run_in_threadpool(judge, request)):
+        source = self._source
+        if isinstance(source, Tokens):
+            grant: object = await source.grant(token_in(request))
+        elif inspect.iscoroutinefunction(source):
+            grant = await source(request)
+        elif inspect.isawaitable(grant := await run_in_threadpool(source, request)):
             grant = await grant
         if not isinstance(grant, Grant):
             raise Unauthenticated("The caller is not signed in.", "Sign in, and try again.")
@@ -84,9 +86,9 @@ class Guard:
             raise Unauthenticated("The token has expired.", "Get a new one.")
         return grant.staff_by_default(grant.role == "operator")
 
-    async def lapse(self, request: HTTPConnection, grant: Grant) -> None:
+    async def until_expired(self, request: HTTPConnection, grant: Grant) -> None:
         """Returns when a caller who is still connected would no longer be let in."""
-        if grant is OWNER or not isinstance(self._judge, Tokens):
+        if grant is OWNER or not isinstance(self._source, Tokens):
             await asyncio.sleep((grant.expires_at or float("inf")) - time.time())
             return
         while True:
@@ -100,7 +102,7 @@ class Guard:
 
 
 def token_in(request: HTTPConnection) -> str | None:
-    """A browser cannot set a WebSocket's headers, and a URL ends up in logs."""
+    """The token, from a header or else a subprotocol, which is all that a browser can set."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return token.strip()

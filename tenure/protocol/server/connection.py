@@ -32,7 +32,7 @@ UNREAD_MAX = 256 * 1024 * 1024
 """A client that leaves this many bytes of answers unread is dropped."""
 
 _BATCH_BYTES = 256 * 1024
-_FRAMES_A_TURN = 256
+_FRAMES_PER_ROUND = 256
 _FOR_ANY_CALLER = (methods.initialize, methods.cancel)
 _WAITING = (METHODS["session.result"], methods.stream, methods.smoke, methods.bundle)
 
@@ -41,21 +41,23 @@ _Answer = Callable[[bytes | None], None]
 
 
 class Connection(Peer):
-    def __init__(self, gateway: ServerContext, grant: Grant, channel: Channel) -> None:
-        super().__init__(gateway, grant)
+    """Reads one client's requests, checks them against its grant, and serves them."""
+
+    def __init__(self, context: ServerContext, grant: Grant, channel: Channel) -> None:
+        super().__init__(context, grant)
         self._channel = channel
         self.outbox = Outbox(channel)
-        self._begun = False
+        self._initialized = False
         self._tasks: dict[RpcCall, asyncio.Task[None]] = {}
         self._by_id: dict[frames.Id, set[RpcCall]] = {}
         self._changing: dict[object, asyncio.Task[None]] = {}
         self._writing = asyncio.ensure_future(self.outbox.run())
 
-    async def serve(self, *, patience: float = 0) -> None:
-        """Until the client has gone. One that only stops sending has `patience` for its answers."""
+    async def serve(self, *, drain_timeout: float = 0) -> None:
+        """Serves until the client has gone. One that stops sending still gets answers a while."""
         try:
-            await self.while_heard(self.read())
-            await self.drain(patience)
+            await self.while_connected(self.read())
+            await self.drain(drain_timeout)
         finally:
             self.close()
 
@@ -63,7 +65,7 @@ class Connection(Peer):
         """Takes requests until there are no more. It may be cancelled and called again."""
         with suppress(OSError):
             while True:
-                for _ in range(_FRAMES_A_TURN):
+                for _ in range(_FRAMES_PER_ROUND):
                     await self.outbox.room()
                     if (frame := await self._channel.receive()) is None:
                         return
@@ -71,12 +73,12 @@ class Connection(Peer):
                         break
                 await asyncio.sleep(0)  # A flood must not keep the loop from other clients.
 
-    async def drain(self, patience: float) -> None:
+    async def drain(self, drain_timeout: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                await self.while_heard(self._finish())
+            async with asyncio.timeout(drain_timeout):
+                await self.while_connected(self._finish())
 
-    async def while_heard(self, work: Awaitable[None]) -> None:
+    async def while_connected(self, work: Awaitable[None]) -> None:
         """Does the work, unless it turns out that the client can no longer be written to."""
         task = asyncio.ensure_future(work)
         try:
@@ -92,12 +94,12 @@ class Connection(Peer):
 
     # ---- For methods ----
 
-    def begin(self, tenant: str | None, user: str | None, batches: bool) -> None:
-        if self._begun:
+    def initialize(self, tenant: str | None, user: str | None, batches: bool) -> None:
+        if self._initialized:
             raise Conflict("The connection is initialized already.", "Open another one.")
         self.act_for(tenant, user)
         self.outbox.batch_bytes = _BATCH_BYTES if batches else 0
-        self._begun = True
+        self._initialized = True
 
     def cancel(self, id: frames.Id) -> None:
         for call in self._by_id.get(id, ()):
@@ -106,8 +108,8 @@ class Connection(Peer):
     # ---- Requests ----
 
     def _take(self, frame: bytes) -> bool:
-        """Returns whether the frame was a batch."""
-        limit = self.gateway.bounds.frame_max_bytes
+        """Starts the requests in a frame, and returns whether it was a batch."""
+        limit = self.context.limits.frame_max_bytes
         if len(frame) > limit:
             self._put(frames.failure(None, frames.too_large(limit), frames.INVALID_REQUEST))
             return False
@@ -134,7 +136,7 @@ class Connection(Peer):
             )
             return answer(frames.failure(id, error, frames.INVALID_REQUEST))
         if "id" not in request:
-            answer = partial(_unasked, answer)
+            answer = partial(_no_answer, answer)
         method = METHODS.get(request["method"])
         if method is None:
             error = NotFound(
@@ -169,7 +171,7 @@ class Connection(Peer):
                 call.subscription, frame = None, frames.failure(call.id, error)
             answer(frame)
             if method not in _WAITING:
-                self.gateway.on_served(time.perf_counter() - started)
+                self.context.on_served(time.perf_counter() - started)
             if call.subscription:
                 await self._reporting(call, call.subscription.follow())
         finally:
@@ -182,7 +184,7 @@ class Connection(Peer):
     async def _in_order(
         self, call: RpcCall, method: Method[..., Any], arguments: Payload
     ) -> object:
-        """A read of a session sees the changes sent before it, answered yet or not."""
+        """Serves a call. A read of a session waits for the changes that were sent before it."""
         session, this = arguments.get("session_id"), self._tasks[call]
         if method.role == "reader" or session is None:
             if change := self._changing.get(session):
@@ -202,8 +204,8 @@ class Connection(Peer):
         if "traceparent" in params:
             trace.join(params.pop("traceparent"))
         if method is not methods.cancel:
-            self.gateway.charge(self.grant)
-        if not self._begun and method is not methods.initialize:
+            self.context.charge(self.grant)
+        if not self._initialized and method is not methods.initialize:
             raise Conflict(
                 "The connection is not initialized.",
                 f'Call initialize first, with {{"protocolVersion": "{frames.VERSION}"}}.',
@@ -257,7 +259,7 @@ class _Batch:
 
 
 def _id_of(request: Json) -> frames.Id:
-    """None if it has no id that could be sent back."""
+    """The request's id, or None if it has none that could be sent back."""
     id = request.get("id") if type(request) is dict else None
     if type(id) is int or (type(id) is float and math.isfinite(id)):
         return id
@@ -273,7 +275,7 @@ def _well_formed(request: Json, id: frames.Id) -> bool:
     )
 
 
-def _unasked(answer: _Answer, frame: bytes | None) -> None:
+def _no_answer(answer: _Answer, frame: bytes | None) -> None:
     answer(None)
 
 

@@ -1,4 +1,4 @@
-"""uvicorn, less what a library must not do: set up logging, take signals, or poll."""
+"""The HTTP server: uvicorn, kept from setting up logging, taking signals and polling."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Config(uvicorn.Config):
 
 
 class _Http(H11Protocol):
-    """uvicorn alone waits for ever for a request that never starts, or never ends its headers.
+    """uvicorn's HTTP/1.1, with a timeout for a request that never starts or ends its headers.
 
     When too many are waiting the oldest goes, so that they cannot keep a newcomer out.
     """

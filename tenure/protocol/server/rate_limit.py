@@ -1,4 +1,4 @@
-"""How the transports' one loop is shared: among callers, and between calls and notifications."""
+"""Limits that share the server's one event loop among callers, and among subscriptions."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from collections.abc import Hashable
 BURST_SECONDS = 5
 
 _CALLERS_MAX = 100_000
-_NOTES_A_ROUND = 64
-_WOKEN_A_ROUND = 8
+_NOTIFICATIONS_PER_ROUND = 64
+_WOKEN_PER_ROUND = 8
 
 
-class Throttle:
-    """Each request costs a share of a second, and a caller may be a few seconds in debt."""
+class RateLimiter:
+    """A token bucket for each caller, which allows a burst of `BURST_SECONDS` at the rate."""
 
     def __init__(self, rate: int) -> None:
         self.rate = rate
@@ -36,20 +36,20 @@ class Throttle:
             self._paid_until[caller] -= 1 / self.rate
 
 
-class Turnstile:
-    """Lets only so many notifications into each round of the loop, so that calls get by a crowd.
+class NotificationPacer:
+    """Limits the notifications in each round of the event loop, so that they cannot starve calls.
 
-    Listeners past that wait in line, and each then sends what has piled up for it.
+    Subscriptions past the limit wait their turn, and each then sends what has piled up for it.
     """
 
     def __init__(self) -> None:
         self._passed = 0
-        self._line: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[asyncio.Future[None]] = deque()
         self._counting = False
 
     async def enter(self) -> None:
-        if self._passed >= _NOTES_A_ROUND:
-            self._line.append(turn := asyncio.get_running_loop().create_future())
+        if self._passed >= _NOTIFICATIONS_PER_ROUND:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
             await turn
         self._passed += 1
         if not self._counting:
@@ -58,9 +58,9 @@ class Turnstile:
 
     def _next_round(self) -> None:
         self._passed = 0
-        for _ in range(min(_WOKEN_A_ROUND, len(self._line))):
-            if not (turn := self._line.popleft()).cancelled():
+        for _ in range(min(_WOKEN_PER_ROUND, len(self._waiting))):
+            if not (turn := self._waiting.popleft()).cancelled():
                 turn.set_result(None)
-        self._counting = bool(self._line)
+        self._counting = bool(self._waiting)
         if self._counting:
             asyncio.get_running_loop().call_soon(self._next_round)

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from tenure.api.end_users import EndUserService
 from tenure.api.service import Caller, Service
 from tenure.protocol import frames
+from tenure.protocol.channel import Outbox
 from tenure.protocol.grants import Grant
+from tenure.protocol.notifications import Subscription
 from tenure.protocol.registry import NotificationType
 from tenure.protocol.server.context import ServerContext
-
-if TYPE_CHECKING:
-    from tenure.protocol.server.connection import Connection
 
 T = TypeVar("T")
 
 
-class _Subscription(Protocol):
-    """What goes on after a call's answer, until the client cancels it or leaves."""
+class _Connection(Protocol):
+    """What a method may ask of the connection that its request came by."""
 
-    async def follow(self) -> None: ...
+    outbox: Outbox
 
-    async def catch_up(self) -> None:
-        """Sends what is already there, for a client that has said its last."""
+    def initialize(self, tenant: str | None, user: str | None, batches: bool) -> None: ...
+
+    def cancel(self, id: frames.Id) -> None: ...
 
 
 class Peer:
@@ -33,24 +33,28 @@ class Peer:
     service: Service
     tenant: str
 
-    def __init__(self, gateway: ServerContext, grant: Grant) -> None:
-        self.gateway, self.grant = gateway, grant
+    def __init__(self, context: ServerContext, grant: Grant) -> None:
+        self.context, self.grant = context, grant
 
     def act_for(self, tenant: str | None, user: str | None = None) -> None:
+        """Chooses the tenant, and with it the service. An end user gets the filtered one."""
         grant = self.grant
         self.tenant = grant.acting_for(tenant)
         name = f"{grant.name}:{user}" if user else grant.name
-        service = self.gateway.service(Caller(self.tenant, name, grant.subject, bool(grant.staff)))
+        service = self.context.service(Caller(self.tenant, name, grant.subject, bool(grant.staff)))
         self.service = service if grant.staff else EndUserService(service, name)
 
 
 @dataclass(slots=True, eq=False)
 class RpcCall:
+    """One request, while it is being served."""
+
     peer: Peer
     id: frames.Id = None
     request: str | None = None
     """The client's `requestId`, which is the same each time that it sends this call."""
-    subscription: _Subscription | None = None
+    subscription: Subscription | None = None
+    """What goes on after the answer, until the client cancels it or leaves."""
 
     @property
     def service(self) -> Service:
@@ -65,17 +69,17 @@ class RpcCall:
         return self.peer.tenant
 
     @property
-    def gateway(self) -> ServerContext:
-        return self.peer.gateway
+    def context(self) -> ServerContext:
+        return self.peer.context
 
     @property
-    def connection(self) -> Connection:
+    def connection(self) -> _Connection:
         """Only for methods that no HTTP route calls."""
-        return cast("Connection", self.peer)
+        return cast(_Connection, self.peer)
 
     async def notify(self, kind: NotificationType[T], value: T) -> None:
         """Waits while the client is behind with its reading."""
         outbox = self.connection.outbox
-        await self.gateway.turnstile.enter()
+        await self.context.pacer.enter()
         await outbox.room()
         outbox.put(frames.notification(kind.name, self.id, kind.dump(value)))

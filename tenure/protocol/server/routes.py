@@ -23,12 +23,12 @@ from tenure.kernel.events import Payload
 from tenure.kernel.results import Admission
 from tenure.protocol import frames, methods, trace
 from tenure.protocol.grants import Grant
-from tenure.protocol.notifications import APPROVAL, EVENT, Follower
+from tenure.protocol.notifications import APPROVAL, EVENT, Subscription
 from tenure.protocol.registry import Method, NotificationType
-from tenure.protocol.server.authentication import SUBPROTOCOL, Guard
+from tenure.protocol.server.authentication import SUBPROTOCOL, Authenticator
 from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import ServerContext
-from tenure.protocol.server.rate_limit import Turnstile
+from tenure.protocol.server.rate_limit import NotificationPacer
 from tenure.protocol.server.request import Peer, RpcCall
 from tenure.values import checks
 
@@ -50,11 +50,13 @@ _BODY_SECONDS = 60
 
 
 class Routes:
+    """The ASGI application. A route needs the same role as the method that it stands for."""
+
     def __init__(
-        self, gateway: ServerContext, guard: Guard, public: Sequence[BaseRoute] = ()
+        self, context: ServerContext, authenticator: Authenticator, public: Sequence[BaseRoute] = ()
     ) -> None:
         """`public` routes need no token. They come last, so one of them can be mounted at `/`."""
-        self._gateway, self._guard = gateway, guard
+        self._context, self._authenticator = context, authenticator
         self.router = Router(
             [
                 Route("/healthz", self._health),
@@ -71,8 +73,8 @@ class Routes:
             default=_no_route,
         )
         self._app: ASGIApp = self._answer
-        if guard.origins:
-            self._app = CORSMiddleware(self._answer, guard.origins, ["GET", "POST"], ["*"])
+        if authenticator.origins:
+            self._app = CORSMiddleware(self._answer, authenticator.origins, ["GET", "POST"], ["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
@@ -81,7 +83,7 @@ class Routes:
         try:
             request = HTTPConnection(scope)
             trace.join(request.headers.get("traceparent"))
-            self._guard.check_route(request)
+            self._authenticator.check_route(request)
             await self.router(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -93,38 +95,38 @@ class Routes:
             )
 
     async def _identify(self, request: HTTPConnection) -> Grant:
-        grant = await self._guard.identify(request)
-        self._gateway.charge(grant)
+        grant = await self._authenticator.identify(request)
+        self._context.charge(grant)
         return grant
 
     async def _admit(
         self, request: HTTPConnection, method: Method[..., Any], session_id: str | None = None
     ) -> Grant:
-        """A route needs what its method does."""
+        """Authenticates the caller, and checks that they may use the route's method."""
         grant = await self._identify(request)
         method.authorize(grant, session_id)
         return grant
 
     def _call(self, request: HTTPConnection, grant: Grant) -> RpcCall:
-        peer = Peer(self._gateway, grant)
+        peer = Peer(self._context, grant)
         peer.act_for(request.query_params.get("tenant"))
         return RpcCall(peer)
 
     # ---- The host ----
 
     async def _health(self, request: Request) -> Response:
-        return _verdict(*await self._gateway.operations.health())
+        return _probe_response(*await self._context.operations.health())
 
     async def _readiness(self, request: Request) -> Response:
         if smoke := "smoke" in request.query_params:
             await self._admit(request, methods.smoke)
             if request.query_params["smoke"] != "full":
                 raise InvalidArgument("There is no such smoke test.", "Ask for ?smoke=full.")
-        return _verdict(*await self._gateway.operations.readiness(smoke))
+        return _probe_response(*await self._context.operations.readiness(smoke))
 
     async def _metrics(self, request: Request) -> Response:
         (await self._identify(request)).require("metrics", "reader", "host")
-        text = await self._gateway.operations.metrics()
+        text = await self._context.operations.metrics()
         return Response(text, 200, _HEADERS, "text/plain; version=0.0.4; charset=utf-8")
 
     async def _diagnostics(self, request: Request) -> Response:
@@ -134,14 +136,14 @@ class Routes:
     async def _bundle(self, request: Request) -> Response:
         await self._admit(request, methods.bundle)
         download = {"Content-Disposition": 'attachment; filename="tenure-diagnostics.json"'}
-        return _json(to_json(await self._gateway.operations.bundle(), indent=1), 200, download)
+        return _json(to_json(await self._context.operations.bundle(), indent=1), 200, download)
 
     # ---- Sessions ----
 
     async def _message(self, request: Request) -> Response:
         id = request.path_params["id"]
         grant = await self._admit(request, methods.send, id)
-        limit = self._gateway.bounds.frame_max_bytes
+        limit = self._context.limits.frame_max_bytes
         if (body := await _body(request, limit)) is None:
             return refusal(frames.too_large(limit), 413)
         params = frames.parse(body)
@@ -166,20 +168,22 @@ class Routes:
         after = request.headers.get("last-event-id") or query.get("after", "0")
         if not (after.isascii() and after.isdigit() and len(after) < 19):
             raise InvalidArgument(f"{after!r:.40} is not a seq.", "Give the last event's id.")
-        stream = _EventStream(self._gateway.turnstile)
+        stream = _EventStream(self._context.pacer)
         service, id = self._call(request, grant).service, checks.name(id, "A session's id")
-        follower = Follower(service, id, int(after), _flag(request, "live", False), stream.notify)
-        await follower.check()
+        subscription = Subscription(
+            service, id, int(after), _flag(request, "live", False), stream.notify
+        )
+        await subscription.check()
         follow = _flag(request, "follow", True) and request.method == "GET"
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._gateway.connection(grant):
+            with self._context.connection(grant):
                 await stream.start(send)
                 await first_of(
-                    stream.tell(follower.follow if follow else follower.catch_up),
+                    stream.run(subscription.follow if follow else subscription.catch_up),
                     stream.keep_alive(),
                     _disconnect(receive),
-                    self._guard.lapse(request, grant),
+                    self._authenticator.until_expired(request, grant),
                 )
                 await stream.end()
 
@@ -187,11 +191,11 @@ class Routes:
 
     async def _rpc(self, socket: WebSocket) -> None:
         grant = await self._identify(socket)
-        with self._gateway.connection(grant):
+        with self._context.connection(grant):
             offered = SUBPROTOCOL in socket.scope.get("subprotocols", ())
             await socket.accept(SUBPROTOCOL if offered else None)
-            connection = Connection(self._gateway, grant, SocketChannel(socket))
-            await first_of(connection.serve(), self._guard.lapse(socket, grant))
+            connection = Connection(self._context, grant, SocketChannel(socket))
+            await first_of(connection.serve(), self._authenticator.until_expired(socket, grant))
             if socket.client_state is socket.application_state is WebSocketState.CONNECTED:
                 with suppress(OSError, WebSocketDisconnect, TimeoutError):
                     reason = "The token has lapsed, or too much was left unread."
@@ -199,6 +203,8 @@ class Routes:
 
 
 class SocketChannel:
+    """A WebSocket as a `Channel`."""
+
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
 
@@ -220,8 +226,8 @@ class SocketChannel:
 class _EventStream:
     """Server-sent events. Only an event has an `id`, so `Last-Event-ID` is always a seq."""
 
-    def __init__(self, turnstile: Turnstile) -> None:
-        self._turnstile = turnstile
+    def __init__(self, pacer: NotificationPacer) -> None:
+        self._pacer = pacer
 
     async def start(self, send: Send) -> None:
         self._send = send
@@ -230,13 +236,13 @@ class _EventStream:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def notify(self, kind: NotificationType[Any], value: Any) -> None:
-        await self._turnstile.enter()
+        await self._pacer.enter()
         if kind is EVENT:
             await self._write(b"id: %d\ndata: %b\n\n" % (value.seq, kind.dump(value)))
         elif kind is not APPROVAL:
             await self._write(b"event: %b\ndata: %b\n\n" % (kind.name.encode(), kind.dump(value)))
 
-    async def tell(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
         except TenureError as error:
@@ -257,7 +263,7 @@ class _EventStream:
 
 
 def _of_session(name: str, endpoint: Callable[..., Any], verb: str) -> Route:
-    """A session's id is any text, slashes and line breaks included."""
+    """A route under a session's id, which is any text, slashes and line breaks included."""
     route = Route(f"/api/v1/sessions/{{id:path}}/{name}", endpoint, methods=[verb])
     route.path_regex = re.compile(route.path_regex.pattern, re.DOTALL)
     return route
@@ -311,7 +317,7 @@ def _json(body: bytes, status: int = 200, headers: dict[str, str] | None = None)
     return Response(body + b"\n", status, _HEADERS | (headers or {}), "application/json")
 
 
-def _verdict(good: bool, report: Payload) -> Response:
+def _probe_response(good: bool, report: Payload) -> Response:
     return _json(to_json(report), 200 if good else 503)
 
 

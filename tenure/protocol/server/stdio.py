@@ -17,7 +17,7 @@ from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import ServerContext
 
 _CHUNK = 256 * 1024
-_LAST_WORDS_SECONDS = 1.0
+_FLUSH_SECONDS = 1.0
 
 
 def claim_streams() -> tuple[int, int]:
@@ -42,7 +42,7 @@ def claim_streams() -> tuple[int, int]:
 
 
 class Stdio:
-    """The streams may be pipes, files or a terminal, so threads copy them to and from a socket."""
+    """The stdio transport. Threads copy the streams, which may be files, to and from a socket."""
 
     def __init__(self) -> None:
         self._input, self._output = claim_streams()
@@ -52,35 +52,37 @@ class Stdio:
         self.ended = Future[None]()
         """Done once the client has closed its input and been answered, or has hung up."""
 
-    async def serve(self, gateway: ServerContext, patience: float, stop: asyncio.Event) -> None:
+    async def serve(
+        self, context: ServerContext, drain_timeout: float, stop: asyncio.Event
+    ) -> None:
         """There is no second stdin to connect by, so the connection outlives a restart."""
-        connection = self._connection = self._connection or await self._connect(gateway)
-        conversing = asyncio.create_task(self._converse(connection, patience))
+        connection = self._connection = self._connection or await self._connect(context)
+        running = asyncio.create_task(self._run_connection(connection, drain_timeout))
         try:
             await stop.wait()
         finally:
-            conversing.cancel()
+            running.cancel()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                await connection.while_heard(connection.outbox.room(0))
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await connection.while_connected(connection.outbox.room(0))
 
     def close(self) -> None:
         """Waits for what was sent to reach stdout."""
         with suppress(OSError):
             self._near.shutdown(socket.SHUT_WR)
         if self._writing.is_alive():
-            self._writing.join(_LAST_WORDS_SECONDS)
+            self._writing.join(_FLUSH_SECONDS)
 
-    async def _connect(self, gateway: ServerContext) -> Connection:
+    async def _connect(self, context: ServerContext) -> Connection:
         reader, writer = await asyncio.open_connection(sock=self._near.dup())
         writer.transport.set_write_buffer_limits(0)
         threading.Thread(target=self._copy_in, name="tenure-stdin", daemon=True).start()
         self._writing.start()
-        return Connection(gateway, OWNER, Lines(reader, writer, gateway.bounds.frame_max_bytes))
+        return Connection(context, OWNER, Lines(reader, writer, context.limits.frame_max_bytes))
 
-    async def _converse(self, connection: Connection, patience: float) -> None:
-        await connection.while_heard(connection.read())
-        await connection.drain(patience)
+    async def _run_connection(self, connection: Connection, drain_timeout: float) -> None:
+        await connection.while_connected(connection.read())
+        await connection.drain(drain_timeout)
         self._end()
 
     def _end(self) -> None:

@@ -31,7 +31,7 @@ def new_token() -> str:
 
 
 def digest_of(token: str) -> str:
-    """A token is 256 random bits, so a slow hash would add nothing."""
+    """The hash that a token is stored as. It is 256 random bits, so a fast hash will do."""
     return sha256(token.encode(errors="replace")).hexdigest()
 
 
@@ -73,6 +73,8 @@ def configured(entries: Iterable[str]) -> dict[str, Grant]:
 
 
 class Tokens:
+    """Finds a token's grant: among those of the settings, or in the store, through a cache."""
+
     def __init__(self, fixed: Mapping[str, Grant], store: TokenStore, readers: Executor) -> None:
         self._fixed, self._store, self._readers = fixed, store, readers
         self._remembered: dict[str, tuple[float, Grant]] = {}
@@ -97,7 +99,7 @@ class Tokens:
         )
 
     async def _stored(self, digest: str) -> Grant | None:
-        """While the store is down no token can be revoked, so what it last said stands."""
+        """A stored grant. While the store is down none can be revoked, so the cached one stands."""
         now = time.monotonic()
         checked_at, grant = self._remembered.get(digest, (now, None))
         if grant and now - checked_at < RECHECK_SECONDS / 2:

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias
 
+from tenure.bridge import LoopThread
 from tenure.kernel.events import Payload
 from tenure.ports.runtime import Scheduler
 from tenure.protocol.channel import Lines
 from tenure.protocol.grants import OWNER
-from tenure.protocol.loops import LoopThread
 from tenure.protocol.server.acceptor import accept_until
 from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import ServerContext
@@ -26,6 +26,8 @@ BACKLOG = 2048
 
 
 class Transport(Actor):
+    """The actor that stands for one listener, whose `Serve` runs on the transports' loop."""
+
     def __init__(
         self, scheduler: Scheduler, thread: LoopThread, serve: Serve, detail: Payload
     ) -> None:
@@ -51,22 +53,22 @@ class Transport(Actor):
 
 
 async def serve_unix(
-    gateway: ServerContext, listener: socket.socket, patience: float, stop: asyncio.Event
+    context: ServerContext, listener: socket.socket, drain_timeout: float, stop: asyncio.Event
 ) -> None:
-    """The socket's file lets only its owner in, so no token is asked for."""
+    """Serves a Unix socket. Its file lets only its owner in, so no token is asked for."""
     clients: set[asyncio.Task[None]] = set()
 
-    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.transport.set_write_buffer_limits(0)  # So that what was sent has left the process.
-        channel = Lines(reader, writer, gateway.bounds.frame_max_bytes)
+        channel = Lines(reader, writer, context.limits.frame_max_bytes)
         try:
-            with gateway.connection(OWNER):
-                await Connection(gateway, OWNER, channel).serve(patience=patience)
+            with context.connection(OWNER):
+                await Connection(context, OWNER, channel).serve(drain_timeout=drain_timeout)
         finally:
             writer.transport.abort()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        clients.add(client := asyncio.create_task(converse(reader, writer)))
+        clients.add(client := asyncio.create_task(serve_client(reader, writer)))
         client.add_done_callback(clients.discard)
 
     def protocol() -> asyncio.StreamReaderProtocol:
