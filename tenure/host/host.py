@@ -152,12 +152,11 @@ class Host(Hooks):
 
     def server_context(self) -> ServerContext:
         """What the connections of one event loop share."""
-        from tenure.protocol.server.context import Bounds, ServerContext
+        from tenure.protocol.server.context import ServerContext
 
-        bounds = Bounds(**{key: getattr(self.settings, key) for key in Bounds._fields})
         on_served = self.meters.latency["request"].add
         return ServerContext(
-            lambda caller: self.runtime(caller).service, self.operations, bounds, on_served
+            lambda caller: self.runtime(caller).service, self.operations, self.settings, on_served
         )
 
     # ---- Starting and stopping ----
@@ -341,7 +340,7 @@ class Host(Hooks):
                 "backlog": system.slots.backlog(),
                 "journal": len(system.journal.writes),
                 "sessions_in_memory": system.directory.size,
-                "connections": self.serving.gateway.connections if self.serving else 0,
+                "connections": self.serving.context.connections if self.serving else 0,
             },
         }
 

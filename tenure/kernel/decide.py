@@ -9,10 +9,9 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.events import RUNTIME, Origin
-from tenure.kernel.model import APPROVAL, INPUTS, ITEMS, RowKey
+from tenure.kernel.model import APPROVAL, INPUTS, RowKey
 from tenure.kernel.rules import (
     admission,
-    budgets,
     calls,
     children,
     effects,
@@ -22,7 +21,7 @@ from tenure.kernel.rules import (
     recovery,
     turns,
 )
-from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING, WAITING_APPROVAL
+from tenure.kernel.states import COMPLETED, DRAINING, RUNNING, WAITING_APPROVAL
 from tenure.kernel.transaction import Transaction
 
 MAY_NEED_A_ROW = frozenset({c.Letter, *(kind for kind, spec in TABLE.items() if spec.reads)})

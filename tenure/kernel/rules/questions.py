@@ -49,7 +49,13 @@ def expire(tx: Transaction, call: Call) -> None:
     outbox.emit_and_relay(tx, expired)
 
 
-def answer(tx: Transaction, id: str, decision: Literal["approve", "deny"], reason: str | None = None, arguments: Json = None) -> None:
+def answer(
+    tx: Transaction,
+    id: str,
+    decision: Literal["approve", "deny"],
+    reason: str | None = None,
+    arguments: Json = None,
+) -> None:
     """Grants or denies an approval. The same answer again changes nothing."""
     approved = decision == "approve"
     word = _in_short("approved" if approved else "denied", arguments)
@@ -90,7 +96,14 @@ def _timed_out(session: SessionState, call: Call) -> bool:
     return any(timer.finished and timer.changed > session.turn.suspended for timer in timers)
 
 
-def resolve(tx: Transaction, id: str, verdict: Literal["done", "retry", "fail"], result: Json = None, *, reason: str | None = None) -> None:
+def resolve(
+    tx: Transaction,
+    id: str,
+    verdict: Literal["done", "retry", "fail"],
+    result: Json = None,
+    *,
+    reason: str | None = None,
+) -> None:
     """Settles an uncertain effect on a person's word. The same answer again changes nothing."""
     if result is not None and verdict != "done":
         raise InvalidArgument("Only 'done' takes a result.", "Leave the result out.")

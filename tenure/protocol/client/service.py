@@ -185,10 +185,7 @@ class RemoteService:
                 async with aclosing(self.client.listen(m.stream, params)) as messages:
                     async for message in messages:
                         item = parse_notification(message["method"], message["params"])
-                        if (
-                            isinstance(item, Delta)
-                            and (delta := text.receive(item)) is not None
-                        ):
+                        if isinstance(item, Delta) and (delta := text.receive(item)) is not None:
                             yield delta
                 if (last := text.finish()) is not None:
                     yield last
