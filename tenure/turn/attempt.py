@@ -207,7 +207,7 @@ class Attempt(BaseAttempt):
     def _outcome(self) -> TurnEnded:
         ending = self._ending or TurnEnded(outcome="cancelled")
         if ending.outcome == "succeeded":
-            self.channel.drop_riders()
+            self.channel.drop_marks()
             try:
                 if self.root and (self._scope or self._lookalikes):
                     self.delivery.apply_rest(self.root)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tenure.bridge import Reply
@@ -20,6 +21,7 @@ class _Riders:
     commands: list[Message] = field(default_factory=list)
     merged: dict[type[e.TurnReordered | e.ClockRead], Payload] = field(default_factory=dict)
     """The entries of one mark of each of these types."""
+    timer: asyncio.TimerHandle | None = None
 
 
 class Channel:
@@ -45,7 +47,7 @@ class Channel:
         if command and not (self._riders or self.suspended):
             self._env.host.send(self.sender, (command,), reply)
             return
-        riders, self._riders = self._riders or _Riders(), None
+        riders = self._take_riders()
         messages: list[Message] = [
             c.Mark(self.sender.attempt, kind(entries)) for kind, entries in riders.merged.items()
         ]
@@ -83,6 +85,11 @@ class Channel:
         if urgent:
             self._env.hooks.soon(self._flush, self._riders)
 
+    def flush_within(self, seconds: float) -> None:
+        """Sends what is waiting to ride by itself, if no command has taken it along by then."""
+        riders = self._waiting()
+        riders.timer = riders.timer or self._env.hooks.later(seconds, partial(self._flush, riders))
+
     def mark(self, data: e.EventData, *, urgent: bool = False) -> None:
         self.ride(c.Mark(self.sender.attempt, data), urgent=urgent)
 
@@ -93,8 +100,11 @@ class Channel:
     def note_time(self, read: str, time: float) -> None:
         self._waiting().merged.setdefault(e.ClockRead, {})[read] = time
 
-    def drop_riders(self) -> None:
-        self._riders = None
+    def drop_marks(self) -> None:
+        """Drops what only a replay needs, for a turn that will have none."""
+        if riders := self._riders:
+            riders.merged.clear()
+            riders.commands = [each for each in riders.commands if type(each) is not c.Mark]
 
     def resume(self) -> None:
         kept, self._kept, self.suspended = self._kept, (), False
@@ -104,7 +114,7 @@ class Channel:
     def close(self) -> None:
         """The attempt is fenced, so what it has kept back gets the answer that the fenced get."""
         kept, self._kept, self.suspended = self._kept, (), False
-        self.drop_riders()
+        self._take_riders()
         for _, reply in kept:
             if reply:
                 reply(None, None)
@@ -112,6 +122,12 @@ class Channel:
     def _waiting(self) -> _Riders:
         self._riders = self._riders or _Riders()
         return self._riders
+
+    def _take_riders(self) -> _Riders:
+        riders, self._riders = self._riders or _Riders(), None
+        if riders.timer:
+            riders.timer.cancel()
+        return riders
 
     def _flush(self, riders: _Riders) -> None:
         if riders is self._riders:

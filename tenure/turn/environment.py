@@ -17,7 +17,7 @@ from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, Host, Observe
 
 ANNOUNCE_STEPS_AFTER = 0.02
-"""A step's start is written only if it lasts. Replay has no need of it, but operators do."""
+"""The start of a step that lasts this long is recorded, with the turn's next commit."""
 
 _UNOBSERVED = nullcontext()
 
@@ -33,7 +33,7 @@ class _Scheduler(Protocol):
 
 
 class _Step(Protocol):
-    def announce(self, *, urgent: bool = False) -> None: ...
+    def announce(self) -> None: ...
 
 
 class RunningEffect(Protocol):
@@ -88,4 +88,4 @@ class Environment(ABC):
     def _announce_steps(self) -> None:
         steps, self.fresh_steps, self._announcer = self.fresh_steps, {}, None
         for call in steps:
-            call.announce(urgent=True)
+            call.announce()

@@ -266,7 +266,7 @@ class BaseCall(ABC):
         """Gives the agent the call's result."""
 
     @abstractmethod
-    def announce(self, *, urgent: bool = False) -> None:
+    def announce(self) -> None:
         """Records that a step is under way, and so which task the calls inside it belong to."""
 
     @abstractmethod

@@ -18,6 +18,7 @@ from tenure.host.settings import load_settings
 from tenure.journal.loading import load
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Row
+from tenure.turn.calls.open_call import OpenCall
 from tests.store.appends import append, event, summary
 from tests.support.sessions import nodes, output_of
 from tests.support.waiting import DEADLINE, eventually
@@ -78,6 +79,21 @@ async def test_a_turn_is_two_commits_a_step_one_more_and_an_effect_two(home, kin
     async with counting(calls, home) as (runtime, store):
         assert await output_of(runtime.session("s"), [kind, count]) == count
         assert len(store.commits) == commits
+
+
+async def test_the_start_of_a_slow_step_takes_no_commit_of_its_own(home, monkeypatch):
+    async def slow():
+        await eventually(lambda: announced)
+
+    async def agent(turn):
+        await turn.step("slow", slow)
+
+    announced, announce = [], OpenCall.announce
+    monkeypatch.setattr(OpenCall, "announce", lambda call: announced.append(announce(call)))
+    async with counting(agent, home) as (runtime, store):
+        await output_of(runtime.session("s"))
+        _, [step], _ = store.commits
+        assert [event.type for event in step.events] == ["item.started", "item.completed"]
 
 
 async def test_a_session_in_memory_takes_a_turn_without_a_read(home):

@@ -34,6 +34,8 @@ from tenure.values.data import clean_text
 from tenure.values.returns import Returns
 
 NAME_MAX = 256
+SHOW_STEPS_AFTER = 5.0
+"""How long a step's start waits for a commit to ride with. Operators must see a step that hangs."""
 _SMALLEST_TIME_CHARGE = 0.05
 _NEVER_JOINED = (APPROVAL, SLEEP, CLEANUP)
 
@@ -118,11 +120,12 @@ class OpenCall(BaseCall):
         if not id.endswith(".0") and self.target == id and id not in record.calls:
             await self._join_lookalike()
 
-    def announce(self, *, urgent: bool = False) -> None:
-        if self.kind == STEP and not (self._announced or (urgent and self.attempt.stopping)):
+    def announce(self) -> None:
+        if self.kind == STEP and not (self._announced or self.attempt.stopping):
             self._announced = True
             started = c.RecordStep(self.attempt.spec.attempt, e.ItemStarted(*self.spec.values()))
-            self.attempt.channel.ride(started, urgent=urgent)
+            self.attempt.channel.ride(started)
+            self.attempt.channel.flush_within(SHOW_STEPS_AFTER)
             if self.parent.call:
                 self.attempt.record.mark(self.id, self._whereabouts())
 
