@@ -526,7 +526,8 @@ class CallOutcome(CallSpec, kw_only=True):
 
 
 class ItemStarted(CallSpec, kw_only=True):
-    """A call is under way. This is an effect's intent. A step has one only if it runs for long."""
+    """A call is under way. This is an effect's intent. A step has one only if it runs for 20 ms.
+    That is stored with the turn's next commit, often the step's result, or else after 5 seconds."""
 
     TYPE = "item.started"
     run: str | None = None

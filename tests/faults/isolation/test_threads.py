@@ -11,6 +11,11 @@ from tests.support.sessions import logged, outcome_of, output, output_of, payloa
 from tests.support.waiting import DEADLINE, eventually
 
 
+@pytest.fixture(autouse=True)
+def _steps_show_at_once(monkeypatch):
+    monkeypatch.setattr("tenure.turn.calls.open_call.SHOW_STEPS_AFTER", 0)
+
+
 async def fan_out(turn, hang, count, started):
     """Gives up on so many calls once `started` of them hang, as a timeout would."""
     before = len(hang.began)
