@@ -1,5 +1,6 @@
-"""The running system: session actors, the journal writer, timers, recovery, and turns' scopes.
+"""The actors of one host, and the state that outlives them.
 
-Actors, and the plain objects that they share, are touched only on the scheduler. Agent code and
-callers live on event loops, and `bridge` carries replies back to them.
+A restart resets all that an actor owns. What must survive one is in a plain object that the actor
+is given: the `Registry`, `Journal`, `TurnLimiter`, `TurnHost`, `Ingress` and `Hub`. Unless a method
+says otherwise, both kinds are used only on the scheduler. `tenure.host.system` assembles them.
 """

@@ -59,16 +59,20 @@ class Journal:
         self._successors: dict[SessionKey, Callable[[], None]] = {}
         self.sending: dict[int, list[Write]] = {}
         """The batches that are with the store, by their `id`."""
-        self.writer: JournalWriter | None = None
+        self._writer: Actor | None = None
         self.down: DependencyUnavailable | None = None
         """Why the store takes no writes, while it does not."""
         self.commits = 0
 
+    def bind(self, writer: Actor) -> None:
+        """Each incarnation of the writer calls this as it starts."""
+        self._writer = writer
+
     def submit(self, write: Write, then: _Settled) -> None:
         key, write.batch = write.key, next(self._batch_ids)
         self.writes[key], self._then[key] = write, then
-        if self.writer:
-            self.writer.deliver(write)
+        if self._writer:
+            self._writer.deliver(write)
 
     def after_write(self, key: SessionKey, then: Callable[[], None]) -> bool:
         """Says whether the session has a write under way, and if so calls `then` after it."""
@@ -121,7 +125,7 @@ class JournalWriter(Actor):
 
     def on_start(self) -> None:
         journal = self._journal
-        journal.writer = self
+        journal.bind(self)
         # The last incarnation's commits may still be under way.
         while journal.sending:
             for write in journal.sending.popitem()[1]:

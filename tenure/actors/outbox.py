@@ -1,4 +1,4 @@
-"""Carries a session's letters to its parent and children, until each is known to be committed."""
+"""Delivers a session's outbox: the stored messages for its parent and its children."""
 
 from __future__ import annotations
 
@@ -13,18 +13,21 @@ _RETRY_SECONDS = 1.0
 
 
 class OutboxSender:
-    def __init__(self, actor: Actor, address: SessionAddress, directory: Registry) -> None:
-        self._actor, self._address, self._directory = actor, address, directory
-        self.writing_to: set[str] = set()
+    """Sends each message until its recipient has committed it. Its session's actor owns it."""
 
-    def deliver(self, letters: dict[str, LetterPosted]) -> None:
+    def __init__(self, actor: Actor, address: SessionAddress, registry: Registry) -> None:
+        self._actor, self._address, self._registry = actor, address, registry
+        self.writing_to: set[str] = set()
+        """The recipients that have a message under way."""
+
+    def deliver(self, outbox: dict[str, LetterPosted]) -> None:
         """One at a time to each recipient, so that they arrive in order."""
         tenant, sender = self._address.key
-        for id, letter in letters.items():
-            if (to := letter.to) not in self.writing_to:
+        for id, message in outbox.items():
+            if (to := message.to) not in self.writing_to:
                 self.writing_to.add(to)
-                ask = Ask(c.Letter(sender, letter.kind, letter.body), Origin("agent", id))
-                self._directory.ask(SessionKey(tenant, to), ask, partial(self._answered, id, to))
+                ask = Ask(c.Letter(sender, message.kind, message.body), Origin("agent", id))
+                self._registry.ask(SessionKey(tenant, to), ask, partial(self._answered, id, to))
 
     def _answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:
         def free() -> None:

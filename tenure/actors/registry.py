@@ -4,29 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from random import Random
 from typing import NamedTuple
 
-from tenure.actors.wiring import Notice, Ports
+from tenure.actors.wiring import Notice
 from tenure.kernel.commands import CallerCommand, Command, Wake
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, TenureError
 from tenure.kernel.events import RUNTIME, Origin, SessionKey
-from tenure.ports.runtime import Done
+from tenure.ports.runtime import Done, Scheduler
 from tenure.supervision.actor import Ref
-from tenure.supervision.address import Address, Request
+from tenure.supervision.address import Address, OpenRequest
 from tenure.supervision.supervisor import Child, Intensity, Restart, Supervisor, supervisor_of
 
 MAILBOX_MAX = 10_000
 
 
 class Ask(NamedTuple):
+    """A command on its way to a session, with who sent it and how."""
+
     command: Command
     origin: Origin = RUNTIME
     resent: bool = False
-    """It may have been heard before, by another host or through another connection."""
+    """It may have been received before, by another host or through another connection."""
     forwarded: bool = False
-    """Another host's relay sent it."""
+    """Another host's proxy sent it."""
     root: str = ""
-    """Of the plan whose attempt sent it. A session made after a deletion repeats its numbers."""
+    """The `root` of the attempt that sent it, which tells a deleted session from its successor."""
 
     @property
     def from_caller(self) -> bool:
@@ -45,12 +48,15 @@ def in_doubt(cause: str) -> InDoubt:
 
 
 class SessionAddress(Address[Ask]):
+    """One session's queue of unanswered requests, and the actor that serves it for now."""
+
     def __init__(self, key: SessionKey) -> None:
         super().__init__()
         self.key = key
         self.owner: str | None = None
-        """The other host that has the session, if one does. The actor is then a relay."""
+        """The other host that has the session, if one does. The actor is then a proxy."""
         self.misses = 0
+        """How many times in a row a proxy has failed to reach the owner."""
 
     def refuse_callers(self, error: TenureError) -> None:
         for request in list(self.unanswered):
@@ -58,8 +64,8 @@ class SessionAddress(Address[Ask]):
                 refuse(request, error)
 
 
-def refuse(request: Request[Ask], error: TenureError) -> None:
-    """Says plainly whether the refusal is sure: a request that was taken may have been stored."""
+def refuse(request: OpenRequest[Ask], error: TenureError) -> None:
+    """Answers with an error, which is `InDoubt` if the request may have been stored already."""
     if (request.taken or request.message.resent) and not isinstance(error, InDoubt):
         error = in_doubt(error.message)
     else:
@@ -72,18 +78,21 @@ def ignore(value: object, error: BaseException | None) -> None:
 
 
 class Registry:
-    """Holds an address for each session in memory. It is no actor, so it survives them all.
+    """Holds an address for each session in memory. It outlives every actor.
 
     An actor leaves only when its address has no unanswered request, and both that check and every
     arrival happen on the scheduler. So no message can slip in between and be lost.
     """
 
     def __init__(
-        self, ports: Ports, make: Callable[[SessionAddress, BaseException | None], Ref]
+        self,
+        scheduler: Scheduler,
+        randomness: Random,
+        start_actor: Callable[[SessionAddress, BaseException | None], Ref],
     ) -> None:
-        self._ports, self._make = ports, make
+        self._scheduler, self._randomness, self._start_actor = scheduler, randomness, start_actor
         self._addresses: dict[str, dict[str, SessionAddress]] = {}
-        self._top: Supervisor | None = None
+        self._supervisor: Supervisor | None = None
         self.size = 0
 
     def ask(self, key: SessionKey, ask: Ask, reply: Done) -> None:
@@ -100,6 +109,7 @@ class Registry:
         return address.call(ask, reply)
 
     def wake(self, key: SessionKey, reply: Done = ignore) -> None:
+        """Has a session load, if need be, and look for work that is due."""
         self.ask(key, Ask(Wake()), reply)
 
     def address(self, key: SessionKey) -> SessionAddress | None:
@@ -119,45 +129,45 @@ class Registry:
         del self._addresses[tenant][address.key.id]
         self.size -= 1
         if not self._addresses[tenant]:
-            self._ports.scheduler.soon(self._drop_if_empty, tenant)
+            self._scheduler.soon(self._drop_if_empty, tenant)
 
     def hand_over(self, address: SessionAddress, owner: str | None) -> None:
-        """Replaces the address's actor: with a relay to `owner`, or with one that looks again."""
+        """Replaces the address's actor: with a proxy to `owner`, or with one that looks again."""
         assert address.actor
         address.owner = owner
         address.actor.exit()
         self._start(address)
 
-    def supervisor(self, cause: BaseException | None) -> Ref:
-        top = self._supervising(lambda: map(self._tenant, self._addresses))
-        self._top = supervisor_of(top)
+    def start_branch(self, cause: BaseException | None) -> Ref:
+        """Starts `/sessions`, and an actor for every address that there is."""
+        top = self._start_supervisor(lambda: map(self._tenant, self._addresses))
+        self._supervisor = supervisor_of(top)
         return top
 
     def _start(self, address: SessionAddress) -> None:
         """A supervisor that is down just now starts every address as it comes back."""
-        if self._top:
-            self._top.add(self._tenant(address.key.tenant))
-            if isinstance(tenant := self._top.child(address.key.tenant), Supervisor):
+        if self._supervisor:
+            self._supervisor.add(self._tenant(address.key.tenant))
+            if isinstance(tenant := self._supervisor.child(address.key.tenant), Supervisor):
                 tenant.add(self._session(address))
 
     def _tenant(self, tenant: str) -> Child:
         def sessions() -> Iterator[Child]:
             if not (addresses := self._addresses.get(tenant, {})):
-                self._ports.scheduler.soon(self._drop_if_empty, tenant)
+                self._scheduler.soon(self._drop_if_empty, tenant)
             return map(self._session, addresses.values())
 
-        return Child(tenant, lambda cause: self._supervising(sessions), Restart.TRANSIENT)
+        return Child(tenant, lambda cause: self._start_supervisor(sessions), Restart.TRANSIENT)
 
     def _drop_if_empty(self, tenant: str) -> None:
         if not self._addresses.get(tenant):
             self._addresses.pop(tenant, None)
-            if supervisor := self._top and self._top.child(tenant):
+            if supervisor := self._supervisor and self._supervisor.child(tenant):
                 supervisor.exit()
 
     def _session(self, address: SessionAddress) -> Child:
-        return Child(address.key.id, partial(self._make, address), Restart.TRANSIENT)
+        return Child(address.key.id, partial(self._start_actor, address), Restart.TRANSIENT)
 
-    def _supervising(self, children: Callable[[], Iterator[Child]]) -> Ref:
-        ports = self._ports
+    def _start_supervisor(self, children: Callable[[], Iterator[Child]]) -> Ref:
         intensity = Intensity(per_child=True)
-        return Supervisor.start(ports.scheduler, ports.randomness, children, intensity=intensity)
+        return Supervisor.start(self._scheduler, self._randomness, children, intensity=intensity)

@@ -20,6 +20,8 @@ _SHORTEST_PAUSE, _FIRST_PAUSE_MAX, _LONGEST_PAUSE = 1.0, 60.0, 24 * 3600.0
 
 
 class Retention(Actor):
+    """Sweeps all sessions a page at a time, twenty times in each retention period."""
+
     def __init__(self, ports: Ports, seconds: float, archives: Path | None) -> None:
         super().__init__(ports.scheduler)
         assert ports.maintenance

@@ -45,11 +45,11 @@ from tenure.kernel.transaction import AttemptSpec, Rules, Signal, Transaction
 from tenure.ports.runtime import Cancellable, Clock, Executor, Scheduler
 from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
-from tenure.supervision.address import Request
+from tenure.supervision.address import OpenRequest
 from tenure.supervision.supervisor import backoff
 from tenure.turn.runner import Runner
 
-_Replies = list[tuple[Request[Ask], Any, TenureError | None]]
+_Replies = list[tuple[OpenRequest[Ask], Any, TenureError | None]]
 """Decided requests, each with its value or its refusal."""
 
 COMMANDS_A_COMMIT = 256
@@ -154,7 +154,7 @@ class SessionActor(Actor):
         self._parts.limiter.give_back(self._key)
         self._parts.hub.release(self._key)
 
-    def deliver(self, request: Request[Ask]) -> None:
+    def deliver(self, request: OpenRequest[Ask]) -> None:
         """The request is in the queue already, and a busy actor looks there when it is done."""
         if not self._busy:
             self.wake()
@@ -289,7 +289,7 @@ class SessionActor(Actor):
         needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_A_COMMIT))
         self._read(partial(self._parts.reader.rows, self._key, [*filter(None, needs)]), found)
 
-    def _unknown_row(self, request: Request[Ask]) -> RowKey | None:
+    def _unknown_row(self, request: OpenRequest[Ask]) -> RowKey | None:
         """The stored row that the request's decision depends on, unless that is in memory."""
         ask = request.message
         # A forwarded call may have been under way for so long that its own resend has overtaken it.
@@ -374,7 +374,7 @@ class SessionActor(Actor):
                 break
         return replies, new_inputs
 
-    def _may_assume_new(self, request: Request[Ask]) -> bool:
+    def _may_assume_new(self, request: OpenRequest[Ask]) -> bool:
         """Whether the request is an input that is likely to be new, and safe to decide twice.
 
         An actor's first commit holds its recovery, and a quarantine tells of a release only once.
@@ -386,7 +386,7 @@ class SessionActor(Actor):
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """A damaged session can still be deleted, but a sub-agent only with those that need it."""
 
-        def settled(request: Request[Ask], written: bool, error: BaseException | None) -> None:
+        def settled(request: OpenRequest[Ask], written: bool, error: BaseException | None) -> None:
             if written:
                 request.answer()
             elif error:

@@ -78,7 +78,7 @@ class System:
         )
         self.timers: Address[None] = Address()
         self._recovery: Address[None] = Address()
-        self.directory = Registry(ports, self._start_session)
+        self.directory = Registry(ports.scheduler, ports.randomness, self._start_session)
         self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
         store_changed = _all(each.on_store_change for each in observers)
         self.journal = Journal(self.host, self.feed, self.directory, store_changed)
@@ -151,7 +151,7 @@ class System:
             await on_scheduler(scheduler, self._halt)
             effects_ended = await self.runner.close()
             if self.peers:
-                await self.peers.leave(certainly=effects_ended)
+                await self.peers.leave(effects_ended=effects_ended)
 
     def _make_peers(self, cluster: Cluster) -> Peers:
         # A host that is alone starts sooner without these.
@@ -172,7 +172,7 @@ class System:
             yield self.peers.branch(
                 partial(serve, self.ingress, self.tree, self.runner.stack), self._announce
             )
-        yield Child("sessions", self.directory.supervisor)
+        yield Child("sessions", self.directory.start_branch)
         yield Child("timers", lambda cause: TimerService.start(ports, self.timers, wake))
         recovery = partial(Recovery.start, ports, self._recovery, self.host, wake, self._scanned)
         yield Child("recovery", lambda cause: recovery())

@@ -1,4 +1,4 @@
-"""Who may run now: at most `max_active` turns, shared fairly, and few suspects at a time."""
+"""Limits how many turns run at once, and quarantines those that may be crashing their host."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _GATHER_SECONDS = 0.2
 
 
 class TurnLimiter:
-    """Tenants take turns, and within a tenant the session that has waited longest goes first."""
+    """Hands out `size` slots, each the right to run one turn. It outlives the sessions' actors.
+
+    Tenants are served in rotation, and within a tenant the session that has waited longest wins.
+    """
 
     def __init__(self, size: int, scheduler: Scheduler, wake: Callable[[SessionKey], None]) -> None:
         self._size, self._wake = size, wake
@@ -39,7 +42,7 @@ class TurnLimiter:
 
     @property
     def held_by_released(self) -> bool:
-        """Released suspects have every slot, so the next round cannot be what crashes the host."""
+        """Released turns hold every slot, so the next round cannot be what crashes the host."""
         return sum(map(self.quarantine.is_released, self._holders)) >= self._size
 
     def backlog(self, tenant: str | None = None) -> int:
@@ -48,7 +51,7 @@ class TurnLimiter:
         return len(self._waiting.get(tenant, ()))
 
     def take(self, key: SessionKey, deaths: int) -> bool:
-        """If this says no, the session is woken once it would say yes."""
+        """Asks for a slot. If the answer is no, the session is woken once it would be yes."""
         if self.closed:
             return False
         if deaths < DEATHS_TO_ISOLATE:
@@ -64,7 +67,7 @@ class TurnLimiter:
         return False
 
     def give_back(self, key: SessionKey) -> None:
-        """Also gives up a place in line."""
+        """Frees the session's slot, or its place in the queue for one."""
         if key in self._holders:
             self._holders.remove(key)
             if self._waiting:
@@ -90,9 +93,9 @@ class _Waiter(NamedTuple):
 
 
 class _Quarantine:
-    """Finds the turn that takes its host down, by running the suspects in rounds.
+    """Finds the turn that takes its host down, by running those that crashed in rounds.
 
-    The culprit has been in every crash, so those with the most deaths go first: in halves after
+    That turn has been in every crash, so those with the most deaths go first: in halves after
     two deaths, and in quarters after more. The rest share the last round. A round is over once each
     of its turns has had a result. If it runs out of time first, its turns are *released*: they go
     on, with one death forgiven, since the next crash is more likely the next round's doing.
@@ -105,11 +108,11 @@ class _Quarantine:
         """By their deaths, how many have joined the line since it was last empty."""
         self._round: dict[SessionKey, None] = {}
         self._released: dict[SessionKey, bool] = {}
-        """For each, whether it has yet to hear of that."""
+        """For each released turn, whether its session has yet to be told."""
         self._timer: Cancellable | None = None
 
     def admits(self, key: SessionKey, deaths: int) -> bool:
-        """If this says no, the session is woken once it would say yes."""
+        """Whether the turn may run in this round. If not, its session is woken once it may."""
         if key in self._round:
             return True
         if key in self._released:
@@ -166,7 +169,7 @@ class _Quarantine:
     def _groups(self) -> list[list[SessionKey]]:
         most = max(self._arrivals)
         size = ceil(self._arrivals[most] / (2 if most == DEATHS_TO_ISOLATE else 4))
-        chief = [key for key, waiter in self._waiting.items() if waiter.deaths == most]
+        most_deaths = [key for key, waiter in self._waiting.items() if waiter.deaths == most]
         rest = [key for key, waiter in self._waiting.items() if waiter.deaths < most]
-        groups = [chief[at : at + size] for at in range(0, len(chief), size)]
+        groups = [most_deaths[at : at + size] for at in range(0, len(most_deaths), size)]
         return [*groups, rest] if rest else groups

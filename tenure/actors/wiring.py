@@ -23,7 +23,7 @@ class Cluster(NamedTuple):
 
     leases: Leases
     bus: Bus
-    couriers: Executor
+    senders: Executor
     """For sending on the bus."""
     lease_ttl: float = 30.0
     name: str = ""
@@ -52,6 +52,8 @@ class Ports:
 
 
 class Limits(NamedTuple):
+    """The settings that the actors read. Each has the name and meaning of its setting."""
+
     max_active: int = 500
     max_waiting: int = 1000
     backlog_max: int = 10_000

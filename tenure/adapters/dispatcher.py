@@ -3,7 +3,7 @@
 Work runs one call at a time, on whichever thread brought it: a thread that finds the dispatcher
 free runs the queue itself, and one that finds it taken leaves its work for the holder. That saves
 two thread switches on every commit. It cannot let agent code delay a mailbox, because a thread is
-either in here or in agent code, never both, and it leaves no work behind: past a short stint it
+either in here or in agent code, never both, and it leaves no work behind: after a short run it
 hands the queue to the dispatcher's own thread, which also keeps the timers.
 """
 
@@ -19,7 +19,8 @@ from typing import Any
 
 from tenure import logs
 
-_STINT = 2048
+_CALLS_A_RUN = 2048
+"""How many calls a thread runs before it leaves the rest to the dispatcher's own."""
 
 
 class _Timer:
@@ -37,11 +38,13 @@ class _Timer:
 
 
 class Dispatcher:
+    """The `Scheduler` of a real host. Whoever holds its lock runs the queue."""
+
     monotonic = staticmethod(time.monotonic)
 
     def __init__(self) -> None:
         self._queue: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._baton = threading.Lock()
+        self._running = threading.Lock()
         self._timers: list[tuple[float, int, _Timer]] = []
         self._order = count()
         self._wakeup = threading.Condition()
@@ -51,7 +54,7 @@ class Dispatcher:
 
     def soon(self, fn: Callable[..., object], /, *args: Any) -> None:
         self._queue.append((fn, args))
-        if not self._baton.locked():
+        if not self._running.locked():
             self._run_queue()
 
     def later(self, delay: float, fn: Callable[..., object], /, *args: Any) -> _Timer:
@@ -74,10 +77,10 @@ class Dispatcher:
 
     def _run_queue(self) -> None:
         queue = self._queue
-        # The queue is checked again after the baton is put down, for work left just before that.
-        while queue and self._baton.acquire(blocking=False):
+        # The queue is checked again after the lock is released, for work left just before that.
+        while queue and self._running.acquire(blocking=False):
             try:
-                for _ in range(_STINT):
+                for _ in range(_CALLS_A_RUN):
                     if not queue:
                         break
                     fn, args = queue.popleft()
@@ -86,7 +89,7 @@ class Dispatcher:
                     except Exception as error:
                         logs.error("dispatcher.call_failed", exc_info=error)
             finally:
-                self._baton.release()
+                self._running.release()
                 if queue:
                     with self._wakeup:
                         self._wakeup.notify()
@@ -97,7 +100,7 @@ class Dispatcher:
         timers = self._timers
         while not self._closed:
             with self._wakeup:
-                if not self._closed and (not self._queue or self._baton.locked()):
+                if not self._closed and (not self._queue or self._running.locked()):
                     wait = min(timers[0][0] - time.monotonic(), 3600) if timers else None
                     self._wakeup.wait(wait)
                 while timers and timers[0][0] <= time.monotonic():

@@ -187,7 +187,7 @@ class FrameSender(Actor):
         link.sent, link.acknowledged = link.sent + len(items), link.received
         self._sending.add(host)
         send = partial(self._cluster.bus.send, host, frame)
-        self.offload(self._cluster.couriers, send, partial(self._sent, host, size))
+        self.offload(self._cluster.senders, send, partial(self._sent, host, size))
 
     def _sent(self, host: str, size: int, _: object, error: BaseException | None) -> None:
         self._sending.remove(host)

@@ -55,12 +55,12 @@ class Peers:
         members = await in_worker(self._ports.writers, cluster.leases.members)
         await on_scheduler(self._ports.scheduler, partial(membership.update, members))
 
-    async def leave(self, *, certainly: bool) -> None:
-        """Hands over at once. Unless `certainly`, an effect of this host's may yet land."""
+    async def leave(self, *, effects_ended: bool) -> None:
+        """Gives up the lease at once. If an effect may still land, it only lets it expire."""
 
         def goodbye() -> None:
             with suppress(DependencyUnavailable):
-                if certainly:
+                if effects_ended:
                     leases.leave(membership.host)
                 else:
                     leases.renew(membership.host, 0, to_json(membership.profile._asdict()))

@@ -15,7 +15,7 @@ from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.supervision.actor import Actor
-from tenure.supervision.address import Address, Request
+from tenure.supervision.address import Address, OpenRequest
 from tenure.supervision.supervisor import backoff
 
 BATCH_MAX = 256
@@ -47,7 +47,7 @@ class SessionProxy(Actor):
             address.owner,
             min(_IDLE_SECONDS_MAX, max(idle_timeout, 0.05)),
         )
-        self._held: deque[Request[Ask]] = deque()
+        self._held: deque[OpenRequest[Ask]] = deque()
         self._busy = self._used = self._leaving = False
 
     def on_start(self) -> None:
@@ -60,7 +60,7 @@ class SessionProxy(Actor):
             if request.taken and _never_resent(request.message):
                 refuse(request, DependencyUnavailable("The session's host did not answer."))
 
-    def on_receive(self, request: Request[Ask]) -> None:
+    def on_receive(self, request: OpenRequest[Ask]) -> None:
         self._used = True
         if type(request.message.command).__name__ not in wire.FORWARDED:
             request.answer()
@@ -97,7 +97,7 @@ class SessionProxy(Actor):
     def detail(self) -> dict[str, Any]:
         return {"owner": self._membership.name_of(self._owner)}
 
-    def _send(self, batch: list[Request[Ask]]) -> None:
+    def _send(self, batch: list[OpenRequest[Ask]]) -> None:
         asks = [wire.pack_ask(request.message, resent=request.taken > 0) for request in batch]
         for request in batch:
             request.taken += 1
@@ -105,7 +105,7 @@ class SessionProxy(Actor):
         call = ["asks", self._address.key, asks]
         self._rpc.call((self._owner, call), self.as_message(partial(self._answered, batch)))
 
-    def _answered(self, batch: list[Request[Ask]], answers: Json, _: object) -> None:
+    def _answered(self, batch: list[OpenRequest[Ask]], answers: Json, _: object) -> None:
         for request, answer in zip(batch, answers or (), strict=False):
             value, error = wire.unpack_answer(answer, request.message.command)
             if isinstance(error, wire.Moved):

@@ -16,7 +16,7 @@ from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json, SessionKey
 from tenure.ports.runtime import Scheduler
 from tenure.supervision.actor import Actor
-from tenure.supervision.address import Address, Request
+from tenure.supervision.address import Address, OpenRequest
 from tenure.supervision.tree import SupervisionTree
 
 RemoteCall: TypeAlias = tuple[str, Json]
@@ -52,7 +52,7 @@ class RpcEndpoint(Actor):
         self._address, self._lease_keeper, self._channel = address, lease_keeper, channel
         self._membership, self._subscriptions = membership, subscriptions
         self._serve, self._announce = serve, announce
-        self._calls: dict[str, dict[int, Request[RemoteCall]]] = {}
+        self._calls: dict[str, dict[int, OpenRequest[RemoteCall]]] = {}
         self._greeted: set[str] = set()
         self._unseen = dict.fromkeys(channel.open_hosts(), 0)
         """Hosts that are written to and not known to be alive, each with its count of looks."""
@@ -66,9 +66,9 @@ class RpcEndpoint(Actor):
         for host in list(self._calls):
             self._fail_calls(host)
 
-    def on_receive(self, message: Request[RemoteCall] | Notice | list[Json]) -> None:
+    def on_receive(self, message: OpenRequest[RemoteCall] | Notice | list[Json]) -> None:
         """Takes a call to send, the notice that the leases were read, or a frame from the bus."""
-        if isinstance(message, Request):
+        if isinstance(message, OpenRequest):
             (host, call), number = message.message, next(self._channel.call_numbers)
             self._calls.setdefault(host, {})[number] = message
             self._expect(host)

@@ -33,22 +33,23 @@ class RemoteSubscriptions:
         self._watched: dict[SessionKey, int] = {}
         self._watchers: dict[SessionKey, dict[str, None]] = {}
         hub.observe_commits(self._committed)
-        hub.observe_for_peers(self._interested, self._said, self._report_gap)
+        hub.observe_for_peers(self._followed, self._emitted, self._report_gap)
 
     def greet(self, host: str) -> None:
-        """The host is new, or has missed messages."""
+        """Tells a host that is new, or that has missed messages, what this one watches."""
         self._watched = dict.fromkeys(self._hub.followed(), 0) | self._watched
         if self._watched:
             self._channel.send(host, ["watch", list(self._watched)])
 
     def lose(self, host: str) -> None:
-        """It may have committed what it never told."""
+        """Forgets a host's watches. Listeners read the store, for events that it never sent."""
         for key in list(self._watchers):
             self._unwatch(host, key)
         for key in self._hub.followed():
             self._hub.invalidate(key)
 
     def sweep(self) -> None:
+        """Ends the watches that have had no listener for a while."""
         followed = set(self._hub.followed()) if self._watched else set()
         self._watched = {key: 0 if key in followed else n + 1 for key, n in self._watched.items()}
         if idle := [key for key, looks in self._watched.items() if looks > _LOOKS_UNWATCHED]:
@@ -77,7 +78,7 @@ class RemoteSubscriptions:
             for key in map(SessionKey._make, parts[0]):
                 self._unwatch(host, key) if kind == "unwatch" else self._hub.invalidate(key)
 
-    def _interested(self, key: SessionKey) -> None:
+    def _followed(self, key: SessionKey) -> None:
         if self._membership.others and self._watched.get(key) != 0:
             self._scheduler.soon(self._start_watching, key)
 
@@ -90,8 +91,8 @@ class RemoteSubscriptions:
         with self._hub.lock:
             for key in keys:
                 self._watchers.setdefault(key, {})[host] = None
-                if words := self._hub.text_so_far(key):
-                    self._channel.send(host, ["words", key, words])
+                if chunk := self._hub.text_so_far(key):
+                    self._channel.send(host, ["words", key, chunk])
         self._channel.send(host, ["nudge", keys])
 
     def _unwatch(self, host: str, key: SessionKey) -> None:
@@ -104,9 +105,9 @@ class RemoteSubscriptions:
         if key in self._watchers:
             self._tell(self._watchers[key], ["events", key, events])
 
-    def _said(self, key: SessionKey, news: TextChunk | Phase) -> None:
+    def _emitted(self, key: SessionKey, update: TextChunk | Phase) -> None:
         if key in self._watchers:
-            item = ["phase" if isinstance(news, Phase) else "words", key, news]
+            item = ["phase" if isinstance(update, Phase) else "words", key, update]
             self._scheduler.soon(lambda: self._tell(self._watchers.get(key, ()), item))
 
     def _tell(self, hosts: Iterable[str], item: Json) -> None:

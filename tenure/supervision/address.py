@@ -13,15 +13,14 @@ from tenure.supervision.actor import Actor
 M = TypeVar("M")
 
 
-class Request(Generic[M]):
+class OpenRequest(Generic[M]):
     """A message that is delivered to each incarnation in turn, until one answers it."""
 
-    __slots__ = ("_reply", "_unanswered", "crashes", "deliveries", "message", "open", "taken")
+    __slots__ = ("_reply", "_unanswered", "crashes", "message", "open", "taken")
 
-    def __init__(self, message: M, reply: Done, unanswered: dict[Request[M], None]) -> None:
+    def __init__(self, message: M, reply: Done, unanswered: dict[OpenRequest[M], None]) -> None:
         self.message, self._reply, self._unanswered = message, reply, unanswered
         self.open = True
-        self.deliveries = 0
         self.crashes = 0
         """How many incarnations died of this very message."""
         self.taken = 0
@@ -41,7 +40,7 @@ class Address(Generic[M]):
 
     def __init__(self) -> None:
         self.actor: Actor | None = None
-        self.unanswered: dict[Request[M], None] = {}
+        self.unanswered: dict[OpenRequest[M], None] = {}
 
     def tell(self, message: object) -> None:
         """Sends a message that is dropped if the actor is down. Any thread may call this."""
@@ -51,14 +50,12 @@ class Address(Generic[M]):
 
     def call(self, message: M, reply: Done) -> None:
         """Sends a request that is kept here until it is answered, so that no restart loses it."""
-        request = Request(message, reply, self.unanswered)
+        request = OpenRequest(message, reply, self.unanswered)
         if self.actor and self.actor.alive:
-            request.deliveries = 1
             self.actor.deliver(request)
 
     def bind(self, actor: Actor) -> None:
-        """A new incarnation gets all that its forerunners left unanswered, in order."""
+        """A new incarnation gets all that the earlier ones left unanswered, in order."""
         self.actor = actor
         for request in self.unanswered:
-            request.deliveries += 1
             actor.deliver(request)

@@ -80,6 +80,8 @@ class _Slot:
 
 @dataclass(slots=True)
 class _Stopping:
+    """A shutdown under way: who is yet to be asked, and how many were asked and still run."""
+
     unasked: list[_Slot] = field(default_factory=list)
     asked: int = 0
 

@@ -64,7 +64,7 @@ def test_promoting_twice(monkeypatch):
 def test_losing_a_message_at_passivation(monkeypatch):
     leave = Registry.leave
     monkeypatch.setattr(
-        Registry, "leave", lambda self, gone: self._ports.scheduler.later(0.005, leave, self, gone)
+        Registry, "leave", lambda self, gone: self._scheduler.later(0.005, leave, self, gone)
     )
     assert caught("all work ends", "A call hangs")
 

@@ -206,7 +206,7 @@ def test_a_call_caught_by_restarts_is_answered_once_by_the_next_incarnation(tree
             address.bind(self)
 
         def on_receive(self, request):
-            if request.deliveries < 3:
+            if len(tree.started_at) < 3:
                 raise Killed
             request.answer(request.message)
 
