@@ -1,7 +1,7 @@
 """The bus on Redis or Valkey, with another bus behind it for whatever Redis does not take.
 
-A host has a channel, and a key of the same name that lasts only while it is hearing from Redis.
-Redis may count a subscriber for minutes after the way to it is lost, so the key has the last word.
+A host has a channel, and a key of the same name that lasts only while its subscription works.
+Redis may count a subscriber for minutes after losing it, so senders go by the key.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 import redis
 from redis.exceptions import NoPermissionError
 
 from tenure import logs
-from tenure.adapters.bus import deliver
+from tenure.adapters.bus import FastPathBus, keep_listening
 from tenure.kernel.errors import CannotStart, TenureError
 from tenure.ports.cluster import Bus
 
@@ -23,15 +24,16 @@ MESSAGE_MAX = 256 * 1024
 """Redis drops a subscriber that is 32 MB behind, so larger messages go the other way."""
 
 _TIMEOUT_SECONDS = 1.0
-_RECONNECT_SECONDS = 0.25
+_WAIT_SECONDS = 0.25
 _WAITS_BEFORE_A_PING = 4
-_HEARING_SECONDS = 3
+_PRESENCE_SECONDS = 3
 _RIGHTS = "~tenure:host:* &tenure:host:* +ping +set +exists +publish +subscribe"
 
 
-class RedisBus:
+class RedisBus(FastPathBus):
     def __init__(self, url: Callable[[], str], fallback: Bus) -> None:
-        self._url, self._fallback = url, fallback
+        super().__init__(fallback, self._publish, MESSAGE_MAX)
+        self._url = url
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
         self._publisher: redis.Redis | None = None
@@ -39,30 +41,25 @@ class RedisBus:
         self._warned = False
         self._check()
 
-    def listen(self, host: str, hear: Callable[[bytes], None]) -> None:
-        self._fallback.listen(host, hear)
-        thread = threading.Thread(
-            target=self._listen, args=(host, hear), name="tenure-redis-bus", daemon=True
-        )
-        self._threads.append(thread)
-        thread.start()
+    def listen(self, host: str, on_message: Callable[[bytes], None]) -> None:
+        super().listen(host, on_message)
+        self._threads.append(keep_listening("redis", partial(self._listen, host), self._closed))
 
-    def send(self, host: str, message: bytes) -> None:
-        if (publisher := self._publisher) and len(message) <= MESSAGE_MAX:
+    def _publish(self, host: str, message: bytes) -> bool:
+        if publisher := self._publisher:
             # An emptied Redis has no subscribers yet, and says so by counting none.
             with suppress(redis.RedisError), publisher.pipeline(transaction=False) as both:
                 both.exists(_channel(host))
                 both.publish(_channel(host), message)
-                if all(both.execute()):
-                    return
-        self._fallback.send(host, message)
+                return all(both.execute())
+        return False
 
     def probe(self) -> None:
-        """Uses every command that the bus does. A replica, or a user with no rights, can ping."""
+        """Tries every command of the bus, as even a replica or a user with no rights can ping."""
         name = _channel("probe")
         with closing(self._client()) as client, closing(client.pubsub()) as subscription:
             client.ping()
-            client.set(name, b"", ex=_HEARING_SECONDS)
+            client.set(name, b"", ex=_PRESENCE_SECONDS)
             client.exists(name)
             client.publish(name, b"")
             subscription.subscribe(name)
@@ -71,7 +68,7 @@ class RedisBus:
 
     def close(self) -> None:
         self._closed.set()
-        self._fallback.close()
+        super().close()
         for thread in self._threads:
             thread.join(timeout=2 * _TIMEOUT_SECONDS)
 
@@ -82,7 +79,7 @@ class RedisBus:
         )
 
     def _check(self) -> None:
-        """A Redis that is down may come back. A wrong URL, password or ACL will not mend itself."""
+        """Refuses a wrong URL, password or ACL. A Redis that is only down may come back."""
         try:
             self.probe()
         except (ValueError, TypeError):
@@ -103,35 +100,33 @@ class RedisBus:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        """Once for each outage."""
+        """Logs once for each outage."""
         if not self._warned:
             logs.warning("redis.down", reason=error)
         self._warned = True
 
-    def _listen(self, host: str, hear: Callable[[bytes], None]) -> None:
-        while not self._closed.is_set():
-            try:
-                self.probe()
-                with closing(self._client()) as client:
-                    self._receive(client, host, hear)
-            except (redis.RedisError, TenureError, ValueError) as error:
-                self._warn(error)
-            self._publisher = None
-            self._closed.wait(_RECONNECT_SECONDS)
+    def _listen(self, host: str) -> None:
+        try:
+            self.probe()
+            with closing(self._client()) as client:
+                self._subscribe(client, host)
+        except (redis.RedisError, TenureError, ValueError) as error:
+            self._warn(error)
+        self._publisher = None
 
-    def _receive(self, client: redis.Redis, host: str, hear: Callable[[bytes], None]) -> None:
+    def _subscribe(self, client: redis.Redis, host: str) -> None:
         with closing(client.pubsub()) as subscription:
             subscription.subscribe(_channel(host))
             quiet = 0  # In waits, not seconds, lest this host's own pause pass for Redis's.
             renew_at = 0.0
             while not self._closed.is_set():
-                if message := subscription.get_message(timeout=_RECONNECT_SECONDS):
+                if message := subscription.get_message(timeout=_WAIT_SECONDS):
                     quiet = 0
                     if message["type"] == "message":
-                        deliver(hear, message["data"])
+                        self.receive([message["data"]])
                     if renew_at < time.monotonic():
-                        client.set(_channel(host), b"", ex=_HEARING_SECONDS)
-                        renew_at = time.monotonic() + _HEARING_SECONDS / 4
+                        client.set(_channel(host), b"", ex=_PRESENCE_SECONDS)
+                        renew_at = time.monotonic() + _PRESENCE_SECONDS / 4
                     if not self._publisher:
                         logs.info("redis.up")
                         self._publisher, self._warned = client, False

@@ -38,8 +38,8 @@ class Leases(Protocol):
 class Bus(Protocol):
     """Carries messages between hosts. It may lose, repeat or reorder them."""
 
-    def listen(self, host: str, hear: Callable[[bytes], None]) -> None:
-        """Does not block. `hear` may be called from any thread."""
+    def listen(self, host: str, on_message: Callable[[bytes], None]) -> None:
+        """Does not block. `on_message` may be called from any thread."""
 
     def send(self, host: str, message: bytes) -> None:
         """May block briefly, and raise `DependencyUnavailable`. A message may be 200 MB."""

@@ -21,16 +21,16 @@ PATIENCE = 240
 
 
 class Rig:
-    def __init__(self, keeper, folder, resources):
-        self._keeper, self.folder, self._resources = keeper, folder, resources
-        about = json.loads(keeper.stdout.readline())
-        self.pid, self.store, self.address = keeper.pid, about["store"], about["address"]
+    def __init__(self, servers, folder, resources):
+        self._servers, self.folder, self._resources = servers, folder, resources
+        about = json.loads(servers.stdout.readline())
+        self.pid, self.store, self.address = servers.pid, about["store"], about["address"]
         self.variables = about["variables"]
 
     def tell(self, method, *arguments):
         """Calls a method of the `PrivateCluster`."""
-        print(json.dumps([method, *arguments]), file=self._keeper.stdin, flush=True)
-        answer = self._keeper.stdout.readline()
+        print(json.dumps([method, *arguments]), file=self._servers.stdin, flush=True)
+        answer = self._servers.stdout.readline()
         assert answer, f"The cluster failed at {method}."
         return json.loads(answer)
 
@@ -107,15 +107,15 @@ def rig():
     program("initdb")  # Nothing can be installed from inside.
     with ExitStack() as resources:
         folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="tenure-")))
-        keeper = subprocess.Popen(
-            isolated(sys.executable, "-m", "tests.on_ray.keeper"),
+        servers = subprocess.Popen(
+            isolated(sys.executable, "-m", "tests.on_ray.servers"),
             env=os.environ | {"PYTHONPATH": str(ROOT)},
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        yield Rig(resources.enter_context(keeper), folder, resources)
+        yield Rig(resources.enter_context(servers), folder, resources)
 
 
 @asynccontextmanager

@@ -61,7 +61,7 @@ async def test_another_kind_of_server_is_not_taken_for_a_head(postgres_url, answ
 
 async def test_a_cluster_that_opens_no_shard_in_time_is_named(postgres_url, nowhere, monkeypatch):
     monkeypatch.setattr("tenure.host.ray.gateway.START_SECONDS", 0)
-    monkeypatch.setattr("tenure.host.ray.gateway.Liaison.mend", lambda *arguments: None)
+    monkeypatch.setattr("tenure.host.ray.gateway.DriverProcess.ensure_running", lambda *_: None)
     said = await refusal(agent, store=postgres_url, ray_address=nowhere)
     assert f"Ray at {nowhere} cannot be joined: no shard opened" in said
 

@@ -23,7 +23,7 @@ def link(tmp_path, monkeypatch):
 def orders(**settings):
     usual = {"store": "postgresql://", "backend": "ray", "ray_address": "127.0.0.1:1"}
     shards = Shards({}, load_settings(usual | settings), takes_tool_calls=False)
-    return shards._orders("gateway", usual["ray_address"])
+    return shards._config("gateway", usual["ray_address"])
 
 
 def sent(*names, **settings):

@@ -1,4 +1,4 @@
-"""A gateway's end of the line to its driver, which it replaces when that dies or falls silent."""
+"""A gateway's child process that talks to Ray. It is replaced when it dies or falls silent."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from multiprocessing.connection import Pipe
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.bus import FastPathBus
+from tenure.adapters.ray.batching import MESSAGE_MAX
 from tenure.adapters.ray.private import LOOPBACK, ON_LOOPBACK, PrivateCluster
 from tenure.kernel.errors import CannotStart
+from tenure.ports.cluster import Bus
 
 START_SECONDS = 180.0
 """How long a gateway waits for its shards to open."""
 
-_KNOCK_SECONDS = 5.0
+_CONNECT_SECONDS = 5.0
 _STALE_SECONDS = 8.0
 _SILENT_SECONDS = 15.0
 _JOIN_SECONDS = 90.0
@@ -29,6 +31,8 @@ _HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 class DriverConfig(NamedTuple):
+    """The first message to a driver: which cluster to join, and which shards to keep there."""
+
     address: str
     gateway: str
     """The gateway's id as a host."""
@@ -38,70 +42,74 @@ class DriverConfig(NamedTuple):
     """Equal among gateways that may share shards."""
     runtime_env: dict[str, Any]
     shards: int | None
-    """To a node. None means one to a CPU."""
+    """How many for each node. None means one for each CPU."""
 
 
 class DriverStatus(NamedTuple):
+    """What a driver reports each second. A `refusal` is a message and a suggestion."""
+
     hosts: frozenset[str] = frozenset()
-    """Those of the shards that are open, and answer."""
+    """The host ids of the shards that are open and answer."""
     nodes: int = 0
     missing: int = 0
     refusal: tuple[str, str] | None = None
 
 
 class DriverProcess:
-    """Every method may block, and any thread may call it."""
+    """The gateway's handle on its driver. Every method may block, and any thread may call it."""
 
-    def __init__(self) -> None:
-        self.bus = RayBus(self._offer)
-        self._child: _Child | None = None
-        self._mending, self._closed = threading.Lock(), False
+    def __init__(self, fallback: Bus) -> None:
+        self.bus = FastPathBus(fallback, self._offer, MESSAGE_MAX)
+        self._driver: _Driver | None = None
+        self._lock, self._closed = threading.Lock(), False
         self._snapshot: IO[bytes] | None = None
         """A file with no name, in which the first driver keeps the code for those after it."""
 
     @property
-    def report(self) -> DriverStatus | None:
+    def status(self) -> DriverStatus | None:
         """None while the cluster is not heard from."""
-        child = self._child
-        return child.report if child and child.silence() < _STALE_SECONDS else None
+        driver = self._driver
+        return driver.status if driver and driver.silence() < _STALE_SECONDS else None
 
-    def mend(self, orders: DriverConfig, private: PrivateCluster | None) -> None:
-        """Sees that a driver is at work, and the head too if the cluster is `private`."""
-        with self._mending:
-            if self._closed or (self._child and self._child.is_sound()):
+    def ensure_running(self, config: DriverConfig, private: PrivateCluster | None) -> None:
+        """Starts a driver unless a healthy one runs, and the head too of a `private` cluster."""
+        with self._lock:
+            if self._closed or (self._driver and self._driver.is_healthy()):
                 return
-            if self._child:
-                self._child.end()
+            if self._driver:
+                self._driver.end()
             if private and not private.is_up():
                 private.start_head()
-            variables = private.environment() if private else reach(orders.address)
+            variables = private.environment() if private else environment_for(config.address)
             self._snapshot = self._snapshot or tempfile.TemporaryFile()  # noqa: SIM115
-            self._child = _Child(orders, variables, self.bus, self._snapshot)
+            self._driver = _Driver(config, variables, self.bus, self._snapshot)
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         """Waits for the shards to stop, unless they have another gateway."""
-        with self._mending:
+        with self._lock:
             self._closed = True
-        if child := self._child:
-            if self.report and child.send(None):
+        if driver := self._driver:
+            if self.status and driver.send(None):
                 with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(patience)
-            child.end()
+                    driver.process.wait(timeout)
+            driver.end()
         if self._snapshot:
             self._snapshot.close()
 
     def _offer(self, host: str, message: bytes) -> bool:
-        child, report = self._child, self.report
-        return bool(child and report and host in report.hosts and child.send((host, message)))
+        driver, status = self._driver, self.status
+        return bool(driver and status and host in status.hosts and driver.send((host, message)))
 
 
-def reach(address: str) -> dict[str, str]:
+def environment_for(address: str) -> dict[str, str]:
     """The environment in which to join a cluster. Ray would try an absent one for minutes."""
     place = urlsplit(f"//{address}")
     try:
-        with socket.create_connection((place.hostname, place.port or 0), _KNOCK_SECONDS) as line:
+        with socket.create_connection(
+            (place.hostname, place.port or 0), _CONNECT_SECONDS
+        ) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-                _greet(line)
+                _check_is_grpc(connection)
     except OSError as error:
         raise CannotStart(
             f"No Ray cluster answers at {address}: {error}.",
@@ -110,20 +118,22 @@ def reach(address: str) -> dict[str, str]:
     return (ON_LOOPBACK if place.hostname in (LOOPBACK, "localhost") else {}) | dict(os.environ)
 
 
-def _greet(line: socket.socket) -> None:
+def _check_is_grpc(connection: socket.socket) -> None:
     """A head speaks gRPC, and its default port is Redis's. Silence may be a busy head's."""
     with suppress(TimeoutError):
-        line.sendall(_HTTP2_PREFACE)
-        with line.makefile("rb") as answer:
+        connection.sendall(_HTTP2_PREFACE)
+        with connection.makefile("rb") as answer:
             if answer.read(4)[3:] != _HTTP2_SETTINGS:
                 raise ConnectionError("what listens there is not Ray's head")
 
 
-class _Child:
+class _Driver:
+    """One run of the process, and the thread that reads from it."""
+
     def __init__(
-        self, orders: DriverConfig, variables: dict[str, str], bus: RayBus, snapshot: IO[bytes]
+        self, config: DriverConfig, variables: dict[str, str], bus: FastPathBus, snapshot: IO[bytes]
     ) -> None:
-        self._line, theirs = Pipe()
+        self._pipe, theirs = Pipe()
         descriptors = theirs.fileno(), snapshot.fileno()
         with theirs:
             self.process = subprocess.Popen(
@@ -134,22 +144,22 @@ class _Child:
                 env=variables,
                 start_new_session=True,  # Ctrl-C is for the gateway, which then says goodbye.
             )
-        self.report: DriverStatus | None = None
-        self._heard, self._sending = time.monotonic(), threading.Lock()
+        self.status: DriverStatus | None = None
+        self._received_at, self._sending = time.monotonic(), threading.Lock()
         threading.Thread(
-            target=self._listen, args=(orders, bus), name="tenure-ray", daemon=True
+            target=self._listen, args=(config, bus), name="tenure-ray", daemon=True
         ).start()
 
     def silence(self) -> float:
-        return time.monotonic() - self._heard
+        return time.monotonic() - self._received_at
 
-    def is_sound(self) -> bool:
-        patience = _SILENT_SECONDS if self.report else _JOIN_SECONDS
-        return not self._line.closed and self.silence() < patience
+    def is_healthy(self) -> bool:
+        timeout = _SILENT_SECONDS if self.status else _JOIN_SECONDS
+        return not self._pipe.closed and self.silence() < timeout
 
-    def send(self, order: object) -> bool:
+    def send(self, message: object) -> bool:
         with self._sending, suppress(OSError):
-            self._line.send(order)
+            self._pipe.send(message)
             return True
         return False
 
@@ -157,16 +167,16 @@ class _Child:
         self.process.kill()
         self.process.wait()
 
-    def _listen(self, orders: DriverConfig, bus: RayBus) -> None:
-        self.send(orders)
+    def _listen(self, config: DriverConfig, bus: FastPathBus) -> None:
+        self.send(config)
         with suppress(EOFError, OSError):
             while True:
-                if isinstance(news := self._line.recv(), DriverStatus):
-                    self.report, self._heard = news, time.monotonic()
+                if isinstance(received := self._pipe.recv(), DriverStatus):
+                    self.status, self._received_at = received, time.monotonic()
                 else:
-                    bus.receive(news)
+                    bus.receive(received)
         why = "Ray's driver has ended.", "What it wrote to stderr may say why."
-        self.report = DriverStatus(refusal=(self.report and self.report.refusal) or why)
-        self._heard = time.monotonic()
+        self.status = DriverStatus(refusal=(self.status and self.status.refusal) or why)
+        self._received_at = time.monotonic()
         with self._sending:
-            self._line.close()
+            self._pipe.close()

@@ -24,6 +24,8 @@ ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class PrivateCluster:
+    """Starts and kills the processes of the cluster's nodes."""
+
     def __init__(self, cpus: int | None = None) -> None:
         """`cpus` is what the head offers, by default all. Nothing runs until `start_head`."""
         self._cpus = cpus
@@ -40,7 +42,7 @@ class PrivateCluster:
         """What a process needs in its environment, to join."""
 
     def environment(self) -> dict[str, str]:
-        """Ray's variables in this process were meant for some other cluster."""
+        """For a process that joins. Ray's variables in this one were meant for another cluster."""
         kept = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         return kept | self.variables
 
@@ -48,7 +50,7 @@ class PrivateCluster:
         return HEAD in self.nodes and self.nodes[HEAD].poll() is None
 
     def start_head(self) -> None:
-        """A new head knows nothing of the old one's nodes, so they are ended."""
+        """Ends every node first, since a new head knows nothing of the old one's."""
         self.kill(*self.nodes)
         self._start([HEAD], self._cpus)
 
@@ -82,5 +84,5 @@ class PrivateCluster:
                 )
         for name in names:
             if not ((ready := self.nodes[name].stdout) and ready.read(1)):
-                last_words = log.read_text(errors="replace").strip()[-2000:]
-                raise CannotStart(f"A private Ray node did not start: {last_words}", "Mend that.")
+                printed = log.read_text(errors="replace").strip()[-2000:]
+                raise CannotStart(f"A private Ray node did not start: {printed}", "Mend that.")

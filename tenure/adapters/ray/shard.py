@@ -20,31 +20,35 @@ from typing import Any, TypeAlias
 import ray
 from ray.exceptions import RayError
 
-from tenure.adapters.ray.bus import RayBus
+from tenure.adapters.bus import FastPathBus
+from tenure.adapters.ray.batching import MESSAGE_MAX, MessageBatcher, ShardSender
 from tenure.adapters.ray.driver_process import START_SECONDS
-from tenure.adapters.ray.lines import Line, Outbox
 from tenure.adapters.ray.nodes import seconds_left
 from tenure.kernel.errors import TenureError
+from tenure.ports.cluster import Bus
 
 ABANDONED_SECONDS = 60.0
 _GATHER_SECONDS = 0.1
 _POLL_SECONDS = 2.0
 _PRESENT_SECONDS = 3 * _POLL_SECONDS
 
-Opener: TypeAlias = Callable[[str, RayBus], AbstractAsyncContextManager[Callable[[float], None]]]
-"""Runs a host of this name on this bus. It gives a way to set how long its stop may take."""
+Opener: TypeAlias = Callable[
+    [str, Callable[[Bus], Bus]], AbstractAsyncContextManager[Callable[[float], None]]
+]
+"""Runs a host of this name, with its bus wrapped. It gives a setter of its shutdown timeout."""
 
 
 class Shard:
-    """Its host has a thread of its own, so that an agent which blocks cannot cut it off."""
+    """Runs one host, on a thread of its own, so that an agent which blocks cannot cut it off."""
 
     def __init__(self) -> None:
-        self._bus = RayBus(self._offer)
+        self._bus: FastPathBus
+        self._host: str | None = None
         self._thread: threading.Thread | None = None
         self._agents_loop: asyncio.AbstractEventLoop | None = None
         self._opened, self._retiring, self._closed = Future[Any](), Future[Any](), Future[Any]()
-        self._peers: dict[str, Line] = {}
-        self._outboxes: dict[str, Outbox] = {}
+        self._peers: dict[str, ShardSender] = {}
+        self._outboxes: dict[str, MessageBatcher] = {}
         self._called = {"": time.monotonic() + START_SECONDS}
         """When each gateway last called. The nameless one is that which has yet to."""
         context = ray.get_runtime_context()
@@ -52,36 +56,39 @@ class Shard:
         self._watcher = asyncio.ensure_future(self._watch())
 
     async def open(self, name: str, opener: bytes) -> str | tuple[str, str]:
-        """The host's id, or else why it cannot start and the way out. Any gateway may ask again."""
+        """The host's id, or else why it cannot start and what to do. Any gateway may ask again."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, args=(name, opener), daemon=True)
             self._thread.start()
         answer: str | tuple[str, str] = await _outcome(self._opened)
         return answer
 
-    async def hear(self, host: str, messages: list[bytes]) -> None:
-        """Ray may have restarted this actor since, and then it is another host."""
-        if host == self._bus.host:
+    async def deliver(self, host: str, messages: list[bytes]) -> None:
+        """Takes messages for the host, unless Ray has restarted this actor as another since."""
+        if host == self._host:
             self._bus.receive(messages)
 
     async def collect(self, host: str, gateway: str) -> list[bytes] | None:
-        """A driver cannot be called, so it waits here. None means that the host is gone."""
-        if host != self._bus.host:
+        """A long poll for a gateway's messages, as no one can call a driver.
+
+        None means that the host is gone.
+        """
+        if host != self._host:
             return None
         self._called[gateway] = time.monotonic()
         self._called.pop("", None)
         if gateway not in self._outboxes:
-            self._outboxes[gateway] = Outbox(self._gather)
+            self._outboxes[gateway] = MessageBatcher(self._gather)
         with suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
                 return await self._outboxes[gateway].take()
         return []
 
-    async def meet(self, shards: dict[str, Any]) -> None:
+    async def set_peers(self, shards: dict[str, Any]) -> None:
         for host in self._peers.keys() - shards.keys():
             self._peers.pop(host).close()
-        for host in shards.keys() - self._peers.keys() - {self._bus.host}:
-            self._peers[host] = Line(shards[host], host, self._gather)
+        for host in shards.keys() - self._peers.keys() - {self._host}:
+            self._peers[host] = ShardSender(shards[host], host, self._gather)
 
     async def leave(self, gateway: str) -> None:
         self._forget(gateway)
@@ -100,7 +107,7 @@ class Shard:
                 await asyncio.wait([asyncio.wrap_future(lull)], timeout=_GATHER_SECONDS)
 
     async def _retire(self, seconds: float | None) -> None:
-        """Running effects have `seconds` to end, or else the host's usual time."""
+        """Stops the host, then this actor. Running effects have `seconds`, or the usual time."""
         if not self._retiring.done():
             self._retiring.set_result(seconds)
         if self._thread:
@@ -128,6 +135,10 @@ class Shard:
     def _is_present(self, gateway: str) -> bool:
         return time.monotonic() < self._called.get(gateway, -_PRESENT_SECONDS) + _PRESENT_SECONDS
 
+    def _wrap_bus(self, fallback: Bus) -> Bus:
+        self._bus = FastPathBus(fallback, self._offer, MESSAGE_MAX)
+        return self._bus
+
     def _offer(self, host: str, message: bytes) -> bool:
         outbox = self._outboxes.get(host) if self._is_present(host) else self._peers.get(host)
         return outbox is not None and outbox.put(message)
@@ -135,10 +146,11 @@ class Shard:
     def _run(self, name: str, opener: bytes) -> None:
         async def serve(open_host: Opener) -> None:
             self._agents_loop = asyncio.get_running_loop()
-            async with open_host(name, self._bus) as allow:
-                self._opened.set_result(self._bus.host)
+            async with open_host(name, self._wrap_bus) as set_timeout:
+                self._host = self._bus.host
+                self._opened.set_result(self._host)
                 if (seconds := await _outcome(self._retiring)) is not None:
-                    allow(seconds)
+                    set_timeout(seconds)
             self._closed.set_result(None)
 
         try:
@@ -153,5 +165,5 @@ class Shard:
 
 
 async def _outcome(future: Future[Any]) -> Any:
-    """Many wait for each, and none of them may cancel it."""
+    """Awaits a future that others wait for too, and so must not be cancelled."""
     return await asyncio.shield(asyncio.wrap_future(future))

@@ -19,7 +19,12 @@ from pydantic_core import to_json
 
 from tenure import extras, logs
 from tenure.actors.wiring import Observer, Ports
-from tenure.adapters.ray.driver_process import START_SECONDS, DriverConfig, DriverProcess, reach
+from tenure.adapters.ray.driver_process import (
+    START_SECONDS,
+    DriverConfig,
+    DriverProcess,
+    environment_for,
+)
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
 from tenure.adapters.ray.sources import imported_sources
 from tenure.host.assembly import pool
@@ -32,8 +37,8 @@ from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import Child
 from tenure.turn.port import Agents
 
-_LOOK_SECONDS = 1.0
-_OF_GATEWAYS = (
+_CHECK_SECONDS = 1.0
+_GATEWAY_SETTINGS = (
     *("backend", "ray_address", "ray_shards", "retention", "archives", "required_endpoints"),
     *("listen", "socket", "tokens", "tls_cert", "tls_key", "allowed_hosts", "allowed_origins"),
 )
@@ -59,64 +64,66 @@ class Shards:
         require_extra()
         self._agents, self._settings, self._takes_tool_calls = agents, settings, takes_tool_calls
         self._observer, self._make_host = observer, make_host
-        self._liaison = DriverProcess()
         self.probes = {"ray": Probe(self._check, required=True)}
 
     def adapt(self, ports: Ports) -> Ports:
+        """Puts Ray's calls before the store's bus."""
         assert ports.cluster
-        self._leases, bus = ports.cluster.leases, self._liaison.bus.before(ports.cluster.bus)
-        return replace(ports, cluster=ports.cluster._replace(bus=bus))
+        self._leases, self._driver = ports.cluster.leases, DriverProcess(ports.cluster.bus)
+        return replace(ports, cluster=ports.cluster._replace(bus=self._driver.bus))
 
     async def start(self, gateway: str, scheduler: Scheduler, resources: ExitStack) -> None:
-        """Returns when every live node has its shards, or at length with those that opened."""
+        """Returns when every live node has its shards, or at the timeout with those that opened."""
         address, private = self._settings.ray_address, None
         if not address:
             private = resources.enter_context(closing(PrivateCluster()))
             address = private.address
-        mend = partial(self._liaison.mend, self._orders(gateway, address), private)
+        ensure_running = partial(
+            self._driver.ensure_running, self._config(gateway, address), private
+        )
         resources.callback(self._close)
-        await asyncio.to_thread(mend)
+        await asyncio.to_thread(ensure_running)
         await self._all_open(address)
         workers = pool("ray", 1, resources)
-        keeper = partial(_Keeper.start, scheduler, workers, self._liaison, mend)
-        self.branch = Child("ray", lambda cause: keeper())
+        watchdog = partial(_DriverWatchdog.start, scheduler, workers, self._driver, ensure_running)
+        self.branch = Child("ray", lambda cause: watchdog())
 
     async def stop(self) -> None:
         await asyncio.to_thread(self._close)
 
     def _close(self) -> None:
-        self._liaison.close(self._settings.shutdown_timeout + 5)
+        self._driver.close(self._settings.shutdown_timeout + 5)
 
     async def _all_open(self, address: str) -> None:
-        give_up = time.monotonic() + START_SECONDS
-        while time.monotonic() < give_up:
-            if report := self._liaison.report:
-                if report.refusal:
-                    raise CannotStart(*report.refusal)
-                if not report.nodes:
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
+            if status := self._driver.status:
+                if status.refusal:
+                    raise CannotStart(*status.refusal)
+                if not status.nodes:
                     raise CannotStart(
                         "No node of the Ray cluster has a CPU, so none can run a shard.",
                         "Add one with `ray start --address`.",
                     )
-                if not report.missing:
+                if not status.missing:
                     return
             await asyncio.sleep(0.05)
-        if not ((report := self._liaison.report) and report.hosts):
+        if not ((status := self._driver.status) and status.hosts):
             raise CannotStart(
                 f"Ray at {address} cannot be joined: no shard opened in {START_SECONDS:g} s.",
                 "What Ray wrote to stderr may say why. The agent's import may be too slow.",
             )
 
     def _check(self) -> None:
-        report = self._liaison.report
-        if not report:
+        status = self._driver.status
+        if not status:
             raise DependencyUnavailable("The Ray cluster does not answer.")
-        if not report.hosts:
-            raise DependencyUnavailable(report.refusal[0] if report.refusal else "No shard is up.")
-        if not any(m.status == "alive" and m.host in report.hosts for m in self._leases.members()):
+        if not status.hosts:
+            raise DependencyUnavailable(status.refusal[0] if status.refusal else "No shard is up.")
+        if not any(m.status == "alive" and m.host in status.hosts for m in self._leases.members()):
             raise DependencyUnavailable("No shard holds a lease in this gateway's database.")
 
-    def _orders(self, gateway: str, address: str) -> DriverConfig:
+    def _config(self, gateway: str, address: str) -> DriverConfig:
         import cloudpickle
 
         settings, here = self._settings, Path.cwd()
@@ -132,10 +139,10 @@ class Shards:
         runtime_env: dict[str, Any] = {}
         sources = {} if settings.ray_address else imported_sources()
         if settings.ray_address:
-            runtime_env = _shipping(here, settings)
-            names = dict.fromkeys(name for entry in path for name in _true_names(entry))
+            runtime_env = _runtime_env(here, settings)
+            names = dict.fromkeys(name for entry in path for name in _aliases(entry))
             path = [name.relative_to(here) for name in names if _is_within(name, here)]
-        usual = {key: DEFAULTS[key] for key in _OF_GATEWAYS}
+        usual = {key: DEFAULTS[key] for key in _GATEWAY_SETTINGS}
         if settings.blobs and "://" not in settings.blobs:
             usual["blobs"] = str(Path(settings.blobs).expanduser().absolute())
         theirs = replace(settings, **usual, home=settings.home.absolute())
@@ -147,7 +154,7 @@ class Shards:
         return DriverConfig(address, gateway, opener, identity, runtime_env, settings.ray_shards)
 
 
-def _shipping(here: Path, settings: Settings) -> dict[str, Any]:
+def _runtime_env(here: Path, settings: Settings) -> dict[str, Any]:
     """The current folder, less what `.gitignore` names and what holds secrets or data."""
     if Path.home().resolve().is_relative_to(here):
         raise CannotStart(
@@ -158,14 +165,14 @@ def _shipping(here: Path, settings: Settings) -> dict[str, Any]:
     secrets = [each.removeprefix("file:") for each in urls if each.startswith("file:")]
     keys = settings.tls_key, settings.tls_cert, *secrets
     data = settings.home, settings.socket, settings.blobs, settings.archives
-    paths = [path for each in (*keys, *data) if each for path in _true_names(Path(each))]
+    paths = [path for each in (*keys, *data) if each for path in _aliases(Path(each))]
     within = [path.relative_to(here) for path in paths if _is_within(path, here)]
     literal = [re.sub(r"[][*?\\]", r"\\\g<0>", f"/{path}") for path in dict.fromkeys(within)]
     return {"working_dir": str(here), "excludes": [".?*", "node_modules", "/tenure.toml", *literal]}
 
 
-def _true_names(path: Path) -> list[Path]:
-    """Ray follows links, so it would send a file under each name that leads to it."""
+def _aliases(path: Path) -> list[Path]:
+    """The names that lead to a file. Ray follows links, so it would send it under each."""
     path = path.expanduser().absolute()
     return [each.resolve() / path.relative_to(each) for each in (path, *path.parents)]
 
@@ -174,49 +181,49 @@ def _is_within(path: Path, folder: Path) -> bool:
     return path.is_relative_to(folder) and ".." not in path.parts
 
 
-class _Keeper(Actor):
+class _DriverWatchdog(Actor):
     """Sees that the gateway has a driver. Killing it ends neither that nor any shard."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         workers: Executor,
-        liaison: DriverProcess,
-        mend: Callable[[], None],
+        driver: DriverProcess,
+        ensure_running: Callable[[], None],
     ) -> None:
         super().__init__(scheduler)
-        self._workers, self._liaison, self._mend = workers, liaison, mend
+        self._workers, self._driver, self._ensure_running = workers, driver, ensure_running
         self._trouble: str | None = None
 
     def on_start(self) -> None:
-        self.after(_LOOK_SECONDS, self._look)
+        self.after(_CHECK_SECONDS, self._check)
 
     def detail(self) -> dict[str, Any]:
-        report = self._liaison.report
-        counts = {"nodes": report.nodes, "shards": len(report.hosts)} if report else {}
+        status = self._driver.status
+        counts = {"nodes": status.nodes, "shards": len(status.hosts)} if status else {}
         return counts | {"trouble": self._trouble}
 
-    def _look(self) -> None:
-        self.offload(self._workers, self._mend, self._looked)
+    def _check(self) -> None:
+        self.offload(self._workers, self._ensure_running, self._checked)
 
-    def _looked(self, _: object, error: BaseException | None) -> None:
+    def _checked(self, _: object, error: BaseException | None) -> None:
         if error and not isinstance(error, TenureError):
             raise error
-        report = self._liaison.report
-        refusal = (report.refusal and report.refusal[0]) if report else "It does not answer."
+        status = self._driver.status
+        refusal = (status.refusal and status.refusal[0]) if status else "It does not answer."
         trouble = str(error) if error else refusal and logs.redact(refusal)
         if trouble and trouble != self._trouble:
             logs.warning("ray.trouble", reason=trouble)
         self._trouble = trouble
-        self.after(_LOOK_SECONDS, self._look)
+        self.after(_CHECK_SECONDS, self._check)
 
 
 def drain(settings: Settings, node: str, seconds: float) -> None:
-    """For a command's own short process, since it imports Ray."""
+    """Drains a node. It imports Ray, so it is only for a command's own short process."""
     if not settings.ray_address:
         raise CannotStart("No Ray cluster is named.", "Give --ray-address, or set ray_address.")
     require_extra()
-    os.environ.update(reach(settings.ray_address))
+    os.environ.update(environment_for(settings.ray_address))
     from ray.exceptions import RayError
 
     from tenure.adapters.ray import nodes

@@ -12,15 +12,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tenure.actors.wiring import Observer, Ports
-from tenure.adapters.ray.bus import RayBus
 from tenure.adapters.ray.sources import Sources, import_from
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
+from tenure.ports.cluster import Bus
 from tenure.turn.port import Agents
 
 
 class ShardPlan(NamedTuple):
+    """All that a shard needs to start its host. The gateway pickles it."""
+
     code: bytes
     """The pickled agents, and the function that makes their observer, if any."""
     path: list[str]
@@ -31,13 +33,15 @@ class ShardPlan(NamedTuple):
     """The class of the gateway's host, which a shard runs too."""
 
     @asynccontextmanager
-    async def open(self, name: str, bus: RayBus) -> AsyncIterator[Callable[[float], None]]:
+    async def open(
+        self, name: str, wrap_bus: Callable[[Bus], Bus]
+    ) -> AsyncIterator[Callable[[float], None]]:
         def adapt(ports: Ports) -> Ports:
             assert ports.cluster
-            changes = {"name": name, "spread": True, "bus": bus.before(ports.cluster.bus)}
-            return replace(ports, cluster=ports.cluster._replace(**changes))  # type: ignore[arg-type]
+            bus = wrap_bus(ports.cluster.bus)
+            return replace(ports, cluster=ports.cluster._replace(name=name, spread=True, bus=bus))
 
-        def allow(seconds: float) -> None:
+        def set_timeout(seconds: float) -> None:
             host.shutdown_timeout = seconds
 
         logging.getLogger("tenure").addHandler(logging.StreamHandler(sys.stderr))
@@ -53,7 +57,7 @@ class ShardPlan(NamedTuple):
             observers=observers,
         )
         async with host:
-            yield allow
+            yield set_timeout
 
     def _load(self) -> tuple[Agents, Callable[[Settings], Observer] | None]:
         sys.path[:0] = map(os.path.abspath, self.path)

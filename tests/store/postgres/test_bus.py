@@ -1,14 +1,20 @@
+"""The `Bus` port's contract, on every bus, and then what each does about its own faults."""
+
 import os
 import re
 import signal
 import socket
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 from redis import Redis as Client
 from redis import ResponseError
 
+from tenure.adapters.bus import FastPathBus
+from tenure.adapters.ray.batching import MESSAGE_MAX, ShardSender
 from tenure.kernel.errors import CannotStart
+from tenure.protocol.loops import LoopThread
 from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import PASSWORD, Redis, sql
 from tests.support.waiting import DEADLINE, until
@@ -16,13 +22,34 @@ from tests.support.waiting import DEADLINE, until
 SENT = "SELECT coalesce(pg_sequence_last_value('tenure.messages_id_seq'), 0)"
 
 
-@pytest.fixture(params=["postgres", "pgbouncer", "redis"])
+@pytest.fixture(params=["postgres", "pgbouncer", "redis", "ray"])
 def buses(request, stores):
     url = request.getfixturevalue(
         "pgbouncer_url" if request.param == "pgbouncer" else "postgres_url"
     )
     redis = request.getfixturevalue("redis_url") if request.param == "redis" else None
-    return stores(url, redis=redis).bus, stores(url, redis=redis).bus
+    pair = stores(url, redis=redis).bus, stores(url, redis=redis).bus
+    return before_ray(request, *pair) if request.param == "ray" else pair
+
+
+def before_ray(request, *fallbacks):
+    """Ray's bus with a stand-in for the actor's handle. `tests/on_ray` has the real one."""
+    thread, senders = LoopThread("ray"), {}
+    request.addfinalizer(thread.close)
+
+    async def remote(host, messages):
+        buses[1].receive(messages)
+
+    async def connect(host):
+        return ShardSender(SimpleNamespace(deliver=SimpleNamespace(remote=remote)), host)
+
+    def offer(host, message):
+        if host == buses[1].host and host not in senders:
+            senders[host] = thread.wait_for(connect(host))
+        return host in senders and senders[host].put(message)
+
+    buses = [FastPathBus(fallback, offer, MESSAGE_MAX) for fallback in fallbacks]
+    return buses
 
 
 def listening(bus):

@@ -1,4 +1,4 @@
-"""Messages on their way to one host. A call to Ray is dear, so each takes all that is waiting."""
+"""Messages on their way to one host. A call to Ray is slow, so each takes all that are waiting."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any, TypeAlias
 
-from tenure.adapters.ray.bus import MESSAGE_MAX
-
-DOUBT_SECONDS = 5.0
+MESSAGE_MAX = 8 * 1024 * 1024
+"""Larger messages go through the store, so that none can fill a node's object store."""
+SUSPECT_SECONDS = 5.0
 _WAITING_BYTES_MAX = 2 * MESSAGE_MAX
 
 Gather: TypeAlias = Callable[[], Awaitable[object]]
 """Waits for as long as more messages are worth waiting for."""
 
 
-class Outbox:
-    """Any thread may put. The loop that made it takes."""
+class MessageBatcher:
+    """A bounded queue that is emptied whole. Any thread may put; the loop that made it takes."""
 
     def __init__(self, gather: Gather | None = None) -> None:
         self._gather = gather
@@ -49,31 +49,31 @@ class Outbox:
         return messages
 
 
-class Line(Outbox):
-    """To a shard. Ray keeps no order among an async actor's calls, so one is out at a time."""
+class ShardSender(MessageBatcher):
+    """Sends to a shard, one call at a time: Ray keeps no order among an async actor's calls."""
 
     def __init__(self, shard: Any, host: str, gather: Gather | None = None) -> None:
         super().__init__(gather)
         self.shard = shard
         self._called_at, self._failed_at = inf, -inf
-        self._task = asyncio.create_task(self._carry(host))
+        self._task = asyncio.create_task(self._send_batches(host))
 
-    def is_sound(self) -> bool:
-        """Not while a call is overdue, nor soon after one failed. Another way may still be open."""
-        return self._failed_at < time.monotonic() - DOUBT_SECONDS < self._called_at
+    def is_healthy(self) -> bool:
+        """False while a call is overdue, and soon after one failed. The fallback is used then."""
+        return self._failed_at < time.monotonic() - SUSPECT_SECONDS < self._called_at
 
     def put(self, message: bytes) -> bool:
-        return self.is_sound() and super().put(message)
+        return self.is_healthy() and super().put(message)
 
     def close(self) -> None:
         self._task.cancel()
 
-    async def _carry(self, host: str) -> None:
+    async def _send_batches(self, host: str) -> None:
         while True:
             messages = await self.take()
             self._called_at = time.monotonic()
             try:
-                await self.shard.hear.remote(host, messages)
+                await self.shard.deliver.remote(host, messages)
             except Exception:  # What is not acknowledged, its sender sends again.
                 self._failed_at = time.monotonic()
             self._called_at = inf

@@ -1,4 +1,4 @@
-"""A gateway's end of the line, with a stand-in for the driver."""
+"""A gateway's handle on its driver, with a stand-in for the process."""
 
 import sys
 from types import SimpleNamespace
@@ -14,8 +14,8 @@ def test_a_driver_that_dies_after_a_long_silence_is_reported(tmp_path, monkeypat
     silent.write_text(f"#!/bin/sh\nexec '{sys.executable}' -c 'import signal; signal.pause()'\n")
     silent.chmod(0o700)
     monkeypatch.setattr(driver_process, "sys", SimpleNamespace(executable=silent))
-    line = driver_process.DriverProcess()
-    line.mend(None, SimpleNamespace(is_up=lambda: True, environment=dict))
+    driver = driver_process.DriverProcess(fallback=None)
+    driver.ensure_running(None, SimpleNamespace(is_up=lambda: True, environment=dict))
     clock.now += 60
-    line.close(patience=0)
-    assert until(lambda: line.report).refusal[0] == "Ray's driver has ended."
+    driver.close(timeout=0)
+    assert until(lambda: driver.status).refusal[0] == "Ray's driver has ended."
