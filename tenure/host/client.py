@@ -1,4 +1,4 @@
-"""The ways to a runtime in another process. What they need is imported when they are used."""
+"""`connect` and `spawn`: runtimes in another process. The protocol is imported only when used."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ async def connect(
     the host has been away for `reconnect_timeout` seconds. `ca` is a file of certificates to
     trust. A token for every tenant may choose a `tenant`, and name the `user` that it acts for.
     """
-    async with _linked(dialer(url, token, home, ca), tenant, user, reconnect_timeout) as runtime:
+    async with _connected(dialer(url, token, home, ca), tenant, user, reconnect_timeout) as runtime:
         yield runtime
 
 
@@ -51,6 +51,7 @@ def dialer(
     home: str | os.PathLike[str] | None,
     ca: str | os.PathLike[str] | None = None,
 ) -> Dial:
+    """A function that opens a connection to the host at `url`, or else to the home's."""
     from tenure.protocol.client import transports
 
     if url is None:
@@ -75,62 +76,65 @@ async def spawn(app: str, **settings: Any) -> AsyncIterator[Runtime]:
             "A child process imports its agent, so spawn takes the agent's name.",
             'Write it as "module:name" or "path/to/file.py:name".',
         )
-    patience = load_settings(settings).shutdown_timeout + 5
-    orders = to_json({"settings": settings, "path": sys.path})
-    dial = partial(_child, app, orders, Path.cwd(), patience)
-    async with _linked(dial, None, None, RECONNECT_SECONDS, eager=True) as runtime:
+    timeout = load_settings(settings).shutdown_timeout + 5
+    config = to_json({"settings": settings, "path": sys.path})
+    dial = partial(_child, app, config, Path.cwd(), timeout)
+    async with _connected(dial, None, None, RECONNECT_SECONDS, eager=True) as runtime:
         yield runtime
 
 
 @asynccontextmanager
-async def _linked(
-    dial: Dial, tenant: str | None, user: str | None, patience: float, *, eager: bool = False
+async def _connected(
+    dial: Dial, tenant: str | None, user: str | None, timeout: float, *, eager: bool = False
 ) -> AsyncIterator[Runtime]:
     from tenure.protocol import frames, methods
     from tenure.protocol.client.client import Client
     from tenure.protocol.client.service import RemoteService
 
-    about = {"user": user} if user else None
-    hello = methods.initialize.request(frames.VERSION, {"batches": True}, tenant, about)
-    link = Client(dial, hello, patience, eager=eager)
+    client_info = {"user": user} if user else None
+    hello = methods.initialize.request(frames.VERSION, {"batches": True}, tenant, client_info)
+    client = Client(dial, hello, timeout, eager=eager)
     try:
-        await link.start()
-        yield Runtime(RemoteService(link))
+        await client.start()
+        yield Runtime(RemoteService(client))
     finally:
-        await link.close()
+        await client.close()
 
 
 @asynccontextmanager
 async def _through_home(home: Path, token: str | None) -> AsyncIterator[Channel]:
-    """The file is read for each connection, since a restart changes the port and the token."""
+    """Connects by `endpoint.json`, read anew each time: a restart changes the port and token."""
     from tenure.host.endpoint import find_endpoint
     from tenure.protocol.client import transports
 
     endpoint = find_endpoint(home)
     if endpoint and endpoint.socket and not token:
-        way = transports.unix(endpoint.socket)
+        connection = transports.unix(endpoint.socket)
     elif endpoint and endpoint.url:
         tls = transports.pinned(endpoint.certificate) if endpoint.certificate else None
-        way = transports.websocket(endpoint.url, token or endpoint.token, tls)
+        connection = transports.websocket(endpoint.url, token or endpoint.token, tls)
     else:
         raise DependencyUnavailable(
             f"No host is listening for the home {home}.",
             "Start one with `tenure serve APP`, or give `tenure.open` the setting listen.",
         )
-    async with way as channel:
+    async with connection as channel:
         yield channel
 
 
 @asynccontextmanager
-async def _child(app: str, orders: bytes, cwd: Path, patience: float) -> AsyncIterator[Channel]:
-    """Settings go in a file with no name, as they may hold secrets. A refusal comes back in it."""
+async def _child(app: str, config: bytes, cwd: Path, timeout: float) -> AsyncIterator[Channel]:
+    """Starts the child. Its settings may hold secrets, so they go in a file with no name.
+
+    If it cannot start, it writes the reason to the same file.
+    """
     from tempfile import TemporaryFile
 
     from tenure.protocol import frames
     from tenure.protocol.channel import Lines
 
     with TemporaryFile(buffering=0) as note:
-        note.write(orders)
+        note.write(config)
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "tenure", "serve", "--stdio", f"--note={note.fileno()}"),
             *("--", app),
@@ -147,7 +151,7 @@ async def _child(app: str, orders: bytes, cwd: Path, patience: float) -> AsyncIt
         finally:
             child.stdin.close()
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     while await child.stdout.read(1 << 20):
                         pass
                     await child.wait()
@@ -157,7 +161,7 @@ async def _child(app: str, orders: bytes, cwd: Path, patience: float) -> AsyncIt
                 if child.returncode is None:
                     child.kill()
                     await child.wait()
-        note.seek(len(orders))
+        note.seek(len(config))
         if refusal := note.read():
             error = frames.rebuild(from_json(refusal))
             if isinstance(error, InvalidArgument):

@@ -20,6 +20,8 @@ _SOCKET_PATH_MAX = 100
 
 
 class Endpoint(NamedTuple):
+    """Where a host listens, and its owner's token."""
+
     url: str | None
     token: str
     pid: int
@@ -28,7 +30,7 @@ class Endpoint(NamedTuple):
 
     @contextmanager
     def published(self, home: Path) -> Iterator[None]:
-        """The file is locked while its host lives, which tells it from one that a crash left."""
+        """Writes the file, and holds a lock on it, which tells it from one that a crash left."""
         path = home.absolute() / FILE
         with NamedTemporaryFile("w", dir=home, prefix=".endpoint-", delete=False) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -43,7 +45,7 @@ class Endpoint(NamedTuple):
 
 
 def find_endpoint(home: Path) -> Endpoint | None:
-    """None unless a host is serving this home just now."""
+    """The endpoint of the host that is serving this home, or None if none is."""
     with suppress(FileNotFoundError, NotADirectoryError), (home / FILE).open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -23,7 +23,7 @@ from tenure.integrations.models import Work as Work
 from tenure.integrations.options import Hints as Hints
 from tenure.integrations.options import Options as Options
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
-from tenure.integrations.transcript import NOTE, Dialect, Transcript, edit_notice
+from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -69,7 +69,7 @@ class Conversation:
         self.past = history.messages
         """The messages of earlier turns."""
         self.prompt = content_of(turn.inputs)
-        self._transcript = Transcript(self.past)
+        self._transcript = MessageLog(self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
@@ -89,7 +89,7 @@ class Conversation:
             # A summary costs a model call, so it makes room for several turns.
             await self._cut(limit // 2 if options.summarize else limit)
             self.past = self._history.messages
-            self._transcript = Transcript(self.past)
+            self._transcript = MessageLog(self.past)
         for content in turn.inputs:
             self._transcript.on_input(content)
         return self

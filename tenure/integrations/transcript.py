@@ -66,7 +66,9 @@ class Dialect(Protocol):
         """A message that answers a call: with its recorded value, or with why there is none."""
 
 
-class Transcript:
+class MessageLog:
+    """The messages of a running turn. It makes the notes that record their changes."""
+
     def __init__(self, messages: list[Json]) -> None:
         self.messages = list(messages)
         self._sources: dict[str, Json] = {}
@@ -85,20 +87,22 @@ class Transcript:
                 self._places.setdefault(text, (source, path))
 
     def note(self, messages: list[Json], heard: int) -> Payload:
-        """What makes `messages` of the present ones."""
+        """The note that turns the present messages into `messages`."""
         edits, copies = list(_edits(self.messages, messages)), list[Json]()
-        return {"edits": self._hollowed(edits, (), copies), "copies": copies, "heard": heard}
+        return {"edits": self._without_copies(edits, (), copies), "copies": copies, "heard": heard}
 
     def apply(self, note: Payload) -> None:
         self.messages = _applied(self.messages, note, self._sources)
 
-    def _hollowed(self, part: Json, path: Path, copies: list[Json]) -> Json:
+    def _without_copies(self, part: Json, path: Path, copies: list[Json]) -> Json:
         if place := self._places.get(to_json(part)):
             return copies.append([path, *place])
         if isinstance(part, dict):
-            return {key: self._hollowed(each, (*path, key), copies) for key, each in part.items()}
+            return {
+                key: self._without_copies(each, (*path, key), copies) for key, each in part.items()
+            }
         if isinstance(part, list):
-            return [self._hollowed(each, (*path, at), copies) for at, each in enumerate(part)]
+            return [self._without_copies(each, (*path, at), copies) for at, each in enumerate(part)]
         return part
 
 
@@ -122,9 +126,10 @@ def edit_notice(name: str, arguments: Json) -> str:
 
 
 def _to_recall(turn: PastTurn) -> PastTurn | None:
-    """An input or a result that the model refused must not fail every later turn too.
+    """The part of a turn that later turns see, if any.
 
-    So a failed turn is kept only as far as it acted, without its last calls' long results.
+    An input or a result that the model refused must not fail every later turn too. So a failed
+    turn is kept only as far as it acted, without its last calls' long results.
     """
     if turn.outcome != "failed":
         return turn
@@ -144,6 +149,7 @@ def _brief(call: PastCall, limit: int = _FAILED_RESULT_MAX) -> PastCall:
 
 
 def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]:
+    """The messages after a finished turn: its notes, and then what it ended too soon to note."""
     values = [*turn.inputs, *(call.value for call in turn.calls if not _is_note(call))]
     values += (each for content in turn.inputs for each in encodings_of(content))
     sources, heard, added = {digest(value): value for value in values}, 0, 0
@@ -188,7 +194,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
 
 
 def _without_long_results(messages: list[Json], turn: PastTurn, dialect: Dialect) -> Iterator[Json]:
-    """What a turn gathered until the model refused it would push all earlier turns out."""
+    """Shortens the results of a turn that overflowed, which would push all earlier turns out."""
     names = dict(call for message in messages for call in dialect.calls(message))
     calls = {call.key: call for call in turn.calls if is_tool(call)}
     for message in messages:
@@ -214,13 +220,13 @@ def _is_note(call: PastCall) -> bool:
 
 
 def _is_node_that_began(call: PastCall) -> bool:
-    """A node's key begins with a list."""
+    """Whether this is a graph's node that has started. A node's key begins with a list."""
     is_node = isinstance(call.key, list) and call.key and isinstance(call.key[0], list)
     return bool(is_node) and call.kind == EFFECT and call.status != "not_started"
 
 
 def is_tool(call: PastCall) -> bool:
-    """A tool call's key is the id that the model gave it."""
+    """Whether this is a tool call, whose key is the id that the model gave it."""
     return call.kind in (STEP, EFFECT) and isinstance(call.key, str)
 
 
@@ -244,7 +250,7 @@ def _outcome(call: PastCall | None) -> tuple[Json, bool]:
 
 
 def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
-    """Mostly messages are only added. A framework that trims or sums up changes old ones too."""
+    """The edits from `old` to `new`. Most only add, but a framework may trim or summarize."""
     size = len(old)
     changes = [("equal", 0, size, 0, size), ("insert", size, size, size, len(new))]
     if new[:size] != old:
@@ -258,7 +264,7 @@ def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
 
 
 def _applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
-    """It may change `old`. Copying it for each note would take time by the square of its length."""
+    """The messages after a note. It may change `old`, as copying would take quadratic time."""
     edits = note["edits"]
     for (*path, last), source, inside in note["copies"]:
         value = reduce(getitem, inside, sources[source]) if source in sources else _NO_LONGER_KEPT

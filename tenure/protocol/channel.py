@@ -13,16 +13,16 @@ _ROOM = 256 * 1024
 
 
 class Channel(Protocol):
-    """Both methods raise `OSError` once the other end has gone."""
+    """A connection that carries whole frames. Both methods raise `OSError` once it is lost."""
 
     async def receive(self) -> bytes | None:
-        """The next frame, or None if the other end has said all that it will."""
+        """The next frame, or None once the other end has finished sending."""
 
     async def send(self, frame: bytes) -> None: ...
 
 
 class Lines:
-    """A frame to a line. Of a line past `limit`, only enough is kept to show that it was."""
+    """A `Channel` with one frame on each line. A line is cut short soon after `limit` bytes."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, limit: int | None = None
@@ -53,7 +53,7 @@ class Lines:
 class Outbox:
     """Frames on their way out. With `batch_bytes`, those that wait together leave as one array.
 
-    A write lets go of the interpreter's lock and must win it back, so few writes beat many.
+    A write releases the GIL and must win it back, so few writes beat many.
     """
 
     def __init__(self, channel: Channel) -> None:

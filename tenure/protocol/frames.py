@@ -67,7 +67,7 @@ def failure(id: Id, error: Exception, number: int | None = None) -> bytes:
 
 
 def notification(name: str, subscription: Id, params: bytes) -> bytes:
-    """`params` is a JSON object with at least one member."""
+    """A notification for a subscription. `params` is a JSON object with at least one member."""
     head = b'{"jsonrpc":"2.0","method":"%b","params":{"subscription":%b,%b}'
     return head % (name.encode(), to_json(subscription), params[1:])
 
@@ -91,6 +91,7 @@ def describe(error: Exception, number: int | None = None) -> Payload:
 
 
 def rebuild(described: dict[str, Any]) -> TenureError:
+    """The exception for an error object that `describe` made."""
     data = described.get("data", {})
     kind = InDoubt if data.get("inDoubt") else ERROR_BY_CODE.get(data.get("code"), InternalError)
     return kind(described["message"], data.get("suggestion", ""))

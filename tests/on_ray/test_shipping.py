@@ -20,14 +20,14 @@ def link(tmp_path, monkeypatch):
     return tmp_path / "current"
 
 
-def orders(**settings):
+def config(**settings):
     usual = {"store": "postgresql://", "backend": "ray", "ray_address": "127.0.0.1:1"}
-    shards = Shards({}, load_settings(usual | settings), takes_tool_calls=False)
+    shards = Shards({}, load_settings(usual | settings), None, None, takes_tool_calls=False)
     return shards._config("gateway", usual["ray_address"])
 
 
 def sent(*names, **settings):
-    excluded = GitIgnoreSpec.from_lines(orders(**settings).runtime_env["excludes"])
+    excluded = GitIgnoreSpec.from_lines(config(**settings).runtime_env["excludes"])
     return [name for name in names if not excluded.match_file(name)]
 
 
@@ -47,10 +47,10 @@ def test_blobs_and_archives_stay_behind(link):
 
 def test_code_that_was_imported_through_a_link_is_found_on_the_nodes(link, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(link / "src")])
-    assert pickle.loads(orders().opener).__self__.path == ["src"]
+    assert pickle.loads(config().opener).__self__.path == ["src"]
 
 
 def test_a_user_s_home_is_not_sent_when_it_is_named_by_a_link(link, monkeypatch):
     monkeypatch.setenv("HOME", str(link))
     with pytest.raises(CannotStart, match="far more than an agent"):
-        orders()
+        config()

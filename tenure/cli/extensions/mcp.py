@@ -13,7 +13,7 @@ import click
 from tenure.cli.extensions.options import budget_option, with_home
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal
-from tenure.extensions.run.lifecycle import first_of
+from tenure.extensions.run.lifecycle import wait_for_any
 from tenure.host.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ async def _serve(home: Path, listen: str | None, budget: dict[str, float] | None
     settings = load_settings({"home": home, "listen": listen})
     tools, stop = ToolServer(home, partial(attach_for_tool_call, home), budget), asyncio.Event()
     serving = asyncio.create_task(_on_http(tools, settings, stop) if listen else _on_stdio(tools))
-    await first_of([serving, first_signal()])
+    await wait_for_any([serving, first_signal()])
     await tools.close(settings.shutdown_timeout)
     stop.set()
     if not listen and not serving.done():

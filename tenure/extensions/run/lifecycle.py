@@ -33,7 +33,7 @@ class Ending:
         return outcome_of(self.error)
 
 
-async def first_of(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:
+async def wait_for_any(futures: list[asyncio.Future[Any]], seconds: float | None = None) -> None:
     """Waits until one of the futures is done, or the time is up.
 
     `asyncio.wait` will not do: cancelling a turn cancels what that waits for, clean-up included.

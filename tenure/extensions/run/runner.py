@@ -17,7 +17,7 @@ from tenure.extensions.author import CHANNEL_VARIABLE
 from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run import control
 from tenure.extensions.run.job import Job
-from tenure.extensions.run.lifecycle import Ending, first_of
+from tenure.extensions.run.lifecycle import Ending, wait_for_any
 from tenure.extensions.run.pipe import Pipe
 from tenure.extensions.run.process import Exit, Process, Spawner
 from tenure.extensions.schemas import problem_with
@@ -105,20 +105,20 @@ class _Child:
             over.append(job.reported)
         else:
             state.enter("Running")
-        await first_of([*over, state.stopping, *filter(None, [self._conversing])])
+        await wait_for_any([*over, state.stopping, *filter(None, [self._conversing])])
         state.enter("Finishing")
         if state.stopping.done() and not process.ended.done():
             self._stopped_by = state.stopping.result()
             if job.began and job.command.resource and self._stopped_by.outcome == "cancelled":
                 time_left = state.deadline - asyncio.get_running_loop().time()
-                await first_of(over, min(IN_FLIGHT_SECONDS, time_left))
+                await wait_for_any(over, min(IN_FLIGHT_SECONDS, time_left))
             process.terminate()
-        await first_of([process.ended], GRACE_SECONDS)
+        await wait_for_any([process.ended], GRACE_SECONDS)
 
     async def drain_channel(self) -> None:
         """Reads what the child wrote before it died, which still counts."""
         if self._conversing:
-            await first_of([self._conversing], GRACE_SECONDS)
+            await wait_for_any([self._conversing], GRACE_SECONDS)
             self._conversing.cancel()
             await asyncio.wait([self._conversing])
 

@@ -28,7 +28,7 @@ ENDPOINT = "mcp.json"
 async def serve_http(
     server: Server[Any], settings: Settings, stop: asyncio.Event, ready: Callable[[str], object]
 ) -> None:
-    """The address and the owner's token are in `mcp.json` in the home for as long as it serves."""
+    """Serves until `stop`. Meanwhile the address and the owner's token are in `mcp.json`."""
     with ExitStack() as resources:
         ports, token = assemble(settings, resources, lock=False), tokens.new_token()
         listener, tls, url, guard = open_http(settings, ports, token, resources)
