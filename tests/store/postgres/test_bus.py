@@ -13,8 +13,8 @@ from redis import ResponseError
 
 from tenure.adapters.bus import FastPathBus
 from tenure.adapters.ray.batching import MESSAGE_MAX, ShardSender
+from tenure.bridge import LoopThread
 from tenure.kernel.errors import CannotStart
-from tenure.protocol.loops import LoopThread
 from tenure.testing.chaos.proxy import FaultProxy
 from tests.support.servers import PASSWORD, Redis, sql
 from tests.support.waiting import DEADLINE, until
