@@ -22,7 +22,7 @@ import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import memory_mb, p95, timed
 from tenure.host.endpoint import Endpoint, find_endpoint
-from tenure.protocol.channel import Lines
+from tenure.protocol.channel import LineChannel
 
 Receive = Callable[[], Awaitable[Any]]
 
@@ -109,7 +109,7 @@ async def listeners(stalled: bool, count: int = 1000, flood_mb: int = 200) -> Fi
     with ready_sidecar("--socket", "socket") as endpoint:
         at_rest = memory_mb(endpoint.pid)
         reader, writer = await asyncio.open_unix_connection("socket")
-        first = Lines(reader, writer)
+        first = LineChannel(reader, writer)
         await subscribe(first.send, first.receive, "talk", "flood")
         sockets = [await listen(endpoint) for _ in range(count - 1)]
         if stalled:

@@ -166,7 +166,7 @@ async def _lock(file: IO[str], kind: int) -> None:
 
 
 def _host_to_diagnose(settings: Settings, smoke: bool) -> Host:
-    """It listens nowhere and prunes nothing. Unless it runs the smoke probes, it only reads.
+    """A host that listens nowhere and prunes nothing. Without the smoke probes, it only reads.
 
     On a shared store it has no agent, not even the probe's: other hosts would take it for a worker.
     """
@@ -191,7 +191,7 @@ def _would_start(home: Path) -> bool:
 
 @asynccontextmanager
 async def _read_stopped_home(settings: Settings, caller: Caller) -> AsyncIterator[Runtime]:
-    """Reads take no lock, so they work beside a process that holds the home, and keep none out."""
+    """A runtime whose reads take no lock: they work beside a silent host, and keep none out."""
     async with Host({}, settings, read_only=True) as host:
         ports = host.system.ports
         preview = RecoveryPreview(ports.store, ports.blobs)
@@ -207,7 +207,7 @@ async def _read_stopped_home(settings: Settings, caller: Caller) -> AsyncIterato
 
 
 async def _refresh_followers(host: Host) -> None:
-    """No one tells this process what another commits."""
+    """Has followers read the store again, since no one tells this process of others' commits."""
     while True:
         await asyncio.sleep(_REFRESH_SECONDS)
         for key in host.system.feed.followed():

@@ -131,7 +131,7 @@ async def _child(app: str, config: bytes, cwd: Path, timeout: float) -> AsyncIte
     from tempfile import TemporaryFile
 
     from tenure.protocol import frames
-    from tenure.protocol.channel import Lines
+    from tenure.protocol.channel import LineChannel
 
     with TemporaryFile(buffering=0) as note:
         note.write(config)
@@ -147,7 +147,7 @@ async def _child(app: str, config: bytes, cwd: Path, timeout: float) -> AsyncIte
         assert child.stdin and child.stdout
         try:
             with suppress(ConnectionError):
-                yield Lines(child.stdout, child.stdin)
+                yield LineChannel(child.stdout, child.stdin)
         finally:
             child.stdin.close()
             try:

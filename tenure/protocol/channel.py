@@ -21,7 +21,7 @@ class Channel(Protocol):
     async def send(self, frame: bytes) -> None: ...
 
 
-class Lines:
+class LineChannel:
     """A `Channel` with one frame on each line. A line is cut short soon after `limit` bytes."""
 
     def __init__(
@@ -50,8 +50,8 @@ class Lines:
         await self._writer.drain()
 
 
-class Outbox:
-    """Frames on their way out. With `batch_bytes`, those that wait together leave as one array.
+class FrameWriter:
+    """Queues frames and writes them. With `batch_bytes`, those that wait leave as one array.
 
     A write releases the GIL and must win it back, so few writes beat many.
     """

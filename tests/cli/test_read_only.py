@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pexpect
 import pytest
 from click.testing import CliRunner
 
@@ -15,7 +16,7 @@ import tenure
 from tenure.cli.main import tenure as cli
 from tenure.cli.options import open_runtime
 from tests.cli.app import agent
-from tests.cli.commands import command, jsonl, parsed, reported, run
+from tests.cli.commands import TENURE, command, jsonl, parsed, reported, run
 from tests.protocol.hosts import environment
 from tests.support.sessions import output_of, question
 from tests.support.waiting import DEADLINE
@@ -55,10 +56,10 @@ def crashed_in_the_old_release():
     unpack_home(RELEASES[0] / "sqlite-killed.tar.xz", HOME)
 
 
-def files():
+def files(home=HOME):
     return {
         str(path): (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
-        for path in (HOME, *HOME.rglob("*"))
+        for path in (home, *home.rglob("*"))
     }
 
 
@@ -89,6 +90,28 @@ def test_no_reading_command_changes_the_home(leave, writable):
     before = files()
     done = subprocess.run(child, env=environment(), capture_output=True, timeout=4 * DEADLINE)
     assert done.returncode == 0, done.stderr.decode()
+    assert files() == before
+
+
+def test_looking_at_extensions_and_projections_changes_nothing():
+    crashed()
+    command("ext", "init", "hello")
+    command("ext", "install", "./hello")
+    before = files()
+    assert "hello" in command("ext", "list")
+    assert "hello" in command("ext", "explain", "hello")
+    assert "NOT_FOUND" in command("projection", "dead-letters", "none", status=1)
+    assert files() == before
+
+
+def test_top_changes_nothing(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    crashed()
+    before = files()
+    with pexpect.spawn(TENURE[0], [*TENURE[1:], "top"], timeout=DEADLINE) as terminal:
+        terminal.expect_exact("WAITING_APPROVAL")
+        terminal.send("q")
+        terminal.expect(pexpect.EOF)
     assert files() == before
 
 
@@ -125,6 +148,17 @@ async def test_a_reader_of_a_crashed_home_follows_a_host_that_starts_later():
             await output_of(runtime.session("new"), "hi")
             assert await reader.pending() == []
         assert [session.id for session in await reader.sessions()] == ["new", "s"]
+
+
+async def test_reads_are_sound_while_other_processes_start_write_and_stop():
+    await asyncio.to_thread(stopped)
+    for turns in range(2, 5):
+        async with open_runtime(HOME) as reader:
+            writing = asyncio.create_task(asyncio.to_thread(run, "again\n", "--session=s"))
+            while not writing.done():
+                assert (await reader.session("s").snapshot()).turns in (turns - 1, turns)
+            assert writing.result().returncode == 0, writing.result().stderr
+            assert (await reader.session("s").snapshot()).turns == turns
 
 
 async def test_an_effect_that_a_silent_host_is_running_is_not_taken_for_lost():

@@ -16,6 +16,7 @@ from tenure.api.service import Caller
 from tenure.host.endpoint import find_endpoint
 from tenure.protocol.server.tokens import digest_of
 from tenure.protocol.server.transports import http_server
+from tests.cli.test_read_only import files
 from tests.console.app import AGENTS
 from tests.console.support import APP, actor, alert, button, command, go, push, region, sign_in
 from tests.protocol.hosts import sidecar
@@ -157,11 +158,14 @@ async def test_a_stopped_home_takes_answers_and_the_page_moves_to_a_host_that_st
     async with tenure.open(AGENTS, home=home) as runtime:
         await runtime.session("s", agent="ask").send("well?", input_id="first")
         await eventually(runtime.pending)
+    before = files(home)
     async with command("console", "--home", home, "--print") as link:
         await page.goto(link)
         await expect(alert(page, "No host is listening")).to_be_visible()
         await go(page, "Inbox")
         await page.evaluate(NOTE_TOASTS)
+        await expect(button(page, "Approve")).to_be_visible()
+        assert files(home) == before
         await push(button(page, "Approve"))
         await expect(page.get_by_text("settled", exact=True)).to_be_visible()
         # The console holds the home while it answers, and the page may learn of the answer first.

@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tenure.protocol import frames
-from tenure.protocol.channel import Lines
+from tenure.protocol.channel import LineChannel
 from tenure.protocol.registry import METHODS
 from tenure.protocol.server import connection, http
 from tenure.protocol.server.rate_limit import NotificationPacer
@@ -252,7 +252,7 @@ async def test_lines_come_out_the_same_however_the_bytes_are_cut(seed):
             await asyncio.sleep(0)
         reader.feed_eof()
 
-    feeding, channel = asyncio.create_task(feed()), Lines(reader, None, limit)
+    feeding, channel = asyncio.create_task(feed()), LineChannel(reader, None, limit)
     for line in sent:
         assert (await channel.receive())[: limit + 1] == line[: limit + 1]
     assert await channel.receive() is None

@@ -45,7 +45,7 @@ class Server:
 
     def __enter__(self) -> Self:
         settings, ports = self._settings, self._ports
-        patience = settings.shutdown_timeout
+        timeout = settings.shutdown_timeout
         token, path = tokens.new_token(), settings.socket and settings.socket.absolute()
         logs.register_secret(token)
         with ExitStack() as resources:
@@ -53,10 +53,10 @@ class Server:
                 self._listen(token, resources)
             if path:
                 listener = open_unix(path, resources)
-                serve = partial(transports.serve_unix, self.context, listener, patience)
+                serve = partial(transports.serve_unix, self.context, listener, timeout)
                 self._transports["socket"] = serve, {"path": str(path)}
             if self._stdio:
-                self._transports["stdio"] = partial(self._stdio.serve, self.context, patience), {}
+                self._transports["stdio"] = partial(self._stdio.serve, self.context, timeout), {}
             self._thread = resources.enter_context(closing(LoopThread("tenure-transports")))
             files = (str(file.absolute()) if file else None for file in (path, settings.tls_cert))
             endpoint = Endpoint(self.url, token, os.getpid(), *files)

@@ -22,7 +22,7 @@ from tenure.kernel.errors import (
 )
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, methods, notifications, trace
-from tenure.protocol.channel import Channel, Outbox
+from tenure.protocol.channel import Channel, FrameWriter
 from tenure.protocol.registry import Method
 from tenure.supervision.supervisor import backoff
 
@@ -78,7 +78,7 @@ class Client:
         self._offered: frozenset[str] = frozenset()
         self._open: dict[int, _OpenCall] = {}
         self._ids = count(1)
-        self._outbox: Outbox | None = None
+        self._outbox: FrameWriter | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -199,7 +199,7 @@ class Client:
             raise frames.rebuild(answer["error"])
         self.welcome = welcome = methods.initialize.result.load(answer["result"])
         self._offered = frozenset(welcome.methods)
-        outbox = self._outbox = Outbox(channel)
+        outbox = self._outbox = FrameWriter(channel)
         outbox.batch_bytes = welcome.frame_max_bytes if welcome.capabilities.get("batches") else 0
         for call in self._open.values():
             call.sent += 1

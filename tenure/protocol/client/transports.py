@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, TenureError
 from tenure.protocol import frames
-from tenure.protocol.channel import Channel, Lines
+from tenure.protocol.channel import Channel, LineChannel
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
@@ -25,7 +25,7 @@ _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 async def unix(path: str) -> AsyncIterator[Channel]:
     reader, writer = await asyncio.open_unix_connection(path)
     try:
-        yield Lines(reader, writer)
+        yield LineChannel(reader, writer)
     finally:
         writer.transport.abort()
 

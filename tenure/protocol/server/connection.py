@@ -17,7 +17,7 @@ from typing import Any
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, RateLimited, TenureError
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, methods, notifications, trace
-from tenure.protocol.channel import Channel, Outbox, array
+from tenure.protocol.channel import Channel, FrameWriter, array
 from tenure.protocol.grants import Grant
 from tenure.protocol.registry import METHODS, Method
 from tenure.protocol.server.context import ServerContext
@@ -46,7 +46,7 @@ class Connection(Peer):
     def __init__(self, context: ServerContext, grant: Grant, channel: Channel) -> None:
         super().__init__(context, grant)
         self._channel = channel
-        self.outbox = Outbox(channel)
+        self.outbox = FrameWriter(channel)
         self._initialized = False
         self._tasks: dict[RpcCall, asyncio.Task[None]] = {}
         self._by_id: dict[frames.Id, set[RpcCall]] = {}

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar, cast
 from tenure.api.end_users import EndUserService
 from tenure.api.service import Caller, Service
 from tenure.protocol import frames
-from tenure.protocol.channel import Outbox
+from tenure.protocol.channel import FrameWriter
 from tenure.protocol.grants import Grant
 from tenure.protocol.notifications import Subscription
 from tenure.protocol.registry import NotificationType
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class _Connection(Protocol):
     """What a method may ask of the connection that its request came by."""
 
-    outbox: Outbox
+    outbox: FrameWriter
 
     def initialize(self, tenant: str | None, user: str | None, batches: bool) -> None: ...
 

@@ -11,7 +11,7 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-from tenure.protocol.channel import Lines
+from tenure.protocol.channel import LineChannel
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.connection import Connection
 from tenure.protocol.server.context import ServerContext
@@ -78,7 +78,9 @@ class Stdio:
         writer.transport.set_write_buffer_limits(0)
         threading.Thread(target=self._copy_in, name="tenure-stdin", daemon=True).start()
         self._writing.start()
-        return Connection(context, OWNER, Lines(reader, writer, context.limits.frame_max_bytes))
+        return Connection(
+            context, OWNER, LineChannel(reader, writer, context.limits.frame_max_bytes)
+        )
 
     async def _run_connection(self, connection: Connection, drain_timeout: float) -> None:
         await connection.while_connected(connection.read())

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from tenure.bridge import LoopThread
 from tenure.kernel.events import Payload
 from tenure.ports.runtime import Scheduler
-from tenure.protocol.channel import Lines
+from tenure.protocol.channel import LineChannel
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.acceptor import accept_until
 from tenure.protocol.server.connection import Connection
@@ -60,7 +60,7 @@ async def serve_unix(
 
     async def serve_client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.transport.set_write_buffer_limits(0)  # So that what was sent has left the process.
-        channel = Lines(reader, writer, context.limits.frame_max_bytes)
+        channel = LineChannel(reader, writer, context.limits.frame_max_bytes)
         try:
             with context.connection(OWNER):
                 await Connection(context, OWNER, channel).serve(drain_timeout=drain_timeout)
