@@ -1,6 +1,6 @@
 """Deletes the sessions that go together: one with its sub-agents, or all of a tenant's.
 
-Each goes in a commit of its own. What a deletion that was cut off leaves, a second one finds.
+Each goes in a commit of its own. If a deletion is cut off, a second one finds what it left.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeAlias
 
-from tenure.actors.system import System
+from tenure.api.service import ServiceParts
 from tenure.bridge import in_worker
 from tenure.journal import lineage
 from tenure.kernel.command_table import COMMANDS
@@ -21,56 +21,56 @@ from tenure.kernel.errors import Conflict, Damaged, MissingBlob, NotFound, Tenur
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Deletion
 
-Ask: TypeAlias = Callable[[SessionKey, CallerCommand], Awaitable[object]]
-Erase: TypeAlias = Callable[[list[SessionKey]], Awaitable[bool]]
+_Ask: TypeAlias = Callable[[SessionKey, CallerCommand], Awaitable[object]]
 
-AT_ONCE = 256
+BATCH_MAX = 256
 PASSES_MAX = 20
-_LOOK_SECONDS = 0.05
+_RETRY_SECONDS = 0.05
 
 
 async def shielded(deleting: Awaitable[Deletion]) -> Deletion:
-    """A deletion goes on if its caller leaves. Its refusal then has no one to hear it."""
+    """Lets a deletion go on if its caller leaves. Its error is then dropped, and not logged."""
     task = asyncio.ensure_future(deleting)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return await asyncio.shield(task)
 
 
 async def delete_session(
-    system: System, ask: Ask, erase: Erase, key: SessionKey, deleting: Awaitable[object]
+    parts: ServiceParts, ask: _Ask, key: SessionKey, deleting: Awaitable[object]
 ) -> Deletion:
-    """`deleting` is the session's own deletion, which keeps its place among the caller's calls."""
-    cascade, unknown = _Cascade(system, ask, erase), None
+    """Waits for `deleting`, the session's own deletion, and then deletes its sub-agents."""
+    cascade, unknown, ports = _Cascade(parts, ask), None, parts.ports
     try:
         await deleting
         cascade.deleted += 1
     except NotFound as error:
         unknown = error
-    ports = system.ports
     try:
         await cascade.delete_all(partial(lineage.orphans, ports.store, ports.blobs, key))
     finally:
-        erased = await erase([key])
+        erased = await parts.erase([key])
     if unknown and not cascade.deleted and erased:
         raise unknown
     return Deletion(cascade.deleted, pending=not erased)
 
 
-async def delete_tenant(system: System, ask: Ask, erase: Erase, tenant: str) -> Deletion:
-    cascade = _Cascade(system, ask, erase)
-    await cascade.delete_all(partial(lineage.keys_under, system.ports.store, tenant))
-    return Deletion(cascade.deleted, pending=not await erase([]))
+async def delete_tenant(parts: ServiceParts, ask: _Ask, tenant: str) -> Deletion:
+    await parts.revoke_tokens(tenant)
+    cascade = _Cascade(parts, ask)
+    await cascade.delete_all(partial(lineage.keys_under, parts.ports.store, tenant))
+    return Deletion(cascade.deleted, pending=not await parts.erase([]))
 
 
 class _Cascade:
-    def __init__(self, system: System, ask: Ask, erase: Erase) -> None:
-        self._system, self._ask, self._erase = system, ask, erase
-        self.deleted = 0
+    """Deletes many sessions, and counts them."""
+
+    def __init__(self, parts: ServiceParts, ask: _Ask) -> None:
+        self._parts, self._ask, self.deleted = parts, ask, 0
 
     async def delete_all(self, find: Callable[[], Iterable[SessionKey]]) -> None:
-        """It goes round until none is left, since a turn may start a sub-agent meanwhile."""
+        """Deletes what `find` gives until it gives none, since turns may start new sub-agents."""
         for _ in range(PASSES_MAX):
-            if not await self._delete(iter(await in_worker(self._system.ports.readers, find))):
+            if not await self._delete(iter(await in_worker(self._parts.ports.readers, find))):
                 return
         raise Conflict(
             "The deletion is not complete: new sessions are still being made.",
@@ -79,11 +79,11 @@ class _Cascade:
 
     async def _delete(self, keys: Iterator[SessionKey]) -> bool:
         """Returns whether there were any. One that cannot go does not keep the others."""
-        readers, found = self._system.ports.readers, False
+        readers, found = self._parts.ports.readers, False
         refusal: TenureError | None = None
-        while batch := await in_worker(readers, lambda: list(islice(keys, AT_ONCE))):
+        while batch := await in_worker(readers, lambda: list(islice(keys, BATCH_MAX))):
             outcomes = await asyncio.gather(*map(self._delete_one, batch), return_exceptions=True)
-            await self._erase(batch)
+            await self._parts.erase(batch)
             found = True
             for outcome in outcomes:
                 if isinstance(outcome, Conflict | Damaged | MissingBlob):
@@ -95,9 +95,9 @@ class _Cascade:
         return found
 
     async def _delete_one(self, key: SessionKey) -> None:
-        """A session with an effect under way is closed, so that this effect is its last."""
-        now, patience = self._system.ports.scheduler.monotonic, self._system.limits.cancel_timeout
-        give_up = now() + patience
+        """Deletes a session. One with an effect under way is closed first, and waited for."""
+        now, timeout = self._parts.ports.scheduler.monotonic, self._parts.cancel_timeout
+        give_up = now() + timeout
         while True:
             try:
                 await self._ask(key, COMMANDS["cascade"]())
@@ -109,10 +109,10 @@ class _Cascade:
                 if now() > give_up:
                     raise Conflict(
                         f"The deletion is not complete: session {key.id!r} still has an effect "
-                        f"under way after cancel_timeout, {patience:g} s.",
+                        f"under way after cancel_timeout, {timeout:g} s.",
                         "It has been closed. Delete again when the effect has ended.",
                     ) from None
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS)
             else:
                 self.deleted += 1
                 return

@@ -1,20 +1,18 @@
-"""The `Service` of a system in this process. Any thread's event loop may call it."""
+"""The `Service` of a host in this process. Any thread's event loop may call it."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
-from tenure.actors.system import System
 from tenure.actors.transcript import Delta
 from tenure.api import deletion, subscriptions, validation
-from tenure.api.service import PAGE_MAX, Caller
+from tenure.api.service import PAGE_MAX, Caller, ServiceParts
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal import lineage
 from tenure.journal.reading import Reader
@@ -23,7 +21,6 @@ from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.results import (
-    Admission,
     Deletion,
     Pending,
     Receipt,
@@ -37,54 +34,23 @@ from tenure.values import checks
 
 T = TypeVar("T")
 
-_UNTRACED = nullcontext()
 _DELETE = COMMANDS["delete"]
 
 
-class Hooks:
-    """What a host adds to the service of its system."""
-
-    def trace(self, key: SessionKey, command: c.Command) -> AbstractContextManager[str | None]:
-        """Wraps a command, and gives the trace id that its events are to carry."""
-        return _UNTRACED
-
-    def answered(self, key: SessionKey, receipt: Receipt) -> None:
-        if receipt.status is Admission.REJECTED:
-            logs.info("input.rejected", session=key.id, code=receipt.code, reason=receipt.reason)
-
-    def killed(self, caller: Caller, path: str) -> None:
-        logs.info("actor.killed", path=path, by=caller.name)
-
-    async def erase(self, keys: list[SessionKey]) -> bool:
-        """Removes what deleted sessions have left, and returns whether nothing remains."""
-        return False
-
-    async def revoke_tokens(self, tenant: str) -> None:
-        """Revokes the stored tokens that are limited to a tenant."""
-
-    async def diagnostics(self) -> dict[str, Any]:
-        return {}
-
-
 class LocalService:
-    def __init__(
-        self,
-        system: System,
-        caller: Caller,
-        hooks: Hooks | None = None,
-        reader: Reader | None = None,
-    ) -> None:
-        """A `reader` takes the place of the system's own for snapshots and listings."""
+    """Serves one caller from the actors and the store of this process."""
+
+    def __init__(self, parts: ServiceParts, caller: Caller, reader: Reader | None = None) -> None:
+        """A `reader` takes the place of the host's own for snapshots and listings."""
         checks.tenant(caller.tenant)
-        self.system, self.caller, self.hooks = system, caller, hooks or Hooks()
-        self._reader = reader or system.reader
+        self.parts, self.caller, self._reader = parts, caller, reader or parts.reader
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
-        key, command, system = self._key(session_id), validation.checked(command), self.system
-        request_id = checks.name(request, "A request's id") if request else system.ports.ids.new()
-        with self.hooks.trace(key, command) as trace_id:
+        key, command, parts = self._key(session_id), validation.checked(command), self.parts
+        request_id = checks.name(request, "A request's id") if request else parts.ports.ids.new()
+        with parts.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is _DELETE:
                 return await deletion.shielded(self._delete(key, reply))
@@ -95,18 +61,20 @@ class LocalService:
                     raise
                 answer = Receipt.rejecting(command.input_id or request_id, refusal)
         if isinstance(answer, Receipt):
-            self.hooks.answered(key, answer)
+            parts.on_receipt(answer)
+            if answer.code:
+                logs.info("input.rejected", session=key.id, code=answer.code, reason=answer.reason)
         return answer
 
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None:
         checks.optional_count(after_turn, "after_turn")
-        fork = await self._read(self.system.reader.fork, self._key(session_id), after_turn)
+        fork = await self._read(self.parts.reader.fork, self._key(session_id), after_turn)
         await self.command(new_id, fork, request)
 
     async def forks(self, session_id: str) -> list[str]:
-        ports = self.system.ports
+        ports = self.parts.ports
         return await self._read(lineage.forks, ports.store, ports.blobs, self._key(session_id))
 
     async def delete_tenant(self, tenant: str) -> Deletion:
@@ -114,25 +82,25 @@ class LocalService:
         return await deletion.shielded(self._delete_tenant(tenant))
 
     async def result(self, session_id: str, input_id: str) -> Result:
-        return await subscriptions.result(self.system, self._key(session_id), input_id)
+        return await subscriptions.result(self.parts, self._key(session_id), input_id)
 
     async def snapshot(self, session_id: str) -> Snapshot:
         key = self._key(session_id)
-        return await subscriptions.read(self.system, key, partial(self._reader.snapshot, key))
+        return await subscriptions.read(self.parts, key, partial(self._reader.snapshot, key))
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         checks.count(after, "after")
         key = self._key(session_id)
-        page = partial(self.system.reader.events, key, after)
-        return await subscriptions.read(self.system, key, page)
+        page = partial(self.parts.reader.events, key, after)
+        return await subscriptions.read(self.parts, key, page)
 
     def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[Notification]:
         checks.count(after, "after")
-        return subscriptions.follow(self.system, self._key(session_id), after, live)
+        return subscriptions.follow(self.parts, self._key(session_id), after, live)
 
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
         input_id = checks.name(input_id, "input_id")
-        return subscriptions.stream(self.system, self._key(session_id), input_id)
+        return subscriptions.stream(self.parts, self._key(session_id), input_id)
 
     async def sessions(
         self, after: str, limit: int, state: str | None, archived: bool
@@ -149,21 +117,21 @@ class LocalService:
         return await self._read(self._reader.pending, self.caller.tenant, after, _page(limit))
 
     async def stack(self, session_id: str) -> list[str]:
-        key, peers = self._key(session_id), self.system.peers
-        here = self.system.runner.stack(key)
+        key, peers = self._key(session_id), self.parts.peers
+        here = self.parts.stack(key)
         if here or not peers:
             return here
         return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])
 
     async def tree(self, limit: int | None) -> Node:
-        system, limit = self.system, checks.optional_count(limit, "limit")
-        root = await on_scheduler(system.ports.scheduler, partial(system.tree.describe, limit))
-        if system.peers and (hosts := await system.peers.trees(limit)).children:
+        parts, limit = self.parts, checks.optional_count(limit, "limit")
+        root = await on_scheduler(parts.ports.scheduler, partial(parts.tree.describe, limit))
+        if parts.peers and (hosts := await parts.peers.trees(limit)).children:
             root.children.append(hosts)
         return root
 
     async def kill(self, path: str) -> None:
-        """A caller that leaves, or loses its transport by this, cannot keep it out of the log."""
+        """Kills an actor. It is logged even if the caller leaves, or this cuts its connection."""
         if not await asyncio.shield(self._kill(checks.text(path, "The path"))):
             raise NotFound(
                 f"No actor is at {path!r}.",
@@ -171,23 +139,22 @@ class LocalService:
             )
 
     async def _kill(self, path: str) -> bool:
-        system = self.system
-        here = await on_scheduler(system.ports.scheduler, partial(system.tree.kill, path))
-        if killed := (system.peers and await system.peers.kill(path)) or here:
-            self.hooks.killed(self.caller, path)
+        parts = self.parts
+        here = await on_scheduler(parts.ports.scheduler, partial(parts.tree.kill, path))
+        if killed := (parts.peers and await parts.peers.kill(path)) or here:
+            logs.info("actor.killed", path=path, by=self.caller.name)
         return bool(killed)
 
     async def diagnostics(self) -> dict[str, Any]:
-        return await self.hooks.diagnostics()
+        return await self.parts.diagnostics()
 
     async def _delete(self, key: SessionKey, reply: Awaitable[object]) -> Deletion:
-        done = await deletion.delete_session(self.system, self._ask, self.hooks.erase, key, reply)
+        done = await deletion.delete_session(self.parts, self._ask, key, reply)
         logs.info("session.deleted", tenant=key.tenant, sessions=done.sessions, by=self.caller.name)
         return done
 
     async def _delete_tenant(self, tenant: str) -> Deletion:
-        await self.hooks.revoke_tokens(tenant)
-        done = await deletion.delete_tenant(self.system, self._ask, self.hooks.erase, tenant)
+        done = await deletion.delete_tenant(self.parts, self._ask, tenant)
         logs.info("tenant.deleted", sessions=done.sessions, by=self.caller.name)
         return done
 
@@ -202,14 +169,14 @@ class LocalService:
         """Hands the command over at once, so that a caller's commands keep their order."""
         _, name, subject, staff = self.caller
         ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
-        self.system.ports.scheduler.soon(self.system.ingress.call, key, ask, reply)
+        self.parts.ports.scheduler.soon(self.parts.ingress.call, key, ask, reply)
         return reply.future
 
     def _key(self, session_id: str) -> SessionKey:
         return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))
 
     async def _read(self, read: Callable[..., T], *args: object) -> T:
-        return await in_worker(self.system.ports.readers, partial(read, *args))
+        return await in_worker(self.parts.ports.readers, partial(read, *args))
 
 
 def _page(limit: int) -> int:

@@ -1,20 +1,30 @@
-"""What a `Runtime` needs from a host, whether that is in this process or across a connection."""
+"""What a `Runtime` needs from a host, in this process or across a connection: a `Service`."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec.structs import astuple
 
-from tenure.actors.hub import Notification
+from tenure.actors.hub import Hub, Notification
+from tenure.actors.ingress import Ingress
+from tenure.actors.journal_writer import Journal
+from tenure.actors.registry import Registry
 from tenure.actors.transcript import Delta
+from tenure.actors.wiring import Ports
 from tenure.api import validation
+from tenure.journal.reading import Reader
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.commands import CallerCommand
-from tenure.kernel.events import LOCAL, Event
-from tenure.kernel.results import Deletion, Pending, Result, SessionInfo, Snapshot
+from tenure.kernel.events import LOCAL, Event, SessionKey
+from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.supervision.actor import Node
+from tenure.supervision.tree import SupervisionTree
+
+if TYPE_CHECKING:
+    from tenure.cluster.peers import Peers
 
 DEFAULT_TENANT = "default"
 PAGE_MAX = 1000
@@ -28,6 +38,28 @@ class Caller(NamedTuple):
     subject: str = LOCAL
     """What the access policy calls the caller."""
     staff: bool = True
+
+
+class ServiceParts(NamedTuple):
+    """The parts of a host that its `LocalService`s use."""
+
+    ports: Ports
+    ingress: Ingress
+    registry: Registry
+    journal: Journal
+    hub: Hub
+    reader: Reader
+    tree: SupervisionTree
+    peers: Peers | None
+    stack: Callable[[SessionKey], list[str]]
+    cancel_timeout: float
+    trace: Callable[[SessionKey, CallerCommand], AbstractContextManager[str | None]]
+    """Wraps a command, and gives the trace id that its events are to carry."""
+    on_receipt: Callable[[Receipt], None]
+    erase: Callable[[list[SessionKey]], Awaitable[bool]]
+    """Removes what deleted sessions have left, and returns whether nothing remains."""
+    revoke_tokens: Callable[[str], Awaitable[None]]
+    diagnostics: Callable[[], Awaitable[dict[str, Any]]]
 
 
 class Service(Protocol):

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TypeVar
 
 from tenure.actors.hub import Listener, Notification
-from tenure.actors.system import System
 from tenure.actors.transcript import Delta
+from tenure.api.service import ServiceParts
 from tenure.bridge import Reply, bridge_to, in_worker
 from tenure.kernel.errors import Damaged
 from tenure.kernel.events import Event, SessionKey
@@ -23,72 +23,74 @@ T = TypeVar("T")
 _RETRY_SECONDS = 0.25
 
 
-async def result(system: System, key: SessionKey, input_id: str) -> Result:
+async def result(parts: ServiceParts, key: SessionKey, input_id: str) -> Result:
     while True:
         reply = Reply()
-        unfinished = system.feed.expect(key, input_id, reply)
+        unfinished = parts.hub.expect(key, input_id, reply)
         try:
-            if not unfinished or system.ingress.stopped:
-                stored = await _patiently(system, key, partial(system.reader.result, key, input_id))
+            if not unfinished or parts.ingress.stopped:
+                stored = await _read_retrying(
+                    parts, key, partial(parts.reader.result, key, input_id)
+                )
                 if stored:
                     return stored
             found: Result | None = await reply.future
         finally:
-            system.feed.stop_expecting(key, input_id, reply)
+            parts.hub.stop_expecting(key, input_id, reply)
         if found:
             output = copy_of(found.output)
             return found if output is found.output else replace(found, output=output)
 
 
-async def stream(system: System, key: SessionKey, input_id: str) -> AsyncGenerator[Delta]:
-    """If what was heard is only the start of a text output, or nothing, the rest follows."""
+async def stream(parts: ServiceParts, key: SessionKey, input_id: str) -> AsyncGenerator[Delta]:
+    """Gives a turn's text as it comes, and at the end any of a text output that it has missed."""
     woken = asyncio.Event()
-    listener = _listen(system, key, woken, live=True, input_id=input_id)
-    ending = asyncio.ensure_future(result(system, key, input_id))
+    listener = _listen(parts, key, woken, live=True, input_id=input_id)
+    ending = asyncio.ensure_future(result(parts, key, input_id))
     ending.add_done_callback(lambda _: woken.set())
-    heard: list[str] = []
+    pieces: list[str] = []
     try:
         while True:
             woken.clear()
             over = ending.done()
-            with system.feed.lock:
-                news, _ = listener.take()
-            for each in news:
+            with parts.hub.lock:
+                items, _ = listener.take()
+            for each in items:
                 if isinstance(each, Delta):
                     if each.discard:
-                        heard = ["".join(heard)[: -each.discard]]
-                    append_text(heard, each)
+                        pieces = ["".join(pieces)[: -each.discard]]
+                    append_text(pieces, each)
                     yield each
             if over:
                 break
             await woken.wait()
-        output, text = ending.result().output, "".join(heard)
+        output, text = ending.result().output, "".join(pieces)
         if isinstance(output, str) and output != text and output.startswith(text):
             yield Delta(output[len(text) :], 0, (input_id,))
     finally:
         ending.cancel()
-        system.feed.leave(key, listener)
+        parts.hub.leave(key, listener)
 
 
 async def follow(
-    system: System, key: SessionKey, after: int, live: bool
+    parts: ServiceParts, key: SessionKey, after: int, live: bool
 ) -> AsyncGenerator[Notification]:
-    """Listens first and reads second, so that nothing falls between the two."""
+    """Gives every event after a seq. It listens before it reads, so that none falls between."""
     woken = asyncio.Event()
-    listener = _listen(system, key, woken, live=live)
+    listener = _listen(parts, key, woken, live=live)
     listener.invalidate()
     try:
         while True:
             woken.clear()
-            with system.feed.lock:
-                news, behind = listener.take()
+            with parts.hub.lock:
+                items, behind = listener.take()
             while behind:
-                page = await _patiently(system, key, partial(system.reader.events, key, after))
+                page = await _read_retrying(parts, key, partial(parts.reader.events, key, after))
                 for event in page:
                     after = event.seq
                     yield event
                 behind = bool(page)
-            for each in news:
+            for each in items:
                 if not isinstance(each, Event):
                     yield each
                 elif each.seq == after + 1:
@@ -98,11 +100,11 @@ async def follow(
                     listener.invalidate()
             await woken.wait()
     finally:
-        system.feed.leave(key, listener)
+        parts.hub.leave(key, listener)
 
 
 def _listen(
-    system: System,
+    parts: ServiceParts,
     key: SessionKey,
     woken: asyncio.Event,
     *,
@@ -111,31 +113,30 @@ def _listen(
 ) -> Listener:
     wake = partial(bridge_to(asyncio.get_running_loop()).call, woken.set)
     listener = Listener(wake, live=live, input_id=input_id)
-    system.feed.listen(key, listener)
+    parts.hub.listen(key, listener)
     return listener
 
 
-async def read(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
-    """A read that meets damage wakes the session, which sets a torn tail aside, and tries again."""
+async def read(parts: ServiceParts, key: SessionKey, reading: Callable[[], T]) -> T:
+    """Reads the store. On damage it wakes the session, which drops a torn tail, and reads again."""
     try:
-        return await in_worker(system.ports.readers, reading)
+        return await in_worker(parts.ports.readers, reading)
     except Damaged:
-        if system.ingress.refusal or system.journal.down or system.tree.root is None:
+        if parts.ingress.refusal or parts.journal.down or parts.tree.root is None:
             raise
     woken = Reply()
-    system.ports.scheduler.soon(system.directory.wake, key, woken)
+    parts.ports.scheduler.soon(parts.registry.wake, key, woken)
     await woken.future
-    return await in_worker(system.ports.readers, reading)
+    return await in_worker(parts.ports.readers, reading)
 
 
-async def _patiently(system: System, key: SessionKey, reading: Callable[[], T]) -> T:
-    """One who is waiting anyway also waits out a store that is down."""
-    while not system.ingress.stopped:
+async def _read_retrying(parts: ServiceParts, key: SessionKey, reading: Callable[[], T]) -> T:
+    """Reads for a caller who is waiting anyway, and so also waits out a store that is down."""
+    while not parts.ingress.stopped:
         try:
-            return await read(system, key, reading)
+            return await read(parts, key, reading)
         except StoreDown:
             await asyncio.sleep(_RETRY_SECONDS)
-    assert system.ingress.refusal
-    raise type(system.ingress.refusal)(
-        system.ingress.refusal.message, system.ingress.refusal.suggestion
-    )
+    refusal = parts.ingress.refusal
+    assert refusal
+    raise type(refusal)(refusal.message, refusal.suggestion)

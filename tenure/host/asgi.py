@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
-from tenure.host.host import Host
+from tenure.host.host import Host, host_of
 from tenure.kernel.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -45,9 +44,8 @@ def routes(runtime: Runtime | Callable[[], Runtime], *, authorize: Authorize) ->
 
 
 def _host_of(runtime: Runtime) -> Host:
-    service = runtime.service
-    if isinstance(service, LocalService) and isinstance(service.hooks, Host):
-        return service.hooks
+    if host := host_of(runtime):
+        return host
     raise InvalidArgument(
         "Only a runtime from `tenure.open` has routes to mount.",
         "A sidecar serves them itself: point your proxy at it.",

@@ -8,17 +8,19 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
 
 from tenure.actors.journal_writer import COMMITS_MAX
+from tenure.actors.system import System
 from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.threads import ThreadPool
+from tenure.api.service import ServiceParts
 from tenure.host.plugins import Plugin, find_plugins, plugged
 from tenure.host.settings import PREFIX, Settings
 from tenure.host.storage.stores import open_stores
@@ -79,6 +81,23 @@ def built_in_probes(settings: Settings, ports: Ports) -> dict[str, Probe]:
         check = partial(reach_endpoint, url, settings.probe_timeout)
         probes[f"{name}#{number}" if name in probes else name] = Probe(check, required=True)
     return probes
+
+
+def service_parts(system: System, **from_host: Any) -> ServiceParts:
+    """Picks out the parts of a system that serve callers, and adds those of the host."""
+    return ServiceParts(
+        system.ports,
+        system.ingress,
+        system.directory,
+        system.journal,
+        system.feed,
+        system.reader,
+        system.tree,
+        system.peers,
+        system.runner.stack,
+        system.limits.cancel_timeout,
+        **from_host,
+    )
 
 
 def pool(name: str, size: int | None, resources: ExitStack) -> ThreadPool:

@@ -218,7 +218,7 @@ class _StoppedHome(LocalService):
     """The service of a read-only host. It gives each write to a host that can commit it."""
 
     def __init__(self, host: Host, caller: Caller, reader: Reader) -> None:
-        super().__init__(host.system, caller, reader=reader)
+        super().__init__(host.service_parts, caller, reader=reader)
         self._settings = host.settings
 
     async def command(

@@ -6,7 +6,7 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
@@ -14,20 +14,26 @@ from typing import TYPE_CHECKING, Any, Self
 from tenure import extras, logs
 from tenure.actors.system import System
 from tenure.actors.wiring import Limits, Observer, Ports
-from tenure.api.local import Hooks, LocalService
+from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
-from tenure.host.assembly import adapters_of, assemble, built_in_probes, pool, settings_of
+from tenure.host.assembly import (
+    adapters_of,
+    assemble,
+    built_in_probes,
+    pool,
+    service_parts,
+    settings_of,
+)
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.storage import erasure
 from tenure.host.tools import Tools
 from tenure.journal import loading
-from tenure.kernel.commands import Command
 from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
-from tenure.kernel.events import Payload, SessionKey
+from tenure.kernel.events import Payload
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
@@ -75,7 +81,7 @@ def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
     return agents
 
 
-class Host(Hooks):
+class Host:
     """With no agents, it serves operators: it reads, answers and recovers, and runs nothing."""
 
     ports: Ports
@@ -129,7 +135,7 @@ class Host(Hooks):
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
-        return Runtime(LocalService(self.system, caller, self))
+        return _HostedRuntime(self, caller)
 
     @cached_property
     def operations(self) -> HostOperations:
@@ -255,6 +261,14 @@ class Host(Hooks):
         self._eraser = erasure.Eraser(
             ports.store, ports.blobs, settings.home, ports.scheduler, erasing, system.ingress
         )
+        self.service_parts = service_parts(
+            system,
+            trace=self.monitor.command,
+            on_receipt=self._count,
+            erase=self._eraser.erase,
+            revoke_tokens=self._revoke_tokens,
+            diagnostics=self.diagnostics,
+        )
         if self._keeps_log:
             lifecycle.keep_in(ports.store, system.host, ports.scheduler, self.workers)
 
@@ -292,7 +306,7 @@ class Host(Hooks):
 
     async def _begin_chores(self) -> None:
         """They read a row of every session, so in a large store they go on after the start."""
-        chores = asyncio.gather(self.erase([]), self._warn_of_missing_agents())
+        chores = asyncio.gather(self._eraser.erase([]), self._warn_of_missing_agents())
         await asyncio.wait([chores], timeout=_CHORES_SECONDS)
 
     async def _warn_of_missing_agents(self) -> None:
@@ -362,20 +376,13 @@ class Host(Hooks):
 
     # ---- For the service ----
 
-    def trace(self, key: SessionKey, command: Command) -> AbstractContextManager[str | None]:
-        return self.monitor.command(key, command)
-
-    def answered(self, key: SessionKey, receipt: Receipt) -> None:
+    def _count(self, receipt: Receipt) -> None:
         if not receipt.duplicate:
             self.meters.inputs[receipt.status] += 1
         if receipt.code:
             self.meters.rejections[str(receipt.code)] += 1
-            super().answered(key, receipt)
 
-    async def erase(self, keys: list[SessionKey]) -> bool:
-        return await self._eraser.erase(keys)
-
-    async def revoke_tokens(self, tenant: str) -> None:
+    async def _revoke_tokens(self, tenant: str) -> None:
         def limited(grant: Grant) -> bool:
             return grant.tenant == tenant and not grant.all_tenants
 
@@ -384,6 +391,17 @@ class Host(Hooks):
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.operations.diagnostics()
+
+
+class _HostedRuntime(Runtime):
+    def __init__(self, host: Host, caller: Caller) -> None:
+        super().__init__(LocalService(host.service_parts, caller))
+        self._host = host
+
+
+def host_of(runtime: Runtime) -> Host | None:
+    """The host in this process that a runtime came from, if it came from one."""
+    return runtime._host if isinstance(runtime, _HostedRuntime) else None
 
 
 def _tracer(settings: Settings, resources: ExitStack) -> Tracer | None:

@@ -15,7 +15,6 @@ import pytest
 
 import tenure
 from tenure.adapters.sqlite.store import SqliteStore
-from tenure.api.local import LocalService
 from tenure.api.service import Caller
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
@@ -215,7 +214,7 @@ async def test_sub_agents_are_found_below_one_that_went_in_a_deletion_that_was_c
         runtime = host.runtime()
         await output_of(runtime.session(ANN), "delegate delegate say private")
         middle = (await ids(runtime))[1]
-        await LocalService(host.system, Caller(), host).command(middle, COMMANDS["cascade"]())
+        await host.runtime().service.command(middle, COMMANDS["cascade"]())
     async with tenure.open(clerk) as runtime:
         assert await runtime.session(ANN).delete() == tenure.Deletion(2)
         assert files_with(ANN, "private") == []
@@ -282,7 +281,7 @@ async def test_the_damaged_page_of_another_session_does_not_keep_one_from_being_
 
 
 async def test_a_missing_blob_keeps_only_its_own_session_in_a_tenant(monkeypatch):
-    monkeypatch.setattr("tenure.api.deletion.AT_ONCE", 1)
+    monkeypatch.setattr("tenure.api.deletion.BATCH_MAX", 1)
     async with tenure.open(clerk) as runtime:
         await output_of(runtime.session("a"), LARGE)
         await output_of(runtime.session("b"), "say")
@@ -432,7 +431,7 @@ async def test_a_backup_of_a_deleted_session_can_be_restored_over_its_tombstone(
 
 @pytest.mark.parametrize("listen", [None, "127.0.0.1:0"], ids=["stopped", "serving"])
 async def test_a_tenant_goes_whole_whatever_its_sessions_wait_for(store, listen, monkeypatch):
-    monkeypatch.setattr("tenure.api.deletion.AT_ONCE", 2)
+    monkeypatch.setattr("tenure.api.deletion.BATCH_MAX", 2)
     async with Host({"default": clerk}, load_settings({})) as host:
         leaving = host.runtime(Caller("leaving"))
         for tenant in ("leav", "leaving", "leavinh"):

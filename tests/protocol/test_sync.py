@@ -61,7 +61,7 @@ def test_closing_frees_a_waiting_thread_and_leaves_none_behind(home):
     session.send("?", input_id="m")
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(session.result, "m")
-        until(runtime._inner.service.system.feed.followed)
+        until(runtime._inner.service.parts.hub.followed)
         runtime.close()
         assert isinstance(waiting.exception(DEADLINE), tenure.DependencyUnavailable)
     with pytest.raises(tenure.DependencyUnavailable):

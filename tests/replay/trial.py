@@ -17,8 +17,7 @@ from tenure.actors.wiring import Limits, Ports
 from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.threads import ThreadPool
-from tenure.api.local import LocalService
-from tenure.api.service import DEFAULT_TENANT, Caller
+from tenure.api.service import DEFAULT_TENANT
 from tenure.journal import codec
 from tenure.kernel import events
 from tenure.kernel.transaction import Rules
@@ -26,6 +25,7 @@ from tenure.testing import programs
 from tenure.testing.programs import state
 from tenure.testing.recorder import Recorder, Violation
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
+from tests.support.systems import runtime_of
 
 PATIENCE = 20
 """Seconds without a note or a commit, after which the programs that are left count as hung."""
@@ -219,7 +219,7 @@ class _Host(Recorder):
         """Returns how it ends: `done`, `hung`, `crash` or `stop`."""
         await self._system.start()
         self.serving = True
-        runtime = tenure.Runtime(LocalService(self._system, Caller()))
+        runtime = runtime_of(self._system)
         tasks = [asyncio.create_task(work(runtime)) for work in (attend, self._answer_questions)]
         try:
             while time.monotonic() < self._trial.moved_at + PATIENCE:

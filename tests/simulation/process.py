@@ -6,13 +6,11 @@ from functools import partial
 
 from tenure.actors.system import System
 from tenure.actors.wiring import Cluster, Observer, Ports
-from tenure.api.local import LocalService
-from tenure.api.runtime import Runtime
-from tenure.api.service import Caller
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.ports.store import StoreDown
 from tenure.testing import scripted
 from tests.simulation.store import MemoryStore
+from tests.support.systems import runtime_of
 
 EPOCH = 1_700_000_000
 LEASE_TTL = 2.0
@@ -59,7 +57,7 @@ class Process:
             ports, agents, world.rules, world.limits, observers=observers, host=self.id
         )
         await self.system.start()
-        self.runtime = Runtime(LocalService(self.system, Caller()))
+        self.runtime = runtime_of(self.system)
 
     async def _poison(self, turn):
         """An agent that takes down whichever host runs it, after the seconds in its input."""

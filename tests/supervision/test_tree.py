@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tenure
+from tenure.host.host import host_of
 from tenure.kernel.events import SessionKey
 from tests.support.sessions import (
     logged,
@@ -26,7 +27,7 @@ PARTS = ["/", "/journal", "/sessions", "/sessions/default", "/timers", "/recover
 
 def crash(runtime, session_id):
     """Ends a session's actor as a bug in it would."""
-    system = runtime.service.system
+    system = host_of(runtime).system
     actor = system.directory.address(SessionKey("default", session_id)).actor
     system.ports.scheduler.soon(actor.tell, lambda: 1 / 0)
 

@@ -174,7 +174,7 @@ async def _report(
             print_json(receipt)
         refusal = ERROR_BY_CODE[receipt.code or Code.CONFLICT]
         raise refusal(receipt.reason or "", receipt.suggestion or "")
-    if isinstance(runtime.service, LocalService) and not runtime.service.system.peers:
+    if isinstance(runtime.service, LocalService) and not runtime.service.parts.peers:
         click.echo("No host is serving this home. The input runs when one takes it up.", err=True)
     if not wait:
         place = f" at position {receipt.position}" if receipt.position else ""

@@ -18,8 +18,8 @@ import psutil
 import pydantic
 
 import tenure
-from tenure.api.local import LocalService
 from tenure.api.service import Caller
+from tenure.host.host import host_of
 from tests.protocol.wire import request
 from tests.support.sessions import logged, outcome_of, output_of
 from tests.support.waiting import DEADLINE, eventually
@@ -184,7 +184,7 @@ async def passing_sessions(scale):
         await asyncio.Event().wait()
 
     async def come_and_go(tenant):
-        session = tenure.Runtime(LocalService(runtime.service.system, Caller(tenant))).session("s")
+        session = host_of(runtime).runtime(Caller(tenant)).session("s")
         await session.send("go")
         await logged(session, "turn.started")
         await session.delete()
