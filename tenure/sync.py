@@ -33,6 +33,8 @@ _Entry = AbstractAsyncContextManager[_runtime.Runtime]
 
 
 class _Thread(LoopThread):
+    """The thread of one runtime. It refuses the calls that could only hang."""
+
     def __init__(self) -> None:
         super().__init__("tenure-sync")
         self.pid = os.getpid()
@@ -57,6 +59,8 @@ class _Thread(LoopThread):
 
 
 class _Facade(Generic[A]):
+    """Wraps an async object whose methods are to run on a runtime's thread."""
+
     def __init__(self, inner: A, thread: _Thread) -> None:
         self._inner, self._thread = inner, thread
 

@@ -25,7 +25,7 @@ class Cluster(NamedTuple):
     bus: Bus
     senders: Executor
     """For sending on the bus."""
-    lease_ttl: float = 30.0
+    lease_ttl: float
     name: str = ""
     """The host's place under `/hosts` in others' trees. It may hold slashes."""
     spread: bool = False

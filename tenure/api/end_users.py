@@ -16,7 +16,6 @@ from typing import Any
 from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
-from tenure.api.questions import open_questions
 from tenure.api.service import PAGE_MAX, Service
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -30,7 +29,7 @@ TURN_ERRORS = {
     Outcome.FAILED: "The agent failed on this message.",
     Outcome.CANCELLED: "The turn was cancelled.",
 }
-"""These stand in for a turn's own error, which may tell of anything that the agent touched."""
+"""Shown in place of a turn's own error, which may quote anything that the agent touched."""
 
 _FIELDS = {
     e.InputAdmitted.TYPE: ("input_id", "content", "policy", "receipt", "due"),
@@ -70,16 +69,16 @@ class EndUserService:
         self._in_order = asyncio.Lock()
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of a service is reached only by a grant that names a method which needs it."""
+        """The other methods are not filtered. Only a grant that names one lets a user call it."""
         return getattr(self._service, name)
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
         if name_of(command) == "answer":
-            async with self._reaching(None):
+            async with self._guarded(None):
                 return await self._answer(session_id, command, request)
-        async with self._reaching(session_id):
+        async with self._guarded(session_id):
             answer = await self._service.command(session_id, command, request)
         if isinstance(answer, Receipt) and answer.code not in (None, *_ABOUT_THE_REQUEST):
             return replace(answer, reason=_HOST_FAULT[0], suggestion=_HOST_FAULT[1])
@@ -88,17 +87,17 @@ class EndUserService:
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None:
-        async with self._reaching(session_id):
+        async with self._guarded(session_id):
             await self._service.fork(session_id, new_id, after_turn, request)
 
     async def result(self, session_id: str, input_id: str) -> Result:
-        async with self._reaching(session_id):
+        async with self._guarded(session_id):
             found = await self._service.result(session_id, input_id)
         return Result(found.outcome, found.output, TURN_ERRORS.get(found.outcome, found.error))
 
     async def snapshot(self, session_id: str) -> Snapshot:
         """The questions that sub-agents put to the user are shown as the session's own."""
-        async with self._reaching(session_id):
+        async with self._guarded(session_id):
             whole = await self._service.snapshot(session_id)
             questions = await open_questions(self._service, whole)
         own = [_question(each, whole.session_id) for each in questions if each.to == USER]
@@ -118,7 +117,7 @@ class EndUserService:
         )
 
     async def events(self, session_id: str, after: int) -> list[Event]:
-        async with self._reaching(session_id):
+        async with self._guarded(session_id):
             while page := await self._service.events(session_id, after):
                 if shown := [each for each in map(self._event, page) if each]:
                     return shown
@@ -126,24 +125,24 @@ class EndUserService:
         return []
 
     async def follow(self, session_id: str, after: int, live: bool) -> AsyncGenerator[Notification]:
-        all_news = self._service.follow(session_id, after, live)
-        async with self._reaching(session_id), aclosing(all_news):
-            async for news in all_news:
-                if isinstance(news, Delta):
-                    yield news
-                elif isinstance(news, Event) and (shown := self._event(news)):
+        everything = self._service.follow(session_id, after, live)
+        async with self._guarded(session_id), aclosing(everything):
+            async for item in everything:
+                if isinstance(item, Delta):
+                    yield item
+                elif isinstance(item, Event) and (shown := self._event(item)):
                     yield shown
 
     async def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
         deltas = self._service.stream(session_id, input_id)
-        async with self._reaching(session_id), aclosing(deltas):
+        async with self._guarded(session_id), aclosing(deltas):
             async for delta in deltas:
                 yield delta
 
     async def sessions(
         self, after: str, limit: int, state: str | None, archived: bool
     ) -> list[SessionInfo]:
-        async with self._reaching(None):
+        async with self._guarded(None):
             page = await self._service.sessions(after, limit, state, archived)
         return [replace(each, agent="", metadata=None) for each in page]
 
@@ -151,7 +150,7 @@ class EndUserService:
         """A short page is taken for the last, so this reads on until it has a full one."""
         own: list[Pending] = []
         limit = min(limit, PAGE_MAX)
-        async with self._reaching(None):
+        async with self._guarded(None):
             while len(own) < limit and (page := await self._service.pending(after, PAGE_MAX)):
                 own += [_question(each, each.session_id) for each in page if each.to == USER]
                 after = page[-1].session_id, page[-1].id
@@ -173,7 +172,7 @@ class EndUserService:
             await self._service.command(asker, answer, request)
 
     @asynccontextmanager
-    async def _reaching(self, session_id: str | None) -> AsyncIterator[None]:
+    async def _guarded(self, session_id: str | None) -> AsyncIterator[None]:
         """Keeps the user out of a sub-agent's session, and the host's faults from the user."""
         try:
             if session_id and _MAY_BE_A_CHILD.search(session_id):
@@ -199,8 +198,17 @@ class EndUserService:
         return Event(event.session_id, event.seq, type, payload, event.time, actor)
 
 
+async def open_questions(service: Service, snapshot: Snapshot) -> list[Pending]:
+    """The open questions of a session, together with those of its sub-agents."""
+    found = list(snapshot.pending)
+    for child in snapshot.children:
+        with suppress(NotFound):  # It has yet to be started.
+            found += await open_questions(service, await service.snapshot(child))
+    return found
+
+
 async def refuse_sub_agent(service: Service, session_id: str) -> None:
-    """A sub-agent's inputs and outputs are its parent's own work, and not the user's."""
+    """Refuses an end user a sub-agent's session, whose inputs and outputs are not the user's."""
     with suppress(NotFound):
         if _MAY_BE_A_CHILD.search(session_id) and (await service.snapshot(session_id)).parent:
             raise PermissionDenied(
@@ -209,7 +217,7 @@ async def refuse_sub_agent(service: Service, session_id: str) -> None:
 
 
 def for_end_user(error: TenureError) -> TenureError:
-    """A fault of the host may name its files and servers, so only its kind is told."""
+    """An error as an end user may see it. A host's fault may name its files, so its text goes."""
     if error.code in _ABOUT_THE_REQUEST:
         return error
     logs.warning("request.failed", error=error)

@@ -14,7 +14,7 @@ from tenure.values import checks
 
 
 class Runtime:
-    """What `tenure.open`, `tenure.spawn` and `tenure.connect` give."""
+    """A handle on a host, as `tenure.open`, `tenure.spawn` and `tenure.connect` give it."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
@@ -27,8 +27,8 @@ class Runtime:
         metadata: object = None,
         budget: Mapping[str, float] | None = None,
     ) -> Session:
-        """A handle, which costs nothing. The first input makes the session, with these options."""
-        create = Create(agent, metadata, budget)  # type: ignore[arg-type]  # The door checks it.
+        """A handle on a session. Nothing is stored until its first input, with these options."""
+        create = Create(agent, metadata, budget)  # type: ignore[arg-type]  # It is checked later.
         return Session(self.service, new_session_id() if id is None else id, create)
 
     async def sessions(
@@ -74,4 +74,5 @@ class Runtime:
         await self.service.kill(path)
 
     async def diagnostics(self) -> dict[str, Any]:
+        """The host's plan, capabilities, store, last recovery and queue levels."""
         return await self.service.diagnostics()

@@ -16,6 +16,7 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.host.attach import attach
+from tenure.host.settings import Settings
 
 
 def not_empty(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -59,7 +60,7 @@ home_option = click.option(
     "--home",
     type=click.Path(),
     callback=_home_path,
-    help="The runtime's folder.  [default: .tenure]",
+    help=f"The runtime's folder.  [default: {Settings.home}]",
 )
 
 tenant_option = click.option(

@@ -16,6 +16,7 @@ from tenure.kernel.errors import CannotStart
 from tenure.kernel.results import Policy
 from tenure.kernel.transaction import Rules
 
+BACKENDS = "local", "ray"
 PREFIX = "TENURE_"
 FOR_CLIENTS = ("TENURE_URL", "TENURE_TOKEN")
 """Variables with which commands find a host. They are not its settings."""
@@ -57,7 +58,7 @@ class Settings:
     )
     backend: str = _setting(
         "local",
-        kinds.one_of("local", "ray"),
+        kinds.one_of(*BACKENDS),
         "Where agents run: in this process, or in shards on Ray.",
     )
     ray_address: str | None = _setting(

@@ -11,8 +11,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, StrictBool, ValidationError
 
-from tenure.api.end_users import TURN_ERRORS, for_end_user, refuse_sub_agent
-from tenure.api.questions import open_questions
+from tenure.api.end_users import TURN_ERRORS, for_end_user, open_questions, refuse_sub_agent
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra

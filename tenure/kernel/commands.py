@@ -97,7 +97,7 @@ class Mark(NamedTuple):
 
 
 class EffectEnded(NamedTuple):
-    """Heard from any attempt, fenced or not: what happened in the world is always wanted."""
+    """Says how a run of an effect ended. It is taken even from a fenced attempt, being a fact."""
 
     call: str
     run: str
@@ -106,6 +106,8 @@ class EffectEnded(NamedTuple):
 
 
 class Reconciled(NamedTuple):
+    """Says what an effect's `reconcile` function found out about a run that was cut off."""
+
     attempt: int
     call: str
     finding: Literal["done", "not_done", "unknown"]
@@ -134,7 +136,7 @@ class Confirm(NamedTuple):
 
 
 class Suspend(NamedTuple):
-    """`heard` is the seq of the last change to a call that the attempt has heard of."""
+    """Suspends the turn. `heard` is the seq of the last change to a call that the attempt saw."""
 
     attempt: int
     reason: Literal["waiting", "paused", "shutdown", "died"]
@@ -148,6 +150,8 @@ class Resume(NamedTuple):
 
 
 class Cancel(NamedTuple):
+    """Cancels the turn at its own request, as an interrupt would."""
+
     attempt: int
     reason: str
 
@@ -172,6 +176,7 @@ class Run(NamedTuple):
     """There is a slot for the session's next attempt."""
 
     alone: bool
+    """No other turn that is in quarantine is running."""
 
 
 class Overdue(NamedTuple):
@@ -185,7 +190,9 @@ class Recover(NamedTuple):
 
     live: frozenset[str]
     blame: bool
+    """Whether the loss of the last attempt counts as a crash of its turn."""
     may_still_land: bool
+    """Whether the last owner may be alive, so that its effects could yet take place."""
 
 
 class Wake(NamedTuple):
@@ -201,6 +208,8 @@ class Letter(NamedTuple):
 
 
 class Delivered(NamedTuple):
+    """A message of the outbox has been committed by its recipient."""
+
     letter: str
 
 

@@ -18,6 +18,7 @@ import click
 from tenure.cli.apps import load_app
 from tenure.cli.output import echo, json_option, print_json
 from tenure.host.ray.gateway import require_extra
+from tenure.host.settings import BACKENDS
 from tenure.kernel.errors import CannotStart
 from tenure.testing.chaos.cluster import ClusterHarness
 from tenure.testing.chaos.harness import ChaosHarness, ChaosReport
@@ -39,7 +40,7 @@ _REAL_EFFECTS_WARNING = (
 @click.option("--redis", help="A Redis server for the hosts to share.")
 @click.option(
     "--backend",
-    type=click.Choice(["local", "ray"], case_sensitive=False),
+    type=click.Choice(BACKENDS, case_sensitive=False),
     help="With ray, the hosts are gateways to a private cluster of three nodes.",
 )
 @click.option(

@@ -23,7 +23,7 @@ from tenure.cli.signals import first_signal, started
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
-from tenure.host.settings import Settings, load_settings
+from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
 from tenure.protocol.server.stdio import Stdio
@@ -39,7 +39,9 @@ from tenure.turn.port import Agents
 )
 @click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
 @click.option(
-    "--backend", type=click.Choice(["local", "ray"], case_sensitive=False), help="[default: local]"
+    "--backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help=f"[default: {Settings.backend}]",
 )
 @click.option("--ray-address", metavar="HOST:PORT", help="[default: a private Ray cluster]")
 @click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")

@@ -28,7 +28,7 @@ from tenure.cli.signals import first_signal, started
 from tenure.host.endpoint import reachable
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
-from tenure.host.settings import load_settings
+from tenure.host.settings import DESCRIPTIONS, Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import ApprovalDeniedHeadless, Event, SessionKey
 from tenure.kernel.results import Policy
@@ -49,7 +49,7 @@ _BY_SIGNAL = 128
 @click.option(
     "--policy",
     type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
-    help="What happens to an input that finds its session busy.  [default: queue]",
+    help=f"{DESCRIPTIONS['policy']}  [default: {Settings.policy}]",
 )
 @click.option("--jsonl", is_flag=True, help="Read and print one JSON object a line.")
 @home_option
