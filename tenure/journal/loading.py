@@ -80,7 +80,8 @@ def follows(event: Event, seq: int) -> bool:
     """Whether an event may come straight after `seq`. Only two kinds can stand behind a gap."""
     if event.seq == seq + 1 or event.type == e.SessionSnapshot.TYPE:
         return True
-    return event.type == e.SessionTruncated.TYPE and event.payload["from"] <= seq + 1
+    is_truncation = event.type == e.SessionTruncated.TYPE
+    return is_truncation and e.SessionTruncated.from_json(event.payload).first <= seq + 1
 
 
 def stored_events(

@@ -15,7 +15,6 @@ from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
 from tenure.kernel.model import INPUTS, TURNS, RowKey
-from tenure.kernel.past import calls_by_scope
 from tenure.kernel.results import (
     Outcome,
     PastCall,
@@ -112,9 +111,8 @@ class Reader:
         """
 
         def is_earlier(event: Event) -> bool:
-            return not (
-                scope and event.type == e.TurnStarted.TYPE and event.payload["turn"] == before
-            )
+            starts = scope and event.type == e.TurnStarted.TYPE
+            return not (starts and e.TurnStarted.from_json(event.payload).turn == before)
 
         rows = self.store.rows(key, TURNS, last)
         turns = {int(row.id): from_json(row.body) for row in rows if int(row.id) < before}
@@ -123,7 +121,7 @@ class Reader:
         contents = self._contents(key, found, turns.values())
         scopes = {number: row["heard"][0] for number, row in turns.items() if row["heard"]}
         log = self._events_from(key, min(scopes.values())) if calls and scopes else ()
-        made = calls_by_scope(takewhile(is_earlier, log), scopes)
+        made = views.calls_by_scope(takewhile(is_earlier, log), scopes)
         scopes[before] = scope
         past = []
         for number, row in turns.items():
@@ -133,8 +131,9 @@ class Reader:
                     retried = scopes[number] == scopes.get(number + 1)
                     own = [] if retried else made.get(scopes[number], [])
                 else:
-                    inputs, retried = ended.payload["inputs"], ended.payload["retried"]
-                    own = [PastCall(**call) for call in ended.payload["calls"]] if calls else []
+                    inherited = e.TurnInherited.from_json(ended.payload)
+                    inputs, retried = inherited.inputs, inherited.retried
+                    own = [PastCall(**call) for call in inherited.calls] if calls else []
                 end, text = views.result(ended), ended.payload.get("said", "")
                 past.append(
                     PastTurn(number, inputs, end.outcome, end.output, end.error, retried, own, text)

@@ -1,4 +1,4 @@
-"""The kernel's one door: a command goes in, and its reply comes out."""
+"""The kernel's entry point: `decide` runs a command's rule, and returns its reply."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
 
 
 def _pass_time(tx: Transaction) -> None:
-    """Runs before every command, so that no answer is taken after its time is up."""
+    """Fires what is due. It runs before every command, so no answer counts after its timeout."""
     session, before = tx.session, len(tx.events)
     while (earliest := session.timers.earliest()) and earliest[0] <= tx.now:
         call = session.calls[earliest[1]]

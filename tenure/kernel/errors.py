@@ -7,6 +7,8 @@ from typing import ClassVar
 
 
 class Code(StrEnum):
+    """The kind of an error, as the wire and a rejected receipt name it."""
+
     INVALID_ARGUMENT = "INVALID_ARGUMENT"
     NOT_FOUND = "NOT_FOUND"
     CONFLICT = "CONFLICT"
@@ -19,7 +21,7 @@ class Code(StrEnum):
 
 
 class TenureError(Exception):
-    """A `message` that names the cause, and a `suggestion` that names the way out."""
+    """The base of Tenure's errors: `message` names the cause, and `suggestion` the way out."""
 
     code: ClassVar[Code] = Code.INTERNAL_ERROR
     retryable: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Names that come out the same on every replay."""
+"""Digests and ids that are the same on every replay. They are part of the stored format."""
 
 from __future__ import annotations
 

@@ -183,7 +183,7 @@ class TurnState(Struct):
     """The calls that it failed of."""
 
 
-class Deadlines:
+class _Deadlines:
     """When sleeps, timers and approvals fall due, by call id. The earliest is quick to find."""
 
     __slots__ = ("_heap", "by_call")
@@ -194,7 +194,7 @@ class Deadlines:
         heapify(self._heap)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Deadlines) and self.by_call == other.by_call
+        return isinstance(other, _Deadlines) and self.by_call == other.by_call
 
     def add(self, id: str, due: float) -> None:
         self.by_call[id] = due
@@ -247,7 +247,7 @@ class SessionState(Struct):
     """The ids of the effects that are running, in order."""
     questions: dict[str, Payload] = {}
     """The rows of the open approvals and confirmations."""
-    timers: Deadlines = field(default_factory=Deadlines)
+    timers: _Deadlines = field(default_factory=_Deadlines)
     letters: dict[str, LetterPosted] = {}
     """The outbox: messages that their recipients have yet to commit."""
     requests: dict[str, None] = {}
@@ -302,7 +302,7 @@ def restore(session: SessionState, saved: Payload) -> None:
         setattr(session, name, value)
     session.created = SessionCreated.from_json(saved["about"]) if saved["about"] else _NOT_CREATED
     session.state = State(saved["state"])
-    session.timers = Deadlines(saved["timers"])
+    session.timers = _Deadlines(saved["timers"])
     session.waiting = [list(map(_restore_input, entry)) for entry in saved["waiting"]]
     session.delayed = {input.id: input for input in map(_restore_input, saved["delayed"])}
     session.calls = {call.id: call for call in map(_restore_call, saved["calls"])}

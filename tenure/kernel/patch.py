@@ -16,6 +16,7 @@ _SPLITS_MAX = 4
 
 
 def diff(old: Json, new: Json) -> list[Json]:
+    """The edits that make `new` of `old`."""
     return list(_edits(old, new, []))
 
 

@@ -18,6 +18,8 @@ USER: Final = "user"
 
 
 class Policy(StrEnum):
+    """What becomes of an input that arrives while its session is busy."""
+
     QUEUE = "queue"
     REJECT = "reject"
     INTERRUPT = "interrupt"
@@ -25,6 +27,8 @@ class Policy(StrEnum):
 
 
 class Admission(StrEnum):
+    """The status of a receipt. An `admitted` input found its session free."""
+
     ADMITTED = "admitted"
     QUEUED = "queued"
     COALESCED = "coalesced"
@@ -32,6 +36,8 @@ class Admission(StrEnum):
 
 
 class Outcome(StrEnum):
+    """How an input ended. One that is `dropped` never ran."""
+
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"

@@ -39,6 +39,7 @@ CLOSED = (DRAINING, COMPLETED)
 
 
 def check_move(source: State, target: State) -> None:
+    """Raises `Conflict` unless the table has this move."""
     if target not in MOVES[source]:
         allowed = ", ".join(MOVES[source])
         raise Conflict(

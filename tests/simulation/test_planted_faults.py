@@ -94,10 +94,12 @@ def test_not_fencing_a_dead_actors_turn(monkeypatch):
 
 
 def test_starting_a_thread_with_no_look_at_the_fence(monkeypatch):
-    def blindly(*args, called_off=None, **how):
-        return jobs.invoke(*args, called_off=lambda: False, **how)
+    run = jobs.Threads.run
 
-    monkeypatch.setattr("tenure.turn.calls.effects.invoke", blindly)
+    def blindly(self, spec, running, fn, args, called_off, reserved=None):
+        return run(self, spec, running, fn, args, lambda: False, reserved)
+
+    monkeypatch.setattr(jobs.Threads, "run", blindly)
     assert caught("a fence holds", "started after")
 
 

@@ -25,7 +25,7 @@ from tenure.kernel.errors import (
     Unauthenticated,
 )
 from tenure.kernel.events import BrokerDecided
-from tenure.kernel.rules.consent import check_approver
+from tenure.kernel.rules.questions import check_approver
 from tenure.ports.secrets import RevealSecret
 from tenure.values.exceptions import describe
 

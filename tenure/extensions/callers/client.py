@@ -28,7 +28,7 @@ from tenure.kernel.errors import (
 from tenure.kernel.identity import digest
 from tenure.kernel.results import Snapshot
 from tenure.kernel.rules import budgets
-from tenure.kernel.rules.consent import check_approver
+from tenure.kernel.rules.questions import check_approver
 from tenure.kernel.states import CLOSED, State
 from tenure.values.data import to_data
 

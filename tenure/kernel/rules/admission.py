@@ -10,7 +10,7 @@ from tenure.kernel.evolve import place_in_queue
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, Input, SessionState
 from tenure.kernel.results import Admission, Receipt
-from tenure.kernel.rules import consent, lifecycle, turns
+from tenure.kernel.rules import lifecycle, turns
 from tenure.kernel.states import CLOSED, PAUSED
 from tenure.kernel.transaction import Transaction
 
@@ -64,7 +64,7 @@ def retry(tx: Transaction) -> Receipt:
         )
     if session.waiting and session.waiting[0][0].admitted.policy == "retry":
         raise Conflict("A retry of this turn is already waiting.", "Wait for its result.")
-    input.senders = consent.senders(session.failed, tx.origin.subject)
+    input.senders = turns.senders(session.failed, tx.origin.subject)
     input.retry_of = session.failed.number
     return admit(tx, input)
 

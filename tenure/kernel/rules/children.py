@@ -12,7 +12,7 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
-from tenure.kernel.rules import admission, budgets, consent, lifecycle, outbox, turns
+from tenure.kernel.rules import admission, budgets, lifecycle, outbox, turns
 from tenure.kernel.rules.outbox import Charge, ChildStart, Settlement
 from tenure.kernel.transaction import Transaction
 
@@ -51,7 +51,7 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     }
     start = ChildStart(tx.new_id(), spec.call, spec.name, content, created.metadata, lineage)
     start.suspect = bool(session.turn and session.turn.suspect)
-    start.senders = consent.senders(session.turn)
+    start.senders = turns.senders(session.turn)
     return outbox.post(tx, started.session, "start", start)
 
 

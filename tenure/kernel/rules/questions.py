@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from tenure.kernel import events as e
-from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
+from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, PermissionDenied
 from tenure.kernel.events import LOCAL, CallSpec, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, Call, SessionState
 from tenure.kernel.results import USER
-from tenure.kernel.rules import consent, outbox, turns
+from tenure.kernel.rules import outbox, turns
 from tenure.kernel.transaction import Transaction
 
 _HEADLESS_HINT = "No one is there to ask. Set approvals to 'ask' and answer with `tenure approve`."
@@ -28,7 +30,7 @@ def request_approval(tx: Transaction, spec: CallSpec, timeout: float | None) -> 
         turns.call_off(tx, stale)
     why = _ASKED_AGAIN if spec.replaces else None
     if terms := spec.consent:
-        spec.consent = terms | {"askers": consent.senders(tx.session.turn, *terms["askers"])}
+        spec.consent = terms | {"askers": turns.senders(tx.session.turn, *terms["askers"])}
     if mode == "deny":
         no = {"approved": False, "by": "runtime", "reason": _HEADLESS_HINT}
         tx.emit(e.ApprovalDeniedHeadless(*spec.values(), reason=why, hint=_HEADLESS_HINT, value=no))
@@ -74,7 +76,7 @@ def answer(
         )
     (_, to), subject = turns.question_of(tx.session, call), tx.origin.subject
     if approved and (terms := tx.session.questions[id].get("consent")):
-        consent.check_approver(subject, terms["askers"], terms["approvers"])
+        check_approver(subject, terms["askers"], terms["approvers"])
     value = {
         "approved": approved,
         "by": tx.origin.actor,
@@ -87,6 +89,26 @@ def answer(
     if subject != LOCAL:
         answered.subject = subject
     outbox.emit_and_relay(tx, answered)
+
+
+def check_approver(subject: str, askers: Collection[str], approvers: Collection[list[str]]) -> None:
+    """Raises unless `subject` may grant a which is an approval that the policy asks for.
+
+    `approvers` has the patterns of each rule that names any, and every rule must be met.
+    """
+    for patterns in approvers:
+        if not any(fnmatchcase(subject, pattern) for pattern in patterns):
+            raise PermissionDenied(
+                f"The policy does not name {subject} among the approvers of this consent.",
+                f"Answer as one of: {', '.join(patterns)}.",
+            )
+    if subject != LOCAL and subject in askers:
+        raise PermissionDenied(
+            f"{subject} asked for this and so cannot grant it.",
+            "Have another of the policy's approvers answer, or deny it."
+            if approvers
+            else "Answer with a token of another name, or as the home's owner.",
+        )
 
 
 def _timed_out(session: SessionState, call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""What trying again does to a record. `retry()` and a step's next try both go by these rules."""
+"""Which recorded failures are taken back for a turn's retry, and for a step's next try."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ def unnamed_causes(calls: list[Call]) -> list[str]:
 
 
 def without(mark: Payload, name: str) -> Payload:
+    """A copy of a call's mark, less one of its facts."""
     return {key: value for key, value in mark.items() if key != name}
 
 
