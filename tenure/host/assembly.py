@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 from pydantic_core import to_jsonable_python
 
 from tenure.actors.journal_writer import COMMITS_MAX
-from tenure.actors.system import System
 from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
@@ -24,6 +23,7 @@ from tenure.api.service import ServiceParts
 from tenure.host.plugins import Plugin, find_plugins, plugged
 from tenure.host.settings import PREFIX, Settings
 from tenure.host.storage.stores import open_stores
+from tenure.host.system import System
 from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
 
@@ -88,9 +88,9 @@ def service_parts(system: System, **from_host: Any) -> ServiceParts:
     return ServiceParts(
         system.ports,
         system.ingress,
-        system.directory,
+        system.registry,
         system.journal,
-        system.feed,
+        system.hub,
         system.reader,
         system.tree,
         system.peers,

@@ -210,8 +210,8 @@ async def _refresh_followers(host: Host) -> None:
     """Has followers read the store again, since no one tells this process of others' commits."""
     while True:
         await asyncio.sleep(_REFRESH_SECONDS)
-        for key in host.system.feed.followed():
-            host.system.feed.invalidate(key)
+        for key in host.system.hub.followed():
+            host.system.hub.invalidate(key)
 
 
 class _StoppedHome(LocalService):

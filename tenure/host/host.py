@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from tenure import extras, logs
-from tenure.actors.system import System
 from tenure.actors.wiring import Limits, Observer, Ports
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
@@ -30,6 +29,7 @@ from tenure.host.assembly import (
 from tenure.host.plugins import find_plugins, plugin_probes
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.storage import erasure
+from tenure.host.system import System
 from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from tenure.protocol.server.stdio import Stdio
 
 _PROBE_THREADS = 64
-_CHORES_SECONDS = 1.0
+_SCANS_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -82,7 +82,10 @@ def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
 
 
 class Host:
-    """With no agents, it serves operators: it reads, answers and recovers, and runs nothing."""
+    """One running instance of Tenure: its adapters, its actors, its monitoring and its listeners.
+
+    With no agents, it serves operators: it reads, answers and recovers, and runs nothing.
+    """
 
     ports: Ports
     system: System
@@ -212,7 +215,7 @@ class Host:
         with stage("recovery"):
             await self._recover()
             if not self._read_only:
-                await self._begin_chores()
+                await self._begin_scans()
         if tracer:
             tracer.started(self.lifecycle)
 
@@ -304,10 +307,10 @@ class Host:
             await system.stop()
             raise
 
-    async def _begin_chores(self) -> None:
-        """They read a row of every session, so in a large store they go on after the start."""
-        chores = asyncio.gather(self._eraser.erase([]), self._warn_of_missing_agents())
-        await asyncio.wait([chores], timeout=_CHORES_SECONDS)
+    async def _begin_scans(self) -> None:
+        """Both read a row of every session, so in a large store they go on after the start."""
+        scans = asyncio.gather(self._eraser.erase([]), self._warn_of_missing_agents())
+        await asyncio.wait([scans], timeout=_SCANS_SECONDS)
 
     async def _warn_of_missing_agents(self) -> None:
         if not self.agents:
@@ -349,11 +352,11 @@ class Host:
             "plugins": [plugin._asdict() for plugin in self.plugins],
             "store": {"adapter": self.adapters["store"], "commits": system.journal.commits},
             "queues": {
-                "turns_running": system.slots.active,
+                "turns_running": system.limiter.active,
                 "max_active": system.limits.max_active,
-                "backlog": system.slots.backlog(),
+                "backlog": system.limiter.backlog(),
                 "journal": len(system.journal.writes),
-                "sessions_in_memory": system.directory.size,
+                "sessions_in_memory": system.registry.size,
                 "connections": self.serving.context.connections if self.serving else 0,
             },
         }

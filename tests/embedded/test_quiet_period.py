@@ -27,11 +27,11 @@ async def test_a_quiet_period_ends_again_if_the_clock_steps_back_while_it_waits_
         busy, quiet = map(host.runtime().session, ("busy", "quiet"))
         await busy.send("holds the slot", input_id="1")
         await quiet.send("waits", input_id="1", policy="coalesce")
-        await eventually(lambda: host.system.slots.contended)
+        await eventually(lambda: host.system.limiter.contended)
 
         clock.offset = -3600
         release.set()
-        await eventually(lambda: not host.system.slots.active)
+        await eventually(lambda: not host.system.limiter.active)
         clock.offset = 0
 
         assert (await asyncio.wait_for(quiet.result("1"), DEADLINE)).outcome == "succeeded"

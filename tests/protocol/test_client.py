@@ -93,7 +93,7 @@ async def test_text_is_whole_and_told_once_whenever_the_client_reconnects(
     await session.approve((await question(session)).id)
     await world.reached("end")
     await cut(served, remote)
-    await eventually(served.host.system.feed.followed)
+    await eventually(served.host.system.hub.followed)
     await remote.sessions()
     world.open("end")
     await reading.task

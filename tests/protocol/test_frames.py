@@ -164,7 +164,7 @@ async def test_an_archived_session_refuses_attach_and_can_still_be_read(served):
 
 
 async def test_cancel_ends_a_subscription_and_a_wait_but_no_turn(served):
-    wire, feed = await served.wire(), served.host.system.feed
+    wire, feed = await served.wire(), served.host.system.hub
     await wire.call("session.sendMessage", sessionId="s", content="?", inputId="m", agent="ask")
     subscription = (await wire.call("session.resume", sessionId="s"))["subscription"]
     waiting = await wire.start("session.result", sessionId="s", inputId="m")
@@ -183,7 +183,7 @@ async def test_a_client_that_vanishes_leaves_nothing_behind(served, way):
     await wire.call("session.resume", sessionId="s")
     (wire.writer if way == "unix" else wire.socket).transport.abort()
     await eventually(lambda: not served.host.serving.context.connections, deadline=20)
-    await eventually(lambda: not served.host.system.feed.followed())
+    await eventually(lambda: not served.host.system.hub.followed())
 
 
 async def test_a_client_that_stops_reading_holds_up_no_one_and_misses_nothing(served):

@@ -106,7 +106,7 @@ async def test_an_event_stream_resumes_after_last_event_id_and_goes_on_live(serv
         for event in (await log(session))[3:]:
             fields = await anext(heard)
             assert (fields["id"], fields["data"]["payload"]) == (str(event.seq), event.payload)
-    await eventually(lambda: not served.host.system.feed.followed())
+    await eventually(lambda: not served.host.system.hub.followed())
 
 
 async def test_a_live_event_stream_has_deltas_and_they_have_no_id(served, http, world):

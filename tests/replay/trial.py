@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from random import Random
 
 import tenure
-from tenure.actors.system import System
 from tenure.actors.wiring import Limits, Ports
 from tenure.adapters.clock import RandomIds, SystemClock
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.threads import ThreadPool
 from tenure.api.service import DEFAULT_TENANT
+from tenure.host.system import System
 from tenure.journal import codec
 from tenure.kernel import events
 from tenure.kernel.transaction import Rules

@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from functools import partial
 
-from tenure.actors.system import System
 from tenure.actors.wiring import Cluster, Observer, Ports
+from tenure.host.system import System
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.ports.store import StoreDown
 from tenure.testing import scripted

@@ -28,7 +28,7 @@ PARTS = ["/", "/journal", "/sessions", "/sessions/default", "/timers", "/recover
 def crash(runtime, session_id):
     """Ends a session's actor as a bug in it would."""
     system = host_of(runtime).system
-    actor = system.directory.address(SessionKey("default", session_id)).actor
+    actor = system.registry.address(SessionKey("default", session_id)).actor
     system.ports.scheduler.soon(actor.tell, lambda: 1 / 0)
 
 

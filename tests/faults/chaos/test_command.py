@@ -28,12 +28,12 @@ from tenure.kernel.rules import turns
 
 end = turns.end
 
-def end_twice(change, outcome, details, **how):
+def end_twice(change, data, **how):
     ended = change.session.turn
-    end(change, outcome, details, **how)
+    end(change, data, **how)
     if ended.number == 1:
         change.session.turn = ended
-        end(change, outcome, details, **how)
+        end(change, data, **how)
 
 turns.end = end_twice
 

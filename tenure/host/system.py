@@ -1,12 +1,6 @@
-"""The supervision tree and the plain objects that its actors share, on whatever ports it is given.
+"""Makes the actors and the state that they share, gives each its collaborators, and runs the tree.
 
-/
-├── journal
-├── cluster ── rpc, courier, lease     (only if the store has room for other hosts)
-├── sessions ── <tenant> ── <session>
-├── timers
-├── recovery
-└── the host's own branches, such as transports
+It names no adapter, so a simulation runs it on fake ports. architecture.md shows the whole tree.
 """
 
 from __future__ import annotations
@@ -48,7 +42,10 @@ P = ParamSpec("P")
 
 
 class System:
-    """Make it on the event loop that agents are to run on."""
+    """The assembled parts of one host, and the order in which they start and stop.
+
+    No part is given this object. Make it on the event loop that agents are to run on.
+    """
 
     def __init__(
         self,
@@ -67,10 +64,10 @@ class System:
         self.host = host or ports.ids.new()
         """This run of this process, as the owner of sessions."""
         self.reader = reader or Reader(ports.store, ports.blobs)
-        self.feed = Hub()
+        self.hub = Hub()
         for each in observers:
             if each.on_commit:
-                self.feed.observe_commits(each.on_commit, each.on_release)
+                self.hub.observe_commits(each.on_commit, each.on_release)
             agents = each.wrap_agents(agents) if each.wrap_agents else agents
         self._on_restart = _all(each.on_restart for each in observers)
         self.tree = SupervisionTree(
@@ -78,17 +75,17 @@ class System:
         )
         self.timers: Address[None] = Address()
         self._recovery: Address[None] = Address()
-        self.directory = Registry(ports.scheduler, ports.randomness, self._start_session)
-        self.slots = TurnLimiter(limits.max_active, ports.scheduler, self.directory.wake)
+        self.registry = Registry(ports.scheduler, ports.randomness, self._start_session)
+        self.limiter = TurnLimiter(limits.max_active, ports.scheduler, self.registry.wake)
         store_changed = _all(each.on_store_change for each in observers)
-        self.journal = Journal(self.host, self.feed, self.directory, store_changed)
-        self.ingress = Ingress(self.directory, self.slots, self.journal, limits.backlog_max)
+        self.journal = Journal(self.host, self.hub, self.registry, store_changed)
+        self.ingress = Ingress(self.registry, self.limiter, self.journal, limits.backlog_max)
         self.peers = self._make_peers(ports.cluster) if ports.cluster else None
         membership = self.peers.membership if self.peers else None
         self.turn_host = TurnHost(
             ports.scheduler,
-            self.directory,
-            self.feed,
+            self.registry,
+            self.hub,
             ports.readers,
             self.reader,
             limits.max_waiting,
@@ -115,9 +112,9 @@ class System:
             ports.readers,
             self.reader,
             self.journal,
-            self.feed,
-            self.slots,
-            self.directory,
+            self.hub,
+            self.limiter,
+            self.registry,
             self.runner,
             self.turn_host,
             self.timers.tell,
@@ -161,10 +158,10 @@ class System:
         name, rules = cluster.name or self.host[:8], self.rules
         profile = HostProfile(name, list(rules.agents), cluster.spread, aliases=list(rules.aliases))
         membership = Membership(self.host, profile, cluster.lease_ttl)
-        return Peers(self.ports, cluster, membership, self.feed, self.directory)
+        return Peers(self.ports, cluster, membership, self.hub, self.registry)
 
     def _children(self) -> Iterator[Child]:
-        ports, wake = self.ports, self.directory.wake
+        ports, wake = self.ports, self.registry.wake
         yield Child("journal", lambda cause: JournalWriter.start(ports, self.journal))
         if self.peers:
             from tenure.cluster.rpc import serve
@@ -172,7 +169,7 @@ class System:
             yield self.peers.branch(
                 partial(serve, self.ingress, self.tree, self.runner.stack), self._announce
             )
-        yield Child("sessions", self.directory.start_branch)
+        yield Child("sessions", self.registry.start_branch)
         yield Child("timers", lambda cause: TimerService.start(ports, self.timers, wake))
         recovery = partial(Recovery.start, ports, self._recovery, self.host, wake, self._scanned)
         yield Child("recovery", lambda cause: recovery())
@@ -188,7 +185,7 @@ class System:
 
     def _announce(self, notice: Notice) -> None:
         """Passes on a change of the hosts."""
-        self.directory.notify(notice)
+        self.registry.notify(notice)
         if not self.ingress.refusal:
             self._recovery.tell(notice)
             self.timers.tell(notice)
@@ -208,17 +205,17 @@ class System:
         hint = "Unfinished turns go on at its next start."
         self.ingress.close(DependencyUnavailable("The runtime has stopped.", hint))
         self.tree.begin_stop()
-        self.slots.closed = True
+        self.limiter.closed = True
         if self.peers:
             self.peers.drain()
-        self.directory.notify(Notice.WIND_DOWN)
+        self.registry.notify(Notice.WIND_DOWN)
 
     def _halt(self) -> None:
-        self.slots.closed = True
+        self.limiter.closed = True
         self.tree.halt()
         self.ingress.stop()
-        for key in self.feed.followed():
-            self.feed.invalidate(key)
+        for key in self.hub.followed():
+            self.hub.invalidate(key)
 
 
 def _all(callbacks: Iterable[Callable[P, None] | None]) -> Callable[P, None]:
