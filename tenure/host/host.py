@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from tenure.host.server.server import Server
     from tenure.observability.operations import HostOperations
     from tenure.observability.tracing import Tracer
+    from tenure.protocol.context import ServerContext
     from tenure.protocol.grants import Grant
-    from tenure.protocol.server.context import ServerContext
     from tenure.protocol.server.stdio import Stdio
 
 _PROBE_THREADS = 64
@@ -161,7 +161,7 @@ class Host:
 
     def server_context(self) -> ServerContext:
         """What the connections of one event loop share."""
-        from tenure.protocol.server.context import ServerContext
+        from tenure.protocol.context import ServerContext
 
         on_served = self.meters.latency["request"].add
         return ServerContext(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from tenure.kernel import effect_states
+from tenure.kernel import effect_states, reopening
 from tenure.kernel import events as e
 from tenure.kernel.effect_states import NEW
 from tenure.kernel.events import Amounts, Event, Payload
@@ -23,7 +23,6 @@ from tenure.kernel.model import (
     SessionState,
     TurnState,
 )
-from tenure.kernel.rules import reopening
 
 D = TypeVar("D", bound=e.EventData)
 Fold: TypeAlias = Callable[[SessionState, Event, D], None]

@@ -21,12 +21,11 @@ from tenure.kernel.command_table import TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo, Snapshot
-from tenure.protocol import frames
+from tenure.protocol import frames, tenant_tree
 from tenure.protocol.notifications import Envelope, Subscription
 from tenure.protocol.registry import METHODS as METHODS
 from tenure.protocol.registry import method, method_for
-from tenure.protocol.server import tenant_tree
-from tenure.protocol.server.request import RpcCall
+from tenure.protocol.request import RpcCall
 from tenure.supervision.actor import Node
 from tenure.values.checks import name
 

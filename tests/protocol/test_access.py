@@ -12,12 +12,13 @@ import tenure
 from tenure.api.service import Caller
 from tenure.host.server.server import public_routes
 from tenure.ports.store import StoreDown
+from tenure.protocol import rate_limit
 from tenure.protocol.registry import METHODS
-from tenure.protocol.server import authentication, rate_limit, tokens
+from tenure.protocol.server import authentication, tokens
 from tenure.protocol.server import http as web_server
 from tenure.protocol.server.authentication import Authenticator
 from tenure.protocol.server.routes import Routes
-from tenure.protocol.server.tenant_tree import tenant_at
+from tenure.protocol.tenant_tree import tenant_at
 from tests.protocol.hosts import configured_token
 from tests.protocol.wire import code_of, over_websocket
 from tests.support.sessions import log, nodes, output_of, question

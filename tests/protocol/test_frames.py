@@ -8,9 +8,9 @@ from websockets.exceptions import ConnectionClosed
 
 from tenure.protocol import frames
 from tenure.protocol.channel import LineChannel
+from tenure.protocol.rate_limit import NotificationPacer
 from tenure.protocol.registry import METHODS
 from tenure.protocol.server import connection, http
-from tenure.protocol.server.rate_limit import NotificationPacer
 from tests.protocol.wire import code_of, request
 from tests.support.sessions import log, output_of
 from tests.support.waiting import eventually

@@ -23,9 +23,9 @@ from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.protocol.channel import Channel
+from tenure.protocol.context import Operations, ServerContext
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.connection import Connection
-from tenure.protocol.server.context import Operations, ServerContext
 from tenure.protocol.server.routes import first_of
 
 _POLL_SECONDS = 0.5

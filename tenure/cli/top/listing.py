@@ -13,7 +13,7 @@ from tenure.api.runtime import Runtime
 from tenure.cli.blockers import has_no_host
 from tenure.kernel.errors import TenureError
 from tenure.kernel.states import FAILED, PAUSED, RUNNING, WAITING_APPROVAL
-from tenure.protocol.server.tenant_tree import tenant_at
+from tenure.protocol.tenant_tree import tenant_at
 from tenure.supervision.actor import Node
 from tenure.supervision.supervisor import walk
 

@@ -14,8 +14,8 @@ from tenure.host.endpoint import Endpoint
 from tenure.host.server.listeners import open_http, open_unix
 from tenure.host.settings import Settings
 from tenure.kernel.events import Payload
+from tenure.protocol.context import ServerContext
 from tenure.protocol.server import tokens, transports
-from tenure.protocol.server.context import ServerContext
 from tenure.protocol.server.transports import Serve, Transport
 from tenure.supervision.actor import Ref
 from tenure.supervision.supervisor import Child, Supervisor

@@ -19,7 +19,7 @@ from tenure.kernel.errors import (
     Unauthenticated,
 )
 from tenure.protocol.grants import OWNER, Grant
-from tenure.protocol.server.rate_limit import RateLimiter
+from tenure.protocol.rate_limit import RateLimiter
 from tenure.protocol.server.tokens import RECHECK_SECONDS, Tokens
 
 Authorize: TypeAlias = Callable[[HTTPConnection], Grant | Awaitable[Grant | None] | None]

@@ -18,10 +18,10 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, RateLimite
 from tenure.kernel.events import Json, Payload
 from tenure.protocol import frames, methods, notifications, trace
 from tenure.protocol.channel import Channel, FrameWriter, array
+from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import Grant
 from tenure.protocol.registry import METHODS, Method
-from tenure.protocol.server.context import ServerContext
-from tenure.protocol.server.request import Peer, RpcCall
+from tenure.protocol.request import Peer, RpcCall
 from tenure.values import checks
 from tenure.values.data import clean_text
 

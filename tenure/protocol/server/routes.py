@@ -22,14 +22,14 @@ from tenure.kernel.errors import Code, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Admission
 from tenure.protocol import frames, methods, trace
+from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import Grant
 from tenure.protocol.notifications import APPROVAL, EVENT, Subscription
+from tenure.protocol.rate_limit import NotificationPacer
 from tenure.protocol.registry import Method, NotificationType
+from tenure.protocol.request import Peer, RpcCall
 from tenure.protocol.server.authentication import SUBPROTOCOL, Authenticator
 from tenure.protocol.server.connection import Connection
-from tenure.protocol.server.context import ServerContext
-from tenure.protocol.server.rate_limit import NotificationPacer
-from tenure.protocol.server.request import Peer, RpcCall
 from tenure.values import checks
 
 STATUSES = {

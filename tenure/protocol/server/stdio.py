@@ -12,9 +12,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from tenure.protocol.channel import LineChannel
+from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.connection import Connection
-from tenure.protocol.server.context import ServerContext
 
 _CHUNK = 256 * 1024
 _FLUSH_SECONDS = 1.0

@@ -13,10 +13,10 @@ from tenure.bridge import LoopThread
 from tenure.kernel.events import Payload
 from tenure.ports.runtime import Scheduler
 from tenure.protocol.channel import LineChannel
+from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server.acceptor import accept_until
 from tenure.protocol.server.connection import Connection
-from tenure.protocol.server.context import ServerContext
 from tenure.supervision.actor import Actor
 
 Serve: TypeAlias = Callable[[asyncio.Event], Coroutine[Any, Any, None]]

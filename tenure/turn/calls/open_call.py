@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel import reopening
 from tenure.kernel.errors import (
     ChildFailed,
     Conflict,
@@ -20,7 +21,6 @@ from tenure.kernel.errors import (
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import call_family
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
-from tenure.kernel.rules import reopening
 from tenure.kernel.rules.effects import Verdict
 from tenure.turn.attempt import Attempt
 from tenure.turn.frames import BaseCall, CallIds

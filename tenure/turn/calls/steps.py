@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
+from tenure.kernel import reopening
 from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
 from tenure.kernel.events import Payload
 from tenure.kernel.model import STEP, Call
-from tenure.kernel.rules import reopening
 from tenure.supervision.supervisor import backoff
 from tenure.turn import internals
 from tenure.turn.attempt import Attempt

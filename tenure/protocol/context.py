@@ -11,7 +11,7 @@ from tenure.api.service import Caller, Service
 from tenure.kernel.errors import RateLimited
 from tenure.kernel.events import Payload
 from tenure.protocol.grants import OWNER, Grant
-from tenure.protocol.server.rate_limit import NotificationPacer, RateLimiter
+from tenure.protocol.rate_limit import NotificationPacer, RateLimiter
 
 
 class Operations(Protocol):

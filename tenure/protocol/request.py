@@ -9,10 +9,10 @@ from tenure.api.end_users import EndUserService
 from tenure.api.service import Caller, Service
 from tenure.protocol import frames
 from tenure.protocol.channel import FrameWriter
+from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import Grant
 from tenure.protocol.notifications import Subscription
 from tenure.protocol.registry import NotificationType
-from tenure.protocol.server.context import ServerContext
 
 T = TypeVar("T")
 
