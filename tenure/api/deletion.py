@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import ParamSpec, TypeAlias
 
+from tenure import logs
 from tenure.api.service import ServiceParts
 from tenure.bridge import in_worker
 from tenure.journal import lineage
@@ -21,6 +22,7 @@ from tenure.kernel.errors import Conflict, Damaged, MissingBlob, NotFound, Tenur
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Deletion
 
+P = ParamSpec("P")
 _Ask: TypeAlias = Callable[[SessionKey, CallerCommand], Awaitable[object]]
 
 BATCH_MAX = 256
@@ -28,15 +30,20 @@ PASSES_MAX = 20
 _RETRY_SECONDS = 0.05
 
 
-async def shielded(deleting: Awaitable[Deletion]) -> Deletion:
+def _shielded(delete: Callable[P, Awaitable[Deletion]]) -> Callable[P, Awaitable[Deletion]]:
     """Lets a deletion go on if its caller leaves. Its error is then dropped, and not logged."""
-    task = asyncio.ensure_future(deleting)
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return await asyncio.shield(task)
+
+    def start(*args: P.args, **kwargs: P.kwargs) -> Awaitable[Deletion]:
+        task = asyncio.ensure_future(delete(*args, **kwargs))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return asyncio.shield(task)
+
+    return start
 
 
+@_shielded
 async def delete_session(
-    parts: ServiceParts, ask: _Ask, key: SessionKey, deleting: Awaitable[object]
+    parts: ServiceParts, ask: _Ask, by: str, key: SessionKey, deleting: Awaitable[object]
 ) -> Deletion:
     """Waits for `deleting`, the session's own deletion, and then deletes its sub-agents."""
     cascade, unknown, ports = _Cascade(parts, ask), None, parts.ports
@@ -51,14 +58,18 @@ async def delete_session(
         erased = await parts.erase([key])
     if unknown and not cascade.deleted and erased:
         raise unknown
+    logs.info("session.deleted", tenant=key.tenant, sessions=cascade.deleted, by=by)
     return Deletion(cascade.deleted, pending=not erased)
 
 
-async def delete_tenant(parts: ServiceParts, ask: _Ask, tenant: str) -> Deletion:
+@_shielded
+async def delete_tenant(parts: ServiceParts, ask: _Ask, by: str, tenant: str) -> Deletion:
     await parts.revoke_tokens(tenant)
     cascade = _Cascade(parts, ask)
     await cascade.delete_all(partial(lineage.keys_under, parts.ports.store, tenant))
-    return Deletion(cascade.deleted, pending=not await parts.erase([]))
+    erased = await parts.erase([])
+    logs.info("tenant.deleted", sessions=cascade.deleted, by=by)
+    return Deletion(cascade.deleted, pending=not erased)
 
 
 class _Cascade:

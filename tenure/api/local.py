@@ -11,10 +11,9 @@ from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.transcript import Delta
-from tenure.api import deletion, subscriptions, validation
+from tenure.api import subscriptions, validation
 from tenure.api.service import PAGE_MAX, Caller, ServiceParts
 from tenure.bridge import Reply, in_worker, on_scheduler
-from tenure.journal import lineage
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
@@ -53,7 +52,9 @@ class LocalService:
         with parts.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is _DELETE:
-                return await deletion.shielded(self._delete(key, reply))
+                from tenure.api.deletion import delete_session
+
+                return await delete_session(parts, self._ask, self.caller.name, key, reply)
             try:
                 answer = await reply
             except (DependencyUnavailable, RateLimited) as refusal:
@@ -74,12 +75,16 @@ class LocalService:
         await self.command(new_id, fork, request)
 
     async def forks(self, session_id: str) -> list[str]:
+        from tenure.journal import lineage
+
         ports = self.parts.ports
         return await self._read(lineage.forks, ports.store, ports.blobs, self._key(session_id))
 
     async def delete_tenant(self, tenant: str) -> Deletion:
+        from tenure.api.deletion import delete_tenant
+
         tenant = checks.tenant(checks.name(tenant, "A tenant's name"))
-        return await deletion.shielded(self._delete_tenant(tenant))
+        return await delete_tenant(self.parts, self._ask, self.caller.name, tenant)
 
     async def result(self, session_id: str, input_id: str) -> Result:
         return await subscriptions.result(self.parts, self._key(session_id), input_id)
@@ -147,16 +152,6 @@ class LocalService:
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.parts.diagnostics()
-
-    async def _delete(self, key: SessionKey, reply: Awaitable[object]) -> Deletion:
-        done = await deletion.delete_session(self.parts, self._ask, key, reply)
-        logs.info("session.deleted", tenant=key.tenant, sessions=done.sessions, by=self.caller.name)
-        return done
-
-    async def _delete_tenant(self, tenant: str) -> Deletion:
-        done = await deletion.delete_tenant(self.parts, self._ask, tenant)
-        logs.info("tenant.deleted", sessions=done.sessions, by=self.caller.name)
-        return done
 
     def _ask(
         self,

@@ -10,7 +10,7 @@ from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
-from msgspec.structs import astuple, fields
+from msgspec.structs import fields, replace
 
 from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument
@@ -31,19 +31,21 @@ _POLICIES = tuple(policy.value for policy in Policy)
 
 
 def checked(command: C) -> C:
-    """A copy of the command that is fit to be stored. It raises `InvalidArgument` if none is."""
-    kind = type(command)
-    if kind is c.Fork:  # The host makes it, of what is stored already.
-        return command
-    pairs = zip(astuple(command), _checks_of(kind), strict=True)
-    return kind(*[v if v is default else check(v, what) for v, (check, what, default) in pairs])
+    """The command as it is fit to be stored. It raises `InvalidArgument` if it cannot be."""
+    for name, check, what, default in _checks_of(type(command)):
+        given = getattr(command, name)
+        if given is not default and (fit := check(given, what)) is not given:
+            command = replace(command, **{name: fit})
+    return command
 
 
 @cache
-def _checks_of(kind: type[c.CallerCommand]) -> list[tuple[_Check, str, object]]:
-    """For each field: its check, what an error calls it, and its default, which needs no check."""
+def _checks_of(kind: type[c.CallerCommand]) -> list[tuple[str, _Check, str, object]]:
+    """For each field: its name, its check, what an error calls it, and its default."""
+    if kind is c.Fork:  # The host makes it, of what is stored already.
+        return []
     return [
-        (_check_for(f.type), f.name if "_" in f.name else f"The {f.name}", f.default)
+        (f.name, _check_for(f.type), f.name if "_" in f.name else f"The {f.name}", f.default)
         for f in fields(kind)
     ]
 

@@ -15,6 +15,7 @@ import pytest
 
 import tenure
 from tenure.adapters.sqlite.store import SqliteStore
+from tenure.api.deletion import delete_session
 from tenure.api.service import Caller
 from tenure.host.host import Host
 from tenure.host.settings import load_settings
@@ -145,7 +146,6 @@ async def test_the_sub_agents_of_a_new_session_with_the_same_id_stay(monkeypatch
         await output_of(runtime.session(ANN), "delegate say new")
         return await delete_session(*arguments)
 
-    delete_session = tenure.api.deletion.delete_session
     monkeypatch.setattr("tenure.api.deletion.delete_session", late)
     async with tenure.open(clerk) as runtime:
         await output_of(runtime.session(ANN), "delegate say earlier")
@@ -224,6 +224,7 @@ KILLED_AFTER = """
 import os, signal, sys
 from tenure.adapters.sqlite.store import SqliteStore
 from tenure.cli.main import tenure
+from tenure.api.deletion import delete_session
 
 def fatal(*arguments, method=getattr(SqliteStore, sys.argv[1])):
     method(*arguments)
