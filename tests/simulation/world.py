@@ -264,7 +264,7 @@ def _ready(host):
 
 def _is_the_agents(task):
     code = task.get_coro().cr_code
-    return "_Player" in code.co_qualname or "/testing/programs/" in code.co_filename
+    return "_ScriptLines" in code.co_qualname or "/testing/programs/" in code.co_filename
 
 
 def _where(task):
