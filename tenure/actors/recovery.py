@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tenure.actors.wiring import Notice, Ports
+from tenure.actors.wiring import Notice
 from tenure.kernel.events import SessionKey
-from tenure.ports.runtime import Cancellable, Done
-from tenure.ports.store import FIRST_KEY
+from tenure.ports.runtime import Cancellable, Done, Executor, Scheduler
+from tenure.ports.store import FIRST_KEY, WorkIndex
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address
 
@@ -27,15 +27,17 @@ class Recovery(Actor):
 
     def __init__(
         self,
-        ports: Ports,
+        scheduler: Scheduler,
+        readers: Executor,
+        index: WorkIndex,
         address: Address[None],
         host: str,
         wake: Callable[[SessionKey, Done], None],
         on_scanned: Callable[[int], None],
     ) -> None:
-        super().__init__(ports.scheduler)
-        self._ports, self._host, self._wake, self._on_scanned = ports, host, wake, on_scanned
-        self._address = address
+        super().__init__(scheduler)
+        self._index, self._host, self._wake, self._on_scanned = index, host, wake, on_scanned
+        self._address, self._readers = address, readers
         self._scanning = self._again = False
         self._woken = 0
         self._page: Cancellable | None = None
@@ -57,8 +59,8 @@ class Recovery(Actor):
         return {"scanning": self._scanning, "sessions": self._woken}
 
     def _read(self, after: SessionKey) -> None:
-        read = partial(self._ports.store.unfinished, self._host, after, PAGE)
-        self.offload(self._ports.readers, read, partial(self._found, after))
+        read = partial(self._index.unfinished, self._host, after, PAGE)
+        self.offload(self._readers, read, partial(self._found, after))
 
     def _found(
         self, after: SessionKey, keys: list[SessionKey], error: BaseException | None

@@ -11,10 +11,10 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from tenure.actors.wiring import Notice, Ports
+from tenure.actors.wiring import Notice
 from tenure.kernel.events import SessionKey
-from tenure.ports.runtime import Cancellable, Done
-from tenure.ports.store import FIRST_KEY
+from tenure.ports.runtime import Cancellable, Clock, Done, Executor, Scheduler
+from tenure.ports.store import FIRST_KEY, WorkIndex
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address
 
@@ -28,10 +28,17 @@ class TimerService(Actor):
     """Reads the store's timers in order of time, a page at a time. A restart starts over."""
 
     def __init__(
-        self, ports: Ports, address: Address[None], wake: Callable[[SessionKey, Done], None]
+        self,
+        scheduler: Scheduler,
+        readers: Executor,
+        index: WorkIndex,
+        clock: Clock,
+        address: Address[None],
+        wake: Callable[[SessionKey, Done], None],
     ) -> None:
-        super().__init__(ports.scheduler)
-        self._ports, self._address, self._wake = ports, address, wake
+        super().__init__(scheduler)
+        self._readers, self._index, self._clock = readers, index, clock
+        self._address, self._wake = address, wake
         self._cursor = (-inf, FIRST_KEY)
         """Every timer up to here has had its session woken."""
         self._next = -inf
@@ -69,14 +76,14 @@ class TimerService(Actor):
             return
         if self._alarm:
             self._alarm.cancel()
-        wait = self._next - self._ports.clock.now()
+        wait = self._next - self._clock.now()
         if wait > 0:
             self._alarm = self.after(min(wait, _CLOCK_CHECK_SECONDS), self._check)
             return
         self._busy, self._next = True, inf
         start, self._cursor = self._cursor, (inf, FIRST_KEY)
-        read = partial(self._ports.store.timers, start, PAGE)
-        self.offload(self._ports.readers, read, partial(self._found, start))
+        read = partial(self._index.timers, start, PAGE)
+        self.offload(self._readers, read, partial(self._found, start))
 
     def _found(
         self,
@@ -88,7 +95,7 @@ class TimerService(Actor):
             self._cursor, self._next = min(self._cursor, start), -inf
             self._alarm = self.after(_PAGE_TIMEOUT_SECONDS, self._go_on)
             return
-        now = self._ports.clock.now()
+        now = self._clock.now()
         due = [timer for timer in timers if timer[0] <= now]
         # `_note` may have pulled the cursor back during the read.
         self._cursor = min(self._cursor, due[-1] if due else start)
@@ -108,7 +115,7 @@ class TimerService(Actor):
         def woken(wake_at: float, _: object, error: BaseException | None) -> None:
             nonlocal unanswered
             unanswered -= 1
-            if self._ports.clock.now() < wake_at:  # The clock stepped back before it looked.
+            if self._clock.now() < wake_at:  # The clock stepped back before it looked.
                 self._note(wake_at)
             if not unanswered and self._alarm is alarm:
                 self._go_on()

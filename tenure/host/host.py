@@ -32,12 +32,13 @@ from tenure.host.storage import erasure
 from tenure.host.system import System
 from tenure.host.tools import Tools
 from tenure.journal import loading
+from tenure.journal.reading import Reader
 from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
-from tenure.observability.meters import Meters, TimedExecutor, TimedReader
+from tenure.observability.meters import Meters, TimedExecutor
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe, Prober
 from tenure.supervision.supervisor import Child
@@ -257,7 +258,7 @@ class Host:
             rules,
             limits,
             observers=[*self.monitor.observers, *self._observers],
-            reader=TimedReader(ports.store, ports.blobs, meters.latency["load"]),
+            reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
         )
         erasing = pool("eraser", 1, resources)

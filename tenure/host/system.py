@@ -170,8 +170,12 @@ class System:
                 partial(serve, self.ingress, self.tree, self.runner.stack), self._announce
             )
         yield Child("sessions", self.registry.start_branch)
-        yield Child("timers", lambda cause: TimerService.start(ports, self.timers, wake))
-        recovery = partial(Recovery.start, ports, self._recovery, self.host, wake, self._scanned)
+        scanning = ports.scheduler, ports.readers, ports.store
+        timers = partial(TimerService.start, *scanning, ports.clock, self.timers, wake)
+        yield Child("timers", lambda cause: timers())
+        recovery = partial(
+            Recovery.start, *scanning, self._recovery, self.host, wake, self._scanned
+        )
         yield Child("recovery", lambda cause: recovery())
 
     # ---- On the scheduler ----

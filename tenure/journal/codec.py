@@ -23,12 +23,12 @@ def seal(seq: int, type: str, body: bytes) -> StoredEvent:
     return StoredEvent(seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF)))
 
 
-def intact(sealed: StoredEvent) -> bool:
-    return seal(sealed.seq, sealed.type, sealed.body).checksum == sealed.checksum
+def intact(stored: StoredEvent) -> bool:
+    return seal(stored.seq, stored.type, stored.body).checksum == stored.checksum
 
 
-def blob_name(sealed: StoredEvent) -> str | None:
-    return from_json(sealed.body)["blob"] if sealed.body.startswith(_BLOB_MARK) else None
+def blob_name(stored: StoredEvent) -> str | None:
+    return from_json(stored.body)["blob"] if stored.body.startswith(_BLOB_MARK) else None
 
 
 def encode(event: Event) -> bytes:
@@ -50,33 +50,33 @@ def spill_to_blob(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> byt
     return to_json({"blob": name})
 
 
-def read(key: SessionKey, sealed: StoredEvent, blobs: Blobs) -> Event:
-    return decode(key, sealed, body_of(key, sealed, blobs))
+def read(key: SessionKey, stored: StoredEvent, blobs: Blobs) -> Event:
+    return decode(key, stored, body_of(key, stored, blobs))
 
 
-def body_of(key: SessionKey, sealed: StoredEvent, blobs: Blobs) -> bytes:
-    if not intact(sealed):
-        raise damaged(key, sealed.seq, "fails its checksum")
-    name = blob_name(sealed)
+def body_of(key: SessionKey, stored: StoredEvent, blobs: Blobs) -> bytes:
+    if not intact(stored):
+        raise damaged(key, stored.seq, "fails its checksum")
+    name = blob_name(stored)
     if name is None:
-        return sealed.body
+        return stored.body
     body = blobs.get(key, name)
     if body is None:
         raise MissingBlob(
-            f"The blob of event {sealed.seq} of session {key.id!r} is missing.",
+            f"The blob of event {stored.seq} of session {key.id!r} is missing.",
             "Check the blobs setting, or restore the blob from a backup.",
         )
     if sha256(body).hexdigest() != name.partition("-")[2]:
-        raise damaged(key, sealed.seq, "has a blob that fails its checksum")
+        raise damaged(key, stored.seq, "has a blob that fails its checksum")
     return body
 
 
-def decode(key: SessionKey, sealed: StoredEvent, body: bytes) -> Event:
+def decode(key: SessionKey, stored: StoredEvent, body: bytes) -> Event:
     saved = from_json(body)
     return Event(
         key.id,
-        sealed.seq,
-        sealed.type,
+        stored.seq,
+        stored.type,
         saved["data"],
         saved["time"],
         saved["actor"],
@@ -90,9 +90,9 @@ def encode_checkpoint(saved: Payload) -> StoredEvent:
     return seal(saved["seq"], CHECKPOINT, to_json(saved))
 
 
-def decode_checkpoint(sealed: StoredEvent | None) -> Payload | None:
-    if sealed and sealed.type == CHECKPOINT and intact(sealed):
-        return dict(from_json(sealed.body))
+def decode_checkpoint(stored: StoredEvent | None) -> Payload | None:
+    if stored and stored.type == CHECKPOINT and intact(stored):
+        return dict(from_json(stored.body))
     return None
 
 

@@ -21,6 +21,8 @@ EVENT_WEIGHT = 200
 
 @dataclass(slots=True)
 class Loaded:
+    """A session as it was folded from the store, with its head and any damage that was found."""
+
     session: SessionState
     head: Head
     checkpoint_size: int = 0

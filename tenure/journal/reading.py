@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
+from time import monotonic
 
 from pydantic_core import from_json
 
@@ -40,11 +41,17 @@ _FIRST_READ = 32
 class Reader:
     """Reads sessions, results, history and listings from the store, as the API's types."""
 
-    def __init__(self, store: SessionStore, blobs: Blobs) -> None:
-        self.store, self.blobs = store, blobs
+    def __init__(
+        self, store: SessionStore, blobs: Blobs, on_load: Callable[[float], None] | None = None
+    ) -> None:
+        """`on_load` gets the seconds of each load by which a host takes ownership of a session."""
+        self.store, self.blobs, self._on_load = store, blobs, on_load
 
     def load(self, key: SessionKey, for_host: str | None = None) -> loading.Loaded:
-        return loading.load(self.store, self.blobs, key, for_host)
+        start, loaded = monotonic(), loading.load(self.store, self.blobs, key, for_host)
+        if for_host and self._on_load:
+            self._on_load(monotonic() - start)
+        return loaded
 
     def every_key(self) -> Iterator[SessionKey]:
         return loading.keys_after(self.store, FIRST_KEY)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from functools import partial
-from typing import NamedTuple
 
 from tenure import logs
 from tenure.actors.registry import ignore
@@ -53,11 +52,6 @@ _MOVES = {
 }
 
 
-class _Stage(NamedTuple):
-    began: float
-    seconds: float
-
-
 class Lifecycle:
     """Holds a host's state, and records its `system.*` events. Any thread may use it.
 
@@ -69,7 +63,8 @@ class Lifecycle:
     def __init__(self) -> None:
         self.state = HostState.STARTING
         self.began = time.time()
-        self.stages: dict[str, _Stage] = {}
+        self.stages: dict[str, tuple[float, float]] = {}
+        """When each stage of the start began, and how many seconds it took."""
         self.recent: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._unwritten: deque[Payload] = deque(maxlen=EVENTS_KEPT)
         self._moving, self._writing = threading.Lock(), threading.Lock()
@@ -79,8 +74,8 @@ class Lifecycle:
     def stage(self, name: str) -> Iterator[None]:
         began, start = time.time(), time.monotonic()
         yield
-        self.stages[name] = stage = _Stage(began, time.monotonic() - start)
-        logs.info("host.stage", stage=name, seconds=round(stage.seconds, 4))
+        self.stages[name] = began, (seconds := time.monotonic() - start)
+        logs.info("host.stage", stage=name, seconds=round(seconds, 4))
 
     def move(self, target: HostState) -> bool:
         """Changes the state if that is allowed. A probe's result after a stop changes nothing."""

@@ -10,14 +10,10 @@ from contextlib import contextmanager
 from time import monotonic
 
 from tenure import logs
-from tenure.journal.loading import Loaded
-from tenure.journal.reading import Reader
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.rules.effects import RecoveryClass
-from tenure.ports.blobs import Blobs
 from tenure.ports.runtime import Clock, Done, Executor
-from tenure.ports.store import SessionStore
 
 BOUNDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 0.5),
@@ -183,18 +179,3 @@ class TimedExecutor:
             return value
 
         self._workers.submit(timed, done)
-
-
-class TimedReader(Reader):
-    """A `Reader` that times the loads by which this host takes ownership of sessions."""
-
-    def __init__(self, store: SessionStore, blobs: Blobs, histogram: Histogram) -> None:
-        super().__init__(store, blobs)
-        self._histogram = histogram
-
-    def load(self, key: SessionKey, for_host: str | None = None) -> Loaded:
-        start = monotonic()
-        loaded = super().load(key, for_host)
-        if for_host:
-            self._histogram.add(monotonic() - start)
-        return loaded

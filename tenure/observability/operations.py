@@ -126,7 +126,7 @@ class HostOperations:
             "version": _version(),
             "state": lifecycle.state.value,
             "uptime": time.time() - lifecycle.began,
-            "stages": {name: stage.seconds for name, stage in lifecycle.stages.items()},
+            "stages": {name: seconds for name, (_, seconds) in lifecycle.stages.items()},
             "capabilities": [
                 each._asdict() | {"features": list(each.features)}
                 for each in self.capabilities.known.values()

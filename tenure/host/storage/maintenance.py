@@ -16,6 +16,7 @@ from typing import TypeAlias
 
 from tenure import disk
 from tenure.adapters.home import HomeLock, make_home
+from tenure.adapters.sqlite.watermark import moved_mark
 from tenure.host.settings import Settings
 from tenure.host.storage import erasure
 from tenure.host.storage.salvage import salvaged
@@ -184,8 +185,6 @@ def _marking_originals(
 
 def _mark_moved(home: Path) -> None:
     """Keeps a runtime from starting on the home, and running the same effects a second time."""
-    from tenure.adapters.sqlite.watermark import moved_mark
-
     if not (mark := moved_mark(home / STORE_FILE)).exists():
         with disk.replacing(mark):
             pass

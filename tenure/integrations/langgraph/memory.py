@@ -34,6 +34,8 @@ FIRST_STEP, SUBGRAPH_STEP = -1, -2
 _CALLS = "$calls"
 """In the memory of a subgraph that was cut off, the calls that it has yet to take in."""
 
+_OnChange = Callable[[], Awaitable[None]] | None
+
 
 class _GraphState:
     """The outermost graph's channels, but for its messages, which are the conversation.
@@ -103,7 +105,9 @@ def remembering(
     state = so_far.state(graph.channels)
     if _CALLS in memory and isinstance(state.get("messages"), list):
         state["messages"] = with_every_result(state["messages"], graph)
-    twin, config, saver = starting_from(graph, config, state, SUBGRAPH_STEP)
+    twin, config, saver = starting_from(
+        graph, config, state, SUBGRAPH_STEP, lambda: so_far.record(current_turn(), dump())
+    )
 
     def dump() -> Json:
         own = graph.builder.channels
@@ -112,7 +116,6 @@ def remembering(
     def save() -> None:
         current_turn().state[name] = dump()
 
-    saver.on_change = lambda: so_far.record(current_turn(), dump())
     try:
         yield twin, config
     except ParentCommand:
@@ -122,10 +125,14 @@ def remembering(
 
 
 def starting_from(
-    graph: Graph, config: RunnableConfig, state: dict[str, Any], step: int
+    graph: Graph,
+    config: RunnableConfig,
+    state: dict[str, Any],
+    step: int,
+    on_change: _OnChange = None,
 ) -> tuple[Graph, RunnableConfig, _Saver]:
     """A graph and a config for a run that begins with these values in its channels."""
-    saver, in_parts = _Saver(state, step), DeltaChannel | TranscriptChannel
+    saver, in_parts = _Saver(state, step, on_change), DeltaChannel | TranscriptChannel
     channels = {k: _Whole(v) if isinstance(v, in_parts) else v for k, v in graph.channels.items()}
     twin = graph.copy({"channels": channels, "checkpointer": saver})
     analysis.copies.add(twin)
@@ -141,10 +148,9 @@ def starting_from(
 class _Saver(BaseCheckpointSaver[int]):
     """A checkpointer for one run, which holds the channels' values and nothing else."""
 
-    def __init__(self, channel_values: dict[str, Any], step: int) -> None:
+    def __init__(self, channel_values: dict[str, Any], step: int, on_change: _OnChange) -> None:
         super().__init__()
-        self.channel_values, self._step = channel_values, step
-        self.on_change: Callable[[], Awaitable[None]] | None = None
+        self.channel_values, self._step, self._on_change = channel_values, step, on_change
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple:
         checkpoint = empty_checkpoint()
@@ -154,8 +160,8 @@ class _Saver(BaseCheckpointSaver[int]):
 
     async def aput(self, config: RunnableConfig, checkpoint: Any, *_: Any) -> RunnableConfig:
         self.channel_values = checkpoint["channel_values"]
-        if self.on_change:
-            await self.on_change()
+        if self._on_change:
+            await self._on_change()
         return config
 
     async def aput_writes(self, *_: Any, **__: Any) -> None:
