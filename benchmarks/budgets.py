@@ -85,7 +85,7 @@ def bare_appends() -> Figures:
     """The same rows, encoded beforehand, into a table with the same index."""
     batches = [
         [
-            (*write.key, *codec.seal(event.seq, event.type, codec.encode(event)))
+            (*write.key, *codec.encode(event))
             for write in batch
             for event in write.events
         ]

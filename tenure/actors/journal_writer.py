@@ -33,9 +33,6 @@ _SLOW_SECONDS = 1.0
 _STALLED_SECONDS = 5.0
 """How long a session's callers wait while the store turns down its write alone."""
 
-_Settled = Callable[[bool, BaseException | None], None]
-"""Is told True for a write that is in the log, and otherwise False and perhaps an error."""
-
 
 class Journal:
     """The writer's address: the writes that are not committed yet, at most one for each session.
@@ -55,7 +52,6 @@ class Journal:
         self._hub, self._registry, self._on_change = hub, registry, on_change
         self._batch_ids = map(partial("{}.{}".format, host), count(1))
         self.writes: dict[SessionKey, Write] = {}
-        self._then: dict[SessionKey, _Settled] = {}
         self._successors: dict[SessionKey, Callable[[], None]] = {}
         self.sending: dict[int, list[Write]] = {}
         """The batches that are with the store, by their `id`."""
@@ -68,9 +64,10 @@ class Journal:
         """Each incarnation of the writer calls this as it starts."""
         self._writer = writer
 
-    def submit(self, write: Write, then: _Settled) -> None:
-        key, write.batch = write.key, next(self._batch_ids)
-        self.writes[key], self._then[key] = write, then
+    def submit(self, write: Write) -> None:
+        """Gives a write its batch id, and keeps it until its `then` can be told how it ended."""
+        write.batch = next(self._batch_ids)
+        self.writes[write.key] = write
         if self._writer:
             self._writer.deliver(write)
 
@@ -87,8 +84,9 @@ class Journal:
             self._hub.report_gap(key, cleared=written)
         if written:
             self._hub.publish(key, write.events, write.weight)
-        self._then.pop(key)(written, error)
-        if key in self._successors:
+        if write.then:
+            write.then(write, written, error)
+        if self._successors and key in self._successors:
             self._successors.pop(key)()
 
     def stall(self, key: SessionKey, why: DependencyUnavailable) -> None:
@@ -114,7 +112,8 @@ class JournalWriter(Actor):
 
     def __init__(self, ports: Ports, journal: Journal) -> None:
         super().__init__(ports.scheduler)
-        self._ports, self._journal = ports, journal
+        self._store, self._blobs, self._writers = ports.store, ports.blobs, ports.writers
+        self._randomness, self._journal = ports.randomness, journal
         self._queue: list[Write] = []
         self._group: list[Write] | None = None
         """The group commit that the next one waits for, until `_slow_at`."""
@@ -147,7 +146,8 @@ class JournalWriter(Actor):
             elif len(sending) < COMMITS_MAX:
                 self._send_group()
         while self._alone and len(sending) - (self._group is not None) < COMMITS_MAX - 1:
-            self._send([self._alone.popleft()], commit, self._committed_alone)
+            alone = [self._alone.popleft()]
+            self._send(alone, partial(commit, self._store, self._blobs), self._committed_alone)
 
     def backlog(self) -> int:
         return len(self._journal.writes)
@@ -159,6 +159,8 @@ class JournalWriter(Actor):
     def _send(
         self, batch: list[Write], how: Callable[..., object], then: Callable[..., None]
     ) -> None:
+        """Commits a batch on a thread. An empty one is a probe of a store that is down."""
+
         def done(written: object, error: BaseException | None) -> None:
             del self._journal.sending[id(batch)]
             if isinstance(error, DependencyUnavailable) and _is_unsure(error):
@@ -166,9 +168,8 @@ class JournalWriter(Actor):
                     write.maybe_written = True
             then(batch, written, error)
 
-        ports, self._journal.sending[id(batch)] = self._ports, batch
-        work = partial(how, ports.store, ports.blobs, batch) if batch else ports.store.probe
-        self.offload(ports.writers, work, done)
+        self._journal.sending[id(batch)] = batch
+        self.offload(self._writers, partial(how, batch) if batch else self._store.probe, done)
 
     def _give_up(self, write: Write, error: DependencyUnavailable) -> bool:
         """A write is kept to send again, unless it is sure not to be stored and callers wait."""
@@ -188,7 +189,7 @@ class JournalWriter(Actor):
         size = min(max(half, _WORTH_A_COMMIT), BATCH_MAX)
         self._group, self._queue = self._queue[:size], self._queue[size:]
         self._slow_at = self.scheduler.monotonic() + _SLOW_SECONDS
-        self._send(self._group, commit_small, self._committed_group)
+        self._send(self._group, partial(commit_small, self._store), self._committed_group)
 
     def _watch_group(self) -> None:
         def look(slow_at: float) -> None:
@@ -235,7 +236,7 @@ class JournalWriter(Actor):
             self._queue[:0] = kept
             self._journal.report(error)
         self._paused = True
-        self.after(backoff(self._failures, 0.01, 1.0, self._ports.randomness), self._try_again)
+        self.after(backoff(self._failures, 0.01, 1.0, self._randomness), self._try_again)
 
     def _try_again(self) -> None:
         self._paused = False
@@ -268,7 +269,7 @@ class JournalWriter(Actor):
             if self._give_up(write, error):
                 return
             self._journal.stall(write.key, error)
-        delay = backoff(write.failures, 0.01, 2.0, self._ports.randomness)
+        delay = backoff(write.failures, 0.01, 2.0, self._randomness)
         self.after(delay, partial(self._alone.append, write))
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tenure.actors.wiring import Notice
 from tenure.kernel.commands import CallerCommand, Command, Wake
@@ -19,7 +20,7 @@ from tenure.supervision.supervisor import Child, Intensity, Restart, Supervisor,
 MAILBOX_MAX = 10_000
 
 
-class Ask(NamedTuple):
+class Ask(Struct, frozen=True, gc=False):
     """A command on its way to a session, with who sent it and how."""
 
     command: Command

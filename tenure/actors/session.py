@@ -13,7 +13,7 @@ refuses the append, and the actor reads its state again and decides the same req
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -49,7 +49,7 @@ from tenure.supervision.address import OpenRequest
 from tenure.supervision.supervisor import backoff
 from tenure.turn.runner import Runner
 
-_Replies = list[tuple[OpenRequest[Ask], Any, TenureError | None]]
+_Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
 """Decided requests, each with its value or its refusal."""
 
 COMMANDS_A_COMMIT = 256
@@ -109,9 +109,9 @@ class SessionActor(Actor):
     __slots__ = (
         "_address", "_after_crash", "_busy", "_checkpoint_size", "_deadline", "_epoch", "_evicted",
         "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving", "_look_ups",
-        "_lost", "_outbox", "_parts", "_placement", "_recover", "_refusal", "_session",
-        "_summary", "_suspect", "_suspended", "_tail_weight", "_used_at", "_wants_slot",
-        "_winding_down", "attempt",
+        "_lost", "_outbox", "_parts", "_placement", "_recover", "_refusal", "_replies",
+        "_session", "_summary", "_suspect", "_suspended", "_tail_weight", "_transaction",
+        "_used_at", "_wants_slot", "_winding_down", "attempt",
     )  # fmt: skip
 
     def __init__(
@@ -130,6 +130,9 @@ class SessionActor(Actor):
         self._refusal: TenureError | None = None
         """Why no command can be decided, as when the log cannot be read."""
         self._recover: c.Recover | None = None
+        self._transaction: Transaction | None = None
+        self._replies: _Replies = ()
+        """What is being committed, and the answers that are to follow it."""
         self.attempt = 0
         """The turn's attempt that is in memory, running or suspended."""
         self._suspended = self._evicted = self._wants_slot = self._suspect = False
@@ -267,12 +270,11 @@ class SessionActor(Actor):
                 parts.note_timer(wake_at)
         return parts.hub.invalidate(self._key)
 
-    def _reloaded(self, replies: _Replies, loaded: Loaded) -> None:
+    def _reloaded(self, loaded: Loaded) -> None:
         """Undoes a refused transaction. If the log is as it was, the attempt can simply go on."""
         if loaded.damaged or loaded.head[:2] != self._head[:2]:
             return self.exit(_Reload("Another owner has written to the session."))
-        for request, _, _ in replies:
-            request.taken -= request.message.from_caller
+        self._abandon_transaction()
         self._adopt(loaded)
         self._look_ups = LOOK_UPS_AFTER_A_DUPLICATE
         # The transaction may have taken a slot, which the next decision puts right.
@@ -311,41 +313,40 @@ class SessionActor(Actor):
         self._used_at = self.scheduler.monotonic()
         if self._refusal:
             return self._refuse_or_delete(self._refusal)
-        transaction = self._begin()
-        if self._recover:
-            decide(transaction, self._recover)
-            self._recover = None
-            self._fill_slot(transaction)
-        replies, new_inputs = self._decide_queue(transaction)
-        if self._winding_down and (turn := transaction.session.turn) and turn.attempt:
-            decide(transaction, c.Suspend(turn.attempt, "shutdown"))
-        if transaction.events or transaction.erased or self._must_write(replies):
-            write = self._write(transaction)
-            write.new_inputs = new_inputs
-            return self._commit(write, transaction, replies)
+        tx = self._begin()
+        replies, new_inputs = self._decide_queue(tx)
+        if self._winding_down and (turn := tx.session.turn) and turn.attempt:
+            decide(tx, c.Suspend(turn.attempt, "shutdown"))
+        if tx.events or tx.erased or self._must_write(replies):
+            return self._commit(self._write(tx, new_inputs), tx, replies)
         # An input that is turned away has no append to check its id, and may be a duplicate.
         if not new_inputs and (replies or not self._address.unanswered):
-            return self._act(transaction, replies)
+            return self._act(tx, replies)
         return self._look_up()
 
     def _begin(self) -> Transaction:
-        parts, session = self._parts, self._session
-        transaction = Transaction(session, parts.rules, parts.clock.now(), self._known)
-        transaction.said, transaction.in_memory = parts.hub.kept_text, self.attempt
-        if not session.exists:
-            transaction.owner = f"{parts.host}.{self._epoch}"
-        if self._lost:
-            session.seq = self._lost[1]
-            transaction.emit(e.SessionTruncated(*self._lost))
-        return transaction
+        """A new transaction. The first one after a load starts with the session's recovery."""
+        parts, session, now = self._parts, self._session, self._parts.clock.now()
+        tx = Transaction(session, parts.rules, now, self._known, self.attempt, parts.hub.kept_text)
+        if not self._summary:
+            tx.owner = f"{parts.host}.{self._epoch}"
+        if self._recover:
+            if self._lost:
+                session.seq = self._lost[1]
+                tx.emit(e.SessionTruncated(*self._lost))
+            decide(tx, self._recover)
+            self._recover = None
+            if not self._attempt_on_record():
+                self._fill_slot(tx)
+        return tx
 
-    def _decide_queue(self, transaction: Transaction) -> tuple[_Replies, list[str]]:
+    def _decide_queue(self, tx: Transaction) -> tuple[_Replies, tuple[str, ...]]:
         """Decides requests from the front, as far as one that needs a row from the store.
 
         Also returns the ids of the inputs that it has taken to be new.
         """
-        replies: _Replies = []
-        new_inputs: list[str] = []
+        replies: list[tuple[OpenRequest[Ask], Any, TenureError | None]] = []
+        new_inputs: tuple[str, ...] = ()
         for request in [*islice(self._address.unanswered, COMMANDS_A_COMMIT)]:
             ask = request.message
             command = ask.command
@@ -353,15 +354,15 @@ class SessionActor(Actor):
                 if need := self._unknown_row(request):
                     if not self._may_assume_new(request):
                         break
-                    new_inputs.append(need[1])
+                    new_inputs += (need[1],)
                 if type(command) is c.Send and self._parts.limiter.contended:
                     backlog = self._parts.limiter.backlog(self._key.tenant)
-                    transaction.overloaded = backlog >= self._parts.limits.backlog_max
-            if ask.root and ask.root.partition(":")[0] != transaction.session.created.nonce:
+                    tx.overloaded = backlog >= self._parts.limits.backlog_max
+            elif ask.root and ask.root.partition(":")[0] != tx.session.created.nonce:
                 replies.append((request, None, None))  # Its attempt is of a deleted session.
                 continue
             try:
-                replies.append((request, decide(transaction, command, ask.origin), None))
+                replies.append((request, decide(tx, command, ask.origin), None))
             except TenureError as refusal:
                 replies.append((request, None, refusal))
             except Exception as error:
@@ -369,9 +370,12 @@ class SessionActor(Actor):
                 if request.crashes >= _CRASHES_A_REQUEST:
                     request.answer(error=InternalError(f"The call crashed its session: {error!r}"))
                 raise
-            self._fill_slot(transaction)
-            if transaction.erased:
-                break
+            if not ((turn := tx.session.turn) and turn.attempt):
+                self._fill_slot(tx)
+                if tx.erased:
+                    break
+            elif self._suspect:
+                self._review_quarantine(tx, turn)
         return replies, new_inputs
 
     def _may_assume_new(self, request: OpenRequest[Ask]) -> bool:
@@ -386,7 +390,9 @@ class SessionActor(Actor):
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """A damaged session can still be deleted, but a sub-agent only with those that need it."""
 
-        def settled(request: OpenRequest[Ask], written: bool, error: BaseException | None) -> None:
+        def settled(
+            request: OpenRequest[Ask], _: Write, written: bool, error: BaseException | None
+        ) -> None:
             if written:
                 request.answer()
             elif error:
@@ -401,15 +407,14 @@ class SessionActor(Actor):
             refuse(request, refusal)
         return None
 
-    def _fill_slot(self, transaction: Transaction) -> None:
-        """Holds a slot while an attempt runs. Between two turns, the session lines up again."""
-        turn = transaction.session.turn
-        if turn and turn.attempt:
-            if self._suspect:
-                self._review_quarantine(transaction, turn)
-            return
-        limiter, self._suspect = self._parts.limiter, turns.is_suspect(transaction.session)
-        if not self._may_run(transaction):
+    def _fill_slot(self, tx: Transaction) -> None:
+        """For a session with no running attempt: starts one if it has work and gets a slot.
+
+        Between two turns, a session gives its slot back and lines up again.
+        """
+        turn = tx.session.turn
+        limiter, self._suspect = self._parts.limiter, turns.is_suspect(tx.session)
+        if not self._may_run(tx):
             self._wants_slot = False
             limiter.give_back(self._key)
             return
@@ -419,15 +424,15 @@ class SessionActor(Actor):
             limiter.give_back(self._key)
         self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
         if not self._wants_slot:
-            decide(transaction, c.Run(self._suspect and limiter.quarantine.is_alone(self._key)))
+            decide(tx, c.Run(self._suspect and limiter.quarantine.is_alone(self._key)))
 
-    def _may_run(self, transaction: Transaction) -> bool:
+    def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""
-        session = transaction.session
+        session = tx.session
         ready_at = turns.ready_at(session)
         if ready_at is None:
             return False
-        if ready_at > transaction.now:
+        if ready_at > tx.now:
             # The timers may have passed this time already, before the clock stepped back.
             if self._summary and self._summary.wake_at is not None:
                 self._parts.note_timer(self._summary.wake_at)
@@ -436,13 +441,13 @@ class SessionActor(Actor):
             return False
         return not (self._placement and self._placement.better_host(session))
 
-    def _review_quarantine(self, transaction: Transaction, turn: TurnState) -> None:
+    def _review_quarantine(self, tx: Transaction, turn: TurnState) -> None:
         """A turn that runs in quarantine leaves it with a result, or is released by it."""
         limiter, quarantine = self._parts.limiter, self._parts.limiter.quarantine
         if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:
             forgiven = e.TurnReleased(turn.number, turn.deaths - 1)
-            decide(transaction, c.Mark(turn.attempt, forgiven))
-        self._suspect = turns.is_suspect(transaction.session)
+            decide(tx, c.Mark(turn.attempt, forgiven))
+        self._suspect = turns.is_suspect(tx.session)
         if not self._suspect:
             quarantine.leave(self._key)
 
@@ -467,90 +472,95 @@ class SessionActor(Actor):
         """Only once the tail outweighs the last checkpoint, so that their cost stays linear."""
         return self._tail_weight > self._checkpoint_size and not self._attempt_on_record()
 
-    def _write(self, transaction: Transaction) -> Write:
+    def _write(self, tx: Transaction, new_inputs: tuple[str, ...] = ()) -> Write:
         """What to commit for a transaction: its events, and all that is derived from them."""
-        session, events = transaction.session, transaction.events
-        if transaction.erased:
+        session, events = tx.session, tx.events
+        if tx.erased:
             self._session, self._summary = session, None
-            return self._erasure()
+            return self._erasure(new_inputs)
         head = Head(self._epoch, session.seq, self._parts.host)
-        write = Write(self._key, "", self._head, head, events)
-        if session.rows:
-            write.rows = session.take_rows()
+        write = Write(self._key, "", self._head, head, events, new_inputs=new_inputs)
+        if events and len(events) == tx.steps:
+            return write  # Nothing is derived from the end of a step.
+        write.rows = session.take_rows()
         if self._lost:
             write.clear, write.set_aside = "derived", self._lost
             self._lost = self._summary = None
-        may_differ = len(events) > transaction.steps or not self._summary
-        if may_differ and session.exists and (summary := views.summary(session)) != self._summary:
+        if session.exists and (summary := views.summary(session)) != self._summary:
             write.summary = self._summary = summary
         if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
             write.checkpoint = dump(session)
         return write
 
-    def _erasure(self) -> Write:
+    def _erasure(self, new_inputs: tuple[str, ...] = ()) -> Write:
         """The commit that deletes the session."""
         head = Head(self._epoch + 1, 0, self._parts.host)
-        return Write(self._key, "", self._head, head, clear="all")
+        return Write(self._key, "", self._head, head, clear="all", new_inputs=new_inputs)
 
-    def _commit(self, write: Write, transaction: Transaction, replies: _Replies) -> None:
+    def _commit(self, write: Write, tx: Transaction, replies: _Replies) -> None:
         for request, _, _ in replies:
             if request.message.from_caller:
                 write.for_callers = True
                 request.taken += 1
-        self._submit(write, partial(self._committed, write, transaction, replies))
+        self._transaction, self._replies = tx, replies
+        self._submit(write, self._committed)
 
-    def _submit(self, write: Write, then: Callable[[bool, BaseException | None], None]) -> None:
-        self._busy = True
-        self._parts.journal.submit(write, then)
-
-    def _committed(
-        self,
-        write: Write,
-        transaction: Transaction,
-        replies: _Replies,
-        written: bool,
-        error: BaseException | None,
+    def _submit(
+        self, write: Write, then: Callable[[Write, bool, BaseException | None], None]
     ) -> None:
+        self._busy, write.then = True, then
+        self._parts.journal.submit(write)
+
+    def _committed(self, write: Write, written: bool, error: BaseException | None) -> None:
         """Called even if this incarnation has died meanwhile, since the timers must still hear."""
         if written:
             if write.summary and write.summary.wake_at is not None:
                 self._parts.note_timer(write.summary.wake_at)
-            return self.handle(self._written, write, transaction, replies)
+            return self.handle(self._written, write)
         if error is None and write.new_inputs:
-            return self.handle(self._load, partial(self._reloaded, replies))
+            return self.handle(self._load, self._reloaded)
         if error is None:
             return self.exit(_Reload("Another owner has written to the session."))
-        for request, _, _ in replies:
-            request.taken -= request.message.from_caller
+        self._abandon_transaction()
         if isinstance(error, DependencyUnavailable):
             self._address.refuse_callers(error)
             return self.exit(_Reload(error.message))
         self._address.refuse_callers(InternalError(f"The store refused a write: {error}"))
         return self.exit(error)
 
-    def _written(self, write: Write, transaction: Transaction, replies: _Replies) -> None:
+    def _abandon_transaction(self) -> None:
+        """It is sure not to be stored, so its requests are as if they had never been decided."""
+        for request, _, _ in self._replies:
+            request.taken -= request.message.from_caller
+        self._transaction, self._replies = None, ()
+
+    def _written(self, write: Write) -> None:
+        tx, replies = self._transaction, self._replies
+        assert tx
+        self._transaction, self._replies = None, ()
         self._busy, self._head = False, write.head
-        if write.checkpoint is None and not transaction.erased:
-            self._tail_weight += write.weight
-        else:
+        self._tail_weight += write.weight
+        if write.checkpoint is not None or tx.erased:
             self._checkpoint_size, self._tail_weight = write.checkpoint_size, 0
-        if transaction.erased:
+        if tx.erased:
             self._epoch, self._known = write.head.epoch, {}
         elif write.rows:
             self._known.update(write.rows)
-        if len(self._known) > ROWS_REMEMBERED:
-            self._known.clear()
-        self._act(transaction, replies)
+            if len(self._known) > ROWS_REMEMBERED:
+                self._known.clear()
+        self._act(tx, replies)
 
     # ---- Acting on what is committed ----
 
-    def _act(self, transaction: Transaction, replies: _Replies) -> None:
-        for action in transaction.actions:
-            if isinstance(action, Signal):
-                self._signal(action)
-            else:
+    def _act(self, tx: Transaction, replies: _Replies) -> None:
+        for action in tx.actions:
+            if isinstance(action, AttemptSpec):
                 self._start(action)
-        session = transaction.session
+            elif isinstance(action, Signal):
+                self._signal(action)
+            elif self.attempt:
+                self._parts.runner.changed(self._key, action)
+        session = tx.session
         if self.attempt:
             if not session.turn:
                 self._drop_attempt()
@@ -575,8 +585,6 @@ class SessionActor(Actor):
         if not self.attempt:
             return
         self._parts.runner.signal(self._key, signal)
-        if signal.call:
-            return
         if signal.verb in ("cancel", "drain"):
             self._set_deadline()
         elif signal.verb == "resume":
@@ -618,7 +626,7 @@ class SessionActor(Actor):
     def _move(self, target: str | None) -> None:
         """Gives the session up with a commit that leaves it to whoever takes it next."""
 
-        def released(written: bool, error: BaseException | None) -> None:
+        def released(_: Write, written: bool, error: BaseException | None) -> None:
             if self.alive:
                 self._hand_over(target if written else None, wake=unfinished)
 
@@ -627,7 +635,7 @@ class SessionActor(Actor):
         if head.owner == self._parts.host and head.last_seq:
             self._submit(Write(self._key, "", head, head._replace(owner=None)), released)
         else:
-            released(True, None)
+            self._hand_over(target, wake=unfinished)
 
     def _hand_over(self, host: str | None, *, wake: bool) -> None:
         if wake:
@@ -671,10 +679,10 @@ class SessionActor(Actor):
     def _checkpoint_and_leave(self) -> None:
         if self._refusal or not self._worth_checkpoint():
             return self._leave()
-        transaction = self._begin()
-        write = self._write(transaction)
+        tx = self._begin()
+        write = self._write(tx)
         write.checkpoint = dump(self._session)
-        return self._commit(write, transaction, [])
+        return self._commit(write, tx, [])
 
     def _leave(self) -> None:
         self._parts.registry.leave(self._address)

@@ -91,12 +91,13 @@ class TurnHost:
             self._scheduler.soon(self._run_ended, sender.key, last.run)
 
     def _pass_on(self, sender: Sender, messages: Sequence[Any], reply: Done) -> None:
-        key, last = sender.key, messages[-1]
+        key, root, _, _ = sender
+        *riders, last = messages
         if type(last) is c.Begin and last.run:
             self._runs.setdefault(key, set()).add(last.run)
-        for rider in messages[:-1]:
-            self._registry.ask(key, Ask(rider, _AGENT, root=sender.root), ignore)
-        self._registry.ask(key, Ask(last, _AGENT, root=sender.root), reply)
+        for rider in riders:
+            self._registry.ask(key, Ask(rider, _AGENT, root=root), ignore)
+        self._registry.ask(key, Ask(last, _AGENT, root=root), reply)
 
     def _run_ended(self, key: SessionKey, run: str) -> None:
         self._runs.get(key, set()).discard(run)

@@ -1,7 +1,12 @@
-"""An event or a checkpoint as stored bytes: JSON, a checksum, and a blob if it is large."""
+"""The one stored form of an event, `StoredEvent`, and the way there and back.
+
+Its body is JSON, and its checksum covers its seq and type too. A large body is spilled to a blob,
+and the event then holds the blob's name. A checkpoint is stored in the same form.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from hashlib import sha256
 from zlib import crc32
 
@@ -17,10 +22,13 @@ CHECKPOINT = "checkpoint.2"
 """The number goes up when the shape of a session changes. Other checkpoints are then ignored."""
 
 _BLOB_MARK = b'{"blob":'
+_stored = partial(tuple.__new__, StoredEvent)
+"""Makes one from a tuple, in a third of the time that a named tuple's constructor takes."""
 
 
 def seal(seq: int, type: str, body: bytes) -> StoredEvent:
-    return StoredEvent(seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF)))
+    """Gives a body its checksum."""
+    return _stored((seq, type, body, crc32(body, crc32(type.encode(), seq & 0xFFFFFFFF))))
 
 
 def intact(stored: StoredEvent) -> bool:
@@ -31,30 +39,32 @@ def blob_name(stored: StoredEvent) -> str | None:
     return from_json(stored.body)["blob"] if stored.body.startswith(_BLOB_MARK) else None
 
 
-def encode(event: Event) -> bytes:
+def encode(event: Event) -> StoredEvent:
     envelope = {"v": event.version, "time": event.time, "actor": event.actor, "data": event.payload}
     if event.trace_id:
         envelope["trace"] = event.trace_id
     if event.request:
         envelope["request"] = event.request
-    return to_json(envelope)
+    return seal(event.seq, event.type, to_json(envelope))
 
 
-def spill_to_blob(key: SessionKey, body: bytes, blobs: Blobs, epoch: int) -> bytes:
-    """What to store for a large body: a blob's name, or the body itself if blobs are down."""
-    name = f"{epoch}-{sha256(body).hexdigest()}"
+def spill_to_blob(key: SessionKey, stored: StoredEvent, blobs: Blobs, epoch: int) -> StoredEvent:
+    """The event with its body in a blob, or as it is if blobs are down."""
+    name = f"{epoch}-{sha256(stored.body).hexdigest()}"
     try:
-        blobs.put(key, name, body)
+        blobs.put(key, name, stored.body)
     except DependencyUnavailable:
-        return body
-    return to_json({"blob": name})
+        return stored
+    return seal(stored.seq, stored.type, to_json({"blob": name}))
 
 
 def read(key: SessionKey, stored: StoredEvent, blobs: Blobs) -> Event:
+    """Checks and decodes an event, with its blob if it has one."""
     return decode(key, stored, body_of(key, stored, blobs))
 
 
 def body_of(key: SessionKey, stored: StoredEvent, blobs: Blobs) -> bytes:
+    """The event's JSON, wherever that is kept. It raises `Damaged` if a checksum fails."""
     if not intact(stored):
         raise damaged(key, stored.seq, "fails its checksum")
     name = blob_name(stored)

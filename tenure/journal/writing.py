@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, cast, overload
 
+from msgspec import Struct
 from pydantic_core import to_json
 
 from tenure.journal import codec
@@ -20,9 +20,11 @@ CHECKPOINT_BYTES_MAX = 256 * 1024 * 1024
 SMALL_WRITE_MAX = 1024 * 1024
 
 
-@dataclass(slots=True)
-class Write:
-    """An `Append` before it is encoded, which is done off the mailbox."""
+class Write(Struct, eq=False):
+    """An `Append` before it is encoded, which is done on the writer's thread and holds up no actor.
+
+    The fields from `then` on say what becomes of it on its way to the store.
+    """
 
     key: SessionKey
     batch: str
@@ -35,6 +37,8 @@ class Write:
     clear: Literal["derived", "all"] | None = None
     set_aside: tuple[int, int] | None = None
     new_inputs: Sequence[str] = ()
+    then: Callable[[Write, bool, BaseException | None], None] | None = None
+    """Is told True if the write is in the log, and otherwise False and perhaps an error."""
     for_callers: bool = False
     """Callers are waiting for it, so it is given up rather than kept if the store refuses it."""
     maybe_written: bool = False
@@ -43,28 +47,26 @@ class Write:
     stalled_at: float = 0.0
     """When its session's callers stop waiting, if that goes on."""
     weight: int = 0
+    """The bytes of its events, and `EVENT_WEIGHT` more for each."""
     checkpoint_size: int = 0
     encoded: Append | None = None
 
 
 def commit(store: EventLog, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
-    """If the store raises, each write keeps its encoding, so that a resend is the same bytes."""
-    written = store.append([write.encoded or _encode(write, blobs) for write in writes])
-    for write in writes:
-        write.encoded = None
-    return written
+    """Each write keeps its encoding, so that it is the same bytes if it is sent again."""
+    return store.append([write.encoded or _encode(write, blobs) for write in writes])
 
 
-def commit_small(store: EventLog, blobs: Blobs, writes: Sequence[Write]) -> list[bool | None]:
+def commit_small(store: EventLog, writes: Sequence[Write]) -> list[bool | None]:
     """As `commit`, but it leaves out each write that may take long, and gives None for it.
 
     Those are the writes that are large, that need a blob, or that delete.
     """
-    small = [write for write in writes if _encode_if_small(write)]
-    if len(small) == len(writes):
-        return [*commit(store, blobs, writes)]
-    written = dict(zip(map(id, small), commit(store, blobs, small), strict=True)) if small else {}
-    return [written.get(id(write)) for write in writes]
+    appends = list(map(_encode_if_small, writes))
+    if all(appends):
+        return [*store.append(cast(list[Append], appends))]
+    written = iter(store.append([*filter(None, appends)]) if any(appends) else ())
+    return [next(written) if append else None for append in appends]
 
 
 def erase_blobs(store: EventLog, blobs: Blobs, key: SessionKey) -> None:
@@ -83,10 +85,9 @@ def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
     ]
 
 
-def _encode_if_small(write: Write) -> bool:
-    if write.clear or not (write.encoded or _encode(write, None)):
-        return False
-    return write.weight + write.checkpoint_size <= SMALL_WRITE_MAX
+def _encode_if_small(write: Write) -> Append | None:
+    append = None if write.clear else write.encoded or _encode(write, None)
+    return append if write.weight + write.checkpoint_size <= SMALL_WRITE_MAX else None
 
 
 @overload
@@ -95,31 +96,31 @@ def _encode(write: Write, blobs: Blobs) -> Append: ...
 def _encode(write: Write, blobs: None) -> Append | None: ...
 def _encode(write: Write, blobs: Blobs | None) -> Append | None:
     """Without `blobs`, it gives None for a write that needs one."""
-    key, epoch = write.key, write.head.epoch
-    events, weight = [], 0
+    events, weight, checkpoint = [], 0, None
     for event in write.events:
-        body = codec.encode(event)
-        weight += len(body) + EVENT_WEIGHT
-        if len(body) > codec.INLINE_MAX:
+        stored = codec.encode(event)
+        weight += (size := len(stored.body)) + EVENT_WEIGHT
+        if size > codec.INLINE_MAX:
             if blobs is None:
                 return None
-            body = codec.spill_to_blob(key, body, blobs, epoch)
-        events.append(codec.seal(event.seq, event.type, body))
-    checkpoint, write.weight = None, weight
+            stored = codec.spill_to_blob(write.key, stored, blobs, write.head.epoch)
+        events.append(stored)
+    write.weight = weight
     if write.checkpoint is not None:
         checkpoint = codec.encode_checkpoint(write.checkpoint)
         write.checkpoint_size = len(checkpoint.body)
-    write.encoded = Append(
-        key,
+        checkpoint = checkpoint if write.checkpoint_size <= CHECKPOINT_BYTES_MAX else None
+    write.encoded = append = Append(
+        write.key,
         write.batch,
         write.after,
         write.head,
         events,
         encode_rows(write.rows) if write.rows else (),
         write.summary,
-        checkpoint if write.checkpoint_size <= CHECKPOINT_BYTES_MAX else None,
+        checkpoint,
         write.clear,
         write.set_aside,
         write.new_inputs,
     )
-    return write.encoded
+    return append

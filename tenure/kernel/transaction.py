@@ -60,15 +60,15 @@ class Signal(Struct, frozen=True):
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
     `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
-    `changed` brings a call's new record. A `fence` that has `cancelled` says that time is up.
+    A `fence` that has `cancelled` says that time is up.
     """
 
-    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "changed"]
-    call: Call | None = None
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume"]
     cancelled: Payload | None = None
 
 
-Action: TypeAlias = AttemptSpec | Signal
+Action: TypeAlias = AttemptSpec | Signal | Call
+"""An attempt to start, a signal for the one in memory, or the new record of one of its calls."""
 
 _CHANGE_A_CALL = frozenset(
     {
@@ -99,6 +99,10 @@ class Transaction(Struct):
     now: float
     known: Mapping[RowKey, Payload | None]
     """Stored rows, among them any that `decide.row_needed` has named."""
+    in_memory: int = 0
+    """The turn's attempt that has not been fenced, even if it is suspended."""
+    said: Callable[[SessionKey, str], str] | None = None
+    """The text that the turn of an input has emitted, if it asked for that to be kept."""
     owner: str = ""
     """Names this owner and its epoch, and so sets a session apart from one deleted before it."""
     origin: Origin = RUNTIME
@@ -106,14 +110,10 @@ class Transaction(Struct):
     actions: list[Action] = []
     steps: int = 0
     """How many of the events are of steps, which alter nothing that a listing shows."""
-    in_memory: int = 0
-    """The turn's attempt that has not been fenced, even if it is suspended."""
     erased: bool = False
     """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
-    said: Callable[[SessionKey, str], str] | None = None
-    """The text that the turn of an input has emitted, if it asked for that to be kept."""
 
     def emit(self, data: e.EventData) -> None:
         """Adds an event, and applies it to the session."""
@@ -128,7 +128,7 @@ class Transaction(Struct):
         if type(data) in _CHANGE_A_CALL and self.in_memory and session.turn:
             call = session.calls.get(data.call)  # type: ignore[attr-defined]
             if call and call.scope == session.turn.scope:
-                self.actions.append(Signal("changed", call))
+                self.actions.append(call)
 
     def signal(self, signal: Signal) -> None:
         """Tells the attempt in memory, if there is one, once the events are committed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
 from pykka import ActorDeadError
 
 from tenure.ports.runtime import Done
@@ -13,19 +14,17 @@ from tenure.supervision.actor import Actor
 M = TypeVar("M")
 
 
-class OpenRequest(Generic[M]):
+class OpenRequest(Struct, Generic[M], eq=False):
     """A message that is delivered to each incarnation in turn, until one answers it."""
 
-    __slots__ = ("_reply", "_unanswered", "crashes", "message", "open", "taken")
-
-    def __init__(self, message: M, reply: Done, unanswered: dict[OpenRequest[M], None]) -> None:
-        self.message, self._reply, self._unanswered = message, reply, unanswered
-        self.open = True
-        self.crashes = 0
-        """How many incarnations died of this very message."""
-        self.taken = 0
-        """How many times it was acted on in a way that may take effect, answer or no answer."""
-        unanswered[self] = None
+    message: M
+    _reply: Done
+    _unanswered: dict[OpenRequest[M], None]
+    open: bool = True
+    crashes: int = 0
+    """How many incarnations died of this very message."""
+    taken: int = 0
+    """How many times it was acted on in a way that may take effect, answer or no answer."""
 
     def answer(self, value: Any = None, error: BaseException | None = None) -> None:
         """Only the first answer counts."""
@@ -51,7 +50,8 @@ class Address(Generic[M]):
     def call(self, message: M, reply: Done) -> None:
         """Sends a request that is kept here until it is answered, so that no restart loses it."""
         request = OpenRequest(message, reply, self.unanswered)
-        if self.actor and self.actor.alive:
+        self.unanswered[request] = None
+        if self.actor:
             self.actor.deliver(request)
 
     def bind(self, actor: Actor) -> None:

@@ -87,8 +87,6 @@ class Attempt(BaseAttempt):
 
     def hear(self, signal: Signal) -> None:
         verb = signal.verb
-        if verb == "changed":
-            return self.env.bridge.call(self._changed, signal.call)
         if verb in ("hold", "release"):
             self._held = verb == "hold"
         self._draining |= verb == "drain"
@@ -98,11 +96,12 @@ class Attempt(BaseAttempt):
             self._raise_fence()
         ending = self.stopping or self.cancelling or self.cancelled
         self.shut = ending or self._held or self._draining
-        return self.env.bridge.call(self._react, signal)
+        self.env.bridge.call(self._react, signal)
 
     # ---- On the agent's loop ----
 
-    def _changed(self, call: Call) -> None:
+    def changed(self, call: Call) -> None:
+        """Takes the new record of one of its calls."""
         self._heard = call.changed
         if self.root is None or (call.kind == TIMER and call.id in self.timers.dropped):
             return

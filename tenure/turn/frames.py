@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import Any
 from zlib import crc32
 
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import CallSpec, Json
@@ -31,24 +31,27 @@ UNKNOWN = "?"
 current: ContextVar[Frame | None] = ContextVar("tenure_frame", default=None)
 
 
-class Frame:
+class Frame(Struct, eq=False):
     """One run of the agent function, or of the function of a step or an effect."""
 
-    def __init__(self, attempt: BaseAttempt, id: str, call: BaseCall | None) -> None:
-        self.attempt, self.id, self.call = attempt, id, call
-        self.task: asyncio.Task[Any] | None = None
-        """The task that runs the function."""
-        self.over, self.open_calls = False, 0
-        self.ids: CallIds | None = None
-        self.said: list[str] | None = None
-        self.action_id: str | None = call.parent.action_id if call else None
-        self.cut: asyncio.Future[str] | None = call.parent.cut if call else None
-        """Inside an effect, this is done once that has been cut off."""
-        self.retrying: bool = call.parent.retrying if call else False
-        self.rejoined: str | None = call.parent.rejoined if call else None
-        """The result after which an enclosing step was abandoned, which is now awaited again."""
-        self._branches: dict[object, Branch] | None = None
-        self._spawning: Branch | None = None
+    attempt: BaseAttempt
+    id: str
+    call: BaseCall | None
+    # A run inside another takes these four over from it.
+    action_id: str | None = None
+    cut: asyncio.Future[str] | None = None
+    """Inside an effect, this is done once that has been cut off."""
+    retrying: bool = False
+    rejoined: str | None = None
+    """The result after which an enclosing step was abandoned, which is now awaited again."""
+    task: asyncio.Task[Any] | None = None
+    """The task that runs the function."""
+    over: bool = False
+    open_calls: int = 0
+    ids: CallIds | None = None
+    said: list[str] | None = None
+    _branches: dict[object, Branch] | None = None
+    _spawning: Branch | None = None
 
     @property
     def path(self) -> tuple[str, ...]:

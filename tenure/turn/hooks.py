@@ -149,7 +149,8 @@ class LoopHooks:
         """Starts a task of Tenure's own, which has no place in a turn's tree and is never eager."""
         if not _anyio_is_wrapped and "anyio" in sys.modules:  # It is slow to import for nothing.
             _wrap_anyio()
-        factory = self._loop.get_task_factory()
+        if (factory := self._loop.get_task_factory()) is None:
+            return self._create_task(coro, context=context)
         self._loop.set_task_factory(None)
         try:
             return self._create_task(coro, context=context)

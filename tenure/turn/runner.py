@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import partial
 from random import Random
 from typing import Any
 
@@ -13,6 +12,7 @@ from tenure import logs
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import SessionKey
+from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.ports.runtime import Executor
 from tenure.turn.attempt import Attempt
@@ -51,7 +51,7 @@ class Runner(Environment):
         self._latest: dict[SessionKey, Attempt] = {}
         self._context = copy_context()
         self._context.run(current.set, None)
-        self._tasks: dict[asyncio.Future[None], None] = {}
+        self._tasks: dict[asyncio.Future[None], Attempt] = {}
         self._closed = False
 
     # ---- From the host, on any one thread at a time ----
@@ -63,6 +63,10 @@ class Runner(Environment):
 
     def signal(self, key: SessionKey, signal: Signal) -> None:
         self._listening[key].hear(signal)
+
+    def changed(self, key: SessionKey, call: Call) -> None:
+        """Gives the session's attempt the new record of one of its calls."""
+        self.bridge.call(self._listening[key].changed, call)
 
     def forget(self, key: SessionKey) -> None:
         """The session has no more to say to its attempt."""
@@ -118,12 +122,12 @@ class Runner(Environment):
         running = attempt.run(Turn(attempt, self.toolbox), self._latest.get(key))
         self._latest[key] = attempt
         task = attempt.task = self.hooks.start(running, self._context.copy())
-        self._tasks[task] = None
-        self.hooks.when_done(task, partial(self._finished, attempt))
+        self._tasks[task] = attempt
+        self.hooks.when_done(task, self._finished)
 
-    def _finished(self, attempt: Attempt, task: asyncio.Future[None]) -> None:
+    def _finished(self, task: asyncio.Future[None]) -> None:
+        attempt = self._tasks.pop(task)
         spec = attempt.spec
-        del self._tasks[task]
         if self._latest.get(spec.key) is attempt:
             del self._latest[spec.key]
         attempt.release()

@@ -121,7 +121,7 @@ def identity_of(value: object) -> Json:
 
 def copy_of(data: Json) -> Json:
     """A copy that its receiver may change without touching the record."""
-    return from_json(to_json(data)) if isinstance(data, dict | list) else data
+    return from_json(to_json(data)) if isinstance(data, (dict, list)) else data
 
 
 def parts_of(data: Json, path: Path = ()) -> Iterator[tuple[Path, Json]]:
@@ -175,12 +175,13 @@ def encoded_by(codec: Codec, value: object) -> object:
     return simpler
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: object) -> bool:
     """Most values are, and need no walk."""
-    kind = type(value)
-    if kind is str:
-        return len(value) <= _SMALL_TEXT and bool(value.isascii())
-    return value is None or kind is bool or (kind is int and value.bit_length() <= 64)
+    if type(value) is str:
+        return len(value) <= _SMALL_TEXT and value.isascii()
+    if type(value) is int:
+        return value.bit_length() <= 64
+    return value is None or type(value) is bool
 
 
 def _walk(value: Any, mode: _Mode, depth: int, room: _Room, above: tuple[int, ...] = ()) -> Json:

@@ -79,7 +79,9 @@ class Returns:
 
     def read(self, data: Json, what: str) -> Any:
         """JSON, such as a person's answer, as the annotated type."""
-        if self._annotation is Any or type(data) is self._annotation in _PLAIN or not self._adapter:
+        if type(data) is self._annotation in _PLAIN:
+            return data
+        if not self._adapter:
             return copy_of(data)
         try:
             return self._adapter.validate_json(to_json([data]), by_name=True, by_alias=True)[0]

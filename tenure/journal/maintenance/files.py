@@ -75,7 +75,7 @@ def _lines_of(item: SessionCopy | Token) -> Iterator[Payload]:
         return
     yield {"tenant": item.key.tenant, "session": item.key.id, "epoch": item.epoch}
     for event in item.events:
-        yield {"seq": event.seq, "type": event.type, "event": from_json(codec.encode(event))}
+        yield {"seq": event.seq, "type": event.type, "event": from_json(codec.encode(event).body)}
 
 
 def _with_checksum(line: Payload) -> bytes:

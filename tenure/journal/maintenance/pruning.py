@@ -138,17 +138,16 @@ class Pruner:
             "blobs": [name for stored, _ in removed if (name := codec.blob_name(stored))],
         }
         # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
-        body = codec.encode(
+        snapshot = codec.encode(
             Event(key.id, last.seq, e.SessionSnapshot.TYPE, payload, last.time, e.RUNTIME.actor)
         )
-        if len(body) > SNAPSHOT_BYTES_MAX:
+        if len(snapshot.body) > SNAPSHOT_BYTES_MAX:
             raise Conflict(
                 f"The state and input ids of session {key.id!r} are too large for a snapshot.",
                 "Fork it to a new session, and delete this one.",
             )
         if self._archives:
             self._archive(self._archives, key, removed)
-        snapshot = codec.seal(last.seq, e.SessionSnapshot.TYPE, body)
         if not self._maintenance.prune(key, old, snapshot, dropped, unless):
             return False
         self._delete_blobs(key, payload)

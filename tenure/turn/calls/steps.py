@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -30,7 +32,9 @@ Failures: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 30.0
 
 
-class Step(NamedTuple):
+class Step(Struct):
+    """What the agent has passed to `Turn.step`."""
+
     name: str
     fn: Callable[..., Any]
     args: tuple[object, ...]
@@ -41,10 +45,13 @@ class Step(NamedTuple):
 
 
 async def step(attempt: Attempt, wanted: Step) -> Any:
-    name, fn, args, key, _, _, _ = wanted
-    identity = arguments_of(fn, args) if key is None else {"key": identity_of(key)}
-    given, returns = fingerprint(fn, args) if key is None else (), returns_of(fn)
-    with OpenCall(attempt, STEP, name, identity, given) as call:
+    fn, args, key = wanted.fn, wanted.args, wanted.key
+    if key is None:
+        identity, given = arguments_of(fn, args), fingerprint(fn, args)
+    else:
+        identity, given = {"key": identity_of(key)}, ()
+    returns = returns_of(fn)
+    with OpenCall(attempt, STEP, wanted.name, identity, given) as call:
         if key is not None:
             call.spec.key = identity["key"]
         await call.claim()

@@ -15,12 +15,12 @@ VALUE = "__recorded_value__"
 
 def prepare(call: OpenCall, *, retrying: bool = False) -> Frame:
     """A frame for the call's next run. What earlier runs recorded inside it is replayed."""
-    attempt = call.attempt
+    attempt, outer = call.attempt, call.parent
     if call.frame:
         attempt.delivery.leave(call.frame)
-    frame = call.frame = Frame(attempt, call.target, call)
-    if retrying:
-        frame.retrying = True
+    retrying = retrying or outer.retrying
+    frame = Frame(attempt, call.target, call, outer.action_id, outer.cut, retrying, outer.rejoined)
+    call.frame = frame
     if call.target != call.id:
         frame.rejoined = attempt.record.abandoned_after(call.target)
     if call.target in attempt.record.children:

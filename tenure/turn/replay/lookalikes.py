@@ -89,7 +89,7 @@ def is_opaque(given: Fingerprint) -> bool:
     while isinstance(fn, _Function) and fn.code is partial:
         fn, *bound = fn.bound
         args += bound
-    plain = isinstance(fn, type) or (isinstance(fn, _Function) and not fn.bound)
+    plain = isinstance(fn, type | CodeType) or (isinstance(fn, _Function) and not fn.bound)
     return not (plain and _is_data(args, _DEPTH_MAX))
 
 
@@ -199,7 +199,7 @@ def _frozen(fn: object, depth: int) -> object:
         return fn
     if type(fn) is FunctionType:
         if not (fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__):
-            return _Function(fn.__code__, ())
+            return fn.__code__  # It holds nothing, so its code is all that there is to it.
         bound = [*map(_cell, fn.__closure__ or ()), *(fn.__defaults__ or ())]
         bound += (fn.__kwdefaults__ or {}).values()
         return _Function(fn.__code__, tuple(_frozen(each, depth - 1) for each in bound))

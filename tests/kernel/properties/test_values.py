@@ -38,7 +38,7 @@ ALIKE = trees(st.sampled_from([0, 1, 1.0, True, None, "x" * 40, "x" * 50]), st.s
 
 def stored(value):
     event = Event(KEY.id, 1, "item.completed", {"value": value}, 0.0, "agent")
-    sealed = codec.seal(1, event.type, codec.encode(event))
+    sealed = codec.encode(event)
     return codec.read(KEY, sealed, MemoryBlobs()).payload["value"]
 
 
