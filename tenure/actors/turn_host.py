@@ -18,6 +18,8 @@ from tenure.turn import port
 from tenure.turn.port import Message, Sender
 
 _AGENT = Origin("agent")
+_AWAITED = frozenset({c.RecordStep, c.Begin, c.End})
+"""The commonest commands. Their task does nothing more until the session has decided them."""
 _COMMANDS, _TEXT = frozenset(get_args(c.Command)), frozenset(get_args(port.Text))
 
 
@@ -78,7 +80,9 @@ class TurnHost:
 
     def send(self, sender: Sender, messages: Sequence[Message], reply: Done | None = None) -> None:
         last: Any = messages[-1]
-        if type(last) in _COMMANDS:
+        if type(last) in _AWAITED:
+            self._scheduler.defer(self._pass_on, sender, messages, reply or ignore)
+        elif type(last) in _COMMANDS:
             self._scheduler.soon(self._pass_on, sender, messages, reply or ignore)
         elif type(last) in _TEXT:
             with self._hub.lock:

@@ -161,10 +161,10 @@ class LocalService:
         trace_id: str | None = None,
         resent: bool = False,
     ) -> Awaitable[Any]:
-        """Hands the command over at once, so that a caller's commands keep their order."""
+        """Queues the command at once, so that a caller's commands keep their order."""
         _, name, subject, staff = self.caller
         ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
-        self.parts.ports.scheduler.soon(self.parts.ingress.call, key, ask, reply)
+        self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)
         return reply.future
 
     def _key(self, session_id: str) -> SessionKey:

@@ -34,6 +34,12 @@ class Scheduler(Protocol):
 
     def soon(self, fn: Callable[..., object], /, *args: Any) -> None: ...
 
+    def defer(self, fn: Callable[..., object], /, *args: Any) -> None:
+        """As `soon` and in the same order, but an event loop may first finish its current pass.
+
+        It is for a task that is about to wait for the work, and so loses nothing by that.
+        """
+
     def later(self, delay: float, fn: Callable[..., object], /, *args: Any) -> Cancellable: ...
 
     def monotonic(self) -> float: ...

@@ -113,6 +113,12 @@ class _Scheduler:
             else:
                 self._loop.call_soon(self._run)
 
+    def defer(self, fn, /, *args):
+        self._queue.append((fn, args))
+        if not self._taken:
+            self._taken = True
+            self._loop.call_soon(self._run)
+
     def later(self, delay, fn, /, *args):
         timer = _Timer(fn, args)
         timer.handle = self._loop.call_later(delay, self.soon, timer.fire)
