@@ -39,7 +39,7 @@ class Peers:
         self._ports, self._cluster, self._registry = ports, cluster, registry
         self._rpc: Address[RemoteCall] = Address()
         self._sender: Address[None] = Address()
-        self._lease_keeper: Address[None] = Address()
+        self._keeper: Address[None] = Address()
         self._channel = ReliableChannel(membership.host, self._sender)
         self.membership = membership
         self._subscriptions = RemoteSubscriptions(ports.scheduler, hub, self._channel, membership)
@@ -67,11 +67,8 @@ class Peers:
                 for host in others:
                     self._cluster.bus.send(host, self._channel.goodbye())
 
-        leases, membership, others = (
-            self._cluster.leases,
-            self.membership,
-            list(self.membership.others),
-        )
+        leases, membership = self._cluster.leases, self.membership
+        others = list(membership.others)
         with suppress(TimeoutError):
             await asyncio.wait_for(in_worker(self._ports.writers, goodbye), INSPECT_SECONDS)
 
@@ -119,29 +116,15 @@ class Peers:
 
     def branch(self, serve: Serve, announce: Callable[[Notice], None]) -> Child:
         """`/cluster`. A new endpoint has greeted no one, so it needs the leases read again."""
-        ports, cluster, channel, membership = (
-            self._ports,
-            self._cluster,
-            self._channel,
-            self.membership,
-        )
-        scheduler, rpc, keeper = ports.scheduler, self._rpc, self._lease_keeper
-
-        def start_rpc(cause: BaseException | None) -> Ref:
-            return RpcEndpoint.start(
-                scheduler, rpc, keeper, channel, membership, self._subscriptions, serve, announce
-            )
-
-        def start_sender(cause: BaseException | None) -> Ref:
-            return FrameSender.start(scheduler, self._sender, cluster, channel)
-
-        def start_keeper(cause: BaseException | None) -> Ref:
-            return LeaseKeeper.start(ports, keeper, cluster.leases, membership, rpc, self._cut_off)
-
+        ports, cluster, membership = self._ports, self._cluster, self.membership
+        scheduler, channel, rpc, keeper = ports.scheduler, self._channel, self._rpc, self._keeper
+        sender = self._sender
+        endpoint = partial(RpcEndpoint.start, scheduler, rpc, keeper, channel, membership)
+        lease = partial(LeaseKeeper.start, ports, keeper, cluster.leases, membership, rpc)
         children = (
-            Child("rpc", start_rpc),
-            Child("courier", start_sender),
-            Child("lease", start_keeper),
+            Child("rpc", lambda _: endpoint(self._subscriptions, serve, announce)),
+            Child("courier", lambda _: FrameSender.start(scheduler, sender, cluster, channel)),
+            Child("lease", lambda _: lease(self._cut_off)),
         )
         start = partial(Supervisor.start, scheduler, ports.randomness, lambda: children)
         return Child("cluster", lambda cause: start(Strategy.REST_FOR_ONE))
@@ -153,7 +136,7 @@ class Peers:
             address,
             self._registry,
             self._rpc,
-            self._lease_keeper,
+            self._keeper,
             self.membership,
             idle_timeout,
         )
@@ -164,7 +147,7 @@ class Peers:
     def drain(self) -> None:
         """Tells the others at once that this host takes no more sessions."""
         self.membership.drain()
-        self._lease_keeper.tell(Notice.HOSTS_CHANGED)
+        self._keeper.tell(Notice.HOSTS_CHANGED)
 
     def _cut_off(self, error: DependencyUnavailable) -> None:
         """A proxy would wait for word from its session's owner, and none can come."""

@@ -54,8 +54,8 @@ class RpcEndpoint(Actor):
         self._serve, self._announce = serve, announce
         self._calls: dict[str, dict[int, OpenRequest[RemoteCall]]] = {}
         self._greeted: set[str] = set()
-        self._unseen = dict.fromkeys(channel.open_hosts(), 0)
-        """Hosts that are written to and not known to be alive, each with its count of looks."""
+        self._unseen: dict[str, int] = {}
+        """Hosts whose link is open, though no lease shows them alive, with a count of looks."""
         self._version = self._lapses = 0
         self._rescan_at = 0.0
 
@@ -105,7 +105,8 @@ class RpcEndpoint(Actor):
 
     def _review_hosts(self) -> None:
         membership, alive = self._membership, self._membership.others
-        self._unseen = {host: n + 1 for host, n in self._unseen.items() if host not in alive}
+        unseen = (host for host in self._channel.open_hosts() if host not in alive)
+        self._unseen = {host: self._unseen.get(host, 0) + 1 for host in unseen}
         never_seen = [host for host, looks in self._unseen.items() if looks > _UNSEEN_LOOKS]
         for host in [*sorted(self._greeted - alive.keys()), *never_seen]:
             self._greeted.discard(host)
@@ -164,8 +165,9 @@ def serve(
 def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) -> None:
     answers: dict[int, Json] = {}
 
-    def answered(index: int, value: Any, error: BaseException | None) -> None:
-        answers[index] = wire.pack_answer(value, error)
+    def answered(index: int, public: bool, value: Any, error: BaseException | None) -> None:
+        """Only a caller's command has a reply that is data. The kernel's own may be its state."""
+        answers[index] = wire.pack_answer(value if public else None, error)
         if len(answers) == len(asks):
             answer([answers[each] for each in range(len(asks))])
 
@@ -173,6 +175,6 @@ def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) 
         try:
             ask = wire.unpack_ask(packed)
         except UnsupportedCapability as refusal:
-            answered(index, None, refusal)
+            answered(index, False, None, refusal)
         else:
-            ingress.call(key, ask, partial(answered, index))
+            ingress.call(key, ask, partial(answered, index, ask.from_caller))

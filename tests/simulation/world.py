@@ -71,7 +71,7 @@ class World:
         """Returns the violations."""
         names = Random(self.seed)
         with (
-            patch.object(logs, "_log", self._logged),
+            patch.multiple(logs, warning=self._logged, error=self._logged),
             patch.object(nodes, "token_urlsafe", lambda size: names.randbytes(size).hex()),
         ):
             try:
@@ -164,7 +164,7 @@ class World:
             violations.append(Violation("nothing crashes by itself", "", text))
         return violations
 
-    def _logged(self, level, event, fields):
+    def _logged(self, event, **fields):
         error = fields.pop("exc_info", None)
         if error and not isinstance(error, _Injected):
             self.timeline.errors.append(error)
