@@ -84,11 +84,7 @@ def journal_appends() -> Figures:
 def bare_appends() -> Figures:
     """The same rows, encoded beforehand, into a table with the same index."""
     batches = [
-        [
-            (*write.key, *codec.encode(event))
-            for write in batch
-            for event in write.events
-        ]
+        [(*write.key, *codec.encode(event)) for write in batch for event in write.events]
         for batch in _batches()
     ]
     database = apsw.Connection("bare.db")

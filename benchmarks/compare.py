@@ -15,6 +15,8 @@ from typing import Any
 
 from benchmarks.harness import Benchmark, Case, Figures, Target, servers
 from benchmarks.harness.gauges import cpu_seconds, p95, timed
+from benchmarks.harness.runner import ROOT
+from benchmarks.harness.worker import in_new_process
 from benchmarks.systems import LEDGER, STEPS, RunTurn
 
 SESSIONS = 100
@@ -28,6 +30,13 @@ async def throughput(system: str, seconds: float = 2, **options: Any) -> Figures
         turns = len(await _converse(run_turn, SESSIONS, seconds))
         elapsed, cpu = time.perf_counter() - started, cpu_seconds() - cpu
     return {"turns/s": turns / elapsed, "CPU ms/turn": cpu * 1000 / turns}
+
+
+def throughput_of_release(commit: str) -> Figures:
+    """Workload W on another commit's package, which a new process here imports in place of ours."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "tenure"])
+    subprocess.run(["tar", "-x"], input=archive, check=True)
+    return in_new_process(throughput, system="tenure")
 
 
 async def latency(system: str, **options: Any) -> Figures:
@@ -118,6 +127,17 @@ BENCHMARKS = [
         "Workload W on SQLite",
         _on_sqlite(throughput),
         [Target("turns/s", at_least=15, relative=True)],
+    ),
+    Benchmark(
+        "release",
+        "Workload W on SQLite, beside release 0.1.0",
+        [
+            Case("Tenure", throughput, system="tenure"),
+            Case("Tenure 0.1.0", throughput_of_release, commit="b6b46e2"),
+        ],
+        [Target("turns/s", at_least=1, relative=True)],
+        rounds=9,
+        default=False,
     ),
     Benchmark(
         "postgres",

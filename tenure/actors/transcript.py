@@ -129,7 +129,7 @@ class Transcript:
         self._ahead, self._caught_up = self.so_far(), 0
         self._pieces = _Pieces()
 
-    def rerun(self, call: str) -> None:
+    def retract(self, call: str) -> None:
         """The call is about to run, so what it said in any earlier run no longer stands."""
         before = self._pieces
         if self._by_call.pop(call, None) is None or all(call not in c for c in before.paths):

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, get_args
+from typing import Any, Protocol
 
 from tenure.actors.hub import Hub
 from tenure.actors.registry import Ask, Registry, ignore
-from tenure.actors.transcript import Phase, Transcript
+from tenure.actors.transcript import Phase
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.events import Origin, SessionKey
 from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.turn import port
-from tenure.turn.port import Message, Sender
+from tenure.turn.port import AttemptId, Message
 
 _AGENT = Origin("agent")
 _AWAITED = frozenset({c.RecordStep, c.Begin, c.End})
 """The commonest commands. Their task does nothing more until the session has decided them."""
-_COMMANDS, _TEXT = frozenset(get_args(c.Command)), frozenset(get_args(port.Text))
 
 
 class _Lease(Protocol):
@@ -78,23 +77,25 @@ class TurnHost:
 
     # ---- For attempts ----
 
-    def send(self, sender: Sender, messages: Sequence[Message], reply: Done | None = None) -> None:
+    def send(
+        self, sender: AttemptId, messages: Sequence[Message], reply: Done | None = None
+    ) -> None:
         last: Any = messages[-1]
         if type(last) in _AWAITED:
             self._scheduler.defer(self._pass_on, sender, messages, reply or ignore)
-        elif type(last) in _COMMANDS:
-            self._scheduler.soon(self._pass_on, sender, messages, reply or ignore)
-        elif type(last) in _TEXT:
+        elif isinstance(last, (port.EditText, port.SetPhase)):
             with self._hub.lock:
                 self._say(sender, last)
         elif type(last) is port.CheckLease:
             self._check_lease(sender, last.lease, reply or ignore)
         elif type(last) is port.ReadHistory:
             self._read_history(sender, last, reply or ignore)
-        else:
+        elif type(last) is port.RunEnded:
             self._scheduler.soon(self._run_ended, sender.key, last.run)
+        else:
+            self._scheduler.soon(self._pass_on, sender, messages, reply or ignore)
 
-    def _pass_on(self, sender: Sender, messages: Sequence[Any], reply: Done) -> None:
+    def _pass_on(self, sender: AttemptId, messages: Sequence[Any], reply: Done) -> None:
         key, root, _, _ = sender
         *riders, last = messages
         if type(last) is c.Begin and last.run:
@@ -108,7 +109,7 @@ class TurnHost:
         if not self._runs.get(key):
             self._runs.pop(key, None)
 
-    def _check_lease(self, sender: Sender, lease: int, reply: Done) -> None:
+    def _check_lease(self, sender: AttemptId, lease: int, reply: Done) -> None:
         """A host that was frozen or cut off asks the store."""
         assert self._lease
         lapses = self._lease.lapses
@@ -120,34 +121,33 @@ class TurnHost:
 
         return self.send(sender, [c.Confirm(sender.attempt)], confirmed)
 
-    def _read_history(self, sender: Sender, wanted: port.ReadHistory, reply: Done) -> None:
+    def _read_history(self, sender: AttemptId, wanted: port.ReadHistory, reply: Done) -> None:
         scope = int(sender.root.rpartition(":")[2])
         history = partial(self._reader.history, sender.key, sender.turn)
         self._readers.submit(partial(history, wanted.last, scope, wanted.calls), reply)
 
-    def _say(self, sender: Sender, message: port.Text) -> None:
+    def _say(self, sender: AttemptId, message: port.EditText | port.SetPhase) -> None:
+        """Applies a message to the turn's transcript, which is made when there is first a need."""
         key, turn = sender.key, f"{sender.root}/{sender.turn}"
         transcript = self._hub.transcript(key, turn)
-        if transcript and transcript.attempt > sender.attempt:
+        if transcript is None:
+            if isinstance(message, port.EditText) and not (message.text or message.verb == "keep"):
+                return
+            transcript = self._hub.open_transcript(key, turn, message.input_ids)
+            transcript.attempt = sender.attempt
+        elif transcript.attempt > sender.attempt:
             return
-        match message:
-            case port.ReplayText() if transcript:
-                transcript.mirrored, transcript.attempt = False, sender.attempt
-                transcript.replay()
-            case port.RetractText(call) if transcript:
-                transcript.rerun(call)
-            case port.ReuseText(input_ids, calls, text) if transcript or text:
-                (transcript or self._open(sender, turn, input_ids)).reuse(calls, text)
-            case port.EmitText(input_ids, calls, text):
-                (transcript or self._open(sender, turn, input_ids)).emit(calls, text)
-            case port.KeepText(input_ids):
-                (transcript or self._open(sender, turn, input_ids)).kept = True
-            case port.SetPhase(input_ids, name, progress):
-                transcript = transcript or self._open(sender, turn, input_ids)
-                transcript.phase = Phase(name, progress, transcript.input_ids)
-                self._hub.say(key, transcript.phase)
-
-    def _open(self, sender: Sender, turn: str, input_ids: tuple[str, ...]) -> Transcript:
-        transcript = self._hub.open_transcript(sender.key, turn, input_ids)
-        transcript.attempt = sender.attempt
-        return transcript
+        if isinstance(message, port.SetPhase):
+            transcript.phase = Phase(message.name, message.progress, transcript.input_ids)
+            self._hub.say(key, transcript.phase)
+        elif message.verb == "emit":
+            transcript.emit(message.calls, message.text)
+        elif message.verb == "reuse":
+            transcript.reuse(message.calls, message.text)
+        elif message.verb == "retract":
+            transcript.retract(message.calls[-1])
+        elif message.verb == "replay":
+            transcript.mirrored, transcript.attempt = False, sender.attempt
+            transcript.replay()
+        else:
+            transcript.kept = True

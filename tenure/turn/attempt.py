@@ -1,4 +1,4 @@
-"""One run of the agent function: what it hears from its session, its gate, and how it ends.
+"""One run of the agent function: the signals from its session, its gate, and how it ends.
 
 An attempt that is `stopping` can start and record nothing. That is the fence: it is raised before
 the agent's tasks are cancelled, so code that runs while they unwind finds every call shut. An
@@ -20,7 +20,7 @@ from tenure.kernel.rules.turns import CLOSED_REASON
 from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
-from tenure.turn.channel import Channel
+from tenure.turn.channel import AttemptChannel
 from tenure.turn.emitter import Emitter
 from tenure.turn.environment import Environment
 from tenure.turn.frames import BaseCall, Frame, current
@@ -46,8 +46,20 @@ class Attempt(BaseAttempt):
     """One run of the agent function. Parts that most turns do without are made when needed."""
 
     __slots__ = (
-        "_draining", "_ending", "_heard", "_held", "_lookalikes", "_scope", "activity", "delivery",
-        "emitter", "lease", "root", "runs", "shut", "state",
+        "_draining",
+        "_ending",
+        "_held",
+        "_lookalikes",
+        "_scope",
+        "_seen_seq",
+        "activity",
+        "delivery",
+        "emitter",
+        "lease",
+        "root",
+        "runs",
+        "shut",
+        "state",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
@@ -64,7 +76,7 @@ class Attempt(BaseAttempt):
         self.root: Frame | None = Frame(self, spec.root, None)
         self.state: TurnState | None = None
         self.runs = 0
-        self._heard = spec.attempt
+        self._seen_seq = spec.attempt
         self._ending: TurnEnded | None = None
         self._scope: Scope | None = None
         self._lookalikes: Lookalikes | None = None
@@ -85,7 +97,8 @@ class Attempt(BaseAttempt):
 
     # ---- From the session, on any thread ----
 
-    def hear(self, signal: Signal) -> None:
+    def signal(self, signal: Signal) -> None:
+        """Sets the flags at once, so that they hold while the loop is blocked. The rest waits."""
         verb = signal.verb
         if verb in ("hold", "release"):
             self._held = verb == "hold"
@@ -102,7 +115,7 @@ class Attempt(BaseAttempt):
 
     def changed(self, call: Call) -> None:
         """Takes the new record of one of its calls."""
-        self._heard = call.changed
+        self._seen_seq = call.changed
         if self.root is None or (call.kind == TIMER and call.id in self.timers.dropped):
             return
         self.record.keep(call)
@@ -316,7 +329,7 @@ class Attempt(BaseAttempt):
         self._charge_time()
         reason: Any = "paused" if GATE in (self.activity.watchers or ()) else "waiting"
         effects = [run.call for run in self.effects]
-        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._heard, effects))
+        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._seen_seq, effects))
         self.channel.suspended = True
 
     def _charge_time(self) -> None:
@@ -348,7 +361,7 @@ def _success(spec: AttemptSpec, agent: Agent, output: object) -> TurnEnded:
     return TurnEnded(outcome="succeeded", output=outcome.pop("value"), output_as=outcome)
 
 
-def _writer(channel: Channel) -> Frame | None:
+def _writer(channel: AttemptChannel) -> Frame | None:
     """The run of a step or an effect that the calling code is in, if it is of this attempt."""
     frame = current.get()
     return frame if frame and frame.call and frame.attempt.channel is channel else None

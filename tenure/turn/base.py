@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tenure.kernel.transaction import AttemptSpec
-from tenure.turn.channel import Channel
+from tenure.turn.channel import AttemptChannel
 from tenure.turn.environment import Environment, RunningEffect
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import is_async
@@ -33,7 +33,7 @@ class BaseAttempt(ABC):
 
     def begin(self) -> None:
         """Makes the attempt's parts, on the agent's loop, since a long record takes its time."""
-        self.record, self.channel = Record(self.spec), Channel(self.env, self.spec)
+        self.record, self.channel = Record(self.spec), AttemptChannel(self.env, self.spec)
         self.task: Task | None = None
         self.threads: set[Future] = set()
         self.effects: dict[RunningEffect, None] = {}

@@ -1,4 +1,4 @@
-"""An attempt's line to its session."""
+"""How an attempt sends commands to its session."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ from tenure.kernel import events as e
 from tenure.kernel.events import Payload
 from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.environment import Environment
-from tenure.turn.port import Message, Sender
+from tenure.turn.port import AttemptId, Message
 
 
 @dataclass(eq=False)
 class _Riders:
+    """The commands that wait to go with the next one that needs a commit."""
+
     commands: list[Message] = field(default_factory=list)
     merged: dict[type[e.TurnReordered | e.ClockRead], Payload] = field(default_factory=dict)
     """The entries of one mark of each of these types."""
     timer: asyncio.TimerHandle | None = None
 
 
-class Channel:
+class AttemptChannel:
     """Sends commands in order, and keeps them back while the turn is suspended.
 
     What only a replay needs rides with the next command, and so costs no commit. That is safe,
@@ -33,17 +35,19 @@ class Channel:
 
     def __init__(self, env: Environment, spec: AttemptSpec) -> None:
         self._env = env
-        self.sender = Sender(spec.key, spec.root, spec.turn, spec.attempt)
+        self.sender = AttemptId(spec.key, spec.root, spec.turn, spec.attempt)
         self.suspended = False
         self._riders: _Riders | None = None
         self._kept: tuple[tuple[list[Message], Reply | None], ...] = ()
 
     def ask(self, command: c.AttemptCommand) -> asyncio.Future[Any]:
+        """As `tell`, with a reply."""
         reply = Reply(self._env.bridge)
         self.tell(command, reply)
         return reply.future
 
     def tell(self, command: c.AttemptCommand | None, reply: Reply | None = None) -> None:
+        """Sends the riders and then the command. A suspended turn first asks to be resumed."""
         if command and not (self._riders or self.suspended):
             self._env.host.send(self.sender, (command,), reply)
             return
@@ -80,7 +84,7 @@ class Channel:
         return self.request(ended)
 
     def ride(self, command: c.AttemptCommand, *, urgent: bool = False) -> None:
-        """An `urgent` command goes by itself if no other follows at once."""
+        """Holds a command for the next commit. If `urgent`, it waits for only one loop pass."""
         self._waiting().commands.append(command)
         if urgent:
             self._env.hooks.soon(self._flush, self._riders)

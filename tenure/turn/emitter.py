@@ -9,9 +9,9 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec
-from tenure.turn import port
-from tenure.turn.channel import Channel
+from tenure.turn.channel import AttemptChannel
 from tenure.turn.frames import BaseCall, Frame
+from tenure.turn.port import EditText, SetPhase
 from tenure.values.data import append_text, parts_of
 
 TEXT_MAX = 32 * 1024 * 1024
@@ -20,7 +20,7 @@ TEXT_MAX = 32 * 1024 * 1024
 class Emitter:
     """Any thread may use it, since a sync step emits from its own."""
 
-    def __init__(self, channel: Channel, spec: AttemptSpec) -> None:
+    def __init__(self, channel: AttemptChannel, spec: AttemptSpec) -> None:
         self._send, self._input_ids = channel.send, tuple(spec.input_ids)
         self.in_use = spec.resumed
         """Listeners may have text of this turn."""
@@ -28,7 +28,7 @@ class Emitter:
 
     def begin(self) -> None:
         if self.in_use:
-            self._send(port.ReplayText())
+            self._send(EditText("replay", self._input_ids))
 
     def emit(self, frame: Frame, text: str) -> None:
         if frame.over:
@@ -38,20 +38,20 @@ class Emitter:
                 f"A turn may emit at most {TEXT_MAX:,} characters.", "Emit less, or end the turn."
             )
         self._said(frame, text)
-        self._send(port.EmitText(self._input_ids, frame.path, text))
+        self._send(EditText("emit", self._input_ids, frame.path, text))
 
     def phase(self, name: str, progress: float | None) -> None:
-        self._send(port.SetPhase(self._input_ids, name, progress))
+        self._send(SetPhase(self._input_ids, name, progress))
 
     def keep(self) -> None:
-        self._send(port.KeepText(self._input_ids))
+        self._send(EditText("keep", self._input_ids))
 
     def steered(self, input_ids: list[str]) -> None:
         """These inputs now share the turn, and its text."""
         self._input_ids = tuple(dict.fromkeys([*self._input_ids, *input_ids]))
 
     def retract(self, frame: Frame) -> None:
-        self._send(port.RetractText(frame.id))
+        self._send(EditText("retract", self._input_ids, (frame.id,)))
 
     def forget(self, frame: Frame) -> None:
         self._size -= sum(map(len, frame.said or ()))
@@ -62,7 +62,7 @@ class Emitter:
         echo = reduce(getitem, outcome.echo, outcome.value) if outcome.echo is not None else ""
         if self.in_use or echo:
             self._said(call.parent, echo)
-            self._send(port.ReuseText(self._input_ids, (*call.parent.path, record.id), echo))
+            self._send(EditText("reuse", self._input_ids, (*call.parent.path, record.id), echo))
 
     def echo(self, frame: Frame, value: Json) -> Payload:
         """Notes where in a step's result the text that it emitted is, if it is there."""

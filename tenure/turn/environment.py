@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from tenure.bridge import bridge_to
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, Host, Observe
+from tenure.turn.port import Agents, HostPort, Observe
 
 ANNOUNCE_STEPS_AFTER = 0.02
 """The start of a step that lasts this long is recorded, with the turn's next commit."""
@@ -58,7 +58,7 @@ class Environment(ABC):
 
     def __init__(
         self,
-        host: Host,
+        host: HostPort,
         agents: Agents,
         threads: Threads,
         randomness: Random,

@@ -1,14 +1,14 @@
 """The boundary between agent code and its host. All that crosses it is data.
 
 The host starts an attempt with an `AttemptSpec` and tells it things with `Signal`s, through
-`Runner`. The attempt sends the kernel's commands, and the messages below, through `Host`.
+`Runner`. The attempt sends the kernel's commands, and the messages below, through `HostPort`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
 from tenure.kernel.events import SessionKey
@@ -24,7 +24,7 @@ Observe: TypeAlias = Callable[[str, str, AttemptSpec], AbstractContextManager[ob
 """Given the kind and name of a turn, step or effect, makes the context that its code runs in."""
 
 
-class Sender(NamedTuple):
+class AttemptId(NamedTuple):
     """Names an attempt. A session made after a deletion repeats its numbers, but not its `root`."""
 
     key: SessionKey
@@ -34,6 +34,8 @@ class Sender(NamedTuple):
 
 
 class ReadHistory(NamedTuple):
+    """Asks for the `last` so many finished turns, or for all, and perhaps for their `calls`."""
+
     last: int | None
     calls: bool
 
@@ -50,46 +52,40 @@ class RunEnded(NamedTuple):
     run: str
 
 
-class ReplayText(NamedTuple):
-    """The agent starts from the top, and will say again what listeners already have."""
+class EditText(NamedTuple):
+    """A change to the turn's transcript.
 
+    - `emit` adds `text`.
+    - `reuse` says that the last of `calls` is answered from the record, so what it once said
+      stands. That was `text`, as far as the record shows.
+    - `retract` says that the last of `calls` is about to run, so what it once said is void.
+    - `replay` says that the agent starts from the top, and will repeat what listeners have.
+    - `keep` asks for the text to be stored if the turn is cancelled.
+    """
 
-class EmitText(NamedTuple):
+    verb: Literal["emit", "reuse", "retract", "replay", "keep"]
     input_ids: tuple[str, ...]
-    calls: tuple[str, ...]
-    """The calls that the text was emitted inside of, outermost first."""
-    text: str
-
-
-class ReuseText(NamedTuple):
-    """The last of `calls` is answered from the record. It said `text`, as far as that shows."""
-
-    input_ids: tuple[str, ...]
-    calls: tuple[str, ...]
-    text: str
-
-
-class RetractText(NamedTuple):
-    """The call is about to run, so what it said in any earlier run no longer stands."""
-
-    call: str
-
-
-class KeepText(NamedTuple):
-    input_ids: tuple[str, ...]
+    calls: tuple[str, ...] = ()
+    """The calls that the text is emitted inside of, outermost first."""
+    text: str = ""
 
 
 class SetPhase(NamedTuple):
+    """Tells listeners what the turn is doing."""
+
     input_ids: tuple[str, ...]
     name: str
     progress: float | None
 
 
-Text: TypeAlias = ReplayText | EmitText | ReuseText | RetractText | KeepText | SetPhase
-Message: TypeAlias = Command | ReadHistory | CheckLease | RunEnded | Text
+Message: TypeAlias = Command | ReadHistory | CheckLease | RunEnded | EditText | SetPhase
 
 
-class Host(Protocol):
-    def send(self, sender: Sender, messages: Sequence[Message], reply: Done | None = None) -> None:
+class HostPort(Protocol):
+    """The host, as an attempt sees it."""
+
+    def send(
+        self, sender: AttemptId, messages: Sequence[Message], reply: Done | None = None
+    ) -> None:
         """Any thread may call this. Commands sent together share a commit, and `reply` gets the
         answer to the last. A command from a fenced attempt is answered with None."""

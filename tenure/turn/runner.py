@@ -20,18 +20,18 @@ from tenure.turn.environment import Environment
 from tenure.turn.frames import current
 from tenure.turn.hooks import LoopHooks
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, Host, Observe
+from tenure.turn.port import Agents, HostPort, Observe
 from tenure.turn.stacks import stack_of
 from tenure.turn.turn import ToolProvider, Turn
 from tenure.values import exceptions
 
 
 class Runner(Environment):
-    """The turns' end of the port. Make it on the event loop that agents are to run on."""
+    """Starts attempts and signals them, for the host. Make it on the agents' event loop."""
 
     def __init__(
         self,
-        host: Host,
+        host: HostPort,
         agents: Agents,
         threads: Executor,
         randomness: Random,
@@ -48,7 +48,9 @@ class Runner(Environment):
         """Gives what `Turn.tool` calls."""
         self._hooks: LoopHooks | None = None
         self._listening: dict[SessionKey, Attempt] = {}
+        """The attempts that their sessions can still signal. Only the host's thread uses it."""
         self._latest: dict[SessionKey, Attempt] = {}
+        """Each session's last attempt to start, for as long as its task runs."""
         self._context = copy_context()
         self._context.run(current.set, None)
         self._tasks: dict[asyncio.Future[None], Attempt] = {}
@@ -62,7 +64,7 @@ class Runner(Environment):
         self.bridge.call(self._launch, attempt)
 
     def signal(self, key: SessionKey, signal: Signal) -> None:
-        self._listening[key].hear(signal)
+        self._listening[key].signal(signal)
 
     def changed(self, key: SessionKey, call: Call) -> None:
         """Gives the session's attempt the new record of one of its calls."""
@@ -73,6 +75,7 @@ class Runner(Environment):
         del self._listening[key]
 
     def stack(self, key: SessionKey) -> list[str]:
+        """Where the session's agent code is just now, as the lines of a traceback."""
         attempt = self._latest.get(key)
         return stack_of(attempt) if attempt else []
 

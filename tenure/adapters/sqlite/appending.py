@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import apsw
-from msgspec.json import encode
+from msgspec import Raw, json
 from pydantic_core import to_json
 
 from tenure.adapters.sqlite.tombstones import Tombstones
@@ -17,6 +17,8 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.ports.store import Append, require_tenant
 
 _COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 7}?, ?)"
+_to_json = json.Encoder(enc_hook=lambda value: Raw(to_json(value))).encode
+"""The hook is for subclasses of str and float, which msgspec does not take."""
 _HEAD = "SELECT last_seq, epoch, batch FROM heads WHERE tenant = ? AND session = ?"
 _INPUT = "SELECT 1 FROM records WHERE tenant = ? AND session = ? AND kind = 'inputs' AND id = ?"
 
@@ -85,4 +87,4 @@ def _columns(tombstones: Tombstones, appends: Sequence[Append]) -> list[bytes | 
             seq, type, body, checksum = saved
             checkpoints.append((tenant, id, seq, type, checksum, len(bodies), len(body)))
             bodies += body
-    return [*map(encode, lists), bodies]
+    return [*map(_to_json, lists), bodies]

@@ -14,7 +14,7 @@ from tenure.kernel.events import Payload
 from tenure.kernel.model import TIMER, Call
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
-from tenure.turn.channel import Channel
+from tenure.turn.channel import AttemptChannel
 from tenure.turn.frames import BaseCall, CallIds, Frame
 from tenure.turn.record import Record, is_asked_for
 from tenure.turn.replay.order import CANCEL, CANCEL_REST, HandOver, NotYet, Order
@@ -287,6 +287,6 @@ class Delivery:
         self._look = self._attempt.env.hooks.later(seconds, self.probe)
 
 
-def _mark(record: Record, channel: Channel, id: str, fact: Payload) -> None:
+def _mark(record: Record, channel: AttemptChannel, id: str, fact: Payload) -> None:
     record.mark(id, fact)
     channel.note_move(id, fact)
