@@ -54,7 +54,7 @@ class Settings:
     )
     store_connections: int = _setting(8, kinds.COUNT, "The size of the PostgreSQL connection pool.")
     lease_ttl: float = _setting(
-        30.0, kinds.SECONDS, "Seconds until a frozen host's sessions move. Renewed each third."
+        30.0, kinds.SECONDS, "Seconds until other hosts take over a frozen host's sessions."
     )
     backend: str = _setting(
         "local",
@@ -88,7 +88,7 @@ class Settings:
     coalesce_quiet: float = _setting(
         _RULES.coalesce_quiet,
         kinds.SECONDS_OR_ZERO,
-        "Seconds without a new part before a coalesced turn starts.",
+        "Seconds without a new input before a coalesced turn starts.",
     )
     max_active: int = _setting(
         _LIMITS.max_active, kinds.COUNT, "Turns that may run at once in this process."
@@ -99,13 +99,13 @@ class Settings:
     approvals: str = _setting(
         _RULES.approvals,
         kinds.one_of("ask", "deny", "fail"),
-        "With no one to ask: deny each approval, or fail its turn.",
+        "What an approval does: ask a person, deny at once, or fail its turn.",
     )
     cancel_timeout: float = _setting(
         _LIMITS.cancel_timeout, kinds.SECONDS, "Seconds for a cancelled turn to clean up."
     )
     shutdown_timeout: float = _setting(
-        _LIMITS.shutdown_timeout, kinds.SECONDS, "Seconds for running effects at a stop."
+        _LIMITS.shutdown_timeout, kinds.SECONDS, "Seconds for effects to end at shutdown."
     )
     idle_timeout: float = _setting(
         _LIMITS.idle_timeout,
@@ -135,7 +135,7 @@ class Settings:
     allowed_origins: tuple[str, ...] = _setting(
         (), kinds.LIST, "Origins of other web pages that may call it."
     )
-    frame_max_bytes: int = _setting(1024 * 1024, kinds.integer(1024), "The size of one request.")
+    frame_max_bytes: int = _setting(1024 * 1024, kinds.integer(1024), "The largest request.")
     max_connections: int = _setting(4096, kinds.COUNT, "Sockets and event streams open at once.")
     rate_limit: int = _setting(2000, kinds.COUNT, "Requests a second for one token.")
     recovery_strict: bool = _setting(
