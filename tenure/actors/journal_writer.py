@@ -50,7 +50,7 @@ class Journal:
     ) -> None:
         """`on_change` is told when the store stops taking writes, and with None when it resumes."""
         self._hub, self._registry, self._on_change = hub, registry, on_change
-        self._batch_ids = map(partial("{}.{}".format, host), count(1))
+        self._host, self._numbers = host, count(1)
         self.writes: dict[SessionKey, Write] = {}
         self._successors: dict[SessionKey, Callable[[], None]] = {}
         self.sending: dict[int, list[Write]] = {}
@@ -66,7 +66,7 @@ class Journal:
 
     def submit(self, write: Write) -> None:
         """Gives a write its batch id, and keeps it until its `then` can be told how it ended."""
-        write.batch = next(self._batch_ids)
+        write.batch = f"{self._host}.{next(self._numbers)}"
         self.writes[write.key] = write
         if self._writer:
             self._writer.deliver(write)

@@ -6,7 +6,7 @@ Most commands from callers have no class here: `command_table` makes one from ea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -68,14 +68,14 @@ class Fork(CallerCommand, frozen=True):
 # ---- From an attempt, which is one run of the agent function ----
 
 
-class RecordStep(NamedTuple):
+class RecordStep(Struct, frozen=True):
     """Logs that a step is under way, or how it has ended."""
 
     attempt: int
     data: ItemStarted | ItemCompleted | ItemFailed
 
 
-class Begin(NamedTuple):
+class Begin(Struct, frozen=True):
     """Asks where a call other than a step stands, and opens it if it is new."""
 
     attempt: int
@@ -89,14 +89,14 @@ class Begin(NamedTuple):
     """A child's input."""
 
 
-class Mark(NamedTuple):
+class Mark(Struct, frozen=True):
     """An event that tells a replay what the agent did between its calls."""
 
     attempt: int
     data: EventData
 
 
-class EffectEnded(NamedTuple):
+class EffectEnded(Struct, frozen=True):
     """Says how a run of an effect ended. It is taken even from a fenced attempt, being a fact."""
 
     call: str
@@ -105,7 +105,7 @@ class EffectEnded(NamedTuple):
     outcome: Payload
 
 
-class Reconciled(NamedTuple):
+class Reconciled(Struct, frozen=True):
     """Says what an effect's `reconcile` function found out about a run that was cut off."""
 
     attempt: int
@@ -114,7 +114,7 @@ class Reconciled(NamedTuple):
     outcome: Payload
 
 
-class Doubt(NamedTuple):
+class Doubt(Struct, frozen=True):
     """What is on record for an effect cannot be used as it is, so a person must settle it."""
 
     attempt: int
@@ -122,20 +122,20 @@ class Doubt(NamedTuple):
     reason: str
 
 
-class Hold(NamedTuple):
+class Hold(Struct, frozen=True):
     """Pauses the session, because something that the turn needs is down."""
 
     attempt: int
     reason: str
 
 
-class Confirm(NamedTuple):
+class Confirm(Struct, frozen=True):
     """Has the store confirm that the session is still this owner's."""
 
     attempt: int
 
 
-class Suspend(NamedTuple):
+class Suspend(Struct, frozen=True):
     """Suspends the turn. `heard` is the seq of the last change to a call that the attempt saw."""
 
     attempt: int
@@ -145,25 +145,25 @@ class Suspend(NamedTuple):
     """Effects that only wait in a call inside them, and may run again if the attempt is lost."""
 
 
-class Resume(NamedTuple):
+class Resume(Struct, frozen=True):
     """A suspended attempt's own code has moved on, and needs the session again."""
 
 
-class Cancel(NamedTuple):
+class Cancel(Struct, frozen=True):
     """Cancels the turn at its own request, as an interrupt would."""
 
     attempt: int
     reason: str
 
 
-class End(NamedTuple):
+class End(Struct, frozen=True):
     """The agent function has ended. The session fills in the turn's number and inputs."""
 
     attempt: int
     data: TurnEnded
 
 
-class Note(NamedTuple):
+class Note(Struct, frozen=True):
     """A fact for the log that replay ignores. Like an effect's end, it may outlive its attempt."""
 
     data: EventData
@@ -172,20 +172,20 @@ class Note(NamedTuple):
 # ---- From the runtime ----
 
 
-class Run(NamedTuple):
+class Run(Struct, frozen=True):
     """There is a slot for the session's next attempt."""
 
     alone: bool
     """No other turn that is in quarantine is running."""
 
 
-class Overdue(NamedTuple):
+class Overdue(Struct, frozen=True):
     """The time that an attempt had to finish in has passed."""
 
     attempt: int
 
 
-class Recover(NamedTuple):
+class Recover(Struct, frozen=True):
     """The session has a new owner. `live` names the effect runs still under way in its process."""
 
     live: frozenset[str]
@@ -195,11 +195,11 @@ class Recover(NamedTuple):
     """Whether the last owner may be alive, so that its effects could yet take place."""
 
 
-class Wake(NamedTuple):
+class Wake(Struct, frozen=True):
     """Brings the session into memory, where it finds for itself what is due."""
 
 
-class Letter(NamedTuple):
+class Letter(Struct, frozen=True):
     """A message between a parent and a child. It can arrive more than once."""
 
     sender: str
@@ -207,7 +207,7 @@ class Letter(NamedTuple):
     body: Payload
 
 
-class Delivered(NamedTuple):
+class Delivered(Struct, frozen=True):
     """A message of the outbox has been committed by its recipient."""
 
     letter: str

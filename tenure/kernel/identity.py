@@ -12,12 +12,15 @@ _canonical = encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, JSONEncoder().default, _quoted, None, ":", ",", True, False, True
 )
 """`json.dumps` with sorted keys and no spaces, which would make this anew for each value."""
+_EMPTY_HASH = blake2b(digest_size=12)
 
 
 def digest(value: Json) -> str:
     """A fingerprint of a value that ignores the order of its objects' keys."""
     text = _quoted(value) if type(value) is str else "".join(_canonical(value, 0))
-    return blake2b(text.encode(), digest_size=12).hexdigest()
+    hash = _EMPTY_HASH.copy()
+    hash.update(text.encode())
+    return hash.hexdigest()
 
 
 def call_family(parent: str, kind: str, name: str, identity: Json) -> str:

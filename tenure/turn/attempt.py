@@ -46,20 +46,8 @@ class Attempt(BaseAttempt):
     """One run of the agent function. Parts that most turns do without are made when needed."""
 
     __slots__ = (
-        "_draining",
-        "_ending",
-        "_held",
-        "_lookalikes",
-        "_scope",
-        "_seen_seq",
-        "activity",
-        "delivery",
-        "emitter",
-        "lease",
-        "root",
-        "runs",
-        "shut",
-        "state",
+        "_draining", "_ending", "_held", "_lookalikes", "_scope", "_seen_seq", "activity",
+        "delivery", "emitter", "lease", "root", "runs", "shut", "state",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:

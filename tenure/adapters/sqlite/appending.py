@@ -18,7 +18,7 @@ from tenure.ports.store import Append, require_tenant
 
 _COMMIT = f"INSERT INTO commits VALUES ({'jsonb(CAST(? AS TEXT)), ' * 7}?, ?)"
 _to_json = json.Encoder(enc_hook=lambda value: Raw(to_json(value))).encode
-"""The hook is for subclasses of str and float, which msgspec does not take."""
+"""The hook is for subclasses of str, which msgspec does not take."""
 _HEAD = "SELECT last_seq, epoch, batch FROM heads WHERE tenant = ? AND session = ?"
 _INPUT = "SELECT 1 FROM records WHERE tenant = ? AND session = ? AND kind = 'inputs' AND id = ?"
 
@@ -87,4 +87,5 @@ def _columns(tombstones: Tombstones, appends: Sequence[Append]) -> list[bytes | 
             seq, type, body, checksum = saved
             checkpoints.append((tenant, id, seq, type, checksum, len(bodies), len(body)))
             bodies += body
-    return [*map(_to_json, lists), bodies]
+    # A `wake_at` may be infinite, which msgspec would write as null.
+    return [*map(_to_json, lists[:5]), to_json(summaries), _to_json(checkpoints), bodies]
