@@ -6,7 +6,7 @@ import asyncio
 import getpass
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from pathlib import Path
@@ -17,6 +17,14 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.host.attach import attach
 from tenure.host.settings import Settings
+
+FOLDER = click.Path(path_type=Path, file_okay=False)
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+def one_of(words: Iterable[str]) -> click.Choice[str]:
+    """A choice among `words`, which may be typed in any case."""
+    return click.Choice([str(word) for word in words], case_sensitive=False)
 
 
 def not_empty(context: click.Context, option: click.Parameter, value: str | None) -> str | None:

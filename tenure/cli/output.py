@@ -10,7 +10,20 @@ from pydantic_core import to_json
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+def _note_json(context: click.Context, option: click.Parameter, given: bool) -> None:
+    if given:
+        context.meta["json"] = True
+
+
+json_option = click.option(
+    "--json", is_flag=True, expose_value=False, callback=_note_json, help="Print JSON."
+)
+
+
+def wants_json() -> bool:
+    """Whether the running command, or a group above it, was given `--json`."""
+    return "json" in click.get_current_context().meta
 
 
 def plain(text: str) -> str:
@@ -32,12 +45,20 @@ def print_json(value: object) -> None:
     click.echo(json_line(value).encode())
 
 
-def say(sentence: str, value: object, as_json: bool) -> None:
+def say(sentence: str, value: object) -> None:
     """Prints what a command has done: `sentence` for a person, or `value` for a program."""
-    if as_json:
+    if wants_json():
         print_json(value)
     else:
         echo(sentence)
+
+
+def tabulate(headings: Sequence[str], rows: Iterable[Sequence[object]], value: object) -> None:
+    """Prints a listing: a table for a person, or `value` for a program."""
+    if wants_json():
+        print_json(value)
+    else:
+        print_table(headings, rows)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -195,9 +195,8 @@ class ToolCall:
                 ending = job.failure(error)
             except asyncio.CancelledError:
                 state.cancel("its turn was stopped")
-                self._record_outcome(
-                    state, job.failure(state.stopping.result()), action_id, is_helper
-                )
+                ending = job.failure(state.stopping.result())
+                self._record_outcome(state, ending, action_id, is_helper)
                 raise
             self._record_outcome(state, ending, action_id, is_helper)
         return ending
@@ -215,17 +214,11 @@ class ToolCall:
             request.caller, tool.name, "build", reads_only=True, publisher=request.publisher
         )
         self._caller.progress("Preparing its environment", None)
-        await context.environments.prepare(
-            folder,
-            tool.manifest.environment,
-            context.profile.folder(tool.extension.digest),
-            partial(context.broker.admit, build, self._scope.audit),
-        )
+        await context.broker.admit(build, self._scope.audit)
+        await context.environments.prepare(folder, tool.extension.digest)
 
     def _environment_folder(self, tool: Tool) -> Path | None:
-        profile = self._context.profile
-        release = profile.folder(tool.extension.digest)
-        return environments.folder_for(profile.root, tool.manifest.environment, release)
+        return environments.folder_for(self._context.profile, tool.extension.digest)
 
     def _pin(self, tool: Tool, id: str) -> Path:
         """Writes the file that keeps `tenure ext gc` from removing what the call uses."""

@@ -39,11 +39,9 @@ class Toolbox:
 
     def __init__(self, home: Path, tree: SupervisionTree, reveal: RevealSecret) -> None:
         root = home / "extensions"
-        spawner = Spawner(root / "leases")
-        broker = Broker(home, reveal)
-        self.context = ToolContext(
-            home, tree, ExtensionProfile(root), broker, spawner, Environments(spawner)
-        )
+        profile, spawner = ExtensionProfile(root), Spawner(root / "leases")
+        broker, environments = Broker(home, reveal), Environments(profile, spawner)
+        self.context = ToolContext(home, tree, profile, broker, spawner, environments)
         self._has_extra = False
 
     def offered_to(self, turn: Turn) -> list[Tool]:
@@ -72,14 +70,10 @@ class Toolbox:
         # A cancel passes through with the pin in place: the turn may be parked, or in doubt.
         try:
             request = await scope.consent(
-                self.context.broker,
-                plan.request,
-                plan.consent,
-                can_wait=caller.can_wait_for_consent,
+                self.context.broker, plan.request, plan.consent, caller.can_wait_for_consent
             )
-            value = await _run(
-                scope, call, replace(plan, request=request), key, caller.waits_in_doubt
-            )
+            plan = replace(plan, request=request)
+            value = await _run(scope, call, plan, key, caller.waits_in_doubt)
         except Exception:
             call.unpin(plan)
             raise

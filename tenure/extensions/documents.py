@@ -27,22 +27,22 @@ def read_document(path: Path, model: type[_T]) -> _T:
     fix = f"Correct {path.name}."
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise InvalidArgument(f"{path} is larger than 1 MiB.", suggestion=fix)
+            raise InvalidArgument(f"{path} is larger than 1 MiB.", fix)
         text = path.read_text(encoding="utf-8-sig")
         document = tomllib.loads(text)
         return model.model_validate(document, context=document)  # for references within it
     except OSError as error:
-        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.", suggestion=fix) from None
+        raise InvalidArgument(f"Cannot read {path}: {error.strerror}.", fix) from None
     except UnicodeDecodeError:
-        raise InvalidArgument(f"{path} is not UTF-8.", suggestion="Save it as UTF-8.") from None
+        raise InvalidArgument(f"{path} is not UTF-8.", "Save it as UTF-8.") from None
     except RecursionError:
-        raise InvalidArgument(f"{path} is nested too deeply.", suggestion=fix) from None
+        raise InvalidArgument(f"{path} is nested too deeply.", fix) from None
     except tomllib.TOMLDecodeError as error:
         last_line = f"line {len(text.splitlines())}"
         problem = str(error).replace("end of document", last_line)
-        raise InvalidArgument(f"{path}: {problem}", suggestion=fix) from None
+        raise InvalidArgument(f"{path}: {problem}", fix) from None
     except ValidationError as error:
-        raise InvalidArgument(f"{path}, {_first_problem(text, error)}", suggestion=fix) from None
+        raise InvalidArgument(f"{path}, {_first_problem(text, error)}", fix) from None
 
 
 def _first_problem(text: str, error: ValidationError) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tenure import disk
 
@@ -33,27 +33,32 @@ def read_json(path: Path, default: Any = None) -> Any:
         return default
 
 
-def try_lock(path: Path) -> int | None:
-    """Lock `path` until the returned descriptor is closed, or its process dies. None if taken."""
-    descriptor = _open_lock(path)
+def try_lock(path: Path) -> IO[bytes] | None:
+    """Lock `path` until the returned file is closed, or its process dies. None if it is taken."""
+    file = _open_lock(path)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        os.close(descriptor)
+        file.close()
         return None
-    return descriptor
+    return file
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    descriptor = _open_lock(path)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with _open_lock(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(descriptor)
 
 
-def _open_lock(path: Path) -> int:
+@contextmanager
+def editing(path: Path, default: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields a file's JSON object under its lock, and writes it back unless the block raises."""
+    with locked(path.with_suffix(".lock")):
+        yield (value := read_json(path, default))
+        write_json(path, value)
+
+
+def _open_lock(path: Path) -> IO[bytes]:
     private_folder(path.parent)
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)

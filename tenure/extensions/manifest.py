@@ -44,7 +44,7 @@ _PASSTHROUGH_INPUT: Schema = {
 }
 
 
-class EnvironmentSpec(Table):
+class _Environment(Table):
     """A Python environment, built from wheels on first use."""
 
     requirements: list[Annotated[str, AfterValidator(_plain_requirement)]] = []
@@ -105,7 +105,7 @@ class Manifest(Table):
     description: Annotated[str, Field(max_length=500)] = ""
     run: _Program | None = None
     mode: Literal["managed", "mcp"] = "managed"
-    environment: EnvironmentSpec = EnvironmentSpec()
+    environment: _Environment = _Environment()
     settings: dict[str, Schema] = {}
     commands: Annotated[dict[_CommandName, Command], Field(max_length=500)] = {}
 
@@ -144,7 +144,7 @@ class Manifest(Table):
                 return real
         raise NotFound(
             f"{self.name} has no command {name!r}.",
-            suggestion=f"Its commands are: {', '.join(self.commands) or 'none'}.",
+            f"Its commands are: {', '.join(self.commands) or 'none'}.",
         )
 
 
@@ -152,7 +152,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         raise InvalidArgument(
             f"There is no {MANIFEST} at the top of {folder}.",
-            suggestion="Start an extension with `tenure ext init NAME`.",
+            "Start an extension with `tenure ext init NAME`.",
         )
     return read_document(folder / MANIFEST, Manifest)
 

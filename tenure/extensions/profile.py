@@ -58,7 +58,7 @@ class Revision:
         if name not in self.extensions:
             raise NotFound(
                 f"No extension {name!r} is installed.",
-                suggestion="See `tenure ext list`, or add it with `tenure ext install`.",
+                "See `tenure ext list`, or add it with `tenure ext install`.",
             )
         return self.extensions[name]
 
@@ -85,9 +85,7 @@ class ExtensionProfile:
     def revision(self, number: int) -> Revision:
         stored = read_json(self.root / "revisions" / f"{number}.json")
         if stored is None or number > self._current_number():
-            raise NotFound(
-                f"There is no revision {number}.", suggestion="See `tenure ext list --revisions`."
-            )
+            raise NotFound(f"There is no revision {number}.", "See `tenure ext list --revisions`.")
         extensions = {name: Installed(**entry) for name, entry in stored["extensions"].items()}
         return Revision(**(stored | {"extensions": extensions}))
 
@@ -113,7 +111,7 @@ class ExtensionProfile:
             raise Conflict(
                 f"This change started from revision {revision.number - 1}, "
                 f"but revision {current} has been published since. Nothing was changed.",
-                suggestion="Look at `tenure ext list`, then run the command again.",
+                "Look at `tenure ext list`, then run the command again.",
             )
         write_json(self.root / "pending.json", revision.operation)
         write_json(self.root / "revisions" / f"{revision.number}.json", asdict(revision))
@@ -146,6 +144,6 @@ class ExtensionProfile:
         if not self.folder(digest).is_dir():
             raise NotFound(
                 f"The files of release {digest} are not in this home.",
-                suggestion="Install that release on this host.",
+                "Install that release on this host.",
             )
         return read_manifest(self.folder(digest))

@@ -34,7 +34,7 @@ def checked(values: dict[str, Any], schema: dict[str, Any], what: str, fix: str)
     }
     values = defaults | values
     if problem := problem_with(values, schema):
-        raise InvalidArgument(f"Bad {what}: {problem}.", suggestion=fix)
+        raise InvalidArgument(f"Bad {what}: {problem}.", fix)
     return {
         # JSON Schema counts 5.0 as an integer; the command asked for an int.
         name: int(value) if _type_of(fields.get(name)) == "integer" else value
@@ -72,7 +72,7 @@ def check_schemas(manifest: Manifest) -> None:
         except SchemaError as error:
             raise InvalidArgument(
                 f"{MANIFEST}: {where} is not a JSON Schema: {error.message}.",
-                suggestion="A type is string, integer, number, boolean, array or object.",
+                "A type is string, integer, number, boolean, array or object.",
             ) from None
 
 

@@ -62,7 +62,7 @@ class ToolScope:
         return await self._attempt.invoke(fn, args, set())
 
     async def consent(
-        self, broker: Broker, request: Request, seconds: float | None, *, can_wait: bool = True
+        self, broker: Broker, request: Request, seconds: float | None, can_wait: bool = True
     ) -> Request:
         """`request` with a person's consent, if its rule asks for one.
 

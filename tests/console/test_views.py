@@ -104,6 +104,19 @@ async def test_sessions_page_and_filter(page, served):
     await expect(ids).to_have_text(["s5"])
 
 
+async def test_sessions_are_found_by_a_prefix_that_follows_the_surrogates(page, served):
+    for id in ("a", "\ue000b"):
+        await served.runtime.session(id).send("hi")
+    await sign_in(page, served, "sessions")
+    ids = page.get_by_role("table").get_by_role("link")
+    await expect(ids).to_have_count(2)
+
+    await page.get_by_label("Id starts with").fill("\ue000")
+
+    await expect(ids).to_have_count(1)
+    await expect(ids).to_contain_text("b")
+
+
 async def test_an_effect_cut_off_by_a_crash_is_resolved_from_the_inbox(page, serve, home, world):
     async with sidecar(APP, home), tenure.connect(home=home) as runtime:
         await runtime.session("order", agent="refund").send(str(world.folder), input_id="first")

@@ -23,7 +23,7 @@ def key(home, tmp_path):
     path = tmp_path / "publisher.pem"
     signing.create_key(path)
     public = signing.sign(hello(tmp_path / "probe"), path)
-    signing.Publishers(home / "extensions").trust("acme", public)
+    signing.trust(home, "acme", public)
     return path
 
 

@@ -8,14 +8,26 @@ import socket
 import psutil
 import pytest
 
+from tenure.api.service import Caller
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.run import runner
+from tenure.host.host import Host
+from tenure.host.settings import Settings
 from tenure.kernel.errors import Conflict
-from tests.extensions.agents import bench_at, host_command
-from tests.extensions.support import edit, ext, install, is_alive, lines, running, set_policy
+from tests.extensions.agents import Bench, bench_at, caller, host_command
+from tests.extensions.support import (
+    edit,
+    ext,
+    install,
+    is_alive,
+    lines,
+    printed,
+    running,
+    set_policy,
+)
 from tests.support.waiting import eventually
 
 
@@ -270,6 +282,25 @@ async def test_an_uncertain_calls_files_are_kept_until_it_is_resolved(home, kit,
     async with bench_at(home) as bench:
         await bench.runtime.session("s").resolve(pending.id, "fail")
     assert "Removed releases/" in ext(home, "gc", "--keep", 0)
+
+
+@pytest.mark.parametrize("tenant", ["default", "acme"])
+async def test_gc_drops_the_pin_of_a_settled_call_in_any_tenant(home, kit, log, tenant):
+    async with Host({"caller": caller}, Settings(home=home)) as host:
+        bench = Bench(host.runtime(Caller(tenant)))
+        set_policy(home, '[[allow]]\nsubject = "*"\ncommand = "kit.*"')
+        result = await bench.start(*doing("write", log, "wait"))
+        await eventually(lambda: lines(log))
+        await bench.runtime.session("s").interrupt()
+        await result
+        (pending,) = await bench.runtime.pending()
+    ext(home, "gc")
+    assert list(home.glob("extensions/pins/*"))
+
+    printed(home, "resolve", pending.id, "fail", "--tenant", tenant)
+    ext(home, "gc")
+
+    assert not list(home.glob("extensions/pins/*"))
 
 
 @pytest.mark.parametrize("command", ["read", "write"])

@@ -143,7 +143,7 @@ def test_a_revision_binds_settings_and_commands_and_rolls_back_as_one(home, tmp_
 def test_activation_refuses_a_publisher_who_is_no_longer_trusted(home, tmp_path, key):
     Installer(home).install(str(signed_archive(hello(tmp_path / "hello"), key, tmp_path / "a.tgz")))
     Installer(home).remove("hello")
-    signing.Publishers(home / "extensions").forget("acme")
+    signing.distrust(home, "acme")
 
     with pytest.raises(PermissionDenied, match="does not trust"):
         Installer(home).rollback()

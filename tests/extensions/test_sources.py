@@ -8,7 +8,6 @@ import tarfile
 import oras.client
 import pytest
 
-from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install import catalogue, release, signing
 from tenure.extensions.install.installer import Installer
 from tenure.kernel.errors import (
@@ -305,7 +304,7 @@ def test_a_search_result_grants_nothing(home, tmp_path, site, folder, untouched)
     signing.create_key(tmp_path / "stranger.pem")
     list_in_catalogue(site, folder, tmp_path / "stranger.pem", "1")
 
-    assert catalogue.search(read_policy(home).catalogue, "GREETS").listings
+    assert catalogue.search(home, "GREETS")[0]
     with pytest.raises(PermissionDenied, match="does not trust"):
         Installer(home).install("hello")
     edit(site.folder / "index.json", f"{site.url}/hello-1.tar.gz", str(folder))
@@ -318,9 +317,9 @@ def test_a_search_fails_or_says_it_is_partial_when_a_catalogue_is_down(home, sit
     both = f'[[catalogue]]\nurl = "{site.url}/index.json"\n[[catalogue]]\nurl = "{site.url}/gone"\n'
     set_policy(home, both)
     with pytest.raises(DependencyUnavailable, match="gone"):
-        catalogue.search(read_policy(home).catalogue)
+        catalogue.search(home)
 
     set_policy(home, both + "required = false")
-    listings, unreachable = catalogue.search(read_policy(home).catalogue)
+    listings, unreachable = catalogue.search(home)
     assert [listing.name for listing in listings] == ["hello"]
     assert "gone" in unreachable[0]

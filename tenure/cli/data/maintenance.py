@@ -14,7 +14,7 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.options import home_option, not_empty, with_runtime
-from tenure.cli.output import echo, json_option, print_json, say
+from tenure.cli.output import echo, json_option, say, wants_json
 from tenure.host.settings import load_settings
 from tenure.host.storage import maintenance
 from tenure.kernel.errors import Damaged, DependencyUnavailable
@@ -27,7 +27,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 @click.command()
 @home_option
 @json_option
-def migrate(home: Path | None, as_json: bool) -> None:
+def migrate(home: Path | None) -> None:
     """Bring the store's schema up to this version of Tenure.
 
     Stop its hosts first. Afterwards, an older Tenure refuses the store.
@@ -36,21 +36,21 @@ def migrate(home: Path | None, as_json: bool) -> None:
     sentence = f"Migrated the schema from version {before} to {after}."
     if before == after:
         sentence = f"The schema is up to date, at version {after}."
-    say(sentence, {"from": before, "to": after}, as_json)
+    say(sentence, {"from": before, "to": after})
 
 
 @click.command()
 @click.argument("folder", type=_PATH)
 @home_option
 @json_option
-def backup(folder: Path, home: Path | None, as_json: bool) -> None:
+def backup(folder: Path, home: Path | None) -> None:
     """Copy every session, as of one instant, to a new FOLDER.
 
     Hosts may keep running. The folder is a home: use it with --home, or `tenure import` it.
     """
     with _progress("Backing up") as progress:
         tally = maintenance.backup(load_settings({"home": home}), folder, progress)
-    _report(tally, f"Backed up {_counts(tally)} to {folder}.", as_json)
+    _report(tally, f"Backed up {_counts(tally)} to {folder}.")
 
 
 @click.command()
@@ -61,12 +61,7 @@ def backup(folder: Path, home: Path | None, as_json: bool) -> None:
 @home_option
 @json_option
 def export(
-    file: Path,
-    ids: tuple[str, ...],
-    tenant: str | None,
-    move: bool,
-    home: Path | None,
-    as_json: bool,
+    file: Path, ids: tuple[str, ...], tenant: str | None, move: bool, home: Path | None
 ) -> None:
     """Write sessions to a new FILE, for `tenure import`.
 
@@ -78,14 +73,14 @@ def export(
         tally = maintenance.export(
             load_settings({"home": home}), file, tenant, ids, progress, move=move
         )
-    _report(tally, f"Exported {_counts(tally)} to {file}.", as_json)
+    _report(tally, f"Exported {_counts(tally)} to {file}.")
 
 
 @click.command("import")
 @click.argument("source", type=_PATH)
 @home_option
 @json_option
-def import_(source: Path, home: Path | None, as_json: bool) -> None:
+def import_(source: Path, home: Path | None) -> None:
     """Add the sessions of an export, a backup or a stopped home.
 
     No session is overwritten, so an import that was cut off can be run again.
@@ -93,7 +88,7 @@ def import_(source: Path, home: Path | None, as_json: bool) -> None:
     with _progress("Importing") as progress:
         tally = maintenance.import_(load_settings({"home": home}), source, progress)
     there = f" {tally.there_already:,} there already." if tally.there_already else ""
-    _report(tally, f"Imported {_counts(tally)}.{there}", as_json)
+    _report(tally, f"Imported {_counts(tally)}.{there}")
 
 
 def _seconds(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
@@ -110,7 +105,7 @@ def _seconds(context: click.Context, option: click.Parameter, text: str | None) 
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
 @home_option
 @json_option
-def prune(older_than: float | None, dry_run: bool, as_json: bool, **given: Any) -> None:
+def prune(older_than: float | None, dry_run: bool, **given: Any) -> None:
     """Delete the events of old turns, keeping each session's state.
 
     Open decisions, waiting inputs and the memory of input ids are kept too.
@@ -122,14 +117,14 @@ def prune(older_than: float | None, dry_run: bool, as_json: bool, **given: Any) 
     with _progress("Pruning") as progress:
         tally = maintenance.prune(settings, seconds, dry_run, progress)
     counts = f"{_plural(tally.events, 'event')} from {_plural(tally.sessions, 'session')}"
-    _report(tally, f"{'Would prune' if dry_run else 'Pruned'} {counts}.", as_json)
+    _report(tally, f"{'Would prune' if dry_run else 'Pruned'} {counts}.")
 
 
 @click.command()
 @click.argument("session")
 @json_option
 @with_runtime
-async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
+async def delete(runtime: Runtime, session: str) -> None:
     """Erase a SESSION and its sub-agents for good.
 
     Its forks stay, and are named. Backups, exports and archives are not touched.
@@ -144,7 +139,7 @@ async def delete(runtime: Runtime, session: str, as_json: bool) -> None:
     done = await handle.delete()
     below = ", with its sub-agents" if done.sessions > 1 else ""
     lines = [f"Deleted {session}: {_plural(done.sessions, 'session')}{below}.", staying]
-    _report_deletion(done, lines, {"deleted": session, "forks": forks}, as_json)
+    _report_deletion(done, lines, {"deleted": session, "forks": forks})
 
 
 def _confirm(context: click.Context, option: click.Parameter, yes: bool) -> None:
@@ -160,26 +155,24 @@ def _confirm(context: click.Context, option: click.Parameter, yes: bool) -> None
 )
 @json_option
 @with_runtime
-async def delete_tenant(runtime: Runtime, name: str, as_json: bool) -> None:
+async def delete_tenant(runtime: Runtime, name: str) -> None:
     """Erase all sessions of the tenant NAME for good, and revoke its stored tokens.
 
     Backups, exports and archives are not touched.
     """
     done = await runtime.delete_tenant(name)
     lines = [f"Deleted tenant {name}: {_plural(done.sessions, 'session')}, forks included."]
-    _report_deletion(done, lines, {"deleted": name}, as_json)
+    _report_deletion(done, lines, {"deleted": name})
 
 
-def _report_deletion(
-    done: Deletion, lines: list[str], fields: dict[str, Any], as_json: bool
-) -> None:
+def _report_deletion(done: Deletion, lines: list[str], fields: dict[str, Any]) -> None:
     lines = [*lines, "Backups, exports and archives stay as they are."]
     if done.pending:
         lines.append(
             "Erasure is pending: another program is reading the store, or the blob store is down. "
             "A running host finishes it by itself, and so does the next start."
         )
-    say("\n".join(lines), fields | vars(done), as_json)
+    say("\n".join(lines), fields | vars(done))
 
 
 @contextmanager
@@ -197,29 +190,27 @@ def _progress(doing: str) -> Iterator[maintenance.Progress]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _report(tally: maintenance.Tally, sentence: str, as_json: bool) -> None:
-    if as_json:
-        print_json(tally)
-    else:
-        echo(sentence)
-        if tally.in_doubt:
-            click.echo(
-                f"In the copy, {_plural(tally.in_doubt, 'session')} with unfinished inputs will "
-                "ask before each effect, since the original may run it first."
-            )
-        if tally.moved:
-            click.echo(
-                f"In this store, {_plural(tally.moved, 'session')} with unfinished inputs will ask "
-                "before each effect, since the copy may run it first."
-            )
-        if tally.deferred:
-            click.echo(
-                f"In {_plural(tally.deferred, 'session')}, an open turn reads old turns. "
-                "They can be pruned once it has ended."
-            )
-        for problem in tally.problems:
-            line = "Left out {tenant}/{session}: {error}" if problem["session"] else "{error}"
-            echo(line.format(**problem), err=True)
+def _report(tally: maintenance.Tally, sentence: str) -> None:
+    lines = [sentence]
+    if tally.in_doubt:
+        lines.append(
+            f"In the copy, {_plural(tally.in_doubt, 'session')} with unfinished inputs will "
+            "ask before each effect, since the original may run it first."
+        )
+    if tally.moved:
+        lines.append(
+            f"In this store, {_plural(tally.moved, 'session')} with unfinished inputs will ask "
+            "before each effect, since the copy may run it first."
+        )
+    if tally.deferred:
+        lines.append(
+            f"In {_plural(tally.deferred, 'session')}, an open turn reads old turns. "
+            "They can be pruned once it has ended."
+        )
+    say("\n".join(lines), tally)
+    for problem in () if wants_json() else tally.problems:
+        line = "Left out {tenant}/{session}: {error}" if problem["session"] else "{error}"
+        echo(line.format(**problem), err=True)
     if tally.problems:
         sys.exit(1)
 

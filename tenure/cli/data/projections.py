@@ -12,7 +12,7 @@ import click
 
 from tenure.cli.apps import load_app
 from tenure.cli.options import home_option
-from tenure.cli.output import json_option, print_json, print_table, say
+from tenure.cli.output import json_option, say, tabulate
 from tenure.host.settings import load_settings
 from tenure.host.storage import projections
 from tenure.host.storage.stores import opened
@@ -44,24 +44,24 @@ def run(name: str, handler: str, once: bool, home: Path | None) -> None:
 @projection.command("list")
 @home_option
 @json_option
-def list_(home: Path | None, as_json: bool) -> None:
+def list_(home: Path | None) -> None:
     """Show how far behind each projection is."""
     with opened(load_settings({"home": home}), "read") as stores:
         store = stores.maintenance
         rows = [(n, backlog(store, n), len(store.dead_letters(n))) for n in store.projections()]
-    _print(("name", "behind", "dead_letters"), rows, as_json)
+    _print(("name", "behind", "dead_letters"), rows)
 
 
 @projection.command("dead-letters")
 @click.argument("name")
 @home_option
 @json_option
-def dead_letters(name: str, home: Path | None, as_json: bool) -> None:
+def dead_letters(name: str, home: Path | None) -> None:
     """Show the events that kept failing."""
     with opened(load_settings({"home": home}), "read") as stores:
         letters = stores.maintenance.dead_letters(known_name(stores.maintenance, name))
     rows = [(*key, seq, error) for key, seq, error in letters]
-    _print(("tenant", "session", "seq", "error"), rows, as_json)
+    _print(("tenant", "session", "seq", "error"), rows)
 
 
 @projection.command()
@@ -69,11 +69,11 @@ def dead_letters(name: str, home: Path | None, as_json: bool) -> None:
 @click.argument("handler")
 @home_option
 @json_option
-def replay(name: str, handler: str, home: Path | None, as_json: bool) -> None:
+def replay(name: str, handler: str, home: Path | None) -> None:
     """Give the dead letters to HANDLER again."""
     replayed, left = _with_projector(home, name, handler, Projector.replay_dead_letters)
     sentence = f"{replayed:,} went through, and {left:,} failed again."
-    say(sentence, {"replayed": replayed, "left": left}, as_json)
+    say(sentence, {"replayed": replayed, "left": left})
     raise SystemExit(1 if left else 0)
 
 
@@ -105,8 +105,6 @@ def _with_projector(
     return asyncio.run(main())
 
 
-def _print(fields: tuple[str, ...], rows: list[Any], as_json: bool) -> None:
-    if as_json:
-        print_json([dict(zip(fields, row, strict=True)) for row in rows])
-    else:
-        print_table([field.replace("_", " ").upper() for field in fields], rows)
+def _print(fields: tuple[str, ...], rows: list[Any]) -> None:
+    headings = [field.replace("_", " ").upper() for field in fields]
+    tabulate(headings, rows, [dict(zip(fields, row, strict=True)) for row in rows])

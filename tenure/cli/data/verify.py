@@ -10,7 +10,7 @@ from typing import Any, cast
 import click
 
 from tenure.cli.options import home_option
-from tenure.cli.output import echo, json_option, print_json
+from tenure.cli.output import echo, json_option, print_json, wants_json
 from tenure.host.settings import load_settings
 from tenure.host.storage.salvage import salvaged
 from tenure.journal import verify as checking
@@ -41,11 +41,7 @@ _ROLLED_BACK = "It may have gone further than its log shows, so its effects need
 )
 @json_option
 def verify(
-    home: Path | None,
-    repairing: bool,
-    blobs_are_lost: bool,
-    keep_damaged_in: Path | None,
-    as_json: bool,
+    home: Path | None, repairing: bool, blobs_are_lost: bool, keep_damaged_in: Path | None
 ) -> None:
     """Check the store, every log, and the tables derived from it.
 
@@ -77,7 +73,7 @@ def verify(
             repairs.append(Problem("", "", "store", " ".join(report)))
         elif salvage:
             problems += (Problem("", "", "store", fault) for fault in salvage.faults)
-    if as_json:
+    if wants_json():
         lists = {"problems": _dicts(problems), "repairs": _dicts(repairs), "busy": busy}
         print_json({"sessions": sessions} | lists)
     else:
@@ -98,7 +94,7 @@ def verify(
 @click.command()
 @home_option
 @json_option
-def rebuild(home: Path | None, as_json: bool) -> None:
+def rebuild(home: Path | None) -> None:
     """Make the derived tables anew from the logs."""
     rebuilt, problems = 0, []
     with salvaged(load_settings({"home": home}), lock=True) as (stores, salvage):
@@ -112,7 +108,7 @@ def rebuild(home: Path | None, as_json: bool) -> None:
                 raise
             except TenureError as error:
                 problems.append(Problem(*key, "log", str(error)))
-    if as_json:
+    if wants_json():
         print_json({"sessions": rebuilt, "problems": _dicts(problems)})
     else:
         _show(problems)

@@ -16,6 +16,7 @@ from tenure.api.runtime import Runtime
 from tenure.cli.demo import support
 from tenure.cli.demo.support import CUSTOMER, REQUEST_ID, SupportAgent, ledger_in, refunds_in
 from tenure.cli.describe import indented, print_lines, question_lines
+from tenure.cli.options import FOLDER
 from tenure.cli.sessions.report import load_report
 from tenure.kernel.errors import CannotStart, InternalError
 from tenure.kernel.results import Admission, Policy, Receipt
@@ -27,7 +28,7 @@ _PAUSE_SECONDS = 1.2
 @click.command()
 @click.option(
     "--home",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=FOLDER,
     help="A new folder for the demo's store and ledger.  [default: a temporary one]",
 )
 @click.option("--console", is_flag=True, help="Keep a busy system running, in the web console.")

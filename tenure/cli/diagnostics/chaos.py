@@ -16,7 +16,8 @@ from typing import Any
 import click
 
 from tenure.cli.apps import load_app
-from tenure.cli.output import echo, json_option, print_json
+from tenure.cli.options import FOLDER, one_of
+from tenure.cli.output import echo, json_option, print_json, wants_json
 from tenure.host.ray.gateway import require_extra
 from tenure.host.settings import BACKENDS
 from tenure.kernel.errors import CannotStart
@@ -40,12 +41,12 @@ _REAL_EFFECTS_WARNING = (
 @click.option("--redis", help="A Redis server for the hosts to share.")
 @click.option(
     "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
+    type=one_of(BACKENDS),
     help="With ray, the hosts are gateways to a private cluster of three nodes.",
 )
 @click.option(
     "--home",
-    type=click.Path(path_type=Path, file_okay=False),
+    type=FOLDER,
     help="Where to make the scratch folder. No data there is touched.  [default: temporary files]",
 )
 @json_option
@@ -56,7 +57,6 @@ def chaos(
     inputs: tuple[str, ...],
     hosts: int,
     home: Path | None,
-    as_json: bool,
     **settings: Any,
 ) -> None:
     """Load an agent, break all around it, and check the promises.
@@ -89,7 +89,7 @@ def chaos(
     finally:
         if not (report and report.violations):
             shutil.rmtree(folder)
-    if as_json:
+    if wants_json():
         print_json(asdict(report) | {"violations": [v._asdict() for v in report.violations]})
     else:
         show(report)

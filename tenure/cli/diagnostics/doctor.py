@@ -6,11 +6,12 @@ import asyncio
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from tenure.cli.options import user_name, with_address
-from tenure.cli.output import echo, json_option, print_json, print_table
+from tenure.cli.options import FILE, user_name, with_address
+from tenure.cli.output import echo, json_option, print_json, print_table, wants_json
 from tenure.host.assembly import as_toml
 from tenure.host.attach import diagnose
 from tenure.kernel.errors import InvalidArgument
@@ -23,31 +24,23 @@ from tenure.kernel.events import Payload
 @click.option("--smoke", is_flag=True, help="Run real work through the store, an agent and tools.")
 @click.option(
     "--export",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     metavar="FILE",
     help="Write a bundle for a bug report. It holds no secrets and no users' text.",
 )
 @json_option
-def doctor(
-    home: Path | None,
-    url: str | None,
-    token: str | None,
-    print_plan: bool,
-    smoke: bool,
-    export: Path | None,
-    as_json: bool,
-) -> None:
+def doctor(print_plan: bool, smoke: bool, export: Path | None, **address: Any) -> None:
     """Check the settings, the plugins and all that a host depends on.
 
     It asks the running host, or else checks the home, which only --smoke writes to. The exit status
     is 1 if something is down, and 78 if a host could not start.
     """
     report, bundle = asyncio.run(
-        diagnose(home, url, token, user_name(), smoke=smoke, bundle=export is not None)
+        diagnose(**address, user=user_name(), smoke=smoke, bundle=export is not None)
     )
     if export:
         _export(bundle, export)
-    if as_json:
+    if wants_json():
         print_json(report["plan"] if print_plan else report)
     elif print_plan:
         echo(as_toml(report["plan"]))
@@ -102,12 +95,8 @@ def _print(report: Payload) -> None:
 def _row(capability: Payload) -> tuple[str, ...]:
     up, features = capability["up"], ", ".join(capability["features"])
     cause = "" if up else capability["cause"] + (f" (off: {features})" if features else "")
-    return (
-        capability["name"],
-        "up" if up else "DOWN",
-        "yes" if capability["required"] else "no",
-        cause,
-    )
+    required = "yes" if capability["required"] else "no"
+    return capability["name"], "up" if up else "DOWN", required, cause
 
 
 def _counts(counts: Payload) -> str:

@@ -12,7 +12,7 @@ from tenure.api.runtime import Runtime
 from tenure.cli.blockers import has_no_host
 from tenure.cli.describe import STYLES, clip, duration, one_line, print_lines
 from tenure.cli.options import with_runtime
-from tenure.cli.output import json_option, print_json, say
+from tenure.cli.output import json_option, print_json, say, wants_json
 from tenure.kernel.errors import NotFound
 from tenure.supervision.actor import Node
 
@@ -33,15 +33,10 @@ HEADINGS = ("ACTOR", "STATUS", "UPTIME", "RESTARTS", "MAILBOX", "")
 @json_option
 @with_runtime
 async def tree(
-    runtime: Runtime,
-    text: str | None,
-    troubled: bool,
-    limit: int | None,
-    unfolded: bool,
-    as_json: bool,
+    runtime: Runtime, text: str | None, troubled: bool, limit: int | None, unfolded: bool
 ) -> None:
     """Print the supervision tree. Idle and waiting sessions have no actor."""
-    if limit is None and not as_json:
+    if limit is None and not wants_json():
         limit = CHILDREN_SHOWN
     limit = None if unfolded else limit
 
@@ -56,7 +51,7 @@ async def tree(
         root = await runtime.tree(limit=limit)
     if has_no_host(runtime):
         click.echo("No host is running on this home, so it has no actors.", err=True)
-    if as_json:
+    if wants_json():
         print_json(root)
     else:
         print_lines(tree_lines(root))
@@ -66,7 +61,7 @@ async def tree(
 @click.argument("path")
 @json_option
 @with_runtime
-async def kill(runtime: Runtime, path: str, as_json: bool) -> None:
+async def kill(runtime: Runtime, path: str) -> None:
     """End an actor, so that its supervisor restarts it.
 
     PATH is as in the tree, such as /journal or /sessions/default/ID.
@@ -81,7 +76,7 @@ async def kill(runtime: Runtime, path: str, as_json: bool) -> None:
             "Name one with --home or --url. An embedded host listens if it has the setting listen.",
         )
     await runtime.kill(path)
-    say(f"Killed {path}. Its supervisor restarts it.", {"killed": path}, as_json)
+    say(f"Killed {path}. Its supervisor restarts it.", {"killed": path})
 
 
 def matches(node: Node, text: str) -> bool:
@@ -113,17 +108,15 @@ def tree_rows(
 ) -> Iterator[tuple[str | None, list[Text]]]:
     """Each row's cells, with its actor's path. The row that stands for folded actors has none."""
     name = one_line(node.path.removeprefix(parent) or node.path)
-    yield (
-        node.path,
-        [
-            Text.assemble((branch, "dim"), (name, "bold" if node.strategy else "")),
-            Text(one_line(node.status), STYLES.get(node.status, "")),
-            Text(duration(node.uptime)),
-            Text(str(node.restarts), "red" if node.restarts else "dim"),
-            Text(str(node.mailbox), "" if node.mailbox else "dim"),
-            _notes(node),
-        ],
-    )
+    cells = [
+        Text.assemble((branch, "dim"), (name, "bold" if node.strategy else "")),
+        Text(one_line(node.status), STYLES.get(node.status, "")),
+        Text(duration(node.uptime)),
+        Text(str(node.restarts), "red" if node.restarts else "dim"),
+        Text(str(node.mailbox), "" if node.mailbox else "dim"),
+        _notes(node),
+    ]
+    yield node.path, cells
     prefix = f"{node.path.rstrip('/')}/"
     for child in node.children:
         last = child is node.children[-1] and not node.hidden

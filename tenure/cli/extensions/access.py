@@ -9,8 +9,8 @@ from typing import get_args
 import click
 
 from tenure.cli.extensions.options import with_home
-from tenure.cli.options import amounts
-from tenure.cli.output import echo, json_option, print_json, print_table
+from tenure.cli.options import amounts, one_of
+from tenure.cli.output import echo, json_option, say, tabulate
 from tenure.extensions.broker.admission import LocalRules, decision_of
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import Operation
@@ -42,7 +42,7 @@ def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]
     "--for",
     "operations",
     multiple=True,
-    type=click.Choice(_OPERATIONS, case_sensitive=False),
+    type=one_of(_OPERATIONS),
     help="What to allow: `program` is a passthrough.  [default: run]",
 )
 @click.option("--by-policy", is_flag=True, help="Only lift a revocation; policy.toml decides.")
@@ -86,7 +86,7 @@ def revoke(home: Path, name: str, command: str | None) -> None:
 @click.argument("name")
 @click.argument("command", required=False)
 @click.option("--subject", default=LOCAL, help="Who calls, such as token:NAME or tenant:NAME.")
-@click.option("--for", "operation", type=click.Choice(_OPERATIONS, case_sensitive=False))
+@click.option("--for", "operation", type=one_of(_OPERATIONS))
 @click.option("--spend", multiple=True, callback=amounts, metavar="UNIT=AMOUNT")
 @click.option("--resource", help="The resource of an `effect:NAME`.")
 @json_option
@@ -99,7 +99,6 @@ def explain(
     operation: Operation | None,
     spend: dict[str, float] | None,
     resource: str | None,
-    as_json: bool,
 ) -> None:
     """Say why a call would be allowed or refused. Nothing is run, asked or recorded."""
     rules = LocalRules(home)
@@ -115,12 +114,8 @@ def explain(
         except TenureError as refusal:
             decision, reason = decision_of(refusal), str(refusal)
         who = {"subject": rules.subject(subject), "command": request.command}
-        if as_json:
-            print_json(
-                {"decision": decision, **who, "resource": request.resource, "reason": reason}
-            )
-        else:
-            echo(f"{request.command} as {who['subject']}: {decision}. {reason}")
+        fields = {"decision": decision, **who, "resource": request.resource, "reason": reason}
+        say(f"{request.command} as {who['subject']}: {decision}. {reason}", fields)
 
 
 def _conditions(permit: Permit) -> tuple[str, str]:
@@ -139,18 +134,15 @@ def _conditions(permit: Permit) -> tuple[str, str]:
 @click.option("--forget", is_flag=True, help="Stop trusting NAME.")
 @json_option
 @with_home
-def trust(home: Path, name: str | None, key: str | None, forget: bool, as_json: bool) -> None:
+def trust(home: Path, name: str | None, key: str | None, forget: bool) -> None:
     """Trust a publisher's public KEY, or list those trusted."""
-    from tenure.extensions.install.signing import Publishers
+    from tenure.extensions.install import signing
 
-    publishers = Publishers(home / "extensions")
     if name and forget:
-        publishers.forget(name)
+        signing.distrust(home, name)
     elif name and key:
-        publishers.trust(name, key)
+        signing.trust(home, name, key)
     elif name or forget:
         raise click.UsageError("Give NAME and KEY, or NAME and --forget.")
-    if as_json:
-        print_json(publishers.all())
-    else:
-        print_table(["PUBLISHER", "KEY"], publishers.all().items())
+    keys = signing.trusted(home)
+    tabulate(["PUBLISHER", "KEY"], keys.items(), keys)

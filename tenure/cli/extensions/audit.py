@@ -1,41 +1,36 @@
-"""`tenure audit`: what the broker decided."""
+"""`tenure audit`: the `broker.decided` events of every session, read as one list."""
 
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.options import with_runtime
-from tenure.cli.output import json_option, print_json, print_table
-from tenure.extensions.broker.audit import audit_records
+from tenure.cli.options import one_of, with_runtime
+from tenure.cli.output import json_option, print_json, print_table, wants_json
+from tenure.kernel.errors import NotFound
+from tenure.kernel.events import BrokerDecided, Payload
 
 _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", "reason")
 
 
 @click.command()
 @click.option("--session", "session_id", help="Only this session's records.")
-@click.option(
-    "--decision",
-    type=click.Choice(["allow", "deny", "undecided", "login_required"], case_sensitive=False),
-)
+@click.option("--decision", type=one_of(["allow", "deny", "undecided", "login_required"]))
 @click.option("--last", type=click.FloatRange(0), metavar="SECONDS", help="Only recent records.")
 @json_option
 @with_runtime
 async def audit(
-    runtime: Runtime,
-    session_id: str | None,
-    decision: str | None,
-    last: float | None,
-    as_json: bool,
+    runtime: Runtime, session_id: str | None, decision: str | None, last: float | None
 ) -> None:
     """List the broker's decisions, oldest first."""
     since = 0 if last is None else time.time() - last
-    records = await audit_records(runtime, session_id=session_id, since=since)
+    records = await _records(runtime, session_id, since)
     records = [record for record in records if decision in (None, record["decision"])]
-    if as_json:
+    if wants_json():
         for record in records:
             print_json(record)
         return
@@ -45,3 +40,21 @@ async def audit(
         for record in records
     )
     print_table(["TIME", *map(str.upper, _COLUMNS)], rows)
+
+
+async def _records(runtime: Runtime, session_id: str | None, since: float) -> list[Payload]:
+    """Each decision's payload with its `time`, `session` and `seq`, oldest first."""
+    if session_id is None:
+        sessions = await runtime.sessions(archived=True)
+        ids = [session.id for session in sessions if session.updated_at >= since]
+    else:
+        ids = [(await runtime.session(session_id).snapshot()).session_id]
+    records = []
+    for id in ids:
+        with suppress(NotFound):  # deleted since it was listed
+            async for event in runtime.session(id).events():
+                if event.type == BrokerDecided.TYPE and event.time >= since:
+                    records.append(
+                        event.payload | {"time": event.time, "session": id, "seq": event.seq}
+                    )
+    return sorted(records, key=lambda record: (record["time"], record["session"], record["seq"]))

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from tenure.cli.extensions.options import with_home
+from tenure.cli.options import FILE, FOLDER
 from tenure.cli.output import echo, json_option, say
 from tenure.extensions.install import release, scaffold
 from tenure.extensions.manifest import read_manifest
@@ -17,7 +18,7 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
 
 
 @click.command()
-@click.argument("folder", type=click.Path(path_type=Path, file_okay=False))
+@click.argument("folder", type=FOLDER)
 @with_home
 def init(_: Path, folder: Path) -> None:
     """Make a working extension in FOLDER."""
@@ -30,33 +31,30 @@ def init(_: Path, folder: Path) -> None:
 
 @click.command()
 @click.argument("folder", type=click.Path(path_type=Path, exists=True, file_okay=False))
-@click.option("--output", "-o", type=click.Path(path_type=Path, dir_okay=False))
+@click.option("--output", "-o", type=FILE)
 @json_option
 @with_home
-def pack(_: Path, folder: Path, output: Path | None, as_json: bool) -> None:
+def pack(_: Path, folder: Path, output: Path | None) -> None:
     """Pack FOLDER as NAME-VERSION.tar.gz, leaving out hidden files."""
     check_schemas(manifest := read_manifest(folder))
     name = f"{manifest.name}-{manifest.version}.tar.gz"
     if output is None:
-        output = (
-            folder.resolve().parent / name
-            if Path.cwd().is_relative_to(folder.resolve())
-            else Path(name)
-        )
+        is_inside = Path.cwd().is_relative_to(folder.resolve())
+        output = folder.resolve().parent / name if is_inside else Path(name)
     if output.resolve().is_relative_to(folder.resolve()) or not output.parent.is_dir():
         raise InvalidArgument(f"{output} cannot be written.", f"Name a place outside {folder}.")
     release.pack(folder, output)
     digest = release.digest_of(folder)
-    say(f"Packed {output}\nDigest: {digest}", {"archive": str(output), "digest": digest}, as_json)
+    say(f"Packed {output}\nDigest: {digest}", {"archive": str(output), "digest": digest})
 
 
 @click.command()
 @click.argument("target", type=click.Path(path_type=Path, exists=True))
-@click.option("--key", type=click.Path(path_type=Path, dir_okay=False), required=True)
+@click.option("--key", type=FILE, required=True)
 @click.option("--new-key", is_flag=True, help="Make the key first.")
 @json_option
 @with_home
-def sign(_: Path, target: Path, key: Path, new_key: bool, as_json: bool) -> None:
+def sign(_: Path, target: Path, key: Path, new_key: bool) -> None:
     """Sign a folder or a packed archive with an Ed25519 key."""
     from tenure.extensions.install import signing
 
@@ -76,4 +74,4 @@ def sign(_: Path, target: Path, key: Path, new_key: bool, as_json: bool) -> None
             release.pack(folder, signed := Path(scratch, "signed"))
             signed.replace(target)
     sentence = f"Signed {target}\nDigest: {digest}\nPublic key: {public}"
-    say(sentence, {"key": public, "digest": digest}, as_json)
+    say(sentence, {"key": public, "digest": digest})

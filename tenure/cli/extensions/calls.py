@@ -35,7 +35,7 @@ def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
 @click.argument("name")
 @json_option
 @with_home
-def describe(home: Path, name: str, as_json: bool) -> None:
+def describe(home: Path, name: str) -> None:
     """Ask an extension's program what it offers, as JSON. It installs and refreshes nothing."""
     ExtensionProfile(home / "extensions").current()[name]
     print_json(_describe(home, name))
@@ -86,7 +86,7 @@ def _is_local_file(word: str) -> bool:
 @click.argument("id", required=False)
 @json_option
 @with_home
-def reconcile(home: Path, id: str | None, as_json: bool) -> None:
+def reconcile(home: Path, id: str | None) -> None:
     """Settle uncertain actions, or the one with this ID, by their commands' own reads."""
     from tenure.cli.extensions.terminal import host_for_calls
 
@@ -100,7 +100,7 @@ def reconcile(home: Path, id: str | None, as_json: bool) -> None:
 
     findings = asyncio.run(reconcile_all())
     lines = [f"{each['name']} ({each['id']}): {each['finding']}" for each in findings]
-    say("\n".join(lines) or "No action is uncertain.", findings, as_json)
+    say("\n".join(lines) or "No action is uncertain.", findings)
     sys.exit(0 if all(each["settled"] for each in findings) else 1)
 
 

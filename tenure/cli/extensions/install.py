@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,11 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tenure.api.service import DEFAULT_TENANT
 from tenure.cli.extensions.options import pairs, with_home
 from tenure.cli.options import open_runtime
-from tenure.cli.output import echo, json_option, print_json, print_table, say
-from tenure.extensions.broker.policy import read_policy
+from tenure.cli.output import echo, json_option, print_json, print_table, say, tabulate, wants_json
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.collect import collect, pinning_sessions
 from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.kernel.errors import Conflict, NotFound
@@ -40,9 +40,7 @@ def _release_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _apply(
-    home: Path, operation: str | None, as_json: bool, change: Callable[[Installer], Revision]
-) -> None:
+def _apply(home: Path, operation: str | None, change: Callable[[Installer], Revision]) -> None:
     """Makes one change, with a progress bar for its download, and prints the new revision."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
@@ -57,7 +55,7 @@ def _apply(
             bar.update(task, completed=received, total=total, visible=True)
 
         revision = change(Installer(home, operation=operation, progress=show))
-    say(f"Revision {revision.number}: {revision.summary}.", asdict(revision), as_json)
+    say(f"Revision {revision.number}: {revision.summary}.", asdict(revision))
 
 
 @click.command()
@@ -65,9 +63,9 @@ def _apply(
 @click.option("--trust-hints", is_flag=True, help="Believe an MCP server's read-only hints.")
 @_release_options
 @with_home
-def install(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
+def install(home: Path, operation: str | None, **what: Any) -> None:
     """Install from a folder, archive, https://, oci://, git+https:// or catalogue name."""
-    _apply(home, operation, as_json, lambda installer: installer.install(**what))
+    _apply(home, operation, lambda installer: installer.install(**what))
 
 
 @click.command()
@@ -75,9 +73,9 @@ def install(home: Path, operation: str | None, as_json: bool, **what: Any) -> No
 @click.argument("source", required=False)
 @_release_options
 @with_home
-def update(home: Path, operation: str | None, as_json: bool, **what: Any) -> None:
+def update(home: Path, operation: str | None, **what: Any) -> None:
     """Fetch NAME again or, with only --set, change its settings."""
-    _apply(home, operation, as_json, lambda installer: installer.update(**what))
+    _apply(home, operation, lambda installer: installer.update(**what))
 
 
 @click.command()
@@ -85,9 +83,9 @@ def update(home: Path, operation: str | None, as_json: bool, **what: Any) -> Non
 @_operation_option
 @json_option
 @with_home
-def rollback(home: Path, revision: int | None, operation: str | None, as_json: bool) -> None:
+def rollback(home: Path, revision: int | None, operation: str | None) -> None:
     """Go back to the revision before this one, or to REVISION."""
-    _apply(home, operation, as_json, lambda installer: installer.rollback(revision))
+    _apply(home, operation, lambda installer: installer.rollback(revision))
 
 
 @click.command()
@@ -95,19 +93,17 @@ def rollback(home: Path, revision: int | None, operation: str | None, as_json: b
 @_operation_option
 @json_option
 @with_home
-def remove(home: Path, name: str, operation: str | None, as_json: bool) -> None:
+def remove(home: Path, name: str, operation: str | None) -> None:
     """Remove an extension, and what `allow` gave it."""
-    _apply(home, operation, as_json, lambda installer: installer.remove(name))
+    _apply(home, operation, lambda installer: installer.remove(name))
 
 
 @click.command("list")
 @click.option("--revisions", is_flag=True, help="List the revisions instead.")
 @json_option
 @with_home
-def list_(home: Path, revisions: bool, as_json: bool) -> None:
+def list_(home: Path, revisions: bool) -> None:
     """List what is installed."""
-    from tenure.extensions.broker.grants import Grants
-
     profile, grants = ExtensionProfile(home / "extensions"), Grants(home / "extensions")
     rows: list[dict[str, Any]]
     if revisions:
@@ -119,22 +115,19 @@ def list_(home: Path, revisions: bool, as_json: bool) -> None:
             asdict(entry) | {"access": grants.summary(name)}
             for name, entry in sorted(profile.current().extensions.items())
         ]
-    if as_json:
-        print_json(rows)
-    else:
-        print_table([name.upper() for name in columns], ([r[c] for c in columns] for r in rows))
+    tabulate([name.upper() for name in columns], ([r[c] for c in columns] for r in rows), rows)
 
 
 @click.command()
 @click.argument("words", nargs=-1)
 @json_option
 @with_home
-def search(home: Path, words: tuple[str, ...], as_json: bool) -> None:
+def search(home: Path, words: tuple[str, ...]) -> None:
     """Search the catalogues that policy.toml names."""
     from tenure.extensions.install import catalogue
 
-    listings, unreachable = catalogue.search(read_policy(home).catalogue, " ".join(words))
-    if as_json:
+    listings, unreachable = catalogue.search(home, " ".join(words))
+    if wants_json():
         print_json({"results": listings, "partial": bool(unreachable), "problems": unreachable})
         return
     rows = [(each.name, each.version, each.description) for each in listings]
@@ -147,22 +140,23 @@ def search(home: Path, words: tuple[str, ...], as_json: bool) -> None:
 @click.option("--keep", type=click.IntRange(0), default=2, help="Earlier revisions to keep.")
 @json_option
 @with_home
-def gc(home: Path, keep: int, as_json: bool) -> None:
+def gc(home: Path, keep: int) -> None:
     """Delete the files that nothing needs any more."""
     with suppress(Conflict):  # The home is another program's, so every pin stays.
         asyncio.run(_drop_stale_pins(home))
     removed, kept = collect(home, keep=keep)
     lines = [*(f"Removed {name}." for name in removed), *(f"Kept: {why}" for why in kept)]
-    say("\n".join(lines) or "Nothing to remove.", {"removed": removed, "kept": kept}, as_json)
+    say("\n".join(lines) or "Nothing to remove.", {"removed": removed, "kept": kept})
 
 
 async def _drop_stale_pins(home: Path) -> None:
     """Deletes the pins left by cancelled or crashed calls, once their sessions are idle."""
-    pinning = pinning_sessions(home).items()
-    pins = {pin: id for pin, (tenant, id) in pinning if tenant == DEFAULT_TENANT}
-    if pins:
-        async with open_runtime(home) as runtime:
-            for pin, session_id in pins.items():
+    pins: dict[str, dict[Path, str]] = defaultdict(dict)
+    for pin, (tenant, session_id) in pinning_sessions(home).items():
+        pins[tenant][pin] = session_id
+    for tenant, sessions in pins.items():
+        async with open_runtime(home, tenant=tenant) as runtime:
+            for pin, session_id in sessions.items():
                 with suppress(NotFound):
                     snapshot = await runtime.session(session_id).snapshot()
                     if snapshot.running or snapshot.pending:

@@ -23,7 +23,7 @@ from tenure.kernel.errors import InvalidArgument, NotFound
 @click.option("--device", is_flag=True, help="Log in from another device, with a code.")
 @json_option
 @with_home
-def login(home: Path, name: str | None, device: bool, as_json: bool) -> None:
+def login(home: Path, name: str | None, device: bool) -> None:
     """Prove who you are, or store a resource's secret. This allows nothing by itself."""
     policy = read_policy(home)
     name = _chosen(policy, name)
@@ -35,7 +35,7 @@ def login(home: Path, name: str | None, device: bool, as_json: bool) -> None:
     done = logins.log_in(name, _show_login_url, device=device)
     until = datetime.fromtimestamp(done.expires_at)
     sentence = f"Logged in as {done.subject} until {until:%Y-%m-%d %H:%M}."
-    say(sentence, {"subject": done.subject, "expires_at": done.expires_at}, as_json)
+    say(sentence, {"subject": done.subject, "expires_at": done.expires_at})
 
 
 @click.command()

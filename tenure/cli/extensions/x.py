@@ -13,9 +13,9 @@ import click
 from click.shell_completion import CompletionItem
 
 from tenure.cli.extensions.options import budget_option, home_of
-from tenure.cli.extensions.x_options import command_for
+from tenure.cli.extensions.x_options import HIDDEN_HOME, command_for
 from tenure.cli.options import home_option
-from tenure.cli.output import echo, json_option, plain, print_json
+from tenure.cli.output import echo, json_option, plain, print_json, wants_json
 from tenure.extensions import require_extra
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import ExtensionProfile, Installed
@@ -73,7 +73,7 @@ class _ExtensionsGroup(click.Group):
 class _CommandsGroup(click.Group):
     def __init__(self, profile: ExtensionProfile, extension: Installed) -> None:
         super().__init__(extension.name, help=plain(extension.description))
-        self.params.append(click.Option(["--home"], hidden=True, expose_value=False))
+        self.params.append(HIDDEN_HOME)
         self._profile, self._extension = profile, extension
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -97,30 +97,30 @@ def x(**_: object) -> None:
     """Run a command of an installed extension."""
 
 
-def _run(ctx: click.Context, tool: Tool, arguments: dict[str, Any], as_json: bool) -> None:
+def _run(ctx: click.Context, tool: Tool, arguments: dict[str, Any]) -> None:
     from tenure.cli.extensions.terminal import call_once
 
     require_extra()
     if any("\udc80" <= c <= "\udcff" for c in json.dumps(arguments, ensure_ascii=False)):
         raise InvalidArgument("An argument is not UTF-8 text.", "Pass bytes on standard input.")
     options = ctx.parent.params if ctx.parent else {}
-    as_json = as_json or options["as_json"]
+
     status = call_once(
         home_of(ctx.meta.get("home")),
         {"tool": tool.name, "arguments": tool.checked(arguments)},
-        partial(_show, tool, as_json),
+        partial(_show, tool),
         session_id=options["session"],
         budget=options["budget"],
         timeout=options["timeout"] or tool.command.timeout,
         binding=tool.extension.binding,
-        stdout=2 if as_json else 1,
+        stdout=2 if wants_json() else 1,
     )
     sys.exit(status)
 
 
-def _show(tool: Tool, as_json: bool, report: CallReport) -> int:
+def _show(tool: Tool, report: CallReport) -> int:
     try:
-        return _print(tool, as_json, report)
+        return _print(tool, report)
     finally:
         # The rest of a pipeline may be using this process as its host, and waiting for EOF.
         with open(os.devnull, "r+") as nothing:
@@ -128,10 +128,10 @@ def _show(tool: Tool, as_json: bool, report: CallReport) -> int:
                 os.dup2(nothing.fileno(), stream)
 
 
-def _print(tool: Tool, as_json: bool, report: CallReport) -> int:
+def _print(tool: Tool, report: CallReport) -> int:
     is_program = tool.command.mode == "passthrough"
     is_programs_own_failure = is_program and report.outcome == "command_failed"
-    if as_json:
+    if wants_json():
         problem = report_of(report.error) if report.error else {}
         print_json({"outcome": report.outcome, "result": report.value} | problem)
     elif report.error and not is_programs_own_failure:
@@ -163,9 +163,8 @@ def _is_tenures_home(ctx: click.Context, args: list[str]) -> bool:
         tool = tool_of(profile, profile.current()[args[0]], args[1])
     except (NotFound, IndexError):
         return True
-    return tool.command.mode != "passthrough" and "home" not in tool.parameters.get(
-        "properties", {}
-    )
+    fields = tool.parameters.get("properties", {})
+    return tool.command.mode != "passthrough" and "home" not in fields
 
 
 def _one_line(text: str) -> str:

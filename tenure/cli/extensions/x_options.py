@@ -5,34 +5,36 @@ from typing import Any
 
 import click
 
-from tenure.cli.output import plain
+from tenure.cli.output import json_option, plain
 from tenure.extensions.schemas import from_text
 from tenure.extensions.tools import Tool
 
+HIDDEN_HOME = click.Option(["--home"], hidden=True, expose_value=False)
+"""Lets `--home` stand anywhere. The `x` group has read its value already."""
 
-def command_for(tool: Tool, run: Callable[[Tool, dict[str, Any], bool], None]) -> click.Command:
+
+def command_for(tool: Tool, run: Callable[[Tool, dict[str, Any]], None]) -> click.Command:
     aliases = ", ".join(tool.command.aliases)
     help = plain(tool.description) + (f"\n\nAlso called: {aliases}." if aliases else "")
     if tool.command.mode == "passthrough":
         return _Passthrough(
-            tool.command_name, help=help, callback=lambda args: run(tool, {"args": args}, False)
+            tool.command_name, help=help, callback=lambda args: run(tool, {"args": args})
         )
     fields: dict[str, Any] = tool.parameters.get("properties", {})
     names = {f"field{number}": name for number, name in enumerate(fields)}
     required = tool.parameters.get("required", ())
 
-    def call(as_json: bool = False, **typed: Any) -> None:
+    def call(**typed: Any) -> None:
         given = {names[key]: value for key, value in typed.items() if value not in (None, ())}
-        run(tool, {name: _value(value, fields[name]) for name, value in given.items()}, as_json)
+        run(tool, {name: _value(value, fields[name]) for name, value in given.items()})
 
     options: list[click.Parameter] = [
         _option(key, name, fields[name], name in required) for key, name in names.items()
     ]
     if "home" not in fields:
-        options.append(click.Option(["--home"], hidden=True, expose_value=False))
-    if "json" not in fields:
-        options.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
-    return click.Command(tool.command_name, help=help, params=options, callback=call)
+        options.append(HIDDEN_HOME)
+    command = click.Command(tool.command_name, help=help, params=options, callback=call)
+    return command if "json" in fields else json_option(command)
 
 
 class _Passthrough(click.Command):

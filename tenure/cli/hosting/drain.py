@@ -20,10 +20,10 @@ from tenure.host.settings import load_settings
     help="Seconds for running effects to end.",
 )
 @json_option
-def drain(node: str, ray_address: str | None, timeout: int, as_json: bool) -> None:
+def drain(node: str, ray_address: str | None, timeout: int) -> None:
     """Move a Ray node's sessions away, and take it out of the cluster.
 
     NODE is its name as under /hosts in the tree, or its machine's host name.
     """
     gateway.drain(load_settings({"ray_address": ray_address}), node, timeout)
-    say(f"{node} has left the cluster.", {"drained": node}, as_json)
+    say(f"{node} has left the cluster.", {"drained": node})

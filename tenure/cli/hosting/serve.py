@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from tenure.actors.wiring import Observer
 from tenure.cli.apps import load_app
-from tenure.cli.options import home_option, not_empty
+from tenure.cli.options import home_option, not_empty, one_of
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
 from tenure.host.endpoint import ANY_LOCAL_PORT
@@ -38,11 +38,7 @@ from tenure.turn.port import Agents
     "--listen", metavar="HOST:PORT", callback=not_empty, help="[default: loopback, on a free port]"
 )
 @click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
-@click.option(
-    "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
-    help=f"[default: {Settings.backend}]",
-)
+@click.option("--backend", type=one_of(BACKENDS), help=f"[default: {Settings.backend}]")
 @click.option("--ray-address", metavar="HOST:PORT", help="[default: a private Ray cluster]")
 @click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")
 def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:

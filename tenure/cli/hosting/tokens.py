@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from tenure.api.service import DEFAULT_TENANT
-from tenure.cli.options import amounts, home_option, json_value
-from tenure.cli.output import json_option, print_json, print_table
+from tenure.cli.options import amounts, home_option, json_value, one_of
+from tenure.cli.output import json_option, print_json, tabulate, wants_json
 from tenure.host.settings import load_settings
 from tenure.host.storage.stores import opened, store_for_tokens
 from tenure.kernel.command_table import Role
@@ -32,9 +32,7 @@ def token() -> None:
 
 @token.command()
 @home_option
-@click.option(
-    "--role", type=click.Choice(ROLES, case_sensitive=False), default="client", show_default=True
-)
+@click.option("--role", type=one_of(ROLES), default="client", show_default=True)
 @click.option("--tenant", default=DEFAULT_TENANT, show_default=True)
 @click.option("--all-tenants", is_flag=True, help="Any tenant, and the host's metrics and tree.")
 @click.option("--session", metavar="ID", help="Limit it to one session, as an end user.")
@@ -60,7 +58,6 @@ def create(
     ttl: float | None,
     name: str | None,
     for_settings: bool,
-    as_json: bool,
     **creation: Any,
 ) -> None:
     """Make a token and print it, this once. Only its hash is kept."""
@@ -80,7 +77,7 @@ def create(
     if not for_settings:
         with store_for_tokens(load_settings({"home": home})) as store:
             store.set_token(digest, entry.encode())
-    if as_json:
+    if wants_json():
         print_json({"token": secret, "id": digest[:_ID_LENGTH], "entry": entry} | asdict(grant))
     else:
         click.echo(f"{secret}\nTENURE_TOKENS='{entry}'" if for_settings else secret)
@@ -89,7 +86,7 @@ def create(
 @token.command("list")
 @home_option
 @json_option
-def list_tokens(home: Path | None, as_json: bool) -> None:
+def list_tokens(home: Path | None) -> None:
     """List the tokens in the store and in the settings."""
     places = {"settings": _in_settings(home)}
     try:
@@ -103,10 +100,8 @@ def list_tokens(home: Path | None, as_json: bool) -> None:
         for place, grants in places.items()
         for digest, grant in grants.items()
     ]
-    if as_json:
-        return print_json(rows)
     headings = "ID", "TENANT", "ROLE", "NAME", "SESSION", "STAFF", "EXPIRES", "KEPT IN"
-    return print_table(headings, list(map(_cells, rows)))
+    tabulate(headings, map(_cells, rows), rows)
 
 
 def _cells(row: Payload) -> list[str]:

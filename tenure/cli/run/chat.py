@@ -72,14 +72,8 @@ class _Chat:
             self._status = "working"
         else:
             await self._show_last_turn(snapshot.last_seq)
-        tasks = [
-            asyncio.create_task(work)
-            for work in (
-                self._read_input(),
-                self._follow(snapshot.last_seq),
-                self._find_questions(),
-            )
-        ]
+        works = self._read_input(), self._follow(snapshot.last_seq), self._find_questions()
+        tasks = [asyncio.create_task(work) for work in works]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -222,10 +216,8 @@ class _Chat:
                 if self._changed.is_set():
                     continue
                 self._show_question([*(blocker.pending if blocker else []), *snapshot.pending])
-                was, paused = (
-                    paused,
-                    blocker.waiting_for if blocker and blocker.state is PAUSED else None,
-                )
+                was = paused
+                paused = blocker.waiting_for if blocker and blocker.state is PAUSED else None
                 if paused and paused != was:
                     _note(f"Waiting for: {paused} /resume goes on.", "yellow")
                 timeout = timeout if snapshot.children else None

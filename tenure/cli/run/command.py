@@ -21,7 +21,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.cli.apps import load_app
 from tenure.cli.blockers import address_flags
-from tenure.cli.options import home_option, user_name
+from tenure.cli.options import home_option, one_of, user_name
 from tenure.cli.run.formats import JsonLines, TextLines
 from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started
@@ -48,7 +48,7 @@ _BY_SIGNAL = 128
 @click.option("--agent", help="Which of APP's agents new sessions get.  [default: the first]")
 @click.option(
     "--policy",
-    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
+    type=one_of(Policy),
     help=f"{DESCRIPTIONS['policy']}  [default: {Settings.policy}]",
 )
 @click.option("--jsonl", is_flag=True, help="Read and print one JSON object a line.")

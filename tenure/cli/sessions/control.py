@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import click
 
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.options import amounts, with_runtime
-from tenure.cli.output import echo, json_option, print_json, say
+from tenure.cli.options import amounts, one_of, with_runtime
+from tenure.cli.output import echo, json_option, print_json, say, wants_json
 from tenure.kernel.errors import ERROR_BY_CODE, Code
 from tenure.kernel.results import Admission, Outcome, Policy, Receipt
 from tenure.protocol import frames
@@ -24,11 +25,7 @@ _wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print 
 @_session
 @click.argument("text")
 @_input_id
-@click.option(
-    "--policy",
-    type=click.Choice([policy.value for policy in Policy], case_sensitive=False),
-    help="If busy.",
-)
+@click.option("--policy", type=one_of(Policy), help="If busy.")
 @click.option("--agent", help="The agent of a new session.")
 @click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
 @click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")
@@ -39,21 +36,17 @@ async def send(
     runtime: Runtime,
     session_id: str,
     text: str,
-    input_id: str | None,
-    policy: str | None,
     agent: str | None,
-    delay: float | None,
     data: bool,
     wait: bool,
-    as_json: bool,
+    **options: Any,
 ) -> None:
     """Send an input to a session. With - as TEXT, it is read from stdin."""
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
     content = frames.parse(text.encode(errors="replace")) if data else text
     session = runtime.session(session_id, agent=agent)
-    receipt = await session.send(content, input_id=input_id, policy=policy, delay=delay)
-    await _report(runtime, session, receipt, wait, as_json)
+    await _report(runtime, session, await session.send(content, **options), wait)
 
 
 @click.command()
@@ -64,11 +57,11 @@ async def send(
 @json_option
 @with_runtime
 async def steer(
-    runtime: Runtime, session_id: str, text: str, input_id: str | None, wait: bool, as_json: bool
+    runtime: Runtime, session_id: str, text: str, input_id: str | None, wait: bool
 ) -> None:
     """Send text that the running turn may read."""
     session = runtime.session(session_id)
-    await _report(runtime, session, await session.steer(text, input_id=input_id), wait, as_json)
+    await _report(runtime, session, await session.steer(text, input_id=input_id), wait)
 
 
 @click.command()
@@ -76,10 +69,10 @@ async def steer(
 @_wait
 @json_option
 @with_runtime
-async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) -> None:
+async def retry(runtime: Runtime, session_id: str, wait: bool) -> None:
     """Run a failed turn again, less what it had finished."""
     session = runtime.session(session_id)
-    await _report(runtime, session, await session.retry(), wait, as_json)
+    await _report(runtime, session, await session.retry(), wait)
 
 
 @click.command()
@@ -87,20 +80,20 @@ async def retry(runtime: Runtime, session_id: str, wait: bool, as_json: bool) ->
 @click.argument("input_id")
 @json_option
 @with_runtime
-async def withdraw(runtime: Runtime, session_id: str, input_id: str, as_json: bool) -> None:
+async def withdraw(runtime: Runtime, session_id: str, input_id: str) -> None:
     """Drop an input that is still waiting."""
     await runtime.session(session_id).withdraw(input_id)
-    say(f"Withdrew {input_id}.", {"withdrawn": input_id}, as_json)
+    say(f"Withdrew {input_id}.", {"withdrawn": input_id})
 
 
 @click.command()
 @_session
 @json_option
 @with_runtime
-async def interrupt(runtime: Runtime, session_id: str, as_json: bool) -> None:
+async def interrupt(runtime: Runtime, session_id: str) -> None:
     """Cancel the running turn. Waiting inputs stay."""
     was = await runtime.session(session_id).interrupt()
-    say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was}, as_json)
+    say("Interrupted the turn." if was else "No turn was running.", {"interrupted": was})
 
 
 def _state_command(name: str, help: str) -> click.Command:
@@ -110,10 +103,10 @@ def _state_command(name: str, help: str) -> click.Command:
     @_session
     @json_option
     @with_runtime
-    async def command(runtime: Runtime, session_id: str, as_json: bool) -> None:
+    async def command(runtime: Runtime, session_id: str) -> None:
         await getattr(session := runtime.session(session_id), name)()
         id, state = session.id, (await session.snapshot()).state
-        say(f"Session {id} is {state}.", {"session_id": id, "state": state}, as_json)
+        say(f"Session {id} is {state}.", {"session_id": id, "state": state})
 
     return command
 
@@ -127,10 +120,10 @@ close = _state_command("close", "End a session for good. Its log stays.")
 @_session
 @json_option
 @with_runtime
-async def archive(runtime: Runtime, session_id: str, as_json: bool) -> None:
+async def archive(runtime: Runtime, session_id: str) -> None:
     """Hide a completed session from listings."""
     await runtime.session(session_id).archive()
-    say(f"Archived {session_id}.", {"archived": session_id}, as_json)
+    say(f"Archived {session_id}.", {"archived": session_id})
 
 
 @click.command()
@@ -140,11 +133,11 @@ async def archive(runtime: Runtime, session_id: str, as_json: bool) -> None:
 @json_option
 @with_runtime
 async def fork(
-    runtime: Runtime, session_id: str, new_id: str | None, after_turn: int | None, as_json: bool
+    runtime: Runtime, session_id: str, new_id: str | None, after_turn: int | None
 ) -> None:
     """Start a new session from another's state and history."""
     new = await runtime.session(session_id).fork(new_id, after_turn=after_turn)
-    say(f"Forked {session_id} as {new.id}.", {"session_id": new.id}, as_json)
+    say(f"Forked {session_id} as {new.id}.", {"session_id": new.id})
 
 
 @click.command("top-up")
@@ -152,9 +145,7 @@ async def fork(
 @click.argument("amounts", metavar="NAME=AMOUNT...", nargs=-1, required=True, callback=amounts)
 @json_option
 @with_runtime
-async def top_up(
-    runtime: Runtime, session_id: str, amounts: dict[str, float], as_json: bool
-) -> None:
+async def top_up(runtime: Runtime, session_id: str, amounts: dict[str, float]) -> None:
     """Add to a session's budget."""
     await (session := runtime.session(session_id)).top_up(**amounts)
     now = await session.snapshot()
@@ -162,15 +153,12 @@ async def top_up(
     say(
         f"Session {session_id} is {now.state}, with a budget of {budget}.",
         {"session_id": session_id, "state": now.state, "budget": now.budget},
-        as_json,
     )
 
 
-async def _report(
-    runtime: Runtime, session: Session, receipt: Receipt, wait: bool, as_json: bool
-) -> None:
+async def _report(runtime: Runtime, session: Session, receipt: Receipt, wait: bool) -> None:
     if receipt.status is Admission.REJECTED:
-        if as_json:
+        if wants_json():
             print_json(receipt)
         refusal = ERROR_BY_CODE[receipt.code or Code.CONFLICT]
         raise refusal(receipt.reason or "", receipt.suggestion or "")
@@ -179,10 +167,10 @@ async def _report(
     if not wait:
         place = f" at position {receipt.position}" if receipt.position else ""
         again = ", as it was before" if receipt.duplicate else ""
-        say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt, as_json)
+        say(f"Input {receipt.input_id} is {receipt.status}{place}{again}.", receipt)
         return
     result = await session.result(receipt.input_id)
-    if as_json:
+    if wants_json():
         print_json({"input_id": receipt.input_id} | vars(result))
     elif result.outcome is not Outcome.SUCCEEDED:
         echo(f"The input {result.outcome}: {result.error}", err=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import click
 
@@ -10,12 +10,9 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.blockers import address_flags
 from tenure.cli.describe import print_lines, question_lines
-from tenure.cli.options import json_value, with_runtime
-from tenure.cli.output import json_option, print_json, say
+from tenure.cli.options import json_value, one_of, with_runtime
+from tenure.cli.output import json_option, print_json, say, wants_json
 from tenure.kernel.errors import NotFound
-
-_VERDICTS = ("done", "retry", "fail")
-
 
 _target = click.argument("target", nargs=-1, required=True, metavar="[SESSION] ID")
 _reason = click.option("--reason", help="Why. The log keeps it, with your user name.")
@@ -26,13 +23,13 @@ _reason = click.option("--reason", help="Why. The log keeps it, with your user n
 @click.option("--limit", type=click.IntRange(1), help="List no more than this many.")
 @json_option
 @with_runtime
-async def pending(runtime: Runtime, session: str | None, limit: int | None, as_json: bool) -> None:
+async def pending(runtime: Runtime, session: str | None, limit: int | None) -> None:
     """List open approvals and uncertain effects, oldest first."""
     if session is None:
         items = await runtime.pending(limit=limit)
     else:
         items = (await runtime.session(session).snapshot()).pending[:limit]
-    if as_json:
+    if wants_json():
         print_json(items)
     elif items:
         flags = address_flags()
@@ -54,13 +51,11 @@ async def pending(runtime: Runtime, session: str | None, limit: int | None, as_j
 )
 @json_option
 @with_runtime
-async def approve(
-    runtime: Runtime, target: tuple[str, ...], reason: str | None, arguments: Any, as_json: bool
-) -> None:
+async def approve(runtime: Runtime, target: tuple[str, ...], **answer: Any) -> None:
     """Grant an approval."""
     session, id = await _find(runtime, target)
-    await session.approve(id, reason=reason, arguments=arguments)
-    _report(session, id, "approved", as_json)
+    await session.approve(id, **answer)
+    _report(session, id, "approved")
 
 
 @click.command()
@@ -68,18 +63,16 @@ async def approve(
 @_reason
 @json_option
 @with_runtime
-async def deny(
-    runtime: Runtime, target: tuple[str, ...], reason: str | None, as_json: bool
-) -> None:
+async def deny(runtime: Runtime, target: tuple[str, ...], reason: str | None) -> None:
     """Refuse an approval."""
     session, id = await _find(runtime, target)
     await session.deny(id, reason=reason)
-    _report(session, id, "denied", as_json)
+    _report(session, id, "denied")
 
 
 @click.command()
 @_target
-@click.argument("verdict", type=click.Choice(_VERDICTS, case_sensitive=False))
+@click.argument("verdict", type=one_of(["done", "retry", "fail"]))
 @click.option(
     "--result",
     callback=json_value,
@@ -89,14 +82,7 @@ async def deny(
 @_reason
 @json_option
 @with_runtime
-async def resolve(
-    runtime: Runtime,
-    target: tuple[str, ...],
-    verdict: Literal["done", "retry", "fail"],
-    result: Any,
-    reason: str | None,
-    as_json: bool,
-) -> None:
+async def resolve(runtime: Runtime, target: tuple[str, ...], **answer: Any) -> None:
     """Say what became of an uncertain effect.
 
     \b
@@ -105,8 +91,8 @@ async def resolve(
     fail   The agent gets EffectFailed.
     """
     session, id = await _find(runtime, target)
-    await session.resolve(id, verdict, result, reason=reason)
-    _report(session, id, verdict, as_json)
+    await session.resolve(id, **answer)
+    _report(session, id, answer["verdict"])
 
 
 async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str]:
@@ -122,6 +108,6 @@ async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str
     return runtime.session(sessions[0]), id
 
 
-def _report(session: Session, id: str, answer: str, as_json: bool) -> None:
+def _report(session: Session, id: str, answer: str) -> None:
     sentence = f"Recorded {id} of session {session.id!r} as {answer}."
-    say(sentence, {"id": id, "session_id": session.id, "answer": answer}, as_json)
+    say(sentence, {"id": id, "session_id": session.id, "answer": answer})

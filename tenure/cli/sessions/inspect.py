@@ -12,8 +12,8 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import PAGE_MAX
 from tenure.cli.blockers import address_flags
 from tenure.cli.describe import ago, event_lines, print_lines
-from tenure.cli.options import with_runtime
-from tenure.cli.output import echo, json_option, plain, print_json, print_table
+from tenure.cli.options import one_of, with_runtime
+from tenure.cli.output import echo, json_option, plain, print_json, print_table, wants_json
 from tenure.cli.sessions.report import EVENTS_SHOWN, envelope, load_report
 from tenure.kernel.events import Event
 from tenure.kernel.results import SessionInfo
@@ -25,7 +25,7 @@ SESSIONS_SHOWN = 100
 @click.command()
 @click.option(
     "--state",
-    type=click.Choice([state.value for state in State], case_sensitive=False),
+    type=one_of(State),
     metavar="STATE",
     help=f"Only those in this state: {', '.join(State)}.",
 )
@@ -50,10 +50,9 @@ async def sessions(
     archived: bool,
     after: str,
     limit: int | None,
-    as_json: bool,
 ) -> None:
     """List sessions in order of id."""
-    limit = limit or (None if as_json else SESSIONS_SHOWN)
+    limit = limit or (None if wants_json() else SESSIONS_SHOWN)
     filtered = bool(state or agent or prefix or after)
     size = PAGE_MAX if agent or limit is None else limit + 1
     found: list[SessionInfo] = []
@@ -64,7 +63,7 @@ async def sessions(
         if len(page) < size or (after := page[-1].id)[: len(prefix)] > prefix:
             break
     shown = found[:limit]
-    if as_json:
+    if wants_json():
         print_json(shown)
     elif shown:
         print_table(
@@ -98,10 +97,10 @@ def _just_before(prefix: str) -> str:
 )
 @json_option
 @with_runtime
-async def show(runtime: Runtime, session: str, last: int, as_json: bool) -> None:
+async def show(runtime: Runtime, session: str, last: int) -> None:
     """Say what a session is waiting for, and how it got there."""
     report = await load_report(runtime, session, last)
-    if as_json:
+    if wants_json():
         print_json(report.as_json())
     else:
         print_lines(report.lines(address_flags()))
@@ -116,14 +115,12 @@ async def show(runtime: Runtime, session: str, last: int, as_json: bool) -> None
 @click.option("--follow", "-f", is_flag=True, help="Go on with live events and text.")
 @json_option
 @with_runtime
-async def tail(
-    runtime: Runtime, session: str, after: int, last: int | None, follow: bool, as_json: bool
-) -> None:
+async def tail(runtime: Runtime, session: str, after: int, last: int | None, follow: bool) -> None:
     """Print a session's events, one a line."""
     handle = runtime.session(session)
     tail_seq = (await handle.snapshot()).last_seq
     after = after if last is None else max(after, tail_seq - last)
-    live_text = follow and not as_json
+    live_text = follow and not wants_json()
     mid_line = False
     async with aclosing(
         handle.watch(after) if live_text else handle.events(after, follow)
@@ -132,7 +129,7 @@ async def tail(
             if isinstance(item, Delta):
                 click.echo(plain(f"\n[said again]\n{item}" if item.discard else item), nl=False)
                 mid_line = not item.endswith("\n")
-            elif isinstance(item, Event) and as_json:
+            elif isinstance(item, Event) and wants_json():
                 print_json(envelope(item))
             elif isinstance(item, Event):
                 click.echo(nl=mid_line)

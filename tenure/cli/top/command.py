@@ -7,18 +7,13 @@ import sys
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.options import with_runtime
+from tenure.cli.options import one_of, with_runtime
 from tenure.cli.top.listing import ORDERS
 from tenure.kernel.errors import InvalidArgument
 
 
 @click.command()
-@click.option(
-    "--sort",
-    type=click.Choice(list(ORDERS), case_sensitive=False),
-    default="time",
-    show_default=True,
-)
+@click.option("--sort", type=one_of(ORDERS), default="time", show_default=True)
 @with_runtime
 async def top(runtime: Runtime, sort: str) -> None:
     """Watch sessions live, and open, answer, interrupt or kill them."""

@@ -241,9 +241,7 @@ class _Overview(_ActionScreen):
 
     async def reload(self) -> None:
         found = await load_listing(self.runtime)
-        if (
-            self._listing.root and not found.root
-        ):  # The last that was seen is more use than nothing.
+        if self._listing.root and not found.root:  # The last that was seen is better than nothing.
             found = replace(self._listing, problem=found.problem)
         self._listing = found
         self._draw()

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +85,7 @@ class _Files:
         write_json(self._path(key), value)
 
     def delete_password(self, _: str, key: str) -> None:
-        with suppress(FileNotFoundError):
-            self._path(key).unlink()
+        self._path(key).unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         return self._folder / hashlib.sha256(key.encode()).hexdigest()[:32]

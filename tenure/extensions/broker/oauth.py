@@ -43,13 +43,8 @@ class OAuth:
             answer = redirects.wait()
             if "code" not in answer:
                 raise self._refused(answer.get("error", "no one logged in within five minutes"))
-            return dict(
-                client.fetch_token(
-                    self._endpoint("token"),
-                    grant_type="authorization_code",
-                    code=answer["code"],
-                    code_verifier=verifier,
-                )
+            return self._fetch(
+                client, "authorization_code", code=answer["code"], code_verifier=verifier
             )
 
     def by_device(self, prompt: LoginPrompt) -> Tokens:
@@ -63,12 +58,7 @@ class OAuth:
             while time.monotonic() < deadline:
                 time.sleep(interval)
                 try:
-                    token_url, device_code = self._endpoint("token"), code["device_code"]
-                    return dict(
-                        client.fetch_token(
-                            token_url, grant_type=_DEVICE_GRANT, device_code=device_code
-                        )
-                    )
+                    return self._fetch(client, _DEVICE_GRANT, device_code=code["device_code"])
                 except AuthlibBaseError as error:
                     if error.error not in ("authorization_pending", "slow_down"):
                         raise
@@ -91,6 +81,9 @@ class OAuth:
         with self._client() as client:
             url = self._endpoint("revocation")
             client.revoke_token(url, refresh_token, "refresh_token").raise_for_status()
+
+    def _fetch(self, client: Any, grant_type: str, **proof: str) -> Tokens:
+        return dict(client.fetch_token(self._endpoint("token"), grant_type=grant_type, **proof))
 
     def _endpoint(self, kind: str) -> str:
         issuer = self._provider.issuer.rstrip("/")

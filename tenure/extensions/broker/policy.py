@@ -165,7 +165,7 @@ class ServiceConfig(Table):
         return self
 
 
-class CatalogueConfig(Table):
+class _Catalogue(Table):
     """A `[[catalogue]]` table. A search fails if a `required` one is down."""
 
     url: SecureUrl
@@ -190,7 +190,7 @@ class AccessPolicy(Table):
     logins: dict[Name, Provider] = {}
     service: ServiceConfig | None = None
     credentials: _Credentials = _Credentials()
-    catalogue: list[CatalogueConfig] = []
+    catalogue: list[_Catalogue] = []
     limits: _Limits = _Limits()
 
     @model_validator(mode="after")

@@ -5,7 +5,6 @@ import pkgutil
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -92,20 +91,15 @@ def _adapter(service: ServiceConfig, reveal: RevealSecret) -> _DecisionService:
     if service.url is None:
         custom: _DecisionService = pkgutil.resolve_name(str(service.adapter))
         return custom
-    return _Http(service.url, service.token, reveal)
+    import httpx2
 
+    url, tls = service.url, httpx2.create_ssl_context()  # slow to make, so made once
 
-class _Http:
-    def __init__(self, url: str, token: str | None, reveal: RevealSecret) -> None:
-        import httpx2
-
-        self._url, self._token, self._reveal = url, token, reveal
-        tls = httpx2.create_ssl_context()  # slow to make, so made once
-        self._client = partial(httpx2.AsyncClient, verify=tls, timeout=None)
-
-    async def __call__(self, question: Mapping[str, Any]) -> Mapping[str, Any]:
-        token = self._token and self._reveal(self._token)
+    async def over_http(question: Mapping[str, Any]) -> Mapping[str, Any]:
+        token = service.token and reveal(service.token)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        async with self._client() as client:
-            reply = await client.post(self._url, json=question, headers=headers)
+        async with httpx2.AsyncClient(verify=tls, timeout=None) as client:
+            reply = await client.post(url, json=question, headers=headers)
         return dict(reply.raise_for_status().json())
+
+    return over_http

@@ -151,9 +151,8 @@ class ToolClient:
                 async for event in events:
                     is_about_us = event.payload.get("input_id") == ticket
                     is_ours |= is_about_us and event.type == e.InputPromoted.TYPE
-                    if event.type == (
-                        e.TurnEnded.TYPE if is_ours else is_about_us and e.InputDropped.TYPE
-                    ):
+                    last = e.TurnEnded.TYPE if is_ours else is_about_us and e.InputDropped.TYPE
+                    if event.type == last:
                         return
                     if is_ours and event.type == e.ApprovalRequested.TYPE:
                         asking.append(asyncio.create_task(self._consent(session, event.payload)))
@@ -221,9 +220,8 @@ class ToolClient:
                     waiting = [tasks.create_task(self._pass_on_cancel(pipe))]
                     while message := await pipe.receive():
                         if "question" in message:
-                            waiting.append(
-                                tasks.create_task(self._reply(pipe, message["question"]))
-                            )
+                            reply = self._reply(pipe, message["question"])
+                            waiting.append(tasks.create_task(reply))
                         else:
                             await self.progress(message["progress"], message["fraction"])
                     for task in waiting:

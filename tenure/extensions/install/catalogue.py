@@ -1,12 +1,14 @@
 """Searches catalogues, which list where releases are. Nothing in a catalogue is trusted."""
 
 import io
+from codecs import BOM_UTF8
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, NamedTuple
+from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tenure.extensions.broker.policy import CatalogueConfig
+from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.download import Download, get
 from tenure.extensions.manifest import Name, Version
 from tenure.extensions.urls import shown
@@ -23,51 +25,43 @@ class _Listing(BaseModel):
     source: Annotated[str, Field(pattern=r"^(https?|oci|git\+(https?|ssh|git))://")]
     digest: Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 
+    def has_all(self, words: str) -> bool:
+        text = f"{self.name} {self.description}".lower()
+        return all(word in text for word in words.lower().split())
+
 
 class _Index(BaseModel):
     extensions: list[_Listing]
 
 
-class _Found(NamedTuple):
-    listings: list[_Listing]
-    unreachable: list[str]
-    """Why each optional catalogue is missing. If there are any, the results are partial."""
-
-
-def search(catalogues: list[CatalogueConfig], words: str = "") -> _Found:
-    if not catalogues:
+def search(home: Path, words: str = "") -> tuple[list[_Listing], list[str]]:
+    """The listings that have all the words, and why each optional catalogue is missing."""
+    if not (catalogues := read_policy(home).catalogue):
         raise NotFound(
             "No catalogue is set up.",
-            suggestion="Add a [[catalogue]] with a `url` to policy.toml in the home, "
+            "Add a [[catalogue]] with a `url` to policy.toml in the home, "
             "or give `tenure ext install` an address, or a folder as ./NAME.",
         )
     with ThreadPoolExecutor(8) as pool:
         reads = [pool.submit(_read, catalogue.url) for catalogue in catalogues]
-    found = _Found([], [])
+    listings, unreachable = [], []
     for catalogue, read in zip(catalogues, reads, strict=True):
         try:
-            found.listings.extend(
-                listing
-                for listing in read.result()
-                if all(
-                    word in f"{listing.name} {listing.description}".lower()
-                    for word in words.lower().split()
-                )
-            )
+            listings += [listing for listing in read.result() if listing.has_all(words)]
         except TenureError as error:
             if catalogue.required:
                 raise
-            found.unreachable.append(error.message)
-    return found
+            unreachable.append(error.message)
+    return listings, unreachable
 
 
-def newest(catalogues: list[CatalogueConfig], name: str) -> _Listing:
-    found = search(catalogues, name)
-    listings = [listing for listing in found.listings if listing.name == name]
+def newest(home: Path, name: str) -> _Listing:
+    found, unreachable = search(home, name)
+    listings = [listing for listing in found if listing.name == name]
     if not listings:
         raise NotFound(
-            " ".join([f"No catalogue lists {name!r}.", *found.unreachable]),
-            suggestion="Try `tenure ext search`.",
+            " ".join([f"No catalogue lists {name!r}.", *unreachable]),
+            "Try `tenure ext search`.",
         )
     return max(listings, key=lambda listing: version_key(listing.version))
 
@@ -80,13 +74,11 @@ def _read(url: str) -> list[_Listing]:
     content = io.BytesIO()
     get(url, Download(content, None, MAX_CATALOGUE_BYTES))
     try:
-        return _Index.model_validate_json(
-            content.getvalue().removeprefix(b"\xef\xbb\xbf")
-        ).extensions
+        return _Index.model_validate_json(content.getvalue().removeprefix(BOM_UTF8)).extensions
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise DependencyUnavailable(
             f"{shown(url)} is not a catalogue: {where}: {problem['msg']}.",
-            suggestion="Tell whoever keeps it.",
+            "Tell whoever keeps it.",
         ) from None

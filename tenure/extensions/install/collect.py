@@ -42,9 +42,9 @@ def collect(home: Path, *, keep: int) -> _Collected:
             elif _remove(folder, root):
                 report.removed.append(name)
         for folder in root.glob("staging/*"):
-            if (lock := try_lock(folder / "lock")) is not None:
-                shutil.rmtree(folder)
-                os.close(lock)
+            if lock := try_lock(folder / "lock"):
+                with lock:
+                    shutil.rmtree(folder)
     return report
 
 
@@ -57,7 +57,7 @@ def pinning_sessions(home: Path) -> dict[Path, tuple[str, str]]:
 def _folders_of(profile: ExtensionProfile, digest: str) -> Iterator[str]:
     if (release := profile.folder(digest)).is_dir():
         yield release.name
-        built = environments.folder_for(profile.root, profile.manifest(digest).environment, release)
+        built = environments.folder_for(profile, digest)
         if built and environments.is_ready(built):
             yield built.name
 
@@ -76,9 +76,7 @@ def _remove(folder: Path, root: Path) -> bool:
     lock = try_lock(folder.with_suffix(".lock") if is_environment else root / "gc.lock")
     if lock is None:
         return False  # being built
-    try:
+    with lock:
         folder.rename(private_folder(root / "staging") / f"{folder.name}.{os.getpid()}")
         folder.with_suffix(".log").unlink(missing_ok=True)
-    finally:
-        os.close(lock)
     return True

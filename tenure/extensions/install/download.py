@@ -30,7 +30,7 @@ class Download:
         if max(self._received, self.total or 0) > self._limit:
             raise InvalidArgument(
                 f"The download is larger than {self._limit >> 20} MiB.",
-                suggestion="Check the address, or ask its publisher for a smaller file.",
+                "Check the address, or ask its publisher for a smaller file.",
             )
         self._hash.update(chunk)
         if self._progress:
@@ -65,5 +65,5 @@ def get(url: str, download: Download) -> None:
 def failed(source: str, cause: object) -> DependencyUnavailable:
     return DependencyUnavailable(
         f"Could not download {shown(source)}: {str(cause).rstrip('.') or type(cause).__name__}.",
-        suggestion="Check the address and the network, then try again. Nothing was changed.",
+        "Check the address and the network, then try again. Nothing was changed.",
     )

@@ -50,7 +50,7 @@ def _fetch(url: str, ref: str, repo: Repo, progress: Progress | None) -> ObjectI
         if not found and len(ref) != 40:
             raise NotFound(
                 f"The repository has no branch or tag {ref!r}.",
-                suggestion="After the @, give a branch, a tag or a whole commit id.",
+                "After the @, give a branch, a tag or a whole commit id.",
             )
         wanted.append(found[0] if found else ObjectID(ref.encode()))
         return wanted
@@ -80,5 +80,5 @@ def _folder(repo: Repo, commit: object, folder: str) -> ObjectID:
         pass
     raise NotFound(
         f"That commit has no folder {folder!r}.",
-        suggestion="After the #, give the folder that holds the manifest.",
+        "After the #, give the folder that holds the manifest.",
     )

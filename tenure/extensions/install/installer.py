@@ -1,7 +1,6 @@
 """Install, update, roll back and remove: each checks everything first, then publishes once."""
 
 import errno
-import os
 import re
 import shutil
 import tempfile
@@ -14,18 +13,12 @@ from typing import Any
 
 from tenure import disk
 from tenure.extensions.broker.grants import Grants
-from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.files import private_folder, try_lock
 from tenure.extensions.install import catalogue
 from tenure.extensions.install.download import Download, Progress, get
 from tenure.extensions.install.release import Staging, digest_of, refusal
-from tenure.extensions.install.signing import Publishers, signer_of
-from tenure.extensions.manifest import (
-    NAME_PATTERN,
-    Manifest,
-    object_schema,
-    read_manifest,
-)
+from tenure.extensions.install.signing import require_trusted, signer_of
+from tenure.extensions.manifest import NAME_PATTERN, Manifest, object_schema, read_manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.schemas import check_schemas, checked, from_text
 from tenure.extensions.urls import shown
@@ -51,7 +44,6 @@ class Installer:
         self._home = home
         self._root = home / "extensions"
         self._profile = ExtensionProfile(self._root)
-        self._publishers = Publishers(self._root)
         self._operation = operation or uuid.uuid4().hex
         self._progress = progress
         self._staged: dict[str, Path] = {}
@@ -99,9 +91,7 @@ class Installer:
     def rollback(self, number: int | None = None) -> Revision:
         def change(base: Revision, _: Path) -> Revision:
             if number is None and base.number < 2:
-                raise NotFound(
-                    "There is no earlier revision.", suggestion="Use `tenure ext remove NAME`."
-                )
+                raise NotFound("There is no earlier revision.", "Use `tenure ext remove NAME`.")
             target = self._profile.revision(base.number - 1 if number is None else number)
             return replace(target, summary=f"roll back to revision {target.number}")
 
@@ -135,7 +125,7 @@ class Installer:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             raise DependencyUnavailable(
                 f"Could not change the extensions in {self._home}: {error}.",
-                suggestion="Free some space (`tenure ext gc`), then try again."
+                "Free some space (`tenure ext gc`), then try again."
                 if full
                 else "Check the path and its permissions, then try again.",
             ) from None
@@ -143,7 +133,7 @@ class Installer:
     def _stage(self, source: str, digest: str | None, scratch: Path) -> tuple[Installed, Manifest]:
         location, listed = source, None
         if re.fullmatch(NAME_PATTERN, source):  # never a folder that happens to have that name
-            listed = catalogue.newest(read_policy(self._home).catalogue, source)
+            listed = catalogue.newest(self._home, source)
             location, digest = listed.source, digest or listed.digest
         elif "://" not in source:
             location = source = str(Path(source).expanduser().resolve())
@@ -154,12 +144,12 @@ class Installer:
             raise refusal(f"its digest is {found}, not {digest}")
         publisher = None if is_local_folder else signer_of(staging.folder, found)
         if publisher:
-            self._publishers.require(publisher)
+            require_trusted(self._home, publisher)
         try:
             manifest = read_manifest(staging.folder)
         except InvalidArgument as error:
             message = error.message.replace(str(staging.folder), shown(location))
-            raise InvalidArgument(message, suggestion=error.suggestion) from None
+            raise InvalidArgument(message, error.suggestion) from None
         if listed and (listed.name, listed.version) != (manifest.name, manifest.version):
             raise refusal(f"it is {manifest.name} {manifest.version}, not what the catalogue says")
         check_schemas(manifest)
@@ -190,7 +180,7 @@ class Installer:
         elif not (archive := Path(source)).is_file():
             raise NotFound(
                 f"There is no folder or archive at {source}.",
-                suggestion="Give a folder, a .tar.gz, https://..., oci://... or git+https://....",
+                "Give a folder, a .tar.gz, https://..., oci://... or git+https://....",
             )
         staging.add_archive(archive)
         return False
@@ -205,7 +195,7 @@ class Installer:
             if entry == base.extensions.get(entry.name) and not staged:
                 continue
             if entry.publisher:
-                self._publishers.require(entry.publisher)
+                require_trusted(self._home, entry.publisher)
             folder = self._profile.folder(entry.digest)
             if staged and not folder.exists():
                 for path in (*staged.rglob("*"), staged):
@@ -214,7 +204,7 @@ class Installer:
             if digest_of(folder) != entry.digest:
                 raise Conflict(
                     f"The files of {entry.name} {entry.version} in {folder} are gone or changed.",
-                    suggestion="Delete that folder, then install the release again.",
+                    "Delete that folder, then install the release again.",
                 )
 
 
@@ -243,14 +233,14 @@ def _check_update(old: Installed, new: Installed) -> None:
     if catalogue.version_key(new.version) < catalogue.version_key(old.version):
         raise Conflict(
             f"The source has {old.name} {new.version}, which is older than {old.version}.",
-            suggestion="To go back on purpose, use `tenure ext install` or `tenure ext rollback`.",
+            "To go back on purpose, use `tenure ext install` or `tenure ext rollback`.",
         )
 
 
 def _other_publisher(old: Installed) -> PermissionDenied:
     return PermissionDenied(
         f"The installed {old.name} came from {old.publisher or 'a local folder'}; this does not.",
-        suggestion=f"To change publisher, run `tenure ext remove {old.name}` first.",
+        f"To change publisher, run `tenure ext remove {old.name}` first.",
     )
 
 
@@ -264,5 +254,5 @@ def _scratch(root: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        if lock is not None:
-            os.close(lock)
+        if lock:
+            lock.close()

@@ -137,7 +137,7 @@ def pack(folder: Path, archive: Path) -> None:
 def refusal(reason: str) -> InvalidArgument:
     return InvalidArgument(
         f"The release is refused: {reason}.",
-        suggestion="Its publisher can make a good one with `tenure ext pack`.",
+        "Its publisher can make a good one with `tenure ext pack`.",
     )
 
 

@@ -40,7 +40,7 @@ def check_name(name: str) -> None:
     if not re.fullmatch(NAME_PATTERN, name):
         raise InvalidArgument(
             f"{name!r} cannot name an extension.",
-            suggestion="Use up to 40 lower-case letters, digits, - and _, starting with a letter.",
+            "Use up to 40 lower-case letters, digits, - and _, starting with a letter.",
         )
 
 
@@ -50,7 +50,7 @@ def create(folder: Path) -> None:
     files = {folder / MANIFEST: _MANIFEST.format(name=name), folder / "main.py": _PROGRAM}
     for path in files:
         if path.exists():
-            raise Conflict(f"{path} already exists.", suggestion="Choose another name.")
+            raise Conflict(f"{path} already exists.", "Choose another name.")
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
         path.write_text(text)

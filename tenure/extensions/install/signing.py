@@ -8,11 +8,12 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from tenure.extensions.files import locked, read_json, write_json
+from tenure.extensions.files import editing, read_json
 from tenure.extensions.install.release import SIGNATURE, digest_of, files_of, refusal
 from tenure.kernel.errors import InvalidArgument, NotFound, PermissionDenied
 
 _SCHEME = "ed25519:"
+_PUBLISHERS = "extensions/publishers.json"
 
 
 def create_key(path: Path) -> None:
@@ -28,7 +29,7 @@ def sign(folder: Path, key_file: Path) -> str:
     if any(path.samefile(key_file) for _, path in files_of(folder)):
         raise InvalidArgument(
             f"{key_file} is inside the extension, and would be published with it.",
-            suggestion="Move the key out of the folder.",
+            "Move the key out of the folder.",
         )
     try:
         key = serialization.load_pem_private_key(key_file.read_bytes(), password=None)
@@ -37,7 +38,7 @@ def sign(folder: Path, key_file: Path) -> str:
     if not isinstance(key, Ed25519PrivateKey):
         raise InvalidArgument(
             f"{key_file} is not an unencrypted Ed25519 key in PEM form.",
-            suggestion="Make one with `--new-key`.",
+            "Make one with `--new-key`.",
         )
     public = _SCHEME + key.public_key().public_bytes_raw().hex()
     signature = key.sign(_statement(digest_of(folder))).hex()
@@ -55,7 +56,7 @@ def signer_of(folder: Path, digest: str) -> str:
     except FileNotFoundError:
         raise PermissionDenied(
             "The release is not signed.",
-            suggestion="Its publisher can sign it with `tenure ext sign`.",
+            "Its publisher can sign it with `tenure ext sign`.",
         ) from None
     except InvalidSignature:
         raise refusal("its files are not the ones that were signed") from None
@@ -64,42 +65,36 @@ def signer_of(folder: Path, digest: str) -> str:
     return _SCHEME + key.public_bytes_raw().hex()
 
 
-class Publishers:
-    """The public keys that a home trusts, by name."""
+def trusted(home: Path) -> dict[str, str]:
+    """The public keys of the publishers whom a home trusts, by name."""
+    return dict(read_json(home / _PUBLISHERS, {}))
 
-    def __init__(self, root: Path) -> None:
-        self._file = root / "publishers.json"
 
-    def all(self) -> dict[str, str]:
-        return dict(read_json(self._file, {}))
+def trust(home: Path, name: str, key: str) -> None:
+    try:
+        key = _SCHEME + _public_key(key.strip()).public_bytes_raw().hex()
+    except ValueError:
+        raise InvalidArgument(
+            f"{key!r} is not a public key.",
+            "Give the `ed25519:...` line that `tenure ext sign` printed.",
+        ) from None
+    with editing(home / _PUBLISHERS, {}) as keys:
+        keys[name] = key
 
-    def trust(self, name: str, key: str) -> None:
-        try:
-            key = _SCHEME + _public_key(key.strip()).public_bytes_raw().hex()
-        except ValueError:
-            raise InvalidArgument(
-                f"{key!r} is not a public key.",
-                suggestion="Give the `ed25519:...` line that `tenure ext sign` printed.",
-            ) from None
-        with locked(self._file.with_suffix(".lock")):
-            write_json(self._file, self.all() | {name: key})
 
-    def forget(self, name: str) -> None:
-        with locked(self._file.with_suffix(".lock")):
-            trusted = self.all()
-            if trusted.pop(name, None) is None:
-                raise NotFound(
-                    f"No publisher is called {name!r}.", suggestion="See `tenure ext trust`."
-                )
-            write_json(self._file, trusted)
+def distrust(home: Path, name: str) -> None:
+    with editing(home / _PUBLISHERS, {}) as keys:
+        if keys.pop(name, None) is None:
+            raise NotFound(f"No publisher is called {name!r}.", "See `tenure ext trust`.")
 
-    def require(self, key: str) -> None:
-        if key not in self.all().values():
-            raise PermissionDenied(
-                f"The release is signed by {key}, which this home does not trust.",
-                suggestion="Get the key from the publisher, not from this message, "
-                "then run `tenure ext trust NAME KEY`.",
-            )
+
+def require_trusted(home: Path, key: str) -> None:
+    if key not in trusted(home).values():
+        raise PermissionDenied(
+            f"The release is signed by {key}, which this home does not trust.",
+            "Get the key from the publisher, not from this message, "
+            "then run `tenure ext trust NAME KEY`.",
+        )
 
 
 def _public_key(text: str) -> Ed25519PublicKey:

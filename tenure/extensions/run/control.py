@@ -67,14 +67,12 @@ class _ControlChannel:
                 pass
             case {"type": "progress", "message": str(text)}:
                 fraction = message.get("fraction")
-                job.caller.progress(
-                    text[:500], fraction if isinstance(fraction, int | float) else None
-                )
+                fraction = fraction if isinstance(fraction, int | float) else None
+                job.caller.progress(text[:500], fraction)
             case {"type": "admit"} | {"type": "ask", "question": str()}:
                 self._requests += 1
-                if (
-                    self._answering and not self._answering.done()
-                ) or self._requests > MAX_REQUESTS:
+                is_busy = self._answering and not self._answering.done()
+                if is_busy or self._requests > MAX_REQUESTS:
                     raise ValueError(f"one request at a time, and at most {MAX_REQUESTS}")
                 self._answering = asyncio.create_task(self._answer(dict(message)))
             case {"type": "result", "value": value} if not job.reported.done():
@@ -103,9 +101,8 @@ class _ControlChannel:
         job = self._job
         try:
             if request["type"] == "ask":
-                self._pipe.send(
-                    type="answer", answer=await job.caller.ask(request["question"][:2000])
-                )
+                answer = await job.caller.ask(request["question"][:2000])
+                self._pipe.send(type="answer", answer=answer)
             elif job.command.resource is None:
                 raise PermissionDenied(
                     f"{job.state.command} asked for a resource, but its manifest declares none.",

@@ -4,14 +4,13 @@ import asyncio
 import os
 import shutil
 import sys
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tenure import disk
 from tenure.bridge import to_host_thread
 from tenure.extensions.files import private_folder, try_lock, write_json
-from tenure.extensions.manifest import EnvironmentSpec
+from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run.process import Spawner, bare_environment
 from tenure.kernel.errors import Conflict, DependencyUnavailable
 from tenure.kernel.identity import digest
@@ -21,14 +20,15 @@ WHEELS = "wheels"
 _INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HOME")
 
 
-def folder_for(root: Path, environment: EnvironmentSpec, release: Path) -> Path | None:
-    """Where the environment belongs, or None if the extension needs none."""
-    if not environment.requirements:
+def folder_for(profile: ExtensionProfile, release_digest: str) -> Path | None:
+    """Where a release's environment belongs, or None if it needs none."""
+    release, needs = profile.folder(release_digest), profile.manifest(release_digest).environment
+    if not needs.requirements:
         return None
     # A release's own wheels could be anything, whatever their names, so they are never shared.
     own_wheels = release.name if (release / WHEELS).is_dir() else None
-    wanted = [sorted(environment.requirements), environment.index, own_wheels]
-    return root / "environments" / digest([wanted, sys.base_prefix, sys.version_info[:2]])
+    wanted = [sorted(needs.requirements), needs.index, own_wheels]
+    return profile.root / "environments" / digest([wanted, sys.base_prefix, sys.version_info[:2]])
 
 
 def is_ready(folder: Path) -> bool:
@@ -44,24 +44,15 @@ class _Build:
 class Environments:
     """Builds environments. Calls that need the same one share its build."""
 
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
+    def __init__(self, profile: ExtensionProfile, spawner: Spawner) -> None:
+        self._profile, self._spawner = profile, spawner
         self._builds: dict[Path, _Build] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def prepare(
-        self,
-        folder: Path,
-        environment: EnvironmentSpec,
-        release: Path,
-        permission: Callable[[], Awaitable[object]],
-    ) -> None:
+    async def prepare(self, folder: Path, release_digest: str) -> None:
         """Waits until `folder` is usable. Its build stops when the last one waiting gives up."""
-        if is_ready(folder):
-            return
-        await permission()
         if (build := self._builds.get(folder)) is None:
-            task = asyncio.create_task(self._build(folder, environment, release))
+            task = asyncio.create_task(self._build(folder, release_digest))
             build = self._builds[folder] = _Build(task)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -78,10 +69,10 @@ class Environments:
         """Lets the builds that were given up finish cleaning."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _build(self, folder: Path, environment: EnvironmentSpec, release: Path) -> None:
+    async def _build(self, folder: Path, release_digest: str) -> None:
         while (lock := try_lock(folder.with_suffix(".lock"))) is None:
             await asyncio.sleep(0.1)  # Another process is building it; flock cannot be awaited.
-        try:
+        with lock:
             if is_ready(folder):
                 return
             if folder.exists():
@@ -89,13 +80,13 @@ class Environments:
                     f"A build that never finished left {folder} behind.",
                     f"Look at {folder.with_suffix('.log')}, then clear it with `tenure ext gc`.",
                 )
-            await self._install(private_folder(folder), environment, release)
-        finally:
-            os.close(lock)
+            await self._install(private_folder(folder), release_digest)
 
-    async def _install(self, folder: Path, environment: EnvironmentSpec, release: Path) -> None:
+    async def _install(self, folder: Path, release_digest: str) -> None:
         from uv import find_uv_bin
 
+        release = self._profile.folder(release_digest)
+        environment = self._profile.manifest(release_digest).environment
         uv = [find_uv_bin(), "--no-config", "--no-python-downloads"]
         install = [*uv, "pip", "install", "--python", str(folder), "--only-binary", ":all:"]
         if (release / WHEELS).is_dir():
@@ -130,12 +121,12 @@ class Environments:
                 uses=[folder.name, release.name],
             )
         try:
-            end = await asyncio.shield(process.ended)
+            await asyncio.shield(process.ended)
         finally:
             process.kill()
             await process.ended
-        if end.status != 0:
-            detail = end.start_error or " ".join(log_file.read_text(errors="replace").split())
+        if process.status != 0:
+            detail = process.start_error or " ".join(log_file.read_text(errors="replace").split())
             raise DependencyUnavailable(
                 f"The environment could not be built from wheels: {detail[-600:]}",
                 f"The whole log is in {log_file}.",

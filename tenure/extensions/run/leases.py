@@ -5,8 +5,8 @@ but not locked was abandoned: its processes are then found by a mark in their en
 """
 
 import json
-import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenure import logs
@@ -15,18 +15,16 @@ from tenure.extensions.files import try_lock
 MARK = "TENUREX_CALL"
 
 
-def take(path: Path, command: str, uses: list[str]) -> int:
-    """Writes a lease, and returns the descriptor that holds its lock."""
+@contextmanager
+def taken(path: Path, command: str, uses: list[str]) -> Iterator[int]:
+    """Writes a lease, and yields the descriptor that holds its lock, to be sent to the reaper."""
     draft = path.with_name(f".{path.name}")  # so that no one sees it before it is locked
-    descriptor = try_lock(draft)
-    assert descriptor is not None
-    try:
-        os.write(descriptor, json.dumps({"command": command, "uses": uses}).encode())
+    lock = try_lock(draft)
+    assert lock
+    with lock:
+        lock.write(json.dumps({"command": command, "uses": uses}).encode())
         draft.rename(path)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
+        yield lock.fileno()
 
 
 def kill_orphans(path: Path) -> tuple[list[int], list[int]]:
@@ -60,11 +58,9 @@ def sweep(folder: Path) -> list[str]:
     for path in folder.glob("[!.]*"):
         if (lock := try_lock(path)) is None:
             continue
-        try:
+        with lock:
             command = json.loads(path.read_bytes() or "{}").get("command")
             found, alive = kill_orphans(path)
-        finally:
-            os.close(lock)
         if found:
             fate = f"{alive} could not be killed, so its files are kept" if alive else "now killed"
             reports.append(f"Orphaned processes {found} of {command}: {fate}.")

@@ -9,9 +9,8 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
@@ -29,13 +28,6 @@ def bare_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
-class Exit(NamedTuple):
-    status: int | None
-    """The exit code, minus the fatal signal, or None if the reaper was lost."""
-    survivors: list[int]
-    start_error: str | None = None
-
-
 class Process:
     """A child and its descendants, seen through the pipe to their reaper."""
 
@@ -43,7 +35,11 @@ class Process:
         self._lease, self._pipe = lease, pipe
         self.pid = 0
         self.ended = asyncio.create_task(self._follow())
-        """Done once the child and all that it started are gone."""
+        """Done once the child and all that it started are gone. What follows is known by then."""
+        self.status: int | None = None
+        """The exit code, minus the fatal signal, or None if the reaper was lost."""
+        self.survivors: list[int] = []
+        self.start_error: str | None = None
 
     def terminate(self) -> None:
         self._pipe.send_line("")
@@ -51,22 +47,19 @@ class Process:
     def kill(self) -> None:
         self._pipe.finish_sending()
 
-    async def _follow(self) -> Exit:
-        try:
+    async def _follow(self) -> None:
+        with closing(self._pipe):
             first = await self._pipe.receive()
-            self.pid = first.get("pid", 0)
+            self.pid, self.start_error = first.get("pid", 0), first.get("error")
             if "error" in first:
-                return Exit(None, [], first["error"])
+                return
             last = await self._pipe.receive()
-        finally:
-            self._pipe.close()
-        if last.get("clean"):
-            return Exit(last.get("status"), [])
+        self.status = last.get("status")
         if self.pid and not last:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        _, survivors = await to_host_thread(leases.kill_orphans, self._lease)
-        return Exit(last.get("status"), survivors)
+        if not last.get("clean"):
+            _, self.survivors = await to_host_thread(leases.kill_orphans, self._lease)
 
 
 class Spawner:
@@ -93,11 +86,8 @@ class Spawner:
         request = {"argv": argv, "env": {**env, leases.MARK: lease.name}, "cwd": cwd}
         ours, theirs = socket.socketpair()
         try:
-            lock = leases.take(lease, command, uses)
-            try:
+            with leases.taken(lease, command, uses) as lock:
                 socket.send_fds(self._connect(), [b"s"], [theirs.fileno(), lock, *streams])
-            finally:
-                os.close(lock)
             ours.sendall(json.dumps(request | {"lease": str(lease)}).encode() + b"\n")
         except OSError as error:
             ours.close()
@@ -127,11 +117,7 @@ class Spawner:
         self._fork_server = self._requests = None
 
     def _connect(self) -> socket.socket:
-        if (
-            self._requests is None
-            or self._fork_server is None
-            or self._fork_server.poll() is not None
-        ):
+        if not (self._requests and self._fork_server and self._fork_server.poll() is None):
             self._disconnect()
             ours, theirs = socket.socketpair()
             with theirs:

@@ -19,7 +19,7 @@ from tenure.extensions.run import control
 from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import Ending, wait_for_any
 from tenure.extensions.run.pipe import Pipe
-from tenure.extensions.run.process import Exit, Process, Spawner
+from tenure.extensions.run.process import Process, Spawner
 from tenure.extensions.schemas import problem_with
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 
@@ -41,9 +41,9 @@ async def run(job: Job, spawner: Spawner) -> Ending:
             await child.supervise(process)
         finally:
             process.kill()
-            end = await asyncio.shield(process.ended)
+            await asyncio.shield(process.ended)
             await child.drain_channel()
-    return replace(child.ending(end), exit_code=end.status, survivors=end.survivors)
+    return replace(child.ending(process), exit_code=process.status, survivors=process.survivors)
 
 
 class _Child:
@@ -122,14 +122,14 @@ class _Child:
             self._conversing.cancel()
             await asyncio.wait([self._conversing])
 
-    def ending(self, end: Exit) -> Ending:
+    def ending(self, process: Process) -> Ending:
         """How the run ended, from the child's report, its exit and any reason to stop it."""
         job, state = self._job, self._job.state
-        stopped = self._stopped_by
+        stopped, status = self._stopped_by, process.status
         if self._converse and state.stopping.done():
             stopped = state.stopping.result()
-        if end.start_error:
-            return Ending("not_done", error=self._crash(f"could not start: {end.start_error}"))
+        if process.start_error:
+            return Ending("not_done", error=self._crash(f"could not start: {process.start_error}"))
         if job.reported.done():
             reported = job.reported.result()
             if reported.error:
@@ -137,12 +137,10 @@ class _Child:
             if job.command.output and (problem := problem_with(reported.value, job.command.output)):
                 return job.failure(self._crash(f"gave a wrong result: {problem}"), reported=True)
             return reported  # even if cancelled meanwhile: the work is known to be done
-        if self._converse or stopped or end.status is None or end.status < 0:
-            return job.failure(
-                stopped or self._crash(f"{_describe_exit(end.status)} without a result")
-            )
-        if end.status:
-            message = f"{state.command} {_describe_exit(end.status)}.{self._stderr_tail()}"
+        if self._converse or stopped or status is None or status < 0:
+            return job.failure(stopped or self._crash(f"{_describe_exit(status)} without a result"))
+        if status:
+            message = f"{state.command} {_describe_exit(status)}.{self._stderr_tail()}"
             return job.failure(ToolFailed(message), reported=True)
         return Ending("ended", self._printed())
 

@@ -68,5 +68,7 @@ export function sessions(scope) {
 function justBefore(prefix) {
   const points = [...prefix];
   const last = points.pop()?.codePointAt(0);
-  return last ? points.join("") + String.fromCodePoint(last - 1, 0x10ffff) : "";
+  if (!last) return points.join("");
+  const before = last === 0xe000 ? 0xd7ff : last - 1; // Those in between are surrogates, not text.
+  return points.join("") + String.fromCodePoint(before, 0x10ffff);
 }
