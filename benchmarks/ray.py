@@ -17,7 +17,7 @@ from benchmarks.harness.gauges import cpu_seconds, p95, timed
 from benchmarks.harness.servers import postgres
 from benchmarks.harness.worker import OUTPUT, command_for
 from tenure.supervision.supervisor import walk
-from tenure.testing.isolation import isolated, require_isolation
+from tests.support.isolation import isolated, require_isolation
 
 BURN_SECONDS = 0.02
 

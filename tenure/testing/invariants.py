@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise
+from typing import Any
 
 from tenure.api.service import DEFAULT_TENANT
 from tenure.journal import codec, loading
@@ -15,34 +16,30 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import EFFECT
 from tenure.kernel.rules.effects import NEVER_STARTED
 from tenure.testing import programs
-from tenure.testing.recorder import Violation
+from tenure.testing.recorder import Violation, grouped
 
 
 class _SessionHistory:
     """One session's events and notes, each indexed by type."""
 
     def __init__(self, log: list[Event], notes: list[Payload]) -> None:
-        self.log = log
+        self.log, self.saw = log, grouped(notes, "saw")
         self.logged: dict[str, list[Event]] = defaultdict(list)
-        self.saw: dict[str, list[Payload]] = defaultdict(list)
         for event in log:
             self.logged[event.type].append(event)
-        for note in notes:
-            self.saw[note["saw"]].append(note)
-        self.admitted = {
-            v.payload["input_id"]: v.payload for v in self.logged[e.InputAdmitted.TYPE]
-        }
+        self.admitted = {each["input_id"]: each for each in self.payloads(e.InputAdmitted)}
         self.outcomes: dict[str, list[str]] = defaultdict(list)
-        for event in self.logged[e.InputDropped.TYPE]:
-            self.outcomes[event.payload["input_id"]].append("dropped")
-        for event in self.logged[e.TurnEnded.TYPE]:
-            for input_id in event.payload["input_ids"]:
-                self.outcomes[input_id].append(event.payload["outcome"])
-        self.intents = {
-            event.payload["call"]: event.payload
-            for event in self.logged[e.ItemStarted.TYPE] + self.logged[e.ItemUncertain.TYPE]
-            if "action_id" in event.payload
-        }
+        for dropped in self.payloads(e.InputDropped):
+            self.outcomes[dropped["input_id"]].append("dropped")
+        for ending in self.payloads(e.TurnEnded):
+            for input_id in ending["input_ids"]:
+                self.outcomes[input_id].append(ending["outcome"])
+        begun = self.payloads(e.ItemStarted, e.ItemUncertain)
+        self.intents = {each["call"]: each for each in begun if "action_id" in each}
+
+    def payloads(self, *kinds: Any) -> list[Payload]:
+        """The payloads of the events of these classes, class by class."""
+        return [event.payload for kind in kinds for event in self.logged[kind.TYPE]]
 
     def verdicts(self, verdict: str) -> Counter[str]:
         """By action id, how many different requests a person answered so."""
@@ -61,22 +58,21 @@ def check(reader: Reader, notes: Iterable[Payload], *, ended: bool = True) -> li
     violations: list[Violation] = []
     endings: dict[tuple[str, int], Payload] = {}
     for key, seen in by_session.items():
-        history = _SessionHistory(_log_of(reader, key), seen)
+        history = _SessionHistory(log_of(reader, key), seen)
         broken = _check_session(reader, key, history, ended)
         violations += [Violation(invariant, key.id, detail) for invariant, detail in broken]
-        endings |= {
-            (key.id, v.payload["turn"]): v.payload for v in history.logged[e.TurnEnded.TYPE]
-        }
+        endings |= {(key.id, each["turn"]): each for each in history.payloads(e.TurnEnded)}
     return violations + [
         each._replace(invariant=f"replay: {each.invariant}")
-        for each in programs.check(chain(*by_session.values()), endings, chaos=True)
+        for each in programs.check([*chain(*by_session.values())], endings, chaos=True)
     ]
 
 
-def _log_of(reader: Reader, key: SessionKey) -> list[Event]:
+def log_of(reader: Reader, key: SessionKey) -> list[Event]:
+    """All of a session's events, even if there is a gap among them."""
     store, blobs = reader.store, reader.blobs
-    sealed = loading.stored_events(store, key, 0, store.head(key).last_seq)
-    return [codec.read(key, each, blobs) for each in sealed]
+    stored = loading.stored_events(store, key, 0, store.head(key).last_seq)
+    return [codec.read(key, each, blobs) for each in stored]
 
 
 def _check_session(
@@ -98,9 +94,7 @@ def _check_session(
 
 
 def _one_outcome(history: _SessionHistory) -> Iterator[str]:
-    admissions = Counter(
-        event.payload["input_id"] for event in history.logged[e.InputAdmitted.TYPE]
-    )
+    admissions = Counter(each["input_id"] for each in history.payloads(e.InputAdmitted))
     for note in history.saw["receipt"]:
         if note["accepted"] and note["input"] not in admissions:
             yield f"Input {note['input']!r} was acknowledged, and is not in the log."
@@ -125,7 +119,7 @@ def _order(history: _SessionHistory) -> Iterator[str]:
         event.payload["input_id"]: event.seq
         for event in history.logged[e.InputAdmitted.TYPE] + history.logged[e.InputDue.TYPE]
     }
-    promoted = (event.payload["input_id"] for event in history.logged[e.InputPromoted.TYPE])
+    promoted = (each["input_id"] for each in history.payloads(e.InputPromoted))
     queued = [id for id in promoted if history.admitted[id]["policy"] in ("queue", "reject")]
     for earlier, later in pairwise(queued):
         if places[earlier] > places[later]:
@@ -162,11 +156,9 @@ def _no_repeat(history: _SessionHistory) -> Iterator[str]:
     """An effect may start again if it certainly did nothing, but may never take place twice."""
     retries = history.verdicts("retry")
     did_nothing = Counter(
-        history.intents[event.payload["call"]]["action_id"]
-        for event in history.logged[e.ItemCleared.TYPE] + history.logged[e.ItemFailed.TYPE]
-        if event.payload.get("not_done")
-        or event.payload.get("by") == "reconcile"
-        or event.payload.get("reason") == NEVER_STARTED
+        history.intents[end["call"]]["action_id"]
+        for end in history.payloads(e.ItemCleared, e.ItemFailed)
+        if end.get("not_done") or end.get("by") == "reconcile" or end.get("reason") == NEVER_STARTED
     )
     intents = {intent["action_id"]: intent for intent in history.intents.values()}
     for action, runs in Counter(note["action"] for note in history.saw["ran"]).items():
@@ -193,9 +185,9 @@ def _nothing_invented(history: _SessionHistory) -> Iterator[str]:
             if action not in (said_done if "answer" in event.payload else observed):
                 yield f"Seq {event.seq} calls effect {action} done, and no one saw or said so."
     ran = {note["turn"] for note in history.saw["turn"]}
-    for event in history.logged[e.TurnEnded.TYPE]:
-        if event.payload["outcome"] == "succeeded" and event.payload["turn"] not in ran:
-            yield f"Turn {event.payload['turn']} succeeded, and its agent never ran."
+    for ending in history.payloads(e.TurnEnded):
+        if ending["outcome"] == "succeeded" and ending["turn"] not in ran:
+            yield f"Turn {ending['turn']} succeeded, and its agent never ran."
     for note in history.saw["result"]:
         if note["outcome"] not in history.outcomes.get(note["input"], ()):
             yield f"A caller heard that {note['input']!r} {note['outcome']}, and the log does not."

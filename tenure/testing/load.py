@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
@@ -110,11 +110,9 @@ class Load:
             answer = session.approve if self._random.random() < 0.8 else session.deny
             return await answer(question.id)
         # A user's effect is real and its result unknown here, so it is never run a second time.
-        verdict: Any = "fail" if self._content else self._choose({"done": 3, "retry": 1, "fail": 1})
-        fields = {"id": question.id, "action": question.action_id, "verdict": verdict}
-        self._recorder.note("verdict", session.id, **fields)
+        verdict = "fail" if self._content else self._choose({"done": 3, "retry": 1, "fail": 1})
         result = question.preview[0] if verdict == "done" else None
-        return await session.resolve(question.id, verdict, result)
+        return await self._recorder.resolve(session, question, verdict, result)
 
     async def _resume(self, session: Session) -> None:
         snapshot = await session.snapshot()

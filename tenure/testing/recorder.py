@@ -22,7 +22,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,9 +31,11 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from tenure.actors.wiring import Observer
+from tenure.api.session import Session
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.identity import digest
 from tenure.kernel.model import EFFECT
+from tenure.kernel.results import Pending
 from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.frames import action_id
 
@@ -48,6 +51,14 @@ class Violation(NamedTuple):
         return f"{self.invariant}: session {self.session!r}: {self.detail}"
 
 
+def grouped(notes: Iterable[Payload], field: str) -> dict[str, list[Payload]]:
+    """The notes by their value of `field`. Any other value has an empty list."""
+    groups = defaultdict(list)
+    for note in notes:
+        groups[note[field]].append(note)
+    return groups
+
+
 class Recorder:
     """Keeps a test's notes in memory."""
 
@@ -59,6 +70,18 @@ class Recorder:
 
     def notes_for(self, session: str) -> list[Payload]:
         return [note for note in self.notes if note["session"] == session]
+
+    def seen(self, saw: str, session: str = "", **fields: Json) -> list[Payload]:
+        """A session's notes of one kind that have these fields. Those of hosts have no session."""
+        notes = (note for note in self.notes_for(session) if note["saw"] == saw)
+        return [note for note in notes if fields.items() <= note.items()]
+
+    async def resolve(
+        self, session: Session, question: Pending, verdict: Any, result: Json
+    ) -> None:
+        """Settles an uncertain effect as a person would, and notes that first."""
+        self.note("verdict", session.id, id=question.id, action=question.action_id, verdict=verdict)
+        await session.resolve(question.id, verdict, result)
 
     def observer(
         self, cancel_timeout: float, now: Callable[[], float] = time.monotonic

@@ -183,8 +183,7 @@ class _ScriptLines:
         return what
 
     async def _reconcile(self, what: str, action: str) -> object:
-        notes = self._recorder.notes_for(self._turn.session_id)
-        found = any(note["saw"] == "landed" and note["action"] == action for note in notes)
+        found = self._recorder.seen("landed", self._turn.session_id, action=action)
         await self._jitter()
         return Done(what) if found else NotDone
 

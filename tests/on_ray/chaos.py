@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tenure.cli.diagnostics.chaos import show
 from tenure.testing.chaos.ray import RayHarness
-from tenure.testing.isolation import isolated, require_isolation
 from tests.cluster.chaos import from_outside
+from tests.support.isolation import isolated, require_isolation
 from tests.support.servers import Postgres, program
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import tenure
 from tenure.host.endpoint import find_endpoint
-from tenure.testing.isolation import beside, isolated
 from tests.protocol.hosts import ROOT, TENURE, environment
+from tests.support.isolation import beside, isolated
 from tests.support.servers import program
 from tests.support.waiting import eventually
 

@@ -5,7 +5,7 @@ import sys
 from contextlib import closing
 
 from tenure.host.ray.gateway import PrivateCluster
-from tenure.testing.isolation import require_isolation
+from tests.support.isolation import require_isolation
 from tests.support.servers import Postgres
 
 if __name__ == "__main__":

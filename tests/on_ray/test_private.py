@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tenure.testing.isolation import beside
 from tests.on_ray.rig import rig
 from tests.protocol.hosts import environment
+from tests.support.isolation import beside
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(600)]

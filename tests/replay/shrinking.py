@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tenure.testing.programs import AstNode
+from tenure.testing.programs.tree import AstNode
 
 _OPTIONAL = (
     *("sync", "slow", "keyed", "writes", "idempotent", "reconcile", "fails", "form"),

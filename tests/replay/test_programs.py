@@ -7,7 +7,8 @@ import pytest
 
 import tenure
 from tenure.testing import programs
-from tenure.testing.programs import AstNode, interpreter
+from tenure.testing.programs import interpreter
+from tenure.testing.programs.tree import AstNode
 from tests.replay import running
 from tests.replay.__main__ import report, story
 from tests.replay.printing import show

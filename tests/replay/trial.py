@@ -23,6 +23,7 @@ from tenure.kernel import events
 from tenure.kernel.transaction import Rules
 from tenure.testing import programs
 from tenure.testing.programs import state
+from tenure.testing.programs.tree import AstNode
 from tenure.testing.recorder import Recorder, Violation
 from tests.simulation.store import Database, MemoryBlobs, MemoryStore
 from tests.support.systems import runtime_of
@@ -39,7 +40,7 @@ _QUESTIONS = (events.ApprovalRequested.TYPE, events.ItemNeedsConfirmation.TYPE)
 
 @dataclass
 class Verdict:
-    tree: programs.AstNode
+    tree: AstNode
     faults: list
     notes: list
     log: list

@@ -102,6 +102,10 @@ def _from_conda(package):
 class _Installing:
     find = staticmethod(program)
 
+    def restart(self):
+        self.stop()
+        self.start()
+
     def environment(self):
         libraries = os.pathsep.join(map(str, _UNPACKED.glob("usr/lib/*-linux-gnu")))
         return os.environ | ({"LD_LIBRARY_PATH": libraries} if libraries else {})

@@ -99,9 +99,5 @@ class ClusterHarness(ChaosHarness):
         finally:
             self.settings["store"] = self._postgres.url
 
-    def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
-        """A host that cannot reach the database at its start is right to exit."""
-        if process.pid in self._pids("ready") or "PostgreSQL cannot" not in self._log_tail():
-            super()._on_exit(process)
-        elif process.stdin:
-            process.stdin.close()
+    def _start_was_refused(self) -> bool:
+        return "PostgreSQL cannot" in self._log_tail()

@@ -211,12 +211,10 @@ class ChaosHarness:
                 undo()
 
     def _fault_counts(self) -> Counter[str]:
-        return Counter(
-            note["fault"] for note in self.recorder.notes_for("") if note["saw"] == "fault"
-        )
+        return Counter(note["fault"] for note in self.recorder.seen("fault"))
 
     def _pids(self, stage: str) -> set[int]:
-        return {note["pid"] for note in self.recorder.notes_for("") if note["saw"] == stage}
+        return {note["pid"] for note in self.recorder.seen(stage)}
 
     def _reader(self, resources: ExitStack) -> Reader:
         ports = assemble(scratch_settings(str(self.folder / "home-0"), self.settings), resources)
@@ -252,9 +250,14 @@ class ChaosHarness:
         return process
 
     def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
-        detail = f"A host exited with status {process.returncode}: {self._log_tail()}"
-        self._violations.append(Violation("nothing crashes by itself", "", detail))
+        if process.pid in self._pids("ready") or not self._start_was_refused():
+            detail = f"A host exited with status {process.returncode}: {self._log_tail()}"
+            self._violations.append(Violation("nothing crashes by itself", "", detail))
         _kill(process)
+
+    def _start_was_refused(self) -> bool:
+        """Whether a host that exited before it was ready had met a fault, and so was right to."""
+        return False
 
     def _log_tail(self) -> str:
         return (self.folder / "hosts.log").read_text(errors="replace").strip()[-2000:]

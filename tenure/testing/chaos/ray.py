@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -93,15 +92,12 @@ class RayHarness(ChaosHarness):
     def _turns_begun(self) -> int:
         return sum(note["saw"] == "turn" for note in self.recorder.all_notes())
 
-    def _on_exit(self, process: subprocess.Popen[bytes]) -> None:
-        """A gateway that finds the cluster broken at its start is right to exit."""
+    def _start_was_refused(self) -> bool:
         # The whole log, since a driver that loses its head buries the cause under a stack trace.
         refusals = _REFUSED.findall((self.folder / "hosts.log").read_text(errors="replace"))
-        if process.pid in self._pids("ready") or len(refusals) <= self._refusals_seen:
-            super()._on_exit(process)
-        elif process.stdin:
+        if is_new := len(refusals) > self._refusals_seen:
             self._refusals_seen += 1
-            process.stdin.close()
+        return is_new
 
     def _drain(self) -> None:
         deadline = time.monotonic() + self.drain_timeout

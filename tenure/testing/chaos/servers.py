@@ -76,10 +76,6 @@ class PrivateServer:
             self.process.send_signal(how or self.stop_signal)
             self.process.wait(_TIMEOUT_SECONDS)
 
-    def restart(self) -> None:
-        self.stop()
-        self.start()
-
     def _until(self, condition: Callable[[], object]) -> None:
         assert self.process
         deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -172,7 +168,7 @@ class Postgres(PrivateServer):
 
 
 class Redis(PrivateServer):
-    """A private Redis. It keeps nothing, so `restart` brings it back empty."""
+    """A private Redis. It keeps nothing, so it is empty at each start."""
 
     @property
     def url(self) -> str:

@@ -112,9 +112,8 @@ class _Target:
     async def _call(self) -> None:
         while True:
             generation = int(time.time() / _SECONDS_A_GENERATION) % 10_000
-            await self._load.act(
-                self._runtime, f"g{generation}-{self._random.randrange(_SESSIONS)}"
-            )
+            session_id = f"g{generation}-{self._random.randrange(_SESSIONS)}"
+            await self._load.act(self._runtime, session_id)
             if self._draining:
                 return
             await asyncio.sleep(self._random.random() * self._job["pause"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.model import EFFECT, TIMER
 from tenure.kernel.results import Result
 from tenure.testing.crashes.tracer import CallTracer, _CallInfo
+from tenure.testing.invariants import log_of
 
 _ANSWERS = (
     e.ApprovalGranted.TYPE,
@@ -97,7 +97,7 @@ class RunHistory:
         turn = _TurnHistory(state=self._portable(reader.load(key).session.data))
         calls = {id: call for id, call in self.tracer.asked.items() if call.session == key.id}
         decided: dict[tuple[str, str], _Decision] = {}
-        for event in _events(reader, key):
+        for event in log_of(reader, key):
             payload = event.payload
             if event.type == e.InputAdmitted.TYPE:
                 turn.content = as_text(self._portable(payload.get("content")))
@@ -114,9 +114,8 @@ class RunHistory:
             if event.type in _RESULTS:
                 value = as_text(self._portable(_outcome(event)))
                 expired = event.type == e.ApprovalExpired.TYPE
-                turn.results.append(
-                    _CallResult(title, call.place, self._describe(call), value, expired)
-                )
+                result = _CallResult(title, call.place, self._describe(call), value, expired)
+                turn.results.append(result)
         turn.decided = list(decided.values())
         turn.begun = {
             each for call in calls.values() for each in (call.place, self._describe(call))
@@ -136,13 +135,6 @@ class RunHistory:
 
 def as_text(value: Json) -> str:
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
-
-
-def _events(reader: Reader, key: SessionKey) -> Iterator[Event]:
-    after = 0
-    while page := reader.events(key, after):
-        yield from page
-        after = page[-1].seq
 
 
 def _decision(event: Event, call: _CallInfo) -> Payload | None:

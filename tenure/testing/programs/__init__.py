@@ -10,16 +10,5 @@ from tenure.testing.programs.generator import generate
 from tenure.testing.programs.interpreter import agent, play
 from tenure.testing.programs.responder import answer, is_from_a_program
 from tenure.testing.programs.run import AGENT, content
-from tenure.testing.programs.tree import AstNode
 
-__all__ = [
-    "AGENT",
-    "AstNode",
-    "agent",
-    "answer",
-    "check",
-    "content",
-    "generate",
-    "is_from_a_program",
-    "play",
-]
+__all__ = ["AGENT", "agent", "answer", "check", "content", "generate", "is_from_a_program", "play"]

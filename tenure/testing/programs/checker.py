@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import combinations
 
 from tenure.kernel.events import Payload
 from tenure.testing.programs.history import Endings, _ProgramHistory
-from tenure.testing.recorder import Violation
+from tenure.testing.recorder import Violation, grouped
 
 _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
 
 
-def check(notes: Iterable[Payload], endings: Endings, *, chaos: bool = False) -> list[Violation]:
+def check(notes: list[Payload], endings: Endings, *, chaos: bool = False) -> list[Violation]:
     """Every rule that a program's runs broke. A session's notes must be in the order of time.
 
     Times are checked if the notes have them, as `at`. In a `chaos` run the faults have no limit,
     so a turn may reach the limit on crashes, and its clean-up may run out of time.
     """
-    by_program: dict[str, list[Payload]] = defaultdict(list)
-    retries: Counter[str] = Counter()
-    for note in notes:
-        if "program" in note:
-            by_program[note["program"]].append(note)
-        elif note["saw"] == "verdict" and note["verdict"] == "retry":
-            retries[note["action"]] += 1
+    by_program = grouped((note for note in notes if "program" in note), "program")
+    retries = Counter(note["action"] for note in notes if note.get("verdict") == "retry")
     histories = {
         name: _ProgramHistory(seen, endings, retries, chaos) for name, seen in by_program.items()
     }
@@ -40,7 +35,7 @@ def check(notes: Iterable[Payload], endings: Endings, *, chaos: bool = False) ->
 
 def _one_path(history: _ProgramHistory) -> Iterator[str]:
     runs = {
-        history.number(run): _grouped([note for note in notes if note.get("lane")], "lane")
+        history.number(run): grouped([note for note in notes if note.get("lane")], "lane")
         for run, notes in history.committed.items()
     }
     for earlier, later in combinations(runs, 2):
@@ -72,13 +67,13 @@ def _own_action_ids(history: _ProgramHistory) -> Iterator[str]:
     effects = [note for note in history.saw["entered"] if note["action"]]
     for places in _places_by(effects, lambda note: note["action"]):
         yield f"The effects at {places} share an action id."
-    for place, notes in _grouped(effects, "place").items():
+    for place, notes in grouped(effects, "place").items():
         if notes[0]["idempotent"] and len({note["action"] for note in notes}) > 1:
             yield f"The idempotent effect at {place} was tried again under a new action id."
 
 
 def _effects_once(history: _ProgramHistory) -> Iterator[str]:
-    landed = _grouped(history.saw["landed"], "place")
+    landed = grouped(history.saw["landed"], "place")
     for place, landings in landed.items():
         actions, runs = ({note[field] for note in landings} for field in ("action", "run"))
         times = len(actions if landings[0]["idempotent"] else landings)
@@ -121,10 +116,10 @@ def _time(history: _ProgramHistory) -> Iterator[str]:
 
 def _answers_in_time(history: _ProgramHistory) -> Iterator[str]:
     """An answer in time beats a deadline. `around` is the one approval inside that deadline."""
-    answered = _grouped([note for note in history.saw["answered"] if note["place"]], "place")
+    answered = grouped([note for note in history.saw["answered"] if note["place"]], "place")
     bound = (note for notes in history.committed.values() for note in notes)
     fired = {note["place"] for note in bound if note.get("value") == "timed out"}
-    for place, (first, *_) in _grouped(history.saw["asked"], "place").items():
+    for place, (first, *_) in grouped(history.saw["asked"], "place").items():
         if place in fired and "at" in first and first.get("around") in answered:
             spare = first["at"] + first["seconds"] - answered[first["around"]][0]["at"]
             if spare > _CLOCK_SLACK:
@@ -193,13 +188,6 @@ def _outcomes(history: _ProgramHistory) -> Iterator[str]:
         yield f"The retry failed as the turn had: {history.endings[-1].get('error')}"
     if history.succeeded and not history.saw["finished"]:
         yield "The turn succeeded, and the program never finished."
-
-
-def _grouped(notes: list[Payload], field: str) -> dict[str, list[Payload]]:
-    groups = defaultdict(list)
-    for note in notes:
-        groups[note[field]].append(note)
-    return dict(groups)
 
 
 def _places_by(notes: list[Payload], key: Callable[[Payload], object]) -> Iterator[str]:

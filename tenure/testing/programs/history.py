@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tenure.kernel.events import Payload
+from tenure.testing.recorder import grouped
 
 Endings = Mapping[tuple[str, int], Payload]
 """The payload of each `turn.ended`, by session id and turn."""
@@ -27,9 +28,7 @@ class _ProgramHistory:
     ) -> None:
         """`retries` counts, by action id, how often a person let an effect run again."""
         self.notes, self.retries, self.chaos = notes, retries, chaos
-        self.saw: dict[str, list[Payload]] = defaultdict(list)
-        for note in notes:
-            self.saw[note["saw"]].append(note)
+        self.saw = grouped(notes, "saw")
         self.runs = {note["run"]: note for note in self.saw["began"]}
         turns = dict.fromkeys((note["session"], note["turn"]) for note in self.runs.values())
         self.endings = [endings[turn] for turn in turns if turn in endings]

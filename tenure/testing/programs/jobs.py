@@ -48,13 +48,13 @@ class _Job:
         return self._act(self._enter())
 
     async def look_up(self, action: str) -> object:
-        landed = [note["place"] for note in self._run.notes("landed") if note["action"] == action]
+        landed = [note["place"] for note in self._run.notes("landed", action=action)]
         return Done(landed[:1]) if landed else NotDone
 
     def _enter(self) -> str | None:
         """Returns how this run is to fail."""
         place, failure = self._node.place, self._node.options.get("fails")
-        if failure and any(note["place"] == place for note in self._run.notes("entered")):
+        if failure and self._run.notes("entered", place=place):
             failure = None
         self._note("entered")
         return failure

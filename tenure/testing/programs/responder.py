@@ -15,17 +15,15 @@ def is_from_a_program(question: Pending) -> bool:
 
 async def answer(session: Session, question: Pending, recorder: Recorder, random: Random) -> None:
     """Does what the question's preview says, which may be to leave it open."""
-    notes = recorder.notes_for(session.id)
     if question.kind == "confirmation":
-        action = question.action_id
-        landed = [n["place"] for n in notes if n["saw"] == "landed" and n["action"] == action]
-        verdict = "done" if landed else "retry"
-        recorder.note("verdict", session.id, id=question.id, action=action, verdict=verdict)
-        await session.resolve(question.id, "done" if landed else "retry", landed[:1] or None)
+        landed = [
+            n["place"] for n in recorder.seen("landed", session.id, action=question.action_id)
+        ]
+        await recorder.resolve(session, question, "done" if landed else "retry", landed[:1] or None)
         return
     program, place = question.preview["program"], question.preview.get("place")
     says = question.preview.get("says") or random.choice(["yes", "no"])
-    turns = {n["turn"] for n in notes if n["saw"] == "began" and n["program"] == program}
+    turns = {n["turn"] for n in recorder.seen("began", session.id, program=program)}
     recorder.note("shown", session.id, program=program, place=place)
     if says == "nothing" or (says == "yes to a retry" and len(turns) < 2):
         return

@@ -25,14 +25,12 @@ import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from tenure import Turn
 from tenure.kernel.events import Json, Payload
 from tenure.testing.programs.tree import AstNode
 from tenure.testing.recorder import Recorder
-
-if TYPE_CHECKING:
-    from tenure import Turn
 
 AGENT = "program"
 """The name that a host must give the agent, by which programs start their children."""
@@ -69,10 +67,9 @@ class _Run:
     def note(self, saw: str, **fields: Json) -> None:
         self.recorder.note(saw, self.turn.session_id, program=self.program, run=self.id, **fields)
 
-    def notes(self, saw: str) -> list[Payload]:
-        """The notes of this kind from every run of the program so far."""
-        notes = self.recorder.notes_for(self.turn.session_id)
-        return [note for note in notes if note["saw"] == saw and note["program"] == self.program]
+    def notes(self, saw: str, **fields: Json) -> list[Payload]:
+        """The notes of this kind, with these fields, from every run of the program so far."""
+        return self.recorder.seen(saw, self.turn.session_id, program=self.program, **fields)
 
     async def jitter(self, longest: float) -> None:
         await asyncio.sleep(self.random.random() * longest)
