@@ -104,7 +104,7 @@ def check_approver(subject: str, askers: Collection[str], approvers: Collection[
             )
     if subject != LOCAL and subject in askers:
         raise PermissionDenied(
-            f"{subject} asked for this and so cannot grant it.",
+            f"{subject} asked for this consent, and so cannot grant it.",
             "Have another of the policy's approvers answer, or deny it."
             if approvers
             else "Answer with a token of another name, or as the home's owner.",
