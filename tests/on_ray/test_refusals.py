@@ -9,7 +9,7 @@ import pytest
 
 import tenure
 from tenure.kernel.errors import CannotStart
-from tenure.testing import isolation
+from tests.support import isolation
 
 
 async def agent(turn):
