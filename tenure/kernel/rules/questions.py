@@ -92,7 +92,7 @@ def answer(
 
 
 def check_approver(subject: str, askers: Collection[str], approvers: Collection[list[str]]) -> None:
-    """Raises unless `subject` may grant a which is an approval that the policy asks for.
+    """Raises unless `subject` may grant a consent, which is an approval that the policy asks for.
 
     `approvers` has the patterns of each rule that names any, and every rule must be met.
     """
