@@ -38,7 +38,7 @@ from tenure.kernel.command_table import name_of
 from tenure.kernel.decide import MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
-from tenure.kernel.model import RowKey, SessionState, TurnState, dump
+from tenure.kernel.model import RowKey, SessionState, TurnRecord, dump
 from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
 from tenure.kernel.transaction import AttemptSpec, Rules, Signal, Transaction
@@ -441,7 +441,7 @@ class SessionActor(Actor):
             return False
         return not (self._placement and self._placement.better_host(session))
 
-    def _review_quarantine(self, tx: Transaction, turn: TurnState) -> None:
+    def _review_quarantine(self, tx: Transaction, turn: TurnRecord) -> None:
         """A turn that runs in quarantine leaves it with a result, or is released by it."""
         limiter, quarantine = self._parts.limiter, self._parts.limiter.quarantine
         if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:

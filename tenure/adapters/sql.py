@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from tenure.kernel.events import SessionKey
-from tenure.kernel.model import RowKey
 from tenure.kernel.views import Summary
-from tenure.ports.maintenance import DeadLetter, Since, Tail
+from tenure.ports.maintenance import Tail
 from tenure.ports.store import Row, StoredEvent, require_tenant
 
 
@@ -28,22 +26,11 @@ def named_statements(path: Path) -> dict[str, str]:
 
 
 class SqlStore(ABC):
-    """The methods of the `Store` port that are one statement on any database."""
+    """The methods of the ports `Store` and `Maintenance` that are one statement on any database."""
 
     @abstractmethod
     def run(self, statement: str, *parameters: Any) -> list[Any]:
         """Runs the statement of this name as one transaction, and returns its rows."""
-
-    @abstractmethod
-    def prune(
-        self,
-        key: SessionKey,
-        old: StoredEvent,
-        snapshot: StoredEvent,
-        rows: Sequence[RowKey],
-        unless: Since,
-    ) -> bool:
-        """`Maintenance.prune`, which is more than one statement."""
 
     def encode(self, text: str) -> Any:
         """Text that a user chose, such as an id, in the form that the database keeps it in."""
@@ -61,6 +48,8 @@ class SqlStore(ABC):
 
     def decode_key(self, tenant: Any, id: Any) -> SessionKey:
         return SessionKey(self.decode(tenant), self.decode(id))
+
+    # ---- Store ----
 
     def checkpoint(self, key: SessionKey) -> StoredEvent | None:
         return next(map(StoredEvent._make, self.run("checkpoint", *self.encode_key(key))), None)
@@ -121,6 +110,49 @@ class SqlStore(ABC):
     def deleted(self, limit: int) -> list[SessionKey]:
         return self._keys("deleted", limit)
 
+    # ---- Maintenance ----
+
+    def tails(self) -> dict[SessionKey, Tail]:
+        found = self.run("tails")
+        return {self.decode_key(*key): (seq, checksum) for *key, seq, checksum in found}
+
+    def read_by_all(self, key: SessionKey) -> int | None:
+        seq: int | None = self.run("read_by_all", *self.encode_key(key))[0][0]
+        return seq
+
+    def enrol(self, projection: str) -> None:
+        self.run("enrol", projection)
+
+    def forget(self, projection: str) -> None:
+        self.run("forget", projection)
+
+    def projections(self) -> list[str]:
+        return [name for (name,) in self.run("projections")]
+
+    def behind(
+        self, projection: str, after: SessionKey, limit: int
+    ) -> list[tuple[SessionKey, int, int]]:
+        found = self.run("behind", projection, *self.encode_cursor(after), limit)
+        return [(self.decode_key(*key), offset, last) for *key, offset, last in found]
+
+    def offset(self, projection: str, key: SessionKey) -> int:
+        found = self.run("offset", projection, *self.encode_key(key))
+        return next((seq for (seq,) in found), 0)
+
+    def advance(
+        self, projection: str, key: SessionKey, event: StoredEvent, error: str | None = None
+    ) -> None:
+        where = *self.encode_key(key), event.seq, event.checksum
+        reason = None if error is None else self.encode(error)
+        self.run("advance", projection, *where, reason)
+
+    def dead_letters(self, projection: str) -> list[tuple[SessionKey, int, str]]:
+        found = self.run("dead_letters", projection)
+        return [(self.decode_key(*key), seq, self.decode(error)) for *key, seq, error in found]
+
+    def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None:
+        self.run("drop_dead_letter", projection, *self.encode_key(key), seq)
+
     def _keys(self, statement: str, *parameters: Any) -> list[SessionKey]:
         return [self.decode_key(*row) for row in self.run(statement, *parameters)]
 
@@ -135,53 +167,3 @@ class SqlStore(ABC):
             active=bool(summary.active),
             metadata=from_json(summary.metadata),
         )
-
-
-class SqlMaintenance:
-    """The `Maintenance` port on either store."""
-
-    def __init__(self, store: SqlStore) -> None:
-        self._store, self._run, self.prune = store, store.run, store.prune
-
-    def tails(self) -> dict[SessionKey, Tail]:
-        found = self._run("tails")
-        return {self._store.decode_key(*key): (seq, checksum) for *key, seq, checksum in found}
-
-    def read_by_all(self, key: SessionKey) -> int | None:
-        seq: int | None = self._run("read_by_all", *self._store.encode_key(key))[0][0]
-        return seq
-
-    def enrol(self, projection: str) -> None:
-        self._run("enrol", projection)
-
-    def forget(self, projection: str) -> None:
-        self._run("forget", projection)
-
-    def projections(self) -> list[str]:
-        return [name for (name,) in self._run("projections")]
-
-    def behind(
-        self, projection: str, after: SessionKey, limit: int
-    ) -> list[tuple[SessionKey, int, int]]:
-        found = self._run("behind", projection, *self._store.encode_cursor(after), limit)
-        return [(self._store.decode_key(*key), offset, last) for *key, offset, last in found]
-
-    def offset(self, projection: str, key: SessionKey) -> int:
-        found = self._run("offset", projection, *self._store.encode_key(key))
-        return next((seq for (seq,) in found), 0)
-
-    def advance(
-        self, projection: str, key: SessionKey, event: StoredEvent, error: str | None = None
-    ) -> None:
-        where = *self._store.encode_key(key), event.seq, event.checksum
-        reason = None if error is None else self._store.encode(error)
-        self._run("advance", projection, *where, reason)
-
-    def dead_letters(self, projection: str) -> list[DeadLetter]:
-        return [
-            DeadLetter(self._store.decode_key(*key), seq, self._store.decode(error))
-            for *key, seq, error in self._run("dead_letters", projection)
-        ]
-
-    def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None:
-        self._run("drop_dead_letter", projection, *self._store.encode_key(key), seq)

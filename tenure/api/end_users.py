@@ -7,7 +7,6 @@ hidden. Which methods an end user may call at all is for their grant to say.
 from __future__ import annotations
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -23,6 +22,7 @@ from tenure.kernel.command_table import name_of
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
 from tenure.kernel.events import Event
 from tenure.kernel.results import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.rules.children import parent_by_id
 from tenure.kernel.states import COMPLETED
 
 TURN_ERRORS = {
@@ -58,7 +58,6 @@ _ABOUT_THE_REQUEST = (
     Code.PERMISSION_DENIED,
 )
 _HOST_FAULT = "The host cannot do this just now.", "Try again later. Its log has the cause."
-_MAY_BE_A_CHILD = re.compile(r"/[0-9a-f]{24}\Z")
 
 
 class EndUserService:
@@ -175,7 +174,7 @@ class EndUserService:
     async def _guarded(self, session_id: str | None) -> AsyncIterator[None]:
         """Keeps the user out of a sub-agent's session, and the host's faults from the user."""
         try:
-            if session_id and _MAY_BE_A_CHILD.search(session_id):
+            if session_id and parent_by_id(session_id):
                 async with self._in_order:
                     await refuse_sub_agent(self._service, session_id)
             yield
@@ -210,7 +209,7 @@ async def open_questions(service: Service, snapshot: Snapshot) -> list[Pending]:
 async def refuse_sub_agent(service: Service, session_id: str) -> None:
     """Refuses an end user a sub-agent's session, whose inputs and outputs are not the user's."""
     with suppress(NotFound):
-        if _MAY_BE_A_CHILD.search(session_id) and (await service.snapshot(session_id)).parent:
+        if parent_by_id(session_id) and (await service.snapshot(session_id)).parent:
             raise PermissionDenied(
                 "A sub-agent's session is for staff.", "Use the session that started it."
             )

@@ -14,7 +14,7 @@ from tenure.kernel import events as e
 from tenure.kernel import record
 from tenure.kernel.events import Event
 from tenure.kernel.identity import digest
-from tenure.kernel.model import INPUTS, TURNS, Input, SessionState, TurnState, restore
+from tenure.kernel.model import INPUTS, TURNS, Input, SessionState, TurnRecord, restore
 from tenure.kernel.patch import patched
 from tenure.kernel.record import FOLDS, folds
 from tenure.kernel.states import PAUSED
@@ -208,10 +208,10 @@ def _dequeue(session: SessionState, input_id: str) -> Input:
 # ---- Turns ----
 
 
-def _open_turn(session: SessionState, first: Input, number: int, now: float) -> TurnState:
+def _open_turn(session: SessionState, first: Input, number: int, now: float) -> TurnRecord:
     """A retry takes over from the turn that failed. Any other input lets that turn's record go."""
     session.turns = number
-    turn = session.turn = TurnState(number, first.seq, [], [], [], {}, first.trace_id, now)
+    turn = session.turn = TurnRecord(number, first.seq, [], [], [], {}, first.trace_id, now)
     turn.nonce, turn.first_started_at = digest(first.id), now
     failed, session.failed = session.failed, None
     if failed and first.admitted.policy == "retry":

@@ -67,7 +67,7 @@ class Call(NamedTuple):
     kind: str
     status: str
     scope: int
-    """The `TurnState.scope` of the turn that made it."""
+    """The `TurnRecord.scope` of the turn that made it."""
     seq: int
     """The seq of its first event."""
     spec: CallSpec
@@ -134,7 +134,7 @@ class Call(NamedTuple):
         return self.kind != STEP and self.status == STARTED
 
 
-class TurnState(Struct):
+class TurnRecord(Struct):
     """A turn, from the promotion of its first input to its end, across all its attempts."""
 
     number: int
@@ -238,8 +238,8 @@ class SessionState(Struct):
     turns: int = 0
     history_depth: int = 0
     """The most turns that its agent has asked `Turn.history` for, which pruning must respect."""
-    turn: TurnState | None = None
-    failed: TurnState | None = None
+    turn: TurnRecord | None = None
+    failed: TurnRecord | None = None
     """The last turn, for as long as it can be retried."""
     calls: dict[str, Call] = {}
     """The record of `turn` or `failed`, and the unsettled effects of earlier turns."""
@@ -311,16 +311,16 @@ def restore(session: SessionState, saved: Payload) -> None:
     session.failed = _restore_turn(saved["failed"])
 
 
-def _dump_turn(turn: TurnState | None) -> Payload | None:
+def _dump_turn(turn: TurnRecord | None) -> Payload | None:
     if turn is None:
         return None
     return _dump_fields(turn) | {"inputs": list(map(_dump_fields, turn.inputs))}
 
 
-def _restore_turn(saved: Payload | None) -> TurnState | None:
+def _restore_turn(saved: Payload | None) -> TurnRecord | None:
     if saved is None:
         return None
-    turn = TurnState(**_restore_fields(TurnState, saved))
+    turn = TurnRecord(**_restore_fields(TurnRecord, saved))
     turn.inputs = list(map(_restore_input, saved["inputs"]))
     return turn
 
@@ -336,11 +336,11 @@ def _restore_call(saved: Payload) -> Call:
 
 _LAYOUTS: dict[type, list[tuple[str, str]]] = {
     kind: [(name, _STORED_NAMES.get(name, name)) for name in kind.__annotations__]
-    for kind in (SessionState, TurnState, Input, Call)
+    for kind in (SessionState, TurnRecord, Input, Call)
 }
 
 
-def _dump_fields(state: SessionState | TurnState | Input | Call) -> Payload:
+def _dump_fields(state: SessionState | TurnRecord | Input | Call) -> Payload:
     return {stored: _copy(getattr(state, name)) for name, stored in _LAYOUTS[type(state)]}
 
 

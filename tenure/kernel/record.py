@@ -21,7 +21,7 @@ from tenure.kernel.model import (
     TIMER,
     Call,
     SessionState,
-    TurnState,
+    TurnRecord,
 )
 
 D = TypeVar("D", bound=e.EventData)
@@ -52,7 +52,7 @@ def forget(session: SessionState) -> None:
     }
 
 
-def inherit(session: SessionState, turn: TurnState, failed: TurnState) -> None:
+def inherit(session: SessionState, turn: TurnRecord, failed: TurnRecord) -> None:
     """Hands a failed turn's record to its retry, less what ended it and its running timers."""
     turn.marks, turn.clock_reads = failed.marks, failed.clock_reads
     calls = [call for call in session.calls.values() if call.scope == turn.scope]

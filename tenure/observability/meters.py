@@ -122,9 +122,9 @@ class Meters:
         self._running[key] = event.time
 
     def _turn_ended(self, key: SessionKey, event: Event) -> None:
-        self.turns[event.payload["outcome"]] += 1
-        if event.payload["outcome"] == "failed":
-            _log_failure(key, event.payload)
+        self.turns[outcome := event.payload["outcome"]] += 1
+        if outcome == "failed":
+            _log_failure(key, e.TurnEnded.from_json(event.payload))
         if began := self._running.pop(key, None):
             self.latency["turn"].add(max(0.0, event.time - began))
 
@@ -149,11 +149,11 @@ def _no_recovery() -> Payload:
     return {"at": None, "seconds": 0.0, "sessions": 0, "classes": classes}
 
 
-def _log_failure(key: SessionKey, ended: Payload) -> None:
+def _log_failure(key: SessionKey, ended: e.TurnEnded) -> None:
     """Logs a failed turn with only its error's class, since the message may quote the user."""
-    kind = str(ended.get("error")).partition(":")[0]
-    error = kind if "traceback" in ended and kind.isidentifier() else None
-    logs.warning("turn.failed", tenant=key.tenant, session=key.id, turn=ended["turn"], error=error)
+    kind = str(ended.error).partition(":")[0]
+    error = kind if ended.traceback is not None and kind.isidentifier() else None
+    logs.warning("turn.failed", tenant=key.tenant, session=key.id, turn=ended.turn, error=error)
 
 
 def _log_move(key: SessionKey, event: Event) -> None:

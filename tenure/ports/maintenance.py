@@ -7,7 +7,7 @@ nothing if that has gone, as when the session was deleted meanwhile. Every metho
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
@@ -18,14 +18,6 @@ Tail: TypeAlias = tuple[int, int | None]
 
 Since: TypeAlias = tuple[int, Sequence[str]]
 """The events that come after a seq, and have one of these types."""
-
-
-class DeadLetter(NamedTuple):
-    """An event that a projection's handler kept failing on, and that the projection went past."""
-
-    key: SessionKey
-    seq: int
-    error: str
 
 
 class Maintenance(Protocol):
@@ -71,6 +63,7 @@ class Maintenance(Protocol):
     ) -> None:
         """Raises the offset to this event, which with an `error` becomes a dead letter."""
 
-    def dead_letters(self, projection: str) -> list[DeadLetter]: ...
+    def dead_letters(self, projection: str) -> list[tuple[SessionKey, int, str]]:
+        """The events that its handler kept failing on, each by its seq and with the error."""
 
     def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None: ...

@@ -67,7 +67,7 @@ async def initialize(
     grant, batches = call.grant, (capabilities or {}).get("batches") is True
     said = (client_info or {}).get("user")
     user = name(said, "clientInfo.user") if said and grant.all_tenants else None
-    call.connection.initialize(tenant, user, batches)
+    call.connection.initialize(call, tenant, user, batches)
     return Welcome(
         f"{major}.{min(int(minor), int(theirs[2]))}",
         {"batches": batches},

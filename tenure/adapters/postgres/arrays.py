@@ -17,25 +17,25 @@ _LENGTH = Struct(">i").pack
 _NULL = _LENGTH(-1)
 
 
-class Array(bytes):
+class _Array(bytes):
     """An encoded array. The server infers its type from its place in the statement."""
 
 
 class _ArrayDumper(adapt.Dumper):
     format = pq.Format.BINARY
 
-    def dump(self, array: Array) -> bytes:
+    def dump(self, array: _Array) -> bytes:
         return array
 
 
 def register_arrays(adapters: adapt.AdaptersMap) -> None:
-    adapters.register_dumper(Array, _ArrayDumper)
+    adapters.register_dumper(_Array, _ArrayDumper)
 
 
-Column: TypeAlias = Callable[[Sequence[Any]], Array]
+Column: TypeAlias = Callable[[Sequence[Any]], bytes]
 
 
-def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> Sequence[Array]:
+def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> Sequence[bytes]:
     """Turns rows into one encoded array for each column."""
     if not rows:
         return _empty(kinds)
@@ -43,13 +43,13 @@ def columns(rows: Sequence[Sequence[Any]], *kinds: Column) -> Sequence[Array]:
 
 
 @cache
-def _empty(kinds: tuple[Column, ...]) -> tuple[Array, ...]:
+def _empty(kinds: tuple[Column, ...]) -> tuple[bytes, ...]:
     return tuple(kind(()) for kind in kinds)
 
 
 def _column(type_name: str, elements: Callable[[Sequence[Any]], list[bytes]]) -> Column:
     oid = postgres.types[type_name].oid
-    return lambda values: Array(
+    return lambda values: _Array(
         b"".join([_HEADER.pack(1, 1, oid, len(values), 1), *elements(values)])
     )
 

@@ -8,16 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from tenure.adapters.postgres.arrays import (
-    BIGINT,
-    BOOLEAN,
-    BYTES,
-    FLOAT,
-    TEXT,
-    USERS_TEXT,
-    Array,
-    columns,
-)
+from tenure.adapters.postgres.arrays import BIGINT, BOOLEAN, BYTES, FLOAT, TEXT, USERS_TEXT, columns
 from tenure.adapters.postgres.database import Database
 from tenure.adapters.postgres.watermarks import Watermarks
 from tenure.adapters.sql import SqlStore
@@ -121,7 +112,7 @@ def _key(key: SessionKey) -> tuple[bytes, bytes]:
     return require_tenant(key.tenant).encode(), key.id.encode()
 
 
-def _arrays(appends: list[Append]) -> list[Array]:
+def _arrays(appends: list[Append]) -> list[bytes]:
     """The arguments of the function `tenure.append`, and then the inputs that must be new."""
     placed = list(enumerate(appends, 1))
     removing = [(at, a) for at, a in placed if a.clear or a.set_aside]

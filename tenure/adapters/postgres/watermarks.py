@@ -18,7 +18,7 @@ from typing import Any
 from uuid import uuid4
 
 from tenure import logs
-from tenure.adapters.postgres.arrays import BIGINT, TEXT, USERS_TEXT, Array, columns
+from tenure.adapters.postgres.arrays import BIGINT, TEXT, USERS_TEXT, columns
 from tenure.adapters.postgres.database import Database
 from tenure.kernel.events import SessionKey
 from tenure.ports.store import Append
@@ -99,5 +99,5 @@ class Watermarks:
             logs.error("store.commits_lost", sessions_truncated=sessions)
 
 
-def _columns(counts: dict[str, int]) -> tuple[Array, Array]:
+def _columns(counts: dict[str, int]) -> tuple[bytes, bytes]:
     return TEXT(list(counts)), BIGINT(list(counts.values()))

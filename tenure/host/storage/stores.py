@@ -12,7 +12,6 @@ from tenure import extras
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import HomeLock, make_home
 from tenure.adapters.secrets import reveal_secret
-from tenure.adapters.sql import SqlMaintenance
 from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, Conflict, NotFound
@@ -109,7 +108,7 @@ def _built_in(
     if access != "write":
         store.check_schedule()
     blobs = _blobs_elsewhere(settings) or FileBlobs(home / "blobs")
-    return Stores(store, blobs, SqlMaintenance(store))
+    return Stores(store, blobs, store)
 
 
 @contextmanager
@@ -190,7 +189,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
     resources.callback(bus.close)
     blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
     store = PostgresStore(database)
-    return Stores(store, blobs, SqlMaintenance(store), leases, bus)
+    return Stores(store, blobs, store, leases, bus)
 
 
 def _blobs_elsewhere(settings: Settings) -> Blobs | None:

@@ -132,11 +132,9 @@ class Pruner:
         dropped = [row for row in session.rows if not _survives_pruning(session, row)]
         for row in dropped:
             del session.rows[row]
-        payload = {
-            "session": dump(session),
-            "rows": [[*at, row] for at, row in session.rows.items()],
-            "blobs": [name for stored, _ in removed if (name := codec.blob_name(stored))],
-        }
+        rows = [[*at, row] for at, row in session.rows.items()]
+        blobs = [name for stored, _ in removed if (name := codec.blob_name(stored))]
+        payload = e.SessionSnapshot(dump(session), rows, blobs).to_json()
         # It is never a blob: one that a deletion's clean-up took for unused would lose the session.
         snapshot = codec.encode(
             Event(key.id, last.seq, e.SessionSnapshot.TYPE, payload, last.time, e.RUNTIME.actor)

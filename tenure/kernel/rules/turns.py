@@ -7,7 +7,16 @@ from msgspec.structs import replace
 from tenure.kernel import events as e
 from tenure.kernel.commands import End, Overdue, Resume, Run, Suspend
 from tenure.kernel.evolve import can_be_retried
-from tenure.kernel.model import APPROVAL, CHILD, STARTED, STEP, Call, Input, SessionState, TurnState
+from tenure.kernel.model import (
+    APPROVAL,
+    CHILD,
+    STARTED,
+    STEP,
+    Call,
+    Input,
+    SessionState,
+    TurnRecord,
+)
 from tenure.kernel.rules import effects, outbox
 from tenure.kernel.states import (
     CLOSED,
@@ -75,7 +84,7 @@ def unpromoted(session: SessionState) -> list[Input]:
     return [input for entry in session.waiting for input in entry] + [*session.delayed.values()]
 
 
-def senders(turn: TurnState | None, *others: str) -> list[str]:
+def senders(turn: TurnRecord | None, *others: str) -> list[str]:
     """The subjects behind a turn's inputs, and `others`, without the owner."""
     inputs = turn.inputs if turn else []
     return sorted({*others}.union(*(input.admitted.senders for input in inputs)) - {e.LOCAL})

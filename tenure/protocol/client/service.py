@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
 from msgspec.structs import astuple
@@ -33,6 +33,7 @@ from tenure.values.data import clean_text
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_DELETE: Method[..., Deletion] = METHODS["session.delete"]
 _QUERIES = {s.name: METHODS[s.wire_name] for s in TABLE.values() if s.wire_name and not s.rule}
 
 
@@ -59,7 +60,7 @@ class RemoteService:
             return await self._delete(id, request)
         if spec.wire_name is None:
             raise InvalidArgument(f"{type(command).__name__} cannot cross a connection.")
-        return await self._change_once(request, METHODS[spec.wire_name], id, *astuple(command))
+        return await self._change(request, METHODS[spec.wire_name], id, *astuple(command))
 
     def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
         """Each query of the command table is a call of its method."""
@@ -75,7 +76,7 @@ class RemoteService:
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.name(tenant, "A tenant's name")
-        return await self._change_once(self._new_request(), m.delete_tenant, tenant)
+        return await self._change(self._new_request(), m.delete_tenant, tenant)
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         page = await self.call(m.events, session_id, checks.amount(after, "after"))
@@ -116,16 +117,11 @@ class RemoteService:
     async def _change(
         self, request: str, method: Method[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
+        """For a method that may not be resent, a lost connection leaves the outcome in doubt."""
         params = method.request(*args, **kwargs)
         params["requestId"] = request
-        return method.result.load(await self.client.call(method, params))
-
-    async def _change_once(
-        self, request: str, method: Method[P, R], *args: P.args, **kwargs: P.kwargs
-    ) -> R:
-        """For a method that may not be resent, a lost connection leaves the outcome in doubt."""
         try:
-            return await self._change(request, method, *args, **kwargs)
+            return method.result.load(await self.client.call(method, params))
         except Interrupted:
             raise in_doubt("The connection was lost.") from None
 
@@ -144,8 +140,9 @@ class RemoteService:
         return receipt if send.input_id else replace(receipt, duplicate=False)
 
     async def _delete(self, id: str, request: str) -> Deletion:
+        params = _DELETE.request(id) | {"requestId": request}
         try:
-            return cast(Deletion, await self._change(request, METHODS["session.delete"], id))
+            return _DELETE.result.load(await self.client.call(_DELETE, params))
         except Interrupted:
             with suppress(NotFound):
                 await self.snapshot(id)

@@ -21,7 +21,7 @@ from tenure.protocol.channel import Channel, FrameWriter, array
 from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import Grant
 from tenure.protocol.registry import METHODS, Method
-from tenure.protocol.request import Peer, RpcCall
+from tenure.protocol.request import RpcCall
 from tenure.values import checks
 from tenure.values.data import clean_text
 
@@ -40,14 +40,14 @@ _Answer = Callable[[bytes | None], None]
 """Called once for each request, with None if it is to get no answer."""
 
 
-class Connection(Peer):
+class Connection:
     """Reads one client's requests, checks them against its grant, and serves them."""
 
     def __init__(self, context: ServerContext, grant: Grant, channel: Channel) -> None:
-        super().__init__(context, grant)
-        self._channel = channel
+        self.context, self.grant, self._channel = context, grant, channel
         self.outbox = FrameWriter(channel)
-        self._initialized = False
+        self._initialized: RpcCall | None = None
+        """The call of `initialize`, whose tenant and service every later call has."""
         self._tasks: dict[RpcCall, asyncio.Task[None]] = {}
         self._by_id: dict[frames.Id, set[RpcCall]] = {}
         self._changing: dict[object, asyncio.Task[None]] = {}
@@ -94,12 +94,14 @@ class Connection(Peer):
 
     # ---- For methods ----
 
-    def initialize(self, tenant: str | None, user: str | None, batches: bool) -> None:
+    def initialize(
+        self, call: RpcCall, tenant: str | None, user: str | None, batches: bool
+    ) -> None:
         if self._initialized:
             raise Conflict("The connection is initialized already.", "Open another one.")
-        self.act_for(tenant, user)
+        call.act_for(tenant, user)
         self.outbox.batch_bytes = _BATCH_BYTES if batches else 0
-        self._initialized = True
+        self._initialized = call
 
     def cancel(self, id: frames.Id) -> None:
         for call in self._by_id.get(id, ()):
@@ -150,7 +152,8 @@ class Connection(Peer):
                 "Wait for some, or cancel them.",
             )
             return answer(frames.failure(id, error))
-        call = RpcCall(self, id)
+        call = RpcCall(self.context, self.grant, id)
+        call.connection = self
         self._by_id.setdefault(id, set()).add(call)
         self._tasks[call] = asyncio.create_task(self._run(call, method, request, answer))
         return None
@@ -205,7 +208,9 @@ class Connection(Peer):
             trace.join(params.pop("traceparent"))
         if method is not methods.cancel:
             self.context.charge(self.grant)
-        if not self._initialized and method is not methods.initialize:
+        if first := self._initialized:
+            call.tenant, call.service = first.tenant, first.service
+        elif method is not methods.initialize:
             raise Conflict(
                 "The connection is not initialized.",
                 f'Call initialize first, with {{"protocolVersion": "{frames.VERSION}"}}.',

@@ -27,7 +27,7 @@ from tenure.protocol.grants import Grant
 from tenure.protocol.notifications import APPROVAL, EVENT, Subscription
 from tenure.protocol.rate_limit import NotificationPacer
 from tenure.protocol.registry import Method, NotificationType
-from tenure.protocol.request import Peer, RpcCall
+from tenure.protocol.request import RpcCall
 from tenure.protocol.server.authentication import SUBPROTOCOL, Authenticator
 from tenure.protocol.server.connection import Connection
 from tenure.values import checks
@@ -108,9 +108,9 @@ class Routes:
         return grant
 
     def _call(self, request: HTTPConnection, grant: Grant) -> RpcCall:
-        peer = Peer(self._context, grant)
-        peer.act_for(request.query_params.get("tenant"))
-        return RpcCall(peer)
+        call = RpcCall(self._context, grant)
+        call.act_for(request.query_params.get("tenant"))
+        return call
 
     # ---- The host ----
 
