@@ -288,9 +288,10 @@ async def test_a_certificate_is_trusted_only_by_its_authority_or_through_the_hom
 
 
 async def test_the_callers_span_reaches_the_host(served, remote, monkeypatch):
-    seen, hook = [], served.host.trace
+    seen = []
     monkeypatch.setattr(
-        served.host, "trace", lambda *args: seen.append(trace.traceparent.get()) or hook(*args)
+        "tenure.observability.monitor.callers_trace_id",
+        lambda: seen.append(trace.traceparent.get()),
     )
     span = otel.NonRecordingSpan(otel.SpanContext(0xABC, 0xDEF, False, otel.TraceFlags(1)))
     with otel.use_span(span):
