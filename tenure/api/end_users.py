@@ -160,15 +160,12 @@ class EndUserService:
         try:
             await self._service.command(session_id, answer, request)
         except NotFound:
-            questions = await open_questions(
-                self._service, await self._service.snapshot(session_id)
-            )
-            asker = next(
-                (q.session_id for q in questions if (q.id, q.to) == (answer.id, USER)), None
-            )
-            if asker is None:
+            snapshot = await self._service.snapshot(session_id)
+            questions = await open_questions(self._service, snapshot)
+            askers = [q.session_id for q in questions if (q.id, q.to) == (answer.id, USER)]
+            if not askers:
                 raise
-            await self._service.command(asker, answer, request)
+            await self._service.command(askers[0], answer, request)
 
     @asynccontextmanager
     async def _guarded(self, session_id: str | None) -> AsyncIterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from time import monotonic
@@ -169,12 +170,7 @@ class Reader:
                     "Fork from a later turn, or from the session that ran that turn.",
                 )
             session = then.session
-        turns = [
-            {"turn": turn.number, "inputs": turn.inputs, "outcome": turn.outcome.value}
-            | {"output": turn.output, "error": turn.error, "retried": turn.retried}
-            | {"calls": [vars(call) for call in turn.calls], "said": turn.said}
-            for turn in self.history(key, number + 1, None, calls=True)
-        ]
+        turns = [_inherited(turn) for turn in self.history(key, number + 1, None, calls=True)]
         create = Create(session.agent, session.created.metadata, session.created.budget)
         return Fork(key.id, create, session.data, turns)
 
@@ -206,17 +202,20 @@ class Reader:
 
     def _events_from(self, key: SessionKey, after: int) -> Iterator[Event]:
         """The events after a seq that tell of calls, or of the start of a turn."""
-        while page := self.store.events(key, after, loading.PAGE):
-            after = page[-1].seq
-            for stored in page:
-                if stored.type.startswith(("item.", "approval.", e.TurnStarted.TYPE)):
-                    yield codec.read(key, stored, self.blobs)
+        for stored in loading.stored_events(self.store, key, after, sys.maxsize):
+            if stored.type.startswith(("item.", "approval.", e.TurnStarted.TYPE)):
+                yield codec.read(key, stored, self.blobs)
 
     def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
         return {
             stored.seq: codec.read(key, stored, self.blobs)
             for stored in self.store.events_at(key, seqs)
         }
+
+
+def _inherited(past: PastTurn) -> Payload:
+    calls, end = [vars(call) for call in past.calls], (past.outcome.value, past.output, past.error)
+    return e.TurnInherited(past.number, past.inputs, *end, past.retried, calls, past.said).to_json()
 
 
 def session_info(id: str, row: views.Summary) -> SessionInfo:

@@ -111,9 +111,8 @@ class Database:
         try:
             return connection.run(sql, parameters)
         except psycopg.Error as error:
-            if not isinstance(error, _UNAVAILABLE) or isinstance(
-                error, errors.ProgramLimitExceeded
-            ):
+            too_large = isinstance(error, errors.ProgramLimitExceeded)
+            if too_large or not isinstance(error, _UNAVAILABLE):
                 raise InternalError(f"PostgreSQL refused a statement: {reason(error)}.") from None
             lost = connection.closed or error.sqlstate is None or error.sqlstate.startswith("08")
             # A new connection finds the new primary, or learns of a new default isolation.

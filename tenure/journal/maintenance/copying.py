@@ -64,9 +64,8 @@ def mark_in_doubt(copy: SessionCopy, now: float) -> SessionCopy:
 
 def would_run_effects(copy: SessionCopy) -> bool:
     """Whether the session has unfinished inputs whose effects would run with no one asked."""
-    return copy.events[-1].type != e.SessionTruncated.TYPE and repair.has_unfinished_inputs(
-        fold(copy)
-    )
+    is_marked = copy.events[-1].type == e.SessionTruncated.TYPE
+    return not is_marked and repair.has_unfinished_inputs(fold(copy))
 
 
 def copy_in(

@@ -90,18 +90,15 @@ class Projector:
 
     async def replay_dead_letters(self) -> tuple[int, int]:
         """Tries each dead letter once more. Returns how many went through, and how many remain."""
-        await asyncio.to_thread(known_name, self._maintenance, self._name)
-        dead, delivered = await asyncio.to_thread(self._maintenance.dead_letters, self._name), 0
+        maintenance, name = self._maintenance, self._name
+        await asyncio.to_thread(known_name, maintenance, name)
+        dead, delivered = await asyncio.to_thread(maintenance.dead_letters, name), 0
         for key, seq, _ in dead:
             for stored, event in await asyncio.to_thread(self._page, key, seq - 1, seq):
                 if error := await self._deliver(key, event, pauses=()):
-                    await asyncio.to_thread(
-                        self._maintenance.advance, self._name, key, stored, error
-                    )
+                    await asyncio.to_thread(maintenance.advance, name, key, stored, error)
                 else:
-                    await asyncio.to_thread(
-                        self._maintenance.drop_dead_letter, self._name, key, seq
-                    )
+                    await asyncio.to_thread(maintenance.drop_dead_letter, name, key, seq)
                     delivered += 1
         return delivered, len(dead) - delivered
 

@@ -70,14 +70,12 @@ class Pruner:
             return 0
         now = loading.load(self._store, self._blobs, key).session
         # What would make more of the log needed, if it were committed from here on.
-        would_read = now.history_depth and not now.turn
-        unless = (
-            now.seq,
-            [e.HistoryRead.TYPE, e.TurnStarted.TYPE] if would_read else [e.HistoryRead.TYPE],
-        )
+        needing = [e.HistoryRead.TYPE]
+        if now.history_depth and not now.turn:
+            needing.append(e.TurnStarted.TYPE)
         pruned = 0
         for session, removed in self._cuts(key, before, self._prunable_until(now, before)):
-            if not dry_run and not self._cut(session, removed, unless):
+            if not dry_run and not self._cut(session, removed, (now.seq, needing)):
                 self.deferred += 1
                 break
             pruned += sum(event.type != e.SessionSnapshot.TYPE for _, event in removed)

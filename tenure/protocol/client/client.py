@@ -66,12 +66,8 @@ class Client:
 
         Unless it is `eager`, a client with no open call stays down until the next one.
         """
-        self._dial, self._hello, self._reconnect_timeout, self._eager = (
-            dial,
-            hello,
-            reconnect_timeout,
-            eager,
-        )
+        self._dial, self._hello, self._eager = dial, hello, eager
+        self._reconnect_timeout = reconnect_timeout
         self.welcome: methods.Welcome
         self.losses = 0
         """How many connections have ended. If it grew during a call, that may have been resent."""
