@@ -148,8 +148,10 @@ def _one_writer(history: _SessionHistory) -> Iterator[str]:
     for before, after in pairwise(history.saw["commit"]):
         if after["epoch"] < before["epoch"]:
             yield f"The store took a write of epoch {after['epoch']} after {before['epoch']}."
-        elif after["epoch"] == before["epoch"] and after["owner"] not in (None, before["owner"]):
-            yield f"The store took a write of epoch {after['epoch']} from a second owner."
+    owners: dict[int, str] = {}
+    for write in history.saw["commit"]:
+        if write["owner"] and owners.setdefault(write["epoch"], write["owner"]) != write["owner"]:
+            yield f"The store took a write of epoch {write['epoch']} from a second owner."
 
 
 def _no_repeat(history: _SessionHistory) -> Iterator[str]:

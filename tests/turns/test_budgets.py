@@ -135,3 +135,38 @@ async def test_a_service_that_stays_down_pauses_the_turn_until_it_is_resumed(cra
         assert len(tries) == 2
         await session.resume()
         assert await output(session, "m") == "up"
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+@pytest.mark.parametrize("added", [5, 0.5])
+async def test_a_retry_pays_a_spend_that_was_waiting_when_its_turn_failed(depth, added):
+    fails = asyncio.Event()
+    failures = [ConnectionError("Once.")]
+
+    async def flaky():
+        await fails.wait()
+        if failures:
+            raise failures.pop()
+
+    async def below(turn, levels=None):
+        levels = turn.inputs[0] if levels is None else levels
+        await (turn.child(below, levels - 1) if levels else turn.spend(usd=2))
+        return "paid"
+
+    async def agent(turn):
+        paid, _ = await asyncio.gather(below(turn, depth), turn.step("flaky", flaky))
+        return paid
+
+    async with throwaway({"agent": agent, "below": below}) as runtime:
+        session = runtime.session(budget={"usd": 1})
+        await session.send("go", input_id="m")
+        await reaches(session, "PAUSED")
+        fails.set()
+        assert (await session.result("m")).outcome == "failed"
+        await session.top_up(usd=added)
+        retried = await session.retry()
+        if added < 1:
+            await reaches(session, "PAUSED")
+            await session.top_up(usd=5 - added)
+        assert await output(session, retried.input_id) == "paid"
+        assert await left(session) == {"usd": 4}

@@ -37,9 +37,8 @@ def spend(tx: Transaction, spec: CallSpec) -> None:
     assert session.turn
     if session.created.funded:
         _emit_first(tx, e.ItemStarted(*spec.values()))
-        if under := session.turn.inputs[0].admitted.for_call:
-            charge = outbox.Charge(spec.call, amounts, bool(spec.used), under)
-            return outbox.post_to_parent(tx, "charge", charge)
+        if _charge_parent(tx, spec):
+            return None
     elif not spec.used and not affordable(tx, amounts):
         return _emit_first(tx, e.ItemStarted(*spec.values()))
     return _pay(tx, spec)
@@ -51,6 +50,23 @@ def pay_what_waits(tx: Transaction) -> None:
         for call in list(session.calls.values()):
             if call.kind == SPEND and call.blocks and affordable(tx, call.spec.amounts or {}):
                 _pay(tx, call.spec)
+
+
+def renew(tx: Transaction) -> None:
+    """Asks again for the spends that a retry takes over unpaid from the turn that failed."""
+    pay_what_waits(tx)
+    for call in list(tx.session.calls.values()) if tx.session.created.funded else ():
+        if call.kind == SPEND and call.blocks and not _charge_parent(tx, call.spec):
+            _pay(tx, call.spec)
+
+
+def _charge_parent(tx: Transaction, spec: CallSpec) -> bool:
+    """Returns False if the turn's input is not the parent's, so that no one is to be charged."""
+    assert tx.session.turn
+    if under := tx.session.turn.inputs[0].admitted.for_call:
+        charge = outbox.Charge(spec.call, spec.amounts or {}, bool(spec.used), under)
+        outbox.post_to_parent(tx, "charge", charge)
+    return bool(under)
 
 
 def _pay(tx: Transaction, spec: CallSpec) -> None:

@@ -17,7 +17,7 @@ from tenure.kernel.model import (
     SessionState,
     TurnRecord,
 )
-from tenure.kernel.rules import effects, outbox
+from tenure.kernel.rules import budgets, effects, outbox
 from tenure.kernel.states import (
     CLOSED,
     DRAINING,
@@ -115,7 +115,8 @@ def run(tx: Transaction, command: Run) -> None:
         tx.move(RUNNING, "input promoted")
         tx.emit(e.TurnStarted(number))
     tx.in_memory = session.seq
-    return tx.actions.append(_spec(session, resumed=resumed is not None))
+    tx.actions.append(_spec(session, resumed=resumed is not None))
+    return budgets.renew(tx) if session.calls and not resumed else None
 
 
 def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
