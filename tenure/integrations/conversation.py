@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 from pydantic_core import to_json
 
@@ -18,10 +19,8 @@ from tenure.integrations.content import Content, content_of
 from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History, read_turns
-from tenure.integrations.models import ModelCall
-from tenure.integrations.models import Work as Work
-from tenure.integrations.options import Hints as Hints
-from tenure.integrations.options import Options as Options
+from tenure.integrations.models import Work, call_model
+from tenure.integrations.options import Hints, Options
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
@@ -52,6 +51,16 @@ def recording() -> Conversation | None:
     return _current.get()
 
 
+def current_conversation() -> Conversation:
+    """Like `recording`, for code that has no meaning outside a turn."""
+    if conversation := _current.get():
+        return conversation
+    raise Conflict(
+        "This is a durable turn's copy of an agent, and no turn is running here.",
+        "Run your own agent, not one that a hook or a tool was given.",
+    )
+
+
 class Conversation:
     """One turn's model calls, tool calls and messages. A sub-agent's keeps and streams none."""
 
@@ -60,9 +69,9 @@ class Conversation:
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
         calls = turn._attempt.record.calls.values()
-        self.is_from_first_release = any(call.kind == STEP and call.task is None for call in calls)
+        self.is_format_1 = any(call.kind == STEP and call.task is None for call in calls)
         """Whether this turn has calls in stored format 1, which a new effect must not precede."""
-        if self.is_from_first_release:  # It trusted hints, and so recorded such calls as steps.
+        if self.is_format_1:  # It trusted hints, and so recorded such calls as steps.
             self._options = replace(options, trust_hints=True)
         self.unsaved = with_plain_results(unsaved)
         """The turns since the last one that succeeded."""
@@ -175,8 +184,7 @@ class Conversation:
                 summary = await history.summarize(turns, self._options.summarize)
             return {"from": turns[-1].number + 1, "summary": summary}
 
-        call = ModelCall(self.turn, self._options, cut, outages.is_outage, False, [])
-        history.apply(await call.record(CUT, None, can_cut=False))
+        history.apply(await call_model(self.turn, self._options, CUT, None, cut))
 
     # ---- Models ----
 
@@ -195,22 +203,25 @@ class Conversation:
 
         `measure` says whether the answer has text, and how many tokens it cost. `hosted` names the
         provider's own tools that can change the world. Without `watch`, `ask` is the user's own
-        code, which may change the tracked data, and is timed only from an `alive`.
+        code, which may change the tracked data, and is timed only from `outages.alive`.
         """
 
         async def asking() -> Json:
             self._needs_gap = self._spoke
-            return await (self._tracker.run(tracked, ask) if tracked else ask())
+            if tracked:
+                return await self._tracker.run(tracked, ask)
+            outages.alive()
+            return await ask()
 
         slot = digest([self._prefix, name, key])
         acting = sorted(tool for tool in hosted if not self.is_repeatable(tool))
-        call = ModelCall(self.turn, self._options, asking, is_outage, watch, acting)
+        call = partial(call_model, self.turn, self._options, name, key, asking, is_outage)
         while True:
             try:
                 can_cut = not self.is_nested and self._history.has_turns
                 tracked = None if watch else _TrackedCall(name, slot)
                 with self._tracker.around(tracked) if tracked else nullcontext():
-                    answer = await call.record(name, key, can_cut)
+                    answer = await call(can_cut=can_cut, hosted=acting)
                     answer = tracked.result_of(answer) if tracked else answer
                 break
             except outages.TooLong:
@@ -222,14 +233,6 @@ class Conversation:
         if tokens:
             await self.turn.spend(tokens=tokens)
         return answer
-
-    def alive(self) -> None:
-        """The model has given a sign of life, so `model_timeout` starts afresh."""
-        outages.alive()
-
-    def answered(self) -> None:
-        """No model is being asked until the next `alive`."""
-        outages.answered()
 
     def say(self, text: str) -> None:
         """Streams a model's text. Each answer is a paragraph of its own."""
@@ -281,7 +284,6 @@ class Conversation:
         *,
         read_only: bool = False,
         idempotent: bool = False,
-        timeout: float | None = None,
         hints: Hints | None = None,
     ) -> Json:
         """A tool call: an effect, unless the tool is marked."""
@@ -293,9 +295,7 @@ class Conversation:
             raise ServerError(f"{_NOT_RUN_AGAIN} {self._server_errors[likeness]}")
         key = CallKey(self._prefix + id)
         try:
-            result = await self._record(
-                name, run, (arguments,), key, not read_only, idempotent, timeout
-            )
+            result = await self._record(name, run, (arguments,), key, not read_only, idempotent)
         except ServerError as error:
             # It may have acted, so only a person could let it run again.
             if not (read_only or idempotent):
@@ -307,7 +307,7 @@ class Conversation:
 
     async def call(self, name: str, run: Work, *, key: list[Json], effect: bool = False) -> Json:
         """A recorded call of the user's code that is no tool, such as a node."""
-        return await self._record(name, run, (), key, effect, False, None)
+        return await self._record(name, run, (), key, effect, False)
 
     async def _record(
         self,
@@ -317,7 +317,6 @@ class Conversation:
         key: Json,
         is_effect: bool,
         idempotent: bool,
-        timeout: float | None,
     ) -> Json:
         slot = digest([self._prefix, name, key])
 
@@ -331,14 +330,14 @@ class Conversation:
             is_alone = not tracked.is_concurrent
             return self._keeper.carrying(result, is_nested=self.is_nested, is_alone=is_alone)
 
-        wanted = effects.Effect(name, running, args, key, idempotent, None, timeout, None)
+        wanted = effects.Effect(name, running, args, key, idempotent, None, None, None)
         tracked = _TrackedCall(name, slot)
         async with nullcontext() if self.is_nested else self._keeper.around():
             with self._tracker.around(tracked):
                 if is_effect:
                     making = effects.effect(self.turn._attempt, wanted._replace(resumable=True))
                 else:
-                    making = self.turn.step(name, running, *args, key=key, timeout=timeout)
+                    making = self.turn.step(name, running, *args, key=key)
                 return tracked.result_of(self._keeper.result_of(await making))
 
     async def installed_tools(self) -> list[Json]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from tenure.kernel.errors import NotDone
 from tenure.kernel.events import Json
 
+MCP_UNANSWERED = (-32000, -32001)
+"""JSON-RPC's codes for a connection that closed and for a request that timed out."""
+
 
 class Failed(Exception):
     """The tool failed, and may have acted first. `value` is the framework's own account of it."""

@@ -155,11 +155,13 @@ async def watched(seconds: float | None) -> AsyncIterator[None]:
 
 
 def alive() -> None:
+    """The model has given a sign of life, so `model_timeout` starts afresh."""
     if watchdog := _watchdog.get():
         watchdog.heard_at = time.monotonic()
 
 
 def answered() -> None:
+    """Stops the clock of `model_timeout` until the next `alive`, as no model is being asked."""
     if watchdog := _watchdog.get():
         watchdog.heard_at = None
 

@@ -3,7 +3,8 @@
 import asyncio
 
 from tenure.integrations import outages
-from tenure.integrations.conversation import Conversation, Options, recording
+from tenure.integrations.conversation import Conversation, recording
+from tenure.integrations.options import Options
 
 
 class Messages:

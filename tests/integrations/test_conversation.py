@@ -186,7 +186,7 @@ async def test_a_silent_model_is_down_but_a_slow_stream_is_not():
         if len(tries) == 1:
             await asyncio.Event().wait()
         for _ in range(30):
-            recording().alive()
+            outages.alive()
             await asyncio.sleep(0.02)
         return "Hi."
 

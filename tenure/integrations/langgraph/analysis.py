@@ -21,10 +21,10 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 
-from tenure.integrations.conversation import Options
-from tenure.integrations.hosted import hosted_among
 from tenure.integrations.langgraph.calls import check_task
 from tenure.integrations.langgraph.reachable import closed_over, is_frameworks, reachable
+from tenure.integrations.models import hosted_among
+from tenure.integrations.options import Options
 from tenure.kernel.errors import InvalidArgument
 
 Graph = CompiledStateGraph[Any, Any, Any, Any]

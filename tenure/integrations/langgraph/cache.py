@@ -8,8 +8,8 @@ from typing import Any
 
 from langgraph.cache.base import BaseCache, FullKey
 
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import threads, values
-from tenure.integrations.langgraph.scope import conversation
 from tenure.kernel.events import Json
 
 
@@ -25,7 +25,7 @@ class _RecordedCache(BaseCache[Any]):
             return [values.dump(list(found[key])) if key in found else None for key in keys]
 
         nodes: list[Json] = [namespace[-1] for namespace, _ in keys]
-        hits = await conversation().turn.step("cache", looking, key=nodes)
+        hits = await current_conversation().turn.step("cache", looking, key=nodes)
         return {k: values.load(hit) for k, hit in zip(keys, hits, strict=True) if hit is not None}
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:

@@ -15,9 +15,10 @@ from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
-from tenure.integrations.hosted import hosted_among
-from tenure.integrations.langgraph.scope import _Running, conversation, here
-from tenure.integrations.outages import BrokenStream
+from tenure.integrations import outages
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.langgraph.scope import _Running, here
+from tenure.integrations.models import hosted_among
 from tenure.kernel.errors import InvalidArgument
 
 _ENDINGS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "finish_state")
@@ -52,16 +53,15 @@ class _Watcher(BaseCallbackHandler):
                 "Use the invoke() or ainvoke() of a chat model there.",
             )
         for name in hosted_among((about.get("invocation_params") or {}).get("tools") or ()):
-            if not (
-                running.may_act or name in running.hosted or conversation().is_repeatable(name)
-            ):
+            is_covered = running.may_act or name in running.hosted
+            if not (is_covered or current_conversation().is_repeatable(name)):
                 raise InvalidArgument(
                     f"The hosted tool {name!r} is added where a crash could make it run twice.",
                     "Name it in read_only, or name its node in effect_nodes.",
                 )
         running.has_asked_a_model = True
         self._requests[about["run_id"]] = _Request(running)
-        conversation().alive()
+        outages.alive()
 
     def on_llm_start(self, serialized: Any, prompts: Any, **about: Any) -> None:
         self.on_chat_model_start(serialized, prompts, **about)
@@ -69,7 +69,7 @@ class _Watcher(BaseCallbackHandler):
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **about: Any) -> None:
         request = self._requests[about["run_id"]]
         request.is_streamed = True
-        conversation().alive()
+        outages.alive()
         for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
             call = piece["id"] if piece["index"] is None else piece["index"]
             request.arguments.setdefault(call, []).append(piece["args"] or "")
@@ -93,19 +93,19 @@ class _Watcher(BaseCallbackHandler):
         has_ended = any(map(metadata.get, _ENDINGS)) or metadata.get("status") in _LAST_STATUSES
         # A provider's client names the provider. A model made for tests gives no reason to end.
         if request.is_streamed and "model_provider" in metadata and not has_ended:
-            raise BrokenStream("The model's stream ended with no finish reason.")
+            raise outages.BrokenStream("The model's stream ended with no finish reason.")
         for pieces in request.arguments.values():
             _refuse_if_cut_off("".join(pieces), has_ended)
 
     def _end(self, id: UUID) -> _Request:
         request = self._requests.pop(id)
         if not any(other.running is request.running for other in list(self._requests.values())):
-            conversation().answered()
+            outages.answered()
         return request
 
     def on_tool_start(self, serialized: Any, input_str: str, **about: Any) -> None:
         running, name = here().running, serialized["name"]
-        if not ((running and running.may_act) or conversation().is_repeatable(name)):
+        if not ((running and running.may_act) or current_conversation().is_repeatable(name)):
             raise InvalidArgument(
                 f"Tool {name!r} is called outside a ToolNode, where a crash could make it run "
                 "twice.",
@@ -123,7 +123,7 @@ def _refuse_if_cut_off(arguments: str, has_ended: bool) -> None:
                 "The model's answer has a tool call whose arguments are not whole JSON.",
                 "If it ran out of output tokens, allow it more. Otherwise send the message again.",
             )
-        raise BrokenStream("The model's answer broke off inside a tool call's arguments.")
+        raise outages.BrokenStream("The model's answer broke off inside a tool call's arguments.")
 
 
 def _parses(parse: Callable[[str], object], text: str) -> bool:

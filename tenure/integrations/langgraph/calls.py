@@ -24,18 +24,12 @@ from langgraph.types import Command, TimeoutPolicy
 
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.context import setting
-from tenure.integrations.conversation import Work
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import threads, upgrade, values
 from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
 from tenure.integrations.langgraph.interrupts import Write, _Questions
-from tenure.integrations.langgraph.scope import (
-    OUTERMOST,
-    _Running,
-    _Scope,
-    conversation,
-    current,
-    here,
-)
+from tenure.integrations.langgraph.scope import OUTERMOST, _Running, _Scope, current, here
+from tenure.integrations.models import Work
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json, Payload
 from tenure.values.data import copy_of
@@ -67,7 +61,7 @@ class _Call:
 
     def __init__(self, name: str, scope: _Scope, state: Any, config: RunnableConfig) -> None:
         self.name, self.scope, self.config = name, scope, config
-        self.conversation, self._state = conversation(), state
+        self.conversation, self._state = current_conversation(), state
         self.running = _Running(may_act=False)
         self._slot = f"{PREFIX}langgraph:{scope.path}"
         self._questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))

@@ -12,9 +12,10 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import values
 from tenure.integrations.langgraph.interrupts import _Questions
-from tenure.integrations.langgraph.scope import _Scope, conversation
+from tenure.integrations.langgraph.scope import _Scope
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.values import exceptions
@@ -123,10 +124,10 @@ class _Gate:
         async def deciding() -> Json:
             return decide()
 
-        if conversation().is_from_first_release:
+        if (conversation := current_conversation()).is_format_1:
             return decide()
         key = [self._scope.path, next(self._numbers)]
-        decision: Payload = await conversation().turn.step("tool wrapper", deciding, key=key)
+        decision: Payload = await conversation.turn.step("tool wrapper", deciding, key=key)
         return decision
 
     def _keep_to(self, decision: Payload | Exception) -> Payload:

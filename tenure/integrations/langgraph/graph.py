@@ -144,9 +144,7 @@ class _Run:
                             await upgrade.note(
                                 conversation, partial(values.dump, state["messages"])
                             )
-        if self._is_chat and (
-            conversation.is_from_first_release or len(state["messages"]) != noted
-        ):
+        if self._is_chat and (conversation.is_format_1 or len(state["messages"]) != noted):
             await self._note_afresh(state["messages"])
         kept.save(state)
         return self._output(state)

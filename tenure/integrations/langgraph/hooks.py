@@ -20,11 +20,12 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
 
 from tenure.integrations.context import setting
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import analysis, threads, values
 from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.nodes import is_outage
 from tenure.integrations.langgraph.recorder import stream_called
-from tenure.integrations.langgraph.scope import _Running, conversation, current, here
+from tenure.integrations.langgraph.scope import _Running, current, here
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.values.data import identity_of
@@ -102,7 +103,7 @@ async def _recorded(ask: Method) -> Any:
             answer = await ask()
         return {"answer": values.dump(answer), "tokens": running.tokens}
 
-    done = await conversation().model(
+    done = await current_conversation().model(
         asking, is_outage, lambda done: (False, done["tokens"]), key=[scope.path], name="model call"
     )
     return values.load(done["answer"])

@@ -20,9 +20,8 @@ from langgraph.types import _interrupt_id
 from pydantic import ValidationError
 from referencing import Registry
 
-from tenure.integrations.conversation import refusal
+from tenure.integrations.conversation import current_conversation, refusal
 from tenure.integrations.langgraph import values
-from tenure.integrations.langgraph.scope import conversation
 from tenure.integrations.options import INTERRUPT
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
 from tenure.kernel.events import Json, Payload
@@ -115,7 +114,7 @@ async def _answer(value: Any, schema: Json, error: str | None) -> Any:
     while True:
         shown = {"question": value, "response_schema": schema} if schema else value
         preview = shown | {"error": error} if schema and error else shown
-        decision = await conversation().ask(INTERRUPT, preview)
+        decision = await current_conversation().ask(INTERRUPT, preview)
         if not decision:
             return False
         answer = True if decision.arguments is None else decision.arguments
@@ -140,10 +139,10 @@ async def _decide(action: Json, allowed: Collection[str]) -> Json:
     tool's arguments or its result only if the middleware takes no plain approval.
     """
     name, editable = action["name"], "edit" in allowed or "respond" in allowed
-    if "approve" in allowed and conversation().is_for_user(name):
+    if "approve" in allowed and current_conversation().is_for_user(name):
         editable = False
     while True:
-        decision = await conversation().ask(name, action["args"], editable=editable)
+        decision = await current_conversation().ask(name, action["args"], editable=editable)
         given = decision.arguments
         if not decision:
             if kind := next((each for each in _DENIALS if each in allowed), None):

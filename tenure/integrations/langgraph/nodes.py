@@ -9,12 +9,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
 from tenure.integrations import outages
-from tenure.integrations.conversation import Work
 from tenure.integrations.langgraph import threads, values
 from tenure.integrations.langgraph.analysis import _Facts
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.scope import _Running, _Scope, here
+from tenure.integrations.models import Work
 from tenure.kernel.events import Json
 
 _UNSTORED = "$untracked"

@@ -19,19 +19,14 @@ from langgraph.pregel._call import identifier
 from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.context import setting
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import analysis, memory, sends, threads
 from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
 from tenure.integrations.langgraph.nodes import _NodeCall
-from tenure.integrations.langgraph.scope import (
-    _Lasting,
-    _Scope,
-    conversation,
-    current,
-    here,
-)
+from tenure.integrations.langgraph.scope import _Lasting, _Scope, current, here
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
 
@@ -174,7 +169,7 @@ def _subgraph_run(
     graph: Graph, scope: _Scope, given: Any, config: RunnableConfig, number: int
 ) -> Iterator[tuple[Graph, Any, RunnableConfig]]:
     """A subgraph's recorded copy, input and config. A second run begins as the first did."""
-    turn, name = conversation().turn, memory.name_of(config, number)
+    turn, name = current_conversation().turn, memory.name_of(config, number)
     remembers = graph.checkpointer is True
     start = scope.finished.setdefault(
         f"{scope.path} start",

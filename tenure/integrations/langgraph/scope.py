@@ -10,7 +10,7 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from tenure.integrations.conversation import Conversation, recording
+from tenure.integrations.conversation import Conversation
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 
@@ -84,9 +84,3 @@ def here() -> _Scope:
     scope = current.get()
     assert scope
     return scope
-
-
-def conversation() -> Conversation:
-    found = recording()
-    assert found
-    return found

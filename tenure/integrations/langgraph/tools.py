@@ -20,8 +20,8 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from pydantic import ValidationError
 
 from tenure.integrations.context import setting
-from tenure.integrations.conversation import Hints, Work
-from tenure.integrations.failures import Failed, NotRun, ServerError
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.failures import MCP_UNANSWERED, Failed, NotRun, ServerError
 from tenure.integrations.langgraph import sends, threads, values
 from tenure.integrations.langgraph.analysis import _Facts
 from tenure.integrations.langgraph.calls import _Call
@@ -29,13 +29,9 @@ from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
 from tenure.integrations.langgraph.interrupts import _Questions
 from tenure.integrations.langgraph.messages import answers_in
-from tenure.integrations.langgraph.scope import (
-    _Running,
-    _Scope,
-    conversation,
-    current,
-    here,
-)
+from tenure.integrations.langgraph.scope import _Running, _Scope, current, here
+from tenure.integrations.models import Work
+from tenure.integrations.options import Hints
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json
 from tenure.values import exceptions
@@ -278,12 +274,7 @@ def _is_mcp(tool: BaseTool) -> bool:
 def _is_lost(cause: BaseException) -> bool:
     """Whether an MCP call got no answer. A JSON-RPC error is one, unless the client made it up."""
     status = getattr(getattr(cause, "response", None), "status_code", None)
-    code = getattr(cause, "code", None)
-    if status in (401, 403):
-        return False
-    from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
-
-    return code in (None, CONNECTION_CLOSED, REQUEST_TIMEOUT)
+    return status not in (401, 403) and getattr(cause, "code", None) in (None, *MCP_UNANSWERED)
 
 
 def hints_of(tool: BaseTool) -> Hints:
@@ -309,7 +300,7 @@ class _InstalledTool(BaseTool):
     async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
         scope, id = here(), input["id"]
         if (path := scope.at(["installed", id]).path) not in scope.finished:
-            content = await conversation().installed_tool(self.command, id, input["args"])
+            content = await current_conversation().installed_tool(self.command, id, input["args"])
             scope.finished[path] = content
         return ToolMessage(scope.finished[path], tool_call_id=id, name=self.name)
 

@@ -30,7 +30,7 @@ async def read_notes(conversation: Conversation) -> None:
 
 
 def _next_call(conversation: Conversation) -> Call | None:
-    if conversation.is_nested or not conversation.is_from_first_release:
+    if conversation.is_nested or not conversation.is_format_1:
         return None
     attempt = conversation.turn._attempt
     calls = map(attempt.record.calls.__getitem__, attempt.delivery.replaying().unclaimed)

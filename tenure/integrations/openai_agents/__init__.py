@@ -6,7 +6,7 @@ Each run uses copies of the agents, whose models, tools and guardrails go throug
     checks      what is refused before anything runs
     runner      drives a run through its approvals, also one that a tool starts
     run         the state of one run: steering, held text, the agent that is answering
-    copies      the agents' copies, made of the parts in models, tools, guardrails and handoffs
+    copies      the agents' copies, made of the parts in models, tools, decisions and handoffs
     items       the SDK's messages and tool results, as they are recorded
     sandbox     keeps a `SandboxAgent`'s workspace through a replay
 """

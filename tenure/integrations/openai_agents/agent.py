@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import agents as sdk
 
 from tenure.integrations.conversation import Conversation
-from tenure.integrations.openai_agents import checks, copies, guardrails, handoffs, runner, tools
+from tenure.integrations.openai_agents import checks, copies, decisions, handoffs, runner, tools
 from tenure.integrations.openai_agents.items import _Items, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords, made_by
@@ -31,8 +32,8 @@ def durable(
     handoff the next message goes to the agent that answered last, unless `start_from_top`.
     """
     checks.check_arguments(agent, context)
-    if isinstance(summariser := keywords.get("summarize"), sdk.Agent | sdk.Model):
-        keywords["summarize"] = _summarize_with(summariser)
+    if isinstance(summarizer := keywords.get("summarize"), sdk.Agent | sdk.Model):
+        keywords["summarize"] = partial(_summarize, summarizer)
     options, config = Options.take(keywords), runner.config_of(run_config)
     checks.check_run(keywords | {"run_config": config})
     keywords = {name: value for name, value in keywords.items() if name not in checks.MEMORY}
@@ -49,17 +50,18 @@ def durable(
     async def answer(turn: Turn) -> Any:
         run, driver = _Run(stream, config, agent, check_marks), runner.install()
         with run.entered():
-            talk = await Conversation.open(turn, options, _Items())
+            conversation = await Conversation.open(turn, options, _Items())
             if installed_tools:
-                run.installed = list(map(tools.offered, await talk.installed_tools()))
+                run.installed = list(map(tools.offered, await conversation.installed_tools()))
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
-            with talk.entered():
-                await talk.track_given("context", given := await made_by(context, turn))
-                first = _first(start, agent)
-                result = await driver.to_the_end(first, _input(talk), context=given, **keywords)
+            with conversation.entered():
+                await conversation.track_given("context", given := await made_by(context, turn))
+                first, input = _first(start, agent), _input(conversation)
+                result = await driver.to_the_end(first, input, context=given, **keywords)
                 _release_checked(run, result)
-                await talk.note(lambda: run.steered(result.to_input_list(mode="normalized")))
+                items = partial(result.to_input_list, mode="normalized")
+                await conversation.note(lambda: run.steered(items()))
         return result.final_output
 
     return answer
@@ -70,14 +72,14 @@ def _first(start: Agent, top: Agent) -> Agent:
     first = copies.of_agent(start)
     if start is not top:
         own = [each for each in start.input_guardrails if each not in top.input_guardrails]
-        first.input_guardrails = guardrails.recorded([*top.input_guardrails, *own], "input")
+        first.input_guardrails = decisions.guardrails([*top.input_guardrails, *own], "input")
     return first
 
 
-def _input(talk: Conversation) -> Any:
-    if isinstance(talk.prompt, str) and not talk.past:
-        return talk.prompt
-    return [*without_open_approvals(talk.past), _Items().user(talk.prompt, "")]
+def _input(conversation: Conversation) -> Any:
+    if isinstance(conversation.prompt, str) and not conversation.past:
+        return conversation.prompt
+    return [*without_open_approvals(conversation.past), _Items().user(conversation.prompt, "")]
 
 
 def _release_checked(run: _Run, result: sdk.RunResult) -> None:
@@ -88,12 +90,8 @@ def _release_checked(run: _Run, result: sdk.RunResult) -> None:
     run.release_text()
 
 
-def _summarize_with(summariser: Agent | sdk.Model) -> Callable[[str], Awaitable[str]]:
-    if isinstance(summariser, sdk.Model):
+async def _summarize(summarizer: Agent | sdk.Model, text: str) -> str:
+    if isinstance(summarizer, sdk.Model):
         task = "Summarise this conversation. Keep every fact that is needed to go on with it."
-        summariser = sdk.Agent("summariser", instructions=task, model=summariser)
-
-    async def summarize(text: str) -> str:
-        return str((await sdk.Runner.run(summariser, text)).final_output)
-
-    return summarize
+        summarizer = sdk.Agent("summariser", instructions=task, model=summarizer)
+    return str((await sdk.Runner.run(summarizer, text)).final_output)

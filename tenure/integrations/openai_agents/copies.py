@@ -10,8 +10,9 @@ from typing import Any
 import agents as sdk
 from agents._public_agent import get_public_agent
 
-from tenure.integrations.openai_agents import guardrails, handoffs, models, sandbox, tools
-from tenure.integrations.openai_agents.run import Agent, conversation, current
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.openai_agents import decisions, handoffs, models, sandbox, tools
+from tenure.integrations.openai_agents.run import Agent, current
 
 
 def of_config(config: sdk.RunConfig) -> sdk.RunConfig:
@@ -19,8 +20,8 @@ def of_config(config: sdk.RunConfig) -> sdk.RunConfig:
         config,
         model=models.recorded(config.model),
         model_provider=models._Provider(config.model_provider),
-        input_guardrails=guardrails.recorded(config.input_guardrails, "run input"),
-        output_guardrails=guardrails.recorded(config.output_guardrails, "run output"),
+        input_guardrails=decisions.guardrails(config.input_guardrails, "run input"),
+        output_guardrails=decisions.guardrails(config.output_guardrails, "run output"),
         sandbox=sandbox.recorded(config.sandbox),
     )
 
@@ -34,8 +35,8 @@ def of_agent(agent: Agent) -> Agent:
         vars(twin).pop("_sandbox_concurrency_guard", None)
         twin._original, twin._original_tools = agent, None
         twin.handoffs = list(agent.handoffs)
-        twin.input_guardrails = guardrails.recorded(agent.input_guardrails, "input")
-        twin.output_guardrails = guardrails.recorded(agent.output_guardrails, "output")
+        twin.input_guardrails = decisions.guardrails(agent.input_guardrails, "input")
+        twin.output_guardrails = decisions.guardrails(agent.output_guardrails, "output")
         _follow_tools(twin)
     found: Agent = copies[id(agent)][1]
     return found
@@ -94,7 +95,7 @@ class _Recording(sdk.Agent[Any]):
         """The SDK asks for these before each model call, and before it runs approved calls."""
         run, twin = current.get(), get_public_agent(self)
         if run.top and run.agent is not None and run.agent is not twin:
-            await handoffs.note_move(conversation().turn, run.top, original_of(twin))
+            await handoffs.note_move(current_conversation().turn, run.top, original_of(twin))
         run.agent, run.context = twin, run_context
         if "_original" in vars(twin):
             _follow_tools(twin)

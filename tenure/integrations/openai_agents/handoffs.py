@@ -12,9 +12,10 @@ from typing import Any
 import agents as sdk
 from agents.handoffs import _invoke_handoff_with_redaction
 
-from tenure.integrations.openai_agents import policies
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.openai_agents import decisions
 from tenure.integrations.openai_agents.items import arguments_of
-from tenure.integrations.openai_agents.run import Agent, conversation, current
+from tenure.integrations.openai_agents.run import Agent, current
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
@@ -48,24 +49,24 @@ def recorded(handoff: Handoff, copy_of: Callable[[Agent], Agent]) -> Handoff:
     target, has_callback = parts_of(handoff)
 
     async def hand_over(context: Any, arguments: str) -> Agent:
-        talk = conversation()
-        if target is None and not talk.is_repeatable(handoff.tool_name):
+        conversation = current_conversation()
+        if target is None and not conversation.is_repeatable(handoff.tool_name):
             raise unrecordable(handoff)
-        if target is None or not has_callback or talk.is_from_first_release:
+        if target is None or not has_callback or conversation.is_format_1:
             return copy_of(await handoff.on_invoke_handoff(context, arguments))
 
         async def callback() -> str:
             return handoff.get_transfer_message(await handoff.on_invoke_handoff(context, arguments))
 
         calls = (each for each in current.get().answer if each.get("name") == handoff.tool_name)
-        await talk.tool(
+        await conversation.tool(
             handoff.tool_name, next(calls)["call_id"], arguments_of(arguments), callback
         )
         return copy_of(target)
 
     twin = copy(handoff)
     twin.on_invoke_handoff = hand_over
-    policies.record(twin, handoff.tool_name)
+    decisions.record_policies(twin, handoff.tool_name)
     return twin
 
 

@@ -9,11 +9,12 @@ import agents as sdk
 from agents.exceptions import MCPToolCancellationError
 from agents.mcp import MCPServer, MCPUtil
 from mcp import MCPError
-from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT, Tool
+from mcp.types import Tool
 
-from tenure.integrations.conversation import Hints, recording
-from tenure.integrations.failures import ServerError
-from tenure.integrations.openai_agents.run import conversation, current
+from tenure.integrations.conversation import current_conversation, recording
+from tenure.integrations.failures import MCP_UNANSWERED, ServerError
+from tenure.integrations.openai_agents.run import current
+from tenure.integrations.options import Hints
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
@@ -30,8 +31,8 @@ def record_listings() -> None:
     alone = MCPUtil._list_tools_with_span
 
     async def list_tools(server: MCPServer, *given: Any) -> list[Tool]:
-        talk, run = recording(), current.get(None)
-        if not (talk and run) or talk.is_from_first_release:
+        conversation, run = recording(), current.get(None)
+        if not (conversation and run) or conversation.is_format_1:
             return await alone(server, *given)
         known = run.listed.setdefault(id(server), [])
 
@@ -42,7 +43,8 @@ def record_listings() -> None:
             ]
             return None if now == known else now
 
-        changed = await talk.call("MCP tools", listing, key=[digest(known), talk.is_nested])
+        key: list[Json] = [digest(known), conversation.is_nested]
+        changed = await conversation.call("MCP tools", listing, key=key)
         run.listed[id(server)] = listed = known if changed is None else changed
         return list(map(Tool.model_validate, listed))
 
@@ -59,7 +61,7 @@ def prepare(tool: sdk.FunctionTool) -> None:
     server: Any = tool._mcp_server_ref and tool._mcp_server_ref()
     if server is None:
         return
-    if not conversation().is_repeatable(tool.name, hints(tool)):
+    if not current_conversation().is_repeatable(tool.name, hints(tool)):
         refuse_retries(server, repr(tool.name))
     if not isinstance(own := getattr(server, "custom_data_extractor", None), _Observer):
         server.custom_data_extractor = _Observer(own)
@@ -93,5 +95,5 @@ def raise_if_error(context: object, output: Any, value: Json) -> None:
 def is_unanswered(error: BaseException | None) -> bool:
     """Whether the call may have reached the server, and no answer came back."""
     if isinstance(error, MCPError):
-        return error.code in (REQUEST_TIMEOUT, CONNECTION_CLOSED)
+        return error.code in MCP_UNANSWERED
     return isinstance(error, MCPToolCancellationError)

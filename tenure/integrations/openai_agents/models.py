@@ -17,10 +17,11 @@ from agents.usage import (
 from openai.types import responses
 
 from tenure.integrations import outages
-from tenure.integrations.hosted import hosted_among
-from tenure.integrations.openai_agents import completions, guardrails
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.models import hosted_among
+from tenure.integrations.openai_agents import completions, decisions
 from tenure.integrations.openai_agents.items import _Items, text_of
-from tenure.integrations.openai_agents.run import conversation, current
+from tenure.integrations.openai_agents.run import current
 from tenure.kernel.events import Json
 
 _OPTIONAL = ("request_id", "raw_usage", "checkpoint_reason", "end_turn")
@@ -80,12 +81,13 @@ class _Model(sdk.Model):
         *args: Any,
         **how: Any,
     ) -> sdk.ModelResponse:
-        run, talk = current.get(), conversation()
+        run, conversation = current.get(), current_conversation()
         items = await _steered(input)
-        await talk.note(lambda: items)
+        await conversation.note(lambda: items)
 
         async def ask() -> Json:
-            request: Any = system_instructions, talk.fit(items), model_settings, tools, *args
+            fitted = conversation.fit(items)
+            request: Any = system_instructions, fitted, model_settings, tools, *args
             if stream:
                 with completions.checked():
                     events = self._model.stream_response(*request, **how)
@@ -95,13 +97,13 @@ class _Model(sdk.Model):
         # A sub-agent that a hook runs is inside no call, and must not get the turn's own answers.
         key = None if run.top else ["sub-agent"]
         hosted = list(acting(tools))
-        answer = await talk.model(ask, outages.is_outage, _measure, key=key, hosted=hosted)
+        answer = await conversation.model(ask, outages.is_outage, _measure, key=key, hosted=hosted)
         run.answer, response = answer["output"], _unpacked(answer)
         if answer.get("held"):
             run.held.append(text_of(run.answer))
         if not run.holds_text:
             run.release_text()
-        await talk.note(lambda: items + _passed(response.to_input_items()))
+        await conversation.note(lambda: items + _passed(response.to_input_items()))
         return response
 
 
@@ -116,9 +118,9 @@ async def _steered(items: list[Json]) -> list[Json]:
     run = current.get()
     if not run.holds_text:
         run.release_text()
-    if content := await conversation().steering_content():
+    if content := await current_conversation().steering_content():
         message = _Items().user(content, "")
-        await guardrails.check_steering([*run.steered(items), message])
+        await decisions.check_steering([*run.steered(items), message])
         run.steering.append((run.steered(items)[-1], message))
     return run.steered(items)
 
@@ -135,15 +137,15 @@ def _api_form(tool: sdk.Tool) -> object:
 
 
 async def _listen(events: Any, keeps_raw: bool) -> Json:
-    run, talk = current.get(), conversation()
+    run, conversation = current.get(), current_conversation()
     ending, items, unsaid = None, [], ""
     async with aclosing(events) if hasattr(events, "aclose") else nullcontext():
         async for event in events:
-            talk.alive()
+            outages.alive()
             if event.type == "response.output_text.delta":
                 unsaid += event.delta
                 if not run.holds_text:
-                    talk.say(unsaid)
+                    conversation.say(unsaid)
                     unsaid = ""
             elif event.type == "response.output_item.done":
                 items.append(event.item)

@@ -11,8 +11,7 @@ from typing import Any
 import agents as sdk
 
 from tenure.integrations.context import setting
-from tenure.integrations.conversation import Conversation, recording
-from tenure.kernel.errors import Conflict
+from tenure.integrations.conversation import current_conversation
 from tenure.kernel.events import Json
 
 Agent = sdk.Agent[Any]
@@ -66,7 +65,7 @@ class _Run:
 
     def release_text(self) -> None:
         while self.held:
-            conversation().say_whole(self.held.pop(0))
+            current_conversation().say_whole(self.held.pop(0))
 
     def steered(self, items: list[Json]) -> list[Json]:
         """The SDK knows nothing of steering, so each list of its items is given it anew."""
@@ -75,13 +74,3 @@ class _Run:
             found = (at for at in range(len(items), 0, -1) if items[at - 1] == before)
             items.insert(next(found, len(items)), message)
         return items
-
-
-def conversation() -> Conversation:
-    """The conversation to record in, which inside a tool is nested in that tool's call."""
-    if found := recording():
-        return found
-    raise Conflict(
-        "This is a durable turn's copy of an agent, and no turn is running here.",
-        "Run your own agent, not one that a hook or a tool was given.",
-    )

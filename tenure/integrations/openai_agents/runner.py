@@ -12,11 +12,14 @@ from agents import run as sdk_run
 from agents.run_config import _coerce_run_config
 from agents.tool_context import ToolContext
 
-from tenure.integrations.conversation import recording, refusal
+from tenure.integrations.conversation import current_conversation, recording, refusal
 from tenure.integrations.openai_agents import checks, copies, mcp
 from tenure.integrations.openai_agents.items import arguments_of
-from tenure.integrations.openai_agents.run import Agent, _Run, conversation, current
+from tenure.integrations.openai_agents.run import Agent, _Run, current
 from tenure.kernel.errors import InvalidArgument
+
+_RESUMING: dict[str, Any] = {"context": None}
+"""A run that goes on from its state takes the context from there, with the approvals in it."""
 
 
 def install() -> _Runner:
@@ -43,7 +46,7 @@ class _Runner(sdk_run.AgentRunner):
         options["run_config"] = _begin(first)
         result = await self._inner.run(first, input, **options)
         while state := await _continued(result):
-            result = await self._inner.run(first, state, **_resuming(options))
+            result = await self._inner.run(first, state, **options | _RESUMING)
         return result
 
     async def run(self, starting_agent: Agent, input: Any, **options: Any) -> sdk.RunResult:
@@ -69,7 +72,7 @@ class _Runner(sdk_run.AgentRunner):
                 "Make the tool async, or use Runner.run_sync.",
             )
         with _sub_run(starting_agent, options) as run:
-            first, talk = copies.of_agent(starting_agent), conversation()
+            first, conversation = copies.of_agent(starting_agent), current_conversation()
             options["run_config"] = _begin(first)
             result = self._inner.run_streamed(first, input, **options)
 
@@ -79,28 +82,24 @@ class _Runner(sdk_run.AgentRunner):
                 async with aclosing(stream):
                     async for event in stream:
                         yield event
-                with talk.nested(first.name), run.entered():
+                with conversation.nested(first.name), run.entered():
                     if (state := await _continued(result)) is None:
                         return
-                    rest = self._inner.run_streamed(first, state, **_resuming(options))
+                    rest = self._inner.run_streamed(first, state, **options | _RESUMING)
                 result.__dict__ = vars(rest)  # The caller holds `result`, which now shows the rest.
 
         vars(result)["stream_events"] = events
         return result
 
 
-def _resuming(options: dict[str, Any]) -> dict[str, Any]:
-    """The state holds the context, with the approvals in it."""
-    return options | {"context": None}
-
-
 def _loop_of_the_turn() -> asyncio.AbstractEventLoop:
-    return conversation().turn._attempt.env.loop
+    return current_conversation().turn._attempt.env.loop
 
 
 @contextmanager
 def _sub_run(agent: Agent, options: dict[str, Any]) -> Iterator[_Run]:
-    config, outer, talk = config_of(options.get("run_config")), current.get(None), conversation()
+    config, outer = config_of(options.get("run_config")), current.get(None)
+    conversation = current_conversation()
     checks.check_run(options | {"run_config": config})
     run = _Run(stream=bool(outer and outer.stream), config=config)
     given = options.get("context")
@@ -108,8 +107,9 @@ def _sub_run(agent: Agent, options: dict[str, Any]) -> Iterator[_Run]:
         outer.delegated.add(given.tool_call_id)
     data = given.context if isinstance(given, sdk.RunContextWrapper) else given
     if not (outer and outer.context and data is outer.context.context):
-        talk.track(**{f"context {talk.turn.uuid().hex[:8]}": data})
-    with nullcontext() if talk.is_nested else talk.nested(agent.name), run.entered():
+        conversation.track(**{f"context {conversation.turn.uuid().hex[:8]}": data})
+    nesting = nullcontext() if conversation.is_nested else conversation.nested(agent.name)
+    with nesting, run.entered():
         yield run
 
 
@@ -137,7 +137,7 @@ async def _approve(state: sdk.RunState[Any], item: sdk.ToolApprovalItem) -> None
     editable = bool(tools) and not any(each.tool_input_guardrails for each in tools)
     editable &= getattr(item.raw_item, "type", None) == "function_call"
     preview = arguments_of(item.arguments or "")
-    decision = await conversation().approve(name, preview, editable=editable)
+    decision = await current_conversation().approve(name, preview, editable=editable)
     if not decision:
         return state.reject(item, rejection_message=refusal(decision))
     if decision.arguments is not None and item.call_id:

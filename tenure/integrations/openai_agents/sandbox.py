@@ -14,8 +14,8 @@ from typing import Any
 from agents.run_config import SandboxRunConfig
 from agents.sandbox.snapshot import resolve_snapshot
 
-from tenure.integrations.conversation import Work
-from tenure.integrations.openai_agents.run import conversation
+from tenure.integrations.conversation import current_conversation
+from tenure.integrations.models import Work
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 
@@ -36,9 +36,9 @@ class _Client:
 
     async def create(self, *, snapshot: Any, **how: Any) -> Any:
         async def new_id() -> str:
-            return str(conversation().turn.uuid())
+            return str(current_conversation().turn.uuid())
 
-        id = await conversation().turn.step("sandbox", new_id, key=[])
+        id = await current_conversation().turn.step("sandbox", new_id, key=[])
         session = await self._client.create(snapshot=resolve_snapshot(snapshot, id), **how)
         return await _watched(session)
 

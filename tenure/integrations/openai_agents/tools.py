@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from copy import copy
 from functools import partial
 from typing import Any
@@ -13,11 +13,13 @@ from agents import tool as sdk_tools
 from agents.tool import _FailureHandlingFunctionToolInvoker as SdkInvoker
 from agents.tool_context import ToolContext
 
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.failures import Failed, NotRun
-from tenure.integrations.openai_agents import guardrails, mcp, policies
-from tenure.integrations.openai_agents.guardrails import settled
+from tenure.integrations.models import Work
+from tenure.integrations.openai_agents import decisions, mcp
+from tenure.integrations.openai_agents.decisions import settled
 from tenure.integrations.openai_agents.items import arguments_of, packed, unpacked
-from tenure.integrations.openai_agents.run import conversation, current
+from tenure.integrations.openai_agents.run import current
 from tenure.integrations.openai_agents.sandbox import _Workspace
 from tenure.kernel.errors import EffectFailed, InvalidArgument, Uncertain
 from tenure.kernel.events import Json
@@ -46,23 +48,24 @@ def check(tool: sdk.Tool) -> None:
 def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
     """A copy of the tool. `workspace` is the sandbox that it works in, if it is a capability's."""
     if _ORIGINAL in vars(tool):
-        policies.record(tool, tool.name)  # The SDK may have added an agent's policy for MCP tools.
+        # The SDK may have added an agent's policy for MCP tools.
+        decisions.record_policies(tool, tool.name)
         return tool
     check(tool)
     twin: Any = copy(tool)
     if isinstance(tool, sdk.FunctionTool):
         mcp.prepare(tool)
         twin.on_invoke_tool, twin.timeout_seconds = _Invoker(tool, workspace), None
-        twin.tool_input_guardrails = guardrails.recorded(tool.tool_input_guardrails, "arguments")
-        twin.tool_output_guardrails = guardrails.recorded(tool.tool_output_guardrails, "result")
+        twin.tool_input_guardrails = decisions.guardrails(tool.tool_input_guardrails, "arguments")
+        twin.tool_output_guardrails = decisions.guardrails(tool.tool_output_guardrails, "result")
     elif isinstance(tool, sdk.CustomTool):
         twin.on_invoke_tool = partial(_invoke_custom, tool, workspace)
-        twin.on_approval = tool.on_approval and partial(_decide, tool.on_approval)
+        twin.on_approval = tool.on_approval and partial(decisions.approval_by, tool.on_approval)
     elif isinstance(tool, sdk.HostedMCPTool) and tool.on_approval_request:
-        twin.on_approval_request = partial(_decide, tool.on_approval_request)
+        twin.on_approval_request = partial(decisions.approval_by, tool.on_approval_request)
     else:
         return tool
-    policies.record(twin, tool.name)
+    decisions.record_policies(twin, tool.name)
     vars(twin)[_ORIGINAL] = tool
     return twin  # type: ignore[no-any-return]
 
@@ -72,7 +75,7 @@ def offered(tool: Json) -> sdk.FunctionTool:
 
     async def call(context: Any, arguments: str) -> str:
         id = context.tool_call_id
-        return await conversation().installed_tool(tool, id, arguments_of(arguments))
+        return await current_conversation().installed_tool(tool, id, arguments_of(arguments))
 
     about = tool["name"], tool["description"], tool["parameters"]
     return sdk.FunctionTool(*about, call, strict_json_schema=False)
@@ -114,14 +117,15 @@ class _Invoker(SdkInvoker):
             return await self._handle(ctx, input, error)
 
     async def _call(self, context: ToolContext[Any], arguments: str) -> Json:
-        tool, talk = self._tool, conversation()
+        tool, conversation = self._tool, current_conversation()
         if tool._is_agent_tool and current.get().top:
-            talk.track(usage=context.usage)
+            conversation.track(usage=context.usage)
         about = tool.name, context.tool_call_id, arguments_of(arguments)
-        call = partial(talk.tool, *about, hints=mcp.hints(tool))
+        call = partial(conversation.tool, *about, hints=mcp.hints(tool))
         return await _in(self._workspace, call, partial(self._run, context, arguments))
 
     async def _run(self, context: ToolContext[Any], arguments: str) -> Json:
+        tool = self._tool
         self._check_arguments(context, arguments)
         try:
             result = await sdk_tools._invoke_function_tool_with_metadata(
@@ -129,19 +133,13 @@ class _Invoker(SdkInvoker):
             )
         except Exception as error:
             is_unstarted = context.tool_call_id not in current.get().delegated
-            if (
-                self._tool._is_agent_tool
-                and is_unstarted
-                and isinstance(error, sdk.ModelBehaviorError)
-            ):
+            if tool._is_agent_tool and is_unstarted and isinstance(error, sdk.ModelBehaviorError):
                 raise NotRun(error.message) from error
             is_unknown = isinstance(error, sdk.ToolTimeoutError) or mcp.is_unanswered(error)
-            if is_unknown and not conversation().is_repeatable(
-                self._tool.name, mcp.hints(self._tool)
-            ):
+            if is_unknown and not current_conversation().is_repeatable(tool.name, mcp.hints(tool)):
                 raise Uncertain(str(error)) from error
             raise
-        value = packed(result.output, self._tool, context)
+        value = packed(result.output, tool, context)
         mcp.raise_if_error(context, result.output, value)
         if result.is_sdk_generated_error:  # This tool wraps another, which has handled a failure.
             raise Failed(str(result.output), value)
@@ -191,22 +189,9 @@ async def _invoke_custom(
     async def run() -> str:
         return str(await settled(tool.on_invoke_tool(context, input)))
 
-    call = partial(conversation().tool, tool.name, context.tool_call_id, input)
+    call = partial(current_conversation().tool, tool.name, context.tool_call_id, input)
     return await _in(workspace, call, run)
 
 
-def _in(
-    workspace: _Workspace | None, call: Any, run: Callable[[], Awaitable[Json]]
-) -> Awaitable[Json]:
+def _in(workspace: _Workspace | None, call: Any, run: Work) -> Awaitable[Json]:
     return workspace.keep(call, run) if workspace else call(run)
-
-
-async def _decide(callback: Any, *given: Any) -> Json:
-    """A callback that answers an approval in a person's place. A replay gets the same answer."""
-
-    async def decide() -> Json:
-        return dict(await settled(callback(*given)))
-
-    request = given[-1]
-    id = request.data.id if isinstance(request, sdk.MCPToolApprovalRequest) else request.call_id
-    return await conversation().call("approval callback", decide, key=[id])

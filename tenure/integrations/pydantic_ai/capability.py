@@ -16,7 +16,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_core import to_jsonable_python
 
-from tenure.integrations.conversation import current_turn, recording
+from tenure.integrations.conversation import current_conversation, current_turn, recording
 from tenure.integrations.pydantic_ai import messages, models
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.models import emit
@@ -101,7 +101,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
         """An output function is one of the model's tools, whatever the mode of output."""
         conversation, call = recording(), output_context.tool_call
         is_final = output_context.has_function and not ctx.partial_output
-        if not (conversation and is_final) or conversation.is_from_first_release:
+        if not (conversation and is_final) or conversation.is_format_1:
             return await handler(output)
         id = call.tool_call_id if call else f"output-{ctx.run_step}"
         arguments = call.args_as_dict() if call else to_jsonable_python(output, fallback=repr)
@@ -190,6 +190,4 @@ async def _expire(ctx: ai.RunContext[Any], deadline: datetime) -> None:
 
 
 def _fitted(params: Any) -> Any:
-    conversation = recording()
-    assert conversation
-    return replace(params, messages=messages.fit(conversation, params.messages))
+    return replace(params, messages=messages.fit(current_conversation(), params.messages))

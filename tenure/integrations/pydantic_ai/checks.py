@@ -13,7 +13,7 @@ from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
 from pydantic_ai.native_tools import AbstractNativeTool
 
 from tenure.integrations.options import Options, check_factory
-from tenure.integrations.pydantic_ai import mcp
+from tenure.integrations.pydantic_ai import mcp, policies
 from tenure.integrations.pydantic_ai.capability import TenureDurability
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 
@@ -57,43 +57,39 @@ def _why_not(capability: AbstractCapability[Any]) -> str | None:
     return capability.durable_unsupported_reason(TenureDurability.engine_spec)
 
 
-class _Marks:
-    """Checks the names that the options give as soon as the agent's tools are known."""
-
-    def __init__(
-        self, agent: AbstractAgent[Any, Any], options: Options, run: dict[str, Any], installed: bool
-    ) -> None:
-        self._options = options
-        toolsets = [*agent.toolsets, *(run.get("toolsets") or ())]
-        capabilities = list(_capabilities(agent, run))
-        native = [tool for each in capabilities for tool in each.get_native_tools()]
-        self._names = [
-            *_output_functions(run.get("output_type") or agent.output_type),
-            *(tool.unique_id for tool in native if isinstance(tool, AbstractNativeTool)),
-            *(name for each in toolsets for name in _functions(each)),
-        ]
-        given = run.get("capabilities") or ()
-        may_vary = (
-            "spec" in run
-            or not all(map(_is_fixed, toolsets))
-            or not all(isinstance(tool, AbstractNativeTool) for tool in native)
-            or not all(isinstance(each, AbstractCapability) for each in given)
-            or any(map(_may_change_tools, capabilities))
-            or any(each.get_toolset() for each in given)
-        )
-        are_known = not installed and all(isinstance(each, ai.FunctionToolset) for each in toolsets)
-        has_marks = bool(options.read_only or options.idempotent or options.user_approves)
-        self._waits = has_marks and not (may_vary or are_known)
-        if are_known and not may_vary:
-            options.check_tools(self._names)
-
-    def later(self) -> list[AbstractCapability[Any]]:
-        """A capability that checks them once the servers have listed their tools, if it must."""
-        return [_CheckMarks(self._options, self._names)] if self._waits else []
+def check_marks(
+    agent: AbstractAgent[Any, Any], options: Options, run: dict[str, Any], installed: bool
+) -> list[AbstractCapability[Any]]:
+    """Checks the tool names in the options, or gives a capability that does once they are known."""
+    toolsets = [*agent.toolsets, *(run.get("toolsets") or ())]
+    capabilities, given = list(_capabilities(agent, run)), run.get("capabilities") or ()
+    native = [tool for each in capabilities for tool in each.get_native_tools()]
+    may_vary = (
+        "spec" in run
+        or not all(map(_is_fixed, toolsets))
+        or not all(isinstance(tool, AbstractNativeTool) for tool in native)
+        or not all(isinstance(each, AbstractCapability) for each in given)
+        or any(map(_may_change_tools, capabilities))
+        or any(each.get_toolset() for each in given)
+    )
+    if may_vary or not (options.read_only or options.idempotent or options.user_approves):
+        return []
+    functions = [each for each in toolsets if isinstance(each, ai.FunctionToolset)]
+    names = [
+        *_output_functions(run.get("output_type") or agent.output_type),
+        *(tool.unique_id for tool in native),
+        *(name for each in functions for name in each.tools),
+    ]
+    if installed or len(functions) < len(toolsets):
+        return [_CheckMarks(options, names)]
+    options.check_tools(names)
+    return []
 
 
 @dataclass
 class _CheckMarks(AbstractCapability[Any]):
+    """Checks the tool names in the options once the servers have listed their tools."""
+
     options: Options
     names: list[str]
 
@@ -106,14 +102,12 @@ class _CheckMarks(AbstractCapability[Any]):
 
 
 def _capabilities(agent: AbstractAgent[Any, Any], run: dict[str, Any]) -> Iterator[Any]:
-    found: list[Any] = []
+    """Those of the agent and of the run's keywords, with the ones inside wrappers."""
     for root in (agent.root_capability, *(run.get("capabilities") or ())):
-        if isinstance(root, AbstractCapability):
-            root.apply(found.append)
-    for capability in found:
-        yield capability
-        while isinstance(capability, WrapperCapability):
-            yield (capability := capability.wrapped)
+        for capability in policies.leaves(root) if isinstance(root, AbstractCapability) else ():
+            yield capability
+            while isinstance(capability, WrapperCapability):
+                yield (capability := capability.wrapped)
 
 
 def _may_change_tools(capability: AbstractCapability[Any]) -> bool:
@@ -136,10 +130,6 @@ def _is_fixed(toolset: ai.AbstractToolset[Any]) -> bool:
             toolset.wrapped
         )
     return isinstance(toolset, ai.FunctionToolset | ai.ExternalToolset) or mcp.is_server(toolset)
-
-
-def _functions(toolset: ai.AbstractToolset[Any]) -> list[str]:
-    return list(toolset.tools) if isinstance(toolset, ai.FunctionToolset) else []
 
 
 def _output_functions(spec: Any) -> Iterator[str]:

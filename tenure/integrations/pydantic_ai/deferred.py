@@ -18,6 +18,7 @@ from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 
+_APPROVALS = dict[str, bool | ai.ToolApproved | ai.ToolDenied]
 _offered: ContextVar[object] = ContextVar("tenure_deferred_calls", default=None)
 
 
@@ -49,18 +50,15 @@ async def _own_answers(
     ctx: ai.RunContext[Any], requests: ai.DeferredToolRequests
 ) -> ai.DeferredToolResults:
     """A handler runs again on a replay, but what it first said of each approval holds."""
-    results = None
-    if has_hook(ctx, "handle_deferred_tool_calls") and ctx.root_capability:
-        with setting(_offered, requests):
-            results = await ctx.root_capability.handle_deferred_tool_calls(ctx, requests=requests)
-        results = results or ai.DeferredToolResults()
-        now = engine.JSON_CODEC.dump(_APPROVALS, results.approvals)
-        if (first := await first_answer("approval handler", [ctx.run_step], now)) != now:
-            results.approvals = engine.JSON_CODEC.load(_APPROVALS, first)
-    return results or ai.DeferredToolResults()
-
-
-_APPROVALS = dict[str, bool | ai.ToolApproved | ai.ToolDenied]
+    if not (has_hook(ctx, "handle_deferred_tool_calls") and ctx.root_capability):
+        return ai.DeferredToolResults()
+    with setting(_offered, requests):
+        results = await ctx.root_capability.handle_deferred_tool_calls(ctx, requests=requests)
+    results = results or ai.DeferredToolResults()
+    now = engine.JSON_CODEC.dump(_APPROVALS, results.approvals)
+    if (first := await first_answer("approval handler", [ctx.run_step], now)) != now:
+        results.approvals = engine.JSON_CODEC.load(_APPROVALS, first)
+    return results
 
 
 async def _record_failure(

@@ -6,7 +6,6 @@ decision holds: a call that was refused never runs, and one that ran gives its r
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from tenure.integrations.context import setting
 from tenure.integrations.conversation import recording
 from tenure.integrations.pydantic_ai import outcomes
 from tenure.integrations.pydantic_ai.listings import has_dynamic
-from tenure.integrations.pydantic_ai.policies import first_answer, has_hook
+from tenure.integrations.pydantic_ai.policies import _Transparent, first_answer, has_hook
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 
@@ -55,7 +54,7 @@ class _RecordHooks(AbstractCapability[Any]):
             raise  # pydantic-ai knows whether this hook may defer.
         except _REFUSALS as error:
             refusal = error
-        now = await _refused(refusal) if refusal else {}
+        now = {"refusal": await _outcome(refusal)} if refusal else {}
         now["edited"] = valid is not None and valid != gate.own_arguments()
         first = await gate.decide(now)
         try:
@@ -82,7 +81,7 @@ class _RecordHooks(AbstractCapability[Any]):
                 refusal = error
         if gate.has_let_through:
             return await gate.rewritten(result)
-        now = await _refused(refusal or result)
+        now = {"refusal": await _outcome(refusal or result)}
         first = gate.first or await gate.decide(now)
         if "refusal" not in first:
             return await gate.rewritten(await gate.run_anyway(tool_def))
@@ -94,11 +93,8 @@ class _RecordHooks(AbstractCapability[Any]):
 
 
 @dataclass
-class _Gated(ai.WrapperToolset[Any]):
+class _Gated(_Transparent):
     """The outermost toolset. A call that gets here has passed the hooks."""
-
-    def _lists_without_user_functions(self) -> bool:
-        return self.wrapped._lists_without_user_functions()
 
     async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
         gate = _gate.get()
@@ -171,28 +167,24 @@ class _Gate:
 
     async def rewritten(self, result: Any) -> Any:
         """What the hooks first made of the result. One that refuses a replay never gets to that."""
-        now = None if result is self.result else await _outcome(_give(result))
+        now = None if result is self.result else await _outcome(result)
         first = await first_answer("result after hooks", self._key, now)
         if first in (None, now):
             return result
         return results.unwrap_tool_call_result(outcomes.load(first))
 
 
-async def _give(value: Any) -> Any:
-    if isinstance(value, SkipToolExecution):
-        return value.result
-    if isinstance(value, Exception):
-        raise value
-    return value
+async def _outcome(given: object) -> Json:
+    """What a hook raised, or what it returned in the tool's place, as a tool's outcome."""
 
+    async def give() -> Any:
+        if isinstance(given, SkipToolExecution):
+            return given.result
+        if isinstance(given, Exception):
+            raise given
+        return given
 
-async def _outcome(work: Awaitable[Any]) -> Json:
-    return outcomes.dump(await results.wrap_tool_call_result(work))
-
-
-async def _refused(how: object) -> Json:
-    """`how` is what a hook raised, or what it returned in the tool's place."""
-    return {"refusal": await _outcome(_give(how))}
+    return outcomes.dump(await results.wrap_tool_call_result(give()))
 
 
 def _as_error(decision: Json) -> Exception:

@@ -15,10 +15,10 @@ import pydantic_ai as ai
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
-from tenure.integrations.conversation import recording
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.failures import Failed
 from tenure.integrations.pydantic_ai import mcp
-from tenure.integrations.pydantic_ai.policies import Tools, Toolset
+from tenure.integrations.pydantic_ai.policies import Tools, Toolset, _Transparent
 from tenure.kernel.events import Json
 
 _DEFINITIONS = dict[str, ai.ToolDefinition]
@@ -91,17 +91,15 @@ class _Listing(ai.WrapperToolset[Any]):
             listed = await now()
             return None if listed == self._listed else listed
 
-        conversation = recording()
-        assert conversation
+        conversation = current_conversation()
         key = [self.number, ctx.run_step, conversation.is_nested]
         if (changed := await conversation.turn.step(name, listing, key=key)) is not None:
             self._listed = changed
         return self._listed
 
 
-class _Server(_Listing):
-    def _lists_without_user_functions(self) -> bool:
-        return self.wrapped._lists_without_user_functions()
+class _Server(_Listing, _Transparent):
+    """An MCP server's toolset."""
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         server: Any = self.wrapped

@@ -8,8 +8,8 @@ from typing import Any
 
 import pydantic_ai as ai
 
-_UNANSWERED = (-32000, -32001)
-"""JSON-RPC's codes for a connection that closed and for a request that timed out."""
+from tenure.integrations.failures import MCP_UNANSWERED
+from tenure.integrations.pydantic_ai import policies
 
 
 def is_server(toolset: object) -> bool:
@@ -19,8 +19,7 @@ def is_server(toolset: object) -> bool:
 
 def server_of(toolset: ai.AbstractToolset[Any], name: str, tool: ai.ToolDefinition) -> Any:
     """The server that the tool may come from. A wrapper can hide which toolset it really is."""
-    leaves: list[Any] = []
-    toolset.apply(leaves.append)
+    leaves = policies.leaves(toolset)
     is_own = any(isinstance(leaf, ai.FunctionToolset) and name in leaf.tools for leaf in leaves)
     if is_own and "annotations" not in (tool.metadata or {}):  # A server's tool has that key.
         return None
@@ -29,7 +28,7 @@ def server_of(toolset: ai.AbstractToolset[Any], name: str, tool: ai.ToolDefiniti
 
 def is_unanswered(error: BaseException) -> bool:
     """Whether a request was sent and no answer came. pydantic-ai makes a `ModelRetry` of that."""
-    return any(code in _UNANSWERED for code in _codes(error))
+    return any(code in MCP_UNANSWERED for code in _codes(error))
 
 
 def is_tool_error(error: BaseException) -> bool:

@@ -15,7 +15,8 @@ from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
 from tenure.integrations import outages
-from tenure.integrations.conversation import Work, recording
+from tenure.integrations.conversation import recording
+from tenure.integrations.models import Work
 from tenure.integrations.pydantic_ai import usage
 from tenure.kernel.events import Json
 

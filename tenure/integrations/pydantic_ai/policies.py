@@ -13,7 +13,7 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai.capabilities import AbstractCapability, Hooks, WrapperCapability
 
-from tenure.integrations.conversation import current_turn, recording
+from tenure.integrations.conversation import recording
 from tenure.kernel.events import Json
 
 Toolset = ai.AbstractToolset[Any]
@@ -23,15 +23,22 @@ _OWN = ("tenure.integrations.", "pydantic_ai.durable_exec.", "pydantic_ai.capabi
 
 
 async def first_answer(name: str, key: list[Json], answer: Json) -> Json:
-    """What was answered when the turn first came here. `answer` is what is answered now."""
+    """Records `answer` as a step. A replay gets the recorded one, whatever it passes in."""
 
     async def give() -> Json:
         return answer
 
     conversation = recording()
-    if conversation is None or conversation.is_from_first_release:
+    if conversation is None or conversation.is_format_1:
         return answer
-    return await current_turn().step(name, give, key=key)
+    return await conversation.turn.step(name, give, key=key)
+
+
+def leaves(tree: AbstractCapability[Any] | Toolset) -> list[Any]:
+    """The single capabilities or toolsets that a combined one is made of."""
+    found: list[Any] = []
+    tree.apply(found.append)
+    return found
 
 
 def has_hook(ctx: ai.RunContext[Any], *hooks: str) -> bool:
@@ -45,11 +52,6 @@ def has_hook(ctx: ai.RunContext[Any], *hooks: str) -> bool:
             return any(has(each, hook) for each in leaves(capability.wrapped))
         is_inherited = method is getattr(AbstractCapability, hook)
         return not (is_inherited or method.__module__.startswith(_OWN))
-
-    def leaves(capability: AbstractCapability[Any]) -> list[AbstractCapability[Any]]:
-        found: list[AbstractCapability[Any]] = []
-        capability.apply(found.append)
-        return found
 
     return any(has(each, hook) for each in ctx.capabilities.values() for hook in hooks)
 
@@ -74,12 +76,16 @@ class _Approving(ai.ApprovalRequiredToolset[Any]):
         return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
 
-@dataclass
-class _Choosing(ai.WrapperToolset[Any]):
-    """Goes around a toolset that filters or prepares the tools of another."""
+class _Transparent(ai.WrapperToolset[Any]):
+    """A wrapper that adds no function of the user's to the listing of its tools."""
 
     def _lists_without_user_functions(self) -> bool:
         return self.wrapped._lists_without_user_functions()
+
+
+@dataclass
+class _Choosing(_Transparent):
+    """Goes around a toolset that filters or prepares the tools of another."""
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         chooser: Any = copy(self.wrapped)

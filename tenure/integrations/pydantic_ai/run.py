@@ -11,6 +11,7 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.models import Model
 
+from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.integrations.pydantic_ai import checks, idle, messages, subagents, usage
@@ -38,16 +39,16 @@ def durable(
     options = Options.take(keywords)
     checks.check_agent(agent, deps, keywords)
     check_keywords(keywords, durable, agent.run, but=checks.REFUSED)
-    marks = checks._Marks(agent, options, keywords, installed_tools)
+    late_checks = checks.check_marks(agent, options, keywords, installed_tools)
     toolsets = keywords.pop("toolsets", None) or ()
     # The system prompt lives in the first message, which may be out of the history by now.
-    given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *marks.later()]
+    given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *late_checks]
     capabilities = with_durability(agent, given, stream=stream)
     subagents.install()
 
     async def run(turn: Turn) -> Any:
         turn._attempt.activity.is_idle = idle.is_idle
-        with usage.counting_summaries():
+        with setting(usage.summaries, []):
             return await answer(turn)
 
     async def answer(turn: Turn) -> Any:

@@ -20,7 +20,7 @@ from pydantic_ai._run_context import _IN_DURABLE_UNIT
 from pydantic_ai.agent import AbstractAgent
 
 from tenure.integrations.context import setting
-from tenure.integrations.conversation import recording
+from tenure.integrations.conversation import current_conversation, recording
 from tenure.integrations.pydantic_ai import usage
 from tenure.integrations.pydantic_ai.capability import with_durability
 from tenure.kernel.errors import InvalidArgument
@@ -81,8 +81,7 @@ def install() -> None:
 async def _nested(
     top: _TopRun, alone: Any, agent: ai.Agent[Any, Any], args: Any, keywords: dict[str, Any]
 ) -> AsyncIterator[Any]:
-    outer = recording()
-    assert outer
+    outer = current_conversation()
     given = keywords.get("capabilities") or []
     keywords["capabilities"] = with_durability(agent, given, stream=False, name="sub-agent")
     if (deps := keywords.get("deps")) is not None and deps is not top.deps:

@@ -20,12 +20,12 @@ from pydantic_ai.durable_exec._toolset import run_args_validator
 from pydantic_ai.toolsets import DynamicToolset
 
 from tenure.integrations.context import setting
-from tenure.integrations.conversation import Conversation, recording
+from tenure.integrations.conversation import current_conversation, recording
 from tenure.integrations.pydantic_ai import deferred, mcp, policies
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.gates import _Gated, _RecordHooks
 from tenure.integrations.pydantic_ai.listings import _Dynamic, _Listing, _Server, _StandIn
-from tenure.integrations.pydantic_ai.policies import Tools, Toolset
+from tenure.integrations.pydantic_ai.policies import Tools, Toolset, _Transparent
 
 _running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
 
@@ -63,23 +63,20 @@ def _recorded(toolset: Toolset, found: Counter[type]) -> Toolset:
     else:
         return _Recorded(toolset) if toolset._executes_tools else toolset
     is_built_in = type(toolset).call_tool.__module__.startswith("pydantic_ai.")
-    return policies.recorded(toolset) if is_built_in else _RecordedWrapper(toolset)
+    if is_built_in or current_conversation().is_format_1:  # Format 1 records at leaves.
+        return policies.recorded(toolset)
+    return _RecordedWrapper(toolset)
 
 
 def _listing_for(toolset: Toolset) -> type[_Listing] | None:
-    conversation = recording()
-    assert conversation
-    if isinstance(toolset, DynamicToolset) and not conversation.is_from_first_release:
+    if isinstance(toolset, DynamicToolset) and not current_conversation().is_format_1:
         return _Dynamic
     return _Server if mcp.is_server(toolset) else None
 
 
 @dataclass
-class _Recorded(ai.WrapperToolset[Any]):
+class _Recorded(_Transparent):
     """Wraps a toolset, so that its calls are recorded."""
-
-    def _lists_without_user_functions(self) -> bool:
-        return self.wrapped._lists_without_user_functions()
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         tools = await policies.tools_of(self.wrapped, ctx)
@@ -87,7 +84,8 @@ class _Recorded(ai.WrapperToolset[Any]):
 
     async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
         conversation, call = recording(), ctx._tool_call
-        if not (conversation and call and self._records(conversation, call, tool.tool_def)):
+        is_unrecorded = tool.tool_def.durable is not False and _running.get() is not call
+        if not (conversation and call and is_unrecorded):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
         async def body(guarded: ai.RunContext[Any]) -> Any:
@@ -101,21 +99,12 @@ class _Recorded(ai.WrapperToolset[Any]):
             call.tool_name, call.tool_call_id, call.args_as_dict(), tool.tool_def.annotations
         )
 
-    def _records(
-        self, conversation: Conversation, call: ai.ToolCallPart, tool: ai.ToolDefinition
-    ) -> bool:
-        return tool.durable is not False and _running.get() is not call
-
 
 class _RecordedWrapper(_Recorded):
+    """Goes around a wrapper of the user's own, which may act before or after the tool does."""
+
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         return await self.wrapped.get_tools(ctx)
-
-    def _records(
-        self, conversation: Conversation, call: ai.ToolCallPart, tool: ai.ToolDefinition
-    ) -> bool:
-        """A turn in stored format 1 has its calls on record as the leaves made them."""
-        return super()._records(conversation, call, tool) and not conversation.is_from_first_release
 
 
 def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:
@@ -124,9 +113,7 @@ def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:
         return tool
 
     async def validate(ctx: ai.RunContext[Any], /, **arguments: Any) -> None:
-        conversation = recording()
-        assert conversation
         body = partial(run_args_validator, tool, arguments)
-        await _Call(conversation, ctx, body).as_step(f"check {ctx.tool_name}")
+        await _Call(current_conversation(), ctx, body).as_step(f"check {ctx.tool_name}")
 
     return replace(tool, args_validator_func=validate)

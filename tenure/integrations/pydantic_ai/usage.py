@@ -23,7 +23,8 @@ from tenure.integrations.pydantic_ai.policies import first_answer
 
 _tallies: ContextVar[tuple[tuple[ai.RunUsage, ai.RunUsage], ...]]
 _tallies = ContextVar("tenure_usage_tallies", default=())
-_summaries: ContextVar[list[ai.RunUsage]] = ContextVar("tenure_usage_of_summaries")
+summaries: ContextVar[list[ai.RunUsage]] = ContextVar("tenure_usage_of_summaries")
+"""What the turn's summarisers have used, until `add_summaries` takes it."""
 
 
 @contextmanager
@@ -36,13 +37,6 @@ def tally(usage: ai.RunUsage) -> Iterator[ai.RunUsage]:
 
 
 @contextmanager
-def counting_summaries() -> Iterator[None]:
-    """Goes around a turn."""
-    with setting(_summaries, []):
-        yield
-
-
-@contextmanager
 def of_sub_agent(caller: Conversation, usage: ai.RunUsage) -> Iterator[None]:
     """Goes around a sub-agent's run. If it is a summariser's, its use is kept for the turn's."""
     is_summarizer = caller._prefix == f"{CUT}/"
@@ -51,12 +45,12 @@ def of_sub_agent(caller: Conversation, usage: ai.RunUsage) -> Iterator[None]:
         yield
     finally:
         if is_summarizer:
-            _summaries.get().append(usage - before)
+            summaries.get().append(usage - before)
 
 
 async def add_summaries(usage: ai.RunUsage) -> None:
     """Adds what summarisers have used since the last time. It is a step."""
-    unadded = _summaries.get([])
+    unadded = summaries.get([])
     now = engine.JSON_CODEC.dump(ai.RunUsage, sum(unadded, ai.RunUsage()))
     unadded.clear()
     usage.incr(engine.JSON_CODEC.load(ai.RunUsage, await first_answer("summary usage", [], now)))

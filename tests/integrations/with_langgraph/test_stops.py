@@ -13,8 +13,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send, interrupt
 
-from tenure.integrations.hosted import hosted_among
 from tenure.integrations.langgraph import durable
+from tenure.integrations.models import hosted_among
 from tenure.integrations.transcript import NOT_STARTED, UNKNOWN
 from tenure.testing import throwaway
 from tests.integrations.differential import World
