@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NoReturn
 
-from tenure.integrations.changes.encoding import NotEncodable, decode, encode
-from tenure.integrations.changes.shapes import SCALARS, snapshot
+from tenure.integrations.changes.encoding import decode, encode
+from tenure.integrations.changes.shapes import shape_of
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
-from tenure.values.data import DEPTH_MAX
+from tenure.values.data import DEPTH_MAX, SCALARS, NotData
 
 _TYPED = "$typed"
 
@@ -24,8 +24,8 @@ def pack(value: Any, what: str = "The value", depth: int = 0) -> Json:
     if kind is dict and depth < DEPTH_MAX and all(type(k) is str and k != _TYPED for k in value):
         return {key: pack(item, what, depth + 1) for key, item in value.items()}
     try:
-        return {_TYPED: encode(snapshot({"": [value]}).items[""].items[0], _refuse)}
-    except NotEncodable as cause:
+        return {_TYPED: encode(shape_of([value]).items[0], _refuse)}
+    except NotData as cause:
         raise InvalidArgument(
             f"{what} cannot be recorded: it holds a {cause}.",
             "Use JSON values, dates, bytes, sets, dataclasses and models.",
@@ -38,9 +38,9 @@ def unpack(data: Json) -> Any:
     if not isinstance(data, dict):
         return data
     if _TYPED in data:
-        return decode(data[_TYPED], lambda place: None)
+        return decode(data[_TYPED])
     return {key: unpack(item) for key, item in data.items()}
 
 
 def _refuse(value: object) -> NoReturn:
-    raise NotEncodable(type(value).__name__)
+    raise NotData(type(value).__name__)

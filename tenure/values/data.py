@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 DEPTH_MAX = 128
 BYTES_MAX = 32 * 1024 * 1024
 ARGUMENTS_BYTES_MAX = 128 * 1024 * 1024
+SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 _INT_BITS_MAX = 13_000
 _SMALL_TEXT = 2048
 
@@ -53,7 +54,7 @@ class StandIn:
 
 
 class NotData(Exception):
-    """Says why a value cannot be stored, in words that follow "It cannot be stored:"."""
+    """A value cannot be stored. The text is a fragment, from which the catcher makes an error."""
 
 
 class _TooLarge(Exception):

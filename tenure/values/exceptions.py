@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from pathlib import PurePath
 from types import MemberDescriptorType, TracebackType
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import PydanticCustomError, ValidationError, to_json
@@ -128,9 +128,8 @@ class _Recorder:
     def _data(self, value: object) -> Payload | None:
         """The value with its types and less its credentials, if it is data and there is room."""
         room = self._room
-        encoder = tagged.Encoder((), self._codecs, self._text, room)
         try:
-            data = encoder.encode(value, "It")
+            data = tagged.encode(value, "It", (), self._codecs, self._text, room)
         except Exception:  # Whatever an attribute does, the exception must be recorded.
             return None
         self._room = room - len(to_json(data))
@@ -242,9 +241,15 @@ def _stand_in(kind: type) -> type:
     """For an exception that held more than data, which its own methods may count on."""
 
     def missing(error: Exception, name: str) -> object:
-        if name not in vars(error).get("__lost__", ()) and hasattr(kind, "__getattr__"):
+        message = f"{type(error).__name__!r} object has no attribute {name!r}"
+        if name in vars(error).get("__lost__", ()):
+            message += (
+                ": it is not data, or too large, so the exception was recorded without it. Read it "
+                "inside the step or effect, or give its class to tenure.register_type."
+            )
+        elif hasattr(kind, "__getattr__"):
             return kind.__getattr__(error, name)
-        _no_attribute(error, name)
+        raise AttributeError(message)
 
     namespace = {
         "__str__": lambda self: self.__recorded_message__,
@@ -254,16 +259,6 @@ def _stand_in(kind: type) -> type:
         "_stands_for": kind,
     }
     return type(kind.__name__, (kind,), namespace)
-
-
-def _no_attribute(error: Exception, name: str) -> NoReturn:
-    message = f"{type(error).__name__!r} object has no attribute {name!r}"
-    if name in vars(error).get("__lost__", ()):
-        message += (
-            ": it is not data, or too large, so the exception was recorded without it. Read it "
-            "inside the step or effect, or give its class to tenure.register_type."
-        )
-    raise AttributeError(message)
 
 
 def _find(name: str) -> type[BaseException] | None:

@@ -49,10 +49,11 @@ def reopen(error: Any) -> None:
     sys.modules["urllib.response"].addbase.__init__(error, file)
 
 
-def _httpx(httpx: Any) -> Iterator[Codec]:
-    def encode_request(request: Any) -> Payload:
-        return {"method": request.method, "url": request.url, "headers": request.headers}
+def _encode_request(request: Any) -> Payload:
+    return {"method": request.method, "url": request.url, "headers": request.headers}
 
+
+def _httpx(httpx: Any) -> Iterator[Codec]:
     def encode_response(response: Any) -> Payload:
         return {
             "status": response.status_code,
@@ -84,14 +85,11 @@ def _httpx(httpx: Any) -> Iterator[Codec]:
     name = httpx.__name__
     yield Codec(httpx.URL, f"{name}.URL", str, httpx.URL)
     yield Codec(httpx.Headers, f"{name}.Headers", public_headers, decode_headers)
-    yield Codec(httpx.Request, f"{name}.Request", encode_request, lambda d: httpx.Request(**d))
+    yield Codec(httpx.Request, f"{name}.Request", _encode_request, lambda d: httpx.Request(**d))
     yield Codec(httpx.Response, f"{name}.Response", encode_response, decode_response)
 
 
 def _requests(requests: Any) -> Iterator[Codec]:
-    def encode_request(request: Any) -> Payload:
-        return {"method": request.method, "url": request.url, "headers": request.headers}
-
     def encode_response(response: Any) -> Payload:
         names = ("status_code", "reason", "url", "headers", "encoding", "elapsed", "request")
         body = response._content
@@ -110,7 +108,7 @@ def _requests(requests: Any) -> Iterator[Codec]:
     headers = requests.structures.CaseInsensitiveDict
     request, response = requests.PreparedRequest, requests.Response
     yield Codec(headers, "requests.Headers", public_headers, headers)
-    yield Codec(request, "requests.Request", encode_request, decoder(request))
+    yield Codec(request, "requests.Request", _encode_request, decoder(request))
     yield Codec(
         response, "requests.Response", encode_response, decoder(response, _content_consumed=True)
     )

@@ -10,10 +10,8 @@ from typing import Any
 
 from tenure.kernel.events import Payload
 from tenure.values.classes import unparametrised
-from tenure.values.data import NotData, clean_text, encoded_by, is_model
+from tenure.values.data import SCALARS, NotData, clean_text, encoded_by, is_model
 from tenure.values.registry import REGISTERED, STANDARD
-
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class _Absent:
@@ -84,7 +82,7 @@ def is_same(one: Any, other: Any, above: tuple[int, ...] = ()) -> bool:
     kind: Any = type(one)
     if kind is not type(other) and unparametrised(kind) is not unparametrised(type(other)):
         return False
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return bool(one == other or (kind is str and clean_text(one) == other))
     if id(one) in above:
         return True
@@ -140,6 +138,6 @@ def _models(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator
     if isinstance(parts, Mapping | list | tuple | deque):
         steps = parts.items() if isinstance(parts, Mapping) else enumerate(parts)
         for at, (step, part) in enumerate(steps):
-            if type(part) not in _SCALARS:
+            if type(part) not in SCALARS:
                 name = clean_text(step) if isinstance(step, str) else at
                 yield from _models(part, f"{path}/{name}", (*above, id(value)))

@@ -117,7 +117,7 @@ class Returns:
         }
 
     def _tagged(self, value: object, what: str) -> Payload:
-        outcome = tagged.Encoder(self._classes).encode(value, what)
+        outcome = tagged.encode(value, what, self._classes)
         tagged.decode(outcome, what, self._classes)  # A decoder's fault must not reach the log.
         return outcome | _unset(value)
 

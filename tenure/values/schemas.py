@@ -33,17 +33,14 @@ def adapter_for(annotation: Any) -> TypeAdapter[Any] | None:
 _adapter_for_class: Any = lru_cache(maxsize=1024)(adapter_for)
 
 
-def dump(value: object) -> Json:
-    return walk(value, "typed")
-
-
 def dump_whole(kind: type, value: object) -> Json:
     """The value as JSON, if `load` makes the same of that again."""
     if adapter := _adapter_for_class(kind):
         try:
-            data = (
-                dump(value) if has_fields(value) else adapter.dump_python((value,), mode="json")[0]
-            )
+            if has_fields(value):
+                data = walk(value, "typed")
+            else:
+                data = adapter.dump_python((value,), mode="json")[0]
             if is_same(value, load(kind, data)):
                 return data
         except Exception:  # The class's own validators and serializers may raise anything.

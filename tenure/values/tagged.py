@@ -8,9 +8,9 @@ parts come first, so a tag's path leads through plain JSON at the time that it i
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from functools import cache, partial, reduce
 from operator import getitem
@@ -24,6 +24,7 @@ from tenure.values import classes, objects, schemas
 from tenure.values.data import (
     BYTES_MAX,
     DEPTH_MAX,
+    SCALARS,
     NotData,
     Path,
     StandIn,
@@ -37,52 +38,55 @@ from tenure.values.data import (
 )
 from tenure.values.registry import BY_NAME, REGISTERED, STANDARD, Codec
 
-_SCALARS = (str, int, float, bool, type(None))
 
-
-class Encoder:
-    """Encodes values, up to `limit` bytes for each.
+def encode(
+    value: object,
+    what: str,
+    annotated: Sequence[type] = (),
+    codecs: Sequence[Codec] = (),
+    text: Callable[[str], str] = clean_text,
+    limit: int = BYTES_MAX,
+) -> Payload:
+    """The value with its tags, in at most `limit` bytes. `what` names it in an error.
 
     `annotated` holds the classes that the return annotation leads to. `codecs` cover subclasses
     too, and go before the standard ones. Every string is passed through `text`.
     """
+    try:
+        tagged = _Encoder(annotated, codecs, text, limit).tagged(value)
+    except NotData as cause:
+        raise InvalidArgument(
+            f"{what} cannot be stored: {cause}.",
+            "Use JSON values, pydantic models or dataclasses, or give the class to "
+            "tenure.register_type. Keep large data outside.",
+        ) from cause.__cause__
+    types = to_data(tagged["types"], what, limit=limit)
+    room = limit - len(to_json(types))
+    return {"value": to_data(tagged["value"], what, limit=room), "types": types}
 
-    def __init__(
-        self,
-        annotated: Sequence[type] = (),
-        codecs: Sequence[Codec] = (),
-        text: Callable[[str], str] = clean_text,
-        limit: int = BYTES_MAX,
-    ) -> None:
-        self._annotated, self._codecs, self._text = annotated, codecs, text
-        self._limit = self._room = limit
-        self._above: list[int] = []
 
-    def encode(self, value: object, what: str) -> Payload:
-        self._room = self._limit
-        try:
-            tagged = self._tagged(value)
-        except NotData as cause:
-            raise InvalidArgument(
-                f"{what} cannot be stored: {cause}.",
-                "Use JSON values, pydantic models or dataclasses, or give the class to "
-                "tenure.register_type. Keep large data outside.",
-            ) from cause.__cause__
-        types = to_data(tagged["types"], what, limit=self._limit)
-        room = self._limit - len(to_json(types))
-        return {"value": to_data(tagged["value"], what, limit=room), "types": types}
+@dataclass
+class _Encoder:
+    """The walk through one value, which counts its size and notices a cycle."""
 
-    def _tagged(self, value: object) -> Payload:
+    _annotated: Sequence[type]
+    _codecs: Sequence[Codec]
+    _text: Callable[[str], str]
+    _limit: int
+    _size: int = 0
+    _above: list[int] = field(default_factory=list)
+
+    def tagged(self, value: object) -> Payload:
         tags: list[Payload] = []
         return {"value": self._part(value, (), tags), "types": tags}
 
     def _part(self, value: Any, at: Path, tags: list[Payload]) -> Json:
-        self._room -= 2 + len(at)
-        if self._room < 0:
+        self._size += 2 + len(at)
+        if self._size > self._limit:
             raise NotData("it has too many values")
         if isinstance(value, StandIn):
             value = value.as_plain()
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return self._counted(self._text(value) if type(value) is str else walk(value, "json"))
         if id(value) in self._above:
             raise NotData("it contains itself")
@@ -104,10 +108,10 @@ class Encoder:
 
     def _counted(self, scalar: Json) -> Json:
         if type(scalar) is str:
-            self._room -= len(scalar)
+            self._size += len(scalar)
         elif type(scalar) is int:
-            self._room -= scalar.bit_length() // 4
-        if self._room < 0:
+            self._size += scalar.bit_length() // 4
+        if self._size > self._limit:
             raise NotData(f"it is larger than the limit of {self._limit:,} bytes")
         return scalar
 
@@ -117,7 +121,7 @@ class Encoder:
             raise NotData("two of its keys are the same as text")
         data = {text: self._part(value[key], (*at, text), tags) for text, key in keys.items()}
         if others := {text: key for text, key in keys.items() if type(key) is not str}:
-            tags.append({"at": list(at), "keys": self._tagged(others)})
+            tags.append({"at": list(at), "keys": self.tagged(others)})
         return data
 
     def _key(self, key: object) -> str:
@@ -141,12 +145,12 @@ class Encoder:
             return list(value), tag
         if objects.has_fields(value):
             if not tag:
-                return schemas.dump(value) if is_model(value) else objects.fields_of(value), None
+                return walk(value, "typed") if is_model(value) else objects.fields_of(value), None
             with suppress(NotData):
                 return schemas.dump_whole(kind, value), tag
             fields, attributes = self._taken_apart(kind, value)
             return fields, tag | {"attributes": attributes}
-        if isinstance(value, (Mapping, list, *_SCALARS, *STANDARD)):
+        if isinstance(value, (Mapping, list, *SCALARS, *STANDARD)):
             return _as_base_class(value)
         if tag:
             return schemas.dump_whole(kind, value), tag
@@ -161,7 +165,7 @@ class Encoder:
         kept: Payload = {}
         for name, item in attributes.items():
             try:
-                kept[name] = self._tagged(item)
+                kept[name] = self.tagged(item)
             except NotData:
                 left_out[name] = item
         if left_out:
@@ -188,7 +192,7 @@ def _by_codec(codec: Codec, value: Any) -> tuple[object, Payload]:
 def _as_base_class(value: Any) -> tuple[object, Payload | None]:
     """For another kind of mapping, or a subclass of a type that can be recorded."""
     kind, keys = type(value), value if isinstance(value, Mapping) else ()
-    bases = [base for base in kind.__mro__ if base in STANDARD or base in (dict, list, *_SCALARS)]
+    bases = [base for base in kind.__mro__ if base in STANDARD or base in (dict, list, *SCALARS)]
     for name in getattr(value, "__dict__", ()) if bases else ():
         if not name.startswith("_") and name not in keys:
             raise NotData(f"{kind.__name__}.{name} would be lost")
@@ -204,32 +208,31 @@ def _as_base_class(value: Any) -> tuple[object, Payload | None]:
 def decode(
     tagged: Payload, what: str, annotated: Sequence[type] = (), codecs: Sequence[Codec] = ()
 ) -> Any:
-    """A new value, made of what `Encoder.encode` gave."""
+    """A new value, made of what `encode` gave."""
     named = {codec.name: codec for codec in codecs} | BY_NAME
-    return _decode(tagged, what, named.get, cache(partial(classes.find, annotated=annotated)))
+    class_of = cache(partial(classes.find, annotated=annotated))
 
-
-def _decode(
-    tagged: Payload,
-    what: str,
-    codec_of: Callable[[str], Codec | None],
-    class_of: Callable[[str], type | None],
-) -> Any:
-    inner = partial(_decode, what=what, codec_of=codec_of, class_of=class_of)
+    def rebuild(tagged: Payload) -> Any:
+        root = [copy_of(tagged["value"])]
+        for tag in tagged["types"]:
+            path = [0, *tag["at"]]
+            holder: Any = reduce(getitem, path[:-1], root)
+            holder[path[-1]] = undo(tag, holder[path[-1]])
+        return root[0]
 
     def undo(tag: Payload, data: Any) -> object:
         if "keys" in tag:
-            keys = inner(tag["keys"])
+            keys = rebuild(tag["keys"])
             return {keys.get(text, text): item for text, item in data.items()}
         name = tag.get("type") or tag["class"]
-        maker = codec_of(name) if "type" in tag else class_of(name)
+        maker = named.get(name) if "type" in tag else class_of(name)
         if maker is None:
             way = "Register it" if "type" in tag else "Import or define it"
             raise InvalidArgument(
                 f"{what} holds a {name}, which this process does not know.",
                 f"{way} when the agent's module is loaded, and then retry the turn.",
             )
-        attributes = {name: inner(each) for name, each in tag.get("attributes", {}).items()}
+        attributes = {name: rebuild(each) for name, each in tag.get("attributes", {}).items()}
         try:
             if isinstance(maker, Codec):
                 return maker.decode(data, *([tag["details"]] if "details" in tag else []))
@@ -240,12 +243,7 @@ def _decode(
                 "Mend the class or its decoder, so that it takes what is on record.",
             ) from error
 
-    root = [copy_of(tagged["value"])]
-    for tag in tagged["types"]:
-        path = [0, *tag["at"]]
-        holder: Any = reduce(getitem, path[:-1], root)
-        holder[path[-1]] = undo(tag, holder[path[-1]])
-    return root[0]
+    return rebuild(tagged)
 
 
 def _instance(kind: Any, data: Any, attributes: Payload | None) -> object:
@@ -254,6 +252,6 @@ def _instance(kind: Any, data: Any, attributes: Payload | None) -> object:
         return kind(data)
     if issubclass(kind, tuple):
         return tuple.__new__(kind, data)
-    if attributes is not None and (dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")):
+    if attributes is not None and (is_dataclass(kind) or hasattr(kind, "model_fields")):
         return objects.assemble(kind, data, attributes)
     return schemas.load(kind, data)

@@ -16,6 +16,7 @@ that call has run again. It has the call's `attempt`, its `steps`, a summary of 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from tenure.integrations.changes.edits import increase_of
 from tenure.kernel.errors import Conflict
@@ -70,13 +71,7 @@ class _AmbiguousEdits:
         """The same for the calls that ended before a doubt was read."""
         lacking, miscounted = [], []
         for key in self._edits.keys() & self.returned.keys():
-            claim = self.returned[key] or {
-                "attempt": "none",
-                "steps": [],
-                "made": [],
-                "settled": [],
-            }
-            found = self.settle(key, claim)
+            found = self.settle(key, self.returned[key] or new_claim("none"))
             lacking += found[0]
             miscounted += found[1]
         return lacking, miscounted
@@ -85,6 +80,10 @@ class _AmbiguousEdits:
         """For a turn that has ended: the edits in the steps of calls that never did."""
         unended = self._edits.keys() - self.returned.keys()
         return [edit for key in unended for edit in self._edits[key] if edit.get("of") == key]
+
+
+def new_claim(attempt: str, steps: Iterable[str] = (), made: Iterable[Json] = ()) -> Payload:
+    return {"attempt": attempt, "steps": sorted(steps), "made": list(made), "settled": []}
 
 
 def summary(edit: Payload, step: str | None) -> list[Json]:

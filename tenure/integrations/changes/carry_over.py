@@ -19,10 +19,11 @@ from operator import xor
 
 from tenure.integrations.changes.ambiguous import _AmbiguousEdits
 from tenure.integrations.changes.edits import Replayer
-from tenure.integrations.changes.encoding import NotEncodable, encode_key
+from tenure.integrations.changes.encoding import encode_key
 from tenure.integrations.changes.shapes import Shape, fingerprint, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
+from tenure.values.data import NotData
 
 
 class _Given:
@@ -73,7 +74,7 @@ class _Given:
     def _fields(self) -> dict[str, Shape]:
         fields = {}
         for key, shape in self._shape.items.items():
-            with suppress(NotEncodable):
+            with suppress(NotData):
                 fields[_name_of(encode_key(key))] = shape
         return fields
 

@@ -22,27 +22,23 @@ _PLUMBING = {
 }
 
 
-def _names(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.IGNORECASE)
-
-
-CURSOR = _names(r"((page|next|continuation|pagination|resume|sync)[_-]?token|cursor)$")
+CURSOR = re.compile(r"(?i)((page|next|continuation|pagination|resume|sync)[_-]?token|cursor)$")
 """Names of a place in a listing, which is data."""
-CREDENTIAL = _names(
-    r"((access|refresh|(?<![a-z])id|auth|api|bearer|session|csrf)[_-]?token"
+CREDENTIAL = re.compile(
+    r"(?i)((access|refresh|(?<![a-z])id|auth|api|bearer|session|csrf)[_-]?token"
     r"|(api|access|secret|private)[_-]?key"
     r"|(client|api|app)[_-]?secret|password|credentials?|authorization|bearer|jwt|dsn)$"
 )
-CLIENTS_CREDENTIAL = _names(r"^_*(default_)?(token|secret|auth|headers|cookies?)$")
+CLIENTS_CREDENTIAL = re.compile(r"(?i)^_*(default_)?(token|secret|auth|headers|cookies?)$")
 """Names of a credential in a client, which other objects may use for data."""
-MAYBE_CREDENTIAL = _names(r"(token|secret|auth|headers|cookies?)$")
+MAYBE_CREDENTIAL = re.compile(r"(?i)(token|secret|auth|headers|cookies?)$")
 
 own_packages: set[str] = set()
 """Those that are the user's although they are installed."""
 
 
 def is_users(cls: type) -> bool:
-    """A library's plain objects keep their own affairs, which are not the turn's data."""
+    """Whether the user wrote the class. What a library's objects hold is not the turn's data."""
     return is_users_module(cls.__module__)
 
 

@@ -19,9 +19,10 @@ from operator import is_
 from typing import Any
 
 from tenure.integrations.changes import ordering, sharing
-from tenure.integrations.changes.encoding import NotEncodable, decode, describe, encode, encode_key
+from tenure.integrations.changes.encoding import decode, describe, encode, encode_key
 from tenure.integrations.changes.shapes import Kind, Shape, kind_of, shapes_in, snapshot
 from tenure.kernel.events import Json, Payload
+from tenure.values.data import NotData
 
 Keys = tuple[Any, ...]
 
@@ -108,7 +109,7 @@ class Difference:
                 edit["value"] = ["sequence", "builtins:list", values, None]
             else:
                 edit["value"] = now and encode(now, self._place_of, self._identified)
-        except NotEncodable as cause:
+        except NotData as cause:
             return self._refuse(path if verb == "refill" else (*path, key), str(cause))
         if now and _are_numbers(old, now.value):
             edit["old"] = encode_key(old)
@@ -210,7 +211,7 @@ class Replayer:
     def _apply_undoably(
         self, edit: Payload, outlived: list[object], container: Any, value: object
     ) -> None:
-        key = self._decode(edit["key"])
+        key = decode(edit["key"])
         place, mark = (id(container), key), (id(container), key, edit["tick"], edit["verb"])
         if mark in self._done:
             return
@@ -239,10 +240,10 @@ class Replayer:
             return None
         shape = self.start
         for key in edit["in"]:
-            shape = shape.items.get(self._decode(key), _ABSENT)
+            shape = shape.items.get(decode(key), _ABSENT)
         if shape is _ABSENT or edit["verb"] == "insert":
             return None if shape is _ABSENT else len(shape.items)
-        number = shape.items[key].value if (key := self._decode(edit["key"])) in shape.items else 0
+        number = shape.items[key].value if (key := decode(edit["key"])) in shape.items else 0
         return encode_key(number) if _is_number(number) else None
 
     @contextmanager
@@ -256,7 +257,7 @@ class Replayer:
         """Data that is loaded from a database may have the first run's changes already."""
         if edit.get("start") is None or (start := self.start_of(edit)) is None:
             return 0
-        return _number(start) - _number(edit["start"])
+        return decode(start) - decode(edit["start"])
 
     def _apply(self, edit: Payload, container: Any, key: Any, value: Any) -> None:
         if (verb := edit["verb"]) == "move":
@@ -295,9 +296,6 @@ class Replayer:
             items.insert(min(index, len(items) - (len(ticks) - at)), value)
             ticks.insert(at, order)
 
-    def _decode(self, data: Json) -> Any:
-        return self._value_of(data, {}, False)
-
     def _value_of(self, data: Json, made: dict[int, object], is_concurrent: bool) -> Any:
         def referred_to(reference: Json) -> object:
             if reference[0] == "at":
@@ -314,7 +312,7 @@ class Replayer:
         return decode(data, referred_to)
 
     def _value_at(self, path: Json) -> Any:
-        return reduce(_get, map(self._decode, path), self._roots)
+        return reduce(_get, map(decode, path), self._roots)
 
 
 def _same_leaf(old: Shape, new: Shape) -> bool:
@@ -350,12 +348,8 @@ def _has_items_of(old: object, new: Shape) -> bool:
     return not set(map(id, old)).isdisjoint(id(item.value) for item in new.items.values())
 
 
-def _number(data: Json) -> Any:
-    return decode(data, lambda reference: None)
-
-
 def increase_of(edit: Payload) -> Any:
-    return _number(edit["value"]) - _number(edit["old"])
+    return decode(edit["value"]) - decode(edit["old"])
 
 
 def _apply_shared(edit: Payload, container: Any, key: Any, value: object) -> None:

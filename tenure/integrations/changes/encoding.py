@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from base64 import b64decode, b64encode
 from collections import defaultdict, deque
 from collections.abc import Callable, Sized
 from datetime import date, datetime, time, timedelta
 from enum import Enum
-from functools import reduce
 from typing import Any
 from weakref import WeakValueDictionary
 from zoneinfo import ZoneInfo
@@ -17,24 +15,21 @@ from zoneinfo import ZoneInfo
 from tenure.integrations.changes.shapes import (
     CONTAINERS,
     DEPTH_MAX,
-    SCALARS,
     Kind,
     Shape,
     kind_of,
     kind_of_class,
-    snapshot,
+    shape_of,
 )
 from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import Json
+from tenure.values import classes
+from tenure.values.data import SCALARS, NotData
 
-_TAGS = ("leaf", "mapping", "sequence", "set", "object")
+_DATA = (Kind.LEAF, *CONTAINERS)
 
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 """Settles which class is meant where two have one name, as a function's local classes do."""
-
-
-class NotEncodable(Exception):
-    """A value cannot be stored. The text describes it."""
 
 
 def encode(
@@ -50,12 +45,12 @@ def encode(
     if kind is Kind.LEAF:
         return _leaf(value)
     if kind is Kind.UNSURE and isinstance(value, Sized) and not value:
-        return encode(snapshot({"": value}).items[""], place_of)
+        return encode(shape_of(value), place_of)
     if kind in (Kind.PRIVATE, Kind.FOREIGN, Kind.UNSURE) or shape.is_client:
         if place := place_of(value):
             return ["at", place]
         if kind is Kind.FOREIGN or kind is Kind.UNSURE:
-            raise NotEncodable(describe(shape))
+            raise NotData(describe(shape))
         return None
     items = [encode(item, place_of, identified) for item in shape.items.values()]
     if kind is Kind.SEQUENCE:
@@ -63,8 +58,8 @@ def encode(
         return identified(shape, ["sequence", _name(type(value)), items, maxlen])
     pairs = [[encode_key(key), item] for key, item in zip(shape.items, items, strict=True)]
     factory = value.default_factory if isinstance(value, defaultdict) else None
-    if factory and not (isinstance(factory, type) and _tag(factory) in _TAGS):
-        raise NotEncodable("defaultdict that has a function for its default")
+    if factory and not (isinstance(factory, type) and kind_of_class(factory) in _DATA):
+        raise NotData("defaultdict that has a function for its default")
     copy = [kind.name.lower(), _name(type(value)), pairs, factory and _name(factory)]
     return identified(shape, copy)
 
@@ -81,29 +76,30 @@ def describe(shape: Shape) -> str:
 
 
 def encode_key(key: object) -> Json:
-    shape = snapshot({"key": key}).items["key"]
+    shape = shape_of(key)
     if shape.kind is Kind.PRIVATE:
-        raise NotEncodable(f"{type(key).__name__} as a key")
+        raise NotData(f"{type(key).__name__} as a key")
     return encode(shape, lambda value: None)
 
 
-def decode(data: Json, value_at: Callable[[Json], object]) -> Any:
+def decode(data: Json, value_at: Callable[[Json], object] = lambda reference: None) -> Any:
     """`value_at` gives what a reference to another value stands for."""
     match data:
         case ["at" | "same", *_]:
             return value_at(data)
         case ["leaf", name, form]:
-            return _from_leaf(_class(name, "leaf"), form)
+            return _from_leaf(_class(name, Kind.LEAF), form)
         case ["enum", name, value]:
-            return _class(name, "leaf")(decode(value, value_at))
+            return _class(name, Kind.LEAF)(decode(value, value_at))
         case ["sequence", name, items, maxlen]:
-            cls, items = _class(name, "sequence"), [decode(item, value_at) for item in items]
+            cls, items = _class(name, Kind.SEQUENCE), [decode(item, value_at) for item in items]
             if issubclass(cls, tuple):
                 return tuple.__new__(cls, items)
             return cls(items, maxlen) if issubclass(cls, deque) else cls(items)
         case [tag, name, pairs, factory]:
             items = {decode(key, value_at): decode(item, value_at) for key, item in pairs}
-            return _filled(tag, _class(name, tag), items, factory and _class(factory, *_TAGS))
+            cls = _class(name, *(kind for kind in CONTAINERS if kind.name.lower() == tag))
+            return _filled(tag, cls, items, factory and _class(factory, *_DATA))
     return data
 
 
@@ -149,38 +145,19 @@ def _from_leaf(cls: Any, form: Json) -> Any:
 
 
 def _name(cls: type) -> str:
-    name = f"{cls.__module__}:{cls.__qualname__}"
-    _classes[name] = cls
+    _classes[name := classes.name_of(cls)] = cls
     return name
 
 
-def _tag(cls: Any) -> str:
-    return kind_of_class(cls).name.lower()
-
-
-def _class(name: str, *tags: str) -> Any:
-    """A person can give a call's result, so only a class of data may be made from one."""
-    if _tag(cls := _find(name)) not in tags:
+def _class(name: str, *kinds: Kind) -> Any:
+    """The loaded class of this name, which must be one of data: a person can give a result."""
+    if not (cls := _classes.get(name) or classes.find(name, [object])):
+        module, _, path = name.partition(":")
+        raise Conflict(
+            f"The record holds a {path}, and {module} has no such class now.",
+            "Define or import that class when the program starts.",
+        )
+    _classes[name] = cls
+    if kind_of_class(cls) not in kinds:
         raise InvalidArgument(f"{name} is not a class of data.", "Give a plain JSON value.")
     return cls
-
-
-def _find(name: str) -> type:
-    """No module is imported for this."""
-    if found := _classes.get(name):
-        return found
-    module, _, path = name.partition(":")
-    named: Any = reduce(
-        lambda at, part: getattr(at, part, None), path.split("."), sys.modules.get(module)
-    )
-    unvisited: list[type] = [named] if isinstance(named, type) else [object]
-    while unvisited:
-        cls = unvisited.pop()
-        if cls is named or (cls.__module__, cls.__qualname__) == (module, path):
-            _classes[name] = cls
-            return cls
-        unvisited += type.__subclasses__(cls)
-    raise Conflict(
-        f"The record holds a {path}, and {module} has no such class now.",
-        "Define or import that class when the program starts.",
-    )

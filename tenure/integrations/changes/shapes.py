@@ -24,11 +24,11 @@ from pydantic import AnyUrl, BaseModel
 from tenure.integrations.changes import clients
 from tenure.kernel.errors import InvalidArgument
 from tenure.turn.state.nodes import StateVersion
+from tenure.values.data import SCALARS
 
 VALUES_MAX = 1_000_000
 DEPTH_MAX = 32
 
-SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 _LEAVES: tuple[type, ...] = (
     *SCALARS,
     bytes,
@@ -90,6 +90,11 @@ def snapshot(roots: dict[str, object]) -> Shape:
     return Shape(Kind.MAPPING, roots, items)
 
 
+def shape_of(root: object) -> Shape:
+    """A snapshot of one value."""
+    return snapshot({"": root}).items[""]
+
+
 def shapes_in(shape: Shape, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Shape]]:
     """All but the leaves, each with the keys that lead to it."""
     yield path, shape
@@ -121,7 +126,7 @@ def _shape(
         checksum = fingerprint(_shape(value, kind_of(value), above, room))
         return Shape(kind, value, _NO_ITEMS, checksum)
     if kind is Kind.FOREIGN or id(value) in above:
-        return Shape(Kind.FOREIGN, value, _NO_ITEMS, _checksum(value))
+        return Shape(Kind.FOREIGN, value, _NO_ITEMS, buffer_checksum(value))
     if len(above) >= DEPTH_MAX:
         return Shape(Kind.FOREIGN, value, _NO_ITEMS, _deep_checksum(value, above, room))
     contents, inside = dict(_contents(value, kind)), (*above, id(value))
@@ -232,12 +237,7 @@ def layout_of(cls: type) -> tuple[list[str], set[str]]:
     return [name for name in slots if name != "__dict__"], cached | {"__orig_class__"}
 
 
-def checksum_of(shape: Shape) -> int | None:
-    """That of a foreign value as it is now, or None where only a new snapshot can tell."""
-    return _checksum(shape.value) if shape.kind is Kind.FOREIGN else None
-
-
-def _checksum(value: Any) -> int:
+def buffer_checksum(value: Any) -> int:
     """An array can change in place."""
     try:
         return crc32(memoryview(value).tobytes())

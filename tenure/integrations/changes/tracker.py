@@ -17,10 +17,10 @@ from uuid import uuid4
 
 from tenure import logs
 from tenure.integrations.changes import ordering, sharing
-from tenure.integrations.changes.ambiguous import _AmbiguousEdits, miscount, summary
+from tenure.integrations.changes.ambiguous import _AmbiguousEdits, miscount, new_claim, summary
 from tenure.integrations.changes.carry_over import _Given
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.shapes import Shape, snapshot
+from tenure.integrations.changes.shapes import Shape, shape_of, snapshot
 from tenure.integrations.changes.stepping import _Stepped
 from tenure.integrations.changes.watch import _Watch
 from tenure.integrations.context import setting
@@ -113,7 +113,7 @@ class Tracker:
         for name, root in roots.items():
             if root is not None and self._roots.get(name) is not root:
                 self._roots[name] = root
-                shape = snapshot({name: root}).items[name]
+                shape = shape_of(root)
                 self._seen.items[name], self._watch = shape, None
                 self._replayer.start.items[name] = shape
                 self._sharer.add(shape)
@@ -282,8 +282,7 @@ class Tracker:
 
     def _record(self, call: _TrackedCall) -> tuple[Payload | None, list[Payload]]:
         """Also gives the edits on record that may be counted wrongly now that the call has run."""
-        claim = {"attempt": self._id, "steps": sorted(call.steps), "made": call.made[:]}
-        claim["settled"] = []
+        claim = new_claim(self._id, call.steps, call.made)
         lacking, miscounted = self._doubts.settle(call.key, claim)
         if lacking:
             self._replayer.apply(lacking, [])

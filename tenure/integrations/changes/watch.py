@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from operator import is_, methodcaller
 from typing import Any
 
-from tenure.integrations.changes.shapes import Kind, Shape, checksum_of, layout_of, shapes_in
+from tenure.integrations.changes.shapes import Kind, Shape, buffer_checksum, layout_of, shapes_in
 
 _UNSET = Shape(Kind.LEAF, object(), {})
 
@@ -19,7 +19,7 @@ class _Watch:
         by_kind: dict[Kind, list[Shape]] = {kind: [] for kind in Kind}
         for _, shape in shapes_in(snapshot):
             by_kind[shape.kind].append(shape)
-        self._opaque = [*by_kind[Kind.FOREIGN], *by_kind[Kind.UNSURE]]
+        self._foreign, self._has_unsure = by_kind[Kind.FOREIGN], bool(by_kind[Kind.UNSURE])
         self._mappings = [each.value for each in by_kind[Kind.MAPPING]]
         self._objects = [each.value for each in by_kind[Kind.OBJECT]]
         self._others = [each.value for each in (*by_kind[Kind.SEQUENCE], *by_kind[Kind.SET])]
@@ -53,5 +53,6 @@ class _Watch:
         return (
             is_same
             and list(map(len, groups)) == self._sizes
-            and all(checksum_of(each) == each.checksum for each in self._opaque)
+            and not self._has_unsure  # Only a new snapshot can tell whether that has changed.
+            and all(buffer_checksum(each.value) == each.checksum for each in self._foreign)
         )

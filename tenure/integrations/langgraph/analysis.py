@@ -90,11 +90,8 @@ def _is_sync(code: Any) -> bool:
 
 def _lacks(code: object, hook: str) -> bool:
     """Whether some middleware in the code has left that hook to the base class, which raises."""
-    return any(each.__qualname__ == f"AgentMiddleware.{hook}" for each in _methods(code))
-
-
-def _methods(code: object) -> Iterator[MethodType]:
-    return (each for each in reachable(code) if isinstance(each, MethodType))
+    methods = (each for each in reachable(code) if isinstance(each, MethodType))
+    return any(each.__qualname__ == f"AgentMiddleware.{hook}" for each in methods)
 
 
 def _hosted(code: object) -> set[str]:
@@ -111,14 +108,12 @@ def _hosted(code: object) -> set[str]:
 
 def hides_output(graph: Graph) -> bool:
     """Whether middleware redacts what a model says, as `PIIMiddleware(apply_to_output=True)`."""
-    return any(map(_hides_output, (node.bound for node in graph.nodes.values())))
-
-
-def _hides_output(code: object) -> bool:
-    if isinstance(code, CompiledStateGraph):
-        return hides_output(code)
-    middleware = getattr(getattr(code, "func", None), "__self__", None)
-    return bool(getattr(middleware, "apply_to_output", False))
+    for code in (node.bound for node in graph.nodes.values()):
+        middleware = getattr(getattr(code, "func", None), "__self__", None)
+        is_inside = isinstance(code, CompiledStateGraph) and hides_output(code)
+        if is_inside or getattr(middleware, "apply_to_output", False):
+            return True
+    return False
 
 
 # ---- What is refused ----

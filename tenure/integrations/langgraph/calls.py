@@ -146,8 +146,7 @@ class _Call:
         self._edits = _Edits(state, self.untracked)
         self.running = self.begin()
         carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))
-        inner = replace(self.scope.at("inside"), finished=carried, running=self.running)
-        inner = replace(inner, editing=[])
+        inner = replace(self.scope.at("inside"), finished=carried, running=self.running, editing=[])
         config = self._questions.answering(self.config, writes.extend)
         config["configurable"][CONFIG_KEY_CALL] = _start_task
         extras: Payload = {"finished": carried}

@@ -128,7 +128,7 @@ class _Run:
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
         config = merge_configs(config, thread)
-        twin, config, _ = memory.starting_from(twin, config, state, memory.FIRST_STEP)
+        twin, config = memory.starting_from(twin, config, memory._Saver(state, memory.FIRST_STEP))
         # Models stream only when someone asks for messages. `_Watcher` is the one who listens.
         modes: Any = ["values", "messages"] if stream else ["values"]
         running: Any = twin.astream(given, config, context=context, stream_mode=modes)
@@ -141,9 +141,8 @@ class _Run:
                         await kept.record(state)
                         if self._is_chat and "messages" in state:
                             noted = len(state["messages"])
-                            await upgrade.note(
-                                conversation, partial(values.dump, state["messages"])
-                            )
+                            dump = partial(values.dump, state["messages"])
+                            await upgrade.note(conversation, dump)
         if self._is_chat and (conversation.is_format_1 or len(state["messages"]) != noted):
             await self._note_afresh(state["messages"])
         kept.save(state)

@@ -28,13 +28,12 @@ from tenure.kernel.events import Json, Payload
 from tenure.kernel.results import PastTurn
 from tenure.values.data import copy_of
 
+OnChange = Callable[[dict[str, Any]], Awaitable[None]]
 FIRST_STEP, SUBGRAPH_STEP = -1, -2
 """What a run's count of supersteps starts from. The keys of recorded nodes have that count."""
 
 _CALLS = "$calls"
 """In the memory of a subgraph that was cut off, the calls that it has yet to take in."""
-
-_OnChange = Callable[[], Awaitable[None]] | None
 
 
 class _GraphState:
@@ -92,10 +91,6 @@ def name_of(config: RunnableConfig, number: int) -> str:
     return f"{OUTERMOST} {namespace} {number}"
 
 
-def recalled(name: str) -> Json:
-    return copy_of(current_turn().state.get(name, {}))
-
-
 @contextmanager
 def remembering(
     graph: Graph, config: RunnableConfig, name: str, memory: Json
@@ -105,63 +100,51 @@ def remembering(
     state = so_far.state(graph.channels)
     if _CALLS in memory and isinstance(state.get("messages"), list):
         state["messages"] = with_every_result(state["messages"], graph)
-    twin, config, saver = starting_from(
-        graph, config, state, SUBGRAPH_STEP, lambda: so_far.record(current_turn(), dump())
-    )
 
-    def dump() -> Json:
-        own = graph.builder.channels
-        return values.dump({k: v for k, v in saver.channel_values.items() if k in own})
+    def dump(channels: dict[str, Any]) -> Json:
+        return values.dump({k: v for k, v in channels.items() if k in graph.builder.channels})
 
-    def save() -> None:
-        current_turn().state[name] = dump()
-
+    saver = _Saver(state, SUBGRAPH_STEP, lambda now: so_far.record(current_turn(), dump(now)))
     try:
-        yield twin, config
+        yield starting_from(graph, config, saver)
     except ParentCommand:
-        save()
+        current_turn().state[name] = dump(saver.channel_values)
         raise
-    save()
+    current_turn().state[name] = dump(saver.channel_values)
 
 
-def starting_from(
-    graph: Graph,
-    config: RunnableConfig,
-    state: dict[str, Any],
-    step: int,
-    on_change: _OnChange = None,
-) -> tuple[Graph, RunnableConfig, _Saver]:
-    """A graph and a config for a run that begins with these values in its channels."""
-    saver, in_parts = _Saver(state, step, on_change), DeltaChannel | TranscriptChannel
+def starting_from(graph: Graph, config: RunnableConfig, saver: _Saver) -> tuple[Graph, Any]:
+    """A graph and a config for a run that begins with the saver's values in its channels."""
+    in_parts = DeltaChannel, TranscriptChannel
     channels = {k: _Whole(v) if isinstance(v, in_parts) else v for k, v in graph.channels.items()}
     twin = graph.copy({"channels": channels, "checkpointer": saver})
     analysis.copies.add(twin)
     own = {
         CONFIG_KEY_CHECKPOINTER: saver,
         # At its exit, only an outermost graph makes a checkpoint.
-        CONFIG_KEY_DURABILITY: "sync" if step == SUBGRAPH_STEP else "exit",
+        CONFIG_KEY_DURABILITY: "sync" if saver.step == SUBGRAPH_STEP else "exit",
         CONFIG_KEY_RESUMING: False,
     }
-    return twin, patch_configurable(config, own), saver
+    return twin, patch_configurable(config, own)
 
 
 class _Saver(BaseCheckpointSaver[int]):
     """A checkpointer for one run, which holds the channels' values and nothing else."""
 
-    def __init__(self, channel_values: dict[str, Any], step: int, on_change: _OnChange) -> None:
+    def __init__(self, start: dict[str, Any], step: int, on_change: OnChange | None = None) -> None:
         super().__init__()
-        self.channel_values, self._step, self._on_change = channel_values, step, on_change
+        self.channel_values, self.step, self._on_change = start, step, on_change
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple:
         checkpoint = empty_checkpoint()
         checkpoint["channel_values"] = dict(self.channel_values)
         checkpoint["channel_versions"] = dict.fromkeys(self.channel_values, 1)
-        return CheckpointTuple(config, checkpoint, {"source": "update", "step": self._step})
+        return CheckpointTuple(config, checkpoint, {"source": "update", "step": self.step})
 
     async def aput(self, config: RunnableConfig, checkpoint: Any, *_: Any) -> RunnableConfig:
         self.channel_values = checkpoint["channel_values"]
         if self._on_change:
-            await self._on_change()
+            await self._on_change(self.channel_values)
         return config
 
     async def aput_writes(self, *_: Any, **__: Any) -> None:

@@ -1,9 +1,9 @@
-"""Makes the copy of a graph that a turn runs, whose nodes, edges and tools are recorded."""
+"""Makes the copy of a graph that a turn runs, whose nodes, edges, tools and cache are recorded."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_READ
+from langgraph.cache.base import BaseCache, FullKey
 from langgraph.constants import START
 from langgraph.errors import ParentCommand
 from langgraph.graph.state import CompiledStateGraph
@@ -20,15 +21,15 @@ from langgraph.pregel._read import PregelNode
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import current_conversation
-from tenure.integrations.langgraph import analysis, memory, sends, threads
+from tenure.integrations.langgraph import analysis, memory, sends, threads, values
 from tenure.integrations.langgraph.analysis import Graph
-from tenure.integrations.langgraph.cache import _RecordedCache
 from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
 from tenure.integrations.langgraph.nodes import _NodeCall
 from tenure.integrations.langgraph.scope import _Lasting, _Scope, current, here
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
+from tenure.values.data import copy_of
 
 Run = Callable[[Any, RunnableConfig], Awaitable[Any]]
 
@@ -47,6 +48,37 @@ class _Recorded(Runnable[Any, Any]):
 
     async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         return await self._run(input, config)
+
+
+class _RecordedCache(BaseCache[Any]):
+    """Wraps a graph's cache, so that a replay takes the same nodes from it as the first run."""
+
+    def __init__(self, cache: BaseCache[Any]) -> None:
+        self._cache = cache
+
+    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        async def looking() -> Json:
+            found = await self._cache.aget(keys)
+            return [values.dump(list(found[key])) if key in found else None for key in keys]
+
+        nodes: list[Json] = [namespace[-1] for namespace, _ in keys]
+        hits = await current_conversation().turn.step("cache", looking, key=nodes)
+        return {k: values.load(hit) for k, hit in zip(keys, hits, strict=True) if hit is not None}
+
+    def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        return threads.on_loop(partial(self.aget, keys), "The cache")
+
+    def set(self, pairs: Mapping[FullKey, Any]) -> None:
+        self._cache.set(pairs)
+
+    async def aset(self, pairs: Mapping[FullKey, Any]) -> None:
+        await self._cache.aset(pairs)
+
+    def clear(self, namespaces: Any = None) -> None:
+        self._cache.clear(namespaces)
+
+    async def aclear(self, namespaces: Any = None) -> None:
+        await self._cache.aclear(namespaces)
 
 
 class _Recorder:
@@ -171,10 +203,9 @@ def _subgraph_run(
     """A subgraph's recorded copy, input and config. A second run begins as the first did."""
     turn, name = current_conversation().turn, memory.name_of(config, number)
     remembers = graph.checkpointer is True
-    start = scope.finished.setdefault(
-        f"{scope.path} start",
-        {"seed": turn.uuid().hex, "memory": memory.recalled(name) if remembers else None},
-    )
+    saved = copy_of(turn.state.get(name, {})) if remembers else None
+    fresh = {"seed": turn.uuid().hex, "memory": saved}
+    start = scope.finished.setdefault(f"{scope.path} start", fresh)
     recorder = _Recorder(graph, scope, start["seed"], name if remembers else None)
     twin, given = recorder.copy(), recorder.input(given)
     with recorder.running():

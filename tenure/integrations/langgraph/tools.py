@@ -86,9 +86,16 @@ async def _wrapped(
         own = here().at([here().next_number(), request.tool_call["name"]])
         if request.tool and not isinstance(request.tool, _InstalledTool):
             twin = copy(request.tool)
-            vars(twin)["ainvoke"] = partial(_call, kind, request, own, node, facts)
+            vars(twin)["ainvoke"] = partial(invoke, kind, request.tool, request.state, own)
             request = request.override(tool=twin)
         return await execute(request)
+
+    async def invoke(
+        kind: type[_ToolCall], tool: BaseTool, state: Any, own: _Scope, given: Json, config: Any
+    ) -> Any:
+        call = kind(tool, given, own, state, config)
+        call.timeout, call.untracked = node.timeout, facts.untracked
+        return await call.output()
 
     async def recall(name: str | None, id: str) -> Any:
         tool: Any = name and (tool_node.tools_by_name.get(name) or Tool(name, str, ""))
@@ -123,30 +130,6 @@ async def _wrapped(
             raise _Unhandled(error) from None
 
 
-async def _call(
-    kind: type[_ToolCall],
-    request: ToolCallRequest,
-    scope: _Scope,
-    node: Any,
-    facts: _Facts,
-    given: Json,
-    config: Any,
-) -> Any:
-    assert request.tool
-    call = kind(request.tool, given, scope, request.state, config)
-    call.timeout, call.untracked = node.timeout, facts.untracked
-    try:
-        return values.tool_output(given["id"], call.name, await call.result())
-    except Failed as failure:
-        match failure.value:
-            case {"$raised": error}:
-                raise exceptions.rebuild(error) from None
-            case None:
-                text, id = str(failure), given["id"]
-                return ToolMessage(text, tool_call_id=id, name=call.name, status="error")
-        return values.load(failure.value)
-
-
 class _ToolCall(_Call):
     """One call of a tool, as a step or an effect."""
 
@@ -161,6 +144,18 @@ class _ToolCall(_Call):
         super().__init__(tool.name, scope, state if sees_state else None, config)
         self._tool, self._call, self._hints = tool, call, hints_of(tool)
         self.is_effect = not self.conversation.is_repeatable(tool.name, self._hints)
+
+    async def output(self) -> Any:
+        """What the tool returned. A failure comes back in the form in which LangChain had it."""
+        id = self._call["id"]
+        try:
+            return values.tool_output(id, self.name, await self.result())
+        except Failed as failure:
+            if failure.value is None:
+                return ToolMessage(str(failure), tool_call_id=id, name=self.name, status="error")
+            if isinstance(failure.value, dict) and _RAISED in failure.value:
+                raise exceptions.rebuild(failure.value[_RAISED]) from None
+            return values.load(failure.value)
 
     def record(self, work: Work) -> Any:
         id, hints = self._call["id"], self._hints

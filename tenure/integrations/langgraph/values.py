@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
@@ -58,11 +59,8 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
 def _other(value: Any) -> Json:
     """A checkpointer knows a few kinds more than Tenure does, such as arrays."""
     if kind_of(value) is Kind.FOREIGN:
-        try:
+        with suppress(TypeError):
             format, data = _checkpointers_own.dumps_typed(value)
-        except TypeError:
-            pass
-        else:
             return {_KIND: "other", "value": [format, b64encode(data).decode()]}
     packed = pack(value, "A value in the graph")
     return packed if type(packed) is float else {_KIND: "packed", "value": packed}

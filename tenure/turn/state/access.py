@@ -8,13 +8,13 @@ from itertools import takewhile
 from operator import is_
 from typing import Any
 
-from tenure.kernel.errors import Conflict, InvalidArgument
+from tenure.kernel.errors import Conflict
 from tenure.turn.state import numbers, records
 from tenure.turn.state.aliases import _Aliases
 from tenure.turn.state.nodes import ABSENT, StateVersion, _Edit, _Node, _Part, _Try, conflict
 from tenure.turn.state.numbers import _Number, _Reading, is_number
 from tenure.turn.state.pending import add, is_unsure, last_write, refuse_overlap, stamp
-from tenure.turn.state.saving import state_data
+from tenure.turn.state.saving import contains_itself, state_data
 from tenure.values.data import clean_text, to_data
 
 _DEFAULT_ITEMS_MAX = 16
@@ -301,9 +301,7 @@ class _Access:
         tree = self.node.tree
         if node := self._node_of(value):
             if self.node in node.walk(self.draft):
-                raise InvalidArgument(
-                    "turn.state cannot be stored: it contains itself.", "Store a copy instead."
-                )
+                raise contains_itself()
             self._build_on(node)
             return node
         node = _Node(tree, tree.new_name(parent, key, self.caller), type(data), parent, key)

@@ -24,9 +24,7 @@ def patch_of(root: _Node, turn: int) -> list[Json]:
     try:
         edits = list(_patch(root.saved, root, []))
     except RecursionError:
-        raise InvalidArgument(
-            "turn.state cannot be stored: it contains itself.", "Store a copy instead."
-        ) from None
+        raise contains_itself() from None
     size = 0
     for edit in edits:
         if edit[0] != "remove":
@@ -38,6 +36,11 @@ def patch_of(root: _Node, turn: int) -> list[Json]:
     if weigh and len(to_json(patched(root.saved, edits))) > STATE_BYTES_MAX:
         raise too_large("turn.state", STATE_BYTES_MAX)
     return edits
+
+
+def contains_itself() -> InvalidArgument:
+    message = "turn.state cannot be stored: it contains itself."
+    return InvalidArgument(message, "Store a copy instead.")
 
 
 def state_data(value: object, depth: int = 0) -> Json:
