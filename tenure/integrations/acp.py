@@ -15,10 +15,11 @@ from uuid import uuid4
 from pydantic_core import to_json
 
 from tenure import logs
+from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
-from tenure.integrations.chat import Chat, Text, accepted, follow
+from tenure.integrations.chat import Chat, accepted, follow
 from tenure.integrations.content import content_of
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Json
@@ -149,7 +150,7 @@ class _Agent:
             await session.interrupt()
 
     async def _go_on(self, session: Session, chat: Chat) -> None:
-        """A permission request dies with its connection, so an open one is made again here."""
+        """Shows a loaded session's unfinished turns, and asks their open questions again."""
         for input_id in chat.unfinished:
             reply = _Reply(self._client, self._runtime, session)
             try:
@@ -173,7 +174,7 @@ class _Reply:
         try:
             async with aclosing(follow(self._runtime, self._session, input_id, since)) as following:
                 async for update in following:
-                    if isinstance(update, Text):
+                    if isinstance(update, Delta):
                         await self._show_text(update)
                     elif isinstance(update, Snapshot):
                         self._ask_about(update)
@@ -187,8 +188,8 @@ class _Reply:
         chunk = schema.AgentMessageChunk(content=_block(text), message_id=self._message_id)
         await self._client.session_update(self._session.id, chunk)
 
-    async def _show_text(self, update: Text) -> None:
-        if update.replaces:
+    async def _show_text(self, update: Delta) -> None:
+        if update.discard:
             # The protocol has no way to take text back.
             await self.say("\n\n(That answer was cut off. It starts again.)\n\n")
             self._message_id = str(uuid4())

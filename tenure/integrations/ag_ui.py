@@ -11,11 +11,12 @@ from urllib.parse import quote
 
 from pydantic import BaseModel, StrictBool, ValidationError
 
+from tenure.actors.transcript import Delta
 from tenure.api.end_users import TURN_ERRORS, for_end_user, open_questions, refuse_sub_agent
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
-from tenure.integrations.chat import Chat, Text, accepted, follow
+from tenure.integrations.chat import Chat, accepted, follow
 from tenure.integrations.content import caption_of, file_of
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
@@ -32,6 +33,7 @@ BODY_MAX = 32 * 1024 * 1024
 _HEARTBEAT = 15.0
 
 
+# The forms of the answers. A docstring here would become part of the schema that clients get.
 class _Approval(BaseModel, extra="forbid", title="Approval"):
     approved: StrictBool
     reason: str | None = None
@@ -96,7 +98,7 @@ class _Run:
         self._open_message: str | None = None
 
     async def frames(self) -> AsyncIterator[str]:
-        """A client takes a stream that just stops for a success, so an error must be told."""
+        """The run's server-sent events. An error is one too: a silent end reads as success."""
         encode = EventEncoder().encode
         yield encode(ui.RunStartedEvent(**self._ids))
         try:
@@ -122,7 +124,7 @@ class _Run:
         for input_id in input_ids:
             async with aclosing(self._follow(input_id, chat)) as following:
                 async for update in following:
-                    if isinstance(update, Text):
+                    if isinstance(update, Delta):
                         for event in self._say(_reply_id(input_id), update):
                             yield event
                     elif update is None:
@@ -161,7 +163,7 @@ class _Run:
         )
 
     async def _send(self, chat: Chat) -> list[str]:
-        """The client posts all its messages each time. The user's own at the end may be new."""
+        """Sends the new user messages. A client posts all of its messages with each run."""
         sent = []
         latest = takewhile(lambda message: message.role == "user", reversed(self._run.messages))
         for message in reversed(list(latest)):
@@ -172,14 +174,14 @@ class _Run:
         return sent
 
     def _cut_short(self, chat: Chat) -> list[str]:
-        """The user's last input has ended, but the client may have missed some of that."""
+        """The user's last input, if it has ended. The client may have missed some of its reply."""
         users = [message.id for message in self._run.messages if message.role == "user"]
         return [id for id in users[-1:] if id in chat.exchanges]
 
-    def _say(self, id: str, update: Text) -> Iterator[ui.BaseEvent]:
-        if update.replaces or self._open_message != id:
+    def _say(self, id: str, update: Delta) -> Iterator[ui.BaseEvent]:
+        if update.discard or self._open_message != id:
             yield from self._end_message()
-        if update.replaces:
+        if update.discard:
             self._messages[id] = ui.AssistantMessage(id=id, content=update.text)
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
             return
@@ -207,10 +209,11 @@ class _Run:
         return self._finished(ui.RunFinishedCancelledOutcome())
 
     async def _interrupted(self, waiting: Snapshot) -> ui.BaseEvent | None:
-        """`waiting` may be a sub-agent's, and may be out of date, so this looks at all anew."""
+        """Applies the run's answers, and gives the event that ends it if the turn still waits."""
         for pending in await self._own_questions():
             if entry := self._answers.pop(pending.id, None):
                 await _answer(self._runtime.session(pending.session_id), pending, entry)
+        # `waiting` may be a sub-agent's, and may be out of date.
         now = await self._runtime.session(waiting.session_id).snapshot()
         if now.state == PAUSED:
             message = "The conversation is paused. Your message is kept, and goes on afterwards."
@@ -224,7 +227,7 @@ class _Run:
         return ui.RunErrorEvent(message=message, code="WAITING")
 
     async def _own_questions(self) -> list[Pending]:
-        """A consent is not for staff here either, since it was their message that asked for it."""
+        """The open questions for this caller. Staff get no consent that they asked for."""
         questions = await open_questions(self._runtime.service, await self._session.snapshot())
         return [each for each in questions if each.to == USER or (self._staff and not each.consent)]
 

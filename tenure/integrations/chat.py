@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 
+from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations.content import caption_of
@@ -73,14 +74,7 @@ class Chat:
         return [id for id, exchange in self.exchanges.items() if exchange.reply is None]
 
 
-class Text(NamedTuple):
-    """More of the reply or, if it `replaces`, the reply so far in place of what was shown."""
-
-    text: str
-    replaces: bool = False
-
-
-_Update: TypeAlias = Text | Snapshot | Result | None
+_Update: TypeAlias = Delta | Snapshot | Result | None
 
 
 def accepted(receipt: Receipt) -> str:
@@ -101,8 +95,9 @@ async def follow(
 ) -> AsyncGenerator[_Update]:
     """An input's reply, less what is `shown` already, and at last its result.
 
-    In between comes a snapshot whenever the session or one of its sub-agents waits for a person
-    or is paused, and None after each `heartbeat` of silence. `since` is a chat's `turn_seq`.
+    A delta that discards anything discards all that was shown. A snapshot comes whenever the
+    session or one of its sub-agents waits for a person or is paused, and None after each
+    `heartbeat` of silence. `since` is a chat's `turn_seq`.
     """
     follower = _Follower(runtime, shown)
     follower.start(follower.listen(session, input_id))
@@ -163,7 +158,7 @@ class _Follower:
     async def _show(self, text: str) -> None:
         shown, self._shown = self._shown, text
         more = text.startswith(shown)
-        await self.updates.put(Text(text[len(shown) :]) if more else Text(text, replaces=True))
+        await self.updates.put(Delta(text[len(shown) :]) if more else Delta(text, len(shown)))
 
     async def watch(self, session: Session, since: int) -> None:
         children: dict[str, asyncio.Task[None]] = {}

@@ -58,7 +58,7 @@ def _parts(content: Json) -> list[Json]:
 
 
 def _is_file(part: Json) -> bool:
-    """Another protocol's image counts, so that it is refused and not dropped or read as text."""
+    """Whether a part is a file. Other protocols' media count, so they are never read as text."""
     if not isinstance(part, dict):
         return False
     if part.get("type") == "file":

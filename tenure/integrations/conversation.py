@@ -83,7 +83,7 @@ class Conversation:
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
         self._notices: list[str] = []
-        self._heard, self._prefix = len(turn.inputs), ""
+        self._inputs_seen, self._prefix = len(turn.inputs), ""
         self._spoke = self._needs_gap = False
 
     @classmethod
@@ -129,7 +129,7 @@ class Conversation:
         self._tracker.track({name: data}, is_given=True)
 
         async def go_on() -> None:
-            if self._tracker.given and not self._tracker.given.go_on_from(self._left_by_stops):
+            if self._tracker.given and not self._tracker.given.resume_from(self._left_by_stops):
                 logs.warning("changes.not_carried_over", session=self.turn.session_id)
 
         if self._left_by_stops:
@@ -141,7 +141,7 @@ class Conversation:
         """Saves the conversation as it now stands. Do so before and after each model call."""
 
         async def changes() -> Json:
-            return self._transcript.note(messages(), self._heard)
+            return self._transcript.note(messages(), self._inputs_seen)
 
         if not self.is_nested:
             self._transcript.apply(await self.turn.step(NOTE, changes))
@@ -149,7 +149,7 @@ class Conversation:
     async def steering_content(self) -> Content:
         """What the model is told before its next call: of edited approvals, and from users."""
         contents = [] if self.is_nested else await self.turn.steering()
-        self._heard += len(contents)
+        self._inputs_seen += len(contents)
         for content in contents:
             self._transcript.on_input(content)
         notices, self._notices = self._notices, []
@@ -248,7 +248,7 @@ class Conversation:
             self._spoke = True
 
     def _end_paragraph(self) -> None:
-        """Outside any step, where each replay says it again."""
+        """Emits a blank line after the model's text. Call it outside any step."""
         if self._spoke:
             self._spoke = False
             self.turn.emit(_GAP)
@@ -325,10 +325,10 @@ class Conversation:
                 with self.nested(slot[:8]):
                     result = await self._tracker.run(tracked, run)
             except Exception as error:
-                self._keeper.carry_in(error, tracked)
+                self._keeper.add_to_error(error, tracked)
                 raise
             is_alone = not tracked.is_concurrent
-            return self._keeper.carrying(result, is_nested=self.is_nested, is_alone=is_alone)
+            return self._keeper.wrap_result(result, is_nested=self.is_nested, is_alone=is_alone)
 
         wanted = effects.Effect(name, running, args, key, idempotent, None, None, None)
         tracked = _TrackedCall(name, slot)

@@ -111,7 +111,7 @@ class History:
 
 
 async def _summary(summarize: Callable[[str], object], so_far: str | None, text: str) -> str:
-    """What is too long for the summariser's own model goes to it in halves."""
+    """Calls the summariser. Text that is too long for its model goes to it in halves."""
     given = f"Summary of what came before: {so_far}\n\n{text}" if so_far else text
     try:
         made = summarize(given) if is_async(summarize) else await to_thread(summarize, given)
@@ -143,6 +143,6 @@ async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list
 
 
 def _tokens(messages: list[Json]) -> int:
-    """An estimate, since no tokenizer is at hand. A file counts the same whatever its size."""
+    """An estimate of the messages' tokens. A file counts the same whatever its size."""
     text, files = _FILE_DATA.subn(b"", to_json(messages)) if messages else (b"", 0)
     return (len(text) + files * _FILE_BYTES) // _BYTES_PER_TOKEN

@@ -44,7 +44,7 @@ class Options:
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> Options:
-        """Removes its own from `keywords`."""
+        """Makes the options from `keywords`, and removes them from there."""
         names = [each.name for each in fields(cls) if each.name in keywords]
         return cls(**{name: keywords.pop(name) for name in names})
 
@@ -135,7 +135,7 @@ def check_factory(keyword: str, factory: object) -> None:
 
 
 async def made_by(factory: Callable[[Turn], object] | None, turn: Turn) -> Any:
-    """Only a coroutine is awaited, since what a sync function gives, such as a pool, can be too."""
+    """Calls the factory. Only a coroutine is awaited: a pool may be awaitable too."""
     made = None if factory is None else factory(turn)
     return await made if inspect.iscoroutine(made) else made
 

@@ -56,7 +56,7 @@ def is_outage_status(status: object) -> bool:
 
 
 def is_outage(error: BaseException) -> bool:
-    """No connection, a status that says to try again, or an error inside a stream."""
+    """Whether a retry may help: no connection, a status that says so, or a stream's error."""
     if is_too_long(error):
         return False
     for cause in _causes(error):
@@ -89,7 +89,7 @@ def is_too_long(error: BaseException) -> bool:
 
 
 def says_too_long(error: str) -> bool:
-    """The same, for an error of which only the text is kept."""
+    """Like `is_too_long`, for an error of which only the text is kept."""
     return bool(_TOO_LONG.search(error) or re.search(r"(code|status)\W+413\b", error))
 
 

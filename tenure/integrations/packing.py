@@ -15,7 +15,7 @@ _TYPED = "$typed"
 
 
 def pack(value: Any, what: str = "The value", depth: int = 0) -> Json:
-    """Raises `InvalidArgument` for a client, a secret or anything else that is not data."""
+    """The value as JSON. Raises `InvalidArgument` for a client, a secret or other non-data."""
     kind = type(value)
     if kind in SCALARS and (kind is not float or math.isfinite(value)):
         return value

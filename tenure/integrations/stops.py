@@ -67,15 +67,15 @@ class StateKeeper:
             self._patch = patch
             await self._turn.step(_NAME, so_far)
 
-    def carry_in(self, error: Exception, call: _TrackedCall) -> None:
-        """Call it inside a tool's call, on what its function raised."""
+    def add_to_error(self, error: Exception, call: _TrackedCall) -> None:
+        """Attaches the state and the call's changes to its error. Call it inside the call."""
         if self._attempt.state:
             record = copy_of(self._turn.state.get(call.key))
             changes = {CHANGES: record, "result": None} if record and "given" in record else None
-            vars(error)[tries.VALUE] = self.carrying(changes, is_nested=False, is_alone=False)
+            vars(error)[tries.VALUE] = self.wrap_result(changes, is_nested=False, is_alone=False)
 
-    def carrying(self, result: Json, *, is_nested: bool, is_alone: bool) -> Json:
-        """Call it inside a tool's call, on what is to be recorded."""
+    def wrap_result(self, result: Json, *, is_nested: bool, is_alone: bool) -> Json:
+        """Wraps a result with the state's patch, if that changed. Call it inside the call."""
         if not self._attempt.state:
             return result
         is_due = is_nested or not is_alone or self._attempt.cancelling or self._carried is not None
@@ -95,11 +95,11 @@ class StateKeeper:
         return recorded["result"]
 
     def _as_calls_see_it(self) -> list[Json]:
-        """With the writes of calls that have not ended, and so those of their sub-agents."""
+        """The state's patch, with the writes of unfinished calls and of their sub-agents."""
         return diff(self._attempt.spec.data, _users_own(self._turn.state))
 
     def _stamped(self, patch: list[Json]) -> Json:
-        """By the clock, so that it comes after those of an earlier attempt."""
+        """The patch with its order, which follows the clock to come after an earlier attempt."""
         self._order = max(self._order + 1, time.time_ns() // 1000)
         return {"order": self._order, "patch": patch}
 

@@ -47,7 +47,7 @@ def _first(name: str, kinds: Iterable[type]) -> type | None:
 
 
 def _in_module(name: str) -> type | None:
-    """Reads namespaces and not attributes, since a module's `__getattr__` may import."""
+    """Looks the class up in namespaces, and not by `getattr`, which may import a module."""
     module, _, qualified = name.partition(":")
     found: object = sys.modules.get(module)
     for part in qualified.split("."):

@@ -58,11 +58,11 @@ class NotData(Exception):
 
 
 class _TooLarge(Exception):
-    """The value's text alone is over the limit, so there is no need to write it out and see."""
+    """A value is over the size limit. It is raised early, before the JSON is written."""
 
 
 class _Room:
-    """What is left for a value. A part counts each time that it is held, as it would in JSON."""
+    """The size budget left for a value. A part counts each time that it is held, as in JSON."""
 
     __slots__ = ("text", "values")
 
@@ -144,7 +144,7 @@ def clean_text(text: str) -> str:
 
 
 def append_text(chunks: list[str], text: str) -> None:
-    """Adds to a list that is to be joined. Small pieces merge, as each would cost fifty bytes."""
+    """Adds to a list of text chunks. Small ones merge, since each costs fifty bytes."""
     if chunks and len(chunks[-1]) < _SMALL_TEXT:
         chunks[-1] += text
     else:
@@ -152,7 +152,7 @@ def append_text(chunks: list[str], text: str) -> None:
 
 
 def is_model(value: object) -> TypeGuard[BaseModel]:
-    """A program that has not imported pydantic has no models, and is spared the import."""
+    """Whether it is a pydantic model. This does not import pydantic, which is slow to load."""
     return isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
 
 
@@ -177,7 +177,7 @@ def encoded_by(codec: Codec, value: object) -> object:
 
 
 def _is_small(value: object) -> bool:
-    """Most values are, and need no walk."""
+    """Whether it is a short scalar, which is JSON as it stands and needs no walk."""
     if type(value) is str:
         return len(value) <= _SMALL_TEXT and value.isascii()
     if type(value) is int:
@@ -284,7 +284,7 @@ def _model(model: BaseModel) -> object:
 
 
 def _check_dump(value: object, room: _Room) -> None:
-    """pydantic writes NaN as null and a secret as stars, and neither would come back."""
+    """Refuses NaN and secrets. pydantic writes them as null and stars, which loses them."""
     if isinstance(value, str | bytes):
         room.take(len(value))  # Its JSON form would hold a copy of each.
     elif isinstance(value, float):

@@ -63,7 +63,7 @@ def record(error: BaseException) -> Payload:
 
 
 def rebuild(saved: Payload) -> Exception:
-    """Falls back on the nearest base class that is loaded. No module is imported for this."""
+    """The recorded exception, as its nearest class that is loaded. Nothing is imported."""
     error = Exception(saved["message"])
     for name in saved["types"]:
         if kind := _find(name):
@@ -145,7 +145,7 @@ class _Recorder:
         return is_new and len(self._above) <= _DEPTH_MAX and self._count < _COUNT_MAX
 
     def _text(self, text: str, limit: int = ATTRIBUTE_TEXT_MAX) -> str:
-        """Long text keeps its start and its end, where a process says why it failed."""
+        """Masks text. Long text keeps its start and its end, where the reason often is."""
         if len(text) <= limit:
             return self._mask(text)
         half = (limit - len(_CUT)) // 2
@@ -153,7 +153,7 @@ class _Recorder:
 
 
 def _codecs(record_held: Callable[[BaseException], Payload] = record) -> list[Codec]:
-    """Bytes are kept as text, which people can read and in which credentials can be found."""
+    """The codecs for attributes. Bytes become text, in which credentials can be masked."""
     return [
         Codec(bytes, "latin-1", lambda data: data.decode("latin-1"), lambda t: t.encode("latin-1")),
         Codec(BaseException, "exception", record_held, rebuild),
@@ -168,7 +168,7 @@ def _ordinary(error: BaseException) -> Exception:
 
 
 def _args(error: Exception) -> Sequence[object]:
-    """A group's members are recorded apart."""
+    """The exception's `args`, less a group's members, which are recorded apart."""
     return [error.message] if isinstance(error, ExceptionGroup) else error.args
 
 
@@ -226,7 +226,7 @@ def _read(tags: Mapping[str, Json], name: str, data: Json) -> Any:
 
 
 def _bare(kind: Any, args: list[Any], attributes: Payload) -> Exception:
-    """Skips the class's own `__init__`, whose parameters are often not its `args`."""
+    """An instance made without its `__init__`, whose parameters are often not its `args`."""
     error: Exception = kind.__new__(kind, *args)
     for name, value in ({"args": tuple(args)} | attributes).items():
         with suppress(AttributeError):
@@ -238,7 +238,7 @@ def _bare(kind: Any, args: list[Any], attributes: Payload) -> Exception:
 
 @lru_cache(maxsize=1024)
 def _stand_in(kind: type) -> type:
-    """For an exception that held more than data, which its own methods may count on."""
+    """A subclass that gives the recorded message, and explains each attribute that was lost."""
 
     def missing(error: Exception, name: str) -> object:
         message = f"{type(error).__name__!r} object has no attribute {name!r}"

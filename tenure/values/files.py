@@ -80,7 +80,7 @@ class File(dict[str, Any]):
 
 
 def _path_of(url: object) -> str:
-    """A provider may fetch a URL such as `s3://` with the server's own rights."""
+    """The path of an http(s) URL. A provider could fetch `s3://` with the server's rights."""
     try:
         parts = urlsplit(url) if isinstance(url, str) and url.isprintable() else None
     except ValueError:

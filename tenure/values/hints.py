@@ -33,7 +33,7 @@ def return_annotation(fn: Callable[..., object]) -> tuple[Any, str]:
 
 
 def _written(fn: Callable[..., object]) -> Any:
-    """From Python 3.14, `__annotations__` fails on a name that only type checkers import."""
+    """The raw return annotation. From 3.14, `__annotations__` fails on an unimported name."""
     return get_annotations(fn, format=Format.FORWARDREF).get("return")
 
 

@@ -15,7 +15,7 @@ from tenure.values.registry import REGISTERED, STANDARD
 
 
 class _Absent:
-    """Has a class of its own, so that `is_same` takes no other value for it."""
+    """Marks a missing value. It is a class of its own, so `is_same` takes nothing for it."""
 
 
 ABSENT: Any = _Absent()
@@ -48,7 +48,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def assemble(kind: Any, fields: Payload, attributes: Payload) -> Any:
-    """An instance with just these values. Validators do not run, as they have done their work."""
+    """An instance with just these values. Validators do not run, as they ran the first time."""
     if dataclasses.is_dataclass(kind):
         made = object.__new__(kind)  # type: ignore[arg-type]
         for name, item in (_defaults(kind, fields) | fields | attributes).items():
@@ -66,7 +66,7 @@ def assemble(kind: Any, fields: Payload, attributes: Payload) -> Any:
 
 
 def _defaults(kind: Any, fields: Payload) -> Payload:
-    """For fields that the class has gained since the record. It holds plain defaults itself."""
+    """Values from the default factories of fields that the class gained since the record."""
     return {
         field.name: field.default_factory()
         for field in dataclasses.fields(kind)

@@ -157,7 +157,7 @@ class _Encoder:
         raise NotData(f"JSON cannot hold a {kind.__name__}")
 
     def _taken_apart(self, kind: Any, value: Any) -> tuple[Payload, Payload]:
-        """Its fields and other attributes. What is left out must be what the class makes anew."""
+        """An object's fields and attributes. Any left out must be ones its class remakes."""
         fields, attributes = objects.fields_of(value), objects.attributes_of(value)
         declared = kind.model_fields if is_model(value) else {}
         excluded = [name for name in fields if name in declared and declared[name].exclude]
@@ -190,7 +190,7 @@ def _by_codec(codec: Codec, value: Any) -> tuple[object, Payload]:
 
 
 def _as_base_class(value: Any) -> tuple[object, Payload | None]:
-    """For another kind of mapping, or a subclass of a type that can be recorded."""
+    """Simplifies a custom mapping, or a subclass of a recordable type, to its base type."""
     kind, keys = type(value), value if isinstance(value, Mapping) else ()
     bases = [base for base in kind.__mro__ if base in STANDARD or base in (dict, list, *SCALARS)]
     for name in getattr(value, "__dict__", ()) if bases else ():
@@ -247,7 +247,7 @@ def decode(
 
 
 def _instance(kind: Any, data: Any, attributes: Payload | None) -> object:
-    """Calls no class but an enum, so a record cannot make the process run what it names."""
+    """Makes a recorded object. It calls no class but an enum, so a record cannot run code."""
     if issubclass(kind, Enum):
         return kind(data)
     if issubclass(kind, tuple):

@@ -1,4 +1,4 @@
-"""Edits whose maker is not certain, since a thread or a task was running when they were made.
+"""Edits whose author is not certain, since a thread or a task was running when they were made.
 
 That matters only to a call that runs again, which makes its own edits a second time. So such an
 edit is recorded with marks that name who else may have made it:
@@ -29,7 +29,7 @@ _USAGE = "usage"
 
 
 class _AmbiguousEdits:
-    """Those that a replay has read, by the key of the call that may have made them."""
+    """The ambiguous edits that a replay has read, by each call that may have made them."""
 
     def __init__(self) -> None:
         self._edits: dict[str, list[Payload]] = defaultdict(list)
@@ -45,7 +45,7 @@ class _AmbiguousEdits:
                 self._edits[key].append(edit)
 
     def settle(self, key: str, claim: Payload) -> tuple[list[Payload], list[Payload]]:
-        """For a call that has run again: the edits that it lacks, and those it may miscount."""
+        """Compares a call that ran again with them: the edits it lacks, and may miscount."""
         made = Counter(map(tuple, claim["made"]))
         places, stepped = {each[0] for each in made}, {each[:2] for each in made}
         added = {place for place, step, amount in made if step is None and amount is not None}
@@ -62,13 +62,13 @@ class _AmbiguousEdits:
             elif place not in places:
                 lacking.append(edit)
             elif amount is not None:
-                is_anothers = step in claim["steps"] and (place, step) not in stepped
-                is_anothers &= place not in added
-                (lacking if is_anothers else miscounted).append(edit)
+                is_from_another = step in claim["steps"] and (place, step) not in stepped
+                is_from_another &= place not in added
+                (lacking if is_from_another else miscounted).append(edit)
         return lacking, miscounted
 
     def settle_returned(self) -> tuple[list[Payload], list[Payload]]:
-        """The same for the calls that ended before a doubt was read."""
+        """Settles the calls that had returned before their ambiguous edits were read."""
         lacking, miscounted = [], []
         for key in self._edits.keys() & self.returned.keys():
             found = self.settle(key, self.returned[key] or new_claim("none"))
@@ -77,7 +77,7 @@ class _AmbiguousEdits:
         return lacking, miscounted
 
     def unclaimed(self) -> list[Payload]:
-        """For a turn that has ended: the edits in the steps of calls that never did."""
+        """The edits made in the steps of calls that never ended, once their turn has."""
         unended = self._edits.keys() - self.returned.keys()
         return [edit for key in unended for edit in self._edits[key] if edit.get("of") == key]
 
@@ -87,7 +87,7 @@ def new_claim(attempt: str, steps: Iterable[str] = (), made: Iterable[Json] = ()
 
 
 def summary(edit: Payload, step: str | None) -> list[Json]:
-    """Its place, its step unless it was made in the background, and what it adds, if it adds."""
+    """An edit in brief: its place, its step (None in the background), and what it adds."""
     place = digest([edit["in"], None if edit["verb"] == "insert" else edit["key"]])[:16]
     if edit["in"][0] == _USAGE:
         return [place, step, None]

@@ -26,14 +26,14 @@ from tenure.kernel.identity import digest
 from tenure.values.data import NotData
 
 
-class _Given:
+class _GivenData:
     """The `deps` or the run context of a turn, as the user's function gave them."""
 
     def __init__(self, name: str, shape: Shape) -> None:
         self._name, self._shape = name, shape
 
     def describe(self, edits: list[Payload], shared: Collection[int]) -> Payload:
-        """What a record of these edits needs for the next turn. Other sessions may change more."""
+        """The fingerprints that go in a record of these edits, for the next turn to check."""
         fields = {_field(edit) for edit in edits if edit["in"][0] == self._name}
         if not fields:
             return {}
@@ -41,19 +41,19 @@ class _Given:
             if any(id(each.value) in shared for _, each in shapes_in(shape)):
                 fields.add(field)
         fields |= {key for key, shape in self._fields.items() if isinstance(shape.value, datetime)}
-        own = {field: self._prints.get(field, 0) for field in sorted(fields)}
-        return {"given": {"all": reduce(xor, self._prints.values(), 0), "fields": own}}
+        own = {field: self._fingerprints.get(field, 0) for field in sorted(fields)}
+        return {"given": {"all": reduce(xor, self._fingerprints.values(), 0), "fields": own}}
 
-    def go_on_from(self, records: list[Payload]) -> bool:
-        """Makes the edits of a stopped turn's calls, unless the data is about something else."""
+    def resume_from(self, records: list[Payload]) -> bool:
+        """Applies the edits of a stopped turn's calls. False if the data is not the same."""
         given = [record["given"] for record in records]
         then = {field: old for each in given for field, old in each["fields"].items()}
-        now = {field: self._prints.get(field, 0) for field in then}
+        now = {field: self._fingerprints.get(field, 0) for field in then}
         changed = [*then.values(), *now.values()]
-        if reduce(xor, [given[0]["all"], *self._prints.values(), *changed]):
+        if reduce(xor, [given[0]["all"], *self._fingerprints.values(), *changed]):
             return False
         roots = {self._name: self._shape.value}
-        replayer, doubts = Replayer(roots), _AmbiguousEdits()
+        replayer, ambiguous = Replayer(roots), _AmbiguousEdits()
         replayer.start = snapshot(roots)
 
         def apply(edits: list[Payload]) -> None:
@@ -63,11 +63,11 @@ class _Given:
         inner = {token for record in records for token in record.get("has", ())}
         for record in sorted(records, key=lambda record: record["edits"][-1]["tick"]):
             if "claim" in record:
-                doubts.returned[record["key"]] = record["claim"]
+                ambiguous.returned[record["key"]] = record["claim"]
             if record["token"] not in inner:
-                doubts.read(record["edits"])
+                ambiguous.read(record["edits"])
                 apply([edit for edit in record["edits"] if "of" not in edit])
-        apply([*doubts.settle_returned()[0], *doubts.unclaimed()])
+        apply([*ambiguous.settle_returned()[0], *ambiguous.unclaimed()])
         return True
 
     @cached_property
@@ -79,7 +79,7 @@ class _Given:
         return fields
 
     @cached_property
-    def _prints(self) -> dict[str, int]:
+    def _fingerprints(self) -> dict[str, int]:
         return {field: fingerprint(shape, field) for field, shape in self._fields.items()}
 
 

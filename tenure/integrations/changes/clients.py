@@ -62,7 +62,7 @@ def is_named_as_client(cls: type) -> bool:
 
 @lru_cache(maxsize=4096)
 def acts_as_client(cls: type) -> bool:
-    """Whether the user gave it methods like a client's. A `Ticket` has a `close` too."""
+    """Whether the user gave it a client's methods. That is no proof: a `Ticket` closes too."""
     return any(closes(base) or has_async_method(base) for base in filter(is_users, cls.__mro__))
 
 

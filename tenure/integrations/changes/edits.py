@@ -36,7 +36,7 @@ class Difference:
     def __init__(
         self, old: Shape, new: Shape, shared: Collection[int] = (), *, with_shared: bool = True
     ) -> None:
-        """`shared` has the ids of the containers that other sessions have too."""
+        """Compares them. `shared` has the ids of containers that other sessions have too."""
         self._old, self._new, self._shared, self._with_shared = old, new, shared, with_shared
         self._in_shared = False
         self._compared: set[int] = set()
@@ -49,7 +49,7 @@ class Difference:
             self._compare(old, new, ())
 
     def _compare(self, old: Shape, new: Shape, path: Keys) -> None:
-        """Two snapshots of one container."""
+        """Finds the edits between two snapshots of one container, and marks shared ones."""
         self._compared.add(id(new.value))
         if self._in_shared or id(new.value) not in self._shared:
             return self._compare_items(old, new, path)
@@ -128,7 +128,7 @@ class Difference:
         return list(map(encode_key, path))
 
     def _identified(self, shape: Shape, copy: Json) -> Json:
-        """A container that was somewhere before, or is in two places now, stays one container."""
+        """Wraps a container's copy as `"same"` if it was there before, or is in two places."""
         label = id(shape.value)
         if isinstance(shape.value, tuple | frozenset):
             return copy
@@ -168,7 +168,7 @@ class Replayer:
         """Edits to a container that a concurrent call, whose result is yet to come, has made."""
 
     def apply(self, edits: list[Payload], changed: list[object]) -> list[object]:
-        """`changed` has the containers that outlived the first run, and so have the edits.
+        """Applies edits, except to those in `changed`, which kept them from the first run.
 
         Gives the containers that have them now.
         """
@@ -198,7 +198,7 @@ class Replayer:
         return reached
 
     def _undo_those_after(self, edits: list[Payload]) -> list[tuple[Payload, list[object]]]:
-        """Only if their order matters. Gives them, to be applied again."""
+        """Undoes the edits made later than these, if order matters, and gives them to redo."""
         first = min((edit["tick"] for edit in edits if "concurrent" in edit), default=math.inf)
         later = [each for each in self._undos if each[0]["tick"] > first]
         if not (later and any(map(ordering.matters, [*edits, *(edit for edit, _, _ in later)]))):
@@ -254,7 +254,7 @@ class Replayer:
             self.early.append((edit, outlived))
 
     def _head_start(self, edit: Payload) -> Any:
-        """Data that is loaded from a database may have the first run's changes already."""
+        """How far the data is ahead of the first run's, as it is if a database kept it."""
         if edit.get("start") is None or (start := self.start_of(edit)) is None:
             return 0
         return decode(start) - decode(edit["start"])
@@ -353,7 +353,7 @@ def increase_of(edit: Payload) -> Any:
 
 
 def _apply_shared(edit: Payload, container: Any, key: Any, value: object) -> None:
-    """Other sessions may have added to a list, before or since."""
+    """Applies an edit to a container that other sessions may have added to since."""
     if edit["verb"] == "remove":
         _remove(container, key)
     elif edit["verb"] == "set":
@@ -364,7 +364,7 @@ def _apply_shared(edit: Payload, container: Any, key: Any, value: object) -> Non
 
 
 def _increased(now: Any, edit: Payload, latest: Payload) -> Any:
-    """Floats round by the order of their sums, so one that is near the last value becomes it."""
+    """`now` plus the increase. Floats round by their order, so a sum near the last value is it."""
     total, last = now + increase_of(edit), latest["value"]
     is_near = type(total) is float and _is_number(last) and math.isclose(total, last)
     return last if is_near else total
@@ -380,7 +380,7 @@ def _part_of(container: Any, key: Any) -> list[object]:
 
 
 def _put_back(container: Any, key: Any, before: list[object], after: list[object]) -> bool:
-    """What the agent's own code has done there since stays. Says whether the edit is undone."""
+    """Undoes an edit, but not what the agent's code did since. Says whether it was undone."""
     now = _part_of(container, key)
     if isinstance(container, MutableSequence):
         container.clear()

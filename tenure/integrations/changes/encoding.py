@@ -37,7 +37,7 @@ def encode(
     place_of: Callable[[object], Json],
     identified: Callable[[Shape, Json], Json] = lambda shape, copy: copy,
 ) -> Json:
-    """What is not data is written as the place where it already was, which `place_of` gives.
+    """A snapshot as JSON. A value that is not data is written as the path `place_of` gives.
 
     `identified` may add to the copy of a container what says which one it is.
     """
@@ -83,7 +83,7 @@ def encode_key(key: object) -> Json:
 
 
 def decode(data: Json, value_at: Callable[[Json], object] = lambda reference: None) -> Any:
-    """`value_at` gives what a reference to another value stands for."""
+    """The value that `encode` wrote. `value_at` resolves a reference to another value."""
     match data:
         case ["at" | "same", *_]:
             return value_at(data)
@@ -104,7 +104,7 @@ def decode(data: Json, value_at: Callable[[Json], object] = lambda reference: No
 
 
 def _filled(tag: str, cls: Any, items: dict[Any, Any], factory: Any) -> Any:
-    """An object's own `__init__` is skipped, since its parameters need not be its attributes."""
+    """Makes a set, mapping or object without `__init__`, whose parameters may be anything."""
     if tag == "set":
         return cls(items.keys())
     made = cls.__new__(cls)

@@ -45,6 +45,8 @@ _LEAVES: tuple[type, ...] = (
 
 
 class Kind(Enum):
+    """What a value is, as far as recording it goes."""
+
     LEAF = auto()
     MAPPING = auto()
     SEQUENCE = auto()
@@ -71,7 +73,7 @@ class _Holder(Enum):
 
 
 class Shape(NamedTuple):
-    """A value as it was at one moment. `items` has the shapes of its contents, by key."""
+    """A snapshot of a value. `items` has the snapshots of its contents, by key."""
 
     kind: Kind
     value: Any
@@ -96,7 +98,7 @@ def shape_of(root: object) -> Shape:
 
 
 def shapes_in(shape: Shape, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Shape]]:
-    """All but the leaves, each with the keys that lead to it."""
+    """The snapshot and all in it but the leaves, each with the keys that lead to it."""
     yield path, shape
     for key, item in shape.items.items():
         if item.kind is not Kind.LEAF:
@@ -104,7 +106,7 @@ def shapes_in(shape: Shape, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[
 
 
 def fingerprint(shape: Shape, label: str = "") -> int:
-    """It is the same in any process for the same data, and too short to give a secret away."""
+    """A hash of the data that any process repeats, and that is too short to leak a secret."""
     return int.from_bytes(blake2b((label + _text(shape)).encode(), digest_size=4).digest())
 
 
@@ -155,7 +157,7 @@ def _take_room(room: list[int], values: int) -> None:
 
 
 def _deep_checksum(value: Any, above: tuple[int, ...], room: list[int]) -> int:
-    """What lies too deep cannot be recorded, so a change to it must at least be noticed."""
+    """A checksum of what is too deep to record, so that a change to it is at least noticed."""
     checksum, unvisited, visited = 0, [value], set(above)
     while unvisited:
         if (kind := kind_of(value := unvisited.pop())) is Kind.LEAF:
@@ -170,7 +172,7 @@ def _deep_checksum(value: Any, above: tuple[int, ...], room: list[int]) -> int:
 
 
 def _holder(value: Any, contents: dict[str, Any], is_root: bool) -> _Holder:
-    """What holds the clients often has methods like theirs, so those of a root do not count."""
+    """Whether an object is a client. A root's methods do not count: it often holds clients."""
     cls = value.__class__
     is_named, acts = clients.is_named_as_client(cls), clients.acts_as_client(cls)
     if not (is_named or (acts and not is_root)):
@@ -194,7 +196,7 @@ def _is_connection(value: object) -> bool:
 
 
 def _kind_in(holder: _Holder, own: _Holder, container: Any, key: object, value: object) -> Kind:
-    """Inside a client or a lookalike. `own` is what the container is by itself."""
+    """The kind of a value inside a client or a lookalike. `own` is its container's own sort."""
     kind, name = kind_of(value), key if isinstance(key, str) else ""
     cls, in_client = container.__class__, holder is _Holder.CLIENT
     if kind is Kind.PRIVATE or (kind is Kind.FOREIGN and in_client):
@@ -215,7 +217,7 @@ def _kind_in(holder: _Holder, own: _Holder, container: Any, key: object, value: 
 
 
 def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
-    """Each is copied in one go, since a tool's thread may be changing it."""
+    """A container's keys and values, copied in one go, as a thread may be changing them."""
     if kind is Kind.MAPPING:
         return list(value.items())
     if kind is Kind.SEQUENCE:
@@ -238,7 +240,7 @@ def layout_of(cls: type) -> tuple[list[str], set[str]]:
 
 
 def buffer_checksum(value: Any) -> int:
-    """An array can change in place."""
+    """A checksum of an array's bytes, which can change in place. It is 0 for all else."""
     try:
         return crc32(memoryview(value).tobytes())
     except (TypeError, ValueError):
@@ -251,7 +253,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def _kind_of_root(value: Any) -> Kind:
-    """What holds the clients may be the user's subclass of one."""
+    """Like `kind_of`, but a root that is the user's subclass of a client counts as data."""
     cls, kind = value.__class__, kind_of(value)
     is_holder = kind is Kind.PRIVATE and clients.is_users(cls)
     is_kept_out = clients.is_named_as_client(cls) or hasattr(cls, "get_secret_value")

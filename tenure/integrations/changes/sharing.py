@@ -22,53 +22,52 @@ _WRITES_REMEMBERED = _LEFT_REMEMBERED = 10_000
 _ANYWHERE, _INSERT = "", "insert:"
 
 _lock = threading.RLock()  # The collector may close a lost turn, which then leaves, at any point.
-_sharers: WeakSet[_Sharer] = WeakSet()
+_turns: WeakSet[_SharedData] = WeakSet()
 """Those of the turns that are in memory."""
 _writes: OrderedDict[tuple[int, str], tuple[int, object]] = OrderedDict()
 """The tick of the latest write to each place. Its container is held, to keep its id taken."""
-_left: OrderedDict[int, tuple[object, str | None]] = OrderedDict()
+_left_behind: OrderedDict[int, tuple[object, str | None]] = OrderedDict()
 """The containers of turns that changed data and are gone, by id, each with its one session.
 
 A turn that is given one later shares it with that session, although they never ran at once.
 """
 
 
-class _Sharer:
+class _SharedData:
     """One turn's containers, and the turns of other sessions that have some of them too."""
 
     def __init__(self, turn: Turn, running: Sequence[Any]) -> None:
-        """`running` is the live list of the turn's tracked calls whose function is running."""
+        """`running` is the tracker's own list of the calls whose function is running."""
         self._session, self._attempt = turn.session_id, turn._attempt
         self._running = running
         self._given: dict[int, object] = {}
         """By id. Each is held here, so that its id stays its own."""
         self.shared: set[int] = set()
         """The ids of those that another session was given too."""
-        self.peers: WeakSet[_Sharer] = WeakSet()
+        self.peers: WeakSet[_SharedData] = WeakSet()
         self.has_left = False
-        self._stirs = 0
+        self._peer_events = 0
         """How often a peer has come, gone, or run a step of a call."""
-        self._then: object = self._standstill()
+        self._last_waits: object = self._peer_waits()
 
     def add(self, shape: Shape) -> None:
         given = {id(each.value): each.value for _, each in shapes_in(shape) if _can_change(each)}
         with _lock:
             self._given |= given
-            self.shared |= {
-                id for id in given.keys() & _left.keys() if _left[id][1] != self._session
-            }
-            for other in list(_sharers):
+            inherited = given.keys() & _left_behind.keys()
+            self.shared |= {id for id in inherited if _left_behind[id][1] != self._session}
+            for other in list(_turns):
                 both = given.keys() & other._given.keys()
                 if both and other._session != self._session:
                     for one, peer in ((self, other), (other, self)):
                         one.shared |= both
                         one.peers.add(peer)
-                    other._stirs += 1
-            _sharers.add(self)
-        self._then = None
+                    other._peer_events += 1
+            _turns.add(self)
+        self._last_waits = None
 
     def leave(self, changed: Shape | None) -> None:
-        """Its turn has ended or left memory. If a call of it runs on, it stays until that ends.
+        """Unregisters a turn that has ended or left memory, once none of its calls is running.
 
         `changed` is its data, if a call has changed any.
         """
@@ -78,10 +77,10 @@ class _Sharer:
         if self._running:
             return
         with _lock:
-            _sharers.discard(self)
+            _turns.discard(self)
             for peer in list(self.peers):
                 peer.peers.discard(self)
-                peer._stirs += 1
+                peer._peer_events += 1
 
     def _leave_behind(self, data: Shape) -> None:
         containers: list[object] = []
@@ -90,29 +89,29 @@ class _Sharer:
         with _lock:
             _forget_unused()
             for each in reversed(containers):
-                _left[id(each)] = each, None if id(each) in self.shared else self._session
-                _left.move_to_end(id(each))
-            while len(_left) > _LEFT_REMEMBERED:
-                _left.popitem(last=False)
+                _left_behind[id(each)] = each, None if id(each) in self.shared else self._session
+                _left_behind.move_to_end(id(each))
+            while len(_left_behind) > _LEFT_REMEMBERED:
+                _left_behind.popitem(last=False)
 
-    def stir(self) -> None:
+    def note_activity(self) -> None:
         """Tells the peers that this turn's code is running."""
         for peer in self._peers() if self.shared else ():
-            peer._stirs += 1
+            peer._peer_events += 1
 
-    def had_it_alone(self, in_step: bool) -> bool:
+    def was_undisturbed(self, in_step: bool) -> bool:
         """Whether no other session's code has run since the last time that this was asked.
 
         `in_step` says that the event loop has run nothing else meanwhile.
         """
         if not self.shared:
             return True
-        then, self._then = self._then, self._standstill()
+        then, self._last_waits = self._last_waits, self._peer_waits()
         if in_step:
             return not any(map(self._runs_beside, self._peers()))
-        return then is not None and then == self._then
+        return then is not None and then == self._last_waits
 
-    def _standstill(self) -> object:
+    def _peer_waits(self) -> object:
         """The calls that the peers wait in, or None if any of them may be running its own code."""
         waits = set[object]()
         for peer in self._peers():
@@ -121,15 +120,15 @@ class _Sharer:
             if not calls or is_at_work or self._runs_beside(peer):
                 return None
             waits.update(calls)
-        return self._stirs, waits
+        return self._peer_events, waits
 
     def _in_background(self) -> bool:
         return any(call.in_background for call in self._running)
 
-    def _runs_beside(self, peer: _Sharer) -> bool:
+    def _runs_beside(self, peer: _SharedData) -> bool:
         return peer._in_background() or peer._attempt.env.loop is not self._attempt.env.loop
 
-    def _peers(self) -> list[_Sharer]:
+    def _peers(self) -> list[_SharedData]:
         with _lock:
             return list(self.peers)
 
@@ -150,16 +149,16 @@ def _add_plain(shape: Shape, found: list[object]) -> bool:
 
 
 def _forget_unused() -> None:
-    """A list or a dict can have no weak reference, so its count of references must tell."""
+    """Drops containers that no one else holds. A dict has no weak reference to tell that."""
     alone = (object(), None)
     unused = sys.getrefcount(alone[0])
-    for id in list(_left):
-        if id in _left and sys.getrefcount(_left[id][0]) <= unused:
-            del _left[id]
+    for id in list(_left_behind):
+        if id in _left_behind and sys.getrefcount(_left_behind[id][0]) <= unused:
+            del _left_behind[id]
 
 
 def is_known(container: object) -> bool:
-    """An edit has no mark if it was made before a second session came."""
+    """Whether a shared write has touched it. Its earlier edits are not marked `"shared"`."""
     return (id(container), _ANYWHERE) in _writes
 
 

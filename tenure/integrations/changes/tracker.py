@@ -18,7 +18,7 @@ from uuid import uuid4
 from tenure import logs
 from tenure.integrations.changes import ordering, sharing
 from tenure.integrations.changes.ambiguous import _AmbiguousEdits, miscount, new_claim, summary
-from tenure.integrations.changes.carry_over import _Given
+from tenure.integrations.changes.carry_over import _GivenData
 from tenure.integrations.changes.edits import Difference, Replayer
 from tenure.integrations.changes.shapes import Shape, shape_of, snapshot
 from tenure.integrations.changes.stepping import _Stepped
@@ -76,7 +76,7 @@ class _TrackedCall:
         return self is other or (self.parent is not None and self.parent.is_within(other))
 
     def result_of(self, recorded: Json) -> Json:
-        """Call it on what the recorded call returns, before the end of `Tracker.around`."""
+        """Splits the record of changes off a result. Call it inside `Tracker.around`."""
         if not has_changes(recorded):
             return recorded
         self.record = copy_of(recorded[CHANGES])
@@ -96,29 +96,29 @@ class Tracker:
         self._seen, self._replayer = snapshot(self._roots), Replayer(self._roots)
         self._watch: _Watch | None = None
         self._has_changed = False
-        self.given: _Given | None = None
+        self.given: _GivenData | None = None
         self._open: list[_TrackedCall] = []
         self._running: list[_TrackedCall] = []
-        self._anyone = _TrackedCall("", "")
+        self._unattributed = _TrackedCall("", "")
         """Has the edits that any running call may have made. The next to end records them."""
         self._tokens: list[str] = []
         self._built_on: dict[str, str] = {}
         """The calls whose unrecorded edit an edit on record builds on, each with its place."""
         self._tick = self._steps_under_way = 0
-        self._doubts = _AmbiguousEdits()
-        self._sharer = sharing._Sharer(turn, self._running)
+        self._ambiguous = _AmbiguousEdits()
+        self._sharing = sharing._SharedData(turn, self._running)
 
     def track(self, roots: dict[str, object], *, is_given: bool = False) -> None:
-        """The root that `is_given` is the one that the user's function made for the turn."""
+        """Starts to watch these objects. `is_given` marks the turn's own `deps` or context."""
         for name, root in roots.items():
             if root is not None and self._roots.get(name) is not root:
                 self._roots[name] = root
                 shape = shape_of(root)
                 self._seen.items[name], self._watch = shape, None
                 self._replayer.start.items[name] = shape
-                self._sharer.add(shape)
+                self._sharing.add(shape)
                 if is_given:
-                    self.given = _Given(name, shape)
+                    self.given = _GivenData(name, shape)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -131,7 +131,7 @@ class Tracker:
             _changed.pop(token, None)
 
     def _leave(self) -> None:
-        self._sharer.leave(self._seen if self._has_changed else None)
+        self._sharing.leave(self._seen if self._has_changed else None)
 
     @contextmanager
     def around(self, call: _TrackedCall) -> Iterator[None]:
@@ -140,7 +140,7 @@ class Tracker:
             if not call.is_within(other):
                 call.is_concurrent = other.is_concurrent = True
         self._open.append(call)
-        self._doubts.returned.pop(call.key, None)
+        self._ambiguous.returned.pop(call.key, None)
         try:
             yield
         except Exception:
@@ -170,7 +170,7 @@ class Tracker:
             record, miscounted = self._record(call)
         finally:
             self._running.remove(call)
-            if self._sharer.has_left:
+            if self._sharing.has_left:
                 self._leave()
         if call.problems or miscounted:
             self._fail(call, record)
@@ -185,7 +185,7 @@ class Tracker:
             self._catch_up()
         is_whole = not work.steps or self._needs_each_step(call)
         self._steps_under_way += 1
-        self._sharer.stir()
+        self._sharing.note_activity()
         try:
             yield
         finally:
@@ -194,20 +194,20 @@ class Tracker:
                 self._end_step(call, digest(work.lines)[:8], is_whole)
 
     def _needs_each_step(self, call: _TrackedCall) -> bool:
-        is_in_doubt = call.is_concurrent or call.key in self._doubts
-        return is_in_doubt or bool(self._sharer.peers) or not self._is_alone()
+        is_in_doubt = call.is_concurrent or call.key in self._ambiguous
+        return is_in_doubt or bool(self._sharing.peers) or not self._is_alone()
 
     def _end_step(self, call: _TrackedCall, step: str, is_whole: bool) -> None:
-        """Unless it `is_whole`, the edits may be from before this step too."""
+        """Credits a step's edits to its call. Unless `is_whole`, some may be from earlier."""
         call.steps.add(step)
         edits = self._collect(call, step=step, in_step=is_whole)
         if call.work and call.work.in_thread:
             call.made += (summary(edit, None) for edit in edits)
         if busy := [v for v in self._running if v.in_background and not call.is_within(v)]:
-            self._doubt(edits, busy)
-            self._anyone.edits += (edit | {"of": call.key, "step": step} for edit in edits)
+            self._mark_ambiguous(edits, busy)
+            self._unattributed.edits += (edit | {"of": call.key, "step": step} for edit in edits)
 
-    def _doubt(self, edits: list[Payload], busy: list[_TrackedCall]) -> None:
+    def _mark_ambiguous(self, edits: list[Payload], busy: list[_TrackedCall]) -> None:
         for edit in edits:
             edit |= {"any": [call.key for call in busy], "doubt": f"{self._id} {edit['tick']}"}
             for call in busy:
@@ -218,21 +218,21 @@ class Tracker:
         return all(self._running[-1].is_within(call) for call in self._running)
 
     def _catch_up(self) -> None:
-        """Credits what has changed while no call's own code was seen to run."""
+        """Finds an author for what changed while no call's own code was seen to run."""
         busy = [call for call in self._running if call.in_background]
         if not self._running:
-            self._look()  # It was the agent's own code, which replays.
+            self._take_snapshot()  # It was the agent's own code, which replays.
         elif self._is_alone():
             last = self._running[-1]
             self._collect(last, unsure=not busy and last is not _enclosing.get())
         elif busy and all(busy[-1].is_within(call) for call in busy):
             self._collect(busy[-1])
         else:
-            self._doubt(self._collect(self._anyone, unsure=not busy), busy)
+            self._mark_ambiguous(self._collect(self._unattributed, unsure=not busy), busy)
 
-    def _look(self) -> None:
+    def _take_snapshot(self) -> None:
         self._seen = self._snapshot()
-        self._sharer.had_it_alone(False)
+        self._sharing.was_undisturbed(False)
 
     def _snapshot(self) -> Shape:
         if self._watch is None or self._watch.snapshot is not self._seen:
@@ -247,7 +247,7 @@ class Tracker:
         step: str | None = None,
         in_step: bool = False,
     ) -> list[Payload]:
-        """An `unsure` edit may be a hook's, which a replay makes again by itself."""
+        """Credits the latest edits to a call. An `unsure` one may be a hook's, which replays."""
         found, tick = self._difference(in_step or self._steps_under_way > 0), self._next_tick()
         for edit, container in found.edits:
             edit |= {"tick": tick} | ({"unsure": True} if unsure else {})
@@ -263,10 +263,10 @@ class Tracker:
         return edits
 
     def _difference(self, in_step: bool) -> Difference:
-        """Since the last look, less what another session may have done."""
+        """What has changed since the last snapshot, less what another session may have done."""
         old, self._seen = self._seen, self._snapshot()
-        is_own = self._sharer.had_it_alone(in_step)
-        found = Difference(old, self._seen, self._sharer.shared, with_shared=is_own)
+        is_own = self._sharing.was_undisturbed(in_step)
+        found = Difference(old, self._seen, self._sharing.shared, with_shared=is_own)
         self._has_changed |= bool(found.edits or found.left_out)
         may_be_own = is_own or in_step or any(call.in_background for call in self._running)
         if found.left_out and may_be_own:
@@ -274,29 +274,29 @@ class Tracker:
         return found
 
     def _next_tick(self) -> int:
-        """By the clock, so that a call that runs again shares no tick with one on record."""
+        """The next tick. It follows the clock, so no later attempt repeats one on record."""
         self._tick = max(self._tick + 1, time.time_ns() // 1000)
         return self._tick
 
     # ---- Records ----
 
     def _record(self, call: _TrackedCall) -> tuple[Payload | None, list[Payload]]:
-        """Also gives the edits on record that may be counted wrongly now that the call has run."""
+        """The call's record, if any, and the recorded edits that its run may have miscounted."""
         claim = new_claim(self._id, call.steps, call.made)
-        lacking, miscounted = self._doubts.settle(call.key, claim)
+        lacking, miscounted = self._ambiguous.settle(call.key, claim)
         if lacking:
             self._replayer.apply(lacking, [])
             self._collect(call, in_step=True)
-        anyone, self._anyone = self._anyone, _TrackedCall("", "")
-        call.problems += anyone.problems
-        edits = [*call.edits, *(edit for edit in anyone.edits if edit.get("of") != call.key)]
+        unattributed, self._unattributed = self._unattributed, _TrackedCall("", "")
+        call.problems += unattributed.problems
+        edits = [*call.edits, *(edit for edit in unattributed.edits if edit.get("of") != call.key)]
         if call.is_concurrent:
             edits = [v | {"concurrent": True, "start": self._replayer.start_of(v)} for v in edits]
         if not (edits or claim["made"]):
             return None, miscounted
         call.token = uuid4().hex
         edits.sort(key=lambda edit: edit["tick"])
-        _remember(call.token, [*call.changed, *anyone.changed])
+        _remember(call.token, [*call.changed, *unattributed.changed])
         record: Payload = {"token": call.token, "edits": edits}
         if call.is_concurrent or claim["settled"]:
             record |= {"claim": claim, "key": call.key}
@@ -305,11 +305,11 @@ class Tracker:
         if call.inner:
             record["has"] = call.inner
         if self.given:
-            record |= self.given.describe(edits, self._sharer.shared)
+            record |= self.given.describe(edits, self._sharing.shared)
         return record, miscounted
 
     def _built_on_by(self, call: _TrackedCall) -> dict[str, str]:
-        """An item that it appends does not depend on what is there, so that does not count."""
+        """The running calls whose unrecorded edits this one builds on. Appends do not count."""
         edits = [edit for edit in call.own if edit["verb"] != "insert" and "shared" not in edit]
         last = max((edit["tick"] for edit in edits), default=0)
         found = {}
@@ -330,8 +330,8 @@ class Tracker:
         if call.record:
             self._take(call, call.record)
         self._built_on.pop(call.key, None)
-        self._doubts.returned[call.key] = call.record and copy_of(call.record.get("claim"))
-        lacking, miscounted = self._doubts.settle_returned()
+        self._ambiguous.returned[call.key] = call.record and copy_of(call.record.get("claim"))
+        lacking, miscounted = self._ambiguous.settle_returned()
         if lacking:
             self._replay(lacking, [])
         if miscounted:
@@ -340,7 +340,7 @@ class Tracker:
     def _replay(self, edits: list[Payload], changed: list[object]) -> list[object]:
         self._catch_up()
         reached, self._has_changed = self._replayer.apply(edits, changed), True
-        self._look()
+        self._take_snapshot()
         return reached
 
     def _take(self, call: _TrackedCall, record: Payload) -> None:
@@ -348,10 +348,10 @@ class Tracker:
         changed, is_replayed = _changed.get(token, []), token != call.token
         self._tokens.append(token)
         if is_replayed:
-            self._doubts.read(edits)
+            self._ambiguous.read(edits)
             built_on = record.get("built_on", {})
             self._built_on |= {
-                key: built_on[key] for key in built_on.keys() - self._doubts.returned
+                key: built_on[key] for key in built_on.keys() - self._ambiguous.returned
             }
             reached = self._replay([edit for edit in edits if "of" not in edit], changed)
             _remember(token, changed := [*reached, *(changed if self._replayer.early else ())])

@@ -42,7 +42,7 @@ class _Watch:
         self._sizes, self._contents = list(map(len, groups)), list(chain.from_iterable(groups))
 
     def is_unchanged(self) -> bool:
-        """It may miss that nothing has changed, but never that something has."""
+        """Whether the data matches the snapshot. A False may be wrong, but a True never is."""
         dicts = [*self._mappings, *map(getattr, self._objects, repeat("__dict__"), repeat({}))]
         in_slots = list(map(getattr, self._slotted, self._slots, repeat(_UNSET.value)))
         groups = [*dicts, *map(methodcaller("values"), dicts), *self._others, in_slots]

@@ -51,7 +51,7 @@ class _Facts:
 
 
 def facts_of(graph: Graph) -> dict[object, _Facts]:
-    """By a node's name, and for the user's own edges by their node and their place in it."""
+    """The facts of each node by its name, and of each user's edge by its node and index."""
     if graph not in _facts:
         _check_graph(graph)
         _facts[graph] = dict(_survey(graph))
@@ -236,6 +236,7 @@ class _Inventory:
 
 
 def _may_add_tools(middleware: object) -> bool:
-    """Of LangChain's own middleware, only tool search does. Its decorators make theirs in types."""
+    """Whether middleware may add tools. Of LangChain's, only tool search and decorators do."""
     package, _, module = type(middleware).__module__.rpartition(".")
+    # The classes that the decorators make are in `types`.
     return package != "langchain.agents.middleware" or module in ("types", "tool_search")

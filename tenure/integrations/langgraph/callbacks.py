@@ -17,7 +17,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from tenure.integrations import outages
 from tenure.integrations.conversation import current_conversation
-from tenure.integrations.langgraph.scope import _Running, here
+from tenure.integrations.langgraph.scope import _CallRun, here
 from tenure.integrations.models import hosted_among
 from tenure.kernel.errors import InvalidArgument
 
@@ -31,7 +31,9 @@ register_configure_hook(watching, inheritable=True)
 
 @dataclass
 class _Request:
-    running: _Running
+    """A model request that is under way."""
+
+    running: _CallRun
     is_streamed: bool = False
     arguments: dict[object, list[str]] = field(default_factory=dict)
     """The pieces of each tool call's arguments."""
@@ -75,7 +77,7 @@ class _Watcher(BaseCallbackHandler):
             request.arguments.setdefault(call, []).append(piece["args"] or "")
         speaker, text = request.running.speaker, chunk.text if chunk else token
         if self.streams and speaker and text and TAG_NOSTREAM not in (about.get("tags") or ()):
-            running: _Running | None = request.running
+            running: _CallRun | None = request.running
             while running:
                 running.spoke, running = not speaker.is_nested, running.outer
             speaker.say(str(text))
@@ -114,7 +116,7 @@ class _Watcher(BaseCallbackHandler):
 
 
 def _refuse_if_cut_off(arguments: str, has_ended: bool) -> None:
-    """LangChain closes broken JSON by itself, and would pay 50 where the model was writing 500."""
+    """Raises on cut-off arguments. LangChain would close the JSON, and pay 50 for 500."""
     if _parses(partial(json.loads, strict=False), arguments):
         return
     if arguments and _parses(parse_partial_json, arguments):

@@ -28,7 +28,7 @@ from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import threads, upgrade, values
 from tenure.integrations.langgraph.edits import _Edits, fields_of, messages_in
 from tenure.integrations.langgraph.interrupts import Write, _Questions
-from tenure.integrations.langgraph.scope import OUTERMOST, _Running, _Scope, current, here
+from tenure.integrations.langgraph.scope import OUTERMOST, _CallRun, _Scope, current, here
 from tenure.integrations.models import Work
 from tenure.kernel.errors import InvalidArgument, Uncertain
 from tenure.kernel.events import Json, Payload
@@ -53,7 +53,7 @@ class _Call:
     counts_tokens = False
     updates_state = False
     """What it returns is to count even if the turn is stopped before its superstep ends."""
-    has_company = False
+    is_concurrent = False
     """Another call could change the same state while this one ran."""
     timeout: TimeoutPolicy | None = None
     untracked: Collection[str] = ()
@@ -62,7 +62,7 @@ class _Call:
     def __init__(self, name: str, scope: _Scope, state: Any, config: RunnableConfig) -> None:
         self.name, self.scope, self.config = name, scope, config
         self.conversation, self._state = current_conversation(), state
-        self.running = _Running(may_act=False)
+        self.running = _CallRun(may_act=False)
         self._slot = f"{PREFIX}langgraph:{scope.path}"
         self._questions = _Questions(scope.finished.setdefault(f"{scope.path} answers", []))
         self._edits: _Edits | None = None
@@ -75,8 +75,8 @@ class _Call:
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         raise NotImplementedError
 
-    def begin(self) -> _Running:
-        return _Running(may_act=self.is_effect)
+    def begin(self) -> _CallRun:
+        return _CallRun(may_act=self.is_effect)
 
     def given(self) -> Any:
         """The state that the code gets."""
@@ -114,7 +114,7 @@ class _Call:
         calls = [] if self._state is None else self.scope.editing
         calls.append(self)
         for call in calls:
-            call.has_company = len(calls) > 1
+            call.is_concurrent = len(calls) > 1
         try:
             yield
         finally:
@@ -169,8 +169,8 @@ class _Call:
         return outcome if values.is_interrupt(outcome) else self._for_a_stop(outcome, state, edits)
 
     def _for_a_stop(self, outcome: Json, state: Any, edits: list[Payload]) -> Json:
-        """A later turn reads only a call's result, so that says what `memory` is to keep of it."""
-        graphs, own = self.scope.lasting, fields_of(state)
+        """Adds to an outcome what `memory` needs of it if the turn is stopped."""
+        graphs, own = self.scope.persistent, fields_of(state)
         is_outermost = [(graph.name, graph.keys) for graph in graphs] == [(OUTERMOST, None)]
         if not graphs or not (edits or (self.updates_state and not is_outermost)):
             return outcome
@@ -192,11 +192,11 @@ class _Call:
         return made
 
     def interrupted(self, edits: _Edits) -> None:
-        """LangGraph goes on from its checkpoint, which has nothing that was changed in place."""
+        """Undoes in-place edits at an `interrupt()`, as LangGraph's own checkpoint would."""
         edits.undo()
 
     async def _outcome(self, state: Any, config: RunnableConfig) -> Json:
-        """LangGraph's signals are results too, so a replay need not run the code to get them."""
+        """Runs the code. LangGraph's signals become results, so that a replay has them too."""
         # If it returns the messages that a cut has left it, they stand for all of the messages.
         known = self._known if state is self._state else messages_in(state)
         try:
@@ -213,7 +213,7 @@ class _Call:
             raise
 
     async def _in_time(self, state: Any, config: RunnableConfig) -> Any:
-        """A node's timeout runs inside the call, so a wait for its answer does not count."""
+        """Runs the code under its timeout, which a wait for an answer does not count against."""
         if not self.timeout:
             return await self.run(state, config)
         runnable = SimpleNamespace(ainvoke=self.run)
@@ -261,7 +261,7 @@ def _start_task(fn: Callable[..., Any], given: Any, *, callbacks: object, **poli
 
 @contextmanager
 def cancelling() -> Iterator[None]:
-    """LangGraph makes an error of a cancel that a node raises, as recorded calls do at a Stop."""
+    """Raises a node's cancellation as one. LangGraph turns it into an error."""
     try:
         yield
     except NodeCancelledError as error:

@@ -16,6 +16,8 @@ from tenure.kernel.events import Payload
 
 
 class _Edits:
+    """A graph's state with a snapshot of it, to find or undo what a call changes in place."""
+
     def __init__(self, state: Any, untracked: Collection[str]) -> None:
         self._state, self._roots = state, _roots(state, untracked)
         self._before = snapshot(self._roots)
@@ -54,7 +56,7 @@ def fields_of(state: Any) -> dict[str, Any]:
 
 
 def messages_in(state: Any) -> list[Any] | None:
-    """A copy of the list, so that it stays as it is when a node appends to the state's own."""
+    """A copy of the state's list of messages, which a node's appends do not change."""
     messages = fields_of(state).get("messages")
     return messages[:] if isinstance(messages, list) else None
 
@@ -68,7 +70,7 @@ def with_messages(state: Any, messages: list[Any]) -> Any:
 
 
 def _roots(state: Any, untracked: Collection[str]) -> dict[str, object]:
-    """Only the channels' values are shared with the graph. What holds them is the node's own."""
+    """The channels' values to watch. The object that holds them is the node's own."""
     return {"state": {k: v for k, v in fields_of(state).items() if k not in untracked}}
 
 

@@ -74,7 +74,7 @@ class _Gate:
         self._held_back = None if self._has_passed else decision
 
     def _unless_denied(self, request: ToolCallRequest) -> Json:
-        """A wrapper whose policy changed during the wait no longer asks, but the answer holds."""
+        """The decision to pass a call on, unless a person denied it and is not asked again."""
         call, asked = request.tool_call, self._scope.finished.get(self._asked, 0)
         if self._has_passed or not self._questions.skips_a_denial(asked):
             return {"passed": [request.tool and request.tool.name, call["id"]]}
@@ -84,7 +84,7 @@ class _Gate:
     async def run(
         self, wrapper: Callable[[], Awaitable[Any]], recall: Callable[..., Awaitable[Any]]
     ) -> Payload:
-        """`recall(tool, id)` gives what is on record of a call that the wrapper now leaves out."""
+        """Runs the wrapper. `recall(tool, id)` gives the record of a call that it now skips."""
         if self._slot in self._scope.finished:
             return {"output": values.load(self._scope.finished[self._slot])}
         try:

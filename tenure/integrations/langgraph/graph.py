@@ -149,7 +149,7 @@ class _Run:
         return self._output(state)
 
     def _input(self, state: dict[str, Any]) -> Any:
-        """For a chat, this also puts the earlier messages in the state."""
+        """The graph's input. For a chat, this also puts the earlier messages in the state."""
         conversation = self._conversation
         if not self._is_chat:
             return conversation.turn.inputs[-1]
@@ -181,7 +181,7 @@ class _Run:
             await self._conversation.note(dump)
 
     def _steered(self, run: Run) -> Run:
-        """Steering joins the messages once tools have answered, which is between model calls."""
+        """Wraps a node, so that steering joins the messages after tools have answered."""
 
         async def steered(state: Any, config: RunnableConfig) -> Any:
             messages = messages_in(state)

@@ -25,7 +25,7 @@ from tenure.integrations.langgraph import analysis, threads, values
 from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.nodes import is_outage
 from tenure.integrations.langgraph.recorder import stream_called
-from tenure.integrations.langgraph.scope import _Running, current, here
+from tenure.integrations.langgraph.scope import _CallRun, current, here
 from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 from tenure.values.data import identity_of
@@ -59,7 +59,7 @@ def _wrap(cls: type, name: str, applies: Callable[[Any, Any], bool], recorded: M
 
 
 def _is_called_graph(graph: Graph, config: Any) -> bool:
-    """One that is given a thread of its own checkpointer keeps its own record."""
+    """Whether to record this run. One with a thread of its own checkpointer is left alone."""
     if graph in analysis.copies:
         return False
     is_nested = CONFIG_KEY_TASK_ID in ensure_config(graph.config, config)["configurable"]
@@ -71,7 +71,7 @@ def _astream(original: Method, graph: Graph, given: Any, config: Any, **how: Any
 
 
 def _stream(original: Method, graph: Graph, given: Any, config: Any, **how: Any) -> Any:
-    """The chunks all come when the graph has ended."""
+    """The sync form of `_astream`. The chunks all come when the graph has ended."""
     label = "called" if threads.is_own_thread() else digest(identity_of(given))
 
     async def collect() -> list[Any]:
@@ -82,7 +82,7 @@ def _stream(original: Method, graph: Graph, given: Any, config: Any, **how: Any)
 
 
 def _is_outside_calls(model: object, config: Any) -> bool:
-    """A tool wrapper is outside them, and so is a summariser. A node's call covers its models."""
+    """Whether no recorded call covers this model, as in a tool wrapper or a summariser."""
     return here().running is None
 
 
@@ -99,7 +99,7 @@ async def _recorded(ask: Method) -> Any:
     scope = here()
 
     async def asking() -> Json:
-        with setting(current, replace(scope, running=(running := _Running(may_act=False)))):
+        with setting(current, replace(scope, running=(running := _CallRun(may_act=False)))):
             answer = await ask()
         return {"answer": values.dump(answer), "tokens": running.tokens}
 

@@ -123,7 +123,7 @@ async def _answer(value: Any, schema: Json, error: str | None) -> Any:
 
 
 def _misfit(answer: Json, schema: Json) -> str | None:
-    """LangGraph checks an answer against a class, but not against a schema that is a dict."""
+    """Why an answer does not fit its JSON schema, if so. LangGraph checks only classes."""
     if not schema:
         return None
     # An empty registry fetches no `$ref`.

@@ -48,7 +48,7 @@ class _GraphState:
         passing = (UntrackedValue, EphemeralValue)
         self._apart = {*apart, *(k for k, v in graph.channels.items() if isinstance(v, passing))}
         self._progress = _Progress(OUTERMOST, self._turn.state.get(OUTERMOST, {}))
-        self._go_on_from(filter(progress.counts, conversation.unsaved))
+        self._resume_from(filter(progress.counts, conversation.unsaved))
 
     def load(self) -> dict[str, Any]:
         specs = {key: spec for key, spec in self._channels.items() if key not in self._apart}
@@ -63,8 +63,8 @@ class _GraphState:
     def _dump(self, state: dict[str, Any]) -> Payload:
         return {key: values.dump(value) for key, value in state.items() if key not in self._apart}
 
-    def _go_on_from(self, turns: Iterable[PastTurn]) -> None:
-        """A subgraph's reducers are not known until it runs, so its calls wait in its memory."""
+    def _resume_from(self, turns: Iterable[PastTurn]) -> None:
+        """Takes in what stopped turns left. A subgraph takes in its calls when it next runs."""
         graphs, saved = {OUTERMOST: self._progress}, self._turn._attempt.spec.data
         for turn in turns:
             for name, update, is_call in progress.read(turn):
@@ -86,7 +86,7 @@ def _progress_in(name: str, memory: Payload) -> _Progress:
 
 
 def name_of(config: RunnableConfig, number: int) -> str:
-    """A subgraph's memory goes by the names of the nodes that lead to it, as in LangGraph."""
+    """The key of a subgraph's memory: the nodes that lead to it, as in LangGraph."""
     namespace = recast_checkpoint_ns(config.get("configurable", {}).get("checkpoint_ns", ""))
     return f"{OUTERMOST} {namespace} {number}"
 
@@ -95,7 +95,7 @@ def name_of(config: RunnableConfig, number: int) -> str:
 def remembering(
     graph: Graph, config: RunnableConfig, name: str, memory: Json
 ) -> Iterator[tuple[Graph, RunnableConfig]]:
-    """For a subgraph with `checkpointer=True`. Its state is recorded with the call around it."""
+    """Runs a subgraph with `checkpointer=True` from its memory, and then saves that."""
     so_far = _progress_in(name, memory)
     state = so_far.state(graph.channels)
     if _CALLS in memory and isinstance(state.get("messages"), list):
@@ -148,7 +148,7 @@ class _Saver(BaseCheckpointSaver[int]):
         return config
 
     async def aput_writes(self, *_: Any, **__: Any) -> None:
-        """The record has the writes."""
+        """Stores nothing, since the calls' records have the writes."""
 
 
 class _Whole(BaseChannel[Any, Any, Any]):

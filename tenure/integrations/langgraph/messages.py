@@ -101,7 +101,7 @@ def with_ids(output: Any, channels: Mapping[str, Any], seed: str) -> Any:
 
 
 def with_every_result(messages: list[Any], graph: Any) -> list[Any]:
-    """The messages of a graph that was cut off. A model refuses a call that has no result."""
+    """Adds a result for each open tool call, since a model refuses a call that has none."""
     dialect, dumped = _Messages(), values.dump(messages)
     dialect.follow(graph)
     calls = dict(call for message in dumped for call in dialect.calls(message))

@@ -13,7 +13,7 @@ from tenure.integrations.langgraph import threads, values
 from tenure.integrations.langgraph.analysis import _Facts
 from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import messages_in, with_messages
-from tenure.integrations.langgraph.scope import _Running, _Scope, here
+from tenure.integrations.langgraph.scope import _CallRun, _Scope, here
 from tenure.integrations.models import Work
 from tenure.kernel.events import Json
 
@@ -44,11 +44,11 @@ class _NodeCall(_Call):
             await self.run(self.given(), self.config)
         return [Command(update=self._unstored or {}), *_as_list(marks["rest"])]
 
-    def begin(self) -> _Running:
+    def begin(self) -> _CallRun:
         outer, acts = self.scope.enclosing, self.is_effect
         speaker = outer.speaker if outer else self.conversation
         streams = self.streams and not acts
-        return _Running(acts, speaker if streams else None, outer, self._facts.hosted)
+        return _CallRun(acts, speaker if streams else None, outer, self._facts.hosted)
 
     def given(self) -> Any:
         """The state, less the messages that no longer fit in the model's context."""

@@ -66,12 +66,13 @@ class _Progress:
 
 
 def counts(turn: PastTurn) -> bool:
+    """Whether a turn's progress is kept: it was not retried, and acted if it failed."""
     has_acted = any(call.kind == EFFECT for call in turn.calls)
     return not turn.retried and (turn.outcome != "failed" or has_acted)
 
 
 def read(turn: PastTurn) -> Iterator[tuple[str, Payload, bool]]:
-    """A graph's name, a superstep's changes or else a finished call, and whether it is a call."""
+    """Yields a graph's name, a superstep's changes or a finished call, and if it is a call."""
     for call in turn.calls:
         if call.status != "done" or call.kind not in (STEP, EFFECT):
             continue
@@ -95,7 +96,7 @@ def _change(old: Json, new: Json) -> Payload:
 
 
 def _is_outer(call: PastCall) -> bool:
-    """A tool call or an effect node, unless it is in a graph that some other call has started."""
+    """Whether it is a tool call or an effect node that is not inside another call's graph."""
     if isinstance(call.key, str):
         return call.key[8:9] != "/"
     return call.kind == EFFECT and isinstance(call.key, list) and isinstance(call.key[0], list)

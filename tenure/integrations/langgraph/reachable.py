@@ -26,7 +26,7 @@ _ENDS = (PregelProtocol, BaseTool, ToolNode, BaseLanguageModel, type, ModuleType
 
 
 def reachable(root: object) -> Iterator[Any]:
-    """The nearest first. It looks inside no graph, tool or model but `root`, and runs no code."""
+    """All that `root` refers to, nearest first, up to graphs, tools and models. It runs no code."""
     seen, unvisited = {id(root): root}, deque([root])
     while unvisited:
         yield (each := unvisited.popleft())

@@ -26,7 +26,7 @@ from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
 from tenure.integrations.langgraph.nodes import _NodeCall
-from tenure.integrations.langgraph.scope import _Lasting, _Scope, current, here
+from tenure.integrations.langgraph.scope import _PersistentGraph, _Scope, current, here
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
 from tenure.values.data import copy_of
@@ -93,7 +93,7 @@ class _Recorder:
         self._facts = analysis.facts_of(graph)
 
     def copy(self, around: Callable[[Run], Run] = lambda run: run) -> Graph:
-        """`around` wraps each node but a `ToolNode` and a subgraph."""
+        """The recorded graph. `around` wraps each node but a `ToolNode` and a subgraph."""
         nodes = {name: self._node(name, node, around) for name, node in self.graph.nodes.items()}
         cache = self.graph.cache
         if cache is not None and not isinstance(cache, _RecordedCache):
@@ -120,7 +120,8 @@ class _Recorder:
         scope = self._scope.at_task(config)
         if self._name:
             read = partial(config["configurable"][CONFIG_KEY_READ], list(self.graph.channels))
-            scope = replace(scope, lasting=(*scope.lasting, _Lasting(self._name, read)))
+            own = _PersistentGraph(self._name, read)
+            scope = replace(scope, persistent=(*scope.persistent, own))
         try:
             with setting(current, scope):
                 output = await run(state, config)
@@ -136,7 +137,7 @@ class _Recorder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A run with a cancelled node is cancelled. LangGraph would fail it, or call it done."""
+        """Cancels a run in which a node was cancelled. LangGraph would fail or finish it."""
         with cancelling():
             yield
         if self._was_cancelled:
@@ -157,7 +158,7 @@ class _Recorder:
         return await call.output()
 
     def _edge(self, node: str, at: int, writer: Any) -> Any:
-        """An edge may call a model or throw dice. The frameworks' own edges only read the state."""
+        """Records a user's edge, which may call a model. A framework's only reads the state."""
         if (facts := self._facts.get((node, at))) is None:
             return writer
         branch = writer.afunc.__self__
@@ -176,7 +177,7 @@ async def _subgraph(name: str, graph: Graph, state: Any, config: RunnableConfig)
     analysis.check_subgraph_timeout(name, sends.timeout_sent(config))
     keys, scope = graph.output_channels, here()
     outputs = [keys] if isinstance(keys, str) else keys
-    scope = replace(scope, lasting=tuple(each.through(outputs) for each in scope.lasting))
+    scope = replace(scope, persistent=tuple(each.through(outputs) for each in scope.persistent))
     with _subgraph_run(graph, scope, state, config, 0) as (twin, state, own):
         return await twin.ainvoke(state, own)
 
@@ -187,7 +188,7 @@ async def stream_called(
     """Runs a graph that a node or a tool calls. Its calls are recorded inside the caller's."""
     outer = here()
     number = outer.next_number()
-    scope = replace(outer.at(["graph", number]), place=(label,), lasting=())
+    scope = replace(outer.at(["graph", number]), place=(label,), persistent=())
     scope = replace(scope, running=None, enclosing=outer.running or outer.enclosing)
     with _subgraph_run(graph, scope, given, config, number) as (twin, given, own):
         chunks: Any = twin.astream(given, own, **how)

@@ -21,14 +21,14 @@ current: ContextVar[_Scope | None] = ContextVar("tenure_langgraph_scope", defaul
 
 
 @dataclass
-class _Running:
+class _CallRun:
     """One run of a recorded call's function, and what its models have done."""
 
     may_act: bool
     """Whether it may use any tool: it is an effect, or a tool that the user has marked."""
     speaker: Conversation | None = None
     """Where its models' text is streamed to."""
-    outer: _Running | None = None
+    outer: _CallRun | None = None
     hosted: Collection[str] = ()
     tokens: int = 0
     spoke: bool = False
@@ -36,7 +36,7 @@ class _Running:
 
 
 @dataclass(frozen=True)
-class _Lasting:
+class _PersistentGraph:
     """A graph whose state lasts from turn to turn, as one of its tasks sees it."""
 
     name: str
@@ -44,12 +44,14 @@ class _Lasting:
     keys: Collection[str] | None = None
     """The channels that the subgraphs on the way to it give back, if there are any such graphs."""
 
-    def through(self, outputs: Collection[str]) -> _Lasting:
+    def through(self, outputs: Collection[str]) -> _PersistentGraph:
         return replace(self, keys=[key for key in outputs if self.keys is None or key in self.keys])
 
 
 @dataclass(frozen=True)
 class _Scope:
+    """Where in the turn some code runs. Each graph, task and call has its own."""
+
     step_nodes: Collection[str]
     effect_nodes: Collection[str]
     place: tuple[Json, ...] = ()
@@ -58,11 +60,11 @@ class _Scope:
     """Names this place among all of the turn's. A node that is tried again has the same."""
     finished: dict[str, Json] = field(default_factory=dict)
     """By path, what must not be done again if LangGraph runs the code around it again."""
-    running: _Running | None = None
+    running: _CallRun | None = None
     """The recorded call that this code is in. A graph's own loop and a tool wrapper have none."""
-    enclosing: _Running | None = None
+    enclosing: _CallRun | None = None
     """The call that this graph was started in."""
-    lasting: tuple[_Lasting, ...] = ()
+    persistent: tuple[_PersistentGraph, ...] = ()
     """The graphs that an update from here will reach."""
     editing: list[Any] = field(default_factory=list)
     """The calls that are under way side by side, and can change the state in place."""
@@ -72,7 +74,7 @@ class _Scope:
         return replace(self, path=digest([self.path, step])[:16], _numbers=count())
 
     def at_task(self, config: RunnableConfig) -> _Scope:
-        """LangGraph's own task ids are random, so a task goes by its step and its place in it."""
+        """The scope of a task, named by its superstep and path. LangGraph's ids are random."""
         task = [config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"]]
         return replace(self.at(task), place=(*self.place, task))
 

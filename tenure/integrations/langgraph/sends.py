@@ -28,7 +28,7 @@ def timeout_of(send: Send) -> TimeoutPolicy | None:
 
 
 def timeout_sent(config: RunnableConfig) -> TimeoutPolicy | None:
-    """That of the `Send` which began this task, if one did."""
+    """The timeout of the `Send` that began this task, if one did."""
     how, place, *_ = config["metadata"]["langgraph_path"]
     if how != PUSH or not isinstance(place, int):
         return None

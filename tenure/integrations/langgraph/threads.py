@@ -22,15 +22,15 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 turn_loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("tenure_langgraph_loop")
 
-_server: ContextVar[_Server | None] = ContextVar("tenure_langgraph_server", default=None)
+_bridge: ContextVar[_ThreadBridge | None] = ContextVar("tenure_langgraph_server", default=None)
 
 
 async def in_thread(fn: Callable[..., T], *args: Any) -> T:
-    server = _Server()
-    with setting(_server, server):
+    bridge = _ThreadBridge()
+    with setting(_bridge, bridge):
         context = copy_context()
     context.run(jobs.enter_thread)
-    return await server.serve(lambda: context.run(fn, *args))
+    return await bridge.serve(lambda: context.run(fn, *args))
 
 
 def on_loop(work: Work[T], what: str) -> T:
@@ -41,18 +41,18 @@ def on_loop(work: Work[T], what: str) -> T:
             f"{what} was called in async code, where it cannot wait for its record.",
             "Await its async form, such as ainvoke().",
         )
-    if server := _server.get():
-        return server.ask(work)
+    if bridge := _bridge.get():
+        return bridge.ask(work)
     return asyncio.run_coroutine_threadsafe(work(), loop).result()
 
 
 def is_own_thread() -> bool:
     """Whether `in_thread` began this thread. Calls from any other have no order."""
-    server = _server.get()
-    return server is not None and server.thread is threading.current_thread()
+    bridge = _bridge.get()
+    return bridge is not None and bridge.thread is threading.current_thread()
 
 
-class _Server:
+class _ThreadBridge:
     """Does a thread's async work, one piece at a time, on the task that waits for the thread.
 
     So while that work waits for a person, the turn is seen to be waiting, and holds no slot.
@@ -78,7 +78,7 @@ class _Server:
         try:
             while request := await self._requests.get():
                 work, context, reply = request
-                context.run(_server.set, None)
+                context.run(_bridge.set, None)
                 try:
                     reply.set_result(await asyncio.create_task(work(), context=context))
                 except Exception as error:

@@ -29,7 +29,7 @@ from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
 from tenure.integrations.langgraph.interrupts import _Questions
 from tenure.integrations.langgraph.messages import answers_in
-from tenure.integrations.langgraph.scope import _Running, _Scope, current, here
+from tenure.integrations.langgraph.scope import _CallRun, _Scope, current, here
 from tenure.integrations.models import Work
 from tenure.integrations.options import Hints
 from tenure.kernel.errors import InvalidArgument, Uncertain
@@ -42,7 +42,7 @@ _RAISED = "$raised"
 
 
 async def run_tool_node(node: Any, facts: _Facts, state: Any, config: RunnableConfig) -> Any:
-    """If one call fails, the others end first, so that a retry of the node finds them finished."""
+    """Runs a `ToolNode`. If a call fails, the others end first, so a retry finds them done."""
     original, scope, calls = node.bound, here(), list[Any]()
     if timeout := sends.timeout_sent(config):
         node = node.copy({"timeout": timeout})
@@ -161,12 +161,12 @@ class _ToolCall(_Call):
         id, hints = self._call["id"], self._hints
         return self.conversation.tool(self.name, id, self._arguments, work, hints=hints)
 
-    def begin(self) -> _Running:
-        return _Running(may_act=True)
+    def begin(self) -> _CallRun:
+        return _CallRun(may_act=True)
 
     def interrupted(self, edits: _Edits) -> None:
-        """The changes of a call that ran beside it must stay, and cannot be told from its own."""
-        if not self.has_company:
+        """Undoes in-place edits, unless they may be those of a call that ran beside it."""
+        if not self.is_concurrent:
             edits.undo()
         elif edits.made(self.name):
             raise InvalidArgument(
@@ -177,7 +177,7 @@ class _ToolCall(_Call):
 
     async def run(self, state: Any, config: RunnableConfig) -> Any:
         handled: list[Exception] = []
-        tool, call = _telling(self._tool, handled.append), self._with_config(config)
+        tool, call = _reporting_errors(self._tool, handled.append), self._with_config(config)
         try:
             if _is_sync(tool):
                 output = await threads.in_thread(tool.invoke, call, config)
@@ -193,7 +193,7 @@ class _ToolCall(_Call):
         return output
 
     def _with_config(self, config: RunnableConfig) -> Json:
-        """A tool may pass `runtime.config` on to a sub-agent, or to `interrupt()`."""
+        """The call, with this config in its `runtime`, which a tool may pass to a sub-agent."""
         arguments = dict(self._call["args"])
         for name, value in arguments.items():
             if name not in self._arguments and hasattr(value, "tool_call_id"):
@@ -202,7 +202,7 @@ class _ToolCall(_Call):
         return self._call | {"args": arguments}
 
     def _fail(self, message: ToolMessage, output: Any, error: Exception | None) -> None:
-        """A failure that LangChain has made into a message is still a failure."""
+        """Raises the failure that LangChain has turned into an error message."""
         artifact = message.artifact if isinstance(message.artifact, dict) else {}
         if artifact.get("exit_code") is not None:
             return  # A shell command has run to its end, and its status is its result.
@@ -226,8 +226,8 @@ class _RefusedCall(_ToolCall):
         raise Failed("This call was given up before it had ended, as it is no longer allowed.")
 
 
-def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:
-    """A copy of a tool that tells of each error which it handles by itself."""
+def _reporting_errors(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:
+    """A copy of a tool that passes `tell` each error which it handles by itself."""
 
     def handle(handler: Any, flag: Any, error: Exception) -> Any:
         if is_invalid_resume(error):
@@ -244,7 +244,7 @@ def _telling(tool: BaseTool, tell: Callable[[Exception], object]) -> BaseTool:
 
 
 def _is_about_arguments(error: Exception) -> bool:
-    """Whether it arose before the tool's body, which may raise the same kind."""
+    """Whether the error arose before the tool's body, which may raise the same kind."""
     names = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
     # The frames above the tool's own are those of its thread, which may have a `_run` too.
     start = next((at for at, name in enumerate(names) if name in ("invoke", "ainvoke")), 0)
@@ -273,7 +273,7 @@ def _is_lost(cause: BaseException) -> bool:
 
 
 def hints_of(tool: BaseTool) -> Hints:
-    """`langchain.mcp` keeps a server's annotations apart. Older adapters put them at the top."""
+    """An MCP tool's annotations, from where `langchain.mcp` or an older adapter puts them."""
     metadata = tool.metadata or {}
     given = metadata.get("mcp", {}).get("tool", {}).get("annotations") or metadata
     return Hints(

@@ -29,7 +29,7 @@ _checkpointers_own = JsonPlusSerializer()
 
 
 def dump(value: Any, known: list[Any] | None = None) -> Json:
-    """`known` are the messages that a node was given. Many a node returns them all again."""
+    """The value as JSON. A list that starts with the `known` messages does not repeat them."""
     if value is None or type(value) in (str, int, bool):
         return value
     if type(value) is list:
@@ -57,7 +57,7 @@ def dump(value: Any, known: list[Any] | None = None) -> Json:
 
 
 def _other(value: Any) -> Json:
-    """A checkpointer knows a few kinds more than Tenure does, such as arrays."""
+    """Any other value. LangGraph's serializer takes those that Tenure cannot, like arrays."""
     if kind_of(value) is Kind.FOREIGN:
         with suppress(TypeError):
             format, data = _checkpointers_own.dumps_typed(value)

@@ -83,7 +83,7 @@ def _input(conversation: Conversation) -> Any:
 
 
 def _release_checked(run: _Run, result: sdk.RunResult) -> None:
-    """Where an error handler gave the output, the guardrails never saw the model's last answer."""
+    """Emits the held answers, but not one that an error handler kept from the guardrails."""
     messages = [each for each in result.new_items if isinstance(each, sdk.MessageOutputItem)]
     if run.held and not run.held[-1].endswith(sdk.ItemHelpers.text_message_output(messages[-1])):
         run.held.pop()

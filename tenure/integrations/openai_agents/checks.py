@@ -28,7 +28,7 @@ def check_arguments(agent: object, context: object) -> None:
 
 
 def check_run(options: Mapping[str, Any]) -> None:
-    """`options` are the keywords of `Runner.run`, or those of `as_tool`."""
+    """Refuses what cannot be recorded among the keywords of `Runner.run` or `as_tool`."""
     for name in MEMORY:
         if options.get(name) not in (None, False):
             raise InvalidArgument(

@@ -31,15 +31,16 @@ def checked() -> AbstractContextManager[None]:
 def _install() -> None:
     helpers: Any = ChatCmplHelpers
     handler: Any = ChatCmplStreamHandler
-    options_alone, handle_alone = helpers.get_stream_options_param, handler.handle_stream.__func__
+    original_options = helpers.get_stream_options_param
+    original_handle = handler.handle_stream.__func__
 
     def options(client: Any, model_settings: Any, stream: bool) -> Any:
         default = {"include_usage": True} if stream and _is_checked.get() else None
-        return options_alone(client, model_settings, stream) or default
+        return original_options(client, model_settings, stream) or default
 
     def handle(cls: type, response: Any, stream: Any, *args: Any, **how: Any) -> Any:
         chunks = _Finished(stream) if _is_checked.get() else stream
-        return handle_alone(cls, response, chunks, *args, **how)
+        return original_handle(cls, response, chunks, *args, **how)
 
     helpers.get_stream_options_param = staticmethod(options)
     handler.handle_stream = classmethod(handle)

@@ -66,14 +66,14 @@ def _of_tool(tool: sdk.Tool, workspace: sandbox._Workspace | None = None) -> sdk
 
 
 def _follow_tools(twin: Any) -> None:
-    """Code may change the tools of the user's agent during a run, or those of its copy."""
+    """Wraps the original agent's tools again if code has changed them during the run."""
     if twin._original_tools != (ids := list(map(id, twin._original.tools))):
         twin._original_tools, twin.tools = ids, list(map(_of_tool, twin._original.tools))
 
 
 @cache
 def _recording(kind: type) -> type:
-    """A class, not an attribute, since the SDK clones a `SandboxAgent` before it runs it."""
+    """The agent's class with `_Recording` mixed in. That survives the SDK's `clone`."""
     if issubclass(kind, _Recording):
         return kind
     return type(kind.__name__, (_Recording, kind), {"__module__": kind.__module__})
@@ -83,7 +83,7 @@ class _Recording(sdk.Agent[Any]):
     """A copy of an agent, whose tools and handoffs are recorded."""
 
     def __getattribute__(self, name: str) -> Any:
-        """A hook may set the model or add a handoff at any time, so reading one wraps it."""
+        """Wraps the model and handoffs as they are read, since a hook may set them any time."""
         value = super().__getattribute__(name)
         if name == "model":
             value = vars(self)[name] = models.recorded(value)
@@ -92,7 +92,7 @@ class _Recording(sdk.Agent[Any]):
         return value
 
     async def get_all_tools(self, run_context: Any) -> list[sdk.Tool]:
-        """The SDK asks for these before each model call, and before it runs approved calls."""
+        """The recorded tools. The SDK asks before each model call and approved tool call."""
         run, twin = current.get(), get_public_agent(self)
         if run.top and run.agent is not None and run.agent is not twin:
             await handoffs.note_move(current_conversation().turn, run.top, original_of(twin))

@@ -40,6 +40,8 @@ async def check_steering(items: list[Json]) -> None:
 
 
 class _Check:
+    """A guardrail's function, called as a step."""
+
     def __init__(self, function: Any, name: str, kind: str, place: int) -> None:
         self.function, self._name, self._kind, self._place = function, name, kind, place
 
@@ -65,7 +67,7 @@ class _Check:
 
 
 def _info(info: object) -> Json:
-    """It only explains the verdict, so its text does where the value cannot be recorded."""
+    """A verdict's `output_info` as JSON, or its text if the value cannot be recorded."""
     try:
         return pack(info)
     except InvalidArgument:
@@ -86,6 +88,8 @@ def record_policies(twin: Any, name: str) -> None:
 
 
 class _Policy:
+    """A `needs_approval` or `is_enabled` function, called as a step."""
+
     def __init__(self, function: Any, setting: str, name: str) -> None:
         self._function, self._setting, self._name = function, setting, name
 
@@ -100,7 +104,7 @@ class _Policy:
 
 
 async def approval_by(callback: Any, *given: Any) -> Json:
-    """A callback that answers an approval in a person's place. A replay gets the same answer."""
+    """Calls, as a step, a callback that answers an approval in a person's place."""
 
     async def decide() -> Json:
         return dict(await settled(callback(*given)))

@@ -28,16 +28,16 @@ def record_listings() -> None:
 
     A stand-in for the server would not do, since its approval checks know it by identity.
     """
-    alone = MCPUtil._list_tools_with_span
+    original = MCPUtil._list_tools_with_span
 
     async def list_tools(server: MCPServer, *given: Any) -> list[Tool]:
         conversation, run = recording(), current.get(None)
         if not (conversation and run) or conversation.is_format_1:
-            return await alone(server, *given)
+            return await original(server, *given)
         known = run.listed.setdefault(id(server), [])
 
         async def listing() -> Json:
-            tools = await alone(server, *given)
+            tools = await original(server, *given)
             now = [
                 each.model_dump(mode="json", by_alias=True, exclude_unset=True) for each in tools
             ]

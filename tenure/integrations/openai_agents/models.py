@@ -35,6 +35,8 @@ def recorded(model: str | sdk.Model | None) -> Any:
 
 
 class _Provider(sdk.ModelProvider):
+    """Wraps a provider, so that its models are recorded."""
+
     def __init__(self, provider: sdk.ModelProvider) -> None:
         self._provider = provider
 
@@ -67,7 +69,7 @@ class _Model(sdk.Model):
         return await self._answer(current.get().stream, *args, **request)
 
     async def stream_response(self, *args: Any, **request: Any) -> AsyncIterator[Any]:
-        """Only a sub-agent asks for this. Its events come once the answer is on record."""
+        """Streams a sub-agent's answer, once all of it is on record."""
         for event in _events(await self._answer(True, *args, **request)):
             yield event
 
@@ -108,7 +110,7 @@ class _Model(sdk.Model):
 
 
 def _passed(answer: list[Any]) -> list[Any]:
-    """An answer's last words join the conversation only once the guardrails have passed them."""
+    """The answer, less its closing text while the guardrails have yet to pass that."""
     while current.get().holds_text and answer and answer[-1]["type"] in ("message", "reasoning"):
         answer = answer[:-1]
     return answer

@@ -68,7 +68,7 @@ class _Run:
             current_conversation().say_whole(self.held.pop(0))
 
     def steered(self, items: list[Json]) -> list[Json]:
-        """The SDK knows nothing of steering, so each list of its items is given it anew."""
+        """The items with the steering messages put in, of which the SDK knows nothing."""
         items = list(items)
         for before, message in self.steering:
             found = (at for at in range(len(items), 0, -1) if items[at - 1] == before)

@@ -28,6 +28,8 @@ def recorded(config: SandboxRunConfig | None) -> SandboxRunConfig | None:
 
 
 class _Client:
+    """Wraps a sandbox client, so that each replay's sandbox has the same snapshot id."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
@@ -53,12 +55,14 @@ async def _watched(session: Any) -> Any:
 
 
 def workspace_of(agent: Any) -> _Workspace | None:
-    """A session that the user passed in has none: it outlives the run as it is."""
+    """The agent's workspace. A session that the user passed in outlives runs and has none."""
     sessions = (capability.session for capability in agent.capabilities)
     return next((vars(each).get("_tenure_workspace") for each in sessions), None)
 
 
 class _Workspace:
+    """A sandbox's files, which are saved to its snapshot after each call."""
+
     def __init__(self, session: Any, restored: bool) -> None:
         self._session, self._restored = session, restored
         self._saving = asyncio.Lock()

@@ -146,7 +146,7 @@ class _Invoker(SdkInvoker):
         return value
 
     def _check_arguments(self, context: ToolContext[Any], arguments: str) -> None:
-        """Before the tool's body starts, so that a failure here is known to have done nothing."""
+        """Parses the arguments before the body runs, so a failure is known to be harmless."""
         name = context.tool_name
         try:
             if self._tool._mcp_tool_binding:
@@ -171,7 +171,7 @@ class _Invoker(SdkInvoker):
     async def _handle_timeout(
         self, context: ToolContext[Any], error: Exception, seconds: float
     ) -> Any:
-        """`error` is the timeout, or a person's verdict that the call which timed out failed."""
+        """Handles a timeout as the SDK does, or a person's verdict that such a call failed."""
         verdict = ""
         if isinstance(error, EffectFailed):
             verdict, error = f" {error}", sdk.ToolTimeoutError(self._tool.name, seconds)

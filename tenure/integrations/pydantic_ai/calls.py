@@ -80,7 +80,7 @@ class _Call:
             except Exception as error:
                 if not (isinstance(error, Failed) and error.value):
                     await self._after_error(error, run_here)
-                    raise self._as_alone(error) from error.__cause__
+                    raise self._as_framework_error(error) from error.__cause__
                 outcome = error.value
         result = outcomes.load(outcome)
         if result.usage_delta and not self._has_counted:
@@ -105,7 +105,8 @@ class _Call:
             effects = results.load_failed_unit_side_effects(recorded)
             await results.apply_unit_side_effects(self.ctx, effects, run_here=run_here)
 
-    def _as_alone(self, error: Exception) -> Exception:
+    def _as_framework_error(self, error: Exception) -> Exception:
+        """The error that pydantic-ai would have seen without Tenure."""
         if isinstance(error, ServerError) and self.server:
             return mcp.tool_error(self.server, str(error))
         if isinstance(error, EffectFailed) and self.timeout:
@@ -147,7 +148,7 @@ class _Call:
         return self._record_of(outcome)
 
     async def _watched(self, ctx: ai.RunContext[Any], cancellation: _Cancellation) -> Any:
-        """Looks at an error while it still has its cause."""
+        """Runs the body, and classifies its error while that still has its cause."""
         try:
             with cancellation.scope:
                 return await self.body(ctx)
@@ -159,7 +160,7 @@ class _Call:
             raise
 
     def _record_of(self, outcome: Json) -> Json:
-        """pydantic-ai hands over a failure as a value. Tenure must not take it for success."""
+        """What to record. It raises for a failure, which pydantic-ai hands over as a value."""
         kind = outcome["kind"]
         if kind in outcomes.RETURNS or kind == outcomes.DEFERRED:
             return outcomes.to_record(outcome)
@@ -170,7 +171,7 @@ class _Call:
 
 
 class _Cancellation(RunCancellation):
-    """Takes a call's `ctx.cancel()`. As without Tenure, async code ends at its next `await`."""
+    """Receives a call's `ctx.cancel()`. As without Tenure, async code ends at its next await."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -196,6 +197,6 @@ class _Compaction(CompactionRequests):
 
 
 def _is_timeout(error: Exception) -> bool:
-    """pydantic-ai makes a `ModelRetry` of a tool's timeout, and lets its thread run on."""
+    """Whether it is pydantic-ai's `ModelRetry` for a timeout, after which a thread runs on."""
     is_retry = isinstance(error, ai.ModelRetry) and error.message.startswith("Timed out after")
     return is_retry and isinstance(error.__context__, TimeoutError)

@@ -51,7 +51,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
         return [_RecordTools(), *super()._companion_capabilities()]
 
     def _register_toolsets(self, agent: AbstractAgent[Any, Any]) -> None:
-        """Calls are known by their own ids, so a toolset has no need of one."""
+        """Does nothing. Calls are known by their own ids, so a toolset needs none."""
 
     # ---- What a replay must find the same ----
 
@@ -68,7 +68,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
         return current_turn().now if recording() else None
 
     async def wrap_run(self, ctx: ai.RunContext[Any], *, handler: Any) -> ai.AgentRunResult[Any]:
-        """pydantic-ai's own timer for a run's deadline would be lost with a parked turn."""
+        """Enforces a run's deadline by a durable sleep, which survives a parked turn."""
         conversation = recording()
         if conversation is None or conversation.is_nested or ctx.deadline is None:
             return await super().wrap_run(ctx, handler=handler)
@@ -98,7 +98,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
     async def wrap_output_process(
         self, ctx: ai.RunContext[Any], *, output_context: OutputContext, output: Any, handler: Any
     ) -> Any:
-        """An output function is one of the model's tools, whatever the mode of output."""
+        """Records an output function as a tool call, whatever the mode of output."""
         conversation, call = recording(), output_context.tool_call
         is_final = output_context.has_function and not ctx.partial_output
         if not (conversation and is_final) or conversation.is_format_1:
@@ -120,7 +120,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
     async def wrap_model_request(
         self, ctx: ai.RunContext[Any], *, request_context: Any, handler: Any
     ) -> ai.ModelResponse:
-        """Hooks may download too, as `FileUnderstanding` does. A stream opens elsewhere."""
+        """Blocks downloads by hooks such as `FileUnderstanding`. A stream opens outside this."""
         with messages.without_downloads([*ctx.messages, *request_context.messages]):
             return await super().wrap_model_request(
                 ctx, request_context=request_context, handler=handler
@@ -158,7 +158,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
         return found[1] if inner is model else models.lend(model, found[1])
 
     def _registered_model_id(self, model: Model[Any]) -> tuple[bool, str | None]:
-        """pydantic-ai closes a model after a request, unless it is registered."""
+        """Counts a lent model as registered, or pydantic-ai would close it after a request."""
         is_registered, id = super()._registered_model_id(model)
         return is_registered or models.is_lent(model), id
 

@@ -25,7 +25,7 @@ _offered: ContextVar[object] = ContextVar("tenure_deferred_calls", default=None)
 async def answer(
     ctx: ai.RunContext[Any], requests: ai.DeferredToolRequests
 ) -> ai.DeferredToolResults | None:
-    """The agent's own handlers go first, and the session is asked about the calls they leave."""
+    """Answers deferred calls: by the agent's own handlers first, and then by the session."""
     conversation = recording()
     if conversation is None or _offered.get() is requests:
         return None
@@ -49,7 +49,7 @@ async def answer(
 async def _own_answers(
     ctx: ai.RunContext[Any], requests: ai.DeferredToolRequests
 ) -> ai.DeferredToolResults:
-    """A handler runs again on a replay, but what it first said of each approval holds."""
+    """What the agent's handlers answer. On a replay their first word on approvals holds."""
     if not (has_hook(ctx, "handle_deferred_tool_calls") and ctx.root_capability):
         return ai.DeferredToolResults()
     with setting(_offered, requests):
@@ -64,7 +64,7 @@ async def _own_answers(
 async def _record_failure(
     conversation: Conversation, ctx: Any, call: ai.ToolCallPart, reason: str
 ) -> None:
-    """The effect that started the job is on record as done. With this one, a repeat asks first."""
+    """Records a failed job as a failed effect, so that a repeat of it asks a person first."""
 
     async def fail() -> Json:
         raise Failed(reason)

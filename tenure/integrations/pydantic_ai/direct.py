@@ -30,16 +30,18 @@ def counted() -> Iterator[list[int]]:
 
 @cache
 def _install() -> None:
-    alone = direct._prepare_model
+    original = direct._prepare_model
 
     def prepare(*given: Any) -> Any:
-        model, costs = alone(*given), _costs.get()
+        model, costs = original(*given), _costs.get()
         return model if costs is None else _Counted(model, costs)
 
     direct._prepare_model = prepare  # type: ignore[assignment]
 
 
 class _Counted(WrapperModel):
+    """Wraps a model, and adds the tokens of each request to a list."""
+
     def __init__(self, wrapped: Any, costs: list[int]) -> None:
         super().__init__(wrapped)
         self._costs = costs

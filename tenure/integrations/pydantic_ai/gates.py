@@ -147,7 +147,7 @@ class _Gate:
         return None
 
     def arguments(self, now: Any) -> Any:
-        """Those of a call that passed at first. `now` is None if the hooks have not passed it."""
+        """The arguments of a call that passed at first. `now` is None if hooks refuse it."""
         if now is None and not self.first["edited"]:
             now = self.own_arguments() if self.given is None else self.given
         if now is None:
@@ -166,7 +166,7 @@ class _Gate:
         )
 
     async def rewritten(self, result: Any) -> Any:
-        """What the hooks first made of the result. One that refuses a replay never gets to that."""
+        """The result as the hooks rewrote it at first, which a replay's hooks may not do."""
         now = None if result is self.result else await _outcome(result)
         first = await first_answer("result after hooks", self._key, now)
         if first in (None, now):

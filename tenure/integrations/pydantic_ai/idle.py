@@ -32,7 +32,7 @@ def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
 
 
 def _frames(awaited: Any) -> Iterator[FrameType]:
-    """Outermost first. Only the collector can tell which async generator is being awaited."""
+    """The frames of an await chain, outermost first. Only `gc` can find an async generator."""
     while awaited is not None:
         if frame := getattr(awaited, "cr_frame", None):
             yield frame

@@ -26,7 +26,7 @@ _DEFINITIONS = dict[str, ai.ToolDefinition]
 
 @dataclass
 class _Listing(ai.WrapperToolset[Any]):
-    """Holds back a failure to make or open its toolset, until a listing is not on record."""
+    """Wraps a toolset whose listings are recorded. It fails only if one is not on record."""
 
     number: int
     _listed: dict[str, Json] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class _Listing(ai.WrapperToolset[Any]):
         return await opened.__aexit__(*args)
 
     async def for_run_step(self, ctx: ai.RunContext[Any]) -> Toolset:
-        """What has failed is tried again, as the source may be back."""
+        """Makes and opens the toolset if that failed before, as its source may be back."""
         with self._holding_back():
             await self._make(ctx)
             await self._open()
@@ -83,7 +83,7 @@ class _Listing(ai.WrapperToolset[Any]):
     async def _as_at_first(
         self, name: str, ctx: ai.RunContext[Any], now: Callable[[], Awaitable[Json]]
     ) -> dict[str, Json]:
-        """A step. Only a list that has changed is stored."""
+        """The listing as it was at first. It is a step, which stores only a changed list."""
 
         async def listing() -> Json:
             if self._failure:
@@ -176,5 +176,5 @@ def _accept(ctx: ai.RunContext[Any], /, **arguments: Any) -> None:
 
 
 def _definition_of(tool: ai.ToolsetTool[Any]) -> Json:
-    """Metadata is the user's own, and may hold anything, so it is not stored."""
+    """A tool's definition as JSON, less its metadata, which may hold anything."""
     return engine.JSON_CODEC.dump(ai.ToolDefinition, replace(tool.tool_def, metadata=None))

@@ -71,7 +71,7 @@ class _RefusingLock:
 
 
 def dump(messages: Sequence[ai.ModelMessage]) -> list[Json]:
-    """Each run brings its own instructions, so they are not kept with every request.
+    """The messages as JSON, less their instructions, which each run brings anew.
 
     The system prompt is kept apart, lest putting it back should store an old request again.
     """
@@ -90,7 +90,7 @@ async def note(conversation: Conversation, messages: Sequence[ai.ModelMessage]) 
 
 
 def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
-    """pydantic-ai merges one turn's last request with the next turn's first.
+    """Splits the requests that pydantic-ai merged: one turn's last and the next turn's first.
 
     They are kept apart, so that the older turn can be left out alone.
     """
@@ -104,7 +104,7 @@ def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
 
 
 def load(messages: list[Json]) -> list[ai.ModelMessage]:
-    """Where older turns are left out, the prompts that later ones replaced follow the latest."""
+    """The messages as objects. Of several leading system prompts, the first is the latest."""
     prompts = list(takewhile(_is_prompt, messages))
     match messages[len(prompts) :]:
         case [{"kind": "request"} as first, *rest] if prompts:
@@ -155,6 +155,8 @@ def _is_system_part(part: object) -> bool:
 
 
 class _Messages:
+    """The `Dialect` of pydantic-ai's messages."""
+
     def user(self, content: Content, id: str, /) -> Json:
         return dump([ai.ModelRequest([ai.UserPromptPart(prompt_of(content))])])[0]
 

@@ -42,6 +42,8 @@ _lent: WeakValueDictionary[int, Model[Any]] = WeakValueDictionary()
 
 
 class _Backend(engine.JournalCallableOperationBackend[Any]):
+    """Runs each of pydantic-ai's durable operations as a recorded call."""
+
     async def execute(
         self,
         *,
@@ -100,7 +102,7 @@ async def emit(ctx: ai.RunContext[Any], events: AsyncIterable[ai.AgentStreamEven
 
 
 def check_finished(streamed: StreamedResponse, response: ai.ModelResponse) -> None:
-    """Raises if a provider's stream broke off. A model with no provider gives no finish reason."""
+    """Raises if a provider's stream broke off. A model with no provider is not checked."""
     has_reason = bool(
         response.finish_reason or "finish_reason" in (response.provider_details or {})
     )
@@ -123,7 +125,7 @@ def _measure(answer: Json) -> tuple[bool, int]:
 
 
 def _is_outage(ctx: ai.RunContext[Any] | None, error: BaseException) -> bool:
-    """An agent that names a fallback has said what is to happen instead of a pause."""
+    """Whether to retry and then pause. An agent with a fallback model handles that itself."""
     if ctx and any(isinstance(each, ModelFallback) for each in ctx.capabilities.values()):
         return False
     if isinstance(error, errors.FallbackExceptionGroup):

@@ -37,7 +37,7 @@ class _ToolFailed(Exception):
 
 
 def dump(result: Any) -> Json:
-    """`result` is a `CallToolResult`."""
+    """A `CallToolResult` as an outcome, with its result's types if JSON would lose them."""
     outcome = engine.JSON_CODEC.dump(engine.CallToolResult, result)
     if outcome["kind"] == "tool_return" and not _is_same(load(outcome).result, result.result):
         # A value that holds a client or a secret comes back as the JSON that the model sees.

@@ -42,7 +42,7 @@ def leaves(tree: AbstractCapability[Any] | Toolset) -> list[Any]:
 
 
 def has_hook(ctx: ai.RunContext[Any], *hooks: str) -> bool:
-    """Whether the run has one of these hooks, so that a run without any pays for no step."""
+    """Whether the run has one of these hooks. A run with none needs no step for them."""
 
     def has(capability: AbstractCapability[Any], hook: str) -> bool:
         method = getattr(type(capability), hook)
@@ -68,6 +68,8 @@ _CHOOSERS = (ai.FilteredToolset, ai.PreparedToolset)
 
 @dataclass
 class _Approving(ai.ApprovalRequiredToolset[Any]):
+    """Asks for approval if the toolset's function said so at first."""
+
     async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
         if not ctx.tool_call_approved:
             is_needed = bool(self.approval_required_func(ctx, tool.tool_def, tool_args))
@@ -100,6 +102,8 @@ class _Choosing(_Transparent):
 
 @dataclass
 class _Listed(ai.WrapperToolset[Any]):
+    """A toolset whose tools are listed already."""
+
     tools: Tools
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
@@ -124,7 +128,7 @@ async def tools_of(toolset: Toolset, ctx: ai.RunContext[Any]) -> Tools:
 async def _as_at_first(
     ctx: ai.RunContext[Any], now: Tools, find: Callable[[str], ai.ToolsetTool[Any] | None]
 ) -> Tools:
-    """A tool's kind says whether it needs approval. `find` gives a tool that is now left out."""
+    """The tools and kinds that were offered at first. `find` gives one now left out."""
     kinds = [[name, tool.tool_def.kind] for name, tool in now.items()]
     tools: Tools = {}
     for name, kind in await first_answer("tools offered", [ctx.run_step], kinds):

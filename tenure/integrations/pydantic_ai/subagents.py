@@ -50,28 +50,28 @@ def recorded(*, beside: list[Any] | None = None, deps: object = None) -> Iterato
 
 @cache
 def install() -> None:
-    alone: Any = ai.Agent.iter
-    run_alone: Any = AbstractAgent.run
+    original: Any = ai.Agent.iter
+    original_run: Any = AbstractAgent.run
 
-    @wraps(run_alone)
+    @wraps(original_run)
     async def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
         # pydantic-ai names an agent by its caller's variable, and looks past frames with a `self`.
-        running, top = run_alone(self, *args, **keywords), _top.get()
+        running, top = original_run(self, *args, **keywords), _top.get()
         if top and recording() and top.loop is not asyncio.get_running_loop():
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(running, top.loop))
         return await running
 
-    @wraps(alone)
+    @wraps(original)
     def iterate(agent: ai.Agent[Any, Any], /, *args: Any, **keywords: Any) -> Any:
         top = _top.get()
         if not (top and recording()) or top.is_it(keywords.get("capabilities") or []):
-            return alone(agent, *args, **keywords)
+            return original(agent, *args, **keywords)
         if top.loop is not asyncio._get_running_loop():
             raise InvalidArgument(
                 "Tenure cannot record agent.iter or a streamed run on a thread's own event loop.",
                 "Make the tool async, or use agent.run.",
             )
-        return _nested(top, alone, agent, args, keywords)
+        return _nested(top, original, agent, args, keywords)
 
     AbstractAgent.run = run  # type: ignore[method-assign,assignment]
     ai.Agent.iter = iterate  # type: ignore[method-assign,assignment]
@@ -79,7 +79,7 @@ def install() -> None:
 
 @asynccontextmanager
 async def _nested(
-    top: _TopRun, alone: Any, agent: ai.Agent[Any, Any], args: Any, keywords: dict[str, Any]
+    top: _TopRun, original: Any, agent: ai.Agent[Any, Any], args: Any, keywords: dict[str, Any]
 ) -> AsyncIterator[Any]:
     outer = current_conversation()
     given = keywords.get("capabilities") or []
@@ -87,6 +87,6 @@ async def _nested(
     if (deps := keywords.get("deps")) is not None and deps is not top.deps:
         outer.track(**{f"deps of sub-agent {outer.turn.uuid().hex[:8]}": deps})
     with outer.nested("sub-agent"), setting(_IN_DURABLE_UNIT, False):
-        async with alone(agent, *args, **keywords) as run:
+        async with original(agent, *args, **keywords) as run:
             with usage.of_sub_agent(outer, run.usage):
                 yield run

@@ -50,7 +50,7 @@ class _RecordTools(_RecordHooks):
 
 
 def _recorded(toolset: Toolset, found: Counter[type]) -> Toolset:
-    """`found` counts the listings of each kind, which go by their numbers."""
+    """A copy of the tree with recording wrappers. `found` numbers each kind of listing."""
     if isinstance(toolset, ai.WrapperToolset):
         inner, toolset = _recorded(toolset.wrapped, found), copy(toolset)
         toolset.wrapped = inner
@@ -108,7 +108,7 @@ class _RecordedWrapper(_Recorded):
 
 
 def _with_recorded_validator(tool: ai.ToolsetTool[Any]) -> ai.ToolsetTool[Any]:
-    """A check of arguments may look something up, and decide by that to ask for approval."""
+    """The tool, with its check of arguments as a step: that may look something up."""
     if tool.args_validator_func is None or tool.tool_def.durable is False:
         return tool
 

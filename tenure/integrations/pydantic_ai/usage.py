@@ -62,6 +62,8 @@ def _tallied(kind: type) -> type:
 
 
 class _Tallied(ai.RunUsage):
+    """A run's usage that also adds each change to the tally of the call that made it."""
+
     def __setattr__(self, name: str, value: Any) -> None:
         parts = _parts_of(self)
         before = copy(self) if parts else self
@@ -70,7 +72,7 @@ class _Tallied(ai.RunUsage):
             part.incr(self - before)
 
     def incr(self, incr_usage: Any) -> None:
-        """The details are changed in place, so `__setattr__` does not see them."""
+        """Tallies the details, which change in place where `__setattr__` cannot see it."""
         super().incr(incr_usage)
         for part in _parts_of(self):
             part.incr(ai.RunUsage(details=incr_usage.details))

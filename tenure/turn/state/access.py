@@ -21,7 +21,7 @@ _DEFAULT_ITEMS_MAX = 16
 
 
 class _Access:
-    """One caller's way to one node. The agent's writes change its view; a call's are pending."""
+    """A node as one caller sees it. The agent's writes change its view; a call's are pending."""
 
     __slots__ = ("aliases", "caller", "draft", "node")
 
@@ -58,7 +58,7 @@ class _Access:
         return value
 
     def keys(self) -> Any:
-        """Those of the draft are copied, since another thread may make the draft again."""
+        """A dict's keys. A draft's are copied, since another thread may rebuild the draft."""
         self._read(_Part.WHOLE)
         keys = dict.keys(self._version())
         return dict.fromkeys(keys).keys() if self.draft else keys
@@ -206,7 +206,7 @@ class _Access:
         return isinstance(old, _Node) and old is self._node_of(value)
 
     def _starts_empty(self, key: str, old: object, value: Any) -> bool:
-        """`if key not in state: state[key] = []` means what `setdefault` means."""
+        """Whether the write is `if key not in state: state[key] = []`, a `setdefault`."""
         is_empty = type(value) in (dict, list, int, float) and not value
         return is_empty and old is ABSENT and not dict.__contains__(self.node.view, key)
 

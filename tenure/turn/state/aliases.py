@@ -69,7 +69,7 @@ class _Aliases:
             raise
 
     def calling(self, caller: _Try | None) -> None:
-        """The caller is about to start a call, or to get a result."""
+        """Notes that the caller is about to start a call, or to get a result."""
         self._last_caller = caller
         if self._alone and caller is not self._alone[-1]:
             self._set_alone([])
@@ -88,7 +88,7 @@ class _Aliases:
                 edit.node.alias.stale = True
 
     def before_access(self, node: _Node, caller: _Try | None) -> None:
-        """Small aliases are all compared, for the sake of C code that reads nested values."""
+        """Syncs the node's alias, and all small ones, as C code may read nested values."""
         if caller is None and self._alone:
             self._set_alone([])
         if node is self.tree.root and 0 < len(self._by_id) <= _FEW:
@@ -136,7 +136,7 @@ class _Aliases:
         return _signature(maybe) in self._made
 
     def lend(self, node: _Node) -> None:
-        """While a call runs alone, the agent's objects show that call's edits even to C code."""
+        """Shows a lone call's edits in the agent's own objects, where C code reads them."""
         if self._alone and node.lend():
             self._lent.append(node)
 

@@ -38,6 +38,8 @@ def _on_copy(function: Callable[..., Any], *, keeps_items: bool = True) -> Any:
 
 
 class _Container(StateVersion):
+    """What the state's dicts and lists share."""
+
     __slots__ = ()
 
     @_atomic
@@ -62,6 +64,8 @@ class _Container(StateVersion):
 
 
 class _StateDict(_Container, dict[str, Any]):
+    """A dict in `turn.state`."""
+
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -132,6 +136,8 @@ class _StateDict(_Container, dict[str, Any]):
 
 
 class _StateList(_Container, list[Any]):
+    """A list in `turn.state`."""
+
     __slots__ = ("_node",)
 
     def __new__(cls, *args: Any) -> Any:

@@ -57,7 +57,7 @@ class StateVersion(StandIn):
 
 @dataclass(eq=False, slots=True)
 class _Edit:
-    """`value` is a scalar or a node, or a list of those for `append` and `splice`."""
+    """One change to a node. `value` is a scalar or a node, or a list of those for a list."""
 
     verb: Verb
     node: _Node
@@ -175,7 +175,7 @@ class _Node:
         return self._draft
 
     def invalidate(self) -> None:
-        """The draft is to be made again when it is next needed."""
+        """Marks the draft to be rebuilt when it is next needed."""
         self._stale = True
         if self.alias and self.alias.follows_draft:
             self.alias.stale = True
@@ -397,11 +397,11 @@ class _BaseTree(ABC):
 
     @abstractmethod
     def access(self, node: _Node) -> Any:
-        """The way to a node for the code that is running now."""
+        """The node as the code that is running now may see and change it."""
 
     @abstractmethod
     def lend(self, node: _Node) -> None:
-        """A call is about to edit the node."""
+        """Notes that a call is about to edit the node."""
 
     def find(self, name: Name) -> _Node | None:
         if name not in self.nodes and name[0] == "saved" and (parent := self.find(name[:-1])):
@@ -413,7 +413,7 @@ class _BaseTree(ABC):
         return self.nodes.get(name)
 
     def new_name(self, parent: _Node, key: str | None, author: _Try | None) -> Name:
-        """The agent's are counted by place, so that its writes elsewhere cannot change them."""
+        """A name for a new node. The agent's are counted by place, so replays repeat them."""
         if author:
             return (token_urlsafe(9),)
         above = self._shared.get(parent, parent.name)
@@ -423,7 +423,7 @@ class _BaseTree(ABC):
         return name
 
     def share_name(self, parent: _Node, key: str) -> None:
-        """The agent's default has lost to a call's. In another run it may win, and be named."""
+        """Gives a call's default the name that the agent's would have had, had that won."""
         found = parent.get(parent.view, key)
         if isinstance(found, _Node) and found.creator and found not in self._shared:
             self._shared[found] = name = self.new_name(parent, key, None)

@@ -46,11 +46,11 @@ class _Number(StandIn):
 
 
 class _Int(_Number, int):
-    pass
+    """An int that remembers its reading."""
 
 
 class _Float(_Number, float):
-    pass
+    """A float that remembers its reading."""
 
 
 def is_number(value: object) -> bool:

@@ -108,7 +108,7 @@ def drop(owner: _Try, *, applied: bool) -> None:
 
 
 def _take_back_writes(owner: _Try) -> None:
-    """Undoing a write is a change too, but only to a call that may have seen it."""
+    """Forgets a try's writes. To a call that may have read one, that is a write itself."""
     for node, part in owner.writes:
         del node.writes[part][owner]
     owner.writes.clear()
@@ -129,7 +129,7 @@ def _forget(owner: _Try, heir: _Try | None) -> None:
 
 
 def _merge(last: _Edit, edit: _Edit) -> bool:
-    """Keeps a loop's edits as small as its result. Only scalars can move to an earlier edit."""
+    """Merges an edit of scalars into the last, which keeps a loop's edits small."""
     values = edit.value if edit.verb == "append" else [edit.value, last.value]
     if last.verb != edit.verb or any(isinstance(value, _Node) for value in values):
         return False

@@ -20,7 +20,7 @@ _SMALL_EDITS, _WEIGH_EVERY = 64 * 1024, 256
 
 
 def patch_of(root: _Node, turn: int) -> list[Json]:
-    """Only what changed is checked, since the rest was checked when it was saved."""
+    """The patch to save. Only what changed is checked, as the rest was checked before."""
     try:
         edits = list(_patch(root.saved, root, []))
     except RecursionError:
@@ -49,7 +49,7 @@ def state_data(value: object, depth: int = 0) -> Json:
 
 
 def _patch(saved: Json, value: Any, path: list[Json]) -> Iterator[Json]:
-    """Leaves `diff` only the items that are no longer the saved objects."""
+    """The edits from a saved value to a current one. It skips parts that were not touched."""
     if isinstance(value, _Node) and value.saved is saved:
         now = value.items(value.view)
         if value.kind is dict:

@@ -59,7 +59,7 @@ class TurnState:
                 caller.mergeable.clear()
 
     def begin(self, writer: Hashable) -> None:
-        """The try's function is about to run."""
+        """Registers a try whose function is about to run."""
         with self._lock:
             self._aliases.sweep(None, quiet=True)
             self._tree.try_of(writer)
@@ -139,7 +139,7 @@ class TurnState:
             self._aliases.ended(ended)
 
     def _apply_first(self, edits: list[Json], made_by: _Try) -> None:
-        """Works from the record too, so that it cannot do anything else than a replay does."""
+        """Applies this run's own edits. It uses their record, to do just what a replay does."""
         transaction, as_drafted = _Transaction(self._tree, None), False
         try:
             transaction.run([edit for edit in edits if edit[0] != "maybe"])

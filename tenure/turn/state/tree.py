@@ -13,6 +13,8 @@ from tenure.turn.state.nodes import _Alias, _BaseTree, _Node, _Try
 
 
 class _Tree(_BaseTree):
+    """The tree with its tries and aliases, which the nodes know only as `_BaseTree`."""
+
     def __init__(self, saved: Json, writer: Callable[[], Hashable | None]) -> None:
         self.writer = writer
         self.tries: dict[Hashable, _Try] = {}
@@ -20,7 +22,7 @@ class _Tree(_BaseTree):
         super().__init__(saved)
 
     def try_of(self, token: Hashable | None) -> _Try | None:
-        """A token that is not known is that of a try that began before the state was made."""
+        """The try of a token. It is made on first use, as a try may be older than the state."""
         if token is None:
             return None
         if token not in self.tries:
