@@ -219,3 +219,17 @@ def test_a_record_of_the_first_release_is_read_as_it_was():
     back = rebuild(saved)
     assert isinstance(back, HTTPError)
     assert (back.code, back.__notes__, str(back)) == (404, ["Twice."], saved["message"])
+
+
+class Forwarding(Declined):
+    def __getattr__(self, name):
+        if name != "region":
+            raise AttributeError(name)
+        return "eu"
+
+
+def test_an_exception_that_lost_an_attribute_still_asks_its_class_for_others():
+    error = through_the_log(Forwarding(code=402, client=object()))
+    assert (error.code, error.region) == (402, "eu")
+    with pytest.raises(AttributeError, match="recorded without it"):
+        _ = error.client

@@ -51,6 +51,7 @@ class _Call:
 
     is_effect = False
     counts_tokens = False
+    """Its recorded result says what its models cost."""
     updates_state = False
     """What it returns is to count even if the turn is stopped before its superstep ends."""
     is_concurrent = False
@@ -234,14 +235,14 @@ class _Task(_Call):
         scope = here()
         self._number = scope.next_number()
         super().__init__(name, scope.at(["task", self._number]), None, config)
-        self._work_itself, self.is_effect = work, name not in scope.step_nodes
+        self._function, self.is_effect = work, name not in scope.step_nodes
 
     def record(self, work: Work) -> Any:
         key: list[Json] = ["task", self._number]
         return self.conversation.call(self.name, work, key=key, effect=self.is_effect)
 
     async def run(self, state: Any, config: RunnableConfig) -> Any:
-        work: Callable[[], Awaitable[Any]] = self._work_itself
+        work: Callable[[], Awaitable[Any]] = self._function
         return await (work() if is_async_callable(work) else threads.in_thread(work))
 
 

@@ -128,7 +128,7 @@ class _Run:
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
         config = merge_configs(config, thread)
-        twin, config = memory.starting_from(twin, config, memory._Saver(state, memory.FIRST_STEP))
+        twin, config = memory.starting_from(twin, config, state)
         # Models stream only when someone asks for messages. `_Watcher` is the one who listens.
         modes: Any = ["values", "messages"] if stream else ["values"]
         running: Any = twin.astream(given, config, context=context, stream_mode=modes)

@@ -106,14 +106,19 @@ def remembering(
 
     saver = _Saver(state, SUBGRAPH_STEP, lambda now: so_far.record(current_turn(), dump(now)))
     try:
-        yield starting_from(graph, config, saver)
+        yield _with_saver(graph, config, saver)
     except ParentCommand:
         current_turn().state[name] = dump(saver.channel_values)
         raise
     current_turn().state[name] = dump(saver.channel_values)
 
 
-def starting_from(graph: Graph, config: RunnableConfig, saver: _Saver) -> tuple[Graph, Any]:
+def starting_from(graph: Graph, config: RunnableConfig, state: dict[str, Any]) -> tuple[Graph, Any]:
+    """The outermost graph and its config, for a run that begins with this state."""
+    return _with_saver(graph, config, _Saver(state, FIRST_STEP))
+
+
+def _with_saver(graph: Graph, config: RunnableConfig, saver: _Saver) -> tuple[Graph, Any]:
     """A graph and a config for a run that begins with the saver's values in its channels."""
     in_parts = DeltaChannel, TranscriptChannel
     channels = {k: _Whole(v) if isinstance(v, in_parts) else v for k, v in graph.channels.items()}

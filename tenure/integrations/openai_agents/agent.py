@@ -10,7 +10,7 @@ import agents as sdk
 
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.openai_agents import checks, copies, decisions, handoffs, runner, tools
-from tenure.integrations.openai_agents.items import _Items, without_open_approvals
+from tenure.integrations.openai_agents.items import DIALECT, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.turn.turn import Turn
@@ -50,7 +50,7 @@ def durable(
     async def answer(turn: Turn) -> Any:
         run, driver = _Run(stream, config, agent, check_marks), runner.install()
         with run.entered():
-            conversation = await Conversation.open(turn, options, _Items())
+            conversation = await Conversation.open(turn, options, DIALECT)
             if installed_tools:
                 run.installed = list(map(tools.offered, await conversation.installed_tools()))
             stays = start_from_top or not agent.handoffs
@@ -79,7 +79,7 @@ def _first(start: Agent, top: Agent) -> Agent:
 def _input(conversation: Conversation) -> Any:
     if isinstance(conversation.prompt, str) and not conversation.past:
         return conversation.prompt
-    return [*without_open_approvals(conversation.past), _Items().user(conversation.prompt, "")]
+    return [*without_open_approvals(conversation.past), DIALECT.user(conversation.prompt, "")]
 
 
 def _release_checked(run: _Run, result: sdk.RunResult) -> None:

@@ -75,7 +75,7 @@ def _part(part: str | File) -> Json:
 
 
 def text_of(items: list[Json]) -> str:
-    return "".join(text for item in items for text in _Items().texts(item))
+    return "".join(text for item in items for text in DIALECT.texts(item))
 
 
 def without_open_approvals(items: list[Json]) -> list[Json]:
@@ -160,3 +160,6 @@ def _shown(output: object, tool: sdk.FunctionTool | None = None, call: Any = Non
             output_type_adapter=tool._output_type_adapter if tool else None,
         )["output"]
     return str(output)
+
+
+DIALECT = _Items()

@@ -20,7 +20,7 @@ from tenure.integrations import outages
 from tenure.integrations.conversation import current_conversation
 from tenure.integrations.models import hosted_among
 from tenure.integrations.openai_agents import completions, decisions
-from tenure.integrations.openai_agents.items import _Items, text_of
+from tenure.integrations.openai_agents.items import DIALECT, text_of
 from tenure.integrations.openai_agents.run import current
 from tenure.kernel.events import Json
 
@@ -121,7 +121,7 @@ async def _steered(items: list[Json]) -> list[Json]:
     if not run.holds_text:
         run.release_text()
     if content := await current_conversation().steering_content():
-        message = _Items().user(content, "")
+        message = DIALECT.user(content, "")
         await decisions.check_steering([*run.steered(items), message])
         run.steering.append((run.steered(items)[-1], message))
     return run.steered(items)

@@ -22,7 +22,7 @@ from tenure.integrations.context import setting
 from tenure.integrations.conversation import recording
 from tenure.integrations.pydantic_ai import outcomes
 from tenure.integrations.pydantic_ai.listings import has_dynamic
-from tenure.integrations.pydantic_ai.policies import _Transparent, first_answer, has_hook
+from tenure.integrations.pydantic_ai.policies import first_answer, has_hook, lists_as_wrapped
 from tenure.kernel.errors import Conflict
 from tenure.kernel.events import Json
 
@@ -93,8 +93,10 @@ class _RecordHooks(AbstractCapability[Any]):
 
 
 @dataclass
-class _Gated(_Transparent):
+class _Gated(ai.WrapperToolset[Any]):
     """The outermost toolset. A call that gets here has passed the hooks."""
+
+    _lists_without_user_functions = lists_as_wrapped
 
     async def call_tool(self, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
         gate = _gate.get()

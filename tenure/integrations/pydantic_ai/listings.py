@@ -18,7 +18,7 @@ from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 from tenure.integrations.conversation import current_conversation
 from tenure.integrations.failures import Failed
 from tenure.integrations.pydantic_ai import mcp
-from tenure.integrations.pydantic_ai.policies import Tools, Toolset, _Transparent
+from tenure.integrations.pydantic_ai.policies import Tools, Toolset, lists_as_wrapped
 from tenure.kernel.events import Json
 
 _DEFINITIONS = dict[str, ai.ToolDefinition]
@@ -98,8 +98,10 @@ class _Listing(ai.WrapperToolset[Any]):
         return self._listed
 
 
-class _Server(_Listing, _Transparent):
+class _Server(_Listing):
     """An MCP server's toolset."""
+
+    _lists_without_user_functions = lists_as_wrapped
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         server: Any = self.wrapped

@@ -78,16 +78,16 @@ class _Approving(ai.ApprovalRequiredToolset[Any]):
         return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
 
-class _Transparent(ai.WrapperToolset[Any]):
-    """A wrapper that adds no function of the user's to the listing of its tools."""
-
-    def _lists_without_user_functions(self) -> bool:
-        return self.wrapped._lists_without_user_functions()
+def lists_as_wrapped(wrapper: ai.WrapperToolset[Any]) -> bool:
+    """pydantic-ai's `_lists_without_user_functions`, for a wrapper that adds no such function."""
+    return wrapper.wrapped._lists_without_user_functions()
 
 
 @dataclass
-class _Choosing(_Transparent):
+class _Choosing(ai.WrapperToolset[Any]):
     """Goes around a toolset that filters or prepares the tools of another."""
+
+    _lists_without_user_functions = lists_as_wrapped
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         chooser: Any = copy(self.wrapped)

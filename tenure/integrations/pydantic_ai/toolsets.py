@@ -25,7 +25,7 @@ from tenure.integrations.pydantic_ai import deferred, mcp, policies
 from tenure.integrations.pydantic_ai.calls import _Call
 from tenure.integrations.pydantic_ai.gates import _Gated, _RecordHooks
 from tenure.integrations.pydantic_ai.listings import _Dynamic, _Listing, _Server, _StandIn
-from tenure.integrations.pydantic_ai.policies import Tools, Toolset, _Transparent
+from tenure.integrations.pydantic_ai.policies import Tools, Toolset, lists_as_wrapped
 
 _running: ContextVar[ai.ToolCallPart | None] = ContextVar("tenure_tool_call", default=None)
 
@@ -75,8 +75,10 @@ def _listing_for(toolset: Toolset) -> type[_Listing] | None:
 
 
 @dataclass
-class _Recorded(_Transparent):
+class _Recorded(ai.WrapperToolset[Any]):
     """Wraps a toolset, so that its calls are recorded."""
+
+    _lists_without_user_functions = lists_as_wrapped
 
     async def get_tools(self, ctx: ai.RunContext[Any]) -> Tools:
         tools = await policies.tools_of(self.wrapped, ctx)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import reduce
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import httpx
 import pytest
@@ -340,6 +340,16 @@ def test_a_packed_value_keeps_its_type_in_a_new_process(value):
     packed = pack(value)
     encoding._classes.clear()
     assert repr(unpack(packed)) == repr(value)
+
+
+def test_a_packed_class_is_found_inside_a_function_and_missed_once_it_is_gone():
+    class Local(SimpleNamespace): ...
+
+    packed = pack(Local(n=1))
+    encoding._classes.clear()
+    assert type(unpack(packed)) is Local
+    with pytest.raises(tenure.Conflict, match="Gone, and builtins has no such class"):
+        unpack({"$typed": ["object", "builtins:Gone", [], None]})
 
 
 def test_only_data_is_packed_and_unpacked():
