@@ -114,6 +114,7 @@ class Conversation:
 
     @contextmanager
     def nested(self, label: str) -> Iterator[Conversation]:
+        """Enters a copy for the code inside a call. Its keys begin with `label`."""
         inner = copy(self)
         inner.past, inner._notices, inner._spoke = [], [], False
         inner._prefix = f"{self._prefix}{label}/"
@@ -157,6 +158,7 @@ class Conversation:
 
     @property
     def is_cut(self) -> bool:
+        """Whether older turns have been left out since `past` was read."""
         return not self.is_nested and self._history.messages is not self.past
 
     def fit(self, messages: list[Json]) -> list[Json]:
@@ -353,7 +355,7 @@ class Conversation:
         return await self.turn.step("installed tools", listing)
 
     async def installed_tool(self, tool: Json, id: str, arguments: Json) -> str:
-        """`Turn.tool` records the call itself, and its errors are fit for a model to read."""
+        """Calls an extension's command. An error becomes text for the model."""
         self._end_paragraph()
         try:
             key = CallKey(self._prefix + id)

@@ -30,7 +30,7 @@ class Hints(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `durable`."""
+    """The options of `durable`. A *mark* is a tool's name or pattern in one of its lists."""
 
     read_only: Collection[str] = ()
     idempotent: Collection[str] = ()

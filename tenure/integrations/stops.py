@@ -1,4 +1,4 @@
-"""Keeps what tools changed through a turn that is stopped, and `turn.state` if it fails too.
+"""Keeps what tools changed in a turn that is stopped. `turn.state` is kept after a failure too.
 
 Such a turn saves no state, but the model is told that its tools ran. So after each tool that
 changed the state, the patch from the saved state is recorded, and the next turn applies it. The
@@ -105,7 +105,7 @@ class StateKeeper:
 
 
 def left_by_stops(unsaved: list[PastTurn]) -> list[Payload]:
-    """The records of the changes that the next turn goes on from, if the last one was stopped.
+    """The records of changes that this turn starts from, if the last turn was stopped.
 
     A turn begins by making those changes its own, so of several stopped turns the latest has all.
     """
@@ -127,6 +127,7 @@ def _plain(recorded: Json) -> Json:
 
 
 def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
+    """The turns, with the state and the changes taken out of their calls' results."""
     return [
         replace(turn, calls=[replace(call, value=_plain(call.value)) for call in turn.calls])
         if any(_plain(call.value) is not call.value for call in turn.calls)

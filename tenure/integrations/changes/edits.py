@@ -248,6 +248,7 @@ class Replayer:
 
     @contextmanager
     def _or_later(self, edit: Payload, outlived: list[object]) -> Iterator[None]:
+        """Puts an edit aside if the container that it changes does not exist yet."""
         try:
             yield
         except _MISSING:

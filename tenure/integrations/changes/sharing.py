@@ -51,6 +51,7 @@ class _SharedData:
         self._last_waits: object = self._peer_waits()
 
     def add(self, shape: Shape) -> None:
+        """Registers the containers in a snapshot, and finds the sessions that have them too."""
         given = {id(each.value): each.value for _, each in shapes_in(shape) if _can_change(each)}
         with _lock:
             self._given |= given

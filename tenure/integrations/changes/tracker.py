@@ -181,6 +181,7 @@ class Tracker:
 
     @contextmanager
     def _step(self, call: _TrackedCall, work: _Stepped) -> Iterator[None]:
+        """Goes around one step of a call, and takes snapshots if authors could be confused."""
         if work.steps and self._needs_each_step(call):
             self._catch_up()
         is_whole = not work.steps or self._needs_each_step(call)
@@ -320,10 +321,12 @@ class Tracker:
         return {key: place for key, place in found.items() if place}
 
     def _fail(self, call: _TrackedCall, record: Payload | None) -> None:
+        """Leaves a failed call's record in `turn.state`, since it has no result."""
         if record:
             self._turn.state[call.key] = record
 
     def _restore(self, call: _TrackedCall) -> None:
+        """Takes in the record of a call that has returned, and settles its ambiguous edits."""
         if self._turn._attempt.state and call.key in self._turn.state:
             call.record = call.record or copy_of(self._turn.state[call.key])
             del self._turn.state[call.key]
@@ -344,6 +347,7 @@ class Tracker:
         return reached
 
     def _take(self, call: _TrackedCall, record: Payload) -> None:
+        """Applies a replayed record's edits, and passes any record on to the enclosing call."""
         token, edits = record["token"], record["edits"]
         changed, is_replayed = _changed.get(token, []), token != call.token
         self._tokens.append(token)

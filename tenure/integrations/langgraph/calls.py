@@ -84,6 +84,7 @@ class _Call:
         return self._state
 
     async def result(self) -> Any:
+        """The code's result, after answers to all of its interrupts."""
         finished, path = self.scope.finished, self.scope.path
         while path not in finished:
             self._edits = None
@@ -126,6 +127,7 @@ class _Call:
         return str(self.config["configurable"]["checkpoint_ns"])
 
     async def _take_extras(self) -> Payload:
+        """Takes a call's extras out of `turn.state`, and repeats them on a replay."""
         turn = self.conversation.turn
         extras: Payload = copy_of(turn.state.pop(self._slot, {}))
         if self._edits is None:
@@ -140,6 +142,7 @@ class _Call:
             self.scope.finished[f"{self.scope.path} inside"] = extras["finished"]
 
     async def _work(self) -> Json:
+        """The recorded function: one run of the code, with its extras left in `turn.state`."""
         if self._edits:  # Its model was down, or the request was too long.
             self._edits.undo()
         turn, state, writes = self.conversation.turn, self.given(), list[Write]()

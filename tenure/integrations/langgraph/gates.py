@@ -131,6 +131,7 @@ class _Gate:
         return decision
 
     def _keep_to(self, decision: Payload | Exception) -> Payload:
+        """Follows the recorded decision, whatever the wrapper would decide on this run."""
         recorded = _unless_raised(decision)
         if "output" in recorded:
             self._scope.finished[self._slot] = recorded["output"]

@@ -170,7 +170,7 @@ class _Run:
         return output
 
     async def _note_afresh(self, messages: list[Any]) -> None:
-        """Makes a note that is not on record. Stored format 1 has more notes than a replay asks."""
+        """Makes a new note, after reading the extra ones that stored format 1 has."""
         made: list[Json] = []
 
         def dump() -> Json:

@@ -46,6 +46,7 @@ def unrecordable(handoff: Handoff) -> InvalidArgument:
 
 
 def recorded(handoff: Handoff, copy_of: Callable[[Agent], Agent]) -> Handoff:
+    """A copy of a handoff whose callback is an effect, and that leads to a recorded agent."""
     target, has_callback = parts_of(handoff)
 
     async def hand_over(context: Any, arguments: str) -> Agent:

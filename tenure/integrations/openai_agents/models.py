@@ -139,6 +139,7 @@ def _api_form(tool: sdk.Tool) -> object:
 
 
 async def _listen(events: Any, keeps_raw: bool) -> Json:
+    """Streams a model's text to listeners, and gives its whole answer as JSON."""
     run, conversation = current.get(), current_conversation()
     ending, items, unsaid = None, [], ""
     async with aclosing(events) if hasattr(events, "aclose") else nullcontext():

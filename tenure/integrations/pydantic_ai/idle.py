@@ -1,4 +1,4 @@
-"""Knows pydantic-ai's own tasks, which wait for each other through events and streams.
+"""Recognises pydantic-ai's own tasks when they only wait for each other, on events and streams.
 
 A turn cannot see what those wait for, and would keep its slot in case they are at work.
 """
