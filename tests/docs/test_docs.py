@@ -9,7 +9,9 @@ import pytest
 
 import tenure
 from tenure.kernel import events
+from tenure.testing import throwaway
 from tests.docs.generated import DOCS, PARTS, current
+from tests.support.sessions import output_of
 from tests.support.waiting import DEADLINE
 
 
@@ -58,6 +60,16 @@ def test_an_example_of_replay_prints_what_it_shows(number):
 def test_every_event_type_is_described():
     page = (DOCS / "reference/events.md").read_text()
     assert events.TYPES and [type for type in events.TYPES if f"| `{type}` |" not in page] == []
+
+
+async def test_the_path_of_an_input_lists_the_events_that_its_agent_causes():
+    page = (DOCS / "explanation/architecture.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names := {})
+    shown = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\| \d \| (.+?) \|", page, re.MULTILINE)))
+    async with throwaway(names["agent"]) as runtime:
+        session = runtime.session()
+        assert await output_of(session, "hi") == "HI"
+        assert [event.type async for event in session.events()] == shown
 
 
 @pytest.mark.parametrize("kind", [tenure.Runtime, tenure.Session, tenure.Turn])

@@ -26,6 +26,13 @@ def test_every_relative_link_and_anchor_resolves():
     assert links and [found for found in links if not resolves(*found)] == []
 
 
+def test_every_source_file_that_the_explanations_name_exists():
+    pages = [*ROOT.glob("docs/explanation/*.md"), *ROOT.glob("docs/adr/*.md")]
+    paths = {path for page in pages for path in re.findall(r"`(\w+/[\w/]+\.py)`", prose(page))}
+    missing = [p for p in paths if not ((ROOT / p).exists() or (ROOT / "tenure" / p).exists())]
+    assert paths and missing == []
+
+
 def test_the_command_line_page_names_every_command():
     page = (ROOT / "docs/reference/cli.md").read_text()
     assert [name for job in COMMANDS.values() for name in job if f"`{name}`" not in page] == []
