@@ -137,8 +137,8 @@ async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list
         turns = await turn.history(count, calls=True)
         saved = [at for at, each in enumerate(turns) if each.outcome == "succeeded"]
         if saved or count is None or len(turns) < count:
-            heard = turns if last is None else turns[max(0, len(turns) - last) :]
-            return heard, turns[saved[-1] + 1 :] if saved else turns
+            sent = turns if last is None else turns[max(0, len(turns) - last) :]
+            return sent, turns[saved[-1] + 1 :] if saved else turns
         count *= 4
 
 

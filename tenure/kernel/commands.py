@@ -136,11 +136,11 @@ class Confirm(Struct, frozen=True):
 
 
 class Suspend(Struct, frozen=True):
-    """Suspends the turn. `heard` is the seq of the last change to a call that the attempt saw."""
+    """Suspends the turn. `seen` is the seq of the last change to a call that the attempt saw."""
 
     attempt: int
     reason: Literal["waiting", "paused", "shutdown", "died"]
-    heard: int = 0
+    seen: int = 0
     effects: Sequence[str] = ()
     """Effects that only wait in a call inside them, and may run again if the attempt is lost."""
 

@@ -132,7 +132,7 @@ class Attempt(BaseAttempt):
             if signal.cancelled:
                 self._cancel_in_order(**signal.cancelled)
             self.activity.wake_watchers(GATE)
-            self.delivery.nudge()
+            self.delivery.reconsider()
 
     def _cancel_in_order(self, seq: int, time: float) -> None:
         self.delivery.cancel(seq, time, self.scope.cancel_agent, self.scope.cancel_calls)

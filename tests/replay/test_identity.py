@@ -511,7 +511,7 @@ async def test_a_steps_next_try_holds_up_no_other_task(replaying):
 async def test_a_pool_of_workers_may_share_out_its_items_differently(
     replaying, told_by, monkeypatch
 ):
-    monkeypatch.setattr(replay, "PATIENCE", 0.5)
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.5)
     sent, runs = [], count()
 
     async def agent(turn):

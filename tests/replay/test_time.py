@@ -329,7 +329,7 @@ async def test_they_cost_no_event_and_differ_between_turns(replaying):
 
 
 async def test_slow_io_on_a_replay_fires_no_timeout_that_the_first_run_beat(replaying, monkeypatch):
-    monkeypatch.setattr(replay, "PATIENCE", 0.01)
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 0.01)
     runs = []
 
     async def agent(turn):

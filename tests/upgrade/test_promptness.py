@@ -12,7 +12,7 @@ from tests.upgrade.test_turns import finish
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 async def test_a_graphs_replay_needs_no_patience(release, tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "PATIENCE", 3600)
+    monkeypatch.setattr(replay, "CATCH_UP_TIMEOUT", 3600)
     unpack_home(release / "sqlite-stopped.tar.xz", home := tmp_path / "home")
     ledger = Ledger(shutil.copy(release / "sqlite-stopped.ledger.jsonl", tmp_path / "ledger"))
     errors, _ = await finish(["LangGraphWaiting"], ledger, {"home": home})

@@ -86,8 +86,8 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
                 await messages.note(conversation, ctx.messages)
             elif isinstance(node, ai.ModelRequestNode):
                 content = await conversation.steering_content()
-                heard = [ai.UserPromptPart(messages.prompt_of(content))] if content else []
-                node.request.parts = [*node.request.parts, *heard]
+                parts = [ai.UserPromptPart(messages.prompt_of(content))] if content else []
+                node.request.parts = [*node.request.parts, *parts]
         return await super().before_node_run(ctx, node=node)
 
     async def before_model_request(self, ctx: ai.RunContext[Any], request_context: Any) -> Any:

@@ -159,7 +159,7 @@ def suspend(tx: Transaction, command: Suspend) -> None:
     if reason == "died":
         orphan(tx, blame=True)
         return after_death(tx)
-    if reason == "waiting" and turn.changed > command.heard:
+    if reason == "waiting" and turn.changed > command.seen:
         reason = "ready"
     tx.emit(e.TurnSuspended(turn.number, reason, list(command.effects)))
     if tx.session.state is DRAINING:

@@ -157,5 +157,5 @@ class _Run(ThrowawayRuntime):
                 return
 
     def _events(self, appends: Sequence[Append]) -> Iterator[Event]:
-        for key, sealed in ((append.key, each) for append in appends for each in append.events):
-            yield codec.read(key, sealed, self._reader.blobs)
+        for key, stored in ((append.key, each) for append in appends for each in append.events):
+            yield codec.read(key, stored, self._reader.blobs)

@@ -251,7 +251,7 @@ class EffectRun:
     def _leave_attempt(self) -> None:
         self._attempt.effects.pop(self, None)
         if not self._attempt.stopping and self._call not in self._attempt.activity.calls:
-            self._attempt.delivery.nudge()
+            self._attempt.delivery.reconsider()
 
     async def _run(self, record: Call) -> Call | None:
         frame = tries.prepare(self._call)

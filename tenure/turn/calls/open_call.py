@@ -230,7 +230,7 @@ class OpenCall(BaseCall):
         self.wants_result = for_result
         if not for_result:
             self._set_idle(True)
-            attempt.delivery.nudge()
+            attempt.delivery.reconsider()
         elif self.finished:
             self._offer()
         try:

@@ -49,7 +49,7 @@ class Delivery:
         self._timers: Timeouts | None = None
         self._last: Call | None = None
         self.frames: dict[str | None, Frame] = {}
-        self._probing, self._nudged_at = False, 0.0
+        self._probing, self._changed_at = False, 0.0
         self._look: asyncio.TimerHandle | None = None
 
     @property
@@ -86,7 +86,7 @@ class Delivery:
             for id in self._record.children[parent]:
                 self._expect(frame, id)
         if self._order and not parent:
-            self.nudge()  # A cancel has come before the agent started.
+            self.reconsider()  # A cancel has come before the agent started.
         return ids
 
     def leave(self, frame: Frame) -> None:
@@ -116,11 +116,11 @@ class Delivery:
             self.order.drop(call.id)
             self._expect(call.parent, call.id)
         if self._activity.calls or (self._order and (self._order.offered or not self.caught_up)):
-            self.nudge()
+            self.reconsider()
 
     def offer(self, id: str, hand_over: HandOver) -> None:
         self.order.offer(id, hand_over)
-        self.nudge()
+        self.reconsider()
 
     def apply(self, frame: Frame, call: Call) -> None:
         """What comes with a result: the call's changes to `turn.state`, and the time."""
@@ -164,7 +164,7 @@ class Delivery:
                 self._expect(frame, id)
         if waiting:
             waiting.wake()
-        return self.nudge()
+        return self.reconsider()
 
     def cancel(self, seq: int, time: float, agent: HandOver, rest: HandOver) -> None:
         """The agent's own task is cancelled first, and then those that it did not take with it."""
@@ -222,9 +222,9 @@ class Delivery:
 
     # ---- The next result ----
 
-    def nudge(self) -> None:
+    def reconsider(self) -> None:
         """Something has changed, so what is to happen next is worked out once the turn is quiet."""
-        self._nudged_at = self._attempt.env.now()
+        self._changed_at = self._attempt.env.now()
         self.probe()
 
     def probe(self) -> None:
@@ -248,7 +248,7 @@ class Delivery:
         except NotYet:
             state = Next.WAIT
         if state is Next.GO_ON:
-            self.nudge()
+            self.reconsider()
         elif state is Next.WAIT:
             self._look_again(_LOOK_EVERY)
         else:
@@ -273,11 +273,11 @@ class Delivery:
         if at_work or not activity.calls or attempt.cancelling or attempt.cancelled:
             return
         needed = SUSPEND_OWN_CODE_AFTER if activity.has_work_of_its_own() else SUSPEND_AFTER
-        left = needed - (attempt.env.now() - self._nudged_at)
+        left = needed - (attempt.env.now() - self._changed_at)
         if left > 0:
             self._look_again(min(left, _LOOK_EVERY))
         elif self.timers.review_all():
-            self.nudge()
+            self.reconsider()
         else:
             attempt.suspend()
 

@@ -1,8 +1,8 @@
 """What a replay has still to ask for, the calls that wait for it, and the way on if it never does.
 
 The next result on record may be one that the agent has not asked for. While a task is in its own
-code it may yet ask, and is given `PATIENCE`. Otherwise the code has changed, and `unblock` takes
-the mildest way on.
+code it may yet ask, for up to `CATCH_UP_TIMEOUT`. Otherwise the code has changed, and `unblock`
+takes the mildest way on.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from tenure.turn.replay.identity import Ambiguous, match_moved
 from tenure.turn.replay.order import CANCEL, CANCEL_REST, Order
 from tenure.turn.replay.timers import Timeouts
 
-PATIENCE = 3.0
+CATCH_UP_TIMEOUT = 3.0
 """How long a replay waits for the next call on record to be asked for."""
-LONG_PATIENCE = 30.0
+OWN_CODE_TIMEOUT = 30.0
 """The same, for a task that is seen to be in its own code, before the turn fails or times out."""
 
 _Calls: TypeAlias = "dict[BaseCall, None]"
@@ -174,9 +174,9 @@ class Replay:
 
     # ---- The way on ----
 
-    def may_yet_ask(self, patience: float | None = None) -> bool:
+    def may_yet_ask(self, timeout: float | None = None) -> bool:
         waited = self._attempt.env.now() - self.progress_at
-        return waited < (patience or PATIENCE) and bool(
+        return waited < (timeout or CATCH_UP_TIMEOUT) and bool(
             self._activity.busy or self._activity.in_own_code()
         )
 
@@ -189,8 +189,8 @@ class Replay:
         """A replay is cancelled where the first run was, and not before it has got there."""
         if not (self._attempt.spec.cancelled or self.unclaimed):
             return False
-        patience = self._attempt.env.cancel_timeout / 2
-        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask(patience)
+        timeout = self._attempt.env.cancel_timeout / 2
+        return not (self._activity.calls and not self.unclaimed) and self.may_yet_ask(timeout)
 
     def unblock(self) -> Next:
         """Nothing can be handed over. Tries the ways on, from those that cannot go wrong."""
@@ -203,16 +203,16 @@ class Replay:
             return Next.WAIT
         if head and self._pass_known_gap(head):
             return Next.GO_ON
-        patient = self.may_yet_ask()
-        if self._bring_forward(str(head), patient):
+        may_wait = self.may_yet_ask()
+        if self._bring_forward(str(head), may_wait):
             return Next.GO_ON
         if self._code_changed and (plain := self._undecided_with_data()):
             self._decide(plain)
             return Next.GO_ON
-        if patient:
+        if may_wait:
             return Next.WAIT
         # A new step that is still running may only end by its timeout, and may lead back.
-        if timers.record_stalled(anyway=not self.may_yet_ask(LONG_PATIENCE)):
+        if timers.record_stalled(anyway=not self.may_yet_ask(OWN_CODE_TIMEOUT)):
             return Next.GO_ON
         if self._activity.busy and CANCEL not in order.offered:
             return Next.WAIT
@@ -236,7 +236,7 @@ class Replay:
         call = self._record.target(head)
         return bool(call and call.task is None and self._delivery.timers.fire_unrecorded(call.at))
 
-    def _bring_forward(self, head: str, patient: bool) -> bool:
+    def _bring_forward(self, head: str, may_wait: bool) -> bool:
         """A new result goes at once if the next on record is for its own task to ask for."""
         order = self._delivery.order
         new = order.first_new()
@@ -244,7 +244,7 @@ class Replay:
             return False
         if self._share_a_task(new, head):
             self.progress_at = self._attempt.env.now()
-        elif (patient and not self._code_changed) or self._has_gone_past(head):
+        elif (may_wait and not self._code_changed) or self._has_gone_past(head):
             return False
         else:
             self._code_changed = True
@@ -312,7 +312,7 @@ class Replay:
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""
         ids = (root := self._delivery.frames.get(None)) and root.ids
-        if not ids or not self.may_yet_ask(LONG_PATIENCE):
+        if not ids or not self.may_yet_ask(OWN_CODE_TIMEOUT):
             return False
         owners = {str(self._record.calls[id].task).rstrip("!") for id in self.binding}
         return any(
