@@ -7,8 +7,8 @@ listings    what a server or a dynamic toolset listed at first
 policies    which tools are offered and need approval; `gates`, what hooks let through
 deferred    answers approvals, and calls that are carried out elsewhere
 outcomes    what a tool returned or raised, as JSON; `mcp` says what a server's errors mean
-subagents   gives the capability to an agent that a tool or a hook runs; `usage` counts its use
-direct      counts the tokens of a tool's own requests
+subagents   gives the capability to an agent that a tool or a hook runs
+usage       counts what sub-agents and a tool's own requests use
 idle        tells the turn when a run only waits
 messages    the conversation, as JSON
 """

@@ -22,7 +22,7 @@ from pydantic_ai.durable_exec import _toolset as results
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.options import Hints
-from tenure.integrations.pydantic_ai import direct, mcp, outcomes, usage
+from tenure.integrations.pydantic_ai import mcp, outcomes, usage
 from tenure.kernel.errors import EffectFailed, Uncertain
 from tenure.kernel.events import Json
 
@@ -122,7 +122,7 @@ class _Call:
         try:
             with (
                 usage.tally(ctx.usage) as used,
-                direct.counted() as costs,
+                usage.direct_tokens() as costs,
                 _run_context.durable_unit_scope(),
                 _run_context.set_current_run_context(ctx),
                 _run_context.guarding_tool_call(replace(ctx)),

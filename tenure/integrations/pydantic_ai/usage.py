@@ -1,4 +1,4 @@
-"""What sub-agents add to a run's usage, which a replay must add without running them.
+"""What a call's sub-agents and direct requests use, which a replay must count without them.
 
 Concurrent calls share the run's own object, since pydantic-ai holds the requests that are under way
 against its limits by that object. So it is made to tell each call's part from the others'.
@@ -6,15 +6,17 @@ against its limits by that object. So it is made to tell each call's part from t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from copy import copy
 from functools import cache
 from typing import Any
 
 import pydantic_ai as ai
+from pydantic_ai import direct
 from pydantic_ai import durable_exec as engine
+from pydantic_ai.models.wrapper import WrapperModel
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
@@ -23,6 +25,7 @@ from tenure.integrations.pydantic_ai.policies import first_answer
 
 _tallies: ContextVar[tuple[tuple[ai.RunUsage, ai.RunUsage], ...]]
 _tallies = ContextVar("tenure_usage_tallies", default=())
+_costs: ContextVar[list[int] | None] = ContextVar("tenure_direct_tokens", default=None)
 summaries: ContextVar[list[ai.RunUsage]] = ContextVar("tenure_usage_of_summaries")
 """What the turn's summarisers have used, until `add_summaries` takes it."""
 
@@ -83,3 +86,44 @@ class _Tallied(ai.RunUsage):
 
 def _parts_of(usage: ai.RunUsage) -> list[ai.RunUsage]:
     return [part for whole, part in _tallies.get() if whole is usage]
+
+
+@contextmanager
+def direct_tokens() -> Iterator[list[int]]:
+    """Gives the tokens of each `pydantic_ai.direct` request in this block, on any thread."""
+    _install()
+    with setting(_costs, costs := list[int]()):
+        yield costs
+
+
+@cache
+def _install() -> None:
+    """`direct` has no hook, so this wraps the function by which its requests find their model."""
+    original = direct._prepare_model
+
+    def prepare(*given: Any) -> Any:
+        model, costs = original(*given), _costs.get()
+        return model if costs is None else _Counted(model, costs)
+
+    direct._prepare_model = prepare  # type: ignore[assignment]
+
+
+class _Counted(WrapperModel):
+    """Wraps a model, and adds the tokens of each request to a list."""
+
+    def __init__(self, wrapped: Any, costs: list[int]) -> None:
+        super().__init__(wrapped)
+        self._costs = costs
+
+    async def request(self, *args: Any, **how: Any) -> ai.ModelResponse:
+        response = await super().request(*args, **how)
+        self._costs.append(response.usage.total_tokens)
+        return response
+
+    @asynccontextmanager
+    async def request_stream(self, *args: Any, **how: Any) -> AsyncIterator[Any]:
+        async with super().request_stream(*args, **how) as streamed:
+            try:
+                yield streamed
+            finally:
+                self._costs.append(streamed.get().usage.total_tokens)
