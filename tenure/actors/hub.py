@@ -217,7 +217,8 @@ class Hub:
         return found if found and found.turn == turn else None
 
     def open_transcript(self, key: SessionKey, turn: str, input_ids: tuple[str, ...]) -> Transcript:
-        transcript = self._transcripts[key] = Transcript(turn, input_ids, partial(self.say, key))
+        publish = partial(self.publish_live, key)
+        transcript = self._transcripts[key] = Transcript(turn, input_ids, publish)
         if len(self._transcripts) > TRANSCRIPTS_MAX:
             self._transcripts.popitem(last=False)
         return transcript
@@ -229,7 +230,7 @@ class Hub:
             kept = found and found.kept and found.input_ids[0] == input_id
             return found.so_far()[-KEPT_TEXT_MAX:] if found and kept else ""
 
-    def say(self, key: SessionKey, said: Delta | Phase) -> None:
+    def publish_live(self, key: SessionKey, said: Delta | Phase) -> None:
         """Passes a turn's text or phase to its live listeners, here and on other hosts."""
         with self.lock:
             for listener in self._listeners.get(key, ()):

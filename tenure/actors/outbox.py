@@ -17,21 +17,21 @@ class OutboxSender:
 
     def __init__(self, actor: Actor, address: SessionAddress, registry: Registry) -> None:
         self._actor, self._address, self._registry = actor, address, registry
-        self.writing_to: set[str] = set()
+        self.sending_to: set[str] = set()
         """The recipients that have a message under way."""
 
     def deliver(self, outbox: dict[str, LetterPosted]) -> None:
         """One at a time to each recipient, so that they arrive in order."""
         tenant, sender = self._address.key
         for id, message in outbox.items():
-            if (to := message.to) not in self.writing_to:
-                self.writing_to.add(to)
-                ask = Ask(c.Letter(sender, message.kind, message.body), Origin("agent", id))
+            if (to := message.to) not in self.sending_to:
+                self.sending_to.add(to)
+                ask = Ask(c.OutboxMessage(sender, message.kind, message.body), Origin("agent", id))
                 self._registry.ask(SessionKey(tenant, to), ask, partial(self._answered, id, to))
 
     def _answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:
         def free() -> None:
-            self.writing_to.discard(to)
+            self.sending_to.discard(to)
             self._address.call(Ask(c.Wake()), ignore)
 
         if error:

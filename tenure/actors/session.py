@@ -107,10 +107,10 @@ class SessionActor(Actor):
     """One session in memory. `cause` is what the incarnation before this one died of."""
 
     __slots__ = (
-        "_address", "_after_crash", "_busy", "_checkpoint_size", "_deadline", "_epoch", "_evicted",
-        "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving", "_look_ups",
-        "_lost", "_outbox", "_parts", "_placement", "_recover", "_refusal", "_replies",
-        "_session", "_summary", "_suspect", "_suspended", "_tail_weight", "_transaction",
+        "_address", "_after_crash", "_busy", "_checkpoint_size", "_damaged", "_deadline", "_epoch",
+        "_evicted", "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving",
+        "_look_ups", "_outbox", "_parts", "_placement", "_quarantined", "_recover", "_refusal",
+        "_replies", "_session", "_summary", "_suspended", "_tail_weight", "_transaction",
         "_used_at", "_wants_slot", "_winding_down", "attempt",
     )  # fmt: skip
 
@@ -135,7 +135,7 @@ class SessionActor(Actor):
         """What is being committed, and the answers that are to follow it."""
         self.attempt = 0
         """The turn's attempt that is in memory, running or suspended."""
-        self._suspended = self._evicted = self._wants_slot = self._suspect = False
+        self._suspended = self._evicted = self._wants_slot = self._quarantined = False
         self._winding_down = self._leaving = False
         self._placement: _Placement | None = None
         self._outbox: OutboxSender | None = None
@@ -184,7 +184,7 @@ class SessionActor(Actor):
         if notice is Notice.WIND_DOWN:
             self._wind_down()
         elif notice is Notice.LEASE_LAPSED and self.attempt:
-            self._address.call(Ask(c.Confirm(self.attempt)), ignore)
+            self._address.call(Ask(c.CheckOwner(self.attempt)), ignore)
 
     def _wind_down(self) -> None:
         """Suspends the turn, to go on at the next start."""
@@ -246,18 +246,18 @@ class SessionActor(Actor):
         """The session's line in listings, as it was last written."""
         self._known: dict[RowKey, Payload | None] = {}
         """Rows that were looked up or written of late. Any other row is as the store has it."""
-        self._lost = loaded.damaged
+        self._damaged = loaded.damaged
         """The seqs that could not be read, which the next commit sets aside."""
         self._checkpoint_size, self._tail_weight = loaded.checkpoint_size, loaded.tail_weight
 
     def _loaded(self, loaded: Loaded) -> None:
         parts, head = self._parts, loaded.head
-        if head.taken_from(parts.host):
+        if head.owned_elsewhere(parts.host):
             return self._hand_over(head.owner, wake=False)
         self._adopt(loaded)
         self._epoch = head.epoch + 1
-        if self._lost and loaded.mid_log_damage:
-            self._refusal = codec.damaged(self._key, self._lost[0], "is damaged or missing")
+        if self._damaged and loaded.mid_log_damage:
+            self._refusal = codec.damaged(self._key, self._damaged[0], "is damaged or missing")
             return None
         self._placement = parts.placement(self._address) if parts.placement else None
         if head.last_seq:
@@ -331,9 +331,9 @@ class SessionActor(Actor):
         if not self._summary:
             tx.owner = f"{parts.host}.{self._epoch}"
         if self._recover:
-            if self._lost:
-                session.seq = self._lost[1]
-                tx.emit(e.SessionTruncated(*self._lost))
+            if self._damaged:
+                session.seq = self._damaged[1]
+                tx.emit(e.SessionTruncated(*self._damaged))
             decide(tx, self._recover)
             self._recover = None
             if not self._attempt_on_record():
@@ -374,7 +374,7 @@ class SessionActor(Actor):
                 self._fill_slot(tx)
                 if tx.erased:
                     break
-            elif self._suspect:
+            elif self._quarantined:
                 self._review_quarantine(tx, turn)
         return replies, new_inputs
 
@@ -385,7 +385,7 @@ class SessionActor(Actor):
         """
         if type(request.message.command) is not c.Send or request.taken or self._look_ups:
             return False
-        return self._head.epoch == self._epoch and not self._suspect
+        return self._head.epoch == self._epoch and not self._quarantined
 
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """A damaged session can still be deleted, but a sub-agent only with those that need it."""
@@ -399,7 +399,7 @@ class SessionActor(Actor):
                 refuse(request, in_doubt(str(error)))
             self.exit(_Reload("The damaged session was to be deleted."))
 
-        deletable = self._lost and not self._parts.turn_host.live_runs(self._key)
+        deletable = self._damaged and not self._parts.turn_host.live_runs(self._key)
         verbs = ("cascade",) if self._session.created.parent else ("cascade", "delete")
         for request in list(self._address.unanswered):
             if deletable and name_of(request.message.command) in verbs:
@@ -413,18 +413,18 @@ class SessionActor(Actor):
         Between two turns, a session gives its slot back and lines up again.
         """
         turn = tx.session.turn
-        limiter, self._suspect = self._parts.limiter, turns.is_suspect(tx.session)
+        limiter, self._quarantined = self._parts.limiter, turns.in_quarantine(tx.session)
         if not self._may_run(tx):
             self._wants_slot = False
             limiter.give_back(self._key)
             return
         # A cancelled turn has only to clean up, which must not wait behind other turns.
-        exempt = turn and turn.cancelling and not (self._suspect or limiter.closed)
+        exempt = turn and turn.cancelling and not (self._quarantined or limiter.closed)
         if exempt or not self._wants_slot:
             limiter.give_back(self._key)
         self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
         if not self._wants_slot:
-            decide(tx, c.Run(self._suspect and limiter.quarantine.is_alone(self._key)))
+            decide(tx, c.Run(self._quarantined and limiter.quarantine.is_alone(self._key)))
 
     def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""
@@ -447,8 +447,8 @@ class SessionActor(Actor):
         if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:
             forgiven = e.TurnReleased(turn.number, turn.deaths - 1)
             decide(tx, c.Mark(turn.attempt, forgiven))
-        self._suspect = turns.is_suspect(tx.session)
-        if not self._suspect:
+        self._quarantined = turns.in_quarantine(tx.session)
+        if not self._quarantined:
             quarantine.leave(self._key)
 
     # ---- Committing ----
@@ -465,7 +465,8 @@ class SessionActor(Actor):
             return bool(self._head.last_seq)
         asks = (request.message for request, _, _ in replies)
         return self._placement is not None and any(
-            ask.from_caller or type(ask.command) in (c.Confirm, c.Letter, c.Wake) for ask in asks
+            ask.from_caller or type(ask.command) in (c.CheckOwner, c.OutboxMessage, c.Wake)
+            for ask in asks
         )
 
     def _worth_checkpoint(self) -> bool:
@@ -483,9 +484,9 @@ class SessionActor(Actor):
         if events and len(events) == tx.steps:
             return write  # Nothing is derived from the end of a step.
         write.rows = session.take_rows()
-        if self._lost:
-            write.clear, write.set_aside = "derived", self._lost
-            self._lost = self._summary = None
+        if self._damaged:
+            write.clear, write.set_aside = "derived", self._damaged
+            self._damaged = self._summary = None
         if session.exists and (summary := views.summary(session)) != self._summary:
             write.summary = self._summary = summary
         if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
@@ -569,9 +570,9 @@ class SessionActor(Actor):
                 self._parts.turn_host.keep_waiting(self._key, partial(self.tell, self._evict))
         for request, value, error in replies:
             request.answer(value, error)
-        if session.letters:
+        if session.outbox:
             self._outbox = self._outbox or OutboxSender(self, self._address, self._parts.registry)
-            self._outbox.deliver(session.letters)
+            self._outbox.deliver(session.outbox)
 
     def _start(self, spec: AttemptSpec) -> None:
         if self.attempt:
@@ -648,7 +649,7 @@ class SessionActor(Actor):
         """Called when the queue is empty."""
         if self._leaving:
             return self._checkpoint_and_leave()
-        if self._wants_slot or (self._outbox and self._outbox.writing_to):
+        if self._wants_slot or (self._outbox and self._outbox.sending_to):
             return None
         turn = self._session.turn
         if self._suspended and turn and turn.waiting_effects:

@@ -119,7 +119,7 @@ class TurnHost:
         def confirmed(owned: bool | None, error: BaseException | None) -> None:
             reply(lapses if owned else None, error)
 
-        return self.send(sender, [c.Confirm(sender.attempt)], confirmed)
+        return self.send(sender, [c.CheckOwner(sender.attempt)], confirmed)
 
     def _read_history(self, sender: AttemptId, wanted: port.ReadHistory, reply: Done) -> None:
         scope = int(sender.root.rpartition(":")[2])
@@ -139,7 +139,7 @@ class TurnHost:
             return
         if isinstance(message, port.SetPhase):
             transcript.phase = Phase(message.name, message.progress, transcript.input_ids)
-            self._hub.say(key, transcript.phase)
+            self._hub.publish_live(key, transcript.phase)
         elif message.verb == "emit":
             transcript.emit(message.calls, message.text)
         elif message.verb == "reuse":

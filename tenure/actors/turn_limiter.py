@@ -8,7 +8,7 @@ from math import ceil
 from typing import NamedTuple
 
 from tenure.kernel.events import SessionKey
-from tenure.kernel.rules.turns import DEATHS_TO_ISOLATE
+from tenure.kernel.rules.turns import DEATHS_TO_QUARANTINE
 from tenure.ports.runtime import Cancellable, Scheduler
 
 ROUND_SECONDS = 3.0
@@ -54,7 +54,7 @@ class TurnLimiter:
         """Asks for a slot. If the answer is no, the session is woken once it would be yes."""
         if self.closed:
             return False
-        if deaths < DEATHS_TO_ISOLATE:
+        if deaths < DEATHS_TO_QUARANTINE:
             self.quarantine.leave(key)
         elif not self.quarantine.admits(key, deaths):
             return False
@@ -155,7 +155,7 @@ class _Quarantine:
         self._round = dict.fromkeys(first)
         for key in first:
             del self._waiting[key]
-        seconds = ROUND_SECONDS * 4 ** (max(self._arrivals) - DEATHS_TO_ISOLATE)
+        seconds = ROUND_SECONDS * 4 ** (max(self._arrivals) - DEATHS_TO_QUARANTINE)
         if later:
             left = next(iter(self._waiting.values())).deadline - self._scheduler.monotonic()
             seconds = min(seconds, max(0.0, left) / len(later))
@@ -168,7 +168,7 @@ class _Quarantine:
 
     def _groups(self) -> list[list[SessionKey]]:
         most = max(self._arrivals)
-        size = ceil(self._arrivals[most] / (2 if most == DEATHS_TO_ISOLATE else 4))
+        size = ceil(self._arrivals[most] / (2 if most == DEATHS_TO_QUARANTINE else 4))
         most_deaths = [key for key, waiter in self._waiting.items() if waiter.deaths == most]
         rest = [key for key, waiter in self._waiting.items() if waiter.deaths < most]
         groups = [most_deaths[at : at + size] for at in range(0, len(most_deaths), size)]

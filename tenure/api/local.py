@@ -19,14 +19,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
-from tenure.kernel.results import (
-    Deletion,
-    Pending,
-    Receipt,
-    Result,
-    SessionInfo,
-    Snapshot,
-)
+from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
 from tenure.kernel.states import State
 from tenure.supervision.actor import Node
 from tenure.values import checks

@@ -123,7 +123,7 @@ class Peers:
         lease = partial(LeaseKeeper.start, ports, keeper, cluster.leases, membership, rpc)
         children = (
             Child("rpc", lambda _: endpoint(self._subscriptions, serve, announce)),
-            Child("courier", lambda _: FrameSender.start(scheduler, sender, cluster, channel)),
+            Child("sender", lambda _: FrameSender.start(scheduler, sender, cluster, channel)),
             Child("lease", lambda _: lease(self._cut_off)),
         )
         start = partial(Supervisor.start, scheduler, ports.randomness, lambda: children)

@@ -39,6 +39,6 @@ class Placement:
             match request.message.command:
                 case c.Send(create=c.Create(agent)) | c.Create(agent):
                     return agent
-                case c.Letter(kind="start", body=body):
+                case c.OutboxMessage(kind="start", body=body):
                     return str(body["agent"])
         return None

@@ -71,7 +71,7 @@ class RemoteSubscriptions:
                 self._hub.mirror(key, TextChunk(turn, tuple(input_ids), offset, text))
         elif kind == "phase":
             phase = parts[1] | {"input_ids": tuple(parts[1]["input_ids"])}
-            self._hub.say(SessionKey(*parts[0]), Phase(**phase))
+            self._hub.publish_live(SessionKey(*parts[0]), Phase(**phase))
         elif kind == "watch":
             self._watch(host, [SessionKey(*key) for key in parts[0]])
         else:

@@ -24,9 +24,9 @@ from tenure.supervision.actor import Node
 
 T = TypeVar("T")
 
+_FROM_CALLERS = [kind for kind, spec in TABLE.items() if spec.rule]
 FORWARDED: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (*(k for k, spec in TABLE.items() if spec.rule), c.EffectEnded, c.Letter, c.Wake)
+    kind.__name__: kind for kind in (*_FROM_CALLERS, c.EffectEnded, c.OutboxMessage, c.Wake)
 }
 """The commands that follow a session to its owner. The others mean nothing on another host."""
 

@@ -52,8 +52,8 @@ def assemble(
     stores = open_stores(settings, resources, access="own" if lock else "read", plugins=chosen)
     cluster = None
     if stores.leases and stores.bus:
-        couriers = pool("courier", 4, resources)
-        cluster = Cluster(stores.leases, stores.bus, couriers, settings.lease_ttl)
+        senders = pool("sender", 4, resources)
+        cluster = Cluster(stores.leases, stores.bus, senders, settings.lease_ttl)
     return Ports(
         store=stores.store,
         blobs=stores.blobs,

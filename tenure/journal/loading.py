@@ -42,7 +42,7 @@ class Loaded:
 def load(store: EventLog, blobs: Blobs, key: SessionKey, for_host: str | None = None) -> Loaded:
     """A host that wants to own the session gets only its head if another live host does."""
     head = store.head(key)
-    if head.last_seq == 0 or (for_host and head.taken_from(for_host)):
+    if head.last_seq == 0 or (for_host and head.owned_elsewhere(for_host)):
         return Loaded(SessionState(key), head)
     if stored := store.checkpoint(key):
         if stored.seq > head.last_seq:

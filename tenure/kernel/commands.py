@@ -17,7 +17,7 @@ from tenure.kernel.events import (
     ItemFailed,
     ItemStarted,
     Json,
-    LetterKind,
+    MessageKind,
     Payload,
     TurnEnded,
 )
@@ -129,7 +129,7 @@ class Hold(Struct, frozen=True):
     reason: str
 
 
-class Confirm(Struct, frozen=True):
+class CheckOwner(Struct, frozen=True):
     """Has the store confirm that the session is still this owner's."""
 
     attempt: int
@@ -199,22 +199,22 @@ class Wake(Struct, frozen=True):
     """Brings the session into memory, where it finds for itself what is due."""
 
 
-class Letter(Struct, frozen=True):
+class OutboxMessage(Struct, frozen=True):
     """A message between a parent and a child. It can arrive more than once."""
 
     sender: str
-    kind: LetterKind
+    kind: MessageKind
     body: Payload
 
 
 class Delivered(Struct, frozen=True):
     """A message of the outbox has been committed by its recipient."""
 
-    letter: str
+    id: str
 
 
 AttemptCommand: TypeAlias = (
-    Confirm | RecordStep | Begin | Mark | Reconciled | Doubt | Hold | Suspend | Cancel | End
+    CheckOwner | RecordStep | Begin | Mark | Reconciled | Doubt | Hold | Suspend | Cancel | End
 )
 Command: TypeAlias = (
     CallerCommand
@@ -226,6 +226,6 @@ Command: TypeAlias = (
     | Overdue
     | Recover
     | Wake
-    | Letter
+    | OutboxMessage
     | Delivered
 )

@@ -24,7 +24,7 @@ from tenure.kernel.rules import (
 from tenure.kernel.states import COMPLETED, DRAINING, RUNNING, WAITING_APPROVAL
 from tenure.kernel.transaction import Transaction
 
-MAY_NEED_A_ROW = frozenset({c.Letter, *(kind for kind, spec in TABLE.items() if spec.reads)})
+MAY_NEED_A_ROW = frozenset({c.OutboxMessage, *(kind for kind, spec in TABLE.items() if spec.reads)})
 _FROM_ATTEMPTS = frozenset(get_args(c.AttemptCommand))
 
 
@@ -57,7 +57,7 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
 
 def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | None:
     """The stored row that must be in `Transaction.known` before this command is decided."""
-    if isinstance(command, c.Letter) and command.kind == "start":
+    if isinstance(command, c.OutboxMessage) and command.kind == "start":
         return INPUTS, outbox.ChildStart.from_json(command.body).input_id
     spec = TABLE.get(type(command))
     if spec is None or spec.reads is None:
@@ -102,7 +102,7 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Mark: calls.mark,
     c.Doubt: effects.doubt,
     c.Hold: calls.hold,
-    c.Confirm: lambda tx, command: True,
+    c.CheckOwner: lambda tx, command: True,
     c.Note: calls.note,
     c.Suspend: turns.suspend,
     c.Resume: turns.resume,
@@ -112,6 +112,6 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Overdue: turns.overdue,
     c.Recover: recovery.recover,
     c.Wake: lambda tx, command: None,
-    c.Letter: children.read,
+    c.OutboxMessage: children.receive,
     c.Delivered: outbox.delivered,
 }

@@ -29,7 +29,7 @@ Number: TypeAlias = int | float | bool
 Amounts: TypeAlias = dict[str, Number]
 """A budget, or a cost: how much of each thing, by its name."""
 
-LetterKind: TypeAlias = Literal["start", "cancel", "charge", "settle", "relay"]
+MessageKind: TypeAlias = Literal["start", "cancel", "charge", "settle", "relay"]
 
 LOCAL = "local"
 """The subject that the home's owner is, as is any code that embeds a runtime."""
@@ -248,7 +248,7 @@ class LetterPosted(EventData):
     TYPE = "session.letter.posted"
     letter: str
     to: str
-    kind: LetterKind
+    kind: MessageKind
     body: Payload
 
     @property

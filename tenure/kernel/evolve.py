@@ -92,9 +92,9 @@ def _truncated(session: SessionState, event: Event, data: e.SessionTruncated) ->
         input.suspect = event.seq
     for turn in filter(None, (session.turn, session.failed)):
         turn.suspect = event.seq
-    for id, letter in session.letters.items():
-        if letter.kind == "start":
-            session.letters[id] = replace(letter, body=letter.body | {"suspect": True})
+    for id, message in session.outbox.items():
+        if message.kind == "start":
+            session.outbox[id] = replace(message, body=message.body | {"suspect": True})
 
 
 @folds(e.HistoryRead)
@@ -118,14 +118,14 @@ def _topped_up(session: SessionState, event: Event, data: e.ToppedUp) -> None:
 
 @folds(e.LetterPosted)
 def _posted(session: SessionState, event: Event, data: e.LetterPosted) -> None:
-    session.letters[data.letter] = data
+    session.outbox[data.letter] = data
     if call := session.calls.get(data.cancels):
         session.calls[call.id] = call._replace(cancelling=True)
 
 
 @folds(e.LetterDelivered)
 def _delivered(session: SessionState, event: Event, data: e.LetterDelivered) -> None:
-    del session.letters[data.letter]
+    del session.outbox[data.letter]
 
 
 @folds(e.RecoveryScanned, e.RecoveryCompleted, e.ItemLateResult, e.ApprovalRelayed)

@@ -248,8 +248,8 @@ class SessionState(Struct):
     questions: dict[str, Payload] = {}
     """The rows of the open approvals and confirmations."""
     timers: _Deadlines = field(default_factory=_Deadlines)
-    letters: dict[str, LetterPosted] = {}
-    """The outbox: messages that their recipients have yet to commit."""
+    outbox: dict[str, LetterPosted] = {}
+    """The messages to its parent and its children that they have yet to commit."""
     requests: dict[str, None] = {}
     """The latest requests that acted, so that a resent one does not act again."""
     rows: dict[RowKey, Payload] = {}
@@ -275,6 +275,7 @@ _STORED_NAMES = {
     "may_still_land": "lingers",
     "ambiguous_failures": "cutoffs",
     "resolved_at": "ruled",
+    "outbox": "letters",
 }
 """The fields that have another name in a checkpoint or a snapshot."""
 
@@ -290,7 +291,7 @@ def dump(session: SessionState) -> Payload:
         "waiting": [list(map(_dump_fields, entry)) for entry in session.waiting],
         "delayed": list(map(_dump_fields, session.delayed.values())),
         "calls": list(map(_dump_fields, session.calls.values())),
-        "letters": {id: letter.to_json() for id, letter in session.letters.items()},
+        "letters": {id: message.to_json() for id, message in session.outbox.items()},
         "turn": _dump_turn(session.turn),
         "failed": _dump_turn(session.failed),
     }
@@ -306,7 +307,7 @@ def restore(session: SessionState, saved: Payload) -> None:
     session.waiting = [list(map(_restore_input, entry)) for entry in saved["waiting"]]
     session.delayed = {input.id: input for input in map(_restore_input, saved["delayed"])}
     session.calls = {call.id: call for call in map(_restore_call, saved["calls"])}
-    session.letters = {id: LetterPosted.from_json(each) for id, each in saved["letters"].items()}
+    session.outbox = {id: LetterPosted.from_json(each) for id, each in saved["letters"].items()}
     session.turn = _restore_turn(saved["turn"])
     session.failed = _restore_turn(saved["failed"])
 

@@ -101,7 +101,7 @@ class Transaction(Struct):
     """Stored rows, among them any that `decide.row_needed` has named."""
     in_memory: int = 0
     """The turn's attempt that has not been fenced, even if it is suspended."""
-    said: Callable[[SessionKey, str], str] | None = None
+    kept_text: Callable[[SessionKey, str], str] | None = None
     """The text that the turn of an input has emitted, if it asked for that to be kept."""
     owner: str = ""
     """Names this owner and its epoch, and so sets a session apart from one deleted before it."""

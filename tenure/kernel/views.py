@@ -52,7 +52,7 @@ def summary(session: SessionState) -> Summary:
         session.created_at,
         session.updated_at,
         session.archived,
-        bool(ready_at == 0 or (turn and turn.attempt) or session.running or session.letters),
+        bool(ready_at == 0 or (turn and turn.attempt) or session.running or session.outbox),
         min(times) if times else None,
         session.created.metadata,
     )
@@ -113,7 +113,7 @@ def waiting_for(session: SessionState) -> str:
             if row["kind"] == "approval":
                 return f"A person to approve or deny {row['name']!r} ({id})."
             return f"A person to say whether effect {row['name']!r} took place ({id})."
-    if turns.ready_at(session) == 0 and turns.is_suspect(session):
+    if turns.ready_at(session) == 0 and turns.in_quarantine(session):
         return (
             f"Its round in quarantine, and a free slot: turn {turn.number} was running in "
             f"{turn.deaths} crashes, and such turns resume in groups until the cause is found."

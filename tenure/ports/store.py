@@ -44,7 +44,7 @@ class Head(NamedTuple):
     owner_is: Literal["alive", "dead", "silent"] = "dead"
     """A `silent` host has let its lease run out, and may only be frozen or cut off."""
 
-    def taken_from(self, host: str) -> bool:
+    def owned_elsewhere(self, host: str) -> bool:
         """Whether a live host other than `host` owns the session."""
         return self.last_seq > 0 and self.owner not in (None, host) and self.owner_is == "alive"
 

@@ -58,7 +58,7 @@ class _Mailbox(deque[object]):
     cause: BaseException | None
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        """Any thread may call this. If the actor dies meanwhile, its next turn refuses the mail."""
+        """Any thread may call this. If the actor dies meanwhile, the sender is still refused."""
         if actor := self.actor:
             self.append(envelope)
             actor.wake()
@@ -75,7 +75,7 @@ class _Mailbox(deque[object]):
 
 
 class Actor(pykka.Actor):
-    """The base of Tenure's actors. It has no thread: its mailbox asks the scheduler for turns.
+    """The base of Tenure's actors. It has no thread: its mailbox is run by the scheduler.
 
     A message that is callable is the actor's own continuation, and is called. Any other goes to
     `on_receive`. An exception ends the actor, unless the message came by `ActorRef.ask`.
@@ -106,13 +106,13 @@ class Actor(pykka.Actor):
         self.tell(request)
 
     def wake(self) -> None:
-        """Asks for a turn, at the end of which `on_idle` is called."""
+        """Has the scheduler run the mailbox soon, even if it is empty, and then call `on_idle`."""
         if not self._scheduled:
             self._scheduled = True
-            self.scheduler.soon(self._take_turn)
+            self.scheduler.soon(self._run_mailbox)
 
     def handle(self, message: Callable[..., object], *args: object) -> None:
-        """Runs a continuation now, ahead of the mailbox. The actor must not be in a turn itself."""
+        """Runs a continuation now, ahead of the mailbox. Never call it from this actor's code."""
         if self.alive:
             try:
                 message(*args)
@@ -126,11 +126,11 @@ class Actor(pykka.Actor):
         return self.scheduler.later(delay, self.tell, then)
 
     def as_message(self, then: Done) -> Done:
-        """A callback for another actor to answer with. `then` runs in a turn of this one."""
+        """A callback for another actor to answer with. `then` comes as a message to this one."""
         return lambda value, error: self.tell(partial(then, value, error))
 
     def offload(self, workers: Executor, work: Callable[[], T], then: Done) -> None:
-        """Runs blocking work on a worker, and `then` in a turn of this actor."""
+        """Runs blocking work on a worker, and then has this actor `handle` its result."""
 
         def done(value: T, error: BaseException | None) -> None:
             self.scheduler.soon(self.handle, then, value, error)
@@ -205,7 +205,7 @@ class Actor(pykka.Actor):
     def _stop(self) -> None:
         self.shut_down()
 
-    def _take_turn(self) -> None:
+    def _run_mailbox(self) -> None:
         """Takes only the messages that are there now, so that no actor can starve the others."""
         self._scheduled = False  # Before the mailbox is counted, since `put` takes no lock.
         mailbox = self._mailbox

@@ -38,7 +38,7 @@ def series(label, *values):
     return runner.Series(Case(label, constant), {"speed": list(values)})
 
 
-def test_cases_take_turns_each_in_a_new_process_and_directory(tmp_path):
+def test_cases_run_mailboxs_each_in_a_new_process_and_directory(tmp_path):
     first, second = run(tmp_path, [Case("a", whereabouts), Case("b", whereabouts)], rounds=2).series
 
     a, b = first.samples, second.samples

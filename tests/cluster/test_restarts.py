@@ -8,7 +8,7 @@ import tenure
 from tenure.supervision.supervisor import walk
 from tests.support.sessions import output, output_of
 
-CHILDREN = ["/cluster/rpc", "/cluster/courier", "/cluster/lease"]
+CHILDREN = ["/cluster/rpc", "/cluster/sender", "/cluster/lease"]
 
 
 @pytest.mark.parametrize("path", CHILDREN)

@@ -15,7 +15,7 @@ async def test_500_turns_run_at_once():
     assert sorted(places) == list(range(500))
 
 
-async def test_past_max_active_tenants_and_their_sessions_take_turns(world):
+async def test_past_max_active_tenants_and_their_sessions_run_mailboxs(world):
     async def agent(turn):
         await world.wait()
         world.write(turn.text)

@@ -10,7 +10,7 @@ from tests.kernel.driver import Driver
 def logged_for(driver, type, letter_id):
     change = Transaction(driver.session, driver.rules, driver.now, driver.rows)
     news = {"session": "child", "type": type, "payload": {"id": "q", "to": "user"}}
-    decide(change, c.Letter("child", "relay", news), Origin("agent", letter_id))
+    decide(change, c.OutboxMessage("child", "relay", news), Origin("agent", letter_id))
     return [event.type for event in change.events]
 
 

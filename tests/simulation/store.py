@@ -114,7 +114,7 @@ class MemoryStore:
 
     def unfinished(self, host, after, limit):
         active = [key for key, kept in self._all() if kept.summary and kept.summary.active]
-        return [key for key in active if key > after and not self.head(key).taken_from(host)][
+        return [key for key in active if key > after and not self.head(key).owned_elsewhere(host)][
             :limit
         ]
 

@@ -17,7 +17,7 @@ from tenure.kernel.model import (
     SessionState,
 )
 from tenure.kernel.rules import budgets, children, effects, questions, turns
-from tenure.kernel.rules.effects import Verdict
+from tenure.kernel.rules.effects import Instruction
 from tenure.kernel.states import CLOSED, DRAINING, PAUSED
 from tenure.kernel.transaction import Transaction
 
@@ -34,20 +34,20 @@ def record_step(tx: Transaction, command: RecordStep) -> None:
         tx.steps += 1
 
 
-def begin(tx: Transaction, command: Begin) -> tuple[Verdict, Call | None]:
+def begin(tx: Transaction, command: Begin) -> tuple[Instruction, Call | None]:
     """Opens a call other than a step if it is new, and says what the attempt is to do about it."""
     session, spec = tx.session, command.spec
     call = session.calls.get(spec.call)
     if call and call.finished:
-        return Verdict.READ, call
+        return Instruction.READ, call
     if not _may_start(session, spec):
-        return Verdict.ASK_AGAIN, None
+        return Instruction.ASK_AGAIN, None
     if spec.kind == EFFECT:
         return effects.begin(tx, command, call), session.calls.get(spec.call)
     if call is None or call.status == CLEARED:
         _open(tx, command)
     call = session.calls.get(spec.call)
-    return Verdict.READ if call and call.finished else Verdict.WAIT, call
+    return Instruction.READ if call and call.finished else Instruction.WAIT, call
 
 
 def _may_start(session: SessionState, spec: CallSpec) -> bool:

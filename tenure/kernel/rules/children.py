@@ -7,7 +7,7 @@ import re
 from msgspec import UNSET
 
 from tenure.kernel import events as e
-from tenure.kernel.commands import Create, Letter
+from tenure.kernel.commands import Create, OutboxMessage
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.identity import digest
@@ -34,7 +34,7 @@ def parent_by_id(session_id: str) -> str | None:
 
 
 def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
-    """Opens the parent's call, and posts the letter that makes the child and gives it its input."""
+    """Opens the parent's call, and posts the message that makes the child with its input."""
     session, created = tx.session, tx.session.created
     started = e.ItemStarted(*spec.values())
     started.session = child_prefix(session.key.id) + digest(spec.call)
@@ -55,20 +55,20 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     return outbox.post(tx, started.session, "start", start)
 
 
-def read(tx: Transaction, letter: Letter) -> None:
-    """Acts on a letter from a parent or a child. Each may arrive more than once."""
-    if letter.kind == "start":
-        _start(tx, ChildStart.from_json(letter.body))
-    elif letter.kind == "cancel":
+def receive(tx: Transaction, message: OutboxMessage) -> None:
+    """Acts on a message from a parent or a child. Each may arrive more than once."""
+    if message.kind == "start":
+        _start(tx, ChildStart.from_json(message.body))
+    elif message.kind == "cancel":
         for input in turns.unpromoted(tx.session):
             turns.drop(tx, input, _CALLED_OFF)
         turns.cancel(tx, _CALLED_OFF)
-    elif letter.kind == "charge":
-        _charge(tx, Charge.from_json(letter.body), letter.sender)
-    elif letter.kind == "relay":
-        _relay(tx, e.ApprovalRelayed.from_json(letter.body), letter.sender)
+    elif message.kind == "charge":
+        _charge(tx, Charge.from_json(message.body), message.sender)
+    elif message.kind == "relay":
+        _relay(tx, e.ApprovalRelayed.from_json(message.body), message.sender)
     else:
-        _settle(tx, Settlement.from_json(letter.body))
+        _settle(tx, Settlement.from_json(message.body))
 
 
 def _start(tx: Transaction, start: ChildStart) -> None:

@@ -25,7 +25,7 @@ NEVER_STARTED = "It never started."
 _LOG_DAMAGED = "Part of the log is damaged or is newer than this copy. It may have run there."
 
 
-class Verdict(Enum):
+class Instruction(Enum):
     """What an attempt is to do about a call."""
 
     READ = auto()
@@ -65,21 +65,21 @@ def classify(call: Call) -> RecoveryClass:
 # ---- Before a run ----
 
 
-def begin(tx: Transaction, command: Begin, call: Call | None) -> Verdict:
+def begin(tx: Transaction, command: Begin, call: Call | None) -> Instruction:
     """Decides whether an unfinished effect may run now. If so, its intent is in this commit."""
     if call is None:
         return _begin_new(tx, command)
     kind, spec = classify(call), CallSpec(*call.ref)
     if kind is RecoveryClass.RUNNING or call.status == CONFIRMING:
-        return Verdict.WAIT
+        return Instruction.WAIT
     if _older_than_damage(tx, call):
         return _doubt(tx, spec, _LOG_DAMAGED)
     if kind is RecoveryClass.REPLAYABLE:
         return _start(tx, command, spec, paid=call.paid)
     if kind is RecoveryClass.RECONCILED and (not call.running or _same_attempt(call, command)):
-        return Verdict.RECONCILE
+        return Instruction.RECONCILE
     _ask_if_uncertain(tx, call)
-    return Verdict.WAIT
+    return Instruction.WAIT
 
 
 def _older_than_damage(tx: Transaction, call: Call) -> bool:
@@ -92,7 +92,7 @@ def _same_attempt(call: Call, command: Begin) -> bool:
     return str(call.run).startswith(f"{command.attempt}.")
 
 
-def _begin_new(tx: Transaction, command: Begin) -> Verdict:
+def _begin_new(tx: Transaction, command: Begin) -> Instruction:
     session, spec = tx.session, CallSpec(*command.spec.values())
     assert session.turn
     earlier = session.calls.get(spec.repeats or "")
@@ -104,22 +104,22 @@ def _begin_new(tx: Transaction, command: Begin) -> Verdict:
     return _start(tx, command, spec, paid=None)
 
 
-def _start(tx: Transaction, command: Begin, spec: CallSpec, *, paid: Amounts | None) -> Verdict:
+def _start(tx: Transaction, command: Begin, spec: CallSpec, *, paid: Amounts | None) -> Instruction:
     """Logs the intent. An effect's cost is held in the commit that lets it run, and only once."""
     started = e.ItemStarted(*spec.values(), run=command.run)
     if not paid and (cost := command.spec.cost):
         if not budgets.affordable(tx, cost):
-            return Verdict.ASK_AGAIN
+            return Instruction.ASK_AGAIN
         started.cost = cost
     tx.emit(started)
-    return Verdict.RUN
+    return Instruction.RUN
 
 
-def _doubt(tx: Transaction, spec: CallSpec, reason: str) -> Verdict:
+def _doubt(tx: Transaction, spec: CallSpec, reason: str) -> Instruction:
     """Keeps an effect from running until a person has said that it has not run already."""
     tx.emit(e.ItemUncertain(*spec.values(), reason=reason, running=False, may_still_land=True))
     _ask(tx, tx.session.calls[spec.call], reason)
-    return Verdict.WAIT
+    return Instruction.WAIT
 
 
 # ---- After a run ----

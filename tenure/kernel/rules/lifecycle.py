@@ -102,7 +102,7 @@ def archive(tx: Transaction) -> None:
 def delete(tx: Transaction) -> None:
     """Deletes a session, unless it has work under way that another would miss."""
     session = tx.session
-    if session.running or session.letters or turns.open_children(session):
+    if session.running or session.outbox or turns.open_children(session):
         raise Conflict(
             "The session has an effect or a sub-agent under way.",
             "Close it, and delete it when that has ended.",
@@ -119,7 +119,7 @@ def delete(tx: Transaction) -> None:
 def cascade(tx: Transaction) -> None:
     """Deletes a session whose relatives go too. A sub-agent that it starts must exist first."""
     session = tx.session
-    if session.running or any(letter.kind == "start" for letter in session.letters.values()):
+    if session.running or any(message.kind == "start" for message in session.outbox.values()):
         raise Conflict("The session has an effect under way, or is starting a sub-agent.")
     tx.signal(Signal("fence"))
     tx.erased = True

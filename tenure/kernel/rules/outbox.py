@@ -1,6 +1,6 @@
-"""Messages between a parent and its sub-agent, which are called letters.
+"""The outbox: messages between a parent and its sub-agent. Stored events call each a `letter`.
 
-A letter is committed together with its cause, and stays in the sender's log until the recipient
+A message is committed together with its cause, and stays in the sender's outbox until the recipient
 has committed it too. So a parent and its child cannot lose each other in a crash.
 
 The body of a `start` is a `ChildStart`, of a `charge` a `Charge`, and of a `settle` a `Settlement`.
@@ -13,7 +13,7 @@ from msgspec import field
 
 from tenure.kernel import events as e
 from tenure.kernel.commands import Delivered
-from tenure.kernel.events import Amounts, Json, JsonStruct, LetterKind, Payload
+from tenure.kernel.events import Amounts, Json, JsonStruct, MessageKind, Payload
 from tenure.kernel.model import Input
 from tenure.kernel.results import USER
 from tenure.kernel.transaction import Transaction
@@ -48,18 +48,18 @@ class Settlement(JsonStruct):
     result: Payload
 
 
-def post(tx: Transaction, to: str, kind: LetterKind, body: JsonStruct) -> None:
+def post(tx: Transaction, to: str, kind: MessageKind, body: JsonStruct) -> None:
     tx.emit(e.LetterPosted(tx.new_id(), to, kind, body.to_json()))
 
 
-def post_to_parent(tx: Transaction, kind: LetterKind, body: JsonStruct) -> None:
+def post_to_parent(tx: Transaction, kind: MessageKind, body: JsonStruct) -> None:
     if parent := tx.session.created.parent:
         post(tx, parent, kind, body)
 
 
 def delivered(tx: Transaction, command: Delivered) -> None:
-    if command.letter in tx.session.letters:
-        tx.emit(e.LetterDelivered(command.letter))
+    if command.id in tx.session.outbox:
+        tx.emit(e.LetterDelivered(command.id))
 
 
 def emit_and_relay(

@@ -31,12 +31,12 @@ from tenure.kernel.states import (
 from tenure.kernel.transaction import AttemptSpec, Signal, Transaction
 
 CLOSED_REASON = "The session was closed."
-DEATHS_TO_ISOLATE = 2
+DEATHS_TO_QUARANTINE = 2
 """A turn that was running in so many crashes, with no result between them, goes in quarantine."""
 DEATHS_TO_FAIL = 5
 """It fails after so many, if no other turn in quarantine was running at the last."""
 DEATHS_MAX = 20
-"""A turn fails after so many even if it never ran apart from the other suspects."""
+"""A turn fails after so many even if it never ran apart from the others in quarantine."""
 
 
 def ready_at(session: SessionState) -> float | None:
@@ -53,9 +53,9 @@ def ready_at(session: SessionState) -> float | None:
     return None
 
 
-def is_suspect(session: SessionState) -> bool:
+def in_quarantine(session: SessionState) -> bool:
     """Whether its turn is in quarantine."""
-    return bool(session.turn and session.turn.deaths >= DEATHS_TO_ISOLATE)
+    return bool(session.turn and session.turn.deaths >= DEATHS_TO_QUARANTINE)
 
 
 def has_question(session: SessionState) -> bool:
@@ -268,8 +268,8 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
     data.turn, data.input_ids = turn.number, [input.id for input in turn.inputs]
     if can_be_retried(session, outcome):
         data.causes = data.causes or []
-    if outcome == "cancelled" and tx.said:
-        data.said = tx.said(session.key, data.input_ids[0])
+    if outcome == "cancelled" and tx.kept_text:
+        data.said = tx.kept_text(session.key, data.input_ids[0])
     if data.refused and not turn.cancelling:
         data = data.ending_with("cleanup", "said")
     tx.emit(data)

@@ -72,8 +72,8 @@ class _Responder:
 
     def _is_idle(self, session: SessionState, prompt: bool) -> bool:
         turn, tracer = session.turn, self.tracer
-        if session.letters or turn is None:
-            return not (session.letters or session.waiting)
+        if session.outbox or turn is None:
+            return not (session.outbox or session.waiting)
         if turn.idle:
             return not (tracer.replays and tracer.holds(session.key.id))
         # A turn that waits inside an effect is never suspended.

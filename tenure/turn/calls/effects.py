@@ -13,7 +13,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
-from tenure.kernel.rules.effects import RecoveryClass, Verdict, classify
+from tenure.kernel.rules.effects import Instruction, RecoveryClass, classify
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
@@ -132,18 +132,18 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         if call.finished:
             break
         run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
-        attempt.activity.waiters.add(run.verdict)
+        attempt.activity.waiters.add(run.instruction)
         try:
-            verdict, record = await run.verdict
+            instruction, record = await run.instruction
         finally:
-            attempt.activity.waiters.remove(run.verdict)
-        if verdict is None or attempt.stopping:
+            attempt.activity.waiters.remove(run.instruction)
+        if instruction is None or attempt.stopping:
             await (attempt.halt() if attempt.stopping else attempt.disowned())
         record = record and attempt.record.keep(record)
-        if verdict is Verdict.RECONCILE:
+        if instruction is Instruction.RECONCILE:
             assert record
             await attempt.ask(await _reconcile(attempt, wanted, record, returns))
-        elif verdict is Verdict.WAIT and record and record.blocks:
+        elif instruction is Instruction.WAIT and record and record.blocks:
             await call.wait()
         elif call.in_cleanup and attempt.shut and (record is None or record.status == CLEARED):
             await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
@@ -176,8 +176,8 @@ class EffectRun:
         self._env, self.call = attempt.env, call.target
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
-        self.verdict: asyncio.Future[tuple[Verdict | None, Call | None]]
-        self.verdict = self._env.loop.create_future()
+        self.instruction: asyncio.Future[tuple[Instruction | None, Call | None]]
+        self.instruction = self._env.loop.create_future()
         """The session's word on the effect, and its record."""
         self._thread = thread
         self._parked = self._cancelled_at_rest = self._unstarted = False
@@ -219,20 +219,20 @@ class EffectRun:
         attempt = self._attempt
         current.set(None)  # This task is not the agent's, and nor are its timeouts.
         try:
-            verdict, record = await self._begun or (None, None)
+            instruction, record = await self._begun or (None, None)
             if record:
                 attempt.lookalikes.note(attempt.record.keep(record))
-            if verdict is Verdict.RUN and not await attempt.still_owned():
-                verdict = None
-            if verdict is None or (verdict is Verdict.RUN and self._called_off()):
+            if instruction is Instruction.RUN and not await attempt.still_owned():
+                instruction = None
+            if instruction is None or (instruction is Instruction.RUN and self._called_off()):
                 # The intent may be on record even if this attempt never heard so.
                 record = await self._report("unstarted", {})
-            elif verdict is Verdict.RUN and record:
+            elif instruction is Instruction.RUN and record:
                 record = await self._run(record)
-            self._answer(verdict, record)
+            self._answer(instruction, record)
         except Exception as error:
-            if not self.verdict.done():
-                self.verdict.set_exception(error)
+            if not self.instruction.done():
+                self.instruction.set_exception(error)
         finally:
             if self._thread:
                 self._thread()
@@ -269,7 +269,7 @@ class EffectRun:
         if not work.done():
             lasting = await self._report("uncertain", self._cut_off(running=True))
             self._leave_attempt()
-            self._answer(Verdict.ASK_AGAIN, lasting)
+            self._answer(Instruction.ASK_AGAIN, lasting)
             self.reported_cut.set_result(None)
             await asyncio.wait([work])
         if self._unstarted:
@@ -334,9 +334,9 @@ class EffectRun:
         ended = c.EffectEnded(self.call, self.id, how, outcome)
         return self._attempt.channel.report(ended)
 
-    def _answer(self, verdict: Verdict | None, record: Call | None) -> None:
-        if not self.verdict.done():
-            self.verdict.set_result((verdict, record))
+    def _answer(self, instruction: Instruction | None, record: Call | None) -> None:
+        if not self.instruction.done():
+            self.instruction.set_result((instruction, record))
 
 
 async def _reconcile(

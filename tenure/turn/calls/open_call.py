@@ -11,17 +11,11 @@ from msgspec.structs import replace
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel import reopening
-from tenure.kernel.errors import (
-    ChildFailed,
-    Conflict,
-    EffectFailed,
-    InvalidArgument,
-    RateLimited,
-)
+from tenure.kernel.errors import ChildFailed, Conflict, EffectFailed, InvalidArgument, RateLimited
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import call_family
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
-from tenure.kernel.rules.effects import Verdict
+from tenure.kernel.rules.effects import Instruction
 from tenure.turn.attempt import Attempt
 from tenure.turn.frames import BaseCall, CallIds
 from tenure.turn.record import CALLS_MAX
@@ -69,7 +63,7 @@ class OpenCall(BaseCall):
         self.abandoned = False
         self.committing = False
         """It is a step whose result is on its way to the session."""
-        self.wants_result = self._announced = self._idle = self._stirred = False
+        self.wants_result = self._announced = self._idle = self._woken = False
         self._waiter: asyncio.Future[bool] | None = None
         self.spec = CallSpec("", kind, self.name, list(parent.path), self.in_cleanup)
 
@@ -188,9 +182,9 @@ class OpenCall(BaseCall):
     # ---- Waiting ----
 
     async def wait(self) -> None:
-        if not self._stirred:
+        if not self._woken:
             await self._sleep(for_result=False)
-        self._stirred = False
+        self._woken = False
 
     def wake(self) -> None:
         if self.wants_result and self.finished and not self.attempt.stopping:
@@ -198,7 +192,7 @@ class OpenCall(BaseCall):
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(False)
         else:
-            self._stirred = True
+            self._woken = True
 
     async def result(self) -> Call:
         """Waits for the call to finish, and then for its place in the order."""
@@ -276,10 +270,10 @@ class OpenCall(BaseCall):
             if self.kind == APPROVAL and (timers := attempt.timers.cancelling(self)):
                 spec = replace(spec, timers=timers)
             begin = c.Begin(attempt.spec.attempt, spec, timeout=timeout, content=self.content)
-            verdict, record = await attempt.ask(begin)
+            instruction, record = await attempt.ask(begin)
             if record:
                 record = attempt.record.keep(record)
-            if verdict is Verdict.WAIT and (record is None or record.blocks):
+            if instruction is Instruction.WAIT and (record is None or record.blocks):
                 await self.wait()
 
     def read(self, record: Call, returns: Returns) -> Any:

@@ -90,7 +90,7 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
         if attempt.shut:
             await attempt.gate(call)
         if attempt.channel.suspended:
-            await attempt.ask(c.Confirm(attempt.spec.attempt))  # The answer comes with a slot.
+            await attempt.ask(c.CheckOwner(attempt.spec.attempt))  # The answer comes with a slot.
         if attempt.lease is not None and not await attempt.still_owned():
             await attempt.disowned()
         value, error = await _try(attempt, frame, wanted, cancels)
