@@ -97,7 +97,10 @@ class Threads:
             if cancelled or called_off():
                 raise asyncio.CancelledError
             enter_thread()
-            return fn(*args)
+            value = fn(*args)
+            if cancelled and inspect.iscoroutine(value):
+                value.close()  # The loop may have closed, and then no callback would do this.
+            return value
 
         release, reply = reserved or await self.reserve(spec), Reply()
         running.add(reply.future)

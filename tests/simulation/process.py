@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from functools import partial
+from types import CoroutineType
 
 from tenure.actors.wiring import Cluster, Observer, Ports
 from tenure.host.system import System
@@ -165,6 +166,9 @@ class _Workers:
             outcome = work(), None
         except Exception as error:
             outcome = None, error
+        match outcome:
+            case (CoroutineType() as coroutine, _), _:
+                self._process.world.timeline.returned.append((coroutine, self._process.loop))
         self._process.loop.call_later(self._process.world.latency(), done, *outcome)
 
 

@@ -12,6 +12,8 @@ class Timeline:
         self.now = 0.0
         self.errors = []
         """What callbacks raised that no one caught."""
+        self.returned = []
+        """Each coroutine that a thread has returned, with the loop that is to run it."""
         self.ready, self._timers, self._order = deque(), [], count()
         self._loops = []
 
@@ -55,6 +57,9 @@ class Timeline:
                 with suppress(Exception, asyncio.CancelledError):
                     task.get_coro().close()
         asyncio._set_running_loop(None)
+        for coroutine, loop in self.returned:
+            if loop.killed:
+                coroutine.close()  # A dead process gives no warning that it was never awaited.
 
 
 class _Loop(asyncio.AbstractEventLoop):

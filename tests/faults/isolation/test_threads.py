@@ -1,6 +1,7 @@
 """Threads that hang hold up only their own session or agent, and nothing starts after a fence."""
 
 import asyncio
+import inspect
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import tenure
 from tenure.turn import jobs
 from tests.support.sessions import logged, outcome_of, output, output_of, payloads, question
-from tests.support.waiting import DEADLINE, eventually
+from tests.support.waiting import DEADLINE, eventually, until
 
 
 @pytest.fixture(autouse=True)
@@ -150,3 +151,26 @@ async def test_a_thread_that_the_system_refuses_fails_its_step_for_good(home, wo
         assert "can't start new thread" in (await outcome_of(runtime.session("s"), "first")).error
         await output_of(runtime.session("s"), "second")
     assert world.lines() == ["second"]
+
+
+def test_a_coroutine_that_a_thread_returns_after_its_loop_has_closed_gives_no_warning(home, hang):
+    made = []
+
+    def prepare_request():
+        hang()
+        made.append(asyncio.sleep(0))
+        return made[0]
+
+    async def agent(turn):
+        await turn.step("fetch", prepare_request)
+
+    async def main():
+        async with tenure.open(
+            agent, home=home, cancel_timeout=0.05, shutdown_timeout=0.05
+        ) as runtime:
+            await runtime.session("s").send("go")
+            await eventually(lambda: hang.began)
+
+    asyncio.run(main())
+    hang.let_go()
+    until(lambda: made and inspect.getcoroutinestate(made[0]) == inspect.CORO_CLOSED)
