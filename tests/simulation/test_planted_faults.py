@@ -1,10 +1,12 @@
 """A check that cannot fail proves nothing. Each test breaks Tenure from outside, and is caught."""
 
+from types import SimpleNamespace
+
 from tenure.actors.registry import Registry
 from tenure.actors.session import SessionActor
 from tenure.kernel import events, evolve
 from tenure.kernel.model import UNCERTAIN
-from tenure.kernel.rules import effects, turns
+from tenure.kernel.rules import calls, effects, turns
 from tenure.kernel.rules.effects import RecoveryClass
 from tenure.turn import jobs
 from tests.simulation.store import MemoryStore
@@ -113,6 +115,12 @@ def test_taking_a_charge_for_time_as_a_new_result(monkeypatch):
 
     monkeypatch.setitem(evolve.FOLDS, events.ItemCompleted, forget_the_deaths)
     assert caught("all work ends", "has no outcome")
+
+
+def test_leaving_a_question_open_that_the_agent_gave_up_on(monkeypatch):
+    lenient = SimpleNamespace(**vars(turns) | {"call_off": lambda tx, call: None})
+    monkeypatch.setattr(calls, "turns", lenient)
+    assert caught("replay: questions are withdrawn", "after the agent gave up")
 
 
 def test_skipping_a_seq(monkeypatch):

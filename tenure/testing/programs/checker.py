@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 
 from tenure.kernel.events import Payload
-from tenure.testing.programs.history import Endings, _ProgramHistory
+from tenure.testing.programs.history import Endings, Refusals, _ProgramHistory
 from tenure.testing.recorder import Violation, grouped
 
 _CLOCK_SLACK = 0.005
 """uvloop counts whole milliseconds, and may fire a timer that much early."""
+_REFUSALS = {"leaves the path": "The replay left the recorded path", "needs keys": "its own key="}
+"""For each `may_fail`, words of the error with which Tenure refuses such a program."""
 
 
 def check(notes: list[Payload], endings: Endings, *, chaos: bool = False) -> list[Violation]:
@@ -22,8 +24,10 @@ def check(notes: list[Payload], endings: Endings, *, chaos: bool = False) -> lis
     """
     by_program = grouped((note for note in notes if "program" in note), "program")
     retries = Counter(note["action"] for note in notes if note.get("verdict") == "retry")
+    refusals = _allowed_refusals([note for note in notes if note["saw"] == "began"])
     histories = {
-        name: _ProgramHistory(seen, endings, retries, chaos) for name, seen in by_program.items()
+        name: _ProgramHistory(seen, endings, retries, refusals, chaos)
+        for name, seen in by_program.items()
     }
     return [
         Violation(rule, history.notes[0]["session"], f"In {program}: {detail}")
@@ -31,6 +35,16 @@ def check(notes: list[Payload], endings: Endings, *, chaos: bool = False) -> lis
         for rule, breaches in _RULES.items()
         for detail in dict.fromkeys(breaches(history))
     ]
+
+
+def _allowed_refusals(runs: list[Payload]) -> Refusals:
+    """A refusal ends the whole turn, and so every program in it, whichever of them is the cause."""
+    return {
+        (run["session"], run["turn"], run["may_fail"])
+        for same in grouped(runs, "program").values()
+        for run in same
+        if run["may_fail"] == "needs keys" or len({each["version"] for each in same}) > 1
+    }
 
 
 def _one_path(history: _ProgramHistory) -> Iterator[str]:
@@ -130,11 +144,14 @@ def _withdrawn(history: _ProgramHistory) -> Iterator[str]:
     """A question that was given up on takes no answer, unless it was asked a second time."""
     asks = Counter((note["place"], note["run"]) for note in history.saw["asked"])
     asked_again = {place for (place, _), times in asks.items() if times > 1}
-    answered = {note["place"] for note in history.saw["answered"]} - asked_again
-    shown = {n["place"]: at for at, n in enumerate(history.notes) if n["saw"] == "shown"}
+    still_open = {
+        note["place"]: history.showing_of(note)
+        for note in history.saw["answered"]
+        if note["place"] not in asked_again
+    }
     for at, note in enumerate(() if history.saw["raised"] else history.notes):
-        if note["saw"] == "gave up" and note["place"] in answered:
-            before = shown[note["place"]]
+        if note["saw"] == "gave up" and note["place"] in still_open:
+            before = still_open[note["place"]]
             if any(p.run == note["run"] and at < p.asked < p.seen < before for p in history.proofs):
                 yield f"The approval at {note['place']} took an answer after the agent gave up."
 
@@ -169,20 +186,18 @@ def _clean_up(history: _ProgramHistory) -> Iterator[str]:
 
 
 def _outcomes(history: _ProgramHistory) -> Iterator[str]:
-    may_fail = history.saw["began"][0]["may_fail"]
-    versions = {note["version"] for note in history.runs.values()}
-    planned = 0
+    session, planned = history.saw["began"][0]["session"], 0
     for ending in history.endings:
         turn, error = ending["turn"], str(ending.get("error"))
         if ending["outcome"] != "failed" or (history.chaos and "times in a row" in error):
             continue
+        refusal = next((why for why, words in _REFUSALS.items() if words in error), None)
         if history.notes_in(turn, "raised"):
             planned += 1
-        elif not (
-            history.notes_in(turn, "finished")
-            or (may_fail == "leaves the path" and len(versions) > 1)
-            or (may_fail == "needs keys" and "key=" in error)
-        ):
+        elif refusal:
+            if (session, turn, refusal) not in history.refusals:
+                yield f"Turn {turn} was refused: {error}"
+        elif not history.notes_in(turn, "finished"):
             yield f"Turn {turn} failed: {error}"
     if planned > 1 and not history.chaos:
         yield f"The retry failed as the turn had: {history.endings[-1].get('error')}"

@@ -12,6 +12,8 @@ from tenure.testing.recorder import grouped
 
 Endings = Mapping[tuple[str, int], Payload]
 """The payload of each `turn.ended`, by session id and turn."""
+Refusals = set[tuple[str, int, str]]
+"""A session id, a turn, and a reason for which Tenure may refuse to go on with that turn."""
 
 
 class _Proof(NamedTuple):
@@ -24,10 +26,15 @@ class _Proof(NamedTuple):
 
 class _ProgramHistory:
     def __init__(
-        self, notes: list[Payload], endings: Endings, retries: Counter[str], chaos: bool
+        self,
+        notes: list[Payload],
+        endings: Endings,
+        retries: Counter[str],
+        refusals: Refusals,
+        chaos: bool,
     ) -> None:
         """`retries` counts, by action id, how often a person let an effect run again."""
-        self.notes, self.retries, self.chaos = notes, retries, chaos
+        self.notes, self.retries, self.refusals, self.chaos = notes, retries, refusals, chaos
         self.saw = grouped(notes, "saw")
         self.runs = {note["run"]: note for note in self.saw["began"]}
         turns = dict.fromkeys((note["session"], note["turn"]) for note in self.runs.values())
@@ -39,6 +46,11 @@ class _ProgramHistory:
 
     def notes_in(self, turn: int, saw: str) -> list[Payload]:
         return [note for note in self.saw[saw] if self.runs[note["run"]]["turn"] == turn]
+
+    def showing_of(self, answered: Payload) -> int:
+        """The position among the notes of the showing that led to this answer."""
+        showing = ("shown", answered["question"], answered["times"])
+        return [(n["saw"], n.get("question"), n.get("times")) for n in self.notes].index(showing)
 
     @cached_property
     def committed(self) -> dict[str, list[Payload]]:

@@ -24,12 +24,15 @@ async def answer(session: Session, question: Pending, recorder: Recorder, random
     program, place = question.preview["program"], question.preview.get("place")
     says = question.preview.get("says") or random.choice(["yes", "no"])
     turns = {n["turn"] for n in recorder.seen("began", session.id, program=program)}
-    recorder.note("shown", session.id, program=program, place=place)
+    times_shown = len(recorder.seen("shown", session.id, question=question.id))
+    showing = {"program": program, "place": place, "question": question.id, "times": times_shown}
+    recorder.note("shown", session.id, **showing)
     if says == "nothing" or (says == "yes to a retry" and len(turns) < 2):
         return
     if says == "interrupt":
         await session.interrupt()
-    else:
+    # A repeated answer succeeds although the question is closed, so that success would say nothing.
+    elif not times_shown or question.id in [each.id for each in (await session.snapshot()).pending]:
         reply = session.deny if says == "no" else session.approve
         await reply(question.id, reason=place or question.id)
-        recorder.note("answered", session.id, program=program, place=place)
+        recorder.note("answered", session.id, **showing)

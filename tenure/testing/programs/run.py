@@ -14,7 +14,9 @@ Each of these notes names its `program` and its `run`:
 | `raised`   | `place`                            | A failure is on its way to end the turn.     |
 | `finished` | `state`, `counted`                 | The agent function returns.                  |
 
-The person adds `shown` and `answered` for an approval, and `verdict` for an uncertain effect.
+The person adds `verdict` for an uncertain effect, and `shown` each time that they see an approval,
+with its id as `question` and how many `times` they have seen it before. `answered` has the same
+fields, and means that the question was still open at that showing and has taken the answer.
 Whoever reads the session's state after the turn may add `saved`, with the fields of `finished`.
 """
 
