@@ -10,16 +10,18 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from random import Random
 from typing import Any
 
 from tenure import logs
 from tenure.actors.hub import Hub
 from tenure.actors.registry import Registry
-from tenure.actors.wiring import Ports
 from tenure.journal.writing import Write, commit, commit_small
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
-from tenure.ports.store import StoreDown
+from tenure.ports.blobs import Blobs
+from tenure.ports.runtime import Executor, Scheduler
+from tenure.ports.store import EventLog, StoreDown
 from tenure.supervision.actor import Actor
 from tenure.supervision.supervisor import backoff
 
@@ -110,10 +112,18 @@ class Journal:
 class JournalWriter(Actor):
     """Sends a `Journal`'s writes to the store, and sends them again while that is down."""
 
-    def __init__(self, ports: Ports, journal: Journal) -> None:
-        super().__init__(ports.scheduler)
-        self._store, self._blobs, self._writers = ports.store, ports.blobs, ports.writers
-        self._randomness, self._journal = ports.randomness, journal
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        writers: Executor,
+        store: EventLog,
+        blobs: Blobs,
+        randomness: Random,
+        journal: Journal,
+    ) -> None:
+        super().__init__(scheduler)
+        self._store, self._blobs, self._writers = store, blobs, writers
+        self._randomness, self._journal = randomness, journal
         self._queue: list[Write] = []
         self._group: list[Write] | None = None
         """The group commit that the next one waits for, until `_slow_at`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Event, SessionKey
@@ -78,6 +78,8 @@ class Observer(NamedTuple):
     on_failure: Callable[[BaseException], None] | None = None
     """The root supervisor has given up."""
     around_code: Observe | None = None
+    after_claim: Callable[[Any], None] | None = None
+    """Is given each recorded call, on the agent's loop, once the call has claimed its id."""
     wrap_agents: Callable[[Agents], Agents] | None = None
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from tenure import logs
-from tenure.actors.wiring import Notice, Ports
+from tenure.actors.wiring import Notice
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.ports.cluster import Leases, Member
+from tenure.ports.runtime import Executor, Scheduler
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address
 
@@ -100,7 +101,8 @@ class LeaseKeeper(Actor):
 
     def __init__(
         self,
-        ports: Ports,
+        scheduler: Scheduler,
+        writers: Executor,
         address: Address[None],
         leases: Leases,
         membership: Membership,
@@ -108,8 +110,8 @@ class LeaseKeeper(Actor):
         on_cut_off: Callable[[DependencyUnavailable], None],
     ) -> None:
         """`rpc` is told of each read, and `on_cut_off` why the lease has run out."""
-        super().__init__(ports.scheduler)
-        self._ports, self._address, self._leases = ports, address, leases
+        super().__init__(scheduler)
+        self._writers, self._address, self._leases = writers, address, leases
         self._membership, self._ttl = membership, membership.lease_ttl
         self._rpc, self._on_cut_off = rpc, on_cut_off
         self._announced: HostProfile | None = None
@@ -137,7 +139,7 @@ class LeaseKeeper(Actor):
             return self._leases.members()
 
         looked = partial(self._looked, now, profile if renew else None)
-        self.offload(self._ports.writers, work, looked)
+        self.offload(self._writers, work, looked)
 
     def detail(self) -> dict[str, Any]:
         return {"name": self._membership.profile.name, "other_hosts": len(self._membership.others)}

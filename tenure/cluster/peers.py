@@ -6,12 +6,13 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from random import Random
 
 from pydantic_core import from_json, to_json
 
 from tenure.actors.hub import Hub
 from tenure.actors.registry import Registry, SessionAddress
-from tenure.actors.wiring import Cluster, Notice, Ports
+from tenure.actors.wiring import Cluster, Notice
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.cluster import wire
 from tenure.cluster.channel import FrameSender, ReliableChannel
@@ -22,6 +23,7 @@ from tenure.cluster.rpc import RemoteCall, RpcEndpoint, Serve
 from tenure.cluster.subscriptions import RemoteSubscriptions
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Json
+from tenure.ports.runtime import Executor, Scheduler
 from tenure.supervision.actor import Node, Ref
 from tenure.supervision.address import Address
 from tenure.supervision.supervisor import Child, Strategy, Supervisor
@@ -34,15 +36,23 @@ class Peers:
     """The way to the other hosts. It holds the addresses and state that outlive their actors."""
 
     def __init__(
-        self, ports: Ports, cluster: Cluster, membership: Membership, hub: Hub, registry: Registry
+        self,
+        scheduler: Scheduler,
+        writers: Executor,
+        randomness: Random,
+        cluster: Cluster,
+        membership: Membership,
+        hub: Hub,
+        registry: Registry,
     ) -> None:
-        self._ports, self._cluster, self._registry = ports, cluster, registry
+        self._scheduler, self._writers, self._randomness = scheduler, writers, randomness
+        self._cluster, self._registry = cluster, registry
         self._rpc: Address[RemoteCall] = Address()
         self._sender: Address[None] = Address()
         self._keeper: Address[None] = Address()
         self._channel = ReliableChannel(membership.host, self._sender)
         self.membership = membership
-        self._subscriptions = RemoteSubscriptions(ports.scheduler, hub, self._channel, membership)
+        self._subscriptions = RemoteSubscriptions(scheduler, hub, self._channel, membership)
 
     async def join(self) -> None:
         """Takes the lease before any session, so that none is ever owned by an unknown host."""
@@ -51,9 +61,9 @@ class Peers:
         cluster.bus.listen(membership.host, lambda frame: self._rpc.tell(from_json(frame)))
         info = to_json(membership.profile._asdict())
         renew = partial(cluster.leases.renew, membership.host, cluster.lease_ttl, info)
-        await in_worker(self._ports.writers, renew)
-        members = await in_worker(self._ports.writers, cluster.leases.members)
-        await on_scheduler(self._ports.scheduler, partial(membership.update, members))
+        await in_worker(self._writers, renew)
+        members = await in_worker(self._writers, cluster.leases.members)
+        await on_scheduler(self._scheduler, partial(membership.update, members))
 
     async def leave(self, *, effects_ended: bool) -> None:
         """Gives up the lease at once. If an effect may still land, it only lets it expire."""
@@ -70,7 +80,7 @@ class Peers:
         leases, membership = self._cluster.leases, self.membership
         others = list(membership.others)
         with suppress(TimeoutError):
-            await asyncio.wait_for(in_worker(self._ports.writers, goodbye), INSPECT_SECONDS)
+            await asyncio.wait_for(in_worker(self._writers, goodbye), INSPECT_SECONDS)
 
     async def trees(self, limit: int | None) -> Node:
         """The other hosts' trees. One that does not answer is marked, and holds nothing up."""
@@ -104,7 +114,7 @@ class Peers:
         """Each host's answer, or None if it gave none in time."""
         replies = {host: Reply() for host in hosts or list(self.membership.others)}
         for host, reply in replies.items():
-            self._ports.scheduler.soon(self._rpc.call, (host, call), reply)
+            self._scheduler.soon(self._rpc.call, (host, call), reply)
         futures = {host: reply.future for host, reply in replies.items()}
         if futures:
             await asyncio.wait(futures.values(), timeout=INSPECT_SECONDS)
@@ -116,30 +126,22 @@ class Peers:
 
     def branch(self, serve: Serve, announce: Callable[[Notice], None]) -> Child:
         """`/cluster`. A new endpoint has greeted no one, so it needs the leases read again."""
-        ports, cluster, membership = self._ports, self._cluster, self.membership
-        scheduler, channel, rpc, keeper = ports.scheduler, self._channel, self._rpc, self._keeper
-        sender = self._sender
+        scheduler, cluster, membership = self._scheduler, self._cluster, self.membership
+        channel, rpc, keeper, sender = self._channel, self._rpc, self._keeper, self._sender
         endpoint = partial(RpcEndpoint.start, scheduler, rpc, keeper, channel, membership)
-        lease = partial(LeaseKeeper.start, ports, keeper, cluster.leases, membership, rpc)
+        lease = partial(LeaseKeeper.start, scheduler, self._writers, keeper, cluster.leases)
         children = (
             Child("rpc", lambda _: endpoint(self._subscriptions, serve, announce)),
             Child("sender", lambda _: FrameSender.start(scheduler, sender, cluster, channel)),
-            Child("lease", lambda _: lease(self._cut_off)),
+            Child("lease", lambda _: lease(membership, rpc, self._cut_off)),
         )
-        start = partial(Supervisor.start, scheduler, ports.randomness, lambda: children)
+        start = partial(Supervisor.start, scheduler, self._randomness, lambda: children)
         return Child("cluster", lambda cause: start(Strategy.REST_FOR_ONE))
 
     def start_proxy(self, address: SessionAddress, idle_timeout: float) -> Ref:
         """Starts the actor of a session that another host owns."""
-        return SessionProxy.start(
-            self._ports,
-            address,
-            self._registry,
-            self._rpc,
-            self._keeper,
-            self.membership,
-            idle_timeout,
-        )
+        start = partial(SessionProxy.start, self._scheduler, self._randomness, self._registry)
+        return start(self._rpc, self._keeper, self.membership, address, idle_timeout)
 
     def placement(self, address: SessionAddress) -> Placement:
         return Placement(self.membership, address)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
+from random import Random
 from typing import Any
 
 from tenure.actors.registry import Ask, Registry, SessionAddress, refuse
-from tenure.actors.wiring import Notice, Ports
+from tenure.actors.wiring import Notice
 from tenure.cluster import wire
 from tenure.cluster.membership import Membership
 from tenure.cluster.rpc import RemoteCall
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import DependencyUnavailable, RateLimited, UnsupportedCapability
 from tenure.kernel.events import Json
+from tenure.ports.runtime import Scheduler
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address, OpenRequest
 from tenure.supervision.supervisor import backoff
@@ -31,22 +33,21 @@ class SessionProxy(Actor):
 
     def __init__(
         self,
-        ports: Ports,
-        address: SessionAddress,
+        scheduler: Scheduler,
+        randomness: Random,
         registry: Registry,
         rpc: Address[RemoteCall],
         lease_keeper: Address[None],
         membership: Membership,
+        address: SessionAddress,
         idle_timeout: float,
     ) -> None:
-        super().__init__(ports.scheduler)
+        super().__init__(scheduler)
         assert address.owner
-        self._randomness, self._address, self._registry = ports.randomness, address, registry
+        self._randomness, self._address, self._registry = randomness, address, registry
         self._rpc, self._lease_keeper, self._membership = rpc, lease_keeper, membership
-        self._owner, self._idle_seconds = (
-            address.owner,
-            min(_IDLE_SECONDS_MAX, max(idle_timeout, 0.05)),
-        )
+        self._owner = address.owner
+        self._idle_seconds = min(_IDLE_SECONDS_MAX, max(idle_timeout, 0.05))
         self._held: deque[OpenRequest[Ask]] = deque()
         self._busy = self._used = self._leaving = False
 

@@ -59,13 +59,13 @@ class RemoteSubscriptions:
             self._tell(self._membership.others, ["unwatch", idle])
 
     def _report_gap(self, key: SessionKey) -> None:
-        self._tell(self._watchers.get(key, ()), ["nudge", [key]])
+        self._tell(self._watchers.get(key, ()), ["invalidate", [key]])
 
     def receive(self, host: str, kind: str, *parts: Json) -> None:
         if kind == "events":
             events = [unpack_event(each) for each in parts[1]]
             self._hub.relay(SessionKey(*parts[0]), events, len(to_json(parts[1])))
-        elif kind == "words":
+        elif kind == "text":
             turn, input_ids, offset, text = parts[1]
             if (key := SessionKey(*parts[0])) in self._watched:
                 self._hub.mirror(key, TextChunk(turn, tuple(input_ids), offset, text))
@@ -92,8 +92,8 @@ class RemoteSubscriptions:
             for key in keys:
                 self._watchers.setdefault(key, {})[host] = None
                 if chunk := self._hub.text_so_far(key):
-                    self._channel.send(host, ["words", key, chunk])
-        self._channel.send(host, ["nudge", keys])
+                    self._channel.send(host, ["text", key, chunk])
+        self._channel.send(host, ["invalidate", keys])
 
     def _unwatch(self, host: str, key: SessionKey) -> None:
         watchers = self._watchers.get(key, {})
@@ -107,7 +107,7 @@ class RemoteSubscriptions:
 
     def _emitted(self, key: SessionKey, update: TextChunk | Phase) -> None:
         if key in self._watchers:
-            item = ["phase" if isinstance(update, Phase) else "words", key, update]
+            item = ["phase" if isinstance(update, Phase) else "text", key, update]
             self._scheduler.soon(lambda: self._tell(self._watchers.get(key, ()), item))
 
     def _tell(self, hosts: Iterable[str], item: Json) -> None:

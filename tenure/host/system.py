@@ -91,6 +91,7 @@ class System:
             limits.max_waiting,
             membership,
         )
+        after_claim = [each.after_claim for each in observers if each.after_claim]
         self.runner = Runner(
             self.turn_host,
             agents,
@@ -100,6 +101,7 @@ class System:
             limits.cancel_timeout,
             limits.max_active,
             _nested([each.around_code for each in observers if each.around_code]),
+            _all(after_claim) if after_claim else None,
             toolbox,
         )
         self._session_parts = SessionParts(
@@ -158,11 +160,13 @@ class System:
         name, rules = cluster.name or self.host[:8], self.rules
         profile = HostProfile(name, list(rules.agents), cluster.spread, aliases=list(rules.aliases))
         membership = Membership(self.host, profile, cluster.lease_ttl)
-        return Peers(self.ports, cluster, membership, self.hub, self.registry)
+        running = self.ports.scheduler, self.ports.writers, self.ports.randomness
+        return Peers(*running, cluster, membership, self.hub, self.registry)
 
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.registry.wake
-        yield Child("journal", lambda cause: JournalWriter.start(ports, self.journal))
+        writing = ports.scheduler, ports.writers, ports.store, ports.blobs, ports.randomness
+        yield Child("journal", lambda cause: JournalWriter.start(*writing, self.journal))
         if self.peers:
             from tenure.cluster.rpc import serve
 

@@ -19,9 +19,7 @@ class Activity:
     """The open calls and the live tasks of an attempt, and the time that it has worked."""
 
     has_had_tasks = False
-
-    is_idle: Callable[[Task], bool] | None = None
-    """Set by an integration: whether a task of its framework only waits for the turn's others."""
+    _is_idle: Callable[[Task], bool] | None = None
 
     def __init__(self, attempt: BaseAttempt) -> None:
         self._attempt, self._now = attempt, attempt.env.now
@@ -141,12 +139,16 @@ class Activity:
             del self._unchecked[task]
         return False
 
+    def count_as_idle(self, is_idle: Callable[[Task], bool]) -> None:
+        """For an integration: these tasks of its framework only wait for the turn's others."""
+        self._is_idle = is_idle
+
     def has_work_of_its_own(self) -> bool:
         """As `in_own_code`, but for the tasks that a framework knows to be idle."""
-        if self.is_idle is None:
+        if self._is_idle is None:
             return self.in_own_code()
         tasks = (task for task in self._unchecked if not task.done())
-        return not all(self.waits_for_the_turn(task) or self.is_idle(task) for task in tasks)
+        return not all(self.waits_for_the_turn(task) or self._is_idle(task) for task in tasks)
 
     def waits_for_the_turn(self, task: Task) -> bool:
         if internals.waiter_of(task) in self.waiters:

@@ -64,7 +64,8 @@ class Environment(ABC):
         randomness: Random,
         now: Callable[[], float],
         cancel_timeout: float,
-        observe: Observe | None = None,
+        observe: Observe | None,
+        after_claim: Callable[[Any], None] | None,
     ) -> None:
         self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
         self.threads, self.randomness, self.now = threads, randomness, now
@@ -72,6 +73,7 @@ class Environment(ABC):
         self.bridge = bridge_to(self.loop)
         self.observe: Observe = observe or (lambda kind, name, spec: _UNOBSERVED)
         """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
+        self.after_claim = after_claim
         self.runs: dict[RunningEffect, None] = {}
         self.fresh_steps: dict[_Step, None] = {}
         self._announcer: asyncio.TimerHandle | None = None

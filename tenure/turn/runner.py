@@ -17,7 +17,7 @@ from tenure.kernel.transaction import AttemptSpec, Signal
 from tenure.ports.runtime import Executor
 from tenure.turn.attempt import Attempt
 from tenure.turn.environment import Environment
-from tenure.turn.frames import current
+from tenure.turn.frames import BaseCall, current
 from tenure.turn.hooks import LoopHooks
 from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, HostPort, Observe
@@ -39,11 +39,11 @@ class Runner(Environment):
         cancel_timeout: float,
         max_active: int,
         observe: Observe | None = None,
+        after_claim: Callable[[BaseCall], None] | None = None,
         toolbox: Callable[[], ToolProvider] | None = None,
     ) -> None:
-        super().__init__(
-            host, agents, Threads(threads, max_active), randomness, now, cancel_timeout, observe
-        )
+        pool = Threads(threads, max_active)
+        super().__init__(host, agents, pool, randomness, now, cancel_timeout, observe, after_claim)
         self.toolbox = toolbox
         """Gives what `Turn.tool` calls."""
         self._hooks: LoopHooks | None = None

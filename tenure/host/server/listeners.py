@@ -10,9 +10,10 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tenure.actors.wiring import Ports
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
+from tenure.ports.runtime import Executor
+from tenure.ports.store import TokenStore
 from tenure.protocol.grants import OWNER
 from tenure.protocol.server import tokens, transports
 
@@ -21,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def open_http(
-    settings: Settings, ports: Ports, owners_token: str, resources: ExitStack
+    settings: Settings,
+    store: TokenStore,
+    readers: Executor,
+    owners_token: str,
+    resources: ExitStack,
 ) -> tuple[socket.socket, ssl.SSLContext | None, str, Authenticator]:
     """The socket for `listen`, its TLS, its URL, and the guard that is to stand in front of it."""
     from tenure.protocol.server.authentication import Authenticator
@@ -32,7 +37,7 @@ def open_http(
     try:
         family, *_, place = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
         if not ip_address(place[0]).is_loopback:
-            _refuse_exposure(address, settings, bool(fixed or ports.store.tokens()))
+            _refuse_exposure(address, settings, bool(fixed or store.tokens()))
         listener = resources.enter_context(socket.socket(family, proto=socket.IPPROTO_TCP))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(place)
@@ -46,7 +51,7 @@ def open_http(
     ip = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
     url = f"http{'s' if tls else ''}://{f'[{ip}]' if ':' in ip else ip}:{port}"
     fixed[tokens.digest_of(owners_token)] = OWNER
-    known = tokens.Tokens(fixed, ports.store, ports.readers)
+    known = tokens.Tokens(fixed, store, readers)
     names = [*settings.allowed_hosts, *([] if ip_address(place[0]).is_unspecified else [name])]
     return listener, tls, url, Authenticator(known, names, settings.allowed_origins)
 

@@ -31,7 +31,8 @@ async def serve_http(
     """Serves until `stop`. Meanwhile the address and the owner's token are in `mcp.json`."""
     with ExitStack() as resources:
         ports, token = assemble(settings, resources, lock=False), tokens.new_token()
-        listener, tls, url, guard = open_http(settings, ports, token, resources)
+        store, readers = ports.store, ports.readers
+        listener, tls, url, guard = open_http(settings, store, readers, token, resources)
         by_the_guard = TransportSecuritySettings(enable_dns_rebinding_protection=False)
         app = server.streamable_http_app(
             transport_security=by_the_guard, max_request_body_size=settings.frame_max_bytes

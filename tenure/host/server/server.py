@@ -78,8 +78,10 @@ class Server:
     def _listen(self, owners_token: str, resources: ExitStack) -> None:
         from tenure.protocol.server.routes import Routes
 
-        settings, ports = self._settings, self._ports
-        listener, tls, self.url, guard = open_http(settings, ports, owners_token, resources)
+        settings, store, readers = self._settings, self._ports.store, self._ports.readers
+        listener, tls, self.url, guard = open_http(
+            settings, store, readers, owners_token, resources
+        )
         app = Routes(self.context, guard, public_routes())
         serve = transports.http_server(app, listener, tls, settings.frame_max_bytes)
         self._transports["http"] = serve, {"url": self.url}

@@ -47,7 +47,7 @@ def durable(
     subagents.install()
 
     async def run(turn: Turn) -> Any:
-        turn._attempt.activity.is_idle = idle.is_idle
+        turn._attempt.activity.count_as_idle(idle.is_idle)
         with setting(usage.summaries, []):
             return await answer(turn)
 

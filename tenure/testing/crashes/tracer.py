@@ -68,10 +68,12 @@ class CallTracer:
         self.lost: list[_LostWrites] = []
         self.stale_reads: list[_StaleRead] = []
         self._children: dict[str, _CallInfo] = {}
+        self._turns: dict[Attempt, _TracedTurn] = {}
 
     def observer(self) -> Observer:
         return Observer(
             around_code=lambda kind, name, spec: self._function_runs(),
+            after_claim=lambda call: self._turns[call.attempt].claimed(call),
             wrap_agents=lambda agents: _TracedAgents(agents, self._run_agent),
         )
 
@@ -95,7 +97,7 @@ class CallTracer:
                 deadline = time.monotonic() + SUSPEND_TIMEOUT
                 while self.holds(call.session) and time.monotonic() < deadline:
                     await asyncio.sleep(0.005)
-            traced = _TracedTurn(turn, self)
+            traced = self._turns[attempt] = _TracedTurn(turn, self)
             return await attempt.invoke(agent, (traced,), attempt.threads)
         finally:
             del self.in_memory[attempt]
@@ -164,12 +166,10 @@ class _TracedTurn(Turn):
     step, effect = _traced(Turn.step), _traced(Turn.effect)
 
     def __init__(self, turn: Turn, tracer: CallTracer) -> None:
-        super().__init__(attempt := turn._attempt, turn._open_toolbox)
+        super().__init__(turn._attempt, turn._open_toolbox)
         self._tracer, self._lost = tracer, _LostWrites()
         self._counts: Counter[object] = Counter()
         tracer.lost.append(self._lost)
-        self._claim = attempt.delivery.claimed
-        attempt.delivery.claimed = self._claimed  # type: ignore[method-assign]
 
     def now(self) -> datetime:
         return self._pin("now", super().now())
@@ -199,14 +199,13 @@ class _TracedTurn(Turn):
             if call and ran and not self._attempt.stopping:
                 self._lost.skipped(_title(call), *ran, reach())
 
-    def _claimed(self, call: BaseCall) -> None:
+    def claimed(self, call: BaseCall) -> None:
         place = self._next_place(f"{call.kind} {call.name!r}")
         self._tracer.note(
             call, _CallInfo(self.session_id, place, call.kind, call.name, call.identity)
         )
         if (active := _active.get()) and active.frame is call.parent:
             active.call = call  # A guarded effect comes last, after the calls that admit it.
-        self._claim(call)
 
     def _pin(self, what: str, value: T) -> T:
         pinned: T = self._tracer.pinned.setdefault(self._next_place(what), value)

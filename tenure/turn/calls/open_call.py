@@ -88,10 +88,12 @@ class OpenCall(BaseCall):
     # ---- Claiming an id ----
 
     async def claim(self) -> None:
-        attempt, record = self.attempt, self.attempt.record
+        """Takes the call's id: on a replay the one that it has on record, or else a new one."""
+        attempt, parent, branch = self.attempt, self.parent, self.branch
+        record = attempt.record
         if attempt.shut:
             await attempt.check_open(self)
-        ids = self.parent.ids or attempt.delivery.enter(self.parent)
+        ids = parent.ids or attempt.delivery.enter(parent)
         if ids.on_record:
             replay = attempt.delivery.replaying()
             while not (id := claim(ids, self, replay.pass_over)):
@@ -103,11 +105,13 @@ class OpenCall(BaseCall):
         if id in record.calls or id in record.marks:
             self._follow_record()
         else:
-            self.branch.on_record = False
+            branch.on_record = False
+        if attempt.env.after_claim:
+            attempt.env.after_claim(self)
         attempt.delivery.claimed(self)
-        if self.parent.call:
-            self.parent.call.announce()
-        if self.branch.timers or self.branch.parent:
+        if parent.call:
+            parent.call.announce()
+        if branch.timers or branch.parent:
             attempt.timers.enclose(self)
         while self.abandoned:
             await attempt.delivery.replaying().hold_abandoned(self)
