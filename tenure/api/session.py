@@ -22,10 +22,9 @@ def new_session_id() -> str:
 
 
 class Session(SessionMethods):
-    """A handle on one session. A caller that stops waiting, or goes away, cancels nothing.
+    """A handle on one session. A caller that stops waiting, or goes away, cancels nothing."""
 
-    Most of its methods are the rows of `SessionMethods`. Those here do more than send one command.
-    """
+    # It inherits a method for each row of the command table. These do more than send one command.
 
     def __init__(self, service: Service, id: str, create: c.Create) -> None:
         self.id = checks.name(id, "A session's id")

@@ -1,6 +1,6 @@
 """Checks what callers send, and makes it into data that can always be read back.
 
-The type of each field of a command says how it is checked, so a new command needs nothing here.
+The type of each field of a command says how it is checked, so few new commands need anything here.
 """
 
 from __future__ import annotations
@@ -57,6 +57,8 @@ def _check_for(hint: Any) -> _Check:
         (required,) = set(get_args(hint)) - {NoneType}
         check = _check_for(required)
         return lambda value, what: None if value is None else check(value, what)
+    if hint not in _CHECKS:
+        raise TypeError(f"A command cannot take {hint}. Use Json, or add a check to {__name__}.")
     return _CHECKS[hint]
 
 
@@ -69,6 +71,12 @@ def _one_of(choices: tuple[str, ...], value: Any, what: str) -> str:
     return choices[choices.index(value)]  # A plain str, where the caller gave an enum's member.
 
 
+def _flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{what} cannot be {value!r:.80}.", "Pass True or False.")
+    return value
+
+
 def _not_none(check: _Check, value: object, what: str) -> Any:
     if value is None:
         raise InvalidArgument(f"{what} cannot be None.", "Give a value.")
@@ -79,7 +87,7 @@ _CHECKS: dict[object, _Check] = {
     str: checks.name,
     int: checks.count,
     float: partial(_not_none, checks.amount),
-    bool: lambda value, what: bool(value),
+    bool: _flag,
     Json: to_data,
     c.Amounts: partial(_not_none, checks.amounts),
     c.Create: lambda create, what: checked(create),

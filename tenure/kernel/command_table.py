@@ -139,11 +139,14 @@ def _add(row: Callable[..., Any], *columns: Any, **options: Any) -> Any:
     ]
     kind: Any = defstruct(name.title().replace("_", ""), fields, bases=(CallerCommand,))
     spec = MethodSpec(name, kind, signature.return_annotation, *columns, **options)
-    assert spec.once != "by_request_id" or spec.returns in (None, bool), name
+    if spec.once == "by_request_id" and spec.returns not in (None, bool):
+        raise TypeError(f"{name} acts once by_request_id, so it must return None or a bool.")
+    row.__qualname__ = f"Session.{name}"
     TABLE[kind] = spec._replace(doc=inspect.getdoc(row) or "")
 
     @wraps(row)
     async def method(self: "SessionMethods", /, *args: object, **kwargs: object) -> object:
+        row(self, *args, **kwargs).close()  # Python's own TypeError, if the arguments do not fit.
         return await self._submit(kind(*args, **kwargs))
 
     return method
@@ -250,7 +253,7 @@ class SessionMethods:
 
     @_query("session.snapshot", "reader", end_users=True)
     async def snapshot(self) -> Snapshot:
-        """The session as of `lastSeq`, archived or not."""
+        """The session as of its last event, archived or not."""
 
     @_query("session.forks", "reader", reach="tenant")
     async def forks(self) -> list[str]:

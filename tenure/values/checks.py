@@ -43,9 +43,9 @@ def optional_name(value: object, what: str) -> str | None:
 def amount(value: N, what: str) -> N:
     """A finite number that is not negative, or None."""
     if value is not None and not (isinstance(value, int | float) and 0 <= value < 1e18):
-        raise InvalidArgument(
-            f"{what} must be a number from 0 up, not {value!r:.80}.", "Durations are in seconds."
-        )
+        is_duration = what.endswith(("timeout", "delay", "seconds"))
+        hint = "Durations are in seconds." if is_duration else "Pass an int or a float."
+        raise InvalidArgument(f"{what} must be a number from 0 up, not {value!r:.80}.", hint)
     return value
 
 

@@ -115,3 +115,24 @@ async def test_large_values_come_back_whole(runtime, start):
     await leaves_memory(runtime, session)
     assert await output(session, "m") == text * 8
     assert [e.payload["content"] for e in await log(session) if "content" in e.payload] == [text]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda runtime: runtime.sessions(after=None),
+        lambda runtime: runtime.kill(5),
+        lambda runtime: runtime.tree(limit=float("nan")),
+    ],
+    ids=["sessions", "kill", "tree"],
+)
+async def test_a_bad_argument_to_the_runtime_is_refused_in_every_profile(runtime, call):
+    with pytest.raises(tenure.InvalidArgument, match="must be"):
+        await call(runtime)
+
+
+async def test_arguments_that_do_not_fit_a_method_raise_an_error_that_names_it(start):
+    with pytest.raises(TypeError, match=r"Session\.interrupt\(\) takes 1 positional"):
+        await start(echo).interrupt("why")
+    with pytest.raises(TypeError, match=r"Session\.resolve\(\) takes from 3 to 4 positional"):
+        await start(echo).resolve("id", "done", 1, "a reason without its keyword")

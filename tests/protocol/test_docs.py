@@ -78,7 +78,9 @@ def test_the_published_schema_and_its_page_are_current():
     assert schema.document() == PUBLISHED, "Run: python -m tenure.protocol.schema"
     page = (ROOT / "docs/reference/protocol.md").read_text()
     for method in PUBLISHED["methods"]:
-        (row,) = re.findall(rf"^\| `{method['name']}` \| {method['x-role']}.*", page, re.M)
+        rows = re.findall(rf"^\| `{method['name']}` \| {method['x-role']}.*", page, re.M)
+        assert len(rows) == 1, f"protocol.md needs one row for {method['name']}, with its role."
+        (row,) = rows
         assert all(f"`{param['name']}" in row for param in method["params"] if "name" in param)
         assert ("staff" not in row.split("|")[2]) == method["x-end-users"], row
 

@@ -28,7 +28,6 @@ from tenure.protocol.notifications import parse_notification
 from tenure.protocol.registry import METHODS, Method
 from tenure.supervision.actor import Node
 from tenure.values import checks
-from tenure.values.data import clean_text
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,16 +90,18 @@ class RemoteService:
     async def sessions(
         self, after: str, limit: int, state: str | None, archived: bool
     ) -> list[SessionInfo]:
-        return await self.call(m.sessions, clean_text(after), limit, state, bool(archived))
+        return await self.call(
+            m.sessions, checks.text(after, "after"), limit, state, bool(archived)
+        )
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         return await self.call(m.pending, *after, limit)
 
     async def tree(self, limit: int | None) -> Node:
-        return await self.call(m.tree, limit)
+        return await self.call(m.tree, checks.optional_count(limit, "limit"))
 
     async def kill(self, path: str) -> None:
-        await self._change(self._new_request(), m.kill, clean_text(path))
+        await self._change(self._new_request(), m.kill, checks.text(path, "The path"))
 
     async def diagnostics(self) -> Payload:
         return await self.call(m.diagnostics)
