@@ -21,6 +21,9 @@ from tenure.kernel.transaction import Rules, Transaction
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, Store
 
+_NO_AGENTS = Rules(agents=())
+"""A host that had agents, but not the session's, would end a cancelled turn with no clean-up."""
+
 
 class _Recovered(NamedTuple):
     snapshot: Snapshot
@@ -45,7 +48,7 @@ class RecoveryPreview(Reader):
             if loaded.damaged or not session.exists:
                 continue
             seq, questions = session.seq, len(session.questions)
-            decide(Transaction(session, Rules(), now, {}), Recover(frozenset(), True, False))
+            decide(Transaction(session, _NO_AGENTS, now, {}), Recover(frozenset(), True, False))
             if session.seq > seq:
                 session.seq = seq
                 snapshot = views.snapshot(session, loaded.head.epoch)

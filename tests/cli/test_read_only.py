@@ -139,6 +139,36 @@ def test_a_crashed_home_lists_the_question_that_its_next_start_commits():
     assert asyncio.run(start()).id == listed["id"]
 
 
+CLOSES_AND_DIES = """
+import asyncio, os, tenure
+
+async def main():
+    running = asyncio.Event()
+
+    async def hang():
+        running.set()
+        await asyncio.Event().wait()
+
+    async def support(turn):
+        await turn.effect("notify", hang, idempotent=True)
+
+    async with tenure.open({"support": support}) as runtime:
+        await runtime.session("s").send("hi")
+        await running.wait()
+        await runtime.session("s").close()
+        os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+def test_a_turn_that_has_yet_to_clean_up_is_not_shown_as_ended():
+    child = [sys.executable, "-c", CLOSES_AND_DIES]
+    subprocess.run(child, env=environment(), check=True, timeout=DEADLINE)
+    assert [session["state"] for session in reported("sessions")] == ["DRAINING"]
+    assert reported("pending") == []
+
+
 async def test_a_reader_of_a_crashed_home_follows_a_host_that_starts_later():
     await asyncio.to_thread(crashed)
     async with open_runtime(HOME) as reader:
