@@ -382,10 +382,12 @@ class SessionActor(Actor):
         """Whether the request is an input that is likely to be new, and safe to decide twice.
 
         An actor's first commit holds its recovery, and a quarantine tells of a release only once.
+        Reading a heavy tail again would hold the turn up, and needs the blob store to be up.
         """
         if type(request.message.command) is not c.Send or request.taken or self._look_ups:
             return False
-        return self._head.epoch == self._epoch and not self._quarantined
+        is_heavy = self._tail_weight > CHECKPOINT_WEIGHT
+        return self._head.epoch == self._epoch and not (self._quarantined or is_heavy)
 
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """A damaged session can still be deleted, but a sub-agent only with those that need it."""

@@ -72,6 +72,22 @@ async def test_it_does_not_disturb_the_running_turn(runtime, agent, policy):
     assert not await payloads(session, "item.uncertain")
 
 
+async def test_it_is_answered_and_the_turn_goes_on_while_the_blob_store_is_down(
+    runtime, agent, monkeypatch
+):
+    def down(*_):
+        raise tenure.DependencyUnavailable("The blob store is down.")
+
+    session = runtime.session("s")
+    await session.send("hold", input_id="m2")
+    await agent.holding.wait()
+    await session.send("large" * 100_000, input_id="m3")
+    monkeypatch.setattr(type(runtime.service.parts.ports.blobs), "get", down)
+    assert (await session.send("first", input_id="m1")).duplicate
+    agent.go_on.set()
+    assert await output(session, "m2") == "hold"
+
+
 async def test_a_closed_session_still_knows_it(runtime):
     await runtime.session("s").close()
     assert (await runtime.session("s").send("first", input_id="m1")).duplicate
