@@ -63,7 +63,7 @@ class Listener:
             self._squeeze()
 
     def put_events(self, events: Sequence[Event], size: int) -> None:
-        """A listener that has yet to take the last events gets large ones from the store."""
+        """Queues a commit's events. If too many bytes wait, the listener must read the store."""
         if self.behind:
             return
         if self._event_bytes and self._event_bytes + size > EVENT_BYTES_MAX:
@@ -204,11 +204,8 @@ class Hub:
 
     def _drop_parked(self, key: SessionKey) -> None:
         transcript = self._transcripts.get(key)
-        if (
-            transcript
-            and transcript.parked
-            and not any(v.live for v in self._listeners.get(key, ()))
-        ):
+        listeners = self._listeners.get(key, ())
+        if transcript and transcript.parked and not any(each.live for each in listeners):
             del self._transcripts[key]
 
     def transcript(self, key: SessionKey, turn: str) -> Transcript | None:
@@ -261,7 +258,7 @@ class Hub:
     # ---- For callers ----
 
     def listen(self, key: SessionKey, listener: Listener) -> None:
-        """A listener that joins in mid-turn gets the text so far first."""
+        """Adds a listener. One that joins in mid-turn gets the text so far first."""
         with self.lock:
             self._listeners.setdefault(key, {})[listener] = None
             self._catch_up(key, listener)
@@ -276,7 +273,7 @@ class Hub:
             self._drop_parked(key)
 
     def expect(self, key: SessionKey, input_id: str, done: Done) -> bool:
-        """`done` gets the input's result, or None if the store must be asked again.
+        """Waits for an input: `done` gets its result, or None if the store must be asked again.
 
         Returns whether the input is known to be unfinished, which saves asking the store now.
         """

@@ -53,14 +53,14 @@ class Ingress:
         self.refusal = self.refusal or refusal
 
     def stop(self) -> None:
-        """Also refuses the calls that are waiting, since no actor is left to answer them."""
+        """After `close`, refuses the calls that wait, since no actor is left to answer them."""
         assert self.refusal
         self.stopped = True
         for address in self._registry.addresses():
             address.refuse_callers(self.refusal)
 
     def _beyond_backlog(self, key: SessionKey, ask: Ask) -> bool:
-        """Saves starting an actor only to refuse. An input that may be a duplicate needs one."""
+        """Whether a full backlog refuses this input. One that may be a duplicate needs an actor."""
         new = isinstance(ask.command, Send) and ask.command.input_id is None and not ask.resent
         full = self._limiter.backlog(key.tenant) >= self._backlog_max
         return new and full and self._registry.address(key) is None

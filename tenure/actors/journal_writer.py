@@ -28,7 +28,7 @@ from tenure.supervision.supervisor import backoff
 BATCH_MAX = 1024
 COMMITS_MAX = 4
 """How many may be under way at once. Writes that go alone leave one of them to the group."""
-_WORTH_A_COMMIT = 16
+_SMALLEST_SPLIT = 16
 _RESENDS_BEFORE_READ_ONLY = 3
 _SLOW_SECONDS = 1.0
 """After this long, the next group commit no longer waits for the last."""
@@ -80,6 +80,7 @@ class Journal:
         return key in self.writes
 
     def settle(self, write: Write, written: bool, error: BaseException | None) -> None:
+        """Ends a write: publishes its events if they are stored, and tells its session."""
         key = write.key
         del self.writes[key]
         if write.clear or not written:
@@ -130,6 +131,7 @@ class JournalWriter(Actor):
         self._slow_at = 0.0
         self._alone: deque[Write] = deque()
         self._paused = self._watching = False
+        """It is backing off from a store that is down, or has a timer set for `_slow_at`."""
         self._failures = self._last_size = 0
 
     def on_start(self) -> None:
@@ -182,7 +184,7 @@ class JournalWriter(Actor):
         self.offload(self._writers, partial(how, batch) if batch else self._store.probe, done)
 
     def _give_up(self, write: Write, error: DependencyUnavailable) -> bool:
-        """A write is kept to send again, unless it is sure not to be stored and callers wait."""
+        """Fails a write, and returns True, if callers wait for it and it is surely not stored."""
         if given_up := write.for_callers and not write.maybe_written:
             self._journal.settle(write, False, error)
         return given_up
@@ -190,13 +192,13 @@ class JournalWriter(Actor):
     # ---- Group commits ----
 
     def _send_group(self) -> None:
-        """Under load, half of the sessions work while the other half's writes are committed.
+        """Commits the waiting writes, or under load those of about half of the busy sessions.
 
-        Those in the last commit are likely to be back. If all went in one commit, the store and
-        the agents would take turns to wait for each other.
+        The last commit's sessions count as busy, since they are likely to be back. If all went in
+        one commit, the store and the agents would take turns to wait for each other.
         """
         half = (len(self._queue) + self._last_size + 1) // 2
-        size = min(max(half, _WORTH_A_COMMIT), BATCH_MAX)
+        size = min(max(half, _SMALLEST_SPLIT), BATCH_MAX)
         self._group, self._queue = self._queue[:size], self._queue[size:]
         self._slow_at = self.scheduler.monotonic() + _SLOW_SECONDS
         self._send(self._group, partial(commit_small, self._store), self._committed_group)
@@ -264,7 +266,7 @@ class JournalWriter(Actor):
         return self._journal.settle(write, written == [True], error)
 
     def _hold_alone(self, write: Write, error: DependencyUnavailable) -> None:
-        """The fault may be this write's own, so the host goes on taking the others."""
+        """Tries a write again later. The fault may be its own, so the others go on meanwhile."""
         now = self.scheduler.monotonic()
         if not write.failures:
             write.stalled_at = now + _STALLED_SECONDS

@@ -97,6 +97,7 @@ class Registry:
         self.size = 0
 
     def ask(self, key: SessionKey, ask: Ask, reply: Done) -> None:
+        """Queues a command at the session's address, and starts its actor if it has none."""
         try:
             address = self._addresses[key.tenant][key.id]
         except KeyError:
@@ -146,7 +147,7 @@ class Registry:
         return top
 
     def _start(self, address: SessionAddress) -> None:
-        """A supervisor that is down just now starts every address as it comes back."""
+        """Starts the address's actor. A supervisor that is down does so when it comes back."""
         if self._supervisor:
             self._supervisor.add(self._tenant(address.key.tenant))
             if isinstance(tenant := self._supervisor.child(address.key.tenant), Supervisor):

@@ -15,7 +15,7 @@ from tenure.ports.store import FIRST_KEY, StoreDown
 from tenure.supervision.actor import Actor
 
 PAGE = 64
-_SWEEPS_A_WINDOW = 20
+_SWEEPS_PER_PERIOD = 20
 _SHORTEST_PAUSE, _FIRST_PAUSE_MAX, _LONGEST_PAUSE = 1.0, 60.0, 24 * 3600.0
 
 
@@ -27,7 +27,7 @@ class Retention(Actor):
         assert ports.maintenance
         self._ports, self._seconds = ports, seconds
         self._pruner = Pruner(ports.store, ports.blobs, ports.maintenance, archives)
-        self._pause = min(max(seconds / _SWEEPS_A_WINDOW, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._pause = min(max(seconds / _SWEEPS_PER_PERIOD, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self._pruned = 0
 
     def on_start(self) -> None:

@@ -7,6 +7,7 @@ and committed as one. So whenever the actor is not busy, all that is in the queu
 A host takes ownership of a session with its first commit, which raises the epoch and so fences the
 last owner. Until that commit is through, the actor has only read, and must not act or answer.
 
+Each round is `on_idle`, `_advance` and `_commit`, and then `_committed`, `_written` and `_act`.
 An input is decided as if its id were new, and the append checks that. If it was not, the store
 refuses the append, and the actor reads its state again and decides the same requests anew.
 """
@@ -52,7 +53,7 @@ from tenure.turn.runner import Runner
 _Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
 """Decided requests, each with its value or its refusal."""
 
-COMMANDS_A_COMMIT = 256
+COMMANDS_PER_COMMIT = 256
 RESIDENTS_MAX = 20_000
 """With more sessions than this in memory, an idle one leaves soon."""
 CHECKPOINT_WEIGHT = 64 * 1024
@@ -60,7 +61,7 @@ CHECKPOINT_WEIGHT = 64 * 1024
 ROWS_REMEMBERED = 64
 LOOK_UPS_AFTER_A_DUPLICATE = 64
 """Duplicates come in runs, and a refused append costs more than a read. So ids are then read."""
-_CRASHES_A_REQUEST = 3
+_CRASHES_PER_REQUEST = 3
 _SHORT_IDLE_TIMEOUT = 0.2
 
 
@@ -130,13 +131,16 @@ class SessionActor(Actor):
         self._refusal: TenureError | None = None
         """Why no command can be decided, as when the log cannot be read."""
         self._recover: c.Recover | None = None
+        """The command that the first transaction after a load starts with."""
         self._transaction: Transaction | None = None
         self._replies: _Replies = ()
         """What is being committed, and the answers that are to follow it."""
         self.attempt = 0
         """The turn's attempt that is in memory, running or suspended."""
-        self._suspended = self._evicted = self._wants_slot = self._quarantined = False
-        self._winding_down = self._leaving = False
+        self._suspended = self._evicted = False
+        """That attempt holds no slot. Once evicted, it is to be dropped from memory."""
+        self._wants_slot = self._quarantined = self._winding_down = self._leaving = False
+        """A stopping host first winds its sessions' turns down, and then has the actors leave."""
         self._placement: _Placement | None = None
         self._outbox: OutboxSender | None = None
         self._deadline: Cancellable | None = None
@@ -144,7 +148,7 @@ class SessionActor(Actor):
         self._idle_check_at = self._used_at = 0.0
 
     def on_start(self) -> None:
-        """The last incarnation may have left a commit under way, which the load must include."""
+        """Loads the session, after any commit that the last incarnation has left under way."""
         self._address.bind(self)
         load = partial(self._load, self._loaded)
         if not self._parts.journal.after_write(self._key, partial(self.tell, load)):
@@ -158,11 +162,12 @@ class SessionActor(Actor):
         self._parts.hub.release(self._key)
 
     def deliver(self, request: OpenRequest[Ask]) -> None:
-        """The request is in the queue already, and a busy actor looks there when it is done."""
+        """Wakes the actor for a request that is in its queue. A busy one looks when it is done."""
         if not self._busy:
             self.wake()
 
     def on_idle(self) -> None:
+        """The main loop, run after every message: works until the queue is empty or it is busy."""
         while not self._busy and self.alive:
             if self._evicted:
                 self._fence()
@@ -180,7 +185,7 @@ class SessionActor(Actor):
                 break
 
     def on_receive(self, notice: Notice) -> None:
-        """`on_idle` follows, and moves the session if a change of the hosts calls for that."""
+        """Takes a notice. If the hosts have changed, `on_idle` then moves the session as needed."""
         if notice is Notice.WIND_DOWN:
             self._wind_down()
         elif notice is Notice.LEASE_LAPSED and self.attempt:
@@ -251,6 +256,7 @@ class SessionActor(Actor):
         self._checkpoint_size, self._tail_weight = loaded.checkpoint_size, loaded.tail_weight
 
     def _loaded(self, loaded: Loaded) -> None:
+        """Ends the start: gives way to a proxy if another host is the owner, or plans recovery."""
         parts, head = self._parts, loaded.head
         if head.owned_elsewhere(parts.host):
             return self._hand_over(head.owner, wake=False)
@@ -288,7 +294,7 @@ class SessionActor(Actor):
             if self._look_ups and not any(rows.values()):
                 self._look_ups -= 1
 
-        needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_A_COMMIT))
+        needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_PER_COMMIT))
         self._read(partial(self._parts.reader.rows, self._key, [*filter(None, needs)]), found)
 
     def _unknown_row(self, request: OpenRequest[Ask]) -> RowKey | None:
@@ -347,7 +353,7 @@ class SessionActor(Actor):
         """
         replies: list[tuple[OpenRequest[Ask], Any, TenureError | None]] = []
         new_inputs: tuple[str, ...] = ()
-        for request in [*islice(self._address.unanswered, COMMANDS_A_COMMIT)]:
+        for request in [*islice(self._address.unanswered, COMMANDS_PER_COMMIT)]:
             ask = request.message
             command = ask.command
             if type(command) in MAY_NEED_A_ROW:
@@ -359,7 +365,7 @@ class SessionActor(Actor):
                     backlog = self._parts.limiter.backlog(self._key.tenant)
                     tx.overloaded = backlog >= self._parts.limits.backlog_max
             elif ask.root and ask.root.partition(":")[0] != tx.session.created.nonce:
-                replies.append((request, None, None))  # Its attempt is of a deleted session.
+                replies.append((request, None, None))  # It is from a deleted session's attempt.
                 continue
             try:
                 replies.append((request, decide(tx, command, ask.origin), None))
@@ -367,7 +373,7 @@ class SessionActor(Actor):
                 replies.append((request, None, refusal))
             except Exception as error:
                 request.crashes += 1
-                if request.crashes >= _CRASHES_A_REQUEST:
+                if request.crashes >= _CRASHES_PER_REQUEST:
                     request.answer(error=InternalError(f"The call crashed its session: {error!r}"))
                 raise
             if not ((turn := tx.session.turn) and turn.attempt):
@@ -381,7 +387,7 @@ class SessionActor(Actor):
     def _may_assume_new(self, request: OpenRequest[Ask]) -> bool:
         """Whether the request is an input that is likely to be new, and safe to decide twice.
 
-        An actor's first commit holds its recovery, and a quarantine tells of a release only once.
+        The actor's recovery and a release from quarantine would be lost with a refused append.
         Reading a heavy tail again would hold the turn up, and needs the blob store to be up.
         """
         if type(request.message.command) is not c.Send or request.taken or self._look_ups:
@@ -390,7 +396,7 @@ class SessionActor(Actor):
         return self._head.epoch == self._epoch and not (self._quarantined or is_heavy)
 
     def _refuse_or_delete(self, refusal: TenureError) -> None:
-        """A damaged session can still be deleted, but a sub-agent only with those that need it."""
+        """Refuses the queue, but lets a damaged session be deleted: a sub-agent only by cascade."""
 
         def settled(
             request: OpenRequest[Ask], _: Write, written: bool, error: BaseException | None
@@ -472,7 +478,7 @@ class SessionActor(Actor):
         )
 
     def _worth_checkpoint(self) -> bool:
-        """Only once the tail outweighs the last checkpoint, so that their cost stays linear."""
+        """Whether the events since the last checkpoint outweigh it, so that costs stay linear."""
         return self._tail_weight > self._checkpoint_size and not self._attempt_on_record()
 
     def _write(self, tx: Transaction, new_inputs: tuple[str, ...] = ()) -> Write:
@@ -515,7 +521,7 @@ class SessionActor(Actor):
         self._parts.journal.submit(write)
 
     def _committed(self, write: Write, written: bool, error: BaseException | None) -> None:
-        """Called even if this incarnation has died meanwhile, since the timers must still hear."""
+        """Takes the store's answer, even if the actor has died, as the timers must still hear."""
         if written:
             if write.summary and write.summary.wake_at is not None:
                 self._parts.note_timer(write.summary.wake_at)
@@ -556,6 +562,7 @@ class SessionActor(Actor):
     # ---- Acting on what is committed ----
 
     def _act(self, tx: Transaction, replies: _Replies) -> None:
+        """Runs the transaction's actions, answers its requests, and sends the outbox."""
         for action in tx.actions:
             if isinstance(action, AttemptSpec):
                 self._start(action)
@@ -603,10 +610,11 @@ class SessionActor(Actor):
         self._deadline = self.after(self._parts.limits.cancel_timeout, overdue)
 
     def _evict(self) -> None:
-        """The fence waits for `on_idle`, since a commit under way may be resuming the attempt."""
+        """Has `on_idle` drop a suspended attempt, since a commit under way may be resuming it."""
         self._evicted = self._suspended
 
     def _fence(self) -> None:
+        """Stops the attempt in memory, if there is one. A later attempt replays its turn."""
         parked = self._suspended
         self._signal(Signal("fence"))
         if parked:
@@ -648,7 +656,7 @@ class SessionActor(Actor):
     # ---- Leaving memory ----
 
     def _consider_leaving(self) -> None:
-        """Called when the queue is empty."""
+        """With the queue empty, leaves memory if the session has been idle for long enough."""
         if self._leaving:
             return self._checkpoint_and_leave()
         if self._wants_slot or (self._outbox and self._outbox.sending_to):

@@ -19,7 +19,7 @@ from tenure.turn.port import AttemptId, Message
 
 _AGENT = Origin("agent")
 _AWAITED = frozenset({c.RecordStep, c.Begin, c.End})
-"""The commonest commands. Their task does nothing more until the session has decided them."""
+"""Commands whose task waits for their result, and so loses nothing if they are deferred."""
 
 
 class _Lease(Protocol):
@@ -110,7 +110,7 @@ class TurnHost:
             self._runs.pop(key, None)
 
     def _check_lease(self, sender: AttemptId, lease: int, reply: Done) -> None:
-        """A host that was frozen or cut off asks the store."""
+        """Answers while the lease holds. A host that was frozen or cut off asks the store."""
         assert self._lease
         lapses = self._lease.lapses
         if lease == lapses and self._scheduler.monotonic() <= self._lease.lease_until:

@@ -154,7 +154,7 @@ class LocalService:
         trace_id: str | None = None,
         resent: bool = False,
     ) -> Awaitable[Any]:
-        """Queues the command at once, so that a caller's commands keep their order."""
+        """Returns the reply's future. It queues at once, so a caller's commands stay in order."""
         _, name, subject, staff = self.caller
         ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
         self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)

@@ -71,7 +71,7 @@ class Service(Protocol):
     async def command(
         self, session_id: str, command: CallerCommand, request: str | None = None
     ) -> Any:
-        """`request` is given by a client that may be sending the command for a second time."""
+        """Sends a command and returns its reply. A client that may resend it gives a `request`."""
 
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None

@@ -24,6 +24,7 @@ _RETRY_SECONDS = 0.25
 
 
 async def result(parts: ServiceParts, key: SessionKey, input_id: str) -> Result:
+    """Waits for an input's result. It listens at the hub before it reads, so it misses none."""
     while True:
         reply = Reply()
         unfinished = parts.hub.expect(key, input_id, reply)

@@ -154,9 +154,7 @@ class LeaseKeeper(Actor):
             if now > membership.lease_until and isinstance(error, DependencyUnavailable):
                 self._on_cut_off(error)
         else:
-            listed = any(
-                each.host == membership.host and each.status == "alive" for each in members
-            )
+            listed = (membership.host, "alive") in ((each.host, each.status) for each in members)
             lapsed = self._interrupted or not listed or now > membership.lease_until
             if lapsed:
                 logs.warning("lease.lapsed", host=membership.host)

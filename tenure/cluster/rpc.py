@@ -154,7 +154,7 @@ def serve(
         case ["tree", limit]:
             answer(tree.describe(limit))
         case ["kill", path]:
-            # Not in the endpoint's turn: it may be the target, and must first take the whole frame.
+            # Later, since the endpoint may be the target, and must first take the whole frame.
             tree.scheduler.soon(lambda: answer(tree.kill(path)))
         case ["stack", key]:
             answer(stack(SessionKey(*key)))

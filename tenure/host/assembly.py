@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
@@ -27,8 +27,6 @@ from tenure.host.system import System
 from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
 
-T = TypeVar("T")
-
 _MAY_HOLD_A_PASSWORD = "store", "redis"
 
 
@@ -41,10 +39,7 @@ def assemble(
 ) -> Ports:
     """Opens everything, to be closed by `resources`. Without the `lock`, one may only read."""
     chosen = find_plugins(settings) if plugins is None else plugins
-
-    def bound(port: str, built_in: T) -> T:
-        return plugged(port, built_in, chosen, settings, resources)
-
+    bound = partial(plugged, chosen, settings, resources)
     if lock:
         make_home(settings.home)
     if lock and not settings.store:

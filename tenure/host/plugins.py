@@ -77,7 +77,7 @@ def adapter_for(port: str, plugins: Sequence[Plugin]) -> Plugin | None:
 
 
 def plugged(
-    port: str, built_in: T, plugins: Sequence[Plugin], settings: Settings, resources: ExitStack
+    plugins: Sequence[Plugin], settings: Settings, resources: ExitStack, port: str, built_in: T
 ) -> T:
     """The adapter for a port. A plugin is given the built-in one, to wrap or to ignore."""
     if not (plugin := adapter_for(port, plugins)):

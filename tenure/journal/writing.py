@@ -28,6 +28,7 @@ class Write(Struct, eq=False):
 
     key: SessionKey
     batch: str
+    """Empty until `Journal.submit` gives it an id."""
     after: Head
     head: Head
     events: Sequence[Event] = ()
@@ -53,7 +54,7 @@ class Write(Struct, eq=False):
 
 
 def commit(store: EventLog, blobs: Blobs, writes: Sequence[Write]) -> list[bool]:
-    """Each write keeps its encoding, so that it is the same bytes if it is sent again."""
+    """Stores the writes together. Each keeps its encoding, so a resend has the same bytes."""
     return store.append([write.encoded or _encode(write, blobs) for write in writes])
 
 

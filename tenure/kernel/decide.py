@@ -83,7 +83,7 @@ def _pass_time(tx: Transaction) -> None:
 
 
 def _follow_up(tx: Transaction) -> None:
-    """Brings the session's state into line with its turn."""
+    """Completes a drained session, or moves one to or from WAITING_APPROVAL as its turn needs."""
     session = tx.session
     if session.state is DRAINING and session.turn is None:
         tx.move(COMPLETED, "drained")

@@ -181,7 +181,7 @@ class StoredReceipt(JsonStruct):
 class InputAdmitted(EventData):
     """An input is stored, and the agent cannot see it yet.
 
-    `senders` are the subjects behind it, other than the owner. A sub-agent's input names its
+    `senders` are the subjects behind it, but for the home's owner. A sub-agent's input names its
     parent's call in `for_call`, and is `suspect` if the parent's log was truncated.
     """
 
@@ -474,15 +474,15 @@ class CallOutcome(CallSpec, kw_only=True):
     id: str | None = None
     """The question whose answer settled it."""
     subject: str = LOCAL
-    """Who answered an approval, unless it was the owner."""
+    """Who answered an approval, unless it was the home's owner."""
     answer: str | None = None
-    """The answer to that question, in short."""
+    """A summary of that answer, by which a repeat of it is recognised."""
     by: str | None = None
     """The person who settled it, or `reconcile`."""
     error: Payload | None = None
     """The exception that it raised."""
     causes: list[str] | None = None
-    """The calls inside it that it failed of."""
+    """The failed calls inside it that made it fail."""
     value: Json = UNSET
     """Its result. A framework's tool that failed may have one too, which holds what it changed."""
     types: list[Json] | None = None
@@ -629,13 +629,13 @@ class ApprovalAnswered(CallEvent, kw_only=True):
 
 
 class ApprovalGranted(ApprovalAnswered):
-    """`value` is the `Decision`. `subject` is who answered, unless it was the owner."""
+    """`value` is the `Decision`. `subject` is who answered, unless it was the home's owner."""
 
     TYPE = "approval.granted"
 
 
 class ApprovalDenied(ApprovalAnswered):
-    """`value` is the `Decision`. `subject` is who answered, unless it was the owner."""
+    """`value` is the `Decision`. `subject` is who answered, unless it was the home's owner."""
 
     TYPE = "approval.denied"
 
@@ -731,7 +731,7 @@ class ToolPlanned(EventData):
 
 
 class BrokerDecided(EventData):
-    """The broker's verdict on an action."""
+    """The broker's decision on an action."""
 
     TYPE = "broker.decided"
     decision: str

@@ -57,7 +57,7 @@ class Input(Struct):
     """Its row in the table of inputs."""
     trace_id: str | None
     suspect: int = 0
-    """When it, or its parent's turn, lived through a truncation. Its effects may have run there."""
+    """The seq of a truncation that it lived through, or 0. Its effects may be in the lost part."""
 
 
 class Call(NamedTuple):
@@ -180,7 +180,7 @@ class TurnRecord(Struct):
     first_started_at: float = 0.0
     """As `started_at`, except that a retry inherits it."""
     causes: list[str] | None = None
-    """The calls that it failed of."""
+    """The failed calls that made it fail."""
 
 
 class _Deadlines:

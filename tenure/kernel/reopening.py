@@ -12,7 +12,7 @@ from tenure.kernel.model import CHILD, CLEARED, COMPLETED, EFFECT, FAILED, STEP,
 def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> list[str]:
     """Takes back the failures and timers in `causes`, and the cancels that they led to.
 
-    A failed call takes with it the calls inside it that it failed of. All else stays on record.
+    A failed call takes with it the calls inside it that made it fail. All else stays on record.
     Returns the calls that no longer count as abandoned.
     """
     left, reopened = list(causes), set()

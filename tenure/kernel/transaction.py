@@ -70,7 +70,7 @@ class Signal(Struct, frozen=True):
 Action: TypeAlias = AttemptSpec | Signal | Call
 """An attempt to start, a signal for the one in memory, or the new record of one of its calls."""
 
-_CHANGE_A_CALL = frozenset(
+_CALL_CHANGES = frozenset(
     {
         e.ItemCompleted,
         e.ItemFailed,
@@ -100,7 +100,7 @@ class Transaction(Struct):
     known: Mapping[RowKey, Payload | None]
     """Stored rows, among them any that `decide.row_needed` has named."""
     in_memory: int = 0
-    """The turn's attempt that has not been fenced, even if it is suspended."""
+    """The number of the turn's attempt that is in memory, even if it is suspended, or 0."""
     kept_text: Callable[[SessionKey, str], str] | None = None
     """The text that the turn of an input has emitted, if it asked for that to be kept."""
     owner: str = ""
@@ -109,7 +109,7 @@ class Transaction(Struct):
     events: list[Event] = []
     actions: list[Action] = []
     steps: int = 0
-    """How many of the events are of steps, which alter nothing that a listing shows."""
+    """How many of the events end a step. Those alter no derived row and no listing."""
     erased: bool = False
     """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False
@@ -125,7 +125,7 @@ class Transaction(Struct):
         event = Event(id, seq, data.TYPE, payload, self.now, actor, trace_id, request)
         apply(session, event, data)
         self.events.append(event)
-        if type(data) in _CHANGE_A_CALL and self.in_memory and session.turn:
+        if type(data) in _CALL_CHANGES and self.in_memory and session.turn:
             call = session.calls.get(data.call)  # type: ignore[attr-defined]
             if call and call.scope == session.turn.scope:
                 self.actions.append(call)

@@ -8,16 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import cache, cached_property
-from typing import (
-    Any,
-    Concatenate,
-    Generic,
-    NewType,
-    NotRequired,
-    ParamSpec,
-    TypeVar,
-    cast,
-)
+from typing import Any, Concatenate, Generic, NewType, NotRequired, ParamSpec, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic.alias_generators import to_camel

@@ -102,7 +102,7 @@ class Activity:
         self._attempt.env.hooks.when_done(task, done)
 
     def when_quiet(self, then: Callable[[], None]) -> None:
-        """All who wait share one probe, or each one's waking would start the others' again."""
+        """Calls `then` once no task can go on. Separate probes would restart each other."""
         if self._on_quiet is None:
             self._on_quiet = []
             self._attempt.env.hooks.when_quiet(self._attempt, self._went_quiet)

@@ -86,7 +86,7 @@ class Attempt(BaseAttempt):
     # ---- From the session, on any thread ----
 
     def signal(self, signal: Signal) -> None:
-        """Sets the flags at once, so that they hold while the loop is blocked. The rest waits."""
+        """Sets a signal's flags at once, in case the loop is blocked. The rest runs on the loop."""
         verb = signal.verb
         if verb in ("hold", "release"):
             self._held = verb == "hold"
@@ -138,6 +138,7 @@ class Attempt(BaseAttempt):
         self.delivery.cancel(seq, time, self.scope.cancel_agent, self.scope.cancel_calls)
 
     async def run(self, turn: object, before: Attempt | None) -> None:
+        """Calls the agent, cleans up, and reports the end. `before` is the previous attempt."""
         if before and before.task:
             # Fenced code may overlap this attempt, but only once it has had its time to unwind.
             await asyncio.wait([before.task], timeout=max(0, before.deadline - self.env.now()))
@@ -169,7 +170,7 @@ class Attempt(BaseAttempt):
             del self.delivery, self.activity
 
     async def _call_agent(self, turn: object) -> bool:
-        """Returns whether the agent's task was cancelled by someone other than Tenure."""
+        """Runs the agent, and returns whether someone other than Tenure cancelled its task."""
         spec, root = self.spec, self.root
         assert root and self.task
         root.task, self.in_agent = self.task, True
@@ -246,7 +247,7 @@ class Attempt(BaseAttempt):
         return frame if frame and frame.attempt is self else self.root
 
     async def check_open(self, call: BaseCall) -> None:
-        """A fenced attempt is not even told what is on record. A cancelled one only cleans up."""
+        """Cancels a call if the attempt is stopping, or is cancelled and this is no clean-up."""
         if self.stopping:
             await self.halt()
         if self.cancelled and not call.in_cleanup:
@@ -270,7 +271,7 @@ class Attempt(BaseAttempt):
                 await call.wait()
 
     async def ask(self, command: c.AttemptCommand) -> Any:
-        """The session's reply. None is what a fenced attempt gets."""
+        """Sends a command, and returns the session's reply. It halts an attempt that is fenced."""
         reply = await self.channel.ask(command)
         if reply is None and type(command) in (c.Begin, c.Doubt):
             await self.disowned()
@@ -279,7 +280,7 @@ class Attempt(BaseAttempt):
         return reply
 
     async def still_owned(self) -> bool:
-        """A host that was frozen or cut off asks the store before it starts anything."""
+        """Whether the session is still this host's. If the lease has lapsed, it asks the store."""
         if self.lease is None:
             return True
         lease = await self.channel.request(CheckLease(self.lease))
@@ -287,12 +288,12 @@ class Attempt(BaseAttempt):
         return lease is not None
 
     async def disowned(self) -> NoReturn:
-        """The session has answered as it does to a fenced attempt."""
+        """Halts an attempt that has learnt from a reply that it is fenced."""
         self.fenced |= not self.stopping
         await self.halt()
 
     async def halt(self) -> NoReturn:
-        """What a call does once the attempt is stopping. It yields, lest a retry loop spin."""
+        """Cancels the calling task of a stopping attempt. It yields, so no retry loop spins."""
         self._raise_fence()
         if self.root:
             self.scope.unwind()
@@ -342,7 +343,7 @@ class Attempt(BaseAttempt):
 
 
 def _success(spec: AttemptSpec, agent: Agent, output: object) -> TurnEnded:
-    """A caller gets JSON. A parent gets the whole value, as it does from any call."""
+    """The end of a turn that returned. A caller gets JSON, and a parent the typed value."""
     if not spec.has_parent:
         return TurnEnded(outcome="succeeded", output=to_data(output, "The agent's output", "rich"))
     outcome = returns_of(agent).outcome(output, "The agent's output")

@@ -39,7 +39,7 @@ class BaseAttempt(ABC):
         self.effects: dict[RunningEffect, None] = {}
         self.in_agent = False
         self.callbacks = 0
-        """Counts those that the turn schedules while it is watched for going quiet."""
+        """How many loop callbacks the turn has scheduled while it is watched for going quiet."""
 
     def invoke(
         self, fn: Callable[..., Any], args: tuple[object, ...], running: set[Future]

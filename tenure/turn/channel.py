@@ -68,7 +68,7 @@ class AttemptChannel:
         self._kept += ((messages, reply),)
 
     def send(self, message: Message) -> None:
-        """For what the host takes from any attempt, at any time and from any thread."""
+        """Sends a message now, with no riders, even while suspended. Any thread may call this."""
         self._env.host.send(self.sender, (message,))
 
     def request(self, message: Message) -> asyncio.Future[Any]:
@@ -78,7 +78,7 @@ class AttemptChannel:
         return reply.future
 
     def report(self, ended: c.EffectEnded) -> asyncio.Future[Any]:
-        """An effect's end is wanted from any attempt, but goes after what was done inside it."""
+        """Sends an effect's end, even while suspended, and else after the riders from inside it."""
         if not self.suspended:
             self.tell(None)
         return self.request(ended)

@@ -59,7 +59,7 @@ class Runner(Environment):
     # ---- From the host, on any one thread at a time ----
 
     def start(self, spec: AttemptSpec, lease: int | None) -> None:
-        """With a `lease`, the attempt checks that it holds before it starts anything."""
+        """Starts an attempt. With a `lease`, it checks that this holds before it runs a call."""
         attempt = self._listening[spec.key] = Attempt(self, spec, lease)
         self.bridge.call(self._launch, attempt)
 
@@ -71,7 +71,7 @@ class Runner(Environment):
         self.bridge.call(self._listening[key].changed, call)
 
     def forget(self, key: SessionKey) -> None:
-        """The session has no more to say to its attempt."""
+        """Lets go of the session's attempt, which gets no more signals."""
         del self._listening[key]
 
     def stack(self, key: SessionKey) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn, TypeVar, cast
+from typing import Literal, NamedTuple, NoReturn, cast
 
 from tenure import extras
 from tenure.adapters.files import FileBlobs
@@ -19,8 +19,6 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
 from tenure.ports.store import Store, TokenStore
-
-T = TypeVar("T")
 
 STORE_FILE = "tenure.db"
 
@@ -52,10 +50,7 @@ def open_stores(
     For SQLite, a `file` takes the place of the home's own.
     """
     chosen = find_plugins(settings) if plugins is None else plugins
-
-    def bound(port: str, built_in: T) -> T:
-        return plugged(port, built_in, chosen, settings, resources)
-
+    bound = partial(plugged, chosen, settings, resources)
     store, blobs, maintenance, leases, bus = _built_in(settings, resources, access, file)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
         missing = _NoMaintenance(plugin)

@@ -11,13 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from itertools import chain, takewhile
 
 from tenure.kernel.events import Json
-from tenure.testing.crashes.history import (
-    RunHistory,
-    _CallResult,
-    _Decision,
-    _TurnHistory,
-    as_text,
-)
+from tenure.testing.crashes.history import RunHistory, _CallResult, _Decision, _TurnHistory, as_text
 from tenure.testing.crashes.lost_writes import ADVICE, _LostWrite
 from tenure.testing.crashes.reachable import _Opaque, differ
 from tenure.values.data import parts_of

@@ -44,6 +44,8 @@ class Done:
 
 
 class Effect(NamedTuple):
+    """What the agent has passed to `Turn.effect`."""
+
     name: str
     fn: Callable[..., Any]
     args: tuple[object, ...]

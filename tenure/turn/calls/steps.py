@@ -45,6 +45,7 @@ class Step(Struct):
 
 
 async def step(attempt: Attempt, wanted: Step) -> Any:
+    """Returns a step's recorded result, or runs it and waits for the commit of its result."""
     fn, args, key = wanted.fn, wanted.args, wanted.key
     if key is None:
         identity, given = arguments_of(fn, args), fingerprint(fn, args)
@@ -68,7 +69,7 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
 
 
 async def _reuse(call: OpenCall) -> Call:
-    """A step whose function absorbed a cancel does so on a replay too."""
+    """Waits for the recorded result. A step that caught a cancel does so on a replay too."""
     if call.record and call.record.outcome.absorbed:
         try:
             return await call.result()
@@ -115,7 +116,7 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
 async def _try(
     attempt: Attempt, frame: Frame, wanted: Step, cancels: int
 ) -> tuple[object, BaseException | None]:
-    """`cancels` is how often the task had been cancelled before the step."""
+    """Runs the function once. `cancels` is how often the task was cancelled before the step."""
     env, call = attempt.env, frame.call
     assert call and frame.task
     tries.begin(attempt, frame)
@@ -171,7 +172,7 @@ def _outcome(
 
 
 def _reopen(call: OpenCall, error: BaseException) -> None:
-    """The next try reuses what this one finished, and tries again what failed in it."""
+    """Reopens the calls that failed inside this try. The next try reuses those that finished."""
     attempt, record = call.attempt, call.attempt.record
     inside = list(record.inside(call.target))
     causes = [*causes_of(error, attempt.timers.fired_in), *reopening.late_failures(inside)]

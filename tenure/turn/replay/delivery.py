@@ -179,7 +179,7 @@ class Delivery:
         self.offer(CANCEL_REST, rest)
 
     def _is_alone(self, call: BaseCall) -> bool:
-        """With one task in one call, the turn is quiet and nothing else can come first."""
+        """Whether this is the turn's one call, in its one task, so that nothing can come first."""
         if self._activity.tasks or len(self._activity.calls) > 1 or call.id != call.target:
             return False
         queued = self._order and self._order.places
