@@ -96,7 +96,7 @@ class OpenCall(BaseCall):
         ids = parent.ids or attempt.delivery.enter(parent)
         if ids.on_record:
             replay = attempt.delivery.replaying()
-            while not (id := claim(ids, self, replay.pass_over)):
+            while not (id := claim(ids, self, replay.pass_over, replay.askings_of)):
                 await replay.hold_undecided(self)
         else:
             ids.taken.add(id := ids.next_number(self.family))

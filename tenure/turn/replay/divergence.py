@@ -38,6 +38,17 @@ def cannot_tell(call: BaseCall) -> str:
     )
 
 
+def latest_askings(approvals: Iterable[str], record: Record) -> list[Call]:
+    """Those that no other of them stands for, in the order in which each was first asked."""
+    calls = [record.calls[id] for id in approvals]
+    outdated = {id for call in calls for id in call.spec.replaces or ()}
+
+    def first_asked(call: Call) -> int:
+        return record.calls.get((call.spec.replaces or [call.id])[-1], call).seq
+
+    return sorted((call for call in calls if call.id not in outdated), key=first_asked)
+
+
 def replaced_by(call: BaseCall, candidates: list[Call]) -> Call | None:
     """The approval that a new one of its name stands for, of those that were never asked for.
 

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import UNSET
 
 from tenure.kernel.events import Json
-from tenure.kernel.model import EFFECT, SLEEP
+from tenure.kernel.model import APPROVAL, EFFECT, SLEEP
 from tenure.turn.frames import UNKNOWN, BaseCall, CallIds
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.values.data import identity_of
@@ -26,10 +26,26 @@ class Ambiguous(Exception):
     """Lookalike effects cannot be told apart."""
 
 
-def claim(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str | None:
+def claim(
+    ids: CallIds,
+    call: BaseCall,
+    pass_over: Callable[[str], None],
+    askings_of: Callable[[str], list[str]],
+) -> str | None:
     """The call's id in a frame that has calls on record, or None while a record of another task
-    could turn out to be its own. `pass_over` is told of each record that no call will claim."""
-    if found := _find(ids, call, pass_over):
+    could turn out to be its own. `pass_over` is told of each record that no call will claim.
+
+    Of the times that an approval was asked, only the latest counts. If that showed another preview,
+    as it does after a rollback, this call is a new one.
+    """
+    found = _find(ids, call, pass_over)
+    if found and call.kind == APPROVAL:
+        askings = askings_of(found)
+        alike = [id for id in askings if id.startswith(call.family)]
+        for id in alike:
+            ids.take(id)
+        found = askings[0] if askings[0] in alike else _next_free(ids, call, pass_over)
+    if found:
         ids.take(found)
     return found
 

@@ -65,6 +65,8 @@ class Replay:
         """Those of them that are approvals, by name."""
         self.replaced: set[str] = set()
         """Approvals that were asked again with another preview, and answered."""
+        self._asked_again: dict[str, Call] = {}
+        """For each approval that was asked again, answered or not, the latest to stand for it."""
         self._undecided: dict[str, _Calls] = {}
         """Calls that could be on record under another task or preview, by family or by name."""
         self._early: _Calls = {}
@@ -110,6 +112,8 @@ class Replay:
     def changed(self, call: Call) -> None:
         if call.id in self.unclaimed and _binds(call):
             self.binding[call.id] = None
+        if call.kind == APPROVAL:
+            self._note_asked_again(call)
         if call.kind == APPROVAL and call.finished:
             for id in call.spec.replaces or ():
                 self.replaced.add(id)
@@ -117,6 +121,21 @@ class Replay:
                 if (old := self._record.calls.get(id)) and divergence.is_denial(old):
                     self._overruled[call.id] = old
             self.release()
+
+    def _note_asked_again(self, approval: Call) -> None:
+        for id in approval.spec.replaces or ():
+            if self._asked_again.setdefault(id, approval).seq < approval.seq:
+                self._asked_again[id] = approval
+
+    def askings_of(self, id: str) -> list[str]:
+        """The ids under which an approval has been asked, the latest first.
+
+        One that this run has asked for already has turned out to be another question.
+        """
+        latest = self._asked_again.get(id)
+        if not (latest and latest.id in self.unclaimed):
+            latest = self._record.calls.get(id)
+        return [latest.id, *(latest.spec.replaces or ())] if latest else [id]
 
     def doubt_about(self, effect: BaseCall) -> str | None:
         for id, denial in self._overruled.items():
@@ -349,7 +368,7 @@ class Replay:
     def _replace(self, approvals: list[BaseCall]) -> None:
         for call in approvals:
             unasked = self.approvals.get(call.name, {})
-            old = divergence.replaced_by(call, [self._record.calls[id] for id in unasked])
+            old = divergence.replaced_by(call, divergence.latest_askings(unasked, self._record))
             call.spec.replaces = [old.id, *(old.spec.replaces or ())] if old else []
             for id in call.spec.replaces:
                 unasked.pop(id, None)
