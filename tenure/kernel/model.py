@@ -173,7 +173,7 @@ class TurnRecord(Struct):
     marks: dict[str, Payload] = {}
     """What a replay needs besides the calls, by call id: the `task` that asked, the result after
     which it was `abandoned`, the call that it `joins`, a `place` other than the log's, and whether
-    a replay has `skipped` it."""
+    a replay has `skipped` it. A child's earlier runs were `settled_by` the messages named here."""
     clock_reads: dict[str, float] = {}
     deadlines: dict[str, float] = {}
     """When each timer was due, for later ones that share its deadline. A retry starts afresh."""

@@ -10,6 +10,7 @@ from tenure.kernel import events as e
 from tenure.kernel.effect_states import NEW
 from tenure.kernel.events import Amounts, Event, Payload
 from tenure.kernel.model import (
+    CHILD,
     CLEARED,
     COMPLETED,
     EFFECT,
@@ -159,6 +160,8 @@ def _finished(session: SessionState, event: Event, data: e.CallOutcome) -> None:
         return
     if call.kind == SPEND:
         _charge(session, call, call.spec.amounts, -1)
+    elif call.kind == CHILD and status == FAILED:
+        _note_settlement(session, event, call)
     _charge(session, call, data.refund, +1)
     _put(session, _close_question(session, call))
 
@@ -183,6 +186,8 @@ def _needs_confirmation(session: SessionState, event: Event, data: e.ItemNeedsCo
 @folds(e.ItemCleared)
 def _cleared(session: SessionState, event: Event, data: e.ItemCleared) -> None:
     call = _call(session, event, data, CLEARED)
+    if call.kind == CHILD:
+        _note_settlement(session, event, call)
     _charge(session, call, data.refund, +1)
     _put(session, _close_question(session, call))
 
@@ -251,6 +256,13 @@ def _clock_read(session: SessionState, event: Event, data: e.ClockRead) -> None:
 def _mark(session: SessionState, id: str, facts: Payload) -> None:
     assert session.turn
     session.turn.marks[id] = session.turn.marks.get(id, {}) | facts
+
+
+def _note_settlement(session: SessionState, event: Event, child: Call) -> None:
+    """The child may be started again, and the message that ended this run must not end that one."""
+    if (turn := session.turn or session.failed) and event.request:
+        mark = turn.marks.get(child.id, {})
+        turn.marks[child.id] = mark | {"settled_by": [*mark.get("settled_by", ()), event.request]}
 
 
 def _whereabouts(data: e.ItemAbandoned | e.ItemJoined) -> Payload:

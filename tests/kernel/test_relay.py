@@ -1,4 +1,4 @@
-"""What a parent logs of the questions that its sub-agents put to the user."""
+"""Messages between a parent and its sub-agent: relayed questions, and copies that come late."""
 
 from tenure.kernel import commands as c
 from tenure.kernel.decide import decide
@@ -22,3 +22,18 @@ def test_a_letter_that_arrives_twice_is_logged_once():
 
 def test_a_question_from_a_sub_agent_that_no_one_waits_for_is_not_announced():
     assert logged_for(Driver(), "approval.requested", "first") == []
+
+
+def test_a_late_copy_of_a_cancel_leaves_the_next_turn_running():
+    def cancelled_by(letter_id):
+        change = Transaction(driver.session, driver.rules, driver.now, driver.rows)
+        decide(change, c.OutboxMessage("parent", "cancel", {}), Origin("agent", letter_id))
+        return [event.type for event in change.events]
+
+    driver = Driver()
+    driver.do("send a")
+    assert cancelled_by("first") == ["turn.cancelling"]
+    driver.do("end")
+    assert "turn.started" in driver.do("send b")
+    assert cancelled_by("first") == []
+    assert cancelled_by("second") == ["turn.cancelling"]

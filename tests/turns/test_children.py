@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 import tenure
+from tenure.actors import outbox
 from tenure.testing import crash_at_every_call, throwaway
-from tests.support.sessions import logged, nodes, outcome_of, output, output_of, reaches
+from tests.support.sessions import logged, nodes, outcome_of, output, output_of, question, reaches
 from tests.support.waiting import eventually
 
 
@@ -118,6 +119,53 @@ async def test_a_retry_runs_a_failed_child_on_from_its_record():
         )
         assert await output(session, (await session.retry()).input_id) == "done"
     assert paid == [1]
+
+
+@pytest.mark.parametrize("ending", ["fails", "is given up on"])
+async def test_a_childs_old_result_that_arrives_again_does_not_end_its_next_run(
+    monkeypatch, ending
+):
+    answered, resent, runs = outbox.OutboxSender._answered, [], []
+
+    def lose_the_parents_answers(sender, id, to, reply, error):
+        if to == "p":
+            resent.append(id)
+            error = ConnectionError()
+        answered(sender, id, to, reply, error)
+
+    async def worker(turn):
+        runs.append(turn.number)
+        if turn.number == 1 and ending == "fails":
+            raise OSError("No disk.")
+        await turn.approve("go on", preview=turn.number)
+        return "done"
+
+    async def parent(turn):
+        if ending == "is given up on":
+            first = asyncio.create_task(turn.child("worker", None))
+            await turn.approve("give up")
+            first.cancel()
+            await asyncio.wait([first])
+        return await turn.child("worker", None)
+
+    monkeypatch.setattr(outbox, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(outbox.OutboxSender, "_answered", lose_the_parents_answers)
+    async with throwaway({"parent": parent, "worker": worker}) as runtime:
+        session, input_id = runtime.session("p"), "m"
+        await session.send("go", input_id=input_id)
+        await eventually(lambda: runs)
+        if ending == "fails":
+            await session.result(input_id)
+            input_id = (await session.retry()).input_id
+        else:
+            await session.approve((await question(session)).id)
+        await eventually(lambda: 2 in runs)
+        so_far = len(resent)
+        await eventually(lambda: len(resent) > so_far + 1)
+        monkeypatch.setattr(outbox.OutboxSender, "_answered", answered)
+        [asked] = await eventually(runtime.pending)
+        await runtime.session(asked.session_id).approve(asked.id)
+        assert await output(session, input_id) == "done"
 
 
 async def test_a_parent_is_told_when_its_child_is_interrupted_or_closed():

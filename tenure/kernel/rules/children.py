@@ -60,9 +60,7 @@ def receive(tx: Transaction, message: OutboxMessage) -> None:
     if message.kind == "start":
         _start(tx, ChildStart.from_json(message.body))
     elif message.kind == "cancel":
-        for input in turns.unpromoted(tx.session):
-            turns.drop(tx, input, _CALLED_OFF)
-        turns.cancel(tx, _CALLED_OFF)
+        _cancel(tx)
     elif message.kind == "charge":
         _charge(tx, Charge.from_json(message.body), message.sender)
     elif message.kind == "relay":
@@ -83,6 +81,14 @@ def _start(tx: Transaction, start: ChildStart) -> None:
     except TenureError as refusal:
         refused = Settlement(start.call, {"reason": str(refusal)})
         outbox.post(tx, start.lineage["parent"], "settle", refused)
+
+
+def _cancel(tx: Transaction) -> None:
+    """A copy from a host that has lost the parent may arrive after the child's next start."""
+    if tx.origin.request not in tx.session.requests:
+        for input in turns.unpromoted(tx.session):
+            turns.drop(tx, input, _CALLED_OFF)
+        turns.cancel(tx, _CALLED_OFF)
 
 
 def _charge(tx: Transaction, charge: Charge, child: str) -> None:
@@ -106,9 +112,11 @@ def _relay(tx: Transaction, relayed: e.ApprovalRelayed, child: str) -> None:
 
 
 def _settle(tx: Transaction, settlement: Settlement) -> None:
-    call = tx.session.calls.get(settlement.call)
+    call, turn = tx.session.calls.get(settlement.call), tx.session.turn or tx.session.failed
     if not (call and call.blocks):
         return
+    if turn and tx.origin.request in turn.marks.get(call.id, {}).get("settled_by", ()):
+        return  # It is about an earlier run of the child.
     completed = call.event(e.ItemCompleted, settlement.result)
     if completed.value is UNSET and call.cancelling:
         tx.emit(e.ItemCleared(*call.ref, reason=completed.reason))
