@@ -58,7 +58,11 @@ def results(model):
 
 
 async def stored(session):
-    return json.dumps([event.payload async for event in session.events()])
+    """The log's payloads, but for the starts of steps, which only a slow step has."""
+    events = [event async for event in session.events()]
+    return json.dumps(
+        [e.payload for e in events if (e.type, e.payload.get("kind")) != ("item.started", "step")]
+    )
 
 
 @pytest.mark.timeout(900)
