@@ -1,6 +1,7 @@
 """What a function decided by a look-up holds on a replay, though the look-up has changed."""
 
 import asyncio
+from contextlib import suppress
 
 import pydantic_ai as ai
 import pytest
@@ -8,6 +9,7 @@ from pydantic_ai import Agent
 from pydantic_ai import capabilities as c
 from pydantic_ai.exceptions import SkipToolExecution
 
+from tenure import Conflict
 from tenure.integrations.pydantic_ai import durable
 from tenure.testing import throwaway
 from tests.integrations.differential import World
@@ -101,7 +103,9 @@ async def replayed(build, frozen):
             asked = await question(session)
         world.frozen = not frozen
         await runtime.crash()
-        await session.approve(asked.id)
+        # A turn that was not yet suspended replays at once, and may fail before the answer comes.
+        with suppress(Conflict):
+            await session.approve(asked.id)
         return await session.result("m"), world.runs
 
 
