@@ -10,7 +10,7 @@ from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.channel import AttemptChannel
 from tenure.turn.environment import Environment, RunningEffect
 from tenure.turn.internals import Future, Task
-from tenure.turn.jobs import is_async
+from tenure.turn.jobs import Release, is_async
 from tenure.turn.record import Record
 
 
@@ -42,12 +42,21 @@ class BaseAttempt(ABC):
         """How many loop callbacks the turn has scheduled while it is watched for going quiet."""
 
     def invoke(
-        self, fn: Callable[..., Any], args: tuple[object, ...], running: set[Future]
+        self,
+        fn: Callable[..., Any],
+        args: tuple[object, ...],
+        running: set[Future],
+        called_off: Callable[[], bool] | None = None,
+        reserved: Release | None = None,
     ) -> Awaitable[Any]:
-        """Calls a user's function: on the loop if it is async, or else in a thread."""
+        """Calls a user's function: on the loop if it is async, or else in a thread.
+
+        A sync function does not start if it is `called_off`, which by default a fence does.
+        """
         if is_async(fn):
             return fn(*args)  # type: ignore[no-any-return]
-        return self.env.threads.run(self.spec, running, fn, args, lambda: self.stopping)
+        called_off = called_off or (lambda: self.stopping)
+        return self.env.threads.run(self.spec, running, fn, args, called_off, reserved)
 
     @abstractmethod
     def track(self, task: Task, on_done: Callable[[], object]) -> None:

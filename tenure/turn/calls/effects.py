@@ -295,13 +295,9 @@ class EffectRun:
                 raise asyncio.CancelledError
             fn = await wanted.admit() if wanted.admit else wanted.fn
             with self._env.observe(EFFECT, name, self._attempt.spec):
-                if is_async(fn):
-                    value = await fn(*wanted.args)
-                else:
-                    spec, called_off = self._attempt.spec, self._called_off
-                    value = await self._env.threads.run(
-                        spec, self.threads, fn, wanted.args, called_off, self._thread
-                    )
+                value = await self._attempt.invoke(
+                    fn, wanted.args, self.threads, self._called_off, self._thread
+                )
         except BaseException as raised:
             if isinstance(raised, KeyboardInterrupt | GeneratorExit | asyncio.CancelledError):
                 raise

@@ -91,8 +91,7 @@ class Replay:
     def claim_inside(self, id: str) -> None:
         """A call that has ended answers for the calls that it made."""
         for child in self._record.children.get(id, ()):
-            self.claim(child)
-            self.claim_inside(child)
+            self.pass_over(child)
 
     def pass_over(self, id: str) -> None:
         self.claim(id)
