@@ -42,7 +42,7 @@ from tenure.kernel.events import Payload
 from tenure.kernel.model import RowKey, SessionState, TurnRecord, dump
 from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
-from tenure.kernel.transaction import AttemptSpec, Rules, Signal, Transaction
+from tenure.kernel.transaction import AttemptSpec, Directive, Rules, Transaction
 from tenure.ports.runtime import Cancellable, Clock, Executor, Scheduler
 from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
@@ -566,8 +566,8 @@ class SessionActor(Actor):
         for action in tx.actions:
             if isinstance(action, AttemptSpec):
                 self._start(action)
-            elif isinstance(action, Signal):
-                self._signal(action)
+            elif isinstance(action, Directive):
+                self._direct(action)
             elif self.attempt:
                 self._parts.runner.changed(self._key, action)
         session = tx.session
@@ -585,21 +585,21 @@ class SessionActor(Actor):
 
     def _start(self, spec: AttemptSpec) -> None:
         if self.attempt:
-            self._signal(Signal("fence"))
+            self._direct(Directive("fence"))
         self.attempt = spec.attempt
         self._parts.runner.start(spec, self._parts.turn_host.lease())
         if spec.cancelled:
             self._set_deadline()
 
-    def _signal(self, signal: Signal) -> None:
+    def _direct(self, directive: Directive) -> None:
         if not self.attempt:
             return
-        self._parts.runner.signal(self._key, signal)
-        if signal.verb in ("cancel", "drain"):
+        self._parts.runner.direct(self._key, directive)
+        if directive.verb in ("cancel", "drain"):
             self._set_deadline()
-        elif signal.verb == "resume":
+        elif directive.verb == "resume":
             self._stop_waiting()
-        elif signal.verb == "fence":
+        elif directive.verb == "fence":
             self._drop_attempt()
 
     def _set_deadline(self) -> None:
@@ -616,7 +616,7 @@ class SessionActor(Actor):
     def _fence(self) -> None:
         """Stops the attempt in memory, if there is one. A later attempt replays its turn."""
         parked = self._suspended
-        self._signal(Signal("fence"))
+        self._direct(Directive("fence"))
         if parked:
             self._parts.hub.park(self._key)
 

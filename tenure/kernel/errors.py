@@ -1,4 +1,4 @@
-"""The errors that Tenure raises, and the signals that agent code raises for Tenure."""
+"""The errors that Tenure raises, and the exceptions that agent code raises for Tenure."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ class AttemptSpec(Struct, frozen=True):
     history_depth: int
 
 
-class Signal(Struct, frozen=True):
+class Directive(Struct, frozen=True):
     """What the session tells the attempt that is in memory.
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
@@ -67,8 +67,8 @@ class Signal(Struct, frozen=True):
     cancelled: Payload | None = None
 
 
-Action: TypeAlias = AttemptSpec | Signal | Call
-"""An attempt to start, a signal for the one in memory, or the new record of one of its calls."""
+Action: TypeAlias = AttemptSpec | Directive | Call
+"""An attempt to start, a directive for the one in memory, or the new record of one of its calls."""
 
 _CALL_CHANGES = frozenset(
     {
@@ -130,11 +130,11 @@ class Transaction(Struct):
             if call and call.scope == session.turn.scope:
                 self.actions.append(call)
 
-    def signal(self, signal: Signal) -> None:
+    def direct(self, directive: Directive) -> None:
         """Tells the attempt in memory, if there is one, once the events are committed."""
         if self.in_memory:
-            self.actions.append(signal)
-        if signal.verb == "fence":
+            self.actions.append(directive)
+        if directive.verb == "fence":
             self.in_memory = 0
 
     def move(self, target: State, reason: str) -> None:
@@ -143,11 +143,11 @@ class Transaction(Struct):
         check_move(source, target)
         self.emit(e.StateChanged(source, target, reason))
         if target is PAUSED:
-            self.signal(Signal("hold"))
+            self.direct(Directive("hold"))
         elif target is DRAINING:
-            self.signal(Signal("drain"))
+            self.direct(Directive("drain"))
         elif source is PAUSED:
-            self.signal(Signal("release"))
+            self.direct(Directive("release"))
 
     def row(self, table: str, id: str) -> Payload | None:
         """A derived row, as this transaction has left it or else as the store has it."""

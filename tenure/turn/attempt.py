@@ -1,4 +1,4 @@
-"""One run of the agent function: the signals from its session, its gate, and how it ends.
+"""One run of the agent function: the directives from its session, its gate, and how it ends.
 
 An attempt that is `stopping` can start and record nothing. That is the fence: it is raised before
 the agent's tasks are cancelled, so code that runs while they unwind finds every call shut. An
@@ -17,7 +17,7 @@ from tenure.kernel.errors import Conflict, InvalidArgument
 from tenure.kernel.events import TurnEnded
 from tenure.kernel.model import EFFECT, STEP, TIMER, Call
 from tenure.kernel.rules.turns import CLOSED_REASON
-from tenure.kernel.transaction import AttemptSpec, Signal
+from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.channel import AttemptChannel
@@ -85,9 +85,9 @@ class Attempt(BaseAttempt):
 
     # ---- From the session, on any thread ----
 
-    def signal(self, signal: Signal) -> None:
-        """Sets a signal's flags at once, in case the loop is blocked. The rest runs on the loop."""
-        verb = signal.verb
+    def direct(self, directive: Directive) -> None:
+        """Sets the flags at once, in case the loop is blocked. The rest runs on the loop."""
+        verb = directive.verb
         if verb in ("hold", "release"):
             self._held = verb == "hold"
         self._draining |= verb == "drain"
@@ -97,7 +97,7 @@ class Attempt(BaseAttempt):
             self._raise_fence()
         ending = self.stopping or self.cancelling or self.cancelled
         self.shut = ending or self._held or self._draining
-        self.env.bridge.call(self._react, signal)
+        self.env.bridge.call(self._react, directive)
 
     # ---- On the agent's loop ----
 
@@ -114,23 +114,23 @@ class Attempt(BaseAttempt):
             if self.activity.watchers:
                 self.activity.wake_watchers(call.id)
 
-    def _react(self, signal: Signal) -> None:
-        if signal.verb == "fence":
+    def _react(self, directive: Directive) -> None:
+        if directive.verb == "fence":
             self.channel.close()
-        elif signal.verb == "resume":
+        elif directive.verb == "resume":
             self.channel.resume()
         if self.root is None and not self.effects:
             return
         self.scope.tell_effects()
-        if signal.verb == "fence":
+        if directive.verb == "fence":
             for run in self.effects:
                 run.park()
             self.scope.unwind()
-            if signal.cancelled:
+            if directive.cancelled:
                 self.scope.cut_effects()
         elif not self.stopping:
-            if signal.cancelled:
-                self._cancel_in_order(**signal.cancelled)
+            if directive.cancelled:
+                self._cancel_in_order(**directive.cancelled)
             self.activity.wake_watchers(GATE)
             self.delivery.reconsider()
 

@@ -1,6 +1,6 @@
 """The boundary between agent code and its host. All that crosses it is data.
 
-The host starts an attempt with an `AttemptSpec` and tells it things with `Signal`s, through
+The host starts an attempt with an `AttemptSpec` and tells it things with `Directive`s, through
 `Runner`. The attempt sends the kernel's commands, and the messages below, through `HostPort`.
 """
 

@@ -71,7 +71,7 @@ class Record:
     # ---- What the attempt adds ----
 
     def keep(self, call: Call) -> Call:
-        """A reply can arrive after the signal of a later change, so the later record wins."""
+        """A reply can arrive after the directive of a later change, so the later record wins."""
         known = self.calls.get(call.id)
         if known is not None and known.changed > call.changed:
             return known

@@ -13,7 +13,7 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import Call
-from tenure.kernel.transaction import AttemptSpec, Signal
+from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.ports.runtime import Executor
 from tenure.turn.attempt import Attempt
 from tenure.turn.environment import Environment
@@ -27,7 +27,7 @@ from tenure.values import exceptions
 
 
 class Runner(Environment):
-    """Starts attempts and signals them, for the host. Make it on the agents' event loop."""
+    """Starts attempts and directs them, for the host. Make it on the agents' event loop."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Runner(Environment):
         """Gives what `Turn.tool` calls."""
         self._hooks: LoopHooks | None = None
         self._listening: dict[SessionKey, Attempt] = {}
-        """The attempts that their sessions can still signal. Only the host's thread uses it."""
+        """The attempts that their sessions can still direct. Only the host's thread uses it."""
         self._latest: dict[SessionKey, Attempt] = {}
         """Each session's last attempt to start, for as long as its task runs."""
         self._context = copy_context()
@@ -63,15 +63,15 @@ class Runner(Environment):
         attempt = self._listening[spec.key] = Attempt(self, spec, lease)
         self.bridge.call(self._launch, attempt)
 
-    def signal(self, key: SessionKey, signal: Signal) -> None:
-        self._listening[key].signal(signal)
+    def direct(self, key: SessionKey, directive: Directive) -> None:
+        self._listening[key].direct(directive)
 
     def changed(self, key: SessionKey, call: Call) -> None:
         """Gives the session's attempt the new record of one of its calls."""
         self.bridge.call(self._listening[key].changed, call)
 
     def forget(self, key: SessionKey) -> None:
-        """Lets go of the session's attempt, which gets no more signals."""
+        """Lets go of the session's attempt, which gets no more directives."""
         del self._listening[key]
 
     def stack(self, key: SessionKey) -> list[str]:

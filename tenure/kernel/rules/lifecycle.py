@@ -16,7 +16,7 @@ from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
 from tenure.kernel.rules import budgets, turns
 from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
-from tenure.kernel.transaction import Signal, Transaction
+from tenure.kernel.transaction import Directive, Transaction
 
 
 def create(tx: Transaction, command: Create, extra: Payload | None = None) -> None:
@@ -121,7 +121,7 @@ def cascade(tx: Transaction) -> None:
     session = tx.session
     if session.running or any(message.kind == "start" for message in session.outbox.values()):
         raise Conflict("The session has an effect under way, or is starting a sub-agent.")
-    tx.signal(Signal("fence"))
+    tx.direct(Directive("fence"))
     tx.erased = True
     tx.session = SessionState(session.key)
 

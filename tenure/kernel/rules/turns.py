@@ -28,7 +28,7 @@ from tenure.kernel.states import (
     WAITING_APPROVAL,
     State,
 )
-from tenure.kernel.transaction import AttemptSpec, Signal, Transaction
+from tenure.kernel.transaction import AttemptSpec, Directive, Transaction
 
 CLOSED_REASON = "The session was closed."
 DEATHS_TO_QUARANTINE = 2
@@ -105,7 +105,7 @@ def run(tx: Transaction, command: Run) -> None:
     if resumed:
         tx.emit(e.TurnResumed(resumed.number, command.alone, tx.in_memory or None))
         if tx.in_memory:
-            return tx.signal(Signal("resume"))
+            return tx.direct(Directive("resume"))
     else:
         if session.state is FAILED:
             tx.move(IDLE, "next input")
@@ -155,7 +155,7 @@ def suspend(tx: Transaction, command: Suspend) -> None:
     turn, reason = tx.session.turn, str(command.reason)
     assert turn
     if reason in ("died", "shutdown"):
-        tx.signal(Signal("fence"))
+        tx.direct(Directive("fence"))
     if reason == "died":
         orphan(tx, blame=True)
         return after_death(tx)
@@ -213,7 +213,7 @@ def cancel(tx: Transaction, reason: str) -> bool:
         return False
     if not turn.cancelling:
         tx.emit(e.TurnCancelling(turn.number, reason))
-        tx.signal(Signal("cancel", cancelled=turn.cancelled))
+        tx.direct(Directive("cancel", cancelled=turn.cancelled))
         for call in list(session.calls.values()):
             if not call.spec.in_cleanup:
                 call_off(tx, call)
@@ -256,7 +256,7 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
     session, turn, outcome = tx.session, tx.session.turn, data.outcome
     assert turn
     if fence:
-        tx.signal(Signal("fence", cancelled=turn.cancelled))
+        tx.direct(Directive("fence", cancelled=turn.cancelled))
     tx.in_memory = 0
     for call in list(session.calls.values()):
         if call.kind == STEP:
