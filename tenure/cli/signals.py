@@ -6,7 +6,9 @@ import asyncio
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -31,12 +33,12 @@ def first_signal() -> asyncio.Future[int]:
 
 @asynccontextmanager
 async def started(
-    host: AbstractAsyncContextManager[Any], signalled: asyncio.Future[int]
-) -> AsyncIterator[None]:
-    """Runs `host` for the block. A signal during its start cancels the caller, and so the start."""
+    part: AbstractAsyncContextManager[T], signalled: asyncio.Future[int]
+) -> AsyncIterator[T]:
+    """Runs `part` for the block. A signal during its start cancels the caller, and so the start."""
     task = asyncio.current_task()
     assert task
     signalled.add_done_callback(task.cancel)
-    async with host:
+    async with part as entered:
         signalled.remove_done_callback(task.cancel)
-        yield
+        yield entered

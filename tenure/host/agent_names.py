@@ -1,19 +1,36 @@
-"""Matches the agents' names that sessions are stored under to the agents that hosts have."""
+"""Names agents, and matches the names that sessions are stored under to those that hosts have."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
+from tenure.kernel.errors import InvalidArgument
 from tenure.observability.lifecycle import STARTED
 from tenure.ports.store import HostRecords
+from tenure.turn.port import Agent, Agents
+from tenure.values import checks
 
 DEFAULT_AGENT = "default"
 
 _BUILT_IN = "tenure.tools", "tenure.probe"
 _HOST_LOG_READ = 10_000
+
+
+def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
+    """A lone agent is named `default`, so that renaming its function strands no session."""
+    agents = dict(agent) if isinstance(agent, Mapping) else {DEFAULT_AGENT: agent}
+    for name, fn in agents.items():
+        checks.name(name, "An agent's name")
+        if not callable(fn):
+            kind = type(fn)
+            raise InvalidArgument(
+                f"Agent {name!r} is not a function. Its type is {kind.__module__}.{kind.__name__}.",
+                "Write `async def agent(turn)`, or wrap a framework's agent in its `durable()`.",
+            )
+    return agents
 
 
 def aliases_for(agents: Collection[str], settings: Settings) -> dict[str, str]:

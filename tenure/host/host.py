@@ -17,7 +17,8 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
-from tenure.host.agent_names import DEFAULT_AGENT, aliases_for, missing_agents
+from tenure.host.agent_names import aliases_for, missing_agents
+from tenure.host.apps import App, open_app
 from tenure.host.assembly import (
     adapters_of,
     assemble,
@@ -33,7 +34,7 @@ from tenure.host.system import System
 from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.journal.reading import Reader
-from tenure.kernel.errors import CannotStart, InvalidArgument, TenureError
+from tenure.kernel.errors import CannotStart, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
@@ -42,8 +43,7 @@ from tenure.observability.meters import Meters, TimedExecutor
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe, Prober
 from tenure.supervision.supervisor import Child
-from tenure.turn.port import Agent, Agents
-from tenure.values import checks
+from tenure.turn.port import Agents
 
 if TYPE_CHECKING:
     from tenure.host.ray.gateway import Shards
@@ -59,27 +59,15 @@ _SCANS_SECONDS = 1.0
 
 
 @asynccontextmanager
-async def open(agent: Agent | Agents, **settings: Any) -> AsyncIterator[Runtime]:
+async def open(agent: App | str, **settings: Any) -> AsyncIterator[Runtime]:
     """Runs an agent, or a mapping of names to agents, in this process and on this event loop.
 
-    Turns that were unfinished at the last stop or crash go on by themselves.
+    It may be named as `module:name`, or be yielded by an async context manager function. Turns that
+    were unfinished at the last stop or crash go on by themselves.
     """
-    async with Host(named_agents(agent), load_settings(settings)) as host:
+    checked = load_settings(settings)
+    async with open_app(agent) as agents, Host(agents, checked) as host:
         yield host.runtime()
-
-
-def named_agents(agent: Agent | Agents) -> dict[str, Agent]:
-    """A lone agent is named `default`, so that renaming its function strands no session."""
-    agents = dict(agent) if isinstance(agent, Mapping) else {DEFAULT_AGENT: agent}
-    for name, fn in agents.items():
-        checks.name(name, "An agent's name")
-        if not callable(fn):
-            kind = type(fn)
-            raise InvalidArgument(
-                f"Agent {name!r} is not a function. Its type is {kind.__module__}.{kind.__name__}.",
-                "Write `async def agent(turn)`, or wrap a framework's agent in its `durable()`.",
-            )
-    return agents
 
 
 class Host:

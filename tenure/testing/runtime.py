@@ -16,14 +16,15 @@ from tenure.actors.wiring import Notice, Observer, Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Service
 from tenure.bridge import on_scheduler
-from tenure.host.host import Host, named_agents
+from tenure.host.apps import App, open_app
+from tenure.host.host import Host
 from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import TurnResumed, TurnStarted
 from tenure.ports.store import Append, Store
 from tenure.testing.recorder import Recorder
-from tenure.turn.port import Agent, Agents
+from tenure.turn.port import Agents
 from tenure.values import checks
 
 _EXTERNAL_SETTINGS = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
@@ -31,25 +32,24 @@ _CLAIMS = (TurnStarted.TYPE, TurnResumed.TYPE)
 _R = TypeVar("_R", bound="ThrowawayRuntime")
 
 
-def throwaway(
-    agent: Agent | Agents, **settings: Any
-) -> AbstractAsyncContextManager[ThrowawayRuntime]:
+def throwaway(agent: App | str, **settings: Any) -> AbstractAsyncContextManager[ThrowawayRuntime]:
     """`tenure.open` for tests. It never uses the store or the home that your settings name."""
     return started(ThrowawayRuntime, agent, settings)
 
 
 @asynccontextmanager
 async def started(
-    make: Callable[[Agents, Settings], _R], agent: Agent | Agents, settings: dict[str, Any]
+    make: Callable[[Agents, Settings], _R], agent: App | str, settings: dict[str, Any]
 ) -> AsyncIterator[_R]:
     """Runs the runtime that `make` gives, in a temporary home."""
     with TemporaryDirectory(prefix="tenure-") as home:
-        runtime = make(named_agents(agent), scratch_settings(home, settings))
-        await runtime._start()
-        try:
-            yield runtime
-        finally:
-            await runtime._current.stack.aclose()
+        async with open_app(agent) as agents:
+            runtime = make(agents, scratch_settings(home, settings))
+            await runtime._start()
+            try:
+                yield runtime
+            finally:
+                await runtime._current.stack.aclose()
 
 
 def scratch_settings(home: str, given: dict[str, Any]) -> Settings:

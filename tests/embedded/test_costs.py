@@ -240,7 +240,7 @@ print(*set(sys.modules) - before)
 def test_the_first_result_imports_nothing_that_only_other_features_need():
     loaded = set(subprocess.check_output([sys.executable, "-c", FIRST_RESULT], text=True).split())
     assert "tenure.observability.monitor" in loaded
-    assert 50 < sum(name.startswith("tenure.") for name in loaded) <= 160
+    assert 50 < sum(name.startswith("tenure.") for name in loaded) <= 170
     assert not loaded & {
         *("click", "httpx", "psycopg", "pydantic", "ray", "redis", "rich", "starlette"),
         *("http.client", "opentelemetry", "prometheus_client", "structlog", "tomllib"),

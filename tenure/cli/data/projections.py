@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tenure.cli.apps import load_app
 from tenure.cli.options import home_option
 from tenure.cli.output import json_option, say, tabulate
+from tenure.host.apps import load_app
 from tenure.host.settings import load_settings
 from tenure.host.storage import projections
 from tenure.host.storage.stores import opened
@@ -94,9 +94,10 @@ def _with_projector(
     home: Path | None, name: str, handler: str, work: Callable[[Projector], Awaitable[Any]]
 ) -> Any:
     settings = load_settings({"home": home})
-    functions: list[Any] = list(load_app(handler).values())
+    loaded = load_app(handler)
+    functions: list[Any] = list(loaded.values()) if isinstance(loaded, Mapping) else []
     if len(functions) != 1:
-        raise click.UsageError(f"{handler} is a mapping. HANDLER is one function.")
+        raise click.UsageError(f"{handler} is not one function of an event, as HANDLER must be.")
 
     async def main() -> Any:
         async with projections.projector(settings, name, functions[0]) as projector:

@@ -15,9 +15,9 @@ from typing import Any
 
 import click
 
-from tenure.cli.apps import load_app
 from tenure.cli.options import FOLDER, one_of
 from tenure.cli.output import echo, json_option, print_json, wants_json
+from tenure.host.apps import load_app
 from tenure.host.ray.gateway import require_extra
 from tenure.host.settings import BACKENDS
 from tenure.kernel.errors import CannotStart

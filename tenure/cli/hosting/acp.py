@@ -10,15 +10,14 @@ from pathlib import Path
 
 import click
 
-from tenure.cli.apps import load_app
 from tenure.cli.options import home_option
 from tenure.cli.signals import first_signal
+from tenure.host.apps import App, load_app, open_app
 from tenure.host.endpoint import reachable
 from tenure.host.host import Host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.protocol.server.stdio import claim_streams
-from tenure.turn.port import Agents
 from tenure.values.data import BYTES_MAX
 
 
@@ -37,11 +36,11 @@ def acp(app: str, home: Path | None) -> None:
     asyncio.run(_serve(load_app(app), settings, streams))
 
 
-async def _serve(agents: Agents, settings: Settings, streams: tuple[int, int]) -> None:
+async def _serve(app: App, settings: Settings, streams: tuple[int, int]) -> None:
     from tenure.integrations.acp import serve
 
     reader, writer = await _connect(*streams)
-    async with Host(agents, settings) as host:
+    async with open_app(app) as agents, Host(agents, settings) as host:
         serving = asyncio.create_task(serve(host.runtime(), reader, writer))
         first_signal().add_done_callback(serving.cancel)
         with suppress(asyncio.CancelledError):

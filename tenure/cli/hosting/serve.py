@@ -16,10 +16,10 @@ import click
 from pydantic_core import to_json
 
 from tenure.actors.wiring import Observer
-from tenure.cli.apps import load_app
 from tenure.cli.options import home_option, not_empty, one_of
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
+from tenure.host.apps import App, load_app, open_app
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
@@ -27,7 +27,6 @@ from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
 from tenure.protocol.server.stdio import Stdio
-from tenure.turn.port import Agents
 
 
 @click.command()
@@ -57,10 +56,10 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             given, sys.path[:] = launch["settings"], launch["path"]
         settings = load_settings(given)
         settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
-        agents = load_app(app)
+        loaded = load_app(app)
         tune_gc()
         with suppress(asyncio.CancelledError):
-            asyncio.run(_serve(agents, settings, streams, quiet=note is not None))
+            asyncio.run(_serve(loaded, settings, streams, quiet=note is not None))
     except TenureError as error:
         if note is None:
             raise
@@ -71,7 +70,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             streams.close()
 
 
-async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, quiet: bool) -> None:
+async def _serve(app: App, settings: Settings, stdio: Stdio | None, *, quiet: bool) -> None:
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     failures: list[BaseException] = []
 
@@ -84,10 +83,11 @@ async def _serve(agents: Agents, settings: Settings, stdio: Stdio | None, *, qui
     signalled.add_done_callback(lambda _: stop())
     if stdio:
         stdio.ended.add_done_callback(lambda _: stop())
-    host = Host(
-        agents, settings, takes_tool_calls=True, stdio=stdio, observers=[Observer(on_failure=stop)]
-    )
-    async with started(host, signalled):
+    options: dict[str, Any] = {"stdio": stdio, "observers": [Observer(on_failure=stop)]}
+    async with (
+        started(open_app(app), signalled) as agents,
+        started(Host(agents, settings, takes_tool_calls=True, **options), signalled) as host,
+    ):
         if not quiet and host.serving:
             where = f"{host.serving.url}. The token is in {settings.home / 'endpoint.json'}"
             echo(f"Serving at {where}.", err=True)

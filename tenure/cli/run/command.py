@@ -19,12 +19,12 @@ import click
 from tenure.actors.wiring import Observer
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.cli.apps import load_app
 from tenure.cli.blockers import address_flags
 from tenure.cli.options import home_option, one_of, user_name
 from tenure.cli.run.formats import JsonLines, TextLines
 from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started
+from tenure.host.apps import App, load_app, open_app
 from tenure.host.endpoint import reachable
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import Host
@@ -33,6 +33,7 @@ from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import ApprovalDeniedHeadless, Event, SessionKey
 from tenure.kernel.results import Policy
 from tenure.protocol.server.stdio import claim_streams
+from tenure.turn.port import Agents
 from tenure.values import checks
 
 DEFAULT_SESSION = "main"
@@ -75,26 +76,28 @@ def run(
     given = {"home": home, "policy": policy}
     settings = reachable(load_settings(given, approvals="ask" if chatting else "deny"))
     checks.optional_name(session, "A session's id")
-    client: _Client
+    streams = None if chatting else claim_streams()
     piped = None
-    if chatting:
-        from tenure.cli.run.chat import chat
 
-        host = Host(agents := load_app(app), settings, takes_tool_calls=True)
-        client = partial(chat, session or DEFAULT_SESSION, agent, [*agents, *host.aliases])
-    else:
-        source, sink = claim_streams()
-        host = Host(
-            agents := load_app(app), settings, takes_tool_calls=True, observers=[_denial_notice()]
-        )
-        format = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
+    def prepare(agents: Agents) -> tuple[Host, _Client]:
+        nonlocal piped
+        observers = [] if chatting else [_denial_notice()]
+        host = Host(agents, settings, takes_tool_calls=True, observers=observers)
         names = [*agents, *host.aliases]
+        if agent is not None and agent not in names:
+            raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
+        if not streams:
+            from tenure.cli.run.chat import chat
+
+            return host, partial(chat, session or DEFAULT_SESSION, agent, names)
+        source, sink = streams
+        format = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         piped = PipeRunner(format, source, sink, settings.home, agent, names, address_flags())
-        client = piped.run
-    if agent is not None and agent not in (*agents, *host.aliases):
-        raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
+        return host, piped.run
+
+    loaded = load_app(app)
     tune_gc()
-    status = asyncio.run(_host(host, client))
+    status = asyncio.run(_host(loaded, prepare))
     # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
     if piped and status < _BY_SIGNAL:
         piped.finish()
@@ -118,11 +121,13 @@ def _denial_notice() -> Observer:
     return Observer(on_commit=notice)
 
 
-async def _host(host: Host, client: _Client) -> int:
+async def _host(app: App, prepare: Callable[[Agents], tuple[Host, _Client]]) -> int:
     signalled = first_signal()
     with suppress(asyncio.CancelledError):
-        async with started(host, signalled):
-            status = await _run_client(host, client, signalled)
+        async with started(open_app(app), signalled) as agents:
+            host, client = prepare(agents)
+            async with started(host, signalled):
+                status = await _run_client(host, client, signalled)
     return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
 
 

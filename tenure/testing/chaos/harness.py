@@ -27,7 +27,7 @@ from tenure.testing.recorder import FileRecorder, Violation
 from tenure.testing.runtime import scratch_settings
 
 _START_SECONDS = 120
-_TARGET = "from tenure.cli.apps import load_app; from tenure.testing.chaos.target import main; "
+_TARGET = "from tenure.testing.chaos.target import main; main()"
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ChaosHarness:
     schedules its own end with `later`.
     """
 
-    target_command = (sys.executable, "-c", _TARGET + "main(load_app)")
+    target_command = (sys.executable, "-c", _TARGET)
     """The command that starts a host's process."""
 
     def __init__(

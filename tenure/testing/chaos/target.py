@@ -13,8 +13,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -27,6 +27,7 @@ from pydantic_core import from_json
 from tenure.actors.wiring import Observer, Ports
 from tenure.api.service import DEFAULT_TENANT
 from tenure.bridge import in_worker
+from tenure.host.apps import open_app
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import TenureError
@@ -47,16 +48,21 @@ _SECONDS_A_GENERATION = 15
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
 
 
-def main(load_app: Callable[[str], Agents]) -> None:
+def main() -> None:
     """Waits for a job and runs it. The imports come first, so a spare process starts at once."""
     commands = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if line := commands.readline():
         job = from_json(line)
         try:
-            asyncio.run(_Target(job, load_app(job["app"]) if job["app"] else None).run(commands))
+            asyncio.run(_run(job, commands))
         except TenureError as error:
             sys.exit(str(error))
+
+
+async def _run(job: Payload, commands: TextIO) -> None:
+    async with open_app(job["app"]) if job["app"] else nullcontext() as agents:
+        await _Target(job, agents).run(commands)
 
 
 class _Target:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from tenure.host.host import named_agents
+from tenure.host.agent_names import named_agents
 from tenure.host.settings import DEFAULTS
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.model import EFFECT, STEP
