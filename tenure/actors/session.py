@@ -94,6 +94,8 @@ class SessionParts:
     registry: Registry
     runner: Runner
     turn_host: TurnHost
+    app_versions: Sequence[str]
+    """The versions of the app that this host can run, newest first. They change with a reload."""
     note_timer: Callable[[float], None]
     """Tells the timers of a time at which some session is to be woken."""
     placement: Callable[[SessionAddress], _Placement] | None = None
@@ -432,7 +434,8 @@ class SessionActor(Actor):
             limiter.give_back(self._key)
         self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
         if not self._wants_slot:
-            decide(tx, c.Run(self._quarantined and limiter.quarantine.is_alone(self._key)))
+            alone = self._quarantined and limiter.quarantine.is_alone(self._key)
+            decide(tx, c.Run(alone, turns.version_for(turn, self._parts.app_versions)))
 
     def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""

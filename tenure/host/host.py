@@ -18,6 +18,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import aliases_for, missing_agents
+from tenure.host.app_version import app_version_of
 from tenure.host.apps import App, open_app
 from tenure.host.assembly import (
     adapters_of,
@@ -108,6 +109,7 @@ class Host:
         self.shutdown_timeout = settings.shutdown_timeout
         """How long the stop may take. Whoever stops the host may allow another time."""
         self.tools, self.agents = Tools(settings.home), dict(agents)
+        self.app_version = (settings.app_version or app_version_of(agents)) if agents else None
         self._reachable = bool(settings.listen or settings.socket or stdio)
         self._keeps_log = bool(agents) or self._reachable
         """An operator's command on a stopped home is no event in the life of its hosts."""
@@ -121,8 +123,9 @@ class Host:
         if agents and settings.backend == "ray":
             from tenure.host.ray.gateway import Shards
 
+            versioned = replace(settings, app_version=self.app_version)
             self.shards = Shards(
-                agents, settings, shard_observer, Host, takes_tool_calls=takes_tool_calls
+                agents, versioned, shard_observer, Host, takes_tool_calls=takes_tool_calls
             )
         self._resources = ExitStack()
 
@@ -248,6 +251,7 @@ class Host:
             observers=[*self.monitor.observers, *self._observers],
             reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
+            app_version=None if self.shards else self.app_version,
         )
         erasing = pool("eraser", 1, resources)
         self._eraser = erasure.Eraser(

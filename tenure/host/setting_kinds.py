@@ -14,6 +14,7 @@ from pydantic_core import CoreSchema
 from pydantic_core import core_schema as schema
 
 ENDPOINTS_MAX = 32
+VERSION_MAX = 128
 _SECONDS_MAX = 10**9
 
 
@@ -81,6 +82,12 @@ def _endpoints(urls: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(_address(url, "http", "https", "tcp") for url in urls)
 
 
+def _version(name: str) -> str:
+    if not (0 < len(name) <= VERSION_MAX and name.isprintable()):
+        raise ValueError(f"a version is 1 to {VERSION_MAX} printable characters")
+    return name
+
+
 def _ray_head(address: str) -> str:
     try:
         if "/" not in address:
@@ -91,6 +98,7 @@ def _ray_head(address: str) -> str:
 
 
 TEXT = schema.str_schema()
+VERSION = _then(schema.str_schema(strip_whitespace=True, coerce_numbers_to_str=True), _version)
 BOOLEAN = schema.bool_schema()
 COUNT = integer()
 SECONDS = schema.float_schema(gt=0, le=_SECONDS_MAX, allow_inf_nan=False)

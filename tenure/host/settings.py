@@ -73,6 +73,9 @@ class Settings:
     archives: Path | None = _setting(
         None, kinds.PATH, "A folder that events are copied to before they are pruned."
     )
+    app_version: str | None = _setting(
+        None, kinds.VERSION, "Names the agents' code. Default: a digest of the app's own source."
+    )
     renamed_agents: tuple[str, ...] = _setting(
         (), kinds.RENAMES, "OLD=NEW pairs. Sessions stored under the name OLD are run by agent NEW."
     )

@@ -58,11 +58,14 @@ class System:
         reader: Reader | None = None,
         toolbox: Callable[[], ToolProvider] | None = None,
         host: str | None = None,
+        app_version: str | None = None,
     ) -> None:
         self.ports, self.limits, self._observers = ports, limits, observers
         self.rules = rules._replace(agents=tuple(agents))
         self.host = host or ports.ids.new()
         """This run of this process, as the owner of sessions."""
+        self.app_versions = [app_version] if app_version else []
+        """The versions of the app that this host can run, newest first."""
         self.reader = reader or Reader(ports.store, ports.blobs)
         self.hub = Hub()
         for each in observers:
@@ -103,6 +106,7 @@ class System:
             _nested([each.around_code for each in observers if each.around_code]),
             _all(after_claim) if after_claim else None,
             toolbox,
+            app_version,
         )
         self._session_parts = SessionParts(
             self.host,
@@ -119,6 +123,7 @@ class System:
             self.registry,
             self.runner,
             self.turn_host,
+            self.app_versions,
             self.timers.tell,
             self.peers.placement if self.peers else None,
         )
@@ -183,6 +188,11 @@ class System:
         yield Child("recovery", lambda cause: recovery())
 
     # ---- On the scheduler ----
+
+    def set_app_versions(self, versions: Sequence[str]) -> None:
+        """Says which versions of the app can be run here, newest first, as one comes or goes."""
+        self.app_versions[:] = versions
+        self._announce(Notice.HOSTS_CHANGED)
 
     def _start_session(self, address: SessionAddress, cause: BaseException | None) -> Ref:
         if cause:

@@ -177,6 +177,8 @@ class Run(Struct, frozen=True):
 
     alone: bool
     """No other turn that is in quarantine is running."""
+    app_version: str | None = None
+    """The version of the app that is to run it."""
 
 
 class Overdue(Struct, frozen=True):

@@ -293,10 +293,11 @@ class SessionSnapshot(EventData):
 
 
 class TurnStarted(EventData):
-    """The turn's first attempt begins."""
+    """The turn's first attempt begins, on that version of the app. Stored format 1 names none."""
 
     TYPE, SENSITIVITY = "turn.started", "internal"
     turn: int
+    app_version: str | None = None
 
 
 class TurnSuspended(EventData):

@@ -227,7 +227,7 @@ def _open_turn(session: SessionState, first: Input, number: int, now: float) -> 
 @folds(e.TurnStarted)
 def _started(session: SessionState, event: Event, data: e.TurnStarted) -> None:
     assert session.turn
-    session.turn.attempt = event.seq
+    session.turn.attempt, session.turn.app_version = event.seq, data.app_version
 
 
 @folds(e.TurnResumed)

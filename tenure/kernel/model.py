@@ -181,6 +181,8 @@ class TurnRecord(Struct):
     """As `started_at`, except that a retry inherits it."""
     causes: list[str] | None = None
     """The failed calls that made it fail."""
+    app_version: str | None = None
+    """The version of the app that began it."""
 
 
 class _Deadlines:

@@ -53,6 +53,10 @@ class AttemptSpec(Struct, frozen=True):
     metered: bool
     trace_id: str | None
     history_depth: int
+    began_on: str | None
+    """The version of the app that began the turn."""
+    run_on: str | None
+    """The version that is to run this attempt. If that has gone meanwhile, the newest does."""
 
 
 class Directive(Struct, frozen=True):

@@ -66,6 +66,7 @@ class Environment(ABC):
         cancel_timeout: float,
         observe: Observe | None,
         after_claim: Callable[[Any], None] | None,
+        app_version: str | None,
     ) -> None:
         self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
         self.threads, self.randomness, self.now = threads, randomness, now
@@ -74,6 +75,8 @@ class Environment(ABC):
         self.observe: Observe = observe or (lambda kind, name, spec: _UNOBSERVED)
         """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
         self.after_claim = after_claim
+        self.app_version = app_version
+        """The version of the code in `agents`."""
         self.runs: dict[RunningEffect, None] = {}
         self.fresh_steps: dict[_Step, None] = {}
         self._announcer: asyncio.TimerHandle | None = None

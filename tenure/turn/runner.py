@@ -41,9 +41,12 @@ class Runner(Environment):
         observe: Observe | None = None,
         after_claim: Callable[[BaseCall], None] | None = None,
         toolbox: Callable[[], ToolProvider] | None = None,
+        app_version: str | None = None,
     ) -> None:
         pool = Threads(threads, max_active)
-        super().__init__(host, agents, pool, randomness, now, cancel_timeout, observe, after_claim)
+        super().__init__(
+            host, agents, pool, randomness, now, cancel_timeout, observe, after_claim, app_version
+        )
         self.toolbox = toolbox
         """Gives what `Turn.tool` calls."""
         self._hooks: LoopHooks | None = None

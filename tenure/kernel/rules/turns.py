@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from tenure.kernel import events as e
@@ -51,6 +53,13 @@ def ready_at(session: SessionState) -> float | None:
     if session.waiting:
         return session.waiting[0][-1].admitted.quiet_until or 0.0
     return None
+
+
+def version_for(turn: TurnRecord | None, versions: Sequence[str]) -> str | None:
+    """Which of these versions of the app is to run a turn: its own, or else the newest."""
+    if turn and turn.app_version in versions:
+        return turn.app_version
+    return versions[0] if versions else None
 
 
 def in_quarantine(session: SessionState) -> bool:
@@ -113,13 +122,13 @@ def run(tx: Transaction, command: Run) -> None:
         for input in session.waiting[0][:]:
             tx.emit(e.InputPromoted(input.id, number))
         tx.move(RUNNING, "input promoted")
-        tx.emit(e.TurnStarted(number))
+        tx.emit(e.TurnStarted(number, command.app_version))
     tx.in_memory = session.seq
-    tx.actions.append(_spec(session, resumed=resumed is not None))
+    tx.actions.append(_spec(session, command.app_version, resumed=resumed is not None))
     return budgets.renew(tx) if session.calls and not resumed else None
 
 
-def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
+def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> AttemptSpec:
     turn, created = session.turn, session.created
     assert turn
     return AttemptSpec(
@@ -142,6 +151,8 @@ def _spec(session: SessionState, *, resumed: bool) -> AttemptSpec:
         "seconds" in session.budget or "seconds" in turn.budget or bool(created.metered),
         turn.trace_id,
         session.history_depth,
+        turn.app_version,
+        run_on,
     )
 
 

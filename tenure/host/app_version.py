@@ -1,0 +1,156 @@
+"""The default `app_version`: a digest of the app's own source.
+
+That is the package or module that each agent comes from, and all that it imports from outside the
+standard library and the installed libraries. Imports are read from the text, so the digest does not
+depend on what a process has imported so far, or on the folder that the code is in.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from hashlib import blake2b
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+
+from tenure.turn.port import Agents
+
+_IMPORT = re.compile(rb"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))")
+_LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def app_version_of(agents: Agents) -> str:
+    """The version of these agents' code. Call it in the process that has imported them."""
+    modules = {module for agent in agents.values() for module in _modules_of(agent)}
+    parts = {part for module in modules or _callers() for part in _digests(module)}
+    return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()
+
+
+def _modules_of(agent: object) -> Iterator[ModuleType]:
+    """The module that defines an agent, and for one that was put together, those that hold it."""
+    code = agent
+    while isinstance(code, partial | MethodType) or hasattr(code, "__wrapped__"):
+        names = ("func",) if isinstance(code, partial) else ("__func__", "__wrapped__")
+        code = next(getattr(code, name) for name in names if hasattr(code, name))
+    home = sys.modules.get(getattr(code, "__module__", None) or "")
+    if home and not _is_tenure_or_standard(home.__name__):
+        yield home
+        if _holds(home, agent):
+            return
+    yield from (
+        each for each in list(sys.modules.values()) if _is_own(each) and _holds(each, agent)
+    )
+
+
+def _holds(module: ModuleType, agent: object) -> bool:
+    return any(
+        value is agent or (type(value) is dict and any(each is agent for each in [*value.values()]))
+        for value in list(vars(module).values())
+    )
+
+
+def _callers() -> Iterator[ModuleType]:
+    """The app's modules on the stack, which stand in for a framework's agent that none holds."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module = sys.modules.get(frame.f_globals.get("__name__", ""))
+        if module and _is_own(module):
+            yield module
+        frame = frame.f_back
+
+
+def _is_own(module: object) -> bool:
+    if type(module) is not ModuleType or _is_tenure_or_standard(vars(module).get("__name__", "")):
+        return False
+    file = vars(module).get("__file__")
+    return not _is_installed(file) if file else module.__name__ == "__main__"
+
+
+def _is_tenure_or_standard(name: str) -> bool:
+    top = name.partition(".")[0]
+    return top == "tenure" or (top in sys.stdlib_module_names and top != "__main__")
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) or not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+@cache
+def _digests(module: ModuleType) -> frozenset[bytes]:
+    """One for each file. They are kept, since a file may change while its old code is running."""
+    package = sys.modules.get((module.__package__ or "").partition(".")[0])
+    if package and hasattr(package, "__path__"):
+        return _digests(package) if package is not module else _with_imports(package.__path__)
+    file = getattr(module, "__file__", None)
+    if file and os.path.isfile(file):
+        return _with_imports([file])
+    return frozenset({blake2b(repr([*_compiled(vars(module), module.__name__)]).encode()).digest()})
+
+
+def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
+    left, seen, digests = [*places], set(), set()
+    files: set[Path] = set()
+    while left:
+        for name, file in _source_files(Path(left.pop())):
+            if file in files:
+                continue
+            files.add(file)
+            try:
+                text = b"\n" + file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"")
+            except OSError:
+                continue  # Python cannot import it either.
+            digests.add(blake2b(os.fsencode(name) + text).digest())
+            for imported in _imported_by(text) - seen:
+                seen.add(imported)
+                left += _own_places(imported)
+    return frozenset(digests)
+
+
+def _source_files(place: Path) -> Iterator[tuple[str, Path]]:
+    """A module's file, or all of a package's, each with its path from the top of the package."""
+    if not place.is_dir():
+        yield place.name, place
+    for folder, folders, names in os.walk(place):
+        folders[:] = [name for name in folders if name.isidentifier() and name != "node_modules"]
+        for file in (Path(folder, name) for name in names if name.endswith(".py")):
+            yield file.relative_to(place.parent).as_posix(), file
+
+
+def _imported_by(text: bytes) -> set[str]:
+    listed = (
+        each for first, several in _IMPORT.findall(text) for each in (first or several).split(b",")
+    )
+    return {words[0].decode() for each in listed if (words := each.replace(b".", b" ").split())}
+
+
+def _own_places(name: str) -> list[str]:
+    """Where a top-level module or package is, unless it is a library. Nothing is imported."""
+    try:
+        spec = None if _is_tenure_or_standard(name) or name == "__main__" else find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
+    return [place for place in places if place and not _is_installed(place)]
+
+
+def _compiled(names: dict[str, object], module: str) -> Iterator[object]:
+    """The functions and classes of a module that has no file, such as a notebook's."""
+    for name, value in list(names.items()):
+        if isinstance(value, FunctionType) and value.__module__ == module:
+            yield name, _instructions(value.__code__)
+        elif isinstance(value, type) and value.__module__ == module:
+            methods = {k: v for k, v in vars(value).items() if isinstance(v, FunctionType)}
+            yield name, [*getattr(value, "__annotations__", ())], [*_compiled({**methods}, module)]
+
+
+def _instructions(value: object) -> object:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [*map(_instructions, value.co_consts)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
