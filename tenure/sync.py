@@ -15,6 +15,7 @@ import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import AbstractAsyncContextManager, suppress
+from copy import copy
 from functools import partial, wraps
 from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -139,13 +140,20 @@ class Runtime(_Facade[_runtime.Runtime]):
     diagnostics = _blocking(_runtime.Runtime.diagnostics)
 
     def __init__(self, entry: _Entry) -> None:
-        self._entry, thread = entry, _Thread()
+        self._entry: _Entry | None = entry
+        thread = _Thread()
         try:
             super().__init__(thread.run(entry.__aenter__), thread)
         except BaseException:
             thread.close()
             raise
         atexit.register(self.close)
+
+    def tenant(self, name: str) -> Runtime:
+        """This runtime for another tenant's sessions. Closing that leaves this one open."""
+        other = copy(self)
+        other._inner, other._entry = self._inner.tenant(name), None
+        return other
 
     def session(
         self,
@@ -161,7 +169,7 @@ class Runtime(_Facade[_runtime.Runtime]):
     def close(self) -> None:
         atexit.unregister(self.close)
         thread = self._thread
-        if not thread.closed and thread.pid == os.getpid():
+        if self._entry and not thread.closed and thread.pid == os.getpid():
             try:
                 thread.run(partial(self._entry.__aexit__, None, None, None))
             finally:

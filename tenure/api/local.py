@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from copy import copy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,6 +37,11 @@ class LocalService:
         """A `reader` takes the place of the host's own for snapshots and listings."""
         checks.tenant(caller.tenant)
         self.parts, self.caller, self._reader = parts, caller, reader or parts.reader
+
+    def for_tenant(self, tenant: str) -> LocalService:
+        other = copy(self)
+        other.caller = self.caller._replace(tenant=checks.tenant(tenant))
+        return other
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None

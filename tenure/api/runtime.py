@@ -19,6 +19,10 @@ class Runtime:
     def __init__(self, service: Service) -> None:
         self.service = service
 
+    def tenant(self, name: str) -> Runtime:
+        """This runtime for another tenant's sessions. It lasts for as long as this one does."""
+        return Runtime(self.service.for_tenant(name))
+
     def session(
         self,
         id: str | None = None,

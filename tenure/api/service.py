@@ -68,6 +68,9 @@ class Service(Protocol):
     It also has a method for each query of the command table, which `submit` finds by its name.
     """
 
+    def for_tenant(self, tenant: str) -> Service:
+        """The same caller's view of another tenant."""
+
     async def command(
         self, session_id: str, command: CallerCommand, request: str | None = None
     ) -> Any:

@@ -392,7 +392,10 @@ class Host:
 class _HostedRuntime(Runtime):
     def __init__(self, host: Host, caller: Caller) -> None:
         super().__init__(LocalService(host.service_parts, caller))
-        self._host = host
+        self._host, self._caller = host, caller
+
+    def tenant(self, name: str) -> Runtime:
+        return self._host.runtime(self._caller._replace(tenant=name))
 
 
 def host_of(runtime: Runtime) -> Host | None:

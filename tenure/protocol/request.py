@@ -40,6 +40,8 @@ class RpcCall:
     """The client's `requestId`, which is the same each time that it sends this call."""
     subscription: Subscription | None = None
     """What goes on after the answer, until the client cancels it or leaves."""
+    user: str | None = None
+    """Whom a token for every tenant says that it acts for."""
     tenant: str = field(init=False)
     service: Service = field(init=False)
     connection: _Connection = field(init=False)
@@ -48,7 +50,7 @@ class RpcCall:
     def act_for(self, tenant: str | None, user: str | None = None) -> None:
         """Chooses the tenant, and with it the service. An end user gets the filtered one."""
         grant = self.grant
-        self.tenant = grant.acting_for(tenant)
+        self.tenant, self.user = grant.acting_for(tenant), user
         name = f"{grant.name}:{user}" if user else grant.name
         service = self.context.service(Caller(self.tenant, name, grant.subject, bool(grant.staff)))
         self.service = service if grant.staff else EndUserService(service, name)

@@ -21,6 +21,7 @@ _SUBSCRIPTION = {
 }
 _FOR_ANY_CALL = {
     "requestId": "Unique to a call, and the same when it is sent again, so that it acts once.",
+    "forTenant": "The tenant that this call acts for, in place of the connection's.",
     "traceparent": "The caller's W3C trace context.",
 }
 

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from tenure.actors.wiring import Notice, Observer, Ports
 from tenure.api.runtime import Runtime
-from tenure.api.service import Service
+from tenure.api.service import DEFAULT_TENANT, Service
 from tenure.bridge import on_scheduler
 from tenure.host.apps import App, open_app
 from tenure.host.host import Host
@@ -176,12 +176,15 @@ class _Incarnation:
 class _RetryingService:
     """Repeats a call after a restart, as a client does when its connection is lost."""
 
-    def __init__(self, runtime: ThrowawayRuntime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: ThrowawayRuntime, tenant: str = DEFAULT_TENANT) -> None:
+        self._runtime, self._tenant = runtime, tenant
+
+    def for_tenant(self, tenant: str) -> _RetryingService:
+        return _RetryingService(self._runtime, checks.tenant(tenant))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("follow", "stream"):
-            return getattr(self._runtime._current.service, name)
+            return getattr(self._runtime._current.service.for_tenant(self._tenant), name)
         return lambda *args: self._retry(lambda service: getattr(service, name)(*args))
 
     async def command(
@@ -194,7 +197,7 @@ class _RetryingService:
         while True:
             run = self._runtime._current
             try:
-                answer = await call(run.service)
+                answer = await call(run.service.for_tenant(self._tenant))
                 if not run.ended:
                     return answer
             except TenureError:

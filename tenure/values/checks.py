@@ -27,8 +27,8 @@ def name(value: object, what: str) -> str:
     return clean_text(value)
 
 
-def tenant(value: str) -> str:
-    if not _TENANT.fullmatch(value):
+def tenant(value: object) -> str:
+    if not (isinstance(value, str) and _TENANT.fullmatch(value)):
         raise InvalidArgument(
             f"{value!r:.80} cannot be a tenant's name.",
             "Use 1 to 128 printable characters, with no slash.",

@@ -181,6 +181,23 @@ async def test_only_a_token_for_all_tenants_may_choose_one(served, victim):
         assert [session.id for session in await runtime.sessions()] == ["victim"]
 
 
+@pytest.mark.parametrize("staff", [True, False])
+async def test_a_call_cannot_name_a_tenant_that_its_token_is_not_for(served, victim, staff):
+    token = served.new_token(tenant="rival", role="operator", staff=staff)
+    wire = await served.wire(token=token)
+    for method in CALLS:
+        params = params_for(method, victim) | {"forTenant": "acme"}
+        assert await wire.refusal(method, **params) == "PERMISSION_DENIED", method
+    assert await wire.refusal("pending.list", forTenant=["acme"]) == "INVALID_ARGUMENT"
+    assert await wire.refusal("pending.list", forTenant="rival") is None
+
+
+async def test_a_call_for_another_tenant_is_logged_under_the_connections_user(served):
+    async with tenure.connect(home=served.home, user="ann") as runtime:
+        await runtime.tenant("acme").session("s").create()
+    assert (await log(served.runtime.tenant("acme").session("s")))[0].actor == "owner:ann"
+
+
 @pytest.mark.parametrize("limit", [None, 1])
 async def test_a_tenant_sees_and_kills_only_its_own_branch(served, victim, limit):
     await output_of(served.host.runtime(Caller("acme")).session("x/sessions/rival/y"))

@@ -54,6 +54,13 @@ def test_many_threads_send_stream_and_approve(runtime, world):
         session.fork().deny("made up")
 
 
+def test_a_tenants_runtime_blocks_too_and_closes_nothing(runtime):
+    with runtime.tenant("acme") as acme:
+        acme.session("s").create()
+        assert [session.id for session in acme.sessions()] == ["s"]
+    assert runtime.sessions() == []
+
+
 def test_closing_frees_a_waiting_thread_and_leaves_none_behind(home):
     before = set(threading.enumerate())
     runtime = tenure.sync.open(AGENTS, home=home)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -20,7 +21,7 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
-from tenure.kernel.events import Event, Payload
+from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
@@ -42,10 +43,16 @@ class RemoteService:
     def __init__(self, client: Client) -> None:
         self.client = client
         self._prefix, self._numbers = uuid4().hex[:24], count()
+        self._with_each_call: Payload = {}
+
+    def for_tenant(self, tenant: str) -> RemoteService:
+        other = copy(self)
+        other._with_each_call = {"forTenant": checks.tenant(tenant)}
+        return other
 
     async def call(self, method: Method[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls any declared method that is safe to send twice."""
-        return method.result.load(await self.client.call(method, method.request(*args, **kwargs)))
+        return method.result.load(await self._call(method, method.request(*args, **kwargs)))
 
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
@@ -112,6 +119,12 @@ class RemoteService:
     async def smoke(self) -> Payload:
         return await self.call(m.smoke)
 
+    def _call(self, method: Method[..., Any], params: Payload) -> Awaitable[Json]:
+        return self.client.call(method, params | self._with_each_call)
+
+    def _listen(self, method: Method[..., Any], params: Payload) -> AsyncGenerator[Payload]:
+        return self.client.listen(method, params | self._with_each_call)
+
     def _new_request(self) -> str:
         return f"{self._prefix}{next(self._numbers):08x}"
 
@@ -122,7 +135,7 @@ class RemoteService:
         params = method.request(*args, **kwargs)
         params["requestId"] = request
         try:
-            return method.result.load(await self.client.call(method, params))
+            return method.result.load(await self._call(method, params))
         except Interrupted:
             raise in_doubt("The connection was lost.") from None
 
@@ -143,7 +156,7 @@ class RemoteService:
     async def _delete(self, id: str, request: str) -> Deletion:
         params = _DELETE.request(id) | {"requestId": request}
         try:
-            return _DELETE.result.load(await self.client.call(_DELETE, params))
+            return _DELETE.result.load(await self._call(_DELETE, params))
         except Interrupted:
             with suppress(NotFound):
                 await self.snapshot(id)
@@ -161,7 +174,7 @@ class RemoteService:
             text.start_over()
             params = m.resume.request(session_id, after, live)
             with suppress(Interrupted):
-                async with aclosing(self.client.listen(m.resume, params)) as messages:
+                async with aclosing(self._listen(m.resume, params)) as messages:
                     async for message in messages:
                         item = parse_notification(message["method"], message["params"])
                         if isinstance(item, Delta):
@@ -180,7 +193,7 @@ class RemoteService:
             text.start_over()
             params = m.stream.request(session_id, input_id)
             with suppress(Interrupted):
-                async with aclosing(self.client.listen(m.stream, params)) as messages:
+                async with aclosing(self._listen(m.stream, params)) as messages:
                     async for message in messages:
                         item = parse_notification(message["method"], message["params"])
                         if isinstance(item, Delta) and (delta := text.receive(item)) is not None:

@@ -188,8 +188,10 @@ class Connection:
         self, call: RpcCall, method: Method[..., Any], arguments: Payload
     ) -> object:
         """Serves a call. A read of a session waits for the changes that were sent before it."""
-        session, this = arguments.get("session_id"), self._tasks[call]
-        if method.role == "reader" or session is None:
+        if (id := arguments.get("session_id")) is None:
+            return await method.serve(call, **arguments)
+        session, this = (call.tenant, id), self._tasks[call]
+        if method.role == "reader":
             if change := self._changing.get(session):
                 await asyncio.wait([change])
             return await method.serve(call, **arguments)
@@ -217,6 +219,8 @@ class Connection:
             )
         if method not in _FOR_ANY_CALLER:
             method.authorize(self.grant, params.get("sessionId"))
+            if (tenant := params.pop("forTenant", None)) is not None:
+                call.act_for(checks.tenant(tenant), first.user if first else None)
         if "requestId" in params:
             call.request = checks.optional_name(params.pop("requestId"), "requestId")
         if method is methods.initialize:  # A newer client may say more than this host knows of.
