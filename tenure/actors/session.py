@@ -271,7 +271,8 @@ class SessionActor(Actor):
         if head.last_seq:
             ours = head.owner == parts.host
             live = parts.turn_host.live_runs(self._key)
-            may_still_land = not ours and head.owner_is != "dead"
+            is_gone = head.owner_is == "dead" and not parts.turn_host.has_orphans
+            may_still_land = not ours and not is_gone
             self._recover = c.Recover(live, self._after_crash or not ours, may_still_land)
             wake_at = self._summary.wake_at if self._summary else None
             if wake_at and wake_at > parts.clock.now():

@@ -53,8 +53,13 @@ class TurnHost:
         self._scheduler, self._registry, self._hub = scheduler, registry, hub
         self._readers, self._reader = readers, reader
         self._max_waiting, self._lease = max_waiting, lease
+        self.has_orphans = False
+        """Processes of an earlier host could not be ended, so its effects may still land."""
         self._runs: dict[SessionKey, set[str]] = {}
         self._waiting: OrderedDict[SessionKey, Callable[[], None]] = OrderedDict()
+
+    def note_orphans(self) -> None:
+        self.has_orphans = True
 
     # ---- For sessions ----
 

@@ -14,4 +14,4 @@ AGENT = "tenure.tools"
 
 def require_extra() -> None:
     with extras.importing("extensions", "Extensions need", UnsupportedCapability):
-        extras.require_modules("jsonschema", "psutil", "oras", "dulwich")
+        extras.require_modules("jsonschema", "oras", "dulwich")

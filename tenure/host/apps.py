@@ -57,7 +57,7 @@ def load_app(app: str) -> Agents | Lifespan:
 
 @asynccontextmanager
 async def open_app(app: str | App) -> AsyncIterator[dict[str, Agent]]:
-    """The agents of an app, by name. Enter it once in each process that runs them, on their loop."""
+    """The agents of an app, by name. Enter it in each process that runs them, on their loop."""
     found: Any = load_app(app) if isinstance(app, str) else app
     async with AsyncExitStack() as resources:
         if is_lifespan(found):

@@ -110,6 +110,8 @@ class Host:
         """How long the stop may take. Whoever stops the host may allow another time."""
         self.tools, self.agents = Tools(settings.home), dict(agents)
         self.app_version = (settings.app_version or app_version_of(agents)) if agents else None
+        self.process_folder = settings.home.absolute() / "processes"
+        """Notes the processes that would have to be ended if this host were killed."""
         self._reachable = bool(settings.listen or settings.socket or stdio)
         self._keeps_log = bool(agents) or self._reachable
         """An operator's command on a stopped home is no event in the life of its hosts."""
@@ -251,6 +253,7 @@ class Host:
             observers=[*self.monitor.observers, *self._observers],
             reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
+            process_folder=self.process_folder,
             app_version=None if self.shards else self.app_version,
         )
         erasing = pool("eraser", 1, resources)
@@ -289,6 +292,11 @@ class Host:
     async def _recover(self) -> None:
         system = self.system
         await self.tools.start(system.tree, sweep=bool(system.rules.agents))
+        if not self._read_only and any(self.process_folder.glob("*")):
+            from tenure import processes
+
+            if await in_worker(self.ports.readers, partial(processes.sweep, self.process_folder)):
+                system.turn_host.note_orphans()
         if self.settings.recovery_strict:
             await in_worker(self.ports.readers, self._refuse_damage)
         try:

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec
 
 from tenure import logs
@@ -59,6 +60,7 @@ class System:
         toolbox: Callable[[], ToolProvider] | None = None,
         host: str | None = None,
         app_version: str | None = None,
+        process_folder: Path | None = None,
     ) -> None:
         self.ports, self.limits, self._observers = ports, limits, observers
         self.rules = rules._replace(agents=tuple(agents))
@@ -107,6 +109,7 @@ class System:
             _all(after_claim) if after_claim else None,
             toolbox,
             app_version,
+            process_folder,
         )
         self._session_parts = SessionParts(
             self.host,

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from contextvars import Context
+from pathlib import Path
 from random import Random
 from typing import Any, Protocol
 
@@ -50,6 +51,7 @@ class RunningEffect(Protocol):
     def park(self) -> None: ...
     def note_cancel(self) -> None: ...
     def cut(self, reason: str) -> None: ...
+    def end_processes(self) -> object: ...
     async def started(self) -> None: ...
 
 
@@ -67,6 +69,7 @@ class Environment(ABC):
         observe: Observe | None,
         after_claim: Callable[[Any], None] | None,
         app_version: str | None,
+        process_folder: Path | None,
     ) -> None:
         self.host, self.agents, self.cancel_timeout = host, agents, cancel_timeout
         self.threads, self.randomness, self.now = threads, randomness, now
@@ -77,6 +80,10 @@ class Environment(ABC):
         self.after_claim = after_claim
         self.app_version = app_version
         """The version of the code in `agents`."""
+        self.process_folder = process_folder
+        """Where the processes of running calls are noted, so that they are found after a crash."""
+        self.ending: set[Future] = set()
+        """The jobs that are ending the processes of cancelled calls."""
         self.runs: dict[RunningEffect, None] = {}
         self.fresh_steps: dict[_Step, None] = {}
         self._announcer: asyncio.TimerHandle | None = None

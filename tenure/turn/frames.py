@@ -47,6 +47,10 @@ class Frame(Struct, eq=False):
     task: asyncio.Task[Any] | None = None
     """The task that runs the function."""
     over: bool = False
+    given_up: bool = False
+    """It was cancelled or cut off, though its function may still be running."""
+    processes: Any = None
+    """The processes that it has started, as `subprocesses` keeps them."""
     open_calls: int = 0
     ids: CallIds | None = None
     said: list[str] | None = None

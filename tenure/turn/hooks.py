@@ -22,7 +22,7 @@ from importlib import import_module
 from typing import Any, cast
 from weakref import WeakSet
 
-from tenure.turn import pools
+from tenure.turn import pools, subprocesses
 from tenure.turn.attempt import Attempt
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import Frame, current
@@ -129,7 +129,12 @@ class LoopHooks:
             hooks._wrap("call_later", hooks._on_call_later)
             hooks._wrap("time", hooks._on_time)
             hooks._wrap("run_in_executor", hooks._on_executor)
+            if not isinstance(loop, asyncio.BaseEventLoop):
+                for name in ("subprocess_exec", "subprocess_shell"):
+                    hooks._wrap(name, subprocesses.marking_loop_method(getattr(loop, name)))
             with _installing:
+                if not _installed:
+                    subprocesses.install()
                 _installed.add(hooks)
                 vars(asyncio.tasks)["set"] = _set
         return hooks
@@ -138,12 +143,13 @@ class LoopHooks:
         self._users -= 1
         if not self._users:
             del self._loop._tenure_hooks
-            for name in ("create_task", "call_at", "call_later", "time", "run_in_executor"):
+            for name in self._replaced.keys() - {"call_soon"}:
                 self._unwrap(name)
             with _installing:
                 _installed.remove(self)
                 if not _installed:
                     del vars(asyncio.tasks)["set"]
+                    subprocesses.uninstall()
 
     def start(self, coro: Coroutine[Any, Any, Any], context: Context | None = None) -> Task:
         """Starts a task of Tenure's own, which has no place in a turn's tree and is never eager."""

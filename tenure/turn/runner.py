@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextvars import copy_context
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -42,10 +43,20 @@ class Runner(Environment):
         after_claim: Callable[[BaseCall], None] | None = None,
         toolbox: Callable[[], ToolProvider] | None = None,
         app_version: str | None = None,
+        process_folder: Path | None = None,
     ) -> None:
         pool = Threads(threads, max_active)
         super().__init__(
-            host, agents, pool, randomness, now, cancel_timeout, observe, after_claim, app_version
+            host,
+            agents,
+            pool,
+            randomness,
+            now,
+            cancel_timeout,
+            observe,
+            after_claim,
+            app_version,
+            process_folder,
         )
         self.toolbox = toolbox
         """Gives what `Turn.tool` calls."""
@@ -116,6 +127,10 @@ class Runner(Environment):
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=0.1)
+        for run in runs:
+            run.end_processes()
+        if self.ending:
+            await asyncio.wait(self.ending)
         if self._hooks:
             self._hooks.uninstall()
         return not runs

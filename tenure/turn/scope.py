@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from tenure.turn import internals
+from tenure.kernel.model import STEP
+from tenure.turn import internals, subprocesses
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall
@@ -96,6 +97,10 @@ class Scope:
                 call.wake()  # One inside an effect may be waiting for a commit that will not come.
 
     def cut_effects(self) -> None:
+        """Also ends the processes of the steps that have not heeded their cancel."""
+        for call in self._activity.calls:
+            if call.kind == STEP and call.frame:
+                subprocesses.end(call.frame)
         for run in list(self._attempt.effects):
             run.cut("Its turn ended before it did.")
 

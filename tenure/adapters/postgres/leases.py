@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tenure import processes
 from tenure.adapters.postgres.connection import SQL, PgConnection
 from tenure.adapters.postgres.database import Database
 from tenure.kernel.errors import TenureError
@@ -128,7 +129,12 @@ def _this_machine() -> str | None:
 
 
 def _has_ended(pid: int) -> bool:
-    """Whether a process here is gone. A reused pid passes for alive, which only costs time."""
+    """Whether a host here is gone, and with it its workers and what its calls have started."""
+    return _is_gone(pid) and not processes.outlive(pid)
+
+
+def _is_gone(pid: int) -> bool:
+    """A reused pid passes for alive, which only costs time."""
     try:
         os.kill(pid, 0)
         state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]

@@ -6,10 +6,10 @@ but not locked was abandoned: its processes are then found by a mark in their en
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from tenure import logs
+from tenure import logs, processes
 from tenure.extensions.files import try_lock
 
 MARK = "TENUREX_CALL"
@@ -29,27 +29,10 @@ def taken(path: Path, command: str, uses: list[str]) -> Iterator[int]:
 
 def kill_orphans(path: Path) -> tuple[list[int], list[int]]:
     """Kills the processes of an abandoned lease. Returns those found, and those still alive."""
-    import psutil
-
-    def marked() -> list[psutil.Process]:
-        return [
-            process
-            for process in psutil.process_iter(["environ", "status"])
-            if (process.info["environ"] or {}).get(MARK) == path.name
-            and process.info["status"] != psutil.STATUS_ZOMBIE
-        ]
-
-    found: set[int] = set()
-    for _ in range(20):
-        if not (alive := marked()):
-            path.unlink(missing_ok=True)
-            break
-        for process in alive:
-            found.add(process.pid)
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(alive, timeout=0.1)
-    return sorted(found), [process.pid for process in alive]
+    found, alive = processes.end(path.name, variable=MARK)
+    if not alive:
+        path.unlink(missing_ok=True)
+    return found, alive
 
 
 def sweep(folder: Path) -> list[str]:

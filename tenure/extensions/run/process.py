@@ -10,6 +10,7 @@ import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from contextvars import Context
 from pathlib import Path
 
 from tenure.bridge import to_host_thread
@@ -121,7 +122,8 @@ class Spawner:
             self._disconnect()
             ours, theirs = socket.socketpair()
             with theirs:
-                self._fork_server = subprocess.Popen(
+                self._fork_server = Context().run(  # It belongs to no one call.
+                    subprocess.Popen,
                     [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,

@@ -236,4 +236,4 @@ def drain(settings: Settings, node: str, seconds: float) -> None:
 
 def require_extra() -> None:
     with extras.importing("ray", "The Ray backend needs"):
-        extras.require_modules("ray", "cloudpickle", "psutil")
+        extras.require_modules("ray", "cloudpickle")

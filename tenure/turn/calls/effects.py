@@ -14,6 +14,7 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotDone, Uncertain
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.model import CLEARED, COMPLETED, EFFECT, Call
 from tenure.kernel.rules.effects import Instruction, RecoveryClass, classify
+from tenure.turn import subprocesses
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
@@ -182,6 +183,7 @@ class EffectRun:
         self.instruction = self._env.loop.create_future()
         """The session's word on the effect, and its record."""
         self._thread = thread
+        self._frame: Frame | None = None
         self._parked = self._cancelled_at_rest = self._unstarted = False
         self._cut: asyncio.Future[str] = self._env.loop.create_future()
         self.threads: set[asyncio.Future[Any]] = set()
@@ -216,6 +218,9 @@ class EffectRun:
         """Stops waiting for the effect. One in a thread goes on, and its result still counts."""
         if not self._cut.done():
             self._cut.set_result(reason)
+
+    def end_processes(self) -> subprocesses.Ending | None:
+        return subprocesses.end(self._frame) if self._frame else None
 
     async def _see_through(self) -> None:
         attempt = self._attempt
@@ -256,7 +261,7 @@ class EffectRun:
             self._attempt.delivery.reconsider()
 
     async def _run(self, record: Call) -> Call | None:
-        frame = tries.prepare(self._call)
+        frame = self._frame = tries.prepare(self._call)
         frame.action_id, frame.cut = record.spec.action_id, self._cut
         work = self.work = self._env.hooks.start(self._work(frame))
         self._attempt.activity.track(work)
@@ -268,6 +273,7 @@ class EffectRun:
             if not self.threads:
                 work.cancel()
                 await asyncio.wait([work], timeout=_TIME_TO_UNWIND)
+        ended = await self._settle_processes(frame, work)
         if not work.done():
             lasting = await self._report("uncertain", self._cut_off(running=True))
             self._leave_attempt()
@@ -277,6 +283,10 @@ class EffectRun:
         if self._unstarted:
             tries.discard(self._attempt, frame)
             return await self._report("unstarted", {})
+        if ended:  # Whatever the function made of their death, it is not the effect's outcome.
+            tries.discard(self._attempt, frame)
+            outcome = self._cut_off(running=False)
+            return await self._report("uncertain", outcome | {"reason": outcome["reason"] + ended})
         parked = self._parked or (self._cancelled_at_rest and work.cancelled())
         if parked and not self.reported_cut.done():
             return await self._report("parked", {})
@@ -284,6 +294,20 @@ class EffectRun:
             tries.discard(self._attempt, frame)
             return await self._report("uncertain", self._cut_off(running=False))
         return await self._report(*work.result())
+
+    async def _settle_processes(self, frame: Frame, work: asyncio.Task[Any]) -> str:
+        """Ends the processes of a run that was cut off. If it had any, a sentence says so."""
+        if work.done() and not work.cancelled() and not self._cut.done():
+            subprocesses.release(frame)
+            return ""
+        ending = self.end_processes()
+        found, alive = await asyncio.shield(ending) if ending else ([], [])
+        if not found:
+            return ""
+        await asyncio.wait([work], timeout=_TIME_TO_UNWIND)
+        if alive:
+            return f" Its processes {alive} could not be ended."
+        return " The processes that it had started were ended."
 
     async def _work(self, frame: Frame) -> tuple[Any, Payload]:
         wanted, name, error = self._wanted, self._call.name, None

@@ -15,7 +15,7 @@ from tenure.kernel.errors import Conflict, InvalidArgument, Unavailable
 from tenure.kernel.events import Payload
 from tenure.kernel.model import STEP, Call
 from tenure.supervision.supervisor import backoff
-from tenure.turn import internals
+from tenure.turn import internals, subprocesses
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
@@ -127,7 +127,10 @@ async def _try(
         with env.observe(STEP, call.name, attempt.spec):
             running = attempt.invoke(wanted.fn, wanted.args, attempt.threads)
             timeout = wanted.timeout
-            outcome = (await (running if timeout is None else _within(timeout, running))), None
+            outcome = (
+                (await (running if timeout is None else _within(timeout, running, frame))),
+                None,
+            )
     except Exception as error:
         outcome = None, error
     except BaseException as error:
@@ -136,12 +139,17 @@ async def _try(
             ended and isinstance(error, asyncio.CancelledError)
         ):
             tries.discard(attempt, frame)
+            if ending := subprocesses.end(frame):
+                attempt.threads.add(ending)  # The next turn waits for it.
+                env.hooks.when_done(ending, attempt.threads.discard)
             raise
         outcome = None, _as_failure(error)
     finally:
         env.fresh_steps.pop(call, None)
         frame.over = True
         current.reset(token)
+        if frame.processes:
+            subprocesses.release(frame)
     if attempt.stopping:
         await attempt.halt()
     return outcome
@@ -183,11 +191,13 @@ def _reopen(call: OpenCall, error: BaseException) -> None:
         attempt.channel.mark(e.ItemReopened(failed))
 
 
-async def _within(timeout: float, running: Any) -> Any:
+async def _within(timeout: float, running: Any, frame: Frame) -> Any:
     try:
         async with asyncio.timeout(timeout) as limit:
             return await running
     except TimeoutError:
         if limit.expired():
+            if ending := subprocesses.end(frame):
+                await asyncio.shield(ending)  # The next try must not run beside them.
             raise TimeoutError(f"The step took longer than its timeout of {timeout} s.") from None
         raise

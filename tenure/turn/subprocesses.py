@@ -1,0 +1,150 @@
+"""The processes that a step or an effect starts, which end if it is cancelled or cut off.
+
+While a runtime has turns, `subprocess.Popen` and `os.system` are wrapped to mark them. asyncio and
+anyio start theirs through `Popen`. Code outside a step or an effect passes straight through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from tenure.bridge import Reply
+from tenure.turn.frames import Frame, current
+
+GRACE_SECONDS = 1.0
+"""How long a process has between SIGTERM and SIGKILL."""
+
+Ending = asyncio.Future[tuple[list[int], list[int]]]
+"""Gives the processes that were found, and those of them that could not be ended."""
+
+_ENV_POSITION = 10
+_originals: list[tuple[object, str, object]] = []
+_creating = threading.Lock()
+
+
+class _Started:
+    """The processes of one run of a function. Its lock is held while one starts."""
+
+    def __init__(self, frame: Frame) -> None:
+        from tenure.processes import ProcessGroup
+
+        assert frame.call
+        tenant, session = frame.attempt.spec.key
+        about = {"tenant": tenant, "session": session, frame.call.kind: frame.call.name}
+        self.group = ProcessGroup(frame.attempt.env.process_folder, about)
+        self.lock = threading.Lock()
+        self.children: list[subprocess.Popen[Any]] = []
+
+    def end(self) -> tuple[list[int], list[int]]:
+        with self.lock:
+            roots = [child.pid for child in self.children if child.returncode is None]
+        return self.group.end(roots, GRACE_SECONDS)
+
+
+def end(frame: Frame) -> Ending | None:
+    """Ends the processes of a run that is given up, if it has any, and lets it start no more."""
+    frame.given_up = True
+    started, frame.processes = frame.processes, None
+    if started is None:
+        return None
+    reply, env = Reply(), frame.attempt.env
+    env.ending.add(reply.future)
+    env.hooks.when_done(reply.future, env.ending.discard)
+    env.threads.submit(started.end, reply)
+    return reply.future
+
+
+def release(frame: Frame) -> None:
+    """Leaves the processes of a run that has ended by itself. It may have meant to start a server."""
+    started, frame.processes = frame.processes, None
+    if started:
+        started.group.release()
+
+
+def _owner() -> Frame | None:
+    """The run that the calling code is in. A task that outlives it, as a client's does, is not."""
+    frame = current.get()
+    if frame is None or frame.call is None:
+        return None
+    is_on_loop = threading.get_ident() == frame.attempt.env.thread
+    return None if frame.over and (is_on_loop or not frame.given_up) else frame
+
+
+@contextmanager
+def _starting() -> Iterator[_Started | None]:
+    """Gives the processes that a new one is to join, if it is a step's or an effect's.
+
+    A function in a thread cannot be cancelled, and would take a killed process for a failed one.
+    So it gets its cancel here, before it tries again or goes on to the next.
+    """
+    frame, is_cleaning_up = _owner(), isinstance(sys.exception(), asyncio.CancelledError)
+    if frame and not frame.given_up:
+        with _creating:
+            started = frame.processes = frame.processes or _Started(frame)
+        with started.lock:
+            if not frame.given_up:
+                yield started
+                return
+        if frame.processes is started:  # It was given up before this could be seen.
+            release(frame)
+    if frame and not is_cleaning_up:
+        raise asyncio.CancelledError
+    yield None
+
+
+def _marking_popen(start: Callable[..., None]) -> Callable[..., None]:
+    @wraps(start)
+    def __init__(child: subprocess.Popen[Any], /, *args: Any, **options: Any) -> None:
+        if len(args) > _ENV_POSITION:
+            return start(child, *args, **options)
+        with _starting() as started:
+            if started is None:
+                return start(child, *args, **options)
+            start(child, *args, **options | {"env": started.group.marked(options.get("env"))})
+            started.children = [each for each in started.children if each.returncode is None]
+            started.children.append(child)
+        return None
+
+    return __init__
+
+
+def _marking_system(run: Callable[[Any], int]) -> Callable[[Any], int]:
+    @wraps(run)
+    def system(command: Any) -> int:
+        with _starting() as started:
+            if started:
+                command = started.group.marked_command(os.fsdecode(command))
+        return run(command)
+
+    return system
+
+
+def marking_loop_method(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `subprocess_exec` or `subprocess_shell` of a loop that does without `Popen`: uvloop."""
+
+    async def marking(*args: Any, env: Any = None, **options: Any) -> Any:
+        with _starting() as started:
+            env = started.group.marked(env) if started else env
+        return await start(*args, env=env, **options)
+
+    return marking
+
+
+def install() -> None:
+    wrappers = (subprocess.Popen, "__init__", _marking_popen), (os, "system", _marking_system)
+    for owner, name, wrap in wrappers:
+        _originals.append((owner, name, original := getattr(owner, name)))
+        setattr(owner, name, wrap(original))
+
+
+def uninstall() -> None:
+    while _originals:
+        setattr(*_originals.pop())
