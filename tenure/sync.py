@@ -134,6 +134,7 @@ class Runtime(_Facade[_runtime.Runtime]):
 
     sessions = _blocking(_runtime.Runtime.sessions)
     pending = _blocking(_runtime.Runtime.pending)
+    app_versions = _blocking(_runtime.Runtime.app_versions)
     delete_tenant = _blocking(_runtime.Runtime.delete_tenant)
     tree = _blocking(_runtime.Runtime.tree)
     kill = _blocking(_runtime.Runtime.kill)

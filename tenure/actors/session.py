@@ -40,7 +40,7 @@ from tenure.kernel.decide import MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.model import RowKey, SessionState, TurnRecord, dump
-from tenure.kernel.rules import turns
+from tenure.kernel.rules import turns, versions
 from tenure.kernel.states import COMPLETED
 from tenure.kernel.transaction import AttemptSpec, Directive, Rules, Transaction
 from tenure.ports.runtime import Cancellable, Clock, Executor, Scheduler
@@ -424,6 +424,8 @@ class SessionActor(Actor):
         Between two turns, a session gives its slot back and lines up again.
         """
         turn = tx.session.turn
+        if turn and turn.held and versions.has_untried(turn, self._parts.app_versions):
+            decide(tx, c.Unhold())
         limiter, self._quarantined = self._parts.limiter, turns.in_quarantine(tx.session)
         if not self._may_run(tx):
             self._wants_slot = False
@@ -436,7 +438,7 @@ class SessionActor(Actor):
         self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
         if not self._wants_slot:
             alone = self._quarantined and limiter.quarantine.is_alone(self._key)
-            decide(tx, c.Run(alone, turns.version_for(turn, self._parts.app_versions)))
+            decide(tx, c.Run(alone, versions.choose(turn, self._parts.app_versions)))
 
     def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""

@@ -82,6 +82,13 @@ class SqlStore(ABC):
         found = self.run("open_items", *cursor, limit)
         return [(self.decode(session), self._row(*row)) for session, *row in found]
 
+    def app_versions(self, tenant: str) -> dict[str, int]:
+        found = self.run("app_versions", self.encode(require_tenant(tenant)))
+        return {self.decode(version) if version else "": count for version, count in found}
+
+    def at_work(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        return self._keys("at_work", *self.encode_cursor(after), limit)
+
     def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
         return self._keys("unfinished", *self.encode_cursor(after), host, limit)
 
@@ -166,4 +173,5 @@ class SqlStore(ABC):
             archived=bool(summary.archived),
             active=bool(summary.active),
             metadata=from_json(summary.metadata),
+            app_version=summary.app_version and self.decode(summary.app_version),
         )

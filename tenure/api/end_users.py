@@ -143,7 +143,7 @@ class EndUserService:
     ) -> list[SessionInfo]:
         async with self._guarded(None):
             page = await self._service.sessions(after, limit, state, archived)
-        return [replace(each, agent="", metadata=None) for each in page]
+        return [replace(each, agent="", metadata=None, app_version=None) for each in page]
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         """A short page is taken for the last, so this reads on until it has a full one."""

@@ -120,6 +120,9 @@ class LocalService:
         after = checks.text(after[0], "after"), checks.text(after[1], "after")
         return await self._read(self._reader.pending, self.caller.tenant, after, _page(limit))
 
+    async def app_versions(self) -> dict[str, int]:
+        return await self._read(self._reader.store.app_versions, self.caller.tenant)
+
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.parts.peers
         here = self.parts.stack(key)

@@ -65,6 +65,13 @@ class Runtime:
             after = page[-1].session_id, page[-1].id
         return sorted(found, key=lambda pending: pending.requested_at)
 
+    async def app_versions(self) -> dict[str, int]:
+        """How many unfinished turns each version of the app began.
+
+        Turns from a release of Tenure that recorded no version are counted under "".
+        """
+        return await self.service.app_versions()
+
     async def delete_tenant(self, tenant: str) -> Deletion:
         """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
         return await self.service.delete_tenant(tenant)

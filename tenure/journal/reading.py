@@ -220,4 +220,6 @@ def _inherited(past: PastTurn) -> Payload:
 
 def session_info(id: str, row: views.Summary) -> SessionInfo:
     counts, times = (row.turns, row.queued, row.pending), (row.created_at, row.updated_at)
-    return SessionInfo(id, State(row.state), row.agent, row.metadata, *counts, *times)
+    return SessionInfo(
+        id, State(row.state), row.agent, row.metadata, *counts, *times, row.app_version
+    )

@@ -37,7 +37,7 @@ from tenure.kernel.commands import Amounts, CallerCommand, Create, Fork, Reason,
 from tenure.kernel.events import Json
 from tenure.kernel.model import INPUTS, ITEMS
 from tenure.kernel.results import Deletion, Receipt, Result, Snapshot
-from tenure.kernel.rules import admission, lifecycle, questions
+from tenure.kernel.rules import admission, lifecycle, questions, versions
 from tenure.kernel.transaction import Transaction
 
 P = ParamSpec("P")
@@ -199,6 +199,10 @@ class SessionMethods:
     @_command("session.retry", "client", admission.retry, "by_rule", end_users=True, reads=_INPUT)
     async def retry(self) -> Receipt:
         """Runs the failed turn again. What it had finished is not done a second time."""
+
+    @_command("session.fail", "operator", versions.fail, "by_request_id")
+    async def fail(self, reason: Reason | None = None) -> None:
+        """Ends a held turn as failed, and runs none of its code. It can still be retried."""
 
     @_command("session.topUp", "operator", lifecycle.top_up, "by_request_id")
     async def _top_up(self, amounts: Amounts) -> None:

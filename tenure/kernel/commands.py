@@ -129,6 +129,14 @@ class Hold(Struct, frozen=True):
     reason: str
 
 
+class Misfit(Struct, frozen=True):
+    """The attempt's version of the app has left a path that another version recorded."""
+
+    attempt: int
+    app_version: str
+    reason: str
+
+
 class CheckOwner(Struct, frozen=True):
     """Has the store confirm that the session is still this owner's."""
 
@@ -181,6 +189,10 @@ class Run(Struct, frozen=True):
     """The version of the app that is to run it."""
 
 
+class Unhold(Struct, frozen=True):
+    """There is a version of the app that the held turn has not tried."""
+
+
 class Overdue(Struct, frozen=True):
     """The time that an attempt had to finish in has passed."""
 
@@ -216,7 +228,17 @@ class Delivered(Struct, frozen=True):
 
 
 AttemptCommand: TypeAlias = (
-    CheckOwner | RecordStep | Begin | Mark | Reconciled | Doubt | Hold | Suspend | Cancel | End
+    CheckOwner
+    | RecordStep
+    | Begin
+    | Mark
+    | Reconciled
+    | Doubt
+    | Hold
+    | Misfit
+    | Suspend
+    | Cancel
+    | End
 )
 Command: TypeAlias = (
     CallerCommand
@@ -225,6 +247,7 @@ Command: TypeAlias = (
     | Note
     | Resume
     | Run
+    | Unhold
     | Overdue
     | Recover
     | Wake

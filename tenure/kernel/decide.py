@@ -20,6 +20,7 @@ from tenure.kernel.rules import (
     questions,
     recovery,
     turns,
+    versions,
 )
 from tenure.kernel.states import COMPLETED, DRAINING, RUNNING, WAITING_APPROVAL
 from tenure.kernel.transaction import Transaction
@@ -102,6 +103,8 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Mark: calls.mark,
     c.Doubt: effects.doubt,
     c.Hold: calls.hold,
+    c.Misfit: versions.misfit,
+    c.Unhold: versions.unhold,
     c.CheckOwner: lambda tx, command: True,
     c.Note: calls.note,
     c.Suspend: turns.suspend,

@@ -323,6 +323,31 @@ class TurnResumed(EventData):
     attempt: int | None = None
 
 
+class TurnHeld(EventData):
+    """That version of the app left the recorded path, so the turn waits for one that fits."""
+
+    TYPE = "turn.held"
+    turn: int
+    app_version: str
+    reason: str
+
+
+class TurnAdopted(EventData):
+    """Another version of the app has replayed all that binds the turn, and goes on with it."""
+
+    TYPE, SENSITIVITY = "turn.adopted", "internal"
+    turn: int
+    app_version: str
+
+
+class TurnPatched(EventData):
+    """What `turn.patched` gives for that name, for the rest of the turn."""
+
+    TYPE = "turn.patched"
+    name: str
+    value: bool
+
+
 class TurnReordered(EventData):
     """Changed code skipped these results, or got them in another order than the log's."""
 

@@ -107,6 +107,8 @@ def _state_changed(session: SessionState, event: Event, data: e.StateChanged) ->
     session.state = data.target
     session.paused_by = data.reason if data.target is PAUSED else None
     session.updated_at = event.time
+    if data.source is PAUSED and session.turn:
+        session.turn.held = None
 
 
 @folds(e.ToppedUp)
@@ -218,6 +220,7 @@ def _open_turn(session: SessionState, first: Input, number: int, now: float) -> 
         turn.scope, turn.contents, turn.heard = failed.scope, failed.contents, failed.heard[:]
         turn.budget, turn.suspect, turn.nonce = failed.budget, failed.suspect, failed.nonce
         turn.first_started_at = failed.first_started_at or failed.started_at
+        turn.patches = failed.patches
         record.inherit(session, turn, failed)
     elif failed:
         record.forget(session)
@@ -247,6 +250,29 @@ def _suspended(session: SessionState, event: Event, data: e.TurnSuspended) -> No
     if data.awaits is not None:  # In stored format 1, the turn waits only if all of these do.
         awaited = [session.calls.get(id) for id in data.awaits]
         turn.idle = bool(awaited) and all(call and call.blocks for call in awaited)
+
+
+@folds(e.TurnHeld)
+def _held(session: SessionState, event: Event, data: e.TurnHeld) -> None:
+    turn = session.turn
+    assert turn
+    turn.attempt, turn.held = 0, data.reason
+    if data.app_version not in turn.misfits:
+        turn.misfits.append(data.app_version)
+
+
+@folds(e.TurnAdopted)
+def _adopted(session: SessionState, event: Event, data: e.TurnAdopted) -> None:
+    turn = session.turn
+    assert turn
+    turn.adopted_by = data.app_version
+    turn.misfits = [each for each in turn.misfits if each != data.app_version]
+
+
+@folds(e.TurnPatched)
+def _patched(session: SessionState, event: Event, data: e.TurnPatched) -> None:
+    assert session.turn
+    session.turn.patches.setdefault(data.name, data.value)
 
 
 @folds(e.OrphanDetected)

@@ -183,6 +183,14 @@ class TurnRecord(Struct):
     """The failed calls that made it fail."""
     app_version: str | None = None
     """The version of the app that began it."""
+    adopted_by: str | None = None
+    """The last version to take it over from another, and add to what binds it."""
+    misfits: list[str] = []
+    """The versions that have left its recorded path."""
+    held: str | None = None
+    """While it is held, how the last of those differed."""
+    patches: dict[str, bool] = {}
+    """What `turn.patched` has given, by name."""
 
 
 class _Deadlines:

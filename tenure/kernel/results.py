@@ -134,6 +134,10 @@ class Snapshot:
     """The sessions of the sub-agents that its turn is waiting for."""
     parent: str | None = None
     """The session that this one is a sub-agent of."""
+    app_version: str | None = None
+    """The version of the app that began its unfinished turn."""
+    held: str | None = None
+    """If that turn is held, how the code that last tried it differs from its record."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,8 @@ class SessionInfo:
     pending: int
     created_at: float
     updated_at: float
+    app_version: str | None = None
+    """The version of the app that began its unfinished turn."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,9 @@ class AttemptSpec(Struct, frozen=True):
     history_depth: int
     began_on: str | None
     """The version of the app that began the turn."""
+    adopted_by: str | None
+    """The last version to take the turn over from another."""
+    patches: dict[str, bool]
     run_on: str | None
     """The version that is to run this attempt. If that has gone meanwhile, the newest does."""
 

@@ -30,14 +30,20 @@ class Summary(NamedTuple):
     updated_at: float
     archived: bool
     active: bool
-    """It has work that goes on with no one's help, which recovery must pick up."""
+    """It has work that goes on with no one's help, which recovery must pick up.
+
+    A held turn counts, so that each scan lets it see whether a new version of the app has come.
+    """
     wake_at: float | None
     """When it next has something to do of its own accord."""
     metadata: Json
+    app_version: str | None = None
+    """The version of the app that began its unfinished turn."""
 
 
 def summary(session: SessionState) -> Summary:
     ready_at, turn = turns.ready_at(session), session.turn
+    open_work = turn and (turn.attempt or turn.held)
     times = [ready_at] if ready_at else []
     if session.delayed:
         times += [input.admitted.due or 0 for input in session.delayed.values()]
@@ -52,9 +58,10 @@ def summary(session: SessionState) -> Summary:
         session.created_at,
         session.updated_at,
         session.archived,
-        bool(ready_at == 0 or (turn and turn.attempt) or session.running or session.outbox),
+        bool(ready_at == 0 or open_work or session.running or session.outbox),
         min(times) if times else None,
         session.created.metadata,
+        turn.app_version if turn else None,
     )
 
 
@@ -76,6 +83,8 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         archived=session.archived,
         children=[call.spec.session for call in turns.open_children(session)],
         parent=session.created.parent,
+        app_version=session.turn.app_version if session.turn else None,
+        held=session.turn.held if session.turn else None,
     )
 
 
@@ -97,6 +106,8 @@ def waiting_for(session: SessionState) -> str:
     turn = session.turn
     if session.state is COMPLETED:
         return "Nothing: it is closed."
+    if turn and turn.held:
+        return f"A version of the app that fits turn {turn.number}, which is held. {turn.held}"
     if session.state is PAUSED:
         way_out = "A top-up" if str(session.paused_by).startswith(budgets.SPENT) else "A resume"
         return f"{way_out}: it is paused ({session.paused_by})."

@@ -123,12 +123,18 @@ class SessionStore(EventLog, Protocol):
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         """A tenant's open items with their session ids, in order of session id and item id."""
 
+    def app_versions(self, tenant: str) -> dict[str, int]:
+        """How many of a tenant's unfinished turns each version began. "" counts those with none."""
+
 
 class WorkIndex(Protocol):
     """Finds the sessions that must be woken, over all tenants."""
 
     def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
         """Active sessions in order, except those that a live host other than `host` owns."""
+
+    def at_work(self, after: SessionKey, limit: int) -> list[SessionKey]:
+        """The sessions in order whose state allows for an unfinished turn."""
 
     def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
         """Sessions that have a `wake_at`, in order of it and then of key."""

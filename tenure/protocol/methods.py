@@ -243,6 +243,12 @@ async def sessions(
     return await call.service.sessions(after, limit, state, archived)
 
 
+@method("appVersion.list", "reader")
+async def app_versions(call: RpcCall) -> dict[str, int]:
+    """How many unfinished turns each version of the app began."""
+    return await call.service.app_versions()
+
+
 # ---- The host ----
 
 

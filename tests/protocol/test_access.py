@@ -43,6 +43,7 @@ CALLS = {
     "approval.respond": ("client", S | {"id": None, "decision": "approve"}),
     "session.delete": ("operator", S),
     "tenant.delete": ("operator", {"tenant": "acme"}),
+    "session.fail": ("operator", S),
     "session.topUp": ("operator", S | {"amounts": {"usd": 1}}),
     "session.stack": ("operator", S),
     "effect.resolve": ("operator", S | {"id": None, "verdict": "fail"}),
@@ -58,6 +59,7 @@ CALLS = {
     "session.events": ("reader", S),
     "session.forks": ("reader", S),
     "session.list": ("reader", {}),
+    "appVersion.list": ("reader", {}),
     "pending.list": ("reader", {}),
     "supervision.tree": ("reader", {}),
 }

@@ -5,9 +5,9 @@
 -- adds an input also moves the head, so one that this statement cannot see yet refuses it too.
 SELECT tenure.append(
     $1::bytea[], $2::bytea[], $3,
-    CASE WHEN cardinality($40::bigint[]) = 0 THEN $4::bigint[] ELSE ARRAY(
+    CASE WHEN cardinality($41::bigint[]) = 0 THEN $4::bigint[] ELSE ARRAY(
         SELECT CASE WHEN at IN (
-            SELECT of FROM unnest($40, $41::bytea[]) AS new (of, input) WHERE (
+            SELECT of FROM unnest($41, $42::bytea[]) AS new (of, input) WHERE (
                 SELECT true FROM tenure.records
                 WHERE (tenant, session, kind, id) = ($1[of], $2[of], 'inputs', input)
             )
@@ -15,8 +15,9 @@ SELECT tenure.append(
         FROM unnest($4) WITH ORDINALITY AS expected (epoch, at) ORDER BY at
     ) END,
     $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
-    $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39
-) FROM tenure.begin_commit($42, $43, $44, $45) AS is_whole WHERE is_whole
+    $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39,
+    $40
+) FROM tenure.begin_commit($43, $44, $45, $46) AS is_whole WHERE is_whole
 
 -- name: watermarks
 SELECT id, max(count) FROM tenure.watermarks WHERE id = ANY($1) GROUP BY id
@@ -101,6 +102,17 @@ GROUP BY state
 
 -- name: agents
 SELECT agent, count(*) FROM tenure.sessions WHERE state <> 'COMPLETED' GROUP BY agent
+
+-- name: app_versions
+SELECT app_version, count(*) FROM tenure.sessions
+WHERE tenant = $1 AND state <> 'IDLE' AND (
+    app_version IS NOT NULL OR state IN ('RUNNING', 'WAITING_APPROVAL') OR (state = 'PAUSED' AND active)
+) GROUP BY app_version
+
+-- name: at_work
+SELECT tenant, session FROM tenure.sessions
+WHERE (tenant, session) > ($1, $2) AND state NOT IN ('IDLE', 'FAILED', 'COMPLETED')
+ORDER BY tenant, session LIMIT $3
 
 -- name: deleted
 SELECT tenant, session FROM tenure.heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT $1

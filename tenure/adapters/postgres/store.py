@@ -21,7 +21,19 @@ _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
 _EVENT = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
 _RECORD = (BIGINT, TEXT, USERS_TEXT, BYTES, BOOLEAN)
-_SUMMARY = (BIGINT, TEXT, USERS_TEXT, *[BIGINT] * 3, FLOAT, FLOAT, BOOLEAN, BOOLEAN, FLOAT, BYTES)
+_SUMMARY = (
+    BIGINT,
+    TEXT,
+    USERS_TEXT,
+    *[BIGINT] * 3,
+    FLOAT,
+    FLOAT,
+    BOOLEAN,
+    BOOLEAN,
+    FLOAT,
+    BYTES,
+    USERS_TEXT,
+)
 
 
 class PostgresStore(SqlStore):
@@ -125,6 +137,9 @@ def _arrays(appends: list[Append]) -> list[bytes]:
         *columns([(at, *event) for at, a in placed for event in a.events], *_EVENT),
         *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_EVENT),
         *columns(list(records.values()), *_RECORD),
-        *columns([(at, *row[:-1], to_json(row.metadata)) for at, row in summaries], *_SUMMARY),
+        *columns(
+            [(at, *row._replace(metadata=to_json(row.metadata))) for at, row in summaries],
+            *_SUMMARY,
+        ),
         *columns([(at, id) for at, a in placed for id in a.new_inputs], BIGINT, USERS_TEXT),
     ]

@@ -81,7 +81,7 @@ def _columns(tombstones: Tombstones, appends: Sequence[Append]) -> list[bytes | 
             bodies += body
         if summary:
             body = to_json(summary.metadata)
-            summaries.append((tenant, id, *summary[:-1], len(bodies), len(body)))
+            summaries.append((tenant, id, *summary[:10], len(bodies), len(body), *summary[11:]))
             bodies += body
         if saved:
             seq, type, body, checksum = saved

@@ -55,6 +55,19 @@ SELECT state, count(*), sum(queued), sum(pending) FROM sessions GROUP BY state;
 -- name: agents
 SELECT agent, count(*) FROM sessions WHERE state != 'COMPLETED' GROUP BY agent
 
+-- name: app_versions
+SELECT app_version, count(*) FROM sessions INDEXED BY sessions_not_idle
+-- This gives the column to a store of version 1, which is read as it is.
+NATURAL LEFT JOIN (SELECT NULL AS app_version)
+WHERE tenant = ? AND state != 'IDLE' AND (
+    app_version IS NOT NULL OR state IN ('RUNNING', 'WAITING_APPROVAL') OR (state = 'PAUSED' AND active)
+) GROUP BY app_version
+
+-- name: at_work
+SELECT tenant, session FROM sessions
+WHERE (tenant, session) > (?, ?) AND state NOT IN ('IDLE', 'FAILED', 'COMPLETED')
+ORDER BY tenant, session LIMIT ?
+
 -- name: deleted
 SELECT tenant, session FROM heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT ?
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from msgspec.structs import replace
 
 from tenure.kernel import events as e
@@ -53,13 +51,6 @@ def ready_at(session: SessionState) -> float | None:
     if session.waiting:
         return session.waiting[0][-1].admitted.quiet_until or 0.0
     return None
-
-
-def version_for(turn: TurnRecord | None, versions: Sequence[str]) -> str | None:
-    """Which of these versions of the app is to run a turn: its own, or else the newest."""
-    if turn and turn.app_version in versions:
-        return turn.app_version
-    return versions[0] if versions else None
 
 
 def in_quarantine(session: SessionState) -> bool:
@@ -152,6 +143,8 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         turn.trace_id,
         session.history_depth,
         turn.app_version,
+        turn.adopted_by,
+        turn.patches.copy(),
         run_on,
     )
 
@@ -200,7 +193,7 @@ def after_death(tx: Transaction) -> None:
     if session.turn is None or turn.deaths < (DEATHS_TO_FAIL if turn.alone else DEATHS_MAX):
         return
     if turn.cancelling:
-        _end_uncleanly(tx)
+        end_uncleanly(tx)
     elif has_question(session):
         # At the crash limit, a turn with an open question is suspended until the answer.
         tx.emit(e.TurnSuspended(turn.number, "waiting"))
@@ -224,16 +217,18 @@ def cancel(tx: Transaction, reason: str) -> bool:
         return False
     if not turn.cancelling:
         tx.emit(e.TurnCancelling(turn.number, reason))
+        if turn.held:
+            tx.move(RUNNING, "the held turn was cancelled")
         tx.direct(Directive("cancel", cancelled=turn.cancelled))
         for call in list(session.calls.values()):
             if not call.spec.in_cleanup:
                 call_off(tx, call)
     if not turn.attempt and tx.rules.agents and session.agent not in tx.rules.agents:
-        _end_uncleanly(tx)
+        end_uncleanly(tx)
     return True
 
 
-def _end_uncleanly(tx: Transaction) -> None:
+def end_uncleanly(tx: Transaction) -> None:
     assert tx.session.turn
     end(
         tx, e.TurnEnded(outcome="cancelled", error=tx.session.turn.cancelling, cleanup="incomplete")
@@ -246,7 +241,7 @@ def overdue(tx: Transaction, command: Overdue) -> None:
     if turn is None or turn.attempt != command.attempt:
         return
     if turn.cancelling:
-        _end_uncleanly(tx)
+        end_uncleanly(tx)
     else:
         cancel(tx, CLOSED_REASON)
 

@@ -104,6 +104,9 @@ class RemoteService:
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         return await self.call(m.pending, *after, limit)
 
+    async def app_versions(self) -> dict[str, int]:
+        return await self.call(m.app_versions)
+
     async def tree(self, limit: int | None) -> Node:
         return await self.call(m.tree, checks.optional_count(limit, "limit"))
 

@@ -65,8 +65,11 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM tenure.tombstones WHERE digest = tenure.tombstone_digest(tenant, id)
 $$;
 
--- A whole group commit, as in version 1, except that it knows of tombstones.
-CREATE OR REPLACE FUNCTION tenure.append(
+ALTER TABLE tenure.sessions ADD COLUMN app_version bytea;
+
+-- A whole group commit, as in version 1, except that it knows of tombstones and the new columns.
+DROP FUNCTION tenure.append;
+CREATE FUNCTION tenure.append(
     tenants bytea[], ids bytea[], batches text[], after_epochs bigint[], after_seqs bigint[],
     epochs bigint[], last_seqs bigint[], owners text[],
 
@@ -83,7 +86,8 @@ CREATE OR REPLACE FUNCTION tenure.append(
 
     summary_of bigint[], states text[], agents bytea[], turn_counts bigint[],
     queued_counts bigint[], pending_counts bigint[], created_ats float8[], updated_ats float8[],
-    archiveds boolean[], actives boolean[], wake_ats float8[], metadatas bytea[]
+    archiveds boolean[], actives boolean[], wake_ats float8[], metadatas bytea[],
+    app_versions bytea[]
 ) RETURNS boolean[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -159,22 +163,22 @@ BEGIN
     IF cardinality(summary_of) > 0 THEN
         INSERT INTO tenure.sessions
         SELECT tenants[of], ids[of], state, agent, turns, queued, pending, created_at, updated_at,
-            archived, active, wake_at, metadata
+            archived, active, wake_at, metadata, app_version
         FROM unnest(
             summary_of, states, agents, turn_counts, queued_counts, pending_counts, created_ats,
-            updated_ats, archiveds, actives, wake_ats, metadatas
+            updated_ats, archiveds, actives, wake_ats, metadatas, app_versions
         ) AS new (
             of, state, agent, turns, queued, pending, created_at, updated_at, archived, active,
-            wake_at, metadata
+            wake_at, metadata, app_version
         )
         WHERE taken[of]
         ON CONFLICT (tenant, session) DO UPDATE SET (
             state, agent, turns, queued, pending, created_at, updated_at, archived, active,
-            wake_at, metadata
+            wake_at, metadata, app_version
         ) = (
             excluded.state, excluded.agent, excluded.turns, excluded.queued, excluded.pending,
             excluded.created_at, excluded.updated_at, excluded.archived, excluded.active,
-            excluded.wake_at, excluded.metadata
+            excluded.wake_at, excluded.metadata, excluded.app_version
         );
     END IF;
 

@@ -14,3 +14,5 @@ INSERT INTO tombstone_secret VALUES (randomblob(32));
 -- Which store this is, and the number of its last commit, to compare with the home's watermark.
 CREATE TABLE position (id BLOB NOT NULL, commits INTEGER NOT NULL);
 INSERT INTO position VALUES (randomblob(16), EXISTS (SELECT * FROM heads));
+
+ALTER TABLE sessions ADD COLUMN app_version TEXT;
