@@ -63,7 +63,7 @@ def end(frame: Frame) -> Ending | None:
 
 
 def release(frame: Frame) -> None:
-    """Leaves the processes of a run that has ended by itself. It may have meant to start a server."""
+    """Leaves the processes of a run that has ended by itself, which may have started a server."""
     started, frame.processes = frame.processes, None
     if started:
         started.group.release()

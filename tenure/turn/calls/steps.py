@@ -126,11 +126,9 @@ async def _try(
     try:
         with env.observe(STEP, call.name, attempt.spec):
             running = attempt.invoke(wanted.fn, wanted.args, attempt.threads)
-            timeout = wanted.timeout
-            outcome = (
-                (await (running if timeout is None else _within(timeout, running, frame))),
-                None,
-            )
+            if wanted.timeout is not None:
+                running = _within(wanted.timeout, running, frame)
+            outcome = await running, None
     except Exception as error:
         outcome = None, error
     except BaseException as error:
