@@ -108,6 +108,8 @@ class Session(_Facade[_session.Session], SessionMethods):
     send = _blocking(_session.Session.send)
     steer = _blocking(_session.Session.steer)
     create = _blocking(_session.Session.create)
+    rewind = _blocking(_session.Session.rewind)
+    history = _blocking(_session.Session.history)
     approve = _blocking(_session.Session.approve)
     deny = _blocking(_session.Session.deny)
     events = _iterating(_session.Session.events)

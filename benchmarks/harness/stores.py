@@ -8,7 +8,7 @@ from tenure.actors.wiring import Ports
 from tenure.host.assembly import assemble
 from tenure.host.settings import load_settings
 from tenure.kernel.events import SessionKey
-from tenure.kernel.model import INPUTS, ITEMS, TURNS
+from tenure.kernel.model import ABOUT, INPUTS, ITEMS, TURNS
 from tenure.ports.store import Append, Head
 
 _SESSIONS_A_COMMIT = 5000
@@ -32,7 +32,7 @@ def copy_session(session_id: str, copies: int, **settings: Any) -> None:
         head = store.head(key)
         stored = (
             store.events(key, 0, head.last_seq),
-            [row for table in (INPUTS, TURNS, ITEMS) for row in store.rows(key, table)],
+            [row for table in (ABOUT, INPUTS, TURNS, ITEMS) for row in store.rows(key, table)],
             store.summary(key),
             store.checkpoint(key),
         )

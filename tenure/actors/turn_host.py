@@ -128,8 +128,9 @@ class TurnHost:
 
     def _read_history(self, sender: AttemptId, wanted: port.ReadHistory, reply: Done) -> None:
         scope = int(sender.root.rpartition(":")[2])
-        history = partial(self._reader.history, sender.key, sender.turn)
-        self._readers.submit(partial(history, wanted.last, scope, wanted.calls), reply)
+        read = self._reader.history(sender.key).turns
+        turns = partial(read, wanted.last, sender.turn, wanted.calls, wanted.skip, scope)
+        self._readers.submit(turns, reply)
 
     def _say(self, sender: AttemptId, message: port.EditText | port.SetPhase) -> None:
         """Applies a message to the turn's transcript, which is made when there is first a need."""

@@ -18,6 +18,8 @@ from tenure.kernel.views import Summary
 from tenure.ports.maintenance import Tail
 from tenure.ports.store import Row, StoredEvent, require_tenant
 
+_AFTER_ALL_IDS = "\U0010ffff" * 257
+
 
 def named_statements(path: Path) -> dict[str, str]:
     """The statements of a `.sql` file, by name."""
@@ -64,8 +66,11 @@ class SqlStore(ABC):
         found = self.run("row", *self.encode_key(key), table, self.encode(id))
         return found[0][0] if found else None
 
-    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
-        found = self.run("rows_from_last", *self.encode_key(key), table, last)
+    def rows(
+        self, key: SessionKey, table: str, last: int | None = None, before: str | None = None
+    ) -> list[Row]:
+        bound = self.encode(_AFTER_ALL_IDS if before is None else before)
+        found = self.run("rows_from_last", *self.encode_key(key), table, last, bound)
         return [self._row(*row) for row in reversed(found)]
 
     def summary(self, key: SessionKey) -> Summary | None:
@@ -73,9 +78,12 @@ class SqlStore(ABC):
 
     def sessions(
         self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
-    ) -> list[tuple[str, Summary]]:
+    ) -> list[tuple[str, Summary, str | None]]:
         found = self.run("sessions", *self.encode_key((tenant, after)), state, archived, limit)
-        return [(self.decode(row[1]), self._summary(row)) for row in found]
+        return [
+            (self.decode(row[1]), self._summary(row[:-1]), row[-1] and from_json(row[-1])["title"])
+            for row in found
+        ]
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         cursor = *self.encode_key((tenant, after[0])), self.encode(after[1])

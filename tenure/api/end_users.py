@@ -12,6 +12,8 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import asdict
+
 from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
@@ -21,7 +23,16 @@ from tenure.kernel import events as e
 from tenure.kernel.command_table import name_of
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
 from tenure.kernel.events import Event
-from tenure.kernel.results import USER, Outcome, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.results import (
+    USER,
+    Outcome,
+    PastTurn,
+    Pending,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.kernel.rules.children import parent_by_id
 from tenure.kernel.states import COMPLETED
 
@@ -41,7 +52,9 @@ _FIELDS = {
     e.TurnSuspended.TYPE: ("turn",),
     e.TurnResumed.TYPE: ("turn",),
     e.TurnEnded.TYPE: ("turn", "input_ids", "outcome", "output", "said"),
-    e.TurnInherited.TYPE: ("turn", "inputs", "outcome", "output", "said"),
+    e.TurnInherited.TYPE: ("turn", "inputs", "input_ids", "outcome", "output", "said"),
+    e.SessionUpdated.TYPE: ("title",),
+    e.SessionRewound.TYPE: ("after_turn", "last_turn"),
 }
 _FIELDS_OF_OWN_QUESTIONS = {
     e.ApprovalRequested.TYPE: ("id", "name", "preview", "editable", "expires_at", "to"),
@@ -74,6 +87,8 @@ class EndUserService:
     async def command(
         self, session_id: str, command: c.CallerCommand, request: str | None = None
     ) -> Any:
+        if name_of(command) == "update" and asdict(command)["metadata"] is not None:
+            raise PermissionDenied("An end user cannot change the metadata.", "Leave it out.")
         if name_of(command) == "answer":
             async with self._guarded(None):
                 return await self._answer(session_id, command, request)
@@ -88,6 +103,22 @@ class EndUserService:
     ) -> None:
         async with self._guarded(session_id):
             await self._service.fork(session_id, new_id, after_turn, request)
+
+    async def rewind(
+        self, session_id: str, after_turn: int, effects: str, request: str | None = None
+    ) -> None:
+        async with self._guarded(session_id):
+            await self._service.rewind(session_id, after_turn, effects, request)
+
+    async def history(
+        self, session_id: str, last: int | None, before: int | None, calls: bool
+    ) -> list[PastTurn]:
+        if calls:
+            raise PermissionDenied("A turn's calls are for staff.", "Leave `calls` out.")
+        async with self._guarded(session_id):
+            return list(
+                map(_past_turn, await self._service.history(session_id, last, before, False))
+            )
 
     async def result(self, session_id: str, input_id: str) -> Result:
         async with self._guarded(session_id):
@@ -113,6 +144,7 @@ class EndUserService:
             turns=whole.turns,
             waiting_for="Your answer." if own else _waiting_for(whole),
             archived=whole.archived,
+            title=whole.title,
         )
 
     async def events(self, session_id: str, after: int) -> list[Event]:
@@ -218,6 +250,19 @@ def for_end_user(error: TenureError) -> TenureError:
         return error
     logs.warning("request.failed", error=error)
     return type(error)(*_HOST_FAULT)
+
+
+def _past_turn(whole: PastTurn) -> PastTurn:
+    return PastTurn(
+        whole.number,
+        whole.inputs,
+        whole.outcome,
+        whole.output,
+        TURN_ERRORS.get(whole.outcome),
+        whole.retried,
+        said=whole.said,
+        input_ids=whole.input_ids,
+    )
 
 
 def _question(whole: Pending, session_id: str) -> Pending:

@@ -20,7 +20,15 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
-from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.results import (
+    Deletion,
+    PastTurn,
+    Pending,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.kernel.states import State
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -69,9 +77,31 @@ class LocalService:
     async def fork(
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None:
+        from tenure.journal import rewinding
+
         checks.optional_count(after_turn, "after_turn")
-        fork = await self._read(self.parts.reader.fork, self._key(session_id), after_turn)
-        await self.command(new_id, fork, request)
+        key, ports = self._key(session_id), self.parts.ports
+        read = partial(rewinding.fork, ports.store, ports.blobs, key, after_turn)
+        await self.command(new_id, await subscriptions.read(self.parts, key, read), request)
+
+    async def rewind(
+        self, session_id: str, after_turn: int, effects: str, request: str | None = None
+    ) -> None:
+        from tenure.journal import rewinding
+
+        after_turn, effects = validation.rewind_arguments(after_turn, effects)
+        key, ports = self._key(session_id), self.parts.ports
+        wish = after_turn, effects == "keep", request, self.caller.staff
+        read = partial(rewinding.rewind, ports.store, ports.blobs, key, *wish)
+        if command := await subscriptions.read(self.parts, key, read):
+            await self.command(session_id, command, request)
+
+    async def history(
+        self, session_id: str, last: int | None, before: int | None, calls: bool
+    ) -> list[PastTurn]:
+        key, last = self._key(session_id), PAGE_MAX if last is None else min(last, PAGE_MAX)
+        page = partial(self.parts.reader.history(key).page, last, before, calls)
+        return await subscriptions.read(self.parts, key, page)
 
     async def forks(self, session_id: str) -> list[str]:
         from tenure.journal import lineage

@@ -19,7 +19,15 @@ from tenure.journal.reading import Reader
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.events import LOCAL, Event, SessionKey
-from tenure.kernel.results import Deletion, Pending, Receipt, Result, SessionInfo, Snapshot
+from tenure.kernel.results import (
+    Deletion,
+    PastTurn,
+    Pending,
+    Receipt,
+    Result,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
 
@@ -80,11 +88,20 @@ class Service(Protocol):
         self, session_id: str, new_id: str, after_turn: int | None, request: str | None = None
     ) -> None: ...
 
+    async def rewind(
+        self, session_id: str, after_turn: int, effects: str, request: str | None = None
+    ) -> None: ...
+
     async def delete_tenant(self, tenant: str) -> Deletion: ...
 
     async def result(self, session_id: str, input_id: str) -> Result: ...
 
     async def snapshot(self, session_id: str) -> Snapshot: ...
+
+    async def history(
+        self, session_id: str, last: int | None, before: int | None, calls: bool
+    ) -> list[PastTurn]:
+        """At most `PAGE_MAX` turns."""
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         """The next page of events, which is empty at the tail."""

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any, Literal, cast
 from uuid import uuid4
 
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
-from tenure.api.service import Service, submit
+from tenure.api.service import PAGE_MAX, Service, submit
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.events import Event
-from tenure.kernel.results import Receipt
+from tenure.kernel.results import PastTurn, Receipt
 from tenure.values import checks
 
 
@@ -75,6 +75,16 @@ class Session(SessionMethods):
         await self._service.fork(self.id, fork.id, after_turn)
         return fork
 
+    async def rewind(
+        self, after_turn: int, *, effects: Literal["refuse", "keep"] = "refuse"
+    ) -> None:
+        """Takes the later turns out of the history, and puts `turn.state` back. The log keeps them.
+
+        If they ran effects it raises `Conflict`, unless `effects="keep"`. The state then stays as
+        it is, and the next turn is told of those effects.
+        """
+        await self._service.rewind(self.id, after_turn, effects)
+
     # ---- Decisions ----
 
     async def approve(
@@ -88,6 +98,23 @@ class Session(SessionMethods):
         await self._answer(id, "deny", reason)
 
     # ---- Watching ----
+
+    async def history(
+        self, last: int | None = None, *, before: int | None = None, calls: bool = False
+    ) -> list[PastTurn]:
+        """The finished turns, oldest first, or only the `last` so many.
+
+        To page backwards, pass the first turn's number as `before`. With `calls`, each turn comes
+        with what it recorded.
+        """
+        checks.optional_count(last, "last")
+        turns: list[PastTurn] = []
+        while True:
+            page = await self._history(None if last is None else last - len(turns), before, calls)
+            turns[:0] = page
+            if len(page) < PAGE_MAX or len(turns) == last:
+                return turns
+            before = page[0].number
 
     async def events(self, after: int = 0, follow: bool = False) -> AsyncGenerator[Event]:
         """The events after a seq, up to the tail or, with `follow`, for good."""

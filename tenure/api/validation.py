@@ -23,6 +23,7 @@ C = TypeVar("C", bound=c.CallerCommand)
 
 METADATA_BYTES_MAX = 64 * 1024
 REASON_BYTES_MAX = 16 * 1024
+TITLE_MAX = 1024
 
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
@@ -42,7 +43,7 @@ def checked(command: C) -> C:
 @cache
 def _checks_of(kind: type[c.CallerCommand]) -> list[tuple[str, _Check, str, object]]:
     """For each field: its name, its check, what an error calls it, and its default."""
-    if kind is c.Fork:  # The host makes it, of what is stored already.
+    if kind in (c.Fork, c.Rewind):  # The host makes these, of what is stored already.
         return []
     return [
         (f.name, _check_for(f.type), f.name if "_" in f.name else f"The {f.name}", f.default)
@@ -83,6 +84,16 @@ def _not_none(check: _Check, value: object, what: str) -> Any:
     return check(value, what)
 
 
+def _title(value: object, what: str) -> str:
+    if len(title := checks.text(value, what)) > TITLE_MAX:
+        raise InvalidArgument(f"{what} has more than {TITLE_MAX:,} characters.", "Shorten it.")
+    return title
+
+
+def rewind_arguments(after_turn: object, effects: object) -> tuple[int, Any]:
+    return checks.count(after_turn, "after_turn"), _one_of(("refuse", "keep"), effects, "effects")
+
+
 _CHECKS: dict[object, _Check] = {
     str: checks.name,
     int: checks.count,
@@ -94,5 +105,6 @@ _CHECKS: dict[object, _Check] = {
     c.Metadata: partial(to_data, limit=METADATA_BYTES_MAX),
     c.PolicyName: lambda name, what: name if name == "steer" else _one_of(_POLICIES, name, what),
     c.Reason: lambda reason, what: to_data(str(reason), what, limit=REASON_BYTES_MAX),
+    c.Title: _title,
     c.TypedValue: partial(to_data, mode="typed"),
 }

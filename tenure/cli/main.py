@@ -27,6 +27,8 @@ COMMANDS: dict[str, dict[str, str]] = {
         "send": "sessions.control:send",
         "tail": "sessions.inspect:tail",
         **{name: f"sessions.control:{name}" for name in _TALK},
+        "update": "sessions.conversation:update",
+        "rewind": "sessions.conversation:rewind",
         "top-up": "sessions.control:top_up",
     },
     "Decide": {
@@ -35,6 +37,7 @@ COMMANDS: dict[str, dict[str, str]] = {
     "Inspect": {
         "sessions": "sessions.inspect:sessions",
         "show": "sessions.inspect:show",
+        "history": "sessions.conversation:history",
         "tree": "diagnostics.tree:tree",
         "top": "top.command:top",
         "console": "hosting.console:console",

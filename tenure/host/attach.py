@@ -227,6 +227,12 @@ class _StoppedHome(LocalService):
         async with self._writable() as runtime:
             return await runtime.service.command(session_id, command, request)
 
+    async def rewind(
+        self, session_id: str, after_turn: int, effects: str, request: str | None = None
+    ) -> None:
+        async with self._writable() as runtime:
+            await runtime.service.rewind(session_id, after_turn, effects, request)
+
     async def delete_tenant(self, tenant: str) -> Deletion:
         async with self._writable() as runtime:
             return await runtime.delete_tenant(tenant)

@@ -51,6 +51,7 @@ class Chat:
     async def of(cls, session: Session) -> Chat:
         chat = cls()
         exchanges = chat.exchanges
+        turns: dict[int, list[str]] = {}
         async for event in session.events():
             about = event.payload
             if event.type == e.InputAdmitted.TYPE and "due" not in about:
@@ -64,9 +65,15 @@ class Chat:
                 for id in about["input_ids"]:
                     exchanges.setdefault(id, _Exchange(None)).reply = ""
                 exchanges[id].reply = _reply(about)
+                turns[about["turn"]] = about["input_ids"]
             elif event.type == e.TurnInherited.TYPE:
                 inherited = _Exchange(caption_of(about["inputs"]), _reply(about))
                 exchanges[f"turn-{about['turn']}"] = inherited
+                turns[about["turn"]] = [f"turn-{about['turn']}"]
+            elif event.type == e.SessionRewound.TYPE:
+                for number in range(about["after_turn"] + 1, about["last_turn"] + 1):
+                    for id in turns.pop(number, ()):
+                        del exchanges[id]
         return chat
 
     @property

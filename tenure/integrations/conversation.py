@@ -90,8 +90,7 @@ class Conversation:
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
         turn.keep_text()
         turns, unsaved = await read_turns(turn, options.last_turns)
-        first = 1 if options.last_turns is None else max(1, turn.number - options.last_turns)
-        history = History(with_plain_results(turns), dialect, range(first, turn.number))
+        history = History(turn, turns, dialect, options.last_turns)
         self = cls(turn, options, history, unsaved)
         limit = options.max_history_tokens
         if limit is not None and self._history.tokens > limit:

@@ -12,16 +12,19 @@ import re
 from asyncio import to_thread
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from pydantic_core import to_json
 
 from tenure.integrations.content import caption_of
 from tenure.integrations.outages import is_too_long
-from tenure.integrations.transcript import Dialect, is_tool, recall
+from tenure.integrations.stops import plain_calls, with_plain_results
+from tenure.integrations.transcript import Dialect, is_tool, recall, rewind_notice, rewind_text
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.results import PastTurn, text_of
+from tenure.turn.calls import history
 from tenure.turn.jobs import is_async
 from tenure.turn.turn import Turn
 
@@ -44,16 +47,20 @@ _SHORTEST_PIECE = 1000
 class History:
     """The part of a conversation that is sent to the model."""
 
-    def __init__(self, turns: list[PastTurn], dialect: Dialect, numbers: range) -> None:
-        """`numbers` are those of the turns that were asked for."""
-        self._turns, self._dialect, self._numbers = turns, dialect, numbers
+    def __init__(
+        self, turn: Turn, turns: list[PastTurn], dialect: Dialect, last: int | None
+    ) -> None:
+        """`turns` are what is still kept of the `last` so many before `turn`."""
+        self._turns, self._dialect = with_plain_results(turns), dialect
+        self._turn, self._last, self._first = turn, last, 1
+        self._notice = rewind_notice(turn.number, plain_calls(turn.kept_effects), dialect)
         self.summary: str | None = None
         self.messages: list[Json] = []
         cuts = (
             call.value
-            for turn in reversed(turns)
-            if turn.outcome != "failed"
-            for call in reversed(turn.calls)
+            for past in reversed(self._turns)
+            if past.outcome != "failed"
+            for call in reversed(past.calls)
             if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
         )
         self.apply(next(cuts, {"from": 0, "summary": None}))
@@ -68,18 +75,25 @@ class History:
 
     def apply(self, cut: Payload) -> None:
         self._turns = [turn for turn in self._turns if turn.number >= cut["from"]]
-        self._numbers = range(max(self._numbers.start, cut["from"]), self._numbers.stop)
+        self._first = max(self._first, cut["from"])
         self.summary = cut["summary"]
-        self.messages = recall(self._turns, self._dialect, self.preface)
+        self.messages = recall(self._turns, self._dialect, self.preface) + self._notice
 
     @property
     def preface(self) -> list[Json]:
         texts = []
         if self.summary:
             texts.append(f"A summary of the earlier part of this conversation:\n\n{self.summary}")
-        if len(self._turns) < len(self._numbers):
+        if len(self._turns) < self._count_asked_for():
             texts.append(GONE)
         return [self._dialect.user("\n\n".join(texts), "summary")] if texts else []
+
+    def _count_asked_for(self) -> int:
+        """How many turns would be sent, had none been pruned."""
+        rewound = self._turn._attempt.spec.rewound
+        gone = sum(max(0, last - max(after, self._first - 1)) for after, last in rewound)
+        count = self._turn.number - self._first - gone
+        return count if self._last is None else min(count, self._last)
 
     def oldest(self, tokens_to_keep: int) -> list[PastTurn]:
         """The fewest turns, and at least one, to leave out so that the rest are that short."""
@@ -99,7 +113,9 @@ class History:
         return await _summary(summarize, self.summary, text) if text else self.summary
 
     def _lines(self, turn: PastTurn) -> Iterator[str]:
-        if not (messages := recall([turn], self._dialect)):
+        if turn.kept_effects:
+            yield rewind_text(turn.kept_effects)
+        if not (messages := recall([replace(turn, kept_effects=[])], self._dialect)):
             return
         yield f"User: {caption_of(turn.inputs)}"
         for call in filter(is_tool, turn.calls):
@@ -131,13 +147,20 @@ async def _summary(summarize: Callable[[str], object], so_far: str | None, text:
 
 
 async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list[PastTurn]]:
-    """The `last` turns, and all those since the last success, whose state was never saved."""
-    count = None if last is None else max(last, 1)
+    """The `last` turns, and all those since the last success, whose state was never saved.
+
+    The second list has the turns that were rewound with their state kept, too.
+    """
+    attempt, spec = turn._attempt, turn._attempt.spec
+    is_apart = spec.rewound != spec.undone
+    sent = await turn.history(last, calls=True) if is_apart else None
+    count = 1 if is_apart or last == 0 else last
     while True:
-        turns = await turn.history(count, calls=True)
+        turns = await history.read(attempt, count, True, spec.undone)
         saved = [at for at, each in enumerate(turns) if each.outcome == "succeeded"]
         if saved or count is None or len(turns) < count:
-            sent = turns if last is None else turns[max(0, len(turns) - last) :]
+            if sent is None:
+                sent = turns if last is None else turns[max(0, len(turns) - last) :]
             return sent, turns[saved[-1] + 1 :] if saved else turns
         count *= 4
 

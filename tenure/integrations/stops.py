@@ -22,7 +22,7 @@ from tenure.integrations.changes.tracker import CHANGES, PREFIX, _TrackedCall, h
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
 from tenure.kernel.patch import diff, patched
-from tenure.kernel.results import Outcome, PastTurn
+from tenure.kernel.results import Outcome, PastCall, PastTurn
 from tenure.turn.calls import tries
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
@@ -129,11 +129,15 @@ def _plain(recorded: Json) -> Json:
 def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
     """The turns, with the state and the changes taken out of their calls' results."""
     return [
-        replace(turn, calls=[replace(call, value=_plain(call.value)) for call in turn.calls])
-        if any(_plain(call.value) is not call.value for call in turn.calls)
+        replace(turn, calls=plain_calls(turn.calls), kept_effects=plain_calls(turn.kept_effects))
+        if turn.kept_effects or any(_plain(call.value) is not call.value for call in turn.calls)
         else turn
         for turn in turns
     ]
+
+
+def plain_calls(calls: list[PastCall]) -> list[PastCall]:
+    return [replace(call, value=_plain(call.value)) for call in calls]
 
 
 def _latest_patch(turn: PastTurn) -> Json:

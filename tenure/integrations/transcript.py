@@ -37,12 +37,17 @@ NOTE = "transcript"
 NOT_STARTED = "This call was not started: the turn ended first."
 UNKNOWN = "The turn ended while this call ran. It is unknown whether it took place."
 TOO_LONG = "This call was done. Its result is left out for its length, as that turn then failed."
+REWOUND = (
+    "(Messages were removed from this conversation here. These calls were made in them, and were "
+    "not undone. Do not make them again unless you are asked for another.)"
+)
 BY_NODES = "$nodes"
 """Stands for the result of a call that a graph's own nodes may have run. It lists their values."""
 
 _FAILED_RESULT_MAX = 16 * 1024
 _OVERFLOWED_RESULT_MAX = 1024
 _WORTH_A_COPY = 96
+_EFFECTS_TOLD = 50
 _NO_LONGER_KEPT = "(no longer kept)"
 
 
@@ -111,12 +116,38 @@ def recall(turns: Iterable[PastTurn], dialect: Dialect, first: Iterable[Json] = 
     preface = list(first)
     messages = preface[:]
     for turn in turns:
+        messages += rewind_notice(turn.number, turn.kept_effects, dialect)
         if not turn.retried and (kept := _to_recall(turn)):
             messages = _after(kept, messages, dialect)
     # Where older turns are left out, the first messages may answer calls that went with them.
     start = len(preface) if messages[: len(preface)] == preface else 0
     rest = dropwhile(lambda message: any(dialect.results(message)), messages[start:])
     return [*messages[:start], *rest]
+
+
+def rewind_notice(number: int, effects: list[PastCall], dialect: Dialect) -> list[Json]:
+    """The message, if any, that tells the model before a turn of what rewound turns did."""
+    return [dialect.user(rewind_text(effects), f"turn-{number}-rewound")] if effects else []
+
+
+def rewind_text(effects: list[PastCall]) -> str:
+    lines = [_what_it_did(call) for call in effects[-_EFFECTS_TOLD:]]
+    if len(effects) > _EFFECTS_TOLD:
+        earlier = ", ".join(dict.fromkeys(call.name for call in effects[:-_EFFECTS_TOLD]))
+        lines.insert(0, f"- {len(effects) - _EFFECTS_TOLD} earlier calls of {earlier}")
+    return "\n".join([REWOUND, *lines])
+
+
+def _what_it_did(call: PastCall) -> str:
+    given = call.arguments if isinstance(call.arguments, list) else filter(None, [call.arguments])
+    made = f"- {call.name}({', '.join(to_json(each).decode() for each in given)})"
+    if call.status == "failed":
+        return f"{made} failed: {call.error or 'the error had no message.'}"
+    if call.status != "done":
+        return f"{made} may have taken place."
+    return f"{made} was done." + (
+        f" Its result: {to_json(call.value).decode()}" * (call.value is not None)
+    )
 
 
 def edit_notice(name: str, arguments: Json) -> str:

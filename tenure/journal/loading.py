@@ -106,6 +106,11 @@ def scan(
         yield stored, event
 
 
+def events_at(store: EventLog, blobs: Blobs, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
+    """Those of these events that exist, by seq."""
+    return {stored.seq: codec.read(key, stored, blobs) for stored in store.events_at(key, seqs)}
+
+
 def first_event(store: EventLog, blobs: Blobs, key: SessionKey) -> Event | None:
     """The event that a log starts with: the session's creation, or a snapshot after a prune."""
     return next((codec.read(key, stored, blobs) for stored in store.events(key, 0, 1)), None)

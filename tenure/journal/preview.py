@@ -63,9 +63,9 @@ class RecoveryPreview(Reader):
         recovered = self._of(tenant)
         stored = super().sessions(tenant, after, limit + len(recovered), state, archived)
         found = [each for each in stored if each.id not in recovered]
-        for id, (_, summary, _) in recovered.items():
+        for id, (snapshot, summary, _) in recovered.items():
             if id > after and state in (None, summary.state) and (archived or not summary.archived):
-                found.append(session_info(id, summary))
+                found.append(session_info(id, summary, snapshot.title))
         return sorted(found, key=lambda each: each.id)[:limit]
 
     def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:

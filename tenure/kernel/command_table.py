@@ -33,10 +33,21 @@ from typing import (
 from msgspec import defstruct
 from msgspec.structs import asdict
 
-from tenure.kernel.commands import Amounts, CallerCommand, Create, Fork, Reason, Send, TypedValue
+from tenure.kernel.commands import (
+    Amounts,
+    CallerCommand,
+    Create,
+    Fork,
+    Metadata,
+    Reason,
+    Rewind,
+    Send,
+    Title,
+    TypedValue,
+)
 from tenure.kernel.events import Json
 from tenure.kernel.model import INPUTS, ITEMS
-from tenure.kernel.results import Deletion, Receipt, Result, Snapshot
+from tenure.kernel.results import Deletion, PastTurn, Receipt, Result, Snapshot
 from tenure.kernel.rules import admission, lifecycle, questions, versions
 from tenure.kernel.transaction import Transaction
 
@@ -208,6 +219,13 @@ class SessionMethods:
     async def _top_up(self, amounts: Amounts) -> None:
         """Adds to the session's budget."""
 
+    @_command("session.update", "client", lifecycle.update, "by_request_id", end_users=True)
+    async def update(self, *, title: Title | None = None, metadata: Metadata = None) -> None:
+        """Sets the title, or replaces the metadata, which only staff may do.
+
+        An empty title removes it. A running turn goes on seeing the metadata that it began with.
+        """
+
     @_command("session.close", "client", lifecycle.close, "by_request_id")
     async def close(self) -> None:
         """Drops waiting inputs, and completes the session once its turn has ended.
@@ -259,6 +277,12 @@ class SessionMethods:
     async def snapshot(self) -> Snapshot:
         """The session as of its last event, archived or not."""
 
+    @_query("session.history", "reader", end_users=True)
+    async def _history(
+        self, last: int | None = None, before: int | None = None, calls: bool = False
+    ) -> list[PastTurn]:
+        """The `last` finished turns before turn `before`, oldest first, and at most 1,000."""
+
     @_query("session.forks", "reader", reach="tenant")
     async def forks(self) -> list[str]:
         """The ids of the session's forks, its sub-agents' forks, and the forks of those.
@@ -293,6 +317,10 @@ _creating(
     reads=_INPUT,
 )
 _creating(Fork, None, "session.fork", "client", lifecycle.fork, "by_request_id", reach="tenant")
+# The host works this one out from the log, so `Session` and the protocol write it out too.
+TABLE[Rewind] = MethodSpec(
+    "rewind", Rewind, None, "session.rewind", "client", lifecycle.rewind, "by_request_id", True
+)
 
 COMMANDS: dict[str, Callable[..., CallerCommand]] = {
     spec.name: spec.command for spec in TABLE.values()

@@ -29,6 +29,7 @@ Amounts: TypeAlias = dict[str, int | float]
 Metadata: TypeAlias = Annotated[Json, "metadata"]
 PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
 Reason: TypeAlias = Annotated[str, "free text"]
+Title: TypeAlias = Annotated[str, "a title"]
 TypedValue: TypeAlias = Annotated[Json, "stored with its type"]
 
 
@@ -63,6 +64,18 @@ class Fork(CallerCommand, frozen=True):
     create: Create
     data: Json
     turns: list[Payload]
+    title: str | None = None
+    rewound: Sequence[Sequence[int]] = ()
+    kept_effects: Sequence[Payload] = ()
+
+
+class Rewind(CallerCommand, frozen=True):
+    """Logs a `session.rewound`, which was worked out from the session with this `nonce`."""
+
+    nonce: str
+    event: Payload
+    rewound: Sequence[Sequence[int]]
+    """The session's latest range of rewound turns at that time, if it had any."""
 
 
 # ---- From an attempt, which is one run of the agent function ----

@@ -270,6 +270,29 @@ class SessionArchived(EventData):
     TYPE, SENSITIVITY = "session.archived", "internal"
 
 
+class SessionUpdated(EventData):
+    """The session has a new `title`, new `metadata`, or both. An empty title removes it."""
+
+    TYPE = "session.updated"
+    title: str | None = None
+    metadata: Json = None
+
+
+class SessionRewound(EventData):
+    """The turns after `after_turn`, up to and including `last_turn`, have left the history.
+
+    `state` puts `turn.state` back to what it was when the turn after `undone_after` began. Without
+    those, the state stays. The next turn is told of the `kept_effects`.
+    """
+
+    TYPE = "session.rewound"
+    after_turn: int
+    last_turn: int
+    state: list[Json] = []
+    undone_after: int | None = None
+    kept_effects: list[Payload] = []
+
+
 class HistoryRead(EventData):
     """The agent reads that many earlier turns, so pruning leaves them to an open turn.
 
@@ -384,7 +407,7 @@ class TurnEnded(EventData, kw_only=True):
     `causes` are the calls that a retry runs again. `output_as` has the types of a sub-agent's
     output, and `state` holds only what changed. `refused` names calls that stood outside
     `turn.cleanup()` after a cancel. `said` is the text of a cancelled turn that called
-    `keep_text()`.
+    `keep_text()`. `kept_effects` are those of the turns that were rewound just before it.
     """
 
     TYPE = "turn.ended"
@@ -400,6 +423,7 @@ class TurnEnded(EventData, kw_only=True):
     cleanup: str | None = None
     refused: list[str] = []
     said: str = ""
+    kept_effects: list[Payload] = []
 
 
 class TurnInherited(EventData):
@@ -414,6 +438,8 @@ class TurnInherited(EventData):
     retried: bool
     calls: list[Payload]
     said: str | None = None
+    input_ids: list[str] = []
+    kept_effects: list[Payload] = []
 
 
 # ---- Recorded calls ----

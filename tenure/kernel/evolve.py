@@ -14,7 +14,17 @@ from tenure.kernel import events as e
 from tenure.kernel import record
 from tenure.kernel.events import Event
 from tenure.kernel.identity import digest
-from tenure.kernel.model import INPUTS, TURNS, Input, SessionState, TurnRecord, restore
+from tenure.kernel.model import (
+    INPUTS,
+    REWOUND,
+    TITLE,
+    TURNS,
+    Input,
+    SessionState,
+    TurnRanges,
+    TurnRecord,
+    restore,
+)
 from tenure.kernel.patch import patched
 from tenure.kernel.record import FOLDS, folds
 from tenure.kernel.states import PAUSED
@@ -28,6 +38,8 @@ _ACTS_ONCE = frozenset(
         e.InputDropped,
         e.ToppedUp,
         e.SessionCreated,
+        e.SessionUpdated,
+        e.SessionRewound,
         e.ApprovalRelayed,
     }
 )
@@ -77,6 +89,37 @@ def _created(session: SessionState, event: Event, data: e.SessionCreated) -> Non
 @folds(e.SessionArchived)
 def _archived(session: SessionState, event: Event, data: e.SessionArchived) -> None:
     session.archived = True
+
+
+@folds(e.SessionUpdated)
+def _updated(session: SessionState, event: Event, data: e.SessionUpdated) -> None:
+    session.updated_at = event.time
+    if data.title is not None:
+        session.title = data.title or None
+        session.rows[TITLE] = {"title": session.title}
+    if data.metadata is not None:
+        old = session.created
+        if turn := session.turn or session.failed:
+            turn.began_with = turn.began_with or {"metadata": old.metadata}
+        session.created = old.from_json(old.to_json() | {"metadata": data.metadata})
+
+
+@folds(e.SessionRewound)
+def _rewound(session: SessionState, event: Event, data: e.SessionRewound) -> None:
+    session.rewound = _with_range(session.rewound, data.after_turn, data.last_turn)
+    session.rows[REWOUND] = {"turns": session.rewound}
+    if data.undone_after is not None:
+        session.undone = _with_range(session.undone, data.undone_after, data.last_turn)
+        session.data = patched(session.data, data.state)
+    session.turns, session.updated_at = max(session.turns, data.last_turn), event.time
+    session.kept_effects, session.failed = data.kept_effects, None
+    record.forget(session)
+
+
+def _with_range(ranges: TurnRanges, after: int, last: int) -> TurnRanges:
+    """The ranges with one more at their end, which takes in those that it meets."""
+    start = min([after, *(each[0] for each in ranges if each[1] >= after)])
+    return [*(each for each in ranges if each[1] < after), [start, last]]
 
 
 @folds(e.SessionSnapshot)
@@ -221,6 +264,7 @@ def _open_turn(session: SessionState, first: Input, number: int, now: float) -> 
         turn.budget, turn.suspect, turn.nonce = failed.budget, failed.suspect, failed.nonce
         turn.first_started_at = failed.first_started_at or failed.started_at
         turn.patches = failed.patches
+        turn.began_with = failed.began_with
         record.inherit(session, turn, failed)
     elif failed:
         record.forget(session)
@@ -304,6 +348,8 @@ def _ended(session: SessionState, event: Event, data: e.TurnEnded) -> None:
         session.rows[INPUTS, input.id] = input.row | {"outcome": data.outcome, "ended": event.seq}
     session.rows[TURNS, turn_row_id(turn.number)] = {"heard": turn.heard, "ended": event.seq}
     session.timers.clear()
+    if data.kept_effects:
+        session.kept_effects = []
     if can_be_retried(session, data.outcome):
         session.failed, turn.causes = turn, data.causes
     else:

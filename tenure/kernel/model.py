@@ -45,6 +45,12 @@ ALL_TURNS = 2**31 - 1
 INPUTS, TURNS, ITEMS = "inputs", "turns", "items"
 RowKey: TypeAlias = tuple[str, str]
 """A derived table's name, and a row's id in it."""
+ABOUT = "about"
+"""The derived table for what readers need of the session as a whole, without loading it."""
+TITLE, REWOUND = (ABOUT, "title"), (ABOUT, "rewound")
+
+TurnRanges: TypeAlias = list[list[int]]
+"""Ranges of turns, in order. Each is the number before its first turn, and that of its last."""
 
 
 class Input(Struct):
@@ -181,6 +187,8 @@ class TurnRecord(Struct):
     """As `started_at`, except that a retry inherits it."""
     causes: list[str] | None = None
     """The failed calls that made it fail."""
+    began_with: Payload | None = None
+    """The `metadata` that it began with, if the session's has changed since."""
     app_version: str | None = None
     """The version of the app that began it."""
     adopted_by: str | None = None
@@ -246,6 +254,13 @@ class SessionState(Struct):
     delayed: dict[str, Input] = {}
     backpressure: bool = False
     turns: int = 0
+    title: str | None = None
+    rewound: TurnRanges = []
+    """The turns that have left the history."""
+    undone: TurnRanges = []
+    """Those of them whose changes to `turn.state` were taken back too."""
+    kept_effects: list[Payload] = []
+    """The effects of rewound turns that the current or next turn is told of, as `PastCall`s."""
     history_depth: int = 0
     """The most turns that its agent has asked `Turn.history` for, which pruning must respect."""
     turn: TurnRecord | None = None
@@ -272,6 +287,12 @@ class SessionState(Struct):
     @property
     def agent(self) -> str:
         return self.created.agent
+
+    @property
+    def turn_metadata(self) -> Json:
+        """The metadata as the current turn sees it."""
+        began_with = self.turn and self.turn.began_with
+        return began_with["metadata"] if began_with else self.created.metadata
 
     def take_rows(self) -> dict[RowKey, Payload]:
         rows, self.rows = self.rows, {}

@@ -138,6 +138,7 @@ class Snapshot:
     """The version of the app that began its unfinished turn."""
     held: str | None = None
     """If that turn is held, how the code that last tried it differs from its record."""
+    title: str | None = None
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ class SessionInfo:
     updated_at: float
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
+    title: str | None = None
 
 
 @dataclass(frozen=True)
@@ -175,11 +177,13 @@ class PastCall:
     status: str
     value: Json = None
     error: str | None = None
+    arguments: Json = None
+    """An effect's arguments, cut short if they are large."""
 
 
 @dataclass(frozen=True)
 class PastTurn:
-    """A finished turn, as `Turn.history` gives it. `inputs` ends with any steering it read.
+    """A finished turn, as `history` gives it. `inputs` ends with any steering it read.
 
     One that was `retried` has handed its inputs and its calls on to the next turn.
     """
@@ -193,6 +197,10 @@ class PastTurn:
     calls: list[PastCall] = field(default_factory=list)
     said: str = ""
     """What it had emitted, if it called `keep_text` and was then cancelled."""
+    input_ids: list[str] = field(default_factory=list)
+    """The inputs that got its result."""
+    kept_effects: list[PastCall] = field(default_factory=list)
+    """The effects of the turns that were rewound just before it, with `effects="keep"`."""
 
     @property
     def text(self) -> str:

@@ -12,7 +12,7 @@ from tenure.kernel import events as e
 from tenure.kernel.events import RUNTIME, Event, Json, Origin, Payload, SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.identity import digest
-from tenure.kernel.model import Call, RowKey, SessionState
+from tenure.kernel.model import Call, RowKey, SessionState, TurnRanges
 from tenure.kernel.states import DRAINING, PAUSED, State, check_move
 
 
@@ -53,6 +53,9 @@ class AttemptSpec(Struct, frozen=True):
     metered: bool
     trace_id: str | None
     history_depth: int
+    rewound: TurnRanges
+    undone: TurnRanges
+    kept_effects: list[Payload]
     began_on: str | None
     """The version of the app that began the turn."""
     adopted_by: str | None

@@ -110,15 +110,17 @@ class SessionStore(EventLog, Protocol):
 
     def row(self, key: SessionKey, table: str, id: str) -> bytes | None: ...
 
-    def rows(self, key: SessionKey, table: str, last: int | None = None) -> list[Row]:
-        """A session's rows in order of id, or only the `last` so many."""
+    def rows(
+        self, key: SessionKey, table: str, last: int | None = None, before: str | None = None
+    ) -> list[Row]:
+        """A session's rows in order of id, or only the `last` so many `before` an id."""
 
     def summary(self, key: SessionKey) -> Summary | None: ...
 
     def sessions(
         self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
-    ) -> list[tuple[str, Summary]]:
-        """A tenant's sessions in order of id. Archived ones are listed only with `archived`."""
+    ) -> list[tuple[str, Summary, str | None]]:
+        """A tenant's sessions with their titles, in order of id, and if so asked `archived` too."""
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         """A tenant's open items with their session ids, in order of session id and item id."""

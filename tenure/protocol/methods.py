@@ -10,7 +10,7 @@ import inspect
 import re
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 from uuid import uuid4
 
 from pydantic import Field
@@ -105,7 +105,7 @@ def _declare(spec: MethodSpec) -> None:
 
 
 for _spec in TABLE.values():
-    if _spec.wire_name and not _spec.creates:
+    if _spec.wire_name and not _spec.creates and _spec.command is not c.Rewind:
         _declare(_spec)
 
 # ---- Inputs ----
@@ -175,6 +175,14 @@ async def fork(
 ) -> None:
     """Makes a session with this one's state and history as of a turn, the last by default."""
     await call.service.fork(session_id, new_id, after_turn, call.request)
+
+
+@method_for(c.Rewind)
+async def rewind(
+    call: RpcCall, session_id: str, after_turn: Count, effects: Literal["refuse", "keep"] = "refuse"
+) -> None:
+    """Takes later turns out of the history. If they ran effects, it needs `effects` to be keep."""
+    await call.service.rewind(session_id, after_turn, effects, call.request)
 
 
 # ---- Watching ----

@@ -38,6 +38,8 @@ class ReadHistory(NamedTuple):
 
     last: int | None
     calls: bool
+    skip: list[list[int]]
+    """The ranges of rewound turns to leave out."""
 
 
 class CheckLease(NamedTuple):

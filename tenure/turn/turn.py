@@ -13,7 +13,7 @@ from uuid import UUID
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
-from tenure.kernel.results import STAFF, USER, Audience, Decision, PastTurn, text_of
+from tenure.kernel.results import STAFF, USER, Audience, Decision, PastCall, PastTurn, text_of
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import effects, steps, varying, waits
 from tenure.turn.calls.cleanup import Cleanup
@@ -56,13 +56,18 @@ class Turn:
 
     @property
     def number(self) -> int:
-        """Counts the session's turns from 1."""
+        """Counts the session's turns from 1, rewound ones too."""
         return self._spec.turn
 
     @cached_property
     def metadata(self) -> Json:
-        """What the session was made with."""
+        """The session's metadata, as it was when the turn began."""
         return copy_of(self._spec.metadata)
+
+    @property
+    def kept_effects(self) -> list[PastCall]:
+        """The effects of the turns that were rewound just before this, with `effects="keep"`."""
+        return [PastCall(**copy_of(call)) for call in self._spec.kept_effects]
 
     @cached_property
     def inputs(self) -> list[Json]:
@@ -253,7 +258,7 @@ class Turn:
         from tenure.turn.calls import history  # An agent that reads none starts sooner.
 
         checks.optional_count(last, "last")
-        return await history.read(self._attempt, last, calls)
+        return await history.read(self._attempt, last, calls, self._spec.rewound)
 
     async def sleep(self, seconds: float) -> None:
         """Waits without holding a slot, and wakes once, also after downtime."""

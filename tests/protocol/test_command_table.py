@@ -60,5 +60,5 @@ def test_a_method_that_is_added_as_the_docs_say_works_in_every_layer(tmp_path, p
 @pytest.mark.parametrize("spec", TABLE.values(), ids=lambda spec: spec.name)
 def test_each_row_has_something_to_answer_it_and_a_check_for_each_field(spec):
     assert callable(spec.rule or getattr(LocalService, spec.name))
-    if spec.name != "fork":
+    if spec.name not in ("fork", "rewind"):
         assert len(validation._checks_of(spec.command)) == len(spec.command.__struct_fields__)

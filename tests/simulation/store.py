@@ -1,9 +1,11 @@
 """The store, blobs and leases, in memory. The first two pass the stores' contract suite."""
 
+import json
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from tenure.kernel.model import TITLE
 from tenure.ports.cluster import Member
 from tenure.ports.store import Head, StoreDown, require_tenant
 
@@ -86,8 +88,9 @@ class MemoryStore:
         row = self._kept(key).rows.get((table, id))
         return row and row.body
 
-    def rows(self, key, table, last=None):
+    def rows(self, key, table, last=None, before=None):
         rows = sorted(row for row in self._kept(key).rows.values() if row.table == table)
+        rows = [row for row in rows if before is None or row.id < before]
         return rows if last is None else rows[max(0, len(rows) - last) :]
 
     def summary(self, key):
@@ -95,7 +98,11 @@ class MemoryStore:
 
     def sessions(self, tenant, after, limit, state=None, archived=False):
         return [
-            (key.id, kept.summary)
+            (
+                key.id,
+                kept.summary,
+                json.loads(row.body)["title"] if (row := kept.rows.get(TITLE)) else None,
+            )
             for key, kept in self._all(require_tenant(tenant))
             if key.id > after and kept.summary and state in (None, kept.summary.state)
             if archived or not kept.summary.archived

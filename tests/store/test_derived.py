@@ -20,7 +20,7 @@ from tests.store.appends import (
 
 
 def ids(listing):
-    return [id for id, _ in listing]
+    return [id for id, *_ in listing]
 
 
 def test_a_summary_comes_back_with_every_field(store):
@@ -39,7 +39,7 @@ def test_a_summary_comes_back_with_every_field(store):
     )
     write(store, A, summary=full)
     assert repr(store.summary(A)) == repr(full)
-    assert store.sessions("acme", "", 9, archived=True) == [("a", full)]
+    assert store.sessions("acme", "", 9, archived=True) == [("a", full, None)]
 
 
 def test_times_come_back_to_the_last_bit(store):
@@ -48,7 +48,7 @@ def test_times_come_back_to_the_last_bit(store):
     store.append(
         [append(A._replace(id=id), summary=summary(wake_at=at)) for id, at in times.items()]
     )
-    assert {id: found.wake_at for id, found in store.sessions("acme", "", 1000)} == times
+    assert {id: found.wake_at for id, found, _ in store.sessions("acme", "", 1000)} == times
 
 
 def test_a_summary_or_checkpoint_stays_until_the_next_one(store):
@@ -79,6 +79,7 @@ def test_rows_come_in_order_of_id(store):
     write(store, A, rows=rows)
     assert store.rows(A, "items") == sorted(rows)
     assert store.rows(A, "items", last=2) == sorted(rows)[-2:]
+    assert store.rows(A, "items", 1, before=max(rows).id) == sorted(rows)[-2:-1]
     assert store.rows(A, "items", last=0) == []
 
 

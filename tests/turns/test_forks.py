@@ -66,9 +66,8 @@ async def test_a_fork_that_cannot_be_made_says_why_and_changes_nothing(runtime):
     with pytest.raises(tenure.NotFound, match="no session"):
         await source.fork()
     await output_of(source, "a")
-    for number in (0, 2):
-        with pytest.raises(tenure.NotFound, match="no finished turn"):
-            await source.fork(after_turn=number)
+    with pytest.raises(tenure.NotFound, match="no finished turn"):
+        await source.fork(after_turn=2)
     with pytest.raises(tenure.InvalidArgument):
         await source.fork(after_turn=0.5)
     with pytest.raises(tenure.Conflict, match="exists"):

@@ -65,13 +65,16 @@ SELECT body FROM tenure.records WHERE tenant = $1 AND session = $2 AND kind = $3
 
 -- name: rows_from_last
 SELECT kind, id, body, open FROM tenure.records
-WHERE tenant = $1 AND session = $2 AND kind = $3 ORDER BY id DESC LIMIT $4
+WHERE tenant = $1 AND session = $2 AND kind = $3 AND id < $5 ORDER BY id DESC LIMIT $4
 
 -- name: summary
 SELECT * FROM tenure.sessions WHERE tenant = $1 AND session = $2
 
 -- name: sessions
-SELECT * FROM tenure.sessions
+SELECT *, (
+    SELECT body FROM tenure.records AS r
+    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
+) FROM tenure.sessions AS s
 WHERE tenant = $1 AND session > $2 AND ($3::text IS NULL OR state = $3) AND ($4 OR NOT archived)
 ORDER BY session LIMIT $5
 

@@ -17,18 +17,24 @@ SELECT body FROM records WHERE tenant = ? AND session = ? AND kind = ? AND id = 
 
 -- name: rows_from_last
 SELECT kind, id, body, open FROM records
-WHERE tenant = ? AND session = ? AND kind = ? ORDER BY id DESC LIMIT coalesce(?, -1)
+WHERE tenant = ?1 AND session = ?2 AND kind = ?3 AND id < ?5 ORDER BY id DESC LIMIT coalesce(?4, -1)
 
 -- name: summary
 SELECT * FROM sessions WHERE tenant = ? AND session = ?
 
 -- name: sessions
-SELECT * FROM sessions
+SELECT *, (
+    SELECT body FROM records AS r
+    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
+) FROM sessions AS s
 WHERE tenant = ?1 AND session > ?2 AND (?3 IS NULL OR state = ?3) AND (?4 OR NOT archived)
 ORDER BY session LIMIT ?5
 
 -- name: sessions_not_idle
-SELECT * FROM sessions INDEXED BY sessions_not_idle
+SELECT *, (
+    SELECT body FROM records AS r
+    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
+) FROM sessions AS s INDEXED BY sessions_not_idle
 WHERE tenant = ?1 AND session > ?2 AND state = ?3 AND (?4 OR NOT archived) AND state != 'IDLE'
 ORDER BY session LIMIT ?5
 

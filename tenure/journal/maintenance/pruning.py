@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from pydantic_core import from_json
-
 from tenure.journal import codec, loading
+from tenure.journal.history import turn_rows
 from tenure.journal.maintenance import files
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict
@@ -22,6 +21,7 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import apply, turn_row_id
 from tenure.kernel.identity import digest
 from tenure.kernel.model import (
+    ABOUT,
     ALL_TURNS,
     APPROVAL,
     CHILD,
@@ -87,7 +87,7 @@ class Pruner:
         if (read := self._maintenance.read_by_all(key)) is not None:
             limits.append(read)
         if depth := _depth_of_open_turn(session):
-            turns = [from_json(row.body) for row in self._store.rows(key, TURNS, depth)]
+            turns = [*turn_rows(self._store, key, depth, None, session.rewound).values()]
             limits += (seq - 1 for turn in turns for seq in (*turn["heard"], turn["ended"]))
             # The first row may be that of a pruned turn.
             ends = self._store.events_at(key, [turn["ended"] for turn in turns[:2]])
@@ -173,8 +173,8 @@ def _depth_of_open_turn(session: SessionState) -> int:
 
 
 def _survives_pruning(session: SessionState, row: RowKey) -> bool:
-    """Whether a row stays: input ids, to know a resend; open questions; and a turn to fork from."""
+    """Whether a row stays. Input ids do, to know a resend, and of the turns only the latest."""
     table, id = row
     if table == TURNS:
         return id == turn_row_id(session.turns)
-    return table == INPUTS or id in session.questions
+    return table in (INPUTS, ABOUT) or id in session.questions

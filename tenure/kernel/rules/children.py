@@ -49,7 +49,7 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
         "funded": bool(funds or created.funded),
         "metered": bool("seconds" in funds or created.metered),
     }
-    start = ChildStart(tx.new_id(), spec.call, spec.name, content, created.metadata, lineage)
+    start = ChildStart(tx.new_id(), spec.call, spec.name, content, session.turn_metadata, lineage)
     start.suspect = bool(session.turn and session.turn.suspect)
     start.senders = turns.senders(session.turn)
     return outbox.post(tx, started.session, "start", start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tenure.kernel import events as e
-from tenure.kernel.commands import Create, Fork
+from tenure.kernel.commands import Create, Fork, Metadata, Rewind, Title
 from tenure.kernel.errors import (
     Conflict,
     DependencyUnavailable,
@@ -15,7 +15,7 @@ from tenure.kernel.events import Amounts, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
 from tenure.kernel.rules import budgets, turns
-from tenure.kernel.states import COMPLETED, DRAINING, PAUSED, RUNNING
+from tenure.kernel.states import CLOSED, COMPLETED, DRAINING, FAILED, IDLE, PAUSED, RUNNING
 from tenure.kernel.transaction import Directive, Transaction
 
 
@@ -50,6 +50,42 @@ def fork(tx: Transaction, command: Fork) -> None:
     create(tx, command.create, {"forked_from": command.source, "data": command.data})
     for turn in command.turns:
         tx.emit(e.TurnInherited.from_json(turn))
+    for after, last in command.rewound:
+        kept = command.kept_effects if last == command.rewound[-1][1] else ()
+        tx.emit(e.SessionRewound(after, last, kept_effects=list(kept)))
+    if command.title:
+        tx.emit(e.SessionUpdated(command.title))
+
+
+def update(tx: Transaction, *, title: Title | None = None, metadata: Metadata = None) -> None:
+    if title is not None or metadata is not None:
+        tx.emit(e.SessionUpdated(title, metadata))
+
+
+def rewind(tx: Transaction, command: Rewind) -> None:
+    """Takes turns out of the history, unless it has changed since the command was made."""
+    session, rewound = tx.session, e.SessionRewound.from_json(command.event)
+    check_rewindable(session)
+    now = session.created.nonce, session.turns, session.rewound[-1:]
+    if now != (command.nonce, rewound.last_turn, command.rewound):
+        raise Conflict("The session's history changed meanwhile.", "Read it again, then rewind.")
+    tx.emit(rewound)
+    if session.state is FAILED:
+        tx.move(IDLE, "rewound")
+
+
+def check_rewindable(session: SessionState) -> None:
+    if session.state in CLOSED:
+        raise Conflict(f"The session is {session.state} and cannot be rewound.", "Fork it instead.")
+    if session.created.parent:
+        raise Conflict(
+            "A sub-agent's session cannot be rewound.", "Rewind the session that started it."
+        )
+    if session.turn or session.waiting:
+        raise Conflict(
+            "The session is busy, and cannot be rewound.",
+            "Withdraw its waiting inputs, interrupt its turn, and wait for that turn's result.",
+        )
 
 
 def interrupt(tx: Transaction) -> bool:

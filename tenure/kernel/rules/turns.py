@@ -125,7 +125,7 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
     return AttemptSpec(
         session.key,
         created.agent,
-        created.metadata,
+        session.turn_metadata,
         turn.number,
         turn.attempt,
         f"{created.nonce}:{turn.nonce}:{turn.scope}",
@@ -142,6 +142,9 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         "seconds" in session.budget or "seconds" in turn.budget or bool(created.metered),
         turn.trace_id,
         session.history_depth,
+        session.rewound,
+        session.undone,
+        session.kept_effects,
         turn.app_version,
         turn.adopted_by,
         turn.patches.copy(),
@@ -272,6 +275,7 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
         elif call.status == STARTED:
             call_off(tx, call)
     data.turn, data.input_ids = turn.number, [input.id for input in turn.inputs]
+    data.kept_effects = session.kept_effects
     if can_be_retried(session, outcome):
         data.causes = data.causes or []
     if outcome == "cancelled" and tx.kept_text:

@@ -80,6 +80,12 @@ class RemoteService:
         checks.amount(after_turn, "after_turn")
         await self._change(request or self._new_request(), m.fork, session_id, new_id, after_turn)
 
+    async def rewind(
+        self, session_id: str, after_turn: int, effects: str, request: str | None = None
+    ) -> None:
+        arguments = validation.rewind_arguments(after_turn, effects)
+        await self._change(request or self._new_request(), m.rewind, session_id, *arguments)
+
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.name(tenant, "A tenant's name")
         return await self._change(self._new_request(), m.delete_tenant, tenant)

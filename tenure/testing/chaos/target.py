@@ -174,7 +174,7 @@ class _Target:
         )
         return [
             each
-            for _, each in listed
+            for _, each, _ in listed
             if each.active or each.pending or each.wake_at or each.state == State.PAUSED
         ]
 

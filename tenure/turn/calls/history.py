@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.errors import Damaged, DependencyUnavailable, MissingBlob
-from tenure.kernel.model import ALL_TURNS, STEP
+from tenure.kernel.model import ALL_TURNS, STEP, TurnRanges
 from tenure.kernel.results import PastTurn
 from tenure.ports.store import StoreDown
 from tenure.turn.attempt import Attempt
@@ -20,13 +20,13 @@ _RETRY_SECONDS = 0.5
 _OUTAGE_RETRIES = 120
 
 
-async def read(attempt: Attempt, last: int | None, calls: bool) -> list[PastTurn]:
+async def read(attempt: Attempt, last: int | None, calls: bool, skip: TurnRanges) -> list[PastTurn]:
     """What cannot be read pauses the session. An error would send the agent down another path."""
     await _keep_from_pruning(attempt, min(ALL_TURNS if last is None else last, ALL_TURNS))
     failures = 0
     while True:
         try:
-            return list(await attempt.channel.request(ReadHistory(last, calls)))
+            return list(await attempt.channel.request(ReadHistory(last, calls, skip)))
         except StoreDown:
             pass  # The host reports it, and a pause could not be committed.
         except (DependencyUnavailable, Damaged) as error:
