@@ -2,16 +2,26 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 from tenure.extensions.documents import Table, read_document
+from tenure.extensions.server_settings import ServerSettings
 from tenure.kernel.errors import InvalidArgument, NotFound
 
 MANIFEST = "tenure-extension.toml"
 NAME_PATTERN = r"^[a-z][a-z0-9_-]{0,39}$"
+COMMAND_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$"
 
 
 def _plain_requirement(text: str) -> str:
@@ -22,12 +32,18 @@ def _plain_requirement(text: str) -> str:
     return text
 
 
+def _from_json(schema: object) -> object:
+    """A whole schema may be written as JSON text, since TOML has no null."""
+    return json.loads(schema) if isinstance(schema, str) else schema
+
+
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Version = Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9}){0,3}$")]
 Kind = Literal["read", "idempotent", "effect"]
 Schema = dict[str, JsonValue]
 Guarantee = Literal["idempotency", "lookup"]
-_CommandName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_.-]{0,63}$")]
+_CommandName = Annotated[str, Field(pattern=COMMAND_PATTERN)]
+_WholeSchema = Annotated[Schema, BeforeValidator(_from_json)]
 _Program = Annotated[list[Annotated[str, Field(pattern=r"^[^\x00]+$")]], Field(min_length=1)]
 
 _PASSTHROUGH_INPUT: Schema = {
@@ -59,10 +75,12 @@ class Command(Table):
     aliases: list[_CommandName] = []
     mode: Literal["managed", "passthrough", "mcp"] = "managed"
     run: _Program | None = None
+    tool: str | None = None
+    """What its MCP server calls it, if that differs from the command's name."""
     timeout: Annotated[float, Field(gt=0, le=86_400)] = 60
     input: dict[str, Schema] = {}
-    input_schema: Schema | None = None
-    output: Schema | None = None
+    input_schema: _WholeSchema | None = None
+    output: _WholeSchema | None = None
     resource: Name | None = None
     credential_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     spend: dict[str, str | Annotated[float, Field(ge=0)]] = {}
@@ -106,6 +124,7 @@ class Manifest(Table):
     run: _Program | None = None
     mode: Literal["managed", "mcp"] = "managed"
     environment: _Environment = _Environment()
+    server: ServerSettings = ServerSettings()
     settings: dict[str, Schema] = {}
     commands: Annotated[dict[_CommandName, Command], Field(max_length=500)] = {}
 
@@ -125,7 +144,7 @@ class Manifest(Table):
     def _is_coherent(self) -> Self:
         taken = set(self.commands)
         for name, command in self.commands.items():
-            if command.run is None:
+            if command.run is None and not (command.mode == "mcp" and self.server.url):
                 raise ValueError(f"neither command {name} nor the extension says what to `run`")
             for alias in command.aliases:
                 if alias in taken:

@@ -1,27 +1,55 @@
 """Checks inputs, outputs and settings against the JSON Schemas in a manifest."""
 
 import json
+import re
 from typing import Any
 
 from tenure.extensions.manifest import MANIFEST, Manifest, object_schema
 from tenure.kernel.errors import InvalidArgument
 
 
-def problem_with(value: object, schema: dict[str, Any]) -> str | None:
-    from jsonschema import Draft202012Validator
+def problem_with(value: object, schema: dict[str, Any], *, lenient: bool = False) -> str | None:
+    """How `value` fails the schema. If `lenient`, a rule that cannot be checked here passes."""
     from jsonschema.exceptions import best_match
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
     # An empty registry, or a publisher's `$ref` would be fetched from the network.
-    validator = Draft202012Validator(schema, registry=Registry())
+    validator = _dialect(schema)(schema, registry=Registry())
     try:
         error = best_match(validator.iter_errors(value))
     except (Unresolvable, RecursionError):
-        return "its schema has a $ref that leads nowhere"
+        return None if lenient else "its schema has a $ref that leads nowhere"
+    except re.error:
+        return None if lenient else "its schema has a pattern that Python cannot read"
     if error is None:
         return None
     return ": ".join([*map(str, error.absolute_path), error.message[:500]])
+
+
+def fault_in(schema: dict[str, Any], *, lenient: bool = False) -> str | None:
+    """Why this is no JSON Schema. If `lenient`, its patterns need not be Python's."""
+    from jsonschema import SchemaError
+
+    dialect = _dialect(schema)
+    try:
+        dialect.check_schema(schema, None if lenient else dialect.FORMAT_CHECKER)
+    except SchemaError as error:
+        return error.message[:500]
+    except RecursionError:
+        return "it is nested too deeply"
+    return None
+
+
+def _dialect(schema: dict[str, Any]) -> Any:
+    """The validator class for the draft that a schema names, or else that it is written in."""
+    from jsonschema import Draft7Validator, Draft202012Validator
+    from jsonschema.validators import validator_for
+
+    if isinstance(schema.get("$schema"), str):
+        return validator_for(schema, Draft202012Validator)
+    # Only the older draft has a list as `items`, which many generators still write for a tuple.
+    return Draft7Validator if '"items": [' in json.dumps(schema) else Draft202012Validator
 
 
 def checked(values: dict[str, Any], schema: dict[str, Any], what: str, fix: str) -> dict[str, Any]:
@@ -60,20 +88,16 @@ def from_text(text: str, field: object) -> Any:
 
 def check_schemas(manifest: Manifest) -> None:
     """Refuse, at install, a schema that would fail at the first call."""
-    from jsonschema import Draft202012Validator, SchemaError
-
-    schemas = {"settings": object_schema(manifest.settings)}
+    schemas = [("settings", object_schema(manifest.settings), False)]
     for name, command in manifest.commands.items():
-        schemas[f"commands.{name}.input"] = command.parameters
-        schemas[f"commands.{name}.output"] = command.output or {}
-    for where, schema in schemas.items():
-        try:
-            Draft202012Validator.check_schema(schema)
-        except SchemaError as error:
+        schemas.append((f"commands.{name}.input", command.parameters, command.mode == "mcp"))
+        schemas.append((f"commands.{name}.output", command.output or {}, command.mode == "mcp"))
+    for where, schema, lenient in schemas:
+        if fault := fault_in(schema, lenient=lenient):
             raise InvalidArgument(
-                f"{MANIFEST}: {where} is not a JSON Schema: {error.message}.",
+                f"{MANIFEST}: {where} is not a JSON Schema: {fault}.",
                 "A type is string, integer, number, boolean, array or object.",
-            ) from None
+            )
 
 
 def _type_of(field: object) -> object:

@@ -26,6 +26,7 @@ from tenure.host.storage.stores import open_stores
 from tenure.host.system import System
 from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
+from tenure.ports.secrets import is_reference
 
 _MAY_HOLD_A_PASSWORD = "store", "redis"
 
@@ -117,7 +118,7 @@ def settings_of(settings: Settings, plugins: Sequence[Plugin]) -> Payload:
     for key, value in given.items():
         if isinstance(value, Path) or (key == "blobs" and value and "://" not in value):
             values[key] = str(Path(value).expanduser().absolute())
-        elif key in _MAY_HOLD_A_PASSWORD and value and not value.startswith(("env:", "file:")):
+        elif key in _MAY_HOLD_A_PASSWORD and value and not is_reference(value):
             values[key] = f"env:{PREFIX}{key.upper()}" if {*"@?"} & {*value} else value
     return values
 

@@ -108,7 +108,7 @@ class Host:
         self._read_only, self._observers = read_only, observers
         self.shutdown_timeout = settings.shutdown_timeout
         """How long the stop may take. Whoever stops the host may allow another time."""
-        self.tools, self.agents = Tools(settings.home), dict(agents)
+        self.tools, self.agents = Tools(settings), dict(agents)
         self.app_version = (settings.app_version or app_version_of(agents)) if agents else None
         self.process_folder = settings.home.absolute() / "processes"
         """Notes the processes that would have to be ended if this host were killed."""

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import EntryPoint, distributions
 from typing import Any, NamedTuple, TypeVar
 
+from tenure.adapters.secrets import LocalSecrets
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.observability.probes import CALL_FEATURES, COMMAND_FEATURES, Probe, cause_of
@@ -16,6 +17,7 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus
 from tenure.ports.maintenance import Maintenance
 from tenure.ports.runtime import Clock, Ids
+from tenure.ports.secrets import Secrets
 from tenure.ports.store import Store
 
 T = TypeVar("T")
@@ -27,6 +29,7 @@ PORTS: dict[str, type] = {
     "bus": Bus,
     "clock": Clock,
     "ids": Ids,
+    "secrets": Secrets,
 }
 
 _KINDS = {"tenure.adapters": "adapter", "tenure.probes": "probe"}
@@ -90,6 +93,13 @@ def plugged(
         if lacking := [name for name in methods if not hasattr(adapter, name)]:
             raise TypeError(f"its adapter lacks {', '.join(lacking)}")
     return adapter
+
+
+def open_secrets(
+    settings: Settings, resources: ExitStack, plugins: Sequence[Plugin] | None = None
+) -> Secrets:
+    chosen = find_plugins(settings) if plugins is None else plugins
+    return plugged(chosen, settings, resources, "secrets", LocalSecrets())
 
 
 def plugin_probes(plugins: Sequence[Plugin]) -> dict[str, Probe]:

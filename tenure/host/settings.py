@@ -42,7 +42,7 @@ class Settings:
     store: str | None = _setting(
         None,
         kinds.TEXT,
-        "A postgresql:// URL, or env:NAME or file:PATH holding one. Default: SQLite.",
+        "A postgresql:// URL, or a reference to one, such as env:NAME. Default: SQLite.",
     )
     redis: str | None = _setting(
         None, kinds.TEXT, "A redis:// URL, to speed up several hosts on PostgreSQL."

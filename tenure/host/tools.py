@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tenure.adapters.secrets import reveal_secret
 from tenure.extensions import AGENT, POLICY, require_extra
+from tenure.host.plugins import open_secrets
+from tenure.host.settings import Settings
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.turn import Turn
 
@@ -19,9 +22,10 @@ class Tools:
 
     _tree: SupervisionTree
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.agents = {AGENT: self._take_call}
-        self._home = home.absolute()
+        self._settings, self._home = settings, settings.home.absolute()
+        self._resources = ExitStack()
         self._toolbox: Toolbox | None = None
 
     async def start(self, tree: SupervisionTree, *, sweep: bool) -> None:
@@ -33,13 +37,15 @@ class Tools:
 
     async def stop(self) -> None:
         if self._toolbox:
-            await self._toolbox.close()
+            with self._resources:
+                await self._toolbox.close()
 
     def toolbox(self) -> Toolbox:
         if self._toolbox is None:
             from tenure.extensions.dispatcher import Toolbox
 
-            self._toolbox = Toolbox(self._home, self._tree, reveal_secret)
+            reveal = partial(reveal_secret, open_secrets(self._settings, self._resources))
+            self._toolbox = Toolbox(self._home, self._tree, reveal)
         return self._toolbox
 
     def probe(self, subject: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,14 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.cli.extensions.options import with_home
-from tenure.cli.output import echo, json_option, print_json, say
-from tenure.extensions.broker.grants import Grants
-from tenure.extensions.install.scaffold import check_name
+from tenure.cli.output import json_option, print_json, say
 from tenure.extensions.profile import ExtensionProfile
-from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.errors import NotFound
 from tenure.kernel.events import ToolPlanned
 from tenure.kernel.results import Pending
 
 
-def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
+def described(home: Path, name: str, *, may_build: bool = False) -> Any:
     from tenure.cli.extensions.terminal import call_once
 
     content, options = {"tool": name, "arguments": {}}, {"describes": True, "may_build": may_build}
@@ -38,48 +35,7 @@ def _describe(home: Path, name: str, *, may_build: bool = False) -> Any:
 def describe(home: Path, name: str) -> None:
     """Ask an extension's program what it offers, as JSON. It installs and refreshes nothing."""
     ExtensionProfile(home / "extensions").current()[name]
-    print_json(_describe(home, name))
-
-
-@click.command("add-mcp")
-@click.argument("name")
-@click.argument("run", nargs=-1, required=True, metavar="-- PROGRAM [ARGUMENTS]...")
-@click.option("--package", "packages", multiple=True, help="A package for its own environment.")
-@click.option("--trust-hints", is_flag=True, help="Believe its read-only and idempotent hints.")
-@with_home
-def add_mcp(
-    home: Path, name: str, run: tuple[str, ...], packages: tuple[str, ...], trust_hints: bool
-) -> None:
-    """Add a stdio MCP server as an extension. This runs it once, to list its tools."""
-    from tenure.extensions.install.installer import Installer
-    from tenure.extensions.install.mcp_servers import write_manifest
-
-    check_name(name)
-    root = home / "extensions"
-    if name in ExtensionProfile(root).current().extensions:
-        raise Conflict(f"{name} is installed already.", f"Run `tenure ext remove {name}` first.")
-    folder = root / "servers" / name
-    words = [os.path.abspath(word) if _is_local_file(word) else word for word in run]
-    write_manifest(folder, words, list(packages), [])
-    Installer(home).install(str(folder))
-    try:
-        Grants(root).forget(name)
-        Grants(root).allow(name, ["describe", "build"], [], None)
-        tools = _describe(home, name, may_build=True)["tools"]
-        write_manifest(folder, words, list(packages), tools)
-        Installer(home).install(str(folder), trust_hints=trust_hints)
-    except BaseException:
-        Installer(home).remove(name)
-        raise
-    finally:
-        Grants(root).forget(name)
-    echo(f"Added {name}, with: {', '.join(tool['name'] for tool in tools)}.")
-    click.echo(f"Allow it with `tenure ext allow {name}`.")
-
-
-def _is_local_file(word: str) -> bool:
-    """Whether `word` is a relative path, which must be made absolute to work from any folder."""
-    return os.path.isfile(word) or (word.startswith(("./", "../")) and os.path.exists(word))
+    print_json(described(home, name))
 
 
 @click.command()

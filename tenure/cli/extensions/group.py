@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from tenure.cli.extensions import access, author, calls, install
+from tenure.cli.extensions import access, author, calls, install, mcp_servers
 
 
 @click.group()
@@ -12,7 +12,7 @@ def ext() -> None:
     """Write, install and allow extensions."""
 
 
-for _module in (author, install, access, calls):
+for _module in (author, install, access, calls, mcp_servers):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             ext.add_command(_command)

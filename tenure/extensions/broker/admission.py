@@ -211,8 +211,11 @@ class Broker(LocalRules):
                     f"The credential of {request.resource} cannot be read: {type(error).__name__}.",
                     "Nothing was sent. Run `tenure login` again.",
                 ) from None
+        return resource.secret and await self.secret(resource.secret)
+
+    async def secret(self, reference: str) -> str:
         try:
-            return resource.secret and self._reveal(resource.secret)
+            return await to_host_thread(self._reveal, reference)
         except TenureError as error:
             raise DependencyUnavailable(error.message, error.suggestion) from None
 

@@ -1,14 +1,14 @@
 """Where tokens and secrets are kept: the OS keyring, or the store that the policy names."""
 
 import hashlib
-import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tenure.extensions.files import read_json, write_json
 from tenure.kernel.errors import DependencyUnavailable
+from tenure.keyrings import open_keyring
 
 
 class CredentialStore:
@@ -35,7 +35,11 @@ class CredentialStore:
     @contextmanager
     def _backend(self) -> Iterator[Any]:
         try:
-            yield _Files(self._home / "credentials") if self._store == "file" else self._keyring()
+            if self._store == "file":
+                yield _Files(self._home / "credentials")
+            else:
+                chosen = None if self._store == "keyring" else self._store
+                yield open_keyring(chosen, interactive=self._interactive)
         except DependencyUnavailable:
             raise
         except Exception as error:  # keyring's backends share no family of errors
@@ -44,32 +48,6 @@ class CredentialStore:
                 'Unlock it or, on a machine with no keyring, put `store = "file"` under '
                 "[credentials] in policy.toml.",
             ) from None
-
-    def _keyring(self) -> Any:
-        import keyring.core
-
-        if self._store == "keyring":
-            backend = keyring.core.get_keyring()
-        else:
-            backend = keyring.core.load_keyring(self._store)
-        backend = next(iter(getattr(backend, "backends", ())), backend)  # a chain's first choice
-        if not self._interactive:
-            _forbid_prompts(type(backend).__module__)
-        return backend
-
-
-def _forbid_prompts(backend_module: str) -> None:
-    if backend_module.endswith(("SecretService", "libsecret")):
-        import secretstorage
-
-        with closing(secretstorage.dbus_init()) as bus:
-            if secretstorage.Collection(bus).is_locked():
-                raise DependencyUnavailable("The keyring is locked.", "Unlock it, then try again.")
-    elif sys.platform == "darwin":
-        import ctypes
-
-        security = ctypes.CDLL("/System/Library/Frameworks/Security.framework/Security")
-        security.SecKeychainSetUserInteractionAllowed(False)
 
 
 class _Files:

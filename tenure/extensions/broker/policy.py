@@ -16,6 +16,7 @@ from tenure.extensions.manifest import Guarantee, Name
 from tenure.extensions.urls import SecureUrl
 from tenure.kernel.errors import CannotStart, InvalidArgument
 from tenure.kernel.events import LOCAL
+from tenure.ports.secrets import is_reference
 
 STORED = "stored"
 
@@ -58,9 +59,15 @@ def _approver_pattern(text: str) -> str:
 
 
 def _reference(text: str) -> str:
-    if text != STORED and not text.startswith(("env:", "file:")):
-        raise ValueError(f'never the secret itself: write "env:NAME", "file:PATH" or "{STORED}"')
+    if not is_reference(text):
+        raise ValueError(
+            'never the secret itself: write "env:NAME", "file:PATH" or "keyring:SERVICE/USER"'
+        )
     return text
+
+
+def _stored_or_reference(text: str) -> str:
+    return text if text == STORED else _reference(text)
 
 
 def _declared(table: str) -> AfterValidator:
@@ -130,7 +137,7 @@ class Resource(Table):
     guarantees: list[Annotated[Guarantee, _any_case(*get_args(Guarantee))]] = []
     login: Annotated[Name, _declared("logins")] | None = None
     scope: str | None = None
-    secret: _Reference | None = None
+    secret: Annotated[str, AfterValidator(_stored_or_reference)] | None = None
 
     @model_validator(mode="after")
     def _has_one_credential(self) -> Self:
@@ -146,6 +153,8 @@ class Provider(Table):
     client_id: str
     scope: str = "openid"
     lifetime: _Seconds = 12 * 3600
+    send_resource: bool = True
+    """Whether it is told which resources a token is for (RFC 8707). Some providers refuse that."""
     endpoints: dict[Literal["device_authorization", "revocation"], SecureUrl] = {}
     """Those that the provider has but leaves out of its metadata."""
 
@@ -154,7 +163,7 @@ class ServiceConfig(Table):
     """The `[service]` table: how to reach the external decision service."""
 
     url: SecureUrl | None = None
-    token: Annotated[str, Field(pattern="^(env|file):")] | None = None
+    token: _Reference | None = None
     adapter: str | None = None
     timeout: _Seconds = 2
 
@@ -179,6 +188,8 @@ class _Credentials(Table):
 class _Limits(Table):
     slots: Annotated[int, Field(ge=1, le=4096)] = 64
     stall: _Seconds = 30
+    servers: Annotated[int, Field(ge=1, le=4096)] = 32
+    server_idle: _Seconds = 300
 
 
 class AccessPolicy(Table):

@@ -29,6 +29,8 @@ class Request:
     """Who could consent when it was prepared. Admission goes by the rules as they are then."""
     consented_at: float | None = None
     consented_by: str = LOCAL
+    is_setup: bool = False
+    """Made by the owner's `add-mcp` or `update` to list a server's tools, so it needs no grant."""
 
 
 class Permit(NamedTuple):
@@ -79,6 +81,8 @@ def authorize(
     reasons = [f"allow rule {number} of {POLICY}" for number in rules]
     if _is_granted(request, status):
         reasons.append("`tenure ext allow`")
+    if request.is_setup:
+        reasons.append("the owner, who is listing its tools")
     if not reasons:
         wanted = {name.partition(":")[0] for rule in covering.values() for name in rule.subject}
         for name in sorted(wanted & policy.logins.keys() - logins.keys()):

@@ -96,7 +96,7 @@ def _adapter(service: ServiceConfig, reveal: RevealSecret) -> _DecisionService:
     url, tls = service.url, httpx2.create_ssl_context()  # slow to make, so made once
 
     async def over_http(question: Mapping[str, Any]) -> Mapping[str, Any]:
-        token = service.token and reveal(service.token)
+        token = service.token and await to_host_thread(reveal, service.token)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         async with httpx2.AsyncClient(verify=tls, timeout=None) as client:
             reply = await client.post(url, json=question, headers=headers)

@@ -43,6 +43,7 @@ class Installer:
     ) -> None:
         self._home = home
         self._root = home / "extensions"
+        self._own_servers = (self._root / "servers").resolve()
         self._profile = ExtensionProfile(self._root)
         self._operation = operation or uuid.uuid4().hex
         self._progress = progress
@@ -152,6 +153,8 @@ class Installer:
             raise InvalidArgument(message, error.suggestion) from None
         if listed and (listed.name, listed.version) != (manifest.name, manifest.version):
             raise refusal(f"it is {manifest.name} {manifest.version}, not what the catalogue says")
+        if manifest.server.is_operators and Path(location).parent != self._own_servers:
+            raise refusal("its [server] table has more than `lifetime`, as only add-mcp's may")
         check_schemas(manifest)
         self._staged[found] = staging.folder
         entry = Installed(

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple, NoReturn, cast
 from tenure import extras
 from tenure.adapters.files import FileBlobs
 from tenure.adapters.home import HomeLock, make_home
-from tenure.adapters.secrets import reveal_secret
-from tenure.host.plugins import Plugin, adapter_for, find_plugins, plugged
+from tenure.adapters.secrets import reveal_setting
+from tenure.host.plugins import Plugin, adapter_for, find_plugins, open_secrets, plugged
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart, Conflict, NotFound
 from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
+from tenure.ports.secrets import Secrets
 from tenure.ports.store import Store, TokenStore
 
 STORE_FILE = "tenure.db"
@@ -51,7 +52,7 @@ def open_stores(
     """
     chosen = find_plugins(settings) if plugins is None else plugins
     bound = partial(plugged, chosen, settings, resources)
-    store, blobs, maintenance, leases, bus = _built_in(settings, resources, access, file)
+    store, blobs, maintenance, leases, bus = _built_in(settings, resources, access, file, chosen)
     if (plugin := adapter_for("store", chosen)) and not adapter_for("keeping", chosen):
         missing = _NoMaintenance(plugin)
         if settings.retention:
@@ -84,10 +85,15 @@ class _NoMaintenance:
 
 
 def _built_in(
-    settings: Settings, resources: ExitStack, access: Access, file: Path | None
+    settings: Settings,
+    resources: ExitStack,
+    access: Access,
+    file: Path | None,
+    plugins: Sequence[Plugin],
 ) -> Stores:
     if settings.store:
-        return _on_postgres(settings, resources, access == "own")
+        secrets = open_secrets(settings, resources, plugins)
+        return _on_postgres(settings, secrets, resources, access == "own")
     if settings.redis:
         raise CannotStart(
             "The setting 'redis' is for several hosts, and SQLite serves only one.",
@@ -132,7 +138,8 @@ def migrate(settings: Settings) -> tuple[int, int]:
     with extras.importing("postgres"):
         from tenure.adapters.postgres import schema
 
-    return schema.migrate(_postgres_url(settings))
+    with ExitStack() as resources:
+        return schema.migrate(_postgres_url(settings, open_secrets(settings, resources)))
 
 
 def _migrate_home(home: Path) -> tuple[int, int]:
@@ -162,8 +169,10 @@ def require_home(home: Path) -> None:
         raise NotFound(f"There is no home at {home}.", "Name yours with --home.")
 
 
-def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> Stores:
-    url = partial(_postgres_url, settings)
+def _on_postgres(
+    settings: Settings, secrets: Secrets, resources: ExitStack, writable: bool
+) -> Stores:
+    url = partial(_postgres_url, settings, secrets)
     url()
     with extras.importing("postgres"):
         from tenure.adapters.postgres import schema
@@ -180,7 +189,7 @@ def _on_postgres(settings: Settings, resources: ExitStack, writable: bool) -> St
         with extras.importing("redis"):
             from tenure.adapters.redis import RedisBus
 
-        bus = RedisBus(partial(reveal_secret, settings.redis), fallback=bus)
+        bus = RedisBus(partial(reveal_setting, secrets, settings.redis), fallback=bus)
     resources.callback(bus.close)
     blobs = _blobs_elsewhere(settings) or PostgresBlobs(database)
     store = PostgresStore(database)
@@ -199,12 +208,12 @@ def _blobs_elsewhere(settings: Settings) -> Blobs | None:
     return S3Blobs(settings.blobs)
 
 
-def _postgres_url(settings: Settings) -> str:
-    url = reveal_secret(settings.store or "")
+def _postgres_url(settings: Settings, secrets: Secrets) -> str:
+    url = reveal_setting(secrets, settings.store or "")
     if not url.startswith(("postgresql://", "postgres://")):
         raise CannotStart(
             "The setting 'store' does not start with postgresql://.",
-            "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or as env:NAME or "
-            "file:PATH that holds such a URL. Leave it out for SQLite in the home.",
+            "Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or as a reference to such "
+            "a URL, like env:NAME or file:PATH. Leave it out for SQLite in the home.",
         )
     return url
