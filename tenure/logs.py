@@ -45,6 +45,11 @@ warning = partial(_log, logging.WARNING)
 error = partial(_log, logging.ERROR)
 
 
+def relay(level: int, line: str) -> None:
+    """Writes a line that another process has made."""
+    _logger.log(level, "%s", redact(line))
+
+
 def enabled(level: int) -> bool:
     return _logger.isEnabledFor(level)
 

@@ -48,7 +48,7 @@ from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import OpenRequest
 from tenure.supervision.supervisor import backoff
-from tenure.turn.runner import Runner
+from tenure.turn.port import AttemptRunner
 
 _Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
 """Decided requests, each with its value or its refusal."""
@@ -75,7 +75,7 @@ class _Placement(Protocol):
         """Whether there is a better host, and the session can safely go there now."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SessionParts:
     """What a session's actor works with. All the sessions of a host share one."""
 
@@ -92,7 +92,7 @@ class SessionParts:
     hub: Hub
     limiter: TurnLimiter
     registry: Registry
-    runner: Runner
+    runner: AttemptRunner
     turn_host: TurnHost
     app_versions: Sequence[str]
     """The versions of the app that this host can run, newest first. They change with a reload."""
@@ -606,6 +606,8 @@ class SessionActor(Actor):
         elif directive.verb == "resume":
             self._stop_waiting()
         elif directive.verb == "fence":
+            if self._suspended:
+                self._parts.hub.park(self._key)
             self._drop_attempt()
 
     def _set_deadline(self) -> None:
@@ -621,10 +623,7 @@ class SessionActor(Actor):
 
     def _fence(self) -> None:
         """Stops the attempt in memory, if there is one. A later attempt replays its turn."""
-        parked = self._suspended
         self._direct(Directive("fence"))
-        if parked:
-            self._parts.hub.park(self._key)
 
     def _stop_waiting(self) -> None:
         if self._suspended:

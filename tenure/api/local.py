@@ -155,7 +155,8 @@ class LocalService:
 
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.parts.peers
-        here = self.parts.stack(key)
+        self.parts.ports.scheduler.soon(self.parts.stack, key, reply := Reply())
+        here: list[str] = await reply.future
         if here or not peers:
             return here
         return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])

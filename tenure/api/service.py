@@ -28,6 +28,7 @@ from tenure.kernel.results import (
     SessionInfo,
     Snapshot,
 )
+from tenure.ports.runtime import Done
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
 
@@ -59,7 +60,7 @@ class ServiceParts(NamedTuple):
     reader: Reader
     tree: SupervisionTree
     peers: Peers | None
-    stack: Callable[[SessionKey], list[str]]
+    stack: Callable[[SessionKey, Done], None]
     cancel_timeout: float
     trace: Callable[[SessionKey, CallerCommand], AbstractContextManager[str | None]]
     """Wraps a command, and gives the trace id that its events are to carry."""

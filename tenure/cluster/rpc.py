@@ -14,7 +14,7 @@ from tenure.cluster.membership import Membership
 from tenure.cluster.subscriptions import RemoteSubscriptions
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json, SessionKey
-from tenure.ports.runtime import Scheduler
+from tenure.ports.runtime import Done, Scheduler
 from tenure.supervision.actor import Actor
 from tenure.supervision.address import Address, OpenRequest
 from tenure.supervision.tree import SupervisionTree
@@ -143,7 +143,7 @@ class RpcEndpoint(Actor):
 def serve(
     ingress: Ingress,
     tree: SupervisionTree,
-    stack: Callable[[SessionKey], list[str]],
+    stack: Callable[[SessionKey, Done], None],
     call: Json,
     answer: _Answer,
 ) -> None:
@@ -157,7 +157,7 @@ def serve(
             # Later, since the endpoint may be the target, and must first take the whole frame.
             tree.scheduler.soon(lambda: answer(tree.kill(path)))
         case ["stack", key]:
-            answer(stack(SessionKey(*key)))
+            stack(SessionKey(*key), lambda lines, error: answer(lines))
         case _:
             answer(None)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from tenure.host.setting_kinds import renames
 from tenure.host.settings import Settings
 from tenure.kernel.errors import InvalidArgument
-from tenure.observability.lifecycle import STARTED
+from tenure.observability.lifecycle import LOADED, STARTED
 from tenure.ports.store import HostRecords
 from tenure.turn.port import Agent, Agents
 from tenure.values import checks
@@ -60,6 +60,6 @@ def _of_users(agents: Iterable[str]) -> list[str]:
 def _at_last_start(store: HostRecords) -> list[str]:
     for _, body in reversed(store.host_log(_HOST_LOG_READ)):
         event = json.loads(body)
-        if event["type"] == STARTED and (agents := _of_users(event["payload"]["agents"])):
+        if event["type"] in (STARTED, LOADED) and (agents := _of_users(event["payload"]["agents"])):
             return agents
     return []

@@ -5,6 +5,7 @@ A pydantic model would say the same, but importing and building one takes a quar
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pydantic_core import core_schema as schema
 ENDPOINTS_MAX = 32
 VERSION_MAX = 128
 _SECONDS_MAX = 10**9
+_SIZE = re.compile(r"(?P<number>\d{1,9}(\.\d+)?) ?(?P<unit>[kmgt](?P<binary>i)?b?)", re.IGNORECASE)
 
 
 def integer(least: int = 1, most: int | None = None) -> CoreSchema:
@@ -97,10 +99,18 @@ def _ray_head(address: str) -> str:
     raise ValueError("it is the head's HOST:PORT, such as 10.0.0.5:6379, with no scheme")
 
 
+def _bytes(value: object) -> object:
+    if isinstance(value, str) and (size := _SIZE.fullmatch(value.strip())):
+        base = 1000 if size["unit"].lower().endswith("b") and not size["binary"] else 1024
+        return int(float(size["number"]) * base ** ("kmgt".index(size["unit"][0].lower()) + 1))
+    return value
+
+
 TEXT = schema.str_schema()
 VERSION = _then(schema.str_schema(strip_whitespace=True, coerce_numbers_to_str=True), _version)
 BOOLEAN = schema.bool_schema()
 COUNT = integer()
+BYTES = schema.no_info_before_validator_function(_bytes, integer())
 SECONDS = schema.float_schema(gt=0, le=_SECONDS_MAX, allow_inf_nan=False)
 SECONDS_OR_ZERO = schema.float_schema(ge=0, le=_SECONDS_MAX, allow_inf_nan=False)
 PATH = schema.no_info_plain_validator_function(_path)

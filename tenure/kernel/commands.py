@@ -160,7 +160,7 @@ class Suspend(Struct, frozen=True):
     """Suspends the turn. `seen` is the seq of the last change to a call that the attempt saw."""
 
     attempt: int
-    reason: Literal["waiting", "paused", "shutdown", "died"]
+    reason: Literal["waiting", "paused", "shutdown", "moved", "died"]
     seen: int = 0
     effects: Sequence[str] = ()
     """Effects that only wait in a call inside them, and may run again if the attempt is lost."""
@@ -222,6 +222,23 @@ class Recover(Struct, frozen=True):
     """Whether the last owner may be alive, so that its effects could yet take place."""
 
 
+class Evict(Struct, frozen=True):
+    """The attempt must leave its worker's memory. Another replays its turn when there is a need."""
+
+    attempt: int
+
+
+class Lost(Struct, frozen=True):
+    """The worker that had this attempt, and these `runs` of its effects, has ended."""
+
+    attempt: int
+    runs: frozenset[str]
+    blame: bool
+    """Whether that counts as a crash of its turn."""
+    may_still_land: bool
+    """Whether some process of the worker's may be alive, so that the runs could yet take place."""
+
+
 class Wake(Struct, frozen=True):
     """Brings the session into memory, where it finds for itself what is due."""
 
@@ -263,6 +280,8 @@ Command: TypeAlias = (
     | Unhold
     | Overdue
     | Recover
+    | Evict
+    | Lost
     | Wake
     | OutboxMessage
     | Delivered

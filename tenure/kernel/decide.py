@@ -49,7 +49,7 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
             return True if spec.returns is bool else None
     tx.origin = origin
     try:
-        return _RULES[kind](tx, command)
+        return RULES[kind](tx, command)
     finally:
         tx.origin = RUNTIME
         if kind is not c.RecordStep:
@@ -94,7 +94,7 @@ def _follow_up(tx: Transaction) -> None:
             tx.move(state, "answered" if state is RUNNING else "a person must decide")
 
 
-_RULES: dict[type, Callable[[Transaction, Any], object]] = {
+RULES: dict[type, Callable[[Transaction, Any], object]] = {
     **{kind: spec.rule for kind, spec in TABLE.items() if spec.rule},
     c.RecordStep: calls.record_step,
     c.Begin: calls.begin,
@@ -114,6 +114,8 @@ _RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Run: turns.run,
     c.Overdue: turns.overdue,
     c.Recover: recovery.recover,
+    c.Evict: recovery.evict,
+    c.Lost: recovery.lose_worker,
     c.Wake: lambda tx, command: None,
     c.OutboxMessage: children.receive,
     c.Delivered: outbox.delivered,

@@ -63,6 +63,8 @@ class AttemptSpec(Struct, frozen=True):
     patches: dict[str, bool]
     run_on: str | None
     """The version that is to run this attempt. If that has gone meanwhile, the newest does."""
+    deaths: int = 0
+    """How many crashes the turn was running in since its last result."""
 
 
 class Directive(Struct, frozen=True):
@@ -70,10 +72,11 @@ class Directive(Struct, frozen=True):
 
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
     `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
-    A `fence` that has `cancelled` says that time is up.
+    A `fence` that has `cancelled` says that time is up. `move` comes from a worker's pool, and
+    asks it to suspend before its next call, so that it can go on in another worker.
     """
 
-    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume"]
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "move"]
     cancelled: Payload | None = None
 
 

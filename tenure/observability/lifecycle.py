@@ -22,6 +22,7 @@ from tenure.ports.store import HostRecords
 STARTED = "system.started"
 PLAN_CREATED = "system.assembly.plan.created"
 PROBED = "system.capability.probed"
+LOADED = "system.app.loaded"
 READY = "system.ready"
 DEGRADED = "system.capability.degraded"
 SMOKE_TESTED = "system.probe.synthetic"

@@ -76,6 +76,8 @@ class Threads:
         self._by_agent = _Semaphores(max(AGENT_THREADS_MAX, 2 * max_active))
         self.pending: set[asyncio.Future[Any]] = set()
         """What turns have asked of `run_in_executor`, and have neither got nor cancelled."""
+        self.on_abandoned: Callable[[AttemptSpec, asyncio.Future[Any]], None] | None = None
+        """Is told of each thread that goes on although the code which awaited it was cancelled."""
 
     async def run(
         self,
@@ -112,6 +114,8 @@ class Threads:
         except asyncio.CancelledError:
             cancelled = True
             reply.future.add_done_callback(_discard_coroutine)
+            if self.on_abandoned:
+                self.on_abandoned(spec, reply.future)
             raise
         if error:
             raise error

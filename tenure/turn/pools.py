@@ -81,6 +81,13 @@ class _Job(Future[Any]):
             self.cancel()
         return self.set_running_or_notify_cancel()
 
+    def cancel(self) -> bool:
+        if self.running() and (tell := self._env.threads.on_abandoned):
+            ended = self._env.loop.create_future()
+            self.on_end(partial(ended.set_result, None))
+            self._env.bridge.call(tell, self._frame.attempt.spec, ended)
+        return super().cancel()
+
     def on_end(self, callback: Callable[[], object]) -> None:
         """The callback runs on the loop, unless that has closed."""
         loop = self._env.loop

@@ -1,7 +1,7 @@
 """The boundary between agent code and its host. All that crosses it is data.
 
 The host starts an attempt with an `AttemptSpec` and tells it things with `Directive`s, through
-`Runner`. The attempt sends the kernel's commands, and the messages below, through `HostPort`.
+`AttemptRunner`. The attempt sends the kernel's commands and the messages below through `HostPort`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
 from tenure.kernel.events import SessionKey
-from tenure.kernel.transaction import AttemptSpec
+from tenure.kernel.model import Call
+from tenure.kernel.results import PastTurn
+from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.ports.runtime import Done
 
 Agent: TypeAlias = Callable[[Any], Any]
@@ -48,6 +50,15 @@ class CheckLease(NamedTuple):
     lease: int
 
 
+class CheckRun(NamedTuple):
+    """Asks whether a worker still has the turn, just before the function of an effect's run starts.
+
+    If the worker is lost before the host has said yes, the run is known not to have started.
+    """
+
+    run: str
+
+
 class RunEnded(NamedTuple):
     """Nothing more will come of the effect's run that a `Begin` named."""
 
@@ -80,7 +91,34 @@ class SetPhase(NamedTuple):
     progress: float | None
 
 
-Message: TypeAlias = Command | ReadHistory | CheckLease | RunEnded | EditText | SetPhase
+Message: TypeAlias = Command | ReadHistory | CheckLease | CheckRun | RunEnded | EditText | SetPhase
+
+REPLIES: dict[type, object] = {ReadHistory: list[PastTurn]}
+"""The type of each reply that is not plain JSON. A command's is what its rule returns."""
+
+
+class AttemptRunner(Protocol):
+    """Agent code, as the host sees it. But for its coroutines, it is used on the scheduler."""
+
+    def start(self, spec: AttemptSpec, lease: int | None) -> None:
+        """Starts an attempt. With a `lease`, it checks that this holds before it runs a call."""
+
+    def direct(self, key: SessionKey, directive: Directive) -> None: ...
+
+    def changed(self, key: SessionKey, call: Call) -> None:
+        """Gives the session's attempt the new record of one of its calls."""
+
+    def forget(self, key: SessionKey) -> None:
+        """Lets go of the session's attempt, which gets no more directives."""
+
+    def stack(self, key: SessionKey, done: Done) -> None:
+        """Tells where the session's agent code is just now, as the lines of a traceback."""
+
+    async def drain(self, seconds: float) -> None:
+        """Lets effects finish and fenced agents unwind. An effect that is too slow is cut off."""
+
+    async def close(self) -> bool:
+        """Ends what is left, and says whether no effect can still take place."""
 
 
 class HostPort(Protocol):

@@ -15,7 +15,7 @@ from tenure.kernel import events as e
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec, Directive
-from tenure.ports.runtime import Executor
+from tenure.ports.runtime import Done, Executor
 from tenure.turn.attempt import Attempt
 from tenure.turn.environment import Environment
 from tenure.turn.frames import BaseCall, current
@@ -88,7 +88,13 @@ class Runner(Environment):
         """Lets go of the session's attempt, which gets no more directives."""
         del self._listening[key]
 
-    def stack(self, key: SessionKey) -> list[str]:
+    def attempt_of(self, key: SessionKey) -> Attempt:
+        return self._listening[key]
+
+    def stack(self, key: SessionKey, done: Done) -> None:
+        done(self.stack_of(key), None)
+
+    def stack_of(self, key: SessionKey) -> list[str]:
         """Where the session's agent code is just now, as the lines of a traceback."""
         attempt = self._latest.get(key)
         return stack_of(attempt) if attempt else []
