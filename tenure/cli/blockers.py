@@ -46,9 +46,10 @@ def unblock_commands(snapshot: Snapshot, flags: str) -> list[str]:
 
 def resume_command(snapshot: Snapshot, flags: str) -> str | None:
     verb = {PAUSED: "resume", FAILED: "retry"}.get(snapshot.state)
-    if verb is None:
-        return None
-    id = snapshot.session_id
+    return verb and session_command(verb, snapshot.session_id, flags)
+
+
+def session_command(verb: str, id: str, flags: str) -> str:
     return f"tenure {verb}{flags} {'-- ' if id.startswith('-') else ''}{shlex.quote(id)}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -64,6 +64,13 @@ def duration(seconds: float) -> str:
 
 def ago(moment: float) -> str:
     return f"{duration(time.time() - moment)} ago"
+
+
+def unfinished_by_version(counts: Mapping[str, int]) -> str:
+    """Says which versions of the app still have unfinished turns, the busiest first."""
+    ranked = sorted(counts.items(), key=lambda each: (-each[1], each[0]))
+    listed = ", ".join(f"{version or 'no version'} ({count})" for version, count in ranked)
+    return one_line(f"Unfinished turns by version: {listed}")
 
 
 def indented(text: str, depth: int, style: str = "") -> list[Text]:
@@ -128,7 +135,14 @@ def _summary(event: Event) -> tuple[str, str]:
         case e.Backpressure.TYPE:
             return f"queue full ({data['setting']} is {data['limit']})", "yellow"
         case e.TurnStarted.TYPE:
-            return f"{turn} started", "bold"
+            version = f" on version {data['app_version']}" if "app_version" in data else ""
+            return f"{turn} started{version}", "bold"
+        case e.TurnHeld.TYPE:
+            return f"{turn} held: version {data['app_version']} does not fit it", "yellow"
+        case e.TurnAdopted.TYPE:
+            return f"{turn} goes on under version {data['app_version']}", ""
+        case e.TurnPatched.TYPE:
+            return f"  patch {data['name']!r}: the {'new' if data['value'] else 'old'} path", ""
         case e.TurnResumed.TYPE:
             return f"{turn} resumed", ""
         case e.TurnReleased.TYPE:

@@ -21,6 +21,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "run": "run.command:run",
         "serve": "hosting.serve:serve",
         "acp": "hosting.acp:acp",
+        "check": "hosting.check:check",
         "drain": "hosting.drain:drain",
     },
     "Talk": {
@@ -29,6 +30,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         **{name: f"sessions.control:{name}" for name in _TALK},
         "update": "sessions.conversation:update",
         "rewind": "sessions.conversation:rewind",
+        "fail": "sessions.control:fail",
         "top-up": "sessions.control:top_up",
     },
     "Decide": {

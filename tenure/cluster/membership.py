@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from hashlib import blake2b
 from math import inf
@@ -14,6 +14,8 @@ from tenure import logs
 from tenure.actors.wiring import Notice
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
+from tenure.kernel.model import TurnRecord
+from tenure.kernel.rules import versions
 from tenure.ports.cluster import Leases, Member
 from tenure.ports.runtime import Executor, Scheduler
 from tenure.supervision.actor import Actor
@@ -32,6 +34,8 @@ class HostProfile(NamedTuple):
     draining: bool = False
     aliases: Sequence[str] = ()
     """Those of `agents` that another agent stands in for, unless some host has the real one."""
+    app_versions: Mapping[str, float] = {}
+    """The versions of the app that it can run, each with the time since when."""
 
 
 class Membership:
@@ -63,20 +67,34 @@ class Membership:
         self.profile = self.profile._replace(draining=True)
         self.version += 1
 
+    def set_app_versions(self, names: Sequence[str], now: float) -> None:
+        known = self.profile.app_versions
+        since = {each: known.get(each, now) for each in names}
+        self.profile = self.profile._replace(app_versions=since)
+        self.version += 1
+
     def name_of(self, host: str) -> str:
         profile = self.others.get(host) or self.silent.get(host)
         return profile.name if profile else host
 
-    def place(self, key: SessionKey, agent: str | None) -> str | None:
-        """The host that the session should move to, or None if this one will do."""
+    def place(
+        self, key: SessionKey, agent: str | None, turn: TurnRecord | None = None
+    ) -> str | None:
+        """The host that the session should move to, or None if this one will do.
+
+        An unfinished `turn` goes where its own version of the app is, or else the newest.
+        """
         mine = self.profile
         able_here = _able(mine, agent)
-        if (able_here and not mine.spread and agent not in mine.aliases) or not self.others:
+        stays = able_here and not mine.spread and agent not in mine.aliases
+        if (stays and not turn) or not self.others:
             return None
         able = {host: each for host, each in self.others.items() if _able(each, agent)}
         if able_here:
             able[self.host] = mine
         able = {host: each for host, each in able.items() if agent not in each.aliases} or able
+        if turn and (version := versions.choose(turn, _newest_first(able.values()))):
+            able = {host: each for host, each in able.items() if version in each.app_versions}
         if self.host in able and not mine.spread:
             return None
         # Rendezvous hashing: a host that joins or leaves moves no more than its own share.
@@ -86,6 +104,12 @@ class Membership:
 
 def _able(profile: HostProfile, agent: str | None) -> bool:
     return not profile.draining and (agent in profile.agents if agent else bool(profile.agents))
+
+
+def _newest_first(profiles: Iterable[HostProfile]) -> list[str]:
+    """A version is as old as the first of these hosts to have it, so a restart makes none new."""
+    arrivals = sorted((at, name) for each in profiles for name, at in each.app_versions.items())
+    return [*dict.fromkeys(name for _, name in arrivals)][::-1]
 
 
 def _weight(name: str, host: str, key: SessionKey) -> tuple[bytes, str]:

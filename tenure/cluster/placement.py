@@ -10,11 +10,11 @@ from tenure.ports.store import Head
 
 
 class Placement:
-    """Asks the membership about one session, and keeps the answer until the hosts change."""
+    """Asks the membership about one session, and keeps the answer while it stays right."""
 
     def __init__(self, membership: Membership, address: SessionAddress) -> None:
         self._membership, self._address = membership, address
-        self._version = -1
+        self._asked: tuple[object, ...] = ()
         self._host: str | None = None
 
     def better_host(self, session: SessionState) -> str | None:
@@ -23,8 +23,10 @@ class Placement:
             # If no host has the agent, one that has any refuses it better than a gateway can.
             able = membership.place(key, self._agent_asked_for())
             return able or (None if membership.profile.agents else membership.place(key, None))
-        if self._version != membership.version:
-            self._version, self._host = membership.version, membership.place(key, session.agent)
+        turn = session.turn
+        asked = membership.version, turn and (turn.number, turn.adopted_by, len(turn.misfits))
+        if asked != self._asked:
+            self._asked, self._host = asked, membership.place(key, session.agent, turn)
         return self._host
 
     def may_move(self, session: SessionState, head: Head) -> bool:

@@ -15,7 +15,7 @@ from tenure.kernel.identity import digest
 from tenure.turn.calls.effects import Effect
 from tenure.turn.frames import action_id
 from tenure.turn.jobs import is_async
-from tenure.turn.replay.identity import arguments_of
+from tenure.turn.replay.identity import arguments_of, identified_by
 from tenure.turn.tools import Action
 
 _Check = Callable[[], Awaitable[None]]
@@ -30,7 +30,10 @@ async def guarded_effect(scope: ToolScope, broker: Broker, effect: Effect, actio
         permit = await broker.prepare(asked, scope.audit)
         return permit.prepared(asked), permit.consent
 
-    identity = [command, payload if effect.key is None else effect.key]
+    identity = [
+        command,
+        identified_by(effect.fn, effect.args, None) if effect.key is None else effect.key,
+    ]
     prepared, seconds = await scope.turn.step("prepare", prepare, key=identity)
     request = await scope.consent(broker, prepared, seconds)
 

@@ -15,7 +15,8 @@ from tenure.values import checks
 
 DEFAULT_AGENT = "default"
 
-_BUILT_IN = "tenure.tools", "tenure.probe"
+BUILT_IN = "tenure.tools", "tenure.probe"
+"""The agents that a host adds to the app's."""
 _HOST_LOG_READ = 10_000
 
 
@@ -49,12 +50,12 @@ def missing_agents(
     """
     if not _of_users([*agents, *elsewhere]) and not (agents := _at_last_start(store)):
         return {}
-    known = {*agents, *aliases_for(agents, settings), *elsewhere, *_BUILT_IN}
+    known = {*agents, *aliases_for(agents, settings), *elsewhere, *BUILT_IN}
     return {name: count for name, count in sorted(store.agents().items()) if name not in known}
 
 
 def _of_users(agents: Iterable[str]) -> list[str]:
-    return [name for name in agents if name not in _BUILT_IN]
+    return [name for name in agents if name not in BUILT_IN]
 
 
 def _at_last_start(store: HostRecords) -> list[str]:

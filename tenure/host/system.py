@@ -168,6 +168,7 @@ class System:
         name, rules = cluster.name or self.host[:8], self.rules
         profile = HostProfile(name, list(rules.agents), cluster.spread, aliases=list(rules.aliases))
         membership = Membership(self.host, profile, cluster.lease_ttl)
+        membership.set_app_versions(self.app_versions, self.ports.clock.now())
         running = self.ports.scheduler, self.ports.writers, self.ports.randomness
         return Peers(*running, cluster, membership, self.hub, self.registry)
 
@@ -195,6 +196,8 @@ class System:
     def set_app_versions(self, versions: Sequence[str]) -> None:
         """Says which versions of the app can be run here, newest first, as one comes or goes."""
         self.app_versions[:] = versions
+        if self.peers:
+            self.peers.membership.set_app_versions(versions, self.ports.clock.now())
         self._announce(Notice.HOSTS_CHANGED)
 
     def _start_session(self, address: SessionAddress, cause: BaseException | None) -> Ref:

@@ -46,8 +46,8 @@ class Attempt(BaseAttempt):
     """One run of the agent function. Parts that most turns do without are made when needed."""
 
     __slots__ = (
-        "_draining", "_ending", "_held", "_lookalikes", "_scope", "_seen_seq", "activity",
-        "delivery", "emitter", "lease", "root", "runs", "shut", "state",
+        "_draining", "_ending", "_held", "_lookalikes", "_misfit", "_scope", "_seen_seq",
+        "activity", "delivery", "emitter", "lease", "root", "runs", "shut", "state",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
@@ -66,6 +66,7 @@ class Attempt(BaseAttempt):
         self.runs = 0
         self._seen_seq = spec.attempt
         self._ending: TurnEnded | None = None
+        self._misfit: str | None = None
         self._scope: Scope | None = None
         self._lookalikes: Lookalikes | None = None
 
@@ -155,7 +156,13 @@ class Attempt(BaseAttempt):
         if not self.fenced:
             self._charge_time()
             number = self.spec.attempt
-            self.channel.tell(c.Suspend(number, "died") if died else c.End(number, self._outcome()))
+            if died:
+                self.channel.tell(c.Suspend(number, "died"))
+            elif self._misfit:
+                self.channel.drop_marks()
+                self.channel.tell(c.Misfit(number, self.env.app_version or "", self._misfit))
+            else:
+                self.channel.tell(c.End(number, self._outcome()))
 
     def release(self) -> None:
         """Undoes the attempt's cycles, so that a turn's memory goes without a collection."""
@@ -177,23 +184,30 @@ class Attempt(BaseAttempt):
         current.set(root)
         self.emitter.begin()
         self.delivery.enter(root)
+        if self.on_trial and not self.delivery.replay:
+            self.adopt()
         if spec.cancelled:
             self._cancel_in_order(**spec.cancelled)
         try:
             agent = self.env.agents[spec.agent]
             with self.env.observe("turn", spec.agent, spec):
                 output = await self.invoke(agent, (turn,), self.threads)
+            self.in_agent = False
+            if self.on_trial:
+                self.delivery.replaying().check_end(None, None)
             if not self.stopping:
                 self._ending = _success(spec, agent, output)
         except BaseException as error:
+            self.in_agent = False
             if isinstance(error, KeyboardInterrupt | GeneratorExit):
                 raise
             if isinstance(error, asyncio.CancelledError) and self.task.cancelling():
                 return not (self.stopping or self.cancelled)
             if not (self.stopping or self.cancelled):
                 self._ending = self._failure(error)
+                if self.on_trial:
+                    self.delivery.replaying().check_end(None, error)
         finally:
-            self.in_agent = False
             current.set(None)
         return False
 
@@ -306,9 +320,15 @@ class Attempt(BaseAttempt):
     def fail(self, error: str) -> None:
         if not self.stopping:
             self._ending = TurnEnded(outcome="failed", error=error)
+            self._misfit = error if self.on_trial and not self.cancelling else None
             self.scope.incomplete |= self.cancelling
+            for run in self.effects if self._misfit else ():
+                run.park()
             self._raise_fence()
-            self.scope.unwind()
+            if asyncio.current_task() is self.task:  # Its own cancel could outlast the agent.
+                self.env.hooks.soon(self.scope.unwind)
+            else:
+                self.scope.unwind()
 
     def give_up(self, reason: str) -> None:
         """Has the turn cancelled, as an interrupt does."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tenure.kernel.events import TurnAdopted
 from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.channel import AttemptChannel
 from tenure.turn.environment import Environment, RunningEffect
@@ -19,7 +20,7 @@ class BaseAttempt(ABC):
 
     __slots__ = (
         "callbacks", "cancelled", "cancelling", "channel", "deadline", "effects", "env", "fenced",
-        "in_agent", "record", "spec", "stopping", "task", "threads",
+        "in_agent", "on_trial", "record", "spec", "stopping", "task", "threads",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec) -> None:
@@ -38,8 +39,19 @@ class BaseAttempt(ABC):
         self.threads: set[Future] = set()
         self.effects: dict[RunningEffect, None] = {}
         self.in_agent = False
+        spec, version = self.spec, self.env.app_version
+        is_other_code = version is not None and bool(spec.adopted_by or spec.began_on != version)
+        self.on_trial = (is_other_code or self.env.is_dry) and not self.cancelling
+        """Other code has had a part in the record, and this run has started nothing that binds the
+        turn. So if it leaves the recorded path, the turn can be held as it was."""
         self.callbacks = 0
         """How many loop callbacks the turn has scheduled while it is watched for going quiet."""
+
+    def adopt(self) -> None:
+        """Ends the trial, as the turn is about to be bound by this version's own calls."""
+        spec, version, self.on_trial = self.spec, self.env.app_version, False
+        if version and version != (spec.adopted_by or spec.began_on):
+            self.channel.mark(TurnAdopted(spec.turn, version))
 
     def invoke(
         self,
@@ -64,7 +76,7 @@ class BaseAttempt(ABC):
 
     @abstractmethod
     def fail(self, error: str) -> None:
-        """Ends the turn over the agent's head, in a way that it cannot catch."""
+        """Ends the turn in a way that the agent cannot catch. On trial, the turn is held."""
 
     @abstractmethod
     def suspend(self) -> None:

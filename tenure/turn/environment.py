@@ -58,6 +58,9 @@ class RunningEffect(Protocol):
 class Environment(ABC):
     """The host, the agents, and the loop and threads that they run on. `Runner` completes it."""
 
+    is_dry = False
+    """Replays are only checked here, and no step or effect may run."""
+
     def __init__(
         self,
         host: HostPort,

@@ -291,7 +291,7 @@ class CallIds:
     def __init__(self, record: Record, parent: str | None) -> None:
         self.record = record
         self.taken: set[str] = set()
-        self._next: dict[str, int] = {}
+        self._parent, self._next = parent, dict[str, int]()
         self.on_record = parent in record.children
         if self.on_record:
             self._index(record, parent)
@@ -308,6 +308,16 @@ class CallIds:
 
     @cached_property
     def paths(self) -> dict[str, Branch]:
+        return {}
+
+    @cached_property
+    def families(self) -> set[str]:
+        """The families that the frame had on record."""
+        return {*map(_family, self.record.children.get(self._parent, ()))}
+
+    @cached_property
+    def older(self) -> dict[str, Json]:
+        """For a family that it has not, the identity which those calls have on record, if any."""
         return {}
 
     @cached_property

@@ -274,9 +274,17 @@ class Turn:
     async def child(self, agent: str | Agent, content: object, *, key: object = None) -> Any:
         """Runs one of the host's agents in a session of its own, once, and returns its output."""
         name, returns = self._agent_named(agent)
-        data = to_data(content, "The content")
-        identity = data if key is None else {"key": to_data(key, "The key", "rich")}
-        return await waits.child(self._attempt, name, identity, data, returns)
+        return await waits.child(self._attempt, name, content, key, returns)
+
+    async def patched(self, name: str) -> bool:
+        """Whether this turn is to take the new path of a change, which `name` stands for.
+
+        It is false for a turn that has passed this point under the earlier code, as it still has
+        calls on record to ask for. A turn gets one answer for each name, also on a replay.
+        """
+        from tenure.turn.calls import patches  # An agent that has none starts sooner.
+
+        return await patches.patched(self._attempt, checks.name(name, "A patch's name"))
 
     def cleanup(self) -> AbstractAsyncContextManager[None]:
         """A block whose calls may still start after an interrupt or a close, for `cancel_timeout`.

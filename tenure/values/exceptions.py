@@ -17,7 +17,7 @@ from pydantic_core import PydanticCustomError, ValidationError, to_json
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.values import http, tagged
-from tenure.values.classes import descendants, name_of
+from tenure.values.classes import descendants, in_module, name_of, siblings_of, successor
 from tenure.values.credentials import mask, public_headers
 from tenure.values.data import NotData, clean_text, copy_of
 from tenure.values.registry import Codec
@@ -32,7 +32,7 @@ _CALLERS = "tenure.turn."
 _CUT = "\n[...]\n"
 
 _seen: WeakValueDictionary[str, type[BaseException]] = WeakValueDictionary()
-"""Settles which class is meant where two have one name, as a function's local classes do."""
+"""The recorded classes that their modules do not list, such as a function's local ones."""
 
 
 def describe(error: BaseException) -> str:
@@ -65,8 +65,8 @@ def record(error: BaseException) -> Payload:
 def rebuild(saved: Payload) -> Exception:
     """The recorded exception, as its nearest class that is loaded. Nothing is imported."""
     error = Exception(saved["message"])
-    for name in saved["types"]:
-        if kind := _find(name):
+    for at in range(len(saved["types"])):
+        if kind := _find(saved["types"][at:], None if at else saved.get("siblings")):
             with suppress(Exception):
                 error = _instance(kind, saved)
                 break
@@ -109,7 +109,8 @@ class _Recorder:
 
     def _own(self, error: Exception) -> Payload:
         kind = vars(type(error)).get("_stands_for", type(error))
-        _seen[name_of(kind)] = kind
+        if not (is_listed := in_module(name_of(kind)) is kind):
+            _seen[name_of(kind)] = kind
         attributes = _attributes(error)
         kept = {name: data for name, value in attributes.items() if (data := self._data(value))}
         args = [self._data(arg) or {"value": None, "types": []} for arg in _args(error)]
@@ -120,6 +121,8 @@ class _Recorder:
             "attributes": {name: data["value"] for name, data in kept.items()},
             "lost": [*vars(error).get("__lost__", ()), *(n for n in attributes if n not in kept)],
         }
+        if is_listed and kind.__module__ != "builtins":
+            saved["siblings"] = siblings_of(kind)
         parts = {str(at): arg for at, arg in enumerate(args)} | kept
         if tags := {name: data["types"] for name, data in parts.items() if data["types"]}:
             saved["tags"] = tags
@@ -261,13 +264,22 @@ def _stand_in(kind: type) -> type:
     return type(kind.__name__, (kind,), namespace)
 
 
-def _find(name: str) -> type[BaseException] | None:
-    if name not in _seen:
-        for kind in descendants([Exception]):
-            if name_of(kind) == name and "_stands_for" not in vars(kind):
-                _seen[name] = kind
-                break
-    return _seen.get(name)
+def _find(lineage: Sequence[str], siblings: Sequence[str] | None) -> type | None:
+    """The class that `lineage` names first, before its bases, also if it was moved or renamed."""
+    name = lineage[0]
+    listed = in_module(name)
+    listed = listed if listed and issubclass(listed, Exception) else None
+    if siblings is not None:  # Its module had it, so any other class of its name is outdated.
+        listed = listed or successor(lineage, siblings)
+    elif name in _seen:
+        return _seen[name]
+    if listed:
+        return listed
+    for kind in descendants([Exception]):
+        if name_of(kind) == name and "_stands_for" not in vars(kind):
+            _seen[name] = kind
+            return kind
+    return successor(lineage, None) if siblings is None else None
 
 
 def _is_caller(entry: TracebackType) -> bool:

@@ -12,6 +12,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.cli.options import amounts, one_of, with_runtime
 from tenure.cli.output import echo, json_option, print_json, say, wants_json
+from tenure.cli.sessions.retries import retry_failed
 from tenure.kernel.errors import ERROR_BY_CODE, Code
 from tenure.kernel.results import Admission, Outcome, Policy, Receipt
 from tenure.protocol import frames
@@ -65,14 +66,39 @@ async def steer(
 
 
 @click.command()
-@_session
+@click.argument("session_ids", metavar="[SESSION]...", nargs=-1)
+@click.option("--failed", is_flag=True, help="Retry every FAILED session, or those of SESSION.")
+@click.option("--agent", help="With --failed: only those of this agent.")
+@click.option("--prefix", default="", help="With --failed: only those whose id starts so.")
 @_wait
 @json_option
 @with_runtime
-async def retry(runtime: Runtime, session_id: str, wait: bool) -> None:
+async def retry(
+    runtime: Runtime,
+    session_ids: tuple[str, ...],
+    failed: bool,
+    agent: str | None,
+    prefix: str,
+    wait: bool,
+) -> None:
     """Run a failed turn again, less what it had finished."""
-    session = runtime.session(session_id)
-    await _report(runtime, session, await session.retry(), wait)
+    if failed:
+        return await retry_failed(runtime, session_ids, agent, prefix, wait=wait)
+    if len(session_ids) != 1 or agent or prefix:
+        raise click.UsageError("Give one SESSION, or --failed for many.")
+    session = runtime.session(session_ids[0])
+    return await _report(runtime, session, await session.retry(), wait)
+
+
+@click.command()
+@_session
+@click.option("--reason", help="Why. The log keeps it, with your user name.")
+@json_option
+@with_runtime
+async def fail(runtime: Runtime, session_id: str, reason: str | None) -> None:
+    """End a held turn as failed. It can still be retried."""
+    await runtime.session(session_id).fail(reason)
+    say(f"Failed the held turn of {session_id}.", {"failed": session_id})
 
 
 @click.command()

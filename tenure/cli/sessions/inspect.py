@@ -11,10 +11,10 @@ from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.service import PAGE_MAX
 from tenure.cli.blockers import address_flags
-from tenure.cli.describe import ago, event_lines, print_lines
+from tenure.cli.describe import ago, event_lines, print_lines, unfinished_by_version
 from tenure.cli.options import one_of, with_runtime
 from tenure.cli.output import echo, json_option, plain, print_json, print_table, wants_json
-from tenure.cli.sessions.report import EVENTS_SHOWN, envelope, load_report
+from tenure.cli.sessions.report import EVENTS_SHOWN, app_versions, envelope, load_report
 from tenure.kernel.events import Event
 from tenure.kernel.results import SessionInfo
 from tenure.kernel.states import State
@@ -67,14 +67,25 @@ async def sessions(
         print_json(shown)
     elif shown:
         print_table(
-            ("SESSION", "STATE", "AGENT", "TURNS", "QUEUED", "PENDING", "UPDATED"),
+            ("SESSION", "STATE", "AGENT", "TURNS", "QUEUED", "PENDING", "VERSION", "UPDATED"),
             [
-                (s.id, s.state, s.agent, s.turns, s.queued, s.pending, ago(s.updated_at))
+                (
+                    s.id,
+                    s.state,
+                    s.agent,
+                    s.turns,
+                    s.queued,
+                    s.pending,
+                    s.app_version or "-",
+                    ago(s.updated_at),
+                )
                 for s in shown
             ],
         )
     else:
         click.echo("No session matches." if filtered else "There are no sessions yet.")
+    if not wants_json() and (versions := await app_versions(runtime)):
+        echo(unfinished_by_version(versions), err=True)
     if len(found) > len(shown):
         echo(f"There are more: add --after={shlex.quote(shown[-1].id)}", err=True)
 
@@ -99,7 +110,7 @@ def _just_before(prefix: str) -> str:
 @with_runtime
 async def show(runtime: Runtime, session: str, last: int) -> None:
     """Say what a session is waiting for, and how it got there."""
-    report = await load_report(runtime, session, last)
+    report = await load_report(runtime, session, last, with_versions=True)
     if wants_json():
         print_json(report.as_json())
     else:

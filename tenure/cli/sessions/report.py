@@ -10,8 +10,16 @@ from typing import Any
 from rich.text import Text
 
 from tenure.api.runtime import Runtime
-from tenure.cli.blockers import find_blocker, resume_command
-from tenure.cli.describe import STYLES, brief, event_lines, indented, one_line, question_lines
+from tenure.cli.blockers import find_blocker, resume_command, session_command
+from tenure.cli.describe import (
+    STYLES,
+    brief,
+    event_lines,
+    indented,
+    one_line,
+    question_lines,
+    unfinished_by_version,
+)
 from tenure.kernel import events as e
 from tenure.kernel.errors import DependencyUnavailable, InternalError, PermissionDenied
 from tenure.kernel.events import Event
@@ -35,6 +43,8 @@ class SessionReport:
     events: list[Event]
     unreadable: str | None
     """Why the events stop short, if one of them cannot be read."""
+    app_versions: dict[str, int]
+    """How many of the tenant's unfinished turns each version of the app began."""
 
     @property
     def pending(self) -> list[Pending]:
@@ -42,7 +52,12 @@ class SessionReport:
         return [*self.snapshot.pending, *below]
 
     def as_json(self) -> dict[str, Any]:
-        more = {"pending": self.pending, "stack": self.stack, "unreadable": self.unreadable}
+        more: dict[str, Any] = {
+            "pending": self.pending,
+            "stack": self.stack,
+            "unreadable": self.unreadable,
+        }
+        more |= {"app_versions": self.app_versions}
         return asdict(self.snapshot) | more | {"events": list(map(envelope, self.events))}
 
     def lines(self, flags: str | None) -> Iterator[Text]:
@@ -74,6 +89,7 @@ class SessionReport:
     def _heading(self, flags: str | None) -> Iterator[Text]:
         session, blocker = self.snapshot, self.blocker
         facts = f"  agent {session.agent!r}, turn {session.turns}, epoch {session.epoch}"
+        facts += f", version {session.app_version}" if session.app_version else ""
         yield Text.assemble(
             (one_line(session.session_id), "bold"),
             "  ",
@@ -87,6 +103,11 @@ class SessionReport:
             )
         if flags is not None and (command := resume_command(blocker or session, flags)):
             yield Text(one_line(f"  $ {command}"), "cyan")
+        if flags is not None and (blocker or session).held:
+            command = session_command("fail", (blocker or session).session_id, flags)
+            yield Text(one_line(f"  $ {command}"), "cyan")
+        if self.app_versions:
+            yield Text(unfinished_by_version(self.app_versions), "dim")
         if session.budget:
             left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())
             yield Text(one_line(f"Budget left: {left}"))
@@ -100,7 +121,9 @@ class SessionReport:
             yield Text.assemble(f"{place:>5}  ", (one_line(id), "dim"), "  ", contents.get(id, ""))
 
 
-async def load_report(runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN) -> SessionReport:
+async def load_report(
+    runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN, *, with_versions: bool = False
+) -> SessionReport:
     session = runtime.session(session_id)
     snapshot = await session.snapshot()
     events, unreadable = [], None
@@ -116,7 +139,15 @@ async def load_report(runtime: Runtime, session_id: str, last: int = EVENTS_SHOW
     with suppress(PermissionDenied):  # A token may not reach sub-agents, or the stack.
         blocker = await find_blocker(runtime, snapshot)
         stack = await session.stack()
-    return SessionReport(snapshot, blocker, stack, events, unreadable)
+    versions = await app_versions(runtime) if with_versions else {}
+    return SessionReport(snapshot, blocker, stack, events, unreadable, versions)
+
+
+async def app_versions(runtime: Runtime) -> dict[str, int]:
+    """As `Runtime.app_versions`, but empty for a token that may not ask."""
+    with suppress(PermissionDenied):
+        return await runtime.app_versions()
+    return {}
 
 
 def envelope(event: Event) -> dict[str, Any]:

@@ -22,7 +22,13 @@ from tenure.turn.frames import Frame, current
 from tenure.turn.jobs import Release, is_async
 from tenure.turn.port import RunEnded
 from tenure.turn.replay import divergence
-from tenure.turn.replay.identity import Ambiguous, CallKey, arguments_of, check_placed
+from tenure.turn.replay.identity import (
+    Ambiguous,
+    CallKey,
+    arguments_of,
+    check_placed,
+    identified_by,
+)
 from tenure.turn.replay.lookalikes import fingerprint, is_opaque, likeness
 from tenure.values import exceptions
 from tenure.values.data import identity_of
@@ -70,8 +76,10 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
     with OpenCall(attempt, EFFECT, wanted.name, key or arguments, given) as call:
         _describe(call.spec, wanted, arguments, returns)
         call.spec.key = key["key"] if key else UNSET
+        if attempt.delivery.replay:
+            call.allow_for_added_fields(identified_by(wanted.fn, wanted.args, wanted.key))
         call.spec.fingerprint = likeness(
-            call.name, arguments if isinstance(wanted.key, CallKey) else key or arguments
+            call.name, arguments if isinstance(wanted.key, CallKey) else call.identity
         )
         await _claim(call)
         while True:
@@ -129,6 +137,8 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         if attempt.delivery.replay:
             doubt = doubt or attempt.delivery.replay.doubt_about(call)
     while not call.finished:
+        if attempt.env.is_dry:
+            await call.stay_unrun()
         if attempt.spec.metered:
             await call.pay_for_time()
         await attempt.gate(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -86,6 +86,23 @@ class OpenCall(BaseCall):
         return self.parent.ids or self.attempt.delivery.enter(self.parent)
 
     # ---- Claiming an id ----
+
+    def allow_for_added_fields(self, value: object) -> None:
+        """Takes the identity that it has on record, if models in `value` have gained fields."""
+        parent, ids, replay = self.parent.id, self.ids, self.attempt.delivery.replaying()
+        if not ids.on_record or self.family in ids.families:
+            return
+
+        def is_on_record(identity: Json) -> bool:
+            return call_family(parent, self.kind, self.name, identity) in ids.families
+
+        left = filter(None, map(self.attempt.record.calls.get, replay.unclaimed))
+        if self.family not in ids.older and any(each.name == self.name for each in left):
+            from tenure.turn.replay import added_fields  # Only a changed call needs it.
+
+            ids.older[self.family] = added_fields.as_recorded(value, self.identity, is_on_record)
+        if (older := ids.older.get(self.family)) is not None:
+            self.family, self.identity = call_family(parent, self.kind, self.name, older), older
 
     async def claim(self) -> None:
         """Takes the call's id: on a replay the one that it has on record, or else a new one."""
@@ -176,7 +193,9 @@ class OpenCall(BaseCall):
             after, facts = attempt.delivery.order.last, self._whereabouts()
             attempt.record.mark(self.id, facts | {"abandoned": after})
             abandoned = e.ItemAbandoned(self.id, self.kind, self.name, **facts, after=after)
-            attempt.channel.mark(abandoned, urgent=self.kind != STEP)
+            # If a fault of this version's has caused it, nothing is to be called off.
+            in_doubt = attempt.on_trial and not attempt.delivery.caught_up
+            attempt.channel.mark(abandoned, urgent=self.kind != STEP and not in_doubt)
 
     def _whereabouts(self) -> Payload:
         task = self.attempt.record.task_of(self.id)
@@ -189,6 +208,11 @@ class OpenCall(BaseCall):
         if not self._woken:
             await self._sleep(for_result=False)
         self._woken = False
+
+    async def stay_unrun(self) -> NoReturn:
+        """In a check, waits for good where a function would run."""
+        while True:
+            await self.wait()
 
     def wake(self) -> None:
         if self.wants_result and self.finished and not self.attempt.stopping:
@@ -284,7 +308,15 @@ class OpenCall(BaseCall):
         """Returns or raises what a finished call has on record."""
         outcome = record.outcome
         if record.status == COMPLETED:
-            return returns.restore(outcome.result, f"The recorded result of {self.name!r}")
+            try:
+                return returns.restore(outcome.result, f"The recorded result of {self.name!r}")
+            except InvalidArgument as misfit:
+                attempt = self.attempt
+                is_old = record.changed < attempt.spec.attempt and not outcome.answer
+                if not (attempt.on_trial and is_old):
+                    raise
+                attempt.fail(misfit.message)
+                raise asyncio.CancelledError from None
         if outcome.error:
             error = exceptions.rebuild(outcome.error)
         else:

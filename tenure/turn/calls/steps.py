@@ -21,7 +21,7 @@ from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
 from tenure.turn.replay.causes import causes_of
-from tenure.turn.replay.identity import arguments_of
+from tenure.turn.replay.identity import arguments_of, identified_by
 from tenure.turn.replay.lookalikes import fingerprint
 from tenure.values import exceptions
 from tenure.values.data import identity_of
@@ -55,6 +55,8 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
     with OpenCall(attempt, STEP, wanted.name, identity, given) as call:
         if key is not None:
             call.spec.key = identity["key"]
+        if attempt.delivery.replay:
+            call.allow_for_added_fields(identified_by(fn, args, key))
         await call.claim()
         if call.finished or call.committing:
             record = await _reuse(call)
@@ -81,6 +83,8 @@ async def _reuse(call: OpenCall) -> Call:
 
 async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> Payload:
     attempt, failures = call.attempt, 0
+    if attempt.env.is_dry:
+        await call.stay_unrun()
     frame = tries.prepare(call)
     task = frame.task = call.branch.task
     assert task
@@ -106,6 +110,10 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
             await attempt.ask(c.Hold(attempt.spec.attempt, reason))
             failures = 0
         else:
+            if attempt.on_trial and call.target in attempt.record.children:
+                attempt.delivery.replaying().check_end(call, error)
+                if attempt.stopping:
+                    await attempt.halt()
             outcome = _outcome(attempt, frame, returns, value, error)
             return outcome | {"absorbed": True} if task.cancelling() > cancels else outcome
         _reopen(call, error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import sys
 import traceback
 from itertools import islice, takewhile
 from types import FrameType
@@ -53,22 +54,28 @@ async def approval(
     shown = to_data(preview, "The preview", "rich", PREVIEW_BYTES_MAX)
     with OpenCall(attempt, APPROVAL, name, shown) as call:
         call.spec = replace(call.spec, preview=shown, **{"editable": False} | terms)
+        if attempt.delivery.replay:
+            call.allow_for_added_fields(preview)
         await call.claim()
         if call.record is None and (replay := attempt.delivery.replay):
             # One of this name that the replay never asks for showed a preview that is outdated.
             while replay.approvals.get(call.name) and call.spec.replaces is None:
                 await replay.hold_undecided(call, call.name)
-            if not attempt.delivery.caught_up:
+            if attempt.on_trial and not call.spec.replaces:  # No one is asked on a wrong path.
+                await replay.hold_new(call, attempt.scope.refuse)
+            elif not attempt.delivery.caught_up:
                 await replay.hold_early(call)
         await call.settle(call.spec, timeout)
         return await call.result()
 
 
-async def child(
-    attempt: Attempt, name: str, identity: Json, content: Json, returns: Returns
-) -> Any:
+async def child(attempt: Attempt, name: str, given: object, key: object, returns: Returns) -> Any:
+    content = to_data(given, "The content")
+    identity = content if key is None else {"key": to_data(key, "The key", "rich")}
     with OpenCall(attempt, CHILD, _name_on_record(attempt, name, identity), identity) as call:
         call.content = content
+        if attempt.delivery.replay:
+            call.allow_for_added_fields(given if key is None else {"key": key})
         await call.claim()
         if call.record is None and attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
@@ -90,6 +97,8 @@ async def running_effects(attempt: Attempt) -> None:
     """Waits for the effects that are running to end. That moment has a place in the order."""
     with OpenCall(attempt, CLEANUP, CLEANUP, None) as call:
         await call.claim()
+        if call.record is None and attempt.on_trial and sys.exception():
+            await attempt.delivery.replaying().hold_new(call, attempt.scope.refuse)
         if not call.finished:
             # An effect that is itself waiting here would wait for the one around this call.
             entering = (each for each in attempt.activity.calls if each.kind == CLEANUP)

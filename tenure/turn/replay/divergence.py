@@ -12,23 +12,44 @@ from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.model import APPROVAL, EFFECT, Call
 from tenure.turn.frames import BaseCall
 from tenure.turn.record import Record
+from tenure.values import exceptions
 
 
 def left_the_path(held: BaseCall, unclaimed: Iterable[Call]) -> str:
-    def inside(id: str | None) -> str:
-        outer = held.attempt.record.calls.get(id or "")
-        return f" inside {outer.kind} {outer.name!r}" if outer else ""
-
-    recorded = "; ".join(_recorded(call) + inside(call.parent) for call in islice(unclaimed, 5))
     outer = held.parent.call
     asked = _shown(held.spec, held.content)
     asked += f" inside {outer.kind} {outer.name!r}" if outer else ""
-    return (
-        f"The replay left the recorded path. It asked for {asked}, but "
-        f"never for {recorded}, which is on record. The new one has not run. Put what varies in a "
-        "step, give the effect a key, or restore the earlier code; then retry the turn. If this "
-        "was a retry, and the failed run had already acted on its failure, send a new input."
+    what = (
+        f"The replay left the recorded path. It asked for {asked}, but never for "
+        f"{listed(unclaimed, held.attempt.record)}, which is on record. The new one has not run."
     )
+    advice = (
+        " Put what varies in a step, give the effect a key, or restore the earlier code; then "
+        "retry the turn. If this was a retry, and the failed run had already acted on its failure, "
+        "send a new input."
+    )
+    return what if held.attempt.on_trial else what + advice
+
+
+def ended_early(
+    call: BaseCall | None, error: BaseException | None, unasked: Iterable[Call], record: Record
+) -> str:
+    who = f"{call.kind.capitalize()} {call.name!r}" if call else "The agent"
+    how = f"raised {exceptions.describe(error)[:1000].rstrip('.')}" if error else "returned"
+    return (
+        f"The replay left the recorded path. {who} {how}, and never asked for "
+        f"{listed(unasked, record)}, which is on record."
+    )
+
+
+def listed(calls: Iterable[Call], record: Record) -> str:
+    """The first few of some recorded calls, in words."""
+
+    def inside(id: str | None) -> str:
+        outer = record.calls.get(id or "")
+        return f" inside {outer.kind} {outer.name!r}" if outer else ""
+
+    return "; ".join(_recorded(call) + inside(call.parent) for call in islice(calls, 5))
 
 
 def cannot_tell(call: BaseCall) -> str:
@@ -102,7 +123,7 @@ def is_denial(call: Call) -> bool:
 
 def _recorded(call: Call) -> str:
     if call.kind == APPROVAL:
-        verdict = "denied" if is_denial(call) else "granted"
+        verdict = "denied" if is_denial(call) else "granted" if call.finished else "open"
         return f"{_shown(call.spec)} ({verdict})"
     return _shown(call.spec)
 

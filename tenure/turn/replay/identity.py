@@ -129,8 +129,19 @@ def _sleep_of_other_length(ids: CallIds, call: BaseCall) -> str | None:
 def arguments_of(fn: Callable[..., object], args: tuple[object, ...]) -> Json:
     """The data that a call is given, counting what `functools.partial` has bound."""
     if isinstance(fn, partial):
-        args = (*fn.args, *args, fn.keywords) if fn.keywords else (*fn.args, *args)
+        args = _with_bound(fn, args)
     return identity_of(list(args)) if args else []
+
+
+def identified_by(fn: Callable[..., object], args: tuple[object, ...], key: object) -> object:
+    """The value that a step's or an effect's identity is the data of."""
+    if key is not None:
+        return {"key": key}
+    return _with_bound(fn, args) if isinstance(fn, partial) else args
+
+
+def _with_bound(fn: partial[object], args: tuple[object, ...]) -> tuple[object, ...]:
+    return (*fn.args, *args, fn.keywords) if fn.keywords else (*fn.args, *args)
 
 
 def _position(task: str) -> list[int]:

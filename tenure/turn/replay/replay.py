@@ -8,11 +8,12 @@ takes the mildest way on.
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
-from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, TIMER, Call
+from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, STARTED, STEP, TIMER, Call
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame
@@ -102,14 +103,14 @@ class Replay:
             call = self._record.calls.get(child)
             if call and call.kind != TIMER and child not in self.replaced:
                 self.unclaimed[child] = None
-                if _binds(call):
+                if self._binds(call):
                     self.binding.setdefault(child, within)
                 if call.kind == APPROVAL:
                     self.approvals.setdefault(call.name, {})[child] = None
             self.unclaim_inside(child, within)
 
     def changed(self, call: Call) -> None:
-        if call.id in self.unclaimed and _binds(call):
+        if call.id in self.unclaimed and self._binds(call):
             self.binding[call.id] = None
         if call.kind == APPROVAL:
             self._note_asked_again(call)
@@ -120,6 +121,12 @@ class Replay:
                 if (old := self._record.calls.get(id)) and divergence.is_denial(old):
                     self._overruled[call.id] = old
             self.release()
+
+    def _binds(self, call: Call) -> bool:
+        if call.kind == APPROVAL:
+            # For other code, it must make no difference whether the answer has come yet.
+            return call.finished or (self._attempt.on_trial and call.status == STARTED)
+        return call.kind == CHILD or (call.kind == EFFECT and call.status != CLEARED)
 
     def _note_asked_again(self, approval: Call) -> None:
         for id in approval.spec.replaces or ():
@@ -142,6 +149,34 @@ class Replay:
                 return divergence.may_be_denied(denial)
         return None
 
+    def unasked(self, inside: str | None = None, *, given_up_too: bool = False) -> list[Call]:
+        """The calls of earlier attempts that this one has neither asked for nor gone past."""
+        record, attempt, found = self._record, self._attempt.spec.attempt, []
+        for id in self.unclaimed:
+            call, mark = record.calls[id], record.marks.get(id, {})
+            is_wanted = given_up_too or not ("abandoned" in mark or call.status == CLEARED)
+            is_passed = mark.get("skipped") and id not in self.binding
+            if is_wanted and not is_passed and call.seq < attempt:
+                found += [call] if inside is None or inside in call.spec.inside else []
+        return found
+
+    def check_end(self, call: BaseCall | None, error: BaseException | None) -> None:
+        """On trial: the agent or a call's function has ended, and must not be short of its record.
+
+        To return without a step or a wait is harmless. To raise before one is not.
+        """
+        unasked = self.unasked(call.target if call else None)
+        unasked = [each for each in unasked if error or each.id in self.binding]
+        if unasked and not self._attempt.cancelling:
+            self._attempt.fail(divergence.ended_early(call, error, unasked, self._record))
+
+    def off_path(self) -> str | None:
+        """How the replay differs, if a new call is held back."""
+        call = next(iter(self._off_path), None)
+        return call and divergence.left_the_path(
+            call, map(self._record.calls.__getitem__, self.binding)
+        )
+
     # ---- Holding calls back ----
 
     async def hold_undecided(self, call: BaseCall, name: str = "") -> None:
@@ -163,7 +198,13 @@ class Replay:
             await _hold(call, self._early)
 
     async def hold_new(self, call: BaseCall, refuse: Callable[[BaseCall], None]) -> None:
-        """Holds a new effect back until the replay has asked for all that bound the turn."""
+        """Holds a new effect back until the replay has asked for all that bound the turn.
+
+        On trial, one that follows an exception also waits for the sleeps and questions on record.
+        It could be undoing the turn's work because of a fault that only this version has.
+        """
+        if self._attempt.on_trial and sys.exception():
+            self.binding |= {each.id: None for each in self.unasked() if each.kind != STEP}
         if not self._delivery.caught_up:
             await self.hold_early(call)
         while call.record is None and self._holds_back(call):
@@ -171,6 +212,8 @@ class Replay:
             if call is self._refused:
                 refuse(call)
                 raise asyncio.CancelledError
+        if self._attempt.on_trial and not self._attempt.stopping:
+            self._attempt.adopt()
 
     def _holds_back(self, call: BaseCall) -> bool:
         around = call.parent.path
@@ -324,8 +367,7 @@ class Replay:
             self._refused = call
             call.wake()
         else:
-            recorded = map(self._record.calls.__getitem__, self.binding)
-            self._attempt.fail(divergence.left_the_path(call, recorded))
+            self._attempt.fail(str(self.off_path()))
 
     def _owner_may_yet_ask(self) -> bool:
         """Whether a task that made one of the binding calls is alive, and in its own code."""
@@ -385,9 +427,3 @@ async def _hold(call: BaseCall, among: _Calls) -> None:
 def _wake(calls: Iterable[BaseCall]) -> None:
     for call in list(calls):
         call.wake()
-
-
-def _binds(call: Call) -> bool:
-    if call.kind == APPROVAL:
-        return call.finished
-    return call.kind == CHILD or (call.kind == EFFECT and call.status != CLEARED)

@@ -37,7 +37,7 @@ export function session(scope, sessionId) {
     return h("button", { key: label, onclick }, label);
   }
 
-  function controls({ state, running }) {
+  function controls({ state, running, held }) {
     if (!client.may("client") || state === "COMPLETED") return [];
     const path = `/sessions/${client.welcome.tenant}/${sessionId}`;
     const kill = () => scope.act("supervision.kill", { path }, `Killed ${path}.`);
@@ -46,6 +46,7 @@ export function session(scope, sessionId) {
       state === "PAUSED"
         ? action("Resume", "session.resumeRun", "Resumed.")
         : action("Pause", "session.pause", "Paused."),
+      held && client.may("operator") && action("Fail", "session.fail", "The held turn has failed."),
       running.length > 0 && action("Interrupt", "session.interrupt", "Interrupted."),
       state === "RUNNING" &&
         client.may("operator") &&
@@ -125,8 +126,8 @@ export function session(scope, sessionId) {
   };
 }
 
-function about({ agent, turns, lastSeq, epoch, metadata, archived }) {
-  const own = { agent, turns, events: lastSeq, epoch, archived: archived && "yes" };
+function about({ agent, turns, lastSeq, epoch, metadata, archived, appVersion: version }) {
+  const own = { agent, version, turns, events: lastSeq, epoch, archived: archived && "yes" };
   return card("About", facts({ ...own, metadata: metadata && h("pre", json(metadata, 2)) }));
 }
 

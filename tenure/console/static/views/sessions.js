@@ -14,12 +14,13 @@ const COLUMNS = {
   Turns: (row) => number(row.turns),
   Queued: (row) => number(row.queued),
   Questions: (row) => number(row.pending),
+  Version: (row) => row.appVersion ?? "",
   Changed: (row) => h("time", ago(row.updatedAt)),
 };
 
 export function sessions(scope) {
   let query = { prefix: "", state: "", archived: false, cursors: [] };
-  let rows = null;
+  let [rows, versions] = [null, {}];
 
   scope.poll(POLL_MS, async () => {
     const { prefix, state, archived, cursors } = query;
@@ -27,6 +28,7 @@ export function sessions(scope) {
     const params = { after, state: state || null, archived, limit: PAGE + 1 };
     const page = await scope.client.call("session.list", params);
     rows = page.filter(({ id }) => id.startsWith(prefix));
+    versions = await scope.client.call("appVersion.list", {});
   });
 
   function change(changes) {
@@ -61,7 +63,14 @@ export function sessions(scope) {
         : ui.empty(rows ? "No session matches." : "Loading…"),
     ),
     rows && pager(),
+    Object.keys(versions).length > 0 && unfinished(versions),
   ];
+}
+
+function unfinished(versions) {
+  const row = ([version, turns]) =>
+    h("li", { key: version }, h("span", version || "No version"), h("span", number(turns)));
+  return ui.card("Unfinished turns by version", h("ul.rows", Object.entries(versions).map(row)));
 }
 
 /** A listing starts after the id that it is given, and the prefix may itself be an id. */

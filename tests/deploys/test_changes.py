@@ -1,0 +1,227 @@
+"""What becomes of a waiting turn when its code changes."""
+
+from pathlib import Path
+
+import pytest
+
+import tenure
+from tenure import testing
+from tests.deploys import shop
+from tests.deploys.shop import BEFORE_THE_QUESTION, MAIL, V1, edited, held, ledger, running
+from tests.support.sessions import logged, output, payloads, question
+
+RENAMED_EFFECT = edited('effect("mail"', 'effect("notify"')
+HARMLESS = {
+    "a comment": V1 + "# A comment.",
+    "an optional field": edited("usd: int", "usd: int\n    note: str | None = None"),
+    "several fields": edited(
+        *("usd: int", "usd: int\n    tags: list[str] = []\n    rush: bool = False"),
+        *("order: Order\n", "order: Order\n    copies: int = 1\n"),
+    ),
+    "a renamed exception": edited("NoCoupon", "CouponMissing"),
+    "a renamed exception and a new one": edited(
+        *("NoCoupon", "CouponMissing", "class Fraud", "class Late(Exception): pass\nclass Fraud")
+    ),
+    "a moved exception": edited("class NoCoupon(Exception): pass", "from shop_errors import *"),
+    "a renamed model": edited("Order", "Purchase"),
+    "a removed step": edited('await turn.step("coupon", coupon, order)', "pass"),
+}
+MISFITS = {
+    "asked for effect 'notify'": RENAMED_EFFECT,
+    "asked for approval 'sure?'": edited('"ok?"', '"sure?"'),
+    "never for approval 'ok?'": edited("if not await", "if order.usd > 50 and not await"),
+    "currency: Field required": edited("usd: int", "usd: int\n    currency: str"),
+    '"rush":true': edited(
+        *("order: Order\n", "order: Order\n    rush: bool = False\n"),
+        *("Letter(order)", "Letter(order, True)"),
+    ),
+    "The agent raised NameError": edited(MAIL, f"    oops\n{MAIL}"),
+    "The agent returned": edited(MAIL, f"    return 'sorry'\n{MAIL}"),
+    ": 7, and never asked for effect 'mail'": edited(
+        *("class NoCoupon(Exception): pass", "", "    except NoCoupon:\n        pass\n", "")
+    ),
+}
+
+
+@pytest.mark.parametrize("change", HARMLESS)
+async def test_a_harmless_change_disturbs_nothing(change):
+    asked = await shop.left_waiting()
+    Path("shop_errors.py").write_text("class NoCoupon(Exception): pass")
+    [checked] = await testing.check(shop.write(HARMLESS[change]), strict=True)
+    assert (checked.session_id, checked.verdict) == ("s", "fits")
+    async with running(HARMLESS[change]) as session:
+        await session.approve(asked.id)
+        assert await output(session, "1") == "refunded"
+    assert ledger() == [*BEFORE_THE_QUESTION, "refund"]
+
+
+@pytest.mark.parametrize("difference", MISFITS)
+async def test_other_code_holds_the_turn_until_a_version_fits(difference):
+    asked = await shop.left_waiting()
+    with pytest.raises(AssertionError, match="1 of 1") as refusal:
+        await testing.check(shop.write(MISFITS[difference]))
+    assert difference in str(refusal.value)
+    async with running(MISFITS[difference]) as session:
+        await session.approve(asked.id)
+        snapshot = await held(session)
+    assert (snapshot.state, snapshot.pending) == ("PAUSED", [])
+    assert difference in snapshot.waiting_for
+    assert ledger() == BEFORE_THE_QUESTION
+    async with running(V1 + "# Mended.") as session:
+        assert await output(session, "1") == "refunded"
+    assert ledger() == [*BEFORE_THE_QUESTION, "refund"]
+
+
+async def test_under_the_same_version_the_turn_fails():
+    asked = await shop.left_waiting(app_version="1")
+    async with running(RENAMED_EFFECT, app_version="1") as session:
+        await session.approve(asked.id)
+        result = await session.result("1")
+    assert result.outcome == "failed"
+    assert "left the recorded path" in result.error
+
+
+async def test_a_version_is_tried_once_and_again_on_a_resume():
+    asked = await shop.left_waiting()
+    async with running(RENAMED_EFFECT) as session:
+        await session.approve(asked.id)
+        await held(session)
+    async with running(RENAMED_EFFECT) as session:
+        assert (await session.send("more")).status == "queued"
+        assert len(await payloads(session, "turn.held")) == 1
+        await session.resume()
+        await logged(session, "turn.held", 2)
+        assert await session.interrupt()
+        assert (await session.result("1")).outcome == "cancelled"
+        await question(session)  # The session is not left paused, so its next turn runs.
+
+
+async def test_an_operator_can_fail_a_held_turn_and_retry_it():
+    asked = await shop.left_waiting()
+    async with running(RENAMED_EFFECT) as session:
+        with pytest.raises(tenure.Conflict, match="no held turn"):
+            await session.fail()
+        await session.approve(asked.id)
+        await held(session)
+        await session.fail("we gave up")
+        result = await session.result("1")
+        assert (result.outcome, (await session.snapshot()).state) == ("failed", "FAILED")
+        assert "we gave up" in result.error
+        assert "'notify'" in result.error
+    async with running(V1) as session:
+        assert await output(session, (await session.retry()).input_id) == "refunded"
+    assert ledger() == [*BEFORE_THE_QUESTION, "refund"]
+
+
+BOOKING = (
+    V1
+    + """
+async def wait(turn):
+    await turn.sleep(0.3)
+
+async def agent(turn):
+    await turn.effect("reserve", did, "reserve")
+    try:
+        await wait(turn)
+        await turn.effect("ship", did, "ship")
+    finally:
+        async with turn.cleanup():
+            await turn.effect("release", did, "release")
+"""
+)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        (),
+        ("async with turn.cleanup():", "if True:"),
+        ("await wait(turn)", "await turn.step('wait', functools.partial(wait, turn), key=1)"),
+    ],
+    ids=["in a clean-up block", "in a plain finally", "with the fault inside a step"],
+)
+async def test_a_fault_of_the_new_code_undoes_nothing(edits):
+    first = "import functools" + edited(*edits, source=BOOKING)
+    async with running(first) as session:
+        await session.send("go", input_id="1")
+        await logged(session, "turn.suspended")
+    faulty = edited("    await turn.sleep", "    oops\n    await turn.sleep", source=first)
+    async with running(faulty) as session:
+        assert "never" in (await held(session)).held
+    assert ledger() == ["reserve"]
+    async with running(first) as session:
+        await output(session, "1")
+    assert ledger() == ["reserve", "ship", "release"]
+
+
+async def test_a_failure_on_new_ground_is_an_ordinary_one():
+    asked = await shop.left_waiting()
+    async with running(edited('return "refunded"', "oops")) as session:
+        await session.approve(asked.id)
+        assert "NameError" in (await session.result("1")).error
+
+
+async def test_a_rollback_holds_a_turn_that_the_newer_code_has_added_to():
+    asked = await shop.left_waiting()
+    more = '    await turn.effect("audit", did, "audit")\n    await turn.approve("really?")\n'
+    second = edited('    await turn.effect("refund"', f'{more}    await turn.effect("refund"')
+    async with running(second) as session:
+        await session.approve(asked.id)
+        asked = await question(session)
+    async with running(V1) as session:
+        await session.approve(asked.id)
+        assert "'audit'" in (await held(session)).held
+    async with running(second) as session:
+        assert await output(session, "1") == "refunded"
+
+
+PATCHED = edited(
+    MAIL,
+    f"""    if await turn.patched("audit"):
+        await turn.effect("audit", did, "audit")
+{MAIL}""",
+    'return "refunded"',
+    'return [await turn.patched("audit"), await turn.patched("later")]',
+)
+
+
+async def test_patched_is_false_only_for_a_turn_that_has_passed_it():
+    asked = await shop.left_waiting()
+    await testing.check(shop.write(PATCHED), strict=True)
+    async with running(PATCHED, max_waiting=0) as session:
+        await session.approve(asked.id)
+        assert await output(session, "1") == [False, True]
+        assert ledger() == [*BEFORE_THE_QUESTION, "refund"]
+
+        await session.send("go", input_id="2")
+        await logged(session, "turn.suspended", len(await payloads(session, "turn.resumed")) + 1)
+        await session.approve((await question(session)).id)
+        assert await output(session, "2") == [True, True]
+        assert ledger()[4:] == ["find", "coupon", "audit", "mail", "refund"]
+        assert await payloads(session, "turn.patched") == [
+            {"name": "audit", "value": False},
+            {"name": "audit", "value": True},
+        ]
+
+
+async def test_patched_is_false_while_only_an_open_call_is_unasked():
+    first = "async def agent(turn):\n    took = None\n    await turn.sleep(0.2)\n    return took"
+    async with running(first) as session:
+        await session.send("go", input_id="1")
+        await logged(session, "turn.suspended")
+    async with running(edited("None", 'await turn.patched("x")', source=first)) as session:
+        assert await output(session, "1") is False
+
+
+async def test_a_check_runs_no_new_step_and_says_that_it_cannot_tell():
+    asked = await shop.left_waiting()
+    second = edited(MAIL, f'    await turn.step("look", did, "look")\n{MAIL}')
+    [checked] = await testing.check(shop.write(second))
+    assert checked.verdict == "unknown"
+    assert "a new step, 'look'" in checked.reason
+    with pytest.raises(AssertionError):
+        await testing.check("shop.py:agent", strict=True)
+    assert ledger() == BEFORE_THE_QUESTION
+    async with running(second) as session:
+        await session.approve(asked.id)
+        assert await output(session, "1") == "refunded"
