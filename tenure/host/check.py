@@ -61,7 +61,7 @@ async def check(app: str | App, settings: Settings, export: Path | None = None) 
     with ExitStack() as resources:
         readers = pool("reader", 4, resources)
         stores = await in_worker(readers, partial(_open, settings, export, resources))
-        scheduler, tools = resources.enter_context(closing(Dispatcher())), Tools(settings.home)
+        scheduler, tools = resources.enter_context(closing(Dispatcher())), Tools(settings)
         await tools.start(SupervisionTree(scheduler, Random(), ignore, lambda _: None), sweep=False)
         async with open_app(app) as own:
             aliases = aliases_for(own, settings)
@@ -82,6 +82,7 @@ async def check(app: str | App, settings: Settings, export: Path | None = None) 
                 return await _Check(dry_run, agents, stores, readers).every_turn()
             finally:
                 await dry_run.close()
+                await tools.stop()
 
 
 def _open(settings: Settings, export: Path | None, resources: ExitStack) -> Stores:

@@ -52,6 +52,8 @@ def claim(
 
 def _find(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str | None:
     by_task = ids.unclaimed.get(call.family)
+    if by_task and _follows_format_1(ids, call, next(iter(next(iter(by_task.values()))))):
+        return _next_free(ids, call, pass_over)
     if by_task and call.task not in by_task and (call.family, call.task) not in ids.decided:
         if call.spec.key is UNSET or len(by_task) > 1:
             return None
@@ -64,6 +66,15 @@ def _find(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str
     if call.kind == SLEEP and (id := _sleep_of_other_length(ids, call)):
         return id
     return _next_free(ids, call, pass_over)
+
+
+def _follows_format_1(ids: CallIds, call: BaseCall, id: str) -> bool:
+    """Whether a lookalike that names no task had ended before the call `id`, and is unclaimed."""
+    earlier, later = ids.record.calls.get(ids.peek(call.family)), ids.record.calls.get(id)
+    if not (earlier and later) or earlier.task is not None or earlier.id in ids.taken:
+        return False
+    is_superseded = call.parent.retrying and ids.record.superseded(earlier.id)
+    return earlier.finished and earlier.changed < later.seq and not is_superseded
 
 
 def _next_free(ids: CallIds, call: BaseCall, pass_over: Callable[[str], None]) -> str:
