@@ -13,6 +13,7 @@ from tenure.actors.transcript import Phase
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.events import Origin, SessionKey
+from tenure.kernel.results import PastTurn
 from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.turn import port
 from tenure.turn.port import AttemptId, Message
@@ -94,7 +95,7 @@ class TurnHost:
         elif type(last) is port.CheckLease:
             self._check_lease(sender, last.lease, reply or ignore)
         elif type(last) is port.ReadHistory:
-            self._read_history(sender, last, reply or ignore)
+            self._readers.submit(partial(history_for, self._reader, sender, last), reply or ignore)
         elif type(last) is port.RunEnded:
             self._scheduler.soon(self._run_ended, sender.key, last.run)
         else:
@@ -126,12 +127,6 @@ class TurnHost:
 
         return self.send(sender, [c.CheckOwner(sender.attempt)], confirmed)
 
-    def _read_history(self, sender: AttemptId, wanted: port.ReadHistory, reply: Done) -> None:
-        scope = int(sender.root.rpartition(":")[2])
-        read = self._reader.history(sender.key).turns
-        turns = partial(read, wanted.last, sender.turn, wanted.calls, wanted.skip, scope)
-        self._readers.submit(turns, reply)
-
     def _say(self, sender: AttemptId, message: port.EditText | port.SetPhase) -> None:
         """Applies a message to the turn's transcript, which is made when there is first a need."""
         key, turn = sender.key, f"{sender.root}/{sender.turn}"
@@ -157,3 +152,10 @@ class TurnHost:
             transcript.replay()
         else:
             transcript.kept = True
+
+
+def history_for(reader: Reader, sender: AttemptId, wanted: port.ReadHistory) -> list[PastTurn]:
+    """The finished turns that an attempt has asked for. It blocks."""
+    scope = int(sender.root.rpartition(":")[2])
+    read = reader.history(sender.key).turns
+    return read(wanted.last, sender.turn, wanted.calls, wanted.skip, scope)

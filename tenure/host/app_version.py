@@ -93,7 +93,7 @@ def _digests(module: ModuleType) -> frozenset[bytes]:
 
 
 def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
-    left, seen, digests = [*places], set(), set()
+    left, seen, digests = [*places], set[str](), set[bytes]()
     files: set[Path] = set()
     while left:
         for name, file in _source_files(Path(left.pop())):
@@ -136,7 +136,7 @@ def _own_places(name: str) -> list[str]:
         return []
     if spec is None:
         return []
-    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
+    places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
     return [place for place in places if place and not _is_installed(place)]
 
 

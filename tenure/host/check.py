@@ -13,6 +13,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from tenure.actors.registry import ignore
+from tenure.actors.turn_host import history_for
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.bridge import in_worker
 from tenure.host.agent_names import BUILT_IN, aliases_for
@@ -93,7 +94,7 @@ def _open(settings: Settings, export: Path | None, resources: ExitStack) -> Stor
     stores = open_stores(Settings(home=home, plugins=("none",)), resources)
     copies = (item for item in files.read(export) if isinstance(item, files.SessionCopy))
     unfinished = (copy for copy in copies if copying.fold(copy).turn)
-    copying.copy_in(stores.store, stores.blobs, unfinished, ignore)
+    copying.copy_in(stores.store, stores.blobs, unfinished, lambda key, outcome: None)
     return stores
 
 
@@ -147,6 +148,4 @@ class _Check:
         return result(*await self._dry_run.check(session, self._read_history))
 
     def _read_history(self, sender: AttemptId, wanted: ReadHistory, reply: Done) -> None:
-        scope = int(sender.root.rpartition(":")[2])
-        history = partial(self._reader.history, sender.key, sender.turn, wanted.last, scope)
-        self._readers.submit(partial(history, wanted.calls), reply)
+        self._readers.submit(partial(history_for, self._reader, sender, wanted), reply)

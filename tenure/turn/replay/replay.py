@@ -172,10 +172,10 @@ class Replay:
 
     def off_path(self) -> str | None:
         """How the replay differs, if a new call is held back."""
-        call = next(iter(self._off_path), None)
-        return call and divergence.left_the_path(
-            call, map(self._record.calls.__getitem__, self.binding)
-        )
+        if not self._off_path:
+            return None
+        recorded = map(self._record.calls.__getitem__, self.binding)
+        return divergence.left_the_path(next(iter(self._off_path)), recorded)
 
     # ---- Holding calls back ----
 
