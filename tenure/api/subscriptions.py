@@ -40,7 +40,8 @@ async def result(parts: ServiceParts, key: SessionKey, input_id: str) -> Result:
             parts.hub.stop_expecting(key, input_id, reply)
         if found:
             output = copy_of(found.output)
-            return found if output is found.output else replace(found, output=output)
+            is_shared = found.spent or output is not found.output
+            return replace(found, output=output, spent=dict(found.spent)) if is_shared else found
 
 
 async def stream(parts: ServiceParts, key: SessionKey, input_id: str) -> AsyncGenerator[Delta]:

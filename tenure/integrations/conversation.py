@@ -13,7 +13,7 @@ from functools import partial
 from pydantic_core import to_json
 
 from tenure import logs
-from tenure.integrations import outages
+from tenure.integrations import outages, tokens
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, content_of
 from tenure.integrations.context import setting
@@ -24,11 +24,12 @@ from tenure.integrations.options import Hints, Options
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
-from tenure.kernel.events import Json
+from tenure.kernel.events import Amounts, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import STEP
 from tenure.kernel.results import USER, Decision, PastTurn
 from tenure.turn.calls import effects
+from tenure.turn.environment import annotate_span
 from tenure.turn.replay.identity import CallKey
 from tenure.turn.turn import Turn
 from tenure.values.data import identity_of
@@ -193,7 +194,7 @@ class Conversation:
         self,
         ask: Work,
         is_outage: Callable[[Exception], bool],
-        measure: Callable[[Json], tuple[bool, int]],
+        measure: Callable[[Json], tuple[bool, Amounts]],
         *,
         key: list[Json] | None = None,
         name: str = "model",
@@ -202,17 +203,23 @@ class Conversation:
     ) -> Json:
         """A model call. An outage is retried, and then pauses the session.
 
-        `measure` says whether the answer has text, and how many tokens it cost. `hosted` names the
+        `measure` says whether the answer has text, and what tokens it used. `hosted` names the
         provider's own tools that can change the world. Without `watch`, `ask` is the user's own
         code, which may change the tracked data, and is timed only from `outages.alive`.
         """
 
+        async def traced() -> Json:
+            annotate_span.get()({"gen_ai.operation.name": "chat"})
+            answer = await ask()
+            tokens.trace(measure(answer)[1])
+            return answer
+
         async def asking() -> Json:
             self._needs_gap = self._spoke
             if tracked:
-                return await self._tracker.run(tracked, ask)
+                return await self._tracker.run(tracked, traced)
             outages.alive()
-            return await ask()
+            return await traced()
 
         slot = digest([self._prefix, name, key])
         acting = sorted(tool for tool in hosted if not self.is_repeatable(tool))
@@ -227,12 +234,11 @@ class Conversation:
                 break
             except outages.TooLong:
                 await self._cut(self._history.tokens // 2)
-        spoke, tokens = measure(answer)
+        spoke, used = measure(answer)
         if not self.is_nested:
             self._transcript.on_record(answer)
             self._spoke |= spoke
-        if tokens:
-            await self.turn.spend(tokens=tokens)
+        await tokens.spend(self.turn, used)
         return answer
 
     def say(self, text: str) -> None:
@@ -322,6 +328,9 @@ class Conversation:
         slot = digest([self._prefix, name, key])
 
         async def running(*_: Json) -> Json:
+            if isinstance(key, CallKey):
+                tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
+                annotate_span.get()(tool)
             try:
                 with self.nested(slot[:8]):
                     result = await self._tracker.run(tracked, run)

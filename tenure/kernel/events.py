@@ -242,6 +242,14 @@ class ToppedUp(EventData):
     input: Amounts
 
 
+class ChildSpent(EventData):
+    """The sub-agent of that call used these amounts. This charges no budget."""
+
+    TYPE, SENSITIVITY = "session.child.spent", "internal"
+    call: str
+    amounts: Amounts
+
+
 class LetterPosted(EventData):
     """A message between a parent and its sub-agent is in the outbox."""
 
@@ -424,6 +432,7 @@ class TurnEnded(EventData, kw_only=True):
     refused: list[str] = []
     said: str = ""
     kept_effects: list[Payload] = []
+    spent: Amounts = {}
 
 
 class TurnInherited(EventData):

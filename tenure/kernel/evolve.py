@@ -39,6 +39,7 @@ _ACTS_ONCE = frozenset(
         e.ToppedUp,
         e.SessionCreated,
         e.SessionUpdated,
+        e.ChildSpent,
         e.SessionRewound,
         e.ApprovalRelayed,
     }

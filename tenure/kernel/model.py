@@ -187,6 +187,8 @@ class TurnRecord(Struct):
     """As `started_at`, except that a retry inherits it."""
     causes: list[str] | None = None
     """The failed calls that made it fail."""
+    spent: Amounts = {}
+    """What it has used, with the sub-agents that have ended."""
     began_with: Payload | None = None
     """The `metadata` that it began with, if the session's has changed since."""
     app_version: str | None = None
@@ -254,6 +256,7 @@ class SessionState(Struct):
     delayed: dict[str, Input] = {}
     backpressure: bool = False
     turns: int = 0
+    spent: Amounts = {}
     title: str | None = None
     rewound: TurnRanges = []
     """The turns that have left the history."""

@@ -25,6 +25,8 @@ from tenure.kernel.model import (
     TurnRecord,
 )
 
+SPENT_NAMES_MAX = 1024
+
 D = TypeVar("D", bound=e.EventData)
 Fold: TypeAlias = Callable[[SessionState, Event, D], None]
 
@@ -77,6 +79,29 @@ def _charge(session: SessionState, call: Call, amounts: Amounts | None, sign: in
         turn = session.turn or session.failed
         if turn and turn.scope == call.scope:
             adjust(turn.budget, amounts, sign)
+        if not call.spec.for_session:  # A sub-agent reports all that it used when it ends.
+            is_own = session.turn and session.turn.scope == call.scope
+            _count(session, session.turn if is_own else None, amounts, -sign)
+
+
+def turn_of(session: SessionState, call_id: str) -> TurnRecord | None:
+    """The open turn, if this is one of its calls."""
+    turn, call = session.turn, session.calls.get(call_id)
+    return turn if turn and call and call.scope == turn.scope else None
+
+
+def _count(session: SessionState, turn: TurnRecord | None, amounts: Amounts, sign: int) -> None:
+    for spent in (session.spent, turn.spent) if turn else (session.spent,):
+        for name, amount in amounts.items():
+            if name in spent or len(spent) < SPENT_NAMES_MAX:
+                spent[name] = round(spent.get(name, 0) + sign * amount, 9)
+                if spent[name] <= 0:
+                    del spent[name]
+
+
+@folds(e.ChildSpent)
+def _child_spent(session: SessionState, event: Event, data: e.ChildSpent) -> None:
+    _count(session, turn_of(session, data.call), data.amounts, +1)
 
 
 def _call(session: SessionState, event: Event, data: e.EventData, status: str = NEW) -> Call:

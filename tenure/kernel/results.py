@@ -77,6 +77,8 @@ class Result:
     outcome: Outcome
     output: Json = None
     error: str | None = None
+    spent: dict[str, int | float] = field(default_factory=dict)
+    """What its turn used, with its sub-agents, whether or not there is a budget."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class Snapshot:
     held: str | None = None
     """If that turn is held, how the code that last tried it differs from its record."""
     title: str | None = None
+    spent: dict[str, int | float] = field(default_factory=dict)
+    """What all of its turns have used, with the sub-agents that have ended."""
 
 
 @dataclass(frozen=True)

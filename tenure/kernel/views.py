@@ -84,6 +84,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         app_version=session.turn.app_version if session.turn else None,
         held=session.turn.held if session.turn else None,
         title=session.title,
+        spent=dict(session.spent),
     )
 
 
@@ -97,7 +98,7 @@ def result(event: Event) -> Result:
     if event.type == e.InputDropped.TYPE:
         return Result(Outcome.DROPPED, error=e.InputDropped.from_json(event.payload).reason)
     ended = convert(event.payload, e.TurnEnded)  # A turn that a fork inherits has these fields too.
-    return Result(_OUTCOMES[ended.outcome], _or_none(ended.output), ended.error)
+    return Result(_OUTCOMES[ended.outcome], _or_none(ended.output), ended.error, ended.spent)
 
 
 def waiting_for(session: SessionState) -> str:

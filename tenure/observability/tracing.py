@@ -20,6 +20,7 @@ from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.transaction import AttemptSpec
 from tenure.observability.lifecycle import Lifecycle
 from tenure.protocol.trace import traceparent
+from tenure.turn.environment import annotate_span
 
 ADMISSIONS_REMEMBERED = 20_000
 
@@ -103,6 +104,7 @@ class Tracer:
         if kind != "turn":
             return self._span(f"tenure.{kind}", None, {"tenure.name": name})
         attributes = _tenant(spec.key) | {"tenure.agent": name, "tenure.turn": spec.turn}
+        attributes |= {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
         return self._span(
             "tenure.turn", self._parent(spec.key, spec.trace_id, spec.input_ids), attributes
         )
@@ -126,12 +128,16 @@ class Tracer:
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
+            outer = annotate_span.get()
+            annotate_span.set(span.set_attributes)
             try:
                 yield span
             except Exception as error:
                 span.set_attribute("error.type", type(error).__name__)
                 span.set_status(StatusCode.ERROR)
                 raise
+            finally:
+                annotate_span.set(outer)
 
 
 def _tenant(key: SessionKey) -> Payload:

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
-from contextvars import Context
+from contextvars import Context, ContextVar
 from pathlib import Path
 from random import Random
 from typing import Any, Protocol
@@ -21,6 +21,10 @@ ANNOUNCE_STEPS_AFTER = 0.02
 """The start of a step that lasts this long is recorded, with the turn's next commit."""
 
 _UNOBSERVED = nullcontext()
+
+annotate_span: ContextVar[Callable[[dict[str, Any]], object]]
+annotate_span = ContextVar("tenure_annotate_span", default=lambda attributes: None)
+"""Adds attributes to the span of the call that is running. A tracer sets it."""
 
 
 class _Scheduler(Protocol):

@@ -58,6 +58,7 @@ async def ask(model, tokens=0, **how):
         return await answer if asyncio.iscoroutine(answer) else answer
 
     await conversation.note(lambda: messages)
-    text = await conversation.model(request, outages.is_outage, lambda _: (True, tokens), **how)
+    used = {"tokens": tokens} if tokens else {}
+    text = await conversation.model(request, outages.is_outage, lambda _: (True, used), **how)
     await conversation.note(lambda: [*messages, {"assistant": text}])
     return text

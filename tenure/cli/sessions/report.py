@@ -111,6 +111,10 @@ class SessionReport:
         if session.budget:
             left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())
             yield Text(one_line(f"Budget left: {left}"))
+        if session.title:
+            yield Text(f"Title: {brief(session.title)}")
+        if session.spent:
+            yield Text(f"Spent: {brief(session.spent)}")
         if session.metadata is not None:
             yield Text(f"Metadata: {brief(session.metadata)}")
 

@@ -15,7 +15,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
 
-from tenure.integrations import outages
+from tenure.integrations import outages, tokens
 from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph.scope import _CallRun, here
 from tenure.integrations.models import hosted_among
@@ -89,9 +89,11 @@ class _Watcher(BaseCallbackHandler):
     def on_llm_end(self, response: Any, **about: Any) -> None:
         request = self._end(about["run_id"])
         message = getattr(response.generations[0][0], "message", None)
-        if usage := getattr(message, "usage_metadata", None):
-            request.running.tokens += usage["total_tokens"]
         metadata = getattr(message, "response_metadata", {})
+        if usage := getattr(message, "usage_metadata", None):
+            counts = (usage[f"{kind}_tokens"] for kind in ("input", "output", "total"))
+            model = metadata.get("model_name") or metadata.get("model")
+            tokens.add(request.running.tokens, tokens.used(model, *counts))
         has_ended = any(map(metadata.get, _ENDINGS)) or metadata.get("status") in _LAST_STATUSES
         # A provider's client names the provider. A model made for tests gives no reason to end.
         if request.is_streamed and "model_provider" in metadata and not has_ended:

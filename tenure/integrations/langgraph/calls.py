@@ -22,6 +22,7 @@ from langgraph.errors import NodeCancelledError, NodeTimeoutError, ParentCommand
 from langgraph.pregel._retry import _arun_with_timeout, _resolve_timeout
 from langgraph.types import Command, TimeoutPolicy
 
+from tenure.integrations import tokens
 from tenure.integrations.changes.tracker import PREFIX
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import current_conversation
@@ -133,8 +134,7 @@ class _Call:
         if self._edits is None:
             _Edits.apply(self.given(), self.untracked, extras.get("edits", []))
         self._carry(extras)
-        if "tokens" in extras:
-            await turn.spend(tokens=extras["tokens"])
+        await tokens.spend(turn, extras.get("tokens"))
         return extras
 
     def _carry(self, extras: Payload) -> None:
@@ -168,8 +168,9 @@ class _Call:
         except Exception:
             self._leave_extras(self._edits, {"finished": carried, "tokens": self.running.tokens})
             raise
-        tokens = 0 if self.counts_tokens else self.running.tokens
-        edits = self._leave_extras(self._edits, extras | {"tokens": tokens})
+        tokens.trace(self.running.tokens)
+        used = {} if self.counts_tokens else self.running.tokens
+        edits = self._leave_extras(self._edits, extras | {"tokens": used})
         return outcome if values.is_interrupt(outcome) else self._for_a_stop(outcome, state, edits)
 
     def _for_a_stop(self, outcome: Json, state: Any, edits: list[Payload]) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from tenure.integrations.conversation import Conversation
-from tenure.kernel.events import Json
+from tenure.kernel.events import Amounts, Json
 from tenure.kernel.identity import digest
 
 OUTERMOST = "langgraph"
@@ -30,7 +30,7 @@ class _CallRun:
     """Where its models' text is streamed to."""
     outer: _CallRun | None = None
     hosted: Collection[str] = ()
-    tokens: int = 0
+    tokens: Amounts = field(default_factory=dict)
     spoke: bool = False
     has_asked_a_model: bool = False
 

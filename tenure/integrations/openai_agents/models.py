@@ -16,13 +16,13 @@ from agents.usage import (
 )
 from openai.types import responses
 
-from tenure.integrations import outages
+from tenure.integrations import outages, tokens
 from tenure.integrations.conversation import current_conversation
 from tenure.integrations.models import hosted_among
 from tenure.integrations.openai_agents import completions, decisions
 from tenure.integrations.openai_agents.items import DIALECT, text_of
 from tenure.integrations.openai_agents.run import current
-from tenure.kernel.events import Json
+from tenure.kernel.events import Amounts, Json
 
 _OPTIONAL = ("request_id", "raw_usage", "checkpoint_reason", "end_turn")
 _PASSING_ERRORS = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")
@@ -93,8 +93,11 @@ class _Model(sdk.Model):
             if stream:
                 with completions.checked():
                     events = self._model.stream_response(*request, **how)
-                    return await _listen(events, bool(model_settings.preserve_raw_usage))
-            return _packed(await self._model.get_response(*request, **how))
+                    answer = await _listen(events, bool(model_settings.preserve_raw_usage))
+            else:
+                answer = _packed(await self._model.get_response(*request, **how))
+            name = getattr(self._model, "model", None)
+            return answer | {"model": name} if isinstance(name, str) else answer
 
         # A sub-agent that a hook runs is inside no call, and must not get the turn's own answers.
         key = None if run.top else ["sub-agent"]
@@ -201,9 +204,10 @@ def _unpacked(answer: Json) -> sdk.ModelResponse:
     )
 
 
-def _measure(answer: Json) -> tuple[bool, int]:
+def _measure(answer: Json) -> tuple[bool, Amounts]:
     spoke = not answer.get("held") and any(item["type"] == "message" for item in answer["output"])
-    return spoke, answer["usage"]["total_tokens"]
+    counts = (answer["usage"][f"{kind}_tokens"] for kind in ("input", "output", "total"))
+    return spoke, tokens.used(answer.get("model"), *counts)
 
 
 def _events(response: sdk.ModelResponse) -> Iterator[Any]:

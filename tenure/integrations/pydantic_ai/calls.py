@@ -19,6 +19,7 @@ from pydantic_ai._cancel import RunCancellation
 from pydantic_ai._compaction_requests import CompactionRequests, RequestedCompaction
 from pydantic_ai.durable_exec import _toolset as results
 
+from tenure.integrations import tokens
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.failures import Failed, NotRun, ServerError
 from tenure.integrations.options import Hints
@@ -85,7 +86,7 @@ class _Call:
         result = outcomes.load(outcome)
         if result.usage_delta and not self._has_counted:
             self.ctx.usage.incr(result.usage_delta)
-        await self._charge(outcome.get("tokens"))
+        await tokens.spend(self.conversation.turn, outcome.get("tokens"))
         if "compaction" in outcome:
             self.ctx.request_compaction(**outcome["compaction"])
         await results.apply_unit_side_effects(self.ctx, result.side_effects, run_here=run_here)
@@ -93,14 +94,10 @@ class _Call:
             self.ctx.cancel()
         return results.unwrap_tool_call_result(result)
 
-    async def _charge(self, tokens: int | None) -> None:
-        if tokens:
-            await self.conversation.turn.spend(tokens=tokens)
-
     async def _after_error(self, error: Exception, run_here: set[str]) -> None:
         if (used := vars(error).pop(_USAGE, None)) and not self._has_counted:
             self.ctx.usage.incr(engine.JSON_CODEC.load(ai.RunUsage, used))
-        await self._charge(vars(error).pop(_TOKENS, None))
+        await tokens.spend(self.conversation.turn, vars(error).pop(_TOKENS, None))
         if recorded := results.failed_unit_side_effects(error):
             effects = results.load_failed_unit_side_effects(recorded)
             await results.apply_unit_side_effects(self.ctx, effects, run_here=run_here)
@@ -134,7 +131,7 @@ class _Call:
             if used.has_values():
                 vars(error)[_USAGE] = engine.JSON_CODEC.dump(ai.RunUsage, used)
             if costs:
-                vars(error)[_TOKENS] = sum(costs)
+                vars(error)[_TOKENS] = costs
             raise
         if used.has_values():
             result = replace(result, usage_delta=used)
@@ -142,7 +139,7 @@ class _Call:
         if asked := compaction.requested:
             outcome["compaction"] = {"reason": asked.reason, "focus": asked.focus}
         if costs:
-            outcome["tokens"] = sum(costs)
+            outcome["tokens"] = costs
         if cancellation.is_asked:
             outcome["cancel"] = True
         return self._record_of(outcome)

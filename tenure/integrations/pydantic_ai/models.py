@@ -14,11 +14,11 @@ from pydantic_ai import exceptions as errors
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 
-from tenure.integrations import outages
+from tenure.integrations import outages, tokens
 from tenure.integrations.conversation import recording
 from tenure.integrations.models import Work
 from tenure.integrations.pydantic_ai import usage
-from tenure.kernel.events import Json
+from tenure.kernel.events import Amounts, Json
 
 _OUTAGES = (
     errors.ModelConnectionError,
@@ -118,10 +118,11 @@ def check_finished(streamed: StreamedResponse, response: ai.ModelResponse) -> No
     raise errors.ModelConnectionError(model_name=streamed.model_name, message=why, phase="read")
 
 
-def _measure(answer: Json) -> tuple[bool, int]:
+def _measure(answer: Json) -> tuple[bool, Amounts]:
     response = answer.get("response", answer)
     spoke = any(part["part_kind"] == "text" and part["content"] for part in response["parts"])
-    return spoke, response["usage"]["input_tokens"] + response["usage"]["output_tokens"]
+    input, output = response["usage"]["input_tokens"], response["usage"]["output_tokens"]
+    return spoke, tokens.used(response.get("model_name"), input, output, input + output)
 
 
 def _is_outage(ctx: ai.RunContext[Any] | None, error: BaseException) -> bool:

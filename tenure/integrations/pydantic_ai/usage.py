@@ -6,6 +6,7 @@ against its limits by that object. So it is made to tell each call's part from t
 
 from __future__ import annotations
 
+import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -18,14 +19,17 @@ from pydantic_ai import direct
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.models.wrapper import WrapperModel
 
+from tenure.integrations import tokens
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.history import CUT
 from tenure.integrations.pydantic_ai.policies import first_answer
+from tenure.kernel.events import Amounts
 
 _tallies: ContextVar[tuple[tuple[ai.RunUsage, ai.RunUsage], ...]]
 _tallies = ContextVar("tenure_usage_tallies", default=())
-_costs: ContextVar[list[int] | None] = ContextVar("tenure_direct_tokens", default=None)
+_costs: ContextVar[Amounts | None] = ContextVar("tenure_direct_tokens", default=None)
+_counting = threading.Lock()
 summaries: ContextVar[list[ai.RunUsage]] = ContextVar("tenure_usage_of_summaries")
 """What the turn's summarisers have used, until `add_summaries` takes it."""
 
@@ -89,10 +93,10 @@ def _parts_of(usage: ai.RunUsage) -> list[ai.RunUsage]:
 
 
 @contextmanager
-def direct_tokens() -> Iterator[list[int]]:
-    """Gives the tokens of each `pydantic_ai.direct` request in this block, on any thread."""
+def direct_tokens() -> Iterator[Amounts]:
+    """Gives the tokens of the `pydantic_ai.direct` requests in this block, on any thread."""
     _install()
-    with setting(_costs, costs := list[int]()):
+    with setting(_costs, costs := Amounts()):
         yield costs
 
 
@@ -109,15 +113,15 @@ def _install() -> None:
 
 
 class _Counted(WrapperModel):
-    """Wraps a model, and adds the tokens of each request to a list."""
+    """Wraps a model, and adds the tokens of each request to a total."""
 
-    def __init__(self, wrapped: Any, costs: list[int]) -> None:
+    def __init__(self, wrapped: Any, costs: Amounts) -> None:
         super().__init__(wrapped)
         self._costs = costs
 
     async def request(self, *args: Any, **how: Any) -> ai.ModelResponse:
         response = await super().request(*args, **how)
-        self._costs.append(response.usage.total_tokens)
+        self._count(response)
         return response
 
     @asynccontextmanager
@@ -126,4 +130,10 @@ class _Counted(WrapperModel):
             try:
                 yield streamed
             finally:
-                self._costs.append(streamed.get().usage.total_tokens)
+                self._count(streamed.get())
+
+    def _count(self, response: ai.ModelResponse) -> None:
+        usage = response.usage
+        counts = usage.input_tokens, usage.output_tokens, usage.total_tokens
+        with _counting:
+            tokens.add(self._costs, tokens.used(response.model_name, *counts))

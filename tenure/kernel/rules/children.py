@@ -12,6 +12,7 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.events import CallSpec, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
+from tenure.kernel.record import turn_of
 from tenure.kernel.rules import admission, budgets, lifecycle, outbox, turns
 from tenure.kernel.rules.outbox import Charge, ChildStart, Settlement
 from tenure.kernel.transaction import Transaction
@@ -111,7 +112,18 @@ def _relay(tx: Transaction, relayed: e.ApprovalRelayed, child: str) -> None:
         outbox.post_to_parent(tx, "relay", relayed)
 
 
+def _count_spent(tx: Transaction, settlement: Settlement) -> None:
+    """What comes after its turn has ended is in no result, and so goes up by itself."""
+    session = tx.session
+    if session.exists and tx.origin.request not in session.requests:
+        tx.emit(e.ChildSpent(settlement.call, settlement.spent))
+        if not turn_of(session, settlement.call):
+            outbox.post_to_parent(tx, "settle", Settlement("", {}, settlement.spent))
+
+
 def _settle(tx: Transaction, settlement: Settlement) -> None:
+    if settlement.spent:
+        _count_spent(tx, settlement)
     call, turn = tx.session.calls.get(settlement.call), tx.session.turn or tx.session.failed
     if not (call and call.blocks):
         return

@@ -46,6 +46,8 @@ class Settlement(JsonStruct):
 
     call: str
     result: Payload
+    spent: Amounts = field(default_factory=dict)
+    """What the sub-agent used."""
 
 
 def post(tx: Transaction, to: str, kind: MessageKind, body: JsonStruct) -> None:
@@ -78,4 +80,4 @@ def tell_parent(tx: Transaction, input: Input, ended: e.TurnEnded) -> None:
             result = {"value": ended.output} | ended.output_as
         else:
             result = {"reason": f"Sub-agent {tx.session.agent!r} {ended.outcome}: {ended.error}"}
-        post_to_parent(tx, "settle", Settlement(call, result))
+        post_to_parent(tx, "settle", Settlement(call, result, ended.spent))

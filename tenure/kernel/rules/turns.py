@@ -275,7 +275,7 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
         elif call.status == STARTED:
             call_off(tx, call)
     data.turn, data.input_ids = turn.number, [input.id for input in turn.inputs]
-    data.kept_effects = session.kept_effects
+    data.kept_effects, data.spent = session.kept_effects, turn.spent
     if can_be_retried(session, outcome):
         data.causes = data.causes or []
     if outcome == "cancelled" and tx.kept_text:
