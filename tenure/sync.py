@@ -135,6 +135,7 @@ class Runtime(_Facade[_runtime.Runtime]):
     """`tenure.Runtime`, with methods that block. `with`, `close` or the program's end closes it."""
 
     sessions = _blocking(_runtime.Runtime.sessions)
+    count_sessions = _blocking(_runtime.Runtime.count_sessions)
     pending = _blocking(_runtime.Runtime.pending)
     app_versions = _blocking(_runtime.Runtime.app_versions)
     delete_tenant = _blocking(_runtime.Runtime.delete_tenant)

@@ -49,6 +49,8 @@ class Ports:
     """For users' sync functions."""
     cluster: Cluster | None = None
     maintenance: Maintenance | None = None
+    indexer: Executor | None = None
+    """For keeping the search index current, which must hold up no read."""
 
 
 class Limits(NamedTuple):

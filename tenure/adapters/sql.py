@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
 from tenure.kernel.events import SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.maintenance import Tail
-from tenure.ports.store import Row, StoredEvent, require_tenant
+from tenure.ports.store import AFTER_ALL_IDS, Row, SessionQuery, StoredEvent, require_tenant
 
-_AFTER_ALL_IDS = "\U0010ffff" * 257
+if TYPE_CHECKING:
+    from tenure.adapters.listing import ListingSql, SqlDialect
 
 
 def named_statements(path: Path) -> dict[str, str]:
@@ -33,6 +35,13 @@ class SqlStore(ABC):
     @abstractmethod
     def run(self, statement: str, *parameters: Any) -> list[Any]:
         """Runs the statement of this name as one transaction, and returns its rows."""
+
+    @abstractmethod
+    def query(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        """Runs a SELECT that was written for the occasion, in this database's `dialect`."""
+
+    @abstractmethod
+    def dialect(self) -> SqlDialect: ...
 
     def encode(self, text: str) -> Any:
         """Text that a user chose, such as an id, in the form that the database keeps it in."""
@@ -69,7 +78,7 @@ class SqlStore(ABC):
     def rows(
         self, key: SessionKey, table: str, last: int | None = None, before: str | None = None
     ) -> list[Row]:
-        bound = self.encode(_AFTER_ALL_IDS if before is None else before)
+        bound = self.encode(AFTER_ALL_IDS if before is None else before)
         found = self.run("rows_from_last", *self.encode_key(key), table, last, bound)
         return [self._row(*row) for row in reversed(found)]
 
@@ -77,13 +86,19 @@ class SqlStore(ABC):
         return next(map(self._summary, self.run("summary", *self.encode_key(key))), None)
 
     def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+        self, tenant: str, query: SessionQuery, limit: int, terms: Sequence[int] = ()
     ) -> list[tuple[str, Summary, str | None]]:
-        found = self.run("sessions", *self.encode_key((tenant, after)), state, archived, limit)
+        found = self._listing(tenant, query, terms).page(limit)
         return [
             (self.decode(row[1]), self._summary(row[:-1]), row[-1] and from_json(row[-1])["title"])
             for row in found
         ]
+
+    def count_sessions(self, tenant: str, query: SessionQuery, terms: Sequence[int] = ()) -> int:
+        return self._listing(tenant, query, terms).count()
+
+    def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
+        return self._keys("backlog", *self.encode_cursor(start), limit)
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         cursor = *self.encode_key((tenant, after[0])), self.encode(after[1])
@@ -167,6 +182,12 @@ class SqlStore(ABC):
 
     def drop_dead_letter(self, projection: str, key: SessionKey, seq: int) -> None:
         self.run("drop_dead_letter", projection, *self.encode_key(key), seq)
+
+    def _listing(self, tenant: str, query: SessionQuery, terms: Sequence[int]) -> ListingSql:
+        from tenure.adapters.listing import ListingSql
+
+        require_tenant(tenant)
+        return ListingSql(self.dialect(), self.query, self.encode, tenant, query, terms)
 
     def _keys(self, statement: str, *parameters: Any) -> list[SessionKey]:
         return [self.decode_key(*row) for row in self.run(statement, *parameters)]

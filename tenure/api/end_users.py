@@ -35,6 +35,7 @@ from tenure.kernel.results import (
 )
 from tenure.kernel.rules.children import parent_by_id
 from tenure.kernel.states import COMPLETED
+from tenure.ports.store import SessionQuery
 
 TURN_ERRORS = {
     Outcome.FAILED: "The agent failed on this message.",
@@ -170,12 +171,14 @@ class EndUserService:
             async for delta in deltas:
                 yield delta
 
-    async def sessions(
-        self, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]:
+    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]:
         async with self._guarded(None):
-            page = await self._service.sessions(after, limit, state, archived)
+            page = await self._service.sessions(_own(query), limit)
         return [replace(each, agent="", metadata=None, app_version=None) for each in page]
+
+    async def count_sessions(self, query: SessionQuery) -> int:
+        async with self._guarded(None):
+            return await self._service.count_sessions(_own(query))
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         """A short page is taken for the last, so this reads on until it has a full one."""
@@ -250,6 +253,13 @@ def for_end_user(error: TenureError) -> TenureError:
         return error
     logs.warning("request.failed", error=error)
     return type(error)(*_HOST_FAULT)
+
+
+def _own(query: SessionQuery) -> SessionQuery:
+    """A query that cannot match on anything that an end user does not see."""
+    if query.agent is not None or query.metadata:
+        raise PermissionDenied("Only staff can search by agent or metadata.", "Leave those out.")
+    return query._replace(top_level=True)
 
 
 def _past_turn(whole: PastTurn) -> PastTurn:

@@ -18,7 +18,7 @@ from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
-from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, RateLimited
+from tenure.kernel.errors import DependencyUnavailable, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.results import (
     Deletion,
@@ -29,7 +29,7 @@ from tenure.kernel.results import (
     SessionInfo,
     Snapshot,
 )
-from tenure.kernel.states import State
+from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
 
@@ -136,15 +136,20 @@ class LocalService:
         input_id = checks.name(input_id, "input_id")
         return subscriptions.stream(self.parts, self._key(session_id), input_id)
 
-    async def sessions(
-        self, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]:
-        if state is not None and state not in list(State):
-            raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
-        read, state = self._reader.sessions, state and str(state)
-        return await self._read(
-            read, self.caller.tenant, checks.text(after, "after"), _page(limit), state, archived
-        )
+    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]:
+        query = await self._prepared(query)
+        return await self._read(self._reader.sessions, self.caller.tenant, query, _page(limit))
+
+    async def count_sessions(self, query: SessionQuery) -> int:
+        query = await self._prepared(query)
+        return await self._read(self._reader.count_sessions, self.caller.tenant, query)
+
+    async def _prepared(self, query: SessionQuery) -> SessionQuery:
+        """Checks a query, and brings the search index up to date if the query needs it."""
+        query = validation.checked_query(query)
+        if query.needs_index:
+            await self.parts.indexer().catch_up(self.caller.tenant, query.prefix)
+        return query
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         after = checks.text(after[0], "after"), checks.text(after[1], "after")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 from tenure.api.service import PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
 from tenure.kernel.commands import Create
 from tenure.kernel.results import Deletion, Pending, SessionInfo
+from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
 
@@ -39,19 +41,51 @@ class Runtime:
         self,
         *,
         state: str | None = None,
-        after: str = "",
-        limit: int | None = None,
         archived: bool = False,
+        prefix: str = "",
+        agent: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+        text: str | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+        outcome: str | None = None,
+        order: Literal["id", "recent"] = "id",
+        after: SessionInfo | str = "",
+        limit: int | None = None,
     ) -> list[SessionInfo]:
-        """Sessions in order of id. To page, pass the last id as `after`."""
+        """The sessions that match every filter. To page, pass the last one as `after`.
+
+        `text` finds those that have all of its words in their inputs, outputs and title. `metadata`
+        finds those that have all of its keys, with equal values. `since` and `until` bound the time
+        of a session's last update or, with `outcome`, the time at which a turn ended so.
+        """
         checks.optional_count(limit, "limit")
+        filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
+        query = SessionQuery(*filters)._replace(order=order)
         found: list[SessionInfo] = []
         while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
-            found += (page := await self.service.sessions(after, wanted, state, archived))
+            found += (page := await self.service.sessions(_going_on(query, after), wanted))
             if len(page) < wanted:
                 break
-            after = page[-1].id
+            after = page[-1]
         return found
+
+    async def count_sessions(
+        self,
+        *,
+        state: str | None = None,
+        archived: bool = False,
+        prefix: str = "",
+        agent: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+        text: str | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+        outcome: str | None = None,
+    ) -> int:
+        """How many sessions `sessions` would give for these filters."""
+        filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
+        return await self.service.count_sessions(SessionQuery(*filters))
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
         """Open approvals and uncertain effects, oldest first."""
@@ -87,3 +121,10 @@ class Runtime:
     async def diagnostics(self) -> dict[str, Any]:
         """The host's plan, capabilities, store, last recovery and queue levels."""
         return await self.service.diagnostics()
+
+
+def _going_on(query: SessionQuery, after: SessionInfo | str) -> SessionQuery:
+    if not isinstance(after, SessionInfo):
+        return query._replace(after=after)
+    updated_at = after.updated_at if query.order == "recent" else None
+    return query._replace(after=after.id, after_updated_at=updated_at)

@@ -29,10 +29,12 @@ from tenure.kernel.results import (
     Snapshot,
 )
 from tenure.ports.runtime import Done
+from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
 
 if TYPE_CHECKING:
+    from tenure.api.search import Indexer
     from tenure.cluster.peers import Peers
 
 DEFAULT_TENANT = "default"
@@ -64,6 +66,8 @@ class ServiceParts(NamedTuple):
     cancel_timeout: float
     trace: Callable[[SessionKey, CallerCommand], AbstractContextManager[str | None]]
     """Wraps a command, and gives the trace id that its events are to carry."""
+    indexer: Callable[[], Indexer]
+    """Gives the host's one indexer, which the first call starts."""
     on_receipt: Callable[[Receipt], None]
     erase: Callable[[list[SessionKey]], Awaitable[bool]]
     """Removes what deleted sessions have left, and returns whether nothing remains."""
@@ -112,9 +116,9 @@ class Service(Protocol):
 
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]: ...
 
-    async def sessions(
-        self, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]: ...
+    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]: ...
+
+    async def count_sessions(self, query: SessionQuery) -> int: ...
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]: ...
 

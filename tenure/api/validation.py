@@ -5,7 +5,8 @@ The type of each field of a command says how it is checked, so few new commands 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import cache, partial
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
@@ -16,6 +17,8 @@ from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import Policy
+from tenure.kernel.states import State
+from tenure.ports.store import SessionQuery
 from tenure.values import checks
 from tenure.values.data import to_data
 
@@ -24,10 +27,13 @@ C = TypeVar("C", bound=c.CallerCommand)
 METADATA_BYTES_MAX = 64 * 1024
 REASON_BYTES_MAX = 16 * 1024
 TITLE_MAX = 1024
+"""The most characters of a title, and of the text of a search."""
+FILTER_KEYS_MAX = 64
 
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
 
+_TURN_OUTCOMES = ("succeeded", "failed", "cancelled")
 _POLICIES = tuple(policy.value for policy in Policy)
 
 
@@ -88,6 +94,43 @@ def _title(value: object, what: str) -> str:
     if len(title := checks.text(value, what)) > TITLE_MAX:
         raise InvalidArgument(f"{what} has more than {TITLE_MAX:,} characters.", "Shorten it.")
     return title
+
+
+def checked_query(query: SessionQuery) -> SessionQuery:
+    """The query of a listing as plain data. Blank text and empty metadata filter nothing out."""
+    state, outcome, metadata, text = query.state, query.outcome, query.metadata, query.text
+    if state is not None and state not in list(State):
+        raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
+    if not (
+        metadata is None or (isinstance(metadata, Mapping) and len(metadata) <= FILTER_KEYS_MAX)
+    ):
+        raise InvalidArgument(
+            f"The metadata to look for must be a mapping of at most {FILTER_KEYS_MAX} keys.",
+            'For example: metadata={"user": "ann"}.',
+        )
+    return query._replace(
+        state=state and str(state),
+        archived=bool(query.archived),
+        prefix=checks.text(query.prefix, "prefix"),
+        agent=checks.optional_name(query.agent, "agent"),
+        metadata=_CHECKS[c.Metadata](dict(metadata), "The metadata") if metadata else None,
+        text=None if text is None else _title(text, "The text").strip() or None,
+        since=_moment(query.since, "since"),
+        until=_moment(query.until, "until"),
+        outcome=None if outcome is None else _one_of(_TURN_OUTCOMES, outcome, "turn outcome"),
+        order=_one_of(("id", "recent"), query.order, "order"),
+        after=checks.text(query.after, "after"),
+        after_updated_at=_moment(query.after_updated_at, "afterUpdatedAt"),
+    )
+
+
+def _moment(value: Any, what: str) -> float | None:
+    seconds = value.timestamp() if isinstance(value, datetime) else value
+    if seconds is not None and not (isinstance(seconds, int | float) and abs(seconds) < 1e18):
+        raise InvalidArgument(
+            f"{what} cannot be {value!r:.80}.", "Pass a datetime, or seconds since 1970."
+        )
+    return None if seconds is None else float(seconds)
 
 
 def rewind_arguments(after_turn: object, effects: object) -> tuple[int, Any]:

@@ -37,7 +37,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         name: f"sessions.decisions:{name}" for name in ("pending", "approve", "deny", "resolve")
     },
     "Inspect": {
-        "sessions": "sessions.inspect:sessions",
+        "sessions": "sessions.listing:sessions",
         "show": "sessions.inspect:show",
         "history": "sessions.conversation:history",
         "tree": "diagnostics.tree:tree",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
@@ -27,6 +27,9 @@ from tenure.host.system import System
 from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, Probe, reach_endpoint
 from tenure.ports.secrets import is_reference
+
+if TYPE_CHECKING:
+    from tenure.api.search import Indexer
 
 _MAY_HOLD_A_PASSWORD = "store", "redis"
 
@@ -62,6 +65,7 @@ def assemble(
         threads=pool("agent", None, resources),  # The runner limits each session and each agent.
         cluster=cluster,
         maintenance=stores.maintenance,
+        indexer=pool("indexer", 1, resources),
     )
 
 
@@ -81,6 +85,13 @@ def built_in_probes(settings: Settings, ports: Ports) -> dict[str, Probe]:
 
 def service_parts(system: System, **from_host: Any) -> ServiceParts:
     """Picks out the parts of a system that serve callers, and adds those of the host."""
+
+    @cache
+    def indexer() -> Indexer:
+        from tenure.api.search import Indexer
+
+        return Indexer(system.ports, system.ingress)
+
     return ServiceParts(
         system.ports,
         system.ingress,
@@ -92,6 +103,7 @@ def service_parts(system: System, **from_host: Any) -> ServiceParts:
         system.peers,
         system.runner.stack,
         system.limits.cancel_timeout,
+        indexer=indexer,
         **from_host,
     )
 

@@ -36,7 +36,8 @@ from tenure.journal.reading import Reader
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, NotFound
 from tenure.kernel.events import Payload
-from tenure.kernel.results import Deletion
+from tenure.kernel.results import Deletion, SessionInfo
+from tenure.ports.store import SessionQuery
 
 _RECONNECT_SECONDS = 15.0
 _DOCTOR_RECONNECT_SECONDS = 5.0
@@ -232,6 +233,18 @@ class _StoppedHome(LocalService):
     ) -> None:
         async with self._writable() as runtime:
             await runtime.service.rewind(session_id, after_turn, effects, request)
+
+    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]:
+        if not query.needs_index:
+            return await super().sessions(query, limit)
+        async with self._writable() as runtime:
+            return await runtime.service.sessions(query, limit)
+
+    async def count_sessions(self, query: SessionQuery) -> int:
+        if not query.needs_index:
+            return await super().count_sessions(query)
+        async with self._writable() as runtime:
+            return await runtime.service.count_sessions(query)
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         async with self._writable() as runtime:

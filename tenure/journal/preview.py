@@ -7,6 +7,7 @@ questions for a person. The kernel is pure, so a reader can decide that recovery
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Pending, SessionInfo, Snapshot
 from tenure.kernel.transaction import Rules, Transaction
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, Store
+from tenure.ports.store import FIRST_KEY, SessionQuery, Store
 
 _NO_AGENTS = Rules(agents=())
 """A host that had agents, but not the session's, would end a cancelled turn with no clean-up."""
@@ -57,16 +58,23 @@ class RecoveryPreview(Reader):
     def snapshot(self, key: SessionKey) -> Snapshot:
         return self._recovered[key].snapshot if self._is_current(key) else super().snapshot(key)
 
-    def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]:
+    def sessions(self, tenant: str, query: SessionQuery, limit: int) -> list[SessionInfo]:
         recovered = self._of(tenant)
-        stored = super().sessions(tenant, after, limit + len(recovered), state, archived)
+        stored = super().sessions(tenant, query, limit + len(recovered))
         found = [each for each in stored if each.id not in recovered]
-        for id, (snapshot, summary, _) in recovered.items():
-            if id > after and state in (None, summary.state) and (archived or not summary.archived):
-                found.append(session_info(id, summary, snapshot.title))
+        found += (
+            now for _, now in self._changed(tenant, query) if query.state in (None, now.state)
+        )
+        if query.order == "recent":
+            return sorted(found, key=lambda each: (each.updated_at, each.id), reverse=True)[:limit]
         return sorted(found, key=lambda each: each.id)[:limit]
+
+    def count_sessions(self, tenant: str, query: SessionQuery) -> int:
+        changed = self._changed(tenant, query)
+        gained = sum(
+            (now.state == query.state) - (was.state == query.state) for was, now in changed
+        )
+        return super().count_sessions(tenant, query) + gained
 
     def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
         recovered = self._of(tenant)
@@ -76,6 +84,17 @@ class RecoveryPreview(Reader):
         for snapshot, _, _ in recovered.values():
             found += (each for each in snapshot.pending if (each.session_id, each.id) > after)
         return sorted(found, key=lambda each: (each.session_id, each.id))[:limit]
+
+    def _changed(
+        self, tenant: str, query: SessionQuery
+    ) -> Iterator[tuple[SessionInfo, SessionInfo]]:
+        """The recovered sessions that match in all but their state: as stored, and as recovered."""
+        for id, (_, summary, _) in self._of(tenant).items():
+            alike = query._replace(state=None, prefix=id)
+            for was in super().sessions(tenant, alike, PAGE) if id.startswith(query.prefix) else ():
+                if was.id == id:
+                    now = session_info(id, summary, was.title)
+                    yield was, replace(now, updated_at=was.updated_at)
 
     def _is_current(self, key: SessionKey) -> bool:
         found = self._recovered.get(key)

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from tenure.journal import codec, loading
 from tenure.kernel import views
-from tenure.kernel.errors import Conflict
+from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.model import INPUTS, RowKey
 from tenure.kernel.results import (
@@ -24,7 +24,7 @@ from tenure.kernel.rules.admission import unknown_input
 from tenure.kernel.rules.lifecycle import unknown_session
 from tenure.kernel.states import State
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, SessionStore
+from tenure.ports.store import FIRST_KEY, SessionQuery, SessionStore
 
 if TYPE_CHECKING:
     from tenure.journal.history import HistoryReader
@@ -110,11 +110,19 @@ class Reader:
 
         return HistoryReader(self.store, self.blobs, key)
 
-    def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]:
-        rows = self.store.sessions(tenant, after, limit, state, archived)
+    def sessions(self, tenant: str, query: SessionQuery, limit: int) -> list[SessionInfo]:
+        if query.order == "recent" and query.after and query.after_updated_at is None:
+            if not (last := self.store.summary(SessionKey(tenant, query.after))):
+                raise NotFound(
+                    f"There is no session {query.after!r} to go on after.",
+                    "Pass the last SessionInfo of the page as `after`, and not only its id.",
+                )
+            query = query._replace(after_updated_at=last.updated_at)
+        rows = self.store.sessions(tenant, query, limit, _terms_of(tenant, query))
         return [session_info(*row) for row in rows]
+
+    def count_sessions(self, tenant: str, query: SessionQuery) -> int:
+        return self.store.count_sessions(tenant, query, _terms_of(tenant, query))
 
     def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
         items = self.store.open_items(tenant, after, limit)
@@ -123,6 +131,12 @@ class Reader:
     def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
         body = self.store.row(key, table, id)
         return None if body is None else dict(from_json(body))
+
+
+def _terms_of(tenant: str, query: SessionQuery) -> list[int]:
+    from tenure.journal.search import terms
+
+    return terms.of_query(tenant, query)
 
 
 def session_info(id: str, row: views.Summary, title: str | None) -> SessionInfo:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic_core import from_json, to_json
 
 from tenure.journal import codec, loading
+from tenure.journal.search import indexing
 from tenure.journal.writing import encode_rows
 from tenure.kernel import views
 from tenure.kernel.errors import DependencyUnavailable
@@ -73,6 +74,8 @@ def _differences(store: SessionStore, blobs: Blobs, session: SessionState) -> It
     for table, id in sorted(stored.keys() | replayed.keys()):
         if _content(stored.get((table, id))) != _content(replayed.get((table, id))):
             yield f"Row {id!r} of its {table} differs from a replay."
+    if not indexing.is_sound(store, blobs, key):
+        yield "Its entry in the search index differs from its log."
     checkpoint = store.checkpoint(key)
     if checkpoint and not codec.intact(checkpoint):
         yield "Its checkpoint fails its checksum."

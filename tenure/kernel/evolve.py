@@ -17,6 +17,7 @@ from tenure.kernel.identity import digest
 from tenure.kernel.model import (
     INPUTS,
     REWOUND,
+    SENDERS,
     TITLE,
     TURNS,
     Input,
@@ -30,6 +31,7 @@ from tenure.kernel.record import FOLDS, folds
 from tenure.kernel.states import PAUSED
 
 REQUESTS_REMEMBERED = 256
+SENDERS_MAX = 1000
 
 _ACTS_ONCE = frozenset(
     {
@@ -191,6 +193,10 @@ def _admitted(session: SessionState, event: Event, data: e.InputAdmitted) -> Non
     suspect = event.seq if data.suspect else 0
     input = Input(data.input_id, event.seq, data, row, event.trace_id, suspect)
     session.rows[INPUTS, input.id] = row
+    for subject in () if data.for_call else data.senders:
+        if subject not in session.senders and len(session.senders) < SENDERS_MAX:
+            session.senders = [*session.senders, subject]
+            session.rows[SENDERS] = {"subjects": session.senders}
     session.updated_at = event.time
     if data.due is None:
         _enqueue(session, input, data.receipt.merged_into)

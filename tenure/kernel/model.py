@@ -47,7 +47,7 @@ RowKey: TypeAlias = tuple[str, str]
 """A derived table's name, and a row's id in it."""
 ABOUT = "about"
 """The derived table for what readers need of the session as a whole, without loading it."""
-TITLE, REWOUND = (ABOUT, "title"), (ABOUT, "rewound")
+TITLE, REWOUND, SENDERS = (ABOUT, "title"), (ABOUT, "rewound"), (ABOUT, "senders")
 
 TurnRanges: TypeAlias = list[list[int]]
 """Ranges of turns, in order. Each is the number before its first turn, and that of its last."""
@@ -258,6 +258,8 @@ class SessionState(Struct):
     turns: int = 0
     spent: Amounts = {}
     title: str | None = None
+    senders: list[str] = []
+    """The subjects that have sent it an input, but for the home's owner."""
     rewound: TurnRanges = []
     """The turns that have left the history."""
     undone: TurnRanges = []

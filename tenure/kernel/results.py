@@ -224,14 +224,14 @@ def _text(content: Json) -> str:
         return content
     if _has_text(content):
         return str(content["text"])
-    if _is_file(content):
+    if is_file(content):
         return ""
-    if isinstance(content, list) and any(_has_text(part) or _is_file(part) for part in content):
+    if isinstance(content, list) and any(_has_text(part) or is_file(part) for part in content):
         return text_of([part for part in content if isinstance(part, str) or _has_text(part)])
     return json.dumps(content, ensure_ascii=False)
 
 
-def _is_file(content: Json) -> bool:
+def is_file(content: Json) -> bool:
     return isinstance(content, dict) and content.get("type") == "file" and "media_type" in content
 
 

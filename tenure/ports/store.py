@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.views import Summary
 
 
@@ -78,6 +78,46 @@ class Append(NamedTuple):
     """Ids that the session has taken to be new. None of them may have a row in `inputs` yet."""
 
 
+class SessionQuery(NamedTuple):
+    """Which sessions a listing has, and where its page starts. See `Runtime.sessions`."""
+
+    state: str | None = None
+    archived: bool = False
+    prefix: str = ""
+    agent: str | None = None
+    metadata: Payload | None = None
+    text: str | None = None
+    since: float | None = None
+    until: float | None = None
+    outcome: str | None = None
+    order: str = "id"
+    after: str = ""
+    after_updated_at: float | None = None
+    """With the order `recent`, the `updated_at` that session `after` was listed with."""
+    sender: str | None = None
+    """Only the sessions to which this subject has sent an input."""
+    top_level: bool = False
+    """Leave sub-agents out."""
+
+    @property
+    def needs_index(self) -> bool:
+        return bool(self.metadata or self.text or self.outcome or self.sender or self.top_level)
+
+
+class IndexEntry(NamedTuple):
+    """What the search index is to have of a session, as of event `seq`."""
+
+    key: SessionKey
+    first: StoredEvent
+    """The event that its log starts with. A prune or a deletion takes that away."""
+    after: int
+    """The seq of the entry that this one replaces, or 0."""
+    seq: int
+    terms: set[int]
+    endings: Sequence[tuple[str, float]]
+    """The outcome and the time of each turn that has ended since `after`."""
+
+
 class EventLog(Protocol):
     """Each session's log of events, with its head and its latest checkpoint."""
 
@@ -118,9 +158,33 @@ class SessionStore(EventLog, Protocol):
     def summary(self, key: SessionKey) -> Summary | None: ...
 
     def sessions(
-        self, tenant: str, after: str, limit: int, state: str | None = None, archived: bool = False
+        self, tenant: str, query: SessionQuery, limit: int, terms: Sequence[int] = ()
     ) -> list[tuple[str, Summary, str | None]]:
-        """A tenant's sessions with their titles, in order of id, and if so asked `archived` too."""
+        """A page of a tenant's sessions, with their titles.
+
+        `terms` stands for the query's metadata, text, sender and `top_level`: a session's entry in
+        the search index must have them all.
+        """
+
+    def count_sessions(
+        self, tenant: str, query: SessionQuery, terms: Sequence[int] = ()
+    ) -> int: ...
+
+    def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
+        """The sessions from `start` on, in order, that the search index has yet to catch up with.
+
+        An append with a summary puts its session here. So does a prune, which like an append that
+        clears also drops the session's entry.
+        """
+
+    def index_entry(self, key: SessionKey) -> tuple[int, set[int]] | None:
+        """The seq and the terms of a session's entry in the search index."""
+
+    def index(self, entries: Sequence[IndexEntry]) -> list[bool]:
+        """Stores each entry whose `first` event and `after` still hold, and says which those were.
+
+        A session leaves the backlog if its log ends at the entry's seq.
+        """
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         """A tenant's open items with their session ids, in order of session id and item id."""
@@ -193,6 +257,7 @@ class Store(SessionStore, WorkIndex, HostRecords, ErasableStore, Protocol):
 
 FIRST_KEY = SessionKey("", "")
 """Sorts before every session."""
+AFTER_ALL_IDS = "\U0010ffff" * 257
 
 
 def require_tenant(tenant: str) -> str:

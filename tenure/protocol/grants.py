@@ -119,6 +119,18 @@ class Grant:
             return structs.replace(given, **chosen)
         return given
 
+    def lists_only_for(self) -> str | None:
+        """The subject whose sessions the caller may list, or None for all of the tenant's."""
+        if self.staff or "session.list" in self.allow:
+            return None
+        if self.name == Grant.name:
+            raise PermissionDenied(
+                "An end user lists the sessions that they have sent to, and this one has no name.",
+                'Give each user\'s grant a name of its own, or allow=["session.list"] if all of '
+                "the tenant's sessions are theirs.",
+            )
+        return self.subject
+
     def require_staff_to_choose(self, name: str) -> None:
         if not self.staff:
             raise PermissionDenied(

@@ -21,6 +21,7 @@ from tenure.kernel.command_table import TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo, Snapshot
+from tenure.ports.store import SessionQuery
 from tenure.protocol import frames, tenant_tree
 from tenure.protocol.notifications import Envelope, Subscription
 from tenure.protocol.registry import METHODS as METHODS
@@ -239,16 +240,46 @@ async def events(call: RpcCall, session_id: str, from_seq: Count = 0) -> list[En
     return [Envelope.of(event) for event in await call.service.events(session_id, from_seq)]
 
 
-@method("session.list", "reader")
+@method("session.list", "reader", end_users=True)
 async def sessions(
     call: RpcCall,
-    after: str = "",
-    limit: Count = PAGE_MAX,
     state: str | None = None,
     archived: bool = False,
+    prefix: str = "",
+    agent: str | None = None,
+    metadata: Payload | None = None,
+    text: str | None = None,
+    since: float | None = None,
+    until: float | None = None,
+    outcome: str | None = None,
+    order: str = "id",
+    after: str = "",
+    after_updated_at: float | None = None,
+    limit: Count = PAGE_MAX,
 ) -> list[SessionInfo]:
-    """A page of sessions, in order of id."""
-    return await call.service.sessions(after, limit, state, archived)
+    """A page of the sessions that match, in `order` of `id` or most `recent` first."""
+    filters = state, archived, prefix, agent, metadata, text, since, until, outcome
+    query = SessionQuery(*filters, order, after, after_updated_at, call.grant.lists_only_for())
+    return await call.service.sessions(query, limit)
+
+
+@method("session.count", "reader", end_users=True)
+async def count_sessions(
+    call: RpcCall,
+    state: str | None = None,
+    archived: bool = False,
+    prefix: str = "",
+    agent: str | None = None,
+    metadata: Payload | None = None,
+    text: str | None = None,
+    since: float | None = None,
+    until: float | None = None,
+    outcome: str | None = None,
+) -> int:
+    """How many sessions match."""
+    filters = state, archived, prefix, agent, metadata, text, since, until, outcome
+    query = SessionQuery(*filters, sender=call.grant.lists_only_for())
+    return await call.service.count_sessions(query)
 
 
 @method("appVersion.list", "reader")

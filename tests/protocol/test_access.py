@@ -62,6 +62,7 @@ CALLS = {
     "session.events": ("reader", S),
     "session.forks": ("reader", S),
     "session.list": ("reader", {}),
+    "session.count": ("reader", {}),
     "appVersion.list": ("reader", {}),
     "pending.list": ("reader", {}),
     "supervision.tree": ("reader", {}),

@@ -39,6 +39,7 @@ THEIRS = {
     "session.events",
     "pending.list",
 }
+"""A user with a name of their own, and no limit to one session, may also list sessions."""
 S = {"sessionId": "victim"}
 
 
@@ -313,6 +314,54 @@ async def test_a_method_that_the_grant_names_shows_no_more_than_the_others(serve
     assert [each.id for each in listed] == ["victim", "with mine"]
     assert events[-1].payload["output"] == "Done."
     assert SECRET not in repr([listed, events])
+
+
+async def test_a_user_finds_only_their_own_sessions_and_only_by_what_they_see(served):
+    async with tenure.connect(served.mount(tenure.Grant(name="bob")), token="any") as bob:
+        await output_of(bob.session("bob's"), "cats")
+    url = served.mount(tenure.Grant(name="ann", metadata={"note": SECRET}))
+    async with tenure.connect(url, token="any") as ann:
+        session = ann.session("ann's")
+        await output_of(session, "cats")
+        await outcome_of(session, "fail")
+        await session.update(title="Pets")
+        await session.send("delegate")
+        await questions(session, 1)
+
+        assert [(each.id, each.title) for each in await ann.sessions()] == [("ann's", "Pets")]
+        assert await ann.count_sessions(text="cats") == 1
+        assert await ann.sessions(text=SECRET) == []
+        assert await served.runtime.count_sessions(text=SECRET) == 1  # The sub-agent's input.
+        turns = await session.history()
+        assert [turn.text for turn in turns] == ["cats", "fail"]
+        assert SECRET not in repr(turns)
+        for refused in (
+            ann.sessions(metadata={"note": SECRET}),
+            ann.count_sessions(agent="desk"),
+            session.update(metadata={}),
+            session.history(calls=True),
+        ):
+            with pytest.raises(tenure.PermissionDenied):
+                await refused
+    async with tenure.connect(served.mount(tenure.Grant()), token="any") as anyone:
+        with pytest.raises(tenure.PermissionDenied, match="no name"):
+            await anyone.sessions()
+
+
+async def test_a_user_may_rewind_and_is_not_told_the_names_of_effects(served):
+    async with tenure.connect(served.url, token=served.new_token(session="s")) as runtime:
+        session = runtime.session("s")
+        receipt = await session.send("everything")
+        await questions(served.runtime.session("s"), 3)
+        await session.interrupt()
+        await session.result(receipt.input_id)
+        with pytest.raises(tenure.Conflict, match=r"ran effects\."):
+            await session.rewind(0)
+        await session.rewind(0, effects="keep")
+        await output_of(session, "hello")
+        turns = await session.history()
+        assert [turn.number for turn in turns] == [2]
+        assert SECRET not in repr([turns, await log(session)])
 
 
 async def test_a_fault_of_the_host_is_told_without_its_cause(served, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from math import inf
 
 from tenure.kernel.model import TITLE
 from tenure.ports.cluster import Member
@@ -19,9 +20,30 @@ class _Kept:
     summary: object = None
     checkpoint: object = None
     hashed: bool = False
+    indexed: tuple | None = None
+    endings: tuple = ()
+    behind: bool = False
 
 
 _NOTHING = _Kept()
+
+
+def _title(kept):
+    return json.loads(kept.rows[TITLE].body)["title"] if TITLE in kept.rows else None
+
+
+def _matches(kept, query, terms):
+    summary, times = kept.summary, [kept.summary.updated_at]
+    if query.outcome:
+        times = [at for outcome, at in kept.endings if outcome == query.outcome]
+    since, until = query.since or -inf, inf if query.until is None else query.until
+    return (
+        query.state in (None, summary.state)
+        and query.agent in (None, summary.agent)
+        and (query.archived or not summary.archived)
+        and any(since <= at < until for at in times)
+        and set(terms) <= (kept.indexed[1] if kept.indexed else set())
+    )
 
 
 class Database:
@@ -57,6 +79,8 @@ class MemoryStore:
             new.events.clear()
         if not append.clear:
             new.rows, new.summary, new.checkpoint = dict(kept.rows), kept.summary, kept.checkpoint
+            new.indexed, new.endings, new.behind = kept.indexed, kept.endings, kept.behind
+        new.behind |= bool(append.summary)
         if append.set_aside:
             first, last = append.set_aside
             new.events = {seq: v for seq, v in new.events.items() if not first <= seq <= last}
@@ -96,17 +120,38 @@ class MemoryStore:
     def summary(self, key):
         return self._kept(key).summary
 
-    def sessions(self, tenant, after, limit, state=None, archived=False):
-        return [
-            (
-                key.id,
-                kept.summary,
-                json.loads(row.body)["title"] if (row := kept.rows.get(TITLE)) else None,
-            )
+    def sessions(self, tenant, query, limit, terms=()):
+        found = [
+            (key.id, kept.summary, _title(kept))
             for key, kept in self._all(require_tenant(tenant))
-            if key.id > after and kept.summary and state in (None, kept.summary.state)
-            if archived or not kept.summary.archived
-        ][:limit]
+            if kept.summary and key.id.startswith(query.prefix) and _matches(kept, query, terms)
+        ]
+        if query.order == "id":
+            return [row for row in found if row[0] > query.after][:limit]
+        cursor = inf if query.after_updated_at is None else query.after_updated_at, query.after
+        found.sort(key=lambda row: (row[1].updated_at, row[0]), reverse=True)
+        return [row for row in found if (row[1].updated_at, row[0]) < cursor][:limit]
+
+    def count_sessions(self, tenant, query, terms=()):
+        return len(self.sessions(tenant, query, None, terms))
+
+    def backlog(self, start, limit):
+        return [key for key, kept in self._all() if key >= start and kept.behind][:limit]
+
+    def index_entry(self, key):
+        return self._kept(key).indexed
+
+    def index(self, entries):
+        with self._database.lock:
+            return list(map(self._index, entries))
+
+    def _index(self, entry):
+        kept = self._kept(entry.key)
+        seq = kept.indexed[0] if kept.indexed else 0
+        if taken := seq == entry.after and kept.events.get(entry.first.seq) == entry.first:
+            kept.indexed, kept.endings = (entry.seq, entry.terms), (*kept.endings, *entry.endings)
+            kept.behind &= kept.head.last_seq != entry.seq
+        return taken
 
     def open_items(self, tenant, after, limit):
         return [

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tenure.kernel.events import SessionKey
-from tenure.ports.store import FIRST_KEY, Row
+from tenure.ports.store import FIRST_KEY, IndexEntry, Row, SessionQuery
 from tests.store.appends import (
     AWKWARD_NAMES,
     OTHER_TENANTS_A,
@@ -39,7 +39,7 @@ def test_a_summary_comes_back_with_every_field(store):
     )
     write(store, A, summary=full)
     assert repr(store.summary(A)) == repr(full)
-    assert store.sessions("acme", "", 9, archived=True) == [("a", full, None)]
+    assert store.sessions("acme", SessionQuery(archived=True), 9) == [("a", full, None)]
 
 
 def test_times_come_back_to_the_last_bit(store):
@@ -48,7 +48,9 @@ def test_times_come_back_to_the_last_bit(store):
     store.append(
         [append(A._replace(id=id), summary=summary(wake_at=at)) for id, at in times.items()]
     )
-    assert {id: found.wake_at for id, found, _ in store.sessions("acme", "", 1000)} == times
+    assert {
+        id: found.wake_at for id, found, _ in store.sessions("acme", SessionQuery(), 1000)
+    } == times
 
 
 def test_a_summary_or_checkpoint_stays_until_the_next_one(store):
@@ -87,9 +89,11 @@ def test_a_tenants_sessions_are_listed_in_pages_in_order_of_id(store):
     keys = [SessionKey("acme", id) for id in AWKWARD_NAMES]
     store.append([append(key, summary=summary()) for key in [*keys, OTHER_TENANTS_A]])
     in_order = sorted(AWKWARD_NAMES)
-    assert ids(store.sessions("acme", "", 99)) == in_order
+    assert ids(store.sessions("acme", SessionQuery(), 99)) == in_order
     for place, after in enumerate(in_order, 1):
-        assert ids(store.sessions("acme", after, 2)) == in_order[place : place + 2]
+        assert (
+            ids(store.sessions("acme", SessionQuery(after=after), 2)) == in_order[place : place + 2]
+        )
 
 
 @pytest.mark.parametrize(
@@ -108,7 +112,31 @@ def test_sessions_are_listed_by_state_and_without_the_archived(store, wanted, ex
     write(store, A, summary=summary())
     write(store, B, summary=summary(state="COMPLETED"))
     write(store, C, summary=summary(state="COMPLETED", archived=True))
-    assert ids(store.sessions("acme", "", 9, **wanted)) == list(expected)
+    assert ids(store.sessions("acme", SessionQuery(**wanted), 9)) == list(expected)
+
+
+def test_sessions_of_one_instant_are_paged_by_id_when_the_recent_come_first(store):
+    for key, at in (A, 2.0), (B, 1.0), (C, 2.0):
+        write(store, key, summary=summary(updated_at=at))
+    recent = SessionQuery(order="recent")
+    assert ids(store.sessions("acme", recent, 9)) == list("cab")
+    assert ids(store.sessions("acme", recent._replace(after="c", after_updated_at=2.0), 9)) == [
+        "a",
+        "b",
+    ]
+
+
+def test_an_entry_of_the_search_index_is_stored_only_if_what_it_rests_on_holds(store):
+    for _ in range(2):
+        write(store, A, summary=summary())
+    entry = IndexEntry(A, store.events(A, 0, 1)[0], 0, 1, {1, 2}, [("failed", 5.0)])
+    assert store.index([entry._replace(first=entry.first._replace(checksum=0))]) == [False]
+    assert store.index([entry]) + store.index([entry]) == [True, False]
+    assert store.backlog(FIRST_KEY, 9) == [A]
+    assert store.index([entry._replace(after=1, seq=2, terms={2, 3}, endings=[])]) == [True]
+    assert (store.backlog(FIRST_KEY, 9), store.index_entry(A)) == ([], (2, {2, 3}))
+    failed = SessionQuery(outcome="failed", since=5.0)
+    assert [store.count_sessions("acme", failed, terms) for terms in ([2, 3], [1, 2])] == [1, 0]
 
 
 def test_open_items_are_listed_in_pages_until_they_close(store):

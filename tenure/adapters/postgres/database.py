@@ -6,7 +6,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -43,6 +43,7 @@ _WRITES = {
 _BULK = {
     *("checkpoint", "events", "events_at", "rows_from_last", "agents", "deleted", "truncate"),
     *("blob", "delete_blobs", "tails", "prune", "forget", "behind", "dead_letters"),
+    *("index", "index_entry"),
 }
 """The statements whose work grows with the data, and which get the longer timeout."""
 _NO_STANDBY = "a commit is waiting for a synchronous standby"
@@ -78,15 +79,22 @@ class Database:
         self._watchdog.start()
 
     def run(self, statement: str, *parameters: Any, bulk: bool = False) -> list[Any]:
+        """Runs the statement of this name."""
+        bulk = bulk or statement in _BULK
+        return self.run_sql(SQL[statement], parameters, bulk=bulk, writes=statement in _WRITES)
+
+    def run_sql(
+        self, sql: str, parameters: Sequence[Any], *, bulk: bool, writes: bool = False
+    ) -> list[Any]:
         """Runs a statement, and once more if its connection was dead, as after a restart."""
-        started, bulk = time.monotonic(), bulk or statement in _BULK
+        started = time.monotonic()
         try:
-            return self._run_pooled(statement, parameters, bulk)
+            return self._run_pooled(sql, parameters, bulk, writes)
         except StoreDown as first:
             if not first.maybe_written or self._aborted_at > started:
                 raise
         try:
-            return self._run_pooled(statement, parameters, bulk)
+            return self._run_pooled(sql, parameters, bulk, writes)
         except StoreDown as second:
             second.maybe_written = True
             raise
@@ -137,11 +145,13 @@ class Database:
         self._watchdog.join(timeout=1)
         self._pool.close(timeout=1)
 
-    def _run_pooled(self, statement: str, parameters: tuple[Any, ...], bulk: bool) -> list[Any]:
+    def _run_pooled(
+        self, sql: str, parameters: Sequence[Any], bulk: bool, writes: bool
+    ) -> list[Any]:
         with self._borrowed() as connection:
-            if self._standby_may_be_away and statement in _WRITES:
+            if self._standby_may_be_away and writes:
                 self._require_standby(connection)
-            return self.run_on(connection, SQL[statement], *parameters, bulk=bulk)
+            return self.run_on(connection, sql, *parameters, bulk=bulk)
 
     def _require_standby(self, connection: PgConnection) -> None:
         """Refuses a write while a commit waits for a standby, since it would strand a backend."""

@@ -70,13 +70,15 @@ WHERE tenant = $1 AND session = $2 AND kind = $3 AND id < $5 ORDER BY id DESC LI
 -- name: summary
 SELECT * FROM tenure.sessions WHERE tenant = $1 AND session = $2
 
--- name: sessions
-SELECT *, (
-    SELECT body FROM tenure.records AS r
-    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
-) FROM tenure.sessions AS s
-WHERE tenant = $1 AND session > $2 AND ($3::text IS NULL OR state = $3) AND ($4 OR NOT archived)
-ORDER BY session LIMIT $5
+-- name: backlog
+SELECT tenant, session FROM tenure.search_backlog
+WHERE (tenant, session) >= ($1, $2) ORDER BY tenant, session LIMIT $3
+
+-- name: index_entry
+SELECT seq, terms FROM tenure.search_entries WHERE tenant = $1 AND session = $2
+
+-- name: index
+SELECT tenure.index($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 
 -- name: open_items
 SELECT session, kind, id, body, open FROM tenure.records

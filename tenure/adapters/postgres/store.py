@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from tenure.adapters.listing import SqlDialect
+from tenure.adapters.postgres import search
 from tenure.adapters.postgres.arrays import BIGINT, BOOLEAN, BYTES, FLOAT, TEXT, USERS_TEXT, columns
 from tenure.adapters.postgres.database import Database
 from tenure.adapters.postgres.watermarks import Watermarks
@@ -15,7 +17,7 @@ from tenure.adapters.sql import SqlStore
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
 from tenure.ports.maintenance import Since
-from tenure.ports.store import Append, Head, StoredEvent, require_tenant
+from tenure.ports.store import Append, Head, IndexEntry, StoredEvent, require_tenant
 
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
@@ -44,6 +46,19 @@ class PostgresStore(SqlStore):
 
     def run(self, statement: str, *parameters: Any) -> list[Any]:
         return self._db.run(statement, *parameters)
+
+    def query(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        return self._db.run_sql(sql, parameters, bulk=True)
+
+    def dialect(self) -> SqlDialect:
+        return search.DIALECT
+
+    def index_entry(self, key: SessionKey) -> tuple[int, set[int]] | None:
+        found = self._db.run("index_entry", *self.encode_key(key))
+        return next(((seq, set(terms)) for seq, terms in found), None)
+
+    def index(self, entries: Sequence[IndexEntry]) -> list[bool]:
+        return search.index(self._db, entries)
 
     def encode(self, text: str) -> bytes:
         return text.encode()

@@ -45,6 +45,8 @@ CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
         substr(NEW.bodies, (value->>12) + 1, value->>13), value->>14
     FROM jsonb_each(NEW.summaries);
 
+    INSERT OR IGNORE INTO search_backlog SELECT value->>0, value->>1 FROM jsonb_each(NEW.summaries);
+
     INSERT OR REPLACE INTO checkpoints (tenant, session, seq, type, checksum, body)
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4,
         substr(NEW.bodies, (value->>5) + 1, value->>6)
@@ -60,6 +62,10 @@ CREATE TEMP TRIGGER removing INSTEAD OF INSERT ON removals BEGIN
     DELETE FROM sessions WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
     DELETE FROM records WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
     DELETE FROM checkpoints WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM search_backlog WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM search_endings WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    UPDATE search_entries SET tenant = NULL, session = NULL
+    WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
 
     DELETE FROM events WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;
     DELETE FROM damaged_events WHERE NEW.clear = 'all' AND tenant = NEW.tenant AND session = NEW.session;

@@ -1,6 +1,6 @@
 -- name: tables
 SELECT name FROM sqlite_schema
-WHERE type = 'table' AND name != 'position' AND name NOT GLOB 'sqlite_*'
+WHERE type = 'table' AND name != 'position' AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'search_*'
 
 -- name: keys
 SELECT tenant, session FROM heads UNION SELECT tenant, session FROM sessions
@@ -20,3 +20,5 @@ FROM (
 GROUP BY tenant, session
 ON CONFLICT DO UPDATE SET last_seq = max(last_seq, excluded.last_seq);
 UPDATE position SET commits = 1;
+-- The search index is not copied, but built again.
+INSERT INTO search_backlog SELECT tenant, session FROM heads WHERE last_seq > 0;

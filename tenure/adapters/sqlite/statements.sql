@@ -22,21 +22,23 @@ WHERE tenant = ?1 AND session = ?2 AND kind = ?3 AND id < ?5 ORDER BY id DESC LI
 -- name: summary
 SELECT * FROM sessions WHERE tenant = ? AND session = ?
 
--- name: sessions
-SELECT *, (
-    SELECT body FROM records AS r
-    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
-) FROM sessions AS s
-WHERE tenant = ?1 AND session > ?2 AND (?3 IS NULL OR state = ?3) AND (?4 OR NOT archived)
-ORDER BY session LIMIT ?5
+-- name: backlog
+SELECT tenant, session FROM search_backlog
+WHERE (tenant, session) >= (?, ?) ORDER BY tenant, session LIMIT ?
 
--- name: sessions_not_idle
-SELECT *, (
-    SELECT body FROM records AS r
-    WHERE r.tenant = s.tenant AND r.session = s.session AND kind = 'about' AND id = 'title'
-) FROM sessions AS s INDEXED BY sessions_not_idle
-WHERE tenant = ?1 AND session > ?2 AND state = ?3 AND (?4 OR NOT archived) AND state != 'IDLE'
-ORDER BY session LIMIT ?5
+-- name: index_entry
+SELECT seq, terms FROM search_entries WHERE tenant = ? AND session = ?
+
+-- name: has_index
+SELECT 1 FROM sqlite_schema WHERE name = 'search_entries'
+
+-- name: dropped_entry
+SELECT id FROM search_entries WHERE tenant IS NULL LIMIT 1
+
+-- name: index_again
+UPDATE search_entries SET tenant = NULL, session = NULL WHERE tenant = ?1 AND session = ?2;
+DELETE FROM search_endings WHERE tenant = ?1 AND session = ?2;
+INSERT OR IGNORE INTO search_backlog VALUES (?1, ?2);
 
 -- name: open_items
 SELECT session, kind, id, body, open FROM records INDEXED BY records_open

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
@@ -17,7 +18,10 @@ from tenure.kernel.errors import CannotStart, Damaged
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
 from tenure.ports.maintenance import Since
-from tenure.ports.store import FIRST_KEY, Append, Head, StoredEvent
+from tenure.ports.store import FIRST_KEY, Append, Head, IndexEntry, StoredEvent
+
+if TYPE_CHECKING:
+    from tenure.adapters.listing import SqlDialect
 
 _SQL = named_statements(Path(__file__).with_name("statements.sql"))
 _READS = {name for name, sql in _SQL.items() if sql.startswith("SELECT")}
@@ -35,13 +39,30 @@ class SqliteStore(SqlStore):
         self._tombstones = Tombstones(self._db)
 
     def run(self, statement: str, *parameters: Any) -> list[Any]:
-        if statement == "sessions" and parameters[2] not in (None, "IDLE"):
-            statement = "sessions_not_idle"  # SQLite uses a partial index only if it is told to.
         if statement in _READS:
             return self._db.read(_SQL[statement], parameters)
         with self._db.transaction() as writer:
             writer.execute(_SQL[statement], _numbered(*parameters))
         return []
+
+    def query(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        return self._db.read(sql, parameters)
+
+    def dialect(self) -> SqlDialect:
+        from tenure.adapters.sqlite import search
+
+        return search.DIALECT
+
+    def index_entry(self, key: SessionKey) -> tuple[int, set[int]] | None:
+        from tenure.adapters.sqlite import search
+
+        found = self.run("index_entry", *key) if self._has_index else ()
+        return next(((seq, search.decode(terms)) for seq, terms in found), None)
+
+    def index(self, entries: Sequence[IndexEntry]) -> list[bool]:
+        from tenure.adapters.sqlite import search
+
+        return search.index(self._db, entries)
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
         with self._db.committing() as (writer, number):
@@ -73,6 +94,8 @@ class SqliteStore(SqlStore):
                 return False
             writer.execute(_SQL["delete_before"], _numbered(*key, snapshot.seq))
             writer.executemany(_SQL["delete_row"], [key + row for row in rows])
+            writer.execute(_SQL["index_again"], _numbered(*key))
+        self._purge_index()
         return True
 
     def anonymize(self, keys: Sequence[SessionKey]) -> None:
@@ -80,6 +103,7 @@ class SqliteStore(SqlStore):
 
     def scrub(self) -> bool:
         """Empties the write-ahead log, which alone holds rows that `secure_delete` left."""
+        self._purge_index()
         return self._db.truncate_log()
 
     def set_token(self, digest: str, body: bytes | None) -> None:
@@ -98,6 +122,17 @@ class SqliteStore(SqlStore):
 
     def close(self) -> None:
         self._db.close()
+
+    @cached_property
+    def _has_index(self) -> bool:
+        """A store of version 1 is read as it is, and has none."""
+        return bool(self.run("has_index"))
+
+    def _purge_index(self) -> None:
+        if self._has_index and self.run("dropped_entry"):
+            from tenure.adapters.sqlite import search
+
+            search.purge(self._db)
 
 
 def _numbered(*parameters: Any) -> dict[str, Any]:

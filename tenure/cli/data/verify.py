@@ -16,6 +16,7 @@ from tenure.host.storage.salvage import salvaged
 from tenure.journal import verify as checking
 from tenure.journal.maintenance import repair
 from tenure.journal.reading import Reader
+from tenure.journal.search import indexing
 from tenure.journal.verify import Problem
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import SessionKey
@@ -95,7 +96,7 @@ def verify(
 @home_option
 @json_option
 def rebuild(home: Path | None) -> None:
-    """Make the derived tables anew from the logs."""
+    """Make the derived tables and the search index anew from the logs."""
     rebuilt, problems = 0, []
     with salvaged(load_settings({"home": home}), lock=True) as (stores, salvage):
         if salvage:
@@ -108,6 +109,7 @@ def rebuild(home: Path | None) -> None:
                 raise
             except TenureError as error:
                 problems.append(Problem(*key, "log", str(error)))
+        indexing.index_all(stores.store, stores.blobs)
     if wants_json():
         print_json({"sessions": rebuilt, "problems": _dicts(problems)})
     else:

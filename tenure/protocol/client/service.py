@@ -23,6 +23,7 @@ from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo
+from tenure.ports.store import SessionQuery
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
 from tenure.protocol.notifications import parse_notification
@@ -100,12 +101,11 @@ class RemoteService:
     def stream(self, session_id: str, input_id: str) -> AsyncGenerator[Delta]:
         return self._stream(session_id, checks.name(input_id, "input_id"))
 
-    async def sessions(
-        self, after: str, limit: int, state: str | None, archived: bool
-    ) -> list[SessionInfo]:
-        return await self.call(
-            m.sessions, checks.text(after, "after"), limit, state, bool(archived)
-        )
+    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]:
+        return await self.call(m.sessions, limit=limit, **_chosen(query))
+
+    async def count_sessions(self, query: SessionQuery) -> int:
+        return await self.call(m.count_sessions, **_chosen(query))
 
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
         return await self.call(m.pending, *after, limit)
@@ -210,6 +210,12 @@ class RemoteService:
                 if (last := text.finish()) is not None:
                     yield last
                 return
+
+
+def _chosen(query: SessionQuery) -> Payload:
+    """The fields that are not at their defaults, which are all that an older host must know."""
+    fields = validation.checked_query(query)._asdict()
+    return {name: value for name, value in fields.items() if value != query._field_defaults[name]}
 
 
 class _StreamedText:

@@ -34,7 +34,7 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.states import State
 from tenure.kernel.views import Summary
-from tenure.ports.store import Append, Store, StoreDown
+from tenure.ports.store import Append, SessionQuery, Store, StoreDown
 from tenure.supervision.supervisor import walk
 from tenure.testing import scripted
 from tenure.testing.load import Load
@@ -170,7 +170,7 @@ class _Target:
     async def _unfinished(self) -> list[Summary]:
         ports = self._host.ports
         listed = await in_worker(
-            ports.readers, lambda: ports.store.sessions(DEFAULT_TENANT, "", 2**31 - 1)
+            ports.readers, lambda: ports.store.sessions(DEFAULT_TENANT, SessionQuery(), 2**31 - 1)
         )
         return [
             each

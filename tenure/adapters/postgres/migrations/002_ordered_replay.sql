@@ -200,6 +200,7 @@ BEGIN
     ) THEN
         RETURN false;
     END IF;
+    PERFORM tenure.drop_search_entry(its_tenant, its_id);
     SET LOCAL lock_timeout = '200ms'; -- A deletion may hold the head, and wait for the log.
     PERFORM FROM tenure.heads WHERE tenant = its_tenant AND session = its_id FOR SHARE;
     PERFORM FROM tenure.events
@@ -207,6 +208,7 @@ BEGIN
     IF FOUND THEN
         RAISE lock_not_available;
     END IF;
+    INSERT INTO tenure.search_backlog VALUES (its_tenant, its_id) ON CONFLICT DO NOTHING;
     RETURN true;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;
@@ -263,3 +265,104 @@ DO $$ BEGIN
         ALTER SEQUENCE tenure.messages_id_seq SET LOGGED;
     END IF;
 END $$;
+
+CREATE INDEX ON tenure.sessions (tenant, updated_at, session);
+
+-- The search index. A commit only adds its session to the backlog.
+CREATE TABLE tenure.search_backlog (tenant bytea, session bytea, PRIMARY KEY (tenant, session));
+INSERT INTO tenure.search_backlog SELECT tenant, session FROM tenure.heads WHERE last_seq > 0;
+
+CREATE TABLE tenure.search_entries (
+    tenant  bytea,
+    session bytea,
+    seq     bigint NOT NULL,
+    terms   bigint[] NOT NULL,
+    PRIMARY KEY (tenant, session)
+);
+CREATE INDEX ON tenure.search_entries USING gin (terms);
+
+CREATE TABLE tenure.search_endings (
+    tenant   bytea,
+    session  bytea,
+    outcome  text,
+    ended_at float8,
+    PRIMARY KEY (tenant, session, outcome, ended_at)
+);
+CREATE INDEX ON tenure.search_endings (tenant, outcome, ended_at);
+
+-- The sessions that have all of these terms, or the first so many. Left to itself, the planner
+-- would read the whole table for terms that are each common, but are rare together.
+CREATE FUNCTION tenure.having_terms(wanted bigint[], most bigint) RETURNS SETOF bytea
+LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
+    SELECT session FROM tenure.search_entries WHERE terms @> wanted LIMIT most
+$$;
+
+-- Its caller holds the log's lock.
+CREATE FUNCTION tenure.drop_search_entry(its_tenant bytea, its_id bytea) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM tenure.search_entries WHERE tenant = its_tenant AND session = its_id;
+    DELETE FROM tenure.search_endings WHERE tenant = its_tenant AND session = its_id;
+END
+$$;
+
+CREATE FUNCTION tenure.note_for_search() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF TG_OP = 'DELETE' THEN
+        PERFORM tenure.drop_search_entry(OLD.tenant, OLD.session);
+        DELETE FROM tenure.search_backlog WHERE tenant = OLD.tenant AND session = OLD.session;
+    ELSE
+        INSERT INTO tenure.search_backlog VALUES (NEW.tenant, NEW.session) ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN NULL;
+END
+$$;
+
+CREATE TRIGGER note_for_search AFTER INSERT OR UPDATE OR DELETE ON tenure.sessions FOR EACH ROW
+EXECUTE FUNCTION tenure.note_for_search();
+
+-- Stores entries, which come in order of key. Each has its terms in a slice of `all_terms`.
+CREATE FUNCTION tenure.index(
+    tenants bytea[], ids bytea[], first_seqs bigint[], first_checksums bigint[],
+    after_seqs bigint[], seqs bigint[], term_starts bigint[], term_counts bigint[],
+    all_terms bigint[], ending_of bigint[], outcomes text[], ended_ats float8[]
+) RETURNS boolean[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    taken boolean[] := '{}';
+BEGIN
+    PERFORM tenure.commit_locally();
+    FOR i IN 1 .. cardinality(ids) LOOP
+        PERFORM tenure.lock_log(tenants[i], ids[i]);
+        taken[i] := after_seqs[i] = coalesce(
+            (SELECT seq FROM tenure.search_entries WHERE tenant = tenants[i] AND session = ids[i]), 0
+        ) AND EXISTS (
+            SELECT FROM tenure.events WHERE tenant = tenants[i] AND session = ids[i]
+                AND seq = first_seqs[i] AND checksum = first_checksums[i]
+        );
+        IF taken[i] THEN
+            INSERT INTO tenure.search_entries VALUES (
+                tenants[i], ids[i], seqs[i],
+                all_terms[term_starts[i] : term_starts[i] + term_counts[i] - 1]
+            ) ON CONFLICT (tenant, session) DO UPDATE SET (seq, terms) = (excluded.seq, excluded.terms);
+        END IF;
+    END LOOP;
+
+    INSERT INTO tenure.search_endings
+    SELECT tenants[of], ids[of], outcome, ended_at
+    FROM unnest(ending_of, outcomes, ended_ats) AS new (of, outcome, ended_at)
+    WHERE taken[of] ON CONFLICT DO NOTHING;
+
+    -- A commit that is under way holds its head, and counts on its session's place in the backlog.
+    -- The heads are locked last, so that the next commits wait for no more than this.
+    FOR i IN 1 .. cardinality(ids) LOOP
+        PERFORM FROM tenure.heads
+        WHERE taken[i] AND tenant = tenants[i] AND session = ids[i] AND last_seq = seqs[i]
+        FOR SHARE SKIP LOCKED;
+        IF FOUND THEN
+            DELETE FROM tenure.search_backlog WHERE tenant = tenants[i] AND session = ids[i];
+        END IF;
+    END LOOP;
+    RETURN taken;
+END
+$$;

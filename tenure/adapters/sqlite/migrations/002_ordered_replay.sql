@@ -16,3 +16,36 @@ CREATE TABLE position (id BLOB NOT NULL, commits INTEGER NOT NULL);
 INSERT INTO position VALUES (randomblob(16), EXISTS (SELECT * FROM heads));
 
 ALTER TABLE sessions ADD COLUMN app_version TEXT;
+
+CREATE INDEX sessions_by_time ON sessions (tenant, updated_at);
+
+-- The search index. A commit only adds its session to the backlog.
+CREATE TABLE search_backlog (
+    tenant  TEXT NOT NULL,
+    session TEXT NOT NULL,
+    PRIMARY KEY (tenant, session)
+) WITHOUT ROWID;
+INSERT INTO search_backlog SELECT tenant, session FROM heads WHERE last_seq > 0;
+
+-- An entry with no tenant has been dropped, and its terms are still to be erased.
+CREATE TABLE search_entries (
+    id      INTEGER PRIMARY KEY,
+    tenant  TEXT,
+    session TEXT,
+    seq     INTEGER NOT NULL,
+    terms   TEXT NOT NULL,
+    UNIQUE (tenant, session)
+);
+
+CREATE VIRTUAL TABLE search_terms
+USING fts5(terms, content = '', detail = none, columnsize = 0, tokenize = ascii);
+INSERT INTO search_terms (search_terms, rank) VALUES ('secure-delete', 1);
+
+CREATE TABLE search_endings (
+    tenant   TEXT NOT NULL,
+    session  TEXT NOT NULL,
+    outcome  TEXT NOT NULL,
+    ended_at REAL NOT NULL,
+    PRIMARY KEY (tenant, session, outcome, ended_at)
+) WITHOUT ROWID;
+CREATE INDEX search_endings_by_time ON search_endings (tenant, outcome, ended_at);

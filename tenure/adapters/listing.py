@@ -1,0 +1,162 @@
+"""Writes the SQL that lists or counts the sessions of a query, for either database.
+
+Neither planner knows how rare a word or a prefix is, and a wrong guess reads every session. So each
+filter that has an index is first asked whether it leaves only a few. If one does, those few are
+read and sorted. Otherwise matches are common, and reading sessions in order soon fills the page.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tenure.ports.store import AFTER_ALL_IDS, SessionQuery
+
+FEW = 5000
+
+_Source: TypeAlias = Callable[[object], str]
+"""Writes a subquery of ids, given how many are enough or NULL."""
+
+
+class SqlDialect(NamedTuple):
+    """What the databases write differently. Each `{}` stands for a parameter or a subquery."""
+
+    schema: str
+    parameter: str
+    """The sign before a parameter's number."""
+    among: str
+    """The table of sessions as `s`, and the start of a WHERE that keeps those of a subquery."""
+    having_terms: str
+    """Selects the `session` of each entry that has all of the terms. It may stop at `{most}`."""
+    has_terms: str
+    """Whether the entry `x` has all of the terms."""
+    encode_terms: Callable[[Sequence[int]], Any]
+
+
+class ListingSql:
+    """One query of one tenant. `run` takes a statement and its parameters, and gives its rows."""
+
+    def __init__(
+        self,
+        dialect: SqlDialect,
+        run: Callable[[str, Sequence[Any]], list[Any]],
+        encode: Callable[[str], Any],
+        tenant: str,
+        query: SessionQuery,
+        terms: Sequence[int],
+    ) -> None:
+        self._dialect, self._run, self._encode = dialect, run, encode
+        self._tenant, self._query, self._terms = tenant, query, terms
+        self._values: list[Any] = []
+
+    def page(self, limit: int) -> list[Any]:
+        """The rows of the table of sessions, each with the body of its title's row."""
+        query, schema = self._query, self._dialect.schema
+        rows = self._rows(next(filter(self._leaves_few, self._sources()), None))
+        if query.order == "id":
+            order, rows = "session", f"{rows} AND s.session > {self._text(query.after)}"
+        else:
+            order = "updated_at DESC, s.session DESC"
+            if query.after_updated_at is not None:
+                cursor = f"{self._value(query.after_updated_at)}, {self._text(query.after)}"
+                rows += f" AND (s.updated_at, s.session) < ({cursor})"
+        return self._execute(
+            f"SELECT *, (SELECT body FROM {schema}records AS r WHERE {_same_session('r')}"
+            " AND kind = 'about' AND id = 'title')"
+            f" FROM (SELECT s.* FROM {rows} ORDER BY s.{order} LIMIT {self._value(limit)}) AS s"
+            f" ORDER BY s.{order}"
+        )
+
+    def count(self) -> int:
+        source = next(filter(self._leaves_few, self._sources()), None)
+        return int(self._execute(f"SELECT count(*) FROM {self._rows(source)}")[0][0])
+
+    def _sources(self) -> Iterator[_Source]:
+        """For each filter with an index that is not in the wanted order: a subquery of its ids."""
+        query, schema = self._query, self._dialect.schema
+        is_searched = bool(self._terms or query.outcome)
+
+        def sessions(conditions: Callable[[], list[str]]) -> _Source:
+            return lambda most: self._select(f"session FROM {schema}sessions AS s", conditions())
+
+        if query.prefix and (query.order != "id" or is_searched):
+            yield sessions(self._in_prefix)
+        if self._terms:
+            yield lambda most: self._dialect.having_terms.format(self._terms_value(), most=most)
+        if query.outcome:
+            yield lambda most: self._select(
+                f"session FROM {schema}search_endings AS s", self._ended()
+            )
+        elif query.order == "id" and (query.since, query.until) != (None, None):
+            yield sessions(lambda: self._in_time("s.updated_at"))
+        if query.state not in (None, "IDLE"):
+            yield sessions(self._in_state)
+
+    def _leaves_few(self, source: _Source) -> bool:
+        return bool(
+            self._execute(f"SELECT count(*) FROM ({source(FEW)} LIMIT {FEW}) AS c")[0][0] < FEW
+        )
+
+    def _rows(self, source: _Source | None) -> str:
+        """A FROM and a WHERE clause that apply every filter."""
+        query, dialect, schema = self._query, self._dialect, self._dialect.schema
+        start = dialect.among.format(source("NULL")) if source else f"{schema}sessions AS s WHERE"
+        wanted = [f"s.tenant = {self._text(self._tenant)}", *self._in_state()]
+        if not query.archived:
+            wanted.append("NOT s.archived")
+        if query.agent is not None:
+            wanted.append(f"s.agent = {self._text(query.agent)}")
+        # An index on a plain column would tempt the planner away from the wanted order.
+        wanted += self._in_prefix("s.session" if query.order == "id" else "(s.session || '')")
+        if query.outcome:
+            ended = " AND ".join([_same_session("n"), *self._ended("n.ended_at")])
+            wanted.append(f"(SELECT true FROM {schema}search_endings AS n WHERE {ended} LIMIT 1)")
+        else:
+            wanted += self._in_time("(s.updated_at + 0)" if query.order == "id" else "s.updated_at")
+        if self._terms:
+            has = dialect.has_terms.format(self._terms_value())
+            wanted.append(
+                f"(SELECT {has} FROM {schema}search_entries AS x WHERE {_same_session('x')})"
+            )
+        return f"{start} {' AND '.join(wanted)}"
+
+    def _select(self, what: str, conditions: list[str]) -> str:
+        tenant = f"s.tenant = {self._text(self._tenant)}"
+        return f"SELECT {what} WHERE {' AND '.join([tenant, *conditions])}"
+
+    def _in_prefix(self, column: str = "s.session") -> list[str]:
+        if not (prefix := self._query.prefix):
+            return []
+        return [f"{column} BETWEEN {self._text(prefix)} AND {self._text(prefix + AFTER_ALL_IDS)}"]
+
+    def _in_state(self) -> list[str]:
+        if (state := self._query.state) is None:
+            return []
+        # SQLite uses a partial index only if the statement repeats its condition.
+        return [f"s.state = {self._value(state)}", *["s.state <> 'IDLE'"] * (state != "IDLE")]
+
+    def _in_time(self, column: str) -> list[str]:
+        bounds = (">=", self._query.since), ("<", self._query.until)
+        return [f"{column} {sign} {self._value(at)}" for sign, at in bounds if at is not None]
+
+    def _ended(self, column: str = "s.ended_at") -> list[str]:
+        return [f"outcome = {self._value(self._query.outcome)}", *self._in_time(column)]
+
+    def _terms_value(self) -> str:
+        return self._value(self._dialect.encode_terms(self._terms))
+
+    def _text(self, text: str) -> str:
+        return self._value(self._encode(text))
+
+    def _value(self, value: object) -> str:
+        """Adds a parameter to the statement that is being written."""
+        self._values.append(value)
+        return f"{self._dialect.parameter}{len(self._values)}"
+
+    def _execute(self, sql: str) -> list[Any]:
+        values, self._values = self._values, []
+        return self._run(sql, values)
+
+
+def _same_session(table: str) -> str:
+    return f"{table}.tenant = s.tenant AND {table}.session = s.session"
