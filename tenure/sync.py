@@ -141,6 +141,7 @@ class Runtime(_Facade[_runtime.Runtime]):
     delete_tenant = _blocking(_runtime.Runtime.delete_tenant)
     tree = _blocking(_runtime.Runtime.tree)
     kill = _blocking(_runtime.Runtime.kill)
+    limits = _blocking(_runtime.Runtime.limits)
     diagnostics = _blocking(_runtime.Runtime.diagnostics)
 
     def __init__(self, entry: _Entry) -> None:

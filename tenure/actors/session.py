@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from random import Random
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tenure.actors.hub import Hub
 from tenure.actors.journal_writer import Journal
@@ -49,6 +49,9 @@ from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import OpenRequest
 from tenure.supervision.supervisor import backoff
 from tenure.turn.port import AttemptRunner
+
+if TYPE_CHECKING:
+    from tenure.actors.shares import Shares
 
 _Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
 """Decided requests, each with its value or its refusal."""
@@ -100,6 +103,8 @@ class SessionParts:
     """Tells the timers of a time at which some session is to be woken."""
     placement: Callable[[SessionAddress], _Placement] | None = None
     """Only a host whose store has room for other hosts has one."""
+    shares: Shares | None = None
+    """Only a host with the setting `limits` has these."""
 
 
 class _Reload(Killed):
@@ -364,9 +369,10 @@ class SessionActor(Actor):
                     if not self._may_assume_new(request):
                         break
                     new_inputs += (need[1],)
-                if type(command) is c.Send and self._parts.limiter.contended:
-                    backlog = self._parts.limiter.backlog(self._key.tenant)
-                    tx.overloaded = backlog >= self._parts.limits.backlog_max
+                if type(command) is c.Send and (
+                    self._parts.limiter.contended or self._parts.shares
+                ):
+                    tx.overloaded = self._tenants_backlog() >= self._parts.limits.backlog_max
             elif ask.root and ask.root.partition(":")[0] != tx.session.created.nonce:
                 replies.append((request, None, None))  # It is from a deleted session's attempt.
                 continue
@@ -386,6 +392,10 @@ class SessionActor(Actor):
             elif self._quarantined:
                 self._review_quarantine(tx, turn)
         return replies, new_inputs
+
+    def _tenants_backlog(self) -> int:
+        tenant, shares = self._key.tenant, self._parts.shares
+        return self._parts.limiter.backlog(tenant) + (shares.backlog(tenant) if shares else 0)
 
     def _may_assume_new(self, request: OpenRequest[Ask]) -> bool:
         """Whether the request is an input that is likely to be new, and safe to decide twice.
@@ -426,6 +436,8 @@ class SessionActor(Actor):
         turn = tx.session.turn
         if turn and turn.held and versions.has_untried(turn, self._parts.app_versions):
             decide(tx, c.Unhold())
+        if turn and turn.limits and not tx.in_memory and self._needs_place():
+            decide(tx, c.Resume())
         limiter, self._quarantined = self._parts.limiter, turns.in_quarantine(tx.session)
         if not self._may_run(tx):
             self._wants_slot = False
@@ -435,7 +447,8 @@ class SessionActor(Actor):
         exempt = turn and turn.cancelling and not (self._quarantined or limiter.closed)
         if exempt or not self._wants_slot:
             limiter.give_back(self._key)
-        self._wants_slot = not (exempt or limiter.take(self._key, turn.deaths if turn else 0))
+        deaths = turn.deaths if turn else 0
+        self._wants_slot = not (exempt or limiter.take(self._key, deaths, self._slot_priority))
         if not self._wants_slot:
             alone = self._quarantined and limiter.quarantine.is_alone(self._key)
             decide(tx, c.Run(alone, versions.choose(turn, self._parts.app_versions)))
@@ -464,6 +477,33 @@ class SessionActor(Actor):
         self._quarantined = turns.in_quarantine(tx.session)
         if not self._quarantined:
             quarantine.leave(self._key)
+
+    # ---- Shared limits ----
+
+    def standing(self) -> tuple[int, int, bool]:
+        """For `Shares`: the attempt in memory, the priority, and whether a replay is at hand."""
+        session = self._session
+        due = self.attempt or self._wants_slot or turns.awaited_limits(session)
+        delayed = self._suspended or self._quarantined or self._winding_down
+        return self.attempt, turns.priority(session), bool(due and self.alive and not delayed)
+
+    def _review_shares(self, shares: Shares) -> None:
+        """A share may be granted just as the attempt leaves memory, and then wakes no one."""
+        shares.review(self._key)
+        if self.alive and not (self.attempt or self._winding_down) and self._needs_place():
+            self._address.call(Ask(c.Wake()), ignore)
+
+    def _needs_place(self) -> bool:
+        """Whether a turn that is out of memory must replay, to use its share or to line up."""
+        shares = self._parts.shares
+        waits = turns.awaited_limits(self._session)
+        return bool(waits and not (shares and shares.will_wake(self._key)))
+
+    def _slot_priority(self) -> int:
+        """One that has been granted a share goes first, since others are waiting for that share."""
+        if self._parts.shares and self._parts.shares.has_grant(self._key):
+            return c.PRIORITY_MAX + 1
+        return turns.priority(self._session)
 
     # ---- Committing ----
 
@@ -583,6 +623,8 @@ class SessionActor(Actor):
             elif not (session.turn.attempt or self._suspended):
                 self._suspended = True
                 self._parts.turn_host.keep_waiting(self._key, partial(self.tell, self._evict))
+        if self._parts.shares:
+            self._review_shares(self._parts.shares)
         for request, value, error in replies:
             request.answer(value, error)
         if session.outbox:
@@ -624,6 +666,8 @@ class SessionActor(Actor):
     def _fence(self) -> None:
         """Stops the attempt in memory, if there is one. A later attempt replays its turn."""
         self._direct(Directive("fence"))
+        if self._parts.shares:
+            self._review_shares(self._parts.shares)
 
     def _stop_waiting(self) -> None:
         if self._suspended:
@@ -669,6 +713,8 @@ class SessionActor(Actor):
         turn = self._session.turn
         if self._suspended and turn and turn.waiting_effects:
             return None  # A replay would enter that effect again, only because a person is slow.
+        if turn and turns.awaited_limits(self._session):
+            return None  # Its place in the queue is only in memory.
         due, now = self._used_at + self._idle_timeout(), self.scheduler.monotonic()
         if due <= now:
             self._leave()

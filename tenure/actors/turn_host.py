@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tenure.actors.hub import Hub
 from tenure.actors.registry import Ask, Registry, ignore
@@ -17,6 +17,9 @@ from tenure.kernel.results import PastTurn
 from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.turn import port
 from tenure.turn.port import AttemptId, Message
+
+if TYPE_CHECKING:
+    from tenure.actors.shares import Shares
 
 _AGENT = Origin("agent")
 _AWAITED = frozenset({c.RecordStep, c.Begin, c.End})
@@ -50,10 +53,11 @@ class TurnHost:
         reader: Reader,
         max_waiting: int,
         lease: _Lease | None,
+        shares: Shares | None = None,
     ) -> None:
         self._scheduler, self._registry, self._hub = scheduler, registry, hub
         self._readers, self._reader = readers, reader
-        self._max_waiting, self._lease = max_waiting, lease
+        self._max_waiting, self._lease, self._shares = max_waiting, lease, shares
         self.has_orphans = False
         """Processes of an earlier host could not be ended, so its effects may still land."""
         self._runs: dict[SessionKey, set[str]] = {}
@@ -96,6 +100,8 @@ class TurnHost:
             self._check_lease(sender, last.lease, reply or ignore)
         elif type(last) is port.ReadHistory:
             self._readers.submit(partial(history_for, self._reader, sender, last), reply or ignore)
+        elif type(last) is port.UseLimit:
+            self._scheduler.soon(self._use_limit, sender, last, reply or ignore)
         elif type(last) is port.RunEnded:
             self._scheduler.soon(self._run_ended, sender.key, last.run)
         else:
@@ -114,6 +120,11 @@ class TurnHost:
         self._runs.get(key, set()).discard(run)
         if not self._runs.get(key):
             self._runs.pop(key, None)
+        if self._shares:
+            self._shares.run_ended(key, run)
+
+    def _use_limit(self, sender: AttemptId, message: port.UseLimit, reply: Done) -> None:
+        return self._shares.use(sender, message, reply) if self._shares else reply([], None)
 
     def _check_lease(self, sender: AttemptId, lease: int, reply: Done) -> None:
         """Answers while the lease holds. A host that was frozen or cut off asks the store."""

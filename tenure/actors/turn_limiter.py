@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import ceil
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from tenure.kernel.events import SessionKey
 from tenure.kernel.rules.turns import DEATHS_TO_QUARANTINE
 from tenure.ports.runtime import Cancellable, Scheduler
+
+T = TypeVar("T", bound=Hashable)
+
+OVERTAKES_MAX = 10
+"""After so many in a row have gone ahead of a tenant's longest waiter, that one is next."""
 
 ROUND_SECONDS = 3.0
 """How long a round may last after two deaths. Each further death makes it four times as long."""
@@ -19,16 +24,83 @@ _GATHER_SECONDS = 0.2
 """Recovery loads sessions one by one, and a round should be chosen from all of them."""
 
 
-class TurnLimiter:
-    """Hands out `size` slots, each the right to run one turn. It outlives the sessions' actors.
+class FairQueue(Generic[T]):
+    """Serves tenants in rotation, and a tenant's items by priority and then by arrival."""
 
-    Tenants are served in rotation, and within a tenant the session that has waited longest wins.
-    """
+    def __init__(self) -> None:
+        self._lines: OrderedDict[str, _Line[T]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def size(self, tenant: str | None = None) -> int:
+        if tenant is None:
+            return sum(len(line.priorities) for line in self._lines.values())
+        return len(self._lines[tenant].priorities) if tenant in self._lines else 0
+
+    def put(self, tenant: str, item: T, priority: int) -> None:
+        """Adds an item, or changes the priority of one that is there."""
+        if tenant not in self._lines:
+            self._lines[tenant] = _Line()
+        self._lines[tenant].put(item, priority)
+
+    def discard(self, tenant: str, item: T) -> None:
+        if (line := self._lines.get(tenant)) and item in line.priorities:
+            line.remove(item)
+            if not line.priorities:
+                del self._lines[tenant]
+
+    def pop(self) -> T:
+        tenant, line = self._lines.popitem(last=False)
+        item = line.pop()
+        if line.priorities:
+            self._lines[tenant] = line
+        return item
+
+
+class _Line(Generic[T]):
+    """One tenant's part of a `FairQueue`."""
+
+    def __init__(self) -> None:
+        self.priorities: OrderedDict[T, int] = OrderedDict()
+        """In order of arrival."""
+        self._by_priority: dict[int, OrderedDict[T, None]] = {}
+        self._overtakes = 0
+
+    def put(self, item: T, priority: int) -> None:
+        if self.priorities.get(item, priority) != priority:
+            self._unrank(item)
+        self.priorities[item] = priority
+        self._by_priority.setdefault(priority, OrderedDict())[item] = None
+
+    def remove(self, item: T) -> None:
+        self._unrank(item)
+        del self.priorities[item]
+
+    def pop(self) -> T:
+        item, highest = next(iter(self.priorities)), max(self._by_priority)
+        if self.priorities[item] < highest and self._overtakes < OVERTAKES_MAX:
+            item = next(iter(self._by_priority[highest]))
+            self._overtakes += 1
+        else:
+            self._overtakes = 0
+        self.remove(item)
+        return item
+
+    def _unrank(self, item: T) -> None:
+        peers = self._by_priority[self.priorities[item]]
+        del peers[item]
+        if not peers:
+            del self._by_priority[self.priorities[item]]
+
+
+class TurnLimiter:
+    """Hands out `size` slots, each the right to run one turn. It outlives the sessions' actors."""
 
     def __init__(self, size: int, scheduler: Scheduler, wake: Callable[[SessionKey], None]) -> None:
         self._size, self._wake = size, wake
         self._holders: set[SessionKey] = set()
-        self._waiting: OrderedDict[str, OrderedDict[SessionKey, None]] = OrderedDict()
+        self._waiting: FairQueue[SessionKey] = FairQueue()
         self.quarantine = _Quarantine(scheduler, wake)
         self.closed = False
 
@@ -46,11 +118,9 @@ class TurnLimiter:
         return sum(map(self.quarantine.is_released, self._holders)) >= self._size
 
     def backlog(self, tenant: str | None = None) -> int:
-        if tenant is None:
-            return sum(map(len, self._waiting.values()))
-        return len(self._waiting.get(tenant, ()))
+        return self._waiting.size(tenant)
 
-    def take(self, key: SessionKey, deaths: int) -> bool:
+    def take(self, key: SessionKey, deaths: int, priority: Callable[[], int] = lambda: 0) -> bool:
         """Asks for a slot. If the answer is no, the session is woken once it would be yes."""
         if self.closed:
             return False
@@ -63,7 +133,7 @@ class TurnLimiter:
         if len(self._holders) < self._size:
             self._holders.add(key)
             return True
-        self._waiting.setdefault(key.tenant, OrderedDict())[key] = None
+        self._waiting.put(key.tenant, key, priority())
         return False
 
     def give_back(self, key: SessionKey) -> None:
@@ -72,17 +142,12 @@ class TurnLimiter:
             self._holders.remove(key)
             if self._waiting:
                 self._grant()
-        elif line := self._waiting.get(key.tenant):
-            line.pop(key, None)
-            if not line:
-                del self._waiting[key.tenant]
+        else:
+            self._waiting.discard(key.tenant, key)
         self.quarantine.leave(key)
 
     def _grant(self) -> None:
-        tenant, line = self._waiting.popitem(last=False)
-        key, _ = line.popitem(last=False)
-        if line:
-            self._waiting[tenant] = line
+        key = self._waiting.pop()
         self._holders.add(key)
         self._wake(key)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from random import Random
@@ -62,6 +62,7 @@ class Limits(NamedTuple):
     cancel_timeout: float = 10.0
     shutdown_timeout: float = 30.0
     idle_timeout: float = 30.0
+    limits: Mapping[str, Mapping[str, int]] | None = None
 
 
 class Observer(NamedTuple):

@@ -22,6 +22,7 @@ from tenure.kernel.errors import DependencyUnavailable, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
 from tenure.kernel.results import (
     Deletion,
+    LimitUse,
     PastTurn,
     Pending,
     Receipt,
@@ -187,6 +188,14 @@ class LocalService:
         if killed := (parts.peers and await parts.peers.kill(path)) or here:
             logs.info("actor.killed", path=path, by=self.caller.name)
         return bool(killed)
+
+    async def limits(self) -> list[LimitUse]:
+        from tenure.api.limits import add_up
+
+        parts = self.parts
+        here = await on_scheduler(parts.ports.scheduler, parts.describe_limits)
+        elsewhere = await parts.peers.ask_all(["limits"]) if parts.peers else {}
+        return add_up([here, *elsewhere.values()])
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.parts.diagnostics()

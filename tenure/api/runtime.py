@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tenure.api.service import PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
 from tenure.kernel.commands import Create
-from tenure.kernel.results import Deletion, Pending, SessionInfo
+from tenure.kernel.results import Deletion, LimitUse, Pending, SessionInfo
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -117,6 +117,10 @@ class Runtime:
     async def kill(self, path: str) -> None:
         """Ends the actor at a path of the tree. Its supervisor restarts it."""
         await self.service.kill(path)
+
+    async def limits(self) -> list[LimitUse]:
+        """Each shared limit's use over all hosts, and the calls that have waited longest."""
+        return await self.service.limits()
 
     async def diagnostics(self) -> dict[str, Any]:
         """The host's plan, capabilities, store, last recovery and queue levels."""

@@ -18,9 +18,10 @@ from tenure.api import validation
 from tenure.journal.reading import Reader
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.commands import CallerCommand
-from tenure.kernel.events import LOCAL, Event, SessionKey
+from tenure.kernel.events import LOCAL, Event, Payload, SessionKey
 from tenure.kernel.results import (
     Deletion,
+    LimitUse,
     PastTurn,
     Pending,
     Receipt,
@@ -63,6 +64,8 @@ class ServiceParts(NamedTuple):
     tree: SupervisionTree
     peers: Peers | None
     stack: Callable[[SessionKey, Done], None]
+    describe_limits: Callable[[], dict[str, Payload] | None]
+    """This host's part in the shared limits. It is called on the scheduler."""
     cancel_timeout: float
     trace: Callable[[SessionKey, CallerCommand], AbstractContextManager[str | None]]
     """Wraps a command, and gives the trace id that its events are to carry."""
@@ -127,6 +130,8 @@ class Service(Protocol):
     async def tree(self, limit: int | None) -> Node: ...
 
     async def kill(self, path: str) -> None: ...
+
+    async def limits(self) -> list[LimitUse]: ...
 
     async def diagnostics(self) -> dict[str, Any]: ...
 

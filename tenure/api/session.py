@@ -44,14 +44,18 @@ class Session(SessionMethods):
         coalesce_key: str | None = None,
         delay: float | None = None,
         budget: Mapping[str, float] | None = None,
+        priority: int = 0,
     ) -> Receipt:
         """Returns once the input is committed or rejected. It does not wait for the turn.
 
         Sending an `input_id` again is safe. `policy` says what happens if the session is busy:
-        `queue`, `reject`, `interrupt` or `coalesce`.
+        `queue`, `reject`, `interrupt` or `coalesce`. Among a tenant's sessions that wait for a slot
+        or a limit, a higher `priority` goes first.
         """
         amounts = cast("c.Amounts | None", budget)
-        send = c.Send(content, input_id, policy, coalesce_key, delay, amounts, self._create)
+        send = c.Send(
+            content, input_id, policy, coalesce_key, delay, amounts, priority, self._create
+        )
         receipt: Receipt = await self._service.command(self.id, send)
         return receipt
 

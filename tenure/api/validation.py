@@ -84,6 +84,16 @@ def _flag(value: object, what: str) -> bool:
     return value
 
 
+def _priority(value: object, what: str) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or abs(value) > c.PRIORITY_MAX:
+        raise InvalidArgument(
+            f"{what} must be a whole number from -{c.PRIORITY_MAX} to {c.PRIORITY_MAX}, "
+            f"not {value!r:.80}.",
+            "The default is 0, and a higher one goes first.",
+        )
+    return int(value)
+
+
 def _not_none(check: _Check, value: object, what: str) -> Any:
     if value is None:
         raise InvalidArgument(f"{what} cannot be None.", "Give a value.")
@@ -147,6 +157,7 @@ _CHECKS: dict[object, _Check] = {
     c.Create: lambda create, what: checked(create),
     c.Metadata: partial(to_data, limit=METADATA_BYTES_MAX),
     c.PolicyName: lambda name, what: name if name == "steer" else _one_of(_POLICIES, name, what),
+    c.Priority: _priority,
     c.Reason: lambda reason, what: to_data(str(reason), what, limit=REASON_BYTES_MAX),
     c.Title: _title,
     c.TypedValue: partial(to_data, mode="typed"),

@@ -41,6 +41,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "show": "sessions.inspect:show",
         "history": "sessions.conversation:history",
         "tree": "diagnostics.tree:tree",
+        "limits": "diagnostics.limits:limits",
         "top": "top.command:top",
         "console": "hosting.console:console",
         "kill": "diagnostics.tree:kill",

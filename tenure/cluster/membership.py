@@ -36,6 +36,8 @@ class HostProfile(NamedTuple):
     """Those of `agents` that another agent stands in for, unless some host has the real one."""
     app_versions: Mapping[str, float] = {}
     """The versions of the app that it can run, each with the time since when."""
+    limits: Mapping[str, Mapping[str, int]] | None = None
+    """The shared limits that its agents keep to."""
 
 
 class Membership:
@@ -76,6 +78,12 @@ class Membership:
     def name_of(self, host: str) -> str:
         profile = self.others.get(host) or self.silent.get(host)
         return profile.name if profile else host
+
+    def sharing(self, limit: str) -> dict[str, Mapping[str, int]]:
+        """The live hosts that have a shared limit, each with the numbers that it is set to."""
+        hosts = self.others | {self.host: self.profile}
+        quotas = {host: (profile.limits or {}).get(limit) for host, profile in hosts.items()}
+        return {host: quota for host, quota in quotas.items() if quota}
 
     def place(
         self, key: SessionKey, agent: str | None, turn: TurnRecord | None = None

@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from tenure.actors.hub import Hub
 from tenure.actors.registry import Registry, SessionAddress
+from tenure.actors.shares import Shares
 from tenure.actors.wiring import Cluster, Notice
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.cluster import wire
@@ -124,19 +125,25 @@ class Peers:
 
     # ---- On the scheduler ----
 
-    def branch(self, serve: Serve, announce: Callable[[Notice], None]) -> Child:
+    def branch(
+        self, serve: Serve, announce: Callable[[Notice], None], shares: Shares | None
+    ) -> Child:
         """`/cluster`. A new endpoint has greeted no one, so it needs the leases read again."""
         scheduler, cluster, membership = self._scheduler, self._cluster, self.membership
         channel, rpc, keeper, sender = self._channel, self._rpc, self._keeper, self._sender
         endpoint = partial(RpcEndpoint.start, scheduler, rpc, keeper, channel, membership)
         lease = partial(LeaseKeeper.start, scheduler, self._writers, keeper, cluster.leases)
         children = (
-            Child("rpc", lambda _: endpoint(self._subscriptions, serve, announce)),
+            Child("rpc", lambda _: endpoint(self._subscriptions, shares, serve, announce)),
             Child("sender", lambda _: FrameSender.start(scheduler, sender, cluster, channel)),
             Child("lease", lambda _: lease(membership, rpc, self._cut_off)),
         )
         start = partial(Supervisor.start, scheduler, self._randomness, lambda: children)
         return Child("cluster", lambda cause: start(Strategy.REST_FOR_ONE))
+
+    def send(self, host: str, message: Json) -> None:
+        """Sends a message that has no answer."""
+        self._channel.send(host, message)
 
     def start_proxy(self, address: SessionAddress, idle_timeout: float) -> Ref:
         """Starts the actor of a session that another host owns."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tenure.actors.ingress import Ingress
+from tenure.actors.shares import Shares
 from tenure.actors.wiring import Notice
 from tenure.cluster import wire
 from tenure.cluster.channel import GAP, ReliableChannel
@@ -44,6 +45,7 @@ class RpcEndpoint(Actor):
         channel: ReliableChannel,
         membership: Membership,
         subscriptions: RemoteSubscriptions,
+        shares: Shares | None,
         serve: Serve,
         announce: Callable[[Notice], None],
     ) -> None:
@@ -51,7 +53,7 @@ class RpcEndpoint(Actor):
         super().__init__(scheduler)
         self._address, self._lease_keeper, self._channel = address, lease_keeper, channel
         self._membership, self._subscriptions = membership, subscriptions
-        self._serve, self._announce = serve, announce
+        self._shares, self._serve, self._announce = shares, serve, announce
         self._calls: dict[str, dict[int, OpenRequest[RemoteCall]]] = {}
         self._greeted: set[str] = set()
         self._unseen: dict[str, int] = {}
@@ -93,6 +95,9 @@ class RpcEndpoint(Actor):
             case ["answer", number, value]:
                 if request := self._calls.get(host, {}).pop(number, None):
                     request.answer(value)
+            case ["limit", name, *message]:
+                if self._shares:
+                    self._shares.receive(host, name, message)
             case _:
                 self._subscriptions.receive(host, *item)
 
@@ -120,6 +125,10 @@ class RpcEndpoint(Actor):
             self._channel.resume(host)
             self._subscriptions.greet(host)
             self._channel.send(host, ["hello"])
+            if self._shares:
+                self._shares.resync(host)
+        if self._shares:
+            self._shares.review_hosts()
         self._subscriptions.sweep()
         now, lapsed = self.scheduler.monotonic(), self._lapses != membership.lapses
         # The slow rescan finds the sessions of a host that came and went between two looks.
@@ -134,6 +143,8 @@ class RpcEndpoint(Actor):
         self._subscriptions.lose(host)
         if host in self._greeted:
             self._channel.send(host, ["hello"])
+            if self._shares:
+                self._shares.resync(host)
 
     def _fail_calls(self, host: str) -> None:
         for request in self._calls.pop(host, {}).values():
@@ -144,6 +155,7 @@ def serve(
     ingress: Ingress,
     tree: SupervisionTree,
     stack: Callable[[SessionKey, Done], None],
+    describe_limits: Callable[[], Json],
     call: Json,
     answer: _Answer,
 ) -> None:
@@ -158,6 +170,8 @@ def serve(
             tree.scheduler.soon(lambda: answer(tree.kill(path)))
         case ["stack", key]:
             stack(SessionKey(*key), lambda lines, error: answer(lines))
+        case ["limits"]:
+            answer(describe_limits())
         case _:
             answer(None)
 

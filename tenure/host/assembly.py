@@ -102,6 +102,7 @@ def service_parts(system: System, **from_host: Any) -> ServiceParts:
         system.tree,
         system.peers,
         system.runner.stack,
+        system.describe_limits,
         system.limits.cancel_timeout,
         indexer=indexer,
         **from_host,
@@ -138,5 +139,12 @@ def settings_of(settings: Settings, plugins: Sequence[Plugin]) -> Payload:
 def as_toml(plan: Payload) -> str:
     lines = [f"# {port}: {adapter}" for port, adapter in plan["ports"].items()]
     for key, value in plan["settings"].items():
-        lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+        lines.append(f"{key} = {_toml_value(value)}")
     return "\n".join(lines)
+
+
+def _toml_value(value: object) -> str:
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    pairs = (f"{_toml_value(key)} = {_toml_value(each)}" for key, each in value.items())
+    return f"{{{', '.join(pairs)}}}"

@@ -150,6 +150,7 @@ class Host:
             self.settings.probe_timeout,
             self._describe,
             self.missing_agents,
+            self.runtime().limits if self.settings.limits else None,
             self._smoke_test if self.settings.probe_smoke else None,
         )
 

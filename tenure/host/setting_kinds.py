@@ -6,15 +6,16 @@ A pydantic model would say the same, but importing and building one takes a quar
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic_core import CoreSchema
+from pydantic_core import CoreSchema, from_json
 from pydantic_core import core_schema as schema
 
 ENDPOINTS_MAX = 32
+LIMITS_MAX, QUOTA_MAX = 64, 1_000_000
 VERSION_MAX = 128
 _SECONDS_MAX = 10**9
 _SIZE = re.compile(r"(?P<number>\d{1,9}(\.\d+)?) ?(?P<unit>[kmgt](?P<binary>i)?b?)", re.IGNORECASE)
@@ -106,6 +107,31 @@ def _bytes(value: object) -> object:
     return value
 
 
+def _limits(value: object) -> dict[str, dict[str, int]]:
+    if isinstance(value, str):
+        try:
+            value = from_json(value)
+        except ValueError:
+            raise ValueError("as text it must be JSON, with double quotes") from None
+    if not isinstance(value, Mapping) or len(value) > LIMITS_MAX:
+        raise ValueError(f"it maps at most {LIMITS_MAX} names to their limits")
+    for name, quota in value.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w./:-]{1,64}", name)):
+            raise ValueError(f"{name!r:.80} is not a name of 1 to 64 letters, digits and _./:-")
+        if not (isinstance(quota, Mapping) and quota):
+            raise ValueError(f"{name!r} needs a concurrency, a per_minute, or both")
+        for key, most in quota.items():
+            if key not in ("concurrency", "per_minute"):
+                raise ValueError(
+                    f"{name!r} has {key!r:.80}, which is not concurrency or per_minute"
+                )
+            if type(most) is not int or not 1 <= most <= QUOTA_MAX:
+                raise ValueError(
+                    f"{key} of {name!r} must be a whole number from 1 to {QUOTA_MAX:,}"
+                )
+    return {name: dict(quota) for name, quota in value.items()}
+
+
 TEXT = schema.str_schema()
 VERSION = _then(schema.str_schema(strip_whitespace=True, coerce_numbers_to_str=True), _version)
 BOOLEAN = schema.bool_schema()
@@ -121,3 +147,4 @@ ENDPOINTS = _then(LIST, _endpoints)
 RENAMES = _then(LIST, lambda pairs: pairs if renames(pairs) else ())
 WEB_ADDRESS = _then(TEXT, lambda url: _address(url, "http", "https"))
 RAY_HEAD = _then(TEXT, _ray_head)
+LIMITS = schema.no_info_plain_validator_function(_limits)

@@ -97,7 +97,10 @@ class Settings:
         _LIMITS.max_active, kinds.COUNT, "Turns that may run at once in this process."
     )
     backlog_max: int = _setting(
-        _LIMITS.backlog_max, kinds.COUNT, "Sessions per tenant that may wait for a slot."
+        _LIMITS.backlog_max, kinds.COUNT, "Sessions per tenant that may wait for a slot or a limit."
+    )
+    limits: Mapping[str, Mapping[str, int]] | None = _setting(
+        None, kinds.LIMITS, 'Shared limits, as {"openai": {"concurrency": 20, "per_minute": 500}}.'
     )
     approvals: str = _setting(
         _RULES.approvals,

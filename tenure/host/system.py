@@ -6,7 +6,7 @@ It names no adapter, so a simulation runs it on fake ports. architecture.md show
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ from tenure.actors.wiring import Cluster, Limits, Notice, Observer, Ports
 from tenure.bridge import Reply, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel.errors import DependencyUnavailable, InternalError
+from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.transaction import AttemptSpec, Rules
 from tenure.ports.runtime import Done
 from tenure.supervision.actor import Ref
@@ -36,6 +37,7 @@ from tenure.turn.port import Agents, Observe
 from tenure.turn.runner import Runner
 
 if TYPE_CHECKING:
+    from tenure.actors.shares import Shares
     from tenure.cluster.peers import Peers
     from tenure.turn.turn import ToolProvider
 
@@ -85,8 +87,10 @@ class System:
         store_changed = _all(each.on_store_change for each in observers)
         self.journal = Journal(self.host, self.hub, self.registry, store_changed)
         self.ingress = Ingress(self.registry, self.limiter, self.journal, limits.backlog_max)
+        self._quotas = limits.limits if agents else None
         self.peers = self._make_peers(ports.cluster) if ports.cluster else None
         membership = self.peers.membership if self.peers else None
+        self.shares = self._make_shares(self._quotas) if self._quotas else None
         self.turn_host = TurnHost(
             ports.scheduler,
             self.registry,
@@ -95,6 +99,7 @@ class System:
             self.reader,
             limits.max_waiting,
             membership,
+            self.shares,
         )
         after_claim = [each.after_claim for each in observers if each.after_claim]
         self.runner = Runner(
@@ -129,6 +134,7 @@ class System:
             self.app_versions,
             self.timers.tell,
             self.peers.placement if self.peers else None,
+            self.shares,
         )
         self._recovered: Done = ignore
 
@@ -167,10 +173,16 @@ class System:
 
         name, rules = cluster.name or self.host[:8], self.rules
         profile = HostProfile(name, list(rules.agents), cluster.spread, aliases=list(rules.aliases))
-        membership = Membership(self.host, profile, cluster.lease_ttl)
+        membership = Membership(self.host, profile._replace(limits=self._quotas), cluster.lease_ttl)
         membership.set_app_versions(self.app_versions, self.ports.clock.now())
         running = self.ports.scheduler, self.ports.writers, self.ports.randomness
         return Peers(*running, cluster, membership, self.hub, self.registry)
+
+    def _make_shares(self, quotas: Mapping[str, Mapping[str, int]]) -> Shares:
+        from tenure.actors.shares import Shares  # A host with no limits starts sooner.
+
+        scheduler, wake = self.ports.scheduler, self.registry.wake
+        return Shares(quotas, self.host, scheduler, self.peers, self._standing, wake)
 
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.registry.wake
@@ -180,7 +192,9 @@ class System:
             from tenure.cluster.rpc import serve
 
             yield self.peers.branch(
-                partial(serve, self.ingress, self.tree, self.runner.stack), self._announce
+                partial(serve, self.ingress, self.tree, self.runner.stack, self.describe_limits),
+                self._announce,
+                self.shares,
             )
         yield Child("sessions", self.registry.start_branch)
         scanning = ports.scheduler, ports.readers, ports.store
@@ -199,6 +213,14 @@ class System:
         if self.peers:
             self.peers.membership.set_app_versions(versions, self.ports.clock.now())
         self._announce(Notice.HOSTS_CHANGED)
+
+    def describe_limits(self) -> dict[str, Payload] | None:
+        return self.shares.describe() if self.shares else None
+
+    def _standing(self, key: SessionKey) -> tuple[int, int, bool]:
+        address = self.registry.address(key)
+        actor = address and address.actor
+        return actor.standing() if isinstance(actor, SessionActor) else (0, 0, False)
 
     def _start_session(self, address: SessionAddress, cause: BaseException | None) -> Ref:
         if cause:

@@ -14,6 +14,7 @@ from tenure.kernel.errors import Unavailable, Uncertain
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 from tenure.values import exceptions
+from tenure.values.retry_after import RETRY_AFTER_MAX, retry_after
 
 Work = Callable[[], Awaitable[Json]]
 
@@ -61,13 +62,21 @@ async def call_model(
                 raise outages.TooLong(exceptions.describe(error)) from error
             if not (isinstance(error, Unavailable) or is_outage(error)):
                 raise
-            reason, wait = exceptions.describe(error), outages.retry_after(error)
-            if wait > outages.RETRY_AFTER_MAX:
+            reason, wait = exceptions.describe(error), retry_after(error)
+            if wait > RETRY_AFTER_MAX:
                 raise Unavailable(f"It asks for a wait of {wait:.0f} s. {reason}") from error
-            not_before = time.monotonic() + wait
+            if options.limit is None:  # A limit holds the next try back, with no slot or share.
+                not_before = time.monotonic() + wait
             raise outages.Outage(reason) from error
 
-    return await turn.step(name, one_try, key=key, retries=options.retries, retry_on=outages.Outage)
+    return await turn.step(
+        name,
+        one_try,
+        key=key,
+        retries=options.retries,
+        retry_on=outages.Outage,
+        limit=options.limit,
+    )
 
 
 async def _as_effect(turn: Turn, ask: Work, hosted: Sequence[str]) -> Json:

@@ -36,6 +36,7 @@ class Options:
     idempotent: Collection[str] = ()
     user_approves: Collection[str] = ()
     retries: int = 5
+    limit: str | None = None
     last_turns: int | None = None
     trust_hints: bool = False
     model_timeout: float | None = 300.0
@@ -51,6 +52,7 @@ class Options:
     def __post_init__(self) -> None:
         adopt_caller()
         checks.count(self.retries, "retries")
+        checks.optional_name(self.limit, "A limit's name")
         checks.optional_count(self.last_turns, "last_turns")
         checks.optional_count(self.max_history_tokens, "max_history_tokens")
         if checks.amount(self.model_timeout, "model_timeout") == 0:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from contextvars import Context, ContextVar
-from email.utils import parsedate_to_datetime
 
 from tenure.integrations.context import setting
 from tenure.kernel.errors import Unavailable
-
-RETRY_AFTER_MAX = 300.0
-"""A model that asks for a longer wait pauses the session."""
 
 _CAUSES_MAX = 8
 _TRANSPORT_ERRORS = {
@@ -91,26 +86,6 @@ def is_too_long(error: BaseException) -> bool:
 def says_too_long(error: str) -> bool:
     """Like `is_too_long`, for an error of which only the text is kept."""
     return bool(_TOO_LONG.search(error) or re.search(r"(code|status)\W+413\b", error))
-
-
-def retry_after(error: BaseException) -> float:
-    """The seconds that the response asked to wait, or 0."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        given = getattr(cause, "headers", None) or getattr(response, "headers", None)
-        headers = {str(name).lower(): value for name, value in dict(given or {}).items()}
-        with suppress(KeyError, TypeError, ValueError):
-            if math.isfinite(seconds := _seconds(headers)):
-                return max(0.0, seconds)
-    return 0.0
-
-
-def _seconds(headers: dict[str, str]) -> float:
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(ValueError):
-        return float(headers["retry-after"])
-    return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
 
 
 class _Watchdog:

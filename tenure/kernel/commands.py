@@ -24,10 +24,13 @@ from tenure.kernel.events import (
 
 # ---- From callers ----
 
+PRIORITY_MAX = 100
+
 # The type of a field says how it is checked. `api.validation` has the check for each.
 Amounts: TypeAlias = dict[str, int | float]
 Metadata: TypeAlias = Annotated[Json, "metadata"]
 PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
+Priority: TypeAlias = Annotated[int, "from -PRIORITY_MAX to PRIORITY_MAX"]
 Reason: TypeAlias = Annotated[str, "free text"]
 Title: TypeAlias = Annotated[str, "a title"]
 TypedValue: TypeAlias = Annotated[Json, "stored with its type"]
@@ -54,6 +57,7 @@ class Send(CallerCommand, frozen=True):
     coalesce_key: str | None = None
     delay: float | None = None
     budget: Amounts | None = None
+    priority: Priority = 0
     create: Create = Create()
 
 
@@ -164,6 +168,8 @@ class Suspend(Struct, frozen=True):
     seen: int = 0
     effects: Sequence[str] = ()
     """Effects that only wait in a call inside them, and may run again if the attempt is lost."""
+    limits: Sequence[str] = ()
+    """The shared limits that its calls wait for."""
 
 
 class Resume(Struct, frozen=True):

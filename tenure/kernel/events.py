@@ -198,6 +198,7 @@ class InputAdmitted(EventData):
     suspect: bool = False
     senders: list[str] = []
     retry_of: int | None = None
+    priority: int = 0
     receipt: StoredReceipt = field(default_factory=lambda: StoredReceipt("queued"))
 
 
@@ -335,7 +336,8 @@ class TurnSuspended(EventData):
     """The turn holds no slot.
 
     It is `waiting`, `paused`, `ready` for a slot, or stopped by a `shutdown`. `effects` are tools
-    that wait in a call inside them. Only stored format 1 names the calls that it `awaits`.
+    that wait in a call inside them, and `limits` are the shared limits that it waits for. Only
+    stored format 1 names the calls that it `awaits`.
     """
 
     TYPE, SENSITIVITY = "turn.suspended", "internal"
@@ -343,6 +345,7 @@ class TurnSuspended(EventData):
     reason: str
     effects: list[str] = []
     awaits: list[str] | None = None
+    limits: list[str] = []
 
 
 class TurnResumed(EventData):

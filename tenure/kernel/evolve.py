@@ -297,6 +297,7 @@ def _suspended(session: SessionState, event: Event, data: e.TurnSuspended) -> No
     turn = session.turn
     assert turn
     turn.attempt, turn.idle, turn.waiting_effects = 0, data.reason == "waiting", data.effects
+    turn.limits = data.limits
     turn.suspended = event.seq if turn.idle else turn.suspended
     if data.awaits is not None:  # In stored format 1, the turn waits only if all of these do.
         awaited = [session.calls.get(id) for id in data.awaits]

@@ -168,6 +168,8 @@ class TurnRecord(Struct):
     """It is suspended, and none of its calls has had a result since."""
     waiting_effects: list[str] = []
     """The effects that it was suspended in the middle of."""
+    limits: list[str] = []
+    """The shared limits that it was suspended to wait for."""
     suspended: int = 0
     """The seq at which it last came to wait, having had every result before that."""
     changed: int = 0

@@ -16,6 +16,8 @@ Audience: TypeAlias = Literal["staff", "user"]
 STAFF: Final = "staff"
 USER: Final = "user"
 
+WAITERS_LISTED = 100
+
 
 class Policy(StrEnum):
     """What becomes of an input that arrives while its session is busy."""
@@ -161,6 +163,33 @@ class SessionInfo:
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
     title: str | None = None
+
+
+@dataclass(frozen=True)
+class LimitWaiter:
+    """A call that has waited so many `seconds` for a shared limit."""
+
+    tenant: str
+    session_id: str
+    priority: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LimitUse:
+    """A shared limit, and how much of it is in use over all hosts."""
+
+    name: str
+    concurrency: int | None
+    per_minute: int | None
+    in_use: int
+    waiting: int
+    last_minute: int | None
+    """How many calls have begun in the last minute, if it has a `per_minute`."""
+    held_for: float
+    """The seconds for which a `Retry-After` still holds its calls back."""
+    waiters: list[LimitWaiter]
+    """The calls that have waited longest."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 
 def summary(session: SessionState) -> Summary:
     ready_at, turn = turns.ready_at(session), session.turn
-    open_work = turn and (turn.attempt or turn.held)
+    open_work = turn and (turn.attempt or turns.awaited_limits(session) or turn.held)
     times = [ready_at] if ready_at else []
     if session.delayed:
         times += [input.admitted.due or 0 for input in session.delayed.values()]
@@ -124,6 +124,8 @@ def waiting_for(session: SessionState) -> str:
             if row["kind"] == "approval":
                 return f"A person to approve or deny {row['name']!r} ({id})."
             return f"A person to say whether effect {row['name']!r} took place ({id})."
+    if limits := turns.awaited_limits(session):
+        return f"A share of limit {' or '.join(map(repr, limits))}, in turn {turn.number}."
     if turns.ready_at(session) == 0 and turns.in_quarantine(session):
         return (
             f"Its round in quarantine, and a free slot: turn {turn.number} was running in "

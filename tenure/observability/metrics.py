@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
@@ -12,6 +13,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from tenure.kernel.events import Payload
+from tenure.kernel.results import LimitUse
 from tenure.observability.lifecycle import HostState
 from tenure.observability.meters import BOUNDS, LATENCIES
 
@@ -24,6 +26,18 @@ _LEVELS = {
     "connections": "Open sockets and event streams.",
 }
 _LEVEL_NAMES = {"journal": "journal_queue", "backlog": "backlog_sessions"}
+_LIMIT_LEVELS: dict[str, tuple[str, Callable[[LimitUse], Any]]] = {
+    "concurrency": ("The calls that may run at once.", lambda use: use.concurrency),
+    "per_minute": ("The calls that may begin in a minute.", lambda use: use.per_minute),
+    "in_use": ("Shares that are taken, on all hosts.", lambda use: use.in_use),
+    "last_minute": ("Calls begun in the last minute, on all hosts.", lambda use: use.last_minute),
+    "waiting": ("Calls that wait for a share, on all hosts.", lambda use: use.waiting),
+    "held_seconds": ("What is left of a Retry-After.", lambda use: use.held_for),
+    "longest_wait_seconds": (
+        "How long the oldest of the waiting calls has waited.",
+        lambda use: use.waiters[0].seconds if use.waiters else 0,
+    ),
+}
 _COUNTERS = {
     "turns": ("outcome", "Turns that have ended."),
     "inputs": ("status", "Receipts given, duplicates apart."),
@@ -43,7 +57,7 @@ class _Snapshot(Collector):
         self._diagnostics = diagnostics
 
     def collect(self) -> Iterator[Metric]:
-        for part in (_host, _work, _store, _latencies):
+        for part in (_host, _work, _limits, _store, _latencies):
             yield from part(self._diagnostics)
         yield from ProcessCollector(namespace="tenure", registry=None).collect()
 
@@ -71,6 +85,12 @@ def _work(found: Payload) -> Iterator[Metric]:
     for key, (label, meaning) in _COUNTERS.items():
         yield _by(Counter, key, meaning, label, counters[key])
     yield Counter("tenure_invariant_violations", "Broken invariants.", counters["violations"])
+
+
+def _limits(found: Payload) -> Iterator[Metric]:
+    for name, (meaning, read) in _LIMIT_LEVELS.items():
+        values = {use.name: read(use) for use in found["limits"] if read(use) is not None}
+        yield _by(Gauge, f"limit_{name}", meaning, "limit", values)
 
 
 def _store(found: Payload) -> Iterator[Metric]:

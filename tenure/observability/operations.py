@@ -18,6 +18,7 @@ from tenure.actors.ingress import Ingress
 from tenure.bridge import in_worker, on_scheduler
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
+from tenure.kernel.results import LimitUse
 from tenure.kernel.states import State
 from tenure.observability import bundle
 from tenure.observability.lifecycle import EVENTS_KEPT, SMOKE_TESTED, HostState, Lifecycle
@@ -51,6 +52,7 @@ class HostOperations:
     describe: Callable[[], Payload]
     """Gives the host's id, agents, plan, store and queues. It is called on the scheduler."""
     missing_agents: Callable[[], dict[str, int]]
+    limits: Callable[[], Awaitable[list[LimitUse]]] | None
     smoke_test: Callable[[], Awaitable[list[Payload]]] | None
 
     def __post_init__(self) -> None:
@@ -94,7 +96,8 @@ class HostOperations:
     async def metrics(self) -> bytes:
         from tenure.observability.metrics import exposition
 
-        return exposition(await self.diagnostics())
+        limits = await self.limits() if self.limits and not self.ingress.stopped else []
+        return exposition(await self.diagnostics() | {"limits": limits})
 
     async def bundle(self) -> Payload:
         stored: list[Payload] = []

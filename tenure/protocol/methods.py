@@ -20,7 +20,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo, Snapshot
+from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, SessionInfo, Snapshot
 from tenure.ports.store import SessionQuery
 from tenure.protocol import frames, tenant_tree
 from tenure.protocol.notifications import Envelope, Subscription
@@ -142,6 +142,7 @@ async def send(
     coalesce_key: str | None = None,
     delay: int | float | None = None,
     budget: c.Amounts | None = None,
+    priority: int = 0,
     agent: str | None = None,
     metadata: Json = None,
     session_budget: c.Amounts | None = None,
@@ -149,8 +150,10 @@ async def send(
     """Answers once the input is committed or rejected. The last three are for a new session."""
     if budget is not None:  # A running turn's budget grows by that of each input that it reads.
         call.grant.require_staff_to_choose("budget")
+    if priority:
+        call.grant.require_staff_to_choose("priority")
     create = call.grant.creation(c.Create(agent, metadata, session_budget))
-    command = c.Send(content, input_id, policy, coalesce_key, delay, budget, create)
+    command = c.Send(content, input_id, policy, coalesce_key, delay, budget, priority, create)
     receipt: Receipt = await call.service.command(session_id, command, call.request)
     return receipt
 
@@ -312,6 +315,12 @@ async def kill(call: RpcCall, path: str) -> None:
         except Exception:
             kills.remove(this)
             raise
+
+
+@method("limits.list", "reader", "host")
+async def limits(call: RpcCall) -> list[LimitUse]:
+    """Each shared limit's use over all hosts, and the calls that have waited longest."""
+    return await call.service.limits()
 
 
 @method("diagnostics.get", "operator", "host")

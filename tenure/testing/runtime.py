@@ -132,10 +132,13 @@ class JumpingClock:
         return time.time() + self._skipped
 
     async def advance(self, host: Host, seconds: float) -> None:
+        def jump() -> None:
+            host.system.timers.tell(Notice.CLOCK_JUMPED)
+            if host.system.shares:
+                host.system.shares.skip(seconds)
+
         self._skipped += seconds
-        await on_scheduler(
-            host.ports.scheduler, lambda: host.system.timers.tell(Notice.CLOCK_JUMPED)
-        )
+        await on_scheduler(host.ports.scheduler, jump)
 
 
 class _Incarnation:

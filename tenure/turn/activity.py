@@ -57,6 +57,16 @@ class Activity:
         if self._metered:
             self._meter()
 
+    @cached_property
+    def queued(self) -> dict[BaseCall, str]:
+        """The calls that wait for a shared limit, each with its name."""
+        return {}
+
+    @property
+    def will_have_results(self) -> bool:
+        """Whether a call is at work, or will be with no one's help."""
+        return bool(self.busy or self.queued)
+
     def count_wait(self, call: BaseCall | None, change: int) -> None:
         """A step or an effect counts as waiting while a call inside it does."""
         while call:

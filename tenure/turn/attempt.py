@@ -338,7 +338,8 @@ class Attempt(BaseAttempt):
         self._charge_time()
         reason: Any = "paused" if GATE in (self.activity.watchers or ()) else "waiting"
         effects = [run.call for run in self.effects]
-        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._seen_seq, effects))
+        limits = sorted({*self.activity.queued.values()})
+        self.channel.tell(c.Suspend(self.spec.attempt, reason, self._seen_seq, effects, limits))
         self.channel.suspended = True
 
     def _charge_time(self) -> None:

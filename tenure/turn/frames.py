@@ -235,6 +235,8 @@ class BaseCall(ABC):
     abandoned: bool
     """On record the agent stopped waiting for it, so it only waits to be cancelled."""
     wants_result: bool
+    share: object = None
+    """The share of a limit that its function is running on."""
 
     @property
     def record(self) -> Call | None:

@@ -91,7 +91,29 @@ class SetPhase(NamedTuple):
     progress: float | None
 
 
-Message: TypeAlias = Command | ReadHistory | CheckLease | CheckRun | RunEnded | EditText | SetPhase
+class UseLimit(NamedTuple):
+    """A step in the life of one call's share of a shared limit.
+
+    - `take` asks for it. The reply is True once it is granted, or None if the wait is over with no
+      grant. If there is no such limit, it is the names of those that there are.
+    - `start` says that the call begins. With a `run`, the share lasts until that one's `RunEnded`.
+    - `hold` says that the provider wants no calls for `hold` seconds.
+    - `return` gives the share back, or leaves the queue for it.
+    """
+
+    verb: Literal["take", "start", "hold", "return"]
+    share: int
+    """Numbers the share within its attempt."""
+    limit: str
+    nested: bool = False
+    """The call is inside one that holds a share of the limit."""
+    run: str = ""
+    hold: float = 0.0
+
+
+Message: TypeAlias = (
+    Command | UseLimit | ReadHistory | CheckLease | CheckRun | RunEnded | EditText | SetPhase
+)
 
 REPLIES: dict[type, object] = {ReadHistory: list[PastTurn]}
 """The type of each reply that is not plain JSON. A command's is what its rule returns."""

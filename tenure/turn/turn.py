@@ -128,6 +128,7 @@ class Turn:
         retries: int = 0,
         retry_on: steps.Failures = Exception,
         timeout: float | None = None,
+        limit: str | None = None,
     ) -> T: ...
 
     @overload
@@ -140,6 +141,7 @@ class Turn:
         retries: int = 0,
         retry_on: steps.Failures = Exception,
         timeout: float | None = None,
+        limit: str | None = None,
     ) -> T: ...
 
     async def step(
@@ -151,17 +153,19 @@ class Turn:
         retries: int = 0,
         retry_on: steps.Failures = Exception,
         timeout: float | None = None,
+        limit: str | None = None,
     ) -> Any:
         """Calls `fn(*args)`, which must be safe to repeat, and returns once its result is stored.
 
         A failure of the kind `retry_on` is tried `retries` more times, with backoff. `timeout`
-        bounds each try.
+        bounds each try. With a `limit`, each try first waits for a share of that shared limit.
         """
-        if retries != 0 or timeout is not None or not callable(fn):
+        if retries != 0 or timeout is not None or limit is not None or not callable(fn):
             checks.function(fn, "A step's fn")
             checks.count(retries, "retries")
+            checks.optional_name(limit, "A limit's name")
             checks.amount(timeout, "timeout")
-        wanted = steps.Step(name, fn, args, key, retries, retry_on, timeout)
+        wanted = steps.Step(name, fn, args, key, retries, retry_on, timeout, limit)
         return await steps.step(self._attempt, wanted)
 
     @overload
@@ -176,6 +180,7 @@ class Turn:
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
         action: Action | None = None,
+        limit: str | None = None,
     ) -> T: ...
 
     @overload
@@ -190,6 +195,7 @@ class Turn:
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
         action: Action | None = None,
+        limit: str | None = None,
     ) -> T: ...
 
     async def effect(
@@ -203,20 +209,23 @@ class Turn:
         timeout: float | None = None,
         cost: Mapping[str, float] | None = None,
         action: Action | None = None,
+        limit: str | None = None,
     ) -> Any:
         """Calls `fn(*args)`, which changes the world, and never repeats it on a guess.
 
         If it is cut off, it runs again when `idempotent`, or when `reconcile(action_id)` returns
         `NotDone`. Otherwise the turn waits for a person. `cost` is held from the budget in the
         commit that lets it run, and is given back if it raises `NotDone`. With an `action`, it
-        runs only if the broker admits it.
+        runs only if the broker admits it. With a `limit`, it first waits for a share of that.
         """
         checks.function(fn, "An effect's fn")
         if reconcile is not None:
             checks.function(reconcile, "reconcile")
         checks.amount(timeout, "timeout")
-        amounts = checks.amounts(cost, "cost")
-        wanted = effects.Effect(name, fn, args, key, idempotent, reconcile, timeout, amounts)
+        amounts, limit = checks.amounts(cost, "cost"), checks.optional_name(limit, "A limit's name")
+        wanted = effects.Effect(
+            name, fn, args, key, idempotent, reconcile, timeout, amounts, limit=limit
+        )
         if action:
             return await self._toolbox().guard(self, wanted, action)
         return await effects.effect(self._attempt, wanted)

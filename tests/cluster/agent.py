@@ -20,6 +20,8 @@ async def agent(turn):
         await turn.effect("write", _write_and_wait, what)
     elif verb in ("asleep", "busy"):
         await turn.effect("write", _block, verb)
+    elif verb == "limited":
+        await turn.step("call", _write_and_wait, what, "gate", limit="api")
     elif verb == "ask":
         await turn.approve("go on")
     elif verb == "work":
@@ -28,9 +30,9 @@ async def agent(turn):
     return what
 
 
-async def _write_and_wait(what):
+async def _write_and_wait(what, gate=None):
     world.write(what)
-    await world.wait(what)
+    await world.wait(gate or what)
 
 
 async def _write_slowly(what):

@@ -8,6 +8,10 @@ async def wait(turn):
     await turn.step("ponder", World(turn.text).wait)
 
 
+async def limited(turn):
+    await turn.step("call", World(turn.text).wait, limit="api")
+
+
 async def parrot(turn):
     """Puts its input everywhere that an agent can put text."""
     turn.phase(turn.text)
@@ -35,4 +39,6 @@ async def greet(turn):
     return await turn.tool("hello.greet", {"name": turn.text})
 
 
-AGENTS = app.AGENTS | {agent.__name__: agent for agent in (wait, parrot, transfer, refund, greet)}
+AGENTS = app.AGENTS | {
+    agent.__name__: agent for agent in (wait, limited, parrot, transfer, refund, greet)
+}

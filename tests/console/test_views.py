@@ -314,3 +314,16 @@ async def test_every_view_fits_a_phone_and_follows_its_theme(page, served):
     await expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 247)")
     await page.emulate_media(color_scheme="dark")
     await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 20)")
+
+
+async def test_the_overview_shows_limits_in_use_and_who_waits(page, serve, world):
+    served = await serve(limits={"api": {"concurrency": 1, "per_minute": 50}})
+    await start(served, "first", "limited", str(world.folder))
+    await world.reached()
+    await start(served, MARKUP, "limited", str(world.folder))
+    await sign_in(page, served, "overview")
+
+    await expect(region(page, "Shared limits")).to_contain_text("api1 of 11 of 501")
+    await push(region(page, "Waiting for a limit").get_by_role("link", name=MARKUP))
+    await expect(page.get_by_text("A share of limit 'api', in turn 1.")).to_be_visible()
+    await expect(region(page, "Timeline")).to_contain_text("waiting for limit api")

@@ -12,7 +12,8 @@ from tests.contract import profiles
 from tests.support.fixtures import world as world
 from tests.support.variants import variants
 
-SETTINGS = {"cancel_timeout": 1, "idle_timeout": 0.2}
+LIMITS = '{"pair": {"concurrency": 2}, "single": {"concurrency": 1, "per_minute": 1000}}'
+SETTINGS = {"cancel_timeout": 1, "idle_timeout": 0.2, "limits": LIMITS}
 """Short, so that deadlines pass, turns park and sessions leave memory all through the suite."""
 
 

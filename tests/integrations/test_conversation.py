@@ -15,6 +15,7 @@ from tenure.integrations.conversation import recording
 from tenure.integrations.failures import Failed, ServerError
 from tenure.integrations.options import Hints, Options, check_keywords
 from tenure.testing import throwaway
+from tenure.values.retry_after import retry_after
 from tests.integrations.differential import Agents, Case, World, compare, see_through
 from tests.integrations.plain import ask, durable, use
 from tests.support.sessions import outcome_of, output_of, payloads, question, reaches
@@ -163,9 +164,9 @@ def test_an_error_is_known_also_when_a_framework_has_wrapped_it(error, is_outage
 
 def test_retry_after_is_read_in_each_of_its_forms():
     in_a_minute = formatdate(time.time() + 60, usegmt=True)
-    assert 30 < outages.retry_after(refusal(429, retry_after=in_a_minute)) <= 60
-    assert outages.retry_after(refusal(429, retry_after_ms="1500", retry_after="2")) == 1.5
-    assert [outages.retry_after(refusal(429, retry_after=v)) for v in ("nan", "x", "-1")] == [0] * 3
+    assert 30 < retry_after(refusal(429, retry_after=in_a_minute)) <= 60
+    assert retry_after(refusal(429, retry_after_ms="1500", retry_after="2")) == 1.5
+    assert [retry_after(refusal(429, retry_after=v)) for v in ("nan", "x", "-1")] == [0] * 3
 
 
 async def test_the_next_try_waits_as_it_was_told_and_a_long_wait_pauses():

@@ -535,3 +535,18 @@ async def test_an_async_function_may_make_the_deps_or_context(framework, model, 
 def test_one_name_in_place_of_a_list_is_refused(build):
     with pytest.raises(tenure.InvalidArgument, match="list of their names"):
         build(read_only="find")
+
+
+async def test_each_try_of_a_model_call_waits_for_its_limit(build, model, pay):
+    model.script = calling(("pay", {"to": "ada"}))
+    async with throwaway(build(pay, limit="model"), limits={"model": {"per_minute": 1}}) as runtime:
+        session = runtime.session()
+        await session.send("go", input_id="m")
+
+        async def waits():
+            return "limit 'model'" in (await session.snapshot()).waiting_for
+
+        await eventually(waits)
+        assert results(model) == []
+        await runtime.advance(60)
+        assert (await session.result("m")).output == "All done."

@@ -65,6 +65,7 @@ CALLS = {
     "session.count": ("reader", {}),
     "appVersion.list": ("reader", {}),
     "pending.list": ("reader", {}),
+    "limits.list": ("reader", {}),
     "supervision.tree": ("reader", {}),
 }
 OF_THE_CONNECTION = {"initialize", "cancel"}

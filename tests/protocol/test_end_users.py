@@ -280,7 +280,7 @@ async def test_the_grant_makes_the_session_and_an_end_user_cannot_choose(served)
     wire, http = await served.wire(url=url), served.http(None, url)
     wishes = {"agent": "desk", "metadata": {"user": "bob"}, "budget": {"usd": 9}}
 
-    for name, wish in [*wishes.items(), ("sessionBudget", {"usd": 9})]:
+    for name, wish in [*wishes.items(), ("sessionBudget", {"usd": 9}), ("priority", 5)]:
         message = {"content": "who", name: wish}
         assert await wire.refusal("session.sendMessage", **S, **message) == "PERMISSION_DENIED"
         assert (

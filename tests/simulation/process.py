@@ -53,6 +53,7 @@ class Process:
         observers = [
             Observer(on_failure=world.timeline.errors.append),
             world.recorder.observer(world.limits.cancel_timeout, self.loop.time),
+            *world.observers(self),
         ]
         self.system = System(
             ports, agents, world.rules, world.limits, observers=observers, host=self.id

@@ -81,6 +81,10 @@ class World:
                 self.recorder.note = lambda *args, **fields: None
                 self.timeline.close()
 
+    def observers(self, host):
+        """What a subclass watches a host with."""
+        return []
+
     def chance(self, of):
         return self._calm_since is None and of and self.random.random() < of
 

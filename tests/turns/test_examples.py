@@ -6,6 +6,10 @@ import pytest
 from tests.conftest import ROOT
 
 PRINTS = {
+    "limits": [
+        *(f"Asking about {each}." for each in ("ants", "bees", "a fire", "cats", "dogs", "eels")),
+        "2 calls are running, and 4 are waiting.",
+    ],
     "reminders": ["Reminder: drink water", "Reminder: stretch"],
     "forks": ["Lyon", "Lyon, Turin", "Lyon, Geneva"],
     "webhooks": ["Shipping order 7.", "Delivery 1: 200", "Delivery 2: 200"],

@@ -29,6 +29,7 @@ _wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print 
 @click.option("--policy", type=one_of(Policy), help="If busy.")
 @click.option("--agent", help="The agent of a new session.")
 @click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
+@click.option("--priority", type=int, default=0, help="Higher goes first for a slot or a limit.")
 @click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")
 @_wait
 @json_option

@@ -39,6 +39,7 @@ def send(tx: Transaction, command: Send) -> Receipt:
         input.due = tx.now + command.delay
     if command.budget:
         input.budget = command.budget
+    input.priority = command.priority
     if tx.origin.subject != LOCAL:
         input.senders = [tx.origin.subject]
     try:
@@ -66,6 +67,7 @@ def retry(tx: Transaction) -> Receipt:
         raise Conflict("A retry of this turn is already waiting.", "Wait for its result.")
     input.senders = turns.senders(session.failed, tx.origin.subject)
     input.retry_of = session.failed.number
+    input.priority = max(each.admitted.priority for each in session.failed.inputs)
     return admit(tx, input)
 
 
@@ -121,7 +123,7 @@ def unknown_input(input_id: str) -> TenureError:
 
 def overloaded() -> TenureError:
     return RateLimited(
-        "Too many sessions are waiting for a slot.",
+        "Too many sessions are waiting for a slot or a limit.",
         "Send it again shortly, or raise max_active or backlog_max.",
     )
 

@@ -52,7 +52,7 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     }
     start = ChildStart(tx.new_id(), spec.call, spec.name, content, session.turn_metadata, lineage)
     start.suspect = bool(session.turn and session.turn.suspect)
-    start.senders = turns.senders(session.turn)
+    start.senders, start.priority = turns.senders(session.turn), turns.priority(session)
     return outbox.post(tx, started.session, "start", start)
 
 
@@ -77,6 +77,7 @@ def _start(tx: Transaction, start: ChildStart) -> None:
     policy = "retry" if tx.session.failed else "queue"
     input = e.InputAdmitted(start.input_id, start.content, digest(start.content), policy)
     input.for_call, input.suspect, input.senders = start.call, start.suspect, start.senders
+    input.priority = start.priority
     try:
         admission.admit(tx, input)
     except TenureError as refusal:

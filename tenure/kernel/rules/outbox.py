@@ -30,6 +30,7 @@ class ChildStart(JsonStruct):
     lineage: Payload
     suspect: bool = False
     senders: list[str] = field(default_factory=list)
+    priority: int = 0
 
 
 class Charge(JsonStruct):

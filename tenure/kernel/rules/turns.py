@@ -53,6 +53,20 @@ def ready_at(session: SessionState) -> float | None:
     return None
 
 
+def awaited_limits(session: SessionState) -> list[str]:
+    """The shared limits that hold its turn up. Only its host knows when they have room."""
+    turn = session.turn
+    waits = turn and turn.idle and not turn.cancelling and session.state is not PAUSED
+    return turn.limits if turn and waits else []
+
+
+def priority(session: SessionState) -> int:
+    """The highest of its inputs' priorities, since an urgent input waits for those before it."""
+    running = session.turn.inputs if session.turn else []
+    inputs = (input for entry in (running, *session.waiting) for input in entry)
+    return max((input.admitted.priority for input in inputs), default=0)
+
+
 def in_quarantine(session: SessionState) -> bool:
     """Whether its turn is in quarantine."""
     return bool(session.turn and session.turn.deaths >= DEATHS_TO_QUARANTINE)
@@ -168,7 +182,8 @@ def suspend(tx: Transaction, command: Suspend) -> None:
         return after_death(tx)
     if reason == "waiting" and turn.changed > command.seen:
         reason = "ready"
-    tx.emit(e.TurnSuspended(turn.number, reason, list(command.effects)))
+    limits = list(command.limits) if reason == "waiting" else []
+    tx.emit(e.TurnSuspended(turn.number, reason, list(command.effects), limits=limits))
     if tx.session.state is DRAINING:
         cancel(tx, CLOSED_REASON)
     return None

@@ -22,7 +22,7 @@ from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.results import Deletion, Pending, Receipt, SessionInfo
+from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, SessionInfo
 from tenure.ports.store import SessionQuery
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
@@ -118,6 +118,9 @@ class RemoteService:
 
     async def kill(self, path: str) -> None:
         await self._change(self._new_request(), m.kill, checks.text(path, "The path"))
+
+    async def limits(self) -> list[LimitUse]:
+        return await self.call(m.limits)
 
     async def diagnostics(self) -> Payload:
         return await self.call(m.diagnostics)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import UNSET
 
@@ -33,6 +33,9 @@ from tenure.turn.replay.lookalikes import fingerprint, is_opaque, likeness
 from tenure.values import exceptions
 from tenure.values.data import identity_of
 from tenure.values.returns import Returns, returns_of
+
+if TYPE_CHECKING:
+    from tenure.turn.calls.limits import Share
 
 ARGUMENTS_SHOWN_MAX = 16 * 1024
 RECONCILE_TIMEOUT = 60.0
@@ -67,6 +70,7 @@ class Effect(NamedTuple):
     """Its name and arguments say what it is, whatever `fn` closes over."""
     resumable: bool = False
     """While it only waits in a call inside it, it may be parked, and `fn` then runs again."""
+    limit: str | None = None
 
 
 async def effect(attempt: Attempt, wanted: Effect) -> Any:
@@ -144,7 +148,13 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         await attempt.gate(call)
         if call.finished:
             break
-        run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
+        if wanted.limit is None:
+            run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
+        elif call.record and call.record.blocks:
+            await call.wait()  # It cannot run yet, so it has no use for a share.
+            continue
+        else:
+            run = await _run_with_share(call, wanted, returns, doubt)
         attempt.activity.waiters.add(run.instruction)
         try:
             instruction, record = await run.instruction
@@ -160,6 +170,22 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
             await call.wait()
         elif call.in_cleanup and attempt.shut and (record is None or record.status == CLEARED):
             await call.wait()  # The budget cannot pay for it, and no gate holds clean-up back.
+
+
+async def _run_with_share(
+    call: OpenCall, wanted: Effect, returns: Returns, doubt: str | None
+) -> EffectRun:
+    """The wait for a share comes before the intent, so that it leaves nothing in doubt."""
+    from tenure.turn.calls.limits import take_share  # An agent that uses none starts sooner.
+
+    assert wanted.limit
+    share = await take_share(call, wanted.limit)
+    try:
+        thread = await _thread_for(call.attempt, wanted)
+    except BaseException:
+        share.give_back()
+        raise
+    return EffectRun(call, wanted, returns, doubt, thread, share)
 
 
 async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
@@ -183,6 +209,7 @@ class EffectRun:
         returns: Returns,
         doubt: str | None,
         thread: Release | None,
+        share: Share | None = None,
     ) -> None:
         attempt = self._attempt = call.attempt
         self._call, self._wanted, self._returns = call, wanted, returns
@@ -192,7 +219,7 @@ class EffectRun:
         self.instruction: asyncio.Future[tuple[Instruction | None, Call | None]]
         self.instruction = self._env.loop.create_future()
         """The session's word on the effect, and its record."""
-        self._thread = thread
+        self._thread, self._share = thread, share
         self._frame: Frame | None = None
         self._parked = self._cancelled_at_rest = self._unstarted = False
         self._cut: asyncio.Future[str] = self._env.loop.create_future()
@@ -253,6 +280,8 @@ class EffectRun:
         finally:
             if self._thread:
                 self._thread()
+            if self._share:
+                self._share.give_back()
             self._answer(None, None)
             self._leave_attempt()
             del self._env.runs[self]
@@ -271,6 +300,8 @@ class EffectRun:
             self._attempt.delivery.reconsider()
 
     async def _run(self, record: Call) -> Call | None:
+        if self._share:
+            self._share.start(self.id)
         frame = self._frame = tries.prepare(self._call)
         frame.action_id, frame.cut = record.spec.action_id, self._cut
         work = self.work = self._env.hooks.start(self._work(frame))
@@ -335,6 +366,8 @@ class EffectRun:
         except BaseException as raised:
             if isinstance(raised, KeyboardInterrupt | GeneratorExit | asyncio.CancelledError):
                 raise
+            if self._share:
+                self._share.note_failure(raised)
             if isinstance(raised, Uncertain) or not isinstance(raised, Exception):
                 tries.discard(self._attempt, frame)
                 self.cut(f"It raised {exceptions.describe(raised)}".rstrip(".") + ".")

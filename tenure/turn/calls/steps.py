@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct
 
@@ -27,6 +27,9 @@ from tenure.values import exceptions
 from tenure.values.data import identity_of
 from tenure.values.returns import Returns, returns_of
 
+if TYPE_CHECKING:
+    from tenure.turn.calls.limits import Share
+
 Failures: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 30.0
@@ -42,6 +45,7 @@ class Step(Struct):
     retries: int
     retry_on: Failures
     timeout: float | None
+    limit: str | None
 
 
 async def step(attempt: Attempt, wanted: Step) -> Any:
@@ -96,9 +100,10 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
             await attempt.gate(call)
         if attempt.channel.suspended:
             await attempt.ask(c.CheckOwner(attempt.spec.attempt))  # The answer comes with a slot.
-        if attempt.lease is not None and not await attempt.still_owned():
-            await attempt.disowned()
-        value, error = await _try(attempt, frame, wanted, cancels)
+        if wanted.limit:
+            value, error = await _try_with_share(call, frame, wanted, cancels)
+        else:
+            value, error = await _try(attempt, frame, wanted, cancels)
         if error and failures < wanted.retries and isinstance(error, wanted.retry_on):
             tries.discard(attempt, frame)
             delay = backoff(failures, _FIRST_DELAY, _LONGEST_DELAY, attempt.env.randomness)
@@ -121,19 +126,39 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
         frame.task = task
 
 
+async def _try_with_share(
+    call: OpenCall, frame: Frame, wanted: Step, cancels: int
+) -> tuple[object, BaseException | None]:
+    from tenure.turn.calls.limits import take_share  # An agent that uses none starts sooner.
+
+    assert wanted.limit
+    share = await take_share(call, wanted.limit)
+    try:
+        value, error = await _try(call.attempt, frame, wanted, cancels, share)
+        share.note_failure(error)
+        return value, error
+    finally:
+        share.give_back()
+
+
 async def _try(
-    attempt: Attempt, frame: Frame, wanted: Step, cancels: int
+    attempt: Attempt, frame: Frame, wanted: Step, cancels: int, share: Share | None = None
 ) -> tuple[object, BaseException | None]:
     """Runs the function once. `cancels` is how often the task was cancelled before the step."""
     env, call = attempt.env, frame.call
     assert call and frame.task
+    if attempt.lease is not None and not await attempt.still_owned():
+        await attempt.disowned()
+    if share:
+        share.start()
     tries.begin(attempt, frame)
     token = current.set(frame)
     env.step_began(call)
     outcome: tuple[object, BaseException | None]
     try:
         with env.observe(STEP, call.name, attempt.spec):
-            running = attempt.invoke(wanted.fn, wanted.args, attempt.threads)
+            threads = share.threads if share else attempt.threads
+            running = attempt.invoke(wanted.fn, wanted.args, threads)
             if wanted.timeout is not None:
                 running = _within(wanted.timeout, running, frame)
             outcome = await running, None

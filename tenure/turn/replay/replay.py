@@ -238,7 +238,7 @@ class Replay:
     def may_yet_ask(self, timeout: float | None = None) -> bool:
         waited = self._attempt.env.now() - self.progress_at
         return waited < (timeout or CATCH_UP_TIMEOUT) and bool(
-            self._activity.busy or self._activity.in_own_code()
+            self._activity.will_have_results or self._activity.in_own_code()
         )
 
     def is_behind(self, result: Call) -> bool:
@@ -275,7 +275,7 @@ class Replay:
         # A new step that is still running may only end by its timeout, and may lead back.
         if timers.record_stalled(anyway=not self.may_yet_ask(OWN_CODE_TIMEOUT)):
             return Next.GO_ON
-        if self._activity.busy and CANCEL not in order.offered:
+        if self._activity.will_have_results and CANCEL not in order.offered:
             return Next.WAIT
         return self._leave_the_record()
 
@@ -390,7 +390,7 @@ class Replay:
     def _decide(self, groups: list[str]) -> None:
         """The records that the undecided calls waited on will not be claimed by anyone else."""
         activity, held = self._activity, (self._early, self._off_path, *self._undecided.values())
-        certain = not (activity.busy or activity.in_own_code())
+        certain = not (activity.will_have_results or activity.in_own_code())
         others = activity.calls.keys() - {call for calls in held for call in calls}
         waiting = {call.task for call in others if not call.finished}
         families = [group for group in groups if not next(iter(self._undecided[group])).id]

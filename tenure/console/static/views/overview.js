@@ -5,6 +5,7 @@ import { ago, duration, number, plural, span, words } from "../format.js";
 import { sum } from "../vitals.js";
 import { badge, card, empty, facts, heading, sessionLink, table } from "../widgets.js";
 import { chart } from "./chart.js";
+import { sharedLimits } from "./limits.js";
 
 const POLL_MS = 3000;
 const SHOWN = 6;
@@ -44,6 +45,7 @@ const CHARTS = [
 
 export function overview(scope, vitals) {
   let blocked = [];
+  const limits = sharedLimits(scope);
 
   scope.poll(POLL_MS, async () => {
     const list = (state) => scope.client.call("session.list", { state, limit: SHOWN });
@@ -56,7 +58,7 @@ export function overview(scope, vitals) {
     if (!host) {
       const allowed = scope.client.may("operator") && scope.client.welcome.allTenants;
       const why = "The host's charts and health need an operator's token for all tenants.";
-      return [heading("Overview"), needs, !allowed && empty(why)];
+      return [heading("Overview"), needs, limits(), !allowed && empty(why)];
     }
     const about = `Tenure ${host.version} · up ${span(host.uptime)}`;
     const charts = CHARTS.map((each) => chart(each, samples));
@@ -64,6 +66,7 @@ export function overview(scope, vitals) {
       heading("Overview", h("span.quiet", about), badge(host.state)),
       figures(host),
       h("div.charts", charts),
+      limits(),
       h("div.columns", needs, h("div.stack", capabilities(host), recovery(host.recovery))),
     ];
   };

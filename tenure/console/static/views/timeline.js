@@ -47,7 +47,10 @@ const ENTRIES = {
   "turn.patched": (p) => ({ text: `Patch ${p.name}`, note: p.value ? "new path" : "old path" }),
   "turn.resumed": (p) => ({ text: `Turn ${p.turn} resumed` }),
   "turn.released": (p) => ({ text: `Turn ${p.turn} released from quarantine` }),
-  "turn.suspended": (p) => ({ text: `Turn ${p.turn} suspended`, note: p.reason }),
+  "turn.suspended": (p) => ({
+    text: `Turn ${p.turn} suspended`,
+    note: p.limits ? `waiting for limit ${p.limits.join(", ")}` : p.reason,
+  }),
   "turn.cancelling": (p, { actor }) => ({
     text: `Turn ${p.turn} told to stop${by(actor)}`,
     tone: "warn",
