@@ -52,6 +52,7 @@ from tenure.kernel.results import (
     Policy,
     Receipt,
     Result,
+    Schedule,
     SessionInfo,
     Snapshot,
 )
@@ -100,6 +101,7 @@ __all__ = [
     "Receipt",
     "Result",
     "Runtime",
+    "Schedule",
     "Session",
     "SessionInfo",
     "Settings",

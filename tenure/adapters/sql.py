@@ -112,6 +112,15 @@ class SqlStore(ABC):
     def at_work(self, after: SessionKey, limit: int) -> list[SessionKey]:
         return self._keys("at_work", *self.encode_cursor(after), limit)
 
+    def schedules(
+        self, tenant: str, after: tuple[str, str], limit: int, name: str | None = None
+    ) -> list[tuple[str, Row]]:
+        after = after if name is None else max(after, (name, ""))
+        cursor = *self.encode_key((tenant, after[0])), self.encode(after[1])
+        found = self.run("schedules" if name is None else "schedules_named", *cursor, limit)
+        rows = [(self.decode(session), self._row(*row)) for session, *row in found]
+        return [(session, row) for session, row in rows if name in (None, row.id)]
+
     def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
         return self._keys("unfinished", *self.encode_cursor(after), host, limit)
 

@@ -13,7 +13,7 @@ from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.transcript import Delta
 from tenure.api import subscriptions, validation
-from tenure.api.service import PAGE_MAX, Caller, ServiceParts
+from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Caller, ServiceParts
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
@@ -27,6 +27,7 @@ from tenure.kernel.results import (
     Pending,
     Receipt,
     Result,
+    Schedule,
     SessionInfo,
     Snapshot,
 )
@@ -158,6 +159,26 @@ class LocalService:
 
     async def app_versions(self) -> dict[str, int]:
         return await self._read(self._reader.store.app_versions, self.caller.tenant)
+
+    async def schedule(
+        self, session_id: str, create: c.Create, command: c.CallerCommand
+    ) -> Schedule:
+        from tenure.api.schedules import set_schedule
+
+        now = self.parts.ports.clock.now()
+        return await set_schedule(self, session_id, create, command, now)
+
+    async def schedules(
+        self, after: tuple[str, str], limit: int, name: str | None
+    ) -> list[Schedule]:
+        after = checks.text(after[0], "after"), checks.text(after[1], "after")
+        limit, name = min(_page(limit), SCHEDULES_PAGE_MAX), checks.optional_name(name, "The name")
+        return await self._read(self._reader.schedules, self.caller.tenant, after, limit, name)
+
+    async def unschedule(self, name: str) -> bool:
+        from tenure.api.schedules import unschedule
+
+        return await unschedule(self, name)
 
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.parts.peers

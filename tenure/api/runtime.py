@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal
 
-from tenure.api.service import PAGE_MAX, Service
+from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.commands import Create
-from tenure.kernel.results import Deletion, LimitUse, Pending, SessionInfo
+from tenure.kernel.results import Deletion, LimitUse, Missed, Pending, Schedule, SessionInfo
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -105,6 +106,40 @@ class Runtime:
         Turns from a release of Tenure that recorded no version are counted under "".
         """
         return await self.service.app_versions()
+
+    async def schedule(
+        self,
+        name: str,
+        content: object,
+        *,
+        session: str,
+        cron: str | None = None,
+        every: float | None = None,
+        tz: str = "UTC",
+        agent: str | None = None,
+        policy: str | None = None,
+        missed: Missed = "latest",
+    ) -> Schedule:
+        """Sends `content` to a session at each time that `cron` names, or `every` so many seconds.
+
+        It replaces any schedule of that name, and the same settings change nothing.
+        """
+        command = COMMANDS["set_schedule"](name, content, cron, every, tz, policy, missed)
+        return await self.service.schedule(session, Create(agent), command)
+
+    async def schedules(self) -> list[Schedule]:
+        """The schedules in order of name, each with its next time and its last outcome."""
+        found: list[Schedule] = []
+        after = "", ""
+        while True:
+            found += (page := await self.service.schedules(after, SCHEDULES_PAGE_MAX, None))
+            if len(page) < SCHEDULES_PAGE_MAX:
+                return found
+            after = page[-1].name, page[-1].session_id
+
+    async def unschedule(self, name: str) -> bool:
+        """Removes a schedule, and says whether there was one. Inputs that it has sent stay."""
+        return await self.service.unschedule(name)
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         """Erases all of a tenant's sessions for good, and revokes its stored tokens."""

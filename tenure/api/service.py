@@ -17,7 +17,7 @@ from tenure.actors.wiring import Ports
 from tenure.api import validation
 from tenure.journal.reading import Reader
 from tenure.kernel.command_table import TABLE
-from tenure.kernel.commands import CallerCommand
+from tenure.kernel.commands import CallerCommand, Create
 from tenure.kernel.events import LOCAL, Event, Payload, SessionKey
 from tenure.kernel.results import (
     Deletion,
@@ -26,6 +26,7 @@ from tenure.kernel.results import (
     Pending,
     Receipt,
     Result,
+    Schedule,
     SessionInfo,
     Snapshot,
 )
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TENANT = "default"
 PAGE_MAX = 1000
+SCHEDULES_PAGE_MAX = 100
 
 
 class Caller(NamedTuple):
@@ -126,6 +128,15 @@ class Service(Protocol):
     async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]: ...
 
     async def app_versions(self) -> dict[str, int]: ...
+
+    async def schedule(self, session_id: str, create: Create, command: CallerCommand) -> Schedule:
+        """Takes a `set_schedule` command, and removes that name from any other session."""
+
+    async def schedules(
+        self, after: tuple[str, str], limit: int, name: str | None
+    ) -> list[Schedule]: ...
+
+    async def unschedule(self, name: str) -> bool: ...
 
     async def tree(self, limit: int | None) -> Node: ...
 

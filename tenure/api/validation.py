@@ -29,6 +29,7 @@ REASON_BYTES_MAX = 16 * 1024
 TITLE_MAX = 1024
 """The most characters of a title, and of the text of a search."""
 FILTER_KEYS_MAX = 64
+TICK_BYTES_MAX = 64 * 1024
 
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
@@ -160,5 +161,7 @@ _CHECKS: dict[object, _Check] = {
     c.Priority: _priority,
     c.Reason: lambda reason, what: to_data(str(reason), what, limit=REASON_BYTES_MAX),
     c.Title: _title,
+    c.TickContent: partial(to_data, limit=TICK_BYTES_MAX),
+    c.TickPolicy: partial(_one_of, _POLICIES),
     c.TypedValue: partial(to_data, mode="typed"),
 }

@@ -31,6 +31,7 @@ COMMANDS: dict[str, dict[str, str]] = {
         "update": "sessions.conversation:update",
         "rewind": "sessions.conversation:rewind",
         "fail": "sessions.control:fail",
+        "schedule": "sessions.schedules:schedule",
         "top-up": "sessions.control:top_up",
     },
     "Decide": {

@@ -38,6 +38,8 @@ class HostProfile(NamedTuple):
     """The versions of the app that it can run, each with the time since when."""
     limits: Mapping[str, Mapping[str, int]] | None = None
     """The shared limits that its agents keep to."""
+    notifies: bool = False
+    """It has the setting `notify_url`."""
 
 
 class Membership:

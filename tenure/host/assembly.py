@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tenure.api.search import Indexer
 
 _MAY_HOLD_A_PASSWORD = "store", "redis"
+_SECRET = "notify_url", "notify_secret"
 
 
 def assemble(
@@ -133,6 +134,9 @@ def settings_of(settings: Settings, plugins: Sequence[Plugin]) -> Payload:
             values[key] = str(Path(value).expanduser().absolute())
         elif key in _MAY_HOLD_A_PASSWORD and value and not is_reference(value):
             values[key] = f"env:{PREFIX}{key.upper()}" if {*"@?"} & {*value} else value
+        # A secret may have the form of a plugin's reference, so only the built-in kinds are shown.
+        elif key in _SECRET and value and not value.startswith(("env:", "file:", "keyring:")):
+            values[key] = f"env:{PREFIX}{key.upper()}"
     return values
 
 

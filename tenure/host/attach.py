@@ -173,7 +173,7 @@ def _host_to_diagnose(settings: Settings, smoke: bool) -> Host:
     """
     from tenure.observability.smoke import AGENT, agent
 
-    quiet: Payload = dict.fromkeys(("listen", "socket", "retention"))
+    quiet: Payload = dict.fromkeys(("listen", "socket", "retention", "notify_url"))
     quiet |= {"probe_smoke": smoke, "backend": "local"}
     agents = {AGENT: agent} if smoke and not settings.store else {}
     # Where a start would be refused, one is tried, so that the refusal gives its own reason.

@@ -83,6 +83,7 @@ class Host:
     serving: Server | None = None
     shards: Shards | None = None
     """With the Ray backend, the agents run there, and this host is their gateway."""
+    _notifier: Child | None = None
 
     def __init__(
         self,
@@ -196,6 +197,10 @@ class Host:
             probes, tracer = plugin_probes(self.plugins), _tracer(settings, resources)
         with stage("ports"):
             self._build(probes | (self.shards.probes if self.shards else {}), tracer, resources)
+            if settings.notify_url and self._keeps_log and not self._read_only:
+                from tenure.host.notifier import notifier_branch
+
+                self._notifier = notifier_branch(settings, self.plugins, self.system, resources)
         if self.shards:
             with stage("shards"):
                 await self.shards.start(self.system.host, self.ports.scheduler, resources)
@@ -285,6 +290,8 @@ class Host:
             yield Child(
                 "retention", lambda _: Retention.start(self.ports, seconds, settings.archives)
             )
+        if self._notifier:
+            yield self._notifier
         if self.shards:
             yield self.shards.branch
         if self.serving:

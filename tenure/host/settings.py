@@ -107,6 +107,12 @@ class Settings:
         kinds.one_of("ask", "deny", "fail"),
         "What an approval does: ask a person, deny at once, or fail its turn.",
     )
+    notify_url: str | None = _setting(
+        None, kinds.TEXT, "Gets a signed POST when a question waits for staff or a session is held."
+    )
+    notify_secret: str | None = _setting(
+        None, kinds.TEXT, "The key that signs those POSTs, or env:NAME or file:PATH holding it."
+    )
     cancel_timeout: float = _setting(
         _LIMITS.cancel_timeout, kinds.SECONDS, "Seconds for a cancelled turn to clean up."
     )

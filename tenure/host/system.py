@@ -65,7 +65,7 @@ class System:
         process_folder: Path | None = None,
     ) -> None:
         self.ports, self.limits, self._observers = ports, limits, observers
-        self.rules = rules._replace(agents=tuple(agents))
+        self.rules = rules._replace(agents=tuple(agents), next_cron_time=_next_cron_time)
         self.host = host or ports.ids.new()
         """This run of this process, as the owner of sessions."""
         self.app_versions = [app_version] if app_version else []
@@ -262,6 +262,12 @@ class System:
         self.ingress.stop()
         for key in self.hub.followed():
             self.hub.invalidate(key)
+
+
+def _next_cron_time(expression: str, tz: str, after: float) -> float:
+    from tenure.values import cron  # A host with no schedule starts sooner without it.
+
+    return cron.next_time(expression, tz, after)
 
 
 def _all(callbacks: Iterable[Callable[P, None] | None]) -> Callable[P, None]:

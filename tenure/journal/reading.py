@@ -17,9 +17,11 @@ from tenure.kernel.results import (
     Outcome,
     Pending,
     Result,
+    Schedule,
     SessionInfo,
     Snapshot,
 )
+from tenure.kernel.rules import schedules
 from tenure.kernel.rules.admission import unknown_input
 from tenure.kernel.rules.lifecycle import unknown_session
 from tenure.kernel.states import State
@@ -127,6 +129,12 @@ class Reader:
     def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
         items = self.store.open_items(tenant, after, limit)
         return [views.pending(session, row.id, from_json(row.body)) for session, row in items]
+
+    def schedules(
+        self, tenant: str, after: tuple[str, str], limit: int, name: str | None
+    ) -> list[Schedule]:
+        rows = self.store.schedules(tenant, after, limit, name)
+        return [schedules.listed(session, row.id, from_json(row.body)) for session, row in rows]
 
     def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
         body = self.store.row(key, table, id)

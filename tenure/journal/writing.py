@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from tenure.journal import codec
 from tenure.journal.loading import EVENT_WEIGHT, stored_events
 from tenure.kernel.events import Event, Payload, SessionKey
-from tenure.kernel.model import ITEMS, RowKey
+from tenure.kernel.model import ITEMS, SCHEDULES, RowKey
 from tenure.kernel.views import Summary
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Append, EventLog, Head, Row
@@ -81,7 +81,12 @@ def erase_blobs(store: EventLog, blobs: Blobs, key: SessionKey) -> None:
 
 def encode_rows(rows: Mapping[RowKey, Payload]) -> list[Row]:
     return [
-        Row(table, id, to_json(body), table == ITEMS and "answer" not in body)
+        Row(
+            table,
+            id,
+            to_json(body),
+            "answer" not in body if table == ITEMS else table == SCHEDULES and bool(body),
+        )
         for (table, id), body in rows.items()
     ]
 

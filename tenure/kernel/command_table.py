@@ -42,13 +42,15 @@ from tenure.kernel.commands import (
     Reason,
     Rewind,
     Send,
+    TickContent,
+    TickPolicy,
     Title,
     TypedValue,
 )
 from tenure.kernel.events import Json
 from tenure.kernel.model import INPUTS, ITEMS
-from tenure.kernel.results import Deletion, PastTurn, Receipt, Result, Snapshot
-from tenure.kernel.rules import admission, lifecycle, questions, versions
+from tenure.kernel.results import Deletion, Missed, PastTurn, Receipt, Result, Snapshot
+from tenure.kernel.rules import admission, lifecycle, questions, schedules, versions
 from tenure.kernel.transaction import Transaction
 
 P = ParamSpec("P")
@@ -245,6 +247,29 @@ class SessionMethods:
     @_command(None, "operator", lifecycle.cascade, "never_resent")
     async def _cascade(self) -> None:
         """Erases a session as part of the deletion of its parent or its tenant."""
+
+    # ---- Schedules, which callers reach by their names, through `api.schedules` ----
+
+    @_command(None, "client", schedules.set_schedule, "by_rule")
+    async def _set_schedule(
+        self,
+        name: str,
+        content: TickContent,
+        cron: str | None,
+        every: float | None,
+        tz: str,
+        policy: TickPolicy | None,
+        missed: Missed,
+    ) -> None:
+        """Adds a schedule to the session, or replaces the one of that name."""
+
+    @_command(None, "client", schedules.check_room, "by_rule")
+    async def _check_room(self, name: str) -> None:
+        """Raises unless the session could take a schedule of that name."""
+
+    @_command(None, "client", schedules.unschedule, "by_rule")
+    async def _unschedule(self, name: str) -> bool:
+        """Removes a schedule of the session, and says whether it had one of that name."""
 
     # ---- Decisions ----
 

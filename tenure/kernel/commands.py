@@ -33,6 +33,8 @@ PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
 Priority: TypeAlias = Annotated[int, "from -PRIORITY_MAX to PRIORITY_MAX"]
 Reason: TypeAlias = Annotated[str, "free text"]
 Title: TypeAlias = Annotated[str, "a title"]
+TickContent: TypeAlias = Annotated[Json, "the input of a schedule"]
+TickPolicy: TypeAlias = Annotated[str, "a Policy"]
 TypedValue: TypeAlias = Annotated[Json, "stored with its type"]
 
 
@@ -144,6 +146,8 @@ class Hold(Struct, frozen=True):
 
     attempt: int
     reason: str
+    retry_after: float | None = None
+    """If the cause may pass by itself, the least time to wait. Otherwise a person must resume."""
 
 
 class Misfit(Struct, frozen=True):

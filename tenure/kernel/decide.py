@@ -19,6 +19,7 @@ from tenure.kernel.rules import (
     outbox,
     questions,
     recovery,
+    schedules,
     turns,
     versions,
 )
@@ -83,6 +84,16 @@ def _pass_time(tx: Transaction) -> None:
         _follow_up(tx)
 
 
+def _wake(tx: Transaction, command: c.Wake) -> None:
+    """Ends an outage's pause and takes ticks, if they are due and this host runs the agent."""
+    session = tx.session
+    if session.agent in tx.rules.agents:
+        if session.resume_at is not None and session.resume_at <= tx.now:
+            lifecycle.resume(tx)
+        if session.schedules:
+            schedules.tick(tx)
+
+
 def _follow_up(tx: Transaction) -> None:
     """Completes a drained session, or moves one to or from WAITING_APPROVAL as its turn needs."""
     session = tx.session
@@ -116,7 +127,7 @@ RULES: dict[type, Callable[[Transaction, Any], object]] = {
     c.Recover: recovery.recover,
     c.Evict: recovery.evict,
     c.Lost: recovery.lose_worker,
-    c.Wake: lambda tx, command: None,
+    c.Wake: _wake,
     c.OutboxMessage: children.receive,
     c.Delivered: outbox.delivered,
 }

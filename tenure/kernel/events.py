@@ -162,12 +162,23 @@ class SessionCreated(EventData):
 
 
 class StateChanged(EventData):
-    """The session moved from one state to another."""
+    """The session moved from one state to another.
+
+    A pause for an outage ends by itself at `resume_at`, and is the turn's pause number `outages`.
+    """
 
     TYPE = "session.runner.state.changed"
     source: State = field(name="from")
     target: State = field(name="to")
     reason: str
+    resume_at: Number | None = None
+    outages: int = 0
+
+
+class ResumeCancelled(EventData):
+    """A person paused a session that was to resume by itself, so it waits for them."""
+
+    TYPE, SENSITIVITY = "session.resume.cancelled", "internal"
 
 
 class StoredReceipt(JsonStruct):
@@ -182,7 +193,8 @@ class InputAdmitted(EventData):
     """An input is stored, and the agent cannot see it yet.
 
     `senders` are the subjects behind it, but for the home's owner. A sub-agent's input names its
-    parent's call in `for_call`, and is `suspect` if the parent's log was truncated.
+    parent's call in `for_call`, and is `suspect` if the parent's log was truncated. A tick names
+    its `schedule`.
     """
 
     TYPE = "session.input.admitted"
@@ -200,6 +212,7 @@ class InputAdmitted(EventData):
     retry_of: int | None = None
     priority: int = 0
     receipt: StoredReceipt = field(default_factory=lambda: StoredReceipt("queued"))
+    schedule: str | None = None
 
 
 class InputDue(EventData):
@@ -319,6 +332,47 @@ class SessionSnapshot(EventData):
     session: Payload
     rows: list[list[Json]]
     blobs: list[str] | None = None
+
+
+# ---- Schedules ----
+
+
+class ScheduleSet(EventData, kw_only=True):
+    """A schedule is added or replaced. Its inputs have these `senders`."""
+
+    TYPE = "schedule.set"
+    name: str
+    content: Json
+    cron: str | None
+    every: Number | None
+    tz: str
+    policy: str | None
+    missed: str
+    senders: list[str]
+    next_at: Number
+
+
+class ScheduleTicked(EventData):
+    """The tick of time `at` became this input, or else has the `outcome` `missed` or `rejected`.
+
+    Any earlier ticks, from `missed_from` on, were passed over.
+    """
+
+    TYPE = "schedule.ticked"
+    name: str
+    at: Number
+    next_at: Number
+    input_id: str | None = None
+    outcome: str | None = None
+    missed_from: Number | None = None
+
+
+class ScheduleRemoved(EventData):
+    """The schedule has no more ticks."""
+
+    TYPE = "schedule.removed"
+    name: str
+    reason: str
 
 
 # ---- Turns ----

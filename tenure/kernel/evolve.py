@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from tenure.kernel import events as e
 from tenure.kernel import record
-from tenure.kernel.events import Event
+from tenure.kernel.events import Event, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import (
     INPUTS,
     REWOUND,
+    SCHEDULES,
     SENDERS,
     TITLE,
     TURNS,
@@ -28,7 +29,7 @@ from tenure.kernel.model import (
 )
 from tenure.kernel.patch import patched
 from tenure.kernel.record import FOLDS, folds
-from tenure.kernel.states import PAUSED
+from tenure.kernel.states import BY_REQUEST, PAUSED
 
 REQUESTS_REMEMBERED = 256
 SENDERS_MAX = 1000
@@ -36,6 +37,7 @@ SENDERS_MAX = 1000
 _ACTS_ONCE = frozenset(
     {
         e.StateChanged,
+        e.ResumeCancelled,
         e.TurnCancelling,
         e.InputDropped,
         e.ToppedUp,
@@ -138,6 +140,8 @@ def _truncated(session: SessionState, event: Event, data: e.SessionTruncated) ->
         input.suspect = event.seq
     for turn in filter(None, (session.turn, session.failed)):
         turn.suspect = event.seq
+    for name in session.schedules:
+        _update_schedule(session, name, truncated=True, suspect_until=event.time)
     for id, message in session.outbox.items():
         if message.kind == "start":
             session.outbox[id] = replace(message, body=message.body | {"suspect": True})
@@ -152,8 +156,17 @@ def _history_read(session: SessionState, event: Event, data: e.HistoryRead) -> N
 def _state_changed(session: SessionState, event: Event, data: e.StateChanged) -> None:
     session.state = data.target
     session.paused_by = data.reason if data.target is PAUSED else None
-    session.updated_at = event.time
+    session.resume_at, session.updated_at = data.resume_at, event.time
+    if data.outages and session.turn:
+        session.turn.outages = data.outages
     if data.source is PAUSED and session.turn:
+        session.turn.held = None
+
+
+@folds(e.ResumeCancelled)
+def _resume_cancelled(session: SessionState, event: Event, data: e.ResumeCancelled) -> None:
+    session.paused_by, session.resume_at = BY_REQUEST, None
+    if session.turn:
         session.turn.held = None
 
 
@@ -213,6 +226,8 @@ def _due(session: SessionState, event: Event, data: e.InputDue) -> None:
 def _dropped(session: SessionState, event: Event, data: e.InputDropped) -> None:
     input = _dequeue(session, data.input_id)
     session.rows[INPUTS, input.id] = input.row | {"outcome": "dropped", "ended": event.seq}
+    if input.admitted.schedule in session.schedules:
+        _update_schedule(session, input.admitted.schedule, last_outcome="dropped")
 
 
 @folds(e.Backpressure)
@@ -255,6 +270,33 @@ def _dequeue(session: SessionState, input_id: str) -> Input:
                     del session.waiting[place]
                 return input
     return session.delayed.pop(input_id)
+
+
+# ---- Schedules ----
+
+
+@folds(e.ScheduleSet)
+def _schedule_set(session: SessionState, event: Event, data: e.ScheduleSet) -> None:
+    _update_schedule(session, data.name, **{k: v for k, v in event.payload.items() if k != "name"})
+
+
+@folds(e.ScheduleTicked)
+def _ticked(session: SessionState, event: Event, data: e.ScheduleTicked) -> None:
+    change = {"last_outcome": data.outcome} if data.outcome else {"last_input_id": data.input_id}
+    _update_schedule(session, data.name, last_at=data.at, next_at=data.next_at, **change)
+    if session.schedules[data.name].get("truncated"):  # From here on, the ticks are this log's.
+        _update_schedule(session, data.name, truncated=False, suspect_until=event.time)
+
+
+@folds(e.ScheduleRemoved)
+def _schedule_removed(session: SessionState, event: Event, data: e.ScheduleRemoved) -> None:
+    del session.schedules[data.name]
+    session.rows[SCHEDULES, data.name] = {}
+
+
+def _update_schedule(session: SessionState, name: str, /, **changes: Json) -> None:
+    row = session.schedules.get(name, {}) | changes
+    session.schedules[name] = session.rows[SCHEDULES, name] = row
 
 
 # ---- Turns ----
@@ -354,6 +396,8 @@ def _ended(session: SessionState, event: Event, data: e.TurnEnded) -> None:
         session.data = patched(session.data, data.state)
     for input in turn.inputs:
         session.rows[INPUTS, input.id] = input.row | {"outcome": data.outcome, "ended": event.seq}
+        if input.admitted.schedule in session.schedules:
+            _update_schedule(session, input.admitted.schedule, last_outcome=data.outcome)
     session.rows[TURNS, turn_row_id(turn.number)] = {"heard": turn.heard, "ended": event.seq}
     session.timers.clear()
     if data.kept_effects:

@@ -43,6 +43,7 @@ ALL_TURNS = 2**31 - 1
 
 # The derived tables, beside the table of sessions.
 INPUTS, TURNS, ITEMS = "inputs", "turns", "items"
+SCHEDULES = "schedules"
 RowKey: TypeAlias = tuple[str, str]
 """A derived table's name, and a row's id in it."""
 ABOUT = "about"
@@ -193,6 +194,8 @@ class TurnRecord(Struct):
     """What it has used, with the sub-agents that have ended."""
     began_with: Payload | None = None
     """The `metadata` that it began with, if the session's has changed since."""
+    outages: int = 0
+    """How often it has paused because something that it needs was down."""
     app_version: str | None = None
     """The version of the app that began it."""
     adopted_by: str | None = None
@@ -247,6 +250,8 @@ class SessionState(Struct):
     created: SessionCreated = field(default_factory=lambda: _NOT_CREATED)
     state: State = IDLE
     paused_by: str | None = None
+    resume_at: float | None = None
+    """When the pause ends by itself, if it is for an outage."""
     archived: bool = False
     created_at: float = 0.0
     updated_at: float = 0.0
@@ -279,6 +284,8 @@ class SessionState(Struct):
     """The ids of the effects that are running, in order."""
     questions: dict[str, Payload] = {}
     """The rows of the open approvals and confirmations."""
+    schedules: dict[str, Payload] = {}
+    """The rows of its schedules, by name."""
     timers: _Deadlines = field(default_factory=_Deadlines)
     outbox: dict[str, LetterPosted] = {}
     """The messages to its parent and its children that they have yet to commit."""

@@ -17,6 +17,8 @@ STAFF: Final = "staff"
 USER: Final = "user"
 
 WAITERS_LISTED = 100
+Missed: TypeAlias = Literal["latest", "all", "skip"]
+"""Which of the ticks that a schedule has missed become inputs."""
 
 
 class Policy(StrEnum):
@@ -138,6 +140,8 @@ class Snapshot:
     """The sessions of the sub-agents that its turn is waiting for."""
     parent: str | None = None
     """The session that this one is a sub-agent of."""
+    resume_at: float | None = None
+    """When it resumes by itself, if an outage has paused it."""
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
     held: str | None = None
@@ -190,6 +194,25 @@ class LimitUse:
     """The seconds for which a `Retry-After` still holds its calls back."""
     waiters: list[LimitWaiter]
     """The calls that have waited longest."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A schedule's line in a listing. Times are in seconds since 1970."""
+
+    name: str
+    session_id: str
+    content: Json
+    cron: str | None
+    every: float | None
+    tz: str
+    policy: str | None
+    missed: Missed
+    next_at: float
+    last_at: float | None = None
+    last_input_id: str | None = None
+    last_outcome: str | None = None
+    """How the latest tick to end did: an `Outcome`, or `missed` or `rejected`."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,9 @@ MOVES: dict[State, tuple[State, ...]] = {
 
 CLOSED = (DRAINING, COMPLETED)
 
+BY_REQUEST = "request"
+"""The reason for a pause that a caller asked for."""
+
 
 def check_move(source: State, target: State) -> None:
     """Raises `Conflict` unless the table has this move."""

@@ -27,6 +27,8 @@ class Rules(NamedTuple):
     approvals: str = "ask"
     aliases: Mapping[str, str] = MappingProxyType({})
     """Those of `agents` that are only other names, each with the agent that answers to it."""
+    next_cron_time: Callable[[str, str, float], float] | None = None
+    """Gives the first time after this one that a cron expression names in a zone."""
 
 
 class AttemptSpec(Struct, frozen=True):
@@ -150,11 +152,13 @@ class Transaction(Struct):
         if directive.verb == "fence":
             self.in_memory = 0
 
-    def move(self, target: State, reason: str) -> None:
+    def move(
+        self, target: State, reason: str, resume_at: float | None = None, outages: int = 0
+    ) -> None:
         """Moves the session to another state, or raises `Conflict` if there is no such move."""
         source = self.session.state
         check_move(source, target)
-        self.emit(e.StateChanged(source, target, reason))
+        self.emit(e.StateChanged(source, target, reason, resume_at, outages))
         if target is PAUSED:
             self.direct(Directive("hold"))
         elif target is DRAINING:

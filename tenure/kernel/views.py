@@ -10,7 +10,7 @@ from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import STARTED, TIMER, SessionState
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
-from tenure.kernel.rules import budgets, turns
+from tenure.kernel.rules import budgets, schedules, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
 
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
@@ -47,6 +47,10 @@ def summary(session: SessionState) -> Summary:
         times += [input.admitted.due or 0 for input in session.delayed.values()]
     if session.timers.by_call and (earliest := session.timers.earliest()):
         times.append(earliest[0])
+    if session.resume_at is not None:
+        times.append(session.resume_at)
+    if session.schedules:
+        times += schedules.next_ticks(session).values()
     return Summary(
         str(session.state),
         session.created.agent,
@@ -81,6 +85,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         archived=session.archived,
         children=[call.spec.session for call in turns.open_children(session)],
         parent=session.created.parent,
+        resume_at=session.resume_at,
         app_version=session.turn.app_version if session.turn else None,
         held=session.turn.held if session.turn else None,
         title=session.title,
@@ -108,6 +113,8 @@ def waiting_for(session: SessionState) -> str:
         return "Nothing: it is closed."
     if turn and turn.held:
         return f"A version of the app that fits turn {turn.number}, which is held. {turn.held}"
+    if session.resume_at is not None:
+        return f"Its own next try, or a resume: it is paused ({session.paused_by})."
     if session.state is PAUSED:
         way_out = "A top-up" if str(session.paused_by).startswith(budgets.SPENT) else "A resume"
         return f"{way_out}: it is paused ({session.paused_by})."
@@ -116,6 +123,8 @@ def waiting_for(session: SessionState) -> str:
             return f"A free slot on a host that runs agent {session.agent!r}."
         if session.state is FAILED:
             return "A retry or a new input: its last turn failed."
+        if session.schedules:
+            return "A schedule's next tick, or a new input."
         return "A delayed input's time, or a new input." if session.delayed else "An input."
     if turn.cancelling or session.state is DRAINING:
         return f"Turn {turn.number} to stop."

@@ -50,7 +50,10 @@ class Head(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row of `inputs`, `turns` or `items`. An item is `open` while it waits for a person."""
+    """A row of a derived table, such as `inputs`, `turns`, `items` or `schedules`.
+
+    An item is `open` while it waits for a person, and a schedule until it is removed.
+    """
 
     table: str
     id: str
@@ -188,6 +191,14 @@ class SessionStore(EventLog, Protocol):
 
     def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
         """A tenant's open items with their session ids, in order of session id and item id."""
+
+    def schedules(
+        self, tenant: str, after: tuple[str, str], limit: int, name: str | None = None
+    ) -> list[tuple[str, Row]]:
+        """A tenant's open schedules with their session ids, in order of name and session id.
+
+        With a `name`, it gives only those of that name.
+        """
 
     def app_versions(self, tenant: str) -> dict[str, int]:
         """How many of a tenant's unfinished turns each version began. "" counts those with none."""

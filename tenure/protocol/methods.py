@@ -15,12 +15,21 @@ from uuid import uuid4
 
 from pydantic import Field
 
-from tenure.api.service import PAGE_MAX, submit
+from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, submit
 from tenure.kernel import commands as c
-from tenure.kernel.command_table import TABLE, MethodSpec
+from tenure.kernel.command_table import COMMANDS, TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, SessionInfo, Snapshot
+from tenure.kernel.results import (
+    Deletion,
+    LimitUse,
+    Missed,
+    Pending,
+    Receipt,
+    Schedule,
+    SessionInfo,
+    Snapshot,
+)
 from tenure.ports.store import SessionQuery
 from tenure.protocol import frames, tenant_tree
 from tenure.protocol.notifications import Envelope, Subscription
@@ -187,6 +196,45 @@ async def rewind(
 ) -> None:
     """Takes later turns out of the history. If they ran effects, it needs `effects` to be keep."""
     await call.service.rewind(session_id, after_turn, effects, call.request)
+
+
+# ---- Schedules ----
+
+
+@method("schedule.set", "client", "tenant")
+async def schedule(
+    call: RpcCall,
+    session_id: str,
+    name: str,
+    content: Json,
+    cron: str | None = None,
+    every: int | float | None = None,
+    tz: str = "UTC",
+    policy: str | None = None,
+    missed: Missed = "latest",
+    agent: str | None = None,
+) -> Schedule:
+    """Adds a schedule, or replaces the one of that name. `agent` is for a new session."""
+    command = COMMANDS["set_schedule"](name, content, cron, every, tz, policy, missed)
+    return await call.service.schedule(session_id, call.grant.creation(c.Create(agent)), command)
+
+
+@method("schedule.list", "reader")
+async def schedules(
+    call: RpcCall,
+    after_name: str = "",
+    after_session: str = "",
+    limit: Count = SCHEDULES_PAGE_MAX,
+    name: str | None = None,
+) -> list[Schedule]:
+    """A page of schedules in order of name, or only the one of this `name`."""
+    return await call.service.schedules((after_name, after_session), limit, name)
+
+
+@method("schedule.remove", "client")
+async def unschedule(call: RpcCall, name: str) -> bool:
+    """Removes a schedule, and says whether there was one."""
+    return await call.service.unschedule(name)
 
 
 # ---- Watching ----

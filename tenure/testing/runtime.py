@@ -27,7 +27,10 @@ from tenure.testing.recorder import Recorder
 from tenure.turn.port import Agents
 from tenure.values import checks
 
-_EXTERNAL_SETTINGS = ("store", "redis", "blobs", "archives", "backend", "listen", "socket")
+_EXTERNAL_SETTINGS = (
+    *("store", "redis", "blobs", "archives", "backend", "listen", "socket"),
+    "notify_url",
+)
 _CLAIMS = (TurnStarted.TYPE, TurnResumed.TYPE)
 _R = TypeVar("_R", bound="ThrowawayRuntime")
 

@@ -327,3 +327,18 @@ async def test_the_overview_shows_limits_in_use_and_who_waits(page, serve, world
     await push(region(page, "Waiting for a limit").get_by_role("link", name=MARKUP))
     await expect(page.get_by_text("A share of limit 'api', in turn 1.")).to_be_visible()
     await expect(region(page, "Timeline")).to_contain_text("waiting for limit api")
+
+
+async def test_schedules_show_their_next_time_and_last_outcome_and_can_be_removed(page, served):
+    runtime = served.runtime
+    await runtime.schedule(MARKUP, MARKUP, session="s", cron="0 9 29 2 *", tz="Europe/Paris")
+    await runtime.schedule("often", "hello", session="t", every=0.5)
+    await sign_in(page, served, "schedules")
+    rare, often = (page.get_by_role("row").filter(has_text=text) for text in (MARKUP, "often"))
+    await expect(rare).to_contain_text("0 9 29 2 * (Europe/Paris)in ")
+    await expect(often).to_contain_text("succeeded")
+
+    page.on("dialog", lambda dialog: dialog.accept())
+    await push(button(often, "Remove"))
+    await expect(often).to_have_count(0)
+    assert [each.name for each in await runtime.schedules()] == [MARKUP]

@@ -158,8 +158,17 @@ class MemoryStore:
             (key.id, row)
             for key, kept in self._all(require_tenant(tenant))
             for row in sorted(row for row in kept.rows.values() if row.open)
-            if (key.id, row.id) > after
+            if row.table == "items" and (key.id, row.id) > after
         ][:limit]
+
+    def schedules(self, tenant, after, limit, name=None):
+        found = sorted(
+            ((row.id, key.id), row)
+            for key, kept in self._all(require_tenant(tenant))
+            for row in kept.rows.values()
+            if row.open and row.table == "schedules" and name in (None, row.id)
+        )
+        return [(place[1], row) for place, row in found if place > after][:limit]
 
     def keys(self, after, limit):
         return [key for key, kept in self._all() if key > after and kept.head.last_seq][:limit]

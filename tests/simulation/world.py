@@ -131,7 +131,7 @@ class World:
     def _look(self):
         """Plays the operator, calms the faults once they are spent, and sees the end."""
         now, store = self.timeline.now, self.reader.store
-        summaries = [row for _, row in store.sessions(DEFAULT_TENANT, "", 1000)]
+        summaries = [row for _, row, *_ in store.sessions(DEFAULT_TENANT, "", 1000)]
         needs_help = any(row.pending or row.state == "PAUSED" for row in summaries)
         if needs_help and (host := self._ready_host()):
             host.call(self._load.operate)

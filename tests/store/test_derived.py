@@ -181,3 +181,18 @@ def test_agents_are_counted_by_their_sessions_that_are_not_completed(store):
     write(store, OTHER_TENANTS_A, summary=summary(agent="désk", state="FAILED"))
     write(store, B, summary=summary(agent="retired", state="COMPLETED"))
     assert store.agents() == {"désk": 2}
+
+
+def test_open_schedules_are_listed_by_name_and_are_no_items(store):
+    def named(name, open=True):
+        return Row("schedules", name, b"{}", open)
+
+    write(store, A, rows=[named("b"), named("c"), named("gone", open=False)])
+    write(store, B, rows=[named("a\0😀"), named("b"), Row("items", "b", b"{}", True)])
+    write(store, OTHER_TENANTS_A, rows=[named("b")])
+    every = [("b", named("a\0😀")), ("a", named("b")), ("b", named("b")), ("a", named("c"))]
+    assert store.schedules("acme", ("", ""), 9) == every
+    assert store.schedules("acme", ("b", "a"), 1) == every[2:3]
+    assert store.schedules("acme", ("", ""), 9, "b") == every[1:3]
+    assert store.schedules("acme", ("c", ""), 9, "b") == []
+    assert ids(store.open_items("acme", ("", ""), 9)) == ["b"]

@@ -11,6 +11,8 @@ PRINTS = {
         "2 calls are running, and 4 are waiting.",
     ],
     "reminders": ["Reminder: drink water", "Reminder: stretch"],
+    "schedules": ["Report: today's sales", "sales: succeeded"],
+    "notifications": ["Session order-7 waits for the approval of refund.", "Refunded."],
     "forks": ["Lyon", "Lyon, Turin", "Lyon, Geneva"],
     "webhooks": ["Shipping order 7.", "Delivery 1: 200", "Delivery 2: 200"],
     "sub_agents": [

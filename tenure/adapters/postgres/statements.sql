@@ -82,7 +82,18 @@ SELECT tenure.index($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 
 -- name: open_items
 SELECT session, kind, id, body, open FROM tenure.records
-WHERE open AND tenant = $1 AND (session, id) > ($2, $3) ORDER BY session, id LIMIT $4
+WHERE open AND kind = 'items' AND tenant = $1 AND (session, id) > ($2, $3)
+ORDER BY session, id LIMIT $4
+
+-- name: schedules
+SELECT session, kind, id, body, open FROM tenure.records
+WHERE open AND kind = 'schedules' AND tenant = $1 AND (id, session) > ($2, $3)
+ORDER BY id, session LIMIT $4
+
+-- name: schedules_named
+SELECT session, kind, id, body, open FROM tenure.records
+WHERE open AND kind = 'schedules' AND tenant = $1 AND id = $2 AND session > $3
+ORDER BY session LIMIT $4
 
 -- name: keys
 SELECT tenant, session FROM tenure.heads

@@ -42,7 +42,18 @@ INSERT OR IGNORE INTO search_backlog VALUES (?1, ?2);
 
 -- name: open_items
 SELECT session, kind, id, body, open FROM records INDEXED BY records_open
-WHERE open AND tenant = ? AND (session, id) > (?, ?) ORDER BY session, id LIMIT ?
+WHERE open AND kind = 'items' AND tenant = ? AND (session, id) > (?, ?)
+ORDER BY session, id LIMIT ?
+
+-- name: schedules
+SELECT session, kind, id, body, open FROM records INDEXED BY records_schedules
+WHERE open AND kind = 'schedules' AND tenant = ? AND (id, session) > (?, ?)
+ORDER BY id, session LIMIT ?
+
+-- name: schedules_named
+SELECT session, kind, id, body, open FROM records INDEXED BY records_schedules
+WHERE open AND kind = 'schedules' AND tenant = ? AND id = ? AND session > ?
+ORDER BY session LIMIT ?
 
 -- name: keys
 SELECT tenant, session FROM heads

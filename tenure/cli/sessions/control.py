@@ -20,6 +20,16 @@ from tenure.protocol import frames
 _session = click.argument("session_id", metavar="SESSION")
 _input_id = click.option("--input-id", metavar="ID", help="With it, sending again is safe.")
 _wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print its output.")
+data_option = click.option(
+    "--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells."
+)
+
+
+def content_of(text: str, data: bool) -> object:
+    """The input that TEXT and `--data` stand for. With - as TEXT, it is read from stdin."""
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    return frames.parse(text.encode(errors="replace")) if data else text
 
 
 @click.command()
@@ -30,7 +40,7 @@ _wait = click.option("--wait", is_flag=True, help="Wait for the turn, and print 
 @click.option("--agent", help="The agent of a new session.")
 @click.option("--delay", type=click.FloatRange(0), metavar="SECONDS", help="Run it later.")
 @click.option("--priority", type=int, default=0, help="Higher goes first for a slot or a limit.")
-@click.option("--data", is_flag=True, help="TEXT is JSON, to be sent as the value that it spells.")
+@data_option
 @_wait
 @json_option
 @with_runtime
@@ -44,9 +54,7 @@ async def send(
     **options: Any,
 ) -> None:
     """Send an input to a session. With - as TEXT, it is read from stdin."""
-    if text == "-":
-        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
-    content = frames.parse(text.encode(errors="replace")) if data else text
+    content = content_of(text, data)
     session = runtime.session(session_id, agent=agent)
     await _report(runtime, session, await session.send(content, **options), wait)
 

@@ -8,13 +8,14 @@ import { credentials, signInPage } from "./auth.js";
 import { audit } from "./views/audit.js";
 import { inbox } from "./views/inbox.js";
 import { overview } from "./views/overview.js";
+import { schedules } from "./views/schedules.js";
 import { session } from "./views/session.js";
 import { sessions } from "./views/sessions.js";
 import { tree } from "./views/tree.js";
 import { watchVitals } from "./vitals.js";
 
 // A view takes its scope and the host's vitals, and returns the function that draws it.
-const VIEWS = { overview, tree, sessions, inbox, audit };
+const VIEWS = { overview, tree, sessions, inbox, audit, schedules };
 const NAMES = Object.keys(VIEWS);
 
 const who = await credentials();

@@ -10,6 +10,7 @@ const ICONS = {
   sessions: "M4 5h16v11H10l-4 4v-4H4z",
   inbox: "M3 13l3-8h12l3 8v6H3zM3 13h5l1.5 3h5l1.5-3h5",
   audit: "M12 3l8 3v6c0 5-4 8-8 9-4-1-8-4-8-9V6zM9 12l2 2 4-4",
+  schedules: "M4 6h16v14H4zM4 10h16M8 3v5M16 3v5",
 };
 const STATUSES = { connecting: "Connecting", live: "Live", lost: "Offline" };
 const THEME = "tenure theme";

@@ -5,9 +5,9 @@ import { words } from "./format.js";
 
 const TOAST_MS = { good: 4000, bad: 12_000 };
 const TONES = {
-  good: ["RUNNING", "running", "Ready", "allow", "up"],
+  good: ["RUNNING", "running", "Ready", "allow", "up", "succeeded"],
   warn: ["WAITING_APPROVAL", "PAUSED", "DRAINING", "Degraded", "Draining", "stopping", "undecided"],
-  bad: ["FAILED", "Failed", "restarting", "unreachable", "deny", "login_required", "down"],
+  bad: ["FAILED", "failed", "Failed", "restarting", "unreachable", "deny", "login_required", "down"],
 };
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state));

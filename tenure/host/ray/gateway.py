@@ -40,6 +40,7 @@ from tenure.turn.port import Agents
 _CHECK_SECONDS = 1.0
 _GATEWAY_SETTINGS = (
     *("backend", "ray_address", "ray_shards", "retention", "archives", "required_endpoints"),
+    *("notify_url", "notify_secret"),
     *("listen", "socket", "tokens", "tls_cert", "tls_key", "allowed_hosts", "allowed_origins"),
 )
 

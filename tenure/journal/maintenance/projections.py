@@ -9,13 +9,14 @@ import asyncio
 import inspect
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, TypeAlias
 
 from tenure import logs
-from tenure.journal.loading import PAGE, scan
+from tenure.journal import codec
+from tenure.journal.loading import PAGE, scan, stored_events
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Event, SessionKey
 from tenure.ports.blobs import Blobs
@@ -25,6 +26,7 @@ from tenure.values.data import clean_text
 
 Handler: TypeAlias = Callable[[str, Event], Any]
 """Takes a tenant and an event. It may be async."""
+_Read: TypeAlias = tuple[StoredEvent, Event | None]
 
 RETRY_PAUSES = (0.1, 0.5, 2.0, 10.0)
 ERROR_CHARACTERS_MAX = 2000
@@ -59,20 +61,34 @@ class Projector:
     """Runs one projection: hands events to its handler, and stores how far it has read."""
 
     def __init__(
-        self, store: EventLog, blobs: Blobs, maintenance: Maintenance, name: str, handler: Handler
+        self,
+        store: EventLog,
+        blobs: Blobs,
+        maintenance: Maintenance,
+        name: str,
+        handler: Handler,
+        *,
+        types: Collection[str] | None = None,
+        retry_pauses: tuple[float, ...] | None = None,
     ) -> None:
+        """With `types`, events of any other type are passed over, and are not even decoded."""
+        self._types, self._pauses = types, RETRY_PAUSES if retry_pauses is None else retry_pauses
         self._store, self._blobs, self._maintenance = store, blobs, maintenance
         self._name, self._handler = name, handler
         self._unreadable: set[SessionKey] = set()
 
-    async def follow(self) -> NoReturn:
-        """Runs for ever. To spare a large store, it rests ten times as long as an empty pass."""
+    async def follow(self, rest: float = 0.0) -> NoReturn:
+        """Runs for ever. To spare a large store, it rests ten times as long as an empty pass.
+
+        After any other pass it rests for `rest` seconds.
+        """
         await asyncio.to_thread(self._maintenance.enrol, self._name)
         while True:
             began = time.monotonic()
             try:
-                if not await self._catch_up_all():
-                    await asyncio.sleep(max(_SHORTEST_PAUSE, 10 * (time.monotonic() - began)))
+                busy = await self._catch_up_all()
+                idle = max(_SHORTEST_PAUSE, rest, 10 * (time.monotonic() - began))
+                await asyncio.sleep(rest if busy else idle)
             except StoreDown as down:
                 logs.warning("projection.waiting", projection=self._name, reason=down.message)
                 await asyncio.sleep(1)
@@ -116,17 +132,17 @@ class Projector:
             if offset != await asyncio.to_thread(self._maintenance.offset, self._name, key):
                 break  # The session was deleted, and this page is of a new one with its id.
             for stored, event in page:
-                if error := await self._deliver(key, event, RETRY_PAUSES):
+                if error := await self._deliver(key, event, self._pauses):
                     logs.error("projection.dead_letter", projection=self._name, seq=stored.seq)
                     await asyncio.to_thread(advance, stored, error)
             await asyncio.to_thread(advance, page[-1][0])
             offset, count = page[-1][0].seq, count + len(page)
         return count
 
-    def _page(self, key: SessionKey, after: int, until: int) -> list[tuple[StoredEvent, Event]]:
+    def _page(self, key: SessionKey, after: int, until: int) -> list[_Read]:
         """The next events, or none if the session is unreadable, so that it holds up no other."""
         try:
-            page = list(islice(scan(self._store, self._blobs, key, after, until), PAGE))
+            page = list(islice(self._scan(key, after, until), PAGE))
         except StoreDown:
             raise
         except TenureError as error:
@@ -137,8 +153,20 @@ class Projector:
         self._unreadable.discard(key)
         return page
 
-    async def _deliver(self, key: SessionKey, event: Event, pauses: tuple[float, ...]) -> str:
+    def _scan(self, key: SessionKey, after: int, until: int) -> Iterator[_Read]:
+        if (types := self._types) is None:
+            return scan(self._store, self._blobs, key, after, until)
+        return (
+            (stored, codec.read(key, stored, self._blobs) if stored.type in types else None)
+            for stored in stored_events(self._store, key, after, until)
+        )
+
+    async def _deliver(
+        self, key: SessionKey, event: Event | None, pauses: tuple[float, ...]
+    ) -> str:
         """Calls the handler, again after each pause. Returns the last error, or "" on success."""
+        if event is None:
+            return ""
         try:
             call = partial(self._handler, key.tenant, event)
             done = call() if inspect.iscoroutinefunction(call) else await asyncio.to_thread(call)

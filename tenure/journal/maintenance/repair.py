@@ -71,7 +71,9 @@ def set_aside_damage(
 
 
 def has_unfinished_inputs(session: SessionState) -> bool:
-    return bool(session.turn or session.failed or session.waiting or session.delayed)
+    """A schedule counts, since its ticks are inputs that are yet to come."""
+    to_come = session.waiting or session.delayed or session.schedules
+    return bool(session.turn or session.failed or to_come)
 
 
 def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:

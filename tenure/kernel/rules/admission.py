@@ -68,16 +68,17 @@ def retry(tx: Transaction) -> Receipt:
     input.senders = turns.senders(session.failed, tx.origin.subject)
     input.retry_of = session.failed.number
     input.priority = max(each.admitted.priority for each in session.failed.inputs)
+    input.schedule = session.failed.inputs[0].admitted.schedule
     return admit(tx, input)
 
 
-def admit(tx: Transaction, input: InputAdmitted) -> Receipt:
+def admit(tx: Transaction, input: InputAdmitted, *, bounded: bool = True) -> Receipt:
     """Stores an input with its receipt, or raises the reason why not."""
     session = tx.session
     if session.state in CLOSED:
         raise Conflict(f"The session is {session.state} and takes no input.", "Use a new session.")
     if input.due is None:
-        input.receipt = _apply_policy(tx, input)
+        input.receipt = _apply_policy(tx, input, bounded=bounded)
     elif sum(each.admitted.due is not None for each in turns.unpromoted(session)) >= DELAYED_MAX:
         raise RateLimited(
             f"The session already holds {DELAYED_MAX} delayed inputs.", "Withdraw some of them."

@@ -21,6 +21,9 @@ from tenure.kernel.rules.effects import Instruction
 from tenure.kernel.states import CLOSED, DRAINING, PAUSED
 from tenure.kernel.transaction import Transaction
 
+RESUME_DELAYS = (60.0, 120.0, 240.0, 480.0, 600.0)
+"""Each is drawn out by up to half, so that the sessions of one outage do not come back together."""
+
 
 def record_step(tx: Transaction, command: RecordStep) -> None:
     """Logs a step's start or its end, unless the log has it already."""
@@ -70,8 +73,18 @@ def mark(tx: Transaction, command: Mark) -> None:
 
 
 def hold(tx: Transaction, command: Hold) -> None:
-    if tx.session.state not in (PAUSED, *CLOSED):
+    """Pauses the session. After an outage it resumes by itself, later each time for one turn."""
+    session = tx.session
+    assert session.turn
+    if session.state in (PAUSED, *CLOSED):
+        return
+    if command.retry_after is None:
         tx.move(PAUSED, command.reason)
+    else:
+        outages = session.turn.outages
+        delay = max(RESUME_DELAYS[min(outages, len(RESUME_DELAYS) - 1)], command.retry_after)
+        jitter = int(tx.new_id()[:4], 16) / 0x10000 * min(delay, RESUME_DELAYS[-1]) / 2
+        tx.move(PAUSED, command.reason, tx.now + delay + jitter, outages + 1)
 
 
 def note(tx: Transaction, command: Note) -> bool:

@@ -15,7 +15,16 @@ from tenure.kernel.events import Amounts, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import SessionState
 from tenure.kernel.rules import budgets, turns
-from tenure.kernel.states import CLOSED, COMPLETED, DRAINING, FAILED, IDLE, PAUSED, RUNNING
+from tenure.kernel.states import (
+    BY_REQUEST,
+    CLOSED,
+    COMPLETED,
+    DRAINING,
+    FAILED,
+    IDLE,
+    PAUSED,
+    RUNNING,
+)
 from tenure.kernel.transaction import Directive, Transaction
 
 
@@ -93,7 +102,12 @@ def interrupt(tx: Transaction) -> bool:
 
 
 def pause(tx: Transaction) -> None:
-    tx.move(PAUSED, "request")
+    """Pauses the session until a person resumes it, even one that was to resume by itself."""
+    session = tx.session
+    if session.resume_at is not None or (session.turn and session.turn.held):
+        tx.emit(e.ResumeCancelled())
+    else:
+        tx.move(PAUSED, BY_REQUEST)
 
 
 def resume(tx: Transaction) -> None:
@@ -118,6 +132,8 @@ def close(tx: Transaction) -> None:
     """Drops what waits. A turn at work may still finish, if it needs no new call or answer."""
     session = tx.session
     tx.move(DRAINING, "closed")
+    for name in list(session.schedules):
+        tx.emit(e.ScheduleRemoved(name, turns.CLOSED_REASON))
     for input in turns.unpromoted(session):
         turns.drop(tx, input, "The session was closed.")
     if session.turn and (not session.turn.attempt or turns.has_question(session)):

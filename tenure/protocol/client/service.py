@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
@@ -22,7 +22,7 @@ from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, SessionInfo
+from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, Schedule, SessionInfo
 from tenure.ports.store import SessionQuery
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
@@ -112,6 +112,21 @@ class RemoteService:
 
     async def app_versions(self) -> dict[str, int]:
         return await self.call(m.app_versions)
+
+    async def schedule(
+        self, session_id: str, create: c.Create, command: c.CallerCommand
+    ) -> Schedule:
+        id, agent = checks.name(session_id, "A session's id"), validation.checked(create).agent
+        fields = asdict(validation.checked(command))
+        return await self._change(self._new_request(), m.schedule, id, **fields, agent=agent)
+
+    async def schedules(
+        self, after: tuple[str, str], limit: int, name: str | None
+    ) -> list[Schedule]:
+        return await self.call(m.schedules, *after, limit, name)
+
+    async def unschedule(self, name: str) -> bool:
+        return await self._change(self._new_request(), m.unschedule, checks.name(name, "The name"))
 
     async def tree(self, limit: int | None) -> Node:
         return await self.call(m.tree, checks.optional_count(limit, "limit"))

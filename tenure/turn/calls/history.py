@@ -32,8 +32,9 @@ async def read(attempt: Attempt, last: int | None, calls: bool, skip: TurnRanges
         except (DependencyUnavailable, Damaged) as error:
             failures += 1
             # One more try gets past a prune that was under way.
-            if failures > (1 if isinstance(error, MissingBlob | Damaged) else _OUTAGE_RETRIES):
-                await _pause(attempt, f"its history cannot be read: {error}")
+            lasting = isinstance(error, MissingBlob | Damaged)
+            if failures > (1 if lasting else _OUTAGE_RETRIES):
+                await _pause(attempt, f"its history cannot be read: {error}", lasting)
                 failures = 0
         await asyncio.sleep(_RETRY_SECONDS)
 
@@ -45,7 +46,7 @@ async def _keep_from_pruning(attempt: Attempt, depth: int) -> None:
         attempt.spec = replace(attempt.spec, history_depth=depth)
 
 
-async def _pause(attempt: Attempt, reason: str) -> None:
+async def _pause(attempt: Attempt, reason: str, lasting: bool) -> None:
     with OpenCall(attempt, STEP, "history", None) as call:
-        await attempt.ask(c.Hold(attempt.spec.attempt, reason))
+        await attempt.ask(c.Hold(attempt.spec.attempt, reason, None if lasting else 0))
         await attempt.gate(call)

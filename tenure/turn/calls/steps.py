@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 Failures: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
+_PAUSE_MAX = 24 * 3600
 _FIRST_DELAY, _LONGEST_DELAY = 0.2, 30.0
 
 
@@ -112,7 +113,7 @@ async def _run_with_retries(call: OpenCall, wanted: Step, returns: Returns) -> P
         elif isinstance(error, Unavailable):
             tries.discard(attempt, frame)
             reason = f"step {call.name!r} is down: {exceptions.describe(error)[:500]}"
-            await attempt.ask(c.Hold(attempt.spec.attempt, reason))
+            await attempt.ask(c.Hold(attempt.spec.attempt, reason, _least_pause(error)))
             failures = 0
         else:
             if attempt.on_trial and call.target in attempt.record.children:
@@ -139,6 +140,12 @@ async def _try_with_share(
         return value, error
     finally:
         share.give_back()
+
+
+def _least_pause(error: Unavailable) -> float:
+    from tenure.values.retry_after import retry_after
+
+    return min(retry_after(error), _PAUSE_MAX)
 
 
 async def _try(

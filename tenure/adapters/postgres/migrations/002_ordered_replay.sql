@@ -366,3 +366,7 @@ BEGIN
     RETURN taken;
 END
 $$;
+-- A schedule's row is open too, and is found by its name.
+DROP INDEX tenure.records_tenant_session_id_idx;
+CREATE INDEX ON tenure.records (tenant, session, id) WHERE open AND kind = 'items';
+CREATE INDEX ON tenure.records (tenant, id, session) WHERE open AND kind = 'schedules';

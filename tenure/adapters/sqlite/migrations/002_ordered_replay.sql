@@ -49,3 +49,7 @@ CREATE TABLE search_endings (
     PRIMARY KEY (tenant, session, outcome, ended_at)
 ) WITHOUT ROWID;
 CREATE INDEX search_endings_by_time ON search_endings (tenant, outcome, ended_at);
+-- A schedule's row is open too, and is found by its name.
+DROP INDEX records_open;
+CREATE INDEX records_open ON records (tenant, session, id) WHERE open AND kind = 'items';
+CREATE INDEX records_schedules ON records (tenant, id, session) WHERE open AND kind = 'schedules';

@@ -37,7 +37,7 @@ export function session(scope, sessionId) {
     return h("button", { key: label, onclick }, label);
   }
 
-  function controls({ state, running, held }) {
+  function controls({ state, running, held, resumeAt }) {
     if (!client.may("client") || state === "COMPLETED") return [];
     const path = `/sessions/${client.welcome.tenant}/${sessionId}`;
     const kill = () => scope.act("supervision.kill", { path }, `Killed ${path}.`);
@@ -46,6 +46,7 @@ export function session(scope, sessionId) {
       state === "PAUSED"
         ? action("Resume", "session.resumeRun", "Resumed.")
         : action("Pause", "session.pause", "Paused."),
+      resumeAt && action("Keep paused", "session.pause", "It stays paused until it is resumed."),
       held && client.may("operator") && action("Fail", "session.fail", "The held turn has failed."),
       running.length > 0 && action("Interrupt", "session.interrupt", "Interrupted."),
       state === "RUNNING" &&

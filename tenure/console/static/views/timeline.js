@@ -45,6 +45,14 @@ const ENTRIES = {
   }),
   "turn.adopted": (p) => ({ text: `Turn ${p.turn} goes on under ${p.app_version}` }),
   "turn.patched": (p) => ({ text: `Patch ${p.name}`, note: p.value ? "new path" : "old path" }),
+  "session.resume.cancelled": (p, { actor }) => ({ text: `Kept paused${by(actor)}` }),
+  "schedule.set": (p, { actor }) => ({ text: `Schedule “${p.name}” set${by(actor)}` }),
+  "schedule.ticked": (p) => ({
+    text: `Schedule “${p.name}” was due at ${clock(p.at)}`,
+    note: p.outcome,
+    tone: p.outcome && "warn",
+  }),
+  "schedule.removed": (p) => ({ text: `Schedule “${p.name}” removed`, note: p.reason }),
   "turn.resumed": (p) => ({ text: `Turn ${p.turn} resumed` }),
   "turn.released": (p) => ({ text: `Turn ${p.turn} released from quarantine` }),
   "turn.suspended": (p) => ({

@@ -1,0 +1,76 @@
+"""Sets and removes schedules by name. A name is the tenant's, and a schedule is a session's.
+
+So a name that is given another session moves in two commits. It leaves the old session first, so
+that no tick reaches both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from tenure.api import validation
+from tenure.api.service import SCHEDULES_PAGE_MAX, Service
+from tenure.kernel.command_table import COMMANDS
+from tenure.kernel.commands import CallerCommand, Create
+from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
+from tenure.kernel.results import Schedule
+from tenure.values import checks, cron
+
+EVERY_MIN, EVERY_MAX = 0.1, 10**9
+_TRIES = 5
+
+
+async def set_schedule(
+    service: Service, session_id: str, create: Create, command: CallerCommand, now: float
+) -> Schedule:
+    """Makes the session if need be, and leaves it the only one that has the schedule."""
+    wanted: Any = validation.checked(command)
+    _check_timing(wanted.cron, wanted.every, wanted.tz, now)
+    name, session_id = wanted.name, checks.name(session_id, "A session's id")
+    await service.command(session_id, create)
+    for _ in range(_TRIES):
+        if others := [
+            each for each in await _named(service, name) if each.session_id != session_id
+        ]:
+            await service.command(session_id, COMMANDS["check_room"](name))
+            await _remove(service, others)
+        await service.command(session_id, wanted)
+        # Callers who race to give it different sessions all keep the last in order of id.
+        while len(found := await _named(service, name)) > 1:
+            await _remove(service, found[:-1])
+        if found:
+            return found[0]
+    raise Conflict(f"Others keep removing schedule {name!r}.", "Set it again when they have ended.")
+
+
+async def unschedule(service: Service, name: str) -> bool:
+    return await _remove(service, await _named(service, checks.name(name, "The name")))
+
+
+def _check_timing(expression: str | None, every: float | None, tz: str, now: float) -> None:
+    if (expression is None) == (every is None):
+        raise InvalidArgument(
+            "A schedule takes either cron or every.", 'Give one, as in cron="0 9 * * *".'
+        )
+    if expression is not None:
+        cron.next_time(expression, tz, now)
+    elif every is None or isinstance(every, bool) or not EVERY_MIN <= every <= EVERY_MAX:
+        raise InvalidArgument(
+            f"every must be from {EVERY_MIN} to {EVERY_MAX:,}, not {every!r}.",
+            "Durations are in seconds.",
+        )
+    cron.zone(tz)
+
+
+async def _named(service: Service, name: str) -> list[Schedule]:
+    return await service.schedules(("", ""), SCHEDULES_PAGE_MAX, name)
+
+
+async def _remove(service: Service, schedules: Iterable[Schedule]) -> bool:
+    removed = False
+    for each in schedules:
+        with suppress(NotFound):  # Its session has just been deleted.
+            removed |= await service.command(each.session_id, COMMANDS["unschedule"](each.name))
+    return removed
