@@ -49,7 +49,9 @@ def stored_bytes():
         rows = [row for (table,) in tables for row in sql(url, f"SELECT * FROM tenure.{table}")]
     else:
         db = apsw.Connection(".tenure/tenure.db", apsw.SQLITE_OPEN_READONLY)
-        tables = db.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall()
+        tables = list(
+            db.execute("SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage")
+        )
         rows = [row for (table,) in tables for row in db.execute(f"SELECT * FROM {table}")]
         db.close()
     files = [path.read_bytes() for path in Path(".tenure/blobs").glob("*/*")]
