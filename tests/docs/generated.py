@@ -12,7 +12,14 @@ from tenure.kernel import effect_states, events
 from tenure.kernel.states import IDLE, MOVES
 
 DOCS = Path(__file__).parents[2] / "docs"
-EVENT_SECTIONS = ("Sessions and inputs", "Turns", "Recorded calls", "Recovery", "Tools")
+EVENT_SECTIONS = (
+    "Sessions and inputs",
+    "Schedules",
+    "Turns",
+    "Recorded calls",
+    "Recovery",
+    "Tools",
+)
 SHARED_FIELDS = {
     events.CallSpec: "[spec](#the-spec-of-a-call)",
     events.CallOutcome: "[outcome](#the-outcome-of-a-call)",

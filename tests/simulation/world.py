@@ -12,6 +12,7 @@ from tenure.api.service import DEFAULT_TENANT
 from tenure.journal.reading import Reader
 from tenure.kernel.errors import DependencyUnavailable, TenureError
 from tenure.kernel.transaction import Rules
+from tenure.ports.store import SessionQuery
 from tenure.supervision.supervisor import walk
 from tenure.testing.invariants import check
 from tenure.testing.load import Load
@@ -131,7 +132,7 @@ class World:
     def _look(self):
         """Plays the operator, calms the faults once they are spent, and sees the end."""
         now, store = self.timeline.now, self.reader.store
-        summaries = [row for _, row, *_ in store.sessions(DEFAULT_TENANT, "", 1000)]
+        summaries = [row for _, row, _ in store.sessions(DEFAULT_TENANT, SessionQuery(), 1000)]
         needs_help = any(row.pending or row.state == "PAUSED" for row in summaries)
         if needs_help and (host := self._ready_host()):
             host.call(self._load.operate)

@@ -115,6 +115,23 @@ async def test_the_last_outcome_follows_a_retry_and_no_other_input(runtime):
     assert (await caught_up(runtime)).last_outcome == "succeeded"
 
 
+async def test_two_hosts_set_it_at_their_start_and_one_goes_on_with_each_tick(postgres_url):
+    async def start_up(runtime):
+        await runtime.schedule("n", "x", session="s", every=0.1, missed="all")
+
+    async with tenure.open(agent, home="a", store=postgres_url) as staying:
+        session = staying.session("s")
+        async with tenure.open(agent, home="b", store=postgres_url) as leaving:
+            await start_up(leaving)
+            await start_up(staying)
+            await logged(session, "turn.ended", times=3)
+        await logged(session, "turn.ended", times=(await session.snapshot()).turns + 3)
+        await staying.unschedule("n")
+        (first,) = await payloads(session, "schedule.set")
+        times = await times_run(staying)
+    assert [round((at - first["next_at"]) * 10) for at in times] == list(range(len(times)))
+
+
 async def test_a_fork_has_none_of_its_sources_schedules(runtime):
     await runtime.schedule("n", "x", session="s", every=HOUR)
     await output_of(runtime.session("s"))

@@ -8,7 +8,7 @@ from typing import Literal
 import click
 
 from tenure.api.runtime import Runtime
-from tenure.cli.options import json_value, with_runtime
+from tenure.cli.options import json_value, one_of, with_runtime
 from tenure.cli.output import echo, json_option, print_json, say, wants_json
 from tenure.kernel.results import PastTurn, text_of
 
@@ -52,7 +52,7 @@ async def update(runtime: Runtime, session_id: str, title: str | None, metadata:
 @click.argument("after_turn", type=click.IntRange(0))
 @click.option(
     "--effects",
-    type=click.Choice(["refuse", "keep"]),
+    type=one_of(["refuse", "keep"]),
     default="refuse",
     show_default=True,
     help="What to do if the later turns ran effects. With keep, the state stays as it is.",
