@@ -21,12 +21,13 @@ from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History, read_turns
 from tenure.integrations.models import Work, call_model
 from tenure.integrations.options import Hints, Options
+from tenure.integrations.realignment import Realignment
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Amounts, Json
 from tenure.kernel.identity import digest
-from tenure.kernel.model import STEP
+from tenure.kernel.model import STEERING, STEP
 from tenure.kernel.results import USER, Decision, PastTurn
 from tenure.turn.calls import effects
 from tenure.turn.environment import annotate_span
@@ -69,6 +70,7 @@ class Conversation:
         self, turn: Turn, options: Options, history: History, unsaved: list[PastTurn]
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
+        self.realignment = Realignment(turn)
         calls = turn._attempt.record.calls.values()
         self.is_format_1 = any(call.kind == STEP and call.task is None for call in calls)
         """Whether this turn has calls in stored format 1, which a new effect must not precede."""
@@ -144,12 +146,16 @@ class Conversation:
         async def changes() -> Json:
             return self._transcript.note(messages(), self._inputs_seen)
 
-        if not self.is_nested:
+        async def make() -> None:
             self._transcript.apply(await self.turn.step(NOTE, changes))
+
+        if not self.is_nested:
+            await self.realignment.in_its_place(STEP, NOTE, make)
 
     async def steering_content(self) -> Content:
         """What the model is told before its next call: of edited approvals, and from users."""
-        contents = [] if self.is_nested else await self.turn.steering()
+        read = partial(self.realignment.in_its_place, STEERING, STEERING, self.turn.steering)
+        contents = [] if self.is_nested else [each for some in await read() for each in some]
         self._inputs_seen += len(contents)
         for content in contents:
             self._transcript.on_input(content)
@@ -270,6 +276,7 @@ class Conversation:
 
     async def ask(self, name: str, preview: Json, *, editable: bool = True) -> Decision:
         to = self._options.audience(name)
+        self.realignment.find_approval(name, preview)
         return await self.turn.approve(name, preview=preview, editable=editable, to=to)
 
     async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:

@@ -82,8 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         model = self.server.model
-        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        model.requests.append(messages)
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        model.requests.append(messages := request["messages"])
         reply = model.script(messages) if _is_paired(messages) else 400
         if isinstance(reply, int | tuple):
             status, message, headers = (reply, "No.", {}) if isinstance(reply, int) else reply
@@ -103,9 +103,23 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, "text/event-stream", self._events(chunks[:-1]), missing)
         reason = "tool_calls" if "tool_calls" in deltas[-1] else "stop"
         usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+        if not request.get("stream"):
+            return self._send(200, "application/json", self._whole(reply, reason, usage))
         chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]})
         chunks.append({"choices": [], "usage": usage})
         return self._send(200, "text/event-stream", self._events(chunks) + "data: [DONE]\n\n")
+
+    def _whole(self, reply, reason, usage):
+        ids = self.server.model.ids
+        functions = [
+            {"name": p[0], "arguments": json.dumps(p[1])} for p in reply if type(p) is tuple
+        ]
+        calls = [{"id": f"call_{next(ids)}", "type": "function", "function": f} for f in functions]
+        text = "".join(part for part in reply if isinstance(part, str))
+        message = {"role": "assistant", "content": text or None, "tool_calls": calls or None}
+        choices = [{"index": 0, "message": message, "finish_reason": reason}]
+        head = {"id": f"chat_{next(ids)}", "object": "chat.completion", "created": 1}
+        return json.dumps(head | {"model": "scripted", "choices": choices, "usage": usage})
 
     def _deltas(self, reply):
         yield {"role": "assistant"}

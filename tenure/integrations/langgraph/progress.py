@@ -7,6 +7,7 @@ too, as the model is told of them.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +16,7 @@ from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
 from langgraph.types import Command
 
+from tenure.integrations.conversation import current_conversation
 from tenure.integrations.langgraph import values
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.scope import OUTERMOST
@@ -24,7 +26,8 @@ from tenure.kernel.results import PastCall, PastTurn
 from tenure.turn.turn import Turn
 from tenure.values.data import copy_of
 
-_STEP = "graph state"
+PROGRESS = "graph state"
+"""The name of the step that records a superstep's changes."""
 
 
 class _Progress:
@@ -41,7 +44,10 @@ class _Progress:
             return changes
 
         if changes:
-            await turn.step(_STEP, progress, key=None if self._name == OUTERMOST else [self._name])
+            key = None if self._name == OUTERMOST else [self._name]
+            step = partial(turn.step, PROGRESS, progress, key=key)
+            if not await current_conversation().realignment.in_its_place(STEP, PROGRESS, step):
+                self.channels = old  # The next step on new ground has these changes too.
 
     def follow(self, changes: Payload) -> None:
         for key, change in changes.items():
@@ -76,7 +82,7 @@ def read(turn: PastTurn) -> Iterator[tuple[str, Payload, bool]]:
     for call in turn.calls:
         if call.status != "done" or call.kind not in (STEP, EFFECT):
             continue
-        if (call.kind, call.name) == (STEP, _STEP) and not isinstance(call.key, str):
+        if (call.kind, call.name) == (STEP, PROGRESS) and not isinstance(call.key, str):
             yield call.key[0] if call.key else OUTERMOST, call.value, False
             continue
         is_node, outcome = isinstance(call.key, list), call.value

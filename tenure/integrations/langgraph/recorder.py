@@ -27,6 +27,7 @@ from tenure.integrations.langgraph.calls import cancelling, is_for
 from tenure.integrations.langgraph.messages import with_ids
 from tenure.integrations.langgraph.nodes import _NodeCall
 from tenure.integrations.langgraph.scope import _PersistentGraph, _Scope, current, here
+from tenure.integrations.langgraph.supersteps import Supersteps
 from tenure.integrations.langgraph.tools import run_tool_node
 from tenure.kernel.events import Json
 from tenure.values.data import copy_of
@@ -91,6 +92,7 @@ class _Recorder:
         self._name, self._was_cancelled = name, False
         self.graph, self._scope, self._seed = graph, scope, seed
         self._facts = analysis.facts_of(graph)
+        self._supersteps = Supersteps(graph.nodes, scope.place)
 
     def copy(self, around: Callable[[Run], Run] = lambda run: run) -> Graph:
         """The recorded graph. `around` wraps each node but a `ToolNode` and a subgraph."""
@@ -113,11 +115,11 @@ class _Recorder:
             run = partial(_subgraph, name, node.bound)
         else:
             run = around(partial(self._own_node, name, node))
-        bound = _Recorded(node.bound, partial(self._task, run))
+        bound = _Recorded(node.bound, partial(self._task, name, run))
         return node.copy({"bound": bound, "writers": writers, "timeout": None})
 
-    async def _task(self, run: Run, state: Any, config: RunnableConfig) -> Any:
-        scope = self._scope.at_task(config)
+    async def _task(self, name: str, run: Run, state: Any, config: RunnableConfig) -> Any:
+        scope = self._scope.at_task(await self._supersteps.begin(name, config))
         if self._name:
             read = partial(config["configurable"][CONFIG_KEY_READ], list(self.graph.channels))
             own = _PersistentGraph(self._name, read)
@@ -164,7 +166,7 @@ class _Recorder:
         branch = writer.afunc.__self__
 
         async def route(state: Any, config: RunnableConfig) -> Any:
-            scope = self._scope.at_task(config)
+            scope = self._scope.at_task(self._supersteps.task_of(config))
             scope = replace(scope.at(at), place=(*scope.place, at))
             call = _NodeCall(f"edge from {node}", scope, state, config, branch.path, facts)
             call.counts_tokens, call.streams = True, False

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
-
 from tenure.integrations.conversation import Conversation
 from tenure.kernel.events import Amounts, Json
 from tenure.kernel.identity import digest
@@ -73,9 +71,8 @@ class _Scope:
     def at(self, step: Json) -> _Scope:
         return replace(self, path=digest([self.path, step])[:16], _numbers=count())
 
-    def at_task(self, config: RunnableConfig) -> _Scope:
-        """The scope of a task, named by its superstep and path. LangGraph's ids are random."""
-        task = [config["metadata"]["langgraph_step"], config["metadata"]["langgraph_path"]]
+    def at_task(self, task: list[Json]) -> _Scope:
+        """The scope of a task, named by its superstep and path."""
         return replace(self.at(task), place=(*self.place, task))
 
     def next_number(self) -> int:

@@ -17,7 +17,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from tenure.integrations import outages, tokens
 from tenure.integrations.conversation import recording
 from tenure.integrations.models import Work
-from tenure.integrations.pydantic_ai import usage
+from tenure.integrations.pydantic_ai import renames, usage
 from tenure.kernel.events import Amounts, Json
 
 _OUTAGES = (
@@ -59,8 +59,9 @@ class _Backend(engine.JournalCallableOperationBackend[Any]):
             return await body()
         # Messages hold times and ids that each replay makes anew, so they are no part of a key.
         ctx = next((each for each in cache_key if isinstance(each, ai.RunContext)), None)
-        name = _ADDRESS.sub("", name)
-        key: list[Json] = [name, ctx and ctx.run_step, ctx and ctx.tool_call_id]
+        own: list[Json] = [_ADDRESS.sub("", name), ctx and ctx.run_step, ctx and ctx.tool_call_id]
+        key = renames.as_recorded(conversation, own)
+        name = key[0]
         is_outage = partial(_is_outage, ctx)
         if isinstance(operation_id, engine.ModelCompactMessagesId):
             return await conversation.model(body, is_outage, _measure, key=key, name=name[-256:])
@@ -71,7 +72,8 @@ class _Backend(engine.JournalCallableOperationBackend[Any]):
         answer = await conversation.model(body, is_outage, _measure, key=key, hosted=hosted)
         if ctx and conversation.is_cut:
             await usage.add_summaries(ctx.usage)
-        return answer
+        # What a stream has recorded may hold more than the response.
+        return answer if operation_id.streaming else answer.get("response", answer)
 
 
 def lend(model: Model[Any], name: str | None) -> str:

@@ -14,8 +14,8 @@ from pydantic_ai.models import Model
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.options import Options, check_keywords, made_by
-from tenure.integrations.pydantic_ai import checks, idle, messages, subagents, usage
-from tenure.integrations.pydantic_ai.capability import with_durability
+from tenure.integrations.pydantic_ai import checks, idle, messages, renames, subagents, usage
+from tenure.integrations.pydantic_ai.capability import TenureDurability, with_durability
 from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 
@@ -44,6 +44,8 @@ def durable(
     # The system prompt lives in the first message, which may be out of the history by now.
     given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *late_checks]
     capabilities = with_durability(agent, given, stream=stream)
+    own = TenureDurability.from_agent(agent)
+    name = (own or next(c for c in capabilities if isinstance(c, TenureDurability))).name
     subagents.install()
 
     async def run(turn: Turn) -> Any:
@@ -55,7 +57,7 @@ def durable(
         with subagents.recorded():
             conversation = await Conversation.open(turn, options, messages.DIALECT)
         installed = [await _installed(conversation)] if installed_tools else []
-        with conversation.entered():
+        with conversation.entered(), renames.following(conversation, name, stream=stream):
             used = ai.RunUsage()
             if options.summarize and options.max_history_tokens is not None:
                 await usage.add_summaries(used)

@@ -23,6 +23,7 @@ from tenure.integrations.context import setting
 from tenure.integrations.conversation import current_conversation, recording
 from tenure.integrations.pydantic_ai import usage
 from tenure.integrations.pydantic_ai.capability import with_durability
+from tenure.integrations.pydantic_ai.renames import SUB_AGENT
 from tenure.kernel.errors import InvalidArgument
 
 
@@ -83,7 +84,7 @@ async def _nested(
 ) -> AsyncIterator[Any]:
     outer = current_conversation()
     given = keywords.get("capabilities") or []
-    keywords["capabilities"] = with_durability(agent, given, stream=False, name="sub-agent")
+    keywords["capabilities"] = with_durability(agent, given, stream=False, name=SUB_AGENT)
     if (deps := keywords.get("deps")) is not None and deps is not top.deps:
         outer.track(**{f"deps of sub-agent {outer.turn.uuid().hex[:8]}": deps})
     with outer.nested("sub-agent"), setting(_IN_DURABLE_UNIT, False):

@@ -74,7 +74,8 @@ class Replay:
         self._abandoned: _Calls = {}
         self._off_path: _Calls = {}
         self._refused: BaseCall | None = None
-        self._code_changed = False
+        self.code_changed = False
+        """The code is known to differ from the record, so a new result need not wait for it."""
         self.progress_at = attempt.env.now()
         for call in self._record.calls.values():
             self.changed(call)
@@ -267,7 +268,7 @@ class Replay:
         may_wait = self.may_yet_ask()
         if self._bring_forward(str(head), may_wait):
             return Next.GO_ON
-        if self._code_changed and (plain := self._undecided_with_data()):
+        if self.code_changed and (plain := self._undecided_with_data()):
             self._decide(plain)
             return Next.GO_ON
         if may_wait:
@@ -305,10 +306,10 @@ class Replay:
             return False
         if self._share_a_task(new, head):
             self.progress_at = self._attempt.env.now()
-        elif (may_wait and not self._code_changed) or self._has_gone_past(head):
+        elif (may_wait and not self.code_changed) or self._has_gone_past(head):
             return False
         else:
-            self._code_changed = True
+            self.code_changed = True
         order.bring_forward(new)
         return True
 
@@ -354,7 +355,7 @@ class Replay:
             self._stop_at(next(iter(self._off_path)))
         else:
             return Next.IDLE  # An answer could still lead back to the path.
-        self._code_changed = True
+        self.code_changed = True
         return Next.GO_ON
 
     def _stop_at(self, call: BaseCall) -> None:
