@@ -17,16 +17,28 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 
-from tenure.turn.port import Agents
+from tenure.turn.port import Agent, Agents
 
 _IMPORT = re.compile(rb"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))")
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
+class _FromLifespan(dict[str, Agent]):
+    lifespan: object
+
+
+def made_by(lifespan: object, agents: Agents) -> dict[str, Agent]:
+    """The same agents, whose version also covers the code of the lifespan that yielded them."""
+    marked = _FromLifespan(agents)
+    marked.lifespan = lifespan
+    return marked
+
+
 def app_version_of(agents: Agents) -> str:
     """The version of these agents' code. Call it in the process that has imported them."""
-    modules = {module for agent in agents.values() for module in _modules_of(agent)}
+    code = [*agents.values(), *([agents.lifespan] if isinstance(agents, _FromLifespan) else ())]
+    modules = {module for each in code for module in _modules_of(each)}
     parts = {part for module in modules or _callers() for part in _digests(module)}
     return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()
 

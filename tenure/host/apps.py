@@ -24,6 +24,7 @@ from types import ModuleType
 from typing import Any, TypeAlias, TypeGuard
 
 from tenure.host.agent_names import named_agents
+from tenure.host.app_version import made_by
 from tenure.kernel.errors import CannotStart, InvalidArgument
 from tenure.turn.port import Agent, Agents
 
@@ -60,12 +61,14 @@ async def open_app(app: str | App) -> AsyncIterator[dict[str, Agent]]:
     """The agents of an app, by name. Enter it in each process that runs them, on their loop."""
     found: Any = load_app(app) if isinstance(app, str) else app
     async with AsyncExitStack() as resources:
-        if is_lifespan(found):
-            with _reported("Opening the app"):
-                found = await resources.enter_async_context(_context_manager(found))
-            if found is None:
-                raise CannotStart("The app yields nothing.", "Yield the agent, or a mapping.")
-        yield named_agents(found)
+        if not is_lifespan(found):
+            yield named_agents(found)
+            return
+        with _reported("Opening the app"):
+            yielded = await resources.enter_async_context(_context_manager(found))
+        if yielded is None:
+            raise CannotStart("The app yields nothing.", "Yield the agent, or a mapping.")
+        yield made_by(found, named_agents(yielded))
 
 
 def is_lifespan(app: object) -> TypeGuard[Lifespan]:

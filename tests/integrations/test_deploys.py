@@ -50,6 +50,7 @@ def langgraph(url, mail, refund, name=None, more=(), **options):
 
 
 QUIET, RENAMED, LIMITED = {"stream": False}, {"name": "helpdesk"}, {"more": ["calls"]}
+TWO = {"more": ["calls", "tools"]}
 CHANGES = {
     "pydantic-ai, renamed": (pydantic_ai, {}, RENAMED, {"name": "third"}),
     "pydantic-ai, stream off and on": (pydantic_ai, {}, QUIET, {}),
@@ -57,7 +58,7 @@ CHANGES = {
     "OpenAI, renamed and quiet": (openai_agents, {}, RENAMED | QUIET, {}),
     "LangGraph, renamed and quiet": (langgraph, {}, RENAMED | QUIET, {}),
     "LangGraph, one more middleware": (langgraph, {}, LIMITED, LIMITED),
-    "LangGraph, yet more": (langgraph, LIMITED, {"more": ["calls", "tools"]}, {"more": ["first", "calls", "tools"]}),
+    "LangGraph, yet more": (langgraph, LIMITED, TWO, {"more": ["first", *TWO["more"]]}),
     "LangGraph, a tool wrapper": (langgraph, {}, {"more": ["retry"]}, {"more": ["retry"]}),
     "LangGraph, one middleware less": (langgraph, LIMITED, {}, {}),
     "LangGraph, a rollback": (langgraph, {}, LIMITED, {}),
