@@ -77,6 +77,11 @@ class Membership:
         self.profile = self.profile._replace(app_versions=since)
         self.version += 1
 
+    def describe(self, **facts: Any) -> None:
+        """Changes what this host tells the others of itself."""
+        self.profile = self.profile._replace(**facts)
+        self.version += 1
+
     def name_of(self, host: str) -> str:
         profile = self.others.get(host) or self.silent.get(host)
         return profile.name if profile else host

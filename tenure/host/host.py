@@ -16,7 +16,7 @@ from tenure.actors.wiring import Limits, Observer, Ports
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.bridge import in_worker, on_scheduler
+from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.host.agent_names import aliases_for, missing_agents
 from tenure.host.app_version import app_version_of
 from tenure.host.apps import App, open_app
@@ -39,7 +39,14 @@ from tenure.kernel.errors import CannotStart, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
-from tenure.observability.lifecycle import PLAN_CREATED, STARTED, STOPPED, HostState, Lifecycle
+from tenure.observability.lifecycle import (
+    LOADED,
+    PLAN_CREATED,
+    STARTED,
+    STOPPED,
+    HostState,
+    Lifecycle,
+)
 from tenure.observability.meters import Meters, TimedExecutor
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe, Prober
@@ -54,6 +61,7 @@ if TYPE_CHECKING:
     from tenure.protocol.context import ServerContext
     from tenure.protocol.grants import Grant
     from tenure.protocol.server.stdio import Stdio
+    from tenure.workers.fleet import Fleet
 
 _PROBE_THREADS = 64
 _SCANS_SECONDS = 1.0
@@ -63,12 +71,30 @@ _SCANS_SECONDS = 1.0
 async def open(agent: App | str, **settings: Any) -> AsyncIterator[Runtime]:
     """Runs an agent, or a mapping of names to agents, in this process and on this event loop.
 
-    It may be named as `module:name`, or be yielded by an async context manager function. Turns that
-    were unfinished at the last stop or crash go on by themselves.
+    It may be named as `module:name`, or be yielded by an async context manager function. A named
+    one can run in `workers` instead. Turns that were unfinished at the last stop or crash go on.
     """
-    checked = load_settings(settings)
-    async with open_app(agent) as agents, Host(agents, checked) as host:
+    async with open_host(agent, partial(load_settings, settings)) as host:
         yield host.runtime()
+
+
+@asynccontextmanager
+async def open_host(
+    app: App | str, read_settings: Callable[[], Settings], **options: Any
+) -> AsyncIterator[Host]:
+    """A host for an app, which is opened in this process, or else in each of its workers."""
+    settings = read_settings()
+    if not settings.workers:
+        async with open_app(app) as agents, Host(agents, settings, **options) as host:
+            yield host
+    elif isinstance(app, str):
+        async with Host(app, settings, read_settings=read_settings, **options) as host:
+            yield host
+    else:
+        raise CannotStart(
+            "A worker imports its agent, so with workers the agent must be given by name.",
+            'Write it as "module:name" or "path/to/file.py:name", or pass workers=0.',
+        )
 
 
 class Host:
@@ -83,11 +109,13 @@ class Host:
     serving: Server | None = None
     shards: Shards | None = None
     """With the Ray backend, the agents run there, and this host is their gateway."""
+    fleet: Fleet | None = None
+    """With workers, the agents run there."""
     _notifier: Child | None = None
 
     def __init__(
         self,
-        agents: Agents,
+        app: Agents | str,
         settings: Settings,
         adapt: Callable[[Ports], Ports] | None = None,
         *,
@@ -96,8 +124,11 @@ class Host:
         read_only: bool = False,
         observers: Sequence[Observer] = (),
         shard_observer: Callable[[Settings], Observer] | None = None,
+        read_settings: Callable[[], Settings] | None = None,
     ) -> None:
-        """`adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
+        """An `app` that is given by name runs in workers, and a reload calls `read_settings`.
+
+        `adapt` may wrap or replace ports, as tests do to add faults or a clock that jumps.
 
         Calls from `tenure x` and `tenure mcp` are taken by a host that has agents and can be
         reached, and by any that `takes_tool_calls`. With the Ray backend, `shard_observer` is sent
@@ -105,6 +136,9 @@ class Host:
 
         A `read_only` host takes no lock and starts no actor, so it recovers and commits nothing.
         """
+        self._named = app if isinstance(app, str) else None
+        agents: Agents = {} if isinstance(app, str) else app
+        self._read_settings = read_settings
         self.settings, self._adapt, self._stdio = settings, adapt, stdio
         self._read_only, self._observers = read_only, observers
         self.shutdown_timeout = settings.shutdown_timeout
@@ -114,15 +148,19 @@ class Host:
         self.process_folder = settings.home.absolute() / "processes"
         """Notes the processes that would have to be ended if this host were killed."""
         self._reachable = bool(settings.listen or settings.socket or stdio)
-        self._keeps_log = bool(agents) or self._reachable
+        self._keeps_log = bool(app) or self._reachable
         """An operator's command on a stopped home is no event in the life of its hosts."""
-        if takes_tool_calls := takes_tool_calls or bool(agents and self._reachable):
+        takes_tool_calls = self._takes_tool_calls = takes_tool_calls or bool(
+            app and self._reachable
+        )
+        if takes_tool_calls and not self._named:
             self.agents |= self.tools.agents
         if agents and settings.probe_smoke:
             from tenure.observability import smoke
 
             self.agents[smoke.AGENT] = smoke.agent
         self.aliases = aliases_for(self.agents, settings)
+        self.agent_names = list(self.agents)
         if agents and settings.backend == "ray":
             from tenure.host.ray.gateway import Shards
 
@@ -174,6 +212,8 @@ class Host:
                 await self._start(resources)
             except BaseException as error:
                 self.lifecycle.move(HostState.FAILED)
+                if self.fleet:
+                    await self.fleet.close()
                 await self._record_stop(error)
                 raise
             self._resources = resources.pop_all()
@@ -194,7 +234,7 @@ class Host:
         with stage("plan"):
             self.plugins = find_plugins(settings)
         with stage("plugins"):
-            probes, tracer = plugin_probes(self.plugins), _tracer(settings, resources)
+            probes, tracer = plugin_probes(self.plugins), open_tracer(settings, resources)
         with stage("ports"):
             self._build(probes | (self.shards.probes if self.shards else {}), tracer, resources)
             if settings.notify_url and self._keeps_log and not self._read_only:
@@ -204,6 +244,10 @@ class Host:
         if self.shards:
             with stage("shards"):
                 await self.shards.start(self.system.host, self.ports.scheduler, resources)
+        if self.fleet:
+            with stage("workers"):
+                self.ports.scheduler.soon(self.fleet.reload, started := Reply())
+                await started.future
         with stage("probes"):
             await self.monitor.probe_at_start()
         with stage("listen"):
@@ -251,6 +295,13 @@ class Host:
             tracer,
             lambda: self.operations.save_bundle(settings.home),
         )
+        if self._named:
+            from tenure.host.workers import make_fleet
+
+            where = self._named, settings, self._read_settings, ports, self.process_folder
+            watching = self.monitor.capabilities, tracer
+            self.fleet = make_fleet(*where, *watching, takes_tool_calls=self._takes_tool_calls)
+            self.fleet.on_app = self._app_loaded
         system = self.system = System(
             ports,
             agents,
@@ -260,6 +311,7 @@ class Host:
             reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
             process_folder=self.process_folder,
+            fleet=self.fleet,
             app_version=None if self.shards else self.app_version,
         )
         erasing = pool("eraser", 1, resources)
@@ -276,6 +328,15 @@ class Host:
         )
         if self._keeps_log:
             lifecycle.keep_in(ports.store, system.host, ports.scheduler, self.workers)
+
+    def _app_loaded(self, app: Payload, versions: list[str]) -> None:
+        """Takes what the newest workers have loaded, and the versions that any worker can run."""
+        names = [name for name in app["agents"] if name not in app["aliases"]]
+        if (app["version"], names) != (self.app_version, self.agent_names):
+            self.lifecycle.record(LOADED, {"version": app["version"], "agents": names})
+        self.app_version, self.agent_names, self.aliases = app["version"], names, app["aliases"]
+        self.system.set_agents(app["agents"], self.aliases)
+        self.system.set_app_versions(versions)
 
     def _branches(self) -> Iterator[Child]:
         """The root's children that belong to the host, in the order in which they start."""
@@ -299,7 +360,7 @@ class Host:
 
     async def _recover(self) -> None:
         system = self.system
-        await self.tools.start(system.tree, sweep=bool(system.rules.agents))
+        await self.tools.start(system.tree, sweep=bool(system.rules.agents) and not self.fleet)
         if not self._read_only and any(self.process_folder.glob("*")):
             from tenure import processes
 
@@ -322,7 +383,7 @@ class Host:
         await asyncio.wait([scans], timeout=_SCANS_SECONDS)
 
     async def _warn_of_missing_agents(self) -> None:
-        if not self.agents:
+        if not self.agent_names:
             return
         with suppress(TenureError):  # The store's probe reports its trouble.
             for name, sessions in (await in_worker(self.workers, self.missing_agents)).items():
@@ -332,7 +393,7 @@ class Host:
     def missing_agents(self) -> dict[str, int]:
         others = list(self.system.peers.membership.others.values()) if self.system.peers else []
         elsewhere = [name for profile in others for name in profile.agents]
-        return missing_agents(self.ports.store, self.agents, elsewhere, self.settings)
+        return missing_agents(self.ports.store, self.agent_names, elsewhere, self.settings)
 
     async def _record_stop(self, error: BaseException | None = None) -> None:
         state = self.lifecycle.state.value
@@ -355,7 +416,8 @@ class Host:
         system, settings = self.system, settings_of(self.settings, self.plugins)
         return {
             "host": system.host,
-            "agents": list(self.agents),
+            "agents": self.agent_names[:],
+            "workers": self.fleet.describe() if self.fleet else [],
             "read_only": system.journal.down is not None,
             "plan": {"ports": dict(self.adapters), "settings": settings},
             "plugins": [plugin._asdict() for plugin in self.plugins],
@@ -374,7 +436,7 @@ class Host:
         from tenure.observability import smoke
 
         async def agent() -> bool:
-            runs_it = smoke.AGENT in self.agents
+            runs_it = smoke.AGENT in self.agent_names
             return runs_it and await smoke.probe_agent(self.runtime(smoke.CALLER), ports.ids)
 
         ports, blocking = self.ports, partial(in_worker, self.workers)
@@ -419,7 +481,7 @@ def host_of(runtime: Runtime) -> Host | None:
     return runtime._host if isinstance(runtime, _HostedRuntime) else None
 
 
-def _tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
+def open_tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
     """A program that has not imported OpenTelemetry has set up no tracer."""
     if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
         return None

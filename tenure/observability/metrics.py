@@ -42,8 +42,15 @@ _COUNTERS = {
     "turns": ("outcome", "Turns that have ended."),
     "inputs": ("status", "Receipts given, duplicates apart."),
     "rejections": ("code", "Inputs rejected."),
-    "restarts": ("actor", "Restarts of sessions' actors and of the root's children."),
+    "restarts": ("actor", "Restarts of sessions' actors, of workers and of the root's children."),
     "events": ("type", "Events committed."),
+}
+_WORKER_PHASES = "starting", "serving", "draining", "leaving", "stopping"
+_OF_A_WORKER: dict[str, tuple[type[Gauge | Counter], str, str]] = {
+    "memory": (Gauge, "memory_bytes", "A worker's resident memory."),
+    "turns": (Gauge, "turns_running", "Turns that a worker is running."),
+    "blocked_seconds": (Gauge, "blocked_seconds", "How long a worker's loop has been blocked."),
+    "cpu_seconds": (Counter, "cpu_seconds", "CPU time that a worker has used."),
 }
 
 
@@ -57,7 +64,7 @@ class _Snapshot(Collector):
         self._diagnostics = diagnostics
 
     def collect(self) -> Iterator[Metric]:
-        for part in (_host, _work, _limits, _store, _latencies):
+        for part in (_host, _work, _workers, _limits, _store, _latencies):
             yield from part(self._diagnostics)
         yield from ProcessCollector(namespace="tenure", registry=None).collect()
 
@@ -91,6 +98,18 @@ def _limits(found: Payload) -> Iterator[Metric]:
     for name, (meaning, read) in _LIMIT_LEVELS.items():
         values = {use.name: read(use) for use in found["limits"] if read(use) is not None}
         yield _by(Gauge, f"limit_{name}", meaning, "limit", values)
+
+
+def _workers(found: Payload) -> Iterator[Metric]:
+    """Only a serving worker has figures of its own, since others may share its name."""
+    if workers := found["workers"]:
+        phases = [each["phase"] for each in workers]
+        counts = {phase: phases.count(phase) for phase in _WORKER_PHASES}
+        yield _by(Gauge, "workers", "Worker processes.", "phase", counts)
+        serving = [each for each in workers if each["phase"] == "serving"]
+        for key, (kind, name, meaning) in _OF_A_WORKER.items():
+            values = {each["name"]: each[key] or 0 for each in serving}
+            yield _by(kind, f"worker_{name}", meaning, "worker", values)
 
 
 def _store(found: Payload) -> Iterator[Metric]:

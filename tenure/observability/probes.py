@@ -74,10 +74,7 @@ class Capabilities:
         """Raises `UnsupportedCapability` if a capability that the feature needs is down."""
         for each in self.known.values():
             if not each.up and feature in each.features:
-                raise UnsupportedCapability(
-                    f"{feature} is off, because the capability {each.name!r} is down.",
-                    "It comes back when a probe passes. `tenure doctor` shows the cause.",
-                )
+                raise feature_off(feature, each.name)
 
     def probe(self, name: str, done: Done = ignore) -> None:
         """Runs a probe. One that hangs is not run again until it returns, so holds one thread."""
@@ -136,6 +133,13 @@ class Prober(Actor):
         for name in self._capabilities.known:
             self._capabilities.probe(name)
         self.after(self._interval, self._probe_all)
+
+
+def feature_off(feature: str, capability: str) -> UnsupportedCapability:
+    return UnsupportedCapability(
+        f"{feature} is off, because the capability {capability!r} is down.",
+        "It comes back when a probe passes. `tenure doctor` shows the cause.",
+    )
 
 
 def cause_of(error: BaseException | None) -> str:

@@ -92,12 +92,29 @@ class Tracer:
             context = span.get_span_context()
             trace_id = f"{context.trace_id:032x}" if context.is_valid else None
             if trace_id and isinstance(command, c.Send):
-                with self._lock:
-                    self._admissions[key, trace_id, command.input_id] = context
-                    self._admissions[key, trace_id, None] = context
-                    while len(self._admissions) > 2 * ADMISSIONS_REMEMBERED:
-                        self._admissions.popitem(last=False)
+                self._remember(key, trace_id, command.input_id, context)
             yield trace_id
+
+    def traceparent(self, spec: AttemptSpec) -> str | None:
+        """The parent of a turn's span, for the tracer of the worker that is to `adopt` it."""
+        headers: dict[str, str] = {}
+        parent = self._parent(spec.key, spec.trace_id, spec.input_ids)
+        TraceContextTextMapPropagator().inject(headers, parent)
+        return headers.get("traceparent")
+
+    def adopt(self, spec: AttemptSpec, header: str) -> None:
+        parent = TraceContextTextMapPropagator().extract({"traceparent": header})
+        context = trace.get_current_span(parent).get_span_context()
+        self._remember(spec.key, str(spec.trace_id), spec.input_ids[0], context)
+
+    def _remember(
+        self, key: SessionKey, trace_id: str, input_id: str | None, context: SpanContext
+    ) -> None:
+        with self._lock:
+            self._admissions[key, trace_id, input_id] = context
+            self._admissions[key, trace_id, None] = context
+            while len(self._admissions) > 2 * ADMISSIONS_REMEMBERED:
+                self._admissions.popitem(last=False)
 
     def observe(self, kind: str, name: str, spec: AttemptSpec) -> AbstractContextManager[object]:
         """The span of a turn, step or effect. The last two find their parent in the turn's task."""

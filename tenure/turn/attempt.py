@@ -46,13 +46,14 @@ class Attempt(BaseAttempt):
     """One run of the agent function. Parts that most turns do without are made when needed."""
 
     __slots__ = (
-        "_draining", "_ending", "_held", "_lookalikes", "_misfit", "_scope", "_seen_seq",
-        "activity", "delivery", "emitter", "lease", "root", "runs", "shut", "state",
+        "_draining", "_ending", "_held", "_lookalikes", "_misfit", "_moving", "_scope",
+        "_seen_seq", "activity", "delivery", "emitter", "lease", "root", "runs", "shut", "state",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
         super().__init__(env, spec)
         self.lease, self._held, self._draining = lease, False, False
+        self._moving = False
         self.shut = self.cancelling
         """New calls have to wait at the `gate`."""
 
@@ -92,12 +93,13 @@ class Attempt(BaseAttempt):
         if verb in ("hold", "release"):
             self._held = verb == "hold"
         self._draining |= verb == "drain"
+        self._moving |= verb == "move"
         self.cancelling |= verb == "cancel"
         self.fenced |= verb == "fence"
         if self.fenced:
             self._raise_fence()
         ending = self.stopping or self.cancelling or self.cancelled
-        self.shut = ending or self._held or self._draining
+        self.shut = ending or self._held or self._draining or self._moving
         self.env.bridge.call(self._react, directive)
 
     # ---- On the agent's loop ----
@@ -274,7 +276,8 @@ class Attempt(BaseAttempt):
         while self.shut and not call.finished:
             await self.check_open(call)
             closing = self.cancelling or self._draining
-            if (closing and call.in_cleanup) or not (closing or self._held):
+            held = self._held or self._stops_to_move(call)
+            if (closing and call.in_cleanup) or not (closing or held):
                 return
             if self.cancelling and call.kind == STEP and call.target in self.record.children:
                 return  # It is replayed, since it may have clean-up of its own.
@@ -283,6 +286,11 @@ class Attempt(BaseAttempt):
                 self.give_up(CLOSED_REASON)
             with self.activity.watching(GATE, call):
                 await call.wait()
+
+    def _stops_to_move(self, call: BaseCall) -> bool:
+        """A call that has begun is seen through, and a replay first gets one new result."""
+        has_got_on = not self.spec.resumed or self._seen_seq > self.spec.attempt
+        return self._moving and has_got_on and not call.parent.call
 
     async def ask(self, command: c.AttemptCommand) -> Any:
         """Sends a command, and returns the session's reply. It halts an attempt that is fenced."""
@@ -336,7 +344,8 @@ class Attempt(BaseAttempt):
 
     def suspend(self) -> None:
         self._charge_time()
-        reason: Any = "paused" if GATE in (self.activity.watchers or ()) else "waiting"
+        at_gate: Any = "paused" if self._held or not self._moving else "moved"
+        reason: Any = at_gate if GATE in (self.activity.watchers or ()) else "waiting"
         effects = [run.call for run in self.effects]
         limits = sorted({*self.activity.queued.values()})
         self.channel.tell(c.Suspend(self.spec.attempt, reason, self._seen_seq, effects, limits))

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from tenure.bridge import bridge_to
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, HostPort, Observe
+from tenure.turn.port import Agents, AttemptId, HostPort, Observe
 
 ANNOUNCE_STEPS_AFTER = 0.02
 """The start of a step that lasts this long is recorded, with the turn's next commit."""
@@ -45,6 +45,7 @@ class RunningEffect(Protocol):
     """One run of an effect, which may outlive the attempt that began it."""
 
     call: str
+    sender: AttemptId
     task: Task
     work: Task | None
     threads: set[Future]
@@ -61,6 +62,9 @@ class RunningEffect(Protocol):
 
 class Environment(ABC):
     """The host, the agents, and the loop and threads that they run on. `Runner` completes it."""
+
+    in_worker = False
+    """The host is in another process, so what it has said may still be on its way."""
 
     is_dry = False
     """Replays are only checked here, and no step or effect may run."""

@@ -140,6 +140,7 @@ def _notes(node: Node) -> Text:
     else:
         for key, value in detail.items():
             if value not in (None, False):
+                value = f"{value / 2**20:,.0f} MiB" if key == "memory" else value
                 words = f"{key.replace('_', ' ')}{'' if value is True else f': {value}'}"
                 notes.append(Text(clip(words), "red" if key == "read_only" else "dim"))
     if node.last_error:

@@ -8,8 +8,9 @@ import logging
 import os
 import resource
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -19,10 +20,10 @@ from tenure.actors.wiring import Observer
 from tenure.cli.options import home_option, not_empty, one_of
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
-from tenure.host.apps import App, load_app, open_app
+from tenure.host.apps import App, load_app
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host
+from tenure.host.host import open_host
 from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
@@ -37,6 +38,7 @@ from tenure.protocol.server.stdio import Stdio
     "--listen", metavar="HOST:PORT", callback=not_empty, help="[default: loopback, on a free port]"
 )
 @click.option("--socket", type=click.Path(), help="Also serve on a Unix socket.")
+@click.option("--workers", type=int, help="Processes that run agents.  [default: 0, for none]")
 @click.option("--backend", type=one_of(BACKENDS), help=f"[default: {Settings.backend}]")
 @click.option("--ray-address", metavar="HOST:PORT", help="[default: a private Ray cluster]")
 @click.option("--note", type=int, hidden=True, help="The file that `tenure.spawn` shares.")
@@ -54,12 +56,11 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             os.set_inheritable(note, False)
             launch = json.loads(os.pread(note, os.fstat(note).st_size, 0))
             given, sys.path[:] = launch["settings"], launch["path"]
-        settings = load_settings(given)
-        settings = replace(settings, listen=settings.listen or ANY_LOCAL_PORT)
-        loaded = load_app(app)
+        read_settings = partial(load_settings, given, listen=ANY_LOCAL_PORT)
+        loaded = app if read_settings().workers else load_app(app)
         tune_gc()
         with suppress(asyncio.CancelledError):
-            asyncio.run(_serve(loaded, settings, streams, quiet=note is not None))
+            asyncio.run(_serve(loaded, read_settings, streams, quiet=note is not None))
     except TenureError as error:
         if note is None:
             raise
@@ -70,7 +71,9 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             streams.close()
 
 
-async def _serve(app: App, settings: Settings, stdio: Stdio | None, *, quiet: bool) -> None:
+async def _serve(
+    app: App | str, read_settings: Callable[[], Settings], stdio: Stdio | None, *, quiet: bool
+) -> None:
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     failures: list[BaseException] = []
 
@@ -84,12 +87,10 @@ async def _serve(app: App, settings: Settings, stdio: Stdio | None, *, quiet: bo
     if stdio:
         stdio.ended.add_done_callback(lambda _: stop())
     options: dict[str, Any] = {"stdio": stdio, "observers": [Observer(on_failure=stop)]}
-    async with (
-        started(open_app(app), signalled) as agents,
-        started(Host(agents, settings, takes_tool_calls=True, **options), signalled) as host,
-    ):
+    hosting = open_host(app, read_settings, takes_tool_calls=True, **options)
+    async with started(hosting, signalled) as host:
         if not quiet and host.serving:
-            where = f"{host.serving.url}. The token is in {settings.home / 'endpoint.json'}"
+            where = f"{host.serving.url}. The token is in {host.settings.home / 'endpoint.json'}"
             echo(f"Serving at {where}.", err=True)
         await stopping.wait()
     if failures:

@@ -163,6 +163,7 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         turn.adopted_by,
         turn.patches.copy(),
         run_on,
+        turn.deaths,
     )
 
 
@@ -175,7 +176,7 @@ def suspend(tx: Transaction, command: Suspend) -> None:
     """Takes the turn's slot away. An attempt that waits stays in memory, until it is fenced."""
     turn, reason = tx.session.turn, str(command.reason)
     assert turn
-    if reason in ("died", "shutdown"):
+    if reason in ("died", "shutdown", "moved"):
         tx.direct(Directive("fence"))
     if reason == "died":
         orphan(tx, blame=True)

@@ -20,7 +20,7 @@ from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
 from tenure.turn.jobs import Release, is_async
-from tenure.turn.port import RunEnded
+from tenure.turn.port import CheckRun, RunEnded
 from tenure.turn.replay import divergence
 from tenure.turn.replay.identity import (
     Ambiguous,
@@ -213,7 +213,7 @@ class EffectRun:
     ) -> None:
         attempt = self._attempt = call.attempt
         self._call, self._wanted, self._returns = call, wanted, returns
-        self._env, self.call = attempt.env, call.target
+        self._env, self.call, self.sender = attempt.env, call.target, attempt.channel.sender
         attempt.runs += 1
         self.id = f"{attempt.spec.attempt}.{attempt.runs}"
         self.instruction: asyncio.Future[tuple[Instruction | None, Call | None]]
@@ -266,7 +266,7 @@ class EffectRun:
             instruction, record = await self._begun or (None, None)
             if record:
                 attempt.lookalikes.note(attempt.record.keep(record))
-            if instruction is Instruction.RUN and not await attempt.still_owned():
+            if instruction is Instruction.RUN and not await self._still_has_turn():
                 instruction = None
             if instruction is None or (instruction is Instruction.RUN and self._called_off()):
                 # The intent may be on record even if this attempt never heard so.
@@ -286,6 +286,11 @@ class EffectRun:
             self._leave_attempt()
             del self._env.runs[self]
             attempt.channel.send(RunEnded(self.id))
+
+    async def _still_has_turn(self) -> bool:
+        if self._env.in_worker and not await self._attempt.channel.request(CheckRun(self.id)):
+            return False
+        return await self._attempt.still_owned()
 
     def _called_off(self) -> bool:
         """Checks the fence. The last check is in the function's own thread, as it starts."""

@@ -1,0 +1,65 @@
+"""Binds a pool of workers to a host. One that has none never imports this."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic_core import to_jsonable_python
+
+from tenure.actors.wiring import Ports
+from tenure.host.settings import Settings
+from tenure.kernel.errors import CannotStart
+from tenure.kernel.events import Payload
+from tenure.observability.probes import Capabilities
+from tenure.workers.fleet import Fleet
+from tenure.workers.process import WorkerProcess
+from tenure.workers.worker import WorkerLimits
+
+if TYPE_CHECKING:
+    from tenure.observability.tracing import Tracer
+
+_FOR_THE_HOST_ALONE = "store", "redis", "blobs", "tokens"
+_READ_AT_RELOAD = "app_version", "renamed_agents"
+
+
+def make_fleet(
+    app: str,
+    settings: Settings,
+    read_settings: Callable[[], Settings] | None,
+    ports: Ports,
+    process_folder: Path,
+    capabilities: Capabilities,
+    tracer: Tracer | None,
+    *,
+    takes_tool_calls: bool,
+) -> Fleet:
+    """`read_settings` reads them again, for those that belong to the code which a reload brings."""
+    if settings.backend == "ray":
+        raise CannotStart(
+            "The Ray backend runs agents in its shards, so it takes no workers.",
+            "Leave 'workers' at 0, and set 'ray_shards' for the processes on each node.",
+        )
+    path, folder = sys.path[:], Path.cwd()
+
+    def launch() -> Payload:
+        now = read_settings() if read_settings else settings
+        chosen = replace(settings, **{key: getattr(now, key) for key in _READ_AT_RELOAD})
+        values = {k: v for k, v in vars(chosen).items() if k not in _FOR_THE_HOST_ALONE}
+        where = {"app": app, "folder": str(folder), "path": path}
+        gated = any(each.features for each in capabilities.known.values())
+        options = {"tool_calls": takes_tool_calls, "gated": gated}
+        return where | options | {"settings": to_jsonable_python(values)}
+
+    limits = WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields})
+    command = sys.executable, "-m", "tenure.host.worker_main"
+    spawn = partial(WorkerProcess, command, process_folder)
+    fleet = Fleet(ports.scheduler, ports.randomness, limits, spawn, launch)
+    fleet.features_off = lambda: {f: c.name for c in capabilities.down() for f in c.features}
+    if tracer:
+        fleet.traceparent = tracer.traceparent
+    return fleet

@@ -1,0 +1,138 @@
+"""The workers of a host, as its sessions see them: chooses a worker for each attempt."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from functools import partial
+from typing import NamedTuple
+
+from tenure.kernel import commands as c
+from tenure.kernel.events import SessionKey
+from tenure.kernel.model import Call
+from tenure.kernel.rules.turns import DEATHS_TO_QUARANTINE
+from tenure.kernel.transaction import AttemptSpec, Directive
+from tenure.ports.runtime import Done
+from tenure.turn.port import AttemptId
+from tenure.workers.fleet import Fleet
+from tenure.workers.worker import Worker
+
+AFFINITIES_MAX = 50_000
+
+
+class _Unplaced(NamedTuple):
+    """An attempt that waits for a worker, and what its session has told it meanwhile."""
+
+    spec: AttemptSpec
+    lease: int | None
+    told: list[Directive | Call]
+
+
+class Pool:
+    """The `AttemptRunner` of a host that has workers. Use it on the scheduler."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        fleet.on_room, fleet.release = self._place_all, self._place_one
+        self._placed: dict[SessionKey, Worker] = {}
+        self._unplaced: dict[SessionKey, _Unplaced] = {}
+        self._affinity: OrderedDict[SessionKey, str] = OrderedDict()
+        """The name of the worker that last ran each session."""
+
+    def start(self, spec: AttemptSpec, lease: int | None) -> None:
+        self._unplaced[spec.key] = _Unplaced(spec, lease, [])
+        self._place_one(spec.key)
+
+    def direct(self, key: SessionKey, directive: Directive) -> None:
+        if worker := self._placed.get(key):
+            worker.direct(key, directive)
+        else:
+            self._unplaced[key].told.append(directive)
+
+    def changed(self, key: SessionKey, call: Call) -> None:
+        if worker := self._placed.get(key):
+            worker.changed(key, call)
+        else:
+            self._unplaced[key].told.append(call)
+
+    def forget(self, key: SessionKey) -> None:
+        if worker := self._placed.pop(key, None):
+            worker.forget(key)
+        else:
+            del self._unplaced[key]
+
+    def stack(self, key: SessionKey, done: Done) -> None:
+        if worker := self._fenced_on(key) or self._placed.get(key):
+            worker.stack(key, done)
+        else:
+            done(["It is waiting for a worker."] if key in self._unplaced else [], None)
+
+    async def drain(self, seconds: float) -> None:
+        await self._fleet.drain(seconds)
+
+    async def close(self) -> bool:
+        return await self._fleet.close()
+
+    def _fenced_on(self, key: SessionKey) -> Worker | None:
+        for worker in self._fleet.workers:
+            if key in worker.fenced:
+                return worker
+        return None
+
+    def _place_all(self) -> None:
+        for key in list(self._unplaced):
+            self._place_one(key)
+
+    def _place_one(self, key: SessionKey) -> None:
+        """An attempt starts only once the code of the session's last one has stopped."""
+        if key not in self._unplaced or self._fenced_on(key):
+            return
+        spec, lease, told = self._unplaced[key]
+        if (worker := self._choose(spec)) is None:
+            if spec.agent not in self._fleet.app["agents"]:  # A reload has taken it away.
+                sender = AttemptId(key, spec.root, spec.turn, spec.attempt)
+                self._fleet.host.send(sender, [c.Evict(spec.attempt)])
+            return
+        del self._unplaced[key]
+        self._placed[key], self._affinity[key] = worker, worker.name
+        self._affinity.move_to_end(key)
+        if len(self._affinity) > AFFINITIES_MAX:
+            self._affinity.popitem(last=False)
+        worker.start(spec, lease, self._fleet.traceparent(spec) if spec.trace_id else None)
+        for each in told:
+            if isinstance(each, Directive):
+                worker.direct(key, each)
+            else:
+                worker.changed(key, each)
+
+    def _choose(self, spec: AttemptSpec) -> Worker | None:
+        fleet, preferred = self._fleet, self._affinity.get(spec.key)
+        if spec.deaths >= DEATHS_TO_QUARANTINE and (apart := fleet.quarantine()):
+            return apart if _can_run(spec, "serving", apart) and apart.responsive else None
+        if spec.deaths and preferred and fleet.is_restarting(preferred):
+            return None  # If it is what crashed that worker, it must not crash another.
+        able = [worker for worker in self._able(spec) if worker.responsive]
+        if not able:
+            return None
+        least = min(able, key=lambda worker: (len(worker.running), worker.started))
+        for worker in able:
+            if worker.name == preferred:
+                spare = len(least.running) * 1.125 >= len(worker.running)
+                return worker if spare or not worker.report["busy"] else least
+        return least
+
+    def _able(self, spec: AttemptSpec) -> list[Worker]:
+        """The workers of the version that is to run it, or if that has gone, of the newest."""
+        fleet = self._fleet
+        serving = [*filter(partial(_can_run, spec, "serving"), fleet.slots.values())]
+        for version in (spec.run_on, fleet.app["version"]):
+            if same := [worker for worker in serving if worker.app["version"] == version]:
+                return same
+            if version != fleet.app["version"]:
+                draining = filter(partial(_can_run, spec, "draining"), fleet.workers)
+                if same := [worker for worker in draining if worker.app["version"] == version]:
+                    return same
+        return serving
+
+
+def _can_run(spec: AttemptSpec, status: str, worker: Worker) -> bool:
+    return worker.status == status and spec.agent in worker.app["agents"]
