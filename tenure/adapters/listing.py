@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 from tenure.ports.store import AFTER_ALL_IDS, SessionQuery
 
 FEW = 5000
+_PAGES_GLANCED_AT = 5
+
+_ORDERS = {"id": "s.session", "recent": "s.updated_at DESC, s.session DESC"}
 
 _Source: TypeAlias = Callable[[object], str]
 """Writes a subquery of ids, given how many are enough or NULL."""
@@ -26,6 +29,8 @@ class SqlDialect(NamedTuple):
     """The sign before a parameter's number."""
     among: str
     """The table of sessions as `s`, and the start of a WHERE that keeps those of a subquery."""
+    by_state: str
+    """What follows that table's name to have it read by its index of states."""
     having_terms: str
     """Selects the `session` of each entry that has all of the terms. It may stop at `{most}`."""
     has_terms: str
@@ -51,25 +56,29 @@ class ListingSql:
 
     def page(self, limit: int) -> list[Any]:
         """The rows of the table of sessions, each with the body of its title's row."""
-        query, schema = self._query, self._dialect.schema
-        rows = self._rows(next(filter(self._leaves_few, self._sources()), None))
-        if query.order == "id":
-            order, rows = "session", f"{rows} AND s.session > {self._text(query.after)}"
-        else:
-            order = "updated_at DESC, s.session DESC"
-            if query.after_updated_at is not None:
-                cursor = f"{self._value(query.after_updated_at)}, {self._text(query.after)}"
-                rows += f" AND (s.updated_at, s.session) < ({cursor})"
-        return self._execute(
-            f"SELECT *, (SELECT body FROM {schema}records AS r WHERE {_same_session('r')}"
-            " AND kind = 'about' AND id = 'title')"
-            f" FROM (SELECT s.* FROM {rows} ORDER BY s.{order} LIMIT {self._value(limit)}) AS s"
-            f" ORDER BY s.{order}"
-        )
+        # An index is slowest for the commonest terms, which the next few sessions have anyway.
+        if self._terms:
+            rows = self._page(lambda most: self._next(limit * _PAGES_GLANCED_AT), limit)
+            if len(rows) == limit:
+                return rows
+        return self._page(next(filter(self._leaves_few, self._sources()), None), limit)
 
     def count(self) -> int:
         source = next(filter(self._leaves_few, self._sources()), None)
         return int(self._execute(f"SELECT count(*) FROM {self._rows(source)}")[0][0])
+
+    def _page(self, source: _Source | None, limit: int) -> list[Any]:
+        order, schema = _ORDERS[self._query.order], self._dialect.schema
+        return self._execute(
+            f"SELECT *, (SELECT body FROM {schema}records AS r WHERE {_same_session('r')}"
+            f" AND kind = 'about' AND id = 'title') FROM (SELECT s.* FROM {self._rows(source)}"
+            f" ORDER BY {order} LIMIT {self._value(limit)}) AS s ORDER BY {order}"
+        )
+
+    def _next(self, count: int) -> str:
+        """A subquery of the ids that come next in the wanted order."""
+        ids = self._select(f"session FROM {self._dialect.schema}sessions AS s", self._in_order())
+        return f"{ids} ORDER BY {_ORDERS[self._query.order]} LIMIT {self._value(count)}"
 
     def _sources(self) -> Iterator[_Source]:
         """For each filter with an index that is not in the wanted order: a subquery of its ids."""
@@ -88,7 +97,7 @@ class ListingSql:
                 f"session FROM {schema}search_endings AS s", self._ended()
             )
         elif query.order == "id" and (query.since, query.until) != (None, None):
-            yield sessions(lambda: self._in_time("s.updated_at"))
+            yield sessions(lambda: self._in_time("s.updated_at", query.until))
         if query.state not in (None, "IDLE"):
             yield sessions(self._in_state)
 
@@ -100,19 +109,22 @@ class ListingSql:
     def _rows(self, source: _Source | None) -> str:
         """A FROM and a WHERE clause that apply every filter."""
         query, dialect, schema = self._query, self._dialect, self._dialect.schema
-        start = dialect.among.format(source("NULL")) if source else f"{schema}sessions AS s WHERE"
-        wanted = [f"s.tenant = {self._text(self._tenant)}", *self._in_state()]
+        is_by_state = query.state not in (None, "IDLE") and query.order == "id"
+        start = f"{schema}sessions AS s {dialect.by_state * is_by_state} WHERE"
+        start = dialect.among.format(source("NULL")) if source else start
+        wanted = [f"s.tenant = {self._text(self._tenant)}", *self._in_order(), *self._in_state()]
         if not query.archived:
             wanted.append("NOT s.archived")
         if query.agent is not None:
             wanted.append(f"s.agent = {self._text(query.agent)}")
         # An index on a plain column would tempt the planner away from the wanted order.
-        wanted += self._in_prefix("s.session" if query.order == "id" else "(s.session || '')")
+        if query.order == "recent":
+            wanted += self._in_prefix("(s.session || '')")
+        elif not query.outcome:
+            wanted += self._in_time("(s.updated_at + 0)", query.until)
         if query.outcome:
             ended = " AND ".join([_same_session("n"), *self._ended("n.ended_at")])
             wanted.append(f"(SELECT true FROM {schema}search_endings AS n WHERE {ended} LIMIT 1)")
-        else:
-            wanted += self._in_time("(s.updated_at + 0)" if query.order == "id" else "s.updated_at")
         if self._terms:
             has = dialect.has_terms.format(self._terms_value())
             wanted.append(
@@ -123,6 +135,21 @@ class ListingSql:
     def _select(self, what: str, conditions: list[str]) -> str:
         tenant = f"s.tenant = {self._text(self._tenant)}"
         return f"SELECT {what} WHERE {' AND '.join([tenant, *conditions])}"
+
+    def _in_order(self) -> list[str]:
+        """The bounds on the column of the order. Of two on one side, SQLite may take the looser."""
+        query, until = self._query, self._query.until
+        if query.order == "id":
+            if query.after < query.prefix:
+                return self._in_prefix()
+            end = self._text(query.prefix + AFTER_ALL_IDS)
+            return [f"s.session > {self._text(query.after)}", f"s.session <= {end}"]
+        bounds = []
+        if (at := query.after_updated_at) is not None:
+            cursor = f"{self._value(at)}, {self._text(query.after)}"
+            bounds.append(f"(s.updated_at, s.session) < ({cursor})")
+            until = None if until is None or at < until else until
+        return bounds if query.outcome else bounds + self._in_time("s.updated_at", until)
 
     def _in_prefix(self, column: str = "s.session") -> list[str]:
         if not (prefix := self._query.prefix):
@@ -135,12 +162,13 @@ class ListingSql:
         # SQLite uses a partial index only if the statement repeats its condition.
         return [f"s.state = {self._value(state)}", *["s.state <> 'IDLE'"] * (state != "IDLE")]
 
-    def _in_time(self, column: str) -> list[str]:
-        bounds = (">=", self._query.since), ("<", self._query.until)
+    def _in_time(self, column: str, until: float | None) -> list[str]:
+        bounds = (">=", self._query.since), ("<", until)
         return [f"{column} {sign} {self._value(at)}" for sign, at in bounds if at is not None]
 
     def _ended(self, column: str = "s.ended_at") -> list[str]:
-        return [f"outcome = {self._value(self._query.outcome)}", *self._in_time(column)]
+        query = self._query
+        return [f"outcome = {self._value(query.outcome)}", *self._in_time(column, query.until)]
 
     def _terms_value(self) -> str:
         return self._value(self._dialect.encode_terms(self._terms))

@@ -108,6 +108,9 @@ async def test_filters_combine_and_page_in_either_plan(runtime, monkeypatch, few
         ({}, ["ann/1", "bob/1", "ann/2"]),
         ({"prefix": "ann/"}, ["ann/1", "ann/2"]),
         ({"prefix": "%"}, []),
+        ({"prefix": "ann/1"}, ["ann/1"]),
+        ({"state": "FAILED"}, ["bob/1"]),
+        ({"until": time.time()}, ["ann/1", "bob/1", "ann/2"]),
         ({"agent": "other"}, ["bob/1"]),
         ({"state": "FAILED", "text": "cats"}, ["bob/1"]),
         ({"metadata": {"user": "ann"}}, ["ann/1", "ann/2"]),
@@ -121,6 +124,7 @@ async def test_filters_combine_and_page_in_either_plan(runtime, monkeypatch, few
     ]:
         for order, in_order in ("recent", expected), ("id", sorted(expected)):
             assert await ids(runtime, order=order, **query) == in_order, query
+            assert await ids(runtime, order=order, limit=1, **query) == in_order[:1]
             if expected:
                 assert await ids(runtime, order=order, after=in_order[0], **query) == in_order[1:]
 

@@ -13,6 +13,7 @@ DIALECT = SqlDialect(
     schema="tenure.",
     parameter="$",
     among="tenure.sessions AS s WHERE s.session = ANY(ARRAY({})) AND",
+    by_state="",
     having_terms="SELECT session FROM tenure.having_terms({}, {most}) AS session",
     has_terms="x.terms @> {}::bigint[]",
     encode_terms=BIGINT,

@@ -1,7 +1,7 @@
 """The search index on SQLite: an FTS5 table with a row for each session, and its terms in hex.
 
-FTS5's secure deletion rewrites a page for each term, so a row is never replaced. It has no content
-of its own, which lets terms be added to it and taken from it one by one.
+FTS5's secure deletion rewrites a page for each term, so a row is never replaced. Its content is in
+`search_entries`, which lets terms be added to it and taken from it one by one.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ DIALECT = SqlDialect(
     parameter="?",
     among="(SELECT DISTINCT session FROM ({})) AS c CROSS JOIN sessions AS s"
     " WHERE s.session = c.session AND",
+    by_state="INDEXED BY sessions_not_idle",
     having_terms="SELECT session FROM search_terms CROSS JOIN search_entries"
     " ON id = search_terms.rowid WHERE search_terms MATCH replace(trim({}, '[]'), ',', ' ')",
     has_terms="NOT EXISTS (SELECT 1 FROM json_each({}) WHERE NOT instr(x.terms, value))",

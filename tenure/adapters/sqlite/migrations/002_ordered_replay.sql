@@ -38,7 +38,7 @@ CREATE TABLE search_entries (
 );
 
 CREATE VIRTUAL TABLE search_terms
-USING fts5(terms, content = '', detail = none, columnsize = 0, tokenize = ascii);
+USING fts5(terms, content = search_entries, content_rowid = id, detail = none, columnsize = 0);
 INSERT INTO search_terms (search_terms, rank) VALUES ('secure-delete', 1);
 
 CREATE TABLE search_endings (
