@@ -107,6 +107,7 @@ class Session(_Facade[_session.Session], SessionMethods):
 
     send = _blocking(_session.Session.send)
     steer = _blocking(_session.Session.steer)
+    signal = _blocking(_session.Session.signal)
     create = _blocking(_session.Session.create)
     rewind = _blocking(_session.Session.rewind)
     history = _blocking(_session.Session.history)

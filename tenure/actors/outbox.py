@@ -1,8 +1,9 @@
-"""Delivers a session's outbox: the stored messages for its parent and its children."""
+"""Delivers a session's outbox: the stored messages for other sessions."""
 
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from tenure.actors.registry import Ask, Registry, SessionAddress, ignore
 from tenure.kernel import commands as c
@@ -29,7 +30,7 @@ class OutboxSender:
                 ask = Ask(c.OutboxMessage(sender, message.kind, message.body), Origin("agent", id))
                 self._registry.ask(SessionKey(tenant, to), ask, partial(self._answered, id, to))
 
-    def _answered(self, id: str, to: str, _: object, error: BaseException | None) -> None:
+    def _answered(self, id: str, to: str, reply: Any, error: BaseException | None) -> None:
         def free() -> None:
             self.sending_to.discard(to)
             self._address.call(Ask(c.Wake()), ignore)
@@ -37,4 +38,4 @@ class OutboxSender:
         if error:
             self._actor.after(_RETRY_SECONDS, free)
         elif self._actor.alive:
-            self._address.call(Ask(c.Delivered(id)), lambda *_: self._actor.tell(free))
+            self._address.call(Ask(c.Delivered(id, reply)), lambda *_: self._actor.tell(free))

@@ -23,6 +23,7 @@ from tenure.kernel import events as e
 from tenure.kernel.command_table import name_of
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
 from tenure.kernel.events import Event
+from tenure.kernel.model import QUESTION
 from tenure.kernel.results import (
     USER,
     Outcome,
@@ -63,6 +64,10 @@ _FIELDS_OF_OWN_QUESTIONS = {
     e.ApprovalDenied.TYPE: ("id",),
     e.ApprovalExpired.TYPE: ("id",),
     e.ApprovalCancelled.TYPE: ("id",),
+    e.QuestionAsked.TYPE: ("id", "name", "preview", "schema", "misfit", "due", "to"),
+    e.QuestionAnswered.TYPE: ("id", "input_id"),
+    e.QuestionExpired.TYPE: ("id",),
+    e.QuestionCancelled.TYPE: ("id",),
 }
 _ABOUT_THE_REQUEST = (
     Code.INVALID_ARGUMENT,
@@ -90,7 +95,7 @@ class EndUserService:
     ) -> Any:
         if name_of(command) == "update" and asdict(command)["metadata"] is not None:
             raise PermissionDenied("An end user cannot change the metadata.", "Leave it out.")
-        if name_of(command) == "answer":
+        if name_of(command) in ("respond", "answer"):
             async with self._guarded(None):
                 return await self._answer(session_id, command, request)
         async with self._guarded(session_id):
@@ -145,6 +150,7 @@ class EndUserService:
             turns=whole.turns,
             waiting_for="Your answer." if own else _waiting_for(whole),
             archived=whole.archived,
+            text_question=whole.text_question,
             title=whole.title,
         )
 
@@ -283,9 +289,11 @@ def _question(whole: Pending, session_id: str) -> Pending:
         whole.name,
         whole.preview,
         whole.requested_at,
+        reason=whole.reason if whole.kind == QUESTION else None,
         expires_at=whole.expires_at,
         editable=whole.editable,
         to=whole.to,
+        schema=whole.schema,
     )
 
 

@@ -12,7 +12,7 @@ from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.transcript import Delta
-from tenure.api import subscriptions, validation
+from tenure.api import subscriptions
 from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Caller, ServiceParts
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
@@ -20,7 +20,9 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, SessionKey
+from tenure.kernel.model import ITEMS
 from tenure.kernel.results import (
+    USER,
     Deletion,
     LimitUse,
     PastTurn,
@@ -33,11 +35,11 @@ from tenure.kernel.results import (
 )
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
-from tenure.values import checks
+from tenure.values import checks, validation
 
 T = TypeVar("T")
 
-_DELETE = COMMANDS["delete"]
+_ANSWER, _DELETE = COMMANDS["answer"], COMMANDS["delete"]
 
 
 class LocalService:
@@ -58,6 +60,8 @@ class LocalService:
     ) -> Any:
         key, command, parts = self._key(session_id), validation.checked(command), self.parts
         request_id = checks.name(request, "A request's id") if request else parts.ports.ids.new()
+        if type(command) is _ANSWER:
+            await self._read(self._check_answer, key, command)
         with parts.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is _DELETE:
@@ -234,6 +238,15 @@ class LocalService:
         ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
         self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)
         return reply.future
+
+    def _check_answer(self, key: SessionKey, answer: Any) -> None:
+        """Raises if the value does not fit an open question. The session makes other refusals."""
+        from tenure.values import answers
+
+        [row] = self.parts.reader.rows(key, [(ITEMS, answer.id)]).values()
+        is_open = row and "schema" in row and "answer" not in row
+        if row and is_open and (self.caller.staff or row.get("to") == USER):
+            answers.checked(answer.value, row["schema"])
 
     def _key(self, session_id: str) -> SessionKey:
         return SessionKey(self.caller.tenant, checks.name(session_id, "A session's id"))

@@ -10,13 +10,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tenure.api import validation
 from tenure.api.service import SCHEDULES_PAGE_MAX, Service
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.commands import CallerCommand, Create
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
 from tenure.kernel.results import Schedule
-from tenure.values import checks, cron
+from tenure.values import checks, cron, validation
 
 EVERY_MIN, EVERY_MAX = 0.1, 10**9
 _TRIES = 5

@@ -14,7 +14,6 @@ from tenure.actors.journal_writer import Journal
 from tenure.actors.registry import Registry
 from tenure.actors.transcript import Delta
 from tenure.actors.wiring import Ports
-from tenure.api import validation
 from tenure.journal.reading import Reader
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.commands import CallerCommand, Create
@@ -34,6 +33,7 @@ from tenure.ports.runtime import Done
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
+from tenure.values import validation
 
 if TYPE_CHECKING:
     from tenure.api.search import Indexer

@@ -45,16 +45,26 @@ class Session(SessionMethods):
         delay: float | None = None,
         budget: Mapping[str, float] | None = None,
         priority: int = 0,
+        as_answer: bool = False,
     ) -> Receipt:
         """Returns once the input is committed or rejected. It does not wait for the turn.
 
         Sending an `input_id` again is safe. `policy` says what happens if the session is busy:
         `queue`, `reject`, `interrupt` or `coalesce`. Among a tenant's sessions that wait for a slot
-        or a limit, a higher `priority` goes first.
+        or a limit, a higher `priority` goes first. With `as_answer`, the input answers the turn's
+        text question for the user if one is open, and then shares that turn's result.
         """
         amounts = cast("c.Amounts | None", budget)
         send = c.Send(
-            content, input_id, policy, coalesce_key, delay, amounts, priority, self._create
+            content,
+            input_id,
+            policy,
+            coalesce_key,
+            delay,
+            amounts,
+            priority,
+            as_answer,
+            self._create,
         )
         receipt: Receipt = await self._service.command(self.id, send)
         return receipt
@@ -62,6 +72,13 @@ class Session(SessionMethods):
     async def steer(self, text: object, *, input_id: str | None = None) -> Receipt:
         """Sends an input that the running turn may read with `steering`. If not, it runs next."""
         return await self.send(text, input_id=input_id, policy="steer")
+
+    async def signal(self, name: str, value: object = None, *, id: str | None = None) -> None:
+        """Sends a signal for `turn.receive`, and returns once it is committed.
+
+        It is kept until a turn receives it. The same `name` and `id` again count once.
+        """
+        await self._submit(c.Signal(name, value, id, self._create))
 
     # ---- Control ----
 
@@ -95,11 +112,11 @@ class Session(SessionMethods):
         self, id: str, *, reason: str | None = None, arguments: object = None
     ) -> None:
         """Grants an approval. `arguments` changes a request that was marked editable."""
-        await self._answer(id, "approve", reason, arguments)
+        await self._respond(id, "approve", reason, arguments)
 
     async def deny(self, id: str, *, reason: str | None = None) -> None:
         """Refuses an approval. The agent is told the `reason`."""
-        await self._answer(id, "deny", reason)
+        await self._respond(id, "deny", reason)
 
     # ---- Watching ----
 

@@ -7,10 +7,13 @@ import json
 from tenure.api.runtime import Runtime
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.results import Pending
+from tenure.values import answers
 
 
 def choices(question: Pending) -> str:
     """The hint that says what may be typed in answer to `question`."""
+    if question.kind == "question":
+        return answers.hint(question.schema) or "Type your answer."
     if question.kind != "approval":
         return "Type done and its result as JSON if it did, retry if it did not, or fail."
     edit = ", or edit and the changed arguments as JSON" if question.editable else ""
@@ -21,6 +24,8 @@ async def answer(runtime: Runtime, question: Pending, typed: str) -> None:
     session, id = runtime.session(question.session_id), question.id
     word, _, rest = typed.strip().partition(" ")
     match question.kind, word.lower():
+        case "question", _:
+            await session.answer(id, answers.from_text(typed, question.schema))
         case "approval", "y" | "yes" if not rest:
             await session.approve(id)
         case "approval", "edit" if question.editable and rest:

@@ -56,6 +56,8 @@ def session_command(verb: str, id: str, flags: str) -> str:
 def answer_commands(item: Pending, flags: str) -> list[str]:
     if item.kind == "approval":
         return [f"tenure {verb} {item.id}{flags}" for verb in ("approve", "deny")]
+    if item.kind == "question":
+        return [f"tenure answer {item.id} ANSWER{flags}"]
     return [
         f"tenure resolve {item.id} done{flags}  # it took place; add its --result JSON",
         f"tenure resolve {item.id} retry{flags}  # it did not, and may run again",

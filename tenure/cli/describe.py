@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from tenure.cli.answers import choices
 from tenure.cli.blockers import answer_commands
 from tenure.cli.output import plain
 from tenure.kernel import events as e
@@ -31,6 +32,11 @@ STYLES = {
 """By a session's state or an actor's status."""
 
 _BRIEF = 100
+_TITLES = {
+    "approval": "Approve {!r}?",
+    "question": "The agent asks:",
+    "confirmation": "Did effect {!r} take place?",
+}
 
 
 def print_lines(lines: Iterable[Text]) -> None:
@@ -79,8 +85,8 @@ def indented(text: str, depth: int, style: str = "") -> list[Text]:
 
 def question_lines(item: Pending, flags: str | None = None) -> list[Text]:
     """Formats an open question. Its preview is never cut, since an answer covers all of it."""
-    approval = item.kind == "approval"
-    title = f"Approve {item.name!r}?" if approval else f"Did effect {item.name!r} take place?"
+    is_effect = item.kind == "confirmation"
+    title = _TITLES[item.kind].format(item.name)
     details = f"  {item.id}, session {item.session_id!r}, asked {ago(item.requested_at)}"
     if item.expires_at is not None:
         details += f", expires in {duration(item.expires_at - time.time())}"
@@ -89,14 +95,16 @@ def question_lines(item: Pending, flags: str | None = None) -> list[Text]:
         lines += indented(item.reason, 2)
     if item.preview is not None:
         shown = json.dumps(item.preview, ensure_ascii=False)
-        if approval and isinstance(item.preview, str):
+        if not is_effect and isinstance(item.preview, str):
             shown = item.preview
         elif len(shown) > _BRIEF:
             shown = json.dumps(item.preview, ensure_ascii=False, indent=2)
-        lines += indented(shown if approval else f"arguments  {shown}", 2)
+        lines += indented(f"arguments  {shown}" if is_effect else shown, 2)
     if item.action_id:
         lines += indented(f"action id  {item.action_id}", 2)
     if flags is not None:
+        if item.kind == "question":
+            lines += indented(choices(item), 2, "dim")
         lines += [Text(plain(f"  $ {command}"), "cyan") for command in answer_commands(item, flags)]
     return lines
 
@@ -123,6 +131,10 @@ def _summary(event: Event) -> tuple[str, str]:
     match event.type:
         case e.SessionCreated.TYPE:
             return f"created for agent {data['agent']!r}", "dim"
+        case e.SessionConfigured.TYPE:
+            return f"set up for agent {data['agent']!r}", "dim"
+        case e.SignalAdmitted.TYPE:
+            return f"signal {data['name']!r}: {brief(data['value'])} (id {data['id']})", "cyan"
         case e.StateChanged.TYPE:
             return f"{data['from']} → {data['to']}{reason}", "dim"
         case e.InputAdmitted.TYPE:
@@ -157,6 +169,8 @@ def _summary(event: Event) -> tuple[str, str]:
             cleanup = " (clean-up incomplete)" if data.get("cleanup") else ""
             if refused := data.get("refused"):
                 cleanup += f" (refused outside turn.cleanup(): {clip(', '.join(refused), 400)})"
+            if spent := [f"{each['name']!r} {each['id']}" for each in data.get("signals", ())]:
+                cleanup += f" (signals spent: {clip(', '.join(spent), 400)})"
             style = "red" if data["outcome"] == "failed" else "yellow"
             return f"{turn} {data['outcome']}: {clip(data.get('error', ''), 400)}{cleanup}", style
         case e.ItemStarted.TYPE:
@@ -171,6 +185,8 @@ def _summary(event: Event) -> tuple[str, str]:
             return f"{call} is uncertain: {data['reason']}", "yellow"
         case e.ItemNeedsConfirmation.TYPE:
             return f"{call} needs confirmation ({data['id']})", "yellow"
+        case e.ItemCleared.TYPE if data.get("kind") == "receive":
+            return f"{call} closed", "dim"
         case e.ItemCleared.TYPE:
             return f"{call} cleared to run again{by}", ""
         case e.ItemAbandoned.TYPE:
@@ -192,6 +208,12 @@ def _summary(event: Event) -> tuple[str, str]:
             return f"{approval} {verdict} by {decision['by']}{why}", ""
         case e.ApprovalCancelled.TYPE:
             return f"{approval} withdrawn", "dim"
+        case e.QuestionAsked.TYPE:
+            return f"  question asked ({data['id']}): {brief(data['preview'])}", "yellow"
+        case e.QuestionAnswered.TYPE if "value" in data:
+            return f"  question {data['id']} answered{by}: {brief(data['value'])}", ""
+        case e.QuestionAnswered.TYPE | e.QuestionExpired.TYPE | e.QuestionCancelled.TYPE:
+            return f"  question {data['id']} {event.type.removeprefix('question.')}", "dim"
         case e.ApprovalRelayed.TYPE:
             return f"  {data['type']} in sub-agent {data['session']!r}", "dim"
         case e.OrphanDetected.TYPE:

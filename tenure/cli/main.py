@@ -26,6 +26,7 @@ COMMANDS: dict[str, dict[str, str]] = {
     },
     "Talk": {
         "send": "sessions.control:send",
+        "signal": "sessions.control:signal",
         "tail": "sessions.inspect:tail",
         **{name: f"sessions.control:{name}" for name in _TALK},
         "update": "sessions.conversation:update",
@@ -35,7 +36,8 @@ COMMANDS: dict[str, dict[str, str]] = {
         "top-up": "sessions.control:top_up",
     },
     "Decide": {
-        name: f"sessions.decisions:{name}" for name in ("pending", "approve", "deny", "resolve")
+        name: f"sessions.decisions:{name}"
+        for name in ("pending", "approve", "deny", "answer", "resolve")
     },
     "Inspect": {
         "sessions": "sessions.listing:sessions",

@@ -6,6 +6,7 @@ from tenure.actors.registry import SessionAddress
 from tenure.cluster.membership import Membership
 from tenure.kernel import commands as c
 from tenure.kernel.model import SessionState
+from tenure.kernel.rules import messages
 from tenure.ports.store import Head
 
 
@@ -19,7 +20,7 @@ class Placement:
 
     def better_host(self, session: SessionState) -> str | None:
         membership, key = self._membership, self._address.key
-        if not session.exists:
+        if not session.exists or session.created.provisional:
             # If no host has the agent, one that has any refuses it better than a gateway can.
             able = membership.place(key, self._agent_asked_for())
             return able or (None if membership.profile.agents else membership.place(key, None))
@@ -41,6 +42,10 @@ class Placement:
             match request.message.command:
                 case c.Send(create=c.Create(agent)) | c.Create(agent):
                     return agent
+                case c.Signal(create=c.Create(str(agent))):
+                    return agent
+                case c.OutboxMessage(kind="send") as message:
+                    return messages.command_in(message).create.agent
                 case c.OutboxMessage(kind="start", body=body):
                     return str(body["agent"])
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -16,15 +16,18 @@ from pydantic_core import to_json
 
 from tenure import logs
 from tenure.actors.transcript import Delta
+from tenure.api.end_users import open_questions
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
-from tenure.integrations.chat import Chat, accepted, follow
+from tenure.integrations.chat import Chat, accepted, follow, is_for_next_message, worded
 from tenure.integrations.content import content_of
-from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.errors import Conflict, InvalidArgument, TenureError
 from tenure.kernel.events import Json
-from tenure.kernel.results import Pending, Result, Snapshot
+from tenure.kernel.model import QUESTION
+from tenure.kernel.results import Admission, Pending, Result, Snapshot, text_of
 from tenure.kernel.states import PAUSED
+from tenure.values import answers
 
 with needs_extra("acp"):
     import acp
@@ -66,6 +69,8 @@ class _Agent:
         self.followers: dict[str, asyncio.Task[None]] = {}
         """For each loaded session, what shows the turns that it had left unfinished."""
         self._sending = asyncio.Lock()
+        self._asking: dict[str, _Reply] = {}
+        """For each session, the reply that has ended with a question."""
 
     def on_connect(self, client: acp.Client) -> None:
         self._client = client
@@ -122,6 +127,7 @@ class _Agent:
                 await show(schema.AgentMessageChunk(content=_block(exchange.reply)))
         if earlier := self.followers.pop(session_id, None):
             earlier.cancel()
+        self._asking.pop(session_id, None)
         if chat.unfinished:
             self.followers[session_id] = asyncio.create_task(self._go_on(session, chat))
         return schema.LoadSessionResponse()
@@ -130,11 +136,26 @@ class _Agent:
         with _as_request_errors():
             session = self._runtime.session(session_id)
             async with self._sending:
-                since = (await session.snapshot()).last_seq
-                input_id = accepted(await session.send(_content(prompt)))
+                reply = self._asking.pop(session_id, None)
+                try:
+                    input_id, since, is_answer = await self._submit(
+                        session, _content(prompt), reply
+                    )
+                except InvalidArgument as misfit:
+                    if reply is None:
+                        raise
+                    self._asking[session_id] = reply
+                    await reply.say(str(misfit))
+                    return schema.PromptResponse(stop_reason="end_turn")
             if earlier := self.followers.get(session_id):
                 await asyncio.wait([earlier])
-            result = await _Reply(self._client, self._runtime, session).show(input_id, since)
+            reply = reply or self._asking.pop(session_id, None)
+            shown = reply.shown if reply and is_answer else ""
+            reply = _Reply(self._client, self._runtime, session, shown)
+            result = await reply.show(input_id, since)
+        if result is None:
+            self._asking[session_id] = reply
+            return schema.PromptResponse(stop_reason="end_turn")
         if result.outcome == "failed":
             raise acp.RequestError(_INTERNAL_ERROR, f"The turn failed: {result.error}")
         finished = result.outcome == "succeeded"
@@ -149,14 +170,37 @@ class _Agent:
                     await session.withdraw(input_id)
             await session.interrupt()
 
+    async def _submit(
+        self, session: Session, content: Json, asking: _Reply | None
+    ) -> tuple[str, int, bool]:
+        """Answers an open question with a prompt, or sends it as an input.
+
+        Returns the input to follow, the seq to follow it from, and whether it was an answer.
+        """
+        before, asked = await session.snapshot(), asking and asking.question
+        is_typed = asked and not is_for_next_message(asked)
+        if asked and is_typed and asked in await open_questions(self._runtime.service, before):
+            value = answers.from_text(text_of([content]), asked.schema)
+            await self._runtime.session(asked.session_id).answer(asked.id, value)
+            input_id = before.running[0]
+        else:
+            receipt = await session.send(content, as_answer=True)
+            input_id = accepted(receipt)
+            if not (before.running and receipt.status is Admission.ADMITTED):
+                return input_id, before.last_seq, False
+        return input_id, (await Chat.of(session)).turn_seq, True
+
     async def _go_on(self, session: Session, chat: Chat) -> None:
         """Shows a loaded session's unfinished turns, and asks their open questions again."""
         for input_id in chat.unfinished:
             reply = _Reply(self._client, self._runtime, session)
             try:
-                result = await reply.show(input_id, chat.turn_seq)
+                result = await reply.show(input_id, chat.turn_seq, said=chat.exchanges)
             except TenureError as error:
                 return logs.info("acp.follow.ended", session=session.id, reason=str(error))
+            if result is None:
+                self._asking[session.id] = reply
+                break
             if result.outcome == "failed":
                 await reply.say(f"\n\nThe turn failed: {result.error}")
         return None
@@ -165,19 +209,31 @@ class _Agent:
 class _Reply:
     """Shows one input's turn in the editor, and puts its questions to the user."""
 
-    def __init__(self, client: acp.Client, runtime: Runtime, session: Session) -> None:
+    def __init__(
+        self, client: acp.Client, runtime: Runtime, session: Session, shown: str = ""
+    ) -> None:
         self._client, self._runtime, self._session = client, runtime, session
+        self.shown = shown
+        """What the editor has of the turn's text."""
+        self.question: Pending | None = None
         self._message_id = str(uuid4())
         self._asking: dict[str, asyncio.Task[None]] = {}
 
-    async def show(self, input_id: str, since: int) -> Result:
+    async def show(self, input_id: str, since: int, said: Container[str] = ()) -> Result | None:
+        """None if it ends with a `question`, which is shown unless its id is among those `said`."""
+        updates = follow(self._runtime, self._session, input_id, since, shown=self.shown)
         try:
-            async with aclosing(follow(self._runtime, self._session, input_id, since)) as following:
-                async for update in following:
+            async with aclosing(updates):
+                async for update in updates:
                     if isinstance(update, Delta):
                         await self._show_text(update)
                     elif isinstance(update, Snapshot):
                         self._ask_about(update)
+                        if asked := await self._next_question():
+                            self.question, self._message_id = asked, str(uuid4())
+                            if asked.id not in said:
+                                await self.say(worded(asked.preview, asked.reason, asked.schema))
+                            return None
         finally:
             for task in self._asking.values():
                 task.cancel()
@@ -193,12 +249,22 @@ class _Reply:
             # The protocol has no way to take text back.
             await self.say("\n\n(That answer was cut off. It starts again.)\n\n")
             self._message_id = str(uuid4())
+        self.shown = update.apply(self.shown)
         await self.say(update.text)
+
+    async def _next_question(self) -> Pending | None:
+        """The question for the next prompt to answer. It waits while the editor shows a choice."""
+        snapshot = await self._session.snapshot()
+        pending = await open_questions(self._runtime.service, snapshot)
+        if any(each.kind != QUESTION and each.id in self._asking for each in pending):
+            return None
+        ready = (q for q in pending if q.id == snapshot.text_question or not is_for_next_message(q))
+        return next((each for each in ready if each.kind == QUESTION), None)
 
     def _ask_about(self, snapshot: Snapshot) -> None:
         session = self._runtime.session(snapshot.session_id)
         for pending in snapshot.pending:
-            if pending.id not in self._asking:
+            if pending.kind != QUESTION and pending.id not in self._asking:
                 self._asking[pending.id] = asyncio.create_task(self._decide(session, pending))
         pause = self._asking.get(session.id)
         if snapshot.state == PAUSED and (pause is None or pause.done()):

@@ -16,10 +16,11 @@ from tenure.api.end_users import TURN_ERRORS, for_end_user, open_questions, refu
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
-from tenure.integrations.chat import Chat, accepted, follow
+from tenure.integrations.chat import Chat, accepted, follow, is_for_next_message, worded
 from tenure.integrations.content import caption_of, file_of
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
+from tenure.kernel.model import QUESTION
 from tenure.kernel.results import USER, Outcome, Pending, Result, Snapshot
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
 
@@ -96,6 +97,8 @@ class _Run:
         self._messages = {message.id: message for message in run.messages}
         self._answers = {entry.interrupt_id: entry for entry in run.resume or ()}
         self._open_message: str | None = None
+        self._text_question: Pending | None = None
+        """The question with which the run ends, for the user's next message to answer."""
 
     async def frames(self) -> AsyncIterator[str]:
         """The run's server-sent events. An error is one too: a silent end reads as success."""
@@ -116,6 +119,8 @@ class _Run:
         if isinstance(props, dict) and props.get("cancel") and chat.unfinished:
             await self._session.interrupt()
         sent = await self._send(chat)
+        if sent and chat.unfinished:  # What was sent may have joined a turn, as an answer.
+            chat = await Chat.of(self._session)
         input_ids = sent or chat.unfinished or self._cut_short(chat)
         for event in self._catch_up(chat, input_ids):
             yield event
@@ -125,7 +130,9 @@ class _Run:
             async with aclosing(self._follow(input_id, chat)) as following:
                 async for update in following:
                     if isinstance(update, Delta):
-                        for event in self._say(_reply_id(input_id), update):
+                        for event in self._say(
+                            _reply_id(input_id), self._own_part(update, input_id, chat)
+                        ):
                             yield event
                     elif update is None:
                         yield None
@@ -133,6 +140,7 @@ class _Run:
                         if sent and chat.unfinished:  # This run did not follow those.
                             chat = await Chat.of(self._session)
                         for event in (
+                            *self._ask_in_words(),
                             *self._end_message(),
                             *self._catch_up(chat, input_ids),
                             ending,
@@ -146,18 +154,37 @@ class _Run:
         missed = {
             _reply_id(id): stored[_reply_id(id)]
             for id, exchange in chat.exchanges.items()
-            if exchange.reply and id not in followed and exchange.reply not in self._shown(id)
+            if exchange.reply and id not in followed and exchange.reply not in self._shown(chat, id)
         }
         if missed or any(v.said and id not in self._messages for id, v in chat.exchanges.items()):
             self._messages = stored | self._messages | missed
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
 
-    def _shown(self, input_id: str) -> str:
+    def _shown(self, chat: Chat, input_id: str) -> str:
+        """What the client has of the text of the input's turn."""
+        return self._shown_before(chat, input_id) + self._reply_to(input_id)
+
+    def _shown_before(self, chat: Chat, input_id: str) -> str:
+        exchange = chat.exchanges.get(input_id)
+        return "".join(map(self._reply_to, exchange.continues)) if exchange else ""
+
+    def _reply_to(self, input_id: str) -> str:
         reply = self._messages.get(_reply_id(input_id))
         return str(reply.content or "") if reply else ""
 
+    def _own_part(self, update: Delta, input_id: str, chat: Chat) -> Delta:
+        """A turn's text that starts over leaves out what stands above the user's answer."""
+        if not update.discard:
+            return update
+        return Delta(update.text.removeprefix(self._shown_before(chat, input_id)), update.discard)
+
+    def _ask_in_words(self) -> Iterator[ui.BaseEvent]:
+        if (asked := self._text_question) and not self._reply_to(asked.id):
+            text = worded(asked.preview, asked.reason, asked.schema)
+            yield from self._say(_reply_id(asked.id), Delta(text))
+
     def _follow(self, input_id: str, chat: Chat) -> Any:
-        shown = self._shown(input_id)
+        shown = self._shown(chat, input_id)
         return follow(
             self._runtime, self._session, input_id, chat.turn_seq, shown=shown, heartbeat=_HEARTBEAT
         )
@@ -170,7 +197,8 @@ class _Run:
             content = _content(message)
             known = chat.exchanges.get(message.id)
             if known is None or known.said != caption_of([content]):
-                sent.append(accepted(await self._session.send(content, input_id=message.id)))
+                receipt = await self._session.send(content, input_id=message.id, as_answer=True)
+                sent.append(accepted(receipt))
         return sent
 
     def _cut_short(self, chat: Chat) -> list[str]:
@@ -218,11 +246,18 @@ class _Run:
         if now.state == PAUSED:
             message = "The conversation is paused. Your message is kept, and goes on afterwards."
             return ui.RunErrorEvent(message=message, code="PAUSED")
+        own, next_id = await self._own_questions(), (await self._session.snapshot()).text_question
+        self._text_question = next((each for each in own if each.id == next_id), None)
         # A cancelled turn keeps that state until it has ended, but its questions are withdrawn.
-        if now.state != WAITING_APPROVAL or not await open_questions(self._runtime.service, now):
+        waits = now.state == WAITING_APPROVAL and not all(
+            map(is_for_next_message, await open_questions(self._runtime.service, now))
+        )
+        if not (waits or self._text_question):
             return None
-        if asked := [_interrupt(each) for each in await self._own_questions()]:
+        if asked := [_interrupt(each) for each in own if not is_for_next_message(each)]:
             return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
+        if self._text_question:
+            return self._finished(ui.RunFinishedSuccessOutcome())
         message = "The conversation is waiting. Your message is kept, and goes on afterwards."
         return ui.RunErrorEvent(message=message, code="WAITING")
 
@@ -244,8 +279,11 @@ def _content(message: ui.Message) -> Json:
 
 async def _answer(session: Session, pending: Pending, entry: ui.ResumeEntry) -> None:
     if entry.status == "cancelled":
-        # No verdict is made up for an uncertain effect: its turn is cancelled, and it stays listed.
+        # No answer or verdict is made up: the turn is cancelled, and an effect stays listed.
         await (session.deny(pending.id) if pending.kind == "approval" else session.interrupt())
+        return
+    if pending.kind == QUESTION:
+        await session.answer(pending.id, entry.payload)
         return
     try:
         answer = _ANSWERS[pending.kind].model_validate(entry.payload)
@@ -263,12 +301,17 @@ async def _answer(session: Session, pending: Pending, entry: ui.ResumeEntry) -> 
 
 
 def _interrupt(pending: Pending) -> ui.Interrupt:
+    if pending.kind == QUESTION:
+        message, schema = worded(pending.preview, pending.reason), pending.schema
+    else:
+        message = f"{'Approve' if pending.kind == 'approval' else 'What became of'} {pending.name}?"
+        schema = _ANSWERS[pending.kind].model_json_schema()
     expiry = pending.expires_at
     return ui.Interrupt(
         id=pending.id,
         reason=pending.kind,
-        message=f"{'Approve' if pending.kind == 'approval' else 'What became of'} {pending.name}?",
-        response_schema=_ANSWERS[pending.kind].model_json_schema(),
+        message=message,
+        response_schema=schema,
         expires_at=datetime.fromtimestamp(expiry, UTC).isoformat() if expiry else None,
         metadata={"name": pending.name, "preview": pending.preview, "editable": pending.editable},
     )

@@ -16,16 +16,20 @@ from tenure.api.session import Session
 from tenure.integrations.content import caption_of
 from tenure.kernel import events as e
 from tenure.kernel.errors import ERROR_BY_CODE
-from tenure.kernel.events import Json, Payload
+from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import CHILD
-from tenure.kernel.results import Receipt, Result, Snapshot
+from tenure.kernel.results import USER, Pending, Receipt, Result, Snapshot, takes_text
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
+from tenure.values import answers
 
 _MAY_NEED_A_PERSON = (
     e.ApprovalRequested.TYPE,
     e.ApprovalGranted.TYPE,
     e.ApprovalDenied.TYPE,
     e.ItemNeedsConfirmation.TYPE,
+    e.QuestionAsked.TYPE,
+    e.QuestionAnswered.TYPE,
+    e.ApprovalRelayed.TYPE,
     e.StateChanged.TYPE,
 )
 
@@ -36,6 +40,8 @@ class _Exchange:
 
     said: str | None
     reply: str | None = None
+    continues: list[str] = field(default_factory=list)
+    """The earlier inputs of the turn that it joined, as the answer to a question does."""
 
 
 @dataclass
@@ -43,14 +49,14 @@ class Chat:
     """A session's inputs and replies, in order."""
 
     exchanges: dict[str, _Exchange] = field(default_factory=dict)
-    """By input id."""
+    """By input id. A text question for the user is a reply to nothing, under its own id."""
     turn_seq: int = 0
     """Where the latest turn began."""
 
     @classmethod
     async def of(cls, session: Session) -> Chat:
         chat = cls()
-        exchanges = chat.exchanges
+        exchanges, in_turn = chat.exchanges, list[str]()
         turns: dict[int, list[str]] = {}
         async for event in session.events():
             about = event.payload
@@ -59,12 +65,20 @@ class Chat:
                 exchanges[about["input_id"]] = _Exchange(said)
             elif event.type == e.InputDropped.TYPE:
                 exchanges.setdefault(about["input_id"], _Exchange(None)).reply = ""
+            elif event.type == e.InputPromoted.TYPE:
+                if about.get("steering"):
+                    chat._continue(in_turn, about["input_id"])
+                in_turn.append(about["input_id"])
+            elif asked := _text_question_in(event):
+                exchanges[asked["id"]] = _Exchange(
+                    None, worded(asked["preview"], asked.get("misfit"), asked["schema"])
+                )
             elif event.type == e.TurnStarted.TYPE:
                 chat.turn_seq = event.seq
             elif event.type == e.TurnEnded.TYPE:
                 for id in about["input_ids"]:
                     exchanges.setdefault(id, _Exchange(None)).reply = ""
-                exchanges[id].reply = _reply(about)
+                exchanges[id].reply, in_turn = _reply(about), []
                 turns[about["turn"]] = about["input_ids"]
             elif event.type == e.TurnInherited.TYPE:
                 inherited = _Exchange(caption_of(about["inputs"]), _reply(about))
@@ -75,6 +89,13 @@ class Chat:
                     for id in turns.pop(number, ()):
                         del exchanges[id]
         return chat
+
+    def _continue(self, earlier: list[str], input_id: str) -> None:
+        """Gives the rest of a turn's reply to an input that has joined it."""
+        for id in earlier:
+            self.exchanges.setdefault(id, _Exchange(None)).reply = ""
+        self.exchanges[input_id] = self.exchanges.pop(input_id, _Exchange(None))
+        self.exchanges[input_id].continues = earlier[:]
 
     @property
     def unfinished(self) -> list[str]:
@@ -89,6 +110,17 @@ def accepted(receipt: Receipt) -> str:
     if receipt.code:
         raise ERROR_BY_CODE[receipt.code](receipt.reason or "", receipt.suggestion or "")
     return receipt.input_id
+
+
+def is_for_next_message(pending: Pending) -> bool:
+    """Whether the user's next message answers it, once it is the session's `text_question`."""
+    return pending.to == USER and takes_text(pending.schema)
+
+
+def worded(question: Json, misfit: str | None, schema: Payload | None = None) -> str:
+    """A question as a message: why it is asked again, what it asks, and how to answer it."""
+    hint = None if schema is None else answers.hint(schema)
+    return "\n\n".join(filter(None, (misfit, _as_text(question), hint)))
 
 
 async def follow(
@@ -183,9 +215,18 @@ class _Follower:
 
     async def _look(self, session: Session) -> int:
         snapshot = await session.snapshot()
-        if snapshot.state in (WAITING_APPROVAL, PAUSED):
+        if snapshot.state in (WAITING_APPROVAL, PAUSED) or snapshot.text_question:
             await self.updates.put(snapshot)
         return snapshot.last_seq
+
+
+def _text_question_in(event: Event) -> Payload | None:
+    """The payload with which the session or a sub-agent has asked the user for text."""
+    type, about = event.type, event.payload
+    if type == e.ApprovalRelayed.TYPE:
+        type, about = about["type"], about["payload"]
+    is_asked = type == e.QuestionAsked.TYPE and about.get("to") == USER
+    return about if is_asked and takes_text(about["schema"]) else None
 
 
 def _reply(ended: Payload) -> str:

@@ -25,14 +25,15 @@ from tenure.integrations.realignment import Realignment
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
 from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
-from tenure.kernel.events import Amounts, Json
+from tenure.kernel.events import Amounts, Json, Payload
 from tenure.kernel.identity import digest
-from tenure.kernel.model import STEERING, STEP
+from tenure.kernel.model import APPROVAL, STEERING, STEP
 from tenure.kernel.results import USER, Decision, PastTurn
-from tenure.turn.calls import effects
+from tenure.turn.calls import effects, questions
 from tenure.turn.environment import annotate_span
 from tenure.turn.replay.identity import CallKey
 from tenure.turn.turn import Turn
+from tenure.values import answers
 from tenure.values.data import identity_of
 
 _GAP = "\n\n"
@@ -278,6 +279,20 @@ class Conversation:
         to = self._options.audience(name)
         self.realignment.find_approval(name, preview)
         return await self.turn.approve(name, preview=preview, editable=editable, to=to)
+
+    async def question(
+        self, name: str, asked: object, schema: Payload, misfit: str | None = None
+    ) -> Json:
+        """Asks for a value that fits the schema. `misfit` says why the last one would not do."""
+        read, to = partial(answers.checked, schema=schema), self._options.audience(name)
+        return await questions.ask(self.turn._attempt, asked, schema, read, None, to, name, misfit)
+
+    def asks_by_approval(self, name: str) -> bool:
+        """Whether the turn has such a question as an approval, as in stored format 1."""
+        calls = self.turn._attempt.record.calls.values()
+        return any(
+            call.kind == APPROVAL and call.name == name and call.task is None for call in calls
+        )
 
     async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:
         """Asks whether a tool may run. The model is told if its arguments are edited.

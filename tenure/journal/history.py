@@ -17,9 +17,9 @@ from tenure.kernel import views
 from tenure.kernel.events import Event, Json, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
 from tenure.kernel.model import (
+    ACTING,
     ALL_TURNS,
     APPROVAL,
-    CHILD,
     CLEANUP,
     EFFECT,
     REWOUND,
@@ -45,6 +45,9 @@ STATUS_AFTER = {
     e.ApprovalDenied.TYPE: "done",
     e.ApprovalDeniedHeadless.TYPE: "done",
     e.ApprovalExpired.TYPE: "done",
+    e.QuestionAsked.TYPE: "unknown",
+    e.QuestionAnswered.TYPE: "done",
+    e.QuestionExpired.TYPE: "failed",
 }
 """The status that each of a call's events leaves its `PastCall` with."""
 
@@ -134,7 +137,7 @@ class HistoryReader:
                 if id in calls or (scope and event.payload.get("kind") not in (TIMER, CLEANUP)):
                     owners.setdefault(id, scope or 0)
                     call = calls[id] = call_after(calls.get(id), event)
-                    is_open = call.kind in (EFFECT, CHILD) and call.status not in ("done", "failed")
+                    is_open = call.kind in ACTING and call.status not in ("done", "failed")
                     (undecided.add if is_open else undecided.discard)(id)
         by_scope: dict[int, list[PastCall]] = {}
         for id, call in calls.items():

@@ -19,7 +19,7 @@ from tenure.kernel.commands import Create, Fork, Rewind
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
-from tenure.kernel.model import CHILD, EFFECT, TURNS, SessionState
+from tenure.kernel.model import ACTING, CHILD, TURNS, SessionState
 from tenure.kernel.patch import diff
 from tenure.kernel.results import PastCall, PastTurn
 from tenure.kernel.rules.lifecycle import check_rewindable, unknown_session
@@ -120,7 +120,7 @@ class _LaterTurns:
             if event.type == e.TurnInherited.TYPE:
                 self.has_inherited = True
                 inherited = (PastCall(**call) for call in about["calls"])
-                self.effects += (c for c in inherited if c.kind in (EFFECT, CHILD) and _ran(c))
+                self.effects += (c for c in inherited if c.kind in ACTING and _ran(c))
             elif event.type in STATUS_AFTER and (id in calls or _opens_an_effect(event)):
                 calls[id] = call_after(calls.get(id), event)
                 if about.get("not_done"):
@@ -154,7 +154,7 @@ _TELLING = frozenset({*STATUS_AFTER, e.TurnEnded.TYPE, e.SessionRewound.TYPE})
 
 def _opens_an_effect(event: Event) -> bool:
     is_first = event.type in (e.ItemStarted.TYPE, e.ItemUncertain.TYPE)
-    return is_first and event.payload.get("kind") in (EFFECT, CHILD)
+    return is_first and event.payload.get("kind") in ACTING
 
 
 def _ran(call: PastCall) -> bool:

@@ -13,7 +13,17 @@ from tenure.journal.writing import encode_rows
 from tenure.kernel import views
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import SessionKey
-from tenure.kernel.model import ABOUT, INPUTS, ITEMS, SCHEDULES, TURNS, RowKey, SessionState, dump
+from tenure.kernel.model import (
+    ABOUT,
+    INPUTS,
+    ITEMS,
+    SCHEDULES,
+    SIGNALS,
+    TURNS,
+    RowKey,
+    SessionState,
+    dump,
+)
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import Head, Row, SessionStore, StoreDown
 
@@ -42,7 +52,7 @@ def verify(store: SessionStore, blobs: Blobs, key: SessionKey) -> list[Problem] 
 
 def stored_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Row]:
     """All of a session's derived rows."""
-    tables = (store.rows(key, table) for table in (ABOUT, INPUTS, TURNS, ITEMS, SCHEDULES))
+    tables = (store.rows(key, table) for table in (ABOUT, INPUTS, TURNS, ITEMS, SCHEDULES, SIGNALS))
     return {(row.table, row.id): row for rows in tables for row in rows}
 
 

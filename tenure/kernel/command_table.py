@@ -8,7 +8,7 @@ act only once. The rest follows from the row:
 | What | Where |
 |---|---|
 | A command class, with a field for each parameter | here |
-| The checks on its arguments | `api.validation` |
+| The checks on its arguments | `values.validation` |
 | The method of `tenure.Session` and of `tenure.sync.Session` | `api.session`, `sync` |
 | The protocol's method, its schema and its client | `protocol.methods`, `protocol.client.service` |
 | Its form between hosts | `cluster.wire` |
@@ -38,19 +38,21 @@ from tenure.kernel.commands import (
     CallerCommand,
     Create,
     Fork,
+    GivenValue,
     Metadata,
     Reason,
     Rewind,
     Send,
+    Signal,
     TickContent,
     TickPolicy,
     Title,
     TypedValue,
 )
 from tenure.kernel.events import Json
-from tenure.kernel.model import INPUTS, ITEMS
+from tenure.kernel.model import INPUTS, ITEMS, SIGNALS
 from tenure.kernel.results import Deletion, Missed, PastTurn, Receipt, Result, Snapshot
-from tenure.kernel.rules import admission, lifecycle, questions, schedules, versions
+from tenure.kernel.rules import admission, lifecycle, questions, schedules, signals, versions
 from tenure.kernel.transaction import Transaction
 
 P = ParamSpec("P")
@@ -274,9 +276,9 @@ class SessionMethods:
     # ---- Decisions ----
 
     @_command(
-        "approval.respond", "client", questions.answer, "by_rule", end_users=True, reads=_QUESTION
+        "approval.respond", "client", questions.respond, "by_rule", end_users=True, reads=_QUESTION
     )
-    async def _answer(
+    async def _respond(
         self,
         id: str,
         decision: Literal["approve", "deny"],
@@ -284,6 +286,12 @@ class SessionMethods:
         arguments: Json = None,
     ) -> None:
         """Answers an approval. `arguments` changes a request that is `editable`."""
+
+    @_command(
+        "question.answer", "client", questions.answer, "by_rule", end_users=True, reads=_QUESTION
+    )
+    async def answer(self, id: str, value: GivenValue) -> None:
+        """Answers a question. A value that does not fit is refused, and the question stays open."""
 
     @_command("effect.resolve", "operator", questions.resolve, "by_rule", reads=_QUESTION)
     async def resolve(
@@ -340,6 +348,16 @@ _creating(
     "by_rule",
     end_users=True,
     reads=_INPUT,
+)
+_creating(
+    Signal,
+    None,
+    "session.signal",
+    "client",
+    signals.admit,
+    "by_rule",
+    end_users=True,  # But only the signals that their grant names.
+    reads=(SIGNALS, "id"),
 )
 _creating(Fork, None, "session.fork", "client", lifecycle.fork, "by_request_id", reach="tenant")
 # The host works this one out from the log, so `Session` and the protocol write it out too.

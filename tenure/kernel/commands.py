@@ -26,7 +26,7 @@ from tenure.kernel.events import (
 
 PRIORITY_MAX = 100
 
-# The type of a field says how it is checked. `api.validation` has the check for each.
+# The type of a field says how it is checked. `values.validation` has the check for each.
 Amounts: TypeAlias = dict[str, int | float]
 Metadata: TypeAlias = Annotated[Json, "metadata"]
 PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
@@ -35,6 +35,7 @@ Reason: TypeAlias = Annotated[str, "free text"]
 Title: TypeAlias = Annotated[str, "a title"]
 TickContent: TypeAlias = Annotated[Json, "the input of a schedule"]
 TickPolicy: TypeAlias = Annotated[str, "a Policy"]
+GivenValue: TypeAlias = Annotated[Json, "a signal's value, or an answer"]
 TypedValue: TypeAlias = Annotated[Json, "stored with its type"]
 
 
@@ -60,6 +61,16 @@ class Send(CallerCommand, frozen=True):
     delay: float | None = None
     budget: Amounts | None = None
     priority: Priority = 0
+    as_answer: bool = False
+    create: Create = Create()
+
+
+class Signal(CallerCommand, frozen=True):
+    """Sends a signal, and makes the session if need be. `id` defaults to the request id."""
+
+    name: str
+    value: GivenValue = None
+    id: str | None = None
     create: Create = Create()
 
 
@@ -103,9 +114,16 @@ class Begin(Struct, frozen=True):
     doubt: str | None = None
     """Why a person must say whether this new effect may run."""
     timeout: float | None = None
-    """How long an approval stays open."""
+    """How long an approval, a question or a `receive` stays open."""
     content: Json = None
-    """A child's input."""
+    """A child's input, or the command that is sent to another session."""
+
+
+class StopReceiving(Struct, frozen=True):
+    """The agent has stopped waiting for a `receive`, and never got its result."""
+
+    attempt: int
+    call: str
 
 
 class Mark(Struct, frozen=True):
@@ -254,7 +272,7 @@ class Wake(Struct, frozen=True):
 
 
 class OutboxMessage(Struct, frozen=True):
-    """A message between a parent and a child. It can arrive more than once."""
+    """A message from another session's outbox. It can arrive more than once."""
 
     sender: str
     kind: MessageKind
@@ -265,12 +283,15 @@ class Delivered(Struct, frozen=True):
     """A message of the outbox has been committed by its recipient."""
 
     id: str
+    outcome: Payload | None = None
+    """The recipient's reply to an input or a signal."""
 
 
 AttemptCommand: TypeAlias = (
     CheckOwner
     | RecordStep
     | Begin
+    | StopReceiving
     | Mark
     | Reconciled
     | Doubt

@@ -9,17 +9,20 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.events import RUNTIME, Origin
-from tenure.kernel.model import APPROVAL, INPUTS, RowKey
+from tenure.kernel.identity import signal_row_id
+from tenure.kernel.model import APPROVAL, INPUTS, QUESTION, RECEIVE, SIGNALS, RowKey
 from tenure.kernel.rules import (
     admission,
     calls,
     children,
     effects,
     lifecycle,
+    messages,
     outbox,
     questions,
     recovery,
     schedules,
+    signals,
     turns,
     versions,
 )
@@ -61,12 +64,16 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
     """The stored row that must be in `Transaction.known` before this command is decided."""
     if isinstance(command, c.OutboxMessage) and command.kind == "start":
         return INPUTS, outbox.ChildStart.from_json(command.body).input_id
+    if isinstance(command, c.OutboxMessage) and command.kind in ("send", "signal"):
+        command = messages.command_in(command)
     spec = TABLE.get(type(command))
     if spec is None or spec.reads is None:
         return None
     table, field = spec.reads
     # An input with no id of its own has that of its request, which only a resend can have used.
     id = getattr(command, field, None) or (resent and origin.request)
+    if id and isinstance(command, c.Signal):
+        return SIGNALS, signal_row_id(command.name, id)
     return (table, id) if id else None
 
 
@@ -75,8 +82,10 @@ def _pass_time(tx: Transaction) -> None:
     session, before = tx.session, len(tx.events)
     while (earliest := session.timers.earliest()) and earliest[0] <= tx.now:
         call = session.calls[earliest[1]]
-        if call.kind == APPROVAL:
+        if call.kind in (APPROVAL, QUESTION):
             questions.expire(tx, call)
+        elif call.kind == RECEIVE:
+            signals.expire(tx, call)
         else:
             tx.emit(e.ItemCompleted(*call.ref, value=None))
     admission.release_delayed(tx)
@@ -109,6 +118,7 @@ RULES: dict[type, Callable[[Transaction, Any], object]] = {
     **{kind: spec.rule for kind, spec in TABLE.items() if spec.rule},
     c.RecordStep: calls.record_step,
     c.Begin: calls.begin,
+    c.StopReceiving: signals.stop_receiving,
     c.EffectEnded: effects.ended,
     c.Reconciled: effects.reconciled,
     c.Mark: calls.mark,

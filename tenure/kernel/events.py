@@ -29,7 +29,9 @@ Number: TypeAlias = int | float | bool
 Amounts: TypeAlias = dict[str, Number]
 """A budget, or a cost: how much of each thing, by its name."""
 
-MessageKind: TypeAlias = Literal["start", "cancel", "charge", "settle", "relay"]
+MessageKind: TypeAlias = Literal[
+    "start", "cancel", "charge", "settle", "relay", "answer", "send", "signal"
+]
 
 LOCAL = "local"
 """The subject that the home's owner is, as is any code that embeds a runtime."""
@@ -145,7 +147,8 @@ class SessionCreated(EventData):
     """The first event. `nonce` sets the session apart from a deleted one with the same id.
 
     A sub-agent has a `parent`, which pays for it if it is `funded`, and for its time if it is
-    `metered`. A fork starts with the `turn.state` in `data`.
+    `metered`. A fork starts with the `turn.state` in `data`. One that a signal made with no options
+    is `provisional`.
     """
 
     TYPE = "session.created"
@@ -158,7 +161,14 @@ class SessionCreated(EventData):
     funded: bool | None = None
     metered: bool | None = None
     forked_from: str | None = None
+    provisional: bool = False
     data: Json = UNSET
+
+
+class SessionConfigured(SessionCreated):
+    """A provisional session gets its agent, metadata and budget, as a rule with its first input."""
+
+    TYPE = "session.configured"
 
 
 class StateChanged(EventData):
@@ -240,6 +250,16 @@ class InputDropped(EventData):
     reason: str
 
 
+class SignalAdmitted(EventData):
+    """A signal is stored, and is unread until a `receive` has it."""
+
+    TYPE = "session.signal.admitted"
+    id: str
+    name: str
+    value: Json
+    digest: str
+
+
 class Backpressure(EventData):
     """The queue is full. This is logged once, until the queue takes an input again."""
 
@@ -265,7 +285,7 @@ class ChildSpent(EventData):
 
 
 class LetterPosted(EventData):
-    """A message between a parent and its sub-agent is in the outbox."""
+    """A message for another session is in the outbox."""
 
     TYPE = "session.letter.posted"
     letter: str
@@ -473,6 +493,7 @@ class TurnEnded(EventData, kw_only=True):
     output, and `state` holds only what changed. `refused` names calls that stood outside
     `turn.cleanup()` after a cancel. `said` is the text of a cancelled turn that called
     `keep_text()`. `kept_effects` are those of the turns that were rewound just before it.
+    A turn that did not succeed names the `signals` that it has spent.
     """
 
     TYPE = "turn.ended"
@@ -490,6 +511,7 @@ class TurnEnded(EventData, kw_only=True):
     said: str = ""
     kept_effects: list[Payload] = []
     spent: Amounts = {}
+    signals: list[Payload] = []
 
 
 class TurnInherited(EventData):
@@ -549,11 +571,15 @@ class CallSpec(CallEvent, eq=False):
     for_session: str | None = None
     """The sub-agent that the spend is paid for."""
     preview: Json = UNSET
-    """What an approval shows."""
+    """What an approval shows, or what a question asks."""
+    schema: Payload | None = None
+    """The JSON Schema of a question's answer."""
+    misfit: str | None = None
+    """Why the answer did not fit, when the question was last asked."""
     editable: bool | None = None
     """Whoever grants the approval may change what it shows."""
     to: str | None = None
-    """`user` if the approval is for the end user. Otherwise it is for staff."""
+    """`user` if the approval or question is for the end user. Otherwise it is for staff."""
     consent: Payload | None = None
     """The `askers` and `approvers` of an approval that the access policy asks for."""
     task: str | None = None
@@ -565,17 +591,17 @@ class CallSpec(CallEvent, eq=False):
     repeats: str | None = None
     """The failed effect whose `action_id` this one takes over."""
     replaces: list[str] | None = None
-    """The approvals that this one stands for, since a replay showed another preview."""
+    """The calls that this one stands for, since a replay showed or awaited something else."""
     timers: list[str] = []
-    """The timeouts after which the agent stops waiting for the approval."""
+    """The timeouts after which the agent stops waiting for the approval or question."""
     action_id: str = ""
     """The effect's idempotency key."""
     cost: Amounts | None = None
     """The budget that is held for the effect."""
     session: str = ""
-    """The session of a child."""
+    """The session of a child, or the recipient of a message."""
     due: Number | None = None
-    """When a sleep or a timer ends."""
+    """When a sleep or a timer ends, or a `receive` or a question times out."""
 
     def __eq__(self, other: object) -> bool:
         """By its JSON, since a checkpoint does not say which type of event it came from."""
@@ -611,6 +637,10 @@ class CallOutcome(CallSpec, kw_only=True):
     """Where in the result the text is that the step emitted."""
     input_ids: list[str] | None = None
     """The inputs that a steering read took."""
+    signal: Payload | None = None
+    """The `id` and the `seq` of the signal that a `receive` took."""
+    refusal: Payload | None = None
+    """The `code` and the `suggestion` with which its recipient refused a message."""
     state: list[Json] | None = None
     """Its changes to `turn.state`."""
     absorbed: bool = False
@@ -685,7 +715,10 @@ class ItemNeedsConfirmation(EventData):
 
 
 class ItemCleared(CallEvent):
-    """The effect or child may run again. A `parked` one was only waiting when its turn left."""
+    """The effect or child may run again. A `parked` one was only waiting when its turn left.
+
+    For a `receive`, the agent has stopped waiting, and any signal that it took is unread again.
+    """
 
     TYPE = "item.cleared"
     id: str | None = None
@@ -781,8 +814,45 @@ class ApprovalCancelled(CallEvent, kw_only=True):
     to: str | None = None
 
 
+class QuestionAsked(CallSpec, kw_only=True):
+    """A person must `answer` this `id`. The event that closes it repeats `to`."""
+
+    TYPE = "question.asked"
+    id: str
+
+
+class QuestionAnswered(CallEvent, kw_only=True):
+    """`value` is the answer. It has an `input_id` if it was the user's next message."""
+
+    TYPE = "question.answered"
+    id: str
+    to: str | None = None
+    answer: str
+    by: str
+    value: Json
+    input_id: str | None = None
+
+
+class QuestionExpired(CallEvent, kw_only=True):
+    """The question's timeout ran out."""
+
+    TYPE = "question.expired"
+    id: str
+    to: str | None = None
+    answer: str
+    reason: str
+
+
+class QuestionCancelled(CallEvent, kw_only=True):
+    """The agent stopped waiting for it, its turn ended, or a replay asked something else."""
+
+    TYPE = "question.cancelled"
+    id: str
+    to: str | None = None
+
+
 class ApprovalRelayed(EventData):
-    """That sub-agent logged this event about a question for the user.
+    """That sub-agent logged this event about an approval or a question for the user.
 
     An end user gets it as an event of that `type`.
     """

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from tenure.kernel import events as e
 from tenure.kernel import record
 from tenure.kernel.events import Event, Json
-from tenure.kernel.identity import digest
+from tenure.kernel.identity import digest, signal_row_id
 from tenure.kernel.model import (
     INPUTS,
     REWOUND,
     SCHEDULES,
     SENDERS,
+    SIGNALS,
     TITLE,
     TURNS,
     Input,
@@ -29,6 +30,7 @@ from tenure.kernel.model import (
 )
 from tenure.kernel.patch import patched
 from tenure.kernel.record import FOLDS, folds
+from tenure.kernel.results import takes_text
 from tenure.kernel.states import BY_REQUEST, PAUSED
 
 REQUESTS_REMEMBERED = 256
@@ -82,13 +84,13 @@ def place_in_queue(session: SessionState, policy: str) -> int:
 # ---- Sessions ----
 
 
-@folds(e.SessionCreated)
+@folds(e.SessionCreated, e.SessionConfigured)
 def _created(session: SessionState, event: Event, data: e.SessionCreated) -> None:
     lasting = {name: value for name, value in event.payload.items() if name != "data"}
-    session.created = data.from_json(lasting)  # A fork's first state is not kept for good.
+    session.created = e.SessionCreated.from_json(lasting)  # A fork's first state is not kept.
     session.data = {} if data.data is UNSET else data.data
     session.budget = dict(data.budget or {})
-    session.created_at = session.updated_at = event.time
+    session.created_at, session.updated_at = session.created_at or event.time, event.time
 
 
 @folds(e.SessionArchived)
@@ -182,6 +184,8 @@ def _posted(session: SessionState, event: Event, data: e.LetterPosted) -> None:
     session.outbox[data.letter] = data
     if call := session.calls.get(data.cancels):
         session.calls[call.id] = call._replace(cancelling=True)
+    elif data.kind == "answer" and session.turn:
+        del session.turn.relayed[data.body["id"]]
 
 
 @folds(e.LetterDelivered)
@@ -189,7 +193,23 @@ def _delivered(session: SessionState, event: Event, data: e.LetterDelivered) -> 
     del session.outbox[data.letter]
 
 
-@folds(e.RecoveryScanned, e.RecoveryCompleted, e.ItemLateResult, e.ApprovalRelayed)
+@folds(e.ApprovalRelayed)
+def _relayed(session: SessionState, event: Event, data: e.ApprovalRelayed) -> None:
+    if turn := session.turn:
+        if data.type == e.QuestionAsked.TYPE and takes_text(data.payload["schema"]):
+            turn.relayed[data.payload["id"]] = data.session
+        else:
+            turn.relayed.pop(data.payload["id"], None)
+
+
+@folds(e.SignalAdmitted)
+def _signal_admitted(session: SessionState, event: Event, data: e.SignalAdmitted) -> None:
+    session.rows[SIGNALS, signal_row_id(data.name, data.id)] = {"digest": data.digest}
+    session.signals.append(record.unread_signal(event.seq, data.id, data.name, data.value))
+    session.updated_at = event.time
+
+
+@folds(e.RecoveryScanned, e.RecoveryCompleted, e.ItemLateResult)
 @folds(e.BrokerDecided, e.ToolPlanned, e.ToolFinished, e.ToolCallFailed)
 def _noted(session: SessionState, event: Event, data: e.EventData) -> None:
     """These events are there for readers alone."""

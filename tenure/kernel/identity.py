@@ -28,6 +28,11 @@ def call_family(parent: str, kind: str, name: str, identity: Json) -> str:
     return digest([parent, kind, name, identity])
 
 
+def signal_row_id(name: str, id: str) -> str:
+    """A signal's id in the table of signals. Two signals with different names may share an id."""
+    return digest([name, id])
+
+
 def action_id(call_id: str) -> str:
     """An effect's idempotency key, in the UUID shape that remote services accept."""
     h = blake2b(call_id.encode(), digest_size=16).hexdigest()

@@ -31,6 +31,9 @@ E = TypeVar("E", bound=CallEvent)
 # The kinds of recorded call.
 STEP, EFFECT, APPROVAL, STEERING = "step", "effect", "approval", "steering"
 SLEEP, CHILD, SPEND, TIMER, CLEANUP = "sleep", "child", "spend", "timer", "cleanup"
+QUESTION, RECEIVE, SEND, SIGNAL = "question", "receive", "send", "signal"
+ACTING = EFFECT, CHILD, SEND, SIGNAL
+"""The kinds that change something outside their session."""
 
 # The statuses of a call. `effect_states` says what each means for an effect. Any other call is
 # never UNCERTAIN or CONFIRMING. It is CLEARED if it was withdrawn or reopened, and then starts
@@ -43,7 +46,7 @@ ALL_TURNS = 2**31 - 1
 
 # The derived tables, beside the table of sessions.
 INPUTS, TURNS, ITEMS = "inputs", "turns", "items"
-SCHEDULES = "schedules"
+SCHEDULES, SIGNALS = "schedules", "signals"
 RowKey: TypeAlias = tuple[str, str]
 """A derived table's name, and a row's id in it."""
 ABOUT = "about"
@@ -196,6 +199,8 @@ class TurnRecord(Struct):
     """The `metadata` that it began with, if the session's has changed since."""
     outages: int = 0
     """How often it has paused because something that it needs was down."""
+    relayed: dict[str, str] = {}
+    """The sub-agents that wait for the user's text, by the id of their question."""
     app_version: str | None = None
     """The version of the app that began it."""
     adopted_by: str | None = None
@@ -209,7 +214,7 @@ class TurnRecord(Struct):
 
 
 class _Deadlines:
-    """When sleeps, timers and approvals fall due, by call id. The earliest is quick to find."""
+    """When sleeps, timers and timeouts fall due, by call id. The earliest is quick to find."""
 
     __slots__ = ("_heap", "by_call")
 
@@ -283,12 +288,16 @@ class SessionState(Struct):
     running: dict[str, None] = {}
     """The ids of the effects that are running, in order."""
     questions: dict[str, Payload] = {}
-    """The rows of the open approvals and confirmations."""
+    """The rows of the open approvals, questions and confirmations."""
     schedules: dict[str, Payload] = {}
     """The rows of its schedules, by name."""
+    signals: list[Payload] = []
+    """The unread signals, oldest first. Each has a `seq`, an `id`, a `name` and a `value`."""
+    receivers: dict[str, str] = {}
+    """The name of the signal that each open `receive` waits for, by call id, oldest first."""
     timers: _Deadlines = field(default_factory=_Deadlines)
     outbox: dict[str, LetterPosted] = {}
-    """The messages to its parent and its children that they have yet to commit."""
+    """The messages that other sessions have yet to commit."""
     requests: dict[str, None] = {}
     """The latest requests that acted, so that a resent one does not act again."""
     rows: dict[RowKey, Payload] = {}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeAlias, TypeVar
 
 from tenure.kernel import effect_states, reopening
 from tenure.kernel import events as e
 from tenure.kernel.effect_states import NEW
-from tenure.kernel.events import Amounts, Event, Payload
+from tenure.kernel.events import Amounts, Event, Json, Payload
 from tenure.kernel.model import (
     CHILD,
     CLEARED,
@@ -16,6 +18,8 @@ from tenure.kernel.model import (
     EFFECT,
     FAILED,
     ITEMS,
+    QUESTION,
+    RECEIVE,
     SPEND,
     STARTED,
     STEP,
@@ -71,6 +75,11 @@ def adjust(budget: Amounts, amounts: Amounts, sign: int) -> None:
     """Adds to a budget or takes from it. It rounds, so that three payments of 0.1 use up 0.3."""
     for name in budget.keys() & amounts.keys():
         budget[name] = round(budget[name] + sign * amounts[name], 9)
+
+
+def unread_signal(seq: int, id: str, name: str, value: Json) -> Payload:
+    """An entry of `SessionState.signals`."""
+    return {"seq": seq, "id": id, "name": name, "value": value}
 
 
 def _charge(session: SessionState, call: Call, amounts: Amounts | None, sign: int) -> None:
@@ -146,6 +155,7 @@ def _open_question(session: SessionState, call: Call, id: str, question: Payload
 def _close_question(session: SessionState, call: Call) -> Call:
     """Stops the call's clock, and closes its question if it has one."""
     session.timers.discard(call.id)
+    session.receivers.pop(call.id, None)
     if call.pending is None:
         return call
     answer = {"answer": call.outcome.answer or "closed", "ended": call.changed}
@@ -159,6 +169,8 @@ def _started(session: SessionState, event: Event, data: e.ItemStarted) -> None:
     if call.kind == STEP:
         session.calls[call.id] = call
         return
+    if call.kind == RECEIVE:  # One that is opened again has a new deadline.
+        call, session.receivers[call.id] = call._replace(spec=data), call.name
     if call.kind == EFFECT:
         _charge(session, call, data.cost, -1)
     elif call.spec.due is not None:
@@ -187,6 +199,8 @@ def _finished(session: SessionState, event: Event, data: e.CallOutcome) -> None:
         _charge(session, call, call.spec.amounts, -1)
     elif call.kind == CHILD and status == FAILED:
         _note_settlement(session, event, call)
+    elif data.signal:
+        session.signals[:] = (each for each in session.signals if each["seq"] != data.signal["seq"])
     _charge(session, call, data.refund, +1)
     _put(session, _close_question(session, call))
 
@@ -210,6 +224,9 @@ def _needs_confirmation(session: SessionState, event: Event, data: e.ItemNeedsCo
 
 @folds(e.ItemCleared)
 def _cleared(session: SessionState, event: Event, data: e.ItemCleared) -> None:
+    if (held := session.calls.get(data.call)) and (signal := held.outcome.signal):
+        unread = unread_signal(signal["seq"], signal["id"], held.name, held.outcome.value)
+        insort(session.signals, unread, key=itemgetter("seq"))
     call = _call(session, event, data, CLEARED)
     if call.kind == CHILD:
         _note_settlement(session, event, call)
@@ -227,15 +244,30 @@ def _approval_requested(session: SessionState, event: Event, data: e.ApprovalReq
     _open_question(session, call, data.id, question | {"kind": "approval"})
 
 
+@folds(e.QuestionAsked)
+def _question_asked(session: SessionState, event: Event, data: e.QuestionAsked) -> None:
+    call = _call(session, event, data, STARTED)._replace(spec=data)
+    question = {"kind": QUESTION, "preview": data.preview, "schema": data.schema}
+    question |= _present(expires_at=data.due, reason=data.misfit, to=data.to)
+    _restart_clock(session, call)
+    _open_question(session, call, data.id, question)
+
+
+@folds(e.QuestionExpired)
+def _question_expired(session: SessionState, event: Event, data: e.QuestionExpired) -> None:
+    _put(session, _close_question(session, _call(session, event, data, FAILED)))
+
+
+@folds(e.QuestionAnswered)
 @folds(e.ApprovalGranted, e.ApprovalDenied, e.ApprovalDeniedHeadless, e.ApprovalExpired)
-def _approval_answered(session: SessionState, event: Event, data: e.CallEvent) -> None:
+def _answered(session: SessionState, event: Event, data: e.CallEvent) -> None:
     _put(session, _close_question(session, _call(session, event, data, COMPLETED)))
     if session.turn:
         session.turn.deaths = 0
 
 
-@folds(e.ApprovalCancelled)
-def _approval_cancelled(session: SessionState, event: Event, data: e.ApprovalCancelled) -> None:
+@folds(e.ApprovalCancelled, e.QuestionCancelled)
+def _withdrawn(session: SessionState, event: Event, data: e.CallEvent) -> None:
     _put(session, _close_question(session, _call(session, event, data, CLEARED)))
 
 

@@ -6,7 +6,16 @@ from collections.abc import Iterable
 
 from tenure.kernel.effect_states import after_retry
 from tenure.kernel.events import Payload
-from tenure.kernel.model import CHILD, CLEARED, COMPLETED, EFFECT, FAILED, STEP, TIMER, Call
+from tenure.kernel.model import (
+    ACTING,
+    CLEARED,
+    COMPLETED,
+    EFFECT,
+    FAILED,
+    STEP,
+    TIMER,
+    Call,
+)
 
 
 def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[str]) -> list[str]:
@@ -40,7 +49,7 @@ def reopen(calls: dict[str, Call], marks: dict[str, Payload], causes: Iterable[s
 
 
 def late_failures(calls: Iterable[Call]) -> list[str]:
-    """The failures and fired timers after which the agent started no effect or child.
+    """The failures and fired timers after which the agent started no effect, child or message.
 
     A failure that a lookalike followed with success stays, or the next would get that result.
     """
@@ -50,7 +59,7 @@ def late_failures(calls: Iterable[Call]) -> list[str]:
         for call in sorted(calls, key=lambda call: call.changed)
         if call.status == COMPLETED and call.kind != TIMER
     }
-    last_effect = max((call.seq for call in calls if call.kind in (EFFECT, CHILD)), default=0)
+    last_effect = max((call.seq for call in calls if call.kind in ACTING), default=0)
     return [
         call.id
         for call in calls

@@ -87,7 +87,10 @@ class Result:
 
 @dataclass(frozen=True)
 class Pending:
-    """A question for a person: an `approval`, or the `confirmation` of an uncertain effect."""
+    """What waits for a person: an `approval`, a `question`, or an effect's `confirmation`.
+
+    The `preview` of a question is what it asks.
+    """
 
     id: str
     session_id: str
@@ -102,6 +105,8 @@ class Pending:
     to: Audience = STAFF
     consent: Json = None
     """If the access policy asks it: the `askers`, who cannot grant it, and the `approvers`."""
+    schema: Json = None
+    """The JSON Schema that the answer to a question must fit."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,12 @@ class Snapshot:
     """The session that this one is a sub-agent of."""
     resume_at: float | None = None
     """When it resumes by itself, if an outage has paused it."""
+    awaited_signals: list[str] = field(default_factory=list)
+    """The names of the signals that its turn is waiting for."""
+    unread_signals: dict[str, int] = field(default_factory=dict)
+    """How many signals of each name no turn has received yet."""
+    text_question: str | None = None
+    """The id of the question that an input sent `as_answer` would answer, if there is one."""
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
     held: str | None = None
@@ -261,6 +272,11 @@ class PastTurn:
     @property
     def text(self) -> str:
         return text_of(self.inputs)
+
+
+def takes_text(schema: Json) -> bool:
+    """Whether a question with this schema is answered by text, such as the user's next message."""
+    return bool(schema) and schema.get("type") == "string"
 
 
 def text_of(contents: list[Json]) -> str:

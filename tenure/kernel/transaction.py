@@ -96,6 +96,9 @@ _CALL_CHANGES = frozenset(
         e.ApprovalDeniedHeadless,
         e.ApprovalExpired,
         e.ApprovalCancelled,
+        e.QuestionAnswered,
+        e.QuestionExpired,
+        e.QuestionCancelled,
     }
 )
 """The events that the attempt in memory is told of, since its agent may be waiting for them."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec import UNSET, convert
 
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.model import STARTED, TIMER, SessionState
+from tenure.kernel.model import QUESTION, STARTED, TIMER, SessionState
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
-from tenure.kernel.rules import budgets, schedules, turns
+from tenure.kernel.rules import budgets, questions, schedules, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
 
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
@@ -86,6 +87,9 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         children=[call.spec.session for call in turns.open_children(session)],
         parent=session.created.parent,
         resume_at=session.resume_at,
+        text_question=questions.next_to_answer(session),
+        awaited_signals=list(dict.fromkeys(session.receivers.values())),
+        unread_signals=dict(Counter(signal["name"] for signal in session.signals)),
         app_version=session.turn.app_version if session.turn else None,
         held=session.turn.held if session.turn else None,
         title=session.title,
@@ -132,6 +136,8 @@ def waiting_for(session: SessionState) -> str:
         if session.calls[row["call"]].scope == turn.scope:
             if row["kind"] == "approval":
                 return f"A person to approve or deny {row['name']!r} ({id})."
+            if row["kind"] == QUESTION:
+                return f"A person to answer a question ({id})."
             return f"A person to say whether effect {row['name']!r} took place ({id})."
     if limits := turns.awaited_limits(session):
         return f"A share of limit {' or '.join(map(repr, limits))}, in turn {turn.number}."
@@ -142,6 +148,8 @@ def waiting_for(session: SessionState) -> str:
         )
     if turns.ready_at(session) == 0:
         return f"A free slot on a host that runs agent {session.agent!r}."
+    for name in session.receivers.values():
+        return f"The signal {name!r}."
     for call in session.calls.values():
         awaited = call.kind != TIMER and "abandoned" not in turn.marks.get(call.id, ())
         if call.status == STARTED and call.scope == turn.scope and awaited:

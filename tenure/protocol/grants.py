@@ -9,15 +9,15 @@ from urllib.parse import quote
 
 from msgspec import structs
 
-from tenure.api import validation
 from tenure.api.service import DEFAULT_TENANT
 from tenure.kernel.command_table import Reach, Role
 from tenure.kernel.commands import Create
 from tenure.kernel.errors import InvalidArgument, PermissionDenied
 from tenure.kernel.events import LOCAL, Json
-from tenure.values import checks
+from tenure.values import checks, validation
 
 ROLES: tuple[Role, ...] = get_args(Role)
+SIGNAL_PREFIX = "signal:"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Grant:
     """Whether it is more than an end user. If this is not given, a token is staff unless it is for
     one session, and the grant of a mounted route is staff if it is an operator's."""
     allow: Collection[str] = field(default=(), hash=False)
-    """The methods that an end user may call besides their usual ones, if the role suffices."""
+    """The methods that an end user may call besides their usual ones, if the role suffices.
+    An entry `signal:NAME` lets them send that signal."""
     agent: str | None = None
     metadata: Json = field(default=None, hash=False)
     budget: Mapping[str, float] | None = field(default=None, hash=False)
@@ -61,6 +62,10 @@ class Grant:
         if "effect.resolve" in self.allow:
             raise InvalidArgument(
                 "An end user can never settle an uncertain effect.", "Make the caller staff."
+            )
+        if "session.signal" in self.allow:
+            raise InvalidArgument(
+                "An end user may send only signals that are named.", 'Allow each as "signal:NAME".'
             )
         validation.checked(self._creation)
 
@@ -107,6 +112,14 @@ class Grant:
             raise PermissionDenied(
                 f"{method} is for staff, and the caller is an end user.",
                 "Use a grant with staff=True, or a token made with `tenure token create --staff`.",
+            )
+
+    def require_signal(self, name: str) -> None:
+        """A signal speaks for the world, so an end user sends only those that are named."""
+        if not (self.staff or SIGNAL_PREFIX + name in self.allow):
+            raise PermissionDenied(
+                f"The signal {name!r:.80} is for staff, and the caller is an end user.",
+                f"Use a grant whose allow has {SIGNAL_PREFIX + name!r:.80}.",
             )
 
     def creation(self, asked: Create) -> Create:

@@ -152,6 +152,7 @@ async def send(
     delay: int | float | None = None,
     budget: c.Amounts | None = None,
     priority: int = 0,
+    as_answer: bool = False,
     agent: str | None = None,
     metadata: Json = None,
     session_budget: c.Amounts | None = None,
@@ -162,7 +163,9 @@ async def send(
     if priority:
         call.grant.require_staff_to_choose("priority")
     create = call.grant.creation(c.Create(agent, metadata, session_budget))
-    command = c.Send(content, input_id, policy, coalesce_key, delay, budget, priority, create)
+    command = c.Send(
+        content, input_id, policy, coalesce_key, delay, budget, priority, as_answer, create
+    )
     receipt: Receipt = await call.service.command(session_id, command, call.request)
     return receipt
 
@@ -171,6 +174,23 @@ async def send(
 async def steer(call: RpcCall, session_id: str, text: Json, input_id: str | None = None) -> Receipt:
     """Sends an input that the running turn may read. If it does not, the input runs next."""
     return await send.serve(call, session_id, text, input_id, "steer")
+
+
+@method_for(c.Signal)
+async def signal(
+    call: RpcCall,
+    session_id: str,
+    name: str,
+    value: Json = None,
+    id: str | None = None,
+    agent: str | None = None,
+    metadata: Json = None,
+    budget: c.Amounts | None = None,
+) -> None:
+    """Answers once the signal is committed. The last three are for a new session."""
+    call.grant.require_signal(name)
+    create = call.grant.creation(c.Create(agent, metadata, budget))
+    await call.service.command(session_id, c.Signal(name, value, id, create), call.request)
 
 
 # ---- Control ----
@@ -244,7 +264,7 @@ async def unschedule(call: RpcCall, name: str) -> bool:
 async def pending(
     call: RpcCall, after_session: str = "", after_id: str = "", limit: Count = PAGE_MAX
 ) -> list[Pending]:
-    """A page of open approvals and uncertain effects, in order of session and id."""
+    """A page of open approvals, questions and uncertain effects, in order of session and id."""
     return await call.service.pending((after_session, after_id), limit)
 
 

@@ -13,10 +13,11 @@ from tenure.journal.reading import Reader
 from tenure.journal.verify import verify
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
-from tenure.kernel.model import EFFECT
+from tenure.kernel.model import EFFECT, RECEIVE
 from tenure.kernel.rules.effects import NEVER_STARTED
 from tenure.testing import programs
 from tenure.testing.recorder import Violation, grouped
+from tenure.testing.scripted import PING
 
 
 class _SessionHistory:
@@ -36,6 +37,10 @@ class _SessionHistory:
                 self.outcomes[input_id].append(ending["outcome"])
         begun = self.payloads(e.ItemStarted, e.ItemUncertain)
         self.intents = {each["call"]: each for each in begun if "action_id" in each}
+
+    @property
+    def turn_is_open(self) -> bool:
+        return len(self.logged[e.TurnStarted.TYPE]) > len(self.logged[e.TurnEnded.TYPE])
 
     def payloads(self, *kinds: Any) -> list[Payload]:
         """The payloads of the events of these classes, class by class."""
@@ -195,6 +200,42 @@ def _nothing_invented(history: _SessionHistory) -> Iterator[str]:
             yield f"A caller heard that {note['input']!r} {note['outcome']}, and the log does not."
 
 
+def _signals_once(history: _SessionHistory) -> Iterator[str]:
+    """Each signal is stored once, goes to one `receive`, and is spent only if that got it."""
+    admitted = Counter(str(each["value"]) for each in history.payloads(e.SignalAdmitted))
+    for value in sorted({note["value"] for note in history.saw["signalled"]}):
+        if admitted[value] != 1:
+            yield f"Signal {value!r} was acknowledged, and is in the log {admitted[value]} times."
+    pairs = {(note["what"], note["value"]) for note in history.saw["received"]}
+    for value, count in Counter(value for _, value in pairs).items():
+        if count > 1:
+            yield f"Signal {value!r} went to {count} receives."
+    for what, count in Counter(what for what, _ in pairs).items():
+        if count > 1:
+            yield f"Receive {what!r} got {count} different signals on its replays."
+    held: dict[str, Payload] = {}
+    for event in history.log:
+        if event.payload.get("kind") == RECEIVE and event.type == e.ItemCompleted.TYPE:
+            held[event.payload["call"]] = event.payload
+        elif event.type == e.ItemCleared.TYPE:
+            held.pop(event.payload["call"], None)
+    spent = {str(each["value"]) for each in held.values() if each["name"] == PING}
+    named = {s["id"] for end in history.payloads(e.TurnEnded) for s in end.get("signals", ())}
+    got = {value for _, value in pairs}
+    for value in got - spent:
+        yield f"Signal {value!r} was received, and is unread again."
+    for each in held.values() if not history.turn_is_open else ():
+        if each["name"] == PING and each["value"] not in got and each["signal"]["id"] not in named:
+            yield f"Signal {each['value']!r} is spent, and no turn got it or names it."
+
+
+def _messages_once(history: _SessionHistory) -> Iterator[str]:
+    contents = [each["content"] for each in history.admitted.values()]
+    for what in {note["what"] for note in history.saw["told"]}:
+        if (count := contents.count({"id": what, "script": []})) != 1:
+            yield f"The input that {what!r} sent is in the log {count} times."
+
+
 def _right_answers(history: _SessionHistory) -> Iterator[str]:
     return (note["detail"] for note in history.saw["wrong"])
 
@@ -214,6 +255,8 @@ _INVARIANTS: dict[str, Callable[[_SessionHistory], Iterator[str]]] = {
     "one writer": _one_writer,
     "no effect is repeated": _no_repeat,
     "no completion is invented": _nothing_invented,
+    "a signal is received once": _signals_once,
+    "a message arrives once": _messages_once,
     "answers are right": _right_answers,
     "seq has no gaps": _no_gaps,
 }

@@ -19,7 +19,15 @@ from tenure.testing import programs, scripted
 from tenure.testing.recorder import Recorder
 
 _POLICIES = {"queue": 12, "coalesce": 3, "steer": 2, "reject": 1, "interrupt": 1}
-_ACTS = {"send": 14, "resend": 2, "withdraw": 1, "interrupt": 1, "pause": 1, "retry": 2}
+_ACTS = {
+    "send": 14,
+    "resend": 2,
+    "withdraw": 1,
+    "interrupt": 1,
+    "pause": 1,
+    "retry": 2,
+    "signal": 3,
+}
 
 
 class _Sent(NamedTuple):
@@ -55,6 +63,8 @@ class Load:
                 await self._send(runtime, self._random.choice(self._sent))
             elif act == "withdraw":
                 await runtime.session(self._sent[-1].session).withdraw(self._sent[-1].id)
+            elif act == "signal":
+                await self._signal(session)
             elif act == "retry":
                 await self._retry(session)
             else:
@@ -93,6 +103,12 @@ class Load:
         if accepted and await self._outcome(session, sent.id) == "failed":
             await self._retry(session)
 
+    async def _signal(self, session: Session) -> None:
+        """Its id is that of a recent input, so it often repeats an earlier signal."""
+        id = self._random.choice(self._sent).id
+        await session.signal(scripted.PING, id, id=id)
+        self._recorder.note("signalled", session.id, value=id)
+
     async def _retry(self, session: Session) -> None:
         receipt = await session.retry()
         self._recorder.note("receipt", session.id, input=receipt.input_id, accepted=True)
@@ -109,6 +125,14 @@ class Load:
         if question.kind == "approval":
             answer = session.approve if self._random.random() < 0.8 else session.deny
             return await answer(question.id)
+        if question.kind == "question":
+            # The scripted agent asks for its own question. What a user's agent takes is not known.
+            await (
+                session.interrupt()
+                if self._content
+                else session.answer(question.id, question.preview)
+            )
+            return None
         # A user's effect is real and its result unknown here, so it is never run a second time.
         verdict = "fail" if self._content else self._choose({"done": 3, "retry": 1, "fail": 1})
         result = question.preview[0] if verdict == "done" else None

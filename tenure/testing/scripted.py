@@ -24,13 +24,15 @@ from tenure.turn.port import Agents
 from tenure.turn.turn import Turn
 
 AGENT = "scripted"
+PING = "ping"
+"""The name of the signals that the script receives. No two have the same value."""
 COIN = {"coins": 1}
 
 _WEIGHTS = {
     "step": 6, "flaky_step": 2, "large_step": 0.1, "effect": 6, "idempotent": 2, "reconciled": 3,
     "blocking": 2, "timed_out": 2, "uncertain": 1, "retried": 2, "nested": 1, "parallel": 3,
     "approval": 3, "steering": 2, "sleep": 1.5, "child": 2, "spend": 1.5, "history": 1,
-    "program": 6,
+    "receive": 3, "ask": 2, "tell": 2, "program": 6,
 }  # fmt: skip
 
 
@@ -131,6 +133,35 @@ class _ScriptLines:
         if decision:
             await self.effect(what)
 
+    async def receive(self, what: str) -> None:
+        """Waits for a signal, against a timeout of its own, the turn's, or another call."""
+        random = Random(what)
+        how, seconds = random.choice(["own", "turn's", "race"]), random.choice([0, 0.3, 2])
+        with suppress(TimeoutError):
+            if how == "race":
+                racing = self._receive(what), self._turn.sleep(seconds)
+                tasks = [asyncio.create_task(each) for each in racing]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in tasks:
+                    task.cancel()
+            elif how == "own":
+                await self._receive(what, seconds)
+            else:
+                async with asyncio.timeout(seconds):
+                    await self._receive(what)
+
+    async def ask(self, what: str) -> None:
+        with suppress(TimeoutError):
+            self._expect(what, await self._turn.ask(what, timeout=Random(what).choice([None, 0.5])))
+
+    async def tell(self, what: str) -> None:
+        """Sends a signal to its own session, and an input to another."""
+        turn, session = self._turn, self._turn.session_id
+        await turn.signal(session, PING, what)
+        self._recorder.note("signalled", session, value=what)
+        await turn.send(f"{session[:200]} inbox", {"id": what, "script": []}, agent=AGENT)
+        self._recorder.note("told", f"{session[:200]} inbox", what=what)
+
     async def steering(self, what: str) -> None:
         self._turn.emit(what)
         await self._turn.steering()
@@ -155,6 +186,10 @@ class _ScriptLines:
         if what.count("/") == 1:
             tree = programs.generate(what, anyio=False)
             await programs.play(self._turn, self._recorder, self._random, self._version, what, tree)
+
+    async def _receive(self, what: str, timeout: float | None = None) -> None:
+        value = await self._turn.receive(PING, timeout=timeout)
+        self._recorder.note("received", self._turn.session_id, what=what, value=value)
 
     async def _read(self, what: str) -> str:
         await self._jitter()

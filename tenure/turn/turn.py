@@ -7,13 +7,26 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeVar, cast, overload
 from uuid import UUID
 
+from typing_extensions import TypeForm
+
+from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
 from tenure.kernel.model import SPEND, STEERING
-from tenure.kernel.results import STAFF, USER, Audience, Decision, PastCall, PastTurn, text_of
+from tenure.kernel.results import (
+    STAFF,
+    USER,
+    Audience,
+    Decision,
+    PastCall,
+    PastTurn,
+    Policy,
+    Receipt,
+    text_of,
+)
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import effects, steps, varying, waits
 from tenure.turn.calls.cleanup import Cleanup
@@ -21,7 +34,7 @@ from tenure.turn.port import Agent
 from tenure.turn.tools import Action, ToolInfo
 from tenure.values import checks
 from tenure.values.data import clean_text, copy_of, to_data
-from tenure.values.returns import ANYTHING, Returns, returns_of
+from tenure.values.returns import ANYTHING, Returns, returns_for, returns_of
 
 T = TypeVar("T")
 
@@ -243,14 +256,97 @@ class Turn:
 
         An end user sees and answers it only if it is put `to="user"`.
         """
-        if to not in (STAFF, USER):
-            raise InvalidArgument(
-                f"An approval cannot be put to {to!r:.80}.", 'Pass to="staff" or to="user".'
-            )
+        _check_audience(to, "An approval")
         checks.amount(timeout, "timeout")
         terms = {"editable": bool(editable), "to": USER if to == USER else None}
         answered = await waits.approval(self._attempt, name, preview, timeout, **terms)
         return Decision(**copy_of(answered.outcome.value))
+
+    @overload
+    async def ask(
+        self, question: str, *, timeout: float | None = None, to: Audience = USER
+    ) -> str: ...
+
+    @overload
+    async def ask(
+        self, question: str, *, type: TypeForm[T], timeout: float | None = None, to: Audience = USER
+    ) -> T: ...
+
+    async def ask(
+        self, question: str, *, type: Any = str, timeout: float | None = None, to: Audience = USER
+    ) -> Any:
+        """Asks a person for an answer of that `type`, or raises `TimeoutError` after `timeout`.
+
+        In a chat, the user's next message answers a question that takes text.
+        """
+        from tenure.turn.calls import questions  # An agent that asks none starts sooner.
+
+        _check_audience(to, "A question")
+        checks.amount(timeout, "timeout")
+        question, returns = checks.text(question, "A question"), returns_for(type)
+        read = partial(returns.read_given, what="The answer")
+        return await questions.ask(self._attempt, question, returns.schema, read, timeout, to)
+
+    @overload
+    async def receive(
+        self, name: str, *, type: None = None, timeout: float | None = None
+    ) -> Json: ...
+
+    @overload
+    async def receive(self, name: str, *, type: TypeForm[T], timeout: float | None = None) -> T: ...
+
+    async def receive(self, name: str, *, type: Any = None, timeout: float | None = None) -> Any:
+        """The value of the oldest unread signal of this name, or `TimeoutError` after `timeout`.
+
+        A value that does not fit `type` raises `InvalidArgument`, and that signal is spent too.
+        """
+        from tenure.turn.calls import signals
+
+        name, timeout = checks.name(name, "A signal's name"), checks.amount(timeout, "timeout")
+        returns = ANYTHING if type is None else returns_for(type)
+        return await signals.receive(self._attempt, name, returns, timeout)
+
+    async def send(
+        self,
+        session_id: str,
+        content: object,
+        *,
+        input_id: str | None = None,
+        policy: Policy | Literal["queue", "reject", "interrupt", "coalesce"] | None = None,
+        coalesce_key: str | None = None,
+        delay: float | None = None,
+        priority: int = 0,
+        agent: str | None = None,
+        metadata: object = None,
+        budget: Mapping[str, float] | None = None,
+        key: object = None,
+    ) -> Receipt:
+        """Sends an input to a session of this tenant, once, and returns when that has stored it.
+
+        It waits up to an hour for room in the queue, and raises any other refusal. `agent`,
+        `metadata` and `budget` are what a new session is made with.
+        """
+        from tenure.turn.calls import signals
+
+        create = c.Create(agent, metadata, cast("c.Amounts | None", budget))
+        command = c.Send(
+            content, input_id, policy, coalesce_key, delay, None, priority, create=create
+        )
+        return await signals.send(self._attempt, session_id, command, key)
+
+    async def signal(
+        self,
+        session_id: str,
+        name: str,
+        value: object = None,
+        *,
+        id: str | None = None,
+        key: object = None,
+    ) -> None:
+        """Sends a signal to a session of this tenant, once, and returns when that has stored it."""
+        from tenure.turn.calls import signals
+
+        await signals.signal(self._attempt, session_id, c.Signal(name, value, id), key)
 
     async def steering(self) -> list[Json]:
         """What was sent with `steer` and has not been read yet. It shares this turn's result."""
@@ -333,4 +429,11 @@ class Turn:
             f"This host has no agent {getattr(agent, '__name__', agent)!r}.",
             "Give tenure.open a mapping that names it, so that it can be found after a restart. "
             f"It now has: {', '.join(agents)}.",
+        )
+
+
+def _check_audience(to: object, what: str) -> None:
+    if to not in (STAFF, USER):
+        raise InvalidArgument(
+            f"{what} cannot be put to {to!r:.80}.", 'Pass to="staff" or to="user".'
         )

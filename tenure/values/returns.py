@@ -92,6 +92,34 @@ class Returns:
                 "Mend the value, or the function's return annotation.",
             ) from None
 
+    def read_given(self, data: Json, what: str) -> Any:
+        """As `read`, for a value from outside. The error is fit to show to whoever gave it."""
+        if type(data) is self._annotation in _PLAIN or not self._adapter:
+            return copy_of(data)
+        try:
+            return self._adapter.validate_json(to_json([data]), by_name=True, by_alias=True)[0]
+        except ValidationError as error:
+            raise InvalidArgument(f"{what} does not fit ({_problems(error)}).") from None
+
+    @cached_property
+    def schema(self) -> Payload:
+        """The JSON Schema of a fitting value. The type's own keywords are at the top."""
+        if self._annotation is str or not self._adapter:
+            return {"type": "string"} if self._annotation is str else {}
+        from pydantic import PydanticUserError
+
+        try:
+            whole = self._adapter.json_schema()
+        except PydanticUserError:
+            raise _not_a_json_type(self._annotation) from None
+        root, definitions = dict(whole["prefixItems"][0]), whole.get("$defs", {})
+        if reference := root.pop("$ref", None):
+            name = reference.rpartition("/")[2]
+            root = definitions[name] | root
+            if to_json(reference) not in to_json(definitions):
+                del definitions[name]
+        return root | ({"$defs": definitions} if definitions else {})
+
     @cached_property
     def shape(self) -> Payload | None:
         """The JSON types and required keys of a fitting value, if the annotation limits them."""
@@ -133,6 +161,24 @@ class Returns:
 
 
 ANYTHING = Returns(Any)
+
+
+def returns_for(kind: Any) -> Returns:
+    """For a type that the agent names itself, such as that of an answer."""
+    returns = _returns_for(kind) if isinstance(kind, type) else Returns(kind)
+    if kind is not Any and kind not in _PLAIN and not returns._adapter:
+        raise _not_a_json_type(kind)
+    return returns
+
+
+_returns_for = lru_cache(maxsize=4096)(Returns)
+
+
+def _not_a_json_type(kind: Any) -> InvalidArgument:
+    return InvalidArgument(
+        f"JSON cannot be read as {inspect.formatannotation(kind):.200}.",
+        "Give a type such as str, int, a Literal, a dataclass or a pydantic model.",
+    )
 
 
 def returns_of(fn: Callable[..., object]) -> Returns:

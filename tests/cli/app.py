@@ -87,6 +87,15 @@ async def delegate(turn, rest):
     return await turn.child("default", rest)
 
 
+async def book(turn, rest):
+    name = await turn.ask("Your name?")
+    return f"{name}, {await turn.ask('How many?', type=int)}" if rest else f"Hello, {name}"
+
+
+async def collect(turn, rest):
+    return await turn.receive(rest)
+
+
 async def same(turn, rest):
     return turn.inputs[0]
 
@@ -94,6 +103,8 @@ async def same(turn, rest):
 VERBS = {
     "ask": ask,
     "block": block,
+    "book": book,
+    "collect": collect,
     "delegate": delegate,
     "die": paying_by(write_ledger_and_die),
     "doubt": paying_by(write_ledger_and_doubt),

@@ -106,3 +106,11 @@ def test_a_stop_restores_the_terminal_and_the_turn_goes_on_at_the_next_start(cha
     assert reported("pending") == []
     chat().expect_exact("paid R-1")
     assert Path("ledger").read_text() == "7\n"
+
+
+def test_the_next_message_answers_a_question_and_a_misfit_leaves_it_open(chat):
+    terminal = chat()
+    say(terminal, "book table", expect="Type your answer.")
+    say(terminal, "Ada", expect="Answer with a whole number.")
+    say(terminal, "many", expect="The question is still open.")
+    say(terminal, "4", expect="Ada, 4")

@@ -263,3 +263,17 @@ def test_a_run_that_cannot_start_says_why_with_status_78(flags, settings, cause)
     done = run("hello\n", *flags, **settings)
     assert (done.returncode, done.stdout) == (78, "")
     assert cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_next_line_answers_a_text_question_and_a_command_any_other():
+    text = "delegate book\nAda\nbook table\nBob\n"
+    first = run(text)
+    assert (first.returncode, first.stdout) == (1, "Hello, Ada\nHello, Ada\n")
+    assert first.stderr.count("asks: Your name?") == 2
+    [asked] = reported("pending")
+    assert f"tenure answer {asked['id']} ANSWER" in first.stderr
+    assert "still open" in command("answer", asked["id"], "many", status=1)
+    command("answer", asked["id"], "4")
+    command("signal", asked["session_id"], "paid", '{"usd": 5}', "--id", "1")
+    assert "Unread signals: 1 'paid'" in command("show", asked["session_id"])
+    assert run(f"{text}collect paid\n").stdout.splitlines()[2:] == ["Bob, 4"] * 2 + ['{"usd": 5}']

@@ -1,5 +1,9 @@
 """The protocol's agents, and a few more that give the console something to show."""
 
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
 from tests.protocol import app
 from tests.support.world import World
 
@@ -35,10 +39,25 @@ async def refund(turn):
     return await turn.effect("refund", send, 42)
 
 
+@dataclass
+class Booking:
+    name: str
+    day: date
+    guests: int
+    meal: Literal["fish", "tofu"]
+    outside: bool
+    allergies: list[str]
+    note: str | None = None
+
+
+async def book(turn):
+    return [await turn.ask(turn.text, type=Booking), await turn.receive("paid")]
+
+
 async def greet(turn):
     return await turn.tool("hello.greet", {"name": turn.text})
 
 
 AGENTS = app.AGENTS | {
-    agent.__name__: agent for agent in (wait, limited, parrot, transfer, refund, greet)
+    agent.__name__: agent for agent in (wait, limited, parrot, transfer, refund, book, greet)
 }

@@ -164,6 +164,34 @@ async def test_approvals_are_granted_changed_and_denied_with_every_digit_kept(pa
     await expect(button(first, "Approve")).to_be_disabled()
 
 
+async def test_a_question_is_a_form_and_an_awaited_signal_can_be_sent(page, served):
+    session = await start(served, "table", "book", MARKUP)
+    await sign_in(page, served, "sessions/table")
+    form = page.get_by_role("article")
+    await expect(form.locator("dd pre")).to_have_text(MARKUP)
+    for label, text in {
+        "Name": "007",
+        "Day": "2030-01-02",
+        "Guests": "04",
+        "Allergies": "[1]",
+    }.items():
+        await form.get_by_label(label, exact=True).fill(text)
+    await form.get_by_role("combobox", name="Meal").select_option(label="tofu")
+    await form.get_by_role("combobox", name="Outside").select_option(label="No")
+    await push(button(form, "Answer"))
+    await expect(page.get_by_text("allergies.0: 1 is not of type")).to_be_visible()
+    await form.get_by_label("Allergies", exact=True).fill('["nuts"]')
+    await push(button(form, "Answer"))
+
+    signals = region(page, "Signals")
+    await expect(signals.get_by_role("listitem")).to_have_text("paidawaited")
+    await signals.get_by_label("value").fill('{"usd": 5}')
+    await push(button(signals, "Send signal"))
+    booking = {"name": "007", "day": "2030-01-02", "guests": 4, "meal": "tofu", "outside": False}
+    output = (await session.result("first")).output
+    assert output == [booking | {"allergies": ["nuts"], "note": None}, {"usd": 5}]
+
+
 async def test_the_box_sends_with_every_policy_and_each_action_names_its_operator(
     page, served, world
 ):

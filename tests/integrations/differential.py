@@ -217,7 +217,7 @@ async def _under_tenure(case, **settings):
 
 
 async def see_through(session, content, world):
-    """Sends an input, and each time that its turn is suspended, answers one approval."""
+    """Sends an input, and each time that its turn is suspended, answers one question."""
     receipt = await session.send(content)
     tasks = [
         asyncio.ensure_future(session.result(receipt.input_id)),
@@ -246,7 +246,7 @@ async def _answer_all(session, world):
 async def _answer(session, snapshot, world):
     assert snapshot.state != "PAUSED", snapshot.waiting_for
     for asked in snapshot.pending:
-        assert asked.kind == "approval", f"{asked.name} needs a confirmation: {asked.reason}"
+        assert asked.kind != "confirmation", f"{asked.name} needs a confirmation: {asked.reason}"
     if not snapshot.pending:
         return
     asked = snapshot.pending[0]
@@ -256,6 +256,12 @@ async def _answer(session, snapshot, world):
         # A framework may cancel the call that waits, which withdraws its question.
         with suppress(tenure.Conflict):
             await session.approve(asked.id)
+    elif asked.kind == "question":
+        preview = asked.preview
+        if asked.name != "interrupt":  # A deferred call's signal is named anew in each run.
+            preview = {key: preview[key] for key in ("arguments", "metadata")}
+        decision = await world.ask(asked.name, preview)
+        await session.answer(asked.id, decision.arguments or {"error": decision.reason})
     elif decision := await world.ask(asked.name, asked.preview):
         await session.approve(asked.id, arguments=decision.arguments)
     else:

@@ -62,7 +62,7 @@ async def test_a_deferred_calls_result_is_the_users_to_give_only_if_it_is_named(
     async with throwaway(pydantic_ai(model.url, [build], user_approves=[named])) as runtime:
         await (session := runtime.session()).send("go")
         asked = await question(session)
-    assert (asked.name, asked.to, asked.editable) == ("result of build", to, True)
+    assert (asked.name, asked.to, asked.kind) == ("result of build", to, "question")
 
 
 @pytest.mark.parametrize(("names", "to"), [([], "staff"), (["interrupt"], "user")])

@@ -118,10 +118,10 @@ class Driver:
         return COMMANDS["withdraw"](id)
 
     def _approve(self, name):
-        return COMMANDS["answer"](self._questions.get(name, name), "approve")
+        return COMMANDS["respond"](self._questions.get(name, name), "approve")
 
     def _deny(self, name):
-        return COMMANDS["answer"](self._questions.get(name, name), "deny")
+        return COMMANDS["respond"](self._questions.get(name, name), "deny")
 
     def _resolve(self, name, verdict):
         return COMMANDS["resolve"](self._questions.get(name, name), verdict)

@@ -32,6 +32,8 @@ CALLS = {
     "session.create": ("client", S),
     "session.sendMessage": ("client", S | {"content": "x"}),
     "session.steer": ("client", S | {"text": "x"}),
+    "session.signal": ("client", S | {"name": "paid"}),
+    "question.answer": ("client", S | {"id": None, "value": "x"}),
     "session.withdraw": ("client", S | {"inputId": "waiting"}),
     "session.interrupt": ("client", S),
     "session.pause": ("client", S),
@@ -75,6 +77,7 @@ OF_THE_CONNECTION = {"initialize", "cancel"}
 
 ROUTES = {
     "POST /api/v1/sessions/victim/messages": "client",
+    "POST /api/v1/sessions/victim/signals/{name}": "client",
     "GET /api/v1/sessions/victim/events?follow=false": "reader",
     "GET /metrics": "reader",
     "GET /readyz?smoke=full": "operator",

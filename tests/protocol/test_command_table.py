@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import tenure
-from tenure.api import validation
 from tenure.api.local import LocalService
 from tenure.kernel.command_table import TABLE
+from tenure.values import validation
 from tests.protocol.hosts import ROOT
 from tests.support.waiting import DEADLINE
 

@@ -18,7 +18,7 @@ from tenure.host.storage.stores import opened, store_for_tokens
 from tenure.kernel.command_table import Role
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Payload
-from tenure.protocol.grants import ROLES, Grant
+from tenure.protocol.grants import ROLES, SIGNAL_PREFIX, Grant
 from tenure.protocol.methods import METHODS
 from tenure.protocol.server import tokens
 
@@ -37,7 +37,12 @@ def token() -> None:
 @click.option("--all-tenants", is_flag=True, help="Any tenant, and the host's metrics and tree.")
 @click.option("--session", metavar="ID", help="Limit it to one session, as an end user.")
 @click.option("--staff", is_flag=True, help="With --session: it is staff all the same.")
-@click.option("--allow", multiple=True, metavar="METHOD", help="Let an end user call this too.")
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="METHOD",
+    help="Let an end user call this too, or send signal:NAME.",
+)
 @click.option("--agent", metavar="NAME", help="The agent of the sessions that it makes.")
 @click.option("--metadata", callback=json_value, metavar="JSON", help="Their metadata.")
 @click.option(
@@ -64,7 +69,9 @@ def create(
     staff = staff or session is None
     if allow and staff:
         raise click.UsageError("--allow is for an end user, and this token would be staff.")
-    if unknown := sorted(set(allow) - METHODS.keys()):
+    if unknown := sorted(
+        {each for each in allow if not each.startswith(SIGNAL_PREFIX)} - METHODS.keys()
+    ):
         raise click.UsageError(f"There is no method {unknown[0]!r}. Use: {', '.join(METHODS)}.")
     secret = tokens.new_token()
     digest = tokens.digest_of(secret)

@@ -33,7 +33,11 @@ _HELP = """\
 /resume       go on after a pause
 /quit         leave, as Ctrl-D does; an unfinished turn goes on at the next start
 Start with // to send a message that begins with a slash."""
-_PROMPTS = {"approval": "approve? [y/n] ", "confirmation": "[done RESULT / retry / fail] "}
+_PROMPTS = {
+    "approval": "approve? [y/n] ",
+    "question": "answer> ",
+    "confirmation": "[done RESULT / retry / fail] ",
+}
 _CHILD_POLL_SECONDS = 0.5
 _RECENT_EVENTS = 16
 
@@ -121,7 +125,7 @@ class _Chat:
         if typed.startswith("/") and not typed.startswith("//"):
             await self._command(*typed.strip().partition(" ")[::2])
         elif self._question:
-            await answer(self._runtime, self._question, typed)
+            await answer(self._runtime, self._question, typed.removeprefix("/"))
             self._question = None
             self._changed.set()
         else:
@@ -185,6 +189,8 @@ class _Chat:
             _note(f"A waiting message was dropped. {data['reason']}")
         elif event.type == e.ApprovalExpired.TYPE:
             _note(f"No one answered in time, so {data['name']!r} is denied.")
+        elif event.type == e.QuestionExpired.TYPE:
+            _note("No one answered the question in time.")
         if data.get("kind") != "step":
             self._changed.set()
 

@@ -23,7 +23,17 @@ from tenure.cli.output import echo
 from tenure.cli.run.formats import InputLine, JsonLines, TextLines
 from tenure.cli.run.line_ids import LineIds
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument, NotFound, TenureError
-from tenure.kernel.results import Admission, Outcome, Receipt, Result
+from tenure.kernel.results import (
+    USER,
+    Admission,
+    Outcome,
+    Receipt,
+    Result,
+    Snapshot,
+    takes_text,
+    text_of,
+)
+from tenure.kernel.states import PAUSED
 from tenure.values.data import BYTES_MAX, to_data
 
 LINE_MAX = 2 * BYTES_MAX
@@ -71,6 +81,8 @@ class _Lane:
     )
     """With the answer to each. None stands for a line that was kept back from a blocked session."""
     unanswered: int = 0
+    waiting: dict[str, InputLine] = field(default_factory=dict)
+    """The lines that are sent or being sent, by input id, until they are answered."""
     progressed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -91,7 +103,9 @@ class PipeRunner:
         self._lanes: dict[str, _Lane] = {}
         self._blocked: dict[str, str] = {}
         self._errors = self._duplicates = 0
-        self._store_down = self._all_answered = False
+        self._store_down = self._all_answered = self._all_read = False
+        self._shown: dict[str, str] = {}
+        """The text question that was last printed for each session."""
 
     async def run(self, runtime: Runtime) -> int:
         """Returns the exit status."""
@@ -106,6 +120,7 @@ class PipeRunner:
                         raise text
                     self._enqueue(number := number + 1, text)
                 self._ids.end_of_input()
+                self._all_read = True
         except ExceptionGroup as group:
             match error := group.exceptions[0]:
                 case BrokenPipeError():
@@ -181,6 +196,7 @@ class PipeRunner:
     async def _send_lines(self, lane: _Lane) -> None:
         while True:
             line = await lane.unsent.get()
+            lane.waiting[line.input_id] = line
             lane.sent.put_nowait((line, await self._send(lane, line)))
 
     async def _send(self, lane: _Lane, line: InputLine) -> Receipt | TenureError | None:
@@ -188,9 +204,7 @@ class PipeRunner:
         while line.session not in self._blocked:
             lane.progressed.clear()
             try:
-                receipt = await lane.session.send(
-                    line.content, input_id=line.input_id, policy=line.policy
-                )
+                receipt = await _offer(lane.session, line)
             except TenureError as error:
                 if not error.retryable:
                     return error
@@ -214,10 +228,12 @@ class PipeRunner:
         while lane.unanswered:
             line, receipt = await lane.sent.get()
             await self._answer(lane.session, line, receipt)
+            lane.waiting.pop(line.input_id, None)
             lane.unanswered -= 1
             lane.progressed.set()
             self._window.leave(line.size)
         del self._lanes[lane.session.id]
+        self._shown.pop(lane.session.id, None)
         sender.cancel()
 
     async def _answer(
@@ -264,6 +280,12 @@ class PipeRunner:
             if input_id is not None and input_id not in (*snapshot.running, *snapshot.queue):
                 return False
             blocker = await find_blocker(self._runtime, snapshot)
+            if (
+                blocker
+                and session.id not in self._blocked
+                and await self._may_answer(snapshot, blocker)
+            ):
+                return False
         except (DependencyUnavailable, NotFound):
             return False
         if session.id not in self._blocked:
@@ -275,6 +297,23 @@ class PipeRunner:
             elif snapshot.agent not in self.agents:
                 self._block(session, f"A host that runs its agent, {snapshot.agent!r}.", [])
         return session.id in self._blocked
+
+    async def _may_answer(self, snapshot: Snapshot, blocker: Snapshot) -> bool:
+        """Has the session's next line answer its text question. False if no line ever will."""
+        asked = [each for each in blocker.pending if each.to == USER and takes_text(each.schema)]
+        if not asked or blocker.state is PAUSED:
+            return False
+        lane, question = self._lanes[snapshot.session_id], asked[0]
+        if is_new := self._shown.get(lane.session.id) != question.id:
+            self._shown[lane.session.id] = question.id
+            said = filter(None, (question.reason, text_of([question.preview])))
+            _say(f"session {lane.session.id!r} asks: {' '.join(said)}")
+        for line in filter(None, map(lane.waiting.get, snapshot.queue)):
+            if line.policy is None:
+                await _offer(lane.session, line)
+                return True
+        # The snapshot may be older than the latest line, so the first look decides nothing.
+        return is_new or not (self._all_read or snapshot.queue)
 
     def _block(self, session: Session, waiting_for: str, advice: list[str]) -> None:
         self._blocked[session.id] = f"Waiting for: {waiting_for}"
@@ -290,6 +329,14 @@ class PipeRunner:
         data = memoryview(text.encode())
         while data:
             data = data[os.write(self.sink, data) :]
+
+
+async def _offer(session: Session, line: InputLine) -> Receipt:
+    """Sends a line. Unless it names a policy, it answers a text question if one is open."""
+    as_answer = line.policy is None
+    return await session.send(
+        line.content, input_id=line.input_id, policy=line.policy, as_answer=as_answer
+    )
 
 
 def _lines_of(file: TextIO) -> Iterator[str]:

@@ -10,7 +10,7 @@ import click
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.options import amounts, one_of, with_runtime
+from tenure.cli.options import amounts, json_value, one_of, with_runtime
 from tenure.cli.output import echo, json_option, print_json, say, wants_json
 from tenure.cli.sessions.retries import retry_failed
 from tenure.kernel.errors import ERROR_BY_CODE, Code
@@ -72,6 +72,19 @@ async def steer(
     """Send text that the running turn may read."""
     session = runtime.session(session_id)
     await _report(runtime, session, await session.steer(text, input_id=input_id), wait)
+
+
+@click.command()
+@_session
+@click.argument("name")
+@click.argument("value", required=False, callback=json_value)
+@click.option("--id", metavar="ID", help="With it, sending again is safe.")
+@json_option
+@with_runtime
+async def signal(runtime: Runtime, session_id: str, name: str, value: Any, id: str | None) -> None:
+    """Send a signal to a session. VALUE is JSON."""
+    await runtime.session(session_id).signal(name, value, id=id)
+    say(f"Sent {name!r} to session {session_id!r}.", {"session_id": session_id, "name": name})
 
 
 @click.command()

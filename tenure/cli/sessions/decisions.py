@@ -1,4 +1,4 @@
-"""`tenure pending`, `approve`, `deny` and `resolve`: the questions that wait for a person."""
+"""`tenure pending`, `approve`, `deny`, `answer` and `resolve`: what waits for a person."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tenure.cli.describe import print_lines, question_lines
 from tenure.cli.options import json_value, one_of, with_runtime
 from tenure.cli.output import json_option, print_json, say, wants_json
 from tenure.kernel.errors import NotFound
+from tenure.values import answers
 
 _target = click.argument("target", nargs=-1, required=True, metavar="[SESSION] ID")
 _reason = click.option("--reason", help="Why. The log keeps it, with your user name.")
@@ -24,7 +25,7 @@ _reason = click.option("--reason", help="Why. The log keeps it, with your user n
 @json_option
 @with_runtime
 async def pending(runtime: Runtime, session: str | None, limit: int | None) -> None:
-    """List open approvals and uncertain effects, oldest first."""
+    """List open approvals, questions and uncertain effects, oldest first."""
     if session is None:
         items = await runtime.pending(limit=limit)
     else:
@@ -72,6 +73,20 @@ async def deny(runtime: Runtime, target: tuple[str, ...], reason: str | None) ->
 
 @click.command()
 @_target
+@click.argument("text", metavar="ANSWER")
+@json_option
+@with_runtime
+async def answer(runtime: Runtime, target: tuple[str, ...], text: str) -> None:
+    """Answer a question: with text, yes or no, a number or JSON, as its schema says."""
+    session, id = await _find(runtime, target)
+    asked = (await session.snapshot()).pending
+    schema = next((each.schema for each in asked if each.id == id), None)
+    await session.answer(id, answers.from_text(text, schema or {}))
+    _report(session, id, "answered")
+
+
+@click.command()
+@_target
 @click.argument("verdict", type=one_of(["done", "retry", "fail"]))
 @click.option(
     "--result",
@@ -102,7 +117,7 @@ async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str
     sessions = named or [item.session_id for item in await runtime.pending() if item.id == id]
     if not sessions:
         raise NotFound(
-            f"No open approval or uncertain effect has the id {id!r}.",
+            f"Nothing that waits for a person has the id {id!r}.",
             "It may have been answered already. `tenure pending` lists the open ones.",
         )
     return runtime.session(sessions[0]), id

@@ -108,6 +108,12 @@ class SessionReport:
             yield Text(one_line(f"  $ {command}"), "cyan")
         if self.app_versions:
             yield Text(unfinished_by_version(self.app_versions), "dim")
+        for label, names in [
+            ("Awaited signals", list(map(repr, session.awaited_signals))),
+            ("Unread signals", [f"{n} {name!r}" for name, n in session.unread_signals.items()]),
+        ]:
+            if names:
+                yield Text(one_line(f"{label}: {', '.join(names)}"))
         if session.budget:
             left = ", ".join(f"{amount:g} {name}" for name, amount in session.budget.items())
             yield Text(one_line(f"Budget left: {left}"))

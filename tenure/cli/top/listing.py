@@ -24,6 +24,11 @@ STORED_MAX = 200
 """Of each state, and of open questions."""
 
 _TIMEOUT = 5.0
+_ASKED = {
+    "approval": "A person to approve or deny {!r}.",
+    "question": "A person to answer a question.",
+    "confirmation": "A person to say whether effect {!r} took place.",
+}
 _STORED_STATES = {
     WAITING_APPROVAL: "A person's answer.",
     RUNNING: "The end of a sleep or of a sub-agent, or a host that runs its agent.",
@@ -109,14 +114,7 @@ def _add_live(found: Listing, runtime: Runtime, root: Node) -> None:
 async def _add_stored(found: Listing, runtime: Runtime) -> None:
     questions = await runtime.pending(limit=STORED_MAX)
     found.questions, now = len(questions), time.time()
-    asked = {
-        item.session_id: (
-            f"A person to approve or deny {item.name!r}."
-            if item.kind == "approval"
-            else f"A person to say whether effect {item.name!r} took place."
-        )
-        for item in reversed(questions)
-    }
+    asked = {item.session_id: _ASKED[item.kind].format(item.name) for item in reversed(questions)}
     for state, waiting_for in _STORED_STATES.items():
         for each in await runtime.sessions(state=state, limit=STORED_MAX):
             seconds = None if state is FAILED else now - each.updated_at

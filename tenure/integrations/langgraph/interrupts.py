@@ -1,4 +1,4 @@
-"""LangGraph's interrupts, as Tenure's approvals.
+"""LangGraph's interrupts, as Tenure's approvals and questions.
 
 A question is asked where it arose, and the node or tool then runs again with its own answers.
 LangGraph would give one list of answers to all the calls of a `ToolNode`, in the order they ask.
@@ -93,7 +93,8 @@ class _Questions:
 
     async def ask(self, question: Payload) -> None:
         value, schema = values.load(question[values.INTERRUPT]), question.get("schema")
-        if (error := question.get("error")) and self._answers.pop() is False:
+        was_denied = (error := question.get("error")) and self._answers.pop() is False
+        if was_denied and current_conversation().asks_by_approval(INTERRUPT):
             raise _cannot_deny("An interrupt", "Let its response_schema take False.")
         self._last = question
         self._answers.append(values.dump(await _answer(value, schema, error)))
@@ -111,6 +112,15 @@ async def _answer(value: Any, schema: Json, error: str | None) -> Any:
         case {"type": "mcp_elicitation", "requests": requests}:
             answers = {each["key"]: await _elicit(value["tool_name"], each) for each in requests}
             return {"responses": answers}
+    conversation = current_conversation()
+    if schema and not conversation.asks_by_approval(INTERRUPT):
+        misfit = error and f"The answer does not fit ({error})."
+        return await conversation.question(INTERRUPT, value, schema, misfit)
+    return await _approval(value, schema, error)
+
+
+async def _approval(value: Any, schema: Json, error: str | None = None) -> Any:
+    """False for a denial. Otherwise it is the approval's arguments, if it has any."""
     while True:
         shown = {"question": value, "response_schema": schema} if schema else value
         preview = shown | {"error": error} if schema and error else shown
@@ -158,10 +168,9 @@ async def _decide(action: Json, allowed: Collection[str]) -> Json:
 
 
 async def _elicit(tool: str, request: Json) -> Json:
-    answer = await _answer(
+    answer = await _approval(
         {"tool": tool} | {key: request[key] for key in ("message", "url") if key in request},
         request.get("requested_schema"),
-        None,
     )
     if answer is False:
         return {"action": "decline"}

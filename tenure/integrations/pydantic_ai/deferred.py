@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +20,15 @@ from tenure.kernel.events import Json
 from tenure.kernel.identity import digest
 
 _APPROVALS = dict[str, bool | ai.ToolApproved | ai.ToolDenied]
+_RESULT_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "result": {"title": "Result", "description": "What the call gave."},
+        "error": {"title": "Error", "description": "Why it failed, if it did.", "type": "string"},
+    },
+    "additionalProperties": False,
+}
+_NO_RESULT = "A person said that this call was done, and gave no result."
 _offered: ContextVar[object] = ContextVar("tenure_deferred_calls", default=None)
 
 
@@ -86,14 +96,38 @@ async def _approval(conversation: Conversation, call: ai.ToolCallPart) -> tuple[
 async def _result(
     conversation: Conversation, call: ai.ToolCallPart, metadata: dict[str, Json]
 ) -> tuple[str, Any]:
-    """Waits for the result of a call that is carried out elsewhere."""
-    id = call.tool_call_id
-    preview = {"arguments": call.args_as_dict(), "metadata": metadata.get(id), "result": None}
-    name = f"{RESULT_OF}{call.tool_name}"
+    """Waits for the result of a call that is carried out elsewhere, from a person or a signal."""
+    id, name = call.tool_call_id, f"{RESULT_OF}{call.tool_name}"
+    about = {"arguments": call.args_as_dict(), "metadata": metadata.get(id)}
+    if conversation.asks_by_approval(name):
+        return id, await _result_by_approval(conversation, name, about | {"result": None})
+    signal = f"result:{id}"
+    asked = {"tool": call.tool_name} | about | {"signal": signal}
+    given = await _first_of(
+        conversation.turn.receive(signal), conversation.question(name, asked, _RESULT_SCHEMA)
+    )
+    if not (isinstance(given, dict) and given.keys() <= {"result", "error"}):
+        return id, ai.ToolReturn(given)
+    if given.get("error") is not None:
+        return id, ai.ToolFailed(str(given["error"]) or "This call failed.")
+    return id, ai.ToolReturn(given["result"]) if "result" in given else _NO_RESULT
+
+
+async def _first_of(*waits: Coroutine[Any, Any, Json]) -> Json:
+    tasks = [asyncio.create_task(each) for each in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _result_by_approval(conversation: Conversation, name: str, preview: Json) -> Any:
     given = await conversation.ask(name, preview)
     if not given:
-        return id, ai.ToolFailed(given.reason or "This call failed.")
+        return ai.ToolFailed(given.reason or "This call failed.")
     if (edited := given.arguments) is None:
-        return id, "A person said that this call was done, and gave no result."
+        return _NO_RESULT
     is_form = isinstance(edited, dict) and "result" in edited and edited.keys() <= preview.keys()
-    return id, ai.ToolReturn(edited["result"] if is_form else edited)
+    return ai.ToolReturn(edited["result"] if is_form else edited)

@@ -28,6 +28,7 @@ from tenure.kernel.model import (
     EFFECT,
     INPUTS,
     SCHEDULES,
+    SIGNALS,
     SLEEP,
     STEP,
     TURNS,
@@ -174,10 +175,10 @@ def _depth_of_open_turn(session: SessionState) -> int:
 
 
 def _survives_pruning(session: SessionState, row: RowKey) -> bool:
-    """Whether a row stays. Input ids do, to know a resend, and of the turns only the latest."""
+    """Whether a row stays. Ids do, to know a resend, and of the turns only the latest."""
     table, id = row
     if table == SCHEDULES:  # Even a removed one's, since it may have been set again after the cut.
         return True
     if table == TURNS:
         return id == turn_row_id(session.turns)
-    return table in (INPUTS, ABOUT) or id in session.questions
+    return table in (INPUTS, SIGNALS, ABOUT) or id in session.questions

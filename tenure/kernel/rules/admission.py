@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tenure.kernel import events as e
 from tenure.kernel.commands import Send
 from tenure.kernel.errors import Conflict, NotFound, RateLimited, TenureError
@@ -10,7 +12,7 @@ from tenure.kernel.evolve import place_in_queue
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, Input, SessionState
 from tenure.kernel.results import Admission, Receipt
-from tenure.kernel.rules import lifecycle, turns
+from tenure.kernel.rules import lifecycle, questions, turns
 from tenure.kernel.states import CLOSED, PAUSED
 from tenure.kernel.transaction import Transaction
 
@@ -25,8 +27,11 @@ def busy(session: SessionState) -> bool:
     return bool(session.turn or session.waiting or session.state is PAUSED)
 
 
-def send(tx: Transaction, command: Send) -> Receipt:
-    """Admits an input, making the session if need be. A refusal is a receipt too."""
+def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt:
+    """Admits an input, making the session if need be. A refusal is a receipt too.
+
+    An input from another session's turn has that turn's `senders`.
+    """
     input_id = command.input_id or tx.origin.request
     assert input_id
     policy = command.policy or tx.rules.policy
@@ -42,10 +47,16 @@ def send(tx: Transaction, command: Send) -> Receipt:
     input.priority = command.priority
     if tx.origin.subject != LOCAL:
         input.senders = [tx.origin.subject]
+    elif senders:
+        input.senders = list(senders)
     try:
         if earlier := _earlier_receipt(tx, input):
+            if command.as_answer and earlier.duplicate:
+                questions.answer_with_waiting(tx, input_id)
             return earlier
         lifecycle.create(tx, command.create)
+        if command.as_answer and not command.delay and questions.answer_with(tx, input):
+            return _receipt(input_id, input.receipt, duplicate=False)
         return admit(tx, input)
     except (Conflict, RateLimited) as refusal:
         return Receipt.rejecting(input_id, refusal)

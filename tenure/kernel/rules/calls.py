@@ -10,13 +10,17 @@ from tenure.kernel.model import (
     CHILD,
     CLEARED,
     EFFECT,
+    QUESTION,
+    RECEIVE,
+    SEND,
+    SIGNAL,
     SLEEP,
     SPEND,
     TIMER,
     Call,
     SessionState,
 )
-from tenure.kernel.rules import budgets, children, effects, questions, turns
+from tenure.kernel.rules import budgets, children, effects, messages, questions, signals, turns
 from tenure.kernel.rules.effects import Instruction
 from tenure.kernel.states import CLOSED, DRAINING, PAUSED
 from tenure.kernel.transaction import Transaction
@@ -96,8 +100,16 @@ def note(tx: Transaction, command: Note) -> bool:
 
 def _open(tx: Transaction, command: Begin) -> None:
     spec = command.spec
+    for outdated in filter(None, map(tx.session.calls.get, spec.replaces or ())):
+        turns.call_off(tx, outdated)
     if spec.kind == APPROVAL:
         questions.request_approval(tx, spec, command.timeout)
+    elif spec.kind == QUESTION:
+        questions.ask(tx, spec, command.timeout)
+    elif spec.kind == RECEIVE:
+        signals.receive(tx, spec, command.timeout)
+    elif spec.kind in (SEND, SIGNAL):
+        messages.post(tx, spec, command.content)
     elif spec.kind == CHILD:
         children.start_child(tx, spec, command.content)
     elif spec.kind == SPEND:

@@ -9,12 +9,12 @@ from msgspec import UNSET
 from tenure.kernel import events as e
 from tenure.kernel.commands import Create, OutboxMessage
 from tenure.kernel.errors import TenureError
-from tenure.kernel.events import CallSpec, Json
+from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
 from tenure.kernel.record import turn_of
-from tenure.kernel.rules import admission, budgets, lifecycle, outbox, turns
-from tenure.kernel.rules.outbox import Charge, ChildStart, Settlement
+from tenure.kernel.rules import admission, budgets, lifecycle, messages, outbox, questions, turns
+from tenure.kernel.rules.outbox import Answer, Charge, ChildStart, Settlement
 from tenure.kernel.transaction import Transaction
 
 DEPTH_MAX = 8
@@ -56,8 +56,10 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     return outbox.post(tx, started.session, "start", start)
 
 
-def receive(tx: Transaction, message: OutboxMessage) -> None:
-    """Acts on a message from a parent or a child. Each may arrive more than once."""
+def receive(tx: Transaction, message: OutboxMessage) -> Payload | None:
+    """Acts on a message from another session. Each may arrive more than once."""
+    if message.kind in ("send", "signal"):
+        return messages.take(tx, message)
     if message.kind == "start":
         _start(tx, ChildStart.from_json(message.body))
     elif message.kind == "cancel":
@@ -66,8 +68,11 @@ def receive(tx: Transaction, message: OutboxMessage) -> None:
         _charge(tx, Charge.from_json(message.body), message.sender)
     elif message.kind == "relay":
         _relay(tx, e.ApprovalRelayed.from_json(message.body), message.sender)
+    elif message.kind == "answer":
+        questions.take_answer(tx, Answer.from_json(message.body))
     else:
         _settle(tx, Settlement.from_json(message.body))
+    return None
 
 
 def _start(tx: Transaction, start: ChildStart) -> None:
@@ -108,7 +113,7 @@ def _relay(tx: Transaction, relayed: e.ApprovalRelayed, child: str) -> None:
     if not session.exists or tx.origin.request in session.requests:
         return
     awaited = (call.spec.session for call in turns.open_children(session))
-    if relayed.type != e.ApprovalRequested.TYPE or child in awaited:
+    if relayed.type not in (e.ApprovalRequested.TYPE, e.QuestionAsked.TYPE) or child in awaited:
         tx.emit(relayed)
         outbox.post_to_parent(tx, "relay", relayed)
 

@@ -28,11 +28,17 @@ from tenure.kernel.states import (
 from tenure.kernel.transaction import Directive, Transaction
 
 
-def create(tx: Transaction, command: Create, extra: Payload | None = None) -> None:
-    """Makes the session unless it exists. A child or a fork has `extra` fields in its event."""
+def create(
+    tx: Transaction, command: Create, extra: Payload | None = None, *, provisional: bool = False
+) -> None:
+    """Makes the session unless it exists. A child or a fork has `extra` fields in its event.
+
+    The sender of an early signal need not know what the session is to be made with. So it makes a
+    `provisional` one, and leaves that choice to whoever comes next.
+    """
     session, aliases = tx.session, tx.rules.aliases
     asked = command.agent and aliases.get(command.agent, command.agent)
-    if session.exists:
+    if session.exists and not (session.created.provisional and session.state not in CLOSED):
         if asked is not None and asked != aliases.get(session.agent, session.agent):
             raise Conflict(
                 f"Session {session.key.id!r} belongs to agent {session.agent!r}.",
@@ -47,9 +53,11 @@ def create(tx: Transaction, command: Create, extra: Payload | None = None) -> No
         raise InvalidArgument(
             f"This host has no agent {agent!r}.", f"Its agents are: {', '.join(agents)}."
         )
-    nonce = digest([tx.owner, tx.origin.request, list(session.key)])
+    nonce = session.created.nonce or digest([tx.owner, tx.origin.request, list(session.key)])
     assert agent
-    created = e.SessionCreated(agent, command.metadata, nonce, command.budget or None)
+    kind = e.SessionConfigured if session.exists else e.SessionCreated
+    metadata = session.created.metadata if command.metadata is None else command.metadata
+    created = kind(agent, metadata, nonce, command.budget or None, provisional=provisional)
     tx.emit(created.from_json(created.to_json() | extra) if extra else created)
 
 
@@ -156,7 +164,7 @@ def delete(tx: Transaction) -> None:
     session = tx.session
     if session.running or session.outbox or turns.open_children(session):
         raise Conflict(
-            "The session has an effect or a sub-agent under way.",
+            "The session has an effect, a sub-agent or a message under way.",
             "Close it, and delete it when that has ended.",
         )
     unfinished = [*turns.unpromoted(session), *(session.turn.inputs if session.turn else ())]
@@ -169,10 +177,11 @@ def delete(tx: Transaction) -> None:
 
 
 def cascade(tx: Transaction) -> None:
-    """Deletes a session whose relatives go too. A sub-agent that it starts must exist first."""
+    """Deletes a session whose relatives go too. A session that it starts must exist first."""
     session = tx.session
-    if session.running or any(message.kind == "start" for message in session.outbox.values()):
-        raise Conflict("The session has an effect under way, or is starting a sub-agent.")
+    kinds = {message.kind for message in session.outbox.values()}
+    if session.running or kinds & {"start", "send", "signal"}:
+        raise Conflict("The session has an effect under way, or is starting another session.")
     tx.direct(Directive("fence"))
     tx.erased = True
     tx.session = SessionState(session.key)

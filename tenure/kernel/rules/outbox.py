@@ -1,13 +1,16 @@
-"""The outbox: messages between a parent and its sub-agent. Stored events call each a `letter`.
+"""The outbox: messages from one session to another. Stored events call each a `letter`.
 
 A message is committed together with its cause, and stays in the sender's outbox until the recipient
 has committed it too. So a parent and its child cannot lose each other in a crash.
 
 The body of a `start` is a `ChildStart`, of a `charge` a `Charge`, and of a `settle` a `Settlement`.
-A `cancel` names the call, and a `relay` is the `ApprovalRelayed` that the parent is to log.
+A `cancel` names the call, and a `relay` is the `ApprovalRelayed` that the parent is to log. An
+`answer` is the user's `Answer` to a sub-agent, and a `send` or a `signal` is a `Message`.
 """
 
 from __future__ import annotations
+
+from typing import TypeAlias
 
 from msgspec import field
 
@@ -17,6 +20,16 @@ from tenure.kernel.events import Amounts, Json, JsonStruct, MessageKind, Payload
 from tenure.kernel.model import Input
 from tenure.kernel.results import USER
 from tenure.kernel.transaction import Transaction
+
+_ForAPerson: TypeAlias = (
+    e.ApprovalRequested
+    | e.ApprovalAnswered
+    | e.ApprovalCancelled
+    | e.QuestionAsked
+    | e.QuestionAnswered
+    | e.QuestionExpired
+    | e.QuestionCancelled
+)
 
 
 class ChildStart(JsonStruct):
@@ -51,6 +64,22 @@ class Settlement(JsonStruct):
     """What the sub-agent used."""
 
 
+class Answer(JsonStruct):
+    """The user's message, for the question of a sub-agent that has this `id`."""
+
+    id: str
+    text: str
+    by: str
+
+
+class Message(JsonStruct):
+    """What a `call` sends to another session: a `Send` or a `Signal`, as JSON."""
+
+    call: str
+    command: Payload
+    senders: list[str] = field(default_factory=list)
+
+
 def post(tx: Transaction, to: str, kind: MessageKind, body: JsonStruct) -> None:
     tx.emit(e.LetterPosted(tx.new_id(), to, kind, body.to_json()))
 
@@ -61,14 +90,17 @@ def post_to_parent(tx: Transaction, kind: MessageKind, body: JsonStruct) -> None
 
 
 def delivered(tx: Transaction, command: Delivered) -> None:
-    if command.id in tx.session.outbox:
+    """Takes a message out of the outbox. The reply to it ends its call, if that is on record."""
+    if message := tx.session.outbox.get(command.id):
+        call = command.outcome and tx.session.calls.get(message.body["call"])
+        if call and call.blocks and command.outcome:
+            kind = e.ItemCompleted if "value" in command.outcome else e.ItemFailed
+            tx.emit(call.event(kind, command.outcome))
         tx.emit(e.LetterDelivered(command.id))
 
 
-def emit_and_relay(
-    tx: Transaction, data: e.ApprovalRequested | e.ApprovalAnswered | e.ApprovalCancelled
-) -> None:
-    """Opens or closes an approval. The user follows the session at the top, so theirs go up."""
+def emit_and_relay(tx: Transaction, data: _ForAPerson) -> None:
+    """Opens or closes a question. The user follows the session at the top, so theirs go up."""
     tx.emit(data)
     if data.to == USER:
         post_to_parent(tx, "relay", e.ApprovalRelayed(tx.session.key.id, data.TYPE, data.to_json()))

@@ -1,17 +1,18 @@
-"""Questions for people, and their answers: approvals, and confirmations of uncertain effects."""
+"""What waits for a person: approvals, questions, and confirmations of uncertain effects."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Literal
 
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, PermissionDenied
 from tenure.kernel.events import LOCAL, CallSpec, Json
 from tenure.kernel.identity import digest
-from tenure.kernel.model import ITEMS, Call, SessionState
-from tenure.kernel.results import USER
+from tenure.kernel.model import ITEMS, QUESTION, Call, SessionState
+from tenure.kernel.results import USER, takes_text, text_of
 from tenure.kernel.rules import outbox, turns
 from tenure.kernel.transaction import Transaction
 
@@ -20,14 +21,14 @@ _ASKED_AGAIN = (
     "It is asked again, because a replay showed another preview. If that happens each time, the "
     "agent must take what varies in the preview from a step, or from turn.now() and its kin."
 )
+_ANSWERED_WITH = {"approval": "approve or deny", QUESTION: "answer", "confirmation": "resolve"}
+_TOO_LATE = "No one answered in time."
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
 def request_approval(tx: Transaction, spec: CallSpec, timeout: float | None) -> None:
     """Opens a question, unless the setting `approvals` says that no one is there to answer it."""
     spec, mode = CallSpec(*spec.values()), tx.rules.approvals
-    for stale in filter(None, map(tx.session.calls.get, spec.replaces or ())):
-        turns.call_off(tx, stale)
     why = _ASKED_AGAIN if spec.replaces else None
     if terms := spec.consent:
         spec.consent = terms | {"askers": turns.senders(tx.session.turn, *terms["askers"])}
@@ -43,15 +44,93 @@ def request_approval(tx: Transaction, spec: CallSpec, timeout: float | None) -> 
         outbox.emit_and_relay(tx, asked)
 
 
+def ask(tx: Transaction, spec: CallSpec, timeout: float | None) -> None:
+    asked = e.QuestionAsked(*spec.values(), id=tx.new_id())
+    asked.due = None if timeout is None else tx.now + timeout
+    outbox.emit_and_relay(tx, asked)
+
+
 def expire(tx: Transaction, call: Call) -> None:
-    """Denies an approval whose timeout has run out."""
+    """Closes a question, or denies an approval, whose timeout has run out."""
     id, to = turns.question_of(tx.session, call)
-    decision = {"approved": False, "by": "timeout", "reason": "No one answered in time."}
+    if call.kind == QUESTION:
+        closed = e.QuestionExpired(*call.ref, id=id, to=to, answer="expired", reason=_TOO_LATE)
+        return outbox.emit_and_relay(tx, closed)
+    decision = {"approved": False, "by": "timeout", "reason": _TOO_LATE}
     expired = e.ApprovalExpired(*call.ref, id=id, to=to, answer="expired", value=decision)
-    outbox.emit_and_relay(tx, expired)
+    return outbox.emit_and_relay(tx, expired)
 
 
-def answer(
+def answer(tx: Transaction, id: str, value: Json) -> None:
+    """Answers a question. The same answer again changes nothing.
+
+    The service has checked the value against the question's schema, which takes a library.
+    """
+    if call := _open_question(tx, id, QUESTION, _in_short("answered", value)):
+        _refuse_if_late(tx, call)
+        _answered(tx, call, value, tx.origin.actor)
+
+
+def answer_with(tx: Transaction, input: e.InputAdmitted) -> bool:
+    """Admits a new input as the answer to a text question for the user, if one is open."""
+    if id := next_to_answer(tx.session):
+        input.policy, input.receipt = "steer", e.StoredReceipt("admitted")
+        tx.emit(input)
+        _promote_as_answer(tx, input, id)
+    return id is not None
+
+
+def answer_with_waiting(tx: Transaction, input_id: str) -> None:
+    """The same for an input that is sent again, and has been in the queue since before."""
+    queue = {input.id: input for entry in tx.session.waiting for input in entry}
+    if input_id in queue and (id := next_to_answer(tx.session)):
+        _promote_as_answer(tx, queue[input_id].admitted, id)
+
+
+def next_to_answer(session: SessionState) -> str | None:
+    """The id of the oldest text question for the user. The turn's own come before a sub-agent's."""
+    turn = session.turn
+    if turn is None or turn.cancelling:
+        return None
+    own = (id for id in session.questions if _awaiting_text(session, id))
+    return next(chain(own, turn.relayed), None)
+
+
+def _promote_as_answer(tx: Transaction, input: e.InputAdmitted, id: str) -> None:
+    """The input joins the turn, as steering does, and its text is the answer."""
+    turn, text, by = tx.session.turn, text_of([input.content]), tx.origin.actor
+    assert turn
+    tx.emit(e.InputPromoted(input.input_id, turn.number, steering=True))
+    if call := _awaiting_text(tx.session, id):
+        _answered(tx, call, text, by, input.input_id)
+    else:
+        outbox.post(tx, turn.relayed[id], "answer", outbox.Answer(id, text, by))
+
+
+def take_answer(tx: Transaction, given: outbox.Answer) -> None:
+    """Gives a sub-agent the message that the user sent to the session at the top."""
+    if call := _awaiting_text(tx.session, given.id):
+        _answered(tx, call, given.text, given.by)
+
+
+def _awaiting_text(session: SessionState, id: str) -> Call | None:
+    row = session.questions.get(id, {})
+    if row.get("to") != USER or not takes_text(row.get("schema")):
+        return None
+    call = session.calls[row["call"]]
+    return None if _timed_out(session, call) else call
+
+
+def _answered(
+    tx: Transaction, call: Call, value: Json, by: str, input_id: str | None = None
+) -> None:
+    (id, to), word = turns.question_of(tx.session, call), _in_short("answered", value)
+    answered = e.QuestionAnswered(*call.ref, id=id, to=to, answer=word, by=by, value=value)
+    answered.input_id = input_id
+    outbox.emit_and_relay(tx, answered)
+
+
+def respond(
     tx: Transaction,
     id: str,
     decision: Literal["approve", "deny"],
@@ -64,12 +143,7 @@ def answer(
     call = _open_question(tx, id, "approval", word)
     if call is None:
         return
-    if _timed_out(tx.session, call):
-        turns.call_off(tx, call)
-        raise Conflict(
-            f"The approval {id} is no longer open: the agent's timeout ran out.",
-            "`tenure pending` lists the open ones.",
-        )
+    _refuse_if_late(tx, call)
     if arguments is not None and not call.spec.editable:
         raise InvalidArgument(
             f"Approval {id} is not editable.", "Approve or deny it as it was asked."
@@ -108,6 +182,15 @@ def check_approver(subject: str, askers: Collection[str], approvers: Collection[
             "Have another of the policy's approvers answer, or deny it."
             if approvers
             else "Answer with a token of another name, or as the home's owner.",
+        )
+
+
+def _refuse_if_late(tx: Transaction, call: Call) -> None:
+    if _timed_out(tx.session, call):
+        turns.call_off(tx, call)
+        raise Conflict(
+            f"The {call.kind} {call.pending} is no longer open: the agent's timeout ran out.",
+            "`tenure pending` lists the open ones.",
         )
 
 
@@ -161,8 +244,9 @@ def _open_question(tx: Transaction, id: str, kind: str, word: str) -> Call | Non
             f"The session has no {kind} {id!r}.", "`tenure pending` lists the open ones."
         )
     if row["kind"] != kind:
-        verbs = "approve or deny" if row["kind"] == "approval" else "resolve"
-        raise InvalidArgument(f"{id} is not a request for {kind}.", f"Answer it with {verbs}.")
+        raise InvalidArgument(
+            f"{id} is of the kind {row['kind']}, not {kind}.", f"Use {_ANSWERED_WITH[row['kind']]}."
+        )
     if "answer" not in row:
         return tx.session.calls[row["call"]]
     if row["answer"] != word:

@@ -10,6 +10,8 @@ from tenure.kernel.evolve import can_be_retried
 from tenure.kernel.model import (
     APPROVAL,
     CHILD,
+    QUESTION,
+    RECEIVE,
     STARTED,
     STEP,
     Call,
@@ -81,7 +83,7 @@ def has_question(session: SessionState) -> bool:
 
 
 def question_of(session: SessionState, call: Call) -> tuple[str, str | None]:
-    """The id of an open approval, and whom it is put to. The event that closes it repeats both."""
+    """The id of an open question, and whom it is put to. The event that closes it repeats both."""
     assert call.pending
     return call.pending, session.questions[call.pending].get("to")
 
@@ -294,6 +296,9 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
     data.kept_effects, data.spent = session.kept_effects, turn.spent
     if can_be_retried(session, outcome):
         data.causes = data.causes or []
+    if outcome != "succeeded":
+        took = ((call.name, call.outcome.signal) for call in session.calls.values())
+        data.signals = [{"name": name, "id": signal["id"]} for name, signal in took if signal]
     if outcome == "cancelled" and tx.kept_text:
         data.said = tx.kept_text(session.key, data.input_ids[0])
     if data.refused and not turn.cancelling:
@@ -306,9 +311,14 @@ def end(tx: Transaction, data: e.TurnEnded, *, fence: bool = True) -> None:
 
 
 def call_off(tx: Transaction, call: Call) -> None:
-    """Withdraws an open approval, or tells a child to stop."""
+    """Withdraws an open approval, question or `receive`, or tells a child to stop."""
     if call.kind == APPROVAL and call.status == STARTED:
         id, to = question_of(tx.session, call)
         outbox.emit_and_relay(tx, e.ApprovalCancelled(call.id, id=id, to=to))
+    elif call.kind == QUESTION and call.status == STARTED:
+        id, to = question_of(tx.session, call)
+        outbox.emit_and_relay(tx, e.QuestionCancelled(*call.ref, id=id, to=to))
+    elif call.kind == RECEIVE and call.status == STARTED:
+        tx.emit(e.ItemCleared(*call.ref))
     elif call.kind == CHILD and call.status == STARTED and not call.cancelling:
         outbox.post(tx, call.spec.session, "cancel", e.CallEvent(call.id))

@@ -16,7 +16,6 @@ from msgspec.structs import asdict, astuple
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
 from tenure.actors.transcript import Delta, TextChunk, Transcript
-from tenure.api import validation
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
@@ -29,7 +28,7 @@ from tenure.protocol.client.client import Client, Interrupted
 from tenure.protocol.notifications import parse_notification
 from tenure.protocol.registry import METHODS, Method
 from tenure.supervision.actor import Node
-from tenure.values import checks
+from tenure.values import checks, validation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,6 +61,9 @@ class RemoteService:
         command = validation.checked(command)
         if isinstance(command, c.Send):
             return await self._send(id, command, request)
+        if isinstance(command, c.Signal):
+            *fields, create = astuple(command)
+            return await self._change(request, m.signal, id, *fields, *astuple(create))
         spec = TABLE[type(command)]
         if spec.name == "delete":
             return await self._delete(id, request)

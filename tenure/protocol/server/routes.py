@@ -64,6 +64,7 @@ class Routes:
                 Route("/metrics", self._metrics),
                 _of_session("messages", self._message, "POST"),
                 _of_session("events", self._events, "GET"),
+                _of_session("signals/{name}", self._signal, "POST"),
                 Route("/api/v1/diagnostics", self._diagnostics),
                 Route("/api/v1/diagnostics/export", self._bundle, methods=["POST"]),
                 WebSocketRoute("/rpc", self._rpc),
@@ -149,10 +150,10 @@ class Routes:
         params = frames.parse(body)
         if type(params) is not dict or params.setdefault("sessionId", id) != id:
             raise InvalidArgument("The body is not a message.", 'Send {"content": ...}.')
-        if (key := request.headers.get("idempotency-key")) is not None:
-            key = key.encode("latin-1").decode(errors="surrogateescape")
-            if params.setdefault("inputId", key) != key:
-                raise InvalidArgument("inputId and Idempotency-Key differ.", "Give one of them.")
+        if (key := _idempotency_key(request)) is not None and params.setdefault(
+            "inputId", key
+        ) != key:
+            raise InvalidArgument("inputId and Idempotency-Key differ.", "Give one of them.")
         call = self._call(request, grant)
         receipt = await methods.send.serve(call, **methods.send.arguments(params))
         answer = methods.send.result.dump(receipt)
@@ -161,6 +162,18 @@ class Routes:
         wait = receipt.retry_after_ms
         headers = {"Retry-After": str(ceil(wait / 1000))} if wait else {}
         return _json(answer, STATUSES[receipt.code or Code.CONFLICT], headers)
+
+    async def _signal(self, request: Request) -> Response:
+        """The body is the signal's value, so that a webhook can post here as it is."""
+        id, name = request.path_params["id"], request.path_params["name"]
+        grant = await self._admit(request, methods.signal, id)
+        grant.require_signal(name)
+        limit = self._context.limits.frame_max_bytes
+        if (body := await _body(request, limit)) is None:
+            return refusal(frames.too_large(limit), 413)
+        value, key = frames.parse(body) if body else None, _idempotency_key(request)
+        await methods.signal.serve(self._call(request, grant), id, name, value, key)
+        return _json(b"{}", 202)
 
     async def _events(self, request: Request) -> ASGIApp:
         id, query = request.path_params["id"], request.query_params
@@ -300,6 +313,11 @@ async def _body(request: Request, limit: int) -> bytes | None:
         late = f"The body did not arrive within {_BODY_SECONDS} seconds."
         raise InvalidArgument(late, "Send it again.") from None
     return bytes(body)
+
+
+def _idempotency_key(request: Request) -> str | None:
+    key = request.headers.get("idempotency-key")
+    return key and key.encode("latin-1").decode(errors="surrogateescape")
 
 
 def _flag(request: Request, name: str, default: bool) -> bool:

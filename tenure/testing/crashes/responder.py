@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenure.kernel import views
 from tenure.kernel.errors import Conflict
@@ -19,6 +20,15 @@ from tenure.testing.runtime import ThrowawayRuntime
 _QUIET = 0.05
 
 
+class Script(NamedTuple):
+    """What the people and the world of a run do. `crash_at_every_call` describes each."""
+
+    approve: Callable[[Pending], bool]
+    answer: Callable[[Pending], object] | None
+    ignore: Callable[[Pending], bool]
+    signals: Sequence[tuple[str, object]]
+
+
 @dataclass
 class _Responder:
     """Plays the person in a run. `order` picks among open approvals; past its end, the first.
@@ -30,8 +40,7 @@ class _Responder:
     runtime: ThrowawayRuntime
     tracer: CallTracer
     order: Sequence[int]
-    approve: Callable[[Pending], bool]
-    ignore: Callable[[Pending], bool]
+    script: Script
     lost_results: Callable[[], dict[str, Json]]
     prompt: bool
 
@@ -42,9 +51,10 @@ class _Responder:
         self._sessions: dict[SessionKey, SessionState] = {}
         self._changed_at = time.monotonic()
         self._noticed: dict[object, float] = {}
+        self._unsent = dict(enumerate(self.script.signals))
 
     async def poll(self) -> None:
-        """Does the next thing, if it is time to. A question comes before any deadline."""
+        """Does the next thing, if it is time to. Questions come first, and deadlines last."""
         reader, now = self.runtime._current.host.system.reader, time.monotonic()
         for key in reader.every_key():
             known = self._sessions.get(key)
@@ -58,6 +68,16 @@ class _Responder:
         if questions:
             if idle or self._waited_too_long(questions[0].id):
                 await self._answer(questions)
+                self._noticed.clear()
+        elif awaited := [
+            (place, session.key.id)
+            for place, (name, _) in self._unsent.items()
+            for session in sessions
+            if name in session.receivers.values()
+        ]:
+            if idle or self._waited_too_long(awaited[0]):
+                place, id = awaited[0]
+                await self.runtime.session(id).signal(*self._unsent.pop(place), id=str(place))
                 self._noticed.clear()
         elif deadlines := [
             (*earliest, session.calls[earliest[1]].kind)
@@ -83,7 +103,7 @@ class _Responder:
             if attempt.spec.key == session.key
         )
 
-    def _waited_too_long(self, waiting: str) -> bool:
+    def _waited_too_long(self, waiting: object) -> bool:
         now = time.monotonic()
         return now - self._noticed.setdefault(waiting, now) > SUSPEND_TIMEOUT
 
@@ -93,15 +113,15 @@ class _Responder:
         for session in sessions:
             for id, row in session.questions.items():
                 question = views.pending(session.key.id, id, row)
-                is_approval = question.kind == "approval"
+                is_asked = question.kind != "confirmation"
                 place = self.tracer.asked[row["call"]].place
-                if not (is_approval and self.ignore(question)):
-                    found.append(((is_approval, _title(question), place, id), question))
+                if not (is_asked and self.script.ignore(question)):
+                    found.append(((is_asked, _title(question), place, id), question))
         return [question for _, question in sorted(found)]
 
     async def _answer(self, questions: list[Pending]) -> None:
         question = questions[0]
-        if question.kind != "approval":
+        if question.kind == "confirmation":
             return await self._resolve(question)
         if len(questions) > 1:
             made = len(self.choices)
@@ -109,7 +129,16 @@ class _Responder:
             question = questions[self.order[made] % len(questions) if self.order[made:] else 0]
         session = self.runtime.session(question.session_id)
         with suppress(Conflict):  # A short timeout has come first.
-            await (session.approve if self.approve(question) else session.deny)(question.id)
+            if question.kind == "approval":
+                await (session.approve if self.script.approve(question) else session.deny)(
+                    question.id
+                )
+            elif self.script.answer:
+                await session.answer(question.id, self.script.answer(question))
+            else:
+                raise AssertionError(
+                    f"the agent asks {question.preview!r:.200}, and no answer= is given"
+                )
             self.answers.append(_title(question))
         return None
 

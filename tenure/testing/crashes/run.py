@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -16,11 +16,11 @@ from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json
 from tenure.kernel.identity import action_id
 from tenure.kernel.model import EFFECT, STEP
-from tenure.kernel.results import Pending, Result
+from tenure.kernel.results import Result
 from tenure.ports.store import FIRST_KEY, Append
 from tenure.testing import invariants
 from tenure.testing.crashes.history import RunHistory, Trial
-from tenure.testing.crashes.responder import _Responder
+from tenure.testing.crashes.responder import Script, _Responder
 from tenure.testing.crashes.tracer import CallTracer
 from tenure.testing.runtime import ThrowawayRuntime
 from tenure.turn.port import Agents
@@ -34,6 +34,9 @@ _MOMENTS = {
     e.ApprovalRequested.TYPE: "the request for approval {name!r}",
     e.ApprovalGranted.TYPE: "the answer to approval {name!r}",
     e.ApprovalDenied.TYPE: "the answer to approval {name!r}",
+    e.QuestionAsked.TYPE: "the question {preview!r}",
+    e.QuestionAnswered.TYPE: "the answer to a question",
+    e.SignalAdmitted.TYPE: "signal {name!r}",
     e.TurnEnded.TYPE: "the end of the turn",
 }
 
@@ -56,15 +59,14 @@ class _Run(ThrowawayRuntime):
         self,
         plan: _RunPlan,
         tracer: CallTracer,
-        approve: Callable[[Pending], bool],
-        ignore: Callable[[Pending], bool],
+        script: Script,
         agents: Agents,
         settings: Settings,
     ) -> None:
         super().__init__(agents, settings)
         self._plan, self._tracer, self._left = plan, tracer, plan.moment
         self.responder = _Responder(
-            self, tracer, plan.order, approve, ignore, self._lost_results, prompt=plan.moment < inf
+            self, tracer, plan.order, script, self._lost_results, prompt=plan.moment < inf
         )
         self._lost: list[Append] = []
         self._loop, self._at_crash_point = asyncio.get_running_loop(), asyncio.Event()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +18,7 @@ from tenure.kernel.model import EFFECT, STEP
 from tenure.kernel.results import Pending
 from tenure.testing.crashes import comparison
 from tenure.testing.crashes.history import RunHistory, Trial
+from tenure.testing.crashes.responder import Script
 from tenure.testing.crashes.run import _Run, _RunPlan
 from tenure.testing.crashes.tracer import CallTracer
 from tenure.testing.runtime import started
@@ -31,7 +32,9 @@ async def crash_at_every_call(
     reset: Callable[[], object] | None = None,
     check: Callable[[Trial], object] | None = None,
     approve: Callable[[Pending], bool] = lambda request: True,
+    answer: Callable[[Pending], object] | None = None,
     ignore: Callable[[Pending], bool] = lambda request: False,
+    signals: Sequence[tuple[str, object]] = (),
     max_orders: int = 6,
     timeout: float = 60.0,
     **settings: Any,
@@ -43,9 +46,10 @@ async def crash_at_every_call(
 
     Raises `AssertionError`, naming the run and the cause, unless each keeps Tenure's invariants and
     has the result, the state and the decisions of its clean run. `reset` is called before each
-    run, and `check` after it; either may be async. `approve` answers approvals, except those that
-    `ignore` leaves to time out. An uncertain effect is settled by what really became of it, and the
-    clock jumps over sleeps.
+    run, and `check` after it; either may be async. `approve` answers approvals and `answer` gives
+    the values for questions, except for those that `ignore` leaves to time out. Each of `signals`
+    is a name and a value, sent once a turn waits for it. An uncertain effect is settled by what
+    really became of it, and the clock jumps over sleeps.
     """
     __tracebackhide__ = True
     if type(max_orders) is not int or max_orders < 1:
@@ -53,7 +57,8 @@ async def crash_at_every_call(
             f"max_orders must be a whole number from 1 up, not {max_orders!r}.",
             "Give 1 to try a single order of answers.",
         )
-    series = _Series(named_agents(agent), content, reset, check, approve, ignore, timeout, settings)
+    script = Script(approve, answer, ignore, signals)
+    series = _Series(named_agents(agent), content, reset, check, script, timeout, settings)
     orders: deque[tuple[int, ...]] = deque([()])
     baselines: list[_Baseline] = []
     while orders and len(baselines) < max_orders:
@@ -96,8 +101,7 @@ class _Series:
     content: object
     reset: Callable[[], object] | None
     check: Callable[[Trial], object] | None
-    approve: Callable[[Pending], bool]
-    ignore: Callable[[Pending], bool]
+    script: Script
     timeout: float
     settings: dict[str, Any]
     trials: list[Trial] = field(default_factory=list)
@@ -135,7 +139,7 @@ class _Series:
         await _call(self.reset)
         tracer = CallTracer(self.agents, pinned, replays=plan.replays)
         settings = self.settings | _overrides(plan, self.timeout)
-        make = partial(_Run, plan, tracer, self.approve, self.ignore)
+        make = partial(_Run, plan, tracer, self.script)
         async with started(make, self.agents, settings) as run:
             try:
                 yield run, await run.finish(self.content, self.timeout)

@@ -11,10 +11,28 @@ from msgspec.structs import replace
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel import reopening
-from tenure.kernel.errors import ChildFailed, Conflict, EffectFailed, InvalidArgument, RateLimited
+from tenure.kernel.errors import (
+    ERROR_BY_CODE,
+    ChildFailed,
+    Conflict,
+    EffectFailed,
+    InvalidArgument,
+    RateLimited,
+)
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import call_family
-from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, CLEARED, COMPLETED, SLEEP, STEP, Call
+from tenure.kernel.model import (
+    APPROVAL,
+    CHILD,
+    CLEANUP,
+    CLEARED,
+    COMPLETED,
+    QUESTION,
+    RECEIVE,
+    SLEEP,
+    STEP,
+    Call,
+)
 from tenure.kernel.rules.effects import Instruction
 from tenure.turn.attempt import Attempt
 from tenure.turn.frames import BaseCall, CallIds
@@ -31,7 +49,7 @@ NAME_MAX = 256
 SHOW_STEPS_AFTER = 5.0
 """How long a step's start waits for a commit to ride with. Operators must see a step that hangs."""
 _SMALLEST_TIME_CHARGE = 0.05
-_NEVER_JOINED = (APPROVAL, SLEEP, CLEANUP)
+_NEVER_JOINED = (APPROVAL, QUESTION, RECEIVE, SLEEP, CLEANUP)
 
 
 class OpenCall(BaseCall):
@@ -295,7 +313,7 @@ class OpenCall(BaseCall):
                 await attempt.gate(self)
                 if self.finished:
                     return
-            if self.kind == APPROVAL and (timers := attempt.timers.cancelling(self)):
+            if self.kind in (APPROVAL, QUESTION) and (timers := attempt.timers.cancelling(self)):
                 spec = replace(spec, timers=timers)
             begin = c.Begin(attempt.spec.attempt, spec, timeout=timeout, content=self.content)
             instruction, record = await attempt.ask(begin)
@@ -319,6 +337,10 @@ class OpenCall(BaseCall):
                 raise asyncio.CancelledError from None
         if outcome.error:
             error = exceptions.rebuild(outcome.error)
+        elif refusal := outcome.refusal:
+            error = ERROR_BY_CODE[refusal["code"]](outcome.reason or "", refusal["suggestion"])
+        elif record.kind in (QUESTION, RECEIVE):
+            error = TimeoutError(outcome.reason)
         else:
             error = (ChildFailed if record.kind == CHILD else EffectFailed)(outcome.reason or "")
         causes.tag(error, record.id)

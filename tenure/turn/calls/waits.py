@@ -69,6 +69,23 @@ async def approval(
         return await call.result()
 
 
+async def replace_outdated(call: OpenCall) -> None:
+    """Has a new question or `receive` close those that its task had open under earlier code.
+
+    They would otherwise take the answer or the signal that this one waits for.
+    """
+    replay, calls = call.attempt.delivery.replay, call.attempt.record.calls
+    if call.record is None and replay:
+        await replay.hold_early(call)
+        outdated = [
+            each.id
+            for each in filter(None, map(calls.get, replay.unclaimed))
+            if (each.kind, each.task, each.spec.inside) == (call.kind, call.task, call.spec.inside)
+            and each.blocks
+        ]
+        call.spec.replaces = outdated or None
+
+
 async def child(attempt: Attempt, name: str, given: object, key: object, returns: Returns) -> Any:
     content = to_data(given, "The content")
     identity = content if key is None else {"key": to_data(key, "The key", "rich")}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
-from tenure.kernel.model import APPROVAL, CHILD, CLEARED, EFFECT, STARTED, STEP, TIMER, Call
+from tenure.kernel.model import ACTING, APPROVAL, CLEARED, EFFECT, STARTED, STEP, TIMER, Call
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame
@@ -127,7 +127,7 @@ class Replay:
         if call.kind == APPROVAL:
             # For other code, it must make no difference whether the answer has come yet.
             return call.finished or (self._attempt.on_trial and call.status == STARTED)
-        return call.kind == CHILD or (call.kind == EFFECT and call.status != CLEARED)
+        return call.kind in ACTING and (call.kind != EFFECT or call.status != CLEARED)
 
     def _note_asked_again(self, approval: Call) -> None:
         for id in approval.spec.replaces or ():

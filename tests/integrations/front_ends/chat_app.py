@@ -84,6 +84,19 @@ async def _delegate(turn):
     return await turn.child(support, "refund")
 
 
+async def _book(turn):
+    turn.emit("Gladly. ")
+    name = await turn.ask("Your name?")
+    turn.emit(f"Hello, {name}. ")
+    guests = await turn.ask("How many?", type=int)
+    turn.emit(f"Booked for {guests}.")
+    return f"Gladly. Hello, {name}. Booked for {guests}."
+
+
+async def _forward(turn):
+    return await turn.child(support, "book")
+
+
 async def _report(turn):
     return {"total": 3}
 
@@ -94,7 +107,19 @@ async def _fail(turn):
 
 _WAYS = {
     way.__name__[1:]: way
-    for way in (_refund, _discount, _guarded, _ramble, _wire, _outage, _delegate, _report, _fail)
+    for way in (
+        _refund,
+        _discount,
+        _guarded,
+        _ramble,
+        _wire,
+        _outage,
+        _delegate,
+        _book,
+        _forward,
+        _report,
+        _fail,
+    )
 }
 
 

@@ -138,3 +138,19 @@ async def test_files_reach_the_agent_and_errors_reach_the_editor(world):
             await user.agent.load_session(cwd="/", session_id="made up", mcp_servers=[])
         user.process.stdin.close()
         assert await user.process.wait() == 0
+
+
+async def test_the_next_prompt_answers_a_question_also_after_a_load(world):
+    async with editor() as user:
+        await user.open()
+        for text in "book", "Ada", "many":
+            assert (await user.prompt(text)).stop_reason == "end_turn"
+        await user.shows("says what it takes.")
+        assert user.text.startswith(
+            "Gladly. Your name?Hello, Ada. How many?\n\nAnswer with a whole"
+        )
+        user.updates.clear()
+        await user.agent.load_session(cwd="/project", session_id=user.session, mcp_servers=[])
+        assert (await user.prompt("4")).stop_reason == "end_turn"
+        await user.shows("Booked for 4.")
+        assert user.updates[:3] == [("user", "book"), ("agent", "Your name?"), ("user", "Ada")]

@@ -252,3 +252,20 @@ def test_files_reach_the_agent_but_only_by_their_bytes_or_a_web_address(browser)
     assert loaded == ["look\n[image/png]\n[https://files.example/7]", said]
     refused = browser.run([image(type="url", value="s3://bucket/a.png")])["last"]
     assert refused["code"] == "INVALID_ARGUMENT" and "http or https" in refused["message"]
+
+
+def test_the_next_message_answers_a_text_question_and_a_form_any_other(browser, server):
+    assert browser.run("book")["messages"] == ["book", "Gladly. ", "Your name?"]
+    server.kill()
+    server.start()
+    assert browser.run(page="second")["messages"][:2] == ["book", "Your name?"]
+    asked = browser.run("Ada")
+    assert asked["messages"][2:] == ["Your name?", "Ada", "Hello, Ada. "]
+    assert asked["asks"][0]["responseSchema"] == {"type": "integer"}
+    assert browser.answer(asked, 4)["messages"][4:] == ["Hello, Ada. Booked for 4."]
+    assert browser.run("hi")["messages"][4:] == ["Hello, Ada. Booked for 4.", "hi", "You said: hi"]
+
+    assert browser.run("forward", page="other", user="bob")["deltas"] == ["Your name?"]
+    asked = browser.run("Bob", page="other", user="bob")
+    done = browser.answer(asked, 2, page="other", user="bob")
+    assert done["messages"][1:] == ["Your name?", "Bob", "Gladly. Hello, Bob. Booked for 2."]

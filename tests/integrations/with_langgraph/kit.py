@@ -131,10 +131,7 @@ async def _answer(world, interrupt):
             return {"decisions": [await _decide(world, action) for action in actions]}
         case {"type": "tool_approval"}:
             return await _decide(world, interrupt.value)
-    shown = interrupt.value
-    if interrupt.response_schema:
-        shown = {"question": shown, "response_schema": interrupt.response_schema}
-    decision = await world.ask("interrupt", shown)
+    decision = await world.ask("interrupt", interrupt.value)
     return decision.approved if decision.arguments is None else decision.arguments
 
 

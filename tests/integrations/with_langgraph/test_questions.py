@@ -3,7 +3,9 @@
 import pytest
 from langchain.agents import middleware as m
 from langgraph.types import interrupt
+from pydantic import BaseModel, field_validator
 
+import tenure
 from tenure.integrations.langgraph import durable
 from tenure.testing import throwaway
 from tests.integrations.differential import World, see_through
@@ -16,29 +18,38 @@ from tests.support.sessions import output, question
 
 
 @pytest.mark.parametrize("schema", [Row, Row.model_json_schema()], ids=["class", "dict"])
-async def test_an_answer_that_does_not_fit_the_schema_is_asked_for_again(schema):
-    answers = [True, {"day": 5.5}, {"day": "2030-01-02"}]
-    world = World(lambda name, preview: answers.pop(0))
+async def test_an_interrupt_with_a_schema_is_a_question_for_staff(schema):
     graph = chain(Log, ("ask", lambda _: {"log": [interrupt("When?", response_schema=schema)]}))
     async with throwaway(durable(graph, step_nodes=["ask"]), max_waiting=0) as runtime:
-        result = await see_through(runtime.session(), {"log": []}, world)
-    assert result.output == {"log": [{"day": "2030-01-02"}]}
-    first, _, last = (preview for _, preview in world.questions)
-    assert first == {"question": "When?", "response_schema": Row.model_json_schema()}
-    assert last["error"].startswith("day: ")
+        await (session := runtime.session()).send({"log": []}, input_id="m")
+        asked = await question(session)
+        assert (asked.kind, asked.to, asked.preview) == ("question", "staff", "When?")
+        assert asked.schema == Row.model_json_schema()
+        with pytest.raises(tenure.InvalidArgument, match="day: "):
+            await session.answer(asked.id, {"day": 5.5})
+        await session.answer(asked.id, {"day": "2030-01-02"})
+        assert await output(session, "m") == {"log": [{"day": "2030-01-02"}]}
 
 
-@pytest.mark.parametrize(
-    ("answers", "ending"),
-    [([{"day": "never"}, {"day": "2030-01-02"}], "succeeded"), ([False], "failed")],
-)
-async def test_the_class_has_the_last_word_on_an_answer(answers, ending):
-    world = World(lambda name, preview: answers[len(world.questions) - 1])
-    graph = chain(Log, ("ask", lambda _: {"log": [interrupt("When?", response_schema=Row)]}))
+class Even(BaseModel):
+    number: int
+
+    @field_validator("number")
+    @classmethod
+    def is_even(cls, number):
+        assert number % 2 == 0, "it is odd"
+        return number
+
+
+async def test_the_class_has_the_last_word_on_an_answer():
+    graph = chain(Log, ("ask", lambda _: {"log": [interrupt("N?", response_schema=Even).number]}))
     async with throwaway(durable(graph, step_nodes=["ask"]), max_waiting=0) as runtime:
-        result = await see_through(runtime.session(), {"log": []}, world)
-    assert (result.outcome, len(world.questions)) == (ending, len(answers))
-    assert ending == "succeeded" or "was denied" in result.error
+        await (session := runtime.session()).send({"log": []}, input_id="m")
+        await session.answer((await question(session)).id, {"number": 1})
+        again = await question(session)
+        assert "it is odd" in again.reason
+        await session.answer(again.id, {"number": 2})
+        assert await output(session, "m") == {"log": [2]}
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])

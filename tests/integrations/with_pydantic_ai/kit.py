@@ -87,7 +87,7 @@ def asking(world):
             approvals[call.tool_call_id] = approved if answer else ai.ToolDenied(refusal(answer))
         for call in requests.calls:
             metadata = requests.metadata.get(call.tool_call_id)
-            preview = {"arguments": call.args_as_dict(), "metadata": metadata, "result": None}
+            preview = {"arguments": call.args_as_dict(), "metadata": metadata}
             answer = await world.ask(f"result of {call.tool_name}", preview)
             result = answer.arguments["result"] if answer else ai.ToolFailed(answer.reason)
             calls[call.tool_call_id] = result

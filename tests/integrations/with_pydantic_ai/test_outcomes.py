@@ -63,14 +63,31 @@ async def test_the_model_hears_of_a_call_that_was_resolved_as_failed(world, time
     assert said.startswith(heard) and said.endswith("Not in the ledger.")
 
 
-@pytest.mark.parametrize(("marks", "kind"), [([], "confirmation"), (["job"], "approval")])
-async def test_a_job_whose_result_was_denied_starts_again_only_if_marked(world, marks, kind):
+@pytest.mark.parametrize(("marks", "kind"), [([], "confirmation"), (["job"], "question")])
+async def test_a_job_that_has_failed_starts_again_only_if_marked(world, marks, kind):
     agent = Agent(scripted(world, ("job", {})), tools=[tool(world, "job", ai.CallDeferred())])
     async with throwaway(durable(agent, idempotent=marks), max_waiting=0) as runtime:
         await (session := runtime.session()).send("go")
-        await session.deny((await question(session)).id, reason="It broke half way.")
+        await session.answer((await question(session)).id, {"error": "It broke half way."})
         assert (await question(session)).kind == kind
     assert len(world.runs) == 1 + len(marks)
+
+
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_job_gives_its_result_by_a_signal_which_closes_the_question(world, early):
+    async def job(ctx: ai.RunContext[None]) -> str:
+        world.ran(ctx.tool_call_id)
+        if early:
+            await session.signal(f"result:{ctx.tool_call_id}", {"result": "built"})
+        raise ai.CallDeferred
+
+    agent = Agent(scripted(world, ("job", {}), last_result), tools=[job])
+    async with throwaway(durable(agent), max_waiting=0) as runtime:
+        await (session := runtime.session()).send("go", input_id="m")
+        if not early:
+            await session.signal((await question(session)).preview["signal"], "built")
+        assert (await output(session, "m"), len(world.runs)) == ("built", 1)
+        assert await runtime.pending() == []
 
 
 async def test_an_mcp_call_that_gets_no_answer_is_uncertain(world):

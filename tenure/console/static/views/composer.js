@@ -65,6 +65,6 @@ function describe({ status, position, reason, suggestion }) {
   return { tone: "good", text: position ? `${status}, position ${position}` : status };
 }
 
-function newId() {
+export function newId() {
   return `console-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
 }

@@ -80,7 +80,7 @@ function figures({ queues, store, counters }) {
     "div.card.figures",
     figure("Turns running", queues.turns_running, `of ${number(queues.max_active)} slots`),
     figure("Sessions", stored, `${number(queues.sessions_in_memory)} in memory`),
-    figure("Waiting for a person", store.pending, "approvals and effects"),
+    figure("Waiting for a person", store.pending, "approvals, questions and effects"),
     figure("Restarts", sum(Object.values(counters.restarts)), "since the host started"),
   );
 }
@@ -90,7 +90,11 @@ function attention(questions, blocked) {
     key: id,
     id: sessionId,
     state: "WAITING_APPROVAL",
-    need: kind === "approval" ? `Approval of “${name}”` : `Whether “${name}” took place`,
+    need: {
+      approval: `Approval of “${name}”`,
+      question: "An answer to a question",
+      confirmation: `Whether “${name}” took place`,
+    }[kind],
     since: requestedAt,
   }));
   const stopped = blocked.map(({ id, state, updatedAt }) => ({

@@ -1,17 +1,39 @@
-// An approval or an uncertain effect, with its answers. What is asked is never cut short.
+// An approval, a question or an uncertain effect, with its answers. What is asked is never cut short.
 
 import { h } from "../dom.js";
-import { ago, asText, json, now, parseExactly, span } from "../format.js";
+import { ago, asText, json, now, span } from "../format.js";
 import { facts, sessionLink, toast } from "../widgets.js";
+import { readJson, schemaForm } from "./form.js";
+
+const KINDS = {
+  approval: {
+    title: (name) => `Approve “${name}”?`,
+    badge: ["info", "approval"],
+    preview: "request",
+    role: "client",
+    answers: approval,
+  },
+  question: {
+    title: () => "The agent asks",
+    badge: ["info", "question"],
+    preview: "question",
+    role: "client",
+    answers: form,
+  },
+  confirmation: {
+    title: (name) => `Did “${name}” take place?`,
+    badge: ["warn", "uncertain effect"],
+    preview: "arguments",
+    role: "operator",
+    answers: confirmation,
+  },
+};
 
 /** A question's card. A `settled` one is disabled, and stays so that no other card moves. */
 export function question(scope, item, settled = false) {
-  const isApproval = item.kind === "approval";
-  const title = isApproval ? `Approve “${item.name}”?` : `Did “${item.name}” take place?`;
-  const role = isApproval ? "client" : "operator";
-  const kind = isApproval ? ["info", "approval"] : ["warn", "uncertain effect"];
-  const [tone, label] = settled ? [null, "settled"] : kind;
-  const answers = () => (isApproval ? approval(scope, item) : confirmation(scope, item));
+  const { role, answers, ...kind } = KINDS[item.kind];
+  const title = kind.title(item.name);
+  const [tone, label] = settled ? [null, "settled"] : kind.badge;
   return h(
     "article.card.question",
     { key: item.id, class: [tone, settled && "settled"], "aria-label": title },
@@ -19,14 +41,14 @@ export function question(scope, item, settled = false) {
     item.reason && h("p", item.reason),
     facts({
       session: sessionLink(item.sessionId),
+      "put to": item.to === "user" && "the user",
       asked: ago(item.requestedAt),
       expires: item.expiresAt && `in ${span(item.expiresAt - now())}`,
       "action id": item.actionId && h("code", item.actionId),
-      [isApproval ? "request" : "arguments"]:
-        item.preview !== null && h("pre", { tabindex: 0 }, asText(item.preview)),
+      [kind.preview]: item.preview !== null && h("pre", { tabindex: 0 }, asText(item.preview)),
     }),
     scope.client.may(role)
-      ? h("fieldset", { disabled: settled }, answers())
+      ? h("fieldset", { disabled: settled }, answers(scope, item))
       : h("p.quiet", `Answering this needs the role ${role}.`),
   );
 }
@@ -35,7 +57,7 @@ function approval(scope, { id, sessionId, name, preview, editable }) {
   const answer = (decision, done) => (fields) => {
     const params = { id, sessionId, decision, reason: fields.reason.value || null };
     const edited = decision === "approve" && editable && fields.edited;
-    if (edited && edited.value !== edited.defaultValue) params.arguments = read(edited);
+    if (edited && edited.value !== edited.defaultValue) params.arguments = readJson(edited);
     return scope.act("approval.respond", params, `${done} “${name}”.`);
   };
   const editor = { name: "edited", rows: 5, "aria-label": "The changed request, as JSON" };
@@ -51,9 +73,22 @@ function approval(scope, { id, sessionId, name, preview, editable }) {
   ];
 }
 
+function form(scope, { id, sessionId, schema }) {
+  const { inputs, read } = schemaForm(schema);
+  const answer = (fields) => {
+    if (![...fields].every((each) => each.reportValidity())) return;
+    scope.act("question.answer", { id, sessionId, value: read(fields) }, "Answered.");
+  };
+  return [
+    inputs,
+    h("details", h("summary", "Its schema"), h("pre", { tabindex: 0 }, json(schema, 2))),
+    h("div.controls", button("button.primary", "Answer", answer)),
+  ];
+}
+
 function confirmation(scope, { id, sessionId, name }) {
   const answer = (verdict) => (fields) => {
-    const result = verdict === "done" && fields.result.value ? read(fields.result) : null;
+    const result = verdict === "done" && fields.result.value ? readJson(fields.result) : null;
     const params = { id, sessionId, verdict, result, reason: fields.reason.value || null };
     return scope.act("effect.resolve", params, `Resolved “${name}” as ${verdict}.`);
   };
@@ -83,13 +118,4 @@ function button(selector, label, answer) {
     }
   };
   return h(selector, { onclick }, label);
-}
-
-function read(input) {
-  try {
-    return parseExactly(input.value);
-  } catch {
-    input.focus();
-    throw new Error('That is not JSON, so nothing was sent. Put text in quotes, as in "R-1".');
-  }
 }

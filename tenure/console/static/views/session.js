@@ -6,6 +6,7 @@ import { badge, card, checkBox, empty, facts, heading, sessionLink, toast } from
 import { composer } from "./composer.js";
 import { Follower } from "./follower.js";
 import { question } from "./question.js";
+import { signals } from "./signals.js";
 import { timeline } from "./timeline.js";
 
 const POLL_MS = 1500;
@@ -16,6 +17,7 @@ const QUEUE_SHOWN = 50;
 export function session(scope, sessionId) {
   const { client } = scope;
   const drawComposer = composer(scope, sessionId);
+  const drawSignals = signals(scope, sessionId);
   let [snapshot, follower, stack, everything, timer] = [null, null, [], false, null];
 
   function refreshSoon() {
@@ -117,6 +119,7 @@ export function session(scope, sessionId) {
         timelineCard(),
         h(
           "div.stack",
+          drawSignals(snapshot),
           snapshot.queue.length > 0 && queue(snapshot.queue),
           Object.keys(snapshot.budget).length > 0 && budget(snapshot.budget),
           about(snapshot),

@@ -16,6 +16,7 @@ const IMPLIED = new Set([
 const call = ({ kind = "effect", name }) => `${kind[0].toUpperCase()}${kind.slice(1)} “${name}”`;
 const brief = (value) => value !== null && value !== undefined && clip(json(value), BRIEF);
 const by = (who) => (who ? ` by ${who}` : "");
+const spent = ({ name, id }) => `It spent the signal “${name}” (${id}).`;
 
 function decided({ value: { approved, by: who, reason } }) {
   const text = `${approved ? "Approved" : "Denied"}${by(who)}`;
@@ -33,6 +34,12 @@ const ENTRIES = {
     text: `Input from ${actor}`,
     note: `${p.receipt.status} · policy ${p.policy}`,
     quote: p.content,
+    tone: "info",
+  }),
+  "session.configured": (p) => ({ text: `Set up for agent “${p.agent}”` }),
+  "session.signal.admitted": (p, { actor }) => ({
+    text: `Signal “${p.name}” from ${actor}`,
+    note: brief(p.value),
     tone: "info",
   }),
   "session.input.dropped": (p) => ({ text: "Input dropped", note: p.reason, tone: "warn" }),
@@ -65,7 +72,7 @@ const ENTRIES = {
   }),
   "turn.ended": (p) => ({
     text: `Turn ${p.turn} ${p.outcome}`,
-    note: p.error,
+    note: [p.error, ...(p.signals ?? []).map(spent)].join(" ").trim(),
     quote: p.output,
     trace: p.traceback,
     tone: { succeeded: "good", failed: "bad" }[p.outcome] ?? "warn",
@@ -87,7 +94,9 @@ const ENTRIES = {
   }),
   "item.uncertain": (p) => ({ text: `${call(p)} is uncertain`, note: p.reason, tone: "warn" }),
   "item.needs_confirmation": (p) => ({ text: `${call(p)} needs confirmation`, tone: "warn" }),
-  "item.cleared": (p) => ({ text: `${call(p)} cleared to run again${by(p.by)}` }),
+  "item.cleared": (p) => ({
+    text: `${call(p)} ${p.kind === "receive" ? "closed" : "cleared to run again"}${by(p.by)}`,
+  }),
   "item.abandoned": (p) => ({ text: `${call(p)} is no longer waited for` }),
   "item.joined": (p) => ({ text: `${call(p)} is waited for again` }),
   "approval.requested": (p) => ({
@@ -100,8 +109,12 @@ const ENTRIES = {
   "approval.denied.headless": decided,
   "approval.expired": decided,
   "approval.cancelled": () => ({ text: "Approval withdrawn" }),
+  "question.asked": (p) => ({ text: "Question", note: p.misfit, quote: p.preview, tone: "warn" }),
+  "question.answered": (p) => ({ text: `Answered${by(p.by)}`, quote: p.value, tone: "good" }),
+  "question.expired": (p) => ({ text: "Question expired", note: p.reason, tone: "warn" }),
+  "question.cancelled": () => ({ text: "Question withdrawn" }),
   "approval.relayed": (p) => ({
-    text: `A sub-agent’s question for the user was ${p.type.replace("approval.", "")}`,
+    text: `A sub-agent’s question for the user was ${p.type.split(".")[1]}`,
     child: p.session,
   }),
   "session.orphan.detected": (p) => ({

@@ -30,6 +30,7 @@ TITLE_MAX = 1024
 """The most characters of a title, and of the text of a search."""
 FILTER_KEYS_MAX = 64
 TICK_BYTES_MAX = 64 * 1024
+GIVEN_BYTES_MAX = 1024 * 1024
 
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
@@ -156,6 +157,7 @@ _CHECKS: dict[object, _Check] = {
     Json: to_data,
     c.Amounts: partial(_not_none, checks.amounts),
     c.Create: lambda create, what: checked(create),
+    c.GivenValue: partial(to_data, mode="typed", limit=GIVEN_BYTES_MAX),
     c.Metadata: partial(to_data, limit=METADATA_BYTES_MAX),
     c.PolicyName: lambda name, what: name if name == "steer" else _one_of(_POLICIES, name, what),
     c.Priority: _priority,

@@ -1,0 +1,52 @@
+// The signals that a session waits for and those that it has not read, and a form that sends one.
+
+import { h } from "../dom.js";
+import { card, toast } from "../widgets.js";
+import { newId } from "./composer.js";
+import { readJson } from "./form.js";
+
+export function signals(scope, sessionId) {
+  // The same draft keeps its id, so sending it again after a lost answer counts once.
+  let id = newId();
+  const oninput = () => {
+    id = newId();
+  };
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    const form = event.target;
+    const { signal, payload } = form.elements;
+    try {
+      const params = { sessionId, id, name: signal.value, value: payload.value ? readJson(payload) : null };
+      if (await scope.act("session.signal", params, `Sent “${params.name}”.`)) {
+        form.reset();
+        id = newId();
+      }
+    } catch (error) {
+      toast(error.message, "bad");
+    }
+  }
+
+  function form(awaited) {
+    const name = { name: "signal", required: true, value: awaited[0], placeholder: "Name" };
+    const value = { name: "payload", rows: 2, placeholder: "Value, as JSON (optional)" };
+    return h(
+      "form.stack",
+      { onsubmit, oninput },
+      h("input", { ...name, "aria-label": "Signal", list: "awaited", autocomplete: "off" }),
+      h("datalist", { id: "awaited" }, awaited.map((each) => h("option", { value: each }))),
+      h("textarea", { ...value, "aria-label": "The signal’s value" }),
+      h("button", "Send signal"),
+    );
+  }
+
+  return ({ awaitedSignals, unreadSignals, state }) => {
+    const row = (name, note) => h("li", h("span.name", name), h("span.quiet", note));
+    const rows = [
+      ...awaitedSignals.map((name) => row(name, "awaited")),
+      ...Object.entries(unreadSignals).map(([name, count]) => row(name, `${count} unread`)),
+    ];
+    const maySend = scope.client.may("client") && state !== "COMPLETED";
+    return rows.length > 0 && card("Signals", h("ul.rows", rows), maySend && form(awaitedSignals));
+  };
+}
