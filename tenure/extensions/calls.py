@@ -1,6 +1,7 @@
 """One tool call in two phases: `prepare` fixes and pins what is to run, and `perform` runs it."""
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,6 +25,9 @@ from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.slots import slot
+from tenure.extensions.sandbox.hints import hint_for
+from tenure.extensions.sandbox.permissions import Permissions, host_of
+from tenure.extensions.sandbox.sandboxes import Sandbox
 from tenure.extensions.scope import ToolScope
 from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
@@ -184,13 +188,16 @@ class ToolCall:
                 environment=self._environment_folder(tool),
                 action_id=action_id,
                 stall=context.broker.policy.current().limits.stall,
+                sandbox=self._sandbox(tool),
                 state=state,
                 caller=self._caller,
                 ask_broker=admit,
             )
             try:
                 await state.unless_stopped(self._ensure_environment(tool, request))
+                await context.spawner.sandboxes.check(job.sandbox)
                 ending = await runner.run(job, context.spawner)
+                self._add_hint(ending.error, tool, job.sandbox)
             except TenureError as error:
                 ending = job.failure(error)
             except asyncio.CancelledError:
@@ -200,6 +207,37 @@ class ToolCall:
                 raise
             self._record_outcome(state, ending, action_id, is_helper)
         return ending
+
+    def _sandbox(self, tool: Tool) -> Sandbox:
+        """What the manifest asks for and has been granted, and the host of the tool's resource."""
+        context, extension = self._context, tool.extension
+        grant = context.broker.grants.sandbox(extension.name, extension.publisher)
+        permissions = grant.given(tool.manifest.sandbox)
+        # A server has one sandbox for all of its commands.
+        is_server = tool.command.mode == "mcp"
+        commands = [tool.command, *(tool.manifest.commands.values() if is_server else ())]
+        resources = context.broker.policy.current().resources
+        if hosts := [host_of(resources[c.resource].url) for c in commands if c.resource in resources]:
+            permissions = permissions.plus(Permissions.model_construct(network=hosts))
+        folders = context.profile.folder(extension.digest), self._environment_folder(tool)
+        return Sandbox(
+            extension.name,
+            self._scope.turn.tenant,
+            permissions,
+            grant.is_off,
+            tuple(filter(None, folders)),
+            self._caller.cwd or os.getcwd(),
+            writes_cwd=any(each.kind != "read" for each in commands)
+            or (is_server and tool.kind != "read"),
+        )
+
+    def _add_hint(self, error: TenureError | None, tool: Tool, sandbox: Sandbox) -> None:
+        if not isinstance(error, ToolFailed):
+            return
+        if hint := hint_for(error.message, sandbox, self._context.spawner.sandboxes):
+            if waiting := tool.manifest.sandbox.beyond(sandbox.permissions):
+                hint += f" Its manifest asks for {' '.join(waiting)}, which waits for `allow`."
+            error.message += f"{'' if error.message.endswith('.') else '.'} {hint}"
 
     async def _ensure_environment(self, tool: Tool, request: Request) -> None:
         folder, context = self._environment_folder(tool), self._context

@@ -8,6 +8,9 @@
 So replay, recovery, cancelling, draining and budgets are the runtime's own.
 """
 
+import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +25,11 @@ from tenure.extensions.run import leases
 from tenure.extensions.run.caller import ToolCaller
 from tenure.extensions.run.environments import Environments
 from tenure.extensions.run.process import Spawner
+from tenure.extensions.sandbox.sandboxes import OffLimits, Sandboxes
 from tenure.extensions.scope import NotSent, ToolScope
+from tenure.extensions.server_settings import header_parts
 from tenure.extensions.tools import Tool, offered_tools
-from tenure.kernel.errors import Uncertain
+from tenure.kernel.errors import TenureError, Uncertain
 from tenure.kernel.events import ToolPlanned
 from tenure.ports.secrets import RevealSecret
 from tenure.supervision.tree import SupervisionTree
@@ -37,12 +42,19 @@ from tenure.turn.turn import Turn
 class Toolbox:
     """A host's extensions, behind `turn.tool`, `turn.tools` and `turn.effect(action=)`."""
 
-    def __init__(self, home: Path, tree: SupervisionTree, reveal: RevealSecret) -> None:
+    def __init__(
+        self,
+        home: Path,
+        tree: SupervisionTree,
+        reveal: RevealSecret,
+        off_limits: Callable[[], OffLimits],
+    ) -> None:
         root = home / "extensions"
-        profile, spawner = ExtensionProfile(root), Spawner(root / "leases")
+        profile = ExtensionProfile(root)
+        spawner = Spawner(root / "leases", Sandboxes(home, self._off_limits))
         broker, environments = Broker(home, reveal), Environments(profile, spawner)
         self.context = ToolContext(home, tree, profile, broker, spawner, environments)
-        self._has_extra = False
+        self._hosts_own, self._has_extra = off_limits, False
 
     def offered_to(self, turn: Turn) -> list[Tool]:
         return offered_tools(self.context.profile, self.context.broker, ToolScope(turn).subject)
@@ -83,6 +95,19 @@ class Toolbox:
     async def guard(self, turn: Turn, effect: Effect, action: Action) -> Any:
         """Runs an agent's own effect through the same consent and admission as a command."""
         return await guarded_effect(ToolScope(turn), self.context.broker, effect, action)
+
+    def _off_limits(self) -> OffLimits:
+        """The host's own, and the files from which the broker reads secrets."""
+        policy, profile, own = self.context.broker.policy.current(), self.context.profile, self._hosts_own()
+        references = [each.secret for each in policy.resources.values()]
+        references.append(policy.service and policy.service.token)
+        for extension in profile.current().extensions.values():
+            with suppress(TenureError):
+                server = profile.manifest(extension.digest).server
+                references += server.secrets.values()
+                references += (header_parts(value)[1] for value in server.headers.values())
+        files = (each[len("file:") :] for each in references if each and each.startswith("file:"))
+        return own._replace(hidden=[*own.hidden, *map(os.path.expanduser, files)])
 
     async def sweep(self) -> None:
         await to_host_thread(leases.sweep, self.context.profile.root / "leases")

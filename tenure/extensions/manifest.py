@@ -17,6 +17,7 @@ from pydantic import (
 
 from tenure.extensions.documents import Table, read_document
 from tenure.extensions.server_settings import ServerSettings
+from tenure.extensions.sandbox.permissions import Permissions
 from tenure.kernel.errors import InvalidArgument, NotFound
 
 MANIFEST = "tenure-extension.toml"
@@ -125,6 +126,7 @@ class Manifest(Table):
     mode: Literal["managed", "mcp"] = "managed"
     environment: _Environment = _Environment()
     server: ServerSettings = ServerSettings()
+    sandbox: Permissions = Permissions()
     settings: dict[str, Schema] = {}
     commands: Annotated[dict[_CommandName, Command], Field(max_length=500)] = {}
 

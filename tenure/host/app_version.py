@@ -43,6 +43,20 @@ def app_version_of(agents: Agents) -> str:
     return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()
 
 
+def own_source() -> set[str]:
+    """The app's files and packages: those that this process has imported, and those they import."""
+    places: set[str] = set()
+    for module in filter(_is_own, list(sys.modules.values())):
+        package = sys.modules.get((module.__package__ or "").partition(".")[0])
+        places |= {*getattr(package, "__path__", [getattr(module, "__file__", None) or ""])}
+    return _with_their_imports(frozenset(filter(os.path.exists, places)))
+
+
+@cache
+def _with_their_imports(places: frozenset[str]) -> set[str]:
+    return {*map(os.path.abspath, {*places, *(place for place, _, _ in _read_source(places))})}
+
+
 def _modules_of(agent: object) -> Iterator[ModuleType]:
     """The module that defines an agent, and for one that was put together, those that hold it."""
     code = agent
@@ -105,10 +119,16 @@ def _digests(module: ModuleType) -> frozenset[bytes]:
 
 
 def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
-    left, seen, digests = [*places], set[str](), set[bytes]()
+    texts = (os.fsencode(name) + text for _, name, text in _read_source(places))
+    return frozenset(blake2b(text).digest() for text in texts)
+
+
+def _read_source(places: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
+    """The place, name and text of each file in these places, and in those that they import."""
+    left, seen = [*places], set[str]()
     files: set[Path] = set()
     while left:
-        for name, file in _source_files(Path(left.pop())):
+        for name, file in _source_files(Path(place := left.pop())):
             if file in files:
                 continue
             files.add(file)
@@ -116,11 +136,10 @@ def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
                 text = b"\n" + file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"")
             except OSError:
                 continue  # Python cannot import it either.
-            digests.add(blake2b(os.fsencode(name) + text).digest())
+            yield place, name, text
             for imported in _imported_by(text) - seen:
                 seen.add(imported)
                 left += _own_places(imported)
-    return frozenset(digests)
 
 
 def _source_files(place: Path) -> Iterator[tuple[str, Path]]:

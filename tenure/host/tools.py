@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenure.adapters.secrets import reveal_secret
+from tenure.adapters.secrets import reveal_secret, reveal_setting
+from tenure.bridge import to_host_thread
 from tenure.extensions import AGENT, POLICY, require_extra
 from tenure.host.plugins import open_secrets
 from tenure.host.settings import Settings
@@ -34,6 +35,10 @@ class Tools:
         has_leases = any(self._home.glob("extensions/leases/*"))
         if sweep and (has_leases or (self._home / POLICY).exists()):
             await self.toolbox().sweep()
+        if sweep and (self._home / "extensions" / "current").exists():
+            from tenure.host.off_limits import note_app
+
+            await to_host_thread(note_app, self._home)
 
     async def stop(self) -> None:
         if self._toolbox:
@@ -43,9 +48,12 @@ class Tools:
     def toolbox(self) -> Toolbox:
         if self._toolbox is None:
             from tenure.extensions.dispatcher import Toolbox
+            from tenure.host.off_limits import HostsOwn
 
-            reveal = partial(reveal_secret, open_secrets(self._settings, self._resources))
-            self._toolbox = Toolbox(self._home, self._tree, reveal)
+            secrets = open_secrets(self._settings, self._resources)
+            own = HostsOwn(self._settings, partial(reveal_setting, secrets))
+            reveal = partial(reveal_secret, secrets)
+            self._toolbox = Toolbox(self._home, self._tree, reveal, own.off_limits)
         return self._toolbox
 
     def probe(self, subject: str) -> bool:

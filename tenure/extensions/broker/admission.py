@@ -52,7 +52,7 @@ class LocalRules:
     def __init__(self, home: Path) -> None:
         self.policy = PolicyFile(home)
         self._home = home
-        self._grants = Grants(home / "extensions")
+        self.grants = Grants(home / "extensions")
 
     def evaluate(self, request: Request) -> Permit:
         """The permit that the rules would give now. It is a dry run, and admits nothing."""
@@ -69,7 +69,7 @@ class LocalRules:
     def _evaluate(self, request: Request) -> _Evaluation:
         policy = self.policy.current()
         try:
-            status = self._grants.status(request.command)
+            status = self.grants.status(request.command)
             logins = self._logins(policy)
         except (OSError, ValueError) as error:
             raise DependencyUnavailable(

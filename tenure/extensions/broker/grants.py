@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure.extensions.files import locked, read_json, write_json
+from tenure.extensions.sandbox.permissions import SandboxGrant
 from tenure.kernel.errors import Conflict
 
 _REVOKED = "revoked"
@@ -39,6 +40,16 @@ class Grants:
             grant.get("resources", []),
             grant.get("publisher"),
         )
+
+    def sandbox(self, extension: str, publisher: str | None) -> SandboxGrant:
+        found = self._read().get("sandboxes", {}).get(extension)
+        is_theirs = found and found["publisher"] == publisher
+        return SandboxGrant.model_validate(found["grant"] if is_theirs else {})
+
+    def set_sandbox(self, extension: str, publisher: str | None, grant: SandboxGrant) -> None:
+        with self._changing(None) as stored:
+            entry = {"publisher": publisher, "grant": grant.model_dump(exclude_unset=True)}
+            stored.setdefault("sandboxes", {})[extension] = entry
 
     def summary(self, extension: str) -> str:
         entries = self._read()["entries"]
@@ -86,6 +97,7 @@ class Grants:
     def withdraw(self, extension: str) -> None:
         """Drop what was allowed, and keep what was revoked."""
         with self._changing(None) as stored:
+            stored.get("sandboxes", {}).pop(extension, None)
             stored["entries"] = {
                 name: entry
                 for name, entry in stored["entries"].items()

@@ -119,6 +119,7 @@ class Environments:
                 streams=[nothing.fileno(), log.fileno(), log.fileno()],
                 command="an environment's build",
                 uses=[folder.name, release.name],
+                sandbox=None,
             )
         try:
             await asyncio.shield(process.ended)

@@ -17,6 +17,7 @@ from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run.caller import ToolCaller
 from tenure.extensions.run.lifecycle import CallState, Ending
 from tenure.extensions.run.process import bare_environment
+from tenure.extensions.sandbox.sandboxes import Sandbox
 from tenure.kernel.errors import TenureError
 
 
@@ -38,6 +39,7 @@ class Job:
     action_id: str | None
     stall: float
     """How many seconds its control channel may be silent."""
+    sandbox: Sandbox
     state: CallState
     caller: ToolCaller
     ask_broker: _Admit

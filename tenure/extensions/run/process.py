@@ -16,12 +16,22 @@ from pathlib import Path
 from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
 from tenure.extensions.run.pipe import Pipe
+from tenure.extensions.sandbox.sandboxes import Sandbox, Sandboxes
 from tenure.kernel.errors import UnsupportedCapability
 
 _INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "LANG", "LC_ALL", "LC_CTYPE"),
     *("TERM", "COLORTERM", "NO_COLOR", "SSL_CERT_FILE", "SSL_CERT_DIR"),
 )
+_FORK_SERVER = """
+import sys
+for name, folder in ("tenure", sys.argv[1]), ("tenure.extensions", sys.argv[1] + "/extensions"):
+    sys.modules[name] = package = type(sys)(name)
+    package.__path__ = [folder]
+from tenure.extensions.run.reaper import main
+main()
+"""
+"""Imports the reaper without running the packages above it, which would load the whole runtime."""
 
 
 def bare_environment() -> dict[str, str]:
@@ -41,6 +51,8 @@ class Process:
         """The exit code, minus the fatal signal, or None if the reaper was lost."""
         self.survivors: list[int] = []
         self.start_error: str | None = None
+        self.breach: str | None = None
+        """Why its sandbox killed it, if that did."""
 
     def terminate(self) -> None:
         self._pipe.send_line("")
@@ -55,7 +67,8 @@ class Process:
             if "error" in first:
                 return
             last = await self._pipe.receive()
-        self.status = last.get("status")
+        self.status, self.breach = last.get("status"), last.get("breach")
+        self.start_error = last.get("error")
         if self.pid and not last:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
@@ -66,8 +79,8 @@ class Process:
 class Spawner:
     """Starts processes through the fork server in `reaper.py`, which it runs when first needed."""
 
-    def __init__(self, leases_folder: Path) -> None:
-        self._leases = leases_folder
+    def __init__(self, leases_folder: Path, sandboxes: Sandboxes) -> None:
+        self._leases, self.sandboxes = leases_folder, sandboxes
         self._running: set[Process] = set()
         self._fork_server: subprocess.Popen[bytes] | None = None
         self._requests: socket.socket | None = None
@@ -81,10 +94,19 @@ class Spawner:
         streams: Sequence[int],
         command: str,
         uses: list[str],
+        sandbox: Sandbox | None,
     ) -> Process:
-        """Starts a child. `streams` become its descriptors from 0 up; `uses` are kept from `gc`."""
+        """Starts a child. `streams` become its descriptors from 0 up; `uses` are kept from `gc`.
+
+        Every process of an extension starts here, in its `sandbox`. Only Tenure's own have none.
+        """
         lease = self._leases / uuid.uuid4().hex
-        request = {"argv": argv, "env": {**env, leases.MARK: lease.name}, "cwd": cwd}
+        blueprint, env = None, {**env, leases.MARK: lease.name}
+        if sandbox:
+            blueprint, cwd, variables = self.sandboxes.prepare(sandbox, argv[0], lease.name[:12])
+            env |= variables
+        described = blueprint and blueprint._asdict()
+        request = {"argv": argv, "env": env, "cwd": cwd, "sandbox": described}
         ours, theirs = socket.socketpair()
         try:
             with leases.taken(lease, command, uses) as lock:
@@ -124,7 +146,7 @@ class Spawner:
             with theirs:
                 self._fork_server = Context().run(  # It belongs to no one call.
                     subprocess.Popen,
-                    [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))],
+                    [sys.executable, "-I", "-S", "-c", _FORK_SERVER, str(Path(__file__).parents[2])],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

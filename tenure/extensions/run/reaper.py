@@ -1,30 +1,35 @@
 """Starts extension processes, and sees that none outlives its call or its host.
 
-A host runs this file once, as a fork server. For each call it forks a *reaper*, which
+A host runs this module once, as a fork server. For each call it forks a *reaper*, which
 starts the child and then waits for one of two things: the child exits, or the host's end of the
 control socket closes, as it also does when the host is killed. Either way it then kills whatever
 is left. On Linux the reaper adopts orphans, so it finds descendants that left the process group.
 
-The host sends a JSON line (`argv`, `env`, `cwd`, `lease`), and later a byte to ask for SIGTERM.
-The reaper answers `{"pid"}` or `{"error"}`, and at the end `{"status", "clean"}`.
+The host sends a JSON line (`argv`, `env`, `cwd`, `lease`, `sandbox`), and later a byte to ask for
+SIGTERM. The reaper answers `{"pid"}` or `{"error"}`, and at the end `{"status", "clean"}`, with a
+`breach` if it killed the child for its sandbox's sake, or an `error` if it could not make that.
 """
 
 import contextlib
 import ctypes
-import fcntl
 import json
 import os
 import select
 import signal
 import socket
 import time
+from typing import Any, NoReturn
+
+from tenure.extensions.sandbox.confinement import Unconfined, confinement_for, spare
 
 SWEEP_ROUNDS = 50
+_NEVER_STARTED = "its sandbox could not be made, or lacks its program"
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
-def main(requests: socket.socket) -> None:
+def main() -> None:
+    requests = socket.socket(fileno=os.dup(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the reapers
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a service manager signals all; reapers go last
@@ -58,59 +63,79 @@ def _supervise(control_descriptor: int, lease: int, *streams: int) -> None:
     wake.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake.fileno())
-    try:
-        os.chdir(spec["cwd"])
-        child = _spawn(spec["argv"], spec["env"], streams)
-    except (OSError, ValueError) as error:
-        os.unlink(spec["lease"])
-        _report(control, error=str(error))
-        return
-    _report(control, pid=child)
-    status = _watch(child, control, exited)
-    _signal_group(child, signal.SIGKILL)
-    clean = _sweep() and adopts
+    confinement, child = confinement_for(spec["sandbox"]), 0
+    ending: dict[str, Any]
+    with confinement.held:
+        try:
+            confinement.prepare()
+            child = _spawn(spec, streams, confinement)
+            group = confinement.release(child)
+        except OSError as error:
+            ending = {"error": str(error)}
+        else:
+            _report(control, pid=child)
+            ending = _watch(child, group, control, exited, confinement)
+        if child:
+            _signal_group(child, signal.SIGKILL)
+        clean = _sweep() and (adopts or not child)
     if clean:
         os.unlink(spec["lease"])
     os.close(lease)
-    _report(control, status=status, clean=clean)
+    _report(control, **ending, clean=clean)
 
 
-def _spawn(argv: list[str], env: dict[str, str], streams: tuple[int, ...]) -> int:
+def _spawn(spec: dict[str, Any], streams: tuple[int, ...], confinement: Unconfined) -> int:
+    """Returns once the child runs its program. Raises OSError if it cannot."""
+    failure, failing = os.pipe()
+    if (child := os.fork()) == 0:
+        failing = spare(failing)
+        try:
+            _become(spec, streams, confinement)
+        except Exception as error:
+            os.write(failing, str(error).encode(errors="replace"))
+        finally:
+            os._exit(1)
+    for descriptor in (failing, *streams):
+        os.close(descriptor)
+    with open(failure, "rb") as file:
+        if problem := file.read():
+            raise OSError(problem.decode())
+    return child
+
+
+def _become(spec: dict[str, Any], streams: tuple[int, ...], confinement: Unconfined) -> NoReturn:
     """The streams become descriptors 0, 1, 2 and so on; the child gets no others."""
-    copies = [fcntl.fcntl(stream, fcntl.F_DUPFD_CLOEXEC, 32) for stream in streams]
-    for stream in streams:
-        os.close(stream)
-    try:
-        return os.posix_spawn(
-            argv[0],
-            argv,
-            env,
-            file_actions=[(os.POSIX_SPAWN_DUP2, copy, n) for n, copy in enumerate(copies)],
-            setsid=True,
-            setsigdef=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE),
-        )
-    finally:
-        for copy in copies:
-            os.close(copy)
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    for place, stream in enumerate([spare(stream) for stream in streams]):
+        os.dup2(stream, place)
+    confinement.become(spec["argv"], spec["env"], spec["cwd"])
 
 
-def _watch(child: int, control: socket.socket, exited: socket.socket) -> int:
-    """The child's exit status, or minus the signal that ended it."""
+def _watch(
+    child: int, group: int, control: socket.socket, exited: socket.socket, confinement: Unconfined
+) -> dict[str, Any]:
+    """How the child ended. Its `status` is its exit code, or minus the signal that ended it."""
     while True:
-        readable, _, _ = select.select([control, exited], [], [])
+        readable, _, _ = select.select([control, exited], [], [], confinement.check_seconds)
         if exited in readable:
             exited.recv(4096)
             while pid_and_status := _reap():
                 if pid_and_status[0] == child:
-                    return os.waitstatus_to_exitcode(pid_and_status[1])
+                    status = confinement.exit_status(os.waitstatus_to_exitcode(pid_and_status[1]))
+                    return {"error": _NEVER_STARTED} if status is None else {"status": status}
         if control in readable:
             try:
                 wants_sigterm = control.recv(1)
             except OSError:
                 wants_sigterm = b""
             if not wants_sigterm:
-                return -signal.SIGKILL
-            _signal_group(child, signal.SIGTERM)
+                return {"status": -signal.SIGKILL}
+            _signal_group(group, signal.SIGTERM)
+        if breach := confinement.breach():
+            return {"status": -signal.SIGKILL, "breach": breach}
 
 
 def _reap() -> tuple[int, int] | None:
@@ -150,7 +175,3 @@ def _signal_group(leader: int, number: int) -> None:
 def _report(control: socket.socket, **facts: object) -> None:
     with contextlib.suppress(OSError):
         control.sendall(json.dumps(facts).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    main(socket.socket(fileno=os.dup(0)))

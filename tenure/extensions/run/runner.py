@@ -89,10 +89,11 @@ class _Child:
             return await spawner.spawn(
                 argv,
                 env=variables,
-                cwd=job.caller.cwd or os.getcwd(),
+                cwd=job.sandbox.cwd,
                 streams=streams,
                 command=job.state.command,
                 uses=[path.name for path in (job.release, job.environment) if path],
+                sandbox=job.sandbox,
             )
 
     async def supervise(self, process: Process) -> None:
@@ -137,6 +138,8 @@ class _Child:
             if job.command.output and (problem := problem_with(reported.value, job.command.output)):
                 return job.failure(self._crash(f"gave a wrong result: {problem}"), reported=True)
             return reported  # even if cancelled meanwhile: the work is known to be done
+        if process.breach:
+            return job.failure(self._crash(f"was stopped by its sandbox: {process.breach}"))
         if self._converse or stopped or status is None or status < 0:
             return job.failure(stopped or self._crash(f"{_describe_exit(status)} without a result"))
         if status:
