@@ -11,6 +11,11 @@ from tests.extensions.agents import bench_at
 from tests.extensions.support import KIT, hello, install, serving
 
 
+@pytest.fixture(autouse=True)
+def _sandbox(bubblewrap):
+    """Extensions run as they do where bubblewrap is installed."""
+
+
 @pytest.fixture
 def home(tmp_path):
     (tmp_path / "home").mkdir(mode=0o700)

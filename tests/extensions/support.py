@@ -21,6 +21,7 @@ from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import pack
 from tenure.extensions.manifest import MANIFEST, read_manifest
 from tenure.extensions.profile import ExtensionProfile
+from tenure.extensions.sandbox.permissions import SandboxGrant
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
@@ -57,6 +58,8 @@ def install(home, folder, *also, **options):
     manifest = read_manifest(folder)
     resources = {command.resource for command in manifest.commands.values()} - {None}
     Grants(home / "extensions").allow(manifest.name, ["run", "build", *also], resources, None)
+    grant = SandboxGrant(asked=manifest.sandbox)
+    Grants(home / "extensions").set_sandbox(manifest.name, None, grant)
 
 
 def current(home):

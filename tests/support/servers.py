@@ -37,6 +37,7 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "docker-registry": ("docker-registry", None),
     "dbus-daemon": ("dbus-daemon", "dbus"),
     "gnome-keyring-daemon": ("gnome-keyring", None),
+    "bwrap": ("bubblewrap", "bubblewrap"),
     "git": ("git", "git"),
     "node": ("nodejs", "nodejs"),
     "npm": ("npm", "nodejs"),
@@ -214,6 +215,15 @@ def _docker_runs():
     if not shutil.which("docker"):
         return False
     return subprocess.run(["docker", "info"], capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    """Puts it on the PATH, where hosts look for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if (folder := str(program("bwrap").parent)) not in os.get_exec_path():
+            patch.setenv("PATH", os.environ["PATH"] + os.pathsep + folder)
+        yield
 
 
 @pytest.fixture(scope="session")

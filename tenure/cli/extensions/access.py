@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from tenure.cli.extensions.options import with_home
+from tenure.cli.extensions.sandbox import described, permissions_from, sandbox_options
 from tenure.cli.options import amounts, one_of
 from tenure.cli.output import echo, json_option, say, tabulate
 from tenure.extensions.broker.admission import LocalRules, decision_of
@@ -16,6 +17,7 @@ from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import Operation
 from tenure.extensions.broker.rules import Permit, Request
 from tenure.extensions.profile import ExtensionProfile
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import LOCAL
@@ -46,16 +48,29 @@ def _named(home: Path, name: str, command: str | None) -> tuple[str, list[Tool]]
     help="What to allow: `program` is a passthrough.  [default: run]",
 )
 @click.option("--by-policy", is_flag=True, help="Only lift a revocation; policy.toml decides.")
+@sandbox_options
+@click.option("--no-sandbox", is_flag=True, help="Run it with all of your own rights.")
+@click.option("--reset", is_flag=True, help="Drop what earlier options gave its sandbox.")
 @with_home
 def allow(
-    home: Path, name: str, command: str | None, operations: tuple[str, ...], by_policy: bool
+    home: Path,
+    name: str,
+    command: str | None,
+    operations: tuple[str, ...],
+    by_policy: bool,
+    no_sandbox: bool,
+    reset: bool,
+    **added: Any,
 ) -> None:
-    """Let the local user run an extension, or one COMMAND of it."""
+    """Let the local user run an extension, or one COMMAND of it, and grant its sandbox."""
+    more = permissions_from(**added)
     grants = Grants(home / "extensions")
     name, tools = (name, []) if name.startswith("effect:") else _named(home, name, command)
     if by_policy:
         grants.forget(name)
         echo(f"{name} is left to policy.toml.")
+        if not name.startswith("effect:"):
+            _grant_sandbox(home, name, more, no_sandbox, reset)
         return
     if name.startswith("effect:"):
         raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
@@ -63,11 +78,23 @@ def allow(
     publisher = ExtensionProfile(home / "extensions").current()[name.partition(".")[0]].publisher
     grants.allow(name, ["build", *(operations or ["run"])], resources, publisher)
     what = f"{name} for {' and '.join(operations)}" if operations else name
-    click.echo(f"Allowed {what}. It runs with your own rights on this machine.")
+    click.echo(f"Allowed {what}.")
+    _grant_sandbox(home, name, more, no_sandbox, reset)
     if resources:
         click.echo(f"It may use these resources: {', '.join(resources)}.")
     if not operations and (programs := [t.name for t in tools if t.operation == "program"]):
         click.echo(f"To let {', '.join(programs)} take any arguments, repeat with: --for program")
+
+
+def _grant_sandbox(home: Path, name: str, more: Permissions, is_off: bool, reset: bool) -> None:
+    profile, grants = ExtensionProfile(home / "extensions"), Grants(home / "extensions")
+    extension = profile.current()[name.partition(".")[0]]
+    asking = profile.manifest(extension.digest).sandbox
+    had = SandboxGrant() if reset else grants.sandbox(extension.name, extension.publisher)
+    grant = SandboxGrant(asked=asking, added=had.added.plus(more), is_off=is_off or had.is_off)
+    grants.set_sandbox(extension.name, extension.publisher, grant)
+    for line in described(grant, asking):
+        echo(line)
 
 
 @click.command()

@@ -1,0 +1,67 @@
+"""The options of `tenure ext allow` that widen a sandbox, and the words that describe one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+from pydantic import ValidationError
+
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.kernel.errors import InvalidArgument
+
+
+def sandbox_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options whose values `permissions_from` takes."""
+    path = click.Path(exists=True)
+    for option in (
+        click.option("--processes", type=int, help="How many processes it may have."),
+        click.option("--memory", type=int, metavar="MIB", help="How much memory they may use."),
+        click.option("--network", is_flag=True, help="Let it reach any host."),
+        click.option("--host", multiple=True, metavar="HOST[:PORT]", help="Let it reach this."),
+        click.option("--write", multiple=True, type=path, help="Let it read and write this."),
+        click.option("--read", multiple=True, type=path, help="Let it read this."),
+    ):
+        command = option(command)
+    return command
+
+
+def permissions_from(
+    read: tuple[str, ...],
+    write: tuple[str, ...],
+    host: tuple[str, ...],
+    network: bool,
+    memory: int | None,
+    processes: int | None,
+) -> Permissions:
+    given: dict[str, Any] = {
+        "read": [*map(os.path.abspath, read)] or None,
+        "write": [*map(os.path.abspath, write)] or None,
+        "network": network or [*host] or None,
+        "memory": memory,
+        "processes": processes,
+    }
+    try:
+        return Permissions(**{key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = str(problem["loc"][0]).replace("network", "host")
+        raise InvalidArgument(
+            f"--{option}: {problem['msg'].removeprefix('Value error, ')}.",
+            "See `tenure ext allow --help`.",
+        ) from None
+
+
+def described(grant: SandboxGrant, asking: Permissions) -> Iterator[str]:
+    if grant.is_off:
+        yield "It runs WITHOUT a sandbox, with all of your own rights on this machine."
+        return
+    given = grant.given(asking)
+    network = "any host" if given.network is True else ", ".join(given.hosts) or "none"
+    yield "Its sandbox has its own folders and the caller's working folder, and:"
+    yield from (f"  read     {path}" for path in given.read)
+    yield from (f"  write    {path}" for path in given.write)
+    yield f"  network  {network}"
+    yield f"  limits   {given.memory} MiB, {given.processes} processes"

@@ -1,0 +1,90 @@
+"""Gathers what of a host no extension may reach: its store, its sockets, its secrets and its app."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tenure.extensions.files import editing, read_json
+from tenure.extensions.sandbox.sandboxes import OffLimits
+from tenure.host.app_version import own_source
+from tenure.host.endpoint import find_endpoint
+from tenure.host.settings import Settings
+
+_DEFAULT_PORTS = {"postgres": 5432, "postgresql": 5432, "redis": 6379, "rediss": 6379, "http": 80}
+_APP = "extensions/app.json"
+
+
+class HostsOwn:
+    """`reveal` gives the value of a setting that may be a reference to a secret."""
+
+    def __init__(self, settings: Settings, reveal: Callable[[str], str]) -> None:
+        self._settings, self._reveal, self._home = settings, reveal, settings.home.absolute()
+        self._modules_seen = 0
+
+    def off_limits(self) -> OffLimits:
+        settings, endpoint = self._settings, find_endpoint(self._home)
+        references = (each or "" for each in (settings.store, settings.redis))
+        paths = [
+            *(settings.socket, settings.tls_key, settings.tls_cert, settings.archives),
+            settings.blobs if "://" not in (settings.blobs or "") else None,
+            *(each.removeprefix("file:") for each in references if each.startswith("file:")),
+            endpoint and endpoint.socket,
+            *(host for host, _ in self._services if host.startswith("/")),
+        ]
+        listening = endpoint and endpoint.url, read_json(self._home / "mcp.json", {}).get("url")
+        addresses = [*self._services, *_addresses(listening)]
+        return OffLimits(
+            [os.path.abspath(os.path.expanduser(path)) for path in paths if path],
+            self._app(),
+            [(host, port) for host, port in addresses if not host.startswith("/")],
+        )
+
+    @cached_property
+    def _services(self) -> list[tuple[str, int]]:
+        settings = self._settings
+        urls = [each and self._reveal(each) for each in (settings.store, settings.redis)]
+        return list(_addresses([*urls, settings.ray_address and f"//{settings.ray_address}"]))
+
+    def _app(self) -> list[str]:
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            note_app(self._home)
+        # Until a host has run with the app, `tenure x` can only go by its usual name.
+        noted = read_json(self._home / _APP, {}).get("paths", [])
+        return [*noted, os.path.abspath("app.py"), *_python()]
+
+
+def note_app(home: Path) -> None:
+    """Records where this process's app is, for the hosts of `tenure x`, which do not import it."""
+    source = own_source()
+    caches = {os.path.join(os.path.dirname(each), "__pycache__") for each in source if os.path.isfile(each)}
+    paths = {*source, *caches, *_python()}
+    if not paths <= set(read_json(home / _APP, {}).get("paths", [])):
+        with editing(home / _APP, {}) as noted:
+            noted["paths"] = sorted({*filter(os.path.exists, noted.get("paths", [])), *paths})
+
+
+def _python() -> list[str]:
+    libraries = (each for each in sys.path if each.endswith(("site-packages", "dist-packages")))
+    return [sys.prefix, sys.base_prefix, *libraries, str(Path(__file__).parents[1])]
+
+
+def _addresses(urls: Iterable[str | None]) -> Iterator[tuple[str, int]]:
+    """The hosts and ports of URLs. PostgreSQL's may list several, or name a socket's folder."""
+    for url in map(urlsplit, filter(None, urls)):
+        query = dict(parse_qsl(url.query))
+        ports = [port for port in query.get("port", "").split(",") if port.isdigit()]
+        places = url.netloc.rpartition("@")[2].split(",")
+        if url.scheme == "unix":
+            yield url.path, 0
+        for place in (urlsplit(f"//{each}") for each in places):
+            with suppress(ValueError):
+                name = unquote(place.netloc.partition(":")[0])
+                name = name if name.startswith("/") else place.hostname or "localhost"
+                usual = place.port or _DEFAULT_PORTS.get(url.scheme, 443)
+                for host in query.get("host", name).split(","):
+                    yield from ((host, int(port)) for port in ports or [usual])
