@@ -217,7 +217,9 @@ class ToolCall:
         is_server = tool.command.mode == "mcp"
         commands = [tool.command, *(tool.manifest.commands.values() if is_server else ())]
         resources = context.broker.policy.current().resources
-        if hosts := [host_of(resources[c.resource].url) for c in commands if c.resource in resources]:
+        if hosts := [
+            host_of(resources[c.resource].url) for c in commands if c.resource in resources
+        ]:
             permissions = permissions.plus(Permissions.model_construct(network=hosts))
         folders = context.profile.folder(extension.digest), self._environment_folder(tool)
         return Sandbox(

@@ -98,7 +98,11 @@ class Toolbox:
 
     def _off_limits(self) -> OffLimits:
         """The host's own, and the files from which the broker reads secrets."""
-        policy, profile, own = self.context.broker.policy.current(), self.context.profile, self._hosts_own()
+        policy, profile, own = (
+            self.context.broker.policy.current(),
+            self.context.profile,
+            self._hosts_own(),
+        )
         references = [each.secret for each in policy.resources.values()]
         references.append(policy.service and policy.service.token)
         for extension in profile.current().extensions.values():

@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from tenure.extensions.documents import Table, read_document
-from tenure.extensions.server_settings import ServerSettings
 from tenure.extensions.sandbox.permissions import Permissions
+from tenure.extensions.server_settings import ServerSettings
 from tenure.kernel.errors import InvalidArgument, NotFound
 
 MANIFEST = "tenure-extension.toml"

@@ -1,4 +1,4 @@
-"""Gathers what of a host no extension may reach: its store, its sockets, its secrets and its app."""
+"""Gathers what of a host no extension may reach: its store, sockets, secrets and app."""
 
 import os
 import sys
@@ -61,7 +61,11 @@ class HostsOwn:
 def note_app(home: Path) -> None:
     """Records where this process's app is, for the hosts of `tenure x`, which do not import it."""
     source = own_source()
-    caches = {os.path.join(os.path.dirname(each), "__pycache__") for each in source if os.path.isfile(each)}
+    caches = {
+        os.path.join(os.path.dirname(each), "__pycache__")
+        for each in source
+        if os.path.isfile(each)
+    }
     paths = {*source, *caches, *_python()}
     if not paths <= set(read_json(home / _APP, {}).get("paths", [])):
         with editing(home / _APP, {}) as noted:

@@ -8,7 +8,7 @@ import trustme
 
 from tenure.extensions.install import signing
 from tests.extensions.agents import bench_at
-from tests.extensions.support import KIT, hello, install, serving
+from tests.extensions.support import KIT, ext, hello, install, serving
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +61,12 @@ def kit(home, tmp_path):
     folder = shutil.copytree(KIT, tmp_path / "kit")
     install(home, folder, "program", "describe")
     return folder
+
+
+@pytest.fixture
+def no_sandbox(home, kit):
+    """Lets `kit` run outside, where only its reaper ends its processes and their ids are ours."""
+    ext(home, "allow", "kit", "--no-sandbox")
 
 
 @pytest.fixture

@@ -145,6 +145,7 @@ async def test_a_program_that_dies_before_it_is_ready_leaves_nothing_uncertain(
     ("order", "words"),
     [(("read", "stall"), "was silent for 3 s"), (("read", "babble"), "broke the control protocol")],
 )
+@pytest.mark.usefixtures("no_sandbox")
 async def test_a_child_that_misuses_its_channel_is_stopped(bench, home, log, order, words):
     set_policy(home, "limits.stall = 3")
     error = await bench.call(*doing(order[0], log, order[1]))
@@ -304,6 +305,7 @@ async def test_gc_drops_the_pin_of_a_settled_call_in_any_tenant(home, kit, log, 
 
 
 @pytest.mark.parametrize("command", ["read", "write"])
+@pytest.mark.usefixtures("no_sandbox")
 async def test_an_interrupt_leaves_no_child_or_grandchild(home, kit, log, command):
     async with bench_at(home, cancel_timeout=600) as bench:
         result = await bench.start(*doing(command, log, "hidden family"))
@@ -315,11 +317,13 @@ async def test_an_interrupt_leaves_no_child_or_grandchild(home, kit, log, comman
         assert await eventually(bench.outcomes) == ["cancelled"]
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_a_call_that_succeeds_leaves_no_descendant(bench, log):
     assert await bench.call(*doing("read", log, "leave family")) == "done, version 1"
     assert not any(map(is_alive, await family(log)))
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_killing_the_host_leaves_no_child_or_grandchild(home, kit, log):
     with running(host_command(home, doing("write", log, "hidden family"))):
         pids = await family(log)
@@ -330,6 +334,7 @@ async def test_killing_the_host_leaves_no_child_or_grandchild(home, kit, log):
     assert lines(log) == [pending.action_id]
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_orphans_of_a_killed_reaper_are_reported_at_the_next_start(home, kit, log, caplog):
     with running(host_command(home, doing("write", log, "family"))) as host:
         pids = await family(log)
@@ -344,6 +349,7 @@ async def test_orphans_of_a_killed_reaper_are_reported_at_the_next_start(home, k
     assert "tool.orphan.detected" in caplog.text and all(pid in caplog.text for pid in pids)
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_a_process_that_cannot_be_killed_is_reported_and_keeps_its_files(
     bench, home, kit, log, monkeypatch
 ):
@@ -362,6 +368,7 @@ async def test_a_process_that_cannot_be_killed_is_reported_and_keeps_its_files(
         os.kill(grandchild, signal.SIGKILL)
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_a_flood_of_output_cannot_starve_a_cancel_or_change_its_reason(home, kit, log):
     async with bench_at(home, cancel_timeout=600) as bench:
         result = await bench.start(*doing("put", log, "flood"))
@@ -376,6 +383,7 @@ async def test_a_flood_of_output_cannot_starve_a_cancel_or_change_its_reason(hom
     assert not is_alive(node.detail["pid"])
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_a_running_call_is_in_the_tree(bench, log):
     result = await bench.start(*doing("read", log, "wait"))
     (pid,) = await eventually(lambda: lines(log))
@@ -410,6 +418,7 @@ async def test_shutdown_lets_a_running_effect_finish(home, kit, log):
     assert ended["output"] == "done, version 1" and len(lines(log)) == 1
 
 
+@pytest.mark.usefixtures("no_sandbox")
 async def test_shutdown_cleans_up_a_call_that_outlasts_its_timeout(home, kit, log):
     async with bench_at(home, shutdown_timeout=1) as bench:
         (await bench.start(*doing("write", log, "family"))).cancel()

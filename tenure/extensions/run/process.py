@@ -146,7 +146,14 @@ class Spawner:
             with theirs:
                 self._fork_server = Context().run(  # It belongs to no one call.
                     subprocess.Popen,
-                    [sys.executable, "-I", "-S", "-c", _FORK_SERVER, str(Path(__file__).parents[2])],
+                    [
+                        sys.executable,
+                        "-I",
+                        "-S",
+                        "-c",
+                        _FORK_SERVER,
+                        str(Path(__file__).parents[2]),
+                    ],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

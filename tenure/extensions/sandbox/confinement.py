@@ -99,13 +99,17 @@ class _Confined(Unconfined):
         if memory > blueprint.memory:
             return f"it used over {blueprint.memory} MiB; {allow} --memory MIB` raises that limit"
         if processes - self._own_processes > blueprint.processes:
-            return f"it ran over {blueprint.processes} processes; {allow} --processes N` raises that"
+            return (
+                f"it ran over {blueprint.processes} processes; {allow} --processes N` raises that"
+            )
         made = filter(os.path.lexists, blueprint.forbidden)
         return next((f"it made {path}, which no grant permits" for path in made), None)
 
     def _restrict(self, families: tuple[int, ...]) -> None:
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")  # If memory runs out between two checks, the host is not the victim.
+            score.write(
+                "1000"
+            )  # If memory runs out between two checks, the host is not the victim.
         linux.forbid_new_privileges()
         if self._blueprint.network:
             # A rule is for a port on every machine, so the web's own stay open.

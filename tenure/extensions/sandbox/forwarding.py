@@ -98,7 +98,9 @@ def may_reach(name: str, address: str, port: int, closed: Sequence[_Address]) ->
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
     if not _is_literal(name) and (parsed.is_loopback or parsed.is_link_local or not int(parsed)):
         return False
-    theirs = [each for host, closed_port in closed if closed_port == port for each in _resolve(host)]
+    theirs = [
+        each for host, closed_port in closed if closed_port == port for each in _resolve(host)
+    ]
     return not any(each == str(parsed) or (_is_own(each) and _is_own(address)) for each in theirs)
 
 

@@ -58,7 +58,9 @@ def _for_path(path: str, is_write: bool, sandbox: Sandbox, sandboxes: Sandboxes)
     if is_inside(path, writable):
         return ""
     if not is_inside(path, readable):
-        return f"Its sandbox does not have {path}. Grant it with {allow} --read {shown}`, or --write."
+        return (
+            f"Its sandbox does not have {path}. Grant it with {allow} --read {shown}`, or --write."
+        )
     if is_write or os.path.isfile(path):
         return f"Its sandbox cannot change {path}. Grant that with {allow} --write {shown}`."
     return ""

@@ -110,7 +110,9 @@ def entries(folder: str) -> list[str]:
 
 def system_paths(program: str) -> list[str]:
     """The system's programs and libraries, the host's Python, and what `program` came with."""
-    folders = [each for each in os.get_exec_path() if os.path.isabs(each) and _is_for_programs(each)]
+    folders = [
+        each for each in os.get_exec_path() if os.path.isabs(each) and _is_for_programs(each)
+    ]
     paths = [*_SYSTEM, *(f"/etc/{name}" for name in _IN_ETC), *folders, sys.base_prefix]
     paths += map(str, Path("/etc").glob("java*"))
     paths += filter(os.path.isabs, (os.environ.get(f"SSL_CERT_{x}", "") for x in ("FILE", "DIR")))

@@ -41,7 +41,7 @@ class OffLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class Sandbox:
-    """What one process of an extension may reach. A running process serves only for an equal one."""
+    """What one process of an extension may reach. A process is reused only for an equal one."""
 
     extension: str
     tenant: str
@@ -94,7 +94,7 @@ class Sandboxes:
         except ValueError as error:
             raise UnsupportedCapability(
                 f"The sandbox of {sandbox.extension} cannot reach its resource: {error}.",
-                f"Or give it the whole network with `tenure ext allow {sandbox.extension} --network`.",
+                f"Or give it any host, with `tenure ext allow {sandbox.extension} --network`.",
             ) from None
         layout = self._layout(sandbox, program, off_limits, str(data))
         bubblewrap = _bubblewrap(os.environ.get("PATH"))
