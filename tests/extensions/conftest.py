@@ -59,7 +59,7 @@ def site(tmp_path, monkeypatch):
 def kit(home, tmp_path):
     """The `kit` extension, installed and allowed, from a copy that a test may change."""
     folder = shutil.copytree(KIT, tmp_path / "kit")
-    install(home, folder, "program", "describe")
+    install(home, folder, "program", "describe", write=[str(tmp_path)])
     return folder
 
 

@@ -21,7 +21,7 @@ from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import pack
 from tenure.extensions.manifest import MANIFEST, read_manifest
 from tenure.extensions.profile import ExtensionProfile
-from tenure.extensions.sandbox.permissions import SandboxGrant
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
@@ -52,13 +52,13 @@ def signed_archive(folder, key, archive):
     return archive
 
 
-def install(home, folder, *also, **options):
+def install(home, folder, *also, write=(), **options):
     """Installs the extension in `folder`, and allows it."""
     Installer(home).install(str(folder), **options)
     manifest = read_manifest(folder)
     resources = {command.resource for command in manifest.commands.values()} - {None}
     Grants(home / "extensions").allow(manifest.name, ["run", "build", *also], resources, None)
-    grant = SandboxGrant(asked=manifest.sandbox)
+    grant = SandboxGrant(asked=manifest.sandbox, added=Permissions(write=[*write]))
     Grants(home / "extensions").set_sandbox(manifest.name, None, grant)
 
 
