@@ -212,7 +212,9 @@ class ToolCall:
         """What the manifest asks for and has been granted, and the host of the tool's resource."""
         context, extension = self._context, tool.extension
         grant = context.broker.grants.sandbox(extension.name, extension.publisher)
-        permissions = grant.given(tool.manifest.sandbox)
+        asking = tool.manifest.sandbox
+        # The first run of `add-mcp` has what the owner has just typed.
+        permissions = asking.plus(grant.added) if self._caller.may_build else grant.given(asking)
         # A server has one sandbox for all of its commands.
         is_server = tool.command.mode == "mcp"
         commands = [tool.command, *(tool.manifest.commands.values() if is_server else ())]

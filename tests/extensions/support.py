@@ -1,12 +1,13 @@
 """What the extension tests share: small extensions, and servers on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -111,6 +112,16 @@ def is_alive(pid):
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def outer_pid(pid, folder):
+    """Our id for the process that works in `folder`, and has the id `pid` in its sandbox."""
+    for process in psutil.process_iter(["cwd"]):
+        with suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if process.info["cwd"] == str(folder) and re.search(rf"NSpid:.*\d\t{pid}\n", status):
+                return process.pid
+    raise LookupError(f"no sandbox has a process {pid}")
 
 
 def is_listening(port):

@@ -26,6 +26,7 @@ from tests.extensions.support import (
     ext,
     is_alive,
     lines,
+    outer_pid,
     printed,
     running,
     set_policy,
@@ -103,7 +104,7 @@ async def test_the_official_client_lists_calls_and_cancels(home, kit, log, trans
         assert echo.input_schema["required"] == ["text"] and echo.annotations.read_only_hint
 
         slow = asyncio.create_task(client.call_tool(read.name, {"log": str(log), "how": "wait"}))
-        (pid,) = await eventually(lambda: lines(log))
+        pid = outer_pid(*await eventually(lambda: lines(log)), log.parent)
         result = await client.call_tool(echo.name, {"text": "hi"})
         assert result.structured_content == {"result": {"text": "hi", "times": 1, "loud": False}}
         assert "printed" not in str(result)

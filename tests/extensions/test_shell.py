@@ -30,6 +30,7 @@ from tests.extensions.support import (
     hello,
     is_alive,
     lines,
+    outer_pid,
     printed,
     running,
     set_policy,
@@ -168,7 +169,7 @@ def test_a_call_goes_to_the_host_that_is_serving_the_home(home, tmp_path, kit, l
         assert cli(home, "x", "kit", "upper", input="piped").stdout == "PIPED"
 
         with in_background(home, "x", "kit", "read", "--log", log, "--how", "wait"):
-            (pid,) = until(lambda: lines(log))
+            pid = outer_pid(*until(lambda: lines(log)), log.parent)
             assert "kit.read" in printed(home, "tree")
         until(lambda: not is_alive(pid))  # Its caller was killed.
         assert host.poll() is None
@@ -230,7 +231,7 @@ def test_ctrl_c_cancels_a_flooding_call_that_no_one_reads(home, kit, log):
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as process:
-        (pid,) = until(lambda: lines(log))
+        pid = outer_pid(*until(lambda: lines(log)), log.parent)
         process.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGINT)
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 
 from tenure.cli.extensions.options import with_home
-from tenure.cli.extensions.sandbox import described, permissions_from, sandbox_options
+from tenure.cli.extensions.sandbox import permissions_from, sandbox_in_words, sandbox_options
 from tenure.cli.options import amounts, one_of
 from tenure.cli.output import echo, json_option, say, tabulate
 from tenure.extensions.broker.admission import LocalRules, decision_of
@@ -93,7 +93,7 @@ def _grant_sandbox(home: Path, name: str, more: Permissions, is_off: bool, reset
     had = SandboxGrant() if reset else grants.sandbox(extension.name, extension.publisher)
     grant = SandboxGrant(asked=asking, added=had.added.plus(more), is_off=is_off or had.is_off)
     grants.set_sandbox(extension.name, extension.publisher, grant)
-    for line in described(grant, asking):
+    for line in sandbox_in_words(grant, asking):
         echo(line)
 
 

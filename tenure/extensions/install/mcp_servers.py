@@ -9,7 +9,11 @@ from tenure.extensions.manifest import MANIFEST
 
 
 def write_manifest(
-    folder: Path, run: list[str], packages: list[str], tools: list[dict[str, Any]]
+    folder: Path,
+    run: list[str],
+    packages: list[str],
+    sandbox: dict[str, Any],
+    tools: list[dict[str, Any]],
 ) -> None:
     manifest = {
         "name": folder.name,
@@ -18,6 +22,7 @@ def write_manifest(
         "mode": "mcp",
         "run": run,
         "environment": {"requirements": packages},
+        "sandbox": sandbox,
         "commands": {tool["name"]: _command(tool) for tool in tools},
     }
     folder.mkdir(parents=True, exist_ok=True)
