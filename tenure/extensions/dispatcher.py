@@ -104,7 +104,7 @@ class Toolbox:
             self._hosts_own(),
         )
         references = [each.secret for each in policy.resources.values()]
-        references.append(policy.service and policy.service.token)
+        references.append(policy.service.token if policy.service else None)
         for extension in profile.current().extensions.values():
             with suppress(TenureError):
                 server = profile.manifest(extension.digest).server

@@ -81,7 +81,7 @@ def _addresses(urls: Iterable[str | None]) -> Iterator[tuple[str, int]]:
     """The hosts and ports of URLs. PostgreSQL's may list several, or name a socket's folder."""
     for url in map(urlsplit, filter(None, urls)):
         query = dict(parse_qsl(url.query))
-        ports = [port for port in query.get("port", "").split(",") if port.isdigit()]
+        ports = [int(port) for port in query.get("port", "").split(",") if port.isdigit()]
         places = url.netloc.rpartition("@")[2].split(",")
         if url.scheme == "unix":
             yield url.path, 0
@@ -91,4 +91,4 @@ def _addresses(urls: Iterable[str | None]) -> Iterator[tuple[str, int]]:
                 name = name if name.startswith("/") else place.hostname or "localhost"
                 usual = place.port or _DEFAULT_PORTS.get(url.scheme, 443)
                 for host in query.get("host", name).split(","):
-                    yield from ((host, int(port)) for port in ports or [usual])
+                    yield from ((host, port) for port in ports or [usual])

@@ -17,6 +17,8 @@ from tenure.kernel.identity import digest
 
 READY = "ready"
 WHEELS = "wheels"
+_COMPILE = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2)"
+"""A sandbox cannot cache bytecode. uv's own option would run the packages' `.pth` files."""
 _INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HOME")
 
 
@@ -97,6 +99,9 @@ class Environments:
         try:
             await self._run([*uv, "venv", "--python", sys.executable, str(folder)], folder, release)
             await self._run([*install, "--", *environment.requirements], folder, release)
+            await self._run(
+                [sys.executable, "-I", "-S", "-c", _COMPILE, str(folder)], folder, release
+            )
             await to_host_thread(_flush_all, folder)
             write_json(folder / READY, environment.requirements)
         except BaseException:

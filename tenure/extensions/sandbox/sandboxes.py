@@ -142,7 +142,9 @@ class Sandboxes:
                 layout.guard(path, "read")
         self._guard(layout, sandbox, off_limits)
         layout.pin()
-        layout.show(dict.fromkeys(map(str, sandbox.own), "read") | {data: "write"})
+        own: dict[str, Mode] = dict.fromkeys(map(str, sandbox.own), "read")
+        own[data] = "write"
+        layout.show(own)
         return layout
 
     def _guard(self, layout: Layout, sandbox: Sandbox, off_limits: OffLimits) -> None:
