@@ -146,6 +146,14 @@ def _summary(event: Event) -> tuple[str, str]:
             return f"input {data['input_id']} dropped: {data['reason']}", "yellow"
         case e.Backpressure.TYPE:
             return f"queue full ({data['setting']} is {data['limit']})", "yellow"
+        case e.ResumeCancelled.TYPE:
+            return f"kept paused by {event.actor}", "yellow"
+        case e.ScheduleSet.TYPE:
+            return f"schedule {data['name']!r} set by {event.actor}", ""
+        case e.ScheduleTicked.TYPE:
+            return f"schedule {data['name']!r}: tick {data.get('outcome', 'admitted')}", "dim"
+        case e.ScheduleRemoved.TYPE:
+            return f"schedule {data['name']!r} removed by {event.actor}", ""
         case e.TurnStarted.TYPE:
             version = f" on version {data['app_version']}" if "app_version" in data else ""
             return f"{turn} started{version}", "bold"
