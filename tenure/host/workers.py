@@ -23,7 +23,7 @@ from tenure.workers.worker import WorkerLimits
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
 
-_FOR_THE_HOST_ALONE = "store", "redis", "blobs", "tokens"
+_FOR_THE_HOST_ALONE = "store", "redis", "blobs", "tokens", "notify_url", "notify_secret"
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
 

@@ -38,7 +38,9 @@ PROJECTION = "tenure.notify"
 CHECK_SECONDS = 0.5
 RETRY_SECONDS_MAX = 60.0
 
-_QUESTIONS = frozenset({e.ApprovalRequested.TYPE, e.ItemNeedsConfirmation.TYPE})
+_QUESTIONS = frozenset(
+    {e.ApprovalRequested.TYPE, e.ItemNeedsConfirmation.TYPE, e.QuestionAsked.TYPE}
+)
 
 
 class Notifier(Actor):

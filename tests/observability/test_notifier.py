@@ -77,6 +77,8 @@ async def agent(turn):
     match turn.text.partition(":")[0]:
         case "staff" | "user" as to:
             await turn.approve("refund", preview=turn.text, to=to)
+        case "ask staff" | "ask user" as ask:
+            await turn.ask(turn.text, to=ask.removeprefix("ask "))
         case "unsure":
             await turn.effect("pay", lambda: fail(tenure.Uncertain))
         case "down":
@@ -95,22 +97,24 @@ async def start(runtime, what, id=None):
 
 async def test_staff_hear_of_each_question_and_hold_and_of_no_content(receiver):
     async with throwaway(agent, **receiver.settings) as runtime:
-        await question(await start(runtime, "user"))
+        for what in "user", "ask user":
+            await question(await start(runtime, what))
         await (await start(runtime, "nothing", "paused by a person")).pause()
         approval = await question(await start(runtime.tenant("acme"), "staff"))
         down = await start(runtime, "down")
-        for what in "unsure", "spend", "delegate":
+        for what in "ask staff", "unsure", "spend", "delegate":
             await start(runtime, what)
-        await receiver.has(5)
+        await receiver.has(6)
         await runtime.advance(90)
         await logged(down, "session.runner.state.changed", times=4)
         await start(runtime, "staff", "zz last")
-        told = await receiver.has(6)
+        told = await receiver.has(7)
         (child,) = (await runtime.session("delegate").snapshot()).children
 
-    assert len(receiver.taken) == 6
+    assert len(receiver.taken) == 7
     assert {id: each.get("kind") or each["cause"] for id, each in told.items()} == {
         **dict.fromkeys(["staff", child, "zz last"], "approval"),
+        "ask staff": "question",
         "unsure": "confirmation",
         "down": "outage",
         "spend": "budget",
