@@ -19,7 +19,7 @@ from tenure.kernel.commands import Create, Fork, Rewind
 from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
 from tenure.kernel.evolve import turn_row_id
-from tenure.kernel.model import ACTING, CHILD, TURNS, SessionState
+from tenure.kernel.model import ACTING, CHILD, SEND, SIGNAL, TURNS, SessionState
 from tenure.kernel.patch import diff
 from tenure.kernel.results import PastCall, PastTurn
 from tenure.kernel.rules.lifecycle import check_rewindable, unknown_session
@@ -30,6 +30,7 @@ KEPT_VALUE_MAX = 4096
 """A kept effect's result is left out if it has more bytes than this."""
 
 _NAMES_SHOWN = 10
+_KINDS = {CHILD: "sub-agent ", SEND: "the input ", SIGNAL: "the signal "}
 _KEEP = 'Pass effects="keep" to rewind the history and leave the state as it is.'
 
 
@@ -125,7 +126,7 @@ class _LaterTurns:
                 calls[id] = call_after(calls.get(id), event)
                 if about.get("not_done"):
                     calls[id] = replace(calls[id], status="not_started")
-                if "session" in about:
+                if calls[id].kind == CHILD and "session" in about:
                     children[id] = about["session"]
         for id, call in calls.items():
             if id in children:
@@ -222,9 +223,7 @@ def _no_such_turn(session: SessionState, number: int) -> NotFound:
 
 
 def _names(effects: list[PastCall]) -> str:
-    names = [
-        f"sub-agent {call.name!r}" if call.kind == CHILD else repr(call.name) for call in effects
-    ]
+    names = [f"{_KINDS.get(call.kind, '')}{call.name!r}" for call in effects]
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - _NAMES_SHOWN} more" if len(distinct) > _NAMES_SHOWN else ""
     return ", ".join(distinct[:_NAMES_SHOWN]) + more

@@ -226,10 +226,8 @@ def _admitted(session: SessionState, event: Event, data: e.InputAdmitted) -> Non
     suspect = event.seq if data.suspect else 0
     input = Input(data.input_id, event.seq, data, row, event.trace_id, suspect)
     session.rows[INPUTS, input.id] = row
-    for subject in () if data.for_call else data.senders:
-        if subject not in session.senders and len(session.senders) < SENDERS_MAX:
-            session.senders = [*session.senders, subject]
-            session.rows[SENDERS] = {"subjects": session.senders}
+    if data.senders and data.policy != "retry" and event.actor not in ("agent", "runtime"):
+        _note_sender(session, data.senders[0])
     session.updated_at = event.time
     if data.due is None:
         _enqueue(session, input, data.receipt.merged_into)
@@ -270,6 +268,13 @@ def _promoted(session: SessionState, event: Event, data: e.InputPromoted) -> Non
         turn.heard.append(input.seq)
         if not data.steering:
             turn.contents.append(admitted.content)
+
+
+def _note_sender(session: SessionState, subject: str) -> None:
+    """Only a caller's own input counts. One that an agent passes on may be for staff to read."""
+    if subject not in session.senders and len(session.senders) < SENDERS_MAX:
+        session.senders = [*session.senders, subject]
+        session.rows[SENDERS] = {"subjects": session.senders}
 
 
 def _enqueue(session: SessionState, input: Input, merged_into: str | None) -> None:

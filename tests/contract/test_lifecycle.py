@@ -123,6 +123,35 @@ async def test_state_is_saved_only_with_success_and_history_has_every_turn(runti
 
 
 @agent
+async def edited(turn, world):
+    await turn.spend(tokens=2)
+    if turn.text == "pay":
+        await turn.effect("pay", world.write, "paid")
+    turn.state.setdefault("heard", []).append(turn.text)
+    past = [(each.text, [call.name for call in each.kept_effects]) for each in await turn.history()]
+    return turn.state["heard"], past, [call.arguments for call in turn.kept_effects]
+
+
+async def test_a_conversation_is_read_edited_and_found(runtime, start):
+    session = start(edited)
+    await output_of(session, "a")
+    await output_of(session, "b")
+    await session.rewind(1)
+    await output_of(session, "pay")
+    with pytest.raises(tenure.Conflict, match="'pay'"):
+        await session.rewind(1)
+    await session.rewind(1, effects="keep")
+    assert await output_of(session, "退款") == [["a", "pay", "退款"], [["a", []]], [["paid"]]]
+    result = await outcome_of(session, "c")
+    assert (result.output[1], result.spent) == ([["a", []], ["退款", ["pay"]]], {"tokens": 2})
+    (past,) = await session.history(1, before=5, calls=True)
+    assert (past.number, past.text, past.kept_effects[0].status) == (4, "退款", "done")
+    await session.update(title="Refunds")
+    (found,) = await runtime.sessions(prefix=session.id, text="退款 REFUNDS", order="recent")
+    assert (found.title, (await session.snapshot()).spent) == ("Refunds", {"tokens": 10})
+
+
+@agent
 async def fails_at_first(turn, world):
     def flaky():
         if world.count("flaky") == 1:

@@ -56,6 +56,8 @@ async def desk(turn):
             raise RuntimeError(SECRET)
         case "delegate":
             return await turn.child("helper", SECRET) == SECRET
+        case "escalate":
+            await turn.send("staff's queue", "cats")
         case "confirm":
             return bool(await turn.approve("address", preview="1 Main St", to="user"))
         case "everything":
@@ -324,6 +326,7 @@ async def test_a_user_finds_only_their_own_sessions_and_only_by_what_they_see(se
         session = ann.session("ann's")
         await output_of(session, "cats")
         await outcome_of(session, "fail")
+        await output_of(session, "escalate")
         await session.update(title="Pets")
         await session.send("delegate")
         await questions(session, 1)
@@ -333,7 +336,7 @@ async def test_a_user_finds_only_their_own_sessions_and_only_by_what_they_see(se
         assert await ann.sessions(text=SECRET) == []
         assert await served.runtime.count_sessions(text=SECRET) == 1  # The sub-agent's input.
         turns = await session.history()
-        assert [turn.text for turn in turns] == ["cats", "fail"]
+        assert [turn.text for turn in turns] == ["cats", "fail", "escalate"]
         assert SECRET not in repr(turns)
         for refused in (
             ann.sessions(metadata={"note": SECRET}),

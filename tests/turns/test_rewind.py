@@ -27,6 +27,12 @@ async def desk(turn):
             raise RuntimeError("no")
         case "refused":
             await turn.effect("refund", never)
+        case "tell":
+            await turn.signal("other", "news")
+        case "listen" | "listen and fail":
+            news = await turn.receive("news", timeout=0)
+            assert turn.text == "listen"
+            return news
         case "pay":
             await turn.spend(usd=1)
         case text if text.startswith("have "):
@@ -124,6 +130,19 @@ async def test_turns_that_changed_nothing_outside_are_undone_but_stay_paid_for(r
     with pytest.raises(tenure.Conflict):
         await session.retry()
     assert await output_of(session, "c") == [["a", "c"], ["a"], []]
+
+
+async def test_a_signal_that_was_sent_is_an_effect_and_one_that_was_received_stays_so(runtime):
+    session = await having(runtime, "tell")
+    with pytest.raises(tenure.Conflict, match="the signal 'news'"):
+        await session.rewind(0)
+    session = await having(runtime, "a")
+    for number in (1, 2, 3):
+        await session.signal("news", number)
+    for text in ("listen", "listen and fail"):
+        await outcome_of(session, text)
+        await session.rewind(1)
+    assert await output_of(session, "listen") == 3
 
 
 async def test_a_rewind_that_cannot_be_made_says_why(runtime):
