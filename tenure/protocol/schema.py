@@ -58,6 +58,7 @@ def document() -> Payload:
             "x-role": method.role,
             "x-reach": method.reach,
             "x-end-users": method.end_users,
+            "x-resend": method.resend,
             "paramStructure": "by-name",
             "params": members(method.params)
             + [{"$ref": f"#/components/contentDescriptors/{name}"} for name in _FOR_ANY_CALL],

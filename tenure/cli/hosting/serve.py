@@ -55,7 +55,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
         if note is not None:
             os.set_inheritable(note, False)
             launch = json.loads(os.pread(note, os.fstat(note).st_size, 0))
-            given, sys.path[:] = launch["settings"], launch["path"]
+            given, sys.path[:] = launch["settings"], launch.get("path", sys.path)
         read_settings = partial(load_settings, given, listen=ANY_LOCAL_PORT)
         loaded = app if read_settings().workers else load_app(app)
         tune_gc()
