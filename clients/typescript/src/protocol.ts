@@ -180,6 +180,17 @@ export interface Protocol {
       result: null;
     };
     /**
+     * Answers a question. A value that does not fit is refused, and the question stays open.
+     */
+    "question.answer": {
+      params: {
+        sessionId: string;
+        id: string;
+        value: unknown;
+      };
+      result: null;
+    };
+    /**
      * Settles an uncertain effect: it took place, it may run again, or it is to fail.
      */
     "effect.resolve": {
@@ -260,6 +271,7 @@ export interface Protocol {
           [k: string]: number;
         } | null;
         priority?: number;
+        asAnswer?: boolean;
         agent?: string | null;
         metadata?: unknown;
         sessionBudget?: {
@@ -278,6 +290,23 @@ export interface Protocol {
         inputId?: string | null;
       };
       result: Receipt;
+    };
+    /**
+     * Answers once the signal is committed. The last three are for a new session.
+     */
+    "session.signal": {
+      params: {
+        sessionId: string;
+        name: string;
+        value?: unknown;
+        id?: string | null;
+        agent?: string | null;
+        metadata?: unknown;
+        budget?: {
+          [k: string]: number;
+        } | null;
+      };
+      result: null;
     };
     /**
      * Erases all of a tenant's sessions for good, and revokes its stored tokens.
@@ -349,7 +378,7 @@ export interface Protocol {
       result: boolean;
     };
     /**
-     * A page of open approvals and uncertain effects, in order of session and id.
+     * A page of open approvals, questions and uncertain effects, in order of session and id.
      */
     "pending.list": {
       params: {
@@ -692,6 +721,14 @@ export interface Snapshot {
    * @default null
    */
   resumeAt: number | null;
+  awaitedSignals: string[];
+  unreadSignals: {
+    [k: string]: number;
+  };
+  /**
+   * @default null
+   */
+  textQuestion: string | null;
   /**
    * @default null
    */
@@ -709,7 +746,9 @@ export interface Snapshot {
   };
 }
 /**
- * A question for a person: an `approval`, or the `confirmation` of an uncertain effect.
+ * What waits for a person: an `approval`, a `question`, or an effect's `confirmation`.
+ *
+ * The `preview` of a question is what it asks.
  */
 export interface Pending {
   id: string;
@@ -742,6 +781,10 @@ export interface Pending {
    * @default null
    */
   consent: unknown;
+  /**
+   * @default null
+   */
+  schema: unknown;
 }
 /**
  * A finished turn, as `history` gives it. `inputs` ends with any steering it read.

@@ -1,8 +1,6 @@
 """The official npm client, against a real server that gets killed."""
 
-import fcntl
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -13,8 +11,8 @@ import pytest
 
 import tenure
 from tenure.integrations import ag_ui
-from tests.conftest import ROOT
 from tests.protocol.test_commands import run as command_line
+from tests.support import npm
 from tests.support.fixtures import world as world
 from tests.support.servers import program
 from tests.support.waiting import eventually
@@ -24,19 +22,7 @@ CLIENT = "@ag-ui/client@1.0.5"
 
 @pytest.fixture(scope="session")
 def packages():
-    folder = ROOT / ".cache" / CLIENT.replace("/", "-")
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "installed", "a") as mark:
-        fcntl.flock(mark, fcntl.LOCK_EX)
-        if not Path(mark.name).read_text():
-            flags = ["--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"]
-            npm = program("npm")
-            env = os.environ | {"PATH": f"{npm.parent}{os.pathsep}{os.environ['PATH']}"}
-            subprocess.run(
-                [npm, "install", "--prefix", folder, *flags, CLIENT], env=env, check=True
-            )
-            mark.write(CLIENT)
-    return folder
+    return npm.installed(CLIENT)
 
 
 class Server:
