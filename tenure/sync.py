@@ -146,6 +146,7 @@ class Runtime(_Facade[_runtime.Runtime]):
     tree = _blocking(_runtime.Runtime.tree)
     kill = _blocking(_runtime.Runtime.kill)
     limits = _blocking(_runtime.Runtime.limits)
+    reload = _blocking(_runtime.Runtime.reload)
     diagnostics = _blocking(_runtime.Runtime.diagnostics)
 
     def __init__(self, entry: _Entry) -> None:

@@ -222,6 +222,10 @@ class LocalService:
         elsewhere = await parts.peers.ask_all(["limits"]) if parts.peers else {}
         return add_up([here, *elsewhere.values()])
 
+    async def reload(self) -> str:
+        logs.info("workers.reloading", by=self.caller.name)
+        return await self.parts.reload()
+
     async def diagnostics(self) -> dict[str, Any]:
         return await self.parts.diagnostics()
 

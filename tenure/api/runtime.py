@@ -157,6 +157,13 @@ class Runtime:
         """Each shared limit's use over all hosts, and the calls that have waited longest."""
         return await self.service.limits()
 
+    async def reload(self) -> str:
+        """Switches to new workers on the code as it is on disk, and returns its version.
+
+        If they cannot start, the old ones stay, and the error says why.
+        """
+        return await self.service.reload()
+
     async def diagnostics(self) -> dict[str, Any]:
         """The host's plan, capabilities, store, last recovery and queue levels."""
         return await self.service.diagnostics()

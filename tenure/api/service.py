@@ -77,6 +77,7 @@ class ServiceParts(NamedTuple):
     erase: Callable[[list[SessionKey]], Awaitable[bool]]
     """Removes what deleted sessions have left, and returns whether nothing remains."""
     revoke_tokens: Callable[[str], Awaitable[None]]
+    reload: Callable[[], Awaitable[str]]
     diagnostics: Callable[[], Awaitable[dict[str, Any]]]
 
 
@@ -143,6 +144,8 @@ class Service(Protocol):
     async def kill(self, path: str) -> None: ...
 
     async def limits(self) -> list[LimitUse]: ...
+
+    async def reload(self) -> str: ...
 
     async def diagnostics(self) -> dict[str, Any]: ...
 

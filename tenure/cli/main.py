@@ -20,6 +20,7 @@ COMMANDS: dict[str, dict[str, str]] = {
     "Run": {
         "run": "run.command:run",
         "serve": "hosting.serve:serve",
+        "reload": "hosting.reload:reload",
         "acp": "hosting.acp:acp",
         "check": "hosting.check:check",
         "drain": "hosting.drain:drain",

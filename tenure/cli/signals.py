@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TypeVar
 
@@ -13,11 +13,17 @@ T = TypeVar("T")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def first_signal() -> asyncio.Future[int]:
-    """A future for the first stop signal. A second kills the process, even if its loop hangs."""
+def first_signal(on_hangup: Callable[[], object] | None = None) -> asyncio.Future[int]:
+    """A future for the first stop signal. A second kills the process, even if its loop hangs.
+
+    With `on_hangup`, SIGHUP is not one of them, and calls that.
+    """
     loop = asyncio.get_running_loop()
     signalled: asyncio.Future[int] = loop.create_future()
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    if on_hangup:
+        heeded = [number for number in heeded if number != signal.SIGHUP]
+        loop.add_signal_handler(signal.SIGHUP, on_hangup)
 
     def stop(number: int, frame: object) -> None:
         for each in heeded:

@@ -16,7 +16,7 @@ from tenure.actors.wiring import Limits, Observer, Ports
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
-from tenure.bridge import Reply, in_worker, on_scheduler
+from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import aliases_for, missing_agents
 from tenure.host.app_version import app_version_of
 from tenure.host.apps import App, open_app
@@ -35,7 +35,7 @@ from tenure.host.system import System
 from tenure.host.tools import Tools
 from tenure.journal import loading
 from tenure.journal.reading import Reader
-from tenure.kernel.errors import CannotStart, TenureError
+from tenure.kernel.errors import CannotStart, TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
@@ -246,8 +246,7 @@ class Host:
                 await self.shards.start(self.system.host, self.ports.scheduler, resources)
         if self.fleet:
             with stage("workers"):
-                self.ports.scheduler.soon(self.fleet.reload, started := Reply())
-                await started.future
+                await self.fleet.start()
         with stage("probes"):
             await self.monitor.probe_at_start()
         with stage("listen"):
@@ -324,6 +323,7 @@ class Host:
             on_receipt=self._count,
             erase=self._eraser.erase,
             revoke_tokens=self._revoke_tokens,
+            reload=self.reload,
             diagnostics=self.diagnostics,
         )
         if self._keeps_log:
@@ -462,6 +462,14 @@ class Host:
 
         store = self.ports.store
         await in_worker(self.workers, partial(erasure.revoke_tokens, store, limited))
+
+    async def reload(self) -> str:
+        if self.fleet:
+            return await self.fleet.start()
+        raise UnsupportedCapability(
+            "This host has no workers, so it cannot load other code while it runs.",
+            "Start it with `tenure serve APP --workers N`, or restart it on the new code.",
+        )
 
     async def diagnostics(self) -> dict[str, Any]:
         return await self.operations.diagnostics()

@@ -391,6 +391,12 @@ async def limits(call: RpcCall) -> list[LimitUse]:
     return await call.service.limits()
 
 
+@method("workers.reload", "operator", "host")
+async def reload(call: RpcCall) -> str:
+    """Switches to new workers on the code as it is on disk. The answer is its version."""
+    return await call.service.reload()
+
+
 @method("diagnostics.get", "operator", "host")
 async def diagnostics(call: RpcCall) -> Payload:
     """The host's plan, capabilities, store, last recovery and queue levels."""

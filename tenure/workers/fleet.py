@@ -84,6 +84,17 @@ class Fleet:
 
     # ---- Starting and reloading ----
 
+    async def start(self) -> str:
+        """As `reload`, from any loop. An error says that the old workers stay, if there are any."""
+        self.scheduler.soon(self.reload, reply := Reply())
+        try:
+            return str(await reply.future)
+        except CannotStart as error:
+            if not self.app:
+                raise
+            stay = f"The new workers could not start, so the old ones stay. {error.message}"
+            raise CannotStart(stay, error.suggestion) from None
+
     def reload(self, done: Done) -> None:
         """Starts a new worker for each number, and switches to them once all are ready.
 

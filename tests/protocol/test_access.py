@@ -56,6 +56,7 @@ CALLS = {
     "session.stack": ("operator", S),
     "effect.resolve": ("operator", S | {"id": None, "verdict": "fail"}),
     "supervision.kill": ("operator", {"path": "/sessions/acme/victim"}),
+    "workers.reload": ("operator", {}),
     "diagnostics.get": ("operator", {}),
     "diagnostics.smoke": ("operator", {}),
     "diagnostics.export": ("operator", {}),

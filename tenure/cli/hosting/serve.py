@@ -16,14 +16,16 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
+from tenure import logs
 from tenure.actors.wiring import Observer
+from tenure.api.service import Caller
 from tenure.cli.options import home_option, not_empty, one_of
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
 from tenure.host.apps import App, load_app
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import open_host
+from tenure.host.host import Host, open_host
 from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
@@ -46,7 +48,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
     """Run an agent as a sidecar, for clients in any language.
 
     APP is module:name or path/to/file.py:name. The address and a token are written to
-    endpoint.json in the home.
+    endpoint.json in the home. With workers, SIGHUP does as `tenure reload` does.
     """
     streams = Stdio() if stdio else None
     _log_to_stderr(logging.INFO if note is None else logging.WARNING)
@@ -82,7 +84,8 @@ async def _serve(
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(stopping.set)
 
-    signalled = first_signal()
+    hung_up = asyncio.Event()
+    signalled = first_signal(hung_up.set if isinstance(app, str) else None)
     signalled.add_done_callback(lambda _: stop())
     if stdio:
         stdio.ended.add_done_callback(lambda _: stop())
@@ -92,9 +95,20 @@ async def _serve(
         if not quiet and host.serving:
             where = f"{host.serving.url}. The token is in {host.settings.home / 'endpoint.json'}"
             echo(f"Serving at {where}.", err=True)
+        reloading = asyncio.create_task(_reload_at_hangups(host, hung_up))
         await stopping.wait()
+        reloading.cancel()
     if failures:
         raise InternalError(f"The runtime has failed: {failures[0]}", "Start it again.")
+
+
+async def _reload_at_hangups(host: Host, hung_up: asyncio.Event) -> None:
+    while await hung_up.wait():
+        hung_up.clear()
+        try:
+            await host.runtime(Caller(name="SIGHUP")).reload()
+        except TenureError as error:
+            logs.error("workers.reload_failed", error=error)
 
 
 def _log_to_stderr(level: int) -> None:

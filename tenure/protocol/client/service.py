@@ -139,6 +139,9 @@ class RemoteService:
     async def limits(self) -> list[LimitUse]:
         return await self.call(m.limits)
 
+    async def reload(self) -> str:
+        return await self.call(m.reload)
+
     async def diagnostics(self) -> Payload:
         return await self.call(m.diagnostics)
 
