@@ -11,7 +11,7 @@ import tenure
 from tests.console.support import APP, actor, alert, button, go, push, region, sign_in
 from tests.extensions.support import hello, install
 from tests.protocol.hosts import sidecar
-from tests.support.sessions import output_of
+from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -102,6 +102,25 @@ async def test_sessions_page_and_filter(page, served):
     await page.get_by_label("Id starts with").fill("")
     await page.get_by_label("State").select_option("WAITING_APPROVAL")
     await expect(ids).to_have_text(["s5"])
+
+
+async def test_a_held_turn_shows_its_version_and_what_differs_and_can_be_failed(page, serve, home):
+    async def earlier(turn):
+        await turn.approve("an older question")
+
+    async with tenure.open({"transfer": earlier}, home=home, app_version="v1") as runtime:
+        await (session := runtime.session("s")).send("go", input_id="first")
+        asked = await question(session)
+    served = await serve()
+    session = served.runtime.session("s")
+    await session.approve(asked.id)
+    await sign_in(page, served, "sessions")
+    await expect(region(page, "Unfinished turns by version")).to_contain_text("v1")
+    await push(page.get_by_role("table").get_by_role("link"))
+    await expect(page.locator(".waiting")).to_contain_text("never for approval 'an older question'")
+    await expect(region(page, "About")).to_contain_text("v1")
+    await push(button(page, "Fail"))
+    assert (await session.result("first")).outcome == "failed"
 
 
 async def test_sessions_are_found_by_a_prefix_that_follows_the_surrogates(page, served):

@@ -67,6 +67,7 @@ class Trial:
         self.limits = Limits(max_waiting=waiting, cancel_timeout=PATIENCE / 2)
         self.database, self.blobs, self.notes = Database(), MemoryBlobs(), defaultdict(list)
         self.counts, self.moved_at = Counter(), time.monotonic()
+        self.deploys = Random(f"deploys {seed}").random() < 0.5
         self._gap = len(trees) * random.choice([4, 10, 25])
         self._faults_left = random.choice([0, 2, 4, 6, 10])
         self._until_fault = random.randint(1, 2 * self._gap)
@@ -214,7 +215,11 @@ class _Host(Recorder):
             looks = turn.inputs == ["What is saved?"]
             return state.read(turn.state, turn.session_id) if looks else await play(turn)
 
-        self._system = System(ports, {programs.AGENT: agent}, Rules(), trial.limits)
+        # Each start of unchanged code is a deploy, which must hold no turn. Changed code has no
+        # version, so that a turn which it does not fit fails, as the judge expects.
+        named = None if version or not trial.deploys else _IDS.new()
+        agents = {programs.AGENT: agent}
+        self._system = System(ports, agents, Rules(), trial.limits, app_version=named)
 
     async def serve(self, attend):
         """Returns how it ends: `done`, `hung`, `crash` or `stop`."""
