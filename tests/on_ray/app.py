@@ -29,9 +29,20 @@ async def waiting(turn):
     return turn.text
 
 
+async def asking(turn):
+    await turn.approve("ok?")
+    return VERSION
+
+
 async def blocking(turn):
     World(turn.metadata["world"]).block()
     return turn.text
 
 
-AGENTS = {"where": where, "blocking": blocking, "paying": paying, "waiting": waiting}
+AGENTS = {
+    "where": where,
+    "asking": asking,
+    "blocking": blocking,
+    "paying": paying,
+    "waiting": waiting,
+}

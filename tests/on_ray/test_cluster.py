@@ -19,6 +19,7 @@ from tenure.supervision.supervisor import walk
 from tests.on_ray.rig import PATIENCE, rig
 from tests.protocol.hosts import TENURE
 from tests.support.fixtures import world as world
+from tests.support.sessions import question
 from tests.support.waiting import eventually
 
 pytestmark = [
@@ -245,8 +246,16 @@ async def test_new_code_gets_new_shards_and_the_old_go_with_their_last_gateway(c
     id, shop = uuid4().hex, cluster.folder / "shop.py"
     async with gateway.connect() as runtime:
         old = await output(runtime.session(id, agent="where"))
+        asked = {}
+        for session in (runtime.session(f"{id}-{number}", agent="asking") for number in range(8)):
+            await session.send("", input_id="m")
+            asked[session.id] = await question(session)
     shop.write_text(shop.read_text() + "VERSION = 3\n")
     successor = await cluster.gateway(APP, **SETTINGS)
+    async with successor.connect() as runtime:
+        for session in map(runtime.session, asked):
+            await session.approve(asked[session.id].id)
+            assert (await session.result("m")).output == old["version"]
     assert await gateway.stop() == 0
     await eventually(lambda: not psutil.pid_exists(old["pid"]))
     async with successor.connect() as runtime:
