@@ -432,7 +432,10 @@ class TurnResumed(EventData):
 
 
 class TurnHeld(EventData):
-    """That version of the app left the recorded path, so the turn waits for one that fits."""
+    """That version of the app left the recorded path, so the turn waits for one that fits.
+
+    The steps and sleeps that its attempt had added are taken off the record.
+    """
 
     TYPE = "turn.held"
     turn: int

@@ -375,6 +375,7 @@ def _suspended(session: SessionState, event: Event, data: e.TurnSuspended) -> No
 def _held(session: SessionState, event: Event, data: e.TurnHeld) -> None:
     turn = session.turn
     assert turn
+    record.forget_attempt(session, turn)
     turn.attempt, turn.held = 0, data.reason
     if data.app_version not in turn.misfits:
         turn.misfits.append(data.app_version)

@@ -13,6 +13,7 @@ from tenure.kernel.effect_states import NEW
 from tenure.kernel.events import Amounts, Event, Json, Payload
 from tenure.kernel.model import (
     CHILD,
+    CLEANUP,
     CLEARED,
     COMPLETED,
     EFFECT,
@@ -20,8 +21,10 @@ from tenure.kernel.model import (
     ITEMS,
     QUESTION,
     RECEIVE,
+    SLEEP,
     SPEND,
     STARTED,
+    STEERING,
     STEP,
     TIMER,
     Call,
@@ -36,6 +39,8 @@ Fold: TypeAlias = Callable[[SessionState, Event, D], None]
 
 FOLDS: dict[type[e.EventData], Fold[Any]] = {}
 """What each type of event does to a session. `evolve` adds those that are not about calls."""
+
+_REPEATABLE = (STEP, STEERING, SLEEP, TIMER, CLEANUP)
 
 
 def folds(*kinds: type[D]) -> Callable[[Fold[D]], Fold[D]]:
@@ -57,6 +62,25 @@ def forget(session: SessionState) -> None:
     session.calls = {
         id: call for id, call in calls if call.kind == EFFECT and (call.unsettled or call.running)
     }
+
+
+def forget_attempt(session: SessionState, turn: TurnRecord) -> None:
+    """Drops the steps, empty reads and clocks that a held attempt added on its wrong path.
+
+    Code that fits may make the same call later, and must not get a result from before its time.
+    """
+    own = [call for call in session.calls.values() if call.scope == turn.scope]
+    gone = {
+        call.id
+        for call in own
+        if call.seq > turn.attempt and call.kind in _REPEATABLE and not call.outcome.input_ids
+    }
+    gone -= {id for call in own if call.id not in gone for id in call.spec.inside}
+    for id in gone:
+        del session.calls[id]
+        session.timers.discard(id)
+        turn.deadlines.pop(id, None)
+    turn.marks = {id: mark for id, mark in turn.marks.items() if mark.get("joins", id) not in gone}
 
 
 def inherit(session: SessionState, turn: TurnRecord, failed: TurnRecord) -> None:

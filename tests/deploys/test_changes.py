@@ -36,6 +36,7 @@ MISFITS = {
         *("Letter(order)", "Letter(order, True)"),
     ),
     "The agent raised NameError": edited(MAIL, f"    oops\n{MAIL}"),
+    "asked for question": edited(MAIL, f"    await turn.ask('Why?')\n{MAIL}"),
     "The agent returned": edited(MAIL, f"    return 'sorry'\n{MAIL}"),
     ": 7, and never asked for effect 'mail'": edited(
         *("class NoCoupon(Exception): pass", "", "    except NoCoupon:\n        pass\n", "")
@@ -152,6 +153,31 @@ async def test_a_fault_of_the_new_code_undoes_nothing(edits):
     async with running(first) as session:
         await output(session, "1")
     assert ledger() == ["reserve", "ship", "release"]
+
+
+async def test_a_wrong_path_takes_no_signal_and_no_steering():
+    reads = 'await turn.steering(), await turn.receive("paid")'
+    first = edited('return "refunded"', f"return {reads}")
+    asked = await shop.left_waiting(first)
+    async with running(edited(MAIL, f"    {reads}\n{MAIL}", source=first)) as session:
+        await session.steer("hurry")
+        await session.signal("paid", 30)
+        await session.approve(asked.id)
+        await held(session)
+    async with running(first) as session:
+        assert await output(session, "1") == [["hurry"], 30]
+
+
+async def test_a_step_of_a_wrong_path_leaves_no_result_for_the_right_one():
+    look = 'await turn.step("look", lambda: pathlib.Path("ledger").read_text().split()[-1])'
+    first = edited('return "refunded"', f"return {look}")
+    asked = await shop.left_waiting(first)
+    second = edited(MAIL, f"    {look}\n    await turn.sleep(0)\n    oops\n{MAIL}", source=first)
+    async with running(second) as session:
+        await session.approve(asked.id)
+        await held(session)
+    async with running(first) as session:
+        assert await output(session, "1") == "refund"
 
 
 async def test_a_failure_on_new_ground_is_an_ordinary_one():

@@ -130,9 +130,11 @@ def _start_clock(tx: Transaction, spec: CallSpec) -> None:
 
 
 def _read_steering(tx: Transaction, spec: CallSpec) -> None:
+    """A read that a replay adds to the turn's past gets none, since its path may be a wrong one."""
     session = tx.session
     assert session.turn
     inputs = [entry[0] for entry in session.waiting if entry[0].admitted.policy == "steer"]
+    inputs = [] if spec.ahead else inputs
     for input in inputs:
         tx.emit(e.InputPromoted(input.id, session.turn.number, steering=True))
     contents, ids = [input.admitted.content for input in inputs], [input.id for input in inputs]

@@ -77,6 +77,8 @@ async def replace_outdated(call: OpenCall) -> None:
     replay, calls = call.attempt.delivery.replay, call.attempt.record.calls
     if call.record is None and replay:
         await replay.hold_early(call)
+        if call.attempt.on_trial:  # A wrong path asks no one, and takes no signal.
+            await replay.hold_new(call, call.attempt.scope.refuse)
         outdated = [
             each.id
             for each in filter(None, map(calls.get, replay.unclaimed))
