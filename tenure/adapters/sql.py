@@ -140,6 +140,12 @@ class SqlStore(ABC):
     def agents(self) -> dict[str, int]:
         return {self.decode(agent): count for agent, count in self.run("agents")}
 
+    def log_access(self, seq: int, body: bytes) -> None:
+        self.run("log_access", seq, body)
+
+    def access_log(self, start: int) -> list[tuple[int, bytes]]:
+        return self.run("access_log", start)
+
     def token(self, digest: str) -> bytes | None:
         return next((body for (body,) in self.run("token", digest)), None)
 

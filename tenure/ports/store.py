@@ -244,6 +244,16 @@ class TokenStore(Protocol):
         """Every token's hash and grant, in order of hash."""
 
 
+class AccessLog(Protocol):
+    """The changes to what extensions may do, with seqs from 1. Nothing is ever taken out."""
+
+    def log_access(self, seq: int, body: bytes) -> None:
+        """Stores an entry durably, unless that seq is taken."""
+
+    def access_log(self, start: int) -> list[tuple[int, bytes]]:
+        """The entries from the seq `start` on, in order."""
+
+
 class ErasableStore(EventLog, TokenStore, Protocol):
     """The logs and tokens, and the removal of the last traces of a deleted session."""
 
@@ -260,7 +270,7 @@ class ErasableStore(EventLog, TokenStore, Protocol):
         """Clears deleted rows from the files that Tenure manages. False if a reader prevents it."""
 
 
-class Store(SessionStore, WorkIndex, HostRecords, ErasableStore, Protocol):
+class Store(SessionStore, AccessLog, WorkIndex, HostRecords, ErasableStore, Protocol):
     """All that a store adapter provides. Each user of it asks for only the part that it needs."""
 
     def close(self) -> None: ...

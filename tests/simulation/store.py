@@ -51,7 +51,7 @@ class Database:
 
     def __init__(self, now=lambda: 0.0):
         self.sessions = {}
-        self.host_log, self.tokens = [], {}
+        self.host_log, self.tokens, self.access_log = [], {}, {}
         self.lock = threading.Lock()
         self.leases = MemoryLeases(now)
 
@@ -211,6 +211,14 @@ class MemoryStore:
 
     def host_log(self, last):
         return list(enumerate(self._database.host_log, 1))[::-1][:last][::-1]
+
+    def log_access(self, seq, body):
+        self.probe()
+        self._database.access_log.setdefault(seq, body)
+
+    def access_log(self, start):
+        self.probe()
+        return sorted(each for each in self._database.access_log.items() if each[0] >= start)
 
     def set_token(self, digest, body):
         self.probe()

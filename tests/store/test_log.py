@@ -315,6 +315,15 @@ def test_a_call_without_a_tenant_fails(store, call):
     assert store.keys(FIRST_KEY, 9) == []
 
 
+def test_the_access_log_keeps_the_first_entry_of_each_seq(store):
+    assert store.access_log(1) == []
+    for seq, body in (1, b"one"), (2, b"two"), (2, b"too late"):
+        store.log_access(seq, body)
+
+    assert store.access_log(1) == [(1, b"one"), (2, b"two")]
+    assert store.access_log(2) == [(2, b"two")]
+
+
 def test_the_host_log_has_an_order_of_its_own(store):
     assert store.host_log(5) == []
     for body in (b"one", b"two\0", b"three"):

@@ -152,6 +152,14 @@ DELETE FROM tenure.host_log WHERE seq <= (SELECT seq - 10000 FROM new)
 -- name: host_log
 SELECT seq, body FROM tenure.host_log ORDER BY seq DESC LIMIT $1
 
+-- name: log_access
+-- The update changes nothing, but makes an entry that is sent again wait for the standby.
+INSERT INTO tenure.access_log SELECT $1, $2 FROM tenure.commit_durably()
+ON CONFLICT (seq) DO UPDATE SET seq = excluded.seq
+
+-- name: access_log
+SELECT seq, body FROM tenure.access_log WHERE seq >= $1 ORDER BY seq
+
 -- name: put_token
 INSERT INTO tenure.tokens SELECT $1, $2 FROM tenure.commit_durably()
 ON CONFLICT (digest) DO UPDATE SET body = excluded.body

@@ -97,6 +97,15 @@ DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;
 -- name: host_log
 SELECT seq, body FROM host_log ORDER BY seq DESC LIMIT ?
 
+-- name: log_access
+INSERT OR IGNORE INTO access_log VALUES (?1, ?2);
+
+-- name: access_log
+SELECT seq, body FROM access_log WHERE seq >= ? ORDER BY seq
+
+-- name: has_access_log
+SELECT 1 FROM sqlite_schema WHERE name = 'access_log'
+
 -- name: set_token
 DELETE FROM tokens WHERE digest = ?1;
 INSERT INTO tokens SELECT ?1, ?2 WHERE ?2 IS NOT NULL;

@@ -106,6 +106,10 @@ class SqliteStore(SqlStore):
         self._purge_index()
         return self._db.truncate_log()
 
+    def access_log(self, start: int) -> list[tuple[int, bytes]]:
+        """A store of version 1, which is read as it is, has none."""
+        return super().access_log(start) if self.run("has_access_log") else []
+
     def set_token(self, digest: str, body: bytes | None) -> None:
         self.run("set_token", digest, body)
 

@@ -22,7 +22,7 @@ from tenure.host.storage import erasure
 from tenure.host.storage.salvage import salvaged
 from tenure.host.storage.stores import STORE_FILE, Stores, migrate, open_stores, opened
 from tenure.journal.maintenance import copying, files, repair
-from tenure.journal.maintenance.files import SessionCopy, Token
+from tenure.journal.maintenance.files import Item, SessionCopy
 from tenure.journal.maintenance.pruning import Pruner
 from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
@@ -105,7 +105,7 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
     """Adds the sessions of an export, which is checked to its end first, or of another home."""
     tally, sizes, unfinished = Tally(), dict[SessionKey, int](), set[SessionKey]()
 
-    def measured(items: Iterator[SessionCopy | Token]) -> Iterator[SessionCopy | Token]:
+    def measured(items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
             if isinstance(item, SessionCopy):
                 sizes[item.key] = len(item.events)
@@ -170,9 +170,7 @@ def prune(settings: Settings, seconds: float, dry_run: bool, progress: Progress)
     return tally
 
 
-def _marking_originals(
-    stores: Stores, items: Iterator[SessionCopy | Token], tally: Tally
-) -> Iterator[SessionCopy | Token]:
+def _marking_originals(stores: Stores, items: Iterator[Item], tally: Tally) -> Iterator[Item]:
     """Marks the originals once all are read, and so before the file of their copies appears."""
     unfinished = []
     for item in items:
@@ -211,7 +209,7 @@ def _contents(
     original_runs: bool,
     tenant: str | None = None,
     ids: Collection[str] = (),
-) -> Iterator[SessionCopy | Token]:
+) -> Iterator[Item]:
     """The sessions as they stood at one instant. A named one brings its sub-agents and parent."""
     tails = stores.maintenance.tails()
     tails = {key: tail for key, tail in tails.items() if tenant in (None, key.tenant)}
@@ -233,6 +231,7 @@ def _contents(
         progress(done, len(keys))
     if tenant is None:
         yield from stores.store.tokens()
+        yield from (body for _, body in stores.store.access_log(1))
 
 
 @contextmanager

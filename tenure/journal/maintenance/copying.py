@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from uuid import uuid4
 
-from tenure.journal import codec, loading
+from tenure.journal import access, codec, loading
 from tenure.journal.maintenance import repair
-from tenure.journal.maintenance.files import SessionCopy, Token
+from tenure.journal.maintenance.files import Item, SessionCopy
 from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
 from tenure.kernel import views
@@ -71,14 +71,16 @@ def would_run_effects(copy: SessionCopy) -> bool:
 def copy_in(
     store: Store,
     blobs: Blobs,
-    items: Iterable[SessionCopy | Token],
+    items: Iterable[Item],
     report: Callable[[SessionKey, bool | TenureError], None],
 ) -> None:
     """Stores copies. It reports True for each that it adds, and False if it is there already."""
     writes: list[Write] = []
-    batched = 0
+    batched, access_entries = 0, []
     for item in items:
-        if not isinstance(item, SessionCopy):
+        if isinstance(item, bytes):
+            access_entries.append(item)
+        elif not isinstance(item, SessionCopy):
             store.set_token(*item)
         elif (head := store.head(item.key)).last_seq:
             report(item.key, False if _is_stored(store, blobs, item) else _id_in_use(item.key))
@@ -89,6 +91,7 @@ def copy_in(
             _commit(store, blobs, writes, report)
             batched = 0
     _commit(store, blobs, writes, report)
+    access.merge(store, access_entries)
 
 
 def _commit(

@@ -4,6 +4,7 @@
 {"tenant": ..., "session": ..., "epoch": ...}     for each session, followed by its events:
 {"seq": ..., "type": ..., "event": {...}}
 {"token": ..., "grant": ...}
+{"access": ...}                                   an entry of the access log
 {"lines": ...}                                    the count of the lines before this one
 """
 
@@ -40,9 +41,11 @@ class SessionCopy(NamedTuple):
 
 Token: TypeAlias = tuple[str, bytes]
 """A token's hash and its grant."""
+Item: TypeAlias = SessionCopy | Token | bytes
+"""What an export holds. Bytes are an entry of the access log."""
 
 
-def write(path: Path, items: Iterable[SessionCopy | Token]) -> None:
+def write(path: Path, items: Iterable[Item]) -> None:
     """Writes an export, which only its owner can read, whole or not at all. `.gz` gzips it."""
     with _replacing(path) as raw, _compressing(path, raw) as file:
         count, header = 0, {"format": _FORMAT, "version": _VERSION}
@@ -52,7 +55,7 @@ def write(path: Path, items: Iterable[SessionCopy | Token]) -> None:
         file.write(_with_checksum({"lines": count}))
 
 
-def read(path: Path) -> Iterator[SessionCopy | Token]:
+def read(path: Path) -> Iterator[Item]:
     """Reads an export back, and raises `InvalidArgument` where it is damaged or cut short."""
     copy = None
     for line in _checked_lines(path):
@@ -67,9 +70,14 @@ def read(path: Path) -> Iterator[SessionCopy | Token]:
             copy = SessionCopy(SessionKey(line["tenant"], line["session"]), line["epoch"], [])
         elif "token" in line:
             yield line["token"], bytes.fromhex(line["grant"])
+        elif "access" in line:
+            yield bytes.fromhex(line["access"])
 
 
-def _lines_of(item: SessionCopy | Token) -> Iterator[Payload]:
+def _lines_of(item: Item) -> Iterator[Payload]:
+    if isinstance(item, bytes):
+        yield {"access": item.hex()}
+        return
     if not isinstance(item, SessionCopy):
         yield {"token": item[0], "grant": item[1].hex()}
         return

@@ -370,3 +370,6 @@ $$;
 DROP INDEX tenure.records_tenant_session_id_idx;
 CREATE INDEX ON tenure.records (tenant, session, id) WHERE open AND kind = 'items';
 CREATE INDEX ON tenure.records (tenant, id, session) WHERE open AND kind = 'schedules';
+
+-- The changes to what extensions may do: their grants, and the rest of their audit trail.
+CREATE TABLE tenure.access_log (seq bigint PRIMARY KEY, body bytea NOT NULL);

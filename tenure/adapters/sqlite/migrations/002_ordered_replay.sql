@@ -53,3 +53,6 @@ CREATE INDEX search_endings_by_time ON search_endings (tenant, outcome, ended_at
 DROP INDEX records_open;
 CREATE INDEX records_open ON records (tenant, session, id) WHERE open AND kind = 'items';
 CREATE INDEX records_schedules ON records (tenant, id, session) WHERE open AND kind = 'schedules';
+
+-- The changes to what extensions may do: their grants, and the rest of their audit trail.
+CREATE TABLE access_log (seq INTEGER PRIMARY KEY, body BLOB NOT NULL);
