@@ -69,8 +69,8 @@ class _Agent:
         self.followers: dict[str, asyncio.Task[None]] = {}
         """For each loaded session, what shows the turns that it had left unfinished."""
         self._sending = asyncio.Lock()
-        self._asking: dict[str, _Reply] = {}
-        """For each session, the reply that has ended with a question."""
+        self._unfinished: dict[str, _Reply] = {}
+        """For each session, the latest reply if it has yet to show the end of its turn."""
 
     def on_connect(self, client: acp.Client) -> None:
         self._client = client
@@ -127,7 +127,7 @@ class _Agent:
                 await show(schema.AgentMessageChunk(content=_block(exchange.reply)))
         if earlier := self.followers.pop(session_id, None):
             earlier.cancel()
-        self._asking.pop(session_id, None)
+        self._unfinished.pop(session_id, None)
         if chat.unfinished:
             self.followers[session_id] = asyncio.create_task(self._go_on(session, chat))
         return schema.LoadSessionResponse()
@@ -136,25 +136,17 @@ class _Agent:
         with _as_request_errors():
             session = self._runtime.session(session_id)
             async with self._sending:
-                reply = self._asking.pop(session_id, None)
                 try:
-                    input_id, since, is_answer = await self._submit(
-                        session, _content(prompt), reply
-                    )
-                except InvalidArgument as misfit:
-                    if reply is None:
-                        raise
-                    self._asking[session_id] = reply
-                    await reply.say(str(misfit))
+                    input_id, since, is_answer = await self._submit(session, _content(prompt))
+                except _Misfit as misfit:
+                    await _Reply(self._client, self._runtime, session).say(str(misfit))
                     return schema.PromptResponse(stop_reason="end_turn")
-            if earlier := self.followers.get(session_id):
-                await asyncio.wait([earlier])
-            reply = reply or self._asking.pop(session_id, None)
-            shown = reply.shown if reply and is_answer else ""
-            reply = _Reply(self._client, self._runtime, session, shown)
-            result = await reply.show(input_id, since)
+            if follower := self.followers.get(session_id):
+                if is_answer:  # This prompt takes over the turn that it shows.
+                    follower.cancel()
+                await asyncio.wait([follower])
+            result = await self._show(session, input_id, since, goes_on=is_answer)
         if result is None:
-            self._asking[session_id] = reply
             return schema.PromptResponse(stop_reason="end_turn")
         if result.outcome == "failed":
             raise acp.RequestError(_INTERNAL_ERROR, f"The turn failed: {result.error}")
@@ -170,18 +162,19 @@ class _Agent:
                     await session.withdraw(input_id)
             await session.interrupt()
 
-    async def _submit(
-        self, session: Session, content: Json, asking: _Reply | None
-    ) -> tuple[str, int, bool]:
+    async def _submit(self, session: Session, content: Json) -> tuple[str, int, bool]:
         """Answers an open question with a prompt, or sends it as an input.
 
         Returns the input to follow, the seq to follow it from, and whether it was an answer.
         """
-        before, asked = await session.snapshot(), asking and asking.question
-        is_typed = asked and not is_for_next_message(asked)
-        if asked and is_typed and asked in await open_questions(self._runtime.service, before):
+        before = await session.snapshot()
+        asked = _next_question(before, await open_questions(self._runtime.service, before))
+        if asked and not is_for_next_message(asked):
             value = answers.from_text(text_of([content]), asked.schema)
-            await self._runtime.session(asked.session_id).answer(asked.id, value)
+            try:
+                await self._runtime.session(asked.session_id).answer(asked.id, value)
+            except InvalidArgument as error:
+                raise _Misfit(str(error)) from None
             input_id = before.running[0]
         else:
             receipt = await session.send(content, as_answer=True)
@@ -193,17 +186,37 @@ class _Agent:
     async def _go_on(self, session: Session, chat: Chat) -> None:
         """Shows a loaded session's unfinished turns, and asks their open questions again."""
         for input_id in chat.unfinished:
-            reply = _Reply(self._client, self._runtime, session)
             try:
-                result = await reply.show(input_id, chat.turn_seq, said=chat.exchanges)
+                result = await self._show(session, input_id, chat.turn_seq, said=chat.exchanges)
             except TenureError as error:
                 return logs.info("acp.follow.ended", session=session.id, reason=str(error))
             if result is None:
-                self._asking[session.id] = reply
                 break
             if result.outcome == "failed":
+                reply = _Reply(self._client, self._runtime, session)
                 await reply.say(f"\n\nThe turn failed: {result.error}")
         return None
+
+    async def _show(
+        self,
+        session: Session,
+        input_id: str,
+        since: int,
+        *,
+        goes_on: bool = False,
+        said: Container[str] = (),
+    ) -> Result | None:
+        """Shows an input's turn, to its end or a question. One that `goes_on` repeats no text."""
+        earlier = self._unfinished.get(session.id) if goes_on else None
+        reply = _Reply(self._client, self._runtime, session, earlier.shown if earlier else "")
+        self._unfinished[session.id] = reply
+        if result := await reply.show(input_id, since, said):
+            self._unfinished.pop(session.id, None)
+        return result
+
+
+class _Misfit(Exception):
+    """A prompt does not fit the question that it was to answer."""
 
 
 class _Reply:
@@ -215,12 +228,11 @@ class _Reply:
         self._client, self._runtime, self._session = client, runtime, session
         self.shown = shown
         """What the editor has of the turn's text."""
-        self.question: Pending | None = None
         self._message_id = str(uuid4())
         self._asking: dict[str, asyncio.Task[None]] = {}
 
-    async def show(self, input_id: str, since: int, said: Container[str] = ()) -> Result | None:
-        """None if it ends with a `question`, which is shown unless its id is among those `said`."""
+    async def show(self, input_id: str, since: int, said: Container[str]) -> Result | None:
+        """None if it ends with a question, which is shown unless its id is among those `said`."""
         updates = follow(self._runtime, self._session, input_id, since, shown=self.shown)
         try:
             async with aclosing(updates):
@@ -229,8 +241,8 @@ class _Reply:
                         await self._show_text(update)
                     elif isinstance(update, Snapshot):
                         self._ask_about(update)
-                        if asked := await self._next_question():
-                            self.question, self._message_id = asked, str(uuid4())
+                        if asked := await self._question_to_show():
+                            self._message_id = str(uuid4())
                             if asked.id not in said:
                                 await self.say(worded(asked.preview, asked.reason, asked.schema))
                             return None
@@ -252,14 +264,13 @@ class _Reply:
         self.shown = update.apply(self.shown)
         await self.say(update.text)
 
-    async def _next_question(self) -> Pending | None:
-        """The question for the next prompt to answer. It waits while the editor shows a choice."""
+    async def _question_to_show(self) -> Pending | None:
+        """A question ends the reply, so it waits while the editor shows a choice."""
         snapshot = await self._session.snapshot()
         pending = await open_questions(self._runtime.service, snapshot)
         if any(each.kind != QUESTION and each.id in self._asking for each in pending):
             return None
-        ready = (q for q in pending if q.id == snapshot.text_question or not is_for_next_message(q))
-        return next((each for each in ready if each.kind == QUESTION), None)
+        return _next_question(snapshot, pending)
 
     def _ask_about(self, snapshot: Snapshot) -> None:
         session = self._runtime.session(snapshot.session_id)
@@ -316,6 +327,12 @@ class _Reply:
         )
         choice = getattr(answer.outcome, "option_id", None)
         return choice if choice in choices else None
+
+
+def _next_question(snapshot: Snapshot, pending: list[Pending]) -> Pending | None:
+    """The question that the next prompt answers."""
+    ready = (q for q in pending if q.id == snapshot.text_question or not is_for_next_message(q))
+    return next((each for each in ready if each.kind == QUESTION), None)
 
 
 def _block(text: str) -> schema.TextContentBlock:

@@ -5,16 +5,11 @@ from __future__ import annotations
 import json
 import re
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator, FormatChecker
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
 from pydantic_core import SchemaValidator, ValidationError
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
@@ -37,17 +32,27 @@ def _has_format(validator: SchemaValidator, value: object) -> bool:
     return True
 
 
-_FORMATS = FormatChecker(())
-for _format, _type in _PYDANTIC_TYPES.items():
-    _check = partial(_has_format, SchemaValidator({"type": _type}))
-    _FORMATS.checks(_format, ValidationError)(_check)
+@cache
+def _formats() -> Any:
+    from jsonschema import FormatChecker
+
+    checker = FormatChecker(())
+    for name, kind in _PYDANTIC_TYPES.items():
+        checker.checks(name, ValidationError)(partial(_has_format, SchemaValidator({"type": kind})))
+    return checker
 
 
 def checked(value: Json, schema: Payload) -> Json:
     """The value, if it fits. A pattern or a `$ref` that cannot be used is left to the agent."""
+    from jsonschema import Draft202012Validator  # It is slow to import, and few commands need it.
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
     # With an empty registry, no `$ref` is fetched from the network.
     dialect = validator_for(schema, Draft202012Validator)
-    validator = dialect(schema, registry=Registry(), format_checker=_FORMATS)
+    validator = dialect(schema, registry=Registry(), format_checker=_formats())
     try:
         error = best_match(islice(validator.iter_errors(value), 1))
     except (re.error, Unresolvable, RecursionError):

@@ -112,5 +112,5 @@ def test_the_next_message_answers_a_question_and_a_misfit_leaves_it_open(chat):
     terminal = chat()
     say(terminal, "book table", expect="Type your answer.")
     say(terminal, "Ada", expect="Answer with a whole number.")
-    say(terminal, "many", expect="The question is still open.")
+    say(terminal, "many", expect="The answer does not fit")
     say(terminal, "4", expect="Ada, 4")

@@ -276,4 +276,4 @@ def test_the_next_line_answers_a_text_question_and_a_command_any_other():
     command("answer", asked["id"], "4")
     command("signal", asked["session_id"], "paid", '{"usd": 5}', "--id", "1")
     assert "Unread signals: 1 'paid'" in command("show", asked["session_id"])
-    assert run(f"{text}collect paid\n").stdout.splitlines()[2:] == ["Bob, 4"] * 2 + ['{"usd": 5}']
+    assert run(f"{text}collect paid\n").stdout.splitlines()[2:] == ["Bob, 4"] * 2 + ['{"usd":5}']

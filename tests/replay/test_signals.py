@@ -11,7 +11,7 @@ import tenure
 from tenure.kernel.rules import signals
 from tenure.testing import crash_at_every_call
 from tests.replay.people import Deploys, asked, started, suspended
-from tests.support.sessions import outcome_of, output, output_of, payloads, question
+from tests.support.sessions import outcome_of, output, output_of, payloads, question, reaches
 from tests.support.waiting import eventually
 
 
@@ -222,6 +222,31 @@ async def test_a_reworded_question_takes_the_place_of_the_open_one(replaying):
         assert (await asked(session, "Your name?")) == await question(session)
         await session.send("Ada", as_answer=True)
         assert await output(session, "m") == "Ada"
+
+
+async def test_a_new_version_asks_a_reworded_question_and_is_held_by_a_lost_signal(home):
+    async def first(turn):
+        return await (turn.ask("Name?") if turn.session_id == "asks" else turn.receive("paid"))
+
+    async def second(turn):
+        return await (turn.ask("Your name?") if turn.session_id == "asks" else turn.receive("new"))
+
+    async with tenure.open({"default": first}, home=home, app_version="1") as runtime:
+        for id in "asks", "receives":
+            await runtime.session(id).send("go", input_id="m")
+            await suspended(runtime.session(id))
+            await runtime.session(id).pause()
+        await runtime.session("asks").send("Bob", as_answer=True)
+        await runtime.session("receives").signal("paid", 5)
+    async with tenure.open({"default": second}, home=home, app_version="2") as runtime:
+        asks, receives = runtime.session("asks"), runtime.session("receives")
+        for session in asks, receives:
+            await session.resume()
+        await asks.answer((await asked(asks, "Your name?")).id, "Ada")
+        assert await output(asks, "m") == "Ada"
+        await reaches(receives, "PAUSED")
+    async with tenure.open({"default": first}, home=home, app_version="1") as runtime:
+        assert await output(runtime.session("receives"), "m") == 5
 
 
 @pytest.mark.parametrize("kind", [object(), asyncio.Lock])

@@ -124,9 +124,10 @@ class _Chat:
     async def _on_input(self, typed: str) -> None:
         if typed.startswith("/") and not typed.startswith("//"):
             await self._command(*typed.strip().partition(" ")[::2])
-        elif self._question:
-            await answer(self._runtime, self._question, typed.removeprefix("/"))
-            self._question = None
+        elif asked := self._question:
+            await answer(self._runtime, asked, typed.removeprefix("/"))
+            if self._question == asked:  # The next one may be showing already.
+                self._question = None
             self._changed.set()
         else:
             _show_receipt(await self._session.send(typed.removeprefix("/")))

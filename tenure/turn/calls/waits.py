@@ -15,7 +15,7 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import Json
 from tenure.kernel.identity import call_family, digest
-from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, SLEEP, Call
+from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, QUESTION, SLEEP, Call
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls.open_call import OpenCall
 from tenure.values.data import to_data
@@ -72,20 +72,27 @@ async def approval(
 async def replace_outdated(call: OpenCall) -> None:
     """Has a new question or `receive` close those that its task had open under earlier code.
 
-    They would otherwise take the answer or the signal that this one waits for.
+    They would otherwise take the answer or the signal that this one waits for. On trial, only a
+    question that is worded anew may take another's place.
     """
-    replay, calls = call.attempt.delivery.replay, call.attempt.record.calls
-    if call.record is None and replay:
-        await replay.hold_early(call)
-        if call.attempt.on_trial:  # A wrong path asks no one, and takes no signal.
-            await replay.hold_new(call, call.attempt.scope.refuse)
-        outdated = [
-            each.id
-            for each in filter(None, map(calls.get, replay.unclaimed))
-            if (each.kind, each.task, each.spec.inside) == (call.kind, call.task, call.spec.inside)
-            and each.blocks
+    attempt, replay = call.attempt, call.attempt.delivery.replay
+    if call.record or not replay:
+        return
+
+    def unasked() -> list[Call]:
+        place = call.kind, call.task, call.spec.inside
+        return [
+            each for each in replay.unasked() if (each.kind, each.task, each.spec.inside) == place
         ]
-        call.spec.replaces = outdated or None
+
+    if attempt.on_trial and not (call.kind == QUESTION and unasked()):
+        await replay.hold_new(call, attempt.scope.refuse)
+        return
+    await replay.hold_early(call)
+    outdated = unasked()
+    call.spec.replaces = [each.id for each in outdated if each.blocks] or None
+    if call.kind == QUESTION and outdated:
+        replay.pass_over(outdated[0].id)
 
 
 async def child(attempt: Attempt, name: str, given: object, key: object, returns: Returns) -> Any:

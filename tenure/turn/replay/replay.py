@@ -13,7 +13,19 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
-from tenure.kernel.model import ACTING, APPROVAL, CLEARED, EFFECT, STARTED, STEP, TIMER, Call
+from tenure.kernel.model import (
+    ACTING,
+    APPROVAL,
+    CLEARED,
+    COMPLETED,
+    EFFECT,
+    QUESTION,
+    RECEIVE,
+    STARTED,
+    STEP,
+    TIMER,
+    Call,
+)
 from tenure.turn.activity import Activity
 from tenure.turn.base import BaseAttempt
 from tenure.turn.frames import BaseCall, Frame
@@ -127,6 +139,8 @@ class Replay:
         if call.kind == APPROVAL:
             # For other code, it must make no difference whether the answer has come yet.
             return call.finished or (self._attempt.on_trial and call.status == STARTED)
+        if call.kind in (QUESTION, RECEIVE):
+            return self._attempt.on_trial and call.status in (STARTED, COMPLETED)
         return call.kind in ACTING and (call.kind != EFFECT or call.status != CLEARED)
 
     def _note_asked_again(self, approval: Call) -> None:
