@@ -13,6 +13,7 @@ PRINTS = {
     "reminders": ["Reminder: drink water", "Reminder: stretch"],
     "schedules": ["Report: today's sales", "sales: succeeded"],
     "notifications": ["Session order-7 waits for the approval of refund.", "Refunded."],
+    "checkout": ["Where shall we send it?", "Thank you for 28.00. It is on its way."],
     "forks": ["Lyon", "Lyon, Turin", "Lyon, Geneva"],
     "webhooks": ["Shipping order 7.", "Delivery 1: 200", "Delivery 2: 200"],
     "sub_agents": [
