@@ -31,6 +31,11 @@ class ToolScope:
         return LOCAL if tenant == DEFAULT_TENANT else f"tenant:{tenant}"
 
     @property
+    def session_identity(self) -> tuple[str, str]:
+        """The session's id and nonce, so that it differs from a deleted one with the same id."""
+        return self.turn.session_id, self._attempt.spec.root.partition(":")[0]
+
+    @property
     def interruption(self) -> asyncio.Future[None]:
         return self._attempt.scope.interruption()
 

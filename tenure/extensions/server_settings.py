@@ -28,6 +28,7 @@ class _OAuth(Table):
     resource: SecureUrl
     client_id: str = ""
     scope: str = ""
+    redirect_port: Annotated[int, Field(ge=0, le=65_535)] = 0
     send_resource: bool = True
 
 

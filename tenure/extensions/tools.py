@@ -1,8 +1,9 @@
 """Installed commands as callers see them. All of it is read from manifests; no code runs."""
 
 import hashlib
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from tenure.extensions.broker.policy import Operation
 from tenure.extensions.broker.rules import Request
 from tenure.extensions.manifest import Command, Kind, Manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
-from tenure.extensions.schemas import checked
+from tenure.extensions.schemas import checked, problem_with
 from tenure.kernel.errors import InvalidArgument, TenureError, UnsupportedCapability
 
 
@@ -40,8 +41,11 @@ class Tool:
 
     @property
     def bound_name(self) -> str:
-        """`model_name` with a suffix for the release and settings, so an update changes it."""
-        return _tagged(self.model_name, f"{self.name} {self.extension.binding}")
+        """`model_name` with a suffix that changes when the tool, its settings or its source do."""
+        declared = self.command.model_dump(exclude_defaults=True, exclude={"run", "timeout"})
+        source = [self.extension.publisher, self.manifest.server.url]
+        identity = [self.name, declared, self.kind, self.settings, source]
+        return _tagged(self.model_name, json.dumps(identity, sort_keys=True))
 
     @property
     def description(self) -> str:
@@ -51,6 +55,11 @@ class Tool:
     def parameters(self) -> dict[str, Any]:
         """The JSON Schema of its arguments."""
         return self.command.parameters
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        """The JSON Schema of an MCP tool's structured content, if it has one."""
+        return self.command.output if self.command.mode == "mcp" else None
 
     @property
     def kind(self) -> Kind:
@@ -77,7 +86,16 @@ class Tool:
         fix = f"See `tenure x {self.extension.name} {self.command_name} --help`."
         if not isinstance(arguments, dict):
             raise InvalidArgument(f"The arguments of {self.name} must be an object.", fix)
-        return checked(arguments, self.parameters, f"input for {self.name}", fix)
+        if self.command.mode != "mcp":
+            return checked(arguments, self.parameters, f"input for {self.name}", fix)
+        # A server fills in its own defaults, and checks what cannot be checked here.
+        if problem := problem_with(arguments, self.parameters, lenient=True):
+            raise InvalidArgument(f"Bad input for {self.name}: {problem}.", fix)
+        return arguments
+
+    def is_for(self, editors_servers: Collection[str]) -> bool:
+        """Whether a session with these servers has it. An editor's is only for its own threads."""
+        return not self.manifest.server.editor_folder or self.extension.name in editors_servers
 
     def request(self, caller: str, arguments: dict[str, Any] | None = None) -> Request:
         """The broker request for a call. With no `arguments`, that of the cheapest call."""
@@ -112,7 +130,7 @@ def tool_of(profile: ExtensionProfile, extension: Installed, command: str | None
     if command is not None:
         command = manifest.resolve(command)
         return Tool(extension, manifest, command, manifest.commands[command])
-    if manifest.run is None:
+    if manifest.run is None and manifest.server.url is None:
         raise UnsupportedCapability(
             f"{extension.name} has no program of its own to describe it.",
             f"`tenure x {extension.name} --help` shows what its manifest says.",
@@ -127,13 +145,14 @@ def installed_tools(profile: ExtensionProfile) -> Iterator[Tool]:
             yield tool_of(profile, extension, name)
 
 
-def offered_tools(profile: ExtensionProfile, rules: LocalRules, caller: str) -> list[Tool]:
+def offered_tools(profile: ExtensionProfile, rules: LocalRules, caller: str, editors_servers: Collection[str] = ()) -> list[Tool]:
     """The tools that the local rules allow `caller`. Each call still needs admission."""
     offered = []
     for tool in installed_tools(profile):
         with suppress(TenureError):
-            rules.evaluate(tool.request(caller))
-            offered.append(tool)
+            if tool.is_for(editors_servers):
+                rules.evaluate(tool.request(caller))
+                offered.append(tool)
     return offered
 
 

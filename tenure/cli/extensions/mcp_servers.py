@@ -1,27 +1,60 @@
-"""`tenure ext add-mcp`: makes an extension of an MCP server."""
+"""`tenure ext add-mcp`, which makes an extension of an MCP server, and the update of one."""
 
 from __future__ import annotations
 
 import os
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from tenure.cli.extensions.calls import described
+from tenure.cli.extensions.login import show_login_url
 from tenure.cli.extensions.options import with_home
 from tenure.cli.extensions.sandbox import asked_for_server, permissions_from, sandbox_options
 from tenure.cli.output import echo
-from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.logins import Logins, server_login, with_server
+from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.install.scaffold import check_name
-from tenure.extensions.profile import ExtensionProfile
-from tenure.kernel.errors import Conflict
+from tenure.extensions.profile import ExtensionProfile, Revision
+from tenure.extensions.server_settings import ServerSettings, header_parts, names_a_secret
+from tenure.extensions.urls import shown
+
+_warn = partial(echo, err=True)
+
+
+def _pairs(_: click.Context, option: click.Parameter, typed: tuple[str, ...]) -> dict[str, str]:
+    """A header may also be written as curl takes it. An error quotes nothing, as it may be a key."""
+    pairs = {}
+    for pair in typed:
+        is_curls = option.name == "headers" and ":" in pair.partition("=")[0]
+        name, separator, value = pair.partition(":" if is_curls else "=")
+        if not separator:
+            raise click.BadParameter(f"write {option.metavar}")
+        pairs[name.strip()] = value.strip() if option.name != "env" else value
+    return pairs
+
+
+_pairs_option = partial(click.option, multiple=True, callback=_pairs, metavar="NAME=VALUE")
 
 
 @click.command("add-mcp")
 @click.argument("name")
-@click.argument("run", nargs=-1, required=True, metavar="-- PROGRAM [ARGUMENTS]...")
+@click.argument("run", nargs=-1, metavar="[-- PROGRAM [ARGUMENTS]...]")
 @click.option("--package", "packages", multiple=True, help="A package for its own environment.")
+@_pairs_option("--env", help="A variable for the program.")
+@_pairs_option("--secret", "secrets", metavar="NAME=REFERENCE", help="One that holds a secret.")
+@click.option("--url", help="The address of a remote server, in place of a program.")
+@_pairs_option("--header", "headers", help="As in 'Authorization=Bearer env:TOKEN'.")
+@click.option("--client-id", help="For OAuth, if the provider registers no clients by itself.")
+@click.option("--redirect-port", type=click.IntRange(1, 65_535), help="For OAuth, if that client has a fixed port.")
+@click.option("--scope", help="For OAuth, in place of the scopes that the server names.")
+@click.option("--no-resource", is_flag=True, help="For OAuth, if the provider refuses `resource`.")
+@click.option("--device", is_flag=True, help="For OAuth, log in from another device, with a code.")
+@click.option("--shared", is_flag=True, help="Run one server for all sessions of a tenant.")
+@click.option("--per-call", is_flag=True, help="Start the server afresh for each call.")
 @click.option("--trust-hints", is_flag=True, help="Believe its read-only and idempotent hints.")
 @sandbox_options
 @with_home
@@ -33,34 +66,79 @@ def add_mcp(
     trust_hints: bool,
     **options: Any,
 ) -> None:
-    """Add a stdio MCP server as an extension. This runs it once, to list its tools."""
-    from tenure.extensions.install.installer import Installer
-    from tenure.extensions.install.mcp_servers import write_manifest
+    """Add an MCP server as an extension. This runs it once, to list its tools."""
+    from tenure.extensions.install import mcp_servers
 
     check_name(name)
-    root = home / "extensions"
-    if name in ExtensionProfile(root).current().extensions:
-        raise Conflict(f"{name} is installed already.", f"Run `tenure ext remove {name}` first.")
-    folder = root / "servers" / name
-    words = [os.path.abspath(word) if _is_local_file(word) else word for word in run]
-    sandbox = asked_for_server(words, permissions_from(**options))
-    write_manifest(folder, words, list(packages), sandbox, [])
-    Installer(home).install(str(folder))
-    try:
-        Grants(root).forget(name)
-        Grants(root).allow(name, ["describe", "build"], [], None)
-        tools = described(home, name, may_build=True)["tools"]
-        write_manifest(folder, words, list(packages), sandbox, tools)
-        Installer(home).install(str(folder), trust_hints=trust_hints)
-    except BaseException:
-        Installer(home).remove(name)
-        raise
-    finally:
-        Grants(root).forget(name)
-    echo(f"Added {name}, with: {', '.join(tool['name'] for tool in tools)}.")
+    url = options["url"]
+    if bool(run) == bool(url) or (url and packages):
+        raise click.UsageError("Give either --url URL, or the server's command after --.")
+    server = _server_table(options)
+    manifest = mcp_servers.draft(
+        home,
+        name,
+        description=f"The MCP server {shown(url) if url else Path(run[0]).name}."[:500],
+        run=[os.path.abspath(word) if _is_local_file(word) else word for word in run],
+        environment={"requirements": list(packages)},
+        server=server,
+    )
+    if url and not any(map(names_a_secret, options["headers"])):
+        _log_in_if_asked(home, name, server, options)
+    added = mcp_servers.add(home, manifest, partial(_tools, home), _warn, trust_hints=trust_hints)
+    commands = ExtensionProfile(home / "extensions").manifest(added[name].digest).commands
+    echo(f"Added {name}, with: {', '.join(commands) or 'no tools'}.")
     click.echo(f"Allow it with `tenure ext allow {name}`.")
+
+
+def updated(home: Path, name: str, operation: str | None) -> Revision | None:
+    """Lists the tools of a server that `add-mcp` added, and installs them. None for any other."""
+    from tenure.extensions.install import mcp_servers
+
+    if not mcp_servers.was_added(home, ExtensionProfile(home / "extensions").current()[name]):
+        return None
+    return mcp_servers.refresh(home, name, partial(_tools, home), _warn, operation)
+
+
+def _server_table(options: dict[str, Any]) -> dict[str, Any]:
+    if options["shared"] and options["per_call"]:
+        raise click.UsageError("Give --shared or --per-call, not both.")
+    for variable in filter(names_a_secret, options["env"]):
+        _warn(f"{variable} is kept as plain text. For a secret, use --secret {variable}=env:NAME.")
+    lifetime = "tenant" if options["shared"] else "call" if options["per_call"] else "session"
+    given = {key: options[key] for key in ("url", "env", "secrets", "headers") if options[key]}
+    if "secrets" in given:
+        given["secrets"] = {key: _from_anywhere(each) for key, each in given["secrets"].items()}
+    if "headers" in given:
+        given["headers"] = {key: _from_anywhere(each) for key, each in given["headers"].items()}
+    return {"lifetime": lifetime} | given
+
+
+def _log_in_if_asked(
+    home: Path, name: str, server: dict[str, Any], options: dict[str, Any]
+) -> None:
+    """Logs in to a server that asks for OAuth, and puts its provider in the `server` table."""
+    from tenure.extensions.broker.oauth import discover
+
+    if provider := discover(server["url"]):
+        chosen = {k: options[k] for k in ("client_id", "redirect_port", "scope") if options[k]}
+        server["oauth"] = provider | chosen | {"send_resource": not options["no_resource"]}
+        policy = with_server(read_policy(home), name, ServerSettings(**server))
+        logins = Logins(home, policy, interactive=sys.stdin.isatty())
+        logins.log_in(server_login(name), show_login_url, device=options["device"])
+
+
+def _tools(home: Path, name: str) -> list[Any]:
+    return list(described(home, name, may_build=True)["tools"])
 
 
 def _is_local_file(word: str) -> bool:
     """Whether `word` is a relative path, which must be made absolute to work from any folder."""
     return os.path.isfile(word) or (word.startswith(("./", "../")) and os.path.exists(word))
+
+
+def _from_anywhere(value: str) -> str:
+    """The value with the path of any `file:` reference made absolute."""
+    text, reference = header_parts(value)
+    if not (reference and reference.startswith("file:")):
+        return value
+    return f"{text}file:{Path(reference.removeprefix('file:')).expanduser().absolute()}"

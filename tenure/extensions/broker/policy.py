@@ -153,6 +153,8 @@ class Provider(Table):
     client_id: str
     scope: str = "openid"
     lifetime: _Seconds = 12 * 3600
+    redirect_port: Annotated[int, Field(ge=0, le=65_535)] = 0
+    """For a provider that knows the redirect address by its port too. 0 is any free one."""
     send_resource: bool = True
     """Whether it is told which resources a token is for (RFC 8707). Some providers refuse that."""
     endpoints: dict[Literal["device_authorization", "revocation"], SecureUrl] = {}

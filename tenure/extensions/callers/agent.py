@@ -33,7 +33,8 @@ async def take_call(toolbox: Toolbox, turn: Turn) -> Any:
     async with _caller(toolbox.context.home, content, turn.session_id) as caller:
         try:
             if "reconcile" not in content:
-                return await toolbox.call(turn, content["tool"], arguments, caller=caller)
+                name, whole = content["tool"], bool(content.get("whole"))
+                return await toolbox.call(turn, name, arguments, whole=whole, caller=caller)
             if caller.is_gone:
                 raise InvalidArgument("The caller has gone.", "Run `tenure ext reconcile` again.")
             plan = TypeAdapter(Plan).validate_python(arguments)
@@ -83,6 +84,7 @@ class _ConnectedCaller(ToolCaller):
         self._pipe, self.streams, self.has_slot = pipe, descriptors, True
         self.waits_in_doubt = False  # The call is over, and its session must be free for the next.
         self.cwd, self.timeout, self.binding = hello["cwd"], hello["timeout"], hello["binding"]
+        self.session = hello.get("session_id")
         self.describes, self.may_build = hello["describes"], hello["may_build"]
         self.can_wait_for_consent = hello["can_wait_for_consent"]
         self._answers: asyncio.Queue[str | None] = asyncio.Queue()

@@ -83,7 +83,7 @@ class ToolClient:
         self._cancelled.set()
 
     async def call(self, runtime: Runtime, home: Path, slots: int, **content: Any) -> CallReport:
-        """Makes the call. `content` has `tool`, `arguments` and perhaps an id to `reconcile`."""
+        """Calls. `content` has `tool`, `arguments`, and perhaps `whole` or `reconcile`."""
         try:
             return await self._call(runtime, home, slots, content)
         except TenureError as refusal:
@@ -211,7 +211,7 @@ class ToolClient:
         await session.interrupt()
 
     async def _answer(self, listener: socket.socket, input_digest: str) -> None:
-        facts = "subject cwd timeout binding describes may_build can_wait_for_consent"
+        facts = "subject session_id cwd timeout binding describes may_build can_wait_for_consent"
         hello = {name: getattr(self, name) for name in facts.split()}
         while True:  # A turn that was parked dials again.
             with closing(await accept(listener, self.streams)) as pipe:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from typing import Any
 import mcp_types as types
 from mcp import MCPError
 from mcp.server.context import ServerRequestContext
-from mcp.server.lowlevel import Server
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.models import InitializationOptions
 
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
@@ -20,6 +22,7 @@ from tenure.api.service import Caller
 from tenure.extensions.broker.admission import LocalRules
 from tenure.extensions.broker.rules import without_tenant
 from tenure.extensions.callers.client import CallReport, ToolClient
+from tenure.extensions.callers.list_changes import ListChanges
 from tenure.extensions.outcomes import report_of
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.tools import Tool, installed_tools, offered_tools
@@ -43,30 +46,43 @@ class ToolServer:
         self._profile, self._rules = ExtensionProfile(home / "extensions"), LocalRules(home)
         self._calls: dict[asyncio.Task[None], ToolClient] = {}
         self._closing = asyncio.Event()
-        self.server: Server[Any] = Server(
-            "tenure", version=version("tenure"), on_list_tools=self._list, on_call_tool=self._call
+        self._host_kept_until = 0.0
+        self._changes = ListChanges(lambda subject: [t.bound_name for t in self._offered(subject)])
+        self.server: Server[Any] = _Server(
+            "tenure",
+            version=version("tenure"),
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+            on_subscriptions_listen=self._listen,
         )
 
     async def close(self, seconds: float) -> None:
         """Take no new call, let those under way end, and cancel what would outlast `seconds`."""
         self._closing.set()
+        self._changes.close()
         for share in (0.7, 0.3):
             if self._calls:
                 await asyncio.wait(self._calls, timeout=seconds * share)
             for client in self._calls.values():
                 client.cancel()
 
+    def _offered(self, subject: str) -> list[Tool]:
+        return offered_tools(self._profile, self._rules, subject)
+
     async def _list(self, ctx: _Context, _: object) -> types.ListToolsResult:
-        tools = offered_tools(self._profile, self._rules, _caller(ctx).subject)
+        tools = self._offered(subject := _caller(ctx).subject)
+        self._changes.listed(ctx, subject, [tool.bound_name for tool in tools])
         return types.ListToolsResult(tools=[_listed(tool) for tool in tools])
+
+    async def _listen(self, ctx: _Context, params: Any) -> types.SubscriptionsListenResult:
+        return await self._changes.listen(ctx, _caller(ctx).subject, params)
 
     async def _call(
         self, ctx: _Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         caller = _caller(ctx)
-        tool = next(
-            (t for t in installed_tools(self._profile) if t.bound_name == params.name), None
-        )
+        alike = (t for t in installed_tools(self._profile) if t.model_name[:55] == params.name[:-9])
+        tool = next((each for each in alike if each.bound_name == params.name), None)
         if tool is None:
             problem = "No such tool. If it was listed earlier, it has been updated: list again."
             raise MCPError(types.INVALID_PARAMS, problem)
@@ -82,8 +98,9 @@ class ToolServer:
             if self._closing.is_set():
                 raise DependencyUnavailable("The server is stopping.", "Nothing was started.")
             content = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
+            content |= {"whole": True} if tool.command.mode == "mcp" else {}
             report: asyncio.Future[CallReport] = asyncio.get_running_loop().create_future()
-            call = asyncio.create_task(self._run_call(caller, client, content, report))
+            call = asyncio.create_task(self._run_call(tool, caller, client, content, report))
             self._calls[call] = client
             call.add_done_callback(self._calls.pop)
             return _result(tool, await asyncio.shield(report))
@@ -94,21 +111,39 @@ class ToolServer:
 
     async def _run_call(
         self,
+        tool: Tool,
         caller: Caller,
         client: ToolClient,
         content: dict[str, Any],
         report: asyncio.Future[CallReport],
     ) -> None:
-        slots = self._rules.policy.current().limits.slots
+        limits = self._rules.policy.current().limits
+        keeps_server = tool.command.mode == "mcp" and tool.manifest.server.lifetime != "call"
+        linger = limits.server_idle if keeps_server else LINGER_SECONDS
         try:
             async with self._attach(caller) as runtime:
-                report.set_result(await client.call(runtime, self._home, slots, **content))
+                report.set_result(await client.call(runtime, self._home, limits.slots, **content))
+                self._host_kept_until = max(self._host_kept_until, time.monotonic() + linger)
                 if isinstance(runtime.service, LocalService):
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self._closing.wait(), LINGER_SECONDS)
+                    await self._keep_host()
         except Exception as error:
             if not report.done():
                 report.set_exception(error)
+
+    async def _keep_host(self) -> None:
+        """Waits while this process's own host may be needed. MCP servers last only as it does."""
+        while not self._closing.is_set():
+            time_left = self._host_kept_until - time.monotonic()
+            if time_left <= 0 and len(self._calls) == 1:
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), max(time_left, 0.1))
+
+
+class _Server(Server[Any]):
+    def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
+        """Says that the list of tools may change. Over HTTP, the SDK has no option for that."""
+        return super().create_initialization_options(NotificationOptions(tools_changed=True))
 
 
 def _caller(ctx: _Context) -> Caller:
@@ -136,6 +171,7 @@ def _listed(tool: Tool) -> types.Tool:
         title=tool.name,
         description=tool.description,
         input_schema=tool.parameters,
+        output_schema=tool.output_schema,
         annotations=types.ToolAnnotations(
             read_only_hint=tool.kind == "read", idempotent_hint=tool.kind != "effect"
         ),
@@ -144,9 +180,13 @@ def _listed(tool: Tool) -> types.Tool:
 
 def _result(tool: Tool, report: CallReport) -> types.CallToolResult:
     """The MCP result of a call. A passthrough's printed output is labelled apart from it."""
+    structured: dict[str, Any] | None
     if report.error:
         texts = [f"{report.outcome}: {report.error}", *report.warnings]
-        structured: dict[str, Any] = report_of(report.error)
+        # Some clients check an error's structured content against the output schema too.
+        structured = None if tool.output_schema else report_of(report.error)
+    elif tool.command.mode == "mcp":
+        return types.CallToolResult.model_validate(report.value)
     elif tool.command.mode == "passthrough":
         structured = {"result": {"exit_code": 0}}
         printed = [name for name in ("stdout", "stderr") if report.value[name]]

@@ -1,52 +1,146 @@
 """Makes an extension of an existing MCP server, from the tools that it says it has."""
 
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tomlkit
+from pydantic import ValidationError
 
-from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.files import private_folder
+from tenure.extensions.install.installer import Installer
+from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest
+from tenure.extensions.profile import ExtensionProfile, Installed, Revision
+from tenure.extensions.schemas import fault_in
+from tenure.kernel.errors import Conflict, InvalidArgument
+
+_ListTools = Callable[[str], list[Any]]
+"""Runs the installed server of this name, in its sandbox, and gives the tools that it lists."""
+_Warn = Callable[[str], object]
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
-def write_manifest(
-    folder: Path,
-    run: list[str],
-    packages: list[str],
-    sandbox: dict[str, Any],
-    tools: list[dict[str, Any]],
-) -> None:
-    manifest = {
-        "name": folder.name,
-        "version": "1",
-        "description": f"The MCP server {Path(run[0]).name}.",
-        "mode": "mcp",
-        "run": run,
-        "environment": {"requirements": packages},
-        "sandbox": sandbox,
-        "commands": {tool["name"]: _command(tool) for tool in tools},
+def draft(home: Path, name: str, **keys: Any) -> dict[str, Any]:
+    """The checked manifest of a new server, with these keys and no commands yet."""
+    if name in ExtensionProfile(home / "extensions").current().extensions:
+        raise Conflict(
+            f"{name} is installed already.",
+            f"Run `tenure ext update {name}` for its new tools, or `tenure ext remove {name}`.",
+        )
+    manifest = {"name": name, "version": "1", "mode": "mcp"} | {k: v for k, v in keys.items() if v}
+    try:
+        Manifest.model_validate(manifest)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(str(key) for key in problem["loc"] if key not in ("server", "[key]"))
+        message = problem["msg"].removeprefix("Value error, ")
+        raise InvalidArgument(
+            f"{name} cannot be added: {where and where + ': '}{message}.",
+            "See `tenure ext add-mcp --help`.",
+        ) from None
+    return manifest
+
+
+def add(
+    home: Path,
+    manifest: dict[str, Any],
+    list_tools: _ListTools,
+    warn: _Warn,
+    *,
+    trust_hints: bool = False,
+) -> Revision:
+    """Installs a `draft` with its server's tools. If they cannot be listed, nothing stays."""
+    _write(folder := _folder(home, name := manifest["name"]), manifest)
+    Installer(home).install(str(folder), trust_hints=trust_hints)
+    try:
+        return refresh(home, name, list_tools, warn)
+    except BaseException:
+        Installer(home).remove(name)
+        raise
+
+
+def was_added(home: Path, installed: Installed) -> bool:
+    """Whether `add` made this extension, so that its commands come from its server."""
+    return Path(installed.source) == _folder(home, installed.name).resolve()
+
+
+def refresh(
+    home: Path, name: str, list_tools: _ListTools, warn: _Warn, operation: str | None = None
+) -> Revision:
+    """Lists a server's tools again. The rest of its manifest stays, with the operator's edits."""
+    profile, folder = ExtensionProfile(home / "extensions"), _folder(home, name)
+    if operation and (published := profile.published_by(operation)):
+        return profile.revision(published)
+    before, edited = profile.current(), Installer(home).update(name)
+    manifest = tomllib.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
+    commands = _commands(list_tools(name), manifest.get("commands", {}), warn)
+    if commands != manifest.get("commands", {}):
+        _write(folder, manifest | {"commands": commands})
+    listed = Installer(home, operation=operation).update(name)
+    return edited if before.number < edited.number == listed.number else listed
+
+
+def _folder(home: Path, name: str) -> Path:
+    return home / "extensions" / "servers" / name
+
+
+def _write(folder: Path, manifest: dict[str, Any]) -> None:
+    (private_folder(folder) / MANIFEST).write_text(tomlkit.dumps(manifest), encoding="utf-8")
+
+
+def _commands(tools: list[Any], earlier: dict[str, Any], warn: _Warn) -> dict[str, Any]:
+    commands = {name: kept for name, kept in earlier.items() if kept.get("mode", "mcp") != "mcp"}
+    for tool in tools:
+        problem = _problem_with(tool)
+        if problem or (name := _command_name(tool["name"])) in commands:
+            called = tool.get("name") if isinstance(tool, dict) else tool
+            warn(f"The tool {called!r:.140} is left out: {problem or 'its name is taken'}.")
+        else:
+            commands[name] = _command(name, tool, earlier.get(name, {}))
+    return commands
+
+
+def _problem_with(tool: Any) -> str | None:
+    if not (isinstance(tool, dict) and isinstance(tool.get("name"), str) and tool["name"]):
+        return "it has no name"
+    if not tool["name"].isprintable():
+        return "its name is not printable"
+    for key in ("inputSchema", "outputSchema"):
+        if (schema := tool.get(key)) is None and key == "outputSchema":
+            continue
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            if key == "inputSchema" or not isinstance(schema, dict):
+                return f"its {key} is not that of an object"
+        if fault := fault_in(schema, lenient=True):
+            return f"its {key} is not a JSON Schema ({fault})"
+    if (tool.get("execution") or {}) == {"taskSupport": "required"}:
+        return "it runs only as an MCP task"
+    return None
+
+
+def _command_name(tool: str) -> str:
+    """The tool's own name if a shell and a policy can take it, or else one made from it."""
+    if re.fullmatch(COMMAND_PATTERN, tool):
+        return tool
+    readable = re.sub(r"[^A-Za-z0-9_]", "_", tool)[:64]
+    return f"{readable}_{hashlib.sha256(tool.encode()).hexdigest()[:6]}"
+
+
+def _command(name: str, tool: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    hints = tool["annotations"] if isinstance(tool.get("annotations"), dict) else {}
+    kind = "idempotent" if hints.get("idempotentHint") is True else "effect"
+    kind = "read" if hints.get("readOnlyHint") is True else kind
+    output = tool.get("outputSchema")
+    listed = {
+        "tool": None if name == tool["name"] else tool["name"],
+        "help": _UNPRINTABLE.sub("", str(tool.get("description") or "")),
+        # The stricter of the two, since the operator may have corrected a hint.
+        "kind": max(kind, earlier.get("kind", kind), key=get_args(Kind).index),
+        "input_schema": json.dumps({"type": "object"} | tool["inputSchema"]),
+        "output": None if output is None else json.dumps(output),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / MANIFEST).write_text(tomlkit.dumps(manifest), encoding="utf-8")
-
-
-def _command(tool: dict[str, Any]) -> dict[str, Any]:
-    hints = tool.get("annotations", {})
-    kind = "idempotent" if hints.get("idempotentHint") else "effect"
-    return {
-        "help": tool.get("description", ""),
-        "kind": "read" if hints.get("readOnlyHint") else kind,
-        "input_schema": _without_nulls(tool["inputSchema"]),
-    }
-
-
-def _without_nulls(schema: Any) -> Any:
-    """TOML has no null. Leaving out a rule that needs one only loosens a check the server has."""
-    if isinstance(schema, list):
-        return [_without_nulls(item) for item in schema]
-    if isinstance(schema, dict):
-        return {
-            key: _without_nulls(value)
-            for key, value in schema.items()
-            if value is not None and not (isinstance(value, list) and None in value)
-        }
-    return schema
+    return {key: value for key, value in (earlier | listed).items() if value is not None}

@@ -14,6 +14,8 @@ class ToolCaller:
         self.streams: Sequence[int] = ()
         """The caller's own stdin, stdout and stderr, if it lends them."""
         self.cwd: str | None = None
+        self.session: str | None = None
+        """The session whose MCP servers it uses, if its calls may overflow into others."""
         self.timeout: float | None = None
         self.binding: str | None = None
         """If set, the only release and settings that the caller means."""

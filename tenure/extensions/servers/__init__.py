@@ -1,0 +1,1 @@
+"""MCP servers behind extensions: keeping them running, calling them, and their results."""

@@ -1,0 +1,90 @@
+"""The MCP servers that a host keeps running: who shares which, and how many there may be."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import partial
+
+from tenure.extensions.broker.admission import Broker
+from tenure.extensions.profile import ExtensionProfile
+from tenure.extensions.run.job import Job
+from tenure.extensions.run.process import Spawner
+from tenure.extensions.run.runner import GRACE_SECONDS
+from tenure.extensions.servers.running import Launch, RunningServer
+from tenure.extensions.tools import Tool, tool_of
+from tenure.kernel.errors import RateLimited, TenureError
+from tenure.supervision.tree import SupervisionTree
+
+
+class ServerPool:
+    """Keeps one server for each key, and stops those that are idle, outdated or revoked."""
+
+    def __init__(
+        self, profile: ExtensionProfile, broker: Broker, spawner: Spawner, tree: SupervisionTree
+    ) -> None:
+        self._profile, self._broker, self._spawner, self._tree = profile, broker, spawner, tree
+        self._latest: dict[Hashable, RunningServer] = {}
+        self._running: set[RunningServer] = set()
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._latest
+
+    def take(self, key: Hashable, launch: Launch, tool: Tool, job: Job) -> RunningServer:
+        """The server for `key`, started if need be. The caller must `release` it."""
+        server = self._latest.get(key)
+        if not (server and server.takes_calls and server.launch == launch):
+            if server:
+                server.retire()
+            # It may hold a lock or a port that its successor needs.
+            replaced = [server] if server and not server.calls else []
+            after = replaced or self._make_room()
+            server = RunningServer(launch, partial(self._is_wanted, tool, job.caller.subject))
+            server.start(job, self._spawner, self._tree, after)
+            server.ended.add_done_callback(partial(self._forget, key, server))
+            self._latest[key] = server
+            self._running.add(server)
+        server.calls += 1
+        return server
+
+    async def close(self) -> None:
+        for server in self._running:
+            server.state.cancel("its host is stopping")
+        if ends := [server.ended for server in self._running]:
+            await asyncio.wait(ends, timeout=GRACE_SECONDS)
+            for end in ends:
+                end.cancel()
+            await asyncio.wait(ends)
+
+    def _make_room(self) -> list[RunningServer]:
+        """At the limit, stops and returns the server that has been idle the longest."""
+        limit = self._broker.policy.current().limits.servers
+        staying = [server for server in self._running if server.takes_calls or server.calls]
+        if len(staying) < limit:
+            return []
+        if not (idle := [server for server in staying if not server.calls]):
+            raise RateLimited(
+                f"All {limit} MCP servers that this host may run are in use.",
+                "Try again shortly, or raise `servers` under [limits] in policy.toml.",
+            )
+        oldest = min(idle, key=lambda server: server.last_used)
+        oldest.retire()
+        return [oldest]
+
+    def _is_wanted(self, tool: Tool, subject: str, server: RunningServer) -> bool:
+        idle_seconds = self._broker.policy.current().limits.server_idle
+        if not server.calls and time.monotonic() > server.last_used + idle_seconds:
+            return False
+        installed = self._profile.current().extensions.get(tool.extension.name)
+        if installed is None or installed.binding != server.launch.binding:
+            return False
+        for name in (tool.command_name, *tool.manifest.commands):
+            with suppress(TenureError):
+                self._broker.evaluate(tool_of(self._profile, installed, name).request(subject))
+                return True
+        return False
+
+    def _forget(self, key: Hashable, server: RunningServer, _: object) -> None:
+        self._running.discard(server)
+        if self._latest.get(key) is server:
+            del self._latest[key]
