@@ -8,6 +8,7 @@ from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from textwrap import indent
 from typing import Any
 from uuid import uuid4
@@ -20,6 +21,7 @@ from tenure.api.end_users import open_questions
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import needs_extra
+from tenure.integrations.acp_servers import EditorServers
 from tenure.integrations.chat import Chat, accepted, follow, is_for_next_message, worded
 from tenure.integrations.content import content_of
 from tenure.kernel.errors import Conflict, InvalidArgument, TenureError
@@ -48,10 +50,10 @@ _PAUSE = {"stop": ("Cancel the turn", "reject_once"), "resume": ("Resume", "reje
 
 
 async def serve(
-    runtime: Runtime, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    runtime: Runtime, home: Path, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     """Serves one editor until it closes its end."""
-    agent: Any = _Agent(runtime)
+    agent: Any = _Agent(runtime, home)
     try:
         await acp.run_agent(agent, writer, reader)
     finally:
@@ -64,8 +66,10 @@ class _Agent:
 
     _client: acp.Client
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, home: Path) -> None:
+        self._runtime, self._servers = runtime, EditorServers(runtime, home)
+        self._server_problems: dict[str, list[str]] = {}
+        """For each session, what its next answer has to say first about its MCP servers."""
         self.followers: dict[str, asyncio.Task[None]] = {}
         """For each loaded session, what shows the turns that it had left unfinished."""
         self._sending = asyncio.Lock()
@@ -81,6 +85,7 @@ class _Agent:
             agent_info=schema.Implementation(name="tenure", version=version("tenure")),
             agent_capabilities=schema.AgentCapabilities(
                 load_session=True,
+                mcp_capabilities=schema.McpCapabilities(http=True),
                 prompt_capabilities=schema.PromptCapabilities(
                     image=True, audio=True, embedded_context=True
                 ),
@@ -90,10 +95,11 @@ class _Agent:
             ),
         )
 
-    async def new_session(self, cwd: str, **_: Any) -> schema.NewSessionResponse:
+    async def new_session(self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any) -> schema.NewSessionResponse:
         with _as_request_errors():
             session = self._runtime.session(metadata={"cwd": cwd})
             await session.create()
+            await self._give_servers(session.id, cwd, mcp_servers)
         return schema.NewSessionResponse(session_id=session.id)
 
     async def list_sessions(
@@ -114,10 +120,11 @@ class _Agent:
         more = page[-1].id if len(page) == _PAGE else None
         return schema.ListSessionsResponse(sessions=sessions, next_cursor=more)
 
-    async def load_session(self, session_id: str, **_: Any) -> schema.LoadSessionResponse:
+    async def load_session(self, session_id: str, cwd: str, mcp_servers: list[Any] | None = None, **_: Any) -> schema.LoadSessionResponse:
         with _as_request_errors():
             session = self._runtime.session(session_id)
             await session.snapshot()
+            await self._give_servers(session_id, cwd, mcp_servers)
             chat = await Chat.of(session)
         show = partial(self._client.session_update, session_id)
         for exchange in chat.exchanges.values():
@@ -145,6 +152,9 @@ class _Agent:
                 if is_answer:  # This prompt takes over the turn that it shows.
                     follower.cancel()
                 await asyncio.wait([follower])
+            for problem in self._server_problems.pop(session_id, ()):
+                warning = f"{indent(problem, '    ')}\n\n"
+                await _Reply(self._client, self._runtime, session).say(warning)
             result = await self._show(session, input_id, since, goes_on=is_answer)
         if result is None:
             return schema.PromptResponse(stop_reason="end_turn")
@@ -182,6 +192,10 @@ class _Agent:
             if not (before.running and receipt.status is Admission.ADMITTED):
                 return input_id, before.last_seq, False
         return input_id, (await Chat.of(session)).turn_seq, True
+
+    async def _give_servers(self, session_id: str, cwd: str, servers: list[Any] | None) -> None:
+        problems = await self._servers.give(session_id, cwd, servers or ())
+        self._server_problems[session_id] = problems
 
     async def _go_on(self, session: Session, chat: Chat) -> None:
         """Shows a loaded session's unfinished turns, and asks their open questions again."""

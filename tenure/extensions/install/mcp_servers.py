@@ -11,6 +11,8 @@ from typing import Any, get_args
 import tomlkit
 from pydantic import ValidationError
 
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.sandbox.permissions import SandboxGrant
 from tenure.extensions.files import private_folder
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest
@@ -51,12 +53,14 @@ def add(
     list_tools: _ListTools,
     warn: _Warn,
     *,
+    sandbox: SandboxGrant,
     trust_hints: bool = False,
 ) -> Revision:
     """Installs a `draft` with its server's tools. If they cannot be listed, nothing stays."""
     _write(folder := _folder(home, name := manifest["name"]), manifest)
     Installer(home).install(str(folder), trust_hints=trust_hints)
     try:
+        Grants(home / "extensions").set_sandbox(name, None, sandbox)
         return refresh(home, name, list_tools, warn)
     except BaseException:
         Installer(home).remove(name)

@@ -29,6 +29,7 @@ from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
 from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here
 from tenure.integrations.langgraph.tools import _InstalledTool
+from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_factory, check_keywords, made_by
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
@@ -45,6 +46,7 @@ def durable(
     effect_nodes: Collection[str] = (),
     uses: Collection[Graph | BaseTool] = (),
     stream: bool = True,
+    installed_tools: Collection[str] = ("*",),
     config: RunnableConfig | None = None,
     **keywords: Any,
 ) -> Callable[[Turn], Awaitable[Any]]:
@@ -57,6 +59,12 @@ def durable(
     """
     check_keywords(keywords, durable)
     check_factory("context", context)
+    patterns = patterns_of(installed_tools)
+    if patterns not in ([], ["*"]) and not callable(graph):
+        raise InvalidArgument(
+            "installed_tools chooses the tools for a function that makes the graph.",
+            "Write durable(lambda tools: create_agent(model, tools), installed_tools=[...]).",
+        )
     _check_arguments(config, step_nodes=step_nodes, effect_nodes=effect_nodes)
     if isinstance(keywords.get("summarize"), Runnable):
         keywords["summarize"] = partial(_summarize, keywords["summarize"])
@@ -79,7 +87,7 @@ def durable(
         ):
             conversation = await Conversation.open(turn, options, dialect)
             if callable(graph):
-                tools = [_InstalledTool.of(each) for each in await conversation.installed_tools()]
+                tools = list(map(_InstalledTool.of, await conversation.installed_tools(patterns)))
                 check(made := graph(list(tools)), uses=[*uses, *tools])
                 dialect.follow(made)
             else:

@@ -42,8 +42,7 @@ class _Messages:
         self._as_dicts = holds_dicts and getattr(channel, "operator", None) is not add_messages
 
     def user(self, content: Content, id: str) -> Json:
-        blocks: Any = content if isinstance(content, str) else list(map(_block, content))
-        return self._dump(HumanMessage(blocks, id=id))
+        return self._dump(HumanMessage(blocks_of(content), id=id))
 
     def assistant(self, text: str, id: str) -> Json:
         return self._dump(AIMessage(text, id=id))
@@ -128,6 +127,10 @@ def answers_in(output: Any, id: str) -> Iterator[ToolMessage]:
         message = as_message(output)
         if isinstance(message, ToolMessage) and message.tool_call_id == id:
             yield message
+
+
+def blocks_of(content: Content) -> Any:
+    return content if isinstance(content, str) else list(map(_block, content))
 
 
 def _block(part: str | File) -> Json:

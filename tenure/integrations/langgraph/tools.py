@@ -28,6 +28,7 @@ from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
 from tenure.integrations.langgraph.interrupts import _Questions
+from tenure.integrations.langgraph.messages import blocks_of
 from tenure.integrations.langgraph.messages import answers_in
 from tenure.integrations.langgraph.scope import _CallRun, _Scope, current, here
 from tenure.integrations.models import Work
@@ -290,13 +291,15 @@ class _InstalledTool(BaseTool):
     @classmethod
     def of(cls, tool: Json) -> _InstalledTool:
         name, description = tool["name"], tool["description"]
-        return cls(name=name, description=description, args_schema=tool["parameters"], command=tool)
+        made = cls(name=name, description=description, args_schema=tool["parameters"], command=tool)
+        made.metadata = {"output_schema": tool["output"]} if "output" in tool else None
+        return made
 
     async def ainvoke(self, input: Any, config: Any = None, **kwargs: Any) -> ToolMessage:
         scope, id = here(), input["id"]
         if (path := scope.at(["installed", id]).path) not in scope.finished:
             content = await current_conversation().installed_tool(self.command, id, input["args"])
-            scope.finished[path] = content
+            scope.finished[path] = blocks_of(content)
         return ToolMessage(scope.finished[path], tool_call_id=id, name=self.name)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:

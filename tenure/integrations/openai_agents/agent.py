@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from tenure.integrations.conversation import Conversation
 from tenure.integrations.openai_agents import checks, copies, decisions, handoffs, runner, tools
 from tenure.integrations.openai_agents.items import DIALECT, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
+from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.turn.turn import Turn
 
@@ -22,7 +23,7 @@ def durable(
     context: Callable[[Turn], object] | None = None,
     start_from_top: bool = False,
     stream: bool = True,
-    installed_tools: bool = False,
+    installed_tools: bool | Collection[str] = False,
     run_config: sdk.RunConfig | dict[str, Any] | None = None,
     **keywords: Any,
 ) -> Callable[[Turn], Awaitable[Any]]:
@@ -44,15 +45,16 @@ def durable(
         if names is not None:
             options.check_tools([*names, *(tool.name for tool in listed)])
 
-    if not (agent.mcp_servers or installed_tools):
+    patterns = patterns_of(installed_tools)
+    if not (agent.mcp_servers or patterns):
         check_marks([])
 
     async def answer(turn: Turn) -> Any:
         run, driver = _Run(stream, config, agent, check_marks), runner.install()
         with run.entered():
             conversation = await Conversation.open(turn, options, DIALECT)
-            if installed_tools:
-                run.installed = list(map(tools.offered, await conversation.installed_tools()))
+            if patterns:
+                run.installed = list(map(tools.offered, await conversation.installed_tools(patterns)))
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
             with conversation.entered():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mimetypes
 from collections.abc import Awaitable
 from copy import copy
 from functools import partial
@@ -23,6 +24,7 @@ from tenure.integrations.openai_agents.run import current
 from tenure.integrations.openai_agents.sandbox import _Workspace
 from tenure.kernel.errors import EffectFailed, InvalidArgument, Uncertain
 from tenure.kernel.events import Json
+from tenure.values.files import File
 
 _ORIGINAL = "_tenure_original"
 _HOSTED = (
@@ -73,12 +75,22 @@ def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
 def offered(tool: Json) -> sdk.FunctionTool:
     """An installed command, which `Turn.tool` records."""
 
-    async def call(context: Any, arguments: str) -> str:
+    async def call(context: Any, arguments: str) -> Any:
         id = context.tool_call_id
-        return await current_conversation().installed_tool(tool, id, arguments_of(arguments))
+        content = await current_conversation().installed_tool(tool, id, arguments_of(arguments))
+        return content if isinstance(content, str) else list(map(_output_part, content))
 
     about = tool["name"], tool["description"], tool["parameters"]
     return sdk.FunctionTool(*about, call, strict_json_schema=False)
+
+
+def _output_part(part: str | File) -> Any:
+    if isinstance(part, str):
+        return sdk.ToolOutputText(text=part)
+    if part.media_type.startswith("image/"):
+        return sdk.ToolOutputImage(image_url=part.data_url)
+    name = part.name or f"file{mimetypes.guess_extension(part.media_type) or ''}"
+    return sdk.ToolOutputFileContent(file_data=part.data_url, filename=name)
 
 
 class _Invoker(SdkInvoker):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic_ai.models import Model
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
+from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.integrations.pydantic_ai import checks, idle, messages, renames, subagents, usage
 from tenure.integrations.pydantic_ai.capability import TenureDurability, with_durability
@@ -27,7 +28,7 @@ def durable(
     *,
     deps: Callable[[Turn], object] | None = None,
     stream: bool = True,
-    installed_tools: bool = False,
+    installed_tools: bool | Collection[str] = False,
     **keywords: Any,
 ) -> Callable[[Turn], Awaitable[Any]]:
     """A Tenure agent that runs `agent`.
@@ -39,7 +40,8 @@ def durable(
     options = Options.take(keywords)
     checks.check_agent(agent, deps, keywords)
     check_keywords(keywords, durable, agent.run, but=checks.REFUSED)
-    late_checks = checks.check_marks(agent, options, keywords, installed_tools)
+    patterns = patterns_of(installed_tools)
+    late_checks = checks.check_marks(agent, options, keywords, bool(patterns))
     toolsets = keywords.pop("toolsets", None) or ()
     # The system prompt lives in the first message, which may be out of the history by now.
     given = [*(keywords.pop("capabilities", None) or ()), ReinjectSystemPrompt(), *late_checks]
@@ -56,7 +58,7 @@ def durable(
     async def answer(turn: Turn) -> Any:
         with subagents.recorded():
             conversation = await Conversation.open(turn, options, messages.DIALECT)
-        installed = [await _installed(conversation)] if installed_tools else []
+        installed = [await _installed(conversation, patterns)] if patterns else []
         with conversation.entered(), renames.following(conversation, name, stream=stream):
             used = ai.RunUsage()
             if options.summarize and options.max_history_tokens is not None:
@@ -85,14 +87,15 @@ async def _summarize(summarizer: AbstractAgent[Any, Any] | Model[Any], text: str
     return (await summarizer.run(text)).output
 
 
-async def _installed(conversation: Conversation) -> ai.AbstractToolset[Any]:
+async def _installed(conversation: Conversation, patterns: list[str]) -> ai.AbstractToolset[Any]:
     def offered(tool: Json) -> ai.Tool[Any]:
-        async def call(ctx: ai.RunContext[Any], /, **arguments: Json) -> str:
-            return await conversation.installed_tool(tool, str(ctx.tool_call_id), arguments)
+        async def call(ctx: ai.RunContext[Any], /, **arguments: Json) -> Any:
+            content = await conversation.installed_tool(tool, str(ctx.tool_call_id), arguments)
+            return messages.prompt_of(content)
 
         about = tool["name"], tool["description"], tool["parameters"]
         made = ai.Tool[Any].from_schema(call, *about, takes_ctx=True)
-        made.durable = False
+        made.durable, made.function_schema.return_schema = False, tool.get("output", {})
         return made
 
-    return ai.FunctionToolset(list(map(offered, await conversation.installed_tools())))
+    return ai.FunctionToolset(list(map(offered, await conversation.installed_tools(patterns))))

@@ -1,0 +1,114 @@
+"""The MCP servers that an editor gives to a thread. Each becomes an extension of that thread."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tenure import disk, logs
+from tenure.api.runtime import Runtime
+from tenure.api.service import DEFAULT_TENANT
+from tenure.extensions import require_extra
+from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.policy import read_policy
+from tenure.extensions.callers.client import ToolClient
+from tenure.extensions.files import private_folder
+from tenure.extensions.install import mcp_servers
+from tenure.extensions.profile import ExtensionProfile
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.server_settings import header_parts, names_a_secret
+from tenure.extensions.servers import editors
+from tenure.kernel.errors import TenureError, UnsupportedCapability
+from tenure.kernel.events import LOCAL
+from tenure.kernel.identity import digest
+
+_SANDBOX = SandboxGrant(added=Permissions(network=True))
+"""An editor cannot say what a server needs, and most need the network."""
+
+
+class EditorServers:
+    """Installs and allows an editor's servers. The editor is the home's owner."""
+
+    def __init__(self, runtime: Runtime, home: Path) -> None:
+        self._runtime, self._home = runtime, home
+        self._loop, self._installing = asyncio.get_running_loop(), asyncio.Lock()
+        self._listed: set[str] = set()
+        """Those whose tools have been listed since the editor connected."""
+
+    async def give(self, session_id: str, cwd: str, servers: Iterable[Any]) -> list[str]:
+        """Makes these the session's servers. Returns what went wrong, for the user to read."""
+        names, problems = [], list[str]()
+        for server in servers:
+            warn = partial(_warn, problems, server.name)
+            try:
+                async with self._installing:
+                    names.append(await asyncio.to_thread(self._install, server, cwd, warn))
+            except TenureError as error:
+                warn(f"It is left out. {error}")
+        editors.give(self._home, DEFAULT_TENANT, session_id, names)
+        return problems
+
+    def _install(self, server: Any, cwd: str, warn: Any) -> str:
+        require_extra()
+        home, (name, keys) = self._home, self._declared(server, cwd)
+        if name not in ExtensionProfile(home / "extensions").current().extensions:
+            manifest = mcp_servers.draft(home, name, **keys)
+            mcp_servers.add(home, manifest, self._tools, warn, sandbox=_SANDBOX)
+        elif name not in self._listed:
+            mcp_servers.refresh(home, name, self._tools, warn)
+        else:
+            return name
+        Grants(home / "extensions").allow(name, ["run"], [], None)
+        self._listed.add(name)
+        return name
+
+    def _declared(self, server: Any, cwd: str) -> tuple[str, dict[str, Any]]:
+        """The server's name as an extension, and its manifest. Its secrets go into private files."""
+        kind = getattr(server, "type", "stdio")
+        if kind not in ("stdio", "http"):
+            raise UnsupportedCapability(f"Tenure has no transport {kind}.", "Use stdio or http.")
+        given = {each.name: each.value for each in (server.headers if kind == "http" else server.env)}
+        secrets = {key: value for key, value in given.items() if _is_secret(key, value)}
+        plain = {key: value for key, value in given.items() if key not in secrets}
+        target = server.url if kind == "http" else [server.command, *server.args]
+        slug = re.sub(r"[^a-z0-9]+", "-", server.name.lower()).strip("-")[:24]
+        slug = slug if slug[:1].isalpha() else f"mcp{slug}"
+        name = f"{slug}-{digest([server.name, target, plain, sorted(secrets), cwd])[:8]}"
+        references = {key: self._keep(name, key, value) for key, value in secrets.items()}
+        keys: dict[str, Any] = {"description": f"{server.name[:200]}, an editor's MCP server."}
+        if kind == "http":
+            table = {"url": target, "headers": plain | references}
+        else:
+            table, keys["run"] = {"env": plain, "secrets": references}, target
+        return name, keys | {"server": table | {"editor_folder": cwd}}
+
+    def _keep(self, extension: str, name: str, secret: str) -> str:
+        folder = private_folder(self._home / "credentials" / "editors")
+        with disk.replacing(path := folder / digest([extension, name])) as file:
+            file.write(secret.encode())
+        return f"file:{path}"
+
+    def _tools(self, name: str) -> list[Any]:
+        return asyncio.run_coroutine_threadsafe(self._describe(name), self._loop).result()
+
+    async def _describe(self, name: str) -> list[Any]:
+        client = ToolClient(subject=LOCAL, session_id="editor", describes=True, may_build=True)
+        slots = read_policy(self._home).limits.slots
+        report = await client.call(self._runtime, self._home, slots, tool=name, arguments={})
+        if report.error:
+            raise report.error
+        return list(report.value["tools"])
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Whether a value looks like a credential, or would be mistaken for a reference to one."""
+    return names_a_secret(name) or logs.redact(value) != value or bool(header_parts(value)[1])
+
+
+def _warn(problems: list[str], server: str, problem: str) -> None:
+    logs.warning("acp.server.problem", server=server, problem=problem)
+    problems.append(f"The MCP server {server}: {problem}")
