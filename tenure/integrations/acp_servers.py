@@ -17,7 +17,6 @@ from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import ToolClient
 from tenure.extensions.files import private_folder
-from tenure.extensions.install import mcp_servers
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
 from tenure.extensions.server_settings import header_parts, names_a_secret
@@ -54,6 +53,8 @@ class EditorServers:
 
     def _install(self, server: Any, cwd: str, warn: Any) -> str:
         require_extra()
+        from tenure.extensions.install import mcp_servers
+
         home, (name, keys) = self._home, self._declared(server, cwd)
         if name not in ExtensionProfile(home / "extensions").current().extensions:
             manifest = mcp_servers.draft(home, name, **keys)

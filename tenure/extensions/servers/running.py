@@ -28,7 +28,7 @@ from tenure.supervision.tree import SupervisionTree
 if TYPE_CHECKING:
     from tenure.extensions.run.mcp_client import Connection
 
-_CHECK_SECONDS = 0.5
+CHECK_SECONDS = 0.5
 """How often a server asks whether it is still wanted."""
 PING_SECONDS = 5.0
 """How long a server has to show, after a cancel, that the cancelled call is not blocking it."""
@@ -164,7 +164,7 @@ class RunningServer:
             connection.lost.add_done_callback(lambda _: self.retire())
             over.remove(connection.lost)
         while not any(each.done() for each in over):
-            await wait_for_any(over, _CHECK_SECONDS)
+            await wait_for_any(over, CHECK_SECONDS)
             if not self._is_wanted(self):
                 self.retire()
             if self._is_suspect and not self._retired:
