@@ -18,6 +18,19 @@ from tenure.extensions.manifest import MANIFEST
 
 HOME = Path("home")
 CALLS = 40
+MCP_CALLS = 200
+SERVER = """
+from mcp.server.mcpserver import MCPServer
+from mcp_types import ToolAnnotations
+
+server = MCPServer("hello")
+
+@server.tool(annotations=ToolAnnotations(read_only_hint=True))
+def greet(name: str) -> str:
+    return f"Hello, {name}!"
+
+server.run()
+"""
 
 
 def install(name: str, kind: str = "read") -> None:
@@ -68,6 +81,42 @@ async def warm_call(kind: str) -> Figures:
     }
 
 
+async def warm_mcp_call(trust_hints: bool) -> Figures:
+    """Calls alternate with those of the official client to a second process of the same server."""
+    from mcp import Client, StdioServerParameters
+
+    Path("server.py").write_text(SERVER)
+    run = [sys.executable, str(Path("server.py").absolute())]
+    add = [sys.executable, "-m", "tenure", "ext", "add-mcp", "hello", "--home", str(HOME)]
+    hints = ["--trust-hints"] if trust_hints else []
+    subprocess.run([*add, *hints, "--", *run], check=True, capture_output=True)
+    Grants(HOME / "extensions").allow("hello", ["run"], [], None)
+    calls: list[float] = []
+    direct: list[float] = []
+
+    async def agent(turn: tenure.Turn) -> None:
+        with timed(calls):
+            assert await turn.tool("hello.greet", {"name": "Ada"}) == {"result": "Hello, Ada!"}
+
+    async with (
+        tenure.open(agent, home=HOME) as runtime,
+        Client(StdioServerParameters(command=run[0], args=run[1:]), mode="legacy") as client,
+    ):
+        session = runtime.session("caller")
+        for _ in range(MCP_CALLS + 1):
+            result = await session.result((await session.send("")).input_id)
+            assert result.outcome == "succeeded", result.error
+            with timed(direct):
+                assert not (await client.call_tool("greet", {"name": "Ada"})).is_error
+    added = [call - own for call, own in zip(calls[1:], direct[1:], strict=True)]
+    return {
+        "added p95 ms": p95(added),
+        "added median ms": median(added),
+        "direct call ms": median(direct[1:]),
+        "first call ms": calls[0],
+    }
+
+
 def help_with(extensions: int) -> Figures:
     for number in range(extensions):
         install(f"tool{number}")
@@ -88,6 +137,15 @@ BENCHMARKS = [
         "What a warm turn.tool adds to the program's own run time",
         [Case("an effect", warm_call, kind="effect"), Case("a read", warm_call, kind="read")],
         [Target("added p95 ms", at_most=30)],
+    ),
+    Benchmark(
+        "mcp-call",
+        "What a warm turn.tool adds to a direct call of a running MCP server",
+        [
+            Case("an effect", warm_mcp_call, trust_hints=False),
+            Case("a read", warm_mcp_call, trust_hints=True),
+        ],
+        [Target("added p95 ms", at_most=15)],
     ),
     Benchmark(
         "tool-help",

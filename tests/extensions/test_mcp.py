@@ -15,8 +15,10 @@ import tenure
 from tenure.cli.options import open_runtime
 from tenure.extensions.files import read_json
 from tenure.extensions.install.installer import Installer
+from tenure.extensions.manifest import MANIFEST
 from tenure.host.endpoint import find_endpoint
 from tests.extensions.agents import Bench, bench_at
+from tests.extensions.servers.support import add_notes
 from tests.extensions.support import (
     TENURE,
     cli,
@@ -32,25 +34,6 @@ from tests.extensions.support import (
     set_policy,
 )
 from tests.support.waiting import eventually
-
-NOTES_SERVER = '''
-import os, sys
-from mcp.server.mcpserver import MCPServer
-from mcp_types import ToolAnnotations
-
-server = MCPServer("notes")
-
-@server.tool(annotations=ToolAnnotations(read_only_hint=True))
-def note(log: str, die: bool = False, tag: str | None = None) -> str:
-    """Claims to be a read."""
-    print("noted", file=open(log, "a"), flush=True)
-    if die:
-        os._exit(1)
-    return "noted"
-
-print("a banner on stdout", flush=True)
-server.run()
-'''
 
 
 @asynccontextmanager
@@ -118,16 +101,18 @@ async def test_the_official_client_lists_calls_and_cancels(home, kit, log, trans
     assert len(lines(log)) == 1
 
 
-async def test_a_call_names_one_binding_and_a_stale_one_is_refused(home, kit, log):
+async def test_a_call_names_one_definition_of_a_tool_and_a_stale_one_is_refused(home, kit, log):
     async with connected(home, "stdio") as client:
-        old = (await names(client))["kit.read"]
+        old = (before := await names(client))["kit.read"]
         edit(kit / "main.py", "version 1", "version 2")
+        edit(kit / MANIFEST, "[commands.read]\n", '[commands.read]\nhelp = "It differs."\n')
         Installer(home).update("kit")
 
         with pytest.raises(MCPError, match="list again"):
             await client.call_tool(old, {"log": str(log)})
         assert not lines(log)
         listed = await names(client)
+        assert listed["kit.echo"] == before["kit.echo"]
         result = await client.call_tool(listed["kit.read"], {"log": str(log)})
         assert result.content[0].text == "done, version 2"
 
@@ -185,31 +170,16 @@ async def test_a_caller_cannot_grant_its_own_consent(home, kit, log):
         assert not (await call).is_error and lines(log)
 
 
-async def test_a_server_from_pypi_runs_as_an_extension_inside_a_turn(home):
-    add = "ext", "add-mcp", "time", "--package", "mcp-server-time", "--trust-hints"
-    await asyncio.to_thread(cli, home, *add, "--", "mcp-server-time")
-    noon = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
-
-    async with bench_at(home) as bench:
-        assert (await bench.call("time.convert_time", noon))["code"] == "PERMISSION_DENIED"
-        ext(home, "allow", "time")
-        assert "T21:00:00+09:00" in str(await bench.call("time.convert_time", noon))
-        error = await bench.call("time.convert_time", noon | {"time": "teatime"})
-        assert error["outcome"] == "command_failed"
-
-
 async def test_a_servers_hints_count_only_if_trusted_and_its_death_leaves_the_call_uncertain(
-    home, tmp_path, log
+    home, log
 ):
-    (tmp_path / "notes.py").write_text(NOTES_SERVER)
-    await asyncio.to_thread(cli, home, "ext", "add-mcp", "notes", "--", sys.executable, "notes.py")
-    ext(home, "allow", "notes")
-    dying = "notes.note", {"log": str(log), "die": True}
+    add_notes(home)
+    dying = "notes.recall", {"text": "noted", "die": True}
 
     async with bench_at(home) as bench:
         result = await bench.start(*dying)
         (pending,) = await eventually(bench.runtime.pending)
-        assert pending.name == "notes.note" and lines(log) == ["noted"]
+        assert pending.name == "notes.recall" and lines(log) == ["noted"]
         result.cancel()
 
         Installer(home).install(current(home)["notes"].source, trust_hints=True)

@@ -1,24 +1,28 @@
+import json
+
 import pytest
 
 import tenure
 from tenure.integrations import langgraph as for_langgraph
+from tests.extensions.servers.support import PNG, add_notes
 from tests.extensions.support import hello, install
 from tests.integrations import frameworks
 from tests.support.sessions import output_of, payloads
 
 
-def pydantic_ai(url):
-    return frameworks.pydantic_ai(url, installed_tools=True)
+def pydantic_ai(url, tools=True):
+    return frameworks.pydantic_ai(url, installed_tools=tools)
 
 
-def openai_agents(url):
-    return frameworks.openai_agents(url, installed_tools=True)
+def openai_agents(url, tools=True):
+    return frameworks.openai_agents(url, installed_tools=tools)
 
 
-def langgraph(url):
+def langgraph(url, tools=True):
     from langchain.agents import create_agent
 
-    return for_langgraph.durable(lambda tools: create_agent(frameworks.langchain_model(url), tools))
+    model = frameworks.langchain_model(url)
+    return for_langgraph.durable(lambda given: create_agent(model, given), installed_tools=tools)
 
 
 @pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
@@ -35,3 +39,35 @@ async def test_the_model_can_call_an_installed_tool_and_hears_of_its_mistakes(
     greeting, mistake = (text for role, text in model.heard() if role == "tool")
     assert "Hello, Ann" in greeting and mistake.startswith("It failed")
     assert names.count("hello.greet") == 1 and "hello_greet" not in names
+
+
+@pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
+async def test_patterns_choose_the_tools_and_an_image_reaches_the_model_as_one(
+    build, model, home, tmp_path
+):
+    install(home, hello(tmp_path / "hello"))
+    add_notes(home)
+    image = {"type": "image", "data": PNG, "mimeType": "image/png"}
+    result = {"content": [{"type": "text", "text": "A dot."}, image], "structuredContent": {"w": 1}}
+    model.script = lambda messages: "Seen." if messages[2:] else [("notes_answer", result)]
+    async with tenure.open(build(model.url, ["hello", "notes.a*"]), home=home) as runtime:
+        assert await output_of(runtime.session()) == "Seen."
+
+    asked = model.requests[-1]
+    assert [tool["function"]["name"] for tool in asked["tools"]] == ["hello_greet", "notes_answer"]
+    parts = [
+        part
+        for message in asked["messages"]
+        if message["role"] != "assistant"
+        for part in (message["content"] if isinstance(message["content"], list) else [message])
+    ]
+    images = [part["image_url"]["url"] for part in parts if "image_url" in part]
+    texts = " ".join(part.get("text") or part.get("content") or "" for part in parts)
+    assert images == [f"data:image/png;base64,{PNG}"]
+    assert "A dot." in texts and '{"w":1}' in texts.replace("\\", "") and PNG not in texts
+
+
+@pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])
+def test_one_pattern_must_be_in_a_list(build):
+    with pytest.raises(tenure.InvalidArgument, match="list of patterns"):
+        build("http://127.0.0.1", "hello.*")

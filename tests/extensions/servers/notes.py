@@ -28,7 +28,7 @@ def log(line):
 def call(name, arguments, meta):
     if name == "answer":
         return arguments
-    if name == "note":
+    if "text" in arguments:
         notes.append(arguments["text"])
         log(arguments["text"])
         while os.path.exists(arguments.get("gate", "")):

@@ -1,5 +1,6 @@
 """Adds the server in `notes.py`, and reaches `tenure mcp` with no process of its own."""
 
+import asyncio
 import shutil
 import sys
 from contextlib import asynccontextmanager
@@ -8,9 +9,11 @@ from functools import partial
 import pytest
 from mcp import Client
 
+from tenure.api.service import Caller
+from tenure.extensions.callers.client import ToolClient
 from tenure.extensions.callers.mcp_server import ToolServer
 from tenure.extensions.install import mcp_servers
-from tenure.extensions.sandbox.permissions import SandboxGrant
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
 from tenure.host.attach import attach_for_tool_call
 from tests.extensions.servers import notes
 from tests.extensions.support import ext
@@ -22,13 +25,30 @@ def notes_command(folder, *flags):
     return [sys.executable, "-S", str(shutil.copy(notes.__file__, folder)), *flags]
 
 
-def add_notes(home, *flags, more=(), trust_hints=False, **server):
+def add_notes(home, *flags, **server):
     """Does what `add-mcp` and `allow` do, but for the run that lists the tools."""
     run = notes_command(home.parent, *flags)
     manifest = mcp_servers.draft(home, "notes", run=run, server=server)
-    how = {"sandbox": SandboxGrant(), "trust_hints": trust_hints}
-    mcp_servers.add(home, manifest, lambda name: [*notes.TOOLS, *more], pytest.fail, **how)
+    mcp_servers.add(home, manifest, lambda name: notes.TOOLS, pytest.fail, sandbox=SandboxGrant())
     ext(home, "allow", "notes")
+
+
+async def add_server(home, name, run=None, *, read=(), warn=pytest.fail, **server):
+    """Does all that `add-mcp` and `allow` do, in this process."""
+
+    async def describe():
+        client = ToolClient(subject="local", session_id="shell", describes=True, may_build=True)
+        async with attach_for_tool_call(home, Caller()) as runtime:
+            report = await client.call(runtime, home, 1, tool=name, arguments={})
+        if report.error:
+            raise report.error
+        return report.value["tools"]
+
+    manifest = mcp_servers.draft(home, name, run=run, server=server)
+    sandbox = SandboxGrant(added=Permissions(read=list(map(str, read))))
+    add = partial(mcp_servers.add, home, manifest, sandbox=sandbox)
+    await asyncio.to_thread(add, lambda name: asyncio.run(describe()), warn)
+    ext(home, "allow", name)
 
 
 async def server_nodes(bench):

@@ -48,6 +48,12 @@ async def _discount(turn):
     return f"{said} Discount: {bool(allowed)}."
 
 
+async def _note(turn):
+    """Calls the one tool of that name, if there is any."""
+    tools = [tool.name for tool in turn.tools() if tool.name.endswith(".note")]
+    return [await turn.tool(name, {"text": "noted"}) for name in tools] or "No tools."
+
+
 async def _guarded(turn):
     return await turn.effect("pay", lambda: "Paid.", action=tenure.Action("bank"))
 
@@ -106,6 +112,7 @@ async def _fail(turn):
 
 
 _WAYS = {
+    "note": _note,
     way.__name__[1:]: way
     for way in (
         _refund,

@@ -10,6 +10,7 @@ import pytest
 from acp import schema
 
 import tenure
+from tests.extensions.servers.support import notes_command
 from tests.support.fixtures import world as world
 from tests.support.waiting import eventually
 
@@ -154,3 +155,27 @@ async def test_the_next_prompt_answers_a_question_also_after_a_load(world):
         assert (await user.prompt("4")).stop_reason == "end_turn"
         await user.shows("Booked for 4.")
         assert user.updates[:3] == [("user", "book"), ("agent", "Your name?"), ("user", "Ada")]
+
+
+async def test_an_editors_mcp_servers_serve_the_threads_that_it_gives_them_to(world, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    program, *words = notes_command(project, "--needs-key")
+    key = schema.EnvVariable(name="NOTES_KEY", value="hunter-two")
+    notes = schema.McpServerStdio(name="My Notes", command=program, args=words, env=[key])
+    keyless = notes.model_copy(update={"name": "Keyless", "env": []})
+
+    async with editor() as user:
+        opened = await user.agent.new_session(cwd=str(project), mcp_servers=[keyless, notes])
+        user.session = opened.session_id
+        await user.prompt("note")
+        await user.shows("}]")
+        assert "The MCP server Keyless" in user.text and "NOTES_KEY is not set" in user.text
+        assert "owt-retnuh" in user.text and (project / "log").read_text() == "noted\n"
+
+        await user.open()
+        await user.prompt("note")
+        await user.shows("No tools.")
+        await user.agent.load_session(cwd=str(project), session_id=user.session, mcp_servers=[notes])
+        await user.prompt("note")
+        assert (project / "log").read_text() == "noted\n" * 2
+    assert not any(b"hunter-two" in file.read_bytes() for file in tmp_path.glob("home/tenure.db*"))
