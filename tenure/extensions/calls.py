@@ -29,9 +29,12 @@ from tenure.extensions.sandbox.hints import hint_for
 from tenure.extensions.sandbox.permissions import Permissions, host_of
 from tenure.extensions.sandbox.sandboxes import Sandbox
 from tenure.extensions.scope import ToolScope
+from tenure.extensions.servers import call as server_call
+from tenure.extensions.servers import editors
+from tenure.extensions.servers.pool import ServerPool
 from tenure.extensions.supervised import in_tree
 from tenure.extensions.tools import Tool, find_tool, tool_of
-from tenure.kernel.errors import Conflict, TenureError
+from tenure.kernel.errors import Conflict, PermissionDenied, TenureError
 from tenure.kernel.events import ToolFinished
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done
@@ -47,6 +50,7 @@ class ToolContext(NamedTuple):
     broker: Broker
     spawner: Spawner
     environments: Environments
+    servers: ServerPool
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Plan:
     timeout: float
     has_reconcile: bool
     pin: str
+    is_mcp: bool = False
 
 
 class ToolCall:
@@ -79,10 +84,11 @@ class ToolCall:
             if caller.describes:
                 tool = tool_of(profile, revision[name], None)
             else:
-                tool = find_tool(profile, revision, name)
+                self._check_owner(tool := find_tool(profile, revision, name))
             if caller.binding not in (None, tool.extension.binding):
                 raise Conflict(f"{tool.name} has just been updated.", "Look at it, and call again.")
             request = tool.request(caller.subject, tool.checked(arguments))
+            request = replace(request, is_setup=caller.describes and caller.may_build)
             checks.amounts(request.spend, "What it spends")
             timeout = caller.timeout or tool.command.timeout
             with self._supervised(tool.name, timeout) as state:
@@ -108,6 +114,7 @@ class ToolCall:
                 max(timeout - (time.monotonic() - began), 0),
                 tool.command.reconcile is not None,
                 state.id,
+                tool.command.mode == "mcp",
             )
 
     def unpin(self, plan: Plan) -> None:
@@ -195,9 +202,7 @@ class ToolCall:
             )
             try:
                 await state.unless_stopped(self._ensure_environment(tool, request))
-                await context.spawner.sandboxes.check(job.sandbox)
-                ending = await runner.run(job, context.spawner)
-                self._add_hint(ending.error, tool, job.sandbox)
+                ending = await self._run_job(job, tool)
             except TenureError as error:
                 ending = job.failure(error)
             except asyncio.CancelledError:
@@ -207,6 +212,28 @@ class ToolCall:
                 raise
             self._record_outcome(state, ending, action_id, is_helper)
         return ending
+
+    async def _run_job(self, job: Job, tool: Tool) -> Ending:
+        context, is_server = self._context, tool.command.mode == "mcp"
+        on_server = partial(
+            server_call.run, job, tool, self._scope, context.servers, context.broker
+        )
+        if is_server and tool.manifest.server.url:  # Nothing runs here, so it has no sandbox.
+            return await on_server()
+        await context.spawner.sandboxes.check(job.sandbox)
+        ending = await (on_server() if is_server else runner.run(job, context.spawner))
+        self._add_hint(ending.error, tool, job.sandbox)
+        return ending
+
+    def _check_owner(self, tool: Tool) -> None:
+        turn = self._scope.turn
+        if tool.manifest.server.editor_folder and not tool.is_for(
+            editors.given_to(self._context.home, turn.tenant, turn.session_id)
+        ):
+            raise PermissionDenied(
+                f"{tool.extension.name} is an editor's MCP server, and was not given to this session.",
+                "To use that server here, add it with `tenure ext add-mcp`.",
+            )
 
     def _sandbox(self, tool: Tool) -> Sandbox:
         """What the manifest asks for and has been granted, and the host of the tool's resource."""
@@ -230,7 +257,7 @@ class ToolCall:
             permissions,
             grant.is_off,
             tuple(filter(None, folders)),
-            self._caller.cwd or os.getcwd(),
+            tool.manifest.server.editor_folder or self._caller.cwd or os.getcwd(),
             writes_cwd=any(each.kind != "read" for each in commands)
             or (is_server and tool.kind != "read"),
         )
@@ -255,6 +282,7 @@ class ToolCall:
         build = Request(
             request.caller, tool.name, "build", reads_only=True, publisher=request.publisher
         )
+        build = replace(build, is_setup=request.is_setup)
         self._caller.progress("Preparing its environment", None)
         await context.broker.admit(build, self._scope.audit)
         await context.environments.prepare(folder, tool.extension.digest)

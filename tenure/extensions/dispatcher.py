@@ -28,6 +28,8 @@ from tenure.extensions.run.process import Spawner
 from tenure.extensions.sandbox.sandboxes import OffLimits, Sandboxes
 from tenure.extensions.scope import NotSent, ToolScope
 from tenure.extensions.server_settings import header_parts
+from tenure.extensions.servers import editors, results
+from tenure.extensions.servers.pool import ServerPool
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import TenureError, Uncertain
 from tenure.kernel.events import ToolPlanned
@@ -53,11 +55,14 @@ class Toolbox:
         profile = ExtensionProfile(root)
         spawner = Spawner(root / "leases", Sandboxes(home, self._off_limits))
         broker, environments = Broker(home, reveal), Environments(profile, spawner)
-        self.context = ToolContext(home, tree, profile, broker, spawner, environments)
+        servers = ServerPool(profile, broker, spawner, tree)
+        self.context = ToolContext(home, tree, profile, broker, spawner, environments, servers)
         self._hosts_own, self._has_extra = off_limits, False
 
     def offered_to(self, turn: Turn) -> list[Tool]:
-        return offered_tools(self.context.profile, self.context.broker, ToolScope(turn).subject)
+        context = self.context
+        given = editors.given_to(context.home, turn.tenant, turn.session_id)
+        return offered_tools(context.profile, context.broker, ToolScope(turn).subject, given)
 
     async def call(
         self,
@@ -67,6 +72,7 @@ class Toolbox:
         *,
         key: object = None,
         timeout: float | None = None,
+        whole: bool = False,
         caller: ToolCaller | None = None,
     ) -> Any:
         if not self._has_extra:
@@ -90,7 +96,9 @@ class Toolbox:
             call.unpin(plan)
             raise
         call.unpin(plan)
-        return value
+        if whole:
+            return results.whole(value, is_mcp=plan.is_mcp)
+        return results.plain(value) if plan.is_mcp else value
 
     async def guard(self, turn: Turn, effect: Effect, action: Action) -> Any:
         """Runs an agent's own effect through the same consent and admission as a command."""
@@ -117,6 +125,7 @@ class Toolbox:
         await to_host_thread(leases.sweep, self.context.profile.root / "leases")
 
     async def close(self) -> None:
+        await self.context.servers.close()
         await self.context.environments.close()
         await self.context.spawner.close()
 

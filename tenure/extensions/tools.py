@@ -145,7 +145,9 @@ def installed_tools(profile: ExtensionProfile) -> Iterator[Tool]:
             yield tool_of(profile, extension, name)
 
 
-def offered_tools(profile: ExtensionProfile, rules: LocalRules, caller: str, editors_servers: Collection[str] = ()) -> list[Tool]:
+def offered_tools(
+    profile: ExtensionProfile, rules: LocalRules, caller: str, editors_servers: Collection[str] = ()
+) -> list[Tool]:
     """The tools that the local rules allow `caller`. Each call still needs admission."""
     offered = []
     for tool in installed_tools(profile):

@@ -95,7 +95,9 @@ class _Agent:
             ),
         )
 
-    async def new_session(self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any) -> schema.NewSessionResponse:
+    async def new_session(
+        self, cwd: str, mcp_servers: list[Any] | None = None, **_: Any
+    ) -> schema.NewSessionResponse:
         with _as_request_errors():
             session = self._runtime.session(metadata={"cwd": cwd})
             await session.create()
@@ -120,7 +122,9 @@ class _Agent:
         more = page[-1].id if len(page) == _PAGE else None
         return schema.ListSessionsResponse(sessions=sessions, next_cursor=more)
 
-    async def load_session(self, session_id: str, cwd: str, mcp_servers: list[Any] | None = None, **_: Any) -> schema.LoadSessionResponse:
+    async def load_session(
+        self, session_id: str, cwd: str, mcp_servers: list[Any] | None = None, **_: Any
+    ) -> schema.LoadSessionResponse:
         with _as_request_errors():
             session = self._runtime.session(session_id)
             await session.snapshot()

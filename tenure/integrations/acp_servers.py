@@ -18,14 +18,14 @@ from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import ToolClient
 from tenure.extensions.files import private_folder
 from tenure.extensions.profile import ExtensionProfile
-from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.server_settings import header_parts, names_a_secret
 from tenure.extensions.servers import editors
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import LOCAL
 from tenure.kernel.identity import digest
 
-_SANDBOX = SandboxGrant(added=Permissions(network=True))
+_NETWORK = Permissions(network=True)
 """An editor cannot say what a server needs, and most need the network."""
 
 
@@ -57,8 +57,9 @@ class EditorServers:
 
         home, (name, keys) = self._home, self._declared(server, cwd)
         if name not in ExtensionProfile(home / "extensions").current().extensions:
-            manifest = mcp_servers.draft(home, name, **keys)
-            mcp_servers.add(home, manifest, self._tools, warn, sandbox=_SANDBOX)
+            sandbox = mcp_servers.asked_for_server(keys.get("run", []), _NETWORK)
+            manifest = mcp_servers.draft(home, name, sandbox=sandbox, **keys)
+            mcp_servers.add(home, manifest, self._tools, warn)
         elif name not in self._listed:
             mcp_servers.refresh(home, name, self._tools, warn)
         else:
@@ -72,7 +73,9 @@ class EditorServers:
         kind = getattr(server, "type", "stdio")
         if kind not in ("stdio", "http"):
             raise UnsupportedCapability(f"Tenure has no transport {kind}.", "Use stdio or http.")
-        given = {each.name: each.value for each in (server.headers if kind == "http" else server.env)}
+        given = {
+            each.name: each.value for each in (server.headers if kind == "http" else server.env)
+        }
         secrets = {key: value for key, value in given.items() if _is_secret(key, value)}
         plain = {key: value for key, value in given.items() if key not in secrets}
         target = server.url if kind == "http" else [server.command, *server.args]

@@ -10,10 +10,8 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 
-from pydantic_core import to_json
-
 from tenure import logs
-from tenure.integrations import outages, tokens
+from tenure.integrations import installed, outages, tokens
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, content_of
 from tenure.integrations.context import setting
@@ -372,27 +370,23 @@ class Conversation:
                     making = self.turn.step(name, running, *args, key=key)
                 return tracked.result_of(self._keeper.result_of(await making))
 
-    async def installed_tools(self) -> list[Json]:
-        """The extensions' commands. A replay offers the model the same ones."""
+    async def installed_tools(self, patterns: list[str]) -> list[Json]:
+        """The extensions' commands that match. A replay offers the model the same ones."""
 
         async def listing() -> list[Json]:
-            return [
-                {"name": tool.model_name, "description": tool.description}
-                | {"parameters": tool.parameters, "command": tool.name}
-                for tool in self.turn.tools()
-            ]
+            return installed.described(self.turn.tools(), patterns)
 
         return await self.turn.step("installed tools", listing)
 
-    async def installed_tool(self, tool: Json, id: str, arguments: Json) -> str:
+    async def installed_tool(self, tool: Json, id: str, arguments: Json) -> Content:
         """Calls an extension's command. An error becomes text for the model."""
         self._end_paragraph()
         try:
             key = CallKey(self._prefix + id)
-            result = await self.turn.tool(tool["command"], arguments, key=key)
+            result = await self.turn.tool(tool["command"], arguments, key=key, whole=True)
         except TenureError as error:
             return f"It failed: {error}"
-        return result if isinstance(result, str) else to_json(result).decode()
+        return installed.result_content(result)
 
 
 def refusal(decision: Decision) -> str:

@@ -80,6 +80,8 @@ def _part(block: Json) -> str | File:
 
 def _file(data: str, media_type: str, name: str | None) -> str | File:
     try:
-        return File.from_json({"data": "".join(data.split()), "media_type": media_type, "name": name})
+        return File.from_json(
+            {"data": "".join(data.split()), "media_type": media_type, "name": name}
+        )
     except InvalidArgument as refusal:
         return f"[A file is left out. {refusal.message}]"

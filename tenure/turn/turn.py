@@ -44,7 +44,14 @@ class ToolProvider(Protocol):
 
     def offered_to(self, turn: Turn) -> Sequence[ToolInfo]: ...
     async def call(
-        self, turn: Turn, name: str, arguments: Json, *, key: object, timeout: float | None
+        self,
+        turn: Turn,
+        name: str,
+        arguments: Json,
+        *,
+        key: object,
+        timeout: float | None,
+        whole: bool,
     ) -> Any: ...
     async def guard(self, turn: Turn, effect: effects.Effect, action: Action) -> Any: ...
 
@@ -405,11 +412,15 @@ class Turn:
         *,
         key: object = None,
         timeout: float | None = None,
+        whole: bool = False,
     ) -> Any:
-        """Runs a command such as `hello.greet`, as a step or an effect by its manifest."""
+        """Runs a command such as `hello.greet`, as a step or an effect by its manifest.
+
+        If `whole`, the result has MCP's form, with `content` and any `structuredContent`.
+        """
         name, timeout = checks.name(name, "A tool's name"), checks.amount(timeout, "timeout")
         data = to_data({} if arguments is None else arguments, "A tool's arguments")
-        return await self._toolbox().call(self, name, data, key=key, timeout=timeout)
+        return await self._toolbox().call(self, name, data, key=key, timeout=timeout, whole=whole)
 
     def tools(self) -> list[ToolInfo]:
         """The installed commands that this turn may call, as they are now. It is not recorded."""

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import subprocess
-import sys
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -25,7 +24,6 @@ from tests.extensions.support import (
     current,
     edit,
     environment,
-    ext,
     is_alive,
     lines,
     outer_pid,

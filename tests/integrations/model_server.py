@@ -24,7 +24,7 @@ class ModelServer:
 
     def __init__(self):
         self.script = lambda messages: "Hello there."
-        self.requests = []
+        self.requests, self.offered = [], []
         self.ids = count(1)
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.model = self
@@ -84,6 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
         model = self.server.model
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         model.requests.append(messages := request["messages"])
+        model.offered = [tool["function"]["name"] for tool in request.get("tools", ())]
         reply = model.script(messages) if _is_paired(messages) else 400
         if isinstance(reply, int | tuple):
             status, message, headers = (reply, "No.", {}) if isinstance(reply, int) else reply

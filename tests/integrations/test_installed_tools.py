@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 import tenure
@@ -49,15 +47,14 @@ async def test_patterns_choose_the_tools_and_an_image_reaches_the_model_as_one(
     add_notes(home)
     image = {"type": "image", "data": PNG, "mimeType": "image/png"}
     result = {"content": [{"type": "text", "text": "A dot."}, image], "structuredContent": {"w": 1}}
-    model.script = lambda messages: "Seen." if messages[2:] else [("notes_answer", result)]
+    model.script = lambda messages: "Seen." if model.requests[1:] else [("notes_answer", result)]
     async with tenure.open(build(model.url, ["hello", "notes.a*"]), home=home) as runtime:
         assert await output_of(runtime.session()) == "Seen."
 
-    asked = model.requests[-1]
-    assert [tool["function"]["name"] for tool in asked["tools"]] == ["hello_greet", "notes_answer"]
+    assert model.offered == ["hello_greet", "notes_answer"]
     parts = [
         part
-        for message in asked["messages"]
+        for message in model.requests[-1]
         if message["role"] != "assistant"
         for part in (message["content"] if isinstance(message["content"], list) else [message])
     ]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tenure.cli.extensions import mcp_servers
 from tenure.cli.extensions.options import pairs, with_home
 from tenure.cli.options import open_runtime
 from tenure.cli.output import echo, json_option, print_json, print_table, say, tabulate, wants_json
@@ -74,8 +75,14 @@ def install(home: Path, operation: str | None, **what: Any) -> None:
 @_release_options
 @with_home
 def update(home: Path, operation: str | None, **what: Any) -> None:
-    """Fetch NAME again or, with only --set, change its settings."""
-    _apply(home, operation, lambda installer: installer.update(**what))
+    """Fetch NAME again or, with only --set, change its settings.
+
+    For a server from add-mcp, list its tools again.
+    """
+    is_plain = not (what["source"] or what["digest"] or what["settings"])
+    if is_plain and (revision := mcp_servers.updated(home, what["name"], operation)):
+        return _apply(home, operation, lambda installer: revision)
+    return _apply(home, operation, lambda installer: installer.update(**what))
 
 
 @click.command()

@@ -13,7 +13,7 @@ import click
 from tenure.cli.extensions.calls import described
 from tenure.cli.extensions.login import show_login_url
 from tenure.cli.extensions.options import with_home
-from tenure.cli.extensions.sandbox import asked_for_server, permissions_from, sandbox_options
+from tenure.cli.extensions.sandbox import permissions_from, sandbox_options
 from tenure.cli.output import echo
 from tenure.extensions.broker.logins import Logins, server_login, with_server
 from tenure.extensions.broker.policy import read_policy
@@ -22,6 +22,7 @@ from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.extensions.server_settings import ServerSettings, header_parts, names_a_secret
 from tenure.extensions.urls import shown
 
+_SANDBOX_OPTIONS = "read", "write", "host", "network", "memory", "processes"
 _warn = partial(echo, err=True)
 
 
@@ -49,7 +50,11 @@ _pairs_option = partial(click.option, multiple=True, callback=_pairs, metavar="N
 @click.option("--url", help="The address of a remote server, in place of a program.")
 @_pairs_option("--header", "headers", help="As in 'Authorization=Bearer env:TOKEN'.")
 @click.option("--client-id", help="For OAuth, if the provider registers no clients by itself.")
-@click.option("--redirect-port", type=click.IntRange(1, 65_535), help="For OAuth, if that client has a fixed port.")
+@click.option(
+    "--redirect-port",
+    type=click.IntRange(1, 65_535),
+    help="For OAuth, if that client has a fixed port.",
+)
 @click.option("--scope", help="For OAuth, in place of the scopes that the server names.")
 @click.option("--no-resource", is_flag=True, help="For OAuth, if the provider refuses `resource`.")
 @click.option("--device", is_flag=True, help="For OAuth, log in from another device, with a code.")
@@ -74,11 +79,14 @@ def add_mcp(
     if bool(run) == bool(url) or (url and packages):
         raise click.UsageError("Give either --url URL, or the server's command after --.")
     server = _server_table(options)
+    words = [os.path.abspath(word) if _is_local_file(word) else word for word in run]
+    given = permissions_from(**{key: options[key] for key in _SANDBOX_OPTIONS})
     manifest = mcp_servers.draft(
         home,
         name,
         description=f"The MCP server {shown(url) if url else Path(run[0]).name}."[:500],
-        run=[os.path.abspath(word) if _is_local_file(word) else word for word in run],
+        run=words,
+        sandbox=mcp_servers.asked_for_server(words, given),
         environment={"requirements": list(packages)},
         server=server,
     )

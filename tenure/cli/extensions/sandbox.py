@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 from pydantic import ValidationError
 
-from tenure.extensions.sandbox.layout import installation_of, is_inside, system_paths
 from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
-from tenure.extensions.sandbox.sandboxes import gives_working_folder
 from tenure.kernel.errors import InvalidArgument
-
-_SCRIPTS = ".py", ".js", ".mjs", ".cjs"
 
 
 def sandbox_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -56,22 +52,6 @@ def permissions_from(
             f"--{option}: {problem['msg'].removeprefix('Value error, ')}.",
             "See `tenure ext allow --help`.",
         ) from None
-
-
-def asked_for_server(words: Sequence[str], given: Permissions) -> dict[str, Any]:
-    """The `[sandbox]` table for a server's command line: what is `given`, and the paths it names.
-
-    It may read its program and each file, with a script's neighbours, and write in each folder.
-    """
-    named = [os.path.normpath(word) for word in words if os.path.isabs(word)]
-    files = [word for word in named if os.path.isfile(word)]
-    read = {path for file in files for path in installation_of(file)}
-    scripts = (os.path.dirname(file) for file in files if file.endswith(_SCRIPTS))
-    read |= set(filter(gives_working_folder, scripts))
-    system = system_paths(words[0]) if words else []
-    outermost = [path for path in read if not is_inside(path, [*system, *read - {path}])]
-    paths = Permissions(read=outermost, write=[word for word in named if os.path.isdir(word)])
-    return paths.plus(given).model_dump(exclude_defaults=True)
 
 
 def sandbox_in_words(grant: SandboxGrant, asking: Permissions) -> Iterator[str]:

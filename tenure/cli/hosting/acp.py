@@ -41,7 +41,9 @@ async def _serve(app: App, settings: Settings, streams: tuple[int, int]) -> None
 
     reader, writer = await _connect(*streams)
     async with open_app(app) as agents, Host(agents, settings) as host:
-        serving = asyncio.create_task(serve(host.runtime(), settings.home.absolute(), reader, writer))
+        serving = asyncio.create_task(
+            serve(host.runtime(), settings.home.absolute(), reader, writer)
+        )
         first_signal().add_done_callback(serving.cancel)
         with suppress(asyncio.CancelledError):
             await serving

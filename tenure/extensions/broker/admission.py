@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 from tenure.bridge import to_host_thread
 from tenure.extensions.author import Access
 from tenure.extensions.broker.grants import Grants
-from tenure.extensions.broker.logins import Login, Logins
+from tenure.extensions.broker.logins import Login, Logins, server_token
 from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource
 from tenure.extensions.broker.rules import Permit, Request, authorize, subjects_of
 from tenure.extensions.broker.service import DecisionClient, ServiceDecision
 from tenure.extensions.outcomes import outcome_of
+from tenure.extensions.server_settings import ServerSettings
 from tenure.kernel.errors import (
     DependencyUnavailable,
     PermissionDenied,
     TenureError,
     Unauthenticated,
 )
-from tenure.kernel.events import BrokerDecided
+from tenure.kernel.events import LOCAL, BrokerDecided
 from tenure.kernel.rules.questions import check_approver
 from tenure.ports.secrets import RevealSecret
 from tenure.values.exceptions import describe
@@ -218,6 +219,24 @@ class Broker(LocalRules):
             return await to_host_thread(self._reveal, reference)
         except TenureError as error:
             raise DependencyUnavailable(error.message, error.suggestion) from None
+
+    async def server_token(
+        self, extension: str, settings: ServerSettings, caller: str
+    ) -> tuple[str, str]:
+        """The id of the login to a remote MCP server, and an access token from it."""
+        if caller != LOCAL:
+            raise Unauthenticated(
+                f"{extension} needs a login, and the local user's is not lent to {caller}.",
+                "Add the server again, with a --header that holds a key.",
+            )
+        try:
+            policy = self.policy.current()
+            return await to_host_thread(server_token, self._home, policy, extension, settings)
+        except (OSError, ValueError) as error:
+            raise DependencyUnavailable(
+                f"The login to {extension} cannot be read: {type(error).__name__}.",
+                f"Nothing was sent. Run `tenure login {extension}` again.",
+            ) from None
 
     async def _ask_service(
         self, request: Request, evaluation: _Evaluation, stage: str, action_id: str | None

@@ -71,7 +71,11 @@ class Logins:
         login = Login(uuid.uuid4().hex, subject, provider.issuer, expires_at)
         kept = {
             "refresh": tokens.get("refresh_token"),
-            "access": {f"{resources[0]} None" if is_servers else "": _access(tokens, None if "refresh_token" in tokens else expires_at)},
+            "access": {
+                f"{resources[0]} None" if is_servers else "": _access(
+                    tokens, None if "refresh_token" in tokens else expires_at
+                )
+            },
             "resources": resources if provider.send_resource else None,
             "registration": oauth.registration if not provider.client_id else None,
         }

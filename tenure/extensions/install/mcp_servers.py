@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,17 +13,20 @@ import tomlkit
 from pydantic import ValidationError
 
 from tenure.extensions.broker.grants import Grants
-from tenure.extensions.sandbox.permissions import SandboxGrant
 from tenure.extensions.files import private_folder
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
+from tenure.extensions.sandbox.layout import installation_of, is_inside, system_paths
+from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.sandbox.sandboxes import gives_working_folder
 from tenure.extensions.schemas import fault_in
 from tenure.kernel.errors import Conflict, InvalidArgument
 
 _ListTools = Callable[[str], list[Any]]
 """Runs the installed server of this name, in its sandbox, and gives the tools that it lists."""
 _Warn = Callable[[str], object]
+_SCRIPTS = ".py", ".js", ".mjs", ".cjs"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
 
@@ -53,18 +57,34 @@ def add(
     list_tools: _ListTools,
     warn: _Warn,
     *,
-    sandbox: SandboxGrant,
     trust_hints: bool = False,
 ) -> Revision:
     """Installs a `draft` with its server's tools. If they cannot be listed, nothing stays."""
     _write(folder := _folder(home, name := manifest["name"]), manifest)
     Installer(home).install(str(folder), trust_hints=trust_hints)
     try:
-        Grants(home / "extensions").set_sandbox(name, None, sandbox)
+        asked = Permissions(**manifest.get("sandbox", {}))
+        Grants(home / "extensions").set_sandbox(name, None, SandboxGrant(asked=asked))
         return refresh(home, name, list_tools, warn)
     except BaseException:
         Installer(home).remove(name)
         raise
+
+
+def asked_for_server(words: Sequence[str], given: Permissions) -> dict[str, Any]:
+    """The `[sandbox]` table for a server's command line: what is `given`, and the paths it names.
+
+    It may read its program and each file, with a script's neighbours, and write in each folder.
+    """
+    named = [os.path.normpath(word) for word in words if os.path.isabs(word)]
+    files = [word for word in named if os.path.isfile(word)]
+    read = {path for file in files for path in installation_of(file)}
+    scripts = (os.path.dirname(file) for file in files if file.endswith(_SCRIPTS))
+    read |= set(filter(gives_working_folder, scripts))
+    system = system_paths(words[0]) if words else []
+    outermost = [path for path in read if not is_inside(path, [*system, *read - {path}])]
+    paths = Permissions(read=outermost, write=[word for word in named if os.path.isdir(word)])
+    return paths.plus(given).model_dump(exclude_defaults=True)
 
 
 def was_added(home: Path, installed: Installed) -> bool:

@@ -47,7 +47,7 @@ class Job:
     """Whether the child has been given what it needs to change anything."""
     secrets: set[str] = field(default_factory=set)
     reported: asyncio.Future[Ending] = field(default_factory=asyncio.Future)
-    """The ending that the child itself reports, over its control channel or MCP."""
+    """The ending that the child itself reports, over its control channel."""
 
     def report(self, ending: Ending) -> None:
         self.state.enter("Finishing")
@@ -57,8 +57,20 @@ class Job:
         """Asks the broker. `is_last` if the command may act next, so its precondition must hold."""
         access = await self.ask_broker(with_credential=with_credential, is_last=is_last)
         if access and access.credential:
-            self.secrets |= {access.credential, json.dumps(access.credential)[1:-1]}
+            self.hide(access.credential)
         return access
+
+    def hide(self, secret: str) -> None:
+        """Has `redacted` mask this secret."""
+        if secret:
+            self.secrets |= {secret, json.dumps(secret)[1:-1]}
+
+    def access_variables(self, access: Access | None) -> dict[str, str]:
+        """The variables that give a program which has no control channel its resource."""
+        variables = {"TENUREX_RESOURCE_URL": access.url} if access else {}
+        if access and access.credential:
+            variables[self.command.credential_env or "TENUREX_CREDENTIAL"] = access.credential
+        return variables
 
     def failure(self, error: TenureError, *, reported: bool = False) -> Ending:
         """How the run ended, given this error, which the child itself may have `reported`.

@@ -1,21 +1,18 @@
-"""Runs a job's process from admission to the last descendant, and says how it ended."""
+"""Runs a managed or passthrough command from admission to its last descendant's end."""
 
 import asyncio
-import importlib
 import os
-import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from types import ModuleType
 from typing import Any
 
-from tenure.bridge import to_host_thread
 from tenure.extensions.author import CHANNEL_VARIABLE
 from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.run import control
+from tenure.extensions.run.capture import Capture, describe_exit
 from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import Ending, wait_for_any
 from tenure.extensions.run.pipe import Pipe
@@ -27,7 +24,6 @@ GRACE_SECONDS = 1.0
 """How long a child has to exit, after SIGTERM or after it has reported."""
 IN_FLIGHT_SECONDS = 5.0
 """How long a cancel waits for an admitted action, whose cutting off would leave it uncertain."""
-KEPT_BYTES = 1 << 20
 
 
 async def run(job: Job, spawner: Spawner) -> Ending:
@@ -51,7 +47,7 @@ class _Child:
 
     def __init__(self, job: Job, held: ExitStack) -> None:
         self._job, self._held = job, held
-        self._captures: dict[int, _Capture] = {}
+        self._captures: dict[int, Capture] = {}
         self._converse: Callable[[], Coroutine[Any, Any, None]] | None = None
         """Serves its channel. A passthrough command has none."""
         self._conversing: asyncio.Task[None] | None = None
@@ -71,20 +67,15 @@ class _Child:
                     f"{job.state.command} can have no private channel, so it was not run: {error}.",
                     "Raise the limit on open files (`ulimit -n`).",
                 ) from None
-            if command.mode == "managed":
+            is_managed, has_resource = command.mode == "managed", command.resource is not None
+            if is_managed:
                 variables[CHANNEL_VARIABLE] = "3"
                 streams.append(theirs)
-            elif command.mode == "mcp":
-                streams[:2] = theirs, theirs
-            is_managed, has_resource = command.mode == "managed", command.resource is not None
-            asks_again = has_resource if is_managed else command.mode == "mcp"
+            asks_again = is_managed and has_resource
             access = await job.state.unless_stopped(
                 job.admit(with_credential=has_resource and not is_managed, is_last=not asks_again)
             )
-            if access:
-                variables["TENUREX_RESOURCE_URL"] = access.url
-                if access.credential:
-                    variables[command.credential_env or "TENUREX_CREDENTIAL"] = access.credential
+            variables |= job.access_variables(access)
             job.began = command.mode == "passthrough"
             return await spawner.spawn(
                 argv,
@@ -141,9 +132,9 @@ class _Child:
         if process.breach:
             return job.failure(self._crash(f"was stopped by its sandbox: {process.breach}"))
         if self._converse or stopped or status is None or status < 0:
-            return job.failure(stopped or self._crash(f"{_describe_exit(status)} without a result"))
+            return job.failure(stopped or self._crash(f"{describe_exit(status)} without a result"))
         if status:
-            message = f"{state.command} {_describe_exit(status)}.{self._stderr_tail()}"
+            message = f"{state.command} {describe_exit(status)}.{self._stderr_tail()}"
             return job.failure(ToolFailed(message), reported=True)
         return Ending("ended", self._printed())
 
@@ -156,21 +147,17 @@ class _Child:
             keeps_terminal = job.command.mode != "passthrough" and os.isatty(stdin)
             return [nothing if keeps_terminal else stdin, stdout, stderr]
         for number in (1, 2):
-            self._captures[number] = _Capture()
+            self._captures[number] = Capture()
             self._held.callback(self._captures[number].close)
         return [nothing, *(capture.descriptor for capture in self._captures.values())]
 
     async def _open_channel(self, until_spawned: ExitStack) -> int:
         """Returns the child's end of it."""
-        protocol: ModuleType = control
-        if self._job.command.mode == "mcp":  # The SDK takes a second to import.
-            module = "tenure.extensions.run.mcp_client"
-            protocol = await to_host_thread(importlib.import_module, module)
         ours, theirs = socket.socketpair()
         until_spawned.enter_context(theirs)
         pipe = await Pipe.over(ours)
         self._held.callback(pipe.abort)
-        self._converse = partial(protocol.converse, self._job, pipe)
+        self._converse = partial(control.converse, self._job, pipe)
         return theirs.fileno()
 
     def _printed(self) -> dict[str, Any]:
@@ -191,46 +178,3 @@ class _Child:
     def _stderr_tail(self) -> str:
         text = self._job.redacted(self._captures[2].text).strip() if self._captures else ""
         return text and f" It printed: {text[-1000:]}"
-
-
-def _describe_exit(status: int | None) -> str:
-    if status is None:
-        return "lost its supervisor"
-    if status < 0:
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
-
-
-class _Capture:
-    """Collects printed output, a piece for each turn of the loop, lest a flood starve it."""
-
-    def __init__(self) -> None:
-        self._source, self.descriptor = os.pipe()
-        self._kept = bytearray()
-        self.truncated = False
-        os.set_blocking(self._source, False)
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._source, self._read)
-
-    def close(self) -> None:
-        self._loop.remove_reader(self._source)
-        for _ in range(32):  # all that a pipe can hold, but no more if a survivor is still writing
-            if not self._read():
-                break
-        os.close(self._source)
-        os.close(self.descriptor)
-
-    @property
-    def text(self) -> str:
-        """The last `KEPT_BYTES` of it."""
-        return self._kept.decode(errors="replace")
-
-    def _read(self) -> bool:
-        try:
-            self._kept += os.read(self._source, 1 << 16)
-        except BlockingIOError:
-            return False
-        if len(self._kept) > KEPT_BYTES:
-            del self._kept[:-KEPT_BYTES]
-            self.truncated = True
-        return True

@@ -19,16 +19,19 @@ from tenure.extensions.servers import results
 from tenure.extensions.servers.pool import ServerPool
 from tenure.extensions.servers.running import Launch, RunningServer
 from tenure.extensions.tools import Tool
-from tenure.kernel.errors import InvalidArgument
+from tenure.kernel.errors import InvalidArgument, TenureError
 
 
 async def run(job: Job, tool: Tool, scope: ToolScope, pool: ServerPool, broker: Broker) -> Ending:
     call = _ServerCall(job, tool, pool, broker)
     job.state.enter("Starting")
-    ending = await call.send(scope)
-    if call.met_ended_session:  # The server has refused the request unread, so it is sent again.
-        job.began = False
+    try:
         ending = await call.send(scope)
+        if call.met_ended_session:  # The server has refused the request unread.
+            job.began = False
+            ending = await call.send(scope)
+    except TenureError as error:
+        return job.failure(error)
     return ending
 
 
@@ -46,7 +49,7 @@ class _ServerCall:
         is_warm, has_resource = self._pool.has(key), job.command.resource is not None
         admitting = job.admit(with_credential=has_resource, is_last=is_warm)
         launch.variables.update(job.access_variables(await job.state.unless_stopped(admitting)))
-        server = self._pool.take(key, launch, self._tool, job)
+        server = self._pool.take(key, launch, self._tool, job, scope.turn.session_id)
         server.token, server.secrets = self._token, server.secrets | job.secrets
         job.secrets = server.secrets
         try:
@@ -70,7 +73,7 @@ class _ServerCall:
             "session": (job.caller.subject, job.caller.session or scope.session_identity),
             "tenant": None,
         }[self._lifetime]
-        place = None if self._settings.url else (job.cwd, *(job.command.run or ()))
+        place = None if self._settings.url else (job.sandbox.cwd, *(job.command.run or ()))
         return scope.turn.tenant, owner, self._tool.extension.name, job.command.resource, place
 
     async def _launch(self) -> Launch:
@@ -93,7 +96,10 @@ class _ServerCall:
             subject = job.caller.subject
             login, self._token = await self._broker.server_token(extension.name, settings, subject)
             job.hide(self._token)
-        return Launch(extension.name, extension.binding, settings.url, variables, headers, login)
+        sandbox = None if settings.url else job.sandbox
+        return Launch(
+            extension.name, extension.binding, sandbox, settings.url, variables, headers, login
+        )
 
     async def _secret(self, reference: str) -> str:
         self._job.hide(secret := await self._broker.secret(reference))
@@ -131,7 +137,9 @@ class _ServerCall:
             return self._judged(ending) if job.name and not ending.error else ending
         if not state.stopping.done():
             await wait_for_any([server.ended, state.stopping])
-        return job.failure(server.error_for(job) if server.ended.done() else state.stopping.result())
+        return job.failure(
+            server.error_for(job) if server.ended.done() else state.stopping.result()
+        )
 
     def _judged(self, ending: Ending) -> Ending:
         job = self._job

@@ -30,7 +30,9 @@ class ServerPool:
     def has(self, key: Hashable) -> bool:
         return key in self._latest
 
-    def take(self, key: Hashable, launch: Launch, tool: Tool, job: Job) -> RunningServer:
+    def take(
+        self, key: Hashable, launch: Launch, tool: Tool, job: Job, session_id: str
+    ) -> RunningServer:
         """The server for `key`, started if need be. The caller must `release` it."""
         server = self._latest.get(key)
         if not (server and server.takes_calls and server.launch == launch):
@@ -39,7 +41,8 @@ class ServerPool:
             # It may hold a lock or a port that its successor needs.
             replaced = [server] if server and not server.calls else []
             after = replaced or self._make_room()
-            server = RunningServer(launch, partial(self._is_wanted, tool, job.caller.subject))
+            is_wanted = partial(self._is_wanted, tool, job.caller.subject)
+            server = RunningServer(launch, session_id, is_wanted)
             server.start(job, self._spawner, self._tree, after)
             server.ended.add_done_callback(partial(self._forget, key, server))
             self._latest[key] = server

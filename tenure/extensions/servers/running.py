@@ -21,6 +21,7 @@ from tenure.extensions.run.lifecycle import CallState, wait_for_any
 from tenure.extensions.run.pipe import Pipe
 from tenure.extensions.run.process import Process, Spawner
 from tenure.extensions.run.runner import GRACE_SECONDS
+from tenure.extensions.sandbox.sandboxes import Sandbox
 from tenure.extensions.supervised import in_tree
 from tenure.kernel.errors import TenureError
 from tenure.supervision.tree import SupervisionTree
@@ -39,6 +40,7 @@ class Launch(NamedTuple):
 
     name: str
     binding: str
+    sandbox: Sandbox | None
     url: str | None
     variables: dict[str, str]
     headers: dict[str, str]
@@ -49,9 +51,11 @@ class Launch(NamedTuple):
 class RunningServer:
     """A server and its connection. It is a node of the tree, and killing that node stops it."""
 
-    def __init__(self, launch: Launch, is_wanted: Callable[[RunningServer], bool]) -> None:
+    def __init__(
+        self, launch: Launch, session_id: str, is_wanted: Callable[[RunningServer], bool]
+    ) -> None:
         loop = asyncio.get_running_loop()
-        self.launch, self._is_wanted = launch, is_wanted
+        self.launch, self._session_id, self._is_wanted = launch, session_id, is_wanted
         self.state = Context().run(CallState, f"{launch.name}:server", math.inf)
         self.ready: asyncio.Future[Connection] = loop.create_future()
         self.token: str | None = None
@@ -99,6 +103,8 @@ class RunningServer:
         process = self.state.process
         if self.state.stopping.done():
             fate = "was stopped"
+        elif process and process.breach:
+            fate = f"was stopped by its sandbox: {process.breach}"
         elif process and process.start_error:
             fate = f"could not start: {process.start_error}"
         else:
@@ -110,7 +116,7 @@ class RunningServer:
     async def _run(
         self, job: Job, spawner: Spawner, tree: SupervisionTree, after: list[asyncio.Task[None]]
     ) -> None:
-        with in_tree(tree, self.state, job.session), ExitStack() as held:
+        with in_tree(tree, self.state, self._session_id), ExitStack() as held:
             self.state.enter("Starting")
             try:
                 await self.state.unless_stopped(self._serve(job, spawner, after, held))
@@ -151,10 +157,11 @@ class RunningServer:
             self.state.process = await spawner.spawn(
                 job.argv(),
                 env=self.launch.variables,
-                cwd=job.cwd,
+                cwd=job.sandbox.cwd,
                 streams=[theirs.fileno(), theirs.fileno(), self._stderr.descriptor],
                 command=self.state.command,
                 uses=[path.name for path in (job.release, job.environment) if path],
+                sandbox=job.sandbox,
             )
 
     async def _watch(self, connection: Connection) -> None:

@@ -21,6 +21,7 @@ from langgraph.types import Command
 
 from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
+from tenure.integrations.installed import patterns_of
 from tenure.integrations.langgraph import analysis, hooks, memory, threads, upgrade, values
 from tenure.integrations.langgraph.analysis import Graph
 from tenure.integrations.langgraph.callbacks import _Watcher, watching
@@ -29,7 +30,6 @@ from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
 from tenure.integrations.langgraph.scope import OUTERMOST, _Scope, current, here
 from tenure.integrations.langgraph.tools import _InstalledTool
-from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_factory, check_keywords, made_by
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json

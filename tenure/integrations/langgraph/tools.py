@@ -28,8 +28,7 @@ from tenure.integrations.langgraph.calls import _Call
 from tenure.integrations.langgraph.edits import _Edits
 from tenure.integrations.langgraph.gates import _Gate
 from tenure.integrations.langgraph.interrupts import _Questions
-from tenure.integrations.langgraph.messages import blocks_of
-from tenure.integrations.langgraph.messages import answers_in
+from tenure.integrations.langgraph.messages import answers_in, blocks_of
 from tenure.integrations.langgraph.scope import _CallRun, _Scope, current, here
 from tenure.integrations.models import Work
 from tenure.integrations.options import Hints

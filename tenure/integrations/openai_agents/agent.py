@@ -9,10 +9,10 @@ from typing import Any
 import agents as sdk
 
 from tenure.integrations.conversation import Conversation
+from tenure.integrations.installed import patterns_of
 from tenure.integrations.openai_agents import checks, copies, decisions, handoffs, runner, tools
 from tenure.integrations.openai_agents.items import DIALECT, without_open_approvals
 from tenure.integrations.openai_agents.run import Agent, _Run
-from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.turn.turn import Turn
 
@@ -54,7 +54,9 @@ def durable(
         with run.entered():
             conversation = await Conversation.open(turn, options, DIALECT)
             if patterns:
-                run.installed = list(map(tools.offered, await conversation.installed_tools(patterns)))
+                run.installed = list(
+                    map(tools.offered, await conversation.installed_tools(patterns))
+                )
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
             with conversation.entered():

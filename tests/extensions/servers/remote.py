@@ -114,7 +114,9 @@ class Remote:
 def remote_server(*, oauth=False, legacy=False):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         remote = Remote(f"http://127.0.0.1:{listener.getsockname()[1]}", oauth, legacy)
-        config = uvicorn.Config(remote, log_config=None, interface="asgi3", timeout_graceful_shutdown=1)
+        config = uvicorn.Config(
+            remote, log_config=None, interface="asgi3", timeout_graceful_shutdown=1
+        )
         server = uvicorn.Server(config)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:

@@ -13,7 +13,7 @@ from tenure.api.service import Caller
 from tenure.extensions.callers.client import ToolClient
 from tenure.extensions.callers.mcp_server import ToolServer
 from tenure.extensions.install import mcp_servers
-from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.sandbox.permissions import Permissions
 from tenure.host.attach import attach_for_tool_call
 from tests.extensions.servers import notes
 from tests.extensions.support import ext
@@ -29,7 +29,7 @@ def add_notes(home, *flags, **server):
     """Does what `add-mcp` and `allow` do, but for the run that lists the tools."""
     run = notes_command(home.parent, *flags)
     manifest = mcp_servers.draft(home, "notes", run=run, server=server)
-    mcp_servers.add(home, manifest, lambda name: notes.TOOLS, pytest.fail, sandbox=SandboxGrant())
+    mcp_servers.add(home, manifest, lambda name: notes.TOOLS, pytest.fail)
     ext(home, "allow", "notes")
 
 
@@ -44,9 +44,9 @@ async def add_server(home, name, run=None, *, read=(), warn=pytest.fail, **serve
             raise report.error
         return report.value["tools"]
 
-    manifest = mcp_servers.draft(home, name, run=run, server=server)
-    sandbox = SandboxGrant(added=Permissions(read=list(map(str, read))))
-    add = partial(mcp_servers.add, home, manifest, sandbox=sandbox)
+    sandbox = mcp_servers.asked_for_server(run or [], Permissions(read=list(map(str, read))))
+    manifest = mcp_servers.draft(home, name, run=run, server=server, sandbox=sandbox)
+    add = partial(mcp_servers.add, home, manifest)
     await asyncio.to_thread(add, lambda name: asyncio.run(describe()), warn)
     ext(home, "allow", name)
 

@@ -36,7 +36,9 @@ async def test_the_time_server_is_added_with_its_own_environment(home):
         assert error["outcome"] == "command_failed"
 
 
-async def test_the_filesystem_server_writes_what_the_git_server_commits(home, tmp_path, monkeypatch):
+async def test_the_filesystem_server_writes_what_the_git_server_commits(
+    home, tmp_path, monkeypatch
+):
     git = program("git")
     monkeypatch.setenv("PATH", f"{git.parent}{os.pathsep}{os.environ['PATH']}")
     subprocess.run([git, "init", "-q", tmp_path], check=True)
@@ -75,13 +77,19 @@ async def test_the_everything_server_looks_the_same_through_tenure(home):
         served = {tool.title: tool for tool in (await client.list_tools()).tools}
         for own in (await direct.list_tools()).tools:
             if tool := served.get(f"all.{own.name}"):
-                assert (tool.input_schema, tool.output_schema) == (own.input_schema, own.output_schema)
+                assert (tool.input_schema, tool.output_schema) == (
+                    own.input_schema,
+                    own.output_schema,
+                )
             else:
                 assert any(own.name in warning for warning in warnings)
         for name, arguments in calls.items():
             own = await direct.call_tool(name, arguments)
             result = await client.call_tool(served[f"all.{name}"].name, arguments)
-            assert (result.content, result.structured_content) == (own.content, own.structured_content)
+            assert (result.content, result.structured_content) == (
+                own.content,
+                own.structured_content,
+            )
         embedded = await client.call_tool(served["all.get-resource-reference"].name, {})
         assert "resource" in [block.type for block in embedded.content]
         toggle = served["all.toggle-simulated-logging"].name

@@ -36,7 +36,9 @@ async def test_a_header_comes_from_a_secret_and_a_refused_call_is_known_not_to_h
     async with bench_at(home, listen="127.0.0.1:0") as bench:
         with remote_server() as remote:
             header = "--header", "Authorization: Bearer env:NOTES_KEY"
-            await asyncio.to_thread(cli, home, "ext", "add-mcp", "notes", "--url", remote.url, *header)
+            await asyncio.to_thread(
+                cli, home, "ext", "add-mcp", "notes", "--url", remote.url, *header
+            )
             ext(home, "allow", "notes")
             assert await bench.call(*note("one")) == {"result": 1}
             remote.fault = 429, "before"

@@ -175,7 +175,9 @@ async def test_an_editors_mcp_servers_serve_the_threads_that_it_gives_them_to(wo
         await user.open()
         await user.prompt("note")
         await user.shows("No tools.")
-        await user.agent.load_session(cwd=str(project), session_id=user.session, mcp_servers=[notes])
+        await user.agent.load_session(
+            cwd=str(project), session_id=user.session, mcp_servers=[notes]
+        )
         await user.prompt("note")
         assert (project / "log").read_text() == "noted\n" * 2
     assert not any(b"hunter-two" in file.read_bytes() for file in tmp_path.glob("home/tenure.db*"))
