@@ -231,7 +231,7 @@ class ToolCall:
             editors.given_to(self._context.home, turn.tenant, turn.session_id)
         ):
             raise PermissionDenied(
-                f"{tool.extension.name} is an editor's MCP server, and was not given to this session.",
+                f"{tool.extension.name} is an editor's MCP server, for other sessions.",
                 "To use that server here, add it with `tenure ext add-mcp`.",
             )
 

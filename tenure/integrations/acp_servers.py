@@ -69,7 +69,7 @@ class EditorServers:
         return name
 
     def _declared(self, server: Any, cwd: str) -> tuple[str, dict[str, Any]]:
-        """The server's name as an extension, and its manifest. Its secrets go into private files."""
+        """The server's name as an extension, and its manifest. Its secrets go into files."""
         kind = getattr(server, "type", "stdio")
         if kind not in ("stdio", "http"):
             raise UnsupportedCapability(f"Tenure has no transport {kind}.", "Use stdio or http.")

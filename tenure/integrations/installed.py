@@ -6,6 +6,7 @@ from base64 import b64decode
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -22,8 +23,9 @@ def patterns_of(installed_tools: object) -> list[str]:
     """The patterns that `durable(installed_tools=)` stands for."""
     if isinstance(installed_tools, bool):
         return ["*"] if installed_tools else []
-    is_list = isinstance(installed_tools, Collection) and not isinstance(installed_tools, str)
-    patterns = list(installed_tools) if is_list else [None]  # type: ignore[call-overload]
+    patterns: list[Any] = [None]
+    if isinstance(installed_tools, Collection) and not isinstance(installed_tools, str):
+        patterns = list(installed_tools)
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
         raise InvalidArgument(
             f"installed_tools must be True or a list of patterns, not {installed_tools!r:.80}.",

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
 
 import httpx2
 import pytest
@@ -200,3 +201,19 @@ async def test_from_tenure_login_to_a_tool_and_on_to_tenure_logout(home, provide
         *[("corp:alice", "allow")] * 2,
         ("local", "login_required"),
     ]
+
+
+def test_a_login_names_its_resources_and_serves_no_other(home, provider):
+    opened = []
+    configure(home, provider).log_in(
+        "corp", lambda url, _: opened.append(url) or browse(url), device=False
+    )
+    assert parse_qs(urlsplit(opened[0]).query)["resource"] == [f"{provider.issuer}/bank"]
+
+    logins = configure(
+        home, provider, more='[resources.shop]\nurl = "https://shop.test"\nlogin = "corp"'
+    )
+
+    with pytest.raises(Unauthenticated, match=r"was not made for https://shop\.test"):
+        logins.credential("shop", read_policy(home).resources["shop"])
+    assert works(provider, credential(home))

@@ -27,7 +27,7 @@ _warn = partial(echo, err=True)
 
 
 def _pairs(_: click.Context, option: click.Parameter, typed: tuple[str, ...]) -> dict[str, str]:
-    """A header may also be written as curl takes it. An error quotes nothing, as it may be a key."""
+    """A header may also be written as for curl. An error quotes nothing, as it may be a key."""
     pairs = {}
     for pair in typed:
         is_curls = option.name == "headers" and ":" in pair.partition("=")[0]

@@ -1,6 +1,8 @@
 """Talks to an OAuth or OpenID Connect provider, as a public client. Blocking."""
 
+import json
 import time
+from base64 import urlsafe_b64decode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -70,10 +72,18 @@ class OAuth:
     def by_device(self, prompt: LoginPrompt) -> Tokens:
         self._register(_DEVICE_GRANT)
         with self._client() as client:
-            form = {"client_id": client.client_id, "resource": self._resources}
+            form = {"client_id": client.client_id}
             form |= {"scope": self._provider.scope} if self._provider.scope else {}
             url = self._endpoint("device_authorization")
-            reply = client.request("POST", url, data=form, withhold_token=True)
+            # This flow may give no ID token, and then the access token has to serve for userinfo.
+            userinfo = self._metadata.get("userinfo_endpoint")
+            choices = [[*self._resources, userinfo]] if self._resources and userinfo else []
+            for resources in (*choices, self._resources):
+                asked = form | {"resource": resources}
+                reply = client.request("POST", url, data=asked, withhold_token=True)
+                if not reply.is_client_error:
+                    self._resources = resources
+                    break
             if "invalid_target" in reply.text and reply.is_client_error:
                 raise self._refused("invalid_target")
             code = reply.raise_for_status().json()
@@ -93,6 +103,8 @@ class OAuth:
         with self._client():
             headers = {"Authorization": f"Bearer {tokens['access_token']}"}
             reply = httpx2.get(self._endpoint("userinfo"), headers=headers)
+            if reply.is_client_error and "id_token" in tokens:  # The token is for other resources.
+                return self._subject_in(tokens["id_token"])
             return str(reply.raise_for_status().json()["sub"])
 
     def refresh(self, refresh_token: str, scope: str | None, resource: str) -> Tokens:
@@ -106,6 +118,16 @@ class OAuth:
         with self._client() as client:
             url = self._endpoint("revocation")
             client.revoke_token(url, refresh_token, "refresh_token").raise_for_status()
+
+    def _subject_in(self, id_token: str) -> str:
+        """Its signature needs no check, since it came straight from the token endpoint."""
+        _, payload, _ = id_token.split(".")
+        claims = json.loads(urlsafe_b64decode(payload + "=="))
+        audience = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
+        is_ours = self.registration["client_id"] in audience and time.time() < claims["exp"]
+        if not is_ours or claims["iss"] != self._metadata["issuer"]:
+            raise ValueError("its ID token is not for this login")
+        return str(claims["sub"])
 
     def _fetch(self, client: Any, grant_type: str, **proof: str) -> Tokens:
         url, resources = self._endpoint("token"), self._resources
@@ -178,7 +200,7 @@ class OAuth:
 
 
 def discover(url: str) -> dict[str, str] | None:
-    """The `issuer`, `resource` and `scope` for a remote MCP server, or None if it wants no login."""
+    """The `issuer`, `resource` and `scope` of a remote MCP server. None if it wants no login."""
     from mcp.client.auth import utils
     from mcp.shared.auth_utils import check_resource_allowed
 

@@ -97,8 +97,8 @@ class ToolServer:
         try:
             if self._closing.is_set():
                 raise DependencyUnavailable("The server is stopping.", "Nothing was started.")
-            content = {"tool": tool.name, "arguments": tool.checked(params.arguments or {})}
-            content |= {"whole": True} if tool.command.mode == "mcp" else {}
+            arguments, whole = tool.checked(params.arguments or {}), tool.command.mode == "mcp"
+            content = {"tool": tool.name, "arguments": arguments, "whole": whole}
             report: asyncio.Future[CallReport] = asyncio.get_running_loop().create_future()
             call = asyncio.create_task(self._run_call(tool, caller, client, content, report))
             self._calls[call] = client

@@ -133,13 +133,13 @@ def _problem_with(tool: Any) -> str | None:
         return "it has no name"
     if not tool["name"].isprintable():
         return "its name is not printable"
+    takes = tool.get("inputSchema")
+    if not isinstance(takes, dict) or takes.get("type", "object") != "object":
+        return "its inputSchema is not that of an object"
     for key in ("inputSchema", "outputSchema"):
-        if (schema := tool.get(key)) is None and key == "outputSchema":
+        if (schema := tool.get(key)) is None:
             continue
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            if key == "inputSchema" or not isinstance(schema, dict):
-                return f"its {key} is not that of an object"
-        if fault := fault_in(schema, lenient=True):
+        if fault := fault_in(schema, lenient=True) if isinstance(schema, dict) else "not an object":
             return f"its {key} is not a JSON Schema ({fault})"
     if (tool.get("execution") or {}) == {"taskSupport": "required"}:
         return "it runs only as an MCP task"

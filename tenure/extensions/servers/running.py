@@ -51,6 +51,10 @@ class Launch(NamedTuple):
 class RunningServer:
     """A server and its connection. It is a node of the tree, and killing that node stops it."""
 
+    ended: asyncio.Task[None]
+    """Done once its processes are gone."""
+    _pipe: Pipe
+
     def __init__(
         self, launch: Launch, session_id: str, is_wanted: Callable[[RunningServer], bool]
     ) -> None:

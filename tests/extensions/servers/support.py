@@ -18,7 +18,8 @@ from tenure.host.attach import attach_for_tool_call
 from tests.extensions.servers import notes
 from tests.extensions.support import ext
 
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+"
+PNG += "M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
 
 def notes_command(folder, *flags):

@@ -51,7 +51,8 @@ async def _discount(turn):
 async def _note(turn):
     """Calls the one tool of that name, if there is any."""
     tools = [tool.name for tool in turn.tools() if tool.name.endswith(".note")]
-    return [await turn.tool(name, {"text": "noted"}) for name in tools] or "No tools."
+    results = [await turn.tool(name, {"text": "noted"}) for name in tools]
+    return str(results) if results else "No tools."
 
 
 async def _guarded(turn):
@@ -112,12 +113,12 @@ async def _fail(turn):
 
 
 _WAYS = {
-    "note": _note,
     way.__name__[1:]: way
     for way in (
         _refund,
         _discount,
         _guarded,
+        _note,
         _ramble,
         _wire,
         _outage,

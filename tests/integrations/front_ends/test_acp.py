@@ -168,7 +168,7 @@ async def test_an_editors_mcp_servers_serve_the_threads_that_it_gives_them_to(wo
         opened = await user.agent.new_session(cwd=str(project), mcp_servers=[keyless, notes])
         user.session = opened.session_id
         await user.prompt("note")
-        await user.shows("}]")
+        await eventually(lambda: user.text.endswith(("}]", "No tools.")))
         assert "The MCP server Keyless" in user.text and "NOTES_KEY is not set" in user.text
         assert "owt-retnuh" in user.text and (project / "log").read_text() == "noted\n"
 
