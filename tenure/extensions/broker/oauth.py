@@ -65,34 +65,28 @@ class OAuth:
                     raise self._refused(answer.get("error", "no one logged in within five minutes"))
                 if answer.get("iss", self._metadata["issuer"]) != self._metadata["issuer"]:
                     raise self._refused("another provider answered")
-                return self._fetch(
-                    client, "authorization_code", code=answer["code"], code_verifier=verifier
-                )
+                proof = {"code": answer["code"], "code_verifier": verifier}
+                return self._fetch(client, "authorization_code", resource=self._resources, **proof)
 
     def by_device(self, prompt: LoginPrompt) -> Tokens:
         self._register(_DEVICE_GRANT)
         with self._client() as client:
-            form = {"client_id": client.client_id}
+            form = {"client_id": client.client_id, "resource": self._resources}
             form |= {"scope": self._provider.scope} if self._provider.scope else {}
             url = self._endpoint("device_authorization")
-            # This flow may give no ID token, and then the access token has to serve for userinfo.
-            userinfo = self._metadata.get("userinfo_endpoint")
-            choices = [[*self._resources, userinfo]] if self._resources and userinfo else []
-            for resources in (*choices, self._resources):
-                asked = form | {"resource": resources}
-                reply = client.request("POST", url, data=asked, withhold_token=True)
-                if not reply.is_client_error:
-                    self._resources = resources
-                    break
+            reply = client.request("POST", url, data=form, withhold_token=True)
             if "invalid_target" in reply.text and reply.is_client_error:
                 raise self._refused("invalid_target")
             code = reply.raise_for_status().json()
             prompt(code["verification_uri"], code["user_code"])
             interval, deadline = code.get("interval", 5), time.monotonic() + code["expires_in"]
+            # This flow may give no ID token, and a narrowed token may be no good for userinfo.
+            narrowed_to = [] if "openid" in self._provider.scope.split() else self._resources
+            proof = {"device_code": code["device_code"], "resource": narrowed_to}
             while time.monotonic() < deadline:
                 time.sleep(interval)
                 try:
-                    return self._fetch(client, _DEVICE_GRANT, device_code=code["device_code"])
+                    return self._fetch(client, _DEVICE_GRANT, **proof)
                 except AuthlibBaseError as error:
                     if error.error not in ("authorization_pending", "slow_down"):
                         raise
@@ -129,9 +123,8 @@ class OAuth:
             raise ValueError("its ID token is not for this login")
         return str(claims["sub"])
 
-    def _fetch(self, client: Any, grant_type: str, **proof: str) -> Tokens:
-        url, resources = self._endpoint("token"), self._resources
-        return dict(client.fetch_token(url, grant_type=grant_type, resource=resources, **proof))
+    def _fetch(self, client: Any, grant_type: str, **proof: Any) -> Tokens:
+        return dict(client.fetch_token(self._endpoint("token"), grant_type=grant_type, **proof))
 
     def _register(self, grant_type: str, **about: list[str]) -> None:
         if self.registration["client_id"]:
