@@ -91,8 +91,8 @@ class EditorServers:
         return name, keys | {"server": table | {"editor_folder": cwd}}
 
     def _keep(self, extension: str, name: str, secret: str) -> str:
-        folder = private_folder(self._home / "credentials" / "editors")
-        with disk.replacing(path := folder / digest([extension, name])) as file:
+        folder = private_folder(editors.secrets_folder(self._home, extension))
+        with disk.replacing(path := folder / digest(name)) as file:
             file.write(secret.encode())
         return f"file:{path}"
 

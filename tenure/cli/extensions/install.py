@@ -103,6 +103,8 @@ def rollback(home: Path, revision: int | None, operation: str | None) -> None:
 def remove(home: Path, name: str, operation: str | None) -> None:
     """Remove an extension, and what `allow` gave it."""
     _apply(home, operation, lambda installer: installer.remove(name))
+    if name not in ExtensionProfile(home / "extensions").current().extensions:
+        mcp_servers.forget_credentials(home, name)
 
 
 @click.command("list")

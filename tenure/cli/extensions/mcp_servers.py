@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,11 @@ from tenure.cli.extensions.options import with_home
 from tenure.cli.extensions.sandbox import permissions_from, sandbox_options
 from tenure.cli.output import echo
 from tenure.extensions.broker.logins import Logins, server_login, with_server
-from tenure.extensions.broker.policy import read_policy
+from tenure.extensions.broker.policy import AccessPolicy, read_policy
 from tenure.extensions.install.scaffold import check_name
 from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.extensions.server_settings import ServerSettings, header_parts, names_a_secret
+from tenure.extensions.servers import editors
 from tenure.extensions.urls import shown
 
 _SANDBOX_OPTIONS = "read", "write", "host", "network", "memory", "processes"
@@ -105,6 +107,16 @@ def updated(home: Path, name: str, operation: str | None) -> Revision | None:
     if not mcp_servers.was_added(home, ExtensionProfile(home / "extensions").current()[name]):
         return None
     return mcp_servers.refresh(home, name, partial(_tools, home), _warn, operation)
+
+
+def forget_credentials(home: Path, name: str) -> None:
+    """Ends the login of a server that has been removed, and deletes its editor's secrets."""
+    if (secrets := editors.secrets_folder(home, name)).exists():
+        shutil.rmtree(secrets)
+    if server_login(name) in Logins(home, AccessPolicy()).names():
+        logins = Logins(home, read_policy(home), interactive=sys.stdin.isatty())
+        if problem := logins.log_out(server_login(name)):
+            _warn(f"Its tokens could not all be destroyed. {problem}")
 
 
 def _server_table(options: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class ToolServer:
         self._profile, self._rules = ExtensionProfile(home / "extensions"), LocalRules(home)
         self._calls: dict[asyncio.Task[None], ToolClient] = {}
         self._closing = asyncio.Event()
-        self._host_kept_until = 0.0
+        self._host_kept_until, self._unanswered = 0.0, set[asyncio.Future[CallReport]]()
         self._changes = ListChanges(lambda subject: [t.bound_name for t in self._offered(subject)])
         self.server: Server[Any] = _Server(
             "tenure",
@@ -103,6 +103,8 @@ class ToolServer:
             call = asyncio.create_task(self._run_call(tool, caller, client, content, report))
             self._calls[call] = client
             call.add_done_callback(self._calls.pop)
+            self._unanswered.add(report)
+            report.add_done_callback(self._unanswered.discard)
             return _result(tool, await asyncio.shield(report))
         except TenureError as error:
             return _result(tool, CallReport(error=error))
@@ -134,7 +136,7 @@ class ToolServer:
         """Waits while this process's own host may be needed. MCP servers last only as it does."""
         while not self._closing.is_set():
             time_left = self._host_kept_until - time.monotonic()
-            if time_left <= 0 and len(self._calls) == 1:
+            if time_left <= 0 and not self._unanswered:
                 return
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), max(time_left, 0.1))

@@ -21,6 +21,9 @@ from tenure.extensions.servers.running import Launch, RunningServer
 from tenure.extensions.tools import Tool
 from tenure.kernel.errors import InvalidArgument, TenureError
 
+_SHORTEST_SECRET = 6
+"""A shorter one is not masked, since that would garble ordinary words in results."""
+
 
 async def run(job: Job, tool: Tool, scope: ToolScope, pool: ServerPool, broker: Broker) -> Ending:
     call = _ServerCall(job, tool, pool, broker)
@@ -102,7 +105,8 @@ class _ServerCall:
         )
 
     async def _secret(self, reference: str) -> str:
-        self._job.hide(secret := await self._broker.secret(reference))
+        if len(secret := await self._broker.secret(reference)) >= _SHORTEST_SECRET:
+            self._job.hide(secret)
         return secret
 
     async def _wait_for_start(self, server: RunningServer) -> None:

@@ -40,7 +40,7 @@ class ServerPool:
                 server.retire()
             # It may hold a lock or a port that its successor needs.
             replaced = [server] if server and not server.calls else []
-            after = replaced or self._make_room()
+            after = replaced + self._make_room()
             is_wanted = partial(self._is_wanted, tool, job.caller.subject)
             server = RunningServer(launch, session_id, is_wanted)
             server.start(job, self._spawner, self._tree, after)

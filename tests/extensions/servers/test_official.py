@@ -3,13 +3,14 @@
 import asyncio
 import os
 import subprocess
+import sys
 
 from mcp import Client, StdioServerParameters
 
 from tests.extensions.agents import bench_at
 from tests.extensions.servers.support import add_server, mcp_client
 from tests.extensions.support import cli, ext
-from tests.support.packages import from_npm, from_pypi
+from tests.support import npm
 from tests.support.servers import program
 
 TIME, GIT = "mcp-server-time==2026.10.19", "mcp-server-git==2026.10.19"
@@ -18,9 +19,24 @@ NPM_VERSION = "2026.8.31"
 
 def from_node(name):
     """The folder of an official server, and the command that runs it."""
-    folder = from_npm(f"@modelcontextprotocol/server-{name}@{NPM_VERSION}")
+    folder = npm.installed(f"@modelcontextprotocol/server-{name}@{NPM_VERSION}")
+    folder = folder.resolve()
     script = folder / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"
     return folder, [str(program("node")), str(script)]
+
+
+def from_pypi(package):
+    """A Python environment that has the package."""
+
+    def install(folder):
+        uv, env = [sys.executable, "-m", "uv", "--quiet"], dict(os.environ)
+        if index := env.get("PIP_INDEX_URL"):
+            env.setdefault("UV_DEFAULT_INDEX", index)
+        subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, folder], check=True)
+        add = "pip", "install", "--compile-bytecode", "-p", folder, package
+        subprocess.run([*uv, *add], env=env, check=True)
+
+    return npm.made_once(package, lambda folder: install(folder.resolve())).resolve()
 
 
 async def test_the_time_server_is_added_with_its_own_environment(home):

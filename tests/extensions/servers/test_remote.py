@@ -98,6 +98,8 @@ async def test_oauth_names_the_resource_at_login_and_at_refresh_and_ends_at_logo
             printed(home, "login", "notes")
             await bench.call(*note("four"))
     assert remote.notes == ["one", "two", "four"] and len(remote.sessions) == 2
+    ext(home, "remove", "notes")
+    assert not list(home.glob("credentials/*"))
 
 
 async def test_a_provider_that_refuses_the_resource_is_sent_none_with_the_switch(
