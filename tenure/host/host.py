@@ -282,11 +282,16 @@ class Host:
         limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
         self.ports, self.workers = ports, pool("probe", _PROBE_THREADS, resources)
         """The workers are for probes and reports, which must not wait for sessions' work."""
+        built_in = built_in_probes(settings, ports)
+        if self._named:
+            built_in["workers"] = Probe(
+                lambda: self.fleet.check() if self.fleet else None, required=True
+            )
         self.monitor = Monitor(
             lifecycle,
             meters,
             ports.store,
-            built_in_probes(settings, ports),
+            built_in,
             probes,
             settings.probe_timeout,
             ports.scheduler,

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -31,7 +32,7 @@ from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import open_tracer
 from tenure.host.settings import Settings
 from tenure.host.tools import Tools
-from tenure.kernel.errors import TenureError
+from tenure.kernel.errors import CannotStart, TenureError
 from tenure.kernel.transaction import AttemptSpec
 from tenure.observability.probes import feature_off
 from tenure.supervision.tree import SupervisionTree
@@ -61,17 +62,32 @@ def main(descriptor: int, dump: int) -> NoReturn:
     launch = initialize.params
     _relay_logs(link)
     signal.signal(signal.SIGHUP, lambda *_: None)  # It means a reload, which is the host's to do.
+    os.register_at_fork(after_in_child=_restore_signals)
     os.chdir(launch["folder"])
     sys.path[:] = launch["path"]
     settings = msgspec.convert(launch["settings"], Settings, dec_hook=lambda kind, text: kind(text))
     try:
         app = load_app(launch["app"])
-        asyncio.run(_serve(app, settings, link, initialize, frames))
-    except TenureError as error:
-        link.answer(initialize.id, None, error)
-    _drop_doubtful_bytecode()
+        # `asyncio.run` would wait at the end for whatever the app has left running.
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
+        loop.run_until_complete(_serve(app, settings, link, initialize, frames))
+    except BaseException as error:
+        refusal = CannotStart(f"The app raised {error!r}.", "The host's stderr has the traceback.")
+        if not isinstance(error, TenureError):
+            traceback.print_exc()
+        _drop_doubtful_bytecode()
+        link.answer(initialize.id, None, error if isinstance(error, TenureError) else refusal)
+        link.flush()
+        _exit(1)
     link.flush()
     _exit(0)
+
+
+def _restore_signals() -> None:
+    """For a fork of the worker, which `multiprocessing` must be able to terminate by itself."""
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 async def _serve(
@@ -117,8 +133,6 @@ async def _serve(
         host.serve(runner)
         threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
         await stopping.wait()
-    link.flush()
-    _exit(0)  # `asyncio.run` would wait for whatever the app has left running.
 
 
 def _tree(host: HostProxy, link: Link, resources: ExitStack) -> SupervisionTree:
@@ -164,7 +178,7 @@ def _read(host: HostProxy, frames: Iterator[Any]) -> None:
         for frame in frames:
             host.take(frame)
     except Exception:
-        sys.excepthook(*sys.exc_info())
+        traceback.print_exc()
     os.killpg(0, signal.SIGKILL)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,16 @@ from tenure.workers.worker import WorkerLimits
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
 
-_FOR_THE_HOST_ALONE = "store", "redis", "blobs", "tokens", "notify_url", "notify_secret"
+_FOR_THE_HOST_ALONE = (
+    "store",
+    "redis",
+    "blobs",
+    "tokens",
+    "notify_url",
+    "notify_secret",
+    "notify_url",
+    "notify_secret",
+)
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
 
@@ -44,13 +55,13 @@ def make_fleet(
             "The Ray backend runs agents in its shards, so it takes no workers.",
             "Leave 'workers' at 0, and set 'ray_shards' for the processes on each node.",
         )
-    path, folder = sys.path[:], Path.cwd()
+    path, folder, home = sys.path[:], _current_folder(), settings.home.absolute()
 
     def launch() -> Payload:
         now = read_settings() if read_settings else settings
-        chosen = replace(settings, **{key: getattr(now, key) for key in _READ_AT_RELOAD})
+        chosen = replace(settings, home=home, **{key: getattr(now, key) for key in _READ_AT_RELOAD})
         values = {k: v for k, v in vars(chosen).items() if k not in _FOR_THE_HOST_ALONE}
-        where = {"app": app, "folder": str(folder), "path": path}
+        where = {"app": app, "folder": folder, "path": path}
         gated = any(each.features for each in capabilities.known.values())
         options = {"tool_calls": takes_tool_calls, "gated": gated}
         return where | options | {"settings": to_jsonable_python(values)}
@@ -63,3 +74,11 @@ def make_fleet(
     if tracer:
         fleet.traceparent = tracer.traceparent
     return fleet
+
+
+def _current_folder() -> str:
+    """By the path that the shell took, so that a reload follows a link which a deploy has moved."""
+    with suppress(KeyError, OSError):
+        if os.path.isabs(entered := os.environ["PWD"]) and os.path.samefile(entered, "."):
+            return entered
+    return os.getcwd()

@@ -134,7 +134,7 @@ class Fleet:
         fresh, self._fresh = self._fresh, []
         if error:
             for worker in fresh:
-                worker.stop()
+                worker.stop(_CLOSE_SECONDS)
         else:
             self._switch(fresh)
         waiting = self._reloads.pop(0)
@@ -152,6 +152,11 @@ class Fleet:
             worker.drain()
         self._announce()
         self.on_room()
+
+    def check(self) -> None:
+        """The probe of the capability `workers`. Any thread may call it."""
+        if all(name in self._failed_at for name in self._names):
+            raise DependencyUnavailable("No worker can start.", "`tenure tree` says why.")
 
     # ---- For the pool ----
 
@@ -175,10 +180,11 @@ class Fleet:
         return self._apart
 
     def _dismiss_if_idle(self, worker: Worker, started: int | None) -> None:
-        if worker.started == started and worker.status == "serving" and not worker.running:
+        attempts = worker.attempts
+        if attempts.started == started and worker.status == "serving" and not attempts.running:
             worker.drain()
         if worker is self._apart:
-            look = partial(self._dismiss_if_idle, worker, worker.started)
+            look = partial(self._dismiss_if_idle, worker, attempts.started)
             self.scheduler.later(_QUARANTINE_IDLE_SECONDS, look)
 
     # ---- For workers ----
@@ -236,7 +242,7 @@ class Fleet:
         old = (
             worker.app["version"]
             for worker in reversed(self.workers)
-            if (worker.status == "draining" and worker.running)
+            if (worker.status == "draining" and worker.attempts.running)
             or (worker.status == "serving" and worker is self.slots.get(worker.name))
         )
         now = self.app, [*dict.fromkeys([self.app["version"], *old])]
@@ -317,7 +323,7 @@ class Fleet:
         self._closing = True
         if self._reloads:
             self._reloaded(DependencyUnavailable(*_STOPPED))
-        at_work = (each for each in self.workers if each.responsive or each.has_effects)
+        at_work = (each for each in self.workers if each.attempts.runs or not each.is_blocked)
         return [each for each in at_work if each.status not in ("starting", "stopping")]
 
 

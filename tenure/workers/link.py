@@ -102,7 +102,8 @@ class Link:
 
     def settle(self, response: Any) -> None:
         """Gives a response to whoever made the request."""
-        self._calls.pop(response.id)(response.result, response.error and _error(response.error))
+        if done := self._calls.pop(response.id, None):
+            done(response.result, response.error and _error(response.error))
 
     def close(self, error: TenureError) -> None:
         """Fails the requests that have no response."""

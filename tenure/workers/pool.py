@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from tenure.kernel import commands as c
@@ -17,6 +18,8 @@ from tenure.workers.fleet import Fleet
 from tenure.workers.worker import Worker
 
 AFFINITIES_MAX = 50_000
+_UNEVENNESS_MAX = 1.125
+"""A busy worker keeps its sessions until it runs this many times as many turns as another."""
 
 
 class _Unplaced(NamedTuple):
@@ -37,6 +40,9 @@ class Pool:
         self._unplaced: dict[SessionKey, _Unplaced] = {}
         self._affinity: OrderedDict[SessionKey, str] = OrderedDict()
         """The name of the worker that last ran each session."""
+        self._last: dict[str, int] = {}
+        """When each was last chosen, by a count of choices, so that idle workers take turns."""
+        self._choices = count(1)
 
     def start(self, spec: AttemptSpec, lease: int | None) -> None:
         self._unplaced[spec.key] = _Unplaced(spec, lease, [])
@@ -50,13 +56,13 @@ class Pool:
 
     def changed(self, key: SessionKey, call: Call) -> None:
         if worker := self._placed.get(key):
-            worker.changed(key, call)
+            worker.attempts.changed(key, call)
         else:
             self._unplaced[key].told.append(call)
 
     def forget(self, key: SessionKey) -> None:
         if worker := self._placed.pop(key, None):
-            worker.forget(key)
+            worker.attempts.forget(key)
         else:
             del self._unplaced[key]
 
@@ -74,7 +80,7 @@ class Pool:
 
     def _fenced_on(self, key: SessionKey) -> Worker | None:
         for worker in self._fleet.workers:
-            if key in worker.fenced:
+            if key in worker.attempts.fenced:
                 return worker
         return None
 
@@ -94,6 +100,7 @@ class Pool:
             return
         del self._unplaced[key]
         self._placed[key], self._affinity[key] = worker, worker.name
+        self._last[worker.name] = next(self._choices)
         self._affinity.move_to_end(key)
         if len(self._affinity) > AFFINITIES_MAX:
             self._affinity.popitem(last=False)
@@ -102,7 +109,7 @@ class Pool:
             if isinstance(each, Directive):
                 worker.direct(key, each)
             else:
-                worker.changed(key, each)
+                worker.attempts.changed(key, each)
 
     def _choose(self, spec: AttemptSpec) -> Worker | None:
         fleet, preferred = self._fleet, self._affinity.get(spec.key)
@@ -113,10 +120,10 @@ class Pool:
         able = [worker for worker in self._able(spec) if worker.responsive]
         if not able:
             return None
-        least = min(able, key=lambda worker: (len(worker.running), worker.started))
+        least = min(able, key=lambda worker: (_load(worker), self._last.get(worker.name, 0)))
         for worker in able:
             if worker.name == preferred:
-                spare = len(least.running) * 1.125 >= len(worker.running)
+                spare = _load(least) * _UNEVENNESS_MAX >= _load(worker)
                 return worker if spare or not worker.report["busy"] else least
         return least
 
@@ -132,6 +139,10 @@ class Pool:
                 if same := [worker for worker in draining if worker.app["version"] == version]:
                     return same
         return serving
+
+
+def _load(worker: Worker) -> int:
+    return len(worker.attempts.running)
 
 
 def _can_run(spec: AttemptSpec, status: str, worker: Worker) -> bool:

@@ -1,4 +1,4 @@
-"""The host's end of the port to one worker: what it is running, and how it comes to its end.
+"""The life of one worker, as its host directs it.
 
 A worker is `starting` until it has opened the app, and then `serving`. After a reload it is
 `draining`: its running turns go on, and it gets only turns of its own version. One that is
@@ -12,27 +12,25 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tenure import logs
-from tenure.kernel import commands as c
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
 from tenure.kernel.events import Json, Payload, SessionKey
-from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.ports.runtime import Done, Scheduler
-from tenure.turn.port import AttemptId, CheckRun, HostPort, RunEnded
+from tenure.turn.port import AttemptId, HostPort
 from tenure.workers import wire
+from tenure.workers.attempts import RemoteAttempts
 from tenure.workers.link import Link
 from tenure.workers.process import WorkerProcess
 from tenure.workers.serving import TICK
 
 START_SECONDS = 120.0
 LAST_SECONDS = 3.0
-"""What code still gets once `cancel_timeout` is up, and a worker that is told to stop."""
+"""What code still gets once its turn has used up `cancel_timeout`."""
 _UNRESPONSIVE_SECONDS = 0.7
 _STACK_SECONDS, _DUMP_SECONDS = 1.0, 0.2
 
@@ -63,26 +61,6 @@ class _Pool(Protocol):
         """The worker's status has changed, or it may take what it could not before."""
 
 
-@dataclass(slots=True)
-class _Run:
-    """A run of an effect, from its `Begin` to its `RunEnded`."""
-
-    sender: AttemptId
-    call: str
-    allowed: bool = False
-    """Its check has passed. Until then, its function is sure not to have started."""
-    stuck: bool = False
-
-
-@dataclass(slots=True)
-class _Fenced:
-    """An attempt whose code has yet to stop."""
-
-    sender: AttemptId
-    time_is_up: bool
-    stuck: bool = False
-
-
 class Worker:
     """One worker process. Use it on the scheduler."""
 
@@ -96,25 +74,23 @@ class Worker:
         """What it has loaded: its answer to `initialize`."""
         self.report: Payload = {"busy": False, "memory": 0, "cpu": 0.0}
         """Its latest `worker.status`."""
-        self.attempts: dict[SessionKey, AttemptId] = {}
-        self.running: set[SessionKey] = set()
-        """The sessions whose attempts are not suspended."""
-        self.fenced: dict[SessionKey, _Fenced] = {}
-        self._runs: dict[tuple[SessionKey, str], _Run] = {}
+        self.attempts = RemoteAttempts(self.link, pool.host, pool.release)
         self.tool_calls: Payload = {}
         self._features_off: dict[str, str] = {}
-        self.started = 0
         self.cause: Exception | None = None
         """Why it is ending, unless it was only replaced."""
         self.all_gone = False
         self._silent = self._idle = 0.0
         self._deadline = self._scheduler.monotonic() + START_SECONDS
-        self._patient = self._has_stuck_code = False
-        """A patient one is waited for as long as it has effects."""
-        self._blame, self._blame_stragglers, self._crashed = True, False, False
+        self._has_stuck_code = self._crashed = False
+        self._patient = False
+        """It is only being replaced, and is waited for as long as it has effects."""
+        self._blame = True
         """Whether its end counts as a crash of the turns that are still running."""
+        self._blame_stragglers = False
+        """The same, for when it is killed because they have not moved in time."""
         self.methods: dict[str, Callable[..., None]] = {
-            "attempt.gone": self._attempt_gone,
+            "attempt.gone": lambda attempt: self.attempts.gone(wire.unpack_attempt(attempt)),
             "attempt.stuck": self._attempt_stuck,
             "worker.status": self._reported,
             "worker.leave": lambda: self.retire("It was sent SIGTERM."),
@@ -134,49 +110,36 @@ class Worker:
         return self._silent < _UNRESPONSIVE_SECONDS
 
     @property
-    def has_effects(self) -> bool:
-        return bool(self._runs)
+    def is_blocked(self) -> bool:
+        """It has been silent for so long that no more is to be expected of it."""
+        return self._silent > LAST_SECONDS
 
     def detail(self) -> Payload:
+        attempts = self.attempts
         return {
             "pid": self.pid or None,
             "phase": self.status,
             "version": self.app["version"],
             "memory": self.report["memory"],
-            "turns": len(self.running),
-            "waiting_turns": len(self.attempts) - len(self.running),
-            "effects": len(self._runs),
-            "turns_started": self.started,
+            "turns": len(attempts.running),
+            "waiting_turns": len(attempts.in_memory) - len(attempts.running),
+            "effects": len(attempts.runs),
+            "turns_started": attempts.started,
             "cpu_seconds": round(self.report["cpu"], 2),
             "blocked_seconds": None if self.responsive else round(self._silent, 1),
         }
 
-    # ---- From sessions ----
+    # ---- To the worker ----
 
     def start(self, spec: AttemptSpec, lease: int | None, traceparent: str | None) -> None:
-        key = spec.key
-        self.attempts[key] = AttemptId(key, spec.root, spec.turn, spec.attempt)
-        self.running.add(key)
-        self.started, self._idle = self.started + 1, 0.0
-        params = {"spec": wire.pack_spec(spec), "lease": lease, "traceparent": traceparent}
-        self.link.send("attempt.start", params)
+        self._tell_features()
+        self.attempts.start(spec, lease, traceparent)
 
     def direct(self, key: SessionKey, directive: Directive) -> None:
-        self.link.send("attempt.direct", {"key": key, "directive": wire.pack_directive(directive)})
-        if directive.verb == "resume":
-            self.running.add(key)
-        elif directive.verb == "fence" and self.status != "gone":
-            fenced = self.fenced[key] = _Fenced(self.attempts[key], bool(directive.cancelled))
-            if fenced.time_is_up:  # A worker whose loop is blocked cannot say that it is stuck.
-                self._scheduler.later(LAST_SECONDS, self._check_gone, fenced)
-
-    def changed(self, key: SessionKey, call: Call) -> None:
-        self.link.send("attempt.changed", {"key": key, "call": wire.pack_call(call)})
-
-    def forget(self, key: SessionKey) -> None:
-        self.link.send("attempt.forget", {"key": key})
-        del self.attempts[key]
-        self.running.discard(key)
+        """Checks on an attempt whose time is up, since a blocked loop cannot say it is stuck."""
+        self.attempts.direct(key, directive)
+        if directive.verb == "fence" and directive.cancelled:
+            self._scheduler.later(LAST_SECONDS, self._check_gone, self.attempts.in_memory[key])
 
     def ask(self, method: str, params: Payload, seconds: float, done: Done) -> None:
         """A request that is answered with an error if the worker takes longer than `seconds`."""
@@ -224,7 +187,7 @@ class Worker:
         try:
             for frame in batch:
                 if frame.method == "attempt.send":
-                    self._pass_on(frame.id, **frame.params)
+                    self.attempts.pass_on(frame.id, **frame.params)
                 elif not frame.method:
                     self.link.settle(frame)
                 elif method := self.methods.get(frame.method):
@@ -235,30 +198,6 @@ class Worker:
     def _broke_protocol(self, error: Exception) -> None:
         logs.error("worker.unreadable", worker=self.name, exc_info=error)
         self.kill(DependencyUnavailable(f"It sent what cannot be read: {type(error).__name__}."))
-
-    def _pass_on(self, id: int | None, attempt: Json, messages: list[Payload]) -> None:
-        sender, taken = wire.unpack_attempt(attempt), [*map(wire.unpack_message, messages)]
-        last, key = taken[-1], sender.key
-        kind = type(last)
-        if kind is CheckRun:
-            allowed = self._runs[key, last.run].allowed = self._has_turn(sender)
-            return self.link.answer(id, allowed)
-        if kind is c.Begin and last.run:
-            self._runs[key, last.run] = _Run(sender, last.spec.call)
-        elif kind is RunEnded:
-            self._runs.pop((key, last.run), None)
-        self._pool.host.send(sender, taken, None if id is None else partial(self._reply, id, kind))
-        if kind is c.Suspend and self.attempts.get(key) == sender:
-            self.running.discard(key)
-            if self.status == "leaving":
-                self._evict(sender)
-        return None
-
-    def _has_turn(self, sender: AttemptId) -> bool:
-        return self.attempts.get(sender.key) == sender and self.status not in ("stopping", "gone")
-
-    def _reply(self, id: int, kind: type, value: Any, error: BaseException | None) -> None:
-        self.link.answer(id, wire.pack_reply(kind, value), error)
 
     def _initialized(self, app: Payload, error: BaseException | None) -> None:
         if self.status != "starting":
@@ -273,7 +212,6 @@ class Worker:
             return self.kill(error)
         self.app, self.status, self._deadline, self._silent = app, "serving", inf, 0.0
         self.report["memory"] = app["memory"]
-        self._tell_features()
         return self._pool.welcome(self)
 
     def _tell_features(self) -> None:
@@ -284,39 +222,24 @@ class Worker:
     def _reported(self, blocked: float, **report: Json) -> None:
         was_responsive, self._silent, self.report = self.responsive, blocked, report
         limit = self._pool.limits.worker_memory_max
-        if limit and report["memory"] > limit and self.started:
+        if limit and report["memory"] > limit and self.attempts.started:
             self.retire(f"It used {report['memory']:,} bytes, over worker_memory_max.", blame=True)
         if self.responsive and not was_responsive:
             self._pool.review(self)
 
-    def _attempt_gone(self, attempt: Json) -> None:
-        sender = wire.unpack_attempt(attempt)
-        if (fenced := self.fenced.get(sender.key)) and fenced.sender == sender:
-            del self.fenced[sender.key]
-            self._pool.release(sender.key)
-
     def _attempt_stuck(self, attempt: Json, run: str | None = None) -> None:
-        self._stuck(wire.unpack_attempt(attempt), run)
+        sender = wire.unpack_attempt(attempt)
+        tenant, session = sender.key
+        logs.warning("worker.stuck", worker=self.name, tenant=tenant, session=session)
+        self._has_stuck_code = True
+        if self.attempts.give_up_on(sender, run) or not self._patient:
+            self.retire(f"Code of session {session!r} outlived cancel_timeout.")
+        elif not run:  # Others' effects may keep this worker for long, and the turn need not wait.
+            self.attempts.gone(sender)
 
-    def _check_gone(self, fenced: _Fenced) -> None:
-        if self.fenced.get(fenced.sender.key) is fenced:
-            self._stuck(fenced.sender, None)
-
-    def _stuck(self, sender: AttemptId, run: str | None) -> None:
-        key, fenced = sender.key, self.fenced.get(sender.key)
-        fenced = fenced if fenced and fenced.sender == sender and not run else None
-        if fenced and fenced.stuck:
-            return
-        logs.warning("worker.stuck", worker=self.name, tenant=key.tenant, session=key.id)
-        time_is_up, self._has_stuck_code = bool(fenced and fenced.time_is_up), True
-        for (_, id), each in self._runs.items():
-            each.stuck |= each.sender == sender and (time_is_up or id == run)
-        if fenced:
-            fenced.stuck = True
-        if time_is_up or not self._patient:
-            self.retire(f"Code of session {key.id!r} outlived cancel_timeout.")
-        elif fenced:  # Others' effects may keep this worker for long, and the turn need not wait.
-            self._attempt_gone(sender)
+    def _check_gone(self, sender: AttemptId) -> None:
+        if (fenced := self.attempts.unwinding(sender)) and not fenced.stuck:
+            self._attempt_stuck(sender)
 
     # ---- Ending ----
 
@@ -338,9 +261,9 @@ class Worker:
             logs.warning("worker.retiring", worker=self.name, pid=self.pid, reason=reason)
             self._leave()
 
-    def stop(self, seconds: float = LAST_SECONDS) -> None:
+    def stop(self, seconds: float) -> None:
         """Lets it close the app and exit. It is killed if that takes longer than `seconds`."""
-        if self.status == "starting" or self._has_stuck_code or not self.responsive:
+        if self.status == "starting" or self._has_stuck_code or self.is_blocked:
             self.kill(None, blame=False)
         elif self.status not in ("stopping", "gone"):
             self.status, self._deadline = "stopping", self._scheduler.monotonic() + seconds
@@ -350,6 +273,7 @@ class Worker:
 
     def kill(self, cause: Exception | None, *, blame: bool = True) -> None:
         self._process.kill()
+        self.attempts.may_act = False
         if self.status not in ("stopping", "gone"):
             self.status, self.cause, self._blame = "stopping", cause or self.cause, blame
             self._pool.review(self)
@@ -358,20 +282,13 @@ class Worker:
         if self.status != "leaving":
             self.status = "leaving"
             self._pool.review(self)
-            for key, sender in list(self.attempts.items()):
-                if key in self.running:
-                    self.direct(key, Directive("move"))
-                else:
-                    self._evict(sender)
-
-    def _evict(self, sender: AttemptId) -> None:
-        self._pool.host.send(sender, [c.Evict(sender.attempt)])
+            self.attempts.move_all()
 
     def _tick(self) -> None:
         """Silence is counted in ticks and not in time, since it may be the host that was frozen."""
         self._timer = self._scheduler.later(TICK, self._tick)
         self._silent += TICK
-        self._idle = 0.0 if self.running else self._idle + TICK
+        self._idle = 0.0 if self.attempts.running else self._idle + TICK
         overdue = self._scheduler.monotonic() > self._deadline
         if self.status == "starting":
             if overdue:
@@ -391,22 +308,19 @@ class Worker:
         if self.status == "draining":
             if overdue:
                 self._leave()
-            elif not self.running:
+            elif not self.attempts.running:
                 self._pool.review(self)
-                for sender in list(self.attempts.values()):
-                    self._evict(sender)
+                self.attempts.evict_waiting()
                 if self._idle > TICK:  # By now, no turn that was given its version is on its way.
                     self._leave()
         if self.status != "leaving":
             return
-        in_effects = {run.sender for run in self._runs.values() if not run.stuck}
-        unwinding = any(not each.stuck for each in self.fenced.values())
-        if not (self.attempts or in_effects or unwinding):
+        if self.attempts.is_empty:
             self.stop(self._pool.limits.shutdown_timeout)
-        elif self._patient and overdue:
-            for sender in [each for each in self.attempts.values() if each not in in_effects]:
-                self._evict(sender)
-        elif overdue or (self._has_stuck_code and self._silent > LAST_SECONDS and self.cause):
+        elif self._patient:
+            if overdue:
+                self.attempts.evict_all_but_effects()
+        elif overdue or (self._has_stuck_code and self.is_blocked):
             self.kill(None, blame=self._blame_stragglers)
 
     def _disconnected(self) -> None:
@@ -424,22 +338,8 @@ class Worker:
             logs.error("worker.not_gone", worker=self.name, pid=self.pid)
         self.link.close(DependencyUnavailable(f"Worker {self.name} has ended."))
         self._pool.on_tool_calls(self, {})
-        lost: dict[AttemptId, list[str]] = {sender: [] for sender in self.attempts.values()}
-        for (_, id), run in self._runs.items():
-            lost.setdefault(run.sender, []).append(id)
-            if not run.allowed:
-                self._pool.host.send(run.sender, [c.EffectEnded(run.call, id, "unstarted", {})])
-        for sender, runs in lost.items():
-            loss = c.Lost(sender.attempt, frozenset(runs), self._blame, not all_gone)
-            self._pool.host.send(sender, [loss], partial(self._forget_runs, sender, runs))
-        fenced, self.fenced, self._runs = self.fenced, {}, {}
-        for key in fenced:
-            self._pool.release(key)
+        self.attempts.lose(blame=self._blame, may_still_land=not all_gone)
         self._pool.review(self)
-
-    def _forget_runs(self, sender: AttemptId, runs: list[str], *_: object) -> None:
-        for run in runs:
-            self._pool.host.send(sender, [RunEnded(run)])
 
 
 def _crash(status: int | None, *, started: bool) -> TenureError:

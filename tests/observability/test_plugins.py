@@ -174,6 +174,13 @@ def test_a_missing_required_capability_is_exit_78(home, install):
     assert host_log(home)[-1]["payload"] == {"state": "Failed", "error": "CannotStart"}
 
 
+async def test_a_worker_refuses_a_step_whose_capability_is_down(home, install):
+    install("watch")
+    Path("search.down").touch()
+    async with tenure.open(APP, home=home, workers=1) as runtime:
+        assert "step:look is off" in (await ask(runtime, "say more")).error
+
+
 async def test_features_are_refused_from_a_lost_capability_until_a_probe_passes(home, install):
     install("watch")
     async with host_of(home) as host:

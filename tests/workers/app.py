@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -118,6 +119,16 @@ async def holds_the_gil_once(turn, world):
 async def leaks(turn, world):
     _kept.append(b"x" * 300 * 2**20)
     return os.getpid()
+
+
+@agent
+async def forks(turn, world):
+    def in_a_pool():
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.apply_async(time.sleep, [170])
+            return pool.apply(os.getppid)
+
+    return await turn.step("pool", in_a_pool)
 
 
 @agent

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import psutil
 
 import tenure
+from tenure.workers.process import WorkerProcess
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import logged, output, output_of, payloads, question
 from tests.workers.support import APP, gone, is_gone, pooled, serving, start, workers_of, written
@@ -35,6 +36,18 @@ async def test_only_a_dead_workers_turns_replay_and_each_effect_goes_by_its_clas
         assert not await payloads(sessions["spared"], "session.orphan.detected")
         (restarted,) = [node for node in (await workers_of(runtime)).values() if node.restarts]
         assert "SIGKILL" in restarted.last_error
+
+
+async def test_an_effect_may_still_land_if_a_process_of_its_worker_will_not_end(world, monkeypatch):
+    wait = WorkerProcess.wait
+    monkeypatch.setattr(WorkerProcess, "wait", lambda it: wait(it)._replace(all_gone=False))
+    async with pooled() as runtime:
+        session = start(runtime, world, "pays")
+        await session.send("known")
+        await world.reached("known")
+        await runtime.kill("/workers/1")
+        assert "may yet land" in (await question(session)).reason
+        assert len(world.lines("known")) == 1
 
 
 async def test_an_effect_that_had_not_passed_its_check_is_not_in_doubt(world):

@@ -31,6 +31,8 @@ async def test_turns_are_spread_over_workers_which_open_and_close_the_app(world)
         await parent.send("again", input_id="again")
         assert await output(parent, "again") == [[1, 2, 3], [first]]
 
+        assert await output_of(start(runtime, world, "forks")) in pids
+
         waiting = start(runtime, world, "two_steps")
         await waiting.send("gate", input_id="in")
         pid = await written(world, "first of gate")
@@ -67,12 +69,14 @@ async def test_a_turns_spans_are_children_of_the_span_that_admitted_it(world, tm
         (asyncio.sleep, {}, "given by name"),
         ("nowhere:agent", {}, "no module 'nowhere'"),
         ("dies.py:agent", {}, "exited with status 3 as it started"),
+        ("quits.py:agent", {}, "Set API_KEY"),
         (APP, {"worker_memory_max": "1MB"}, "Raise worker_memory_max"),
         (APP, {"backend": "ray"}, "ray_shards"),
     ],
 )
 async def test_a_pool_that_cannot_start_says_why(app, settings, says, tmp_path):
     (tmp_path / "dies.py").write_text("import os; os._exit(3)")
+    (tmp_path / "quits.py").write_text("import sys; sys.exit('Set API_KEY.')")
     with pytest.raises(tenure.CannotStart, match=says):
         async with pooled(app, **settings):
             pass

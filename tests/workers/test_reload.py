@@ -138,6 +138,39 @@ async def test_a_worker_that_restarts_on_changed_code_brings_the_others_along(wo
         assert [await output_of(start(runtime, world, "shop")) for _ in range(2)] == ["v2", "v2"]
 
 
+async def test_a_host_is_not_ready_while_no_worker_can_start_and_loses_no_input(world):
+    ship("v1")
+    async with pooled("shop.py:AGENTS", probe_interval=0.05) as runtime:
+
+        async def degraded():
+            return (await runtime.diagnostics())["state"] == "Degraded"
+
+        Path("shop.py").write_text("broken(")
+        await runtime.kill("/workers/1")
+        session = start(runtime, world, "shop")
+        await session.send("go", input_id="in")
+        await eventually(degraded)
+        assert await session.stack() == ["It is waiting for a worker."]
+        ship("v2")
+        await runtime.reload()
+        assert await output(session, "in") == "v2"
+
+
+async def test_a_reload_follows_a_link_that_a_deploy_has_moved(world, tmp_path, monkeypatch):
+    current = tmp_path / "current"
+    for release in ("v2", "v1"):
+        (tmp_path / release).mkdir()
+        monkeypatch.chdir(tmp_path / release)
+        ship(release)
+    current.symlink_to("v1")
+    monkeypatch.setenv("PWD", str(current))
+    async with pooled("shop:AGENTS") as runtime:
+        current.unlink()
+        current.symlink_to("v2")
+        await runtime.reload()
+        assert await output_of(start(runtime, world, "shop")) == "v2"
+
+
 async def test_a_host_without_workers_refuses_and_names_the_way_out():
     async with tenure.open(asyncio.sleep, home="home") as runtime:
         with pytest.raises(tenure.UnsupportedCapability, match="--workers"):
