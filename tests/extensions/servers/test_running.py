@@ -2,15 +2,18 @@
 
 import asyncio
 
+import psutil
 import pytest
 
 from tenure.extensions.callers import mcp_server
 from tenure.extensions.install import mcp_servers
+from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.servers import running
-from tests.extensions.agents import bench_at
+from tests.extensions.agents import bench_at, host_command
 from tests.extensions.servers import notes
 from tests.extensions.servers.support import add_notes, mcp_client, server_nodes
-from tests.extensions.support import ext, is_alive, lines, set_policy
+from tests.extensions.support import edit, ext, is_alive, lines, set_policy
+from tests.extensions.support import running as started
 from tests.support.waiting import eventually
 
 RECALL = "notes.recall", {}
@@ -172,3 +175,31 @@ async def test_an_mcp_client_keeps_its_server_between_calls_that_overlap_or_paus
         gate.unlink()
         await slow
     assert recalled.structured_content["notes"] == ["one", "two"]
+
+
+async def test_a_resources_credential_reaches_only_the_server_of_its_own_commands(home):
+    add_notes(home)
+    manifest = home / "extensions/servers/notes" / MANIFEST
+    uses_bank = '[commands.note]\nresource = "bank"\ncredential_env = "NOTES_KEY"\n'
+    edit(manifest, "[commands.note]\n", uses_bank)
+    mcp_servers.refresh(home, "notes", lambda name: notes.TOOLS, pytest.fail)
+    set_policy(home, f'[resources.bank]\nurl = "https://bank.test"\nsecret = "file:{home}/key"')
+    ext(home, "allow", "notes")
+    async with bench_at(home) as bench:
+        for key in ("first-key", "second-key"):
+            (home / "key").write_text(key)
+            seen = await bench.call(*note(key[0]))
+            assert (seen["reversed key"], seen["notes"]) == (key[::-1], [key[0]])
+        assert (await bench.call(*RECALL))["env"] == {}
+
+
+async def test_a_server_goes_with_its_killed_host_and_its_call_is_not_repeated(home, log, gate):
+    add_notes(home)
+    with started(host_command(home, note("one", gate=str(gate)))) as host:
+        await eventually(lambda: lines(log))
+        family = psutil.Process(host.pid).children(recursive=True)
+    await eventually(lambda: not any(is_alive(each.pid) for each in family))
+
+    async with bench_at(home) as bench:
+        (pending,) = await eventually(bench.runtime.pending)
+    assert pending.name == "notes.note" and lines(log) == ["one"]
