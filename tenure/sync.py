@@ -110,6 +110,8 @@ class Session(_Facade[_session.Session], SessionMethods):
     signal = _blocking(_session.Session.signal)
     create = _blocking(_session.Session.create)
     rewind = _blocking(_session.Session.rewind)
+    upload = _blocking(_session.Session.upload)
+    download = _blocking(_session.Session.download)
     history = _blocking(_session.Session.history)
     approve = _blocking(_session.Session.approve)
     deny = _blocking(_session.Session.deny)

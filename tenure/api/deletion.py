@@ -13,6 +13,7 @@ from itertools import islice
 from typing import ParamSpec, TypeAlias
 
 from tenure import logs
+from tenure.api.files import Uploads
 from tenure.api.service import ServiceParts
 from tenure.bridge import in_worker
 from tenure.journal import lineage
@@ -67,6 +68,9 @@ async def delete_tenant(parts: ServiceParts, ask: _Ask, by: str, tenant: str) ->
     await parts.revoke_tokens(tenant)
     cascade = _Cascade(parts, ask)
     await cascade.delete_all(partial(lineage.keys_under, parts.ports.store, tenant))
+    await in_worker(
+        parts.ports.readers, partial(Uploads(parts.ports.blobs, 0).discard_tenant, tenant)
+    )
     erased = await parts.erase([])
     logs.info("tenant.deleted", sessions=cascade.deleted, by=by)
     return Deletion(cascade.deleted, pending=not erased)

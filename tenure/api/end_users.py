@@ -22,7 +22,7 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import name_of
 from tenure.kernel.errors import Code, NotFound, PermissionDenied, TenureError
-from tenure.kernel.events import Event
+from tenure.kernel.events import Event, Payload
 from tenure.kernel.model import QUESTION
 from tenure.kernel.results import (
     USER,
@@ -37,6 +37,7 @@ from tenure.kernel.results import (
 from tenure.kernel.rules.children import parent_by_id
 from tenure.kernel.states import COMPLETED
 from tenure.ports.store import SessionQuery
+from tenure.values.files import File
 
 TURN_ERRORS = {
     Outcome.FAILED: "The agent failed on this message.",
@@ -117,14 +118,21 @@ class EndUserService:
             await self._service.rewind(session_id, after_turn, effects, request)
 
     async def history(
-        self, session_id: str, last: int | None, before: int | None, calls: bool
+        self, session_id: str, last: int | None, before: int | None, calls: bool, file_ids: bool
     ) -> list[PastTurn]:
         if calls:
             raise PermissionDenied("A turn's calls are for staff.", "Leave `calls` out.")
         async with self._guarded(session_id):
-            return list(
-                map(_past_turn, await self._service.history(session_id, last, before, False))
-            )
+            turns = await self._service.history(session_id, last, before, False, file_ids)
+        return list(map(_past_turn, turns))
+
+    async def upload(self, session_id: str, file: File) -> Payload:
+        async with self._guarded(session_id):
+            return await self._service.upload(session_id, file)
+
+    async def download(self, session_id: str, id: str) -> File:
+        async with self._guarded(session_id):
+            return await self._service.download(session_id, id)
 
     async def result(self, session_id: str, input_id: str) -> Result:
         async with self._guarded(session_id):

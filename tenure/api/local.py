@@ -8,18 +8,20 @@ from copy import copy
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.transcript import Delta
 from tenure.api import subscriptions
-from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Caller, ServiceParts
+from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Caller, Held, ServiceParts, in_order
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import DependencyUnavailable, NotFound, RateLimited
-from tenure.kernel.events import Event, Origin, SessionKey
+from tenure.kernel.events import Event, Origin, Payload, SessionKey
 from tenure.kernel.model import ITEMS
 from tenure.kernel.results import (
     USER,
@@ -36,6 +38,7 @@ from tenure.kernel.results import (
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks, validation
+from tenure.values.files import File, is_reference, parts_of
 
 T = TypeVar("T")
 
@@ -49,6 +52,7 @@ class LocalService:
         """A `reader` takes the place of the host's own for snapshots and listings."""
         checks.tenant(caller.tenant)
         self.parts, self.caller, self._reader = parts, caller, reader or parts.reader
+        self._held: Held = {}
 
     def for_tenant(self, tenant: str) -> LocalService:
         other = copy(self)
@@ -60,8 +64,8 @@ class LocalService:
     ) -> Any:
         key, command, parts = self._key(session_id), validation.checked(command), self.parts
         request_id = checks.name(request, "A request's id") if request else parts.ports.ids.new()
-        if type(command) is _ANSWER:
-            await self._read(self._check_answer, key, command)
+        if type(command) is _ANSWER or _has_references(command) or key in self._held:
+            command = await in_order(self._held, key, self._prepared_command(key, command))
         with parts.trace(key, command) as trace_id:
             reply = self._ask(key, command, request_id, trace_id, request is not None)
             if type(command) is _DELETE:
@@ -103,11 +107,32 @@ class LocalService:
             await self.command(session_id, command, request)
 
     async def history(
-        self, session_id: str, last: int | None, before: int | None, calls: bool
+        self, session_id: str, last: int | None, before: int | None, calls: bool, file_ids: bool
     ) -> list[PastTurn]:
         key, last = self._key(session_id), PAGE_MAX if last is None else min(last, PAGE_MAX)
         page = partial(self.parts.reader.history(key).page, last, before, calls)
-        return await subscriptions.read(self.parts, key, page)
+        turns = await subscriptions.read(self.parts, key, page)
+        if file_ids:
+            from tenure.api import files
+
+            return list(map(files.with_ids, turns))
+        return turns
+
+    async def upload(self, session_id: str, file: File) -> Payload:
+        from tenure.api.files import Uploads
+
+        uploads = Uploads(self.parts.ports.blobs, self.parts.ports.clock.now())
+        return await self._read(uploads.add, self._key(session_id), file)
+
+    async def download(self, session_id: str, id: str) -> File:
+        return await self._read(self._file, self._key(session_id), checks.text(id, "A file's id"))
+
+    def _file(self, key: SessionKey, id: str) -> File:
+        from tenure.api import files
+
+        ports, history = self.parts.ports, self.parts.reader.history(key)
+        uploads = files.Uploads(ports.blobs, ports.clock.now())
+        return files.find(uploads, lambda number: history.page(1, number + 1, False), key, id)
 
     async def forks(self, session_id: str) -> list[str]:
         from tenure.journal import lineage
@@ -243,6 +268,17 @@ class LocalService:
         self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)
         return reply.future
 
+    async def _prepared_command(self, key: SessionKey, command: Any) -> Any:
+        """Does for a command what takes a read, and so is no work for its session's actor."""
+        if type(command) is _ANSWER:
+            await self._read(self._check_answer, key, command)
+        elif _has_references(command):
+            from tenure.api.files import with_data
+
+            content = await self._read(with_data, command.content, partial(self._file, key))
+            return replace(command, content=content)
+        return command
+
     def _check_answer(self, key: SessionKey, answer: Any) -> None:
         """Raises if the value does not fit an open question. The session makes other refusals."""
         from tenure.values import answers
@@ -257,6 +293,12 @@ class LocalService:
 
     async def _read(self, read: Callable[..., T], *args: object) -> T:
         return await in_worker(self.parts.ports.readers, partial(read, *args))
+
+
+def _has_references(command: c.CallerCommand) -> bool:
+    if type(command) is not c.Send or not isinstance(command.content, dict | list):
+        return False
+    return any(map(is_reference, parts_of(command.content)))
 
 
 def _page(limit: int) -> int:

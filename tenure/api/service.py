@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from msgspec.structs import astuple
 
@@ -34,10 +35,13 @@ from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
 from tenure.values import validation
+from tenure.values.files import File
 
 if TYPE_CHECKING:
     from tenure.api.search import Indexer
     from tenure.cluster.peers import Peers
+
+T = TypeVar("T")
 
 DEFAULT_TENANT = "default"
 PAGE_MAX = 1000
@@ -110,9 +114,13 @@ class Service(Protocol):
     async def snapshot(self, session_id: str) -> Snapshot: ...
 
     async def history(
-        self, session_id: str, last: int | None, before: int | None, calls: bool
+        self, session_id: str, last: int | None, before: int | None, calls: bool, file_ids: bool
     ) -> list[PastTurn]:
         """At most `PAGE_MAX` turns."""
+
+    async def upload(self, session_id: str, file: File) -> Payload: ...
+
+    async def download(self, session_id: str, id: str) -> File: ...
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         """The next page of events, which is empty at the tail."""
@@ -148,6 +156,30 @@ class Service(Protocol):
     async def reload(self) -> str: ...
 
     async def diagnostics(self) -> dict[str, Any]: ...
+
+
+Held: TypeAlias = dict[object, asyncio.Future[None]]
+"""For each session with a command that is still being prepared, the last command in line."""
+
+
+async def in_order(held: Held, key: object, prepare: Awaitable[T]) -> T:
+    """Prepares a command once those before it are on their way, so that none overtakes another.
+
+    The caller must queue the command before it next awaits.
+    """
+    loop = asyncio.get_running_loop()
+    earlier, done = held.get(key), loop.create_future()
+    held[key] = done
+    preparing = asyncio.ensure_future(prepare)
+    try:
+        if earlier and earlier.get_loop() is loop:
+            await asyncio.wait([earlier])
+        return await preparing
+    finally:
+        preparing.cancel()
+        done.set_result(None)
+        if held.get(key) is done:
+            del held[key]
 
 
 def submit(

@@ -12,9 +12,11 @@ from tenure.actors.transcript import Delta
 from tenure.api.service import PAGE_MAX, Service, submit
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import SessionMethods
+from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Event
 from tenure.kernel.results import PastTurn, Receipt
 from tenure.values import checks
+from tenure.values.files import File
 
 
 def new_session_id() -> str:
@@ -80,6 +82,16 @@ class Session(SessionMethods):
         """
         await self._submit(c.Signal(name, value, id, self._create))
 
+    async def upload(self, file: File) -> dict[str, Any]:
+        """Stores a file for a day, and returns a small part that stands for it in an input."""
+        if not (isinstance(file, File) and file.base64 is not None):
+            raise InvalidArgument("Only a file's bytes can be uploaded.", "Pass File(data, type).")
+        return await self._service.upload(self.id, file)
+
+    async def download(self, id: str) -> File:
+        """The file with an id that `upload` or `history(file_ids=True)` has given."""
+        return await self._service.download(self.id, id)
+
     # ---- Control ----
 
     async def create(self) -> None:
@@ -121,17 +133,23 @@ class Session(SessionMethods):
     # ---- Watching ----
 
     async def history(
-        self, last: int | None = None, *, before: int | None = None, calls: bool = False
+        self,
+        last: int | None = None,
+        *,
+        before: int | None = None,
+        calls: bool = False,
+        file_ids: bool = False,
     ) -> list[PastTurn]:
         """The finished turns, oldest first, or only the `last` so many.
 
         To page backwards, pass the first turn's number as `before`. With `calls`, each turn comes
-        with what it recorded.
+        with what it recorded. With `file_ids`, each file has an id for `download`, and no bytes.
         """
         checks.optional_count(last, "last")
         turns: list[PastTurn] = []
         while True:
-            page = await self._history(None if last is None else last - len(turns), before, calls)
+            wanted = None if last is None else last - len(turns)
+            page = await self._history(wanted, before, calls, file_ids)
             turns[:0] = page
             if len(page) < PAGE_MAX or len(turns) == last:
                 return turns

@@ -384,6 +384,7 @@ class Host:
 
     async def _begin_scans(self) -> None:
         """Both read a row of every session, so in a large store they go on after the start."""
+        self._eraser.expire_uploads(self.ports.clock)
         scans = asyncio.gather(self._eraser.erase([]), self._warn_of_missing_agents())
         await asyncio.wait([scans], timeout=_SCANS_SECONDS)
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import text_of
-from tenure.values.files import File
+from tenure.values.files import File, parts_of
 
 Content: TypeAlias = str | list[str | File]
 
@@ -25,7 +25,7 @@ def content_of(inputs: list[Json], *, strict: bool = True) -> Content:
     """Inputs with no file give their text. A bad file is refused if `strict`, and else named."""
     parts: list[str | File] = []
     for content in inputs:
-        if any(map(_is_file, given := _parts(content))):
+        if any(map(_is_file, given := parts_of(content))):
             parts += (_file(p, strict) if _is_file(p) else text_of([p]) for p in given)
         else:
             parts.append(text_of([content]))
@@ -46,15 +46,11 @@ def caption_of(inputs: list[Json]) -> str:
 
 def encodings_of(content: Json) -> Iterator[str]:
     """The other ways in which frameworks write the data of an input's files."""
-    for part in filter(_is_file, _parts(content)):
+    for part in filter(_is_file, parts_of(content)):
         with suppress(InvalidArgument):
             file = file_of(part)
             if file.base64 and file.data_url:
                 yield from (file.data_url, file.base64.translate(_URL_SAFE))
-
-
-def _parts(content: Json) -> list[Json]:
-    return content if isinstance(content, list) else [content]
 
 
 def _is_file(part: Json) -> bool:

@@ -312,7 +312,11 @@ class SessionMethods:
 
     @_query("session.history", "reader", end_users=True)
     async def _history(
-        self, last: int | None = None, before: int | None = None, calls: bool = False
+        self,
+        last: int | None = None,
+        before: int | None = None,
+        calls: bool = False,
+        file_ids: bool = False,
     ) -> list[PastTurn]:
         """The `last` finished turns before turn `before`, oldest first, and at most 1,000."""
 

@@ -38,6 +38,7 @@ from tenure.protocol.registry import method, method_for
 from tenure.protocol.request import RpcCall
 from tenure.supervision.actor import Node
 from tenure.values.checks import name
+from tenure.values.files import File
 
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=10**18)]
 
@@ -216,6 +217,24 @@ async def rewind(
 ) -> None:
     """Takes later turns out of the history. If they ran effects, it needs `effects` to be keep."""
     await call.service.rewind(session_id, after_turn, effects, call.request)
+
+
+# ---- Files ----
+
+
+@method("file.upload", "client", "session", end_users=True)
+async def upload(
+    call: RpcCall, session_id: str, data: str, media_type: str, name: str | None = None
+) -> Payload:
+    """Stores a file, given in base64, for a day. The answer is a part that stands for it."""
+    part = {"data": data, "media_type": media_type, "name": name}
+    return await call.service.upload(session_id, File.from_json(part))
+
+
+@method("file.download", "reader", "session", end_users=True)
+async def download(call: RpcCall, session_id: str, id: str) -> Payload:
+    """The file with an id that an upload or the history has given, as a part with its `data`."""
+    return await call.service.download(session_id, id)
 
 
 # ---- Schedules ----

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mimetypes
 import re
 from base64 import b64decode, b64encode
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -77,6 +78,28 @@ class File(dict[str, Any]):
 
     def __repr__(self) -> str:
         return f"File({self.url or '...'!r}, {self.media_type!r}, {self.name!r})"
+
+
+def parts_of(content: Json) -> list[Json]:
+    """An input is one part, or a list of parts."""
+    return content if isinstance(content, list) else [content]
+
+
+def with_parts(content: Json, change: Callable[[Json], Json]) -> Json:
+    return list(map(change, content)) if isinstance(content, list) else change(content)
+
+
+def has_data(part: Json) -> bool:
+    """Whether a part is a file that has its bytes with it."""
+    is_file = isinstance(part, dict) and part.get("type") == "file"
+    return is_file and "media_type" in part and isinstance(part.get("data"), str)
+
+
+def is_reference(part: Json) -> bool:
+    """Whether a part is a file that the host has, and that is named by the id that it gave."""
+    if not (isinstance(part, dict) and part.get("type") == "file"):
+        return False
+    return str(part.get("id")).startswith(("upload-", "turn-")) and not {"data", "url"} & {*part}
 
 
 def _path_of(url: object) -> str:

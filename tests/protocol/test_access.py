@@ -43,6 +43,8 @@ CALLS = {
     "session.update": ("client", S | {"title": "x"}),
     "session.rewind": ("client", S | {"afterTurn": 0}),
     "session.history": ("reader", S),
+    "file.upload": ("client", S | {"data": "", "mediaType": "text/plain"}),
+    "file.download": ("reader", S | {"id": "turn-1-0"}),
     "session.archive": ("client", S),
     "session.fork": ("client", S | {"newId": "copy"}),
     "approval.respond": ("client", S | {"id": None, "decision": "approve"}),
@@ -80,6 +82,8 @@ ROUTES = {
     "POST /api/v1/sessions/victim/messages": "client",
     "POST /api/v1/sessions/victim/signals/{name}": "client",
     "GET /api/v1/sessions/victim/events?follow=false": "reader",
+    "POST /api/v1/sessions/victim/files": "client",
+    "GET /api/v1/sessions/victim/files/{file}": "reader",
     "GET /metrics": "reader",
     "GET /readyz?smoke=full": "operator",
     "GET /api/v1/diagnostics": "operator",
@@ -168,6 +172,8 @@ async def test_to_another_tenant_a_session_is_just_as_if_it_did_not_exist(served
         answer.get("error", {}).get("data", {}).pop("traceId", None)
         if method == "supervision.tree":
             answer["result"].pop("uptime")
+        if method == "file.upload":
+            answer["result"].pop("id")
         return str(answer).replace(session_id, "ID").replace(tenant, "TENANT")
 
     seen = await answer("rival", "victim")
@@ -180,7 +186,8 @@ async def test_another_tenant_gets_nothing_from_any_route(served, victim):
     assert (await http.get("/api/v1/sessions/victim/events?follow=false")).text == ""
     for route in ROUTES:
         response = await fetch(http, route)
-        assert response.status_code < 300 if "victim" in route else response.status_code == 403
+        expected = (404,) if "{file}" in route else (200, 201, 202) if "victim" in route else (403,)
+        assert response.status_code in expected, route
         assert SECRET not in response.text
         as_acme = await fetch(http, f"{route}{'&' if '?' in route else '?'}tenant=acme")
         assert as_acme.status_code == 403

@@ -60,6 +60,13 @@ const handlers: Handlers = {
     call.runtime
       .session(call.session.id, { agent, metadata, budget: sessionBudget })
       .send(content ?? null, options),
+  "session.signal": ({ name, value, id, ...options }, { runtime, session }) =>
+    runtime.session(session.id, options).signal(name, value, { id }),
+  "question.answer": ({ id, value }, { session }) => session.answer(id, value ?? null),
+  "file.upload": ({ mediaType, ...rest }, { session }) =>
+    session.upload({ type: "file", media_type: mediaType, ...rest }),
+  "file.download": ({ id }, { session }) => session.download(id),
+  "workers.reload": (_, { runtime }) => runtime.reload(),
   "session.withdraw": ({ inputId }, { session }) => session.withdraw(inputId),
   "session.result": ({ inputId }, { session, signal }) => session.result(inputId, { signal }),
   "session.interrupt": (_, { session }) => session.interrupt(),

@@ -56,15 +56,17 @@ const scenarios: Record<string, (...given: string[]) => Promise<void>> = {
     const exact = JSON.parse('{"__proto__": {"a": 1}, "text": ": 9007199254740993", "f": 1e300}');
     Object.assign(exact, { big: [2n ** 53n + 1n, -(2n ** 80n)], safe: 2 ** 53 - 1 });
     assert.deepEqual(await echo(exact), exact);
-    const image = file(Uint8Array.from({ length: 50_000 }, (_, at) => at), "image/png", "a.png");
-    assert.deepEqual(await echo(["Look", image]), ["Look", image]);
+    const image = file(Uint8Array.from({ length: 1_500_000 }, (_, at) => at), "image/png", "a.png");
+    const both = await Promise.all([echo(["Look", image]), echo("after it")]);
+    assert.deepEqual(both, [["Look", image], "after it"]);
+    assert.equal((await session.history(1))[0].output, "after it");
     const circle: unknown[] = [];
     circle.push(circle);
     for (const bad of [NaN, [Infinity], new Map(), new Uint8Array(1), () => 1, circle, undefined]) {
       await assert.rejects(session.send(bad), InvalidArgument);
     }
     await assert.rejects(session.send("é".repeat(20_000_000)), /frame_max_bytes/);
-    assert.equal((await session.snapshot()).turns, 2);
+    assert.equal((await session.snapshot()).turns, 3);
 
     const asking = runtime.session("asking", { agent: "asks" });
     const { inputId } = await asking.send("refund");

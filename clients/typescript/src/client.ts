@@ -100,6 +100,10 @@ export class Client {
     return client;
   }
 
+  get frameMaxBytes(): number {
+    return this.#welcome.frameMaxBytes;
+  }
+
   async close(): Promise<void> {
     for (const id of this.#open.keys()) this.#cancel(id); // Or a sidecar would stay to answer them.
     this.#closing.abort();

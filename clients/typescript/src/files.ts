@@ -5,6 +5,8 @@ export interface FilePart {
   name?: string;
   data?: string;
   url?: string;
+  /** The host's id for it, from an upload or from the history. */
+  id?: string;
 }
 
 const CHUNK_BYTES = 8192;
@@ -21,4 +23,10 @@ function base64(bytes: Uint8Array): string {
     binary += String.fromCharCode(...bytes.subarray(at, at + CHUNK_BYTES));
   }
   return btoa(binary);
+}
+
+/** Whether a part of an input is a file that has its bytes with it. */
+export function hasData(part: unknown): part is FilePart & { data: string } {
+  const { type, media_type, data } = (part ?? {}) as Partial<FilePart>;
+  return type === "file" && media_type !== undefined && typeof data === "string";
 }

@@ -18,7 +18,7 @@ export {
   Unauthenticated,
   UnsupportedCapability,
 } from "./errors.js";
-export { file } from "./files.js";
+export { type FilePart, file } from "./files.js";
 export { parse as parseJson, stringify as stringifyJson } from "./json.js";
 export type * from "./protocol.js";
 export type { Runtime, ScheduleOptions, SessionFilters, SessionQuery } from "./runtime.js";

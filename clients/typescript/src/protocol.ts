@@ -221,6 +221,7 @@ export interface Protocol {
         last?: number | null;
         before?: number | null;
         calls?: boolean;
+        fileIds?: boolean;
       };
       result: PastTurn[];
     };
@@ -338,6 +339,32 @@ export interface Protocol {
         effects?: "refuse" | "keep";
       };
       result: null;
+    };
+    /**
+     * Stores a file, given in base64, for a day. The answer is a part that stands for it.
+     */
+    "file.upload": {
+      params: {
+        sessionId: string;
+        data: string;
+        mediaType: string;
+        name?: string | null;
+      };
+      result: {
+        [k: string]: unknown;
+      };
+    };
+    /**
+     * The file with an id that an upload or the history has given, as a part with its `data`.
+     */
+    "file.download": {
+      params: {
+        sessionId: string;
+        id: string;
+      };
+      result: {
+        [k: string]: unknown;
+      };
     };
     /**
      * Adds a schedule, or replaces the one of that name. `agent` is for a new session.
@@ -507,6 +534,15 @@ export interface Protocol {
         [k: string]: never;
       };
       result: LimitUse[];
+    };
+    /**
+     * Switches to new workers on the code as it is on disk. The answer is its version.
+     */
+    "workers.reload": {
+      params: {
+        [k: string]: never;
+      };
+      result: string;
     };
     /**
      * The host's plan, capabilities, store, last recovery and queue levels.

@@ -128,6 +128,11 @@ export class Runtime {
     await this.#service.change("supervision.kill", { path });
   }
 
+  /** Switches the host's workers to the app's present code, and gives that code's version. */
+  reload(): Promise<string> {
+    return this.#service.change("workers.reload", {});
+  }
+
   /** The host's plan, capabilities, store, last recovery and queue levels. */
   diagnostics(): Promise<Answer<"diagnostics.get">> {
     return this.#service.read("diagnostics.get", {});

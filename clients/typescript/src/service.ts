@@ -1,7 +1,8 @@
 /** The protocol's methods for one tenant, with what a lost connection means for each. */
 
 import { type Answer, type Client, Interrupted, type Method, type Params } from "./client.js";
-import { inDoubt, NotFound, RateLimited } from "./errors.js";
+import { InvalidArgument, inDoubt, NotFound, RateLimited } from "./errors.js";
+import { type FilePart, hasData } from "./files.js";
 import { newId } from "./ids.js";
 import type { Deletion, Envelope, Receipt } from "./protocol.js";
 import { type Delta, StreamedText } from "./text.js";
@@ -18,6 +19,9 @@ export interface Phase {
 }
 
 export class Service {
+  /** For each session with an input whose files are on their way, the last change in line. */
+  readonly #held = new Map<string, Promise<unknown>>();
+
   constructor(
     readonly client: Client,
     private readonly forTenant?: string,
@@ -35,10 +39,50 @@ export class Service {
     requestId = newId(),
   ): Promise<Answer<M>> {
     try {
-      return await this.read(method, { ...params, requestId });
+      const ready = this.#inOrder(method, params);
+      return await this.read(method, { ...(ready ? await ready : params), requestId });
     } catch (error) {
       throw error instanceof Interrupted ? inDoubt("The connection was lost.") : error;
     }
+  }
+
+  /** Sends a file in pieces that each fit in a frame. Its id is theirs, joined. */
+  async upload(sessionId: string, { data, ...about }: FilePart): Promise<FilePart> {
+    if (data === undefined) {
+      throw new InvalidArgument("Only a file's bytes can be uploaded.", "Pass file(bytes, type).");
+    }
+    const [ids, size] = [[] as unknown[], this.#pieceSize];
+    const { media_type: mediaType, name } = about;
+    for (let at = 0; at < (data.length || 1); at += size) {
+      const piece = { sessionId, data: data.slice(at, at + size), mediaType, name };
+      ids.push((await this.read("file.upload", piece)).id);
+    }
+    return { ...about, id: ids.join("+") };
+  }
+
+  get #pieceSize(): number {
+    return Math.floor(this.client.frameMaxBytes / 8) * 4;
+  }
+
+  /** Uploads the files that are too large for a frame. Later changes wait, so as not to overtake. */
+  #inOrder<P>(method: Method, params: P): Promise<P> | undefined {
+    const { sessionId = "", content } = params as { sessionId?: string; content?: unknown };
+    const parts = method === "session.sendMessage" ? [content].flat() : [];
+    const size = parts.filter(hasData).reduce((sum, part) => sum + part.data.length, 0);
+    const earlier = this.#held.get(sessionId);
+    if (size <= this.#pieceSize && !earlier) return undefined;
+    const ready = (async () => {
+      await earlier;
+      if (size <= this.#pieceSize) return params;
+      const sent = [];
+      for (const part of parts)
+        sent.push(hasData(part) ? await this.upload(sessionId, part) : part);
+      return { ...params, content: Array.isArray(content) ? sent : sent[0] };
+    })();
+    const release = () => this.#held.get(sessionId) === done && this.#held.delete(sessionId);
+    const done: Promise<unknown> = ready.then(release, release);
+    this.#held.set(sessionId, done);
+    return ready;
   }
 
   async send(params: Params<"session.sendMessage">): Promise<Receipt> {

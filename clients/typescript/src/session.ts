@@ -1,6 +1,7 @@
 /** `Session`: a handle on one conversation or task. */
 
 import type { Params } from "./client.js";
+import type { FilePart } from "./files.js";
 import { newId } from "./ids.js";
 import { PAGE_MAX } from "./paging.js";
 import type { Deletion, PastTurn, Receipt, Result, Snapshot } from "./protocol.js";
@@ -52,6 +53,23 @@ export class Session {
   /** Sends an input that the running turn may read. If it does not, the input runs next. */
   steer(text: unknown, options: { inputId?: string } = {}): Promise<Receipt> {
     return this.send(text, { ...options, policy: "steer" });
+  }
+
+  /** Sends a signal for `turn.receive`. The same `name` and `id` again count once. */
+  async signal(name: string, value?: unknown, { id }: { id?: string } = {}): Promise<void> {
+    const signal = { ...this.#options, sessionId: this.id, name, value, id };
+    await this.#service.change("session.signal", signal);
+  }
+
+  /** Stores a file for a day, and returns a small part that stands for it in an input. */
+  upload(file: FilePart): Promise<FilePart> {
+    return this.#service.upload(this.id, file);
+  }
+
+  /** The file with an id that `upload`, or `history` with `fileIds`, has given. */
+  async download(id: string): Promise<FilePart> {
+    const part: unknown = await this.#service.read("file.download", { sessionId: this.id, id });
+    return part as FilePart;
   }
 
   /** Drops a waiting input. It throws `Conflict` if the agent has it already. */
@@ -150,6 +168,11 @@ export class Session {
     await this.#service.change("approval.respond", { ...answer, sessionId: this.id });
   }
 
+  /** Answers a question. A value that does not fit is refused, and the question stays open. */
+  async answer(id: string, value: unknown): Promise<void> {
+    await this.#service.change("question.answer", { sessionId: this.id, id, value });
+  }
+
   /** Settles an uncertain effect: it took place, it may run again, or it is to fail. */
   async resolve(
     id: string,
@@ -180,16 +203,19 @@ export class Session {
    */
   async history(
     last?: number,
-    { before, calls }: { before?: number; calls?: boolean } = {},
+    options: Omit<Params<"session.history">, "sessionId" | "last"> = {},
   ): Promise<PastTurn[]> {
     let turns: PastTurn[] = [];
     while (true) {
-      const wanted = {
+      const rest = {
         last: last && last - turns.length,
-        before: turns[0]?.number ?? before,
-        calls,
+        before: turns[0]?.number ?? options.before,
       };
-      const page = await this.#service.read("session.history", { ...wanted, sessionId: this.id });
+      const page = await this.#service.read("session.history", {
+        ...options,
+        ...rest,
+        sessionId: this.id,
+      });
       turns = [...page, ...turns];
       if (page.length < PAGE_MAX || turns.length === last) return turns;
     }

@@ -1,4 +1,4 @@
-"""Removes what deleted sessions leave behind: blobs, tokens, pins, their ids, and old pages.
+"""Removes what deleted sessions leave behind: blobs, uploads, tokens, pins, ids and old pages.
 
 A deleted session's head bears its id until all else is gone. So those heads are the list of what
 remains to be done, which survives a crash.
@@ -22,10 +22,11 @@ from tenure.bridge import in_worker
 from tenure.journal.writing import erase_blobs
 from tenure.kernel.events import SessionKey
 from tenure.ports.blobs import Blobs
-from tenure.ports.runtime import Executor, Scheduler
+from tenure.ports.runtime import Clock, Executor, Scheduler
 from tenure.ports.store import ErasableStore, TokenStore
 
 if TYPE_CHECKING:
+    from tenure.api.files import Uploads
     from tenure.protocol.grants import Grant
 
 PAGE = 256
@@ -34,6 +35,7 @@ SCRUB_TIMEOUT = 1.0
 RETRY_SECONDS = 5.0
 
 _POLL_SECONDS = 0.03
+_FIRST_EXPIRY_SECONDS, _EXPIRY_SECONDS = 60.0, 3600.0
 
 
 @dataclass
@@ -55,6 +57,15 @@ class Eraser:
     async def erase(self, keys: list[SessionKey]) -> bool:
         """True if no erasure is left pending. The first call also finishes earlier hosts' work."""
         return await in_worker(self.worker, partial(self._erase, keys))
+
+    def expire_uploads(self, clock: Clock, after: float = _FIRST_EXPIRY_SECONDS) -> None:
+        """Removes the uploads that have expired, soon after the start and then every hour."""
+
+        def expire() -> None:
+            self.expire_uploads(clock, _EXPIRY_SECONDS)
+            uploads(self.blobs, clock.now()).discard_expired()
+
+        self.scheduler.later(after, self.worker.submit, expire, ignore)
 
     def _erase(self, keys: list[SessionKey]) -> bool:
         try:
@@ -100,11 +111,19 @@ def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[Sessi
     """Erases these deleted sessions. One whose id is in use again loses only its old blobs."""
     for key in keys:
         erase_blobs(store, blobs, key)
+        if not store.head(key).last_seq:
+            uploads(blobs).discard(key)
     if gone := {key for key in keys if _is_deleted(store, key)}:
         ids = {key.id for key in gone}
         revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
         _drop_pins(home, gone)
         store.anonymize(list(gone))
+
+
+def uploads(blobs: Blobs, now: float = 0) -> Uploads:
+    from tenure.api.files import Uploads
+
+    return Uploads(blobs, now)
 
 
 def revoke_tokens(

@@ -11,11 +11,14 @@ from itertools import count
 from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
+from msgspec import structs
 from msgspec.structs import asdict, astuple
 
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
 from tenure.actors.transcript import Delta, TextChunk, Transcript
+from tenure.api import files
+from tenure.api.service import Held, in_order
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
@@ -29,6 +32,8 @@ from tenure.protocol.notifications import parse_notification
 from tenure.protocol.registry import METHODS, Method
 from tenure.supervision.actor import Node
 from tenure.values import checks, validation
+from tenure.values.data import BYTES_MAX
+from tenure.values.files import File, has_data, parts_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,6 +49,7 @@ class RemoteService:
         self.client = client
         self._prefix, self._numbers = uuid4().hex[:24], count()
         self._with_each_call: Payload = {}
+        self._held: Held = {}
 
     def for_tenant(self, tenant: str) -> RemoteService:
         other = copy(self)
@@ -59,6 +65,8 @@ class RemoteService:
     ) -> Any:
         id, request = checks.name(session_id, "A session's id"), request or self._new_request()
         command = validation.checked(command)
+        if _has_large_files(command, self._piece_bytes) or id in self._held:
+            command = await in_order(self._held, id, self._uploaded(id, command))
         if isinstance(command, c.Send):
             return await self._send(id, command, request)
         if isinstance(command, c.Signal):
@@ -88,6 +96,37 @@ class RemoteService:
     ) -> None:
         arguments = validation.rewind_arguments(after_turn, effects)
         await self._change(request or self._new_request(), m.rewind, session_id, *arguments)
+
+    async def upload(self, session_id: str, file: File) -> Payload:
+        """Sends the file in pieces that each fit in a frame. Its id is theirs, joined."""
+        data, size = file.base64 or "", self._piece_bytes
+        if len(data.rstrip("=")) * 3 // 4 > BYTES_MAX:
+            raise files.too_large()
+        pieces = [
+            await self.call(m.upload, session_id, data[at : at + size], file.media_type, file.name)
+            for at in range(0, len(data) or 1, size)
+        ]
+        return pieces[0] | {"id": "+".join(piece["id"] for piece in pieces)}
+
+    async def download(self, session_id: str, id: str) -> File:
+        part = await self.call(m.download, session_id, checks.text(id, "A file's id"))
+        return File.from_json(part)
+
+    @property
+    def _piece_bytes(self) -> int:
+        """How much base64 goes in one frame, with room to spare."""
+        return self.client.welcome.frame_max_bytes // 8 * 4
+
+    async def _uploaded(self, id: str, command: Any) -> Any:
+        """The command with ids in place of its files' bytes, if those are too many for a frame."""
+        if not _has_large_files(command, self._piece_bytes):
+            return command
+        uploads = {
+            part["data"]: (await self.upload(id, File.from_json(part)))["id"]
+            for part in filter(has_data, parts_of(command.content))
+        }
+        content = files.with_ids_in(command.content, lambda part: uploads[part["data"]])
+        return structs.replace(command, content=content)
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         tenant = checks.name(tenant, "A tenant's name")
@@ -239,6 +278,11 @@ def _chosen(query: SessionQuery) -> Payload:
     """The fields that are not at their defaults, which are all that an older host must know."""
     fields = validation.checked_query(query)._asdict()
     return {name: value for name, value in fields.items() if value != query._field_defaults[name]}
+
+
+def _has_large_files(command: c.CallerCommand, limit: int) -> bool:
+    parts = parts_of(command.content) if isinstance(command, c.Send) else []
+    return sum(len(part["data"]) for part in parts if has_data(part)) > limit
 
 
 class _StreamedText:

@@ -18,6 +18,7 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
+from tenure.api.files import too_large
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Admission
@@ -28,9 +29,11 @@ from tenure.protocol.notifications import APPROVAL, EVENT, Subscription
 from tenure.protocol.rate_limit import NotificationPacer
 from tenure.protocol.registry import Method, NotificationType
 from tenure.protocol.request import RpcCall
+from tenure.protocol.server import files
 from tenure.protocol.server.authentication import SUBPROTOCOL, Authenticator
 from tenure.protocol.server.connection import Connection
 from tenure.values import checks
+from tenure.values.data import BYTES_MAX
 
 STATUSES = {
     Code.INVALID_ARGUMENT: 400,
@@ -47,6 +50,7 @@ STATUSES = {
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _KEEPALIVE_SECONDS = 15
 _BODY_SECONDS = 60
+_UPLOAD_SECONDS = 600
 
 
 class Routes:
@@ -65,6 +69,8 @@ class Routes:
                 _of_session("messages", self._message, "POST"),
                 _of_session("events", self._events, "GET"),
                 _of_session("signals/{name}", self._signal, "POST"),
+                _of_session("files", self._upload, "POST"),
+                _of_session("files/{file}", self._download, "GET"),
                 Route("/api/v1/diagnostics", self._diagnostics),
                 Route("/api/v1/diagnostics/export", self._bundle, methods=["POST"]),
                 WebSocketRoute("/rpc", self._rpc),
@@ -174,6 +180,20 @@ class Routes:
         value, key = frames.parse(body) if body else None, _idempotency_key(request)
         await methods.signal.serve(self._call(request, grant), id, name, value, key)
         return _json(b"{}", 202)
+
+    async def _upload(self, request: Request) -> Response:
+        id = request.path_params["id"]
+        grant = await self._admit(request, methods.upload, id)
+        if (body := await _body(request, BYTES_MAX, _UPLOAD_SECONDS)) is None:
+            return refusal(too_large(), 413)
+        file = await asyncio.to_thread(files.uploaded, request, body)
+        return _json(to_json(await self._call(request, grant).service.upload(id, file)), 201)
+
+    async def _download(self, request: Request) -> Response:
+        id = request.path_params["id"]
+        grant = await self._admit(request, methods.download, id)
+        file = await self._call(request, grant).service.download(id, request.path_params["file"])
+        return await asyncio.to_thread(files.download, file)
 
     async def _events(self, request: Request) -> ASGIApp:
         id, query = request.path_params["id"], request.query_params
@@ -300,17 +320,17 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def _body(request: Request, limit: int) -> bytes | None:
+async def _body(request: Request, limit: int, seconds: int = _BODY_SECONDS) -> bytes | None:
     """None if it is past the limit."""
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     return None
     except TimeoutError:
-        late = f"The body did not arrive within {_BODY_SECONDS} seconds."
+        late = f"The body did not arrive within {seconds} seconds."
         raise InvalidArgument(late, "Send it again.") from None
     return bytes(body)
 
