@@ -25,6 +25,8 @@ from tenure.workers.worker import WorkerLimits
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
 
+COMMAND = sys.executable, "-m", "tenure.host.worker_main"
+
 _FOR_THE_HOST_ALONE = (
     "store",
     "redis",
@@ -67,8 +69,7 @@ def make_fleet(
         return where | options | {"settings": to_jsonable_python(values)}
 
     limits = WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields})
-    command = sys.executable, "-m", "tenure.host.worker_main"
-    spawn = partial(WorkerProcess, command, process_folder)
+    spawn = partial(WorkerProcess, COMMAND, process_folder)
     fleet = Fleet(ports.scheduler, ports.randomness, limits, spawn, launch)
     fleet.features_off = lambda: {f: c.name for c in capabilities.down() for f in c.features}
     if tracer:

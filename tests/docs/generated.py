@@ -6,10 +6,12 @@ import re
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import get_args
 
 from tenure.host.settings import DESCRIPTIONS, shown_default
-from tenure.kernel import effect_states, events
+from tenure.kernel import commands, effect_states, events
 from tenure.kernel.states import IDLE, MOVES
+from tenure.turn import port
 
 DOCS = Path(__file__).parents[2] / "docs"
 EVENT_SECTIONS = (
@@ -80,6 +82,23 @@ def settings_rows():
     return "".join(f"| `{key}` | {shown(key)} | {text} |\n" for key, text in DESCRIPTIONS.items())
 
 
+def message_rows():
+    """What an attempt sends: its commands, and the port's own messages."""
+    own = [kind for kind in get_args(port.Message) if kind.__module__ == port.__name__]
+    sent = [
+        *get_args(commands.AttemptCommand),
+        commands.EffectEnded,
+        commands.Note,
+        commands.Resume,
+    ]
+    rows = ""
+    for kind in [*sent, *own]:
+        fields = ", ".join(f"`{name}`" for name in inspect.signature(kind).parameters)
+        meaning = one_line(re.sub(r"^ *- ", "", kind.__doc__, flags=re.MULTILINE))
+        rows += f"| `{kind.__name__}` | {fields} | {meaning} |\n"
+    return rows
+
+
 def diagram_under(heading):
     return rf"(?s)(# {heading}\n.*?```mermaid\n)[^`]*"
 
@@ -98,6 +117,7 @@ PARTS = {
         rows_under("The spec of a call"): partial(field_rows, events.CallSpec),
         rows_under("The outcome of a call"): partial(field_rows, events.CallOutcome),
     },
+    "reference/worker-protocol.md": {rows_under("Messages"): message_rows},
     "reference/settings.md": {rows_under("Settings"): settings_rows},
 }
 """For each page, its generated parts. A part follows the first group of its pattern."""

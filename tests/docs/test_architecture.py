@@ -11,6 +11,7 @@ from tests.support.sessions import output_of
 
 PAGE = (DOCS / "explanation/architecture.md").read_text()
 NEED_MORE_THAN_SETTINGS = ("/ray", "/transports/stdio", "/extensions", "/extensions/*")
+NEED_MORE_THAN_SETTINGS += ("/workers", "/workers/*", "/workers/*.*", "/workers/quarantine")
 
 
 def tree_shown():
@@ -18,7 +19,7 @@ def tree_shown():
     [diagram] = re.findall(r"```text\n(/ .*?)```", PAGE, re.DOTALL)
     shown, names = {}, []
     for indent, name, text in re.findall(r"^([ │├└─]*)(\S+) +(.*)$", diagram, re.MULTILINE):
-        names[len(indent) // 3 :] = [re.sub("<.*>", "*", name.strip("/"))]
+        names[len(indent) // 3 :] = [re.sub("<.*?>", "*", name.strip("/"))]
         strategy = re.match(r"\w+_for_\w+", text)
         shown["/".join(names) or "/"] = strategy and strategy[0]
     return shown
