@@ -145,7 +145,8 @@ class Fleet:
 
     def _switch(self, fresh: list[Worker]) -> None:
         old = [*self.slots.values(), *filter(None, [self._apart])]
-        self.slots, self._apart = {worker.name: worker for worker in fresh}, None
+        self.slots |= {worker.name: worker for worker in fresh}
+        self._apart = None
         self.app, self._launch, self._failed_at = fresh[-1].app, self._fresh_launch, {}
         for worker in old:
             self._show_apart(worker)

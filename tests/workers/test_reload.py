@@ -83,7 +83,7 @@ async def test_running_turns_end_on_the_old_code_and_a_broken_reload_changes_not
         assert await output(early, "in") == "v1", "A worker still had its version."
         world.open_all()
         assert await output(running, "in") == "v1"
-        await gone(old)
+        assert await serving(runtime, 1) != [old] and is_gone(old)
         await grant(late)
         assert await output(late, "in") == "v2"
 
