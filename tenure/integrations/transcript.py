@@ -27,8 +27,8 @@ from tenure.integrations.content import Content, content_of, encodings_of
 from tenure.integrations.outages import says_too_long
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
-from tenure.kernel.model import APPROVAL, EFFECT, STEP
-from tenure.kernel.results import PastCall, PastTurn
+from tenure.kernel.model import APPROVAL, EFFECT, QUESTION, STEP
+from tenure.kernel.results import PastCall, PastTurn, text_of
 from tenure.values.data import Path, copy_of, parts_of
 
 NOTE = "transcript"
@@ -218,10 +218,21 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
         messages.append(dialect.user("\n".join(notices), f"turn-{turn.number}-edited"))
     if cut_off:
         messages.append(dialect.assistant(cut_off, f"turn-{turn.number}-cut-off"))
-    if turn.outcome != "failed" and (unheard := turn.inputs[heard:]):
+    if turn.outcome != "failed" and (unheard := _less_answers(turn)[heard:]):
         content = content_of(unheard, strict=False)
         messages.append(dialect.user(content, f"turn-{turn.number}-unheard"))
     return messages
+
+
+def _less_answers(turn: PastTurn) -> list[Json]:
+    """The turn's inputs, less those that answered a question. The model has those from a tool."""
+    inputs = turn.inputs[:]
+    for call in turn.calls:
+        if call.kind == QUESTION and call.status == "done":
+            same = (at for at, each in enumerate(inputs) if at and text_of([each]) == call.value)
+            if at := next(same, 0):
+                del inputs[at]
+    return inputs
 
 
 def _without_long_results(messages: list[Json], turn: PastTurn, dialect: Dialect) -> Iterator[Json]:

@@ -550,3 +550,19 @@ async def test_each_try_of_a_model_call_waits_for_its_limit(build, model, pay):
         assert results(model) == []
         await runtime.advance(60)
         assert (await session.result("m")).output == "All done."
+
+
+async def test_a_message_that_answers_a_tools_question_is_heard_only_as_its_result(build, model):
+    async def ask_name() -> str:
+        """Asks the user."""
+        return await current_turn().ask("Your name?")
+
+    model.script = calling(("ask_name", {}))
+    async with throwaway(build(ask_name), max_waiting=0) as runtime:
+        await (session := runtime.session()).send("go")
+        await question(session)
+        await logged(session, "turn.suspended")
+        await outcome_of(session, "Ada", as_answer=True)
+        await outcome_of(session, "Thanks")
+    assert [text for role, text in model.heard() if role == "user"] == ["go", "Thanks"]
+    assert results(model) == ["Ada"]

@@ -168,3 +168,22 @@ async def test_blobs_that_one_prune_could_not_delete_go_with_the_next():
     assert "old secret" in stored_bytes()
     await command("prune", "--older-than", "90d")
     assert "old secret" not in stored_bytes()
+
+
+async def test_unread_signals_and_the_ids_of_spent_ones_outlast_a_prune_and_a_rebuild():
+    async def agent(turn):
+        return await turn.receive("paid", timeout=0)
+
+    async with tenure.open(agent):
+        pass
+    await command("signal", "s", "paid", '"old secret"', "--id", "1")
+    await command("signal", "s", "paid", "2", "--id", "2")
+    async with tenure.open(agent) as runtime:
+        assert await output_of(runtime.session("s")) == "old secret"
+        assert (await reported("prune", "--older-than", "0"))["sessions"] == 1
+    await command("verify")
+    await command("rebuild")
+    async with tenure.open(agent) as runtime:
+        await runtime.session("s").signal("paid", "old secret", id="1")
+        assert (await runtime.session("s").snapshot()).unread_signals == {"paid": 1}
+        assert await output_of(runtime.session("s")) == 2

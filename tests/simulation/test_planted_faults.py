@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from tenure.actors.registry import Registry
 from tenure.actors.session import SessionActor
-from tenure.kernel import events, evolve
+from tenure.kernel import commands, decide, events, evolve
 from tenure.kernel.model import UNCERTAIN
 from tenure.kernel.rules import calls, effects, turns
 from tenure.kernel.rules.effects import RecoveryClass
@@ -121,6 +121,15 @@ def test_leaving_a_question_open_that_the_agent_gave_up_on(monkeypatch):
     lenient = SimpleNamespace(**vars(turns) | {"call_off": lambda tx, call: None})
     monkeypatch.setattr(calls, "turns", lenient)
     assert caught("replay: questions are withdrawn", "after the agent gave up")
+
+
+def test_keeping_a_signal_that_lost_its_race(monkeypatch):
+    def only_if_open(tx, command):
+        if call := tx.session.calls.get(command.call):
+            turns.call_off(tx, call)
+
+    monkeypatch.setitem(decide.RULES, commands.StopReceiving, only_if_open)
+    assert caught("a signal is received once", "no turn got it")
 
 
 def test_skipping_a_seq(monkeypatch):

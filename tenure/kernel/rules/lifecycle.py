@@ -47,7 +47,9 @@ def create(
         return
     agents = [name for name in tx.rules.agents if name not in aliases]
     agent = asked or next(iter(agents), None)
-    if agent not in agents and extra is None:
+    if provisional:
+        agent = agent or "default"
+    elif agent not in agents and extra is None:
         if not agents:
             raise DependencyUnavailable("No host that runs an agent is up.", "Start one.")
         raise InvalidArgument(
