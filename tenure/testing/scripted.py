@@ -136,10 +136,12 @@ class _ScriptLines:
     async def receive(self, what: str) -> None:
         """Waits for a signal, against a timeout of its own, the turn's, or another call."""
         random = Random(what)
-        how, seconds = random.choice(["own", "turn's", "race"]), random.choice([0, 0.3, 2])
+        how, seconds = random.choice(["own", "turn's", "race"]), random.choice([0, 0, 0.3, 2])
+        if random.random() < 0.5:
+            await self._turn.signal(self._turn.session_id, PING, what)
         with suppress(TimeoutError):
             if how == "race":
-                racing = self._receive(what), self._turn.sleep(seconds)
+                racing = self._turn.sleep(seconds), self._receive(what)
                 tasks = [asyncio.create_task(each) for each in racing]
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 for task in tasks:
