@@ -19,5 +19,6 @@ def runtime_of(system):
         erase=nothing,
         revoke_tokens=nothing,
         diagnostics=nothing,
+        reload=nothing,
     )
     return Runtime(LocalService(parts, Caller()))
