@@ -36,8 +36,8 @@ simulate: $(VENV)/everything  ## 100,000 seeds of the simulator
 replay: $(VENV)/everything  ## 100,000 random programs, killed and replayed, on both event loops
 	$(BIN)/python -m tests.replay --seeds 100000
 
-chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real
-	$(BIN)/python -m tests.faults.chaos.big
+chaos: $(VENV)/everything  ## 10,000 actor kills and 200 process kills, for real; ARGS="SEED WORKERS"
+	$(BIN)/python -m tests.faults.chaos.big $(ARGS)
 
 chaos-cluster: $(VENV)/everything  ## Three hosts through 500 faults in PostgreSQL, Redis, the network and themselves
 	$(BIN)/python -m tests.cluster.chaos

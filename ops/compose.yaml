@@ -6,7 +6,7 @@ services:
     build:
       context: ..
       dockerfile: ops/Containerfile
-    command: [serve, "refunds.py:support"]
+    command: [serve, "refunds.py:support", --workers, "2"]
     environment:
       TENURE_TOKENS: ${TENURE_TOKENS:?Make one with tenure token create --for-settings}
       # The port is published on loopback only. Put a TLS proxy in front before you widen that.

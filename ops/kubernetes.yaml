@@ -39,7 +39,7 @@ spec:
         - name: tenure
           restartPolicy: Always # A sidecar: it starts before the application, and stops after it.
           image: shop-agent:1.0 # Built FROM ops/Containerfile, with the agent in /app.
-          args: [serve, "app:agent"]
+          args: [serve, "app:agent", --workers, "2"]
           env:
             - {name: TENURE_SOCKET, value: /run/tenure/socket}
             - {name: TENURE_TLS_CERT, value: /etc/tenure/tls.crt}
@@ -64,8 +64,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           resources:
-            requests: {cpu: 250m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 2Gi} # A reload briefly doubles the workers.
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -7,7 +7,7 @@ x-host: &host
     dockerfile: ops/Containerfile
     args:
       EXTRAS: postgres,redis
-  command: ["serve", "${APP:-app:agent}"]
+  command: ["serve", "${APP:-app:agent}", "--workers", "2"]
   environment:
     TENURE_STORE: postgresql://tenure@postgres/tenure
     PGPASSWORD: ${POSTGRES_PASSWORD:?Choose a password for the database}
@@ -20,6 +20,7 @@ x-host: &host
   depends_on:
     postgres:
       condition: service_healthy
+  init: true
   restart: unless-stopped
   stop_grace_period: 35s # Above shutdown_timeout, so that running effects can finish.
 

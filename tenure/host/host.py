@@ -124,6 +124,7 @@ class Host:
         read_only: bool = False,
         observers: Sequence[Observer] = (),
         shard_observer: Callable[[Settings], Observer] | None = None,
+        worker_observer: str | None = None,
         read_settings: Callable[[], Settings] | None = None,
     ) -> None:
         """An `app` that is given by name runs in workers, and a reload calls `read_settings`.
@@ -132,13 +133,14 @@ class Host:
 
         Calls from `tenure x` and `tenure mcp` are taken by a host that has agents and can be
         reached, and by any that `takes_tool_calls`. With the Ray backend, `shard_observer` is sent
-        along with the agents, and is called in each shard.
+        along with the agents, and is called in each shard. `worker_observer` names such a function
+        for each worker to call, as `module:name`.
 
         A `read_only` host takes no lock and starts no actor, so it recovers and commits nothing.
         """
         self._named = app if isinstance(app, str) else None
         agents: Agents = {} if isinstance(app, str) else app
-        self._read_settings = read_settings
+        self._read_settings, self._worker_observer = read_settings, worker_observer
         self.settings, self._adapt, self._stdio = settings, adapt, stdio
         self._read_only, self._observers = read_only, observers
         self.shutdown_timeout = settings.shutdown_timeout
@@ -304,7 +306,9 @@ class Host:
 
             where = self._named, settings, self._read_settings, ports, self.process_folder
             watching = self.monitor.capabilities, tracer
-            self.fleet = make_fleet(*where, *watching, takes_tool_calls=self._takes_tool_calls)
+            self.fleet = make_fleet(
+                *where, *watching, self._worker_observer, takes_tool_calls=self._takes_tool_calls
+            )
             self.fleet.on_app = self._app_loaded
         system = self.system = System(
             ports,

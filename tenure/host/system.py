@@ -117,7 +117,7 @@ class System:
                 ports.scheduler.monotonic,
                 limits.cancel_timeout,
                 limits.max_active,
-                _nested([each.around_code for each in observers if each.around_code]),
+                nested([each.around_code for each in observers if each.around_code]),
                 _all(after_claim) if after_claim else None,
                 toolbox,
                 app_version,
@@ -305,7 +305,7 @@ def _all(callbacks: Iterable[Callable[P, None] | None]) -> Callable[P, None]:
     return call
 
 
-def _nested(wrappers: Sequence[Observe]) -> Observe | None:
+def nested(wrappers: Sequence[Observe]) -> Observe | None:
     """One wrapper for users' code that enters each of these in turn."""
 
     @contextmanager

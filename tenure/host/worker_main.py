@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
+from pkgutil import resolve_name
 from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -31,6 +32,7 @@ from tenure.host.apps import App, load_app, open_app
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import open_tracer
 from tenure.host.settings import Settings
+from tenure.host.system import nested
 from tenure.host.tools import Tools
 from tenure.kernel.errors import CannotStart, TenureError
 from tenure.kernel.transaction import AttemptSpec
@@ -111,6 +113,9 @@ async def _serve(
         aliases = aliases_for(agents, settings)
         agents |= {old: agents[new] for old, new in aliases.items()}
 
+        wrappers = [_observer(host, open_tracer(settings, resources), initialize.params["gated"])]
+        if name := initialize.params["observer"]:
+            wrappers.append(resolve_name(name)(settings).around_code)
         runner = Runner(
             host,
             agents,
@@ -119,7 +124,7 @@ async def _serve(
             time.monotonic,
             settings.cancel_timeout,
             settings.max_active,
-            _observer(host, open_tracer(settings, resources), initialize.params["gated"]),
+            nested([each for each in wrappers if each]),
             toolbox=tools.toolbox,
             app_version=version,
         )

@@ -34,8 +34,6 @@ _FOR_THE_HOST_ALONE = (
     "tokens",
     "notify_url",
     "notify_secret",
-    "notify_url",
-    "notify_secret",
 )
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
@@ -48,6 +46,7 @@ def make_fleet(
     process_folder: Path,
     capabilities: Capabilities,
     tracer: Tracer | None,
+    observer: str | None,
     *,
     takes_tool_calls: bool,
 ) -> Fleet:
@@ -65,7 +64,7 @@ def make_fleet(
         values = {k: v for k, v in vars(chosen).items() if k not in _FOR_THE_HOST_ALONE}
         where = {"app": app, "folder": folder, "path": path}
         gated = any(each.features for each in capabilities.known.values())
-        options = {"tool_calls": takes_tool_calls, "gated": gated}
+        options = {"tool_calls": takes_tool_calls, "gated": gated, "observer": observer}
         return where | options | {"settings": to_jsonable_python(values)}
 
     limits = WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields})

@@ -37,6 +37,7 @@ _REAL_EFFECTS_WARNING = (
 @click.option("--seconds", type=click.IntRange(1, 86_400), default=30, show_default=True)
 @click.option("--input", "inputs", multiple=True, help="Text to send to APP. May be repeated.")
 @click.option("--hosts", type=click.IntRange(1, 16), default=1, show_default=True)
+@click.option("--workers", type=click.IntRange(0, 16), help="Each host's, which are broken too.")
 @click.option("--store", help="An empty PostgreSQL database, in place of SQLite.")
 @click.option("--redis", help="A Redis server for the hosts to share.")
 @click.option(

@@ -15,6 +15,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import psutil
 from pydantic_core import to_json
 
 from tenure.host.assembly import assemble
@@ -27,6 +28,7 @@ from tenure.testing.recorder import FileRecorder, Violation
 from tenure.testing.runtime import scratch_settings
 
 _START_SECONDS = 120
+_BLOCK_SECONDS = 3.0
 _TARGET = "from tenure.testing.chaos.target import main; main()"
 
 
@@ -70,7 +72,7 @@ class ChaosHarness:
         """With no `app`, the scripted agent runs, and makes every kind of call."""
         self.folder, self.seed, self.random = folder.absolute(), seed, Random(seed)
         self.settings: dict[str, Any] = {"idle_timeout": 0.3, "lease_ttl": 3, "approvals": "ask"}
-        self.settings |= settings or {}
+        self.settings |= {"worker_block_timeout": _BLOCK_SECONDS} | (settings or {})
         self.recorder = FileRecorder(self.folder / "notes")
         # A user's agent may cost money, and need many seconds for a step.
         pace = (4, 0.5, 3) if app else (12, 0.05, 10)
@@ -92,7 +94,11 @@ class ChaosHarness:
 
     def faults(self) -> dict[Callable[[], object], float]:
         """Each fault with its weight. One that returns False was not made, and is not counted."""
-        return {self.fail_store: 2, self.stop_process: 1, self.kill_process: 1}
+        of_hosts = {self.fail_store: 2, self.stop_process: 1, self.kill_process: 1}
+        if not self.settings.get("workers"):
+            return {**of_hosts}
+        of_workers = {self.kill_worker: 1, self.stop_worker: 1, self.ask_for_reload: 0.5}
+        return {**of_workers, **of_hosts, self.kill_process: 0.5}
 
     def later(self, seconds: float, undo: Callable[[], object]) -> None:
         self._undo.append((time.monotonic() + seconds, undo))
@@ -112,6 +118,30 @@ class ChaosHarness:
         process.send_signal(signal.SIGSTOP)
         seconds = 1.5 * ttl if self._hosts > 1 and self.random.random() < 0.2 else 0.3
         self.later(seconds, lambda: process.send_signal(signal.SIGCONT))
+
+    def kill_worker(self) -> bool:
+        return self._signal_worker(signal.SIGKILL) is not None
+
+    def stop_worker(self) -> bool:
+        """Freezes a worker, sometimes for so long that its host has to kill it."""
+        if worker := self._signal_worker(signal.SIGSTOP):
+            seconds = 2 * _BLOCK_SECONDS if self.random.random() < 0.3 else 0.3
+            self.later(seconds, lambda: _signal(worker, signal.SIGCONT))
+        return worker is not None
+
+    def ask_for_reload(self) -> bool:
+        """The host counts the reload, if it comes about."""
+        _send_line(self.random.choice(self.processes), "reload")
+        return False
+
+    def _signal_worker(self, number: int) -> psutil.Process | None:
+        latest = self.recorder.seen("worker")[-2 * self.settings["workers"] * self._hosts :]
+        for note in self.random.sample(latest, len(latest)):
+            with suppress(psutil.Error):
+                worker = psutil.Process(note["pid"])
+                if worker.create_time() == note["started"] and _signal(worker, number):
+                    return worker
+        return None
 
     def fail_store(self) -> bool:
         process = self.random.choice(self.processes)
@@ -265,6 +295,13 @@ class ChaosHarness:
     def _kill_all(self) -> None:
         for process in [*self.processes, self._spare]:
             _kill(process)
+
+
+def _signal(process: psutil.Process, number: int) -> bool:
+    with suppress(psutil.Error):
+        process.send_signal(number)
+        return True
+    return False
 
 
 def _send_line(process: subprocess.Popen[bytes], line: str) -> None:

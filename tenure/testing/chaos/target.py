@@ -37,6 +37,7 @@ from tenure.kernel.views import Summary
 from tenure.ports.store import Append, SessionQuery, Store, StoreDown
 from tenure.supervision.supervisor import walk
 from tenure.testing import scripted
+from tenure.testing.chaos import worker
 from tenure.testing.load import Load
 from tenure.testing.recorder import FileRecorder, Recorder
 from tenure.testing.runtime import JumpingClock, scratch_settings
@@ -46,6 +47,7 @@ _SESSIONS = 12
 _SECONDS_A_GENERATION = 15
 """Sessions are left for new ones this often, so that they leave memory and stay small."""
 _CRASHES = ("actor.crashed", "attempt.crashed", "call_failed", "callback_failed", "system.failed")
+_KILLED_WORKER = "Its process died of SIGKILL."
 
 
 def main() -> None:
@@ -61,15 +63,18 @@ def main() -> None:
 
 
 async def _run(job: Payload, commands: TextIO) -> None:
+    if job["settings"].get("workers"):
+        os.environ[worker.NOTES] = job["notes"]
+        return await _Target(job, job["app"] or f"{worker.__name__}:app").run(commands)
     async with open_app(job["app"]) if job["app"] else nullcontext() as agents:
-        await _Target(job, agents).run(commands)
+        return await _Target(job, agents).run(commands)
 
 
 class _Target:
-    def __init__(self, job: Payload, agents: Agents | None) -> None:
+    def __init__(self, job: Payload, agents: Agents | str | None) -> None:
         self._job, self._random = job, Random(job["name"])
         self._recorder, self._clock = FileRecorder(Path(job["notes"])), JumpingClock()
-        content = (lambda id: Random(id).choice(job["inputs"])) if agents else None
+        content = (lambda id: Random(id).choice(job["inputs"])) if job["app"] else None
         self._load = Load(self._recorder, self._random, job["name"], content)
         settings = scratch_settings(job["home"], job["settings"])
         agent_random = self._random
@@ -85,8 +90,9 @@ class _Target:
             self._adapt,
             observers=[self._recorder.observer(settings.cancel_timeout)],
             shard_observer=partial(_watch_shard, self._recorder),
+            worker_observer=f"{worker.__name__}:observer",
         )
-        self._draining = False
+        self._draining, self._reloads_due = False, 0
         logging.getLogger("tenure").addHandler(_CrashHandler(self._recorder))
 
     def _adapt(self, ports: Ports) -> Ports:
@@ -102,7 +108,9 @@ class _Target:
             self._store.may_fail = True
             operator = tasks.create_task(self._operate())
             callers = (self._call() for _ in range(self._job["callers"]))
-            await asyncio.gather(self._kill_actors(), self._sample_usage(), *callers)
+            await asyncio.gather(
+                self._kill_actors(), self._sample_usage(), self._reload(), *callers
+            )
             await self._wait_until_drained()
             operator.cancel()
 
@@ -111,6 +119,8 @@ class _Target:
             match command.split():
                 case ["fail-store", seconds]:
                     self._store.down_until = time.monotonic() + float(seconds)
+                case ["reload"]:
+                    self._reloads_due += 1
                 case ["drain"]:
                     self._draining = True
         os._exit(1)  # The harness is gone.
@@ -144,6 +154,15 @@ class _Target:
                 kind = "session" if node in sessions else node.path
                 self._recorder.note("fault", "", fault="kill actor", actor=kind)
             await asyncio.sleep(self._random.random() * 2 / self._job["kills_a_second"])
+
+    async def _reload(self) -> None:
+        while not self._draining:
+            if self._reloads_due:
+                self._reloads_due = 0
+                with suppress(TenureError):  # A new worker may be killed as it starts.
+                    await self._runtime.reload()
+                    self._recorder.note("fault", "", fault="reload")
+            await asyncio.sleep(0.1)
 
     async def _sample_usage(self) -> None:
         while not self._draining:
@@ -220,5 +239,6 @@ class _CrashHandler(logging.Handler):
         self._recorder = recorder
 
     def emit(self, record: logging.LogRecord) -> None:
-        if any(crash in record.getMessage() for crash in _CRASHES):
-            self._recorder.note("wrong", "", detail=record.getMessage())
+        line = record.getMessage()
+        if any(crash in line for crash in _CRASHES) and _KILLED_WORKER not in line:
+            self._recorder.note("wrong", "", detail=line)

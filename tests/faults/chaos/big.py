@@ -25,9 +25,9 @@ class Big(ChaosHarness):
         return faults >= WANTED
 
 
-def main(seed=1):
+def main(seed=1, workers=0):
     folder = Path(tempfile.mkdtemp(prefix="tenure-chaos-"))
-    harness = Big(folder, int(seed))
+    harness = Big(folder, int(seed), settings={"workers": int(workers)})
     harness.job["kills_a_second"] = 60
     report = harness.run(harness.enough)
     print(f"\nSeconds:  {report.seconds:.0f}. The home and the notes are in {folder}.")

@@ -58,6 +58,13 @@ def test_the_built_in_agent_comes_through_every_kind_of_fault():
     assert not list(Path("scratch").iterdir())
 
 
+def test_so_it_does_in_workers_that_are_killed_and_frozen():
+    done = chaos("--workers", "2", "--seed", "1", "--seconds", "10", "--json")
+    verdict = json.loads(done.stdout)
+    assert (done.returncode, verdict["violations"]) == (0, [])
+    assert {"kill worker", "stop worker"} <= {*verdict["faults_by_kind"]} and verdict["effects"] > 0
+
+
 def test_a_users_agent_is_warned_about_and_no_effect_of_it_is_repeated(monkeypatch):
     monkeypatch.setenv("TENURE_HOME", "precious")
     Path("app.py").write_text(APP)
