@@ -173,14 +173,14 @@ async def test_approvals_are_granted_changed_and_denied_with_every_digit_kept(pa
 
     await push(first.get_by_text("Change the request"))
     await first.get_by_label("The changed request").fill(f'{{"account": {account}, "usd": 5}}')
-    await push(button(first, "Approve"))
+    await push(button(first, "Approve as changed"))
     await second.get_by_label("Reason").fill("Unknown account")
     await push(button(second, "Deny"))
 
     changed = {"account": account, "usd": 5}
     assert (await granted.result("first")).output == [True, "ada", None, changed]
     assert (await denied.result("first")).output == [False, "ada", "Unknown account", None]
-    await expect(button(first, "Approve")).to_be_disabled()
+    await expect(button(first, "Deny")).to_be_disabled()
 
 
 async def test_a_question_is_a_form_and_an_awaited_signal_can_be_sent(page, served):

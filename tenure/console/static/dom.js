@@ -3,7 +3,7 @@
 import { visible } from "./format.js";
 
 const SVG_TAGS = new Set(["svg", "path", "line"]);
-const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown"];
+const HANDLERS = ["onclick", "oninput", "onchange", "onsubmit", "onkeydown", "onfocus"];
 
 /** `h("a.quiet", {href}, "text")`. `key` makes `patch` reuse the element across redraws. */
 export function h(selector, ...content) {
@@ -23,6 +23,9 @@ export function h(selector, ...content) {
   }
   return element;
 }
+
+/** Text that people wrote, with its direction marks at work. Any other string shows them escaped. */
+export const prose = (text) => h("bdi.prose", new Text(text));
 
 function isShown(value) {
   return value !== null && value !== undefined && value !== false;

@@ -18,6 +18,11 @@ const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 
 export const number = (value) => (typeof value === "number" ? NUMBERS.format(value) : "–");
 
+const AMOUNTS = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
+
+/** An amount of money or tokens, of which a small part may matter. */
+export const amount = (value) => AMOUNTS.format(value.rawJSON ?? value);
+
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const words = (name) => name.toLowerCase().replaceAll("_", " ");

@@ -1,7 +1,9 @@
 // Signs in, and keeps the view that the address names on the page.
 
+import { readAddress } from "./address.js";
 import { patch } from "./dom.js";
 import { Client } from "./client.js";
+import { released, watchingPointer } from "./pointer.js";
 import { ViewScope } from "./scope.js";
 import { shell } from "./shell.js";
 import { credentials, signInPage } from "./auth.js";
@@ -18,16 +20,20 @@ import { watchVitals } from "./vitals.js";
 const VIEWS = { overview, tree, sessions, inbox, audit, schedules };
 const NAMES = Object.keys(VIEWS);
 
+/** Ages and overdue answers change with no news from the host. */
+const TICK_MS = 1000;
+
 const who = await credentials();
 const client = new Client(who);
 const vitals = watchVitals(new ViewScope(client, redraw));
 let current = null;
-let frame = null;
+let [frame, visits] = [null, 0];
 
 function redraw() {
-  frame ??= requestAnimationFrame(() => {
+  frame ??= requestAnimationFrame(async () => {
+    await released();
     frame = null;
-    patch(document.getElementById("app"), [page()]);
+    watchingPointer(() => patch(document.getElementById("app"), [page()]));
   });
 }
 
@@ -42,13 +48,13 @@ function page() {
 }
 
 function navigate() {
-  const [, wanted, id] = location.hash.match(/^#\/(\w+)(?:\/(.+))?$/) ?? [];
+  const { name: wanted, id } = readAddress();
   const name = NAMES.includes(wanted) ? wanted : "overview";
   const scope = new ViewScope(client, redraw);
   current?.scope.end();
   const one = name === "sessions" && id;
-  const draw = one ? session(scope, decodeURIComponent(id)) : VIEWS[name](scope, vitals);
-  current = { name, scope, draw, key: location.hash };
+  const draw = one ? session(scope, id) : VIEWS[name](scope, vitals);
+  current = { name, scope, draw, key: ++visits };
   scrollTo(0, 0);
   redraw();
 }
@@ -56,13 +62,20 @@ function navigate() {
 function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.target.matches("input, textarea, select")) {
-    if (event.key === "Escape") event.target.blur();
+    if (event.key === "Escape") escapeFrom(event.target);
   } else if (event.key === "/") {
     event.preventDefault();
     document.querySelector("main :is([type=search], [name=message])")?.focus();
   } else if (NAMES[event.key - 1]) {
     location.hash = `#/${NAMES[event.key - 1]}`;
   }
+}
+
+/** Empties a filter, or leaves a field that is no filter or is empty. */
+function escapeFrom(field) {
+  if (field.type !== "search" || !field.value) return field.blur();
+  field.value = "";
+  field.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 client.addEventListener("change", () => {
@@ -74,4 +87,5 @@ addEventListener("hashchange", () => {
   else if (client.welcome) navigate();
 });
 addEventListener("keydown", onKey);
+setInterval(redraw, TICK_MS);
 redraw();

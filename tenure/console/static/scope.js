@@ -1,15 +1,22 @@
-// A view's scope: the client, and polls and subscriptions that end when the view is left.
+// A view's scope: the client, the view's filter, and readings that end when the view is left.
 
+import { readAddress, writeQuery } from "./address.js";
+import { Reading } from "./reading.js";
 import { toast } from "./widgets.js";
 
-/** A poll pauses this many times as long as its answer took, so a slow host is asked less. */
+/** A reading pauses this many times as long as its answer took, so a slow host is asked less. */
 const BACKOFF_FACTOR = 75;
 const PAUSE_MAX_MS = 10_000;
 
+/** The actions under way. They outlive the view that began them. */
+const busy = new Set();
+
 export class ViewScope {
+  /** The view's filter, as the address has it. Each value is a string. */
+  query = readAddress().query;
+
   #ending = new AbortController();
-  #errors = new Map();
-  #sleepers = new Set();
+  #readings = new Set();
 
   constructor(client, redraw) {
     Object.assign(this, { client, redraw, signal: this.#ending.signal });
@@ -17,56 +24,80 @@ export class ViewScope {
     document.addEventListener("visibilitychange", () => this.refresh(), { signal: this.signal });
   }
 
-  /** Why what is shown may be out of date. */
-  get errors() {
-    return [...new Set(this.#errors.values())];
+  get isStale() {
+    return [...this.#readings].some(({ state }) => state === "stale");
   }
 
   end() {
     this.#ending.abort();
-    this.refresh();
   }
 
-  /** Runs `load` now, and again for as long as the page can be seen. */
-  async poll(milliseconds, load) {
-    while (!this.signal.aborted) {
-      const started = performance.now();
-      const { promise: woken, resolve: wake } = Promise.withResolvers();
-      this.#sleepers.add(wake);
-      if (this.client.status === "live" && !document.hidden) await this.#try(load);
-      const pause = Math.min(PAUSE_MAX_MS, BACKOFF_FACTOR * (performance.now() - started));
-      setTimeout(wake, Math.max(milliseconds, pause));
-      await woken;
-      this.#sleepers.delete(wake);
-    }
+  /** Changes the filter, and the address with it. With `push`, Back undoes the change. */
+  setQuery(changes, { push = false } = {}) {
+    this.query = { ...this.query, ...changes };
+    writeQuery(this.query, push);
+    this.redraw();
   }
 
-  /** Runs every poll again now. */
-  refresh() {
-    for (const wake of this.#sleepers) wake();
+  /** A `Reading` of what `load` returns, asked for now and again while the page can be seen. */
+  read(milliseconds, load) {
+    const reading = new Reading(this.client, load, this.redraw);
+    this.#readings.add(reading);
+    queueMicrotask(() => this.#keepFresh(reading, milliseconds));
+    return reading;
   }
 
-  /** Calls a method for the operator, and shows the outcome. Returns whether it succeeded. */
-  async act(method, params, done) {
+  poll(milliseconds, load) {
+    this.#polls.push(this.read(milliseconds, load));
+  }
+
+  #polls = [];
+
+  get errors() {
+    return this.#polls.flatMap(({ error }) => error?.message ?? []);
+  }
+
+  /** Updates every reading now. */
+  async refresh() {
+    if (this.#mayRead()) await Promise.all([...this.#readings].map((each) => each.update()));
+  }
+
+  isBusy(name) {
+    return busy.has(name);
+  }
+
+  /** Runs `work` unless that of this name is under way, which it is until the page has caught up. */
+  async once(name, work) {
+    if (busy.has(name)) return;
+    busy.add(name);
+    this.redraw();
     try {
-      await this.client.call(method, params);
-      toast(done, "good");
-      return true;
+      await work();
     } catch (error) {
       toast(error.message, "bad");
-      return false;
-    } finally {
-      this.refresh();
     }
+    await this.refresh();
+    busy.delete(name);
+    this.redraw();
   }
 
-  async #try(load) {
-    try {
-      await load();
-      this.#errors.delete(load);
-    } catch (error) {
-      if (this.client.status === "live") this.#errors.set(load, error.message);
+  /** Calls a method for the operator, inside `once`, and says how it went. A refusal is thrown. */
+  async act(method, params, done) {
+    const answer = await this.client.call(method, params);
+    const outcome = typeof done === "function" ? done(answer) : done;
+    toast(outcome.text ?? outcome, outcome.tone ?? "good");
+  }
+
+  #mayRead() {
+    return !this.signal.aborted && this.client.status === "live" && !document.hidden;
+  }
+
+  async #keepFresh(reading, milliseconds) {
+    while (!this.signal.aborted) {
+      const started = performance.now();
+      if (this.#mayRead()) await reading.update();
+      const pause = Math.min(PAUSE_MAX_MS, BACKOFF_FACTOR * (performance.now() - started));
+      await new Promise((resolve) => setTimeout(resolve, Math.max(milliseconds, pause)));
     }
-    this.redraw();
   }
 }

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { words } from "./format.js";
 
-const TOAST_MS = { good: 4000, bad: 12_000 };
+const TOAST_MS = { good: 4000, warn: 12_000, bad: 12_000 };
 const TONES = {
   good: ["RUNNING", "running", "Ready", "allow", "up", "succeeded"],
   warn: ["WAITING_APPROVAL", "PAUSED", "DRAINING", "Degraded", "Draining", "stopping", "undecided"],
@@ -46,24 +46,28 @@ export function table(rows, keyOf, columns) {
   return h("table", h("thead", h("tr", titles)), h("tbody", body));
 }
 
-/** `options` maps each value to its label. */
-export function choice(label, options, attributes) {
-  const each = Object.entries(options).map(([value, text]) => h("option", { value }, text));
-  return h("select", { key: label, "aria-label": label, ...attributes }, each);
+/** `options` maps each value to its label. The attribute `value` is the one chosen at first. */
+export function choice(label, options, { value: chosen, ...attributes }) {
+  const option = ([value, text]) => h("option", { value, selected: value === chosen }, text);
+  const named = { key: label, "aria-label": label, ...attributes };
+  return h("select", named, Object.entries(options).map(option));
 }
 
-export function searchBox(label, change) {
+export function searchBox(label, change, value = "") {
   const oninput = (event) => change(event.target.value);
-  return h("input", { type: "search", placeholder: label, "aria-label": label, oninput });
+  const named = { key: label, placeholder: label, "aria-label": label };
+  return h("input", { type: "search", ...named, value, oninput });
 }
 
-export function checkBox(label, change) {
+export function checkBox(label, change, checked = false) {
   const onchange = (event) => change(event.target.checked);
-  return h("label.check", h("input", { type: "checkbox", onchange }), label);
+  const box = h("input", { type: "checkbox", checked: Boolean(checked), onchange });
+  return h("label.check", { key: label }, box, label);
 }
 
+/** Says how an action went, in place of what was said before. */
 export function toast(text, tone) {
   const note = h("p.toast", { class: tone }, text);
-  document.getElementById("toasts").append(note);
+  document.getElementById("toasts").replaceChildren(note);
   setTimeout(() => note.remove(), TOAST_MS[tone]);
 }

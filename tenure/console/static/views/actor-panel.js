@@ -1,5 +1,6 @@
 // Beside the tree: the chosen actor, and the restarts that have been seen.
 
+import { action } from "../actions.js";
 import { h } from "../dom.js";
 import { asText, clock, span, words } from "../format.js";
 import { badge, card, empty, facts, sessionAddress } from "../widgets.js";
@@ -46,11 +47,10 @@ function mayKill(client, path) {
 }
 
 function killButton(scope, { path, children }) {
-  const onclick = () => {
-    if (children.length && !confirm(`Kill ${path}, and every actor below it?`)) return;
-    scope.act("supervision.kill", { path }, `Killed ${path}. Its supervisor restarts it.`);
-  };
-  return h("button.danger", { onclick }, "Kill");
+  const ask = children.length > 0 && `Kill ${path}, and every actor below it?`;
+  const done = `Killed ${path}. Its supervisor restarts it.`;
+  const kill = { method: "supervision.kill", params: { path }, done, ask };
+  return action(scope, { label: "Kill", style: "danger", ...kill });
 }
 
 export function restartLog(restarts, select) {

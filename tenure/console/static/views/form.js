@@ -1,18 +1,19 @@
 // The inputs for a value that has a JSON Schema. What no simple input fits is typed as JSON.
 
 import { h } from "../dom.js";
+import { drafted } from "../drafts.js";
 import { asText, parseExactly } from "../format.js";
 import { choice } from "../widgets.js";
 
 /** Gives the `inputs`, and `read`, which makes the value of a form's elements. */
-export function schemaForm(schema) {
+export function schemaForm(schema, draftKey) {
   const { properties, required = [] } = schema;
   if (schema.type !== "object" || !Object.keys(properties ?? {}).length) {
-    return field("value", "Your answer", schema, schema, true);
+    return field("value", "Your answer", schema, schema, true, draftKey);
   }
   const fields = Object.entries(properties).map(([key, each], at) => [
     key,
-    field(`field${at}`, each.title ?? key, each, schema, required.includes(key)),
+    field(`field${at}`, each.title ?? key, each, schema, required.includes(key), draftKey),
   ]);
   const given = (elements) => fields.map(([key, { read }]) => [key, read(elements)]);
   return {
@@ -31,13 +32,14 @@ export function readJson(input) {
 }
 
 /** One that is left empty is null if it must be given and may be null, and is otherwise left out. */
-function field(name, title, declared, root, needed) {
+function field(name, title, declared, root, needed, draftKey) {
   const { schema, nullable } = simplified(declared, root);
   const required = needed && !nullable;
   const label = required ? title : `${title} (optional)`;
   const { input, parse } = control(schema, label, { name, required });
+  const help = schema.description && h("small.quiet", schema.description);
   return {
-    inputs: h("label.field", label, input, schema.description && h("small.quiet", schema.description)),
+    inputs: h("label.field", label, drafted(draftKey(name), input), help),
     read({ [name]: element }) {
       if (element.value !== "") return parse(element);
       return needed ? null : undefined;

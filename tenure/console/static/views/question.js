@@ -1,8 +1,10 @@
 // An approval, a question or an uncertain effect, with its answers. What is asked is never cut short.
 
+import { action } from "../actions.js";
 import { h } from "../dom.js";
-import { ago, asText, json, now, span } from "../format.js";
-import { facts, sessionLink, toast } from "../widgets.js";
+import { discardDraft, draftOf, drafted } from "../drafts.js";
+import { ago, asText, json, now, parseExactly, span } from "../format.js";
+import { facts, sessionLink } from "../widgets.js";
 import { readJson, schemaForm } from "./form.js";
 
 const KINDS = {
@@ -34,6 +36,8 @@ export function question(scope, item, settled = false) {
   const { role, answers, ...kind } = KINDS[item.kind];
   const title = kind.title(item.name);
   const [tone, label] = settled ? [null, "settled"] : kind.badge;
+  const change = item.editable && changeTo(item);
+  const shown = (value) => h("pre", { tabindex: 0 }, asText(value));
   return h(
     "article.card.question",
     { key: item.id, class: [tone, settled && "settled"], "aria-label": title },
@@ -45,7 +49,8 @@ export function question(scope, item, settled = false) {
       asked: ago(item.requestedAt),
       expires: item.expiresAt && `in ${span(item.expiresAt - now())}`,
       "action id": item.actionId && h("code", item.actionId),
-      [kind.preview]: item.preview !== null && h("pre", { tabindex: 0 }, asText(item.preview)),
+      [change ? "asked for" : kind.preview]: item.preview !== null && shown(item.preview),
+      "changed to": change && (change.error ? h("pre.bad", change.error) : shown(change.value)),
     }),
     scope.client.may(role)
       ? h("fieldset", { disabled: settled }, answers(scope, item))
@@ -53,69 +58,113 @@ export function question(scope, item, settled = false) {
   );
 }
 
-function approval(scope, { id, sessionId, name, preview, editable }) {
-  const answer = (decision, done) => (fields) => {
-    const params = { id, sessionId, decision, reason: fields.reason.value || null };
-    const edited = decision === "approve" && editable && fields.edited;
-    if (edited && edited.value !== edited.defaultValue) params.arguments = readJson(edited);
-    return scope.act("approval.respond", params, `${done} “${name}”.`);
-  };
-  const editor = { name: "edited", rows: 5, "aria-label": "The changed request, as JSON" };
+const draftKey = ({ sessionId, id, requestedAt }, name) => json([sessionId, id, requestedAt, name]);
+
+/** The `value` that the request has been edited to, or the `error` in that. Null if it has not. */
+function changeTo(item) {
+  const text = draftOf(draftKey(item, "edited"));
+  if (text === null) return null;
+  try {
+    const value = parseExactly(text);
+    if (json(value) === json(item.preview)) return null;
+    return json(value) === "null" ? { error: "A request cannot be changed to null." } : { value };
+  } catch {
+    return { error: "The change is not JSON." };
+  }
+}
+
+function approval(scope, item) {
+  const { id, sessionId, name, editable } = item;
+  const change = editable && changeTo(item);
+  const answer = (label, decision, done, style) =>
+    action(scope, {
+      label,
+      style,
+      method: "approval.respond",
+      params: { id, sessionId, decision },
+      fields(button) {
+        const reason = fieldsOf(button).reason.value || null;
+        if (decision === "deny" || !change) return { reason };
+        if (change.error) throw new Error(`${change.error} Nothing was sent.`);
+        return { reason, arguments: change.value };
+      },
+      done: `${done} “${name}”.`,
+    });
   return [
-    editable &&
-      h("details", h("summary", "Change the request"), h("textarea", editor, json(preview, 2))),
+    editable && editor(scope, item, change),
     h(
       "div.controls",
-      field("reason", "Reason (optional)"),
-      button("button.primary", "Approve", answer("approve", "Approved")),
-      button("button", "Deny", answer("deny", "Denied")),
+      field(item, "reason", "Reason (optional)"),
+      answer(change ? "Approve as changed" : "Approve", "approve", "Approved", "primary"),
+      answer("Deny", "deny", "Denied"),
     ),
   ];
 }
 
-function form(scope, { id, sessionId, schema }) {
-  const { inputs, read } = schemaForm(schema);
-  const answer = (fields) => {
-    if (![...fields].every((each) => each.reportValidity())) return;
-    scope.act("question.answer", { id, sessionId, value: read(fields) }, "Answered.");
+function editor(scope, item, change) {
+  const box = { name: "edited", rows: 5, "aria-label": "The changed request, as JSON" };
+  const undo = ({ target }) => {
+    discardDraft(fieldsOf(target).edited);
+    scope.redraw();
   };
+  const text = h("textarea", { ...box, oninput: scope.redraw }, json(item.preview, 2));
+  return h(
+    "details",
+    h("summary", "Change the request"),
+    drafted(draftKey(item, "edited"), text),
+    h("button.small", { onclick: undo, disabled: !change }, "Undo the change"),
+  );
+}
+
+function form(scope, item) {
+  const { id, sessionId, schema } = item;
+  const { inputs, read } = schemaForm(schema, (name) => draftKey(item, name));
+  const fields = (button) => {
+    const elements = fieldsOf(button);
+    return [...elements].every((each) => each.reportValidity()) ? { value: read(elements) } : null;
+  };
+  const call = { method: "question.answer", params: { id, sessionId }, fields, done: "Answered." };
   return [
     inputs,
     h("details", h("summary", "Its schema"), h("pre", { tabindex: 0 }, json(schema, 2))),
-    h("div.controls", button("button.primary", "Answer", answer)),
+    h("div.controls", action(scope, { label: "Answer", style: "primary", ...call })),
   ];
 }
 
-function confirmation(scope, { id, sessionId, name }) {
-  const answer = (verdict) => (fields) => {
-    const result = verdict === "done" && fields.result.value ? readJson(fields.result) : null;
-    const params = { id, sessionId, verdict, result, reason: fields.reason.value || null };
-    return scope.act("effect.resolve", params, `Resolved “${name}” as ${verdict}.`);
-  };
+function confirmation(scope, item) {
+  const { id, sessionId, name } = item;
+  const answer = (label, verdict, style) =>
+    action(scope, {
+      label,
+      style,
+      method: "effect.resolve",
+      params: { id, sessionId, verdict },
+      fields(button) {
+        const { result, reason } = fieldsOf(button);
+        const given = verdict === "done" && result.value;
+        return { result: given ? readJson(result) : null, reason: reason.value || null };
+      },
+      done: `Resolved “${name}” as ${verdict}.`,
+    });
   return [
     h("p.quiet", "Look the action id up in the system that it was sent to, before you answer."),
-    h("div.controls", field("result", "Its result, as JSON"), field("reason", "Reason (optional)")),
     h(
       "div.controls",
-      button("button", "It took place", answer("done")),
-      button("button", "It did not: run it again", answer("retry")),
-      button("button.danger", "Fail it", answer("fail")),
+      field(item, "result", "Its result, as JSON"),
+      field(item, "reason", "Reason (optional)"),
+    ),
+    h(
+      "div.controls",
+      answer("It took place", "done"),
+      answer("It did not: run it again", "retry"),
+      answer("Fail it", "fail", "danger"),
     ),
   ];
 }
 
-function field(name, label) {
-  return h("input", { name, placeholder: label, "aria-label": label, autocomplete: "off" });
-}
+const fieldsOf = (button) => button.closest("fieldset").elements;
 
-function button(selector, label, answer) {
-  const onclick = ({ target, detail: clicks }) => {
-    if (clicks > 1) return;
-    try {
-      answer(target.closest("fieldset").elements);
-    } catch (error) {
-      toast(error.message, "bad");
-    }
-  };
-  return h(selector, { onclick }, label);
+function field(item, name, label) {
+  const attributes = { name, placeholder: label, "aria-label": label, autocomplete: "off" };
+  return drafted(draftKey(item, name), h("input", attributes));
 }

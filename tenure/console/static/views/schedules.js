@@ -1,5 +1,6 @@
 // The schedules, a page at a time, in order of name.
 
+import { action } from "../actions.js";
 import { h } from "../dom.js";
 import { ago, asText, clip, clock, now, span } from "../format.js";
 import * as ui from "../widgets.js";
@@ -20,7 +21,9 @@ export function schedules(scope) {
   }
 
   function remove({ name }) {
-    if (confirm(`Remove the schedule ${name}?`)) scope.act("schedule.remove", { name }, "Removed.");
+    const call = { method: "schedule.remove", params: { name }, done: `Removed “${name}”.` };
+    const ask = `Remove the schedule ${name}?`;
+    return action(scope, { label: "Remove", style: "small", ask, ...call });
   }
 
   function pager() {
@@ -45,7 +48,7 @@ export function schedules(scope) {
     Last: (row) => (row.lastAt ? h("time", { title: clock(row.lastAt) }, ago(row.lastAt)) : "–"),
     Outcome: (row) => (row.lastOutcome ? ui.badge(row.lastOutcome) : "–"),
     ...(mayRemove && {
-      Action: (row) => h("button.small", { onclick: () => remove(row) }, "Remove"),
+      Action: remove,
     }),
   };
   return () => [

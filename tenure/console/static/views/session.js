@@ -1,9 +1,14 @@
 // One session: what it waits for, what it has done, and the ways to move it on.
 
+import { action } from "../actions.js";
 import { h } from "../dom.js";
-import { asText, clip, json } from "../format.js";
-import { badge, card, checkBox, empty, facts, heading, sessionLink, toast } from "../widgets.js";
+import { asText, clip, json, plural } from "../format.js";
+import { Places } from "../pointer.js";
+import { known } from "../reading.js";
+import { badge, card, checkBox, facts, heading, sessionLink, toast } from "../widgets.js";
+import { budget } from "./budget.js";
 import { composer } from "./composer.js";
+import { controls } from "./controls.js";
 import { Follower } from "./follower.js";
 import { question } from "./question.js";
 import { signals } from "./signals.js";
@@ -13,12 +18,16 @@ const POLL_MS = 1500;
 const SETTLE_MS = 200;
 const LIVE_TEXT_MAX = 100_000;
 const QUEUE_SHOWN = 50;
+const LINGER_SECONDS = 10;
 
 export function session(scope, sessionId) {
   const { client } = scope;
   const drawComposer = composer(scope, sessionId);
   const drawSignals = signals(scope, sessionId);
-  let [snapshot, follower, stack, everything, timer] = [null, null, [], false, null];
+  const drawBudget = budget(scope, sessionId);
+  const questions = new Places(({ id }) => id, LINGER_SECONDS);
+  const inputs = new Places((id) => id, LINGER_SECONDS);
+  let [follower, everything, timer] = [null, false, null];
 
   function refreshSoon() {
     timer ??= setTimeout(() => {
@@ -27,63 +36,33 @@ export function session(scope, sessionId) {
     }, SETTLE_MS);
   }
 
-  scope.poll(POLL_MS, async () => {
-    snapshot = await client.call("session.snapshot", { sessionId });
+  const latest = scope.read(POLL_MS, async () => {
+    const snapshot = await client.call("session.snapshot", { sessionId });
     follower ??= new Follower(scope, sessionId, snapshot.lastSeq, refreshSoon);
-    const hasStack = snapshot.running.length && client.may("operator");
-    stack = hasStack ? await client.call("session.stack", { sessionId }) : [];
+    return snapshot;
   });
 
-  function action(label, method, done, params = {}) {
-    const onclick = () => scope.act(method, { sessionId, ...params }, done);
-    return h("button", { key: label, onclick }, label);
-  }
-
-  function controls({ state, running, held, resumeAt }) {
-    if (!client.may("client") || state === "COMPLETED") return [];
-    const path = `/sessions/${client.welcome.tenant}/${sessionId}`;
-    const kill = () => scope.act("supervision.kill", { path }, `Killed ${path}.`);
-    return [
-      state === "FAILED" && action("Retry", "session.retry", "The turn runs again."),
-      state === "PAUSED"
-        ? action("Resume", "session.resumeRun", "Resumed.")
-        : action("Pause", "session.pause", "Paused."),
-      resumeAt && action("Keep paused", "session.pause", "It stays paused until it is resumed."),
-      held && client.may("operator") && action("Fail", "session.fail", "The held turn has failed."),
-      running.length > 0 && action("Interrupt", "session.interrupt", "Interrupted."),
-      state === "RUNNING" &&
-        client.may("operator") &&
-        h("button.danger", { onclick: kill }, "Kill"),
-    ];
-  }
+  const hasStack = () => latest.value?.running.length > 0 && client.may("operator");
+  const stack = scope.read(POLL_MS, () =>
+    hasStack() ? client.call("session.stack", { sessionId }) : [],
+  );
 
   function queue(inputIds) {
-    const row = (inputId) => {
+    const row = ({ item: inputId, gone }) => {
       const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
       const text = clip(asText(admitted?.payload.content ?? inputId), 120);
-      const withdraw = action("Withdraw", "session.withdraw", "Withdrawn.", { inputId });
-      return h("li", { key: inputId }, h("span", text), client.may("client") && withdraw);
+      const call = { method: "session.withdraw", params: { sessionId, inputId } };
+      const withdraw = action(scope, { label: "Withdraw", ...call, done: "Withdrawn.", disabled: gone });
+      const attributes = { key: inputId, class: gone && "gone" };
+      return h("li", attributes, h("span", text), client.may("client") && withdraw);
     };
-    return card("Queue", h("ol.rows", inputIds.slice(0, QUEUE_SHOWN).map(row)));
+    const rows = inputs.of(inputIds.slice(0, QUEUE_SHOWN)).map(row);
+    const unseen = inputIds.length - QUEUE_SHOWN;
+    const more = unseen > 0 && h("p.quiet", `${plural(unseen, "more input")} after these.`);
+    return rows.length > 0 && card("Queue", h("ol.rows", rows), more);
   }
 
-  function budget(amounts) {
-    const onsubmit = (event) => {
-      event.preventDefault();
-      const [input] = event.target.elements;
-      const params = { sessionId, amounts: { [input.name]: input.valueAsNumber } };
-      scope.act("session.topUp", params, "Topped up.");
-      event.target.reset();
-    };
-    const row = ([name, left]) => {
-      const amount = { name, type: "number", step: "any", required: true, "aria-label": name };
-      const form = h("form.controls", { onsubmit }, h("input", amount), h("button", "Top up"));
-      return h("li", h("span", `${left} ${name} left`), client.may("operator") && form);
-    };
-    return card("Budget", h("ul.rows", Object.entries(amounts).map(row)));
-  }
-
-  function timelineCard() {
+  function timelineCard(snapshot) {
     const earlier = () => follower.loadEarlier().catch((error) => toast(error.message, "bad"));
     const showAll = (checked) => {
       everything = checked;
@@ -107,28 +86,34 @@ export function session(scope, sessionId) {
     );
   }
 
-  return () => {
-    if (!snapshot) return [heading(sessionId), !scope.errors.length && empty("Loading…")];
-    const { state, waitingFor, pending, children } = snapshot;
+  function page(snapshot) {
+    const { waitingFor, pending, children } = snapshot;
     return [
-      heading([h("span.name", sessionId), badge(state)], controls(snapshot)),
       h("p.card.waiting", h("span.quiet", "Waiting for"), waitingFor, children.map(sessionLink)),
-      pending.map((item) => question(scope, item)),
+      questions.of(pending).map(({ item, gone }) => question(scope, item, gone)),
       h(
         "div.with-panel",
-        timelineCard(),
+        timelineCard(snapshot),
         h(
           "div.stack",
+          queue(snapshot.queue),
           drawSignals(snapshot),
-          snapshot.queue.length > 0 && queue(snapshot.queue),
-          Object.keys(snapshot.budget).length > 0 && budget(snapshot.budget),
+          drawBudget(snapshot),
           about(snapshot),
         ),
       ),
-      stack.length > 0 && card("Stack", h("pre", { tabindex: 0 }, stack.join("\n"))),
+      hasStack() && stack.value?.length !== 0 && card("Stack", known(stack, stackLines)),
     ];
+  }
+
+  return () => {
+    const { value: snapshot } = latest;
+    const title = [h("span.name", sessionId), snapshot && badge(snapshot.state)];
+    return [heading(title, snapshot && controls(scope, snapshot)), known(latest, page)];
   };
 }
+
+const stackLines = (lines) => h("pre", { tabindex: 0 }, lines.join("\n"));
 
 function about({ agent, turns, lastSeq, epoch, metadata, archived, appVersion: version }) {
   const own = { agent, version, turns, events: lastSeq, epoch, archived: archived && "yes" };

@@ -1,7 +1,7 @@
 // The signals that a session waits for and those that it has not read, and a form that sends one.
 
 import { h } from "../dom.js";
-import { card, toast } from "../widgets.js";
+import { card } from "../widgets.js";
 import { newId } from "./composer.js";
 import { readJson } from "./form.js";
 
@@ -12,19 +12,16 @@ export function signals(scope, sessionId) {
     id = newId();
   };
 
-  async function onsubmit(event) {
+  function onsubmit(event) {
     event.preventDefault();
     const form = event.target;
     const { signal, payload } = form.elements;
-    try {
-      const params = { sessionId, id, name: signal.value, value: payload.value ? readJson(payload) : null };
-      if (await scope.act("session.signal", params, `Sent “${params.name}”.`)) {
-        form.reset();
-        id = newId();
-      }
-    } catch (error) {
-      toast(error.message, "bad");
-    }
+    scope.once(`signal ${id}`, async () => {
+      const [name, value] = [signal.value, payload.value ? readJson(payload) : null];
+      await scope.act("session.signal", { sessionId, id, name, value }, `Sent “${name}”.`);
+      form.reset();
+      id = newId();
+    });
   }
 
   function form(awaited) {
