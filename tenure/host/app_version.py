@@ -35,9 +35,13 @@ def made_by(lifespan: object, agents: Agents) -> dict[str, Agent]:
     return marked
 
 
+def lifespan_of(agents: Agents) -> object:
+    return agents.lifespan if isinstance(agents, _FromLifespan) else None
+
+
 def app_version_of(agents: Agents) -> str:
     """The version of these agents' code. Call it in the process that has imported them."""
-    code = [*agents.values(), *([agents.lifespan] if isinstance(agents, _FromLifespan) else ())]
+    code = [*agents.values(), *filter(None, [lifespan_of(agents)])]
     modules = {module for each in code for module in _modules_of(each)}
     parts = {part for module in modules or _callers() for part in _digests(module)}
     return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()

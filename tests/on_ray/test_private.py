@@ -30,15 +30,16 @@ async def main():
 asyncio.run(main())
 """
 SLOW_IMPORT = """
-import sys, time
+import os, sys, threading, time
 
 if shard := sys.modules.get("tenure.adapters.ray.shard"):
     usual, shard.ABANDONED_SECONDS = shard.ABANDONED_SECONDS, 0.5
     time.sleep(2.5 * shard._POLL_SECONDS)
     shard.ABANDONED_SECONDS = usual
 
-async def agent(turn):
-    return "at last"
+async def agent():
+    opened_by, lock = os.getpid(), threading.Lock()  # A lock cannot be pickled.
+    yield lambda turn: "at last" if lock and opened_by == os.getpid() else "opened elsewhere"
 """
 EDITED = """
 import asyncio, os, pathlib, tenure
@@ -144,7 +145,7 @@ def test_a_new_head_ends_what_a_killed_one_left_running():
                 process.kill()
 
 
-def test_a_shard_that_is_still_importing_its_agent_is_not_abandoned():
+def test_a_shard_that_is_slow_to_import_its_app_is_not_abandoned_and_opens_the_lifespan():
     script = SCRIPT.replace("async def main", "from slow import agent\n\nasync def main")
     with rig() as namespace:
         (namespace.folder / "slow.py").write_text(SLOW_IMPORT)

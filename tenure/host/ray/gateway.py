@@ -27,6 +27,7 @@ from tenure.adapters.ray.driver_process import (
 )
 from tenure.adapters.ray.private import PrivateCluster as PrivateCluster
 from tenure.adapters.ray.sources import imported_sources
+from tenure.host.app_version import lifespan_of
 from tenure.host.assembly import pool
 from tenure.host.ray.shard import ShardPlan
 from tenure.host.settings import DEFAULTS, Settings
@@ -129,7 +130,8 @@ class Shards:
 
         settings, here = self._settings, Path.cwd()
         try:
-            code = cloudpickle.dumps((dict(self._agents), self._observer))
+            app = lifespan_of(self._agents) or dict(self._agents)  # What it opened cannot travel.
+            code = cloudpickle.dumps((app, self._observer))
         except Exception as error:
             raise CannotStart(
                 f"The agent cannot be sent to Ray's nodes: {error}.",

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 from tenure.actors.wiring import Observer, Ports
 from tenure.adapters.ray.sources import Sources, import_from
+from tenure.host.apps import App, open_app
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.ports.cluster import Bus
-from tenure.turn.port import Agents
 
 
 class ShardPlan(NamedTuple):
     """All that a shard needs to start its host. The gateway pickles it."""
 
     code: bytes
-    """The pickled agents, and the function that makes their observer, if any."""
+    """The pickled app, and the function that makes its observer, if any."""
     path: list[str]
     sources: Sources
     settings: Settings
@@ -45,29 +45,26 @@ class ShardPlan(NamedTuple):
             host.shutdown_timeout = seconds
 
         logging.getLogger("tenure").addHandler(logging.StreamHandler(sys.stderr))
-        agents, observer = self._load()
+        app, observer = self._load()
         tune_gc()
         observers = [Observer(on_failure=lambda cause: os._exit(1))]  # Ray starts it again.
         observers += [observer(self.settings)] if observer else []
-        host = self.make_host(
-            agents,
-            self.settings,
-            adapt,
-            takes_tool_calls=self.takes_tool_calls,
-            observers=observers,
-        )
-        async with host:
+        options = {"takes_tool_calls": self.takes_tool_calls, "observers": observers}
+        async with (
+            open_app(app) as agents,
+            self.make_host(agents, self.settings, adapt, **options) as host,
+        ):
             yield set_timeout
 
-    def _load(self) -> tuple[Agents, Callable[[Settings], Observer] | None]:
+    def _load(self) -> tuple[App, Callable[[Settings], Observer] | None]:
         sys.path[:0] = map(os.path.abspath, self.path)
         import_from(self.sources)
         try:
-            agents, observer = pickle.loads(self.code)
+            app, observer = pickle.loads(self.code)
         except Exception as error:
             raise CannotStart(
                 f"The agent cannot be imported there: {type(error).__name__}: {error}.",
                 "Only the gateway's current folder is sent along. Start in the folder of the "
                 "agent's code, and install the packages that it needs on every node.",
             ) from error
-        return agents, observer
+        return app, observer
