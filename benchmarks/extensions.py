@@ -11,10 +11,11 @@ import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import p95, timed
 from tenure.extensions import author
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install import scaffold
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
+from tenure.host.grants import opened_grants
+from tenure.host.settings import Settings
 
 HOME = Path("home")
 CALLS = 40
@@ -40,6 +41,11 @@ def install(name: str, kind: str = "read") -> None:
     Installer(HOME).install(f"./{name}")
 
 
+def allow(name: str) -> None:
+    with opened_grants(Settings(home=HOME), "benchmark") as grants:
+        grants.allow(name, ["run"], [], None)
+
+
 def run_bare() -> None:
     """The same program, interpreter and flags, with its input waiting and nothing recorded."""
     start = {"command": "greet", "input": {"name": "Ada"}, "settings": {}, "action_id": None}
@@ -58,7 +64,7 @@ def run_bare() -> None:
 async def warm_call(kind: str) -> Figures:
     """Calls and bare runs alternate, so that each difference is taken under one load."""
     install("hello", kind)
-    Grants(HOME / "extensions").allow("hello", ["run"], [], None)
+    allow("hello")
     calls: list[float] = []
     bare: list[float] = []
 
@@ -90,7 +96,7 @@ async def warm_mcp_call(trust_hints: bool) -> Figures:
     add = [sys.executable, "-m", "tenure", "ext", "add-mcp", "hello", "--home", str(HOME)]
     hints = ["--trust-hints"] if trust_hints else []
     subprocess.run([*add, *hints, "--", *run], check=True, capture_output=True)
-    Grants(HOME / "extensions").allow("hello", ["run"], [], None)
+    allow("hello")
     calls: list[float] = []
     direct: list[float] = []
 

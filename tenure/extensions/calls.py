@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure import logs
+from tenure.bridge import to_host_thread
 from tenure.extensions.author import Access
 from tenure.extensions.broker.admission import Broker
 from tenure.extensions.broker.rules import Request
@@ -134,7 +135,12 @@ class ToolCall:
         """Runs the command's `reconcile` read. None proves nothing: the action may yet land."""
         tool = tool_of(self._context.profile, plan.extension, plan.command)
         subject = plan.request.caller if self._caller.is_gone else self._caller.subject
-        as_reconcile = {"command": tool.name, "operation": "reconcile", "caller": subject}
+        as_reconcile: dict[str, Any] = {
+            "command": tool.name,
+            "operation": "reconcile",
+            "caller": subject,
+        }
+        as_reconcile |= {"terms": plan.request.terms, "is_new": plan.request.is_new}
         found = await self._run_helper(
             tool, str(tool.command.reconcile), plan.request, action_id, as_reconcile
         )
@@ -170,6 +176,14 @@ class ToolCall:
     ) -> Ending:
         context, command = self._context, tool.command
         with self._supervised(tool.name, timeout) as state:
+            try:
+                await state.unless_stopped(context.broker.refresh())
+                await to_host_thread(context.profile.check_files, tool.extension)
+            except TenureError as error:
+                self._record_outcome(
+                    state, ending := Ending("not_done", error=error), action_id, is_helper
+                )
+                return ending
 
             async def admit(*, with_credential: bool, is_last: bool) -> Access | None:
                 context.profile.current()[tool.extension.name]  # Its removal ends access too.
@@ -238,7 +252,7 @@ class ToolCall:
     def _sandbox(self, tool: Tool) -> Sandbox:
         """What the manifest asks for and has been granted, and the host of the tool's resource."""
         context, extension = self._context, tool.extension
-        grant = context.broker.grants.sandbox(extension.name, extension.publisher)
+        grant = context.broker.sandbox(extension.name, extension.publisher)
         asking = tool.manifest.sandbox
         # The first run of `add-mcp` has what the owner has just typed.
         permissions = asking.plus(grant.added) if self._caller.may_build else grant.given(asking)
@@ -283,6 +297,7 @@ class ToolCall:
             request.caller, tool.name, "build", reads_only=True, publisher=request.publisher
         )
         build = replace(build, is_setup=request.is_setup)
+        await to_host_thread(context.profile.check_files, tool.extension)
         self._caller.progress("Preparing its environment", None)
         await context.broker.admit(build, self._scope.audit)
         await context.environments.prepare(folder, tool.extension.digest)

@@ -18,6 +18,7 @@ from typing import Any
 from tenure.bridge import to_host_thread
 from tenure.extensions import require_extra
 from tenure.extensions.broker.admission import Broker
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.calls import Plan, ToolCall, ToolContext
 from tenure.extensions.guard import guarded_effect
 from tenure.extensions.profile import ExtensionProfile
@@ -48,13 +49,14 @@ class Toolbox:
         self,
         home: Path,
         tree: SupervisionTree,
+        grants: Grants,
         reveal: RevealSecret,
         off_limits: Callable[[], OffLimits],
     ) -> None:
         root = home / "extensions"
         profile = ExtensionProfile(root)
         spawner = Spawner(root / "leases", Sandboxes(home, self._off_limits))
-        broker, environments = Broker(home, reveal), Environments(profile, spawner)
+        broker, environments = Broker(home, grants, reveal), Environments(profile, spawner)
         servers = ServerPool(profile, broker, spawner, tree)
         self.context = ToolContext(home, tree, profile, broker, spawner, environments, servers)
         self._hosts_own, self._has_extra = off_limits, False

@@ -39,7 +39,8 @@ def _from_json(schema: object) -> object:
 
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
-Version = Annotated[str, Field(pattern=r"^\d{1,9}(\.\d{1,9}){0,3}$")]
+_SUFFIXES = r"(-[0-9A-Za-z][0-9A-Za-z.-]{0,39}|(a|b|rc)[0-9]{1,9})?(\+[0-9A-Za-z.-]{1,40})?"
+Version = Annotated[str, Field(pattern=r"^[0-9]{1,9}(\.[0-9]{1,9}){0,3}" + _SUFFIXES + "$")]
 Kind = Literal["read", "idempotent", "effect"]
 Schema = dict[str, JsonValue]
 Guarantee = Literal["idempotency", "lookup"]
@@ -109,6 +110,12 @@ class Command(Table):
     def _always_has_number(self, name: str) -> bool:
         field = self.input.get(name, {})
         return field.get("type") in ("integer", "number") and not field.get("optional")
+
+    @property
+    def terms(self) -> str:
+        """What the operator allows it on. If an update changes these, it waits for `allow`."""
+        how = ["passthrough"] if self.mode == "passthrough" else []
+        return ", ".join([self.kind, *how, *([f"on {self.resource}"] if self.resource else [])])
 
     @property
     def parameters(self) -> dict[str, Any]:

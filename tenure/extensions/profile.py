@@ -21,6 +21,7 @@ from typing import Any
 
 from tenure import disk
 from tenure.extensions.files import locked, read_json, write_json
+from tenure.extensions.listing import IntactReleases
 from tenure.extensions.manifest import Manifest, read_manifest
 from tenure.kernel.errors import Conflict, NotFound
 
@@ -37,6 +38,8 @@ class Installed:
     publisher: str | None
     settings: dict[str, Any] = field(default_factory=dict)
     trust_hints: bool = False
+    new_commands: list[str] = field(default_factory=list)
+    """Those that updates have added or changed. Each needs an `allow` that has seen its terms."""
 
     @property
     def binding(self) -> str:
@@ -69,7 +72,7 @@ class ExtensionProfile:
     def __init__(self, root: Path) -> None:
         self.root, self.pins = root, root / "pins"
         self._link = root / "current"
-        self._latest = Revision()
+        self._latest, self._intact = Revision(), IntactReleases()
         self.folder = lru_cache(maxsize=1024)(self._folder)
         self.manifest = lru_cache(maxsize=1024)(self._read_manifest)
 
@@ -92,6 +95,15 @@ class ExtensionProfile:
     def history(self) -> list[Revision]:
         numbers = sorted(int(path.stem) for path in self.root.glob("revisions/*.json"))
         return [self.revision(n) for n in numbers if n <= self._current_number()]
+
+    def check_files(self, extension: Installed) -> None:
+        """Raises `Conflict` if an installed file has been edited, added or removed. It blocks."""
+        name = f"{extension.name} {extension.version}"
+        try:
+            self._intact.check(name, self.folder(extension.digest), extension.digest)
+        except Conflict:
+            self.manifest.cache_clear()  # It may hold the edit, after the file has been restored.
+            raise
 
     @contextmanager
     def write_lock(self) -> Iterator[None]:

@@ -113,6 +113,8 @@ class Tool:
             requires=list(self.command.requires),
             reads_only=self.kind == "read",
             publisher=self.extension.publisher,
+            terms=self.command.terms if self.command_name else None,
+            is_new=self.command_name in self.extension.new_commands,
         )
 
 
@@ -150,6 +152,8 @@ def offered_tools(
 ) -> list[Tool]:
     """The tools that the local rules allow `caller`. Each call still needs admission."""
     offered = []
+    with suppress(TenureError):  # In an outage, the last known grants serve.
+        rules.grants.refresh()
     for tool in installed_tools(profile):
         with suppress(TenureError):
             if tool.is_for(editors_servers):

@@ -63,7 +63,11 @@ async def check(app: str | App, settings: Settings, export: Path | None = None) 
         readers = pool("reader", 4, resources)
         stores = await in_worker(readers, partial(_open, settings, export, resources))
         scheduler, tools = resources.enter_context(closing(Dispatcher())), Tools(settings)
-        await tools.start(SupervisionTree(scheduler, Random(), ignore, lambda _: None), sweep=False)
+        await tools.start(
+            SupervisionTree(scheduler, Random(), ignore, lambda _: None),
+            sweep=False,
+            read_only=True,
+        )
         async with open_app(app) as own:
             aliases = aliases_for(own, settings)
             agents = own | {old: own[new] for old, new in aliases.items()}

@@ -331,7 +331,7 @@ class Host:
             trace=self.monitor.command,
             on_receipt=self._count,
             erase=self._eraser.erase,
-            revoke_tokens=self._revoke_tokens,
+            revoke_tokens=self._forget_tenant,
             reload=self.reload,
             diagnostics=self.diagnostics,
         )
@@ -369,7 +369,12 @@ class Host:
 
     async def _recover(self) -> None:
         system = self.system
-        await self.tools.start(system.tree, sweep=bool(system.rules.agents) and not self.fleet)
+        await self.tools.start(
+            system.tree,
+            sweep=bool(system.rules.agents) and not self.fleet,
+            store=self.ports.store,
+            read_only=self._read_only,
+        )
         if not self._read_only and any(self.process_folder.glob("*")):
             from tenure import processes
 
@@ -466,12 +471,13 @@ class Host:
         if receipt.code:
             self.meters.rejections[str(receipt.code)] += 1
 
-    async def _revoke_tokens(self, tenant: str) -> None:
+    async def _forget_tenant(self, tenant: str) -> None:
         def limited(grant: Grant) -> bool:
             return grant.tenant == tenant and not grant.all_tenants
 
         store = self.ports.store
         await in_worker(self.workers, partial(erasure.revoke_tokens, store, limited))
+        await in_worker(self.workers, partial(self.tools.erase_data, tenant))
 
     async def reload(self) -> str:
         if self.fleet:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from tenure.bridge import to_host_thread
 from tenure.extensions import AGENT, POLICY, require_extra
 from tenure.host.plugins import open_secrets
 from tenure.host.settings import Settings
+from tenure.ports.store import AccessLog
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.turn import Turn
 
@@ -29,9 +31,19 @@ class Tools:
         self._resources = ExitStack()
         self._toolbox: Toolbox | None = None
 
-    async def start(self, tree: SupervisionTree, *, sweep: bool) -> None:
-        """A bad policy stops the start, and the last run's orphans go before anything recovers."""
-        self._tree = tree
+    async def start(
+        self,
+        tree: SupervisionTree,
+        *,
+        sweep: bool,
+        store: AccessLog | None = None,
+        read_only: bool = False,
+    ) -> None:
+        """A bad policy stops the start, and the last run's orphans go before anything recovers.
+
+        A process that has no `store` opens it when it first needs the grants.
+        """
+        self._tree, self._store, self._read_only = tree, store, read_only
         has_leases = any(self._home.glob("extensions/leases/*"))
         if sweep and (has_leases or (self._home / POLICY).exists()):
             await self.toolbox().sweep()
@@ -47,14 +59,32 @@ class Tools:
 
     def toolbox(self) -> Toolbox:
         if self._toolbox is None:
+            from tenure.extensions.broker.grants import Grants
             from tenure.extensions.dispatcher import Toolbox
             from tenure.host.off_limits import HostsOwn
 
             secrets = open_secrets(self._settings, self._resources)
             own = HostsOwn(self._settings, partial(reveal_setting, secrets))
             reveal = partial(reveal_secret, secrets)
-            self._toolbox = Toolbox(self._home, self._tree, reveal, own.off_limits)
+            grants = Grants(
+                self._store or self._open_store(), self._home, read_only=self._read_only
+            )
+            self._toolbox = Toolbox(self._home, self._tree, grants, reveal, own.off_limits)
         return self._toolbox
+
+    def _open_store(self) -> AccessLog:
+        from tenure.host.storage.stores import open_stores
+
+        settings = replace(self._settings, store_connections=1, redis=None)
+        return open_stores(
+            settings, self._resources, access="read" if self._read_only else "write"
+        ).store
+
+    def erase_data(self, tenant: str) -> None:
+        """Removes the data that extensions have kept for a tenant in this home."""
+        from tenure.extensions.sandbox.data import erase_data
+
+        erase_data(self._home, tenant)
 
     def probe(self, subject: str) -> bool:
         """Reads the policy and each extension's manifest, and runs none. False if there is none."""

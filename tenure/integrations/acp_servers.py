@@ -13,7 +13,7 @@ from tenure import disk, logs
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
 from tenure.extensions import require_extra
-from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.grants import Review
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import ToolClient
 from tenure.extensions.files import private_folder
@@ -21,6 +21,7 @@ from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.server_settings import header_parts, names_a_secret
 from tenure.extensions.servers import editors
+from tenure.host.settings import load_settings
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import LOCAL
 from tenure.kernel.identity import digest
@@ -64,9 +65,21 @@ class EditorServers:
             mcp_servers.refresh(home, name, self._tools, warn)
         else:
             return name
-        Grants(home / "extensions").allow(name, ["run"], [], None)
+        self._allow(name)
         self._listed.add(name)
         return name
+
+    def _allow(self, name: str) -> None:
+        """Grants its tools and its sandbox, unless the owner has revoked it."""
+        from tenure.host.grants import opened_grants
+
+        profile = ExtensionProfile(self._home / "extensions")
+        manifest = profile.manifest(profile.current()[name].digest)
+        terms = {f"{name}.{each}": command.terms for each, command in manifest.commands.items()}
+        with opened_grants(load_settings({"home": self._home}), "editor") as grants:
+            if not grants.status(name).revoked:
+                sandbox = grants.sandbox(name)[1].model_copy(update={"asked": manifest.sandbox})
+                grants.allow(name, ["run"], [], None, Review(None, terms, sandbox))
 
     def _declared(self, server: Any, cwd: str) -> tuple[str, dict[str, Any]]:
         """The server's name as an extension, and its manifest. Its secrets go into files."""

@@ -6,6 +6,7 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 import trustme
 
+from tenure.extensions.broker import publishers
 from tenure.extensions.install import signing
 from tests.extensions.agents import bench_at
 from tests.extensions.support import KIT, ext, hello, install, serving
@@ -28,7 +29,7 @@ def key(home, tmp_path):
     path = tmp_path / "publisher.pem"
     signing.create_key(path)
     public = signing.sign(hello(tmp_path / "probe"), path)
-    signing.trust(home, "acme", public)
+    publishers.trust(home, "acme", public)
     return path
 
 

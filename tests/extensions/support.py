@@ -16,13 +16,15 @@ import psutil
 from click.testing import CliRunner
 
 from tenure.cli.main import tenure
-from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.grants import Grants, Review
 from tenure.extensions.install import scaffold, signing
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import pack
 from tenure.extensions.manifest import MANIFEST, read_manifest
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.host.settings import load_settings
+from tenure.host.storage.stores import store_for_tokens
 
 HERE = Path(__file__).parent
 REPOSITORY = HERE.parent.parent
@@ -58,9 +60,28 @@ def install(home, folder, *also, write=(), **options):
     Installer(home).install(str(folder), **options)
     manifest = read_manifest(folder)
     resources = {command.resource for command in manifest.commands.values()} - {None}
-    Grants(home / "extensions").allow(manifest.name, ["run", "build", *also], resources, None)
-    grant = SandboxGrant(asked=manifest.sandbox, added=Permissions(write=[*write]))
-    Grants(home / "extensions").set_sandbox(manifest.name, None, grant)
+    sandbox = SandboxGrant(asked=manifest.sandbox, added=Permissions(write=[*write]))
+    terms = {f"{manifest.name}.{name}": each.terms for name, each in manifest.commands.items()}
+    review = Review(None, terms, sandbox)
+    grants_of(home).allow(manifest.name, ["run", "build", *also], resources, None, review)
+
+
+class StoreOf:
+    """A home's store, which is opened for each call."""
+
+    def __init__(self, home):
+        self._settings = load_settings({"home": home})
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            with store_for_tokens(self._settings) as store:
+                return getattr(store, name)(*arguments)
+
+        return call
+
+
+def grants_of(home):
+    return Grants(StoreOf(home), home)
 
 
 def current(home):

@@ -14,11 +14,10 @@ import secretstorage
 
 import tenure
 from tenure.adapters.sqlite.store import SqliteStore
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.run import runner
 from tenure.ports.store import StoreDown
 from tests.extensions.agents import bench_at
-from tests.extensions.support import cli, install, lines, running, serving, set_policy
+from tests.extensions.support import cli, grants_of, install, lines, running, serving, set_policy
 from tests.support.servers import free_port, program
 from tests.support.waiting import eventually, until
 
@@ -152,7 +151,7 @@ async def test_nothing_is_sent_while_the_audit_write_fails(bench, home, log, gat
         gate.unlink()
         await eventually(lambda: len(refused) > 2)
         assert not lines(log)
-        Grants(home / "extensions").revoke("kit")
+        grants_of(home).revoke("kit")
 
     # The allow is committed after the revocation, and the check that comes last overrules it.
     await assert_nothing_sent(bench, log, (await result).output, "PERMISSION_DENIED", "revoked")
@@ -343,7 +342,7 @@ async def test_a_revocation_beats_an_older_allow_however_late_that_arrives(
     service.may_answer.clear()
     result = await bench.start(*send(log), **BUDGET)
     await eventually(lambda: len(service.asked) == 2)
-    Grants(home / "extensions").revoke("kit")
+    grants_of(home).revoke("kit")
     install(home, kit)  # Allowing it anew does not revive the answer to the old question.
     service.may_answer.set()
 
@@ -356,7 +355,7 @@ async def test_an_answer_is_reused_only_within_its_stated_limit(bench, home, kit
     for text in "aaaab":
         await bench.call("kit.echo", {"text": text})
         counts.append(len(service.asked))
-    Grants(home / "extensions").revoke("kit")
+    grants_of(home).revoke("kit")
     install(home, kit)
     await bench.call("kit.echo", {"text": "b"})
 

@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from tenure.api.service import Caller
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
@@ -21,6 +20,7 @@ from tests.extensions.agents import Bench, bench_at, caller, host_command
 from tests.extensions.support import (
     edit,
     ext,
+    grants_of,
     install,
     is_alive,
     lines,
@@ -83,7 +83,7 @@ async def test_a_call_ends_in_one_of_five_outcomes(bench, home, log):
     assert "it went wrong" in (await bench.call(*doing("read", log, "fail")))["message"]
     assert "signal 9" in (await bench.call(*doing("read", log, "crash")))["message"]
     assert "out of time" in (await bench.call(*doing("brief", log, "wait")))["message"]
-    Grants(home / "extensions").revoke("kit")
+    grants_of(home).revoke("kit")
     assert "tenure ext allow kit" in (await bench.call(*doing("read", log, "return")))["message"]
 
     outcomes = ["succeeded", "command_failed", "execution_failed", "cancelled", "rejected"]
@@ -191,7 +191,7 @@ async def test_a_passthrough_gets_its_arguments_with_no_shell_between(bench):
 
 
 async def test_a_passthrough_needs_permission_for_the_whole_program(bench, home, kit):
-    Grants(home / "extensions").forget("kit")
+    grants_of(home).forget("kit")
     install(home, kit)
 
     assert "allow kit --for program" in (await bench.call("kit.sh", {}))["message"]
@@ -262,7 +262,7 @@ async def test_a_replay_runs_the_release_that_the_call_was_prepared_with(home, k
 async def test_access_checks_stay_current_for_a_pinned_call(home, kit, log):
     with running(host_command(home, doing("read", log, "wait"))):
         await eventually(lambda: lines(log))
-    Grants(home / "extensions").revoke("kit")
+    grants_of(home).revoke("kit")
 
     async with bench_at(home) as bench:
         (ended,) = await eventually(lambda: bench.events("turn.ended"))

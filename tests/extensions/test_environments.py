@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import tarfile
 import threading
 import zipfile
@@ -10,23 +11,37 @@ from types import SimpleNamespace
 
 import pytest
 
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.install.collect import collect
+from tenure.extensions.install.installer import Installer
+from tenure.extensions.locking import LOCK
 from tenure.extensions.manifest import MANIFEST
+from tenure.kernel.errors import InvalidArgument
 from tests.extensions.agents import bench_at, host_command
 from tests.extensions.conftest import Files
-from tests.extensions.support import cli, edit, hello, install, running, serving
+from tests.extensions.support import (
+    cli,
+    edit,
+    ext,
+    grants_of,
+    hello,
+    install,
+    running,
+    serving,
+    signed_archive,
+)
 from tests.support.waiting import eventually
 
 GREET = "hello.greet", {"name": "Ada"}
 
 
-def write_wheel(folder):
-    folder.mkdir(parents=True)
-    with zipfile.ZipFile(folder / "greeting-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greeting.py", 'WORD = "Ahoy"')
-        info = "greeting-1.0.dist-info"
-        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
+def write_wheel(folder, version="1.0", word="Ahoy"):
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(folder / f"greeting-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("greeting.py", f"WORD = {word!r}")
+        info = f"greeting-{version}.dist-info"
+        wheel.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: greeting\nVersion: {version}\n"
+        )
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{info}/RECORD", "")
 
@@ -120,8 +135,8 @@ async def test_what_a_killed_build_leaves_is_neither_used_nor_rebuilt_unasked(ho
 
 
 async def test_a_build_needs_its_own_permission(home, index):
-    Grants(home / "extensions").forget("hello")
-    Grants(home / "extensions").allow("hello", ["run"], [], None)
+    grants_of(home).forget("hello")
+    grants_of(home).allow("hello", ["run"], [], None)
     async with bench_at(home) as bench:
         assert "build the environment" in (await bench.call(*GREET))["message"]
     assert not built(home)
@@ -158,3 +173,33 @@ async def test_a_release_can_carry_its_own_wheels(home, tmp_path):
 
     async with bench_at(home) as bench:
         assert await bench.call(*GREET) == "Ahoy, Ada!"
+
+
+@pytest.mark.parametrize(("version", "outcome"), [("2.0", "Ahoy, Ada!"), ("1.0", "Hash mismatch")])
+async def test_a_signed_release_runs_only_the_wheels_that_it_was_packed_with(
+    home, tmp_path, key, index, version, outcome
+):
+    index.open.set()
+    ext(home, "remove", "hello")
+    unlocked = signed_archive(tmp_path / "hello", key, tmp_path / "unlocked.tar.gz")
+    with pytest.raises(InvalidArgument, match="not locked"):
+        Installer(home).install(str(unlocked))
+    ext(home, "pack", tmp_path / "hello", "-o", archive := tmp_path / "hello.tar.gz")
+    ext(home, "sign", archive, "--key", key)
+    write_wheel(index.folder / "greeting", version, "Swapped")
+
+    ext(home, "install", archive)
+    ext(home, "allow", "hello")
+
+    async with bench_at(home) as bench:
+        assert outcome in str(await bench.call(*GREET))
+
+
+@pytest.mark.parametrize("line", ["-e ./planted", "a==1 ; --no-binary a", "a==1", "a @ file:///a"])
+def test_a_lock_holds_nothing_but_pinned_packages(home, tmp_path, line):
+    hashed = line if line == "a==1" else f"{line} --hash=sha256:{'0' * 64}"
+    lock = {"requirements": ["a"], "packages": [hashed]}
+    (needing(tmp_path / "hello", "a") / LOCK).write_text(json.dumps(lock))
+
+    with pytest.raises(InvalidArgument, match="damaged"):
+        Installer(home).install(str(tmp_path / "hello"))

@@ -13,7 +13,6 @@ from urllib.parse import parse_qs, urlsplit
 import httpx2
 import pytest
 
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Logins
 from tenure.extensions.broker.policy import read_policy
 from tenure.kernel.errors import Unauthenticated
@@ -22,6 +21,7 @@ from tests.extensions.support import (
     HERE,
     TENURE,
     environment,
+    grants_of,
     is_listening,
     lines,
     printed,
@@ -175,7 +175,7 @@ def test_a_login_that_the_provider_ended_asks_for_a_new_one(home, provider):
 
 
 async def test_from_tenure_login_to_a_tool_and_on_to_tenure_logout(home, provider, kit, log):
-    Grants(home / "extensions").forget("kit")
+    grants_of(home).forget("kit")
     rule = '[[allow]]\nsubject = "corp:alice"\ncommand = "kit.send"'
     configure(home, provider, more=rule)
     send = "kit.send", {"log": str(log), "how": "tell"}

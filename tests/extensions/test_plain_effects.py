@@ -6,9 +6,8 @@ import pytest
 
 import tenure
 from tenure.adapters.threads import ThreadPool
-from tenure.extensions.broker.grants import Grants
 from tests.extensions.agents import attempt, bench_at
-from tests.extensions.support import lines, set_policy
+from tests.extensions.support import grants_of, lines, set_policy
 from tests.extensions.test_admission import BANK, BUDGET, RULE, assert_nothing_sent
 from tests.support.waiting import eventually
 
@@ -123,7 +122,7 @@ async def test_a_revocation_stops_an_effect_that_still_waits_for_a_thread(home, 
     async with bench_at(home, refunding(log)) as bench:
         result = await bench.start("", **BUDGET)
         await eventually(lambda: waiting)
-        Grants(home / "extensions").revoke("effect:refund")
+        grants_of(home).revoke("effect:refund")
         has_thread.set()
 
         await assert_nothing_sent(bench, log, (await result).output, "PERMISSION_DENIED", "revoked")

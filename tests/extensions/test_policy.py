@@ -3,11 +3,11 @@
 import pytest
 
 import tenure
+from tenure.extensions.broker import publishers
 from tenure.extensions.broker.admission import LocalRules, decision_of
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.rules import Request
 from tests.extensions.agents import caller
-from tests.extensions.support import set_policy
+from tests.extensions.support import StoreOf, grants_of, set_policy
 
 BANK = '[resources.bank]\nurl = "https://bank.test"\n'
 CORP = '[logins.corp]\nissuer = "https://id.test"\nclient_id = "tenure"\n'
@@ -18,8 +18,13 @@ def allow(subject="local", command="pay.*", more=""):
     return f'[[allow]]\nsubject = "{subject}"\ncommand = "{command}"\n{more}\n'
 
 
+def rules_of(home):
+    return LocalRules(home, grants_of(home))
+
+
 def decision(rules, caller="local", command="pay.charge", **more):
     try:
+        rules.grants.refresh()
         return decision_of(rules.evaluate(Request(caller, command, **more)).reason)
     except tenure.TenureError as refusal:
         return decision_of(refusal)
@@ -59,23 +64,26 @@ def decision(rules, caller="local", command="pay.charge", **more):
 def test_the_rules_decide_by_subject_command_resource_and_limit(home, policy, request_, expected):
     set_policy(home, policy)
 
-    assert decision(LocalRules(home), **request_) == expected
+    assert decision(rules_of(home), **request_) == expected
 
 
 def test_allow_covers_the_local_user_and_what_was_declared_at_the_time(home):
     set_policy(home, BANK + BANK.replace(".bank", ".vault"))
-    Grants(home / "extensions").allow("pay", ["run"], ["bank"], "ed25519:aa")
-    rules, signed = LocalRules(home), {"publisher": "ed25519:aa"}
+    ours, theirs = (f"ed25519:{digit * 64}" for digit in "ab")
+    publishers.trust(home, "ours", ours)
+    publishers.trust(home, "theirs", theirs)
+    grants_of(home).allow("pay", ["run"], ["bank"], ours)
+    rules, signed = rules_of(home), {"publisher": ours}
 
     assert decision(rules, resource="bank", **signed) == "allow"
     assert decision(rules, resource="vault", **signed) == "deny"
     assert decision(rules, "tenant:acme", **signed) == "deny"
-    assert decision(rules, publisher="ed25519:bb") == "deny"
+    assert decision(rules, publisher=theirs) == "deny"
 
 
 def test_a_revocation_beats_the_policy_until_it_is_lifted(home):
     set_policy(home, ALL)
-    rules, grants = LocalRules(home), Grants(home / "extensions")
+    rules, grants = rules_of(home), grants_of(home)
 
     grants.revoke("pay")
     assert decision(rules) == decision(rules, "token:ci") == "deny"
@@ -87,10 +95,9 @@ def test_a_revocation_beats_the_policy_until_it_is_lifted(home):
 
 def test_damaged_grants_decide_nothing(home):
     set_policy(home, ALL)
-    Grants(home / "extensions").revoke("pay")
-    (home / "extensions" / "grants.json").write_text("{")
+    StoreOf(home).log_access(1, b"{")
 
-    assert decision(LocalRules(home)) == "undecided"
+    assert decision(rules_of(home)) == "undecided"
 
 
 @pytest.mark.parametrize(
@@ -127,7 +134,7 @@ async def test_a_bad_policy_stops_the_start_and_names_the_line(home, policy, com
 
 def test_a_bad_edit_keeps_the_last_good_policy_and_a_good_one_applies(home, caplog):
     set_policy(home, ALL + '[[deny]]\ncommand = "pay.charge"')
-    rules = LocalRules(home)
+    rules = rules_of(home)
 
     for bad in (ALL + "[[deny]]\ncommand = ", ""):
         set_policy(home, bad)

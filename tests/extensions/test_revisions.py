@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tenure.extensions.broker.grants import Grants
-from tenure.extensions.install import signing
+from tenure.extensions.broker import publishers
 from tenure.extensions.install.collect import collect
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.install.release import digest_of
@@ -24,7 +23,16 @@ from tenure.kernel.errors import (
     NotFound,
     PermissionDenied,
 )
-from tests.extensions.support import current, edit, environment, hello, install, signed_archive
+from tests.extensions.support import (
+    current,
+    edit,
+    environment,
+    ext,
+    grants_of,
+    hello,
+    install,
+    signed_archive,
+)
 
 # Updates a copy of a home again and again, each time killed just before one more change to disk.
 KILLED_AT_EVERY_STEP = """
@@ -143,7 +151,7 @@ def test_a_revision_binds_settings_and_commands_and_rolls_back_as_one(home, tmp_
 def test_activation_refuses_a_publisher_who_is_no_longer_trusted(home, tmp_path, key):
     Installer(home).install(str(signed_archive(hello(tmp_path / "hello"), key, tmp_path / "a.tgz")))
     Installer(home).remove("hello")
-    signing.distrust(home, "acme")
+    publishers.distrust(home, "acme")
 
     with pytest.raises(PermissionDenied, match="does not trust"):
         Installer(home).rollback()
@@ -183,8 +191,9 @@ def test_installing_again_restores_files_that_were_deleted(home, tmp_path):
 
 def test_removal_drops_what_was_allowed_and_keeps_what_was_revoked(home, tmp_path):
     install(home, hello(tmp_path / "hello"))
-    (grants := Grants(home / "extensions")).revoke("hello.greet")
+    (grants := grants_of(home)).revoke("hello.greet")
 
-    Installer(home).remove("hello")
+    ext(home, "remove", "hello")
+    grants.refresh()
 
     assert grants.status("hello.greet").revoked and not grants.status("hello.other").operations

@@ -8,16 +8,17 @@ from typing import Any, get_args
 
 import click
 
-from tenure.cli.extensions.options import with_home
+from tenure.cli.extensions.options import grants_at, with_home
 from tenure.cli.extensions.sandbox import permissions_from, sandbox_in_words, sandbox_options
 from tenure.cli.options import amounts, one_of
 from tenure.cli.output import echo, json_option, say, tabulate
+from tenure.extensions.broker import publishers
 from tenure.extensions.broker.admission import LocalRules, decision_of
-from tenure.extensions.broker.grants import Grants
+from tenure.extensions.broker.grants import Review
 from tenure.extensions.broker.policy import Operation
-from tenure.extensions.broker.rules import Permit, Request
+from tenure.extensions.broker.rules import Permit, Request, is_waiting
 from tenure.extensions.profile import ExtensionProfile
-from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.sandbox.permissions import SandboxGrant
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import LOCAL
@@ -64,37 +65,46 @@ def allow(
 ) -> None:
     """Let the local user run an extension, or one COMMAND of it, and grant its sandbox."""
     more = permissions_from(**added)
-    grants = Grants(home / "extensions")
-    name, tools = (name, []) if name.startswith("effect:") else _named(home, name, command)
-    if by_policy:
-        grants.forget(name)
-        echo(f"{name} is left to policy.toml.")
-        if not name.startswith("effect:"):
-            _grant_sandbox(home, name, more, no_sandbox, reset)
-        return
     if name.startswith("effect:"):
-        raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
+        if not by_policy:
+            raise InvalidArgument("Only policy.toml can allow a plain effect.", "Add --by-policy.")
+        grants_at(home).forget(name)
+        return echo(f"{name} is left to policy.toml.")
+    (name, tools), profile = _named(home, name, command), ExtensionProfile(home / "extensions")
+    extension, grants = profile.current()[name.partition(".")[0]], grants_at(home)
+    manifest, publisher = profile.manifest(extension.digest), extension.publisher
+    had = SandboxGrant() if reset else LocalRules(home, grants).sandbox(extension.name, publisher)
+    sandbox = SandboxGrant(
+        asked=manifest.sandbox, added=had.added.plus(more), is_off=no_sandbox or had.is_off
+    )
+    # An `allow` of one command leaves the other new ones waiting.
+    everything = _named(home, extension.name, None)[1]
+    waiting = [
+        tool for tool in everything if is_waiting(tool.request(LOCAL), grants.status(tool.name))
+    ]
+    is_first = grants.status(name).accepted is None
+    seen = [tool for tool in everything if tool in tools or (is_first and tool not in waiting)]
+    review = Review(publisher, {tool.name: tool.command.terms for tool in seen}, sandbox)
     resources = sorted({tool.command.resource for tool in tools if tool.command.resource})
-    publisher = ExtensionProfile(home / "extensions").current()[name.partition(".")[0]].publisher
-    grants.allow(name, ["build", *(operations or ["run"])], resources, publisher)
-    what = f"{name} for {' and '.join(operations)}" if operations else name
-    click.echo(f"Allowed {what}.")
-    _grant_sandbox(home, name, more, no_sandbox, reset)
+    if by_policy:
+        grants.forget(name, review)
+        echo(f"{name} is left to policy.toml.")
+    else:
+        grants.allow(name, ["build", *(operations or ["run"])], resources, publisher, review)
+        echo(f"Allowed {name}{' for ' if operations else ''}{' and '.join(operations)}.")
+    if new := [f"{tool.command_name} ({tool.command.terms})" for tool in waiting if tool in tools]:
+        echo(f"That includes, new since an update: {'; '.join(new)}.")
+    for revoked in grants.revoked_commands(name):
+        echo(f"{revoked} stays revoked. Only `tenure ext allow {revoked}` lifts that.")
+    for line in sandbox_in_words(sandbox, manifest.sandbox):
+        echo(line)
+    if by_policy:
+        return None
     if resources:
         click.echo(f"It may use these resources: {', '.join(resources)}.")
     if not operations and (programs := [t.name for t in tools if t.operation == "program"]):
         click.echo(f"To let {', '.join(programs)} take any arguments, repeat with: --for program")
-
-
-def _grant_sandbox(home: Path, name: str, more: Permissions, is_off: bool, reset: bool) -> None:
-    profile, grants = ExtensionProfile(home / "extensions"), Grants(home / "extensions")
-    extension = profile.current()[name.partition(".")[0]]
-    asking = profile.manifest(extension.digest).sandbox
-    had = SandboxGrant() if reset else grants.sandbox(extension.name, extension.publisher)
-    grant = SandboxGrant(asked=asking, added=had.added.plus(more), is_off=is_off or had.is_off)
-    grants.set_sandbox(extension.name, extension.publisher, grant)
-    for line in sandbox_in_words(grant, asking):
-        echo(line)
+    return None
 
 
 @click.command()
@@ -105,7 +115,7 @@ def revoke(home: Path, name: str, command: str | None) -> None:
     """Refuse an extension, one COMMAND or an `effect:NAME` to everyone, from this moment."""
     if not name.startswith("effect:"):
         name, _ = _named(home, name, command)
-    Grants(home / "extensions").revoke(name)
+    grants_at(home).revoke(name)
     echo(f"Revoked {name}. What has been sent already is not undone.")
 
 
@@ -128,7 +138,7 @@ def explain(
     resource: str | None,
 ) -> None:
     """Say why a call would be allowed or refused. Nothing is run, asked or recorded."""
-    rules = LocalRules(home)
+    rules = LocalRules(home, grants_at(home, read_only=True))
     if name.startswith("effect:"):
         requests = [Request(subject, name, resource=resource)]
     else:
@@ -158,18 +168,22 @@ def _conditions(permit: Permit) -> tuple[str, str]:
 @click.command()
 @click.argument("name", required=False)
 @click.argument("key", required=False)
-@click.option("--forget", is_flag=True, help="Stop trusting NAME.")
+@click.option("--forget", is_flag=True, help="Stop trusting NAME, or only its KEY.")
 @json_option
 @with_home
 def trust(home: Path, name: str | None, key: str | None, forget: bool) -> None:
-    """Trust a publisher's public KEY, or list those trusted."""
-    from tenure.extensions.install import signing
-
+    """Trust a publisher's public KEY, besides any that NAME has, or list those trusted."""
     if name and forget:
-        signing.distrust(home, name)
+        grants = grants_at(home)
+        publishers.distrust(home, name, key)
+        grants.note("distrust", name, key or "every key")
     elif name and key:
-        signing.trust(home, name, key)
+        grants = grants_at(home)
+        publishers.trust(home, name, key)
+        grants.note("trust", name, key)
     elif name or forget:
         raise click.UsageError("Give NAME and KEY, or NAME and --forget.")
-    keys = signing.trusted(home)
-    tabulate(["PUBLISHER", "KEY"], keys.items(), keys)
+    keys = publishers.trusted(home)
+    tabulate(["PUBLISHER", "KEY"], ((each, key) for each in keys for key in keys[each]), keys)
+    if name and not forget and len(keys[name]) > 1:
+        echo(f"To retire a key, run `tenure ext trust {name} KEY --forget`.", err=True)

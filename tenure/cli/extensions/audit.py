@@ -1,4 +1,4 @@
-"""`tenure audit`: the `broker.decided` events of every session, read as one list."""
+"""`tenure audit`: every session's `broker.decided` events and the access log, as one list."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from datetime import datetime
 import click
 
 from tenure.api.runtime import Runtime
+from tenure.cli.extensions.options import grants_at, home_of
 from tenure.cli.options import one_of, with_runtime
 from tenure.cli.output import json_option, print_json, print_table, wants_json
 from tenure.kernel.errors import NotFound
@@ -26,10 +27,15 @@ _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", 
 async def audit(
     runtime: Runtime, session_id: str | None, decision: str | None, last: float | None
 ) -> None:
-    """List the broker's decisions, oldest first."""
+    """List the broker's decisions, and the changes to extensions and their rules, oldest first."""
     since = 0 if last is None else time.time() - last
     records = await _records(runtime, session_id, since)
     records = [record for record in records if decision in (None, record["decision"])]
+    given = click.get_current_context().params
+    if not (session_id or decision or given["url"] or given["token"] or given["tenant"]):
+        changes = grants_at(home_of(given["home"]), read_only=True).changes()
+        records += (_as_record(change) for change in changes if change["time"] >= since)
+        records.sort(key=lambda record: record["time"])
     if wants_json():
         for record in records:
             print_json(record)
@@ -40,6 +46,13 @@ async def audit(
         for record in records
     )
     print_table(["TIME", *map(str.upper, _COLUMNS)], rows)
+
+
+def _as_record(change: Payload) -> Payload:
+    """A change to the extensions, with the fields of a decision. Its stage is `change`."""
+    said = {"subject": change["by"], "operation": change["change"], "command": change["name"]}
+    known = {"reason": change["detail"], "time": change["time"], "home": change["home"]}
+    return dict.fromkeys(_COLUMNS) | {"stage": "change"} | said | known
 
 
 async def _records(runtime: Runtime, session_id: str | None, since: float) -> list[Payload]:

@@ -12,6 +12,7 @@ from tenure.cli.extensions.options import with_home
 from tenure.cli.options import FILE, FOLDER
 from tenure.cli.output import echo, json_option, say
 from tenure.extensions.install import release, scaffold
+from tenure.extensions.listing import SIGNATURE
 from tenure.extensions.manifest import read_manifest
 from tenure.extensions.schemas import check_schemas
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
@@ -35,7 +36,7 @@ def init(_: Path, folder: Path) -> None:
 @json_option
 @with_home
 def pack(_: Path, folder: Path, output: Path | None) -> None:
-    """Pack FOLDER as NAME-VERSION.tar.gz, leaving out hidden files."""
+    """Pack FOLDER as NAME-VERSION.tar.gz, leaving out hidden files, and lock its requirements."""
     check_schemas(manifest := read_manifest(folder))
     name = f"{manifest.name}-{manifest.version}.tar.gz"
     if output is None:
@@ -43,6 +44,8 @@ def pack(_: Path, folder: Path, output: Path | None) -> None:
         output = folder.resolve().parent / name if is_inside else Path(name)
     if output.resolve().is_relative_to(folder.resolve()) or not output.parent.is_dir():
         raise InvalidArgument(f"{output} cannot be written.", f"Name a place outside {folder}.")
+    if _lock(folder) and (folder / SIGNATURE).exists():
+        echo("The folder's signature does not cover the new lock. Sign again.", err=True)
     release.pack(folder, output)
     digest = release.digest_of(folder)
     say(f"Packed {output}\nDigest: {digest}", {"archive": str(output), "digest": digest})
@@ -68,10 +71,18 @@ def sign(_: Path, target: Path, key: Path, new_key: bool) -> None:
         folder = target if target.is_dir() else Path(scratch, "release")
         if folder != target:
             release.Staging(folder).add_archive(target)
-        read_manifest(folder)
+        _lock(folder)
         public, digest = signing.sign(folder, key), release.digest_of(folder)
         if folder != target:
             release.pack(folder, signed := Path(scratch, "signed"))
             signed.replace(target)
     sentence = f"Signed {target}\nDigest: {digest}\nPublic key: {public}"
     say(sentence, {"key": public, "digest": digest})
+
+
+def _lock(folder: Path) -> bool:
+    from tenure.extensions import locking
+
+    if is_new := locking.lock(folder, read_manifest(folder)):
+        echo(f"Locked the requirements in {locking.LOCK}.", err=True)
+    return is_new

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,15 +14,21 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tenure.cli.extensions import mcp_servers
-from tenure.cli.extensions.options import pairs, with_home
+from tenure.cli.extensions.options import audit_change, grants_at, pairs, with_home
 from tenure.cli.options import open_runtime
 from tenure.cli.output import echo, json_option, print_json, print_table, say, tabulate, wants_json
-from tenure.extensions.broker.grants import Grants
+from tenure.extensions import changes
+from tenure.extensions.broker.admission import LocalRules
+from tenure.extensions.broker.rules import is_waiting
 from tenure.extensions.install.collect import collect, pinning_sessions
 from tenure.extensions.profile import ExtensionProfile, Revision
+from tenure.extensions.sandbox.data import set_data_aside
+from tenure.extensions.tools import tool_of
 from tenure.kernel.errors import Conflict, NotFound
+from tenure.kernel.events import LOCAL
 
 if TYPE_CHECKING:
+    from tenure.extensions.broker.grants import Grants
     from tenure.extensions.install.installer import Installer
 
 _operation_option = click.option(
@@ -42,12 +48,13 @@ def _release_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _apply(home: Path, operation: str | None, change: Callable[[Installer], Revision]) -> None:
-    """Makes one change, with a progress bar for its download, and prints the new revision."""
+    """Makes one change, with a progress bar for its download, and says what it has changed."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
     from tenure.extensions.install.installer import Installer
 
+    before, grants = ExtensionProfile(home / "extensions").current(), grants_at(home)
     columns = "Downloading", BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("", total=None, visible=False)
@@ -56,7 +63,30 @@ def _apply(home: Path, operation: str | None, change: Callable[[Installer], Revi
             bar.update(task, completed=received, total=total, visible=True)
 
         revision = change(Installer(home, operation=operation, progress=show))
-    say(f"Revision {revision.number}: {revision.summary}.", asdict(revision))
+    differences = audit_change(home, before, revision)
+    waiting = list(_waiting(home, grants, before, revision))
+    lines = [f"Revision {revision.number}: {revision.summary}."]
+    if not revision.summary.startswith(("install", "remove")) or len(differences) > 1:
+        lines += (f"  {line}" for line in differences)
+    say(
+        "\n".join([*lines, *waiting]),
+        asdict(revision) | {"changes": differences, "waiting": waiting},
+    )
+
+
+def _waiting(home: Path, grants: Grants, before: Revision, after: Revision) -> Iterator[str]:
+    """A sentence for each changed extension that has commands or a sandbox yet to be allowed."""
+    profile = ExtensionProfile(home / "extensions")
+    for name, entry in after.extensions.items():
+        if entry == before.extensions.get(name) or after.number <= before.number:
+            continue
+        manifest = profile.manifest(entry.digest)
+        tools = (tool_of(profile, entry, command) for command in manifest.commands)
+        parts = [t.name for t in tools if is_waiting(t.request(LOCAL), grants.status(t.name))]
+        sandbox = LocalRules(home, grants).sandbox(name, entry.publisher)
+        parts += [] if sandbox.is_off else manifest.sandbox.beyond(sandbox.given(manifest.sandbox))
+        if parts:
+            yield f"Waiting for `tenure ext allow {name}`: {', '.join(parts)}."
 
 
 @click.command()
@@ -80,19 +110,37 @@ def update(home: Path, operation: str | None, **what: Any) -> None:
     For a server from add-mcp, list its tools again.
     """
     is_plain = not (what["source"] or what["digest"] or what["settings"])
-    if is_plain and (revision := mcp_servers.updated(home, what["name"], operation)):
-        return _apply(home, operation, lambda installer: revision)
-    return _apply(home, operation, lambda installer: installer.update(**what))
+
+    def change(installer: Installer) -> Revision:
+        listed = mcp_servers.updated(home, what["name"], operation) if is_plain else None
+        return listed or installer.update(**what)
+
+    _apply(home, operation, change)
 
 
 @click.command()
-@click.argument("revision", type=int, required=False)
+@click.argument("targets", nargs=-1, metavar="[NAME] [REVISION]")
+@click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @_operation_option
 @json_option
 @with_home
-def rollback(home: Path, revision: int | None, operation: str | None) -> None:
-    """Go back to the revision before this one, or to REVISION."""
-    _apply(home, operation, lambda installer: installer.rollback(revision))
+def rollback(home: Path, targets: tuple[str, ...], dry_run: bool, operation: str | None) -> None:
+    """Undo the last change, or go back to REVISION. With NAME, only for that extension."""
+    from tenure.extensions.install.installer import Installer
+
+    numbers = [int(target) for target in targets if target.isdecimal()]
+    names = [target for target in targets if not target.isdecimal()]
+    if len(numbers) > 1 or len(names) > 1:
+        raise click.UsageError("Give at most one extension's name and one revision's number.")
+    number, name = next(iter(numbers), None), next(iter(names), None)
+    if dry_run:
+        base = (profile := ExtensionProfile(home / "extensions")).current()
+        lines = list(
+            changes.between(profile, base, Installer(home).rolled_back(base, number, name))
+        )
+        say("\n".join(lines) or "Nothing would change.", {"changes": lines})
+    else:
+        _apply(home, operation, lambda installer: installer.rollback(number, name))
 
 
 @click.command()
@@ -102,7 +150,14 @@ def rollback(home: Path, revision: int | None, operation: str | None) -> None:
 @with_home
 def remove(home: Path, name: str, operation: str | None) -> None:
     """Remove an extension, and what `allow` gave it."""
+    profile, kept = ExtensionProfile(home / "extensions"), None
+    if not (operation and profile.published_by(operation)):
+        # First, so that a crash cannot leave rights or data for whatever takes the name next.
+        grants_at(home).withdraw(profile.current()[name].name)
+        kept = set_data_aside(home, name)
     _apply(home, operation, lambda installer: installer.remove(name))
+    if kept:
+        echo(f"Its data is kept in {kept}.", err=True)
     if name not in ExtensionProfile(home / "extensions").current().extensions:
         mcp_servers.forget_credentials(home, name)
 
@@ -113,7 +168,7 @@ def remove(home: Path, name: str, operation: str | None) -> None:
 @with_home
 def list_(home: Path, revisions: bool) -> None:
     """List what is installed."""
-    profile, grants = ExtensionProfile(home / "extensions"), Grants(home / "extensions")
+    profile, grants = ExtensionProfile(home / "extensions"), grants_at(home, read_only=True)
     rows: list[dict[str, Any]]
     if revisions:
         columns = ["number", "summary", "operation"]

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tenure.cli.extensions.options import budget_option, with_home
+from tenure.cli.extensions.options import budget_option, grants_at, with_home
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal
 from tenure.extensions.run.lifecycle import wait_for_any
 from tenure.host.settings import Settings, load_settings
 
 if TYPE_CHECKING:
+    from tenure.extensions.broker.grants import Grants
     from tenure.extensions.callers.mcp_server import ToolServer
 
 
@@ -26,15 +27,20 @@ if TYPE_CHECKING:
 @with_home
 def mcp(home: Path, listen: str | None, budget: dict[str, float] | None) -> None:
     """Serve the allowed commands over MCP."""
-    asyncio.run(_serve(home, listen, budget))
+    asyncio.run(_serve(home, grants_at(home), listen, budget))
 
 
-async def _serve(home: Path, listen: str | None, budget: dict[str, float] | None) -> None:
+async def _serve(
+    home: Path, grants: Grants, listen: str | None, budget: dict[str, float] | None
+) -> None:
     from tenure.extensions.callers.mcp_server import ToolServer
     from tenure.host.attach import attach_for_tool_call
 
     settings = load_settings({"home": home, "listen": listen})
-    tools, stop = ToolServer(home, partial(attach_for_tool_call, home), budget), asyncio.Event()
+    tools, stop = (
+        ToolServer(home, grants, partial(attach_for_tool_call, home), budget),
+        asyncio.Event(),
+    )
     serving = asyncio.create_task(_on_http(tools, settings, stop) if listen else _on_stdio(tools))
     await wait_for_any([serving, first_signal()])
     await tools.close(settings.shutdown_timeout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import click
 
 from tenure.cli.extensions.calls import described
 from tenure.cli.extensions.login import show_login_url
-from tenure.cli.extensions.options import with_home
+from tenure.cli.extensions.options import audit_change, with_home
 from tenure.cli.extensions.sandbox import permissions_from, sandbox_options
 from tenure.cli.output import echo
 from tenure.extensions.broker.logins import Logins, server_login, with_server
@@ -94,7 +95,9 @@ def add_mcp(
     )
     if url and not any(map(names_a_secret, options["headers"])):
         _log_in_if_asked(home, name, server, options)
+    before = ExtensionProfile(home / "extensions").current()
     added = mcp_servers.add(home, manifest, partial(_tools, home), _warn, trust_hints=trust_hints)
+    audit_change(home, before, replace(added, summary="install"))
     commands = ExtensionProfile(home / "extensions").manifest(added[name].digest).commands
     echo(f"Added {name}, with: {', '.join(commands) or 'no tools'}.")
     click.echo(f"Allow it with `tenure ext allow {name}`.")

@@ -4,6 +4,7 @@ The order matters. It looks things up, commits the audit record, and only then m
 check, with nothing awaited between that check and the caller's send.
 """
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,13 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenure.bridge import to_host_thread
+from tenure.extensions import POLICY
 from tenure.extensions.author import Access
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Login, Logins, server_token
-from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource
+from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource, fingerprint
+from tenure.extensions.broker.publishers import is_same_publisher, require_trusted
 from tenure.extensions.broker.rules import Permit, Request, authorize, subjects_of
 from tenure.extensions.broker.service import DecisionClient, ServiceDecision
 from tenure.extensions.outcomes import outcome_of
+from tenure.extensions.sandbox.permissions import SandboxGrant
 from tenure.extensions.server_settings import ServerSettings
 from tenure.kernel.errors import (
     DependencyUnavailable,
@@ -28,11 +32,14 @@ from tenure.kernel.errors import (
 from tenure.kernel.events import LOCAL, BrokerDecided
 from tenure.kernel.rules.questions import check_approver
 from tenure.ports.secrets import RevealSecret
+from tenure.ports.store import StoreDown
 from tenure.values.exceptions import describe
 
 Record = Callable[[str, dict[str, Any]], Awaitable[None]]
 """Commits an event to the caller's session."""
 _IsOpen = Callable[[], bool]
+
+_RETRY_SECONDS = 0.25
 
 
 class _Evaluation(NamedTuple):
@@ -48,16 +55,24 @@ class _Admission(NamedTuple):
 
 
 class LocalRules:
-    """Evaluates requests against a home's policy, grants and logins, read anew each time."""
+    """Evaluates requests against a home's policy, keys and logins, read anew each time.
 
-    def __init__(self, home: Path) -> None:
+    The grants are in the store, so they count as of their last refresh.
+    """
+
+    def __init__(self, home: Path, grants: Grants) -> None:
         self.policy = PolicyFile(home)
         self._home = home
-        self.grants = Grants(home / "extensions")
+        self.grants = grants
 
     def evaluate(self, request: Request) -> Permit:
         """The permit that the rules would give now. It is a dry run, and admits nothing."""
         return self._evaluate(request).permit
+
+    def sandbox(self, extension: str, publisher: str | None) -> SandboxGrant:
+        """What has been granted to the sandbox of this publisher's extension."""
+        granted_to, grant = self.grants.sandbox(extension)
+        return grant if is_same_publisher(self._home, granted_to, publisher) else SandboxGrant()
 
     def subject(self, caller: str) -> str:
         with suppress(OSError, ValueError):  # Damaged logins are refused, and that is audited too.
@@ -72,10 +87,14 @@ class LocalRules:
         try:
             status = self.grants.status(request.command)
             logins = self._logins(policy)
+            if request.publisher:
+                require_trusted(self._home, request.publisher, request.command.partition(".")[0])
+                if is_same_publisher(self._home, status.publisher, request.publisher):
+                    status = status._replace(publisher=request.publisher)
         except (OSError, ValueError) as error:
             raise DependencyUnavailable(
-                f"The grants and logins in {self._home} cannot be read: {error}.",
-                "Restore them, or delete them and allow and log in again.",
+                f"The trusted keys and logins in {self._home} cannot be read: {error}.",
+                "Restore them, or delete them and trust and log in again.",
             ) from None
         return _Evaluation(authorize(request, policy, status, logins), status.revocations, logins)
 
@@ -83,14 +102,30 @@ class LocalRules:
 class Broker(LocalRules):
     """Admits or refuses requests, hands out credentials, and audits each decision."""
 
-    def __init__(self, home: Path, reveal: RevealSecret) -> None:
-        super().__init__(home)
+    def __init__(self, home: Path, grants: Grants, reveal: RevealSecret) -> None:
+        super().__init__(home, grants)
+        self._audited_policy: AccessPolicy | None = None
         self._reveal = reveal
         self._client: DecisionClient | None = None
+
+    async def refresh(self) -> None:
+        """Reads the grants, and audits a new policy. Like a commit, it waits out an outage."""
+        while True:
+            with suppress(StoreDown):
+                if (policy := self.policy.current()) is not self._audited_policy:
+                    await to_host_thread(self._audit_policy, policy)
+                return await to_host_thread(self.grants.refresh)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _audit_policy(self, policy: AccessPolicy) -> None:
+        is_empty = policy == AccessPolicy()
+        self.grants.note_state("policy", POLICY, fingerprint(policy), unless_first=is_empty)
+        self._audited_policy = policy
 
     async def prepare(self, request: Request, record: Record) -> Permit:
         """Refuses early what could never be admitted, before anyone is asked for consent."""
         try:
+            await self.refresh()
             return self.evaluate(request)
         except TenureError as refusal:
             await self.audit(request, record, "prepare", refusal)
@@ -110,6 +145,7 @@ class Broker(LocalRules):
         stage = "action" if with_credential else "dispatch"
         answer = access = None
         try:
+            await self.refresh()
             before = self._check(request, is_open)
             reason, resource = before.permit.reason, before.permit.resource
             if before.permit.needs_service:
@@ -120,6 +156,7 @@ class Broker(LocalRules):
             if precondition:
                 await _require(precondition, request.command)
             if answer or access or precondition:  # so that no allow known to be void is recorded
+                await self.refresh()
                 self._check_again(request, is_open, before, answer)
         except TenureError as refusal:
             await self.audit(request, record, stage, refusal, action_id)
@@ -127,6 +164,7 @@ class Broker(LocalRules):
 
         async def confirm() -> None:
             try:
+                await self.refresh()
                 self._check_again(request, is_open, before, answer)
             except TenureError as refusal:
                 await self.audit(request, record, stage, refusal, action_id)

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies mutable defaults)
 
+import hashlib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -221,6 +222,12 @@ def read_policy(home: Path) -> AccessPolicy:
         return read_document(path, AccessPolicy)
     except InvalidArgument as error:
         raise CannotStart(error.message, error.suggestion) from None
+
+
+def fingerprint(policy: AccessPolicy) -> str:
+    """Tells one policy from another in the audit trail. Its comments and layout do not count."""
+    digest = hashlib.sha256(policy.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    return f"{digest[:12]}, with {len(policy.allow)} allow and {len(policy.deny)} deny rules"
 
 
 class PolicyFile:

@@ -29,6 +29,10 @@ class Request:
     """Who could consent when it was prepared. Admission goes by the rules as they are then."""
     consented_at: float | None = None
     consented_by: str = LOCAL
+    terms: str | None = None
+    """Those of an extension's command."""
+    is_new: bool = False
+    """Whether an update in this home has added the command, or changed its terms."""
     is_setup: bool = False
     """Made by the owner's `add-mcp` or `update` to list a server's tools, so it needs no grant."""
 
@@ -68,7 +72,7 @@ def authorize(
     if status.revoked:
         raise PermissionDenied(
             f"Access to {request.command} was revoked.",
-            _how_to_allow(replace(request, operation="run")),
+            _how_to_allow(replace(request, operation="run"), status.revoked),
         )
     for number, denial in enumerate(policy.deny, 1):
         if denial.covers(*what) and denial.applies_to([*subjects, without_tenant(request.caller)]):
@@ -76,6 +80,12 @@ def authorize(
                 f"Deny rule {number} of {POLICY} refuses {request.command}.",
                 "Only a change to that rule can allow it.",
             )
+    if is_waiting(request, status):
+        raise PermissionDenied(
+            f"{request.command} ({request.terms}) is new or changed since an update.",
+            f"It waits for `tenure ext allow {request.command.partition('.')[0]}`. To leave it to "
+            f"{POLICY}, add --by-policy.",
+        )
     covering = {n: rule for n, rule in enumerate(policy.allow, 1) if rule.covers(*what)}
     rules = {n: rule for n, rule in covering.items() if rule.applies_to(subjects)}
     reasons = [f"allow rule {number} of {POLICY}" for number in rules]
@@ -101,11 +111,18 @@ def authorize(
     )
 
 
+def is_waiting(request: Request, status: GrantStatus) -> bool:
+    """Whether the command came with an update that no `allow` has seen, whatever rule covers it."""
+    return request.is_new and request.terms not in (status.accepted or ())
+
+
 def _is_granted(request: Request, status: GrantStatus) -> bool:
     return (
         request.caller == LOCAL
         and request.operation in status.operations
         and request.publisher == status.publisher
+        # Another host may have installed a release that the grant has not seen.
+        and (status.accepted is None or request.terms in (None, *status.accepted))
         and (request.resource is None or request.resource in status.resources)
     )
 
@@ -162,8 +179,8 @@ def _describe(request: Request) -> str:
     return f"{request.caller} to {verb} {request.command}{using}"
 
 
-def _how_to_allow(request: Request) -> str:
+def _how_to_allow(request: Request, name: str | None = None) -> str:
     if request.caller != LOCAL or request.command.startswith("effect:"):
         return f"Add an [[allow]] rule to {POLICY} in the home, and lift any revocation."
     extra = "" if request.operation in ("run", "build") else f" --for {request.operation}"
-    return f"Allow it with `tenure ext allow {request.command.partition('.')[0]}{extra}`."
+    return f"Allow it with `tenure ext allow {name or request.command.partition('.')[0]}{extra}`."

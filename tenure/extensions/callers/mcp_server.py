@@ -20,6 +20,7 @@ from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
 from tenure.extensions.broker.admission import LocalRules
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.rules import without_tenant
 from tenure.extensions.callers.client import CallReport, ToolClient
 from tenure.extensions.callers.list_changes import ListChanges
@@ -41,9 +42,11 @@ LINGER_SECONDS = 3.0
 class ToolServer:
     """An MCP server that lists the allowed commands, and runs each call through a host."""
 
-    def __init__(self, home: Path, attach: Attach, budget: Mapping[str, float] | None) -> None:
+    def __init__(
+        self, home: Path, grants: Grants, attach: Attach, budget: Mapping[str, float] | None
+    ) -> None:
         self._home, self._attach, self._budget = home, attach, budget
-        self._profile, self._rules = ExtensionProfile(home / "extensions"), LocalRules(home)
+        self._profile, self._rules = ExtensionProfile(home / "extensions"), LocalRules(home, grants)
         self._calls: dict[asyncio.Task[None], ToolClient] = {}
         self._closing = asyncio.Event()
         self._host_kept_until, self._unanswered = 0.0, set[asyncio.Future[CallReport]]()

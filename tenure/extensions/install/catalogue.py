@@ -1,6 +1,7 @@
 """Searches catalogues, which list where releases are. Nothing in a catalogue is trusted."""
 
 import io
+import re
 from codecs import BOM_UTF8
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -66,8 +67,13 @@ def newest(home: Path, name: str) -> _Listing:
     return max(listings, key=lambda listing: version_key(listing.version))
 
 
-def version_key(version: str) -> tuple[int, ...]:
-    return tuple([*map(int, version.split(".")), 0, 0, 0][:4])
+def version_key(version: str) -> tuple[object, ...]:
+    """Orders versions as SemVer does, but `rc10` comes after `rc9`, and `1.0` equals `1.0.0`."""
+    parts = re.fullmatch(r"([\d.]*\d)[-.]?([^+]*).*", version)
+    assert parts, "a Version starts with a number"
+    numbers = [*map(int, parts[1].split(".")), 0, 0, 0][:4]
+    words = re.findall(r"\d+|[a-z]+", parts[2].lower())
+    return numbers, not words, [(0, int(word)) if word.isdigit() else (1, word) for word in words]
 
 
 def _read(url: str) -> list[_Listing]:

@@ -17,7 +17,7 @@ from dulwich.objects import Commit, ObjectID
 from dulwich.repo import Repo
 
 from tenure.extensions.install.download import TIMEOUT, Download, Progress, failed
-from tenure.extensions.install.release import Staging, not_a_file
+from tenure.extensions.install.release import Staging
 from tenure.kernel.errors import NotFound
 
 
@@ -35,7 +35,8 @@ def export(source: str, scratch: Path, staging: Staging, progress: Progress | No
         for entry in iter_tree_contents(repo.object_store, tree):
             name = entry.path.decode(errors="surrogateescape")
             if not stat.S_ISREG(entry.mode):
-                raise not_a_file(name)
+                staging.add_other(name)
+                continue
             content = repo[entry.sha].as_raw_string()
             executable = bool(entry.mode & stat.S_IXUSR)
             staging.add(name, io.BytesIO(content), len(content), executable=executable)

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from tenure import disk
-from tenure.extensions.broker.grants import Grants
-from tenure.extensions.files import private_folder, try_lock
+from tenure.extensions.broker.publishers import is_same_publisher, require_trusted
+from tenure.extensions.changes import new_commands
+from tenure.extensions.files import private_folder, try_lock, write_json
 from tenure.extensions.install import catalogue
 from tenure.extensions.install.download import Download, Progress, get
-from tenure.extensions.install.release import Staging, digest_of, refusal
-from tenure.extensions.install.signing import require_trusted, signer_of
+from tenure.extensions.install.release import Staging, refusal
+from tenure.extensions.install.signing import signer_of
+from tenure.extensions.listing import KEPT, digest_of_listing, listing_of
+from tenure.extensions.locking import locked_packages, needs_lock
 from tenure.extensions.manifest import NAME_PATTERN, Manifest, object_schema, read_manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.schemas import check_schemas, checked, from_text
@@ -28,6 +31,7 @@ from tenure.kernel.errors import (
     InvalidArgument,
     NotFound,
     PermissionDenied,
+    TenureError,
 )
 
 
@@ -60,9 +64,9 @@ class Installer:
         def change(base: Revision, scratch: Path) -> Revision:
             new, manifest = self._stage(source, digest, scratch)
             old = base.extensions.get(new.name)
-            if old and old.publisher != new.publisher:
-                raise _other_publisher(old)
-            new = replace(new, trust_hints=trust_hints)
+            new = replace(
+                self._following(old, new, manifest) if old else new, trust_hints=trust_hints
+            )
             return _revision_with(base, _configured(new, manifest, old, settings), "install")
 
         return self._apply(change)
@@ -83,30 +87,61 @@ class Installer:
                 new, manifest = old, self._profile.manifest(old.digest)
             else:
                 new, manifest = self._stage(source or old.source, digest, scratch)
-                _check_update(old, new)
+                if new.name != old.name:
+                    raise refusal(f"it is {new.name}, not {old.name}")
+                new = self._following(old, new, manifest)
+                _refuse_older(old, new)
             new = replace(new, trust_hints=old.trust_hints)
             return _revision_with(base, _configured(new, manifest, old, settings), "update")
 
         return self._apply(change)
 
-    def rollback(self, number: int | None = None) -> Revision:
-        def change(base: Revision, _: Path) -> Revision:
+    def rollback(self, number: int | None = None, name: str | None = None) -> Revision:
+        return self._apply(lambda base, _: self.rolled_back(base, number, name))
+
+    def rolled_back(self, base: Revision, number: int | None, name: str | None) -> Revision:
+        """What `rollback` would publish: an earlier revision, or only its entry for `name`."""
+        if name is None:
             if number is None and base.number < 2:
                 raise NotFound("There is no earlier revision.", "Use `tenure ext remove NAME`.")
             target = self._profile.revision(base.number - 1 if number is None else number)
             return replace(target, summary=f"roll back to revision {target.number}")
-
-        return self._apply(change)
+        if number is not None:
+            return _revision_with(base, self._profile.revision(number)[name], "roll back to")
+        for revision in reversed(self._profile.history()):
+            if (entry := revision.extensions.get(name)) != base[name]:
+                if entry is None:
+                    break
+                return _revision_with(base, entry, "roll back to")
+        raise NotFound(
+            f"No earlier release or settings of {name} are kept.",
+            f"Install the release that you want, or use `tenure ext remove {name}`.",
+        )
 
     def remove(self, name: str) -> Revision:
+        """The caller first withdraws its grants, or they would serve whatever takes the name."""
+
         def change(base: Revision, _: Path) -> Revision:
             gone = base[name]
             kept = {key: entry for key, entry in base.extensions.items() if entry is not gone}
-            # First, so that a crash cannot leave rights for whatever takes the name next.
-            Grants(self._root).withdraw(name)
             return Revision(summary=f"remove {name}", extensions=kept)
 
         return self._apply(change)
+
+    def _following(self, old: Installed, new: Installed, manifest: Manifest) -> Installed:
+        """`new` as the successor of `old`, which must be of the same publisher."""
+        if not is_same_publisher(self._home, old.publisher, new.publisher):
+            raise _other_publisher(old)
+        if new.digest == old.digest:
+            return replace(new, new_commands=old.new_commands)
+        try:
+            before = self._profile.manifest(old.digest)
+        except TenureError:
+            return replace(new, new_commands=list(manifest.commands))
+        # A server from `add-mcp` starts with no commands, and its first ones are no update.
+        is_first = not before.commands and Path(old.source).parent == self._own_servers
+        added = {*old.new_commands, *([] if is_first else new_commands(before, manifest))}
+        return replace(new, new_commands=[name for name in manifest.commands if name in added])
 
     def _apply(self, change: Callable[[Revision, Path], Revision]) -> Revision:
         try:
@@ -140,7 +175,7 @@ class Installer:
             location = source = str(Path(source).expanduser().resolve())
         staging = Staging(private_folder(scratch / "release"))
         is_local_folder = self._fetch(location, scratch, staging)
-        found = digest_of(staging.folder)
+        found = digest_of_listing(listing := listing_of(staging.folder))
         if digest is not None and digest != found:
             raise refusal(f"its digest is {found}, not {digest}")
         publisher = None if is_local_folder else signer_of(staging.folder, found)
@@ -156,6 +191,9 @@ class Installer:
         if manifest.server.is_operators and Path(location).parent != self._own_servers:
             raise refusal("its [server] table has more than `lifetime`, as only add-mcp's may")
         check_schemas(manifest)
+        if locked_packages(staging.folder, manifest) is None and publisher and needs_lock(manifest):
+            raise refusal("its requirements are not locked, so its signature does not cover them")
+        write_json(staging.folder / KEPT, listing)
         self._staged[found] = staging.folder
         entry = Installed(
             manifest.name, manifest.version, manifest.description, found, shown(source), publisher
@@ -204,11 +242,7 @@ class Installer:
                 for path in (*staged.rglob("*"), staged):
                     disk.flush(path)
                 disk.publish(staged, private_folder(folder.parent) / folder.name)
-            if digest_of(folder) != entry.digest:
-                raise Conflict(
-                    f"The files of {entry.name} {entry.version} in {folder} are gone or changed.",
-                    "Delete that folder, then install the release again.",
-                )
+            self._profile.check_files(entry)
 
 
 def _revision_with(base: Revision, entry: Installed, verb: str) -> Revision:
@@ -228,11 +262,7 @@ def _configured(
     return replace(entry, settings=chosen)
 
 
-def _check_update(old: Installed, new: Installed) -> None:
-    if new.name != old.name:
-        raise refusal(f"it is {new.name}, not {old.name}")
-    if new.publisher != old.publisher:
-        raise _other_publisher(old)
+def _refuse_older(old: Installed, new: Installed) -> None:
     if catalogue.version_key(new.version) < catalogue.version_key(old.version):
         raise Conflict(
             f"The source has {old.name} {new.version}, which is older than {old.version}.",
@@ -243,6 +273,7 @@ def _check_update(old: Installed, new: Installed) -> None:
 def _other_publisher(old: Installed) -> PermissionDenied:
     return PermissionDenied(
         f"The installed {old.name} came from {old.publisher or 'a local folder'}; this does not.",
+        "If the publisher has a new key, trust it under the same name as the old one. "
         f"To change publisher, run `tenure ext remove {old.name}` first.",
     )
 

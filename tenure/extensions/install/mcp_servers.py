@@ -12,13 +12,12 @@ from typing import Any, get_args
 import tomlkit
 from pydantic import ValidationError
 
-from tenure.extensions.broker.grants import Grants
 from tenure.extensions.files import private_folder
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.sandbox.layout import installation_of, is_inside, system_paths
-from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.sandbox.sandboxes import gives_working_folder
 from tenure.extensions.schemas import fault_in
 from tenure.kernel.errors import Conflict, InvalidArgument
@@ -63,8 +62,6 @@ def add(
     _write(folder := _folder(home, name := manifest["name"]), manifest)
     Installer(home).install(str(folder), trust_hints=trust_hints)
     try:
-        asked = Permissions(**manifest.get("sandbox", {}))
-        Grants(home / "extensions").set_sandbox(name, None, SandboxGrant(asked=asked))
         return refresh(home, name, list_tools, warn)
     except BaseException:
         Installer(home).remove(name)

@@ -1,9 +1,6 @@
 """Releases: folders of plain files, each known by one digest whatever its source."""
 
 import gzip
-import hashlib
-import json
-import os
 import stat
 import tarfile
 import zlib
@@ -11,14 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from tenure.extensions.listing import digest_of_listing, entries_of, is_left_out, listing_of
 from tenure.kernel.errors import InvalidArgument
 
-SIGNATURE = "tenure-extension.sig"
 MAX_BYTES = 256 << 20
 MAX_FILES = 10_000
 MAX_DEPTH = 32
-
-_CLUTTER = {"__pycache__", "venv"}
 
 
 class Staging:
@@ -51,6 +46,11 @@ class Staging:
             raise refusal(f"it holds {name!r} twice") from None
         target.chmod(0o555 if executable else 0o444)
 
+    def add_other(self, name: str) -> None:
+        """Refuses a link or a device, unless it is where a file would be left out too."""
+        if ".." in (path := PurePosixPath(name)).parts or not is_left_out(path):
+            raise not_a_file(name)
+
     def add_folder(self, source: Path) -> None:
         for name, path in files_of(source):
             with path.open("rb") as content:
@@ -68,7 +68,8 @@ class Staging:
                     if member.isdir():
                         continue
                     if not member.isreg():
-                        raise not_a_file(member.name)
+                        self.add_other(member.name)
+                        continue
                     executable = bool(member.mode & stat.S_IXUSR)
                     self.add(
                         member.name, tar.extractfile(member), member.size, executable=executable
@@ -89,33 +90,16 @@ class _Bounded:
         return self._source.read(size)
 
 
-def is_left_out(path: PurePosixPath) -> bool:
-    """Hidden files (`.env`, `.git`) and Python's clutter are never part of a release."""
-    return any(part.startswith(".") or part in _CLUTTER for part in path.parts)
-
-
 def files_of(folder: Path) -> Iterator[tuple[str, Path]]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not is_left_out(PurePosixPath(name)))
-        for name in (*folders, *sorted(files)):
-            path = Path(parent, name)
-            if is_left_out(PurePosixPath(name)):
-                continue
-            if path.is_symlink() or not (path.is_file() or path.is_dir()):
-                raise not_a_file(str(path))
-            if path.is_file():
-                yield path.relative_to(folder).as_posix(), path
+    for name, found in entries_of(folder):
+        if not stat.S_ISREG(found.st_mode):
+            raise not_a_file(str(folder / name))
+        yield name, folder / name
 
 
 def digest_of(folder: Path) -> str:
     """Covers each file's name, bytes and executable bit. Only the signature is left out."""
-    listing = []
-    for name, path in files_of(folder):
-        if name != SIGNATURE:
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
-            listing.append([name, _is_executable(path), content])
-    return "sha256:" + hashlib.sha256(json.dumps(sorted(listing)).encode()).hexdigest()
+    return digest_of_listing(listing_of(folder))
 
 
 def pack(folder: Path, archive: Path) -> None:

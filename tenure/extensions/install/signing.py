@@ -1,19 +1,19 @@
-"""Ed25519 signatures over a release's digest, and the publishers whom a home trusts."""
+"""Ed25519 signatures over a release's digest."""
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from tenure.extensions.files import editing, read_json
-from tenure.extensions.install.release import SIGNATURE, digest_of, files_of, refusal
-from tenure.kernel.errors import InvalidArgument, NotFound, PermissionDenied
-
-_SCHEME = "ed25519:"
-_PUBLISHERS = "extensions/publishers.json"
+from tenure.extensions.broker.publishers import SCHEME
+from tenure.extensions.install.release import files_of, refusal
+from tenure.extensions.listing import SIGNATURE, differences, digest_of_listing, listing_of
+from tenure.kernel.errors import InvalidArgument, PermissionDenied
 
 
 def create_key(path: Path) -> None:
@@ -40,10 +40,11 @@ def sign(folder: Path, key_file: Path) -> str:
             f"{key_file} is not an unencrypted Ed25519 key in PEM form.",
             "Make one with `--new-key`.",
         )
-    public = _SCHEME + key.public_key().public_bytes_raw().hex()
-    signature = key.sign(_statement(digest_of(folder))).hex()
+    public = SCHEME + key.public_key().public_bytes_raw().hex()
+    signature = key.sign(_statement(digest_of_listing(files := listing_of(folder)))).hex()
     (folder / SIGNATURE).unlink(missing_ok=True)
-    (folder / SIGNATURE).write_text(json.dumps({"key": public, "signature": signature}) + "\n")
+    signed = {"key": public, "signature": signature, "files": files}
+    (folder / SIGNATURE).write_text(json.dumps(signed) + "\n")
     return public
 
 
@@ -59,46 +60,26 @@ def signer_of(folder: Path, digest: str) -> str:
             "Its publisher can sign it with `tenure ext sign`.",
         ) from None
     except InvalidSignature:
-        raise refusal("its files are not the ones that were signed") from None
+        raise refusal(
+            f"its files are not the ones that were signed{_which(folder, signed)}"
+        ) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OSError):
         raise refusal(f"{SIGNATURE} is damaged") from None
-    return _SCHEME + key.public_bytes_raw().hex()
+    return SCHEME + key.public_bytes_raw().hex()
 
 
-def trusted(home: Path) -> dict[str, str]:
-    """The public keys of the publishers whom a home trusts, by name."""
-    return dict(read_json(home / _PUBLISHERS, {}))
-
-
-def trust(home: Path, name: str, key: str) -> None:
-    try:
-        key = _SCHEME + _public_key(key.strip()).public_bytes_raw().hex()
-    except ValueError:
-        raise InvalidArgument(
-            f"{key!r} is not a public key.",
-            "Give the `ed25519:...` line that `tenure ext sign` printed.",
-        ) from None
-    with editing(home / _PUBLISHERS, {}) as keys:
-        keys[name] = key
-
-
-def distrust(home: Path, name: str) -> None:
-    with editing(home / _PUBLISHERS, {}) as keys:
-        if keys.pop(name, None) is None:
-            raise NotFound(f"No publisher is called {name!r}.", "See `tenure ext trust`.")
-
-
-def require_trusted(home: Path, key: str) -> None:
-    if key not in trusted(home).values():
-        raise PermissionDenied(
-            f"The release is signed by {key}, which this home does not trust.",
-            "Get the key from the publisher, not from this message, "
-            "then run `tenure ext trust NAME KEY`.",
-        )
+def _which(folder: Path, signed: dict[str, Any]) -> str:
+    """Names the files that differ, if the signature lists them and does cover that list."""
+    with suppress(InvalidSignature, LookupError):
+        statement = _statement(digest_of_listing(signed["files"]))
+        _public_key(signed["key"]).verify(bytes.fromhex(signed["signature"]), statement)
+        with suppress(TypeError, ValueError):
+            return f": {differences(signed['files'], listing_of(folder))}"
+    return ""
 
 
 def _public_key(text: str) -> Ed25519PublicKey:
-    return Ed25519PublicKey.from_public_bytes(bytes.fromhex(text.removeprefix(_SCHEME)))
+    return Ed25519PublicKey.from_public_bytes(bytes.fromhex(text.removeprefix(SCHEME)))
 
 
 def _statement(digest: str) -> bytes:

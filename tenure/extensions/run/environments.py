@@ -5,10 +5,12 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from tenure import disk
 from tenure.bridge import to_host_thread
+from tenure.extensions import locking
 from tenure.extensions.files import private_folder, try_lock, write_json
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run.process import Spawner, bare_environment
@@ -16,10 +18,8 @@ from tenure.kernel.errors import Conflict, DependencyUnavailable
 from tenure.kernel.identity import digest
 
 READY = "ready"
-WHEELS = "wheels"
 _COMPILE = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2)"
 """A sandbox cannot cache bytecode. uv's own option would run the packages' `.pth` files."""
-_INDEX_SETTINGS = ("UV_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "XDG_CACHE_HOME")
 
 
 def folder_for(profile: ExtensionProfile, release_digest: str) -> Path | None:
@@ -28,9 +28,16 @@ def folder_for(profile: ExtensionProfile, release_digest: str) -> Path | None:
     if not needs.requirements:
         return None
     # A release's own wheels could be anything, whatever their names, so they are never shared.
-    own_wheels = release.name if (release / WHEELS).is_dir() else None
+    own_wheels = release.name if (release / locking.WHEELS).is_dir() else None
     wanted = [sorted(needs.requirements), needs.index, own_wheels]
+    if packages := _locked(profile, release_digest):
+        wanted.append(packages)
     return profile.root / "environments" / digest([wanted, sys.base_prefix, sys.version_info[:2]])
+
+
+@lru_cache(maxsize=256)
+def _locked(profile: ExtensionProfile, release_digest: str) -> list[str] | None:
+    return locking.locked_packages(profile.folder(release_digest), profile.manifest(release_digest))
 
 
 def is_ready(folder: Path) -> bool:
@@ -85,20 +92,27 @@ class Environments:
             await self._install(private_folder(folder), release_digest)
 
     async def _install(self, folder: Path, release_digest: str) -> None:
-        from uv import find_uv_bin
-
-        release = self._profile.folder(release_digest)
-        environment = self._profile.manifest(release_digest).environment
-        uv = [find_uv_bin(), "--no-config", "--no-python-downloads"]
-        install = [*uv, "pip", "install", "--python", str(folder), "--only-binary", ":all:"]
-        if (release / WHEELS).is_dir():
-            install += ["--find-links", str(release / WHEELS)]
-        if not environment.index:
-            install.append("--no-index")
+        release, manifest = (
+            self._profile.folder(release_digest),
+            self._profile.manifest(release_digest),
+        )
+        environment, uv = manifest.environment, locking.uv()
+        install = [
+            *uv,
+            "pip",
+            "install",
+            "--python",
+            str(folder),
+            *locking.sources(release, manifest),
+        ]
         folder.with_suffix(".log").write_bytes(b"")
         try:
             await self._run([*uv, "venv", "--python", sys.executable, str(folder)], folder, release)
-            await self._run([*install, "--", *environment.requirements], folder, release)
+            wanted = ["--", *environment.requirements]
+            if (packages := _locked(self._profile, release_digest)) is not None:
+                (pinned := folder / "requirements.txt").write_text("\n".join(packages))
+                wanted = ["--require-hashes", "--requirements", str(pinned)]
+            await self._run([*install, *wanted], folder, release)
             await self._run(
                 [sys.executable, "-I", "-S", "-c", _COMPILE, str(folder)], folder, release
             )
@@ -110,11 +124,7 @@ class Environments:
 
     async def _run(self, argv: list[str], folder: Path, release: Path) -> None:
         # Only uv runs here, so the index's address and password reach none of a publisher's code.
-        env = {
-            key: os.environ[key] for key in os.environ if key.upper().startswith(_INDEX_SETTINGS)
-        }
-        if index := os.environ.get("PIP_INDEX_URL"):
-            env.setdefault("UV_DEFAULT_INDEX", index)
+        env = locking.index_settings()
         log_file = folder.with_suffix(".log")
         with open(os.devnull) as nothing, log_file.open("ab") as log:
             process = await self._spawner.spawn(

@@ -128,6 +128,11 @@ class SandboxGrant(Table):
     """What the operator gave besides."""
     is_off: bool = False
 
+    @property
+    def options(self) -> list[str]:
+        """All that it gives, as options of `tenure ext allow`."""
+        return ["--no-sandbox"] if self.is_off else self.given(self.asked).beyond(Permissions())
+
     def given(self, asking: Permissions) -> Permissions:
         """What a release gets. An update cannot widen it, but may narrow it."""
         return asking.within(self.asked).plus(self.added)

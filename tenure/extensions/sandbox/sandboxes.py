@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from tenure.bridge import to_host_thread
 from tenure.extensions import author
 from tenure.extensions.files import private_folder
 from tenure.extensions.sandbox import landlock, seccomp
 from tenure.extensions.sandbox.confinement import NAMESPACES, Blueprint
+from tenure.extensions.sandbox.data import data_folder
 from tenure.extensions.sandbox.layout import Layout, Mode, entries, is_inside, system_paths
 from tenure.extensions.sandbox.permissions import Permissions, addresses_of
 from tenure.kernel.errors import DependencyUnavailable, UnsupportedCapability
@@ -169,10 +170,6 @@ class Sandboxes:
             layout.guard(os.path.abspath(path), "hidden")
         for path in _keyrings():
             layout.guard(path, "hidden")
-
-
-def data_folder(home: Path, extension: str, tenant: str) -> Path:
-    return home / "extensions" / "data" / extension / quote(tenant, safe="").replace(".", "%2E")
 
 
 def gives_working_folder(cwd: str) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Hashable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 
 from tenure.extensions.broker.admission import Broker
@@ -11,7 +12,7 @@ from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run.job import Job
 from tenure.extensions.run.process import Spawner
 from tenure.extensions.run.runner import GRACE_SECONDS
-from tenure.extensions.servers.running import Launch, RunningServer
+from tenure.extensions.servers.running import CHECK_SECONDS, Launch, RunningServer
 from tenure.extensions.tools import Tool, tool_of
 from tenure.kernel.errors import RateLimited, TenureError
 from tenure.supervision.tree import SupervisionTree
@@ -26,6 +27,7 @@ class ServerPool:
         self._profile, self._broker, self._spawner, self._tree = profile, broker, spawner, tree
         self._latest: dict[Hashable, RunningServer] = {}
         self._running: set[RunningServer] = set()
+        self._refreshing: asyncio.Task[None] | None = None
 
     def has(self, key: Hashable) -> bool:
         return key in self._latest
@@ -47,10 +49,14 @@ class ServerPool:
             server.ended.add_done_callback(partial(self._forget, key, server))
             self._latest[key] = server
             self._running.add(server)
+            if not self._refreshing or self._refreshing.done():
+                self._refreshing = Context().run(asyncio.create_task, self._follow_grants())
         server.calls += 1
         return server
 
     async def close(self) -> None:
+        if self._refreshing:
+            self._refreshing.cancel()
         for server in self._running:
             server.state.cancel("its host is stopping")
         if ends := [server.ended for server in self._running]:
@@ -58,6 +64,13 @@ class ServerPool:
             for end in ends:
                 end.cancel()
             await asyncio.wait(ends)
+
+    async def _follow_grants(self) -> None:
+        """Reads the grants while any server runs, so that a revocation stops an idle one too."""
+        while self._running:
+            with suppress(TenureError):
+                await self._broker.refresh()
+            await asyncio.sleep(CHECK_SECONDS)
 
     def _make_room(self) -> list[RunningServer]:
         """At the limit, stops and returns the server that has been idle the longest."""

@@ -19,7 +19,7 @@ from tenure.ports.blobs import Blobs
 from tenure.ports.cluster import Bus, Leases
 from tenure.ports.maintenance import Maintenance
 from tenure.ports.secrets import Secrets
-from tenure.ports.store import Store, TokenStore
+from tenure.ports.store import Store
 
 STORE_FILE = "tenure.db"
 
@@ -122,7 +122,7 @@ def opened(settings: Settings, access: Access = "write") -> Iterator[Stores]:
 
 
 @contextmanager
-def store_for_tokens(settings: Settings) -> Iterator[TokenStore]:
+def store_for_tokens(settings: Settings) -> Iterator[Store]:
     """Opens the store, and sets up a new one, since a host may need a token before its start."""
     if not settings.store:
         make_home(settings.home)
