@@ -13,7 +13,7 @@ from tenure.extensions.profile import ExtensionProfile
 def unmatched_rules(home: Path) -> Iterator[str]:
     """A sentence for each. An agent's own effects are known only when it runs, so they pass."""
     policy, profile = read_policy(home), ExtensionProfile(home / "extensions")
-    names, aliases = [], {}
+    names, aliases = list[str](), dict[str, str]()
     for extension in profile.current().extensions.values():
         names.append(f"{extension.name}.describe")
         for name, command in profile.manifest(extension.digest).commands.items():
