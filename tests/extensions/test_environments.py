@@ -108,6 +108,7 @@ async def test_a_build_that_no_one_waits_for_stops_and_leaves_nothing(home, inde
 async def test_another_process_joins_a_build(home, tmp_path, index):
     (other_home := tmp_path / "other").mkdir()
     (other_home / "extensions").symlink_to(home / "extensions")
+    ext(other_home, "allow", "hello")
     with running(host_command(other_home, GREET)) as other:
         await eventually(lambda: index.builds)
         async with bench_at(home) as bench:

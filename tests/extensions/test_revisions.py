@@ -108,6 +108,8 @@ def test_a_full_disk_at_any_flush_leaves_a_whole_revision(home, tmp_path, monkey
             Installer(home).update("hello")
         if assert_whole(home) == "2":  # only the very last flush comes after publication
             break
+        monkeypatch.setattr(os, "fsync", fsync)
+        collect(home, keep=0)  # A release left in place would spare the next try some flushes.
     assert step > 3
 
 

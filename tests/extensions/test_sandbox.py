@@ -20,7 +20,7 @@ from tenure.extensions.sandbox import forwarding, landlock, sandboxes
 from tenure.host.endpoint import find_endpoint
 from tests.extensions.agents import bench_at, host_command
 from tests.extensions.conftest import Files
-from tests.extensions.support import HERE, cli, edit, ext, running, serving
+from tests.extensions.support import HERE, TENURE, cli, edit, ext, running, serving
 from tests.support.waiting import eventually
 
 PROBE = HERE / "probe"
@@ -235,16 +235,12 @@ async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):
     async with bench_at(home) as bench:
         waiting = asyncio.create_task(failure(bench, f"{writing('begun')}; time.sleep(60)"))
         await eventually((project / "begun").exists)
-        assert await works(bench_of(bench, "other"), "pass"), "it shares the placeholders"
-        assert (project / "tenure.toml").is_dir()
+        assert await bench.call("probe.change", {"statements": []}, session="other") == []
+        assert (project / "tenure.toml").is_dir(), "the first still needs this placeholder"
         (project / "draft").write_text("KEY=new")
         (project / "draft").replace(project / ".env")
         assert ".env was replaced" in await waiting
     assert not (project / "tenure.toml").exists()
-
-
-def bench_of(bench, session):
-    return type("InSession", (), {"call": partial(bench.call, session=session)})
 
 
 async def test_the_users_whole_folder_is_not_given_unasked(home, project, monkeypatch):
@@ -314,6 +310,22 @@ def test_landlock_takes_over_where_namespaces_are_forbidden(home, project):
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=True)
 
     assert json.loads(done.stdout) == ["PermissionError", None]
+
+
+def test_a_user_who_is_not_root_reaches_hosts_by_name_and_address(home, tmp_path, outside):
+    """It runs in a network of its own, where the test gives its server a name and an address."""
+    (tmp_path / "hosts").write_text("192.0.2.7 granted.test other.test\n192.0.2.8 mine.test\n")
+    ext(home, "allow", "probe", "--host", "granted.test", "--host", "192.0.2.8")
+    names = "granted.test", "192.0.2.8", "other.test", "192.0.2.7"
+    statements = [f"--statements={fetching(f'http://{name}')}" for name in names]
+    command = [sys.executable, HERE / "own_network.py", tmp_path / "hosts", outside]
+    command += ["unshare", "--map-user=1000", "--map-group=1000", *TENURE, "x", "probe", "look"]
+
+    done = subprocess.run(
+        ["unshare", "-rnm", *command, *statements], stdout=subprocess.PIPE, input=b"", check=True
+    )
+
+    assert json.loads(done.stdout) == [None, None, "URLError", "URLError"]
 
 
 async def test_with_no_sandbox_to_be_had_only_allow_lets_it_run(home, outside, monkeypatch):

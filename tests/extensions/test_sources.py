@@ -10,6 +10,7 @@ import pytest
 
 from tenure.extensions.install import catalogue, release, signing
 from tenure.extensions.install.installer import Installer
+from tenure.extensions.listing import SIGNATURE
 from tenure.kernel.errors import (
     Conflict,
     DependencyUnavailable,
@@ -213,7 +214,7 @@ def test_only_the_files_that_a_trusted_publisher_signed_are_taken(
     (folder / "main.py").chmod(0o644)
     edit(folder / "main.py", "Hello", "Gotcha")
     refused(InvalidArgument, "not the ones that were signed")
-    (folder / release.SIGNATURE).write_text("[]")
+    (folder / SIGNATURE).write_text("[]")
     refused(InvalidArgument, "damaged")
 
 

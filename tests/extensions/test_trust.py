@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from itertools import pairwise
 
 import pytest
 
@@ -215,7 +216,7 @@ def test_one_extension_is_rolled_back_and_the_change_is_told(home, folder, tmp_p
 
 def test_a_version_may_be_a_prerelease(home, folder):
     versions = ["1.1.0-2", "1.1.0-alpha", "1.1.0-rc1", "1.1.0rc2", "1.1.0-rc.10", "1.1+b7", "1.1.1"]
-    assert sorted(versions[::-1], key=version_key) == versions
+    assert all(version_key(one) < version_key(later) for one, later in pairwise(versions))
     ext(home, "update", "hello", hello(folder, "1.1.0-rc1"))
     ext(home, "update", "hello", hello(folder, "1.1.0"))
     with pytest.raises(TenureError, match="older"):

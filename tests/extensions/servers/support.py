@@ -16,7 +16,7 @@ from tenure.extensions.install import mcp_servers
 from tenure.extensions.sandbox.permissions import Permissions
 from tenure.host.attach import attach_for_tool_call
 from tests.extensions.servers import notes
-from tests.extensions.support import ext
+from tests.extensions.support import ext, grants_of
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+"
 PNG += "M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -58,7 +58,7 @@ async def server_nodes(bench):
 
 @asynccontextmanager
 async def mcp_client(home, **options):
-    tools = ToolServer(home, partial(attach_for_tool_call, home), None)
+    tools = ToolServer(home, grants_of(home), partial(attach_for_tool_call, home), None)
     async with Client(tools.server, cache=None, **options) as client:
         try:
             yield client
