@@ -43,6 +43,8 @@ class Phase:
     name: str
     progress: float | None = None
     input_ids: tuple[str, ...] = ()
+    reasoning: str = ""
+    """In the phase `reasoning`, all that the running step has emitted of it so far."""
 
 
 class TextChunk(NamedTuple):

@@ -150,7 +150,8 @@ class TurnHost:
         elif transcript.attempt > sender.attempt:
             return
         if isinstance(message, port.SetPhase):
-            transcript.phase = Phase(message.name, message.progress, transcript.input_ids)
+            ids = transcript.input_ids
+            transcript.phase = Phase(message.name, message.progress, ids, message.reasoning)
             self._hub.publish_live(key, transcript.phase)
         elif message.verb == "emit":
             transcript.emit(message.calls, message.text)

@@ -48,6 +48,7 @@ class Session(SessionMethods):
         budget: Mapping[str, float] | None = None,
         priority: int = 0,
         as_answer: bool = False,
+        client: Mapping[str, object] | None = None,
     ) -> Receipt:
         """Returns once the input is committed or rejected. It does not wait for the turn.
 
@@ -55,6 +56,7 @@ class Session(SessionMethods):
         `queue`, `reject`, `interrupt` or `coalesce`. Among a tenant's sessions that wait for a slot
         or a limit, a higher `priority` goes first. With `as_answer`, the input answers the turn's
         text question for the user if one is open, and then shares that turn's result.
+        `client` has the `tools` that a front end can run, and the `state` keys that it sets.
         """
         amounts = cast("c.Amounts | None", budget)
         send = c.Send(
@@ -66,6 +68,7 @@ class Session(SessionMethods):
             amounts,
             priority,
             as_answer,
+            client,
             self._create,
         )
         receipt: Receipt = await self._service.command(self.id, send)

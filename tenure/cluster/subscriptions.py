@@ -107,7 +107,9 @@ class RemoteSubscriptions:
 
     def _emitted(self, key: SessionKey, update: TextChunk | Phase) -> None:
         if key in self._watchers:
-            item = ["phase" if isinstance(update, Phase) else "text", key, update]
+            item: Json = ["text", key, update]
+            if isinstance(update, Phase):  # An older release knows no `reasoning`.
+                item = ["phase", key, {k: v for k, v in vars(update).items() if v != ""}]
             self._scheduler.soon(lambda: self._tell(self._watchers.get(key, ()), item))
 
     def _tell(self, hosts: Iterable[str], item: Json) -> None:

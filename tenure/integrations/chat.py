@@ -8,12 +8,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from pydantic_core import to_json
-
 from tenure.actors.transcript import Delta
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.integrations.content import caption_of
+from tenure.integrations.content import as_text, caption_of
 from tenure.kernel import events as e
 from tenure.kernel.errors import ERROR_BY_CODE
 from tenure.kernel.events import Event, Json, Payload
@@ -120,7 +118,7 @@ def is_for_next_message(pending: Pending) -> bool:
 def worded(question: Json, misfit: str | None, schema: Payload | None = None) -> str:
     """A question as a message: why it is asked again, what it asks, and how to answer it."""
     hint = None if schema is None else answers.hint(schema)
-    return "\n\n".join(filter(None, (misfit, _as_text(question), hint)))
+    return "\n\n".join(filter(None, (misfit, as_text(question), hint)))
 
 
 async def follow(
@@ -188,7 +186,7 @@ class _Follower:
                 if not self._shown.startswith(text):  # Else a replay is still catching up.
                     await self._show(text)
         result = await session.result(input_id)
-        if (output := _as_text(result.output)) not in text:
+        if (output := as_text(result.output)) not in text:
             text = f"{text}\n\n{output}" if text else output
         if text and not self._shown.endswith(text):
             await self._show(text)
@@ -230,10 +228,4 @@ def _text_question_in(event: Event) -> Payload | None:
 
 
 def _reply(ended: Payload) -> str:
-    return ended.get("said") or _as_text(ended.get("output"))
-
-
-def _as_text(output: Json) -> str:
-    if output is None or isinstance(output, str):
-        return output or ""
-    return to_json(output, indent=2).decode()
+    return ended.get("said") or as_text(ended.get("output"))

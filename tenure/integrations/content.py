@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypeAlias
 
+from pydantic_core import to_json
+
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import text_of
@@ -42,6 +44,13 @@ def caption_of(inputs: list[Json]) -> str:
         part if isinstance(part, str) else f"[{part.name or part.url or part.media_type}]"
         for part in content
     )
+
+
+def as_text(output: Json) -> str:
+    """An output or a result as text: as it is, or else as JSON."""
+    if output is None or isinstance(output, str):
+        return output or ""
+    return to_json(output, indent=2).decode()
 
 
 def encodings_of(content: Json) -> Iterator[str]:

@@ -13,7 +13,7 @@ from functools import partial
 from tenure import logs
 from tenure.integrations import installed, outages, tokens
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
-from tenure.integrations.content import Content, content_of
+from tenure.integrations.content import Content, as_text, content_of
 from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History, read_turns
@@ -253,6 +253,12 @@ class Conversation:
             self.turn.emit(_GAP * self._needs_gap + text)
             self._needs_gap = False
 
+    def reason(self, text: str) -> None:
+        """Streams a model's reasoning."""
+        call = self.turn._attempt.frame().call
+        if text and not self.is_nested and call and call.spec.kind == STEP:
+            self.turn.emit(text, reasoning=True)
+
     def say_whole(self, text: str) -> None:
         """Emits an answer that was held back. Call it outside any step."""
         if text and not self.is_nested:
@@ -379,14 +385,20 @@ class Conversation:
         return await self.turn.step("installed tools", listing)
 
     async def installed_tool(self, tool: Json, id: str, arguments: Json) -> Content:
-        """Calls an extension's command. An error becomes text for the model."""
+        """Calls an extension's command, or a client's tool. An error becomes text for the model."""
         self._end_paragraph()
+        command = tool.get("command")
         try:
-            key = CallKey(self._prefix + id)
-            result = await self.turn.tool(tool["command"], arguments, key=key, whole=True)
-        except TenureError as error:
+            if command:
+                key = CallKey(self._prefix + id)
+                result = await self.turn.tool(command, arguments, key=key, whole=True)
+            else:
+                result = await self.turn.client_tool(tool["name"], arguments)
+        except (TenureError, RuntimeError) as error:
+            if command and not isinstance(error, TenureError):
+                raise
             return f"It failed: {error}"
-        return installed.result_content(result)
+        return installed.result_content(result) if command else as_text(result)
 
 
 def refusal(decision: Decision) -> str:

@@ -42,6 +42,7 @@ class StateKeeper:
         self._patch: list[Json] = next((each for each in patches if each is not None), [])
         if self._patch:
             turn.state = _users_own(patched(self._attempt.spec.data, self._patch))
+            self._attempt.write_client_state()
 
     @asynccontextmanager
     async def around(self) -> AsyncIterator[None]:

@@ -28,6 +28,7 @@ PRIORITY_MAX = 100
 
 # The type of a field says how it is checked. `values.validation` has the check for each.
 Amounts: TypeAlias = dict[str, int | float]
+ClientData: TypeAlias = Annotated[Json, "what a front end sends with a message"]
 Metadata: TypeAlias = Annotated[Json, "metadata"]
 PolicyName: TypeAlias = Annotated[str, "a Policy, or steer"]
 Priority: TypeAlias = Annotated[int, "from -PRIORITY_MAX to PRIORITY_MAX"]
@@ -62,6 +63,7 @@ class Send(CallerCommand, frozen=True):
     budget: Amounts | None = None
     priority: Priority = 0
     as_answer: bool = False
+    client: ClientData = None
     create: Create = Create()
 
 

@@ -204,7 +204,7 @@ class InputAdmitted(EventData):
 
     `senders` are the subjects behind it, but for the home's owner. A sub-agent's input names its
     parent's call in `for_call`, and is `suspect` if the parent's log was truncated. A tick names
-    its `schedule`.
+    its `schedule`. `client` is what a front end sent with it.
     """
 
     TYPE = "session.input.admitted"
@@ -223,6 +223,7 @@ class InputAdmitted(EventData):
     priority: int = 0
     receipt: StoredReceipt = field(default_factory=lambda: StoredReceipt("queued"))
     schedule: str | None = None
+    client: Payload | None = None
 
 
 class InputDue(EventData):
@@ -554,7 +555,7 @@ class CallSpec(CallEvent, eq=False):
     key: Json = UNSET
     """The key that the agent gave it."""
     arguments: Json = UNSET
-    """An effect's arguments, cut short if they are large."""
+    """The arguments of an effect or of a model's tool call, cut short if they are large."""
     idempotent: bool | None = None
     """The effect is safe to run again."""
     reconcilable: bool | None = None
@@ -638,6 +639,8 @@ class CallOutcome(CallSpec, kw_only=True):
     """The fields of models in the result that were left at their defaults."""
     echo: list[Json] | None = None
     """Where in the result the text is that the step emitted."""
+    reasoning: str | list[Json] | None = None
+    """The reasoning that the step emitted, or where in the result it is."""
     input_ids: list[str] | None = None
     """The inputs that a steering read took."""
     signal: Payload | None = None

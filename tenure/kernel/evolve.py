@@ -268,6 +268,7 @@ def _promoted(session: SessionState, event: Event, data: e.InputPromoted) -> Non
         turn.heard.append(input.seq)
         if not data.steering:
             turn.contents.append(admitted.content)
+            turn.client = admitted.client or turn.client
 
 
 def _note_sender(session: SessionState, subject: str) -> None:
@@ -337,7 +338,7 @@ def _open_turn(session: SessionState, first: Input, number: int, now: float) -> 
         turn.scope, turn.contents, turn.heard = failed.scope, failed.contents, failed.heard[:]
         turn.budget, turn.suspect, turn.nonce = failed.budget, failed.suspect, failed.nonce
         turn.first_started_at = failed.first_started_at or failed.started_at
-        turn.patches = failed.patches
+        turn.patches, turn.client = failed.patches, failed.client
         turn.began_with = failed.began_with
         record.inherit(session, turn, failed)
     elif failed:

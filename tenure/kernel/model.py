@@ -209,6 +209,8 @@ class TurnRecord(Struct):
     """The versions that have left its recorded path."""
     held: str | None = None
     """While it is held, how the last of those differed."""
+    client: Payload | None = None
+    """What a front end sent with the input that began it."""
     patches: dict[str, bool] = {}
     """What `turn.patched` has given, by name."""
 

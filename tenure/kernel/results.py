@@ -15,6 +15,8 @@ Audience: TypeAlias = Literal["staff", "user"]
 """Whom a question is put to. Staff may also answer what is put to the user."""
 STAFF: Final = "staff"
 USER: Final = "user"
+CLIENT_TOOL: Final = "client tool"
+"""The name of a question that asks the user's front end to run one of its tools."""
 
 WAITERS_LISTED = 100
 Missed: TypeAlias = Literal["latest", "all", "skip"]

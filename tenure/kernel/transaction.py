@@ -58,6 +58,7 @@ class AttemptSpec(Struct, frozen=True):
     rewound: TurnRanges
     undone: TurnRanges
     kept_effects: list[Payload]
+    client: Payload | None
     began_on: str | None
     """The version of the app that began the turn."""
     adopted_by: str | None

@@ -154,6 +154,7 @@ async def send(
     budget: c.Amounts | None = None,
     priority: int = 0,
     as_answer: bool = False,
+    client: Json = None,
     agent: str | None = None,
     metadata: Json = None,
     session_budget: c.Amounts | None = None,
@@ -163,9 +164,11 @@ async def send(
         call.grant.require_staff_to_choose("budget")
     if priority:
         call.grant.require_staff_to_choose("priority")
+    if client is not None:  # It can write any key of the state.
+        call.grant.require_staff_to_choose("client")
     create = call.grant.creation(c.Create(agent, metadata, session_budget))
     command = c.Send(
-        content, input_id, policy, coalesce_key, delay, budget, priority, as_answer, create
+        content, input_id, policy, coalesce_key, delay, budget, priority, as_answer, client, create
     )
     receipt: Receipt = await call.service.command(session_id, command, call.request)
     return receipt

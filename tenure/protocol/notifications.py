@@ -59,6 +59,7 @@ class _Phase:
     name: str
     progress: float | None
     input_ids: tuple[str, ...]
+    reasoning: str = ""
 
 
 @dataclass(slots=True)
@@ -96,7 +97,7 @@ def _to_send(session_id: str, item: Notification) -> Iterator[tuple[Notification
     if isinstance(item, Delta):
         yield DELTA, _Delta(session_id, item.text, item.discard, item.input_ids)
     elif isinstance(item, Phase):
-        yield PHASE, _Phase(session_id, item.name, item.progress, item.input_ids)
+        yield PHASE, _Phase(session_id, item.name, item.progress, item.input_ids, item.reasoning)
     else:
         yield EVENT, Envelope.of(item)
         if item.type == e.ApprovalRequested.TYPE:
@@ -113,7 +114,7 @@ def parse_notification(name: str, params: Json) -> Notification | None:
         return Delta(delta.text, delta.discard, delta.input_ids)
     if name == PHASE.name:
         phase = PHASE.load(params)
-        return Phase(phase.name, phase.progress, phase.input_ids)
+        return Phase(phase.name, phase.progress, phase.input_ids, phase.reasoning)
     return None
 
 

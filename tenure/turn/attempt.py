@@ -192,6 +192,8 @@ class Attempt(BaseAttempt):
             self._cancel_in_order(**spec.cancelled)
         try:
             agent = self.env.agents[spec.agent]
+            if spec.client:
+                self.write_client_state()
             with self.env.observe("turn", spec.agent, spec):
                 output = await self.invoke(agent, (turn,), self.threads)
             self.in_agent = False
@@ -365,6 +367,11 @@ class Attempt(BaseAttempt):
 
             self.state = TurnState(self.spec.data, partial(_writer, self.channel))
         return self.state
+
+    def write_client_state(self) -> None:
+        """Sets the keys of the state that a front end sent with the input."""
+        if written := (self.spec.client or {}).get("state"):
+            self.open_state().mapping.update(written)
 
     def apply_edits(self, frame: Frame, call: Call) -> None:
         pending = frame.ids.writers.pop(call.id, None) if frame.ids else None

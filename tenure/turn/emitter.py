@@ -7,7 +7,7 @@ from operator import getitem
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
-from tenure.kernel.model import Call
+from tenure.kernel.model import STEP, Call
 from tenure.kernel.transaction import AttemptSpec
 from tenure.turn.channel import AttemptChannel
 from tenure.turn.frames import BaseCall, Frame
@@ -15,6 +15,14 @@ from tenure.turn.port import EditText, SetPhase
 from tenure.values.data import append_text, parts_of
 
 TEXT_MAX = 32 * 1024 * 1024
+REASONING_MAX = 256 * 1024
+
+
+class _Reasoning:
+    """A step's reasoning, and how much of it listeners have."""
+
+    def __init__(self) -> None:
+        self.text, self.told = "", 0
 
 
 class Emitter:
@@ -25,6 +33,8 @@ class Emitter:
         self.in_use = spec.resumed
         """Listeners may have text of this turn."""
         self._size = 0
+        self._reasoning: _Reasoning | None = None
+        """That of which listeners lack the end."""
 
     def begin(self) -> None:
         if self.in_use:
@@ -37,8 +47,27 @@ class Emitter:
             raise InvalidArgument(
                 f"A turn may emit at most {TEXT_MAX:,} characters.", "Emit less, or end the turn."
             )
+        if self._reasoning:
+            self._tell(self._reasoning)
         self._said(frame, text)
         self._send(EditText("emit", self._input_ids, frame.path, text))
+
+    def reason(self, frame: Frame, text: str) -> None:
+        """A phase holds all the reasoning so far, so long reasoning is sent in larger pieces."""
+        if not (frame.call and frame.call.spec.kind == STEP):
+            raise InvalidArgument(
+                "Reasoning is stored with a step's result, and no step is running here.",
+                "Emit it inside the step that asks the model.",
+            )
+        if not frame.over:
+            own = self._reasoning = frame.reasoning = frame.reasoning or _Reasoning()
+            own.text += text[: REASONING_MAX - len(own.text)]
+            if len(own.text) - own.told > own.told // 64:
+                self._tell(own)
+
+    def _tell(self, reasoning: _Reasoning) -> None:
+        self._reasoning, reasoning.told = None, len(reasoning.text)
+        self._send(SetPhase(self._input_ids, "reasoning", None, reasoning.text))
 
     def phase(self, name: str, progress: float | None) -> None:
         self._send(SetPhase(self._input_ids, name, progress))
@@ -67,8 +96,13 @@ class Emitter:
     def echo(self, frame: Frame, value: Json) -> Payload:
         """Notes where in a step's result the text that it emitted is, if it is there."""
         said = "".join(frame.said or ())
-        paths = (path for path, part in parts_of(value) if part == said) if said else iter(())
-        return next(({"echo": list(path)} for path in paths), {})
+        path = _place_of(said, value) if said else None
+        return {} if path is None else {"echo": path}
+
+    def reasoning(self, frame: Frame, value: Json) -> Payload:
+        """A step's reasoning for its record, which does not repeat what its result holds."""
+        text, self._reasoning = frame.reasoning.text, None
+        return {"reasoning": _place_of(text, value) or text}
 
     def _said(self, frame: Frame, text: str) -> None:
         self.in_use = True
@@ -77,3 +111,7 @@ class Emitter:
             frame.said = frame.said or []
             append_text(frame.said, text)
             frame = frame.call.parent
+
+
+def _place_of(text: str, value: Json) -> list[Json] | None:
+    return next((list(path) for path, part in parts_of(value) if part == text), None)

@@ -54,6 +54,8 @@ class Frame(Struct, eq=False):
     open_calls: int = 0
     ids: CallIds | None = None
     said: list[str] | None = None
+    reasoning: Any = None
+    """What it has emitted as reasoning, as the emitter keeps it."""
     _branches: dict[object, Branch] | None = None
     _spawning: Branch | None = None
 

@@ -89,6 +89,7 @@ class SetPhase(NamedTuple):
     input_ids: tuple[str, ...]
     name: str
     progress: float | None
+    reasoning: str = ""
 
 
 class UseLimit(NamedTuple):

@@ -120,12 +120,16 @@ class Turn:
         """A new UUID. A replay gets the same."""
         return UUID(bytes=varying.draw(self._attempt), version=4)
 
-    def emit(self, delta: str) -> None:
-        """Streams text to live listeners. Only `keep_text` stores it. Any thread may call this."""
+    def emit(self, delta: str, *, reasoning: bool = False) -> None:
+        """Streams text to live listeners. Only `keep_text` stores it. Any thread may call this.
+
+        A model's `reasoning` is kept apart from the text, and is stored with the running step.
+        """
         if not isinstance(delta, str):
             raise InvalidArgument(f"A delta is text, not {type(delta).__name__}.", "Emit a str.")
         if delta and not self._attempt.stopping:
-            self._attempt.emitter.emit(self._attempt.frame(), clean_text(delta))
+            emit = self._attempt.emitter.reason if reasoning else self._attempt.emitter.emit
+            emit(self._attempt.frame(), clean_text(delta))
 
     def keep_text(self) -> None:
         """If this turn is cancelled, what it has emitted is stored, as `PastTurn.said`."""
@@ -425,6 +429,27 @@ class Turn:
     def tools(self) -> list[ToolInfo]:
         """The installed commands that this turn may call, as they are now. It is not recorded."""
         return list(self._toolbox().offered_to(self))
+
+    @property
+    def client_tools(self) -> list[Json]:
+        """The `name`, `description` and `parameters` of each tool that the front end offers."""
+        return list(copy_of((self._spec.client or {}).get("tools", [])))
+
+    async def client_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Json] | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Json:
+        """Has the user's front end run one of its tools, and gives what the front end answers.
+
+        It raises `RuntimeError` if the tool fails, and `TimeoutError` after `timeout`.
+        """
+        from tenure.turn.calls import questions
+
+        name, timeout = checks.name(name, "A tool's name"), checks.amount(timeout, "timeout")
+        return await questions.call_client(self._attempt, name, arguments or {}, timeout)
 
     def _toolbox(self) -> ToolProvider:
         if self._open_toolbox is None:

@@ -5,6 +5,7 @@ The type of each field of a command says how it is checked, so few new commands 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache, partial
@@ -31,6 +32,7 @@ TITLE_MAX = 1024
 FILTER_KEYS_MAX = 64
 TICK_BYTES_MAX = 64 * 1024
 GIVEN_BYTES_MAX = 1024 * 1024
+CLIENT_TOOLS_MAX = 128
 
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
@@ -108,6 +110,39 @@ def _title(value: object, what: str) -> str:
     return title
 
 
+def _client(value: object, what: str) -> Json:
+    client = to_data(value, what, limit=GIVEN_BYTES_MAX)
+    kinds = {"message_id": str, "state": dict, "tools": list}
+    if not (
+        isinstance(client, dict)
+        and all(isinstance(each, kinds.get(key, ())) for key, each in client.items())
+    ):
+        raise InvalidArgument(
+            f"{what} cannot be {value!r:.80}.",
+            'Pass a mapping with any of "tools" (a list), "state" (a mapping) and "message_id".',
+        )
+    tools = client.get("tools", [])
+    names = {_tool_name(tool) for tool in tools}
+    if not len(names) == len(tools) <= CLIENT_TOOLS_MAX:
+        raise InvalidArgument(
+            f"A client may offer up to {CLIENT_TOOLS_MAX} tools, each with a name of its own.",
+            "Offer fewer, or rename them.",
+        )
+    return client
+
+
+def _tool_name(tool: Json) -> str:
+    match tool:
+        case {"name": str(name), "description": str(), "parameters": {"type": "object"}}:
+            if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) and len(tool) == 3:
+                return name
+    raise InvalidArgument(
+        f"A client's tool cannot be {tool!r:.80}.",
+        "Give it a name of up to 64 letters, digits, _ and -, a description, and as its "
+        "parameters the JSON Schema of an object.",
+    )
+
+
 def checked_query(query: SessionQuery) -> SessionQuery:
     """The query of a listing as plain data. Blank text and empty metadata filter nothing out."""
     state, outcome, metadata, text = query.state, query.outcome, query.metadata, query.text
@@ -156,6 +191,7 @@ _CHECKS: dict[object, _Check] = {
     bool: _flag,
     Json: to_data,
     c.Amounts: partial(_not_none, checks.amounts),
+    c.ClientData: _client,
     c.Create: lambda create, what: checked(create),
     c.GivenValue: partial(to_data, mode="typed", limit=GIVEN_BYTES_MAX),
     c.Metadata: partial(to_data, limit=METADATA_BYTES_MAX),

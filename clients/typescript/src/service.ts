@@ -16,6 +16,8 @@ export interface Phase {
   name: string;
   progress: number | null;
   inputIds: string[];
+  /** In the phase `reasoning`, all of it so far. */
+  reasoning?: string;
 }
 
 export class Service {
@@ -123,8 +125,8 @@ export class Service {
       if (method === "delta") {
         yield* some(text.receive(params.text, params.discard, params.inputIds));
       } else if (method === "agent.phase") {
-        const { name, progress, inputIds } = params;
-        yield { kind: "phase", name, progress, inputIds };
+        const { name, progress, inputIds, reasoning } = params;
+        yield { kind: "phase", name, progress, inputIds, ...(reasoning ? { reasoning } : {}) };
       } else if (method === "event") {
         const { subscription: _, ...event } = params;
         position.fromSeq = event.seq;

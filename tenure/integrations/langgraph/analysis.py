@@ -150,6 +150,14 @@ def check(
         options.check_tools(found.tools)
 
 
+def tool_names(*parts: object) -> set[str]:
+    """The names of the tools that can be found in these graphs and tools."""
+    found = _Inventory()
+    for each in parts:
+        found.add(each)
+    return found.tools
+
+
 def _own_nodes(graph: Graph) -> Iterator[str]:
     for name, node in graph.nodes.items():
         if isinstance(node.bound, CompiledStateGraph):

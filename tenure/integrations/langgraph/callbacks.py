@@ -76,7 +76,12 @@ class _Watcher(BaseCallbackHandler):
             call = piece["id"] if piece["index"] is None else piece["index"]
             request.arguments.setdefault(call, []).append(piece["args"] or "")
         speaker, text = request.running.speaker, chunk.text if chunk else token
-        if self.streams and speaker and text and TAG_NOSTREAM not in (about.get("tags") or ()):
+        if not (self.streams and speaker) or TAG_NOSTREAM in (about.get("tags") or ()):
+            return
+        for block in getattr(getattr(chunk, "message", None), "content_blocks", ()):
+            if block["type"] == "reasoning":
+                speaker.reason(block.get("reasoning", ""))
+        if text:
             running: _CallRun | None = request.running
             while running:
                 running.spoke, running = not speaker.is_nested, running.outer

@@ -89,6 +89,10 @@ def durable(
             if callable(graph):
                 tools = list(map(_InstalledTool.of, await conversation.installed_tools(patterns)))
                 check(made := graph(list(tools)), uses=[*uses, *tools])
+                if turn.client_tools:
+                    taken = analysis.tool_names(made, *uses, *tools)
+                    offered = (each for each in turn.client_tools if each["name"] not in taken)
+                    made = graph([*tools, *map(_InstalledTool.of, offered)])
                 dialect.follow(made)
             else:
                 made = graph

@@ -283,7 +283,7 @@ def hints_of(tool: BaseTool) -> Hints:
 
 
 class _InstalledTool(BaseTool):
-    """A command of an extension. `Turn.tool` records its calls."""
+    """A command of an extension, or a front end's tool. The turn records its calls."""
 
     command: Json
 

@@ -57,6 +57,7 @@ def durable(
                 run.installed = list(
                     map(tools.offered, await conversation.installed_tools(patterns))
                 )
+            run.client_tools = list(map(tools.offered, turn.client_tools))
             stays = start_from_top or not agent.handoffs
             start = agent if stays else await handoffs.last_agent(turn, agent)
             with conversation.entered():

@@ -105,4 +105,12 @@ class _Recording(sdk.Agent[Any]):
         offered = [*run.tools, *run.installed]
         if run.check_marks and original_of(twin) is run.top:
             run.check_marks(offered)
+        if run.client_tools:
+            taken = {*(tool.name for tool in offered), *map(_handoff_name, self.handoffs)}
+            offered += (tool for tool in run.client_tools if tool.name not in taken)
         return offered
+
+
+def _handoff_name(handoff: Any) -> str:
+    is_agent = isinstance(handoff, sdk.Agent)
+    return sdk.Handoff.default_tool_name(handoff) if is_agent else str(handoff.tool_name)

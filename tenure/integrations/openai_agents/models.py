@@ -25,6 +25,7 @@ from tenure.integrations.openai_agents.run import current
 from tenure.kernel.events import Amounts, Json
 
 _OPTIONAL = ("request_id", "raw_usage", "checkpoint_reason", "end_turn")
+_REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _PASSING_ERRORS = (None, "server_error", "rate_limit_exceeded", "server_is_overloaded", "slow_down")
 
 
@@ -153,6 +154,8 @@ async def _listen(events: Any, keeps_raw: bool) -> Json:
                 if not run.holds_text:
                     conversation.say(unsaid)
                     unsaid = ""
+            elif event.type in _REASONING and not run.holds_text:
+                conversation.reason(event.delta)
             elif event.type == "response.output_item.done":
                 items.append(event.item)
             elif event.type in ("response.completed", "response.incomplete"):

@@ -30,6 +30,7 @@ class _Run:
     check_marks: Callable[[list[sdk.Tool]], None] | None = None
     """Refuses a misspelt mark, once `top` has listed its tools."""
     installed: list[sdk.Tool] = field(default_factory=list)
+    client_tools: list[sdk.Tool] = field(default_factory=list)
 
     copies: dict[int, tuple[object, Any]] = field(default_factory=dict)
     """By the id of each agent and tool: itself, which keeps the id taken, and its copy."""

@@ -73,7 +73,7 @@ def recorded(tool: sdk.Tool, workspace: _Workspace | None = None) -> sdk.Tool:
 
 
 def offered(tool: Json) -> sdk.FunctionTool:
-    """An installed command, which `Turn.tool` records."""
+    """An installed command or a front end's tool, whose calls the turn records."""
 
     async def call(context: Any, arguments: str) -> Any:
         id = context.tool_call_id

@@ -101,6 +101,11 @@ async def emit(ctx: ai.RunContext[Any], events: AsyncIterable[ai.AgentStreamEven
                 | ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
             ) if conversation:
                 conversation.say(text)
+            case (
+                ai.PartStartEvent(part=ai.ThinkingPart(content=text))
+                | ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text)))
+            ) if conversation:
+                conversation.reason(text)
 
 
 def check_finished(streamed: StreamedResponse, response: ai.ModelResponse) -> None:

@@ -15,9 +15,16 @@ from tenure.integrations.context import setting
 from tenure.integrations.conversation import Conversation
 from tenure.integrations.installed import patterns_of
 from tenure.integrations.options import Options, check_keywords, made_by
-from tenure.integrations.pydantic_ai import checks, idle, messages, renames, subagents, usage
+from tenure.integrations.pydantic_ai import (
+    checks,
+    idle,
+    messages,
+    offered,
+    renames,
+    subagents,
+    usage,
+)
 from tenure.integrations.pydantic_ai.capability import TenureDurability, with_durability
-from tenure.kernel.events import Json
 from tenure.turn.turn import Turn
 
 _SUMMARIZE = "Sum up this conversation. Keep every fact that is needed to go on with it."
@@ -58,7 +65,7 @@ def durable(
     async def answer(turn: Turn) -> Any:
         with subagents.recorded():
             conversation = await Conversation.open(turn, options, messages.DIALECT)
-        installed = [await _installed(conversation, patterns)] if patterns else []
+        installed = [await offered.installed(conversation, patterns)] if patterns else []
         with conversation.entered(), renames.following(conversation, name, stream=stream):
             used = ai.RunUsage()
             if options.summarize and options.max_history_tokens is not None:
@@ -72,7 +79,7 @@ def durable(
                     deps=own_deps,
                     usage=used,
                     toolsets=[*toolsets, *installed],
-                    capabilities=capabilities,
+                    capabilities=[*capabilities, *offered.by_client(conversation)],
                     **keywords,
                 )
             await messages.note(conversation, result.all_messages())
@@ -85,17 +92,3 @@ async def _summarize(summarizer: AbstractAgent[Any, Any] | Model[Any], text: str
     if isinstance(summarizer, Model):
         summarizer = ai.Agent(summarizer, name="summarizer", instructions=_SUMMARIZE)
     return (await summarizer.run(text)).output
-
-
-async def _installed(conversation: Conversation, patterns: list[str]) -> ai.AbstractToolset[Any]:
-    def offered(tool: Json) -> ai.Tool[Any]:
-        async def call(ctx: ai.RunContext[Any], /, **arguments: Json) -> Any:
-            content = await conversation.installed_tool(tool, str(ctx.tool_call_id), arguments)
-            return messages.prompt_of(content)
-
-        about = tool["name"], tool["description"], tool["parameters"]
-        made = ai.Tool[Any].from_schema(call, *about, takes_ctx=True)
-        made.durable, made.function_schema.return_schema = False, tool.get("output", {})
-        return made
-
-    return ai.FunctionToolset(list(map(offered, await conversation.installed_tools(patterns))))

@@ -44,7 +44,7 @@ def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt
         input.due = tx.now + command.delay
     if command.budget:
         input.budget = command.budget
-    input.priority = command.priority
+    input.priority, input.client = command.priority, command.client
     if tx.origin.subject != LOCAL:
         input.senders = [tx.origin.subject]
     elif senders:

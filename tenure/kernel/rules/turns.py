@@ -161,6 +161,7 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         session.rewound,
         session.undone,
         session.kept_effects,
+        turn.client,
         turn.app_version,
         turn.adopted_by,
         turn.patches.copy(),

@@ -26,6 +26,7 @@ from tenure.turn.replay.identity import (
     Ambiguous,
     CallKey,
     arguments_of,
+    as_shown,
     check_placed,
     identified_by,
 )
@@ -37,7 +38,6 @@ from tenure.values.returns import Returns, returns_of
 if TYPE_CHECKING:
     from tenure.turn.calls.limits import Share
 
-ARGUMENTS_SHOWN_MAX = 16 * 1024
 RECONCILE_TIMEOUT = 60.0
 _TIME_TO_UNWIND = 1.0
 _OVERLAPPED = (
@@ -102,8 +102,7 @@ async def effect(attempt: Attempt, wanted: Effect) -> Any:
 
 def _describe(spec: CallSpec, wanted: Effect, arguments: Json, returns: Returns) -> None:
     """Fills in what a person, or a host without the agent's code, must know of the effect."""
-    shown = repr(arguments)
-    spec.arguments = arguments if len(shown) <= ARGUMENTS_SHOWN_MAX else f"{shown[:2000]} …"
+    spec.arguments = as_shown(arguments)
     spec.idempotent, spec.reconcilable = bool(wanted.idempotent), wanted.reconcile is not None
     spec.returns, spec.cost = returns.shape, wanted.cost or None
 

@@ -8,11 +8,11 @@ from typing import Any
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import QUESTION
-from tenure.kernel.results import USER, Audience
+from tenure.kernel.results import CLIENT_TOOL, USER, Audience
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls import waits
 from tenure.turn.calls.open_call import OpenCall
-from tenure.values.data import to_data
+from tenure.values.data import copy_of, to_data
 from tenure.values.returns import ANYTHING
 
 
@@ -48,3 +48,15 @@ async def ask(
             misfit = refusal.message
         if record.spec.due is not None:
             timeout = max(0.0, record.spec.due - record.at)
+
+
+async def call_client(
+    attempt: Attempt, name: str, arguments: object, timeout: float | None
+) -> Json:
+    """A call of a front end's tool is a question for the user, which their front end answers."""
+    asked = {"name": name, "arguments": arguments}
+    schema = {"type": "object", "properties": {"result": {}, "error": {"type": "string"}}}
+    answer = await ask(attempt, asked, schema, copy_of, timeout, USER, CLIENT_TOOL)
+    if "error" in answer:
+        raise RuntimeError(f"The client's tool {name!r} failed: {answer['error']}")
+    return answer.get("result")

@@ -21,7 +21,7 @@ from tenure.turn.calls import tries
 from tenure.turn.calls.open_call import OpenCall
 from tenure.turn.frames import Frame, current
 from tenure.turn.replay.causes import causes_of
-from tenure.turn.replay.identity import arguments_of, identified_by
+from tenure.turn.replay.identity import CallKey, arguments_of, as_shown, identified_by
 from tenure.turn.replay.lookalikes import fingerprint
 from tenure.values import exceptions
 from tenure.values.data import identity_of
@@ -60,6 +60,8 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
     with OpenCall(attempt, STEP, wanted.name, identity, given) as call:
         if key is not None:
             call.spec.key = identity["key"]
+            if isinstance(key, CallKey):
+                call.spec.arguments = as_shown(arguments_of(fn, args))
         if attempt.delivery.replay:
             call.allow_for_added_fields(identified_by(fn, args, key))
         await call.claim()
@@ -211,6 +213,8 @@ def _outcome(
             outcome = returns.outcome(value, f"The result of step {frame.call.name!r}")
             if frame.said:
                 outcome |= attempt.emitter.echo(frame, outcome["value"])
+            if frame.reasoning:
+                outcome |= attempt.emitter.reasoning(frame, outcome["value"])
             return outcome | edits if edits else outcome
     except (InvalidArgument, Conflict) as refusal:
         error = error or refusal

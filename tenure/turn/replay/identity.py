@@ -13,6 +13,8 @@ from tenure.turn.frames import UNKNOWN, BaseCall, CallIds
 from tenure.turn.replay.lookalikes import is_opaque
 from tenure.values.data import identity_of
 
+ARGUMENTS_SHOWN_MAX = 16 * 1024
+
 
 class CallKey(str):
     """A key that names a call across replays, but does not say whether two calls are the same.
@@ -161,3 +163,9 @@ def _position(task: str) -> list[int]:
 
 def _inside(outer: str, inner: str) -> bool:
     return inner.startswith((f"{outer}/", f"{outer}!"))
+
+
+def as_shown(arguments: Json) -> Json:
+    """Arguments as a call's record has them: cut short if they are large."""
+    shown = repr(arguments)
+    return arguments if len(shown) <= ARGUMENTS_SHOWN_MAX else f"{shown[:2000]} …"
