@@ -13,6 +13,7 @@ from tenure.cluster import wire
 from tenure.cluster.channel import GAP, ReliableChannel
 from tenure.cluster.membership import Membership
 from tenure.cluster.subscriptions import RemoteSubscriptions
+from tenure.kernel.commands import OutboxMessage
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json, SessionKey
 from tenure.ports.runtime import Done, Scheduler
@@ -180,7 +181,7 @@ def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) 
     answers: dict[int, Json] = {}
 
     def answered(index: int, public: bool, value: Any, error: BaseException | None) -> None:
-        """Only a caller's command has a reply that is data. The kernel's own may be its state."""
+        """Replies to callers and to an outbox are data. The kernel's own may be its state."""
         answers[index] = wire.pack_answer(value if public else None, error)
         if len(answers) == len(asks):
             answer([answers[each] for each in range(len(asks))])
@@ -191,4 +192,5 @@ def _serve_asks(ingress: Ingress, key: SessionKey, asks: Json, answer: _Answer) 
         except UnsupportedCapability as refusal:
             answered(index, False, None, refusal)
         else:
-            ingress.call(key, ask, partial(answered, index, ask.from_caller))
+            public = ask.from_caller or isinstance(ask.command, OutboxMessage)
+            ingress.call(key, ask, partial(answered, index, public))

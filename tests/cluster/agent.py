@@ -24,6 +24,10 @@ async def agent(turn):
         await turn.step("call", _write_and_wait, what, "gate", limit="api")
     elif verb == "ask":
         await turn.approve("go on")
+    elif verb == "tell":
+        for number in range(16):
+            await turn.signal(f"to-{number}", "hello")
+            await turn.send(f"to-{number}", f"say {what}", input_id="m")
     elif verb == "work":
         await turn.step("think", asyncio.sleep, 0.02)
         await turn.effect("write", _write_slowly, what)

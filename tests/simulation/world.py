@@ -163,7 +163,9 @@ class World:
         for task in self._unanswered():
             violations.append(Violation("all work ends", "", f"A call hangs in {_where(task)}."))
         # The agent's own tasks raise as scripted, and a kill may come before it hears of that.
-        failed = [t for t in self.timeline.failures() if not _is_the_agents(t)]
+        failed = [
+            t for t in self.timeline.failures() if not (_is_the_agents(t) or _is_a_callers(t))
+        ]
         for error in self.timeline.errors + [task.exception() for task in failed]:
             text = error if isinstance(error, str) else "".join(traceback.format_exception(error))
             violations.append(Violation("nothing crashes by itself", "", text))
@@ -265,6 +267,12 @@ class World:
 
 def _ready(host):
     return bool(host and host.runtime and not host.stopping)
+
+
+def _is_a_callers(task):
+    """A command that needs a read makes it in a task, whose refusal goes to the caller."""
+    is_read = task.get_coro().__qualname__ == "LocalService._prepared_command"
+    return is_read and isinstance(task.exception(), TenureError)
 
 
 def _is_the_agents(task):
