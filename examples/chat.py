@@ -10,17 +10,19 @@ Stop it or kill it at any point, and start it again: the conversation goes on.
 import os
 
 import openai
+from openai.types.chat import ChatCompletionMessageParam as Message
 
 import tenure
 
 MODEL = os.environ.get("OPENAI_MODEL", "gpt-4o-mini")
+INSTRUCTIONS = "You are a helpful assistant. Be brief."
 TURNS_REMEMBERED = 20
 
 client = openai.AsyncOpenAI()
 
 
 async def chat(turn: tenure.Turn) -> str:
-    messages = [{"role": "system", "content": "You are a helpful assistant. Be brief."}]
+    messages: list[Message] = [{"role": "system", "content": INSTRUCTIONS}]
     for past in await turn.history(last=TURNS_REMEMBERED):
         if past.outcome == "succeeded":
             messages.append({"role": "user", "content": past.text})
@@ -30,7 +32,7 @@ async def chat(turn: tenure.Turn) -> str:
     return await turn.step("reply", complete, turn, messages, retries=1, timeout=300)
 
 
-async def complete(turn: tenure.Turn, messages: list[dict[str, str]]) -> str:
+async def complete(turn: tenure.Turn, messages: list[Message]) -> str:
     pieces, finished = [], False
     try:
         stream = await client.chat.completions.create(model=MODEL, messages=messages, stream=True)

@@ -51,6 +51,7 @@ from tenure.supervision.supervisor import backoff
 from tenure.turn.port import AttemptRunner
 
 if TYPE_CHECKING:
+    from tenure.actors.input_checks import InputChecks
     from tenure.actors.shares import Shares
 
 _Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
@@ -116,10 +117,10 @@ class SessionActor(Actor):
 
     __slots__ = (
         "_address", "_after_crash", "_busy", "_checkpoint_size", "_damaged", "_deadline", "_epoch",
-        "_evicted", "_head", "_idle_check", "_idle_check_at", "_key", "_known", "_leaving",
-        "_look_ups", "_outbox", "_parts", "_placement", "_quarantined", "_recover", "_refusal",
-        "_replies", "_session", "_summary", "_suspended", "_tail_weight", "_transaction",
-        "_used_at", "_wants_slot", "_winding_down", "attempt",
+        "_evicted", "_head", "_idle_check", "_idle_check_at", "_input_checks", "_key", "_known",
+        "_leaving", "_look_ups", "_outbox", "_parts", "_placement", "_quarantined", "_recover",
+        "_refusal", "_replies", "_session", "_summary", "_suspended", "_tail_weight",
+        "_transaction", "_used_at", "_wants_slot", "_winding_down", "attempt",
     )  # fmt: skip
 
     def __init__(
@@ -150,6 +151,7 @@ class SessionActor(Actor):
         """A stopping host first winds its sessions' turns down, and then has the actors leave."""
         self._placement: _Placement | None = None
         self._outbox: OutboxSender | None = None
+        self._input_checks: InputChecks | None = None
         self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
@@ -187,6 +189,7 @@ class SessionActor(Actor):
             ):
                 self._advance()
             else:
+                self._input_checks = None
                 if self._leaving or self._suspended or not self.attempt:
                     self._consider_leaving()
                 break
@@ -295,14 +298,21 @@ class SessionActor(Actor):
         return self._address.call(Ask(c.Wake()), ignore)
 
     def _look_up(self) -> None:
-        """Reads the rows that the requests at the front of the queue need."""
+        """Has the inputs at the front of the queue checked, or reads the rows that it needs."""
+
+        def checked() -> None:
+            self._busy = False
 
         def found(rows: dict[RowKey, Payload | None]) -> None:
             self._known.update(rows | self._known)
             if self._look_ups and not any(rows.values()):
                 self._look_ups -= 1
 
-        needs = map(self._unknown_row, islice(self._address.unanswered, COMMANDS_PER_COMMIT))
+        front = [*islice(self._address.unanswered, COMMANDS_PER_COMMIT)]
+        if self._input_checks and self._input_checks.run(self._session, front, checked):
+            self._busy = True
+            return
+        needs = map(self._unknown_row, front)
         self._read(partial(self._parts.reader.rows, self._key, [*filter(None, needs)]), found)
 
     def _unknown_row(self, request: OpenRequest[Ask]) -> RowKey | None:
@@ -314,6 +324,17 @@ class SessionActor(Actor):
         if need is None or need in self._known or need in self._session.rows:
             return None
         return need if self._head.last_seq else None
+
+    def _awaits_check(self, tx: Transaction, request: OpenRequest[Ask]) -> bool:
+        """Whether it is an input that has yet to be checked. If not, `tx` gets the finding."""
+        from tenure.actors.input_checks import InputChecks  # Untyped agents start sooner.
+
+        parts = self._parts
+        checks = self._input_checks or InputChecks(self, parts.runner, parts.rules)
+        self._input_checks, is_due = checks, checks.is_due(tx.session, request)
+        misfit = checks.misfit(request)
+        tx.misfit = (request.message.origin.request, misfit) if misfit else None
+        return is_due
 
     # ---- Deciding ----
 
@@ -364,6 +385,8 @@ class SessionActor(Actor):
         for request in [*islice(self._address.unanswered, COMMANDS_PER_COMMIT)]:
             ask = request.message
             command = ask.command
+            if not ask.root and self._parts.runner.typed_agents and self._awaits_check(tx, request):
+                break
             if type(command) in MAY_NEED_A_ROW:
                 if need := self._unknown_row(request):
                     if not self._may_assume_new(request):

@@ -10,7 +10,15 @@ from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.commands import Create
-from tenure.kernel.results import Deletion, LimitUse, Missed, Pending, Schedule, SessionInfo
+from tenure.kernel.results import (
+    Deletion,
+    LimitUse,
+    Missed,
+    Pending,
+    PolicyChoice,
+    Schedule,
+    SessionInfo,
+)
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
@@ -117,7 +125,7 @@ class Runtime:
         every: float | None = None,
         tz: str = "UTC",
         agent: str | None = None,
-        policy: str | None = None,
+        policy: PolicyChoice | None = None,
         missed: Missed = "latest",
     ) -> Schedule:
         """Sends `content` to a session at each time that `cron` names, or `every` so many seconds.

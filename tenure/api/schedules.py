@@ -33,7 +33,7 @@ async def set_schedule(
         if others := [
             each for each in await _named(service, name) if each.session_id != session_id
         ]:
-            await service.command(session_id, COMMANDS["check_room"](name))
+            await service.command(session_id, COMMANDS["check_room"](name, wanted.content))
             await _remove(service, others)
         await service.command(session_id, wanted)
         # Callers who race to give it different sessions all keep the last in order of id.

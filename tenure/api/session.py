@@ -14,7 +14,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Event
-from tenure.kernel.results import PastTurn, Receipt
+from tenure.kernel.results import PastTurn, PolicyChoice, Receipt
 from tenure.values import checks
 from tenure.values.files import File
 
@@ -42,7 +42,7 @@ class Session(SessionMethods):
         content: object,
         *,
         input_id: str | None = None,
-        policy: str | None = None,
+        policy: PolicyChoice | None = None,
         coalesce_key: str | None = None,
         delay: float | None = None,
         budget: Mapping[str, float] | None = None,
@@ -76,7 +76,9 @@ class Session(SessionMethods):
 
     async def steer(self, text: object, *, input_id: str | None = None) -> Receipt:
         """Sends an input that the running turn may read with `steering`. If not, it runs next."""
-        return await self.send(text, input_id=input_id, policy="steer")
+        steer = c.Send(text, input_id, "steer", create=self._create)
+        receipt: Receipt = await self._service.command(self.id, steer)
+        return receipt
 
     async def signal(self, name: str, value: object = None, *, id: str | None = None) -> None:
         """Sends a signal for `turn.receive`, and returns once it is committed.

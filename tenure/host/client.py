@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from pydantic_core import from_json, to_json
 
@@ -18,6 +18,7 @@ from tenure.host.settings import load_settings
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, InvalidArgument
 
 if TYPE_CHECKING:
+    from tenure.host.setting_keywords import SettingKeywords
     from tenure.protocol.channel import Channel
     from tenure.protocol.client.client import Dial
 
@@ -66,7 +67,7 @@ def dialer(
 
 
 @asynccontextmanager
-async def spawn(app: str, **settings: Any) -> AsyncIterator[Runtime]:
+async def spawn(app: str, **settings: Unpack[SettingKeywords]) -> AsyncIterator[Runtime]:
     """Runs `module:name` or `path/to/file.py:name` in a child process, and talks over its stdio.
 
     A child that dies is started again, and calls and streams go on where they were.

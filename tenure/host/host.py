@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tenure import extras, logs
 from tenure.actors.wiring import Limits, Observer, Ports
@@ -56,6 +56,7 @@ from tenure.turn.port import Agents
 if TYPE_CHECKING:
     from tenure.host.ray.gateway import Shards
     from tenure.host.server.server import Server
+    from tenure.host.setting_keywords import SettingKeywords
     from tenure.observability.operations import HostOperations
     from tenure.observability.tracing import Tracer
     from tenure.protocol.context import ServerContext
@@ -68,7 +69,7 @@ _SCANS_SECONDS = 1.0
 
 
 @asynccontextmanager
-async def open(agent: App | str, **settings: Any) -> AsyncIterator[Runtime]:
+async def open(agent: App | str, **settings: Unpack[SettingKeywords]) -> AsyncIterator[Runtime]:
     """Runs an agent, or a mapping of names to agents, in this process and on this event loop.
 
     It may be named as `module:name`, or be yielded by an async context manager function. A named

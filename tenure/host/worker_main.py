@@ -134,7 +134,7 @@ async def _serve(
         tune_gc()
         memory = psutil.Process().memory_info().rss
         loaded = {"version": version, "agents": list(agents), "aliases": aliases, "memory": memory}
-        link.answer(initialize.id, loaded)
+        link.answer(initialize.id, loaded | {"typed_agents": list(runner.typed_agents)})
         host.serve(runner)
         threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
         await stopping.wait()

@@ -79,13 +79,13 @@ class Conversation:
         """The turns since the last one that succeeded."""
         self.past = history.messages
         """The messages of earlier turns."""
-        self.prompt = content_of(turn.inputs)
+        self.prompt = content_of(turn._contents)
         self._transcript = MessageLog(self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
         self._notices: list[str] = []
-        self._inputs_seen, self._prefix = len(turn.inputs), ""
+        self._inputs_seen, self._prefix = len(turn._contents), ""
         self._spoke = self._needs_gap = False
 
     @classmethod
@@ -100,7 +100,7 @@ class Conversation:
             await self._cut(limit // 2 if options.summarize else limit)
             self.past = self._history.messages
             self._transcript = MessageLog(self.past)
-        for content in turn.inputs:
+        for content in turn._contents:
             self._transcript.on_input(content)
         return self
 

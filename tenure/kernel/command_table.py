@@ -266,8 +266,8 @@ class SessionMethods:
         """Adds a schedule to the session, or replaces the one of that name."""
 
     @_command(None, "client", schedules.check_room, "by_rule")
-    async def _check_room(self, name: str) -> None:
-        """Raises unless the session could take a schedule of that name."""
+    async def _check_room(self, name: str, content: TickContent) -> None:
+        """Raises unless the session could take such a schedule."""
 
     @_command(None, "client", schedules.unschedule, "by_rule")
     async def _unschedule(self, name: str) -> bool:

@@ -32,6 +32,9 @@ class Policy(StrEnum):
     COALESCE = "coalesce"
 
 
+PolicyChoice: TypeAlias = Policy | Literal["queue", "reject", "interrupt", "coalesce"]
+
+
 class Admission(StrEnum):
     """The status of a receipt. An `admitted` input found its session free."""
 

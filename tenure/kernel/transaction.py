@@ -133,6 +133,8 @@ class Transaction(Struct):
     """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
+    misfit: tuple[str | None, str] | None = None
+    """A request whose content does not fit its agent's input type, and why not."""
 
     def emit(self, data: e.EventData) -> None:
         """Adds an event, and applies it to the session."""

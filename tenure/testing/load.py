@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
@@ -33,7 +33,7 @@ _ACTS = {
 class _Sent(NamedTuple):
     session: str
     id: str
-    policy: str
+    policy: Any
     delay: float | None
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from typing import Any
 
 import pytest
 
+from tenure.host.apps import App
 from tenure.testing.runtime import ThrowawayRuntime, throwaway
 
 
@@ -18,6 +20,9 @@ def tenure_runtime(
 
     Their homes are among pytest's temporary folders, where `tenure show` can read them afterwards.
     """
-    return lambda agent, **settings: throwaway(
-        agent, **{"home": tmp_path_factory.mktemp("tenure")} | settings
-    )
+
+    def open(agent: App | str, **settings: Any) -> AbstractAsyncContextManager[ThrowawayRuntime]:
+        settings.setdefault("home", tmp_path_factory.mktemp("tenure"))
+        return throwaway(agent, **settings)
+
+    return open

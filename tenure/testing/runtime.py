@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 from uuid import uuid4
 
 from tenure.actors.wiring import Notice, Observer, Ports
@@ -27,6 +27,9 @@ from tenure.testing.recorder import Recorder
 from tenure.turn.port import Agents
 from tenure.values import checks
 
+if TYPE_CHECKING:
+    from tenure.host.setting_keywords import SettingKeywords
+
 _EXTERNAL_SETTINGS = (
     *("store", "redis", "blobs", "archives", "backend", "listen", "socket"),
     "notify_url",
@@ -35,9 +38,11 @@ _CLAIMS = (TurnStarted.TYPE, TurnResumed.TYPE)
 _R = TypeVar("_R", bound="ThrowawayRuntime")
 
 
-def throwaway(agent: App | str, **settings: Any) -> AbstractAsyncContextManager[ThrowawayRuntime]:
+def throwaway(
+    agent: App | str, **settings: Unpack[SettingKeywords]
+) -> AbstractAsyncContextManager[ThrowawayRuntime]:
     """`tenure.open` for tests. It never uses the store or the home that your settings name."""
-    return started(ThrowawayRuntime, agent, settings)
+    return started(ThrowawayRuntime, agent, dict(settings))
 
 
 @asynccontextmanager

@@ -277,17 +277,21 @@ class Attempt(BaseAttempt):
         """Returns once a call may start, or has finished meanwhile."""
         while self.shut and not call.finished:
             await self.check_open(call)
-            closing = self.cancelling or self._draining
-            held = self._held or self._stops_to_move(call)
-            if (closing and call.in_cleanup) or not (closing or held):
+            if self.lets_through(call):
                 return
-            if self.cancelling and call.kind == STEP and call.target in self.record.children:
-                return  # It is replayed, since it may have clean-up of its own.
             if self._draining and not self.cancelling:
                 self.scope.refuse(call)
                 self.give_up(CLOSED_REASON)
             with self.activity.watching(GATE, call):
                 await call.wait()
+
+    def lets_through(self, call: BaseCall) -> bool:
+        """Whether the gate is open to a call, as it is to some even while it is `shut`."""
+        if self.cancelling and call.kind == STEP and call.target in self.record.children:
+            return True  # It is replayed, since it may have clean-up of its own.
+        if self.cancelling or self._draining:
+            return call.in_cleanup
+        return not (self._held or self._stops_to_move(call))
 
     def _stops_to_move(self, call: BaseCall) -> bool:
         """A call that has begun is seen through, and a replay first gets one new result."""

@@ -16,6 +16,7 @@ from tenure.bridge import bridge_to
 from tenure.turn.internals import Future, Task
 from tenure.turn.jobs import Threads
 from tenure.turn.port import Agents, AttemptId, HostPort, Observe
+from tenure.values.returns import Returns
 
 ANNOUNCE_STEPS_AFTER = 0.02
 """The start of a step that lasts this long is recorded, with the turn's next commit."""
@@ -89,6 +90,8 @@ class Environment(ABC):
         self.observe: Observe = observe or (lambda kind, name, spec: _UNOBSERVED)
         """Wraps the user's code for each turn, step and effect, as a tracer needs to."""
         self.after_claim = after_claim
+        self.input_types: dict[str, Returns] = {}
+        """For each agent that is annotated with `Turn[T]`, that `T`."""
         self.app_version = app_version
         """The version of the code in `agents`."""
         self.process_folder = process_folder

@@ -6,12 +6,12 @@ The host starts an attempt with an `AttemptSpec` and tells it things with `Direc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.results import PastTurn
 from tenure.kernel.transaction import AttemptSpec, Directive
@@ -21,6 +21,9 @@ Agent: TypeAlias = Callable[[Any], Any]
 """A function of one `Turn`, usually async."""
 
 Agents: TypeAlias = Mapping[str, Agent]
+
+CHECK_TIMEOUT = 5.0
+"""An input that is not checked by then is admitted. Its turn fails if it does not fit."""
 
 Observe: TypeAlias = Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
 """Given the kind and name of a turn, step or effect, makes the context that its code runs in."""
@@ -122,6 +125,16 @@ REPLIES: dict[type, object] = {ReadHistory: list[PastTurn]}
 
 class AttemptRunner(Protocol):
     """Agent code, as the host sees it. But for its coroutines, it is used on the scheduler."""
+
+    @property
+    def typed_agents(self) -> Collection[str]:
+        """The agents that have an input type."""
+
+    def check_input(self, agent: str, content: Json, done: Done) -> None:
+        """Tells `done`, on any thread, why content does not fit the agent's type, or else None.
+
+        It may give an error instead, or take too long, and the content is then unchecked.
+        """
 
     def start(self, spec: AttemptSpec, lease: int | None) -> None:
         """Starts an attempt. With a `lease`, it checks that this holds before it runs a call."""

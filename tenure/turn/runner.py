@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from contextvars import copy_context
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from tenure import logs
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
-from tenure.kernel.events import SessionKey
+from tenure.kernel.errors import CannotStart, InvalidArgument
+from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.ports.runtime import Done, Executor
@@ -21,10 +23,11 @@ from tenure.turn.environment import Environment
 from tenure.turn.frames import BaseCall, current
 from tenure.turn.hooks import LoopHooks
 from tenure.turn.jobs import Threads
-from tenure.turn.port import Agents, HostPort, Observe
+from tenure.turn.port import Agent, Agents, HostPort, Observe
 from tenure.turn.stacks import stack_of
 from tenure.turn.turn import ToolProvider, Turn
-from tenure.values import exceptions
+from tenure.values import exceptions, hints
+from tenure.values.returns import Returns, returns_for
 
 
 class Runner(Environment):
@@ -60,6 +63,10 @@ class Runner(Environment):
         )
         self.toolbox = toolbox
         """Gives what `Turn.tool` calls."""
+        self.input_types = {
+            name: kind for name, agent in agents.items() if (kind := _input_type(name, agent))
+        }
+        self.typed_agents: Collection[str] = self.input_types.keys()
         self._hooks: LoopHooks | None = None
         self._listening: dict[SessionKey, Attempt] = {}
         """The attempts that their sessions can still direct. Only the host's thread uses it."""
@@ -87,6 +94,18 @@ class Runner(Environment):
     def forget(self, key: SessionKey) -> None:
         """Lets go of the session's attempt, which gets no more directives."""
         del self._listening[key]
+
+    def check_input(self, agent: str, content: Json, done: Done) -> None:
+        def misfit() -> str | None:
+            try:
+                self.input_types[agent].read_given(content, "The content")
+            except InvalidArgument as refusal:
+                return refusal.message
+            except Exception as error:  # A validator may raise anything.
+                return f"The content does not fit ({exceptions.describe(error):.300})."
+            return None
+
+        self.threads.submit(misfit, done)
 
     def attempt_of(self, key: SessionKey) -> Attempt:
         return self._listening[key]
@@ -167,3 +186,23 @@ class Runner(Environment):
             failed = e.TurnEnded(outcome="failed", error=cause, traceback=trace)
             attempt.channel.tell(c.End(spec.attempt, failed))
             logs.error("attempt.crashed", error=cause, traceback=trace)
+
+
+def _input_type(name: str, agent: Agent) -> Returns | None:
+    """The `T` of an agent whose parameter is annotated with `Turn[T]`."""
+    written, module = hints.turn_annotation(agent)
+    if written is None or written is Turn:
+        return None
+    # Either name may have been imported only for type checkers.
+    annotation = hints.resolve(written, module, Turn=Turn, tenure=sys.modules["tenure"])
+    if annotation is Any and "Turn[" in str(written):
+        raise CannotStart(
+            f"The input type of agent {name!r} cannot be found: {written}.",
+            "Define or import that type at the top of the agent's module.",
+        )
+    if get_origin(annotation) is not Turn or get_args(annotation)[0] in (Any, object):
+        return None
+    try:
+        return returns_for(get_args(annotation)[0])
+    except InvalidArgument as error:
+        raise CannotStart(f"Agent {name!r}: {error.message}", error.suggestion) from None

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from functools import cached_property, partial
-from typing import Any, Literal, Protocol, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, TypeVarTuple, cast, overload
 from uuid import UUID
 
-from typing_extensions import TypeForm
+from typing_extensions import TypeForm, TypeVar
 
 from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
@@ -23,7 +23,7 @@ from tenure.kernel.results import (
     Decision,
     PastCall,
     PastTurn,
-    Policy,
+    PolicyChoice,
     Receipt,
     text_of,
 )
@@ -37,6 +37,9 @@ from tenure.values.data import clean_text, copy_of, to_data
 from tenure.values.returns import ANYTHING, Returns, returns_for, returns_of
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+Content = TypeVar("Content")
+Input = TypeVar("Input", default=Any)
 
 
 class ToolProvider(Protocol):
@@ -56,11 +59,14 @@ class ToolProvider(Protocol):
     async def guard(self, turn: Turn, effect: effects.Effect, action: Action) -> Any: ...
 
 
-class Turn:
+class Turn(Generic[Input]):
     """One run of the agent over one input, or several coalesced ones.
 
     After a crash the agent starts again from the top, and each recorded call returns what it
     returned before. So keep what can vary, and what touches the world, in steps and effects.
+
+    An agent that is annotated with `Turn[Order]` gets each input as an `Order`, and content that
+    does not fit is rejected when it is sent.
     """
 
     def __init__(self, attempt: Attempt, open_toolbox: Callable[[], ToolProvider] | None) -> None:
@@ -90,9 +96,22 @@ class Turn:
         return [PastCall(**copy_of(call)) for call in self._spec.kept_effects]
 
     @cached_property
-    def inputs(self) -> list[Json]:
+    def inputs(self) -> list[Input]:
         """The contents of this turn's inputs, in order."""
+        kind = self._attempt.env.input_types.get(self._spec.agent)
+        if kind is None:
+            return self._contents
+        return [kind.read_given(content, "The input") for content in self._spec.contents]
+
+    @cached_property
+    def _contents(self) -> list[Json]:
+        """The inputs as JSON, whatever their type, which is how a framework's agent takes them."""
         return [copy_of(content) for content in self._spec.contents]
+
+    @property
+    def input(self) -> Input:
+        """The content of this turn's input. If several were coalesced, it is the latest."""
+        return self.inputs[-1]
 
     @property
     def text(self) -> str:
@@ -146,8 +165,8 @@ class Turn:
     async def step(
         self,
         name: str,
-        fn: Callable[..., Awaitable[T]],
-        *args: object,
+        fn: Callable[[*Ts], Awaitable[T]],
+        *args: *Ts,
         key: object = None,
         retries: int = 0,
         retry_on: steps.Failures = Exception,
@@ -159,8 +178,8 @@ class Turn:
     async def step(
         self,
         name: str,
-        fn: Callable[..., T],
-        *args: object,
+        fn: Callable[[*Ts], T],
+        *args: *Ts,
         key: object = None,
         retries: int = 0,
         retry_on: steps.Failures = Exception,
@@ -196,8 +215,8 @@ class Turn:
     async def effect(
         self,
         name: str,
-        fn: Callable[..., Awaitable[T]],
-        *args: object,
+        fn: Callable[[*Ts], Awaitable[T]],
+        *args: *Ts,
         key: object = None,
         idempotent: bool = False,
         reconcile: Callable[[str], object] | None = None,
@@ -211,8 +230,8 @@ class Turn:
     async def effect(
         self,
         name: str,
-        fn: Callable[..., T],
-        *args: object,
+        fn: Callable[[*Ts], T],
+        *args: *Ts,
         key: object = None,
         idempotent: bool = False,
         reconcile: Callable[[str], object] | None = None,
@@ -323,7 +342,7 @@ class Turn:
         content: object,
         *,
         input_id: str | None = None,
-        policy: Policy | Literal["queue", "reject", "interrupt", "coalesce"] | None = None,
+        policy: PolicyChoice | None = None,
         coalesce_key: str | None = None,
         delay: float | None = None,
         priority: int = 0,
@@ -386,6 +405,27 @@ class Turn:
         """Charges the budgets. If one cannot pay, the session pauses until it is topped up."""
         charge = checks.amounts(amounts, "A spend")
         await waits.plain(self._attempt, SPEND, charge, amounts=charge or {})
+
+    @overload
+    async def child(
+        self,
+        agent: Callable[[Turn[Content]], Awaitable[T]],
+        content: Content | Mapping[str, object],
+        *,
+        key: object = None,
+    ) -> T: ...
+
+    @overload
+    async def child(
+        self,
+        agent: Callable[[Turn[Content]], T],
+        content: Content | Mapping[str, object],
+        *,
+        key: object = None,
+    ) -> T: ...
+
+    @overload
+    async def child(self, agent: str, content: object, *, key: object = None) -> Any: ...
 
     async def child(self, agent: str | Agent, content: object, *, key: object = None) -> Any:
         """Runs one of the host's agents in a session of its own, once, and returns its output."""

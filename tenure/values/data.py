@@ -209,6 +209,8 @@ def _walk(value: Any, mode: _Mode, depth: int, room: _Room, above: tuple[int, ..
         if not depth:
             raise NotData(f"it is nested more than {DEPTH_MAX} deep")
         inside = (*above, id(value))
+        if mode == "json" and hasattr(kind, "__dataclass_fields__"):
+            mode = "rich"  # Like a model, it may hold dates and the like.
         value = value if kind is dict or kind is list else _plainer(value, mode)
         if type(value) is dict:
             data = {

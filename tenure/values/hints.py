@@ -32,17 +32,35 @@ def return_annotation(fn: Callable[..., object]) -> tuple[Any, str]:
     return _written(fn), getattr(fn, "__module__", "")
 
 
+def turn_annotation(agent: Callable[..., object]) -> tuple[Any, str]:
+    """As `return_annotation`, for the first parameter that is left for the caller to fill."""
+    given = 0
+    while isinstance(agent, partial):
+        given += len(agent.args)
+        agent = agent.func
+    if not inspect.isroutine(agent) and not hasattr(agent, "__wrapped__"):
+        agent, given = type(agent).__call__, given + 1
+    given += inspect.ismethod(agent)
+    agent = inspect.unwrap(getattr(agent, "__func__", agent))
+    if not inspect.isfunction(agent) or given >= agent.__code__.co_argcount:
+        return None, ""
+    written = get_annotations(agent, format=Format.FORWARDREF)
+    return written.get(agent.__code__.co_varnames[given]), agent.__module__
+
+
 def _written(fn: Callable[..., object]) -> Any:
     """The raw return annotation. From 3.14, `__annotations__` fails on an unimported name."""
     return get_annotations(fn, format=Format.FORWARDREF).get("return")
 
 
-def resolve(annotation: Any, module: str) -> Any:
+def resolve(annotation: Any, module: str, **fallbacks: object) -> Any:
     """The type of the result, once it is awaited. It is Any if the annotation cannot be read."""
     names = vars(sys.modules[module]) if module in sys.modules else {}
     holder = SimpleNamespace(__annotations__={"return": annotation})
     try:
-        resolved = get_type_hints(holder, names, include_extras=True)["return"]
+        resolved = get_type_hints(
+            holder, fallbacks | names if fallbacks else names, include_extras=True
+        )["return"]
     except (NameError, AttributeError, SyntaxError, TypeError):
         return Any
     if get_origin(resolved) in (Awaitable, Coroutine):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from tenure.kernel import commands as c
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.rules.turns import DEATHS_TO_QUARANTINE
 from tenure.kernel.transaction import AttemptSpec, Directive
 from tenure.ports.runtime import Done
-from tenure.turn.port import AttemptId
+from tenure.turn.port import CHECK_TIMEOUT, AttemptId
 from tenure.workers.fleet import Fleet
+from tenure.workers.serving import TICK
 from tenure.workers.worker import Worker
 
 AFFINITIES_MAX = 50_000
@@ -77,6 +79,28 @@ class Pool:
 
     async def close(self) -> bool:
         return await self._fleet.close()
+
+    @property
+    def typed_agents(self) -> Sequence[str]:
+        typed: Sequence[str] = self._fleet.app.get("typed_agents", ())
+        return typed
+
+    def check_input(self, agent: str, content: Json, done: Done, waited: float = 0.0) -> None:
+        """Asks a worker that has the newest code. If none can answer just now, it waits for one."""
+        fleet = self._fleet
+        able = [
+            worker
+            for worker in fleet.slots.values()
+            if worker.status == "serving" and worker.responsive
+            if worker.app["version"] == fleet.app["version"] and agent in worker.app["typed_agents"]
+        ]
+        if agent not in self.typed_agents:  # A reload has taken its type away.
+            done(None, None)
+        elif able:
+            least = min(able, key=_load)
+            least.ask("input.check", {"agent": agent, "content": content}, CHECK_TIMEOUT, done)
+        elif waited < CHECK_TIMEOUT:
+            fleet.scheduler.later(TICK, self.check_input, agent, content, done, waited + TICK)
 
     def _fenced_on(self, key: SessionKey) -> Worker | None:
         for worker in self._fleet.workers:

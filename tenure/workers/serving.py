@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from tenure.bridge import bridge_to
+from tenure.bridge import Reply, bridge_to
 from tenure.kernel import commands as c
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json, Payload, SessionKey
@@ -55,6 +55,7 @@ class HostProxy:
             "attempt.changed": self._changed,
             "attempt.forget": lambda key: self._runner.forget(SessionKey(*key)),
             "attempt.stack": lambda key: self._runner.stack_of(SessionKey(*key)),
+            "input.check": self._check_input,
             "worker.drain": lambda seconds: self._runner.drain(seconds),
         }
         """What the host may ask. A method that returns a coroutine has it run on the loop."""
@@ -137,6 +138,11 @@ class HostProxy:
         self._runner.changed(SessionKey(*key), wire.unpack_call(call))
 
     # ---- On the loop ----
+
+    async def _check_input(self, agent: str, content: Json) -> str | None:
+        self._runner.check_input(agent, content, reply := Reply())
+        misfit: str | None = await reply.future
+        return misfit
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := self._loop.create_task(work, context=Context()))

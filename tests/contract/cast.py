@@ -15,6 +15,12 @@ def agent(fn):
     return fn
 
 
+def typed_agent(fn):
+    """Serves `fn(turn)` as it is, with its annotations."""
+    assert DECLARED.setdefault(fn.__name__, fn) is fn, f"Two agents are {fn.__name__}."
+    return fn
+
+
 @agent
 async def echo(turn, world):
     return turn.inputs[0]

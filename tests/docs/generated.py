@@ -1,14 +1,20 @@
-"""The parts of the docs that come from the code. `python -m tests.docs.generated` rewrites them."""
+"""The parts of the docs, and the types of the settings' keywords, that come from the code.
+
+`python -m tests.docs.generated` rewrites them.
+"""
 
 import ast
 import inspect
+import json
 import re
+from dataclasses import fields
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 
-from tenure.host.settings import DESCRIPTIONS, shown_default
+from tenure.host import setting_kinds
+from tenure.host.settings import DESCRIPTIONS, Settings, shown_default
 from tenure.kernel import commands, effect_states, events
 from tenure.kernel.states import IDLE, MOVES
 from tenure.turn import port
@@ -99,6 +105,24 @@ def message_rows():
     return rows
 
 
+KEYWORD_TYPES = {
+    "Path": "str | PathLike[str]",
+    "tuple[str, ...]": "Sequence[str]",
+}
+
+
+def setting_keywords():
+    def hint(field):
+        kind, written = field.metadata["kind"], field.type.removesuffix(" | None")
+        if choices := kind.get("schema", {}).get("expected"):
+            return f"{'Policy | ' * (field.name == 'policy')}Literal{json.dumps(choices)}"
+        if kind is setting_kinds.BYTES:
+            return "int | str"
+        return KEYWORD_TYPES.get(written, written)
+
+    return "".join(f"    {field.name}: {hint(field)} | None\n" for field in fields(Settings))
+
+
 def diagram_under(heading):
     return rf"(?s)(# {heading}\n.*?```mermaid\n)[^`]*"
 
@@ -119,6 +143,7 @@ PARTS = {
     },
     "reference/worker-protocol.md": {rows_under("Messages"): message_rows},
     "reference/settings.md": {rows_under("Settings"): settings_rows},
+    "../tenure/host/setting_keywords.py": {r'(?s)(not given."""\n\n).*': setting_keywords},
 }
 """For each page, its generated parts. A part follows the first group of its pattern."""
 

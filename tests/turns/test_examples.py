@@ -6,6 +6,10 @@ import pytest
 from tests.conftest import ROOT
 
 PRINTS = {
+    "typed": [
+        "rejected: The content does not fit (quantity: Input should be greater than 0).",
+        "2 of kettle cost $84.00.",
+    ],
     "limits": [
         *(f"Asking about {each}." for each in ("ants", "bees", "a fire", "cats", "dogs", "eels")),
         "2 calls are running, and 4 are waiting.",

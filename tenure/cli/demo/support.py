@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 import tenure
 from tenure.host.agent_names import DEFAULT_AGENT
@@ -54,7 +55,7 @@ class SupportAgent:
         await self.may_answer.wait()
         return f"About {' and '.join(questions)}"
 
-    def find_order(self, number: int) -> dict[str, int | str]:
+    def find_order(self, number: int) -> dict[str, Any]:
         self.ran.append("look up")
         return {"order": number, "item": "kettle", "usd": 42}
 

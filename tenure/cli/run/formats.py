@@ -10,6 +10,7 @@ from typing import Any
 from tenure.cli.output import json_line, plain
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.kernel.results import PolicyChoice
 from tenure.values import checks
 
 _KEYS = ("session", "content", "input_id", "policy")
@@ -25,7 +26,7 @@ class InputLine:
     session: str
     content: Json
     input_id: str = ""
-    policy: str | None = None
+    policy: PolicyChoice | None = None
 
 
 class TextLines:

@@ -26,7 +26,7 @@ from tenure.kernel.errors import (
     TenureError,
 )
 from tenure.kernel.identity import digest
-from tenure.kernel.results import Snapshot
+from tenure.kernel.results import Policy, Snapshot
 from tenure.kernel.rules import budgets
 from tenure.kernel.rules.questions import check_approver
 from tenure.kernel.states import CLOSED, State
@@ -124,7 +124,7 @@ class ToolClient:
             must_queue = bool(self.one_session or self.budget or (known and known.budget))
             if known:
                 self._check(known)
-            policy = "queue" if must_queue else "reject"
+            policy = Policy.QUEUE if must_queue else Policy.REJECT
             receipt = await session.send(content, input_id=content["ticket"], policy=policy)
             if receipt.code is None:
                 break

@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, Unpack
 
 from tenure.host.settings import Settings, load_settings
 from tenure.host.storage.stores import opened
 
 if TYPE_CHECKING:
+    from tenure.host.setting_keywords import SettingKeywords
     from tenure.journal.maintenance.projections import Handler, Projector
 
 
-async def project(name: str, handler: Handler, **settings: Any) -> NoReturn:
+async def project(name: str, handler: Handler, **settings: Unpack[SettingKeywords]) -> NoReturn:
     """Calls `handler(tenant, event)` for every committed event, until it is cancelled.
 
     It goes on from where the projection of this name last stopped. Delivery is at least once, and

@@ -164,7 +164,7 @@ class _Run:
         """The graph's input. For a chat, this also puts the earlier messages in the state."""
         conversation = self._conversation
         if not self._is_chat:
-            return conversation.turn.inputs[-1]
+            return conversation.turn._contents[-1]
         past = state["messages"] = values.load(conversation.past)
         message = values.load(self._dialect.user(conversation.prompt, self._id))
         has_no_reducer = isinstance(self._graph.channels["messages"], LastValue)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tenure.kernel import events as e
 from tenure.kernel.commands import Send
-from tenure.kernel.errors import Conflict, NotFound, RateLimited, TenureError
+from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, RateLimited, TenureError
 from tenure.kernel.events import LOCAL, InputAdmitted, StoredReceipt
 from tenure.kernel.evolve import place_in_queue
 from tenure.kernel.identity import digest
@@ -54,11 +54,13 @@ def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt
             if command.as_answer and earlier.duplicate:
                 questions.answer_with_waiting(tx, input_id)
             return earlier
+        if not tx.session.exists:
+            require_fit(tx)
         lifecycle.create(tx, command.create)
         if command.as_answer and not command.delay and questions.answer_with(tx, input):
             return _receipt(input_id, input.receipt, duplicate=False)
         return admit(tx, input)
-    except (Conflict, RateLimited) as refusal:
+    except (Conflict, RateLimited, _Misfit) as refusal:
         return Receipt.rejecting(input_id, refusal)
 
 
@@ -88,6 +90,7 @@ def admit(tx: Transaction, input: InputAdmitted, *, bounded: bool = True) -> Rec
     session = tx.session
     if session.state in CLOSED:
         raise Conflict(f"The session is {session.state} and takes no input.", "Use a new session.")
+    require_fit(tx)
     if input.due is None:
         input.receipt = _apply_policy(tx, input, bounded=bounded)
     elif sum(each.admitted.due is not None for each in turns.unpromoted(session)) >= DELAYED_MAX:
@@ -96,6 +99,16 @@ def admit(tx: Transaction, input: InputAdmitted, *, bounded: bool = True) -> Rec
         )
     tx.emit(input)
     return _receipt(input.input_id, input.receipt, duplicate=False)
+
+
+class _Misfit(InvalidArgument):
+    """Content that is not of the agent's input type."""
+
+
+def require_fit(tx: Transaction) -> None:
+    """Refuses the command if its content was found not to fit the agent's input type."""
+    if tx.misfit and tx.misfit[0] == tx.origin.request:
+        raise _Misfit(tx.misfit[1], "Send content of the type that the agent takes.")
 
 
 def release_delayed(tx: Transaction) -> None:

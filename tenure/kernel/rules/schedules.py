@@ -29,9 +29,10 @@ _ON_TIME = 5.0
 _TIMING = ("cron", "every", "tz")
 
 
-def check_room(tx: Transaction, name: str) -> None:
-    """Raises unless the session can take a schedule of this name."""
+def check_room(tx: Transaction, name: str, content: Json) -> None:
+    """Raises unless the session can take a schedule of this name and with this content."""
     session = tx.session
+    admission.require_fit(tx)
     if session.state in CLOSED:
         raise Conflict(
             f"The session is {session.state} and takes no schedule.", "Use a new session."
@@ -54,7 +55,7 @@ def set_schedule(
     missed: Missed,
 ) -> None:
     """Adds or replaces a schedule. If its timing stays the same, so does its next tick."""
-    check_room(tx, name)
+    check_room(tx, name, content)
     old = tx.session.schedules.get(name, {})
     new: Payload = {"cron": cron, "every": every, "tz": tz, "policy": policy, "missed": missed}
     if new.items() <= old.items() and digest(content) == digest(old["content"]):

@@ -32,7 +32,7 @@ async def _call_once(scope: _Scope, node: AstNode) -> None:
     key = f"{run.program}:{node.place}" if options.get("keyed") else None
     if node.kind == "step":
         retries = options.get("retries", 0)
-        pending = run.turn.step(name, *passed, key=key, retries=retries)
+        pending = run.turn.step(name, passed[0], *passed[1:], key=key, retries=retries)
     else:
         reconcile = job_at(scope, node).look_up if options.get("reconcile") else None
         idempotent = bool(options.get("idempotent"))

@@ -18,16 +18,16 @@ async def take_share(call: OpenCall, limit: str) -> Share:
     attempt = call.attempt
     while True:
         await attempt.gate(call)
-        is_exempt = attempt.shut  # The gate has let it through all the same, as it does clean-up.
         if attempt.channel.suspended:
             await attempt.ask(c.CheckOwner(attempt.spec.attempt))  # The log must say why it waits.
         share = Share(call, limit)
         try:
             await share.wait()
+            await attempt.check_open(call)
         except BaseException:
             share.give_back()
             raise
-        if is_exempt or call.finished or not attempt.shut:
+        if call.finished or attempt.lets_through(call):
             return share
         share.give_back()
 
@@ -84,7 +84,7 @@ class Share:
         """A pause ends this wait too, since a paused session must not keep a share."""
         attempt = self._attempt
         attempt.channel.tell(c.CheckOwner(attempt.spec.attempt))
-        while attempt.channel.suspended and not attempt.shut:
+        while attempt.channel.suspended and attempt.lets_through(self._call):
             with attempt.activity.watching(GATE, self._call):
                 await self._call.wait()
 

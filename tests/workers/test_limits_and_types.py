@@ -1,0 +1,66 @@
+"""Shared limits and input types, when the agents' code is not in the host's process."""
+
+import os
+import signal
+from pathlib import Path
+
+from tests.support.sessions import logged, output, output_of, question
+from tests.support.waiting import eventually
+from tests.workers.support import pooled
+
+LIMITED = """
+import os
+from tests.support.world import World
+
+async def call(name):
+    World(".").write([name, os.getpid()])
+    await World(".").wait(name)
+
+async def agent(turn):
+    await getattr(turn, turn.text)("call", call, turn.session_id, limit="api")
+"""
+
+TYPED = """
+import pydantic, tenure
+
+class Order(pydantic.BaseModel):
+    {field}: int
+
+async def agent(turn: tenure.Turn{parameter}):
+    return repr(turn.input)
+"""
+
+
+async def test_a_dead_workers_shares_come_back_and_its_waiting_turns_keep_their_places(world):
+    Path("limited.py").write_text(LIMITED)
+    async with pooled("limited.py:agent", limits={"api": {"concurrency": 2}}) as runtime:
+        for name, kind in {"effect": "effect", "step": "step"}.items():
+            await runtime.session(name).send(kind, input_id="m")
+            await world.reached(name)
+        for name in ("first", "second"):
+            await runtime.session(name).send("step", input_id="m")
+            await logged(runtime.session(name), "turn.suspended")
+
+        os.kill(world.lines()[0][1], signal.SIGKILL)
+
+        await eventually(lambda: len(world.lines()) == 4)
+        assert {name for name, _ in world.lines()[2:]} == {"first", "second"}
+        assert (await question(runtime.session("effect"))).kind == "confirmation"
+        world.open_all()
+        for name in ("first", "second", "step"):
+            await output(runtime.session(name), "m")
+        [use] = await runtime.limits()
+        assert (use.in_use, use.waiting) == (0, 0)
+
+
+async def test_content_is_checked_by_the_type_that_the_last_reload_gave():
+    app = Path("typed.py")
+    app.write_text(TYPED.format(field="id", parameter=""))
+    async with pooled("typed.py:agent") as runtime:
+        session = runtime.session()
+        assert await output_of(session, "text") == "'text'"
+        for field, other in (("id", "number"), ("number", "id")):
+            app.write_text(TYPED.format(field=field, parameter="[Order]"))
+            await runtime.reload()
+            assert f"{field}: Field required" in (await session.send({other: 1})).reason
+            assert await output_of(session, {field: 1}) == f"Order({field}=1)"
