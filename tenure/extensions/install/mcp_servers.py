@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import tempfile
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +14,16 @@ from typing import Any, get_args
 import tomlkit
 from pydantic import ValidationError
 
+from tenure.extensions import locking
 from tenure.extensions.files import private_folder
 from tenure.extensions.install.installer import Installer
-from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest
+from tenure.extensions.manifest import COMMAND_PATTERN, MANIFEST, Kind, Manifest, read_manifest
 from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.sandbox.layout import installation_of, is_inside, system_paths
 from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.sandbox.sandboxes import gives_working_folder
 from tenure.extensions.schemas import fault_in
-from tenure.kernel.errors import Conflict, InvalidArgument
+from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument
 
 _ListTools = Callable[[str], list[Any]]
 """Runs the installed server of this name, in its sandbox, and gives the tools that it lists."""
@@ -92,10 +95,14 @@ def was_added(home: Path, installed: Installed) -> bool:
 def refresh(
     home: Path, name: str, list_tools: _ListTools, warn: _Warn, operation: str | None = None
 ) -> Revision:
-    """Lists a server's tools again. The rest of its manifest stays, with the operator's edits."""
+    """Takes the newest packages that a server's requirements allow, and lists its tools again.
+
+    The rest of its manifest stays, with the operator's edits.
+    """
     profile, folder = ExtensionProfile(home / "extensions"), _folder(home, name)
     if operation and (published := profile.published_by(operation)):
         return profile.revision(published)
+    _lock_again(folder, warn)
     before, edited = profile.current(), Installer(home).update(name)
     manifest = tomllib.loads((folder / MANIFEST).read_text(encoding="utf-8-sig"))
     commands = _commands(list_tools(name), manifest.get("commands", {}), warn)
@@ -103,6 +110,15 @@ def refresh(
         _write(folder, manifest | {"commands": commands})
     listed = Installer(home, operation=operation).update(name)
     return edited if before.number < edited.number == listed.number else listed
+
+
+def _lock_again(folder: Path, warn: _Warn) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            if locking.lock(Path(scratch), read_manifest(folder)):
+                shutil.copyfile(Path(scratch, locking.LOCK), folder / locking.LOCK)
+        except DependencyUnavailable as error:
+            warn(f"Its packages are left as they are. {error.message}")
 
 
 def _folder(home: Path, name: str) -> Path:

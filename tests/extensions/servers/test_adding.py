@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from functools import partial
+from pathlib import Path
 
 import mcp_types as types
 import pytest
@@ -13,11 +15,14 @@ from tenure.extensions.callers import list_changes
 from tenure.extensions.install import mcp_servers
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.profile import ExtensionProfile
 from tenure.kernel.errors import TenureError
 from tests.extensions.agents import bench_at
+from tests.extensions.conftest import Files
 from tests.extensions.servers import notes
 from tests.extensions.servers.support import PNG, add_notes, mcp_client, notes_command
-from tests.extensions.support import cli, current, ext, hello
+from tests.extensions.support import cli, current, edit, ext, hello, serving
+from tests.extensions.test_environments import write_wheel
 
 OBJECT = {"type": "object"}
 PAIR = {"type": "array", "items": [{"type": "number"}, {"type": "number"}]}
@@ -134,3 +139,19 @@ async def test_only_a_changed_tool_gets_a_new_name_and_clients_are_told(home, mo
         after = [tool.name for tool in (await client.list_tools()).tools]
 
     assert after[:2] == before[:2] and after[2] != before[2]
+
+
+def test_an_update_takes_a_newer_package_and_its_tools(home, tmp_path, monkeypatch):
+    *_, script = notes_command(tmp_path)
+    edit(Path(script), '"name": "answer"', '"name": __import__("greeting").WORD')
+    write_wheel(wheels := tmp_path / "index" / "greeting", "1.0", "old")
+    with serving(partial(Files, directory=wheels.parent)) as index:
+        index.before = lambda request: None
+        monkeypatch.setenv("UV_DEFAULT_INDEX", index.url)
+        monkeypatch.setenv("UV_NO_CACHE", "1")
+        added = cli(home, "ext", "add-mcp", "notes", "--package", "greeting", "python", script)
+        write_wheel(wheels, "2.0", "new")
+        cli(home, "ext", "update", "notes")
+
+    manifest = ExtensionProfile(home / "extensions").manifest(current(home)["notes"].digest)
+    assert "recall, old" in added.stdout and list(manifest.commands) == ["note", "recall", "new"]
