@@ -272,7 +272,12 @@ class Fleet:
         if cause:
             self.on_restart("worker", cause)
         if name not in self.slots and not self._closing:
-            self.slots[name] = self._start(name, self._launch)
+            try:
+                self.slots[name] = self._start(name, self._launch)
+            except CannotStart:
+                self._failed_at[name] = self.scheduler.monotonic()
+                self.scheduler.soon(self.on_room)
+                raise
         return _WorkerActor.start(self.scheduler, self._actors, name, self.slots.get, end)
 
     def _show_apart(self, worker: Worker, name: str = "") -> None:

@@ -152,9 +152,12 @@ class HostProxy:
         self._link.answer(id, await answer)
 
     async def _report_gone(self, attempt: Attempt, time_is_up: bool) -> None:
-        """Says when a fenced attempt's code has stopped. Once time is up, its effects count too."""
+        """Says when a fenced attempt's code has stopped.
+
+        Once its time is up, its effects count too, and it is the host that keeps the deadline.
+        """
         sender = attempt.channel.sender
-        overdue = self._stuck_later(sender)
+        overdue = None if time_is_up else self._stuck_later(sender)
         if attempt.task:
             await asyncio.wait([attempt.task])
         while left := [
@@ -163,7 +166,8 @@ class HostProxy:
             *(run.task for run in self._runner.runs if time_is_up and run.sender == sender),
         ]:
             await asyncio.wait(left)
-        overdue.cancel()
+        if overdue:
+            overdue.cancel()
         self._link.send("attempt.gone", {"attempt": sender})
 
     def _abandon(self, spec: AttemptSpec, thread: asyncio.Future[Any]) -> None:

@@ -50,6 +50,17 @@ async def test_turns_are_spread_over_workers_which_open_and_close_the_app(world)
     assert all(map(is_gone, pids))
 
 
+async def test_a_stop_waits_for_an_effect_and_its_turn_goes_on_at_the_next_start(world):
+    async with tenure.spawn(APP, home="home", workers=1) as runtime:
+        await (session := start(runtime, world, "pays")).send("slow", input_id="in")
+        processes = await written(world, "processes of slow")
+        asyncio.get_running_loop().call_later(0.5, world.open_all)
+    assert world.lines() == ["slow"] and all(map(is_gone, processes))
+    async with tenure.open(APP, home="home") as runtime:
+        await output(runtime.session(session.id), "in")
+    assert world.lines() == ["slow"]
+
+
 async def test_a_turns_spans_are_children_of_the_span_that_admitted_it(world, tmp_path):
     from tests.workers.traced import SPANS, provider
 
