@@ -25,7 +25,8 @@ DUMP_SIGNAL = signal.SIGURG
 
 _REAPER_SECONDS = 1.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_TURN = str(Path(turn.__file__).parent)
+_TURN, _TENURE = (f"{folder}{os.sep}" for folder in Path(turn.__file__).parents[:2])
+_STANDARD_LIBRARY = Path(os.__file__).parent
 
 
 class _Exit(NamedTuple):
@@ -89,10 +90,9 @@ class WorkerProcess:
         lines = []
         for thread in dump.decode(errors="replace").split("\n\n"):
             frames = dropwhile(lambda at: not at[0].startswith(_TURN), _FRAME.findall(thread)[::-1])
-            own = (frame for frame in frames if not frame[0].startswith(_TURN))
-            lines += [
-                logs.redact(f'  File "{file}", line {at}, in {name}') for file, at, name in own
-            ]
+            own = [frame for frame in frames if not frame[0].startswith(_TENURE)]
+            if any(Path(file).parent != _STANDARD_LIBRARY for file, _, _ in own):
+                lines += [logs.redact('  File "{}", line {}, in {}'.format(*at)) for at in own]
         return lines
 
     def close(self) -> None:

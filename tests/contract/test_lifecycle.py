@@ -1,7 +1,9 @@
 """A session's states, its own state and history, retry, cancel, and its place in the tree."""
 
 import asyncio
+import os
 
+import psutil
 import pytest
 
 import tenure
@@ -18,6 +20,7 @@ from tests.support.sessions import (
     replay,
     states,
 )
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -183,6 +186,7 @@ async def test_a_retry_is_refused_once_a_later_turn_has_started(start):
 @agent
 async def stubborn(turn, world):
     def ignore_cancellation():
+        world.write(os.getpid(), "processes")
         world.block(turn.text)
         return world.write(turn.text)
 
@@ -201,7 +205,8 @@ async def test_a_step_that_ignores_cancellation_is_fenced_and_its_result_unseen(
     [ended] = await payloads(session, "turn.ended")
     assert (ended["outcome"], ended["cleanup"]) == ("cancelled", "incomplete")
     world.open("old")
-    await world.reached("ledger")
+    # The thread ends by itself, unless it was in a worker, which has been killed for it.
+    await eventually(lambda: world.lines() or not psutil.pid_exists(world.lines("processes")[0]))
     world.open("new")
     assert await output(session, "new") == {"new": "new"}
     assert [item["value"] for item in await payloads(session, "item.completed")] == ["new"]
