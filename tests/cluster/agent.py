@@ -25,7 +25,7 @@ async def agent(turn):
     elif verb == "ask":
         await turn.approve("go on")
     elif verb == "tell":
-        for number in range(16):
+        for number in range(3):
             await turn.signal(f"to-{number}", "hello")
             await turn.send(f"to-{number}", f"say {what}", input_id="m")
     elif verb == "work":

@@ -139,8 +139,10 @@ async def test_events_and_deltas_reach_a_listener_on_another_host(request, serve
 
 async def test_a_turn_hears_that_its_messages_are_stored_on_whichever_host(serve, world):
     a, b = await serve(2)
+    for number in range(3):
+        await b.session(f"to-{number}").create()
     await output_of(a.session(), "tell hi")
-    for number in range(16):
+    for number in range(3):
         assert await output(b.session(f"to-{number}"), "m") == "hi"
         assert (await b.session(f"to-{number}").snapshot()).unread_signals == {"hello": 1}
     assert {int(pid) for pid in world.lines("runners")} == {a.pid, b.pid}

@@ -31,6 +31,9 @@ THEIRS = {
     "session.rewind",
     "session.history",
     "approval.respond",
+    "question.answer",
+    "file.upload",
+    "file.download",
     "session.result",
     "session.stream",
     "session.snapshot",
@@ -118,8 +121,9 @@ async def test_by_every_method_and_route_an_end_user_gets_only_what_is_theirs(se
 
     for route in ROUTES:
         response = await fetch(http, route.replace("?follow", "?live=true&follow"))
-        expected = (200, 202) if "victim" in route else (403,)
-        assert response.status_code in ((404,) if is_console else expected), route
+        expected = (200, 201, 202) if "victim" in route and "/signals/" not in route else (403,)
+        is_absent = is_console or "{file}" in route
+        assert response.status_code in ((404,) if is_absent else expected), route
         assert SECRET not in response.text, route
     for method in sorted(METHODS.keys() - {"initialize", "cancel"}, key="session.interrupt".__eq__):
         params = CALLS[method][1]

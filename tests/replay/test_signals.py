@@ -303,3 +303,20 @@ async def test_no_crash_shows_in_an_agent_that_asks_receives_and_sends():
         agent, "go", answer=lambda asked: 5, signals=[("paid", "in full")]
     )
     assert len(trials) > 5 and all(each.result.output == [5, "in full"] for each in trials)
+
+
+async def test_a_typed_agent_takes_any_answer_and_refuses_a_message_that_does_not_fit(replaying):
+    async def sender(turn):
+        await turn.send("table", {"day": "2030-01-02"}, agent="books")
+        await turn.send("table", {"day": "never"})
+
+    async def books(turn: tenure.Turn[Booking]):
+        return await turn.ask("Name?")
+
+    async with replaying({"sender": sender, "books": books}) as runtime:
+        table = runtime.session("table", agent="books")
+        await runtime.session("table").signal("early")
+        assert "day" in (await outcome_of(runtime.session())).error
+        await question(table)
+        assert await output_of(table, "Ada", as_answer=True) == "Ada"
+        assert len(await payloads(table, "session.input.admitted")) == 2
