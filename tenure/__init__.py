@@ -55,6 +55,7 @@ from tenure.kernel.results import (
     Schedule,
     SessionInfo,
     Snapshot,
+    TenantInfo,
 )
 from tenure.kernel.states import State
 from tenure.observability.probes import Probe
@@ -107,6 +108,7 @@ __all__ = [
     "Settings",
     "Snapshot",
     "State",
+    "TenantInfo",
     "TenureError",
     "ToolFailed",
     "Turn",

@@ -140,6 +140,8 @@ class Runtime(_Facade[_runtime.Runtime]):
     sessions = _blocking(_runtime.Runtime.sessions)
     count_sessions = _blocking(_runtime.Runtime.count_sessions)
     pending = _blocking(_runtime.Runtime.pending)
+    totals = _blocking(_runtime.Runtime.totals)
+    tenants = _blocking(_runtime.Runtime.tenants)
     app_versions = _blocking(_runtime.Runtime.app_versions)
     schedule = _blocking(_runtime.Runtime.schedule)
     schedules = _blocking(_runtime.Runtime.schedules)

@@ -225,6 +225,7 @@ class SessionActor(Actor):
             "pending": summary.pending,
             "turn_seconds": now - session.turn.started_at if session.turn else None,
             "waiting_for": views.waiting_for(session),
+            "quarantined": turns.waits_in_quarantine(session),
         }
 
     # ---- Reading ----

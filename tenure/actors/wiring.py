@@ -77,7 +77,7 @@ class Observer(NamedTuple):
     on_store_change: Callable[[DependencyUnavailable | None], None] | None = None
     """The store has stopped taking writes, or with None, takes them again."""
     on_restart: Callable[[str, BaseException], None] | None = None
-    """Told of a new incarnation of a `session`, or of a child of the root by its name."""
+    """Told of a restart of a `session`, `tenant`, `worker` or `root`, or of another by its path."""
     on_failure: Callable[[BaseException], None] | None = None
     """The root supervisor has given up."""
     around_code: Observe | None = None

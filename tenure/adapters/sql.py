@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from tenure.kernel.events import SessionKey
+from tenure.kernel.results import TenantInfo
 from tenure.kernel.views import Summary
 from tenure.ports.maintenance import Tail
 from tenure.ports.store import AFTER_ALL_IDS, Row, SessionQuery, StoredEvent, require_tenant
@@ -108,6 +109,10 @@ class SqlStore(ABC):
     def app_versions(self, tenant: str) -> dict[str, int]:
         found = self.run("app_versions", self.encode(require_tenant(tenant)))
         return {self.decode(version) if version else "": count for version, count in found}
+
+    def tenants(self, first: str, limit: int, waiting: bool) -> list[TenantInfo]:
+        found = self.run("tenants", self.encode(first), waiting, limit)
+        return [TenantInfo(self.decode(name), *counts) for name, *counts in found]
 
     def at_work(self, after: SessionKey, limit: int) -> list[SessionKey]:
         return self._keys("at_work", *self.encode_cursor(after), limit)

@@ -20,7 +20,7 @@ from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
-from tenure.kernel.errors import DependencyUnavailable, NotFound, RateLimited
+from tenure.kernel.errors import Conflict, DependencyUnavailable, NotFound, RateLimited
 from tenure.kernel.events import Event, Origin, Payload, SessionKey
 from tenure.kernel.model import ITEMS
 from tenure.kernel.results import (
@@ -34,6 +34,7 @@ from tenure.kernel.results import (
     Schedule,
     SessionInfo,
     Snapshot,
+    TenantInfo,
 )
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
@@ -189,6 +190,16 @@ class LocalService:
     async def app_versions(self) -> dict[str, int]:
         return await self._read(self._reader.store.app_versions, self.caller.tenant)
 
+    async def tenants(self, after: str, limit: int, waiting: bool) -> list[TenantInfo]:
+        after, limit = checks.text(after, "after"), _page(limit)
+        found = await self._read(self._reader.store.tenants, after, limit + 1, waiting)
+        return [each for each in found if each.name != after][:limit]
+
+    async def totals(self) -> TenantInfo:
+        name = self.caller.tenant
+        found = await self._read(self._reader.store.tenants, name, 1, False)
+        return found[0] if found and found[0].name == name else TenantInfo(name, 0, 0, 0, 0, 0, 0)
+
     async def schedule(
         self, session_id: str, create: c.Create, command: c.CallerCommand
     ) -> Schedule:
@@ -217,25 +228,34 @@ class LocalService:
             return here
         return next(filter(None, (await peers.ask_all(["stack", key])).values()), [])
 
-    async def tree(self, limit: int | None) -> Node:
+    async def tree(self, limit: int | None, path: str | None = None) -> Node:
         parts, limit = self.parts, checks.optional_count(limit, "limit")
-        root = await on_scheduler(parts.ports.scheduler, partial(parts.tree.describe, limit))
-        if parts.peers and (hosts := await parts.peers.trees(limit)).children:
-            root.children.append(hosts)
+        path = None if path is None else checks.text(path, "The path")
+        root = await on_scheduler(parts.ports.scheduler, partial(parts.tree.describe, limit, path))
+        if peers := parts.peers:
+            hosts = await (peers.trees(limit) if path is None else peers.ways_to(path))
+            root.children += [hosts] if hosts.children else []
         return root
 
-    async def kill(self, path: str) -> None:
+    async def kill(self, path: str, incarnation: str | None = None) -> None:
         """Kills an actor. It is logged even if the caller leaves, or this cuts its connection."""
-        if not await asyncio.shield(self._kill(checks.text(path, "The path"))):
-            raise NotFound(
-                f"No actor is at {path!r}.",
-                "`tenure tree` lists the paths. An idle or waiting session has no actor.",
+        target = checks.text(path, "The path"), checks.optional_name(incarnation, "incarnation")
+        if await asyncio.shield(self._kill(*target)):
+            return
+        if incarnation:
+            raise Conflict(
+                f"The actor that was at {path!r} has restarted or ended since.",
+                "Nothing was killed. Look at the tree again.",
             )
+        raise NotFound(
+            f"No actor is at {path!r}.",
+            "`tenure tree` lists the paths. An idle or waiting session has no actor.",
+        )
 
-    async def _kill(self, path: str) -> bool:
+    async def _kill(self, path: str, incarnation: str | None) -> bool:
         parts = self.parts
-        here = await on_scheduler(parts.ports.scheduler, partial(parts.tree.kill, path))
-        if killed := (parts.peers and await parts.peers.kill(path)) or here:
+        here = await on_scheduler(parts.ports.scheduler, lambda: parts.tree.kill(path, incarnation))
+        if killed := (parts.peers and await parts.peers.kill(path, incarnation)) or here:
             logs.info("actor.killed", path=path, by=self.caller.name)
         return bool(killed)
 

@@ -18,6 +18,7 @@ from tenure.kernel.results import (
     PolicyChoice,
     Schedule,
     SessionInfo,
+    TenantInfo,
 )
 from tenure.ports.store import SessionQuery
 from tenure.supervision.actor import Node
@@ -115,6 +116,19 @@ class Runtime:
         """
         return await self.service.app_versions()
 
+    async def totals(self) -> TenantInfo:
+        """How many sessions this tenant has, and how much waits in them."""
+        return await self.service.totals()
+
+    async def tenants(self, *, waiting: bool = False) -> list[TenantInfo]:
+        """Each tenant's totals, in order of name. With `waiting`, only where something waits."""
+        found: list[TenantInfo] = []
+        while True:
+            after = found[-1].name if found else ""
+            found += (page := await self.service.tenants(after, PAGE_MAX, waiting))
+            if len(page) < PAGE_MAX:
+                return found
+
     async def schedule(
         self,
         name: str,
@@ -153,13 +167,19 @@ class Runtime:
         """Erases all of a tenant's sessions for good, and revokes its stored tokens."""
         return await self.service.delete_tenant(tenant)
 
-    async def tree(self, *, limit: int | None = None) -> Node:
-        """The live supervision tree, with at most `limit` children to a branch."""
-        return await self.service.tree(limit)
+    async def tree(self, *, limit: int | None = None, path: str | None = None) -> Node:
+        """The live supervision tree, with at most `limit` children to a branch.
 
-    async def kill(self, path: str) -> None:
-        """Ends the actor at a path of the tree. Its supervisor restarts it."""
-        await self.service.kill(path)
+        With `path`, it has only the actors on the way to that one.
+        """
+        return await self.service.tree(limit, path)
+
+    async def kill(self, path: str, *, incarnation: str | None = None) -> None:
+        """Ends the actor at a path of the tree. Its supervisor restarts it.
+
+        With its node's `incarnation`, it is `CONFLICT` if the actor has restarted or ended since.
+        """
+        await self.service.kill(path, incarnation)
 
     async def limits(self) -> list[LimitUse]:
         """Each shared limit's use over all hosts, and the calls that have waited longest."""

@@ -29,6 +29,7 @@ from tenure.kernel.results import (
     Schedule,
     SessionInfo,
     Snapshot,
+    TenantInfo,
 )
 from tenure.ports.runtime import Done
 from tenure.ports.store import SessionQuery
@@ -138,6 +139,10 @@ class Service(Protocol):
 
     async def app_versions(self) -> dict[str, int]: ...
 
+    async def tenants(self, after: str, limit: int, waiting: bool) -> list[TenantInfo]: ...
+
+    async def totals(self) -> TenantInfo: ...
+
     async def schedule(self, session_id: str, create: Create, command: CallerCommand) -> Schedule:
         """Takes a `set_schedule` command, and removes that name from any other session."""
 
@@ -147,9 +152,9 @@ class Service(Protocol):
 
     async def unschedule(self, name: str) -> bool: ...
 
-    async def tree(self, limit: int | None) -> Node: ...
+    async def tree(self, limit: int | None, path: str | None = None) -> Node: ...
 
-    async def kill(self, path: str) -> None: ...
+    async def kill(self, path: str, incarnation: str | None = None) -> None: ...
 
     async def limits(self) -> list[LimitUse]: ...
 

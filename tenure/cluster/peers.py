@@ -97,8 +97,26 @@ class Peers:
                 _graft(Node(path, "unreachable"), branches)
         return top
 
-    async def kill(self, path: str) -> bool:
-        """Kills at or below `/hosts/<name>`, or else a session's actor wherever it is."""
+    async def ways_to(self, path: str) -> Node:
+        """Of the other hosts' trees, only the actors on the way to a path."""
+        top = Node(HOSTS, "running")
+        branches = {HOSTS: top}
+        for inner, hosts in self._targets(path).items():
+            for host, answer in (await self.ask_all(["tree", None, inner], hosts)).items():
+                at = f"{HOSTS}/{self.membership.name_of(host)}"
+                _graft(
+                    wire.unpack_node(answer, at) if answer else Node(at, "unreachable"), branches
+                )
+        return top
+
+    async def kill(self, path: str, incarnation: str | None) -> bool:
+        named = [incarnation] if incarnation else []  # An older release knows no incarnation.
+        targets = self._targets(path).items()
+        answers = [await self.ask_all(["kill", inner, *named], hosts) for inner, hosts in targets]
+        return any(killed for each in answers for killed in each.values())
+
+    def _targets(self, path: str) -> dict[str, list[str]]:
+        """The hosts that a path may be on, by what they call it. A session may be on any."""
         targets: dict[str, list[str]] = {}
         for host, profile in self.membership.others.items():
             prefix = f"{HOSTS}/{profile.name}"
@@ -108,8 +126,7 @@ class Peers:
                 targets.setdefault(path[len(prefix) :], []).append(host)
             elif path.startswith("/sessions/") and path.count("/") > 2:
                 targets.setdefault(path, []).append(host)
-        answers = [await self.ask_all(["kill", inner], hosts) for inner, hosts in targets.items()]
-        return any(killed for each in answers for killed in each.values())
+        return targets
 
     async def ask_all(self, call: Json, hosts: list[str] | None = None) -> dict[str, Json]:
         """Each host's answer, or None if it gave none in time."""

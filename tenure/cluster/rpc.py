@@ -164,11 +164,11 @@ def serve(
     match call:
         case ["asks", key, asks]:
             _serve_asks(ingress, SessionKey(*key), asks, answer)
-        case ["tree", limit]:
-            answer(tree.describe(limit))
-        case ["kill", path]:
+        case ["tree", *extent]:
+            answer(tree.describe(*extent))
+        case ["kill", *target]:
             # Later, since the endpoint may be the target, and must first take the whole frame.
-            tree.scheduler.soon(lambda: answer(tree.kill(path)))
+            tree.scheduler.soon(lambda: answer(tree.kill(*target)))
         case ["stack", key]:
             stack(SessionKey(*key), lambda lines, error: answer(lines))
         case ["limits"]:

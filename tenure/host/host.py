@@ -385,8 +385,8 @@ class Host:
             await in_worker(self.ports.readers, self._refuse_damage)
         try:
             if not self._read_only:
-                with self.meters.recovery_at_start(self.ports.clock):
-                    await system.start(list(self._branches()))
+                with self.meters.recovery_at_start(self.ports.clock) as report:
+                    report["resumed"] = await system.start(list(self._branches()))
             await on_scheduler(self.ports.scheduler, self.monitor.settle)
         except BaseException:
             await system.stop()
@@ -433,6 +433,7 @@ class Host:
         return {
             "host": system.host,
             "agents": self.agent_names[:],
+            "app_version": self.app_version,
             "workers": self.fleet.describe() if self.fleet else [],
             "read_only": system.journal.down is not None,
             "plan": {"ports": dict(self.adapters), "settings": settings},

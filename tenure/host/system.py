@@ -82,7 +82,7 @@ class System:
             agents = each.wrap_agents(agents) if each.wrap_agents else agents
         self._on_restart = _all(each.on_restart for each in observers)
         self.tree = SupervisionTree(
-            ports.scheduler, ports.randomness, self._on_restart, self._failed
+            ports.scheduler, ports.randomness, self._restarted, self._failed
         )
         self.timers: Address[None] = Address()
         self._recovery: Address[None] = Address()
@@ -178,7 +178,7 @@ class System:
         from tenure.workers.pool import Pool
         from tenure.workers.tool_calls import show_tool_calls
 
-        fleet.host, fleet.on_restart = self.turn_host, self._on_restart
+        fleet.host = self.turn_host
         fleet.on_tool_calls = partial(show_tool_calls, self.tree)
         return Pool(fleet)
 
@@ -246,9 +246,20 @@ class System:
         actor = address and address.actor
         return actor.standing() if isinstance(actor, SessionActor) else (0, 0, False)
 
+    def _restarted(self, path: str, cause: BaseException) -> None:
+        """Tells observers what kind of actor it was, and never a name that a user chose."""
+        match path.split("/")[1:]:
+            case ["sessions", _]:
+                kind = "tenant"
+            case ["sessions", _, *_]:
+                kind = "session"
+            case ["workers", _]:
+                kind = "worker"
+            case _:
+                kind = path[1:] or "root"
+        self._on_restart(kind, cause)
+
     def _start_session(self, address: SessionAddress, cause: BaseException | None) -> Ref:
-        if cause:
-            self._on_restart("session", cause)
         if self.peers and address.owner:
             return self.peers.start_proxy(address, self.limits.idle_timeout)
         return SessionActor.start(self._session_parts, address, cause)

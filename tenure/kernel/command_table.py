@@ -197,10 +197,10 @@ class SessionMethods:
     # ---- Control ----
 
     @_command("session.interrupt", "client", lifecycle.interrupt, "by_request_id", end_users=True)
-    async def interrupt(self) -> bool:
+    async def interrupt(self, *, turn: int | None = None) -> bool:
         """Cancels the current turn, and says whether there was one.
 
-        Waiting inputs stay.
+        Waiting inputs stay. With `turn`, it is `CONFLICT` unless that is the latest turn's number.
         """
 
     @_command("session.pause", "client", lifecycle.pause, "by_request_id")
@@ -212,11 +212,11 @@ class SessionMethods:
         """Ends a pause."""
 
     @_command("session.retry", "client", admission.retry, "by_rule", end_users=True, reads=_INPUT)
-    async def retry(self) -> Receipt:
+    async def retry(self, *, turn: int | None = None) -> Receipt:
         """Runs the failed turn again. What it had finished is not done a second time."""
 
     @_command("session.fail", "operator", versions.fail, "by_request_id")
-    async def fail(self, reason: Reason | None = None) -> None:
+    async def fail(self, reason: Reason | None = None, *, turn: int | None = None) -> None:
         """Ends a held turn as failed, and runs none of its code. It can still be retried."""
 
     @_command("session.topUp", "operator", lifecycle.top_up, "by_request_id")

@@ -165,6 +165,10 @@ class Snapshot:
     title: str | None = None
     spent: dict[str, int | float] = field(default_factory=dict)
     """What all of its turns have used, with the sub-agents that have ended."""
+    created_at: float | None = field(default=None, compare=False)
+    """It tells this session from a deleted one that had its id."""
+    quarantined: bool = False
+    """Whether its turn was running in several crashes, and waits for its round to resume."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +187,21 @@ class SessionInfo:
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
     title: str | None = None
+
+
+@dataclass(frozen=True)
+class TenantInfo:
+    """A tenant's line in a listing. It counts the sessions that are not archived."""
+
+    name: str
+    sessions: int
+    running: int
+    paused: int
+    failed: int
+    queued: int
+    """The inputs that wait for a turn."""
+    pending: int
+    """The approvals, questions and uncertain effects that wait for a person."""
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         held=session.turn.held if session.turn else None,
         title=session.title,
         spent=dict(session.spent),
+        created_at=session.created_at,
+        quarantined=turns.waits_in_quarantine(session),
     )
 
 
@@ -141,9 +143,9 @@ def waiting_for(session: SessionState) -> str:
             return f"A person to say whether effect {row['name']!r} took place ({id})."
     if limits := turns.awaited_limits(session):
         return f"A share of limit {' or '.join(map(repr, limits))}, in turn {turn.number}."
-    if turns.ready_at(session) == 0 and turns.in_quarantine(session):
+    if turns.waits_in_quarantine(session):
         return (
-            f"Its round in quarantine, and a free slot: turn {turn.number} was running in "
+            f"Its round in quarantine: turn {turn.number} was running in "
             f"{turn.deaths} crashes, and such turns resume in groups until the cause is found."
         )
     if turns.ready_at(session) == 0:

@@ -101,10 +101,10 @@ class Meters:
         }
 
     @contextmanager
-    def recovery_at_start(self, clock: Clock) -> Iterator[None]:
+    def recovery_at_start(self, clock: Clock) -> Iterator[Payload]:
         report, start = self.recovery, monotonic()
         report["at"] = clock.now()
-        yield
+        yield report
         report["seconds"], self._starting = monotonic() - start, False
 
     def tap(self, key: SessionKey, events: Sequence[Event]) -> None:
@@ -140,13 +140,14 @@ class Meters:
         report["at"] = report["at"] or event.time
         report["seconds"] = max(report["seconds"], event.time - report["at"])
         report["sessions"] += 1
+        report["resumed"] = max(report["resumed"], report["sessions"])
         for kind, count in event.payload.items():
             report["classes"][kind] += count
 
 
 def _no_recovery() -> Payload:
     classes = {kind.value: 0 for kind in RecoveryClass} | {"orphan": 0}
-    return {"at": None, "seconds": 0.0, "sessions": 0, "classes": classes}
+    return {"at": None, "seconds": 0.0, "resumed": 0, "sessions": 0, "classes": classes}
 
 
 def _log_failure(key: SessionKey, ended: e.TurnEnded) -> None:

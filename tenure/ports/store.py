@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument
 from tenure.kernel.events import Payload, SessionKey
+from tenure.kernel.results import TenantInfo
 from tenure.kernel.views import Summary
 
 
@@ -202,6 +203,12 @@ class SessionStore(EventLog, Protocol):
 
     def app_versions(self, tenant: str) -> dict[str, int]:
         """How many of a tenant's unfinished turns each version began. "" counts those with none."""
+
+    def tenants(self, first: str, limit: int, waiting: bool) -> list[TenantInfo]:
+        """The tenants that have sessions, in order from the name `first` on.
+
+        With `waiting`, only those with a paused or failed session, an input or an open item.
+        """
 
 
 class WorkIndex(Protocol):

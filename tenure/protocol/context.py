@@ -53,6 +53,8 @@ class ServerContext:
         """`on_served` is told how long each call took, except for those that wait by design."""
         self.service, self.operations, self.limits = service, operations, limits
         self.on_served, self.connections = on_served, 0
+        self.running = True
+        """Whether a host runs behind the service, which may also read a stopped home."""
         self.kills: deque[tuple[str, str]] = deque(maxlen=1024)
         """The latest by tenant and request id. A kill can cut off its own answer, and be resent."""
         self.pacer = NotificationPacer()

@@ -29,6 +29,7 @@ from tenure.kernel.results import (
     Schedule,
     SessionInfo,
     Snapshot,
+    TenantInfo,
 )
 from tenure.ports.store import SessionQuery
 from tenure.protocol import frames, tenant_tree
@@ -57,6 +58,8 @@ class Welcome:
     session_id: str | None
     all_tenants: bool
     staff: bool = True
+    running: bool = True
+    """False if no host runs, and the answers come from what a stopped home has stored."""
 
 
 @method("initialize", "reader", "session", end_users=True)
@@ -90,6 +93,7 @@ async def initialize(
         grant.session,
         grant.all_tenants,
         bool(grant.staff),
+        call.context.running,
     )
 
 
@@ -381,19 +385,33 @@ async def app_versions(call: RpcCall) -> dict[str, int]:
     return await call.service.app_versions()
 
 
+@method("tenant.totals", "reader")
+async def totals(call: RpcCall) -> TenantInfo:
+    """How many sessions the tenant has, and how much waits in them."""
+    return await call.service.totals()
+
+
+@method("tenant.list", "reader", "host")
+async def tenants(
+    call: RpcCall, after: str = "", limit: Count = PAGE_MAX, waiting: bool = False
+) -> list[TenantInfo]:
+    """A page of tenants' totals, in order of name. With `waiting`, only where something waits."""
+    return await call.service.tenants(after, limit, waiting)
+
+
 # ---- The host ----
 
 
 @method("supervision.tree", "reader")
-async def tree(call: RpcCall, limit: Count | None = None) -> Node:
+async def tree(call: RpcCall, limit: Count | None = None, path: str | None = None) -> Node:
     """The live tree, with at most `limit` children to a branch. A tenant sees only its branch."""
     if call.grant.all_tenants:
-        return await call.service.tree(limit)
-    return await tenant_tree.of_tenant(call.service, call.tenant, limit)
+        return await call.service.tree(limit, path)
+    return await tenant_tree.of_tenant(call.service, call.tenant, limit, path)
 
 
 @method("supervision.kill", "operator")
-async def kill(call: RpcCall, path: str) -> None:
+async def kill(call: RpcCall, path: str, incarnation: str | None = None) -> None:
     """Ends an actor, which its supervisor restarts. A tenant may kill only in its branch."""
     if tenant_tree.tenant_at(path) != call.tenant:
         call.grant.require(kill.name, "operator", "host")
@@ -401,7 +419,7 @@ async def kill(call: RpcCall, path: str) -> None:
     if this not in kills:
         kills.append(this)
         try:
-            await call.service.kill(path)
+            await call.service.kill(path, incarnation)
         except Exception:
             kills.remove(this)
             raise

@@ -15,9 +15,9 @@ def tenant_at(path: str) -> str | None:
     return rest.partition("/")[0] if found and (not host or host.startswith("/hosts/")) else None
 
 
-async def of_tenant(service: Service, tenant: str, limit: int | None) -> Node:
-    root = await service.tree(limit)
-    if any(node.hidden and not tenant_at(node.path) for node in walk(root)):
+async def of_tenant(service: Service, tenant: str, limit: int | None, path: str | None) -> Node:
+    root = await service.tree(limit, path)
+    if path is None and any(node.hidden and not tenant_at(node.path) for node in walk(root)):
         root = await service.tree(None)  # The limit may have hidden this very tenant.
     return _seen(root, tenant, limit) or Node("/", root.status, strategy=root.strategy)
 

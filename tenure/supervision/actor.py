@@ -45,6 +45,8 @@ class Node:
     detail: dict[str, Any] = field(default_factory=dict)
     hidden: int = 0
     """How many more children it has than are listed."""
+    incarnation: str | None = None
+    """It changes at each restart. A node that is down, or only groups others, has none."""
 
 
 class _Mailbox(deque[object]):
@@ -94,6 +96,11 @@ class Actor(pykka.Actor):
         @classmethod
         def start(cls: Callable[P, Any], *args: P.args, **kwargs: P.kwargs) -> Ref:
             """pykka's own, with its arguments checked against the constructor's."""
+
+    @property
+    def incarnation(self) -> str:
+        """What tells this actor from all others that have had its path."""
+        return self.actor_urn[-12:]
 
     def tell(self, message: object) -> None:
         """`ActorRef.tell` for use on the scheduler: no envelope, and the dead drop their mail."""

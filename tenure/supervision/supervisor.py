@@ -107,6 +107,8 @@ class Supervisor(Actor):
         self._crashes: deque[float] = deque()
         self._group_restart: Cancellable | None = None
         self._stopping: _Stopping | None = None
+        self.on_restart: Callable[[str, BaseException], None] = lambda path, cause: None
+        """Told of each restart at any depth below this, with the path from here and the cause."""
 
     def on_start(self) -> None:
         for child in list(self._children()):
@@ -131,19 +133,28 @@ class Supervisor(Actor):
             self._stopping = _Stopping(list(self._slots.values()))
             self.tell(self._stop_next)
 
-    def kill(self, path: str) -> bool:
-        """Ends the actor at a path below this one. Returns whether there is such a path."""
+    def kill(self, path: str, incarnation: str | None = None) -> bool:
+        """Ends the actor at a path below this one, if it is that `incarnation` or none is named.
+
+        Returns whether there is such an actor.
+        """
         found = self._find(path)
+        if incarnation and not (found and found.actor and found.actor.incarnation == incarnation):
+            return False
         if found and found.actor:
             found.actor.exit(Killed("It was killed by an operator."))
         return found is not None
 
-    def nodes(self, prefix: str, limit: int | None) -> list[Node]:
+    def nodes(self, prefix: str, limit: int | None, toward: str | None) -> list[Node]:
         """If not all fit, those that are down or have restarted are the ones shown."""
+        if toward is not None:
+            rest = toward.removeprefix(f"{prefix}/")
+            slot = self._slots.get(rest) or self._slots.get(rest.partition("/")[0])
+            return [self._node(slot, prefix, limit, toward)] if slot and rest != toward else []
         slots = list(self._slots.values())
         if limit is not None and len(slots) > limit:
             slots = nlargest(limit, slots, key=lambda slot: (slot.actor is None, slot.restarts))
-        return [self._node(slot, prefix, limit) for slot in slots]
+        return [self._node(slot, prefix, limit, None) for slot in slots]
 
     def count(self) -> int:
         return len(self._slots)
@@ -215,12 +226,19 @@ class Supervisor(Actor):
     def _launch(self, slot: _Slot) -> None:
         slot.due, slot.started_at = False, self.scheduler.monotonic()
         try:
+            if slot.cause:
+                self.on_restart(slot.child.name, slot.cause)
             ref = slot.child.start(slot.cause)
         except Exception as error:
             self._exited(slot, None, error)
         else:
             slot.actor = actor_of(ref)
+            if isinstance(slot.actor, Supervisor):
+                slot.actor.on_restart = partial(self._restarted_below, slot.child.name)
             monitor(ref, partial(self._exited, slot, slot.actor))
+
+    def _restarted_below(self, name: str, path: str, cause: BaseException) -> None:
+        self.on_restart(f"{name}/{path}", cause)
 
     def _terminate(self, slot: _Slot, why: str) -> None:
         actor, slot.actor = slot.actor, None
@@ -251,12 +269,12 @@ class Supervisor(Actor):
         below = self.child(name)
         return below._find(rest) if isinstance(below, Supervisor) else None
 
-    def _node(self, slot: _Slot, prefix: str, limit: int | None) -> Node:
+    def _node(self, slot: _Slot, prefix: str, limit: int | None, toward: str | None) -> Node:
         path, actor = f"{prefix}/{slot.child.name}", slot.actor
         if actor is None:
             status = "stopped" if self._stopping else "restarting"
             return Node(path, status, slot.restarts, last_error=slot.last_error)
-        node = describe(actor, path, limit)
+        node = describe(actor, path, limit, toward)
         node.restarts, node.last_error = slot.restarts, slot.last_error
         node.uptime = self.scheduler.monotonic() - slot.started_at
         if self._stopping:
@@ -270,12 +288,16 @@ def supervisor_of(ref: Ref) -> Supervisor | None:
     return actor if isinstance(actor, Supervisor) else None
 
 
-def describe(actor: Actor, path: str, limit: int | None = None) -> Node:
-    """The tree below an actor, with at most `limit` children to a branch."""
+def describe(actor: Actor, path: str, limit: int | None = None, toward: str | None = None) -> Node:
+    """The tree below an actor, with at most `limit` children to a branch.
+
+    With `toward`, it has only the actors on the way to that path.
+    """
     node = Node(path, "running", mailbox=actor.backlog(), detail=actor.detail())
+    node.incarnation = actor.incarnation
     if isinstance(actor, Supervisor):
         node.strategy = actor.strategy.value
-        node.children = actor.nodes(path.rstrip("/"), limit)
+        node.children = actor.nodes(path.rstrip("/"), limit, toward)
         node.hidden = actor.count() - len(node.children)
     return node
 

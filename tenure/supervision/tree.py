@@ -25,7 +25,7 @@ class SupervisionTree:
         on_restart: Callable[[str, BaseException], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        """`on_restart` is told of each child of the root that restarts, and what it died of."""
+        """`on_restart` is told the path of each actor that restarts, and what it died of."""
         self.scheduler, self._randomness = scheduler, randomness
         self._on_restart, self._on_failure = on_restart, on_failure
         self.root: Supervisor | None = None
@@ -36,6 +36,8 @@ class SupervisionTree:
         watched = [child._replace(start=partial(self._start_child, child)) for child in children]
         root = Supervisor.start(self.scheduler, self._randomness, lambda: watched)
         self.root = supervisor_of(root)
+        if self.root:
+            self.root.on_restart = lambda path, cause: self._on_restart(f"/{path}", cause)
         monitor(root, partial(self._root_exited, children))
 
     def add(self, branch: str, child: Child) -> None:
@@ -55,23 +57,23 @@ class SupervisionTree:
         """Whether a child of the root is up."""
         return bool(self.root and self.root.child(name))
 
-    def describe(self, limit: int | None = None) -> Node:
-        """The whole tree, with at most `limit` children to a branch."""
+    def describe(self, limit: int | None = None, toward: str | None = None) -> Node:
+        """The tree with at most `limit` children to a branch, or only the way `toward` a path."""
         if self.root is None or not self.root.alive:
             return Node("/", "stopped", self._restarts)
-        node = describe(self.root, "/", limit)
+        node = describe(self.root, "/", limit, toward)
         node.restarts, node.uptime = self._restarts, self.scheduler.monotonic() - self._started_at
         node.status = "stopping" if self._closing else node.status
         return node
 
-    def kill(self, path: str) -> bool:
+    def kill(self, path: str, incarnation: str | None = None) -> bool:
         """Ends the actor at a path, for its supervisor to restart. Returns whether there is one."""
         if self.root is None or self._closing:
             return False
-        if path == "/":
+        if path == "/" and incarnation in (None, self.root.incarnation):
             self.root.exit(Killed("It was killed by an operator."))
             return True
-        return path.startswith("/") and self.root.kill(path[1:])
+        return path.startswith("/") and self.root.kill(path[1:], incarnation)
 
     def begin_stop(self) -> None:
         """The actors go on, but the root's end is expected, and kills are refused."""
@@ -92,8 +94,6 @@ class SupervisionTree:
             self.root.exit(Killed("The runtime has stopped."))
 
     def _start_child(self, child: Child, cause: BaseException | None) -> Ref:
-        if cause:
-            self._on_restart(child.name, cause)
         if isinstance(cause, AssertionError):
             self.scheduler.soon(self._fail, cause)
         return child.start(cause)
@@ -107,6 +107,7 @@ class SupervisionTree:
             return
         if isinstance(cause, Killed):
             self._restarts += 1
+            self._on_restart("/", cause)
             self.start(children)
         else:
             self._closing = True

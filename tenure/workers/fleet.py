@@ -69,7 +69,6 @@ class Fleet:
         self.features_off: Callable[[], dict[str, str]] = dict
         """Gives the features that a lost capability bars, each with that capability."""
         self.traceparent: Callable[[AttemptSpec], str | None] = lambda spec: None
-        self.on_restart: Callable[[str, BaseException], None] = lambda name, cause: None
         self._announced: tuple[Payload, list[str]] | None = None
         self._apart: Worker | None = None
         self._failed_at: dict[str, float] = {}
@@ -269,8 +268,6 @@ class Fleet:
             if not self._closing and (worker := self.slots.pop(name, None)):
                 worker.kill(None, blame=False)
 
-        if cause:
-            self.on_restart("worker", cause)
         if name not in self.slots and not self._closing:
             try:
                 self.slots[name] = self._start(name, self._launch)

@@ -74,6 +74,8 @@ CALLS = {
     "appVersion.list": ("reader", {}),
     "pending.list": ("reader", {}),
     "limits.list": ("reader", {}),
+    "tenant.list": ("reader", {}),
+    "tenant.totals": ("reader", {}),
     "supervision.tree": ("reader", {}),
 }
 OF_THE_CONNECTION = {"initialize", "cancel"}

@@ -76,6 +76,7 @@ export interface Protocol {
     "session.interrupt": {
       params: {
         sessionId: string;
+        turn?: number | null;
       };
       result: boolean;
     };
@@ -103,6 +104,7 @@ export interface Protocol {
     "session.retry": {
       params: {
         sessionId: string;
+        turn?: number | null;
       };
       result: Receipt;
     };
@@ -113,6 +115,7 @@ export interface Protocol {
       params: {
         sessionId: string;
         reason?: string | null;
+        turn?: number | null;
       };
       result: null;
     };
@@ -273,6 +276,7 @@ export interface Protocol {
         } | null;
         priority?: number;
         asAnswer?: boolean;
+        client?: unknown;
         agent?: string | null;
         metadata?: unknown;
         sessionBudget?: {
@@ -509,11 +513,32 @@ export interface Protocol {
       };
     };
     /**
+     * How many sessions the tenant has, and how much waits in them.
+     */
+    "tenant.totals": {
+      params: {
+        [k: string]: never;
+      };
+      result: TenantInfo;
+    };
+    /**
+     * A page of tenants' totals, in order of name. With `waiting`, only where something waits.
+     */
+    "tenant.list": {
+      params: {
+        after?: string;
+        limit?: number;
+        waiting?: boolean;
+      };
+      result: TenantInfo[];
+    };
+    /**
      * The live tree, with at most `limit` children to a branch. A tenant sees only its branch.
      */
     "supervision.tree": {
       params: {
         limit?: number | null;
+        path?: string | null;
       };
       result: Node;
     };
@@ -523,6 +548,7 @@ export interface Protocol {
     "supervision.kill": {
       params: {
         path: string;
+        incarnation?: string | null;
       };
       result: null;
     };
@@ -616,6 +642,10 @@ export interface Protocol {
       name: string;
       progress: number | null;
       inputIds: string[];
+      /**
+       * @default ""
+       */
+      reasoning?: string;
     };
     /**
      * Follows the event of the same name.
@@ -663,6 +693,10 @@ export interface Welcome {
    * @default true
    */
   staff: boolean;
+  /**
+   * @default true
+   */
+  running: boolean;
 }
 /**
  * How an input ended. `error` says why, for every outcome but `succeeded`.
@@ -780,6 +814,14 @@ export interface Snapshot {
   spent: {
     [k: string]: number;
   };
+  /**
+   * @default null
+   */
+  createdAt: number | null;
+  /**
+   * @default false
+   */
+  quarantined: boolean;
 }
 /**
  * What waits for a person: an `approval`, a `question`, or an effect's `confirmation`.
@@ -944,6 +986,18 @@ export interface SessionInfo {
   title: string | null;
 }
 /**
+ * A tenant's line in a listing. It counts the sessions that are not archived.
+ */
+export interface TenantInfo {
+  name: string;
+  sessions: number;
+  running: number;
+  paused: number;
+  failed: number;
+  queued: number;
+  pending: number;
+}
+/**
  * An actor as the tree shows it. It is `running`, `restarting`, `stopping` or `stopped`.
  */
 export interface Node {
@@ -977,6 +1031,10 @@ export interface Node {
    * @default 0
    */
   hidden: number;
+  /**
+   * @default null
+   */
+  incarnation: string | null;
 }
 /**
  * A shared limit, and how much of it is in use over all hosts.

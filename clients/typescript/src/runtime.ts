@@ -113,19 +113,31 @@ export class Runtime {
     return this.#service.read("limits.list", {});
   }
 
+  /** How many sessions this tenant has, and how much waits in them. */
+  totals(): Promise<Answer<"tenant.totals">> {
+    return this.#service.read("tenant.totals", {});
+  }
+
+  /** A page of tenants' totals, in order of name. With `waiting`, only where something waits. */
+  tenants(
+    options: { after?: string; limit?: number; waiting?: boolean } = {},
+  ): Promise<Answer<"tenant.list">> {
+    return this.#service.read("tenant.list", options);
+  }
+
   /** Erases all of a tenant's sessions for good, and revokes its stored tokens. */
   deleteTenant(tenant: string): Promise<Deletion> {
     return this.#service.change("tenant.delete", { tenant });
   }
 
   /** The live supervision tree, with at most `limit` children to a branch. */
-  tree({ limit }: { limit?: number } = {}): Promise<Node> {
-    return this.#service.read("supervision.tree", { limit });
+  tree({ limit, path }: { limit?: number; path?: string } = {}): Promise<Node> {
+    return this.#service.read("supervision.tree", { limit, path });
   }
 
   /** Ends the actor at a path of the tree. Its supervisor restarts it. */
-  async kill(path: string): Promise<void> {
-    await this.#service.change("supervision.kill", { path });
+  async kill(path: string, { incarnation }: { incarnation?: string } = {}): Promise<void> {
+    await this.#service.change("supervision.kill", { path, incarnation });
   }
 
   /** Switches the host's workers to the app's present code, and gives that code's version. */

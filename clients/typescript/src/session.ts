@@ -90,8 +90,8 @@ export class Session {
   }
 
   /** Cancels the current turn, and says whether there was one. Waiting inputs stay. */
-  interrupt(): Promise<boolean> {
-    return this.#service.change("session.interrupt", { sessionId: this.id });
+  interrupt({ turn }: { turn?: number } = {}): Promise<boolean> {
+    return this.#service.change("session.interrupt", { sessionId: this.id, turn });
   }
 
   /** Holds the turn at its next recorded call, and starts no other. */
@@ -105,13 +105,13 @@ export class Session {
   }
 
   /** Runs the failed turn again. What it had finished is not done a second time. */
-  retry(): Promise<Receipt> {
-    return this.#service.change("session.retry", { sessionId: this.id });
+  retry({ turn }: { turn?: number } = {}): Promise<Receipt> {
+    return this.#service.change("session.retry", { sessionId: this.id, turn });
   }
 
   /** Ends a held turn as failed, and runs none of its code. It can still be retried. */
-  async fail(reason?: string): Promise<void> {
-    await this.#service.change("session.fail", { sessionId: this.id, reason });
+  async fail(reason?: string, { turn }: { turn?: number } = {}): Promise<void> {
+    await this.#service.change("session.fail", { sessionId: this.id, reason, turn });
   }
 
   /** Adds to the budget, and resumes a session that was paused for the lack of it. */

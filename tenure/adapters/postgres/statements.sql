@@ -125,6 +125,14 @@ WHERE tenant = $1 AND state <> 'IDLE' AND (
     app_version IS NOT NULL OR state IN ('RUNNING', 'WAITING_APPROVAL') OR (state = 'PAUSED' AND active)
 ) GROUP BY app_version
 
+-- name: tenants
+SELECT tenant, count(*) FILTER (WHERE NOT archived), count(*) FILTER (WHERE state = 'RUNNING'),
+    count(*) FILTER (WHERE state = 'PAUSED'), count(*) FILTER (WHERE state = 'FAILED'),
+    sum(queued)::bigint, sum(pending)::bigint
+FROM tenure.sessions WHERE tenant >= $1 GROUP BY tenant
+HAVING NOT $2 OR count(*) FILTER (WHERE state IN ('PAUSED', 'FAILED') OR queued + pending > 0) > 0
+ORDER BY tenant LIMIT $3
+
 -- name: at_work
 SELECT tenant, session FROM tenure.sessions
 WHERE (tenant, session) > ($1, $2) AND state NOT IN ('IDLE', 'FAILED', 'COMPLETED')

@@ -82,6 +82,14 @@ WHERE tenant = ? AND state != 'IDLE' AND (
     app_version IS NOT NULL OR state IN ('RUNNING', 'WAITING_APPROVAL') OR (state = 'PAUSED' AND active)
 ) GROUP BY app_version
 
+-- name: tenants
+SELECT tenant, count(*) FILTER (WHERE NOT archived), count(*) FILTER (WHERE state = 'RUNNING'),
+    count(*) FILTER (WHERE state = 'PAUSED'), count(*) FILTER (WHERE state = 'FAILED'),
+    sum(queued), sum(pending)
+FROM sessions WHERE tenant >= ?1 GROUP BY tenant
+HAVING NOT ?2 OR count(*) FILTER (WHERE state IN ('PAUSED', 'FAILED') OR queued + pending > 0) > 0
+ORDER BY tenant LIMIT ?3
+
 -- name: at_work
 SELECT tenant, session FROM sessions
 WHERE (tenant, session) > (?, ?) AND state NOT IN ('IDLE', 'FAILED', 'COMPLETED')

@@ -89,6 +89,7 @@ def _print(report: Payload) -> None:
         ),
         "Sessions": _counts(store["sessions"]) if store["sessions"] else "not counted",
         "Waiting": _counts({"inputs": store["queued"], "decisions": store["pending"]}),
+        "Resumed": _counts({"sessions": recovery["resumed"]}),
         "Recovered": _counts({"sessions": recovery["sessions"]} | recovery["classes"]),
         "Restarts": _counts(report["counters"]["restarts"]),
     }

@@ -82,6 +82,7 @@ class _StoppedHome:
         self._reader, self._running = reader, running
         self._settings, self._started = load_settings({"home": home}), False
         self._context = ServerContext(self._service, cast(Operations, None), self._settings)
+        self._context.running = False
 
     async def serve(self, browser: Channel) -> None:
         if self._started:

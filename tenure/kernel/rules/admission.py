@@ -64,13 +64,14 @@ def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt
         return Receipt.rejecting(input_id, refusal)
 
 
-def retry(tx: Transaction) -> Receipt:
+def retry(tx: Transaction, *, turn: int | None = None) -> Receipt:
     """Admits an input that has no content, and runs the failed turn again."""
     session = tx.session
     assert tx.origin.request
     input = InputAdmitted(tx.origin.request, content=None, digest="", policy="retry")
     if earlier := _earlier_receipt(tx, input):
         return earlier
+    turns.check_latest(session, turn)
     if session.failed is None:
         raise Conflict(
             f"The session is {session.state}, and its latest turn has not failed.",

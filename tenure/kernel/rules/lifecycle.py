@@ -107,7 +107,8 @@ def check_rewindable(session: SessionState) -> None:
         )
 
 
-def interrupt(tx: Transaction) -> bool:
+def interrupt(tx: Transaction, *, turn: int | None = None) -> bool:
+    turns.check_latest(tx.session, turn)
     return turns.cancel(tx, "The turn was interrupted.")
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tenure.kernel import events as e
 from tenure.kernel.commands import End, Overdue, Resume, Run, Suspend
+from tenure.kernel.errors import Conflict
 from tenure.kernel.evolve import can_be_retried
 from tenure.kernel.model import (
     APPROVAL,
@@ -72,6 +73,19 @@ def priority(session: SessionState) -> int:
 def in_quarantine(session: SessionState) -> bool:
     """Whether its turn is in quarantine."""
     return bool(session.turn and session.turn.deaths >= DEATHS_TO_QUARANTINE)
+
+
+def waits_in_quarantine(session: SessionState) -> bool:
+    return ready_at(session) == 0 and in_quarantine(session)
+
+
+def check_latest(session: SessionState, turn: int | None) -> None:
+    """Refuses a command that names a turn, unless that is the session's latest."""
+    if turn is not None and turn != session.turns:
+        raise Conflict(
+            f"This was meant for turn {turn}, but the session's latest is turn {session.turns}.",
+            "Nothing was done. Look at the session again.",
+        )
 
 
 def has_question(session: SessionState) -> bool:

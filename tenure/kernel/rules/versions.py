@@ -49,13 +49,14 @@ def unhold(tx: Transaction, command: Unhold) -> None:
     budgets.pay_what_waits(tx)
 
 
-def fail(tx: Transaction, reason: str | None = None) -> None:
-    turn = tx.session.turn
-    if not (turn and turn.held):
+def fail(tx: Transaction, reason: str | None = None, *, turn: int | None = None) -> None:
+    turns.check_latest(tx.session, turn)
+    held = tx.session.turn and tx.session.turn.held
+    if not held:
         raise Conflict(
             f"The session is {tx.session.state}, and has no held turn.",
             "To stop a turn that is not held, interrupt it.",
         )
-    error = f"An operator failed the held turn{f' ({reason})' if reason else ''}. {turn.held}"
+    error = f"An operator failed the held turn{f' ({reason})' if reason else ''}. {held}"
     tx.move(RUNNING, "the held turn was failed")
     turns.end(tx, e.TurnEnded(outcome="failed", error=error))

@@ -24,7 +24,15 @@ from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, RateLimited
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.results import Deletion, LimitUse, Pending, Receipt, Schedule, SessionInfo
+from tenure.kernel.results import (
+    Deletion,
+    LimitUse,
+    Pending,
+    Receipt,
+    Schedule,
+    SessionInfo,
+    TenantInfo,
+)
 from tenure.ports.store import SessionQuery
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
@@ -169,11 +177,19 @@ class RemoteService:
     async def unschedule(self, name: str) -> bool:
         return await self._change(self._new_request(), m.unschedule, checks.name(name, "The name"))
 
-    async def tree(self, limit: int | None) -> Node:
-        return await self.call(m.tree, checks.optional_count(limit, "limit"))
+    async def tenants(self, after: str, limit: int, waiting: bool) -> list[TenantInfo]:
+        return await self.call(m.tenants, after, limit, waiting)
 
-    async def kill(self, path: str) -> None:
-        await self._change(self._new_request(), m.kill, checks.text(path, "The path"))
+    async def totals(self) -> TenantInfo:
+        return await self.call(m.totals)
+
+    async def tree(self, limit: int | None, path: str | None = None) -> Node:
+        path = None if path is None else checks.text(path, "The path")
+        return await self.call(m.tree, checks.optional_count(limit, "limit"), path)
+
+    async def kill(self, path: str, incarnation: str | None = None) -> None:
+        target = checks.text(path, "The path"), checks.optional_name(incarnation, "incarnation")
+        await self._change(self._new_request(), m.kill, *target)
 
     async def limits(self) -> list[LimitUse]:
         return await self.call(m.limits)
