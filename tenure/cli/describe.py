@@ -167,6 +167,8 @@ def _summary(event: Event) -> tuple[str, str]:
             return f"{turn} resumed", ""
         case e.TurnReleased.TYPE:
             return f"{turn} released from quarantine", ""
+        case e.TurnSuspended.TYPE if "limits" in data:
+            return f"{turn} suspended: waiting for limit {', '.join(data['limits'])}", "dim"
         case e.TurnSuspended.TYPE:
             return f"{turn} suspended{reason}", "dim"
         case e.TurnCancelling.TYPE:

@@ -125,11 +125,11 @@ def _limits(value: object) -> dict[str, dict[str, int]]:
                 raise ValueError(
                     f"{name!r} has {key!r:.80}, which is not concurrency or per_minute"
                 )
-            if type(most) is not int or not 1 <= most <= QUOTA_MAX:
+            if not (re.fullmatch("[0-9]{1,9}", str(most)) and 1 <= int(most) <= QUOTA_MAX):
                 raise ValueError(
                     f"{key} of {name!r} must be a whole number from 1 to {QUOTA_MAX:,}"
                 )
-    return {name: dict(quota) for name, quota in value.items()}
+    return {name: {key: int(quota[key]) for key in quota} for name, quota in value.items()}
 
 
 TEXT = schema.str_schema()

@@ -266,6 +266,8 @@ async def test_the_command_and_the_metrics_show_who_waits(provider):
         await asyncio.to_thread(command, "send", "a", "hi", "--priority", "-3")
         await reaches(runtime, waiting=1)
         shown = [line.split() for line in (await asyncio.to_thread(command, "limits")).splitlines()]
+        await logged(runtime.session("a"), "turn.suspended")
+        assert "waiting for limit api" in await asyncio.to_thread(command, "show", "a")
         metrics = (await host_of(runtime).operations.metrics()).decode()
     assert shown[1] == ["api", "1", "of", "1", "1", "of", "50", "1", "-"]
     assert shown[4][:4] == ["api", "default", "a", "-3"]
@@ -294,6 +296,10 @@ async def test_a_host_with_no_limits_says_how_to_set_one(provider):
 def test_a_bad_setting_is_refused(limits, words):
     with pytest.raises(tenure.CannotStart, match=words):
         load_settings({"limits": limits})
+
+
+def test_a_number_may_be_written_as_text():
+    assert load_settings({"limits": '{"api": {"concurrency": "1"}}'}).limits == ONE
 
 
 def test_a_plan_has_the_limits_as_toml_reads_them():
