@@ -94,11 +94,11 @@ class ChaosHarness:
 
     def faults(self) -> dict[Callable[[], object], float]:
         """Each fault with its weight. One that returns False was not made, and is not counted."""
-        of_hosts = {self.fail_store: 2, self.stop_process: 1, self.kill_process: 1}
-        if not self.settings.get("workers"):
-            return {**of_hosts}
-        of_workers = {self.kill_worker: 1, self.stop_worker: 1, self.ask_for_reload: 0.5}
-        return {**of_workers, **of_hosts, self.kill_process: 0.5}
+        faults: dict[Callable[[], object], float] = {}
+        if workers := self.settings.get("workers"):
+            faults = {self.kill_worker: 1, self.stop_worker: 1, self.ask_for_reload: 0.5}
+        kills = 0.5 if workers else 1  # A host with workers takes longer to start again.
+        return faults | {self.fail_store: 2, self.stop_process: 1, self.kill_process: kills}
 
     def later(self, seconds: float, undo: Callable[[], object]) -> None:
         self._undo.append((time.monotonic() + seconds, undo))
