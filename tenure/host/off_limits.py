@@ -39,7 +39,7 @@ class HostsOwn:
         addresses = [*self._services, *_addresses(listening)]
         return OffLimits(
             [os.path.abspath(os.path.expanduser(path)) for path in paths if path],
-            self._app(),
+            *self._app(),
             [(host, port) for host, port in addresses if not host.startswith("/")],
         )
 
@@ -49,27 +49,23 @@ class HostsOwn:
         urls = [each and self._reveal(each) for each in (settings.store, settings.redis)]
         return list(_addresses([*urls, settings.ray_address and f"//{settings.ray_address}"]))
 
-    def _app(self) -> list[str]:
+    def _app(self) -> tuple[list[str], list[str]]:
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             note_app(self._home)
+        noted = read_json(self._home / _APP, {})
         # Until a host has run with the app, `tenure x` can only go by its usual name.
-        noted = read_json(self._home / _APP, {}).get("paths", [])
-        return [*noted, os.path.abspath("app.py"), *_python()]
+        source = filter(os.path.exists, [*noted.get("source", []), os.path.abspath("app.py")])
+        return [*source], [*{*noted.get("python", []), *_python()}]
 
 
 def note_app(home: Path) -> None:
     """Records where this process's app is, for the hosts of `tenure x`, which do not import it."""
-    source = own_source()
-    caches = {
-        os.path.join(os.path.dirname(each), "__pycache__")
-        for each in source
-        if os.path.isfile(each)
-    }
-    paths = {*source, *caches, *_python()}
-    if not paths <= set(read_json(home / _APP, {}).get("paths", [])):
+    found, known = {"source": own_source(), "python": {*_python()}}, read_json(home / _APP, {})
+    if any(not paths <= {*known.get(kind, [])} for kind, paths in found.items()):
         with editing(home / _APP, {}) as noted:
-            noted["paths"] = sorted({*filter(os.path.exists, noted.get("paths", [])), *paths})
+            for kind, paths in found.items():
+                noted[kind] = sorted({*filter(os.path.exists, noted.get(kind, [])), *paths})
 
 
 def _python() -> list[str]:

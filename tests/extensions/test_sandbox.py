@@ -10,6 +10,7 @@ import sys
 import tempfile
 import uuid
 from functools import partial
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -127,7 +128,7 @@ async def test_it_works_in_the_working_folder_and_cannot_touch_what_guards_it(
             "os.link('app.py', 'docs/app.py')",
             f"os.symlink('../.env', 'docs/link'); {reading('docs/link')}",
             "assert 'tenure.db' in os.listdir('.tenure')",
-            "Path(__file__).chmod(0o777); Path(__file__).write_text('changed')",
+            "Path(__file__).chmod(0o644); Path(__file__).write_text('changed')",
             reading("/etc/shadow"),
             reading(f"/proc/{os.getpid()}/environ"),
             f"open('/proc/{os.getpid()}/mem', 'rb')",
@@ -225,10 +226,33 @@ async def test_a_link_that_it_plants_does_not_widen_a_grant(home, project, outsi
         assert not await works(bench, reading("docs/shared/file"), reading(outside / "file"))
 
 
-async def test_it_cannot_send_git_to_other_hooks(home, project):
+async def test_a_file_that_would_take_over_the_app_or_git_is_set_aside(home, project, caplog):
+    planted = ".git/commondir", "json.py", "pydantic.py", "app/__init__.py"
     async with bench_at(home) as bench:
-        await bench.call("probe.change", {"statements": [writing(".git/commondir")]})
-    assert not (project / ".git/commondir").exists()
+        statements = ["os.mkdir('app')", *map(writing, ("harmless.py", *planted))]
+        await bench.call("probe.change", {"statements": statements})
+    assert not any((project / name).exists() for name in planted)
+    assert (project / "harmless.py").exists() and "tool.sandbox.stopped" in caplog.text
+
+
+async def test_the_whole_network_has_neither_the_store_nor_the_keyring(
+    mechanism, home, tmp_path, outside, site, postgres_url, monkeypatch
+):
+    (keyring := outside / "keyrings").mkdir()
+    (keyring / "login.keyring").write_text("hunter2")
+    monkeypatch.setenv("XDG_DATA_HOME", str(outside))
+    monkeypatch.setenv("TENURE_STORE", postgres_url)
+    paths = ["--read", outside] if mechanism == "bubblewrap" else []
+    ext(home, "allow", "probe", "--network", *paths)
+    keyctl = {"x86_64": 250, "aarch64": 219}[os.uname().machine]
+    async with bench_at(home) as bench:
+        assert await works(
+            bench,
+            fetching(site.url),
+            connecting(urlsplit(postgres_url).port),
+            reading(keyring / "login.keyring"),
+            f"import ctypes; assert ctypes.CDLL(None).syscall({keyctl}, 0, -1, 1) > 0",
+        ) == [fetching(site.url)]
 
 
 async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):

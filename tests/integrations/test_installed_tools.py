@@ -7,6 +7,8 @@ from tests.extensions.support import hello, install
 from tests.integrations import frameworks
 from tests.support.sessions import output_of, payloads
 
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
 
 def pydantic_ai(url, tools=True):
     return frameworks.pydantic_ai(url, installed_tools=tools)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tenure.extensions.files import private_folder, read_json, try_lock
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.run import environments, leases
+from tenure.extensions.sandbox.confinement import remove_folder
 
 
 class _Collected(NamedTuple):
@@ -45,6 +46,9 @@ def collect(home: Path, *, keep: int) -> _Collected:
             if lock := try_lock(folder / "lock"):
                 with lock:
                     shutil.rmtree(folder)
+    for folder in root.glob("tmp/*"):  # A killed reaper's. Each is named after its lease.
+        if not any(root.glob(f"leases/{folder.name}*")):
+            remove_folder(str(folder))
     return report
 
 

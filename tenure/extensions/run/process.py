@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
 
+from tenure import logs
 from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
 from tenure.extensions.run.pipe import Pipe
@@ -69,6 +70,8 @@ class Process:
             last = await self._pipe.receive()
         self.status, self.breach = last.get("status"), last.get("breach")
         self.start_error = last.get("error")
+        if self.breach:
+            logs.warning("tool.sandbox.stopped", reason=self.breach)
         if self.pid and not last:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)

@@ -78,6 +78,8 @@ def _supervise(control_descriptor: int, lease: int, *streams: int) -> None:
         if child:
             _signal_group(child, signal.SIGKILL)
         clean = _sweep() and (adopts or not child)
+        if leftover := confinement.tidy():
+            ending.setdefault("breach", leftover)
     if clean:
         os.unlink(spec["lease"])
     os.close(lease)

@@ -14,6 +14,7 @@ from tenure.extensions.sandbox import landlock, linux, seccomp
 from tenure.extensions.sandbox.forwarding import Forwarder
 from tenure.extensions.sandbox.layout import Mode, mode_in
 from tenure.extensions.sandbox.placeholders import occupied
+from tenure.extensions.sandbox.planted import Planted
 from tenure.extensions.sandbox.usage import Usage
 
 NAMESPACES = "--unshare-all", "--unshare-user", "--cap-drop", "ALL"
@@ -34,7 +35,10 @@ class Blueprint(NamedTuple):
     guarded: list[str]
     placeholders: list[str]
     forbidden: list[str]
-    """Missing paths that can have no placeholder. One that appears is removed."""
+    """Missing paths that can have no placeholder. One that appears is set aside."""
+    app_folders: list[str]
+    """The writable folders that the app imports from."""
+    libraries: list[str]
     temporary: str
     network: bool
     hosts: list[tuple[str, int]]
@@ -67,6 +71,10 @@ class Unconfined:
         """A reason to kill the child, if there is one."""
         return None
 
+    def tidy(self) -> str | None:
+        """Undoes what the child should not have left, and says what that was."""
+        return None
+
     def exit_status(self, status: int) -> int | None:
         """The program's own status, given the child's. None if the program never started."""
         return status
@@ -86,12 +94,11 @@ class _Confined(Unconfined):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self._blueprint, self._usage = blueprint, Usage()
+        self._planted = Planted(blueprint.forbidden, blueprint.app_folders, blueprint.libraries)
 
     def prepare(self) -> None:
         os.makedirs(self._blueprint.temporary, 0o700)
-        self.held.callback(shutil.rmtree, self._blueprint.temporary, ignore_errors=True)
-        for path in self._blueprint.forbidden:
-            self.held.callback(_remove, path)
+        self.held.callback(remove_folder, self._blueprint.temporary)
 
     def breach(self) -> str | None:
         blueprint, (processes, memory) = self._blueprint, self._usage.measure()
@@ -102,8 +109,10 @@ class _Confined(Unconfined):
             return (
                 f"it ran over {blueprint.processes} processes; {allow} --processes N` raises that"
             )
-        made = filter(os.path.lexists, blueprint.forbidden)
-        return next((f"it made {path}, which no grant permits" for path in made), None)
+        return self.tidy()
+
+    def tidy(self) -> str | None:
+        return self._planted.set_aside()
 
     def _restrict(self, families: tuple[int, ...]) -> None:
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -236,7 +245,13 @@ def _identity(path: str) -> int | None:
     return None
 
 
-def _remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        os.unlink(path)
+def remove_folder(folder: str) -> None:
+    """Removes what a sandbox has left, whatever modes it gave to its folders."""
+    with suppress(OSError, RecursionError):
+        os.chmod(folder, 0o700)
+        for parent, inner, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in inner):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+    with suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)

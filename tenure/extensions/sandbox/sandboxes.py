@@ -24,8 +24,7 @@ from tenure.extensions.sandbox.permissions import Permissions, addresses_of
 from tenure.kernel.errors import DependencyUnavailable, UnsupportedCapability
 
 _SETTINGS = ".env", "tenure.toml"
-_GIT = "hooks", "config"
-_GIT_REDIRECTIONS = "commondir", "config.worktree"
+_GIT = "hooks", "config", "commondir", "config.worktree"
 _KEYRINGS = "keyrings", "python_keyring", "kwalletd"
 _SOCKETS = "/run/user", "/run/dbus", "/run/systemd/private", "/run/postgresql", "/run/docker.sock"
 _PROBE_SECONDS = 30
@@ -35,8 +34,10 @@ class OffLimits(NamedTuple):
     """What belongs to the host, besides its home. No grant opens it."""
 
     hidden: Sequence[str] = ()
-    read_only: Sequence[str] = ()
-    """The app's source and its Python environment."""
+    source: Sequence[str] = ()
+    """The app's modules and packages."""
+    python: Sequence[str] = ()
+    """The folders of its interpreter and its libraries."""
     addresses: Sequence[tuple[str, int]] = ()
 
 
@@ -102,7 +103,8 @@ class Sandboxes:
         if not bubblewrap:
             _check_for_landlock(sandbox, layout)
         repositories = [path for path in layout.modes if os.path.basename(path) == ".git"]
-        redirections = (f"{git}/{name}" for git in repositories for name in _GIT_REDIRECTIONS)
+        redirections = (f"{git}/commondir" for git in repositories)
+        imported_from = {os.path.dirname(os.path.realpath(path)) for path in off_limits.source}
         blueprint = Blueprint(
             name=sandbox.extension,
             bubblewrap=bubblewrap,
@@ -111,6 +113,8 @@ class Sandboxes:
             guarded=layout.guarded,
             placeholders=layout.placeholders,
             forbidden=[path for path in redirections if layout.mode_of(path) == "write"],
+            app_folders=[path for path in imported_from if layout.mode_of(path) == "write"],
+            libraries=list(off_limits.python),
             temporary=str((self._home / "extensions" / "tmp").resolve() / id),
             network=permissions.network is True,
             hosts=hosts,
@@ -155,12 +159,16 @@ class Sandboxes:
         for folder in {os.path.realpath(tempfile.gettempdir()), "/tmp"}:
             if layout.mode_of(folder) != "hidden":
                 layout.modes[folder] = "hidden"
-        for path in off_limits.read_only:
-            layout.guard(path, "read", even_if_missing=path.endswith("__pycache__"))
+        for path in (*off_limits.python, *off_limits.source):
+            layout.guard(path, "read")
+        for folder in {os.path.dirname(path) for path in off_limits.source if os.path.isfile(path)}:
+            layout.guard(os.path.join(folder, "__pycache__"), "read", even_if_missing=True)
         for folder in {*working, *granted}:
             if os.path.isdir(git := os.path.join(folder, ".git")):
-                for name in (*_GIT, *_GIT_REDIRECTIONS):
+                for name in _GIT:
                     layout.guard(os.path.join(git, name), "read", even_if_missing=name == "hooks")
+                for name in "modules", "worktrees":  # They hold the same for other checkouts.
+                    layout.guard(os.path.join(git, name), "read")
             else:
                 layout.guard(git, "read")
             for name in (*_SETTINGS, ".tenure"):

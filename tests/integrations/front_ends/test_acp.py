@@ -14,6 +14,8 @@ from tests.extensions.servers.support import notes_command
 from tests.support.fixtures import world as world
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+
 APP = "tests.integrations.front_ends.chat_app:support"
 
 
