@@ -11,9 +11,13 @@ import tenure
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.gauges import p95, timed
 from tenure.extensions import author
+from tenure.extensions.broker.grants import Review
 from tenure.extensions.install import scaffold
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
+from tenure.extensions.profile import ExtensionProfile
+from tenure.extensions.sandbox.permissions import SandboxGrant
+from tenure.extensions.tools import installed_tools
 from tenure.host.grants import opened_grants
 from tenure.host.settings import Settings
 
@@ -41,9 +45,12 @@ def install(name: str, kind: str = "read") -> None:
     Installer(HOME).install(f"./{name}")
 
 
-def allow(name: str) -> None:
+def allow(name: str, *, sandbox: bool = True) -> None:
+    profile = ExtensionProfile(HOME / "extensions")
+    terms = {tool.name: tool.command.terms for tool in installed_tools(profile)}
     with opened_grants(Settings(home=HOME), "benchmark") as grants:
-        grants.allow(name, ["run"], [], None)
+        review = Review(None, terms, SandboxGrant(is_off=not sandbox))
+        grants.allow(name, ["run"], [], None, review)
 
 
 def run_bare() -> None:
@@ -61,10 +68,10 @@ def run_bare() -> None:
         assert b"Hello, Ada!" in ours.recv(4096)
 
 
-async def warm_call(kind: str) -> Figures:
+async def warm_call(kind: str, sandbox: bool = False) -> Figures:
     """Calls and bare runs alternate, so that each difference is taken under one load."""
     install("hello", kind)
-    allow("hello")
+    allow("hello", sandbox=sandbox)
     calls: list[float] = []
     bare: list[float] = []
 
@@ -140,9 +147,15 @@ def help_with(extensions: int) -> Figures:
 BENCHMARKS = [
     Benchmark(
         "tool-call",
-        "What a warm turn.tool adds to the program's own run time",
+        "What a warm turn.tool adds to the program's own run time, with no sandbox",
         [Case("an effect", warm_call, kind="effect"), Case("a read", warm_call, kind="read")],
         [Target("added p95 ms", at_most=30)],
+    ),
+    Benchmark(
+        "sandboxed-call",
+        "What a warm turn.tool adds to the program's own run time, with its sandbox",
+        [Case("an effect", warm_call, kind="effect", sandbox=True)],
+        [Target("added p95 ms", at_most=100)],
     ),
     Benchmark(
         "mcp-call",

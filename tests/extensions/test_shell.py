@@ -76,7 +76,9 @@ def in_background(home, *args):
 
 
 def audit(home):
-    return [json.loads(line) for line in printed(home, "audit", "--json").splitlines()]
+    """The broker's decisions."""
+    records = map(json.loads, printed(home, "audit", "--json").splitlines())
+    return [record for record in records if record["stage"] != "change"]
 
 
 def test_a_new_extension_runs_once_it_is_allowed_and_until_it_is_revoked(tmp_path):

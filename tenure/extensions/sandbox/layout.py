@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -38,30 +38,32 @@ class Layout:
     def mode_of(self, path: str) -> Mode:
         return mode_in(self.modes, path)
 
-    def show(self, wanted: Mapping[str, Mode]) -> None:
-        """Shows those of the paths that exist.
+    def show(self, wanted: Mapping[str, Mode], fixed: Iterable[str] = ()) -> None:
+        """Shows those of the paths that exist. The `fixed` stay read-only in a writable folder.
 
         One that is reached through a link in a writable folder is left out, because an extension
         could have put that link there.
         """
-        real = {path: os.path.realpath(path) for path in wanted if os.path.exists(path)}
-        writable = [real[path] for path in real if wanted[path] == "write"]
-        for path, target in sorted(real.items(), key=lambda pair: pair[1]):
-            links = dict(_links_to(path))
+        found = {path: _resolve(path) for path in wanted if os.path.exists(path)}
+        writable = [found[path][0] for path in found if wanted[path] == "write"]
+        for path, (target, links) in sorted(found.items(), key=lambda pair: pair[1][0]):
             if is_inside(target, _KERNEL) or any(is_inside(link, writable) for link in links):
                 continue
             self.links |= links
-            if wanted[path] == "write" or self.mode_of(target) != "write":
+            if wanted[path] == "write" or self.mode_of(target) == "hidden":
                 self.modes[target] = wanted[path]
+        for path in found.keys() & set(fixed):
+            if is_inside(found[path][0], writable):
+                self.guard(path, "read")
 
     def guard(self, path: str, mode: Mode, *, even_if_missing: bool = False) -> None:
         """Hides `path` or makes it read-only, with all that is in it, whatever has been shown."""
         if not (even_if_missing or os.path.lexists(path)):
             return
-        for link, _ in _links_to(path):
+        path, links = _resolve(path)
+        for link in links:
             self._freeze(os.path.dirname(link))
-        path = os.path.realpath(path)
-        for inner in [each for each in self.modes if each != path and is_inside(each, [path])]:
+        for inner in [each for each in self.modes if each.startswith(f"{path}/")]:
             if mode == "hidden" or self.modes[inner] == "write":
                 del self.modes[inner]
         before = self.mode_of(path)
@@ -137,14 +139,18 @@ def _is_for_programs(folder: str) -> bool:
     return os.path.basename(folder.rstrip("/")) in ("bin", "sbin", "shims", ".bin")
 
 
-def _links_to(path: str) -> Iterator[tuple[str, str]]:
-    """Each symbolic link that is followed on the way to `path`, with its target."""
-    here, ahead, followed = "/", path.split("/"), 0
-    while ahead and followed < _MAX_LINKS:
-        step = os.path.normpath(os.path.join(here, ahead.pop(0)))
-        if os.path.islink(step):
-            yield step, (target := os.readlink(step))
-            here = "/" if os.path.isabs(target) else here
-            ahead, followed = [*target.split("/"), *ahead], followed + 1
-        else:
-            here = step
+def _resolve(path: str) -> tuple[str, dict[str, str]]:
+    """Where an absolute path leads, and each symbolic link on the way, with its target."""
+    here, ahead, links, followed = "", path.split("/"), {}, 0
+    while ahead:
+        if (name := ahead.pop(0)) == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            step = f"{here}/{name}"
+            if followed < _MAX_LINKS and os.path.islink(step):
+                links[step] = target = os.readlink(step)
+                here = "" if os.path.isabs(target) else here
+                ahead, followed = [*target.split("/"), *ahead], followed + 1
+            else:
+                here = step
+    return here or "/", links

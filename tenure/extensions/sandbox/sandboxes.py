@@ -141,13 +141,10 @@ class Sandboxes:
         if gives_working_folder(sandbox.cwd):
             wanted[sandbox.cwd] = "write" if sandbox.writes_cwd else "read"
         wanted |= dict.fromkeys(map(os.path.expanduser, permissions.write), "write")
-        layout.show(wanted)
-        for path in system:
-            if layout.mode_of(os.path.realpath(path)) == "write":
-                layout.guard(path, "read")
+        layout.show(wanted, fixed=system)
         self._guard(layout, sandbox, off_limits)
         layout.pin()
-        own: dict[str, Mode] = dict.fromkeys(map(str, sandbox.own), "read")
+        own: dict[str, Mode] = dict.fromkeys(map(os.path.abspath, sandbox.own), "read")
         own[data] = "write"
         layout.show(own)
         return layout
