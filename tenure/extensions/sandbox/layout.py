@@ -50,7 +50,9 @@ class Layout:
             if is_inside(target, _KERNEL) or any(is_inside(link, writable) for link in links):
                 continue
             self.links |= links
-            if wanted[path] == "write" or self.mode_of(target) == "hidden":
+            has = self.mode_of(target)
+            is_covered = has == "write" or (has == "read" and is_inside(target, _SYSTEM))
+            if wanted[path] == "write" or not is_covered:
                 self.modes[target] = wanted[path]
         for path in found.keys() & set(fixed):
             if is_inside(found[path][0], writable):
