@@ -42,6 +42,7 @@ from tenure.kernel.errors import (
 from tenure.kernel.events import Event
 from tenure.kernel.results import (
     Admission,
+    Answered,
     Decision,
     Deletion,
     LimitUse,
@@ -71,6 +72,7 @@ from tenure.values.registry import register_type
 __all__ = [
     "Action",
     "Admission",
+    "Answered",
     "CannotStart",
     "ChildFailed",
     "Code",

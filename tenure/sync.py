@@ -142,6 +142,7 @@ class Runtime(_Facade[_runtime.Runtime]):
     pending = _blocking(_runtime.Runtime.pending)
     totals = _blocking(_runtime.Runtime.totals)
     tenants = _blocking(_runtime.Runtime.tenants)
+    audit = _blocking(_runtime.Runtime.audit)
     app_versions = _blocking(_runtime.Runtime.app_versions)
     schedule = _blocking(_runtime.Runtime.schedule)
     schedules = _blocking(_runtime.Runtime.schedules)

@@ -565,7 +565,7 @@ class SessionActor(Actor):
         if self._damaged:
             write.clear, write.set_aside = "derived", self._damaged
             self._damaged = self._summary = None
-        if session.exists and (summary := views.summary(session)) != self._summary:
+        if session.exists and ((summary := views.summary(session)) != self._summary or tx.audited):
             write.summary = self._summary = summary
         if self._tail_weight > CHECKPOINT_WEIGHT and self._worth_checkpoint():
             write.checkpoint = dump(session)

@@ -1,4 +1,4 @@
-"""Writes the SQL that lists or counts the sessions of a query, for either database.
+"""Writes the SQL that lists or counts sessions, or lists decisions, for either database.
 
 Neither planner knows how rare a word or a prefix is, and a wrong guess reads every session. So each
 filter that has an index is first asked whether it leaves only a few. If one does, those few are
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tenure.ports.store import AFTER_ALL_IDS, SessionQuery
+from tenure.ports.store import AFTER_ALL_IDS, AuditQuery, SessionQuery
 
 FEW = 5000
 _PAGES_GLANCED_AT = 5
@@ -35,6 +35,8 @@ class SqlDialect(NamedTuple):
     """Selects the `session` of each entry that has all of the terms. It may stop at `{most}`."""
     has_terms: str
     """Whether the entry `x` has all of the terms."""
+    contains: str
+    """Whether a decision's `words` have some text in them."""
     encode_terms: Callable[[Sequence[int]], Any]
 
 
@@ -184,6 +186,31 @@ class ListingSql:
     def _execute(self, sql: str) -> list[Any]:
         values, self._values = self._values, []
         return self._run(sql, values)
+
+
+def decisions_sql(
+    dialect: SqlDialect, encode: Callable[[str], Any], tenant: str, query: AuditQuery, limit: int
+) -> tuple[str, list[Any]]:
+    """The statement of `SessionStore.decisions`, and its parameters."""
+    wanted: list[tuple[Any, ...]] = [
+        ("tenant = {}", encode(tenant)),
+        ("session = {}", query.session and encode(query.session)),
+        ("decision = {}", query.decision),
+        ("decided_at >= {}", query.since),
+        ("decided_at < {}", query.until),
+        *((dialect.contains, encode(word)) for word in (query.text or "").split()),
+    ]
+    if query.after:
+        time, session, seq = query.after
+        wanted.append(("(decided_at, session, seq) < ({}, {}, {})", time, encode(session), seq))
+    wanted = [each for each in wanted if each[1] is not None]
+    values = [*(value for _, *its in wanted for value in its), limit]
+    sql = (
+        f"SELECT decided_at, session, seq FROM {dialect.schema}search_decisions"
+        f" WHERE {' AND '.join(each[0] for each in wanted)}"
+        " ORDER BY decided_at DESC, session DESC, seq DESC LIMIT {}"
+    )
+    return sql.format(*(f"{dialect.parameter}{n + 1}" for n in range(len(values)))), values
 
 
 def _same_session(table: str) -> str:

@@ -18,7 +18,15 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.results import TenantInfo
 from tenure.kernel.views import Summary
 from tenure.ports.maintenance import Tail
-from tenure.ports.store import AFTER_ALL_IDS, Row, SessionQuery, StoredEvent, require_tenant
+from tenure.ports.store import (
+    AFTER_ALL_IDS,
+    AuditQuery,
+    ItemPlace,
+    Row,
+    SessionQuery,
+    StoredEvent,
+    require_tenant,
+)
 
 if TYPE_CHECKING:
     from tenure.adapters.listing import ListingSql, SqlDialect
@@ -101,8 +109,15 @@ class SqlStore(ABC):
     def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
         return self._keys("backlog", *self.encode_cursor(start), limit)
 
-    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
-        cursor = *self.encode_key((tenant, after[0])), self.encode(after[1])
+    def decisions(self, tenant: str, query: AuditQuery, limit: int) -> list[tuple[float, str, int]]:
+        from tenure.adapters.listing import decisions_sql
+
+        sql = decisions_sql(self.dialect(), self.encode, require_tenant(tenant), query, limit)
+        return [(time, self.decode(session), seq) for time, session, seq in self.query(*sql)]
+
+    def open_items(self, tenant: str, after: ItemPlace, limit: int) -> list[tuple[str, Row]]:
+        # The time goes as text, so that the database reads it just as it reads the one in a body.
+        cursor = *self.encode_key((tenant, after[1])), self.encode(after[2]), repr(after[0])
         found = self.run("open_items", *cursor, limit)
         return [(self.decode(session), self._row(*row)) for session, *row in found]
 

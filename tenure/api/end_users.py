@@ -17,7 +17,8 @@ from msgspec.structs import asdict
 from tenure import logs
 from tenure.actors.hub import Notification
 from tenure.actors.transcript import Delta
-from tenure.api.service import PAGE_MAX, Service
+from tenure.api.service import PAGE_MAX, PendingCursor, Service
+from tenure.journal.reading import place_of
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import name_of
@@ -98,7 +99,9 @@ class EndUserService:
             raise PermissionDenied("An end user cannot change the metadata.", "Leave it out.")
         if name_of(command) in ("respond", "answer"):
             async with self._guarded(None):
-                return await self._answer(session_id, command, request)
+                closed = await self._answer(session_id, command, request)
+            is_own = closed.by == self._name
+            return closed if is_own else replace(closed, by="", reason=None)
         async with self._guarded(session_id):
             answer = await self._service.command(session_id, command, request)
         if isinstance(answer, Receipt) and answer.code not in (None, *_ABOUT_THE_REQUEST):
@@ -194,27 +197,27 @@ class EndUserService:
         async with self._guarded(None):
             return await self._service.count_sessions(_own(query))
 
-    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
+    async def pending(self, after: PendingCursor, limit: int) -> list[Pending]:
         """A short page is taken for the last, so this reads on until it has a full one."""
         own: list[Pending] = []
         limit = min(limit, PAGE_MAX)
         async with self._guarded(None):
             while len(own) < limit and (page := await self._service.pending(after, PAGE_MAX)):
                 own += [_question(each, each.session_id) for each in page if each.to == USER]
-                after = page[-1].session_id, page[-1].id
+                after = place_of(page[-1])
         return own[:limit]
 
-    async def _answer(self, session_id: str, answer: Any, request: str | None) -> None:
+    async def _answer(self, session_id: str, answer: Any, request: str | None) -> Any:
         """The kernel refuses a question that is not the user's, in whichever session it is."""
         try:
-            await self._service.command(session_id, answer, request)
+            return await self._service.command(session_id, answer, request)
         except NotFound:
             snapshot = await self._service.snapshot(session_id)
             questions = await open_questions(self._service, snapshot)
             askers = [q.session_id for q in questions if (q.id, q.to) == (answer.id, USER)]
             if not askers:
                 raise
-            await self._service.command(askers[0], answer, request)
+            return await self._service.command(askers[0], answer, request)
 
     @asynccontextmanager
     async def _guarded(self, session_id: str | None) -> AsyncIterator[None]:

@@ -15,7 +15,15 @@ from tenure.actors.hub import Notification
 from tenure.actors.registry import Ask, InDoubt
 from tenure.actors.transcript import Delta
 from tenure.api import subscriptions
-from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Caller, Held, ServiceParts, in_order
+from tenure.api.service import (
+    PAGE_MAX,
+    SCHEDULES_PAGE_MAX,
+    Caller,
+    Held,
+    PendingCursor,
+    ServiceParts,
+    in_order,
+)
 from tenure.bridge import Reply, in_worker, on_scheduler
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
@@ -25,6 +33,7 @@ from tenure.kernel.events import Event, Origin, Payload, SessionKey
 from tenure.kernel.model import ITEMS
 from tenure.kernel.results import (
     USER,
+    Answered,
     Deletion,
     LimitUse,
     PastTurn,
@@ -36,7 +45,7 @@ from tenure.kernel.results import (
     Snapshot,
     TenantInfo,
 )
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks, validation
 from tenure.values.files import File, is_reference, parts_of
@@ -44,6 +53,11 @@ from tenure.values.files import File, is_reference, parts_of
 T = TypeVar("T")
 
 _ANSWER, _DELETE = COMMANDS["answer"], COMMANDS["delete"]
+_ANSWERS = {
+    _ANSWER: "question",
+    COMMANDS["respond"]: "approval",
+    COMMANDS["resolve"]: "confirmation",
+}
 
 
 class LocalService:
@@ -73,6 +87,8 @@ class LocalService:
                 from tenure.api.deletion import delete_session
 
                 return await delete_session(parts, self._ask, self.caller.name, key, reply)
+            if type(command) in _ANSWERS:
+                return await self._answered(key, command, request_id, reply)
             try:
                 answer = await reply
             except (DependencyUnavailable, RateLimited) as refusal:
@@ -183,9 +199,20 @@ class LocalService:
             await self.parts.indexer().catch_up(self.caller.tenant, query.prefix)
         return query
 
-    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
-        after = checks.text(after[0], "after"), checks.text(after[1], "after")
-        return await self._read(self._reader.pending, self.caller.tenant, after, _page(limit))
+    async def audit(self, query: AuditQuery, limit: int) -> list[Event]:
+        query, tenant = validation.checked_audit(query), self.caller.tenant
+        await self.parts.indexer().catch_up(tenant, query.session or "")
+        return await self._read(self._reader.audit, tenant, query, _page(limit))
+
+    async def pending(self, after: PendingCursor, limit: int) -> list[Pending]:
+        at, session, id = after[0], checks.text(after[1], "after"), checks.text(after[2], "after")
+        if at is None and id:
+            at = (await self._read(self._reader.item, self._key(session), id))["requested_at"]
+        place = float(checks.amount(at or 0, "afterRequestedAt")), session, id
+        return await self._read(self._reader.pending, self.caller.tenant, place, _page(limit))
+
+    async def answer_to(self, session_id: str, id: str) -> Answered | None:
+        return await self._read(self.parts.reader.answer_to, self._key(session_id), id)
 
     async def app_versions(self) -> dict[str, int]:
         return await self._read(self._reader.store.app_versions, self.caller.tenant)
@@ -298,6 +325,19 @@ class LocalService:
             content = await self._read(with_data, command.content, partial(self._file, key))
             return replace(command, content=content)
         return command
+
+    async def _answered(
+        self, key: SessionKey, answer: Any, request: str, reply: Awaitable[Answered | None]
+    ) -> Answered | None:
+        """The reply to an answer. One that came too late is told whose it was that counted."""
+        earlier = partial(self._read, self.parts.reader.answer_to, key, answer.id, request)
+        try:
+            return await reply or await earlier()
+        except Conflict as refusal:
+            if not (self.caller.staff and (closed := await earlier())):
+                raise
+            late = f"The {_ANSWERS[type(answer)]} {answer.id} is no longer open: it was {closed}."
+            raise Conflict(late, refusal.suggestion) from None
 
     def _check_answer(self, key: SessionKey, answer: Any) -> None:
         """Raises if the value does not fit an open question. The session makes other refusals."""

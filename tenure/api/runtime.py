@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
+from tenure.journal.reading import place_of
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.commands import Create
+from tenure.kernel.events import Event
 from tenure.kernel.results import (
     Deletion,
     LimitUse,
@@ -20,9 +22,11 @@ from tenure.kernel.results import (
     SessionInfo,
     TenantInfo,
 )
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -65,20 +69,17 @@ class Runtime:
     ) -> list[SessionInfo]:
         """The sessions that match every filter. To page, pass the last one as `after`.
 
-        `text` finds those that have all of its words in their inputs, outputs and title. `metadata`
-        finds those that have all of its keys, with equal values. `since` and `until` bound the time
-        of a session's last update or, with `outcome`, the time at which a turn ended so.
+        `text` finds those that have all of its words in their inputs, outputs, title and id.
+        `metadata` finds those that have all of its keys, with equal values. `since` and `until`
+        bound the time of a session's last update or, with `outcome`, when a turn ended so.
         """
-        checks.optional_count(limit, "limit")
         filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
         query = SessionQuery(*filters)._replace(order=order)
-        found: list[SessionInfo] = []
-        while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
-            found += (page := await self.service.sessions(_going_on(query, after), wanted))
-            if len(page) < wanted:
-                break
-            after = page[-1]
-        return found
+
+        def page_after(last: SessionInfo | None, size: int) -> Awaitable[list[SessionInfo]]:
+            return self.service.sessions(_going_on(query, last or after), size)
+
+        return await _all_pages(page_after, limit)
 
     async def count_sessions(
         self,
@@ -98,16 +99,35 @@ class Runtime:
         return await self.service.count_sessions(SessionQuery(*filters))
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
-        """Open approvals and uncertain effects, oldest first."""
-        checks.optional_count(limit, "limit")
-        found: list[Pending] = []
-        after = "", ""
-        while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
-            found += (page := await self.service.pending(after, wanted))
-            if len(page) < wanted:
-                break
-            after = page[-1].session_id, page[-1].id
-        return sorted(found, key=lambda pending: pending.requested_at)
+        """Open approvals, questions and uncertain effects, oldest first."""
+
+        def page_after(last: Pending | None, size: int) -> Awaitable[list[Pending]]:
+            return self.service.pending(place_of(last) if last else (None, "", ""), size)
+
+        return await _all_pages(page_after, limit)
+
+    async def audit(
+        self,
+        *,
+        session: str | None = None,
+        decision: str | None = None,
+        text: str | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+        after: Event | None = None,
+        limit: int | None = None,
+    ) -> list[Event]:
+        """The `broker.decided` events of all sessions, newest first. To page, pass `after`.
+
+        Each word of `text` must be part of the subject, command, resource, reason or an id.
+        """
+        filters: Any = session, decision, text, since, until
+
+        def page_after(last: Event | None, size: int) -> Awaitable[list[Event]]:
+            place = (last.time, last.session_id, last.seq) if (last := last or after) else None
+            return self.service.audit(AuditQuery(*filters)._replace(after=place), size)
+
+        return await _all_pages(page_after, limit)
 
     async def app_versions(self) -> dict[str, int]:
         """How many unfinished turns each version of the app began.
@@ -195,6 +215,19 @@ class Runtime:
     async def diagnostics(self) -> dict[str, Any]:
         """The host's plan, capabilities, store, last recovery and queue levels."""
         return await self.service.diagnostics()
+
+
+async def _all_pages(
+    page_after: Callable[[T | None, int], Awaitable[list[T]]], limit: int | None
+) -> list[T]:
+    """Reads page after page, each after the last row so far, until it has `limit` rows or all."""
+    checks.optional_count(limit, "limit")
+    found: list[T] = []
+    while wanted := PAGE_MAX if limit is None else min(PAGE_MAX, limit - len(found)):
+        found += (page := await page_after(found[-1] if found else None, wanted))
+        if len(page) < wanted:
+            break
+    return found
 
 
 def _going_on(query: SessionQuery, after: SessionInfo | str) -> SessionQuery:

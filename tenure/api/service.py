@@ -32,7 +32,7 @@ from tenure.kernel.results import (
     TenantInfo,
 )
 from tenure.ports.runtime import Done
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.supervision.actor import Node
 from tenure.supervision.tree import SupervisionTree
 from tenure.values import validation
@@ -47,6 +47,9 @@ T = TypeVar("T")
 DEFAULT_TENANT = "default"
 PAGE_MAX = 1000
 SCHEDULES_PAGE_MAX = 100
+
+PendingCursor: TypeAlias = tuple[float | None, str, str]
+"""The place of the last item of a page. A client that gives no time has it looked up."""
 
 
 class Caller(NamedTuple):
@@ -135,7 +138,9 @@ class Service(Protocol):
 
     async def count_sessions(self, query: SessionQuery) -> int: ...
 
-    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]: ...
+    async def audit(self, query: AuditQuery, limit: int) -> list[Event]: ...
+
+    async def pending(self, after: PendingCursor, limit: int) -> list[Pending]: ...
 
     async def app_versions(self) -> dict[str, int]: ...
 

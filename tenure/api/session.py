@@ -14,7 +14,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Event
-from tenure.kernel.results import PastTurn, PolicyChoice, Receipt
+from tenure.kernel.results import Answered, PastTurn, PolicyChoice, Receipt
 from tenure.values import checks
 from tenure.values.files import File
 
@@ -127,13 +127,13 @@ class Session(SessionMethods):
 
     async def approve(
         self, id: str, *, reason: str | None = None, arguments: object = None
-    ) -> None:
+    ) -> Answered:
         """Grants an approval. `arguments` changes a request that was marked editable."""
-        await self._respond(id, "approve", reason, arguments)
+        return await self._respond(id, "approve", reason, arguments)
 
-    async def deny(self, id: str, *, reason: str | None = None) -> None:
+    async def deny(self, id: str, *, reason: str | None = None) -> Answered:
         """Refuses an approval. The agent is told the `reason`."""
-        await self._respond(id, "deny", reason)
+        return await self._respond(id, "deny", reason)
 
     # ---- Watching ----
 

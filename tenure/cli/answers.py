@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from tenure.api.runtime import Runtime
-from tenure.kernel.errors import InvalidArgument
-from tenure.kernel.results import Pending
+from tenure.kernel.errors import Conflict, InvalidArgument
+from tenure.kernel.results import Answered, Pending
 from tenure.values import answers
 
 
@@ -21,23 +21,29 @@ def choices(question: Pending) -> str:
 
 
 async def answer(runtime: Runtime, question: Pending, typed: str) -> None:
+    """Raises `Conflict` if someone else has answered first, even in the same way."""
+    if not (answered := await _send(runtime, question, typed)).counted:
+        raise Conflict(f"It was already {answered}.", "Nothing of your answer was recorded.")
+
+
+async def _send(runtime: Runtime, question: Pending, typed: str) -> Answered:
     session, id = runtime.session(question.session_id), question.id
     word, _, rest = typed.strip().partition(" ")
     match question.kind, word.lower():
         case "question", _:
-            await session.answer(id, answers.from_text(typed, question.schema))
+            return await session.answer(id, answers.from_text(typed, question.schema))
         case "approval", "y" | "yes" if not rest:
-            await session.approve(id)
+            return await session.approve(id)
         case "approval", "edit" if question.editable and rest:
-            await session.approve(id, arguments=parse_json(rest))
+            return await session.approve(id, arguments=parse_json(rest))
         case "approval", "n" | "no":
-            await session.deny(id, reason=rest or None)
+            return await session.deny(id, reason=rest or None)
         case "confirmation", "done":
-            await session.resolve(id, "done", parse_json(rest) if rest else None)
-        case "confirmation", "retry" if not rest:
-            await session.resolve(id, "retry")
+            return await session.resolve(id, "done", parse_json(rest) if rest else None)
+        case "confirmation", "retry":
+            return await session.resolve(id, "retry", reason=rest or None)
         case "confirmation", "fail":
-            await session.resolve(id, "fail", reason=rest or None)
+            return await session.resolve(id, "fail", reason=rest or None)
         case _:
             raise InvalidArgument("That is no answer to the question.", choices(question))
 

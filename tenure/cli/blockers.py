@@ -12,6 +12,14 @@ from tenure.kernel.errors import NotFound
 from tenure.kernel.results import Pending, Snapshot
 from tenure.kernel.states import FAILED, PAUSED, WAITING_APPROVAL
 
+RUNS_AGAIN: dict[str | None, str] = {
+    None: "may run again",
+    "yes": "may run again",
+    "if_retried": "runs again only if it is retried",
+    "no": "will not run, since its turn is over",
+}
+"""What becomes of an effect that did not take place."""
+
 
 async def find_blocker(runtime: Runtime, snapshot: Snapshot) -> Snapshot | None:
     """The session that waits for a person: this one, or a sub-agent that this one waits for."""
@@ -60,6 +68,6 @@ def answer_commands(item: Pending, flags: str) -> list[str]:
         return [f"tenure answer {item.id} ANSWER{flags}"]
     return [
         f"tenure resolve {item.id} done{flags}  # it took place; add its --result JSON",
-        f"tenure resolve {item.id} retry{flags}  # it did not, and may run again",
+        f"tenure resolve {item.id} retry{flags}  # it did not, and {RUNS_AGAIN[item.runs_again]}",
         f"tenure resolve {item.id} fail{flags}  # the agent gets EffectFailed",
     ]

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tenure.cli.answers import choices
-from tenure.cli.blockers import answer_commands
+from tenure.cli.blockers import RUNS_AGAIN, answer_commands
 from tenure.cli.output import plain
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json
@@ -128,6 +128,7 @@ def _summary(event: Event) -> tuple[str, str]:
     approval = f"  approval {data.get('name', data.get('id'))!r}"
     by = f" by {data['by']}" if "by" in data else ""
     reason = f" ({data['reason']})" if "reason" in data else ""  # An end user is told none.
+    note = f" ({clip(data['note'], 400)})" if "note" in data else ""
     match event.type:
         case e.SessionCreated.TYPE:
             return f"created for agent {data['agent']!r}", "dim"
@@ -143,7 +144,9 @@ def _summary(event: Event) -> tuple[str, str]:
         case e.InputPromoted.TYPE:
             return f"input {data['input_id']} goes to {turn}", "dim"
         case e.InputDropped.TYPE:
-            return f"input {data['input_id']} dropped: {data['reason']}", "yellow"
+            text = f" {brief(data['text'])}" if "text" in data else ""
+            who = f" by {event.actor}" if event.actor not in ("", "runtime") else ""
+            return f"input {data['input_id']}{text} dropped{who}: {data['reason']}", "yellow"
         case e.Backpressure.TYPE:
             return f"queue full ({data['setting']} is {data['limit']})", "yellow"
         case e.ResumeCancelled.TYPE:
@@ -181,13 +184,16 @@ def _summary(event: Event) -> tuple[str, str]:
                 cleanup += f" (refused outside turn.cleanup(): {clip(', '.join(refused), 400)})"
             if spent := [f"{each['name']!r} {each['id']}" for each in data.get("signals", ())]:
                 cleanup += f" (signals spent: {clip(', '.join(spent), 400)})"
+            if "said" in data:
+                cleanup += f" (it had said {brief(data['said'], 400)})"
             style = "red" if data["outcome"] == "failed" else "yellow"
             return f"{turn} {data['outcome']}: {clip(data.get('error', ''), 400)}{cleanup}", style
         case e.ItemStarted.TYPE:
             given = data.get("arguments") or data.get("session") or data.get("seconds")
             return f"{call} started{f' with {brief(given)}' if given else ''}", ""
         case e.ItemCompleted.TYPE:
-            return f"{call} {f'settled as done{by}' if by else 'done'}: {brief(data['value'])}", ""
+            done = f"settled as done{by}{note}" if by else "done"
+            return f"{call} {done}: {brief(data['value'])}", ""
         case e.ItemFailed.TYPE:
             why = data["error"]["message"] if "error" in data else data.get("reason", "")
             return f"{call} failed: {clip(why, 400)}", "red"
@@ -197,8 +203,10 @@ def _summary(event: Event) -> tuple[str, str]:
             return f"{call} needs confirmation ({data['id']})", "yellow"
         case e.ItemCleared.TYPE if data.get("kind") == "receive":
             return f"{call} closed", "dim"
+        case e.ItemCleared.TYPE if data.get("runs_again", "yes") != "yes":
+            return f"{call} settled as not done{by}{note}: it {RUNS_AGAIN[data['runs_again']]}", ""
         case e.ItemCleared.TYPE:
-            return f"{call} cleared to run again{by}", ""
+            return f"{call} cleared to run again{by}{note}", ""
         case e.ItemAbandoned.TYPE:
             return f"{call} is no longer waited for", "dim"
         case e.ItemJoined.TYPE:
@@ -215,7 +223,9 @@ def _summary(event: Event) -> tuple[str, str]:
                 return f"{approval} {event.type.removeprefix('approval.')}", ""
             verdict = "granted" if decision["approved"] else "denied"
             why = f": {clip(decision['reason'], 400)}" if decision["reason"] else ""
-            return f"{approval} {verdict} by {decision['by']}{why}", ""
+            edit = decision.get("arguments")
+            changed = "" if edit is None else f", changed to {brief(edit, 400)}"
+            return f"{approval} {verdict} by {decision['by']}{changed}{why}", ""
         case e.ApprovalCancelled.TYPE:
             return f"{approval} withdrawn", "dim"
         case e.QuestionAsked.TYPE:

@@ -35,9 +35,9 @@ from tenure.journal.preview import RecoveryPreview
 from tenure.journal.reading import Reader
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, NotFound
-from tenure.kernel.events import Payload
+from tenure.kernel.events import Event, Payload
 from tenure.kernel.results import Deletion, SessionInfo
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 
 _RECONNECT_SECONDS = 15.0
 _DOCTOR_RECONNECT_SECONDS = 5.0
@@ -245,6 +245,10 @@ class _StoppedHome(LocalService):
             return await super().count_sessions(query)
         async with self._writable() as runtime:
             return await runtime.service.count_sessions(query)
+
+    async def audit(self, query: AuditQuery, limit: int) -> list[Event]:
+        async with self._writable() as runtime:
+            return await runtime.service.audit(query, limit)
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         async with self._writable() as runtime:

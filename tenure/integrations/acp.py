@@ -306,15 +306,16 @@ class _Reply:
         while choice := await self._ask(pending.id, title, pending.preview, choices):
             try:
                 if choice == "approve":
-                    return await session.approve(pending.id)
-                if choice == "deny":
-                    return await session.deny(pending.id)
-                return await session.resolve(pending.id, choice)
+                    await session.approve(pending.id)
+                elif choice == "deny":
+                    await session.deny(pending.id)
+                else:
+                    await session.resolve(pending.id, choice)
+                return
             except TenureError as error:
                 await self.say(f"\n\n{error}\n\n")
                 if isinstance(error, Conflict):
                     break
-        return None
 
     async def _unpause(self, session: Session, snapshot: Snapshot) -> None:
         choice = await self._ask(str(uuid4()), "Paused", snapshot.waiting_for, _PAUSE)

@@ -12,7 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from tenure.journal.loading import PAGE
-from tenure.journal.reading import Reader, session_info
+from tenure.journal.reading import Reader, place_of, session_info
 from tenure.kernel import views
 from tenure.kernel.commands import Recover
 from tenure.kernel.decide import decide
@@ -20,7 +20,7 @@ from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Pending, SessionInfo, Snapshot
 from tenure.kernel.transaction import Rules, Transaction
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, SessionQuery, Store
+from tenure.ports.store import FIRST_KEY, ItemPlace, SessionQuery, Store
 
 _NO_AGENTS = Rules(agents=())
 """A host that had agents, but not the session's, would end a cancelled turn with no clean-up."""
@@ -76,14 +76,14 @@ class RecoveryPreview(Reader):
         )
         return super().count_sessions(tenant, query) + gained
 
-    def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
+    def pending(self, tenant: str, after: ItemPlace, limit: int) -> list[Pending]:
         recovered = self._of(tenant)
         replaced = sum(each.stored_questions for each in recovered.values())
         stored = super().pending(tenant, after, limit + replaced)
         found = [each for each in stored if each.session_id not in recovered]
         for snapshot, _, _ in recovered.values():
-            found += (each for each in snapshot.pending if (each.session_id, each.id) > after)
-        return sorted(found, key=lambda each: (each.session_id, each.id))[:limit]
+            found += (each for each in snapshot.pending if place_of(each) > after)
+        return sorted(found, key=place_of)[:limit]
 
     def _changed(
         self, tenant: str, query: SessionQuery

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,11 @@ from pydantic_core import from_json
 
 from tenure.journal import codec, loading
 from tenure.kernel import views
-from tenure.kernel.errors import Conflict, NotFound
-from tenure.kernel.events import Event, Payload, SessionKey
-from tenure.kernel.model import INPUTS, RowKey
+from tenure.kernel.errors import CannotStart, Conflict, MissingBlob, NotFound
+from tenure.kernel.events import BrokerDecided, Event, Payload, SessionKey
+from tenure.kernel.model import INPUTS, ITEMS, RowKey
 from tenure.kernel.results import (
+    Answered,
     Outcome,
     Pending,
     Result,
@@ -21,12 +23,12 @@ from tenure.kernel.results import (
     SessionInfo,
     Snapshot,
 )
-from tenure.kernel.rules import schedules
+from tenure.kernel.rules import questions, schedules
 from tenure.kernel.rules.admission import unknown_input
 from tenure.kernel.rules.lifecycle import unknown_session
 from tenure.kernel.states import State
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import FIRST_KEY, SessionQuery, SessionStore
+from tenure.ports.store import FIRST_KEY, AuditQuery, ItemPlace, SessionQuery, SessionStore
 
 if TYPE_CHECKING:
     from tenure.journal.history import HistoryReader
@@ -101,7 +103,7 @@ class Reader:
             raise unknown_input(input_id)
         if "ended" not in row:
             return None
-        for event in loading.events_at(self.store, self.blobs, key, [row["ended"]]).values():
+        for event in self._events_at(key, [row["ended"]]).values():
             return views.result(event)
         if not self.store.events(key, row["ended"], 1):  # Pruning leaves a later event.
             raise codec.damaged(key, row["ended"], "is missing")
@@ -126,15 +128,58 @@ class Reader:
     def count_sessions(self, tenant: str, query: SessionQuery) -> int:
         return self.store.count_sessions(tenant, query, _terms_of(tenant, query))
 
-    def pending(self, tenant: str, after: tuple[str, str], limit: int) -> list[Pending]:
+    def audit(self, tenant: str, query: AuditQuery, limit: int) -> list[Event]:
+        """The index only finds the decisions. What is shown of them is read from their logs."""
+        from tenure.journal.search import terms
+
+        query = query._replace(text=query.text and terms.searchable(query.text))
+        found: list[Event] = []
+        while places := self.store.decisions(tenant, query, limit - len(found)):
+            seqs: dict[str, list[int]] = {}
+            for _, id, seq in places:
+                seqs.setdefault(id, []).append(seq)
+            logs = {id: self._events_at(SessionKey(tenant, id), seqs[id]) for id in seqs}
+            read = (logs[id].get(seq) for _, id, seq in places)  # Some may be pruned or deleted.
+            found += (event for event in read if event and event.type == BrokerDecided.TYPE)
+            query = query._replace(after=places[-1])
+        return found
+
+    def pending(self, tenant: str, after: ItemPlace, limit: int) -> list[Pending]:
         items = self.store.open_items(tenant, after, limit)
-        return [views.pending(session, row.id, from_json(row.body)) for session, row in items]
+        found = [views.pending(session, row.id, from_json(row.body)) for session, row in items]
+        # Whether an effect would run again follows from its turn, and so is not in its row.
+        fuller: dict[str, Pending] = {}
+        for id in {each.session_id for each in found if each.kind == "confirmation"}:
+            with suppress(MissingBlob, CannotStart):
+                session = self.load(SessionKey(tenant, id)).session
+                fuller |= {each.id: each for each in views.open_questions(session)}
+        return [fuller.get(each.id, each) for each in found]
+
+    def item(self, key: SessionKey, id: str) -> Payload:
+        """The row of an approval, a question or a confirmation."""
+        if (row := self._row(key, ITEMS, id)) is None:
+            raise NotFound(
+                f"The session has no approval, question or confirmation {id!r}.",
+                "`tenure pending` lists the open ones.",
+            )
+        return row
+
+    def answer_to(self, key: SessionKey, id: str, request: str | None = None) -> Answered | None:
+        """How an item was closed, if it was. It `counted` if that was done by this request."""
+        if (seq := self.item(key, id).get("ended")) is None:
+            return None
+        if (event := self._events_at(key, [seq]).get(seq)) is None:
+            raise NotFound(f"The answer to {id!r} is no longer kept.", "Its turn was pruned.")
+        return questions.answered_by(event, counted=bool(request) and event.request == request)
 
     def schedules(
         self, tenant: str, after: tuple[str, str], limit: int, name: str | None
     ) -> list[Schedule]:
         rows = self.store.schedules(tenant, after, limit, name)
         return [schedules.listed(session, row.id, from_json(row.body)) for session, row in rows]
+
+    def _events_at(self, key: SessionKey, seqs: list[int]) -> dict[int, Event]:
+        return loading.events_at(self.store, self.blobs, key, seqs)
 
     def _row(self, key: SessionKey, table: str, id: str) -> Payload | None:
         body = self.store.row(key, table, id)
@@ -152,3 +197,7 @@ def session_info(id: str, row: views.Summary, title: str | None) -> SessionInfo:
     return SessionInfo(
         id, State(row.state), row.agent, row.metadata, *counts, *times, row.app_version, title
     )
+
+
+def place_of(item: Pending) -> ItemPlace:
+    return item.requested_at, item.session_id, item.id

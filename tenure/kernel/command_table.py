@@ -51,7 +51,7 @@ from tenure.kernel.commands import (
 )
 from tenure.kernel.events import Json
 from tenure.kernel.model import INPUTS, ITEMS, SIGNALS
-from tenure.kernel.results import Deletion, Missed, PastTurn, Receipt, Result, Snapshot
+from tenure.kernel.results import Answered, Deletion, Missed, PastTurn, Receipt, Result, Snapshot
 from tenure.kernel.rules import admission, lifecycle, questions, schedules, signals, versions
 from tenure.kernel.transaction import Transaction
 
@@ -284,13 +284,13 @@ class SessionMethods:
         decision: Literal["approve", "deny"],
         reason: Reason | None = None,
         arguments: Json = None,
-    ) -> None:
+    ) -> Answered:
         """Answers an approval. `arguments` changes a request that is `editable`."""
 
     @_command(
         "question.answer", "client", questions.answer, "by_rule", end_users=True, reads=_QUESTION
     )
-    async def answer(self, id: str, value: GivenValue) -> None:
+    async def answer(self, id: str, value: GivenValue) -> Answered:
         """Answers a question. A value that does not fit is refused, and the question stays open."""
 
     @_command("effect.resolve", "operator", questions.resolve, "by_rule", reads=_QUESTION)
@@ -301,8 +301,12 @@ class SessionMethods:
         result: TypedValue = None,
         *,
         reason: Reason | None = None,
-    ) -> None:
+    ) -> Answered:
         """Settles an uncertain effect: it took place, it may run again, or it is to fail."""
+
+    @_query("session.answerTo", "reader")
+    async def answer_to(self, id: str) -> Answered | None:
+        """How an approval, a question or a confirmation was closed. It is None while it is open."""
 
     # ---- Watching ----
 

@@ -244,11 +244,12 @@ class InputPromoted(EventData):
 
 
 class InputDropped(EventData):
-    """The input will never run."""
+    """The input will never run. `text` is how it begins."""
 
     TYPE = "session.input.dropped"
     input_id: str
     reason: str
+    text: str = ""
 
 
 class SignalAdmitted(EventData):
@@ -627,6 +628,8 @@ class CallOutcome(CallSpec, kw_only=True):
     """A summary of that answer, by which a repeat of it is recognised."""
     by: str | None = None
     """The person who settled it, or `reconcile`."""
+    note: str | None = None
+    """The reason that the person gave."""
     error: Payload | None = None
     """The exception that it raised."""
     causes: list[str] | None = None
@@ -724,6 +727,7 @@ class ItemCleared(CallEvent):
     """The effect or child may run again. A `parked` one was only waiting when its turn left.
 
     For a `receive`, the agent has stopped waiting, and any signal that it took is unread again.
+    A person's word has the reason that they gave in `note`, and says whether it `runs_again`.
     """
 
     TYPE = "item.cleared"
@@ -733,6 +737,9 @@ class ItemCleared(CallEvent):
     reason: str | None = None
     parked: bool = False
     refund: Amounts | None = None
+    action_id: str = ""
+    note: str | None = None
+    runs_again: str | None = None
 
 
 class ItemAbandoned(CallEvent):

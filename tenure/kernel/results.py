@@ -21,6 +21,8 @@ CLIENT_TOOL: Final = "client tool"
 WAITERS_LISTED = 100
 Missed: TypeAlias = Literal["latest", "all", "skip"]
 """Which of the ticks that a schedule has missed become inputs."""
+RunsAgain: TypeAlias = Literal["yes", "if_retried", "no"]
+"""Whether an effect that did not take place runs again. Once its turn is over, it does not."""
 
 
 class Policy(StrEnum):
@@ -112,6 +114,33 @@ class Pending:
     """If the access policy asks it: the `askers`, who cannot grant it, and the `approvers`."""
     schema: Json = None
     """The JSON Schema that the answer to a question must fit."""
+    runs_again: RunsAgain | None = None
+    """For a confirmation: what the verdict `retry` would lead to."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    """How an approval, a question or a confirmation was closed, and by whom.
+
+    `value` is the changed request, the answer or the effect's result, if one was given.
+    """
+
+    verdict: Literal[
+        "approved", "denied", "answered", "done", "retry", "fail", "expired", "withdrawn"
+    ]
+    by: str
+    at: float
+    reason: str | None = None
+    value: Json = None
+    runs_again: RunsAgain | None = None
+    counted: bool = False
+    """The call that returned this gave that answer. Otherwise the same had been given before."""
+
+    def __str__(self) -> str:
+        if self.verdict == "expired":
+            return "closed by its timeout"
+        is_resolved = self.verdict in ("done", "retry", "fail")
+        return "resolved as " * is_resolved + self.verdict + (f" by {self.by}" if self.by else "")
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,8 @@ class Transaction(Struct):
     actions: list[Action] = []
     steps: int = 0
     """How many of the events end a step. Those alter no derived row and no listing."""
+    audited: bool = False
+    """One of the events is a decision of the broker, which the search index must come to read."""
     erased: bool = False
     """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False

@@ -76,7 +76,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         last_seq=session.seq,
         epoch=epoch,
         queue=[input.id for input in turns.unpromoted(session)],
-        pending=[pending(id, question, row) for question, row in session.questions.items()],
+        pending=open_questions(session),
         running=[input.id for input in session.turn.inputs] if session.turn else [],
         agent=session.agent,
         metadata=session.created.metadata,
@@ -97,6 +97,15 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         created_at=session.created_at,
         quarantined=turns.waits_in_quarantine(session),
     )
+
+
+def open_questions(session: SessionState) -> list[Pending]:
+    found = []
+    for id, row in session.questions.items():
+        if row["kind"] == "confirmation":
+            row = row | {"runs_again": questions.runs_again(session, session.calls[row["call"]])}
+        found.append(pending(session.key.id, id, row))
+    return found
 
 
 def pending(session_id: str, id: str, row: Payload) -> Pending:

@@ -1,12 +1,12 @@
 """The store: a log per session, conditional appends to it, and tables derived from it.
 
-Every method blocks, and any thread may call it. A store keeps bytes and does not read them.
+Every method blocks, and any thread may call it. A store keeps events as bytes, unread.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument
 from tenure.kernel.events import Payload, SessionKey
@@ -108,6 +108,23 @@ class SessionQuery(NamedTuple):
         return bool(self.metadata or self.text or self.outcome or self.sender or self.top_level)
 
 
+class AuditQuery(NamedTuple):
+    """Which of the broker's decisions are wanted, and where a page starts. See `Runtime.audit`."""
+
+    session: str | None = None
+    decision: str | None = None
+    text: str | None = None
+    since: float | None = None
+    until: float | None = None
+    after: tuple[float, str, int] | None = None
+    """The time, the session and the seq of the last decision of the page before."""
+
+
+ItemPlace: TypeAlias = tuple[float, str, str]
+"""Where an open item is in a listing: when it was asked, its session, and its id."""
+FIRST_ITEM: ItemPlace = 0.0, "", ""
+
+
 class IndexEntry(NamedTuple):
     """What the search index is to have of a session, as of event `seq`."""
 
@@ -120,6 +137,8 @@ class IndexEntry(NamedTuple):
     terms: set[int]
     endings: Sequence[tuple[str, float]]
     """The outcome and the time of each turn that has ended since `after`."""
+    decisions: Sequence[tuple[int, float, str, str]] = ()
+    """The seq, the time, the verdict and the words of each of the broker's decisions since then."""
 
 
 class EventLog(Protocol):
@@ -190,8 +209,17 @@ class SessionStore(EventLog, Protocol):
         A session leaves the backlog if its log ends at the entry's seq.
         """
 
-    def open_items(self, tenant: str, after: tuple[str, str], limit: int) -> list[tuple[str, Row]]:
-        """A tenant's open items with their session ids, in order of session id and item id."""
+    def decisions(self, tenant: str, query: AuditQuery, limit: int) -> list[tuple[float, str, int]]:
+        """The time, session and seq of the indexed decisions that match, the greatest first.
+
+        A decision's words must have each word of the query's `text` somewhere in them.
+        """
+
+    def open_items(self, tenant: str, after: ItemPlace, limit: int) -> list[tuple[str, Row]]:
+        """A tenant's open items with their session ids, in order of their places.
+
+        An item's body is JSON, in which `requested_at` is a key other than the first.
+        """
 
     def schedules(
         self, tenant: str, after: tuple[str, str], limit: int, name: str | None = None

@@ -31,7 +31,7 @@ from tenure.kernel.results import (
     Snapshot,
     TenantInfo,
 )
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.protocol import frames, tenant_tree
 from tenure.protocol.notifications import Envelope, Subscription
 from tenure.protocol.registry import METHODS as METHODS
@@ -288,10 +288,33 @@ async def unschedule(call: RpcCall, name: str) -> bool:
 
 @method("pending.list", "reader", end_users=True)
 async def pending(
-    call: RpcCall, after_session: str = "", after_id: str = "", limit: Count = PAGE_MAX
+    call: RpcCall,
+    after_session: str = "",
+    after_id: str = "",
+    limit: Count = PAGE_MAX,
+    after_requested_at: float | None = None,
 ) -> list[Pending]:
-    """A page of open approvals, questions and uncertain effects, in order of session and id."""
-    return await call.service.pending((after_session, after_id), limit)
+    """A page of open approvals, questions and uncertain effects, oldest first."""
+    return await call.service.pending((after_requested_at, after_session, after_id), limit)
+
+
+@method("audit.list", "reader")
+async def audit(
+    call: RpcCall,
+    session: str | None = None,
+    decision: str | None = None,
+    text: str | None = None,
+    since: float | None = None,
+    until: float | None = None,
+    after_time: float | None = None,
+    after_session: str = "",
+    after_seq: Count = 0,
+    limit: Count = PAGE_MAX,
+) -> list[Envelope]:
+    """A page of the `broker.decided` events of all sessions that match, newest first."""
+    after = None if after_time is None else (after_time, after_session, after_seq)
+    query = AuditQuery(session, decision, text, since, until, after)
+    return list(map(Envelope.of, await call.service.audit(query, limit)))
 
 
 @method("session.attach", "reader", end_users=True)

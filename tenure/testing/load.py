@@ -124,7 +124,8 @@ class Load:
             return await programs.answer(session, question, self._recorder, self._random)
         if question.kind == "approval":
             answer = session.approve if self._random.random() < 0.8 else session.deny
-            return await answer(question.id)
+            await answer(question.id)
+            return None
         if question.kind == "question":
             # The scripted agent asks for its own question. What a user's agent takes is not known.
             await (

@@ -19,7 +19,7 @@ from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import Policy
 from tenure.kernel.states import State
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.values import checks
 from tenure.values.data import to_data
 
@@ -37,6 +37,7 @@ CLIENT_TOOLS_MAX = 128
 _Check: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and what to call it in an error. It gives the value to store, or raises."""
 
+DECISIONS = "allow", "deny", "undecided", "login_required"
 _TURN_OUTCOMES = ("succeeded", "failed", "cancelled")
 _POLICIES = tuple(policy.value for policy in Policy)
 
@@ -168,6 +169,19 @@ def checked_query(query: SessionQuery) -> SessionQuery:
         order=_one_of(("id", "recent"), query.order, "order"),
         after=checks.text(query.after, "after"),
         after_updated_at=_moment(query.after_updated_at, "afterUpdatedAt"),
+    )
+
+
+def checked_audit(query: AuditQuery) -> AuditQuery:
+    """The same for a search of the broker's decisions."""
+    decision, text, after = query.decision, query.text, query.after
+    return AuditQuery(
+        checks.optional_name(query.session, "A session's id"),
+        None if decision is None else _one_of(DECISIONS, decision, "decision"),
+        None if text is None else _title(text, "The text"),
+        _moment(query.since, "since"),
+        _moment(query.until, "until"),
+        after and (_moment(after[0], "afterTime") or 0.0, checks.text(after[1], "after"), after[2]),
     )
 
 

@@ -127,7 +127,7 @@ def test_a_wrong_answer_says_why_and_changes_nothing():
     (question,) = before = reported("pending")
     id = question["id"]
     assert "NOT_FOUND" in command("approve", "nothing", status=1)
-    assert "Answer it with resolve" in command("approve", id, status=1)
+    assert "Use resolve" in command("approve", id, status=1)
     assert "returns a JSON string" in command("resolve", id, "done", status=1)
     assert "needs its quotes" in command("resolve", id, "done", "--result", "R-1", status=2)
     assert reported("pending") == before

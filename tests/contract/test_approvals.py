@@ -42,9 +42,13 @@ async def test_only_the_same_answer_may_be_given_twice(start, world):
         await session.approve("made up")
     with pytest.raises(tenure.InvalidArgument):
         await session.resolve(asked.id, "done")
-    await session.deny(asked.id)
-    await session.deny(asked.id)
-    with pytest.raises(tenure.Conflict):
+    assert await session.answer_to(asked.id) is None
+    first = await session.deny(asked.id, reason="Too much.")
+    assert (first.verdict, first.reason, first.counted) == ("denied", "Too much.", True)
+    on_record = dataclasses.replace(first, counted=False)
+    assert await session.deny(asked.id, reason="Too late.") == on_record
+    assert await session.answer_to(asked.id) == on_record
+    with pytest.raises(tenure.Conflict, match=f"it was denied by {first.by}"):
         await session.approve(asked.id)
     assert (await output(session, "m"), world.lines()) == ("No refund.", [])
 
@@ -168,3 +172,17 @@ async def test_parking_never_cuts_off_a_sibling_effect(runtime, start, world):
     await session.approve(asked.id)
     assert (await output(session, "m"), world.lines()) == ([True, "paid"], ["paid"])
     assert await payloads(session, "item.uncertain") == []
+
+
+async def test_what_waits_is_listed_oldest_first_whatever_its_session_s_id(runtime, world):
+    tenant, ids = runtime.tenant("oldest-first"), ["z", "a", "m"]
+    for id in ids:
+        session = tenant.session(id, agent=refunder.__name__, metadata={"world": str(world.folder)})
+        await session.send("7")
+        await question(session)
+    oldest, _ = first_two = await tenant.pending(limit=2)
+    assert [each.session_id for each in first_two] == ids[:2]
+    for at in oldest.requested_at, None:
+        rest = await tenant.service.pending((at, oldest.session_id, oldest.id), 9)
+        assert [each.session_id for each in rest] == ids[1:]
+    assert await tenant.audit(text="nothing", since=0, limit=1) == []

@@ -73,8 +73,12 @@ async def test_an_effect_cut_off_by_a_cancel_stays_listed_and_reopens_nothing(st
     await session.interrupt()
     assert (await session.result("m")).outcome == "cancelled"
     doubt = await question(session)
+    assert doubt.runs_again == "no"
     await session.close()
-    await session.resolve(doubt.id, "retry")
+    answered = await session.resolve(doubt.id, "retry", reason="The bank has no trace.")
+    assert (answered.runs_again, answered.reason) == ("no", "The bank has no trace.")
+    (cleared,) = await payloads(session, "item.cleared")
+    assert (cleared["note"], cleared["action_id"]) == (answered.reason, doubt.action_id)
     snapshot = await session.snapshot()
     assert (snapshot.state, snapshot.pending, len(world.lines())) == ("COMPLETED", [], 1)
 

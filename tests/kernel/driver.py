@@ -6,7 +6,7 @@ the transcript gives them. What a command prints is its events, and then its rep
 
 from itertools import count
 
-from tenure import Receipt, TenureError
+from tenure import Answered, Receipt, TenureError
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import COMMANDS
@@ -190,6 +190,8 @@ def _of(kind, name, type=e.CallSpec, **fields):
 
 
 def _reply(reply):
+    if isinstance(reply, Answered):
+        return reply.runs_again and f"runs again: {reply.runs_again}"
     if isinstance(reply, Receipt):
         words = [reply.status, reply.code, reply.position, reply.merged_into]
         return " ".join(map(str, filter(None, [*words, reply.duplicate and "duplicate"])))

@@ -25,6 +25,7 @@ STORIES = {
     ("PAUSED", "RUNNING"): "send a; pause; resume",
     ("PAUSED", "WAITING_APPROVAL"): "send a; ask x; pause; resume",
     ("PAUSED", "IDLE"): "pause; resume",
+    ("PAUSED", "FAILED"): "send a; end failed; pause; resume",
     ("PAUSED", "DRAINING"): "pause; close",
     ("DRAINING", "COMPLETED"): "send a; close; end",
     ("FAILED", "IDLE"): "send a; end failed; retry",

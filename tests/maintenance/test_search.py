@@ -215,3 +215,8 @@ async def test_the_commands_read_edit_and_search_a_stopped_store(store):
     listed = await reported("sessions", "--order=recent", "--since=2020-01-01")
     assert [each["id"] for each in listed] == ["a", "b"]
     assert "12h" in await command("sessions", "--since=soon", status=2)
+
+
+async def test_a_session_is_found_by_the_words_of_its_id(runtime):
+    await outcome_of(runtime.session("Order-1234"), "hello")
+    assert await ids(runtime, text=" order-1234 ") == ["Order-1234"]

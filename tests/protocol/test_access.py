@@ -73,6 +73,8 @@ CALLS = {
     "session.count": ("reader", {}),
     "appVersion.list": ("reader", {}),
     "pending.list": ("reader", {}),
+    "audit.list": ("reader", {}),
+    "session.answerTo": ("reader", S | {"id": None}),
     "limits.list": ("reader", {}),
     "tenant.list": ("reader", {}),
     "tenant.totals": ("reader", {}),

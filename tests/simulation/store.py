@@ -22,6 +22,7 @@ class _Kept:
     hashed: bool = False
     indexed: tuple | None = None
     endings: tuple = ()
+    decisions: tuple = ()
     behind: bool = False
 
 
@@ -80,6 +81,7 @@ class MemoryStore:
         if not append.clear:
             new.rows, new.summary, new.checkpoint = dict(kept.rows), kept.summary, kept.checkpoint
             new.indexed, new.endings, new.behind = kept.indexed, kept.endings, kept.behind
+            new.decisions = kept.decisions
         new.behind |= bool(append.summary)
         if append.set_aside:
             first, last = append.set_aside
@@ -150,16 +152,31 @@ class MemoryStore:
         seq = kept.indexed[0] if kept.indexed else 0
         if taken := seq == entry.after and kept.events.get(entry.first.seq) == entry.first:
             kept.indexed, kept.endings = (entry.seq, entry.terms), (*kept.endings, *entry.endings)
+            kept.decisions += tuple(entry.decisions)
             kept.behind &= kept.head.last_seq != entry.seq
         return taken
 
-    def open_items(self, tenant, after, limit):
-        return [
-            (key.id, row)
+    def decisions(self, tenant, query, limit):
+        since, until = query.since or -inf, inf if query.until is None else query.until
+        found = [
+            (time, key.id, seq)
             for key, kept in self._all(require_tenant(tenant))
-            for row in sorted(row for row in kept.rows.values() if row.open)
-            if row.table == "items" and (key.id, row.id) > after
-        ][:limit]
+            for seq, time, decision, words in kept.decisions
+            if query.session in (None, key.id) and query.decision in (None, decision)
+            if since <= time < until and all(word in words for word in (query.text or "").split())
+        ]
+        return sorted((each for each in found if each < (query.after or (inf,))), reverse=True)[
+            :limit
+        ]
+
+    def open_items(self, tenant, after, limit):
+        found = sorted(
+            ((json.loads(row.body)["requested_at"], key.id, row.id), row)
+            for key, kept in self._all(require_tenant(tenant))
+            for row in kept.rows.values()
+            if row.open and row.table == "items"
+        )
+        return [(place[1], row) for place, row in found if place > after][:limit]
 
     def schedules(self, tenant, after, limit, name=None):
         found = sorted(

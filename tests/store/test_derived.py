@@ -1,11 +1,12 @@
 """The tables that are derived from the log, and the listings that read them."""
 
+import json
 import random
 
 import pytest
 
 from tenure.kernel.events import SessionKey
-from tenure.ports.store import FIRST_KEY, IndexEntry, Row, SessionQuery
+from tenure.ports.store import FIRST_ITEM, FIRST_KEY, AuditQuery, IndexEntry, Row, SessionQuery
 from tests.store.appends import (
     AWKWARD_NAMES,
     OTHER_TENANTS_A,
@@ -139,15 +140,43 @@ def test_an_entry_of_the_search_index_is_stored_only_if_what_it_rests_on_holds(s
     assert [store.count_sessions("acme", failed, terms) for terms in ([2, 3], [1, 2])] == [1, 0]
 
 
-def test_open_items_are_listed_in_pages_until_they_close(store):
-    one, two = Row("items", "1", b"one", True), Row("items", "2", b"two", True)
-    write(store, B, rows=[one])
+def item(id, at):
+    body = {"name": '\0,"requested_at":0', "requested_at": at, "preview": {"requested_at": 1}}
+    return Row("items", id, json.dumps(body, separators=(",", ":")).encode(), True)
+
+
+def test_open_items_are_listed_oldest_first_in_pages_until_they_close(store):
+    old, new = 999_999_999.1234567, 1_798_000_000.7654321
+    one, two, three = item("1", new), item("2", new), item("3", old)
+    write(store, B, rows=[one, three])
     write(store, A, rows=[two, one, Row("items", "3", b"closed")])
     write(store, OTHER_TENANTS_A, rows=[one])
-    assert store.open_items("acme", ("", ""), 2) == [("a", one), ("a", two)]
-    assert store.open_items("acme", ("a", "1"), 9) == [("a", two), ("b", one)]
+    assert store.open_items("acme", FIRST_ITEM, 2) == [("b", three), ("a", one)]
+    assert store.open_items("acme", (old, "b", "3"), 1) == [("a", one)]
+    assert store.open_items("acme", (new, "a", "1"), 9) == [("a", two), ("b", one)]
     write(store, A, rows=[one._replace(open=False)])
-    assert store.open_items("acme", ("", ""), 9) == [("a", two), ("b", one)]
+    assert store.open_items("acme", FIRST_ITEM, 9) == [("b", three), ("a", two), ("b", one)]
+
+
+def test_decisions_are_found_newest_first_and_go_with_their_session(store):
+    for key, decisions in {
+        A: [(1, 1.0, "allow", "ann mail.send"), (2, 3.0, "deny", "bob 100% {é}")],
+        B: [(1, 3.0, "allow", "ann files.read")],
+        OTHER_TENANTS_A: [(1, 2.0, "allow", "ann")],
+    }.items():
+        write(store, key, summary=summary())
+        store.index([IndexEntry(key, store.events(key, 0, 1)[0], 0, 1, set(), [], decisions)])
+
+    def found(limit=9, **query):
+        return store.decisions("acme", AuditQuery(**query), limit)
+
+    read, denied, sent = every = [(3.0, "b", 1), (3.0, "a", 2), (1.0, "a", 1)]
+    assert found() == every
+    assert found(1, after=read) == found(decision="deny") == found(text="% {é}") == [denied]
+    assert found(text="send ann") == found(until=3.0) == [sent]
+    assert found(session="b") == found(since=3.0, text="ann") == [read]
+    write(store, A, clear="derived")
+    assert found() == [read]
 
 
 def test_keys_lists_every_log_in_pages_with_or_without_a_summary(store):
@@ -188,11 +217,11 @@ def test_open_schedules_are_listed_by_name_and_are_no_items(store):
         return Row("schedules", name, b"{}", open)
 
     write(store, A, rows=[named("b"), named("c"), named("gone", open=False)])
-    write(store, B, rows=[named("a\0😀"), named("b"), Row("items", "b", b"{}", True)])
+    write(store, B, rows=[named("a\0😀"), named("b"), item("b", 1.0)])
     write(store, OTHER_TENANTS_A, rows=[named("b")])
     every = [("b", named("a\0😀")), ("a", named("b")), ("b", named("b")), ("a", named("c"))]
     assert store.schedules("acme", ("", ""), 9) == every
     assert store.schedules("acme", ("b", "a"), 1) == every[2:3]
     assert store.schedules("acme", ("", ""), 9, "b") == every[1:3]
     assert store.schedules("acme", ("c", ""), 9, "b") == []
-    assert ids(store.open_items("acme", ("", ""), 9)) == ["b"]
+    assert ids(store.open_items("acme", FIRST_ITEM, 9)) == ["b"]

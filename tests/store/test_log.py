@@ -305,7 +305,7 @@ NO_TENANT = SessionKey("", "a")
         ("rows", NO_TENANT, "inputs"),
         ("summary", NO_TENANT),
         ("sessions", "", "", 1),
-        ("open_items", "", ("", ""), 1),
+        ("open_items", "", (0.0, "", ""), 1),
     ],
     ids=lambda call: call[0],
 )

@@ -113,8 +113,13 @@ const handlers: Handlers = {
   "session.list": ({ after, afterUpdatedAt: updatedAt, ...query }, { runtime }) =>
     runtime.sessions({ ...query, after: after && updatedAt ? { id: after, updatedAt } : after }),
   "session.count": (filters, { runtime }) => runtime.countSessions(filters),
-  "pending.list": async ({ afterSession, afterId, limit }, { runtime }) =>
-    page(await runtime.pending(), (row) => [row.sessionId, row.id], [afterSession, afterId], limit),
+  "session.answerTo": ({ id }, { session }) => session.answerTo(id),
+  "pending.list": async ({ afterId, limit }, { runtime }) => {
+    const all = await runtime.pending();
+    return all.slice(all.findIndex(({ id }) => id === afterId) + 1).slice(0, limit);
+  },
+  "audit.list": ({ afterTime: time, afterSession = "", afterSeq = 0, ...query }, { runtime }) =>
+    runtime.audit({ ...query, after: time ? { time, sessionId: afterSession, seq: afterSeq } : undefined }),
   "schedule.set": ({ name, content, ...options }, { runtime, session }) =>
     runtime.schedule(name, content ?? null, { ...options, session: session.id }),
   "schedule.list": async ({ afterName, afterSession, limit }, { runtime }) => {

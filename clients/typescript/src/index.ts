@@ -21,7 +21,13 @@ export {
 export { type FilePart, file } from "./files.js";
 export { parse as parseJson, stringify as stringifyJson } from "./json.js";
 export type * from "./protocol.js";
-export type { Runtime, ScheduleOptions, SessionFilters, SessionQuery } from "./runtime.js";
+export type {
+  AuditQuery,
+  Runtime,
+  ScheduleOptions,
+  SessionFilters,
+  SessionQuery,
+} from "./runtime.js";
 export type { Phase, SessionEvent } from "./service.js";
 export type { Policy, SendOptions, Session, SessionOptions } from "./session.js";
 export { Delta } from "./text.js";

@@ -180,7 +180,7 @@ export interface Protocol {
         reason?: string | null;
         arguments?: unknown;
       };
-      result: null;
+      result: Answered;
     };
     /**
      * Answers a question. A value that does not fit is refused, and the question stays open.
@@ -191,7 +191,7 @@ export interface Protocol {
         id: string;
         value: unknown;
       };
-      result: null;
+      result: Answered;
     };
     /**
      * Settles an uncertain effect: it took place, it may run again, or it is to fail.
@@ -204,7 +204,17 @@ export interface Protocol {
         result?: unknown;
         reason?: string | null;
       };
-      result: null;
+      result: Answered;
+    };
+    /**
+     * How an approval, a question or a confirmation was closed. It is None while it is open.
+     */
+    "session.answerTo": {
+      params: {
+        sessionId: string;
+        id: string;
+      };
+      result: Answered | null;
     };
     /**
      * The session as of its last event, archived or not.
@@ -409,15 +419,33 @@ export interface Protocol {
       result: boolean;
     };
     /**
-     * A page of open approvals, questions and uncertain effects, in order of session and id.
+     * A page of open approvals, questions and uncertain effects, oldest first.
      */
     "pending.list": {
       params: {
         afterSession?: string;
         afterId?: string;
         limit?: number;
+        afterRequestedAt?: number | null;
       };
       result: Pending[];
+    };
+    /**
+     * A page of the `broker.decided` events of all sessions that match, newest first.
+     */
+    "audit.list": {
+      params: {
+        session?: string | null;
+        decision?: string | null;
+        text?: string | null;
+        since?: number | null;
+        until?: number | null;
+        afterTime?: number | null;
+        afterSession?: string;
+        afterSeq?: number;
+        limit?: number;
+      };
+      result: Envelope[];
     };
     /**
      * A snapshot to go on from, with `session.resume` at its `lastSeq`.
@@ -761,6 +789,32 @@ export interface Deletion {
   pending: boolean;
 }
 /**
+ * How an approval, a question or a confirmation was closed, and by whom.
+ *
+ * `value` is the changed request, the answer or the effect's result, if one was given.
+ */
+export interface Answered {
+  verdict: "approved" | "denied" | "answered" | "done" | "retry" | "fail" | "expired" | "withdrawn";
+  by: string;
+  at: number;
+  /**
+   * @default null
+   */
+  reason: string | null;
+  /**
+   * @default null
+   */
+  value: unknown;
+  /**
+   * @default null
+   */
+  runsAgain: "yes" | "if_retried" | "no" | null;
+  /**
+   * @default false
+   */
+  counted: boolean;
+}
+/**
  * A session as of `last_seq`. `queue` and `running` hold input ids, in order.
  */
 export interface Snapshot {
@@ -863,6 +917,10 @@ export interface Pending {
    * @default null
    */
   schema: unknown;
+  /**
+   * @default null
+   */
+  runsAgain: "yes" | "if_retried" | "no" | null;
 }
 /**
  * A finished turn, as `history` gives it. `inputs` ends with any steering it read.
@@ -943,9 +1001,6 @@ export interface Schedule {
    */
   lastOutcome: string | null;
 }
-export interface _Subscribed {
-  subscription: string | number | null;
-}
 /**
  * An event. The keys of its payload are as the log has them.
  */
@@ -962,6 +1017,9 @@ export interface Envelope {
   request: string | null;
   version: number;
   sensitivity: string;
+}
+export interface _Subscribed {
+  subscription: string | number | null;
 }
 /**
  * A session's line in a listing.

@@ -3,7 +3,15 @@
 import type { Answer, Params } from "./client.js";
 import { newId } from "./ids.js";
 import { allPages } from "./paging.js";
-import type { Deletion, LimitUse, Node, Pending, Schedule, SessionInfo } from "./protocol.js";
+import type {
+  Deletion,
+  Envelope,
+  LimitUse,
+  Node,
+  Pending,
+  Schedule,
+  SessionInfo,
+} from "./protocol.js";
 import { Service } from "./service.js";
 import { Session, type SessionOptions } from "./session.js";
 
@@ -19,6 +27,14 @@ export interface SessionQuery extends SessionFilters {
   order?: "id" | "recent";
   /** The last session of the page before. */
   after?: Pick<SessionInfo, "id" | "updatedAt"> | string;
+  limit?: number;
+}
+
+export interface AuditQuery extends Pick<SessionFilters, "text" | "since" | "until"> {
+  session?: string;
+  decision?: string;
+  /** The last event of the page before. */
+  after?: Pick<Envelope, "time" | "sessionId" | "seq">;
   limit?: number;
 }
 
@@ -71,12 +87,20 @@ export class Runtime {
   }
 
   /** What waits for a person, oldest first. */
-  async pending({ limit }: { limit?: number } = {}): Promise<Pending[]> {
-    const found = await allPages<Pending>((last, limit) => {
+  pending({ limit }: { limit?: number } = {}): Promise<Pending[]> {
+    return allPages<Pending>((last, limit) => {
       const page = { afterSession: last?.sessionId, afterId: last?.id, limit };
-      return this.#service.read("pending.list", page);
+      return this.#service.read("pending.list", { ...page, afterRequestedAt: last?.requestedAt });
     }, limit);
-    return found.sort((one, other) => one.requestedAt - other.requestedAt);
+  }
+
+  /** The `broker.decided` events of all sessions, newest first. To page, pass `after`. */
+  audit({ after, limit, ...filters }: AuditQuery = {}): Promise<Envelope[]> {
+    return allPages<Envelope>((last, limit) => {
+      const from = last ?? after;
+      const page = { afterTime: from?.time, afterSession: from?.sessionId, afterSeq: from?.seq };
+      return this.#service.read("audit.list", { ...inSeconds(filters), ...page, limit });
+    }, limit);
   }
 
   /**
@@ -151,7 +175,7 @@ export class Runtime {
   }
 }
 
-function inSeconds({ since, until, ...rest }: SessionFilters): Params<"session.count"> {
+function inSeconds<T extends Pick<SessionFilters, "since" | "until">>({ since, until, ...rest }: T) {
   const seconds = (time?: Date | number) => (time instanceof Date ? time.getTime() / 1000 : time);
   return { ...rest, since: seconds(since), until: seconds(until) };
 }

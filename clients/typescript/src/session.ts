@@ -4,7 +4,7 @@ import type { Params } from "./client.js";
 import type { FilePart } from "./files.js";
 import { newId } from "./ids.js";
 import { PAGE_MAX } from "./paging.js";
-import type { Deletion, PastTurn, Receipt, Result, Snapshot } from "./protocol.js";
+import type { Answered, Deletion, PastTurn, Receipt, Result, Snapshot } from "./protocol.js";
 import type { Phase, Service, SessionEvent } from "./service.js";
 import type { Delta } from "./text.js";
 
@@ -157,36 +157,41 @@ export class Session {
   // ---- Decisions ----
 
   /** Grants an approval. `arguments` changes a request that was marked editable. */
-  async approve(id: string, options: { reason?: string; arguments?: unknown } = {}): Promise<void> {
+  approve(id: string, options: { reason?: string; arguments?: unknown } = {}): Promise<Answered> {
     const answer = { ...options, id, decision: "approve" } as const;
-    await this.#service.change("approval.respond", { ...answer, sessionId: this.id });
+    return this.#service.change("approval.respond", { ...answer, sessionId: this.id });
   }
 
   /** Refuses an approval. The agent is told the `reason`. */
-  async deny(id: string, options: { reason?: string } = {}): Promise<void> {
+  deny(id: string, options: { reason?: string } = {}): Promise<Answered> {
     const answer = { ...options, id, decision: "deny" } as const;
-    await this.#service.change("approval.respond", { ...answer, sessionId: this.id });
+    return this.#service.change("approval.respond", { ...answer, sessionId: this.id });
   }
 
   /** Answers a question. A value that does not fit is refused, and the question stays open. */
-  async answer(id: string, value: unknown): Promise<void> {
-    await this.#service.change("question.answer", { sessionId: this.id, id, value });
+  answer(id: string, value: unknown): Promise<Answered> {
+    return this.#service.change("question.answer", { sessionId: this.id, id, value });
   }
 
   /** Settles an uncertain effect: it took place, it may run again, or it is to fail. */
-  async resolve(
+  resolve(
     id: string,
     verdict: Params<"effect.resolve">["verdict"],
     result?: unknown,
     { reason }: { reason?: string } = {},
-  ): Promise<void> {
-    await this.#service.change("effect.resolve", {
+  ): Promise<Answered> {
+    return this.#service.change("effect.resolve", {
       sessionId: this.id,
       id,
       verdict,
       result,
       reason,
     });
+  }
+
+  /** How an approval, a question or a confirmation was closed. It is null while it is open. */
+  answerTo(id: string): Promise<Answered | null> {
+    return this.#service.read("session.answerTo", { sessionId: this.id, id });
   }
 
   // ---- Watching ----

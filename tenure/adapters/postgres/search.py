@@ -16,6 +16,7 @@ DIALECT = SqlDialect(
     by_state="",
     having_terms="SELECT session FROM tenure.having_terms({}, {most}) AS session",
     has_terms="x.terms @> {}::bigint[]",
+    contains="position({} IN words) > 0",
     encode_terms=BIGINT,
 )
 
@@ -23,11 +24,17 @@ DIALECT = SqlDialect(
 def index(database: Database, entries: Sequence[IndexEntry]) -> list[bool]:
     ordered = sorted(entries, key=lambda entry: entry.key)
     rows, terms = [], list[int]()
-    for key, first, after, seq, its_terms, _ in ordered:
+    for key, first, after, seq, its_terms, *_ in ordered:
         rows.append((*key, first.seq, first.checksum, after, seq, len(terms) + 1, len(its_terms)))
         terms += its_terms
     endings = [(at, *ending) for at, entry in enumerate(ordered, 1) for ending in entry.endings]
     arrays = *columns(rows, USERS_TEXT, USERS_TEXT, *[BIGINT] * 6), BIGINT(terms)
-    ((taken,),) = database.run("index", *arrays, *columns(endings, BIGINT, TEXT, FLOAT))
+    decisions = [(at, *each) for at, entry in enumerate(ordered, 1) for each in entry.decisions]
+    ((taken,),) = database.run(
+        "index",
+        *arrays,
+        *columns(endings, BIGINT, TEXT, FLOAT),
+        *columns(decisions, BIGINT, BIGINT, FLOAT, TEXT, USERS_TEXT),
+    )
     by_key = {entry.key: outcome for entry, outcome in zip(ordered, taken, strict=True)}
     return [by_key[entry.key] for entry in entries]

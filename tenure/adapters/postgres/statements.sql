@@ -78,12 +78,13 @@ WHERE (tenant, session) >= ($1, $2) ORDER BY tenant, session LIMIT $3
 SELECT seq, terms FROM tenure.search_entries WHERE tenant = $1 AND session = $2
 
 -- name: index
-SELECT tenure.index($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+SELECT tenure.index($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
 
 -- name: open_items
 SELECT session, kind, id, body, open FROM tenure.records
-WHERE open AND kind = 'items' AND tenant = $1 AND (session, id) > ($2, $3)
-ORDER BY session, id LIMIT $4
+WHERE open AND kind = 'items' AND tenant = $1
+    AND (tenure.requested_at(body), session, id) > ($4::text::float8, $2, $3)
+ORDER BY tenure.requested_at(body), session, id LIMIT $5
 
 -- name: schedules
 SELECT session, kind, id, body, open FROM tenure.records

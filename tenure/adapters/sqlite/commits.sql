@@ -64,6 +64,7 @@ CREATE TEMP TRIGGER removing INSTEAD OF INSERT ON removals BEGIN
     DELETE FROM checkpoints WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
     DELETE FROM search_backlog WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
     DELETE FROM search_endings WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
+    DELETE FROM search_decisions WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
     UPDATE search_entries SET tenant = NULL, session = NULL
     WHERE NEW.clear NOTNULL AND tenant = NEW.tenant AND session = NEW.session;
 

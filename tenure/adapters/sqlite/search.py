@@ -22,6 +22,7 @@ _PUT = "INSERT OR REPLACE INTO search_entries VALUES (?, ?, ?, ?, ?) RETURNING i
 _ADD = "INSERT INTO search_terms (rowid, terms) VALUES (?, ?)"
 _TAKE = "INSERT INTO search_terms (search_terms, rowid, terms) VALUES ('delete', ?, ?)"
 _END = "INSERT OR IGNORE INTO search_endings VALUES (?, ?, ?, ?)"
+_DECIDE = "INSERT OR IGNORE INTO search_decisions VALUES (?, ?, ?, ?, ?, ?)"
 _DONE = """
     DELETE FROM search_backlog WHERE tenant = ?1 AND session = ?2
     AND ?3 = (SELECT last_seq FROM heads WHERE tenant = ?1 AND session = ?2)
@@ -51,6 +52,7 @@ DIALECT = SqlDialect(
     having_terms="SELECT session FROM search_terms CROSS JOIN search_entries"
     " ON id = search_terms.rowid WHERE search_terms MATCH replace(trim({}, '[]'), ',', ' ')",
     has_terms="NOT EXISTS (SELECT 1 FROM json_each({}) WHERE NOT instr(x.terms, value))",
+    contains="instr(words, {})",
     encode_terms=_as_list,
 )
 
@@ -83,5 +85,6 @@ def _put(writer: apsw.Connection, entry: IndexEntry) -> bool:
     if gone or not seq or entry.terms - old:
         writer.execute(_ADD, (id, encode(entry.terms - old)))
     writer.executemany(_END, [(*key, *ending) for ending in entry.endings])
+    writer.executemany(_DECIDE, [(*key, *decision) for decision in entry.decisions])
     writer.execute(_DONE, (*key, entry.seq))
     return True

@@ -38,12 +38,15 @@ SELECT id FROM search_entries WHERE tenant IS NULL LIMIT 1
 -- name: index_again
 UPDATE search_entries SET tenant = NULL, session = NULL WHERE tenant = ?1 AND session = ?2;
 DELETE FROM search_endings WHERE tenant = ?1 AND session = ?2;
+DELETE FROM search_decisions WHERE tenant = ?1 AND session = ?2;
 INSERT OR IGNORE INTO search_backlog VALUES (?1, ?2);
 
 -- name: open_items
-SELECT session, kind, id, body, open FROM records INDEXED BY records_open
-WHERE open AND kind = 'items' AND tenant = ? AND (session, id) > (?, ?)
-ORDER BY session, id LIMIT ?
+SELECT session, kind, id, body, open FROM (
+    SELECT *, CAST(substr(body, instr(body, CAST(',"requested_at":' AS BLOB)) + 16, 24) AS REAL) AS at
+    FROM records INDEXED BY records_open WHERE open AND kind = 'items' AND tenant = ?1
+) WHERE at >= CAST(?4 AS REAL) AND (at, session, id) > (CAST(?4 AS REAL), ?2, ?3)
+ORDER BY at, session, id LIMIT ?5
 
 -- name: schedules
 SELECT session, kind, id, body, open FROM records INDEXED BY records_schedules

@@ -8,11 +8,12 @@ import click
 
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
-from tenure.cli.blockers import address_flags
-from tenure.cli.describe import print_lines, question_lines
+from tenure.cli.blockers import RUNS_AGAIN, address_flags
+from tenure.cli.describe import ago, print_lines, question_lines
 from tenure.cli.options import json_value, one_of, with_runtime
 from tenure.cli.output import json_option, print_json, say, wants_json
 from tenure.kernel.errors import NotFound
+from tenure.kernel.results import Answered
 from tenure.values import answers
 
 _target = click.argument("target", nargs=-1, required=True, metavar="[SESSION] ID")
@@ -55,8 +56,7 @@ async def pending(runtime: Runtime, session: str | None, limit: int | None) -> N
 async def approve(runtime: Runtime, target: tuple[str, ...], **answer: Any) -> None:
     """Grant an approval."""
     session, id = await _find(runtime, target)
-    await session.approve(id, **answer)
-    _report(session, id, "approved")
+    _report(session, id, await session.approve(id, **answer))
 
 
 @click.command()
@@ -67,8 +67,7 @@ async def approve(runtime: Runtime, target: tuple[str, ...], **answer: Any) -> N
 async def deny(runtime: Runtime, target: tuple[str, ...], reason: str | None) -> None:
     """Refuse an approval."""
     session, id = await _find(runtime, target)
-    await session.deny(id, reason=reason)
-    _report(session, id, "denied")
+    _report(session, id, await session.deny(id, reason=reason))
 
 
 @click.command()
@@ -81,8 +80,7 @@ async def answer(runtime: Runtime, target: tuple[str, ...], text: str) -> None:
     session, id = await _find(runtime, target)
     asked = (await session.snapshot()).pending
     schema = next((each.schema for each in asked if each.id == id), None)
-    await session.answer(id, answers.from_text(text, schema or {}))
-    _report(session, id, "answered")
+    _report(session, id, await session.answer(id, answers.from_text(text, schema or {})))
 
 
 @click.command()
@@ -102,12 +100,11 @@ async def resolve(runtime: Runtime, target: tuple[str, ...], **answer: Any) -> N
 
     \b
     done   It took place. The turn goes on with --result.
-    retry  It did not take place, and may run again.
+    retry  It did not take place. It runs again, unless its turn is over.
     fail   The agent gets EffectFailed.
     """
     session, id = await _find(runtime, target)
-    await session.resolve(id, **answer)
-    _report(session, id, answer["verdict"])
+    _report(session, id, await session.resolve(id, **answer))
 
 
 async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str]:
@@ -123,6 +120,15 @@ async def _find(runtime: Runtime, target: tuple[str, ...]) -> tuple[Session, str
     return runtime.session(sessions[0]), id
 
 
-def _report(session: Session, id: str, answer: str) -> None:
-    sentence = f"Recorded {id} of session {session.id!r} as {answer}."
-    say(sentence, {"id": id, "session_id": session.id, "answer": answer})
+def _report(session: Session, id: str, answered: Answered | None) -> None:
+    what = f"{id} of session {session.id!r}"
+    if answered is None:  # A host of release 0.1.0 does not say.
+        return say(f"Answered {what}.", {"id": id, "session_id": session.id})
+    if answered.counted:
+        sentence = f"Recorded {what} as {answered.verdict}."
+    else:
+        sentence = f"Nothing was recorded: {what} was already {answered}, {ago(answered.at)}."
+    if answered.runs_again not in (None, "yes"):
+        sentence += f" The effect {RUNS_AGAIN[answered.runs_again]}."
+    about = {"answer": answered.verdict, "counted": answered.counted, "by": answered.by}
+    return say(sentence, {"id": id, "session_id": session.id} | about)

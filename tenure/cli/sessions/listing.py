@@ -68,7 +68,7 @@ def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ..
     metavar="KEY=TEXT",
     help="Only those whose metadata has this, or all of a JSON object.",
 )
-@click.option("--text", help="Only those with all these words in their inputs, outputs or title.")
+@click.option("--text", help="Only those with these words in their inputs, outputs, title or id.")
 @click.option("--since", callback=_moment, metavar="WHEN", help="As in 12h, or 2026-03-01T09:00.")
 @click.option("--until", callback=_moment, metavar="WHEN", help="Only those updated before then.")
 @click.option(

@@ -33,7 +33,9 @@ _READ = _TAKE_AWAY | {
     e.InputPromoted.TYPE,
     e.TurnEnded.TYPE,
     e.TurnInherited.TYPE,
+    e.BrokerDecided.TYPE,
 }
+_OF_A_DECISION = "subject", "operation", "command", "reason", "action_id", "resource"
 
 
 def index_some(
@@ -46,7 +48,7 @@ def index_some(
         done += 1
         if entry := entry_of(store, blobs, key, store.index_entry(key)):
             entries.append(entry)
-            if (size := size + len(entry.terms)) > _TERMS_A_WRITE:
+            if (size := size + len(entry.terms) + len(entry.decisions)) > _TERMS_A_WRITE:
                 break
     for _ in range(_TRIES):
         taken = store.index(entries) if entries else []
@@ -87,7 +89,8 @@ def entry_of(
         reading = _Reading(store, blobs, key)
         reading.follow(0, seq, set())
     endings = [(outcome, time) for at, outcome, time in reading.endings if at > after]
-    return IndexEntry(key, first[0], after, seq, reading.terms, endings)
+    decisions = [each for each in reading.decisions if each[0] > after]
+    return IndexEntry(key, first[0], after, seq, reading.terms, endings, decisions)
 
 
 class _Reading:
@@ -97,6 +100,7 @@ class _Reading:
         self._store, self._blobs, self._key = store, blobs, key
         self.terms: set[int] = set()
         self.endings: list[tuple[int, str, float]] = []
+        self.decisions: list[tuple[int, float, str, str]] = []
         self._about: dict[tuple[str, str], Payload] = {}
         self._waiting: dict[str, set[int]] = {}
         """The terms of inputs that no turn has taken yet, which may be one that was rewound."""
@@ -118,7 +122,7 @@ class _Reading:
             self._add(waiting)
         senders = self._about.get(SENDERS, {}).get("subjects", ())
         self.terms |= terms.of_facts(key.tenant, metadata, senders, self._top_level and not after)
-        self.terms |= self._of(self._about.get(TITLE, {}).get("title"))
+        self.terms |= self._of([key.id, self._about.get(TITLE, {}).get("title")])
         return True
 
     def _events(self, log: Iterator[StoredEvent]) -> Iterator[Event]:
@@ -144,6 +148,9 @@ class _Reading:
         elif event.type in (e.TurnEnded.TYPE, e.TurnInherited.TYPE) and is_kept:
             for name in ("inputs", "output", "said"):
                 self._add(self._of(about.get(name)))
+        elif event.type == e.BrokerDecided.TYPE:
+            words = terms.searchable([self._key.id, *map(about.get, _OF_A_DECISION)])
+            self.decisions.append((event.seq, event.time, about["decision"], words))
         if event.type == e.TurnEnded.TYPE:
             self.endings.append((event.seq, about["outcome"], event.time))
 

@@ -19,6 +19,7 @@ from tenure.ports.store import SessionQuery
 TEXT_MAX = 1_000_000
 """How many characters of one input or output are searched."""
 
+_SEARCHABLE_MAX = 8192
 _RUN_MAX = 3
 _UNSPACED = re.compile(
     "(["
@@ -68,6 +69,11 @@ def of_query(tenant: str, query: SessionQuery) -> list[int]:
     return sorted(terms)
 
 
+def searchable(content: Json) -> str:
+    """Text to look for parts of words in, or the parts to look for: without case or accents."""
+    return _folded(" ".join(_texts(content))[:_SEARCHABLE_MAX]).replace("\0", " ")
+
+
 def _texts(content: Json) -> Iterator[str]:
     left = [content]
     while left:
@@ -83,10 +89,13 @@ def _texts(content: Json) -> Iterator[str]:
             yield str(part)
 
 
-def _words(text: str, run_lengths: Iterable[int]) -> set[str]:
+def _folded(text: str) -> str:
     folded = unicodedata.normalize("NFKD", text).casefold().replace("\u0131", "i")
-    plain = unicodedata.normalize("NFC", _IGNORED.sub("", folded)).translate(_Spacing())
-    parts = _UNSPACED.split(plain)
+    return unicodedata.normalize("NFC", _IGNORED.sub("", folded))
+
+
+def _words(text: str, run_lengths: Iterable[int]) -> set[str]:
+    parts = _UNSPACED.split(_folded(text).translate(_Spacing()))
     words = set(" ".join(parts[::2]).split())
     for length in run_lengths:
         for run in parts[1::2]:

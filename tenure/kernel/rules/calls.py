@@ -95,6 +95,7 @@ def note(tx: Transaction, command: Note) -> bool:
     """Logs the event, and returns whether the session is still there to take it."""
     if tx.session.exists:
         tx.emit(command.data)
+        tx.audited |= isinstance(command.data, e.BrokerDecided)
     return tx.session.exists
 
 

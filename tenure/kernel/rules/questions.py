@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 from tenure.kernel import events as e
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, PermissionDenied
-from tenure.kernel.events import LOCAL, CallSpec, Json
+from tenure.kernel.events import LOCAL, CallSpec, Event, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, QUESTION, Call, SessionState
-from tenure.kernel.results import USER, takes_text, text_of
+from tenure.kernel.results import USER, Answered, RunsAgain, takes_text, text_of
 from tenure.kernel.rules import outbox, turns
+from tenure.kernel.states import CLOSED
 from tenure.kernel.transaction import Transaction
 
 _HEADLESS_HINT = "No one is there to ask. Set approvals to 'ask' and answer with `tenure approve`."
@@ -23,6 +24,16 @@ _ASKED_AGAIN = (
 )
 _ANSWERED_WITH = {"approval": "approve or deny", QUESTION: "answer", "confirmation": "resolve"}
 _TOO_LATE = "No one answered in time."
+_VERDICTS: dict[str, Any] = {
+    e.ApprovalGranted.TYPE: "approved",
+    e.ApprovalDenied.TYPE: "denied",
+    e.QuestionAnswered.TYPE: "answered",
+    e.ItemCompleted.TYPE: "done",
+    e.ItemCleared.TYPE: "retry",
+    e.ItemFailed.TYPE: "fail",
+    e.ApprovalExpired.TYPE: "expired",
+    e.QuestionExpired.TYPE: "expired",
+}
 _JSON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
@@ -61,14 +72,17 @@ def expire(tx: Transaction, call: Call) -> None:
     return outbox.emit_and_relay(tx, expired)
 
 
-def answer(tx: Transaction, id: str, value: Json) -> None:
+def answer(tx: Transaction, id: str, value: Json) -> Answered | None:
     """Answers a question. The same answer again changes nothing.
 
     The service has checked the value against the question's schema, which takes a library.
     """
-    if call := _open_question(tx, id, QUESTION, _in_short("answered", value)):
-        _refuse_if_late(tx, call)
-        _answered(tx, call, value, tx.origin.actor)
+    call = _open_question(tx, id, QUESTION, _in_short("answered", value))
+    if call is None:
+        return None
+    _refuse_if_late(tx, call)
+    _answered(tx, call, value, tx.origin.actor)
+    return _counted(tx)
 
 
 def answer_with(tx: Transaction, input: e.InputAdmitted) -> bool:
@@ -136,13 +150,13 @@ def respond(
     decision: Literal["approve", "deny"],
     reason: str | None = None,
     arguments: Json = None,
-) -> None:
+) -> Answered | None:
     """Grants or denies an approval. The same answer again changes nothing."""
     approved = decision == "approve"
     word = _in_short("approved" if approved else "denied", arguments)
     call = _open_question(tx, id, "approval", word)
     if call is None:
-        return
+        return None
     _refuse_if_late(tx, call)
     if arguments is not None and not call.spec.editable:
         raise InvalidArgument(
@@ -163,6 +177,7 @@ def respond(
     if subject != LOCAL:
         answered.subject = subject
     outbox.emit_and_relay(tx, answered)
+    return _counted(tx)
 
 
 def check_approver(subject: str, askers: Collection[str], approvers: Collection[list[str]]) -> None:
@@ -208,24 +223,56 @@ def resolve(
     result: Json = None,
     *,
     reason: str | None = None,
-) -> None:
+) -> Answered | None:
     """Settles an uncertain effect on a person's word. The same answer again changes nothing."""
     if result is not None and verdict != "done":
         raise InvalidArgument("Only 'done' takes a result.", "Leave the result out.")
     word = _in_short(verdict, result)
     call = _open_question(tx, id, "confirmation", word)
     if call is None:
-        return
+        return None
     by = tx.origin.actor
+    said: Any = {"id": id, "answer": word, "by": by, "note": reason}
+    said["action_id"] = call.spec.action_id
     if verdict == "done":
         _check_result(call, result)
-        tx.emit(e.ItemCompleted(*call.ref, id=id, answer=word, by=by, value=result))
+        tx.emit(e.ItemCompleted(*call.ref, **said, value=result))
     elif verdict == "retry":
-        tx.emit(e.ItemCleared(*call.ref, id=id, answer=word, by=by))
+        tx.emit(e.ItemCleared(*call.ref, **said, runs_again=runs_again(tx.session, call)))
     else:
         failed = f"Effect {call.name!r} was resolved as failed by {by}."
-        reason = f"{failed} {reason}" if reason else failed
-        tx.emit(e.ItemFailed(*call.ref, id=id, answer=word, by=by, reason=reason))
+        tx.emit(e.ItemFailed(*call.ref, **said, reason=f"{failed} {reason}" if reason else failed))
+    return _counted(tx)
+
+
+def runs_again(session: SessionState, effect: Call) -> RunsAgain:
+    """Whether the agent will come to this effect again, once it is cleared."""
+    turn = session.turn or session.failed
+    if turn is None or turn.scope != effect.scope:
+        return "no"
+    is_stopping = bool(turn.cancelling) or session.state in CLOSED
+    if session.turn and (effect.spec.in_cleanup or not is_stopping):
+        return "if_retried" if "abandoned" in turn.marks.get(effect.id, ()) else "yes"
+    is_for_good = session.state in CLOSED or (turn.cancelling and not session.created.parent)
+    return "no" if is_for_good else "if_retried"
+
+
+def answered_by(event: Event, *, counted: bool = False) -> Answered:
+    """What the event that closed a question says of it."""
+    about, verdict = event.payload, _VERDICTS.get(event.type, "withdrawn")
+    if verdict in ("approved", "denied"):
+        about = about["value"]
+        reason, value = about["reason"], about.get("arguments")
+    else:
+        reason, value = about.get("note"), None if verdict == "expired" else about.get("value")
+    by = about.get("by", event.actor)
+    return Answered(verdict, by, event.time, reason, value, about.get("runs_again"), counted)
+
+
+def _counted(tx: Transaction) -> Answered:
+    """The reply to the answer that was just logged. A repeat has none: the service reads it."""
+    closing = next(event for event in reversed(tx.events) if "answer" in event.payload)
+    return answered_by(closing, counted=True)
 
 
 def _in_short(verdict: str, value: Json) -> str:

@@ -20,6 +20,7 @@ from tenure.kernel.model import (
     SessionState,
     TurnRecord,
 )
+from tenure.kernel.results import text_of
 from tenure.kernel.rules import budgets, effects, outbox
 from tenure.kernel.states import (
     CLOSED,
@@ -34,6 +35,7 @@ from tenure.kernel.states import (
 from tenure.kernel.transaction import AttemptSpec, Directive, Transaction
 
 CLOSED_REASON = "The session was closed."
+DROPPED_TEXT_MAX = 200
 DEATHS_TO_QUARANTINE = 2
 """A turn that was running in so many crashes, with no result between them, goes in quarantine."""
 DEATHS_TO_FAIL = 5
@@ -185,7 +187,9 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
 
 
 def drop(tx: Transaction, input: Input, reason: str) -> None:
-    tx.emit(e.InputDropped(input.id, reason))
+    content = input.admitted.content
+    text = "" if content is None else text_of([content])[:DROPPED_TEXT_MAX]
+    tx.emit(e.InputDropped(input.id, reason, text))
     outbox.tell_parent(tx, input, e.TurnEnded(outcome="dropped", error=reason))
 
 

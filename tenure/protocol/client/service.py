@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 from uuid import uuid4
 
 from msgspec import structs
@@ -18,7 +18,7 @@ from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
 from tenure.actors.transcript import Delta, TextChunk, Transcript
 from tenure.api import files
-from tenure.api.service import Held, in_order
+from tenure.api.service import Held, PendingCursor, in_order
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
@@ -33,7 +33,7 @@ from tenure.kernel.results import (
     SessionInfo,
     TenantInfo,
 )
-from tenure.ports.store import SessionQuery
+from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.protocol import methods as m
 from tenure.protocol.client.client import Client, Interrupted
 from tenure.protocol.notifications import parse_notification
@@ -156,8 +156,13 @@ class RemoteService:
     async def count_sessions(self, query: SessionQuery) -> int:
         return await self.call(m.count_sessions, **_chosen(query))
 
-    async def pending(self, after: tuple[str, str], limit: int) -> list[Pending]:
-        return await self.call(m.pending, *after, limit)
+    async def audit(self, query: AuditQuery, limit: int) -> list[Event]:
+        *filters, after = validation.checked_audit(query)
+        params: Any = *filters, *(after or (None, "", 0)), limit
+        return [envelope.event() for envelope in await self.call(m.audit, *params)]
+
+    async def pending(self, after: PendingCursor, limit: int) -> list[Pending]:
+        return await self.call(m.pending, after[1], after[2], limit, after[0])
 
     async def app_versions(self) -> dict[str, int]:
         return await self.call(m.app_versions)
@@ -222,9 +227,11 @@ class RemoteService:
         params = method.request(*args, **kwargs)
         params["requestId"] = request
         try:
-            return method.result.load(await self._call(method, params))
+            answer = await self._call(method, params)
         except Interrupted:
             raise in_doubt("The connection was lost.") from None
+        # An older host may answer with nothing where this release has something to tell.
+        return cast(R, None) if answer is None else method.result.load(answer)
 
     async def _send(self, id: str, send: c.Send, request: str) -> Receipt:
         losses = self.client.losses

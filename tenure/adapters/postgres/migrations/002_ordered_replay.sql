@@ -290,6 +290,17 @@ CREATE TABLE tenure.search_endings (
 );
 CREATE INDEX ON tenure.search_endings (tenant, outcome, ended_at);
 
+CREATE TABLE tenure.search_decisions (
+    tenant     bytea,
+    session    bytea,
+    seq        bigint,
+    decided_at float8 NOT NULL,
+    decision   text NOT NULL,
+    words      bytea NOT NULL,
+    PRIMARY KEY (tenant, session, seq)
+);
+CREATE INDEX ON tenure.search_decisions (tenant, decided_at, session, seq);
+
 -- The sessions that have all of these terms, or the first so many. Left to itself, the planner
 -- would read the whole table for terms that are each common, but are rare together.
 CREATE FUNCTION tenure.having_terms(wanted bigint[], most bigint) RETURNS SETOF bytea
@@ -303,6 +314,7 @@ LANGUAGE plpgsql SET enable_seqscan = off AS $$
 BEGIN
     DELETE FROM tenure.search_entries WHERE tenant = its_tenant AND session = its_id;
     DELETE FROM tenure.search_endings WHERE tenant = its_tenant AND session = its_id;
+    DELETE FROM tenure.search_decisions WHERE tenant = its_tenant AND session = its_id;
 END
 $$;
 
@@ -325,7 +337,9 @@ EXECUTE FUNCTION tenure.note_for_search();
 CREATE FUNCTION tenure.index(
     tenants bytea[], ids bytea[], first_seqs bigint[], first_checksums bigint[],
     after_seqs bigint[], seqs bigint[], term_starts bigint[], term_counts bigint[],
-    all_terms bigint[], ending_of bigint[], outcomes text[], ended_ats float8[]
+    all_terms bigint[], ending_of bigint[], outcomes text[], ended_ats float8[],
+    decision_of bigint[], decision_seqs bigint[], decided_ats float8[], decisions text[],
+    decision_words bytea[]
 ) RETURNS boolean[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -353,6 +367,12 @@ BEGIN
     FROM unnest(ending_of, outcomes, ended_ats) AS new (of, outcome, ended_at)
     WHERE taken[of] ON CONFLICT DO NOTHING;
 
+    INSERT INTO tenure.search_decisions
+    SELECT tenants[of], ids[of], seq, decided_at, decision, words
+    FROM unnest(decision_of, decision_seqs, decided_ats, decisions, decision_words)
+        AS new (of, seq, decided_at, decision, words)
+    WHERE taken[of] ON CONFLICT DO NOTHING;
+
     -- A commit that is under way holds its head, and counts on its session's place in the backlog.
     -- The heads are locked last, so that the next commits wait for no more than this.
     FOR i IN 1 .. cardinality(ids) LOOP
@@ -366,9 +386,19 @@ BEGIN
     RETURN taken;
 END
 $$;
+
+-- When an item was asked. Unlike a cast to JSON, this takes any body, even one that holds a NUL.
+CREATE FUNCTION tenure.requested_at(body bytea) RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(substring(
+        encode(substr(body, position(',"requested_at":'::bytea IN body) + 16, 24), 'escape')
+        FROM '^[0-9]+[.]?[0-9]*'
+    )::float8, 0)
+$$;
+
 -- A schedule's row is open too, and is found by its name.
 DROP INDEX tenure.records_tenant_session_id_idx;
-CREATE INDEX ON tenure.records (tenant, session, id) WHERE open AND kind = 'items';
+CREATE INDEX ON tenure.records (tenant, tenure.requested_at(body), session, id)
+WHERE open AND kind = 'items';
 CREATE INDEX ON tenure.records (tenant, id, session) WHERE open AND kind = 'schedules';
 
 -- The changes to what extensions may do: their grants, and the rest of their audit trail.

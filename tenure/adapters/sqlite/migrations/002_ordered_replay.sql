@@ -49,9 +49,25 @@ CREATE TABLE search_endings (
     PRIMARY KEY (tenant, session, outcome, ended_at)
 ) WITHOUT ROWID;
 CREATE INDEX search_endings_by_time ON search_endings (tenant, outcome, ended_at);
+
+CREATE TABLE search_decisions (
+    tenant     TEXT NOT NULL,
+    session    TEXT NOT NULL,
+    seq        INTEGER NOT NULL,
+    decided_at REAL NOT NULL,
+    decision   TEXT NOT NULL,
+    words      TEXT NOT NULL,
+    PRIMARY KEY (tenant, session, seq)
+) WITHOUT ROWID;
+CREATE INDEX search_decisions_by_time ON search_decisions (tenant, decided_at);
+
 -- A schedule's row is open too, and is found by its name.
 DROP INDEX records_open;
-CREATE INDEX records_open ON records (tenant, session, id) WHERE open AND kind = 'items';
+-- Open items are listed oldest first. Unlike a JSON function, this takes any body, even a damaged one.
+CREATE INDEX records_open ON records (
+    tenant, CAST(substr(body, instr(body, CAST(',"requested_at":' AS BLOB)) + 16, 24) AS REAL),
+    session, id
+) WHERE open AND kind = 'items';
 CREATE INDEX records_schedules ON records (tenant, id, session) WHERE open AND kind = 'schedules';
 
 -- The changes to what extensions may do: their grants, and the rest of their audit trail.
