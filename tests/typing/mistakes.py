@@ -5,7 +5,7 @@ import json
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, assert_type
+from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
 
@@ -67,6 +67,17 @@ async def inputs(turn: tenure.Turn[Order]) -> None:
     print(turn.input.total)  # wrong
     print(turn.inputs[0].total)  # wrong
     await turn.step("find", find, turn.input.note)  # wrong
+
+
+async def signals_and_questions(turn: tenure.Turn) -> None:
+    print((await turn.receive("ordered", type=Order)).total)  # wrong
+    print(await turn.ask("How many?") + 1)  # wrong
+    await turn.ask("Why?", to="boss")  # wrong
+    assert_type(await turn.receive("ordered", type=list[Order], timeout=5), list[Order])
+    assert_type(await turn.receive("anything"), Any)
+    assert_type(await turn.ask("How many?", type=int, to="staff"), int)
+    assert_type(await turn.ask("Which?", type=Literal["S", "M"]), Literal["S", "M"])
+    assert_type(await turn.ask("How many?", type=int | None), int | None)
 
 
 async def policies_and_settings(session: tenure.Session, blocking: tenure.sync.Session) -> None:

@@ -31,7 +31,7 @@ export function readJson(input) {
   }
 }
 
-/** One that is left empty is null if it must be given and may be null, and is otherwise left out. */
+/** An empty field is left out, or is null if its key is needed. */
 function field(name, title, declared, root, needed, draftKey) {
   const { schema, nullable } = simplified(declared, root);
   const required = needed && !nullable;

@@ -1,4 +1,4 @@
-// An approval, a question or an uncertain effect, with its answers. What is asked is never cut short.
+// What waits for a person, with its answers. What is asked is never cut short.
 
 import { action } from "../actions.js";
 import { h } from "../dom.js";
