@@ -12,6 +12,7 @@ from tenure import logs
 from tenure.actors.registry import Ask
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import name_of
+from tenure.kernel.errors import InvalidArgument, RateLimited, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.model import SessionState
 from tenure.kernel.transaction import Rules
@@ -25,13 +26,13 @@ class InputChecks:
 
     def __init__(self, actor: Actor, runner: AttemptRunner, rules: Rules) -> None:
         self._actor, self._runner, self._rules = actor, runner, rules
-        self._checked: dict[OpenRequest[Ask], tuple[str, str | None]] = {}
-        """For each request, the agent that it was checked for, and why it does not fit."""
+        self._checked: dict[OpenRequest[Ask], tuple[str, TenureError | None]] = {}
+        """For each request, the agent that it was checked for, and any refusal."""
 
     def is_due(self, session: SessionState, request: OpenRequest[Ask]) -> bool:
         return self._unchecked(session, request) is not None
 
-    def misfit(self, request: OpenRequest[Ask]) -> str | None:
+    def refusal(self, request: OpenRequest[Ask]) -> TenureError | None:
         return self._checked.get(request, ("", None))[1]
 
     def run(
@@ -43,7 +44,7 @@ class InputChecks:
 
         def checked(request: OpenRequest[Ask], misfit: str | None, error: object) -> None:
             if offer := due.pop(request, None):
-                self._checked[request] = offer[0], misfit
+                self._checked[request] = offer[0], _refusal(request.message.command, misfit, error)
                 if error:
                     tenant, id = session.key
                     logs.warning("input.unchecked", tenant=tenant, session=id, cause=str(error))
@@ -78,9 +79,22 @@ class InputChecks:
                 agent, content = None, command.content  # type: ignore[union-attr]
             case _:
                 return None
-        name = session.agent if session.exists else agent or next(iter(self._rules.agents), "")
+        has_agent = session.exists and not session.created.provisional
+        name = session.agent if has_agent else agent or next(iter(self._rules.agents), "")
         # An earlier request may have made the session since, with another agent.
         if request in self._checked and self._checked[request][0] != name:
             del self._checked[request]
         is_due = request not in self._checked and name in self._runner.typed_agents
         return (name, content) if is_due else None
+
+
+def _refusal(command: c.Command, misfit: str | None, error: object) -> TenureError | None:
+    """A sub-agent's input cannot be sent again. Unchecked, it fails its turn if it does not fit."""
+    if misfit:
+        return InvalidArgument(misfit, "Send content of the type that the agent takes.")
+    if not error or (isinstance(command, c.OutboxMessage) and command.kind == "start"):
+        return None
+    return RateLimited(
+        "The content could not be checked against the agent's input type in time.",
+        "Send it again. If this goes on, look for a slow validator or for workers that are stuck.",
+    )

@@ -333,8 +333,8 @@ class SessionActor(Actor):
         parts = self._parts
         checks = self._input_checks or InputChecks(self, parts.runner, parts.rules)
         self._input_checks, is_due = checks, checks.is_due(tx.session, request)
-        misfit = checks.misfit(request)
-        tx.misfit = (request.message.origin.request, misfit) if misfit else None
+        refusal = checks.refusal(request)
+        tx.misfit = (request.message.origin.request, refusal) if refusal else None
         return is_due
 
     # ---- Deciding ----

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from msgspec import Struct
 
 from tenure.kernel import events as e
+from tenure.kernel.errors import TenureError
 from tenure.kernel.events import RUNTIME, Event, Json, Origin, Payload, SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.identity import digest
@@ -135,8 +136,8 @@ class Transaction(Struct):
     """The session is deleted, so the commit must remove all that the store has of it."""
     overloaded: bool = False
     """The tenant has as many sessions waiting for a slot as it may."""
-    misfit: tuple[str | None, str] | None = None
-    """A request whose content does not fit its agent's input type, and why not."""
+    misfit: tuple[str | None, TenureError] | None = None
+    """A request whose content has not passed the check of its input type, and the refusal."""
 
     def emit(self, data: e.EventData) -> None:
         """Adds an event, and applies it to the session."""

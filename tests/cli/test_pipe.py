@@ -265,6 +265,13 @@ def test_a_run_that_cannot_start_says_why_with_status_78(flags, settings, cause)
     assert cause in done.stderr and "Traceback" not in done.stderr
 
 
+def test_no_line_answers_a_question_ahead_of_an_earlier_one():
+    names = [f"Guest {number}" for number in range(8)]
+    done = run("".join(f"delegate book\n{name}\n" for name in names))
+    assert done.stdout.splitlines() == [f"Hello, {name}" for name in names for _ in range(2)]
+    assert done.stderr.count("asks: Your name?") == len(names)
+
+
 def test_the_next_line_answers_a_text_question_and_a_command_any_other():
     text = "delegate book\nAda\nbook table\nBob\n"
     first = run(text)

@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, Field
 import tenure
 from tenure.actors import input_checks
 from tenure.testing import crash_at_every_call, throwaway
+from tenure.turn.port import CHECK_TIMEOUT
 from tests.support.sessions import outcome_of, output, output_of, payloads, question
 
 
@@ -79,6 +80,15 @@ async def test_inputs_sent_together_keep_their_order_and_go_by_the_sessions_agen
         assert (await other.steer("text")).status == "rejected"
         await runtime.advance(60)
         assert await output(other, receipts[0].input_id) == [2, [1, 2]]
+
+
+@pytest.mark.parametrize("first", ["plain", "orders"])
+async def test_after_an_early_signal_an_input_goes_by_the_agent_that_it_names(first):
+    agents = {"plain": plain, "orders": takes_orders}
+    async with throwaway({first: agents[first]} | agents) as runtime:
+        await runtime.session("s").signal("paid")
+        assert "id: Field required" in (await runtime.session("s", agent="orders").send({})).reason
+        assert await output_of(runtime.session("s", agent="plain"), "text") == "text"
 
 
 async def test_an_input_stored_before_the_type_is_still_a_duplicate_and_fails_its_turn():
@@ -156,16 +166,21 @@ Stuck = Annotated[str, AfterValidator(lambda text: released.wait() and text)]
 Broken = Annotated[str, AfterValidator(lambda text: {}[text])]
 
 
-async def test_a_validator_that_hangs_holds_up_no_session_and_loses_no_input(monkeypatch):
+async def test_a_validator_that_hangs_lets_no_input_in_until_it_answers(monkeypatch):
     async def stuck(turn: tenure.Turn[Stuck]):
         return turn.text
 
     monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", 0.2)
     async with throwaway(stuck) as runtime:
+        session = runtime.session()
         try:
-            assert await output_of(runtime.session(), "hi") == "hi"
+            receipt = await session.send("hi", input_id="m")
         finally:
             released.set()
+        assert (receipt.status, receipt.code) == ("rejected", "RATE_LIMITED")
+        assert await runtime.sessions() == []
+        monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", CHECK_TIMEOUT)
+        assert await output_of(session, "hi", input_id="m") == "hi"
 
 
 async def test_a_validator_that_raises_anything_rejects_the_input():

@@ -83,7 +83,15 @@ class _Lane:
     unanswered: int = 0
     waiting: dict[str, InputLine] = field(default_factory=dict)
     """The lines that are sent or being sent, by input id, until they are answered."""
+    asked_by: set[str] = field(default_factory=set)
+    """The inputs of the turn whose text question was last seen with no line to answer it."""
     progressed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_next_to_answer(self, line: InputLine) -> bool:
+        """Whether a question has been shown, and no earlier line may be queued to answer it."""
+        if line.policy or not self.asked_by:
+            return False
+        return all(id in self.asked_by for id in self.waiting if id != line.input_id)
 
 
 @dataclass
@@ -204,7 +212,7 @@ class PipeRunner:
         while line.session not in self._blocked:
             lane.progressed.clear()
             try:
-                receipt = await _offer(lane.session, line)
+                receipt = await _offer(lane.session, line, lane.is_next_to_answer(line))
             except TenureError as error:
                 if not error.retryable:
                     return error
@@ -310,8 +318,9 @@ class PipeRunner:
             _say(f"session {lane.session.id!r} asks: {' '.join(said)}")
         for line in filter(None, map(lane.waiting.get, snapshot.queue)):
             if line.policy is None:
-                await _offer(lane.session, line)
+                await _offer(lane.session, line, True)
                 return True
+        lane.asked_by = set(snapshot.running)
         # The snapshot may be older than the latest line, so the first look decides nothing.
         return is_new or not (self._all_read or snapshot.queue)
 
@@ -331,9 +340,7 @@ class PipeRunner:
             data = data[os.write(self.sink, data) :]
 
 
-async def _offer(session: Session, line: InputLine) -> Receipt:
-    """Sends a line. Unless it names a policy, it answers a text question if one is open."""
-    as_answer = line.policy is None
+async def _offer(session: Session, line: InputLine, as_answer: bool) -> Receipt:
     return await session.send(
         line.content, input_id=line.input_id, policy=line.policy, as_answer=as_answer
     )

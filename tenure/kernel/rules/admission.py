@@ -54,13 +54,15 @@ def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt
             if command.as_answer and earlier.duplicate:
                 questions.answer_with_waiting(tx, input_id)
             return earlier
-        if not tx.session.exists:
+        if not tx.session.exists or tx.session.created.provisional:
             require_fit(tx)
         lifecycle.create(tx, command.create)
         if command.as_answer and not command.delay and questions.answer_with(tx, input):
             return _receipt(input_id, input.receipt, duplicate=False)
         return admit(tx, input)
-    except (Conflict, RateLimited, _Misfit) as refusal:
+    except (Conflict, InvalidArgument, RateLimited) as refusal:
+        if isinstance(refusal, InvalidArgument) and refusal not in (tx.misfit or ()):
+            raise  # The call itself is wrong, as when it names an unknown agent.
         return Receipt.rejecting(input_id, refusal)
 
 
@@ -102,14 +104,10 @@ def admit(tx: Transaction, input: InputAdmitted, *, bounded: bool = True) -> Rec
     return _receipt(input.input_id, input.receipt, duplicate=False)
 
 
-class _Misfit(InvalidArgument):
-    """Content that is not of the agent's input type."""
-
-
 def require_fit(tx: Transaction) -> None:
-    """Refuses the command if its content was found not to fit the agent's input type."""
+    """Refuses the command if its content has not passed the check of the agent's input type."""
     if tx.misfit and tx.misfit[0] == tx.origin.request:
-        raise _Misfit(tx.misfit[1], "Send content of the type that the agent takes.")
+        raise tx.misfit[1]
 
 
 def release_delayed(tx: Transaction) -> None:
