@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tenure import logs
 
@@ -38,13 +38,14 @@ class ProcessGroup:
 
     def __init__(self, folder: Path | None, about: Mapping[str, Any]) -> None:
         self.mark, self._about = f"{os.getpid()}.{os.urandom(8).hex()}", about
+        self._children: list[Process] = []
         self._path = folder and folder / self.mark
         if self._path:
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             draft = self._path.with_name(f".{self.mark}")  # No one sees it before it is locked.
             self._file = draft.open("xb", buffering=0)
             fcntl.flock(self._file, fcntl.LOCK_EX)
-            self._file.write(json.dumps(about).encode())
+            write_note(self._file, about)
             draft.rename(self._path)
 
     def marked(self, env: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
@@ -56,9 +57,14 @@ class ProcessGroup:
         """A line for the shell that runs `command` as a new member."""
         return f"{MARKS}={shlex.quote(self.marked()[MARKS])} exec sh -c {shlex.quote(command)}"
 
-    def end(self, roots: Collection[int] = (), grace: float = 0) -> tuple[list[int], list[int]]:
+    def add(self, pid: int) -> None:
+        """Counts a child that has just started as a member, even if it drops the mark."""
+        known = (*self._children, identify(pid))
+        self._children = [each for each in known if each and each.is_running()]
+
+    def end(self, grace: float = 0) -> tuple[list[int], list[int]]:
         """Ends the members, as `end` does, and reports those that survive. It blocks."""
-        found, alive = end(self.mark, roots, grace)
+        found, alive = end(self.mark, self._children, grace)
         if alive:
             logs.warning("process.orphan.detected", pids=found, alive=alive, **self._about)
         self.release(keep_file=bool(alive))
@@ -73,15 +79,45 @@ class ProcessGroup:
                     path.unlink(missing_ok=True)
 
 
+def identify(pid: int) -> Process | None:
+    """The process that has this pid just now. A later one that gets the pid is not equal to it."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid) if pid > 0 else None
+    return None
+
+
+def write_note(file: IO[bytes], about: Mapping[str, Any]) -> None:
+    """Fills the file that stands for some processes."""
+    file.write(json.dumps({**about, "inode": os.fstat(file.fileno()).st_ino}).encode())
+
+
+def read_note(path: Path) -> dict[str, Any] | None:
+    """What such a file says. One in a copy of a home is removed, and gives None.
+
+    A copy is never locked, though its processes belong to the original's host, which may be alive.
+    """
+    note: dict[str, Any] = {}
+    with suppress(ValueError, TypeError):  # A power cut may have left it empty.
+        note |= json.loads(path.read_bytes())
+    inode = path.stat().st_ino
+    if note.pop("inode", inode) == inode:
+        return note
+    path.unlink()
+    return None
+
+
 def sweep(folder: Path) -> list[int]:
     """Ends the groups whose owners have died, and returns the processes that survive. It blocks."""
     survivors = []
     for path in folder.glob("[!.]*"):
         with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if (about := read_note(path)) is None:
+                continue
             found, alive = end(path.name)
             if found:
-                about = json.load(file)
                 logs.warning("process.orphan.detected", pids=found, alive=alive, **about)
             if not alive:
                 path.unlink()
@@ -95,7 +131,7 @@ def outlive(pid: int) -> bool:
 
 
 def end(
-    mark: str, roots: Collection[int] = (), grace: float = 0, variable: str = MARKS
+    mark: str, roots: Collection[Process] = (), grace: float = 0, variable: str = MARKS
 ) -> tuple[list[int], list[int]]:
     """Ends the processes with a mark, the `roots`, and their descendants. It blocks.
 
@@ -105,8 +141,8 @@ def end(
     import psutil
 
     found: dict[Process, None] = {}
-    kill_at, known = time.monotonic() + grace, roots
-    while alive := _members(variable, mark.__eq__, known):
+    kill_at = time.monotonic() + grace
+    while alive := _members(variable, mark.__eq__, {*roots, *found}):
         if (now := time.monotonic()) > kill_at + _KILL_SECONDS and found.keys() >= set(alive):
             break
         for process in alive:
@@ -117,11 +153,12 @@ def end(
                     process.terminate()
             found[process] = None
         time.sleep(_POLL_SECONDS)
-        known = [process.pid for process in found if process.is_running()]
     return sorted(process.pid for process in found), [process.pid for process in alive]
 
 
-def _members(variable: str, wanted: Callable[[str], bool], roots: Collection[int]) -> list[Process]:
+def _members(
+    variable: str, wanted: Callable[[str], bool], roots: Collection[Process]
+) -> list[Process]:
     """The living processes that have a wanted mark or are `roots`, each before its children.
 
     A parent that outlived its child could take the child's death for its cue to go on.
@@ -138,7 +175,8 @@ def _members(variable: str, wanted: Callable[[str], bool], roots: Collection[int
             if facts["status"] == psutil.STATUS_ZOMBIE or pid == os.getpid():
                 continue
             children.setdefault(parents.setdefault(pid, facts["ppid"]), []).append(process)
-            if pid in roots or any(map(wanted, (facts["environ"] or {}).get(variable, "").split())):
+            marks = (facts["environ"] or {}).get(variable, "").split()
+            if process in roots or any(map(wanted, marks)):
                 first[pid] = process
     members = [process for pid, process in first.items() if parents[pid] not in first]
     for process in members:

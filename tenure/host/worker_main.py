@@ -40,6 +40,7 @@ from tenure.observability.probes import feature_off
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.port import Observe
 from tenure.turn.runner import Runner
+from tenure.workers.access_log import RemoteAccessLog
 from tenure.workers.link import Link
 from tenure.workers.process import DUMP_SIGNAL
 from tenure.workers.serving import HostProxy
@@ -103,7 +104,8 @@ async def _serve(
         _drop_doubtful_bytecode()
 
         host, tools = HostProxy(link), Tools(settings)
-        await tools.start(_tree(host, link, resources), sweep=True)
+        threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
+        await tools.start(_tree(host, link, resources), sweep=True, store=RemoteAccessLog(link))
         closers.push_async_callback(tools.stop)
         agents |= tools.agents if initialize.params["tool_calls"] else {}
         if settings.probe_smoke:
@@ -136,7 +138,6 @@ async def _serve(
         loaded = {"version": version, "agents": list(agents), "aliases": aliases, "memory": memory}
         link.answer(initialize.id, loaded | {"typed_agents": list(runner.typed_agents)})
         host.serve(runner)
-        threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
         await stopping.wait()
 
 
@@ -184,7 +185,9 @@ def _read(host: HostProxy, frames: Iterator[Any]) -> None:
             host.take(frame)
     except Exception:
         traceback.print_exc()
-    os.killpg(0, signal.SIGKILL)
+    with suppress(OSError):
+        os.killpg(os.getpid(), signal.SIGKILL)  # Only a group that it leads.
+    os._exit(1)
 
 
 def _relay_logs(link: Link) -> None:

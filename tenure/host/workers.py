@@ -18,6 +18,7 @@ from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Payload
 from tenure.observability.probes import Capabilities
+from tenure.workers.access_log import access_requests
 from tenure.workers.fleet import Fleet
 from tenure.workers.process import WorkerProcess
 from tenure.workers.worker import WorkerLimits
@@ -27,14 +28,8 @@ if TYPE_CHECKING:
 
 COMMAND = sys.executable, "-m", "tenure.host.worker_main"
 
-_FOR_THE_HOST_ALONE = (
-    "store",
-    "redis",
-    "blobs",
-    "tokens",
-    "notify_url",
-    "notify_secret",
-)
+_FOR_THE_HOST_ALONE = "tokens", "notify_url", "notify_secret"
+"""A worker opens no store, but is told where that is, to keep it out of its tools' sandboxes."""
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
 
@@ -71,6 +66,7 @@ def make_fleet(
     spawn = partial(WorkerProcess, COMMAND, process_folder)
     fleet = Fleet(ports.scheduler, ports.randomness, limits, spawn, launch)
     fleet.features_off = lambda: {f: c.name for c in capabilities.down() for f in c.features}
+    fleet.requests = access_requests(ports.store, ports.readers)
     if tracer:
         fleet.traceparent = tracer.traceparent
     return fleet

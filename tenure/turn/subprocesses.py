@@ -41,12 +41,11 @@ class _Started:
         about = {"tenant": tenant, "session": session, frame.call.kind: frame.call.name}
         self.group = ProcessGroup(frame.attempt.env.process_folder, about)
         self.lock = threading.Lock()
-        self.children: list[subprocess.Popen[Any]] = []
 
     def end(self) -> tuple[list[int], list[int]]:
         with self.lock:
-            roots = [child.pid for child in self.children if child.returncode is None]
-        return self.group.end(roots, GRACE_SECONDS)
+            pass  # Any process that was starting is now in the group.
+        return self.group.end(GRACE_SECONDS)
 
 
 def end(frame: Frame) -> Ending | None:
@@ -109,8 +108,7 @@ def _marking_popen(start: Callable[..., None]) -> Callable[..., None]:
             if started is None:
                 return start(child, *args, **options)
             start(child, *args, **options | {"env": started.group.marked(options.get("env"))})
-            started.children = [each for each in started.children if each.returncode is None]
-            started.children.append(child)
+            started.group.add(child.pid)
         return None
 
     return __init__

@@ -40,6 +40,7 @@ class Fleet:
     """All of a host's workers. But for its coroutines, use it on the scheduler."""
 
     host: HostPort
+    requests: dict[str, Callable[..., None]]
     on_tool_calls: Callable[[Worker, Payload], None]
     on_room: Callable[[], None]
     """A worker may take what none could before."""

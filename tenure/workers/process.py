@@ -15,8 +15,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-from tenure import logs, turn
-from tenure.processes import ProcessGroup
+import psutil
+
+from tenure import logs, reaper, turn
+from tenure.processes import ProcessGroup, identify
 
 END_SECONDS = 5.0
 """How long `WorkerProcess.wait` may take."""
@@ -44,13 +46,14 @@ class WorkerProcess:
 
     def __init__(self, command: Sequence[str], folder: Path, name: str) -> None:
         self.pid = 0
+        self._worker: psutil.Process | None = None
         self._group = ProcessGroup(folder, {"worker": name})
         self.connection, link = socket.socketpair()
         self._lifeline, lifeline = socket.socketpair()
         self._dump = TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - `close` closes it
         with link, lifeline:
             shared = lifeline.fileno(), link.fileno()
-            script = sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py"))
+            script = sys.executable, "-I", "-S", reaper.__file__
             self._reaper = subprocess.Popen(
                 [
                     *script,
@@ -64,11 +67,13 @@ class WorkerProcess:
                 env=self._group.marked(),
                 start_new_session=True,  # Ctrl-C is for the host, which then stops in good order.
             )
+        self._group.add(self._reaper.pid)
         self._reports = self._lifeline.makefile("rb")
 
     def read_pid(self) -> None:
         """It blocks until the reaper has started the worker."""
         self.pid = self._report() or 0
+        self._worker = identify(self.pid)
 
     def kill(self) -> None:
         """What the worker has written can still be read, and then its link ends."""
@@ -78,11 +83,11 @@ class WorkerProcess:
             self.connection.shutdown(socket.SHUT_RD)
 
     def ask_for_stacks(self) -> None:
-        if self.pid and not self._dump.closed:
+        if self._worker and not self._dump.closed:
             os.ftruncate(self._dump.fileno(), 0)
             self._dump.seek(0)
-            with suppress(OSError):
-                os.kill(self.pid, DUMP_SIGNAL)
+            with suppress(psutil.Error):
+                self._worker.send_signal(DUMP_SIGNAL)
 
     def stacks(self) -> list[str]:
         """The users' frames in the dump, outermost first, of each thread that a turn is on."""
@@ -103,7 +108,7 @@ class WorkerProcess:
         self._lifeline.settimeout(_REAPER_SECONDS)
         with self._lifeline, self._reports:
             status = self._report()
-        survivors = self._group.end([self._reaper.pid])[1] if status is None else []
+        survivors = self._group.end()[1] if status is None else []
         self._group.release()
         with suppress(subprocess.TimeoutExpired):
             self._reaper.wait(_REAPER_SECONDS)

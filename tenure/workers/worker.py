@@ -49,6 +49,8 @@ class _Pool(Protocol):
     scheduler: Scheduler
     limits: WorkerLimits
     host: HostPort
+    requests: dict[str, Callable[..., None]]
+    """What else a worker may ask, each a function of a `Done` and the parameters."""
     release: Callable[[SessionKey], None]
     """Is told when the code of a session's fenced attempt has stopped."""
     features_off: Callable[[], dict[str, str]]
@@ -192,6 +194,8 @@ class Worker:
                     self.link.settle(frame)
                 elif method := self.methods.get(frame.method):
                     method(**frame.params)
+                elif request := self._pool.requests.get(frame.method):
+                    request(partial(self.link.answer, frame.id), **frame.params)
         except Exception as error:
             self._broke_protocol(error)
 

@@ -255,6 +255,18 @@ async def test_the_whole_network_has_neither_the_store_nor_the_keyring(
         ) == [fetching(site.url)]
 
 
+async def test_a_worker_guards_the_store_and_blobs_that_only_its_host_opens(
+    home, project, site, postgres_url, monkeypatch
+):
+    (blobs := project / "blobs").mkdir()
+    (blobs / "note").write_text("private")
+    monkeypatch.setenv("TENURE_STORE", postgres_url)
+    ext(home, "allow", "probe", "--network")
+    async with bench_at(home, "tests.extensions.agents:caller", workers=1, blobs="blobs") as bench:
+        tried = fetching(site.url), connecting(urlsplit(postgres_url).port), reading(blobs / "note")
+        assert await works(bench, *tried) == [fetching(site.url)]
+
+
 async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):
     async with bench_at(home) as bench:
         waiting = asyncio.create_task(failure(bench, f"{writing('begun')}; time.sleep(60)"))

@@ -127,12 +127,16 @@ async def test_a_forgotten_key_stops_it_and_a_rotated_one_keeps_its_grants(home,
             Installer(home).rollback(name="hello")
 
 
-async def test_a_revocation_reaches_every_host_of_a_store(tmp_path, postgres_url, monkeypatch):
+@pytest.mark.parametrize("workers", [0, 1])
+async def test_a_revocation_reaches_every_host_of_a_store(
+    workers, tmp_path, postgres_url, monkeypatch
+):
     monkeypatch.setenv("TENURE_STORE", postgres_url)
     for name in "here", "there":
         Installer(tmp_path / name).install(str(hello(tmp_path / "hello")))
     ext(tmp_path / "here", "allow", "hello")
-    async with bench_at(tmp_path / "there") as bench:
+    app = "tests.extensions.agents:caller"
+    async with bench_at(tmp_path / "there", app, workers=workers) as bench:
         assert await bench.call(*GREET) == "Hello, Ada!"
         ext(tmp_path / "here", "revoke", "hello")
         assert "revoked" in (await bench.call(*GREET))["message"]

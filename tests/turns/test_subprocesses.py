@@ -114,6 +114,18 @@ async def test_a_step_that_times_out_does_not_try_again_beside_them():
         assert (await session.result((await session.send("go")).input_id)).output == []
 
 
+async def test_a_stranger_that_has_the_pid_of_a_child_that_ended_is_left_alone():
+    async def work():
+        child = subprocess.Popen(["true"])
+        os.waitpid(child.pid, 0)
+        child.pid = stranger.pid  # As if the pid had been used again.
+        await with_asyncio()
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        await interrupted("step", work)
+        assert stranger.poll() is None
+
+
 async def test_a_server_that_a_finished_effect_started_is_left_running():
     def start():
         Path("pids").write_text(str(subprocess.Popen(["sleep", "600"]).pid))

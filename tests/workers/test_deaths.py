@@ -1,6 +1,7 @@
 """Workers and hosts that die, and what becomes of their turns, effects and processes."""
 
 import os
+import shutil
 import signal
 from contextlib import asynccontextmanager
 
@@ -141,3 +142,11 @@ async def test_even_a_frozen_worker_and_its_children_end_with_their_host(world, 
         os.kill(worker, signal.SIGSTOP)
         host.kill()
         await gone(worker, child)
+
+
+async def test_a_host_on_a_copy_of_a_home_leaves_the_originals_workers_alone(home, tmp_path):
+    async with pooled(home=home) as runtime:
+        (worker,) = await serving(runtime, 1)
+        shutil.copytree(home / "processes", tmp_path / "copy/processes")
+        async with tenure.open(lambda turn: None, home=tmp_path / "copy"):
+            assert not is_gone(worker) and not any((tmp_path / "copy/processes").iterdir())

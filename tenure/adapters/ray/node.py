@@ -73,7 +73,7 @@ def main(name: str, address: str, cpus: int | None, folder: str) -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)  # Only a group that it leads.
 
 
 if __name__ == "__main__":

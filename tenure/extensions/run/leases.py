@@ -4,7 +4,6 @@ Its reaper holds it locked, and removes it once it has seen every process end. O
 but not locked was abandoned: its processes are then found by a mark in their environment.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +21,7 @@ def taken(path: Path, command: str, uses: list[str]) -> Iterator[int]:
     lock = try_lock(draft)
     assert lock
     with lock:
-        lock.write(json.dumps({"command": command, "uses": uses}).encode())
+        processes.write_note(lock, {"command": command, "uses": uses})
         draft.rename(path)
         yield lock.fileno()
 
@@ -42,7 +41,9 @@ def sweep(folder: Path) -> list[str]:
         if (lock := try_lock(path)) is None:
             continue
         with lock:
-            command = json.loads(path.read_bytes() or "{}").get("command")
+            if (note := processes.read_note(path)) is None:
+                continue
+            command = note.get("command")
             found, alive = kill_orphans(path)
         if found:
             fate = f"{alive} could not be killed, so its files are kept" if alive else "now killed"

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
 
-from tenure import logs
+from tenure import logs, processes
 from tenure.bridge import to_host_thread
 from tenure.extensions.run import leases
 from tenure.extensions.run.pipe import Pipe
@@ -67,14 +67,15 @@ class Process:
             self.pid, self.start_error = first.get("pid", 0), first.get("error")
             if "error" in first:
                 return
+            child = processes.identify(self.pid)
             last = await self._pipe.receive()
         self.status, self.breach = last.get("status"), last.get("breach")
         self.start_error = last.get("error")
         if self.breach:
             logs.warning("tool.sandbox.stopped", reason=self.breach)
-        if self.pid and not last:
+        if child and child.is_running() and not last:
             with suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+                os.killpg(child.pid, signal.SIGKILL)
         if not last.get("clean"):
             _, self.survivors = await to_host_thread(leases.kill_orphans, self._lease)
 

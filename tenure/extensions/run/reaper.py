@@ -11,21 +11,19 @@ SIGTERM. The reaper answers `{"pid"}` or `{"error"}`, and at the end `{"status",
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import select
 import signal
 import socket
-import time
 from typing import Any, NoReturn
 
 from tenure.extensions.sandbox.confinement import Unconfined, confinement_for, spare
+from tenure.reaper import adopt_orphans, kill_all, reap
 
 SWEEP_ROUNDS = 50
+"""It is not a deadline, which a busy machine would use up."""
 _NEVER_STARTED = "its sandbox could not be made, or lacks its program"
-_PR_SET_CHILD_SUBREAPER = 36
-_prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
 def main() -> None:
@@ -58,7 +56,7 @@ def _supervise(control_descriptor: int, lease: int, *streams: int) -> None:
             return
         request += chunk
     spec = json.loads(request)
-    adopts = _prctl is not None and _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    adopts = adopt_orphans()
     exited, wake = socket.socketpair()
     wake.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -75,9 +73,7 @@ def _supervise(control_descriptor: int, lease: int, *streams: int) -> None:
         else:
             _report(control, pid=child)
             ending = _watch(child, group, control, exited, confinement)
-        if child:
-            _signal_group(child, signal.SIGKILL)
-        clean = _sweep() and (adopts or not child)
+        clean = kill_all(child, {}, range(SWEEP_ROUNDS)) and (adopts or not child)
         if leftover := confinement.tidy():
             ending.setdefault("breach", leftover)
     if clean:
@@ -120,14 +116,15 @@ def _watch(
     child: int, group: int, control: socket.socket, exited: socket.socket, confinement: Unconfined
 ) -> dict[str, Any]:
     """How the child ended. Its `status` is its exit code, or minus the signal that ended it."""
+    statuses: dict[int, int | None] = {child: None}
     while True:
         readable, _, _ = select.select([control, exited], [], [], confinement.check_seconds)
         if exited in readable:
             exited.recv(4096)
-            while pid_and_status := _reap():
-                if pid_and_status[0] == child:
-                    status = confinement.exit_status(os.waitstatus_to_exitcode(pid_and_status[1]))
-                    return {"error": _NEVER_STARTED} if status is None else {"status": status}
+            reap(statuses)
+            if (ended := statuses[child]) is not None:
+                status = confinement.exit_status(ended)
+                return {"error": _NEVER_STARTED} if status is None else {"status": status}
         if control in readable:
             try:
                 wants_sigterm = control.recv(1)
@@ -135,43 +132,10 @@ def _watch(
                 wants_sigterm = b""
             if not wants_sigterm:
                 return {"status": -signal.SIGKILL}
-            _signal_group(group, signal.SIGTERM)
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGTERM)
         if breach := confinement.breach():
             return {"status": -signal.SIGKILL, "breach": breach}
-
-
-def _reap() -> tuple[int, int] | None:
-    pid, status = os.waitpid(-1, os.WNOHANG)
-    return (pid, status) if pid else None
-
-
-def _sweep() -> bool:
-    """Kill children until there are none. Each one's own children then become ours."""
-    for attempt in range(SWEEP_ROUNDS):  # not a deadline, which a busy machine would use up
-        try:
-            while _reap():
-                pass
-        except ChildProcessError:
-            return True
-        for pid in _children():
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.002 * attempt)
-    return False
-
-
-def _children() -> list[int]:
-    found = []
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{int(name)}/stat", "rb") as f:
-            if int(f.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(name))
-    return found
-
-
-def _signal_group(leader: int, number: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(leader, number)
 
 
 def _report(control: socket.socket, **facts: object) -> None:
