@@ -1,7 +1,7 @@
 """Sets and removes schedules by name. A name is the tenant's, and a schedule is a session's.
 
-So a name that is given another session moves in two commits. It leaves the old session first, so
-that no tick reaches both.
+So a name that is given another session moves through the old one's outbox. No tick reaches both,
+and no crash leaves it with neither.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+
+from msgspec.structs import asdict
 
 from tenure.api.service import SCHEDULES_PAGE_MAX, Service
 from tenure.kernel.command_table import COMMANDS
@@ -34,7 +36,8 @@ async def set_schedule(
             each for each in await _named(service, name) if each.session_id != session_id
         ]:
             await service.command(session_id, COMMANDS["check_room"](name, wanted.content))
-            await _remove(service, others)
+            await _move(service, others[0].session_id, session_id, wanted)
+            await _remove(service, others[1:])
         await service.command(session_id, wanted)
         # Callers who race to give it different sessions all keep the last in order of id.
         while len(found := await _named(service, name)) > 1:
@@ -65,6 +68,14 @@ def _check_timing(expression: str | None, every: float | None, tz: str, now: flo
 
 async def _named(service: Service, name: str) -> list[Schedule]:
     return await service.schedules(("", ""), SCHEDULES_PAGE_MAX, name)
+
+
+async def _move(service: Service, source: str, to: str, wanted: Any) -> None:
+    """It delivers the message too, so as not to wait for the outbox. The later copy is ignored."""
+    with suppress(NotFound):  # One of the sessions has just been deleted.
+        if message := await service.command(source, COMMANDS["move_schedule"](to, asdict(wanted))):
+            id, moved = message
+            await service.command(to, COMMANDS["take_over"](moved), id)
 
 
 async def _remove(service: Service, schedules: Iterable[Schedule]) -> bool:

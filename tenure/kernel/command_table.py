@@ -265,6 +265,14 @@ class SessionMethods:
     ) -> None:
         """Adds a schedule to the session, or replaces the one of that name."""
 
+    @_command(None, "client", schedules.move, "by_rule")
+    async def _move_schedule(self, to: str, new: Json) -> Json:
+        """Hands a schedule to another session, with `new` as the fields of `set_schedule`."""
+
+    @_command(None, "client", schedules.take_over, "by_rule")
+    async def _take_over(self, moved: Json) -> None:
+        """Delivers a schedule that is moving here. The request's id is that of its message."""
+
     @_command(None, "client", schedules.check_room, "by_rule")
     async def _check_room(self, name: str, content: TickContent) -> None:
         """Raises unless the session could take such a schedule."""

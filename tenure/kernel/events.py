@@ -30,7 +30,7 @@ Amounts: TypeAlias = dict[str, Number]
 """A budget, or a cost: how much of each thing, by its name."""
 
 MessageKind: TypeAlias = Literal[
-    "start", "cancel", "charge", "settle", "relay", "answer", "send", "signal"
+    "start", "cancel", "charge", "settle", "relay", "answer", "send", "signal", "schedule"
 ]
 
 LOCAL = "local"

@@ -48,6 +48,7 @@ _ACTS_ONCE = frozenset(
         e.ChildSpent,
         e.SessionRewound,
         e.ApprovalRelayed,
+        e.ScheduleSet,
     }
 )
 """The events whose requests are remembered, so that a resent request does not act again."""

@@ -148,7 +148,7 @@ class Grant:
         if not self.staff:
             raise PermissionDenied(
                 f"An end user cannot choose the {name}.",
-                "Leave it out. The grant or token sets it.",
+                "Leave it out. Only staff can set it, or the grant where that has a place for it.",
             )
 
     @property

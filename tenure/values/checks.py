@@ -22,7 +22,9 @@ def name(value: object, what: str) -> str:
     if not isinstance(value, str) or not 0 < len(value) <= ID_MAX:
         raise InvalidArgument(
             f"{what} must be text of 1 to {ID_MAX} characters, not {value!r:.80}.",
-            "Pass a str, and shorten a long one, for instance by hashing it.",
+            "Shorten it, for instance by hashing it."
+            if isinstance(value, str) and value
+            else "Pass a str that is not empty.",
         )
     return clean_text(value)
 
@@ -43,7 +45,7 @@ def optional_name(value: object, what: str) -> str | None:
 def amount(value: N, what: str) -> N:
     """A finite number that is not negative, or None."""
     if value is not None and not (isinstance(value, int | float) and 0 <= value < 1e18):
-        is_duration = what.endswith(("timeout", "delay", "seconds"))
+        is_duration = what.endswith(("timeout", "delay", "seconds", "every"))
         hint = "Durations are in seconds." if is_duration else "Pass an int or a float."
         raise InvalidArgument(f"{what} must be a number from 0 up, not {value!r:.80}.", hint)
     return value

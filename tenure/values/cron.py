@@ -16,7 +16,10 @@ _NICKNAMES = {
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
 }
-_FORM = 'Give the minute, hour, day of month, month and day of week, as in "0 9 * * MON-FRI".'
+_FORM = (
+    'Give the minute, hour, day of month, month and day of week, as in "0 9 * * MON-FRI". '
+    'A range cannot wrap around, so write the weekend as "SAT,SUN".'
+)
 
 
 def zone(name: str) -> ZoneInfo:

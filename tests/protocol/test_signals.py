@@ -23,6 +23,9 @@ async def test_a_webhook_posts_its_body_and_its_key_counts_once(served):
         ("order.paid", {"usd": 5}),
         ("order.paid", None),
     ]
+    assert (
+        "no agent 'nobody'" in (await http.post("/api/v1/sessions/c/signals/n?agent=nobody")).text
+    )
 
 
 async def test_an_end_user_sends_only_the_signals_that_the_grant_names(served):

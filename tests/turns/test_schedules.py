@@ -1,15 +1,18 @@
 """Schedules on a clock that jumps: missed ticks, busy sessions, clock changes and limits."""
 
 import asyncio
+from contextlib import suppress
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 
 import tenure
+from tenure.actors.outbox import OutboxSender
+from tenure.api.local import LocalService
 from tenure.testing import throwaway
 from tenure.values import cron
-from tests.support.sessions import logged, output_of, payloads, question
+from tests.support.sessions import logged, output, output_of, payloads, question
 from tests.support.waiting import eventually
 
 HOUR = 3600
@@ -130,6 +133,31 @@ async def test_two_hosts_set_it_at_their_start_and_one_goes_on_with_each_tick(po
         (first,) = await payloads(session, "schedule.set")
         times = await times_run(staying)
     assert [round((at - first["next_at"]) * 10) for at in times] == list(range(len(times)))
+
+
+@pytest.mark.parametrize("crash", [False, True])
+async def test_a_schedule_that_moves_keeps_its_next_tick_and_outlives_a_crash(
+    runtime, monkeypatch, crash
+):
+    async def cut_off(service, session_id, command, request=None):
+        if request:
+            raise ConnectionError
+        return await send(service, session_id, command)
+
+    first, send = await runtime.schedule("n", "old", session="a", every=HOUR), LocalService.command
+    await runtime.advance(HOUR / 2)
+    with monkeypatch.context() as patch, suppress(ConnectionError):
+        if crash:  # The host dies after the old session's commit, and before any delivery.
+            patch.setattr(LocalService, "command", cut_off)
+            patch.setattr(OutboxSender, "deliver", lambda *_: None)
+        await runtime.schedule("n", "new", session="s", every=HOUR)
+    await runtime.crash()
+    await logged(runtime.session("a"), "session.letter.delivered")
+    await runtime.advance(HOUR / 2)
+    listed = await caught_up(runtime)
+    assert (listed.session_id, listed.last_at) == ("s", first.next_at)
+    assert await output(runtime.session("s"), listed.last_input_id) == "new"
+    assert len(await payloads(runtime.session("s"), "schedule.set")) == 1
 
 
 async def test_a_fork_has_none_of_its_sources_schedules(runtime):

@@ -79,11 +79,14 @@ async def steer(
 @click.argument("name")
 @click.argument("value", required=False, callback=json_value)
 @click.option("--id", metavar="ID", help="With it, sending again is safe.")
+@click.option("--agent", help="The agent of a new session.")
 @json_option
 @with_runtime
-async def signal(runtime: Runtime, session_id: str, name: str, value: Any, id: str | None) -> None:
-    """Send a signal to a session. VALUE is JSON."""
-    await runtime.session(session_id).signal(name, value, id=id)
+async def signal(
+    runtime: Runtime, session_id: str, name: str, value: Any, id: str | None, agent: str | None
+) -> None:
+    """Send a signal to a session. VALUE is JSON. Put -- before a negative number."""
+    await runtime.session(session_id, agent=agent).signal(name, value, id=id)
     say(f"Sent {name!r} to session {session_id!r}.", {"session_id": session_id, "name": name})
 
 

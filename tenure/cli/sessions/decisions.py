@@ -76,7 +76,10 @@ async def deny(runtime: Runtime, target: tuple[str, ...], reason: str | None) ->
 @json_option
 @with_runtime
 async def answer(runtime: Runtime, target: tuple[str, ...], text: str) -> None:
-    """Answer a question: with text, yes or no, a number or JSON, as its schema says."""
+    """Answer a question: with text, yes or no, a number or JSON, as its schema says.
+
+    Put -- before an answer that begins with a dash.
+    """
     session, id = await _find(runtime, target)
     asked = (await session.snapshot()).pending
     schema = next((each.schema for each in asked if each.id == id), None)

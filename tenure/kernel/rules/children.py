@@ -13,7 +13,16 @@ from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
 from tenure.kernel.record import turn_of
-from tenure.kernel.rules import admission, budgets, lifecycle, messages, outbox, questions, turns
+from tenure.kernel.rules import (
+    admission,
+    budgets,
+    lifecycle,
+    messages,
+    outbox,
+    questions,
+    schedules,
+    turns,
+)
 from tenure.kernel.rules.outbox import Answer, Charge, ChildStart, Settlement
 from tenure.kernel.transaction import Transaction
 
@@ -70,6 +79,8 @@ def receive(tx: Transaction, message: OutboxMessage) -> Payload | None:
         _relay(tx, e.ApprovalRelayed.from_json(message.body), message.sender)
     elif message.kind == "answer":
         questions.take_answer(tx, Answer.from_json(message.body))
+    elif message.kind == "schedule":
+        schedules.take_over(tx, message.body)
     else:
         _settle(tx, Settlement.from_json(message.body))
     return None

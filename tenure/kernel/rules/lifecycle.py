@@ -184,7 +184,7 @@ def cascade(tx: Transaction) -> None:
     """Deletes a session whose relatives go too. A session that it starts must exist first."""
     session = tx.session
     kinds = {message.kind for message in session.outbox.values()}
-    if session.running or kinds & {"start", "send", "signal"}:
+    if session.running or kinds & {"start", "send", "signal", "schedule"}:
         raise Conflict("The session has an effect under way, or is starting another session.")
     tx.direct(Directive("fence"))
     tx.erased = True

@@ -5,7 +5,8 @@ has committed it too. So a parent and its child cannot lose each other in a cras
 
 The body of a `start` is a `ChildStart`, of a `charge` a `Charge`, and of a `settle` a `Settlement`.
 A `cancel` names the call, and a `relay` is the `ApprovalRelayed` that the parent is to log. An
-`answer` is the user's `Answer` to a sub-agent, and a `send` or a `signal` is a `Message`.
+`answer` is the user's `Answer` to a sub-agent, and a `send` or a `signal` is a `Message`. A
+`schedule` is the `ScheduleSet` of a schedule that moves to the recipient.
 """
 
 from __future__ import annotations

@@ -58,15 +58,39 @@ def set_schedule(
     check_room(tx, name, content)
     old = tx.session.schedules.get(name, {})
     new: Payload = {"cron": cron, "every": every, "tz": tz, "policy": policy, "missed": missed}
-    if new.items() <= old.items() and digest(content) == digest(old["content"]):
-        return
+    if not (new.items() <= old.items() and digest(content) == digest(old["content"])):
+        tx.emit(_replacement(tx, old, new | {"name": name, "content": content}))
+
+
+def _replacement(tx: Transaction, old: Payload, new: Payload) -> e.ScheduleSet:
     if old and all(new[key] == old[key] for key in _TIMING):
         next_at = old["next_at"]
     else:
         start = max(tx.now, old.get("last_at") or 0)  # The clock may have stepped back.
         next_at = _tick_after(tx, new | {"next_at": start}, start)
     senders = [] if tx.origin.subject == LOCAL else [tx.origin.subject]
-    tx.emit(e.ScheduleSet(name=name, content=content, senders=senders, next_at=next_at, **new))
+    return e.ScheduleSet(senders=senders, next_at=next_at, **new)
+
+
+def move(tx: Transaction, to: str, new: Json) -> Json:
+    """Removes a schedule, and posts its replacement. The reply is that message's id and body."""
+    if not (old := tx.session.schedules.get(new["name"])):
+        return None
+    id, moved = tx.new_id(), _replacement(tx, old, new)
+    # Overdue ticks may have run before a restore, which the recipient would not know.
+    if moved.next_at <= tx.now and "suspect_until" in old:
+        moved.next_at = _tick_after(tx, moved.to_json(), tx.now)
+    tx.emit(e.ScheduleRemoved(moved.name, f"It was moved to session {to!r}."))
+    tx.emit(e.LetterPosted(id, to, "schedule", moved.to_json()))
+    return [id, moved.to_json()]
+
+
+def take_over(tx: Transaction, moved: Json) -> None:
+    """Takes a schedule from another session, once, unless a later call has set it here."""
+    session, data = tx.session, e.ScheduleSet.from_json(moved)
+    is_known = tx.origin.request in session.requests or data.name in session.schedules
+    if session.exists and session.state not in CLOSED and not is_known:
+        tx.emit(data)
 
 
 def unschedule(tx: Transaction, name: str) -> bool:

@@ -178,7 +178,8 @@ class Routes:
         if (body := await _body(request, limit)) is None:
             return refusal(frames.too_large(limit), 413)
         value, key = frames.parse(body) if body else None, _idempotency_key(request)
-        await methods.signal.serve(self._call(request, grant), id, name, value, key)
+        agent = request.query_params.get("agent")
+        await methods.signal.serve(self._call(request, grant), id, name, value, key, agent)
         return _json(b"{}", 202)
 
     async def _upload(self, request: Request) -> Response:
