@@ -80,7 +80,9 @@ class _Relay:
             self._guard.check_route(HTTPConnection(scope))
             await self._router(scope, receive, send)
         except TenureError as error:
-            await refusal(error)(scope, receive, send)
+            refused = refusal(error)
+            refused.headers["Tenure-Relay"] = "yes"  # So the page asks for no token, as none works.
+            await refused(scope, receive, send)
         except HTTPException as error:
             await Response(error.detail, error.status_code, error.headers)(scope, receive, send)
 

@@ -1,5 +1,6 @@
 """The protocol's agents, and a few more that give the console something to show."""
 
+import asyncio
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
@@ -27,6 +28,10 @@ async def parrot(turn):
 async def transfer(turn):
     decision = await turn.approve("transfer", preview=turn.inputs[0], editable=True)
     return [decision.approved, decision.by, decision.reason, decision.arguments]
+
+
+async def both(turn):
+    return [bool(each) for each in await asyncio.gather(turn.approve("one"), turn.approve("two"))]
 
 
 async def refund(turn):
@@ -59,5 +64,5 @@ async def greet(turn):
 
 
 AGENTS = app.AGENTS | {
-    agent.__name__: agent for agent in (wait, limited, parrot, transfer, refund, book, greet)
+    agent.__name__: agent for agent in (wait, limited, parrot, transfer, both, refund, book, greet)
 }

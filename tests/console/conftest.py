@@ -33,10 +33,11 @@ async def page(browser):
             faults.append(message.text)
 
     def on_request(request):
-        if not request.url.startswith("http://127.0.0.1:"):
+        if not request.url.startswith(("http://127.0.0.1:", "https://127.0.0.1:")):
             faults.append(request.url)
 
-    async with await browser.new_context(reduced_motion="reduce") as context:
+    options = {"reduced_motion": "reduce", "ignore_https_errors": True}
+    async with await browser.new_context(**options) as context:
         context.set_default_timeout(DEADLINE * 1000)
         context.on("weberror", lambda each: faults.append(each.error.stack))
         context.on("console", on_message)

@@ -1,15 +1,23 @@
 """Helpers that sign in to the console, find its parts and press its controls."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from urllib.parse import quote
 
 from playwright.async_api import expect
 
 from tests.protocol.hosts import TENURE, environment
-from tests.support.waiting import DEADLINE
+from tests.support.waiting import DEADLINE, eventually
 
 APP = "tests.console.app:AGENTS"
+
+
+async def start(served, id, agent, content):
+    session = served.runtime.session(id, agent=agent)
+    await session.send(content, input_id="first")
+    return session
 
 
 async def sign_in(page, served, view, token=None):
@@ -26,10 +34,55 @@ async def go(page, tab):
 async def push(control):
     """Checks that a pointer could reach it, and uses the keyboard.
 
-    The page is live, and a click is lost if a redraw moves its target between down and up.
+    The page ignores a click on a button that has only just come under the pointer.
     """
     await control.click(trial=True)
     await control.press("Enter")
+
+
+class Line:
+    """The page's connection to its host. A test can hold back the calls of a method, or cut it."""
+
+    def __init__(self):
+        self._held, self._waiting, self._sockets, self.is_cut = set(), [], [], False
+
+    async def attach(self, page):
+        await page.route_web_socket("**/rpc", self._connect)
+        return self
+
+    def hold(self, *methods):
+        self._held = set(methods)
+
+    async def holds(self, method):
+        """Waits until the page's next call of that method is held, so that none is on its way."""
+        await eventually(lambda: any(name == method for name, _ in self._waiting))
+
+    def release(self):
+        self._held, waiting, self._waiting = set(), self._waiting, []
+        for _, send in waiting:
+            send()
+
+    async def cut(self):
+        self.is_cut = True
+        await self._sockets.pop().close()
+
+    async def _connect(self, socket):
+        if self.is_cut:
+            return await socket.close()
+        host = socket.connect_to_server()
+
+        def on_message(frame):
+            if (method := json.loads(frame)["method"]) in self._held:
+                self._waiting.append((method, partial(host.send, frame)))
+            else:
+                host.send(frame)
+
+        socket.on_message(on_message)
+        return self._sockets.append(socket)
+
+
+def toast(page):
+    return page.locator(".toast")
 
 
 def alert(page, text):

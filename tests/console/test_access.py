@@ -46,7 +46,7 @@ async def test_a_reader_sees_but_is_offered_no_action_and_is_out_once_revoked(pa
     await expect(page.get_by_role("main").get_by_role("button")).to_have_count(0)
     await go(page, "Tree")
     await push(actor(page, "/"))
-    await expect(region(page, "Actor")).to_contain_text("running")
+    await expect(region(page, "Actor")).to_contain_text("only to lead to the actors below")
     await expect(button(page, "Kill")).to_have_count(0)
 
     served.host.system.ports.store.set_token(digest_of(token), None)
@@ -69,7 +69,7 @@ async def test_a_tenant_s_operator_sees_that_tenant_alone_and_the_owner_any(page
     await page.goto(f"{served.url}/?tenant=rival#/sessions")
     await expect(alert(page, "limited to tenant 'acme'")).to_be_visible()
 
-    await page.goto(served.url)
+    await push(page.get_by_role("link", name="Go to your own tenant"))
     async with page.expect_event("load"):
         await push(button(page, "Sign out"))
     await sign_in(page, served, "tree")
@@ -91,6 +91,7 @@ async def test_mounted_under_a_prefix_it_signs_in_with_the_application_s_cookie(
             await page.context.add_cookies([{"name": "user", "value": "ann", "url": url}])
             await page.goto(f"{url}/agents")
             await expect(page.get_by_text("ann · reader")).to_be_visible()
+            await expect(button(page, "Sign out")).to_have_count(0)
             await page.context.add_cookies([{"name": "user", "value": "bob", "url": url}])
             await page.reload()
             await expect(alert(page, "The console is for staff")).to_be_visible()
@@ -138,6 +139,8 @@ async def test_the_browser_gets_a_link_that_works_once_and_never_the_token(
     variables = {"TENURE_TOKEN": token, "BROWSER": f"{sys.executable} {opener} %s"}
     async with command("console", "--url", served.url, **variables) as link:
         assert await eventually(lambda: opened.exists() and opened.read_text()) == link
+        await page.goto(link.partition("#")[0])
+        await page.evaluate("""() => sessionStorage.setItem("tenure /", '{"token": "old"}')""")
         await page.goto(link)
 
         await expect(page.get_by_text("ada · reader")).to_be_visible()
@@ -146,7 +149,8 @@ async def test_the_browser_gets_a_link_that_works_once_and_never_the_token(
         assert token not in link + kept
         async with await browser.new_context() as stranger:
             await (other := await stranger.new_page()).goto(link)
-            await expect(other.get_by_role("heading", name="Sign in")).to_be_visible()
+            await expect(alert(other, "This link has been used")).to_be_visible()
+            await expect(other.get_by_text("This port takes no token.")).to_be_visible()
         async with httpx.AsyncClient(trust_env=False) as http:
             foreign = await http.get(link, headers={"Host": "elsewhere.example"})
         assert foreign.status_code == 403
@@ -162,6 +166,7 @@ async def test_a_stopped_home_takes_answers_and_the_page_moves_to_a_host_that_st
     async with command("console", "--home", home, "--print") as link:
         await page.goto(link)
         await expect(alert(page, "No host is listening")).to_be_visible()
+        await expect(page.locator(".connection")).to_have_text("No host")
         await go(page, "Inbox")
         await page.evaluate(NOTE_TOASTS)
         await expect(button(page, "Approve")).to_be_visible()

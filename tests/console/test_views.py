@@ -8,7 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 import tenure
-from tests.console.support import APP, actor, alert, button, go, push, region, sign_in
+from tests.console.support import APP, actor, alert, button, go, push, region, sign_in, start
 from tests.extensions.support import hello, install
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
@@ -17,12 +17,6 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
-
-
-async def start(served, id, agent, content):
-    session = served.runtime.session(id, agent=agent)
-    await session.send(content, input_id="first")
-    return session
 
 
 async def test_a_killed_actor_is_seen_to_restart_and_the_log_says_who_killed_it(
@@ -50,6 +44,7 @@ async def test_a_killed_actor_is_seen_to_restart_and_the_log_says_who_killed_it(
 async def test_a_kill_of_the_console_s_own_transport_is_logged_too(page, served, caplog):
     caplog.set_level(logging.INFO, "tenure")
     await sign_in(page, served, "tree")
+    page.on("dialog", lambda dialog: dialog.accept())
     await push(actor(page, "/transports/http"))
     await push(button(page, "Kill"))
 
@@ -70,21 +65,6 @@ async def test_a_wide_branch_folds_and_a_filter_finds_what_was_not_listed(page, 
     await page.get_by_label("Filter actors").fill("S59")
     await expect(sessions).to_have_count(1)
     await expect(actor(page, "/journal")).to_have_count(0)
-
-
-async def test_the_tree_shows_and_kills_the_actors_of_another_host(
-    page, serve, postgres_url, tmp_path
-):
-    here = await serve(store=postgres_url)
-    await serve(store=postgres_url, home=tmp_path / "other")
-    await sign_in(page, here, "tree")
-    journal = page.locator('[title^="/hosts/"][title$="/journal"]')
-
-    await push(journal)
-    await push(button(page, "Kill"))
-
-    await expect(journal).to_contain_text("↻1")
-    await expect(actor(page, "/journal")).not_to_contain_text("↻")
 
 
 async def test_sessions_page_and_filter(page, served):
@@ -114,9 +94,10 @@ async def test_a_held_turn_shows_its_version_and_what_differs_and_can_be_failed(
     served = await serve()
     session = served.runtime.session("s")
     await session.approve(asked.id)
-    await sign_in(page, served, "sessions")
+    await sign_in(page, served, "workers")
     await expect(region(page, "Unfinished turns by version")).to_contain_text("v1")
-    await push(page.get_by_role("table").get_by_role("link"))
+    await expect(region(page, "Held turns")).to_contain_text("an older question")
+    await push(region(page, "Held turns").get_by_role("link"))
     await expect(page.locator(".waiting")).to_contain_text("never for approval 'an older question'")
     await expect(region(page, "About")).to_contain_text("v1")
     await push(button(page, "Fail"))
@@ -284,7 +265,7 @@ async def test_markup_is_text_in_every_view(page, served):
 
 async def test_the_overview_charts_turns_and_reports_the_last_recovery(page, served):
     await sign_in(page, served, "overview")
-    await expect(region(page, "Last recovery")).to_contain_text("0 sessions taken up")
+    await expect(region(page, "Last recovery")).to_contain_text("0 sessions with unfinished work")
     await expect(region(page, "Capabilities")).to_contain_text("store")
     latency = page.get_by_role("figure", name="Turn latency").locator("path.line")
 
@@ -328,41 +309,6 @@ async def test_the_audit_lists_the_broker_s_decisions(page, serve, home, tmp_pat
     await expect(page.get_by_text("0 records in 1 session")).to_be_visible()
 
 
-async def test_the_keyboard_alone_reaches_an_actor_and_kills_it(page, served):
-    await sign_in(page, served, "overview")
-    await page.keyboard.press("2")
-    await expect(actor(page, "/journal")).to_be_visible()
-    await page.keyboard.press("/")
-    await page.keyboard.type("journal")
-    await expect(actor(page, "/timers")).to_have_count(0)
-    for key in "Tab", "Tab", "ArrowDown", "ArrowDown", "Enter":
-        await page.keyboard.press(key)
-    await expect(button(page, "Kill")).to_be_visible()
-    await expect(actor(page, "/journal")).to_be_focused()
-
-    await page.keyboard.press("Tab")
-    await page.keyboard.press("Enter")
-
-    await expect(actor(page, "/journal")).to_contain_text("↻1")
-
-
-async def test_every_view_fits_a_phone_and_follows_its_theme(page, served):
-    id = "a-long-id-" + "x" * 150
-    await start(served, id, "ask", "y" * 300)
-    await page.set_viewport_size({"width": 360, "height": 740})
-    await sign_in(page, served, "overview")
-    for view in "overview", "sessions", "inbox", f"sessions/{id}", "tree", "audit":
-        await page.goto(f"{served.url}/#/{view}")
-        await page.reload()
-        sign = {"tree": "journal", "audit": "No decisions"}.get(view, id)
-        await expect(page.get_by_role("main")).to_contain_text(sign)
-        assert await page.evaluate("() => document.documentElement.scrollWidth") <= 360, view
-
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 247)")
-    await page.emulate_media(color_scheme="dark")
-    await expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 20)")
-
-
 async def test_the_overview_shows_limits_in_use_and_who_waits(page, serve, world):
     served = await serve(limits={"api": {"concurrency": 1, "per_minute": 50}})
     await start(served, "first", "limited", str(world.folder))
@@ -387,5 +333,5 @@ async def test_schedules_show_their_next_time_and_last_outcome_and_can_be_remove
 
     page.on("dialog", lambda dialog: dialog.accept())
     await push(button(often, "Remove"))
-    await expect(often).to_have_count(0)
+    await expect(often).to_contain_text("removed")
     assert [each.name for each in await runtime.schedules()] == [MARKUP]

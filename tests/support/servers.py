@@ -42,6 +42,7 @@ _PACKAGES = {  # A program's package in Debian, and in conda-forge.
     "node": ("nodejs", "nodejs"),
     "npm": ("npm", "nodejs"),
     "chromium": ("chromium", None),
+    "firefox-esr": ("firefox-esr", None),
     "promtool": ("prometheus", None),
     "docker-compose": (None, "docker-compose"),
     "systemd-analyze": ("systemd", None),

@@ -23,7 +23,7 @@ HEADINGS = ("ACTOR", "STATUS", "UPTIME", "RESTARTS", "MAILBOX", "")
 
 @click.command()
 @click.option("--filter", "text", help="Only actors with this in path, status, state or error.")
-@click.option("--troubled", is_flag=True, help="Only actors that have restarted, or are down.")
+@click.option("--troubled", is_flag=True, help="Only restarted, down, failed or quarantined ones.")
 @click.option(
     "--limit",
     type=click.IntRange(0),
@@ -41,7 +41,8 @@ async def tree(
     limit = None if unfolded else limit
 
     def wanted(node: Node) -> bool:
-        in_trouble = bool(node.restarts or node.status != "running")
+        stuck = node.detail.get("state") == "FAILED" or node.detail.get("quarantined")
+        in_trouble = bool(node.restarts or node.status != "running" or stuck)
         return matches(node, text or "") and (in_trouble or not troubled)
 
     if text or troubled:

@@ -6,6 +6,8 @@ const RETRY_MS = 1000;
 const PING_MS = 5000;
 const SILENCE_MS = 20_000;
 const ROLES = ["reader", "client", "operator"];
+/** Trying again would not help with these. */
+const REFUSALS = ["PERMISSION_DENIED", "INVALID_ARGUMENT"];
 
 export class RpcError extends Error {
   constructor({ message, data }) {
@@ -19,6 +21,8 @@ export class Client extends EventTarget {
   status = "connecting";
   reason = "";
   welcome = null;
+  /** Whether the page comes from `tenure console`. It is known once the host has refused. */
+  isRelayed = false;
 
   #credentials;
   #socket;
@@ -37,6 +41,10 @@ export class Client extends EventTarget {
   /** Whether to offer an action. The host decides whether to allow it. */
   may(role) {
     return ROLES.indexOf(this.welcome?.role) >= ROLES.indexOf(role);
+  }
+
+  get mayReadHost() {
+    return this.may("operator") && this.welcome.allTenants && this.welcome.running;
   }
 
   call(method, params = {}) {
@@ -86,10 +94,17 @@ export class Client extends EventTarget {
     const hello = { protocolVersion: "1.0", capabilities: { batches: true }, tenant };
     try {
       this.welcome = await this.call("initialize", { ...hello, clientInfo: { user } });
-      this.#setStatus("live");
+      if (this.welcome.staff) this.#setStatus("live");
+      else this.#refuse("The console is for staff, and you are signed in as an end user.");
     } catch (error) {
-      if (error instanceof RpcError) this.#drop(error.message);
+      if (REFUSALS.includes(error.code)) this.#refuse(error.message);
+      else if (error instanceof RpcError) this.#drop(error.message);
     }
+  }
+
+  #refuse(reason) {
+    this.#close();
+    this.#setStatus("refused", reason);
   }
 
   #onFrame({ id, result, error, method, params }) {
@@ -112,7 +127,7 @@ export class Client extends EventTarget {
     else this.call("cancel", { id: 0 }).catch(() => {});
   }
 
-  async #drop(reason) {
+  #close() {
     const socket = this.#socket;
     this.#socket = socket.onopen = socket.onclose = socket.onmessage = null;
     socket.close();
@@ -120,6 +135,10 @@ export class Client extends EventTarget {
     for (const call of this.#calls.values()) call.reject(lost);
     for (const listener of this.#listeners.values()) listener.fail(lost);
     this.#calls.clear();
+  }
+
+  async #drop(reason) {
+    this.#close();
     if (this.welcome) this.#setStatus("lost", reason);
     if (await this.#isUnauthorized()) return this.#setStatus("refused");
     this.#setStatus("lost", reason);
@@ -132,6 +151,7 @@ export class Client extends EventTarget {
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
     const request = { method: "HEAD", headers, signal: AbortSignal.timeout(PING_MS) };
     const answer = await fetch("api/v1/diagnostics", request).catch(() => null);
+    this.isRelayed = answer?.headers.has("Tenure-Relay");
     return answer?.status === 401;
   }
 

@@ -1,6 +1,7 @@
 // What has been typed and not sent. It stays through Back and a reload, until the tab is closed.
 
-const PREFIX = `tenure draft ${location.pathname}${location.search}`;
+const ALL = `tenure draft ${location.pathname}`;
+const PREFIX = ALL + location.search;
 /** The browser stores only a few megabytes. A longer draft lasts until the page is loaded again. */
 const STORED_MAX = 100_000;
 
@@ -26,6 +27,12 @@ export function drafted(key, field) {
 export function discardDraft(field) {
   setDraft(field.dataset.draft, null);
   field.value = field.defaultValue;
+}
+
+export function discardDrafts() {
+  for (const key of Object.keys(sessionStorage)) {
+    if (key.startsWith(ALL)) sessionStorage.removeItem(key);
+  }
 }
 
 function keep({ target }) {

@@ -23,6 +23,8 @@ const AMOUNTS = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
 /** An amount of money or tokens, of which a small part may matter. */
 export const amount = (value) => AMOUNTS.format(value.rawJSON ?? value);
 
+export const bytes = (count) => (count ? `${number(Math.round(count / 2 ** 20))} MiB` : "–");
+
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export const words = (name) => name.toLowerCase().replaceAll("_", " ");

@@ -13,12 +13,13 @@ import { overview } from "./views/overview.js";
 import { schedules } from "./views/schedules.js";
 import { session } from "./views/session.js";
 import { sessions } from "./views/sessions.js";
+import { tenants } from "./views/tenants.js";
 import { tree } from "./views/tree.js";
+import { workers } from "./views/workers.js";
 import { watchVitals } from "./vitals.js";
 
 // A view takes its scope and the host's vitals, and returns the function that draws it.
-const VIEWS = { overview, tree, sessions, inbox, audit, schedules };
-const NAMES = Object.keys(VIEWS);
+const VIEWS = { overview, tree, sessions, inbox, audit, schedules, workers, tenants };
 
 /** Ages and overdue answers change with no news from the host. */
 const TICK_MS = 1000;
@@ -37,19 +38,17 @@ function redraw() {
   });
 }
 
+const names = () =>
+  Object.keys(VIEWS).filter((name) => name !== "tenants" || client.welcome?.allTenants);
+
 function page() {
-  if (client.status === "refused") {
-    return signInPage(who.token && "That token is unknown, revoked or expired.");
-  }
-  if (client.welcome?.staff === false) {
-    return signInPage("The console is for staff, and you are signed in as an end user.");
-  }
-  return shell(client, vitals, NAMES, current);
+  if (client.status === "refused") return signInPage(client, who);
+  return shell(client, vitals, names(), current, Boolean(who.token));
 }
 
 function navigate() {
   const { name: wanted, id } = readAddress();
-  const name = NAMES.includes(wanted) ? wanted : "overview";
+  const name = names().includes(wanted) ? wanted : "overview";
   const scope = new ViewScope(client, redraw);
   current?.scope.end();
   const one = name === "sessions" && id;
@@ -66,8 +65,8 @@ function onKey(event) {
   } else if (event.key === "/") {
     event.preventDefault();
     document.querySelector("main :is([type=search], [name=message])")?.focus();
-  } else if (NAMES[event.key - 1]) {
-    location.hash = `#/${NAMES[event.key - 1]}`;
+  } else if (names()[event.key - 1]) {
+    location.hash = `#/${names()[event.key - 1]}`;
   }
 }
 
@@ -79,12 +78,12 @@ function escapeFrom(field) {
 }
 
 client.addEventListener("change", () => {
-  if (client.welcome && !current) navigate();
+  if (client.status === "live" && !current) navigate();
   redraw();
 });
 addEventListener("hashchange", () => {
   if (location.hash.startsWith("#ticket=")) location.reload();
-  else if (client.welcome) navigate();
+  else if (current) navigate();
 });
 addEventListener("keydown", onKey);
 setInterval(redraw, TICK_MS);

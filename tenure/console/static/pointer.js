@@ -4,6 +4,8 @@ import { now } from "./format.js";
 
 /** How long a person needs to notice that another button has come under the pointer. */
 const NOTICE_SECONDS = 1;
+/** A pointer that has been still for this long is not on its way to anything. */
+const AIM_SECONDS = 3;
 const PRESS_MAX_MS = 1000;
 const GONE_MAX = 200;
 
@@ -15,7 +17,7 @@ const underPointer = () => position && document.elementFromPoint(position.x, pos
 const actionUnderPointer = () => underPointer()?.closest("[data-action]")?.dataset.action;
 
 function track({ clientX: x, clientY: y }) {
-  position = { x, y };
+  position = { x, y, at: now() };
 }
 
 function release() {
@@ -35,6 +37,10 @@ addEventListener("pointercancel", release);
 
 /** Settles once no press is under way. A redraw in the middle of one would lose or divert it. */
 export const released = () => press?.promise ?? Promise.resolve();
+
+/** Whether the pointer is moving about in an element that matches `selector`. */
+export const isMovingIn = (selector) =>
+  now() - position?.at < AIM_SECONDS && Boolean(underPointer()?.closest(selector));
 
 /** Runs `redraw`, and notes any action that it brings under the pointer. */
 export function watchingPointer(redraw) {

@@ -24,12 +24,13 @@ export class ViewScope {
     document.addEventListener("visibilitychange", () => this.refresh(), { signal: this.signal });
   }
 
-  get isStale() {
-    return [...this.#readings].some(({ state }) => state === "stale");
-  }
-
   end() {
     this.#ending.abort();
+  }
+
+  /** Ends the view and opens it afresh, with nothing kept of what it had read. */
+  reopen() {
+    if (!this.signal.aborted) dispatchEvent(new HashChangeEvent("hashchange"));
   }
 
   /** Changes the filter, and the address with it. With `push`, Back undoes the change. */

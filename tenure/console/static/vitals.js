@@ -1,44 +1,52 @@
-// Polls what every view may show: the open questions, and the host's figures over time.
+// Reads what every view may show: the open questions, and the host's figures over time.
+
+import { now } from "./format.js";
 
 export const QUESTIONS_MAX = 100;
 export const HISTORY_SECONDS = 300;
 
 const POLL_MS = 2000;
+/** Two reads that are further apart say nothing of the time between them. */
+const GAP_SECONDS = 15;
 
+/** `questions` and `host` are readings. `host` has null for a caller who may not see it. */
 export function watchVitals(scope) {
   const { client } = scope;
-  const vitals = {
-    questions: null,
-    host: null,
-    samples: [],
-    errors: () => scope.errors,
+  const samples = [];
+  let before = null;
+
+  function note(host) {
+    const after = { host, time: now() };
+    const isSameRun = before?.host.host === host.host && after.time - before.time < GAP_SECONDS;
+    if (isSameRun && host.uptime - before.host.uptime < 1) return;
+    if (isSameRun) samples.push(sample(before, after));
+    while (samples[0]?.time < after.time - HISTORY_SECONDS) samples.shift();
+    before = after;
+  }
+
+  client.addEventListener("change", () => {
+    before = null;
+  });
+  return {
+    samples,
+    questions: scope.read(POLL_MS, () => client.call("pending.list", { limit: QUESTIONS_MAX })),
+    host: scope.read(POLL_MS, async () => {
+      if (!client.mayReadHost) return null;
+      const host = await client.call("diagnostics.get");
+      note(host);
+      return host;
+    }),
   };
-
-  scope.poll(POLL_MS, async () => {
-    vitals.questions = await client.call("pending.list", { limit: QUESTIONS_MAX });
-  });
-
-  scope.poll(POLL_MS, async () => {
-    if (!client.may("operator") || !client.welcome.allTenants) return;
-    const [before, host] = [vitals.host, await client.call("diagnostics.get")];
-    if (before?.host === host.host && host.uptime - before.uptime < 1) return;
-    vitals.host = host;
-    if (before?.host !== host.host) return;
-    const latest = sample(before, host);
-    const kept = vitals.samples.filter(({ time }) => time > latest.time - HISTORY_SECONDS);
-    vitals.samples = [...kept, latest];
-  });
-
-  return vitals;
 }
 
-/** One chart sample, from the difference between two reads of the host's counters. */
-function sample(before, after) {
+/** What the host did from `start` to `time`, by the difference between two reads of its counters. */
+function sample({ host: before, time: start }, { host: after, time }) {
   const seconds = after.uptime - before.uptime;
   const rise = (read) => (read(after) ?? 0) - (read(before) ?? 0);
   const turns = after.latency.turn.buckets.map((_, at) => rise((h) => h.latency.turn.buckets[at]));
   return {
-    time: Date.now() / 1000,
+    start,
+    time,
     succeeded: rise((host) => host.counters.turns.succeeded) / seconds,
     failed: rise((host) => host.counters.turns.failed) / seconds,
     p50: percentile(after.latency.bounds, turns, 0.5),

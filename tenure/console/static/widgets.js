@@ -1,20 +1,32 @@
 // Small parts that several views use.
 
 import { h } from "./dom.js";
-import { words } from "./format.js";
+import { number, words } from "./format.js";
 
 const TOAST_MS = { good: 4000, warn: 12_000, bad: 12_000 };
 const TONES = {
-  good: ["RUNNING", "running", "Ready", "allow", "up", "succeeded"],
-  warn: ["WAITING_APPROVAL", "PAUSED", "DRAINING", "Degraded", "Draining", "stopping", "undecided"],
+  good: ["RUNNING", "running", "Ready", "serving", "allow", "up", "succeeded"],
+  info: ["approval", "question"],
+  warn: [
+    ...["WAITING_APPROVAL", "PAUSED", "DRAINING", "held", "quarantined", "uncertain effect"],
+    ...["Degraded", "Draining", "draining", "stopping", "undecided", "missed", "rejected"],
+  ],
   bad: ["FAILED", "failed", "Failed", "restarting", "unreachable", "deny", "login_required", "down"],
 };
+
+/** A session's state, or the more telling word for one that is held or in quarantine. */
+export const stateOf = ({ state, held, quarantined }) =>
+  (held && "held") || (quarantined && "quarantined") || state;
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state));
 
 export const badge = (state) => h("span.badge", { class: toneOf(state) }, words(state));
 
 export const sessionAddress = (id) => `#/sessions/${encodeURIComponent(id)}`;
+
+export const actorAddress = (actor) => `#/tree?${new URLSearchParams({ actor })}`;
+
+export const tenantAddress = (tenant, view) => `?${new URLSearchParams({ tenant })}${view}`;
 
 export const sessionLink = (id) => h("a.name", { href: sessionAddress(id) }, id);
 
@@ -26,6 +38,12 @@ export function heading(title, ...controls) {
 
 export function card(title, ...content) {
   return h("section.card", { key: title, "aria-label": title }, h("h2", title), content);
+}
+
+/** A number with what it counts, and perhaps the address of the things counted. */
+export function figure(label, value, note, href) {
+  const name = href ? h("a", { href }, label) : h("span.quiet", label);
+  return h("div.figure", name, h("b", number(value)), h("small.quiet", note));
 }
 
 /** A list of terms and values. Those with no value are left out. */
@@ -44,6 +62,13 @@ export function table(rows, keyOf, columns) {
   const titles = Object.keys(columns).map((title) => h("th", { scope: "col" }, title));
   const body = rows.map((row) => h("tr", { key: keyOf(row) }, cells(row)));
   return h("table", h("thead", h("tr", titles)), h("tbody", body));
+}
+
+/** Each of `first` and `next` turns to that page, or is false if there is none to turn to. */
+export function pager({ first, next }) {
+  const button = (label, onclick) => h("button", { disabled: !onclick, onclick }, label);
+  const buttons = [button("First page", first || null), button("Next", next || null)];
+  return Boolean(first || next) && h("div.controls.pager", buttons);
 }
 
 /** `options` maps each value to its label. The attribute `value` is the one chosen at first. */

@@ -1,56 +1,78 @@
 // Beside the tree: the chosen actor, and the restarts that have been seen.
 
-import { action } from "../actions.js";
 import { h } from "../dom.js";
-import { asText, clock, span, words } from "../format.js";
-import { badge, card, empty, facts, sessionAddress } from "../widgets.js";
-import { sessionAt } from "./actors.js";
+import { asText, bytes, clock, span, words } from "../format.js";
+import { known } from "../reading.js";
+import { badge, card, empty, facts, sessionAddress, tenantAddress } from "../widgets.js";
+import { killButton, watchActor } from "./actor.js";
+import { isOutline, sessionAt } from "./actors.js";
+import { watchStack } from "./stack.js";
 
 const RESTARTS_SHOWN = 8;
 
-export function actorPanel(scope, path, node) {
-  if (!path) return card("Actor", empty("Choose an actor to look at it, or to kill it."));
-  const session = sessionAt(path);
-  const panel = card(
-    "Actor",
-    h("p.path", path),
-    node ? about(node) : empty("It is not in the tree now. A session at rest has no actor."),
-    h(
-      "div.controls",
-      session && h("a.button", { href: addressOf(session, scope.client) }, "Open session"),
-      node?.status === "running" && mayKill(scope.client, path) && killButton(scope, node),
-    ),
-  );
-  panel.classList.add("chosen");
-  return panel;
+/** Gives `draw`, and `choose`, which takes a path or null. The address holds the choice. */
+export function actorPanel(scope) {
+  const { client } = scope;
+  const actor = watchActor(scope, () => scope.query.actor);
+  const stack = watchStack(scope, () => actor.value?.detail.turn_seconds && sessionAt(actor.value.path));
+
+  function choose(path) {
+    scope.setQuery({ actor: path });
+    actor.restart().then(stack.restart);
+  }
+
+  function draw() {
+    const { actor: path } = scope.query;
+    if (!path) return card("Actor", empty("Choose an actor to look at it, or to kill it."));
+    const session = sessionAt(path);
+    const open = session && { href: addressOf(session, client) };
+    const isKillable = mayKill(client, path) && !(actor.value && isOutline(actor.value));
+    const panel = card(
+      "Actor",
+      h("p.path", path),
+      h(
+        "div.controls",
+        isKillable && killButton(scope, actor.value ?? { path }),
+        open && h("a.button", open, "Open session"),
+        h("button", { key: "close", onclick: () => choose(null) }, "Close"),
+      ),
+      known(actor, (node) => (node ? [about(node), stack.draw()] : empty(absence(session)))),
+    );
+    panel.classList.add("chosen");
+    return panel;
+  }
+
+  return { draw, choose };
 }
 
-function about({ status, strategy, uptime, restarts, mailbox, lastError, detail }) {
-  const shown = (key, value) => (key.endsWith("seconds") ? span(value) : asText(value));
+const absence = (session) => `No actor is there.${session ? " A session at rest has none." : ""}`;
+
+function about(node) {
+  const { status, strategy, uptime, restarts, mailbox, lastError, detail } = node;
+  if (isOutline(node)) return h("p.quiet", "It is shown only to lead to the actors below it.");
   const details = Object.entries(detail)
     .filter(([, value]) => value)
     .map(([key, value]) => [words(key).replace("seconds", "time"), shown(key, value)]);
   const own = { status: badge(status), strategy, uptime: span(uptime), restarts, mailbox };
   return [
     facts({ ...own, ...Object.fromEntries(details) }),
-    lastError && h("pre.bad", { "aria-label": "Last error" }, lastError),
+    lastError && h("pre.bad", `Last error: ${lastError}`),
   ];
 }
 
+function shown(key, value) {
+  if (key.endsWith("seconds")) return span(value);
+  if (key === "memory") return bytes(value);
+  return value === true ? "yes" : asText(value);
+}
+
 function addressOf({ tenant, id }, client) {
-  const other = tenant === client.welcome.tenant ? "" : `?${new URLSearchParams({ tenant })}`;
-  return other + sessionAddress(id);
+  const view = sessionAddress(id);
+  return tenant === client.welcome.tenant ? view : tenantAddress(tenant, view);
 }
 
 function mayKill(client, path) {
   return client.may("operator") && (client.welcome.allTenants || /\/sessions\/./.test(path));
-}
-
-function killButton(scope, { path, children }) {
-  const ask = children.length > 0 && `Kill ${path}, and every actor below it?`;
-  const done = `Killed ${path}. Its supervisor restarts it.`;
-  const kill = { method: "supervision.kill", params: { path }, done, ask };
-  return action(scope, { label: "Kill", style: "danger", ...kill });
 }
 
 export function restartLog(restarts, select) {
@@ -63,5 +85,5 @@ export function restartLog(restarts, select) {
       h("small.quiet", lastError),
     );
   const lines = restarts.slice(0, RESTARTS_SHOWN).map(line);
-  return card("Restarts seen", lines.length ? h("ul.log", lines) : empty("None so far."));
+  return card("Restarts seen", lines.length ? h("ul.log", lines) : empty("None since this view was opened."));
 }

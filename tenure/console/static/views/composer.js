@@ -1,6 +1,7 @@
 // The box that sends a session an input.
 
 import { h } from "../dom.js";
+import { discardDraft, draftOf, drafted, setDraft } from "../drafts.js";
 import { choice } from "../widgets.js";
 
 const POLICIES = {
@@ -11,28 +12,39 @@ const POLICIES = {
   reject: "Reject: only if the session is idle",
 };
 
+/** Gives the function that draws it, from the session's snapshot. */
 export function composer(scope, sessionId) {
   // The same draft keeps its id, so sending it again after a lost answer cannot run it twice.
-  let inputId = newId();
-  let outcome = null;
+  const [textKey, idKey] = ["message", "input id"].map((name) => `${name} ${sessionId}`);
+  const oninput = () => setDraft(idKey, newId());
+  let [receipt, problem] = [null, null];
 
-  async function onsubmit(event) {
+  function onsubmit(event) {
     event.preventDefault();
     const { message, policy } = event.target.elements;
-    const params = { sessionId, content: message.value, policy: policy.value, inputId };
-    try {
-      if (new Blob([JSON.stringify(params)]).size > scope.client.welcome.frameMaxBytes - 100) {
-        throw new Error("That is more than the host takes in one frame (frame_max_bytes).");
+    if (!draftOf(idKey)) oninput();
+    const inputId = draftOf(idKey);
+    scope.once(`send ${inputId}`, async () => {
+      try {
+        receipt = await send({ sessionId, content: message.value, policy: policy.value, inputId });
+        problem = null;
+        if (draftOf(idKey) !== inputId) return;
+        discardDraft(message);
+        setDraft(idKey, null);
+      } catch (error) {
+        problem = error.message;
       }
-      const receipt = await scope.client.call("session.sendMessage", params);
-      outcome = describe(receipt);
-      if (receipt.status !== "rejected" && inputId === params.inputId) {
-        [message.value, inputId] = ["", newId()];
-      }
-    } catch (error) {
-      outcome = { tone: "bad", text: error.message };
+    });
+  }
+
+  async function send(params) {
+    if (!params.content.trim()) throw new Error("There is nothing to send.");
+    if (new Blob([JSON.stringify(params)]).size > scope.client.welcome.frameMaxBytes - 100) {
+      throw new Error("That is more than the host takes in one frame (frame_max_bytes).");
     }
-    scope.redraw();
+    const answer = await scope.client.call("session.sendMessage", params);
+    if (answer.status !== "rejected") return answer;
+    throw new Error(`Rejected. ${answer.reason} ${answer.suggestion}`);
   }
 
   function onkeydown(event) {
@@ -41,28 +53,28 @@ export function composer(scope, sessionId) {
     event.target.form.requestSubmit();
   }
 
-  const oninput = () => {
-    inputId = newId();
-  };
-  const box = { name: "message", rows: 2, required: true, "aria-label": "Message" };
+  const box = { name: "message", rows: 2, required: true, dir: "auto", "aria-label": "Message" };
   const placeholder = "Send a message";
-  return () =>
+  return (snapshot) =>
     h(
       "form.composer",
       { onsubmit },
-      h("textarea", { ...box, placeholder, onkeydown, oninput }),
+      drafted(textKey, h("textarea", { ...box, placeholder, onkeydown, oninput })),
       h(
         "div.controls",
         choice("Policy", POLICIES, { name: "policy" }),
-        h("output", { class: outcome?.tone }, outcome?.text),
+        h("output", { class: problem ? "bad" : "good" }, problem ?? whereIs(receipt, snapshot)),
         h("button.primary", "Send"),
       ),
     );
 }
 
-function describe({ status, position, reason, suggestion }) {
-  if (status === "rejected") return { tone: "bad", text: `Rejected. ${reason} ${suggestion}` };
-  return { tone: "good", text: position ? `${status}, position ${position}` : status };
+function whereIs(receipt, { queue, running }) {
+  if (!receipt) return null;
+  if (queue.includes(receipt.inputId)) {
+    return `Sent. It is number ${queue.indexOf(receipt.inputId) + 1} in the queue.`;
+  }
+  return running.includes(receipt.inputId) ? "Sent. The turn has it." : "Sent.";
 }
 
 export function newId() {

@@ -1,23 +1,36 @@
 // The buttons that move a session on. Each keeps its place, and is off while it could do nothing.
 
 import { action } from "../actions.js";
+import { killButton, watchActor } from "./actor.js";
 
-export function controls(scope, { sessionId, state, running, held, resumeAt }) {
+/** Gives the function that draws them. `latest` is the reading of the session's snapshot. */
+export function controls(scope, sessionId, latest) {
   const { client } = scope;
-  if (!client.may("client") || state === "COMPLETED") return [];
-  const button = (label, method, done, isOffered, named = {}) =>
-    action(scope, { label, method, params: { sessionId, ...named }, done, disabled: !isOffered });
   const path = `/sessions/${client.welcome.tenant}/${sessionId}`;
-  const kill = { method: "supervision.kill", params: { path }, done: `Killed ${path}.` };
   const isOperator = client.may("operator");
-  return [
-    held && isOperator && button("Fail", "session.fail", "The held turn has failed.", true),
-    resumeAt && button("Keep paused", "session.pause", "It stays paused until it is resumed.", true),
-    button("Retry", "session.retry", "The turn runs again.", state === "FAILED"),
-    button("Pause", "session.pause", "Paused.", state !== "PAUSED" && state !== "DRAINING"),
-    button("Resume", "session.resumeRun", "Resumed.", state === "PAUSED"),
-    button("Interrupt", "session.interrupt", "Interrupted.", running.length > 0),
-    isOperator &&
-      action(scope, { label: "Kill", style: "danger", ...kill, disabled: state !== "RUNNING" }),
-  ];
+  const actor = watchActor(scope, () => isOperator && path, { owner: true });
+
+  function button(label, method, isOn, done, named = {}) {
+    const params = { sessionId, ...named };
+    return action(scope, { label, method, params, done, disabled: !isOn });
+  }
+
+  return () => {
+    const { state, running, held, resumeAt, turns: turn } = latest.value ?? {};
+    if (!state || !client.may("client") || state === "COMPLETED") return [];
+    const stopped = (was) =>
+      was ? `Turn ${turn} was told to stop.` : { text: `Turn ${turn} had ended.`, tone: "warn" };
+    const retried = ({ status, reason }) =>
+      status === "rejected" ? { text: reason, tone: "bad" } : `Turn ${turn} runs again.`;
+    const mayPause = state !== "PAUSED" && state !== "DRAINING";
+    return [
+      held && isOperator && button("Fail", "session.fail", true, "The turn has failed.", { turn }),
+      resumeAt && button("Keep paused", "session.pause", true, "It stays paused."),
+      button("Retry", "session.retry", state === "FAILED", retried, { turn }),
+      button("Pause", "session.pause", mayPause, "Paused."),
+      button("Resume", "session.resumeRun", state === "PAUSED", "Resumed."),
+      button("Interrupt", "session.interrupt", running.length > 0, stopped, { turn }),
+      isOperator && killButton(scope, actor.value ?? { path }),
+    ];
+  };
 }

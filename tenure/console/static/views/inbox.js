@@ -16,7 +16,6 @@ export function inbox(scope, vitals) {
     const asked = cursors;
     const page = await scope.client.call("pending.list", { ...asked.at(-1), limit: QUESTIONS_MAX });
     if (asked !== cursors) return;
-    if (!cursors.length) vitals.questions = page;
     open = page;
     if (shown.size > 2 * QUESTIONS_MAX) shown.clear();
     for (const item of page.toSorted((a, b) => a.requestedAt - b.requestedAt)) {

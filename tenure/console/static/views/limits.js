@@ -2,7 +2,8 @@
 
 import { h } from "../dom.js";
 import { duration, number } from "../format.js";
-import { card, sessionLink, table } from "../widgets.js";
+import { known } from "../reading.js";
+import { card, sessionAddress, sessionLink, table, tenantAddress } from "../widgets.js";
 
 const POLL_MS = 2000;
 const WAITERS_SHOWN = 10;
@@ -10,15 +11,11 @@ const WAITERS_SHOWN = 10;
 /** Gives the function that draws them. It draws nothing if no limit is set. */
 export function sharedLimits(scope) {
   const { client } = scope;
-  let limits = [];
-
-  scope.poll(POLL_MS, async () => {
-    if (client.welcome.allTenants) limits = await client.call("limits.list");
-  });
-
-  return () =>
-    limits.length > 0 &&
-    h("div.columns", { key: "limits" }, uses(limits), waiters(limits, client.welcome.tenant));
+  const { allTenants, tenant } = client.welcome;
+  const limits = scope.read(POLL_MS, () => (allTenants ? client.call("limits.list") : []));
+  const cards = (all) =>
+    all.length > 0 && h("div.columns", { key: "limits" }, uses(all), waiters(all, tenant));
+  return () => limits.value?.length !== 0 && known(limits, cards);
 }
 
 function uses(limits) {
@@ -42,8 +39,7 @@ function waiters(limits, tenant) {
     .sort((a, b) => b.seconds - a.seconds)
     .slice(0, WAITERS_SHOWN);
   const columns = {
-    Session: (row) =>
-      row.tenant === tenant ? sessionLink(row.sessionId) : `${row.tenant} / ${row.sessionId}`,
+    Session: (row) => (row.tenant === tenant ? sessionLink(row.sessionId) : linkAcross(row)),
     Limit: (row) => row.name,
     Priority: (row) => String(row.priority),
     Waited: (row) => duration(row.seconds),
@@ -54,4 +50,9 @@ function waiters(limits, tenant) {
     title,
     table(rows, (row) => `${row.name} ${row.at}`, columns),
   );
+}
+
+function linkAcross({ tenant, sessionId }) {
+  const href = tenantAddress(tenant, sessionAddress(sessionId));
+  return h("a.name", { href }, `${tenant} / ${sessionId}`);
 }

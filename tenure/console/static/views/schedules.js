@@ -2,67 +2,68 @@
 
 import { action } from "../actions.js";
 import { h } from "../dom.js";
-import { ago, asText, clip, clock, now, span } from "../format.js";
-import * as ui from "../widgets.js";
+import { ago, asText, clip, clock, json, now, span } from "../format.js";
+import { Places } from "../pointer.js";
+import { known } from "../reading.js";
+import { badge, empty, heading, pager, sessionLink, table } from "../widgets.js";
 
 const POLL_MS = 2000;
 const PAGE = 50;
 
-export function schedules(scope) {
-  let [rows, cursors] = [null, []];
+const keyOf = ({ name, sessionId }) => json([name, sessionId]);
+const moment = (at, text) => h("time", { title: clock(at) }, text);
 
-  scope.poll(POLL_MS, async () => {
-    rows = await scope.client.call("schedule.list", { ...cursors.at(-1), limit: PAGE + 1 });
+export function schedules(scope) {
+  const places = new Places(keyOf);
+  const page = scope.read(POLL_MS, () => {
+    const { name: afterName = "", session: afterSession = "" } = scope.query;
+    return scope.client.call("schedule.list", { afterName, afterSession, limit: PAGE + 1 });
   });
 
-  function turnTo(pages) {
-    cursors = pages;
-    scope.refresh();
+  function turnTo({ name, sessionId }) {
+    scope.setQuery({ name, session: sessionId }, { push: true });
+    places.clear();
+    page.restart();
   }
 
-  function remove({ name }) {
-    const call = { method: "schedule.remove", params: { name }, done: `Removed “${name}”.` };
-    const ask = `Remove the schedule ${name}?`;
-    return action(scope, { label: "Remove", style: "small", ask, ...call });
+  function remove({ name, gone }) {
+    return action(scope, {
+      label: "Remove",
+      style: "small",
+      method: "schedule.remove",
+      params: { name },
+      ask: `Remove the schedule ${name}?`,
+      done: (was) => (was ? `Removed “${name}”.` : { text: "It was gone already.", tone: "warn" }),
+      disabled: gone,
+    });
   }
 
-  function pager() {
-    const { name, sessionId } = rows[PAGE - 1] ?? {};
-    const previous = () => turnTo(cursors.slice(0, -1));
-    const next = () => turnTo([...cursors, { afterName: name, afterSession: sessionId }]);
-    return h(
-      "div.controls.pager",
-      h("button", { disabled: !cursors.length, onclick: previous }, "Previous"),
-      h("span.quiet", `Page ${cursors.length + 1}`),
-      h("button", { disabled: rows.length <= PAGE, onclick: next }, "Next"),
-    );
-  }
-
-  const mayRemove = scope.client.welcome.role !== "reader";
   const columns = {
     Name: (row) => row.name,
-    Session: (row) => ui.sessionLink(row.sessionId),
+    Session: (row) => sessionLink(row.sessionId),
     Input: (row) => clip(asText(row.content), 60),
     When: (row) => (row.cron ? `${row.cron} (${row.tz})` : `every ${period(row.every)}`),
-    Next: (row) => h("time", { title: clock(row.nextAt) }, due(row.nextAt)),
-    Last: (row) => (row.lastAt ? h("time", { title: clock(row.lastAt) }, ago(row.lastAt)) : "–"),
-    Outcome: (row) => (row.lastOutcome ? ui.badge(row.lastOutcome) : "–"),
-    ...(mayRemove && {
-      Action: remove,
-    }),
+    Next: (row) => (row.gone ? "removed" : moment(row.nextAt, due(row.nextAt))),
+    Last: (row) => (row.lastAt ? moment(row.lastAt, ago(row.lastAt)) : "–"),
+    Outcome: (row) => (row.lastOutcome ? badge(row.lastOutcome) : "–"),
+    ...(scope.client.may("client") && { Action: remove }),
   };
+
+  function list(all) {
+    const rows = places.of(all.slice(0, PAGE)).map(({ item, gone }) => ({ ...item, gone }));
+    return rows.length ? table(rows, keyOf, columns) : empty("There are no schedules.");
+  }
+
   return () => [
-    ui.heading("Schedules"),
-    h(
-      "section.card",
-      rows?.length
-        ? ui.table(rows.slice(0, PAGE), (row) => `${row.name} ${row.sessionId}`, columns)
-        : ui.empty(rows ? "There are no schedules." : "Loading…"),
-    ),
-    rows && pager(),
+    heading("Schedules"),
+    h("section.card", known(page, list)),
+    pager({
+      first: scope.query.name && (() => turnTo({})),
+      next: page.value?.length > PAGE && (() => turnTo(page.value[PAGE - 1])),
+    }),
   ];
 }
 
 const period = (seconds) => (seconds < 60 ? `${seconds}s` : span(seconds));
 
-const due = (moment) => (moment > now() ? `in ${span(moment - now())}` : `due ${ago(moment)}`);
+const due = (at) => (at > now() ? `in ${span(at - now())}` : `due ${ago(at)}`);

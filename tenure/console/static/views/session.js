@@ -1,17 +1,18 @@
 // One session: what it waits for, what it has done, and the ways to move it on.
 
 import { action } from "../actions.js";
-import { h } from "../dom.js";
-import { asText, clip, json, plural } from "../format.js";
+import { h, prose } from "../dom.js";
+import { asText, clip, clock, json, plural } from "../format.js";
 import { Places } from "../pointer.js";
 import { known } from "../reading.js";
-import { badge, card, checkBox, facts, heading, sessionLink, toast } from "../widgets.js";
+import { badge, card, checkBox, facts, heading, sessionLink, stateOf, toast } from "../widgets.js";
 import { budget } from "./budget.js";
 import { composer } from "./composer.js";
 import { controls } from "./controls.js";
 import { Follower } from "./follower.js";
 import { question } from "./question.js";
 import { signals } from "./signals.js";
+import { watchStack } from "./stack.js";
 import { timeline } from "./timeline.js";
 
 const POLL_MS = 1500;
@@ -28,6 +29,7 @@ export function session(scope, sessionId) {
   const questions = new Places(({ id }) => id, LINGER_SECONDS);
   const inputs = new Places((id) => id, LINGER_SECONDS);
   let [follower, everything, timer] = [null, false, null];
+  let createdAt = null;
 
   function refreshSoon() {
     timer ??= setTimeout(() => {
@@ -38,21 +40,23 @@ export function session(scope, sessionId) {
 
   const latest = scope.read(POLL_MS, async () => {
     const snapshot = await client.call("session.snapshot", { sessionId });
+    // A session that has taken the id of a deleted one shares nothing with it.
+    if ((createdAt ??= snapshot.createdAt) !== snapshot.createdAt) scope.reopen();
     follower ??= new Follower(scope, sessionId, snapshot.lastSeq, refreshSoon);
     return snapshot;
   });
 
-  const hasStack = () => latest.value?.running.length > 0 && client.may("operator");
-  const stack = scope.read(POLL_MS, () =>
-    hasStack() ? client.call("session.stack", { sessionId }) : [],
-  );
+  const drawControls = controls(scope, sessionId, latest);
+  const { tenant } = client.welcome;
+  const stack = watchStack(scope, () => latest.value?.running.length && { tenant, id: sessionId });
 
   function queue(inputIds) {
     const row = ({ item: inputId, gone }) => {
       const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
       const text = clip(asText(admitted?.payload.content ?? inputId), 120);
       const call = { method: "session.withdraw", params: { sessionId, inputId } };
-      const withdraw = action(scope, { label: "Withdraw", ...call, done: "Withdrawn.", disabled: gone });
+      const look = { label: "Withdraw", done: "Withdrawn.", disabled: gone };
+      const withdraw = action(scope, { ...call, ...look });
       const attributes = { key: inputId, class: gone && "gone" };
       return h("li", attributes, h("span", text), client.may("client") && withdraw);
     };
@@ -82,12 +86,13 @@ export function session(scope, sessionId) {
           snapshot.running.includes(follower.live?.input) && liveText(follower.live),
         ),
       ),
-      client.may("client") && snapshot.state !== "COMPLETED" && drawComposer(),
+      client.may("client") && snapshot.state !== "COMPLETED" && drawComposer(snapshot),
     );
   }
 
   function page(snapshot) {
     const { waitingFor, pending, children } = snapshot;
+    const frames = stack.draw();
     return [
       h("p.card.waiting", h("span.quiet", "Waiting for"), waitingFor, children.map(sessionLink)),
       questions.of(pending).map(({ item, gone }) => question(scope, item, gone)),
@@ -102,22 +107,34 @@ export function session(scope, sessionId) {
           about(snapshot),
         ),
       ),
-      hasStack() && stack.value?.length !== 0 && card("Stack", known(stack, stackLines)),
+      frames && card("Stack", frames),
     ];
   }
 
   return () => {
     const { value: snapshot } = latest;
-    const title = [h("span.name", sessionId), snapshot && badge(snapshot.state)];
-    return [heading(title, snapshot && controls(scope, snapshot)), known(latest, page)];
+    const title = [h("span.name", sessionId), snapshot && badge(stateOf(snapshot))];
+    return [heading(title, drawControls()), known(latest, page)];
   };
 }
 
-const stackLines = (lines) => h("pre", { tabindex: 0 }, lines.join("\n"));
-
-function about({ agent, turns, lastSeq, epoch, metadata, archived, appVersion: version }) {
-  const own = { agent, version, turns, events: lastSeq, epoch, archived: archived && "yes" };
-  return card("About", facts({ ...own, metadata: metadata && h("pre", json(metadata, 2)) }));
+function about(snapshot) {
+  const { title, agent, parent, turns, lastSeq, epoch, metadata, archived, createdAt } = snapshot;
+  return card(
+    "About",
+    facts({
+      title: title && prose(title),
+      agent,
+      "sub-agent of": parent && sessionLink(parent),
+      version: snapshot.appVersion,
+      created: clock(createdAt),
+      turns,
+      events: lastSeq,
+      epoch,
+      archived: archived && "yes",
+      metadata: metadata && h("pre", json(metadata, 2)),
+    }),
+  );
 }
 
 function liveText({ text, phase }) {

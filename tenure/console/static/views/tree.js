@@ -2,37 +2,59 @@
 
 import { h } from "../dom.js";
 import { now, number, span, words } from "../format.js";
-import { checkBox, empty, heading, searchBox, toneOf } from "../widgets.js";
+import { isMovingIn } from "../pointer.js";
+import { known } from "../reading.js";
+import { checkBox, empty, heading, searchBox, sessionLink, stateOf, toneOf } from "../widgets.js";
 import { actorPanel, restartLog } from "./actor-panel.js";
-import { isTroubled, matches, narrowed, nodeAt, restartedSince } from "./actors.js";
+import { inShape, isOutline, isTroubled, matches, narrowed, restartedSince, walk } from "./actors.js";
 
 const POLL_MS = 1000;
 const FLASH_SECONDS = 5;
 const FIRST_LIMIT = 48;
 const LIMIT_MAX = 768;
 const RESTARTS_KEPT = 200;
-const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1 };
+const STORED_SHOWN = 5;
+const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1, Home: -Infinity, End: Infinity };
 const byPath = new Intl.Collator("en", { numeric: true }).compare;
 
 export function tree(scope) {
-  const view = { text: "", troubled: false, limit: FIRST_LIMIT, selected: null };
+  const { client } = scope;
+  const panel = actorPanel(scope);
   const folded = new Set();
-  let [root, seenAt, restarts] = [null, 0, []];
+  let [limit, focused, shape] = [FIRST_LIMIT, null, null];
+  let [before, restarts] = [null, []];
 
-  const isFiltered = () => Boolean(view.text || view.troubled);
+  const text = () => scope.query.text?.trim() ?? "";
+  const isFiltered = () => Boolean(text() || scope.query.troubled);
+  const isWanted = (node) => matches(node, text()) && (!scope.query.troubled || isTroubled(node));
 
-  scope.poll(POLL_MS, async () => {
-    const limit = isFiltered() ? null : view.limit;
-    const latest = await scope.client.call("supervision.tree", { limit });
-    const found = root ? restartedSince(root, latest, now() - seenAt) : [];
+  const latest = scope.read(POLL_MS, async () => {
+    const root = await client.call("supervision.tree", { limit: isFiltered() ? null : limit });
+    const found = before ? restartedSince(before.root, root, now() - before.at) : [];
     restarts = [...found.map((node) => ({ node, at: now() })), ...restarts].slice(0, RESTARTS_KEPT);
-    [root, seenAt] = [latest, now()];
+    before = { root, at: now() };
+    return root;
   });
 
-  function change(changes) {
-    const wasWhole = isFiltered();
-    Object.assign(view, changes);
-    if (changes.limit || isFiltered() !== wasWhole) scope.refresh();
+  const stored = scope.read(POLL_MS, () =>
+    text() ? client.call("session.list", { prefix: text(), limit: STORED_SHOWN }) : [],
+  );
+
+  function filter(changes) {
+    const wasFiltered = isFiltered();
+    scope.setQuery(changes);
+    shape = null;
+    // On a phone, the panel of an actor that does not match would hide those that do.
+    const chosen = latest.value && [...walk(latest.value)].find((n) => n.path === scope.query.actor);
+    if (isFiltered() && scope.query.actor && !(chosen && isWanted(chosen))) panel.choose(null);
+    if (isFiltered() !== wasFiltered) latest.restart();
+    stored.restart();
+  }
+
+  async function showMore() {
+    limit *= 4;
+    await latest.update();
+    shape = null;
     scope.redraw();
   }
 
@@ -48,10 +70,11 @@ export function tree(scope) {
     return h(
       "button.actor",
       {
-        class: [toneOf(stateOf(node)), justNow && "restarted", node.strategy && "supervisor"],
+        class: [toneOf(conditionOf(node)), justNow && "restarted", node.strategy && "supervisor"],
+        key: path,
         title: path,
-        "aria-pressed": String(view.selected === path),
-        onclick: () => change({ selected: view.selected === path ? null : path }),
+        "aria-pressed": String(scope.query.actor === path),
+        onclick: () => panel.choose(scope.query.actor === path ? null : path),
       },
       h("span.dot"),
       h("span.name", name),
@@ -66,6 +89,7 @@ export function tree(scope) {
     if (!size) return h("li", { key: node.path }, actor(node, name));
     const isOpen = isFiltered() || !folded.has(node.path);
     const toggle = {
+      key: `fold ${node.path}`,
       "aria-label": `Children of ${node.path}`,
       "aria-expanded": String(isOpen),
       onclick: () => fold(node.path),
@@ -92,41 +116,66 @@ export function tree(scope) {
     );
   }
 
-  function more({ hidden }) {
+  function more({ path, hidden }) {
     const label = `${number(hidden)} more`;
-    if (view.limit >= LIMIT_MAX) return h("li.quiet", `${label}: filter to find them`);
-    return h("li", h("button.more", { onclick: () => change({ limit: view.limit * 4 }) }, label));
+    if (limit >= LIMIT_MAX) return h("li.quiet", `${label}: filter to find them`);
+    return h("li", h("button.more", { key: `more ${path}`, onclick: showMore }, label));
   }
 
-  function picture() {
-    if (!root) return empty("Loading…");
-    const wanted = (node) => matches(node, view.text) && (!view.troubled || isTroubled(node));
-    const shown = isFiltered() ? narrowed(root, wanted, view.limit) : root;
-    return shown ? h("ul.tree", { onkeydown }, branch(shown, "")) : empty("No actor matches.");
+  /** The whole tree is one stop for Tab, and the arrow keys move within it. */
+  function withOneStop(list) {
+    const buttons = [...list.querySelectorAll("button")];
+    const stop = buttons.find(({ key }) => key === focused) ?? buttons[0];
+    for (const button of buttons) {
+      button.tabIndex = button === stop ? 0 : -1;
+      button.onfocus = () => {
+        focused = button.key;
+        scope.redraw();
+      };
+    }
+    return list;
+  }
+
+  function picture(root) {
+    const wanted = isFiltered() ? narrowed(root, isWanted, limit) : root;
+    // Sessions come and go all the time. None takes another's place while one is being picked.
+    shape = shape && isMovingIn(".tree") ? inShape(shape, root) : wanted;
+    if (shape) return withOneStop(h("ul.tree", { onkeydown }, branch(shape, "")));
+    return [empty("No actor matches. A session at rest has no actor."), known(stored, atRest)];
+  }
+
+  function filterBox() {
+    const box = searchBox("Filter actors", (value) => filter({ text: value }), scope.query.text);
+    box.onkeydown = ({ key }) => {
+      if (key === "ArrowDown") document.querySelector(".tree button")?.focus();
+    };
+    return box;
   }
 
   return () => [
     heading(
       "Supervision tree",
-      searchBox("Filter actors", (text) => change({ text })),
-      checkBox("Restarted or down", (troubled) => change({ troubled })),
+      filterBox(),
+      checkBox("In trouble", (on) => filter({ troubled: on ? "yes" : "" }), scope.query.troubled),
     ),
     h(
       "div.with-panel",
-      h("section.card.picture", picture(), legend()),
-      h(
-        "div.stack",
-        actorPanel(scope, view.selected, root && nodeAt(root, view.selected)),
-        restartLog(restarts, (selected) => change({ selected })),
-      ),
+      h("section.card.picture", known(latest, picture), legend()),
+      h("div.stack", panel.draw(), restartLog(restarts, panel.choose)),
     ),
   ];
 }
 
-const stateOf = ({ status, detail }) => (status === "running" && detail.state) || status;
+function atRest(sessions) {
+  const rows = sessions.map(({ id }) => h("li", sessionLink(id)));
+  return rows.length > 0 && [h("h2", "Stored sessions whose id starts so"), h("ul.rows", rows)];
+}
+
+const conditionOf = ({ status, detail }) => (status === "running" && stateOf(detail)) || status;
 
 function caption(node, { turn_seconds: seconds, queued }) {
-  const state = stateOf(node);
+  const state = conditionOf(node);
+  if (isOutline(node)) return "";
   if (state === "running") return node.strategy ?? `up ${span(node.uptime)}`;
   const what = state === "RUNNING" && seconds ? `turn ${span(seconds)}` : words(state);
   return queued ? `${what} · ${queued} queued` : what;
@@ -134,7 +183,7 @@ function caption(node, { turn_seconds: seconds, queued }) {
 
 function legend() {
   const key = (tone, label) => h("span.key", { class: tone }, label);
-  const keys = [key("good", "running"), key(null, "idle"), key("warn", "held")];
+  const keys = [key("good", "running"), key(null, "idle"), key("warn", "waiting")];
   return h("p.legend", keys, key("bad", "down or failed"), h("span", "↻ restarts"));
 }
 
@@ -142,5 +191,6 @@ function onkeydown(event) {
   if (!(event.key in STEPS)) return;
   event.preventDefault();
   const buttons = [...event.currentTarget.querySelectorAll("button")];
-  buttons[buttons.indexOf(event.target) + STEPS[event.key]]?.focus();
+  const wanted = buttons.indexOf(event.target) + STEPS[event.key];
+  buttons[Math.min(Math.max(wanted, 0), buttons.length - 1)].focus();
 }
