@@ -14,7 +14,8 @@ from tenure.host.app_version import own_source
 from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import Settings
 
-_DEFAULT_PORTS = {"postgres": 5432, "postgresql": 5432, "redis": 6379, "rediss": 6379, "http": 80}
+_DEFAULT_PORTS = {"postgres": 5432, "postgresql": 5432, "redis": 6379, "rediss": 6379}
+_DEFAULT_PORTS |= {"http": 80, "https": 443, "ray": 10001, "gcs": 6379}
 _APP = "extensions/app.json"
 
 
@@ -40,14 +41,16 @@ class HostsOwn:
         return OffLimits(
             [os.path.abspath(os.path.expanduser(path)) for path in paths if path],
             *self._app(),
-            [(host, port) for host, port in addresses if not host.startswith("/")],
+            [(host, port) for host, port in addresses if port and not host.startswith("/")],
         )
 
     @cached_property
     def _services(self) -> list[tuple[str, int]]:
         settings = self._settings
         urls = [each and self._reveal(each) for each in (settings.store, settings.redis)]
-        return list(_addresses([*urls, settings.ray_address and f"//{settings.ray_address}"]))
+        if head := settings.ray_address:
+            urls.append(head if "://" in head else f"gcs://{head}")
+        return list(_addresses(urls))
 
     def _app(self) -> tuple[list[str], list[str]]:
         if self._modules_seen != len(sys.modules):
@@ -85,6 +88,6 @@ def _addresses(urls: Iterable[str | None]) -> Iterator[tuple[str, int]]:
             with suppress(ValueError):
                 name = unquote(place.netloc.partition(":")[0])
                 name = name if name.startswith("/") else place.hostname or "localhost"
-                usual = place.port or _DEFAULT_PORTS.get(url.scheme, 443)
+                usual = place.port or _DEFAULT_PORTS.get(url.scheme, 0)
                 for host in query.get("host", name).split(","):
                     yield from ((host, port) for port in ports or [usual])

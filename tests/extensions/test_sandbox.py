@@ -133,6 +133,7 @@ async def test_it_works_in_the_working_folder_and_cannot_touch_what_guards_it(
             reading(f"/proc/{os.getpid()}/environ"),
             f"open('/proc/{os.getpid()}/mem', 'rb')",
             f"os.kill({os.getpid()}, 0)",
+            f"import resource; resource.prlimit({os.getpid()}, resource.RLIMIT_NOFILE)",
         )
         assert not await works(bench, writing("docs/a.txt"), writing("new"), command="look")
 
@@ -140,6 +141,39 @@ async def test_it_works_in_the_working_folder_and_cannot_touch_what_guards_it(
     changed = {project / "notes.txt": "changed", project / "docs/new.txt": "changed"}
     assert contents(project) == before | changed
     assert (home / "policy.toml").read_text() == "# original"
+
+
+async def test_modes_times_and_owners_change_only_where_it_can_write(
+    mechanism, home, project, outside
+):
+    guarded = [home, home / "policy.toml", outside, outside / "file", project / ".git/config"]
+    guarded += project / "app.py", project / ".git/hooks/pre-commit"
+    changes = "chmod({}, 0o777)", "utime({}, (1, 2))", "chown({}, os.getuid(), os.getgid())"
+    changes += ("setxattr({}, 'user.a', b'')",)
+    (project / "docs/link").symlink_to(outside / "file")
+    targets = [*(repr(str(path)) for path in guarded), "'docs/link'", "os.open('app.py', 0)"]
+
+    def attributes():
+        files = (path for path in guarded if path.is_file())
+        return [path.stat().st_mode for path in guarded], [f.stat().st_ctime_ns for f in files]
+
+    allowed = (
+        "os.chmod('notes.txt', 0o640); os.utime('notes.txt', (1, 2))",
+        "subprocess.run(['cp', '-a', 'notes.txt', 'docs/copy'], check=True)",
+        "os.chmod('a.txt', 0o604, dir_fd=os.open('docs', 0), follow_symlinks=False)",
+        "os.utime('docs/link', (3, 4), follow_symlinks=False)",
+        "file = tempfile.TemporaryFile(); os.fchmod(file.fileno(), 0o400); os.utime(file.fileno())",
+    )
+    async with bench_at(home) as bench:
+        before = attributes()
+        assert not await works(bench, *(f"os.{c.format(t)}" for c in changes for t in targets))
+        assert not await works(bench, allowed[0], command="look")
+        assert await works(bench, *allowed) == [*allowed]
+        assert attributes() == before
+    copy = (project / "docs/copy").stat()
+    assert (copy.st_mode & 0o777, copy.st_mtime) == (0o640, 2)
+    assert (project / "docs/a.txt").stat().st_mode & 0o777 == 0o604
+    assert (project / "docs/link").lstat().st_mtime == 4
 
 
 async def test_data_lasts_through_an_update_and_temporary_files_do_not(mechanism, home, tmp_path):
@@ -265,6 +299,26 @@ async def test_a_worker_guards_the_store_and_blobs_that_only_its_host_opens(
     async with bench_at(home, "tests.extensions.agents:caller", workers=1, blobs="blobs") as bench:
         tried = fetching(site.url), connecting(urlsplit(postgres_url).port), reading(blobs / "note")
         assert await works(bench, *tried) == [fetching(site.url)]
+
+
+@pytest.mark.parametrize("why", ["cannot close a port", "without closing the web"])
+async def test_the_whole_network_is_refused_if_the_hosts_port_would_stay_open(
+    home, tmp_path, site, monkeypatch, why
+):
+    with open(tmp_path / "probe" / MANIFEST, "a") as manifest:
+        manifest.write("[sandbox]\nnetwork = true")
+    Installer(home).update("probe")
+    ext(home, "allow", "probe")
+    async with bench_at(home, listen="127.0.0.1:0") as bench:
+        port = urlsplit(find_endpoint(home).url).port
+        if "web" in why:
+            monkeypatch.setattr(sandboxes, "WEB_PORTS", (port,))
+        else:
+            monkeypatch.setattr(landlock, "version", lambda: landlock.FOR_FILES)
+        message = await failure(bench, fetching(site.url))
+        assert why in message and "--reset --host HOST" in message and not site.requests
+        ext(home, "allow", "probe", "--reset", "--host", site.url.removeprefix("http://"))
+        assert await works(bench, fetching(site.url), connecting(port)) == [fetching(site.url)]
 
 
 async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):

@@ -6,11 +6,12 @@ import os
 import shutil
 import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from tenure.extensions.sandbox import landlock, linux, seccomp
+from tenure.extensions.sandbox import attributes, landlock, linux, seccomp
 from tenure.extensions.sandbox.forwarding import Forwarder
 from tenure.extensions.sandbox.layout import Mode, mode_in
 from tenure.extensions.sandbox.placeholders import occupied
@@ -115,24 +116,37 @@ class _Confined(Unconfined):
         return self._planted.set_aside()
 
     def _restrict(self, families: tuple[int, ...]) -> None:
+        # If memory runs out between two checks, the host is not the victim.
         with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-            score.write(
-                "1000"
-            )  # If memory runs out between two checks, the host is not the victim.
+            score.write("1000")
         linux.forbid_new_privileges()
         if self._blueprint.network:
-            # A rule is for a port on every machine, so the web's own stay open.
-            landlock.restrict_network({port for _, port in self._blueprint.closed} - {80, 443})
+            landlock.restrict_network({port for _, port in self._blueprint.closed})
         seccomp.restrict(families)
 
 
 class _Landlock(_Confined):
+    def prepare(self) -> None:
+        super().prepare()
+        self._modes = self._blueprint.modes | {self._blueprint.temporary: "write"}
+        self._ours, theirs = socket.socketpair()
+        self._theirs = socket.socket(fileno=spare(theirs.detach()))
+
     def become(self, argv: list[str], env: dict[str, str], cwd: str) -> NoReturn:
         blueprint = self._blueprint
         self._restrict(_INTERNET if blueprint.network else ())
-        landlock.restrict_files(blueprint.modes | {blueprint.temporary: "write"})
+        socket.send_fds(self._theirs, [b"!"], [seccomp.stand_in_for_namespaces(attributes.CALLS)])
+        landlock.restrict_files(self._modes)
         linux.drop_capabilities()
         super().become(argv, env | {"TMPDIR": blueprint.temporary}, cwd)
+
+    def release(self, child: int) -> int:
+        self._theirs.close()
+        names = {number: name for name, number in seccomp.numbers().items()}
+        for listener in socket.recv_fds(self._ours, 1, 1)[1]:
+            serving = listener, names, self._modes
+            threading.Thread(target=attributes.serve, args=serving, daemon=True).start()
+        return child
 
 
 class _Bubblewrap(_Confined):

@@ -50,8 +50,8 @@ def restrict_files(modes: Mapping[str, Mode]) -> None:
 
 
 def restrict_network(closed_ports: Collection[int]) -> None:
-    """Closes these TCP ports and others' abstract sockets, as far as the kernel can."""
-    if version() < (FOR_PORTS if closed_ports else FOR_SCOPES):
+    """Closes these TCP ports, and others' abstract sockets if the kernel can."""
+    if not closed_ports and version() < FOR_SCOPES:
         return
     with _ruleset(0, _CONNECT if closed_ports else 0) as ruleset:
         for port in range(1, 1 << 16) if closed_ports else ():  # A rule can only allow.

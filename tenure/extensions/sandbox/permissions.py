@@ -16,7 +16,7 @@ from tenure.extensions.documents import Table
 MAX_ENTRIES = 64
 
 _HOST = re.compile(r"(?P<name>\[[0-9a-f:.]+\]|[a-z0-9_-]+(\.[a-z0-9_-]+)*)(:(?P<port>\d{1,5}))?")
-_WEB_PORTS = 80, 443
+WEB_PORTS = 80, 443
 
 
 def _path(text: str) -> str:
@@ -35,14 +35,14 @@ def addresses_of(host: str) -> list[tuple[str, int]]:
     name = found["name"].strip("[]")
     if ":" in name and not ipaddress.ip_address(name).is_loopback:
         raise ValueError(f"give {host} by its name or its IPv4 address")
-    return [(name, port) for port in ([int(found["port"])] if found["port"] else _WEB_PORTS)]
+    return [(name, port) for port in ([int(found["port"])] if found["port"] else WEB_PORTS)]
 
 
 def host_of(url: str) -> str:
     """The `NAME:PORT` that an HTTP address leads to."""
     parts = urlsplit(url)
     name = (parts.hostname or "").encode("idna").decode().rstrip(".")
-    port = parts.port or _WEB_PORTS[parts.scheme == "https"]
+    port = parts.port or WEB_PORTS[parts.scheme == "https"]
     return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
 
 
@@ -134,5 +134,11 @@ class SandboxGrant(Table):
         return ["--no-sandbox"] if self.is_off else self.given(self.asked).beyond(Permissions())
 
     def given(self, asking: Permissions) -> Permissions:
-        """What a release gets. An update cannot widen it, but may narrow it."""
-        return asking.within(self.asked).plus(self.added)
+        """What a release gets. An update cannot widen it, but may narrow it.
+
+        Hosts that the operator has listed take the place of a whole network that it asks for.
+        """
+        granted = asking.within(self.asked)
+        if granted.network is True and self.added.hosts:
+            granted = granted.model_copy(update={"network": False})
+        return granted.plus(self.added)

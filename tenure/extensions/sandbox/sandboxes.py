@@ -20,7 +20,7 @@ from tenure.extensions.sandbox import landlock, seccomp
 from tenure.extensions.sandbox.confinement import NAMESPACES, Blueprint
 from tenure.extensions.sandbox.data import data_folder
 from tenure.extensions.sandbox.layout import Layout, Mode, entries, is_inside, system_paths
-from tenure.extensions.sandbox.permissions import Permissions, addresses_of
+from tenure.extensions.sandbox.permissions import WEB_PORTS, Permissions, addresses_of
 from tenure.kernel.errors import DependencyUnavailable, UnsupportedCapability
 
 _SETTINGS = ".env", "tenure.toml"
@@ -102,6 +102,8 @@ class Sandboxes:
         bubblewrap = _bubblewrap(os.environ.get("PATH"))
         if not bubblewrap:
             _check_for_landlock(sandbox, layout)
+        if permissions.network is True:
+            _check_ports(sandbox.extension, {port for _, port in off_limits.addresses})
         repositories = [path for path in layout.modes if os.path.basename(path) == ".git"]
         redirections = (f"{git}/commondir" for git in repositories)
         imported_from = {os.path.dirname(os.path.realpath(path)) for path in off_limits.source}
@@ -227,6 +229,24 @@ def _check_for_landlock(sandbox: Sandbox, layout: Layout) -> None:
                     f"Move that out, or grant narrower paths with `tenure ext allow {name} --reset "
                     f"--write PATH`. {fix}",
                 )
+
+
+def _check_ports(name: str, closed: set[int]) -> None:
+    """Refuses the whole network if the ports of the host and its store cannot be kept out of it."""
+    if web := closed & {*WEB_PORTS}:  # Landlock closes a port on every machine.
+        why = f"port {min(web)} cannot be closed without closing the web"
+        fix = "Or move the host or its store to another port, behind a proxy if need be."
+    elif closed and landlock.version() < landlock.FOR_PORTS:
+        why = "this kernel cannot close a port"
+        fix = "Or use Linux 6.7 or later, with Landlock on."
+    else:
+        return
+    raise UnsupportedCapability(
+        f"{name} was not run: with the whole network it could reach this host or its store, "
+        f"since {why}.",
+        f"Give it only the hosts that it needs, with `tenure ext allow {name} --reset --host "
+        f"HOST`. {fix}",
+    )
 
 
 def _keyrings() -> list[str]:
