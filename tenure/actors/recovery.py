@@ -23,7 +23,10 @@ _RETRY_SECONDS = 0.25
 
 
 class Recovery(Actor):
-    """Scans the store as it starts, and again at each notice that the hosts have changed."""
+    """Scans the store as it starts, and again at each notice about the hosts.
+
+    A held turn waits for a new version of the app, so a mere `RESCAN` leaves this host's asleep.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,8 @@ class Recovery(Actor):
         self._index, self._host, self._wake, self._on_scanned = index, host, wake, on_scanned
         self._address, self._readers = address, readers
         self._scanning = self._again = False
+        self._paused_too = self._paused_due = True
+        """Whether this scan, and the next, wake the paused sessions that this host owns."""
         self._woken = 0
         self._page: Cancellable | None = None
 
@@ -47,19 +52,21 @@ class Recovery(Actor):
         self._scan()
 
     def on_receive(self, message: Notice) -> None:
+        self._paused_due |= message is not Notice.RESCAN
         self._scan()
 
     def _scan(self) -> None:
         self._again = self._scanning
         if not self._scanning:
             self._scanning, self._woken = True, 0
+            self._paused_too, self._paused_due = self._paused_due, False
             self._read(FIRST_KEY)
 
     def detail(self) -> dict[str, Any]:
         return {"scanning": self._scanning, "sessions": self._woken}
 
     def _read(self, after: SessionKey) -> None:
-        read = partial(self._index.unfinished, self._host, after, PAGE)
+        read = partial(self._index.unfinished, self._host, after, PAGE, self._paused_too)
         self.offload(self._readers, read, partial(self._found, after))
 
     def _found(

@@ -120,7 +120,7 @@ class SessionActor(Actor):
         "_evicted", "_head", "_idle_check", "_idle_check_at", "_input_checks", "_key", "_known",
         "_leaving", "_look_ups", "_outbox", "_parts", "_placement", "_quarantined", "_recover",
         "_refusal", "_replies", "_session", "_summary", "_suspended", "_tail_weight",
-        "_transaction", "_used_at", "_wants_slot", "_winding_down", "attempt",
+        "_transaction", "_unheld_for", "_used_at", "_wants_slot", "_winding_down", "attempt",
     )  # fmt: skip
 
     def __init__(
@@ -149,6 +149,7 @@ class SessionActor(Actor):
         """That attempt holds no slot. Once evicted, it is to be dropped from memory."""
         self._wants_slot = self._quarantined = self._winding_down = self._leaving = False
         """A stopping host first winds its sessions' turns down, and then has the actors leave."""
+        self._unheld_for: str | None = None
         self._placement: _Placement | None = None
         self._outbox: OutboxSender | None = None
         self._input_checks: InputChecks | None = None
@@ -198,6 +199,8 @@ class SessionActor(Actor):
         """Takes a notice. If the hosts have changed, `on_idle` then moves the session as needed."""
         if notice is Notice.WIND_DOWN:
             self._wind_down()
+        elif notice is Notice.HOSTS_CHANGED:
+            self._unheld_for = None
         elif notice is Notice.LEASE_LAPSED and self.attempt:
             self._address.call(Ask(c.CheckOwner(self.attempt)), ignore)
 
@@ -458,8 +461,8 @@ class SessionActor(Actor):
         Between two turns, a session gives its slot back and lines up again.
         """
         turn = tx.session.turn
-        if turn and turn.held and versions.has_untried(turn, self._parts.app_versions):
-            decide(tx, c.Unhold())
+        if turn and turn.held:
+            self._try_next_version(tx, turn)
         if turn and turn.limits and not tx.in_memory and self._needs_place():
             decide(tx, c.Resume())
         limiter, self._quarantined = self._parts.limiter, turns.in_quarantine(tx.session)
@@ -476,6 +479,13 @@ class SessionActor(Actor):
         if not self._wants_slot:
             alone = self._quarantined and limiter.quarantine.is_alone(self._key)
             decide(tx, c.Run(alone, versions.choose(turn, self._parts.app_versions)))
+
+    def _try_next_version(self, tx: Transaction, turn: TurnRecord) -> None:
+        """It asks for each only once, since a worker of another version may take the turn."""
+        version = versions.choose(turn, self._parts.app_versions)
+        if version and version not in turn.misfits and version != self._unheld_for:
+            decide(tx, c.Unhold())
+            self._unheld_for = version
 
     def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""
@@ -611,7 +621,7 @@ class SessionActor(Actor):
         """It is sure not to be stored, so its requests are as if they had never been decided."""
         for request, _, _ in self._replies:
             request.taken -= request.message.from_caller
-        self._transaction, self._replies = None, ()
+        self._transaction, self._replies, self._unheld_for = None, (), None
 
     def _written(self, write: Write) -> None:
         tx, replies = self._transaction, self._replies

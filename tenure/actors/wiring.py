@@ -92,6 +92,8 @@ class Notice(Enum):
     CLOCK_JUMPED = auto()
     LEASES_READ = auto()
     HOSTS_CHANGED = auto()
+    RESCAN = auto()
+    """No change of the hosts was seen, but one may have come and gone between two looks."""
     LEASE_LAPSED = auto()
     """The hosts have changed, and this one may have lost sessions without hearing of it."""
     WIND_DOWN = auto()

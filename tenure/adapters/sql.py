@@ -141,8 +141,10 @@ class SqlStore(ABC):
         rows = [(self.decode(session), self._row(*row)) for session, *row in found]
         return [(session, row) for session, row in rows if name in (None, row.id)]
 
-    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        return self._keys("unfinished", *self.encode_cursor(after), host, limit)
+    def unfinished(
+        self, host: str, after: SessionKey, limit: int, own_paused: bool = True
+    ) -> list[SessionKey]:
+        return self._keys("unfinished", *self.encode_cursor(after), host, limit, own_paused)
 
     def timers(self, after: tuple[float, SessionKey], limit: int) -> list[tuple[float, SessionKey]]:
         found = self.run("timers", float(after[0]), *self.encode_cursor(after[1]), limit)

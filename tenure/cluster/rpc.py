@@ -132,11 +132,12 @@ class RpcEndpoint(Actor):
             self._shares.review_hosts()
         self._subscriptions.sweep()
         now, lapsed = self.scheduler.monotonic(), self._lapses != membership.lapses
-        # The slow rescan finds the sessions of a host that came and went between two looks.
-        if lapsed or self._version != membership.version or now > self._rescan_at:
+        changed = self._version != membership.version
+        if lapsed or changed or now > self._rescan_at:
             self._version, self._lapses = membership.version, membership.lapses
             self._rescan_at = now + max(membership.lease_ttl, _RESCAN_SECONDS_MIN)
-            self._announce(Notice.LEASE_LAPSED if lapsed else Notice.HOSTS_CHANGED)
+            notice = Notice.HOSTS_CHANGED if changed else Notice.RESCAN
+            self._announce(Notice.LEASE_LAPSED if lapsed else notice)
 
     def _missed(self, host: str) -> None:
         """Messages to or from the host have been lost for good."""

@@ -33,6 +33,9 @@ Lifespan: TypeAlias = Callable[[], AbstractAsyncContextManager[Agent | Agents]]
 
 App: TypeAlias = Agent | Agents | Lifespan
 
+IMPORTING = "TENUREX_IMPORTING"
+"""The variable that is set while a worker imports its app, and so in what that import starts."""
+
 _FORM = "Write APP as module:name or path/to/file.py:name."
 
 

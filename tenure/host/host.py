@@ -19,7 +19,7 @@ from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import aliases_for, missing_agents
 from tenure.host.app_version import app_version_of
-from tenure.host.apps import App, open_app
+from tenure.host.apps import IMPORTING, App, load_app, open_app
 from tenure.host.assembly import (
     adapters_of,
     assemble,
@@ -79,6 +79,12 @@ async def open(agent: App | str, **settings: Unpack[SettingKeywords]) -> AsyncIt
         yield host.runtime()
 
 
+def app_for(name: str, settings: Settings) -> App | str:
+    """What a command gives `open_host`: the app, imported before any loop runs, or for workers its
+    name."""
+    return name if settings.workers else load_app(name)
+
+
 @asynccontextmanager
 async def open_host(
     app: App | str, read_settings: Callable[[], Settings], **options: Any
@@ -88,6 +94,11 @@ async def open_host(
     if not settings.workers:
         async with open_app(app) as agents, Host(agents, settings, **options) as host:
             yield host
+    elif os.environ.get(IMPORTING):
+        raise CannotStart(
+            "The app opens a runtime with workers as it is imported, and each worker imports it.",
+            'Put that code under `if __name__ == "__main__":`.',
+        )
     elif isinstance(app, str):
         async with Host(app, settings, read_settings=read_settings, **options) as host:
             yield host

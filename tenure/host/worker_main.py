@@ -28,7 +28,7 @@ from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.threads import ThreadPool
 from tenure.host.agent_names import aliases_for
 from tenure.host.app_version import app_version_of
-from tenure.host.apps import App, load_app, open_app
+from tenure.host.apps import IMPORTING, App, load_app, open_app
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import open_tracer
 from tenure.host.settings import Settings
@@ -70,7 +70,9 @@ def main(descriptor: int, dump: int) -> NoReturn:
     sys.path[:] = launch["path"]
     settings = msgspec.convert(launch["settings"], Settings, dec_hook=lambda kind, text: kind(text))
     try:
+        os.environ[IMPORTING] = "1"
         app = load_app(launch["app"])
+        os.environ.pop(IMPORTING, None)
         # `asyncio.run` would wait at the end for whatever the app has left running.
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
         loop.run_until_complete(_serve(app, settings, link, initialize, frames))

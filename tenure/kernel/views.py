@@ -31,7 +31,7 @@ class Summary(NamedTuple):
     active: bool
     """It has work that goes on with no one's help, which recovery must pick up.
 
-    A held turn counts, so that each scan lets it see whether a new version of the app has come.
+    A held turn counts, so that a scan lets it see whether a new version of the app has come.
     """
     wake_at: float | None
     """When it next has something to do of its own accord."""

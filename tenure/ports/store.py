@@ -242,8 +242,13 @@ class SessionStore(EventLog, Protocol):
 class WorkIndex(Protocol):
     """Finds the sessions that must be woken, over all tenants."""
 
-    def unfinished(self, host: str, after: SessionKey, limit: int) -> list[SessionKey]:
-        """Active sessions in order, except those that a live host other than `host` owns."""
+    def unfinished(
+        self, host: str, after: SessionKey, limit: int, own_paused: bool = True
+    ) -> list[SessionKey]:
+        """Active sessions in order, except those that a live host other than `host` owns.
+
+        Without `own_paused`, the paused ones that `host` owns are left out too.
+        """
 
     def at_work(self, after: SessionKey, limit: int) -> list[SessionKey]:
         """The sessions in order whose state allows for an unfinished turn."""

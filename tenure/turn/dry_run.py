@@ -34,9 +34,6 @@ _DECIDED = get_args(c.AttemptCommand)
 class _Runner(Runner):
     is_dry = True
 
-    def attempt_of(self, key: SessionKey) -> Attempt:
-        return self._listening[key]
-
 
 class DryRun:
     """Stands in for the host of the attempts that it checks. Make it on the agents' event loop."""

@@ -15,10 +15,10 @@ APP = f"{Path(__file__).with_name('app.py')}:agent"
 TENURE = [sys.executable, "-m", "tenure"]
 
 
-def run(text, *flags, **settings):
+def run(text, *flags, app=APP, **settings):
     """`tenure run` on some input, to its end."""
     done = subprocess.run(
-        [*TENURE, "run", APP, *flags],
+        [*TENURE, "run", app, *flags],
         input=text if isinstance(text, bytes) else text.encode(),
         capture_output=True,
         timeout=DEADLINE,

@@ -23,6 +23,13 @@ def test_each_line_of_text_is_a_turn_and_the_session_goes_on_in_the_next_run():
     assert second.stdout == "3: hello\n"
 
 
+def test_the_setting_workers_puts_the_agent_in_a_worker():
+    done = run("hello\nworld\n", workers=1)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1: hello\n2: world\n", "")
+    Path("where.py").write_text("import sys\nagent = lambda turn: sys.argv[0]")
+    assert "worker_main" in run("hi", "--session", "s", app="where:agent", workers=1).stdout
+
+
 def test_more_lines_than_a_queue_holds_are_all_answered_in_order():
     lines = [(f"s{n % 3}", f"line {n}", {"input_id": n}) for n in range(150)]
     done = run(jsonl(*lines), "--jsonl", queue_max=2, max_active=1)

@@ -104,3 +104,15 @@ async def test_one_that_cannot_open_says_why(app, why):
     with pytest.raises(tenure.CannotStart, match=why):
         async with tenure.open(app):
             pass
+
+
+@asynccontextmanager
+async def as_for_a_web_app(app):
+    yield print
+
+
+@pytest.mark.parametrize("app", [as_for_a_web_app, as_for_a_web_app(None)])
+async def test_a_context_manager_is_not_taken_for_an_agent(app):
+    with pytest.raises(tenure.InvalidArgument, match="no parameters, given uncalled"):
+        async with tenure.open(app):
+            pass

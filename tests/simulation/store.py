@@ -190,11 +190,14 @@ class MemoryStore:
     def keys(self, after, limit):
         return [key for key, kept in self._all() if key > after and kept.head.last_seq][:limit]
 
-    def unfinished(self, host, after, limit):
-        active = [key for key, kept in self._all() if kept.summary and kept.summary.active]
-        return [key for key in active if key > after and not self.head(key).owned_elsewhere(host)][
-            :limit
-        ]
+    def unfinished(self, host, after, limit, own_paused=True):
+        return [
+            key
+            for key, kept in self._all()
+            if key > after and kept.summary and kept.summary.active
+            if not self.head(key).owned_elsewhere(host)
+            if own_paused or (kept.summary.state, kept.head.owner) != ("PAUSED", host)
+        ][:limit]
 
     def timers(self, after, limit):
         timers = [(kept.summary.wake_at, key) for key, kept in self._all() if kept.summary]

@@ -194,6 +194,14 @@ def test_only_active_sessions_are_unfinished(store):
     assert store.unfinished("next host", FIRST_KEY, 9) == [B, OTHER_TENANTS_A]
 
 
+def test_a_rescan_leaves_out_only_the_paused_sessions_that_its_host_owns(store):
+    write(store, A, summary=summary(state="PAUSED", active=True))
+    write(store, B, summary=summary(state="RUNNING", active=True))
+    assert store.unfinished("host", FIRST_KEY, 9) == [A, B]
+    assert store.unfinished("host", FIRST_KEY, 9, own_paused=False) == [B]
+    assert store.unfinished("next host", FIRST_KEY, 9, own_paused=False) == [A, B]
+
+
 def test_timers_come_in_order_of_time_and_then_of_key(store):
     timers = [(1.25, C), (2.5, A), (2.5, OTHER_TENANTS_A)]
     store.append([append(key, summary=summary(wake_at=time)) for time, key in reversed(timers)])

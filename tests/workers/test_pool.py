@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -106,3 +107,15 @@ def test_every_message_and_its_reply_has_a_form_on_the_wire(kind):
     assert wire.MESSAGES[kind.__name__] is kind
     assert wire._codec(kind) is not wire._PLAIN
     assert wire._reply(kind)
+
+
+async def test_an_app_that_opens_workers_as_it_is_imported_does_not_multiply():
+    Path("eager.py").write_text(
+        "import asyncio, tenure\n"
+        "async def agent(turn):\n"
+        "    async with tenure.open('tests.workers.app:AGENTS', workers=1, home='inner'): ...\n"
+        "asyncio.run(agent(None))\n"
+    )
+    with pytest.raises(tenure.CannotStart, match="__main__"):
+        async with pooled("eager:agent"):
+            pass

@@ -9,7 +9,7 @@ import pytest
 
 import tenure
 from tests.protocol.hosts import TENURE, sidecar
-from tests.support.sessions import output, output_of, payloads, question, reaches
+from tests.support.sessions import logged, output, output_of, payloads, question, reaches
 from tests.support.waiting import eventually
 from tests.workers.support import gone, is_gone, pooled, serving, start
 
@@ -175,3 +175,23 @@ async def test_a_host_without_workers_refuses_and_names_the_way_out():
     async with tenure.open(asyncio.sleep, home="home") as runtime:
         with pytest.raises(tenure.UnsupportedCapability, match="--workers"):
             await runtime.reload()
+
+
+async def test_a_held_turn_does_not_keep_trying_an_old_worker_that_lacks_its_agent(world):
+    ship("v1")
+    async with pooled("shop.py:AGENTS") as runtime:
+        (old,) = await serving(runtime, 1)
+        await begin(runtime, world, "step")
+        ship("v2", names=("shop", "added"))
+        await runtime.reload()
+        session = start(runtime, world, "added")
+        await session.send("ask")
+        await question(session)
+        Path("shop.py").write_text(Path("shop.py").read_text().replace("go on", "proceed"))
+        await runtime.reload()
+        await grant(session)
+        await logged(session, "turn.held")
+        for _ in range(20):
+            await output_of(start(runtime, world, "shop"))
+        assert not is_gone(old) and len(await payloads(session, "turn.held")) <= 3
+        world.open_all()

@@ -105,7 +105,9 @@ SELECT tenant, session FROM tenure.sessions AS s
 WHERE active AND (tenant, session) > ($1, $2) AND NOT EXISTS (
     SELECT FROM tenure.heads AS h JOIN tenure.members_v2 ON host = owner
     WHERE (h.tenant, h.session) = (s.tenant, s.session) AND status = 'alive' AND owner <> $3
-)
+) AND ($5 OR state <> 'PAUSED' OR NOT EXISTS (
+    SELECT FROM tenure.heads AS h WHERE (h.tenant, h.session, owner) = (s.tenant, s.session, $3)
+))
 ORDER BY tenant, session LIMIT $4
 
 -- name: timers

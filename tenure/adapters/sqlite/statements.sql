@@ -63,8 +63,11 @@ SELECT tenant, session FROM heads
 WHERE (tenant, session) > (?, ?) AND last_seq > 0 ORDER BY tenant, session LIMIT ?
 
 -- name: unfinished
-SELECT tenant, session FROM sessions INDEXED BY sessions_active
-WHERE active AND (tenant, session) > (?1, ?2) ORDER BY tenant, session LIMIT ?4
+SELECT tenant, session FROM sessions AS s INDEXED BY sessions_active
+WHERE active AND (tenant, session) > (?1, ?2) AND (?5 OR state <> 'PAUSED' OR NOT EXISTS (
+    SELECT 1 FROM heads AS h WHERE (h.tenant, h.session, owner) = (s.tenant, s.session, ?3)
+))
+ORDER BY tenant, session LIMIT ?4
 
 -- name: timers
 SELECT wake_at, tenant, session FROM sessions INDEXED BY sessions_by_wake

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from io import FileIO
@@ -12,9 +13,9 @@ import click
 
 from tenure.cli.options import home_option
 from tenure.cli.signals import first_signal
-from tenure.host.apps import App, load_app, open_app
+from tenure.host.apps import App
 from tenure.host.endpoint import reachable
-from tenure.host.host import Host
+from tenure.host.host import app_for, open_host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.protocol.server.stdio import claim_streams
@@ -32,17 +33,22 @@ def acp(app: str, home: Path | None) -> None:
     """
     streams = claim_streams()
     import_module("tenure.integrations.acp")  # A missing extra is told before any turn resumes.
-    settings = reachable(load_settings({"home": home}))
-    asyncio.run(_serve(load_app(app), settings, streams))
+
+    def read_settings() -> Settings:
+        return reachable(load_settings({"home": home}))
+
+    asyncio.run(_serve(app_for(app, read_settings()), read_settings, streams))
 
 
-async def _serve(app: App, settings: Settings, streams: tuple[int, int]) -> None:
+async def _serve(
+    app: App | str, read_settings: Callable[[], Settings], streams: tuple[int, int]
+) -> None:
     from tenure.integrations.acp import serve
 
     reader, writer = await _connect(*streams)
-    async with open_app(app) as agents, Host(agents, settings) as host:
+    async with open_host(app, read_settings) as host:
         serving = asyncio.create_task(
-            serve(host.runtime(), settings.home.absolute(), reader, writer)
+            serve(host.runtime(), host.settings.home.absolute(), reader, writer)
         )
         first_signal().add_done_callback(serving.cancel)
         with suppress(asyncio.CancelledError):

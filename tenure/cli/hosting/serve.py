@@ -22,10 +22,10 @@ from tenure.api.service import Caller
 from tenure.cli.options import home_option, not_empty, one_of
 from tenure.cli.output import echo
 from tenure.cli.signals import first_signal, started
-from tenure.host.apps import App, load_app
+from tenure.host.apps import App
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host, open_host
+from tenure.host.host import Host, app_for, open_host
 from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames
@@ -59,7 +59,7 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
             launch = json.loads(os.pread(note, os.fstat(note).st_size, 0))
             given, sys.path[:] = launch["settings"], launch.get("path", sys.path)
         read_settings = partial(load_settings, given, listen=ANY_LOCAL_PORT)
-        loaded = app if read_settings().workers else load_app(app)
+        loaded = app_for(app, read_settings())
         tune_gc()
         with suppress(asyncio.CancelledError):
             asyncio.run(_serve(loaded, read_settings, streams, quiet=note is not None))

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,16 +24,15 @@ from tenure.cli.options import home_option, one_of, user_name
 from tenure.cli.run.formats import JsonLines, TextLines
 from tenure.cli.run.pipe import PipeRunner
 from tenure.cli.signals import first_signal, started
-from tenure.host.apps import App, load_app, open_app
+from tenure.host.agent_names import own_agents
 from tenure.host.endpoint import reachable
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host
+from tenure.host.host import Host, app_for, open_host
 from tenure.host.settings import DESCRIPTIONS, Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import ApprovalDeniedHeadless, Event, SessionKey
 from tenure.kernel.results import Policy
 from tenure.protocol.server.stdio import claim_streams
-from tenure.turn.port import Agents
 from tenure.values import checks
 
 DEFAULT_SESSION = "main"
@@ -74,30 +73,34 @@ def run(
     """
     chatting = not jsonl and os.isatty(0) and os.isatty(1)
     given = {"home": home, "policy": policy}
-    settings = reachable(load_settings(given, approvals="ask" if chatting else "deny"))
+
+    def read_settings() -> Settings:
+        return reachable(load_settings(given, approvals="ask" if chatting else "deny"))
+
+    settings = read_settings()
     checks.optional_name(session, "A session's id")
     streams = None if chatting else claim_streams()
     piped = None
 
-    def prepare(agents: Agents) -> tuple[Host, _Client]:
+    def prepare(host: Host) -> _Client:
         nonlocal piped
-        observers = [] if chatting else [_denial_notice()]
-        host = Host(agents, settings, takes_tool_calls=True, observers=observers)
+        agents = own_agents(host.agent_names)
         names = [*agents, *host.aliases]
         if agent is not None and agent not in names:
             raise CannotStart(f"{app} has no agent {agent!r}.", f"It has: {', '.join(agents)}.")
         if not streams:
             from tenure.cli.run.chat import chat
 
-            return host, partial(chat, session or DEFAULT_SESSION, agent, names)
+            return partial(chat, session or DEFAULT_SESSION, agent, names)
         source, sink = streams
         format = JsonLines(session) if jsonl else TextLines(session or DEFAULT_SESSION, sink)
         piped = PipeRunner(format, source, sink, settings.home, agent, names, address_flags())
-        return host, piped.run
+        return piped.run
 
-    loaded = load_app(app)
+    loaded, observers = app_for(app, settings), [] if chatting else [_denial_notice()]
+    hosting = open_host(loaded, read_settings, takes_tool_calls=True, observers=observers)
     tune_gc()
-    status = asyncio.run(_host(loaded, prepare))
+    status = asyncio.run(_host(hosting, prepare))
     # Ctrl-C also ends the pipe's writer, which looks just like the end of the input.
     if piped and status < _BY_SIGNAL:
         piped.finish()
@@ -121,13 +124,13 @@ def _denial_notice() -> Observer:
     return Observer(on_commit=notice)
 
 
-async def _host(app: App, prepare: Callable[[Agents], tuple[Host, _Client]]) -> int:
+async def _host(
+    hosting: AbstractAsyncContextManager[Host], prepare: Callable[[Host], _Client]
+) -> int:
     signalled = first_signal()
     with suppress(asyncio.CancelledError):
-        async with started(open_app(app), signalled) as agents:
-            host, client = prepare(agents)
-            async with started(host, signalled):
-                status = await _run_client(host, client, signalled)
+        async with started(hosting, signalled) as host:
+            status = await _run_client(host, prepare(host), signalled)
     return _BY_SIGNAL + signalled.result() if signalled.done() else status.result()
 
 

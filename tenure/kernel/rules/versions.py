@@ -26,10 +26,6 @@ def choose(turn: TurnRecord | None, versions: Sequence[str]) -> str | None:
     return versions[0] if versions else None
 
 
-def has_untried(turn: TurnRecord, versions: Sequence[str]) -> bool:
-    return any(each not in turn.misfits for each in versions)
-
-
 def misfit(tx: Transaction, command: Misfit) -> None:
     """Holds the turn. If the session is paused or closing already, that comes first."""
     session, turn = tx.session, tx.session.turn
