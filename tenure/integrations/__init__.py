@@ -1,4 +1,4 @@
-"""Agent frameworks and front-end protocols. Each module needs the extra of its own name."""
+"""Agent frameworks and front-end protocols. Most modules need the extra of their own name."""
 
 from __future__ import annotations
 

@@ -6,99 +6,65 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import takewhile
-from typing import Any, Literal
-from urllib.parse import quote
+from typing import Any
 
-from pydantic import BaseModel, StrictBool, ValidationError
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
 
-from tenure.actors.transcript import Delta
-from tenure.api.end_users import TURN_ERRORS, for_end_user, open_questions, refuse_sub_agent
 from tenure.api.runtime import Runtime
-from tenure.api.session import Session
 from tenure.integrations import needs_extra
-from tenure.integrations.chat import Chat, accepted, follow, is_for_next_message, worded
-from tenure.integrations.content import caption_of, file_of
+from tenure.integrations.chat import worded
+from tenure.integrations.content import as_text, content_of, file_of
+from tenure.integrations.front_ends import questions, web
+from tenure.integrations.front_ends.reply import Change, Reply
+from tenure.integrations.front_ends.run import WAITS, Halt, Run
+from tenure.integrations.front_ends.sending import Posted
+from tenure.integrations.front_ends.thread import REPLY, Entry, Part
 from tenure.kernel.errors import InvalidArgument, TenureError
 from tenure.kernel.events import Json
 from tenure.kernel.model import QUESTION
-from tenure.kernel.results import USER, Outcome, Pending, Result, Snapshot
-from tenure.kernel.states import PAUSED, WAITING_APPROVAL
+from tenure.kernel.results import CLIENT_TOOL, Outcome, Pending
+from tenure.values.files import File
 
 with needs_extra("ag-ui"):
     from ag_ui import core as ui
     from ag_ui.encoder import EventEncoder
-    from starlette.requests import Request
-    from starlette.responses import JSONResponse, Response, StreamingResponse
-
-BODY_MAX = 32 * 1024 * 1024
-_HEARTBEAT = 15.0
 
 
-# The forms of the answers. A docstring here would become part of the schema that clients get.
-class _Approval(BaseModel, extra="forbid", title="Approval"):
-    approved: StrictBool
-    reason: str | None = None
-    editedArgs: Any = None
-
-
-class _Confirmation(BaseModel, extra="forbid", title="Confirmation"):
-    verdict: Literal["done", "retry", "fail"]
-    result: Any = None
-
-
-_ANSWERS: dict[str, type[_Approval | _Confirmation]]
-_ANSWERS = {"approval": _Approval, "confirmation": _Confirmation}
-
-
-async def respond(
-    request: Request, runtime: Runtime, *, user: str, staff: bool = False, **options: Any
-) -> Response:
+async def respond(request: Request, runtime: Runtime, *, user: str, **options: Any) -> Response:
     """Answers one POST. `user` is who your app knows the caller to be, and owns the thread.
 
-    The session's id is `user:threadId`. `options` go to `Runtime.session`. The caller is an end
-    user, who gets only the questions that are put to the user, unless `staff`.
+    The session's id is `user:threadId`. The caller is an end user, who gets only the questions that
+    are put to the user, unless `staff`. They see the names of the tools that are called, but for
+    `hide_tools`, and more only by `show_tools`, `show_reasoning` and `show_state`. `client_state`
+    and `client_tools` name what a client may write and offer. The rest go to `Runtime.session`.
     """
-    if not (isinstance(user, str) and user.strip()):
-        raise InvalidArgument(
-            f"user cannot be {user!r:.80}.",
-            "Pass the caller's own id as text. Callers with the same id share their threads.",
-        )
-    if not isinstance(staff, bool):
-        raise InvalidArgument(f"staff cannot be {staff!r:.80}.", "Pass True or False.")
-    # A form on another site can post with the user's cookies, but not with this type.
-    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
-        return _refusal(415, "Send the run as application/json.")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > BODY_MAX:
-            return _refusal(413, f"A run may be at most {BODY_MAX:,} bytes. Send fewer messages.")
+    run_on = web.runs_of(runtime, user, options)
+    given = await web.body_of(request, ui.RunAgentInput, "an AG-UI run")
+    if isinstance(given, Response):
+        return given
     try:
-        run = ui.RunAgentInput.model_validate_json(body)
-        session = runtime.session(f"{quote(user, safe='@')}:{run.thread_id}", **options)
-    except ValidationError as error:
-        return _refusal(400, f"This is not an AG-UI run: {_problem(error)}")
+        return web.stream(_Writer(run_on(given.thread_id), given).frames())
     except InvalidArgument as error:
-        return _refusal(400, str(error))
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(
-        _Run(runtime, session, run, staff).frames(), 200, headers, "text/event-stream"
-    )
+        return web.refusal(400, str(error))
 
 
-class _Run:
-    """One AG-UI run: a request, and the stream of events that answers it."""
+class _Writer:
+    """Writes one run's events, and keeps the messages as the client has them after each."""
 
-    def __init__(
-        self, runtime: Runtime, session: Session, run: ui.RunAgentInput, staff: bool
-    ) -> None:
-        self._runtime, self._session, self._run, self._staff = runtime, session, run, staff
-        self._ids: dict[str, Any] = {"thread_id": run.thread_id, "run_id": run.run_id}
-        self._messages = {message.id: message for message in run.messages}
-        self._answers = {entry.interrupt_id: entry for entry in run.resume or ()}
-        self._open_message: str | None = None
-        self._text_question: Pending | None = None
-        """The question with which the run ends, for the user's next message to answer."""
+    def __init__(self, run: Run, given: ui.RunAgentInput) -> None:
+        self._run, self._thread, self._given = run, run.thread, given
+        self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
+        self._props = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
+        self._messages = {message.id: message for message in given.messages}
+        self._replies: dict[str, list[Part]] = {}
+        for part in _parts_of(given.messages):
+            self._replies.setdefault(_reply_of(part.id), []).append(part)
+        self._open: dict[str, Part] = {}
+        """The text and reasoning whose start has been sent, and whose end has not."""
+        self._is_stale = False
+        """The client's messages differ from these in a way that only a snapshot can mend."""
 
     async def frames(self) -> AsyncIterator[str]:
         """The run's server-sent events. An error is one too: a silent end reads as success."""
@@ -106,233 +72,268 @@ class _Run:
         yield encode(ui.RunStartedEvent(**self._ids))
         try:
             async for event in self._events():
-                yield ":\n\n" if event is None else encode(event)
+                yield web.HEARTBEAT if event is None else encode(event)
         except TenureError as error:
-            told = error if self._staff else for_end_user(error)
+            told = self._run.told(error)
             yield encode(ui.RunErrorEvent(message=str(told), code=told.code))
 
     async def _events(self) -> AsyncIterator[ui.BaseEvent | None]:
-        if not self._staff:
-            await refuse_sub_agent(self._runtime.service, self._session.id)
-        chat = await Chat.of(self._session)
-        props = self._run.forwarded_props
-        if isinstance(props, dict) and props.get("cancel") and chat.unfinished:
-            await self._session.interrupt()
-        sent = await self._send(chat)
-        if sent and chat.unfinished:  # What was sent may have joined a turn, as an answer.
-            chat = await Chat.of(self._session)
-        input_ids = sent or chat.unfinished or self._cut_short(chat)
-        for event in self._catch_up(chat, input_ids):
+        run, thread = self._run, self._thread
+        await run.open()
+        if self._props.get("cancel"):
+            await run.cancel()
+        run.answers = dict(_answers(self._given))
+        unfinished, posted = thread.unfinished, self._posted()
+        queue = await run.send(posted) or unfinished or self._last_asked()
+        for event in self._catch_up(queue if self._given.messages else []):
             yield event
-        if not input_ids:
-            yield self._finished(ui.RunFinishedSuccessOutcome())
-        for input_id in input_ids:
-            async with aclosing(self._follow(input_id, chat)) as following:
-                async for update in following:
-                    if isinstance(update, Delta):
-                        for event in self._say(
-                            _reply_id(input_id), self._own_part(update, input_id, chat)
-                        ):
-                            yield event
-                    elif update is None:
-                        yield None
-                    elif ending := await self._ending(update, input_id == input_ids[-1]):
-                        if sent and chat.unfinished:  # This run did not follow those.
-                            chat = await Chat.of(self._session)
-                        for event in (
-                            *self._ask_in_words(),
-                            *self._end_message(),
-                            *self._catch_up(chat, input_ids),
-                            ending,
-                        ):
-                            yield event
-                        return
+        halt = Halt()
+        while queue and not (halt.asked or halt.waits):
+            entry = queue.pop(0)
+            async with aclosing(run.follow(self._reply(entry))) as updates:
+                async for update in updates:
+                    if isinstance(update, Halt):
+                        halt = update
+                        break
+                    for each in self._write(update) if update else [None]:
+                        yield each
+            if not entry.is_over:
+                break
+            if entry.successor and entry.successor not in queue:
+                queue.insert(0, entry.successor)
+            for event in self._catch_up([entry, *queue]):
+                yield event
+        for event in (*self._close(), *self._catch_up([]), *self._ending(halt)):
+            yield event
 
-    def _catch_up(self, chat: Chat, followed: list[str]) -> Iterator[ui.BaseEvent]:
-        """Sends the whole thread if the client lacks a message, or the end of an earlier reply."""
-        stored = {message.id: message for message in _messages_of(chat)}
-        missed = {
-            _reply_id(id): stored[_reply_id(id)]
-            for id, exchange in chat.exchanges.items()
-            if exchange.reply and id not in followed and exchange.reply not in self._shown(chat, id)
-        }
-        if missed or any(v.said and id not in self._messages for id, v in chat.exchanges.items()):
-            self._messages = stored | self._messages | missed
-            yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+    # ---- The request ----
 
-    def _shown(self, chat: Chat, input_id: str) -> str:
-        """What the client has of the text of the input's turn."""
-        return self._shown_before(chat, input_id) + self._reply_to(input_id)
-
-    def _shown_before(self, chat: Chat, input_id: str) -> str:
-        exchange = chat.exchanges.get(input_id)
-        return "".join(map(self._reply_to, exchange.continues)) if exchange else ""
-
-    def _reply_to(self, input_id: str) -> str:
-        reply = self._messages.get(_reply_id(input_id))
-        return str(reply.content or "") if reply else ""
-
-    def _own_part(self, update: Delta, input_id: str, chat: Chat) -> Delta:
-        """A turn's text that starts over leaves out what stands above the user's answer."""
-        if not update.discard:
-            return update
-        return Delta(update.text.removeprefix(self._shown_before(chat, input_id)), update.discard)
-
-    def _ask_in_words(self) -> Iterator[ui.BaseEvent]:
-        if (asked := self._text_question) and not self._reply_to(asked.id):
-            text = worded(asked.preview, asked.reason, asked.schema)
-            yield from self._say(_reply_id(asked.id), Delta(text))
-
-    def _follow(self, input_id: str, chat: Chat) -> Any:
-        shown = self._shown(chat, input_id)
-        return follow(
-            self._runtime, self._session, input_id, chat.turn_seq, shown=shown, heartbeat=_HEARTBEAT
+    def _posted(self) -> Posted:
+        messages, rewind = self._given.messages, self._props.get("rewind")
+        latest = list(takewhile(lambda message: message.role == "user", reversed(messages)))
+        is_sent_on = self._props.get("cancel") or self._given.resume
+        return Posted(
+            {message.id for message in messages},
+            {message.id: _content(message) for message in reversed(latest)},
+            [
+                {"name": tool.name, "description": tool.description}
+                | {"parameters": tool.parameters or {"type": "object", "properties": {}}}
+                for tool in self._given.tools or ()
+            ],
+            self._given.state,
+            rewind if isinstance(rewind, bool) else False if is_sent_on else None,
         )
 
-    async def _send(self, chat: Chat) -> list[str]:
-        """Sends the new user messages. A client posts all of its messages with each run."""
-        sent = []
-        latest = takewhile(lambda message: message.role == "user", reversed(self._run.messages))
-        for message in reversed(list(latest)):
-            content = _content(message)
-            known = chat.exchanges.get(message.id)
-            if known is None or known.said != caption_of([content]):
-                receipt = await self._session.send(content, input_id=message.id, as_answer=True)
-                sent.append(accepted(receipt))
-        return sent
+    def _last_asked(self) -> list[Entry]:
+        """The user's last input, which has ended. The client may have missed some of its reply."""
+        ids = [message.id for message in self._given.messages if message.role == "user"]
+        return list(filter(None, map(self._thread.of_message, ids[-1:])))
 
-    def _cut_short(self, chat: Chat) -> list[str]:
-        """The user's last input, if it has ended. The client may have missed some of its reply."""
-        users = [message.id for message in self._run.messages if message.role == "user"]
-        return [id for id in users[-1:] if id in chat.exchanges]
+    def _reply(self, entry: Entry) -> Reply:
+        before = (part for each in entry.earlier for part in self._replies.get(each.reply_id, ()))
+        return Reply(entry, self._replies.setdefault(entry.reply_id, []), before)
 
-    def _say(self, id: str, update: Delta) -> Iterator[ui.BaseEvent]:
-        if update.discard or self._open_message != id:
-            yield from self._end_message()
-        if update.discard:
-            self._messages[id] = ui.AssistantMessage(id=id, content=update.text)
+    # ---- The events ----
+
+    def _catch_up(self, followed: list[Entry]) -> Iterator[ui.BaseEvent]:
+        """Sends the whole thread if the client lacks a message or a part, or has one too many."""
+        for id in list(self._messages):
+            if self._thread.gone & {id, _reply_of(id)}:
+                del self._messages[id]
+                self._is_stale = True
+        entries = list(self._thread.entries.values())
+        for entry in entries:
+            if entry.content is not None and self._lacks_message(entry):
+                self._messages[entry.message_id] = _user_message(entry)
+                self._is_stale = True
+            is_streamed = entry in followed and (entry is entries[-1] or not entry.is_over)
+            if not is_streamed and (entry.is_over or not followed):
+                for change in self._reply(entry).advance():
+                    self._keep(change)
+                    self._is_stale = True
+        yield from self._snapshot()
+
+    def _lacks_message(self, entry: Entry) -> bool:
+        """Whether the client lacks a user's message, or has it as it was before an edit."""
+        has, was_replaced = self._messages.get(entry.message_id), entry.input_id != entry.message_id
+        return has is None or (was_replaced and has.content != _user_message(entry).content)
+
+    def _snapshot(self) -> Iterator[ui.BaseEvent]:
+        if self._is_stale:
+            self._is_stale = False
+            yield from self._close()
             yield ui.MessagesSnapshotEvent(messages=list(self._messages.values()))
+
+    def _keep(self, change: Change) -> None:
+        verb, part, _ = change
+        if verb == "retract":
+            self._messages.pop(part.id, None)
+        else:
+            message = _result_message(part) if verb == "end" else _message(part)
+            self._messages[message.id] = message
+
+    def _write(self, change: Change) -> Iterator[ui.BaseEvent]:
+        verb, part, text = change
+        if verb == "retract":
+            self._is_stale = True
+        elif verb == "end":
+            result = _result_message(part)
+            yield ui.ToolCallResultEvent(
+                message_id=result.id, tool_call_id=part.id, content=result.content, role="tool"
+            )
+        else:
+            yield from self._snapshot()
+            if part.id not in self._open:
+                yield from self._close()
+                yield from self._begin(part)
+            if text and part.kind == "reasoning":
+                yield ui.ReasoningMessageContentEvent(message_id=part.id, delta=text)
+            elif text:
+                yield ui.TextMessageContentEvent(message_id=part.id, delta=text)
+        self._keep(change)
+
+    def _begin(self, part: Part) -> Iterator[ui.BaseEvent]:
+        id = part.id
+        if part.kind in ("tool", "client"):
+            yield ui.ToolCallStartEvent(
+                tool_call_id=id, tool_call_name=part.name, parent_message_id=id
+            )
+            yield ui.ToolCallArgsEvent(tool_call_id=id, delta=to_json(part.arguments).decode())
+            yield ui.ToolCallEndEvent(tool_call_id=id)
             return
-        if not self._open_message:
-            self._open_message = id
+        self._open[id] = part
+        if part.kind == "reasoning":
+            yield ui.ReasoningStartEvent(message_id=id)
+            yield ui.ReasoningMessageStartEvent(message_id=id, role="reasoning")
+        else:
             yield ui.TextMessageStartEvent(message_id=id, role="assistant")
-        before = self._messages[id].content if id in self._messages else ""
-        self._messages[id] = ui.AssistantMessage(id=id, content=f"{before or ''}{update.text}")
-        yield ui.TextMessageContentEvent(message_id=id, delta=update.text)
+            if part.kind == "question":
+                yield ui.TextMessageContentEvent(message_id=id, delta=part.text)
 
-    def _end_message(self) -> Iterator[ui.BaseEvent]:
-        if id := self._open_message:
-            self._open_message = None
-            yield ui.TextMessageEndEvent(message_id=id)
+    def _close(self) -> Iterator[ui.BaseEvent]:
+        while self._open:
+            id, part = self._open.popitem()
+            if part.kind == "reasoning":
+                yield ui.ReasoningMessageEndEvent(message_id=id)
+                yield ui.ReasoningEndEvent(message_id=id)
+            else:
+                yield ui.TextMessageEndEvent(message_id=id)
 
-    async def _ending(self, update: Snapshot | Result, is_last: bool) -> ui.BaseEvent | None:
-        if isinstance(update, Snapshot):
-            return await self._interrupted(update)
-        if not is_last:
-            return None
-        if update.outcome == "failed":
-            return ui.RunErrorEvent(message=TURN_ERRORS[Outcome.FAILED], code="FAILED")
-        if update.outcome == "succeeded":
-            return self._finished(ui.RunFinishedSuccessOutcome(), update.output)
-        return self._finished(ui.RunFinishedCancelledOutcome())
+    def _ending(self, halt: Halt) -> Iterator[ui.BaseEvent]:
+        if (state := self._run.state(halt)) is not None:
+            yield ui.StateSnapshotEvent(snapshot=state)
+        if message := halt.error or WAITS.get(halt.waits or ""):
+            yield ui.RunErrorEvent(message=message, code=halt.waits or "FAILED")
+            return
+        outcome: Any = ui.RunFinishedSuccessOutcome()
+        if asked := [_interrupt(each) for each in halt.asked if each.name != CLIENT_TOOL]:
+            outcome = ui.RunFinishedInterruptOutcome(interrupts=asked)
+        elif halt.asked:
+            ends = tuple(f":client:{each.id}" for each in halt.asked)
+            outcome.pending_tool_call_ids = [id for id in self._messages if id.endswith(ends)]
+        elif halt.result and halt.result.outcome != Outcome.SUCCEEDED:
+            outcome = ui.RunFinishedCancelledOutcome()
+        output = halt.result and halt.result.output
+        yield ui.RunFinishedEvent(**self._ids, outcome=outcome, result=output)
 
-    async def _interrupted(self, waiting: Snapshot) -> ui.BaseEvent | None:
-        """Applies the run's answers, and gives the event that ends it if the turn still waits."""
-        for pending in await self._own_questions():
-            if entry := self._answers.pop(pending.id, None):
-                await _answer(self._runtime.session(pending.session_id), pending, entry)
-        # `waiting` may be a sub-agent's, and may be out of date.
-        now = await self._runtime.session(waiting.session_id).snapshot()
-        if now.state == PAUSED:
-            message = "The conversation is paused. Your message is kept, and goes on afterwards."
-            return ui.RunErrorEvent(message=message, code="PAUSED")
-        own, next_id = await self._own_questions(), (await self._session.snapshot()).text_question
-        self._text_question = next((each for each in own if each.id == next_id), None)
-        # A cancelled turn keeps that state until it has ended, but its questions are withdrawn.
-        waits = now.state == WAITING_APPROVAL and not all(
-            map(is_for_next_message, await open_questions(self._runtime.service, now))
-        )
-        if not (waits or self._text_question):
-            return None
-        if asked := [_interrupt(each) for each in own if not is_for_next_message(each)]:
-            return self._finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
-        if self._text_question:
-            return self._finished(ui.RunFinishedSuccessOutcome())
-        message = "The conversation is waiting. Your message is kept, and goes on afterwards."
-        return ui.RunErrorEvent(message=message, code="WAITING")
 
-    async def _own_questions(self) -> list[Pending]:
-        """The open questions for this caller. Staff get no consent that they asked for."""
-        questions = await open_questions(self._runtime.service, await self._session.snapshot())
-        return [each for each in questions if each.to == USER or (self._staff and not each.consent)]
-
-    def _finished(self, outcome: Any, result: Json = None) -> ui.BaseEvent:
-        return ui.RunFinishedEvent(**self._ids, outcome=outcome, result=result)
+# ---- From AG-UI ----
 
 
 def _content(message: ui.Message) -> Json:
     content = message.model_dump(mode="json", by_alias=True)["content"]
     if isinstance(content, str):
         return content
-    return [part if part["type"] == "text" else file_of(part) for part in content]
+    return list(map(_part, content))
 
 
-async def _answer(session: Session, pending: Pending, entry: ui.ResumeEntry) -> None:
-    if entry.status == "cancelled":
-        # No answer or verdict is made up: the turn is cancelled, and an effect stays listed.
-        await (session.deny(pending.id) if pending.kind == "approval" else session.interrupt())
-        return
-    if pending.kind == QUESTION:
-        await session.answer(pending.id, entry.payload)
-        return
-    try:
-        answer = _ANSWERS[pending.kind].model_validate(entry.payload)
-    except ValidationError as error:
-        raise InvalidArgument(
-            f"The answer to interrupt {pending.id} does not fit: {_problem(error)}",
-            "Follow its responseSchema.",
-        ) from None
-    if isinstance(answer, _Confirmation):
-        await session.resolve(pending.id, answer.verdict, answer.result)
-    elif answer.approved:
-        await session.approve(pending.id, reason=answer.reason, arguments=answer.editedArgs)
-    else:
-        await session.deny(pending.id, reason=answer.reason)
+def _part(part: Json) -> Json:
+    match part:
+        case {"type": "text"}:
+            return {"type": "text", "text": part["text"]}
+        case {"source": {"type": "file", "provider": "tenure", "value": id}}:
+            return {"type": "file", "id": id}
+    return file_of(part)
+
+
+def _answers(given: ui.RunAgentInput) -> Iterator[tuple[str, Json]]:
+    for entry in given.resume or ():
+        is_cancelled = entry.status == "cancelled"
+        yield entry.interrupt_id, questions.CANCELLED if is_cancelled else entry.payload
+    for message in given.messages:
+        if message.role == "tool" and ":client:" in message.tool_call_id:
+            content = message.model_dump(mode="json", by_alias=True)["content"]
+            answer = {"error": message.error} if message.error else {"result": content}
+            yield message.tool_call_id.rpartition(":")[2], answer
+
+
+def _parts_of(messages: list[ui.Message]) -> Iterator[Part]:
+    """The parts of replies that a client has."""
+    answered = {message.tool_call_id for message in messages if message.role == "tool"}
+    for message in messages:
+        if message.role == "reasoning":
+            yield Part("reasoning", message.id, message.content)
+        elif message.role == "assistant":
+            if message.content:
+                is_question = f"{REPLY}:question:" in message.id
+                yield Part("question" if is_question else "text", message.id, message.content)
+            for call in message.tool_calls or ():
+                yield Part("tool", call.id, is_over=call.id in answered)
+
+
+def _reply_of(id: str) -> str:
+    """The id of the reply that a message belongs to."""
+    return id.rpartition(REPLY)[0] + REPLY
+
+
+# ---- To AG-UI ----
+
+
+def _user_message(entry: Entry) -> ui.Message:
+    content: Json = content_of([entry.content], strict=False)
+    if not isinstance(content, str):
+        content = [
+            _media(p) if isinstance(p, File) else {"type": "text", "text": p} for p in content
+        ]
+    return ui.UserMessage(id=entry.message_id, content=content)
+
+
+def _media(file: File) -> Json:
+    kind = file.media_type.partition("/")[0]
+    source = {"type": "url" if file.url else "data", "value": file.url or file.base64}
+    return {
+        "type": kind if kind in ("image", "audio", "video") else "document",
+        "source": source | {"mimeType": file.media_type},
+    } | ({"metadata": {"filename": file.name}} if file.name else {})
+
+
+def _message(part: Part) -> ui.Message:
+    if part.kind == "reasoning":
+        return ui.ReasoningMessage(id=part.id, content=part.text)
+    if part.kind in ("text", "question"):
+        return ui.AssistantMessage(id=part.id, content=part.text)
+    function = ui.FunctionCall(name=part.name, arguments=to_json(part.arguments).decode())
+    return ui.AssistantMessage(id=part.id, tool_calls=[ui.ToolCall(id=part.id, function=function)])
+
+
+def _result_message(part: Part) -> ui.ToolMessage:
+    content = part.error or as_text(part.result)
+    return ui.ToolMessage(
+        id=f"{part.id}:result", tool_call_id=part.id, content=content, error=part.error
+    )
 
 
 def _interrupt(pending: Pending) -> ui.Interrupt:
     if pending.kind == QUESTION:
-        message, schema = worded(pending.preview, pending.reason), pending.schema
+        message = worded(pending.preview, pending.reason)
     else:
         message = f"{'Approve' if pending.kind == 'approval' else 'What became of'} {pending.name}?"
-        schema = _ANSWERS[pending.kind].model_json_schema()
     expiry = pending.expires_at
     return ui.Interrupt(
         id=pending.id,
         reason=pending.kind,
         message=message,
-        response_schema=schema,
+        response_schema=questions.schema_of(pending),
         expires_at=datetime.fromtimestamp(expiry, UTC).isoformat() if expiry else None,
         metadata={"name": pending.name, "preview": pending.preview, "editable": pending.editable},
     )
-
-
-def _messages_of(chat: Chat) -> Iterator[ui.Message]:
-    for id, exchange in chat.exchanges.items():
-        if exchange.said is not None:
-            yield ui.UserMessage(id=id, content=exchange.said)
-        if exchange.reply:
-            yield ui.AssistantMessage(id=_reply_id(id), content=exchange.reply)
-
-
-def _reply_id(input_id: str) -> str:
-    return f"{input_id}:reply"
-
-
-def _problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    return f"{'.'.join(map(str, first['loc'])) or 'the value'}: {first['msg']}."
-
-
-def _refusal(status: int, message: str) -> Response:
-    return JSONResponse({"code": InvalidArgument.code, "message": message}, status)

@@ -38,8 +38,6 @@ class _Exchange:
 
     said: str | None
     reply: str | None = None
-    continues: list[str] = field(default_factory=list)
-    """The earlier inputs of the turn that it joined, as the answer to a question does."""
 
 
 @dataclass
@@ -93,14 +91,13 @@ class Chat:
         for id in earlier:
             self.exchanges.setdefault(id, _Exchange(None)).reply = ""
         self.exchanges[input_id] = self.exchanges.pop(input_id, _Exchange(None))
-        self.exchanges[input_id].continues = earlier[:]
 
     @property
     def unfinished(self) -> list[str]:
         return [id for id, exchange in self.exchanges.items() if exchange.reply is None]
 
 
-_Update: TypeAlias = Delta | Snapshot | Result | None
+_Update: TypeAlias = Delta | Snapshot | Result
 
 
 def accepted(receipt: Receipt) -> str:
@@ -128,24 +125,18 @@ async def follow(
     since: int,
     *,
     shown: str = "",
-    heartbeat: float | None = None,
 ) -> AsyncGenerator[_Update]:
     """An input's reply, less what is `shown` already, and at last its result.
 
     A delta that discards anything discards all that was shown. A snapshot comes whenever the
-    session or one of its sub-agents waits for a person or is paused, and None after each
-    `heartbeat` of silence. `since` is a chat's `turn_seq`.
+    session or one of its sub-agents waits for a person or is paused. `since` is a `turn_seq`.
     """
     follower = _Follower(runtime, shown)
     follower.start(follower.listen(session, input_id))
     follower.start(follower.watch(session, since))
     try:
         while True:
-            try:
-                async with asyncio.timeout(heartbeat):
-                    update = await follower.updates.get()
-            except TimeoutError:
-                update = None
+            update = await follower.updates.get()
             if isinstance(update, BaseException):
                 raise update
             yield update

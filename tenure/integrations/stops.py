@@ -123,7 +123,8 @@ def _without_state(recorded: Json) -> Json:
     return recorded["result"] if _carries(recorded) else recorded
 
 
-def _plain(recorded: Json) -> Json:
+def plain(recorded: Json) -> Json:
+    """A call's result, without the state and the changes that are recorded with it."""
     return value["result"] if has_changes(value := _without_state(recorded)) else value
 
 
@@ -131,14 +132,14 @@ def with_plain_results(turns: list[PastTurn]) -> list[PastTurn]:
     """The turns, with the state and the changes taken out of their calls' results."""
     return [
         replace(turn, calls=plain_calls(turn.calls), kept_effects=plain_calls(turn.kept_effects))
-        if turn.kept_effects or any(_plain(call.value) is not call.value for call in turn.calls)
+        if turn.kept_effects or any(plain(call.value) is not call.value for call in turn.calls)
         else turn
         for turn in turns
     ]
 
 
 def plain_calls(calls: list[PastCall]) -> list[PastCall]:
-    return [replace(call, value=_plain(call.value)) for call in calls]
+    return [replace(call, value=plain(call.value)) for call in calls]
 
 
 def _latest_patch(turn: PastTurn) -> Json:

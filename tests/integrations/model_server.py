@@ -16,6 +16,10 @@ HANG = object()
 """After text: nothing more comes, until the client leaves."""
 
 
+class Thought(str):
+    """Reasoning, which is streamed before the text."""
+
+
 class ModelServer:
     """`script(messages)` gives text, a list of text and `(tool, arguments)`, or an HTTP status.
 
@@ -125,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _deltas(self, reply):
         yield {"role": "assistant"}
         for text in (part for part in reply if isinstance(part, str)):
-            yield from ({"content": half} for half in (text[:3], text[3:]) if half)
+            field = "reasoning_content" if isinstance(text, Thought) else "content"
+            yield from ({field: half} for half in (text[:3], text[3:]) if half)
         for index, (name, arguments) in enumerate(p for p in reply if not isinstance(p, str)):
             text, id = json.dumps(arguments), f"call_{next(self.server.model.ids)}"
             function = {"name": name, "arguments": text[:-3]}

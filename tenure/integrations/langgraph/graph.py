@@ -135,7 +135,7 @@ class _Run:
         conversation, turn = self._conversation, self._conversation.turn
         apart = ["messages", _STRUCTURED] if self._is_chat else [_STRUCTURED]
         kept = memory._GraphState(self._graph, conversation, apart)
-        state = kept.load()
+        state = kept.load() | kept.written_by_client()
         recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}", OUTERMOST)
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}

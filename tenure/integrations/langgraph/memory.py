@@ -54,6 +54,12 @@ class _GraphState:
         specs = {key: spec for key, spec in self._channels.items() if key not in self._apart}
         return self._progress.state(specs)
 
+    def written_by_client(self) -> Payload:
+        """The values that a front end has sent for the graph's channels."""
+        written = (self._turn._attempt.spec.client or {}).get("state", {})
+        own = self._channels.keys() - self._apart
+        return {key: copy_of(value) for key, value in written.items() if key in own}
+
     async def record(self, state: dict[str, Any]) -> None:
         await self._progress.record(self._turn, self._dump(state))
 

@@ -1,6 +1,7 @@
-"""An agent for front ends. Run as a module with a socket's descriptor, it serves AG-UI."""
+"""An agent for front ends. Run as a module with a socket's descriptor, it serves them."""
 
 import asyncio
+import os
 import socket
 import sys
 from contextlib import asynccontextmanager
@@ -104,6 +105,41 @@ async def _forward(turn):
     return await turn.child(support, "book")
 
 
+async def _research(turn):
+    async def think():
+        turn.emit(f"Thought {world.count('thoughts')}", reasoning=True)
+        turn.emit(text := "I will look.")
+        return text
+
+    await turn.step("plan", think)
+    await turn.effect("search", _search, {"query": "secret"})
+    return await _ramble(turn)
+
+
+def _search(arguments):
+    world.write("search")
+    return {"hits": 3}
+
+
+async def _locate(turn):
+    names = [tool["name"] for tool in turn.client_tools]
+    try:
+        return f"{names}: {await turn.client_tool('locate', {'exact': True})}"
+    except RuntimeError as error:
+        return str(error)
+
+
+async def _count(turn):
+    turn.state["count"] = turn.state.get("count", 0) + 1
+    turn.state.setdefault("role", "guest")
+    return f"{turn.state['role']} {turn.state.get('theme')}"
+
+
+async def _recall(turn):
+    world.count("recalls")
+    return repr([past.text for past in await turn.history()])
+
+
 async def _report(turn):
     return {"total": 3}
 
@@ -125,9 +161,21 @@ _WAYS = {
         _delegate,
         _book,
         _forward,
+        _research,
+        _locate,
+        _count,
+        _recall,
         _report,
         _fail,
     )
+}
+
+
+OPEN = {
+    "show_tools": ["*"],
+    "show_reasoning": True,
+    "show_state": ["count"],
+    "client_state": ["theme"],
 }
 
 
@@ -135,18 +183,27 @@ def web_app():
     from starlette.applications import Starlette
     from starlette.routing import Route
 
-    from tenure.integrations import ag_ui
+    from tenure.integrations import ag_ui, ai_sdk
 
     @asynccontextmanager
     async def lifespan(app):
-        async with tenure.open(support, home="home") as runtime:
-            yield {"runtime": runtime}
+        agent, workers = f"{__spec__.name}:support", int(os.environ["WORKERS"])
+        async with tenure.open(agent if workers else support, home="home", workers=workers) as host:
+            yield {"runtime": host}
 
-    async def chat(request):
-        user, staff = request.path_params["user"], "staff" in request.query_params
-        return await ag_ui.respond(request, request.state.runtime, user=user, staff=staff)
+    def served_by(front_end):
+        async def chat(request):
+            options = OPEN if "open" in request.query_params else {}
+            user, staff = request.path_params["user"], "staff" in request.query_params
+            runtime = request.state.runtime
+            return await front_end.respond(request, runtime, user=user, staff=staff, **options)
 
-    return Starlette(routes=[Route("/{user}", chat, methods=["POST"])], lifespan=lifespan)
+        return chat
+
+    paths = "/sdk/{user}", "/sdk/{user}/{id}", "/sdk/{user}/{id}/stream"
+    routes = [Route(path, served_by(ai_sdk), methods=["GET", "POST", "DELETE"]) for path in paths]
+    routes.append(Route("/{user}", served_by(ag_ui), methods=["POST"]))
+    return Starlette(routes=routes, lifespan=lifespan)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,6 @@
 """The official npm client, against a real server that gets killed."""
 
 import json
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx2
@@ -11,80 +8,19 @@ import pytest
 
 import tenure
 from tenure.integrations import ag_ui
+from tests.integrations.front_ends.browsers import browsing
+from tests.integrations.front_ends.browsers import server as server
 from tests.protocol.test_commands import run as command_line
-from tests.support import npm
 from tests.support.fixtures import world as world
-from tests.support.servers import program
 from tests.support.waiting import eventually
 
-CLIENT = "@ag-ui/client@1.0.5"
-
-
-@pytest.fixture(scope="session")
-def packages():
-    return npm.installed(CLIENT)
-
-
-class Server:
-    """The test holds the listening socket, so that a restarted server has the same address."""
-
-    def __init__(self, listener):
-        self._fd, self.url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
-
-    def start(self):
-        command = [sys.executable, "-m", "tests.integrations.front_ends.chat_app", str(self._fd)]
-        self._process = subprocess.Popen(command, pass_fds=[self._fd])
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
-
-
-class Browser:
-    def __init__(self, process, url):
-        self._process, self._url = process, url
-
-    def start(self, say=None, page="first", user="ann", **parameters):
-        run = {"page": page, "url": f"{self._url}/{user}", "say": say, **parameters}
-        print(json.dumps(run), file=self._process.stdin, flush=True)
-
-    def hear(self):
-        return json.loads(self._process.stdout.readline())
-
-    def finish(self):
-        deltas = []
-        while "delta" in (heard := self.hear()):
-            deltas.append(heard["delta"])
-        return heard | {"deltas": deltas}
-
-    def run(self, say=None, **how):
-        self.start(say, **how)
-        ended = self.finish()
-        assert ended["error"] is None
-        return ended
-
-    def answer(self, asked, payload, status="resolved", **how):
-        entry = {"interruptId": asked["asks"][0]["id"], "status": status, "payload": payload}
-        return self.run(resume=[entry], **how)
+OPEN = {"user": "ann?open"}
 
 
 @pytest.fixture
-def server(world):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = Server(listener)
-        server.start()
-        yield server
-        server.kill()
-
-
-@pytest.fixture
-def browser(packages, server):
-    command = [program("node"), Path(__file__).with_name("ag_ui_client.mjs"), packages]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as node:
-        yield Browser(node, server.url)
-        node.kill()
+def browser(server):
+    with browsing("ag_ui_client.mjs", ["@ag-ui/client@1.0.5"], server.url) as browser:
+        yield browser
 
 
 def test_a_conversation_with_an_approval_goes_on_across_a_kill(browser, server, world):
@@ -96,7 +32,7 @@ def test_a_conversation_with_an_approval_goes_on_across_a_kill(browser, server, 
 
     assert browser.run(page="reloaded")["asks"] == asked["asks"]
     done = browser.answer(asked, {"approved": True})
-    whole = ["hi", "You said: hi", "refund", "Let me look. Refunded."]
+    whole = ["hi", "You said: hi", "refund", "Let me look. ", "Refunded."]
     assert (done["messages"], done["last"]["outcome"]) == (whole, {"type": "success"})
     assert browser.answer(asked, {"approved": True}, page="reloaded")["messages"] == whole
     assert browser.run(page="new")["messages"] == whole
@@ -235,7 +171,8 @@ def test_files_reach_the_agent_but_only_by_their_bytes_or_a_web_address(browser)
     said = browser.run([{"type": "text", "text": "look"}, sent, linked])["messages"][-1]
     assert said == "You said: look + image/png b'png' + image/* https://files.example/7"
     loaded = browser.run(page="second")["messages"]
-    assert loaded == ["look\n[image/png]\n[https://files.example/7]", said]
+    linked["source"]["mimeType"] = "image/*"
+    assert loaded == [[{"type": "text", "text": "look"}, sent, linked], said]
     refused = browser.run([image(type="url", value="s3://bucket/a.png")])["last"]
     assert refused["code"] == "INVALID_ARGUMENT" and "http or https" in refused["message"]
 
@@ -255,3 +192,68 @@ def test_the_next_message_answers_a_text_question_and_a_form_any_other(browser, 
     asked = browser.run("Bob", page="other", user="bob")
     done = browser.answer(asked, 2, page="other", user="bob")
     assert done["messages"][1:] == ["Your name?", "Bob", "Gladly. Hello, Bob. Booked for 2."]
+
+
+RESEARCH = [
+    ["user", "research"],
+    ["reasoning", "Thought 1"],
+    ["assistant", "I will look."],
+    ["search", {"query": "secret"}],
+    ["tool", '{\n  "hits": 3\n}'],
+    ["assistant", "Try 2 is done."],
+]
+
+
+@pytest.mark.parametrize("server", [1], indirect=True, ids=["in a worker"])
+def test_reasoning_and_tools_outlast_a_kill_and_are_shown_only_if_the_app_says(
+    browser, server, world
+):
+    browser.start("research", **OPEN)
+    browser.hear_of("Try 1")
+    server.kill()
+    assert browser.finish()["all"] == [*RESEARCH[:-1], ["assistant", "Try 1"]]
+    server.start()
+    browser.start(**OPEN)
+    browser.hear_of("Try 2")
+    world.open()
+    assert browser.finish()["all"] == browser.run(page="reloaded", **OPEN)["all"] == RESEARCH
+    plain = browser.run(page="by default")
+    assert plain["all"] == [RESEARCH[0], RESEARCH[2], ["search", {}], ["tool", ""], RESEARCH[5]]
+    assert world.lines() == ["search"]
+
+
+def test_a_client_runs_its_tools_and_shares_only_the_state_that_the_app_names(browser):
+    tools = [{"name": "locate", "description": "Where?"}]
+    for result, said in [({"content": "Oslo"}, "['locate']: Oslo"), ({"error": "No."}, "No.")]:
+        asked = browser.run("locate", tools=tools, **OPEN)
+        assert asked["all"][-1] == ["locate", {"exact": True}]
+        (id,) = asked["last"]["outcome"]["pendingToolCallIds"]
+        assert browser.run(result={"toolCallId": id, **result})["messages"][-1].endswith(said)
+    browser.run("locate")
+    assert "You said: hi" in browser.run("hi")["messages"]
+
+    counted = browser.run("count", state={"theme": "dark", "role": "admin", "count": 9})
+    shared = {"count": 1, "theme": "dark"}
+    assert (counted["messages"][-1], counted["state"]) == ("guest dark", shared)
+    assert browser.run(page="reloaded", **OPEN)["state"] == shared
+    assert browser.run(page="by default")["state"] == {}
+    unshared = browser.run("count", page="by default", state={"theme": "light"})
+    assert unshared["messages"][-1] == "guest dark"
+
+
+def test_a_message_is_edited_and_an_answer_regenerated_but_no_effect_on_a_guess(browser, world):
+    browser.run("cats")
+    browser.run(page="other tab")
+    assert browser.run(keep=1, edit="dogs")["messages"] == ["dogs", "You said: dogs"]
+    assert browser.run("recall")["messages"][2:] == ["recall", "['dogs']"]
+    assert browser.run(keep=3)["messages"][2:] == ["recall", "['dogs']"]
+    assert len(world.lines("recalls")) == 2
+    browser.run("birds", keep=2)
+    whole = ["dogs", "You said: dogs", "birds", "You said: birds"]
+    assert browser.run(page="other tab")["messages"] == whole
+
+    world.open()
+    browser.run("research", keep=0, forwardedProps={"rewind": True})
+    assert browser.run(keep=1)["messages"] == ["research", "I will look.", "Try 1 is done."]
+    again = browser.run(keep=1, forwardedProps={"rewind": True})
+    assert again["messages"] == ["research", "I will look.", "Try 2 is done."]

@@ -1,0 +1,104 @@
+"""The AI SDK's own chat, against a real server that gets killed."""
+
+import httpx2
+import pytest
+
+from tests.integrations.front_ends.browsers import browsing
+from tests.integrations.front_ends.browsers import server as server
+from tests.support.fixtures import world as world
+
+OPEN = {"user": "ann?open"}
+SEARCH = ["search", {"query": "secret"}, "output-available", {"hits": 3}]
+
+
+@pytest.fixture
+def browser(server):
+    with browsing("ai_sdk_client.mjs", ["ai@7.1.21", "zod@4.6.7"], f"{server.url}/sdk") as browser:
+        yield browser
+
+
+@pytest.mark.parametrize("going_on", ["resumeStream", "sendMessage"])
+def test_an_answer_goes_on_after_a_reload_and_after_a_kill(going_on, browser, server, world):
+    begun = [["reasoning", "Thought 1"], "I will look.", SEARCH]
+    browser.start("research", **OPEN)
+    browser.hear_of("Try 1")
+    server.kill()
+    cut_off = browser.finish()
+    assert cut_off["error"] and cut_off["messages"] == [["research"], [*begun, "Try 1"]]
+    server.start()
+    assert browser.run(page="reloaded", **OPEN)["messages"] == [["research"], begun]
+    browser.start(do=going_on)
+    browser.hear_of("Try 2")
+    world.open()
+    whole = [["research"], [*begun, "Try 2 is done."]]
+    assert browser.finish()["messages"] == whole
+    assert browser.run(page="reloaded", do="resumeStream")["messages"] == whole
+    hidden = ["search", {}, "output-available", None]
+    assert browser.run(page="by default")["messages"][1] == [begun[1], hidden, "Try 2 is done."]
+    assert browser.run(page="someone else's", user="bob", do="resumeStream")["messages"] == []
+    assert world.lines() == ["search"]
+
+
+def test_the_user_approves_answers_and_runs_tools(browser, server, world):
+    asked = ["approval", {"name": "refund", "preview": {"order": 7}}]
+    waiting = ["Let me look. ", [*asked, "approval-requested", None]]
+    assert browser.run("refund")["messages"][1] == waiting
+    assert browser.run(page="reloaded", do="resumeStream")["messages"][1] == waiting
+    assert browser.run(approve=True)["messages"][1][1:] == [
+        [*asked, "output-available", {"approved": True}],
+        ["refund", {}, "output-available", None],
+        "Refunded.",
+    ]
+    browser.run("refund")
+    denied = browser.run(approve=False)["messages"][3][1:]
+    assert (denied, world.lines()) == ([[*asked, "output-denied", None], "No refund."], ["refund"])
+
+    assert browser.run("book")["messages"][-1] == ["Gladly. ", "Your name?"]
+    form = browser.run("Ada")["messages"][-1]
+    assert form[1][:2] == ["question", {"question": "How many?", "schema": {"type": "integer"}}]
+    assert browser.run(output=4)["messages"][-1][::2] == ["Hello, Ada. ", "Booked for 4."]
+
+    assert browser.run("locate", body={"tools": {"locate": {}}})["calls"] == ["locate"]
+    assert browser.run(output="Oslo")["messages"][-1][-1] == "['locate']: Oslo"
+    assert browser.run(do="resumeStream")["calls"] == []
+
+
+def test_editing_regenerating_state_files_and_errors(browser, server, world):
+    browser.run("cats", **OPEN)
+    browser.run("recall")
+    assert browser.run(do="regenerate")["messages"][2:] == [["recall"], ["['cats']"]]
+    assert len(world.lines("recalls")) == 2
+    assert browser.run("recall", edit=0)["messages"] == [["recall"], ["[]"]]
+
+    counted = browser.run("count", body={"state": {"theme": "dark", "role": "admin"}})
+    assert counted["messages"][-1] == ["guest dark"]
+    assert counted["data"] == {"data-state": {"count": 1, "theme": "dark"}}
+
+    image = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,cG5n"}
+    said = browser.run("look", files=[image])["messages"]
+    assert said[-2:] == [[["file", image["url"]], "look"], ["You said: look + image/png b'png'"]]
+    assert browser.run(page="reloaded")["messages"] == said
+
+    browser.start("fail")
+    assert browser.finish()["error"] == "FAILED: The agent failed on this message."
+    browser.start("look", files=[image | {"url": "s3://bucket/a.png"}], edit=0)
+    assert "http or https" in browser.finish()["error"]
+    with httpx2.Client(base_url=f"{server.url}/sdk", trust_env=False, timeout=60) as http:
+        assert len(http.get("/ann/thread").json()) == len(said) + 1
+        assert http.post("/ann", data={"a": "form"}).status_code == 415
+        assert "messages" in http.post("/ann", json={"id": "t"}).json()["message"]
+        assert http.get("/ann").status_code == http.get(f"/ann/{'x' * 300}").status_code == 400
+
+
+def test_the_stream_stays_open_while_staff_decide_and_a_delete_stops_the_turn(browser, server):
+    browser.start("wire")
+    browser.hear_of("WAITING")
+    with browsing("ai_sdk_client.mjs", ["ai@7.1.21", "zod@4.6.7"], f"{server.url}/sdk") as staff:
+        assert staff.run(user="ann?staff", do="resumeStream")["calls"] == ["confirmation"]
+        staff.run(output={"verdict": "done", "result": "By hand."})
+        assert browser.finish()["messages"][1][-1] == "By hand."
+        browser.start("ramble")
+        browser.hear_of("Try 1")
+        staff.run(do="cancel")
+    stopped = browser.finish()
+    assert (stopped["error"], stopped["messages"][-1]) == (None, ["Try 1"])
