@@ -21,7 +21,7 @@ SHOWN = {"show_tools": ["find_order", "refund"], "hide_tools": ["ask"], "show_re
 
 @asynccontextmanager
 async def lifespan(app):
-    async with tenure.open(support, home="chat-data") as runtime:
+    async with tenure.open(support, home="chat-data", listen="127.0.0.1:0") as runtime:
         print("Staff approve refunds in the console: tenure console --home chat-data")
         yield {"runtime": runtime}
 

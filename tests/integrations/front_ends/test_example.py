@@ -10,6 +10,7 @@ from pathlib import Path
 from playwright.async_api import expect
 
 from tests.conftest import ROOT
+from tests.console.support import button, go, push
 from tests.support.browser import chromium
 from tests.support.fixtures import world as world
 
@@ -96,8 +97,9 @@ async def test_the_chat_goes_on_through_a_reload_and_a_kill(world, monkeypatch):
             with running(*command, until="#ticket=") as line:
                 console = await browser.new_page()
                 await console.goto(next(word for word in line.split() if "#ticket=" in word))
-                await console.get_by_role("link", name="Inbox").first.click()
-                await console.get_by_role("button", name="Approve", exact=True).click()
+                await go(console, "Inbox")
+                await push(button(console, "Approve"))
+                await sees("Approved", console.locator("body"))
                 await sees("Order 7 is refunded.", replies.last.locator(".text"))
             assert Path("chat-data/refunds.txt").read_text() == "7\n"
 
