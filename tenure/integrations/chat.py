@@ -125,15 +125,17 @@ async def follow(
     since: int,
     *,
     shown: str = "",
+    with_opening: bool = False,
 ) -> AsyncGenerator[_Update]:
     """An input's reply, less what is `shown` already, and at last its result.
 
     A delta that discards anything discards all that was shown. A snapshot comes whenever the
     session or one of its sub-agents waits for a person or is paused. `since` is a `turn_seq`.
+    `with_opening` gives a snapshot in any case, after the text that the turn has said so far.
     """
     follower = _Follower(runtime, shown)
     follower.start(follower.listen(session, input_id))
-    follower.start(follower.watch(session, since))
+    follower.start(follower.watch(session, since, with_opening))
     try:
         while True:
             update = await follower.updates.get()
@@ -188,9 +190,9 @@ class _Follower:
         more = text.startswith(shown)
         await self.updates.put(Delta(text[len(shown) :]) if more else Delta(text, len(shown)))
 
-    async def watch(self, session: Session, since: int) -> None:
+    async def watch(self, session: Session, since: int, with_opening: bool = False) -> None:
         children: dict[str, asyncio.Task[None]] = {}
-        seen = await self._look(session) if since else 0
+        seen = await self._look(session, with_opening) if since or with_opening else 0
         async with aclosing(session.events(since, follow=True)) as events:
             async for event in events:
                 about = event.payload
@@ -202,9 +204,9 @@ class _Follower:
                 elif about.get("call") in children:
                     children.pop(about["call"]).cancel()
 
-    async def _look(self, session: Session) -> int:
+    async def _look(self, session: Session, always: bool = False) -> int:
         snapshot = await session.snapshot()
-        if snapshot.state in (WAITING_APPROVAL, PAUSED) or snapshot.text_question:
+        if always or snapshot.state in (WAITING_APPROVAL, PAUSED) or snapshot.text_question:
             await self.updates.put(snapshot)
         return snapshot.last_seq
 

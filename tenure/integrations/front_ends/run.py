@@ -159,11 +159,10 @@ class _Live:
         self.reasoning: Part | None = None
         self.waiting: list[Snapshot] = []
         """The latest snapshot of a session that has come to wait, until it is taken."""
-        self._changed = asyncio.Event()
+        self._changed, self._has_text_so_far = asyncio.Event(), False
         self._tasks = [asyncio.create_task(each()) for each in (self._watch, self._listen)]
         for task in self._tasks:
             task.add_done_callback(lambda _: self._changed.set())
-        self._changed.set()
 
     async def aclose(self) -> None:
         for task in self._tasks:
@@ -188,6 +187,11 @@ class _Live:
             await self._tasks[1]
         return self.text
 
+    def _wake(self) -> None:
+        """Nothing is shown until the text has caught up, or a call could get ahead of it."""
+        if self._has_text_so_far:
+            self._changed.set()
+
     async def _watch(self) -> None:
         entry, thread = self._entry, self._thread
         async with aclosing(self._session.watch(thread.seq)) as notifications:
@@ -196,7 +200,7 @@ class _Live:
                     thread.add(each, len(self.text))
                 elif isinstance(each, Phase) and entry.input_id in each.input_ids:
                     self._think(each.reasoning)
-                self._changed.set()
+                self._wake()
 
     def _think(self, text: str) -> None:
         recorded = [part for part in self._entry.parts if part.kind == "reasoning"]
@@ -206,15 +210,19 @@ class _Live:
 
     async def _listen(self) -> None:
         entry, since = self._entry, self._thread.turn_seq
-        updates = chat.follow(self._runtime, self._session, entry.input_id, since)
+        updates = chat.follow(
+            self._runtime, self._session, entry.input_id, since, with_opening=True
+        )
         async with aclosing(updates):
             async for update in updates:
                 if isinstance(update, Delta):
                     self.text = update.apply(self.text)
                 elif isinstance(update, Snapshot):
-                    self.waiting[:] = [update]
+                    self._has_text_so_far = True
+                    if update.state in (WAITING_APPROVAL, PAUSED) or update.text_question:
+                        self.waiting[:] = [update]
                 else:
                     await self._thread.read()
                     if not entry.is_over:  # Its turn was pruned.
                         entry.result = update
-                self._changed.set()
+                self._wake()
