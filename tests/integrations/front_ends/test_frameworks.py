@@ -1,7 +1,8 @@
 """What each framework's model and tools do, as a front end gets it."""
 
+import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import TypedDict
 
 import httpx2
@@ -13,6 +14,8 @@ import tenure
 from tenure.integrations import ag_ui, current_turn
 from tests.integrations import frameworks
 from tests.integrations.model_server import Thought
+
+TOOL = {"name": "locate", "description": "", "parameters": {"type": "object"}}
 
 
 def find_order(number: int) -> str:
@@ -169,3 +172,41 @@ async def test_reasoning_needs_a_step_to_be_stored_with(home):
     async with tenure.open(agent, home=home) as runtime:
         receipt = await runtime.session("s").send("hi")
         assert "no step is running" in (await runtime.session("s").result(receipt.input_id)).error
+
+
+async def test_reasoning_and_a_clients_data_cross_a_connection(home):
+    async def agent(turn):
+        async def think():
+            turn.emit("Hm.", reasoning=True)
+            await is_heard.wait()
+
+        await turn.step("think", think)
+        return f"{turn.state['theme']} {turn.client_tools[0]['name']}"
+
+    is_heard = asyncio.Event()
+    client = {"state": {"theme": "dark"}, "tools": [TOOL]}
+    async with (
+        tenure.open(agent, home=home, listen="127.0.0.1:0"),
+        tenure.connect(home=home) as runtime,
+    ):
+        session = runtime.session("s")
+        await session.send("hi", input_id="m", client=client)
+        async with aclosing(session.watch()) as notifications:
+            phase = await anext(n async for n in notifications if isinstance(n, tenure.Phase))
+        is_heard.set()
+        assert (phase.reasoning, (await session.result("m")).output) == ("Hm.", "dark locate")
+        for bad in ([], {"tool": []}, {"state": 1}, {"tools": [TOOL, TOOL]}):
+            with pytest.raises(tenure.InvalidArgument, match="client"):
+                await session.send("hi", client=bad)
+
+
+async def test_an_end_users_own_connection_cannot_write_the_state(home):
+    async def agent(turn):
+        return dict(turn.state)
+
+    async with tenure.open(agent, home=home) as runtime:
+        app = tenure.routes(runtime, authorize=lambda request: tenure.Grant(name="ann"))
+        body = {"content": "hi", "client": {"state": {"role": "admin"}}}
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as http:
+            answer = await http.post("http://app/api/v1/sessions/s/messages", json=body)
+        assert "cannot choose the client" in answer.text
