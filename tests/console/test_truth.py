@@ -63,7 +63,7 @@ async def test_figures_are_the_tenant_s_own_and_the_list_leads_to_what_waits(pag
     await expect(figure(page, "Waiting for a person")).to_have_text("0")
 
     await go(page, "Tenants")
-    await expect(page.locator("tbody tr")).to_have_text(["acme110000", "default100000"])
+    await expect(page.locator("tbody tr")).to_have_text(["acme1 session10000", "default1 session00000"])
     await page.get_by_label("Only where something waits").check()
     await expect(page.locator("tbody tr")).to_have_count(1)
     await push(page.locator("[data-title='Waiting for a person'] a"))
@@ -77,6 +77,22 @@ async def test_a_clean_start_reports_the_turns_that_it_resumed(page, serve, home
         await world.reached(times=2)
     await sign_in(page, await serve(), "overview")
     await expect(region(page, "Last recovery")).to_contain_text("2 sessions with unfinished work")
+
+
+async def test_a_turn_that_waits_in_quarantine_is_not_shown_as_running(page, serve, home, world):
+    async with sidecar(APP, home) as host:
+        async with tenure.connect(home=home) as runtime:
+            for id in "ab":
+                await runtime.session(id, agent="wait").send(str(world.folder))
+        await world.reached(times=2)
+        await host.crash_and_restart()
+        await world.reached(times=4)
+    await sign_in(page, await serve(max_active=1), "tree")
+    await push(page.get_by_title("/sessions/default/").filter(has_text="quarantined"))
+    await push(page.get_by_role("link", name="Open session"))
+
+    await expect(page.get_by_role("heading", level=1)).to_contain_text("quarantined")
+    await expect(page.locator(".waiting")).to_contain_text("Its round in quarantine")
 
 
 async def test_a_chosen_actor_stays_when_the_tree_has_no_room_for_it(page, served, world):

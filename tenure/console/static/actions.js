@@ -10,7 +10,7 @@ import { toast } from "./widgets.js";
  *
  * `params` must name the input, turn, question or incarnation that is on the screen, so that the
  * host can refuse if that has changed. These are optional:
- * - `fields(button)` gives more params, from what has been typed. It may throw, or give null to stop.
+ * - `fields(button)` gives more params, from what is typed. It may throw, or stop with null.
  * - `done` may be a function of the host's answer, which gives a text or `{text, tone}`.
  * - `ask` is a question to confirm first. `style` is the button's class.
  */

@@ -1,6 +1,6 @@
 // A JSON-RPC client of the host, over a WebSocket. It reconnects for as long as the page is open.
 
-import { parseExactly } from "./format.js";
+import { now, parseExactly } from "./format.js";
 
 const RETRY_MS = 1000;
 const PING_MS = 5000;
@@ -16,10 +16,14 @@ export class RpcError extends Error {
   }
 }
 
+export class ConnectionLost extends Error {}
+
 export class Client extends EventTarget {
   /** "connecting", "live", "lost" or "refused". A "change" event follows each change. */
   status = "connecting";
   reason = "";
+  /** When `status` last changed. */
+  since = 0;
   welcome = null;
   /** Whether the page comes from `tenure console`. It is known once the host has refused. */
   isRelayed = false;
@@ -49,7 +53,7 @@ export class Client extends EventTarget {
 
   call(method, params = {}) {
     if (this.#socket?.readyState !== WebSocket.OPEN) {
-      return Promise.reject(new Error("There is no connection to the host."));
+      return Promise.reject(new ConnectionLost("There is no connection to the host."));
     }
     const id = ++this.#lastId;
     this.#socket.send(JSON.stringify({ jsonrpc: "2.0", id, method, params }));
@@ -131,7 +135,7 @@ export class Client extends EventTarget {
     const socket = this.#socket;
     this.#socket = socket.onopen = socket.onclose = socket.onmessage = null;
     socket.close();
-    const lost = new Error("The connection was lost, so it is not known if this took effect.");
+    const lost = new ConnectionLost("The connection was lost, so the outcome is not known.");
     for (const call of this.#calls.values()) call.reject(lost);
     for (const listener of this.#listeners.values()) listener.fail(lost);
     this.#calls.clear();
@@ -156,7 +160,7 @@ export class Client extends EventTarget {
   }
 
   #setStatus(status, reason = "") {
-    Object.assign(this, { status, reason });
+    Object.assign(this, { status, reason, since: now() });
     this.dispatchEvent(new Event("change"));
   }
 }

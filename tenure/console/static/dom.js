@@ -24,7 +24,7 @@ export function h(selector, ...content) {
   return element;
 }
 
-/** Text that people wrote, with its direction marks at work. Any other string shows them escaped. */
+/** Text that people wrote, with its direction marks at work. Other strings show them escaped. */
 export const prose = (text) => h("bdi.prose", new Text(text));
 
 function isShown(value) {

@@ -20,8 +20,9 @@ function track({ clientX: x, clientY: y }) {
   position = { x, y, at: now() };
 }
 
+/** The click comes after this event, so a redraw waits a little longer. */
 function release() {
-  press?.resolve();
+  if (press) setTimeout(press.resolve);
   press = null;
 }
 

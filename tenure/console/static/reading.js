@@ -1,12 +1,15 @@
-// What a view has read from the host, and how far it can be trusted. Unknown is never shown as empty.
+// What a view has read from the host, and how far it can be trusted. Unknown never looks empty.
 
+import { ConnectionLost } from "./client.js";
 import { h } from "./dom.js";
 import { clock, now } from "./format.js";
 
 /** An answer that takes longer than this leaves the one before it stale. */
 const OVERDUE_SECONDS = 5;
+/** No reading pauses for so long, unless its page was hidden. */
+const OLD_SECONDS = 20;
 
-/** The latest answer of a function that asks the host. `scope.read` makes one and keeps it fresh. */
+/** The latest answer of a function that asks the host. `scope.read` makes and updates one. */
 export class Reading {
   /** Undefined until there is an answer. */
   value;
@@ -33,9 +36,13 @@ export class Reading {
 
   /** Why it is refused or stale, as a sentence. */
   get problem() {
-    if (this.#client.status !== "live") return "There is no connection to the host.";
-    const isOverdue = this.at !== null && now() - this.#request?.at > OVERDUE_SECONDS;
-    return this.error?.message ?? (isOverdue ? "The host is slow to answer." : null);
+    const { status, since } = this.#client;
+    if (status === "lost") return "There is no connection to the host.";
+    if (this.at !== null && this.#request) {
+      if (now() - this.#request.at > OVERDUE_SECONDS) return "The host is slow to answer.";
+      if (this.at < Math.max(since, now() - OLD_SECONDS)) return "It is being read again.";
+    }
+    return this.error?.message ?? null;
   }
 
   /** Asks again, after any request that is under way. It settles once the answer is in. */
@@ -69,6 +76,7 @@ export class Reading {
     try {
       return { value: await this.#load(), at: now(), error: null };
     } catch (error) {
+      if (error instanceof ConnectionLost) return {};
       // What has been deleted is not merely out of date.
       return error.code === "NOT_FOUND" ? { value: undefined, at: null, error } : { error };
     }

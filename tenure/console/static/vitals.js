@@ -39,7 +39,7 @@ export function watchVitals(scope) {
   };
 }
 
-/** What the host did from `start` to `time`, by the difference between two reads of its counters. */
+/** What the host did from `start` to `time`, by the difference in its counters. */
 function sample({ host: before, time: start }, { host: after, time }) {
   const seconds = after.uptime - before.uptime;
   const rise = (read) => (read(after) ?? 0) - (read(before) ?? 0);

@@ -11,7 +11,16 @@ const TONES = {
     ...["WAITING_APPROVAL", "PAUSED", "DRAINING", "held", "quarantined", "uncertain effect"],
     ...["Degraded", "Draining", "draining", "stopping", "undecided", "missed", "rejected"],
   ],
-  bad: ["FAILED", "failed", "Failed", "restarting", "unreachable", "deny", "login_required", "down"],
+  bad: [
+    "FAILED",
+    "failed",
+    "Failed",
+    "restarting",
+    "unreachable",
+    "deny",
+    "login_required",
+    "down",
+  ],
 };
 
 /** A session's state, or the more telling word for one that is held or in quarantine. */

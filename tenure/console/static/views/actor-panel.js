@@ -14,7 +14,10 @@ const RESTARTS_SHOWN = 8;
 export function actorPanel(scope) {
   const { client } = scope;
   const actor = watchActor(scope, () => scope.query.actor);
-  const stack = watchStack(scope, () => actor.value?.detail.turn_seconds && sessionAt(actor.value.path));
+  const stack = watchStack(
+    scope,
+    () => actor.value?.detail.turn_seconds && sessionAt(actor.value.path),
+  );
 
   function choose(path) {
     scope.setQuery({ actor: path });
@@ -36,7 +39,9 @@ export function actorPanel(scope) {
         open && h("a.button", open, "Open session"),
         h("button", { key: "close", onclick: () => choose(null) }, "Close"),
       ),
-      known(actor, (node) => (node ? [about(node), stack.draw()] : empty(absence(session)))),
+      known(actor, (node) =>
+        node ? [about(node), folded(stack.draw())] : empty(absence(session)),
+      ),
     );
     panel.classList.add("chosen");
     return panel;
@@ -45,6 +50,8 @@ export function actorPanel(scope) {
   return { draw, choose };
 }
 
+const folded = (frames) => frames && h("details", h("summary", "Stack"), frames);
+
 const absence = (session) => `No actor is there.${session ? " A session at rest has none." : ""}`;
 
 function about(node) {
@@ -52,16 +59,19 @@ function about(node) {
   if (isOutline(node)) return h("p.quiet", "It is shown only to lead to the actors below it.");
   const details = Object.entries(detail)
     .filter(([, value]) => value)
-    .map(([key, value]) => [words(key).replace("seconds", "time"), shown(key, value)]);
-  const own = { status: badge(status), strategy, uptime: span(uptime), restarts, mailbox };
+    .map(([key, value]) => [termOf(key), shown(key, value)]);
+  const own = { actor: badge(status), strategy, uptime: span(uptime), restarts, mailbox };
   return [
     facts({ ...own, ...Object.fromEntries(details) }),
     lastError && h("pre.bad", `Last error: ${lastError}`),
   ];
 }
 
+const termOf = (key) => (key === "state" ? "session" : words(key).replace("seconds", "time"));
+
 function shown(key, value) {
   if (key.endsWith("seconds")) return span(value);
+  if (key === "state") return badge(value);
   if (key === "memory") return bytes(value);
   return value === true ? "yes" : asText(value);
 }
@@ -85,5 +95,8 @@ export function restartLog(restarts, select) {
       h("small.quiet", lastError),
     );
   const lines = restarts.slice(0, RESTARTS_SHOWN).map(line);
-  return card("Restarts seen", lines.length ? h("ul.log", lines) : empty("None since this view was opened."));
+  return card(
+    "Restarts seen",
+    lines.length ? h("ul.log", lines) : empty("None since this view was opened."),
+  );
 }

@@ -65,7 +65,12 @@ export function health(client, { host: reading, samples }) {
     badge(host.state),
   ];
   return [
-    h("header.heading", { key: "host" }, h("h2", "This host, all tenants"), h("div.controls", about)),
+    h(
+      "header.heading",
+      { key: "host" },
+      h("h2", "This host, all tenants"),
+      h("div.controls", about),
+    ),
     known(reading, parts),
   ];
 }

@@ -1,7 +1,7 @@
 // The start page: what in this tenant needs a person, and how the host is doing.
 
 import { h } from "../dom.js";
-import { ago, number } from "../format.js";
+import { ago } from "../format.js";
 import { known } from "../reading.js";
 import { badge, card, empty, figure, heading, sessionLink, stateOf, table } from "../widgets.js";
 import { health } from "./health.js";
@@ -47,16 +47,29 @@ function figures({ sessions, running, paused, failed, queued, pending }) {
     figure("Waiting for a person", pending, "approvals, questions and effects", "#/inbox"),
     figure("Failed", failed, "sessions whose last turn failed", inState("FAILED")),
     figure("Paused", paused, "sessions, held ones too", inState("PAUSED")),
-    figure("Running", running, `sessions; inputs queued: ${number(queued)}`, inState("RUNNING")),
+    figure("Running", running, "sessions with a turn under way", inState("RUNNING")),
+    figure("Queued", queued, "inputs that wait for a turn"),
   ];
 }
 
 function attention(questions, paused, failed) {
   const asked = questions.slice(0, SHOWN).map(({ id, sessionId, kind, name, requestedAt }) => {
     const { state, need } = QUESTIONS[kind];
-    return { key: `${id} ${sessionId}`, id: sessionId, state, need: need(name), since: requestedAt };
+    return {
+      key: `${id} ${sessionId}`,
+      id: sessionId,
+      state,
+      need: need(name),
+      since: requestedAt,
+    };
   });
-  const stopped = ({ id, updatedAt }, state, need) => ({ key: id, id, state, need, since: updatedAt });
+  const stopped = ({ id, updatedAt }, state, need) => ({
+    key: id,
+    id,
+    state,
+    need,
+    since: updatedAt,
+  });
   const rows = [
     ...asked,
     ...paused.map((each) => stopped(each, stateOf(each), each.waitingFor)),

@@ -1,6 +1,7 @@
 // The signals that a session waits for and those that it has not read, and a form that sends one.
 
 import { h } from "../dom.js";
+import { discardDraft, drafted } from "../drafts.js";
 import { card } from "../widgets.js";
 import { newId } from "./composer.js";
 import { readJson } from "./form.js";
@@ -20,6 +21,7 @@ export function signals(scope, sessionId) {
       const [name, value] = [signal.value, payload.value ? readJson(payload) : null];
       await scope.act("session.signal", { sessionId, id, name, value }, `Sent “${name}”.`);
       form.reset();
+      discardDraft(payload);
       id = newId();
     });
   }
@@ -31,8 +33,15 @@ export function signals(scope, sessionId) {
       "form.stack",
       { onsubmit, oninput },
       h("input", { ...name, "aria-label": "Signal", list: "awaited", autocomplete: "off" }),
-      h("datalist", { id: "awaited" }, awaited.map((each) => h("option", { value: each }))),
-      h("textarea", { ...value, "aria-label": "The signal’s value" }),
+      h(
+        "datalist",
+        { id: "awaited" },
+        awaited.map((each) => h("option", { value: each })),
+      ),
+      drafted(
+        `signal ${sessionId}`,
+        h("textarea", { ...value, "aria-label": "The signal’s value" }),
+      ),
       h("button", "Send signal"),
     );
   }

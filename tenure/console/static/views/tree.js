@@ -6,7 +6,15 @@ import { isMovingIn } from "../pointer.js";
 import { known } from "../reading.js";
 import { checkBox, empty, heading, searchBox, sessionLink, stateOf, toneOf } from "../widgets.js";
 import { actorPanel, restartLog } from "./actor-panel.js";
-import { inShape, isOutline, isTroubled, matches, narrowed, restartedSince, walk } from "./actors.js";
+import {
+  inShape,
+  isOutline,
+  isTroubled,
+  matches,
+  narrowed,
+  restartedSince,
+  walk,
+} from "./actors.js";
 
 const POLL_MS = 1000;
 const FLASH_SECONDS = 5;
@@ -14,7 +22,14 @@ const FIRST_LIMIT = 48;
 const LIMIT_MAX = 768;
 const RESTARTS_KEPT = 200;
 const STORED_SHOWN = 5;
-const STEPS = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1, Home: -Infinity, End: Infinity };
+const STEPS = {
+  ArrowDown: 1,
+  ArrowRight: 1,
+  ArrowUp: -1,
+  ArrowLeft: -1,
+  Home: -Infinity,
+  End: Infinity,
+};
 const byPath = new Intl.Collator("en", { numeric: true }).compare;
 
 export function tree(scope) {
@@ -45,7 +60,8 @@ export function tree(scope) {
     scope.setQuery(changes);
     shape = null;
     // On a phone, the panel of an actor that does not match would hide those that do.
-    const chosen = latest.value && [...walk(latest.value)].find((n) => n.path === scope.query.actor);
+    const chosen =
+      latest.value && [...walk(latest.value)].find((n) => n.path === scope.query.actor);
     if (isFiltered() && scope.query.actor && !(chosen && isWanted(chosen))) panel.choose(null);
     if (isFiltered() !== wasFiltered) latest.restart();
     stored.restart();
@@ -78,8 +94,8 @@ export function tree(scope) {
       },
       h("span.dot"),
       h("span.name", name),
-      node.restarts > 0 && h("span.restarts", `↻${node.restarts}`),
       h("small", justNow && status === "running" ? "restarted" : caption(node, detail)),
+      node.restarts > 0 && h("span.restarts", `↻${node.restarts}`),
     );
   }
 

@@ -2,9 +2,18 @@
 
 import { action } from "../actions.js";
 import { h } from "../dom.js";
-import { ago, bytes, number, span } from "../format.js";
+import { ago, bytes, number, plural, span } from "../format.js";
 import { known } from "../reading.js";
-import { actorAddress, badge, card, empty, facts, heading, sessionLink, table } from "../widgets.js";
+import {
+  actorAddress,
+  badge,
+  card,
+  empty,
+  facts,
+  heading,
+  sessionLink,
+  table,
+} from "../widgets.js";
 import { pausedSessions } from "./paused.js";
 
 const POLL_MS = 2000;
@@ -81,6 +90,9 @@ function held(paused) {
 
 function unfinished(versions) {
   const rows = Object.entries(versions);
-  const columns = { Version: ([name]) => name || "No version", Turns: ([, n]) => number(n) };
+  const columns = {
+    Version: ([name]) => name || "No version",
+    Began: ([, n]) => plural(n, "turn"),
+  };
   return rows.length ? table(rows, ([name]) => name, columns) : empty("No turn is unfinished.");
 }
