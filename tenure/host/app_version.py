@@ -10,12 +10,15 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import blake2b
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 from tenure.turn.port import Agent, Agents
 
@@ -45,6 +48,27 @@ def app_version_of(agents: Agents) -> str:
     modules = {module for each in code for module in _modules_of(each)}
     parts = {part for module in modules or _callers() for part in _digests(module)}
     return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()
+
+
+@contextmanager
+def without_cached_bytecode() -> Iterator[None]:
+    """Has the app's own files compiled from their text, which is what their version stands for.
+
+    Python trusts cached bytecode if the file's size and second are the same, as they are after a
+    quick edit, or in a build that fixes all times.
+    """
+    path_stats = SourceFileLoader.path_stats
+
+    def unless_own(loader: SourceFileLoader, path: str) -> Mapping[str, Any]:
+        if _is_installed(path) or _is_tenure_or_standard(loader.name):
+            return path_stats(loader, path)
+        raise OSError  # This is how a loader says that it can use no cache.
+
+    SourceFileLoader.path_stats = unless_own  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign]
 
 
 def own_source() -> set[str]:

@@ -24,7 +24,7 @@ from types import ModuleType
 from typing import Any, TypeAlias, TypeGuard
 
 from tenure.host.agent_names import named_agents
-from tenure.host.app_version import made_by
+from tenure.host.app_version import made_by, without_cached_bytecode
 from tenure.kernel.errors import CannotStart, InvalidArgument
 from tenure.turn.port import Agent, Agents
 
@@ -44,7 +44,7 @@ def load_app(app: str) -> Agents | Lifespan:
     place, _, name = app.rpartition(":")
     if not place or not name:
         raise CannotStart(f"{app!r} does not name an agent.", _FORM)
-    with _reported(f"Importing {place}"):
+    with _reported(f"Importing {place}"), without_cached_bytecode():
         module = _from_file(Path(place)) if place.endswith(".py") else _from_module(place)
     try:
         found: Any = reduce(getattr, name.split("."), module)
@@ -106,7 +106,7 @@ def _reported(doing: str) -> Iterator[None]:
         yield
     except CannotStart:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         where = f" (line {frames[-1].lineno} of {frames[-1].filename})"
         raise CannotStart(

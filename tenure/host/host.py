@@ -494,7 +494,10 @@ class Host:
 
     async def reload(self) -> str:
         if self.fleet:
-            return await self.fleet.start()
+            version = await self.fleet.start()
+            scan = asyncio.create_task(self._warn_of_missing_agents())
+            await asyncio.wait([scan], timeout=_SCANS_SECONDS)
+            return version
         raise UnsupportedCapability(
             "This host has no workers, so it cannot load other code while it runs.",
             "Start it with `tenure serve APP --workers N`, or restart it on the new code.",

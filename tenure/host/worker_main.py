@@ -16,7 +16,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import chain
-from pathlib import Path
 from pkgutil import resolve_name
 from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -27,7 +26,7 @@ import psutil
 from tenure.adapters.dispatcher import Dispatcher
 from tenure.adapters.threads import ThreadPool
 from tenure.host.agent_names import aliases_for
-from tenure.host.app_version import app_version_of
+from tenure.host.app_version import app_version_of, without_cached_bytecode
 from tenure.host.apps import IMPORTING, App, load_app, open_app
 from tenure.host.gc_tuning import tune_gc
 from tenure.host.host import open_tracer
@@ -48,9 +47,6 @@ from tenure.workers.tool_calls import BRANCH
 
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
-
-_STARTED = time.time()
-_BYTECODE_DOUBT_SECONDS = 2.0
 
 
 def main(descriptor: int, dump: int) -> NoReturn:
@@ -75,12 +71,12 @@ def main(descriptor: int, dump: int) -> NoReturn:
         os.environ.pop(IMPORTING, None)
         # `asyncio.run` would wait at the end for whatever the app has left running.
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
-        loop.run_until_complete(_serve(app, settings, link, initialize, frames))
+        with without_cached_bytecode():
+            loop.run_until_complete(_serve(app, settings, link, initialize, frames))
     except BaseException as error:
         refusal = CannotStart(f"The app raised {error!r}.", "The host's stderr has the traceback.")
         if not isinstance(error, TenureError):
             traceback.print_exc()
-        _drop_doubtful_bytecode()
         link.answer(initialize.id, None, error if isinstance(error, TenureError) else refusal)
         link.flush()
         _exit(1)
@@ -103,7 +99,6 @@ async def _serve(
         resources = closers.enter_context(ExitStack())
         agents = await closers.enter_async_context(open_app(app))
         version = settings.app_version or app_version_of(agents)
-        _drop_doubtful_bytecode()
 
         host, tools = HostProxy(link), Tools(settings)
         threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
@@ -203,19 +198,6 @@ def _relay_logs(link: Link) -> None:
     logger.addHandler(Relay())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-
-
-def _drop_doubtful_bytecode() -> None:
-    """Python knows a source file by its size and the second in which it was saved.
-
-    So if a file was imported in that very second, a reload could miss a further change to it.
-    """
-    recent = _STARTED - _BYTECODE_DOUBT_SECONDS
-    for module in list(sys.modules.values()):
-        with suppress(Exception):
-            spec = vars(module)["__spec__"]
-            if spec.cached and os.stat(spec.origin).st_mtime > recent:
-                Path(spec.cached).unlink()
 
 
 def _exit(status: int) -> NoReturn:

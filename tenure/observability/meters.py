@@ -83,6 +83,7 @@ class Meters:
             e.TurnStarted.TYPE: self._turn_began,
             e.TurnResumed.TYPE: self._turn_began,
             e.TurnSuspended.TYPE: lambda key, event: self.forget(key),
+            e.TurnHeld.TYPE: self._turn_held,
             e.TurnEnded.TYPE: self._turn_ended,
             e.StateChanged.TYPE: _log_move,
             e.OrphanDetected.TYPE: self._orphaned,
@@ -120,6 +121,11 @@ class Meters:
 
     def _turn_began(self, key: SessionKey, event: Event) -> None:
         self._running[key] = event.time
+
+    def _turn_held(self, key: SessionKey, event: Event) -> None:
+        self.forget(key)
+        version = event.payload["app_version"]
+        logs.warning(event.type, tenant=key.tenant, session=key.id, app_version=version)
 
     def _turn_ended(self, key: SessionKey, event: Event) -> None:
         self.turns[outcome := event.payload["outcome"]] += 1

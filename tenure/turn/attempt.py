@@ -26,6 +26,7 @@ from tenure.turn.environment import Environment
 from tenure.turn.frames import BaseCall, Frame, current
 from tenure.turn.internals import Task
 from tenure.turn.port import Agent, CheckLease
+from tenure.turn.replay import divergence
 from tenure.turn.replay.causes import causes_of
 from tenure.turn.replay.delivery import Delivery
 from tenure.turn.replay.lookalikes import Lookalikes
@@ -138,7 +139,23 @@ class Attempt(BaseAttempt):
             self.delivery.reconsider()
 
     def _cancel_in_order(self, seq: int, time: float) -> None:
-        self.delivery.cancel(seq, time, self.scope.cancel_agent, self.scope.cancel_calls)
+        self.delivery.cancel(seq, time, self._cancel_agent, self.scope.cancel_calls)
+
+    def _cancel_agent(self) -> None:
+        self._hold_for_cleanup()
+        self.scope.cancel_agent()
+
+    def _hold_for_cleanup(self) -> None:
+        """Other code that has not come past a cancelled turn's effects cannot undo them."""
+        replay = self.delivery.replay
+        if (
+            replay
+            and self.cancelling
+            and self.is_other_code
+            and (missed := replay.missed_effects())
+        ):
+            reason = divergence.cannot_clean_up(missed, self.record)
+            self._stop(reason, misfit=True)
 
     async def run(self, turn: object, before: Attempt | None) -> None:
         """Calls the agent, cleans up, and reports the end. `before` is the previous attempt."""
@@ -147,6 +164,8 @@ class Attempt(BaseAttempt):
             await asyncio.wait([before.task], timeout=max(0, before.deadline - self.env.now()))
         del before
         died = not self.stopping and await self._call_agent(turn)
+        if self.cancelling and not (self.cancelled or died):
+            self._hold_for_cleanup()
         if self.activity.calls and not (self.stopping or died):
             self.cancelled = self.shut = True  # As `asyncio.run` does with the tasks that are left.
         if self._scope or self.cancelled:
@@ -332,9 +351,14 @@ class Attempt(BaseAttempt):
         self.activity.track(task, on_done)
 
     def fail(self, error: str) -> None:
+        if not self.cancelled:
+            self._hold_for_cleanup()
+        self._stop(error, misfit=self.on_trial and not self.cancelling)
+
+    def _stop(self, error: str, *, misfit: bool) -> None:
         if not self.stopping:
             self._ending = TurnEnded(outcome="failed", error=error)
-            self._misfit = error if self.on_trial and not self.cancelling else None
+            self._misfit = error if misfit else None
             self.scope.incomplete |= self.cancelling
             for run in self.effects if self._misfit else ():
                 run.park()

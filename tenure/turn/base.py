@@ -39,13 +39,16 @@ class BaseAttempt(ABC):
         self.threads: set[Future] = set()
         self.effects: dict[RunningEffect, None] = {}
         self.in_agent = False
-        spec, version = self.spec, self.env.app_version
-        is_other_code = version is not None and bool(spec.adopted_by or spec.began_on != version)
-        self.on_trial = (is_other_code or self.env.is_dry) and not self.cancelling
+        self.on_trial = (self.is_other_code or self.env.is_dry) and not self.cancelling
         """Other code has had a part in the record, and this run has started nothing that binds the
         turn. So if it leaves the recorded path, the turn can be held as it was."""
         self.callbacks = 0
         """How many loop callbacks the turn has scheduled while it is watched for going quiet."""
+
+    @property
+    def is_other_code(self) -> bool:
+        spec, version = self.spec, self.env.app_version
+        return version is not None and bool(spec.adopted_by or spec.began_on != version)
 
     def adopt(self) -> None:
         """Ends the trial, as the turn is about to be bound by this version's own calls."""

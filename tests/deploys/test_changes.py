@@ -93,8 +93,48 @@ async def test_a_version_is_tried_once_and_again_on_a_resume():
         await session.resume()
         await logged(session, "turn.held", 2)
         assert await session.interrupt()
+        await logged(session, "turn.held", 3)
+        await session.fail()
         assert (await session.result("1")).outcome == "cancelled"
         await question(session)  # The session is not left paused, so its next turn runs.
+
+
+SEAT = edited(
+    '    if not await turn.approve("ok?", preview=order):\n        return "denied"\n',
+    """    try:
+        await turn.approve("ok?", preview=order)
+    finally:
+        async with turn.cleanup():
+            await turn.effect("release", did, "release")
+""",
+)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize(
+    "wrong", ['await turn.effect("audit", did, "audit")', "raise KeyError", "return"]
+)
+async def test_an_interrupt_under_code_that_does_not_fit_keeps_its_cleanup(wrong, paused):
+    await shop.left_waiting(SEAT)
+    async with running(edited(MAIL, f"    {wrong}\n{MAIL}", source=SEAT)) as session:
+        if paused:
+            await session.pause()
+        await session.interrupt()
+        assert "waits for code that can run its clean-up" in (await held(session)).held
+    async with running(SEAT + "# mended") as session:
+        assert (await session.result("1")).outcome == "cancelled"
+        assert "cleanup" not in (await payloads(session, "turn.ended"))[0]
+        assert (await session.snapshot()).state == ("PAUSED" if paused else "IDLE")
+    assert ledger() == [*BEFORE_THE_QUESTION, "release"]
+
+
+async def test_an_interrupt_ends_a_turn_whose_effects_the_code_has_come_past():
+    asked = await shop.left_waiting(SEAT)
+    async with running(edited('"ok?"', '"fine?"', source=SEAT)) as session:
+        await session.interrupt()
+        assert (await session.result("1")).outcome == "cancelled"
+        assert [each["id"] for each in await payloads(session, "approval.requested")] == [asked.id]
+    assert ledger() == [*BEFORE_THE_QUESTION, "release"]
 
 
 async def test_an_operator_can_fail_a_held_turn_and_retry_it():

@@ -1,6 +1,8 @@
 """`tenure reload` and SIGHUP."""
 
 import asyncio
+import os
+import py_compile
 import signal
 import subprocess
 from pathlib import Path
@@ -167,6 +169,17 @@ async def test_a_reload_follows_a_link_that_a_deploy_has_moved(world, tmp_path, 
     async with pooled("shop:AGENTS") as runtime:
         current.unlink()
         current.symlink_to("v2")
+        await runtime.reload()
+        assert await output_of(start(runtime, world, "shop")) == "v2"
+
+
+async def test_a_reload_runs_the_text_of_files_whose_size_and_time_are_the_same(world):
+    ship("v1")
+    os.utime("shop.py", (1, 1))
+    py_compile.compile("shop.py")
+    async with pooled("shop:AGENTS") as runtime:
+        ship("v2")
+        os.utime("shop.py", (1, 1))
         await runtime.reload()
         assert await output_of(start(runtime, world, "shop")) == "v2"
 

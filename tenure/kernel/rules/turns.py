@@ -48,7 +48,7 @@ def ready_at(session: SessionState) -> float | None:
     """From when the session could use a slot: 0 for at once, None if it has no use for one."""
     turn = session.turn
     if turn and turn.cancelling:
-        return None if turn.attempt else 0
+        return None if turn.attempt or turn.held else 0
     if session.state is PAUSED or session.state in CLOSED:
         return None
     if turn:

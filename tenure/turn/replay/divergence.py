@@ -42,6 +42,13 @@ def ended_early(
     )
 
 
+def cannot_clean_up(missed: Iterable[Call], record: Record) -> str:
+    return (
+        "The turn is cancelled, and waits for code that can run its clean-up. The replay left the "
+        f"recorded path, and never asked for {listed(missed, record)}, which is on record."
+    )
+
+
 def listed(calls: Iterable[Call], record: Record) -> str:
     """The first few of some recorded calls, in words."""
 

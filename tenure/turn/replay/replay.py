@@ -185,6 +185,20 @@ class Replay:
         if unasked and not self._attempt.cancelling:
             self._attempt.fail(divergence.ended_early(call, error, unasked, self._record))
 
+    def missed_effects(self) -> list[Call]:
+        """The unasked effects that a cancelled replay must get past to find its clean-up.
+
+        It enters no effect again, so those inside one are not among them.
+        """
+        calls = self._record.calls
+        return [
+            each
+            for each in self.unasked()
+            if each.kind == EFFECT and self.binding.get(each.id, "") is None
+            if not each.spec.in_cleanup
+            if not any(id in calls and calls[id].kind == EFFECT for id in each.spec.inside)
+        ]
+
     def off_path(self) -> str | None:
         """How the replay differs, if a new call is held back."""
         if not self._off_path:
