@@ -146,7 +146,7 @@ def _truncated(session: SessionState, event: Event, data: e.SessionTruncated) ->
     for name in session.schedules:
         _update_schedule(session, name, truncated=True, suspect_until=event.time)
     for id, message in session.outbox.items():
-        if message.kind == "start":
+        if message.kind in ("start", "send"):
             session.outbox[id] = replace(message, body=message.body | {"suspect": True})
 
 

@@ -9,7 +9,7 @@ from msgspec import UNSET, convert
 
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.model import QUESTION, STARTED, TIMER, SessionState
+from tenure.kernel.model import QUESTION, SEND, SIGNAL, STARTED, TIMER, SessionState
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
 from tenure.kernel.rules import budgets, questions, schedules, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
@@ -164,6 +164,8 @@ def waiting_for(session: SessionState) -> str:
     for call in session.calls.values():
         awaited = call.kind != TIMER and "abandoned" not in turn.marks.get(call.id, ())
         if call.status == STARTED and call.scope == turn.scope and awaited:
+            if call.spec.site in (SEND, SIGNAL):  # It sleeps between two offers of a message.
+                return f"Room in the session that turn {turn.number} is sending to."
             return f"The end of {call.kind} {call.name!r} in turn {turn.number}."
     return f"The agent's own code, in turn {turn.number}."
 

@@ -24,6 +24,13 @@ _PYDANTIC_TYPES: dict[str, Any] = {
 }
 """The formats that are checked. pydantic does that, since it is what will read them."""
 _WORDS = {"y": True, "yes": True, "n": False, "no": False}
+_SIMPLE = {
+    "boolean": "yes or no",
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "null": "null",
+}
 
 
 def _has_format(validator: SchemaValidator, value: object) -> bool:
@@ -90,9 +97,13 @@ def hint(schema: Payload) -> str:
         return f"Answer with one of: {', '.join(map(_typed, schema['enum']))}."
     if takes_text(schema):
         return f"Answer with a {schema['format']}." if "format" in schema else ""
-    simple = {"boolean": "yes or no", "integer": "a whole number", "number": "a number"}
-    wanted = simple.get(str(schema.get("type")), f"JSON that fits this schema: {_typed(schema)}")
-    return f"Answer with {wanted}."
+    choices = schema.get("anyOf", [schema])
+    kinds = [str(isinstance(each, dict) and each.get("type")) for each in choices]
+    if kinds == ["number", "string"]:  # A `Decimal`.
+        kinds.pop()
+    if kinds and all(kind in _SIMPLE for kind in kinds):
+        return f"Answer with {', or '.join(_SIMPLE[kind] for kind in kinds)}."
+    return f"Answer with JSON that fits this schema: {_typed(schema)}."
 
 
 def _typed(value: Json) -> str:

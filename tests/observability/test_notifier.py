@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from standardwebhooks import Webhook
@@ -15,6 +16,7 @@ from tenure.testing import throwaway
 from tests.maintenance.clerk import files_with
 from tests.support.sessions import logged, nodes, question, reaches
 from tests.support.waiting import eventually
+from tests.workers.support import pooled
 
 KEY = "c2VjcmV0LWtleS1vZi10aGUtcmVjZWl2ZXItMTIzNDU="
 PATH = "/hook/private-path?code=private-code"
@@ -123,6 +125,19 @@ async def test_staff_hear_of_each_question_and_hold_and_of_no_content(receiver):
     assert wanted.items() <= told["staff"].items()
     assert told["down"]["type"] == "session.held" and told["down"]["resume_at"]
     assert "own words" not in json.dumps(receiver.taken)
+
+
+async def test_a_host_with_workers_tells_of_their_turns_and_of_one_that_a_reload_holds(receiver):
+    app, code = Path("app.py"), "async def agent(turn):\n    await turn.effect({!r}, str, 1)\n"
+    asks = "    await turn.ask('Why?', to='staff')\n"
+    app.write_text(code.format("charge") + asks)
+    async with pooled("app.py:agent", **receiver.settings) as runtime:
+        await (session := runtime.session("s")).send("go")
+        asked = (await receiver.has(1))["s"]
+        app.write_text(code.format("charge twice") + asks)
+        await runtime.reload()
+        await session.answer(asked["id"], "Because.")
+        assert (await receiver.has(2))["s"]["cause"] == "code"
 
 
 async def test_a_turn_that_new_code_does_not_fit_is_told_of_and_can_be_paused(receiver):

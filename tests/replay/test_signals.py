@@ -268,7 +268,7 @@ async def test_senders_wait_for_room_and_any_other_refusal_is_raised(replaying):
         return [turn.inputs[0], await turn.receive("go on")]
 
     async def held_up():
-        return "sleep" in (await session.snapshot()).waiting_for
+        return "Room in the session" in (await session.snapshot()).waiting_for
 
     async with replaying({"sender": sender, "inbox": inbox}, queue_max=1) as runtime:
         await runtime.session("closed").create()

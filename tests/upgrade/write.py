@@ -47,11 +47,16 @@ class Release:
         self.run("tests.upgrade.old_host", self.source, ending, status=STATUS_BY_ENDING[ending])
 
 
-def write(commit, scratch, out):
+def unpack_source(commit, scratch):
     source = scratch / "source"
     tar = subprocess.check_output(["git", "archive", commit, "tenure"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(tar)) as files:
         files.extractall(source, filter="data")
+    return source
+
+
+def write(commit, scratch, out):
+    source = unpack_source(commit, scratch)
     for ending in STATUS_BY_ENDING:
         write_sqlite(Release(source, scratch / f"sqlite-{ending}"), ending, out)
         with Postgres() as server, new_database(server.url) as url:

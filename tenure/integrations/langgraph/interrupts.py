@@ -94,7 +94,7 @@ class _Questions:
     async def ask(self, question: Payload) -> None:
         value, schema = values.load(question[values.INTERRUPT]), question.get("schema")
         was_denied = (error := question.get("error")) and self._answers.pop() is False
-        if was_denied and current_conversation().asks_by_approval(INTERRUPT):
+        if was_denied and not schema:  # Stored format 1 has no schemas, and asks by approval.
             raise _cannot_deny("An interrupt", "Let its response_schema take False.")
         self._last = question
         self._answers.append(values.dump(await _answer(value, schema, error)))
@@ -112,15 +112,15 @@ async def _answer(value: Any, schema: Json, error: str | None) -> Any:
         case {"type": "mcp_elicitation", "requests": requests}:
             answers = {each["key"]: await _elicit(value["tool_name"], each) for each in requests}
             return {"responses": answers}
-    conversation = current_conversation()
-    if schema and not conversation.asks_by_approval(INTERRUPT):
+    if schema:
         misfit = error and f"The answer does not fit ({error})."
-        return await conversation.question(INTERRUPT, value, schema, misfit)
-    return await _approval(value, schema, error)
+        return await current_conversation().question(INTERRUPT, value, schema, misfit)
+    return await _approval(value)
 
 
-async def _approval(value: Any, schema: Json, error: str | None = None) -> Any:
+async def _approval(value: Any, schema: Json = None) -> Any:
     """False for a denial. Otherwise it is the approval's arguments, if it has any."""
+    error = None
     while True:
         shown = {"question": value, "response_schema": schema} if schema else value
         preview = shown | {"error": error} if schema and error else shown

@@ -99,8 +99,6 @@ async def _result(
     """Waits for the result of a call that is carried out elsewhere, from a person or a signal."""
     id, name = call.tool_call_id, f"{RESULT_OF}{call.tool_name}"
     about = {"arguments": call.args_as_dict(), "metadata": metadata.get(id)}
-    if conversation.asks_by_approval(name):
-        return id, await _result_by_approval(conversation, name, about | {"result": None})
     signal = f"result:{id}"
     asked = {"tool": call.tool_name} | about | {"signal": signal}
     given = await _first_of(
@@ -121,13 +119,3 @@ async def _first_of(*waits: Coroutine[Any, Any, Json]) -> Json:
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def _result_by_approval(conversation: Conversation, name: str, preview: Json) -> Any:
-    given = await conversation.ask(name, preview)
-    if not given:
-        return ai.ToolFailed(given.reason or "This call failed.")
-    if (edited := given.arguments) is None:
-        return _NO_RESULT
-    is_form = isinstance(edited, dict) and "result" in edited and edited.keys() <= preview.keys()
-    return ai.ToolReturn(edited["result"] if is_form else edited)

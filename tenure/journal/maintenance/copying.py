@@ -43,9 +43,10 @@ def copy_out(store: EventLog, blobs: Blobs, key: SessionKey, tail: Tail) -> Sess
 
 
 def relatives(copy: SessionCopy) -> set[SessionKey]:
-    """The sub-agents that the session waits for or writes to, and its own parent."""
+    """The session's sub-agents and its parent. One that it only sends to is no relative."""
     session = fold(copy)
-    ids = {event.payload["to"] for event in copy.events if event.type == e.LetterPosted.TYPE}
+    posted = (event.payload for event in copy.events if event.type == e.LetterPosted.TYPE)
+    ids = {each["to"] for each in posted if each["kind"] not in ("send", "signal", "schedule")}
     ids |= {session.created.parent} if session.created.parent else set()
     return {SessionKey(copy.key.tenant, id) for id in ids}
 

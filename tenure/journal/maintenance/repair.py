@@ -71,9 +71,10 @@ def set_aside_damage(
 
 
 def has_unfinished_inputs(session: SessionState) -> bool:
-    """A schedule counts, since its ticks are inputs that are yet to come."""
+    """A schedule's ticks count, and so do inputs that are on their way to other sessions."""
     to_come = session.waiting or session.delayed or session.schedules
-    return bool(session.turn or session.failed or to_come)
+    is_sending = any(message.kind == "send" for message in session.outbox.values())
+    return bool(session.turn or session.failed or to_come or is_sending)
 
 
 def lost_tail(key: SessionKey, last_seq: int, reason: str, now: float) -> Event:

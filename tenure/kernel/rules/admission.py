@@ -27,10 +27,12 @@ def busy(session: SessionState) -> bool:
     return bool(session.turn or session.waiting or session.state is PAUSED)
 
 
-def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt:
+def send(
+    tx: Transaction, command: Send, senders: Sequence[str] = (), *, suspect: bool = False
+) -> Receipt:
     """Admits an input, making the session if need be. A refusal is a receipt too.
 
-    An input from another session's turn has that turn's `senders`.
+    An input from another session's turn has that turn's `senders`, and is `suspect` if that is.
     """
     input_id = command.input_id or tx.origin.request
     assert input_id
@@ -44,7 +46,7 @@ def send(tx: Transaction, command: Send, senders: Sequence[str] = ()) -> Receipt
         input.due = tx.now + command.delay
     if command.budget:
         input.budget = command.budget
-    input.priority, input.client = command.priority, command.client
+    input.priority, input.client, input.suspect = command.priority, command.client, suspect
     if tx.origin.subject != LOCAL:
         input.senders = [tx.origin.subject]
     elif senders:

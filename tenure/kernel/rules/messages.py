@@ -24,7 +24,8 @@ def post(tx: Transaction, spec: CallSpec, command: Payload) -> None:
     tx.emit(e.ItemStarted(*spec.values()))
     field = "input_id" if spec.kind == SEND else "id"
     command = command | {field: command.get(field) or action_id(spec.call)}
-    message = Message(spec.call, command, turns.senders(tx.session.turn))
+    turn = tx.session.turn
+    message = Message(spec.call, command, turns.senders(turn), bool(turn and turn.suspect))
     outbox.post(tx, spec.session, "send" if spec.kind == SEND else "signal", message)
 
 
@@ -40,7 +41,8 @@ def take(tx: Transaction, message: OutboxMessage) -> Payload:
         if isinstance(command, Signal):
             signals.admit(tx, command)
             return {"value": None}
-        receipt = admission.send(tx, command, Message.from_json(message.body).senders)
+        sent = Message.from_json(message.body)
+        receipt = admission.send(tx, command, sent.senders, suspect=sent.suspect)
     except (Conflict, InvalidArgument, RateLimited) as refusal:
         return _refused(refusal.code, refusal.message, refusal.suggestion)
     if receipt.code:

@@ -79,6 +79,7 @@ class Message(JsonStruct):
     call: str
     command: Payload
     senders: list[str] = field(default_factory=list)
+    suspect: bool = False
 
 
 def post(tx: Transaction, to: str, kind: MessageKind, body: JsonStruct) -> None:

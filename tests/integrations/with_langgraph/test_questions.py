@@ -6,7 +6,6 @@ from langgraph.types import interrupt
 from pydantic import BaseModel, field_validator
 
 import tenure
-from tenure.integrations.conversation import Conversation
 from tenure.integrations.langgraph import durable
 from tenure.testing import throwaway
 from tests.integrations.differential import World, see_through
@@ -51,19 +50,6 @@ async def test_the_class_has_the_last_word_on_an_answer():
         assert "it is odd" in again.reason
         await session.answer(again.id, {"number": 2})
         assert await output(session, "m") == {"log": [2]}
-
-
-@pytest.mark.parametrize(
-    ("answers", "ending"), [([{"number": 1}, {"number": 2}], "succeeded"), ([False], "failed")]
-)
-async def test_a_turn_of_stored_format_1_goes_on_asking_by_approval(monkeypatch, answers, ending):
-    monkeypatch.setattr(Conversation, "asks_by_approval", lambda self, name: True)
-    world = World(lambda name, preview: answers[len(world.questions) - 1])
-    graph = chain(Log, ("ask", lambda _: {"log": [interrupt("N?", response_schema=Even).number]}))
-    async with throwaway(durable(graph, step_nodes=["ask"]), max_waiting=0) as runtime:
-        result = await see_through(runtime.session(), {"log": []}, world)
-    assert (result.outcome, len(world.questions)) == (ending, len(answers))
-    assert world.questions[0][1] == {"question": "N?", "response_schema": Even.model_json_schema()}
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])

@@ -90,18 +90,6 @@ async def test_a_job_gives_its_result_by_a_signal_which_closes_the_question(worl
         assert await runtime.pending() == []
 
 
-async def test_a_turn_of_stored_format_1_gets_a_jobs_result_by_approval(world, monkeypatch):
-    monkeypatch.setattr(Conversation, "asks_by_approval", lambda self, name: True)
-    model = scripted(world, ("job", {}), last_result)
-    agent = Agent(model, tools=[tool(world, "job", ai.CallDeferred())])
-    async with throwaway(durable(agent), max_waiting=0) as runtime:
-        await (session := runtime.session()).send("go", input_id="m")
-        asked = await question(session)
-        assert asked.preview == {"arguments": {}, "metadata": None, "result": None}
-        await session.approve(asked.id, arguments={"result": "built"})
-        assert await output(session, "m") == "built"
-
-
 async def test_an_mcp_call_that_gets_no_answer_is_uncertain(world):
     from fastmcp import FastMCP
     from pydantic_ai.mcp import MCPToolset
