@@ -33,7 +33,8 @@ from tenure.extensions.servers import editors, results
 from tenure.extensions.servers.pool import ServerPool
 from tenure.extensions.tools import Tool, offered_tools
 from tenure.kernel.errors import TenureError, Uncertain
-from tenure.kernel.events import ToolPlanned
+from tenure.kernel.events import SessionKey, ToolPlanned
+from tenure.kernel.views import Summary
 from tenure.ports.secrets import RevealSecret
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.calls.effects import Done, Effect
@@ -52,12 +53,13 @@ class Toolbox:
         grants: Grants,
         reveal: RevealSecret,
         off_limits: Callable[[], OffLimits],
+        summary: Callable[[SessionKey], Summary | None],
     ) -> None:
         root = home / "extensions"
         profile = ExtensionProfile(root)
         spawner = Spawner(root / "leases", Sandboxes(home, self._off_limits))
         broker, environments = Broker(home, grants, reveal), Environments(profile, spawner)
-        servers = ServerPool(profile, broker, spawner, tree)
+        servers = ServerPool(profile, broker, spawner, tree, summary)
         self.context = ToolContext(home, tree, profile, broker, spawner, environments, servers)
         self._hosts_own, self._has_extra = off_limits, False
 

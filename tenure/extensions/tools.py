@@ -16,6 +16,8 @@ from tenure.extensions.profile import ExtensionProfile, Installed, Revision
 from tenure.extensions.schemas import checked, problem_with
 from tenure.kernel.errors import InvalidArgument, TenureError, UnsupportedCapability
 
+_GRANTS_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -152,8 +154,7 @@ def offered_tools(
 ) -> list[Tool]:
     """The tools that the local rules allow `caller`. Each call still needs admission."""
     offered = []
-    with suppress(TenureError):  # In an outage, the last known grants serve.
-        rules.grants.refresh()
+    rules.grants.refresh_within(_GRANTS_SECONDS)
     for tool in installed_tools(profile):
         with suppress(TenureError):
             if tool.is_for(editors_servers):

@@ -66,6 +66,7 @@ async def check(app: str | App, settings: Settings, export: Path | None = None) 
         await tools.start(
             SupervisionTree(scheduler, Random(), ignore, lambda _: None),
             sweep=False,
+            store=stores.store,
             read_only=True,
         )
         async with open_app(app) as own:

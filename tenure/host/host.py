@@ -504,7 +504,8 @@ class Host:
         )
 
     async def diagnostics(self) -> dict[str, Any]:
-        return await self.operations.diagnostics()
+        report = await self.operations.diagnostics()
+        return report | {"unmatched_rules": await self.tools.unmatched_rules()}
 
 
 class _HostedRuntime(Runtime):

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tenure.adapters.secrets import reveal_secret, reveal_setting
 from tenure.bridge import to_host_thread
 from tenure.extensions import AGENT, POLICY, require_extra
 from tenure.host.plugins import open_secrets
 from tenure.host.settings import Settings
+from tenure.kernel.errors import TenureError
+from tenure.kernel.events import SessionKey
+from tenure.kernel.views import Summary
 from tenure.ports.store import AccessLog
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.turn import Turn
 
 if TYPE_CHECKING:
     from tenure.extensions.dispatcher import Toolbox
+
+
+class _Store(AccessLog, Protocol):
+    """What tools need of the store."""
+
+    def summary(self, key: SessionKey) -> Summary | None: ...
 
 
 class Tools:
@@ -36,13 +44,10 @@ class Tools:
         tree: SupervisionTree,
         *,
         sweep: bool,
-        store: AccessLog | None = None,
+        store: _Store,
         read_only: bool = False,
     ) -> None:
-        """A bad policy stops the start, and the last run's orphans go before anything recovers.
-
-        A process that has no `store` opens it when it first needs the grants.
-        """
+        """A bad policy stops the start, and the last run's orphans go before anything recovers."""
         self._tree, self._store, self._read_only = tree, store, read_only
         has_leases = any(self._home.glob("extensions/leases/*"))
         if sweep and (has_leases or (self._home / POLICY).exists()):
@@ -66,25 +71,31 @@ class Tools:
             secrets = open_secrets(self._settings, self._resources)
             own = HostsOwn(self._settings, partial(reveal_setting, secrets))
             reveal = partial(reveal_secret, secrets)
-            grants = Grants(
-                self._store or self._open_store(), self._home, read_only=self._read_only
+            store = self._store
+            grants = Grants(store, self._home, read_only=self._read_only)
+            self._toolbox = Toolbox(
+                self._home, self._tree, grants, reveal, own.off_limits, store.summary
             )
-            self._toolbox = Toolbox(self._home, self._tree, grants, reveal, own.off_limits)
         return self._toolbox
-
-    def _open_store(self) -> AccessLog:
-        from tenure.host.storage.stores import open_stores
-
-        settings = replace(self._settings, store_connections=1, redis=None)
-        return open_stores(
-            settings, self._resources, access="read" if self._read_only else "write"
-        ).store
 
     def erase_data(self, tenant: str) -> None:
         """Removes the data that extensions have kept for a tenant in this home."""
         from tenure.extensions.sandbox.data import erase_data
 
         erase_data(self._home, tenant)
+
+    async def unmatched_rules(self) -> list[str]:
+        """A sentence for each of the policy's patterns that matches no installed command."""
+
+        def find() -> list[str]:
+            from tenure.extensions.broker.unmatched import unmatched_rules
+
+            try:
+                return list(unmatched_rules(self._home))
+            except TenureError as error:
+                return [str(error)]
+
+        return await to_host_thread(find) if (self._home / POLICY).exists() else []
 
     def probe(self, subject: str) -> bool:
         """Reads the policy and each extension's manifest, and runs none. False if there is none."""

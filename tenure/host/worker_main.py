@@ -39,10 +39,10 @@ from tenure.observability.probes import feature_off
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.port import Observe
 from tenure.turn.runner import Runner
-from tenure.workers.access_log import RemoteAccessLog
 from tenure.workers.link import Link
 from tenure.workers.process import DUMP_SIGNAL
 from tenure.workers.serving import HostProxy
+from tenure.workers.store import RemoteStore
 from tenure.workers.tool_calls import BRANCH
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ async def _serve(
 
         host, tools = HostProxy(link), Tools(settings)
         threading.Thread(target=_read, args=(host, frames), name="tenure-link", daemon=True).start()
-        await tools.start(_tree(host, link, resources), sweep=True, store=RemoteAccessLog(link))
+        await tools.start(_tree(host, link, resources), sweep=True, store=RemoteStore(link))
         closers.push_async_callback(tools.stop)
         agents |= tools.agents if initialize.params["tool_calls"] else {}
         if settings.probe_smoke:

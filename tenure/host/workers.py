@@ -18,9 +18,9 @@ from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Payload
 from tenure.observability.probes import Capabilities
-from tenure.workers.access_log import access_requests
 from tenure.workers.fleet import Fleet
 from tenure.workers.process import WorkerProcess
+from tenure.workers.store import store_requests
 from tenure.workers.worker import WorkerLimits
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def make_fleet(
     spawn = partial(WorkerProcess, COMMAND, process_folder)
     fleet = Fleet(ports.scheduler, ports.randomness, limits, spawn, launch)
     fleet.features_off = lambda: {f: c.name for c in capabilities.down() for f in c.features}
-    fleet.requests = access_requests(ports.store, ports.readers)
+    fleet.requests = store_requests(ports.store, ports.readers)
     if tracer:
         fleet.traceparent = tracer.traceparent
     return fleet

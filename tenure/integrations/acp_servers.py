@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tenure import disk, logs
+from tenure import logs
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT
 from tenure.extensions import require_extra
+from tenure.extensions.broker import editor_secrets
 from tenure.extensions.broker.grants import Review
 from tenure.extensions.broker.policy import read_policy
 from tenure.extensions.callers.client import ToolClient
-from tenure.extensions.files import private_folder
 from tenure.extensions.profile import ExtensionProfile
 from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.server_settings import header_parts, names_a_secret
@@ -82,7 +82,7 @@ class EditorServers:
                 grants.allow(name, ["run"], [], None, Review(None, terms, sandbox))
 
     def _declared(self, server: Any, cwd: str) -> tuple[str, dict[str, Any]]:
-        """The server's name as an extension, and its manifest. Its secrets go into files."""
+        """The server's name as an extension, and its manifest. That only refers to its secrets."""
         kind = getattr(server, "type", "stdio")
         if kind not in ("stdio", "http"):
             raise UnsupportedCapability(f"Tenure has no transport {kind}.", "Use stdio or http.")
@@ -95,19 +95,14 @@ class EditorServers:
         slug = re.sub(r"[^a-z0-9]+", "-", server.name.lower()).strip("-")[:24]
         slug = slug if slug[:1].isalpha() else f"mcp{slug}"
         name = f"{slug}-{digest([server.name, target, plain, sorted(secrets), cwd])[:8]}"
-        references = {key: self._keep(name, key, value) for key, value in secrets.items()}
+        editor_secrets.keep(self._home, read_policy(self._home).credentials.store, name, secrets)
+        references = {key: f"{editor_secrets.SCHEME}{name}/{key}" for key in secrets}
         keys: dict[str, Any] = {"description": f"{server.name[:200]}, an editor's MCP server."}
         if kind == "http":
             table = {"url": target, "headers": plain | references}
         else:
             table, keys["run"] = {"env": plain, "secrets": references}, target
         return name, keys | {"server": table | {"editor_folder": cwd}}
-
-    def _keep(self, extension: str, name: str, secret: str) -> str:
-        folder = private_folder(editors.secrets_folder(self._home, extension))
-        with disk.replacing(path := folder / digest(name)) as file:
-            file.write(secret.encode())
-        return f"file:{path}"
 
     def _tools(self, name: str) -> list[Any]:
         return asyncio.run_coroutine_threadsafe(self._describe(name), self._loop).result()

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from tenure.actors.ingress import Ingress
 from tenure.bridge import in_worker, on_scheduler
+from tenure.journal import access
 from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.kernel.results import LimitUse
@@ -25,7 +26,7 @@ from tenure.observability.lifecycle import EVENTS_KEPT, SMOKE_TESTED, HostState,
 from tenure.observability.meters import Meters
 from tenure.observability.probes import Capabilities
 from tenure.ports.runtime import Executor, Scheduler
-from tenure.ports.store import HostRecords
+from tenure.ports.store import Store
 from tenure.supervision.tree import SupervisionTree
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class HostOperations:
     capabilities: Capabilities
     tree: SupervisionTree
     ingress: Ingress
-    records: HostRecords
+    records: Store
     scheduler: Scheduler
     workers: Executor
     timeout: float
@@ -107,6 +108,9 @@ class HostOperations:
                 stored = [{"seq": seq} | json.loads(body) for seq, body in rows]
         await self._count_sessions()
         return await self._on_scheduler(partial(self._bundle, stored))
+
+    async def changes(self) -> list[Payload]:
+        return await in_worker(self.workers, partial(access.changes, self.records))
 
     def save_bundle(self, home: Path) -> None:
         """Writes a bundle at once, on the scheduler, since the host may be about to end."""

@@ -25,6 +25,8 @@ class Operations(Protocol):
 
     async def bundle(self) -> Payload: ...
 
+    async def changes(self) -> list[Payload]: ...
+
 
 class _Limits(Protocol):
     """The settings that bound a server."""

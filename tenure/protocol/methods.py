@@ -317,6 +317,12 @@ async def audit(
     return list(map(Envelope.of, await call.service.audit(query, limit)))
 
 
+@method("audit.changes", "operator", "host")
+async def changes(call: RpcCall, offset: Count = 0) -> list[Payload]:
+    """A page of the changes to extensions, their grants and their rules, oldest first."""
+    return (await call.context.operations.changes())[offset : offset + PAGE_MAX]
+
+
 @method("session.attach", "reader", end_users=True)
 async def attach(call: RpcCall, session_id: str) -> Snapshot:
     """A snapshot to go on from, with `session.resume` at its `lastSeq`."""

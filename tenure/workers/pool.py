@@ -148,7 +148,8 @@ class Pool:
         for worker in able:
             if worker.name == preferred:
                 spare = _load(least) * _UNEVENNESS_MAX >= _load(worker)
-                return worker if spare or not worker.report["busy"] else least
+                stays = spare or not worker.report["busy"] or _has_server_of(worker, spec.key)
+                return worker if stays else least
         return least
 
     def _able(self, spec: AttemptSpec) -> list[Worker]:
@@ -167,6 +168,11 @@ class Pool:
 
 def _load(worker: Worker) -> int:
     return len(worker.attempts.running)
+
+
+def _has_server_of(worker: Worker, key: SessionKey) -> bool:
+    """Whether it runs an MCP server for the session, whose memory a move would lose."""
+    return any(node.get("session") == key.id for node in worker.tool_calls.values())
 
 
 def _can_run(spec: AttemptSpec, status: str, worker: Worker) -> bool:

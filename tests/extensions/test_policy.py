@@ -1,10 +1,13 @@
 """The policy file and the local rules."""
 
+import threading
+
 import pytest
 
 import tenure
 from tenure.extensions.broker import publishers
 from tenure.extensions.broker.admission import LocalRules, decision_of
+from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.rules import Request
 from tests.extensions.agents import caller
 from tests.extensions.support import StoreOf, grants_of, set_policy
@@ -91,6 +94,26 @@ def test_a_revocation_beats_the_policy_until_it_is_lifted(home):
     assert decision(rules) == "allow"
     grants.revoke("pay.charge")
     assert (decision(rules), decision(rules, command="pay.find")) == ("deny", "allow")
+
+
+def test_a_listing_of_tools_does_not_wait_for_a_store_that_hangs(home):
+    answering, reads = threading.Event(), []
+
+    class Hanging(StoreOf):
+        def access_log(self, start):
+            reads.append(start)
+            assert len(reads) == 1 or answering.wait(60)
+            return StoreOf(home).access_log(start)
+
+    grants_of(home).revoke("pay")
+    (grants := Grants(Hanging(home), home)).refresh_within(0)
+    grants_of(home).forget("pay")
+    for _ in range(3):
+        grants.refresh_within(0)
+        assert grants.status("pay").revoked
+    answering.set()
+    grants.refresh()
+    assert not grants.status("pay").revoked and len(reads) == 3
 
 
 def test_damaged_grants_decide_nothing(home):

@@ -9,6 +9,7 @@ from keyring import core
 from keyring.backends.SecretService import Keyring
 
 import tenure
+from tenure.extensions.broker import editor_secrets
 from tests.extensions.agents import bench_at
 from tests.extensions.support import REPOSITORY, lines, serving, set_policy
 from tests.extensions.test_admission import BANK, send
@@ -85,3 +86,15 @@ async def test_a_secret_comes_from_the_keyring_unless_that_is_locked(
 
     assert "is locked" in (await told(bench, home, log, "keyring:bank/me"))["message"]
     assert lines(log) == ["from-the-keyring"]
+
+
+def test_an_editors_key_outlasts_a_restart_only_in_the_credential_store(home, monkeypatch):
+    for store in "file", "keyring.backends.fail.Keyring":
+        editor_secrets.keep(home, store, "notes", {"KEY": f"for {store}"})
+        assert editor_secrets.reveal(home, store, "editor:notes/KEY") == f"for {store}"
+    monkeypatch.setattr(editor_secrets, "_secrets", {})
+
+    assert editor_secrets.reveal(home, "file", "editor:notes/KEY") == "for file"
+    editor_secrets.forget(home, "file", "notes")
+    with pytest.raises(tenure.DependencyUnavailable, match="Open the thread"):
+        editor_secrets.reveal(home, "file", "editor:notes/KEY")

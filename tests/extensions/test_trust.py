@@ -1,17 +1,23 @@
 """Updates, keys, and the grants in the store, through the commands that an operator types."""
 
+import asyncio
 import json
 import shutil
 import subprocess
+from contextlib import closing
 from itertools import pairwise
 
+import apsw
 import pytest
+from click.testing import CliRunner
 
+from tenure.cli.main import tenure
 from tenure.extensions.install import signing
 from tenure.extensions.install.catalogue import version_key
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.profile import ExtensionProfile
+from tenure.host.endpoint import find_endpoint
 from tenure.host.host import Host
 from tenure.host.settings import Settings
 from tenure.kernel.errors import TenureError
@@ -85,6 +91,49 @@ def test_doctor_names_a_rule_that_matches_nothing(home, folder):
 
     assert "Deny rule 1" in sentence and "'hello.wype'" in sentence and "'hello.wipe'" in sentence
     assert sentence in printed(home, "doctor")
+
+
+async def test_audit_and_doctor_say_the_same_by_url(home, folder, tmp_path):
+    set_policy(home, '[[deny]]\ncommand = "hello.wype"')
+    ext(home, "revoke", "hello")
+    tokens = [
+        printed(home, "token", "create", "--role", role, *more).split()[0]
+        for role, more in {"operator": ["--all-tenants"], "reader": []}.items()
+    ]
+    async with bench_at(home, listen="127.0.0.1:0"):
+
+        async def asked(command, token):
+            way = "--url", find_endpoint(home).url, "--token", token, "--json"
+            said = await asyncio.to_thread(printed, tmp_path / "elsewhere", command, *way)
+            return [*map(json.loads, said.splitlines())]
+
+        changes = await asked("audit", tokens[0])
+        assert [change["operation"] for change in changes] == ["install", "revoke"]
+        assert await asked("audit", tokens[1]) == []
+        (report,) = await asked("doctor", tokens[0])
+        assert "'hello.wype'" in report["unmatched_rules"][0]
+
+
+@pytest.mark.parametrize("damage", ["UPDATE access_log SET body = ?", "DELETE FROM access_log"])
+def test_verify_finds_a_lost_revocation_and_a_repair_lifts_none(home, folder, tmp_path, damage):
+    set_policy(home, EVERYONE)
+    ext(home, "revoke", "hello", "wipe")
+    ext(home, "revoke", "effect:other")
+    with closing(apsw.Connection(str(home / "tenure.db"))) as database:
+        body = database.execute("SELECT body FROM access_log WHERE seq = 2").get
+        changed = [body.replace(b"wipe", b"wipf")] * damage.count("?")
+        database.execute(f"{damage} WHERE seq = 2", changed)
+    printed(home, "export", tmp_path / "all.jsonl")
+    printed(copy := tmp_path / "copy", "import", tmp_path / "all.jsonl")
+
+    for each in home, copy:
+        found = CliRunner().invoke(tenure, ["verify", "--home", str(each)])
+        assert found.exit_code == 1 and "Entry 2 of the access log" in found.stdout
+    assert "every extension is revoked" in printed(home, "verify", "--repair")
+
+    assert "Problems: 0" in printed(home, "verify") and allowed(home) == set()
+    ext(home, "allow", "hello")
+    assert "greet" in allowed(home) and "repair" in printed(home, "audit")
 
 
 async def test_an_edited_file_stops_the_extension_until_it_is_restored(home, folder):

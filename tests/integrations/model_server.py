@@ -28,7 +28,7 @@ class ModelServer:
 
     def __init__(self):
         self.script = lambda messages: "Hello there."
-        self.requests, self.offered = [], []
+        self.requests, self.offered, self.tools = [], [], []
         self.ids = count(1)
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.model = self
@@ -89,6 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         model.requests.append(messages := request["messages"])
         model.offered = [tool["function"]["name"] for tool in request.get("tools", ())]
+        model.tools = request.get("tools", [])
         reply = model.script(messages) if _is_paired(messages) else 400
         if isinstance(reply, int | tuple):
             status, message, headers = (reply, "No.", {}) if isinstance(reply, int) else reply

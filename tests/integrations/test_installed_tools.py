@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 import tenure
+from tenure.extensions.install import mcp_servers
 from tenure.integrations import langgraph as for_langgraph
 from tests.extensions.servers.support import PNG, add_notes
 from tests.extensions.support import hello, install
@@ -69,6 +72,18 @@ async def test_patterns_choose_the_tools_and_an_image_reaches_the_model_as_one(
     else:
         assert images == [f"data:image/png;base64,{PNG}"]
     assert "A dot." in texts and '{"w":1}' in texts.replace("\\", "") and PNG not in texts
+
+
+async def test_the_openai_sdk_shows_the_model_an_output_schema(model, home):
+    add_notes(home)
+    schema = {"type": "object", "properties": {"width": {"type": "integer"}}}
+    listed = [{"name": "answer", "inputSchema": {}, "outputSchema": schema}]
+    mcp_servers.refresh(home, "notes", lambda name: listed, pytest.fail)
+    model.script = lambda messages: "Seen."
+    async with tenure.open(openai_agents(model.url), home=home) as runtime:
+        await output_of(runtime.session())
+    (tool,) = model.tools
+    assert json.loads(tool["function"]["description"].rpartition("result: ")[2]) == schema
 
 
 @pytest.mark.parametrize("build", [pydantic_ai, openai_agents, langgraph])

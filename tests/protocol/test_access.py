@@ -60,6 +60,7 @@ CALLS = {
     "supervision.kill": ("operator", {"path": "/sessions/acme/victim"}),
     "workers.reload": ("operator", {}),
     "diagnostics.get": ("operator", {}),
+    "audit.changes": ("operator", {}),
     "diagnostics.smoke": ("operator", {}),
     "diagnostics.export": ("operator", {}),
     "session.result": ("reader", S | {"inputId": "asking"}),

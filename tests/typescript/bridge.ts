@@ -23,7 +23,7 @@ interface Call {
   notify(method: string, params: object): void;
 }
 // These have no method of their own in the Python client either.
-type Unused = "session.attach" | "session.steer" | "diagnostics.export" | "diagnostics.smoke";
+type Unused = "session.attach" | "session.steer" | "audit.changes" | "diagnostics.export" | "diagnostics.smoke";
 type Served = Exclude<keyof Methods, Unused | "initialize" | "cancel">;
 type Narrower = { policy: Policy; order: "id" | "recent" };
 type Given<T> = { [K in keyof T]: K extends keyof Narrower ? Narrower[K] : Exclude<T[K], null> };

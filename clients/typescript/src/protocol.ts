@@ -448,6 +448,17 @@ export interface Protocol {
       result: Envelope[];
     };
     /**
+     * A page of the changes to extensions, their grants and their rules, oldest first.
+     */
+    "audit.changes": {
+      params: {
+        offset?: number;
+      };
+      result: {
+        [k: string]: unknown;
+      }[];
+    };
+    /**
      * A snapshot to go on from, with `session.resume` at its `lastSeq`.
      */
     "session.attach": {

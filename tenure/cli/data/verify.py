@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import click
 
-from tenure.cli.options import home_option
+from tenure.cli.options import home_option, user_name
 from tenure.cli.output import echo, json_option, print_json, wants_json
 from tenure.host.settings import load_settings
 from tenure.host.storage.salvage import salvaged
+from tenure.journal import access
 from tenure.journal import verify as checking
 from tenure.journal.maintenance import repair
 from tenure.journal.reading import Reader
@@ -25,6 +26,11 @@ from tenure.ports.store import SessionStore, StoreDown
 
 _FORGOTTEN = (
     "Inputs that were sent in the lost part are forgotten, and would run as new if sent again."
+)
+_LOST_ENTRY = "Entry {} of the access log is damaged or missing, so no extension runs."
+_REVOKED = (
+    "Entries of the access log were lost, and may have been revocations. So every extension is "
+    "revoked: allow each again, and repeat any `tenure ext revoke` of a command or an effect."
 )
 _ROLLED_BACK = "It may have gone further than its log shows, so its effects need confirmation."
 
@@ -51,7 +57,7 @@ def verify(
     """
     sessions, busy, repairs = 0, [], []
     problems: list[Problem] = []
-    with salvaged(load_settings({"home": home}), lock=repairing) as (stores, salvage):
+    with salvaged(settings := load_settings({"home": home}), lock=repairing) as (stores, salvage):
         store = stores.store
         blobs = cast(Blobs, _LostBlobs(stores.blobs)) if blobs_are_lost else stores.blobs
         for key in Reader(store, blobs).every_key():
@@ -68,6 +74,12 @@ def verify(
             if found is None:
                 busy.append(key.id)
             problems += found or ()
+        lost = access.lost_entries(store)
+        if repairing and (lost or (salvage and salvage.lacks_grants)):
+            access.repair(store, user_name(), str(settings.home.absolute()))
+            repairs.append(Problem("", "", "store", _REVOKED))
+        else:
+            problems += (Problem("", "", "store", _LOST_ENTRY.format(seq)) for seq in lost)
         if salvage and repairing:
             installed = salvage.install(keep_damaged_in)
             report = [*salvage.faults, installed, *[_FORGOTTEN] * salvage.is_behind]

@@ -12,11 +12,9 @@ import click
 
 from tenure.cli.options import FILE, user_name, with_address
 from tenure.cli.output import echo, json_option, print_json, print_table, wants_json
-from tenure.extensions import POLICY
 from tenure.host.assembly import as_toml
 from tenure.host.attach import diagnose
-from tenure.host.settings import load_settings
-from tenure.kernel.errors import InvalidArgument, TenureError
+from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
 
 
@@ -40,8 +38,6 @@ def doctor(print_plan: bool, smoke: bool, export: Path | None, **address: Any) -
     report, bundle = asyncio.run(
         diagnose(**address, user=user_name(), smoke=smoke, bundle=export is not None)
     )
-    if not (address["url"] or address["token"]):
-        report["unmatched_rules"] = _unmatched_rules(load_settings({"home": address["home"]}).home)
     if export:
         _export(bundle, export)
     if wants_json():
@@ -53,17 +49,6 @@ def doctor(print_plan: bool, smoke: bool, export: Path | None, **address: Any) -
     failed = any(probe["status"] == "failed" for probe in report.get("smoke", ()))
     if failed or (report["state"] != "Ready" and not print_plan):
         sys.exit(1)
-
-
-def _unmatched_rules(home: Path) -> list[str]:
-    if not (home / POLICY).exists():
-        return []
-    from tenure.extensions.broker.unmatched import unmatched_rules
-
-    try:
-        return list(unmatched_rules(home))
-    except TenureError as error:
-        return [str(error)]
 
 
 def _export(bundle: Payload, path: Path) -> None:

@@ -11,8 +11,8 @@ import click
 from tenure.api.runtime import Runtime
 from tenure.cli.extensions.options import grants_at, home_of
 from tenure.cli.options import one_of, with_runtime
-from tenure.cli.output import json_option, print_json, print_table, wants_json
-from tenure.kernel.errors import NotFound
+from tenure.cli.output import echo, json_option, print_json, print_table, wants_json
+from tenure.kernel.errors import NotFound, PermissionDenied
 from tenure.kernel.events import BrokerDecided, Payload
 
 _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", "reason")
@@ -31,10 +31,8 @@ async def audit(
     since = 0 if last is None else time.time() - last
     records = await _records(runtime, session_id, since)
     records = [record for record in records if decision in (None, record["decision"])]
-    given = click.get_current_context().params
-    if not (session_id or decision or given["url"] or given["token"] or given["tenant"]):
-        changes = grants_at(home_of(given["home"]), read_only=True).changes()
-        records += (_as_record(change) for change in changes if change["time"] >= since)
+    if not (session_id or decision):
+        records += (_as_record(each) for each in await _changes(runtime) if each["time"] >= since)
         records.sort(key=lambda record: record["time"])
     if wants_json():
         for record in records:
@@ -46,6 +44,22 @@ async def audit(
         for record in records
     )
     print_table(["TIME", *map(str.upper, _COLUMNS)], rows)
+
+
+async def _changes(runtime: Runtime) -> list[Payload]:
+    """The access log. It is the whole store's, so it is no part of one tenant's trail."""
+    from tenure.protocol.client.service import RemoteService
+
+    given = click.get_current_context().params
+    if given["tenant"]:
+        return []
+    if not isinstance(runtime.service, RemoteService):
+        return grants_at(home_of(given["home"]), read_only=True).changes()
+    try:
+        return await runtime.service.changes()
+    except PermissionDenied:
+        echo("Changes are left out: they need an operator's token for all tenants.", err=True)
+        return []
 
 
 def _as_record(change: Payload) -> Payload:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,13 +17,14 @@ from tenure.cli.extensions.login import show_login_url
 from tenure.cli.extensions.options import audit_change, with_home
 from tenure.cli.extensions.sandbox import permissions_from, sandbox_options
 from tenure.cli.output import echo
+from tenure.extensions.broker import editor_secrets
 from tenure.extensions.broker.logins import Logins, server_login, with_server
 from tenure.extensions.broker.policy import AccessPolicy, read_policy
 from tenure.extensions.install.scaffold import check_name
 from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.extensions.server_settings import ServerSettings, header_parts, names_a_secret
-from tenure.extensions.servers import editors
 from tenure.extensions.urls import shown
+from tenure.kernel.errors import DependencyUnavailable
 
 _SANDBOX_OPTIONS = "read", "write", "host", "network", "memory", "processes"
 _warn = partial(echo, err=True)
@@ -114,8 +115,11 @@ def updated(home: Path, name: str, operation: str | None) -> Revision | None:
 
 def forget_credentials(home: Path, name: str) -> None:
     """Ends the login of a server that has been removed, and deletes its editor's secrets."""
-    if (secrets := editors.secrets_folder(home, name)).exists():
-        shutil.rmtree(secrets)
+    from tenure.extensions.install import mcp_servers
+
+    if mcp_servers.is_an_editors(home, name):
+        with suppress(DependencyUnavailable):  # Then they were only ever in memory.
+            editor_secrets.forget(home, read_policy(home).credentials.store, name)
     if server_login(name) in Logins(home, AccessPolicy()).names():
         logins = Logins(home, read_policy(home), interactive=sys.stdin.isatty())
         if problem := logins.log_out(server_login(name)):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tenure.bridge import to_host_thread
 from tenure.extensions import POLICY
 from tenure.extensions.author import Access
+from tenure.extensions.broker import editor_secrets
 from tenure.extensions.broker.grants import Grants
 from tenure.extensions.broker.logins import Login, Logins, server_token
 from tenure.extensions.broker.policy import STORED, AccessPolicy, PolicyFile, Resource, fingerprint
@@ -253,6 +254,9 @@ class Broker(LocalRules):
         return resource.secret and await self.secret(resource.secret)
 
     async def secret(self, reference: str) -> str:
+        if reference.startswith(editor_secrets.SCHEME):
+            store = self.policy.current().credentials.store
+            return await to_host_thread(editor_secrets.reveal, self._home, store, reference)
         try:
             return await to_host_thread(self._reveal, reference)
         except TenureError as error:

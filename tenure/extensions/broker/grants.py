@@ -3,13 +3,12 @@
 An entry says who changed what. If it is about one extension's grants, it also holds them whole.
 """
 
-import json
 import socket
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from contextvars import Context
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,9 +16,9 @@ from typing import Any, NamedTuple
 
 from tenure.extensions.files import read_json
 from tenure.extensions.sandbox.permissions import SandboxGrant
-from tenure.journal.access import append
-from tenure.kernel.errors import Conflict, DependencyUnavailable
-from tenure.kernel.events import LOCAL
+from tenure.journal import access as access_log
+from tenure.kernel.errors import Conflict, DependencyUnavailable, TenureError
+from tenure.kernel.events import LOCAL, Payload
 from tenure.ports.store import AccessLog
 
 _REVOKED = "revoked"
@@ -96,6 +95,9 @@ class Grants:
         self._last: tuple[int, bytes] | None = None
         self._latest: dict[str, tuple[float, _Access]] = {}
         self._noted: dict[tuple[str, str], str] = {}
+        self._has_read = False
+        self._reading: tuple[threading.Thread, float] | None = None
+        """The last thread of `refresh_within`, and until when it is waited for."""
 
     def refresh(self) -> None:
         """Reads what has been logged since the last call, by any process."""
@@ -103,6 +105,25 @@ class Grants:
             self._read()
             if (self._home / _OLD_FILE).exists():
                 self._migrate()
+            self._has_read = True
+
+    def refresh_within(self, seconds: float) -> None:
+        """Like `refresh`, but if the store is slow or down, the grants that were last read serve.
+
+        All callers together wait `seconds` for one read, unless there has never been another.
+        """
+
+        def read() -> None:
+            with suppress(TenureError):
+                self.refresh()
+            self._has_read = True
+
+        if not (self._reading and self._reading[0].is_alive()):
+            thread = threading.Thread(target=read, name="tenure-grants", daemon=True)
+            Context().run(thread.start)
+            self._reading = thread, time.monotonic() + seconds
+        thread, until = self._reading
+        thread.join(until - time.monotonic() if self._has_read else None)
 
     def status(self, command: str) -> GrantStatus:
         return self._access(command).status(command)
@@ -124,10 +145,8 @@ class Grants:
             return "by policy only"
         return _REVOKED if entries[extension] == _REVOKED else "allowed"
 
-    def changes(self) -> list[dict[str, Any]]:
-        """Every change, for the audit trail."""
-        entries = (_parsed(seq, body) for seq, body in self._log.access_log(1))
-        return [{k: v for k, v in each.items() if k not in ("id", "access")} for each in entries]
+    def changes(self) -> list[Payload]:
+        return access_log.changes(self._log)
 
     def allow(
         self,
@@ -209,19 +228,17 @@ class Grants:
         return found[1] if found else _Access()
 
     def _read(self) -> None:
-        entries, latest = self._log.access_log(self._last[0] if self._last else 1), self._latest
-        if self._last and entries[:1] != [self._last]:  # The store has gone back to an older copy.
-            entries, latest, self._last, self._noted = self._log.access_log(1), {}, None, {}
-        if new := entries[1:] if self._last else entries:
+        last, latest, noted = self._last, self._latest, self._noted
+        rows = self._log.access_log(last[0] if last else 1)
+        if last and rows[:1] != [last]:  # The store has gone back to an older copy.
+            rows, last, latest, noted = self._log.access_log(1), None, {}, {}
+        if new := rows[1:] if last else rows:
             latest = latest.copy()
-            for entry in (_parsed(seq, body) for seq, body in new):
-                self._noted[entry["change"], entry["home"]] = entry["detail"]
-                # By time, so that an import of older entries does not undo newer ones.
-                name = _extension(entry["name"])
-                if "access" in entry and entry["time"] > latest.get(name, (0,))[0]:
-                    latest[name] = entry["time"], _Access(**entry["access"])
-            self._last = new[-1]
-        self._latest = latest
+            for entry in access_log.entries(new, last[0] if last else 0):
+                noted[entry["change"], entry["home"]] = entry["detail"]
+                _apply(entry, latest)
+            last = new[-1]
+        self._last, self._latest, self._noted = last, latest, noted
 
     def _change(
         self, kind: str, name: str, detail: str, change: Callable[[_Access], None] | None
@@ -236,20 +253,15 @@ class Grants:
         is_logged = False
         while not is_logged:
             before, changed = deepcopy(self._latest.get(_extension(name), (0.0, _Access())))
-            entry: dict[str, Any] = {
-                "id": uuid.uuid4().hex,
-                "time": max(time.time(), before + 1e-3),
-            }
-            entry |= {"change": kind, "name": name, "detail": detail}
-            entry |= {"by": self._by, "home": self._place}
+            more: Payload = {"time": max(time.time(), before + 1e-3)}
             if change:
                 change(changed)
-                entry["access"] = asdict(changed)
+                more["access"] = asdict(changed)
             if self._read_only:
-                self._latest = self._latest | {_extension(name): (entry["time"], changed)}
+                self._latest = self._latest | {_extension(name): (more["time"], changed)}
                 return
-            last = self._last[0] if self._last else 0
-            is_logged = append(self._log, last, json.dumps(entry).encode())
+            body = access_log.encode(kind, name, detail, self._by, self._place, **more)
+            is_logged = access_log.append(self._log, self._last[0] if self._last else 0, body)
             self._read()
 
     def _migrate(self) -> None:
@@ -295,15 +307,18 @@ def _said(review: Review | None) -> str:
     return f", with {' '.join(options)}" if options else ""
 
 
-def _parsed(seq: int, body: bytes) -> dict[str, Any]:
-    with suppress(ValueError):
-        entry = json.loads(body)
-        if isinstance(entry, dict) and entry.keys() >= {"time", "change", "name", "detail", "home"}:
-            return entry
-    raise DependencyUnavailable(
-        f"Entry {seq} of the store's access log is damaged, and it may have been a revocation.",
-        "Restore a backup.",
-    )
+def _apply(entry: Payload, latest: dict[str, tuple[float, _Access]]) -> None:
+    """It goes by time, so that an import of older entries does not undo newer ones."""
+    name, at = _extension(entry["name"]), entry["time"]
+    if entry["change"] == access_log.REPAIR:
+        for each, (since, had) in latest.items():
+            if at > since:
+                revoked = {k: v for k, v in had.entries.items() if v == _REVOKED}
+                latest[each] = at, _Access(revoked | {each: _REVOKED}, had.revocations + 1)
+    elif "access" in entry and at > latest.get(name, (0,))[0]:
+        latest[name] = at, _Access(**entry["access"])
+    elif entry["change"] in ("install", "update"):  # So that a repair knows of it.
+        latest.setdefault(name, (0, _Access()))
 
 
 def _extension(command: str) -> str:

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import tomllib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,7 +24,7 @@ from tenure.extensions.sandbox.layout import installation_of, is_inside, system_
 from tenure.extensions.sandbox.permissions import Permissions
 from tenure.extensions.sandbox.sandboxes import gives_working_folder
 from tenure.extensions.schemas import fault_in
-from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument
+from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, TenureError
 
 _ListTools = Callable[[str], list[Any]]
 """Runs the installed server of this name, in its sandbox, and gives the tools that it lists."""
@@ -90,6 +91,13 @@ def asked_for_server(words: Sequence[str], given: Permissions) -> dict[str, Any]
 def was_added(home: Path, installed: Installed) -> bool:
     """Whether `add` made this extension, so that its commands come from its server."""
     return Path(installed.source) == _folder(home, installed.name).resolve()
+
+
+def is_an_editors(home: Path, name: str) -> bool:
+    """Whether the last server to be added under this name came from an editor."""
+    with suppress(TenureError):
+        return read_manifest(_folder(home, name)).server.editor_folder is not None
+    return False
 
 
 def refresh(

@@ -128,7 +128,7 @@ class _Confined(Unconfined):
 class _Landlock(_Confined):
     def prepare(self) -> None:
         super().prepare()
-        self._modes = self._blueprint.modes | {self._blueprint.temporary: "write"}
+        self._modes: dict[str, Mode] = {**self._blueprint.modes, self._blueprint.temporary: "write"}
         self._ours, theirs = socket.socketpair()
         self._theirs = socket.socket(fileno=spare(theirs.detach()))
 

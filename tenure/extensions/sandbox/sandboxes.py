@@ -128,6 +128,10 @@ class Sandboxes:
         start = str(data) if layout.mode_of(cwd) == "hidden" else cwd
         return blueprint, start, variables | {"HOME": str(data)}
 
+    def has_data(self, sandbox: Sandbox) -> bool:
+        """Whether the data folder that `prepare` made is still there."""
+        return data_folder(self._home, sandbox.extension, sandbox.tenant).exists()
+
     def is_off_limits(self, sandbox: Sandbox, path: str) -> bool:
         """Whether `path` would stay hidden or read-only, even if it were granted."""
         layout = Layout()

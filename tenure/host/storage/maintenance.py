@@ -21,6 +21,7 @@ from tenure.host.settings import Settings
 from tenure.host.storage import erasure
 from tenure.host.storage.salvage import salvaged
 from tenure.host.storage.stores import STORE_FILE, Stores, migrate, open_stores, opened
+from tenure.journal import access
 from tenure.journal.maintenance import copying, files, repair
 from tenure.journal.maintenance.files import Item, SessionCopy
 from tenure.journal.maintenance.pruning import Pruner
@@ -231,7 +232,7 @@ def _contents(
         progress(done, len(keys))
     if tenant is None:
         yield from stores.store.tokens()
-        yield from (body for _, body in stores.store.access_log(1))
+        yield from access.bodies(stores.store)
 
 
 @contextmanager

@@ -28,6 +28,8 @@ class _Salvage(NamedTuple):
     is_corrupt: bool
     is_behind: bool
     """Events may be gone with no gap to show it, from any session."""
+    lacks_grants: bool
+    """Some of the access log could not be read."""
 
     def install(self, keep_in: Path | None) -> str:
         """Puts the copy in the file's place, and says what became of the file.
@@ -83,4 +85,5 @@ def _salvage_if_unsound(file: Path, resources: ExitStack, writing: bool) -> _Sal
         if {"events", "records"} <= partial:
             unread += " A damaged session may have forgotten inputs, and would run them again."
         faults.append(f"The store {file} has damaged pages.{unread}")
-    return _Salvage(file, copy, faults, is_corrupt, bool(loss) or {"heads", "events"} <= partial)
+    is_behind = bool(loss) or {"heads", "events"} <= partial
+    return _Salvage(file, copy, faults, is_corrupt, is_behind, "access_log" in partial)

@@ -80,7 +80,12 @@ def offered(tool: Json) -> sdk.FunctionTool:
         content = await current_conversation().installed_tool(tool, id, arguments_of(arguments))
         return content if isinstance(content, str) else list(map(_output_part, content))
 
-    about = tool["name"], tool["description"], tool["parameters"]
+    description = tool["description"]
+    if "output" in tool:
+        # With `output_json_schema`, the SDK would refuse images, errors and Chat Completions.
+        schema = json.dumps(tool["output"], ensure_ascii=False, separators=(",", ":"))
+        description += f"\n\nThe JSON Schema of its structured result: {schema}"
+    about = tool["name"], description, tool["parameters"]
     return sdk.FunctionTool(*about, call, strict_json_schema=False)
 
 

@@ -205,6 +205,12 @@ class RemoteService:
     async def diagnostics(self) -> Payload:
         return await self.call(m.diagnostics)
 
+    async def changes(self) -> list[Payload]:
+        found: list[Payload] = []
+        while page := await self.call(m.changes, len(found)):
+            found += page
+        return found
+
     async def bundle(self) -> Payload:
         return await self.call(m.bundle)
 

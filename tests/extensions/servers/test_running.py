@@ -5,11 +5,12 @@ import asyncio
 import psutil
 import pytest
 
+import tenure
 from tenure.extensions.callers import mcp_server
 from tenure.extensions.install import mcp_servers
 from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.servers import running
-from tests.extensions.agents import bench_at, host_command
+from tests.extensions.agents import Bench, bench_at, host_command
 from tests.extensions.servers import notes
 from tests.extensions.servers.support import add_notes, mcp_client, server_nodes
 from tests.extensions.support import edit, ext, is_alive, lines, set_policy
@@ -58,6 +59,9 @@ async def test_each_session_keeps_a_server_of_its_own_and_each_call_is_recorded(
 
         await bench.runtime.session("s").delete()
         assert (await bench.call(*RECALL))["notes"] == []
+        await bench.runtime.session("t").close()
+        await eventually(lambda: not any(is_alive(node.detail["pid"]) for node in nodes))
+        nodes = await server_nodes(bench)
     assert not any(is_alive(node.detail["pid"]) for node in nodes)
 
 
@@ -70,8 +74,49 @@ async def test_a_server_may_be_shared_in_a_tenant_or_started_for_each_call(
     async with bench_at(home) as bench:
         await bench.call(*note("one"))
         assert (await bench.call(*RECALL, session="t"))["notes"] == recalled
-        assert (await type(bench)(bench.runtime.tenant("acme")).call(*RECALL))["notes"] == []
+        assert (await Bench(bench.runtime.tenant("acme")).call(*RECALL))["notes"] == []
         assert len(await server_nodes(bench)) == 2 * len(recalled)
+
+
+async def test_a_shared_server_outlives_its_sessions_but_not_its_tenant(home):
+    add_notes(home, lifetime="tenant")
+    set_policy(home, '[[allow]]\nsubject = "tenant:acme"\ncommand = "notes.*"')
+    async with bench_at(home) as bench:
+        acme = Bench(bench.runtime.tenant("acme"))
+        await acme.call(*note("one"))
+        await acme.runtime.session("s").delete()
+        assert (await acme.call(*RECALL, session="t"))["notes"] == ["one"]
+        await bench.runtime.delete_tenant("acme")
+        await none_is_left(bench)
+
+
+async def test_a_slip_in_the_policy_cuts_off_no_call(home, log, gate):
+    add_notes(home)
+    async with bench_at(home) as bench:
+        held = await bench.start(*note("one", gate=str(gate)))
+        await eventually(lambda: lines(log))
+        set_policy(home, "[[allow")
+        await asyncio.sleep(5 * running.CHECK_SECONDS)
+        gate.unlink()
+        assert (await asyncio.wait_for(held, 20)).output["notes"] == ["one"]
+
+
+async def test_a_server_in_a_worker_ends_with_a_session_that_another_host_deletes(
+    home, postgres_url, monkeypatch
+):
+    monkeypatch.setenv("TENURE_STORE", postgres_url)
+    add_notes(home)
+    async with (
+        bench_at(home, "tests.extensions.agents:caller", workers=2) as bench,
+        tenure.open({}, home=home.with_name("other")) as other,
+    ):
+        for text in "abc":
+            seen = await bench.call(*note(text))
+        assert seen["notes"] == [*"abc"]
+        (node,) = await eventually(lambda: server_nodes(bench))
+        await other.session("s").delete()
+        await none_is_left(bench)
+        assert not is_alive(node.detail["pid"])
 
 
 async def test_an_idle_server_stops_and_at_the_limit_the_longest_idle_makes_room(home, log, gate):

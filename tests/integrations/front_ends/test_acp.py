@@ -182,4 +182,5 @@ async def test_an_editors_mcp_servers_serve_the_threads_that_it_gives_them_to(wo
         )
         await user.prompt("note")
         assert (project / "log").read_text() == "noted\n" * 2
-    assert not any(b"hunter-two" in file.read_bytes() for file in tmp_path.glob("home/tenure.db*"))
+    files = [path for path in tmp_path.glob("home/**/*") if path.is_file()]
+    assert files and not any(b"hunter-two" in file.read_bytes() for file in files)
