@@ -196,12 +196,15 @@ class LocalService:
         """Checks a query, and brings the search index up to date if the query needs it."""
         query = validation.checked_query(query)
         if query.needs_index:
-            await self.parts.indexer().catch_up(self.caller.tenant, query.prefix)
+            await self._catch_up(query.prefix)
         return query
+
+    async def _catch_up(self, prefix: str) -> None:
+        await self.parts.indexer().catch_up(self.caller.tenant, prefix)
 
     async def audit(self, query: AuditQuery, limit: int) -> list[Event]:
         query, tenant = validation.checked_audit(query), self.caller.tenant
-        await self.parts.indexer().catch_up(tenant, query.session or "")
+        await self._catch_up(query.session or "")
         return await self._read(self._reader.audit, tenant, query, _page(limit))
 
     async def pending(self, after: PendingCursor, limit: int) -> list[Pending]:

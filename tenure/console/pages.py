@@ -20,7 +20,8 @@ _TYPES = {
 }
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' blob:",  # A conversation's images come over the page's connection.
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -35,9 +35,8 @@ from tenure.journal.preview import RecoveryPreview
 from tenure.journal.reading import Reader
 from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, NotFound
-from tenure.kernel.events import Event, Payload
-from tenure.kernel.results import Deletion, SessionInfo
-from tenure.ports.store import AuditQuery, SessionQuery
+from tenure.kernel.events import Payload, SessionKey
+from tenure.kernel.results import Deletion
 
 _RECONNECT_SECONDS = 15.0
 _DOCTOR_RECONNECT_SECONDS = 5.0
@@ -234,21 +233,13 @@ class _StoppedHome(LocalService):
         async with self._writable() as runtime:
             await runtime.service.rewind(session_id, after_turn, effects, request)
 
-    async def sessions(self, query: SessionQuery, limit: int) -> list[SessionInfo]:
-        if not query.needs_index:
-            return await super().sessions(query, limit)
-        async with self._writable() as runtime:
-            return await runtime.service.sessions(query, limit)
-
-    async def count_sessions(self, query: SessionQuery) -> int:
-        if not query.needs_index:
-            return await super().count_sessions(query)
-        async with self._writable() as runtime:
-            return await runtime.service.count_sessions(query)
-
-    async def audit(self, query: AuditQuery, limit: int) -> list[Event]:
-        async with self._writable() as runtime:
-            return await runtime.service.audit(query, limit)
+    async def _catch_up(self, prefix: str) -> None:
+        """Takes the home only if the index is behind, so that polling keeps no host out."""
+        tenant, store = self.caller.tenant, self.parts.ports.store
+        behind = await self._read(store.backlog, SessionKey(tenant, prefix), 1)
+        if any(key.tenant == tenant and key.id.startswith(prefix) for key in behind):
+            async with self._writable() as runtime:
+                await runtime.sessions(prefix=prefix, outcome="failed", limit=1)
 
     async def delete_tenant(self, tenant: str) -> Deletion:
         async with self._writable() as runtime:

@@ -59,10 +59,23 @@ async def book(turn):
     return [await turn.ask(turn.text, type=Booking), await turn.receive("paid")]
 
 
+async def chat(turn):
+    if turn.text == "fail":
+        raise ValueError("It was told to.")
+    return turn.text
+
+
+async def muse(turn):
+    turn.keep_text()
+    turn.emit("Let me think")
+    await wait(turn)
+
+
 async def greet(turn):
     return await turn.tool("hello.greet", {"name": turn.text})
 
 
 AGENTS = app.AGENTS | {
-    agent.__name__: agent for agent in (wait, limited, parrot, transfer, both, refund, book, greet)
+    agent.__name__: agent
+    for agent in (wait, limited, parrot, transfer, both, refund, book, chat, muse, greet)
 }

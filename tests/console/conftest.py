@@ -33,7 +33,9 @@ async def page(browser):
             faults.append(message.text)
 
     def on_request(request):
-        if not request.url.startswith(("http://127.0.0.1:", "https://127.0.0.1:")):
+        if not request.url.removeprefix("blob:").startswith(
+            ("http://127.0.0.1:", "https://127.0.0.1:")
+        ):
             faults.append(request.url)
 
     options = {"reduced_motion": "reduce", "ignore_https_errors": True}

@@ -43,7 +43,8 @@ async def test_a_reader_sees_but_is_offered_no_action_and_is_out_once_revoked(pa
     await sign_in(page, served, "sessions/s", token)
 
     await expect(page.get_by_text("Answering this needs the role client.")).to_be_visible()
-    await expect(page.get_by_role("main").get_by_role("button")).to_have_count(0)
+    buttons = page.get_by_role("main").get_by_role("button")
+    await expect(buttons).to_have_text(["Timeline", "Messages"])
     await go(page, "Tree")
     await push(actor(page, "/"))
     await expect(region(page, "Actor")).to_contain_text("only to lead to the actors below")
@@ -123,7 +124,9 @@ async def test_a_stream_is_followed_across_a_sidecar_s_restart(page, home, world
         world.open("end")
 
         await expect(page.locator(".timeline blockquote").last).to_have_text("One 😀 two three.")
-        await expect(page.get_by_text(f"Approved by owner:{getpass.getuser()}")).to_be_visible()
+        await expect(region(page, "Timeline")).to_contain_text(
+            f"by owner:{getpass.getuser()}: “go on”"
+        )
         await expect(page.get_by_text("Turn 1 started")).to_have_count(1)
         await expect(page.get_by_role("alert")).to_have_count(0)
 
@@ -172,7 +175,7 @@ async def test_a_stopped_home_takes_answers_and_the_page_moves_to_a_host_that_st
         await expect(button(page, "Approve")).to_be_visible()
         assert files(home) == before
         await push(button(page, "Approve"))
-        await expect(page.get_by_text("settled", exact=True)).to_be_visible()
+        await expect(page.get_by_text("approved", exact=True)).to_be_visible()
         # The console holds the home while it answers, and the page may learn of the answer first.
         await eventually(lambda: page.evaluate("() => window.answered"))
 

@@ -9,7 +9,6 @@ from playwright.async_api import expect
 
 import tenure
 from tests.console.support import APP, actor, alert, button, go, push, region, sign_in, start
-from tests.extensions.support import hello, install
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
@@ -65,23 +64,6 @@ async def test_a_wide_branch_folds_and_a_filter_finds_what_was_not_listed(page, 
     await page.get_by_label("Filter actors").fill("S59")
     await expect(sessions).to_have_count(1)
     await expect(actor(page, "/journal")).to_have_count(0)
-
-
-async def test_sessions_page_and_filter(page, served):
-    for number in range(55):
-        await served.runtime.session(f"s{number:02}").send("hi")
-    await start(served, "s5", "ask", "well?")
-    await sign_in(page, served, "sessions")
-    ids = page.get_by_role("table").get_by_role("link")
-    await expect(ids).to_have_count(50)
-
-    await push(button(page, "Next"))
-    await expect(ids).to_have_text(["s5", "s50", "s51", "s52", "s53", "s54"])
-    await page.get_by_label("Id starts with").fill("s00")
-    await expect(ids).to_have_text(["s00"])
-    await page.get_by_label("Id starts with").fill("")
-    await page.get_by_label("State").select_option("WAITING_APPROVAL")
-    await expect(ids).to_have_text(["s5"])
 
 
 async def test_a_held_turn_shows_its_version_and_what_differs_and_can_be_failed(page, serve, home):
@@ -293,20 +275,6 @@ async def test_a_capability_that_goes_down_is_announced_with_its_cause(page, ser
 
         await expect(alert(page, f"{address} is down.")).to_be_visible()
         await expect(region(page, "Capabilities")).to_contain_text("503")
-
-
-async def test_the_audit_lists_the_broker_s_decisions(page, serve, home, tmp_path):
-    home.mkdir(mode=0o700)
-    install(home, hello(tmp_path / "hello"))
-    served = await serve()
-    await (await start(served, "greeter", "greet", "Ada")).result("first")
-    await sign_in(page, served, "audit")
-
-    row = page.get_by_role("row").filter(has_text="hello.greet").first
-    await expect(row).to_contain_text("allow")
-    await expect(row.get_by_role("link")).to_have_text("greeter")
-    await page.get_by_label("Decision").select_option("deny")
-    await expect(page.get_by_text("0 records in 1 session")).to_be_visible()
 
 
 async def test_the_overview_shows_limits_in_use_and_who_waits(page, serve, world):

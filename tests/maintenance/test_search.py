@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
 import tenure
 from tenure.adapters import listing
+from tenure.adapters.home import HomeLock
 from tenure.api import search
 from tenure.journal.maintenance import repair
 from tenure.journal.maintenance.pruning import Pruner
@@ -220,3 +222,11 @@ async def test_the_commands_read_edit_and_search_a_stopped_store(store):
 async def test_a_session_is_found_by_the_words_of_its_id(runtime):
     await outcome_of(runtime.session("Order-1234"), "hello")
     assert await ids(runtime, text=" order-1234 ") == ["Order-1234"]
+
+
+async def test_a_search_of_a_stopped_home_takes_it_only_while_the_index_is_behind(home):
+    async with tenure.open(desk, home=home) as runtime:
+        await outcome_of(runtime.session("a"), "cats")
+    assert await command("sessions", "--text=cats", "--count", "--home", home) == "1\n"
+    with closing(HomeLock(home)):
+        assert await command("sessions", "--text=cats", "--count", "--home", home) == "1\n"

@@ -53,6 +53,13 @@ class SqliteStore(SqlStore):
 
         return search.DIALECT
 
+    def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
+        """A store of version 1 has no index, and so all of its sessions are behind."""
+        if self._has_index or self.run("has_index"):
+            return super().backlog(start, limit)
+        first = [start] if start.id and self.head(start).last_seq else []
+        return (first + self.keys(start, limit))[:limit]
+
     def index_entry(self, key: SessionKey) -> tuple[int, set[int]] | None:
         from tenure.adapters.sqlite import search
 

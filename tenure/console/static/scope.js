@@ -48,16 +48,6 @@ export class ViewScope {
     return reading;
   }
 
-  poll(milliseconds, load) {
-    this.#polls.push(this.read(milliseconds, load));
-  }
-
-  #polls = [];
-
-  get errors() {
-    return this.#polls.flatMap(({ error }) => error?.message ?? []);
-  }
-
   /** Updates every reading now. */
   async refresh() {
     if (this.#mayRead()) await Promise.all([...this.#readings].map((each) => each.update()));

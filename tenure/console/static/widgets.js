@@ -29,7 +29,11 @@ export const stateOf = ({ state, held, quarantined }) =>
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state));
 
-export const badge = (state) => h("span.badge", { class: toneOf(state) }, words(state));
+/** A session is in `WAITING_APPROVAL` for a question or an uncertain effect too. */
+export const stateWords = (state) =>
+  state === "WAITING_APPROVAL" ? "needs a person" : words(state);
+
+export const badge = (state) => h("span.badge", { class: toneOf(state) }, stateWords(state));
 
 export const sessionAddress = (id) => `#/sessions/${encodeURIComponent(id)}`;
 

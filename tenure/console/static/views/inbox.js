@@ -1,52 +1,122 @@
-// Every open approval and uncertain effect, the oldest first.
+// Every open approval, question and uncertain effect, the oldest first.
 
 import { h } from "../dom.js";
-import { QUESTIONS_MAX } from "../vitals.js";
-import { empty, heading } from "../widgets.js";
+import { asText, number, plural } from "../format.js";
+import { Places } from "../pointer.js";
+import { known } from "../reading.js";
+import { empty, heading, sessionLink } from "../widgets.js";
+import { outcomeOf } from "./answered.js";
+import { Selection, bulk } from "./bulk.js";
+import { Listing } from "./listing.js";
 import { question } from "./question.js";
 
 const POLL_MS = 1000;
+const TOTALS_MS = 2000;
+const PAGE = 100;
+const SESSIONS_A_CALL = 1000;
+const VERBS = { approve: "Approve", deny: "Deny" };
 
-export function inbox(scope, vitals) {
-  // A settled question keeps its place, so that no other's buttons slide under the pointer.
-  const shown = new Map();
-  let [open, cursors] = [null, []];
+export function inbox(scope) {
+  const { client } = scope;
+  const places = new Places(({ id }) => id);
+  const selection = new Selection(scope, ({ id }) => id);
+  let preview = null;
 
-  scope.poll(POLL_MS, async () => {
-    const asked = cursors;
-    const page = await scope.client.call("pending.list", { ...asked.at(-1), limit: QUESTIONS_MAX });
-    if (asked !== cursors) return;
-    open = page;
-    if (shown.size > 2 * QUESTIONS_MAX) shown.clear();
-    for (const item of page.toSorted((a, b) => a.requestedAt - b.requestedAt)) {
-      shown.set(item.id, item);
-    }
+  const listing = new Listing(scope, {
+    milliseconds: POLL_MS,
+    size: PAGE,
+    cursorOf: (item) => ({
+      afterRequestedAt: item.requestedAt,
+      afterSession: item.sessionId,
+      afterId: item.id,
+    }),
+    onChange() {
+      places.clear();
+      selection.clear();
+    },
+    async load(page) {
+      const rows = await client.call("pending.list", page);
+      return { rows, paused: await pausedSessions(client) };
+    },
   });
+  const totals = scope.read(TOTALS_MS, () => client.call("tenant.totals"));
+  const reload = () => listing.change({ pages: scope.query.pages }, true);
 
-  function turnTo(pages) {
-    [open, cursors] = [null, pages];
-    shown.clear();
-    scope.refresh();
+  function offer(decision, items) {
+    const entry = ({ id, sessionId, name, preview: request }) => ({
+      params: { sessionId, id, decision },
+      about: () => [
+        h("p", h("b", `“${name}”`), " in ", sessionLink(sessionId)),
+        request !== null && h("pre", { tabindex: 0 }, asText(request)),
+      ],
+    });
+    preview = bulk(scope, {
+      label: `${VERBS[decision]} ${plural(items.length, "request")}`,
+      note: "Each is answered as it was asked, and as it stands below. No change to one is sent.",
+      entries: items.map(entry),
+      method: "approval.respond",
+      hasReason: true,
+      outcome: outcomeOf,
+      close() {
+        preview = null;
+        reload();
+      },
+    });
   }
 
-  const next = () => turnTo([...cursors, cursorAfter(open.at(-1))]);
-  const button = (label, onclick) => h("button", { key: label, onclick }, label);
+  function manyAtOnce(approvals) {
+    const ticked = selection.among(approvals);
+    const button = ([decision, verb]) => {
+      const attributes = { disabled: !ticked.length, onclick: () => offer(decision, ticked) };
+      return h("button.small", attributes, `${verb} the ticked…`);
+    };
+    return [
+      selection.box("Tick all approvals on this page", approvals),
+      h("span.quiet", `${number(ticked.length)} ticked`),
+      Object.entries(VERBS).map(button),
+    ];
+  }
+
+  function cards({ rows, paused }) {
+    const mayTick = (item) => item.kind === "approval" && client.may("client");
+    const card = ({ item, gone }) => {
+      const tick = mayTick(item) && selection.box(`Tick “${item.name}”`, gone ? [] : [item]);
+      return question(scope, item, gone, { tick, isPaused: paused.has(item.sessionId) });
+    };
+    const entries = places.of(rows);
+    const nothing = listing.isFirstPage
+      ? "Nothing is waiting for a person."
+      : "This page is empty.";
+    if (!entries.length) return h("section.card", empty(nothing));
+    const clear = { disabled: entries.length === rows.length, onclick: reload };
+    return [
+      h(
+        "div.controls",
+        { key: "many" },
+        client.may("client") && manyAtOnce(rows.filter(mayTick)),
+        h("button.small", clear, "Clear settled"),
+      ),
+      h("div.questions", entries.map(card)),
+    ];
+  }
 
   return () => {
-    const openIds = new Set(open?.map(({ id }) => id));
-    const cards = [...shown.values()].map((item) => question(scope, item, !openIds.has(item.id)));
+    const total =
+      totals.state === "current" && `${number(totals.value.pending)} open, oldest first`;
+    const isPaged = !listing.isFirstPage || listing.reading.value?.next;
     return [
-      heading(
-        "Inbox",
-        shown.size > openIds.size && button("Clear settled", () => turnTo(cursors)),
-        cursors.length > 0 && button("Previous", () => turnTo(cursors.slice(0, -1))),
-        openIds.size === QUESTIONS_MAX && button("Next", next),
-      ),
-      cards.length
-        ? h("div.questions", cards)
-        : h("section.card", empty(open ? "Nothing is waiting for a person." : "Loading…")),
+      heading("Inbox", total && h("p.total", total)),
+      preview ? preview() : [known(listing.reading, cards), Boolean(isPaged) && listing.pager()],
     ];
   };
 }
 
-const cursorAfter = ({ sessionId, id }) => ({ afterSession: sessionId, afterId: id });
+async function pausedSessions(client) {
+  const ids = [];
+  for (let page = null; page === null || page.length === SESSIONS_A_CALL; ) {
+    const wanted = { state: "PAUSED", after: ids.at(-1), limit: SESSIONS_A_CALL };
+    page = await client.call("session.list", wanted);
+    ids.push(...page.map(({ id }) => id));
+  }
+  return new Set(ids);
+}

@@ -1,10 +1,11 @@
 // What waits for a person, with its answers. What is asked is never cut short.
 
 import { action } from "../actions.js";
-import { h } from "../dom.js";
+import { h, prose } from "../dom.js";
 import { discardDraft, draftOf, drafted } from "../drafts.js";
 import { ago, asText, json, now, parseExactly, span } from "../format.js";
 import { facts, sessionLink } from "../widgets.js";
+import { RUNS_AGAIN, answerTo, badgeOf, outcomeOf, record } from "./answered.js";
 import { readJson, schemaForm } from "./form.js";
 
 const KINDS = {
@@ -31,32 +32,45 @@ const KINDS = {
   },
 };
 
-/** A question's card. A `settled` one is disabled, and stays so that no other card moves. */
-export function question(scope, item, settled = false) {
+/** A question's card. A `settled` one says how it was closed, and stays so that no other moves. */
+export function question(scope, item, settled = false, { tick, isPaused } = {}) {
   const { role, answers, ...kind } = KINDS[item.kind];
   const title = kind.title(item.name);
-  const [tone, label] = settled ? [null, "settled"] : kind.badge;
-  const change = item.editable && changeTo(item);
-  const shown = (value) => h("pre", { tabindex: 0 }, asText(value));
+  const closed = settled && answerTo(scope, item);
+  const [tone, label] = closed ? badgeOf(closed.value) : kind.badge;
+  const change = item.editable && (closed?.value ? changeIn(closed.value) : changeTo(item));
+  // What an approval or an effect would do shows its direction marks. A question is only read.
+  const isText = (value) => item.kind === "question" && typeof value === "string";
+  const shown = (value) => h("pre", { tabindex: 0 }, isText(value) ? prose(value) : asText(value));
+  const pause = isPaused && h("span.result.warn", " is paused, and waits for a resume too");
   return h(
     "article.card.question",
     { key: item.id, class: [tone, settled && "settled"], "aria-label": title },
-    h("header", h("h2", title), h("span.badge", { class: tone }, label)),
+    h("header", tick, h("h2", title), h("span.badge", { class: tone }, label)),
     item.reason && h("p", item.reason),
     facts({
-      session: sessionLink(item.sessionId),
+      session: [sessionLink(item.sessionId), pause],
       "put to": item.to === "user" && "the user",
+      "not to be granted by": item.consent?.askers.join(", "),
+      approvers: item.consent?.approvers.map((names) => names.join(" or ")).join(", and "),
       asked: ago(item.requestedAt),
-      expires: item.expiresAt && `in ${span(item.expiresAt - now())}`,
+      expires: item.expiresAt && (settled ? "–" : `in ${span(item.expiresAt - now())}`),
       "action id": item.actionId && h("code", item.actionId),
       [change ? "asked for" : kind.preview]: item.preview !== null && shown(item.preview),
       "changed to": change && (change.error ? h("pre.bad", change.error) : shown(change.value)),
     }),
-    scope.client.may(role)
-      ? h("fieldset", { disabled: settled }, answers(scope, item))
-      : h("p.quiet", `Answering this needs the role ${role}.`),
+    h(
+      "div.answers",
+      scope.client.may(role)
+        ? h("fieldset", { disabled: settled }, answers(scope, item))
+        : h("p.quiet", `Answering this needs the role ${role}.`),
+      closed && record(closed),
+    ),
   );
 }
+
+/** The change that was approved, if there was one. */
+const changeIn = ({ value }) => value !== null && { value };
 
 const draftKey = ({ sessionId, id, requestedAt }, name) => json([sessionId, id, requestedAt, name]);
 
@@ -74,9 +88,9 @@ function changeTo(item) {
 }
 
 function approval(scope, item) {
-  const { id, sessionId, name, editable } = item;
+  const { id, sessionId, editable } = item;
   const change = editable && changeTo(item);
-  const answer = (label, decision, done, style) =>
+  const answer = (label, decision, style) =>
     action(scope, {
       label,
       style,
@@ -88,15 +102,15 @@ function approval(scope, item) {
         if (change.error) throw new Error(`${change.error} Nothing was sent.`);
         return { reason, arguments: change.value };
       },
-      done: `${done} “${name}”.`,
+      done: outcomeOf,
     });
   return [
     editable && editor(scope, item, change),
     h(
       "div.controls",
       field(item, "reason", "Reason (optional)"),
-      answer(change ? "Approve as changed" : "Approve", "approve", "Approved", "primary"),
-      answer("Deny", "deny", "Denied"),
+      answer(change ? "Approve as changed" : "Approve", "approve", "primary"),
+      answer("Deny", "deny"),
     ),
   ];
 }
@@ -123,7 +137,7 @@ function form(scope, item) {
     const elements = fieldsOf(button);
     return [...elements].every((each) => each.reportValidity()) ? { value: read(elements) } : null;
   };
-  const call = { method: "question.answer", params: { id, sessionId }, fields, done: "Answered." };
+  const call = { method: "question.answer", params: { id, sessionId }, fields, done: outcomeOf };
   return [
     inputs,
     h("details", h("summary", "Its schema"), h("pre", { tabindex: 0 }, json(schema, 2))),
@@ -132,7 +146,7 @@ function form(scope, item) {
 }
 
 function confirmation(scope, item) {
-  const { id, sessionId, name } = item;
+  const { id, sessionId, runsAgain } = item;
   const answer = (label, verdict, style) =>
     action(scope, {
       label,
@@ -144,7 +158,7 @@ function confirmation(scope, item) {
         const given = verdict === "done" && result.value;
         return { result: given ? readJson(result) : null, reason: reason.value || null };
       },
-      done: `Resolved “${name}” as ${verdict}.`,
+      done: outcomeOf,
     });
   return [
     h("p.quiet", "Look the action id up in the system that it was sent to, before you answer."),
@@ -156,9 +170,10 @@ function confirmation(scope, item) {
     h(
       "div.controls",
       answer("It took place", "done"),
-      answer("It did not: run it again", "retry"),
-      answer("Fail it", "fail", "danger"),
+      answer(runsAgain === "yes" ? "It did not: run it again" : "It did not take place", "retry"),
+      runsAgain !== "no" && answer("Fail it", "fail", "danger"),
     ),
+    runsAgain && runsAgain !== "yes" && h("p.quiet", RUNS_AGAIN[runsAgain]),
   ];
 }
 

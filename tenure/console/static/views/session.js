@@ -5,19 +5,18 @@ import { h, prose } from "../dom.js";
 import { asText, clip, clock, json, plural } from "../format.js";
 import { Places } from "../pointer.js";
 import { known } from "../reading.js";
-import { badge, card, checkBox, facts, heading, sessionLink, stateOf, toast } from "../widgets.js";
+import { badge, card, facts, heading, sessionLink, stateOf } from "../widgets.js";
 import { budget } from "./budget.js";
 import { composer } from "./composer.js";
 import { controls } from "./controls.js";
 import { Follower } from "./follower.js";
+import { history } from "./history.js";
 import { question } from "./question.js";
 import { signals } from "./signals.js";
 import { watchStack } from "./stack.js";
-import { timeline } from "./timeline.js";
 
 const POLL_MS = 1500;
 const SETTLE_MS = 200;
-const LIVE_TEXT_MAX = 100_000;
 const QUEUE_SHOWN = 50;
 const LINGER_SECONDS = 10;
 
@@ -28,7 +27,7 @@ export function session(scope, sessionId) {
   const drawBudget = budget(scope, sessionId);
   const questions = new Places(({ id }) => id, LINGER_SECONDS);
   const inputs = new Places((id) => id, LINGER_SECONDS);
-  let [follower, everything, timer] = [null, false, null];
+  let [follower, timer] = [null, null];
   let createdAt = null;
 
   function refreshSoon() {
@@ -50,6 +49,9 @@ export function session(scope, sessionId) {
   const { tenant } = client.welcome;
   const stack = watchStack(scope, () => latest.value?.running.length && { tenant, id: sessionId });
 
+  const shown = () => latest.value && { snapshot: latest.value, follower };
+  const drawHistory = history(scope, sessionId, shown);
+
   function queue(inputIds) {
     const row = ({ item: inputId, gone }) => {
       const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
@@ -66,39 +68,16 @@ export function session(scope, sessionId) {
     return rows.length > 0 && card("Queue", h("ol.rows", rows), more);
   }
 
-  function timelineCard(snapshot) {
-    const earlier = () => follower.loadEarlier().catch((error) => toast(error.message, "bad"));
-    const showAll = (checked) => {
-      everything = checked;
-      scope.redraw();
-    };
-    return h(
-      "section.card.history",
-      { "aria-label": "Timeline" },
-      h("header", h("h2", "Timeline"), checkBox("Every event", showAll)),
-      h(
-        "div.scroller",
-        { tabindex: 0 },
-        h(
-          "div",
-          follower.hasEarlier && h("button.small", { onclick: earlier }, "Earlier events"),
-          timeline(follower.events, everything),
-          snapshot.running.includes(follower.live?.input) && liveText(follower.live),
-        ),
-      ),
-      client.may("client") && snapshot.state !== "COMPLETED" && drawComposer(snapshot),
-    );
-  }
-
   function page(snapshot) {
-    const { waitingFor, pending, children } = snapshot;
+    const { state, waitingFor, pending, children } = snapshot;
+    const isPaused = state === "PAUSED";
     const frames = stack.draw();
     return [
       h("p.card.waiting", h("span.quiet", "Waiting for"), waitingFor, children.map(sessionLink)),
-      questions.of(pending).map(({ item, gone }) => question(scope, item, gone)),
+      questions.of(pending).map(({ item, gone }) => question(scope, item, gone, { isPaused })),
       h(
         "div.with-panel",
-        timelineCard(snapshot),
+        drawHistory(client.may("client") && state !== "COMPLETED" && drawComposer(snapshot)),
         h(
           "div.stack",
           queue(snapshot.queue),
@@ -134,14 +113,5 @@ function about(snapshot) {
       archived: archived && "yes",
       metadata: metadata && h("pre", json(metadata, 2)),
     }),
-  );
-}
-
-function liveText({ text, phase }) {
-  const progress = typeof phase?.progress === "number" && h("progress", { value: phase.progress });
-  return h(
-    "div.live-text",
-    h("p.quiet", h("span.badge.good", "live"), phase?.name, progress),
-    text && h("blockquote", { "aria-label": "Live text" }, text.slice(-LIVE_TEXT_MAX)),
   );
 }

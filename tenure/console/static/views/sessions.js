@@ -1,83 +1,161 @@
-// The stored sessions, a page at a time, in order of id.
+// Finds stored sessions, a page at a time, and retries those that have failed.
 
-import { h } from "../dom.js";
-import { ago, number, words } from "../format.js";
+import { h, prose } from "../dom.js";
+import { ago, clock, number, parseExactly, plural } from "../format.js";
+import { known } from "../reading.js";
 import * as ui from "../widgets.js";
+import { Selection, bulk } from "./bulk.js";
+import { Listing } from "./listing.js";
 
 const POLL_MS = 2000;
 const PAGE = 50;
+const RETRIES_MAX = 1000;
 const STATES = ["RUNNING", "WAITING_APPROVAL", "PAUSED", "FAILED", "IDLE", "DRAINING", "COMPLETED"];
+const OUTCOMES = {
+  "": "Any outcome",
+  failed: "Had a turn that failed",
+  cancelled: "Had a turn that was cancelled",
+  succeeded: "Had a turn that succeeded",
+};
+const ORDERS = { "": "Latest change first", id: "In order of id" };
+
+export function sessions(scope) {
+  const { client } = scope;
+  const selection = new Selection(scope, ({ id, turns }) => `${turns} ${id}`);
+  const order = () => scope.query.order || "recent";
+  let preview = null;
+
+  const listing = new Listing(scope, {
+    milliseconds: POLL_MS,
+    size: PAGE,
+    cursorOf: ({ id, updatedAt }) => ({ after: id, afterUpdatedAt: updatedAt }),
+    onChange: () => selection.clear(),
+    async load(page) {
+      const filter = filters();
+      const mayHaveFailed = [null, "FAILED"].includes(filter.state);
+      const [rows, total, failed] = await Promise.all([
+        client.call("session.list", { ...filter, ...page, order: order() }),
+        client.call("session.count", filter),
+        mayHaveFailed ? client.call("session.count", { ...filter, state: "FAILED" }) : 0,
+      ]);
+      return { rows, total, failed };
+    },
+  });
+  const versions = scope.read(POLL_MS, () => client.call("appVersion.list"));
+
+  function filters() {
+    const fields = ["text", "state", "outcome", "agent"];
+    return {
+      ...Object.fromEntries(fields.map((field) => [field, listing.text(field)])),
+      ...listing.times,
+      prefix: listing.text("prefix") ?? "",
+      metadata: metadataIn(listing.text("metadata")),
+      archived: Boolean(scope.query.archived),
+    };
+  }
+
+  function offerRetry(rows) {
+    const entry = (row) => ({
+      params: { sessionId: row.id, turn: row.turns },
+      about: () => [named(row), h("p.quiet", `Turn ${row.turns} of agent “${row.agent}”`)],
+    });
+    preview = bulk(scope, {
+      label: `Retry ${plural(rows.length, "session")}`,
+      note: "Each of these turns runs again. What it had finished is not done a second time.",
+      entries: rows.map(entry),
+      method: "session.retry",
+      outcome: () => ({ text: "The turn runs again.", tone: "good" }),
+      close() {
+        preview = null;
+        listing.change({ pages: scope.query.pages }, true);
+      },
+    });
+  }
+
+  async function offerAll() {
+    const wanted = { ...filters(), state: "FAILED", order: order(), limit: RETRIES_MAX };
+    offerRetry(await client.call("session.list", wanted));
+  }
+
+  function retries(rows, failed) {
+    const ticked = selection.among(rows.filter(hasFailed));
+    const all = failed > RETRIES_MAX ? `the first ${number(RETRIES_MAX)}` : `all ${number(failed)}`;
+    const onclick = () =>
+      ticked.length ? offerRetry(ticked) : scope.once("list failed", offerAll);
+    const which = ticked.length ? `the ${number(ticked.length)} ticked` : `${all} failed`;
+    return h("button.small", { onclick }, `Retry ${which}…`);
+  }
+
+  function results({ rows, total, failed }) {
+    const mayRetry = client.may("client");
+    const tick = (row) => mayRetry && hasFailed(row) && selection.box(`Tick ${row.id}`, [row]);
+    const columns = { Session: (row) => h("div.ticked", tick(row), named(row)), ...COLUMNS };
+    const shown = rows.length > 0 && rows.length < total ? `${listing.range(rows.length)} of ` : "";
+    const nothing = total ? "This page is empty now." : "No session matches.";
+    return [
+      h(
+        "header",
+        h("p.total", { role: "status" }, shown, plural(total, "session")),
+        mayRetry && failed > 0 && retries(rows, failed),
+      ),
+      rows.length ? ui.table(rows, (row) => row.id, columns) : ui.empty(nothing),
+    ];
+  }
+
+  const states = { "": "Any state", ...Object.fromEntries(STATES.map((s) => [s, ui.stateWords(s)])) };
+  const archivedToo = (checked) => listing.change({ archived: checked ? "yes" : "" });
+  const list = () => [
+    h(
+      "div.controls.filters",
+      { role: "search" },
+      listing.box("Words that were said, or are in the title or id", "text"),
+      listing.box("Id starts with", "prefix"),
+      listing.box("Agent", "agent"),
+      listing.box("Metadata: key=text", "metadata"),
+      listing.choice("State", "state", states),
+      listing.choice("Outcome", "outcome", OUTCOMES),
+      listing.period(scope.query.outcome ? "When that turn ended" : "When it last changed"),
+      listing.choice("Order", "order", ORDERS),
+      ui.checkBox("Archived too", archivedToo, scope.query.archived),
+    ),
+    h("section.card", { key: "results" }, known(listing.reading, results)),
+    listing.pager(),
+    ui.card("Unfinished turns by version", known(versions, unfinished)),
+  ];
+  return () => [ui.heading("Sessions"), preview ? preview() : list()];
+}
+
 const COLUMNS = {
-  Session: (row) => ui.sessionLink(row.id),
   State: (row) => ui.badge(row.state),
   Agent: (row) => row.agent,
   Turns: (row) => number(row.turns),
   Queued: (row) => number(row.queued),
   Questions: (row) => number(row.pending),
-  Version: (row) => row.appVersion ?? "",
-  Changed: (row) => h("time", ago(row.updatedAt)),
+  Version: (row) => row.appVersion,
+  Created: (row) => h("time", clock(row.createdAt)),
+  Changed: (row) => h("time", { title: clock(row.updatedAt) }, ago(row.updatedAt)),
 };
 
-export function sessions(scope) {
-  let query = { prefix: "", state: "", archived: false, cursors: [] };
-  let [rows, versions] = [null, {}];
+const hasFailed = ({ state }) => state === "FAILED";
 
-  scope.poll(POLL_MS, async () => {
-    const { prefix, state, archived, cursors } = query;
-    const after = cursors.at(-1) ?? justBefore(prefix);
-    const params = { after, state: state || null, archived, limit: PAGE + 1 };
-    const page = await scope.client.call("session.list", params);
-    rows = page.filter(({ id }) => id.startsWith(prefix));
-    versions = await scope.client.call("appVersion.list", {});
-  });
-
-  function change(changes) {
-    query = { ...query, cursors: [], ...changes };
-    scope.refresh();
-  }
-
-  function pager() {
-    const { cursors } = query;
-    const previous = () => change({ cursors: cursors.slice(0, -1) });
-    const next = () => change({ cursors: [...cursors, rows[PAGE - 1].id] });
-    return h(
-      "div.controls.pager",
-      h("button", { disabled: !cursors.length, onclick: previous }, "Previous"),
-      h("span.quiet", `Page ${cursors.length + 1}`),
-      h("button", { disabled: rows.length <= PAGE, onclick: next }, "Next"),
-    );
-  }
-
-  const states = { "": "Any state", ...Object.fromEntries(STATES.map((s) => [s, words(s)])) };
-  return () => [
-    ui.heading(
-      "Sessions",
-      ui.searchBox("Id starts with", (prefix) => change({ prefix })),
-      ui.choice("State", states, { onchange: ({ target }) => change({ state: target.value }) }),
-      ui.checkBox("Archived too", (archived) => change({ archived })),
-    ),
-    h(
-      "section.card",
-      rows?.length
-        ? ui.table(rows.slice(0, PAGE), (row) => row.id, COLUMNS)
-        : ui.empty(rows ? "No session matches." : "Loading…"),
-    ),
-    rows && pager(),
-    Object.keys(versions).length > 0 && unfinished(versions),
-  ];
-}
+const named = ({ id, title }) => h("div", ui.sessionLink(id), title && h("p.quiet", prose(title)));
 
 function unfinished(versions) {
   const row = ([version, turns]) =>
     h("li", { key: version }, h("span", version || "No version"), h("span", number(turns)));
-  return ui.card("Unfinished turns by version", h("ul.rows", Object.entries(versions).map(row)));
+  const rows = Object.entries(versions).map(row);
+  return rows.length ? h("ul.rows", rows) : h("p.quiet", "No turn is unfinished.");
 }
 
-/** A listing starts after the id that it is given, and the prefix may itself be an id. */
-function justBefore(prefix) {
-  const points = [...prefix];
-  const last = points.pop()?.codePointAt(0);
-  if (!last) return points.join("");
-  const before = last === 0xe000 ? 0xd7ff : last - 1; // Those in between are surrogates, not text.
-  return points.join("") + String.fromCodePoint(before, 0x10ffff);
+/** Reads `KEY=TEXT`, or a JSON object for several keys and for values that are not text. */
+function metadataIn(text) {
+  if (text === null) return null;
+  const [, key, value] = text.match(/^([^{=][^=]*)=(.*)$/s) ?? [];
+  try {
+    const pairs = key ? { [key.trim()]: value.trim() } : parseExactly(text);
+    if (pairs.constructor === Object) return pairs;
+  } catch {
+    // It is refused below, as JSON that is no object is.
+  }
+  throw new Error('Write the metadata as user=ann, or as {"user": 7}.');
 }
