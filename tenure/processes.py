@@ -38,7 +38,8 @@ class ProcessGroup:
 
     def __init__(self, folder: Path | None, about: Mapping[str, Any]) -> None:
         self.mark, self._about = f"{os.getpid()}.{os.urandom(8).hex()}", about
-        self._children: list[Process] = []
+        self._children: dict[Process, bool] = {}
+        """Each with whether it is shared."""
         self._path = folder and folder / self.mark
         if self._path:
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -51,20 +52,32 @@ class ProcessGroup:
     def marked(self, env: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """The environment for a new member: `env`, or else this process's, with the mark."""
         env = dict(os.environ if env is None else env)
-        return env | {MARKS: f"{env.get(MARKS, os.environ.get(MARKS, ''))} {self.mark}".lstrip()}
+        marks = env.get(MARKS, os.environ.get(MARKS, "")).split()
+        return env | {MARKS: " ".join(dict.fromkeys([*marks, self.mark]))}
 
     def marked_command(self, command: str) -> str:
         """A line for the shell that runs `command` as a new member."""
         return f"{MARKS}={shlex.quote(self.marked()[MARKS])} exec sh -c {shlex.quote(command)}"
 
-    def add(self, pid: int) -> None:
-        """Counts a child that has just started as a member, even if it drops the mark."""
-        known = (*self._children, identify(pid))
-        self._children = [each for each in known if each and each.is_running()]
+    def add(self, pid: int, *, shared: bool = False) -> None:
+        """Counts a child that has just started as a member, even if it lacks the mark.
+
+        One that is `shared` may work for others too, so `end` only reports it.
+        """
+        known = {each: it for each, it in self._children.items() if each.is_running()}
+        self._children = known | ({child: shared} if (child := identify(pid)) else {})
+
+    def enter_fork(self, *, shared: bool) -> None:
+        """Has a member that is a fork of this process pass the mark on, and let go of the file."""
+        os.environ.update({} if shared else self.marked({}))
+        self.release(keep_file=True)
 
     def end(self, grace: float = 0) -> tuple[list[int], list[int]]:
         """Ends the members, as `end` does, and reports those that survive. It blocks."""
-        found, alive = end(self.mark, self._children, grace)
+        own = [each for each, shared in self._children.items() if not shared]
+        if left := [each.pid for each in self._children if each not in own and each.is_running()]:
+            logs.warning("process.orphan.detected", pids=left, alive=left, **self._about)
+        found, alive = end(self.mark, own, grace)
         if alive:
             logs.warning("process.orphan.detected", pids=found, alive=alive, **self._about)
         self.release(keep_file=bool(alive))

@@ -131,6 +131,9 @@ def _order(history: _SessionHistory) -> Iterator[str]:
             yield f"Input {earlier!r} ran before {later!r}, which was ahead of it."
 
 
+_ENDS_AN_ATTEMPT = e.TurnSuspended.TYPE, e.TurnHeld.TYPE, e.OrphanDetected.TYPE, e.TurnEnded.TYPE
+
+
 def _one_turn(history: _SessionHistory) -> Iterator[str]:
     turn, attempting, attempts = None, False, {}
     for event in history.log:
@@ -140,7 +143,7 @@ def _one_turn(history: _SessionHistory) -> Iterator[str]:
                 yield f"Turn {event.payload['turn']} starts at seq {event.seq}, inside turn {turn}."
             turn = attempts[event.seq] = event.payload["turn"]
             attempting = True
-        elif event.type in (e.TurnSuspended.TYPE, e.OrphanDetected.TYPE, e.TurnEnded.TYPE):
+        elif event.type in _ENDS_AN_ATTEMPT:
             turn, attempting = None if event.type == e.TurnEnded.TYPE else turn, False
     for note in history.saw["turn"]:
         if attempts.pop(note["attempt"], None) != note["turn"]:

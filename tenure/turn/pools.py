@@ -17,6 +17,7 @@ from typing import Any
 
 from tenure.turn.frames import Frame, current
 from tenure.turn.jobs import enter_thread
+from tenure.turn.subprocesses import on_behalf
 
 
 def asking_frame() -> Frame | None:
@@ -114,7 +115,7 @@ class _Share(Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         job = _Job(self._frame, self._chosen is not None)
-        work = partial(_run_nested, copy_context(), partial(fn, *args, **kwargs))
+        work = on_behalf(partial(_run_nested, copy_context(), partial(fn, *args, **kwargs)))
         if job.try_reserve():
             self._start(job, work)
         else:

@@ -1,11 +1,12 @@
 """The processes that a step or an effect starts, which end if it is cancelled or cut off.
 
-While a runtime has turns, `subprocess.Popen` and `os.system` are wrapped to mark them. asyncio and
+While a runtime has turns, the functions that start a process are wrapped to note it. asyncio and
 anyio start theirs through `Popen`. Code outside a step or an effect passes straight through.
 """
 
 from __future__ import annotations
 
+import _posixsubprocess
 import asyncio
 import os
 import subprocess
@@ -13,7 +14,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import wraps
+from traceback import walk_stack
 from typing import Any
 
 from tenure.bridge import Reply
@@ -26,6 +29,13 @@ Ending = asyncio.Future[tuple[list[int], list[int]]]
 """Gives the processes that were found, and those of them that could not be ended."""
 
 _ENV_POSITION = 10
+_SHARING = (
+    *("concurrent.futures.process", "joblib.", "loky."),
+    *(f"multiprocessing.{name}" for name in ("pool", "managers", "forkserver", "resource_tracker")),
+)
+"""Modules whose processes may serve other calls too. Those are reported, and never ended."""
+_asker: ContextVar[Frame | None] = ContextVar("asker", default=None)
+"""The run that an executor's thread is working for."""
 _originals: list[tuple[object, str, object]] = []
 _creating = threading.Lock()
 
@@ -40,7 +50,7 @@ class _Started:
         tenant, session = frame.attempt.spec.key
         about = {"tenant": tenant, "session": session, frame.call.kind: frame.call.name}
         self.group = ProcessGroup(frame.attempt.env.process_folder, about)
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # `Popen` may call `os.posix_spawn`.
 
     def end(self) -> tuple[list[int], list[int]]:
         with self.lock:
@@ -70,11 +80,26 @@ def release(frame: Frame) -> None:
 
 def _owner() -> Frame | None:
     """The run that the calling code is in. A task that outlives it, as a client's does, is not."""
-    frame = current.get()
+    frame = current.get() or _asker.get()
     if frame is None or frame.call is None:
         return None
     is_on_loop = threading.get_ident() == frame.attempt.env.thread
     return None if frame.over and (is_on_loop or not frame.given_up) else frame
+
+
+def on_behalf(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, for another thread, where the processes that it starts are still the caller's."""
+    if (frame := _owner()) is None:
+        return fn
+
+    def working(*args: Any, **kwargs: Any) -> Any:
+        token = _asker.set(frame)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            _asker.reset(token)
+
+    return working
 
 
 @contextmanager
@@ -125,6 +150,48 @@ def _marking_system(run: Callable[[Any], int]) -> Callable[[Any], int]:
     return system
 
 
+def _marking_spawn(start: Callable[..., int]) -> Callable[..., int]:
+    @wraps(start)
+    def spawn(path: Any, argv: Any, env: Any, /, **options: Any) -> int:
+        with _starting() as started:
+            pid = start(path, argv, started.group.marked(env) if started else env, **options)
+            if started:
+                started.group.add(pid)
+            return pid
+
+    return spawn
+
+
+def _noting_fork(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function that gives a pid, alone or first in a pair. In a forked child that is 0."""
+
+    @wraps(start)
+    def noting(*args: Any, **options: Any) -> Any:
+        with _starting() as started:
+            result = start(*args, **options)
+            if started and (pid := result if isinstance(result, int) else result[0]):
+                started.group.add(pid, shared=_is_for_sharing())
+            elif started:
+                uninstall()  # No turn runs here, and another thread may have held a lock.
+                started.group.enter_fork(shared=_is_for_sharing())
+            return result
+
+    return noting
+
+
+def _is_for_sharing() -> bool:
+    callers = (at.f_globals.get("__name__") or "" for at, _ in walk_stack(sys._getframe()))
+    return any(each.startswith(_SHARING) for each in callers)
+
+
+def _submitting_on_behalf(submit: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(submit)
+    def submitting(pool: object, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, on_behalf(fn), *args, **kwargs)
+
+    return submitting
+
+
 def marking_loop_method(start: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `subprocess_exec` or `subprocess_shell` of a loop that does without `Popen`: uvloop."""
 
@@ -137,7 +204,16 @@ def marking_loop_method(start: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    wrappers = (subprocess.Popen, "__init__", _marking_popen), (os, "system", _marking_system)
+    from concurrent.futures import ThreadPoolExecutor
+
+    wrappers = (
+        (subprocess.Popen, "__init__", _marking_popen),
+        (os, "system", _marking_system),
+        *((os, name, _marking_spawn) for name in ("posix_spawn", "posix_spawnp")),
+        *((os, name, _noting_fork) for name in ("fork", "forkpty")),
+        (_posixsubprocess, "fork_exec", _noting_fork),  # `multiprocessing` spawns with it.
+        (ThreadPoolExecutor, "submit", _submitting_on_behalf),
+    )
     for owner, name, wrap in wrappers:
         _originals.append((owner, name, original := getattr(owner, name)))
         setattr(owner, name, wrap(original))

@@ -63,7 +63,9 @@ async def test_figures_are_the_tenant_s_own_and_the_list_leads_to_what_waits(pag
     await expect(figure(page, "Waiting for a person")).to_have_text("0")
 
     await go(page, "Tenants")
-    await expect(page.locator("tbody tr")).to_have_text(["acme1 session10000", "default1 session00000"])
+    await expect(page.locator("tbody tr")).to_have_text(
+        ["acme1 session10000", "default1 session00000"]
+    )
     await page.get_by_label("Only where something waits").check()
     await expect(page.locator("tbody tr")).to_have_count(1)
     await push(page.locator("[data-title='Waiting for a person'] a"))

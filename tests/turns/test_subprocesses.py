@@ -1,10 +1,12 @@
 """The processes that a step or an effect starts end with its cancel, or after its host."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -64,6 +66,24 @@ async def in_a_thread():
     return await asyncio.to_thread(lambda: os.system(FAMILY))
 
 
+async def in_the_loops_executor():
+    return await asyncio.get_running_loop().run_in_executor(None, with_run)
+
+
+def in_its_own_executor():
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(with_run).result()
+
+
+def with_posix_spawn():
+    return os.waitpid(os.posix_spawnp("sh", ["sh", "-c", FAMILY], os.environ), 0)[1]
+
+
+def with_multiprocessing(method="fork"):
+    (child := multiprocessing.get_context(method).Process(target=os.system, args=[FAMILY])).start()
+    child.join()
+
+
 def tries_again():
     for _ in range(2):
         subprocess.run(FAMILY, shell=True)
@@ -84,7 +104,19 @@ async def interrupted(kind, fn):
         return seen_by_next, await runtime.pending()
 
 
-@pytest.mark.parametrize("fn", [with_asyncio, with_run, in_a_thread, tries_again])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        with_asyncio,
+        with_run,
+        in_a_thread,
+        tries_again,
+        in_the_loops_executor,
+        in_its_own_executor,
+        with_multiprocessing,
+        with_posix_spawn,
+    ],
+)
 async def test_those_of_a_cancelled_step_are_gone_before_the_next_turn(fn):
     assert await interrupted("step", fn) == ([], [])
     assert len(Path("pids").read_text().split()) == 3
@@ -112,6 +144,17 @@ async def test_a_step_that_times_out_does_not_try_again_beside_them():
     async with tenure.open(agent) as runtime:
         session = runtime.session("s")
         assert (await session.result((await session.send("go")).input_id)).output == []
+
+
+async def test_a_process_pool_is_reported_and_still_serves_other_calls(caplog):
+    async def work():
+        await asyncio.wrap_future(pool.submit(abs, -1))
+        await with_asyncio()
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        await interrupted("step", work)
+        worker = await asyncio.wrap_future(pool.submit(os.getpid))
+    assert "process.orphan.detected" in caplog.text and str(worker) in caplog.text
 
 
 async def test_a_stranger_that_has_the_pid_of_a_child_that_ended_is_left_alone():
