@@ -206,7 +206,7 @@ def marking_loop_method(start: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     from concurrent.futures import ThreadPoolExecutor
 
-    wrappers = (
+    wrappers: tuple[tuple[object, str, Callable[[Any], object]], ...] = (
         (subprocess.Popen, "__init__", _marking_popen),
         (os, "system", _marking_system),
         *((os, name, _marking_spawn) for name in ("posix_spawn", "posix_spawnp")),
