@@ -30,6 +30,7 @@ from tenure.kernel.errors import TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.states import CLOSED
 from tenure.kernel.transaction import Rules
+from tenure.kernel.views import first_version
 from tenure.ports.runtime import Done, Executor
 from tenure.ports.store import FIRST_KEY, StoreDown
 from tenure.supervision.tree import SupervisionTree
@@ -146,7 +147,7 @@ class _Check:
             return TurnCheck(*key, session.turns, None, "unknown", "Its log is damaged.")
         if not turn or turn.cancelling or session.state in CLOSED or session.agent in BUILT_IN:
             return None
-        result = partial(TurnCheck, *key, turn.number, turn.app_version)
+        result = partial(TurnCheck, *key, turn.number, first_version(turn))
         if session.agent not in self._agents:
             way_out = f"If it is renamed, set renamed_agents={session.agent}=NEW."
             return result("misfit", f"The app has no agent {session.agent!r}. {way_out}")

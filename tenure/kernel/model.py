@@ -213,6 +213,8 @@ class TurnRecord(Struct):
     """What a front end sent with the input that began it."""
     patches: dict[str, bool] = {}
     """What `turn.patched` has given, by name."""
+    inherited_from: str | None = None
+    """For a retry, the version that began the record that it has inherited."""
 
 
 class _Deadlines:

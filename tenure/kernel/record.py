@@ -87,6 +87,7 @@ def inherit(session: SessionState, turn: TurnRecord, failed: TurnRecord) -> None
     """Hands a failed turn's record to its retry, less what ended it and its running timers."""
     turn.marks, turn.clock_reads = failed.marks, failed.clock_reads
     calls = [call for call in session.calls.values() if call.scope == turn.scope]
+    turn.inherited_from = (failed.inherited_from or failed.app_version) if calls else None
     causes = reopening.unnamed_causes(calls) if failed.causes is None else failed.causes
     timers = [call.id for call in calls if call.kind == TIMER and not call.finished]
     reopening.reopen(session.calls, turn.marks, causes + timers)

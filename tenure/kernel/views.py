@@ -9,7 +9,7 @@ from msgspec import UNSET, convert
 
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Json, Payload
-from tenure.kernel.model import QUESTION, SEND, SIGNAL, STARTED, TIMER, SessionState
+from tenure.kernel.model import QUESTION, SEND, SIGNAL, STARTED, TIMER, SessionState, TurnRecord
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
 from tenure.kernel.rules import budgets, questions, schedules, turns
 from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
@@ -64,8 +64,13 @@ def summary(session: SessionState) -> Summary:
         bool(ready_at == 0 or open_work or session.running or session.outbox),
         min(times) if times else None,
         session.created.metadata,
-        turn.app_version if turn else None,
+        first_version(turn),
     )
+
+
+def first_version(turn: TurnRecord | None) -> str | None:
+    """The version that began a turn's record, and whose path the turn may therefore still need."""
+    return (turn.inherited_from or turn.app_version) if turn else None
 
 
 def snapshot(session: SessionState, epoch: int) -> Snapshot:
@@ -90,7 +95,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         text_question=questions.next_to_answer(session),
         awaited_signals=list(dict.fromkeys(session.receivers.values())),
         unread_signals=dict(Counter(signal["name"] for signal in session.signals)),
-        app_version=session.turn.app_version if session.turn else None,
+        app_version=first_version(session.turn),
         held=session.turn.held if session.turn else None,
         title=session.title,
         spent=dict(session.spent),

@@ -1,7 +1,8 @@
 """Keeps a host's workers running: starts them, replaces them, reloads them and stops them.
 
 Each number has one worker at a time, which `/workers/<n>` supervises. One that is on its way out
-gives its number up at once, and is shown as `/workers/<n>.<pid>` until it has gone.
+gives its number up at once, and is shown as `/workers/<n>.<pid>` until it has gone. One that a
+reload is starting is shown as `/workers/<n>.next`.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ OLD_SETS_MAX = 8
 
 _QUARANTINE_IDLE_SECONDS = 5.0
 _CLOSE_SECONDS = 5.0
+_SUPERSEDE_SECONDS = 3.0
+"""How long a reload waits for the one before it, whose app may hang as it opens."""
 _RESTARTS = Intensity(per_child=True, first_delay=0.05)
 _STOPPED = "The runtime has stopped.", "Start it again."
 
@@ -102,9 +105,18 @@ class Fleet:
         """
         if len(self._reloads) < 2:  # The code may have changed since the last reload read it.
             self._reloads.append([])
+            if len(self._reloads) == 2:
+                self.scheduler.later(_SUPERSEDE_SECONDS, self._supersede, self._reloads[0])
         self._reloads[-1].append(done)
         if len(self._reloads) == 1:
             self._start_fresh()
+
+    def _supersede(self, waiting: list[Done]) -> None:
+        """Gives up a reload that is still under way. Its callers get the next one's outcome."""
+        if self._reloads and self._reloads[0] is waiting:
+            self._reloads[1] += waiting
+            waiting.clear()
+            self._reloaded(Killed("A later reload has taken its place."))
 
     def _start_fresh(self) -> None:
         try:
@@ -117,7 +129,8 @@ class Fleet:
                 )
             self._fresh_launch = self._new_launch()
             for name in self._names:
-                self._fresh.append(self._start(name, self._fresh_launch))
+                self._fresh.append(worker := self._start(name, self._fresh_launch))
+                self._show_apart(worker, f"{name}.next")
         except TenureError as error:
             self._reloaded(error)
 
@@ -132,6 +145,8 @@ class Fleet:
 
     def _reloaded(self, error: BaseException | None) -> None:
         fresh, self._fresh = self._fresh, []
+        for worker in fresh:
+            self._exit(worker, None)
         if error:
             for worker in fresh:
                 worker.stop(_CLOSE_SECONDS)
@@ -226,7 +241,7 @@ class Fleet:
     def _bury(self, worker: Worker) -> None:
         self.workers.remove(worker)
         self._all_gone &= worker.all_gone
-        cause = worker.cause or DependencyUnavailable(*_STOPPED)
+        cause = worker.cause or DependencyUnavailable("The worker was stopped.")
         if worker in self._fresh:
             self._reloaded(cause)
         elif worker is self.slots.get(worker.name):
@@ -279,8 +294,10 @@ class Fleet:
         return _WorkerActor.start(self.scheduler, self._actors, name, self.slots.get, end)
 
     def _show_apart(self, worker: Worker, name: str = "") -> None:
+        is_fresh = worker in self._fresh
+
         def end() -> None:
-            if not self._closing:
+            if not self._closing and is_fresh == (worker in self._fresh):
                 worker.kill(None, blame=False)
 
         start = partial(_WorkerActor.start, self.scheduler, self._actors, worker, _same, end)

@@ -137,6 +137,17 @@ async def test_an_interrupt_ends_a_turn_whose_effects_the_code_has_come_past():
     assert ledger() == [*BEFORE_THE_QUESTION, "release"]
 
 
+async def test_a_retry_counts_for_the_version_whose_record_it_has():
+    failing = edited("    if not await", "    1 / 0\n    if not await")
+    async with running(failing, app_version="a") as session:
+        await session.send("go", input_id="1")
+        assert (await session.result("1")).outcome == "failed"
+    async with running(V1, app_version="b") as session:
+        await session.retry()
+        await question(session)
+        assert (await session.snapshot()).app_version == "a"
+
+
 async def test_an_operator_can_fail_a_held_turn_and_retry_it():
     asked = await shop.left_waiting()
     async with running(RENAMED_EFFECT) as session:

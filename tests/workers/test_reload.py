@@ -13,7 +13,7 @@ import tenure
 from tests.protocol.hosts import TENURE, sidecar
 from tests.support.sessions import logged, output, output_of, payloads, question, reaches
 from tests.support.waiting import eventually
-from tests.workers.support import gone, is_gone, pooled, serving, start
+from tests.workers.support import gone, is_gone, pooled, serving, start, workers_of
 
 SOURCE = """
 from tests.support.world import World
@@ -181,6 +181,31 @@ async def test_a_reload_runs_the_text_of_files_whose_size_and_time_are_the_same(
         ship("v2")
         os.utime("shop.py", (1, 1))
         await runtime.reload()
+        assert await output_of(start(runtime, world, "shop")) == "v2"
+
+
+async def test_a_reload_that_hangs_is_in_the_tree_and_gives_way_to_the_next(world):
+    ship("v1")
+    async with pooled("shop.py:AGENTS") as runtime:
+
+        async def hanging():
+            node = (await workers_of(runtime)).get("1.next")
+            return node and Path("hung").exists() and node.detail["pid"]
+
+        Path("shop.py").write_text("import time; open('hung', 'w'); time.sleep(600)")
+        first = asyncio.create_task(runtime.reload())
+        await eventually(hanging)
+        await runtime.kill("/workers/1.next")
+        with pytest.raises(tenure.TenureError, match="stopped"):
+            await first
+
+        Path("hung").unlink()
+        second = asyncio.create_task(runtime.reload())
+        hung = await eventually(hanging)
+        ship("v2")
+        assert await runtime.reload() == await second
+        await gone(hung)
+        await serving(runtime, 1)
         assert await output_of(start(runtime, world, "shop")) == "v2"
 
 

@@ -15,6 +15,7 @@ from tenure.cli.options import FILE, home_option
 from tenure.cli.output import echo, json_option, print_json, wants_json
 from tenure.host import check as checking
 from tenure.host.settings import load_settings
+from tenure.kernel.errors import CannotStart, TenureError
 
 _HEADINGS = {"misfit": "These do not fit:", "unknown": "These cannot be checked to their end:"}
 
@@ -32,7 +33,10 @@ def check(app: str, home: Path | None, export: Path | None, strict: bool) -> Non
     would not fit.
     """
     with redirect_stdout(sys.stderr):  # The app may print.
-        turns = asyncio.run(checking.check(app, load_settings({"home": home}), export))
+        try:
+            turns = asyncio.run(checking.check(app, load_settings({"home": home}), export))
+        except TenureError as error:  # The status 1 must mean only that a turn does not fit.
+            raise CannotStart(error.message, error.suggestion) from None
     counts = Counter(turn.verdict for turn in turns)
     if wants_json():
         print_json(turns)

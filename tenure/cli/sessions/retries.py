@@ -24,7 +24,9 @@ async def retry_failed(
     """Exits 1 if a retry is refused or, with `wait`, does not succeed."""
     failed = await runtime.sessions(state=FAILED)
     ids = [each.id for each in failed if each.id.startswith(prefix) and agent in (None, each.agent)]
-    ids = [id for id in ids if id in named] if named else ids
+    if named:  # One that has not failed is asked all the same, so that it says why it refuses.
+        others = {each.id for each in failed}.difference(ids)
+        ids = [id for id in dict.fromkeys(named) if id not in others]
     gate = asyncio.Semaphore(AT_ONCE)
 
     async def retry(id: str) -> Payload:
