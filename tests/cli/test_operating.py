@@ -122,6 +122,16 @@ def test_resolving_with_retry_runs_the_effect_once_more():
     assert Path("ledger").read_text() == "7\n7\n"
 
 
+def test_a_reason_is_on_record_and_a_second_answer_is_told_whose_counted():
+    leave(s=["doubt 7"])
+    id = reported("pending")[0]["id"]
+    first = reported("resolve", id, "retry", "--reason", "No trace.")
+    assert first["counted"]
+    assert f"already resolved as retry by {first['by']}" in command("resolve", "s", id, "retry")
+    assert f"by {first['by']}" in command("resolve", "s", id, "fail", status=1)
+    assert f"by {first['by']} (No trace.)" in command("show", "s")
+
+
 def test_a_wrong_answer_says_why_and_changes_nothing():
     leave(s=["doubt 7"])
     (question,) = before = reported("pending")

@@ -9,6 +9,7 @@ import pytest
 
 import tenure
 from tenure.api import end_users
+from tenure.api.service import Caller
 from tenure.console.relay import pass_frames, relay
 from tenure.host.client import dialer
 from tenure.kernel.rules import admission
@@ -218,6 +219,18 @@ async def test_a_delay_is_no_way_round_the_limit_on_waiting_inputs(served, monke
             await session.send("hi", delay=0.001)
             await logged(session, "session.input.due", count)
         assert (await session.send("hi", delay=0.001)).code == "RATE_LIMITED"
+
+
+async def test_a_user_who_answers_late_is_not_told_who_of_the_staff_answered(served):
+    staff = served.host.runtime(Caller(name=SECRET)).session("s")
+    await staff.send("confirm")
+    await staff.approve(id := (await question(staff)).id, reason=SECRET)
+    async with tenure.connect(served.url, token=served.new_token(session="s")) as user:
+        repeat = await user.session("s").approve(id)
+        with pytest.raises(tenure.Conflict, match="approved") as refusal:
+            await user.session("s").deny(id)
+    assert (repeat.verdict, repeat.counted) == ("approved", False)
+    assert SECRET not in f"{repeat!r} {refusal.value}"
 
 
 async def test_a_sub_agents_question_reaches_the_user_and_its_session_does_not(served):

@@ -175,7 +175,11 @@ export class Runtime {
   }
 }
 
-function inSeconds<T extends Pick<SessionFilters, "since" | "until">>({ since, until, ...rest }: T) {
+function inSeconds<T extends Pick<SessionFilters, "since" | "until">>({
+  since,
+  until,
+  ...rest
+}: T) {
   const seconds = (time?: Date | number) => (time instanceof Date ? time.getTime() / 1000 : time);
   return { ...rest, since: seconds(since), until: seconds(until) };
 }

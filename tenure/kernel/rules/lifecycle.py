@@ -128,7 +128,7 @@ def resume(tx: Transaction) -> None:
             f"A session cannot resume from {session.state} to {RUNNING}.",
             f"Only a {PAUSED} session can be resumed.",
         )
-    has_failed = session.failed and not session.failed.cancelling
+    has_failed = session.failed and not (session.failed.cancelling or session.waiting)
     tx.move(FAILED if has_failed else turns.working_state(session), "resumed")
     budgets.pay_what_waits(tx)
 
