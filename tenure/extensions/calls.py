@@ -254,8 +254,9 @@ class ToolCall:
         context, extension = self._context, tool.extension
         grant = context.broker.sandbox(extension.name, extension.publisher)
         asking = tool.manifest.sandbox
-        # The first run of `add-mcp` has what the owner has just typed.
-        permissions = asking.plus(grant.added) if self._caller.may_build else grant.given(asking)
+        if self._caller.may_build:  # The first run of `add-mcp` has what the owner has just typed.
+            grant = grant.model_copy(update={"asked": asking})
+        permissions = grant.given(asking)
         # A server has one sandbox for all of its commands.
         is_server = tool.command.mode == "mcp"
         commands = [tool.command, *(tool.manifest.commands.values() if is_server else ())]
@@ -280,7 +281,8 @@ class ToolCall:
         if not isinstance(error, ToolFailed):
             return
         if hint := hint_for(error.message, sandbox, self._context.spawner.sandboxes):
-            if waiting := tool.manifest.sandbox.beyond(sandbox.permissions):
+            grant = self._context.broker.sandbox(tool.extension.name, tool.extension.publisher)
+            if waiting := grant.withheld(tool.manifest.sandbox):
                 hint += f" Its manifest asks for {' '.join(waiting)}, which waits for `allow`."
             error.message += f"{'' if error.message.endswith('.') else '.'} {hint}"
 

@@ -93,14 +93,18 @@ async def check(app: str | App, settings: Settings, export: Path | None = None) 
 
 
 def _open(settings: Settings, export: Path | None, resources: ExitStack) -> Stores:
-    """The store to read. An export's unfinished sessions are put into a temporary one."""
+    """The store to read. An export's unfinished sessions and grants go into a temporary one."""
     if export is None:
         return resources.enter_context(opened(settings, "read"))
     home = Path(resources.enter_context(TemporaryDirectory(prefix="tenure-")))
     stores = open_stores(Settings(home=home, plugins=("none",)), resources)
-    copies = (item for item in files.read(export) if isinstance(item, files.SessionCopy))
-    unfinished = (copy for copy in copies if copying.fold(copy).turn)
-    copying.copy_in(stores.store, stores.blobs, unfinished, lambda key, outcome: None)
+    needed = (
+        item
+        for item in files.read(export)
+        if isinstance(item, bytes)
+        or (isinstance(item, files.SessionCopy) and copying.fold(item).turn)
+    )
+    copying.copy_in(stores.store, stores.blobs, needed, lambda key, outcome: None)
     return stores
 
 

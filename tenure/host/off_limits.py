@@ -28,7 +28,7 @@ class HostsOwn:
 
     def off_limits(self) -> OffLimits:
         settings, endpoint = self._settings, find_endpoint(self._home)
-        references = (each or "" for each in (settings.store, settings.redis))
+        references = (each for each in vars(settings).values() if isinstance(each, str))
         paths = [
             *(settings.socket, settings.tls_key, settings.tls_cert, settings.archives),
             settings.blobs if "://" not in (settings.blobs or "") else None,

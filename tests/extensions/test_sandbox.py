@@ -242,6 +242,17 @@ async def test_no_grant_opens_the_home_or_the_hosts_sockets(home, tmp_path, outs
             ) == [writing(outside / "file")]
 
 
+async def test_from_a_folder_above_it_has_neither_the_projects_settings_nor_their_secrets(
+    home, project, site, tmp_path, monkeypatch
+):
+    (secret := tmp_path / "signing-key").write_text("hunter2" * 5)
+    monkeypatch.chdir(tmp_path)
+    async with bench_at(home, notify_url=site.url, notify_secret=f"file:{secret}") as bench:
+        guarded = reading(secret), reading("project/.env"), writing("project/tenure.toml")
+        guarded += (writing("project/.git/config"),)
+        assert await works(bench, *guarded, writing("project/new")) == [writing("project/new")]
+
+
 async def test_a_link_to_a_guarded_file_cannot_be_followed_or_replaced(mechanism, home, project):
     (project / ".env").rename(project / "docs/env")
     (project / ".env").symlink_to("docs/env")
@@ -319,6 +330,7 @@ async def test_the_whole_network_is_refused_if_the_hosts_port_would_stay_open(
         assert why in message and "--reset --host HOST" in message and not site.requests
         ext(home, "allow", "probe", "--reset", "--host", site.url.removeprefix("http://"))
         assert await works(bench, fetching(site.url), connecting(port)) == [fetching(site.url)]
+        assert "waits for" not in await failure(bench, connecting(port))
 
 
 async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):

@@ -84,7 +84,7 @@ def _waiting(home: Path, grants: Grants, before: Revision, after: Revision) -> I
         tools = (tool_of(profile, entry, command) for command in manifest.commands)
         parts = [t.name for t in tools if is_waiting(t.request(LOCAL), grants.status(t.name))]
         sandbox = LocalRules(home, grants).sandbox(name, entry.publisher)
-        parts += [] if sandbox.is_off else manifest.sandbox.beyond(sandbox.given(manifest.sandbox))
+        parts += sandbox.withheld(manifest.sandbox)
         if parts:
             yield f"Waiting for `tenure ext allow {name}`: {', '.join(parts)}."
 

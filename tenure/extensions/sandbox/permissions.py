@@ -133,6 +133,10 @@ class SandboxGrant(Table):
         """All that it gives, as options of `tenure ext allow`."""
         return ["--no-sandbox"] if self.is_off else self.given(self.asked).beyond(Permissions())
 
+    def withheld(self, asking: Permissions) -> list[str]:
+        """What a release asks for and no `allow` has seen, as options of that command."""
+        return [] if self.is_off else asking.beyond(self.asked.plus(self.added))
+
     def given(self, asking: Permissions) -> Permissions:
         """What a release gets. An update cannot widen it, but may narrow it.
 

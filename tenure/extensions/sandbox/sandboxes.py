@@ -158,6 +158,8 @@ class Sandboxes:
     def _guard(self, layout: Layout, sandbox: Sandbox, off_limits: OffLimits) -> None:
         granted = map(os.path.expanduser, (*sandbox.permissions.read, *sandbox.permissions.write))
         working = {sandbox.cwd, os.getcwd()}
+        if self._home.name == ".tenure":  # Its hosts start beside it, wherever this one has.
+            working.add(str(self._home.absolute().parent))
         # Callers' sockets are in the temporary folder. What was shown inside it stays so.
         for folder in {os.path.realpath(tempfile.gettempdir()), "/tmp"}:
             if layout.mode_of(folder) != "hidden":
