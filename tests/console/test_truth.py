@@ -39,7 +39,7 @@ async def test_a_view_says_that_it_is_loading_or_stale_and_a_chart_shows_the_gap
 async def test_no_view_is_empty_for_a_token_that_may_not_read_it(page, served):
     await start(served, "mine", "ask", "well?")
     await sign_in(page, served, "overview", served.new_token(session="mine", staff=True))
-    for view in "Overview", "Tree", "Schedules", "Workers":
+    for view in "Overview", "Tree", "Sessions", "Inbox", "Audit", "Schedules", "Workers":
         await go(page, view)
         await expect(page.get_by_role("heading", level=1)).to_contain_text(view, ignore_case=True)
         await expect(page.get_by_text("This could not be read.").first).to_be_visible()

@@ -69,6 +69,7 @@ async def test_every_view_passes_axe_in_both_themes_and_fits_a_phone(page, serve
         "tree?actor=/journal": "Mailbox",
         "sessions": id,
         f"sessions/{id}": "Withdraw",
+        "sessions/broken?view=messages": "no number",
         "inbox": "A table?",
         "audit": "Audit",
         "schedules": "daily",

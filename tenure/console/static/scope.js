@@ -57,7 +57,7 @@ export class ViewScope {
     return busy.has(name);
   }
 
-  /** Runs `work` unless that of this name is under way, which it is until the page has caught up. */
+  /** Runs `work`, and ignores any more of that name until it is done and the page shows so. */
   async once(name, work) {
     if (busy.has(name)) return;
     busy.add(name);

@@ -77,13 +77,6 @@ export function table(rows, keyOf, columns) {
   return h("table", h("thead", h("tr", titles)), h("tbody", body));
 }
 
-/** Each of `first` and `next` turns to that page, or is false if there is none to turn to. */
-export function pager({ first, next }) {
-  const button = (label, onclick) => h("button", { disabled: !onclick, onclick }, label);
-  const buttons = [button("First page", first || null), button("Next", next || null)];
-  return Boolean(first || next) && h("div.controls.pager", buttons);
-}
-
 /** `options` maps each value to its label. The attribute `value` is the one chosen at first. */
 export function choice(label, options, { value: chosen, ...attributes }) {
   const option = ([value, text]) => h("option", { value, selected: value === chosen }, text);

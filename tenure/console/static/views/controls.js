@@ -20,13 +20,11 @@ export function controls(scope, sessionId, latest) {
     if (!state || !client.may("client") || state === "COMPLETED") return [];
     const stopped = (was) =>
       was ? `Turn ${turn} was told to stop.` : { text: `Turn ${turn} had ended.`, tone: "warn" };
-    const retried = ({ status, reason }) =>
-      status === "rejected" ? { text: reason, tone: "bad" } : `Turn ${turn} runs again.`;
     const mayPause = state !== "PAUSED" && state !== "DRAINING";
     return [
       held && isOperator && button("Fail", "session.fail", true, "The turn has failed.", { turn }),
       resumeAt && button("Keep paused", "session.pause", true, "It stays paused."),
-      button("Retry", "session.retry", state === "FAILED", retried, { turn }),
+      button("Retry", "session.retry", state === "FAILED", `Turn ${turn} runs again.`, { turn }),
       button("Pause", "session.pause", mayPause, "Paused."),
       button("Resume", "session.resumeRun", state === "PAUSED", "Resumed."),
       button("Interrupt", "session.interrupt", running.length > 0, stopped, { turn }),

@@ -5,7 +5,8 @@ import { h } from "../dom.js";
 import { ago, asText, clip, clock, json, now, span } from "../format.js";
 import { Places } from "../pointer.js";
 import { known } from "../reading.js";
-import { badge, empty, heading, pager, sessionLink, table } from "../widgets.js";
+import { badge, empty, heading, sessionLink, table } from "../widgets.js";
+import { Listing } from "./listing.js";
 
 const POLL_MS = 2000;
 const PAGE = 50;
@@ -15,16 +16,13 @@ const moment = (at, text) => h("time", { title: clock(at) }, text);
 
 export function schedules(scope) {
   const places = new Places(keyOf);
-  const page = scope.read(POLL_MS, () => {
-    const { name: afterName = "", session: afterSession = "" } = scope.query;
-    return scope.client.call("schedule.list", { afterName, afterSession, limit: PAGE + 1 });
+  const listing = new Listing(scope, {
+    milliseconds: POLL_MS,
+    size: PAGE,
+    cursorOf: ({ name, sessionId }) => ({ afterName: name, afterSession: sessionId }),
+    onChange: () => places.clear(),
+    load: async (page) => ({ rows: await scope.client.call("schedule.list", page) }),
   });
-
-  function turnTo({ name, sessionId }) {
-    scope.setQuery({ name, session: sessionId }, { push: true });
-    places.clear();
-    page.restart();
-  }
 
   function remove({ name, gone }) {
     return action(scope, {
@@ -49,18 +47,16 @@ export function schedules(scope) {
     ...(scope.client.may("client") && { Action: remove }),
   };
 
-  function list(all) {
-    const rows = places.of(all.slice(0, PAGE)).map(({ item, gone }) => ({ ...item, gone }));
-    return rows.length ? table(rows, keyOf, columns) : empty("There are no schedules.");
+  function list(page) {
+    const rows = places.of(page.rows).map(({ item, gone }) => ({ ...item, gone }));
+    if (rows.length) return table(rows, keyOf, columns);
+    return empty(listing.isFirstPage ? "There are no schedules." : "This page is empty.");
   }
 
   return () => [
     heading("Schedules"),
-    h("section.card", known(page, list)),
-    pager({
-      first: scope.query.name && (() => turnTo({})),
-      next: page.value?.length > PAGE && (() => turnTo(page.value[PAGE - 1])),
-    }),
+    h("section.card", known(listing.reading, list)),
+    listing.pager(),
   ];
 }
 

@@ -60,7 +60,7 @@ export function session(scope, sessionId) {
       const look = { label: "Withdraw", done: "Withdrawn.", disabled: gone };
       const withdraw = action(scope, { ...call, ...look });
       const attributes = { key: inputId, class: gone && "gone" };
-      return h("li", attributes, h("span", text), client.may("client") && withdraw);
+      return h("li", attributes, h("span", prose(text)), client.may("client") && withdraw);
     };
     const rows = inputs.of(inputIds.slice(0, QUEUE_SHOWN)).map(row);
     const unseen = inputIds.length - QUEUE_SHOWN;

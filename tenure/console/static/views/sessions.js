@@ -41,7 +41,6 @@ export function sessions(scope) {
       return { rows, total, failed };
     },
   });
-  const versions = scope.read(POLL_MS, () => client.call("appVersion.list"));
 
   function filters() {
     const fields = ["text", "state", "outcome", "agent"];
@@ -102,7 +101,8 @@ export function sessions(scope) {
     ];
   }
 
-  const states = { "": "Any state", ...Object.fromEntries(STATES.map((s) => [s, ui.stateWords(s)])) };
+  const labels = STATES.map((state) => [state, ui.stateWords(state)]);
+  const states = { "": "Any state", ...Object.fromEntries(labels) };
   const archivedToo = (checked) => listing.change({ archived: checked ? "yes" : "" });
   const list = () => [
     h(
@@ -120,7 +120,6 @@ export function sessions(scope) {
     ),
     h("section.card", { key: "results" }, known(listing.reading, results)),
     listing.pager(),
-    ui.card("Unfinished turns by version", known(versions, unfinished)),
   ];
   return () => [ui.heading("Sessions"), preview ? preview() : list()];
 }
@@ -139,13 +138,6 @@ const COLUMNS = {
 const hasFailed = ({ state }) => state === "FAILED";
 
 const named = ({ id, title }) => h("div", ui.sessionLink(id), title && h("p.quiet", prose(title)));
-
-function unfinished(versions) {
-  const row = ([version, turns]) =>
-    h("li", { key: version }, h("span", version || "No version"), h("span", number(turns)));
-  const rows = Object.entries(versions).map(row);
-  return rows.length ? h("ul.rows", rows) : h("p.quiet", "No turn is unfinished.");
-}
 
 /** Reads `KEY=TEXT`, or a JSON object for several keys and for values that are not text. */
 function metadataIn(text) {

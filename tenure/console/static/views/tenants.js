@@ -3,7 +3,8 @@
 import { h } from "../dom.js";
 import { number, plural } from "../format.js";
 import { known } from "../reading.js";
-import { checkBox, empty, heading, pager, table, tenantAddress } from "../widgets.js";
+import { checkBox, empty, heading, table, tenantAddress } from "../widgets.js";
+import { Listing } from "./listing.js";
 
 const POLL_MS = 3000;
 const PAGE = 100;
@@ -21,28 +22,26 @@ const COLUMNS = {
 };
 
 export function tenants(scope) {
-  const page = scope.read(POLL_MS, () => {
-    const { after = "", waiting } = scope.query;
-    return scope.client.call("tenant.list", { after, waiting: Boolean(waiting), limit: PAGE + 1 });
+  const listing = new Listing(scope, {
+    milliseconds: POLL_MS,
+    size: PAGE,
+    cursorOf: ({ name }) => ({ after: name }),
+    async load(page) {
+      const waiting = Boolean(scope.query.waiting);
+      return { rows: await scope.client.call("tenant.list", { ...page, waiting }) };
+    },
   });
 
-  function change(changes) {
-    scope.setQuery({ after: "", ...changes }, { push: true });
-    page.restart();
-  }
-
-  function list(rows) {
-    if (rows.length) return table(rows.slice(0, PAGE), (row) => row.name, COLUMNS);
+  function list({ rows }) {
+    if (rows.length) return table(rows, (row) => row.name, COLUMNS);
+    if (!listing.isFirstPage) return empty("This page is empty.");
     return empty(scope.query.waiting ? "Nothing waits in any tenant." : "No tenant has a session.");
   }
 
-  const onlyWaiting = (checked) => change({ waiting: checked ? "yes" : "" });
+  const onlyWaiting = (checked) => listing.change({ waiting: checked ? "yes" : "" });
   return () => [
     heading("Tenants", checkBox("Only where something waits", onlyWaiting, scope.query.waiting)),
-    h("section.card", known(page, list)),
-    pager({
-      first: scope.query.after && (() => change({})),
-      next: page.value?.length > PAGE && (() => change({ after: page.value[PAGE - 1].name })),
-    }),
+    h("section.card", known(listing.reading, list)),
+    listing.pager(),
   ];
 }
