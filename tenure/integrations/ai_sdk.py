@@ -20,7 +20,7 @@ from tenure.integrations.front_ends.reply import Change, Reply
 from tenure.integrations.front_ends.run import WAITS, Halt, Run
 from tenure.integrations.front_ends.sending import Posted
 from tenure.integrations.front_ends.thread import Entry, Part
-from tenure.kernel.errors import Code, TenureError
+from tenure.kernel.errors import Code, Conflict, TenureError
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import QUESTION
 from tenure.kernel.results import CLIENT_TOOL, Outcome, Pending
@@ -66,7 +66,6 @@ class _Body(BaseModel):
     id: str
     messages: list[_UIMessage]
     trigger: str = "submit-message"
-    messageId: str | None = None
     tools: dict[str, _Tool] = {}
     state: Any = None
 
@@ -101,7 +100,9 @@ async def respond(request: Request, runtime: Runtime, *, user: str, **options: A
         elif not request.scope["path"].endswith(f"/{id}/stream"):
             return JSONResponse(list(_messages(run)), headers=web.NO_STORE)
         elif entries := list(run.thread.entries.values()):
-            return web.stream(_Writer(run, Reply(entries[-1], [])).frames(), _HEADERS)
+            reply = Reply(entries[-1], [])
+            reply.awaited = run.thread.open_calls
+            return web.stream(_Writer(run, reply).frames(), _HEADERS)
         return Response(None, 204, web.NO_STORE)
     except TenureError as error:
         told = run.told(error)
@@ -115,18 +116,22 @@ async def _post(run: Run, body: _Body) -> Response:
     posted = Posted(set(asked), {message.id: _content(message) for message in reversed(latest)})
     posted.tools = [{"name": name} | tool.model_dump() for name, tool in body.tools.items()]
     posted.state, posted.rewind = body.state, body.trigger == "regenerate-message"
-    if not posted.rewind and body.messageId in asked and run.thread.of_message(body.messageId):
-        posted.rewind = None  # It is an edit that changes nothing, or a request that is sent again.
+    awaited = run.thread.open_calls
     await run.send(posted)
     entry = run.thread.of_message(asked[-1]) if asked else None
+    if entry is None and asked and asked[-1] in run.thread.gone:
+        raise Conflict("This message is no longer in the chat.", "Load the chat again.")
     if entry is None:
         return web.refusal(400, "The request has no message of the user's to answer.")
     replies = {message.id: message for message in body.messages if message.role == "assistant"}
     run.answers = {id: given for each in replies.values() for id, given in _answers(each)}
     own = replies.get(entry.reply_id)
     before = (p for each in entry.earlier for p in _parts_of(replies.get(each.reply_id)))
-    writer = _Writer(run, Reply(entry, list(_parts_of(own)), before), own)
-    return web.stream(writer.frames(), _HEADERS)
+    reply = Reply(entry, list(_parts_of(own)), before)
+    is_over = {p.id: p.is_over for each in replies.values() for p in _parts_of(each)}
+    # A stream cannot reach an earlier message, so a call that ends late is shown again.
+    reply.awaited = awaited | {id for id in is_over if not is_over[id]}
+    return web.stream(_Writer(run, reply, own).frames(), _HEADERS)
 
 
 class _Writer:

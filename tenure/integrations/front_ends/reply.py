@@ -34,9 +34,15 @@ class Reply:
     def __init__(self, entry: Entry, parts: list[Part], before: Iterable[Part] = ()) -> None:
         self.entry, self.parts = entry, parts
         self._before = list(before) or [part for each in entry.earlier for part in each.parts]
+        self.awaited: set[str] = set()
+        """The calls in earlier replies whose results this one is to show, by their parts' ids."""
 
     def advance(self, live: str = "", reasoning: Part | None = None) -> Iterator[Change]:
         """The changes up to now, given the turn's `live` text and the running step's reasoning."""
+        for part in (part for each in self.entry.earlier for part in each.parts):
+            if part.is_over and part.id in self.awaited - {each.id for each in self.parts}:
+                self.parts.append(part)
+                yield from (Change("add", part), Change("end", part))
         entry, shown = self.entry, {part.id: part for part in self.parts}
         text, ends = self._text(live)
         thoughts: list[Part] = []
@@ -102,7 +108,11 @@ class Reply:
             more: str | None = own[len(has) :]
         else:  # Unless the client is only ahead, of a replay or of the log, it has the wrong text.
             more = "" if "".join(own.split()) in "".join(has.split()) else None
-        if more is None or any(_differ(thought.get(each.id), each, tail) for each in thoughts):
+        # Reasoning and text come by different ways, so the text may have overtaken it.
+        is_late = all(part.kind == "text" for part in tail) and any(
+            each.id not in thought for each in thoughts
+        )
+        if more is None or is_late or any(_differ(thought.get(t.id), t, tail) for t in thoughts):
             while len(self.parts) > start:
                 thought.pop((gone := self.parts.pop()).id, None)
                 yield Change("retract", gone)

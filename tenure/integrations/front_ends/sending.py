@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, dropwhile, takewhile
 
 from tenure.api.session import Session
@@ -33,8 +33,7 @@ class Posted:
 
 async def send(session: Session, thread: Thread, posted: Posted) -> list[Entry]:
     """Gives the entries of the messages that were new."""
-    for id, content in posted.latest.items():
-        posted.latest[id] = await _with_uploads(session, content)
+    posted = replace(posted, latest=await _to_consider(session, thread, posted))
     extras = {key: value for key in ("tools", "state") if (value := getattr(posted, key))}
     sends = {
         id: c.Send(content, id, client={"message_id": id} | extras)
@@ -59,6 +58,18 @@ async def send(session: Session, thread: Thread, posted: Posted) -> list[Entry]:
     return [thread.entry(id) for id in sent]
 
 
+async def _to_consider(session: Session, thread: Thread, posted: Posted) -> dict[str, Json]:
+    """The latest messages, less those that a client posts only because it is out of date."""
+    latest, last = {}, next(reversed(posted.latest), None)
+    for id, given in posted.latest.items():
+        if id != last and (thread.of_message(id) or id in thread.gone):
+            continue
+        content, replaced = await _with_uploads(session, given), thread.replaced.get(id)
+        if posted.rewind or not (replaced and _has(replaced, content)):
+            latest[id] = content
+    return latest
+
+
 async def _with_uploads(session: Session, content: Json) -> Json:
     """The content as it will be stored, so that one that is posted again is seen to be the same."""
     if isinstance(content, str):
@@ -68,29 +79,28 @@ async def _with_uploads(session: Session, content: Json) -> Json:
 
 def _first_to_go(thread: Thread, posted: Posted) -> Entry | None:
     """The entry from which on the request replaces the thread, if it does."""
-    known = {id: thread.of_message(id) for id in posted.latest}
-    for id, entry in known.items():
-        if entry and entry.content is not None and _differs(entry.content, posted.latest[id]):
-            return entry
-    if not known or posted.rewind is False:
+    if not posted.latest:
         return None
-    if last := list(known.values())[-1]:
-        # A client that lost its connection posts the same. It must get the reply, not a second run.
-        is_meant = not last.earlier and all(
-            each.result and not each.may_be_missed for each in _from(thread, last)
-        )
-        return last if posted.rewind or is_meant else None
+    id, content = list(posted.latest.items())[-1]
+    known = thread.of_message(id)
+    if known and known.content is not None and not _has(known, content):
+        return known
+    if posted.rewind is False:
+        return None
     backwards = reversed(thread.entries.values())
     lacked = list(takewhile(lambda each: each.message_id not in posted.ids, backwards))
-    if not lacked:
-        return None
-    first = lacked[-1]
-    is_edit = len(lacked) == 1 and first.is_from_client and first.result and not first.earlier
-    return first if posted.rewind or is_edit else None
+    first = known or (lacked[-1] if lacked else None)
+    if posted.rewind or not first:
+        return first
+    # A client that is behind, or has lost its connection, posts just what one that regenerates
+    # does. So a guess takes away only the last reply, for another to the same words.
+    is_plain = first.is_from_client and first.result and not (first.earlier or first.may_be_missed)
+    is_last = first is next(reversed(thread.entries.values()))
+    return first if is_plain and is_last and _has(first, content) else None
 
 
-def _differs(stored: Json, posted: Json) -> bool:
-    return content_of([stored], strict=False) != content_of([posted], strict=False)
+def _has(entry: Entry, content: Json) -> bool:
+    return content_of([entry.content], strict=False) == content_of([content], strict=False)
 
 
 async def _rewind(session: Session, thread: Thread, first: Entry) -> None:

@@ -88,6 +88,10 @@ class Thread:
         self.used_ids: set[str] = set()
         self.gone: set[str] = set()
         """The ids of the messages and replies that have left the history."""
+        self.replaced: dict[str, Entry] = {}
+        """The entries that have left it and whose place another has taken, by message id."""
+        self._rewound: dict[str, Entry] = {}
+        """Those whose place is still open. A request that was cut off may yet send one again."""
         self._messages: dict[str, Entry] = {}
         self._delayed: dict[str, Entry] = {}
         self._in_turn: list[Entry] = []
@@ -110,6 +114,11 @@ class Thread:
     @property
     def unfinished(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if not entry.is_over]
+
+    @property
+    def open_calls(self) -> set[str]:
+        """The ids of the parts for the calls that are under way."""
+        return {part.id for part in self._calls.values() if part and not part.is_over}
 
     def add(self, event: Event, after: int = 0) -> None:
         """Folds an event, once. `after` is the length of the turn's live text when it came."""
@@ -158,11 +167,15 @@ class Thread:
             self._remove(replaced)
         self.entries[entry.input_id] = self._messages[entry.message_id] = entry
         self.gone.discard(entry.message_id)
+        self.replaced |= self._rewound
+        self.replaced.pop(entry.message_id, None)
+        self._rewound.clear()
         return entry
 
     def _remove(self, entry: Entry) -> None:
         del self.entries[entry.input_id], self._messages[entry.message_id]
         self.gone |= {entry.message_id, entry.reply_id}
+        self._rewound[entry.message_id] = entry
 
     def entry(self, id: str) -> Entry:
         """An input's entry. It has no content if the input's admission was pruned."""

@@ -17,8 +17,8 @@ from tests.support.servers import program
 class Server:
     """The test holds the listening socket, so that a restarted server has the same address."""
 
-    def __init__(self, listener, workers):
-        self._env = {"WORKERS": str(workers)}
+    def __init__(self, listener, workers=0, **env):
+        self._env = {"WORKERS": str(workers), **env}
         self._fd, self.url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     def start(self):

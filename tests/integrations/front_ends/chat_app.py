@@ -101,6 +101,14 @@ async def _book(turn):
     return f"Gladly. Hello, {name}. Booked for {guests}."
 
 
+async def _enquire(turn):
+    return f"Hello, {await turn.child(support, 'name')}."
+
+
+async def _name(turn):
+    return await turn.ask("Your name?")
+
+
 async def _forward(turn):
     return await turn.child(support, "book")
 
@@ -160,6 +168,8 @@ _WAYS = {
         _outage,
         _delegate,
         _book,
+        _enquire,
+        _name,
         _forward,
         _research,
         _locate,
@@ -172,7 +182,7 @@ _WAYS = {
 
 
 OPEN = {
-    "show_tools": ["*"],
+    "show_tools": ["*", "default"],
     "show_reasoning": True,
     "show_state": ["count"],
     "client_state": ["theme"],
@@ -188,8 +198,12 @@ def web_app():
     @asynccontextmanager
     async def lifespan(app):
         agent, workers = f"{__spec__.name}:support", int(os.environ["WORKERS"])
-        async with tenure.open(agent if workers else support, home="home", workers=workers) as host:
-            yield {"runtime": host}
+        if address := os.environ.get("HOST"):
+            opening = tenure.connect(address)
+        else:
+            opening = tenure.open(agent if workers else support, home="home", workers=workers)
+        async with opening as runtime:
+            yield {"runtime": runtime}
 
     def served_by(front_end):
         async def chat(request):

@@ -248,7 +248,7 @@ def test_a_message_is_edited_and_an_answer_regenerated_but_no_effect_on_a_guess(
     assert browser.run("recall")["messages"][2:] == ["recall", "['dogs']"]
     assert browser.run(keep=3)["messages"][2:] == ["recall", "['dogs']"]
     assert len(world.lines("recalls")) == 2
-    browser.run("birds", keep=2)
+    browser.run("birds", keep=2, forwardedProps={"rewind": True})
     whole = ["dogs", "You said: dogs", "birds", "You said: birds"]
     assert browser.run(page="other tab")["messages"] == whole
 
@@ -257,3 +257,26 @@ def test_a_message_is_edited_and_an_answer_regenerated_but_no_effect_on_a_guess(
     assert browser.run(keep=1)["messages"] == ["research", "I will look.", "Try 1 is done."]
     again = browser.run(keep=1, forwardedProps={"rewind": True})
     assert again["messages"] == ["research", "I will look.", "Try 2 is done."]
+
+
+def test_a_client_that_is_behind_or_posts_only_its_newest_message_loses_no_turn(
+    browser, server, world
+):
+    def asked(*messages):
+        """The user's messages in the thread, after a post of these. Each is an id and a text."""
+        listed = [{"id": id, "role": "user", "content": text} for id, text in messages]
+        run = {"threadId": "thread", "runId": "r", "messages": listed}
+        said = httpx2.post(f"{server.url}/ann", json=run, trust_env=False, timeout=60).text
+        assert "RUN_FINISHED" in said
+        return browser.run(keep=0, page="reader")["messages"][::2]
+
+    assert asked(("1", "cats")) == ["cats"]
+    assert asked(("2", "recall")) == ["cats", "recall"]
+    assert asked(("1", "cats"), ("3", "birds")) == ["cats", "recall", "birds"]
+    assert asked(("1", "cats")) == ["cats", "recall", "birds"]
+    assert asked(("1", "dogs")) == ["dogs"]
+    assert asked(("1", "cats"), ("2", "recall")) == ["dogs"]
+    assert asked(("1", "cats"), ("2", "recall"), ("4", "fish")) == ["dogs", "fish"]
+    assert len(world.lines("recalls")) == 1
+    assert asked(("4", "recall")) == asked(("1", "dogs"), ("5", "recall")) == ["dogs", "recall"]
+    assert len(world.lines("recalls")) == 3

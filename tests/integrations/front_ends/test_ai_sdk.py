@@ -1,19 +1,28 @@
 """The AI SDK's own chat, against a real server that gets killed."""
 
+import base64
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
 import httpx2
 import pytest
 
-from tests.integrations.front_ends.browsers import browsing
+from tests.integrations.front_ends.browsers import Server, browsing
 from tests.integrations.front_ends.browsers import server as server
 from tests.support.fixtures import world as world
+from tests.support.waiting import eventually
 
+SDK = ["ai@7.1.21", "zod@4.6.7"]
 OPEN = {"user": "ann?open"}
 SEARCH = ["search", {"query": "secret"}, "output-available", {"hits": 3}]
 
 
 @pytest.fixture
 def browser(server):
-    with browsing("ai_sdk_client.mjs", ["ai@7.1.21", "zod@4.6.7"], f"{server.url}/sdk") as browser:
+    with browsing("ai_sdk_client.mjs", SDK, f"{server.url}/sdk") as browser:
         yield browser
 
 
@@ -93,7 +102,7 @@ def test_editing_regenerating_state_files_and_errors(browser, server, world):
 def test_the_stream_stays_open_while_staff_decide_and_a_delete_stops_the_turn(browser, server):
     browser.start("wire")
     browser.hear_of("WAITING")
-    with browsing("ai_sdk_client.mjs", ["ai@7.1.21", "zod@4.6.7"], f"{server.url}/sdk") as staff:
+    with browsing("ai_sdk_client.mjs", SDK, f"{server.url}/sdk") as staff:
         assert staff.run(user="ann?staff", do="resumeStream")["calls"] == ["confirmation"]
         staff.run(output={"verdict": "done", "result": "By hand."})
         assert browser.finish()["messages"][1][-1] == "By hand."
@@ -102,3 +111,66 @@ def test_the_stream_stays_open_while_staff_decide_and_a_delete_stops_the_turn(br
         staff.run(do="cancel")
     stopped = browser.finish()
     assert (stopped["error"], stopped["messages"][-1]) == (None, ["Try 1"])
+
+
+def test_a_tool_that_asks_for_text_shows_its_result_at_once(browser):
+    assert browser.run("enquire", **OPEN)["messages"][1][-1] == "Your name?"
+    call = ["default", {}, "output-available", "Ada"]
+    assert browser.run("Ada")["messages"][-1] == [call, "Hello, Ada."]
+    assert browser.run(do="sendMessage")["messages"][-1] == [call, "Hello, Ada."]
+    loaded = browser.run(page="reloaded", do="resumeStream", **OPEN)["messages"]
+    assert loaded[1:] == [[call, "Your name?"], ["Ada"], ["Hello, Ada."]]
+
+
+def test_a_request_that_is_posted_again_runs_nothing_again(server, world):
+    def post(id, text):
+        message = {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
+        body = {"id": "thread", "messages": [message], "messageId": id}
+        return httpx2.post(f"{server.url}/sdk/ann", json=body, trust_env=False, timeout=60)
+
+    post("1", "cats")
+    assert all("['cats']" in post("2", "recall").text for _ in range(2))
+    post("1", "dogs")
+    assert post("2", "recall").json()["code"] == "CONFLICT"
+    assert len(world.lines("recalls")) == 1
+
+
+@contextmanager
+def host_at(path):
+    app = "tests.integrations.front_ends.chat_app:support"
+    with subprocess.Popen([sys.executable, "-m", "tenure", "serve", app, "--socket", path]) as host:
+        try:
+            yield
+        finally:
+            host.kill()
+
+
+async def test_a_web_app_that_is_connected_streams_on_through_a_kill_of_its_host(world):
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        server = Server(listener, HOST="unix:host.sock")
+        browser = stack.enter_context(browsing("ai_sdk_client.mjs", SDK, f"{server.url}/sdk"))
+        with host_at("host.sock"):
+            await eventually(Path("host.sock").exists)
+            server.start()
+            stack.callback(server.kill)
+            browser.start("research", **OPEN)
+            browser.hear_of("Try 1")
+        with host_at("host.sock"):
+            browser.hear_of("Try 2")
+            world.open()
+            whole = [["reasoning", "Thought 1"], "I will look.", SEARCH, "Try 2 is done."]
+            assert (browser.finish()["messages"][1], world.lines()) == (whole, ["search"])
+
+            browser.run("locate", body={"tools": {"locate": {}}})
+            assert browser.run(output="Oslo")["messages"][-1][-1] == "['locate']: Oslo"
+            browser.run("delegate")
+            assert browser.run(approve=True)["messages"][-1][-1].endswith("Refunded.")
+            assert browser.run("recall", edit=2)["messages"][2:] == [["recall"], ["['research']"]]
+
+            url = "data:image/png;base64," + base64.b64encode(b"x" * 1_500_000).decode()
+            browser.run("report", files=[{"type": "file", "mediaType": "image/png", "url": url}])
+            assert browser.run(page="reloaded")["messages"][-2][0] == ["file", url]
+            said = [{"id": "m", "role": "user", "content": "hi"}]
+            run = {"threadId": "other", "runId": "r", "messages": said}
+            events = httpx2.post(f"{server.url}/ann", json=run, trust_env=False, timeout=60).text
+            assert "You said: hi" in events and "RUN_FINISHED" in events
