@@ -41,7 +41,13 @@ async def compare(framework: Any, history: list[Any]) -> Figures:
             alone.append(time.process_time() - between)
             assert len(answer.split()) == script.chunks, answer
     ours, theirs = (statistics.median(each[_WARM_UP:]) * 1000 for each in (durable, alone))
-    return {"Tenure / alone": ours / theirs, "Tenure CPU ms": ours, "alone CPU ms": theirs}
+    return {
+        "Tenure / alone": ours / theirs,
+        "Tenure CPU ms": ours,
+        "alone CPU ms": theirs,
+        # A median leaves out the garbage collector's full passes.
+        "Tenure / alone, of the means": sum(durable[_WARM_UP:]) / sum(alone[_WARM_UP:]),
+    }
 
 
 async def cpu(framework: str, turn: int) -> Figures:

@@ -119,11 +119,16 @@ class Transcript:
         self._pieces.add(calls, text)
         for call in calls:
             append_text(self._by_call.setdefault(call, []), text)
+        agreed = self._catch_up(text) if self._ahead else 0
+        if agreed < len(text):
+            self._diverge(text[agreed:])
+
+    def _catch_up(self, text: str) -> int:
+        """Passes as much of the text as listeners have already, and says how much that is."""
         expected = self._ahead[self._caught_up : self._caught_up + len(text)]
         agreed = next((at for at, old in enumerate(expected) if old != text[at]), len(expected))
         self._caught_up += agreed
-        if agreed < len(text):
-            self._diverge(text[agreed:])
+        return agreed
 
     def replay(self) -> None:
         """The agent starts from the top, so all the text so far is ahead of it."""

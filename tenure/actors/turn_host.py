@@ -12,7 +12,7 @@ from tenure.actors.registry import Ask, Registry, ignore
 from tenure.actors.transcript import Phase
 from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
-from tenure.kernel.events import Origin, SessionKey
+from tenure.kernel.events import Origin, Payload, SessionKey
 from tenure.kernel.results import PastTurn
 from tenure.ports.runtime import Done, Executor, Scheduler
 from tenure.turn import port
@@ -166,8 +166,11 @@ class TurnHost:
             transcript.kept = True
 
 
-def history_for(reader: Reader, sender: AttemptId, wanted: port.ReadHistory) -> list[PastTurn]:
-    """The finished turns that an attempt has asked for. It blocks."""
-    scope = int(sender.root.rpartition(":")[2])
-    read = reader.history(sender.key).turns
-    return read(wanted.last, sender.turn, wanted.calls, wanted.skip, scope)
+def history_for(
+    reader: Reader, sender: AttemptId, wanted: port.ReadHistory
+) -> tuple[list[PastTurn], Payload]:
+    """The finished turns that an attempt has asked for, and its next bookmark. It blocks."""
+    scope, history = int(sender.root.rpartition(":")[2]), reader.history(sender.key)
+    if wanted.bookmark is not None:
+        return history.since(wanted.bookmark, sender.turn, wanted.skip, scope)
+    return history.turns(wanted.last, sender.turn, wanted.calls, wanted.skip, scope), {}

@@ -12,11 +12,12 @@ from functools import partial
 
 from tenure import logs
 from tenure.integrations import installed, outages, tokens
+from tenure.integrations.changes.seals import Seals
 from tenure.integrations.changes.tracker import Tracker, _TrackedCall
 from tenure.integrations.content import Content, as_text, content_of
 from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
-from tenure.integrations.history import CUT, History, read_turns
+from tenure.integrations.history import CUT, History
 from tenure.integrations.models import Work, call_model
 from tenure.integrations.options import Hints, Options
 from tenure.integrations.realignment import Realignment
@@ -80,6 +81,8 @@ class Conversation:
         self.past = history.messages
         """The messages of earlier turns."""
         self.prompt = content_of(turn._contents)
+        self.seals = Seals()
+        """For a framework whose messages are objects."""
         self._transcript = MessageLog(self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
@@ -91,8 +94,7 @@ class Conversation:
     @classmethod
     async def open(cls, turn: Turn, options: Options, dialect: Dialect) -> Conversation:
         turn.keep_text()
-        turns, unsaved = await read_turns(turn, options.last_turns)
-        history = History(turn, turns, dialect, options.last_turns)
+        history, unsaved = await History.read(turn, dialect, options)
         self = cls(turn, options, history, unsaved)
         limit = options.max_history_tokens
         if limit is not None and self._history.tokens > limit:

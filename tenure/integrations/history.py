@@ -8,18 +8,30 @@ itself must not cost the conversation its past.
 from __future__ import annotations
 
 import inspect
+import pickle
 import re
 from asyncio import to_thread
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from weakref import ref
 
 from pydantic_core import to_json
 
+from tenure.integrations import cache
 from tenure.integrations.content import caption_of
+from tenure.integrations.options import Options
 from tenure.integrations.outages import is_too_long
 from tenure.integrations.stops import plain_calls, with_plain_results
-from tenure.integrations.transcript import Dialect, is_tool, recall, rewind_notice, rewind_text
+from tenure.integrations.transcript import (
+    Dialect,
+    extended,
+    is_tool,
+    recall,
+    rewind_notice,
+    rewind_text,
+    without_orphans,
+)
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json, Payload
 from tenure.kernel.model import STEP
@@ -47,23 +59,70 @@ _SHORTEST_PIECE = 1000
 class History:
     """The part of a conversation that is sent to the model."""
 
-    def __init__(
-        self, turn: Turn, turns: list[PastTurn], dialect: Dialect, last: int | None
-    ) -> None:
-        """`turns` are what is still kept of the `last` so many before `turn`."""
-        self._turns, self._dialect = with_plain_results(turns), dialect
-        self._turn, self._last, self._first = turn, last, 1
+    def __init__(self, turn: Turn, dialect: Dialect, last: int | None) -> None:
+        self._turn, self._dialect, self._last = turn, dialect, last
         self._notice = rewind_notice(turn.number, plain_calls(turn.kept_effects), dialect)
+        self._turns: list[tuple[int, bytes]] = []
+        """Each with its number. They are unpickled only to be cut."""
+        self._first = 1
         self.summary: str | None = None
         self.messages: list[Json] = []
+
+    @classmethod
+    async def read(
+        cls, turn: Turn, dialect: Dialect, options: Options
+    ) -> tuple[History, list[PastTurn]]:
+        """The history, and the turns since the last success, whose state was never saved."""
+        self, spec = cls(turn, dialect, options.last_turns), turn._attempt.spec
+        if options.last_turns is None:
+            turns, are_all = await self._read_new(options)
+        else:
+            turns = await turn.history(options.last_turns, calls=True)
+            are_all = len(turns) < options.last_turns
+            added = self._add(turns)
+            self._go_on(preface := self.preface, preface[:], added)
+        unsaved = _since_success(turns, are_all) if spec.rewound == spec.undone else None
+        return self, await _read_unsaved(turn) if unsaved is None else unsaved
+
+    async def _read_new(self, options: Options) -> tuple[list[PastTurn], bool]:
+        """Goes on from the cache. It gives the turns that it read, and whether those are all."""
+        attempt = self._turn._attempt
+        known = cache.get(attempt)
+        turns, bookmark = await history.read_since(attempt, known.bookmark if known else {})
+        if known := None if bookmark["whole"] else known:
+            self._turns, self._first, self.summary = list(known.turns), known.first, known.summary
+        added, before = self._add(turns), (self._first, self._preface_text)
+        if known and known.made_for() is options and (known.first, known.preface) == before:
+            preface, messages = pickle.loads(known.messages)
+            messages = self._go_on(preface, messages, added)
+        else:
+            preface = self.preface
+            turns_kept = self._unpickled() if known else added
+            messages = self._go_on(preface, preface[:], turns_kept)
+        if self._turns:
+            state = tuple(self._turns), self._first, self.summary, self._preface_text
+            pickled = pickle.dumps((preface, messages))
+            cache.put(attempt, cache.Entry(bookmark, *state, ref(options), pickled))
+        return turns, bookmark["whole"]
+
+    def _add(self, turns: list[PastTurn]) -> list[PastTurn]:
+        """Takes in the next turns with their latest cut, and gives those that it leaves."""
+        turns = with_plain_results(turns)
         cuts = (
             call.value
-            for past in reversed(self._turns)
+            for past in reversed(turns)
             if past.outcome != "failed"
             for call in reversed(past.calls)
             if (call.kind, call.name, call.key, call.status) == (STEP, CUT, None, "done")
         )
-        self.apply(next(cuts, {"from": 0, "summary": None}))
+        if cut := next(cuts, None):
+            self._drop(cut)
+        turns = [turn for turn in turns if turn.number >= self._first]
+        self._turns += ((turn.number, pickle.dumps(turn)) for turn in turns)
+        return turns
+
+    def _unpickled(self) -> list[PastTurn]:
+        return [pickle.loads(turn) for _, turn in self._turns]
 
     @property
     def tokens(self) -> int:
@@ -74,19 +133,31 @@ class History:
         return bool(self._turns)
 
     def apply(self, cut: Payload) -> None:
-        self._turns = [turn for turn in self._turns if turn.number >= cut["from"]]
-        self._first = max(self._first, cut["from"])
-        self.summary = cut["summary"]
-        self.messages = recall(self._turns, self._dialect, self.preface) + self._notice
+        self._drop(cut)
+        self._go_on(preface := self.preface, preface[:], self._unpickled())
+
+    def _drop(self, cut: Payload) -> None:
+        self._first, self.summary = max(self._first, cut["from"]), cut["summary"]
+        self._turns = [each for each in self._turns if each[0] >= self._first]
+
+    def _go_on(self, preface: list[Json], so_far: list[Json], turns: list[PastTurn]) -> list[Json]:
+        """Sets `messages`, and gives what later turns go on from."""
+        so_far = extended(so_far, turns, self._dialect)
+        self.messages = without_orphans(so_far, preface, self._dialect) + self._notice
+        return so_far
 
     @property
     def preface(self) -> list[Json]:
+        return [self._dialect.user(text, "summary")] if (text := self._preface_text) else []
+
+    @property
+    def _preface_text(self) -> str:
         texts = []
         if self.summary:
             texts.append(f"A summary of the earlier part of this conversation:\n\n{self.summary}")
         if len(self._turns) < self._count_asked_for():
             texts.append(GONE)
-        return [self._dialect.user("\n\n".join(texts), "summary")] if texts else []
+        return "\n\n".join(texts)
 
     def _count_asked_for(self) -> int:
         """How many turns would be sent, had none been pruned."""
@@ -97,11 +168,12 @@ class History:
 
     def oldest(self, tokens_to_keep: int) -> list[PastTurn]:
         """The fewest turns, and at least one, to leave out so that the rest are that short."""
+        turns = self._unpickled()
 
         def fits(count: int) -> bool:
-            return _tokens(recall(self._turns[count:], self._dialect)) <= tokens_to_keep
+            return _tokens(recall(turns[count:], self._dialect)) <= tokens_to_keep
 
-        return self._turns[: bisect_left(range(len(self._turns)), True, lo=1, key=fits)]
+        return turns[: bisect_left(range(len(turns)), True, lo=1, key=fits)]
 
     async def summarize(
         self, turns: list[PastTurn], summarize: Callable[[str], object] | None
@@ -146,23 +218,20 @@ async def _summary(summarize: Callable[[str], object], so_far: str | None, text:
     return summary
 
 
-async def read_turns(turn: Turn, last: int | None) -> tuple[list[PastTurn], list[PastTurn]]:
-    """The `last` turns, and all those since the last success, whose state was never saved.
-
-    The second list has the turns that were rewound with their state kept, too.
-    """
-    attempt, spec = turn._attempt, turn._attempt.spec
-    is_apart = spec.rewound != spec.undone
-    sent = await turn.history(last, calls=True) if is_apart else None
-    count = 1 if is_apart or last == 0 else last
+async def _read_unsaved(turn: Turn) -> list[PastTurn]:
+    """The turns since the last success, with those that were rewound with their state kept."""
+    attempt, count = turn._attempt, 1
     while True:
-        turns = await history.read(attempt, count, True, spec.undone)
-        saved = [at for at, each in enumerate(turns) if each.outcome == "succeeded"]
-        if saved or count is None or len(turns) < count:
-            if sent is None:
-                sent = turns if last is None else turns[max(0, len(turns) - last) :]
-            return sent, turns[saved[-1] + 1 :] if saved else turns
+        turns = await history.read(attempt, count, True, attempt.spec.undone)
+        if (unsaved := _since_success(turns, len(turns) < count)) is not None:
+            return unsaved
         count *= 4
+
+
+def _since_success(turns: list[PastTurn], are_all: bool) -> list[PastTurn] | None:
+    """The turns after the last that succeeded, or None if that may be an earlier one."""
+    saved = [at for at, each in enumerate(turns) if each.outcome == "succeeded"]
+    return turns[saved[-1] + 1 :] if saved else turns if are_all else None
 
 
 def _tokens(messages: list[Json]) -> int:

@@ -29,7 +29,7 @@ from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, EFFECT, QUESTION, STEP
 from tenure.kernel.results import PastCall, PastTurn, text_of
-from tenure.values.data import Path, copy_of, parts_of
+from tenure.values.data import Path, copy_of
 
 NOTE = "transcript"
 """The name of the step that writes a note."""
@@ -87,9 +87,15 @@ class MessageLog:
         """Lets later notes copy from a value that the turn has recorded."""
         source = digest(value)
         self._sources[source] = value = copy_of(value)
-        for path, part in parts_of(value):
-            if len(text := to_json(part)) >= _WORTH_A_COPY:
-                self._places.setdefault(text, (source, path))
+        self._add_places(value, source, ())
+
+    def _add_places(self, part: Json, source: str, path: Path) -> None:
+        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
+            return
+        self._places.setdefault(text, (source, path))
+        if not isinstance(part, str):
+            for step, each in part.items() if isinstance(part, dict) else enumerate(part):
+                self._add_places(each, source, (*path, step))
 
     def note(self, messages: list[Json], heard: int) -> Payload:
         """The note that turns the present messages into `messages`."""
@@ -100,8 +106,10 @@ class MessageLog:
         self.messages = _applied(self.messages, note, self._sources)
 
     def _without_copies(self, part: Json, path: Path, copies: list[Json]) -> Json:
-        if place := self._places.get(to_json(part)):
-            return copies.append([path, *place])
+        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
+            return part
+        if place := self._places.get(text):
+            return copies.append([list(path), place[0], list(place[1])])
         if isinstance(part, dict):
             return {
                 key: self._without_copies(each, (*path, key), copies) for key, each in part.items()
@@ -111,15 +119,22 @@ class MessageLog:
         return part
 
 
-def recall(turns: Iterable[PastTurn], dialect: Dialect, first: Iterable[Json] = ()) -> list[Json]:
+def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
     """The messages of finished turns. Every tool call in them has its result."""
-    preface = list(first)
-    messages = preface[:]
+    return without_orphans(extended([], turns, dialect), [], dialect)
+
+
+def extended(messages: list[Json], turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
+    """The messages after more turns. It may change the list that it is given."""
     for turn in turns:
         messages += rewind_notice(turn.number, turn.kept_effects, dialect)
         if not turn.retried and (kept := _to_recall(turn)):
             messages = _after(kept, messages, dialect)
-    # Where older turns are left out, the first messages may answer calls that went with them.
+    return messages
+
+
+def without_orphans(messages: list[Json], preface: list[Json], dialect: Dialect) -> list[Json]:
+    """Where older turns are left out, the first messages may answer calls that went with them."""
     start = len(preface) if messages[: len(preface)] == preface else 0
     rest = dropwhile(lambda message: any(dialect.results(message)), messages[start:])
     return [*messages[:start], *rest]

@@ -6,6 +6,8 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice, takewhile
 from operator import itemgetter
 
 from msgspec import UNSET
@@ -31,7 +33,7 @@ from tenure.kernel.results import PastCall, PastTurn
 from tenure.kernel.rules.lifecycle import unknown_session
 from tenure.kernel.rules.turns import unpromoted
 from tenure.ports.blobs import Blobs
-from tenure.ports.store import Head, SessionStore
+from tenure.ports.store import Head, SessionStore, StoredEvent
 
 STATUS_AFTER = {
     e.ItemStarted.TYPE: "unknown",
@@ -57,6 +59,8 @@ class HistoryReader:
 
     def __init__(self, store: SessionStore, blobs: Blobs, key: SessionKey) -> None:
         self._store, self._blobs, self._key = store, blobs, key
+        self._unsettled: list[str] = []
+        """The ids of the calls that had no result in the last read."""
 
     def page(self, last: int | None, before: int | None, calls: bool) -> list[PastTurn]:
         """The history as it stands. It is read again if a rewind came in between."""
@@ -84,7 +88,7 @@ class HistoryReader:
         contents = self._contents(found, rows.values())
         scopes = {number: row["heard"][0] for number, row in rows.items() if row["heard"]}
         asking, end = before if scope else None, rows[max(rows)]["ended"]
-        made = self._calls(scopes, end, asking) if calls and scopes else {}
+        made = self._calls(self._with_retried(scopes), end, asking) if calls and scopes else {}
         if before and not range_of(skip, before):
             scopes[before] = scope or self._scope_of(before)
         past = []
@@ -101,13 +105,82 @@ class HistoryReader:
                 past.append(_past_turn(number, ended, inputs, retried, own))
         return past
 
+    def since(
+        self, bookmark: Payload, asking: int, skip: TurnRanges, scope: int
+    ) -> tuple[list[PastTurn], Payload]:
+        """The turns, with their calls, that a reader with this bookmark lacks, and its next one.
+
+        If those that it has may no longer be what a full read gives, it gets all, and the new
+        bookmark says `whole`. The log alone decides that, so it holds whoever has written to it.
+        """
+        start = self._identity(self._store.events(self._key, 0, 1))
+        holds = bool(bookmark) and self._holds(bookmark, start, asking, skip)
+        if holds and bookmark["turn"] == asking:
+            return [], bookmark | {"whole": False}
+        self._unsettled = []
+        turns = self.turns(asking - bookmark["turn"] if holds else None, asking, True, skip, scope)
+        if holds and [turn.number for turn in turns] != list(range(bookmark["turn"], asking)):
+            return self.since({}, asking, skip, scope)
+        if not turns:
+            return [], {"whole": True}
+        ended = self._row(turns[-1].number).get("ended", 0)
+        return turns, {
+            "whole": not holds,
+            "turn": asking,
+            "skip": [list(each) for each in skip],
+            "start": start,
+            "started": self._identity(islice(self._starts_of(asking, ended), 1)),
+            "ended": ended,
+            "unsettled": [*(bookmark["unsettled"] if holds else ()), *self._unsettled],
+        }
+
+    def _holds(self, bookmark: Payload, start: list[int], asking: int, skip: TurnRanges) -> bool:
+        """Whether the log is as it was up to the start of the bookmark's turn, with no late result.
+
+        A prune or a new session changes its first event, and a repair or a restore takes its last.
+        """
+        if not (started := bookmark.get("started")) or bookmark["turn"] > asking:
+            return False
+        if bookmark["start"] != start or bookmark["skip"] != [list(each) for each in skip]:
+            return False
+        if started != self._identity(self._store.events_at(self._key, started[:1])):
+            return False
+        unsettled = set(bookmark["unsettled"])
+        later = self._stored_after(bookmark["ended"]) if unsettled else ()
+        return not any(
+            codec.read(self._key, stored, self._blobs).payload["call"] in unsettled
+            for stored in later
+            if stored.type in STATUS_AFTER
+        )
+
+    @staticmethod
+    def _identity(events: Iterable[StoredEvent]) -> list[int]:
+        return [number for stored in events for number in (stored.seq, stored.checksum)]
+
+    def _starts_of(self, number: int, after: int) -> Iterator[StoredEvent]:
+        starts = (each for each in self._stored_after(after) if each.type == e.TurnStarted.TYPE)
+        read = partial(codec.read, self._key, blobs=self._blobs)
+        return (stored for stored in starts if read(stored).payload["turn"] == number)
+
+    def _stored_after(self, seq: int) -> Iterator[StoredEvent]:
+        return loading.stored_events(self._store, self._key, seq, sys.maxsize)
+
     def _rewound(self) -> TurnRanges:
         body = self._store.row(self._key, *REWOUND)
         return list(from_json(body)["turns"]) if body else []
 
-    def _scope_of(self, number: int) -> int:
+    def _row(self, number: int) -> Payload:
         body = self._store.row(self._key, TURNS, turn_row_id(number))
-        return int(next(iter(from_json(body)["heard"]), 0)) if body else 0
+        return dict(from_json(body)) if body else {}
+
+    def _scope_of(self, number: int) -> int:
+        return int(next(iter(self._row(number).get("heard", ())), 0))
+
+    def _with_retried(self, scopes: Mapping[int, int]) -> dict[int, int]:
+        """Adds the turns that the first is a retry of, since their calls are its own."""
+        first, scope = min(scopes.items())
+        retried = takewhile(lambda each: self._scope_of(each) == scope, range(first - 1, 0, -1))
+        return dict.fromkeys(retried, scope) | dict(scopes)
 
     def _calls(
         self, scopes: Mapping[int, int], end: int, asking: int | None
@@ -120,9 +193,7 @@ class HistoryReader:
         calls: dict[str, PastCall] = {}
         undecided: set[str] = set()
         scope = None
-        for stored in loading.stored_events(
-            self._store, self._key, min(scopes.values()), sys.maxsize
-        ):
+        for stored in self._stored_after(min(scopes.values())):
             if stored.seq > end and not undecided:
                 break
             if stored.type == e.TurnStarted.TYPE:
@@ -139,6 +210,7 @@ class HistoryReader:
                     call = calls[id] = call_after(calls.get(id), event)
                     is_open = call.kind in ACTING and call.status not in ("done", "failed")
                     (undecided.add if is_open else undecided.discard)(id)
+        self._unsettled = [id for id in calls if calls[id].status not in ("done", "failed")]
         by_scope: dict[int, list[PastCall]] = {}
         for id, call in calls.items():
             by_scope.setdefault(owners[id], []).append(call)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tenure.kernel.commands import Command
-from tenure.kernel.events import Json, SessionKey
+from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.results import PastTurn
 from tenure.kernel.transaction import AttemptSpec, Directive
@@ -45,6 +45,8 @@ class ReadHistory(NamedTuple):
     calls: bool
     skip: list[list[int]]
     """The ranges of rewound turns to leave out."""
+    bookmark: Payload | None = None
+    """From the last reply, or empty. It asks for all turns and calls that the reader lacks."""
 
 
 class CheckLease(NamedTuple):
@@ -119,7 +121,7 @@ Message: TypeAlias = (
     Command | UseLimit | ReadHistory | CheckLease | CheckRun | RunEnded | EditText | SetPhase
 )
 
-REPLIES: dict[type, object] = {ReadHistory: list[PastTurn]}
+REPLIES: dict[type, object] = {ReadHistory: tuple[list[PastTurn], Payload]}
 """The type of each reply that is not plain JSON. A command's is what its rule returns."""
 
 

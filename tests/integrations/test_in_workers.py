@@ -26,4 +26,7 @@ async def test_a_conversation_asks_replays_and_remembers(model, monkeypatch, tmp
 
             assert await output_of(session, "Thanks.") == "All done."
             assert ("user", "Refund order 7.") in model.heard()
-            assert len(model.requests) == 3 * done
+            await output_of(session, "Goodbye.")
+            said = [text for role, text in model.heard() if role == "user"]
+            assert said == ["Refund order 7.", "Thanks.", "Goodbye."]
+            assert len(model.requests) == 4 * done

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum, auto
@@ -84,12 +84,39 @@ class Shape(NamedTuple):
 
 
 _NO_ITEMS: dict[Any, Shape] = {}
+_SKIPPED: dict[Any, Shape] = {}
 
 
-def snapshot(roots: dict[str, object]) -> Shape:
-    room = [VALUES_MAX]
-    items = {name: _shape(root, _kind_of_root(root), (), room) for name, root in roots.items()}
+@dataclasses.dataclass
+class _Walk:
+    """What one snapshot has room for, and the objects that it treats specially, by their ids."""
+
+    room: int
+    skipped: Container[int] = ()
+    copies: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    """Earlier copies of containers, to read in their place."""
+
+
+def snapshot(roots: dict[str, object], skipped: Container[int] = ()) -> Shape:
+    """It does not look into the objects whose ids are `skipped`."""
+    walk = _Walk(VALUES_MAX, skipped)
+    items = {name: _shape(root, _kind_of_root(root), (), walk) for name, root in roots.items()}
     return Shape(Kind.MAPPING, roots, items)
+
+
+def completed(taken: Shape, copies: Mapping[int, Any]) -> Shape:
+    """A snapshot with what it skipped filled in, from copies of those objects' containers."""
+    walk = _Walk(VALUES_MAX, copies=copies)
+
+    def complete(shape: Shape, above: tuple[int, ...]) -> Shape:
+        if shape.items is _SKIPPED:
+            return _shape(shape.value, shape.kind, above, walk)
+        items = {
+            key: complete(each, (*above, id(shape.value))) for key, each in shape.items.items()
+        }
+        return shape._replace(items=items) if items else shape
+
+    return taken._replace(items={name: complete(root, ()) for name, root in taken.items.items()})
 
 
 def shape_of(root: object) -> Shape:
@@ -120,34 +147,36 @@ def _text(shape: Shape) -> str:
 
 
 def _shape(
-    value: Any, kind: Kind, above: tuple[int, ...], room: list[int], holder: _Holder = _Holder.DATA
+    value: Any, kind: Kind, above: tuple[int, ...], walk: _Walk, holder: _Holder = _Holder.DATA
 ) -> Shape:
     if kind is Kind.LEAF or kind is Kind.PRIVATE:
         return Shape(kind, value, _NO_ITEMS)
     if kind is Kind.UNSURE:
-        checksum = fingerprint(_shape(value, kind_of(value), above, room))
+        checksum = fingerprint(_shape(value, kind_of(value), above, walk))
         return Shape(kind, value, _NO_ITEMS, checksum)
     if kind is Kind.FOREIGN or id(value) in above:
         return Shape(Kind.FOREIGN, value, _NO_ITEMS, buffer_checksum(value))
     if len(above) >= DEPTH_MAX:
-        return Shape(Kind.FOREIGN, value, _NO_ITEMS, _deep_checksum(value, above, room))
-    contents, inside = dict(_contents(value, kind)), (*above, id(value))
-    _take_room(room, len(contents))
+        return Shape(Kind.FOREIGN, value, _NO_ITEMS, _deep_checksum(value, above, walk))
+    if id(value) in walk.skipped and holder is _Holder.DATA:
+        return Shape(kind, value, _SKIPPED)
+    contents, inside = dict(_contents(value, kind, walk.copies)), (*above, id(value))
+    _take_room(walk, len(contents))
     own = _holder(value, contents, not above) if kind is Kind.OBJECT else _Holder.DATA
     holder = holder if own is _Holder.DATA or holder is _Holder.CLIENT else own
     if holder is _Holder.DATA:
-        items = {key: _shape(item, kind_of(item), inside, room) for key, item in contents.items()}
+        items = {key: _shape(item, kind_of(item), inside, walk) for key, item in contents.items()}
         return Shape(kind, value, items)
     items = {
-        key: _shape(item, _kind_in(holder, own, value, key, item), inside, room, holder)
+        key: _shape(item, _kind_in(holder, own, value, key, item), inside, walk, holder)
         for key, item in contents.items()
     }
     return Shape(kind, value, items, 0, own is _Holder.CLIENT)
 
 
-def _take_room(room: list[int], values: int) -> None:
-    room[0] -= values
-    if room[0] < 0:
+def _take_room(walk: _Walk, values: int) -> None:
+    walk.room -= values
+    if walk.room < 0:
         raise InvalidArgument(
             f"The data that tools are given has more than {VALUES_MAX:,} values to watch. "
             "One that several paths lead to counts once for each.",
@@ -156,7 +185,7 @@ def _take_room(room: list[int], values: int) -> None:
         )
 
 
-def _deep_checksum(value: Any, above: tuple[int, ...], room: list[int]) -> int:
+def _deep_checksum(value: Any, above: tuple[int, ...], walk: _Walk) -> int:
     """A checksum of what is too deep to record, so that a change to it is at least noticed."""
     checksum, unvisited, visited = 0, [value], set(above)
     while unvisited:
@@ -164,8 +193,8 @@ def _deep_checksum(value: Any, above: tuple[int, ...], room: list[int]) -> int:
             checksum = crc32(ascii(value).encode(), checksum)
         elif kind in CONTAINERS and id(value) not in visited:
             visited.add(id(value))
-            contents = dict(_contents(value, kind))
-            _take_room(room, len(contents))
+            contents = dict(_contents(value, kind, walk.copies))
+            _take_room(walk, len(contents))
             checksum = crc32(ascii([*contents]).encode(), checksum)
             unvisited += contents.values()
     return checksum
@@ -216,8 +245,9 @@ def _kind_in(holder: _Holder, own: _Holder, container: Any, key: object, value: 
     return Kind.UNSURE if is_unsure else kind
 
 
-def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
+def _contents(value: Any, kind: Kind, copies: Mapping[int, Any]) -> Iterable[tuple[Any, Any]]:
     """A container's keys and values, copied in one go, as a thread may be changing them."""
+    value = copies.get(id(value), value)
     if kind is Kind.MAPPING:
         return list(value.items())
     if kind is Kind.SEQUENCE:
@@ -225,7 +255,8 @@ def _contents(value: Any, kind: Kind) -> Iterable[tuple[Any, Any]]:
     if kind is Kind.SET:
         return dict.fromkeys(list(value), True).items()
     slots, cached = layout_of(value.__class__)
-    found = dict(getattr(value, "__dict__", ()))
+    fields = getattr(value, "__dict__", ())
+    found = dict(copies.get(id(fields), fields))
     found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return (each for each in found.items() if each[0] not in cached)
 

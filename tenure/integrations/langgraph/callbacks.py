@@ -78,7 +78,7 @@ class _Watcher(BaseCallbackHandler):
         speaker, text = request.running.speaker, chunk.text if chunk else token
         if not (self.streams and speaker) or TAG_NOSTREAM in (about.get("tags") or ()):
             return
-        for block in getattr(getattr(chunk, "message", None), "content_blocks", ()):
+        for block in _blocks_of(getattr(chunk, "message", None)):
             if block["type"] == "reasoning":
                 speaker.reason(block.get("reasoning", ""))
         if text:
@@ -120,6 +120,14 @@ class _Watcher(BaseCallbackHandler):
                 "twice.",
                 "Use a ToolNode, name the tool in read_only, or name its node in effect_nodes.",
             )
+
+
+def _blocks_of(message: Any) -> Any:
+    """A chunk's content blocks, unless it is only text. They are slow to make."""
+    is_text = message is None or (
+        isinstance(message.content, str) and not message.additional_kwargs
+    )
+    return () if is_text else message.content_blocks
 
 
 def _refuse_if_cut_off(arguments: str, has_ended: bool) -> None:

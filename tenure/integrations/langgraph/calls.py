@@ -147,7 +147,7 @@ class _Call:
             self._edits.undo()
         turn, state, writes = self.conversation.turn, self.given(), list[Write]()
         self._carry(copy_of(turn.state.pop(self._slot, {})))
-        self._edits = _Edits(state, self.untracked)
+        self._edits = _Edits(state, self.untracked, self.conversation.seals)
         self.running = self.begin()
         carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))
         inner = replace(self.scope.at("inside"), finished=carried, running=self.running, editing=[])

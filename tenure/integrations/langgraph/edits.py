@@ -10,23 +10,35 @@ from uuid import uuid4
 from langchain_core.messages import BaseMessage
 
 from tenure.integrations.changes.edits import Difference, Replayer
-from tenure.integrations.changes.shapes import Shape, snapshot
+from tenure.integrations.changes.seals import Seal, Seals
+from tenure.integrations.changes.shapes import Shape, completed, snapshot
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Payload
 
 
 class _Edits:
-    """A graph's state with a snapshot of it, to find or undo what a call changes in place."""
+    """A graph's state with a snapshot of it, to find or undo what a call changes in place.
 
-    def __init__(self, state: Any, untracked: Collection[str]) -> None:
+    The snapshot leaves out the sealed messages, until something turns out to have changed.
+    """
+
+    def __init__(self, state: Any, untracked: Collection[str], seals: Seals) -> None:
         self._state, self._roots = state, _roots(state, untracked)
-        self._before = snapshot(self._roots)
+        self._sealed = seals.intact(messages := messages_in(state) or [])
+        if (
+            type(own := fields_of(state).get("messages")) is list
+            and len(self._sealed) == len(messages) > 0
+        ):
+            self._sealed[id(own)] = Seal(own, None, [own])
+        self._before = snapshot(self._roots, self._sealed)
 
     def made(self, name: str) -> list[Payload]:
         for message in messages_in(self._state) or ():
-            if isinstance(message, BaseMessage):
-                message.id = message.id or str(uuid4())
-        edits, problems = _between(self._before, snapshot(self._roots))
+            if isinstance(message, BaseMessage) and not message.id:
+                message.id = str(uuid4())
+        if self._is_unchanged():
+            return []
+        edits, problems = _between(self._whole_before(), snapshot(self._roots))
         if problems:
             raise InvalidArgument(
                 f"{name!r} has run, but its change to {problems[0]}, cannot be recorded.",
@@ -35,8 +47,24 @@ class _Edits:
         return edits
 
     def undo(self) -> None:
-        Replayer(self._roots).apply(_between(snapshot(self._roots), self._before)[0], [])
-        self._before = snapshot(self._roots)
+        if not self._is_unchanged():
+            Replayer(self._roots).apply(
+                _between(snapshot(self._roots), self._whole_before())[0], []
+            )
+            self._before = snapshot(self._roots)
+
+    def _is_unchanged(self) -> bool:
+        """Whether the seals show that nothing has changed. Without any, it is not known."""
+        if not (self._sealed and all(map(Seal.is_intact, self._sealed.values()))):
+            return False
+        return not any(_between(self._before, snapshot(self._roots, self._sealed)))
+
+    def _whole_before(self) -> Shape:
+        if seals := self._sealed.values():
+            pairs = (pair for seal in seals for pair in zip(seal.parts, seal.copies, strict=True))
+            self._before = completed(self._before, {id(part): copy for part, copy in pairs})
+            self._sealed = {}
+        return self._before
 
     @staticmethod
     def channel_of(edit: Payload) -> Any:

@@ -153,7 +153,7 @@ class _Run:
                         await kept.record(state)
                         if self._is_chat and "messages" in state:
                             noted = len(state["messages"])
-                            dump = partial(values.dump, state["messages"])
+                            dump = partial(self._dump, state["messages"])
                             await upgrade.note(conversation, dump)
         if self._is_chat and (conversation.is_format_1 or len(state["messages"]) != noted):
             await self._note_afresh(state["messages"])
@@ -166,6 +166,7 @@ class _Run:
         if not self._is_chat:
             return conversation.turn._contents[-1]
         past = state["messages"] = values.load(conversation.past)
+        conversation.seals.add(past, conversation.past)
         message = values.load(self._dialect.user(conversation.prompt, self._id))
         has_no_reducer = isinstance(self._graph.channels["messages"], LastValue)
         return {"messages": [*past, message] if has_no_reducer else [message]}
@@ -181,12 +182,20 @@ class _Run:
             return str(last.text) if last else messages[-1]
         return output
 
+    def _dump(self, messages: Any) -> Json:
+        is_list = type(messages) is list
+        return (
+            self._conversation.seals.dump(messages, values.dump)
+            if is_list
+            else values.dump(messages)
+        )
+
     async def _note_afresh(self, messages: list[Any]) -> None:
         """Makes a new note, after reading the extra ones that stored format 1 has."""
         made: list[Json] = []
 
         def dump() -> Json:
-            made.append(values.dump(messages))
+            made.append(self._dump(messages))
             return made[0]
 
         while not made:

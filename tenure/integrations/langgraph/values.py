@@ -18,6 +18,7 @@ from tenure.integrations.changes.shapes import Kind, kind_of
 from tenure.integrations.langgraph import sends
 from tenure.integrations.packing import pack, unpack
 from tenure.kernel.events import Json
+from tenure.values.data import SCALARS
 
 INTERRUPT, PARENT_COMMAND = "$interrupt", "$parent_command"
 KEPT = "$kept"
@@ -89,7 +90,7 @@ def load(data: Json, known: list[Any] | None = None) -> Any:
         case "other":
             format, text = data["value"]
             return _checkpointers_own.loads_typed((format, b64decode(text)))
-    return {key: load(each, known) for key, each in data.items()}
+    return {key: each if type(each) in SCALARS else load(each, known) for key, each in data.items()}
 
 
 def message_fields(data: Json) -> dict[str, Json] | None:

@@ -15,6 +15,7 @@ from tenure.integrations.openai_agents.items import DIALECT, without_open_approv
 from tenure.integrations.openai_agents.run import Agent, _Run
 from tenure.integrations.options import Options, check_keywords, made_by
 from tenure.turn.turn import Turn
+from tenure.values.data import copy_of
 
 
 def durable(
@@ -84,7 +85,8 @@ def _first(start: Agent, top: Agent) -> Agent:
 def _input(conversation: Conversation) -> Any:
     if isinstance(conversation.prompt, str) and not conversation.past:
         return conversation.prompt
-    return [*without_open_approvals(conversation.past), DIALECT.user(conversation.prompt, "")]
+    past = copy_of(conversation.past)  # A hook may change the items in place.
+    return [*without_open_approvals(past), DIALECT.user(conversation.prompt, "")]
 
 
 def _release_checked(run: _Run, result: sdk.RunResult) -> None:

@@ -18,6 +18,7 @@ from tenure.integrations.conversation import Conversation
 from tenure.integrations.pydantic_ai import outcomes
 from tenure.kernel.errors import UnsupportedCapability
 from tenure.kernel.events import Json
+from tenure.values.data import copy_of
 from tenure.values.files import File
 
 _FROM_INPUT = "input:"
@@ -70,23 +71,28 @@ class _RefusingLock:
         pass
 
 
-def dump(messages: Sequence[ai.ModelMessage]) -> list[Json]:
-    """The messages as JSON, less their instructions, which each run brings anew.
-
-    The system prompt is kept apart, lest putting it back should store an old request again.
-    """
-    dumped: list[Json] = ai.ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
-    for message in dumped:
-        message.pop("instructions", None)
-    parts = dumped[0]["parts"] if dumped else []
-    if (prompt := list(takewhile(_is_system_prompt, parts))) and prompt != parts:
-        dumped[0]["parts"] = parts[len(prompt) :]
-        dumped.insert(0, {"kind": "request", "parts": prompt})
+def dump(message: ai.ModelMessage) -> Json:
+    """The message as JSON, less its instructions, which each run brings anew."""
+    [dumped] = ai.ModelMessagesTypeAdapter.dump_python([message], mode="json")
+    dumped.pop("instructions", None)
     return dumped
 
 
 async def note(conversation: Conversation, messages: Sequence[ai.ModelMessage]) -> None:
-    await conversation.note(lambda: _unmerged(dump(messages), conversation.past))
+    def dumped() -> list[Json]:
+        whole = conversation.seals.dump(list(messages), dump)
+        return _unmerged(_with_prompt_apart(whole), conversation.past)
+
+    await conversation.note(dumped)
+
+
+def _with_prompt_apart(messages: list[Json]) -> list[Json]:
+    """Splits the system prompt off, lest putting it back should store an old request again."""
+    parts = messages[0]["parts"] if messages else []
+    if not (prompt := list(takewhile(_is_system_prompt, parts))) or prompt == parts:
+        return messages
+    first = messages[0] | {"parts": parts[len(prompt) :]}
+    return [{"kind": "request", "parts": prompt}, first, *messages[1:]]
 
 
 def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
@@ -95,21 +101,42 @@ def _unmerged(messages: list[Json], past: list[Json]) -> list[Json]:
     They are kept apart, so that the older turn can be left out alone.
     """
     runs: dict[bytes, list[Json]] = {}
-    for is_request, group in groupby(past, lambda m: m["kind"] == "request" and not _is_prompt(m)):
+    for is_request, group in groupby(past, _is_mergeable):
         if is_request and len(run := list(group)) > 1:
             runs[to_json([part for message in run for part in message["parts"]])] = run
     if not runs:
         return messages
-    return [each for message in messages for each in runs.get(to_json(message["parts"]), [message])]
+    known = set(map(id, past))
+    return [
+        each
+        for message in messages
+        for each in (id(message) not in known and runs.get(to_json(message["parts"]))) or [message]
+    ]
+
+
+def _is_mergeable(message: Json) -> bool:
+    return message["kind"] == "request" and not _is_prompt(message)
+
+
+def history(conversation: Conversation) -> list[ai.ModelMessage]:
+    """The messages of earlier turns, sealed. A hook may change them in place."""
+    past = _with_prompt_joined(conversation.past)
+    loaded = ai.ModelMessagesTypeAdapter.validate_python(copy_of(past))
+    conversation.seals.add(loaded, past)
+    return loaded
 
 
 def load(messages: list[Json]) -> list[ai.ModelMessage]:
-    """The messages as objects. Of several leading system prompts, the first is the latest."""
+    return ai.ModelMessagesTypeAdapter.validate_python(_with_prompt_joined(messages))
+
+
+def _with_prompt_joined(messages: list[Json]) -> list[Json]:
+    """Of several leading system prompts, the first is the latest."""
     prompts = list(takewhile(_is_prompt, messages))
     match messages[len(prompts) :]:
         case [{"kind": "request"} as first, *rest] if prompts:
-            messages = [first | {"parts": prompts[0]["parts"] + first["parts"]}, *rest]
-    return ai.ModelMessagesTypeAdapter.validate_python(messages)
+            return [first | {"parts": prompts[0]["parts"] + first["parts"]}, *rest]
+    return messages
 
 
 def _is_prompt(message: Json) -> bool:
@@ -158,7 +185,7 @@ class _Messages:
     """The `Dialect` of pydantic-ai's messages."""
 
     def user(self, content: Content, id: str, /) -> Json:
-        return dump([ai.ModelRequest([ai.UserPromptPart(prompt_of(content))])])[0]
+        return dump(ai.ModelRequest([ai.UserPromptPart(prompt_of(content))]))
 
     def assistant(self, text: str, id: str) -> Json:
         answer = ai.ModelResponse([ai.TextPart(text)])
@@ -179,7 +206,7 @@ class _Messages:
     def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
         content, is_result = outcomes.content_of(value)
         outcome: Any = "success" if ok and is_result else "interrupted"
-        return dump([ai.ModelRequest([ai.ToolReturnPart(tool, content, id, outcome=outcome)])])[0]
+        return dump(ai.ModelRequest([ai.ToolReturnPart(tool, content, id, outcome=outcome)]))
 
 
 DIALECT = _Messages()

@@ -75,7 +75,7 @@ def durable(
             with subagents.recorded(beside=capabilities, deps=own_deps):
                 result = await agent.run(
                     messages.prompt_of(conversation.prompt),
-                    message_history=messages.load(conversation.past),
+                    message_history=messages.history(conversation),
                     deps=own_deps,
                     usage=used,
                     toolsets=[*toolsets, *installed],

@@ -21,12 +21,23 @@ _OUTAGE_RETRIES = 120
 
 
 async def read(attempt: Attempt, last: int | None, calls: bool, skip: TurnRanges) -> list[PastTurn]:
+    return (await _ask(attempt, ReadHistory(last, calls, skip)))[0]
+
+
+async def read_since(attempt: Attempt, bookmark: e.Payload) -> tuple[list[PastTurn], e.Payload]:
+    """The turns after a bookmark, and the next one. If that says `whole`, they are all turns."""
+    return await _ask(attempt, ReadHistory(None, True, attempt.spec.rewound, bookmark))
+
+
+async def _ask(attempt: Attempt, wanted: ReadHistory) -> tuple[list[PastTurn], e.Payload]:
     """What cannot be read pauses the session. An error would send the agent down another path."""
-    await _keep_from_pruning(attempt, min(ALL_TURNS if last is None else last, ALL_TURNS))
+    depth = ALL_TURNS if wanted.last is None else min(wanted.last, ALL_TURNS)
+    await _keep_from_pruning(attempt, depth)
     failures = 0
     while True:
         try:
-            return list(await attempt.channel.request(ReadHistory(last, calls, skip)))
+            turns, bookmark = await attempt.channel.request(wanted)
+            return list(turns), bookmark
         except StoreDown:
             pass  # The host reports it, and a pause could not be committed.
         except (DependencyUnavailable, Damaged) as error:
