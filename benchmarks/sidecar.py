@@ -31,9 +31,9 @@ HOME = Path(".tenure")
 
 
 @contextlib.contextmanager
-def ready_sidecar(*options: str) -> Iterator[Endpoint]:
+def ready_sidecar(*options: str, app: str = APP) -> Iterator[Endpoint]:
     """It is ended by SIGKILL, so its unfinished turns are left for the next one to recover."""
-    process = subprocess.Popen([sys.executable, "-m", "tenure", "serve", APP, *options])
+    process = subprocess.Popen([sys.executable, "-m", "tenure", "serve", app, *options])
     try:
         while not ((endpoint := find_endpoint(HOME)) and is_ready(endpoint)):
             if process.poll() is not None:

@@ -32,6 +32,9 @@ class Script:
                 yield "word " * (100 // self.chunks)
 
 
+PACED = Script(per_second=50)
+
+
 async def look_up(order: int) -> str:
     """Says where an order is."""
     return f"Order {order} has left the warehouse, and arrives on Tuesday."
