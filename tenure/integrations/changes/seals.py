@@ -75,7 +75,7 @@ def _parts_of(value: object) -> list[Any] | None:
     parts: list[Any] = []
     unvisited: list[Any] = [value]
     for each in unvisited:
-        cls = type(each)
+        cls: Any = type(each)
         if cls is dict:
             parts.append(each)
             inside = each.values()
@@ -96,7 +96,11 @@ def _parts_of(value: object) -> list[Any] | None:
 
 @lru_cache(maxsize=4096)
 def _holders_of(cls: type) -> tuple[str, ...] | None:
-    """The attributes that hold all of an instance's state, if they are never replaced."""
+    """The attributes that hold all of an instance's state, if they are never replaced.
+
+    That rules out pydantic's dataclasses, such as pydantic-ai's files, which may also compare as
+    equal when they differ.
+    """
     if issubclass(cls, BaseModel):
         is_replaced = cls.model_config.get("validate_assignment") or cls.__private_attributes__
         return (
