@@ -9,6 +9,7 @@ a host whose lease has ended. A host that is alone is its own coordinator.
 |---|---|---|
 | `report` | a host, the coordinator | All its tickets, in place of what it has said before. |
 | `ask`, `end` | a host, the coordinator | A ticket waits, with this priority; it is over. |
+| `lend` | a host, the coordinator | A ticket's call waits for this sub-agent. |
 | `start`, `hold` | a host, every host | A call has begun; a provider has asked for a wait. |
 | `grant` | the coordinator, a host | The ticket may start, unless the host has reported since. |
 | `poll` | the coordinator, a host | Its report is missing. |
@@ -17,14 +18,15 @@ a host whose lease has ended. A host that is alone is its own coordinator.
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import ceil, inf
 from typing import Literal, Protocol, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from tenure.actors.turn_limiter import FairQueue
 from tenure.kernel.events import Json, SessionKey
+from tenure.kernel.rules.children import parent_by_id
 from tenure.ports.runtime import Cancellable
 
 MINUTE = 60.0
@@ -46,6 +48,10 @@ class Ticket(Struct, eq=False):
     nested: bool
     """It runs on the share of the call around it, and so counts only toward `per_minute`."""
     status: Literal["waiting", "granted", "started"] = "waiting"
+    borrowed: bool = False
+    """It was granted the share of the call that waits for its sub-agent."""
+    children: list[str] = field(default_factory=list)
+    """The sub-agents that were started inside its call, which may borrow its share."""
 
 
 class _Host(Protocol):
@@ -91,13 +97,17 @@ class SharedLimit:
     def ask(self, ticket: Ticket) -> None:
         """Lines a ticket up, or gives one that is waiting its new priority."""
         self.tickets[ticket.id] = ticket
-        asked = ["ask", ticket.id, ticket.key.tenant, ticket.priority, ticket.nested]
+        asked = ["ask", ticket.id, ticket.key, ticket.priority, ticket.nested]
         self._tell([self._coordinator], asked)
 
     def start(self, ticket: Ticket) -> None:
         ticket.status = "started"
         if "per_minute" in self._quota:
             self._tell(self._members, ["start", ticket.id])
+
+    def lend(self, ticket: Ticket, child: str) -> None:
+        ticket.children.append(child)
+        self._tell([self._coordinator], ["lend", ticket.id, child])
 
     def end(self, ticket: Ticket) -> None:
         del self.tickets[ticket.id]
@@ -142,10 +152,10 @@ class SharedLimit:
     def receive(self, host: str, message: list[Json]) -> None:
         queue = self._queue if self._queue and host in self._queue.reports else None
         match message:
-            case ["grant", report, id]:
+            case ["grant", report, id, borrowed]:
                 current = host == self._coordinator and report == self._reports
                 if current and self._host.has_lease() and (ticket := self.tickets.get(id)):
-                    ticket.status = "granted"
+                    ticket.status, ticket.borrowed = "granted", borrowed
                     self._host.granted(ticket)
                 return
             case ["poll"] if host == self._coordinator:
@@ -154,8 +164,10 @@ class SharedLimit:
                 if self._queue and host in self._members:
                     self._queue.replace(host, number, tickets)
                     self._learn(ages, held_for)
-            case ["ask", id, tenant, priority, nested] if queue:
-                queue.ask((host, id), tenant, priority, nested)
+            case ["ask", id, key, priority, nested] if queue:
+                queue.ask((host, id), SessionKey(*key), priority, nested)
+            case ["lend", id, child] if queue:
+                queue.lend((host, id), child)
             case ["start", id]:
                 self._count_starts(1)
                 if queue:
@@ -178,7 +190,7 @@ class SharedLimit:
         self._reports += 1
         now = self._host.now()
         tickets = [
-            [each.id, each.key.tenant, each.priority, each.nested, each.status]
+            [each.id, each.key, each.priority, each.nested, each.status, each.children]
             for each in self.tickets.values()
         ]
         ages = Counter(-ceil((start - now) * 10) for start in self.recent_starts())
@@ -203,11 +215,12 @@ class SharedLimit:
         queue = self._queue
         if not (queue and self._members.keys() <= queue.reports.keys() and self._host.has_lease()):
             return None
-        while queue.has_next(self._quota.get("concurrency", inf)):
+        concurrency = self._quota.get("concurrency", inf)
+        while queue.has_next(concurrency):
             if (opens_at := self._opens_at(len(queue.unstarted))) > self._host.now():
                 return self._grant_at(opens_at)
-            host, id = queue.take_next()
-            self._tell([host], ["grant", queue.reports[host], id])
+            host, id = place = queue.take_next(concurrency)
+            self._tell([host], ["grant", queue.reports[host], id, place in queue.lenders])
         return None
 
     def _opens_at(self, unstarted: int) -> float:
@@ -238,41 +251,70 @@ class SharedLimit:
 
 
 class _Queue:
-    """Every host's tickets, as the coordinator knows them."""
+    """Every host's tickets, as the coordinator knows them.
+
+    A sub-agent would wait for good for the share of the call that waits for it. So it borrows that
+    share: its ticket takes the lender's place among the holders, and gives it back at its end.
+    """
 
     def __init__(self) -> None:
         self.reports: dict[str, int] = {}
         """The number of each host's latest report, for the hosts that have made one."""
         self.unstarted: set[_Place] = set()
-        self._tenants: dict[_Place, str] = {}
+        self._sessions: dict[_Place, SessionKey] = {}
         self._waiting: FairQueue[_Place] = FairQueue()
         self._nested: dict[_Place, None] = {}
         """These wait only for `per_minute`. They go first, as the calls around them hold shares."""
         self._holding: set[_Place] = set()
+        self._below: dict[SessionKey, dict[_Place, None]] = {}
+        """For a sub-agent, the waiting tickets of it and of its own sub-agents."""
+        self._children: dict[_Place, set[SessionKey]] = {}
+        """For a ticket, the sub-agents that it lends to."""
+        self.lenders: dict[_Place, list[_Place]] = {}
+        """For a borrower, the tickets that its share has come through, the nearest last."""
 
-    def ask(self, place: _Place, tenant: str, priority: int, nested: bool) -> None:
+    def ask(self, place: _Place, key: SessionKey, priority: int, nested: bool) -> None:
         if place in self._holding:
             return  # Its new priority has crossed its grant.
-        self._tenants[place] = tenant
+        self._sessions[place] = key
         if nested:
             self._nested[place] = None
-        else:
-            self._waiting.put(tenant, place, priority)
+            return
+        self._waiting.put(key.tenant, place, priority)
+        for each in _sub_agents_down_to(key):
+            self._below.setdefault(each, {})[place] = None
+
+    def lend(self, place: _Place, child: str) -> None:
+        if key := self._sessions.get(place):
+            self._children.setdefault(place, set()).add(key._replace(id=child))
 
     def end(self, place: _Place) -> None:
-        self._waiting.discard(self._tenants.pop(place, ""), place)
+        if place not in self._sessions:
+            return
+        self._stop_waiting(place)
+        del self._sessions[place]
         self._nested.pop(place, None)
+        self._children.pop(place, None)
         self._holding.discard(place)
         self.unstarted.discard(place)
+        if lenders := [each for each in self.lenders.pop(place, ()) if each in self._children]:
+            self._hold(lenders.pop(), lenders)
 
     def has_next(self, concurrency: float) -> bool:
-        return bool(self._nested or (self._waiting and len(self._holding) < concurrency))
+        has_room = self._waiting and len(self._holding) < concurrency
+        return bool(self._nested or has_room or self._next_loan(concurrency))
 
-    def take_next(self) -> _Place:
+    def take_next(self, concurrency: float) -> _Place:
         if self._nested:
             del self._nested[place := next(iter(self._nested))]
+        elif loan := self._next_loan(concurrency):
+            lender, place = loan
+            self._stop_waiting(place)
+            self._holding.remove(lender)
+            self._hold(place, [*self.lenders.pop(lender, ()), lender])
         else:
             self._holding.add(place := self._waiting.pop())
+            self._stop_waiting(place)
         self.unstarted.add(place)
         return place
 
@@ -280,19 +322,52 @@ class _Queue:
         """Drops a host's tickets, and returns how many were granted and not seen to start."""
         unstarted = len(self.unstarted)
         self.reports.pop(host, None)
-        for place in [place for place in self._tenants if place[0] == host]:
+        for place in [place for place in self._sessions if place[0] == host]:
             self.end(place)
         return unstarted - len(self.unstarted)
 
     def replace(self, host: str, report: int, tickets: list[list[Json]]) -> None:
         self.forget(host)
         self.reports[host] = report
-        for id, tenant, priority, nested, status in tickets:
+        for id, key, priority, nested, status, children in tickets:
             if status == "waiting":
-                self.ask((host, id), tenant, priority, nested)
+                self.ask((host, id), SessionKey(*key), priority, nested)
                 continue
-            self._tenants[host, id] = tenant
+            self._sessions[host, id] = SessionKey(*key)
             if not nested:
                 self._holding.add((host, id))
             if status == "granted":
                 self.unstarted.add((host, id))
+            for child in children:
+                self.lend((host, id), child)
+
+    def _next_loan(self, concurrency: float) -> tuple[_Place, _Place] | None:
+        """A lender and a ticket that waits below it, unless too many calls are at work already.
+
+        That can be so after a report, which does not say who has borrowed.
+        """
+        if self._below and len(self._holding - self._children.keys()) < concurrency:
+            for lender, children in self._children.items():
+                if lender in self._holding and (waiting := children & self._below.keys()):
+                    return lender, next(iter(self._below[min(waiting)]))
+        return None
+
+    def _hold(self, place: _Place, lenders: list[_Place]) -> None:
+        self._holding.add(place)
+        if lenders:
+            self.lenders[place] = lenders
+
+    def _stop_waiting(self, place: _Place) -> None:
+        key = self._sessions[place]
+        self._waiting.discard(key.tenant, place)
+        for each in _sub_agents_down_to(key):
+            self._below.get(each, {}).pop(place, None)
+            if not self._below.get(each):
+                self._below.pop(each, None)
+
+
+def _sub_agents_down_to(key: SessionKey) -> Iterator[SessionKey]:
+    """The session if it is a sub-agent, and the sub-agents above it."""
+    while parent := parent_by_id(key.id):
+        yield key
+        key = key._replace(id=parent)

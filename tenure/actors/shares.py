@@ -1,8 +1,8 @@
 """The shares of limits that this host's sessions hold or wait for.
 
 A share belongs to an attempt, and comes back when that is fenced. The share of an effect that has
-begun belongs to its run instead, which may outlive the attempt. A turn that is parked keeps its
-places in the queues, and its replay takes them over.
+begun belongs to its run instead, which may outlive the attempt, and so may a step's thread. A turn
+that is parked keeps its places in the queues, and its replay takes them over.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class _Session:
     claimed: dict[tuple[AttemptId, int], Ticket] = field(default_factory=dict)
     """By the attempt that has asked for each, and its number there."""
     runs: dict[tuple[AttemptId, int], str] = field(default_factory=dict)
-    """The runs of effects that some of those belong to."""
+    """Those that may outlive their attempt, each with its effect's run, or "" for a thread."""
     kept: dict[Ticket, None] = field(default_factory=dict)
     """Those of a parked turn."""
 
@@ -88,6 +88,11 @@ class Shares:
             return None
         if message.verb == "return":
             return self._release(session, claim)
+        if message.verb == "lend":
+            return limit.lend(session.claimed[claim], message.child)
+        if message.verb == "keep":
+            session.runs[claim] = ""
+            return None
         if message.run:
             session.runs[claim] = message.run
         return limit.start(session.claimed[claim])
@@ -235,10 +240,11 @@ class Shares:
     def _describe(self, limit: SharedLimit) -> Payload:
         now, tickets = self.now(), limit.tickets.values()
         waiting = [ticket for ticket in tickets if ticket.status == "waiting"]
+        granted = [ticket for ticket in tickets if ticket.status != "waiting"]
         longest = nsmallest(WAITERS_LISTED, waiting, key=lambda ticket: ticket.since)
         return {
             "quota": dict(self._quotas[limit.name]),
-            "in_use": sum(each.status != "waiting" and not each.nested for each in tickets),
+            "in_use": sum(not (each.nested or each.borrowed) for each in granted),
             "waiting": len(waiting),
             "last_minute": len(limit.recent_starts()),
             "held_for": limit.held_for(),

@@ -26,7 +26,7 @@ from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notic
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Amounts, Json, Payload
 from tenure.kernel.identity import digest
-from tenure.kernel.model import APPROVAL, STEERING, STEP
+from tenure.kernel.model import STEERING, STEP
 from tenure.kernel.results import USER, Decision, PastTurn
 from tenure.turn.calls import effects, questions
 from tenure.turn.environment import annotate_span
@@ -292,13 +292,6 @@ class Conversation:
         """Asks for a value that fits the schema. `misfit` says why the last one would not do."""
         read, to = partial(answers.checked, schema=schema), self._options.audience(name)
         return await questions.ask(self.turn._attempt, asked, schema, read, None, to, name, misfit)
-
-    def asks_by_approval(self, name: str) -> bool:
-        """Whether the turn has such a question as an approval, as in stored format 1."""
-        calls = self.turn._attempt.record.calls.values()
-        return any(
-            call.kind == APPROVAL and call.name == name and call.task is None for call in calls
-        )
 
     async def approve(self, name: str, arguments: Json, *, editable: bool = True) -> Decision:
         """Asks whether a tool may run. The model is told if its arguments are edited.

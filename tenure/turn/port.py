@@ -23,7 +23,7 @@ Agent: TypeAlias = Callable[[Any], Any]
 Agents: TypeAlias = Mapping[str, Agent]
 
 CHECK_TIMEOUT = 5.0
-"""An input that is not checked by then is admitted. Its turn fails if it does not fit."""
+"""An input that is not checked by then is refused, and may be sent again."""
 
 Observe: TypeAlias = Callable[[str, str, AttemptSpec], AbstractContextManager[object]]
 """Given the kind and name of a turn, step or effect, makes the context that its code runs in."""
@@ -103,11 +103,13 @@ class UseLimit(NamedTuple):
     - `take` asks for it. The reply is True once it is granted, or None if the wait is over with no
       grant. If there is no such limit, it is the names of those that there are.
     - `start` says that the call begins. With a `run`, the share lasts until that one's `RunEnded`.
+    - `lend` says that the call waits for the sub-agent `child`, which may borrow the share.
+    - `keep` says that a thread still uses the share, which then lasts until its `return`.
     - `hold` says that the provider wants no calls for `hold` seconds.
     - `return` gives the share back, or leaves the queue for it.
     """
 
-    verb: Literal["take", "start", "hold", "return"]
+    verb: Literal["take", "start", "lend", "keep", "hold", "return"]
     share: int
     """Numbers the share within its attempt."""
     limit: str
@@ -115,6 +117,7 @@ class UseLimit(NamedTuple):
     """The call is inside one that holds a share of the limit."""
     run: str = ""
     hold: float = 0.0
+    child: str = ""
 
 
 Message: TypeAlias = (

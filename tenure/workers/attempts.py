@@ -11,7 +11,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.model import Call
 from tenure.kernel.transaction import AttemptSpec, Directive
-from tenure.turn.port import AttemptId, CheckRun, HostPort, RunEnded
+from tenure.turn.port import AttemptId, CheckRun, HostPort, RunEnded, UseLimit
 from tenure.workers import wire
 from tenure.workers.link import Link
 
@@ -50,6 +50,8 @@ class RemoteAttempts:
         """The sessions whose attempts are not suspended."""
         self.fenced: dict[SessionKey, _Fenced] = {}
         self.runs: dict[tuple[SessionKey, str], _Run] = {}
+        self._kept_shares: dict[tuple[AttemptId, int], UseLimit] = {}
+        """The shares of limits that threads hold, which their attempts' end does not free."""
         self.started = 0
         self.may_act = True
         """Whether an effect may still start."""
@@ -103,6 +105,10 @@ class RemoteAttempts:
             self.runs[key, last.run] = _Run(sender, last.spec.call)
         elif kind is RunEnded:
             self.runs.pop((key, last.run), None)
+        elif kind is UseLimit and last.verb == "keep":
+            self._kept_shares[sender, last.share] = last
+        elif kind is UseLimit and last.verb == "return":
+            self._kept_shares.pop((sender, last.share), None)
         self._host.send(sender, taken, None if id is None else partial(self._reply, id, kind))
         if kind is c.Suspend and self.in_memory.get(key) == sender:
             self.running.discard(key)
@@ -165,6 +171,8 @@ class RemoteAttempts:
         for sender, runs in lost.items():
             loss = c.Lost(sender.attempt, frozenset(runs), blame, may_still_land)
             self._host.send(sender, [loss], partial(self._end_runs, sender, runs))
+        for (sender, _), kept in self._kept_shares.items():
+            self._host.send(sender, [kept._replace(verb="return")])
         fenced, self.fenced, self.runs, self._lost = self.fenced, {}, {}, True
         for key in fenced:
             self._release(key)

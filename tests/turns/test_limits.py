@@ -216,19 +216,22 @@ async def test_a_timeout_around_the_wait_leaves_the_queue(provider):
         await reaches(runtime, in_use=1, waiting=0)
 
 
-async def test_a_thread_that_outlasts_its_timeout_keeps_its_share(provider):
+@pytest.mark.parametrize("then", ["turn.suspended", "turn.ended"])
+async def test_a_thread_that_outlasts_its_timeout_keeps_its_share(provider, then):
     over = threading.Event()
 
     async def agent(turn):
         if turn.text == "thread":
             with suppress(TimeoutError):
                 await turn.step("call", over.wait, limit="api", timeout=0.3)
-            await turn.approve("go on")
+            return then == "turn.ended" or bool(await turn.approve("go on"))
         return await provider.agent(turn)
 
     async with throwaway(agent, limits=ONE) as runtime:
         try:
-            await line_up(runtime, "thread", "next")
+            await runtime.session("thread").send("thread")
+            await logged(runtime.session("thread"), then)
+            await line_up(runtime, "next")
             assert provider.calls == []
         finally:
             over.set()
@@ -250,6 +253,29 @@ async def test_calls_inside_a_holder_run_on_its_share_and_count_toward_the_rate(
         provider.gate.set()
         assert await output(runtime.session("s"), "m") == ["slow a", "slow b"]
         await reaches(runtime, in_use=0, last_minute=3)
+
+
+@pytest.mark.parametrize("kind", ["step", "effect"])
+async def test_sub_agents_borrow_the_share_of_the_call_that_waits_for_them(provider, kind):
+    async def agent(turn):
+        async def delegate():
+            return await asyncio.gather(*(turn.child("default", each) for each in turn.input))
+
+        if isinstance(turn.input, str):
+            return await provider.agent(turn)
+        return await getattr(turn, kind)("delegate", delegate, limit="api")
+
+    async with throwaway(agent, limits=ONE) as runtime:
+        tree = [["slow 1", "slow 2"], "slow 3"]
+        await runtime.session("s").send(tree, input_id="m")
+        await eventually(lambda: provider.calls)
+        await line_up(runtime, "other")
+        await reaches(runtime, in_use=1)
+        assert len(provider.calls) == 1
+        provider.gate.set()
+        assert await output(runtime.session("s"), "m") == tree
+        assert await output(runtime.session("other"), "m") == provider.calls[-1] == "other"
+        await reaches(runtime, in_use=0, waiting=0)
 
 
 async def test_sessions_that_wait_for_a_limit_count_toward_backlog_max(provider):

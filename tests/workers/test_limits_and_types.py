@@ -4,9 +4,9 @@ import os
 import signal
 from pathlib import Path
 
-from tests.support.sessions import logged, output, output_of, question
+from tests.support.sessions import logged, outcome_of, output, output_of, question
 from tests.support.waiting import eventually
-from tests.workers.support import pooled
+from tests.workers.support import is_gone, pooled, serving
 
 LIMITED = """
 import os
@@ -18,6 +18,14 @@ async def call(name):
 
 async def agent(turn):
     await getattr(turn, turn.text)("call", call, turn.session_id, limit="api")
+"""
+
+HANGS = """
+import threading
+
+async def agent(turn):
+    fn = threading.Event().wait if turn.text == "hang" else str
+    return await turn.step("call", fn, limit="api", timeout=0.2 if turn.text == "hang" else None)
 """
 
 TYPED = """
@@ -51,6 +59,16 @@ async def test_a_dead_workers_shares_come_back_and_its_waiting_turns_keep_their_
             await output(runtime.session(name), "m")
         [use] = await runtime.limits()
         assert (use.in_use, use.waiting) == (0, 0)
+
+
+async def test_the_share_of_a_thread_that_never_ends_comes_back_with_its_workers_end():
+    Path("hangs.py").write_text(HANGS)
+    limits = {"api": {"concurrency": 1}}
+    async with pooled("hangs.py:agent", limits=limits, cancel_timeout=0.5) as runtime:
+        [first] = await serving(runtime, 1)
+        assert "TimeoutError" in (await outcome_of(runtime.session(), "hang")).error
+        assert await output_of(runtime.session(), "next") == ""
+        assert is_gone(first)
 
 
 async def test_content_is_checked_by_the_type_that_the_last_reload_gave():

@@ -37,6 +37,10 @@ def child_prefix(session_id: str) -> str:
     return f"{session_id[:230]}/"
 
 
+def child_id(session_id: str, call: str) -> str:
+    return child_prefix(session_id) + digest(call)
+
+
 def parent_by_id(session_id: str) -> str | None:
     """The parent's id, or the start of a long one, if this id has the form of a sub-agent's."""
     parent, _, call = session_id.rpartition("/")
@@ -47,7 +51,7 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     """Opens the parent's call, and posts the message that makes the child with its input."""
     session, created = tx.session, tx.session.created
     started = e.ItemStarted(*spec.values())
-    started.session = child_prefix(session.key.id) + digest(spec.call)
+    started.session = child_id(session.key.id, spec.call)
     tx.emit(started)
     if created.depth >= DEPTH_MAX:
         reason = f"Sub-agents nest at most {DEPTH_MAX} deep. Look for an agent that calls itself."

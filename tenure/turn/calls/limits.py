@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any
 
 from tenure.kernel import commands as c
@@ -43,7 +44,7 @@ class Share:
         self._call, self._attempt, self.limit = call, call.attempt, limit
         call.attempt.runs += 1
         self._number = call.attempt.runs
-        self._outer = _share_around(call, limit)
+        self._outer = next((each for each in shares_around(call) if each.limit == limit), None)
         self._lending, self._borrowed = asyncio.Lock(), False
         self._over = False
         self.threads = _Threads(call.attempt.threads)
@@ -93,6 +94,10 @@ class Share:
         self._call.share = self
         self._attempt.channel.send(UseLimit("start", self._number, self.limit, run=run))
 
+    def lend(self, child: str) -> None:
+        """The call is about to wait for that sub-agent, whose own calls may run on this share."""
+        self._attempt.channel.send(UseLimit("lend", self._number, self.limit, child=child))
+
     def note_failure(self, error: BaseException | None) -> None:
         """Holds the limit's other calls back, if the error's response asks for a wait."""
         if error and (seconds := min(retry_after(error), RETRY_AFTER_MAX)):
@@ -101,6 +106,7 @@ class Share:
     def give_back(self, *_: object) -> None:
         """A sync function that has been given up on keeps the share until it really ends."""
         if running := [thread for thread in self.threads if not thread.done()]:
+            self._attempt.channel.send(UseLimit("keep", self._number, self.limit))
             return self._attempt.env.hooks.when_done(running[0], self.give_back)
         if not self._over:
             self._over = True
@@ -124,13 +130,13 @@ class _Threads(set[asyncio.Future[Any]]):
         thread.add_done_callback(self._among.discard)
 
 
-def _share_around(call: OpenCall, limit: str) -> Share | None:
+def shares_around(call: OpenCall) -> Iterator[Share]:
+    """The shares of the calls that this one is inside of, the nearest first."""
     outer = call.parent.call
     while outer:
-        if isinstance(outer.share, Share) and outer.share.limit == limit:
-            return outer.share
+        if isinstance(outer.share, Share):
+            yield outer.share
         outer = outer.parent.call
-    return None
 
 
 def _unknown(limit: str, known: list[str]) -> InvalidArgument:

@@ -16,6 +16,7 @@ from tenure.kernel import events as e
 from tenure.kernel.events import Json
 from tenure.kernel.identity import call_family, digest
 from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, QUESTION, SLEEP, Call
+from tenure.kernel.rules.children import child_id
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls.open_call import OpenCall
 from tenure.values.data import to_data
@@ -105,6 +106,11 @@ async def child(attempt: Attempt, name: str, given: object, key: object, returns
         await call.claim()
         if call.record is None and attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
+        if call.parent.call:
+            from tenure.turn.calls.limits import shares_around  # Few agents need it.
+
+            for share in shares_around(call):
+                share.lend(child_id(attempt.spec.key.id, call.target))
         await call.settle(call.spec)
         return call.read(await call.result(), returns)
 
