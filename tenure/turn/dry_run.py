@@ -14,7 +14,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.decide import decide
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import SessionKey
-from tenure.kernel.model import STEP, Call, SessionState
+from tenure.kernel.model import QUESTION, SLEEP, STEP, Call, SessionState
 from tenure.kernel.rules import turns
 from tenure.kernel.transaction import AttemptSpec, Directive, Rules, Transaction
 from tenure.ports.runtime import Done
@@ -101,6 +101,8 @@ class DryRun:
     def _decide(self, replayed: _Replayed, command: Any) -> Any:
         tx = Transaction(replayed.session, self._rules, self._now, {}, replayed.attempt)
         answer = decide(tx, command)
+        if isinstance(command, c.Begin) and command.spec.kind == SLEEP:
+            decide(tx, c.Wake())  # It may take no time.
         for action in tx.actions:
             if isinstance(action, Call):
                 self._runner.changed(replayed.session.key, action)
@@ -134,4 +136,6 @@ def _at_rest(attempt: Attempt) -> tuple[Verdict, str]:
             return "unknown", f"It would run a new step, {call.name!r}, before it asks for {rest}."
     if difference := replay.off_path():
         return "misfit", difference
+    if any(call.kind == QUESTION for call in calls):
+        return "unknown", f"It would put a new or reworded question before it asks for {rest}."
     return "unknown", f"It would wait for something new before it asks for {rest}."

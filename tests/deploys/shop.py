@@ -1,5 +1,6 @@
 """An app as text, which tests edit and deploy as a user would."""
 
+import linecache
 import sys
 from contextlib import asynccontextmanager
 from importlib import invalidate_caches
@@ -70,6 +71,7 @@ def write(source):
     for name in ("shop", "shop_errors"):
         sys.modules.pop(name, None)
     invalidate_caches()
+    linecache.clearcache()
     return "shop.py:agent"
 
 

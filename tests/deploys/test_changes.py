@@ -1,5 +1,6 @@
 """What becomes of a waiting turn when its code changes."""
 
+import asyncio
 from pathlib import Path
 
 import pytest
@@ -146,6 +147,31 @@ async def test_a_retry_counts_for_the_version_whose_record_it_has():
         await session.retry()
         await question(session)
         assert (await session.snapshot()).app_version == "a"
+
+
+@pytest.mark.parametrize("before", ["pass", "await turn.sleep(0.01)"])
+async def test_a_new_or_longer_sleep_that_the_turn_is_past_takes_no_time(before):
+    asked = await shop.left_waiting(edited(MAIL, f"    {before}\n{MAIL}"))
+    changed = edited(MAIL, f"    await turn.sleep(86400)\n{MAIL}")
+    assert [each.verdict for each in await testing.check(shop.write(changed))] == ["fits"]
+    async with running(changed) as session:
+        await session.approve(asked.id)
+        assert await output(session, "1") == "refunded"
+
+
+async def test_an_edited_sleep_ends_when_the_old_one_does_and_the_next_is_slept():
+    source = "async def agent(turn):\n    for _ in 1, 2:\n        await turn.sleep({})"
+
+    async def lengths():
+        return [each["seconds"] for each in await payloads(session, "item.started")]
+
+    async with running(source.format(1), max_waiting=0) as session:
+        await session.send("go", input_id="1")
+        await logged(session, "item.started")
+    await asyncio.sleep(1)
+    async with running(source.format(86400)) as session:
+        await logged(session, "item.started", 3)
+        assert await lengths() == [1, 0, 86400]
 
 
 async def test_an_operator_can_fail_a_held_turn_and_retry_it():

@@ -233,3 +233,12 @@ async def test_a_held_turn_does_not_keep_trying_an_old_worker_that_lacks_its_age
             await output_of(start(runtime, world, "shop"))
         assert not is_gone(old) and len(await payloads(session, "turn.held")) <= 3
         world.open_all()
+
+
+async def test_sighup_does_not_stop_a_service_that_has_no_workers(world, home):
+    ship("v1")
+    async with sidecar("shop.py:AGENTS", home) as host, tenure.connect(home=home) as runtime:
+        host.process.send_signal(signal.SIGHUP)
+        for _ in range(3):
+            assert await output_of(start(runtime, world, "shop")) == "v1"
+        assert (await runtime.diagnostics())["state"] == "Ready"

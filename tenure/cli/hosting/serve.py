@@ -48,7 +48,8 @@ def serve(app: str, stdio: bool, note: int | None, **given: Any) -> None:
     """Run an agent as a sidecar, for clients in any language.
 
     APP is module:name or path/to/file.py:name. The address and a token are written to
-    endpoint.json in the home. With workers, SIGHUP does as `tenure reload` does.
+    endpoint.json in the home. SIGHUP does as `tenure reload` does, except that it stops a host
+    that runs at a terminal and has no workers.
     """
     streams = Stdio() if stdio else None
     _log_to_stderr(logging.INFO if note is None else logging.WARNING)
@@ -85,7 +86,7 @@ async def _serve(
             loop.call_soon_threadsafe(stopping.set)
 
     hung_up = asyncio.Event()
-    signalled = first_signal(hung_up.set if isinstance(app, str) else None)
+    signalled = first_signal(hung_up.set if isinstance(app, str) or not os.isatty(2) else None)
     signalled.add_done_callback(lambda _: stop())
     if stdio:
         stdio.ended.add_done_callback(lambda _: stop())

@@ -37,7 +37,14 @@ async def plain(attempt: Attempt, kind: str, identity: Json, **fields: Json) -> 
 
 
 async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:
-    await plain(attempt, SLEEP, seconds, seconds=seconds, site=_site(caller))
+    """One that other code has put where the turn has already been takes no time."""
+    with OpenCall(attempt, SLEEP, SLEEP, seconds) as call:
+        call.spec = replace(call.spec, seconds=seconds, site=_site(caller))
+        await call.claim()
+        if call.record is None and attempt.on_trial and attempt.delivery.replaying().passes(call):
+            call.spec.seconds = 0
+        await call.settle(call.spec)
+        await call.result()
 
 
 def _site(caller: FrameType) -> str:

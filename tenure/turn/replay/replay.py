@@ -21,6 +21,7 @@ from tenure.kernel.model import (
     EFFECT,
     QUESTION,
     RECEIVE,
+    SLEEP,
     STARTED,
     STEP,
     TIMER,
@@ -184,6 +185,28 @@ class Replay:
         unasked = [each for each in unasked if error or each.id in self.binding]
         if unasked and not self._attempt.cancelling:
             self._attempt.fail(divergence.ended_early(call, error, unasked, self._record))
+
+    def passes(self, sleep: BaseCall) -> bool:
+        """Whether a new sleep's task had come further than this in an earlier attempt.
+
+        It had if it has yet to ask for a call that binds the turn, or for a sleep that has ended.
+        The new one then stands for that sleep.
+        """
+
+        def is_own(call: Call) -> bool:
+            return (call.task, call.spec.inside) == (sleep.task, sleep.spec.inside)
+
+        unasked = [*filter(is_own, self.unasked())]
+        if any(self.binding.get(each.id, "") is None for each in unasked):
+            return True
+        if not (ended := [each for each in unasked if each.kind == SLEEP and each.finished]):
+            return False
+        before = self._attempt.spec.attempt
+        asked = (each for each in self._record.calls.values() if each.id not in self.unclaimed)
+        reached = max((each.seq for each in asked if each.seq < before and is_own(each)), default=0)
+        if edited := next((each for each in ended if each.seq > reached), None):
+            self.pass_over(edited.id)
+        return edited is not None
 
     def missed_effects(self) -> list[Call]:
         """The unasked effects that a cancelled replay must get past to find its clean-up.
