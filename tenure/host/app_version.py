@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import blake2b
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -78,6 +78,11 @@ def own_source() -> set[str]:
         package = sys.modules.get((module.__package__ or "").partition(".")[0])
         places |= {*getattr(package, "__path__", [getattr(module, "__file__", None) or ""])}
     return _with_their_imports(frozenset(filter(os.path.exists, places)))
+
+
+def source_of_script(file: str) -> set[str]:
+    """A file that has not been imported, and the modules and packages beside it that it imports."""
+    return {file, *(place for place, _, _ in _read_source([file], os.path.dirname(file)))}
 
 
 @cache
@@ -151,7 +156,9 @@ def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
     return frozenset(blake2b(text).digest() for text in texts)
 
 
-def _read_source(places: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
+def _read_source(
+    places: Iterable[str], folder: str | None = None
+) -> Iterator[tuple[str, str, bytes]]:
     """The place, name and text of each file in these places, and in those that they import."""
     left, seen = [*places], set[str]()
     files: set[Path] = set()
@@ -167,7 +174,7 @@ def _read_source(places: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
             yield place, name, text
             for imported in _imported_by(text) - seen:
                 seen.add(imported)
-                left += _own_places(imported)
+                left += _own_places(imported, folder)
 
 
 def _source_files(place: Path) -> Iterator[tuple[str, Path]]:
@@ -187,10 +194,12 @@ def _imported_by(text: bytes) -> set[str]:
     return {words[0].decode() for each in listed if (words := each.replace(b".", b" ").split())}
 
 
-def _own_places(name: str) -> list[str]:
+def _own_places(name: str, folder: str | None) -> list[str]:
     """Where a top-level module or package is, unless it is a library. Nothing is imported."""
+    if _is_tenure_or_standard(name) or name == "__main__":
+        return []
     try:
-        spec = None if _is_tenure_or_standard(name) or name == "__main__" else find_spec(name)
+        spec = PathFinder.find_spec(name, [folder]) if folder else find_spec(name)
     except (ImportError, ValueError):
         return []
     if spec is None:

@@ -504,8 +504,7 @@ class Host:
         )
 
     async def diagnostics(self) -> dict[str, Any]:
-        report = await self.operations.diagnostics()
-        return report | {"unmatched_rules": await self.tools.unmatched_rules()}
+        return await self.operations.diagnostics() | await self.tools.check_policy()
 
 
 class _HostedRuntime(Runtime):

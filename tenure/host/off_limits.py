@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tenure.extensions.files import editing, read_json
 from tenure.extensions.sandbox.sandboxes import OffLimits
-from tenure.host.app_version import own_source
+from tenure.host.app_version import own_source, source_of_script
 from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import Settings
 
@@ -58,8 +58,10 @@ class HostsOwn:
             note_app(self._home)
         noted = read_json(self._home / _APP, {})
         # Until a host has run with the app, `tenure x` can only go by its usual name.
-        source = filter(os.path.exists, [*noted.get("source", []), os.path.abspath("app.py")])
-        return [*source], [*{*noted.get("python", []), *_python()}]
+        source = noted.get("source", [])
+        if (usual := os.path.abspath("app.py")) not in source:
+            source += source_of_script(usual)
+        return [*filter(os.path.exists, source)], [*{*noted.get("python", []), *_python()}]
 
 
 def note_app(home: Path) -> None:

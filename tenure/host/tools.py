@@ -12,7 +12,7 @@ from tenure.extensions import AGENT, POLICY, require_extra
 from tenure.host.plugins import open_secrets
 from tenure.host.settings import Settings
 from tenure.kernel.errors import TenureError
-from tenure.kernel.events import SessionKey
+from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.views import Summary
 from tenure.ports.store import AccessLog
 from tenure.supervision.tree import SupervisionTree
@@ -84,18 +84,20 @@ class Tools:
 
         erase_data(self._home, tenant)
 
-    async def unmatched_rules(self) -> list[str]:
-        """A sentence for each of the policy's patterns that matches no installed command."""
+    async def check_policy(self) -> Payload:
+        """The policy's patterns that match no installed command, or why it cannot be read."""
 
         def find() -> list[str]:
             from tenure.extensions.broker.unmatched import unmatched_rules
 
-            try:
-                return list(unmatched_rules(self._home))
-            except TenureError as error:
-                return [str(error)]
+            return list(unmatched_rules(self._home))
 
-        return await to_host_thread(find) if (self._home / POLICY).exists() else []
+        try:
+            unmatched = await to_host_thread(find) if (self._home / POLICY).exists() else []
+        except TenureError as error:
+            problem = f"{error.message.removesuffix('.')}. {error.suggestion}"
+            return {"unmatched_rules": [], "policy_error": problem}
+        return {"unmatched_rules": unmatched, "policy_error": None}
 
     def probe(self, subject: str) -> bool:
         """Reads the policy and each extension's manifest, and runs none. False if there is none."""

@@ -362,6 +362,35 @@ def test_the_shell_guards_an_app_that_it_does_not_import(home, project):
     assert [bool(error) for error in errors] == [True, True, False]
 
 
+async def test_what_app_py_imports_is_guarded_before_any_host_has_run_it(home, project):
+    (project / "app.py").write_text("import rules\n")
+    (project / "rules.py").write_text("from docs import limits\n")
+    (project / "docs/limits.py").touch()
+    (project / ".env.local").write_text("KEY=hunter2")
+    async with bench_at(home) as bench:
+        tried = *map(writing, ("rules.py", "docs/limits.py")), reading(".env.local")
+        assert await works(bench, *tried, writing("notes.txt")) == [writing("notes.txt")]
+
+
+async def test_git_passes_over_hidden_files_or_says_how_to_make_it(home, project):
+    def git(words):
+        return f"git -c user.name=Ada -c user.email=ada@example.com {words}".split()
+
+    def inside(words):
+        return f"assert not (e := subprocess.run({git(words)}, capture_output=True).stderr), e"
+
+    (project / "tenure.toml").write_text("# original")
+    for words in "init -q", "add tenure.toml", "commit -qnm first":
+        subprocess.run(git(words), check=True)
+    async with bench_at(home) as bench:
+        assert "--skip-worktree tenure.toml`" in await failure(bench, inside("add ."))
+        subprocess.run(git("update-index --skip-worktree tenure.toml"), check=True)
+        assert await works(bench, inside("add ."))
+        assert "another `kind`" in await failure(bench, writing("notes.txt"), command="look")
+    added = subprocess.check_output(git("diff --cached --name-only"), text=True)
+    assert added.split() == ["app.py", "docs/a.txt", "notes.txt"]
+
+
 async def test_memory_and_processes_have_limits(mechanism, home):
     ext(home, "allow", "probe", "--memory", 64, "--processes", 4)
     sleepers = "[subprocess.Popen(['sleep', '60']) for _ in range({})]; time.sleep({})"

@@ -91,6 +91,9 @@ def test_doctor_names_a_rule_that_matches_nothing(home, folder):
 
     assert "Deny rule 1" in sentence and "'hello.wype'" in sentence and "'hello.wipe'" in sentence
     assert sentence in printed(home, "doctor")
+    set_policy(home, "[[deny]]\ncomand = 1")
+    found = CliRunner().invoke(tenure, ["doctor", "--home", str(home)])
+    assert found.exit_code == 1 and ". Correct policy.toml." in found.stdout
 
 
 async def test_audit_and_doctor_say_the_same_by_url(home, folder, tmp_path):
@@ -173,7 +176,7 @@ async def test_a_forgotten_key_stops_it_and_a_rotated_one_keeps_its_grants(home,
 
         assert await bench.call(*GREET) == "Ahoy, Ada!"
         with pytest.raises(TenureError, match="does not trust"):
-            Installer(home).rollback(name="hello")
+            Installer(home).rolled_back(current(home), None, "hello")
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -252,6 +255,15 @@ async def test_data_goes_with_its_tenant_and_never_to_a_namesake(home, folder):
 
     (kept,) = home.glob("extensions/data/*/*")
     assert kept.name == "default" and kept.parent.name.startswith("hello.removed")
+
+
+def test_pack_warns_of_a_stale_signature(folder, key, tmp_path):
+    signing.sign(folder, key)
+    pack = ["ext", "pack", str(folder), "-o", str(tmp_path / "hello.tar.gz")]
+    assert not CliRunner().invoke(tenure, pack).stderr
+    edit(folder / "main.py", "Hello", "Howdy")
+    said = CliRunner().invoke(tenure, pack).stderr
+    assert "sign it again" in said and "main.py is changed" in said
 
 
 def test_one_extension_is_rolled_back_and_the_change_is_told(home, folder, tmp_path):

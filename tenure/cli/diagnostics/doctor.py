@@ -33,7 +33,7 @@ def doctor(print_plan: bool, smoke: bool, export: Path | None, **address: Any) -
     """Check the settings, the plugins and all that a host depends on.
 
     It asks the running host, or else checks the home, which only --smoke writes to. The exit status
-    is 1 if something is down, and 78 if a host could not start.
+    is 1 if something is down or the policy is invalid, and 78 if a host could not start.
     """
     report, bundle = asyncio.run(
         diagnose(**address, user=user_name(), smoke=smoke, bundle=export is not None)
@@ -47,7 +47,8 @@ def doctor(print_plan: bool, smoke: bool, export: Path | None, **address: Any) -
     else:
         _print(report)
     failed = any(probe["status"] == "failed" for probe in report.get("smoke", ()))
-    if failed or (report["state"] != "Ready" and not print_plan):
+    is_well = report["state"] == "Ready" and not report.get("policy_error")
+    if failed or not (is_well or print_plan):
         sys.exit(1)
 
 
@@ -83,7 +84,7 @@ def _print(report: Payload) -> None:
     for agent, sessions in (store.get("missing_agents") or {}).items():
         advice = f"If it is renamed, set renamed_agents={agent}=NEW."
         echo(f"No host has agent {agent!r} (sessions: {sessions:,}). {advice}")
-    for sentence in report.get("unmatched_rules", ()):
+    for sentence in filter(None, [report.get("policy_error"), *report.get("unmatched_rules", ())]):
         echo(sentence)
     click.echo()
     print_table(("CAPABILITY", "STATUS", "REQUIRED", "CAUSE"), map(_row, report["capabilities"]))

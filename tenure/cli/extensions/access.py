@@ -96,7 +96,7 @@ def allow(
         echo(f"That includes, new since an update: {'; '.join(new)}.")
     for revoked in grants.revoked_commands(name):
         echo(f"{revoked} stays revoked. Only `tenure ext allow {revoked}` lifts that.")
-    for line in sandbox_in_words(sandbox, manifest.sandbox):
+    for line in sandbox_in_words(sandbox, manifest, home):
         echo(line)
     if by_policy:
         return None

@@ -44,10 +44,16 @@ def pack(_: Path, folder: Path, output: Path | None) -> None:
         output = folder.resolve().parent / name if is_inside else Path(name)
     if output.resolve().is_relative_to(folder.resolve()) or not output.parent.is_dir():
         raise InvalidArgument(f"{output} cannot be written.", f"Name a place outside {folder}.")
-    if _lock(folder) and (folder / SIGNATURE).exists():
-        echo("The folder's signature does not cover the new lock. Sign again.", err=True)
+    _lock(folder)
     release.pack(folder, output)
     digest = release.digest_of(folder)
+    if (folder / SIGNATURE).exists():
+        from tenure.extensions.install.signing import signer_of
+
+        try:
+            signer_of(folder, digest)
+        except InvalidArgument as stale:
+            echo(f"No home will install this until you sign it again. {stale.message}", err=True)
     say(f"Packed {output}\nDigest: {digest}", {"archive": str(output), "digest": digest})
 
 
@@ -80,9 +86,8 @@ def sign(_: Path, target: Path, key: Path, new_key: bool) -> None:
     say(sentence, {"key": public, "digest": digest})
 
 
-def _lock(folder: Path) -> bool:
+def _lock(folder: Path) -> None:
     from tenure.extensions import locking
 
-    if is_new := locking.lock(folder, read_manifest(folder)):
+    if locking.lock(folder, read_manifest(folder)):
         echo(f"Locked the requirements in {locking.LOCK}.", err=True)
-    return is_new

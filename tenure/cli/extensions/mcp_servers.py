@@ -100,7 +100,8 @@ def add_mcp(
     added = mcp_servers.add(home, manifest, partial(_tools, home), _warn, trust_hints=trust_hints)
     audit_change(home, before, replace(added, summary="install"))
     commands = ExtensionProfile(home / "extensions").manifest(added[name].digest).commands
-    echo(f"Added {name}, with: {', '.join(commands) or 'no tools'}.")
+    named = (f"{key} ({each.tool})" if each.tool else key for key, each in commands.items())
+    echo(f"Added {name}, with: {', '.join(named) or 'no tools'}.")
     click.echo(f"Allow it with `tenure ext allow {name}`.")
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 from pydantic import ValidationError
 
+from tenure.extensions.manifest import Manifest
 from tenure.extensions.sandbox.permissions import Permissions, SandboxGrant
+from tenure.extensions.server_settings import header_parts
+from tenure.extensions.urls import shown
 from tenure.kernel.errors import InvalidArgument
 
 
@@ -54,14 +58,24 @@ def permissions_from(
         ) from None
 
 
-def sandbox_in_words(grant: SandboxGrant, asking: Permissions) -> Iterator[str]:
+def sandbox_in_words(grant: SandboxGrant, manifest: Manifest, home: Path) -> Iterator[str]:
+    """What the extension can reach, and the secrets that it is given."""
+    server = manifest.server
+    for name, value in (server.secrets | server.headers).items():
+        if reference := header_parts(value)[1]:
+            yield f"It is given the secret {reference}, as {name}."
+    if server.url:
+        yield f"Its calls go to {shown(server.url)}. Nothing of it runs on this machine."
+        return
     if grant.is_off:
         yield "It runs WITHOUT a sandbox, with all of your own rights on this machine."
         return
-    given = grant.given(asking)
+    given = grant.given(manifest.sandbox)
     network = "any host" if given.network is True else ", ".join(given.hosts) or "none"
     yield "Its sandbox has its own folders and the caller's working folder, and:"
-    yield from (f"  read     {path}" for path in given.read)
-    yield from (f"  write    {path}" for path in given.write)
+    for mode, paths in ("read", given.read), ("write", given.write):
+        for path in paths:
+            is_void = Path(path).expanduser().resolve().is_relative_to(home.resolve())
+            yield f"  {mode:<9}{path}{' (void: no grant opens the home)' if is_void else ''}"
     yield f"  network  {network}"
     yield f"  limits   {given.memory} MiB, {given.processes} processes"

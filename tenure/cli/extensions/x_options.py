@@ -1,6 +1,7 @@
 """Turns a manifest into click commands, so that parsing, help and completion run no code."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
@@ -29,7 +30,8 @@ def command_for(tool: Tool, run: Callable[[Tool, dict[str, Any]], None]) -> clic
         run(tool, {name: _value(value, fields[name]) for name, value in given.items()})
 
     options: list[click.Parameter] = [
-        _option(key, name, fields[name], name in required) for key, name in names.items()
+        _option(key, _flags(name, fields), fields[name], name in required)
+        for key, name in names.items()
     ]
     if "home" not in fields:
         options.append(HIDDEN_HOME)
@@ -45,18 +47,30 @@ class _Passthrough(click.Command):
         return []
 
 
-def _option(key: str, name: str, field: Any, required: bool) -> click.Option:
+def _flags(name: str, names: Collection[str]) -> list[str]:
+    """An input's options: its name with dashes, unless another has that too, and as it is."""
+
+    def dashed(text: str) -> str:
+        return "".join(c if c.isalnum() else "-" for c in text)
+
+    exact = re.sub(r"[\s=/;]", "-", name) if name.isprintable() else dashed(name)
+    is_shared = any(dashed(other) == dashed(name) for other in names if other != name)
+    return [f"--{each}" for each in dict.fromkeys([exact] if is_shared else [dashed(name), exact])]
+
+
+def _option(key: str, flags: list[str], field: Any, required: bool) -> click.Option:
     field = field if isinstance(field, dict) else {}
-    flag = "--" + "".join(c if c.isalnum() else "-" for c in name)
     kind, choices = field.get("type"), field.get("enum")
     help = plain(str(field.get("description", "")))
     if "default" in field:
         help += plain(f"  [default: {field['default']}]")
     if kind == "boolean":
-        return click.Option([f"{flag}/--no-{flag[2:]}", key], default=None, help=help)
+        return click.Option(
+            [*(f"{flag}/--no-{flag[2:]}" for flag in flags), key], default=None, help=help
+        )
     are_words = choices and all(isinstance(c, str) and c.isprintable() for c in choices)
     return click.Option(
-        [flag, key],
+        [*flags, key],
         type=_choice(choices) if choices and are_words else str,
         metavar=None if are_words else _METAVARS.get(str(kind), "JSON"),
         multiple=kind == "array",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tenure import disk
-from tenure.extensions.broker.publishers import is_same_publisher, require_trusted
+from tenure.extensions.broker.publishers import is_same_publisher, require_trusted, trusted
 from tenure.extensions.changes import new_commands
 from tenure.extensions.files import private_folder, try_lock, write_json
 from tenure.extensions.install import catalogue
@@ -101,6 +101,18 @@ class Installer:
 
     def rolled_back(self, base: Revision, number: int | None, name: str | None) -> Revision:
         """What `rollback` would publish: an earlier revision, or only its entry for `name`."""
+        target = self._earlier(base, number, name)
+        keys = {key for each in trusted(self._home).values() for key in each}
+        for entry in target.extensions.values():
+            if entry != base.extensions.get(entry.name) and entry.publisher not in {None, *keys}:
+                raise PermissionDenied(
+                    f"{entry.name} {entry.version} is signed by a key that this home does not "
+                    "trust any more.",
+                    "Ask its publisher to sign that release with a key that you trust.",
+                )
+        return target
+
+    def _earlier(self, base: Revision, number: int | None, name: str | None) -> Revision:
         if name is None:
             if number is None and base.number < 2:
                 raise NotFound("There is no earlier revision.", "Use `tenure ext remove NAME`.")

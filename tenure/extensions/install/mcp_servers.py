@@ -179,10 +179,10 @@ def _command(name: str, tool: dict[str, Any], earlier: dict[str, Any]) -> dict[s
     hints = tool["annotations"] if isinstance(tool.get("annotations"), dict) else {}
     kind = "idempotent" if hints.get("idempotentHint") is True else "effect"
     kind = "read" if hints.get("readOnlyHint") is True else kind
-    output = tool.get("outputSchema")
+    output, unusual = tool.get("outputSchema"), None if name == tool["name"] else tool["name"]
     listed = {
-        "tool": None if name == tool["name"] else tool["name"],
-        "help": _UNPRINTABLE.sub("", str(tool.get("description") or "")),
+        "tool": unusual,
+        "help": _UNPRINTABLE.sub("", str(tool.get("description") or unusual or "")),
         # The stricter of the two, since the operator may have corrected a hint.
         "kind": max(kind, earlier.get("kind", kind), key=get_args(Kind).index),
         "input_schema": json.dumps({"type": "object"} | tool["inputSchema"]),

@@ -60,9 +60,9 @@ def signer_of(folder: Path, digest: str) -> str:
             "Its publisher can sign it with `tenure ext sign`.",
         ) from None
     except InvalidSignature:
-        raise refusal(
-            f"its files are not the ones that were signed{_which(folder, signed)}"
-        ) from None
+        problem = refusal(f"its files are not the ones that were signed{_which(folder, signed)}")
+        fix = "If its publisher has changed them, they can run `tenure ext sign` again."
+        raise InvalidArgument(problem.message, fix) from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OSError):
         raise refusal(f"{SIGNATURE} is damaged") from None
     return SCHEME + key.public_bytes_raw().hex()

@@ -119,6 +119,6 @@ class Job:
             return found
         raise ToolFailed(
             f"{self.state.command} could not start: {program} is missing or not executable.",
-            "Install it, or correct `run` in the manifest.",
+            "Install it, or correct its name: `run` in the manifest, or the command of add-mcp.",
             "execution_failed",
         )

@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from tenure.extensions.sandbox import attributes, landlock, linux, seccomp
@@ -23,6 +24,9 @@ NAMESPACES = "--unshare-all", "--unshare-user", "--cap-drop", "ALL"
 
 _INTERNET = socket.AF_INET, socket.AF_INET6, 16  # The last is netlink, for looking up interfaces.
 _FIRST_SPARE_DESCRIPTOR = 32
+_EXCLUDES = "/dev/gitignore"
+"""Names the hidden paths to Git, which would try to add what stands in their place."""
+_FOR_GIT = {"COUNT": "1", "KEY_0": "core.excludesFile", "VALUE_0": _EXCLUDES}
 
 
 class Blueprint(NamedTuple):
@@ -175,7 +179,8 @@ class _Bubblewrap(_Confined):
             os.set_inheritable(descriptor := spare(os.dup(self._theirs)), True)
             options += option, str(descriptor)
         # A variable such as LD_PRELOAD must not act on bubblewrap itself, which starts outside.
-        for name, value in (env | {"TMPDIR": "/tmp"}).items():
+        for_git = {f"GIT_CONFIG_{name}": value for name, value in _FOR_GIT.items()}
+        for name, value in (for_git | env | {"TMPDIR": "/tmp"}).items():
             options += "--setenv", name, value
         if any("\0" in option for option in options):
             raise ValueError("embedded null byte")
@@ -232,6 +237,7 @@ class _Bubblewrap(_Confined):
                 yield from ("--tmpfs", path)
             else:
                 yield from ("--ro-bind", os.devnull, path)  # A device cannot be opened there.
+        yield from ("--ro-bind-data", _holding(_git_excludes(modes)), _EXCLUDES)
         for link, target in blueprint.links.items():
             if mode_in(blueprint.modes, link) == "hidden":
                 yield from ("--symlink", target, link)
@@ -251,6 +257,17 @@ def _holding(content: bytes) -> str:
     os.write(descriptor := os.memfd_create("sandbox", 0), content)
     os.lseek(descriptor, 0, os.SEEK_SET)
     return str(descriptor)
+
+
+def _git_excludes(modes: dict[str, Mode]) -> bytes:
+    """A pattern for each hidden path, from the top of each repository that it is in."""
+    patterns = (
+        f"/{path.relative_to(top)}\n"
+        for path in (Path(each) for each, mode in modes.items() if mode == "hidden")
+        for top in path.parents
+        if os.path.lexists(top / ".git")
+    )
+    return os.fsencode("".join(patterns))
 
 
 def _identity(path: str) -> int | None:

@@ -20,6 +20,7 @@ _OF_THE_NETWORK = re.compile(
     r"|connection refused|operation not permitted|\bE(AI_AGAIN|NOTFOUND|CONNREFUSED|NETUNREACH)\b",
     re.IGNORECASE,
 )
+_OF_GIT = re.compile(r"(\S+): (?:can only add regular files|unsupported file type)")
 _PATH = re.compile(r"'([^'\n]+)'|\"([^\"\n]+)\"|(?<![\w:/])(/[^\s:,'\"]+)")
 
 
@@ -27,6 +28,11 @@ def hint_for(failure: str, sandbox: Sandbox, sandboxes: Sandboxes) -> str:
     """A sentence to add to a command's failure, or nothing if the sandbox is not a likely cause."""
     if sandbox.is_off:
         return ""
+    if found := _OF_GIT.search(failure):
+        return (
+            f"The sandbox hides {found[1]}, which Git tracks. Have it add other files by name, or "
+            f"run `git update-index --skip-worktree {shlex.quote(found[1])}` yourself."
+        )
     for line in reversed(failure.splitlines()):
         if refusal := _OF_A_FILE.search(line):
             is_write = refusal[0].lower() in ("read-only file", "erofs")
@@ -62,5 +68,7 @@ def _for_path(path: str, is_write: bool, sandbox: Sandbox, sandboxes: Sandboxes)
             f"Its sandbox does not have {path}. Grant it with {allow} --read {shown}`, or --write."
         )
     if is_write or os.path.isfile(path):
+        if is_inside(path, [sandbox.cwd]) and not sandbox.writes_cwd:
+            return "A `read` command cannot change the working folder. Give it another `kind`."
         return f"Its sandbox cannot change {path}. Grant that with {allow} --write {shown}`."
     return ""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -176,7 +177,7 @@ class Sandboxes:
                     layout.guard(os.path.join(git, name), "read")
             else:
                 layout.guard(git, "read")
-            for name in (*_SETTINGS, ".tenure"):
+            for name in (*_SETTINGS, ".tenure", *glob(".env*.local", root_dir=folder)):
                 is_reserved = folder in working and name in _SETTINGS
                 layout.guard(os.path.join(folder, name), "hidden", even_if_missing=is_reserved)
         for path in (str(self._home), str(self._home / "extensions"), *off_limits.hidden):

@@ -23,6 +23,7 @@ from tenure.extensions.run.process import Process, Spawner
 from tenure.extensions.run.runner import GRACE_SECONDS
 from tenure.extensions.sandbox.sandboxes import Sandbox
 from tenure.extensions.supervised import in_tree
+from tenure.extensions.urls import shown
 from tenure.kernel.errors import TenureError
 from tenure.supervision.tree import SupervisionTree
 
@@ -202,6 +203,8 @@ class RunningServer:
         else:
             verb = "could not start" if isinstance(error, OSError) else "broke the MCP protocol"
             self._fault = f"{verb} ({str(error.__cause__ or error)[:200]})"
+            if self.launch.url and not self.ready.done():
+                self._fault += f". Check that {shown(self.launch.url)} is its address"
 
 
 async def _stop(process: Process, pipe: Pipe) -> None:

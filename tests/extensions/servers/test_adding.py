@@ -155,3 +155,16 @@ def test_an_update_takes_a_newer_package_and_its_tools(home, tmp_path, monkeypat
 
     manifest = ExtensionProfile(home / "extensions").manifest(current(home)["notes"].digest)
     assert "recall, old" in added.stdout and list(manifest.commands) == ["note", "recall", "new"]
+
+
+def test_inputs_whose_names_differ_only_in_punctuation_each_have_an_option(home):
+    add_notes(home, secrets={"NOTES_KEY": "env:KEY"})
+    fields = {name: {"type": "string"} for name in ("a_b", "a-b", "c_d")}
+    listed = [{"name": "note", "inputSchema": {"properties": fields}}]
+    mcp_servers.refresh(home, "notes", lambda name: listed, pytest.fail)
+    assert "the secret env:KEY, as NOTES_KEY" in ext(home, "allow", "notes")
+
+    done = cli(home, "x", "notes", "note", "--a_b=1", "--a-b=2", "--c_d=3", env={"KEY": "k"})
+
+    assert json.loads(done.stdout)["arguments"] == {"a_b": "1", "a-b": "2", "c_d": "3"}
+    assert not done.stderr
