@@ -27,9 +27,11 @@ def _queries(sessions: int) -> dict[str, dict[str, Any]]:
         "recent": recent,
         "prefix": recent | {"prefix": "u00007/"},
         "agent": recent | {"agent": "agent-1"},
+        "rare agent": recent | {"agent": "rare"},
         "metadata": recent | {"metadata": {"user": "u00007"}},
         "time": {"since": middle, "until": middle + 600},
         "outcome": recent | {"outcome": "failed", "since": middle, "until": middle + 86400},
+        "one user's threads": recent | {"prefix": "u00007/", "top_level": True},
         "rare word": recent | {"text": "order77"},
         "word in 1 of 100": recent | {"text": "topic7"},
         "word in all": recent | {"text": "hello"},
@@ -53,11 +55,12 @@ def _fill(sessions: int, **settings: Any) -> None:
             for n in range(first, min(sessions, first + _SESSIONS_A_COMMIT)):
                 user, at = f"u{n % (sessions // _SESSIONS_A_USER):05}", _START + n
                 key, metadata = key_of(f"{user}/{n:07}"), {"user": user}
-                own = summary._replace(agent=f"agent-{n % 4}", updated_at=at, metadata=metadata)
+                agent = f"agent-{n % 4}" if n else "rare"
+                own = summary._replace(agent=agent, updated_at=at, metadata=metadata)
                 appends.append(Append(key, "copy", Head(), head, events, summary=own))
                 text = f"Hello, order{n} is about topic{n % 100}. {'我想申请退款' * (n % 10 == 0)}"
                 found = terms.of_content(key.tenant, text)
-                found |= terms.of_facts(key.tenant, metadata, (), top_level=True)
+                found |= terms.of_facts(key.tenant, own.agent, metadata, (), top_level=True)
                 ending = "failed" if n % 50 == 0 else "succeeded", at
                 entries.append(IndexEntry(key, events[0], 0, head.last_seq, found, [ending]))
             assert all(store.append(appends)) and all(store.index(entries))

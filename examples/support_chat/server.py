@@ -32,7 +32,7 @@ async def chat(request):
 
 async def threads(request):
     query = {"prefix": f"{USER}:", "text": request.query_params.get("q"), "order": "recent"}
-    found = await request.state.runtime.sessions(**query, limit=50)
+    found = await request.state.runtime.sessions(**query, top_level=True, limit=50)
     return JSONResponse([{"id": each.id.partition(":")[2], "title": each.title} for each in found])
 
 

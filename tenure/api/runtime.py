@@ -63,6 +63,7 @@ class Runtime:
         since: datetime | float | None = None,
         until: datetime | float | None = None,
         outcome: str | None = None,
+        top_level: bool = False,
         order: Literal["id", "recent"] = "id",
         after: SessionInfo | str = "",
         limit: int | None = None,
@@ -72,9 +73,10 @@ class Runtime:
         `text` finds those that have all of its words in their inputs, outputs, title and id.
         `metadata` finds those that have all of its keys, with equal values. `since` and `until`
         bound the time of a session's last update or, with `outcome`, when a turn ended so.
+        `top_level` leaves out the sessions of sub-agents.
         """
         filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        query = SessionQuery(*filters)._replace(order=order)
+        query = SessionQuery(*filters, top_level)._replace(order=order)
 
         def page_after(last: SessionInfo | None, size: int) -> Awaitable[list[SessionInfo]]:
             return self.service.sessions(_going_on(query, last or after), size)
@@ -93,10 +95,11 @@ class Runtime:
         since: datetime | float | None = None,
         until: datetime | float | None = None,
         outcome: str | None = None,
+        top_level: bool = False,
     ) -> int:
         """How many sessions `sessions` would give for these filters."""
         filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        return await self.service.count_sessions(SessionQuery(*filters))
+        return await self.service.count_sessions(SessionQuery(*filters, top_level))
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
         """Open approvals, questions and uncertain effects, oldest first."""

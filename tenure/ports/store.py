@@ -94,18 +94,19 @@ class SessionQuery(NamedTuple):
     since: float | None = None
     until: float | None = None
     outcome: str | None = None
+    top_level: bool = False
+    """Leave sub-agents out."""
     order: str = "id"
     after: str = ""
     after_updated_at: float | None = None
     """With the order `recent`, the `updated_at` that session `after` was listed with."""
     sender: str | None = None
     """Only the sessions to which this subject has sent an input."""
-    top_level: bool = False
-    """Leave sub-agents out."""
 
     @property
     def needs_index(self) -> bool:
-        return bool(self.metadata or self.text or self.outcome or self.sender or self.top_level)
+        facts = self.agent, self.metadata, self.sender, self.top_level
+        return bool(self.text or self.outcome or any(facts))
 
 
 class AuditQuery(NamedTuple):
@@ -185,7 +186,7 @@ class SessionStore(EventLog, Protocol):
     ) -> list[tuple[str, Summary, str | None]]:
         """A page of a tenant's sessions, with their titles.
 
-        `terms` stands for the query's metadata, text, sender and `top_level`: a session's entry in
+        `terms` stands for the query's text, agent and the other indexed facts: a session's entry in
         the search index must have them all.
         """
 

@@ -378,6 +378,7 @@ async def sessions(
     since: float | None = None,
     until: float | None = None,
     outcome: str | None = None,
+    top_level: bool = False,
     order: str = "id",
     after: str = "",
     after_updated_at: float | None = None,
@@ -385,7 +386,9 @@ async def sessions(
 ) -> list[SessionInfo]:
     """A page of the sessions that match, in `order` of `id` or most `recent` first."""
     filters = state, archived, prefix, agent, metadata, text, since, until, outcome
-    query = SessionQuery(*filters, order, after, after_updated_at, call.grant.lists_only_for())
+    query = SessionQuery(
+        *filters, top_level, order, after, after_updated_at, call.grant.lists_only_for()
+    )
     return await call.service.sessions(query, limit)
 
 
@@ -401,10 +404,11 @@ async def count_sessions(
     since: float | None = None,
     until: float | None = None,
     outcome: str | None = None,
+    top_level: bool = False,
 ) -> int:
     """How many sessions match."""
     filters = state, archived, prefix, agent, metadata, text, since, until, outcome
-    query = SessionQuery(*filters, sender=call.grant.lists_only_for())
+    query = SessionQuery(*filters, top_level, sender=call.grant.lists_only_for())
     return await call.service.count_sessions(query)
 
 

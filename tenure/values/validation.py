@@ -159,6 +159,7 @@ def checked_query(query: SessionQuery) -> SessionQuery:
     return query._replace(
         state=state and str(state),
         archived=bool(query.archived),
+        top_level=bool(query.top_level),
         prefix=checks.text(query.prefix, "prefix"),
         agent=checks.optional_name(query.agent, "agent"),
         metadata=_CHECKS[c.Metadata](dict(metadata), "The metadata") if metadata else None,

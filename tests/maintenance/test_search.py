@@ -26,6 +26,8 @@ async def desk(turn):
     turn.state["note"] = "private"
     if turn.text == "fail":
         raise RuntimeError("private")
+    if turn.text == "delegate":
+        return await turn.child("other", "inner")
     if turn.text == "wait here":
         await turn.approve("private")
     return {"answer": f"turn{turn.number}"}
@@ -230,3 +232,17 @@ async def test_a_search_of_a_stopped_home_takes_it_only_while_the_index_is_behin
     assert await command("sessions", "--text=cats", "--count", "--home", home) == "1\n"
     with closing(HomeLock(home)):
         assert await command("sessions", "--text=cats", "--count", "--home", home) == "1\n"
+
+
+async def test_a_list_of_threads_leaves_sub_agents_out(runtime):
+    await say(runtime, "ann:1", "delegate")
+    assert len(await ids(runtime, prefix="ann:")) == 2
+    assert await ids(runtime, prefix="ann:", top_level=True) == ["ann:1"]
+    assert await ids(runtime, text="inner", top_level=True) == []
+
+
+async def test_a_session_that_a_signal_made_is_found_by_what_its_first_input_gave_it(runtime):
+    await runtime.session("early").signal("paid")
+    assert await ids(runtime, text="early") == ["early"]
+    await say(runtime, "early", "cats", agent="other", metadata={"user": "ann"})
+    assert await ids(runtime, agent="other", metadata={"user": "ann"}) == ["early"]

@@ -514,6 +514,7 @@ export interface Protocol {
         since?: number | null;
         until?: number | null;
         outcome?: string | null;
+        topLevel?: boolean;
         order?: string;
         after?: string;
         afterUpdatedAt?: number | null;
@@ -537,6 +538,7 @@ export interface Protocol {
         since?: number | null;
         until?: number | null;
         outcome?: string | null;
+        topLevel?: boolean;
       };
       result: number;
     };

@@ -1,7 +1,9 @@
 """The search index on SQLite: an FTS5 table with a row for each session, and its terms in hex.
 
-FTS5's secure deletion rewrites a page for each term, so a row is never replaced. Its content is in
-`search_entries`, which lets terms be added to it and taken from it one by one.
+FTS5's secure deletion rewrites a page for each term, which takes some twenty times as long as
+adding it, and commits wait meanwhile. So a row is never replaced: terms are added to it and taken
+from it, a few at a time. SQLite documents only the deletion of whole rows. This relies on each pair
+of a term and a row being stored by itself, which `test_search_index.py` checks.
 """
 
 from __future__ import annotations
@@ -14,20 +16,24 @@ from tenure.adapters.listing import SqlDialect
 from tenure.adapters.sqlite.connections import Connections
 from tenure.ports.store import IndexEntry
 
-_PURGED_A_COMMIT = 32
+_TAKEN_A_COMMIT, _PAGES_MERGED_A_COMMIT = 2000, 256
 
 _RESTS_ON = "SELECT 1 FROM events WHERE tenant = ? AND session = ? AND seq = ? AND checksum = ?"
 _STORED = "SELECT id, seq, terms FROM search_entries WHERE tenant = ? AND session = ?"
 _PUT = "INSERT OR REPLACE INTO search_entries VALUES (?, ?, ?, ?, ?) RETURNING id"
 _ADD = "INSERT INTO search_terms (rowid, terms) VALUES (?, ?)"
 _TAKE = "INSERT INTO search_terms (search_terms, rowid, terms) VALUES ('delete', ?, ?)"
+"""FTS5 counts its rows, and takes a count below zero for damage. So an `_ADD` follows this one,
+unless the row is gone for good."""
+_MERGE = "INSERT INTO search_terms (search_terms, rank) VALUES ('merge', ?)"
 _END = "INSERT OR IGNORE INTO search_endings VALUES (?, ?, ?, ?)"
 _DECIDE = "INSERT OR IGNORE INTO search_decisions VALUES (?, ?, ?, ?, ?, ?)"
 _DONE = """
     DELETE FROM search_backlog WHERE tenant = ?1 AND session = ?2
     AND ?3 = (SELECT last_seq FROM heads WHERE tenant = ?1 AND session = ?2)
 """
-_DROPPED = "SELECT id, terms FROM search_entries WHERE tenant IS NULL LIMIT ?"
+_DROPPED = "SELECT id, terms FROM search_entries WHERE tenant IS NULL LIMIT 1"
+_DROP = "UPDATE search_entries SET tenant = NULL, session = NULL WHERE id = ?"
 
 
 def encode(terms: Iterable[int]) -> str:
@@ -65,11 +71,27 @@ def index(connections: Connections, entries: Sequence[IndexEntry]) -> list[bool]
 
 def purge(connections: Connections) -> None:
     """Erases the terms of the entries that a commit or a prune has dropped."""
-    while connections.read(_DROPPED, (1,)):
+    while connections.read(_DROPPED, ()):
         with connections.transaction() as writer:
-            for id, terms in writer.execute(_DROPPED, (_PURGED_A_COMMIT,)).fetchall():
-                writer.execute(_TAKE, (id, terms))
-                writer.execute("DELETE FROM search_entries WHERE id = ?", (id,))
+            room = _TAKEN_A_COMMIT
+            while room > 0 and (dropped := writer.execute(_DROPPED).get):
+                id, terms = dropped[0], dropped[1].split(maxsplit=room)
+                writer.execute(_TAKE, (id, " ".join(terms[:room])))
+                if rest := terms[room:]:
+                    writer.execute(_ADD, (id, ""))
+                    writer.execute("UPDATE search_entries SET terms = ? WHERE id = ?", (*rest, id))
+                else:
+                    writer.execute("DELETE FROM search_entries WHERE id = ?", (id,))
+                room -= len(terms) or 1
+
+
+def merge_some(connections: Connections) -> bool:
+    """Goes on with FTS5's merges, and says whether there was anything to do."""
+    with connections.transaction() as writer:
+        before = writer.total_changes()
+        writer.execute(_MERGE, (_PAGES_MERGED_A_COMMIT,))
+        changes = writer.total_changes() - before
+    return changes > 1
 
 
 def _put(writer: apsw.Connection, entry: IndexEntry) -> bool:
@@ -78,10 +100,12 @@ def _put(writer: apsw.Connection, entry: IndexEntry) -> bool:
     if seq != entry.after or not writer.execute(_RESTS_ON, (*key, first.seq, first.checksum)).get:
         return False
     old = decode(stored)
+    if len(old - entry.terms) > _TAKEN_A_COMMIT:
+        writer.execute(_DROP, (id,))
+        id, seq, old = None, 0, set()
     id = writer.execute(_PUT, (id, *key, entry.seq, encode(entry.terms))).get
     if gone := old - entry.terms:
         writer.execute(_TAKE, (id, encode(gone)))
-    # FTS5 counts its rows, and takes a count below zero for damage. So each removal has an insert.
     if gone or not seq or entry.terms - old:
         writer.execute(_ADD, (id, encode(entry.terms - old)))
     writer.executemany(_END, [(*key, *ending) for ending in entry.endings])

@@ -35,6 +35,14 @@ SELECT 1 FROM sqlite_schema WHERE name = 'search_entries'
 -- name: dropped_entry
 SELECT id FROM search_entries WHERE tenant IS NULL LIMIT 1
 
+-- name: deleted_term_in_a_merge
+SELECT 1 FROM search_terms_idx AS page WHERE length(term) > 16
+-- FTS5 names some pages by a whole term. Secure deletion misses those of the pages that an
+-- unfinished merge has moved, which go only when that merge ends.
+    AND NOT EXISTS (SELECT 1 FROM search_terms_data WHERE id = (segid << 37) + (pgno >> 1) - 1)
+    AND NOT EXISTS (SELECT 1 FROM search_terms(substr(CAST(page.term AS TEXT), 2)))
+LIMIT 1
+
 -- name: index_again
 UPDATE search_entries SET tenant = NULL, session = NULL WHERE tenant = ?1 AND session = ?2;
 DELETE FROM search_endings WHERE tenant = ?1 AND session = ?2;

@@ -111,6 +111,11 @@ class SqliteStore(SqlStore):
     def scrub(self) -> bool:
         """Empties the write-ahead log, which alone holds rows that `secure_delete` left."""
         self._purge_index()
+        while self._has_index and self.run("deleted_term_in_a_merge"):
+            from tenure.adapters.sqlite import search
+
+            if not search.merge_some(self._db):
+                break
         return self._db.truncate_log()
 
     def access_log(self, start: int) -> list[tuple[int, bytes]]:

@@ -76,6 +76,7 @@ def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ..
     type=one_of(["succeeded", "failed", "cancelled"]),
     help="Only those with a turn that ended so. --since and --until then apply to that turn.",
 )
+@click.option("--top-level", is_flag=True, help="Leave out the sessions of sub-agents.")
 @click.option("--archived", is_flag=True, help="Include archived sessions.")
 @click.option("--order", type=one_of(["id", "recent"]), default="id", show_default=True)
 @click.option(

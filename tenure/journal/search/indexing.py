@@ -25,7 +25,9 @@ TERMS_MAX = 200_000
 
 _SESSIONS_A_WRITE, _TERMS_A_WRITE = 200, 20_000
 _TRIES = 3
-_TAKE_AWAY = frozenset({e.SessionUpdated.TYPE, e.SessionRewound.TYPE, e.SessionSnapshot.TYPE})
+_TAKE_AWAY = frozenset(
+    {e.SessionConfigured.TYPE, e.SessionUpdated.TYPE, e.SessionRewound.TYPE, e.SessionSnapshot.TYPE}
+)
 """After one of these a session may have lost terms, and so is read from its start."""
 _READ = _TAKE_AWAY | {
     e.SessionCreated.TYPE,
@@ -109,10 +111,11 @@ class _Reading:
     def follow(self, after: int, until: int, known: set[int]) -> bool:
         """Adds the events after a seq to the `known` terms. False if they may take some away."""
         store, key = self._store, self._key
-        metadata = None
+        agent = metadata = None
         with suppress(ValueError, TypeError):
             self._about = {(ABOUT, row.id): from_json(row.body) for row in store.rows(key, ABOUT)}
-            metadata = summary.metadata if not after and (summary := store.summary(key)) else None
+            if not after and (summary := store.summary(key)):
+                agent, metadata = summary.agent, summary.metadata
         self.terms = set(known)
         for event in self._events(loading.stored_events(store, key, after, until)):
             if after and event.type in _TAKE_AWAY:
@@ -121,7 +124,8 @@ class _Reading:
         for waiting in self._waiting.values():
             self._add(waiting)
         senders = self._about.get(SENDERS, {}).get("subjects", ())
-        self.terms |= terms.of_facts(key.tenant, metadata, senders, self._top_level and not after)
+        top_level = self._top_level and not after
+        self.terms |= terms.of_facts(key.tenant, agent, metadata, senders, top_level)
         self.terms |= self._of([key.id, self._about.get(TITLE, {}).get("title")])
         return True
 

@@ -54,16 +54,19 @@ def of_content(tenant: str, content: Json) -> set[int]:
     return _hashed(tenant, "word", _words(" ".join(texts), range(1, _RUN_MAX + 1)))
 
 
-def of_facts(tenant: str, metadata: Json, senders: Iterable[str], top_level: bool) -> set[int]:
+def of_facts(
+    tenant: str, agent: str | None, metadata: Json, senders: Iterable[str], top_level: bool
+) -> set[int]:
     pairs = metadata.items() if isinstance(metadata, dict) else ()
     terms = _hashed(tenant, "metadata", (digest([key, value]) for key, value in pairs))
-    terms |= _hashed(tenant, "sender", senders)
+    terms |= _hashed(tenant, "agent", filter(None, [agent])) | _hashed(tenant, "sender", senders)
     return terms | _hashed(tenant, "top level", [""] if top_level else [])
 
 
 def of_query(tenant: str, query: SessionQuery) -> list[int]:
     """The terms that a session must all have. Text without a word gives one that none has."""
-    terms = of_facts(tenant, query.metadata, filter(None, [query.sender]), query.top_level)
+    senders = filter(None, [query.sender])
+    terms = of_facts(tenant, query.agent, query.metadata, senders, query.top_level)
     if query.text:
         terms |= _hashed(tenant, "word", _words(query.text, [_RUN_MAX]) or [""])
     return sorted(terms)
