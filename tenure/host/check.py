@@ -155,7 +155,18 @@ class _Check:
         if session.agent not in self._agents:
             way_out = f"If it is renamed, set renamed_agents={session.agent}=NEW."
             return result("misfit", f"The app has no agent {session.agent!r}. {way_out}")
-        return result(*await self._dry_run.check(session, self._read_history))
+        verdict, reason = await self._dry_run.check(session, self._read_history)
+        if verdict == "unknown" and (misfit := await self._once_approved(key)):
+            return result("misfit", misfit)
+        return result(verdict, reason)
+
+    async def _once_approved(self, key: SessionKey) -> str | None:
+        """How the replay would differ after the approvals that it stops at, if it would."""
+        session = (await in_worker(self._readers, partial(self._reader.load, key))).session
+        if not session.turn or session.turn.cancelling or not self._dry_run.approve_all(session):
+            return None
+        verdict, reason = await self._dry_run.check(session, self._read_history)
+        return f"Once it is approved: {reason}" if verdict == "misfit" else None
 
     def _read_history(self, sender: AttemptId, wanted: ReadHistory, reply: Done) -> None:
         self._readers.submit(partial(history_for, self._reader, sender, wanted), reply)

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
 from tenure.kernel import commands as c
+from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.decide import decide
 from tenure.kernel.errors import TenureError
 from tenure.kernel.events import SessionKey
@@ -66,6 +68,14 @@ class DryRun:
             runner.direct(key, Directive("fence"))
             runner.forget(key)
 
+    def approve_all(self, session: SessionState) -> bool:
+        """Grants the open approvals in this copy of a session, and says whether there were any."""
+        tx = Transaction(session, self._rules, self._now, {})
+        for id in [id for id, row in session.questions.items() if row["kind"] == "approval"]:
+            with suppress(TenureError):
+                decide(tx, COMMANDS["respond"](id, "approve"))
+        return bool(tx.events)
+
     async def close(self) -> None:
         await self._runner.drain(self._runner.cancel_timeout)
         await self._runner.close()
@@ -79,7 +89,7 @@ class DryRun:
     def _take(self, sender: AttemptId, messages: Sequence[Message], reply: Done) -> None:
         replayed, answer = self._open.get(sender.key), None
         for message in messages:
-            if replayed is None or replayed.verdict.done():
+            if replayed is None or replayed.attempt != sender.attempt or replayed.verdict.done():
                 break
             if isinstance(message, ReadHistory):
                 return replayed.history(sender, message, reply)

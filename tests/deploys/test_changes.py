@@ -316,6 +316,20 @@ async def test_patched_is_false_while_only_an_open_call_is_unasked():
         assert await output(session, "1") is False
 
 
+async def test_an_effect_that_has_become_a_step_does_not_run_again():
+    asked = await shop.left_waiting()
+    async with running(edited('effect("mail"', 'step("mail"')) as session:
+        await session.approve(asked.id)
+        assert "never for effect 'mail'" in (await held(session)).held
+    assert ledger() == BEFORE_THE_QUESTION
+
+
+async def test_a_check_sees_past_an_approval_that_an_effect_is_gone():
+    await shop.left_waiting()
+    with pytest.raises(AssertionError, match=r"Once it is approved: .* never for effect 'mail'"):
+        await testing.check(shop.write(edited(MAIL, f"    # {MAIL}")))
+
+
 async def test_a_check_runs_no_new_step_and_says_that_it_cannot_tell():
     asked = await shop.left_waiting()
     second = edited(MAIL, f'    await turn.step("look", did, "look")\n{MAIL}')

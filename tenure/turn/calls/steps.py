@@ -69,6 +69,8 @@ async def step(attempt: Attempt, wanted: Step) -> Any:
             record = await _reuse(call)
             attempt.emitter.reuse(call, record)
             return call.read(record, returns)
+        if attempt.on_trial and (replay := attempt.delivery.replaying()).was_an_effect(call):
+            await replay.hold_new(call, attempt.scope.refuse)
         outcome = await _run_with_retries(call, wanted, returns)
         call.committing = True
         kind = e.ItemFailed if "error" in outcome else e.ItemCompleted

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Protocol, TypeAlias
 
+from tenure.kernel.identity import call_family
 from tenure.kernel.model import (
     ACTING,
     APPROVAL,
@@ -207,6 +208,10 @@ class Replay:
         if edited := next((each for each in ended if each.seq > reached), None):
             self.pass_over(edited.id)
         return edited is not None
+
+    def was_an_effect(self, step: BaseCall) -> bool:
+        """Whether a new step has the name and data of an unasked effect, which it would repeat."""
+        return f"{call_family(step.parent.id, EFFECT, step.name, step.identity)}.0" in self.binding
 
     def missed_effects(self) -> list[Call]:
         """The unasked effects that a cancelled replay must get past to find its clean-up.
