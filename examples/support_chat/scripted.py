@@ -13,6 +13,11 @@ STORY = (
     "the label, carried it three doors down, and found a woman who had been waiting for her tea "
     "since Tuesday. She put it on at once, and asked them all to stay. The end."
 )
+THOUGHTS = {
+    "ask": "I need the order's number first.",
+    "find_order": "I will look the order up.",
+    "refund": "The order can be refunded, if staff agree.",
+}
 
 
 def decide(last):
@@ -48,7 +53,7 @@ async def stream(messages, info):
             yield word
     else:
         name, arguments = decision
-        yield {0: DeltaThinkingPart(content=f"The next step is {name}.")}
+        yield {0: DeltaThinkingPart(content=THOUGHTS[name])}
         yield {1: DeltaToolCall(name, json.dumps(arguments))}
 
 

@@ -188,9 +188,10 @@ def checked_audit(query: AuditQuery) -> AuditQuery:
 
 def _moment(value: Any, what: str) -> float | None:
     seconds = value.timestamp() if isinstance(value, datetime) else value
-    if seconds is not None and not (isinstance(seconds, int | float) and abs(seconds) < 1e18):
+    if seconds is not None and not (isinstance(seconds, int | float) and abs(seconds) < 1e11):
         raise InvalidArgument(
-            f"{what} cannot be {value!r:.80}.", "Pass a datetime, or seconds since 1970."
+            f"{what} cannot be {value!r:.80}.",
+            "Pass a date, or seconds since 1970, not milliseconds.",
         )
     return None if seconds is None else float(seconds)
 

@@ -65,6 +65,13 @@ const scenarios: Record<string, (...given: string[]) => Promise<void>> = {
     for (const bad of [NaN, [Infinity], new Map(), new Uint8Array(1), () => 1, circle, undefined]) {
       await assert.rejects(session.send(bad), InvalidArgument);
     }
+    const nobody = { metadata: { user: undefined } };
+    await assert.rejects(runtime.sessions(nobody), /metadata.user/);
+    await assert.rejects(runtime.countSessions(nobody), /metadata.user/);
+    await assert.rejects(runtime.sessions({ until: Date.now() }), /until/);
+    await assert.rejects(runtime.sessions({ since: new Date("x") }), /since/);
+    await assert.rejects(session.history({ last: 1 } as never), /last/);
+    assert.throws(() => runtime.session("s", { budgets: {} } as never), /budgets/);
     await assert.rejects(session.send("é".repeat(20_000_000)), /frame_max_bytes/);
     assert.equal((await session.snapshot()).turns, 3);
 

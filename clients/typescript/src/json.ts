@@ -26,19 +26,20 @@ export function stringify(value: unknown): string {
   }
 }
 
-function checked(_: string, value: unknown): unknown {
+function checked(key: string, value: unknown): unknown {
+  const refused = (what: string) => notJson(key ? `${what}, at ${JSON.stringify(key)},` : what);
   switch (typeof value) {
     case "bigint":
       return `${BIGINT}${value}`;
     case "number":
-      if (!Number.isFinite(value)) throw notJson(String(value));
+      if (!Number.isFinite(value)) throw refused(String(value));
       return value;
     case "function":
     case "symbol":
-      throw notJson(`A ${typeof value}`);
+      throw refused(`A ${typeof value}`);
     case "object": {
       const kind = Object.prototype.toString.call(value).slice("[object ".length, -1);
-      if (!["Null", "Array", "Object"].includes(kind)) throw notJson(`A value of type ${kind}`);
+      if (!["Null", "Array", "Object"].includes(kind)) throw refused(`A value of type ${kind}`);
       return value;
     }
     default:

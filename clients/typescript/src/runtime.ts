@@ -1,6 +1,7 @@
 /** `Runtime`: the way to a host's sessions, and to the host itself. */
 
 import type { Answer, Params } from "./client.js";
+import { InvalidArgument } from "./errors.js";
 import { newId } from "./ids.js";
 import { allPages } from "./paging.js";
 import type {
@@ -77,13 +78,13 @@ export class Runtime {
       const [id, updatedAt] = typeof from === "object" ? [from.id, from.updatedAt] : [from];
       const afterUpdatedAt = query.order === "recent" ? updatedAt : undefined;
       const page = { after: id, afterUpdatedAt, limit };
-      return this.#service.read("session.list", { ...inSeconds(query), ...page });
+      return this.#service.read("session.list", { ...inSeconds(whole(query)), ...page });
     }, limit);
   }
 
   /** How many sessions `sessions` would give for these filters. */
-  countSessions(filters: SessionFilters = {}): Promise<number> {
-    return this.#service.read("session.count", inSeconds(filters));
+  async countSessions(filters: SessionFilters = {}): Promise<number> {
+    return this.#service.read("session.count", inSeconds(whole(filters)));
   }
 
   /** What waits for a person, oldest first. */
@@ -173,6 +174,16 @@ export class Runtime {
   diagnostics(): Promise<Answer<"diagnostics.get">> {
     return this.#service.read("diagnostics.get", {});
   }
+}
+
+/** JSON leaves out a key whose value is undefined, and the filter would then match everyone. */
+function whole<T extends SessionFilters>(filters: T): T {
+  for (const [key, value] of Object.entries(filters.metadata ?? {})) {
+    if (value === undefined) {
+      throw new InvalidArgument(`metadata.${key} is undefined.`, "Give it a value, or null.");
+    }
+  }
+  return filters;
 }
 
 function inSeconds<T extends Pick<SessionFilters, "since" | "until">>({

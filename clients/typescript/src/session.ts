@@ -1,6 +1,7 @@
 /** `Session`: a handle on one conversation or task. */
 
 import type { Params } from "./client.js";
+import { InvalidArgument } from "./errors.js";
 import type { FilePart } from "./files.js";
 import { newId } from "./ids.js";
 import { PAGE_MAX } from "./paging.js";
@@ -34,7 +35,14 @@ export class Session {
     readonly id: string,
     options: SessionOptions = {},
   ) {
-    [this.#service, this.#options] = [service, options];
+    const { agent, metadata, budget, ...others } = options;
+    for (const name of Object.keys(others satisfies Record<string, never>)) {
+      throw new InvalidArgument(
+        `A session has no option ${name}.`,
+        "Use agent, metadata or budget.",
+      );
+    }
+    [this.#service, this.#options] = [service, { agent, metadata, budget }];
   }
 
   // ---- Inputs ----
@@ -210,6 +218,9 @@ export class Session {
     last?: number,
     options: Omit<Params<"session.history">, "sessionId" | "last"> = {},
   ): Promise<PastTurn[]> {
+    if (!(last === undefined || Number.isInteger(last))) {
+      throw new InvalidArgument("last must be a whole number.", "Write history(20, { before }).");
+    }
     let turns: PastTurn[] = [];
     while (true) {
       const rest = {

@@ -36,6 +36,9 @@ async function rename(title) {
   if (messages.length) await request("PUT", `/threads/${thread}/title`, title).then(listThreads);
 }
 
+const textOf = (message) => message.parts.map(({ text }) => text ?? "").join("");
+const titleOf = (message) => textOf(message).slice(0, 60);
+
 function openThread() {
   if (!/^#[\w-]+$/.test(location.hash)) history.replaceState(null, "", `#${crypto.randomUUID()}`);
   [thread, messages, editing, $("title").value] = [location.hash.slice(1), [], null, ""];
@@ -90,6 +93,7 @@ async function send(event) {
   const earlier = replaced < 0 ? messages : messages.slice(0, replaced);
   const isUnchanged = JSON.stringify(editing?.parts) === JSON.stringify(parts);
   const body = { id: thread, messages: [message] };
+  if (replaced === 0 && !isUnchanged && $("title").value === titleOf(editing)) $("title").value = "";
   editing = null;
   event.target.reset();
   if (isUnchanged) return;
@@ -101,7 +105,7 @@ async function send(event) {
     });
     if (!messages.includes(message)) messages = [...earlier, message];
     draw();
-    await (earlier.length ? listThreads() : rename($("title").value || text.slice(0, 60)));
+    await (earlier.length ? listThreads() : rename($("title").value || titleOf(message)));
     return response;
   });
 }
@@ -116,7 +120,7 @@ function filePart(file) {
 
 function edit(message) {
   editing = message;
-  $("text").value = message.parts.map(({ text }) => text ?? "").join("");
+  $("text").value = textOf(message);
   $("text").focus();
 }
 

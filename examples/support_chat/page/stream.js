@@ -1,5 +1,7 @@
 // Reads the AI SDK's UI message stream. In an app with a build step, `useChat` does this.
 
+const FOR_STAFF = "We are waiting for our staff to approve. To write something else, press Stop.";
+
 /** Yields the reply each time that it changes, with a `notice` while it waits for someone. */
 export async function* replies(response) {
   const reply = { role: "assistant", parts: [] };
@@ -18,7 +20,8 @@ export async function* replies(response) {
     } else if (type.startsWith("tool-output-")) {
       Object.assign(part(chunk.toolCallId), { output: chunk.output, errorText: chunk.errorText });
     } else if (type === "error") throw new Error(chunk.errorText);
-    yield { reply, notice: type === "data-waiting" ? chunk.data.message : "" };
+    const { code, message } = type === "data-waiting" ? chunk.data : {};
+    yield { reply, notice: code === "WAITING" ? FOR_STAFF : (message ?? "") };
   }
 }
 
