@@ -125,6 +125,7 @@ async def test_it_works_in_the_working_folder_and_cannot_touch_what_guards_it(
             *map(writing, (".git/config", ".git/hooks/pre-commit", ".git/hooks/new")),
             *(f"os.rename('{name}', 'moved')" for name in (".git", ".tenure", "app.py", ".env")),
             "os.rmdir('tenure.toml')",
+            writing("../beside"),
             "os.link('app.py', 'docs/app.py')",
             f"os.symlink('../.env', 'docs/link'); {reading('docs/link')}",
             "assert 'tenure.db' in os.listdir('.tenure')",
@@ -333,15 +334,28 @@ async def test_the_whole_network_is_refused_if_the_hosts_port_would_stay_open(
         assert "waits for" not in await failure(bench, connecting(port))
 
 
-async def test_a_guarded_file_that_is_replaced_ends_the_sandbox(home, project):
+async def test_a_guarded_file_that_is_replaced_stays_guarded_and_its_removal_ends_the_sandbox(
+    home, project
+):
+    script = f"""
+{writing("begun")}
+while not os.path.exists('replaced'): time.sleep(0.01)
+while os.access('.git/config', os.W_OK) or os.path.isfile('.env'): time.sleep(0.01)
+assert {reading(".git/config")} == 'new'
+{writing("guarded")}; time.sleep(60)
+"""
     async with bench_at(home) as bench:
-        waiting = asyncio.create_task(failure(bench, f"{writing('begun')}; time.sleep(60)"))
+        waiting = asyncio.create_task(failure(bench, script))
         await eventually((project / "begun").exists)
         assert await bench.call("probe.change", {"statements": []}, session="other") == []
         assert (project / "tenure.toml").is_dir(), "the first still needs this placeholder"
-        (project / "draft").write_text("KEY=new")
-        (project / "draft").replace(project / ".env")
-        assert ".env was replaced" in await waiting
+        for name in ".env", ".git/config", ".git/config":  # The last may get the first's inode.
+            (project / "draft").write_text("new")
+            (project / "draft").replace(project / name)
+        (project / "replaced").touch()
+        await eventually((project / "guarded").exists)
+        (project / ".env").unlink()
+        assert ".env was removed" in await waiting
     assert not (project / "tenure.toml").exists()
 
 
@@ -466,6 +480,7 @@ async def test_with_no_sandbox_to_be_had_only_allow_lets_it_run(home, outside, m
         assert "allow probe --no-sandbox" in await failure(bench, writing(outside / "file"))
         assert (outside / "file").read_text() == "outside"
         assert "WITHOUT a sandbox" in ext(home, "allow", "probe", "--no-sandbox")
+        assert "NO SANDBOX" in ext(home, "list")
         assert await works(bench, writing(outside / "file"))
 
 

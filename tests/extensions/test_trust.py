@@ -152,6 +152,8 @@ async def test_an_edited_file_stops_the_extension_until_it_is_restored(home, fol
 
         assert refusal["outcome"] == "rejected"
         assert "json.py is new, main.py is changed" in refusal["message"]
+        with pytest.raises(TenureError, match="Delete that folder"):
+            Installer(home).update("hello")
         shutil.rmtree(installed)
         ext(home, "update", "hello")
         assert await bench.call(*GREET) == "Hello, Ada!"

@@ -21,12 +21,14 @@ from tenure.extensions.broker import editor_secrets
 from tenure.extensions.broker.logins import Logins, server_login, with_server
 from tenure.extensions.broker.policy import AccessPolicy, read_policy
 from tenure.extensions.install.scaffold import check_name
+from tenure.extensions.outcomes import ToolFailed
 from tenure.extensions.profile import ExtensionProfile, Revision
 from tenure.extensions.server_settings import ServerSettings, header_parts, names_a_secret
 from tenure.extensions.urls import shown
 from tenure.kernel.errors import DependencyUnavailable
 
 _SANDBOX_OPTIONS = "read", "write", "host", "network", "memory", "processes"
+_LAUNCHERS = "npx", "bunx", "uvx", "pipx"
 _warn = partial(echo, err=True)
 
 
@@ -97,7 +99,14 @@ def add_mcp(
     if url and not any(map(names_a_secret, options["headers"])):
         _log_in_if_asked(home, name, server, options)
     before = ExtensionProfile(home / "extensions").current()
-    added = mcp_servers.add(home, manifest, partial(_tools, home), _warn, trust_hints=trust_hints)
+    if run and Path(run[0]).name in _LAUNCHERS and not given.network:
+        _warn(f"If {run[0]} must fetch the server, stop this and add --network or --host HOST.")
+    try:
+        listing = partial(_tools, home)
+        added = mcp_servers.add(home, manifest, listing, _warn, trust_hints=trust_hints)
+    except ToolFailed as error:  # Nothing is installed, so there is nothing to allow.
+        error.message = error.message.replace(f"ext allow {name}", f"ext add-mcp {name} ...")
+        raise
     audit_change(home, before, replace(added, summary="install"))
     commands = ExtensionProfile(home / "extensions").manifest(added[name].digest).commands
     named = (f"{key} ({each.tool})" if each.tool else key for key, each in commands.items())

@@ -75,7 +75,12 @@ def sandbox_in_words(grant: SandboxGrant, manifest: Manifest, home: Path) -> Ite
     yield "Its sandbox has its own folders and the caller's working folder, and:"
     for mode, paths in ("read", given.read), ("write", given.write):
         for path in paths:
-            is_void = Path(path).expanduser().resolve().is_relative_to(home.resolve())
-            yield f"  {mode:<9}{path}{' (void: no grant opens the home)' if is_void else ''}"
+            yield f"  {mode:<9}{path}{_caveat(Path(path).expanduser(), home)}"
     yield f"  network  {network}"
     yield f"  limits   {given.memory} MiB, {given.processes} processes"
+
+
+def _caveat(path: Path, home: Path) -> str:
+    if path.resolve().is_relative_to(home.resolve()):
+        return " (left out: no grant opens the home)"
+    return "" if path.exists() else " (left out until it exists)"

@@ -138,6 +138,9 @@ class Grants:
         return sorted(name for name in entries if name != extension and entries[name] == _REVOKED)
 
     def summary(self, extension: str) -> str:
+        return self._who_may(extension) + ", NO SANDBOX" * self.sandbox(extension)[1].is_off
+
+    def _who_may(self, extension: str) -> str:
         entries = self._access(extension).entries
         if entries.keys() - {extension}:
             return "by command"

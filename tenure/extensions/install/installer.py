@@ -163,6 +163,9 @@ class Installer:
             with _scratch(self._root) as scratch:
                 draft = change(base, scratch)
                 if draft.extensions == base.extensions and not self._restores_files():
+                    for entry in base.extensions.values():
+                        if entry.digest in self._staged:
+                            self._profile.check_files(entry)
                     return replace(base, summary="nothing to change")
                 revision = replace(draft, number=base.number + 1, operation=self._operation)
                 with self._profile.write_lock():

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from tenure.extensions.sandbox import attributes, landlock, linux, seccomp
+from tenure.extensions.sandbox.covers import Covers
 from tenure.extensions.sandbox.forwarding import Forwarder
 from tenure.extensions.sandbox.layout import Mode, mode_in
 from tenure.extensions.sandbox.placeholders import occupied
@@ -161,7 +162,8 @@ class _Bubblewrap(_Confined):
         blueprint = self._blueprint
         for path in blueprint.placeholders:
             self.held.enter_context(occupied(path))
-        self._identities = {path: _identity(path) for path in blueprint.guarded}
+        self._covers = Covers({path: blueprint.modes[path] for path in blueprint.guarded})
+        self._inner = 0
         self._forwarder = Forwarder(blueprint.hosts, blueprint.closed)
         # bubblewrap reports on this socket, and waits for a byte from it before it starts anything.
         ours, theirs = socket.socketpair()
@@ -194,7 +196,7 @@ class _Bubblewrap(_Confined):
         os.close(self._theirs)
         if not (report := self._reports.readline()):
             return child
-        inner = int(json.loads(report)["child-pid"])
+        inner = self._inner = int(json.loads(report)["child-pid"])
         try:
             if self._blueprint.hosts:
                 self._forwarder.serve(inner)
@@ -206,9 +208,8 @@ class _Bubblewrap(_Confined):
         return inner
 
     def breach(self) -> str | None:
-        for path, identity in self._identities.items():
-            if _identity(path) != identity:  # The mount over it has gone with the old file.
-                return f"{path} was replaced from outside, and could be guarded no longer"
+        if path := self._covers.renew(self._inner):
+            return f"{path} was removed or replaced from outside, and could be guarded no longer"
         return super().breach()
 
     def exit_status(self, status: int) -> int | None:
@@ -228,6 +229,10 @@ class _Bubblewrap(_Confined):
         for place in "/tmp", "/dev/shm":
             modes.pop(place, None)
             yield from ("--bind", blueprint.temporary, place)
+            # Or else a write to a folder above a shown path would succeed, and be thrown away.
+            for path in [each for each in modes if each.startswith(f"{place}/")]:
+                top = path.removeprefix(f"{place}/").partition("/")[0]
+                modes.setdefault(f"{place}/{top}", "hidden")
         sealed = ["/dev"]
         for path, mode in sorted(modes.items()):
             if mode != "hidden":
@@ -268,12 +273,6 @@ def _git_excludes(modes: dict[str, Mode]) -> bytes:
         if os.path.lexists(top / ".git")
     )
     return os.fsencode("".join(patterns))
-
-
-def _identity(path: str) -> int | None:
-    with suppress(OSError):
-        return os.lstat(path).st_ino
-    return None
 
 
 def remove_folder(folder: str) -> None:

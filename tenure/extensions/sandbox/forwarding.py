@@ -18,7 +18,7 @@ from tenure.extensions.sandbox import linux
 MAX_CONNECTIONS = 256
 
 _CONNECT_SECONDS = 30
-_NS_GET_USERNS, _SIOCSIFADDR, _IP_FREEBIND = 0xB701, 0x8916, 15
+_SIOCSIFADDR, _IP_FREEBIND = 0x8916, 15
 
 _Address = tuple[str, int]
 
@@ -43,7 +43,7 @@ class Forwarder:
         ours, theirs = socket.socketpair()
         if (helper := os.fork()) == 0:  # Joining a user namespace cannot be undone.
             try:
-                _join_network(pid)
+                linux.join(pid, "net")
                 for number, address in enumerate(self._routes):
                     with _listener(number, address) as listener:
                         socket.send_fds(theirs, [b"!"], [listener.fileno()])
@@ -125,12 +125,6 @@ def _is_own(address: str) -> bool:
 
 def _family_of(address: str) -> int:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def _join_network(pid: int) -> None:
-    network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
-    linux.call("setns", fcntl.ioctl(network, _NS_GET_USERNS), 0)
-    linux.call("setns", network, 0)
 
 
 def _listener(number: int, address: _Address) -> socket.socket:

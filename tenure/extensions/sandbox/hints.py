@@ -61,12 +61,14 @@ def _for_path(path: str, is_write: bool, sandbox: Sandbox, sandboxes: Sandboxes)
         (writable if sandbox.writes_cwd else readable).append(sandbox.cwd)
     allow = f"`tenure ext allow {sandbox.extension}"
     shown = shlex.quote(path if os.path.exists(path) else os.path.dirname(path))
+    for granted in (*writable, *map(os.path.expanduser, sandbox.permissions.read)):
+        if is_inside(path, [granted]) and not os.path.exists(granted):
+            return f"{granted} is granted, but does not exist. Make it first."
     if is_inside(path, writable):
         return ""
     if not is_inside(path, readable):
-        return (
-            f"Its sandbox does not have {path}. Grant it with {allow} --read {shown}`, or --write."
-        )
+        option = f"--write {shown}`" if is_write else f"--read {shown}`, or --write"
+        return f"Its sandbox does not have {path}. Grant it with {allow} {option}."
     if is_write or os.path.isfile(path):
         if is_inside(path, [sandbox.cwd]) and not sandbox.writes_cwd:
             return "A `read` command cannot change the working folder. Give it another `kind`."

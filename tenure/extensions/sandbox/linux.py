@@ -1,11 +1,13 @@
 """The Linux calls that the standard library lacks."""
 
 import ctypes
+import fcntl
 import os
 import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_NO_NEW_PRIVS = 38
+_NS_GET_USERNS = 0xB701
 _CAPABILITY_VERSION = 0x20080522
 
 
@@ -23,3 +25,10 @@ def forbid_new_privileges() -> None:
 
 def drop_capabilities() -> None:
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24))
+
+
+def join(pid: int, kind: str) -> None:
+    """Enters a namespace of process `pid`, for good, with every capability in it."""
+    namespace = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+    call("setns", fcntl.ioctl(namespace, _NS_GET_USERNS), 0)
+    call("setns", namespace, 0)
