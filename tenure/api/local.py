@@ -337,7 +337,7 @@ class LocalService:
         try:
             return await reply or await earlier()
         except Conflict as refusal:
-            if not (self.caller.staff and (closed := await earlier())):
+            if not (self.caller.staff and (closed := await earlier())) or closed.counted:
                 raise
             late = f"The {_ANSWERS[type(answer)]} {answer.id} is no longer open: it was {closed}."
             raise Conflict(late, refusal.suggestion) from None

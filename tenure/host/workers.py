@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 COMMAND = sys.executable, "-m", "tenure.host.worker_main"
 
-_FOR_THE_HOST_ALONE = "tokens", "notify_url", "notify_secret"
-"""A worker opens no store, but is told where that is, to keep it out of its tools' sandboxes."""
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
 
@@ -56,7 +54,8 @@ def make_fleet(
     def launch() -> Payload:
         now = read_settings() if read_settings else settings
         chosen = replace(settings, home=home, **{key: getattr(now, key) for key in _READ_AT_RELOAD})
-        values = {k: v for k, v in vars(chosen).items() if k not in _FOR_THE_HOST_ALONE}
+        # A worker uses no store or notifier, but keeps them and their secrets from its tools.
+        values = vars(replace(chosen, tokens=()))
         where = {"app": app, "folder": folder, "path": path}
         gated = any(each.features for each in capabilities.known.values())
         options = {"tool_calls": takes_tool_calls, "gated": gated, "observer": observer}

@@ -20,6 +20,11 @@ async def test_a_call_is_in_the_hosts_tree_and_its_processes_end_with_its_worker
         assert await bench.call(*doing("read", log.with_name("first"), "")) == "done, version 1"
         assert (await asyncio.to_thread(cli, home, "x", "kit", "look")).stdout
 
+        async def none_left():
+            return not await bench.nodes()
+
+        await eventually(none_left)  # A worker reports its calls at intervals.
+
         result = await bench.start(*doing("read", log.with_name("second"), "wait"))
         (node,) = await eventually(bench.nodes)
         assert (node.detail["session"], node.detail["worker"]) == ("s", "1")

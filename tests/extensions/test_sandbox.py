@@ -306,11 +306,13 @@ async def test_a_worker_guards_the_store_and_blobs_that_only_its_host_opens(
 ):
     (blobs := project / "blobs").mkdir()
     (blobs / "note").write_text("private")
+    (secret := project / "signing").write_text("private" * 8)
+    monkeypatch.setenv("TENURE_NOTIFY_SECRET", f"file:{secret}")
     monkeypatch.setenv("TENURE_STORE", postgres_url)
     ext(home, "allow", "probe", "--network")
     async with bench_at(home, "tests.extensions.agents:caller", workers=1, blobs="blobs") as bench:
         tried = fetching(site.url), connecting(urlsplit(postgres_url).port), reading(blobs / "note")
-        assert await works(bench, *tried) == [fetching(site.url)]
+        assert await works(bench, *tried, reading(secret)) == [fetching(site.url)]
 
 
 @pytest.mark.parametrize("why", ["cannot close a port", "without closing the web"])
