@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tenure.kernel.states import HELD
 from tenure.ports.store import AFTER_ALL_IDS, AuditQuery, SessionQuery
 
 FEW = 5000
@@ -38,6 +39,7 @@ class SqlDialect(NamedTuple):
     contains: str
     """Whether a decision's `words` have some text in them."""
     encode_terms: Callable[[Sequence[int]], Any]
+    is_held: str = f"s.substate = '{HELD}'"
 
 
 class ListingSql:
@@ -161,6 +163,8 @@ class ListingSql:
     def _in_state(self) -> list[str]:
         if (state := self._query.state) is None:
             return []
+        if state == HELD:
+            return ["s.state = 'PAUSED'", "s.state <> 'IDLE'", self._dialect.is_held]
         # SQLite uses a partial index only if the statement repeats its condition.
         return [f"s.state = {self._value(state)}", *["s.state <> 'IDLE'"] * (state != "IDLE")]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from copy import copy
 from functools import partial
@@ -45,6 +46,7 @@ from tenure.kernel.results import (
     Snapshot,
     TenantInfo,
 )
+from tenure.kernel.rules import questions
 from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.supervision.actor import Node
 from tenure.values import checks, validation
@@ -168,7 +170,10 @@ class LocalService:
 
     async def snapshot(self, session_id: str) -> Snapshot:
         key = self._key(session_id)
-        return await subscriptions.read(self.parts, key, partial(self._reader.snapshot, key))
+        found = await subscriptions.read(self.parts, key, partial(self._reader.snapshot, key))
+        if any(each.consent for each in found.pending):
+            return dataclasses.replace(found, pending=self._for_caller(found.pending))
+        return found
 
     async def events(self, session_id: str, after: int) -> list[Event]:
         checks.count(after, "after")
@@ -212,7 +217,11 @@ class LocalService:
         if at is None and id:
             at = (await self._read(self._reader.item, self._key(session), id))["requested_at"]
         place = float(checks.amount(at or 0, "afterRequestedAt")), session, id
-        return await self._read(self._reader.pending, self.caller.tenant, place, _page(limit))
+        found = await self._read(self._reader.pending, self.caller.tenant, place, _page(limit))
+        return self._for_caller(found)
+
+    def _for_caller(self, items: list[Pending]) -> list[Pending]:
+        return [questions.seen_by(self.caller.subject, each) for each in items]
 
     async def answer_to(self, session_id: str, id: str) -> Answered | None:
         return await self._read(self.parts.reader.answer_to, self._key(session_id), id)
@@ -228,7 +237,7 @@ class LocalService:
     async def totals(self) -> TenantInfo:
         name = self.caller.tenant
         found = await self._read(self._reader.store.tenants, name, 1, False)
-        return found[0] if found and found[0].name == name else TenantInfo(name, 0, 0, 0, 0, 0, 0)
+        return found[0] if found and found[0].name == name else TenantInfo(name, 0, 0, 0, 0, 0)
 
     async def schedule(
         self, session_id: str, create: c.Create, command: c.CallerCommand
@@ -313,8 +322,10 @@ class LocalService:
         resent: bool = False,
     ) -> Awaitable[Any]:
         """Returns the reply's future. It queues at once, so a caller's commands stay in order."""
-        _, name, subject, staff = self.caller
-        ask, reply = Ask(command, Origin(name, request, trace_id, subject, staff), resent), Reply()
+        _, name, subject, staff, meant = self.caller
+        created_at = meant[1] if meant and meant[0] == key.id else None
+        origin = Origin(name, request, trace_id, subject, staff, created_at)
+        ask, reply = Ask(command, origin, resent), Reply()
         self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)
         return reply.future
 

@@ -140,7 +140,7 @@ class Runtime:
         return await self.service.app_versions()
 
     async def totals(self) -> TenantInfo:
-        """How many sessions this tenant has, and how much waits in them."""
+        """How many of this tenant's sessions are running, paused and failed, and how much waits."""
         return await self.service.totals()
 
     async def tenants(self, *, waiting: bool = False) -> list[TenantInfo]:

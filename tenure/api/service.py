@@ -60,6 +60,8 @@ class Caller(NamedTuple):
     subject: str = LOCAL
     """What the access policy calls the caller."""
     staff: bool = True
+    meant: tuple[str, float] | None = None
+    """A session's id and `created_at`. Another session of that id refuses their commands."""
 
 
 class ServiceParts(NamedTuple):

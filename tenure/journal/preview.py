@@ -18,6 +18,7 @@ from tenure.kernel.commands import Recover
 from tenure.kernel.decide import decide
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import Pending, SessionInfo, Snapshot
+from tenure.kernel.states import HELD
 from tenure.kernel.transaction import Rules, Transaction
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, ItemPlace, SessionQuery, Store
@@ -62,18 +63,14 @@ class RecoveryPreview(Reader):
         recovered = self._of(tenant)
         stored = super().sessions(tenant, query, limit + len(recovered))
         found = [each for each in stored if each.id not in recovered]
-        found += (
-            now for _, now in self._changed(tenant, query) if query.state in (None, now.state)
-        )
+        found += (now for _, now in self._changed(tenant, query) if _is_in(now, query.state))
         if query.order == "recent":
             return sorted(found, key=lambda each: (each.updated_at, each.id), reverse=True)[:limit]
         return sorted(found, key=lambda each: each.id)[:limit]
 
     def count_sessions(self, tenant: str, query: SessionQuery) -> int:
         changed = self._changed(tenant, query)
-        gained = sum(
-            (now.state == query.state) - (was.state == query.state) for was, now in changed
-        )
+        gained = sum(_is_in(now, query.state) - _is_in(was, query.state) for was, now in changed)
         return super().count_sessions(tenant, query) + gained
 
     def pending(self, tenant: str, after: ItemPlace, limit: int) -> list[Pending]:
@@ -117,3 +114,7 @@ class RecoveryPreview(Reader):
         while due := [each for each in self._schedule.timers(timer, PAGE) if each[0] <= now]:
             yield from (key for _, key in due)
             timer = due[-1]
+
+
+def _is_in(session: SessionInfo, state: str | None) -> bool:
+    return session.held if state == HELD else state in (None, session.state)

@@ -26,7 +26,7 @@ from tenure.kernel.results import (
 from tenure.kernel.rules import questions, schedules
 from tenure.kernel.rules.admission import unknown_input
 from tenure.kernel.rules.lifecycle import unknown_session
-from tenure.kernel.states import State
+from tenure.kernel.states import HELD, QUARANTINED, State
 from tenure.ports.blobs import Blobs
 from tenure.ports.store import FIRST_KEY, AuditQuery, ItemPlace, SessionQuery, SessionStore
 
@@ -194,8 +194,18 @@ def _terms_of(tenant: str, query: SessionQuery) -> list[int]:
 
 def session_info(id: str, row: views.Summary, title: str | None) -> SessionInfo:
     counts, times = (row.turns, row.queued, row.pending), (row.created_at, row.updated_at)
+    held, quarantined = row.substate == HELD, row.substate == QUARANTINED
     return SessionInfo(
-        id, State(row.state), row.agent, row.metadata, *counts, *times, row.app_version, title
+        id,
+        State(row.state),
+        row.agent,
+        row.metadata,
+        *counts,
+        *times,
+        row.app_version,
+        title,
+        held,
+        quarantined,
     )
 
 

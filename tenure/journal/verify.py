@@ -75,7 +75,9 @@ def _problems(store: SessionStore, blobs: Blobs, key: SessionKey, head: Head) ->
 def _differences(store: SessionStore, blobs: Blobs, session: SessionState) -> Iterator[str]:
     key = session.key
     try:
-        if store.summary(key) != (views.summary(session) if session.exists else None):
+        summary = views.summary(session) if session.exists else None
+        of_version_1 = summary and summary._replace(substate=None)
+        if store.summary(key) not in (summary, of_version_1):
             yield "Its row in the table of sessions differs from a replay."
     except (ValueError, TypeError):
         yield "Its row in the table of sessions cannot be read."

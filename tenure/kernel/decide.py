@@ -8,6 +8,7 @@ from typing import Any, get_args
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
+from tenure.kernel.errors import Conflict
 from tenure.kernel.events import RUNTIME, Origin
 from tenure.kernel.identity import signal_row_id
 from tenure.kernel.model import APPROVAL, INPUTS, QUESTION, RECEIVE, SIGNALS, RowKey
@@ -45,6 +46,11 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
     elif spec := TABLE.get(kind):
+        if origin.created_at is not None and origin.created_at != session.created_at:
+            raise Conflict(
+                f"The session {session.key.id!r} that this was meant for has been deleted.",
+                "Nothing was done. Look at the session again.",
+            )
         # A log that has lost its start to damage can still be deleted.
         deletable = session.seq and spec.name in ("delete", "cascade")
         if not (session.exists or spec.creates or deletable):

@@ -111,7 +111,10 @@ class Pending:
     editable: bool = False
     to: Audience = STAFF
     consent: Json = None
-    """If the access policy asks it: the `askers`, who cannot grant it, and the `approvers`."""
+    """If the access policy asks it: the `askers`, who cannot grant it, and the `approvers`.
+
+    If the caller may not grant it, `refusal` says why.
+    """
     schema: Json = None
     """The JSON Schema that the answer to a question must fit."""
     runs_again: RunsAgain | None = None
@@ -216,14 +219,17 @@ class SessionInfo:
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
     title: str | None = None
+    held: bool = False
+    """Whether its turn waits for a version of the app that fits it."""
+    quarantined: bool = False
+    """Whether its turn was running in several crashes, and waits for its round to resume."""
 
 
 @dataclass(frozen=True)
 class TenantInfo:
-    """A tenant's line in a listing. It counts the sessions that are not archived."""
+    """How many of a tenant's sessions are running, paused and failed, and how much waits."""
 
     name: str
-    sessions: int
     running: int
     paused: int
     failed: int

@@ -37,6 +37,9 @@ MOVES: dict[State, tuple[State, ...]] = {
 
 CLOSED = (DRAINING, COMPLETED)
 
+HELD, QUARANTINED = "HELD", "QUARANTINED"
+"""What a listing adds to the state, if the turn is held or waits for its round in quarantine."""
+
 BY_REQUEST = "request"
 """The reason for a pause that a caller asked for."""
 

@@ -142,7 +142,7 @@ class Transaction(Struct):
     def emit(self, data: e.EventData) -> None:
         """Adds an event, and applies it to the session."""
         session = self.session
-        actor, request, trace_id, _, _ = self.origin
+        actor, request, trace_id, _, _, _ = self.origin
         if trace_id is None and session.turn:
             trace_id = session.turn.trace_id
         id, seq, payload = session.key.id, session.seq + 1, data.to_json()

@@ -12,7 +12,7 @@ from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import QUESTION, SEND, SIGNAL, STARTED, TIMER, SessionState, TurnRecord
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
 from tenure.kernel.rules import budgets, questions, schedules, turns
-from tenure.kernel.states import COMPLETED, DRAINING, FAILED, PAUSED
+from tenure.kernel.states import COMPLETED, DRAINING, FAILED, HELD, PAUSED, QUARANTINED
 
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
@@ -38,6 +38,8 @@ class Summary(NamedTuple):
     metadata: Json
     app_version: str | None = None
     """The version of the app that began its unfinished turn."""
+    substate: str | None = None
+    """`HELD`, `QUARANTINED` or None."""
 
 
 def summary(session: SessionState) -> Summary:
@@ -65,7 +67,14 @@ def summary(session: SessionState) -> Summary:
         min(times) if times else None,
         session.created.metadata,
         first_version(turn),
+        _substate(session) if turn and not turn.attempt else None,
     )
+
+
+def _substate(session: SessionState) -> str | None:
+    if session.turn and session.turn.held:
+        return HELD
+    return QUARANTINED if turns.waits_in_quarantine(session) else None
 
 
 def first_version(turn: TurnRecord | None) -> str | None:

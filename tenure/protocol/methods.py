@@ -420,7 +420,7 @@ async def app_versions(call: RpcCall) -> dict[str, int]:
 
 @method("tenant.totals", "reader")
 async def totals(call: RpcCall) -> TenantInfo:
-    """How many sessions the tenant has, and how much waits in them."""
+    """How many of the tenant's sessions are running, paused and failed, and how much waits."""
     return await call.service.totals()
 
 

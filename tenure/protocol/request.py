@@ -47,12 +47,15 @@ class RpcCall:
     connection: _Connection = field(init=False)
     """Only for methods that no HTTP route calls."""
 
-    def act_for(self, tenant: str | None, user: str | None = None) -> None:
+    def act_for(
+        self, tenant: str | None, user: str | None = None, meant: tuple[str, float] | None = None
+    ) -> None:
         """Chooses the tenant, and with it the service. An end user gets the filtered one."""
         grant = self.grant
         self.tenant, self.user = grant.acting_for(tenant), user
         name = f"{grant.name}:{user}" if user else grant.name
-        service = self.context.service(Caller(self.tenant, name, grant.subject, bool(grant.staff)))
+        caller = Caller(self.tenant, name, grant.subject, bool(grant.staff), meant)
+        service = self.context.service(caller)
         self.service = service if grant.staff else EndUserService(service, name)
 
     async def notify(self, kind: NotificationType[T], value: T) -> None:

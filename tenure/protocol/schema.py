@@ -22,8 +22,10 @@ _SUBSCRIPTION = {
 _FOR_ANY_CALL = {
     "requestId": "Unique to a call, and the same when it is sent again, so that it acts once.",
     "forTenant": "The tenant that this call acts for, in place of the connection's.",
+    "sessionCreatedAt": "The session's `createdAt`. If it has been deleted, a change is refused.",
     "traceparent": "The caller's W3C trace context.",
 }
+_NOT_STRINGS = {"sessionCreatedAt": "number"}
 
 
 class _Plain(GenerateJsonSchema):
@@ -76,7 +78,11 @@ def document() -> Payload:
         "components": {
             "schemas": shared,
             "contentDescriptors": {
-                name: {"name": name, "description": text, "schema": {"type": "string"}}
+                name: {
+                    "name": name,
+                    "description": text,
+                    "schema": {"type": _NOT_STRINGS.get(name, "string")},
+                }
                 for name, text in _FOR_ANY_CALL.items()
             },
         },

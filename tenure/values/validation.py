@@ -18,7 +18,7 @@ from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
 from tenure.kernel.results import Policy
-from tenure.kernel.states import State
+from tenure.kernel.states import HELD, State
 from tenure.ports.store import AuditQuery, SessionQuery
 from tenure.values import checks
 from tenure.values.data import to_data
@@ -147,8 +147,8 @@ def _tool_name(tool: Json) -> str:
 def checked_query(query: SessionQuery) -> SessionQuery:
     """The query of a listing as plain data. Blank text and empty metadata filter nothing out."""
     state, outcome, metadata, text = query.state, query.outcome, query.metadata, query.text
-    if state is not None and state not in list(State):
-        raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(State)}.")
+    if state is not None and state not in (states := [*State, HELD]):
+        raise InvalidArgument(f"There is no state {state!r}.", f"Use: {', '.join(states)}.")
     if not (
         metadata is None or (isinstance(metadata, Mapping) and len(metadata) <= FILTER_KEYS_MAX)
     ):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
+from tenure import Action
 from tests.protocol import app
 from tests.support.world import World
 
@@ -71,11 +72,15 @@ async def muse(turn):
     await wait(turn)
 
 
+async def pay(turn):
+    return await turn.effect("pay", lambda: "paid", action=Action("bank"))
+
+
 async def greet(turn):
     return await turn.tool("hello.greet", {"name": turn.text})
 
 
 AGENTS = app.AGENTS | {
     agent.__name__: agent
-    for agent in (wait, limited, parrot, transfer, both, refund, book, chat, muse, greet)
+    for agent in (wait, limited, parrot, transfer, both, refund, book, chat, muse, pay, greet)
 }

@@ -21,8 +21,17 @@ async def start(served, id, agent, content):
 
 
 async def sign_in(page, served, view, token=None):
+    """Opens a view in a tab that has a token already, which saves loading the page twice."""
+    await page.goto(f"{served.url}/console/logo.svg")
+    kept = json.dumps({"token": token or served.token})
+    await page.evaluate("(kept) => sessionStorage.setItem('tenure /', kept)", kept)
     await page.goto(f"{served.url}/#/{quote(view)}")
-    await page.get_by_label("Token").fill(token or served.token)
+    await expect(page.get_by_text("Live", exact=True)).to_be_visible()
+
+
+async def paste(page, token):
+    """Signs in as a person does."""
+    await page.get_by_label("Token").fill(token)
     await page.keyboard.press("Enter")
     await expect(page.get_by_text("Live", exact=True)).to_be_visible()
 

@@ -22,7 +22,7 @@ from tests.console.support import APP, actor, alert, button, command, go, push, 
 from tests.protocol.hosts import sidecar
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 NOTE_TOASTS = """() => new MutationObserver(() => { window.answered = true; })
     .observe(document.getElementById("toasts"), { childList: true })"""

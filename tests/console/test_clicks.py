@@ -7,7 +7,7 @@ from tests.console.support import Line, actor, button, go, push, region, sign_in
 from tests.support.sessions import node_of, payloads, question, questions
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 async def spot_of(control):
@@ -78,7 +78,7 @@ async def test_an_answered_card_keeps_its_place(page, served):
 async def test_a_button_that_has_just_come_under_the_pointer_takes_no_click(page, served, world):
     session = await start(served, "busy", "wait", str(world.folder))
     await session.send(str(world.folder))
-    await page.clock.set_fixed_time(0)
+    await page.add_init_script("Date.now = () => 0")
     await sign_in(page, served, "sessions/busy")
     spot = await spot_of(button(page, "Interrupt"))
     await session.interrupt()
@@ -86,7 +86,7 @@ async def test_a_button_that_has_just_come_under_the_pointer_takes_no_click(page
 
     await page.mouse.click(*spot)
     await expect(toast(page)).to_contain_text("only just come under the pointer")
-    await page.clock.set_fixed_time(2)
+    await page.evaluate("() => { Date.now = () => 2000; }")
     await page.mouse.click(*spot)
     await expect(toast(page)).to_have_text("Turn 2 was told to stop.")
 
@@ -125,6 +125,7 @@ async def test_on_a_phone_a_filter_closes_the_panel_and_a_kill_above_a_session_a
 
     await page.get_by_label("Filter actors").fill("needle")
     await expect(button(page, "Kill")).to_have_count(0)
+    await expect(actor(page, "/sessions/default/needle")).to_contain_text("needs a person")
     await actor(page, "/sessions/default/needle").click()
     await push(button(region(page, "Actor"), "Close"))
     await expect(button(page, "Kill")).to_have_count(0)

@@ -11,7 +11,7 @@ from tests.console.support import button, go, push, region, sign_in, start
 from tests.extensions.support import hello, install
 from tests.support.sessions import outcome_of, output_of, question
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 PIXEL = b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -136,7 +136,11 @@ async def test_the_audit_finds_decisions_among_any_sessions(page, serve, home, t
     await expect(listed(page).first).to_have_text("z-second")
     await expect(listed(page).last).to_have_text("z-first")
 
+    changes = region(page, "Changes to extensions, grants and trust")
+    await expect(changes.locator("[data-title=Change]")).to_contain_text(["allow"])
+
     await page.get_by_role("searchbox").fill("HELLO.gr first")
+    await expect(changes).to_contain_text("No change matches.")
     await expect(listed(page).first).to_have_text("z-first")
     await expect(page.get_by_role("row").nth(1)).to_contain_text("allow")
     await page.get_by_label("Decision").select_option("deny")

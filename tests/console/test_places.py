@@ -4,12 +4,12 @@ import pytest
 from playwright.async_api import expect
 
 import tenure
-from tests.console.support import actor, button, go, push, region, sign_in, start
-from tests.protocol.hosts import certificates
+from tests.console.support import APP, actor, button, go, paste, push, region, sign_in, start
+from tests.protocol.hosts import certificates, sidecar
 from tests.support.firefox import ENTER, firefox
 from tests.support.sessions import node_of, question
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 async def answer_from_the_overview(page, served):
@@ -24,7 +24,7 @@ async def answer_from_the_overview(page, served):
 
 
 async def test_on_two_hosts_it_follows_answers_and_kills_what_the_other_runs(
-    page, serve, postgres_url, tmp_path, world
+    postgres_url, page, serve, tmp_path, world
 ):
     here = await serve(store=postgres_url)
     there = await serve(store=postgres_url, home=tmp_path / "other")
@@ -48,9 +48,18 @@ async def test_on_two_hosts_it_follows_answers_and_kills_what_the_other_runs(
     await expect(actor(page, "/journal")).not_to_contain_text("↻")
 
 
+async def test_the_workers_of_another_host_are_listed(postgres_url, page, serve, tmp_path):
+    async with sidecar(APP, tmp_path / "other", store=postgres_url, workers=1):
+        await sign_in(page, await serve(store=postgres_url), "workers")
+        await expect(page.locator("[data-title=Phase]")).to_have_text("serving")
+        await push(region(page, "Workers").get_by_role("link"))
+        await expect(region(page, "Actor")).to_contain_text("/hosts/")
+
+
 async def test_behind_tls(page, serve, tmp_path):
     served = await serve(**certificates(tmp_path)[0])
-    await sign_in(page, served, "overview")
+    await page.goto(served.url)
+    await paste(page, served.token)
     assert page.url.startswith("https://")
     await answer_from_the_overview(page, served)
 

@@ -4,10 +4,12 @@ import pytest
 from playwright.async_api import expect
 
 from tenure.api.service import Caller
-from tests.console.support import Line, button, push, region, sign_in, start, toast
+from tests.console.support import Line, button, go, push, region, sign_in, start, toast
+from tests.extensions.support import set_policy
+from tests.extensions.test_consent import BANK, RULE
 from tests.support.sessions import question
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 def as_user(served, name, id):
@@ -73,6 +75,25 @@ async def test_an_effect_whose_turn_is_over_is_not_offered_to_run_again(page, se
     entry = region(page, "Timeline").get_by_role("listitem").filter(has_text="not done by ada")
     for text in "It will not run", "The bank has no trace", doubt.action_id:
         await expect(entry).to_contain_text(text)
+
+
+async def test_whoever_asked_for_a_consent_is_offered_only_to_deny_it(page, serve, home):
+    home.mkdir(mode=0o700)
+    set_policy(home, BANK + RULE)
+    served = await serve()
+    token = served.new_token(name="ada")
+    wire = await served.wire(token=token)
+    await wire.call("session.sendMessage", sessionId="hers", agent="pay", content="go")
+    await question(await start(served, "other", "pay", "go"))
+    await sign_in(page, served, "sessions/hers", token)
+    await expect(card_of(page, "hers").get_by_role("button")).to_have_text(["Deny"])
+    await expect(card_of(page, "hers")).to_contain_text("token:ada asked for this consent")
+
+    await go(page, "Inbox")
+    await push(page.get_by_role("checkbox", name="Tick all"))
+    await expect(button(page, "Approve")).to_have_count(1)
+    await push(button(page, "Approve the ticked…"))
+    await expect(region(page, "Preview and results").get_by_role("link")).to_have_text(["other"])
 
 
 async def test_a_dropped_input_and_an_interrupted_answer_keep_their_text(page, served, world):

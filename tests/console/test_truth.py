@@ -9,7 +9,7 @@ from tests.console.support import APP, Line, actor, button, go, push, region, si
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 def figure(page, label):
@@ -63,9 +63,7 @@ async def test_figures_are_the_tenant_s_own_and_the_list_leads_to_what_waits(pag
     await expect(figure(page, "Waiting for a person")).to_have_text("0")
 
     await go(page, "Tenants")
-    await expect(page.locator("tbody tr")).to_have_text(
-        ["acme1 session10000", "default1 session00000"]
-    )
+    await expect(page.locator("tbody tr")).to_have_text(["acme10000", "default00000"])
     await page.get_by_label("Only where something waits").check()
     await expect(page.locator("tbody tr")).to_have_count(1)
     await push(page.locator("[data-title='Waiting for a person'] a"))
@@ -90,8 +88,11 @@ async def test_a_turn_that_waits_in_quarantine_is_not_shown_as_running(page, ser
         await host.crash_and_restart()
         await world.reached(times=4)
     await sign_in(page, await serve(max_active=1), "tree")
-    await push(page.get_by_title("/sessions/default/").filter(has_text="quarantined"))
-    await push(page.get_by_role("link", name="Open session"))
+    await expect(
+        page.get_by_title("/sessions/default/").filter(has_text="quarantined")
+    ).to_be_visible()
+    await go(page, "Sessions")
+    await push(page.get_by_role("row").filter(has_text="quarantined").get_by_role("link"))
 
     await expect(page.get_by_role("heading", level=1)).to_contain_text("quarantined")
     await expect(page.locator(".waiting")).to_contain_text("Its round in quarantine")
@@ -117,15 +118,23 @@ async def test_a_chosen_actor_stays_when_the_tree_has_no_room_for_it(page, serve
     await expect(page.get_by_title("/sessions/default/")).to_have_text(["brokenfailed"])
 
 
-async def test_a_session_that_takes_a_deleted_one_s_id_replaces_it_on_the_page(page, served):
-    session = served.runtime.session("s")
-    await output_of(session, "the old words")
+async def test_a_session_that_takes_a_deleted_one_s_id_replaces_it_and_takes_none_of_its_clicks(
+    page, served
+):
+    session = served.runtime.session("s", agent="ask")
+    await session.send("the old words")
+    await question(session)
     line = await Line().attach(page)
     await sign_in(page, served, "sessions/s")
     await expect(region(page, "Timeline")).to_contain_text("the old words")
     line.hold("session.snapshot")
+    await line.holds("session.snapshot")
     await session.delete()
-    await output_of(session, "the new words")
+    await session.send("the new words")
+    asked = await question(session)
+    await push(button(page, "Interrupt"))
+    await expect(toast(page)).to_contain_text("that this was meant for has been deleted")
+    assert (await session.snapshot()).pending == [asked]
     line.release()
 
     await expect(region(page, "Timeline")).to_contain_text("the new words")
@@ -158,7 +167,7 @@ async def test_workers_are_listed_and_reloaded(page, home):
         before = await process.text_content()
         page.on("dialog", lambda dialog: dialog.accept())
 
-        await push(button(page, "Reload"))
+        await push(button(page, "Reload this host"))
 
         await expect(toast(page)).to_contain_text("The workers run version")
         await expect(process.last).not_to_have_text(before)

@@ -13,7 +13,7 @@ from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 MARKUP = '<img src=x onerror="document.title=1"><b>&amp;</b>'
 
@@ -76,6 +76,10 @@ async def test_a_held_turn_shows_its_version_and_what_differs_and_can_be_failed(
     served = await serve()
     session = served.runtime.session("s")
     await session.approve(asked.id)
+    await eventually(lambda: served.runtime.sessions(state="HELD"))
+    later = [served.runtime.session(f"paused{number}") for number in range(50)]
+    for step in "create", "pause":
+        await asyncio.gather(*(getattr(each, step)() for each in later))
     await sign_in(page, served, "workers")
     await expect(region(page, "Unfinished turns by version")).to_contain_text("v1")
     await expect(region(page, "Held turns")).to_contain_text("an older question")

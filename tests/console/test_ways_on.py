@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from tests.console.support import actor, alert, button, push, sign_in, start
+from tests.console.support import actor, alert, button, paste, push, sign_in, start
 from tests.support import npm
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 AXE = "axe-core@4.10.3"
 FAULTS = """async () => (await axe.run({ resultTypes: ["violations"] })).violations.flatMap(
@@ -17,8 +17,7 @@ FAULTS = """async () => (await axe.run({ resultTypes: ["violations"] })).violati
 
 async def test_a_tenant_or_token_that_is_refused_leaves_a_way_on(page, served):
     await page.goto(f"{served.url}/#/sessions/50%-off")
-    await page.get_by_label("Token").fill(f" Bearer {served.token} ")
-    await page.keyboard.press("Enter")
+    await paste(page, f" Bearer {served.token} ")
     await expect(page.get_by_text("There is no session '50%-off'.")).to_be_visible()
 
     await page.get_by_label("Tenant", exact=True).fill("acme/eu")
@@ -31,8 +30,7 @@ async def test_a_tenant_or_token_that_is_refused_leaves_a_way_on(page, served):
     await page.set_viewport_size({"width": 740, "height": 340})
     await expect(button(page, "Sign out")).to_be_in_viewport(ratio=1)
     await push(button(page, "Sign out"))
-    await page.get_by_label("Token").fill(served.new_token())
-    await page.keyboard.press("Enter")
+    await paste(page, served.new_token())
     await expect(page.get_by_label("Tenant", exact=True)).to_have_value("default")
 
 
@@ -79,7 +77,7 @@ async def test_every_view_passes_axe_in_both_themes_and_fits_a_phone(page, serve
     await page.goto(served.url)
     await expect(page.get_by_label("Token")).to_be_visible()
     assert await page.evaluate(FAULTS) == []
-    await sign_in(page, served, "overview")
+    await paste(page, served.token)
 
     faults = []
     for view, sign in signs.items():

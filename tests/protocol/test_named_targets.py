@@ -1,4 +1,4 @@
-"""A call that names its turn or its actor's incarnation acts on that one, or on none."""
+"""A call that names its session, turn or actor's incarnation acts on that one, or on none."""
 
 import pytest
 
@@ -33,6 +33,34 @@ async def test_a_turn_that_is_not_the_latest_is_not_interrupted_retried_or_faile
 
         assert (await busy.snapshot()).pending == [asked]
         assert (await broken.snapshot()).turns == 2
+
+
+async def test_no_change_reaches_a_session_that_has_taken_a_deleted_one_s_id(served):
+    wire, session = await served.wire(), served.runtime.session("s", agent="ask")
+    await session.send("old")
+    old = {"sessionId": "s", "sessionCreatedAt": (await session.snapshot()).created_at}
+    await wire.call("session.pause", **old)
+    await session.delete()
+    changes = {
+        "session.sendMessage": {"content": "late"},
+        "session.signal": {"name": "paid"},
+        "session.interrupt": {"turn": 1},
+        "session.topUp": {"amounts": {"usd": 1}},
+        "session.delete": {},
+    }
+
+    async def assert_refused():
+        for method, params in changes.items():
+            answer = await wire.ask(method, **old, **params)
+            assert "has been deleted" in answer["error"]["message"]
+
+    await assert_refused()
+    assert not await served.runtime.sessions()
+    await session.send("new")
+    asked = await question(session)
+    await assert_refused()
+    now = await session.snapshot()
+    assert (now.pending, now.queue, now.unread_signals, now.budget) == ([asked], [], {}, {})
 
 
 async def test_each_incarnation_is_killed_once_and_every_restart_is_counted(served):
@@ -83,10 +111,14 @@ async def test_totals_agree_with_the_listings_of_each_tenant(store, request, hom
             await acme.session("asking", agent="ask").send(content)
         await question(acme.session("asking"))
 
-        busy = tenure.TenantInfo("acme", 2, running=0, paused=0, failed=1, queued=1, pending=1)
+        busy = tenure.TenantInfo("acme", running=0, paused=0, failed=1, queued=1, pending=1)
         assert (len(await acme.sessions()), len(await acme.pending())) == (2, 1)
         assert await acme.totals() == busy
         assert await runtime.tenants() == [busy, await calm.totals()]
         assert await runtime.tenants(waiting=True) == [busy]
         assert await runtime.service.tenants("acme", 1, False) == [await calm.totals()]
-        assert await runtime.tenant("acm").totals() == tenure.TenantInfo("acm", 0, 0, 0, 0, 0, 0)
+        await calm.session("s").pause()
+        await calm.session("s").send("later")
+        assert await calm.totals() == tenure.TenantInfo("calm", 0, 1, 0, queued=1, pending=0)
+        assert await calm.count_sessions(state="HELD") == 0
+        assert await runtime.tenant("acm").totals() == tenure.TenantInfo("acm", 0, 0, 0, 0, 0)

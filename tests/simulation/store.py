@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from tenure.kernel.model import TITLE
+from tenure.kernel.results import TenantInfo
 from tenure.ports.cluster import Member
 from tenure.ports.store import Head, StoreDown, require_tenant
 
@@ -29,6 +30,13 @@ class _Kept:
 _NOTHING = _Kept()
 
 
+def _totals(name, summaries):
+    states = Counter(each.state for each in summaries)
+    counts = (states[state] for state in ("RUNNING", "PAUSED", "FAILED"))
+    queued, pending = sum(s.queued for s in summaries), sum(s.pending for s in summaries)
+    return TenantInfo(name, *counts, queued, pending)
+
+
 def _title(kept):
     return json.loads(kept.rows[TITLE].body)["title"] if TITLE in kept.rows else None
 
@@ -39,7 +47,7 @@ def _matches(kept, query, terms):
         times = [at for outcome, at in kept.endings if outcome == query.outcome]
     since, until = query.since or -inf, inf if query.until is None else query.until
     return (
-        query.state in (None, summary.state)
+        query.state in (None, summary.state, summary.substate)
         and query.agent in (None, summary.agent)
         and (query.archived or not summary.archived)
         and any(since <= at < until for at in times)
@@ -136,6 +144,15 @@ class MemoryStore:
 
     def count_sessions(self, tenant, query, terms=()):
         return len(self.sessions(tenant, query, None, terms))
+
+    def tenants(self, first, limit, waiting):
+        by_name = defaultdict(list)
+        for key, kept in self._all():
+            if kept.summary and key.tenant >= first:
+                by_name[key.tenant].append(kept.summary)
+        found = [_totals(name, summaries) for name, summaries in by_name.items()]
+        wanted = [t for t in found if not waiting or t.paused or t.failed or t.queued or t.pending]
+        return wanted[:limit]
 
     def backlog(self, start, limit):
         return [key for key, kept in self._all() if key >= start and kept.behind][:limit]

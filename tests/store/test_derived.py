@@ -6,6 +6,8 @@ import random
 import pytest
 
 from tenure.kernel.events import SessionKey
+from tenure.kernel.results import TenantInfo
+from tenure.kernel.states import State
 from tenure.ports.store import FIRST_ITEM, FIRST_KEY, AuditQuery, IndexEntry, Row, SessionQuery
 from tests.store.appends import (
     AWKWARD_NAMES,
@@ -114,6 +116,25 @@ def test_sessions_are_listed_by_state_and_without_the_archived(store, wanted, ex
     write(store, B, summary=summary(state="COMPLETED"))
     write(store, C, summary=summary(state="COMPLETED", archived=True))
     assert ids(store.sessions("acme", SessionQuery(**wanted), 9)) == list(expected)
+
+
+def test_held_sessions_are_listed_apart_from_other_paused_ones(store):
+    write(store, A, summary=summary(state="PAUSED"))
+    write(store, B, summary=(held := summary(state="PAUSED", substate="HELD")))
+    assert store.sessions("acme", SessionQuery(state="HELD"), 9) == [("b", held, None)]
+    assert store.count_sessions("acme", SessionQuery(state="PAUSED")) == 2
+
+
+def test_a_tenant_s_totals_count_what_waits_in_sessions_of_every_state(store):
+    for state in map(str, State):
+        write(store, SessionKey("acme", state), summary=summary(state=state, queued=1, pending=2))
+    for tenant in "calm", "zenith":
+        write(store, SessionKey(tenant, "a"), summary=summary(pending=int(tenant == "zenith")))
+    acme, zenith = TenantInfo("acme", 1, 1, 1, 7, 14), TenantInfo("zenith", 0, 0, 0, 0, 1)
+    assert store.tenants("", 2, False) == [acme, TenantInfo("calm", 0, 0, 0, 0, 0)]
+    assert store.tenants("", 2, True) == [acme, zenith]
+    assert store.tenants("d", 9, False) == [zenith]
+    assert store.tenants("zz", 9, False) == []
 
 
 def test_sessions_of_one_instant_are_paged_by_id_when_the_recent_come_first(store):

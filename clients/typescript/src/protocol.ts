@@ -554,7 +554,7 @@ export interface Protocol {
       };
     };
     /**
-     * How many sessions the tenant has, and how much waits in them.
+     * How many of the tenant's sessions are running, paused and failed, and how much waits.
      */
     "tenant.totals": {
       params: {
@@ -1055,13 +1055,20 @@ export interface SessionInfo {
    * @default null
    */
   title: string | null;
+  /**
+   * @default false
+   */
+  held: boolean;
+  /**
+   * @default false
+   */
+  quarantined: boolean;
 }
 /**
- * A tenant's line in a listing. It counts the sessions that are not archived.
+ * How many of a tenant's sessions are running, paused and failed, and how much waits.
  */
 export interface TenantInfo {
   name: string;
-  sessions: number;
   running: number;
   paused: number;
   failed: number;

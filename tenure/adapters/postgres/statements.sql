@@ -5,9 +5,9 @@
 -- adds an input also moves the head, so one that this statement cannot see yet refuses it too.
 SELECT tenure.append(
     $1::bytea[], $2::bytea[], $3,
-    CASE WHEN cardinality($41::bigint[]) = 0 THEN $4::bigint[] ELSE ARRAY(
+    CASE WHEN cardinality($42::bigint[]) = 0 THEN $4::bigint[] ELSE ARRAY(
         SELECT CASE WHEN at IN (
-            SELECT of FROM unnest($41, $42::bytea[]) AS new (of, input) WHERE (
+            SELECT of FROM unnest($42, $43::bytea[]) AS new (of, input) WHERE (
                 SELECT true FROM tenure.records
                 WHERE (tenant, session, kind, id) = ($1[of], $2[of], 'inputs', input)
             )
@@ -16,8 +16,8 @@ SELECT tenure.append(
     ) END,
     $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
     $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39,
-    $40
-) FROM tenure.begin_commit($43, $44, $45, $46) AS is_whole WHERE is_whole
+    $40, $41
+) FROM tenure.begin_commit($44, $45, $46, $47) AS is_whole WHERE is_whole
 
 -- name: watermarks
 SELECT id, max(count) FROM tenure.watermarks WHERE id = ANY($1) GROUP BY id
@@ -129,12 +129,35 @@ WHERE tenant = $1 AND state <> 'IDLE' AND (
 ) GROUP BY app_version
 
 -- name: tenants
-SELECT tenant, count(*) FILTER (WHERE NOT archived), count(*) FILTER (WHERE state = 'RUNNING'),
-    count(*) FILTER (WHERE state = 'PAUSED'), count(*) FILTER (WHERE state = 'FAILED'),
-    sum(queued)::bigint, sum(pending)::bigint
-FROM tenure.sessions WHERE tenant >= $1 GROUP BY tenant
-HAVING NOT $2 OR count(*) FILTER (WHERE state IN ('PAUSED', 'FAILED') OR queued + pending > 0) > 0
-ORDER BY tenant LIMIT $3
+SELECT * FROM (
+    -- It steps from one name to the next, and reads no session that is at rest.
+    WITH RECURSIVE names (name) AS (
+        SELECT (SELECT tenant FROM tenure.sessions WHERE tenant >= $1 ORDER BY tenant LIMIT 1)
+        UNION ALL
+        SELECT (SELECT tenant FROM tenure.sessions WHERE tenant > name ORDER BY tenant LIMIT 1)
+        FROM names WHERE name IS NOT NULL
+    )
+    SELECT name,
+        (SELECT count(*) FROM tenure.sessions WHERE tenant = name AND state = 'RUNNING' AND state <> 'IDLE')
+            AS running,
+        (SELECT count(*) FROM tenure.sessions WHERE tenant = name AND state = 'PAUSED' AND state <> 'IDLE')
+            AS paused,
+        (SELECT count(*) FROM tenure.sessions WHERE tenant = name AND state = 'FAILED' AND state <> 'IDLE')
+            AS failed,
+        (SELECT coalesce(sum(queued), 0) FROM (
+            SELECT queued FROM tenure.sessions WHERE tenant = name AND state <> 'IDLE'
+                AND state IN ('RUNNING', 'WAITING_APPROVAL', 'PAUSED', 'DRAINING', 'FAILED')
+            UNION ALL SELECT queued FROM tenure.sessions WHERE tenant = name
+                AND (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0
+        ) AS s)::bigint AS queued,
+        (SELECT coalesce(sum(pending), 0) FROM (
+            SELECT pending FROM tenure.sessions WHERE tenant = name AND state <> 'IDLE'
+                AND state IN ('RUNNING', 'WAITING_APPROVAL', 'PAUSED', 'DRAINING', 'FAILED')
+            UNION ALL SELECT pending FROM tenure.sessions WHERE tenant = name
+                AND (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0
+        ) AS s)::bigint AS pending
+    FROM names WHERE name IS NOT NULL
+) AS totals WHERE NOT $2 OR paused + failed + queued + pending > 0 LIMIT $3
 
 -- name: at_work
 SELECT tenant, session FROM tenure.sessions

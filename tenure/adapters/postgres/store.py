@@ -35,6 +35,7 @@ _SUMMARY = (
     FLOAT,
     BYTES,
     USERS_TEXT,
+    TEXT,
 )
 
 

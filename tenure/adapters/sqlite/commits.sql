@@ -42,7 +42,7 @@ CREATE TEMP TRIGGER committing INSTEAD OF INSERT ON commits BEGIN
     INSERT OR REPLACE INTO sessions
     SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7,
         value->>8, value->>9, value->>10, value->>11,
-        substr(NEW.bodies, (value->>12) + 1, value->>13), value->>14
+        substr(NEW.bodies, (value->>12) + 1, value->>13), value->>14, value->>15
     FROM jsonb_each(NEW.summaries);
 
     INSERT OR IGNORE INTO search_backlog SELECT value->>0, value->>1 FROM jsonb_each(NEW.summaries);

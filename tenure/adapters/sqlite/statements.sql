@@ -97,12 +97,37 @@ WHERE tenant = ? AND state != 'IDLE' AND (
 ) GROUP BY app_version
 
 -- name: tenants
-SELECT tenant, count(*) FILTER (WHERE NOT archived), count(*) FILTER (WHERE state = 'RUNNING'),
-    count(*) FILTER (WHERE state = 'PAUSED'), count(*) FILTER (WHERE state = 'FAILED'),
-    sum(queued), sum(pending)
-FROM sessions WHERE tenant >= ?1 GROUP BY tenant
-HAVING NOT ?2 OR count(*) FILTER (WHERE state IN ('PAUSED', 'FAILED') OR queued + pending > 0) > 0
-ORDER BY tenant LIMIT ?3
+SELECT * FROM (
+    -- It steps from one name to the next, and reads no session that is at rest.
+    WITH RECURSIVE names (name) AS (
+        SELECT (SELECT tenant FROM sessions WHERE tenant >= ?1 ORDER BY tenant LIMIT 1)
+        UNION ALL
+        SELECT (SELECT tenant FROM sessions WHERE tenant > name ORDER BY tenant LIMIT 1)
+        FROM names WHERE name IS NOT NULL
+    )
+    SELECT name,
+        (SELECT count(*) FROM sessions WHERE tenant = name AND state = 'RUNNING' AND state <> 'IDLE')
+            AS running,
+        (SELECT count(*) FROM sessions WHERE tenant = name AND state = 'PAUSED' AND state <> 'IDLE')
+            AS paused,
+        (SELECT count(*) FROM sessions WHERE tenant = name AND state = 'FAILED' AND state <> 'IDLE')
+            AS failed,
+        (SELECT coalesce(sum(queued), 0) FROM (
+            SELECT queued FROM sessions INDEXED BY sessions_not_idle
+            WHERE tenant = name AND state <> 'IDLE'
+                AND state IN ('RUNNING', 'WAITING_APPROVAL', 'PAUSED', 'DRAINING', 'FAILED')
+            UNION ALL SELECT queued FROM sessions WHERE tenant = name
+                AND (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0
+        ) AS s) AS queued,
+        (SELECT coalesce(sum(pending), 0) FROM (
+            SELECT pending FROM sessions INDEXED BY sessions_not_idle
+            WHERE tenant = name AND state <> 'IDLE'
+                AND state IN ('RUNNING', 'WAITING_APPROVAL', 'PAUSED', 'DRAINING', 'FAILED')
+            UNION ALL SELECT pending FROM sessions WHERE tenant = name
+                AND (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0
+        ) AS s) AS pending
+    FROM names WHERE name IS NOT NULL
+) AS totals WHERE NOT ?2 OR paused + failed + queued + pending > 0 LIMIT ?3
 
 -- name: at_work
 SELECT tenant, session FROM sessions

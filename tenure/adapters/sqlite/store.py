@@ -49,9 +49,11 @@ class SqliteStore(SqlStore):
         return self._db.read(sql, parameters)
 
     def dialect(self) -> SqlDialect:
+        """A store of version 1 has no held turn, nor the column that would say so."""
         from tenure.adapters.sqlite import search
 
-        return search.DIALECT
+        is_current = self._has_index or self.run("has_index")
+        return search.DIALECT if is_current else search.DIALECT._replace(is_held="false")
 
     def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
         """A store of version 1 has no index, and so all of its sessions are behind."""

@@ -18,7 +18,7 @@ from tenure.cli.output import echo, json_option, print_json, print_table, say, w
 from tenure.cli.sessions.report import app_versions
 from tenure.kernel.events import Payload
 from tenure.kernel.results import SessionInfo
-from tenure.kernel.states import State
+from tenure.kernel.states import HELD, QUARANTINED, State
 
 SESSIONS_SHOWN = 100
 
@@ -55,9 +55,9 @@ def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ..
 @click.command()
 @click.option(
     "--state",
-    type=one_of(State),
+    type=one_of([*State, HELD]),
     metavar="STATE",
-    help=f"Only those in this state: {', '.join(State)}.",
+    help=f"Only those in this state: {', '.join(State)}, or {HELD} for a held turn.",
 )
 @click.option("--agent", help="Only those of this agent.")
 @click.option("--prefix", default="", help="Only those whose id starts so.")
@@ -123,7 +123,7 @@ def _print(shown: list[SessionInfo]) -> None:
     rows: list[list[object]] = [
         [
             s.id,
-            s.state,
+            HELD if s.held else QUARANTINED if s.quarantined else s.state,
             s.agent,
             s.turns,
             s.queued,

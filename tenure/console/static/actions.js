@@ -8,7 +8,7 @@ import { toast } from "./widgets.js";
 /**
  * A button that calls `method` with `params`, and then says `done`.
  *
- * `params` must name the input, turn, question or incarnation that is on the screen, so that the
+ * `params` must name the session, input, turn, question or incarnation on the screen, so that the
  * host can refuse if that has changed. These are optional:
  * - `fields(button)` gives more params, from what is typed. It may throw, or stop with null.
  * - `done` may be a function of the host's answer, which gives a text or `{text, tone}`.
@@ -23,6 +23,9 @@ export function action(scope, { label, method, params, fields, done, ask, style,
   };
   return guardedButton(scope, { label, name, run, style, disabled });
 }
+
+/** The params that name the session of a snapshot, and no later one that takes its id. */
+export const sessionOf = ({ sessionId, createdAt }) => ({ sessionId, sessionCreatedAt: createdAt });
 
 /** A button for any `run(button)` that changes something. `name` says what, and to which things. */
 export function guardedButton(scope, { label, name, run, style, disabled = false }) {

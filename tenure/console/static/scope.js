@@ -40,11 +40,15 @@ export class ViewScope {
     this.redraw();
   }
 
-  /** A `Reading` of what `load` returns, asked for now and again while the page can be seen. */
-  read(milliseconds, load) {
+  /**
+   * A `Reading` of what `load` returns, asked for now and again while the page can be seen.
+   * If it `isCostly`, its pauses grow with that cost, and have no limit.
+   */
+  read(milliseconds, load, { isCostly = false } = {}) {
     const reading = new Reading(this.client, load, this.redraw);
+    const longest = isCostly ? Infinity : PAUSE_MAX_MS;
     this.#readings.add(reading);
-    queueMicrotask(() => this.#keepFresh(reading, milliseconds));
+    queueMicrotask(() => this.#keepFresh(reading, milliseconds, longest));
     return reading;
   }
 
@@ -83,11 +87,11 @@ export class ViewScope {
     return !this.signal.aborted && this.client.status === "live" && !document.hidden;
   }
 
-  async #keepFresh(reading, milliseconds) {
+  async #keepFresh(reading, milliseconds, longest) {
     while (!this.signal.aborted) {
       const started = performance.now();
       if (this.#mayRead()) await reading.update();
-      const pause = Math.min(PAUSE_MAX_MS, BACKOFF_FACTOR * (performance.now() - started));
+      const pause = Math.min(longest, BACKOFF_FACTOR * (performance.now() - started));
       await new Promise((resolve) => setTimeout(resolve, Math.max(milliseconds, pause)));
     }
   }

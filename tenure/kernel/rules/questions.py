@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, Permission
 from tenure.kernel.events import LOCAL, CallSpec, Event, Json
 from tenure.kernel.identity import digest
 from tenure.kernel.model import ITEMS, QUESTION, Call, SessionState
-from tenure.kernel.results import USER, Answered, RunsAgain, takes_text, text_of
+from tenure.kernel.results import USER, Answered, Pending, RunsAgain, takes_text, text_of
 from tenure.kernel.rules import outbox, turns
 from tenure.kernel.states import CLOSED
 from tenure.kernel.transaction import Transaction
@@ -198,6 +199,17 @@ def check_approver(subject: str, askers: Collection[str], approvers: Collection[
             if approvers
             else "Answer with a token of another name, or as the home's owner.",
         )
+
+
+def seen_by(subject: str, item: Pending) -> Pending:
+    """An open item. If it is a consent that `subject` may not grant, its terms say why."""
+    if terms := item.consent:
+        try:
+            check_approver(subject, terms["askers"], terms["approvers"])
+        except PermissionDenied as refusal:
+            why = f"{refusal.message} {refusal.suggestion}"
+            return replace(item, consent=terms | {"refusal": why})
+    return item
 
 
 def _refuse_if_late(tx: Transaction, call: Call) -> None:

@@ -221,6 +221,10 @@ class Connection:
             method.authorize(self.grant, params.get("sessionId"))
             if (tenant := params.pop("forTenant", None)) is not None:
                 call.act_for(checks.tenant(tenant), first.user if first else None)
+            if (at := params.pop("sessionCreatedAt", None)) is not None:
+                id = checks.name(params.get("sessionId"), "sessionId")
+                meant = id, checks.amount(at, "sessionCreatedAt")
+                call.act_for(call.tenant, first.user if first else None, meant)
         if "requestId" in params:
             call.request = checks.optional_name(params.pop("requestId"), "requestId")
         if method is methods.initialize:  # A newer client may say more than this host knows of.

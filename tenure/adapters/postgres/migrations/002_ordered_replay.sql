@@ -65,7 +65,11 @@ LANGUAGE sql STABLE AS $$
     SELECT * FROM tenure.tombstones WHERE digest = tenure.tombstone_digest(tenant, id)
 $$;
 
-ALTER TABLE tenure.sessions ADD COLUMN app_version bytea;
+ALTER TABLE tenure.sessions ADD COLUMN app_version bytea, ADD COLUMN substate text;
+
+-- With the index of states, this finds all that waits in a tenant.
+CREATE INDEX ON tenure.sessions (tenant)
+WHERE (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0;
 
 -- A whole group commit, as in version 1, except that it knows of tombstones and the new columns.
 DROP FUNCTION tenure.append;
@@ -87,7 +91,7 @@ CREATE FUNCTION tenure.append(
     summary_of bigint[], states text[], agents bytea[], turn_counts bigint[],
     queued_counts bigint[], pending_counts bigint[], created_ats float8[], updated_ats float8[],
     archiveds boolean[], actives boolean[], wake_ats float8[], metadatas bytea[],
-    app_versions bytea[]
+    app_versions bytea[], substates text[]
 ) RETURNS boolean[] LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -163,22 +167,22 @@ BEGIN
     IF cardinality(summary_of) > 0 THEN
         INSERT INTO tenure.sessions
         SELECT tenants[of], ids[of], state, agent, turns, queued, pending, created_at, updated_at,
-            archived, active, wake_at, metadata, app_version
+            archived, active, wake_at, metadata, app_version, substate
         FROM unnest(
             summary_of, states, agents, turn_counts, queued_counts, pending_counts, created_ats,
-            updated_ats, archiveds, actives, wake_ats, metadatas, app_versions
+            updated_ats, archiveds, actives, wake_ats, metadatas, app_versions, substates
         ) AS new (
             of, state, agent, turns, queued, pending, created_at, updated_at, archived, active,
-            wake_at, metadata, app_version
+            wake_at, metadata, app_version, substate
         )
         WHERE taken[of]
         ON CONFLICT (tenant, session) DO UPDATE SET (
             state, agent, turns, queued, pending, created_at, updated_at, archived, active,
-            wake_at, metadata, app_version
+            wake_at, metadata, app_version, substate
         ) = (
             excluded.state, excluded.agent, excluded.turns, excluded.queued, excluded.pending,
             excluded.created_at, excluded.updated_at, excluded.archived, excluded.active,
-            excluded.wake_at, excluded.metadata, excluded.app_version
+            excluded.wake_at, excluded.metadata, excluded.app_version, excluded.substate
         );
     END IF;
 

@@ -16,6 +16,11 @@ CREATE TABLE position (id BLOB NOT NULL, commits INTEGER NOT NULL);
 INSERT INTO position VALUES (randomblob(16), EXISTS (SELECT * FROM heads));
 
 ALTER TABLE sessions ADD COLUMN app_version TEXT;
+ALTER TABLE sessions ADD COLUMN substate TEXT;
+
+-- With the index of states, this finds all that waits in a tenant.
+CREATE INDEX sessions_left_waiting ON sessions (tenant, queued, pending, state)
+WHERE (state = 'IDLE' OR state = 'COMPLETED') AND queued + pending > 0;
 
 CREATE INDEX sessions_by_time ON sessions (tenant, updated_at);
 

@@ -1,9 +1,10 @@
-// The broker's decisions in all of a tenant's sessions, the newest first.
+// The broker's decisions in all of a tenant's sessions, and the changes to what it allows.
 
 import { h } from "../dom.js";
 import { asText, clock, plural, words } from "../format.js";
 import { known } from "../reading.js";
 import * as ui from "../widgets.js";
+import { accessChanges } from "./changes.js";
 import { Listing } from "./listing.js";
 
 const POLL_MS = 5000;
@@ -37,6 +38,8 @@ export function audit(scope) {
     },
   });
 
+  const changes = accessChanges(scope, listing);
+
   function results({ rows, next }) {
     if (!rows.length) return ui.empty("No decision matches, in any session.");
     const isAll = listing.isFirstPage && !next;
@@ -59,11 +62,6 @@ export function audit(scope) {
     ),
     h("section.card", known(listing.reading, results)),
     listing.pager(),
-    h(
-      "p.quiet",
-      "The broker records a decision for each call of an installed tool. ",
-      h("code", "tenure audit"),
-      " also lists the changes to extensions, grants and trust.",
-    ),
+    !listing.text("decision") && ui.card("Changes to extensions, grants and trust", changes()),
   ];
 }

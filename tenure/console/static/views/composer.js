@@ -1,5 +1,6 @@
 // The box that sends a session an input.
 
+import { sessionOf } from "../actions.js";
 import { h } from "../dom.js";
 import { discardDraft, draftOf, drafted, setDraft } from "../drafts.js";
 import { choice } from "../widgets.js";
@@ -19,14 +20,14 @@ export function composer(scope, sessionId) {
   const oninput = () => setDraft(idKey, newId());
   let [receipt, problem] = [null, null];
 
-  function onsubmit(event) {
+  function submit(event, session) {
     event.preventDefault();
     const { message, policy } = event.target.elements;
     if (!draftOf(idKey)) oninput();
     const inputId = draftOf(idKey);
     scope.once(`send ${inputId}`, async () => {
       try {
-        receipt = await send({ sessionId, content: message.value, policy: policy.value, inputId });
+        receipt = await send({ ...session, content: message.value, policy: policy.value, inputId });
         problem = null;
         if (draftOf(idKey) !== inputId) return;
         discardDraft(message);
@@ -58,7 +59,7 @@ export function composer(scope, sessionId) {
   return (snapshot) =>
     h(
       "form.composer",
-      { onsubmit },
+      { onsubmit: (event) => submit(event, sessionOf(snapshot)) },
       drafted(textKey, h("textarea", { ...box, placeholder, onkeydown, oninput })),
       h(
         "div.controls",

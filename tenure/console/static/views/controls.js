@@ -1,6 +1,6 @@
 // The buttons that move a session on. Each keeps its place, and is off while it could do nothing.
 
-import { action } from "../actions.js";
+import { action, sessionOf } from "../actions.js";
 import { killButton, watchActor } from "./actor.js";
 
 /** Gives the function that draws them. `latest` is the reading of the session's snapshot. */
@@ -11,7 +11,7 @@ export function controls(scope, sessionId, latest) {
   const actor = watchActor(scope, () => isOperator && path, { owner: true });
 
   function button(label, method, isOn, done, named = {}) {
-    const params = { sessionId, ...named };
+    const params = { ...sessionOf(latest.value), ...named };
     return action(scope, { label, method, params, done, disabled: !isOn });
   }
 

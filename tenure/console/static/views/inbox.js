@@ -36,7 +36,7 @@ export function inbox(scope) {
     },
     async load(page) {
       const rows = await client.call("pending.list", page);
-      return { rows, paused: await pausedSessions(client) };
+      return { rows, paused: await pausedAmong(client, rows) };
     },
   });
   const totals = scope.read(TOTALS_MS, () => client.call("tenant.totals"));
@@ -67,7 +67,8 @@ export function inbox(scope) {
   function manyAtOnce(approvals) {
     const ticked = selection.among(approvals);
     const button = ([decision, verb]) => {
-      const attributes = { disabled: !ticked.length, onclick: () => offer(decision, ticked) };
+      const items = ticked.filter(({ consent }) => decision === "deny" || !consent?.refusal);
+      const attributes = { disabled: !items.length, onclick: () => offer(decision, items) };
       return h("button.small", attributes, `${verb} the ticked…`);
     };
     return [
@@ -111,12 +112,14 @@ export function inbox(scope) {
   };
 }
 
-async function pausedSessions(client) {
+/** The ids of paused sessions, with all of these items' that are. */
+async function pausedAmong(client, items) {
   const ids = [];
-  for (let page = null; page === null || page.length === SESSIONS_A_CALL; ) {
+  for (let isMore = items.length > 0; isMore; ) {
     const wanted = { state: "PAUSED", after: ids.at(-1), limit: SESSIONS_A_CALL };
-    page = await client.call("session.list", wanted);
+    const page = await client.call("session.list", wanted);
     ids.push(...page.map(({ id }) => id));
+    isMore = page.length === SESSIONS_A_CALL;
   }
   return new Set(ids);
 }

@@ -25,6 +25,7 @@ const COLUMNS = {
 export function overview(scope, vitals) {
   const { client } = scope;
   const totals = scope.read(POLL_MS, () => client.call("tenant.totals"));
+  const stored = scope.read(POLL_MS, () => client.call("session.count"), { isCostly: true });
   const paused = pausedSessions(scope, SHOWN);
   const failed = scope.read(POLL_MS, () =>
     client.call("session.list", { state: "FAILED", order: "recent", limit: SHOWN }),
@@ -33,14 +34,14 @@ export function overview(scope, vitals) {
 
   return () => [
     heading("Overview", h("span.quiet", `Tenant ${client.welcome.tenant}`)),
-    h("section.card.figures", { "aria-label": "Totals" }, known(totals, figures)),
+    h("section.card.figures", { "aria-label": "Totals" }, known([stored, totals], figures)),
     card("Needs attention", known([vitals.questions, paused, failed], attention)),
     health(client, vitals),
     limits(),
   ];
 }
 
-function figures({ sessions, running, paused, failed, queued, pending }) {
+function figures(sessions, { running, paused, failed, queued, pending }) {
   const inState = (state) => `#/sessions?state=${state}`;
   return [
     figure("Sessions", sessions, "stored, and not archived", "#/sessions"),

@@ -2,8 +2,11 @@
 
 const POLL_MS = 3000;
 
-/** A reading of the `limit` that changed last, each as its line in the listing and its snapshot. */
-export function pausedSessions(scope, limit) {
+/**
+ * A reading of the `limit` that changed last, each as its line in the listing and its snapshot.
+ * The `state` "HELD" keeps to those whose turn is held.
+ */
+export function pausedSessions(scope, limit, state = "PAUSED") {
   const { client } = scope;
   let seen = new Map();
 
@@ -14,9 +17,9 @@ export function pausedSessions(scope, limit) {
   }
 
   return scope.read(POLL_MS, async () => {
-    const lines = await client.call("session.list", { state: "PAUSED", order: "recent", limit });
+    const lines = await client.call("session.list", { state, order: "recent", limit });
     const sessions = await Promise.all(lines.map(withSnapshot));
     seen = new Map(sessions.map((each) => [each.id, each]));
-    return sessions.filter(({ state }) => state === "PAUSED");
+    return sessions.filter((each) => (state === "HELD" ? each.held : each.state === state));
   });
 }

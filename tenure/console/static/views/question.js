@@ -88,7 +88,8 @@ function changeTo(item) {
 }
 
 function approval(scope, item) {
-  const { id, sessionId, editable } = item;
+  const { id, sessionId, consent } = item;
+  const editable = item.editable && !consent?.refusal;
   const change = editable && changeTo(item);
   const answer = (label, decision, style) =>
     action(scope, {
@@ -109,9 +110,10 @@ function approval(scope, item) {
     h(
       "div.controls",
       field(item, "reason", "Reason (optional)"),
-      answer(change ? "Approve as changed" : "Approve", "approve", "primary"),
+      !consent?.refusal && answer(change ? "Approve as changed" : "Approve", "approve", "primary"),
       answer("Deny", "deny"),
     ),
+    consent?.refusal && h("p.quiet", consent.refusal),
   ];
 }
 

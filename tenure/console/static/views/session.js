@@ -1,6 +1,6 @@
 // One session: what it waits for, what it has done, and the ways to move it on.
 
-import { action } from "../actions.js";
+import { action, sessionOf } from "../actions.js";
 import { h, prose } from "../dom.js";
 import { asText, clip, clock, json, plural } from "../format.js";
 import { Places } from "../pointer.js";
@@ -24,7 +24,7 @@ export function session(scope, sessionId) {
   const { client } = scope;
   const drawComposer = composer(scope, sessionId);
   const drawSignals = signals(scope, sessionId);
-  const drawBudget = budget(scope, sessionId);
+  const drawBudget = budget(scope);
   const questions = new Places(({ id }) => id, LINGER_SECONDS);
   const inputs = new Places((id) => id, LINGER_SECONDS);
   let [follower, timer] = [null, null];
@@ -52,11 +52,12 @@ export function session(scope, sessionId) {
   const shown = () => latest.value && { snapshot: latest.value, follower };
   const drawHistory = history(scope, sessionId, shown);
 
-  function queue(inputIds) {
+  function queue(snapshot) {
+    const { queue: inputIds } = snapshot;
     const row = ({ item: inputId, gone }) => {
       const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
       const text = clip(asText(admitted?.payload.content ?? inputId), 120);
-      const call = { method: "session.withdraw", params: { sessionId, inputId } };
+      const call = { method: "session.withdraw", params: { ...sessionOf(snapshot), inputId } };
       const look = { label: "Withdraw", done: "Withdrawn.", disabled: gone };
       const withdraw = action(scope, { ...call, ...look });
       const attributes = { key: inputId, class: gone && "gone" };
@@ -78,13 +79,7 @@ export function session(scope, sessionId) {
       h(
         "div.with-panel",
         drawHistory(client.may("client") && state !== "COMPLETED" && drawComposer(snapshot)),
-        h(
-          "div.stack",
-          queue(snapshot.queue),
-          drawSignals(snapshot),
-          drawBudget(snapshot),
-          about(snapshot),
-        ),
+        h("div.stack", [queue, drawSignals, drawBudget, about].map((draw) => draw(snapshot))),
       ),
       frames && card("Stack", frames),
     ];

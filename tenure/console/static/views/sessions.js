@@ -10,7 +10,16 @@ import { Listing } from "./listing.js";
 const POLL_MS = 2000;
 const PAGE = 50;
 const RETRIES_MAX = 1000;
-const STATES = ["RUNNING", "WAITING_APPROVAL", "PAUSED", "FAILED", "IDLE", "DRAINING", "COMPLETED"];
+const STATES = [
+  "RUNNING",
+  "WAITING_APPROVAL",
+  "PAUSED",
+  "HELD",
+  "FAILED",
+  "IDLE",
+  "DRAINING",
+  "COMPLETED",
+];
 const OUTCOMES = {
   "": "Any outcome",
   failed: "Had a turn that failed",
@@ -21,7 +30,7 @@ const ORDERS = { "": "Latest change first", id: "In order of id" };
 
 export function sessions(scope) {
   const { client } = scope;
-  const selection = new Selection(scope, ({ id, turns }) => `${turns} ${id}`);
+  const selection = new Selection(scope, (row) => `${row.createdAt} ${row.turns} ${row.id}`);
   const order = () => scope.query.order || "recent";
   let preview = null;
 
@@ -55,7 +64,7 @@ export function sessions(scope) {
 
   function offerRetry(rows) {
     const entry = (row) => ({
-      params: { sessionId: row.id, turn: row.turns },
+      params: { sessionId: row.id, sessionCreatedAt: row.createdAt, turn: row.turns },
       about: () => [named(row), h("p.quiet", `Turn ${row.turns} of agent “${row.agent}”`)],
     });
     preview = bulk(scope, {
@@ -125,7 +134,7 @@ export function sessions(scope) {
 }
 
 const COLUMNS = {
-  State: (row) => ui.badge(row.state),
+  State: (row) => ui.badge(ui.stateOf(row)),
   Agent: (row) => row.agent,
   Turns: (row) => number(row.turns),
   Queued: (row) => number(row.queued),

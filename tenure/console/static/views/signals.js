@@ -1,5 +1,6 @@
 // The signals that a session waits for and those that it has not read, and a form that sends one.
 
+import { sessionOf } from "../actions.js";
 import { h } from "../dom.js";
 import { discardDraft, drafted } from "../drafts.js";
 import { card } from "../widgets.js";
@@ -13,20 +14,22 @@ export function signals(scope, sessionId) {
     id = newId();
   };
 
-  function onsubmit(event) {
+  function submit(event, session) {
     event.preventDefault();
     const form = event.target;
     const { signal, payload } = form.elements;
     scope.once(`signal ${id}`, async () => {
       const [name, value] = [signal.value, payload.value ? readJson(payload) : null];
-      await scope.act("session.signal", { sessionId, id, name, value }, `Sent “${name}”.`);
+      await scope.act("session.signal", { ...session, id, name, value }, `Sent “${name}”.`);
       form.reset();
       discardDraft(payload);
       id = newId();
     });
   }
 
-  function form(awaited) {
+  function form(snapshot) {
+    const { awaitedSignals: awaited } = snapshot;
+    const onsubmit = (event) => submit(event, sessionOf(snapshot));
     const name = { name: "signal", required: true, value: awaited[0], placeholder: "Name" };
     const value = { name: "payload", rows: 2, placeholder: "Value, as JSON (optional)" };
     return h(
@@ -46,13 +49,14 @@ export function signals(scope, sessionId) {
     );
   }
 
-  return ({ awaitedSignals, unreadSignals, state }) => {
+  return (snapshot) => {
+    const { awaitedSignals, unreadSignals, state } = snapshot;
     const row = (name, note) => h("li", h("span.name", name), h("span.quiet", note));
     const rows = [
       ...awaitedSignals.map((name) => row(name, "awaited")),
       ...Object.entries(unreadSignals).map(([name, count]) => row(name, `${count} unread`)),
     ];
     const maySend = scope.client.may("client") && state !== "COMPLETED";
-    return rows.length > 0 && card("Signals", h("ul.rows", rows), maySend && form(awaitedSignals));
+    return rows.length > 0 && card("Signals", h("ul.rows", rows), maySend && form(snapshot));
   };
 }

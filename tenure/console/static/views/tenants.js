@@ -1,7 +1,7 @@
 // The tenants in order of name, with what waits in each.
 
 import { h } from "../dom.js";
-import { number, plural } from "../format.js";
+import { number } from "../format.js";
 import { known } from "../reading.js";
 import { checkBox, empty, heading, table, tenantAddress } from "../widgets.js";
 import { Listing } from "./listing.js";
@@ -13,7 +13,6 @@ const link = (text, { name }, view) => h("a.name", { href: tenantAddress(name, v
 const count = (field, view) => (row) => (row[field] ? link(number(row[field]), row, view) : "0");
 const COLUMNS = {
   Tenant: (row) => link(row.name, row, "#/overview"),
-  Stored: (row) => link(plural(row.sessions, "session"), row, "#/sessions"),
   "Waiting for a person": count("pending", "#/inbox"),
   Failed: count("failed", "#/sessions?state=FAILED"),
   Paused: count("paused", "#/sessions?state=PAUSED"),

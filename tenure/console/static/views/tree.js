@@ -1,10 +1,19 @@
 // The supervision tree as a live picture.
 
 import { h } from "../dom.js";
-import { now, number, span, words } from "../format.js";
+import { now, number, span } from "../format.js";
 import { isMovingIn } from "../pointer.js";
 import { known } from "../reading.js";
-import { checkBox, empty, heading, searchBox, sessionLink, stateOf, toneOf } from "../widgets.js";
+import {
+  checkBox,
+  empty,
+  heading,
+  searchBox,
+  sessionLink,
+  stateOf,
+  stateWords,
+  toneOf,
+} from "../widgets.js";
 import { actorPanel, restartLog } from "./actor-panel.js";
 import {
   inShape,
@@ -193,7 +202,7 @@ function caption(node, { turn_seconds: seconds, queued }) {
   const state = conditionOf(node);
   if (isOutline(node)) return "";
   if (state === "running") return node.strategy ?? `up ${span(node.uptime)}`;
-  const what = state === "RUNNING" && seconds ? `turn ${span(seconds)}` : words(state);
+  const what = state === "RUNNING" && seconds ? `turn ${span(seconds)}` : stateWords(state);
   return queued ? `${what} · ${queued} queued` : what;
 }
 

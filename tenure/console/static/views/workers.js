@@ -14,12 +14,17 @@ import {
   sessionLink,
   table,
 } from "../widgets.js";
+import { walk } from "./actors.js";
 import { pausedSessions } from "./paused.js";
 
 const POLL_MS = 2000;
-const PAUSED_READ = 50;
+const HELD_SHOWN = 50;
+const WORKERS_SHOWN = 64;
+/** A tenant may be called "workers" too. */
+const POOL = /^(?:\/hosts\/(.+?))?(?<!\/sessions)\/workers$/s;
 const WORKERS = {
-  Worker: ({ name }) => h("a.name", { href: actorAddress(`/workers/${name}`) }, name),
+  Host: (worker) => worker.host ?? "this one",
+  Worker: ({ path }) => h("a.name", { href: actorAddress(path) }, path.split("/").at(-1)),
   Phase: ({ phase, blocked_seconds: blocked }) =>
     blocked ? h("span.badge.bad", `blocked for ${span(blocked)}`) : badge(phase),
   Version: (worker) => worker.version ?? "–",
@@ -40,11 +45,14 @@ const HELD = {
 export function workers(scope, vitals) {
   const { client } = scope;
   const versions = scope.read(POLL_MS, () => client.call("appVersion.list"));
-  const paused = pausedSessions(scope, PAUSED_READ);
+  const heldTurns = pausedSessions(scope, HELD_SHOWN, "HELD");
+  const tree = scope.read(POLL_MS, () =>
+    client.mayReadHost ? client.call("supervision.tree", { limit: WORKERS_SHOWN }) : null,
+  );
 
   function reload({ app_version: version }) {
     return action(scope, {
-      label: "Reload",
+      label: "Reload this host",
       method: "workers.reload",
       params: {},
       ask: `Switch this host from version ${version} to the code that is on its disk?`,
@@ -52,39 +60,49 @@ export function workers(scope, vitals) {
     });
   }
 
-  function thisHost() {
+  function allHosts() {
     if (!client.welcome.running) return empty("No host is running.");
     if (!client.mayReadHost) return empty("They need an operator's token for all tenants.");
-    return known(vitals.host, processes);
+    return known([vitals.host, tree], processes);
   }
 
   return () => {
     const { value: host } = vitals.host;
     return [
       heading("Workers and versions", host?.workers.length > 0 && reload(host)),
-      card("This host's workers", thisHost()),
-      card("Held turns", known(paused, held)),
+      card("Workers", allHosts()),
+      card("Held turns", known(heldTurns, held)),
       card("Unfinished turns by version", known(versions, unfinished)),
     ];
   };
 }
 
-function processes({ app_version: version, agents, workers: all }) {
+function processes({ app_version: version, agents }, root) {
+  const nodes = root ? [...walk(root)] : [];
+  const pools = nodes.filter(({ path, strategy }) => strategy && POOL.test(path));
+  const rows = pools.flatMap(({ path: pool, children }) =>
+    children
+      .filter(({ detail }) => detail.phase)
+      .map(({ path, detail }) => ({ ...detail, path, host: pool.match(POOL)[1] })),
+  );
+  const silent = nodes.filter(({ status }) => status === "unreachable");
+  const unlisted = [
+    ...silent.map(({ path }) => `${path} does not answer.`),
+    ...pools.flatMap(({ path, hidden }) => (hidden ? `${path} has ${hidden} more.` : [])),
+  ];
   return [
-    facts({ "app version": version, agents: agents.join(", ") }),
-    all.length
-      ? table(all, ({ name, pid }) => `${name} ${pid}`, WORKERS)
-      : h("p.quiet", "This host has no worker processes."),
+    facts({ "this host's version": version, "its agents": agents.join(", ") }),
+    rows.length > 0 && table(rows, ({ path }) => path, WORKERS),
+    unlisted.map((text) => h("p.notice.warn", text)),
+    rows.length + unlisted.length === 0 && h("p.quiet", "No host has worker processes."),
   ];
 }
 
-function held(paused) {
-  const rows = paused.filter((each) => each.held);
-  const isCut = paused.length >= PAUSED_READ;
-  const extent = `Only the ${PAUSED_READ} paused sessions that changed last were looked at. `;
+function held(rows) {
+  const all = h("a", { href: "#/sessions?state=HELD" }, "See all of them.");
   return [
-    rows.length ? table(rows, (each) => each.id, HELD) : !isCut && empty("No turn is held."),
-    isCut && h("p.quiet", extent, h("a", { href: "#/sessions?state=PAUSED" }, "See all of them.")),
+    rows.length ? table(rows, (each) => each.id, HELD) : empty("No turn is held."),
+    rows.length >= HELD_SHOWN && h("p.quiet", `These are the ${HELD_SHOWN} latest. `, all),
   ];
 }
 
