@@ -76,7 +76,7 @@ class Runtime:
         `top_level` leaves out the sessions of sub-agents.
         """
         filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        query = SessionQuery(*filters, top_level)._replace(order=order)
+        query = SessionQuery(*filters)._replace(top_level=top_level, order=order)
 
         def page_after(last: SessionInfo | None, size: int) -> Awaitable[list[SessionInfo]]:
             return self.service.sessions(_going_on(query, last or after), size)
@@ -99,7 +99,9 @@ class Runtime:
     ) -> int:
         """How many sessions `sessions` would give for these filters."""
         filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        return await self.service.count_sessions(SessionQuery(*filters, top_level))
+        return await self.service.count_sessions(
+            SessionQuery(*filters)._replace(top_level=top_level)
+        )
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
         """Open approvals, questions and uncertain effects, oldest first."""

@@ -27,6 +27,8 @@ from tenure.kernel.results import CLIENT_TOOL, Outcome, Pending
 
 _HEADERS = {"X-Vercel-AI-UI-Message-Stream": "v1"}
 _STATUSES = {Code.INVALID_ARGUMENT: 400, Code.PERMISSION_DENIED: 403}
+_JOINED = {"joined": True}
+"""Marks a message that joined a turn, and its reply. Neither can be replaced by itself."""
 _ASKED = "asked:"
 """Begins the id of the tool part that stands for an approval, a confirmation or a form."""
 
@@ -115,7 +117,9 @@ async def _post(run: Run, body: _Body) -> Response:
     asked = [message.id for message in body.messages if message.role == "user"]
     posted = Posted(set(asked), {message.id: _content(message) for message in reversed(latest)})
     posted.tools = [{"name": name} | tool.model_dump() for name, tool in body.tools.items()]
-    posted.state, posted.rewind = body.state, body.trigger == "regenerate-message"
+    # `regenerate` also sends a message that never arrived, which is to replace nothing.
+    is_known = bool(asked and run.thread.of_message(asked[-1]))
+    posted.state, posted.rewind = body.state, is_known and body.trigger == "regenerate-message"
     awaited = run.thread.open_calls
     await run.send(posted)
     entry = run.thread.of_message(asked[-1]) if asked else None
@@ -126,7 +130,11 @@ async def _post(run: Run, body: _Body) -> Response:
     replies = {message.id: message for message in body.messages if message.role == "assistant"}
     run.answers = {id: given for each in replies.values() for id, given in _answers(each)}
     own = replies.get(entry.reply_id)
-    before = (p for each in entry.earlier for p in _parts_of(replies.get(each.reply_id)))
+    before = (
+        part
+        for each in entry.earlier
+        for part in (_parts_of(replies[each.reply_id]) if each.reply_id in replies else each.parts)
+    )
     reply = Reply(entry, list(_parts_of(own)), before)
     is_over = {p.id: p.is_over for each in replies.values() for p in _parts_of(each)}
     # A stream cannot reach an earlier message, so a call that ends late is shown again.
@@ -139,6 +147,7 @@ class _Writer:
 
     def __init__(self, run: Run, reply: Reply, shown: _UIMessage | None = None) -> None:
         self._run, self._reply = run, reply
+        self._ahead = [each for each in run.thread.unfinished if each is not reply.entry]
         self._shown = shown.parts if shown else []
         self._open: Part | None = None
         self._step: str | None = "nothing yet"
@@ -174,10 +183,12 @@ class _Writer:
 
     def _go_on(self) -> Iterator[Payload]:
         """Closes the approvals that the client has answered, and takes back text that broke off."""
-        for part in self._shown:
-            if part.state == "approval-responded" and part.approval.approved:
+        for part in (part for part in self._shown if part.state == "approval-responded"):
+            # Another tab may have answered first.
+            id = part.toolCallId.rpartition(":")[2]
+            if self._run.thread.approved.get(id, part.approval.approved):
                 yield _output(part.toolCallId, {"approved": True})
-            elif part.state == "approval-responded":
+            else:
                 yield {"type": "tool-output-denied", "toolCallId": part.toolCallId}
         if self._step == "answered":  # Or the client would send the same answers for ever.
             yield from self._begin_step(None)
@@ -237,9 +248,17 @@ class _Writer:
         yield from self._close()
         has = {part.toolCallId for part in self._shown if not part.state.startswith("output-")}
         for pending in halt.asked:
-            if pending.name != CLIENT_TOOL and _ASKED + pending.id not in has:
+            # A reply behind the asking turn repeats the question, under an id of its own.
+            id = f"{_ASKED}{self._reply.entry.input_id}:{pending.id}"
+            if pending.name != CLIENT_TOOL and id not in has:
                 yield from self._begin_step("asked")
-                yield from _ask(pending)
+                yield from _ask(id, pending)
+        entry = self._reply.entry
+        marks = _JOINED if entry.earlier else {}
+        if any(each.is_over and each not in entry.earlier for each in self._ahead):
+            marks = marks | {"outdated": True}  # An earlier reply has gone on, out of reach.
+        if marks:
+            yield {"type": "message-metadata", "messageMetadata": {"tenure": marks}}
         if (state := self._run.state(halt)) is not None:
             yield {"type": "data-state", "data": state, "transient": True}
         if halt.error:
@@ -326,11 +345,11 @@ def _marks(part: Part) -> Payload:
     )
 
 
-def _ask(pending: Pending) -> Iterator[Payload]:
-    id, about = _ASKED + pending.id, {"name": pending.name, "preview": pending.preview}
+def _ask(id: str, pending: Pending) -> Iterator[Payload]:
+    about = {"name": pending.name, "preview": pending.preview}
     if pending.kind == "approval":
         yield _input(id, "approval", about) | {"providerExecuted": True}
-        yield {"type": "tool-approval-request", "approvalId": pending.id, "toolCallId": id}
+        yield {"type": "tool-approval-request", "approvalId": id, "toolCallId": id}
         return
     if pending.kind == QUESTION:
         about = {"question": worded(pending.preview, pending.reason)}
@@ -341,12 +360,20 @@ def _messages(run: Run) -> Iterator[Payload]:
     """The chat's messages, for `useChat` to begin with."""
     replies: dict[str, list[Part]] = {}
     for entry in run.thread.entries.values():
+        marks: Payload = _JOINED if entry.earlier else {}
         if entry.content is not None:
-            yield {"id": entry.message_id, "role": "user", "parts": list(_user_parts(entry))}
+            ended = entry.result.outcome if entry.result else Outcome.SUCCEEDED
+            outcome = {} if ended == Outcome.SUCCEEDED else {"outcome": ended}
+            yield _message(entry.message_id, "user", _user_parts(entry), marks | outcome)
         before = (part for each in entry.earlier for part in replies.get(each.input_id, ()))
         reply = Reply(entry, replies.setdefault(entry.input_id, []), before)
         if list(reply.advance()):
-            yield {"id": entry.reply_id, "role": "assistant", "parts": list(_stored(reply.parts))}
+            yield _message(entry.reply_id, "assistant", _stored(reply.parts), marks)
+
+
+def _message(id: str, role: str, parts: Iterator[Payload], marks: Payload) -> Payload:
+    metadata = {"metadata": {"tenure": marks}} if marks else {}
+    return {"id": id, "role": role, "parts": list(parts), **metadata}
 
 
 def _user_parts(entry: Entry) -> Iterator[Payload]:

@@ -119,6 +119,7 @@ async def test_filters_combine_and_page_in_either_plan(runtime, monkeypatch, few
         ({"state": "FAILED", "text": "cats"}, ["bob/1"]),
         ({"metadata": {"user": "ann"}}, ["ann/1", "ann/2"]),
         ({"metadata": {"tags": [1], "user": "ann"}}, ["ann/2"]),
+        ({"metadata": {"tags": [1.0]}}, ["ann/2"]),
         ({"text": "dogs cats", "prefix": "ann"}, ["ann/1"]),
         ({"since": datetime.fromtimestamp(middle, UTC)}, ["ann/1", "bob/1"]),
         ({"until": middle}, ["ann/2"]),

@@ -127,7 +127,9 @@ function edit(message) {
 function draw() {
   const bubble = (message) => {
     const made = element("div", { className: message.role }, ...message.parts.flatMap(drawPart));
-    if (message.role === "user") {
+    // The answer to a question cannot be edited by itself.
+    const asked = messages[messages.indexOf(message) - 1]?.parts.at(-1)?.providerMetadata;
+    if (message.role === "user" && !asked?.tenure.question) {
       made.append(element("button", { onclick: () => edit(message) }, "Edit"));
     }
     return made;

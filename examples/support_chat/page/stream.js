@@ -13,7 +13,7 @@ export async function* replies(response) {
     else if (type === "reset-step") {
       reply.parts.splice(reply.parts.findLastIndex((each) => each.type === "step-start") + 1);
     } else if (type === "text-start" || type === "reasoning-start") {
-      reply.parts.push({ type: type.split("-")[0], id: chunk.id, text: "" });
+      reply.parts.push({ ...chunk, type: type.split("-")[0], text: "" });
     } else if (type.endsWith("-delta")) part(chunk.id).text += chunk.delta;
     else if (type === "tool-input-available") {
       reply.parts.push({ ...chunk, type: `tool-${chunk.toolName}` });

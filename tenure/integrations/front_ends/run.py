@@ -68,7 +68,8 @@ class Run:
                 await self._session.interrupt()
 
     async def send(self, posted: Posted) -> list[Entry]:
-        self._written = self.view.writable(posted.state)
+        again = self.thread.of_message(next(reversed(posted.latest), ""))
+        self._written = self.view.writable(posted.state or (again and again.state))
         allowed = replace(posted, tools=self.view.accepted(posted.tools), state=self._written)
         sent = await sending.send(self._session, self.thread, allowed)
         self._has_sent = bool(sent)
@@ -94,7 +95,8 @@ class Run:
                     halt = await self._halt(live.waiting.pop()) if live.waiting else None
                     if halt:
                         await self.thread.read()
-                    for change in list(reply.advance(live.text, live.reasoning)):
+                    text = live.text if halt else live.text_in_order
+                    for change in list(reply.advance(text, live.reasoning)):
                         yield change
                     if halt and not entry.is_over:
                         for change in list(reply.add(self._asked_elsewhere(reply))):
@@ -159,10 +161,20 @@ class _Live:
         self.reasoning: Part | None = None
         self.waiting: list[Snapshot] = []
         """The latest snapshot of a session that has come to wait, until it is taken."""
-        self._changed, self._has_text_so_far = asyncio.Event(), False
+        self._changed = asyncio.Event()
+        self._opening: int | None = None
+        """How much text the turn had when this began, once that is known."""
+        self._watched = Delta("")
+        """The text that came among the events, with the inputs of its turn."""
         self._tasks = [asyncio.create_task(each()) for each in (self._watch, self._listen)]
         for task in self._tasks:
             task.add_done_callback(lambda _: self._changed.set())
+
+    @property
+    def text_in_order(self) -> str:
+        """The text as far as the thread has come. `text` may have overtaken a call."""
+        own = (each.input_id for each in (*self._entry.earlier, self._entry))
+        return "" if set(own).isdisjoint(self._watched.input_ids) else self._watched.text
 
     async def aclose(self) -> None:
         for task in self._tasks:
@@ -189,7 +201,10 @@ class _Live:
 
     def _wake(self) -> None:
         """Nothing is shown until the text has caught up, or a call could get ahead of it."""
-        if self._has_text_so_far:
+        if self._opening is None:
+            return
+        has_caught_up = len(self.text_in_order) >= min(self._opening, len(self.text))
+        if has_caught_up or self.waiting or self._entry.is_over:
             self._changed.set()
 
     async def _watch(self) -> None:
@@ -197,7 +212,11 @@ class _Live:
         async with aclosing(self._session.watch(thread.seq)) as notifications:
             async for each in notifications:
                 if isinstance(each, Event):
-                    thread.add(each, len(self.text))
+                    thread.add(each, len(self.text_in_order))
+                elif isinstance(each, Delta):
+                    is_new = set(each.input_ids).isdisjoint(self._watched.input_ids)
+                    text = each.apply("" if is_new else self._watched.text)
+                    self._watched = Delta(text, 0, each.input_ids)
                 elif isinstance(each, Phase) and entry.input_id in each.input_ids:
                     self._think(each.reasoning)
                 self._wake()
@@ -218,7 +237,7 @@ class _Live:
                 if isinstance(update, Delta):
                     self.text = update.apply(self.text)
                 elif isinstance(update, Snapshot):
-                    self._has_text_so_far = True
+                    self._opening = len(self.text) if self._opening is None else self._opening
                     if update.state in (WAITING_APPROVAL, PAUSED) or update.text_question:
                         self.waiting[:] = [update]
                 else:

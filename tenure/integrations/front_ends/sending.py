@@ -16,10 +16,13 @@ from tenure.kernel.events import Json, Payload
 from tenure.values import validation
 from tenure.values.files import is_reference
 
+_ID_KEPT = 200
+"""How much of a message's id begins that of its edit's input, which must not get too long."""
+
 
 @dataclass
 class Posted:
-    """What a request says. A client posts all of its messages each time."""
+    """What a request says. A client may post all of its messages, or only the latest."""
 
     ids: set[str] = field(default_factory=set)
     """The ids of all of the user's messages."""
@@ -47,7 +50,7 @@ async def send(session: Session, thread: Thread, posted: Posted) -> list[Entry]:
     for id, each in sends.items():
         known = thread.of_message(id)
         if known is None or known is first:
-            ids = (f"{id}~{number}" if number else id for number in count())
+            ids = (f"{id[:_ID_KEPT]}~{number}" if number else id for number in count())
             input_id = next(new for new in ids if new not in thread.used_ids)
             receipt = await session.send(
                 each.content, input_id=input_id, as_answer=True, client=each.client

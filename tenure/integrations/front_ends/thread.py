@@ -55,6 +55,8 @@ class Entry:
     message_id: str
     content: Json = None
     is_from_client: bool = False
+    state: Json = None
+    """The state that the client sent with it."""
     turn: int | None = None
     earlier: list[Entry] = field(default_factory=list)
     """The inputs of the turn that it joined, as the answer to a question does."""
@@ -85,6 +87,8 @@ class Thread:
         self.state: Payload = {}
         self.seq = self.turn_seq = 0
         """The last event that it has had, and the one with which the latest turn began."""
+        self.approved: dict[str, bool] = {}
+        """Whether each of the caller's approvals that has been closed was granted, by its id."""
         self.used_ids: set[str] = set()
         self.gone: set[str] = set()
         """The ids of the messages and replies that have left the history."""
@@ -155,6 +159,7 @@ class Thread:
     def _admit(self, about: Payload) -> None:
         id, message_id = about["input_id"], about.get("client", {}).get("message_id")
         entry = Entry(id, message_id or id, about["content"], is_from_client=bool(message_id))
+        entry.state = about.get("client", {}).get("state")
         entry.may_be_missed = about.get("receipt", {}).get("status") != "admitted"
         self.used_ids.add(id)
         if "due" in about:
@@ -228,6 +233,9 @@ class Thread:
         elif type.startswith("question.") and (part := self._calls.get(about["id"])):
             answer = about.get("value", {"error": "The client gave no result."})
             part.is_over, part.result, part.error = True, answer.get("result"), answer.get("error")
+        elif type.startswith("approval.") and type != e.ApprovalRequested.TYPE:
+            if about.get("to") == USER or self.view.staff:
+                self.approved[about["id"]] = type == e.ApprovalGranted.TYPE
         elif type.startswith("item.") and "call" in about:
             self._call(entry, event)
 

@@ -44,7 +44,7 @@ async def body_of(request: Request, form: type[M], what: str) -> M | Response:
         body += chunk
         if len(body) > BODY_MAX:
             return refusal(
-                413, f"A request may be at most {BODY_MAX:,} bytes. Send fewer messages."
+                413, f"A request may be at most {BODY_MAX:,} bytes. Post only the latest messages."
             )
     try:
         return form.model_validate_json(body)

@@ -6,6 +6,7 @@ same way, no text is ever query syntax, and a search does not slow down for othe
 
 from __future__ import annotations
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -58,7 +59,7 @@ def of_facts(
     tenant: str, agent: str | None, metadata: Json, senders: Iterable[str], top_level: bool
 ) -> set[int]:
     pairs = metadata.items() if isinstance(metadata, dict) else ()
-    terms = _hashed(tenant, "metadata", (digest([key, value]) for key, value in pairs))
+    terms = _hashed(tenant, "metadata", (digest(_by_value(pair)) for pair in pairs))
     terms |= _hashed(tenant, "agent", filter(None, [agent])) | _hashed(tenant, "sender", senders)
     return terms | _hashed(tenant, "top level", [""] if top_level else [])
 
@@ -75,6 +76,15 @@ def of_query(tenant: str, query: SessionQuery) -> list[int]:
 def searchable(content: Json) -> str:
     """Text to look for parts of words in, or the parts to look for: without case or accents."""
     return _folded(" ".join(_texts(content))[:_SEARCHABLE_MAX]).replace("\0", " ")
+
+
+def _by_value(value: Json) -> Json:
+    """The value with 1 for 1.0, as JSON has only one kind of number."""
+
+    def number(text: str) -> float:
+        return int(exact) if (exact := float(text)).is_integer() else exact
+
+    return json.loads(json.dumps(value), parse_float=number)
 
 
 def _texts(content: Json) -> Iterator[str]:

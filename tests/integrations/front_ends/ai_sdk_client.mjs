@@ -8,6 +8,12 @@ const pages = new Map();
 
 class Page extends sdk.AbstractChat {}
 
+const SHORT = {
+  prepareSendMessagesRequest: ({ id, trigger, body, messages }) => ({
+    body: { ...body, id, trigger, messages: messages.slice(-2) },
+  }),
+};
+
 async function load(api, id) {
   const [path, query] = api.split("?");
   const at = (rest) => `${path}/${id}${rest}?${query ?? ""}`;
@@ -28,7 +34,7 @@ async function load(api, id) {
   const page = new Page({
     id,
     state,
-    transport: new sdk.DefaultChatTransport({ api }),
+    transport: new sdk.DefaultChatTransport({ api, ...(query === "short" && SHORT) }),
     sendAutomaticallyWhen: (chat) =>
       sdk.lastAssistantMessageIsCompleteWithToolCalls(chat) ||
       sdk.lastAssistantMessageIsCompleteWithApprovalResponses(chat),
@@ -73,6 +79,7 @@ for await (const line of createInterface({ input: process.stdin })) {
       messages: page.messages.map(shown),
       calls: page.calls.splice(0).map((call) => call.toolName),
       data: page.data,
+      marks: page.messages.map(({ metadata }) => metadata?.tenure ?? null),
     }),
   );
 }

@@ -48,16 +48,18 @@ def test_an_answer_goes_on_after_a_reload_and_after_a_kill(going_on, browser, se
     assert world.lines() == ["search"]
 
 
-def test_the_user_approves_answers_and_runs_tools(browser, server, world):
+@pytest.mark.parametrize("user", ["ann", "ann?short"], ids=["posting all", "posting the last two"])
+def test_the_user_approves_answers_and_runs_tools(user, browser, server, world):
     asked = ["approval", {"name": "refund", "preview": {"order": 7}}]
     waiting = ["Let me look. ", [*asked, "approval-requested", None]]
-    assert browser.run("refund")["messages"][1] == waiting
+    assert browser.run("refund", user=user)["messages"][1] == waiting
     assert browser.run(page="reloaded", do="resumeStream")["messages"][1] == waiting
     assert browser.run(approve=True)["messages"][1][1:] == [
         [*asked, "output-available", {"approved": True}],
         ["refund", {}, "output-available", None],
         "Refunded.",
     ]
+    assert browser.run(page="reloaded", approve=False)["messages"][1][1][2] == "output-available"
     browser.run("refund")
     denied = browser.run(approve=False)["messages"][3][1:]
     assert (denied, world.lines()) == ([[*asked, "output-denied", None], "No refund."], ["refund"])
@@ -66,6 +68,8 @@ def test_the_user_approves_answers_and_runs_tools(browser, server, world):
     form = browser.run("Ada")["messages"][-1]
     assert form[1][:2] == ["question", {"question": "How many?", "schema": {"type": "integer"}}]
     assert browser.run(output=4)["messages"][-1][::2] == ["Hello, Ada. ", "Booked for 4."]
+    assert browser.run()["marks"][-3::2] == [None, {"joined": True}]
+    assert browser.run(page="loaded")["marks"][-3:] == [None, *[{"joined": True}] * 2]
 
     assert browser.run("locate", body={"tools": {"locate": {}}})["calls"] == ["locate"]
     assert browser.run(output="Oslo")["messages"][-1][-1] == "['locate']: Oslo"
@@ -82,6 +86,8 @@ def test_editing_regenerating_state_files_and_errors(browser, server, world):
     counted = browser.run("count", body={"state": {"theme": "dark", "role": "admin"}})
     assert counted["messages"][-1] == ["guest dark"]
     assert counted["data"] == {"data-state": {"count": 1, "theme": "dark"}}
+    browser.run("cats", body={"state": {"theme": "light"}})
+    assert browser.run("count", edit=4)["messages"][-1] == ["guest light"]
 
     image = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,cG5n"}
     said = browser.run("look", files=[image])["messages"]
@@ -93,7 +99,8 @@ def test_editing_regenerating_state_files_and_errors(browser, server, world):
     browser.start("look", files=[image | {"url": "s3://bucket/a.png"}], edit=0)
     assert "http or https" in browser.finish()["error"]
     with httpx2.Client(base_url=f"{server.url}/sdk", trust_env=False, timeout=60) as http:
-        assert len(http.get("/ann/thread").json()) == len(said) + 1
+        (failed,) = http.get("/ann/thread").json()[len(said) :]
+        assert failed["metadata"] == {"tenure": {"outcome": "failed"}}
         assert http.post("/ann", data={"a": "form"}).status_code == 415
         assert "messages" in http.post("/ann", json={"id": "t"}).json()["message"]
         assert http.get("/ann").status_code == http.get(f"/ann/{'x' * 300}").status_code == 400
@@ -122,10 +129,18 @@ def test_a_tool_that_asks_for_text_shows_its_result_at_once(browser):
     assert loaded[1:] == [[call, "Your name?"], ["Ada"], ["Hello, Ada."]]
 
 
+def test_an_approval_that_the_user_has_written_past_is_answered_at_once(browser, world):
+    browser.run("refund")
+    browser.run("never mind")
+    done = browser.run(approve=True)
+    assert (done["messages"][-1][-1], world.lines()) == ("You said: never mind", ["refund"])
+    assert done["marks"][-1] == {"outdated": True}
+
+
 def test_a_request_that_is_posted_again_runs_nothing_again(server, world):
-    def post(id, text):
+    def post(id, text, trigger="submit-message"):
         message = {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
-        body = {"id": "thread", "messages": [message], "messageId": id}
+        body = {"id": "thread", "messages": [message], "messageId": id, "trigger": trigger}
         return httpx2.post(f"{server.url}/sdk/ann", json=body, trust_env=False, timeout=60)
 
     post("1", "cats")
@@ -133,6 +148,8 @@ def test_a_request_that_is_posted_again_runs_nothing_again(server, world):
     post("1", "dogs")
     assert post("2", "recall").json()["code"] == "CONFLICT"
     assert len(world.lines("recalls")) == 1
+    assert "['dogs']" in post("x" * 256, "recall", "regenerate-message").text
+    assert "You said: birds" in post("x" * 256, "birds").text
 
 
 @contextmanager
