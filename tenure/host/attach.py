@@ -37,6 +37,7 @@ from tenure.kernel.commands import CallerCommand
 from tenure.kernel.errors import Conflict, DependencyUnavailable, InvalidArgument, NotFound
 from tenure.kernel.events import Payload, SessionKey
 from tenure.kernel.results import Deletion
+from tenure.ports.store import SessionQuery
 
 _RECONNECT_SECONDS = 15.0
 _DOCTOR_RECONNECT_SECONDS = 5.0
@@ -232,6 +233,9 @@ class _StoppedHome(LocalService):
     ) -> None:
         async with self._writable() as runtime:
             await runtime.service.rewind(session_id, after_turn, effects, request)
+
+    async def _prepared(self, query: SessionQuery) -> SessionQuery:
+        return await super()._prepared(query._replace(scan_for_agent=True))
 
     async def _catch_up(self, prefix: str) -> None:
         """Takes the home only if the index is behind, so that polling keeps no host out."""

@@ -102,10 +102,16 @@ class SessionQuery(NamedTuple):
     """With the order `recent`, the `updated_at` that session `after` was listed with."""
     sender: str | None = None
     """Only the sessions to which this subject has sent an input."""
+    scan_for_agent: bool = False
+    """Find `agent` without the search index, for a caller that is not to write to it."""
+
+    @property
+    def indexed_agent(self) -> str | None:
+        return None if self.scan_for_agent else self.agent
 
     @property
     def needs_index(self) -> bool:
-        facts = self.agent, self.metadata, self.sender, self.top_level
+        facts = self.indexed_agent, self.metadata, self.sender, self.top_level
         return bool(self.text or self.outcome or any(facts))
 
 

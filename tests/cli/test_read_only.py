@@ -27,7 +27,7 @@ READS = [
     *("sessions", "sessions --state RUNNING", "pending", "pending SESSION", "show SESSION"),
     *("tail SESSION", "tree", "audit", "verify", "token list", "projection list"),
     *("backup copy", "export copy.jsonl", "prune --older-than 0 --dry-run"),
-    *("ext list", "ext trust"),
+    *("ext list", "ext trust", "sessions --agent default"),
 ]
 DOCTOR = ["doctor", "doctor --print-plan", "doctor --export bundle.json"]
 

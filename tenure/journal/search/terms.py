@@ -67,7 +67,7 @@ def of_facts(
 def of_query(tenant: str, query: SessionQuery) -> list[int]:
     """The terms that a session must all have. Text without a word gives one that none has."""
     senders = filter(None, [query.sender])
-    terms = of_facts(tenant, query.agent, query.metadata, senders, query.top_level)
+    terms = of_facts(tenant, query.indexed_agent, query.metadata, senders, query.top_level)
     if query.text:
         terms |= _hashed(tenant, "word", _words(query.text, [_RUN_MAX]) or [""])
     return sorted(terms)
