@@ -254,10 +254,10 @@ class LocalService:
         limit, name = min(_page(limit), SCHEDULES_PAGE_MAX), checks.optional_name(name, "The name")
         return await self._read(self._reader.schedules, self.caller.tenant, after, limit, name)
 
-    async def unschedule(self, name: str) -> bool:
+    async def unschedule(self, name: str, expected: Payload | None = None) -> bool:
         from tenure.api.schedules import unschedule
 
-        return await unschedule(self, name)
+        return await unschedule(self, name, expected)
 
     async def stack(self, session_id: str) -> list[str]:
         key, peers = self._key(session_id), self.parts.peers
@@ -323,8 +323,8 @@ class LocalService:
     ) -> Awaitable[Any]:
         """Returns the reply's future. It queues at once, so a caller's commands stay in order."""
         _, name, subject, staff, meant = self.caller
-        created_at = meant[1] if meant and meant[0] == key.id else None
-        origin = Origin(name, request, trace_id, subject, staff, created_at)
+        expected = meant[1] if meant and meant[0] == key.id else None
+        origin = Origin(name, request, trace_id, subject, staff, expected)
         ask, reply = Ask(command, origin, resent), Reply()
         self.parts.ports.scheduler.defer(self.parts.ingress.call, key, ask, reply)
         return reply.future

@@ -16,6 +16,7 @@ from tenure.api.service import SCHEDULES_PAGE_MAX, Service
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.commands import CallerCommand, Create
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound
+from tenure.kernel.events import Payload
 from tenure.kernel.results import Schedule
 from tenure.values import checks, cron, validation
 
@@ -47,8 +48,8 @@ async def set_schedule(
     raise Conflict(f"Others keep removing schedule {name!r}.", "Set it again when they have ended.")
 
 
-async def unschedule(service: Service, name: str) -> bool:
-    return await _remove(service, await _named(service, checks.name(name, "The name")))
+async def unschedule(service: Service, name: str, expected: Payload | None) -> bool:
+    return await _remove(service, await _named(service, checks.name(name, "The name")), expected)
 
 
 def _check_timing(expression: str | None, every: float | None, tz: str, now: float) -> None:
@@ -78,9 +79,12 @@ async def _move(service: Service, source: str, to: str, wanted: Any) -> None:
             await service.command(to, COMMANDS["take_over"](moved), id)
 
 
-async def _remove(service: Service, schedules: Iterable[Schedule]) -> bool:
+async def _remove(
+    service: Service, schedules: Iterable[Schedule], expected: Payload | None = None
+) -> bool:
     removed = False
     for each in schedules:
         with suppress(NotFound):  # Its session has just been deleted.
-            removed |= await service.command(each.session_id, COMMANDS["unschedule"](each.name))
+            command = COMMANDS["unschedule"](each.name, expected)
+            removed |= await service.command(each.session_id, command)
     return removed

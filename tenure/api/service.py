@@ -60,8 +60,8 @@ class Caller(NamedTuple):
     subject: str = LOCAL
     """What the access policy calls the caller."""
     staff: bool = True
-    meant: tuple[str, float] | None = None
-    """A session's id and `created_at`. Another session of that id refuses their commands."""
+    meant: tuple[str, Payload] | None = None
+    """A session's id, and what they saw of it. If that has changed, it refuses their commands."""
 
 
 class ServiceParts(NamedTuple):
@@ -157,7 +157,7 @@ class Service(Protocol):
         self, after: tuple[str, str], limit: int, name: str | None
     ) -> list[Schedule]: ...
 
-    async def unschedule(self, name: str) -> bool: ...
+    async def unschedule(self, name: str, expected: Payload | None = None) -> bool: ...
 
     async def tree(self, limit: int | None, path: str | None = None) -> Node: ...
 

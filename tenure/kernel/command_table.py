@@ -278,7 +278,7 @@ class SessionMethods:
         """Raises unless the session could take such a schedule."""
 
     @_command(None, "client", schedules.unschedule, "by_rule")
-    async def _unschedule(self, name: str) -> bool:
+    async def _unschedule(self, name: str, expected: Json = None) -> bool:
         """Removes a schedule of the session, and says whether it had one of that name."""
 
     # ---- Decisions ----

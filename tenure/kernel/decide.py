@@ -8,7 +8,6 @@ from typing import Any, get_args
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.command_table import TABLE
-from tenure.kernel.errors import Conflict
 from tenure.kernel.events import RUNTIME, Origin
 from tenure.kernel.identity import signal_row_id
 from tenure.kernel.model import APPROVAL, INPUTS, QUESTION, RECEIVE, SIGNALS, RowKey
@@ -46,17 +45,14 @@ def decide(tx: Transaction, command: c.Command, origin: Origin = RUNTIME) -> Any
         if session.turn is None or session.turn.attempt != command.attempt:  # type: ignore[union-attr]
             return None
     elif spec := TABLE.get(kind):
-        if origin.created_at is not None and origin.created_at != session.created_at:
-            raise Conflict(
-                f"The session {session.key.id!r} that this was meant for has been deleted.",
-                "Nothing was done. Look at the session again.",
-            )
         # A log that has lost its start to damage can still be deleted.
         deletable = session.seq and spec.name in ("delete", "cascade")
         if not (session.exists or spec.creates or deletable):
             raise lifecycle.unknown_session(session.key.id)
         if spec.once == "by_request_id" and origin.request in session.requests:
             return True if spec.returns is bool else None
+        if origin.expected and not (spec.creates and _is_stored(tx, command, origin)):
+            lifecycle.check_expected(session, origin.expected)
     tx.origin = origin
     try:
         return RULES[kind](tx, command)
@@ -81,6 +77,12 @@ def row_needed(command: c.Command, origin: Origin, *, resent: bool) -> RowKey | 
     if id and isinstance(command, c.Signal):
         return SIGNALS, signal_row_id(command.name, id)
     return (table, id) if id else None
+
+
+def _is_stored(tx: Transaction, command: c.Command, origin: Origin) -> bool:
+    """Whether an input or a signal is a repeat. It may itself have changed what it expects."""
+    key = row_needed(command, origin, resent=True)
+    return bool(key and tx.row(*key))
 
 
 def _pass_time(tx: Transaction) -> None:

@@ -53,8 +53,8 @@ class Origin(NamedTuple):
     subject: str = LOCAL
     """Who the transport found the caller to be. Unlike `actor`, no part of it is their own word."""
     staff: bool = True
-    created_at: float | None = None
-    """When the session that they meant was made. A later one may have taken its id."""
+    expected: Json = None
+    """What they saw of the session, by the names in `lifecycle.EXPECTABLE`."""
 
 
 RUNTIME = Origin("runtime")

@@ -201,6 +201,8 @@ class Snapshot:
     """It tells this session from a deleted one that had its id."""
     quarantined: bool = False
     """Whether its turn was running in several crashes, and waits for its round to resume."""
+    updated_at: float | None = field(default=None, compare=False)
+    """As in its line of a listing. Each change of state moves it."""
 
 
 @dataclass(frozen=True)

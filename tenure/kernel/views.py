@@ -12,7 +12,7 @@ from tenure.kernel.events import Event, Json, Payload
 from tenure.kernel.model import QUESTION, SEND, SIGNAL, STARTED, TIMER, SessionState, TurnRecord
 from tenure.kernel.results import Outcome, Pending, Result, Snapshot
 from tenure.kernel.rules import budgets, questions, schedules, turns
-from tenure.kernel.states import COMPLETED, DRAINING, FAILED, HELD, PAUSED, QUARANTINED
+from tenure.kernel.states import BY_REQUEST, COMPLETED, DRAINING, FAILED, HELD, PAUSED, QUARANTINED
 
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
@@ -109,6 +109,7 @@ def snapshot(session: SessionState, epoch: int) -> Snapshot:
         title=session.title,
         spent=dict(session.spent),
         created_at=session.created_at,
+        updated_at=session.updated_at,
         quarantined=turns.waits_in_quarantine(session),
     )
 
@@ -146,7 +147,8 @@ def waiting_for(session: SessionState) -> str:
         return f"Its own next try, or a resume: it is paused ({session.paused_by})."
     if session.state is PAUSED:
         way_out = "A top-up" if str(session.paused_by).startswith(budgets.SPENT) else "A resume"
-        return f"{way_out}: it is paused ({session.paused_by})."
+        why = "by a person or a program" if session.paused_by == BY_REQUEST else session.paused_by
+        return f"{way_out}: it is paused ({why})."
     if turn is None:
         if session.waiting:
             return f"A free slot on a host that runs agent {session.agent!r}."

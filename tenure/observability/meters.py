@@ -141,7 +141,8 @@ class Meters:
     def _recovered(self, key: SessionKey, event: Event) -> None:
         report = self.recovery
         ended = (report["at"] or 0) + report["seconds"]
-        if not self._starting and event.time - ended > _SAME_RECOVERY_SECONDS:
+        is_another = not report["resumed"] or event.time - ended > _SAME_RECOVERY_SECONDS
+        if is_another and not self._starting:
             report = self.recovery = _no_recovery()
         report["at"] = report["at"] or event.time
         report["seconds"] = max(report["seconds"], event.time - report["at"])

@@ -16,6 +16,7 @@ from uuid import uuid4
 from pydantic import Field
 
 from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, submit
+from tenure.journal.reading import place_of
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS, TABLE, MethodSpec
 from tenure.kernel.errors import Conflict, UnsupportedCapability
@@ -278,9 +279,9 @@ async def schedules(
 
 
 @method("schedule.remove", "client")
-async def unschedule(call: RpcCall, name: str) -> bool:
+async def unschedule(call: RpcCall, name: str, if_schedule: Payload | None = None) -> bool:
     """Removes a schedule, and says whether there was one."""
-    return await call.service.unschedule(name)
+    return await call.service.unschedule(name, if_schedule)
 
 
 # ---- Watching ----
@@ -293,9 +294,18 @@ async def pending(
     after_id: str = "",
     limit: Count = PAGE_MAX,
     after_requested_at: float | None = None,
+    kind: Literal["approval", "question", "confirmation"] | None = None,
 ) -> list[Pending]:
     """A page of open approvals, questions and uncertain effects, oldest first."""
-    return await call.service.pending((after_requested_at, after_session, after_id), limit)
+    after = after_requested_at, after_session, after_id
+    if kind is None:
+        return await call.service.pending(after, limit)
+    found: list[Pending] = []
+    limit = min(limit, PAGE_MAX)
+    while len(found) < limit and (page := await call.service.pending(after, PAGE_MAX)):
+        found += (each for each in page if each.kind == kind)
+        after = place_of(page[-1])
+    return found[:limit]
 
 
 @method("audit.list", "reader")

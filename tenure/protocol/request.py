@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from tenure.api.end_users import EndUserService
 from tenure.api.service import Caller, Service
+from tenure.kernel.events import Payload
 from tenure.protocol import frames
 from tenure.protocol.channel import FrameWriter
 from tenure.protocol.context import ServerContext
@@ -48,7 +49,7 @@ class RpcCall:
     """Only for methods that no HTTP route calls."""
 
     def act_for(
-        self, tenant: str | None, user: str | None = None, meant: tuple[str, float] | None = None
+        self, tenant: str | None, user: str | None = None, meant: tuple[str, Payload] | None = None
     ) -> None:
         """Chooses the tenant, and with it the service. An end user gets the filtered one."""
         grant = self.grant

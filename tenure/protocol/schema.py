@@ -22,10 +22,10 @@ _SUBSCRIPTION = {
 _FOR_ANY_CALL = {
     "requestId": "Unique to a call, and the same when it is sent again, so that it acts once.",
     "forTenant": "The tenant that this call acts for, in place of the connection's.",
-    "sessionCreatedAt": "The session's `createdAt`. If it has been deleted, a change is refused.",
+    "ifSession": "A change is refused unless the session's snapshot still has these values.",
     "traceparent": "The caller's W3C trace context.",
 }
-_NOT_STRINGS = {"sessionCreatedAt": "number"}
+_NOT_STRINGS = {"ifSession": "object"}
 
 
 class _Plain(GenerateJsonSchema):

@@ -73,7 +73,7 @@ async def test_sessions_are_found_by_each_filter_and_the_address_keeps_it(page, 
 
 
 async def test_failed_sessions_are_retried_after_a_preview_with_a_result_for_each(page, served):
-    sessions = {id: served.runtime.session(id, agent="chat") for id in ("a", "b", "c")}
+    sessions = {id: served.runtime.session(id, agent="chat") for id in "abcd"}
     for session in sessions.values():
         await outcome_of(session, "fail")
     await sign_in(page, served, "sessions")
@@ -84,44 +84,48 @@ async def test_failed_sessions_are_retried_after_a_preview_with_a_result_for_eac
     await expect(preview).to_be_focused()
     await push(button(page, "Cancel"))
 
-    await push(button(page, "Retry all 3 failed…"))
-    await expect(preview.get_by_role("link")).to_have_text(["c", "b", "a"])
+    await push(button(page, "Retry all 4 failed…"))
+    await expect(preview.get_by_role("link")).to_have_text(["d", "c", "b", "a"])
+    await expect(preview.locator(".error")).to_have_text(["ValueError: It was told to."] * 4)
+    await sessions["d"].pause()
     await outcome_of(sessions["b"], "fail")  # Another turn than the one in the preview.
-    await push(button(page, "Retry 3 sessions"))
+    await push(button(page, "Retry 4 sessions"))
 
-    await expect(preview.get_by_role("status")).to_have_text("2 done, 1 not done by this.")
-    results = ["runs again", "meant for turn 1", "runs again"]
+    await expect(preview.get_by_role("status")).to_have_text("2 done, 2 not done by this.")
+    results = ["is paused or busy", "runs again", "meant for turn 1", "runs again"]
     await expect(preview.locator(".result")).to_contain_text(results)
     policies = {
         id: [event.payload.get("policy") async for event in session.events()].count("retry")
         for id, session in sessions.items()
     }
-    assert policies == {"a": 1, "b": 0, "c": 1}
+    assert policies == {"a": 1, "b": 0, "c": 1, "d": 1}
 
 
 async def test_the_inbox_is_oldest_first_across_pages_and_denies_many_at_once(page, served):
-    ids = [f"s{number:03}" for number in reversed(range(103))]
+    ids = [f"s{number:03}" for number in reversed(range(104))]
     asked = [await question(await start(served, id, "transfer", {"to": id})) for id in ids]
     await sign_in(page, served, "inbox", served.new_token(name="ada"))
     links = page.get_by_role("article").get_by_role("link")
     await expect(links).to_have_text(ids[:100])
-    await expect(page.get_by_text("103 open, oldest first")).to_be_visible()
+    await expect(page.get_by_text("104 open, oldest first")).to_be_visible()
     await push(button(page, "Next"))
     await expect(links).to_have_text(ids[100:])
 
+    await page.get_by_role("article").last.get_by_label("Reason").fill("Its own")
     await push(page.get_by_role("checkbox", name="Tick all"))
     await push(button(page, "Deny the ticked…"))
     preview = region(page, "Preview and results")
     await expect(preview.locator("pre")).to_contain_text(ids[100:])
-    await served.runtime.session("s002").deny(asked[100].id)
-    await served.runtime.session("s001").approve(asked[101].id)
+    await served.runtime.session("s003").deny(asked[100].id)
+    await served.runtime.session("s002").approve(asked[101].id)
     await preview.get_by_label("Reason for all").fill("Not today")
-    await push(button(page, "Deny 3 requests"))
+    await push(button(page, "Deny 4 requests"))
 
-    results = ["Already denied by local", "it was approved by local", "Denied."]
+    results = ["Already denied by local", "it was approved by local", "Denied.", "Denied."]
     await expect(preview.locator(".result")).to_contain_text(results)
-    denied = await served.runtime.session("s000").result("first")
-    assert denied.output == [False, "ada", "Not today", None]
+    for id, reason in ("s001", "Not today"), ("s000", "Its own"):
+        denied = await served.runtime.session(id).result("first")
+        assert denied.output == [False, "ada", reason, None]
     assert await served.runtime.pending() == asked[:100]
 
 
@@ -184,6 +188,7 @@ async def test_messages_show_their_images_and_read_rightly_in_any_script(page, s
     session = served.runtime.session("chat", agent="chat")
     drawing = File(b"<svg onload='alert(1)'/>", "image/svg+xml", "plan.svg")
     elsewhere = File("https://example.com/far.png")
+    await output_of(session, "```please cancel order 77\nthanks")
     await output_of(session, ["Look", File(PIXEL, name="dot.png"), drawing, elsewhere])
     await output_of(
         session, f"\u200f{FIRST} Tenure {LAST}\nHello <b>there</b>\n```py\nx = '\u202e'\n```"
@@ -192,6 +197,7 @@ async def test_messages_show_their_images_and_read_rightly_in_any_script(page, s
     await push(button(page, "Messages"))
     messages = region(page, "Conversation")
 
+    await expect(messages.locator("pre").first).to_have_text("please cancel order 77 thanks")
     await expect(messages.get_by_role("img")).to_have_count(1)
     await expect(messages.get_by_alt_text("dot.png")).to_have_js_property("naturalWidth", 1)
     await expect(messages.get_by_role("link", name="far.png")).to_be_visible()

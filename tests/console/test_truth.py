@@ -1,11 +1,26 @@
 """What is not known is never shown as empty, and each figure says what it counts."""
 
+import os
+import signal
+
 import pytest
 from playwright.async_api import expect
 
 import tenure
 from tests.console.app import AGENTS
-from tests.console.support import APP, Line, actor, button, go, push, region, sign_in, start, toast
+from tests.console.support import (
+    APP,
+    Line,
+    actor,
+    alert,
+    button,
+    go,
+    push,
+    region,
+    sign_in,
+    start,
+    toast,
+)
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
 
@@ -159,15 +174,23 @@ async def test_the_box_follows_its_message_and_spend_is_topped_up(page, served, 
     assert (await session.snapshot()).turns == 2
 
 
-async def test_workers_are_listed_and_reloaded(page, home):
-    async with sidecar(APP, home, workers=1) as host:
+async def test_workers_are_listed_and_reloaded_even_when_none_can_start(page, home, tmp_path):
+    code = "from tests.console.app import AGENTS"
+    (app := tmp_path / "shop.py").write_text(code)
+    async with sidecar(f"{app}:AGENTS", home, workers=1) as host:
         await sign_in(page, host, "workers")
-        process = page.locator("[data-title=Process]")
-        await expect(page.locator("[data-title=Phase]")).to_have_text("serving")
+        process, phase = page.locator("[data-title=Process]"), page.locator("[data-title=Phase]")
+        await expect(phase).to_have_text("serving")
         before = await process.text_content()
+        app.write_text("import nosuchmodule")
+        os.kill(int(before), signal.SIGKILL)
+        await expect(alert(page, "No worker can start.")).to_be_visible()
+        await expect(region(page, "Workers")).to_contain_text("nosuchmodule")
+        app.write_text(code)
         page.on("dialog", lambda dialog: dialog.accept())
 
         await push(button(page, "Reload this host"))
 
         await expect(toast(page)).to_contain_text("The workers run version")
-        await expect(process.last).not_to_have_text(before)
+        await expect(phase.first).to_have_text("serving")
+        await expect(process.first).not_to_have_text(before)

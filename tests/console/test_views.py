@@ -8,7 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 import tenure
-from tests.console.support import APP, actor, alert, button, go, push, region, sign_in, start
+from tests.console.support import APP, actor, alert, button, go, push, region, sign_in, start, toast
 from tests.protocol.hosts import sidecar
 from tests.support.sessions import output_of, question
 from tests.support.waiting import eventually
@@ -110,7 +110,11 @@ async def test_an_effect_cut_off_by_a_crash_is_resolved_from_the_inbox(page, ser
     served = await serve()
     session = served.runtime.session("order")
     (item,) = await eventually(served.runtime.pending)
+    await question(await start(served, "other", "transfer", 1))
     await sign_in(page, served, "inbox", served.new_token(role="operator", name="ada"))
+    await expect(page.get_by_role("article")).to_have_count(2)
+    await page.get_by_label("Kind").select_option("confirmation")
+    await expect(page.get_by_role("article")).to_have_count(1)
     card = page.get_by_role("article", name="Did “refund” take place?")
     await expect(card).to_contain_text(item.action_id)
     await expect(card.locator("pre")).to_contain_text("42")
@@ -171,11 +175,12 @@ async def test_a_question_is_a_form_and_an_awaited_signal_can_be_sent(page, serv
 
     signals = region(page, "Signals")
     await expect(signals.get_by_role("listitem")).to_have_text("paidawaited")
-    await signals.get_by_label("value").fill('{"usd": 5}')
+    await signals.get_by_label("value").fill('{"usd": 5.0}')
     await push(button(signals, "Send signal"))
     booking = {"name": "007", "day": "2030-01-02", "guests": 4, "meal": "tofu", "outside": False}
     output = (await session.result("first")).output
     assert output == [booking | {"allergies": ["nuts"], "note": None}, {"usd": 5}]
+    assert type(output[1]["usd"]) is float
 
 
 async def test_the_box_sends_with_every_policy_and_each_action_names_its_operator(
@@ -192,6 +197,7 @@ async def test_the_box_sends_with_every_policy_and_each_action_names_its_operato
         await box.fill(text)
         await box.press("Enter")
 
+    await expect(button(page, "Interrupt")).to_be_enabled()
     await send("reject")
     await expect(page.locator("output")).to_contain_text("Rejected.")
     await expect(box).to_have_value(text)
@@ -303,7 +309,14 @@ async def test_schedules_show_their_next_time_and_last_outcome_and_can_be_remove
     await expect(rare).to_contain_text("0 9 29 2 * (Europe/Paris)in ")
     await expect(often).to_contain_text("succeeded")
 
-    page.on("dialog", lambda dialog: dialog.accept())
+    async def replace_and_accept(dialog):
+        await runtime.schedule("often", "another", session="t", every=0.5)
+        await dialog.accept()
+
+    page.on("dialog", replace_and_accept)
+    await push(button(often, "Remove"))
+    await expect(toast(page)).to_contain_text("has been replaced")
+    await expect(often).to_contain_text("another")
     await push(button(often, "Remove"))
     await expect(often).to_contain_text("removed")
     assert [each.name for each in await runtime.schedules()] == [MARKUP]

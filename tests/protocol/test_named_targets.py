@@ -38,7 +38,7 @@ async def test_a_turn_that_is_not_the_latest_is_not_interrupted_retried_or_faile
 async def test_no_change_reaches_a_session_that_has_taken_a_deleted_one_s_id(served):
     wire, session = await served.wire(), served.runtime.session("s", agent="ask")
     await session.send("old")
-    old = {"sessionId": "s", "sessionCreatedAt": (await session.snapshot()).created_at}
+    old = {"sessionId": "s", "ifSession": {"createdAt": (await session.snapshot()).created_at}}
     await wire.call("session.pause", **old)
     await session.delete()
     changes = {
@@ -51,8 +51,7 @@ async def test_no_change_reaches_a_session_that_has_taken_a_deleted_one_s_id(ser
 
     async def assert_refused():
         for method, params in changes.items():
-            answer = await wire.ask(method, **old, **params)
-            assert "has been deleted" in answer["error"]["message"]
+            assert await wire.refusal(method, **old, **params) in ("CONFLICT", "NOT_FOUND")
 
     await assert_refused()
     assert not await served.runtime.sessions()
@@ -61,6 +60,25 @@ async def test_no_change_reaches_a_session_that_has_taken_a_deleted_one_s_id(ser
     await assert_refused()
     now = await session.snapshot()
     assert (now.pending, now.queue, now.unread_signals, now.budget) == ([asked], [], {}, {})
+
+
+async def test_a_change_is_refused_if_what_it_expects_has_changed_unless_it_is_a_repeat(served):
+    wire, session = await served.wire(), served.runtime.session("s")
+    await session.create()
+    first = {"sessionId": "s", "ifSession": {"turns": 0}, "content": "hi", "requestId": "r"}
+    await wire.call("session.sendMessage", **first, inputId="a")
+    await session.result("a")
+    assert (await wire.call("session.sendMessage", **first, inputId="a"))["status"] == "admitted"
+    assert await wire.refusal("session.sendMessage", **first, inputId="b") == "CONFLICT"
+
+    await session.pause()
+    seen = {"sessionId": "s", "ifSession": {"updatedAt": (await session.snapshot()).updated_at}}
+    await wire.call("session.resumeRun", **seen)
+    await session.pause()
+    assert await wire.refusal("session.resumeRun", **seen) == "CONFLICT"
+    for wrong in 7, {"state": 1}, {"turns": "1"}:
+        code = await wire.refusal("session.resumeRun", sessionId="s", ifSession=wrong)
+        assert code == "INVALID_ARGUMENT"
 
 
 async def test_each_incarnation_is_killed_once_and_every_restart_is_counted(served):

@@ -415,6 +415,9 @@ export interface Protocol {
     "schedule.remove": {
       params: {
         name: string;
+        ifSchedule?: {
+          [k: string]: unknown;
+        } | null;
       };
       result: boolean;
     };
@@ -427,6 +430,7 @@ export interface Protocol {
         afterId?: string;
         limit?: number;
         afterRequestedAt?: number | null;
+        kind?: "approval" | "question" | "confirmation" | null;
       };
       result: Pending[];
     };
@@ -889,6 +893,10 @@ export interface Snapshot {
    * @default false
    */
   quarantined: boolean;
+  /**
+   * @default null
+   */
+  updatedAt: number | null;
 }
 /**
  * What waits for a person: an `approval`, a `question`, or an effect's `confirmation`.

@@ -24,8 +24,14 @@ export function action(scope, { label, method, params, fields, done, ask, style,
   return guardedButton(scope, { label, name, run, style, disabled });
 }
 
-/** The params that name the session of a snapshot, and no later one that takes its id. */
-export const sessionOf = ({ sessionId, createdAt }) => ({ sessionId, sessionCreatedAt: createdAt });
+/**
+ * The params that name the session of a snapshot, and no later one that takes its id. The host also
+ * refuses if one of the other `fields` of the snapshot has changed.
+ */
+export function sessionOf(snapshot, ...fields) {
+  const seen = ["createdAt", ...fields].map((name) => [name, snapshot[name]]);
+  return { sessionId: snapshot.sessionId, ifSession: Object.fromEntries(seen) };
+}
 
 /** A button for any `run(button)` that changes something. `name` says what, and to which things. */
 export function guardedButton(scope, { label, name, run, style, disabled = false }) {

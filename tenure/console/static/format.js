@@ -60,3 +60,9 @@ export function parseExactly(text) {
     Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value,
   );
 }
+
+/** `JSON.parse` for what a person typed. Each number is sent as written, so 1.0 stays a float. */
+export const parseTyped = (text) =>
+  JSON.parse(text, (key, value, context) =>
+    typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value,
+  );

@@ -52,7 +52,7 @@ function navigate() {
   const scope = new ViewScope(client, redraw);
   current?.scope.end();
   const one = name === "sessions" && id;
-  const draw = one ? session(scope, id) : VIEWS[name](scope, vitals);
+  const draw = one ? session(scope, vitals, id) : VIEWS[name](scope, vitals);
   current = { name, scope, draw, key: ++visits };
   scrollTo(0, 0);
   redraw();

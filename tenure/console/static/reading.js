@@ -34,12 +34,16 @@ export class Reading {
     return this.problem ? "stale" : "current";
   }
 
+  get isOverdue() {
+    return now() - this.#request?.at > OVERDUE_SECONDS;
+  }
+
   /** Why it is refused or stale, as a sentence. */
   get problem() {
     const { status, since } = this.#client;
     if (status === "lost") return "There is no connection to the host.";
     if (this.at !== null && this.#request) {
-      if (now() - this.#request.at > OVERDUE_SECONDS) return "The host is slow to answer.";
+      if (this.isOverdue) return "The host is slow to answer.";
       if (this.at < Math.max(since, now() - OLD_SECONDS)) return "It is being read again.";
     }
     return this.error?.message ?? null;

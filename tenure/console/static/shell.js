@@ -15,7 +15,13 @@ const ICONS = {
   workers: "M4 4h16v7H4zM4 13h16v7H4zM8 7.5h.01M8 16.5h.01",
   tenants: "M4 20V5h9v15M13 10h7v10M2 20h20M8 9h1M8 13h1M16 14h1",
 };
-const STATUSES = { connecting: "Connecting", live: "Live", stopped: "No host", lost: "Offline" };
+const STATUSES = {
+  connecting: "Connecting",
+  live: "Live",
+  slow: "Slow",
+  stopped: "No host",
+  lost: "Offline",
+};
 const THEME = "tenure theme";
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
@@ -23,7 +29,7 @@ document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
 export function shell(client, vitals, names, current, hasToken) {
   const waiting = waitingCount(vitals.questions);
   document.title = waiting ? `(${waiting}) Tenure` : "Tenure";
-  const state = client.status === "live" && !client.welcome.running ? "stopped" : client.status;
+  const state = connectionOf(client, vitals);
   const status = h("span.connection", { class: state }, STATUSES[state]);
   const logo = h("img", { src: "console/logo.svg", alt: "", width: 26, height: 26 });
   const tabs = names.map((name, at) => tab(name, at + 1, name === current?.name, waiting));
@@ -44,6 +50,12 @@ export function shell(client, vitals, names, current, hasToken) {
       current && h("div.view", { key: current.key, class: client.status }, current.draw()),
     ),
   );
+}
+
+function connectionOf({ status, welcome }, { questions }) {
+  if (status !== "live") return status;
+  if (!welcome.running) return "stopped";
+  return questions.isOverdue ? "slow" : "live";
 }
 
 function waitingCount({ state, value }) {
@@ -104,6 +116,10 @@ function notices({ status, reason, welcome }, { host }) {
   return [
     running === false && notice("warn", "No host is listening on this home.", stored),
     sessionId && notice("warn", "This token is for one session:", sessionLink(sessionId)),
-    down.map(({ name, cause }) => notice("warn", `${name} is down.`, cause)),
+    down.map(({ name, cause }) =>
+      name === "workers"
+        ? notice("warn", "No worker can start.", h("a", { href: "#/workers" }, "See why."))
+        : notice("warn", `${name} is down.`, cause),
+    ),
   ];
 }

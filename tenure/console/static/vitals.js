@@ -70,4 +70,7 @@ function percentile(bounds, buckets, share) {
   return null;
 }
 
+/** The capability that a host has if it runs its agents in workers. */
+export const workersOf = (host) => host?.capabilities.find(({ name }) => name === "workers");
+
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);

@@ -27,6 +27,22 @@ from tenure.kernel.states import (
 )
 from tenure.kernel.transaction import Directive, Transaction
 
+EXPECTABLE = {
+    "created_at": "has been deleted",
+    "turns": "has gone on to another turn",
+    "updated_at": "has changed",
+}
+"""The fields of a session that a command may depend on, with what another value means."""
+
+
+def check_expected(session: SessionState, expected: Payload) -> None:
+    for name, change in EXPECTABLE.items():
+        if name in expected and expected[name] != getattr(session, name):
+            raise Conflict(
+                f"The session {session.key.id!r} that this was meant for {change}.",
+                "Nothing was done. Look at the session again.",
+            )
+
 
 def create(
     tx: Transaction, command: Create, extra: Payload | None = None, *, provisional: bool = False

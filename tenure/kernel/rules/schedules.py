@@ -93,8 +93,14 @@ def take_over(tx: Transaction, moved: Json) -> None:
         tx.emit(data)
 
 
-def unschedule(tx: Transaction, name: str) -> bool:
+def unschedule(tx: Transaction, name: str, expected: Json = None) -> bool:
     if found := name in tx.session.schedules:
+        actual = tx.session.schedules[name] | {"session": tx.session.key.id}
+        if any(actual.get(key) != value for key, value in (expected or {}).items()):
+            raise Conflict(
+                f"The schedule {name!r} has been replaced.",
+                "Nothing was removed. Look at it again.",
+            )
         tx.emit(e.ScheduleRemoved(name, "It was removed."))
     return found
 

@@ -179,8 +179,9 @@ class RemoteService:
     ) -> list[Schedule]:
         return await self.call(m.schedules, *after, limit, name)
 
-    async def unschedule(self, name: str) -> bool:
-        return await self._change(self._new_request(), m.unschedule, checks.name(name, "The name"))
+    async def unschedule(self, name: str, expected: Payload | None = None) -> bool:
+        name = checks.name(name, "The name")
+        return await self._change(self._new_request(), m.unschedule, name, expected)
 
     async def tenants(self, after: str, limit: int, waiting: bool) -> list[TenantInfo]:
         return await self.call(m.tenants, after, limit, waiting)

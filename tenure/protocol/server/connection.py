@@ -16,11 +16,12 @@ from typing import Any
 
 from tenure.kernel.errors import Conflict, InvalidArgument, NotFound, RateLimited, TenureError
 from tenure.kernel.events import Json, Payload
+from tenure.kernel.rules.lifecycle import EXPECTABLE
 from tenure.protocol import frames, methods, notifications, trace
 from tenure.protocol.channel import Channel, FrameWriter, array
 from tenure.protocol.context import ServerContext
 from tenure.protocol.grants import Grant
-from tenure.protocol.registry import METHODS, Method
+from tenure.protocol.registry import METHODS, Method, camel
 from tenure.protocol.request import RpcCall
 from tenure.values import checks
 from tenure.values.data import clean_text
@@ -221,9 +222,8 @@ class Connection:
             method.authorize(self.grant, params.get("sessionId"))
             if (tenant := params.pop("forTenant", None)) is not None:
                 call.act_for(checks.tenant(tenant), first.user if first else None)
-            if (at := params.pop("sessionCreatedAt", None)) is not None:
-                id = checks.name(params.get("sessionId"), "sessionId")
-                meant = id, checks.amount(at, "sessionCreatedAt")
+            if (seen := params.pop("ifSession", None)) is not None:
+                meant = checks.name(params.get("sessionId"), "sessionId"), _expected(seen)
                 call.act_for(call.tenant, first.user if first else None, meant)
         if "requestId" in params:
             call.request = checks.optional_name(params.pop("requestId"), "requestId")
@@ -294,3 +294,14 @@ def _no_answer(answer: _Answer, frame: bytes | None) -> None:
 
 def _cancelled() -> TenureError:
     return Conflict("The call was cancelled.", "What it had set going goes on.")
+
+
+def _expected(seen: Json) -> Payload:
+    """Checks `ifSession`, and gives it by the kernel's names."""
+    names = {camel(name): name for name in EXPECTABLE}
+    if type(seen) is not dict or seen.keys() - names.keys():
+        raise InvalidArgument(
+            f"ifSession must be an object with some of: {', '.join(names)}.",
+            "Take them from the session's snapshot.",
+        )
+    return {names[key]: checks.amount(value, f"ifSession.{key}") for key, value in seen.items()}

@@ -43,7 +43,8 @@ export class Selection {
  * A preview that takes the place of its list, and then becomes the list of results.
  *
  * Each of `entries` has the `params` for `method`, and a function that draws what it is `about`.
- * `outcome(answer)` gives a result's `text` and `tone`. With `hasReason`, one reason goes to all.
+ * `outcome(answer, params)` gives a result's `text` and `tone`. With `hasReason`, one reason goes to
+ * all that have none of their own.
  */
 export function bulk(scope, { label, note, entries, method, outcome, hasReason, close }) {
   const results = entries.map(() => UNSENT);
@@ -52,7 +53,8 @@ export function bulk(scope, { label, note, entries, method, outcome, hasReason, 
 
   async function send(at, given) {
     try {
-      results[at] = outcome(await scope.client.call(method, { ...entries[at].params, ...given }));
+      const params = { ...given, ...entries[at].params };
+      results[at] = outcome(await scope.client.call(method, params), params);
     } catch (error) {
       // Each call names its turn or question, so sending it again cannot act twice.
       const isOpen = [undefined, "RATE_LIMITED", "DEPENDENCY_UNAVAILABLE"].includes(error.code);

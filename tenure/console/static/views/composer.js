@@ -3,6 +3,7 @@
 import { sessionOf } from "../actions.js";
 import { h } from "../dom.js";
 import { discardDraft, draftOf, drafted, setDraft } from "../drafts.js";
+import { clock, now } from "../format.js";
 import { choice } from "../widgets.js";
 
 const POLICIES = {
@@ -20,9 +21,11 @@ export function composer(scope, sessionId) {
   const oninput = () => setDraft(idKey, newId());
   let [receipt, problem] = [null, null];
 
-  function submit(event, session) {
+  function submit(event, snapshot) {
     event.preventDefault();
     const { message, policy } = event.target.elements;
+    const isForTurn = ["steer", "interrupt"].includes(policy.value);
+    const session = isForTurn ? sessionOf(snapshot, "turns") : sessionOf(snapshot);
     if (!draftOf(idKey)) oninput();
     const inputId = draftOf(idKey);
     scope.once(`send ${inputId}`, async () => {
@@ -33,7 +36,7 @@ export function composer(scope, sessionId) {
         discardDraft(message);
         setDraft(idKey, null);
       } catch (error) {
-        problem = error.message;
+        problem = `${error.message} (${clock(now())})`;
       }
     });
   }
@@ -59,7 +62,7 @@ export function composer(scope, sessionId) {
   return (snapshot) =>
     h(
       "form.composer",
-      { onsubmit: (event) => submit(event, sessionOf(snapshot)) },
+      { onsubmit: (event) => submit(event, snapshot) },
       drafted(textKey, h("textarea", { ...box, placeholder, onkeydown, oninput })),
       h(
         "div.controls",

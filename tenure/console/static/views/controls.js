@@ -2,6 +2,7 @@
 
 import { action, sessionOf } from "../actions.js";
 import { killButton, watchActor } from "./actor.js";
+import { retryOutcome } from "./failures.js";
 
 /** Gives the function that draws them. `latest` is the reading of the session's snapshot. */
 export function controls(scope, sessionId, latest) {
@@ -18,15 +19,18 @@ export function controls(scope, sessionId, latest) {
   return () => {
     const { state, running, held, resumeAt, turns: turn } = latest.value ?? {};
     if (!state || !client.may("client") || state === "COMPLETED") return [];
+    const retried = (receipt) => retryOutcome(receipt, turn);
     const stopped = (was) =>
       was ? `Turn ${turn} was told to stop.` : { text: `Turn ${turn} had ended.`, tone: "warn" };
-    const mayPause = state !== "PAUSED" && state !== "DRAINING";
+    const isPaused = state === "PAUSED";
+    const thisPause = isPaused ? sessionOf(latest.value, "updatedAt") : {};
+    const mayPause = !isPaused && state !== "DRAINING";
     return [
       held && isOperator && button("Fail", "session.fail", true, "The turn has failed.", { turn }),
       resumeAt && button("Keep paused", "session.pause", true, "It stays paused."),
-      button("Retry", "session.retry", state === "FAILED", `Turn ${turn} runs again.`, { turn }),
+      button("Retry", "session.retry", state === "FAILED", retried, { turn }),
       button("Pause", "session.pause", mayPause, "Paused."),
-      button("Resume", "session.resumeRun", state === "PAUSED", "Resumed."),
+      button("Resume", "session.resumeRun", isPaused, "Resumed.", thisPause),
       button("Interrupt", "session.interrupt", running.length > 0, stopped, { turn }),
       isOperator && killButton(scope, actor.value ?? { path }),
     ];

@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { drafted } from "../drafts.js";
-import { asText, parseExactly } from "../format.js";
+import { asText, parseExactly, parseTyped } from "../format.js";
 import { choice } from "../widgets.js";
 
 /** Gives the `inputs`, and `read`, which makes the value of a form's elements. */
@@ -24,7 +24,7 @@ export function schemaForm(schema, draftKey) {
 
 export function readJson(input) {
   try {
-    return parseExactly(input.value);
+    return parseTyped(input.value);
   } catch {
     input.focus();
     throw new Error('That is not JSON, so nothing was sent. Put text in quotes, as in "R-1".');

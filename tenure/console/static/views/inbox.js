@@ -1,6 +1,6 @@
 // Every open approval, question and uncertain effect, the oldest first.
 
-import { h } from "../dom.js";
+import { h, prose } from "../dom.js";
 import { asText, number, plural } from "../format.js";
 import { Places } from "../pointer.js";
 import { known } from "../reading.js";
@@ -8,12 +8,18 @@ import { empty, heading, sessionLink } from "../widgets.js";
 import { outcomeOf } from "./answered.js";
 import { Selection, bulk } from "./bulk.js";
 import { Listing } from "./listing.js";
-import { question } from "./question.js";
+import { question, typedReason } from "./question.js";
 
 const POLL_MS = 1000;
 const TOTALS_MS = 2000;
 const PAGE = 100;
 const SESSIONS_A_CALL = 1000;
+const KINDS = {
+  "": "Any kind",
+  approval: "Approvals",
+  question: "Questions",
+  confirmation: "Uncertain effects",
+};
 const VERBS = { approve: "Approve", deny: "Deny" };
 
 export function inbox(scope) {
@@ -35,7 +41,7 @@ export function inbox(scope) {
       selection.clear();
     },
     async load(page) {
-      const rows = await client.call("pending.list", page);
+      const rows = await client.call("pending.list", { ...page, kind: listing.text("kind") });
       return { rows, paused: await pausedAmong(client, rows) };
     },
   });
@@ -43,13 +49,18 @@ export function inbox(scope) {
   const reload = () => listing.change({ pages: scope.query.pages }, true);
 
   function offer(decision, items) {
-    const entry = ({ id, sessionId, name, preview: request }) => ({
-      params: { sessionId, id, decision },
-      about: () => [
-        h("p", h("b", `“${name}”`), " in ", sessionLink(sessionId)),
-        request !== null && h("pre", { tabindex: 0 }, asText(request)),
-      ],
-    });
+    const entry = (item) => {
+      const { id, sessionId, name, preview: request } = item;
+      const reason = typedReason(item);
+      return {
+        params: { sessionId, id, decision, ...(reason && { reason }) },
+        about: () => [
+          h("p", h("b", `“${name}”`), " in ", sessionLink(sessionId)),
+          request !== null && h("pre", { tabindex: 0 }, asText(request)),
+          reason && h("div", h("span.quiet", "With the reason from its card:"), prose(reason)),
+        ],
+      };
+    };
     preview = bulk(scope, {
       label: `${VERBS[decision]} ${plural(items.length, "request")}`,
       note: "Each is answered as it was asked, and as it stands below. No change to one is sent.",
@@ -86,7 +97,7 @@ export function inbox(scope) {
     };
     const entries = places.of(rows);
     const nothing = listing.isFirstPage
-      ? "Nothing is waiting for a person."
+      ? `Nothing${listing.text("kind") ? " of this kind" : ""} is waiting for a person.`
       : "This page is empty.";
     if (!entries.length) return h("section.card", empty(nothing));
     const clear = { disabled: entries.length === rows.length, onclick: reload };
@@ -102,11 +113,13 @@ export function inbox(scope) {
   }
 
   return () => {
+    const open = listing.text("kind") ? "open of all kinds" : "open";
     const total =
-      totals.state === "current" && `${number(totals.value.pending)} open, oldest first`;
+      totals.state === "current" && `${number(totals.value.pending)} ${open}, oldest first`;
+    const kinds = !preview && listing.choice("Kind", "kind", KINDS);
     const isPaged = !listing.isFirstPage || listing.reading.value?.next;
     return [
-      heading("Inbox", total && h("p.total", total)),
+      heading("Inbox", total && h("p.total", total), kinds),
       preview ? preview() : [known(listing.reading, cards), Boolean(isPaged) && listing.pager()],
     ];
   };

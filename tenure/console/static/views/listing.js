@@ -25,8 +25,11 @@ export class Listing {
   #onChange;
   #typing = null;
 
-  /** `load(page)` asks for `rows`. Its `page` is a cursor from `cursorOf`, with a `limit`. */
-  constructor(scope, { milliseconds, size, cursorOf, load, onChange = () => {} }) {
+  /**
+   * `load(page)` asks for `rows`. Its `page` is a cursor from `cursorOf`, with a `limit`.
+   * A view that keeps its rows in their places itself turns `holdsStill` off.
+   */
+  constructor(scope, { milliseconds, size, cursorOf, load, onChange = () => {}, holdsStill = true }) {
     [this.#scope, this.#size, this.#onChange] = [scope, size, onChange];
     this.reading = scope.read(milliseconds, async () => {
       const { query } = scope;
@@ -34,7 +37,7 @@ export class Listing {
       if (query !== scope.query) return; // The reading has been restarted, and wants no answer.
       const { rows, ...rest } = await load({ ...this.#cursors.at(-1), limit: size + 1 });
       // New rows would push those under the pointer away.
-      if (this.reading.value && isMovingIn("tbody")) return this.reading.value;
+      if (holdsStill && this.reading.value && isMovingIn("tbody")) return this.reading.value;
       const next = rows.length > size && cursorOf(rows[size - 1]);
       return { ...rest, rows: rows.slice(0, size), next };
     });

@@ -4,6 +4,8 @@ import { h } from "../dom.js";
 import { json, visible } from "../format.js";
 
 const CODE = /(^```[^\n]*\n[\s\S]*?(?:^```[ \t]*$\n?|(?![\s\S])))|(`[^`\n]+`)/m;
+/** A block's fence, with its language if the rest of that line is one word. */
+const OPENING = /^```(?:[a-z0-9+#.-]{0,20}[ \t]*\n)?/i;
 // Accents, the vowel marks of Hebrew and Arabic, and characters that only affect display.
 const IGNORED = /[\u00ad\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u200c-\u200f\ufe00-\ufe0f]/g;
 
@@ -60,7 +62,7 @@ function withCode(text, wanted) {
     if (!piece) return null;
     if (at % 3 === 0) return marked(piece, wanted);
     if (at % 3 === 2) return code("code", piece.slice(1, -1), wanted);
-    return code("pre", piece.replace(/^.*\n/, "").replace(/\n?```\s*$/, ""), wanted);
+    return code("pre", piece.replace(OPENING, "").replace(/\n?```\s*$/, ""), wanted);
   });
   return h("div.prose", pieces);
 }

@@ -4,6 +4,7 @@ import { h } from "../dom.js";
 import { ago } from "../format.js";
 import { known } from "../reading.js";
 import { badge, card, empty, figure, heading, sessionLink, stateOf, table } from "../widgets.js";
+import { failures } from "./failures.js";
 import { health } from "./health.js";
 import { sharedLimits } from "./limits.js";
 import { pausedSessions } from "./paused.js";
@@ -18,7 +19,7 @@ const QUESTIONS = {
 const COLUMNS = {
   Session: (row) => sessionLink(row.id),
   What: (row) => badge(row.state),
-  "Waits for": (row) => h("span.brief", row.need),
+  "Waits for": (row) => h("div.brief", row.need),
   Since: (row) => h("time", ago(row.since)),
 };
 
@@ -30,12 +31,17 @@ export function overview(scope, vitals) {
   const failed = scope.read(POLL_MS, () =>
     client.call("session.list", { state: "FAILED", order: "recent", limit: SHOWN }),
   );
+  const effects = scope.read(POLL_MS, () =>
+    client.call("pending.list", { kind: "confirmation", limit: SHOWN }),
+  );
+  const errorOf = failures(scope);
+  const needs = (...lists) => attention(errorOf, ...lists);
   const limits = sharedLimits(scope);
 
   return () => [
     heading("Overview", h("span.quiet", `Tenant ${client.welcome.tenant}`)),
     h("section.card.figures", { "aria-label": "Totals" }, known([stored, totals], figures)),
-    card("Needs attention", known([vitals.questions, paused, failed], attention)),
+    card("Needs attention", known([vitals.questions, effects, paused, failed], needs)),
     health(client, vitals),
     limits(),
   ];
@@ -46,15 +52,16 @@ function figures(sessions, { running, paused, failed, queued, pending }) {
   return [
     figure("Sessions", sessions, "stored, and not archived", "#/sessions"),
     figure("Waiting for a person", pending, "approvals, questions and effects", "#/inbox"),
-    figure("Failed", failed, "sessions whose last turn failed", inState("FAILED")),
+    figure("Failed", failed, "sessions that await a retry", inState("FAILED")),
     figure("Paused", paused, "sessions, held ones too", inState("PAUSED")),
     figure("Running", running, "sessions with a turn under way", inState("RUNNING")),
     figure("Queued", queued, "inputs that wait for a turn"),
   ];
 }
 
-function attention(questions, paused, failed) {
-  const asked = questions.slice(0, SHOWN).map(({ id, sessionId, kind, name, requestedAt }) => {
+function attention(errorOf, open, effects, paused, failed) {
+  const questions = open.filter(({ kind }) => kind !== "confirmation").slice(0, SHOWN);
+  const asked = [...effects, ...questions].map(({ id, sessionId, kind, name, requestedAt }) => {
     const { state, need } = QUESTIONS[kind];
     return {
       key: `${id} ${sessionId}`,
@@ -74,10 +81,13 @@ function attention(questions, paused, failed) {
   const rows = [
     ...asked,
     ...paused.map((each) => stopped(each, stateOf(each), each.waitingFor)),
-    ...failed.map((each) => stopped(each, each.state, "A retry or a new input")),
+    ...failed.map((each) => stopped(each, each.state, ["A retry or a new input", errorOf(each)])),
   ].sort((a, b) => a.since - b.since);
   if (!rows.length) return empty("Nothing needs a person.");
-  const isCut = [questions, paused, failed].some(({ length }) => length >= SHOWN);
-  const rest = `These are at most ${SHOWN} of each kind. The figures above lead to all of them.`;
+  const isCut = [questions, effects, paused, failed].some(({ length }) => length >= SHOWN);
+  const rest = [
+    `These are at most ${SHOWN} each of approvals and questions, uncertain effects, paused sessions `,
+    "and failed ones. The figures above lead to all of them.",
+  ];
   return [table(rows, (row) => row.key, COLUMNS), isCut && h("p.quiet", rest)];
 }

@@ -3,7 +3,7 @@
 import { action } from "../actions.js";
 import { h, prose } from "../dom.js";
 import { discardDraft, draftOf, drafted } from "../drafts.js";
-import { ago, asText, json, now, parseExactly, span } from "../format.js";
+import { ago, asText, json, now, parseTyped, span } from "../format.js";
 import { facts, sessionLink } from "../widgets.js";
 import { RUNS_AGAIN, answerTo, badgeOf, outcomeOf, record } from "./answered.js";
 import { readJson, schemaForm } from "./form.js";
@@ -74,12 +74,14 @@ const changeIn = ({ value }) => value !== null && { value };
 
 const draftKey = ({ sessionId, id, requestedAt }, name) => json([sessionId, id, requestedAt, name]);
 
+export const typedReason = (item) => draftOf(draftKey(item, "reason"))?.trim();
+
 /** The `value` that the request has been edited to, or the `error` in that. Null if it has not. */
 function changeTo(item) {
   const text = draftOf(draftKey(item, "edited"));
   if (text === null) return null;
   try {
-    const value = parseExactly(text);
+    const value = parseTyped(text);
     if (json(value) === json(item.preview)) return null;
     return json(value) === "null" ? { error: "A request cannot be changed to null." } : { value };
   } catch {

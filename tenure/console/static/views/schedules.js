@@ -20,16 +20,17 @@ export function schedules(scope) {
     milliseconds: POLL_MS,
     size: PAGE,
     cursorOf: ({ name, sessionId }) => ({ afterName: name, afterSession: sessionId }),
+    holdsStill: false,
     onChange: () => places.clear(),
     load: async (page) => ({ rows: await scope.client.call("schedule.list", page) }),
   });
 
-  function remove({ name, gone }) {
+  function remove({ name, gone, sessionId: session, content, cron, every, tz }) {
     return action(scope, {
       label: "Remove",
       style: "small",
       method: "schedule.remove",
-      params: { name },
+      params: { name, ifSchedule: { session, content, cron, every, tz } },
       ask: `Remove the schedule ${name}?`,
       done: (was) => (was ? `Removed “${name}”.` : { text: "It was gone already.", tone: "warn" }),
       disabled: gone,

@@ -5,6 +5,7 @@ import { h, prose } from "../dom.js";
 import { asText, clip, clock, json, plural } from "../format.js";
 import { Places } from "../pointer.js";
 import { known } from "../reading.js";
+import { workersOf } from "../vitals.js";
 import { badge, card, facts, heading, sessionLink, stateOf } from "../widgets.js";
 import { budget } from "./budget.js";
 import { composer } from "./composer.js";
@@ -20,7 +21,7 @@ const SETTLE_MS = 200;
 const QUEUE_SHOWN = 50;
 const LINGER_SECONDS = 10;
 
-export function session(scope, sessionId) {
+export function session(scope, vitals, sessionId) {
   const { client } = scope;
   const drawComposer = composer(scope, sessionId);
   const drawSignals = signals(scope, sessionId);
@@ -55,12 +56,15 @@ export function session(scope, sessionId) {
   function queue(snapshot) {
     const { queue: inputIds } = snapshot;
     const row = ({ item: inputId, gone }) => {
-      const admitted = follower.events.find(({ payload }) => payload.input_id === inputId);
-      const text = clip(asText(admitted?.payload.content ?? inputId), 120);
+      const about = (type) =>
+        follower.events.find((each) => each.type === type && each.payload.input_id === inputId);
+      const { content, retry_of: turn } = about("session.input.admitted")?.payload ?? {};
+      const text = turn ? `Retry of turn ${turn}` : clip(asText(content ?? inputId), 120);
+      const label = gone && about("session.input.promoted") ? "Started" : "Withdraw";
       const call = { method: "session.withdraw", params: { ...sessionOf(snapshot), inputId } };
-      const look = { label: "Withdraw", done: "Withdrawn.", disabled: gone };
+      const look = { label, done: "Withdrawn.", disabled: gone };
       const withdraw = action(scope, { ...call, ...look });
-      const attributes = { key: inputId, class: gone && "gone" };
+      const attributes = { key: inputId, class: gone && about("session.input.dropped") && "gone" };
       return h("li", attributes, h("span", prose(text)), client.may("client") && withdraw);
     };
     const rows = inputs.of(inputIds.slice(0, QUEUE_SHOWN)).map(row);
@@ -70,7 +74,12 @@ export function session(scope, sessionId) {
   }
 
   function page(snapshot) {
-    const { state, waitingFor, pending, children } = snapshot;
+    const { state, pending, children } = snapshot;
+    // The log does not say that the turn's code has nowhere to run.
+    const lacksWorker = state === "RUNNING" && workersOf(vitals.host.value)?.up === false;
+    const waitingFor = lacksWorker
+      ? `A worker, if it is on this host, where none can start. Its log says: ${snapshot.waitingFor}`
+      : snapshot.waitingFor;
     const isPaused = state === "PAUSED";
     const frames = stack.draw();
     return [

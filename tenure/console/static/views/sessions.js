@@ -1,10 +1,12 @@
 // Finds stored sessions, a page at a time, and retries those that have failed.
 
+import { sessionOf } from "../actions.js";
 import { h, prose } from "../dom.js";
 import { ago, clock, number, parseExactly, plural } from "../format.js";
 import { known } from "../reading.js";
 import * as ui from "../widgets.js";
 import { Selection, bulk } from "./bulk.js";
+import { failures, retryOutcome } from "./failures.js";
 import { Listing } from "./listing.js";
 
 const POLL_MS = 2000;
@@ -26,13 +28,20 @@ const OUTCOMES = {
   cancelled: "Had a turn that was cancelled",
   succeeded: "Had a turn that succeeded",
 };
+const METADATA_HINT = ' For a number or several keys, write metadata as {"order": 3, "a": "b"}.';
 const ORDERS = { "": "Latest change first", id: "In order of id" };
 
 export function sessions(scope) {
   const { client } = scope;
   const selection = new Selection(scope, (row) => `${row.createdAt} ${row.turns} ${row.id}`);
   const order = () => scope.query.order || "recent";
+  const errorOf = failures(scope);
   let preview = null;
+
+  function named(row) {
+    const title = row.title && h("p.quiet", prose(row.title));
+    return h("div", ui.sessionLink(row.id), title, hasFailed(row) && errorOf(row));
+  }
 
   const listing = new Listing(scope, {
     milliseconds: POLL_MS,
@@ -64,7 +73,7 @@ export function sessions(scope) {
 
   function offerRetry(rows) {
     const entry = (row) => ({
-      params: { sessionId: row.id, sessionCreatedAt: row.createdAt, turn: row.turns },
+      params: { ...sessionOf({ ...row, sessionId: row.id }), turn: row.turns },
       about: () => [named(row), h("p.quiet", `Turn ${row.turns} of agent “${row.agent}”`)],
     });
     preview = bulk(scope, {
@@ -72,7 +81,7 @@ export function sessions(scope) {
       note: "Each of these turns runs again. What it had finished is not done a second time.",
       entries: rows.map(entry),
       method: "session.retry",
-      outcome: () => ({ text: "The turn runs again.", tone: "good" }),
+      outcome: (receipt, { turn }) => retryOutcome(receipt, turn),
       close() {
         preview = null;
         listing.change({ pages: scope.query.pages }, true);
@@ -99,7 +108,8 @@ export function sessions(scope) {
     const tick = (row) => mayRetry && hasFailed(row) && selection.box(`Tick ${row.id}`, [row]);
     const columns = { Session: (row) => h("div.ticked", tick(row), named(row)), ...COLUMNS };
     const shown = rows.length > 0 && rows.length < total ? `${listing.range(rows.length)} of ` : "";
-    const nothing = total ? "This page is empty now." : "No session matches.";
+    const hint = listing.text("metadata")?.includes("=") ? METADATA_HINT : "";
+    const nothing = total ? "This page is empty now." : `No session matches.${hint}`;
     return [
       h(
         "header",
@@ -145,8 +155,6 @@ const COLUMNS = {
 };
 
 const hasFailed = ({ state }) => state === "FAILED";
-
-const named = ({ id, title }) => h("div", ui.sessionLink(id), title && h("p.quiet", prose(title)));
 
 /** Reads `KEY=TEXT`, or a JSON object for several keys and for values that are not text. */
 function metadataIn(text) {

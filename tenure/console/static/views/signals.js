@@ -29,7 +29,7 @@ export function signals(scope, sessionId) {
 
   function form(snapshot) {
     const { awaitedSignals: awaited } = snapshot;
-    const onsubmit = (event) => submit(event, sessionOf(snapshot));
+    const onsubmit = (event) => submit(event, sessionOf(snapshot, "turns"));
     const name = { name: "signal", required: true, value: awaited[0], placeholder: "Name" };
     const value = { name: "payload", rows: 2, placeholder: "Value, as JSON (optional)" };
     return h(

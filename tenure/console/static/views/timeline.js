@@ -49,6 +49,15 @@ function admitted(p, { actor }, related) {
   };
 }
 
+/** A pause for a budget or an outage may be logged during someone's command, and is not theirs. */
+function moved({ from, to, reason }, { actor }) {
+  const isAsked = reason === "request";
+  return {
+    text: `From ${words(from)} to ${words(to)}${to !== "PAUSED" || isAsked ? by(actor) : ""}`,
+    note: !isAsked && reason,
+  };
+}
+
 function cleared(p, event, related) {
   const isOver = p.runs_again && p.runs_again !== "yes";
   const how =
@@ -66,10 +75,7 @@ function cleared(p, event, related) {
 // event of that type about the same input or call, if it is loaded.
 const ENTRIES = {
   "session.created": (p) => ({ text: `Created for agent “${p.agent}”` }),
-  "session.runner.state.changed": (p, { actor }) => ({
-    text: `From ${words(p.from)} to ${words(p.to)}${by(actor)}`,
-    note: p.reason,
-  }),
+  "session.runner.state.changed": moved,
   "session.input.admitted": admitted,
   "session.updated": (p, { actor }) => ({
     text: `${p.title === undefined ? "Metadata" : "Title"} changed${by(actor)}`,
@@ -133,7 +139,7 @@ const ENTRIES = {
   }),
   "item.started": (p) => ({
     text: `${call(p)} started`,
-    note: brief(p.arguments ?? p.seconds),
+    note: brief(p.arguments ?? p.seconds ?? p.amounts),
     child: p.session,
   }),
   "item.completed": (p, event, related) => ({

@@ -4,6 +4,7 @@ import { action } from "../actions.js";
 import { h } from "../dom.js";
 import { ago, bytes, number, plural, span } from "../format.js";
 import { known } from "../reading.js";
+import { workersOf } from "../vitals.js";
 import {
   actorAddress,
   badge,
@@ -26,13 +27,15 @@ const WORKERS = {
   Host: (worker) => worker.host ?? "this one",
   Worker: ({ path }) => h("a.name", { href: actorAddress(path) }, path.split("/").at(-1)),
   Phase: ({ phase, blocked_seconds: blocked }) =>
-    blocked ? h("span.badge.bad", `blocked for ${span(blocked)}`) : badge(phase),
+    blocked >= 1 && phase !== "starting"
+      ? h("span.badge.bad", `blocked for ${span(blocked)}`)
+      : badge(phase),
   Version: (worker) => worker.version ?? "–",
   "Turns at work": (worker) => number(worker.turns),
   "Turns waiting": (worker) => number(worker.waiting_turns),
   Effects: (worker) => number(worker.effects),
   Memory: (worker) => bytes(worker.memory),
-  "CPU time": (worker) => span(worker.cpu_seconds),
+  "CPU time": (worker) => span(worker.cpu_seconds ?? 0),
   Process: (worker) => worker.pid ?? "–",
 };
 const HELD = {
@@ -69,7 +72,7 @@ export function workers(scope, vitals) {
   return () => {
     const { value: host } = vitals.host;
     return [
-      heading("Workers and versions", host?.workers.length > 0 && reload(host)),
+      heading("Workers and versions", workersOf(host) && reload(host)),
       card("Workers", allHosts()),
       card("Held turns", known(heldTurns, held)),
       card("Unfinished turns by version", known(versions, unfinished)),
@@ -81,9 +84,10 @@ function processes({ app_version: version, agents }, root) {
   const nodes = root ? [...walk(root)] : [];
   const pools = nodes.filter(({ path, strategy }) => strategy && POOL.test(path));
   const rows = pools.flatMap(({ path: pool, children }) =>
-    children
-      .filter(({ detail }) => detail.phase)
-      .map(({ path, detail }) => ({ ...detail, path, host: pool.match(POOL)[1] })),
+    children.map(({ path, status, lastError, detail }) => {
+      const host = pool.match(POOL)[1];
+      return { phase: status, ...detail, path, host, lastError };
+    }),
   );
   const silent = nodes.filter(({ status }) => status === "unreachable");
   const unlisted = [
@@ -93,6 +97,9 @@ function processes({ app_version: version, agents }, root) {
   return [
     facts({ "this host's version": version, "its agents": agents.join(", ") }),
     rows.length > 0 && table(rows, ({ path }) => path, WORKERS),
+    rows
+      .filter(({ phase, lastError }) => lastError && phase !== "serving")
+      .map(({ path, lastError }) => h("pre.bad", { tabindex: 0 }, `${path}: ${lastError}`)),
     unlisted.map((text) => h("p.notice.warn", text)),
     rows.length + unlisted.length === 0 && h("p.quiet", "No host has worker processes."),
   ];
