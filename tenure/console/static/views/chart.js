@@ -41,7 +41,7 @@ export function chart({ title, series, format, bars = false }, all, isCurrent) {
   );
   const rules = [0, HEIGHT / 2, HEIGHT].map((at) => h("line", { x2: WIDTH, y1: at, y2: at }));
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none" };
-  const shaded = gaps.length > 0 && h("span", "shaded: no reading");
+  const shaded = gaps.length > 0 && h("span", "grey: no data");
   return h(
     "figure.card.chart",
     { "aria-label": title },
