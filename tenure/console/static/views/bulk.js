@@ -43,8 +43,8 @@ export class Selection {
  * A preview that takes the place of its list, and then becomes the list of results.
  *
  * Each of `entries` has the `params` for `method`, and a function that draws what it is `about`.
- * `outcome(answer, params)` gives a result's `text` and `tone`. With `hasReason`, one reason goes to
- * all that have none of their own.
+ * `outcome(answer, params)` gives a result's `text` and `tone`. With `hasReason`, one reason goes
+ * to all that have none of their own.
  */
 export function bulk(scope, { label, note, entries, method, outcome, hasReason, close }) {
   const results = entries.map(() => UNSENT);

@@ -29,7 +29,8 @@ export class Listing {
    * `load(page)` asks for `rows`. Its `page` is a cursor from `cursorOf`, with a `limit`.
    * A view that keeps its rows in their places itself turns `holdsStill` off.
    */
-  constructor(scope, { milliseconds, size, cursorOf, load, onChange = () => {}, holdsStill = true }) {
+  constructor(scope, options) {
+    const { milliseconds, size, cursorOf, load, onChange = () => {}, holdsStill = true } = options;
     [this.#scope, this.#size, this.#onChange] = [scope, size, onChange];
     this.reading = scope.read(milliseconds, async () => {
       const { query } = scope;

@@ -86,8 +86,8 @@ function attention(errorOf, open, effects, paused, failed) {
   if (!rows.length) return empty("Nothing needs a person.");
   const isCut = [questions, effects, paused, failed].some(({ length }) => length >= SHOWN);
   const rest = [
-    `These are at most ${SHOWN} each of approvals and questions, uncertain effects, paused sessions `,
-    "and failed ones. The figures above lead to all of them.",
+    `These are at most ${SHOWN} each of approvals and questions, uncertain effects, `,
+    "paused sessions and failed ones. The figures above lead to all of them.",
   ];
   return [table(rows, (row) => row.key, COLUMNS), isCut && h("p.quiet", rest)];
 }

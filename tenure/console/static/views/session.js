@@ -78,7 +78,7 @@ export function session(scope, vitals, sessionId) {
     // The log does not say that the turn's code has nowhere to run.
     const lacksWorker = state === "RUNNING" && workersOf(vitals.host.value)?.up === false;
     const waitingFor = lacksWorker
-      ? `A worker, if it is on this host, where none can start. Its log says: ${snapshot.waitingFor}`
+      ? `A worker: none can start on this host. Then: ${snapshot.waitingFor}`
       : snapshot.waitingFor;
     const isPaused = state === "PAUSED";
     const frames = stack.draw();
