@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import re
 import secrets
-from base64 import b64encode
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
@@ -116,6 +115,26 @@ def find(
     raise _unknown(id)
 
 
+def as_admitted(content: Json, admitted: Json) -> Json:
+    """An input that is sent again, with the files that it was admitted with for its uploads.
+
+    An upload may have expired since. Its id still tells its size, and a file of another size or
+    name, or in another place, does not stand in for it.
+    """
+    earlier = (part for part in parts_of(admitted) if _is_file(part))
+
+    def filled(part: Json) -> Json:
+        file = next(earlier, None) if _is_file(part) else None
+        if not (is_reference(part) and has_data(file)):
+            return part
+        pieces, stored = list(map(_UPLOAD.fullmatch, part["id"].split("+"))), File.from_json(file)
+        size = sum(int(each["size"]) for each in pieces if each) if all(pieces) else None
+        fits = size == len(stored.data or b"") and part.get("name") in (None, stored.name)
+        return _with_data(part, stored) if fits else part
+
+    return with_parts(content, filled)
+
+
 def with_data(content: Json, find: Callable[[str], File]) -> Json:
     """An input whose files have their bytes in place of their ids."""
     room = BYTES_MAX
@@ -125,11 +144,9 @@ def with_data(content: Json, find: Callable[[str], File]) -> Json:
         if not is_reference(part):
             return part
         file = find(part["id"])
-        if (room := room - len(data := file.data or b"")) < 0:
+        if (room := room - len(file.data or b"")) < 0:
             raise too_large()
-        about = {name: file[name] for name in ("media_type", "name") if name in file}
-        given = part if "media_type" in part else part | about
-        return _swapped(given, "id", "data", b64encode(data).decode())
+        return _with_data(part, file)
 
     return with_parts(content, filled)
 
@@ -153,6 +170,16 @@ def too_large() -> InvalidArgument:
         f"The files of one input may have at most {BYTES_MAX:,} bytes together.",
         "Send a smaller file, or its URL.",
     )
+
+
+def _is_file(part: Json) -> bool:
+    return has_data(part) or is_reference(part)
+
+
+def _with_data(reference: Payload, file: File) -> Payload:
+    about = {name: file[name] for name in ("media_type", "name") if name in file}
+    given = reference if "media_type" in reference else reference | about
+    return _swapped(given, "id", "data", file.base64 or "")
 
 
 def _swapped(part: Payload, old: str, new: str, value: str) -> Payload:

@@ -30,7 +30,7 @@ from tenure.journal.reading import Reader
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import COMMANDS
 from tenure.kernel.errors import Conflict, DependencyUnavailable, NotFound, RateLimited
-from tenure.kernel.events import Event, Origin, Payload, SessionKey
+from tenure.kernel.events import Event, Json, Origin, Payload, SessionKey
 from tenure.kernel.model import ITEMS
 from tenure.kernel.results import (
     USER,
@@ -334,11 +334,18 @@ class LocalService:
         if type(command) is _ANSWER:
             await self._read(self._check_answer, key, command)
         elif _has_references(command):
-            from tenure.api.files import with_data
-
-            content = await self._read(with_data, command.content, partial(self._file, key))
-            return replace(command, content=content)
+            return replace(command, content=await self._read(self._with_data, key, command))
         return command
+
+    def _with_data(self, key: SessionKey, send: c.Send) -> Json:
+        from tenure.api import files
+
+        find = partial(self._file, key)
+        try:
+            return files.with_data(send.content, find)
+        except NotFound:
+            admitted = self.parts.reader.content(key, send.input_id) if send.input_id else None
+            return files.with_data(files.as_admitted(send.content, admitted), find)
 
     async def _answered(
         self, key: SessionKey, answer: Any, request: str, reply: Awaitable[Answered | None]

@@ -183,15 +183,24 @@ async def in_order(held: Held, key: object, prepare: Awaitable[T]) -> T:
     earlier, done = held.get(key), loop.create_future()
     held[key] = done
     preparing = asyncio.ensure_future(prepare)
+    if earlier and earlier.get_loop() is not loop:
+        earlier = None
+
+    def leave(_: object = None) -> None:
+        done.set_result(None)
+        if held.get(key) is done:
+            del held[key]
+
     try:
-        if earlier and earlier.get_loop() is loop:
+        if earlier:
             await asyncio.wait([earlier])
         return await preparing
     finally:
         preparing.cancel()
-        done.set_result(None)
-        if held.get(key) is done:
-            del held[key]
+        if earlier and not earlier.done():  # Cancelled, it still holds its place.
+            earlier.add_done_callback(leave)
+        else:
+            leave()
 
 
 def submit(

@@ -54,7 +54,7 @@ class _Writer:
     """Writes one run's events, and keeps the messages as the client has them after each."""
 
     def __init__(self, run: Run, given: ui.RunAgentInput) -> None:
-        self._run, self._thread, self._given = run, run.thread, given
+        self._run, self._given = run, given
         self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
         self._props = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
         self._messages = {message.id: message for message in given.messages}
@@ -78,12 +78,12 @@ class _Writer:
             yield encode(ui.RunErrorEvent(message=str(told), code=told.code))
 
     async def _events(self) -> AsyncIterator[ui.BaseEvent | None]:
-        run, thread = self._run, self._thread
+        run = self._run
         await run.open()
         if self._props.get("cancel"):
             await run.cancel()
         run.answers = dict(_answers(self._given))
-        unfinished, posted = thread.unfinished, self._posted()
+        unfinished, posted = run.thread.unfinished, self._posted()
         queue = await run.send(posted) or unfinished or self._last_asked()
         for event in self._catch_up(queue if self._given.messages else []):
             yield event
@@ -127,7 +127,7 @@ class _Writer:
     def _last_asked(self) -> list[Entry]:
         """The user's last input, which has ended. The client may have missed some of its reply."""
         ids = [message.id for message in self._given.messages if message.role == "user"]
-        return list(filter(None, map(self._thread.of_message, ids[-1:])))
+        return list(filter(None, map(self._run.thread.of_message, ids[-1:])))
 
     def _reply(self, entry: Entry) -> Reply:
         before = (part for each in entry.earlier for part in self._replies.get(each.reply_id, ()))
@@ -138,10 +138,10 @@ class _Writer:
     def _catch_up(self, followed: list[Entry]) -> Iterator[ui.BaseEvent]:
         """Sends the whole thread if the client lacks a message or a part, or has one too many."""
         for id in list(self._messages):
-            if self._thread.gone & {id, _reply_of(id)}:
+            if self._run.thread.gone & {id, _reply_of(id)}:
                 del self._messages[id]
                 self._is_stale = True
-        entries = list(self._thread.entries.values())
+        entries = list(self._run.thread.entries.values())
         for entry in entries:
             if entry.content is not None and self._lacks_message(entry):
                 self._messages[entry.message_id] = _user_message(entry)

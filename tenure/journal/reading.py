@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from tenure.journal import codec, loading
 from tenure.kernel import views
 from tenure.kernel.errors import CannotStart, Conflict, MissingBlob, NotFound
-from tenure.kernel.events import BrokerDecided, Event, Payload, SessionKey
+from tenure.kernel.events import BrokerDecided, Event, Json, Payload, SessionKey
 from tenure.kernel.model import INPUTS, ITEMS, RowKey
 from tenure.kernel.results import (
     Answered,
@@ -108,6 +108,12 @@ class Reader:
         if not self.store.events(key, row["ended"], 1):  # Pruning leaves a later event.
             raise codec.damaged(key, row["ended"], "is missing")
         return Result(Outcome(row["outcome"]), error="Its details are no longer kept.")
+
+    def content(self, key: SessionKey, input_id: str) -> Json:
+        """What an input was admitted with. None if it was not, or if that has been pruned."""
+        row = self._row(key, INPUTS, input_id)
+        events = self._events_at(key, [row["seq"]]) if row and "seq" in row else {}
+        return next((event.payload.get("content") for event in events.values()), None)
 
     def history(self, key: SessionKey) -> HistoryReader:
         from tenure.journal.history import HistoryReader

@@ -30,3 +30,6 @@ async def test_a_conversation_asks_replays_and_remembers(model, monkeypatch, tmp
             said = [text for role, text in model.heard() if role == "user"]
             assert said == ["Refund order 7.", "Thanks.", "Goodbye."]
             assert len(model.requests) == 4 * done
+            for whole, calls in (await session.result("in"), 2), (await session.snapshot(), 4):
+                assert whole.spent["tokens"] == 10 * calls
+                assert whole.spent["input_tokens/scripted"] == 7 * calls

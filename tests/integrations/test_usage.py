@@ -10,6 +10,7 @@ from tenure.testing import throwaway
 from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.model_server import text_of
 from tests.support.sessions import outcome_of
+from tests.support.waiting import eventually
 
 
 def find() -> str:
@@ -45,3 +46,20 @@ async def test_tokens_are_given_by_kind_and_model_and_are_on_spans(build, model,
         chat,
         {"operation.name": "invoke_agent", "agent.name": "default"},
     ]
+
+
+@pytest.mark.parametrize("build", FRAMEWORKS)
+async def test_a_sub_agent_s_tokens_count_once_through_a_crash(build, model):
+    async def boss(turn):
+        return await turn.child("clerk", "go")
+
+    model.script = lambda messages: [("find", {})] if text_of(messages[-1]) == "go" else "Done."
+    async with throwaway({"boss": boss, "clerk": build(model.url, [find], ["find"])}) as runtime:
+        session = runtime.session(agent="boss")
+        await session.send("go", input_id="m")
+        (asked,) = await eventually(runtime.pending)
+        await runtime.crash()
+        await runtime.session(asked.session_id).approve(asked.id)
+        spent = (await session.result("m")).spent
+        assert spent == (await session.snapshot()).spent
+    assert (spent["tokens"], spent["output_tokens/scripted"], len(model.requests)) == (20, 6, 2)

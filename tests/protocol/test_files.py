@@ -1,15 +1,19 @@
 """Files over HTTP, and past the size of a frame."""
 
+import asyncio
 import hashlib
 from pathlib import Path
 from random import Random
 
 import httpx
 import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 import tenure
 from tenure.adapters.files import FileBlobs
 from tenure.api import files
+from tenure.api.service import in_order
 from tenure.kernel.events import SessionKey
 from tenure.values.data import BYTES_MAX
 from tests.protocol.hosts import configured_token, sidecar
@@ -112,3 +116,50 @@ async def test_a_deleted_tenants_uploads_go_even_if_they_have_no_session(tmp_pat
         assert (
             len(stored(tmp_path)) == 2 and await runtime.session("s").download(kept["id"]) == file
         )
+
+
+async def test_an_admitted_input_is_a_duplicate_after_its_upload_has_expired(tmp_path, monkeypatch):
+    async with tenure.open(agent, home=tmp_path) as runtime:
+        session = runtime.session("s")
+        part, other = [await session.upload(tenure.File(data, "a/b")) for data in (b"x", b"yz")]
+        await output_of(session, ["Read", part], input_id="m")
+        monkeypatch.setattr(files.Uploads, "_is_expired", lambda *_: True)
+        assert (await session.send(["Read", part], input_id="m")).duplicate
+        assert (await session.send(["Burn", part], input_id="m")).code == "CONFLICT"
+        for file, id in (other, "m"), (part, "new"):
+            with pytest.raises(tenure.NotFound, match="24 hours"):
+                await session.send(["Read", file], input_id=id)
+
+
+async def test_a_command_that_is_cancelled_lets_no_later_one_overtake():
+    held, order, uploaded = {}, [], asyncio.Event()
+
+    async def command(name, prepare):
+        await in_order(held, "s", prepare())
+        order.append(name)
+
+    first, second, third = [
+        asyncio.create_task(command(name, prepare))
+        for name, prepare in enumerate([uploaded.wait, *[lambda: asyncio.sleep(0)] * 2])
+    ]
+    await asyncio.sleep(0)
+    second.cancel()
+    await asyncio.wait([third], timeout=0.05)
+    uploaded.set()
+    await asyncio.gather(first, third)
+    assert (order, held) == ([0, 2], {})
+
+
+async def test_files_go_up_and_down_through_mounted_routes(tmp_path):
+    async def authorize(request):
+        return tenure.Grant(role="client", name="ann")
+
+    async with tenure.open(agent, home=tmp_path) as runtime:
+        app = Starlette(routes=[Mount("/agents", tenure.routes(runtime, authorize=authorize))])
+        url, data = "http://localhost/agents/api/v1/sessions/s", Random(1).randbytes(3_000_000)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=url) as http:
+            part = (await http.post("/files?name=a.pdf", content=data)).json()
+            receipt = (await http.post("/messages", json={"content": ["Read", part]})).json()
+            seen = await output(runtime.session("s"), receipt["inputId"])
+            assert seen == hashlib.sha256(data).hexdigest()
+            assert (await http.get("/files/turn-1-0")).content == data

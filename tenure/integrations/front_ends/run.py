@@ -13,7 +13,7 @@ from tenure.api.end_users import TURN_ERRORS, for_end_user, open_questions, refu
 from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import chat
-from tenure.integrations.front_ends import questions, sending
+from tenure.integrations.front_ends import questions, recent, sending
 from tenure.integrations.front_ends.reply import Change, Reply
 from tenure.integrations.front_ends.sending import Posted
 from tenure.integrations.front_ends.thread import Entry, Part, Thread, reasoning_after
@@ -60,7 +60,7 @@ class Run:
     async def open(self) -> None:
         if not self.view.staff:
             await refuse_sub_agent(self._runtime.service, self._session.id)
-        await self.thread.read()
+        self.thread = await recent.opened(self._runtime, self._session, self.view)
 
     async def cancel(self) -> None:
         if self.thread.unfinished:

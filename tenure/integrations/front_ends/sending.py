@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, dropwhile, takewhile
 
+from tenure.api.files import as_admitted
 from tenure.api.session import Session
 from tenure.integrations.chat import accepted
 from tenure.integrations.content import content_of
 from tenure.integrations.front_ends.thread import Entry, Thread
 from tenure.kernel import commands as c
-from tenure.kernel.errors import Conflict
+from tenure.kernel.errors import Conflict, NotFound
 from tenure.kernel.events import Json, Payload
 from tenure.values import validation
 from tenure.values.files import is_reference
@@ -67,7 +68,13 @@ async def _to_consider(session: Session, thread: Thread, posted: Posted) -> dict
     for id, given in posted.latest.items():
         if id != last and (thread.of_message(id) or id in thread.gone):
             continue
-        content, replaced = await _with_uploads(session, given), thread.replaced.get(id)
+        known, replaced = thread.of_message(id), thread.replaced.get(id)
+        try:
+            content = await _with_uploads(session, given)
+        except NotFound:  # An upload has expired, which the message may have been stored with.
+            if not (earlier := known or replaced):
+                raise
+            content = await _with_uploads(session, as_admitted(given, earlier.content))
         if posted.rewind or not (replaced and _has(replaced, content)):
             latest[id] = content
     return latest

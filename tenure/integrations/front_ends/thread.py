@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import getitem
@@ -19,6 +20,7 @@ from tenure.kernel.model import ACTING, CHILD, EFFECT, STEP
 from tenure.kernel.patch import patched
 from tenure.kernel.results import CLIENT_TOOL, USER, Outcome, Result, takes_text
 from tenure.kernel.states import PAUSED, WAITING_APPROVAL
+from tenure.values.data import copy_of
 
 REPLY = ":reply"
 """The id of a reply is that of its input and this, and the ids of its parts begin with that."""
@@ -102,6 +104,30 @@ class Thread:
         self._calls: dict[str, Part | None] = {}
         """The turn's calls. Those that the user does not see have no part."""
         self._nested: set[str] = set()
+
+    def copy(self, session: Session) -> Thread:
+        """A thread that goes on by itself. The two share only the entries that cannot change."""
+        changing = {*self._in_turn, *self._delayed.values(), *self.unfinished}
+        twins = {each: copy(each) for each in changing}
+        parts = {id(part): copy(part) for each in changing for part in each.parts}
+        for twin in twins.values():
+            twin.parts = [parts[id(part)] for part in twin.parts]
+            twin.earlier = [twins.get(each, each) for each in twin.earlier]
+            twin.successor = twin.successor and twins.get(twin.successor, twin.successor)
+
+        def with_twins(entries: dict[str, Entry]) -> dict[str, Entry]:
+            return {key: twins.get(each, each) for key, each in entries.items()}
+
+        new = copy(self)
+        new._session, new.state = session, copy_of(self.state)
+        new.approved, new.used_ids = dict(self.approved), set(self.used_ids)
+        new.gone, new._nested = set(self.gone), set(self._nested)
+        new.entries, new._messages = with_twins(self.entries), with_twins(self._messages)
+        new.replaced, new._rewound = with_twins(self.replaced), with_twins(self._rewound)
+        new._delayed = with_twins(self._delayed)
+        new._in_turn = [twins[each] for each in self._in_turn]
+        new._calls = {call: part and parts[id(part)] for call, part in self._calls.items()}
+        return new
 
     async def read(self) -> None:
         with suppress(NotFound):

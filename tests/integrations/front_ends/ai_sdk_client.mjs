@@ -1,4 +1,5 @@
 // The class behind `useChat`, driven by lines on stdin. Each is answered by a line on stdout.
+import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 import { pathToFileURL } from "node:url";
@@ -13,6 +14,19 @@ const SHORT = {
     body: { ...body, id, trigger, messages: messages.slice(-2) },
   }),
 };
+
+const HOW_TO = new URL("../../../docs/how-to/integrations/use-the-ai-sdk.md", import.meta.url);
+
+/** The how-to's own `onFinish`, given what `useChat` would give it. */
+function documented(page, state, id) {
+  const [source] = readFileSync(HOW_TO, "utf8").match(/^ {2}async onFinish.*?^ {2}\},$/ms);
+  const chat = {
+    setMessages: (messages) => (state.messages = messages),
+    resumeStream: () => (page.resumed = page.resumeStream()),
+  };
+  const fetching = (path) => fetch(page.at(path.replace(`/api/chat/${id}`, "")));
+  return new Function("chat", "id", "fetch", `return { ${source} }.onFinish`)(chat, id, fetching);
+}
 
 async function load(api, id) {
   const [path, query] = api.split("?");
@@ -43,7 +57,10 @@ async function load(api, id) {
       page.data[type] = data;
       if (type === "data-waiting") console.log(JSON.stringify({ delta: data.code }));
     },
-    onFinish: () => page.finished?.(),
+    onFinish(ending) {
+      if (query === "documented") page.finishing = documented(page, state, id)(ending);
+      page.finished?.();
+    },
   });
   return Object.assign(page, { calls: [], data: {}, at });
 }
@@ -72,6 +89,8 @@ for await (const line of createInterface({ input: process.stdin })) {
     await answering(page, () => page.addToolOutput({ toolCallId: open.toolCallId, output }));
   } else if (rest.do === "cancel") await fetch(page.at("/stream"), { method: "DELETE" });
   else if (rest.do) await page[rest.do]();
+  await page.finishing;
+  await page.resumed;
   const shown = ({ parts }) => parts.filter(({ type }) => type !== "step-start").map(brief);
   console.log(
     JSON.stringify({

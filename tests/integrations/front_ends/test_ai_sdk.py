@@ -137,6 +137,14 @@ def test_an_approval_that_the_user_has_written_past_is_answered_at_once(browser,
     assert done["marks"][-1] == {"outdated": True}
 
 
+def test_the_how_to_s_on_finish_shows_the_end_of_an_earlier_reply(browser, world):
+    browser.run("refund", user="ann?documented")
+    browser.run("never mind")
+    refunded = ["Let me look. ", ["refund", {}, "output-available", None], "Refunded."]
+    whole = [["refund"], refunded, ["never mind"], ["You said: never mind"]]
+    assert (browser.run(approve=True)["messages"], world.lines()) == (whole, ["refund"])
+
+
 def test_a_request_that_is_posted_again_runs_nothing_again(server, world):
     def post(id, text, trigger="submit-message"):
         message = {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
