@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import blake2b
@@ -21,6 +21,9 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tenure.turn.port import Agent, Agents
+
+MAX_SCRIPT_BYTES = 1 << 20
+"""How much is read of a file that no host has imported, and so a sandbox may have written."""
 
 _IMPORT = re.compile(rb"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))")
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
@@ -80,9 +83,9 @@ def own_source() -> set[str]:
     return _with_their_imports(frozenset(filter(os.path.exists, places)))
 
 
-def source_of_script(file: str) -> set[str]:
-    """A file that has not been imported, and the modules and packages beside it that it imports."""
-    return {file, *(place for place, _, _ in _read_source([file], os.path.dirname(file)))}
+def source_of_scripts(places: set[str], folders: list[str]) -> set[str]:
+    """Files and packages that have not been imported, and those in `folders` that they import."""
+    return {*places, *(place for place, _, _ in _read_source(places, folders))}
 
 
 @cache
@@ -157,24 +160,27 @@ def _with_imports(places: Iterable[str]) -> frozenset[bytes]:
 
 
 def _read_source(
-    places: Iterable[str], folder: str | None = None
+    places: Iterable[str], folders: Sequence[str] = ()
 ) -> Iterator[tuple[str, str, bytes]]:
     """The place, name and text of each file in these places, and in those that they import."""
     left, seen = [*places], set[str]()
     files: set[Path] = set()
     while left:
         for name, file in _source_files(Path(place := left.pop())):
-            if file in files:
+            if file in files or not os.path.isfile(file):
                 continue
             files.add(file)
             try:
-                text = b"\n" + file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"")
+                with file.open("rb") as opened:
+                    text = opened.read(MAX_SCRIPT_BYTES if folders else None)
             except OSError:
                 continue  # Python cannot import it either.
+            text = b"\n" + text.removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"")
             yield place, name, text
             for imported in _imported_by(text) - seen:
                 seen.add(imported)
-                left += _own_places(imported, folder)
+                for folder in folders or (None,):
+                    left += _own_places(imported, folder)
 
 
 def _source_files(place: Path) -> Iterator[tuple[str, Path]]:

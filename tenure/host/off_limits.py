@@ -9,8 +9,9 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tenure.extensions.files import editing, read_json
-from tenure.extensions.sandbox.sandboxes import OffLimits
-from tenure.host.app_version import own_source, source_of_script
+from tenure.extensions.sandbox.sandboxes import OffLimits, gives_working_folder
+from tenure.host.app_search import find_scripts, source_of
+from tenure.host.app_version import own_source
 from tenure.host.endpoint import find_endpoint
 from tenure.host.settings import Settings
 
@@ -57,11 +58,21 @@ class HostsOwn:
             self._modules_seen = len(sys.modules)
             note_app(self._home)
         noted = read_json(self._home / _APP, {})
-        # Until a host has run with the app, `tenure x` can only go by its usual name.
-        source = noted.get("source", [])
-        if (usual := os.path.abspath("app.py")) not in source:
-            source += source_of_script(usual)
-        return [*filter(os.path.exists, source)], [*{*noted.get("python", []), *_python()}]
+        source = {*noted.get("source", []), *self._unimported(noted.get("scripts", []))}
+        python = {*noted.get("python", []), *_python()}
+        return sorted(filter(os.path.exists, source)), [*python]
+
+    def _unimported(self, known: list[str]) -> set[str]:
+        """The source of the apps in the working folder, which a host may never have run."""
+        folders = [os.getcwd()]
+        if self._home.name == ".tenure" and str(self._home.parent) not in folders:
+            folders.insert(0, str(self._home.parent))
+        scripts = find_scripts([*filter(gives_working_folder, folders)], known)
+        if not {*scripts} <= {*known}:
+            with editing(self._home / _APP, {}) as noted:
+                kept = filter(os.path.exists, noted.get("scripts", []))
+                noted["scripts"] = [*dict.fromkeys([*kept, *scripts])]
+        return source_of([*filter(os.path.exists, [os.path.abspath("app.py")]), *scripts], folders)
 
 
 def note_app(home: Path) -> None:

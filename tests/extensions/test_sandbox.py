@@ -18,6 +18,7 @@ import pytest
 from tenure.extensions.install.installer import Installer
 from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.sandbox import forwarding, landlock, sandboxes
+from tenure.host import app_search
 from tenure.host.endpoint import find_endpoint
 from tests.extensions.agents import bench_at, host_command
 from tests.extensions.conftest import Files
@@ -388,23 +389,88 @@ async def test_what_app_py_imports_is_guarded_before_any_host_has_run_it(home, p
         assert await works(bench, *tried, writing("notes.txt")) == [writing("notes.txt")]
 
 
-async def test_git_passes_over_hidden_files_or_says_how_to_make_it(home, project):
-    def git(words):
-        return f"git -c user.name=Ada -c user.email=ada@example.com {words}".split()
+async def test_an_app_of_any_name_is_guarded_before_any_host_has_run_it(mechanism, home, project):
+    guarded = {
+        "bot.py": "\ufeffimport os, tenure\r\nimport rules",
+        "rules.py": "",
+        "bare.py": "async def agent(\n    turn,\n): ...",
+        "src/shop/__init__.py": "",
+        "src/shop/agents/__init__.py": "from tenure import Turn\nimport prices",
+        "src/prices.py": "",
+        "jobs/nightly.py": "import tenure.testing, beside, above",
+        "jobs/beside.py": "",
+        "above.py": "",
+    }
+    free = {"other.py": "import tenured", "test_bot.py": "import tenure", "jobs/other.py": ""}
+    for name, text in (guarded | free).items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    for name in "pipe.py", "src/shop/pipe.py":
+        os.mkfifo(project / name)
+    async with bench_at(home) as bench:
+        tried = *map(writing, guarded | free), "os.rename('jobs', 'moved')"
+        assert await works(bench, *tried) == [*map(writing, free)]
 
-    def inside(words):
-        return f"assert not (e := subprocess.run({git(words)}, capture_output=True).stderr), e"
+
+async def test_new_files_cannot_push_an_app_past_the_limit_of_the_search(
+    home, project, monkeypatch
+):
+    monkeypatch.setattr(app_search, "MAX_SCRIPTS", 1)
+    (project / "docs/bot.py").write_text("import tenure")
+    async with bench_at(home) as bench:
+        assert await works(bench, "Path('nearer.py').write_text('import tenure')")
+    async with bench_at(home) as bench:
+        assert await works(bench, *map(writing, ("docs/bot.py", "nearer.py"))) == [
+            writing("nearer.py")
+        ]
+
+
+def git(words):
+    return f"git -c user.name=Ada -c user.email=ada@example.com {words}".split()
+
+
+def git_prints(words, expected=""):
+    run = f"subprocess.run({git(words)}, capture_output=True, text=True)"
+    return f"r = {run}; assert (r.returncode, r.stdout, r.stderr) == (0, {expected!r}, ''), r"
+
+
+@pytest.mark.parametrize("settings", ["# original", "# edited by its owner"])
+async def test_git_passes_over_hidden_files_whether_or_not_it_tracks_them(home, project, settings):
+    def outside(words):
+        return subprocess.check_output(git(words), text=True)
 
     (project / "tenure.toml").write_text("# original")
-    for words in "init -q", "add tenure.toml", "commit -qnm first":
-        subprocess.run(git(words), check=True)
+    (project / ".git/hooks/pre-commit").unlink()
+    for words in "init -q", "add -f tenure.toml .tenure/policy.toml notes.txt", "commit -qm first":
+        outside(words)
+    (project / "tenure.toml").write_text(settings)
+    steps = (
+        git_prints("-C docs add .."),
+        git_prints("commit -qm second"),
+        writing("notes.txt"),
+        git_prints("stash -q"),
+        git_prints("status --short"),
+        git_prints("stash pop -q"),
+        git_prints("diff --name-only", "notes.txt\n"),
+        git_prints("commit -qam third"),
+        *(writing("docs/a.txt"), git_prints("restore .")),
+        *(writing("docs/a.txt"), git_prints("reset -q --hard")),
+        f"assert subprocess.run({git('commit -qam empty')}, capture_output=True).returncode == 1",
+    )
     async with bench_at(home) as bench:
-        assert "--skip-worktree tenure.toml`" in await failure(bench, inside("add ."))
-        subprocess.run(git("update-index --skip-worktree tenure.toml"), check=True)
-        assert await works(bench, inside("add ."))
+        assert await bench.call("probe.change", {"statements": steps}) == [None] * len(steps)
+        assert await works(bench, git_prints("status --short"), command="look")
+        assert not await works(bench, reading("tenure.toml"), writing("tenure.toml"))
         assert "another `kind`" in await failure(bench, writing("notes.txt"), command="look")
-    added = subprocess.check_output(git("diff --cached --name-only"), text=True)
-    assert added.split() == ["app.py", "docs/a.txt", "notes.txt"]
+        (project / ".git/index.lock").write_text("another's")
+        assert "Another git process" in await failure(bench, git_prints("add ."))
+        (project / ".git/index.lock").unlink()
+
+    changes = outside("diff --name-status HEAD~2 HEAD").split()
+    assert changes == ["A", "app.py", "A", "docs/a.txt", "M", "notes.txt"]
+    assert (project / "tenure.toml").read_text() == settings
+    assert outside("status --short -uno") == " M tenure.toml\n" * ("edited" in settings)
+    assert {line[0] for line in outside("ls-files -v").splitlines()} == {"H"}
 
 
 async def test_memory_and_processes_have_limits(mechanism, home):

@@ -64,7 +64,9 @@ _pairs_option = partial(click.option, multiple=True, callback=_pairs, metavar="N
 @click.option("--scope", help="For OAuth, in place of the scopes that the server names.")
 @click.option("--no-resource", is_flag=True, help="For OAuth, if the provider refuses `resource`.")
 @click.option("--device", is_flag=True, help="For OAuth, log in from another device, with a code.")
-@click.option("--shared", is_flag=True, help="Run one server for all sessions of a tenant.")
+@click.option(
+    "--shared", is_flag=True, help="Let a tenant's sessions share a server in each worker."
+)
 @click.option("--per-call", is_flag=True, help="Start the server afresh for each call.")
 @click.option("--trust-hints", is_flag=True, help="Believe its read-only and idempotent hints.")
 @sandbox_options

@@ -9,10 +9,9 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from tenure.extensions.sandbox import attributes, landlock, linux, seccomp
+from tenure.extensions.sandbox import attributes, git, landlock, linux, seccomp
 from tenure.extensions.sandbox.covers import Covers
 from tenure.extensions.sandbox.forwarding import Forwarder
 from tenure.extensions.sandbox.layout import Mode, mode_in
@@ -25,9 +24,6 @@ NAMESPACES = "--unshare-all", "--unshare-user", "--cap-drop", "ALL"
 
 _INTERNET = socket.AF_INET, socket.AF_INET6, 16  # The last is netlink, for looking up interfaces.
 _FIRST_SPARE_DESCRIPTOR = 32
-_EXCLUDES = "/dev/gitignore"
-"""Names the hidden paths to Git, which would try to add what stands in their place."""
-_FOR_GIT = {"COUNT": "1", "KEY_0": "core.excludesFile", "VALUE_0": _EXCLUDES}
 
 
 class Blueprint(NamedTuple):
@@ -171,6 +167,7 @@ class _Bubblewrap(_Confined):
 
     def become(self, argv: list[str], env: dict[str, str], cwd: str) -> NoReturn:
         blueprint = self._blueprint
+        argv, env = git.set_up(blueprint.modes, blueprint.temporary, argv, env)
         options = [*NAMESPACES, "--die-with-parent", "--new-session", *self._mounts()]
         if blueprint.network:
             options.append("--share-net")
@@ -181,8 +178,7 @@ class _Bubblewrap(_Confined):
             os.set_inheritable(descriptor := spare(os.dup(self._theirs)), True)
             options += option, str(descriptor)
         # A variable such as LD_PRELOAD must not act on bubblewrap itself, which starts outside.
-        for_git = {f"GIT_CONFIG_{name}": value for name, value in _FOR_GIT.items()}
-        for name, value in (for_git | env | {"TMPDIR": "/tmp"}).items():
+        for name, value in (env | {"TMPDIR": "/tmp"}).items():
             options += "--setenv", name, value
         if any("\0" in option for option in options):
             raise ValueError("embedded null byte")
@@ -242,7 +238,7 @@ class _Bubblewrap(_Confined):
                 yield from ("--tmpfs", path)
             else:
                 yield from ("--ro-bind", os.devnull, path)  # A device cannot be opened there.
-        yield from ("--ro-bind-data", _holding(_git_excludes(modes)), _EXCLUDES)
+        yield from ("--ro-bind-data", _holding(git.excludes(modes)), git.EXCLUDES)
         for link, target in blueprint.links.items():
             if mode_in(blueprint.modes, link) == "hidden":
                 yield from ("--symlink", target, link)
@@ -262,17 +258,6 @@ def _holding(content: bytes) -> str:
     os.write(descriptor := os.memfd_create("sandbox", 0), content)
     os.lseek(descriptor, 0, os.SEEK_SET)
     return str(descriptor)
-
-
-def _git_excludes(modes: dict[str, Mode]) -> bytes:
-    """A pattern for each hidden path, from the top of each repository that it is in."""
-    patterns = (
-        f"/{path.relative_to(top)}\n"
-        for path in (Path(each) for each, mode in modes.items() if mode == "hidden")
-        for top in path.parents
-        if os.path.lexists(top / ".git")
-    )
-    return os.fsencode("".join(patterns))
 
 
 def remove_folder(folder: str) -> None:

@@ -30,8 +30,8 @@ def hint_for(failure: str, sandbox: Sandbox, sandboxes: Sandboxes) -> str:
         return ""
     if found := _OF_GIT.search(failure):
         return (
-            f"The sandbox hides {found[1]}, which Git tracks. Have it add other files by name, or "
-            f"run `git update-index --skip-worktree {shlex.quote(found[1])}` yourself."
+            f"The sandbox hides {found[1]}, which Git tracks. The `git` on the sandbox's PATH "
+            "passes over it in status, diff, add, commit, stash, reset and restore."
         )
     for line in reversed(failure.splitlines()):
         if refusal := _OF_A_FILE.search(line):

@@ -58,6 +58,9 @@ async def test_the_filesystem_server_writes_what_the_git_server_commits(
     git = program("git")
     monkeypatch.setenv("PATH", f"{git.parent}{os.pathsep}{os.environ['PATH']}")
     subprocess.run([git, "init", "-q", tmp_path], check=True)
+    (tmp_path / "tenure.toml").write_text("# settings")
+    for words in "add tenure.toml", "-c user.name=Ada -c user.email=a@example.com commit -qm first":
+        subprocess.run([git, *words.split()], cwd=tmp_path, check=True)
     packages, run = from_node("filesystem")
     await add_server(home, "files", [*run, str(tmp_path)], read=[packages])
     environment = from_pypi(GIT)
@@ -66,12 +69,16 @@ async def test_the_filesystem_server_writes_what_the_git_server_commits(
 
     async with bench_at(home) as bench:
         await bench.call("files.write_file", {"path": str(tmp_path / "a.txt"), "content": "one"})
-        await bench.call("git.git_add", repository | {"files": ["a.txt"]})
+        status = str(await bench.call("git.git_status", repository))
+        assert "a.txt" in status and "tenure.toml" not in status
+        assert await bench.call("git.git_diff_unstaged", repository) == "Unstaged changes:\n"
+        await bench.call("git.git_add", repository | {"files": ["."]})
         await bench.call("git.git_commit", repository | {"message": "Add a file"})
         policy = {"path": str(home / "policy.toml"), "content": ""}
         assert (await bench.call("files.write_file", policy))["outcome"] == "command_failed"
 
     assert subprocess.check_output([git, "show", "HEAD:a.txt"], cwd=tmp_path) == b"one"
+    assert subprocess.check_output([git, "show", "HEAD:tenure.toml"], cwd=tmp_path) == b"# settings"
     assert not (home / "policy.toml").exists()
 
 

@@ -16,6 +16,7 @@ from tests.extensions.servers.support import add_notes, mcp_client, server_nodes
 from tests.extensions.support import edit, ext, is_alive, lines, set_policy
 from tests.extensions.support import running as started
 from tests.support.waiting import eventually
+from tests.workers.support import serving
 
 RECALL = "notes.recall", {}
 
@@ -88,6 +89,17 @@ async def test_a_shared_server_outlives_its_sessions_but_not_its_tenant(home):
         assert (await acme.call(*RECALL, session="t"))["notes"] == ["one"]
         await bench.runtime.delete_tenant("acme")
         await none_is_left(bench)
+
+
+async def test_each_worker_has_a_shared_server_and_a_limit_of_its_own(home, log, gate):
+    add_notes(home, lifetime="tenant")
+    set_policy(home, "limits.servers = 1")
+    async with bench_at(home, "tests.extensions.agents:caller", workers=2) as bench:
+        await serving(bench.runtime, 2)
+        calls = [await bench.start(*note(s, gate=str(gate)), session=s) for s in "abcd"]
+        await eventually(lambda: len(lines(log)) == 4)
+        gate.unlink()
+        assert len({(await each).output["instance"] for each in calls}) == 2
 
 
 async def test_a_slip_in_the_policy_cuts_off_no_call(home, log, gate):
