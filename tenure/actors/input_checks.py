@@ -44,7 +44,7 @@ class InputChecks:
 
         def checked(request: OpenRequest[Ask], misfit: str | None, error: object) -> None:
             if offer := due.pop(request, None):
-                self._checked[request] = offer[0], _refusal(request.message.command, misfit, error)
+                self._checked[request] = offer[0], _refusal(misfit, error)
                 if error:
                     tenant, id = session.key
                     logs.warning("input.unchecked", tenant=tenant, session=id, cause=str(error))
@@ -88,11 +88,10 @@ class InputChecks:
         return (name, content) if is_due else None
 
 
-def _refusal(command: c.Command, misfit: str | None, error: object) -> TenureError | None:
-    """A sub-agent's input cannot be sent again. Unchecked, it fails its turn if it does not fit."""
+def _refusal(misfit: str | None, error: object) -> TenureError | None:
     if misfit:
         return InvalidArgument(misfit, "Send content of the type that the agent takes.")
-    if not error or (isinstance(command, c.OutboxMessage) and command.kind == "start"):
+    if not error:
         return None
     return RateLimited(
         "The content could not be checked against the agent's input type in time.",

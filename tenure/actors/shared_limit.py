@@ -1,9 +1,9 @@
 """One limit of the setting `limits`, which all the hosts on a store keep together.
 
 Each host keeps the tickets of its own calls. The host with the lowest id is the *coordinator*: it
-has every host's tickets in one queue, and grants them. Nothing is stored. A host that takes over as
-coordinator grants nothing until every live host has reported its tickets, and it forgets those of
-a host whose lease has ended. A host that is alone is its own coordinator.
+has every host's tickets in one queue, and grants them. A host that takes over as coordinator grants
+nothing until every live host has reported its tickets, and it forgets those of a host whose lease
+has ended. A host that is alone is its own coordinator. Only the notes of `rate_notes` are stored.
 
 | Message | From, to | Meaning |
 |---|---|---|
@@ -19,17 +19,17 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import zip_longest
 from math import ceil, inf
 from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct, field
 
+from tenure.actors.rate_notes import MINUTE, Allowance, RateNotes
 from tenure.actors.turn_limiter import FairQueue
 from tenure.kernel.events import Json, SessionKey
 from tenure.kernel.rules.children import parent_by_id
 from tenure.ports.runtime import Cancellable
-
-MINUTE = 60.0
 
 Quota: TypeAlias = Mapping[str, int]
 """A limit's `concurrency`, its `per_minute`, or both."""
@@ -58,6 +58,7 @@ class _Host(Protocol):
     """What a limit needs from the host that it is on."""
 
     host: str
+    notes: RateNotes
 
     def now(self) -> float: ...
     def later(self, delay: float, then: Callable[[], None]) -> Cancellable: ...
@@ -89,6 +90,7 @@ class SharedLimit:
         self._held_until = -inf
         self._queue: _Queue | None = None
         """Only the coordinator has one."""
+        self._allowance = self._new_allowance()
         self._timer: Cancellable | None = None
         self._timer_at = inf
 
@@ -134,6 +136,7 @@ class SharedLimit:
         if lapsed or min(members) != self._coordinator:
             self._coordinator = min(members)
             self._queue = _Queue() if self._coordinator == self._host.host else None
+            self._allowance = self._new_allowance()
             self._report()
         if queue := self._queue:
             # A host that has gone may have begun the calls that it was granted.
@@ -201,8 +204,15 @@ class SharedLimit:
         """Every host counts all starts, but one that has joined of late knows fewer."""
         now = self._host.now()
         self._held_until = max(self._held_until, now + held_for)
-        if sum(count for _, count in ages) > len(self.recent_starts()):
-            self._starts = deque(now - age / 10 for age, count in ages for _ in range(count))
+        self._learn_starts([age / 10 for age, count in ages for _ in range(count)])
+
+    def _learn_starts(self, ages: list[float]) -> None:
+        """Takes in another count of the same calls. Of two times for a call, the later holds."""
+        now = self._host.now()
+        pairs = zip_longest(
+            reversed(self._starts), (now - age for age in sorted(ages)), fillvalue=-inf
+        )
+        self._starts = deque(sorted(map(max, pairs)))
 
     def _count_starts(self, count: int) -> None:
         if "per_minute" in self._quota:
@@ -215,13 +225,27 @@ class SharedLimit:
         queue = self._queue
         if not (queue and self._members.keys() <= queue.reports.keys() and self._host.has_lease()):
             return None
-        concurrency = self._quota.get("concurrency", inf)
+        concurrency, per_minute = self._quota.get("concurrency", inf), self._quota.get("per_minute")
+        allowance = self._allowance
+        if per_minute and queue.unstarted:  # They may wait for a slot for longer than a note lasts.
+            if self._host.now() >= allowance.until:
+                return allowance.renew(self.recent_starts(), len(queue.unstarted), per_minute)
+            self._grant_at(allowance.until)
         while queue.has_next(concurrency):
             if (opens_at := self._opens_at(len(queue.unstarted))) > self._host.now():
                 return self._grant_at(opens_at)
+            if per_minute:
+                if not allowance.is_open:
+                    return allowance.renew(self.recent_starts(), len(queue.unstarted), per_minute)
+                allowance.left -= 1
+                self._grant_at(allowance.until)
             host, id = place = queue.take_next(concurrency)
             self._tell([host], ["grant", queue.reports[host], id, place in queue.lenders])
         return None
+
+    def _new_allowance(self) -> Allowance:
+        host = self._host
+        return Allowance(self.name, host.notes, host.now, self._learn_starts, self.grant)
 
     def _opens_at(self, unstarted: int) -> float:
         """When one more call may be granted. A call counts from its grant until a minute after its

@@ -14,6 +14,7 @@ from heapq import nsmallest
 from itertools import count
 from typing import Protocol
 
+from tenure.actors.rate_notes import RateNotes
 from tenure.actors.shared_limit import Quota, SharedLimit, Ticket
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.results import WAITERS_LISTED
@@ -55,6 +56,7 @@ class Shares:
         quotas: Mapping[str, Quota],
         host: str,
         scheduler: Scheduler,
+        notes: RateNotes,
         peers: _Peers | None,
         standing: Callable[[SessionKey], tuple[int, int, bool]],
         wake: Callable[[SessionKey], None],
@@ -62,7 +64,7 @@ class Shares:
         """`standing` gives a session's attempt in memory, its priority, and whether a replay is
         due that could take over tickets."""
         self.host, self._quotas, self._scheduler, self._peers = host, quotas, scheduler, peers
-        self._standing, self._wake = standing, wake
+        self.notes, self._standing, self._wake = notes, standing, wake
         self._limits = {name: SharedLimit(name, self) for name in quotas}
         self._sessions: dict[SessionKey, _Session] = {}
         self._replies: dict[Ticket, Done] = {}
@@ -80,6 +82,8 @@ class Shares:
         if limit is None:
             return reply(list(self._limits), None)
         if message.verb == "take":
+            if outer := self._out_of_order(message):
+                return reply(outer, None)
             return self._take(sender, message, reply)
         if message.verb == "hold":
             return limit.hold(message.hold)
@@ -101,6 +105,17 @@ class Shares:
         if session := self._sessions.get(key):
             for claim in [claim for claim, each in session.runs.items() if each == run]:
                 self._release(session, claim)
+
+    def _out_of_order(self, message: UseLimit) -> str | None:
+        """A limit around the call that the setting lists after the call's own.
+
+        Calls that all nest in one order cannot wait for each other's shares, on any host.
+        """
+        if not message.around:
+            return None
+        order = [name for name, quota in self._quotas.items() if "concurrency" in quota]
+        later = order[order.index(message.limit) + 1 :] if message.limit in order else []
+        return next((name for name in message.around if name in later), None)
 
     def _take(self, sender: AttemptId, message: UseLimit, reply: Done) -> None:
         key, name = sender.key, message.limit

@@ -195,10 +195,13 @@ class System:
         return Peers(*running, cluster, membership, self.hub, self.registry)
 
     def _make_shares(self, quotas: Mapping[str, Mapping[str, int]]) -> Shares:
-        from tenure.actors.shares import Shares  # A host with no limits starts sooner.
+        # A host with no limits starts sooner without these.
+        from tenure.actors.rate_notes import RateNotes
+        from tenure.actors.shares import Shares
 
-        scheduler, wake = self.ports.scheduler, self.registry.wake
-        return Shares(quotas, self.host, scheduler, self.peers, self._standing, wake)
+        ports, wake = self.ports, self.registry.wake
+        notes = RateNotes(ports.store, ports.readers, ports.scheduler, ports.clock, self.host)
+        return Shares(quotas, self.host, ports.scheduler, notes, self.peers, self._standing, wake)
 
     def _children(self) -> Iterator[Child]:
         ports, wake = self.ports, self.registry.wake
@@ -293,6 +296,8 @@ class System:
 
     def _halt(self) -> None:
         self.limiter.closed = True
+        if self.shares:
+            self.shares.notes.closed = True
         self.tree.halt()
         self.ingress.stop()
         for key in self.hub.followed():

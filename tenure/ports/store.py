@@ -301,6 +301,16 @@ class AccessLog(Protocol):
         """The entries from the seq `start` on, in order."""
 
 
+class RateNoteStore(Protocol):
+    """For each shared limit, each host's note of the calls that count toward `per_minute`."""
+
+    def set_rate_note(self, limit: str, host: str, body: bytes, expires: float, now: float) -> None:
+        """Replaces the host's note durably, and drops the other hosts' that have expired."""
+
+    def rate_notes(self, limit: str) -> list[bytes]:
+        """In order of host."""
+
+
 class ErasableStore(EventLog, TokenStore, Protocol):
     """The logs and tokens, and the removal of the last traces of a deleted session."""
 
@@ -317,7 +327,9 @@ class ErasableStore(EventLog, TokenStore, Protocol):
         """Clears deleted rows from the files that Tenure manages. False if a reader prevents it."""
 
 
-class Store(SessionStore, AccessLog, WorkIndex, HostRecords, ErasableStore, Protocol):
+class Store(
+    SessionStore, AccessLog, WorkIndex, HostRecords, RateNoteStore, ErasableStore, Protocol
+):
     """All that a store adapter provides. Each user of it asks for only the part that it needs."""
 
     def close(self) -> None: ...

@@ -101,7 +101,8 @@ class UseLimit(NamedTuple):
     """A step in the life of one call's share of a shared limit.
 
     - `take` asks for it. The reply is True once it is granted, or None if the wait is over with no
-      grant. If there is no such limit, it is the names of those that there are.
+      grant. If there is no such limit, it is the names of those that there are. If a limit
+      `around` the call may not have this one inside it, the reply is that limit's name.
     - `start` says that the call begins. With a `run`, the share lasts until that one's `RunEnded`.
     - `lend` says that the call waits for the sub-agent `child`, which may borrow the share.
     - `keep` says that a thread still uses the share, which then lasts until its `return`.
@@ -118,6 +119,8 @@ class UseLimit(NamedTuple):
     run: str = ""
     hold: float = 0.0
     child: str = ""
+    around: tuple[str, ...] = ()
+    """The limits of the calls that this one is inside of."""
 
 
 Message: TypeAlias = (

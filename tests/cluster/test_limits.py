@@ -30,8 +30,9 @@ async def test_a_limit_holds_over_hosts_and_a_killed_hosts_shares_come_back(serv
 
     await coordinator.stop(signal.SIGKILL)
     await world.reached(times=4)
-    await reaches(other, in_use=2, waiting=2, last_minute=4)
+    # It counts all ten calls that the dead coordinator's note allowed.
+    await reaches(other, in_use=2, waiting=2, last_minute=10 + 2)
     assert sorted(world.lines()) == [*"abcd"]
     world.open()
     assert [await output(other.session(name), "m") for name in "abcd"] == [*"abcd"]
-    await reaches(other, in_use=0, waiting=0, last_minute=6)
+    await reaches(other, in_use=0, waiting=0, last_minute=10 + 4)

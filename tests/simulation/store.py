@@ -61,6 +61,7 @@ class Database:
     def __init__(self, now=lambda: 0.0):
         self.sessions = {}
         self.host_log, self.tokens, self.access_log = [], {}, {}
+        self.rate_notes = {}
         self.lock = threading.Lock()
         self.leases = MemoryLeases(now)
 
@@ -241,6 +242,15 @@ class MemoryStore:
 
     def scrub(self):
         return True
+
+    def set_rate_note(self, limit, host, body, expires, now):
+        self.probe()
+        notes = self._database.rate_notes.get(limit, {})
+        kept = {other: note for other, note in notes.items() if note[1] >= now}
+        self._database.rate_notes[limit] = kept | {host: (body, expires)}
+
+    def rate_notes(self, limit):
+        return [body for _, (body, _) in sorted(self._database.rate_notes.get(limit, {}).items())]
 
     def log_host(self, body):
         self.probe()

@@ -73,7 +73,7 @@ class LimitedWorld(World):
             yield f"{most} calls ran at once."
         starts = [start for start, _ in self.spans]
         gaps = [later - earlier for earlier, later in zip(starts, starts[4:], strict=False)]
-        if not self.deaths and min(gaps, default=inf) < MINUTE - 1e-6:
+        if min(gaps, default=inf) < MINUTE - 1e-6:
             yield "Too many calls began in one minute."
 
 

@@ -157,6 +157,55 @@ async def test_no_minute_has_more_starts_than_per_minute_and_a_replay_takes_none
         await reaches(runtime, last_minute=1)
 
 
+@pytest.mark.parametrize("how", ["crash", "restart"])
+async def test_per_minute_holds_across_restarts(provider, how):
+    async with throwaway(provider.agent, limits={"api": {"per_minute": 3}}) as runtime:
+        for name in "abc":
+            assert await output_of(runtime.session(), name) == name
+            await getattr(runtime, how)()
+        await line_up(runtime, "d")
+        await getattr(runtime, how)()
+        await reaches(runtime, last_minute=3, waiting=1)
+        await runtime.advance(30)
+        assert provider.calls == [*"abc"]
+        await runtime.advance(30)
+        assert await output(runtime.session("d"), "m") == "d"
+
+
+async def test_a_restart_counts_at_most_a_tenth_of_per_minute_too_many_and_not_for_long(provider):
+    async with throwaway(provider.agent, limits={"api": {"per_minute": 100}}) as runtime:
+        for name in range(12):
+            await output_of(runtime.session(), str(name))
+        await runtime.crash()
+        await output_of(runtime.session(), "next")
+        await reaches(runtime, last_minute=20 + 1)
+        await runtime.advance(90)
+        await runtime.crash()
+        await output_of(runtime.session(), "last")
+        await reaches(runtime, last_minute=1)
+
+
+@pytest.mark.parametrize("kind", ["step", "effect"])
+async def test_limits_nest_only_in_the_order_of_the_setting(provider, kind):
+    async def agent(turn):
+        outer, inner = turn.input
+
+        async def call():
+            return await turn.step("inner", provider.call, inner, limit=inner)
+
+        return await getattr(turn, kind)("outer", call, limit=outer)
+
+    limits = {"rate": {"per_minute": 99}, "web": {"concurrency": 1}, **ONE}
+    async with throwaway(agent, limits=limits) as runtime:
+        fits, refused = await asyncio.gather(
+            outcome_of(runtime.session(), ["web", "api"]),
+            outcome_of(runtime.session(), ["api", "web"]),
+        )
+        assert fits.output == "api" and "lists 'web' first" in refused.error
+        assert await output_of(runtime.session(), ["api", "rate"]) == "rate"
+        assert await output_of(runtime.session(), ["web", "api"]) == "api"
+
+
 @pytest.mark.parametrize("kind", ["step", "effect"])
 async def test_a_retry_after_holds_the_other_calls_back(provider, kind):
     async def refused():

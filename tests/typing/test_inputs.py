@@ -17,6 +17,7 @@ import tenure
 from tenure.actors import input_checks
 from tenure.testing import crash_at_every_call, throwaway
 from tenure.turn.port import CHECK_TIMEOUT
+from tenure.turn.runner import Runner
 from tests.support.sessions import outcome_of, output, output_of, payloads, question
 
 
@@ -163,6 +164,7 @@ async def test_a_dataclass_with_dates_arrives_whole():
 
 released = threading.Event()
 Stuck = Annotated[str, AfterValidator(lambda text: released.wait() and text)]
+Fits = Annotated[str, Field(pattern="^fits$")]
 Broken = Annotated[str, AfterValidator(lambda text: {}[text])]
 
 
@@ -181,6 +183,35 @@ async def test_a_validator_that_hangs_lets_no_input_in_until_it_answers(monkeypa
         assert await runtime.sessions() == []
         monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", CHECK_TIMEOUT)
         assert await output_of(session, "hi", input_id="m") == "hi"
+
+
+@pytest.mark.parametrize("content", ["fits", "misfit"])
+async def test_a_sub_agents_input_is_sent_again_until_it_has_been_checked(monkeypatch, content):
+    checks, ran = [], []
+
+    async def child(turn: tenure.Turn[Fits]):
+        ran.append(len(checks))
+        return turn.input
+
+    async def parent(turn):
+        return await turn.child("child", turn.text)
+
+    async with throwaway({"parent": parent, "child": child}) as runtime:
+        check = Runner.check_input
+
+        def loses_the_first(runner, agent, content, done):
+            checks.append(content)
+            if len(checks) > 1:
+                check(runner, agent, content, done)
+            monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", CHECK_TIMEOUT)
+
+        monkeypatch.setattr(Runner, "check_input", loses_the_first)
+        monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", 0.05)
+        result = await outcome_of(runtime.session(agent="parent"), content)
+    if content == "fits":
+        assert (result.output, ran) == ("fits", [2])
+    else:
+        assert "does not fit" in result.error and ran == []
 
 
 async def test_a_validator_that_raises_anything_rejects_the_input():

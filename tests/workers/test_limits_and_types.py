@@ -28,6 +28,14 @@ async def agent(turn):
     return await turn.step("call", fn, limit="api", timeout=0.2 if turn.text == "hang" else None)
 """
 
+NESTS = """
+async def agent(turn):
+    async def call():
+        return await turn.step("inner", str, "done", limit=turn.input[1])
+
+    return await turn.step("outer", call, limit=turn.input[0])
+"""
+
 TYPED = """
 import pydantic, tenure
 
@@ -69,6 +77,14 @@ async def test_the_share_of_a_thread_that_never_ends_comes_back_with_its_workers
         assert "TimeoutError" in (await outcome_of(runtime.session(), "hang")).error
         assert await output_of(runtime.session(), "next") == ""
         assert is_gone(first)
+
+
+async def test_a_worker_is_told_of_limits_that_nest_in_the_wrong_order():
+    Path("nests.py").write_text(NESTS)
+    limits = {"web": {"concurrency": 1}, "api": {"concurrency": 1}}
+    async with pooled("nests.py:agent", limits=limits) as runtime:
+        assert "lists 'web' first" in (await outcome_of(runtime.session(), ["api", "web"])).error
+        assert await output_of(runtime.session(), ["web", "api"]) == "done"
 
 
 async def test_content_is_checked_by_the_type_that_the_last_reload_gave():

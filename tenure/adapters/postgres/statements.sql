@@ -179,6 +179,14 @@ WITH moved AS (
 INSERT INTO tenure.tombstones SELECT * FROM moved
 ON CONFLICT (digest) DO UPDATE SET (epoch, batch) = (excluded.epoch, excluded.batch)
 
+-- name: set_rate_note
+WITH expired AS (DELETE FROM tenure.rate_notes WHERE name = $1 AND host <> $2 AND expires < $3)
+INSERT INTO tenure.rate_notes (name, host, expires, body) VALUES ($1, $2, greatest($3, $4), $5)
+ON CONFLICT (name, host) DO UPDATE SET body = excluded.body, expires = excluded.expires
+
+-- name: rate_notes
+SELECT body FROM tenure.rate_notes WHERE name = $1 ORDER BY host
+
 -- name: log_host
 WITH new AS (INSERT INTO tenure.host_log (body) VALUES ($1) RETURNING seq)
 DELETE FROM tenure.host_log WHERE seq <= (SELECT seq - 10000 FROM new)

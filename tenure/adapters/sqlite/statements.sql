@@ -137,6 +137,13 @@ ORDER BY tenant, session LIMIT ?
 -- name: deleted
 SELECT tenant, session FROM heads WHERE last_seq = 0 ORDER BY tenant, session LIMIT ?
 
+-- name: set_rate_note
+DELETE FROM rate_notes WHERE name = ?1 AND host <> ?2 AND expires < ?3;
+INSERT OR REPLACE INTO rate_notes (name, host, expires, body) VALUES (?1, ?2, max(?3, ?4), ?5);
+
+-- name: rate_notes
+SELECT body FROM rate_notes WHERE name = ? ORDER BY host
+
 -- name: log_host
 INSERT INTO host_log (body) VALUES (?1);
 DELETE FROM host_log WHERE seq <= last_insert_rowid() - 10000;

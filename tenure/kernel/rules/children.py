@@ -8,7 +8,7 @@ from msgspec import UNSET
 
 from tenure.kernel import events as e
 from tenure.kernel.commands import Create, OutboxMessage
-from tenure.kernel.errors import TenureError
+from tenure.kernel.errors import RateLimited, TenureError
 from tenure.kernel.events import CallSpec, Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import INPUTS, SPEND
@@ -93,6 +93,8 @@ def receive(tx: Transaction, message: OutboxMessage) -> Payload | None:
 def _start(tx: Transaction, start: ChildStart) -> None:
     if tx.row(INPUTS, start.input_id):
         return
+    if tx.misfit and isinstance(unchecked := tx.misfit[1], RateLimited):
+        raise unchecked  # The parent's outbox sends it again.
     lifecycle.create(tx, Create(start.agent, start.metadata), start.lineage)
     policy = "retry" if tx.session.failed else "queue"
     input = e.InputAdmitted(start.input_id, start.content, digest(start.content), policy)

@@ -53,13 +53,16 @@ class Share:
         attempt = self._attempt
         if self._outer:
             self._borrowed = await self._outer._lending.acquire()
-        take = UseLimit("take", self._number, self.limit, nested=bool(self._outer))
+        around = tuple(each.limit for each in shares_around(self._call))
+        take = UseLimit("take", self._number, self.limit, nested=bool(self._outer), around=around)
         answer = attempt.channel.request(take)
         if not self._outer:
             await self._queue_for(answer)
         granted = await answer
         if attempt.stopping or granted is None:
             await attempt.disowned()
+        if isinstance(granted, str):
+            raise _out_of_order(self.limit, granted)
         if granted is not True:
             raise _unknown(self.limit, granted)
         if attempt.channel.suspended:
@@ -137,6 +140,14 @@ def shares_around(call: OpenCall) -> Iterator[Share]:
         if isinstance(outer.share, Share):
             yield outer.share
         outer = outer.parent.call
+
+
+def _out_of_order(inner: str, outer: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"A call under limit {inner!r} is inside one under {outer!r}, but the setting `limits` "
+        f"lists {inner!r} first. Limits that are nested in both orders can deadlock.",
+        f"List {outer!r} before {inner!r} in `limits`, or move the inner call out of the outer.",
+    )
 
 
 def _unknown(limit: str, known: list[str]) -> InvalidArgument:

@@ -407,3 +407,12 @@ CREATE INDEX ON tenure.records (tenant, id, session) WHERE open AND kind = 'sche
 
 -- The changes to what extensions may do: their grants, and the rest of their audit trail.
 CREATE TABLE tenure.access_log (seq bigint PRIMARY KEY, body bytea NOT NULL);
+
+-- Each host's count of a shared limit's recent calls, which keeps `per_minute` across restarts.
+CREATE TABLE tenure.rate_notes (
+    name    text COLLATE "C" NOT NULL,
+    host    text COLLATE "C" NOT NULL,
+    body    bytea NOT NULL,
+    expires double precision NOT NULL,
+    PRIMARY KEY (name, host)
+);

@@ -77,3 +77,12 @@ CREATE INDEX records_schedules ON records (tenant, id, session) WHERE open AND k
 
 -- The changes to what extensions may do: their grants, and the rest of their audit trail.
 CREATE TABLE access_log (seq INTEGER PRIMARY KEY, body BLOB NOT NULL);
+
+-- Each host's count of a shared limit's recent calls, which keeps `per_minute` across restarts.
+CREATE TABLE rate_notes (
+    name    TEXT NOT NULL,
+    host    TEXT NOT NULL,
+    body    BLOB NOT NULL,
+    expires REAL NOT NULL,
+    PRIMARY KEY (name, host)
+) WITHOUT ROWID;
