@@ -51,7 +51,7 @@ class RateNotes:
         now = self._clock.now()
         calls = Counter(ceil((now - age) * 10) / 10 for age in ages)
         calls[last := now + _GRANT_SECONDS + _START_SECONDS] += more
-        note = limit, self._host, json.dumps(list(calls.items())).encode(), last + MINUTE, now
+        note = limit, self._host, json.dumps(list(calls.items())).encode(), now, last - now + MINUTE
         self._run(partial(self._store.set_rate_note, *note), lambda _: then())
 
     def _run(self, work: Callable[[], object], then: Callable[[Any], None]) -> None:

@@ -150,8 +150,8 @@ class SqlStore(ABC):
         found = self.run("timers", float(after[0]), *self.encode_cursor(after[1]), limit)
         return [(wake_at, self.decode_key(*key)) for wake_at, *key in found]
 
-    def set_rate_note(self, limit: str, host: str, body: bytes, expires: float, now: float) -> None:
-        self.run("set_rate_note", limit, host, now, expires, body)
+    def set_rate_note(self, limit: str, host: str, body: bytes, now: float, ttl: float) -> None:
+        self.run("set_rate_note", limit, host, now, ttl, body)
 
     def rate_notes(self, limit: str) -> list[bytes]:
         return [body for (body,) in self.run("rate_notes", limit)]

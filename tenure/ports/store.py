@@ -304,7 +304,7 @@ class AccessLog(Protocol):
 class RateNoteStore(Protocol):
     """For each shared limit, each host's note of the calls that count toward `per_minute`."""
 
-    def set_rate_note(self, limit: str, host: str, body: bytes, expires: float, now: float) -> None:
+    def set_rate_note(self, limit: str, host: str, body: bytes, now: float, ttl: float) -> None:
         """Replaces the host's note durably, and drops the other hosts' that have expired."""
 
     def rate_notes(self, limit: str) -> list[bytes]:

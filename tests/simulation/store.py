@@ -243,11 +243,11 @@ class MemoryStore:
     def scrub(self):
         return True
 
-    def set_rate_note(self, limit, host, body, expires, now):
+    def set_rate_note(self, limit, host, body, now, ttl):
         self.probe()
         notes = self._database.rate_notes.get(limit, {})
         kept = {other: note for other, note in notes.items() if note[1] >= now}
-        self._database.rate_notes[limit] = kept | {host: (body, expires)}
+        self._database.rate_notes[limit] = kept | {host: (body, now + ttl)}
 
     def rate_notes(self, limit):
         return [body for _, (body, _) in sorted(self._database.rate_notes.get(limit, {}).items())]

@@ -326,12 +326,12 @@ def test_the_access_log_keeps_the_first_entry_of_each_seq(store):
 
 def test_a_rate_note_replaces_its_hosts_last_and_drops_those_that_have_expired(store):
     assert store.rate_notes("api") == []
-    store.set_rate_note("api", "a", b"first", 10.0, 0.0)
-    store.set_rate_note("api", "a", b"second", 20.0, 1.0)
-    store.set_rate_note("web", "a", b"other", 20.0, 1.0)
-    store.set_rate_note("api", "b", b"third", 30.0, 15.0)
+    store.set_rate_note("api", "a", b"first", 0.0, 10.0)
+    store.set_rate_note("api", "a", b"second", 1.0, 19.0)
+    store.set_rate_note("web", "a", b"other", 1.0, 19.0)
+    store.set_rate_note("api", "b", b"third", 15.0, 15.0)
     assert store.rate_notes("api") == [b"second", b"third"]
-    store.set_rate_note("api", "c", b"fourth", 40.0, 25.0)
+    store.set_rate_note("api", "c", b"fourth", 25.0, 15.0)
     assert store.rate_notes("api") == [b"third", b"fourth"]
     assert store.rate_notes("web") == [b"other"]
 

@@ -18,7 +18,7 @@ from tenure.actors import input_checks
 from tenure.testing import crash_at_every_call, throwaway
 from tenure.turn.port import CHECK_TIMEOUT
 from tenure.turn.runner import Runner
-from tests.support.sessions import outcome_of, output, output_of, payloads, question
+from tests.support.sessions import logged, outcome_of, output, output_of, payloads, question
 
 
 @dataclass
@@ -212,6 +212,23 @@ async def test_a_sub_agents_input_is_sent_again_until_it_has_been_checked(monkey
         assert (result.output, ran) == ("fits", [2])
     else:
         assert "does not fit" in result.error and ran == []
+
+
+async def test_a_parent_can_be_interrupted_while_its_sub_agents_input_is_unchecked(monkeypatch):
+    async def child(turn: tenure.Turn[Fits]): ...
+
+    async def parent(turn):
+        return await turn.child("child", "fits")
+
+    monkeypatch.setattr(input_checks, "CHECK_TIMEOUT", 0.05)
+    monkeypatch.setattr(Runner, "check_input", lambda *_: None)
+    async with throwaway({"parent": parent, "child": child}) as runtime:
+        session = runtime.session("s", agent="parent")
+        await session.send("go")
+        await logged(session, "turn.suspended")
+        await session.interrupt()
+        await logged(session, "turn.ended")
+        assert [each.id for each in await runtime.sessions()] == ["s"]
 
 
 async def test_a_validator_that_raises_anything_rejects_the_input():

@@ -181,7 +181,7 @@ ON CONFLICT (digest) DO UPDATE SET (epoch, batch) = (excluded.epoch, excluded.ba
 
 -- name: set_rate_note
 WITH expired AS (DELETE FROM tenure.rate_notes WHERE name = $1 AND host <> $2 AND expires < $3)
-INSERT INTO tenure.rate_notes (name, host, expires, body) VALUES ($1, $2, greatest($3, $4), $5)
+INSERT INTO tenure.rate_notes (name, host, expires, body) VALUES ($1, $2, $3 + $4, $5)
 ON CONFLICT (name, host) DO UPDATE SET body = excluded.body, expires = excluded.expires
 
 -- name: rate_notes

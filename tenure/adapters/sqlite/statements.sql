@@ -139,7 +139,7 @@ SELECT tenant, session FROM heads WHERE last_seq = 0 ORDER BY tenant, session LI
 
 -- name: set_rate_note
 DELETE FROM rate_notes WHERE name = ?1 AND host <> ?2 AND expires < ?3;
-INSERT OR REPLACE INTO rate_notes (name, host, expires, body) VALUES (?1, ?2, max(?3, ?4), ?5);
+INSERT OR REPLACE INTO rate_notes (name, host, expires, body) VALUES (?1, ?2, ?3 + ?4, ?5);
 
 -- name: rate_notes
 SELECT body FROM rate_notes WHERE name = ? ORDER BY host
