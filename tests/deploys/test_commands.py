@@ -87,7 +87,7 @@ async def test_an_operator_sees_the_versions_and_fails_a_held_turn():
         assert text in shown
     assert "Unfinished turns by version: one (1)" in shown
     assert "Unfinished turns by version: one (1)" in listed
-    assert " one " in listed.splitlines()[1]
+    assert {"HELD", "one"} <= {*listed.splitlines()[1].split()}
     assert json.loads(await command("verify", "--json"))["problems"] == []
     await command("fail", "s")
     [info] = json.loads(await command("sessions", "--json"))
