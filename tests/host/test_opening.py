@@ -26,7 +26,8 @@ async def refusal(agent=echo, **settings):
 async def test_a_bad_setting_or_agent_stops_the_start_before_anything_is_made(home):
     assert "'policy'" in str(await refusal(home=home, policy="later"))
     assert "'policy'" in str(await refusal(home=home, polcy="queue"))
-    assert "not a function" in str(await refusal("app:agent", home=home))
+    assert "not a function" in str(await refusal(42, home=home))
+    assert "no module 'app'" in str(await refusal("app:agent", home=home))
     assert not home.exists()
 
 
