@@ -49,7 +49,8 @@ def app_version_of(agents: Agents) -> str:
     """The version of these agents' code. Call it in the process that has imported them."""
     code = [*agents.values(), *filter(None, [lifespan_of(agents)])]
     modules = {module for each in code for module in _modules_of(each)}
-    parts = {part for module in modules or _callers() for part in _digests(module)}
+    modules = modules or {*_callers()} or {*filter(_is_own, [sys.modules["__main__"]])}
+    parts = {part for module in modules for part in _digests(module)}
     return blake2b(b"".join(sorted(parts)), digest_size=6).hexdigest()
 
 

@@ -16,6 +16,7 @@ from tenure.actors.wiring import Notice, Observer, Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import DEFAULT_TENANT, Service
 from tenure.bridge import on_scheduler
+from tenure.host.app_version import app_version_of
 from tenure.host.apps import App, open_app
 from tenure.host.host import Host
 from tenure.host.settings import DEFAULTS, Settings, load_settings
@@ -72,7 +73,8 @@ class ThrowawayRuntime(Runtime):
     def __init__(self, agents: Agents, settings: Settings) -> None:
         super().__init__(cast(Service, _RetryingService(self)))
         self.recorder = Recorder()
-        self._agents, self._settings = agents, settings
+        version = settings.app_version or app_version_of(agents)  # A restart is no deploy.
+        self._agents, self._settings = agents, replace(settings, app_version=version)
         self._clock = JumpingClock()
         self._current: _Incarnation
 
