@@ -357,6 +357,8 @@ class LocalService:
         except Conflict as refusal:
             if not (self.caller.staff and (closed := await earlier())) or closed.counted:
                 raise
+            if closed.verdict in ("expired", "withdrawn"):  # No one's answer counted.
+                raise
             late = f"The {_ANSWERS[type(answer)]} {answer.id} is no longer open: it was {closed}."
             raise Conflict(late, refusal.suggestion) from None
 

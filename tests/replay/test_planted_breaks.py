@@ -46,7 +46,7 @@ def a_replay_leaves_out_a_calls_changes_to_the_state(patch):
 
 
 def nothing_on_record_holds_a_new_effect_back(patch):
-    patch.setattr(replay, "_binds", lambda call: False)
+    patch.setattr(replay.Replay, "_binds", lambda self, call: False)
 
 
 BREAKS = {

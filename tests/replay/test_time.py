@@ -111,6 +111,7 @@ async def test_an_answer_after_the_deadline_is_refused_before_the_turn_has_woken
             await session.approve(question.id)
         await session.resume()
         await approve(session, "timed out")
+        assert str(await session.answer_to(question.id)) == "withdrawn by agent"
         assert await output(session, "m") == "timed out"
 
 

@@ -214,6 +214,7 @@ def seen_by(subject: str, item: Pending) -> Pending:
 
 def _refuse_if_late(tx: Transaction, call: Call) -> None:
     if _timed_out(tx.session, call):
+        tx.origin = tx.origin._replace(actor="agent")  # It is not the late caller who withdraws it.
         turns.call_off(tx, call)
         raise Conflict(
             f"The {call.kind} {call.pending} is no longer open: the agent's timeout ran out.",

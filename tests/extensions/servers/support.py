@@ -56,6 +56,11 @@ async def server_nodes(bench):
     return [node for node in await bench.nodes() if ":server" in node.path]
 
 
+async def started_servers(bench):
+    """A worker reports its servers now and then, at first perhaps before they have a process."""
+    return [node for node in await server_nodes(bench) if node.detail["pid"]]
+
+
 @asynccontextmanager
 async def mcp_client(home, **options):
     tools = ToolServer(home, grants_of(home), partial(attach_for_tool_call, home), None)

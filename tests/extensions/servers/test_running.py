@@ -12,7 +12,7 @@ from tenure.extensions.manifest import MANIFEST
 from tenure.extensions.servers import running
 from tests.extensions.agents import Bench, bench_at, host_command
 from tests.extensions.servers import notes
-from tests.extensions.servers.support import add_notes, mcp_client, server_nodes
+from tests.extensions.servers.support import add_notes, mcp_client, server_nodes, started_servers
 from tests.extensions.support import edit, ext, is_alive, lines, set_policy
 from tests.extensions.support import running as started
 from tests.support.waiting import eventually
@@ -125,7 +125,7 @@ async def test_a_server_in_a_worker_ends_with_a_session_that_another_host_delete
         for text in "abc":
             seen = await bench.call(*note(text))
         assert seen["notes"] == [*"abc"]
-        (node,) = await eventually(lambda: server_nodes(bench))
+        (node,) = await eventually(lambda: started_servers(bench))
         await other.session("s").delete()
         await none_is_left(bench)
         assert not is_alive(node.detail["pid"])
