@@ -110,9 +110,10 @@ def find(
         return uploads.get(key, id)
     number, index = map(int, place.groups())
     inputs = [each for turn in turn_of(number) if turn.number == number for each in turn.inputs]
-    for file in [part for each in inputs for part in parts_of(each) if has_data(part)][index:]:
-        return File.from_json(file)
-    raise _unknown(id)
+    files = [part for each in inputs for part in parts_of(each) if has_data(part)]
+    if index >= len(files):
+        raise _unknown(id)
+    return File.from_json(files[index])
 
 
 def as_admitted(content: Json, admitted: Json) -> Json:

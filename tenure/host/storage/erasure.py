@@ -63,7 +63,7 @@ class Eraser:
 
         def expire() -> None:
             self.expire_uploads(clock, _EXPIRY_SECONDS)
-            uploads(self.blobs, clock.now()).discard_expired()
+            _uploads(self.blobs, clock.now()).discard_expired()
 
         self.scheduler.later(after, self.worker.submit, expire, ignore)
 
@@ -111,16 +111,17 @@ def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[Sessi
     """Erases these deleted sessions. One whose id is in use again loses only its old blobs."""
     for key in keys:
         erase_blobs(store, blobs, key)
-        if not store.head(key).last_seq:
-            uploads(blobs).discard(key)
-    if gone := {key for key in keys if _is_deleted(store, key)}:
+    absent = {key: head for key in keys if not (head := store.head(key)).last_seq}
+    for key in absent:  # An id may have uploads though it never had a session.
+        _uploads(blobs).discard(key)
+    if gone := {key for key, head in absent.items() if head.epoch > 0}:
         ids = {key.id for key in gone}
         revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
         _drop_pins(home, gone)
         store.anonymize(list(gone))
 
 
-def uploads(blobs: Blobs, now: float = 0) -> Uploads:
+def _uploads(blobs: Blobs, now: float = 0) -> Uploads:
     from tenure.api.files import Uploads
 
     return Uploads(blobs, now)
@@ -137,11 +138,6 @@ def revoke_tokens(
 
             if unwanted(read_entry(body.decode())[1]):
                 store.set_token(digest, None)
-
-
-def _is_deleted(store: ErasableStore, key: SessionKey) -> bool:
-    head = store.head(key)
-    return head.epoch > 0 and head.last_seq == 0
 
 
 def _drop_pins(home: Path, gone: set[SessionKey]) -> None:

@@ -156,9 +156,8 @@ class Routes:
         params = frames.parse(body)
         if type(params) is not dict or params.setdefault("sessionId", id) != id:
             raise InvalidArgument("The body is not a message.", 'Send {"content": ...}.')
-        if (key := _idempotency_key(request)) is not None and params.setdefault(
-            "inputId", key
-        ) != key:
+        key = _idempotency_key(request)
+        if key is not None and params.setdefault("inputId", key) != key:
             raise InvalidArgument("inputId and Idempotency-Key differ.", "Give one of them.")
         call = self._call(request, grant)
         receipt = await methods.send.serve(call, **methods.send.arguments(params))
