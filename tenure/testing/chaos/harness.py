@@ -84,8 +84,7 @@ class ChaosHarness:
         self._hosts, self._launches = hosts, 0
         self._undo: list[tuple[float, Callable[[], object]]] = []
         self._violations: list[Violation] = []
-        self._tried: set[str] = set()
-        """Each fault is tried once before chance takes over, so that a short run has them all."""
+        self._made: set[str] = set()
 
     # ---- For subclasses ----
 
@@ -129,10 +128,9 @@ class ChaosHarness:
             self.later(seconds, lambda: _signal(worker, signal.SIGCONT))
         return worker is not None
 
-    def ask_for_reload(self) -> bool:
-        """The host counts the reload, if it comes about."""
+    def ask_for_reload(self) -> None:
+        """The host also counts a `reload`, if it comes about."""
         _send_line(self.random.choice(self.processes), "reload")
-        return False
 
     def _signal_worker(self, number: int) -> psutil.Process | None:
         latest = self.recorder.seen("worker")[-2 * self.settings["workers"] * self._hosts :]
@@ -152,7 +150,11 @@ class ChaosHarness:
     # ---- The run ----
 
     def run(self, enough: Callable[[float, Counter[str]], bool]) -> ChaosReport:
-        """Makes faults until `enough(seconds, faults)`, which may also show the progress."""
+        """Makes faults until `enough(seconds, faults)`, which may also show the progress.
+
+        Each kind of fault is made once before chance takes over, and the run is not over until
+        then, so that a short run has them all.
+        """
         self.recorder.folder.mkdir(parents=True)
         with ExitStack() as resources:
             self.prepare(resources)
@@ -161,12 +163,17 @@ class ChaosHarness:
                 hosts.callback(self._kill_all)
                 self._start()
                 began = time.monotonic()
-                while not enough(time.monotonic() - began, self._fault_counts()):
+                while not self._over(time.monotonic() - began, enough):
                     time.sleep(self.random.uniform(0.2, 0.7))
                     self._inject_fault()
                 seconds = time.monotonic() - began
                 self._drain()
             return self._check(seconds)
+
+    def _over(self, seconds: float, enough: Callable[[float, Counter[str]], bool]) -> bool:
+        if self._unmade() and seconds < _START_SECONDS:
+            return False
+        return enough(seconds, self._fault_counts())
 
     def _require_empty_store(self) -> None:
         with ExitStack() as resources:
@@ -189,12 +196,17 @@ class ChaosHarness:
     def _inject_fault(self) -> None:
         self._undo_until(time.monotonic())
         self._restart_exited()
+        # A fault may have to wait, as for a worker to start, and the others go ahead meanwhile.
         weights = self.faults()
-        untried = [each for each in weights if weights[each] and each.__name__ not in self._tried]
-        [fault] = untried[:1] or self.random.choices(list(weights), list(weights.values()))
-        self._tried.add(fault.__name__)
-        if fault() is not False:
-            self.recorder.note("fault", "", fault=fault.__name__.replace("_", " "))
+        for fault in self._unmade() + self.random.choices(list(weights), list(weights.values())):
+            if fault() is not False:
+                self._made.add(fault.__name__)
+                self.recorder.note("fault", "", fault=fault.__name__.replace("_", " "))
+                return
+
+    def _unmade(self) -> list[Callable[[], object]]:
+        weights = self.faults()
+        return [each for each in weights if weights[each] and each.__name__ not in self._made]
 
     def _restart_exited(self) -> None:
         for slot, process in enumerate(self.processes):

@@ -12,15 +12,14 @@ WANTED = Counter({"kill actor": 10_000, "kill process": 200})
 
 
 class Big(ChaosHarness):
-    made = None
+    ahead = False
 
     def faults(self):
         """Processes are killed in step with actors, so that on a slow machine each gets to work."""
-        ahead = self.made["kill process"] * 50 > self.made["kill actor"] + 100
-        return super().faults() | {self.kill_process: 0 if ahead else 6}
+        return super().faults() | {self.kill_process: 0 if self.ahead else 6}
 
     def enough(self, seconds, faults):
-        self.made = faults
+        self.ahead = faults["kill process"] * 50 > faults["kill actor"] + 100
         print(f"\r{seconds:5.0f} s, to make: {dict(WANTED - faults)}  ", end="", file=sys.stderr)
         return faults >= WANTED
 
