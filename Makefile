@@ -80,4 +80,6 @@ $(VENV)/everything: pyproject.toml constraints.txt | $(BIN)/python
 	.venv-bench/bin/pip install -q -e '.[dev]' -r benchmarks/requirements.txt
 	command -v temporal || ! command -v micromamba || \
 		micromamba create -qy -p $(CURDIR)/.venv-bench/temporal -c conda-forge temporalio-cli=1.7.0
+	! command -v npm || npm install --prefix .venv-bench/restate --ignore-scripts --no-save \
+		--no-package-lock --no-audit --no-fund @restatedev/restate-server@1.8.1
 	touch $@

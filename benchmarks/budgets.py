@@ -27,14 +27,14 @@ from tenure.journal import codec, loading, writing
 from tenure.kernel.events import ItemCompleted
 from tenure.ports.store import Head
 
-_SAMPLES = 300
+_SAMPLES, _STARTS = 300, 100
 _PAYLOAD = {"result": "x" * 1130}  # With its envelope, an event of 1.2 KB.
 _SESSIONS_A_BATCH, _EVENTS_A_SESSION, _BATCHES = 64, 8, 100
 
 
 def cold_start() -> Figures:
     """Each start makes a new home."""
-    timings = [compare.time_to_first_result("tenure", home=f"home-{n}") for n in range(20)]
+    timings = [compare.time_to_first_result("tenure", home=f"home-{n}") for n in range(_STARTS)]
     return _spread(timings)
 
 

@@ -21,6 +21,8 @@ from benchmarks.systems import LEDGER, STEPS, RunTurn
 
 SESSIONS = 100
 
+_RESTATE: dict[str, Any] = {"system": "restate", "server": "restate"}
+
 
 async def throughput(system: str, seconds: float = 2, **options: Any) -> Figures:
     """Workload W: 100 sessions, each sending its next turn as soon as it has the last result."""
@@ -95,16 +97,16 @@ async def _converse(run_turn: RunTurn, sessions: int, seconds: float) -> list[fl
 
 @contextlib.asynccontextmanager
 async def _connect(
-    system: str, server: str | None = None, **options: Any
+    system: str, server: str | None = None, settings: dict[str, Any] | None = None, **options: Any
 ) -> AsyncIterator[RunTurn]:
     module = importlib.import_module(f"benchmarks.systems.{system}")
-    with _server(server) as address:
+    with _server(server, **settings or {}) as address:
         async with module.connect(address, **options) as run_turn:
             yield run_turn
 
 
-def _server(name: str | None) -> contextlib.AbstractContextManager[str | None]:
-    return getattr(servers, name)() if name else contextlib.nullcontext()
+def _server(name: str | None, **settings: Any) -> contextlib.AbstractContextManager[str | None]:
+    return getattr(servers, name)(**settings) if name else contextlib.nullcontext()
 
 
 def _program(system: str, job: str, **arguments: Any) -> list[str]:
@@ -127,6 +129,26 @@ BENCHMARKS = [
         "Workload W on SQLite",
         _on_sqlite(throughput),
         [Target("turns/s", at_least=15, relative=True)],
+    ),
+    Benchmark(
+        "restate",
+        "Workload W with callers' own input ids, beside Restate",
+        [
+            Case("Tenure, embedded", throughput, system="tenure", input_ids=True),
+            Case("Restate", throughput, **_RESTATE, input_ids=True),
+        ],
+        [Target("turns/s", at_least=2.5, relative=True)],
+        isolated=True,
+    ),
+    Benchmark(
+        "restate-sidecar",
+        "Workload W through the sidecar, beside Restate",
+        [
+            Case("Tenure, WebSocket", throughput, system="tenure", server="sidecar"),
+            Case("Restate", throughput, **_RESTATE),
+        ],
+        [Target("turns/s", at_least=1.5, relative=True)],
+        isolated=True,
     ),
     Benchmark(
         "release",
@@ -165,6 +187,13 @@ BENCHMARKS = [
         [Target("median ms", at_most=1 / 3, relative=True)],
     ),
     Benchmark(
+        "restate-alone",
+        "One turn alone, beside Restate",
+        [Case("Tenure", latency, system="tenure"), Case("Restate", latency, **_RESTATE)],
+        [Target("median ms", at_most=0.33, relative=True)],
+        isolated=True,
+    ),
+    Benchmark(
         "start",
         "Process start to first result",
         _on_sqlite(start),
@@ -179,8 +208,11 @@ BENCHMARKS = [
             Case("LangGraph", crash, system="langgraph"),
             Case("Temporal", crash, system="temporal", server="temporal"),
             Case("Temporal, retries off", crash, system="temporal", server="temporal", attempts=1),
+            Case("Restate", crash, **_RESTATE),
+            Case("Restate, retries off", crash, **_RESTATE, retries=False),
         ],
         [Target("times the effect ran", at_least=1, at_most=1)],
         rounds=1,
+        isolated=True,
     ),
 ]

@@ -25,6 +25,15 @@ _POSTGRES: _Configurations = {
     "dbos": [*({"threads": threads} for threads in (1, 2, 4, 16)), {"pool": 4}, {"pool": 20}],
     "langgraph": [{"threads": 1}, {"threads": 4}, {"pool": 1}, {"pool": 4}, {"pool": 20}],
 }
+_RESTATE: _Configurations = {
+    "restate": [
+        {},
+        {"embedded": True},
+        {"workers": 2},
+        {"settings": {"partitions": 4}},
+        {"settings": {"retention": "1d"}},
+    ]
+}
 _ALONE: _Configurations = {
     "dbos": [{"threads": 0}, {"threads": 1}],
     "langgraph": [{"threads": 0}, {"threads": 1}],
@@ -41,7 +50,7 @@ def _benchmark(
             settings = [f"{key}={value}" for key, value in options.items() if key != "server"]
             label = " ".join([system, *settings])
             cases.append(Case(label, measure, system=system, **options, **shared))
-    return Benchmark(name, title, cases, default=False)
+    return Benchmark(name, title, cases, default=False, isolated="restate" in systems)
 
 
 BENCHMARKS = [
@@ -50,4 +59,6 @@ BENCHMARKS = [
         "postgres", "Peers: workload W on PostgreSQL", throughput, _POSTGRES, server="postgres"
     ),
     _benchmark("alone", "Peers: one turn alone", latency, _ALONE),
+    _benchmark("restate", "Restate: workload W", throughput, _RESTATE, server="restate"),
+    _benchmark("restate-alone", "Restate: one turn alone", latency, _RESTATE, server="restate"),
 ]

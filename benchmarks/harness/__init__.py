@@ -60,3 +60,5 @@ class Benchmark:
     """Seconds that one measurement may take."""
     default: bool = True
     """Whether it runs when no name is given."""
+    isolated: bool = False
+    """Whether each measurement runs in a new network namespace that has loopback alone."""

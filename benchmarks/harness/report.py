@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.harness.runner import Run, Series, Verdict
 
-_PACKAGES = {"tenure", "apsw", "psycopg", "dbos", "langgraph", "temporalio"}
+_PACKAGES = {"tenure", "apsw", "psycopg", "dbos", "langgraph", "temporalio", "restate-sdk"}
 
 
 def number(value: float) -> str:

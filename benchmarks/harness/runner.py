@@ -13,6 +13,7 @@ from pathlib import Path
 
 from benchmarks.harness import Benchmark, Case, Figures, Target
 from benchmarks.harness.worker import OUTPUT, command_for
+from tests.support.isolation import isolated
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,7 +59,7 @@ def run(name: str, benchmark: Benchmark, cases: Sequence[Case], rounds: int, scr
             if series.error:
                 continue
             try:
-                figures = _measure(series.case, benchmark.timeout, scratch)
+                figures = _measure(series.case, benchmark, scratch)
             except ChildProcessError as error:
                 series.samples, series.error = {}, str(error)
             else:
@@ -88,12 +89,16 @@ def judge(target: Target, subject: Series, others: Sequence[Series]) -> Verdict 
     return Verdict(target, value, not (too_low or too_high), compared_with)
 
 
-def _measure(case: Case, timeout: float, scratch: Path) -> Figures:
+def _measure(case: Case, benchmark: Benchmark, scratch: Path) -> Figures:
+    command, timeout = command_for(case), benchmark.timeout
+    if benchmark.isolated:
+        _check_isolation()
+        command = isolated(*command)
     with tempfile.TemporaryDirectory(prefix="tenure-bench-", dir=scratch) as directory:
         log = Path(directory, "worker.log")
         with log.open("w") as sink:
             worker = subprocess.Popen(
-                command_for(case),
+                command,
                 cwd=directory,
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
@@ -116,8 +121,22 @@ def _measure(case: Case, timeout: float, scratch: Path) -> Figures:
         return figures
 
 
+def _check_isolation() -> None:
+    try:
+        trial = subprocess.run(isolated("true"), capture_output=True, text=True)
+        trouble = trial.returncode and (trial.stderr.strip() or "`unshare` failed")
+    except OSError as error:
+        trouble = str(error)
+    if trouble:
+        raise ChildProcessError(
+            "This benchmark runs only in a network namespace of its own, and none can be made "
+            f"({trouble}). Run it on Linux, as root or with user namespaces allowed."
+        )
+
+
 def _environment() -> dict[str, str]:
     """Default settings for every system, no tracing service, and bytecode cached as installed."""
-    unwanted = ("TENURE_", "DBOS_", "LANGSMITH_", "LANGCHAIN_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
+    systems = "TENURE_", "DBOS_", "LANGSMITH_", "LANGCHAIN_", "RESTATE_", "GRANIAN_"
+    unwanted = (*systems, "OTEL_", "PYTHONDONTWRITEBYTECODE")
     kept = {key: value for key, value in os.environ.items() if not key.startswith(unwanted)}
     return kept | {"PYTHONPATH": str(ROOT), "LANGSMITH_TRACING": "false"}

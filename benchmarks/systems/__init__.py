@@ -3,7 +3,8 @@
 Each module has:
 
 - `connect(server, **options)`, an async context manager that gives a `RunTurn`. The turn passes a
-  number through three durable steps, and each adds one.
+  number through three durable steps, and each adds one. With `input_ids`, where the system has
+  that option, the caller gives each turn a random id that makes it safe to send twice.
 - `async checkout(server, recovering, **options)`, which runs one turn around `charge`, or picks
   that turn up again after a crash, in the way that the system documents.
 

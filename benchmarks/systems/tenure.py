@@ -1,6 +1,7 @@
 """Tenure, on its default settings."""
 
 import contextlib
+import uuid
 from collections.abc import AsyncIterator
 
 import tenure
@@ -19,7 +20,9 @@ async def agent(turn: tenure.Turn) -> int:
 
 
 @contextlib.asynccontextmanager
-async def connect(server: str | None, home: str | None = None) -> AsyncIterator[RunTurn]:
+async def connect(
+    server: str | None, home: str | None = None, input_ids: bool = False
+) -> AsyncIterator[RunTurn]:
     """Embedded on SQLite or a PostgreSQL `server`, or else a client of the sidecar at `server`."""
     if not server:
         entry = tenure.open(agent, home=home)
@@ -31,7 +34,7 @@ async def connect(server: str | None, home: str | None = None) -> AsyncIterator[
 
         async def run_turn(session_id: str, number: int) -> int:
             session = runtime.session(session_id)
-            receipt = await session.send(number)
+            receipt = await session.send(number, input_id=uuid.uuid4().hex if input_ids else None)
             return int((await session.result(receipt.input_id)).output)
 
         yield run_turn

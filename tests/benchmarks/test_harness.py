@@ -1,6 +1,7 @@
 """The harness's own arithmetic and plumbing. No figure is asserted here."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -10,7 +11,8 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from benchmarks.harness import Benchmark, Case, Target, chart, report, runner
+from benchmarks.harness import Benchmark, Case, Target, chart, report, runner, servers
+from tests.support import isolation
 
 
 async def constant(value):
@@ -30,8 +32,16 @@ def leaves_a_child():
     return {"pid": subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"]).pid}
 
 
-def run(tmp_path, cases, targets=(), rounds=1):
-    return runner.run("s.b", Benchmark("b", "Title", cases, targets), cases, rounds, tmp_path)
+def network():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        socket.create_connection(listener.getsockname()).close()
+    isolation.require_isolation()
+    return {"namespace": os.stat("/proc/self/ns/net").st_ino}
+
+
+def run(tmp_path, cases, targets=(), rounds=1, **options):
+    benchmark = Benchmark("b", "Title", cases, targets, **options)
+    return runner.run("s.b", benchmark, cases, rounds, tmp_path)
 
 
 def series(label, *values):
@@ -65,6 +75,30 @@ def test_what_a_measurement_started_ends_with_it(tmp_path):
             if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(pid)
             time.sleep(0.01)
+
+
+def test_an_isolated_benchmark_has_a_loopback_of_its_own(tmp_path):
+    (ours,) = run(tmp_path, [Case("a", network)], isolated=True).series
+
+    assert ours.samples["namespace"] != [os.stat("/proc/self/ns/net").st_ino]
+
+
+def test_an_isolated_benchmark_is_refused_where_no_namespace_can_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    (ours,) = run(tmp_path, [Case("a", constant, value=1)], isolated=True).series
+
+    assert "only in a network namespace of its own" in ours.error
+    assert not ours.samples
+
+
+def test_restate_is_not_started_where_there_is_a_way_out(monkeypatch):
+    monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
+    monkeypatch.setattr(isolation, "_is_up", lambda name: True)
+    monkeypatch.delattr(servers, "serving")
+
+    with pytest.raises(SystemExit, match="here is eth0"), servers.restate():
+        pass
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Runs a command in a network namespace that has loopback alone. Linux only.
 
-Ray's defaults call on outside addresses. Tenure turns that off, and tests do not rely on it.
+Ray's and Restate's defaults call on outside addresses. That is turned off, and is not relied on.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def beside(pid: int, *command: str) -> list[str]:
 
 def require_isolation() -> None:
     if outward := [name for _, name in socket.if_nameindex() if name != "lo" and _is_up(name)]:
-        sys.exit(f"Ray is started only where loopback is all there is, and here is {outward[0]}.")
+        sys.exit(f"This is started only where loopback is all there is, and here is {outward[0]}.")
 
 
 def _is_up(name: str) -> bool:
