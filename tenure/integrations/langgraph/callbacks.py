@@ -14,6 +14,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 from langchain_core.utils.json import parse_partial_json
 from langgraph.constants import TAG_NOSTREAM
+from langgraph.pregel._messages import StreamMessagesHandler
 
 from tenure.integrations import outages, tokens
 from tenure.integrations.conversation import current_conversation
@@ -37,6 +38,19 @@ class _Request:
     is_streamed: bool = False
     arguments: dict[object, list[str]] = field(default_factory=dict)
     """The pieces of each tool call's arguments."""
+
+
+class _StreamRequest(StreamMessagesHandler):
+    """Makes models stream, as `stream_mode="messages"` does, but queues none of their chunks."""
+
+    ignore_llm = ignore_chat_model = True
+
+    def __init__(self) -> None:
+        super().__init__(lambda chunk: None, subgraphs=True)
+
+    def on_chain_start(self, *_: Any, **__: Any) -> None:
+        """The outermost graph has kept this handler. One with a thread of its own is to drop it."""
+        self.subgraphs = False
 
 
 class _Watcher(BaseCallbackHandler):

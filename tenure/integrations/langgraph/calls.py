@@ -129,24 +129,26 @@ class _Call:
 
     async def _take_extras(self) -> Payload:
         """Takes a call's extras out of `turn.state`, and repeats them on a replay."""
-        turn = self.conversation.turn
-        extras: Payload = copy_of(turn.state.pop(self._slot, {}))
-        if self._edits is None:
-            _Edits.apply(self.given(), self.untracked, extras.get("edits", []))
-        self._carry(extras)
-        await tokens.spend(turn, extras.get("tokens"))
+        extras = self._pop_extras()
+        if self._edits is None and "edits" in extras:
+            _Edits.apply(self.given(), self.untracked, extras["edits"])
+        await tokens.spend(self.conversation.turn, extras.get("tokens"))
         return extras
 
-    def _carry(self, extras: Payload) -> None:
+    def _pop_extras(self) -> Payload:
+        """There are none while `turn.state` is unopened, which makes each call cheaper."""
+        turn = self.conversation.turn
+        extras: Payload = copy_of(turn.state.pop(self._slot, {})) if turn._attempt.state else {}
         if "finished" in extras:
             self.scope.finished[f"{self.scope.path} inside"] = extras["finished"]
+        return extras
 
     async def _work(self) -> Json:
         """The recorded function: one run of the code, with its extras left in `turn.state`."""
         if self._edits:  # Its model was down, or the request was too long.
             self._edits.undo()
-        turn, state, writes = self.conversation.turn, self.given(), list[Write]()
-        self._carry(copy_of(turn.state.pop(self._slot, {})))
+        state, writes = self.given(), list[Write]()
+        self._pop_extras()
         self._edits = _Edits(state, self.untracked, self.conversation.seals)
         self.running = self.begin()
         carried = copy_of(self.scope.finished.get(f"{self.scope.path} inside", {}))

@@ -24,7 +24,7 @@ from tenure.integrations.conversation import Conversation
 from tenure.integrations.installed import patterns_of
 from tenure.integrations.langgraph import analysis, hooks, memory, threads, upgrade, values
 from tenure.integrations.langgraph.analysis import Graph
-from tenure.integrations.langgraph.callbacks import _Watcher, watching
+from tenure.integrations.langgraph.callbacks import _StreamRequest, _Watcher, watching
 from tenure.integrations.langgraph.edits import messages_in, with_messages
 from tenure.integrations.langgraph.messages import _Messages, as_message
 from tenure.integrations.langgraph.recorder import Run, _Recorder
@@ -139,22 +139,18 @@ class _Run:
         recorder = _Recorder(self._graph, here(), f"{turn.session_id}/{self._id}", OUTERMOST)
         twin, given = recorder.copy(self._steered), recorder.input(self._input(state))
         thread: RunnableConfig = {"configurable": {"thread_id": turn.session_id}}
-        config = merge_configs(config, thread)
+        config = merge_configs(config, thread, {"callbacks": [_StreamRequest()] if stream else []})
         twin, config = memory.starting_from(twin, config, state)
-        # Models stream only when someone asks for messages. `_Watcher` is the one who listens.
-        modes: Any = ["values", "messages"] if stream else ["values"]
-        running: Any = twin.astream(given, config, context=context, stream_mode=modes)
+        running: Any = twin.astream(given, config, context=context, stream_mode="values")
         noted = 0
         async with aclosing(running):
             with recorder.running():
-                async for mode, chunk in running:
-                    if mode == "values":
-                        state = {ROOT: chunk} if twin.stream_channels == ROOT else chunk
-                        await kept.record(state)
-                        if self._is_chat and "messages" in state:
-                            noted = len(state["messages"])
-                            dump = partial(self._dump, state["messages"])
-                            await upgrade.note(conversation, dump)
+                async for chunk in running:
+                    state = {ROOT: chunk} if twin.stream_channels == ROOT else chunk
+                    await kept.record(state)
+                    if self._is_chat and "messages" in state:
+                        noted = len(state["messages"])
+                        await upgrade.note(conversation, partial(self._dump, state["messages"]))
         if self._is_chat and (conversation.is_format_1 or len(state["messages"]) != noted):
             await self._note_afresh(state["messages"])
         kept.save(state)

@@ -47,7 +47,7 @@ class _GraphState:
         self._turn, self._channels = conversation.turn, graph.channels
         passing = (UntrackedValue, EphemeralValue)
         self._apart = {*apart, *(k for k, v in graph.channels.items() if isinstance(v, passing))}
-        self._progress = _Progress(OUTERMOST, self._turn.state.get(OUTERMOST, {}))
+        self._progress = _Progress(OUTERMOST, self._saved())
         self._resume_from(filter(progress.counts, conversation.unsaved))
 
     def load(self) -> dict[str, Any]:
@@ -64,7 +64,13 @@ class _GraphState:
         await self._progress.record(self._turn, self._dump(state))
 
     def save(self, state: dict[str, Any]) -> None:
-        self._turn.state[OUTERMOST] = self._dump(state)
+        if (channels := self._dump(state)) or self._saved():
+            self._turn.state[OUTERMOST] = channels
+
+    def _saved(self) -> Json:
+        """It leaves `turn.state` unopened, since a graph that has only messages needs none."""
+        attempt = self._turn._attempt
+        return (self._turn.state if attempt.state else attempt.spec.data).get(OUTERMOST, {})
 
     def _dump(self, state: dict[str, Any]) -> Payload:
         return {key: values.dump(value) for key, value in state.items() if key not in self._apart}

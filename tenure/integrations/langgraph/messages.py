@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, get_args, get_origin, get_type_hints
 from uuid import NAMESPACE_OID, uuid5
 
@@ -35,7 +36,7 @@ class _Messages:
 
     def follow(self, graph: Any) -> None:
         channel = graph.channels.get("messages")
-        kind = channel and get_type_hints(graph.builder.input_schema).get("messages")
+        kind = channel and _type_of_messages(graph.builder.input_schema)
         item = next(iter(get_args(kind)), None)
         item = get_origin(item) or item
         holds_dicts = isinstance(item, type) and issubclass(item, Mapping)
@@ -77,6 +78,11 @@ class _Messages:
 
     def _dump(self, message: BaseMessage) -> Json:
         return values.dump(convert_to_openai_messages(message) if self._as_dicts else message)
+
+
+@lru_cache(maxsize=256)
+def _type_of_messages(schema: type) -> Any:
+    return get_type_hints(schema).get("messages")
 
 
 def as_message(value: Any) -> BaseMessage | None:
