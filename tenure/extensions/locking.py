@@ -10,8 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from packaging.markers import InvalidMarker, Marker
-
 from tenure.extensions.manifest import Manifest
 from tenure.kernel.errors import DependencyUnavailable, InvalidArgument
 
@@ -34,6 +32,8 @@ def needs_lock(manifest: Manifest) -> bool:
 
 def locked_packages(folder: Path, manifest: Manifest) -> list[str] | None:
     """The lines of a requirements file, or None if no lock was made for these requirements."""
+    from packaging.markers import InvalidMarker, Marker
+
     try:
         lock = json.loads((folder / LOCK).read_text(encoding="utf-8-sig"))
         if lock["requirements"] != sorted(manifest.environment.requirements):

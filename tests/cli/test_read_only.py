@@ -28,6 +28,7 @@ READS = [
     *("tail SESSION", "tree", "audit", "verify", "token list", "projection list"),
     *("backup copy", "export copy.jsonl", "prune --older-than 0 --dry-run"),
     *("ext list", "ext trust", "sessions --agent default"),
+    *("schedule list", "history SESSION", "limits", "sessions --count", "sessions --order recent"),
 ]
 DOCTOR = ["doctor", "doctor --print-plan", "doctor --export bundle.json"]
 

@@ -18,7 +18,7 @@ from tenure.kernel.errors import CannotStart, Damaged
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import RowKey
 from tenure.ports.maintenance import Since
-from tenure.ports.store import FIRST_KEY, Append, Head, IndexEntry, StoredEvent
+from tenure.ports.store import FIRST_KEY, Append, Head, IndexEntry, Row, StoredEvent
 
 if TYPE_CHECKING:
     from tenure.adapters.listing import SqlDialect
@@ -52,15 +52,20 @@ class SqliteStore(SqlStore):
         """A store of version 1 has no held turn, nor the column that would say so."""
         from tenure.adapters.sqlite import search
 
-        is_current = self._has_index or self.run("has_index")
-        return search.DIALECT if is_current else search.DIALECT._replace(is_held="false")
+        return search.DIALECT if self._is_current() else search.DIALECT._replace(is_held="false")
 
     def backlog(self, start: SessionKey, limit: int) -> list[SessionKey]:
         """A store of version 1 has no index, and so all of its sessions are behind."""
-        if self._has_index or self.run("has_index"):
+        if self._is_current():
             return super().backlog(start, limit)
         first = [start] if start.id and self.head(start).last_seq else []
         return (first + self.keys(start, limit))[:limit]
+
+    def schedules(
+        self, tenant: str, after: tuple[str, str], limit: int, name: str | None = None
+    ) -> list[tuple[str, Row]]:
+        """A store of version 1, which is read as it is, has none."""
+        return super().schedules(tenant, after, limit, name) if self._is_current() else []
 
     def index_entry(self, key: SessionKey) -> tuple[int, set[int]] | None:
         from tenure.adapters.sqlite import search
@@ -145,6 +150,10 @@ class SqliteStore(SqlStore):
     def _has_index(self) -> bool:
         """A store of version 1 is read as it is, and has none."""
         return bool(self.run("has_index"))
+
+    def _is_current(self) -> bool:
+        """A store of version 1 is looked at again, since a host may have migrated it."""
+        return self._has_index or bool(self.run("has_index"))
 
     def _purge_index(self) -> None:
         if self._has_index and self.run("dropped_entry"):
