@@ -11,8 +11,8 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -32,8 +32,8 @@ _POLL_SECONDS = 0.01
 class ProcessGroup:
     """The processes that have one mark.
 
-    A file in `folder` stands for them, and stays locked until `release`. If this process dies
-    first, `sweep` finds the file, and ends them. `about` is what the log then says of them.
+    A note in `folder` stands for them, and stays locked until `release`. If this process dies
+    first, `sweep` finds the note, and ends them. `about` is what the log then says of them.
     """
 
     def __init__(self, folder: Path | None, about: Mapping[str, Any]) -> None:
@@ -42,12 +42,7 @@ class ProcessGroup:
         """Each with whether it is shared."""
         self._path = folder and folder / self.mark
         if self._path:
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            draft = self._path.with_name(f".{self.mark}")  # No one sees it before it is locked.
-            self._file = draft.open("xb", buffering=0)
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-            write_note(self._file, about)
-            draft.rename(self._path)
+            self._file = hold_note(self._path, about)
 
     def marked(self, env: Mapping[Any, Any] | None = None) -> dict[Any, Any]:
         """The environment for a new member: `env`, or else this process's, with the mark."""
@@ -101,13 +96,24 @@ def identify(pid: int) -> Process | None:
     return None
 
 
-def write_note(file: IO[bytes], about: Mapping[str, Any]) -> None:
-    """Fills the file that stands for some processes."""
-    file.write(json.dumps({**about, "inode": os.fstat(file.fileno()).st_ino}).encode())
+def hold_note(path: Path, about: Mapping[str, Any]) -> IO[bytes]:
+    """Writes the *note* that stands for the processes with the mark `path.name`, and locks it.
+
+    Once the returned file is closed in every process that has it, the note counts as abandoned.
+    """
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    draft = path.with_name(f".{path.name}")  # No one sees it before it is locked.
+    with ExitStack() as unless_done:
+        file = unless_done.enter_context(draft.open("xb", buffering=0))
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(json.dumps({**about, "inode": os.fstat(file.fileno()).st_ino}).encode())
+        draft.rename(path)
+        unless_done.pop_all()
+    return file
 
 
-def read_note(path: Path) -> dict[str, Any] | None:
-    """What such a file says. One in a copy of a home is removed, and gives None.
+def _read_note(path: Path) -> dict[str, Any] | None:
+    """What a note says. One in a copy of a home is removed, and gives None.
 
     A copy is never locked, though its processes belong to the original's host, which may be alive.
     """
@@ -121,20 +127,31 @@ def read_note(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def sweep(folder: Path) -> list[int]:
-    """Ends the groups whose owners have died, and returns the processes that survive. It blocks."""
-    survivors = []
+def abandoned(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The notes that no one holds, with what they say. Each is locked until the next is taken."""
     for path in folder.glob("[!.]*"):
         with suppress(FileNotFoundError, BlockingIOError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if (about := read_note(path)) is None:
-                continue
-            found, alive = end(path.name)
-            if found:
-                logs.warning("process.orphan.detected", pids=found, alive=alive, **about)
-            if not alive:
-                path.unlink()
-            survivors += alive
+            if (about := _read_note(path)) is not None:
+                yield path, about
+
+
+def end_noted(path: Path, variable: str = MARKS) -> tuple[list[int], list[int]]:
+    """Kills a note's processes, as `end` does, and removes the note unless any survive."""
+    found, alive = end(path.name, variable=variable)
+    if not alive:
+        path.unlink(missing_ok=True)
+    return found, alive
+
+
+def sweep(folder: Path) -> list[int]:
+    """Ends the groups whose owners have died, and returns the processes that survive. It blocks."""
+    survivors = []
+    for path, about in abandoned(folder):
+        found, alive = end_noted(path)
+        if found:
+            logs.warning("process.orphan.detected", pids=found, alive=alive, **about)
+        survivors += alive
     return survivors
 
 

@@ -13,7 +13,6 @@ from itertools import islice
 from typing import ParamSpec, TypeAlias
 
 from tenure import logs
-from tenure.api.files import Uploads
 from tenure.api.service import ServiceParts
 from tenure.bridge import in_worker
 from tenure.journal import lineage
@@ -65,12 +64,10 @@ async def delete_session(
 
 @_shielded
 async def delete_tenant(parts: ServiceParts, ask: _Ask, by: str, tenant: str) -> Deletion:
-    await parts.revoke_tokens(tenant)
+    await parts.erase_tenant(tenant)  # Its tokens go first, so that they make no new session.
     cascade = _Cascade(parts, ask)
     await cascade.delete_all(partial(lineage.keys_under, parts.ports.store, tenant))
-    await in_worker(
-        parts.ports.readers, partial(Uploads(parts.ports.blobs, 0).discard_tenant, tenant)
-    )
+    await parts.erase_tenant(tenant)  # Its last turns may have left more.
     erased = await parts.erase([])
     logs.info("tenant.deleted", sessions=cascade.deleted, by=by)
     return Deletion(cascade.deleted, pending=not erased)

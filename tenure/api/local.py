@@ -138,10 +138,9 @@ class LocalService:
         return turns
 
     async def upload(self, session_id: str, file: File) -> Payload:
-        from tenure.api.files import Uploads
+        from tenure.api import files
 
-        uploads = Uploads(self.parts.ports.blobs, self.parts.ports.clock.now())
-        return await self._read(uploads.add, self._key(session_id), file)
+        return await self._read(files.upload, self.parts.ports, self._key(session_id), file)
 
     async def download(self, session_id: str, id: str) -> File:
         return await self._read(self._file, self._key(session_id), checks.text(id, "A file's id"))
@@ -149,9 +148,7 @@ class LocalService:
     def _file(self, key: SessionKey, id: str) -> File:
         from tenure.api import files
 
-        ports, history = self.parts.ports, self.parts.reader.history(key)
-        uploads = files.Uploads(ports.blobs, ports.clock.now())
-        return files.find(uploads, lambda number: history.page(1, number + 1, False), key, id)
+        return files.find(self.parts.ports, self.parts.reader, key, id)
 
     async def forks(self, session_id: str) -> list[str]:
         from tenure.journal import lineage
@@ -354,13 +351,13 @@ class LocalService:
         earlier = partial(self._read, self.parts.reader.answer_to, key, answer.id, request)
         try:
             return await reply or await earlier()
-        except Conflict as refusal:
+        except Conflict:
             if not (self.caller.staff and (closed := await earlier())) or closed.counted:
                 raise
             if closed.verdict in ("expired", "withdrawn"):  # No one's answer counted.
                 raise
-            late = f"The {_ANSWERS[type(answer)]} {answer.id} is no longer open: it was {closed}."
-            raise Conflict(late, refusal.suggestion) from None
+            kind = _ANSWERS[type(answer)]
+            raise questions.not_open(kind, answer.id, f"it was {closed}") from None
 
     def _check_answer(self, key: SessionKey, answer: Any) -> None:
         """Raises if the value does not fit an open question. The session makes other refusals."""

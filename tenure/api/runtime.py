@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from tenure.api.service import PAGE_MAX, SCHEDULES_PAGE_MAX, Service
 from tenure.api.session import Session, new_session_id
@@ -27,6 +27,21 @@ from tenure.supervision.actor import Node
 from tenure.values import checks
 
 T = TypeVar("T")
+
+
+class _Filters(TypedDict, total=False):
+    """The keywords that choose sessions, as `Runtime.sessions` describes them."""
+
+    state: str | None
+    archived: bool
+    prefix: str
+    agent: str | None
+    metadata: Mapping[str, object] | None
+    text: str | None
+    since: datetime | float | None
+    until: datetime | float | None
+    outcome: str | None
+    top_level: bool
 
 
 class Runtime:
@@ -54,54 +69,29 @@ class Runtime:
     async def sessions(
         self,
         *,
-        state: str | None = None,
-        archived: bool = False,
-        prefix: str = "",
-        agent: str | None = None,
-        metadata: Mapping[str, object] | None = None,
-        text: str | None = None,
-        since: datetime | float | None = None,
-        until: datetime | float | None = None,
-        outcome: str | None = None,
-        top_level: bool = False,
         order: Literal["id", "recent"] = "id",
         after: SessionInfo | str = "",
         limit: int | None = None,
+        **filters: Unpack[_Filters],
     ) -> list[SessionInfo]:
         """The sessions that match every filter. To page, pass the last one as `after`.
 
+        The filters are `state`, `archived`, `prefix`, `agent`, and the following.
         `text` finds those that have all of its words in their inputs, outputs, title and id.
         `metadata` finds those that have all of its keys, with equal values. `since` and `until`
         bound the time of a session's last update or, with `outcome`, when a turn ended so.
         `top_level` leaves out the sessions of sub-agents.
         """
-        filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        query = SessionQuery(*filters)._replace(top_level=top_level, order=order)
+        query = _query(filters)._replace(order=order)
 
         def page_after(last: SessionInfo | None, size: int) -> Awaitable[list[SessionInfo]]:
             return self.service.sessions(_going_on(query, last or after), size)
 
         return await _all_pages(page_after, limit)
 
-    async def count_sessions(
-        self,
-        *,
-        state: str | None = None,
-        archived: bool = False,
-        prefix: str = "",
-        agent: str | None = None,
-        metadata: Mapping[str, object] | None = None,
-        text: str | None = None,
-        since: datetime | float | None = None,
-        until: datetime | float | None = None,
-        outcome: str | None = None,
-        top_level: bool = False,
-    ) -> int:
+    async def count_sessions(self, **filters: Unpack[_Filters]) -> int:
         """How many sessions `sessions` would give for these filters."""
-        filters: Any = state, archived, prefix, agent, metadata, text, since, until, outcome
-        return await self.service.count_sessions(
-            SessionQuery(*filters)._replace(top_level=top_level)
-        )
+        return await self.service.count_sessions(_query(filters))
 
     async def pending(self, *, limit: int | None = None) -> list[Pending]:
         """Open approvals, questions and uncertain effects, oldest first."""
@@ -233,6 +223,13 @@ async def _all_pages(
         if len(page) < wanted:
             break
     return found
+
+
+def _query(filters: Mapping[str, Any]) -> SessionQuery:
+    known = _Filters.__annotations__
+    if unknown := [name for name in filters if name not in known]:
+        raise TypeError(f"There is no filter {unknown[0]!r}. The filters are: {', '.join(known)}.")
+    return SessionQuery(**filters)
 
 
 def _going_on(query: SessionQuery, after: SessionInfo | str) -> SessionQuery:

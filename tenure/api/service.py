@@ -86,7 +86,8 @@ class ServiceParts(NamedTuple):
     on_receipt: Callable[[Receipt], None]
     erase: Callable[[list[SessionKey]], Awaitable[bool]]
     """Removes what deleted sessions have left, and returns whether nothing remains."""
-    revoke_tokens: Callable[[str], Awaitable[None]]
+    erase_tenant: Callable[[str], Awaitable[None]]
+    """Removes what a tenant has besides its sessions."""
     reload: Callable[[], Awaitable[str]]
     diagnostics: Callable[[], Awaitable[dict[str, Any]]]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cache, partial
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 
 from pydantic_core import to_jsonable_python
 
+from tenure import extras
 from tenure.actors.journal_writer import COMMITS_MAX
 from tenure.actors.wiring import Cluster, Ports
 from tenure.adapters.clock import RandomIds, SystemClock
@@ -30,6 +32,7 @@ from tenure.ports.secrets import is_reference
 
 if TYPE_CHECKING:
     from tenure.api.search import Indexer
+    from tenure.observability.tracing import Tracer
 
 _MAY_HOLD_A_PASSWORD = "store", "redis"
 _SECRET = "notify_url", "notify_secret"
@@ -82,6 +85,16 @@ def built_in_probes(settings: Settings, ports: Ports) -> dict[str, Probe]:
         check = partial(reach_endpoint, url, settings.probe_timeout)
         probes[f"{name}#{number}" if name in probes else name] = Probe(check, required=True)
     return probes
+
+
+def open_tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
+    """A program that has not imported OpenTelemetry has set up no tracer."""
+    if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
+        return None
+    with extras.importing("otel", "The setting 'otlp_endpoint' needs"):
+        from tenure.observability.tracing import make_tracer
+
+        return make_tracer(settings.otlp_endpoint, resources)
 
 
 def service_parts(system: System, **from_host: Any) -> ServiceParts:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from tenure import extras, logs
+from tenure import logs
 from tenure.actors.wiring import Limits, Observer, Ports
 from tenure.api.local import LocalService
 from tenure.api.runtime import Runtime
@@ -24,6 +23,7 @@ from tenure.host.assembly import (
     adapters_of,
     assemble,
     built_in_probes,
+    open_tracer,
     pool,
     service_parts,
     settings_of,
@@ -33,11 +33,9 @@ from tenure.host.settings import DEFAULTS, Settings, load_settings
 from tenure.host.storage import erasure
 from tenure.host.system import System
 from tenure.host.tools import Tools
-from tenure.journal import loading
 from tenure.journal.reading import Reader
 from tenure.kernel.errors import CannotStart, TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
-from tenure.kernel.results import Receipt
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import (
     LOADED,
@@ -51,7 +49,8 @@ from tenure.observability.meters import Meters, TimedExecutor
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe, Prober
 from tenure.supervision.supervisor import Child
-from tenure.turn.port import Agents
+from tenure.supervision.tree import SupervisionTree
+from tenure.turn.port import Agents, HostPort
 
 if TYPE_CHECKING:
     from tenure.host.ray.gateway import Shards
@@ -60,9 +59,9 @@ if TYPE_CHECKING:
     from tenure.observability.operations import HostOperations
     from tenure.observability.tracing import Tracer
     from tenure.protocol.context import ServerContext
-    from tenure.protocol.grants import Grant
     from tenure.protocol.server.stdio import Stdio
     from tenure.workers.fleet import Fleet
+    from tenure.workers.pool import Pool
 
 _PROBE_THREADS = 64
 _SCANS_SECONDS = 1.0
@@ -185,7 +184,7 @@ class Host:
         self._resources = ExitStack()
 
     def runtime(self, caller: Caller = Caller()) -> Runtime:  # noqa: B008 - it is immutable
-        return _HostedRuntime(self, caller)
+        return Runtime(_HostService(self, caller))
 
     @cached_property
     def operations(self) -> HostOperations:
@@ -199,7 +198,7 @@ class Host:
             self.system.ingress,
             self.ports.store,
             self.ports.scheduler,
-            self.workers,
+            self._probing,
             self.settings.probe_timeout,
             self._describe,
             self.missing_agents,
@@ -294,8 +293,8 @@ class Host:
         set_here = {key: getattr(settings, key) for key in Rules._fields if key in DEFAULTS}
         rules = Rules(aliases=aliases, **set_here)
         limits = Limits(**{key: getattr(settings, key) for key in Limits._fields})
-        self.ports, self.workers = ports, pool("probe", _PROBE_THREADS, resources)
-        """The workers are for probes and reports, which must not wait for sessions' work."""
+        self.ports, self._probing = ports, pool("probe", _PROBE_THREADS, resources)
+        """These threads are for probes and reports, which must not wait for sessions' work."""
         built_in = built_in_probes(settings, ports)
         if self._named:
             built_in["workers"] = Probe(
@@ -309,19 +308,10 @@ class Host:
             probes,
             settings.probe_timeout,
             ports.scheduler,
-            self.workers,
+            self._probing,
             tracer,
             lambda: self.operations.save_bundle(settings.home),
         )
-        if self._named:
-            from tenure.host.workers import make_fleet
-
-            where = self._named, settings, self._read_settings, ports, self.process_folder
-            watching = self.monitor.capabilities, tracer
-            self.fleet = make_fleet(
-                *where, *watching, self._worker_observer, takes_tool_calls=self._takes_tool_calls
-            )
-            self.fleet.on_app = self._app_loaded
         system = self.system = System(
             ports,
             agents,
@@ -331,7 +321,7 @@ class Host:
             reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
             process_folder=self.process_folder,
-            fleet=self.fleet,
+            make_pool=partial(self._make_pool, self._named, tracer) if self._named else None,
             app_version=None if self.shards else self.app_version,
         )
         erasing = pool("eraser", 1, resources)
@@ -341,14 +331,27 @@ class Host:
         self.service_parts = service_parts(
             system,
             trace=self.monitor.command,
-            on_receipt=self._count,
+            on_receipt=meters.count_receipt,
             erase=self._eraser.erase,
-            revoke_tokens=self._forget_tenant,
+            erase_tenant=self._eraser.erase_tenant,
             reload=self.reload,
             diagnostics=self.diagnostics,
         )
         if self._keeps_log:
-            lifecycle.keep_in(ports.store, system.host, ports.scheduler, self.workers)
+            lifecycle.keep_in(ports.store, system.host, ports.scheduler, self._probing)
+
+    def _make_pool(
+        self, app: str, tracer: Tracer | None, port: HostPort, tree: SupervisionTree
+    ) -> Pool:
+        from tenure.host.workers import launcher, make_pool
+
+        settings, capabilities = self.settings, self.monitor.capabilities
+        options = {"tool_calls": self._takes_tool_calls, "observer": self._worker_observer}
+        launch = launcher(app, settings, self._read_settings, capabilities, options)
+        where = settings, self.ports, port, tree, self.process_folder
+        made = make_pool(*where, launch, capabilities, tracer, self._app_loaded)
+        self.fleet = made.fleet
+        return made
 
     def _app_loaded(self, app: Payload, versions: list[str]) -> None:
         """Takes what the newest workers have loaded, and the versions that any worker can run."""
@@ -393,7 +396,9 @@ class Host:
             if await in_worker(self.ports.readers, partial(processes.sweep, self.process_folder)):
                 system.turn_host.note_orphans()
         if self.settings.recovery_strict:
-            await in_worker(self.ports.readers, self._refuse_damage)
+            from tenure.journal.verify import refuse_damage
+
+            await in_worker(self.ports.readers, partial(refuse_damage, system.reader))
         try:
             if not self._read_only:
                 with self.meters.recovery_at_start(self.ports.clock) as report:
@@ -413,7 +418,7 @@ class Host:
         if not self.agent_names:
             return
         with suppress(TenureError):  # The store's probe reports its trouble.
-            for name, sessions in (await in_worker(self.workers, self.missing_agents)).items():
+            for name, sessions in (await in_worker(self._probing, self.missing_agents)).items():
                 hint = f"No running host has it. If it is renamed, set renamed_agents={name}=NEW."
                 logs.warning("agent.missing", agent=name, sessions=sessions, hint=hint)
 
@@ -426,16 +431,6 @@ class Host:
         state = self.lifecycle.state.value
         self.lifecycle.record(STOPPED, {"state": state, "error": error and type(error).__name__})
         await self.lifecycle.close()
-
-    def _refuse_damage(self) -> None:
-        ports = self.ports
-        for key in self.system.reader.every_key():
-            if lost := loading.replay(ports.store, ports.blobs, key, ports.store.head(key)).damaged:
-                raise CannotStart(
-                    f"The log of session {key.id!r} is damaged at seq {lost[0]}, and "
-                    "recovery_strict is on.",
-                    "Run `tenure verify --repair`, or restore a backup.",
-                )
 
     # ---- For `operations` ----
 
@@ -463,34 +458,11 @@ class Host:
     async def _smoke_test(self) -> list[Payload]:
         from tenure.observability import smoke
 
-        async def agent() -> bool:
-            runs_it = smoke.AGENT in self.agent_names
-            return runs_it and await smoke.probe_agent(self.runtime(smoke.CALLER), ports.ids)
-
-        ports, blocking = self.ports, partial(in_worker, self.workers)
-        probes: dict[str, smoke.SmokeProbe] = {
-            "store": partial(blocking, lambda: smoke.probe_store(ports.store, ports.store)),
-            "blobs": partial(blocking, lambda: smoke.probe_blobs(ports.blobs, ports.ids)),
-            "agent": agent,
-            "tools": partial(blocking, lambda: self.tools.probe(f"agent:{smoke.AGENT}")),
-        }
-        return await smoke.smoke_test(probes, self.settings.probe_timeout)
+        runtime = self.runtime(smoke.CALLER) if smoke.AGENT in self.agent_names else None
+        timeout = self.settings.probe_timeout
+        return await smoke.smoke_test(self.ports, runtime, self.tools.probe, self._probing, timeout)
 
     # ---- For the service ----
-
-    def _count(self, receipt: Receipt) -> None:
-        if not receipt.duplicate:
-            self.meters.inputs[receipt.status] += 1
-        if receipt.code:
-            self.meters.rejections[str(receipt.code)] += 1
-
-    async def _forget_tenant(self, tenant: str) -> None:
-        def limited(grant: Grant) -> bool:
-            return grant.tenant == tenant and not grant.all_tenants
-
-        store = self.ports.store
-        await in_worker(self.workers, partial(erasure.revoke_tokens, store, limited))
-        await in_worker(self.workers, partial(self.tools.erase_data, tenant))
 
     async def reload(self) -> str:
         if self.fleet:
@@ -507,25 +479,13 @@ class Host:
         return await self.operations.diagnostics() | await self.tools.check_policy()
 
 
-class _HostedRuntime(Runtime):
+class _HostService(LocalService):
     def __init__(self, host: Host, caller: Caller) -> None:
-        super().__init__(LocalService(host.service_parts, caller))
-        self._host, self._caller = host, caller
-
-    def tenant(self, name: str) -> Runtime:
-        return self._host.runtime(self._caller._replace(tenant=name))
+        super().__init__(host.service_parts, caller)
+        self.host = host
 
 
 def host_of(runtime: Runtime) -> Host | None:
     """The host in this process that a runtime came from, if it came from one."""
-    return runtime._host if isinstance(runtime, _HostedRuntime) else None
-
-
-def open_tracer(settings: Settings, resources: ExitStack) -> Tracer | None:
-    """A program that has not imported OpenTelemetry has set up no tracer."""
-    if not (settings.otlp_endpoint or "opentelemetry.trace" in sys.modules):
-        return None
-    with extras.importing("otel", "The setting 'otlp_endpoint' needs"):
-        from tenure.observability.tracing import make_tracer
-
-        return make_tracer(settings.otlp_endpoint, resources)
+    service = runtime.service if isinstance(runtime, Runtime) else None
+    return service.host if isinstance(service, _HostService) else None

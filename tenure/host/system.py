@@ -33,14 +33,14 @@ from tenure.supervision.actor import Ref
 from tenure.supervision.address import Address
 from tenure.supervision.supervisor import Child
 from tenure.supervision.tree import SupervisionTree
-from tenure.turn.port import Agents, AttemptRunner, Observe
+from tenure.turn.port import Agents, AttemptRunner, HostPort, Observe
 from tenure.turn.runner import Runner
 
 if TYPE_CHECKING:
     from tenure.actors.shares import Shares
     from tenure.cluster.peers import Peers
     from tenure.turn.turn import ToolProvider
-    from tenure.workers.fleet import Fleet
+    from tenure.workers.pool import Pool
 
 P = ParamSpec("P")
 
@@ -64,10 +64,9 @@ class System:
         host: str | None = None,
         app_version: str | None = None,
         process_folder: Path | None = None,
-        fleet: Fleet | None = None,
+        make_pool: Callable[[HostPort, SupervisionTree], Pool] | None = None,
     ) -> None:
-        """With a `fleet`, its workers run the agents, and `set_agents` says which they have."""
-        self._fleet = fleet
+        """With `make_pool`, workers run the agents, and `set_agents` says which they have."""
         self.ports, self.limits, self._observers = ports, limits, observers
         self.rules = rules._replace(agents=tuple(agents), next_cron_time=_next_cron_time)
         self.host = host or ports.ids.new()
@@ -91,7 +90,7 @@ class System:
         store_changed = _all(each.on_store_change for each in observers)
         self.journal = Journal(self.host, self.hub, self.registry, store_changed)
         self.ingress = Ingress(self.registry, self.limiter, self.journal, limits.backlog_max)
-        self._quotas = limits.limits if agents or fleet else None
+        self._quotas = limits.limits if agents or make_pool else None
         self.peers = self._make_peers(ports.cluster) if ports.cluster else None
         membership = self.peers.membership if self.peers else None
         self.shares = self._make_shares(self._quotas) if self._quotas else None
@@ -106,23 +105,20 @@ class System:
             self.shares,
         )
         after_claim = [each.after_claim for each in observers if each.after_claim]
-        self.runner: AttemptRunner = (
-            self._make_pool(fleet)
-            if fleet
-            else Runner(
-                self.turn_host,
-                agents,
-                ports.threads,
-                ports.randomness,
-                ports.scheduler.monotonic,
-                limits.cancel_timeout,
-                limits.max_active,
-                nested([each.around_code for each in observers if each.around_code]),
-                _all(after_claim) if after_claim else None,
-                toolbox,
-                app_version,
-                process_folder,
-            )
+        self._pool = make_pool(self.turn_host, self.tree) if make_pool else None
+        self.runner: AttemptRunner = self._pool or Runner(
+            self.turn_host,
+            agents,
+            ports.threads,
+            ports.randomness,
+            ports.scheduler.monotonic,
+            limits.cancel_timeout,
+            limits.max_active,
+            nested([each.around_code for each in observers if each.around_code]),
+            _all(after_claim) if after_claim else None,
+            toolbox,
+            app_version,
+            process_folder,
         )
         self._session_parts = SessionParts(
             self.host,
@@ -174,14 +170,6 @@ class System:
             if self.peers:
                 await self.peers.leave(effects_ended=effects_ended)
 
-    def _make_pool(self, fleet: Fleet) -> AttemptRunner:
-        from tenure.workers.pool import Pool
-        from tenure.workers.tool_calls import show_tool_calls
-
-        fleet.host = self.turn_host
-        fleet.on_tool_calls = partial(show_tool_calls, self.tree)
-        return Pool(fleet)
-
     def _make_peers(self, cluster: Cluster) -> Peers:
         # A host that is alone starts sooner without these.
         from tenure.cluster.membership import HostProfile, Membership
@@ -215,8 +203,8 @@ class System:
                 self._announce,
                 self.shares,
             )
-        if self._fleet:
-            yield Child("workers", self._fleet.start_branch)
+        if self._pool:
+            yield Child("workers", self._pool.fleet.start_branch)
         yield Child("sessions", self.registry.start_branch)
         scanning = ports.scheduler, ports.readers, ports.store
         timers = partial(TimerService.start, *scanning, ports.clock, self.timers, wake)

@@ -78,12 +78,6 @@ class Tools:
             )
         return self._toolbox
 
-    def erase_data(self, tenant: str) -> None:
-        """Removes the data that extensions have kept for a tenant in this home."""
-        from tenure.extensions.sandbox.data import erase_data
-
-        erase_data(self._home, tenant)
-
     async def check_policy(self) -> Payload:
         """The policy's patterns that match no installed command, or why it cannot be read."""
 

@@ -28,8 +28,8 @@ from tenure.adapters.threads import ThreadPool
 from tenure.host.agent_names import aliases_for
 from tenure.host.app_version import app_version_of, without_cached_bytecode
 from tenure.host.apps import IMPORTING, App, load_app, open_app
+from tenure.host.assembly import open_tracer
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import open_tracer
 from tenure.host.settings import Settings
 from tenure.host.system import nested
 from tenure.host.tools import Tools

@@ -18,9 +18,13 @@ from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Payload
 from tenure.observability.probes import Capabilities
+from tenure.supervision.tree import SupervisionTree
+from tenure.turn.port import HostPort
 from tenure.workers.fleet import Fleet
+from tenure.workers.pool import Pool
 from tenure.workers.process import WorkerProcess
 from tenure.workers.store import store_requests
+from tenure.workers.tool_calls import show_tool_calls
 from tenure.workers.worker import WorkerLimits
 
 if TYPE_CHECKING:
@@ -31,19 +35,17 @@ COMMAND = sys.executable, "-m", "tenure.host.worker_main"
 _READ_AT_RELOAD = "app_version", "renamed_agents"
 
 
-def make_fleet(
+def launcher(
     app: str,
     settings: Settings,
     read_settings: Callable[[], Settings] | None,
-    ports: Ports,
-    process_folder: Path,
     capabilities: Capabilities,
-    tracer: Tracer | None,
-    observer: str | None,
-    *,
-    takes_tool_calls: bool,
-) -> Fleet:
-    """`read_settings` reads them again, for those that belong to the code which a reload brings."""
+    options: Payload,
+) -> Callable[[], Payload]:
+    """What gives the parameters of a worker's `initialize`, at the start and at each reload.
+
+    `read_settings` reads them again, for those that belong to the code which a reload brings.
+    """
     if settings.backend == "ray":
         raise CannotStart(
             "The Ray backend runs agents in its shards, so it takes no workers.",
@@ -58,17 +60,36 @@ def make_fleet(
         values = vars(replace(chosen, tokens=()))
         where = {"app": app, "folder": folder, "path": path}
         gated = any(each.features for each in capabilities.known.values())
-        options = {"tool_calls": takes_tool_calls, "gated": gated, "observer": observer}
-        return where | options | {"settings": to_jsonable_python(values)}
+        return where | options | {"gated": gated, "settings": to_jsonable_python(values)}
 
-    limits = WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields})
-    spawn = partial(WorkerProcess, COMMAND, process_folder)
-    fleet = Fleet(ports.scheduler, ports.randomness, limits, spawn, launch)
-    fleet.features_off = lambda: {f: c.name for c in capabilities.down() for f in c.features}
-    fleet.requests = store_requests(ports.store, ports.readers)
-    if tracer:
-        fleet.traceparent = tracer.traceparent
-    return fleet
+    return launch
+
+
+def make_pool(
+    settings: Settings,
+    ports: Ports,
+    host: HostPort,
+    tree: SupervisionTree,
+    process_folder: Path,
+    launch: Callable[[], Payload],
+    capabilities: Capabilities,
+    tracer: Tracer | None,
+    on_app: Callable[[Payload, list[str]], None],
+) -> Pool:
+    make_fleet = partial(
+        Fleet,
+        ports.scheduler,
+        ports.randomness,
+        WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields}),
+        spawn=partial(WorkerProcess, COMMAND, process_folder),
+        launch=launch,
+        host=host,
+        requests=store_requests(ports.store, ports.readers),
+        features_off=lambda: {f: c.name for c in capabilities.down() for f in c.features},
+        on_app=on_app,
+        on_tool_calls=partial(show_tool_calls, tree),
+    )
+    return Pool(make_fleet, tracer.traceparent if tracer else None)
 
 
 def _current_folder() -> str:

@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 from pydantic_core import from_json, to_json
 
 from tenure.journal import codec, loading
+from tenure.journal.reading import Reader
 from tenure.journal.search import indexing
 from tenure.journal.writing import encode_rows
 from tenure.kernel import views
-from tenure.kernel.errors import DependencyUnavailable
+from tenure.kernel.errors import CannotStart, DependencyUnavailable
 from tenure.kernel.events import SessionKey
 from tenure.kernel.model import (
     ABOUT,
@@ -54,6 +55,18 @@ def stored_rows(store: SessionStore, key: SessionKey) -> dict[RowKey, Row]:
     """All of a session's derived rows."""
     tables = (store.rows(key, table) for table in (ABOUT, INPUTS, TURNS, ITEMS, SCHEDULES, SIGNALS))
     return {(row.table, row.id): row for rows in tables for row in rows}
+
+
+def refuse_damage(reader: Reader) -> None:
+    """Raises at the first log that is damaged, as the setting `recovery_strict` asks."""
+    store, blobs = reader.store, reader.blobs
+    for key in reader.every_key():
+        if lost := loading.replay(store, blobs, key, store.head(key)).damaged:
+            raise CannotStart(
+                f"The log of session {key.id!r} is damaged at seq {lost[0]}, and "
+                "recovery_strict is on.",
+                "Run `tenure verify --repair`, or restore a backup.",
+            )
 
 
 def _problems(store: SessionStore, blobs: Blobs, key: SessionKey, head: Head) -> Iterator[Problem]:

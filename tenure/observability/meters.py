@@ -12,6 +12,7 @@ from time import monotonic
 from tenure import logs
 from tenure.kernel import events as e
 from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.kernel.results import Receipt
 from tenure.kernel.rules.effects import RecoveryClass
 from tenure.ports.runtime import Clock, Done, Executor
 
@@ -107,6 +108,12 @@ class Meters:
         report["at"] = clock.now()
         yield report
         report["seconds"], self._starting = monotonic() - start, False
+
+    def count_receipt(self, receipt: Receipt) -> None:
+        if not receipt.duplicate:
+            self.inputs[receipt.status] += 1
+        if receipt.code:
+            self.rejections[str(receipt.code)] += 1
 
     def tap(self, key: SessionKey, events: Sequence[Event]) -> None:
         counts, on = self.events, self._on

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
+from tenure.actors.wiring import Ports
 from tenure.api.runtime import Runtime
 from tenure.api.service import Caller
+from tenure.bridge import in_worker
 from tenure.kernel.errors import DependencyUnavailable
 from tenure.kernel.events import Payload, SessionKey
 from tenure.observability.probes import PROBE_TENANT, cause_of
 from tenure.ports.blobs import Blobs
-from tenure.ports.runtime import Ids
-from tenure.ports.store import EventLog, HostRecords
+from tenure.ports.runtime import Executor, Ids
+from tenure.ports.store import Store
 from tenure.turn.turn import Turn
 
 AGENT = "tenure.probe"
 CALLER = Caller(PROBE_TENANT, "probe")
 
-SmokeProbe: TypeAlias = Callable[[], Awaitable[bool]]
+_Probe: TypeAlias = Callable[[], Awaitable[bool]]
 """It raises if it fails, and returns False if it has nothing to test."""
 
 
@@ -34,12 +37,27 @@ def _echo(text: str) -> str:
     return text
 
 
-async def smoke_test(probes: Mapping[str, SmokeProbe], timeout: float) -> list[Payload]:
-    """Runs each probe, and reports it as `passed`, `failed` or `skipped`."""
+async def smoke_test(
+    ports: Ports,
+    runtime: Runtime | None,
+    probe_tools: Callable[[str], bool],
+    threads: Executor,
+    timeout: float,
+) -> list[Payload]:
+    """Runs each probe, and reports it as `passed`, `failed` or `skipped`.
+
+    `runtime` is `CALLER`'s, if the host has `agent`. `probe_tools` takes a subject, and blocks.
+    """
+    probes: dict[str, _Probe] = {
+        "store": partial(in_worker, threads, partial(_probe_store, ports.store)),
+        "blobs": partial(in_worker, threads, partial(_probe_blobs, ports.blobs, ports.ids)),
+        "agent": partial(_probe_agent, runtime, ports.ids),
+        "tools": partial(in_worker, threads, partial(probe_tools, f"agent:{AGENT}")),
+    }
     return [await _run(name, probe, timeout) for name, probe in probes.items()]
 
 
-async def _run(name: str, probe: SmokeProbe, timeout: float) -> Payload:
+async def _run(name: str, probe: _Probe, timeout: float) -> Payload:
     start, result = monotonic(), dict[str, object](name=name)
     try:
         async with asyncio.timeout(timeout):
@@ -49,13 +67,13 @@ async def _run(name: str, probe: SmokeProbe, timeout: float) -> Payload:
     return result | {"seconds": monotonic() - start}
 
 
-def probe_store(log: EventLog, records: HostRecords) -> bool:
-    log.probe()
-    records.host_log(1)
+def _probe_store(store: Store) -> bool:
+    store.probe()
+    store.host_log(1)
     return True
 
 
-def probe_blobs(blobs: Blobs, ids: Ids) -> bool:
+def _probe_blobs(blobs: Blobs, ids: Ids) -> bool:
     key, data = SessionKey(PROBE_TENANT, ids.new()), b"probe"
     blobs.put(key, "probe", data)
     try:
@@ -66,8 +84,10 @@ def probe_blobs(blobs: Blobs, ids: Ids) -> bool:
     return True
 
 
-async def probe_agent(runtime: Runtime, ids: Ids) -> bool:
+async def _probe_agent(runtime: Runtime | None, ids: Ids) -> bool:
     """Runs a turn of `agent` in a session of its own, which it then deletes."""
+    if runtime is None:
+        return False
     word = ids.new()
     session = runtime.session(word, agent=AGENT)
     receipt = await session.send(word)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_type_hints
 from uuid import uuid4
 
 from pydantic import Field
@@ -42,6 +43,7 @@ from tenure.supervision.actor import Node
 from tenure.values.checks import name
 from tenure.values.files import File
 
+F = TypeVar("F", bound=Callable[..., Any])
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=10**18)]
 
 # ---- The connection ----
@@ -376,50 +378,35 @@ async def events(call: RpcCall, session_id: str, from_seq: Count = 0) -> list[En
     return [Envelope.of(event) for event in await call.service.events(session_id, from_seq)]
 
 
+def _taking_query(up_to: str) -> Callable[[F], F]:
+    """Gives a method the fields of `SessionQuery`, `up_to` this one, in place of its `**query`."""
+    names = SessionQuery._fields[: SessionQuery._fields.index(up_to) + 1]
+    fields, types = inspect.signature(SessionQuery).parameters, get_type_hints(SessionQuery)
+    taken = [fields[each].replace(annotation=types[each]) for each in names]
+
+    def declare(serve: F) -> F:
+        signature = inspect.signature(serve, eval_str=True)
+        call, *own, _ = signature.parameters.values()
+        serve.__signature__ = signature.replace(parameters=[call, *taken, *own])  # type: ignore[attr-defined]
+        return serve
+
+    return declare
+
+
 @method("session.list", "reader", end_users=True)
-async def sessions(
-    call: RpcCall,
-    state: str | None = None,
-    archived: bool = False,
-    prefix: str = "",
-    agent: str | None = None,
-    metadata: Payload | None = None,
-    text: str | None = None,
-    since: float | None = None,
-    until: float | None = None,
-    outcome: str | None = None,
-    top_level: bool = False,
-    order: str = "id",
-    after: str = "",
-    after_updated_at: float | None = None,
-    limit: Count = PAGE_MAX,
-) -> list[SessionInfo]:
+@_taking_query(up_to="after_updated_at")
+async def sessions(call: RpcCall, /, limit: Count = PAGE_MAX, **query: Any) -> list[SessionInfo]:
     """A page of the sessions that match, in `order` of `id` or most `recent` first."""
-    filters = state, archived, prefix, agent, metadata, text, since, until, outcome
-    query = SessionQuery(
-        *filters, top_level, order, after, after_updated_at, call.grant.lists_only_for()
-    )
-    return await call.service.sessions(query, limit)
+    sender = call.grant.lists_only_for()
+    return await call.service.sessions(SessionQuery(**query, sender=sender), limit)
 
 
 @method("session.count", "reader", end_users=True)
-async def count_sessions(
-    call: RpcCall,
-    state: str | None = None,
-    archived: bool = False,
-    prefix: str = "",
-    agent: str | None = None,
-    metadata: Payload | None = None,
-    text: str | None = None,
-    since: float | None = None,
-    until: float | None = None,
-    outcome: str | None = None,
-    top_level: bool = False,
-) -> int:
+@_taking_query(up_to="top_level")
+async def count_sessions(call: RpcCall, /, **query: Any) -> int:
     """How many sessions match."""
-    filters = state, archived, prefix, agent, metadata, text, since, until, outcome
-    query = SessionQuery(*filters, top_level, sender=call.grant.lists_only_for())
-    return await call.service.count_sessions(query)
+    sender = call.grant.lists_only_for()
+    return await call.service.count_sessions(SessionQuery(**query, sender=sender))
 
 
 @method("appVersion.list", "reader")

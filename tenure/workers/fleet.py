@@ -18,7 +18,6 @@ from tenure.actors.registry import ignore
 from tenure.bridge import Reply, on_scheduler
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, RateLimited, TenureError
 from tenure.kernel.events import Payload, SessionKey
-from tenure.kernel.transaction import AttemptSpec
 from tenure.ports.runtime import Done, Scheduler
 from tenure.supervision.actor import Actor, Killed, Ref
 from tenure.supervision.supervisor import Child, Intensity, Restart, Supervisor, supervisor_of
@@ -42,24 +41,33 @@ _STOPPED = "The runtime has stopped.", "Start it again."
 class Fleet:
     """All of a host's workers. But for its coroutines, use it on the scheduler."""
 
-    host: HostPort
-    requests: dict[str, Callable[..., None]]
-    on_tool_calls: Callable[[Worker, Payload], None]
-    on_room: Callable[[], None]
-    """A worker may take what none could before."""
-    release: Callable[[SessionKey], None]
-
     def __init__(
         self,
         scheduler: Scheduler,
         randomness: Random,
         limits: WorkerLimits,
+        *,
         spawn: Callable[[str], WorkerProcess],
         launch: Callable[[], Payload],
+        host: HostPort,
+        requests: dict[str, Callable[..., None]],
+        features_off: Callable[[], dict[str, str]],
+        on_app: Callable[[Payload, list[str]], None],
+        on_tool_calls: Callable[[Worker, Payload], None],
+        on_room: Callable[[], None],
+        release: Callable[[SessionKey], None],
     ) -> None:
-        """`launch` gives the parameters of `initialize`, at the start and at each reload."""
+        """`launch` gives the parameters of `initialize`, at the start and at each reload.
+
+        `on_app` is told what the newest workers have loaded, and the versions that can be run,
+        whenever either changes. `on_room` is told that a worker may take what none could before.
+        The other hooks are for each `Worker`.
+        """
         self.scheduler, self._randomness, self.limits = scheduler, randomness, limits
         self._spawn, self._new_launch = spawn, launch
+        self._on_app, self._on_room = on_app, on_room
+        self.host, self.requests, self.features_off = host, requests, features_off
+        self.on_tool_calls, self.release = on_tool_calls, release
         self._launch: Payload = {}
         self._fresh_launch: Payload = {}
         self._names = [str(number + 1) for number in range(limits.workers)]
@@ -68,11 +76,6 @@ class Fleet:
         self.slots: dict[str, Worker] = {}
         self.app: Payload = {}
         """What the newest workers have loaded."""
-        self.on_app: Callable[[Payload, list[str]], None] = lambda app, versions: None
-        """Is told of that, and of the versions that can be run, whenever either changes."""
-        self.features_off: Callable[[], dict[str, str]] = dict
-        """Gives the features that a lost capability bars, each with that capability."""
-        self.traceparent: Callable[[AttemptSpec], str | None] = lambda spec: None
         self._announced: tuple[Payload, list[str]] | None = None
         self._apart: Worker | None = None
         self._failed_at: dict[str, float] = {}
@@ -167,7 +170,7 @@ class Fleet:
             self._show_apart(worker)
             worker.drain()
         self._announce()
-        self.on_room()
+        self._on_room()
 
     def check(self) -> None:
         """The probe of the capability `workers`. Any thread may call it."""
@@ -225,7 +228,7 @@ class Fleet:
             self._replace(worker)
         if self.app:
             self._announce()
-            self.on_room()
+            self._on_room()
 
     def _replace(self, worker: Worker) -> None:
         """Frees the name of a worker that is leaving. One that has crashed keeps it until gone."""
@@ -264,7 +267,7 @@ class Fleet:
         now = self.app, [*dict.fromkeys([self.app["version"], *old])]
         if now != self._announced and not self._closing:
             self._announced = now
-            self.on_app(*now)
+            self._on_app(*now)
 
     # ---- The tree ----
 
@@ -289,7 +292,7 @@ class Fleet:
                 self.slots[name] = self._start(name, self._launch)
             except CannotStart:
                 self._failed_at[name] = self.scheduler.monotonic()
-                self.scheduler.soon(self.on_room)
+                self.scheduler.soon(self._on_room)
                 raise
         return _WorkerActor.start(self.scheduler, self._actors, name, self.slots.get, end)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -35,9 +35,13 @@ class _Unplaced(NamedTuple):
 class Pool:
     """The `AttemptRunner` of a host that has workers. Use it on the scheduler."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        fleet.on_room, fleet.release = self._place_all, self._place_one
+    def __init__(
+        self,
+        make_fleet: Callable[..., Fleet],
+        traceparent: Callable[[AttemptSpec], str | None] | None,
+    ) -> None:
+        self.fleet = make_fleet(on_room=self._place_all, release=self._place_one)
+        self._traceparent = traceparent
         self._placed: dict[SessionKey, Worker] = {}
         self._unplaced: dict[SessionKey, _Unplaced] = {}
         self._affinity: OrderedDict[SessionKey, str] = OrderedDict()
@@ -75,19 +79,19 @@ class Pool:
             done(["It is waiting for a worker."] if key in self._unplaced else [], None)
 
     async def drain(self, seconds: float) -> None:
-        await self._fleet.drain(seconds)
+        await self.fleet.drain(seconds)
 
     async def close(self) -> bool:
-        return await self._fleet.close()
+        return await self.fleet.close()
 
     @property
     def typed_agents(self) -> Sequence[str]:
-        typed: Sequence[str] = self._fleet.app.get("typed_agents", ())
+        typed: Sequence[str] = self.fleet.app.get("typed_agents", ())
         return typed
 
     def check_input(self, agent: str, content: Json, done: Done, waited: float = 0.0) -> None:
         """Asks a worker that has the newest code. If none can answer just now, it waits for one."""
-        fleet = self._fleet
+        fleet = self.fleet
         able = [
             worker
             for worker in fleet.slots.values()
@@ -103,7 +107,7 @@ class Pool:
             fleet.scheduler.later(TICK, self.check_input, agent, content, done, waited + TICK)
 
     def _fenced_on(self, key: SessionKey) -> Worker | None:
-        for worker in self._fleet.workers:
+        for worker in self.fleet.workers:
             if key in worker.attempts.fenced:
                 return worker
         return None
@@ -118,9 +122,9 @@ class Pool:
             return
         spec, lease, told = self._unplaced[key]
         if (worker := self._choose(spec)) is None:
-            if spec.agent not in self._fleet.app["agents"]:  # A reload has taken it away.
+            if spec.agent not in self.fleet.app["agents"]:  # A reload has taken it away.
                 sender = AttemptId(key, spec.root, spec.turn, spec.attempt)
-                self._fleet.host.send(sender, [c.Evict(spec.attempt)])
+                self.fleet.host.send(sender, [c.Evict(spec.attempt)])
             return
         del self._unplaced[key]
         self._placed[key], self._affinity[key] = worker, worker.name
@@ -128,7 +132,8 @@ class Pool:
         self._affinity.move_to_end(key)
         if len(self._affinity) > AFFINITIES_MAX:
             self._affinity.popitem(last=False)
-        worker.start(spec, lease, self._fleet.traceparent(spec) if spec.trace_id else None)
+        trace = self._traceparent(spec) if self._traceparent and spec.trace_id else None
+        worker.start(spec, lease, trace)
         for each in told:
             if isinstance(each, Directive):
                 worker.direct(key, each)
@@ -136,7 +141,7 @@ class Pool:
                 worker.attempts.changed(key, each)
 
     def _choose(self, spec: AttemptSpec) -> Worker | None:
-        fleet, preferred = self._fleet, self._affinity.get(spec.key)
+        fleet, preferred = self.fleet, self._affinity.get(spec.key)
         if spec.deaths >= DEATHS_TO_QUARANTINE and (apart := fleet.quarantine()):
             return apart if _can_run(spec, "serving", apart) and apart.responsive else None
         if spec.deaths and preferred and fleet.is_restarting(preferred):
@@ -154,7 +159,7 @@ class Pool:
 
     def _able(self, spec: AttemptSpec) -> list[Worker]:
         """The workers of the version that is to run it, or if that has gone, of the newest."""
-        fleet = self._fleet
+        fleet = self.fleet
         serving = [*filter(partial(_can_run, spec, "serving"), fleet.slots.values())]
         for version in (spec.run_on, fleet.app["version"]):
             if same := [worker for worker in serving if worker.app["version"] == version]:

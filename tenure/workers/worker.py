@@ -54,6 +54,7 @@ class _Pool(Protocol):
     release: Callable[[SessionKey], None]
     """Is told when the code of a session's fenced attempt has stopped."""
     features_off: Callable[[], dict[str, str]]
+    """Gives the features that a lost capability bars, each with that capability."""
     on_tool_calls: Callable[[Worker, Payload], None]
 
     def welcome(self, worker: Worker) -> None:

@@ -1,9 +1,16 @@
 """`Runtime.audit`, which finds the broker's decisions through the search index."""
 
+import asyncio
+import json
+
 import pytest
 
 import tenure
-from tests.extensions.support import hello, install
+from tests.extensions.support import (
+    hello,
+    install,
+    printed,
+)
 from tests.support.sessions import output_of
 from tests.support.world import World
 
@@ -44,3 +51,15 @@ async def test_decisions_are_found_at_once_by_any_filter_and_go_with_their_sessi
         await runtime.session("Émile").delete()
         assert await runtime.audit() == later
         world.open_all()
+
+
+async def test_the_command_lists_the_same_from_a_hosts_index_as_from_the_logs(home, tmp_path):
+    install(home, hello(tmp_path / "hello"))
+    asking = ["audit", "--json", "--decision", "allow", "--last", "inf"]
+    async with tenure.open(greet, home=home, listen="127.0.0.1:0") as runtime:
+        for id in "ba":
+            await output_of(runtime.session(id), "Bob")
+        indexed = await asyncio.to_thread(printed, home, *asking)
+    sessions = [json.loads(line)["session"] for line in indexed.splitlines()]
+    assert [*dict.fromkeys(sessions)] == ["b", "a"]
+    assert await asyncio.to_thread(printed, home, *asking) == indexed

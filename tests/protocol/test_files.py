@@ -12,7 +12,7 @@ from starlette.routing import Mount
 
 import tenure
 from tenure.adapters.files import FileBlobs
-from tenure.api import files
+from tenure.api import uploads
 from tenure.api.service import in_order
 from tenure.kernel.events import SessionKey
 from tenure.values.data import BYTES_MAX
@@ -89,21 +89,18 @@ async def test_a_file_downloads_with_its_sessions_rights_and_never_as_a_page(tmp
 
 
 def test_uploads_expire_after_a_day_and_are_limited_until_then(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "UPLOADS_MAX", 2)
+    monkeypatch.setattr(uploads, "UPLOADS_MAX", 2)
     blobs, key, file = FileBlobs(tmp_path / "blobs"), SessionKey("t", "s"), tenure.File(b"x", "a/b")
 
-    def at(hours):
-        return files.Uploads(blobs, hours * HOUR)
-
-    first, second = at(0.5).add(key, file)["id"], at(12).add(key, file)["id"]
+    first, second = (uploads.add(blobs, key, file, hours * HOUR) for hours in (0.5, 12))
     with pytest.raises(tenure.RateLimited):
-        at(24).add(key, file)
-    assert at(24).get(key, first) == file
+        uploads.add(blobs, key, file, 24 * HOUR)
+    assert uploads.get(blobs, key, first, 24 * HOUR) == file
     with pytest.raises(tenure.NotFound, match="24 hours"):
-        at(24.5).get(key, first)
-    at(25).discard_expired()
-    assert len(stored(tmp_path)) == 2 and at(25).get(key, second) == file
-    at(37).discard_expired()
+        uploads.get(blobs, key, first, 24.5 * HOUR)
+    uploads.discard_expired(blobs, 25 * HOUR)
+    assert len(stored(tmp_path)) == 2 and uploads.get(blobs, key, second, 25 * HOUR) == file
+    uploads.discard_expired(blobs, 37 * HOUR)
     assert not stored(tmp_path)
 
 
@@ -123,7 +120,7 @@ async def test_an_admitted_input_is_a_duplicate_after_its_upload_has_expired(tmp
         session = runtime.session("s")
         part, other = [await session.upload(tenure.File(data, "a/b")) for data in (b"x", b"yz")]
         await output_of(session, ["Read", part], input_id="m")
-        monkeypatch.setattr(files.Uploads, "_is_expired", lambda *_: True)
+        monkeypatch.setattr(uploads, "_is_expired", lambda *_: True)
         assert (await session.send(["Read", part], input_id="m")).duplicate
         assert (await session.send(["Burn", part], input_id="m")).code == "CONFLICT"
         for file, id in (other, "m"), (part, "new"):

@@ -17,7 +17,7 @@ def runtime_of(system):
         trace=lambda key, command: nullcontext(),
         on_receipt=lambda receipt: None,
         erase=nothing,
-        revoke_tokens=nothing,
+        erase_tenant=nothing,
         diagnostics=nothing,
         reload=nothing,
     )

@@ -13,7 +13,8 @@ from tenure.cli.extensions.options import grants_at, home_of
 from tenure.cli.options import one_of, with_runtime
 from tenure.cli.output import echo, json_option, print_json, print_table, wants_json
 from tenure.kernel.errors import NotFound, PermissionDenied
-from tenure.kernel.events import BrokerDecided, Payload
+from tenure.kernel.events import BrokerDecided, Event, Payload
+from tenure.protocol.client.service import RemoteService
 
 _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", "reason")
 
@@ -28,9 +29,13 @@ async def audit(
     runtime: Runtime, session_id: str | None, decision: str | None, last: float | None
 ) -> None:
     """List the broker's decisions, and the changes to extensions and their rules, oldest first."""
-    since = 0 if last is None else time.time() - last
-    records = await _records(runtime, session_id, since)
-    records = [record for record in records if decision in (None, record["decision"])]
+    since = 0 if last is None else max(0, time.time() - last)
+    events = await _decisions(runtime, session_id, decision, since)
+    records: list[Payload] = [
+        event.payload | {"time": event.time, "session": event.session_id, "seq": event.seq}
+        for event in sorted(events, key=lambda event: (event.time, event.session_id, event.seq))
+        if decision in (None, event.payload["decision"])
+    ]
     if not (session_id or decision):
         records += (_as_record(each) for each in await _changes(runtime) if each["time"] >= since)
         records.sort(key=lambda record: record["time"])
@@ -48,8 +53,6 @@ async def audit(
 
 async def _changes(runtime: Runtime) -> list[Payload]:
     """The access log. It is the whole store's, so it is no part of one tenant's trail."""
-    from tenure.protocol.client.service import RemoteService
-
     given = click.get_current_context().params
     if given["tenant"]:
         return []
@@ -69,19 +72,21 @@ def _as_record(change: Payload) -> Payload:
     return dict.fromkeys(_COLUMNS) | {"stage": "change"} | said | known
 
 
-async def _records(runtime: Runtime, session_id: str | None, since: float) -> list[Payload]:
-    """Each decision's payload with its `time`, `session` and `seq`, oldest first."""
-    if session_id is None:
+async def _decisions(
+    runtime: Runtime, session_id: str | None, decision: str | None, since: float
+) -> list[Event]:
+    """A running host has an index of them. Without one the logs are read, which writes nothing."""
+    if session_id is not None:
+        ids = [(await runtime.session(session_id).snapshot()).session_id]
+    elif isinstance(runtime.service, RemoteService):
+        return await runtime.audit(decision=decision, since=since)
+    else:
         sessions = await runtime.sessions(archived=True)
         ids = [session.id for session in sessions if session.updated_at >= since]
-    else:
-        ids = [(await runtime.session(session_id).snapshot()).session_id]
-    records = []
+    found = []
     for id in ids:
         with suppress(NotFound):  # deleted since it was listed
             async for event in runtime.session(id).events():
                 if event.type == BrokerDecided.TYPE and event.time >= since:
-                    records.append(
-                        event.payload | {"time": event.time, "session": id, "seq": event.seq}
-                    )
-    return sorted(records, key=lambda record: (record["time"], record["session"], record["seq"]))
+                    found.append(event)
+    return found

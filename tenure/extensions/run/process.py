@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tenure import logs, processes
 from tenure.bridge import to_host_thread
+from tenure.extensions.files import private_folder
 from tenure.extensions.run import leases
 from tenure.extensions.run.pipe import Pipe
 from tenure.extensions.sandbox.sandboxes import Sandbox, Sandboxes
@@ -77,7 +78,7 @@ class Process:
             with suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
         if not last.get("clean"):
-            _, self.survivors = await to_host_thread(leases.kill_orphans, self._lease)
+            _, self.survivors = await to_host_thread(processes.end_noted, self._lease, leases.MARK)
 
 
 class Spawner:
@@ -113,8 +114,10 @@ class Spawner:
         request = {"argv": argv, "env": env, "cwd": cwd, "sandbox": described}
         ours, theirs = socket.socketpair()
         try:
-            with leases.taken(lease, command, uses) as lock:
-                socket.send_fds(self._connect(), [b"s"], [theirs.fileno(), lock, *streams])
+            private_folder(self._leases)
+            with processes.hold_note(lease, {"command": command, "uses": uses}) as note:
+                descriptors = [theirs.fileno(), note.fileno(), *streams]
+                socket.send_fds(self._connect(), [b"s"], descriptors)
             ours.sendall(json.dumps(request | {"lease": str(lease)}).encode() + b"\n")
         except OSError as error:
             ours.close()

@@ -19,10 +19,5 @@ def given_to(home: Path, tenant: str, session_id: str) -> list[str]:
     return list(read_json(_file(home, tenant, session_id.partition("/")[0]), []))
 
 
-def secrets_folder(home: Path, extension: str) -> Path:
-    """Where the secrets that an editor gave to a server are kept."""
-    return home / "credentials" / "editors" / extension
-
-
 def _file(home: Path, tenant: str, session_id: str) -> Path:
     return home / "extensions" / "editors" / digest([tenant, session_id])

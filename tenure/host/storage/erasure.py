@@ -26,7 +26,6 @@ from tenure.ports.runtime import Clock, Executor, Scheduler
 from tenure.ports.store import ErasableStore, TokenStore
 
 if TYPE_CHECKING:
-    from tenure.api.files import Uploads
     from tenure.protocol.grants import Grant
 
 PAGE = 256
@@ -58,14 +57,28 @@ class Eraser:
         """True if no erasure is left pending. The first call also finishes earlier hosts' work."""
         return await in_worker(self.worker, partial(self._erase, keys))
 
+    async def erase_tenant(self, tenant: str) -> None:
+        """Removes a tenant's tokens and uploads, and the data that extensions have kept for it."""
+        await in_worker(self.worker, partial(self._erase_tenant, tenant))
+
     def expire_uploads(self, clock: Clock, after: float = _FIRST_EXPIRY_SECONDS) -> None:
         """Removes the uploads that have expired, soon after the start and then every hour."""
 
         def expire() -> None:
+            from tenure.api import uploads
+
             self.expire_uploads(clock, _EXPIRY_SECONDS)
-            _uploads(self.blobs, clock.now()).discard_expired()
+            uploads.discard_expired(self.blobs, clock.now())
 
         self.scheduler.later(after, self.worker.submit, expire, ignore)
+
+    def _erase_tenant(self, tenant: str) -> None:
+        from tenure.api import uploads
+        from tenure.extensions.sandbox.data import erase_data
+
+        _revoke_tokens(self.store, lambda grant: grant.tenant == tenant and not grant.all_tenants)
+        uploads.discard_tenant(self.blobs, tenant)
+        erase_data(self.home, tenant)
 
     def _erase(self, keys: list[SessionKey]) -> bool:
         try:
@@ -113,21 +126,17 @@ def erase(store: ErasableStore, blobs: Blobs, home: Path, keys: Collection[Sessi
         erase_blobs(store, blobs, key)
     absent = {key: head for key in keys if not (head := store.head(key)).last_seq}
     for key in absent:  # An id may have uploads though it never had a session.
-        _uploads(blobs).discard(key)
+        from tenure.api import uploads
+
+        uploads.discard(blobs, key)
     if gone := {key for key, head in absent.items() if head.epoch > 0}:
         ids = {key.id for key in gone}
-        revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
+        _revoke_tokens(store, lambda grant: (grant.tenant, grant.session) in gone, ids)
         _drop_pins(home, gone)
         store.anonymize(list(gone))
 
 
-def _uploads(blobs: Blobs, now: float = 0) -> Uploads:
-    from tenure.api.files import Uploads
-
-    return Uploads(blobs, now)
-
-
-def revoke_tokens(
+def _revoke_tokens(
     store: TokenStore, unwanted: Callable[[Grant], bool], sessions: Iterable[str] = ()
 ) -> None:
     """Removes unwanted tokens. With `sessions` it parses only theirs, as there may be many."""

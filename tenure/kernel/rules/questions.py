@@ -25,6 +25,7 @@ _ASKED_AGAIN = (
 )
 _ANSWERED_WITH = {"approval": "approve or deny", QUESTION: "answer", "confirmation": "resolve"}
 _TOO_LATE = "No one answered in time."
+_SEE_PENDING = "`tenure pending` lists the open ones."
 _VERDICTS: dict[str, Any] = {
     e.ApprovalGranted.TYPE: "approved",
     e.ApprovalDenied.TYPE: "denied",
@@ -212,14 +213,16 @@ def seen_by(subject: str, item: Pending) -> Pending:
     return item
 
 
+def not_open(kind: str, id: str | None, why: str) -> Conflict:
+    """The refusal of an answer that has come too late."""
+    return Conflict(f"The {kind} {id} is no longer open: {why}.", _SEE_PENDING)
+
+
 def _refuse_if_late(tx: Transaction, call: Call) -> None:
     if _timed_out(tx.session, call):
         tx.origin = tx.origin._replace(actor="agent")  # It is not the late caller who withdraws it.
         turns.call_off(tx, call)
-        raise Conflict(
-            f"The {call.kind} {call.pending} is no longer open: the agent's timeout ran out.",
-            "`tenure pending` lists the open ones.",
-        )
+        raise not_open(call.kind, call.pending, "the agent's timeout ran out")
 
 
 def _timed_out(session: SessionState, call: Call) -> bool:
@@ -300,9 +303,7 @@ def _open_question(tx: Transaction, id: str, kind: str, word: str) -> Call | Non
         row = None  # To an end user, a question for staff is as if it did not exist.
     # An open row that the session does not know is a later owner's, and this one is fenced.
     if row is None or ("answer" not in row and id not in tx.session.questions):
-        raise NotFound(
-            f"The session has no {kind} {id!r}.", "`tenure pending` lists the open ones."
-        )
+        raise NotFound(f"The session has no {kind} {id!r}.", _SEE_PENDING)
     if row["kind"] != kind:
         raise InvalidArgument(
             f"{id} is of the kind {row['kind']}, not {kind}.", f"Use {_ANSWERED_WITH[row['kind']]}."
@@ -310,10 +311,7 @@ def _open_question(tx: Transaction, id: str, kind: str, word: str) -> Call | Non
     if "answer" not in row:
         return tx.session.calls[row["call"]]
     if row["answer"] != word:
-        raise Conflict(
-            f"The {kind} {id} is no longer open: {row['answer'].split()[0]}.",
-            "`tenure pending` lists the open ones.",
-        )
+        raise not_open(kind, id, row["answer"].split()[0])
     return None
 
 

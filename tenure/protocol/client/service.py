@@ -17,7 +17,7 @@ from msgspec.structs import asdict, astuple
 from tenure.actors.hub import Notification
 from tenure.actors.registry import in_doubt
 from tenure.actors.transcript import Delta, TextChunk, Transcript
-from tenure.api import files
+from tenure.api import files, uploads
 from tenure.api.service import Held, PendingCursor, in_order
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -109,7 +109,7 @@ class RemoteService:
         """Sends the file in pieces that each fit in a frame. Its id is theirs, joined."""
         data, size = file.base64 or "", self._piece_bytes
         if len(data.rstrip("=")) * 3 // 4 > BYTES_MAX:
-            raise files.too_large()
+            raise uploads.too_large()
         pieces = [
             await self.call(m.upload, session_id, data[at : at + size], file.media_type, file.name)
             for at in range(0, len(data) or 1, size)

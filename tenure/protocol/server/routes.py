@@ -18,7 +18,7 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
-from tenure.api.files import too_large
+from tenure.api.uploads import too_large
 from tenure.kernel.errors import Code, InvalidArgument, NotFound, TenureError
 from tenure.kernel.events import Payload
 from tenure.kernel.results import Admission

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 import tenure
-from tenure.api import files
+from tenure.api import uploads
 from tenure.api.session import Session
 from tenure.host.settings import Settings
 from tenure.host.storage import maintenance
@@ -108,7 +108,7 @@ async def test_a_reply_is_regenerated_after_its_message_s_upload_has_expired(cha
     id = (await chat.session.upload(tenure.File(b"png", "image/png")))["id"]
     part = {"type": "file", "providerMetadata": {"tenure": {"id": id}}}
     await chat.sdk("1", "look", part)
-    monkeypatch.setattr(files.Uploads, "_is_expired", lambda *_: True)
+    monkeypatch.setattr(uploads, "_is_expired", lambda *_: True)
     assert "b'png'" in await chat.sdk("1", "look", part, trigger="regenerate-message")
     assert "24 hours" in await chat.sdk("2", "look", part)
 
