@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 WORKERS ?= 3
 NEWEST_PYTHON ?= 3.15
 
-.PHONY: run test test-newest test-model check bench simulate replay chaos chaos-cluster chaos-ray soak constraints clean
+.PHONY: run test test-newest test-model check bench simulate replay chaos chaos-cluster chaos-ray soak fuzz constraints clean
 
 run: $(VENV)/product  ## The demo
 	$(BIN)/tenure demo
@@ -48,12 +48,16 @@ chaos-ray: $(VENV)/everything  ## 100 faults on a three-node Ray cluster
 soak: $(VENV)/everything  ## Ten minutes of load and kills, watching for leaks
 	$(BIN)/python -m tests.faults.chaos.soak
 
+fuzz: .venv-fuzz/installed  ## Ten minutes of CPU on each parser; ONLY=imports picks some
+	status=0; for target in $(or $(ONLY),frames imports manifests control); do \
+		.venv-fuzz/bin/python -m tests.fuzz $$target $(ARGS) || status=1; done; exit $$status
+
 constraints:  ## Pin the newest versions that pyproject.toml allows (needs uv)
 	uv pip compile -q --universal --all-extras --python-version 3.11 --no-annotate --no-header \
 		pyproject.toml | sed 's/\[.*\]==/==/' > constraints.txt
 
 clean:
-	rm -rf $(VENV) .venv-bench .venv-newest .cache
+	rm -rf $(VENV) .venv-bench .venv-fuzz .venv-newest .cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tenure needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -73,6 +77,11 @@ $(VENV)/everything: pyproject.toml constraints.txt | $(BIN)/python
 	.venv-newest/bin/python -m pip install -q -c constraints.txt -e '.[postgres,pydantic-ai]' \
 		aiohttp anthropic httpx hypothesis openai psutil pytest pytest-asyncio pytest-timeout \
 		pytest-xdist requests tiktoken trustme uvloop
+	touch $@
+
+.venv-fuzz/installed: pyproject.toml constraints.txt tests/fuzz/requirements.txt
+	$(PYTHON) -m venv .venv-fuzz
+	.venv-fuzz/bin/pip install -q -c constraints.txt -e '.[extensions]' -r tests/fuzz/requirements.txt
 	touch $@
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
+from msgspec import convert
 from pydantic_core import to_json
 
 from tenure.actors.wiring import Cluster
@@ -20,6 +21,7 @@ from tenure.supervision.address import Address
 GAP: Json = ["gap"]
 UNACKNOWLEDGED_MAX = 100_000
 FRAME_BYTES = 4 * 1024 * 1024
+_Frame = tuple[str, int, int, int, list[Json] | None]
 _FRAME_ITEMS = 2048
 _RESEND_SECONDS = 0.4
 _ACKNOWLEDGE_SECONDS = 0.05
@@ -97,7 +99,7 @@ class ReliableChannel:
 
     def receive(self, frame: Json) -> Iterator[tuple[str, Json]]:
         """The new items of a frame, each with its host. `GAP` stands for any that were lost."""
-        host, base, first, acknowledged, items = frame
+        host, base, first, acknowledged, items = convert(frame, _Frame)
         if items is None:
             yield host, ["look"]
             return

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
 
+from tenure import logs
 from tenure.actors.ingress import Ingress
 from tenure.actors.shares import Shares
 from tenure.actors.wiring import Notice
@@ -79,8 +81,10 @@ class RpcEndpoint(Actor):
         elif isinstance(message, Notice):
             self._review_hosts()
         else:
-            for host, item in self._channel.receive(message):
-                self._take(host, item)
+            with _dropping_if_unreadable():
+                for host, item in self._channel.receive(message):
+                    with _dropping_if_unreadable():
+                        self._take(host, item)
 
     def _take(self, host: str, item: Json) -> None:
         match item:
@@ -98,7 +102,7 @@ class RpcEndpoint(Actor):
                     request.answer(value)
             case ["limit", name, *message]:
                 if self._shares:
-                    self._shares.receive(host, name, message)
+                    self._shares.receive(host, name, wire.unpack_limit(message))
             case _:
                 self._subscriptions.receive(host, *item)
 
@@ -151,6 +155,15 @@ class RpcEndpoint(Actor):
     def _fail_calls(self, host: str) -> None:
         for request in self._calls.pop(host, {}).values():
             request.answer(None)
+
+
+@contextmanager
+def _dropping_if_unreadable() -> Iterator[None]:
+    """A restart would not help with what has the wrong shape, and would put every call in doubt."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        logs.error("cluster.unreadable", exc_info=error)
 
 
 def serve(

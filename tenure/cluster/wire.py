@@ -11,15 +11,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import ValidationError, convert
+from msgspec import Meta, ValidationError, convert
 
 from tenure.actors.registry import Ask, InDoubt, in_doubt
 from tenure.kernel import commands as c
 from tenure.kernel.command_table import TABLE
 from tenure.kernel.errors import ERROR_BY_CODE, InternalError, TenureError, UnsupportedCapability
-from tenure.kernel.events import Event, Json, Origin
+from tenure.kernel.events import Event, Json, Origin, SessionKey
 from tenure.supervision.actor import Node
 
 T = TypeVar("T")
@@ -29,6 +29,18 @@ FORWARDED: dict[str, type] = {
     kind.__name__: kind for kind in (*_FROM_CALLERS, c.EffectEnded, c.OutboxMessage, c.Wake)
 }
 """The commands that follow a session to its owner. The others mean nothing on another host."""
+
+_Ticket = tuple[int, SessionKey, int, bool, str, list[str]]
+_Starts = tuple[Annotated[int, Meta(ge=-(2**31), le=2**31)], Annotated[int, Meta(le=1_000_000)]]
+_ABOUT_LIMITS: dict[str, Any] = {
+    "report": tuple[str, int, list[_Ticket], list[_Starts], float],
+    "ask": tuple[str, int, SessionKey, int, bool],
+    "lend": tuple[str, int, str],
+    "grant": tuple[str, int, int, bool],
+    "start": tuple[str, int],
+    "end": tuple[str, int],
+    "hold": tuple[str, float],
+}
 
 _UPGRADE = "The hosts run different releases. Try again when all of them have been upgraded."
 
@@ -82,6 +94,11 @@ def unpack_answer(packed: Json, command: c.Command) -> tuple[Any, BaseException 
         return convert(value, spec.returns) if spec and value is not None else value, None
     except ValidationError as error:
         return None, in_doubt(f"The answer of the session's host cannot be read: {error}.")
+
+
+def unpack_limit(message: list[Json]) -> list[Json]:
+    """A message about a shared limit. A value of the wrong type would stay in the limit's queue."""
+    return list(convert(message, _ABOUT_LIMITS.get(message[0], list)))
 
 
 def unpack_event(packed: Json) -> Event:

@@ -10,6 +10,7 @@ from typing import Protocol
 _CHUNK = 256 * 1024
 _BATCH_FRAMES = 256
 _ROOM = 256 * 1024
+_ARRAY = ord("[")
 
 
 class Channel(Protocol):
@@ -89,6 +90,8 @@ class FrameWriter:
         frames, batch = self._frames, [self._frames.popleft()]
         size, most = len(batch[0]), self.batch_bytes - _BATCH_FRAMES - 1
         while frames and len(batch) < _BATCH_FRAMES and size + len(frames[0]) <= most:
+            if batch[0][0] == _ARRAY or frames[0][0] == _ARRAY:
+                break  # The answer to a batch that came before `batch_bytes` was set.
             size += len(frames[0])
             batch.append(frames.popleft())
         return batch, size

@@ -14,7 +14,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+
+from msgspec import convert
 
 from tenure import logs
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
@@ -43,6 +45,14 @@ class WorkerLimits(NamedTuple):
     worker_block_timeout: float
     reload_timeout: float
     shutdown_timeout: float
+
+
+class _App(TypedDict):
+    """What is relied on in a worker's answer to `initialize`."""
+
+    version: str
+    agents: list[str]
+    memory: int
 
 
 class _Pool(Protocol):
@@ -181,7 +191,7 @@ class Worker:
         try:
             for batch in self.link.batches():
                 self._scheduler.soon(self._take, batch)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             self._scheduler.soon(self._broke_protocol, error)
         self._scheduler.soon(self._disconnected)
         self._scheduler.soon(self._ended, *self._process.wait())
@@ -207,6 +217,8 @@ class Worker:
     def _initialized(self, app: Payload, error: BaseException | None) -> None:
         if self.status != "starting":
             return None
+        if not error:
+            convert(app, _App)
         limit = self._pool.limits.worker_memory_max
         if not error and limit and app["memory"] > limit:
             error = CannotStart(
@@ -224,8 +236,9 @@ class Worker:
             self._features_off = off
             self.link.send("features.off", {"features": off})
 
-    def _reported(self, blocked: float, **report: Json) -> None:
-        was_responsive, self._silent, self.report = self.responsive, blocked, report
+    def _reported(self, blocked: float, busy: bool, cpu: float, memory: int) -> None:
+        report = {"busy": busy, "cpu": float(cpu), "memory": int(memory)}
+        was_responsive, self._silent, self.report = self.responsive, float(blocked), report
         limit = self._pool.limits.worker_memory_max
         if limit and report["memory"] > limit and self.attempts.started:
             self.retire(f"It used {report['memory']:,} bytes, over worker_memory_max.", blame=True)

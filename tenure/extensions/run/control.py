@@ -10,6 +10,7 @@ from tenure.extensions.run.job import Job
 from tenure.extensions.run.lifecycle import Ending
 from tenure.extensions.run.pipe import Pipe
 from tenure.kernel.errors import PermissionDenied, TenureError
+from tenure.values.data import NotData, walk
 
 MAX_REQUESTS = 1000
 
@@ -30,14 +31,13 @@ class _ControlChannel:
     async def serve(self) -> None:
         try:
             while line := await self._next_line():
-                text = self._job.redacted(line.decode())
-                self._handle(json.loads(text, parse_constant=_not_json))
+                self._handle(_parsed(self._job.redacted(line.decode())))
                 await asyncio.sleep(0)  # buffered lines would otherwise never yield to a cancel
         except TimeoutError:
             self._job.state.stop_for_fault(
                 f"its control channel was silent for {self._job.stall:g} s"
             )
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, NotData) as error:
             self._job.state.stop_for_fault(f"it broke the control protocol ({str(error)[:200]})")
         finally:
             if self._answering:
@@ -66,9 +66,7 @@ class _ControlChannel:
             case {"type": "pong"}:
                 pass
             case {"type": "progress", "message": str(text)}:
-                fraction = message.get("fraction")
-                fraction = fraction if isinstance(fraction, int | float) else None
-                job.caller.progress(text[:500], fraction)
+                job.progress(text, message.get("fraction"))
             case {"type": "admit"} | {"type": "ask", "question": str()}:
                 self._requests += 1
                 is_busy = self._answering and not self._answering.done()
@@ -122,6 +120,14 @@ class _ControlChannel:
             return Ending("not_done", error=self._refusal or own)
         was_admitted = job.began and job.command.resource  # and `rejected` says nothing was sent
         return job.failure(own if was_admitted else self._refusal or own, reported=True)
+
+
+def _parsed(text: str) -> Any:
+    """A message whose fields can be shown and stored, which not all of JSON can."""
+    message = json.loads(text, parse_constant=_not_json)
+    if not isinstance(message, dict):
+        raise ValueError("a message must be a JSON object")
+    return {key: walk(value, "plain") for key, value in message.items()}
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -60,6 +60,11 @@ class Job:
             self.hide(access.credential)
         return access
 
+    def progress(self, message: str, fraction: object) -> None:
+        """Passes progress on, without a fraction that is not from 0 to 1."""
+        known = fraction if isinstance(fraction, int | float) and 0 <= fraction <= 1 else None
+        self.caller.progress(message[:500], known)
+
     def hide(self, secret: str) -> None:
         """Has `redacted` mask this secret."""
         if secret:

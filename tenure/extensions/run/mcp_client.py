@@ -92,7 +92,7 @@ class Connection:
         """Makes the job's one request, and never sends it twice. None if the server hung up."""
 
         async def progress(progress: float, total: float | None, message: str | None) -> None:
-            job.caller.progress(job.redacted(message or ""), progress / total if total else None)
+            job.progress(job.redacted(message or ""), progress / total if total else None)
 
         try:
             if job.name is None:

@@ -67,7 +67,9 @@ class Permissions(Table):
         if not isinstance(network, list) or len(network) > MAX_ENTRIES:
             raise ValueError(f"write true, false or a list of up to {MAX_ENTRIES} hosts")
         for host in network:
-            addresses_of(host if isinstance(host, str) else repr([host]))
+            if not isinstance(host, str):
+                raise ValueError(f"{host!r:.80} is not a host: write it in quotes")
+            addresses_of(host)
         return [host.lower() for host in network]
 
     @property

@@ -145,7 +145,7 @@ def import_(settings: Settings, source: Path, progress: Progress) -> Tally:
         else:
             for item in measured(files.read(source)):
                 if isinstance(item, SessionCopy):
-                    copying.fold(item)
+                    copying.check(item)
             items = files.read(source)
         if not settings.store:
             make_home(settings.home)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from uuid import uuid4
 
 from tenure.journal import access, codec, loading
@@ -11,7 +12,7 @@ from tenure.journal.maintenance.files import Item, SessionCopy
 from tenure.journal.writing import Write, commit
 from tenure.kernel import events as e
 from tenure.kernel import views
-from tenure.kernel.errors import Conflict, Damaged, InvalidArgument, TenureError
+from tenure.kernel.errors import CannotStart, Conflict, Damaged, InvalidArgument, TenureError
 from tenure.kernel.events import SessionKey
 from tenure.kernel.evolve import apply
 from tenure.kernel.model import SessionState, dump
@@ -118,13 +119,36 @@ def fold(copy: SessionCopy) -> SessionState:
     """The session that a copy adds up to. It refuses a copy that could not be put into a store."""
     session = SessionState(copy.key)
     for event in copy.events:
-        if not loading.follows(event, session.seq):
-            raise InvalidArgument(
-                f"The copy of session {copy.key.id!r} lacks event {session.seq + 1}.",
-                "Export it again. An archive is for reading, and is no whole session.",
-            )
-        apply(session, event)
+        with _refusing(copy, event):
+            data = e.data_of(event)
+            if event.seq <= session.seq or not loading.follows(event, session.seq):
+                raise InvalidArgument(
+                    f"The copy of session {copy.key.id!r} lacks event {session.seq + 1}.",
+                    "Export it again. An archive is for reading, and is no whole session.",
+                )
+            apply(session, event, data)
     return session
+
+
+def check(copy: SessionCopy) -> None:
+    """Refuses a copy that `copy_in` could not store, before anything is stored."""
+    with _refusing(copy, copy.events[-1]):
+        _as_write(copy, Head())
+
+
+@contextmanager
+def _refusing(copy: SessionCopy, event: e.Event) -> Iterator[None]:
+    """The folds trust a log, so one that no session could have written makes them raise."""
+    try:
+        yield
+    except (InvalidArgument, CannotStart):
+        raise
+    except Exception as error:
+        raise InvalidArgument(
+            f"In the copy of session {copy.key.id!r}, event {event.seq} does not fit those before "
+            f"it ({error!r:.200}).",
+            "Export it again, and do not edit the file.",
+        ) from None
 
 
 def _is_stored(store: EventLog, blobs: Blobs, copy: SessionCopy) -> bool:

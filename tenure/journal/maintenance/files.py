@@ -16,14 +16,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, Annotated, NamedTuple, TypeAlias
 
+from msgspec import Meta, Struct, convert
 from pydantic_core import from_json, to_json
 
 from tenure import disk
 from tenure.journal import codec
 from tenure.kernel.errors import InvalidArgument, NotFound
 from tenure.kernel.events import Event, Payload, SessionKey
+from tenure.values import checks
 
 _FORMAT, _VERSION = "tenure.export", 2
 _READABLE = range(1, _VERSION + 1)
@@ -44,6 +46,29 @@ Token: TypeAlias = tuple[str, bytes]
 Item: TypeAlias = SessionCopy | Token | bytes
 """What an export holds. Bytes are an entry of the access log."""
 
+_Count = Annotated[int, Meta(ge=0, lt=2**62)]
+
+
+class _SessionLine(Struct):
+    tenant: str
+    session: Annotated[str, Meta(min_length=1)]
+    epoch: _Count
+
+
+class _Envelope(Struct):
+    v: int
+    time: Annotated[float, Meta(ge=0, lt=1e11)]
+    actor: str
+    data: Payload
+    trace: str | None = None
+    request: str | None = None
+
+
+class _EventLine(Struct):
+    seq: _Count
+    type: str
+    event: _Envelope
+
 
 def write(path: Path, items: Iterable[Item]) -> None:
     """Writes an export, which only its owner can read, whole or not at all. `.gz` gzips it."""
@@ -58,20 +83,42 @@ def write(path: Path, items: Iterable[Item]) -> None:
 def read(path: Path) -> Iterator[Item]:
     """Reads an export back, and raises `InvalidArgument` where it is damaged or cut short."""
     copy = None
-    for line in _checked_lines(path):
-        if "seq" in line and copy:
-            stored = codec.seal(line["seq"], line["type"], to_json(line["event"]))
-            copy.events.append(codec.decode(copy.key, stored, stored.body))
-            continue
+    for number, line in _checked_lines(path):
+        try:
+            if "seq" in line and copy:
+                copy.events.append(_event(copy.key, line))
+                continue
+            if copy and not copy.events:
+                raise ValueError("the session before it has no events")
+            item = _item(line)
+        except (ValueError, InvalidArgument) as error:
+            problem = error.message if isinstance(error, InvalidArgument) else f"{error}."
+            raise InvalidArgument(f"{path} is wrong at line {number}: {problem}", _AGAIN) from None
         if copy:
             yield copy
-        copy = None
-        if "session" in line:
-            copy = SessionCopy(SessionKey(line["tenant"], line["session"]), line["epoch"], [])
-        elif "token" in line:
-            yield line["token"], bytes.fromhex(line["grant"])
-        elif "access" in line:
-            yield bytes.fromhex(line["access"])
+        copy = item if isinstance(item, SessionCopy) else None
+        if item is not None and not copy:
+            yield item
+
+
+def _event(key: SessionKey, line: Payload) -> Event:
+    read = convert(line, _EventLine)
+    stored = codec.seal(read.seq, read.type, to_json(line["event"]))
+    return codec.decode(key, stored, stored.body)
+
+
+def _item(line: Payload) -> Item | None:
+    """What a line holds that is no event. The first and the last hold nothing."""
+    if "session" in line:
+        read = convert(line, _SessionLine)
+        return SessionCopy(SessionKey(checks.tenant(read.tenant), read.session), read.epoch, [])
+    if "token" in line:
+        return convert(line["token"], str), bytes.fromhex(convert(line.get("grant"), str))
+    if "access" in line:
+        return bytes.fromhex(convert(line["access"], str))
+    if "format" in line or "lines" in line:
+        return None
+    raise ValueError("it is no session, event of a session, token or entry of the access log")
 
 
 def _lines_of(item: Item) -> Iterator[Payload]:
@@ -90,7 +137,7 @@ def _with_checksum(line: Payload) -> bytes:
     return to_json(line | {"checksum": zlib.crc32(to_json(line))}) + b"\n"
 
 
-def _checked_lines(path: Path) -> Iterator[Payload]:
+def _checked_lines(path: Path) -> Iterator[tuple[int, Payload]]:
     count, ended = 0, False
     for number, text in enumerate(_text_lines(path), 1):
         if not text.strip():
@@ -101,7 +148,7 @@ def _checked_lines(path: Path) -> Iterator[Payload]:
         if line is None or ended or line.get("lines", count) != count:
             raise InvalidArgument(f"{path} is damaged, at or before line {number}.", _AGAIN)
         count, ended = count + 1, "lines" in line
-        yield line
+        yield number, line
     if not ended:
         raise InvalidArgument(f"{path} is cut short.", _AGAIN)
 
