@@ -27,6 +27,7 @@ MAX_SCRIPT_BYTES = 1 << 20
 
 _IMPORT = re.compile(rb"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))")
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_NO_SOURCE = frozenset({"__pycache__", "node_modules"})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -164,15 +165,14 @@ def _read_source(
     places: Iterable[str], folders: Sequence[str] = ()
 ) -> Iterator[tuple[str, str, bytes]]:
     """The place, name and text of each file in these places, and in those that they import."""
-    left, seen = [*places], set[str]()
-    files: set[Path] = set()
+    left, seen, files = [*places], set[str](), set[str]()
     while left:
         for name, file in _source_files(Path(place := left.pop())):
             if file in files or not os.path.isfile(file):
                 continue
             files.add(file)
             try:
-                with file.open("rb") as opened:
+                with open(file, "rb", buffering=0) as opened:
                     text = opened.read(MAX_SCRIPT_BYTES if folders else None)
             except OSError:
                 continue  # Python cannot import it either.
@@ -184,14 +184,16 @@ def _read_source(
                     left += _own_places(imported, folder)
 
 
-def _source_files(place: Path) -> Iterator[tuple[str, Path]]:
+def _source_files(place: Path) -> Iterator[tuple[str, str]]:
     """A module's file, or all of a package's, each with its path from the top of the package."""
     if not place.is_dir():
-        yield place.name, place
+        yield place.name, str(place)
     for folder, folders, names in os.walk(place):
-        folders[:] = [name for name in folders if name.isidentifier() and name != "node_modules"]
-        for file in (Path(folder, name) for name in names if name.endswith(".py")):
-            yield file.relative_to(place.parent).as_posix(), file
+        folders[:] = [name for name in folders if name.isidentifier() and name not in _NO_SOURCE]
+        top = Path(folder).relative_to(place.parent).as_posix()
+        for name in names:  # A `Path` for each file would take as long as reading it.
+            if name.endswith(".py"):
+                yield f"{top}/{name}".removeprefix("./"), os.path.join(folder, name)
 
 
 def _imported_by(text: bytes) -> set[str]:

@@ -65,9 +65,10 @@ class FrameWriter:
         self._filled, self._shrunk = asyncio.Event(), asyncio.Event()
 
     def put(self, frame: bytes) -> None:
+        if not self._frames:
+            self._filled.set()
         self._frames.append(frame)
         self.size += len(frame)
-        self._filled.set()
 
     async def room(self, size: int = _ROOM) -> None:
         """Waits until no more than this is left to write."""
@@ -87,8 +88,12 @@ class FrameWriter:
                 self._filled.clear()
 
     def _take(self) -> tuple[list[bytes], int]:
-        frames, batch = self._frames, [self._frames.popleft()]
-        size, most = len(batch[0]), self.batch_bytes - _BATCH_FRAMES - 1
+        frames, most = self._frames, self.batch_bytes - _BATCH_FRAMES - 1
+        if self.size <= most and len(frames) <= _BATCH_FRAMES:
+            self._frames = deque()
+            return [*frames], self.size
+        batch = [frames.popleft()]
+        size = len(batch[0])
         while frames and len(batch) < _BATCH_FRAMES and size + len(frames[0]) <= most:
             if batch[0][0] == _ARRAY or frames[0][0] == _ARRAY:
                 break  # The answer to a batch that came before `batch_bytes` was set.

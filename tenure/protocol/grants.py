@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import get_args
 from urllib.parse import quote
 
@@ -18,6 +19,8 @@ from tenure.values import checks, validation
 
 ROLES: tuple[Role, ...] = get_args(Role)
 SIGNAL_PREFIX = "signal:"
+
+_NO_WISHES = Create()
 
 
 @dataclass(frozen=True)
@@ -124,13 +127,11 @@ class Grant:
 
     def creation(self, asked: Create) -> Create:
         """What a session that this caller makes is made with."""
-        given = self._creation
-        if chosen := {
-            name: wish for name, wish in structs.asdict(asked).items() if wish is not None
-        }:
-            self.require_staff_to_choose(" or ".join(chosen))
-            return structs.replace(given, **chosen)
-        return given
+        if asked == _NO_WISHES:
+            return self._creation
+        chosen = {name: wish for name, wish in structs.asdict(asked).items() if wish is not None}
+        self.require_staff_to_choose(" or ".join(chosen))
+        return structs.replace(self._creation, **chosen)
 
     def lists_only_for(self) -> str | None:
         """The subject whose sessions the caller may list, or None for all of the tenant's."""
@@ -151,7 +152,7 @@ class Grant:
                 "Leave it out. Only staff can set it, or the grant where that has a place for it.",
             )
 
-    @property
+    @cached_property
     def _creation(self) -> Create:
         return Create(self.agent, self.metadata, self.budget)  # type: ignore[arg-type]
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import cache, cached_property
+from itertools import compress
+from operator import is_not
 from typing import Any, Concatenate, Generic, NewType, NotRequired, ParamSpec, TypeVar, cast
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -81,6 +83,7 @@ class Method(Generic[P, R]):
         _, *self.parameters = signature.parameters.values()
         self.result: _Shape[R] = _Shape(signature.return_annotation)
         self.names = [camel(parameter.name) for parameter in self.parameters]
+        self._defaults = [parameter.default for parameter in self.parameters]
         self.reach: Reach = reach or ("session" if "sessionId" in self.names else "tenant")
 
     @cached_property
@@ -109,11 +112,8 @@ class Method(Generic[P, R]):
 
     def request(self, *args: P.args, **kwargs: P.kwargs) -> Payload:
         """What a client sends for these arguments. Defaults are left out, for older hosts."""
-        params = {
-            name: value
-            for name, parameter, value in zip(self.names, self.parameters, args, strict=False)
-            if value is not parameter.default
-        }
+        given = map(is_not, args, self._defaults)
+        params = dict(compress(zip(self.names, args, strict=False), given))
         return params | {camel(key): value for key, value in kwargs.items()} if kwargs else params
 
 
