@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from typing import get_args
 from urllib.parse import quote
 
@@ -152,7 +151,7 @@ class Grant:
                 "Leave it out. Only staff can set it, or the grant where that has a place for it.",
             )
 
-    @cached_property
+    @property
     def _creation(self) -> Create:
         return Create(self.agent, self.metadata, self.budget)  # type: ignore[arg-type]
 

@@ -9,10 +9,12 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cache, partial
+from itertools import compress
+from operator import is_not
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
-from msgspec.structs import fields, replace
+from msgspec.structs import astuple, fields, replace
 
 from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument
@@ -44,22 +46,24 @@ _POLICIES = tuple(policy.value for policy in Policy)
 
 def checked(command: C) -> C:
     """The command as it is fit to be stored. It raises `InvalidArgument` if it cannot be."""
-    for name, check, what, default in _checks_of(type(command)):
+    every_check, defaults = _checks_of(type(command))
+    for name, check, what in compress(every_check, map(is_not, astuple(command), defaults)):
         given = getattr(command, name)
-        if given is not default and (fit := check(given, what)) is not given:
+        if (fit := check(given, what)) is not given:
             command = replace(command, **{name: fit})
     return command
 
 
 @cache
-def _checks_of(kind: type[c.CallerCommand]) -> list[tuple[str, _Check, str, object]]:
-    """For each field: its name, its check, what an error calls it, and its default."""
+def _checks_of(kind: type[c.CallerCommand]) -> tuple[list[tuple[str, _Check, str]], list[object]]:
+    """Each field's name, its check and what an error calls it; and each field's default."""
     if kind in (c.Fork, c.Rewind):  # The host makes these, of what is stored already.
-        return []
-    return [
-        (f.name, _check_for(f.type), f.name if "_" in f.name else f"The {f.name}", f.default)
+        return [], []
+    every_check = [
+        (f.name, _check_for(f.type), f.name if "_" in f.name else f"The {f.name}")
         for f in fields(kind)
     ]
+    return every_check, [f.default for f in fields(kind)]
 
 
 def _check_for(hint: Any) -> _Check:

@@ -61,4 +61,4 @@ def test_a_method_that_is_added_as_the_docs_say_works_in_every_layer(tmp_path, p
 def test_each_row_has_something_to_answer_it_and_a_check_for_each_field(spec):
     assert callable(spec.rule or getattr(LocalService, spec.name))
     if spec.name not in ("fork", "rewind"):
-        assert len(validation._checks_of(spec.command)) == len(spec.command.__struct_fields__)
+        assert len(validation._checks_of(spec.command)[0]) == len(spec.command.__struct_fields__)
