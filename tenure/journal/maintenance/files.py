@@ -104,7 +104,10 @@ def read(path: Path) -> Iterator[Item]:
 def _event(key: SessionKey, line: Payload) -> Event:
     read = convert(line, _EventLine)
     stored = codec.seal(read.seq, read.type, to_json(line["event"]))
-    return codec.decode(key, stored, stored.body)
+    event = codec.decode(key, stored, stored.body)
+    if event.payload != read.event.data:
+        raise ValueError("it holds NaN, which is not JSON")
+    return event
 
 
 def _item(line: Payload) -> Item | None:
