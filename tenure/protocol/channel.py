@@ -10,7 +10,6 @@ from typing import Protocol
 _CHUNK = 256 * 1024
 _BATCH_FRAMES = 256
 _ROOM = 256 * 1024
-_ARRAY = ord("[")
 
 
 class Channel(Protocol):
@@ -59,7 +58,7 @@ class FrameWriter:
 
     def __init__(self, channel: Channel) -> None:
         self.batch_bytes = 0
-        self.size = 0
+        self.size = self._singly = 0
         self._channel = channel
         self._frames: deque[bytes] = deque()
         self._filled, self._shrunk = asyncio.Event(), asyncio.Event()
@@ -69,6 +68,10 @@ class FrameWriter:
             self._filled.set()
         self._frames.append(frame)
         self.size += len(frame)
+
+    def keep_apart(self) -> None:
+        """Has the frames that are waiting leave one by one, as an array must."""
+        self._singly = len(self._frames)
 
     async def room(self, size: int = _ROOM) -> None:
         """Waits until no more than this is left to write."""
@@ -89,14 +92,14 @@ class FrameWriter:
 
     def _take(self) -> tuple[list[bytes], int]:
         frames, most = self._frames, self.batch_bytes - _BATCH_FRAMES - 1
+        if self._singly:
+            self._singly, most = self._singly - 1, 0
         if self.size <= most and len(frames) <= _BATCH_FRAMES:
             self._frames = deque()
             return [*frames], self.size
         batch = [frames.popleft()]
         size = len(batch[0])
         while frames and len(batch) < _BATCH_FRAMES and size + len(frames[0]) <= most:
-            if batch[0][0] == _ARRAY or frames[0][0] == _ARRAY:
-                break  # The answer to a batch that came before `batch_bytes` was set.
             size += len(frames[0])
             batch.append(frames.popleft())
         return batch, size

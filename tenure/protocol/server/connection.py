@@ -124,7 +124,7 @@ class Connection:
         if type(message) is not list or not 0 < len(message) <= BATCH_MAX:
             self._start(message, self._put)
             return False
-        answer = self._put if self.outbox.batch_bytes else _Batch(len(message), self._put).add
+        answer = self._put if self.outbox.batch_bytes else _Batch(len(message), self._put_array).add
         for request in message:
             self._start(request, answer)
         return True
@@ -245,6 +245,11 @@ class Connection:
             if call.subscription and task.cancel():
                 await self._reporting(call, call.subscription.catch_up())
         await self.outbox.room(0)
+
+    def _put_array(self, frame: bytes | None) -> None:
+        """An `initialize` that was sent just before the batch may have asked for batches since."""
+        self._put(frame)
+        self.outbox.keep_apart()
 
     def _put(self, frame: bytes | None) -> None:
         if self.outbox.size > UNREAD_MAX:
