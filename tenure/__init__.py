@@ -17,7 +17,7 @@ from tenure.extensions.action import access
 from tenure.extensions.outcomes import ToolFailed
 from tenure.host.asgi import routes
 from tenure.host.client import connect, spawn
-from tenure.host.host import open
+from tenure.host.opening import open
 from tenure.host.settings import Settings
 from tenure.host.storage.projections import project
 from tenure.kernel.errors import (

@@ -22,7 +22,7 @@ from typing import Concatenate, Generic, ParamSpec, Self, TypeVar
 from tenure.api import runtime as _runtime
 from tenure.api import session as _session
 from tenure.bridge import LoopThread
-from tenure.host import client, host
+from tenure.host import client, opening
 from tenure.kernel.command_table import SessionMethods
 from tenure.kernel.errors import Conflict, DependencyUnavailable
 
@@ -205,6 +205,6 @@ def _entering(entry: Callable[P, _Entry]) -> Callable[P, Runtime]:
     return enter
 
 
-open = _entering(host.open)
+open = _entering(opening.open)
 spawn = _entering(client.spawn)
 connect = _entering(client.connect)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tenure import logs
 from tenure.ports.runtime import Clock, Executor, Scheduler
-from tenure.ports.store import RateNoteStore
+from tenure.ports.store import HostRecords
 
 MINUTE = 60.0
 
@@ -31,7 +31,7 @@ class RateNotes:
     """One host's reads and writes of the notes. It is used on the scheduler."""
 
     def __init__(
-        self, store: RateNoteStore, workers: Executor, scheduler: Scheduler, clock: Clock, host: str
+        self, store: HostRecords, workers: Executor, scheduler: Scheduler, clock: Clock, host: str
     ) -> None:
         self._store, self._workers, self._scheduler = store, workers, scheduler
         self._clock, self._host = clock, host

@@ -22,6 +22,9 @@ Listing: TypeAlias = list[list[Any]]
 _CLUTTER = {"__pycache__", "venv"}
 _NAMES_SHOWN = 10
 
+_intact: dict[Path, int] = {}
+"""The folders that have passed the check, each with a stamp of its files."""
+
 
 def is_left_out(path: PurePosixPath) -> bool:
     """Hidden files (`.env`, `.git`) and Python's clutter are never part of a release."""
@@ -68,25 +71,22 @@ def differences(expected: Listing, found: Listing) -> str:
     return ", ".join(said[:_NAMES_SHOWN]) + more
 
 
-class IntactReleases:
-    """Checks installed releases. It hashes one again only if a file's size or times differ."""
+def check_intact(name: str, folder: Path, digest: str) -> None:
+    """Raises `Conflict` unless the folder holds exactly the release. It blocks.
 
-    def __init__(self) -> None:
-        self._seen: dict[Path, int] = {}
-
-    def check(self, name: str, folder: Path, digest: str) -> None:
-        """Raises `Conflict` unless the folder holds exactly the release. It blocks."""
-        which = ""
-        with suppress(OSError, ValueError, TypeError):
-            stamps = ((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in entries_of(folder))
-            if self._seen.get(folder) == (stamp := hash(tuple(stamps))):
-                return
-            if digest_of_listing(found := listing_of(folder)) == digest:
-                self._seen[folder] = stamp
-                return
-            if digest_of_listing(expected := read_json(folder / KEPT, [])) == digest:
-                which = f": {differences(expected, found)}"
-        raise Conflict(
-            f"The installed files of {name} in {folder} are gone or changed{which}.",
-            "Delete that folder, then install the release again.",
-        )
+    It hashes a folder again only if a file's size or times differ.
+    """
+    which = ""
+    with suppress(OSError, ValueError, TypeError):
+        stamps = ((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in entries_of(folder))
+        if _intact.get(folder) == (stamp := hash(tuple(stamps))):
+            return
+        if digest_of_listing(found := listing_of(folder)) == digest:
+            _intact[folder] = stamp
+            return
+        if digest_of_listing(expected := read_json(folder / KEPT, [])) == digest:
+            which = f": {differences(expected, found)}"
+    raise Conflict(
+        f"The installed files of {name} in {folder} are gone or changed{which}.",
+        "Delete that folder, then install the release again.",
+    )

@@ -21,7 +21,7 @@ from typing import Any
 
 from tenure import disk
 from tenure.extensions.files import locked, read_json, write_json
-from tenure.extensions.listing import IntactReleases
+from tenure.extensions.listing import check_intact
 from tenure.extensions.manifest import Manifest, read_manifest
 from tenure.kernel.errors import Conflict, NotFound
 
@@ -72,7 +72,7 @@ class ExtensionProfile:
     def __init__(self, root: Path) -> None:
         self.root, self.pins = root, root / "pins"
         self._link = root / "current"
-        self._latest, self._intact = Revision(), IntactReleases()
+        self._latest = Revision()
         self.folder = lru_cache(maxsize=1024)(self._folder)
         self.manifest = lru_cache(maxsize=1024)(self._read_manifest)
 
@@ -100,7 +100,7 @@ class ExtensionProfile:
         """Raises `Conflict` if an installed file has been edited, added or removed. It blocks."""
         name = f"{extension.name} {extension.version}"
         try:
-            self._intact.check(name, self.folder(extension.digest), extension.digest)
+            check_intact(name, self.folder(extension.digest), extension.digest)
         except Conflict:
             self.manifest.cache_clear()  # It may hold the edit, after the file has been restored.
             raise

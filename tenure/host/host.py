@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self
 
 from tenure import logs
 from tenure.actors.wiring import Limits, Observer, Ports
@@ -18,7 +18,6 @@ from tenure.api.service import Caller
 from tenure.bridge import in_worker, on_scheduler
 from tenure.host.agent_names import aliases_for, missing_agents
 from tenure.host.app_version import app_version_of
-from tenure.host.apps import IMPORTING, App, load_app, open_app
 from tenure.host.assembly import (
     adapters_of,
     assemble,
@@ -29,12 +28,12 @@ from tenure.host.assembly import (
     settings_of,
 )
 from tenure.host.plugins import find_plugins, plugin_probes
-from tenure.host.settings import DEFAULTS, Settings, load_settings
+from tenure.host.settings import DEFAULTS, Settings
 from tenure.host.storage import erasure
 from tenure.host.system import System
 from tenure.host.tools import Tools
 from tenure.journal.reading import Reader
-from tenure.kernel.errors import CannotStart, TenureError, UnsupportedCapability
+from tenure.kernel.errors import TenureError, UnsupportedCapability
 from tenure.kernel.events import Payload
 from tenure.kernel.transaction import Rules
 from tenure.observability.lifecycle import (
@@ -55,7 +54,6 @@ from tenure.turn.port import Agents, HostPort
 if TYPE_CHECKING:
     from tenure.host.ray.gateway import Shards
     from tenure.host.server.server import Server
-    from tenure.host.setting_keywords import SettingKeywords
     from tenure.observability.operations import HostOperations
     from tenure.observability.tracing import Tracer
     from tenure.protocol.context import ServerContext
@@ -65,47 +63,6 @@ if TYPE_CHECKING:
 
 _PROBE_THREADS = 64
 _SCANS_SECONDS = 1.0
-
-
-@asynccontextmanager
-async def open(agent: App | str, **settings: Unpack[SettingKeywords]) -> AsyncIterator[Runtime]:
-    """Runs an agent, or a mapping of names to agents, in this process and on this event loop.
-
-    It may be named as `module:name`, or be yielded by an async context manager function. A named
-    one can run in `workers` instead. Turns that were unfinished at the last stop or crash go on.
-    """
-    async with open_host(agent, partial(load_settings, settings)) as host:
-        yield host.runtime()
-
-
-def app_for(name: str, settings: Settings) -> App | str:
-    """What a command gives `open_host`: the app, imported before any loop runs, or for workers its
-    name."""
-    return name if settings.workers else load_app(name)
-
-
-@asynccontextmanager
-async def open_host(
-    app: App | str, read_settings: Callable[[], Settings], **options: Any
-) -> AsyncIterator[Host]:
-    """A host for an app, which is opened in this process, or else in each of its workers."""
-    settings = read_settings()
-    if not settings.workers:
-        async with open_app(app) as agents, Host(agents, settings, **options) as host:
-            yield host
-    elif os.environ.get(IMPORTING):
-        raise CannotStart(
-            "The app opens a runtime with workers as it is imported, and each worker imports it.",
-            'Put that code under `if __name__ == "__main__":`.',
-        )
-    elif isinstance(app, str):
-        async with Host(app, settings, read_settings=read_settings, **options) as host:
-            yield host
-    else:
-        raise CannotStart(
-            "A worker imports its agent, so with workers the agent must be given by name.",
-            'Write it as "module:name" or "path/to/file.py:name", or pass workers=0.',
-        )
 
 
 class Host:

@@ -17,8 +17,8 @@ from tenure.integrations import needs_extra
 from tenure.integrations.chat import worded
 from tenure.integrations.content import as_text, content_of, file_of
 from tenure.integrations.front_ends import questions, web
-from tenure.integrations.front_ends.reply import Change, Reply
-from tenure.integrations.front_ends.run import WAITS, Halt, Run
+from tenure.integrations.front_ends.reply import Change, ClientReply
+from tenure.integrations.front_ends.run import WAITS, ChatRun, Halt
 from tenure.integrations.front_ends.sending import Posted
 from tenure.integrations.front_ends.thread import REPLY, Entry, Part
 from tenure.kernel.errors import InvalidArgument, TenureError
@@ -53,7 +53,7 @@ async def respond(request: Request, runtime: Runtime, *, user: str, **options: A
 class _Writer:
     """Writes one run's events, and keeps the messages as the client has them after each."""
 
-    def __init__(self, run: Run, given: ui.RunAgentInput) -> None:
+    def __init__(self, run: ChatRun, given: ui.RunAgentInput) -> None:
         self._run, self._given = run, given
         self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
         self._props = given.forwarded_props if isinstance(given.forwarded_props, dict) else {}
@@ -129,9 +129,9 @@ class _Writer:
         ids = [message.id for message in self._given.messages if message.role == "user"]
         return list(filter(None, map(self._run.thread.of_message, ids[-1:])))
 
-    def _reply(self, entry: Entry) -> Reply:
+    def _reply(self, entry: Entry) -> ClientReply:
         before = (part for each in entry.earlier for part in self._replies.get(each.reply_id, ()))
-        return Reply(entry, self._replies.setdefault(entry.reply_id, []), before)
+        return ClientReply(entry, self._replies.setdefault(entry.reply_id, []), before)
 
     # ---- The events ----
 

@@ -16,8 +16,8 @@ from tenure.api.runtime import Runtime
 from tenure.integrations.chat import worded
 from tenure.integrations.content import content_of, file_of
 from tenure.integrations.front_ends import questions, web
-from tenure.integrations.front_ends.reply import Change, Reply
-from tenure.integrations.front_ends.run import WAITS, Halt, Run
+from tenure.integrations.front_ends.reply import Change, ClientReply
+from tenure.integrations.front_ends.run import WAITS, ChatRun, Halt
 from tenure.integrations.front_ends.sending import Posted
 from tenure.integrations.front_ends.thread import Entry, Part
 from tenure.kernel.errors import Code, Conflict, TenureError
@@ -102,7 +102,7 @@ async def respond(request: Request, runtime: Runtime, *, user: str, **options: A
         elif not request.scope["path"].endswith(f"/{id}/stream"):
             return JSONResponse(list(_messages(run)), headers=web.NO_STORE)
         elif entries := list(run.thread.entries.values()):
-            reply = Reply(entries[-1], [])
+            reply = ClientReply(entries[-1], [])
             reply.awaited = run.thread.open_calls
             return web.stream(_Writer(run, reply).frames(), _HEADERS)
         return Response(None, 204, web.NO_STORE)
@@ -112,7 +112,7 @@ async def respond(request: Request, runtime: Runtime, *, user: str, **options: A
         return web.refusal(status, str(told), told.code)
 
 
-async def _post(run: Run, body: _Body) -> Response:
+async def _post(run: ChatRun, body: _Body) -> Response:
     latest = list(takewhile(lambda message: message.role == "user", reversed(body.messages)))
     asked = [message.id for message in body.messages if message.role == "user"]
     posted = Posted(set(asked), {message.id: _content(message) for message in reversed(latest)})
@@ -135,7 +135,7 @@ async def _post(run: Run, body: _Body) -> Response:
         for each in entry.earlier
         for part in (_parts_of(replies[each.reply_id]) if each.reply_id in replies else each.parts)
     )
-    reply = Reply(entry, list(_parts_of(own)), before)
+    reply = ClientReply(entry, list(_parts_of(own)), before)
     is_over = {p.id: p.is_over for each in replies.values() for p in _parts_of(each)}
     # A stream cannot reach an earlier message, so a call that ends late is shown again.
     reply.awaited = awaited | {id for id in is_over if not is_over[id]}
@@ -145,7 +145,7 @@ async def _post(run: Run, body: _Body) -> Response:
 class _Writer:
     """Writes one reply's chunks. Its tail is a step of its own, since only a step can be reset."""
 
-    def __init__(self, run: Run, reply: Reply, shown: _UIMessage | None = None) -> None:
+    def __init__(self, run: ChatRun, reply: ClientReply, shown: _UIMessage | None = None) -> None:
         self._run, self._reply = run, reply
         self._ahead = [each for each in run.thread.unfinished if each is not reply.entry]
         self._shown = shown.parts if shown else []
@@ -356,7 +356,7 @@ def _ask(id: str, pending: Pending) -> Iterator[Payload]:
     yield _input(id, pending.kind, about | {"schema": questions.schema_of(pending)})
 
 
-def _messages(run: Run) -> Iterator[Payload]:
+def _messages(run: ChatRun) -> Iterator[Payload]:
     """The chat's messages, for `useChat` to begin with."""
     replies: dict[str, list[Part]] = {}
     for entry in run.thread.entries.values():
@@ -366,7 +366,7 @@ def _messages(run: Run) -> Iterator[Payload]:
             outcome = {} if ended == Outcome.SUCCEEDED else {"outcome": ended}
             yield _message(entry.message_id, "user", _user_parts(entry), marks | outcome)
         before = (part for each in entry.earlier for part in replies.get(each.input_id, ()))
-        reply = Reply(entry, replies.setdefault(entry.input_id, []), before)
+        reply = ClientReply(entry, replies.setdefault(entry.input_id, []), before)
         if list(reply.advance()):
             yield _message(entry.reply_id, "assistant", _stored(reply.parts), marks)
 

@@ -129,7 +129,6 @@ class AuditQuery(NamedTuple):
 
 ItemPlace: TypeAlias = tuple[float, str, str]
 """Where an open item is in a listing: when it was asked, its session, and its id."""
-FIRST_ITEM: ItemPlace = 0.0, "", ""
 
 
 class IndexEntry(NamedTuple):
@@ -265,7 +264,7 @@ class WorkIndex(Protocol):
 
 
 class HostRecords(Protocol):
-    """What a host reports to its operators: the log of `system.*` events, and counts."""
+    """What belongs to hosts and to no session: the log of `system.*` events, counts, and notes."""
 
     def log_host(self, body: bytes) -> None:
         """Appends to the host log, which has a seq of its own."""
@@ -277,6 +276,15 @@ class HostRecords(Protocol):
 
     def agents(self) -> dict[str, int]:
         """For each agent, over all tenants: how many of its sessions are not completed."""
+
+    def set_rate_note(self, limit: str, host: str, body: bytes, now: float, ttl: float) -> None:
+        """Replaces the host's note of the calls that count toward a shared limit's `per_minute`.
+
+        It is durable, and drops the other hosts' notes that have expired.
+        """
+
+    def rate_notes(self, limit: str) -> list[bytes]:
+        """In order of host."""
 
 
 class TokenStore(Protocol):
@@ -301,16 +309,6 @@ class AccessLog(Protocol):
         """The entries from the seq `start` on, in order."""
 
 
-class RateNoteStore(Protocol):
-    """For each shared limit, each host's note of the calls that count toward `per_minute`."""
-
-    def set_rate_note(self, limit: str, host: str, body: bytes, now: float, ttl: float) -> None:
-        """Replaces the host's note durably, and drops the other hosts' that have expired."""
-
-    def rate_notes(self, limit: str) -> list[bytes]:
-        """In order of host."""
-
-
 class ErasableStore(EventLog, TokenStore, Protocol):
     """The logs and tokens, and the removal of the last traces of a deleted session."""
 
@@ -327,9 +325,7 @@ class ErasableStore(EventLog, TokenStore, Protocol):
         """Clears deleted rows from the files that Tenure manages. False if a reader prevents it."""
 
 
-class Store(
-    SessionStore, AccessLog, WorkIndex, HostRecords, RateNoteStore, ErasableStore, Protocol
-):
+class Store(SessionStore, AccessLog, WorkIndex, HostRecords, ErasableStore, Protocol):
     """All that a store adapter provides. Each user of it asks for only the part that it needs."""
 
     def close(self) -> None: ...

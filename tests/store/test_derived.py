@@ -8,7 +8,7 @@ import pytest
 from tenure.kernel.events import SessionKey
 from tenure.kernel.results import TenantInfo
 from tenure.kernel.states import State
-from tenure.ports.store import FIRST_ITEM, FIRST_KEY, AuditQuery, IndexEntry, Row, SessionQuery
+from tenure.ports.store import FIRST_KEY, AuditQuery, IndexEntry, Row, SessionQuery
 from tests.store.appends import (
     AWKWARD_NAMES,
     OTHER_TENANTS_A,
@@ -20,6 +20,8 @@ from tests.store.appends import (
     summary,
     write,
 )
+
+FIRST_ITEM = 0.0, "", ""
 
 
 def ids(listing):

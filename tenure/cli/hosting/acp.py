@@ -15,7 +15,7 @@ from tenure.cli.options import home_option
 from tenure.cli.signals import first_signal
 from tenure.host.apps import App
 from tenure.host.endpoint import reachable
-from tenure.host.host import app_for, open_host
+from tenure.host.opening import app_for, open_host
 from tenure.host.settings import Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.protocol.server.stdio import claim_streams

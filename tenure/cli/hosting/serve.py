@@ -25,7 +25,8 @@ from tenure.cli.signals import first_signal, started
 from tenure.host.apps import App
 from tenure.host.endpoint import ANY_LOCAL_PORT
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host, app_for, open_host
+from tenure.host.host import Host
+from tenure.host.opening import app_for, open_host
 from tenure.host.settings import BACKENDS, Settings, load_settings
 from tenure.kernel.errors import InternalError, TenureError
 from tenure.protocol import frames

@@ -27,7 +27,8 @@ from tenure.cli.signals import first_signal, started
 from tenure.host.agent_names import own_agents
 from tenure.host.endpoint import reachable
 from tenure.host.gc_tuning import tune_gc
-from tenure.host.host import Host, app_for, open_host
+from tenure.host.host import Host
+from tenure.host.opening import app_for, open_host
 from tenure.host.settings import DESCRIPTIONS, Settings, load_settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import ApprovalDeniedHeadless, Event, SessionKey

@@ -33,7 +33,7 @@ _IMPLIED = frozenset(
 
 
 @dataclass(frozen=True)
-class SessionReport:
+class _SessionReport:
     """A session's snapshot, stack and latest events, as text or as JSON."""
 
     snapshot: Snapshot
@@ -133,7 +133,7 @@ class SessionReport:
 
 async def load_report(
     runtime: Runtime, session_id: str, last: int = EVENTS_SHOWN, *, with_versions: bool = False
-) -> SessionReport:
+) -> _SessionReport:
     session = runtime.session(session_id)
     snapshot = await session.snapshot()
     events, unreadable = [], None
@@ -150,7 +150,7 @@ async def load_report(
         blocker = await find_blocker(runtime, snapshot)
         stack = await session.stack()
     versions = await app_versions(runtime) if with_versions else {}
-    return SessionReport(snapshot, blocker, stack, events, unreadable, versions)
+    return _SessionReport(snapshot, blocker, stack, events, unreadable, versions)
 
 
 async def app_versions(runtime: Runtime) -> dict[str, int]:

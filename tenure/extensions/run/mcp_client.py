@@ -30,7 +30,7 @@ _KEEP_ALIVE_SECONDS = 2
 """Less than servers allow, since a request that meets a closing connection ends in doubt."""
 
 
-class Connection:
+class McpConnection:
     """One MCP session with a server. Any number of calls may be under way on it."""
 
     _client: Client

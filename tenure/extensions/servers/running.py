@@ -28,7 +28,7 @@ from tenure.kernel.errors import TenureError
 from tenure.supervision.tree import SupervisionTree
 
 if TYPE_CHECKING:
-    from tenure.extensions.run.mcp_client import Connection
+    from tenure.extensions.run.mcp_client import McpConnection
 
 CHECK_SECONDS = 0.5
 """How often a server asks whether it is still wanted."""
@@ -62,13 +62,13 @@ class RunningServer:
         loop = asyncio.get_running_loop()
         self.launch, self._session_id, self._is_wanted = launch, session_id, is_wanted
         self.state = Context().run(CallState, f"{launch.name}:server", math.inf)
-        self.ready: asyncio.Future[Connection] = loop.create_future()
+        self.ready: asyncio.Future[McpConnection] = loop.create_future()
         self.token: str | None = None
         self.secrets: set[str] = set()
         self.calls, self.last_used = 0, time.monotonic()
         self._retired = self._is_suspect = False
         self._released: asyncio.Future[None] = loop.create_future()
-        self._connection: Connection | None = None
+        self._connection: McpConnection | None = None
         self._stderr: Capture | None = None
         self._refusal: TenureError | None = None
         self._fault: str | None = None
@@ -139,7 +139,7 @@ class RunningServer:
     ) -> None:
         # The SDK takes a second to import.
         client = await to_host_thread(importlib.import_module, "tenure.extensions.run.mcp_client")
-        self._connection = connection = client.Connection(self.launch.name)
+        self._connection = connection = client.McpConnection(self.launch.name)
         for ended in after:
             await wait_for_any([ended])
         if self.launch.url:
@@ -169,7 +169,7 @@ class RunningServer:
                 sandbox=job.sandbox,
             )
 
-    async def _watch(self, connection: Connection) -> None:
+    async def _watch(self, connection: McpConnection) -> None:
         """Returns when the server has gone, or is retired and has no call left."""
         over = [self._released, connection.lost]
         if self.launch.url:  # Its other calls may yet get their answers.

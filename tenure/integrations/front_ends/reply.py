@@ -28,7 +28,7 @@ class Change(NamedTuple):
     text: str = ""
 
 
-class Reply:
+class ClientReply:
     """The parts that a client has of one entry's reply, and of the earlier ones in its turn."""
 
     def __init__(self, entry: Entry, parts: list[Part], before: Iterable[Part] = ()) -> None:

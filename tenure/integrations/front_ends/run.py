@@ -14,7 +14,7 @@ from tenure.api.runtime import Runtime
 from tenure.api.session import Session
 from tenure.integrations import chat
 from tenure.integrations.front_ends import questions, recent, sending
-from tenure.integrations.front_ends.reply import Change, Reply
+from tenure.integrations.front_ends.reply import Change, ClientReply
 from tenure.integrations.front_ends.sending import Posted
 from tenure.integrations.front_ends.thread import Entry, Part, Thread, reasoning_after
 from tenure.integrations.front_ends.view import View
@@ -47,7 +47,7 @@ class Halt(NamedTuple):
         return TURN_ERRORS[Outcome.FAILED] if is_failed else None
 
 
-class Run:
+class ChatRun:
     """A request's work on one thread. `answers` are by the ids of their questions."""
 
     def __init__(self, runtime: Runtime, session: Session, view: View) -> None:
@@ -83,7 +83,7 @@ class Run:
     def told(self, error: TenureError) -> TenureError:
         return error if self.view.staff else for_end_user(error)
 
-    async def follow(self, reply: Reply) -> AsyncGenerator[Change | Halt | None]:
+    async def follow(self, reply: ClientReply) -> AsyncGenerator[Change | Halt | None]:
         """The reply's changes, and a halt each time that it stops. None is a heartbeat."""
         entry = reply.entry
         if not entry.is_over:
@@ -109,7 +109,7 @@ class Run:
             yield change
         yield Halt(entry.result)
 
-    def _asked_elsewhere(self, reply: Reply) -> Iterable[Part]:
+    def _asked_elsewhere(self, reply: ClientReply) -> Iterable[Part]:
         """The open text question of the turn that this reply is waiting behind."""
         running = self.thread.running
         parts = running.parts if running and running is not reply.entry else []

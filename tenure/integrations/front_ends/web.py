@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from tenure.api.runtime import Runtime
 from tenure.integrations.front_ends.questions import problem
-from tenure.integrations.front_ends.run import Run
+from tenure.integrations.front_ends.run import ChatRun
 from tenure.integrations.front_ends.view import View
 from tenure.kernel.errors import InvalidArgument
 
@@ -23,7 +23,7 @@ HEARTBEAT = ":\n\n"
 NO_STORE = {"Cache-Control": "no-store"}
 
 
-def runs_of(runtime: Runtime, user: str, keywords: dict[str, Any]) -> Callable[[str], Run]:
+def runs_of(runtime: Runtime, user: str, keywords: dict[str, Any]) -> Callable[[str], ChatRun]:
     """Checks what the app has passed, and gives the function from a thread's id to a run on it."""
     if not (isinstance(user, str) and user.strip()):
         raise InvalidArgument(
@@ -31,7 +31,7 @@ def runs_of(runtime: Runtime, user: str, keywords: dict[str, Any]) -> Callable[[
             "Pass the caller's own id as text. Callers with the same id share their threads.",
         )
     view, prefix = View.take(keywords), f"{quote(user, safe='@')}:"
-    return lambda thread: Run(runtime, runtime.session(prefix + thread, **keywords), view)
+    return lambda thread: ChatRun(runtime, runtime.session(prefix + thread, **keywords), view)
 
 
 async def body_of(request: Request, form: type[M], what: str) -> M | Response:

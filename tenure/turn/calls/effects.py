@@ -148,7 +148,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
         if call.finished:
             break
         if wanted.limit is None:
-            run = EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
+            run = _EffectRun(call, wanted, returns, doubt, await _thread_for(attempt, wanted))
         elif call.record and call.record.blocks:
             await call.wait()  # It cannot run yet, so it has no use for a share.
             continue
@@ -173,7 +173,7 @@ async def _drive(call: OpenCall, wanted: Effect, returns: Returns) -> None:
 
 async def _run_with_share(
     call: OpenCall, wanted: Effect, returns: Returns, doubt: str | None
-) -> EffectRun:
+) -> _EffectRun:
     """The wait for a share comes before the intent, so that it leaves nothing in doubt."""
     from tenure.turn.calls.limits import take_share  # An agent that uses none starts sooner.
 
@@ -184,7 +184,7 @@ async def _run_with_share(
     except BaseException:
         share.give_back()
         raise
-    return EffectRun(call, wanted, returns, doubt, thread, share)
+    return _EffectRun(call, wanted, returns, doubt, thread, share)
 
 
 async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
@@ -194,7 +194,7 @@ async def _thread_for(attempt: Attempt, wanted: Effect) -> Release | None:
     return await attempt.env.threads.reserve(attempt.spec)
 
 
-class EffectRun:
+class _EffectRun:
     """Asks to run an effect and, if it may, sees it through, whatever becomes of its attempt.
 
     The host knows of it from its `Begin` until its `RunEnded`. So a session that restarts
