@@ -54,7 +54,7 @@ class Ports:
 
 
 class Limits(NamedTuple):
-    """The settings that the actors read. Each has the name and meaning of its setting."""
+    """The settings that actors and workers read. Each has the name and meaning of its setting."""
 
     max_active: int = 500
     max_waiting: int = 1000
@@ -63,6 +63,10 @@ class Limits(NamedTuple):
     shutdown_timeout: float = 30.0
     idle_timeout: float = 30.0
     limits: Mapping[str, Mapping[str, int]] | None = None
+    workers: int = 0
+    worker_memory_max: int | None = None
+    worker_block_timeout: float = 90.0
+    reload_timeout: float = 300.0
 
 
 class Observer(NamedTuple):

@@ -269,6 +269,7 @@ class Host:
             tracer,
             lambda: self.operations.save_bundle(settings.home),
         )
+        app = self._named
         system = self.system = System(
             ports,
             agents,
@@ -278,7 +279,7 @@ class Host:
             reader=Reader(ports.store, ports.blobs, meters.latency["load"].add),
             toolbox=self.tools.toolbox,
             process_folder=self.process_folder,
-            make_pool=partial(self._make_pool, self._named, tracer) if self._named else None,
+            make_pool=partial(self._make_pool, app, limits, tracer) if app else None,
             app_version=None if self.shards else self.app_version,
         )
         erasing = pool("eraser", 1, resources)
@@ -298,14 +299,14 @@ class Host:
             lifecycle.keep_in(ports.store, system.host, ports.scheduler, self._probing)
 
     def _make_pool(
-        self, app: str, tracer: Tracer | None, port: HostPort, tree: SupervisionTree
+        self, app: str, limits: Limits, tracer: Tracer | None, port: HostPort, tree: SupervisionTree
     ) -> Pool:
         from tenure.host.workers import launcher, make_pool
 
         settings, capabilities = self.settings, self.monitor.capabilities
         options = {"tool_calls": self._takes_tool_calls, "observer": self._worker_observer}
         launch = launcher(app, settings, self._read_settings, capabilities, options)
-        where = settings, self.ports, port, tree, self.process_folder
+        where = limits, self.ports, port, tree, self.process_folder
         made = make_pool(*where, launch, capabilities, tracer, self._app_loaded)
         self.fleet = made.fleet
         return made

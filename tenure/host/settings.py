@@ -57,16 +57,22 @@ class Settings:
         30.0, kinds.SECONDS, "Seconds until other hosts take over a frozen host's sessions."
     )
     workers: int = _setting(
-        0, kinds.integer(0, 256), "Processes that run agents. With 0, the host's own does."
+        _LIMITS.workers,
+        kinds.integer(0, 256),
+        "Processes that run agents. With 0, the host's own does.",
     )
     worker_memory_max: int | None = _setting(
         None, kinds.BYTES, "Bytes, or a size such as 2GiB, above which a worker is replaced."
     )
     worker_block_timeout: float = _setting(
-        90.0, kinds.SECONDS, "Seconds for which a worker's loop may be blocked before it is killed."
+        _LIMITS.worker_block_timeout,
+        kinds.SECONDS,
+        "Seconds for which a worker's loop may be blocked before it is killed.",
     )
     reload_timeout: float = _setting(
-        300.0, kinds.SECONDS, "Seconds for running turns to end on the old code after a reload."
+        _LIMITS.reload_timeout,
+        kinds.SECONDS,
+        "Seconds for running turns to end on the old code after a reload.",
     )
     backend: str = _setting(
         "local",

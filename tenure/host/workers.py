@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
 
-from tenure.actors.wiring import Ports
+from tenure.actors.wiring import Limits, Ports
 from tenure.host.settings import Settings
 from tenure.kernel.errors import CannotStart
 from tenure.kernel.events import Payload
@@ -25,7 +25,6 @@ from tenure.workers.pool import Pool
 from tenure.workers.process import WorkerProcess
 from tenure.workers.store import store_requests
 from tenure.workers.tool_calls import show_tool_calls
-from tenure.workers.worker import WorkerLimits
 
 if TYPE_CHECKING:
     from tenure.observability.tracing import Tracer
@@ -66,7 +65,7 @@ def launcher(
 
 
 def make_pool(
-    settings: Settings,
+    limits: Limits,
     ports: Ports,
     host: HostPort,
     tree: SupervisionTree,
@@ -80,7 +79,7 @@ def make_pool(
         Fleet,
         ports.scheduler,
         ports.randomness,
-        WorkerLimits(**{key: getattr(settings, key) for key in WorkerLimits._fields}),
+        limits,
         spawn=partial(WorkerProcess, COMMAND, process_folder),
         launch=launch,
         host=host,

@@ -15,6 +15,7 @@ from typing import Any
 
 from tenure import logs
 from tenure.actors.registry import ignore
+from tenure.actors.wiring import Limits
 from tenure.bridge import Reply, on_scheduler
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, RateLimited, TenureError
 from tenure.kernel.events import Payload, SessionKey
@@ -23,7 +24,7 @@ from tenure.supervision.actor import Actor, Killed, Ref
 from tenure.supervision.supervisor import Child, Intensity, Restart, Supervisor, supervisor_of
 from tenure.turn.port import HostPort
 from tenure.workers.process import END_SECONDS, WorkerProcess
-from tenure.workers.worker import Worker, WorkerLimits
+from tenure.workers.worker import Worker
 
 QUARANTINE = "quarantine"
 """The extra worker on which turns in quarantine run, so that they crash no other."""
@@ -45,7 +46,7 @@ class Fleet:
         self,
         scheduler: Scheduler,
         randomness: Random,
-        limits: WorkerLimits,
+        limits: Limits,
         *,
         spawn: Callable[[str], WorkerProcess],
         launch: Callable[[], Payload],

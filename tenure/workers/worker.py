@@ -14,11 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from msgspec import convert
 
 from tenure import logs
+from tenure.actors.wiring import Limits
 from tenure.kernel.errors import CannotStart, DependencyUnavailable, TenureError
 from tenure.kernel.events import Json, Payload, SessionKey
 from tenure.kernel.transaction import AttemptSpec, Directive
@@ -37,16 +38,6 @@ _UNRESPONSIVE_SECONDS = 0.7
 _STACK_SECONDS, _DUMP_SECONDS = 1.0, 0.2
 
 
-class WorkerLimits(NamedTuple):
-    """The settings that the pool reads. Each has the name and meaning of its setting."""
-
-    workers: int
-    worker_memory_max: int | None
-    worker_block_timeout: float
-    reload_timeout: float
-    shutdown_timeout: float
-
-
 class _App(TypedDict):
     """What is relied on in a worker's answer to `initialize`."""
 
@@ -57,7 +48,7 @@ class _App(TypedDict):
 
 class _Pool(Protocol):
     scheduler: Scheduler
-    limits: WorkerLimits
+    limits: Limits
     host: HostPort
     requests: dict[str, Callable[..., None]]
     """What else a worker may ask, each a function of a `Done` and the parameters."""

@@ -9,7 +9,7 @@ const ROLES = ["reader", "client", "operator"];
 /** Trying again would not help with these. */
 const REFUSALS = ["PERMISSION_DENIED", "INVALID_ARGUMENT"];
 
-export class RpcError extends Error {
+class RpcError extends Error {
   constructor({ message, data }) {
     super([message, data?.suggestion].filter(Boolean).join(" "));
     this.code = data?.code;
