@@ -11,10 +11,11 @@ from pydantic_core import to_jsonable_python
 
 from tenure import logs
 from tenure.actors.turn_host import TurnHost
+from tenure.actors.wiring import Limits
 from tenure.kernel.errors import NotFound
 from tenure.protocol import frames
 from tenure.workers import wire
-from tenure.workers.worker import Worker, WorkerLimits
+from tenure.workers.worker import Worker
 from tests.fuzz.mutation import lines
 from tests.simulation.world import World
 
@@ -72,7 +73,9 @@ def _feed(data):
     pool = SimpleNamespace(
         **dict.fromkeys(["release", "on_tool_calls", "welcome", "review"], nothing),
         scheduler=SimpleNamespace(soon=soon, later=later, monotonic=float),
-        limits=WorkerLimits(1, 1000, 30, 30, 30),
+        limits=Limits(
+            workers=1, worker_memory_max=1000, worker_block_timeout=30, reload_timeout=30
+        ),
         host=SimpleNamespace(send=nothing),
         requests={},
         features_off=dict,
