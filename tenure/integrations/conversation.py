@@ -19,16 +19,17 @@ from tenure.integrations.context import setting
 from tenure.integrations.failures import ServerError
 from tenure.integrations.history import CUT, History
 from tenure.integrations.models import Work, call_model
+from tenure.integrations.notes import MessageLog
 from tenure.integrations.options import Hints, Options
 from tenure.integrations.realignment import Realignment
 from tenure.integrations.stops import StateKeeper, left_by_stops, with_plain_results
-from tenure.integrations.transcript import NOTE, Dialect, MessageLog, edit_notice
+from tenure.integrations.transcript import NOTE, Dialect, edit_notice
 from tenure.kernel.errors import Conflict, TenureError
 from tenure.kernel.events import Amounts, Json, Payload
-from tenure.kernel.identity import digest
+from tenure.kernel.identity import call_family, digest
 from tenure.kernel.model import STEERING, STEP
 from tenure.kernel.results import USER, Decision, PastTurn
-from tenure.turn.calls import effects, questions
+from tenure.turn.calls import effects, questions, waits
 from tenure.turn.environment import annotate_span
 from tenure.turn.replay.identity import CallKey
 from tenure.turn.turn import Turn
@@ -71,7 +72,7 @@ class Conversation:
     ) -> None:
         self.turn, self._options, self._history = turn, options, history
         self.realignment = Realignment(turn)
-        calls = turn._attempt.record.calls.values()
+        calls = (call for call in turn._attempt.record.calls.values() if not call.spec.detached)
         self.is_format_1 = any(call.kind == STEP and call.task is None for call in calls)
         """Whether this turn has calls in stored format 1, which a new effect must not precede."""
         if self.is_format_1:  # It trusted hints, and so recorded such calls as steps.
@@ -83,12 +84,12 @@ class Conversation:
         self.prompt = content_of(turn._contents)
         self.seals = Seals()
         """For a framework whose messages are objects."""
-        self._transcript = MessageLog(self.past)
+        self._transcript = MessageLog(turn._attempt, self.past)
         self._tracker, self._keeper = Tracker(turn), StateKeeper(turn, unsaved)
         self._left_by_stops = left_by_stops(unsaved)
         self._server_errors: dict[str, str] = {}
         self._notices: list[str] = []
-        self._inputs_seen, self._prefix = len(turn._contents), ""
+        self._prefix = ""
         self._spoke = self._needs_gap = False
 
     @classmethod
@@ -101,7 +102,7 @@ class Conversation:
             # A summary costs a model call, so it makes room for several turns.
             await self._cut(limit // 2 if options.summarize else limit)
             self.past = self._history.messages
-            self._transcript = MessageLog(self.past)
+            self._transcript = MessageLog(turn._attempt, self.past)
         for content in turn._contents:
             self._transcript.on_input(content)
         return self
@@ -114,6 +115,7 @@ class Conversation:
     def entered(self) -> Iterator[None]:
         with setting(_current, self), self._tracker.entered():
             yield
+            self._transcript.flush()
 
     @contextmanager
     def nested(self, label: str) -> Iterator[Conversation]:
@@ -145,23 +147,41 @@ class Conversation:
         """Saves the conversation as it now stands. Do so before and after each model call."""
 
         async def changes() -> Json:
-            return self._transcript.note(messages(), self._inputs_seen)
+            return self._transcript.note(messages())
 
-        async def make() -> None:
+        if self.is_nested:
+            return
+        if self.is_format_1:  # Its notes have places in the order of results.
             self._transcript.apply(await self.turn.step(NOTE, changes))
+        else:
+            self._transcript.write(messages)
 
-        if not self.is_nested:
-            await self.realignment.in_its_place(STEP, NOTE, make)
+    async def steering_content(self, key: Json = None) -> Content:
+        """What the model is told before its next call: of edited approvals, and from users.
 
-    async def steering_content(self) -> Content:
-        """What the model is told before its next call: of edited approvals, and from users."""
-        read = partial(self.realignment.in_its_place, STEERING, STEERING, self.turn.steering)
-        contents = [] if self.is_nested else [each for some in await read() for each in some]
-        self._inputs_seen += len(contents)
+        A read with a `key`, which names its place in the run, is recorded only if steering has come.
+        """
+        contents = [] if self.is_nested else await self._steering(key)
         for content in contents:
             self._transcript.on_input(content)
         notices, self._notices = self._notices, []
         return content_of([*notices, *contents], strict=False)
+
+    async def _steering(self, key: Json) -> list[Json]:
+        attempt = self.turn._attempt
+
+        def is_on_record(key: Json) -> bool:
+            family = call_family(attempt.frame().id, STEERING, STEERING, key)
+            return f"{family}.0" in attempt.record.calls
+
+        if key is None or (attempt.record.children and is_on_record(None)):
+            reads = await self.realignment.in_its_place(STEERING, STEERING, self.turn.steering)
+            return [content for read in reads for content in read]
+        # Steering may come while a read waits at the gate. None is for a request that is past.
+        is_due = (attempt.steered or attempt.shut) and not self.realignment.next_call()
+        if is_due or (attempt.record.children and is_on_record(key)):
+            return await waits.steering(attempt, key)
+        return []
 
     @property
     def is_cut(self) -> bool:
@@ -222,7 +242,7 @@ class Conversation:
             return answer
 
         async def asking() -> Json:
-            self._needs_gap = self._spoke
+            self._needs_gap, self._transcript.is_off_the_record = self._spoke, True
             if tracked:
                 return await self._tracker.run(tracked, traced)
             outages.alive()

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from tenure.kernel.events import Amounts
-from tenure.kernel.model import SPEND
-from tenure.turn.calls import waits
+from tenure.turn.calls import detached
 from tenure.turn.environment import annotate_span
 from tenure.turn.turn import Turn
 
@@ -32,7 +31,7 @@ async def spend(turn: Turn, amounts: Amounts | int | None) -> None:
     """
     if amounts:
         amounts = {"tokens": amounts} if isinstance(amounts, int) else amounts
-        await waits.plain(turn._attempt, SPEND, {"tokens": amounts["tokens"]}, amounts=amounts)
+        await detached.spend(turn._attempt, {"tokens": amounts["tokens"]}, amounts)
 
 
 def trace(amounts: Amounts) -> None:

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from difflib import SequenceMatcher
 from functools import reduce
 from itertools import dropwhile
 from operator import getitem
@@ -29,7 +28,6 @@ from tenure.kernel.events import Json, Payload
 from tenure.kernel.identity import digest
 from tenure.kernel.model import APPROVAL, EFFECT, QUESTION, STEP
 from tenure.kernel.results import PastCall, PastTurn, text_of
-from tenure.values.data import Path, copy_of
 
 NOTE = "transcript"
 """The name of the step that writes a note."""
@@ -46,7 +44,6 @@ BY_NODES = "$nodes"
 
 _FAILED_RESULT_MAX = 16 * 1024
 _OVERFLOWED_RESULT_MAX = 1024
-_WORTH_A_COPY = 96
 _EFFECTS_TOLD = 50
 _NO_LONGER_KEPT = "(no longer kept)"
 
@@ -69,54 +66,6 @@ class Dialect(Protocol):
 
     def result(self, id: str, tool: str, value: Json, *, ok: bool) -> Json:
         """A message that answers a call: with its recorded value, or with why there is none."""
-
-
-class MessageLog:
-    """The messages of a running turn. It makes the notes that record their changes."""
-
-    def __init__(self, messages: list[Json]) -> None:
-        self.messages = list(messages)
-        self._sources: dict[str, Json] = {}
-        self._places: dict[bytes, tuple[str, Path]] = {}
-
-    def on_input(self, content: Json) -> None:
-        for value in (content, *encodings_of(content)):
-            self.on_record(value)
-
-    def on_record(self, value: Json) -> None:
-        """Lets later notes copy from a value that the turn has recorded."""
-        source = digest(value)
-        self._sources[source] = value = copy_of(value)
-        self._add_places(value, source, ())
-
-    def _add_places(self, part: Json, source: str, path: Path) -> None:
-        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
-            return
-        self._places.setdefault(text, (source, path))
-        if not isinstance(part, str):
-            for step, each in part.items() if isinstance(part, dict) else enumerate(part):
-                self._add_places(each, source, (*path, step))
-
-    def note(self, messages: list[Json], heard: int) -> Payload:
-        """The note that turns the present messages into `messages`."""
-        edits, copies = list(_edits(self.messages, messages)), list[Json]()
-        return {"edits": self._without_copies(edits, (), copies), "copies": copies, "heard": heard}
-
-    def apply(self, note: Payload) -> None:
-        self.messages = _applied(self.messages, note, self._sources)
-
-    def _without_copies(self, part: Json, path: Path, copies: list[Json]) -> Json:
-        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
-            return part
-        if place := self._places.get(text):
-            return copies.append([list(path), place[0], list(place[1])])
-        if isinstance(part, dict):
-            return {
-                key: self._without_copies(each, (*path, key), copies) for key, each in part.items()
-            }
-        if isinstance(part, list):
-            return [self._without_copies(each, (*path, at), copies) for at, each in enumerate(part)]
-        return part
 
 
 def recall(turns: Iterable[PastTurn], dialect: Dialect) -> list[Json]:
@@ -205,7 +154,7 @@ def _after(turn: PastTurn, messages: list[Json], dialect: Dialect) -> list[Json]
     nodes: dict[str, list[PastCall]] = {}
     for call in turn.calls:
         if _is_note(call) and call.status == "done":
-            messages, heard = _applied(messages, call.value, sources), call.value["heard"]
+            messages, heard = applied(messages, call.value, sources), call.value["heard"]
             added += sum(len(edit.get("add", ())) for edit in call.value["edits"])
             unanswered = _open_calls(messages[-added:], dialect)
             # Some models use one id again and again, so an answered call's record must go.
@@ -306,21 +255,7 @@ def _outcome(call: PastCall | None) -> tuple[Json, bool]:
     return f"It failed: {call.error or 'the error had no message.'}", False
 
 
-def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
-    """The edits from `old` to `new`. Most only add, but a framework may trim or summarize."""
-    size = len(old)
-    changes = [("equal", 0, size, 0, size), ("insert", size, size, size, len(new))]
-    if new[:size] != old:
-        digests = [list(map(digest, messages)) for messages in (old, new)]
-        changes = [*SequenceMatcher(None, digests[0], digests[1]).get_opcodes()]
-    for verb, start, stop, new_start, new_stop in changes:
-        if verb == "equal":
-            yield {"keep": [size - start if start else None, size - stop]}
-        elif new_start < new_stop:
-            yield {"add": new[new_start:new_stop]}
-
-
-def _applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
+def applied(old: list[Json], note: Payload, sources: Mapping[str, Json]) -> list[Json]:
     """The messages after a note. It may change `old`, as copying would take quadratic time."""
     edits = note["edits"]
     for (*path, last), source, inside in note["copies"]:

@@ -595,6 +595,8 @@ class CallSpec(CallEvent, eq=False):
     """The earlier timer whose deadline this timer has."""
     ahead: bool = False
     """A replay made it while recorded results were still to come."""
+    detached: bool = False
+    """The agent did not wait for it, and a replay does not ask for it."""
     repeats: str | None = None
     """The failed effect whose `action_id` this one takes over."""
     replaces: list[str] | None = None

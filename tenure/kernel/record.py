@@ -74,6 +74,7 @@ def forget_attempt(session: SessionState, turn: TurnRecord) -> None:
         call.id
         for call in own
         if call.seq > turn.attempt and call.kind in _REPEATABLE and not call.outcome.input_ids
+        if not call.spec.detached
     }
     gone -= {id for call in own if call.id not in gone for id in call.spec.inside}
     for id in gone:

@@ -69,6 +69,10 @@ class AttemptSpec(Struct, frozen=True):
     """The version that is to run this attempt. If that has gone meanwhile, the newest does."""
     deaths: int = 0
     """How many crashes the turn was running in since its last result."""
+    budgeted: bool = False
+    """The session or the turn has a budget, or a parent pays for it."""
+    steered: bool = False
+    """A steering input is waiting to be read."""
 
 
 class Directive(Struct, frozen=True):
@@ -77,10 +81,11 @@ class Directive(Struct, frozen=True):
     `hold` and `release` shut and open its gate to new calls, and `drain` shuts it for good.
     `cancel` asks it to end, `fence` disowns it, and `resume` lets it go on after a suspension.
     A `fence` that has `cancelled` says that time is up. `move` comes from a worker's pool, and
-    asks it to suspend before its next call, so that it can go on in another worker.
+    asks it to suspend before its next call, so that it can go on in another worker. `steer` says
+    that a steering input has come.
     """
 
-    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "move"]
+    verb: Literal["hold", "release", "drain", "cancel", "fence", "resume", "move", "steer"]
     cancelled: Payload | None = None
 
 

@@ -49,6 +49,7 @@ class Attempt(BaseAttempt):
     __slots__ = (
         "_draining", "_ending", "_held", "_lookalikes", "_misfit", "_moving", "_scope",
         "_seen_seq", "activity", "delivery", "emitter", "lease", "root", "runs", "shut", "state",
+        "steered",
     )  # fmt: skip
 
     def __init__(self, env: Environment, spec: AttemptSpec, lease: int | None) -> None:
@@ -57,6 +58,8 @@ class Attempt(BaseAttempt):
         self._moving = False
         self.shut = self.cancelling
         """New calls have to wait at the `gate`."""
+        self.steered = spec.steered
+        """Steering has come for this turn, and some may be unread."""
 
     def begin(self) -> None:
         super().begin()
@@ -91,6 +94,9 @@ class Attempt(BaseAttempt):
     def direct(self, directive: Directive) -> None:
         """Sets the flags at once, in case the loop is blocked. The rest runs on the loop."""
         verb = directive.verb
+        if verb == "steer":
+            self.steered = True
+            return
         if verb in ("hold", "release"):
             self._held = verb == "hold"
         self._draining |= verb == "drain"
@@ -113,7 +119,7 @@ class Attempt(BaseAttempt):
         self.record.keep(call)
         if call.kind == EFFECT:
             self.lookalikes.note(call)
-        if not self.stopping:
+        if not (self.stopping or call.spec.detached):
             self.delivery.changed(call)
             if self.activity.watchers:
                 self.activity.wake_watchers(call.id)

@@ -97,5 +97,7 @@ class Record:
 
 
 def is_asked_for(call: Call) -> bool:
-    """Charges for the turn's time, and for what its children spend, are not the agent's calls."""
+    """Not so a detached call, or a charge for the turn's time or for what its children spend."""
+    if call.spec.detached:
+        return False
     return call.kind != SPEND or (call.name == SPEND and not call.spec.for_session)

@@ -15,7 +15,7 @@ from typing_extensions import TypeForm, TypeVar
 from tenure.kernel import commands as c
 from tenure.kernel.errors import InvalidArgument, UnsupportedCapability
 from tenure.kernel.events import Json
-from tenure.kernel.model import SPEND, STEERING
+from tenure.kernel.model import SPEND
 from tenure.kernel.results import (
     STAFF,
     USER,
@@ -380,9 +380,7 @@ class Turn(Generic[Input]):
 
     async def steering(self) -> list[Json]:
         """What was sent with `steer` and has not been read yet. It shares this turn's result."""
-        call = await waits.plain(self._attempt, STEERING, None)
-        self._attempt.emitter.steered(call.outcome.input_ids or [])
-        return list(copy_of(call.outcome.value))
+        return await waits.steering(self._attempt)
 
     async def history(self, last: int | None = None, *, calls: bool = False) -> list[PastTurn]:
         """The session's finished turns, oldest first, or only the `last` so many.

@@ -124,7 +124,8 @@ async def _steered(items: list[Json]) -> list[Json]:
     run = current.get()
     if not run.holds_text:
         run.release_text()
-    if content := await current_conversation().steering_content():
+    run.requests += 1
+    if content := await current_conversation().steering_content(run.requests):
         message = DIALECT.user(content, "")
         await decisions.check_steering([*run.steered(items), message])
         run.steering.append((run.steered(items)[-1], message))

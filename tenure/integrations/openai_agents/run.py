@@ -47,6 +47,8 @@ class _Run:
     delegated: set[str] = field(default_factory=set)
     """The ids of the `as_tool` calls whose agent has started."""
 
+    requests: int = 0
+    """How often it has come to ask a model."""
     steering: list[tuple[Json, Json]] = field(default_factory=list)
     """Each message that steered the run, after the item that it followed."""
     unchecked: int = 0

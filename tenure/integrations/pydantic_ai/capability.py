@@ -85,7 +85,7 @@ class TenureDurability(engine.BaseDurabilityCapability[ai.tools.AgentDepsT]):
             if isinstance(node, ai.CallToolsNode):
                 await messages.note(conversation, ctx.messages)
             elif isinstance(node, ai.ModelRequestNode):
-                content = await conversation.steering_content()
+                content = await conversation.steering_content(ctx.run_step)
                 parts = [ai.UserPromptPart(messages.prompt_of(content))] if content else []
                 node.request.parts = [*node.request.parts, *parts]
         return await super().before_node_run(ctx, node=node)

@@ -14,7 +14,7 @@ from tenure.kernel.model import INPUTS, Input, SessionState
 from tenure.kernel.results import Admission, Receipt
 from tenure.kernel.rules import lifecycle, questions, turns
 from tenure.kernel.states import CLOSED, PAUSED
-from tenure.kernel.transaction import Transaction
+from tenure.kernel.transaction import Directive, Transaction
 
 DELAYED_MAX = 1024
 """Those that are due and still waiting count too, since `queue_max` does not turn them away."""
@@ -176,6 +176,8 @@ def _apply_policy(tx: Transaction, input: InputAdmitted, *, bounded: bool = True
         return StoredReceipt("coalesced", merged_into=entry[0].id)
     if bounded and policy != "retry" and len(session.waiting) >= rules.queue_max:
         raise _full(tx, "queue_max", rules.queue_max)
+    if policy == "steer":
+        tx.direct(Directive("steer"))
     return StoredReceipt("queued", position=place_in_queue(session, policy) + 1)
 
 

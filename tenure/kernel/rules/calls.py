@@ -58,8 +58,10 @@ def begin(tx: Transaction, command: Begin) -> tuple[Instruction, Call | None]:
 
 
 def _may_start(session: SessionState, spec: CallSpec) -> bool:
-    """Clean-up goes on after a cancel and a close, and so does the clock."""
+    """Clean-up goes on after a cancel and a close, and so do the clock and detached calls."""
     assert session.turn
+    if spec.detached:
+        return True
     if session.turn.cancelling or session.state is DRAINING:
         return spec.kind == TIMER or spec.in_cleanup
     return spec.kind == TIMER or session.state is not PAUSED
@@ -134,8 +136,7 @@ def _read_steering(tx: Transaction, spec: CallSpec) -> None:
     """A read that a replay adds to the turn's past gets none, since its path may be a wrong one."""
     session = tx.session
     assert session.turn
-    inputs = [entry[0] for entry in session.waiting if entry[0].admitted.policy == "steer"]
-    inputs = [] if spec.ahead else inputs
+    inputs = [] if spec.ahead else turns.unread_steering(session)
     for input in inputs:
         tx.emit(e.InputPromoted(input.id, session.turn.number, steering=True))
     contents, ids = [input.admitted.content for input in inputs], [input.id for input in inputs]

@@ -183,7 +183,13 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         turn.patches.copy(),
         run_on,
         turn.deaths,
+        bool(session.budget or turn.budget or created.funded),
+        bool(session.waiting and unread_steering(session)),
     )
+
+
+def unread_steering(session: SessionState) -> list[Input]:
+    return [entry[0] for entry in session.waiting if entry[0].admitted.policy == "steer"]
 
 
 def drop(tx: Transaction, input: Input, reason: str) -> None:

@@ -15,11 +15,11 @@ from tenure.kernel import commands as c
 from tenure.kernel import events as e
 from tenure.kernel.events import Json
 from tenure.kernel.identity import call_family, digest
-from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, QUESTION, SLEEP, Call
+from tenure.kernel.model import APPROVAL, CHILD, CLEANUP, QUESTION, SLEEP, STEERING, Call
 from tenure.kernel.rules.children import child_id
 from tenure.turn.attempt import Attempt
 from tenure.turn.calls.open_call import OpenCall
-from tenure.values.data import to_data
+from tenure.values.data import copy_of, to_data
 from tenure.values.returns import Returns
 
 PREVIEW_BYTES_MAX = 1024 * 1024
@@ -34,6 +34,13 @@ async def plain(attempt: Attempt, kind: str, identity: Json, **fields: Json) -> 
         await call.claim()
         await call.settle(call.spec)
         return await call.result()
+
+
+async def steering(attempt: Attempt, key: Json = None) -> list[Json]:
+    """Takes the steering that is waiting."""
+    call = await plain(attempt, STEERING, key, **({} if key is None else {"key": key}))
+    attempt.emitter.steered(call.outcome.input_ids or [])
+    return list(copy_of(call.outcome.value))
 
 
 async def sleep(attempt: Attempt, seconds: float, caller: FrameType) -> None:

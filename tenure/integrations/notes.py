@@ -1,0 +1,131 @@
+"""Writes the notes that record how a running turn's messages change. `transcript` reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from difflib import SequenceMatcher
+
+from msgspec import UNSET
+from pydantic_core import to_json
+
+from tenure.integrations.content import encodings_of
+from tenure.integrations.stops import plain
+from tenure.integrations.transcript import NOTE, applied
+from tenure.kernel.events import Json, Payload
+from tenure.kernel.identity import digest
+from tenure.turn.attempt import Attempt
+from tenure.turn.calls import detached
+from tenure.values.data import Path, copy_of
+
+_WORTH_A_COPY = 96
+
+
+class MessageLog:
+    """The messages of a running turn, as its notes have them.
+
+    A note is a detached step, so it costs no commit. A replay writes none until it has got further
+    than the last one on record, and then goes on from what those left.
+    """
+
+    def __init__(self, attempt: Attempt, messages: list[Json]) -> None:
+        self._attempt, self.messages = attempt, list(messages)
+        self.inputs = 0
+        """How many of the turn's inputs the model has been given."""
+        self.is_off_the_record = False
+        """A model has been asked anew, so the notes on record are behind this attempt."""
+        self._sources: dict[str, Json] = {}
+        self._places: dict[bytes, tuple[str, Path]] = {}
+        self._on_record = detached.steps_on_record(attempt, NOTE)
+        self._unwritten: Callable[[], list[Json]] | None = None
+        self._heard = self._count = 0
+
+    def on_input(self, content: Json) -> None:
+        self.inputs += 1
+        for value in (content, *encodings_of(content)):
+            self.on_record(value)
+
+    def on_record(self, value: Json) -> None:
+        """Lets later notes copy from a value that the turn has recorded."""
+        source = digest(value)
+        self._sources[source] = value = copy_of(value)
+        self._add_places(value, source, ())
+
+    def _add_places(self, part: Json, source: str, path: Path) -> None:
+        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
+            return
+        self._places.setdefault(text, (source, path))
+        if not isinstance(part, str):
+            for step, each in part.items() if isinstance(part, dict) else enumerate(part):
+                self._add_places(each, source, (*path, step))
+
+    def write(self, messages: Callable[[], list[Json]]) -> None:
+        """Records the messages as they stand, unless the record has them already."""
+        self._unwritten = messages
+        if (
+            not self._on_record
+            or self.is_off_the_record
+            or self._attempt.delivery.order.reached > (self._on_record[-1].seq,)
+        ):
+            self.flush()
+
+    def flush(self) -> None:
+        """Writes the last note that a replay has passed over, if the messages differ after all."""
+        messages, self._unwritten = self._unwritten, None
+        if messages is None:
+            return
+        if self._on_record:
+            self._catch_up()
+        note = self.note(messages())
+        if note["edits"] != [{"keep": [None, 0]}] or self._heard != self.inputs:
+            self._count += 1
+            self.apply(copy_of(detached.step(self._attempt, NOTE, self._count, note)))
+
+    def _catch_up(self) -> None:
+        """Applies the notes on record. They may copy from calls that this code has not made."""
+        wanted = {each[1] for note in self._on_record for each in note.outcome.value["copies"]}
+        if not wanted <= self._sources.keys():
+            for call in self._attempt.record.calls.values():
+                if call.outcome.value is not UNSET and not call.spec.detached:
+                    values = [plain(call.outcome.value)]
+                    for content in call.outcome.value if call.outcome.input_ids else ():
+                        values += (content, *encodings_of(content))
+                    self._sources |= {digest(value): value for value in values}
+        notes, self._on_record = self._on_record, []
+        for note in notes:
+            self.apply(copy_of(note.outcome.value))
+
+    def note(self, messages: list[Json]) -> Payload:
+        """The note that turns the present messages into `messages`."""
+        copies: list[Json] = []
+        edits = self._without_copies(list(_edits(self.messages, messages)), (), copies)
+        return {"edits": edits, "copies": copies, "heard": self.inputs}
+
+    def apply(self, note: Payload) -> None:
+        self.messages, self._heard = applied(self.messages, note, self._sources), note["heard"]
+
+    def _without_copies(self, part: Json, path: Path, copies: list[Json]) -> Json:
+        if not isinstance(part, dict | list | str) or len(text := to_json(part)) < _WORTH_A_COPY:
+            return part
+        if place := self._places.get(text):
+            return copies.append([list(path), place[0], list(place[1])])
+        if isinstance(part, dict):
+            return {
+                key: self._without_copies(each, (*path, key), copies) for key, each in part.items()
+            }
+        if isinstance(part, list):
+            return [self._without_copies(each, (*path, at), copies) for at, each in enumerate(part)]
+        return part
+
+
+def _edits(old: list[Json], new: list[Json]) -> Iterator[Payload]:
+    """The edits from `old` to `new`. Most only add, but a framework may trim or summarize."""
+    size = len(old)
+    changes = [("equal", 0, size, 0, size), ("insert", size, size, size, len(new))]
+    if new[:size] != old:
+        digests = [list(map(digest, messages)) for messages in (old, new)]
+        changes = [*SequenceMatcher(None, digests[0], digests[1]).get_opcodes()]
+    for verb, start, stop, new_start, new_stop in changes:
+        if verb == "equal":
+            yield {"keep": [size - start if start else None, size - stop]}
+        elif new_start < new_stop:
+            yield {"add": new[new_start:new_stop]}
