@@ -159,7 +159,7 @@ class Conversation:
     async def steering_content(self, key: Json = None) -> Content:
         """What the model is told before its next call: of edited approvals, and from users.
 
-        A read with a `key`, which names its place in the run, is recorded only if steering has come.
+        A read with a `key` for its place in the run is recorded only if steering has come.
         """
         contents = [] if self.is_nested else await self._steering(key)
         for content in contents:

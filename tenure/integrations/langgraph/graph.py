@@ -194,7 +194,8 @@ class _Run:
             made.append(self._dump(messages))
             return made[0]
 
-        while not made:
+        await self._conversation.note(dump)
+        while self._conversation.is_format_1 and not made:
             await self._conversation.note(dump)
 
     def _steered(self, run: Run) -> Run:

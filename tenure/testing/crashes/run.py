@@ -147,8 +147,10 @@ class _Run(ThrowawayRuntime):
             return
         for event in self._events(appends):
             # A step's start is written only if the step is slow, so it would upset the count.
+            # A detached call has no commit of its own.
             announces_step = event.type == e.ItemStarted.TYPE and event.payload["kind"] == STEP
-            self._left -= event.type in _MOMENTS and not announces_step
+            is_rider = announces_step or event.payload.get("detached", False)
+            self._left -= event.type in _MOMENTS and not is_rider
             if not self._left:
                 self.crash_point = (
                     f"{when} {_MOMENTS[event.type].format(**event.payload)} is stored"
