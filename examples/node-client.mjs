@@ -56,7 +56,7 @@ async function converse() {
       show(text.join(""));
     }
   });
-  await call("initialize", { protocolVersion: "1.0" });
+  await call("initialize", { protocolVersion: "1.1" });
   await call("session.create", { sessionId });
   const snapshot = await call("session.attach", { sessionId });
   await call("session.resume", { sessionId, fromSeq: (fromSeq ??= snapshot.lastSeq) });

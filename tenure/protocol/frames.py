@@ -14,7 +14,7 @@ from tenure.kernel.events import Json, Payload
 from tenure.protocol import trace
 from tenure.values.data import clean_text
 
-VERSION = "1.0"
+VERSION = "1.1"
 
 Id: TypeAlias = str | int | float | None
 

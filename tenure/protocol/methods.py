@@ -84,9 +84,10 @@ async def initialize(
     grant, batches = call.grant, (capabilities or {}).get("batches") is True
     said = (client_info or {}).get("user")
     user = name(said, "clientInfo.user") if said and grant.all_tenants else None
-    call.connection.initialize(call, tenant, user, batches)
+    shared = f"{major}.{min(int(minor), int(theirs[2]))}"
+    call.connection.initialize(call, shared, tenant, user, batches)
     return Welcome(
-        f"{major}.{min(int(minor), int(theirs[2]))}",
+        shared,
         {"batches": batches},
         list(METHODS),
         call.context.limits.frame_max_bytes,

@@ -96,7 +96,7 @@ async def test_what_a_host_sends_fits_the_published_schema(served, world):
 
     world.open_all()
     wire = await served.dial()
-    await call("initialize", protocolVersion="1.0")
+    await call("initialize", protocolVersion="1.1")
     await call("session.resume", sessionId="s")
     await call("session.sendMessage", sessionId="s", content=str(world.folder), agent="talk")
     await wire.hear("approval.requested")

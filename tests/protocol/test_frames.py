@@ -12,7 +12,7 @@ from tenure.protocol.rate_limit import NotificationPacer
 from tenure.protocol.registry import METHODS
 from tenure.protocol.server import connection, http
 from tests.protocol.wire import code_of, request
-from tests.support.sessions import log, output_of
+from tests.support.sessions import log, output_of, question
 from tests.support.waiting import eventually
 
 BAD_FRAMES = {
@@ -84,12 +84,29 @@ async def test_a_client_of_an_older_minor_version_works(served, monkeypatch):
     assert (await wire.call("session.result", sessionId="s", inputId="m"))["output"] == "hi"
 
 
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+async def test_a_result_that_was_null_in_version_1_0_stays_so_for_its_clients(served, version):
+    """The Python client of that version refuses anything else, after the call has taken effect."""
+    wire, session = await served.dial(), served.runtime.session("s", agent="ask")
+    await wire.initialize(protocolVersion=version)
+    await session.send("hi", input_id="m")
+    id = (await question(session)).id
+    answered = await wire.call("approval.respond", sessionId="s", id=id, decision="approve")
+    assert (await session.result("m")).outcome == "succeeded"
+    deleted = await wire.call("session.delete", sessionId="s")
+    assert await served.runtime.sessions() == []
+    if version == "1.0":
+        assert (answered, deleted) == (None, None)
+    else:
+        assert (answered["verdict"], deleted["sessions"]) == ("approved", 1)
+
+
 async def test_a_newer_client_is_told_what_both_sides_support(served):
     wire = await served.dial()
     welcome = await wire.initialize(
         protocolVersion="1.9", capabilities={"telepathy": True}, somethingNew=1
     )
-    assert (welcome["protocolVersion"], welcome["capabilities"]) == ("1.0", {"batches": False})
+    assert (welcome["protocolVersion"], welcome["capabilities"]) == ("1.1", {"batches": False})
 
 
 async def test_fields_are_camel_case_and_users_keys_are_left_alone(served, way):

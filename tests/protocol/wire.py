@@ -42,7 +42,7 @@ class Wire:
         return code_of(await self.ask(method, **params))
 
     async def initialize(self, **params):
-        return await self.call("initialize", **{"protocolVersion": "1.0"} | params)
+        return await self.call("initialize", **{"protocolVersion": "1.1"} | params)
 
     async def hear(self, method, **wanted):
         """Waits for a notification with these parameters."""

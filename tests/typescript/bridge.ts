@@ -138,7 +138,7 @@ const handlers: Handlers = {
 };
 
 const welcome = {
-  ...{ protocolVersion: "1.0", capabilities: {}, methods: Object.keys(handlers) },
+  ...{ protocolVersion: "1.1", capabilities: {}, methods: Object.keys(handlers) },
   ...{ frameMaxBytes: 64 * 1024 * 1024, tenant: "default", role: "operator", name: "owner" },
   ...{ sessionId: null, allTenants: true },
 };

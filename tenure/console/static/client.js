@@ -95,7 +95,7 @@ export class Client extends EventTarget {
 
   async #initialize() {
     const { tenant, user } = this.#credentials;
-    const hello = { protocolVersion: "1.0", capabilities: { batches: true }, tenant };
+    const hello = { protocolVersion: "1.1", capabilities: { batches: true }, tenant };
     try {
       this.welcome = await this.call("initialize", { ...hello, clientInfo: { user } });
       if (this.welcome.staff) this.#setStatus("live");

@@ -257,7 +257,9 @@ class RemoteService:
     async def _delete(self, id: str, request: str) -> Deletion:
         params = _DELETE.request(id) | {"requestId": request}
         try:
-            return _DELETE.result.load(await self._call(_DELETE, params))
+            answer = await self._call(_DELETE, params)
+            # A host of protocol 1.0 deletes that one session, and answers with nothing.
+            return Deletion(1) if answer is None else _DELETE.result.load(answer)
         except Interrupted:
             with suppress(NotFound):
                 await self.snapshot(id)

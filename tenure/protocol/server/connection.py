@@ -36,6 +36,8 @@ _BATCH_BYTES = 256 * 1024
 _FRAMES_PER_ROUND = 256
 _FOR_ANY_CALLER = (methods.initialize, methods.cancel)
 _WAITING = (METHODS["session.result"], methods.stream, methods.smoke, methods.bundle)
+_NULL_RESULTS = {"1.0": ("approval.respond", "effect.resolve", "session.delete")}
+"""By an earlier version of the protocol, the methods whose result is null in it."""
 
 _Answer = Callable[[bytes | None], None]
 """Called once for each request, with None if it is to get no answer."""
@@ -49,6 +51,7 @@ class Connection:
         self.outbox = FrameWriter(channel)
         self._initialized: RpcCall | None = None
         """The call of `initialize`, whose tenant and service every later call has."""
+        self._null_results: tuple[str, ...] = ()
         self._tasks: dict[RpcCall, asyncio.Task[None]] = {}
         self._by_id: dict[frames.Id, set[RpcCall]] = {}
         self._changing: dict[object, asyncio.Task[None]] = {}
@@ -96,12 +99,13 @@ class Connection:
     # ---- For methods ----
 
     def initialize(
-        self, call: RpcCall, tenant: str | None, user: str | None, batches: bool
+        self, call: RpcCall, version: str, tenant: str | None, user: str | None, batches: bool
     ) -> None:
         if self._initialized:
             raise Conflict("The connection is initialized already.", "Open another one.")
         call.act_for(tenant, user)
         self.outbox.batch_bytes = _BATCH_BYTES if batches else 0
+        self._null_results = _NULL_RESULTS.get(version, ())
         self._initialized = call
 
     def cancel(self, id: frames.Id) -> None:
@@ -167,7 +171,8 @@ class Connection:
             try:
                 arguments = self._admit(call, method, request)
                 value = await self._in_order(call, method, arguments)
-                frame = frames.result(call.id, method.result.dump(value))
+                result = b"null" if method.name in self._null_results else method.result.dump(value)
+                frame = frames.result(call.id, result)
             except asyncio.CancelledError:
                 answer(frames.failure(call.id, _cancelled()))
                 raise
