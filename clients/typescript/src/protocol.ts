@@ -1145,7 +1145,7 @@ export interface LimitWaiter {
   seconds: number;
 }
 
-export const VERSION = "1.0";
+export const VERSION = "1.1";
 
 /** The methods that could act twice if they were sent again. */
 export const NEVER_RESENT: ReadonlySet<string> = new Set(["session.delete","tenant.delete"]);
