@@ -107,6 +107,12 @@ class TurnHost:
         else:
             self._scheduler.soon(self._pass_on, sender, messages, reply or ignore)
 
+    def lease_holds(self, lease: int) -> bool:
+        assert self._lease
+        # The time comes first: a lease that lapses and is renewed meanwhile has another number.
+        in_time = self._scheduler.monotonic() <= self._lease.lease_until
+        return in_time and lease == self._lease.lapses
+
     def _pass_on(self, sender: AttemptId, messages: Sequence[Any], reply: Done) -> None:
         key, root, _, _ = sender
         *riders, last = messages
@@ -130,7 +136,7 @@ class TurnHost:
         """Answers while the lease holds. A host that was frozen or cut off asks the store."""
         assert self._lease
         lapses = self._lease.lapses
-        if lease == lapses and self._scheduler.monotonic() <= self._lease.lease_until:
+        if self.lease_holds(lease):
             return reply(lease, None)
 
         def confirmed(owned: bool | None, error: BaseException | None) -> None:

@@ -20,6 +20,8 @@ class Placement:
 
     def better_host(self, session: SessionState) -> str | None:
         membership, key = self._membership, self._address.key
+        if not membership.others:
+            return None
         if not session.exists or session.created.provisional:
             # If no host has the agent, one that has any refuses it better than a gateway can.
             able = membership.place(key, self._agent_asked_for())

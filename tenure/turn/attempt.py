@@ -334,7 +334,7 @@ class Attempt(BaseAttempt):
 
     async def still_owned(self) -> bool:
         """Whether the session is still this host's. If the lease has lapsed, it asks the store."""
-        if self.lease is None:
+        if self.lease is None or self.env.host.lease_holds(self.lease):
             return True
         lease = await self.channel.request(CheckLease(self.lease))
         self.lease = self.lease if lease is None else lease

@@ -68,6 +68,9 @@ class DryRun:
             runner.direct(key, Directive("fence"))
             runner.forget(key)
 
+    def lease_holds(self, lease: int) -> bool:
+        return True
+
     def approve_all(self, session: SessionState) -> bool:
         """Grants the open approvals in this copy of a session, and says whether there were any."""
         tx = Transaction(session, self._rules, self._now, {})

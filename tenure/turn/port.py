@@ -173,3 +173,6 @@ class HostPort(Protocol):
     ) -> None:
         """Any thread may call this. Commands sent together share a commit, and `reply` gets the
         answer to the last. A command from a fenced attempt is answered with None."""
+
+    def lease_holds(self, lease: int) -> bool:
+        """Whether the lease is sure to hold, without waiting. If not, `CheckLease` finds out."""

@@ -86,6 +86,9 @@ class HostProxy:
         elif time.monotonic() - self._flushed_at > _BATCH_SECONDS:
             self._flush()
 
+    def lease_holds(self, lease: int) -> bool:
+        return False  # Only the host knows.
+
     def _flush(self) -> None:
         self._flushed_at = time.monotonic()
         self._link.flush()

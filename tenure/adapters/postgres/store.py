@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from pydantic_core import to_json
@@ -19,6 +20,7 @@ from tenure.kernel.model import RowKey
 from tenure.ports.maintenance import Since
 from tenure.ports.store import Append, Head, IndexEntry, StoredEvent, require_tenant
 
+_KEY = attrgetter("key")
 _HEAD = (USERS_TEXT, USERS_TEXT, TEXT, BIGINT, BIGINT, BIGINT, BIGINT, TEXT)
 _REMOVAL = (BIGINT, TEXT, BIGINT, BIGINT)
 _EVENT = (BIGINT, BIGINT, TEXT, BYTES, BIGINT)
@@ -68,14 +70,12 @@ class PostgresStore(SqlStore):
         return stored.decode()
 
     def append(self, appends: Sequence[Append]) -> list[bool]:
-        for a in appends:
-            require_tenant(a.key.tenant)
-        ordered = sorted(appends, key=lambda a: a.key)
-        arrays, bulk = _arrays(ordered), any(a.clear for a in appends)
+        ordered = sorted(appends, key=_KEY)
+        arrays, bulk = _arrays(ordered), any(map(attrgetter("clear"), appends))
         send = partial(self._db.run, "append", *arrays, bulk=bulk)
         stored = self._watermarks.commit(ordered, send)
-        by_key = {a.key: outcome for a, outcome in zip(ordered, stored, strict=True)}
-        return [by_key[a.key] for a in appends]
+        by_key = dict(zip(map(_KEY, ordered), stored, strict=True))
+        return [by_key[append.key] for append in appends]
 
     def head(self, key: SessionKey) -> Head:
         return next(map(Head._make, self._db.run("head", *self.encode_key(key))), Head())
@@ -142,20 +142,29 @@ def _key(key: SessionKey) -> tuple[bytes, bytes]:
 
 def _arrays(appends: list[Append]) -> list[bytes]:
     """The arguments of the function `tenure.append`, and then the inputs that must be new."""
-    placed = list(enumerate(appends, 1))
-    removing = [(at, a) for at, a in placed if a.clear or a.set_aside]
-    removals = [(at, a.clear, *(a.set_aside or (None, None))) for at, a in removing]
-    records = {(at, row.table, row.id): (at, *row) for at, a in placed for row in a.rows}
-    summaries = [(at, a.summary) for at, a in placed if a.summary]
+    lists: tuple[list[tuple[object, ...]], ...] = [], [], [], [], [], []
+    heads, removals, events, checkpoints, summaries, inputs = lists
+    records: dict[object, tuple[object, ...]] = {}
+    for at, append in enumerate(appends, 1):
+        key, batch, after, head, stored, rows, summary, saved, clear, aside, new_inputs = append
+        heads.append((require_tenant(key.tenant), key.id, batch, *after[:2], *head[:3]))
+        if clear or aside:
+            removals.append((at, clear, *(aside or (None, None))))
+        events += map((at,).__add__, stored)
+        if saved:
+            checkpoints.append((at, *saved))
+        for row in rows:
+            records[at, row.table, row.id] = at, *row
+        if summary:
+            summaries.append((at, *summary[:10], to_json(summary.metadata), *summary[11:]))
+        for input_id in new_inputs:
+            inputs.append((at, input_id))
     return [
-        *columns([(*a.key, a.batch, *a.after[:2], *a.head[:3]) for a in appends], *_HEAD),
+        *columns(heads, *_HEAD),
         *columns(removals, *_REMOVAL),
-        *columns([(at, *event) for at, a in placed for event in a.events], *_EVENT),
-        *columns([(at, *a.checkpoint) for at, a in placed if a.checkpoint], *_EVENT),
-        *columns(list(records.values()), *_RECORD),
-        *columns(
-            [(at, *row._replace(metadata=to_json(row.metadata))) for at, row in summaries],
-            *_SUMMARY,
-        ),
-        *columns([(at, id) for at, a in placed for id in a.new_inputs], BIGINT, USERS_TEXT),
+        *columns(events, *_EVENT),
+        *columns(checkpoints, *_EVENT),
+        *columns([*records.values()], *_RECORD),
+        *columns(summaries, *_SUMMARY),
+        *columns(inputs, BIGINT, USERS_TEXT),
     ]
