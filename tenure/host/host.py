@@ -47,6 +47,7 @@ from tenure.observability.lifecycle import (
 from tenure.observability.meters import Meters, TimedExecutor
 from tenure.observability.monitor import Monitor
 from tenure.observability.probes import Probe, Prober
+from tenure.ports.store import FIRST_KEY
 from tenure.supervision.supervisor import Child
 from tenure.supervision.tree import SupervisionTree
 from tenure.turn.port import Agents, HostPort
@@ -63,6 +64,8 @@ if TYPE_CHECKING:
 
 _PROBE_THREADS = 64
 _SCANS_SECONDS = 1.0
+_LARGE_STORE = 500
+"""With this many sessions, a host is ready before it has looked through them."""
 
 
 class Host:
@@ -80,6 +83,7 @@ class Host:
     fleet: Fleet | None = None
     """With workers, the agents run there."""
     _notifier: Child | None = None
+    _scans: asyncio.Task[None] | None = None
 
     def __init__(
         self,
@@ -192,6 +196,8 @@ class Host:
     async def __aexit__(self, *error: object) -> None:
         with self._resources:
             self.lifecycle.move(HostState.DRAINING)
+            if self._scans:
+                self._scans.cancel()
             await self.system.stop(self.shutdown_timeout)
             await self.tools.stop()
             if self.shards:
@@ -367,10 +373,19 @@ class Host:
             raise
 
     async def _begin_scans(self) -> None:
-        """Both read a row of every session, so in a large store they go on after the start."""
+        """The scans read a row of every session, so only a small store's start waits."""
         self._eraser.expire_uploads(self.ports.clock)
-        scans = asyncio.gather(self._eraser.erase([]), self._warn_of_missing_agents())
-        await asyncio.wait([scans], timeout=_SCANS_SECONDS)
+        self._scans = asyncio.create_task(self._scan())
+        first_keys = partial(self.ports.store.keys, FIRST_KEY, _LARGE_STORE)
+        with suppress(TenureError, TimeoutError):  # The store's probe reports its trouble.
+            async with asyncio.timeout(_SCANS_SECONDS):
+                if len(await in_worker(self.ports.readers, first_keys)) < _LARGE_STORE:
+                    await asyncio.wait([self._scans])
+
+    async def _scan(self) -> None:
+        """One scan follows the other, so that they take one core and one connection's cache."""
+        await self._eraser.erase([])
+        await self._warn_of_missing_agents()
 
     async def _warn_of_missing_agents(self) -> None:
         if not self.agent_names:

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
 import tenure
+from tenure.adapters.sqlite.store import SqliteStore
+from tenure.host import host
 from tests.cli.commands import command, reported, run
 from tests.support.sessions import outcome_of, output, output_of, question
 from tests.support.waiting import eventually
@@ -89,6 +92,19 @@ async def test_the_start_and_the_doctor_name_the_agents_that_no_host_has(caplog,
     assert "No host has agent 'help' (sessions: 2)" in said and "renamed_agents=help=NEW" in said
     monkeypatch.setenv("TENURE_RENAMED_AGENTS", "help=desk")
     assert "No host has" not in await asyncio.to_thread(command, "doctor")
+
+
+async def test_a_large_store_is_looked_through_after_the_start(caplog, monkeypatch):
+    await store_sessions({"help": support})
+    started, deleted = threading.Event(), SqliteStore.deleted
+    monkeypatch.setattr(host, "_LARGE_STORE", 2)
+    monkeypatch.setattr(host, "_SCANS_SECONDS", 3600)
+    monkeypatch.setattr(SqliteStore, "deleted", lambda *args: started.wait() and deleted(*args))
+    async with tenure.open({"desk": support}) as runtime:
+        assert await output_of(runtime.session("new")) == "support"
+        started.set()
+        [warning] = await eventually(lambda: warnings(caplog, "agent.missing"))
+    assert (warning["agent"], warning["sessions"]) == ("help", 2)
 
 
 @pytest.mark.parametrize("renamed", ["help", "help=", "a = b", "a=b a=c", "a=b b=c", "a=a"])
