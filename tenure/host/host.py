@@ -375,12 +375,17 @@ class Host:
     async def _begin_scans(self) -> None:
         """The scans read a row of every session, so only a small store's start waits."""
         self._eraser.expire_uploads(self.ports.clock)
+        is_small = await self._has_few_sessions()
         self._scans = asyncio.create_task(self._scan())
+        if is_small:
+            await asyncio.wait([self._scans], timeout=_SCANS_SECONDS)
+
+    async def _has_few_sessions(self) -> bool:
         first_keys = partial(self.ports.store.keys, FIRST_KEY, _LARGE_STORE)
         with suppress(TenureError, TimeoutError):  # The store's probe reports its trouble.
             async with asyncio.timeout(_SCANS_SECONDS):
-                if len(await in_worker(self.ports.readers, first_keys)) < _LARGE_STORE:
-                    await asyncio.wait([self._scans])
+                return len(await in_worker(self.ports.readers, first_keys)) < _LARGE_STORE
+        return False
 
     async def _scan(self) -> None:
         """One scan follows the other, so that they take one core and one connection's cache."""
