@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from tenure.kernel.errors import InvalidArgument
 from tenure.kernel.events import Json
+from tenure.kernel.results import is_file
 
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/([\w.+-]+|\*)(;[ -~]*)?", re.ASCII)
 _FORM = 'Its JSON form is {"type": "file", "media_type": ..., "data": base64}, or has a "url".'
@@ -91,8 +92,7 @@ def with_parts(content: Json, change: Callable[[Json], Json]) -> Json:
 
 def has_data(part: Json) -> bool:
     """Whether a part is a file that has its bytes with it."""
-    is_file = isinstance(part, dict) and part.get("type") == "file"
-    return is_file and "media_type" in part and isinstance(part.get("data"), str)
+    return is_file(part) and isinstance(part.get("data"), str)
 
 
 def is_reference(part: Json) -> bool:

@@ -15,13 +15,14 @@ from tenure.cli.output import echo, json_option, print_json, print_table, wants_
 from tenure.kernel.errors import NotFound, PermissionDenied
 from tenure.kernel.events import BrokerDecided, Event, Payload
 from tenure.protocol.client.service import RemoteService
+from tenure.values.validation import DECISIONS
 
 _COLUMNS = ("decision", "subject", "operation", "command", "resource", "stage", "reason")
 
 
 @click.command()
 @click.option("--session", "session_id", help="Only this session's records.")
-@click.option("--decision", type=one_of(["allow", "deny", "undecided", "login_required"]))
+@click.option("--decision", type=one_of(DECISIONS))
 @click.option("--last", type=click.FloatRange(0), metavar="SECONDS", help="Only recent records.")
 @json_option
 @with_runtime
