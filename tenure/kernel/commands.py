@@ -119,6 +119,8 @@ class Begin(Struct, frozen=True):
     """How long an approval, a question or a `receive` stays open."""
     content: Json = None
     """A child's input, or the command that is sent to another session."""
+    limits: tuple[str, ...] = ()
+    """For a child, the shared limits that the calls around it are under."""
 
 
 class StopReceiving(Struct, frozen=True):

@@ -205,8 +205,9 @@ class InputAdmitted(EventData):
     """An input is stored, and the agent cannot see it yet.
 
     `senders` are the subjects behind it, but for the home's owner. A sub-agent's input names its
-    parent's call in `for_call`, and is `suspect` if the parent's log was truncated. A tick names
-    its `schedule`. `client` is what a front end sent with it.
+    parent's call in `for_call`, and is `suspect` if the parent's log was truncated. Its `limits`
+    are the shared limits that the calls which wait for it are under. A tick names its `schedule`.
+    `client` is what a front end sent with it.
     """
 
     TYPE = "session.input.admitted"
@@ -226,6 +227,7 @@ class InputAdmitted(EventData):
     receipt: StoredReceipt = field(default_factory=lambda: StoredReceipt("queued"))
     schedule: str | None = None
     client: Payload | None = None
+    limits: list[str] | None = None
 
 
 class InputDue(EventData):

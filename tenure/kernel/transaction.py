@@ -69,6 +69,8 @@ class AttemptSpec(Struct, frozen=True):
     """The version that is to run this attempt. If that has gone meanwhile, the newest does."""
     deaths: int = 0
     """How many crashes the turn was running in since its last result."""
+    limits: list[str] | None = None
+    """For a sub-agent, the shared limits that the calls which wait for it are under."""
     budgeted: bool = False
     """The session or the turn has a budget, or a parent pays for it."""
     steered: bool = False

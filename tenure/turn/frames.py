@@ -225,6 +225,8 @@ class BaseCall(ABC):
     """What its first event is to say of it."""
     content: Json = UNSET
     """A child's input, which goes to the child and is not in that event."""
+    limits: tuple[str, ...] = ()
+    """For a child, the shared limits that the calls around it are under."""
     in_cleanup: bool
     id: str
     """This asking's own id, once it has claimed one."""

@@ -206,6 +206,33 @@ async def test_limits_nest_only_in_the_order_of_the_setting(provider, kind):
         assert await output_of(runtime.session(), ["web", "api"]) == "api"
 
 
+@pytest.mark.parametrize("between", [[], [None]], ids=["child", "grandchild"])
+async def test_the_order_of_limits_holds_for_sub_agents_too(provider, between):
+    holding = []
+
+    async def agent(turn):
+        limit, *below = turn.input
+
+        async def delegate():
+            holding.append(limit)
+            await provider.gate.wait()
+            return await turn.child("default", below)
+
+        if not below:
+            return await turn.step("call", provider.call, limit, limit=limit)
+        return await (turn.step("outer", delegate, limit=limit) if limit else delegate())
+
+    async with throwaway(agent, limits={"web": {"concurrency": 1}, **ONE}) as runtime:
+        fits, refused = runtime.session(), runtime.session()
+        await fits.send(["web", *between, "api"], input_id="m")
+        await refused.send(["api", *between, "web"], input_id="m")
+        await eventually(lambda: len(holding) == 2)
+        provider.gate.set()
+        assert "lists 'web' first" in (await refused.result("m")).error
+        assert await output(fits, "m") == "api"
+        assert await output_of(runtime.session(), [None, "web"]) == "web"
+
+
 @pytest.mark.parametrize("kind", ["step", "effect"])
 async def test_a_retry_after_holds_the_other_calls_back(provider, kind):
     async def refused():

@@ -114,7 +114,7 @@ def _open(tx: Transaction, command: Begin) -> None:
     elif spec.kind in (SEND, SIGNAL):
         messages.post(tx, spec, command.content)
     elif spec.kind == CHILD:
-        children.start_child(tx, spec, command.content)
+        children.start_child(tx, spec, command.content, command.limits)
     elif spec.kind == SPEND:
         budgets.spend(tx, spec)
     elif spec.kind in (SLEEP, TIMER):

@@ -47,7 +47,7 @@ def parent_by_id(session_id: str) -> str | None:
     return parent if parent and _CALL_DIGEST.fullmatch(call) else None
 
 
-def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
+def start_child(tx: Transaction, spec: CallSpec, content: Json, limits: tuple[str, ...]) -> None:
     """Opens the parent's call, and posts the message that makes the child with its input."""
     session, created = tx.session, tx.session.created
     started = e.ItemStarted(*spec.values())
@@ -66,6 +66,7 @@ def start_child(tx: Transaction, spec: CallSpec, content: Json) -> None:
     start = ChildStart(tx.new_id(), spec.call, spec.name, content, session.turn_metadata, lineage)
     start.suspect = bool(session.turn and session.turn.suspect)
     start.senders, start.priority = turns.senders(session.turn), turns.priority(session)
+    start.limits = list(limits)
     return outbox.post(tx, started.session, "start", start)
 
 
@@ -99,7 +100,7 @@ def _start(tx: Transaction, start: ChildStart) -> None:
     policy = "retry" if tx.session.failed else "queue"
     input = e.InputAdmitted(start.input_id, start.content, digest(start.content), policy)
     input.for_call, input.suspect, input.senders = start.call, start.suspect, start.senders
-    input.priority = start.priority
+    input.priority, input.limits = start.priority, start.limits or None
     try:
         admission.admit(tx, input)
     except TenureError as refusal:

@@ -45,6 +45,7 @@ class ChildStart(JsonStruct):
     suspect: bool = False
     senders: list[str] = field(default_factory=list)
     priority: int = 0
+    limits: list[str] = field(default_factory=list)
 
 
 class Charge(JsonStruct):

@@ -183,6 +183,7 @@ def _spec(session: SessionState, run_on: str | None, *, resumed: bool) -> Attemp
         turn.patches.copy(),
         run_on,
         turn.deaths,
+        turn.inputs[0].admitted.limits if created.parent else None,
         bool(session.budget or turn.budget or created.funded),
         bool(session.waiting and unread_steering(session)),
     )

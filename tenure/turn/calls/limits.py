@@ -53,7 +53,7 @@ class Share:
         attempt = self._attempt
         if self._outer:
             self._borrowed = await self._outer._lending.acquire()
-        around = tuple(each.limit for each in shares_around(self._call))
+        around = limits_around(self._call)
         take = UseLimit("take", self._number, self.limit, nested=bool(self._outer), around=around)
         answer = attempt.channel.request(take)
         if not self._outer:
@@ -140,6 +140,12 @@ def shares_around(call: OpenCall) -> Iterator[Share]:
         if isinstance(outer.share, Share):
             yield outer.share
         outer = outer.parent.call
+
+
+def limits_around(call: OpenCall) -> tuple[str, ...]:
+    """The limits of the calls that this one is inside of, in its turn and in those above it."""
+    own = (share.limit for share in shares_around(call))
+    return tuple(dict.fromkeys([*own, *(call.attempt.spec.limits or ())]))
 
 
 def _out_of_order(inner: str, outer: str) -> InvalidArgument:

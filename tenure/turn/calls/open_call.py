@@ -315,7 +315,13 @@ class OpenCall(BaseCall):
                     return
             if self.kind in (APPROVAL, QUESTION) and (timers := attempt.timers.cancelling(self)):
                 spec = replace(spec, timers=timers)
-            begin = c.Begin(attempt.spec.attempt, spec, timeout=timeout, content=self.content)
+            begin = c.Begin(
+                attempt.spec.attempt,
+                spec,
+                timeout=timeout,
+                content=self.content,
+                limits=self.limits,
+            )
             instruction, record = await attempt.ask(begin)
             if record:
                 record = attempt.record.keep(record)

@@ -120,9 +120,10 @@ async def child(attempt: Attempt, name: str, given: object, key: object, returns
         await call.claim()
         if call.record is None and attempt.delivery.replay:
             await attempt.delivery.replay.hold_new(call, attempt.scope.refuse)
-        if call.parent.call:
-            from tenure.turn.calls.limits import shares_around  # Few agents need it.
+        if call.parent.call or attempt.spec.limits:
+            from tenure.turn.calls.limits import limits_around, shares_around  # Few agents need it.
 
+            call.limits = limits_around(call)
             for share in shares_around(call):
                 share.lend(child_id(attempt.spec.key.id, call.target))
         await call.settle(call.spec)
