@@ -24,7 +24,7 @@ class _Connection(Protocol):
     outbox: FrameWriter
 
     def initialize(
-        self, call: RpcCall, tenant: str | None, user: str | None, batches: bool
+        self, call: RpcCall, version: str, tenant: str | None, user: str | None, batches: bool
     ) -> None: ...
 
     def cancel(self, id: frames.Id) -> None: ...
