@@ -1,6 +1,6 @@
 """A chat endpoint for any AG-UI client, at http://127.0.0.1:8000/chat.
 
-pip install '.[ag-ui]' uvicorn
+pip install '.[ag-ui]'
 uvicorn --app-dir examples web_chat:app
 """
 

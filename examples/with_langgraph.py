@@ -1,6 +1,6 @@
 """A LangGraph agent with durable sessions. Only the last line is Tenure's.
 
-pip install '.[langgraph]' langchain langchain-openai
+pip install '.[langgraph]' langchain-openai
 export OPENAI_API_KEY=...    # and OPENAI_BASE_URL and OPENAI_MODEL for another endpoint
 tenure run examples/with_langgraph.py:support
 """

@@ -3,7 +3,7 @@ import re
 from tenure.cli.main import COMMANDS
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
 
 
 def prose(page):
