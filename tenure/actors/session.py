@@ -8,6 +8,8 @@ A host takes ownership of a session with its first commit, which raises the epoc
 last owner. Until that commit is through, the actor has only read, and must not act or answer.
 
 Each round is `on_idle`, `_advance` and `_commit`, and then `_committed`, `_written` and `_act`.
+The actor leaves starting a turn to its `TurnSlot`, and directing one to its `AttemptHandle`.
+
 An input is decided as if its id were new, and the append checks that. If it was not, the store
 refuses the append, and the actor reads its state again and decides the same requests anew.
 """
@@ -15,22 +17,18 @@ refuses the append, and the actor reads its state again and decides the same req
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from random import Random
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from tenure.actors.hub import Hub
-from tenure.actors.journal_writer import Journal
+from tenure.actors.attempt_handle import AttemptHandle
 from tenure.actors.outbox import OutboxSender
-from tenure.actors.registry import Ask, Registry, SessionAddress, ignore, in_doubt, refuse
-from tenure.actors.turn_host import TurnHost
-from tenure.actors.turn_limiter import TurnLimiter
-from tenure.actors.wiring import Limits, Notice
+from tenure.actors.registry import Ask, SessionAddress, ignore, in_doubt, refuse
+from tenure.actors.session_parts import SessionParts, SessionPlacement
+from tenure.actors.turn_slot import TurnSlot
+from tenure.actors.wiring import Notice
 from tenure.journal import codec
 from tenure.journal.loading import Loaded
-from tenure.journal.reading import Reader
 from tenure.journal.writing import Write
 from tenure.kernel import commands as c
 from tenure.kernel import events as e
@@ -39,16 +37,15 @@ from tenure.kernel.command_table import name_of
 from tenure.kernel.decide import MAY_NEED_A_ROW, decide, row_needed
 from tenure.kernel.errors import DependencyUnavailable, InternalError, TenureError
 from tenure.kernel.events import Payload
-from tenure.kernel.model import RowKey, SessionState, TurnRecord, dump
-from tenure.kernel.rules import turns, versions
+from tenure.kernel.model import RowKey, SessionState, dump
+from tenure.kernel.rules import turns
 from tenure.kernel.states import COMPLETED
-from tenure.kernel.transaction import AttemptSpec, Directive, Rules, Transaction
-from tenure.ports.runtime import Cancellable, Clock, Executor, Scheduler
+from tenure.kernel.transaction import Transaction
+from tenure.ports.runtime import Cancellable
 from tenure.ports.store import Head
 from tenure.supervision.actor import Actor, Killed
 from tenure.supervision.address import OpenRequest
 from tenure.supervision.supervisor import backoff
-from tenure.turn.port import AttemptRunner
 
 if TYPE_CHECKING:
     from tenure.actors.input_checks import InputChecks
@@ -69,45 +66,6 @@ _CRASHES_PER_REQUEST = 3
 _SHORT_IDLE_TIMEOUT = 0.2
 
 
-class _Placement(Protocol):
-    """Says on which of several hosts one session belongs."""
-
-    def better_host(self, session: SessionState) -> str | None:
-        """The other host that should have the session, if there is one."""
-
-    def may_move(self, session: SessionState, head: Head) -> bool:
-        """Whether there is a better host, and the session can safely go there now."""
-
-
-@dataclass(slots=True)
-class SessionParts:
-    """What a session's actor works with. All the sessions of a host share one."""
-
-    host: str
-    """This run of this process, as the owner of sessions."""
-    rules: Rules
-    limits: Limits
-    scheduler: Scheduler
-    clock: Clock
-    randomness: Random
-    readers: Executor
-    reader: Reader
-    journal: Journal
-    hub: Hub
-    limiter: TurnLimiter
-    registry: Registry
-    runner: AttemptRunner
-    turn_host: TurnHost
-    app_versions: Sequence[str]
-    """The versions of the app that this host can run, newest first. They change with a reload."""
-    note_timer: Callable[[float], None]
-    """Tells the timers of a time at which some session is to be woken."""
-    placement: Callable[[SessionAddress], _Placement] | None = None
-    """Only a host whose store has room for other hosts has one."""
-    shares: Shares | None = None
-    """Only a host with the setting `limits` has these."""
-
-
 class _Reload(Killed):
     """The actor's state is no longer the store's, through no fault of its turn."""
 
@@ -116,11 +74,11 @@ class SessionActor(Actor):
     """One session in memory. `cause` is what the incarnation before this one died of."""
 
     __slots__ = (
-        "_address", "_after_crash", "_busy", "_checkpoint_size", "_damaged", "_deadline", "_epoch",
-        "_evicted", "_head", "_idle_check", "_idle_check_at", "_input_checks", "_key", "_known",
-        "_leaving", "_look_ups", "_outbox", "_parts", "_placement", "_quarantined", "_recover",
-        "_refusal", "_replies", "_session", "_summary", "_suspended", "_tail_weight",
-        "_transaction", "_unheld_for", "_used_at", "_wants_slot", "_winding_down", "attempt",
+        "_address", "_after_crash", "_attempt", "_busy", "_checkpoint_size", "_damaged", "_epoch",
+        "_head", "_idle_check", "_idle_check_at", "_input_checks", "_key", "_known", "_leaving",
+        "_look_ups", "_outbox", "_parts", "_placement", "_recover", "_refusal", "_replies",
+        "_session", "_slot", "_summary", "_tail_weight", "_transaction", "_used_at",
+        "_winding_down",
     )  # fmt: skip
 
     def __init__(
@@ -143,17 +101,13 @@ class SessionActor(Actor):
         self._transaction: Transaction | None = None
         self._replies: _Replies = ()
         """What is being committed, and the answers that are to follow it."""
-        self.attempt = 0
-        """The turn's attempt that is in memory, running or suspended."""
-        self._suspended = self._evicted = False
-        """That attempt holds no slot. Once evicted, it is to be dropped from memory."""
-        self._wants_slot = self._quarantined = self._winding_down = self._leaving = False
+        self._attempt = AttemptHandle(self, parts, address)
+        self._slot = TurnSlot(parts, self._key)
+        self._winding_down = self._leaving = False
         """A stopping host first winds its sessions' turns down, and then has the actors leave."""
-        self._unheld_for: str | None = None
-        self._placement: _Placement | None = None
+        self._placement: SessionPlacement | None = None
         self._outbox: OutboxSender | None = None
         self._input_checks: InputChecks | None = None
-        self._deadline: Cancellable | None = None
         self._idle_check: Cancellable | None = None
         self._idle_check_at = self._used_at = 0.0
 
@@ -179,7 +133,7 @@ class SessionActor(Actor):
     def on_idle(self) -> None:
         """The main loop, run after every message: works until the queue is empty or it is busy."""
         while not self._busy and self.alive:
-            if self._evicted:
+            if self._attempt.evicted:
                 self._fence()
             if self._placement and self._placement.may_move(self._session, self._head):
                 self._move(self._placement.better_host(self._session))
@@ -191,7 +145,7 @@ class SessionActor(Actor):
                 self._advance()
             else:
                 self._input_checks = None
-                if self._leaving or self._suspended or not self.attempt:
+                if self._leaving or self._attempt.suspended or not self._attempt.number:
                     self._consider_leaving()
                 break
 
@@ -200,9 +154,9 @@ class SessionActor(Actor):
         if notice is Notice.WIND_DOWN:
             self._wind_down()
         elif notice is Notice.HOSTS_CHANGED:
-            self._unheld_for = None
-        elif notice is Notice.LEASE_LAPSED and self.attempt:
-            self._address.call(Ask(c.CheckOwner(self.attempt)), ignore)
+            self._slot.unheld_for = None
+        elif notice is Notice.LEASE_LAPSED and self._attempt.number:
+            self._address.call(Ask(c.CheckOwner(self._attempt.number)), ignore)
 
     def _wind_down(self) -> None:
         """Suspends the turn, to go on at the next start."""
@@ -366,7 +320,9 @@ class SessionActor(Actor):
     def _begin(self) -> Transaction:
         """A new transaction. The first one after a load starts with the session's recovery."""
         parts, session, now = self._parts, self._session, self._parts.clock.now()
-        tx = Transaction(session, parts.rules, now, self._known, self.attempt, parts.hub.kept_text)
+        tx = Transaction(
+            session, parts.rules, now, self._known, self._attempt.number, parts.hub.kept_text
+        )
         if not self._summary:
             tx.owner = f"{parts.host}.{self._epoch}"
         if self._recover:
@@ -416,8 +372,8 @@ class SessionActor(Actor):
                 self._fill_slot(tx)
                 if tx.erased:
                     break
-            elif self._quarantined:
-                self._review_quarantine(tx, turn)
+            elif self._slot.quarantined:
+                self._slot.review_quarantine(tx, turn)
         return replies, new_inputs
 
     def _tenants_backlog(self) -> int:
@@ -433,7 +389,7 @@ class SessionActor(Actor):
         if type(request.message.command) is not c.Send or request.taken or self._look_ups:
             return False
         is_heavy = self._tail_weight > CHECKPOINT_WEIGHT
-        return self._head.epoch == self._epoch and not (self._quarantined or is_heavy)
+        return self._head.epoch == self._epoch and not (self._slot.quarantined or is_heavy)
 
     def _refuse_or_delete(self, refusal: TenureError) -> None:
         """Refuses the queue, but lets a damaged session be deleted: a sub-agent only by cascade."""
@@ -456,36 +412,10 @@ class SessionActor(Actor):
         return None
 
     def _fill_slot(self, tx: Transaction) -> None:
-        """For a session with no running attempt: starts one if it has work and gets a slot.
-
-        Between two turns, a session gives its slot back and lines up again.
-        """
-        turn = tx.session.turn
-        if turn and turn.held:
-            self._try_next_version(tx, turn)
-        if turn and turn.limits and not tx.in_memory and self._needs_place():
-            decide(tx, c.Resume())
-        limiter, self._quarantined = self._parts.limiter, turns.in_quarantine(tx.session)
-        if not self._may_run(tx):
-            self._wants_slot = False
-            limiter.give_back(self._key)
-            return
-        # A cancelled turn has only to clean up, which must not wait behind other turns.
-        exempt = turn and turn.cancelling and not (self._quarantined or limiter.closed)
-        if exempt or not self._wants_slot:
-            limiter.give_back(self._key)
-        deaths = turn.deaths if turn else 0
-        self._wants_slot = not (exempt or limiter.take(self._key, deaths, self._slot_priority))
-        if not self._wants_slot:
-            alone = self._quarantined and limiter.quarantine.is_alone(self._key)
-            decide(tx, c.Run(alone, versions.choose(turn, self._parts.app_versions)))
-
-    def _try_next_version(self, tx: Transaction, turn: TurnRecord) -> None:
-        """It asks for each only once, since a worker of another version may take the turn."""
-        version = versions.choose(turn, self._parts.app_versions)
-        if version and version not in turn.misfits and version != self._unheld_for:
-            decide(tx, c.Unhold())
-            self._unheld_for = version
+        """For a session with no running attempt: starts one if it has work and gets a slot."""
+        if tx.session.turn:
+            self._slot.reconsider(tx)
+        self._slot.fill(tx, self._may_run(tx))
 
     def _may_run(self, tx: Transaction) -> bool:
         """Whether the session has a turn to start or resume, now and on this host."""
@@ -502,42 +432,21 @@ class SessionActor(Actor):
             return False
         return not (self._placement and self._placement.better_host(session))
 
-    def _review_quarantine(self, tx: Transaction, turn: TurnRecord) -> None:
-        """A turn that runs in quarantine leaves it with a result, or is released by it."""
-        limiter, quarantine = self._parts.limiter, self._parts.limiter.quarantine
-        if quarantine.take_release(self._key) and turn.deaths and not limiter.held_by_released:
-            forgiven = e.TurnReleased(turn.number, turn.deaths - 1)
-            decide(tx, c.Mark(turn.attempt, forgiven))
-        self._quarantined = turns.in_quarantine(tx.session)
-        if not self._quarantined:
-            quarantine.leave(self._key)
-
     # ---- Shared limits ----
 
     def standing(self) -> tuple[int, int, bool]:
         """For `Shares`: the attempt in memory, the priority, and whether a replay is at hand."""
-        session = self._session
-        due = self.attempt or self._wants_slot or turns.awaited_limits(session)
-        delayed = self._suspended or self._quarantined or self._winding_down
-        return self.attempt, turns.priority(session), bool(due and self.alive and not delayed)
+        session, attempt = self._session, self._attempt.number
+        due = attempt or self._slot.wanted or turns.awaited_limits(session)
+        delayed = self._attempt.suspended or self._slot.quarantined or self._winding_down
+        return attempt, turns.priority(session), bool(due and self.alive and not delayed)
 
     def _review_shares(self, shares: Shares) -> None:
         """A share may be granted just as the attempt leaves memory, and then wakes no one."""
         shares.review(self._key)
-        if self.alive and not (self.attempt or self._winding_down) and self._needs_place():
+        could_run = self.alive and not (self._attempt.number or self._winding_down)
+        if could_run and self._slot.needs_replay(self._session):
             self._address.call(Ask(c.Wake()), ignore)
-
-    def _needs_place(self) -> bool:
-        """Whether a turn that is out of memory must replay, to use its share or to line up."""
-        shares = self._parts.shares
-        waits = turns.awaited_limits(self._session)
-        return bool(waits and not (shares and shares.will_wake(self._key)))
-
-    def _slot_priority(self) -> int:
-        """One that has been granted a share goes first, since others are waiting for that share."""
-        if self._parts.shares and self._parts.shares.has_grant(self._key):
-            return c.PRIORITY_MAX + 1
-        return turns.priority(self._session)
 
     # ---- Committing ----
 
@@ -621,7 +530,7 @@ class SessionActor(Actor):
         """It is sure not to be stored, so its requests are as if they had never been decided."""
         for request, _, _ in self._replies:
             request.taken -= request.message.from_caller
-        self._transaction, self._replies, self._unheld_for = None, (), None
+        self._transaction, self._replies, self._slot.unheld_for = None, (), None
 
     def _written(self, write: Write) -> None:
         tx, replies = self._transaction, self._replies
@@ -643,20 +552,9 @@ class SessionActor(Actor):
 
     def _act(self, tx: Transaction, replies: _Replies) -> None:
         """Runs the transaction's actions, answers its requests, and sends the outbox."""
-        for action in tx.actions:
-            if isinstance(action, AttemptSpec):
-                self._start(action)
-            elif isinstance(action, Directive):
-                self._direct(action)
-            elif self.attempt:
-                self._parts.runner.changed(self._key, action)
         session = tx.session
-        if self.attempt:
-            if not session.turn:
-                self._drop_attempt()
-            elif not (session.turn.attempt or self._suspended):
-                self._suspended = True
-                self._parts.turn_host.keep_waiting(self._key, partial(self.tell, self._evict))
+        if tx.actions or self._attempt.number:
+            self._attempt.follow(tx)
         if self._parts.shares:
             self._review_shares(self._parts.shares)
         for request, value, error in replies:
@@ -665,55 +563,11 @@ class SessionActor(Actor):
             self._outbox = self._outbox or OutboxSender(self, self._address, self._parts.registry)
             self._outbox.deliver(session.outbox)
 
-    def _start(self, spec: AttemptSpec) -> None:
-        if self.attempt:
-            self._direct(Directive("fence"))
-        self.attempt = spec.attempt
-        self._parts.runner.start(spec, self._parts.turn_host.lease())
-        if spec.cancelled:
-            self._set_deadline()
-
-    def _direct(self, directive: Directive) -> None:
-        if not self.attempt:
-            return
-        self._parts.runner.direct(self._key, directive)
-        if directive.verb in ("cancel", "drain"):
-            self._set_deadline()
-        elif directive.verb == "resume":
-            self._stop_waiting()
-        elif directive.verb == "fence":
-            if self._suspended:
-                self._parts.hub.park(self._key)
-            self._drop_attempt()
-
-    def _set_deadline(self) -> None:
-        """Gives an attempt that has been asked to end `cancel_timeout` in which to do so."""
-        if self._deadline:
-            self._deadline.cancel()
-        overdue = partial(self._address.call, Ask(c.Overdue(self.attempt)), ignore)
-        self._deadline = self.after(self._parts.limits.cancel_timeout, overdue)
-
-    def _evict(self) -> None:
-        """Has `on_idle` drop a suspended attempt, since a commit under way may be resuming it."""
-        self._evicted = self._suspended
-
     def _fence(self) -> None:
         """Stops the attempt in memory, if there is one. A later attempt replays its turn."""
-        self._direct(Directive("fence"))
+        self._attempt.fence()
         if self._parts.shares:
             self._review_shares(self._parts.shares)
-
-    def _stop_waiting(self) -> None:
-        if self._suspended:
-            self._parts.turn_host.stop_waiting(self._key)
-        self._suspended = self._evicted = False
-
-    def _drop_attempt(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._stop_waiting()
-        self._parts.runner.forget(self._key)
-        self.attempt, self._deadline = 0, None
 
     # ---- Moving to another host ----
 
@@ -742,10 +596,10 @@ class SessionActor(Actor):
         """With the queue empty, leaves memory if the session has been idle for long enough."""
         if self._leaving:
             return self._checkpoint_and_leave()
-        if self._wants_slot or (self._outbox and self._outbox.sending_to):
+        if self._slot.wanted or (self._outbox and self._outbox.sending_to):
             return None
         turn = self._session.turn
-        if self._suspended and turn and turn.waiting_effects:
+        if self._attempt.suspended and turn and turn.waiting_effects:
             return None  # A replay would enter that effect again, only because a person is slow.
         if turn and turns.awaited_limits(self._session):
             return None  # Its place in the queue is only in memory.
@@ -768,7 +622,7 @@ class SessionActor(Actor):
         if self._refusal or not session.exists:
             return 0.0
         crowded = self._parts.registry.size > RESIDENTS_MAX
-        if not self._suspended and (session.turn or session.state is COMPLETED or crowded):
+        if not self._attempt.suspended and (session.turn or session.state is COMPLETED or crowded):
             return min(timeout, _SHORT_IDLE_TIMEOUT)
         return timeout
 

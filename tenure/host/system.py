@@ -18,7 +18,8 @@ from tenure.actors.ingress import Ingress
 from tenure.actors.journal_writer import Journal, JournalWriter
 from tenure.actors.recovery import Recovery
 from tenure.actors.registry import Registry, SessionAddress, ignore
-from tenure.actors.session import SessionActor, SessionParts
+from tenure.actors.session import SessionActor
+from tenure.actors.session_parts import SessionParts
 from tenure.actors.timers import TimerService
 from tenure.actors.turn_host import TurnHost
 from tenure.actors.turn_limiter import TurnLimiter

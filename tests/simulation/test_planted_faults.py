@@ -88,7 +88,7 @@ def test_not_fencing_a_dead_actors_turn(monkeypatch):
     stop = SessionActor.on_stop
 
     def forget_the_attempt(self):
-        self.attempt = None
+        self._attempt.number = 0
         stop(self)
 
     monkeypatch.setattr(SessionActor, "on_stop", forget_the_attempt)
