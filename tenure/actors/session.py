@@ -22,7 +22,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tenure.actors.attempt_handle import AttemptHandle
-from tenure.actors.outbox import OutboxSender
 from tenure.actors.registry import Ask, SessionAddress, ignore, in_doubt, refuse
 from tenure.actors.session_parts import SessionParts, SessionPlacement
 from tenure.actors.turn_slot import TurnSlot
@@ -49,6 +48,7 @@ from tenure.supervision.supervisor import backoff
 
 if TYPE_CHECKING:
     from tenure.actors.input_checks import InputChecks
+    from tenure.actors.outbox import OutboxSender
     from tenure.actors.shares import Shares
 
 _Replies = Sequence[tuple[OpenRequest[Ask], Any, TenureError | None]]
@@ -560,6 +560,8 @@ class SessionActor(Actor):
         for request, value, error in replies:
             request.answer(value, error)
         if session.outbox:
+            from tenure.actors.outbox import OutboxSender  # Most agents send nothing.
+
             self._outbox = self._outbox or OutboxSender(self, self._address, self._parts.registry)
             self._outbox.deliver(session.outbox)
 

@@ -24,7 +24,6 @@ from tenure.turn.frames import BaseCall, current
 from tenure.turn.hooks import LoopHooks
 from tenure.turn.jobs import Threads
 from tenure.turn.port import Agent, Agents, HostPort, Observe
-from tenure.turn.stacks import stack_of
 from tenure.turn.turn import ToolProvider, Turn
 from tenure.values import exceptions, hints
 from tenure.values.returns import Returns, returns_for
@@ -115,6 +114,8 @@ class Runner(Environment):
 
     def stack_of(self, key: SessionKey) -> list[str]:
         """Where the session's agent code is just now, as the lines of a traceback."""
+        from tenure.turn.stacks import stack_of
+
         attempt = self._latest.get(key)
         return stack_of(attempt) if attempt else []
 
